@@ -1,0 +1,24 @@
+"""The trainer's side of Loader Server: `ZmqDataset` and its `ops`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from loader_client.errors import LoaderError
+
+if TYPE_CHECKING:
+    from loader_client import ops
+    from loader_client.batch import show, to_original
+    from loader_client.dataset import ZmqDataset
+
+__all__ = ["LoaderError", "ZmqDataset", "ops", "show", "to_original"]
+
+# These load on first use, because the server imports this package and must not import torch.
+_HOMES = {"ZmqDataset": "dataset", "show": "batch", "to_original": "batch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("loader_client.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"loader_client.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'loader_client' has no attribute {name!r}")

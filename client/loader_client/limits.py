@@ -1,0 +1,13 @@
+"""The limits that client and server share. docs/server.md lists them."""
+
+LINE_BYTES = 1 << 20
+IMAGE_PIXELS = 200_000_000
+OUTPUT_SIDE = 8192
+BATCH_BYTES = 2 << 30
+OPS = 64
+OP_DEPTH = 4
+REQUEST_BYTES = 16 << 20
+# A request spends 16 bytes on a sample.
+BATCH_SAMPLES = REQUEST_BYTES // 32
+CLIENTS = 256
+SLOTS = 1024

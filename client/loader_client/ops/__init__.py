@@ -1,0 +1,73 @@
+"""The ops that a `ZmqDataset` sends to its server. An op is plain data; docs/ops.md has them all."""
+
+from loader_client.ops._base import Op
+from loader_client.ops._choice import RandomApply, RandomChoice, Views
+from loader_client.ops._colour import (
+    ColorJitter,
+    Custom,
+    GaussianBlur,
+    Grayscale,
+    RandAugment,
+    RandomErasing,
+    RandomGrayscale,
+    ToBGR,
+    TrivialAugmentWide,
+)
+from loader_client.ops._geometry import (
+    CenterCrop,
+    CropToBox,
+    CropToLandmarks,
+    Letterbox,
+    Pad,
+    RandomAffine,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResize,
+    RandomResizedCrop,
+    RandomRotation,
+    RandomVerticalFlip,
+    Resize,
+)
+from loader_client.ops._output import (
+    CutMix,
+    Heatmaps,
+    MixUp,
+    Normalize,
+    NormalizeLandmarks,
+    OneHotMask,
+)
+
+__all__ = [
+    "CenterCrop",
+    "ColorJitter",
+    "CropToBox",
+    "CropToLandmarks",
+    "Custom",
+    "CutMix",
+    "GaussianBlur",
+    "Grayscale",
+    "Heatmaps",
+    "Letterbox",
+    "MixUp",
+    "Normalize",
+    "NormalizeLandmarks",
+    "OneHotMask",
+    "Op",
+    "Pad",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
+    "RandomHorizontalFlip",
+    "RandomResize",
+    "RandomResizedCrop",
+    "RandomRotation",
+    "RandomVerticalFlip",
+    "Resize",
+    "ToBGR",
+    "TrivialAugmentWide",
+    "Views",
+]

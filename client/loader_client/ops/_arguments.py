@@ -1,0 +1,152 @@
+"""Checks of single arguments. Each returns one plain form, or says what the value must be."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from loader_client import limits
+
+FILL_KEYS = ("image", "target_image", "mask")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(value: Any) -> list[Any]:
+    value = _plain(value)
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def number(value: Any, low: float = -1e6, high: float = 1e6) -> float:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ValueError("must be a number")
+    if not low <= float(value) <= high:
+        raise ValueError(f"must be from {low:g} to {high:g}")
+    return float(value)
+
+
+def integer(value: Any, low: int, high: int) -> int:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise ValueError(f"must be a whole number from {low} to {high}")
+    return value
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be True or False")
+    return value
+
+
+def one_of(value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        raise ValueError(f"must be {' or '.join(map(repr, choices))}")
+    return value
+
+
+def optional(value: Any, convert: Any, *args: Any) -> Any:
+    return None if value is None else convert(value, *args)
+
+
+def side(value: Any) -> int:
+    try:
+        return integer(value, 1, limits.OUTPUT_SIDE)
+    except ValueError as error:
+        raise ValueError(f"{error} (the limit for an output side)") from None
+
+
+def size(value: Any) -> tuple[int, int]:
+    """Height and width."""
+    items = _items(value)
+    if len(items) not in (1, 2):
+        raise ValueError("must be a side or (height, width)")
+    return side(items[0]), side(items[-1])
+
+
+def side_or_size(value: Any) -> int | tuple[int, int]:
+    return size(value)[0] if len(_items(value)) == 1 else size(value)
+
+
+def floats(value: Any, low: float, high: float, *counts: int) -> tuple[float, ...]:
+    items = _items(value)
+    if len(items) not in counts:
+        raise ValueError(f"must be {' or '.join(map(str, counts))} numbers")
+    return tuple(number(item, low, high) for item in items)
+
+
+def interval(value: Any, low: float, high: float) -> tuple[float, float]:
+    first, last = floats(value, low, high, 2)
+    if first > last:
+        raise ValueError("must be (min, max), in that order")
+    return first, last
+
+
+def around(value: Any, centre: float, low: float, high: float) -> tuple[float, float]:
+    """An interval, or one number that reaches that far to both sides of `centre`."""
+    if len(_items(value)) == 1:
+        reach = number(_items(value)[0], 0, high)
+        return max(low, centre - reach), centre + reach
+    return interval(value, low, high)
+
+
+def shear(value: Any) -> tuple[float, ...]:
+    items = _items(value)
+    if len(items) == 4:
+        return interval(items[:2], -89, 89) + interval(items[2:], -89, 89)
+    return (*around(value, 0, -89, 89), 0.0, 0.0)
+
+
+def padding(value: Any) -> tuple[int, ...]:
+    """Left, top, right and bottom."""
+    items = [integer(item, -limits.OUTPUT_SIDE, limits.OUTPUT_SIDE) for item in _items(value)]
+    if len(items) not in (1, 2, 4):
+        raise ValueError("must be 1, 2 or 4 whole numbers")
+    return tuple(items * (4 // len(items)))
+
+
+def padding_mode(value: Any) -> str:
+    return str(one_of(value, "constant", "edge", "reflect", "symmetric"))
+
+
+def interpolation(value: Any) -> str:
+    """Takes torchvision's InterpolationMode, its value, or Pillow's number."""
+    name = str(getattr(value, "value", value))
+    name = {"0": "nearest", "2": "bilinear", "nearest-exact": "nearest"}.get(name, name)
+    return str(one_of(name, "bilinear", "nearest"))
+
+
+def fill(value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, Mapping):
+        if not all(key in FILL_KEYS for key in value):
+            raise ValueError(f"must have keys from {', '.join(FILL_KEYS)}")
+        return {
+            key: integer(item, -(2**31), 2**31 - 1) if key == "mask" else _colour(item)
+            for key, item in value.items()
+        }
+    return _colour(value)
+
+
+def _colour(value: Any) -> int | tuple[int, ...]:
+    levels = floats(value, 0, 255, 1, 3)
+    if any(level != int(level) for level in levels):
+        raise ValueError("must be whole grey levels from 0 to 255")
+    return int(levels[0]) if len(levels) == 1 else tuple(map(int, levels))
+
+
+def data(value: Any, depth: int = 0) -> Any:
+    """A plugin's parameter: anything that JSON can hold."""
+    value = _plain(value)
+    if depth < 8 and isinstance(value, list | tuple):
+        return [data(item, depth + 1) for item in value]
+    if depth < 8 and isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: data(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, int) and abs(value) < 2**63:
+        return value
+    if value is None or isinstance(value, str) or isinstance(value, float) and not math.isnan(value):
+        return value
+    raise ValueError("must hold only numbers, strings, lists and dicts")

@@ -1,0 +1,96 @@
+"""The wire protocol: msgpack maps, and at most one frame of arrays. docs/wire.md describes it."""
+
+import math
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from loader_client.errors import LoaderError
+
+VERSION = 1
+PIXEL_TYPES = ("float32", "float16", "bfloat16", "uint8")
+PIXEL_KEYS = ("image", "target_image")
+BATCH_KEYS = (
+    *PIXEL_KEYS,
+    *("landmarks", "labelled", "visible", "label", "attributes", "values", "box", "mask"),
+    *("heatmaps", "index", "is_padding", "affine"),
+)
+SPLITS = ("train", "val", "test")
+# numpy has no bfloat16, so its bits travel as int16.
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in ("float32", "float16", "uint8", "int32", "int64", "bool")},
+    "bfloat16": np.dtype("int16"),
+}
+
+Message = dict[str, Any]
+
+
+class Array(NamedTuple):
+    """One array of a batch. `view` is -1 unless the key is a list with an entry for each view."""
+
+    key: str
+    view: int
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def within(self, buffer: Any) -> np.ndarray:
+        return np.ndarray(self.shape, DTYPES[self.dtype], buffer, self.offset)
+
+
+def pack(message: Message) -> bytes:
+    return msgpack.packb(message, unicode_errors="backslashreplace")
+
+
+def unpack(data: Any) -> Message:
+    try:
+        message = msgpack.unpackb(data, ext_hook=_refuse_extension, max_array_len=1 << 20)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        message = None
+    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+        raise LoaderError("The message is malformed: it must be a msgpack map with a type.")
+    return message
+
+
+def _refuse_extension(code: int, data: bytes) -> None:
+    raise ValueError("extension types are not part of the protocol")
+
+
+def field(message: Message, name: str, kind: type) -> Any:
+    value = message.get(name)
+    if type(value) is not kind:
+        raise LoaderError(f"The message is malformed: {name} must be of type {kind.__name__}.")
+    return value
+
+
+def bounded(message: Message, name: str, low: int, high: int) -> int:
+    value: int = field(message, name, int)
+    if not low <= value <= high:
+        raise LoaderError(f"The message's {name} is {value}, past the limit of {low} to {high}.")
+    return value
+
+
+def read_arrays(layout: bytes, size: int, samples: int) -> list[Array]:
+    """The arrays that a reply describes, once they are known to lie within `size` bytes."""
+    try:
+        arrays = [Array(*entry) for entry in msgpack.unpackb(layout, use_list=False)]
+        for array in arrays:
+            numbers = (*array.shape, array.offset, array.view + 1)
+            if not (
+                array.key in BATCH_KEYS
+                and all(type(number) is int and number >= 0 for number in numbers)
+                and array.shape[0] == samples
+                and len(array.shape) <= 4
+                and (array.key not in PIXEL_KEYS or len(array.shape) == 4)
+                and array.offset % 64 == 0
+                and array.end <= size
+            ):
+                raise ValueError(array.key)
+    except (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException):
+        raise LoaderError("The server sent a malformed batch: its arrays don't fit it.") from None
+    return arrays
