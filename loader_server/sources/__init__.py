@@ -1,0 +1,1 @@
+"""Label files, as people have them, become one table of samples."""

@@ -1,0 +1,65 @@
+"""A folder of class folders, in the order of torchvision's `ImageFolder`, or a flat one."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from loader_client.errors import LoaderError, printable
+from loader_server.sources.table import Table
+from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
+
+
+def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
+    """The visible folders and images in a folder."""
+    watch.add(folder)
+    try:
+        with os.scandir(folder) as scan:
+            entries = [(each.name, each.is_dir()) for each in scan if each.name[0] != "."]
+    except OSError as error:
+        raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
+    folders = sorted(name for name, is_folder in entries if is_folder and name != "__MACOSX")
+    files = (name for name, is_folder in entries if not is_folder)
+    return folders, sorted(name for name in files if name.lower().endswith(IMAGE_SUFFIXES))
+
+
+def _walk(
+    root: str, inner: str, watch: Watch, above: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, list[str]]]:
+    real = os.path.realpath(os.path.join(root, inner))
+    if real not in above:
+        folders, images = _entries(os.path.join(root, inner), watch)
+        yield inner, images
+        for name in folders:
+            yield from _walk(root, f"{inner}/{name}", watch, above | {real})
+
+
+def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
+    classes, loose = _entries(root, watch)
+    paths, labels = [], []
+    if wanted in (None, "folder"):
+        for label, name in enumerate(classes):
+            for inner, images in sorted(_walk(root, name, watch)):
+                paths += [f"{inner}/{image}" for image in images]
+                labels += [label] * len(images)
+    if wanted is None and paths and len(loose) > len(paths):
+        raise LoaderError(
+            f"{printable(root)} holds both images and folders of images. Pass --format folder for "
+            "the class folders, or --format images or sibling for the images beside them."
+        )
+    if paths:
+        table = Table(root, "folder", np.zeros(len(paths), np.int64), {"path": paths})
+        table.columns["label"], table.names["classes"] = np.array(labels, np.int64), classes
+        if loose:
+            table.notes.append(f"{len(loose)} images lie in no class folder, and are not read.")
+        return table
+    if not loose or wanted == "folder":
+        raise LoaderError(
+            f"{printable(root)} holds no {'class folders with ' if loose else ''}images. "
+            "Give a folder of class folders, a folder of images, or a list."
+        )
+    return Table(root, "images", np.zeros(len(loose), np.int64), {"path": loose})
+
+
+def class_folders(root: str, watch: Watch) -> list[str]:
+    return _entries(root, watch)[0]

@@ -1,0 +1,101 @@
+"""The table of formats, and how a file's content tells which it is."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+
+from loader_client.errors import LoaderError, printable
+from loader_server.sources import coco, columns, dlib, folders, numeric, plain, text
+from loader_server.sources.listing import IMAGE_END, Listing, read_listing, split_path
+from loader_server.sources.table import Table, place
+from loader_server.sources.watch import Watch
+
+# `sibling` starts as `images`: its label files are read once the paths are resolved.
+_LISTS: dict[str, Callable[[Listing], Table]] = {
+    "sibling": plain.read_images,
+    "class": plain.read_classes,
+    "images": plain.read_images,
+    "pairs": plain.read_pairs,
+    "points": numeric.read_points,
+    "celeba": columns.read_columns,
+    "wflw": numeric.read_wflw,
+    "pfld": numeric.read_pfld,
+    "mtfl": numeric.read_mtfl,
+    "cuhk": numeric.read_cuhk,
+    "retinaface": numeric.read_retinaface,
+    "csv": columns.read_columns,
+}
+_DOCUMENTS = {"coco": coco.read_coco, "dlib": dlib.read_dlib}
+FORMATS = (*_LISTS, *_DOCUMENTS, "folder")
+
+
+def parse(file: str, wanted: str | None, watch: Watch) -> Table:
+    """One list, annotation file or folder, with its paths as they are written."""
+    if os.path.isdir(file) != (wanted == "folder") and wanted not in (None, "images", "sibling"):
+        raise LoaderError(f"{printable(file)} cannot be read as --format {wanted}. Leave it out.")
+    if os.path.isdir(file):
+        return folders.read_folder(file, wanted, watch)
+    watch.add(file)
+    wanted = wanted or _document_kind(file)
+    if wanted in _DOCUMENTS:
+        return _DOCUMENTS[wanted](file)
+    notes: list[str] = []
+    listing = read_listing(file, notes)
+    header = columns.find_header(listing)
+    if wanted == "celeba" and header is None:
+        table = plain.read_classes(listing)
+    elif wanted:
+        table = _LISTS[wanted](listing)
+    elif header:
+        table = columns.read_columns(listing, forced=False)
+    elif (name := _detect(listing)) in _LISTS:
+        table = _LISTS[name](listing)
+    else:
+        table = numeric.read_unnamed(listing, name)
+        notes.append(f"{printable(file)} has no header, and its numbers are read as {name}.")
+    for line, row in listing.preamble:
+        if not (header and line == header.line or row.isdigit()):
+            notes.append(f"{place(file, line)}: '{printable(row, 60)}' is taken for a title.")
+    table.notes += notes
+    return table
+
+
+def _document_kind(file: str) -> str | None:
+    start = text.read_bytes(file, 2000)
+    opening = start.decode(text.encoding_of(start), "ignore").lstrip()
+    if opening.startswith("{") or opening[:1] == "[" and opening[1:].lstrip()[:1] in ("{", "]"):
+        return "coco"
+    if opening.startswith(("<?xml", "<!", "<dataset")):
+        return "dlib"
+    return None
+
+
+def _detect(listing: Listing) -> str:
+    if numeric.is_retinaface(listing):
+        return "retinaface"
+    kind = Counter(_row_kind(row) for _, row in listing.probe()).most_common(1)[0][0]
+    if kind == "mixed":
+        raise LoaderError(
+            f"{place(listing.file, listing.rows[0][0])}: words and numbers follow the path. Add a "
+            "header row that names the columns, or pass --format class if they are one name."
+        )
+    return numeric.detect(listing) if kind == "numbers" else kind
+
+
+def _row_kind(row: str) -> str:
+    path, leading = numeric.split_path_last(row)
+    if path and len(text.cells(leading)) > 100:
+        return "wflw"
+    rest = split_path(row)[1]
+    if not rest:
+        return "images"
+    if IMAGE_END.search(rest):
+        return "pairs"
+    cells = text.cells(rest)
+    count = sum(map(text.is_number, cells))
+    if len(cells) > 1 and count > len(cells) * 0.6:
+        return "numbers"
+    if len(cells) > 1 and (count > 1 or count and any(mark in rest for mark in ",;\t")):
+        return "mixed"
+    is_fraction = count == len(cells) == 1 and float(cells[0]) % 1 > 0
+    return "numbers" if is_fraction else "class"

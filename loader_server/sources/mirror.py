@@ -1,0 +1,155 @@
+"""Which landmarks swap in a mirror: from a flag, from the points' names, or from a table."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from loader_client.errors import LoaderError, printable
+from loader_server.sources import shapes, text
+from loader_server.sources.table import place
+
+
+def _nested(first: int, last: int) -> str:
+    return " ".join(f"{first + at}-{last - at}" for at in range((last - first + 1) // 2))
+
+
+_WFLW_OUTLINE = f"{_nested(0, 32)} 33-46 34-45 35-44 36-43 37-42 38-50 39-49 40-48 41-47"
+SCHEMES = {
+    "celeba5": (5, "0-1 3-4"),
+    "dlib5": (5, "0-2 1-3"),
+    "coco17": (17, " ".join(f"{at}-{at + 1}" for at in range(1, 17, 2))),
+    "aflw19": (19, f"0-5 1-4 2-3 {_nested(6, 11)} 12-14 15-17"),
+    "cofw29": (29, "0-1 2-3 4-6 5-7 8-9 10-11 12-14 13-15 16-17 18-19 22-23"),
+    "ibug68": (
+        68,
+        f"{_nested(0, 16)} {_nested(17, 26)} {_nested(31, 35)} 36-45 37-44 38-43 39-42 40-47 41-46 "
+        f"{_nested(48, 54)} {_nested(55, 59)} {_nested(60, 64)} 65-67",
+    ),
+    "wflw98": (
+        98,
+        f"{_WFLW_OUTLINE} {_nested(55, 59)} 60-72 61-71 62-70 63-69 64-68 65-75 66-74 67-73 "
+        f"{_nested(76, 82)} {_nested(83, 87)} {_nested(88, 92)} 93-95 96-97",
+    ),
+    "lapa106": (
+        106,
+        f"{_WFLW_OUTLINE} {_nested(55, 65)} 66-79 67-78 68-77 69-76 70-75 71-82 72-81 73-80 74-83 "
+        f"{_nested(84, 90)} {_nested(91, 95)} {_nested(96, 100)} 101-103 104-105",
+    ),
+}
+_SIDES = (("left", "right"), ("l_", "r_"), ("_l", "_r"))
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """`order[k]` is the point that takes place k. Without a scheme, `note` may suggest one."""
+
+    scheme: str | None
+    order: list[int] | None
+    note: str = ""
+
+
+def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: list[str]) -> Mirror:
+    count = points.shape[1]
+    if flag == "none" or flag is None and count == 1:
+        return Mirror("none", list(range(count)))
+    mean, samples = shapes.mean_shape(points, labelled)
+    if flag is not None:
+        order = _from_flag(flag, count)
+        note = (
+            f"The pairs of --landmark-scheme {printable(flag)} don't mirror this data's mean "
+            "shape. Look at `loader-server preview` before you train."
+        )
+        name = flag if flag in SCHEMES else "file"
+        return Mirror(name, order, "" if _fits(mean, order, samples) else note)
+    tables = {name: table_order(name) for name, (size, _) in SCHEMES.items() if size == count}
+    if len(names) == count and (named := _from_names(names)):
+        return Mirror(next((key for key in tables if tables[key] == named), "names"), named)
+    fitting = [name for name, order in tables.items() if _fits(mean, order, samples)]
+    if fitting:
+        best = min(fitting, key=lambda name: _misses(mean, tables[name]).sum())
+        return Mirror(best, tables[best])
+    return Mirror(None, None, _suggestion(mean))
+
+
+def table_order(name: str) -> list[int]:
+    count, pairs = SCHEMES[name]
+    order = list(range(count))
+    for pair in pairs.split():
+        left, right = map(int, pair.split("-"))
+        order[left], order[right] = right, left
+    return order
+
+
+def _from_flag(flag: str, count: int) -> list[int]:
+    if flag in SCHEMES:
+        if SCHEMES[flag][0] != count:
+            raise LoaderError(
+                f"--landmark-scheme {flag} is for {SCHEMES[flag][0]} points, and the data has "
+                f"{count}. Give a file with a pair on each line, or none."
+            )
+        return table_order(flag)
+    if not os.path.exists(flag):
+        raise LoaderError(
+            f"--landmark-scheme {printable(flag)} is no file and none of {', '.join(SCHEMES)}, none."
+        )
+    order = list(range(count))
+    for line, row in text.content(text.read_lines(flag)):
+        cells = text.cells(re.sub(r"(?<=\d)\s*-\s*(?=\d)", " ", row))
+        pair = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,9}", cell)]
+        if len(cells) != 2 or len(pair) != 2 or max(pair) >= count:
+            raise LoaderError(
+                f"{place(flag, line)}: write two point numbers from 0 to {count - 1}, as in '0 1'."
+            )
+        left, right = pair
+        if order[left] not in pair or order[right] not in pair:
+            raise LoaderError(f"{place(flag, line)}: a point is in another pair too. Remove one.")
+        order[left], order[right] = right, left
+    return order
+
+
+def _from_names(names: list[str]) -> list[int] | None:
+    places = {name.lower(): at for at, name in enumerate(names)}
+    if len(places) != len(names):
+        return None
+    order = list(range(len(names)))
+    for name, at in places.items():
+        others = [
+            name.replace(this, that)
+            for pair in _SIDES
+            for this, that in (pair, pair[::-1])
+            if this in name
+        ]
+        partner = next((places[other] for other in others if other in places), None)
+        if partner is None and ("left" in name or "right" in name):
+            return None
+        order[at] = at if partner is None else partner
+    swaps = order != list(range(len(names))) and all(order[to] == at for at, to in enumerate(order))
+    return order if swaps else None
+
+
+def _misses(mean: np.ndarray, order: list[int]) -> np.ndarray:
+    """How far each point of the mirrored, reordered mean lies from the mean's own."""
+    return np.abs(shapes.turned_to(-mean.conj()[order], mean) - mean)
+
+
+def _fits(mean: np.ndarray, order: list[int], samples: int) -> bool:
+    # A few faces may all look to one side. The mean of many is symmetric in every point.
+    misses, slack = _misses(mean, order), 1 / np.sqrt(samples)
+    overall = np.sqrt(np.mean(misses**2))
+    return bool(overall < 0.12 + 0.4 * slack and misses.max() < 0.15 + 1.2 * slack)
+
+
+def _suggestion(mean: np.ndarray) -> str:
+    if len(mean) > 500:
+        return ""
+    best: tuple[float, list[int]] = (0.12, [])
+    for angle in sorted(np.linspace(-np.pi, np.pi, 181), key=abs):
+        distances = np.abs((-mean.conj() * np.exp(1j * angle))[:, None] - mean)
+        order = distances.argmin(axis=1)
+        miss = float(np.sqrt(np.mean(distances.min(axis=1) ** 2)))
+        if miss < best[0] - 1e-3 and (order[order] == np.arange(len(mean))).all():
+            best = (miss, order.tolist())
+    pairs = " ".join(f"{at}-{to}" for at, to in enumerate(best[1]) if at < to)
+    return f"The data's mean shape suggests these pairs: {pairs}." if pairs else ""
