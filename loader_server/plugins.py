@@ -1,0 +1,82 @@
+"""The user's own ops: functions marked with `@op`, in files that `--plugin` names."""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from loader_client.errors import LoaderError, printable, printable_lines
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+LOADED: dict[str, Callable[..., Any]] = {}
+
+
+def op(function: _Function) -> _Function:
+    """Offer `function(sample, rng, **params)` to trainers as `ops.Custom("function", **params)`."""
+    LOADED[function.__name__] = function
+    return function
+
+
+class Plugin(NamedTuple):
+    """Its text is read once, so that a worker started after an edit runs what the others run."""
+
+    module: str
+    file: str
+    source: bytes
+
+
+def find(name: str) -> Plugin:
+    """A file, or a module on the path or in the working folder. None of it is run yet."""
+    if name.endswith(".py") or os.sep in name:
+        module, file = Path(name).stem, os.path.abspath(name)
+    else:
+        module, file = name, ""
+        folders: Any = [os.getcwd(), *sys.path]
+        for depth, part in enumerate(name.split(".")):
+            spec = importlib.machinery.PathFinder.find_spec(part, folders) if part else None
+            if spec is None and part and not depth:
+                spec = importlib.util.find_spec(part)
+            file = spec and spec.origin or ""
+            folders = list(spec and spec.submodule_search_locations or [])
+    try:
+        return Plugin(module, file, Path(file).read_bytes())
+    except OSError:
+        raise LoaderError(f"--plugin {printable(name)} is no Python file or module.") from None
+
+
+def digest(plugins: list[Plugin]) -> str:
+    own = sorted(hashlib.sha256(plugin.source).digest() for plugin in plugins)
+    return hashlib.sha256(b"".join(own)).hexdigest()[:32]
+
+
+def load(plugin: Plugin) -> None:
+    is_package = Path(plugin.file).name == "__init__.py"
+    sys.path.append(str(Path(plugin.file).parents[plugin.module.count(".") + is_package]))
+    module = types.ModuleType(plugin.module)
+    module.__file__ = plugin.file
+    module.__package__ = plugin.module if is_package else plugin.module.rpartition(".")[0]
+    if is_package:
+        module.__path__ = [os.path.dirname(plugin.file)]
+    sys.modules.setdefault(plugin.module, module)
+    before = dict(LOADED)
+    try:
+        exec(compile(plugin.source, plugin.file, "exec"), module.__dict__)
+    except (Exception, SystemExit) as error:
+        raise LoaderError(
+            f"The plugin {printable(plugin.file)} failed to load:\n{traceback_of(error)}"
+        ) from None
+    for name, function in before.items():
+        if LOADED[name].__module__ != function.__module__:
+            raise LoaderError(f"Two plugins have an op called {name}. Rename one.")
+
+
+def traceback_of(error: BaseException) -> str:
+    """From the user's own code down."""
+    inner = error.__traceback__.tb_next if error.__traceback__ else None
+    return printable_lines("".join(traceback.format_exception(type(error), error, inner)).rstrip())

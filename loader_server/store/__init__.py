@@ -1,0 +1,1 @@
+"""The LMDB store: building it, its versions, its encodings, and reading it."""

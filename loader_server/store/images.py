@@ -1,0 +1,177 @@
+"""Image files become upright RGB bytes, and mask files their exact values. Content decides."""
+
+import io
+import warnings
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from loader_client import limits
+
+_ORIENTATION = 0x0112
+# Pillow would hand EPS to Ghostscript, so it is told which formats to try.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+class BadImage(Exception):
+    """Its text follows the file's name."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Header:
+    """`width` and `height` are as the image is shown. `plain_jpeg` is one that simplejpeg reads."""
+
+    width: int
+    height: int
+    orientation: int
+    lossy: bool
+    plain_jpeg: bool
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    # Our own limit applies in its place, and the caller may be the user's process.
+    users_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+    finally:
+        Image.MAX_IMAGE_PIXELS = users_limit
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise BadImage(
+            "too large",
+            f"has {image.width} x {image.height} pixels, past the limit of 200 megapixels. "
+            "Shrink it.",
+        )
+    return image
+
+
+def _unreadable(error: Exception, data: bytes) -> BadImage:
+    if isinstance(error, BadImage):
+        return error
+    if isinstance(error, Image.UnidentifiedImageError):
+        reason = "is no image that can be read" if data else "is empty"
+    else:
+        reason = f"is cut short or damaged ({error})"
+    return BadImage("unreadable image", f"{reason}. Replace it.")
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF as it loads it, and would decode a whole PNG to look for the tag.
+    if image.format == "TIFF" or "exif" not in image.info:
+        return 1
+    try:
+        tag = image.getexif().get(_ORIENTATION)
+    except Exception:  # Damaged metadata leaves the pixels good.
+        return 1
+    return tag if type(tag) is int and 1 <= tag <= 8 else 1
+
+
+def read_header(data: bytes) -> Header:
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(data) as image:
+            orientation, (width, height) = _orientation(image), image.size
+            is_jpeg = image.format in ("JPEG", "MPO")
+            lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
+            lossy = is_jpeg or lossy_webp or image.format == "AVIF"
+            plain = is_jpeg and image.mode in ("RGB", "L")
+    except Exception as error:  # Pillow's decoders raise errors of many types.
+        raise _unreadable(error, data) from None
+    if orientation > 4:
+        width, height = height, width
+    return Header(width, height, orientation, lossy, plain)
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation == 1:
+        return pixels
+    if orientation > 4:
+        pixels = cv2.transpose(pixels)
+    flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
+    return pixels if flip is None else cv2.flip(pixels, flip)
+
+
+def reduction_for(shrink: float) -> int:
+    """By how much a JPEG may be decoded smaller, when it is then shrunk by this much in all.
+
+    A good part of the shrink is left to the real filter: DCT scaling alone is too coarse.
+    """
+    return next((factor for factor in (8, 4, 2) if shrink >= factor * 1.5), 1)
+
+
+def decode_jpeg(
+    data: bytes | np.ndarray,
+    size: tuple[int, int],
+    orientation: int,
+    reduction: int,
+    buffer: np.ndarray | None = None,
+    strict: bool = False,
+) -> tuple[np.ndarray, float, float, float]:
+    """Upright pixels at 1/reduction, with their scale, and their shift in x and y."""
+    stored = size[::-1] if orientation > 4 else size
+    if min(stored) < 64:
+        reduction = 1
+    least = [-(-side // reduction) for side in stored]
+    pixels = simplejpeg.decode_jpeg(
+        data, min_width=least[0], min_height=least[1], buffer=buffer, strict=strict
+    )
+    pixels = upright(pixels, orientation)
+    # The last row and column are rounded up, and a flip brings them to the front.
+    shift_x = pixels.shape[1] - size[0] / reduction if orientation in (2, 3, 6, 7) else 0.0
+    shift_y = pixels.shape[0] - size[1] / reduction if orientation in (3, 4, 7, 8) else 0.0
+    return pixels, 1 / reduction, shift_x, shift_y
+
+
+def with_end_marker(data: bytes) -> bytes:
+    return data if data.endswith(_END_OF_IMAGE) else data + _END_OF_IMAGE
+
+
+def decode(data: bytes) -> np.ndarray:
+    """Any format, at full size. A file that is cut short is a BadImage."""
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(data) as image:
+            orientation = _orientation(image)
+            if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
+                quick = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+                if quick is not None and quick.ndim == 3:
+                    return upright(cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), orientation)
+            return upright(_as_rgb(image), orientation)
+    except Exception as error:
+        raise _unreadable(error, data) from None
+
+
+def _as_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I") or image.mode == "F":
+        levels, top = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
+        if not (levels.min() >= 0 and levels.max() <= top):
+            raise BadImage("unreadable image", f"has values outside 0 to {top:g}. Scale it.")
+        return cv2.cvtColor(np.rint(levels * (255 / top)).astype(np.uint8), cv2.COLOR_GRAY2RGB)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def decode_mask(data: bytes) -> np.ndarray:
+    """Indices for a palette, else stored values: uint8 or int32, with channels if they differ."""
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(data) as image:
+            orientation = _orientation(image)
+            values = np.asarray(image.convert("L") if image.mode == "1" else image)
+            packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
+    except Exception as error:
+        raise _unreadable(error, data) from None
+    if packed_grey:
+        values = values // (255 // (2 ** data[24] - 1))
+    if values.ndim == 3:
+        colours = values[..., : 3 if values.shape[2] > 2 else 1]
+        values = colours[..., 0] if (colours == colours[..., :1]).all() else colours
+    if values.dtype != np.uint8:
+        if values.dtype.kind == "f" and not (np.abs(values) < 2**31).all() or (values % 1).any():
+            raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
+        values = values.astype(np.int32)
+    return upright(np.ascontiguousarray(values), orientation)

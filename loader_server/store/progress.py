@@ -1,0 +1,67 @@
+"""What a build tells its user, on stderr."""
+
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import rich.progress
+from rich.console import Console
+
+from loader_client.errors import printable
+from loader_server.store.reader import Store
+
+_SHOWN = 5
+_SECONDS_A_LINE = 5.0
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@contextlib.contextmanager
+def progress_bar(action: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
+        with rich.progress.Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task(action, total=total)
+            yield lambda count: bar.advance(task, count)
+        return
+    done, due = 0, time.monotonic() + 1
+
+    def advance(count: int) -> None:
+        nonlocal done, due
+        done += count
+        if time.monotonic() > due:
+            due = time.monotonic() + _SECONDS_A_LINE
+            say(f"{action}: {done} of {total}")
+
+    yield advance
+
+
+def summarise(store: Store, seconds: float, reused: int) -> None:
+    header, problems = store.header, store.problems()
+    size = megabytes(os.fstat(store.descriptor).st_size)
+    say(
+        f"Built {printable(store.path.parent)} in {seconds:.1f} s: {len(store)} samples "
+        f"({header['source_format']}), {header['settings']['encoding']}, {size}"
+        + (f", {reused} images reused." if reused else ".")
+    )
+    for note in header["notes"]:
+        say(note)
+    if header["mirror"]["scheme"] and header["mirror"]["note"]:
+        say(header["mirror"]["note"])
+    for problem in problems[:_SHOWN]:
+        say(f"{problem} Skipped.")
+    if problems:
+        causes = Counter(problem.cause for problem in problems).most_common()
+        counts = ", ".join(f"{cause}: {count}" for cause, count in causes)
+        say(f"Skipped {len(problems)} ({counts}). `loader-server check --store DIR` lists them.")

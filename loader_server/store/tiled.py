@@ -1,0 +1,47 @@
+"""Tiled JPEG: a baseline JPEG whose restart intervals are tiles that decode on their own.
+
+A blob holds 32-bit words, then the JPEG. The words are the tile's width and height, the tiles
+across and down, where the JPEG states its size, and the offset in the JPEG of each tile and of
+its end. The image is padded to whole tiles.
+"""
+
+import cv2
+import numpy as np
+
+PREFIX_WORDS = 5
+MAX_SIDE = 65_000
+_TILE_WIDTH = 32
+
+
+def encode(pixels: np.ndarray, quality: int) -> bytes:
+    grey = all(
+        np.array_equal(part[..., :2], part[..., 1:]) for part in (pixels[::16, ::16], pixels)
+    )
+    unit = 8 if grey else 16
+    height, width = pixels.shape[:2]
+    plain = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if grey else cv2.COLOR_RGB2BGR)
+    padded = cv2.copyMakeBorder(
+        plain, 0, -height % unit, 0, -width % _TILE_WIDTH, cv2.BORDER_REPLICATE
+    )
+    settings = {
+        cv2.IMWRITE_JPEG_QUALITY: quality,
+        cv2.IMWRITE_JPEG_RST_INTERVAL: _TILE_WIDTH // unit,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR: cv2.IMWRITE_JPEG_SAMPLING_FACTOR_420,
+    }
+    jpeg = cv2.imencode(".jpg", padded, [item for pair in settings.items() for item in pair])[1]
+    jpeg = jpeg.reshape(-1)
+
+    at, size_at, marker = 2, 0, 0
+    while marker != 0xDA:
+        marker = int(jpeg[at + 1])
+        if marker == 0xC0:
+            size_at = at + 5
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4].tobytes(), "big")
+    # In the coded data, FF is followed by 00 unless it starts a marker.
+    escapes = np.flatnonzero(jpeg[at:-1] == 0xFF) + at
+    ends = escapes[jpeg[escapes + 1] != 0] + 2
+    across, down = padded.shape[1] // _TILE_WIDTH, padded.shape[0] // unit
+    if len(ends) != across * down:
+        raise RuntimeError("this build of OpenCV writes no JPEG restart markers")
+    words = np.concatenate([[_TILE_WIDTH, unit, across, down, size_at, at], ends])
+    return words.astype("<u4").tobytes() + jpeg.tobytes()
