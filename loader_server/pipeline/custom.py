@@ -1,0 +1,49 @@
+"""`Custom`: hand one sample to the user's function, and take back what it made of it."""
+
+import copy
+import random
+
+import numpy as np
+
+from loader_client import ops
+from loader_client.errors import LoaderError, printable
+from loader_server import plugins
+from loader_server.pipeline.plan import Arrays, Plan
+
+
+def custom(op: ops.Custom, plan: Plan, active: np.ndarray) -> None:
+    function, generator = plugins.LOADED[op.name], plan.generators()
+    seeds = plan.draw(1)[0] * 2.0**32
+    channels = plan.channels
+
+    def call(canvas: np.ndarray, sample: int, arrays: Arrays) -> None:
+        if not active[sample]:
+            return
+        homes = {key: array[sample, ...] for key, array in arrays.items()}
+        homes["image"] = canvas[..., :channels]
+        where = f"The plugin op {printable(op.name)}, on {plan.name_of(sample)},"
+        # Libraries that a plugin calls draw from the global generators.
+        random.seed(int(seeds[sample]))
+        np.random.seed(int(seeds[sample]))
+        given = {key: home.copy() for key, home in homes.items()}
+        try:
+            result = function(given, generator(sample), **copy.deepcopy(op.params))
+        except (Exception, SystemExit) as error:
+            raise LoaderError(f"{where} failed:\n{plugins.traceback_of(error)}") from None
+        if not isinstance(result, dict) or result.keys() != homes.keys():
+            raise LoaderError(f"{where} must return the sample, with its keys: {', '.join(homes)}.")
+        for key, home in homes.items():
+            value = np.asarray(result[key])
+            exact = home.dtype == np.uint8
+            if value.shape != home.shape or not np.can_cast(
+                value.dtype, home.dtype, "no" if exact else "same_kind"
+            ):
+                raise LoaderError(
+                    f"{where} returned {key} as {value.shape} {value.dtype}. It must stay "
+                    f"{home.shape} {home.dtype}."
+                )
+            home[...] = value
+        if channels == 1:
+            canvas[..., 1:3] = canvas[..., :1]
+
+    plan.canvas_steps.append(call)

@@ -1,0 +1,182 @@
+"""Colour changes on an RGBX canvas, in place, with the arithmetic of torchvision on uint8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loader_server.pipeline.kernels.compiler import kernel
+from loader_server.pipeline.kernels.vector import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    Code,
+    Real,
+    Value,
+    Variable,
+    routine,
+)
+
+(
+    NOTHING,
+    BRIGHTNESS,
+    CONTRAST,
+    SATURATION,
+    HUE,
+    GREY,
+    SWAP,
+    SHARPNESS,
+    POSTERIZE,
+    SOLARIZE,
+    AUTOCONTRAST,
+    EQUALIZE,
+) = range(12)
+
+
+def _channels(code: Code, address: Value) -> list[Value]:
+    pixels = code.load(address, I32, LANES)
+    return [((pixels >> shift) & 255).to(F32) for shift in (0, 8, 16)]
+
+
+def _pixelwise(change: Callable[[list[Value], Value, Value], list[Value]]) -> Any:
+    """A routine that maps each pixel's three floats, given two parameters."""
+
+    def write(code: Code, canvas: Value, count: Value, first: Real, second: Real) -> None:
+        with code.loop(count * 4, LANES * 4) as at:
+            red, green, blue = (
+                channel.at_least(0).at_most(255).to(I32)
+                for channel in change(_channels(code, canvas + at), first, second)
+            )
+            code.store(canvas + at, red | green << 8 | blue << 16)
+
+    return routine(write)
+
+
+def _luminance(rgb: list[Value]) -> Value:
+    return (rgb[0] * 0.2989 + rgb[1] * 0.587 + rgb[2] * 0.114).floor()
+
+
+@_pixelwise
+def _linear(rgb: list[Value], factor: Value, offset: Value) -> list[Value]:
+    return [channel * factor + offset for channel in rgb]
+
+
+@_pixelwise
+def _saturate(rgb: list[Value], factor: Value, _: Value) -> list[Value]:
+    grey = _luminance(rgb) * (1 - factor)
+    return [channel * factor + grey for channel in rgb]
+
+
+@_pixelwise
+def _swap(rgb: list[Value], *_: Value) -> list[Value]:
+    return rgb[::-1]
+
+
+@_pixelwise
+def _turn_hue(rgb: list[Value], sixths: Value, _: Value) -> list[Value]:
+    red, green, blue = rgb
+    top = red.at_least(green).at_least(blue)
+    chroma = top - red.at_most(green).at_most(blue)
+    # The hue, in sixths of a turn, stays multiplied by the chroma, which spares a division.
+    hue = top.equals(red).choose(
+        green - blue, top.equals(green).choose(blue - red + chroma * 2, red - green + chroma * 4)
+    )
+    turn = chroma * 6
+    hue = hue + chroma * sixths
+    hue = (hue < 0).choose(hue + turn, hue)
+    hue = (hue > turn).choose(hue - turn, hue)
+    from_red, from_green, from_blue = ((hue - chroma * centre).abs() for centre in (3, 2, 4))
+    drops = (chroma * 2 - from_red, from_green - chroma, from_blue - chroma)
+    return [(top - drop.at_least(0).at_most(chroma)) * (255.999 / 255) for drop in drops]
+
+
+@routine
+def _total_luminance(code: Code, canvas: Value, count: Value) -> Value:
+    total = Variable(code.constant(I32, [0] * LANES))
+    with code.loop(count, LANES) as at:
+        real = code.constant(I32, list(range(LANES))) < (count - at).to(I32)
+        total.add(real.choose(_luminance(_channels(code, canvas + at * 4)).to(I32), 0))
+    lanes = [total.get().lane(lane).to(I64) for lane in range(LANES)]
+    return sum(lanes[1:], lanes[0])
+
+
+@kernel("void(uint8[:, :, ::1], float64)")
+def _sharpen(canvas: np.ndarray, factor: float) -> None:
+    height, length = canvas.shape[0], canvas.shape[1] * 4
+    out = canvas.reshape(height, length)
+    before = out.copy()
+    weight = np.float32(1 - factor)
+    for y in range(1, height - 1):
+        above, row, below, result = before[y - 1], before[y], before[y + 1], out[y, 4:]
+        for at in range(length - 8):
+            total = np.int32(row[at + 4]) * 4
+            for shift in (0, 4, 8):
+                total += np.int32(above[at + shift]) + row[at + shift] + below[at + shift]
+            level = np.float32(row[at + 4])
+            smooth = np.floor(np.float32(np.int32(total)) * np.float32(1 / 13) + np.float32(0.5))
+            value = level + (smooth - level) * weight
+            result[at] = np.int32(min(max(value, np.float32(0)), np.float32(255)))
+
+
+@kernel("void(uint8[:, :, ::1], int64, float64)")
+def _remap(canvas: np.ndarray, change: int, amount: float) -> None:
+    levels = canvas.reshape(-1)
+    if change == POSTERIZE:
+        keep = np.uint8(255 << (8 - int(amount)) & 255)
+        for at in range(len(levels)):
+            levels[at] &= keep
+        return
+    if change == SOLARIZE:
+        threshold = np.uint8(np.ceil(amount))
+        for at in range(len(levels)):
+            levels[at] = ~levels[at] if levels[at] >= threshold else levels[at]
+        return
+    pixels = canvas.reshape(-1, 4)
+    counts, table = np.zeros((3, 256), np.int32), np.empty((3, 256), np.uint8)
+    for at in range(len(pixels)):
+        for channel in range(3):
+            counts[channel, pixels[at, channel]] += 1
+    for channel in range(3):
+        low, high = 0, 255
+        while not counts[channel, low]:
+            low += 1
+        while not counts[channel, high]:
+            high -= 1
+        step, below = (len(pixels) - counts[channel, high]) // 255, 0
+        for level in range(256):
+            value = level
+            if change == AUTOCONTRAST and low < high:
+                value = int(
+                    np.float32(level - low) / (np.float32(high - low) * np.float32(1 / 255))
+                )
+            elif change == EQUALIZE and step:
+                value = (below + step // 2) // step
+            table[channel, level] = min(max(value, 0), 255)
+            below += counts[channel, level]
+    for at in range(len(pixels)):
+        for channel in range(3):
+            pixels[at, channel] = table[channel, pixels[at, channel]]
+
+
+@kernel("void(uint8[:, :, ::1], int64[:, ::1], float64[:, ::1], int64)")
+def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample: int) -> None:
+    """Apply column `sample` of the changes, from top to bottom."""
+    address, count = canvas.ctypes.data, canvas.shape[0] * canvas.shape[1]
+    for step in range(len(changes)):
+        change, amount = changes[step, sample], amounts[step, sample]
+        if change in (BRIGHTNESS, CONTRAST):
+            mean = _total_luminance(address, count) / count if change == CONTRAST else 0.0
+            _linear(address, count, amount, mean * (1 - amount))
+        elif change in (SATURATION, GREY):
+            _saturate(address, count, amount if change == SATURATION else 0.0, 0.0)
+        elif change == HUE:
+            _turn_hue(address, count, amount * 6, 0.0)
+        elif change == SWAP:
+            _swap(address, count, 0.0, 0.0)
+        elif change == SHARPNESS:
+            _sharpen(canvas, amount)
+        elif change != NOTHING:
+            _remap(canvas, change, amount)

@@ -1,0 +1,179 @@
+"""The small arithmetic of a batch's plan: random numbers, matrices, points and boxes.
+
+A matrix is the six numbers of its first two rows. numpy would spend more on calls than on work.
+"""
+
+import math
+
+import numpy as np
+from numba import types
+
+from loader_server.pipeline.kernels import rows
+from loader_server.pipeline.kernels.compiler import helper, kernel
+from loader_server.pipeline.kernels.resample import HEIGHT, MODE, STAGES, WIDTH, region, steps
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_TABLE = types.float64[:, ::1]
+_POINTS, _FLAGS = types.float32[:, :, ::1], types.boolean[:, ::1]
+
+
+@helper
+def _mix(state: np.uint64) -> np.uint64:
+    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ state >> np.uint64(31)
+
+
+@kernel(_TABLE(types.uint64, types.Array(types.int64, 1, "C", readonly=True), *[types.int64] * 2))
+def uniform(key: np.uint64, positions: np.ndarray, stream: int, count: int) -> np.ndarray:
+    """`count` rows of numbers in [0, 1): SplitMix64, started from key, position and stream."""
+    out = np.empty((count, len(positions)))
+    for sample in range(len(positions)):
+        state = _mix(key + np.uint64(positions[sample] + 1) * _GOLDEN)
+        state = _mix(state + np.uint64(stream + 1) * _GOLDEN)
+        for row in range(count):
+            state += _GOLDEN
+            out[row, sample] = (_mix(state) >> np.uint64(11)) * 2.0**-53
+    return out
+
+
+@helper
+def _product(m: np.ndarray, n: tuple[float, ...]) -> tuple[float, ...]:
+    return (
+        m[0] * n[0] + m[1] * n[3],
+        m[0] * n[1] + m[1] * n[4],
+        m[0] * n[2] + m[1] * n[5] + m[2],
+        m[3] * n[0] + m[4] * n[3],
+        m[3] * n[1] + m[4] * n[4],
+        m[3] * n[2] + m[4] * n[5] + m[5],
+    )
+
+
+@helper
+def _inverse(m: np.ndarray) -> tuple[float, ...]:
+    scale = 1 / (m[0] * m[4] - m[1] * m[3])
+    a, b, d, e = m[4] * scale, -m[1] * scale, -m[3] * scale, m[0] * scale
+    return a, b, -a * m[2] - b * m[5], d, e, -d * m[2] - e * m[5]
+
+
+@kernel(types.void(_TABLE, _TABLE, types.boolean[::1]))
+def follow(matrices: np.ndarray, moves: np.ndarray, active: np.ndarray) -> None:
+    """Follow each active sample's matrix by its move."""
+    for sample in range(len(matrices)):
+        if active[sample]:
+            m = matrices[sample]
+            m[0], m[1], m[2], m[3], m[4], m[5] = _product(
+                moves[sample], (m[0], m[1], m[2], m[3], m[4], m[5])
+            )
+
+
+@kernel(STAGES(_TABLE, STAGES))
+def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
+    """Stages from fences, whose matrices lead from the original image to their frame."""
+    stages = fences.copy()
+    for sample in range(len(matrices)):
+        back = _inverse(matrices[sample])
+        for stage in range(fences.shape[1]):
+            m = stages[sample, stage]
+            m[0], m[1], m[2], m[3], m[4], m[5] = _product(fences[sample, stage], back)
+            back = _inverse(fences[sample, stage])
+    return stages
+
+
+@kernel(_TABLE(STAGES, _TABLE))
+def needs(stages: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Of each original: the box that is read, and the pixels to an output pixel on each axis."""
+    out = np.empty((len(stages), 6))
+    for sample in range(len(stages)):
+        row = out[sample]
+        width, height = int(sizes[0, sample]), int(sizes[1, sample])
+        row[0], row[1], row[2], row[3] = region(stages[sample], width, height)
+        row[4], row[5] = steps(stages[sample])
+    return out
+
+
+@kernel(_TABLE(_TABLE, _POINTS, _FLAGS))
+def bounds(matrices: np.ndarray, points: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    """Rows of left, top, right and bottom around the labelled points, once they are moved."""
+    out = np.empty((4, len(points)))
+    for sample in range(len(points)):
+        m = matrices[sample]
+        left, top, right, bottom = math.inf, math.inf, -math.inf, -math.inf
+        for point in range(points.shape[1]):
+            if labelled[sample, point]:
+                u, v = points[sample, point, 0] + 0.5, points[sample, point, 1] + 0.5
+                x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+                left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
+        out[0, sample], out[1, sample], out[2, sample], out[3, sample] = left, top, right, bottom
+    return out
+
+
+@kernel(
+    types.void(_TABLE, STAGES, _TABLE, types.int64[::1], _POINTS, _FLAGS, _POINTS, _FLAGS, _FLAGS)
+)
+def move_landmarks(
+    matrices: np.ndarray,
+    fences: np.ndarray,
+    sizes: np.ndarray,
+    mirror: np.ndarray,
+    points: np.ndarray,
+    labelled: np.ndarray,
+    out: np.ndarray,
+    out_labelled: np.ndarray,
+    out_visible: np.ndarray,
+) -> None:
+    for sample in range(len(points)):
+        m = matrices[sample]
+        mirrored = m[0] * m[4] < m[1] * m[3]
+        for point in range(points.shape[1]):
+            origin = mirror[point] if mirrored else point
+            known = out_labelled[sample, point] = labelled[sample, origin]
+            u, v = points[sample, origin, 0] + 0.5, points[sample, origin, 1] + 0.5
+            x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+            out[sample, point, 0] = x - 0.5 if known else 0.0
+            out[sample, point, 1] = y - 0.5 if known else 0.0
+            seen = known & (x >= 0) & (x <= sizes[0, sample]) & (y >= 0) & (y <= sizes[1, sample])
+            for stage in range(fences.shape[1]):
+                f = fences[sample, stage]
+                x, y = f[0] * u + f[1] * v + f[2], f[3] * u + f[4] * v + f[5]
+                within = (x >= 0) & (x <= f[WIDTH]) & (y >= 0) & (y <= f[HEIGHT])
+                seen &= within | (f[MODE] == rows.OPEN)
+            out_visible[sample, point] = seen
+
+
+@kernel(types.void(_TABLE, STAGES, _TABLE, types.float32[:, ::1], types.float32[:, ::1]))
+def move_boxes(
+    matrices: np.ndarray, fences: np.ndarray, sizes: np.ndarray, boxes: np.ndarray, out: np.ndarray
+) -> None:
+    """The box around each moved box, cut to every padded frame and to the output."""
+    for sample in range(len(boxes)):
+        box, forward = boxes[sample], matrices[sample]
+        left, top, right, bottom = -math.inf, -math.inf, math.inf, math.inf
+        for stage in range(-1, fences.shape[1]):
+            x1, y1, x2, y2 = float(box[0]), float(box[1]), float(box[2]), float(box[3])
+            m = _product(forward, (1.0, 0.0, 0.0, 0.0, 1.0, 0.0))
+            if stage >= 0:
+                fence = fences[sample, stage]
+                if fence[MODE] == rows.OPEN:
+                    continue
+                x1, y1, x2, y2 = 0.0, 0.0, fence[WIDTH], fence[HEIGHT]
+                m = _product(forward, _inverse(fence))
+            u, v, w, h = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
+            x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+            w, h = abs(m[0]) * w + abs(m[1]) * h, abs(m[3]) * w + abs(m[4]) * h
+            left, top = max(left, x - w), max(top, y - h)
+            right, bottom = min(right, x + w), min(bottom, y + h)
+        out[sample, 0] = min(max(left, 0.0), sizes[0, sample])
+        out[sample, 1] = min(max(top, 0.0), sizes[1, sample])
+        out[sample, 2] = min(max(right, left, 0.0), sizes[0, sample])
+        out[sample, 3] = min(max(bottom, top, 0.0), sizes[1, sample])
+
+
+@kernel(types.void(_TABLE, types.float32[:, :, ::1]))
+def to_affine(matrices: np.ndarray, out: np.ndarray) -> None:
+    """The matrices between pixel centres, as landmarks count, in place of pixel edges."""
+    for sample in range(len(matrices)):
+        for row in range(2):
+            a, b, c = matrices[sample, 3 * row : 3 * row + 3]
+            out[sample, row, 0], out[sample, row, 1] = a, b
+            out[sample, row, 2] = c + (a + b - 1) / 2

@@ -1,0 +1,104 @@
+"""Each colour op as steps on the canvas, and the policies that also move the frame."""
+
+import cv2
+import numpy as np
+
+from loader_client import ops
+from loader_server.pipeline import geometry
+from loader_server.pipeline.kernels import colour
+from loader_server.pipeline.plan import Arrays, Plan, between
+
+_JITTERS = {
+    "brightness": colour.BRIGHTNESS,
+    "contrast": colour.CONTRAST,
+    "saturation": colour.SATURATION,
+    "hue": colour.HUE,
+}
+# A policy's choices in torchvision's order. The first six leave the colours alone.
+_SHEAR_X, _SHEAR_Y, _SHIFT_X, _SHIFT_Y, _ROTATE = range(1, 6)
+_POLICY_CHANGES = np.array(
+    [
+        *[colour.NOTHING] * 6,
+        *(colour.BRIGHTNESS, colour.SATURATION, colour.CONTRAST, colour.SHARPNESS),
+        *(colour.POSTERIZE, colour.SOLARIZE, colour.AUTOCONTRAST, colour.EQUALIZE),
+    ]
+)
+
+
+def color_jitter(op: ops.ColorJitter, plan: Plan, active: np.ndarray) -> None:
+    uniform = plan.draw(8)
+    changes, amounts = np.zeros(4, np.int64), np.zeros((4, plan.count))
+    for row, (name, change) in enumerate(_JITTERS.items()):
+        interval = getattr(op, name)
+        if interval and interval != ((0, 0) if name == "hue" else (1, 1)):
+            changes[row], amounts[row] = change, between(uniform[row], interval)
+    order = uniform[4:].argsort(axis=0)
+    plan.adjust(active, changes[order], amounts[order, np.arange(plan.count)])
+
+
+def grayscale(op: ops.Grayscale, plan: Plan, active: np.ndarray) -> None:
+    plan.adjust(active, colour.GREY)
+    if active is plan.everyone:
+        plan.target_changes.append(colour.GREY)
+        plan.channels = op.num_output_channels
+
+
+def random_grayscale(op: ops.RandomGrayscale, plan: Plan, active: np.ndarray) -> None:
+    plan.adjust(active & (plan.draw(1)[0] < op.p), colour.GREY)
+
+
+def to_bgr(op: ops.ToBGR, plan: Plan, active: np.ndarray) -> None:
+    plan.adjust(active, colour.SWAP)
+    plan.target_changes.append(colour.SWAP)
+
+
+def gaussian_blur(op: ops.GaussianBlur, plan: Plan, active: np.ndarray) -> None:
+    sigmas = between(plan.draw(1)[0], op.sigma)
+
+    def blur(canvas: np.ndarray, sample: int, _: Arrays) -> None:
+        if active[sample]:
+            # Taps beyond four sigma weigh less than a tenth of a grey level.
+            reach = 2 * int(4 * sigmas[sample] + 1) + 1
+            kernel = min(op.kernel_size[0], reach), min(op.kernel_size[1], reach)
+            canvas[:] = cv2.GaussianBlur(canvas, kernel, sigmas[sample])
+
+    plan.canvas_steps.append(blur)
+
+
+def rand_augment(op: ops.RandAugment, plan: Plan, active: np.ndarray) -> None:
+    strength = np.full(plan.count, op.magnitude / (op.num_magnitude_bins - 1))
+    for _ in range(op.num_ops):
+        _policy_step(plan, active, strength, (0.3, plan.sizes * (150 / 331), 30, 0.9, 4))
+
+
+def trivial_augment(op: ops.TrivialAugmentWide, plan: Plan, active: np.ndarray) -> None:
+    strength = np.floor(plan.draw(1)[0] * op.num_magnitude_bins) / (op.num_magnitude_bins - 1)
+    _policy_step(plan, active, strength, (0.99, np.full((2, 1), 32), 135, 0.99, 6))
+
+
+def _policy_step(
+    plan: Plan,
+    active: np.ndarray,
+    strength: np.ndarray,
+    tops: tuple[float, np.ndarray, float, float, int],
+) -> None:
+    """One random choice. `tops` are the shear, shift, angle, factor and lost bits at full strength."""
+    shear, shift, angle, factor, bits = tops
+    uniform = plan.draw(2)
+    choice = (uniform[0] * len(_POLICY_CHANGES)).astype(np.int64)
+    signed = np.where(uniform[1] < 0.5, -strength, strength)
+
+    shear_x, shear_y, shift_x, shift_y, rotate = (
+        signed * (choice == each) for each in (_SHEAR_X, _SHEAR_Y, _SHIFT_X, _SHIFT_Y, _ROTATE)
+    )
+    moves = np.trunc(shift_x * shift[0]), np.trunc(shift_y * shift[1])
+    plan.move(active, (1, -shear * shear_x, moves[0], -shear * shear_y, 1, moves[1]))
+    geometry.turn(plan, active & (rotate != 0), geometry.rotation(-angle * rotate), None, (0, 0))
+
+    changes = _POLICY_CHANGES[choice]
+    amounts = np.where(
+        changes == colour.POSTERIZE, np.rint(8 - strength * bits), 1 + factor * signed
+    )
+    plan.adjust(
+        active, changes, np.where(changes == colour.SOLARIZE, 255 * (1 - strength), amounts)
+    )
