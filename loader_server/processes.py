@@ -18,7 +18,9 @@ def usable_cores() -> int:
     """The cores of our affinity mask, or fewer under a cgroup's quota."""
     has_mask = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
-    return max(math.ceil(min(cores, cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))), 1)
+    return max(
+        math.ceil(min(cores, cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))), 1
+    )
 
 
 def cpu_quota(membership: Path, root: Path) -> float:
@@ -26,7 +28,9 @@ def cpu_quota(membership: Path, root: Path) -> float:
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             own = Path(line.split(":", 2)[2].lstrip("/"))
-            folders += [base / part for base in (root, root / "cpu") for part in (own, *own.parents)]
+            folders += [
+                base / part for base in (root, root / "cpu") for part in (own, *own.parents)
+            ]
     quota = math.inf
     for folder in folders:
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from loader_client import limits
 from loader_client.errors import LoaderError
 
 VERSION = 1
@@ -23,7 +24,18 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype("int16"),
 }
 
+INFO_FIELDS: dict[str, type] = {
+    **dict.fromkeys(("classes", "attribute_names", "value_names"), list),
+    **dict.fromkeys(("num_landmarks", "skipped", "max_side"), int),
+    **dict.fromkeys(("landmark_scheme", "encoding"), str),
+}
+
 Message = dict[str, Any]
+
+
+class Malformed(LoaderError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The message is malformed: {reason}.")
 
 
 class Array(NamedTuple):
@@ -53,7 +65,7 @@ def unpack(data: Any) -> Message:
     except (ValueError, TypeError, msgpack.UnpackException):
         message = None
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-        raise LoaderError("The message is malformed: it must be a msgpack map with a type.")
+        raise Malformed("it must be a msgpack map with a type")
     return message
 
 
@@ -64,18 +76,41 @@ def _refuse_extension(code: int, data: bytes) -> None:
 def field(message: Message, name: str, kind: type) -> Any:
     value = message.get(name)
     if type(value) is not kind:
-        raise LoaderError(f"The message is malformed: {name} must be of type {kind.__name__}.")
+        raise Malformed(f"{name} must be of type {kind.__name__}")
     return value
 
 
 def bounded(message: Message, name: str, low: int, high: int) -> int:
     value: int = field(message, name, int)
     if not low <= value <= high:
-        raise LoaderError(f"The message's {name} is {value}, past the limit of {low} to {high}.")
+        raise Malformed(f"{name} is {value}, past the limit of {low} to {high}")
     return value
 
 
-def read_arrays(layout: bytes, size: int, samples: int) -> list[Array]:
+def check_greeting(message: Message) -> None:
+    """Check an `opened` reply, so that its fields can be used as they are."""
+    bounded(message, "count", 1, 2**40)
+    bounded(message, "slots", 1, limits.SLOTS)
+    bounded(message, "slot_bytes", 1, limits.BATCH_BYTES)
+    for name in ("workers", "window"):
+        bounded(message, name, 1, 2**20)
+    for name, kind in (("fingerprint", str), ("shared", bool), ("altered", list)):
+        field(message, name, kind)
+    info = field(message, "info", dict)
+    for name, wanted in INFO_FIELDS.items():
+        if name != "landmark_scheme" or info.get(name) is not None:
+            field(info, name, wanted)
+    affines, mirror = field(message, "affines", list), message.setdefault("mirror", None)
+    try:
+        sound = np.array(affines, float).shape[1:] == (6,)
+        sound &= mirror is None or sorted(mirror) == list(range(len(mirror)))
+    except (TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise Malformed("its affines or its mirror make no sense")
+
+
+def read_arrays(layout: bytes, size: int, samples: int, views: int) -> list[Array]:
     """The arrays that a reply describes, once they are known to lie within `size` bytes."""
     try:
         arrays = [Array(*entry) for entry in msgpack.unpackb(layout, use_list=False)]
@@ -87,10 +122,12 @@ def read_arrays(layout: bytes, size: int, samples: int) -> list[Array]:
                 and array.shape[0] == samples
                 and len(array.shape) <= 4
                 and (array.key not in PIXEL_KEYS or len(array.shape) == 4)
+                and array.view < views
+                and (array.key not in PIXEL_KEYS or array.dtype in PIXEL_TYPES)
                 and array.offset % 64 == 0
                 and array.end <= size
             ):
                 raise ValueError(array.key)
     except (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException):
-        raise LoaderError("The server sent a malformed batch: its arrays don't fit it.") from None
+        raise Malformed("its arrays don't fit the batch") from None
     return arrays

@@ -21,7 +21,9 @@ def read_json(file: str) -> Any:
             f"{error.colno}). Correct it."
         ) from None
     except (RecursionError, ValueError):
-        raise LoaderError(f"{printable(file)}: the JSON is too deep or its numbers too long.") from None
+        raise LoaderError(
+            f"{printable(file)}: the JSON is too deep or its numbers too long."
+        ) from None
 
 
 def read_coco(file: str) -> Table:

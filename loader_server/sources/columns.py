@@ -183,7 +183,9 @@ def _labels(roles: _Roles, points: list[tuple[int, int]], cells: list[str]) -> d
         known = [not all(cells[at].lower() in _MISSING for at in pair) for pair in points]
         labels["labelled"] = known
         labels["landmarks"] = [
-            number(at) if has else 0.0 for pair, has in zip(points, known, strict=True) for at in pair
+            number(at) if has else 0.0
+            for pair, has in zip(points, known, strict=True)
+            for at in pair
         ]
     if roles.box:
         labels["box"] = _box(roles.box_form, [number(at) for at in roles.box])

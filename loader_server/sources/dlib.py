@@ -95,7 +95,9 @@ def read_dlib(file: str) -> Table:
                 labels["labelled"] = [name in parts for name in names]
             found.add(box.line, clean_path(box.image["file"]), **labels)
         except (KeyError, ValueError):
-            message = "a box needs an image with a file; left, top, width, height; and x, y in parts."
+            message = (
+                "a box needs an image with a file; left, top, width, height; and x, y in parts."
+            )
             found.skip(box.line, "bad annotation", message)
     table = found.finish()
     table.names["keypoint_names"] = names

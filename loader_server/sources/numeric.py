@@ -72,7 +72,9 @@ def read_wflw(listing: Listing) -> Table:
             return {"landmarks": values[:-10], "box": values[-10:-6], "attributes": values[-6:]}
         return {"landmarks": values} if len(values) in (196, 136) else None
 
-    table = _read(listing, "wflw", interpret, "196 or 136, with or without 10 more", split_path_last)
+    table = _read(
+        listing, "wflw", interpret, "196 or 136, with or without 10 more", split_path_last
+    )
     if "attributes" in table.columns:
         table.names["attribute_names"] = _FLAGS
     return table

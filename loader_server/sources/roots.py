@@ -22,7 +22,9 @@ def _under(root: str, path: str, drop: int | None) -> str:
 
 def _best_drop(root: str, paths: list[str]) -> tuple[int, int | None]:
     """How many of the paths are found at best, and with which `drop`."""
-    depth = max((path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)), default=0)
+    depth = max(
+        (path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)), default=0
+    )
     drops = [None, *range(min(depth, 32))]
     found = [sum(os.path.isfile(_under(root, path, drop)) for path in paths) for drop in drops]
     return max(found), drops[found.index(max(found))]
@@ -33,7 +35,9 @@ def _nearby(root: str) -> Iterator[str]:
         try:
             with os.scandir(folder) as scan:
                 entries = itertools.islice(scan, 2000)
-                return sorted(each.path for each in entries if each.name[0] != "." and each.is_dir())
+                return sorted(
+                    each.path for each in entries if each.name[0] != "." and each.is_dir()
+                )
         except OSError:
             return []
 
@@ -57,7 +61,9 @@ def resolve(table: Table, root: str) -> None:
         if not found and not any(map(os.path.isfile, files)):
             raise LoaderError(_wrong_root(table, root, files[0], probe[:5]))
         if drop:
-            table.notes.append(f"{printable(paths[0])} is read as {printable(files[0])}, and so on.")
+            table.notes.append(
+                f"{printable(paths[0])} is read as {printable(files[0])}, and so on."
+            )
 
 
 def _wrong_root(table: Table, root: str, tried: str, probe: list[str]) -> str:

@@ -25,7 +25,9 @@ class _Finder:
         except (OSError, ValueError):
             return {}
         # Sorted, so that .txt wins over .pts.
-        labels = sorted((name for name in names if name[-4:].lower() in LABEL_SUFFIXES), key=str.lower)
+        labels = sorted(
+            (name for name in names if name[-4:].lower() in LABEL_SUFFIXES), key=str.lower
+        )
         return {name[:-4]: name for name in labels}
 
     def label_of(self, image: str) -> str | None:
@@ -50,7 +52,9 @@ def mostly_have_labels(table: Table, watch: Watch) -> bool:
 
 def read_siblings(images: Table, watch: Watch) -> Table:
     finder, found = _Finder(), Collector(images.file, "sibling")
-    for line, path, file in zip(images.lines.tolist(), images.paths, images.texts["file"], strict=True):
+    for line, path, file in zip(
+        images.lines.tolist(), images.paths, images.texts["file"], strict=True
+    ):
         label, stem = finder.label_of(file), os.path.splitext(path)[0]
         if label is None:
             watch.add(os.path.dirname(file))

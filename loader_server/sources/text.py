@@ -57,7 +57,9 @@ def read_lines(path: str, notes: list[str] | None = None) -> list[str]:
         return _split(path, encoding, "strict")
     except UnicodeError:
         if encoding != "utf-8-sig":
-            raise LoaderError(f"{printable(path)} is not whole {encoding}. Save it as UTF-8.") from None
+            raise LoaderError(
+                f"{printable(path)} is not whole {encoding}. Save it as UTF-8."
+            ) from None
     if notes is not None:
         notes.append(f"{printable(path)} is not UTF-8, so it is read as Windows-1252.")
     return _split(path, "cp1252", "replace")

@@ -15,6 +15,7 @@ import xxhash
 
 from loader_client import places
 from loader_client.errors import LoaderError, printable
+from loader_server.messages import Failure, megabytes
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
@@ -101,16 +102,12 @@ def _writing(folder: Path) -> Iterator[Writer]:
         with contextlib.closing(writer):
             yield writer
     except (lmdb.Error, OSError) as error:
-        free = progress.megabytes(shutil.disk_usage(folder).free)
-        raise BuildFailure(
+        free = megabytes(shutil.disk_usage(folder).free)
+        raise Failure(
             f"The store in {printable(folder)} cannot be written: {printable(error)}. The disk has "
             f"{free} free. Make room, or pass another --store or --encoding jpeg. The next build "
             "goes on from here, and the previous store is whole."
         ) from None
-
-
-class BuildFailure(LoaderError):
-    """The input was good, and the machine let the build down."""
 
 
 def _task_keys(tasks: list[Task], settings: Settings, watch: Watch) -> list[bytes]:
@@ -118,7 +115,11 @@ def _task_keys(tasks: list[Task], settings: Settings, watch: Watch) -> list[byte
     common = pack(dataclasses.astuple(settings))
 
     def stamped(location: Any) -> Any:
-        return (location, watch.add(location)) if isinstance(location, str) else location and location[3]
+        return (
+            (location, watch.add(location))
+            if isinstance(location, str)
+            else location and location[3]
+        )
 
     return [
         xxhash.xxh3_128_digest(common + pack((stamped(image), stamped(second), subjects)))

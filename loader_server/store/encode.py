@@ -143,7 +143,9 @@ def _encode(task: Task, settings: Settings, chunk: Chunk, record: dict[str, Any]
 def _add_whole(image: _Decoded, encoding: str, settings: Settings, chunk: Chunk) -> Blob:
     width, height = size = image.header.width, image.header.height
     if encoding != "original":
-        return _add_window(image, (0, 0, *size), settings.whole_size(size), encoding, settings, chunk)
+        return _add_window(
+            image, (0, 0, *size), settings.whole_size(size), encoding, settings, chunk
+        )
     kind = layout.JPEG_FILE if image.is_plain_jpeg else layout.IMAGE_FILE
     return chunk.add(image.data, kind, (height, width), (1, 1, 0, 0), image.header.orientation)
 
@@ -219,7 +221,9 @@ def _add_mask(
     place = (mask.shape[1] / image.width, mask.shape[0] / image.height, 0, 0)
     wide = mask.dtype != np.uint8
     if settings.encoding == "raw":
-        record["mask"] = chunk.add(mask, layout.MASK_32 if wide else layout.MASK_8, mask.shape, place)
+        record["mask"] = chunk.add(
+            mask, layout.MASK_32 if wide else layout.MASK_8, mask.shape, place
+        )
     else:
         kind = layout.PACKED_MASK_32 if wide else layout.PACKED_MASK_8
         record["mask"] = chunk.add(zlib.compress(mask.data, 3), kind, mask.shape, place)

@@ -8,6 +8,7 @@ from typing import Any
 
 from loader_client import places
 from loader_client.errors import LoaderError, printable
+from loader_server.messages import say
 from loader_server.sources.read import Source, read_source
 from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
@@ -32,19 +33,19 @@ def ensure_store(
     folder = folder or folders.in_cache(source, options)
     recipe = folders.recipe(source, options)
 
-    # OpenCV, LMDB and rich load only when there is something to build or to say.
     def waiting() -> None:
-        from loader_server.store.progress import say
-
         if (folder / folders.BUILDING).exists():
             say(f"Waiting for another process to build {printable(folder)}.")
 
     with folders.locked(folder, waiting):
         places.sweep(folder)
         if (store := folders.previous(folder)) is not None:
-            if folders.is_fresh(store, recipe, asked_at) and not (strict and store.header["skipped"]):
+            if folders.is_fresh(store, recipe, asked_at) and not (
+                strict and store.header["skipped"]
+            ):
                 return store
             store.close()
+        # OpenCV and LMDB load only when there is something to build.
         from loader_server.store import build, pool
 
         watch = Watch()

@@ -56,7 +56,9 @@ def build_store(samples: Any, path: str | os.PathLike[str], **options: Any) -> P
                 raise LoaderError(f"{key} must name each of the samples' {key[:-6]}s.")
             table.names[key] = list(map(str, given))
         if second == "target_image" or second == "mask" and chosen.mask_values == "auto":
-            chosen = dataclasses.replace(chosen, mask_values="index" if second == "mask" else "image")
+            chosen = dataclasses.replace(
+                chosen, mask_values="index" if second == "mask" else "image"
+            )
         encoder = functools.partial(pool.encode_locally, workers)
         build.build(table, watch, chosen, folder, encoder, strict=strict).close()
     return folder
@@ -160,7 +162,12 @@ def _labels(sample: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("box must be x1, y1, x2, y2")
     if "label" in sample:
         label = np.asarray(sample["label"])
-        if label.size != 1 or label.dtype.kind not in "Ubiuf" or label.dtype.kind == "f" and label % 1:
+        if (
+            label.size != 1
+            or label.dtype.kind not in "Ubiuf"
+            or label.dtype.kind == "f"
+            and label % 1
+        ):
             raise ValueError("label must be one whole number or name. Other numbers go in 'values'")
         labels["class"] = label.item() if label.dtype.kind == "U" else str(int(label.item()))
     if "split" in sample:
@@ -183,7 +190,9 @@ def _collect(samples: Any, spool: _Spool) -> tuple[Table, str | None]:
             if unknown := [key for key in sample if key not in _KEYS]:
                 raise ValueError(f"{unknown[0]!r} is none of the keys {', '.join(_KEYS)}")
             labels = _labels(sample)
-            own = {key: spool.locate(sample[key], key == "mask") for key in _PIXELS if key in sample}
+            own = {
+                key: spool.locate(sample[key], key == "mask") for key in _PIXELS if key in sample
+            }
             image = own.pop("image")
             seconds |= set(own)
             if len(seconds) > 1:
@@ -199,7 +208,9 @@ def _collect(samples: Any, spool: _Spool) -> tuple[Table, str | None]:
     spool.file.flush()
     table = found.finish()
     if not len(table):
-        raise LoaderError("build_store got no usable samples. " + "".join(map(str, table.problems[:1])))
+        raise LoaderError(
+            "build_store got no usable samples. " + "".join(map(str, table.problems[:1]))
+        )
     table.texts["file"] = [files[line][0] for line in table.lines.tolist()]
     if "second" in table.texts:
         table.texts["second_file"] = [files[line][1] for line in table.lines.tolist()]

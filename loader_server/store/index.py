@@ -42,10 +42,14 @@ def check_enough(table: Table, problems: list[Problem], kept: int) -> None:
         )
 
 
-def skipped(table: Table, places: np.ndarray, records: list[Record]) -> tuple[np.ndarray, list[Problem]]:
+def skipped(
+    table: Table, places: np.ndarray, records: list[Record]
+) -> tuple[np.ndarray, list[Problem]]:
     """The rows that are kept, and every problem in line order."""
     failed = np.array(["error" in record for record in records])[places[:, 0]]
-    found = [problem_of(table, row, records[places[row, 0]]) for row in np.flatnonzero(failed).tolist()]
+    found = [
+        problem_of(table, row, records[places[row, 0]]) for row in np.flatnonzero(failed).tolist()
+    ]
     return np.flatnonzero(~failed), sorted(table.problems + found, key=lambda each: each.line)
 
 
@@ -71,7 +75,9 @@ def assemble(
     scheme = mirror.Mirror(None, None)
     if "landmarks" in labels:
         names = table.names.get("keypoint_names", [])
-        scheme = mirror.choose(options.landmark_scheme, labels["landmarks"], labels["labelled"], names)
+        scheme = mirror.choose(
+            options.landmark_scheme, labels["landmarks"], labels["labelled"], names
+        )
     content = {
         "settings": dataclasses.asdict(settings),
         "names": {key: table.names[key] for key in sorted(table.names)},
@@ -86,7 +92,9 @@ def assemble(
     header = content | changed | {"source_format": table.format, "notes": notes}
     header |= {"skipped": len(problems), "fingerprint": _fingerprint(content, arrays, blobs)}
     report = json.dumps([dataclasses.astuple(problem) for problem in problems]).encode()
-    return Index(header, arrays | {"blobs": blobs, "problems": np.frombuffer(report, np.uint8)}, problems)
+    return Index(
+        header, arrays | {"blobs": blobs, "problems": np.frombuffer(report, np.uint8)}, problems
+    )
 
 
 def _tables(places: np.ndarray, records: list[Record]) -> tuple[np.ndarray, np.ndarray]:
@@ -152,14 +160,20 @@ def _share_inside(labels: dict[str, np.ndarray], sizes: np.ndarray) -> np.ndarra
 def _warnings(
     table: Table, labels: dict[str, np.ndarray], sizes: np.ndarray, records: list[Record]
 ) -> list[str]:
-    turned = np.array([record["orientation"] > 4 for record in records]) & (sizes[:, 0] != sizes[:, 1])
+    turned = np.array([record["orientation"] > 4 for record in records]) & (
+        sizes[:, 0] != sizes[:, 1]
+    )
     share, share_unturned = _share_inside(labels, sizes), _share_inside(labels, sizes[:, ::-1])
     stated = table.columns.get("stated_size", sizes)
     differs = (stated != sizes).any(axis=1) & stated.all(axis=1)
-    unturned = turned & ((share < 1) & (share_unturned == 1) | (stated == sizes[:, ::-1]).all(axis=1))
+    unturned = turned & (
+        (share < 1) & (share_unturned == 1) | (stated == sizes[:, ::-1]).all(axis=1)
+    )
     tiny = np.zeros(len(sizes), bool)
     if "landmarks" in labels:
-        tiny = (np.abs(labels["landmarks"]).max(axis=(1, 2)) <= 1.5) & labels["labelled"].any(axis=1)
+        tiny = (np.abs(labels["landmarks"]).max(axis=(1, 2)) <= 1.5) & labels["labelled"].any(
+            axis=1
+        )
     findings = (
         (
             unturned,

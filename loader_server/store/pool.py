@@ -16,8 +16,8 @@ from typing import Any
 import cv2
 import msgpack
 
-from loader_client.errors import LoaderError
 from loader_server import processes
+from loader_server.messages import Failure
 from loader_server.store.encode import encode_tasks
 from loader_server.store.settings import Settings, Task
 
@@ -110,7 +110,7 @@ def encode_locally(
                 except OSError:
                     pool.remove(worker)
                     if (status := worker.end()) > 0:
-                        raise LoaderError("A build worker failed; its error is above.") from None
+                        raise Failure("A build worker failed; its error is above.") from None
                     if len(group) == 1 and group[0] in suspects:
                         how = signal.Signals(-status).name if status and not late else "no answer"
                         error = f"stops the decoder ({how}). Replace it."

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,18 +10,11 @@ import rich.progress
 from rich.console import Console
 
 from loader_client.errors import printable
+from loader_server.messages import megabytes, say
 from loader_server.store.reader import Store
 
 _SHOWN = 5
 _SECONDS_A_LINE = 5.0
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def megabytes(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from loader_client import places
 from loader_client.errors import LoaderError, printable
 from loader_server.sources.table import Problem
 from loader_server.store import layout
@@ -26,6 +27,7 @@ class Store:
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
         self.path = path
+        self.folder = path.parents[path.parent.name == places.SUPERSEDED]
         try:
             flags = os.O_RDONLY | os.O_NONBLOCK
             self.descriptor = os.open(path, flags) if descriptor is None else descriptor
@@ -100,7 +102,9 @@ class Store:
         return self.bytes[offset : offset + size]
 
     def is_intact(self, number: int) -> bool:
-        return xxhash.xxh3_64_intdigest(self.blob_bytes(number)) == int(self.blobs[number]["checksum"])
+        return xxhash.xxh3_64_intdigest(self.blob_bytes(number)) == int(
+            self.blobs[number]["checksum"]
+        )
 
     def paths(self, indices: Iterable[int]) -> list[bytes]:
         ends, text = self.arrays["path_ends"], self.arrays["path_text"]

@@ -44,7 +44,9 @@ class Settings:
         size = header.width, header.height
         if not self.automatic:
             return self.encoding
-        if self.whole_size(size) == size and (has_crop or self.crop_encoding(header) != self.encoding):
+        if self.whole_size(size) == size and (
+            has_crop or self.crop_encoding(header) != self.encoding
+        ):
             return "original"
         return self.crop_encoding(header)
 
@@ -62,7 +64,10 @@ class Settings:
         x, y = (left + right) / 2, (top + bottom) / 2
         box = (
             *(max(math.floor(centre - reach), 0) for centre in (x, y)),
-            *(min(math.ceil(centre + reach), side) for centre, side in zip((x, y), size, strict=True)),
+            *(
+                min(math.ceil(centre + reach), side)
+                for centre, side in zip((x, y), size, strict=True)
+            ),
         )
         width, height = box[2] - box[0], box[3] - box[1]
         if reach < 1 or min(width, height) < 2:

@@ -84,7 +84,9 @@ def _raw_bytes(tasks: list[Task], settings: Settings) -> float:
             windows = filter(None, (settings.subject_window(box, size) for box in task.subjects))
             crops = sum(3 * window.size[0] * window.size[1] for window in windows)
             area = int(np.prod(settings.whole_size(size)))
-            kept = len(data) if settings.whole_encoding(header, crops > 0) == "original" else 3 * area
+            kept = (
+                len(data) if settings.whole_encoding(header, crops > 0) == "original" else 3 * area
+            )
             sizes.append(kept + crops + area * {None: 0, "mask": 1, "target": 3}[settings.second])
     return float(np.mean(sizes)) * len(tasks) if sizes else 0.0
 

@@ -115,6 +115,8 @@ class Writer:
         with self.file.open("r+b") as file:
             file.truncate(header["file_size"])
             file.seek(header["file_size"])
-            file.write(layout.TRAILER.pack(layout.MAGIC, layout.FORMAT, offset, len(text), checksum))
+            file.write(
+                layout.TRAILER.pack(layout.MAGIC, layout.FORMAT, offset, len(text), checksum)
+            )
             file.flush()
             os.fsync(file.fileno())

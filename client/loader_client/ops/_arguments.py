@@ -147,6 +147,11 @@ def data(value: Any, depth: int = 0) -> Any:
         return {key: data(item, depth + 1) for key, item in value.items()}
     if isinstance(value, int) and abs(value) < 2**63:
         return value
-    if value is None or isinstance(value, str) or isinstance(value, float) and not math.isnan(value):
+    if (
+        value is None
+        or isinstance(value, str)
+        or isinstance(value, float)
+        and not math.isnan(value)
+    ):
         return value
     raise ValueError("must hold only numbers, strings, lists and dicts")

@@ -26,6 +26,7 @@ class _Pixels:
 
     floats: bool = False
     top: float = 255.0
+    normalized: bool = False
 
 
 def _convert(item: Any, pixels: _Pixels) -> tuple[Op, ...]:
@@ -106,6 +107,7 @@ def _same_name(item: Any, name: str, pixels: _Pixels) -> Op:
         given["transforms"] = [_convert(each, pixels) for each in item.transforms]
     elif name == "Normalize":
         given["scale"] = pixels.top if pixels.floats else 1.0
+        pixels.normalized = True
     elif name == "RandomErasing":
         given["value"] = _erased(item.value, pixels)
     elif name in ("MixUp", "CutMix"):
@@ -129,7 +131,7 @@ def _erased(value: Any, pixels: _Pixels) -> Any:
     if value is None or isinstance(value, str):
         return "random"
     values = value if isinstance(value, list | tuple) else [value]
-    return values if pixels.floats else [level / 255 for level in values]
+    return values if pixels.normalized else [level / pixels.top for level in values]
 
 
 def _fill(fill: Any, pixels: _Pixels) -> Any:

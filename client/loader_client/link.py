@@ -1,0 +1,248 @@
+"""One stream on one server: open it, ask for batches, and check what comes back."""
+
+import itertools
+import math
+import mmap
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import zmq
+
+from loader_client import limits, protocol
+from loader_client.errors import LoaderError, printable, printable_lines
+from loader_client.order import Step
+from loader_client.protocol import Array, Message
+from loader_client.slots import Slots
+from loader_client.wire import Wire
+
+_EVENTS, _READ, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
+_NUMBERS = itertools.count(1)
+
+
+class Lost(Exception):
+    """The server has gone, or has forgotten this stream."""
+
+
+@dataclass
+class Parcel:
+    """A batch as it arrived. `slots` is set if `data` views one, of which the trainer may keep
+    `spare_slots` without narrowing the window.
+    """
+
+    data: np.ndarray
+    arrays: list[Array]
+    affines: list[list[float]]
+    slots: Slots | None = None
+    slot: int = -1
+    spare_slots: int = 3
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A step that is wanted. `links` have been asked for it; any one answer settles it."""
+
+    step: Step
+    seed: int
+    links: list["Link"] = field(default_factory=list)
+    asked_at: float = 0.0
+    is_settled: bool = False
+    parcel: Parcel | None = None
+    error: str | None = None
+    upload: Any = None
+
+
+class Link:
+    """Owns its wire, its lifeline and its slots. A link that is lost is replaced, never mended."""
+
+    def __init__(
+        self, wire: Wire, spec: Message, allocate: Callable[[int], np.ndarray] | None
+    ) -> None:
+        self.wire, self.address, self._spec, self._allocate = wire, wire.address, spec, allocate
+        self.greeting: Message | None = None
+        self.lifeline: socket.socket | None = None
+        self.store_lock: int | None = None
+        self.slots = Slots(0, 0, None)
+        self.asks: dict[int, tuple[Ticket, int, float]] = {}
+        self.answers: dict[int, Message] = {}
+        self.notices: list[str] = []
+        self.quiet = self.pinged = 0.0
+        self.window, self.workers, self.delivered = 0, 1, 0
+        self.seconds, self.delay = 0.0, math.inf
+        self._layout: tuple[Any, list[Array]] = (None, [])
+        wire.send(spec | {"type": "open"})
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.asks) < self.window and bool(self.slots.free)
+
+    def wait_for_one_more(self) -> float:
+        return (self.delay if self.delivered else 0) + (self.seconds + 1e-6) * (
+            len(self.asks) / self.workers + 1
+        )
+
+    def ask(self, ticket: Ticket, waited: float) -> None:
+        step, number, slot = ticket.step, next(_NUMBERS), self.slots.free.pop()
+        ticket.asked_at = time.monotonic()
+        self.asks[number] = ticket, slot, ticket.asked_at
+        ticket.links.append(self)
+        self.wire.send(
+            {
+                "type": "render",
+                "id": number,
+                "slot": slot,
+                "seed": ticket.seed,
+                "epoch": step.epoch,
+                "positions": step.positions.tobytes(),
+                "indices": step.indices.tobytes(),
+                "waited": waited,
+            }
+        )
+
+    def query(self, request: Message) -> int:
+        """The reply will stand in `answers` under the number returned."""
+        number = next(_NUMBERS)
+        self.wire.send(request | {"id": number})
+        return number
+
+    def read(self) -> None:
+        """Take in the messages that have arrived. The socket must have one."""
+        source = self.wire.socket
+        for _ in range(4 * limits.SLOTS):
+            data = source.recv()
+            self.quiet = self.pinged = 0.0
+            try:
+                message = protocol.unpack(data)
+                self._take(message, bool(source.getsockopt(_MORE)))
+            except protocol.Malformed as error:
+                raise LoaderError(
+                    f"{printable(self.address)} broke the protocol. {error}"
+                ) from None
+            while source.getsockopt(_MORE):
+                source.recv(copy=False)
+            if not int(source.getsockopt(_EVENTS)) & _READ:
+                return
+
+    def _take(self, message: Message, has_frame: bool) -> None:
+        kind, number = message["type"], message.get("id")
+        if kind == "unknown":
+            raise Lost
+        if kind == "opened" and self.greeting is None:
+            self._opened(message)
+        elif kind == "error" and number is None:
+            raise LoaderError(printable_lines(message.get("error")))
+        elif kind in ("batch", "error") and protocol.field(message, "id", int) in self.asks:
+            self._delivered(message, has_frame)
+        elif kind in ("column", "error"):
+            self.answers = {protocol.field(message, "id", int): message}
+
+    def _opened(self, message: Message) -> None:
+        if message.get("version") != protocol.VERSION:
+            raise LoaderError(
+                f"{printable(self.address)} speaks protocol version "
+                f"{printable(message.get('version'), 20)}, and this client version "
+                f"{protocol.VERSION}. Upgrade the older one."
+            )
+        protocol.check_greeting(message)
+        count, size, memory = message["slots"], message["slot_bytes"], None
+        if self.address.startswith("ipc://"):
+            ring = self._connect_lifeline(message)
+            try:
+                if message["shared"] and self._spec["shared"]:
+                    memory = mmap.mmap(ring, count * size)
+            finally:
+                os.close(ring)
+        if message["shared"] and memory is None:
+            raise protocol.Malformed("it offers memory that we did not ask for")
+        self.slots = Slots(count, size, memory)
+        self.window = max(min(message["window"], count - 1 if memory else count), 1)
+        self.workers, self.greeting = message["workers"], message
+
+    def _connect_lifeline(self, message: Message) -> int:
+        self.lifeline = socket.socket(socket.AF_UNIX)
+        self.lifeline.settimeout(10)
+        try:
+            self.lifeline.connect(protocol.field(message, "lifeline", bytes))
+            self.lifeline.sendall(protocol.field(message, "token", bytes))
+            self.store_lock, ring = socket.recv_fds(self.lifeline, 1, 2)[1]
+        except (OSError, ValueError):
+            raise Lost from None
+        os.set_inheritable(self.store_lock, False)
+        return ring
+
+    def _delivered(self, message: Message, has_frame: bool) -> None:
+        ticket, slot, asked_at = self.asks.pop(message["id"])
+        ticket.links.remove(self)
+        parcel = None
+        if message["type"] == "batch" and not ticket.is_settled:
+            parcel = ticket.parcel = self._parcel(message, has_frame, ticket, slot)
+            self._learn(message, time.monotonic() - asked_at)
+        elif not ticket.is_settled:
+            ticket.error = printable_lines(message.get("error"))
+        ticket.is_settled = True
+        if parcel is None or parcel.slots is None:
+            self.slots.free.append(slot)
+
+    def _parcel(self, message: Message, has_frame: bool, ticket: Ticket, slot: int) -> Parcel:
+        assert self.greeting is not None
+        affines, source = self.greeting["affines"], self.wire.socket
+        size = protocol.bounded(message, "size", 0, limits.BATCH_BYTES)
+        layout = protocol.field(message, "arrays", bytes), size, len(ticket.step.indices)
+        if layout != self._layout[0]:
+            self._layout = layout, protocol.read_arrays(*layout, len(affines))
+        arrays = self._layout[1]
+        if has_frame and self._allocate is not None:
+            data = self._allocate(size)
+            received = source.recv_into(data.data) if size else len(source.recv())
+        elif has_frame:
+            data = np.frombuffer(source.recv(copy=False).buffer, np.uint8)
+            received = len(data)
+        elif self.slots.memory is not None and size <= self.slots.size:
+            if not self.asks and not self.slots.free:
+                # The last slot stays in use for requests, whatever the others hold.
+                data = np.frombuffer(self.slots.memory, np.uint8, size, slot * self.slots.size)
+                return Parcel(data.copy(), arrays, affines)
+            spare = self.slots.count - self.window
+            return Parcel(self.slots.view(slot, size), arrays, affines, self.slots, slot, spare)
+        else:
+            received = -1
+        if received != size:
+            raise protocol.Malformed("its frame is not of the size that it states")
+        return Parcel(data, arrays, affines)
+
+    def _learn(self, message: Message, elapsed: float) -> None:
+        """Keep enough requests in flight to cover the network's delay too."""
+        assert self.greeting is not None
+        self.notices += protocol.field(message, "notices", list)
+        seconds = min(max(protocol.field(message, "seconds", float), 1e-5), elapsed)
+        if not seconds > 0:
+            return
+        self.delivered += 1
+        self.seconds += (seconds - self.seconds) / min(self.delivered, 4)
+        self.delay = min(self.delay, elapsed - seconds)
+        if self.slots.memory is None and self._spec["prefetch"] is None:
+            travelling = math.ceil(self.delay * self.workers / self.seconds)
+            self.window = min(self.greeting["window"] + travelling, self.slots.count)
+
+    def disown(self) -> None:
+        """Close our plain descriptors. A forked child does only this."""
+        if self.lifeline is not None:
+            self.lifeline.close()
+        if self.store_lock is not None:
+            os.close(self.store_lock)
+        self.lifeline = self.store_lock = None
+
+    def close(self) -> None:
+        is_remote = self.greeting is not None and self.lifeline is None
+        if self.lifeline is None:
+            self.wire.send({"type": "close"})
+        self.wire.close(linger=100 if is_remote else 0)
+        self.disown()
+        for ticket, *_ in self.asks.values():
+            ticket.links.remove(self)
+        self.asks.clear()
+        self.window = 0

@@ -1,0 +1,162 @@
+"""Which samples a rank asks for, and in which order. Nothing here talks to a server.
+
+An epoch's order is a function of the position, so no epoch starts with a shuffle to wait for,
+and resuming needs only a count. Saved `state_dict`s rely on these exact orders.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loader_client import counter
+from loader_client.errors import LoaderError
+
+_SHUFFLE, _WEIGHTS = 1, 2
+_SORTED_UP_TO = 1 << 14
+_BLOCK = 1 << 13
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch of one rank. `start` and `stop` count positions over all ranks."""
+
+    epoch: int
+    start: int
+    stop: int
+    positions: np.ndarray
+    indices: np.ndarray
+    is_padding: np.ndarray
+    last: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """`part` holds the store's numbers of the `count` samples in use; None means all."""
+
+    count: int
+    part: np.ndarray | None
+    shuffle: bool
+    cumulative_weights: np.ndarray | None
+    seed: int
+    batch_size: int
+    drop_last: bool
+    rank: int
+    world_size: int
+
+    def length(self, sampler: Any = None) -> int:
+        """Steps in a whole epoch."""
+        total = self.count if sampler is None else len(sampler) * self.world_size
+        return -(-self._end(total, 0) // (self.batch_size * self.world_size))
+
+    def _end(self, total: int, start: int) -> int:
+        left = max(total - start, 0)
+        if self.drop_last:
+            return start + left - left % (self.batch_size * self.world_size)
+        return start + left + -left % self.world_size
+
+    def steps(self, epoch: int, start: int) -> Iterator[Step]:
+        """The rest of an epoch from position `start`."""
+        end = self._end(self.count, start)
+        stride = self.batch_size * self.world_size
+        block = stride * max(_BLOCK // self.batch_size, 1)
+        for first in range(start, end, block):
+            positions = np.arange(first + self.rank, min(first + block, end), self.world_size)
+            indices = self._in_store(self._draw(epoch, positions % self.count))
+            is_padding = positions >= self.count
+            for number, at in enumerate(range(first, min(first + block, end), stride)):
+                own = slice(number * self.batch_size, (number + 1) * self.batch_size)
+                stop = min(at + stride, end)
+                yield Step(
+                    epoch, at, stop, positions[own], indices[own], is_padding[own], stop == end
+                )
+
+    def endless(self, epoch: int, start: int) -> Iterator[Step]:
+        """That, and then every later epoch, so that requests run ahead across an epoch's end."""
+        yield from self.steps(epoch, start)
+        if self.length():
+            for later in itertools.count(epoch + 1):
+                yield from self.steps(later, 0)
+
+    def sampled(self, sampler: Iterable[int], epoch: int, start: int) -> Iterator[Step]:
+        """The rest of an epoch as a torch sampler gives it, which is read now if it has an end."""
+        taken = start // self.world_size
+        drawn: Iterator[Any] = itertools.islice(sampler, taken, None)
+        if isinstance(sampler, Sized):
+            whole = self._read(drawn)
+            size = self.batch_size
+            batches: Iterator[np.ndarray] = (
+                whole[i : i + size] for i in range(0, len(whole), size)
+            )
+        else:
+            batches = (
+                self._read(itertools.islice(drawn, self.batch_size)) for _ in itertools.count()
+            )
+        pads = any(kind.__name__ == "DistributedSampler" for kind in type(sampler).__mro__)
+        return self._sampler_steps(batches, epoch, taken, pads)
+
+    def _sampler_steps(
+        self, batches: Iterator[np.ndarray], epoch: int, taken: int, pads: bool
+    ) -> Iterator[Step]:
+        least = self.batch_size if self.drop_last else 1
+        kept = itertools.takewhile(lambda batch: len(batch) >= least, batches)
+        for batch, following in itertools.pairwise(itertools.chain(kept, [None])):
+            assert batch is not None
+            positions = np.arange(taken, taken + len(batch)) * self.world_size + self.rank
+            start, taken = taken * self.world_size, taken + len(batch)
+            is_padding = (positions >= self.count) & pads
+            stop, indices = taken * self.world_size, self._in_store(batch)
+            yield Step(epoch, start, stop, positions, indices, is_padding, following is None)
+
+    def _read(self, drawn: Iterator[Any]) -> np.ndarray:
+        return np.fromiter(map(self._sample_number, drawn), np.int64)
+
+    def _sample_number(self, item: Any) -> int:
+        if not hasattr(item, "__index__"):
+            raise LoaderError(
+                f"The sampler gave a {type(item).__name__}, not a sample number. "
+                "For a BatchSampler, pass the sampler inside it, and batch_size."
+            )
+        if not 0 <= item < self.count:
+            raise LoaderError(
+                f"The sampler gave {item}, and there are {self.count} samples. "
+                "Make it over range(ds.num_samples), which leaves out skipped samples."
+            )
+        return int(item)
+
+    def _in_store(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers if self.part is None else self.part[numbers].astype(np.int64)
+
+    def _draw(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if self.cumulative_weights is not None:
+            bits = counter.hashed(counter.key(_WEIGHTS, self.seed, epoch), positions)
+            points = (bits >> np.uint64(11)) * 2.0**-53 * self.cumulative_weights[-1]
+            return np.searchsorted(self.cumulative_weights, points, side="right")
+        if self.shuffle:
+            return permuted(positions, self.count, counter.key(_SHUFFLE, self.seed, epoch))
+        return positions
+
+
+def permuted(positions: np.ndarray, count: int, key: int) -> np.ndarray:
+    """The entries at `positions` of the key's permutation of `range(count)`."""
+    if count <= _SORTED_UP_TO:
+        return np.argsort(counter.hashed(key, np.arange(count)))[positions]
+    # A Feistel network permutes the next power of two; what lands past the end goes round again.
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = _feistel(values[pending], (count - 1).bit_length(), key)
+        pending = pending[values[pending] >= count]
+    return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, bits: int, key: int) -> np.ndarray:
+    low_bits = bits // 2
+    for turn in range(6):
+        high_bits = bits - low_bits
+        low, high = values & np.uint64((1 << low_bits) - 1), values >> np.uint64(low_bits)
+        high ^= counter.hashed(counter.key(key, turn), low) >> np.uint64(64 - high_bits)
+        values, low_bits = low << np.uint64(high_bits) | high, high_bits
+    return values

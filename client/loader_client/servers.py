@@ -1,0 +1,168 @@
+"""What `source` names: addresses, a path that a local server is started for, or Ray replicas.
+
+The server's code is never imported here. It runs as a helper command that prints JSON lines.
+"""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from loader_client.errors import LoaderError, printable
+
+
+class _Helper:
+    """It ends when its standard input closes, so it never outlives us."""
+
+    def __init__(self, module: str, request: dict[str, Any]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"loader_server.cli.{module}", json.dumps(request)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            process_group=0,
+        )
+        self._unread = b""
+
+    def lines(self, wait: float) -> list[dict[str, Any]]:
+        """What it prints within `wait` seconds. An empty object is a sign of life."""
+        assert self._process.stdout is not None
+        poll = select.poll()
+        poll.register(self._process.stdout, select.POLLIN)
+        if not poll.poll(wait * 1000):
+            return []
+        data = self._process.stdout.read(1 << 16)
+        if not data:
+            raise LoaderError(
+                f"loader-server ended with status {self._process.wait()} and gave no reason. Was "
+                "it killed? A build goes on from where it was when you try again."
+            )
+        *whole, self._unread = (self._unread + data).split(b"\n")
+        lines = [json.loads(line) for line in whole]
+        for line in lines:
+            if "error" in line:
+                raise LoaderError(line["error"])
+        return lines
+
+    def disown(self) -> None:
+        for pipe in (self._process.stdin, self._process.stdout):
+            assert pipe is not None
+            pipe.close()
+
+    def close(self) -> None:
+        self.disown()
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+class Servers:
+    """Fixed addresses. The other kinds of source change what is found, and how it is revived."""
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self._addresses = list(dict.fromkeys(addresses))
+        self.name = ", ".join(addresses)
+        self.advice = "Is loader-server running there?"
+
+    def addresses(self) -> list[str]:
+        return self._addresses
+
+    def revive(self) -> None:
+        """A server does not answer. Start it again, if that is ours to do."""
+
+    def disown(self) -> None:
+        """Let go of a parent's helper, in a forked child or a copy."""
+
+    def close(self) -> None:
+        """End any helper. Using the source again starts another."""
+
+
+class _Local(Servers):
+    def __init__(self, path: str, flags: list[str], timeout: float) -> None:
+        super().__init__([])
+        self._timeout = timeout
+        found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
+        self._addresses, self._restart = [found["address"]], found["restart"]
+        self.name = f"{found['address']}, for {path}"
+        self.advice = f"Its log is {found['log']}." if self._restart else "Start it again by hand."
+        if found["notice"]:
+            warnings.warn(found["notice"], stacklevel=4)
+
+    def _attach(self, request: dict[str, Any]) -> dict[str, Any]:
+        helper = _Helper("attach", request)
+        try:
+            # Python's own start is not the server's silence.
+            while lines := helper.lines(max(self._timeout, 10)):
+                if "address" in lines[-1]:
+                    return lines[-1]
+            raise LoaderError(f"loader-server gave no sign of life for {self._timeout:g} s.")
+        finally:
+            helper.close()
+
+    def revive(self) -> None:
+        if self._restart:
+            self._attach({"restart": self._restart})
+
+
+class _Replicas(Servers):
+    def __init__(self, name: str) -> None:
+        super().__init__([])
+        self.name, self._helper = name, None
+        self.advice = "Start it with loader-server --ray, and set RAY_ADDRESS if Ray is elsewhere."
+
+    _helper: _Helper | None
+
+    def addresses(self) -> list[str]:
+        self._helper = self._helper or _Helper("follow", {"name": self.name.removeprefix("ray:")})
+        try:
+            for line in self._helper.lines(0):
+                self._addresses = line.get("addresses", self._addresses)
+        except LoaderError:
+            self.close()
+            if not self._addresses:
+                raise
+        return self._addresses
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_helper": None}
+
+    def disown(self) -> None:
+        if self._helper is not None:
+            self._helper.disown()
+        self._helper = None
+
+    def close(self) -> None:
+        if self._helper is not None:
+            self._helper.close()
+        self._helper = None
+
+
+def find(source: Any, server_args: Any, timeout: float) -> Servers:
+    if isinstance(server_args, str):
+        raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
+    flags = [str(flag) for flag in server_args]
+    is_address = isinstance(source, str) and ("://" in source or source.startswith("ray:"))
+    if isinstance(source, str | os.PathLike) and not is_address:
+        return _Local(os.path.abspath(source), flags, timeout)
+    if flags:
+        raise LoaderError("server_args needs a path as the source. A running server has its flags.")
+    if is_address and source.startswith("ray:"):
+        return _Replicas(source)
+    addresses = [source] if is_address else source
+    if isinstance(addresses, list | tuple) and addresses:
+        if all(
+            isinstance(each, str) and each.startswith(("ipc://", "tcp://")) for each in addresses
+        ):
+            return Servers(addresses)
+    raise LoaderError(
+        f"source must be a path, an ipc:// or tcp:// address, a list of addresses or 'ray:NAME', "
+        f"not {printable(repr(source), 200)}. To join label files, pass the first as the source "
+        'and server_args=["--list", OTHER].'
+    )

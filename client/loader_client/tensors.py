@@ -1,0 +1,95 @@
+"""A parcel's bytes become tensors in host memory, and grey levels become floats."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from loader_client import protocol
+from loader_client.errors import LoaderError
+from loader_client.link import Parcel
+from loader_client.protocol import Array
+from loader_client.slots import Recycler
+
+# Labels are copied, so that a trainer that collects them keeps no slot.
+LARGE_KEYS = (*protocol.PIXEL_KEYS, "mask", "heatmaps")
+# Floats are made in pieces that stay in the CPU's second-level cache between two passes.
+_PIECE = 1 << 16
+
+
+def as_tensor(array: Array, values: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.view(torch.bfloat16) if array.dtype == "bfloat16" else tensor
+
+
+def needs_floats(array: Array, dtype: torch.dtype) -> bool:
+    return array.key in protocol.PIXEL_KEYS and array.dtype == "uint8" and dtype != torch.uint8
+
+
+def channel_terms(array: Array, affine: list[float], channels_last: bool) -> np.ndarray:
+    """Each channel's factor and offset, shaped for one image. The server uses the same numbers."""
+    channels = array.shape[3 if channels_last else 1]
+    if channels not in (1, 3):
+        raise LoaderError(f"The server broke the protocol: an image has {channels} channels.")
+    terms = np.array(affine, np.float32).reshape(2, 3)[:, :channels]
+    return terms.reshape((2, 1, 1, -1) if channels_last else (2, -1, 1, 1))
+
+
+class Host:
+    """Hands out views of the slot while slots are plentiful, and copies once they run low."""
+
+    allocate = None
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, channels_last: bool) -> None:
+        self._device, self._dtype, self._channels_last = device, dtype, channels_last
+        self._recycler = Recycler()
+        self.copies = 0
+
+    def start(self, parcel: Parcel) -> Any:
+        """Nothing is gained by starting early."""
+        return None
+
+    def finish(self, parcel: Parcel, started: Any) -> list[torch.Tensor]:
+        slots, on_cpu = parcel.slots, self._device.type == "cpu"
+        may_view = slots is not None and len(slots.kept) < parcel.spare_slots
+        if slots is not None and may_view:
+            slots.kept.add(parcel.slot)
+        self.copies += slots is not None and not may_view
+        tensors = []
+        for array in parcel.arrays:
+            values = array.within(parcel.data)
+            if needs_floats(array, self._dtype):
+                tensor = self._floats(array, values, parcel.affines[max(array.view, 0)])
+            elif array.key not in LARGE_KEYS:
+                tensor = as_tensor(array, values.copy())
+            else:
+                tensor = as_tensor(array, values if may_view else self._copy(values))
+            tensors.append(tensor if on_cpu else tensor.to(self._device))
+        return tensors
+
+    def flags(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values.copy()).to(self._device)
+
+    def _copy(self, values: np.ndarray) -> np.ndarray:
+        copy = self._recycler.take(values.nbytes).view(values.dtype).reshape(values.shape)
+        copy[:] = values
+        return copy
+
+    def _floats(self, array: Array, levels: np.ndarray, affine: list[float]) -> torch.Tensor:
+        factor, offset = channel_terms(array, affine, self._channels_last)
+        if self._channels_last:
+            factor, offset = (
+                np.tile(term, (1, array.shape[2], 1)).ravel() for term in (factor, offset)
+            )
+            levels = levels.reshape(*array.shape[:2], -1)
+        out = self._recycler.take(4 * levels.size).view(np.float32).reshape(levels.shape)
+        step = max(_PIECE // max(levels[0].size, 1), 1)
+        for at in range(0, len(levels), step):
+            piece = out[at : at + step]
+            piece[:] = levels[at : at + step]
+            piece *= factor
+            piece += offset
+        return torch.from_numpy(out.reshape(array.shape)).to(self._dtype)
+
+    def close(self) -> None:
+        self._recycler = Recycler()

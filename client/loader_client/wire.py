@@ -1,0 +1,78 @@
+"""One ZeroMQ socket to one server, and what can be told when its handshake fails."""
+
+from pathlib import Path
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from loader_client import keys, limits, protocol
+from loader_client.errors import LoaderError, printable
+from loader_client.protocol import Message
+
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_NOW = int(zmq.DONTWAIT)
+
+
+class Wire:
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], address: str, key_folder: Path | None
+    ) -> None:
+        self.address, self._has_keys = address, key_folder is not None
+        self.socket = socket = context.socket(zmq.DEALER)
+        self.monitor: zmq.Socket[bytes] | None = None
+        self._hang_ups = 0
+        socket.linger, socket.maxmsgsize = 0, limits.BATCH_BYTES
+        socket.sndhwm = socket.rcvhwm = 4 * limits.SLOTS
+        try:
+            if address.startswith("tcp://"):
+                socket.ipv6 = "[" in address
+                self.monitor = socket.get_monitor_socket(_REFUSED | _HUNG_UP)
+                if key_folder is not None:
+                    socket.curve_publickey, socket.curve_secretkey = keys.read_pair(
+                        key_folder, "client"
+                    )
+                    socket.curve_serverkey = keys.read_server_key(key_folder)
+            socket.connect(address)
+        except (zmq.ZMQError, LoaderError, UnicodeError) as error:
+            self.close()
+            if isinstance(error, LoaderError):
+                raise
+            raise LoaderError(
+                f"{printable(address)} is no address. Write ipc://PATH or tcp://HOST:PORT."
+            ) from None
+
+    def send(self, message: Message) -> None:
+        message["version"] = protocol.VERSION
+        data = protocol.pack(message)
+        if len(data) > limits.REQUEST_BYTES:
+            raise LoaderError(
+                "The request is past the limit of 16 MiB. Are an op's parameters huge?"
+            )
+        try:
+            self.socket.send(data, _NOW)
+        except zmq.Again:
+            return  # Nothing is connected. The silence that follows is dealt with.
+
+    def refusal(self) -> str | None:
+        """Read the monitor. Returns the reason once it is clear that we won't be let in."""
+        assert self.monitor is not None
+        event = recv_monitor_message(self.monitor)["event"]
+        # A server hangs up on a wrong server key, and so does one that is killed just then.
+        self._hang_ups += 1
+        if event == _HUNG_UP and self._hang_ups < 4:
+            return None
+        where = printable(self.address)
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return (
+                f"{where} refused our key. Put its public half into the server's clients/ folder."
+            )
+        if self._has_keys:
+            return f"{where} refused our keys: its own is not our server.key, or it has no --keys."
+        return f"{where} refused the connection. If it has --keys, pass keys=DIR here too."
+
+    def close(self, linger: int = 0) -> None:
+        if self.monitor is not None:
+            self.socket.disable_monitor()
+            self.monitor.close(0)
+        self.socket.close(linger)

@@ -1,0 +1,3 @@
+from loader_server.cli.main import run
+
+run()

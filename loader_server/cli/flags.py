@@ -1,0 +1,193 @@
+"""The command line, and the source, options and server that it names."""
+
+import argparse
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from loader_client.errors import LoaderError, printable
+from loader_server import plugins, processes
+from loader_server.sources.formats import FORMATS
+from loader_server.sources.mirror import SCHEMES
+from loader_server.sources.read import Source
+from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
+
+COMMANDS = {
+    "serve": "Build the store if it is missing or stale, then serve it. This is the default.",
+    "build": "Build the store, and stop.",
+    "check": "Say how a list is read and what is wrong with it, or verify a store.",
+    "preview": "Draw samples with their labels on them.",
+    "status": "Show servers, their clients, and the stores in the cache.",
+    "keygen": "Write the keys for serving over TCP.",
+}
+_OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LoaderError(f"{printable(message)}. See `{self.prog} --help`.")
+
+
+def _positive(kind: Callable[[str], Any], most: float) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value <= most:
+            raise argparse.ArgumentTypeError(f"must be a number above 0, up to {most:g}")
+        return value
+
+    return read
+
+
+def _path(text: str) -> str:
+    """Links in the folders are resolved, so that two ways to one list name one store."""
+    folder, name = os.path.split(os.path.abspath(os.path.expanduser(text)))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _scheme(text: str) -> str:
+    return text if text in (*SCHEMES, "none") or not os.path.exists(text) else _path(text)
+
+
+def _add_data_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--list",
+        action="append",
+        type=_path,
+        metavar="PATH",
+        help="a list, an annotation file or a folder; repeat it to join label files",
+    )
+    add("--root", type=_path, metavar="DIR", help="where relative paths start (the list's folder)")
+    add("--format", choices=FORMATS, metavar="NAME", help=f"{', '.join(FORMATS)} (detected)")
+    add("--classes", type=_path, metavar="FILE|FOLDER", help="number class names as they are here")
+    add(
+        "--landmark-scheme",
+        type=_scheme,
+        metavar="NAME|FILE|none",
+        help=f"which points swap in a mirror: {', '.join(SCHEMES)} (detected)",
+    )
+    add("--mask-values", choices=MASK_VALUES, help="what the second file of a pair is (auto)")
+    add("--strict", action="store_true", help="stop at the first bad sample")
+    add = parser.add_argument_group("store").add_argument
+    add("--store", type=_path, metavar="DIR", help="the store (in the cache)")
+    add("--encoding", choices=ENCODINGS, help="how pixels are kept (auto)")
+    add("--quality", type=int, metavar="N", help="of --encoding jpeg (90)")
+    add(
+        "--max-side",
+        type=int,
+        metavar="N",
+        help="shrink images to this long side (512 for classes and attributes, else 0: keep)",
+    )
+    add(
+        "--subject-side",
+        type=int,
+        metavar="N",
+        help="largest side of the crop around landmarks; 0 for none (320)",
+    )
+    add("--subject-margin", type=float, metavar="X", help="that crop, in landmark boxes (2.5)")
+    add(
+        "--workers",
+        type=_positive(int, 1024),
+        metavar="N",
+        help="worker processes (the usable cores)",
+    )
+
+
+def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("serving").add_argument
+    add(
+        "--bind",
+        action="append",
+        metavar="ADDRESS",
+        help="ipc://PATH or tcp://HOST:PORT, beside the private local socket; repeatable",
+    )
+    add("--keys", type=_path, metavar="DIR", help="CURVE keys from `loader-server keygen`")
+    add("--insecure", action="store_true", help="allow TCP beyond loopback without keys")
+    add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics")
+    add(
+        "--hang-timeout",
+        type=_positive(float, 1e6),
+        default=30.0,
+        metavar="SECONDS",
+        help="replace a worker that spends this long on one sample (30)",
+    )
+    add("--ray", metavar="ADDRESS", help="build and serve on this Ray cluster, or 'local'")
+    add("--replicas", type=_positive(int, 4096), metavar="N", help="servers on Ray (1)")
+    # A client's launcher names the server that it starts, and the version to serve.
+    add("--for-clients", nargs=2, help=argparse.SUPPRESS)
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    command = words[0] if words and words[0] in COMMANDS else ""
+    others = "".join(f"  {name:9}{text}\n" for name, text in COMMANDS.items())
+    parser = _Parser(
+        prog=f"loader-server {command}".strip(),
+        usage="%(prog)s [flags]" if command not in ("status", "keygen") else None,
+        description=COMMANDS[command] if command else f"commands:\n{others}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    words, command = words[bool(command) :], command or "serve"
+    add = parser.add_argument
+    if command in ("serve", "build", "check", "preview"):
+        _add_data_flags(parser)
+    if command in ("serve", "preview"):
+        add(
+            "--plugin",
+            action="append",
+            default=[],
+            metavar="MODULE|FILE",
+            help="load your own ops; repeatable",
+        )
+    if command == "serve":
+        _add_serving_flags(parser)
+    if command in ("check", "status"):
+        add("--json", action="store_true", help="print JSON")
+    if command == "preview":
+        add("--out", type=Path, required=True, metavar="FILE", help="the PNG to write")
+        add(
+            "--pipeline", metavar="FILE", help='a JSON list of ops: [{"op": "Resize", "size": 256}]'
+        )
+    if command == "status":
+        add("address", nargs="?", help="one server (all of yours on this machine)")
+        add("--keys", type=Path, metavar="DIR", help="CURVE keys for that address")
+    if command == "keygen":
+        add("folder", type=Path, metavar="DIR")
+    flags = parser.parse_args(words, argparse.Namespace(command=command))
+    if "list" in flags:
+        _check_data_flags(flags, parser)
+    return flags
+
+
+def _check_data_flags(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if not flags.list and (flags.command == "build" or not flags.store):
+        parser.error("Give --list FILE" + " or --store DIR" * (flags.command != "build"))
+    for name in (*_OPTION_NAMES, "root", "format", "classes"):
+        if not flags.list and name != "landmark_scheme" and getattr(flags, name) is not None:
+            parser.error(f"--{name.replace('_', '-')} needs --list: a finished store cannot change")
+    if flags.command == "serve" and flags.replicas and not flags.ray:
+        parser.error("--replicas needs --ray")
+    options_of(flags)
+
+
+def source_of(flags: argparse.Namespace) -> Source:
+    return Source(tuple(flags.list), flags.root, flags.format, flags.classes)
+
+
+def options_of(flags: argparse.Namespace) -> Options:
+    given = {name: getattr(flags, name) for name in _OPTION_NAMES}
+    return Options(**{name: value for name, value in given.items() if value is not None})
+
+
+def workers_of(flags: argparse.Namespace) -> int:
+    return int(flags.workers or processes.usable_cores())
+
+
+def plugins_of(flags: argparse.Namespace) -> list[plugins.Plugin]:
+    return [plugins.find(name) for name in flags.plugin]

@@ -1,0 +1,45 @@
+"""The frame of a command that a client runs: JSON in its argument, and JSON lines back."""
+
+import json
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from loader_client.errors import LoaderError, printable
+
+Tell = Callable[[dict[str, Any]], None]
+_HEARTBEAT_SECONDS = 0.5
+
+
+def run(work: Callable[[dict[str, Any], Tell], None]) -> None:
+    """Gives signs of life while `work` runs, and ends at once when the client has gone."""
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    out, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
+    os.dup2(2, 1)
+
+    def tell(line: dict[str, Any]) -> None:
+        with lock:
+            try:
+                print(json.dumps(line), file=out, flush=True)
+            except BrokenPipeError:
+                os._exit(0)
+
+    def watch() -> None:
+        while not select.select([0], [], [], _HEARTBEAT_SECONDS)[0]:
+            # A client that pauses reads nothing, and must not block us.
+            if select.select([], [out], [], 0)[1]:
+                tell({})
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        work(json.loads(sys.argv[1]), tell)
+    except LoaderError as error:
+        tell({"error": str(error)})
+    except OSError as error:
+        tell({"error": f"loader-server failed: {printable(error)}"})
+    os._exit(0)

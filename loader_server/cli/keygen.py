@@ -1,0 +1,16 @@
+"""`loader-server keygen`."""
+
+import argparse
+
+from loader_client import keys
+from loader_client.errors import printable
+from loader_server.messages import say
+
+
+def run(flags: argparse.Namespace) -> None:
+    keys.generate(flags.folder)
+    say(
+        f"Wrote keys to {printable(flags.folder)}.\n"
+        "A server (--keys DIR) needs server.key_secret and clients/.\n"
+        "A client (keys=DIR) needs client.key_secret and server.key."
+    )

@@ -1,0 +1,133 @@
+"""`loader-server status`: servers, who waits for whom, and what the stores in the cache take."""
+
+import argparse
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import zmq
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from loader_client import places, protocol
+from loader_client.errors import LoaderError, printable
+from loader_client.protocol import Message
+from loader_client.wire import Wire
+from loader_server.messages import Failure, megabytes
+from loader_server.service import registry
+from loader_server.store import folder as folders
+
+_PATIENCE = 3.0
+_WHO_WAITS = {"trainer": "the trainer, for data", "loader": "the loader, for the trainer"}
+
+
+def run(flags: argparse.Namespace) -> None:
+    servers = []
+    for address in (
+        [flags.address] if flags.address else [each["address"] for each in registry.running()]
+    ):
+        try:
+            servers.append(ask(address, flags.keys) | {"address": address})
+        except Failure as error:
+            if flags.address:
+                raise
+            servers.append({"address": address, "error": str(error)})
+    stores = [] if flags.address else _cached_stores()
+    if flags.json:
+        print(json.dumps({"servers": servers, "stores": stores}, indent=2, default=str))
+        return
+    try:
+        _print(servers, stores)
+    except (KeyError, TypeError, ValueError):
+        raise protocol.Malformed("it is no status of a loader-server") from None
+
+
+def ask(address: str, key_folder: Path | None = None) -> Message:
+    with zmq.Context() as context, contextlib.closing(Wire(context, address, key_folder)) as wire:
+        wire.send({"type": "status"})
+        deadline = time.monotonic() + _PATIENCE
+        while not wire.socket.poll(20):
+            if wire.monitor and wire.monitor.poll(0) and (refusal := wire.refusal()):
+                raise LoaderError(refusal)
+            if time.monotonic() > deadline:
+                raise Failure(f"No answer from {printable(address)}. Is a server running there?")
+        reply = protocol.unpack(wire.socket.recv())
+    if reply.pop("type") != "status":
+        raise LoaderError(printable(reply.get("error")))
+    return reply
+
+
+def _cached_stores() -> list[dict[str, Any]]:
+    stores = []
+    for folder in sorted((places.cache_home() / "stores").glob(f"*/{folders.MARKER}")):
+        folder = folder.parent
+        places.sweep(folder)
+        entry: dict[str, Any] = {"path": str(folder), "list": None, "samples": None}
+        with contextlib.suppress(LoaderError), folders.open_store(folder) as store:
+            recipe = json.loads(store.header["recipe"] or "{}")
+            entry |= {"list": recipe.get("lists", [None])[0], "samples": len(store)}
+        with contextlib.suppress(FileNotFoundError):
+            entry["bytes"] = sum(file.stat().st_size for file in folder.rglob("*.mdb"))
+            entry["superseded"] = len(list((folder / places.SUPERSEDED).glob("*.mdb")))
+        if entry.get("bytes"):
+            stores.append(entry)
+    return stores
+
+
+def _table(console: Console, names: list[str], rows: list[list[Any]]) -> None:
+    table = Table(box=None)
+    for name in names:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        # Text, so that brackets in a name are never taken for markup.
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(table)
+
+
+def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
+    console = Console()
+    console = console if console.is_terminal else Console(width=240)
+    for server in servers:
+        if "error" in server:
+            print(server["error"])
+            continue
+        workers = server["workers"]
+        print(
+            printable(
+                f"{server['address']}: pid {server['pid']}, {sum(each['busy'] for each in workers)} "
+                f"of {len(workers)} workers busy, {server['worker_restarts']} replaced, "
+                f"{len(server['clients'])} clients"
+                + f", {server['store']}"
+                * bool(server["store"]),
+                1000,
+            )
+        )
+        rows = [
+            [
+                each["name"],
+                f"{each['samples_per_second']:.0f}",
+                f"{each['trainer_wait_share']:.0%}",
+                _WHO_WAITS[each["waiting"]],
+            ]
+            for each in server["clients"]
+        ]
+        if rows:
+            _table(console, ["Client", "Images/s", "Trainer's wait", "Who waits"], rows)
+    if not servers:
+        print("No server of yours is running.")
+    if stores:
+        print(f"\nStores in the cache take {megabytes(sum(each['bytes'] for each in stores))}:")
+        rows = [
+            [
+                each["path"],
+                megabytes(each["bytes"]),
+                each["samples"] or "unfinished",
+                each["superseded"],
+                each["list"] or "",
+            ]
+            for each in stores
+        ]
+        _table(console, ["Store", "Size", "Samples", "Old versions in use", "List"], rows)

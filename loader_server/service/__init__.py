@@ -1,0 +1,1 @@
+"""The running server: a dispatcher, its workers, their slots, and the ways to reach it."""

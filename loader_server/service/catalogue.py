@@ -1,0 +1,74 @@
+"""What a server tells clients about its data."""
+
+import hashlib
+
+import numpy as np
+
+from loader_client import protocol
+from loader_client.errors import LoaderError
+from loader_client.protocol import Message
+from loader_server import plugins
+from loader_server.sources import mirror
+from loader_server.store.reader import Store
+
+_PATHS_AT_ONCE = 1 << 14
+
+
+class Catalogue:
+    def __init__(self, store: Store, scheme: str | None, loaded: list[plugins.Plugin]) -> None:
+        self.store, self.plugins = store, loaded
+        header, arrays = store.header, store.arrays
+        self.mirror = mirror.Mirror(**header["mirror"])
+        if scheme and "landmarks" in arrays:
+            self.mirror = mirror.choose(scheme, arrays["landmarks"], arrays["labelled"], [])
+        names, settings = header["names"], header["settings"]
+        served = f"{store.fingerprint} {self.mirror.order} {plugins.digest(loaded)}"
+        self.greeting: Message = {
+            "fingerprint": hashlib.sha256(served.encode()).hexdigest()[:32],
+            "count": len(store),
+            "mirror": self.mirror.order,
+            "altered": [word for word in ("shrunk", "recompressed") if header[word]],
+            "info": {
+                "classes": names.get("classes") or self._numbered_classes(),
+                "attribute_names": names.get("attribute_names", []),
+                "value_names": names.get("value_names", []),
+                "num_landmarks": arrays["labelled"].shape[1] if "labelled" in arrays else 0,
+                "landmark_scheme": self.mirror.scheme,
+                "skipped": header["skipped"],
+                "encoding": settings["encoding"],
+                "max_side": settings["max_side"],
+            },
+        }
+
+    def _numbered_classes(self) -> list[str]:
+        """Where classes are numbers, `classes[label]` is that number, as text."""
+        count = self.store.header["num_classes"]
+        return [str(number) for number in range(count)] if count <= 1 << 20 else []
+
+    def worker_setup(self) -> Message:
+        scheme = self.mirror
+        return {
+            "store": str(self.store.path),
+            "mirror": (scheme.scheme, scheme.order, scheme.note),
+            "plugins": self.plugins,
+        }
+
+    def column(self, request: Message) -> Message:
+        """Classes or splits for all samples, or the paths of some."""
+        name = request.get("name")
+        if name == "paths":
+            data = protocol.field(request, "indices", bytes)
+            indices = np.frombuffer(data[: len(data) // 8 * 8], "<i8")
+            if (
+                len(indices) > _PATHS_AT_ONCE
+                or ((indices < 0) | (indices >= len(self.store))).any()
+            ):
+                raise LoaderError(
+                    f"paths takes sample numbers from 0 to {len(self.store) - 1}, "
+                    f"{_PATHS_AT_ONCE} at a time."
+                )
+            return {"type": "column", "values": self.store.paths(indices.tolist())}
+        if name not in ("label", "split"):
+            raise protocol.Malformed("there is no such column")
+        column = self.store.arrays.get(name)
+        return {"type": "column", "values": None if column is None else column.tobytes()}

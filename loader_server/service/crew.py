@@ -1,0 +1,222 @@
+"""The dispatcher's workers: start them, feed them, and replace those that die or hang.
+
+A dead worker's jobs go back to the queue only after it was reaped, so no slot ever has two writers.
+"""
+
+import mmap
+import os
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import zmq
+
+from loader_client.errors import LoaderError
+from loader_client.protocol import Message
+from loader_server import processes
+from loader_server.messages import Failure, say
+from loader_server.service import memory
+from loader_server.service.channel import Channel
+from loader_server.service.streams import FairQueue, Job, Stream
+from loader_server.store.reader import Store
+
+WORKER_MODULE = "loader_server.service.worker"
+_STOPPED_SECONDS = 0.5
+_START_SECONDS = 600.0
+_DEATHS_ON_A_SAMPLE, _DEATHS_ON_A_JOB, _FAILED_STARTS = 3, 8, 5
+# A second job waits in a worker's socket, unless it would wait behind a long one.
+_SHORT_JOB = 0.25
+_READ, _WRITE = int(zmq.POLLIN), int(zmq.POLLOUT)
+
+
+@dataclass(eq=False)
+class Worker:
+    """`progress[0]` is the place in its batch of the sample that it is rendering, or -1."""
+
+    process: "subprocess.Popen[bytes]"
+    channel: Channel
+    progress: memoryview
+    is_ready: bool = False
+    jobs: deque[Job] = field(default_factory=deque)
+    attached: set[Stream] = field(default_factory=set)
+    finished: int = 0
+    seen: tuple[int, int] = (0, -1)
+    stalled: float = 0.0
+    is_stopped: bool = False
+    awaits_room: bool = False
+
+
+class Crew:
+    def __init__(
+        self,
+        store: Store,
+        setup: Message,
+        size: int,
+        hang_seconds: float,
+        poller: zmq.Poller,
+        done: Callable[[Job, Message], None],
+    ) -> None:
+        self._store, self._setup, self._poller, self._done = store, setup, poller, done
+        self._hang_seconds = hang_seconds
+        self._verified = memory.anonymous_file(len(store.blobs))
+        self._failed_starts = 0
+        self.queue = FairQueue()
+        self.workers: dict[int, Worker] = {}
+        self.size, self.restarts = size, 0
+
+    @property
+    def is_ready(self) -> bool:
+        return any(worker.is_ready for worker in self.workers.values())
+
+    def fill(self) -> None:
+        while len(self.workers) < self.size:
+            progress = memory.anonymous_file(8)
+            shared = self._store.descriptor, self._verified, progress
+            process, connection = processes.start_child(WORKER_MODULE, *shared)
+            connection.setblocking(False)
+            worker = Worker(
+                process, Channel(connection), memoryview(mmap.mmap(progress, 0)).cast("q")
+            )
+            os.close(progress)
+            worker.progress[0] = -1
+            self.workers[connection.fileno()] = worker
+            self._poller.register(connection.fileno(), _READ)
+            self._send(worker, self._setup)
+
+    def _send(self, worker: Worker, message: Message | None, descriptor: int | None = None) -> None:
+        if message is None:
+            worker.channel.flush()
+        else:
+            worker.channel.send(message, descriptor)
+        if worker.channel.has_unsent != worker.awaits_room:
+            worker.awaits_room = worker.channel.has_unsent
+            self._poller.modify(worker.channel.socket.fileno(), _READ | _WRITE * worker.awaits_room)
+
+    def feed(self) -> None:
+        for depth in (0, 1):
+            for worker in self.workers.values():
+                if not self.queue:
+                    return
+                if len(worker.jobs) != depth or not worker.is_ready or worker.is_stopped:
+                    continue
+                if depth and (worker.jobs[0].charged > _SHORT_JOB or worker.stalled > _SHORT_JOB):
+                    continue
+                job = self.queue.peek()
+                self.queue.take(job)
+                stream = job.stream
+                if stream.ring and stream not in worker.attached:
+                    worker.attached.add(stream)
+                    attach = {
+                        "stream": stream.number,
+                        "spec": stream.spec,
+                        "slots": stream.ring.slots,
+                    }
+                    self._send(worker, attach | {"type": "attach"}, stream.ring.descriptor)
+                worker.jobs.append(job)
+                self._send(worker, job.message)
+
+    def forget(self, stream: Stream) -> None:
+        self.queue.drop(stream)
+        for worker in self.workers.values():
+            if stream in worker.attached:
+                worker.attached.remove(stream)
+                self._send(worker, {"type": "forget", "stream": stream.number})
+
+    def attend(self, worker: Worker) -> None:
+        """Its socket has something to read, or room to write."""
+        if worker.awaits_room:
+            self._send(worker, None)
+        try:
+            replies = worker.channel.receive()
+        except ConnectionError:
+            self._replace(worker)
+            return
+        for reply in replies:
+            worker.stalled = 0.0
+            if reply["type"] == "ready":
+                worker.is_ready, self._failed_starts = True, 0
+            elif reply["type"] == "failed":
+                raise LoaderError(reply["error"])
+            else:
+                job = worker.jobs.popleft()
+                worker.finished += 1
+                self.queue.settle(job, reply["seconds"])
+                self._done(job, reply)
+
+    def check(self, elapsed: float) -> None:
+        """Find workers that were stopped, or that have spent too long on one sample."""
+        for worker in list(self.workers.values()):
+            self._note_stops(worker)
+            seen = worker.finished, worker.progress[0]
+            is_idle = worker.is_ready and not worker.jobs and not worker.is_stopped
+            worker.stalled = 0.0 if is_idle or seen != worker.seen else worker.stalled + elapsed
+            worker.seen = seen
+            limit = self._hang_seconds if worker.is_ready else _START_SECONDS
+            if worker.process.poll() is not None:
+                self._replace(worker)
+            elif worker.stalled > (_STOPPED_SECONDS if worker.is_stopped else limit):
+                self._replace(worker, hung=True)
+
+    def _note_stops(self, worker: Worker) -> None:
+        if hasattr(os, "waitid") and worker.process.returncode is None:
+            try:
+                change = os.waitid(
+                    os.P_PID, worker.process.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG
+                )
+            except ChildProcessError:  # It has exited.
+                return
+            if change:
+                worker.is_stopped, worker.stalled = change.si_code != os.CLD_CONTINUED, 0.0
+
+    def _end(self, worker: Worker) -> int:
+        descriptor = worker.channel.socket.fileno()
+        del self.workers[descriptor]
+        self._poller.unregister(descriptor)
+        worker.process.kill()
+        worker.channel.close()
+        return worker.process.wait()
+
+    def _replace(self, worker: Worker, hung: bool = False) -> None:
+        status = self._end(worker)
+        how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+        if hung:
+            how = "stopped" if worker.is_stopped else f"no progress for {self._hang_seconds:g} s"
+        say(f"Worker {worker.process.pid} is replaced ({how}).")
+        self.restarts += 1
+        # Someone who kills workers as they start says nothing about whether they can start.
+        self._failed_starts += not worker.is_ready and status != -signal.SIGKILL
+        if self._failed_starts >= _FAILED_STARTS:
+            raise Failure(f"Workers end as they start ({how}). Their errors are above.")
+        jobs = worker.jobs
+        if jobs and not worker.is_stopped:
+            sample, deaths = worker.progress[0], jobs[0].deaths
+            deaths.append(sample)
+            if (
+                deaths.count(sample) >= _DEATHS_ON_A_SAMPLE
+                and sample >= 0
+                or len(deaths) >= _DEATHS_ON_A_JOB
+            ):
+                job = jobs.popleft()
+                self._done(job, {"error": self._blame(job, sample, how)})
+        for job in reversed(jobs):
+            self.queue.add(job, first=True)
+        self.fill()
+
+    def _blame(self, job: Job, sample: int, how: str) -> str:
+        indices = memoryview(job.message.get("indices", bytes(8))).cast("q")
+        index = min(max(indices[min(max(sample, 0), len(indices) - 1)], 0), len(self._store) - 1)
+        what = self._store.name_of(index)
+        what = what if sample >= 0 else f"The batch that starts with {what}"
+        return (
+            f"{what} ends its worker every time ({how}). Take it out of the list, or mend the "
+            "plugin. If it only needs longer, raise --hang-timeout."
+        )
+
+    def close(self) -> None:
+        for worker in self.workers.values():
+            worker.process.kill()
+        for worker in list(self.workers.values()):
+            self._end(worker)
+        os.close(self._verified)

@@ -1,0 +1,254 @@
+"""The server's one loop: requests in, jobs to workers, replies out. It touches no pixel."""
+
+import os
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from loader_client import limits, protocol
+from loader_client.errors import LoaderError, printable
+from loader_client.protocol import Message
+from loader_server.service import memory
+from loader_server.service.catalogue import Catalogue
+from loader_server.service.crew import Crew
+from loader_server.service.endpoints import Endpoints
+from loader_server.service.lifelines import Lifelines
+from loader_server.service.streams import Job, Stream
+
+_TICK = 0.1
+_ALIVE_SECONDS, _PROBE_SECONDS, _FORGET_SECONDS = 0.25, 2.0, 600.0
+_BURST = 32
+_HELD_SLOTS, _SLOTS_FOR_DELAY = 3, 40
+_READ, _EVENTS, _NOW, _MORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+
+Peer = tuple[Any, bytes]
+
+
+class Dispatcher:
+    def __init__(
+        self, catalogue: Catalogue, endpoints: Endpoints, workers: int, hang_seconds: float
+    ) -> None:
+        self._catalogue, self._endpoints = catalogue, endpoints
+        self._poller = zmq.Poller()
+        for each in (endpoints.local, endpoints.remote, endpoints.gate):
+            if each is not None:
+                self._poller.register(each, _READ)
+        store, setup = catalogue.store, catalogue.worker_setup()
+        self.crew = Crew(store, setup, workers, hang_seconds, self._poller, self._finished)
+        self._lifelines = Lifelines(endpoints.lifelines, self._poller, store.descriptor, self._drop)
+        self.streams: dict[Peer, Stream] = {}
+        self._opened = self._samples = 0
+        self._room = memory.budget()
+        self._handlers: dict[str, Callable[[Peer, Message], Message | None]] = {
+            "render": self._render,
+            "open": self._open,
+            "hello": self._hello,
+            "ping": lambda peer, _: {"type": "alive" if peer in self.streams else "unknown"},
+            "close": self._close,
+            "column": lambda _, request: catalogue.column(request) | {"id": request.get("id")},
+            "status": lambda peer, _: self.status(peer[0] is endpoints.local),
+        }
+
+    def run(self, goes_on: Callable[[], bool]) -> None:
+        """Serve until `goes_on`, which is asked at each tick, says no."""
+        self.crew.fill()
+        endpoints, ticked = self._endpoints, time.monotonic()
+        while True:
+            for source, _ in self._poller.poll(int(_TICK * 1000)):
+                if source is endpoints.local or source is endpoints.remote:
+                    self._receive(source)
+                elif source is endpoints.gate:
+                    endpoints.answer_gate()
+                elif source in self.crew.workers:
+                    self.crew.attend(self.crew.workers[source])
+                else:
+                    self._lifelines.attend(source)
+            now = time.monotonic()
+            if now - ticked >= _TICK:
+                # While this process was suspended, the workers had no chance either.
+                self.crew.check(min(now - ticked, 2 * _TICK))
+                self._tend_streams(now)
+                ticked = now
+                if not goes_on():
+                    return
+            self.crew.feed()
+
+    def close(self) -> None:
+        self.crew.close()
+        for stream in list(self.streams.values()):
+            self._drop(stream)
+        self._lifelines.close()
+
+    def _receive(self, router: zmq.Socket[bytes]) -> None:
+        for _ in range(_BURST):
+            identity, *frames = router.recv_multipart()
+            peer, request = (router, identity), {}
+            try:
+                if len(frames) != 1 or len(frames[0]) > limits.REQUEST_BYTES:
+                    raise LoaderError("A request is one frame, within the limit of 16 MiB.")
+                request = protocol.unpack(frames[0])
+                if request.get("version") != protocol.VERSION:
+                    raise LoaderError(
+                        f"The client speaks protocol version {printable(request.get('version'), 20)}"
+                        f", and this server version {protocol.VERSION}. Upgrade the older one."
+                    )
+                if request["type"] not in self._handlers:
+                    raise LoaderError(f"There is no request {printable(request['type'], 40)}.")
+                reply = self._handlers[request["type"]](peer, request)
+            except LoaderError as error:
+                number = request.get("id")
+                reply = {
+                    "type": "error",
+                    "error": str(error),
+                    "id": number if type(number) is int else None,
+                }
+            if reply is not None:
+                self._reply(peer, reply)
+            if not int(router.getsockopt(_EVENTS)) & _READ:
+                return
+
+    def _reply(self, peer: Peer, message: Message, frame: Any = None) -> None:
+        router, identity = peer
+        try:
+            router.send(identity, _NOW | _MORE)
+            router.send(protocol.pack(message), _NOW if frame is None else _NOW | _MORE)
+            if frame is not None:
+                router.send(frame, _NOW, copy=False)
+        except zmq.ZMQError:
+            # It has gone, or has thousands of replies unread. If it returns, it opens anew.
+            if peer in self.streams:
+                self._drop(self.streams[peer])
+
+    def _hello(self, peer: Peer, request: Message) -> Message:
+        return self._catalogue.greeting | {
+            "type": "hello",
+            "version": protocol.VERSION,
+            "workers": self.crew.size,
+        }
+
+    def _open(self, peer: Peer, request: Message) -> None:
+        if peer in self.streams:
+            raise LoaderError("This connection has a stream already. Connect anew for another.")
+        if len(self.streams) >= limits.CLIENTS:
+            raise LoaderError(f"The server is at its limit of {limits.CLIENTS} clients.")
+        shares = protocol.field(request, "shared", bool) and peer[0] is self._endpoints.local
+        request["shared"] = shares and memory.HAS_MEMFD
+        if request.get("prefetch") is not None:
+            protocol.bounded(request, "prefetch", 1, limits.SLOTS)
+        self._opened += 1
+        stream = self.streams[peer] = Stream(self._opened, peer, request)
+        self.crew.queue.add(Job(stream, {"type": "describe", "spec": request}))
+
+    def _described(self, stream: Stream, described: Message) -> Message:
+        shared, asked = stream.spec["shared"], stream.spec.get("prefetch")
+        window = asked or 2 * self.crew.size + 1
+        spare = _HELD_SLOTS if shared else 0 if asked else _SLOTS_FOR_DELAY
+        ring = stream.ring = memory.Ring.make(window + spare, described["batch_bytes"], self._room)
+        self._room -= ring.size
+        stream.batch_size = described["batch_size"]
+        reply = {key: described[key] for key in ("affines", "probe")}
+        reply |= {"slots": ring.slots, "slot_bytes": ring.slot_bytes, "window": window}
+        if stream.peer[0] is self._endpoints.local:
+            token = secrets.token_bytes(16)
+            self._lifelines.expect(token, stream)
+            reply |= {"lifeline": os.fsencode(self._endpoints.lifeline_path), "token": token}
+            reply |= {"store": os.fsencode(self._catalogue.store.folder)}
+        return self._hello(stream.peer, {}) | reply | {"type": "opened", "shared": shared}
+
+    def _render(self, peer: Peer, request: Message) -> Message | None:
+        stream = self.streams.get(peer)
+        if stream is None or stream.ring is None:
+            return {"type": "unknown"}
+        slot = protocol.bounded(request, "slot", 0, stream.ring.slots - 1)
+        job = {"type": "render", "stream": stream.number, "slot": slot}
+        for name in ("id", "seed", "epoch"):
+            job[name] = protocol.bounded(request, name, 0, 2**64 - 1)
+        indices = job["indices"] = protocol.field(request, "indices", bytes)
+        positions = job["positions"] = protocol.field(request, "positions", bytes)
+        if len(indices) != len(positions) or len(indices) % 8 or not indices:
+            raise protocol.Malformed("it needs a position for each index")
+        if len(indices) > 8 * stream.batch_size or slot in stream.lent_slots:
+            raise LoaderError("The request is larger than batch_size, or its slot is in use.")
+        if isinstance(waited := request.get("waited"), float) and 0 <= waited < 1e9:
+            stream.trainer_waited += waited
+        stream.lent_slots.add(slot)
+        stream.heard_at = time.monotonic()
+        self.crew.queue.add(Job(stream, job))
+        return None
+
+    def _finished(self, job: Job, result: Message) -> None:
+        stream, request = job.stream, job.message
+        if stream.closed:
+            return
+        stream.told_at = time.monotonic()
+        if request["type"] == "describe":
+            try:
+                if "error" in result:
+                    raise LoaderError(result["error"])
+                self._reply(stream.peer, self._described(stream, result))
+            except (LoaderError, OSError) as error:
+                self._reply(stream.peer, {"type": "error", "error": str(error), "id": None})
+                self._drop(stream)
+            return
+        stream.lent_slots.remove(request["slot"])
+        if "error" in result:
+            self._reply(
+                stream.peer, {"type": "error", "error": result["error"], "id": request["id"]}
+            )
+            return
+        count = len(request["indices"]) // 8
+        stream.samples += count
+        self._samples += count
+        frame = result.pop("inline", None)
+        if frame is None and stream.ring and not stream.spec["shared"]:
+            frame = stream.ring.frame(request["slot"], result["size"])
+        result.update(type="batch", id=request["id"])
+        self._reply(stream.peer, result, frame)
+
+    def _close(self, peer: Peer, request: Message) -> None:
+        if peer in self.streams:
+            self._drop(self.streams[peer])
+
+    def _drop(self, stream: Stream) -> None:
+        if stream.closed:
+            return
+        stream.closed = True
+        del self.streams[stream.peer]
+        self.crew.forget(stream)
+        self._lifelines.release(stream)
+        if stream.ring is not None:
+            self._room += stream.ring.size
+            stream.ring.close()
+
+    def _tend_streams(self, now: float) -> None:
+        """Show clients that wait that we live, and find remote ones that have gone."""
+        for stream in list(self.streams.values()):
+            stream.measure(now)
+            is_waiting = stream.lent_slots or stream.ring is None
+            if not is_waiting and stream.lifeline is not None:
+                continue
+            if not is_waiting and now - stream.heard_at > _FORGET_SECONDS:
+                self._drop(stream)
+            elif now - stream.told_at > (_ALIVE_SECONDS if is_waiting else _PROBE_SECONDS):
+                stream.told_at = now
+                self._reply(stream.peer, {"type": "alive"})
+
+    def status(self, is_local: bool = True) -> Message:
+        workers = list(self.crew.workers.values())
+        return {
+            "type": "status",
+            "pid": os.getpid(),
+            "addresses": self._endpoints.addresses if is_local else [],
+            "store": str(self._catalogue.store.folder) if is_local else None,
+            "fingerprint": self._catalogue.greeting["fingerprint"],
+            "samples_served": self._samples,
+            "worker_restarts": self.crew.restarts,
+            "workers": [
+                {"pid": each.process.pid, "ready": each.is_ready, "busy": bool(each.jobs)}
+                for each in workers
+            ],
+            "clients": [stream.status() for stream in list(self.streams.values())],
+        }

@@ -1,0 +1,54 @@
+"""`--metrics`: the server's status, for Prometheus."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loader_client.errors import LoaderError, printable
+from loader_client.protocol import Message
+
+
+def parse_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise LoaderError(f"--metrics {printable(address)} must be HOST:PORT.")
+    return host.strip("[]"), int(port)
+
+
+def serve(address: str, status: Callable[[], Message]) -> Callable[[], None]:
+    """Start answering in a thread, and return the function that stops it."""
+    try:
+        import prometheus_client
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+    except ImportError:
+        raise LoaderError(
+            "--metrics needs the extra [metrics]: pip install prometheus-client"
+        ) from None
+
+    class Collector:
+        def collect(self) -> Iterator[Any]:
+            now = status()
+            busy = sum(worker["busy"] for worker in now["workers"])
+            yield CounterMetricFamily("loader_samples", "Samples served", now["samples_served"])
+            yield CounterMetricFamily(
+                "loader_worker_restarts", "Workers replaced", now["worker_restarts"]
+            )
+            yield GaugeMetricFamily("loader_workers", "Worker processes", len(now["workers"]))
+            yield GaugeMetricFamily("loader_workers_busy", "Workers with a job", busy)
+            yield GaugeMetricFamily("loader_clients", "Connected clients", len(now["clients"]))
+            for key, text in (
+                ("samples_per_second", "Samples a second"),
+                ("trainer_wait_share", "Share of its time that the trainer waits for data"),
+            ):
+                family = GaugeMetricFamily(f"loader_client_{key}", text, labels=["id", "name"])
+                for client in now["clients"]:
+                    family.add_metric([str(client["id"]), client["name"]], client[key])
+                yield family
+
+    collectors = prometheus_client.CollectorRegistry()
+    collectors.register(Collector())
+    host, port = parse_address(address)
+    try:
+        server, _ = prometheus_client.start_http_server(port, host, collectors)
+    except OSError as error:
+        raise LoaderError(f"--metrics {printable(address)} failed: {error.strerror}.") from None
+    return server.server_close

@@ -1,0 +1,91 @@
+"""One server's life: take its name and addresses, serve, and leave nothing behind."""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from loader_client.errors import LoaderError
+from loader_server.messages import say
+from loader_server.service import metrics, registry
+from loader_server.service.catalogue import Catalogue
+from loader_server.service.dispatcher import Dispatcher
+from loader_server.service.endpoints import Endpoints
+
+# A server that a client started outlives its last client by this long.
+_LINGER_SECONDS, _FIRST_CLIENT_SECONDS = 3.0, 10.0
+_COMPILING_AFTER = 6.0
+
+
+@dataclass(frozen=True)
+class Serving:
+    """`entry` is what the registry tells clients that look for a server by its path."""
+
+    name: str
+    entry: dict[str, Any]
+    workers: int
+    hang_seconds: float
+    binds: tuple[str, ...]
+    keys: Path | None
+    metrics: str | None
+    for_clients: bool
+
+
+def serve(catalogue: Catalogue, serving: Serving) -> None:
+    holder = registry.hold(serving.name)
+    if holder is None:
+        raise LoaderError(
+            f"A server with these flags is running already, at {registry.address_of(serving.name)}."
+        )
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.ExitStack() as stack:
+        entry_file = stack.enter_context(holder)
+        context = zmq.Context()
+        stack.callback(context.destroy, 0)
+        endpoints = Endpoints(context, serving.name, serving.keys)
+        stack.callback(endpoints.close)
+        own = registry.address_of(serving.name)
+        for address in (*serving.binds, own):
+            endpoints.bind(address)
+        dispatcher = Dispatcher(catalogue, endpoints, serving.workers, serving.hang_seconds)
+        stack.callback(dispatcher.close)
+        if serving.metrics:
+            stack.callback(metrics.serve(serving.metrics, dispatcher.status))
+        registry.publish(entry_file, serving.entry | {"address": own, "pid": os.getpid()})
+        dispatcher.run(_Lifetime(dispatcher, endpoints.addresses[0], serving.for_clients).goes_on)
+
+
+class _Lifetime:
+    def __init__(self, dispatcher: Dispatcher, address: str, for_clients: bool) -> None:
+        self._dispatcher, self._address, self._for_clients = dispatcher, address, for_clients
+        self._is_ready = self._is_stopping = False
+        self._explain_at = time.monotonic() + _COMPILING_AFTER
+        self._idle_until = time.monotonic() + _FIRST_CLIENT_SECONDS
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        self._is_stopping = True
+
+    def goes_on(self) -> bool:
+        now = time.monotonic()
+        if not self._is_ready and self._dispatcher.crew.is_ready:
+            self._is_ready = True
+            self._idle_until = max(self._idle_until, now + _LINGER_SECONDS)
+            with contextlib.suppress(OSError):
+                print(f"ready {self._address}", flush=True)
+        elif not self._is_ready and now > self._explain_at:
+            self._explain_at = float("inf")
+            say("Compiling the kernels for this CPU. That happens once, and takes under a minute.")
+        if self._dispatcher.streams:
+            self._idle_until = now + _LINGER_SECONDS
+        is_idle = self._for_clients and self._is_ready and now > self._idle_until
+        return not (self._is_stopping or is_idle)
