@@ -76,3 +76,9 @@ def join_parent() -> tuple[socket.socket, list[int]]:
     # Outside the terminal's foreground group, a write to it could stop the process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     return socket.socket(fileno=channel), descriptors
+
+
+if __name__ == "__main__":
+    # PARENT ARGUMENTS...: become Python with these arguments, and end when that parent does.
+    die_with(int(sys.argv[1]))
+    os.execv(sys.executable, [sys.executable, *sys.argv[2:]])

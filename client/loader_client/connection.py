@@ -50,6 +50,7 @@ class Connection:
         self._patience: dict[str, float] = {}
         self._store: tuple[int, Path] | None = None
         self._said: set[str] = set()
+        self._admitted_by: set[str] = set()
         self._probe: tuple[str, object] | None = None
         self._quiet, self._ticked = 0.0, time.monotonic()
         _OPEN.add(self)
@@ -112,9 +113,10 @@ class Connection:
                 self.say_once(printable(link.notices.pop()))
         elif link.lifeline is not None and link.lifeline.fileno() in events:
             raise Lost
-        if link.wire.monitor in events and (refusal := link.wire.refusal()):
-            if link.address not in self._said:
-                raise LoaderError(refusal)
+        refusal = link.wire.refusal() if link.wire.monitor in events else None
+        # From a server that once let us in, it is more likely a restart or a cut line.
+        if refusal and link.address not in self._admitted_by:
+            raise LoaderError(refusal)
 
     def _welcome(self, link: Link, greeting: Message) -> None:
         if link.lifeline is not None:
@@ -123,11 +125,12 @@ class Connection:
         if greeting["fingerprint"] != self.greeting["fingerprint"]:
             raise LoaderError(
                 f"The server at {printable(link.address)} has other data, plugins or mirror pairs "
-                f"than this dataset began with: fingerprint {printable(greeting['fingerprint'], 40)}"
+                f"than this dataset began with: fingerprint "
+                f"{printable(greeting['fingerprint'], 40)}"
                 f", not {printable(self.greeting['fingerprint'], 40)}. Serve the same store with "
                 "the same flags, or make a new dataset."
             )
-        self._said.add(link.address)
+        self._admitted_by.add(link.address)
         if link.store_lock is not None:
             self._release_store()
             self._store = link.store_lock, Path(os.fsdecode(greeting["store"]))

@@ -124,7 +124,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         except BaseException:
             self.close()
             raise
-        self._order = Order(
+        self._order: Order = Order(
             count,
             part,
             bool(shuffle),

@@ -26,6 +26,7 @@ class Traits:
     fractions: bool = False
     num_landmarks: int = 0
     mirror: tuple[int, ...] | None = None
+    left: Sequence[int] = ()
     classes: Sequence[str] = ()
     attribute_names: Sequence[str] = ()
 
@@ -40,6 +41,7 @@ def traits_of(chain: Sequence[ops.Op], greeting: Message) -> list[Traits]:
             fractions=ops.NormalizeLandmarks() in view,
             num_landmarks=info["num_landmarks"],
             mirror=mirror and tuple(mirror),
+            left=greeting["left"],
             classes=info["classes"],
             attribute_names=info["attribute_names"],
         )
@@ -101,7 +103,7 @@ def cell(sample: dict[str, Any], traits: Traits, name: str = "") -> Image.Image:
         for at, (x, y) in enumerate(points.clip(-1e4, 1e4).tolist()):
             partner = traits.mirror[at] if traits.mirror and at < len(traits.mirror) else at
             if "labelled" not in sample or sample["labelled"][at]:
-                colour = MIDDLE if partner == at else LEFT if at < partner else RIGHT
+                colour = MIDDLE if partner == at else LEFT if at in traits.left else RIGHT
                 pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill=colour)
     framed = Image.new("RGB", (size[0], size[1] + _CAPTION), "#202020")
     framed.paste(picture)

@@ -94,7 +94,7 @@ def check_greeting(message: Message) -> None:
     bounded(message, "slot_bytes", 1, limits.BATCH_BYTES)
     for name in ("workers", "window"):
         bounded(message, name, 1, 2**20)
-    for name, kind in (("fingerprint", str), ("shared", bool), ("altered", list)):
+    for name, kind in (("fingerprint", str), ("shared", bool), ("altered", list), ("left", list)):
         field(message, name, kind)
     info = field(message, "info", dict)
     for name, wanted in INFO_FIELDS.items():

@@ -156,11 +156,12 @@ def find(source: Any, server_args: Any, timeout: float) -> Servers:
     if is_address and source.startswith("ray:"):
         return _Replicas(source)
     addresses = [source] if is_address else source
-    if isinstance(addresses, list | tuple) and addresses:
-        if all(
-            isinstance(each, str) and each.startswith(("ipc://", "tcp://")) for each in addresses
-        ):
-            return Servers(addresses)
+    if (
+        isinstance(addresses, list | tuple)
+        and addresses
+        and all(str(each).startswith(("ipc://", "tcp://")) for each in addresses)
+    ):
+        return Servers(addresses)
     raise LoaderError(
         f"source must be a path, an ipc:// or tcp:// address, a list of addresses or 'ray:NAME', "
         f"not {printable(repr(source), 200)}. To join label files, pass the first as the source "

@@ -13,7 +13,7 @@ import numpy as np
 
 
 class Slots:
-    """`memory` is None where batches come as frames: the slots are then the server's to send from."""
+    """`memory` is None where batches come as frames, which the server sends from its slots."""
 
     def __init__(self, count: int, size: int, memory: mmap.mmap | None) -> None:
         self.count, self.size, self.memory = count, size, memory
@@ -33,7 +33,7 @@ class Slots:
 
 
 class Recycler:
-    """Private buffers that return when their last view is gone. Fresh pages cost more than a copy."""
+    """Private buffers that return with their last view. Fresh pages cost more than a copy."""
 
     def __init__(self, most: int = 8) -> None:
         self._idle: deque[np.ndarray] = deque(maxlen=most)

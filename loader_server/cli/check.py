@@ -83,9 +83,7 @@ def _check_store(store: Store, report: Report) -> None:
         for number in range(len(store.blobs)):
             damaged += [] if store.is_intact(number) else [number]
             advance(1)
-    hit = np.any(
-        [np.isin(store.samples[role], damaged) for role in layout.SAMPLE.names[2:]], axis=0
-    )  # type: ignore[index]
+    hit = np.any([np.isin(store.samples[role], damaged) for role in layout.ROLES], axis=0)
     report["damaged"] = [store.name_of(at) for at in np.flatnonzero(hit).tolist()]
     if damaged:
         names = ", ".join(report["damaged"][:_SHOWN_NAMES])

@@ -1,4 +1,4 @@
-"""`loader-server status`: servers, who waits for whom, and what the stores in the cache take."""
+"""`loader-server status`: servers, who waits for whom, and what the cached stores take."""
 
 import argparse
 import contextlib
@@ -27,7 +27,9 @@ _WHO_WAITS = {"trainer": "the trainer, for data", "loader": "the loader, for the
 def run(flags: argparse.Namespace) -> None:
     servers = []
     for address in (
-        [flags.address] if flags.address else [each["address"] for each in registry.running()]
+        [flags.address]
+        if flags.address
+        else [each["address"] for each in registry.running() if "address" in each]
     ):
         try:
             servers.append(ask(address, flags.keys) | {"address": address})
@@ -95,9 +97,10 @@ def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
             print(server["error"])
             continue
         workers = server["workers"]
+        busy = sum(each["busy"] for each in workers)
         print(
             printable(
-                f"{server['address']}: pid {server['pid']}, {sum(each['busy'] for each in workers)} "
+                f"{server['address']}: pid {server['pid']}, {busy} "
                 f"of {len(workers)} workers busy, {server['worker_restarts']} replaced, "
                 f"{len(server['clients'])} clients"
                 + f", {server['store']}"

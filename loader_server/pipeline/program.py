@@ -124,7 +124,8 @@ def _check_nesting(chain: Sequence[ops.Op]) -> None:
         narrows = isinstance(op, ops.Grayscale) and op.num_output_channels == 1
         if depth > 1 and (isinstance(op, _ONCE) or narrows):
             raise LoaderError(
-                f"{_name(op)} must apply to every sample. Move it out of RandomApply and RandomChoice."
+                f"{_name(op)} must apply to every sample. Move it out of RandomApply and "
+                "RandomChoice."
             )
         if isinstance(op, _ONCE) and sum(type(other) is type(op) for other in chain) > 1:
             raise LoaderError(f"{_name(op)} stands twice in the ops. Keep one.")
@@ -161,7 +162,9 @@ def _check_data(op: ops.Op, data: Data) -> None:
 
 def _check_order(flat: list[ops.Op]) -> bool:
     """Refuse an order that would run otherwise than it is written. True if an op needs floats."""
-    custom = local = floats = None
+    custom: ops.Op | None = None
+    local: ops.Op | None = None
+    floats: ops.Op | None = None
     late = on_floats = False
     for op in flat:
         blocker = custom or (None if isinstance(op, FLIPS) else local)

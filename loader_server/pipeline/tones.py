@@ -82,7 +82,7 @@ def _policy_step(
     strength: np.ndarray,
     tops: tuple[float, np.ndarray, float, float, int],
 ) -> None:
-    """One random choice. `tops` are the shear, shift, angle, factor and lost bits at full strength."""
+    """One random choice. `tops`: the shear, shift, angle, factor and lost bits at full strength."""
     shear, shift, angle, factor, bits = tops
     uniform = plan.draw(2)
     choice = (uniform[0] * len(_POLICY_CHANGES)).astype(np.int64)

@@ -27,6 +27,7 @@ class Catalogue:
             "fingerprint": hashlib.sha256(served.encode()).hexdigest()[:32],
             "count": len(store),
             "mirror": self.mirror.order,
+            "left": self._left_points(),
             "altered": [word for word in ("shrunk", "recompressed") if header[word]],
             "info": {
                 "classes": names.get("classes") or self._numbered_classes(),
@@ -39,6 +40,18 @@ class Catalogue:
                 "max_side": settings["max_side"],
             },
         }
+
+    def _left_points(self) -> list[int]:
+        """Of each mirror pair, the point that usually lies further left in the image."""
+        if not self.mirror.order:
+            return []
+        xs, known = (
+            self.store.arrays["landmarks"][:1000, :, 0],
+            self.store.arrays["labelled"][:1000],
+        )
+        partners = self.mirror.order
+        leads = ((xs[:, partners] - xs) * (known & known[:, partners])).sum(axis=0)
+        return [at for at, to in enumerate(partners) if (leads[at], to) > (0, at)]
 
     def _numbered_classes(self) -> list[str]:
         """Where classes are numbers, `classes[label]` is that number, as text."""

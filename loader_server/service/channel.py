@@ -49,7 +49,7 @@ class Channel:
                 self._unsent.popleft()
 
     def receive(self, wait: bool = True) -> list[Any]:
-        """The messages that one read completes. Raises ConnectionError once the other end is gone."""
+        """The messages that one read completes. A ConnectionError if the other end is gone."""
         try:
             flags = 0 if wait else socket.MSG_DONTWAIT
             data, extras, _, _ = self.socket.recvmsg(_READ_BYTES, socket.CMSG_SPACE(64), flags)

@@ -92,8 +92,8 @@ class Dispatcher:
                 request = protocol.unpack(frames[0])
                 if request.get("version") != protocol.VERSION:
                     raise LoaderError(
-                        f"The client speaks protocol version {printable(request.get('version'), 20)}"
-                        f", and this server version {protocol.VERSION}. Upgrade the older one."
+                        f"The client speaks protocol version {printable(request.get('version'))}, "
+                        f"and this server version {protocol.VERSION}. Upgrade the older one."
                     )
                 if request["type"] not in self._handlers:
                     raise LoaderError(f"There is no request {printable(request['type'], 40)}.")

@@ -1,4 +1,4 @@
-"""The servers of this user on this machine. One is alive for as long as it holds its file's lock."""
+"""This user's servers on this machine. One is alive for as long as it holds its file's lock."""
 
 import contextlib
 import fcntl

@@ -131,12 +131,12 @@ def _roles(listing: Listing, header: Header, forced: bool) -> _Roles:
     if roles.box_form[:1] == ("x1",) and "x2" in bare:
         roles.box_form = ()
     corners = ("x1", "y1", "x2", "y2")
-    if not roles.box_form and {key for key in bare if re.fullmatch(r"[xy]\d+", key)} == {*corners}:
-        if not forced:
-            raise LoaderError(
-                f"{where}: x1, y1, x2, y2 could be a box or two points. Call a box's columns xmin, "
-                "ymin, xmax, ymax; or pass --format csv for two points."
-            )
+    numbered = {key for key in bare if re.fullmatch(r"[xy]\d+", key)}
+    if not roles.box_form and numbered == {*corners} and not forced:
+        raise LoaderError(
+            f"{where}: x1, y1, x2, y2 could be a box or two points. Call a box's columns xmin, "
+            "ymin, xmax, ymax; or pass --format csv for two points."
+        )
     roles.box = [free.pop(bare[name]) for name in roles.box_form]
 
     for key, at in free.items():

@@ -92,7 +92,8 @@ def _from_flag(flag: str, count: int) -> list[int]:
         return table_order(flag)
     if not os.path.exists(flag):
         raise LoaderError(
-            f"--landmark-scheme {printable(flag)} is no file and none of {', '.join(SCHEMES)}, none."
+            f"--landmark-scheme {printable(flag)} is no file. Give one, or one of "
+            f"{', '.join(SCHEMES)}, none."
         )
     order = list(range(count))
     for line, row in text.content(text.read_lines(flag)):

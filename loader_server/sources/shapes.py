@@ -35,7 +35,7 @@ def mean_shape(points: np.ndarray, labelled: np.ndarray) -> tuple[np.ndarray, in
     mean = shapes[0]
     for _ in range(3):
         mean = turned_to(shapes, mean).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
-    mean = _standard(mean, known.any(axis=0))
+    mean = _standard(mean, known.sum(axis=0) > 0)
     return turned_to(mean, shapes.mean(axis=0)), len(rows)
 
 

@@ -3,7 +3,6 @@
 import math
 import os
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from loader_server.store.images import BadImage, Header
 from loader_server.store.settings import Settings, Task
 
 _LARGEST_FILE = 2 << 30
-Location = str | Sequence[Any]
 
 
 class Blob(NamedTuple):
@@ -53,9 +51,14 @@ class Chunk:
         return blob
 
 
-def read_file(location: Location) -> bytes:
-    """A file's bytes, or those of `[file, offset, size, digest]`."""
-    path, offset, size = (location, 0, None) if isinstance(location, str) else location[:3]
+def read_file(location: Any) -> bytes:
+    """From a path, `[file, offset, size, digest]`, the bytes, or why they could not be read."""
+    if isinstance(location, bytes):
+        return location
+    if isinstance(location, dict):
+        raise BadImage(location["cause"], location["error"])
+    parts: Any = (location, 0, None) if isinstance(location, str) else location
+    path, offset, size = parts[:3]
     try:
         with open_file(path) as file:
             size = os.fstat(file.fileno()).st_size if size is None else size

@@ -25,7 +25,6 @@ BLOB = np.dtype(
     ]
 )
 # A sample's original size, and the numbers of its blobs, or -1.
-SAMPLE = np.dtype(
-    [(name, "<i4") for name in ("width", "height", "whole", "crop", "mask", "target")]
-)
+ROLES = ("whole", "crop", "mask", "target")
+SAMPLE = np.dtype([(name, "<i4") for name in ("width", "height", *ROLES)])
 LABELS = ("landmarks", "labelled", "label", "attributes", "values", "box")

@@ -94,7 +94,10 @@ class Store:
 
     def verify_index(self) -> None:
         for name, (*_, checksum) in self.header["arrays"].items():
-            if xxhash.xxh3_64_intdigest(self.arrays[name].reshape(-1).view(np.uint8)) != checksum:
+            if (
+                xxhash.xxh3_64_intdigest(self.arrays[name].reshape(-1).view(np.uint8).data)
+                != checksum
+            ):
                 raise self.damaged(f"its index of {name} fails its checksum")
 
     def blob_bytes(self, number: int) -> np.ndarray:
@@ -102,7 +105,7 @@ class Store:
         return self.bytes[offset : offset + size]
 
     def is_intact(self, number: int) -> bool:
-        return xxhash.xxh3_64_intdigest(self.blob_bytes(number)) == int(
+        return xxhash.xxh3_64_intdigest(self.blob_bytes(number).data) == int(
             self.blobs[number]["checksum"]
         )
 

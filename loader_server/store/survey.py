@@ -105,9 +105,9 @@ def _second_kind(table: Table, mask_values: str) -> str:
         return "target"
     row = (seen["unclear"] or seen["target"])[0]
     raise LoaderError(
-        f"{place(table.file, int(table.lines[row]))}: {printable(table.texts['second'][row])} could "
-        "be a mask or a picture. Pass --mask-values index for class numbers, binary for black and "
-        "white, or image for a picture or a mask in colours."
+        f"{place(table.file, int(table.lines[row]))}: {printable(table.texts['second'][row])} "
+        "could be a mask or a picture. Pass --mask-values index for class numbers, binary for "
+        "black and white, or image for a picture or a mask in colours."
     )
 
 

@@ -73,7 +73,7 @@ class Writer:
         with self._environment.begin(write=True, buffers=True) as transaction:
             transaction.put(key, value)
             # A page starts with its own number.
-            address = np.frombuffer(transaction.get(key), np.uint8).ctypes.data
+            address = np.frombuffer(transaction.get(key) or b"", np.uint8).ctypes.data
             (page,) = struct.unpack("=Q", ctypes.string_at(address - _PAGE_HEADER, 8))
             offset = page * self._page + _PAGE_HEADER
             if records is not None:
@@ -101,7 +101,12 @@ class Writer:
         for name, array in arrays.items():
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             offset = self._put(b"index/" + name.encode(), data.data)
-            entries[name] = (offset, array.dtype.str, array.shape, xxhash.xxh3_64_intdigest(data))
+            entries[name] = (
+                offset,
+                array.dtype.str,
+                array.shape,
+                xxhash.xxh3_64_intdigest(data.data),
+            )
         header = header | {"format": layout.FORMAT, "arrays": entries, "file_size": 0}
         # The header states the file's size, which storing the header can only move this far.
         room = len(json.dumps(header)) + 64 * self._page

@@ -37,4 +37,4 @@ def join_tiles(
             marker += 1
         length += stop - start
     out[length - 1] = 0xD9
-    return length, first_x * tile_width, first_y * tile_height
+    return int(length), first_x * tile_width, first_y * tile_height

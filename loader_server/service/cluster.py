@@ -1,0 +1,170 @@
+"""Ray: join a cluster or start one, encode on it, and keep replicas of a server alive on it."""
+
+import contextlib
+import os
+import site
+import tempfile
+import threading
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+from loader_client import places
+from loader_client.errors import LoaderError, printable
+from loader_server.messages import Failure, say
+from loader_server.service.replica import NAMESPACE, Replica
+from loader_server.store.encode import encode_tasks, read_file
+from loader_server.store.images import BadImage
+from loader_server.store.pool import Result
+from loader_server.store.reader import Store
+from loader_server.store.settings import Settings, Task
+
+_PIECE = 32 << 20
+_POLL_SECONDS = 0.25
+
+
+def load_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise LoaderError("This needs the extra [ray]: pip install ray") from None
+    return ray
+
+
+@contextlib.contextmanager
+def private_ray() -> Iterator[None]:
+    """Settings under which a Ray that starts now keeps to this machine. Enter before importing it.
+
+    Its head asks the cloud's metadata addresses where it runs, even with usage reports off,
+    unless it finds a cluster file in its home folder. So it gets a home that holds one.
+    """
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        # Ray's token stays where the user's other programs look for it.
+        with contextlib.suppress(OSError):
+            (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
+            Path(home, ".ray").symlink_to(Path.home() / ".ray")
+        settings = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "XDG_CACHE_HOME": str(places.cache_home().parent),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "HOME": home,
+        }
+        before = dict(os.environ)
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name in settings:
+                del os.environ[name]
+            os.environ.update({name: before[name] for name in settings if name in before})
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[Any]:
+    with private_ray() if address == "local" else contextlib.nullcontext():
+        ray = load_ray()
+        own = {"include_dashboard": False} if address == "local" else {}
+        try:
+            ray.init(
+                address, namespace=NAMESPACE, logging_level="ERROR", log_to_driver=False, **own
+            )
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise Failure(
+                f"Ray at {printable(address)} cannot be joined: {printable(error)}"
+            ) from None
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _carried(location: Any) -> Any:
+    """The file's bytes go with the task, so that the nodes need no shared disk."""
+    try:
+        return None if location is None else read_file(location)
+    except BadImage as error:
+        return {"cause": error.cause, "error": str(error)}
+
+
+def encode_on_ray(
+    tasks: list[Task], groups: list[list[int]], settings: Settings
+) -> Generator[Result, None, None]:
+    ray = load_ray()
+    encode = ray.remote(max_retries=5)(encode_tasks)
+    waiting, running = groups[::-1], dict[Any, list[int]]()
+    most = 2 * max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    while waiting or running:
+        while waiting and len(running) < most:
+            group = waiting.pop()
+            carried = [
+                Task(_carried(tasks[at].image), _carried(tasks[at].second), tasks[at].subjects)
+                for at in group
+            ]
+            running[encode.remote(carried, settings)] = group
+        done = ray.wait(list(running), timeout=30)[0]
+        if not done:
+            say("Waiting for Ray to run the build's tasks. Has it free CPUs?")
+            continue
+        group = running.pop(done[0])
+        try:
+            records, chunk = ray.get(done[0])
+            yield group, records, chunk
+        except ray.exceptions.WorkerCrashedError:
+            if len(group) > 1:
+                waiting += [[task] for task in group]
+            else:
+                error = "stops the decoder. Replace it."
+                yield group, [{"cause": "crash", "error": error, "second": False}], b""
+        except ray.exceptions.RayError as error:
+            raise Failure(
+                f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
+            ) from None
+
+
+class Keeper(threading.Thread):
+    """Owns one replica, and sets it up whenever it is found without a server."""
+
+    def __init__(self, name: str, store: Store, cpus: int, start: tuple[Any, ...]) -> None:
+        super().__init__(daemon=True)
+        self._ray, self._store, self._start = load_ray(), store, start
+        actor = self._ray.remote(Replica).options(
+            name=name, num_cpus=cpus, max_restarts=-1, scheduling_strategy="SPREAD"
+        )
+        self._replica = actor.remote(store.fingerprint)
+        self.is_serving = False
+        self.error: str | None = None
+        self.stopping = threading.Event()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        pending = getattr(self._replica, method).remote(*arguments)
+        while not self._ray.wait([pending], timeout=_POLL_SECONDS)[0]:
+            if self.stopping.is_set():
+                raise ConnectionError("the command is ending")
+        return self._ray.get(pending)
+
+    def run(self) -> None:
+        errors = self._ray.exceptions
+        while not self.stopping.wait(_POLL_SECONDS):
+            try:
+                address = self._call("address")
+                self.is_serving = bool(address)
+                if address is None:
+                    self._call("clear")
+                    if self._call("needs_store"):
+                        self._copy_store()
+                    self._call("start", *self._start)
+            except (ConnectionError, errors.ActorUnavailableError):
+                self.is_serving = False
+            except errors.RayError as error:
+                self.is_serving = False
+                lost = isinstance(error, errors.RayActorError) and "creation task" not in str(error)
+                if not lost:
+                    self.error = str(getattr(error, "cause", None) or error)
+                    return
+
+    def _copy_store(self) -> None:
+        for offset in range(0, os.fstat(self._store.descriptor).st_size, _PIECE):
+            self._call("write", offset, os.pread(self._store.descriptor, _PIECE, offset))
+        self._call("keep")

@@ -1,0 +1,103 @@
+"""A Ray actor that keeps a copy of a store on its node's disk, and a plain server over it."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+from loader_client import places
+from loader_client.errors import LoaderError
+from loader_server.service import registry
+from loader_server.store import folder as folders
+from loader_server.store import layout
+
+NAMESPACE = "loader-server"
+
+
+class Replica:
+    """Ray restarts it empty. The command that made it notices, and sets it up again."""
+
+    def __init__(self, fingerprint: str) -> None:
+        self._host = ""
+        self._turn = contextlib.ExitStack()
+        self._folder = places.cache_home() / "stores" / f"replica-{fingerprint}"
+        self._copy: int | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._address: str | None = None
+        self._log = registry.file_of(f"replica-{os.getpid()}", "log")
+
+    def needs_store(self) -> bool:
+        """If so, `write` it and `keep` it. Replicas on one node take turns, and share the copy."""
+        if self._copy is None:
+            self._turn.enter_context(folders.locked(self._folder, lambda: None))
+            if (store := folders.previous(self._folder)) is not None:
+                store.close()
+                self._turn.close()
+                return False
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            self._copy = os.open(self._folder / folders.BUILDING, flags, 0o666)
+        return True
+
+    def write(self, offset: int, data: bytes) -> None:
+        if self._copy is None:
+            raise ConnectionError("the replica was restarted during the copy")
+        while data:
+            written = os.pwrite(self._copy, data, offset)
+            offset, data = offset + written, data[written:]
+
+    def keep(self) -> None:
+        if self._copy is None:
+            raise ConnectionError("the replica was restarted during the copy")
+        os.fsync(self._copy)
+        os.close(self._copy)
+        self._copy = None
+        (self._folder / folders.BUILDING).replace(self._folder / layout.DATA)
+        self._turn.close()
+
+    def start(
+        self, words: list[str], files: list[tuple[str, str, bytes]], binds: list[str]
+    ) -> None:
+        """`files` are flags whose files come along: the flag, a name, and the bytes."""
+        import ray
+
+        for flag, name, data in files:
+            path = self._folder / "files" / registry.name_for(data.hex()) / Path(name).name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(data)
+            draft.replace(path)
+            words = [*words, f"{flag}={path}"]
+        host = ray.util.get_node_ip_address()
+        binds = binds or [f"tcp://{f'[{host}]' if ':' in host else host}:*"]
+        own = registry.address_of(f"replica-{os.getpid()}")
+        words = [*words, f"--store={self._folder}", *(f"--bind={each}" for each in (*binds, own))]
+        self._host = host
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "loader_server.processes", str(os.getpid())]
+                + ["-P", "-m", "loader_server", *words],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
+
+    def address(self) -> str | None:
+        """Where the server listens, "" while it starts, or None if there is none."""
+        process = self._process
+        if process is None or process.stdout is None or process.poll() is not None:
+            return None
+        if self._address is None and select.select([process.stdout], [], [], 0)[0]:
+            line = process.stdout.readline().decode().strip().removeprefix("ready ")
+            self._address = line.replace("//0.0.0.0:", f"//{self._host}:")
+        return self._address or ""
+
+    def clear(self) -> None:
+        """Forget a server that has ended. Raises its reason, if it refused to start."""
+        process, self._process, self._address = self._process, None, None
+        if process is not None and process.stdout is not None:
+            process.stdout.close()
+            if process.wait() > 0:
+                reason = self._log.read_text(errors="replace")[-4000:].strip()
+                raise LoaderError(reason.removeprefix("loader-server: "))
