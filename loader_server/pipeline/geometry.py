@@ -161,6 +161,7 @@ def random_rotation(op: ops.RandomRotation, plan: Plan, active: np.ndarray) -> N
         cos, sin = np.abs(linear[0]), np.abs(linear[2])
         reach = (plan.sizes * cos + plan.sizes[::-1] * sin) / 2
         size = np.ceil(plan.sizes / 2 + reach - 1e-4) - np.floor(plan.sizes / 2 - reach + 1e-4)
+        size = np.where(cos * sin == 0, 2 * reach, size)
         _window(plan, active, (plan.sizes - size) / 2, size, size)
 
 

@@ -93,7 +93,7 @@ def _row_kind(row: str) -> str:
         return "pairs"
     cells = text.cells(rest)
     count = sum(map(text.is_number, cells))
-    if len(cells) > 1 and count > len(cells) * 0.6:
+    if len(cells) > 1 and count > len(cells) * 0.75:
         return "numbers"
     if len(cells) > 1 and (count > 1 or count and any(mark in rest for mark in ",;\t")):
         return "mixed"

@@ -1,0 +1,82 @@
+import contextlib
+import gc
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from loader_client import places
+
+# Compiled kernels are the one thing that tests share with the user's cache.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
+
+from tests.support import data, servers  # noqa: E402
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled():
+    """Compile before any test's clock runs."""
+    import loader_server.pipeline.render  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _leaves_nothing(tmp_path, monkeypatch):
+    """Give the test its own cache and sockets, and fail it if it leaves anything behind."""
+    runtime = tempfile.mkdtemp(prefix="ls-", dir="/tmp")
+    monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    before = _shared_descriptors()
+    yield
+    servers.stop_started_by_clients()
+    try:
+        servers.until(lambda: not servers.processes_of(runtime), "every process to end", 10)
+    finally:
+        for process in servers.processes_of(runtime):
+            process.kill()
+        shutil.rmtree(runtime)
+    if _shared_descriptors() - before:
+        gc.collect()
+    assert not _shared_descriptors() - before
+
+
+def _shared_descriptors():
+    found = set()
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(f"/proc/self/fd/{number}"))
+    return {name for name in found if name.startswith(("socket:", "/memfd:loader"))}
+
+
+@pytest.fixture
+def serve():
+    """Starts `loader-server` with these flags, and stops it after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(servers.Server(*flags, **options))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the real data sets are not beside the checkout")
+    return SHARED
+
+
+def _session_store(factory, name, make, **options):
+    folder = factory.mktemp(name)
+    return data.build(make(folder), folder / "store", **options).folder
+
+
+@pytest.fixture(scope="session")
+def faces(tmp_path_factory):
+    """The folder of a store of 50 faces."""
+    return _session_store(tmp_path_factory, "faces", lambda folder: data.faces(folder, 50))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """The folder of a store of 40 photos in 5 classes."""
+    return _session_store(tmp_path_factory, "photos", lambda folder: data.photos(folder, 40))

@@ -1,0 +1,139 @@
+"""The renderer is a pure function, in every type and memory order."""
+
+import hashlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from loader_client import LoaderError, ops
+from loader_server import build_store, plugins
+from loader_server.pipeline.pixels import Pixels
+from tests.support import data
+
+RICH = [
+    ops.RandomResizedCrop((27, 35)),
+    ops.RandomApply([ops.Pad(2, padding_mode="reflect"), ops.CenterCrop((27, 35))]),
+    ops.RandAugment(),
+    ops.ColorJitter(0.4, 0.4, 0.4, 0.1),
+    data.NORMALIZE,
+    ops.RandomErasing(value="random"),
+]
+
+
+def test_a_sample_does_not_depend_on_its_batch(photos):
+    together = data.render(photos, RICH)["image"]
+    for at in range(40):
+        assert np.array_equal(
+            data.render(photos, RICH, [at], positions=[at])["image"][0], together[at]
+        )
+    assert not np.array_equal(data.render(photos, RICH, seed=1)["image"], together)
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 35])
+@pytest.mark.parametrize("extra", [[], [ops.Grayscale(3)], [ops.RandomRotation(9)]], ids=str)
+def test_every_type_and_order_holds_the_same_values(photos, width, extra):
+    moves = [ops.RandomResizedCrop((5, width)), *extra]
+    levels = data.render(photos, moves, dtype="uint8")["image"]
+    assert np.array_equal(data.levels(photos, moves).transpose(0, 3, 1, 2), levels)
+    for chain in ([*moves, data.NORMALIZE], [*moves, ops.Normalize(0.5, 1e4), ops.MixUp()]):
+        floats = torch.from_numpy(data.render(photos, chain)["image"])
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            for packed in (False, True):
+                image = data.render(photos, chain, dtype=str(dtype)[6:], channels_last=packed)[
+                    "image"
+                ]
+                image = torch.from_numpy(image).view(dtype)
+                assert torch.equal(image.permute(0, 3, 1, 2) if packed else image, floats.to(dtype))
+    assert np.array_equal(data.render(photos, moves)["image"], levels * np.float32(1 / 255))
+
+
+def fingerprint(store):
+    return hashlib.sha256(data.render(store, RICH)["image"].tobytes()).hexdigest()
+
+
+def test_a_cpu_without_avx2_gives_the_same_bytes(photos):
+    code = f"from {__name__} import *; from pathlib import Path; print(fingerprint(Path({str(photos)!r})))"
+    plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    assert subprocess.check_output(
+        [sys.executable, "-c", code], env=plain, text=True
+    ).strip() == fingerprint(photos)
+
+
+def test_views_are_independent_draws_from_one_decode(tmp_path, monkeypatch):
+    store = data.build(data.photos(tmp_path, 6), encoding="jpeg")
+    loads, load = [], Pixels.load
+    monkeypatch.setattr(Pixels, "load", lambda *given: loads.append(1) or load(*given))
+    large, small = [ops.RandomResizedCrop(32)], [ops.RandomResizedCrop(16), ops.Grayscale()]
+    batch = data.render(store, [ops.Views([large, large, small])])
+    assert len(loads) == 6 and batch["label"].shape == (6,)
+    assert [image.shape[1:] for image in batch["image"]] == [(3, 32, 32), (3, 32, 32), (1, 16, 16)]
+    assert not np.array_equal(*batch["affine"][:2])
+    assert np.array_equal(batch["image"][0], data.render(store, large)["image"])
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    monkeypatch.setattr(plugins, "LOADED", {})
+    return plugins.op
+
+
+def test_a_plugin_sees_moved_labels_and_is_seeded(faces, plugin):
+    @plugin
+    def mark(sample, rng, level):
+        x, y = np.rint(sample["landmarks"][2]).astype(int)
+        sample["image"][y, x] = level, rng.integers(256), np.random.randint(256)
+        sample["landmarks"] += 1
+        return sample
+
+    crop = ops.CropToLandmarks(32)
+    chain = [crop, ops.Custom("mark", level=3)]
+    images, points = data.levels(faces, chain), data.render(faces, [crop])["landmarks"]
+    x, y = np.rint(points[:, 2]).astype(int).T
+    marks = images[np.arange(50), y, x]
+    assert (marks[:, 0] == 3).all() and len(set(marks[:, 1])) > 30 and len(set(marks[:, 2])) > 30
+    assert np.array_equal(images, data.levels(faces, chain))
+    assert np.array_equal(data.render(faces, chain)["landmarks"], points + 1)
+
+
+def test_a_plugin_can_change_the_mask_and_the_target(tmp_path, plugin):
+    @plugin
+    def blank(sample, rng, key):
+        return sample | {key: sample[key] * 0 + 1}
+
+    image = data.picture(0, 20, 20)
+    for key, second in (("mask", image[..., 0]), ("target_image", image)):
+        store = build_store([{"image": image, key: second}] * 2, tmp_path / key)
+        assert (data.render(store, [ops.Custom("blank", key=key)], dtype="uint8")[key] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda sample: None, "must return the sample"),
+        (lambda sample: sample | {"image": sample["image"][1:]}, "must stay"),
+        (lambda sample: sample | {"image": sample["image"] / 255}, "must stay"),
+    ],
+)
+def test_a_plugin_must_keep_shapes(photos, plugin, change, words):
+    @plugin
+    def bad(sample, rng):
+        return change(sample)
+
+    with pytest.raises(LoaderError, match=f"images/3.jpg, .*{words}"):
+        data.render(photos, [ops.Custom("bad")], [3])
+
+
+def test_only_the_coming_samples_are_announced_to_the_kernel(tmp_path):
+    store = data.build(data.photos(tmp_path, 30))
+    asked = []
+    store.map = type("Map", (), {"madvise": lambda _, *advice: asked.append(advice[1:])})()
+    data.render(store, data.PHOTO_OPS, [4, 20])
+    blobs = store.blobs[store.samples["whole"][[4, 20]]]
+    assert asked[1:] == [
+        (start - start % 4096, size + start % 4096)
+        for start, size in blobs[["offset", "size"]].tolist()
+    ]

@@ -1,0 +1,232 @@
+"""Files as people save them give the clean file's samples, and any bytes give no traceback."""
+
+import json
+import os
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from loader_client import LoaderError
+from loader_server.sources import siblings
+from loader_server.sources.formats import FORMATS
+from tests.support import data
+
+PATHS = ["images/a.jpg", "my photos/b 2.PNG", "照片/é.jpg"]
+FACES = [(data.FACE * 20.5 + 100 + at).round(2) for at in range(3)]
+LONG = (np.arange(196) / 4 + 1).tolist()
+NAMES = [
+    f"{part}_{axis}"
+    for part in ("lefteye", "righteye", "nose", "leftmouth", "rightmouth")
+    for axis in "xy"
+]
+
+
+def rows_of(values):
+    return [[path, *values(at)] for at, path in enumerate(PATHS)]
+
+
+LISTS = {
+    "images": rows_of(lambda at: []),
+    "class": rows_of(lambda at: [at * 7]),
+    "pairs": rows_of(lambda at: [f"my masks/{at}.png"]),
+    "points": rows_of(lambda at: FACES[at].ravel().tolist()),
+    "mtfl": rows_of(lambda at: [*FACES[at].T.ravel().tolist(), 1, 2, 2, 3]),
+    "cuhk": rows_of(lambda at: [60, 140, 61, 141, *FACES[at].ravel().tolist()]),
+    "pfld": rows_of(
+        lambda at: [value / 100 for value in LONG] + [0, 1, 0, 0, 0, 0, 1.5, 2.5, -3.5]
+    ),
+    "wflw": [[*LONG, 1, 2, 3, 4, 0, 1, 0, 0, 0, 0, path] for path in PATHS],
+    "csv": [
+        ["image_name", *NAMES, "age"],
+        *rows_of(lambda at: [*FACES[at].ravel().tolist(), 30.5]),
+    ],
+    "celeba": [[3], NAMES, *rows_of(lambda at: FACES[at].ravel().tolist())],
+}
+
+
+def text(rows, between=" ", end="\n", cell=str):
+    return "".join(between.join(map(cell, row)) + end for row in rows)
+
+
+def on(kind, change):
+    return lambda cell: change(cell) if isinstance(cell, kind) else str(cell)
+
+
+WAYS = {
+    "BOM": lambda rows: text(rows).encode("utf-8-sig"),
+    "UTF-16": lambda rows: text(rows, "\t", "\r\n").encode("utf-16"),
+    "UTF-16 without a BOM": lambda rows: text(rows).encode("utf-16-be"),
+    "CRLF": lambda rows: text(rows, end="\r\n"),
+    "CR": lambda rows: text(rows, end="\r"),
+    "tabs": lambda rows: text(rows, "\t"),
+    "commas": lambda rows: text(rows, ","),
+    "commas and spaces": lambda rows: text(rows, ", "),
+    "semicolons": lambda rows: text(rows, ";"),
+    "decimal commas": lambda rows: text(
+        rows, ";", cell=on(float, lambda cell: str(cell).replace(".", ","))
+    ),
+    "exponents": lambda rows: text(rows, cell=on(float, "{:.8e}".format)),
+    "quoted text": lambda rows: text(rows, cell=on(str, '"{}"'.format)),
+    "all quoted": lambda rows: text(rows, ",", cell='"{}"'.format),
+    "backslashes": lambda rows: text(rows).replace("/", "\\"),
+    "empty lines": lambda rows: "\n" + text(rows, end="\n\n"),
+    "blanks": lambda rows: " " + text(rows, "  ", " \t\n"),
+    "empty cells": lambda rows: text(rows, ",", ",,\n") + ",,,\n",
+    "comments": lambda rows: "# made from a.jpg and others\n" + text(rows, end="\n# and so on\n"),
+    "a title": lambda rows: "Labels of the training set\n\n" + text(rows, ","),
+    "capitals": lambda rows: text(
+        rows, ",", cell=on(str, lambda cell: cell if "/" in cell else cell.upper())
+    ),
+    "no last newline": lambda rows: text(rows).rstrip(),
+}
+
+
+def write(file, content):
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return file
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", LISTS)
+def test_each_way_of_saving_a_list_gives_the_clean_samples(tmp_path, name, way):
+    clean = data.labels(write(tmp_path / "clean", text(LISTS[name])))
+    saved = data.labels(write(tmp_path / "saved", WAYS[way](LISTS[name])))
+    assert clean.format == saved.format == name and not saved.problems
+    assert (
+        clean.paths == PATHS
+        and saved.texts == clean.texts
+        and saved.columns.keys() == clean.columns.keys()
+    )
+    assert all(np.array_equal(saved.columns[key], column) for key, column in clean.columns.items())
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "rows", [FACES[0].tolist(), [FACES[0].ravel().tolist()], [["x", "y"], *FACES[0].tolist()]]
+)
+def test_each_way_of_saving_points_gives_the_clean_points(tmp_path, rows, way):
+    assert (
+        siblings.read_points_file(str(write(tmp_path / "a.txt", WAYS[way](rows))))
+        == FACES[0].ravel().tolist()
+    )
+
+
+DOCUMENTS = {
+    "retinaface": "# a/b.jpg\n1 2 3 4 " + "5.5 6 0.0 " * 5 + "0.9\n",
+    "coco": json.dumps(
+        {
+            "images": [{"id": 1, "file_name": "é.jpg", "width": 9, "height": 9}],
+            "annotations": [{"image_id": 1, "keypoints": [1, 2, 2, 3, 4, 0], "bbox": [1, 2, 3, 4]}],
+            "categories": [{"keypoints": ["left", "right"]}],
+        },
+        indent=1,
+    ),
+    "dlib": "<?xml version='1.0' encoding='ISO-8859-1'?>\n<dataset><image file='é.jpg'>\n"
+    "<box top='1' left='2' width='3' height='4'><part name='00' x='1' y='2'/></box></image></dataset>",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("name", DOCUMENTS)
+def test_documents_in_any_encoding(tmp_path, name, encoding):
+    clean = data.labels(write(tmp_path / "clean", DOCUMENTS[name]))
+    saved = data.labels(
+        write(tmp_path / "saved", DOCUMENTS[name].replace("\n", "\r\n").encode(encoding))
+    )
+    assert saved.format == name and saved.paths == clean.paths
+    assert np.array_equal(saved.columns["landmarks"], clean.columns["landmarks"])
+
+
+PIECES = [
+    *"\n\t ,;\"'#{}[]<>\\-.\0",
+    "nan",
+    "1e999",
+    "9" * 5000,
+    ".jpg",
+    "x1",
+    "null",
+    "\xff",
+    "²",
+    "٣",
+    "label",
+]
+
+
+def mangled(rng, content):
+    content = bytearray(content.encode())
+    for _ in range(rng.choice([1, 1, 2, 5, 30])):
+        at, piece = (
+            rng.randrange(len(content) + 1),
+            rng.choice([rng.choice(PIECES).encode(), rng.randbytes(2), b""]),
+        )
+        content[at : at + rng.choice([0, 0, 1, 3, 40, 4000])] = piece
+    return bytes(content)
+
+
+@pytest.mark.parametrize("name", [*LISTS, *DOCUMENTS])
+@pytest.mark.filterwarnings("error")
+def test_any_bytes_give_samples_or_a_clear_error(tmp_path, name):
+    rng, outcomes = random.Random(name), set()
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 300))):
+        clean = DOCUMENTS.get(name) or text(LISTS[name], rng.choice(" ,;\t"))
+        file = write(tmp_path / "list", mangled(rng, clean))
+        try:
+            table = data.labels(file, format=rng.choice([None, None, name, rng.choice(FORMATS)]))
+        except LoaderError as error:
+            assert str(file) in str(error) and str(error).replace("\n", "").isprintable()
+            outcomes.add("error")
+        else:
+            assert all(
+                len(column) == len(table) and np.isfinite(column).all()
+                for column in table.columns.values()
+            )
+            assert all(str(problem).isprintable() for problem in table.problems)
+            outcomes.add("samples")
+    assert outcomes == {"error", "samples"}
+
+
+def test_any_bytes_in_a_points_file_skip_only_that_sample(tmp_path):
+    file, rng = data.faces(tmp_path, 3), random.Random(0)
+    for _ in range(400):
+        write(
+            tmp_path / "images/2.txt",
+            mangled(rng, "version: 1\nn_points: 5\n{\n" + text(FACES[0].tolist()) + "}"),
+        )
+        table = data.table(file)
+        assert (
+            table.paths[:2] == ["images/0.jpg", "images/1.jpg"]
+            and len(table) + len(table.problems) == 3
+        )
+
+
+ENTITIES = "".join(f'<!ENTITY e{at + 1} "{f"&e{at};" * 10}">' for at in range(9))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a.jpg 1\n" + "x" * 30_000_000, "list:2: the line is past the limit of 1 MiB"),
+        (
+            f'<!DOCTYPE d [<!ENTITY e0 "x">{ENTITIES}]><dataset>&e9;</dataset>',
+            "list:1: XML entities are refused",
+        ),
+    ],
+    ids=["long line", "entities"],
+)
+def test_hostile_files_are_refused_in_little_memory(tmp_path, content, words):
+    file = write(tmp_path / "list", content)
+    tracemalloc.start()
+    with pytest.raises(LoaderError, match=words):
+        data.labels(file)
+    assert tracemalloc.get_traced_memory()[1] < 10e6
+    tracemalloc.stop()
+
+
+def test_a_pipe_is_refused_and_never_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    with pytest.raises(LoaderError, match="not a regular file"):
+        data.labels(tmp_path / "pipe.jpg")
+    data.save(tmp_path / "a.jpg", data.picture(0, 4, 4))
+    assert data.build(data.listing(tmp_path, ["a.jpg", "pipe.jpg"])).problems()[0].line == 2

@@ -1,0 +1,270 @@
+import json
+import re
+import xml.etree.ElementTree
+
+import numpy as np
+import pytest
+from torchvision.datasets import ImageFolder
+
+from loader_client import LoaderError, ops
+from loader_server.sources import mirror, siblings
+from loader_server.sources.read import Source
+from tests.support import data
+
+FORMAT_BY_PREFIX = {
+    "celeba_list_eval_partition.txt|celeba_identity|caffe": "class",
+    "celeba": "celeba",
+    "wflw|300w": "wflw",
+    "pfld": "pfld",
+    "mtfl": "mtfl",
+    "sun": "cuhk",
+    "retinaface": "retinaface",
+    "pytorch|hrnet": "csv",
+    "voc": "pairs",
+}
+
+
+def test_published_lists_give_their_expected_values(shared):
+    for name, wanted in json.loads((shared / "lists/expected.json").read_text()).items():
+        first, file = wanted["first"], shared / "lists" / name
+        if name.endswith(".pts"):
+            assert np.allclose(
+                siblings.read_points_file(str(file))[:6], np.ravel(first["landmarks"]) - 1
+            )
+            continue
+        table = data.labels(file)
+        row = {key: column[0] for key, column in table.columns.items()}
+        assert table.format == next(
+            kind for start, kind in FORMAT_BY_PREFIX.items() if re.match(start, name)
+        )
+        assert (len(table), table.paths[0], table.problems) == (
+            wanted["samples"],
+            first["path"],
+            [],
+        )
+        if "landmarks" in first:
+            assert len(row["landmarks"]) == first["points"]
+            assert np.allclose(row["landmarks"][:3] + (table.format == "mtfl"), first["landmarks"])
+        if "attributes" in first:
+            assert row["attributes"].tolist() == np.maximum(first["attributes"], 0).tolist()
+            names = table.names["attribute_names"]
+            assert names == wanted.get("attribute_names", names)
+            chosen = [name for name, flag in zip(names, row["attributes"], strict=True) if flag]
+            assert chosen == first.get("attributes_set", chosen)
+        for theirs, ours in (
+            ("box", row.get("box")),
+            ("euler_angles", row.get("values")),
+            ("label", row.get("label", row.get("split"))),
+        ):
+            assert theirs not in first or np.allclose(ours, first[theirs]), name
+        assert first.get("mask") == table.texts.get("second", [None])[0]
+
+
+def test_a_face_without_points_is_unlabelled(shared):
+    table = data.labels(shared / "lists/retinaface_train_label.txt")
+    assert table.columns["labelled"][:3].sum(axis=1).tolist() == [5, 5, 0]
+
+
+def test_celebas_files_join_on_the_name(shared):
+    names = [
+        "list_landmarks_align.txt",
+        "list_attr.csv",
+        "list_bbox.txt",
+        "list_eval_partition.txt",
+        "identity.txt",
+    ]
+    table = data.labels(*(shared / f"lists/celeba_{name}" for name in names))
+    assert set(table.columns) == {"landmarks", "labelled", "attributes", "box", "split", "label"}
+    assert len(table) == 8 and table.columns["label"][0] == 2880
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        ("coco", "coco17"),
+        ("wflw", "wflw98"),
+        ("300w", "ibug68"),
+        ("cofw", "cofw29"),
+        ("aflw", "aflw19"),
+        ("lapa", "lapa106"),
+    ],
+)
+def test_keypoint_json_gives_its_points_and_its_scheme(shared, name, scheme):
+    file = shared / f"coco/{name}/test_{name}.json"
+    store = data.build(file)
+    annotations = [
+        each for each in json.loads(file.read_text())["annotations"] if any(each["keypoints"])
+    ]
+    assert store.header["mirror"]["scheme"] == scheme and len(store) == len(annotations)
+    for at, annotation in enumerate(annotations):
+        triples, (x, y, width, height) = (
+            np.reshape(annotation["keypoints"], (-1, 3)),
+            annotation["bbox"],
+        )
+        batch = data.render(store, [], [at])
+        assert np.allclose(batch["landmarks"][0], triples[:, :2], atol=1e-3)
+        assert np.array_equal(batch["labelled"][0], triples[:, 2] > 0)
+        assert np.allclose(store.arrays["box"][at], [x, y, x + width, y + height])
+
+
+def test_dlibs_xml_and_ibugs_pts(shared):
+    file = shared / "coco/dlib/training_with_face_landmarks.xml"
+    parts = [
+        (float(part.get("x")), float(part.get("y")))
+        for part in xml.etree.ElementTree.parse(file).iter("part")
+    ]
+    assert np.array_equal(data.table(file).columns["landmarks"], np.reshape(parts, (18, 68, 2)))
+    table = data.table(shared / "faces_pts")
+    for path, points in zip(table.paths, table.columns["landmarks"], strict=True):
+        assert np.allclose(
+            points, np.loadtxt(shared / "faces/images" / path.replace("png", "txt")), atol=0.01
+        )
+
+
+def test_dlibs_parts_sort_as_numbers_and_may_be_missing(tmp_path):
+    parts = "".join(f"<part name='{at}' x='{at}' y='1'/>" for at in (0, 1, 10, 2))
+    (tmp_path / "a.xml").write_text(
+        f"<dataset><image file='a.jpg'><box top='1' left='2' width='3' height='4'>{parts}</box></image></dataset>"
+    )
+    columns = data.labels(tmp_path / "a.xml").columns
+    assert columns["landmarks"][0, :, 0].tolist() == [0, 1, 2, *[0] * 7, 10]
+    assert columns["labelled"].sum() == 4 and columns["box"].tolist() == [[2, 1, 5, 5]]
+
+
+def test_class_folders_come_in_imagefolders_order(tmp_path):
+    for path in ("b/2.png", "b/10.PNG", "b/in/1.png", "b/in-2/1.png", "B a/1.png", "a/z.png"):
+        data.save(tmp_path / path, data.picture(0, 4, 4))
+    wanted = ImageFolder(tmp_path)
+    for hidden in ("a/._z.png", ".cache/1.png", "a/.hidden.png"):
+        data.save(tmp_path / hidden, data.picture(0, 4, 4))
+    table = data.table(tmp_path)
+    assert (
+        list(zip(table.texts["file"], table.columns["label"].tolist(), strict=True))
+        == wanted.samples
+    )
+    assert table.names["classes"] == wanted.classes
+
+
+def test_classes_are_numbered_as_written_sorted_or_as_told(tmp_path):
+    assert data.labels(data.listing(tmp_path, ["a.jpg 10", "b.jpg 2"])).columns[
+        "label"
+    ].tolist() == [10, 2]
+    train = data.listing(tmp_path, ["a.jpg sea lion", "b.jpg cat", "c.jpg dog"])
+    assert data.labels(train).columns["label"].tolist() == [2, 0, 1]
+    val = data.listing(tmp_path, ["a.jpg sea lion", "b.jpg dog", "c.jpg yak"], "val.txt")
+    for classes in (train, data.listing(tmp_path, ["cat", "dog", "sea lion"], "names.txt")):
+        table = data.labels(val, classes=str(classes))
+        assert table.columns["label"].tolist() == [2, 1]
+        assert "val.txt:3: c.jpg: the class 'yak' is not in --classes" in str(table.problems[0])
+
+
+def test_one_mistyped_class_does_not_renumber_the_others(tmp_path):
+    table = data.labels(data.listing(tmp_path, ["a.jpg 10", "b.jpg 2", "c.jpg 1O"]))
+    assert table.columns["label"].tolist() == [10, 2] and table.problems[0].line == 3
+
+
+def test_columns_go_by_name(tmp_path):
+    lines = [
+        "age,Y2,x2,y1,x1,x3,y3,file,Smiling,Split,label",
+        "31,4,3,2,1,,,a.jpg,-1,val,cat",
+        "4.5,8,7,6,5,1,1,b.jpg,1,train,ant",
+    ]
+    columns = {
+        key: column.tolist()
+        for key, column in data.labels(data.listing(tmp_path, lines)).columns.items()
+    }
+    assert columns["landmarks"][0] == [[1, 2], [3, 4], [0, 0]] and columns["labelled"][0] == [
+        True,
+        True,
+        False,
+    ]
+    assert (columns["values"], columns["attributes"]) == ([[31], [4.5]], [[0], [1]])
+    assert (columns["split"], columns["label"]) == ([1, 0], [1, 0])
+
+
+def test_pflds_fractions_become_pixels(tmp_path):
+    data.save(tmp_path / "imgs/a.png", data.picture(0, 200, 100))
+    row = "/home/someone/data/imgs/a.png " + "0.25 0.5 " * 98 + "0 1 0 0 0 0 1.5 2 -3"
+    batch = data.render(data.build(data.listing(tmp_path, [row])), [])
+    assert batch["landmarks"][0, 0].tolist() == [50, 50] and batch["values"].tolist() == [
+        [1.5, 2, -3]
+    ]
+
+
+def test_joined_lists_follow_the_first_and_report_gaps(tmp_path):
+    first = data.listing(tmp_path, ["b.jpg 5", "c.jpg 6", "a.jpg 7"])
+    flags = data.listing(tmp_path, ["path,hat", "a.jpg,1", "b.jpg,0"], "flags.csv")
+    table = data.labels(first, flags)
+    assert table.paths == ["b.jpg", "a.jpg"] and table.columns["attributes"].tolist() == [[0], [1]]
+    assert "train.txt:2: c.jpg has no usable row" in str(table.problems[0])
+    with pytest.raises(LoaderError, match="gives class, which an earlier"):
+        data.labels(first, first)
+
+
+def test_a_wrong_root_is_one_error_that_names_the_right_one(tmp_path):
+    file = data.photos(tmp_path / "set", 3).rename(tmp_path / "list.txt")
+    with pytest.raises(
+        LoaderError,
+        match=f"list.txt:1: none .* Tried {tmp_path}/images/0.jpg.* --root {tmp_path}/set",
+    ):
+        data.table(file)
+    assert len(data.build(Source((str(file),), root=str(tmp_path / "set")))) == 3
+
+
+@pytest.mark.parametrize(
+    ("lines", "flag"),
+    [
+        (["a.jpg " + " ".join(map(str, (data.FACE * 20 + 100).T.ravel()))], "--format mtfl"),
+        (["a.jpg 10 20 30 40"], "--format points"),
+        (["a.jpg 10,5 20,5 30,1 40,2"], "--format points"),
+        (["path,x1,y1,x2,y2", "a.jpg,1,2,3,4"], "--format csv"),
+        (["a.jpg,cat,3,4"], "--format class"),
+    ],
+)
+def test_a_file_that_reads_two_ways_names_the_flag(tmp_path, lines, flag):
+    file = data.listing(tmp_path, lines)
+    with pytest.raises(LoaderError, match=f"train.txt:1: .*{flag}"):
+        data.labels(file)
+    assert len(data.labels(file, format=flag.split()[1])) == 1
+
+
+def scheme_for(shape, flag=None, names=()):
+    points = (shape * 20 + np.random.default_rng(0).normal(100, 1, (60, *shape.shape))).astype(
+        np.float32
+    )
+    return mirror.choose(flag, points, np.ones(points.shape[:2], bool), list(names))
+
+
+def test_a_scheme_must_fit_the_mean_shape():
+    assert scheme_for(data.FACE).scheme == "celeba5"
+    assert scheme_for(np.array([[2, -1], [1, -1], [-2, -1], [-1, -1], [0, 1]])).scheme == "dlib5"
+    unknown = scheme_for(data.FACE[[2, 0, 3, 4, 1]])
+    assert unknown.order is None and "1-4 2-3" in unknown.note
+    assert "don't mirror" in scheme_for(data.FACE, "dlib5").note
+    assert scheme_for(data.FACE[:3], names=["Left paw", "tail", "Right paw"]).order == [2, 1, 0]
+    assert scheme_for(data.FACE, "none").order == [0, 1, 2, 3, 4]
+
+
+def test_a_real_scheme_in_another_order_is_not_trusted(shared):
+    columns = data.table(shared / "faces/train.txt").columns
+    order = [*range(36), *range(42, 48), *range(36, 42), *range(48, 68)]
+    order[36:42] = np.roll(order[36:42], 3)
+    assert (
+        mirror.choose(None, columns["landmarks"][:, order], columns["labelled"], []).order is None
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("0 1\n1 2", ":2: a point is in another"), ("0 5", ":1: .* 0 to 4")]
+)
+def test_a_bad_scheme_file_names_its_line(tmp_path, text, words):
+    (tmp_path / "pairs").write_text(text)
+    with pytest.raises(LoaderError, match=words):
+        scheme_for(data.FACE, str(tmp_path / "pairs"))
+
+
+def test_a_mirror_without_known_pairs_is_refused(tmp_path):
+    data.save(tmp_path / "a.png", data.picture(0, 50, 50))
+    store = data.build(data.listing(tmp_path, ["a.png 10 12 30 11 20 30"]))
+    with pytest.raises(LoaderError, match="which of the 3 landmarks swap.* --landmark-scheme"):
+        data.render(store, [ops.RandomHorizontalFlip()])

@@ -1,0 +1,134 @@
+"""Real servers and commands for tests."""
+
+import contextlib
+import hashlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import torch
+
+from loader_server.cli.status import ask
+from loader_server.service import registry
+
+COMMAND = [sys.executable, "-m", "loader_server"]
+
+
+def until(holds, what, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := holds()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def run(*flags, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, flags)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def python(code, *arguments, **options):
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def processes_of(runtime):
+    """The processes that one test started: they alone have its runtime folder."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get("XDG_RUNTIME_DIR") == runtime:
+                found.append(process)
+    return found
+
+
+def started_by_clients():
+    return [entry for entry in registry.running() if entry.get("by_hand") is False]
+
+
+def stop_started_by_clients():
+    for entry in started_by_clients():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(entry["pid"]).terminate()
+
+
+def digest(batch):
+    hashed = hashlib.sha256()
+    for key in sorted(batch):
+        hashed.update(batch[key].cpu().contiguous().view(torch.uint8).numpy().tobytes())
+    return hashed.hexdigest()
+
+
+def digests(dataset, epochs=1):
+    return [digest(batch) for _ in range(epochs) for batch in dataset]
+
+
+class Server:
+    def __init__(self, *flags, command=COMMAND):
+        self.command = [*command, *map(str, flags)]
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self.command,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+        )
+        with self.process.stdout:
+            is_up = select.select([self.process.stdout], [], [], 200)[0]
+            line = self.process.stdout.readline() if is_up else ""
+        if not line.startswith("ready "):
+            self.kill()
+            raise AssertionError(self.log())
+        self.address = line.removeprefix("ready ").strip()
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+
+    def status(self):
+        return ask(self.address)
+
+    def workers(self):
+        until(lambda: all(each["ready"] for each in self.status()["workers"]), "the workers")
+        return [each["pid"] for each in self.status()["workers"]]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.kill()
+            self._log.close()
