@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import secrets
+import shutil
 import site
 import tempfile
 import threading
@@ -31,6 +33,18 @@ def load_ray() -> Any:
     return ray
 
 
+def _share_token(home: Path) -> None:
+    """Give the head the token that the user's other programs look for, made as Ray would."""
+    token = Path.home() / ".ray" / "auth_token"
+    with contextlib.suppress(OSError):
+        token.parent.mkdir(mode=0o700, exist_ok=True)
+        with open(token, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(secrets.token_hex(32))
+    with contextlib.suppress(OSError):
+        (home / ".ray").mkdir(mode=0o700)
+        shutil.copy(token, home / ".ray")
+
+
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
     """Settings under which a Ray that starts now keeps to this machine. Enter before importing it.
@@ -40,10 +54,7 @@ def private_ray() -> Iterator[None]:
     """
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        # Ray's token stays where the user's other programs look for it.
-        with contextlib.suppress(OSError):
-            (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
-            Path(home, ".ray").symlink_to(Path.home() / ".ray")
+        _share_token(Path(home))
         settings = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -40,7 +40,7 @@ class Dispatcher:
         self.crew = Crew(store, setup, workers, hang_seconds, self._poller, self._finished)
         self._lifelines = Lifelines(endpoints.lifelines, self._poller, store.descriptor, self._drop)
         self.streams: dict[Peer, Stream] = {}
-        self._opened = self._samples = 0
+        self.opened = self._samples = 0
         self._room = memory.budget()
         self._handlers: dict[str, Callable[[Peer, Message], Message | None]] = {
             "render": self._render,
@@ -138,8 +138,8 @@ class Dispatcher:
         request["shared"] = shares and memory.HAS_MEMFD
         if request.get("prefetch") is not None:
             protocol.bounded(request, "prefetch", 1, limits.SLOTS)
-        self._opened += 1
-        stream = self.streams[peer] = Stream(self._opened, peer, request)
+        self.opened += 1
+        stream = self.streams[peer] = Stream(self.opened, peer, request)
         self.crew.queue.add(Job(stream, {"type": "describe", "spec": request}))
 
     def _described(self, stream: Stream, described: Message) -> Message:

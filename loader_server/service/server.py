@@ -67,6 +67,7 @@ class _Lifetime:
     def __init__(self, dispatcher: Dispatcher, address: str, for_clients: bool) -> None:
         self._dispatcher, self._address, self._for_clients = dispatcher, address, for_clients
         self._is_ready = self._is_stopping = False
+        self._opened = 0
         self._explain_at = time.monotonic() + _COMPILING_AFTER
         self._idle_until = time.monotonic() + _FIRST_CLIENT_SECONDS
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -85,7 +86,7 @@ class _Lifetime:
         elif not self._is_ready and now > self._explain_at:
             self._explain_at = float("inf")
             say("Compiling the kernels for this CPU. That happens once, and takes under a minute.")
-        if self._dispatcher.streams:
-            self._idle_until = now + _LINGER_SECONDS
+        if self._dispatcher.streams or self._dispatcher.opened > self._opened:
+            self._idle_until, self._opened = now + _LINGER_SECONDS, self._dispatcher.opened
         is_idle = self._for_clients and self._is_ready and now > self._idle_until
         return not (self._is_stopping or is_idle)

@@ -132,3 +132,22 @@ class Server:
         finally:
             self.kill()
             self._log.close()
+
+
+def torchrun(*arguments):
+    """Two ranks on loopback. Returns what they printed."""
+    port = free_address().rpartition(":")[2]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, env=settings, timeout=250
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

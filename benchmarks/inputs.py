@@ -1,0 +1,182 @@
+"""The benchmarks' data, stores and servers, all in a temporary folder."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from examples.generate import generate
+from loader_client import ops, places
+from loader_server.processes import usable_cores
+from loader_server.sources.read import Source, read_source
+from loader_server.sources.watch import Watch
+
+BATCH = 64
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_NORMALIZE, _FLIP = ops.Normalize(MEAN, STD), ops.RandomHorizontalFlip()
+_FACE = [ops.CropToLandmarks(128, 1.3), ops.RandomAffine(30, (0.05, 0.05), (0.9, 1.1)), _FLIP]
+_CROP = [ops.RandomResizedCrop(224), _FLIP]
+OPS = {
+    "faces": [*_FACE, _NORMALIZE],
+    "jitter": [*_FACE, ops.ColorJitter(0.4, 0.4, 0.4, 0.1), _NORMALIZE],
+    "photos": [*_CROP, _NORMALIZE],
+    "recipe": [*_CROP, ops.TrivialAugmentWide(), _NORMALIZE, ops.RandomErasing(), ops.MixUp()],
+}
+COMMAND = [sys.executable, "-m", "loader_server"]
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--faces", help="a list with landmarks (generated)")
+    flags.add_argument("--photos", help="a list or folder with classes (generated)")
+    flags.add_argument("--samples", type=int, default=4096, help="copy or cut each list to this")
+    flags.add_argument("--seconds", type=float, default=4, help="of each timed round")
+    flags.add_argument("--rounds", type=int, default=3)
+    flags.add_argument("--out", type=Path, default="bench-results")
+    return flags
+
+
+class Inputs:
+    def __init__(self, flags: argparse.Namespace, folder: Path) -> None:
+        self.flags, self.folder = flags, folder
+        self.build_seconds: dict[str, float] = {}
+
+    def source(self, kind: str) -> str:
+        generated = self.folder / f"drawn-{kind}"
+        if not getattr(self.flags, kind) and not generated.exists():
+            generate(kind, generated, min(self.flags.samples, 384))
+        return os.path.abspath(getattr(self.flags, kind) or generated / "train.txt")
+
+    def list_of(self, kind: str) -> Path:
+        """faces, photos, photos at 256 px (small), or photos with a mask of their brightness."""
+        file = self.folder / kind / "train.txt"
+        if file.exists():
+            return file
+        table = read_source(
+            Source((self.source("faces" if kind == "faces" else "photos"),)), Watch()
+        )
+        file.parent.mkdir()
+        lines, distinct = [], min(len(table), self.flags.samples)
+        for number in range(self.flags.samples):
+            row, image = number % distinct, file.parent / f"{number}.jpg"
+            beside = {"faces": ".txt", "pairs": ".png"}.get(kind)
+            if number >= distinct:
+                for suffix in filter(None, (".jpg", beside)):
+                    shutil.copy(file.parent / f"{row}{suffix}", image.with_suffix(suffix))
+            else:
+                shutil.copyfile(table.texts["file"][row], image)
+                _derive(kind, image, table.columns.get("landmarks", [None] * distinct)[row])
+            rest = {"faces": "", "pairs": f" {number}.png"}.get(kind)
+            lines.append(image.name + (f" {table.columns['label'][row]}" if rest is None else rest))
+        file.write_text("\n".join(lines))
+        return file
+
+    def store(self, kind: str, *flags: str) -> Path:
+        name = " ".join([kind, *flags])
+        folder = self.folder / name.replace(" ", "_")
+        folder = folder.with_suffix(".store")
+        if not folder.exists():
+            file = self.list_of(kind)
+            os.sync()
+            began = time.perf_counter()
+            subprocess.run(
+                [*COMMAND, "build", "--list", file, "--store", folder, *flags], check=True
+            )
+            self.build_seconds[name] = time.perf_counter() - began
+        return folder
+
+    def save(self, name: str, results: dict) -> None:
+        models = (
+            line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
+        )
+        machine = {"cpu": next(models, platform.machine()).split(": ")[-1], "cores": usable_cores()}
+        self.flags.out.mkdir(parents=True, exist_ok=True)
+        text = json.dumps({"machine": machine, "samples": self.flags.samples} | results, indent=2)
+        (self.flags.out / f"{name}.json").write_text(text)
+
+
+def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:
+    if kind == "faces":
+        np.savetxt(image.with_suffix(".txt"), landmarks, "%.3f")
+    elif kind == "small":
+        pixels = cv2.imread(str(image))
+        scale = min(256 / max(pixels.shape), 1)
+        small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+        cv2.imwrite(str(image), small, [cv2.IMWRITE_JPEG_QUALITY, 90])
+    elif kind == "pairs":
+        grey = cv2.blur(cv2.imread(str(image), cv2.IMREAD_GRAYSCALE), (41, 41))
+        cv2.imwrite(str(image.with_suffix(".png")), grey // 32)
+
+
+@contextlib.contextmanager
+def prepared(flags: argparse.Namespace) -> Iterator[Inputs]:
+    """Also compiles the kernels, and keeps the stores out of the user's cache."""
+    import loader_server.pipeline.render  # noqa: F401
+
+    warnings.filterwarnings("ignore", "The store has|These ops")
+    with tempfile.TemporaryDirectory(prefix="loader-bench-") as folder:
+        os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
+        os.environ["XDG_CACHE_HOME"] = folder
+        yield Inputs(flags, Path(folder))
+
+
+@contextlib.contextmanager
+def server(
+    store: Path, *flags: object, command: list[str] = COMMAND
+) -> Iterator[tuple[str, subprocess.Popen]]:
+    words = [*command, "--store", *map(str, (store, *flags))]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[1], process
+        finally:
+            process.terminate()
+
+
+def forever(batches) -> Iterator:
+    while True:
+        yield from batches
+
+
+def rate(batches: Iterator, seconds: float, skip: int = 50) -> float:
+    """Images a second from an endless stream of dicts, once what lay ready is used up."""
+    for _ in range(skip):
+        next(batches)
+    count, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        images = next(batches)["image"]
+        images[:, 0, 0, 0].sum().item()
+        count += len(images)
+    return count / elapsed
+
+
+def report(rows: list[tuple[str, float, str, float | None]]) -> list[dict]:
+    """Print what was measured beside its target: a name, a figure, ">=" or "<=", and a bound."""
+    results = []
+    for name, figure, sense, bound in rows:
+        met = None if bound is None else bool(figure >= bound if sense == ">=" else figure <= bound)
+        verdict = "" if met is None else f"{sense} {bound:<6g} {'met' if met else 'MISSED'}"
+        print(f"{name:72}{figure:10.{0 if abs(figure) >= 1000 else 2}f}  {verdict}", flush=True)
+        results.append({"name": name, "figure": figure, "target": bound, "met": met})
+    return results
+
+
+def run_parts(
+    name: str, description: str, parts: dict, flags: argparse.ArgumentParser | None = None
+) -> None:
+    """Run each part, a function from `Inputs` to rows for `report`, and save what they found."""
+    flags = flags or parser(description)
+    flags.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    with prepared(flags.parse_args()) as data:
+        data.save(name, {part: report(parts[part](data)) for part in data.flags.only})

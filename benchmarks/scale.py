@@ -1,0 +1,139 @@
+"""How parsing, memory and the dispatcher hold up as data sets and machines grow."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from benchmarks import inputs
+from loader_client import ZmqDataset
+from loader_server.cli.status import ask
+from loader_server.sources.read import Source, read_labels
+from loader_server.sources.watch import Watch
+
+CLIENT = """
+import json, sys, psutil
+from loader_client import ZmqDataset, ops
+def private(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
+ds = ZmqDataset(sys.argv[1], [ops.Resize((8, 8))], shuffle=True)
+for _ in ds:
+    pass
+server = psutil.Process(int(sys.argv[2]))
+print(json.dumps([private(pid) for pid in ("self", server.pid, server.children()[0].pid)]))
+"""
+
+
+def parsing(data: inputs.Inputs) -> list[tuple]:
+    seconds = []
+    for count in (100_000, 1_000_000):
+        file = data.folder / f"{count}.txt"
+        file.write_text(
+            "".join(f"n{at % 1000:08}/n_{at}.JPEG {at % 1000}\n" for at in range(count))
+        )
+        began = time.perf_counter()
+        assert len(read_labels(Source((str(file),)), Watch())) == count
+        seconds.append(time.perf_counter() - began)
+    return [
+        ("parse 1,000,000 lines, s", seconds[1], "<=", 5),
+        ("... against 100,000 lines", seconds[1] / seconds[0], "<=", 13),
+    ]
+
+
+def memory(data: inputs.Inputs) -> list[tuple]:
+    """Every sample has a path and pixels of its own: 1,000 tiny files under 1,000 linked folders."""
+    folder = data.folder / "tiny"
+    (folder / "files").mkdir(parents=True)
+    for at in range(1000):
+        (folder / f"files/{at}.ppm").write_bytes(b"P6 4 4 255\n" + np.random.bytes(48))
+        (folder / str(at)).symlink_to("files")
+    used = []
+    for count in (100_000, 1_000_000):
+        file, store = folder / f"{count}.txt", folder / f"{count}.store"
+        file.write_text(
+            "".join(f"{at // 1000}/{at % 1000}.ppm {at % 1000}\n" for at in range(count))
+        )
+        subprocess.run([*inputs.COMMAND, "build", "--list", file, "--store", store], check=True)
+        with inputs.server(store) as (address, process):
+            used.append(
+                json.loads(
+                    subprocess.check_output(
+                        [sys.executable, "-c", CLIENT, address, str(process.pid)]
+                    )
+                )
+            )
+    client, dispatcher, worker = (np.array(used[1]) - used[0]) / 900_000
+    return [
+        ("private bytes a sample, client", client, "<=", 32),
+        ("private bytes a sample, dispatcher", dispatcher, "<=", None),
+        ("private bytes a sample, worker (0, within the noise of 1)", worker, "<=", 1),
+    ]
+
+
+def dispatcher(data: inputs.Inputs) -> list[tuple]:
+    os.environ["PYTHONPATH"] = os.getcwd()
+    command = [sys.executable, "-m", "benchmarks.idle_server"]
+    with inputs.server(data.store("faces"), "--workers=64", command=command) as (address, process):
+        while not all(worker["ready"] for worker in ask(address)["workers"]):
+            time.sleep(0.5)
+        with ZmqDataset(address) as ds:
+            own = psutil.Process(process.pid)
+            batches, count = inputs.forever(ds), 0
+            cpu, began = sum(own.cpu_times()[:2]), time.perf_counter()
+            while (elapsed := time.perf_counter() - began) < data.flags.seconds:
+                next(batches)
+                count += 1
+            cpu = sum(own.cpu_times()[:2]) - cpu
+    return [
+        (
+            "dispatcher with 64 idle workers and a client on the same cores, batches/s",
+            count / elapsed,
+            ">=",
+            5000,
+        ),
+        ("... its own CPU a batch, µs", cpu / count * 1e6, "<=", 200),
+    ]
+
+
+def cold(data: inputs.Inputs) -> list[tuple]:
+    """A store that is not in memory: how much is read for a quarter of its samples, and how fast."""
+    store = data.store("photos", "--encoding=jpeg")
+    with (store / "data.mdb").open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    chosen = np.random.default_rng(0).permutation(data.flags.samples)[::4].tolist()
+    with (
+        inputs.server(store) as (address, process),
+        ZmqDataset(address, inputs.OPS["photos"], sampler=chosen) as ds,
+    ):
+        workers, seconds = psutil.Process(process.pid).children(), []
+        time.sleep(1)
+        read = -sum(worker.io_counters().read_bytes for worker in workers)
+        for _ in range(2):
+            began = time.perf_counter()
+            for _ in ds:
+                pass
+            seconds.append(time.perf_counter() - began)
+        read += sum(worker.io_counters().read_bytes for worker in workers)
+    return [
+        (
+            "cold store: bytes read / bytes of the samples asked for",
+            read * 4 / (store / "data.mdb").stat().st_size,
+            "<=",
+            1.2,
+        ),
+        ("cold store: speed / speed from memory", seconds[1] / seconds[0], ">=", None),
+    ]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (parsing, dispatcher, cold, memory)}
+    inputs.run_parts("scale", __doc__, parts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""`make bench`: our speed beside the `DataLoader`s, FFCV and DALI, in one run on the same cores."""
+
+import contextlib
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import inputs, peers
+from benchmarks.bare import Bare
+from benchmarks.trial import Trial
+from loader_server.processes import usable_cores
+
+JPEG, RAW = ("photos", "--encoding=jpeg"), ("photos", "--encoding=raw", "--max-side=256")
+# Work, our loader, its peer, and the least ratio.
+TARGETS = [
+    ("faces", "ours", "DataLoader, plain", 18),
+    ("faces", "ours", "DataLoader, preloaded", 6.5),
+    ("faces", "ours, with ColorJitter", "ours", 0.5),
+    ("faces", "ours", "bare loop", 0.9),
+    ("photos", "ours, JPEG 512", "DataLoader, torchvision", 7),
+    ("photos", "ours, JPEG 512", "FFCV, JPEG 512", 3),
+    ("photos", "ours, JPEG 512", "DALI", 4),
+    ("photos", "ours, JPEG 512", "bare loop, JPEG 512", 0.9),
+    ("photos", "ours, raw 256", "DataLoader, torchvision", 35),
+    ("photos", "ours, raw 256", "DataLoader, torchvision, 256-px files", None),
+    ("photos", "ours, raw 256", "FFCV, raw 256", 3.5),
+    ("photos", "ours, raw 256", "bare loop, raw 256", 0.9),
+    ("pairs", "ours", "DataLoader, torchvision", 4),
+    ("recipe", "ours, JPEG 512", "DataLoader, torchvision", 4),
+]
+COLUMNS = {
+    "images_per_second": ("Images/s", ",.0f"),
+    "cpu_microseconds_an_image": ("CPU µs an image", ",.0f"),
+    "pss_mib": ("PSS, MiB", ",.0f"),
+    "first_batch_seconds": ("First batch, s", ".1f"),
+    "epoch_start_ms": ("Epoch start, ms", ",.0f"),
+    "workers": ("Workers", ".0f"),
+}
+
+
+def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
+    cores, file = usable_cores(), data.list_of("photos" if work == "recipe" else work)
+    if work == "faces":
+        return {
+            "ours": lambda: Trial("ours", data.store("faces"), "faces"),
+            "ours, with ColorJitter": lambda: Trial("ours", data.store("faces"), "jitter"),
+            "bare loop": lambda: Bare(data.store("faces"), "faces", cores),
+            "DataLoader, preloaded": lambda: Trial("PreloadedFaces", file),
+            "DataLoader, plain": lambda: Trial("PlainFaces", file),
+        }
+    if work == "pairs":
+        return {
+            "ours": lambda: Trial("ours", data.store("pairs"), "photos"),
+            "DataLoader, torchvision": lambda: Trial("Pairs", file),
+        }
+    if work == "recipe":
+        return {
+            "ours, JPEG 512": lambda: Trial("ours", data.store(*JPEG), "recipe"),
+            "DataLoader, torchvision": lambda: Trial("Recipe", file),
+        }
+    found = {
+        "ours, raw 256": lambda: Trial("ours", data.store(*RAW), "photos"),
+        "bare loop, raw 256": lambda: Bare(data.store(*RAW), "photos", cores),
+        "ours, raw 512": lambda: Trial("ours", data.store("photos", "--encoding=raw"), "photos"),
+        "ours, JPEG 512": lambda: Trial("ours", data.store(*JPEG), "photos"),
+        "bare loop, JPEG 512": lambda: Bare(data.store(*JPEG), "photos", cores),
+    }
+    if peers.is_installed("ffcv"):
+        found["FFCV, raw 256"] = lambda: Trial("ffcv", file, "raw", 256)
+        found["FFCV, JPEG 512"] = lambda: Trial("ffcv", file, "jpg", 512)
+    if peers.is_installed("nvidia.dali"):
+        found["DALI"] = lambda: Trial("dali", file)
+    return found | {
+        "DataLoader, torchvision, 256-px files": lambda: Trial(
+            "Torchvision", data.list_of("small")
+        ),
+        "DataLoader, OpenCV": lambda: Trial("Tuned", file),
+        "DataLoader, torchvision": lambda: Trial("Torchvision", file),
+    }
+
+
+def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, dict]:
+    """All loaders stay alive and take turns. Each figure is the median of its rounds."""
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for name, make in makers.items():
+            print(f"Warming up {name}", file=sys.stderr)
+            running[name] = stack.enter_context(contextlib.closing(make()))
+            running[name].measure(0.01)
+        turns = [
+            {name: each.measure(seconds) for name, each in running.items()} for _ in range(rounds)
+        ]
+    return {
+        name: {key: statistics.median(turn[name][key] for turn in turns) for key in last}
+        | {"rounds": [turn[name]["images_per_second"] for turn in turns]}
+        | {key: last[key] for key in last.keys() & {"epoch_start_ms"}}
+        for name, last in turns[-1].items()
+    }
+
+
+def targets(results: dict, data: inputs.Inputs) -> list[tuple]:
+    def speed(work: str, name: str) -> float:
+        return results[work][name]["images_per_second"]
+
+    rows = [
+        (f"{work}: {ours} / {peer}", speed(work, ours) / speed(work, peer), ">=", least)
+        for work, ours, peer, least in TARGETS
+        if peer in results.get(work, ())
+    ]
+    for work, name in (("faces", "ours"), ("photos", "ours, raw 256")):
+        if own := results.get(work, {}).get(name):
+            rows.append((f"{work}: first batch, s", own["first_batch_seconds"], "<=", 3))
+            rows.append(
+                (f"{work}: trainer's CPU a batch, ms", own["trainer_cpu_ms_a_batch"], "<=", 0.5)
+            )
+    plain = {"faces": "DataLoader, plain", "photos": "DataLoader, torchvision"}
+    for name, seconds in data.build_seconds.items():
+        if (work := name.split()[0]) in plain.keys() & results.keys():
+            epochs = seconds * speed(work, plain[work]) / data.flags.samples
+            rows.append((f"build {name}, in epochs of the DataLoader", epochs, "<=", 2))
+    return rows
+
+
+def chart(results: dict, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = {
+        work: {name: row["images_per_second"] for name, row in rows.items() if "bare" not in name}
+        for work, rows in results.items()
+        if work in ("faces", "photos") or len(results) == 1
+    }
+    heights = [len(speeds) + 1 for speeds in shown.values()]
+    figure = Figure((8, 0.3 * sum(heights) + 0.6), layout="constrained")
+    panels = figure.subplots(len(shown), height_ratios=heights, squeeze=False)[:, 0]
+    for panel, (work, speeds) in zip(panels, shown.items(), strict=True):
+        names = sorted(speeds, key=speeds.__getitem__)
+        colours = ["#1668b8" if name.startswith("ours") else "#a8adb3" for name in names]
+        panel.bar_label(
+            panel.barh(names, [speeds[name] for name in names], color=colours),
+            fmt="{:,.0f}",
+            padding=3,
+        )
+        panel.set_title(f"{work}: images a second on {usable_cores()} cores", loc="left")
+        panel.set(xticks=[], xlim=(0, 1.12 * max(speeds.values())))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = inputs.parser(__doc__)
+    works = ["faces", "photos", "pairs", "recipe"]
+    parser.add_argument("--only", nargs="+", choices=works, default=works)
+    parser.add_argument("--matching", default="", help="only loaders whose name holds this")
+    flags = parser.parse_args()
+    with inputs.prepared(flags) as data:
+        results = {}
+        for work in flags.only:
+            makers = {
+                name: make for name, make in loaders(work, data).items() if flags.matching in name
+            }
+            results[work] = race(makers, flags.rounds, flags.seconds)
+            table = Table(work, *(title for title, _ in COLUMNS.values()))
+            for name, row in results[work].items():
+                table.add_row(
+                    name,
+                    *(
+                        format(row[key], form) if key in row else ""
+                        for key, (_, form) in COLUMNS.items()
+                    ),
+                )
+            Console(width=140).print(table)
+        checked = [] if flags.matching else inputs.report(targets(results, data))
+        data.save("speed", {"loaders": results, "targets": checked, "builds": data.build_seconds})
+        chart(results, flags.out / "speed.png")
+
+
+if __name__ == "__main__":
+    main()

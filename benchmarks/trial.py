@@ -1,0 +1,147 @@
+"""One loader in a process of its own, so that its memory and CPU time are its alone."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks.inputs import BATCH, OPS
+from loader_server.processes import usable_cores
+from loader_server.service import registry
+
+
+class Trial:
+    """The parent's side. `kind` is ours, ffcv, dali, or a dataset of `baselines`."""
+
+    def __init__(self, kind: str, path: Path, *details: object) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, json.dumps([kind, str(path), *details])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self._first = json.loads(self._process.stdout.readline())
+
+    def measure(self, seconds: float) -> dict:
+        print(seconds, file=self._process.stdin, flush=True)
+        return self._first | json.loads(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
+    if kind == "ours":
+        from loader_client import ZmqDataset
+
+        options = {"batch_size": BATCH, "shuffle": True}
+        return lambda workers: ZmqDataset(
+            path, OPS[details[0]], server_args=[f"--workers={workers}"], **options
+        )
+    from benchmarks import baselines, peers
+
+    if kind == "ffcv":
+        store = peers.ffcv_store(path, *details, usable_cores())
+        return lambda workers: peers.ffcv_loader(store, workers)
+    if kind == "dali":
+        return lambda workers: peers.Dali(path, workers)
+    dataset = getattr(baselines, kind)(path)
+    return lambda workers: baselines.loader(dataset, workers)
+
+
+def _steps(loader: object) -> Iterator[tuple[int, float, bool]]:
+    """For each batch: its images, the wait for it, and whether it began a pass."""
+    while True:
+        began, is_first = time.perf_counter(), True
+        for batch in loader:
+            images = batch["image"] if isinstance(batch, dict) else batch[0]
+            float(images[:, 0, 0, 0].sum())
+            yield len(images), time.perf_counter() - began, is_first
+            began, is_first = time.perf_counter(), False
+
+
+def _timed(steps: Iterator, seconds: float, counts_starts: bool) -> tuple[float, int, list]:
+    """A baseline's wait at an epoch's start is reported, but does not count against its speed."""
+    images, spent, starts = 0, 0.0, []
+    while spent < seconds:
+        count, wait, is_first = next(steps)
+        starts += [wait] * is_first
+        images, spent = images + count, spent + wait * (counts_starts or not is_first)
+    return images / spent, images, starts
+
+
+def _processes(kind: str, path: Path) -> list[psutil.Process]:
+    servers = [
+        each for each in registry.running() if each.get("flags", {}).get("store") == str(path)
+    ]
+    roots = [psutil.Process(), *(psutil.Process(each["pid"]) for each in servers if kind == "ours")]
+    return [process for root in roots for process in (root, *root.children(recursive=True))]
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def _main(kind: str, path: str, *details: object) -> None:
+    out = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    import torch
+
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    make, cores, ours = _maker(kind, Path(path), list(details)), usable_cores(), kind == "ours"
+    counts = [cores] if ours or kind == "ffcv" else sorted({cores, cores + 1, 2 * cores})
+    speeds, first_batch = {}, None
+    for workers in counts:
+        began = time.perf_counter()
+        loader = make(workers)
+        steps = _steps(loader)
+        next(steps)
+        first_batch = first_batch or time.perf_counter() - began
+        if len(counts) > 1:
+            # Whole rounds of its workers, as their batches arrive together.
+            waits = [wait for _, wait, _ in itertools.islice(steps, workers - 1, 4 * workers - 1)]
+            speeds[workers] = len(waits) / sum(waits)
+            del steps, loader
+    if speeds:
+        workers = max(speeds, key=speeds.__getitem__)
+        steps = _steps(make(workers))
+        next(steps)
+    longest = next(wait for _, wait, is_first in steps if is_first)
+    print(
+        json.dumps({"workers": workers, "first_batch_seconds": first_batch}), file=out, flush=True
+    )
+
+    for line in sys.stdin:
+        for _ in range(2 * workers + 4):  # What lay ready.
+            next(steps)
+        processes = _processes(kind, Path(path))
+        cpu, own = _cpu_seconds(processes), time.process_time()
+        speed, images, starts = _timed(steps, float(line), ours)
+        own, cpu = time.process_time() - own, _cpu_seconds(processes) - cpu
+        longest = max(longest, *starts, 0)
+        result = {
+            "images_per_second": speed,
+            "cpu_microseconds_an_image": cpu / images * 1e6,
+            "trainer_cpu_ms_a_batch": own / images * BATCH * 1e3,
+            "pss_mib": sum(process.memory_full_info().pss for process in processes) / 2**20,
+            "epoch_start_ms": longest * 1e3,
+        }
+        # Its workers fill their queues now, and not while the next loader is timed.
+        while True:
+            before = _cpu_seconds(processes)
+            time.sleep(0.15)
+            if _cpu_seconds(processes) - before < 0.03:
+                break
+        print(json.dumps(result), file=out, flush=True)
+
+
+if __name__ == "__main__":
+    _main(*json.loads(sys.argv[1]))

@@ -1,0 +1,88 @@
+"""Draw small data sets to try things on: python examples/generate.py faces data/faces
+
+faces: a list with five landmarks beside each image. photos: shapes in class folders, and a list.
+masks, pairs: lists of a photo with its mask, or of a noisy photo with the clean one.
+"""
+
+import argparse
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+FACE = np.array([[-0.4, -0.3], [0.4, -0.3], [0, 0.15], [-0.35, 0.55], [0.35, 0.55]])
+SHAPES = {"disc": 40, "square": 4, "triangle": 3}
+
+
+def backdrop(rng, width, height):
+    """Detail at every scale, so that it takes about as long to decode as a photo."""
+    image = np.full((height, width, 3), 128, np.float32)
+    for grain, strength in ((100, 35), (20, 14), (5, 8), (2, 5)):
+        noise = rng.standard_normal((height // grain + 2, width // grain + 2, 3), np.float32)
+        image += strength * cv2.resize(noise, (width, height))
+    return image.clip(0, 255).astype(np.uint8)
+
+
+def outline(corners, radii, angle, centre):
+    turns = np.linspace(0, 2 * np.pi, corners, endpoint=False)
+    return placed(np.column_stack([np.cos(turns), np.sin(turns)]) * radii, angle, centre)
+
+
+def placed(points, angle, centre):
+    return points @ [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]] + centre
+
+
+def paint(image, corners, colour):
+    cv2.fillPoly(image, [np.rint(corners * 16).astype(np.int32)], colour, shift=4)
+
+
+def face(rng):
+    image = backdrop(rng, 448, 448)
+    size, angle, centre = rng.uniform(70, 120), rng.uniform(-0.3, 0.3), rng.uniform(190, 260, 2)
+    points = placed((FACE + rng.normal(0, 0.04, (5, 2))) * size, angle, centre)
+    paint(image, outline(40, (0.85 * size, size), angle, centre), rng.uniform(170, 240, 3).tolist())
+    for point, radius in zip(points, (0.11, 0.11, 0.07, 0.05, 0.05), strict=True):
+        paint(image, outline(20, radius * size, 0, point), (40, 30, 60))
+    cv2.line(image, *np.rint(points[3:]).astype(int).tolist(), (40, 30, 120), 4)
+    return image, points
+
+
+def photo(rng, label):
+    image, mask = backdrop(rng, 500, 375), np.zeros((375, 500), np.uint8)
+    centre = rng.uniform((180, 140), (320, 235))
+    corners = outline(list(SHAPES.values())[label], rng.uniform(80, 130), rng.uniform(0, 6), centre)
+    paint(image, corners, (np.eye(3)[label] * 120 + rng.uniform(0, 120, 3)).tolist())
+    paint(mask, corners, label + 1)
+    return image, mask
+
+
+def generate(kind, folder, count):
+    """Returns the list's path."""
+    rng, lines = np.random.default_rng(0), []
+    for number in range(count):
+        label = number % len(SHAPES)
+        name = f"images/{number}" if kind == "faces" else f"images/{list(SHAPES)[label]}/{number}"
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        image, labels = face(rng) if kind == "faces" else photo(rng, label)
+        rest = {"faces": "", "photos": f" {label}"}.get(kind, f" {name}.png")
+        if kind == "faces":
+            np.savetxt(folder / f"{name}.txt", labels, "%.2f")
+        elif kind != "photos":
+            cv2.imwrite(str(folder / f"{name}.png"), labels if kind == "masks" else image)
+        if kind == "pairs":
+            image = (image + rng.normal(0, 25, image.shape)).clip(0, 255).astype(np.uint8)
+        cv2.imwrite(str(folder / f"{name}.jpg"), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
+        lines.append(f"{name}.jpg{rest}\n")
+    (folder / "train.txt").write_text("".join(lines))
+    return folder / "train.txt"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["faces", "photos", "masks", "pairs"])
+    parser.add_argument("folder", type=Path, help="a new folder")
+    parser.add_argument("--count", type=int, default=400)
+    flags = parser.parse_args()
+    if flags.folder.exists() and any(flags.folder.iterdir()):
+        parser.error(f"{flags.folder} is not empty")
+    print(generate(flags.kind, flags.folder, flags.count))

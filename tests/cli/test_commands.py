@@ -1,0 +1,122 @@
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from loader_client import grid, places
+from loader_server.store import folder as folders
+from tests.support import data
+from tests.support.servers import run
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_build_lmdb_builds_once_and_status_lists_the_store(tmp_path):
+    command = [ROOT / "tools/build_lmdb", "--list", data.faces(tmp_path, 5)]
+    first, second = (
+        subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)
+    )
+    assert (
+        "5 samples (sibling)" in first.stderr and "up to date" in second.stderr and not first.stdout
+    )
+    (store,) = json.loads(run("status", "--json").stdout)["stores"]
+    assert (
+        store["list"] == str(command[2])
+        and store["bytes"] == Path(store["path"], "data.mdb").stat().st_size
+    )
+
+
+def test_a_store_is_served_without_its_source(serve, tmp_path):
+    store = data.build(data.faces(tmp_path / "source", 3), tmp_path / "store")
+    (tmp_path / "source").rename(tmp_path / "gone")
+    server = serve("--store", store.folder)
+    server.process.terminate()
+    assert server.process.wait(10) == 0
+    assert serve("--store", store.folder).address == server.address
+
+
+def test_check_reports_the_list_and_writes_no_store(tmp_path):
+    file = data.faces(tmp_path, 8)
+    clean = run("check", "--list", file, "--json")
+    report = json.loads(clean.stdout)
+    assert clean.returncode == 0 and not (places.cache_home() / "stores").exists()
+    assert (report["format"], report["samples"], report["landmark_scheme"]) == (
+        "sibling",
+        8,
+        "celeba5",
+    )
+    assert report["image_sizes"]["smallest"] == [100, 90]
+    store = data.build(file)
+    assert report["fingerprint"] == store.fingerprint
+    assert abs(report["store_bytes"] - store.path.stat().st_size) < 500_000
+
+
+def test_check_prints_each_problem_as_text(tmp_path):
+    file = data.photos(tmp_path, 4)
+    file.write_text(file.read_text() + "[bold]\x1b[2J\x07<b>.jpg 1\n")
+    for result in (run("check", "--list", file), run("build", "--list", file)):
+        said = result.stdout + result.stderr
+        assert (
+            r"train.txt:5: [bold]\x1b[2J\x07<b>.jpg does not exist" in said and "\x1b" not in said
+        )
+        assert result.returncode == (2 if result.args[3] == "check" else 0)
+
+
+def test_check_finds_damage_in_a_store(tmp_path):
+    store = data.build(data.photos(tmp_path, 4))
+    assert "all right" in run("check", "--store", store.folder).stdout
+    with store.path.open("r+b") as file:
+        file.seek(int(store.blobs["offset"][2]) + 99)
+        file.write(b"damage")
+    result = run("check", "--store", store.folder)
+    assert result.returncode == 2 and "images/2.jpg" in result.stdout
+
+
+def test_preview_draws_labels_and_overwrites_only_its_own(tmp_path):
+    file, out, pipeline = data.faces(tmp_path, 4), tmp_path / "grid.png", tmp_path / "ops.json"
+    pipeline.write_text(
+        '[{"op": "Resize", "size": 64}, {"op": "Normalize", "mean": 0.5, "std": 0.1}]'
+    )
+    for flags in ([], ["--pipeline", pipeline]):
+        assert run("preview", "--list", file, "--out", out, *flags).returncode == 0
+        pixels = np.asarray(Image.open(out))
+        assert all((pixels == colour).all(axis=2).sum() > 100 for colour in (grid.LEFT, grid.RIGHT))
+    theirs = data.save(tmp_path / "theirs.png", data.picture(0, 4, 4))
+    assert run("preview", "--list", file, "--out", theirs).returncode == 2
+    assert Image.open(theirs).size == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "--list FILE or --store DIR"),
+        (["--list", "absent.txt"], "absent.txt does not exist"),
+        (["--store", "."], "is no store"),
+        (["--store", "store", "--encoding", "raw"], "needs --list"),
+        (["--list", "train.txt", "--quality", "0"], "--quality must be"),
+        (["--list", "train.txt", "--workers", "many"], "--workers"),
+        (["--list", "train.txt", "--root", "images"], "--root"),
+        (["--store", "store", "--bind", "udp://x"], "must be ipc://"),
+        (["--store", "store", "--bind", "ipc://train.txt"], "is no socket"),
+        (["--store", "store", "--plugin", "absent"], "no Python file"),
+        (["--store", "store", "--plugin", "broken"], "NameError"),
+        (
+            ["preview", "--store", "store", "--out", "a.png", "--pipeline", "train.txt"],
+            "train.txt:1",
+        ),
+    ],
+)
+def test_bad_usage_exits_2_with_a_message(tmp_path_factory, flags, words):
+    folder = tmp_path_factory.mktemp("u")
+    data.build(data.photos(folder, 2), folder / "store")
+    (folder / "broken.py").write_text("oops")
+    result = run(*flags, cwd=folder)
+    assert (
+        result.returncode == 2
+        and result.stderr.startswith("loader-server: ")
+        and words in result.stderr
+    )
+    assert (folder / "train.txt").is_file() and folders.is_store(folder / "store")

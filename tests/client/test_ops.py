@@ -1,0 +1,152 @@
+import json
+import random
+
+import pytest
+import torch
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from loader_client import LoaderError, ops
+from loader_client.ops._base import BY_NAME, from_plain, to_plain
+from loader_client.ops._convert import as_ops
+
+EVERY_OP = [
+    *(
+        ops.Resize(5, max_size=9),
+        ops.RandomResize(3, 5),
+        ops.CenterCrop(3),
+        ops.Pad((1, 2), {"mask": 255}),
+    ),
+    *(ops.RandomCrop(3, 1), ops.RandomResizedCrop((3, 4)), ops.Letterbox(4, (1, 2, 3))),
+    *(
+        ops.RandomAffine(5, shear=3),
+        ops.RandomRotation(4),
+        ops.RandomHorizontalFlip(),
+        ops.RandomVerticalFlip(),
+    ),
+    *(
+        ops.CropToLandmarks(4),
+        ops.CropToBox(4),
+        ops.ColorJitter(0.1, hue=0.2),
+        ops.Grayscale(),
+        ops.ToBGR(),
+    ),
+    *(
+        ops.RandomGrayscale(),
+        ops.GaussianBlur(3, 1),
+        ops.RandomErasing(),
+        ops.RandAugment(),
+        ops.TrivialAugmentWide(),
+    ),
+    *(
+        ops.Custom("f", a=[1, {"b": None}]),
+        ops.Normalize(0, 1, scale=255),
+        ops.NormalizeLandmarks(),
+    ),
+    *(
+        ops.Heatmaps(4, 1),
+        ops.OneHotMask(3),
+        ops.MixUp(),
+        ops.CutMix(alpha=2),
+        ops.RandomApply([ops.ToBGR()]),
+    ),
+    *(ops.RandomChoice([ops.Pad(1), [ops.Pad(2), ops.Pad(3)]]), ops.Views([[ops.Pad(1)], []])),
+]
+
+
+def test_every_op_survives_the_wire():
+    assert {type(op).__name__ for op in EVERY_OP} == set(BY_NAME) == set(ops.__all__) - {"Op"}
+    assert from_plain(json.loads(json.dumps(to_plain(EVERY_OP)))) == tuple(EVERY_OP)
+
+
+def test_any_argument_gives_an_op_or_a_clear_error():
+    rng, refused = random.Random(0), 0
+    values = [
+        None,
+        -1,
+        0,
+        1e99,
+        float("nan"),
+        "x",
+        b"x",
+        [],
+        [1],
+        [[1]],
+        [2, 1],
+        {},
+        {"op": 1},
+        True,
+        [None] * 3,
+    ]
+    for _ in range(3000):
+        plain = to_plain(rng.choice(EVERY_OP))
+        plain[rng.choice([*plain, "other", "self"])] = rng.choice(values)
+        try:
+            from_plain([plain])
+        except LoaderError:
+            refused += 1
+    assert 2000 < refused < 3000
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: ops.Resize(0), "Resize: size must be a whole number from 1 to 8192"),
+        (lambda: ops.Resize(9, "bicubic"), "interpolation must be 'bilinear' or 'nearest'"),
+        (lambda: ops.Resize(sise=9), "Its arguments: size"),
+        (lambda: ops.RandomHorizontalFlip(2), "p must be from 0 to 1"),
+        (lambda: ops.Normalize(0, 0), "std"),
+        (lambda: as_ops([ops.ToBGR]), r"Write ToBGR\(...\)"),
+        (lambda: as_ops(v2.Compose([v2.ElasticTransform()])), "ElasticTransform.* --plugin"),
+        (lambda: as_ops(v1.Compose([v1.Lambda(abs)])), "Lambda.* --plugin"),
+        (lambda: as_ops(v2.MixUp(labels_getter=lambda batch: batch)), "labels_getter"),
+        (lambda: from_plain([{"op": "Resise"}]), "Use Resize"),
+        (lambda: from_plain([{"op": "ToBGR"}] * 65), "limit of 64 ops"),
+        (
+            lambda: from_plain(
+                json.loads('[{"op": "RandomApply", "transforms": ' * 5 + "[]" + "}]" * 5)
+            ),
+            "4 deep",
+        ),
+    ],
+)
+def test_a_bad_op_says_what_is_wrong(make, words):
+    with pytest.raises(LoaderError, match=words):
+        make()
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+def test_a_compose_becomes_the_same_ops(module):
+    def recipe(kit, floats):
+        return [
+            kit.RandomCrop(32, padding=(1, 2, 3, 4), padding_mode="reflect"),
+            kit.Resize(40),
+            kit.RandomResizedCrop(24, scale=(0.5, 1)),
+            kit.RandomAffine(10, shear=5, fill=7),
+            kit.RandomChoice(
+                [kit.RandomRotation(5, fill=7), kit.RandomHorizontalFlip()], [0.5, 0.5]
+            ),
+            kit.TrivialAugmentWide(),
+            kit.RandomApply([kit.ColorJitter(0.4, hue=0.1), kit.GaussianBlur(3)], p=0.8),
+            *floats,
+            kit.Normalize([0.5] * 3, [0.2] * 3),
+            kit.RandomErasing(0.1, value="random"),
+        ]
+
+    floats = (
+        [v1.ToTensor()] if module is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    )
+    assert as_ops(module.Compose(recipe(module, floats))) == tuple(recipe(ops, []))
+
+
+def test_unscaled_floats_and_fills_by_type_keep_their_meaning():
+    unscaled = [v2.ToImage(), v2.ToDtype(torch.float32)]
+    assert as_ops(v2.Compose(unscaled)) == (ops.Normalize(0, 1, scale=255),)
+    assert as_ops(v2.Compose([*unscaled, v2.Normalize([9], [2])])) == (
+        ops.Normalize(9, 2, scale=255),
+    )
+    assert as_ops(v2.Pad(1, {tv_tensors.Mask: 255, "others": 3})) == (
+        ops.Pad(1, {"image": 3, "mask": 255}),
+    )
+    assert as_ops([v1.ToTensor(), v1.Pad(1, fill=1)]) == (ops.Pad(1, 255),)

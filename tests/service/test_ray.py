@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import pytest
+
+from loader_client import ZmqDataset
+from loader_server.cli.status import ask
+from loader_server.store import folder as folders
+from tests.support import data, servers
+from tests.support.data import FACE_OPS
+from tests.support.servers import digest, digests, until
+
+SMALL = {"batch_size": 2, "shuffle": True}
+
+
+@pytest.fixture(autouse=True)
+def _own_ray(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
+def replicas(ds):
+    return [link.address for link in ds._session[0].connection.links if link.greeting]
+
+
+def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0123456789abcdef" * 4)
+    file = data.faces(tmp_path, 50)
+    (tmp_path / "images/9.jpg").unlink()
+    plain = data.build(file)
+    with ZmqDataset(plain.folder, FACE_OPS, **SMALL) as ds:
+        wanted = digests(ds, 3)
+    command = [sys.executable, "-m", "tests.support.ray_nodes"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as nodes:
+
+        def order(line):
+            print(line, file=nodes.stdin, flush=True)
+            assert nodes.stdout.readline() == "done\n"
+
+        flags = ["--ray", nodes.stdout.readline().strip(), "--replicas", 2, "--workers", 1]
+        with (
+            servers.Server("--list", file, "--store", tmp_path / "store", *flags) as server,
+            ZmqDataset(server.address, FACE_OPS, **SMALL) as ds,
+        ):
+            assert folders.open_store(tmp_path / "store").fingerprint == plain.fingerprint
+
+            def runs_with(count):
+                ds.set_epoch(0)
+                assert digests(ds) == wanted[:25]
+                return len(replicas(ds)) == count
+
+            until(lambda: runs_with(2), "both replicas")
+            assert all(ask(address)["samples_served"] for address in replicas(ds))
+            ds.set_epoch(0)
+            seen = []
+            for batch in (batch for _ in range(3) for batch in ds):
+                seen.append(digest(batch))
+                if len(seen) == 30:
+                    order("kill")
+            assert seen == wanted
+            until(lambda: runs_with(1), "the lost replica to be dropped")
+            order(tmp_path / "other disk")
+            until(lambda: runs_with(2), "the replica to return on the new node", 120)
+            assert list((tmp_path / "other disk").glob("loader-server/stores/replica-*/data.mdb"))
+        assert server.process.returncode == 0
+
+
+def test_ray_local_serves_the_same_bytes(serve, faces):
+    name = serve("--store", faces, "--ray", "local", "--workers", 1).address
+    with (
+        ZmqDataset(name, FACE_OPS) as through_ray,
+        ZmqDataset(faces, FACE_OPS, server_args=["--workers=2"]) as ds,
+    ):
+        assert name.startswith("ray:") and digests(through_ray) == digests(ds)

@@ -1,0 +1,209 @@
+"""One server, many clients, and not all of them polite."""
+
+import contextlib
+import json
+import random
+import stat
+import sys
+import time
+import urllib.request
+
+import msgpack
+import numpy as np
+import pytest
+import zmq
+
+from loader_client import LoaderError, ZmqDataset, limits, ops, places
+from loader_server import processes
+from loader_server.service.memory import Ring
+from loader_server.service.streams import FairQueue, Job, Stream
+from tests.support import servers
+from tests.support.data import PHOTO_OPS
+from tests.support.servers import digest, digests, until
+
+OPEN = {"version": 1, "type": "open", "ops": [{"op": "CenterCrop", "size": 8}], "batch_size": 2}
+OPEN |= {"dtype": "float32", "channels_last": False, "shared": False}
+TWO = np.arange(2).tobytes()
+RENDER = {
+    "version": 1,
+    "type": "render",
+    "id": 1,
+    "slot": 0,
+    "seed": 0,
+    "epoch": 0,
+    "positions": TWO,
+    "indices": TWO,
+}
+
+
+@pytest.fixture
+def dial():
+    with zmq.Context() as context, contextlib.ExitStack() as stack:
+
+        def connect(address):
+            socket = stack.enter_context(context.socket(zmq.DEALER))
+            socket.linger, socket.rcvtimeo = 0, 20_000
+            socket.connect(address)
+            return socket
+
+        yield connect
+
+
+def exchange(socket, *frames):
+    socket.send_multipart(
+        [each if isinstance(each, bytes) else msgpack.packb(each) for each in frames]
+    )
+    while (reply := msgpack.unpackb(socket.recv_multipart()[0]))["type"] == "alive":
+        pass
+    return reply
+
+
+def test_jobs_have_their_own_ops_and_memory(serve, photos, dial):
+    address = serve("--store", photos, "--workers", 2).address
+    stalled = dial(address)
+    for slot in range(exchange(stalled, OPEN)["slots"]):
+        stalled.send(msgpack.packb(RENDER | {"slot": slot}))
+    with contextlib.ExitStack() as stack:
+        one, twin, other = (
+            stack.enter_context(ZmqDataset(address, chain, batch_size=4))
+            for chain in (PHOTO_OPS, PHOTO_OPS, [ops.CenterCrop(5)])
+        )
+        for first, second, third in zip(one, twin, other, strict=True):
+            wanted = digest(first)
+            first["image"].zero_()
+            assert digest(second) == wanted and third["image"].shape[-1] == 5
+
+
+def test_workers_time_is_shared_evenly_between_a_greedy_and_a_modest_stream():
+    queue, greedy, modest = FairQueue(), Stream(1, (None, b""), {}), Stream(2, (None, b""), {})
+    for _ in range(1000):
+        queue.add(Job(greedy, {}))
+    queue.add(Job(modest, {}))
+    used = {greedy: 0.0, modest: 0.0}
+    for _ in range(2000):
+        job = queue.peek()
+        queue.take(job)
+        seconds = 0.1 if job.stream is greedy else 0.01
+        queue.settle(job, seconds)
+        used[job.stream] += seconds
+        if job.stream is modest:
+            queue.add(Job(modest, {}))
+    assert used[modest] == pytest.approx(used[greedy], rel=0.02)
+
+
+def test_a_malformed_request_gets_an_error_and_the_server_goes_on(serve, photos, dial):
+    server = serve("--store", photos, "--workers", 1)
+    socket = dial(server.address)
+    assert exchange(socket, RENDER)["type"] == "unknown"
+    assert exchange(socket, OPEN)["type"] == "opened"
+    for frames, words in [
+        ([b"\xc1"], "malformed"),
+        ([b""], "malformed"),
+        ([b"\x91" * 5000], "malformed"),
+        ([RENDER, b"more"], "one frame"),
+        ([bytes(limits.REQUEST_BYTES + 1)], "16 MiB"),
+        ([RENDER | {"version": 99}], "version 99"),
+        ([RENDER | {"type": "exec"}], "no request exec"),
+        ([RENDER | {"slot": 9999}], "slot is 9999"),
+        ([RENDER | {"indices": np.array([0, -1]).tobytes()}], "outside 0 to 39"),
+        ([RENDER | {"indices": TWO * 2, "positions": TWO * 2}], "larger than batch_size"),
+        ([RENDER | {"seed": msgpack.ExtType(1, b"")}], "malformed"),
+        ([OPEN], "already"),
+    ]:
+        assert words in exchange(socket, *frames)["error"]
+    rng = random.Random(0)
+    values = [
+        None,
+        -1,
+        2**63,
+        1.5,
+        "x",
+        b"x",
+        [],
+        [[]],
+        {},
+        {"a": {}},
+        True,
+        [{"op": "Custom", "name": "os.system"}],
+    ]
+    column = {"version": 1, "type": "column", "name": "paths", "indices": TWO, "id": 1}
+    for _ in range(300):
+        request = rng.choice([OPEN, RENDER, column])
+        key = rng.choice([*request, "fields", "prefetch", "name", "waited", "probe"])
+        target = dial(server.address) if request is OPEN else socket
+        assert "server failed" not in exchange(target, request | {key: rng.choice(values)}).get(
+            "error", ""
+        )
+    assert exchange(socket, RENDER)["type"] == "batch" and not server.status()["worker_restarts"]
+
+
+def test_the_limit_of_clients_holds_and_those_that_left_make_room(serve, photos, dial):
+    server = serve("--store", photos, "--workers", 1)
+    sockets = [dial(server.address) for _ in range(limits.CLIENTS)]
+    assert all(exchange(socket, OPEN)["type"] == "opened" for socket in sockets)
+    with pytest.raises(LoaderError, match="limit of 256 clients"):
+        ZmqDataset(server.address)
+    sockets[0].close()
+    until(lambda: len(server.status()["clients"]) == 255, "the server to notice")
+    ZmqDataset(server.address).close()
+
+
+def test_slots_stay_within_their_share_of_memory():
+    room, rings = 1000 << 20, []
+    with pytest.raises(LoaderError, match="half of the machine's memory"):
+        while True:
+            rings.append(Ring.make(40, 10 << 20, room - sum(ring.size for ring in rings)))
+    assert len(rings) > 4 and sum(ring.size for ring in rings) <= room
+    for ring in rings:
+        ring.close()
+
+
+def test_the_local_sockets_are_closed_to_other_users(serve, photos):
+    own = places.runtime_folder().parent / "own"
+    serve("--store", photos, "--bind", f"ipc://{own}")
+    sockets = [own, *(each for each in places.runtime_folder().iterdir() if each.is_socket())]
+    assert len(sockets) == 3 and all(stat.S_IMODE(each.stat().st_mode) == 0o600 for each in sockets)
+    assert stat.S_IMODE(places.runtime_folder().stat().st_mode) == 0o700
+    second = servers.run("--store", photos, "--workers", 1, "--bind", f"ipc://{own}")
+    assert second.returncode == 2 and "Another server" in second.stderr and own.is_socket()
+
+
+def test_without_memfd_batches_take_the_socket_path(serve, photos):
+    code = "import os; del os.memfd_create; from loader_server.cli.main import run; run()"
+    plain = serve("--store", photos, "--workers", 1, command=[sys.executable, "-c", code])
+    with (
+        ZmqDataset(plain.address, PHOTO_OPS, batch_size=8) as framed,
+        ZmqDataset(photos, PHOTO_OPS, batch_size=8, server_args=["--workers=2"]) as ds,
+    ):
+        assert framed._session[0].connection.links[0].slots.memory is None
+        assert digests(framed, 2) == digests(ds, 2)
+
+
+def test_status_and_metrics_say_who_waits(serve, photos):
+    where = servers.free_address().removeprefix("tcp://")
+    server = serve("--store", photos, "--workers", 1, "--metrics", where)
+    with ZmqDataset(server.address, [ops.Resize((500, 500))], batch_size=8) as ds:
+
+        def runs_until(waiting, pause):
+            for _ in ds:
+                time.sleep(pause)
+            (client,) = server.status()["clients"]
+            return client["waiting"] == waiting and client["samples_per_second"] > 0
+
+        until(lambda: runs_until("trainer", 0), "a trainer that waits")
+        until(lambda: runs_until("loader", 0.1), "a loader that waits")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{where}/metrics") as page:
+            text = page.read().decode()
+        assert "loader_client_samples_per_second{" in text and "loader_workers 1.0" in text
+        assert "Who waits" in servers.run("status").stdout
+        (listed,) = json.loads(servers.run("status", server.address, "--json").stdout)["servers"]
+        assert listed["clients"][0]["samples"] >= ds.stats()["samples"]
+
+
+def test_a_cgroups_quota_bounds_the_workers(tmp_path):
+    (tmp_path / "own").write_text("0::/a/b\n")
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/b/cpu.max").write_text("max 100000\n")
+    (tmp_path / "a/cpu.max").write_text("250000 100000\n")
+    assert processes.cpu_quota(tmp_path / "own", tmp_path) == 2.5

@@ -1,0 +1,201 @@
+import shutil
+import signal
+import threading
+import warnings
+
+import msgpack
+import pytest
+import torch
+import zmq
+
+from benchmarks.relay import Relay
+from loader_client import LoaderError, ZmqDataset, ops
+from tests.support import data, servers
+from tests.support.data import FACE_OPS, PHOTO_OPS
+from tests.support.servers import digest, digests, free_address, until
+
+SMALL = {"batch_size": 2, "shuffle": True}
+
+
+@pytest.fixture
+def remote(serve):
+    return lambda store, *flags: serve(
+        "--store", store, "--workers", 1, "--bind", free_address(), *flags
+    )
+
+
+def local_digests(store, chain, epochs=1, **options):
+    with ZmqDataset(store, chain, server_args=["--workers=2"], **options) as ds:
+        return digests(ds, epochs)
+
+
+def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos):
+    address = remote(photos).address
+    grey = [ops.RandomResizedCrop((9, 13)), ops.Grayscale(), ops.Normalize(0.4, 0.3)]
+    for chain, options in [
+        (PHOTO_OPS, {"dtype": torch.float16}),
+        (PHOTO_OPS, {"dtype": torch.bfloat16, "memory_format": torch.channels_last}),
+        (PHOTO_OPS[:1], {"dtype": torch.uint8}),
+        (grey, {"memory_format": torch.channels_last}),
+        ([*PHOTO_OPS, ops.RandomErasing(), ops.MixUp()], {"dtype": torch.float16}),
+    ]:
+        with ZmqDataset(address, chain, batch_size=7, **options) as ds:
+            assert list(map(digest, list(ds))) == local_digests(
+                photos, chain, batch_size=7, **options
+            )
+    with (
+        Relay(address) as relay,
+        ZmqDataset(relay.address, PHOTO_OPS, batch_size=40, sampler=range(40)) as ds,
+    ):
+        (batch,) = ds
+        assert batch["image"].nbytes / 4 < relay.carried < batch["image"].nbytes / 3.5
+
+
+def test_only_the_listed_keys_are_let_in(remote, photos, tmp_path):
+    ours, other, mixed = (tmp_path / name for name in ("ours", "other", "mixed"))
+    assert [servers.run("keygen", each).returncode for each in (ours, other, ours)] == [0, 0, 2]
+    shutil.copytree(other, mixed)
+    shutil.copy(ours / "server.key", mixed)
+    address = remote(photos, "--keys", ours).address
+    with ZmqDataset(address, PHOTO_OPS, keys=ours) as ds:
+        assert digests(ds) == local_digests(photos, PHOTO_OPS)
+    for where, keys, words in [
+        (address, mixed, "refused our key. Put"),
+        (address, other, "not our server.key"),
+        (address, None, "pass keys=DIR"),
+        (address, tmp_path, "keygen"),
+        (remote(photos).address, ours, "has no --keys"),
+    ]:
+        with pytest.raises(LoaderError, match=words):
+            ZmqDataset(where, keys=keys, timeout=200)
+    assert servers.run("status", address, "--keys", ours).returncode == 0
+
+
+def test_an_open_address_needs_keys_or_insecure(photos):
+    result = servers.run("--store", photos, "--bind", "tcp://0.0.0.0:5555")
+    assert result.returncode == 2 and "--keys" in result.stderr and "--insecure" in result.stderr
+
+
+@pytest.mark.parametrize("fault", ["kill", "stop", "silence"])
+def test_a_lost_server_is_worked_around_and_used_again(remote, faces, fault):
+    lost, other = remote(faces), remote(faces)
+    wanted = local_digests(faces, FACE_OPS, 4, **SMALL)
+    with Relay(lost.address) as relay:
+        address = relay.address if fault == "silence" else lost.address
+        with ZmqDataset([address, other.address], FACE_OPS, **SMALL) as ds:
+            seen = []
+            for batch in (batch for _ in range(4) for batch in ds):
+                seen.append(digest(batch))
+                if len(seen) == 30:
+                    assert lost.status()["samples_served"] and other.status()["samples_served"]
+                    relay.is_cut = True
+                    relay.silence()
+                    if fault != "silence":
+                        lost.process.send_signal(
+                            signal.SIGKILL if fault == "kill" else signal.SIGSTOP
+                        )
+            assert seen == wanted
+            relay.is_cut = False
+            lost.process.send_signal(signal.SIGCONT)
+            if fault == "kill":
+                lost.kill()
+                lost.start()
+            before = lost.status()["samples_served"]
+
+            def serves_again():
+                ds.set_epoch(0)
+                assert digests(ds) == wanted[:25]
+                return lost.status()["samples_served"] > before + 100
+
+            until(serves_again, "the lost server to be used again")
+
+
+def test_a_single_connection_that_goes_silent_is_made_anew(remote, faces):
+    with Relay(remote(faces).address) as relay, ZmqDataset(relay.address, FACE_OPS, **SMALL) as ds:
+        first = digests(ds)
+        relay.silence()
+        assert first + digests(ds, 3) == local_digests(faces, FACE_OPS, 4, **SMALL)
+        assert ds.stats()["reconnects"] == 1
+
+
+def test_servers_with_other_data_or_plugins_are_refused(remote, faces, photos, tmp_path):
+    (tmp_path / "extra.py").write_text("")
+    first = remote(faces).address
+    for other in (remote(photos), remote(faces, "--plugin", tmp_path / "extra.py")):
+        with pytest.raises(LoaderError, match="fingerprint"):
+            ZmqDataset([first, other.address], batch_size=1)
+
+
+def test_servers_that_render_a_probe_differently_get_one_warning(
+    remote, photos, tmp_path, monkeypatch
+):
+    (tmp_path / "drift.py").write_text(
+        "import os, loader_server\n@loader_server.op\ndef drift(sample, rng):\n"
+        "    sample['image'] |= int(os.environ['DRIFT'])\n    return sample\n"
+    )
+    addresses = []
+    for drift in "013":
+        monkeypatch.setenv("DRIFT", drift)
+        addresses.append(remote(photos, "--plugin", tmp_path / "drift.py").address)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        ZmqDataset(addresses, [ops.CenterCrop(9), ops.Custom("drift")]).close()
+    assert sum("render a probe differently" in str(each.message) for each in said) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "words"),
+    [
+        ("opened", {"version": 2}, "version 2"),
+        ("opened", {"slots": -1}, "broke the protocol"),
+        ("opened", {"shared": True}, "broke the protocol"),
+        ("opened", {"affines": [[1]]}, "broke the protocol"),
+        ("batch", {"size": 1 << 20}, "broke the protocol"),
+        ("batch", {"arrays": b"\xc1"}, "broke the protocol"),
+        (
+            "batch",
+            {"arrays": msgpack.packb([["image", -1, "object", [40, 3, 1, 1], 0]])},
+            "broke the protocol",
+        ),
+        (
+            "batch",
+            {"arrays": msgpack.packb([["image", -1, "uint8", [40, 3, 999, 999], 0]])},
+            "broke the protocol",
+        ),
+    ],
+)
+def test_the_client_checks_what_a_server_sends(remote, photos, kind, change, words):
+    real, address, done = remote(photos).address, free_address(), threading.Event()
+
+    def tamper():
+        with (
+            zmq.Context() as context,
+            context.socket(zmq.ROUTER) as near,
+            context.socket(zmq.DEALER) as far,
+        ):
+            near.linger = far.linger = 0
+            near.bind(address)
+            far.connect(real)
+            while not done.is_set():
+                if near.poll(5):
+                    client, request = near.recv_multipart()
+                    far.send(request)
+                if far.poll(5):
+                    head, *rest = far.recv_multipart()
+                    reply = msgpack.unpackb(head)
+                    near.send_multipart(
+                        [
+                            client,
+                            msgpack.packb(reply | change if reply["type"] == kind else reply),
+                            *rest,
+                        ]
+                    )
+
+    thread = threading.Thread(target=tamper)
+    thread.start()
+    try:
+        with pytest.raises(LoaderError, match=words), ZmqDataset(address, data.PHOTO_OPS) as ds:
+            list(ds)
+    finally:
+        done.set()
+        thread.join()

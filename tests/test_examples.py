@@ -1,0 +1,77 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from examples.generate import generate
+from tests.support.servers import torchrun
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_landmarks_learns_and_writes_curves(tmp_path):
+    said = run(
+        "landmarks.py",
+        generate("faces", tmp_path, 76),
+        "--epochs",
+        10,
+        "--logs",
+        tmp_path / "logs",
+        "--mixed",
+    )
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", said)]
+    assert losses[-1] < losses[0] / 2
+    curves = EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert len(curves.Scalars("loss")) == len(curves.Scalars("loader/wait_seconds")) == 10
+
+
+@pytest.mark.parametrize("loader", ["server", "dataloader"])
+def test_classify_counts_each_sample_once_and_resumes(tmp_path, loader):
+    images = generate("photos", tmp_path, 13).parent / "images"
+    flags = [
+        images,
+        images,
+        "--loader",
+        loader,
+        "--size",
+        32,
+        "--batch-size",
+        3,
+        "--checkpoint",
+        tmp_path / "saved.pt",
+        "--save-every",
+        1,
+    ]
+    assert re.fullmatch(
+        r"epoch 0: \d+ of 13 right.*\n", torchrun(EXAMPLES / "classify.py", *flags, "--epochs", 1)
+    )
+    assert re.fullmatch(r"epoch 1: \d+ of 13 right.*\n", run("classify.py", *flags, "--epochs", 2))
+
+
+def test_segment_learns(tmp_path):
+    said = run(
+        "segment.py", generate("masks", tmp_path, 48), "--classes", 4, "--epochs", 12, "--size", 128
+    )
+    assert float(re.findall(r"([\d.]+)%", said)[-1]) > 90
+
+
+def test_restore_learns_and_saves_a_grid(tmp_path):
+    said = run(
+        "restore.py",
+        generate("pairs", tmp_path, 16),
+        "--epochs",
+        25,
+        "--grid",
+        tmp_path / "grid.png",
+    )
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", said)]
+    assert losses[-1] < 0.8 * losses[0] and Image.open(tmp_path / "grid.png").width > 2000

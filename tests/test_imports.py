@@ -1,0 +1,50 @@
+"""Imports run one way, and neither side loads the other's heavy libraries."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import loader_client
+import loader_server
+
+LAYERS = ["sources", "store", "pipeline", "service", "cli"]
+
+
+def test_no_layer_imports_one_above_it():
+    for depth, layer in enumerate(LAYERS):
+        for file in Path(loader_server.__path__[0], layer).rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    names = [
+                        f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+                        for alias in node.names
+                    ]
+                    above = tuple(f"loader_server.{each}" for each in LAYERS[depth + 1 :])
+                    assert not any(name.startswith((*above, "pickle")) for name in names), file
+
+
+@pytest.mark.parametrize(
+    ("package", "barred"),
+    [
+        ("loader_server", {"torch"}),
+        ("loader_client", {"cv2", "lmdb", "numba", "loader_server", "ray"}),
+    ],
+)
+def test_each_side_keeps_to_its_own_libraries(package, barred):
+    code = f"""
+import importlib, pkgutil, sys, {package}
+for module in pkgutil.walk_packages({package}.__path__, "{package}."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+print(*sys.modules)
+"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "zmq" in loaded and not loaded & barred
+
+
+def test_little_is_exported():
+    assert loader_client.__all__ == ["LoaderError", "ZmqDataset", "ops", "show", "to_original"]
+    assert loader_server.__all__ == ["build_store", "op"]
