@@ -41,9 +41,10 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
     if kind == "ours":
         from loader_client import ZmqDataset
 
+        own = f"--hang-timeout={os.getpid()}"  # Flags of its own give it a server of its own.
         options = {"batch_size": BATCH, "shuffle": True}
         return lambda workers: ZmqDataset(
-            path, OPS[details[0]], server_args=[f"--workers={workers}"], **options
+            path, OPS[details[0]], server_args=[f"--workers={workers}", own], **options
         )
     from benchmarks import baselines, peers
 
@@ -77,16 +78,30 @@ def _timed(steps: Iterator, seconds: float, counts_starts: bool) -> tuple[float,
     return images / spent, images, starts
 
 
-def _processes(kind: str, path: Path) -> list[psutil.Process]:
-    servers = [
-        each for each in registry.running() if each.get("flags", {}).get("store") == str(path)
-    ]
-    roots = [psutil.Process(), *(psutil.Process(each["pid"]) for each in servers if kind == "ours")]
+def _processes() -> list[psutil.Process]:
+    entries = [each for each in registry.running() if "flags" in each]
+    servers = [each["pid"] for each in entries if each["flags"]["hang_timeout"] == os.getpid()]
+    roots = map(psutil.Process, [os.getpid(), *servers])
     return [process for root in roots for process in (root, *root.children(recursive=True))]
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def _pss(processes: list[psutil.Process]) -> int:
+    """As if they ran alone: a mapped file counts once and whole, whichever other loader maps it."""
+    own, files = 0, {}
+    for process in processes:
+        for mapping in process.memory_maps():
+            if mapping.path.startswith("/") and not mapping.path.startswith(("/memfd", "/dev")):
+                own += mapping.anonymous
+                files[mapping.path] = max(
+                    files.get(mapping.path, 0), mapping.rss - mapping.anonymous
+                )
+            else:
+                own += mapping.pss
+    return own + sum(files.values())
 
 
 def _main(kind: str, path: str, *details: object) -> None:
@@ -122,7 +137,7 @@ def _main(kind: str, path: str, *details: object) -> None:
     for line in sys.stdin:
         for _ in range(2 * workers + 4):  # What lay ready.
             next(steps)
-        processes = _processes(kind, Path(path))
+        processes = _processes()
         cpu, own = _cpu_seconds(processes), time.process_time()
         speed, images, starts = _timed(steps, float(line), ours)
         own, cpu = time.process_time() - own, _cpu_seconds(processes) - cpu
@@ -131,7 +146,7 @@ def _main(kind: str, path: str, *details: object) -> None:
             "images_per_second": speed,
             "cpu_microseconds_an_image": cpu / images * 1e6,
             "trainer_cpu_ms_a_batch": own / images * BATCH * 1e3,
-            "pss_mib": sum(process.memory_full_info().pss for process in processes) / 2**20,
+            "pss_mib": _pss(processes) / 2**20,
             "epoch_start_ms": longest * 1e3,
         }
         # Its workers fill their queues now, and not while the next loader is timed.

@@ -112,7 +112,7 @@ def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
     add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics")
     add(
         "--hang-timeout",
-        type=_positive(float, 1e6),
+        type=_positive(float, 1e9),
         default=30.0,
         metavar="SECONDS",
         help="replace a worker that spends this long on one sample (30)",

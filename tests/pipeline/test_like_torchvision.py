@@ -62,7 +62,7 @@ def assert_same_distribution(ours, others):
         *(
             (v2.ColorJitter(**{name: (factor, factor)}), 1)
             for name in ("brightness", "contrast", "saturation")
-            for factor in (0.4, 1.7)
+            for factor in (0.4, 1.7, 9)
         ),
         *((v2.ColorJitter(hue=(turn, turn)), 1) for turn in (-0.5, -0.1, 0.07, 0.4)),
         (v2.GaussianBlur((5, 9), 1.5), 2),

@@ -1,4 +1,4 @@
-"""Colour changes on an RGBX canvas, in place, with the arithmetic of torchvision on uint8."""
+"""Colour changes on an RGBX canvas, in place, within a level of torchvision on uint8."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from loader_server.pipeline.kernels.compiler import kernel
 from loader_server.pipeline.kernels.vector import (
     F32,
+    I16,
     I32,
     I64,
     LANES,
@@ -34,6 +35,7 @@ from loader_server.pipeline.kernels.vector import (
     AUTOCONTRAST,
     EQUALIZE,
 ) = range(12)
+_QUICK_BELOW = 7.5
 
 
 def _channels(code: Code, address: Value) -> list[Value]:
@@ -75,22 +77,67 @@ def _swap(rgb: list[Value], *_: Value) -> list[Value]:
     return rgb[::-1]
 
 
-@_pixelwise
-def _turn_hue(rgb: list[Value], sixths: Value, _: Value) -> list[Value]:
-    red, green, blue = rgb
-    top = red.at_least(green).at_least(blue)
-    chroma = top - red.at_most(green).at_most(blue)
-    # The hue, in sixths of a turn, stays multiplied by the chroma, which spares a division.
-    hue = top.equals(red).choose(
-        green - blue, top.equals(green).choose(blue - red + chroma * 2, red - green + chroma * 4)
-    )
-    turn = chroma * 6
-    hue = hue + chroma * sixths
-    hue = (hue < 0).choose(hue + turn, hue)
-    hue = (hue > turn).choose(hue - turn, hue)
-    from_red, from_green, from_blue = ((hue - chroma * centre).abs() for centre in (3, 2, 4))
-    drops = (chroma * 2 - from_red, from_green - chroma, from_blue - chroma)
-    return [(top - drop.at_least(0).at_most(chroma)) * (255.999 / 255) for drop in drops]
+def _halves(code: Code, address: Value) -> list[Value]:
+    """Eight pixels in 16-bit lanes, times 128: red beside blue, and green beside the spare."""
+    words = code.load(address, I16, 2 * LANES)
+    return [(words << 8) >> 1, (words >> 8) << 7]
+
+
+def _quick_luminance(code: Code, halves: list[Value]) -> Value:
+    """Whole levels times 128, in both of a pixel's lanes."""
+    weights = (code.constant(I16, pair * LANES) for pair in ([9794, 3736], [19235, 0]))
+    red_blue, green = map(code.scale_q15, halves, weights)
+    parts = red_blue + green
+    return (parts + parts.pick([lane ^ 1 for lane in range(2 * LANES)])) & -128
+
+
+@routine
+def _blend(code: Code, canvas: Value, count: Value, factor: Real, mean: Real) -> None:
+    """Move away from `mean`, or if that is negative from each pixel's own grey, in sixteenths.
+
+    Twice as quick as floats, and within a grey level of them for a factor below `_QUICK_BELOW`.
+    """
+    own, other = ((each * 4096).to(I16).spread(2 * LANES) for each in (factor, 1 - factor))
+    for from_grey in (False, True):
+        with code.when(mean < 0 if from_grey else mean >= 0), code.loop(count * 4, LANES * 4) as at:
+            halves = _halves(code, canvas + at)
+            offset = (mean * (1 - factor) * 16).to(I16)
+            if from_grey:
+                offset = code.scale_q15(_quick_luminance(code, halves), other)
+            low, high = (
+                (code.scale_q15(half, own) + offset).at_least(0).at_most(4095) for half in halves
+            )
+            code.store(canvas + at, low >> 4 | (high >> 4) << 8)
+
+
+@routine
+def _turn_hue(code: Code, canvas: Value, count: Value, turns: Real) -> None:
+    """Sixteen pixels at a time, in eighths of a level."""
+    fraction = (turns * (0.75 * 32768)).to(I16).spread(2 * LANES)
+    evens = [lane + 2 * LANES * (lane % 2) for lane in range(2 * LANES)]
+    with code.loop(count * 4, LANES * 8) as at:
+        first, second = (code.load(canvas + at + part, I32, LANES) for part in (0, 32))
+        red_green = first.view(I16).pick(evens, (second << 16).view(I16))
+        blue = ((first >> 16).view(I16).pick(evens, second.view(I16)) & 255) << 3
+        red, green = (red_green & 255) << 3, (red_green >> 8) << 3
+        top = red.at_least(green).at_least(blue)
+        chroma = top - red.at_most(green).at_most(blue)
+        # The hue, in sixths of a turn, stays multiplied by the chroma, which spares a division.
+        hue = top.equals(red).choose(
+            green - blue,
+            top.equals(green).choose(blue - red + chroma * 2, red - green + chroma * 4),
+        )
+        hue, turn = hue + code.scale_q15(chroma * 8, fraction), chroma * 6
+        hue = (hue < 0).choose(hue + turn, hue)
+        hue = (hue > turn).choose(hue - turn, hue)
+        from_red, from_green, from_blue = ((hue - chroma * centre).abs() for centre in (3, 2, 4))
+        red, green, blue = (
+            (top - drop.at_least(0).at_most(chroma) + 4) >> 3
+            for drop in (chroma * 2 - from_red, from_green - chroma, from_blue - chroma)
+        )
+        red_green = red | green << 8
+        code.store(canvas + at, red_green.pick(evens, (blue.view(I32) << 16).view(I16)))
+        code.store(canvas + at + 32, (red_green.view(I32) >> 16).view(I16).pick(evens, blue))
 
 
 @routine
@@ -98,7 +145,8 @@ def _total_luminance(code: Code, canvas: Value, count: Value) -> Value:
     total = Variable(code.constant(I32, [0] * LANES))
     with code.loop(count, LANES) as at:
         real = code.constant(I32, list(range(LANES))) < (count - at).to(I32)
-        total.add(real.choose(_luminance(_channels(code, canvas + at * 4)).to(I32), 0))
+        grey = _quick_luminance(code, _halves(code, canvas + at * 4)).view(I32) >> 23
+        total.add(real.choose(grey, 0))
     lanes = [total.get().lane(lane).to(I64) for lane in range(LANES)]
     return sum(lanes[1:], lanes[0])
 
@@ -169,11 +217,16 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
         change, amount = changes[step, sample], amounts[step, sample]
         if change in (BRIGHTNESS, CONTRAST):
             mean = _total_luminance(address, count) / count if change == CONTRAST else 0.0
-            _linear(address, count, amount, mean * (1 - amount))
+            if amount < _QUICK_BELOW:
+                _blend(address, count, amount, mean)
+            else:
+                _linear(address, count, amount, mean * (1 - amount))
+        elif change == SATURATION and amount < _QUICK_BELOW:
+            _blend(address, count, amount, -1.0)
         elif change in (SATURATION, GREY):
             _saturate(address, count, amount if change == SATURATION else 0.0, 0.0)
         elif change == HUE:
-            _turn_hue(address, count, amount * 6, 0.0)
+            _turn_hue(address, count, amount)
         elif change == SWAP:
             _swap(address, count, 0.0, 0.0)
         elif change == SHARPNESS:

@@ -111,6 +111,8 @@ class Value:
         return self.call(f"llvm.floor.v{self.lanes}f32", self.ir.type)
 
     def abs(self) -> "Value":
+        if not self.is_float:
+            return self.at_least(0 - self)
         return self.call(f"llvm.fabs.v{self.lanes}f32", self.ir.type)
 
     def call(self, name: str, result: Any, *others: "Value") -> "Value":
