@@ -26,7 +26,8 @@ import sys, torch
 from benchmarks import inputs
 from loader_client import ZmqDataset
 torch.set_num_threads(1)
-batches = inputs.forever(ZmqDataset(sys.argv[1], inputs.OPS["faces"], shuffle=True, seed=int(sys.argv[2])))
+ds = ZmqDataset(sys.argv[1], inputs.OPS["faces"], shuffle=True, seed=int(sys.argv[2]))
+batches = inputs.forever(ds)
 inputs.rate(batches, 1)
 print("warm", flush=True)
 for line in sys.stdin:
@@ -40,7 +41,8 @@ spec = {"ops": [{"op": "Resize", "size": [64, 64]}], "batch_size": 8, "dtype": "
         "channels_last": False, "shared": True, "prefetch": None}
 link = connection.Connection(servers.Servers(sys.argv[1:]), spec, 60, None, None)
 batches = fetcher.Fetcher(link)
-batches.follow(order.Order(link.open()["count"], None, True, None, 0, 8, False, 0, 1).endless(0, 0), 0)
+shuffled = order.Order(link.open()["count"], None, True, None, 0, 8, False, 0, 1)
+batches.follow(shuffled.endless(0, 0), 0)
 batches.take()
 print(flush=True)
 while batches.take():
@@ -64,7 +66,8 @@ def _kill_one(store, rng: random.Random) -> str | None:
     with contextlib.suppress(LoaderError, psutil.Error):
         if entry and victim == "bystander":
             with subprocess.Popen(
-                [sys.executable, "-c", BYSTANDER, entry["address"]], stdout=subprocess.PIPE
+                [sys.executable, "-Wignore", "-c", BYSTANDER, entry["address"]],
+                stdout=subprocess.PIPE,
             ) as other:
                 other.stdout.readline()
                 time.sleep(rng.random() / 20)

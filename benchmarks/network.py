@@ -77,27 +77,27 @@ def delay(data: inputs.Inputs) -> list[tuple]:
 
 
 def several(data: inputs.Inputs) -> list[tuple]:
-    rows = []
-    for work, store in (
-        ("faces", data.store("faces")),
-        ("photos", data.store("photos", "--encoding=jpeg")),
+    """On faces over TCP, the client needs most of a core itself, so local sockets are timed too."""
+    rows, jpeg = [], data.store("photos", "--encoding=jpeg")
+    for work, store, way in (
+        ("photos", jpeg, "tcp://127.0.0.{}:*"),
+        ("faces", data.store("faces"), "tcp://127.0.0.{}:*"),
+        ("faces", data.store("faces"), f"ipc://{data.folder}/{{}}"),
     ):
         with contextlib.ExitStack() as stack:
             (first, _), (second, process) = (
-                stack.enter_context(
-                    inputs.server(store, "--workers=1", f"--bind=tcp://127.0.0.{at}:*")
-                )
+                stack.enter_context(inputs.server(store, "--workers=1", "--bind", way.format(at)))
                 for at in (1, 2)
             )
-            both = stream(stack, [first, second], work)
+            both, name = stream(stack, [first, second], work), f"{work}, {way[:3]}"
             one, two = race(data, stream(stack, first, work), both)
-            rows.append((f"{work}: two one-worker servers / one", two / one, ">=", 1.6))
+            rows.append((f"{name}: two one-worker servers / one", two / one, ">=", 1.6))
             inputs.rate(both, 1)
             psutil.Process(process.pid).suspend()
             lost = (1 - inputs.rate(both, 5, skip=0) / one) * 5
             process.kill()
             rows.append(
-                (f"{work}: a server that goes silent costs, beyond its share, s", lost, "<=", 3)
+                (f"{name}: a server that goes silent costs, beyond its share, s", lost, "<=", 3)
             )
     return rows
 

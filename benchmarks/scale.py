@@ -46,7 +46,7 @@ def parsing(data: inputs.Inputs) -> list[tuple]:
 
 
 def memory(data: inputs.Inputs) -> list[tuple]:
-    """Every sample has a path and pixels of its own: 1,000 tiny files under 1,000 linked folders."""
+    """Each sample has its own path and blob: 1,000 tiny files under 1,000 linked folders."""
     folder = data.folder / "tiny"
     (folder / "files").mkdir(parents=True)
     for at in range(1000):
@@ -101,7 +101,7 @@ def dispatcher(data: inputs.Inputs) -> list[tuple]:
 
 
 def cold(data: inputs.Inputs) -> list[tuple]:
-    """A store that is not in memory: how much is read for a quarter of its samples, and how fast."""
+    """A store that is not in memory: what is read for a quarter of its samples, and how fast."""
     store = data.store("photos", "--encoding=jpeg")
     with (store / "data.mdb").open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

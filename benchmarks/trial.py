@@ -82,7 +82,8 @@ def _processes() -> list[psutil.Process]:
     entries = [each for each in registry.running() if "flags" in each]
     servers = [each["pid"] for each in entries if each["flags"]["hang_timeout"] == os.getpid()]
     roots = map(psutil.Process, [os.getpid(), *servers])
-    return [process for root in roots for process in (root, *root.children(recursive=True))]
+    family = (process for root in roots for process in (root, *root.children(recursive=True)))
+    return [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

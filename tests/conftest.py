@@ -12,7 +12,7 @@ from loader_client import places
 # Compiled kernels are the one thing that tests share with the user's cache.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
 
-from tests.support import data, servers  # noqa: E402
+from tests.support import data, servers
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

@@ -13,7 +13,7 @@ import zmq
 
 from loader_client import places
 from loader_client.errors import LoaderError, printable, printable_lines
-from loader_client.link import Link, Lost
+from loader_client.link import Link, Lost, Unreachable
 from loader_client.protocol import Message
 from loader_client.servers import Servers
 from loader_client.wire import Wire
@@ -44,7 +44,7 @@ class Connection:
         self.greeting = greeting
         self.pid = os.getpid()
         self.links: list[Link] = []
-        self.reconnects = 0
+        self.reconnects = self._unreachable = 0
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._poller = zmq.Poller()
         self._patience: dict[str, float] = {}
@@ -83,6 +83,18 @@ class Connection:
         for link in list(self.links) if events else ():
             try:
                 self._attend(link, events)
+            except Unreachable as path:
+                # Once, the server may just have been ending.
+                self._unreachable += 1
+                if self._unreachable < 3:
+                    self._lose(link)
+                    continue
+                self._remove(link)
+                raise LoaderError(
+                    f"The server at {printable(link.address)} answers, but its socket "
+                    f"{printable(path)} cannot be reached. Between containers, share that folder "
+                    "too, or use tcp://. If it was deleted, start the server again."
+                ) from None
             except Lost:
                 self._lose(link)
             except LoaderError:
@@ -131,6 +143,7 @@ class Connection:
                 "the same flags, or make a new dataset."
             )
         self._admitted_by.add(link.address)
+        self._unreachable = 0
         if link.store_lock is not None:
             self._release_store()
             self._store = link.store_lock, Path(os.fsdecode(greeting["store"]))
@@ -147,7 +160,8 @@ class Connection:
     def say_once(self, notice: str) -> None:
         if notice not in self._said and len(self._said) < 1000:
             self._said.add(notice)
-            warnings.warn(notice, stacklevel=2)
+            # No line of the trainer is to blame, so none is shown.
+            warnings.warn_explicit(notice, UserWarning, "loader_client", 0)
 
     def _tick(self, elapsed: float) -> None:
         wanted = self._servers.addresses()
@@ -166,7 +180,10 @@ class Connection:
             elif link.quiet - link.pinged > _PING_SECONDS:
                 link.pinged = link.quiet
                 link.wire.send({"type": "ping"})
-        for address in wanted:
+        self._connect_missing()
+
+    def _connect_missing(self) -> None:
+        for address in self._servers.addresses():
             if all(link.address != address for link in self.links):
                 self._add(address)
 
@@ -185,7 +202,7 @@ class Connection:
         self._remove(link)
         self.reconnects += link.greeting is not None
         self._servers.revive()
-        self._add(link.address)
+        self._connect_missing()
 
     def _remove(self, link: Link) -> None:
         self.links.remove(link)

@@ -29,9 +29,10 @@ class Copies:
             self._running.popleft()
 
 
-def _unpin(address: int, memory: object) -> None:
+def _unpin(device: torch.device, address: int, memory: object) -> None:
     """`memory` is an argument so that it stays mapped until now."""
-    torch.cuda.cudart().cudaHostUnregister(address)
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 class Uploader:
@@ -45,7 +46,7 @@ class Uploader:
 
     def allocate(self, size: int) -> np.ndarray:
         with torch.cuda.device(self._device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def _pin(self, slots: Slots) -> bool:
         if slots not in self._pinned:
@@ -55,7 +56,9 @@ class Uploader:
                 status = torch.cuda.cudart().cudaHostRegister(address, len(slots.memory), 0)
                 self._pinned[slots] = int(status) == 0
                 if self._pinned[slots]:
-                    weakref.finalize(slots, _unpin, address, slots.memory).atexit = False
+                    weakref.finalize(
+                        slots, _unpin, self._device, address, slots.memory
+                    ).atexit = False
                 else:
                     # The failure waits for the next kernel launch, which must not be the trainer's.
                     with contextlib.suppress(RuntimeError):
@@ -101,7 +104,8 @@ class Uploader:
 
     def flags(self, values: np.ndarray) -> torch.Tensor:
         # A copy from pageable memory would wait for all that the trainer has queued.
-        return torch.from_numpy(values).pin_memory().to(self._device, non_blocking=True)
+        with torch.cuda.device(self._device):
+            return torch.from_numpy(values).pin_memory().to(self._device, non_blocking=True)
 
     def close(self) -> None:
         self._copies.release(keep_at_most=0)

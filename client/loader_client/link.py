@@ -28,6 +28,10 @@ class Lost(Exception):
     """The server has gone, or has forgotten this stream."""
 
 
+class Unreachable(Lost):
+    """The server answered, and its lifeline, whose path this holds, cannot be reached."""
+
+
 @dataclass
 class Parcel:
     """A batch as it arrived. `slots` is set if `data` views one, of which the trainer may keep
@@ -169,6 +173,8 @@ class Link:
             self.lifeline.connect(protocol.field(message, "lifeline", bytes))
             self.lifeline.sendall(protocol.field(message, "token", bytes))
             self.store_lock, ring = socket.recv_fds(self.lifeline, 1, 2)[1]
+        except (FileNotFoundError, PermissionError):
+            raise Unreachable(os.fsdecode(message["lifeline"])) from None
         except (OSError, ValueError):
             raise Lost from None
         os.set_inheritable(self.store_lock, False)
@@ -225,7 +231,8 @@ class Link:
         self.seconds += (seconds - self.seconds) / min(self.delivered, 4)
         self.delay = min(self.delay, elapsed - seconds)
         if self.slots.memory is None and self._spec["prefetch"] is None:
-            travelling = math.ceil(self.delay * self.workers / self.seconds)
+            # The least delay is that of an idle line, and a busy one takes longer.
+            travelling = math.ceil(2 * self.delay * self.workers / self.seconds)
             self.window = min(self.greeting["window"] + travelling, self.slots.count)
 
     def disown(self) -> None:
@@ -238,8 +245,7 @@ class Link:
 
     def close(self) -> None:
         is_remote = self.greeting is not None and self.lifeline is None
-        if self.lifeline is None:
-            self.wire.send({"type": "close"})
+        self.wire.send({"type": "close"})
         self.wire.close(linger=100 if is_remote else 0)
         self.disown()
         for ticket, *_ in self.asks.values():

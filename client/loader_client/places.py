@@ -9,6 +9,7 @@ from pathlib import Path
 from loader_client.errors import LoaderError
 
 SUPERSEDED = "superseded"
+STORE_MARKER = "loader-server.store"
 
 
 def cache_home() -> Path:

@@ -34,7 +34,7 @@ class _Helper:
         assert self._process.stdout is not None
         poll = select.poll()
         poll.register(self._process.stdout, select.POLLIN)
-        if not poll.poll(wait * 1000):
+        if not poll.poll(min(wait, 3600) * 1000):
             return []
         data = self._process.stdout.read(1 << 16)
         if not data:
@@ -108,7 +108,7 @@ class _Local(Servers):
 
     def revive(self) -> None:
         if self._restart:
-            self._attach({"restart": self._restart})
+            self._addresses = [self._attach({"restart": self._restart})["address"]]
 
 
 class _Replicas(Servers):
@@ -147,7 +147,7 @@ class _Replicas(Servers):
 def find(source: Any, server_args: Any, timeout: float) -> Servers:
     if isinstance(server_args, str):
         raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
-    flags = [str(flag) for flag in server_args]
+    flags = [str(flag) for flag in server_args or ()]
     is_address = isinstance(source, str) and ("://" in source or source.startswith("ray:"))
     if isinstance(source, str | os.PathLike) and not is_address:
         return _Local(os.path.abspath(source), flags, timeout)

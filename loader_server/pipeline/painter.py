@@ -40,6 +40,9 @@ class Painter:
                 work[key] = np.empty((count, *shape), protocol.DTYPES[dtype])
         self._targets = {key: self._target(work[key]) for key in _CANVASES if key in work}
         self._canvases: Arrays = {}
+        self._seen = {
+            key: work[key] for key in work if key not in (*protocol.PIXEL_KEYS, "heatmaps")
+        }
         self.is_direct = not plan.canvas_steps and not plan.target_changes
         if not self.is_direct:
             shape = (self.height, self.width, 4)
@@ -86,10 +89,7 @@ class Painter:
             self._colour(start)
 
     def _colour(self, sample: int) -> None:
-        canvases = self._canvases
-        seen = {}
-        if self.plan.program.has_plugins:
-            seen = {key: self.work[key] for key in self.work if key not in (*canvases, "heatmaps")}
+        canvases, seen = self._canvases, self._seen
         if (target := canvases.get("target_image")) is not None:
             colour.adjust(target, self._target_step.changes, self._target_step.amounts, 0)
             rgb = target[..., : self.plan.program.channels]

@@ -21,7 +21,9 @@ class Channel:
         self.descriptors: deque[int] = deque()
         self._unsent: deque[tuple[memoryview, int | None]] = deque()
         self._unpacker = msgpack.Unpacker(
-            max_buffer_size=limits.BATCH_BYTES + (1 << 20), unicode_errors="surrogatepass"
+            read_size=_READ_BYTES,
+            max_buffer_size=limits.BATCH_BYTES + (1 << 20),
+            unicode_errors="surrogatepass",
         )
 
     @property

@@ -11,7 +11,7 @@ from loader_client.protocol import Message
 from loader_server.service.memory import Ring
 
 # How many worker-seconds a stream that paused may catch up on.
-_CREDIT = 0.25
+_CREDIT = 0.05
 _WINDOW = 1.0
 _STARVED = 0.05
 

@@ -22,12 +22,13 @@ _PATH = re.compile(r"((image|img|file|photo)s?_?(name|path|id|file)?|path|name|i
 _CLASS = re.compile(r"(label|class|category|target|identity)(_?(id|name|index))?")
 _SPLIT = re.compile(r"partition|split|subset|set")
 _COORDINATE = re.compile(r"([xy])_?(\d+)|(.*?(?:_|\d))([xy])|([xy])(?:_(.+))?")
+_VISIBILITY = re.compile(r"(?:v|vis|visibility)_?(\d+)|(.*?(?:_|\d))(?:v|vis|visibility)")
 _BOXES = (
     ("x1", "y1", "width", "height"),
-    ("x", "y", "width", "height"),
     ("x", "y", "w", "h"),
-    ("left", "top", "width", "height"),
     ("xmin", "ymin", "xmax", "ymax"),
+    ("x", "y", "width", "height"),
+    ("left", "top", "width", "height"),
     ("left", "top", "right", "bottom"),
     ("boxx1", "boxy1", "boxx2", "boxy2"),
     ("bboxx", "bboxy", "bboxwidth", "bboxheight"),
@@ -57,6 +58,8 @@ class _Roles:
     box: list[int] = field(default_factory=list)
     box_form: tuple[str, ...] = ()
     points: dict[str, dict[str, int]] = field(default_factory=dict)
+    visibilities: dict[str, int] = field(default_factory=dict)
+    shown_by: dict[int, int] = field(default_factory=dict)
     numbers: list[int] = field(default_factory=list)
     ignored: list[int] = field(default_factory=list)
 
@@ -75,7 +78,15 @@ def _fields(row: str, delimiter: str) -> list[str]:
 def find_header(listing: Listing) -> Header | None:
     """The row above the samples that names their columns, as opposed to a title."""
     counted = any(row.strip(",; \t").isdigit() for _, row in listing.preamble)
-    for line, row in reversed(listing.preamble):
+    candidates = listing.preamble[::-1]
+    # numpy's savetxt writes the header as a comment.
+    above = listing.rows[0][0] - 1
+    comment = listing.lines[above - 1].strip() if above else ""
+    words = [_key(word) for word in text.cells(comment.lstrip("#"))]
+    is_list = "," in comment or all(map(_is_known, words[1:]))
+    if comment.startswith("#") and words and _PATH.fullmatch(words[0]) and is_list:
+        candidates.append((above, comment.lstrip("# ")))
+    for line, row in candidates:
         delimiter = delimiter_of(row)
         names = split_fields(row, delimiter)
         while names and not names[-1]:
@@ -109,6 +120,15 @@ def _is_number(cell: str) -> bool:
     return text.is_number(cell.replace(",", ".").replace("\u2212", "-"))
 
 
+def _is_fraction(cells: list[str], at: int) -> bool:
+    return at < len(cells) and _is_number(cells[at]) and _number(cells[at]) % 1 > 0
+
+
+def _is_known(key: str) -> bool:
+    patterns = _CLASS, _SPLIT, _COORDINATE
+    return any(each.fullmatch(key) for each in patterns) or any(key in form for form in _BOXES)
+
+
 def _roles(listing: Listing, header: Header, forced: bool) -> _Roles:
     keys = [_key(name) for name in header.names]
     probe = [_fields(row, header.delimiter) for _, row in listing.probe()]
@@ -123,27 +143,49 @@ def _roles(listing: Listing, header: Header, forced: bool) -> _Roles:
     roles = _Roles((images or named or [0])[0], second=images[1] if len(images) > 1 else None)
     free = {key: at for at, key in enumerate(keys) if at not in (roles.path, roles.second)}
     where = place(listing.file, header.line)
+    names_path = bool(keys[roles.path] or header.delimiter != " ") and _PATH.fullmatch(
+        keys[roles.path]
+    )
+    if not (forced or header.counted or names_path or any(map(_is_known, keys))):
+        raise LoaderError(
+            f"{where}: this could be a title or the columns' names. Start a title with #, or pass "
+            "--format csv if they are names."
+        )
     if twice := [key for at, key in enumerate(keys) if key and key in keys[:at]]:
         raise LoaderError(f"{where}: two columns are called {printable(twice[0])}. Rename one.")
 
     bare = {key.replace("_", ""): key for key in free}
-    roles.box_form = next((form for form in _BOXES if set(form) <= set(bare)), ())
+    # A width that stands before the corner is the image's.
+    fitting = (form for form in _BOXES if set(form) <= set(bare))
+    roles.box_form = next(
+        (
+            form
+            for form in fitting
+            if form[2] != "width" or free[bare["width"]] > free[bare[form[0]]]
+        ),
+        (),
+    )
     if roles.box_form[:1] == ("x1",) and "x2" in bare:
         roles.box_form = ()
-    corners = ("x1", "y1", "x2", "y2")
+    corners = {"x1", "y1", "x2", "y2"}, {"x0", "y0", "x1", "y1"}
     numbered = {key for key in bare if re.fullmatch(r"[xy]\d+", key)}
-    if not roles.box_form and numbered == {*corners} and not forced:
+    if not roles.box_form and numbered in corners and not forced:
         raise LoaderError(
-            f"{where}: x1, y1, x2, y2 could be a box or two points. Call a box's columns xmin, "
+            f"{where}: these four columns could be a box or two points. Call a box's columns xmin, "
             "ymin, xmax, ymax; or pass --format csv for two points."
         )
     roles.box = [free.pop(bare[name]) for name in roles.box_form]
 
     for key, at in free.items():
-        if _CLASS.fullmatch(key) and roles.label is None:
+        is_class = (
+            _CLASS.fullmatch(key) or key == "id" and len(keys) == 2 and not mostly(at, _is_number)
+        )
+        if is_class and roles.label is None and not any(_is_fraction(row, at) for row in probe):
             roles.label = at
         elif _SPLIT.fullmatch(key) and roles.split is None:
             roles.split = at
+        elif match := _VISIBILITY.fullmatch(key):
+            roles.visibilities[(match[1] or match[2]).rstrip("_")] = at
         elif match := _COORDINATE.fullmatch(key):
             axis = match[1] or match[4] or match[5]
             name = (match[2] or match[3] or match[6] or "").rstrip("_")
@@ -152,11 +194,14 @@ def _roles(listing: Listing, header: Header, forced: bool) -> _Roles:
             continue
         else:
             (roles.numbers if mostly(at, _is_number) else roles.ignored).append(at)
+    for name in roles.visibilities.keys() - roles.points.keys():
+        roles.numbers = sorted([*roles.numbers, roles.visibilities.pop(name)])
     if lonely := [axes for axes in roles.points.values() if len(axes) != 2]:
         name = printable(header.names[min(lonely[0].values())])
         raise LoaderError(f"{where}: the column {name} has no partner for its other axis. Add it.")
     if len(keys) == 2 and roles.ignored:
         roles.label = roles.ignored.pop()
+    roles.shown_by = {roles.points[name]["x"]: at for name, at in roles.visibilities.items()}
     return roles
 
 
@@ -181,6 +226,10 @@ def _labels(roles: _Roles, points: list[tuple[int, int]], cells: list[str]) -> d
     labels: dict[str, Any] = {}
     if points:
         known = [not all(cells[at].lower() in _MISSING for at in pair) for pair in points]
+        for point, (x, y) in enumerate(points):
+            shown = roles.shown_by.get(x)
+            hidden = shown is not None and known[point] and not number(shown) > 0
+            known[point] = known[point] and not hidden and (number(x), number(y)) != (-1, -1)
         labels["labelled"] = known
         labels["landmarks"] = [
             number(at) if has else 0.0

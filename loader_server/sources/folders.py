@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from loader_client.errors import LoaderError, printable
+from loader_client.places import STORE_MARKER
 from loader_server.sources.table import Table
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
@@ -18,7 +19,13 @@ def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
             entries = [(each.name, each.is_dir()) for each in scan if each.name[0] != "."]
     except OSError as error:
         raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
-    folders = sorted(name for name, is_folder in entries if is_folder and name != "__MACOSX")
+    folders = sorted(
+        name
+        for name, is_folder in entries
+        if is_folder
+        and name != "__MACOSX"
+        and not os.path.exists(f"{folder}/{name}/{STORE_MARKER}")
+    )
     files = (name for name, is_folder in entries if not is_folder)
     return folders, sorted(name for name in files if name.lower().endswith(IMAGE_SUFFIXES))
 
@@ -50,6 +57,9 @@ def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
     if paths:
         table = Table(root, "folder", np.zeros(len(paths), np.int64), {"path": paths})
         table.columns["label"], table.names["classes"] = np.array(labels, np.int64), classes
+        for label in sorted(set(range(len(classes))) - set(labels))[:5]:
+            empty = printable(classes[label])
+            table.notes.append(f"The folder {empty} holds no images, and still is class {label}.")
         if loose:
             table.notes.append(f"{len(loose)} images lie in no class folder, and are not read.")
         return table

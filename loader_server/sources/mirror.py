@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -64,8 +65,11 @@ def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: li
         name = flag if flag in SCHEMES else "file"
         return Mirror(name, order, "" if _fits(mean, order, samples) else note)
     tables = {name: table_order(name) for name, (size, _) in SCHEMES.items() if size == count}
-    if len(names) == count and (named := _from_names(names)):
-        return Mirror(next((key for key in tables if tables[key] == named), "names"), named)
+    named = _from_names(names) if len(names) == count else None
+    same = next((name for name, order in tables.items() if order == named), None)
+    # Names may pair only some points. Those that they leave alone must lie on the middle line.
+    if named and (same or _fits(mean, named, samples, np.equal(named, range(count)))):
+        return Mirror(same or "names", named)
     fitting = [name for name, order in tables.items() if _fits(mean, order, samples)]
     if fitting:
         best = min(fitting, key=lambda name: _misses(mean, tables[name]).sum())
@@ -135,9 +139,9 @@ def _misses(mean: np.ndarray, order: list[int]) -> np.ndarray:
     return np.abs(shapes.turned_to(-mean.conj()[order], mean) - mean)
 
 
-def _fits(mean: np.ndarray, order: list[int], samples: int) -> bool:
+def _fits(mean: np.ndarray, order: list[int], samples: int, among: Any = True) -> bool:
     # A few faces may all look to one side. The mean of many is symmetric in every point.
-    misses, slack = _misses(mean, order), 1 / np.sqrt(samples)
+    misses, slack = _misses(mean, order) * among, 1 / np.sqrt(samples)
     overall = np.sqrt(np.mean(misses**2))
     return bool(overall < 0.12 + 0.4 * slack and misses.max() < 0.15 + 1.2 * slack)
 

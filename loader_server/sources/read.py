@@ -32,6 +32,8 @@ def read_labels(source: Source, watch: Watch) -> Table:
 def find_files(table: Table, source: Source, watch: Watch) -> Table:
     """Resolve the paths, and read the label files that lie beside the images."""
     first = source.lists[0]
+    if source.root and os.path.isdir(first):
+        raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
     roots.resolve(table, first if os.path.isdir(first) else source.root or os.path.dirname(first))
     if table.format != "images" or source.format == "images" or "landmarks" in table.columns:
         return table

@@ -84,6 +84,7 @@ def read_points_file(file: str) -> list[float]:
             is_ibug = True
             stated = header[2].strip(",;") if header[1].lower() == "n_points" else stated
             continue
+        is_ibug |= row == "{"
         row = row.strip("{} \t")
         if text.commas_are_unclear(row):
             if len(content) == 1:
@@ -109,5 +110,4 @@ def read_points_file(file: str) -> list[float]:
         raise ValueError(f" has {len(flat)} numbers. It needs an x and a y for each point.")
     if stated is not None and stated != str(len(flat) // 2):
         raise ValueError(f" states {stated} points, and has {len(flat) // 2}. Correct it.")
-    counts_from_one = is_ibug or file.lower().endswith(".pts")
-    return [value - 1 for value in flat] if counts_from_one else flat
+    return [value - 1 for value in flat] if is_ibug else flat

@@ -107,7 +107,8 @@ def cells(text: str) -> list[str]:
     text = text.partition("#")[0].strip(",; \t")
     if "," in text:
         parts = text.replace(";", " ").replace('"', " ").replace("\u2212", "-").split()
-        separated = ";" in text or "\t" in text or text.startswith('"') and len(parts) > 1
+        separated = ";" in text or text.startswith('"') and len(parts) > 1
+        separated |= "\t" in text and not all("," in part for part in parts)
         parts = [part for part in parts if part != ","]
         if separated and all(_DECIMAL_COMMAS.fullmatch(part) for part in parts):
             return [part.replace(",", ".") for part in parts]
@@ -137,6 +138,6 @@ def commas_are_unclear(text: str) -> bool:
     return (
         "," in text
         and len(parts) > 1
-        and "\t" not in text
+        and ("\t" not in text or all("," in part for part in parts))
         and all(_DECIMAL_COMMAS.fullmatch(part) for part in parts)
     )

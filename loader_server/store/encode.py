@@ -199,7 +199,7 @@ def _add_mask(
     chunk: Chunk,
     record: dict[str, Any],
 ) -> None:
-    mask = images.decode_mask(data)
+    mask = images.decode_mask(data, 1 if settings.mask_values == "index" else 255)
     if mask.ndim == 3 and settings.mask_values == "binary":
         mask = mask.max(axis=2)
     elif mask.ndim == 3:

@@ -22,7 +22,7 @@ from loader_server.store import layout
 from loader_server.store.options import Options
 from loader_server.store.reader import NewerStore, Store
 
-MARKER = "loader-server.store"
+MARKER = places.STORE_MARKER
 BUILDING = "building.mdb"
 
 

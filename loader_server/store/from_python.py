@@ -55,10 +55,8 @@ def build_store(samples: Any, path: str | os.PathLike[str], **options: Any) -> P
             if len(given) != len(table.names.get(key, ())):
                 raise LoaderError(f"{key} must name each of the samples' {key[:-6]}s.")
             table.names[key] = list(map(str, given))
-        if second == "target_image" or second == "mask" and chosen.mask_values == "auto":
-            chosen = dataclasses.replace(
-                chosen, mask_values="index" if second == "mask" else "image"
-            )
+        if second == "target_image":
+            chosen = dataclasses.replace(chosen, mask_values="image")
         encoder = functools.partial(pool.encode_locally, workers)
         build.build(table, watch, chosen, folder, encoder, strict=strict).close()
     return folder
@@ -169,7 +167,10 @@ def _labels(sample: Mapping[str, Any]) -> dict[str, Any]:
             and label % 1
         ):
             raise ValueError("label must be one whole number or name. Other numbers go in 'values'")
-        labels["class"] = label.item() if label.dtype.kind == "U" else str(int(label.item()))
+        if label.dtype.kind == "U":
+            labels["class"] = label.item()
+        else:
+            labels["label"] = int(label.item())
     if "split" in sample:
         if sample["split"] not in SPLITS:
             raise ValueError("split must be train, val or test")

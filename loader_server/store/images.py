@@ -156,12 +156,16 @@ def _as_rgb(image: Image.Image) -> np.ndarray:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def decode_mask(data: bytes) -> np.ndarray:
-    """Indices for a palette, else stored values: uint8 or int32, with channels if they differ."""
+def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
+    """Indices for a palette, else stored values: uint8 or int32, with channels if they differ.
+
+    `white` is the value of a 1-bit file's set pixels.
+    """
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
             orientation = _orientation(image)
-            values = np.asarray(image.convert("L") if image.mode == "1" else image)
+            values = np.asarray(image)
+            values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
             packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
     except Exception as error:
         raise _unreadable(error, data) from None

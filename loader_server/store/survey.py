@@ -92,7 +92,7 @@ def _raw_bytes(tasks: list[Task], settings: Settings) -> float:
 
 
 def _second_kind(table: Table, mask_values: str) -> str:
-    if mask_values != "auto":
+    if mask_values != "auto" or table.format == "python":
         return "target" if mask_values == "image" else "mask"
     seen: dict[str, list[int]] = {"mask": [], "target": [], "unclear": [], "blank": []}
     for row in _spread(len(table), _LOOKED_AT):

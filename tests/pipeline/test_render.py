@@ -56,7 +56,7 @@ def fingerprint(store):
 
 
 def test_a_cpu_without_avx2_gives_the_same_bytes(photos):
-    code = f"from {__name__} import *; from pathlib import Path; print(fingerprint(Path({str(photos)!r})))"
+    code = f"from {__name__} import *; print(fingerprint(data.Path({str(photos)!r})))"
     plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     assert subprocess.check_output(
         [sys.executable, "-c", code], env=plain, text=True

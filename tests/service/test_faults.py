@@ -277,3 +277,24 @@ def test_a_store_that_is_cut_while_it_is_served_is_an_error(tmp_path):
         os.truncate(store.path, 9000)
         with pytest.raises(LoaderError, match="damaged"):
             digests(ds, 3)
+
+
+def test_a_lifeline_out_of_reach_is_an_error_and_fills_no_server(serve, photos):
+    server = serve("--store", photos, "--workers", 1)
+    next(places.runtime_folder().glob("*.life")).unlink()
+    with pytest.raises(LoaderError, match=r"\.life cannot be reached"):
+        ZmqDataset(server.address)
+    assert len(server.status()["clients"]) <= 3
+
+
+def test_a_server_that_restarts_in_another_runtime_folder_is_followed(faces, monkeypatch):
+    runtime = os.environ["XDG_RUNTIME_DIR"]
+    with ZmqDataset(faces, FACE_OPS, **SMALL, timeout=float("inf"), server_args=None) as ds:
+        wanted = digests(ds)
+        kill_started_server()
+        os.mkdir(f"{runtime}/new")
+        monkeypatch.setenv("XDG_RUNTIME_DIR", f"{runtime}/new")
+        ds.set_epoch(0)
+        assert digests(ds) == wanted
+    (entry,) = servers.started_by_clients()
+    os.kill(entry["pid"], signal.SIGKILL)

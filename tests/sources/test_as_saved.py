@@ -124,7 +124,8 @@ DOCUMENTS = {
         indent=1,
     ),
     "dlib": "<?xml version='1.0' encoding='ISO-8859-1'?>\n<dataset><image file='é.jpg'>\n"
-    "<box top='1' left='2' width='3' height='4'><part name='00' x='1' y='2'/></box></image></dataset>",
+    "<box top='1' left='2' width='3' height='4'>"
+    "<part name='00' x='1' y='2'/></box></image></dataset>",
 }
 
 

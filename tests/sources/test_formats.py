@@ -124,7 +124,8 @@ def test_dlibs_xml_and_ibugs_pts(shared):
 def test_dlibs_parts_sort_as_numbers_and_may_be_missing(tmp_path):
     parts = "".join(f"<part name='{at}' x='{at}' y='1'/>" for at in (0, 1, 10, 2))
     (tmp_path / "a.xml").write_text(
-        f"<dataset><image file='a.jpg'><box top='1' left='2' width='3' height='4'>{parts}</box></image></dataset>"
+        f"<dataset><image file='a.jpg'><box top='1' left='2' width='3' height='4'>"
+        f"{parts}</box></image></dataset>"
     )
     columns = data.labels(tmp_path / "a.xml").columns
     assert columns["landmarks"][0, :, 0].tolist() == [0, 1, 2, *[0] * 7, 10]
@@ -268,3 +269,60 @@ def test_a_mirror_without_known_pairs_is_refused(tmp_path):
     store = data.build(data.listing(tmp_path, ["a.png 10 12 30 11 20 30"]))
     with pytest.raises(LoaderError, match="which of the 3 landmarks swap.* --landmark-scheme"):
         data.render(store, [ops.RandomHorizontalFlip()])
+
+
+@pytest.mark.parametrize(
+    ("lines", "key", "wanted"),
+    [
+        (["filename,width,height,x,y,w,h", "a.jpg,640,480,10,20,30,40"], "box", [[10, 20, 40, 60]]),
+        (["image,target", "a.jpg,0.5", "b.jpg,2"], "values", [[0.5], [2]]),
+        (["Image,Id", "a.jpg,whale b", "b.jpg,whale a"], "label", [1, 0]),
+        (
+            ["path,a_x,a_y,a_v,b_x,b_y,c_x,c_y", "a.jpg,1,2,0,-1,-1,3,4"],
+            "labelled",
+            [[False, False, True]],
+        ),
+        (["# path,age,height", "a.jpg,31,170"], "values", [[31, 170]]),
+        (["# images of cats", "a.jpg 31 170"], "landmarks", [[[31, 170]]]),
+        (["a.jpg\t10,5\t20\t3\t4,25\t5\t9"], "landmarks", [[[10.5, 20], [3, 4.25], [5, 9]]]),
+    ],
+)
+def test_columns_that_look_like_others(tmp_path, lines, key, wanted):
+    assert data.labels(data.listing(tmp_path, lines)).columns[key].tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Cats and dogs, training images", "a.jpg,0"],
+        ["Some of the faces we labelled", "a.jpg 1 2 3 4 5 6"],
+        ["a.jpg\t10,20\t30,40\t50,60"],
+        ["path,x0,y0,x1,y1", "a.jpg,1,2,3,4"],
+    ],
+)
+def test_no_title_or_comma_is_guessed_in_silence(tmp_path, lines):
+    with pytest.raises(LoaderError, match="train.txt:1: .*could be.*--format"):
+        data.labels(data.listing(tmp_path, lines))
+
+
+def test_a_store_among_the_class_folders_is_no_class(tmp_path):
+    data.save(tmp_path / "set/cat/0.png", data.picture(0, 4, 4))
+    (tmp_path / "set/dog").mkdir()
+    header = data.build(tmp_path / "set", tmp_path / "set/cache").header
+    assert (
+        header["names"]["classes"] == ["cat", "dog"] and "dog holds no images" in header["notes"][0]
+    )
+    with pytest.raises(LoaderError, match="takes no --root"):
+        data.table(tmp_path / "set", root=str(tmp_path))
+
+
+def test_names_that_pair_only_some_points_are_not_trusted():
+    names = ["left_eye", "right_eye", "nose", "mouth_1", "mouth_2"]
+    assert scheme_for(data.FACE, names=names).scheme == "celeba5"
+    assert scheme_for(data.FACE[[0, 1, 3, 4]], names=names[:2] + names[3:]).order is None
+
+
+def test_only_ibugs_pts_counts_from_one(tmp_path):
+    for text, wanted in (("version: 1\nn_points: 1\n{\n5 6\n}", [4, 5]), ("5 6\n", [5, 6])):
+        (tmp_path / "a.pts").write_text(text)
+        assert siblings.read_points_file(str(tmp_path / "a.pts")) == wanted

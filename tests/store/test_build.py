@@ -118,10 +118,10 @@ def test_a_store_is_a_database_that_lmdb_opens(photos):
     with (
         lmdb.open(str(photos), readonly=True, lock=False) as environment,
         environment.begin() as reading,
+        folders.open_store(photos) as store,
     ):
-        with folders.open_store(photos) as store:
-            assert reading.get(b"index/label").startswith(store.arrays["label"].tobytes())
-            assert reading.get(b"chunk/000000000001").startswith(store.blob_bytes(0).tobytes())
+        assert reading.get(b"index/label").startswith(store.arrays["label"].tobytes())
+        assert reading.get(b"chunk/000000000001").startswith(store.blob_bytes(0).tobytes())
 
 
 def test_a_superseded_version_stays_for_its_reader_and_then_goes(tmp_path):
@@ -265,3 +265,18 @@ def test_build_store_takes_every_kind_of_image(tmp_path):
 def test_build_store_says_what_is_wrong(tmp_path, sample, options, words):
     with pytest.raises(LoaderError, match=words):
         build_store([sample], tmp_path / "store", **options)
+
+
+def test_build_store_keeps_class_numbers_whatever_the_names(tmp_path):
+    samples = [(data.picture(0, 4, 4), label) for label in range(11)]
+    store = build_store(samples, tmp_path / "store", classes=sorted(map(str, range(11))))
+    assert data.render(store, [])["label"].tolist() == list(range(11))
+
+
+@pytest.mark.parametrize("mask_values", ["auto", "index"])
+def test_a_one_bit_mask_holds_classes_0_and_1(tmp_path, mask_values):
+    bits = np.eye(4, dtype=bool)
+    for at, mask in enumerate((bits, Image.fromarray(bits))):
+        sample = {"image": data.picture(0, 4, 4), "mask": mask}
+        store = build_store([sample], tmp_path / str(at), mask_values=mask_values)
+        assert np.array_equal(data.render(store, [])["mask"][0], bits)
