@@ -156,6 +156,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=works, default=works)
     parser.add_argument("--matching", default="", help="only loaders whose name holds this")
     flags = parser.parse_args()
+    if flags.samples < 16 * inputs.BATCH:
+        parser.error("--samples must be at least 1024, or a pass is all start")
     with inputs.prepared(flags) as data:
         results = {}
         for work in flags.only:

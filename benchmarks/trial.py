@@ -68,14 +68,16 @@ def _steps(loader: object) -> Iterator[tuple[int, float, bool]]:
             began, is_first = time.perf_counter(), False
 
 
-def _timed(steps: Iterator, seconds: float, counts_starts: bool) -> tuple[float, int, list]:
-    """A baseline's wait at an epoch's start is reported, but does not count against its speed."""
-    images, spent, starts = 0, 0.0, []
+def _timed(steps: Iterator, seconds: float, forgiven: int) -> tuple[float, int, list]:
+    """The first `forgiven` batches of a pass, which wait for its start, are not timed."""
+    images, timed, spent, starts, left = 0, 0, 0.0, [], 0
     while spent < seconds:
         count, wait, is_first = next(steps)
         starts += [wait] * is_first
-        images, spent = images + count, spent + wait * (counts_starts or not is_first)
-    return images / spent, images, starts
+        images, left = images + count, forgiven if is_first else left - 1
+        if left <= 0:
+            timed, spent = timed + count, spent + wait
+    return timed / spent, images, starts
 
 
 def _processes() -> list[psutil.Process]:
@@ -140,7 +142,7 @@ def _main(kind: str, path: str, *details: object) -> None:
             next(steps)
         processes = _processes()
         cpu, own = _cpu_seconds(processes), time.process_time()
-        speed, images, starts = _timed(steps, float(line), ours)
+        speed, images, starts = _timed(steps, float(line), 0 if ours else workers)
         own, cpu = time.process_time() - own, _cpu_seconds(processes) - cpu
         longest = max(longest, *starts, 0)
         result = {

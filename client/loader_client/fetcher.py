@@ -55,7 +55,8 @@ class Fetcher:
             if not head.is_settled:
                 began = time.monotonic()
                 while not head.is_settled:
-                    self.ask()
+                    if not head.links or len(connection.links) > 1:
+                        self.ask()
                     several = len(connection.links) > 1
                     if several:
                         self._ask_again()

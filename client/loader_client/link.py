@@ -20,7 +20,6 @@ from loader_client.protocol import Array, Message
 from loader_client.slots import Slots
 from loader_client.wire import Wire
 
-_EVENTS, _READ, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 _NUMBERS = itertools.count(1)
 
 
@@ -117,18 +116,17 @@ class Link:
         """Take in the messages that have arrived. The socket must have one."""
         source = self.wire.socket
         for _ in range(4 * limits.SLOTS):
-            data = source.recv()
+            head = source.recv(copy=False)
             self.quiet = self.pinged = 0.0
             try:
-                message = protocol.unpack(data)
-                self._take(message, bool(source.getsockopt(_MORE)))
+                self._take(protocol.unpack(head.bytes), head.more)
             except protocol.Malformed as error:
                 raise LoaderError(
                     f"{printable(self.address)} broke the protocol. {error}"
                 ) from None
-            while source.getsockopt(_MORE):
+            while head.more and source.getsockopt(zmq.RCVMORE):
                 source.recv(copy=False)
-            if not int(source.getsockopt(_EVENTS)) & _READ:
+            if not protocol.has_more(source):
                 return
 
     def _take(self, message: Message, has_frame: bool) -> None:

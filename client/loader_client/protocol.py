@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
+import zmq
 
 from loader_client import limits
 from loader_client.errors import LoaderError
@@ -29,6 +30,8 @@ INFO_FIELDS: dict[str, type] = {
     **dict.fromkeys(("num_landmarks", "skipped", "max_side"), int),
     **dict.fromkeys(("landmark_scheme", "encoding"), str),
 }
+
+_READ = int(zmq.POLLIN)
 
 Message = dict[str, Any]
 
@@ -71,6 +74,10 @@ def unpack(data: Any) -> Message:
 
 def _refuse_extension(code: int, data: bytes) -> None:
     raise ValueError("extension types are not part of the protocol")
+
+
+def has_more(socket: Any) -> bool:
+    return bool(zmq.zmq_poll([(socket, _READ)], 0))
 
 
 def field(message: Message, name: str, kind: type) -> Any:

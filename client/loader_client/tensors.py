@@ -42,6 +42,7 @@ class Host:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, channels_last: bool) -> None:
         self._device, self._dtype, self._channels_last = device, dtype, channels_last
+        self._on_cpu = device.type == "cpu"
         self._recycler = Recycler()
         self.copies = 0
 
@@ -50,7 +51,7 @@ class Host:
         return None
 
     def finish(self, parcel: Parcel, started: Any) -> list[torch.Tensor]:
-        slots, on_cpu = parcel.slots, self._device.type == "cpu"
+        slots = parcel.slots
         may_view = slots is not None and len(slots.kept) < parcel.spare_slots
         if slots is not None and may_view:
             slots.kept.add(parcel.slot)
@@ -64,11 +65,12 @@ class Host:
                 tensor = as_tensor(array, values.copy())
             else:
                 tensor = as_tensor(array, values if may_view else self._copy(values))
-            tensors.append(tensor if on_cpu else tensor.to(self._device))
+            tensors.append(tensor if self._on_cpu else tensor.to(self._device))
         return tensors
 
     def flags(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values.copy()).to(self._device)
+        flags = torch.from_numpy(values.copy())
+        return flags if self._on_cpu else flags.to(self._device)
 
     def _copy(self, values: np.ndarray) -> np.ndarray:
         copy = self._recycler.take(values.nbytes).view(values.dtype).reshape(values.shape)

@@ -22,7 +22,7 @@ _TICK = 0.1
 _ALIVE_SECONDS, _PROBE_SECONDS, _FORGET_SECONDS = 0.25, 2.0, 600.0
 _BURST = 32
 _HELD_SLOTS, _SLOTS_FOR_DELAY = 3, 40
-_READ, _EVENTS, _NOW, _MORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_READ, _NOW, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 
 Peer = tuple[Any, bytes]
 
@@ -84,12 +84,15 @@ class Dispatcher:
 
     def _receive(self, router: zmq.Socket[bytes]) -> None:
         for _ in range(_BURST):
-            identity, *frames = router.recv_multipart()
+            # A frame knows whether more follow. Asking the socket costs more than the rest.
+            identity, frames = router.recv(), [router.recv(copy=False)]
+            while frames[-1].more:
+                frames.append(router.recv(copy=False))
             peer, request = (router, identity), {}
             try:
                 if len(frames) != 1 or len(frames[0]) > limits.REQUEST_BYTES:
                     raise LoaderError("A request is one frame, within the limit of 16 MiB.")
-                request = protocol.unpack(frames[0])
+                request = protocol.unpack(frames[0].bytes)
                 if request.get("version") != protocol.VERSION:
                     raise LoaderError(
                         f"The client speaks protocol version {printable(request.get('version'))}, "
@@ -107,7 +110,7 @@ class Dispatcher:
                 }
             if reply is not None:
                 self._reply(peer, reply)
-            if not int(router.getsockopt(_EVENTS)) & _READ:
+            if not protocol.has_more(router):
                 return
 
     def _reply(self, peer: Peer, message: Message, frame: Any = None) -> None:

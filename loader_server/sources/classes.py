@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -33,6 +34,10 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
         return table
     else:
         numbered = True
+    if not all(name.isascii() for name in set(written)):
+        # macOS writes an accent as a letter of its own, and other systems don't.
+        written = [unicodedata.normalize("NFC", name) for name in written]
+        known = known and [unicodedata.normalize("NFC", name) for name in known]
     counts = Counter(written)
     wholes = {name: value for name in counts if (value := _whole(name)) is not None}
     numbered = numbered and sum(counts[name] for name in wholes) > len(written) / 2
@@ -43,6 +48,7 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
     if known:
         table.names["classes"] = known
+        table.notes += _lookalikes(table.file, known)
     table.columns["label"] = np.array([numbers.get(name, 0) for name in written], np.int64)
     if counts.keys() <= numbers.keys():
         return table
@@ -51,6 +57,18 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
             message = f"{table.paths[row]}: the class '{name}' {advice}. Correct it."
             table.problems.append(table.problem(row, "unknown class", message))
     return table.select([row for row, name in enumerate(written) if name in numbers])
+
+
+def _lookalikes(file: str, names: list[str]) -> list[str]:
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if len(plain) > 1 and seen.setdefault(plain, name) != name:
+            pair = f"'{printable(seen[plain], 60)}' and '{printable(name, 60)}'"
+            return [
+                f"{printable(file)}: {pair} are two classes. If they are one, spell them alike."
+            ]
+    return []
 
 
 def read_class_names(source: str, watch: Watch) -> list[str]:

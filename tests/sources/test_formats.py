@@ -326,3 +326,10 @@ def test_only_ibugs_pts_counts_from_one(tmp_path):
     for text, wanted in (("version: 1\nn_points: 1\n{\n5 6\n}", [4, 5]), ("5 6\n", [5, 6])):
         (tmp_path / "a.pts").write_text(text)
         assert siblings.read_points_file(str(tmp_path / "a.pts")) == wanted
+
+
+def test_class_names_that_look_alike_are_one_or_get_a_warning(tmp_path):
+    table = data.labels(
+        data.listing(tmp_path, ["a.jpg caf\u00e9", "b.jpg cafe\u0301", "c.jpg Caf\u00e9"])
+    )
+    assert table.columns["label"].tolist() == [1, 1, 0] and "spell them alike" in table.notes[0]
