@@ -11,6 +11,7 @@ from loader_client import places
 
 # Compiled kernels are the one thing that tests share with the user's cache.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the network for news.
 
 from tests.support import data, servers
 

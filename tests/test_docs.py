@@ -1,10 +1,9 @@
 """The manual's samples run, page by page, and its links and names are real.
 
-A block marked `file=NAME` is saved under that name. One marked `needs=MODULE` runs where that
-module is installed, and one marked `elsewhere` needs other machines or installs things.
+A block marked `file=NAME` is saved under that name. One marked `elsewhere` is left out: it needs
+other machines or a GPU, installs things, or takes minutes.
 """
 
-import importlib.util
 import os
 import re
 import subprocess
@@ -26,7 +25,7 @@ BLOCK = re.compile(r"^```(python|sh)(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def runnable(page):
     for language, marks, code in BLOCK.findall(page.read_text()):
         marks = dict(mark.partition("=")[::2] for mark in marks.split())
-        if "elsewhere" not in marks and importlib.util.find_spec(marks.get("needs", "os")):
+        if "elsewhere" not in marks:
             yield language, marks.get("file"), code
 
 

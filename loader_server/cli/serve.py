@@ -33,9 +33,9 @@ def check_listening(flags: argparse.Namespace) -> None:
 def run(flags: argparse.Namespace) -> None:
     check_listening(flags)
     if flags.ray:
-        from loader_server.cli import on_ray
+        from loader_server.cli.on_ray import run as run_on_ray
 
-        return on_ray.run(flags)
+        return run_on_ray(flags)
     found = plugins_of(flags)
     store = store_of(flags)
     try:

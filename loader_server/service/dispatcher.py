@@ -45,7 +45,6 @@ class Dispatcher:
         self._handlers: dict[str, Callable[[Peer, Message], Message | None]] = {
             "render": self._render,
             "open": self._open,
-            "hello": self._hello,
             "ping": lambda peer, _: {"type": "alive" if peer in self.streams else "unknown"},
             "close": self._close,
             "column": lambda _, request: catalogue.column(request) | {"id": request.get("id")},
@@ -125,13 +124,6 @@ class Dispatcher:
             if peer in self.streams:
                 self._drop(self.streams[peer])
 
-    def _hello(self, peer: Peer, request: Message) -> Message:
-        return self._catalogue.greeting | {
-            "type": "hello",
-            "version": protocol.VERSION,
-            "workers": self.crew.size,
-        }
-
     def _open(self, peer: Peer, request: Message) -> None:
         if peer in self.streams:
             raise LoaderError("This connection has a stream already. Connect anew for another.")
@@ -159,7 +151,8 @@ class Dispatcher:
             self._lifelines.expect(token, stream)
             reply |= {"lifeline": os.fsencode(self._endpoints.lifeline_path), "token": token}
             reply |= {"store": os.fsencode(self._catalogue.store.folder)}
-        return self._hello(stream.peer, {}) | reply | {"type": "opened", "shared": shared}
+        reply |= {"type": "opened", "version": protocol.VERSION, "workers": self.crew.size}
+        return self._catalogue.greeting | reply | {"shared": shared}
 
     def _render(self, peer: Peer, request: Message) -> Message | None:
         stream = self.streams.get(peer)

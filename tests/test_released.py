@@ -1,0 +1,52 @@
+"""What users stored with a released format opens, whole. The files in released/ never change."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from loader_client import ZmqDataset, ops
+from tests.support import data
+
+HERE = Path(__file__).with_name("released")
+
+
+def summary(store):
+    """All labels, and the mean of each image row, from the whole images and the subject crops."""
+    found = []
+    for chain in ([ops.RandomHorizontalFlip(1)], [ops.CropToLandmarks(8)]):
+        batch = data.render(store, chain, dtype="uint8")
+        del batch["notices"]
+        found.append(
+            {
+                key: (each.mean(axis=3) if each.ndim == 4 else each).tolist()
+                for key, each in batch.items()
+            }
+        )
+    return found
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("*.mdb.gz")), ids=lambda file: file.name)
+def test_a_released_store_gives_its_samples(file, tmp_path):
+    (tmp_path / "data.mdb").write_bytes(gzip.decompress(file.read_bytes()))
+    wanted = json.loads(file.with_name(file.name.replace(".mdb.gz", ".json")).read_text())
+    for batch, then in zip(summary(tmp_path), wanted, strict=True):
+        assert batch.keys() == then.keys()
+        assert all(
+            np.allclose(batch[key], then[key], atol=1 if "image" in key else 1e-4) for key in then
+        )
+
+
+def test_a_released_state_resumes_at_the_same_samples(photos):
+    for case in json.loads((HERE / "format1-states.json").read_text()):
+        count = case["state"]["num_samples"]
+        order = (
+            {"weights": range(count)} if case["state"]["order"] == "weighted" else {"shuffle": True}
+        )
+        with ZmqDataset(
+            photos, data.PHOTO_OPS, batch_size=8, indices=np.arange(count) % 40, **order
+        ) as ds:
+            ds.load_state_dict(case["state"])
+            assert next(iter(ds))["index"].tolist() == case["next"]
