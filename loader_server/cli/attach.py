@@ -127,5 +127,16 @@ def _start(name: str, words: list[str], folder: str) -> str:
     )
 
 
+def _attach_for_python(request: dict[str, Any], tell: helper.Tell) -> None:
+    try:
+        _attach(request, tell)
+    except LoaderError as error:
+        if " --" not in str(error):
+            raise
+        raise LoaderError(
+            f'{error}\nFlags go in ZmqDataset\'s server_args=["--flag", "value"].'
+        ) from None
+
+
 if __name__ == "__main__":
-    helper.run(_attach)
+    helper.run(_attach_for_python)

@@ -136,10 +136,12 @@ def _some(names: list[str]) -> str:
 
 
 def _as_text(report: Report) -> str:
+    kind = report.get("mask_values")
+    second = ["target_image" if kind == "image" else "mask"] if kind else []
     rows = {
         "Format": report["format"],
         "Samples": f"{report['samples']}, and {report['skipped']} skipped",
-        "Labels": ", ".join(report["labels"] + ["a second file"] * bool(report.get("mask_values"))),
+        "Labels": ", ".join(report["labels"] + second),
         "Classes": _some([f"{name} ({count})" for name, count in report["classes"].items()]),
         "Attributes": _some(report["attribute_names"]),
         "Values": _some(report["value_names"]),
@@ -151,7 +153,7 @@ def _as_text(report: Report) -> str:
         sizes = report["image_sizes"].items()
         rows["Mirror"] = report["landmark_scheme"] or unknown
         rows["Mask values"] = report["mask_values"]
-        rows["Image sizes"] = ", ".join(f"{name} {size[0]} x {size[1]}" for name, size in sizes)
+        rows["Image areas"] = ", ".join(f"{name} {size[0]} x {size[1]}" for name, size in sizes)
         shrunk = f", at most {report['max_side']} px" if report["max_side"] else ""
         rows["Store"] = f"{megabytes(report['store_bytes'])}, {report['encoding']}{shrunk}"
     if report.get("damaged") == []:

@@ -122,7 +122,8 @@ def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
     if not servers:
         print("No server of yours is running.")
     if stores:
-        print(f"\nStores in the cache take {megabytes(sum(each['bytes'] for each in stores))}:")
+        size = megabytes(sum(each["bytes"] for each in stores))
+        print(f"\nStores in the cache take {size}. Delete the folder of one that you don't need.")
         rows = [
             [
                 each["path"],

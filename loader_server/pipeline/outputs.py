@@ -85,8 +85,9 @@ def check_fields(spec: Spec, keys: Sequence[str]) -> None:
     for name in spec.fields or ():
         if name not in (*keys, "is_padding"):
             raise LoaderError(
-                f"fields names {printable(name, 60)}, and these batches have only "
-                f"{', '.join(keys)} and is_padding."
+                f"fields asks for '{printable(name, 60)}', and these batches have only "
+                f"{', '.join(keys)} and is_padding. `loader-server check --list PATH` shows "
+                "how the data is read."
             )
 
 

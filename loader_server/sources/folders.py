@@ -1,5 +1,6 @@
 """A folder of class folders, in the order of torchvision's `ImageFolder`, or a flat one."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
@@ -7,8 +8,12 @@ import numpy as np
 
 from loader_client.errors import LoaderError, printable
 from loader_client.places import STORE_MARKER
+from loader_server.sources import text
+from loader_server.sources.listing import IMAGE_END
 from loader_server.sources.table import Table
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
+
+_LIST_SUFFIXES = (".txt", ".csv", ".json", ".xml")
 
 
 def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
@@ -41,7 +46,31 @@ def _walk(
             yield from _walk(root, f"{inner}/{name}", watch, above | {real})
 
 
+def _list_within(root: str) -> str | None:
+    """A label file at the folder's top that names images."""
+    names = [name for name in sorted(os.listdir(root)) if name.lower().endswith(_LIST_SUFFIXES)]
+    for name in sorted(names, key=lambda name: not name.lower().startswith("train"))[:20]:
+        with contextlib.suppress(LoaderError):
+            start = text.read_bytes(f"{root}/{name}", 1 << 16)
+            if IMAGE_END.search(start.decode(text.encoding_of(start), "ignore")):
+                return f"{root}/{name}"
+    return None
+
+
 def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
+    table = _read(root, wanted, watch)
+    if wanted is None and (file := _list_within(root)):
+        advice = f"If {printable(file)} holds the labels, give that file in place of the folder."
+        if table.format == "folder" and len(table.names["classes"]) == 1:
+            raise LoaderError(
+                f"{printable(root)} would be read as one class. {advice} Otherwise pass "
+                "--format folder."
+            )
+        table.notes.append(f"{printable(root)} is read as a folder, without any list. {advice}")
+    return table
+
+
+def _read(root: str, wanted: str | None, watch: Watch) -> Table:
     classes, loose = _entries(root, watch)
     paths, labels = [], []
     if wanted in (None, "folder"):

@@ -58,6 +58,8 @@ def _unreadable(error: Exception, data: bytes) -> BadImage:
         return error
     if isinstance(error, Image.UnidentifiedImageError):
         reason = "is no image that can be read" if data else "is empty"
+        if data.startswith(b"\xff\xd8"):
+            reason = "is a JPEG that cannot be read: damaged, or of 12 bits"
     else:
         reason = f"is cut short or damaged ({error})"
     return BadImage("unreadable image", f"{reason}. Replace it.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -56,4 +57,5 @@ def summarise(store: Store, seconds: float, reused: int) -> None:
     if problems:
         causes = Counter(problem.cause for problem in problems).most_common()
         counts = ", ".join(f"{cause}: {count}" for cause, count in causes)
-        say(f"Skipped {len(problems)} ({counts}). `loader-server check --store DIR` lists them.")
+        command = f"loader-server check --store {printable(shlex.quote(str(store.folder)))}"
+        say(f"Skipped {len(problems)} ({counts}). This lists them: {command}")

@@ -264,7 +264,7 @@ def test_bad_arguments_are_clear_errors(address):
         ({"indices": []}, "no samples"),
         ({"weights": [1]}, "weights has 1"),
         ({"split": "val"}, "partition"),
-        ({"fields": ["landmarks"]}, "fields names landmarks"),
+        ({"fields": ["landmarks"]}, "fields asks for 'landmarks'"),
         ({"dtype": torch.uint8}, "uint8 cannot hold"),
         ({"dtype": torch.float64}, "dtype must be"),
         ({"device": "nowhere"}, "device"),

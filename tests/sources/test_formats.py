@@ -333,3 +333,12 @@ def test_class_names_that_look_alike_are_one_or_get_a_warning(tmp_path):
         data.listing(tmp_path, ["a.jpg caf\u00e9", "b.jpg cafe\u0301", "c.jpg Caf\u00e9"])
     )
     assert table.columns["label"].tolist() == [1, 1, 0] and "spell them alike" in table.notes[0]
+
+
+def test_a_folder_that_holds_a_list_points_to_it(tmp_path):
+    data.photos(tmp_path, 3)
+    with pytest.raises(LoaderError, match="one class.*train.txt.*--format folder"):
+        data.table(tmp_path)
+    assert not data.table(tmp_path, format="folder").notes
+    data.save(tmp_path / "masks/0.png", data.picture(0, 4, 4))
+    assert "train.txt holds the labels" in data.table(tmp_path).notes[0]
