@@ -19,7 +19,7 @@ from loader_server.sources.mirror import Mirror
 from loader_server.store import layout
 
 _AUGMENTATION = 3
-_TRIED = 256
+_TRIED, _PIECE = 256, 1 << 13
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,8 @@ class Renderer:
 
     def slot_bytes(self) -> int:
         """Room for nearly every batch, found by planning the largest images and some others."""
-        widths, heights = (self.store.samples[side].astype(float) for side in ("width", "height"))
-        extremes = [
-            (widths * heights).argmax(),
-            (widths / heights).argmax(),
-            (heights / widths).argmax(),
-        ]
-        spread = np.linspace(0, len(widths) - 1, _TRIED).astype(np.int64)
-        indices = np.concatenate([np.repeat(extremes, 16), spread])
+        spread = np.linspace(0, len(self.store) - 1, _TRIED).astype(np.int64)
+        indices = np.concatenate([np.repeat(_extremes(self.store.samples), 16), spread])
         shapes, is_fixed = [], True
         for view, plan in enumerate(
             self._plans(0, 0, np.arange(len(indices)), indices, trial=True)
@@ -178,6 +172,18 @@ class Renderer:
                         painter.draw(sources, sample, sample + 1, progress)
         for painter in painters:
             painter.finish()
+
+
+def _extremes(samples: np.ndarray) -> list[int]:
+    """The largest, the widest and the tallest. In pieces, so that a worker's memory stays flat."""
+    best = [(0.0, 0)] * 3
+    for start in range(0, len(samples), _PIECE):
+        widths, heights = (
+            samples[side][start : start + _PIECE] * 1.0 for side in ("width", "height")
+        )
+        for kind, sizes in enumerate((widths * heights, widths / heights, heights / widths)):
+            best[kind] = max(best[kind], (float(sizes.max()), start + int(sizes.argmax())))
+    return [index for _, index in best]
 
 
 def _one_size(plan: Plan) -> tuple[int, int]:
