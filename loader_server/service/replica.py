@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import select
 import subprocess
 import sys
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from loader_client import places
@@ -88,7 +88,7 @@ class Replica:
         process = self._process
         if process is None or process.stdout is None or process.poll() is not None:
             return None
-        if self._address is None and select.select([process.stdout], [], [], 0)[0]:
+        if self._address is None and wait([process.stdout.fileno()], 0):
             line = process.stdout.readline().decode().strip().removeprefix("ready ")
             self._address = line.replace("//0.0.0.0:", f"//{self._host}:")
         return self._address or ""

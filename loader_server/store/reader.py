@@ -9,6 +9,7 @@ import fcntl
 import json
 import mmap
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,12 @@ class Store:
             self.descriptor = os.open(path, flags) if descriptor is None else descriptor
         except OSError as error:
             raise LoaderError(f"{printable(path)} cannot be read: {error.strerror}.") from None
+        self._release = weakref.finalize(self, os.close, self.descriptor)
         try:
             self.header = self._read_header()
             fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         except BaseException:
-            os.close(self.descriptor)
+            self._release()
             raise
         # A mapping keeps a copy of its descriptor, lock included, until its last array is gone.
         self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
@@ -60,7 +62,7 @@ class Store:
 
     def close(self) -> None:
         if self.descriptor >= 0:
-            os.close(self.descriptor)
+            self._release()
             self.descriptor = -1
             del self.map, self.bytes, self.arrays, self.samples, self.blobs
 

@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import os
-import select
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing.connection import wait
 
 import psutil
 import torch
@@ -101,7 +101,7 @@ class Server:
             start_new_session=True,
         )
         with self.process.stdout:
-            is_up = select.select([self.process.stdout], [], [], 200)[0]
+            is_up = wait([self.process.stdout], 200)
             line = self.process.stdout.readline() if is_up else ""
         if not line.startswith("ready "):
             self.kill()
