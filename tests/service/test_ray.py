@@ -53,8 +53,10 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
                 assert digests(ds) == wanted[:25]
                 return len(replicas(ds)) == count
 
-            until(lambda: runs_with(2), "both replicas")
-            assert all(ask(address)["samples_served"] for address in replicas(ds))
+            def both_serve():
+                return runs_with(2) and all(ask(each)["samples_served"] for each in replicas(ds))
+
+            until(both_serve, "both replicas to serve")
             ds.set_epoch(0)
             seen = []
             for batch in (batch for _ in range(3) for batch in ds):
