@@ -25,8 +25,6 @@ from loader_client.place import Place
 from loader_client.protocol import Message
 from loader_client.tensors import Host
 
-_PATHS_AT_ONCE = 1 << 14
-
 
 @dataclasses.dataclass(frozen=True)
 class Info:
@@ -333,8 +331,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         assert self._greeting is not None
         numbers = arguments.sample_numbers("indices", indices, self._greeting["count"])
         paths: list[str] = []
-        for at in range(0, len(numbers), _PATHS_AT_ONCE):
-            asked = numbers[at : at + _PATHS_AT_ONCE]
+        for at in range(0, len(numbers), limits.PATHS_AT_ONCE):
+            asked = numbers[at : at + limits.PATHS_AT_ONCE]
             answer = connection.query(
                 {"type": "column", "name": "paths", "indices": asked.tobytes()}
             )

@@ -9,5 +9,6 @@ OP_DEPTH = 4
 REQUEST_BYTES = 16 << 20
 # A request spends 16 bytes on a sample.
 BATCH_SAMPLES = REQUEST_BYTES // 32
+PATHS_AT_ONCE = 1 << 14
 CLIENTS = 256
 SLOTS = 1024

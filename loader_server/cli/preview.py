@@ -21,7 +21,7 @@ from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
 from loader_server.sources import coco, read
 from loader_server.sources.watch import Watch
-from loader_server.store import build, pool
+from loader_server.store import build, pool, survey
 from loader_server.store.reader import Store
 
 _SHOWN, _BUILT = 16, 64
@@ -61,10 +61,6 @@ def _is_ours(file: Path) -> bool:
         return file.is_file() and not file.stat().st_size
 
 
-def _spread(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
-
-
 @contextlib.contextmanager
 def _some_samples(flags: argparse.Namespace) -> Iterator[Store]:
     """The store, or a small one from all over the list."""
@@ -73,7 +69,7 @@ def _some_samples(flags: argparse.Namespace) -> Iterator[Store]:
             yield store
         return
     table = read.read_source(source_of(flags), Watch())
-    some = table.select(_spread(len(table), _BUILT))
+    some = table.select(survey.spread(len(table), _BUILT))
     some.problems = some.problems if flags.strict else []
     encoder = functools.partial(pool.encode_locally, workers_of(flags))
     with tempfile.TemporaryDirectory() as folder:
@@ -105,7 +101,7 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     renderer = Renderer(pixels, catalogue.mirror, Spec(chain, _SHOWN))
     affines = [program.affine for program in renderer.programs]
     traits = grid.traits_of(chain, catalogue.greeting | {"affines": affines})
-    chosen = _spread(len(store), _SHOWN)
+    chosen = np.array(survey.spread(len(store), _SHOWN), np.int64)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes
     cells = []

@@ -4,14 +4,12 @@ import hashlib
 
 import numpy as np
 
-from loader_client import protocol
+from loader_client import limits, protocol
 from loader_client.errors import LoaderError
 from loader_client.protocol import Message
 from loader_server import plugins
 from loader_server.sources import mirror
 from loader_server.store.reader import Store
-
-_PATHS_AT_ONCE = 1 << 14
 
 
 class Catalogue:
@@ -73,12 +71,12 @@ class Catalogue:
             data = protocol.field(request, "indices", bytes)
             indices = np.frombuffer(data[: len(data) // 8 * 8], "<i8")
             if (
-                len(indices) > _PATHS_AT_ONCE
+                len(indices) > limits.PATHS_AT_ONCE
                 or ((indices < 0) | (indices >= len(self.store))).any()
             ):
                 raise LoaderError(
                     f"paths takes sample numbers from 0 to {len(self.store) - 1}, "
-                    f"{_PATHS_AT_ONCE} at a time."
+                    f"{limits.PATHS_AT_ONCE} at a time."
                 )
             return {"type": "column", "values": self.store.paths(indices.tolist())}
         if name not in ("label", "split"):

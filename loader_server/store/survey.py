@@ -65,7 +65,8 @@ def settle(table: Table, tasks: list[Task], options: Options) -> Settings:
     return settings
 
 
-def _spread(count: int, most: int) -> list[int]:
+def spread(count: int, most: int) -> list[int]:
+    """At most that many evenly spaced numbers below `count`."""
     return np.linspace(0, count - 1, min(count, most)).astype(int).tolist()
 
 
@@ -76,7 +77,7 @@ def _raw_bytes(tasks: list[Task], settings: Settings) -> float:
         if most < RAW_BUDGET:
             return most
     sizes = []
-    for task in (tasks[at] for at in _spread(len(tasks), _SIZED)):
+    for task in (tasks[at] for at in spread(len(tasks), _SIZED)):
         with contextlib.suppress(BadImage):
             data = read_file(task.image)
             header = images.read_header(data)
@@ -95,7 +96,7 @@ def _second_kind(table: Table, mask_values: str) -> str:
     if mask_values != "auto" or table.format == "python":
         return "target" if mask_values == "image" else "mask"
     seen: dict[str, list[int]] = {"mask": [], "target": [], "unclear": [], "blank": []}
-    for row in _spread(len(table), _LOOKED_AT):
+    for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
             seen[_looks_like(read_file(table.texts["second_file"][row]))].append(row)
     masks, targets, unclear = (len(seen[kind]) for kind in ("mask", "target", "unclear"))
