@@ -2,7 +2,10 @@
 
 import copy
 import random
+import sys
+from typing import Any
 
+import cv2
 import numpy as np
 
 from loader_client import ops
@@ -11,10 +14,25 @@ from loader_server import plugins
 from loader_server.pipeline.plan import Arrays, Plan
 
 
+def _seed_libraries(seed: int) -> None:
+    """Libraries that a plugin calls draw from their global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    cv2.setRNGSeed(seed >> 1)
+    if torch := sys.modules.get("torch"):
+        # With the same seed, torch's Mersenne Twister would repeat numpy's numbers.
+        torch.default_generator.manual_seed(seed ^ 0x9E3779B9)
+
+
 def custom(op: ops.Custom, plan: Plan, active: np.ndarray) -> None:
     function, generator = plugins.LOADED[op.name], plan.generators()
     seeds = plan.draw(1)[0] * 2.0**32
     channels = plan.channels
+
+    def seeded_call(homes: Arrays, sample: int) -> Any:
+        _seed_libraries(int(seeds[sample]))
+        given = {key: home.copy() for key, home in homes.items()}
+        return function(given, generator(sample), **copy.deepcopy(op.params))
 
     def call(canvas: np.ndarray, sample: int, arrays: Arrays) -> None:
         if not active[sample]:
@@ -22,12 +40,12 @@ def custom(op: ops.Custom, plan: Plan, active: np.ndarray) -> None:
         homes = {key: array[sample, ...] for key, array in arrays.items()}
         homes["image"] = canvas[..., :channels]
         where = f"The plugin op {printable(op.name)}, on {plan.name_of(sample)},"
-        # Libraries that a plugin calls draw from the global generators.
-        random.seed(int(seeds[sample]))
-        np.random.seed(int(seeds[sample]))
-        given = {key: home.copy() for key, home in homes.items()}
+        had_torch = "torch" in sys.modules
         try:
-            result = function(given, generator(sample), **copy.deepcopy(op.params))
+            result = seeded_call(homes, sample)
+            if not had_torch and "torch" in sys.modules:
+                # The function imported torch itself, after the seeding.
+                result = seeded_call(homes, sample)
         except (Exception, SystemExit) as error:
             raise LoaderError(f"{where} failed:\n{plugins.traceback_of(error)}") from None
         if not isinstance(result, dict) or result.keys() != homes.keys():

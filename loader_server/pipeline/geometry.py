@@ -62,7 +62,8 @@ def _pad(plan: Plan, active: np.ndarray, sides: Any, mode: str) -> None:
     plan.refuse(
         active & (np.minimum(*size) < 1), lambda _: "the negative padding leaves no pixels."
     )
-    plan.move(active, (1, 0, left, 0, 1, top), np.maximum(size, 1))
+    changed = active & ((left != 0) | (top != 0) | (right != 0) | (bottom != 0))
+    plan.move(changed, (1, 0, left, 0, 1, top), np.maximum(size, 1))
 
 
 def pad(op: ops.Pad, plan: Plan, active: np.ndarray) -> None:

@@ -36,7 +36,7 @@ class Spec:
             dtype=str(dtype),
             channels_last=protocol.field(message, "channels_last", bool),
             fields=None if fields is None else protocol.field(message, "fields", list),
-            as_levels=not protocol.field(message, "shared", bool),
+            as_levels=not protocol.field(message, "shared", bool) or message.get("levels") is True,
         )
 
     @property

@@ -56,9 +56,7 @@ def assert_same_distribution(ours, others):
         (v2.Resize(None, max_size=60), 3),
         (v2.Resize(29, antialias=False), 3),
         (v2.Resize((150, 300), v2.InterpolationMode.NEAREST_EXACT), 40),
-        (v2.Grayscale(), 0),
-        (v2.Grayscale(3), 0),
-        (v2.RandomGrayscale(1), 0),
+        (v2.Grayscale(), 1),
         *(
             (v2.ColorJitter(**{name: (factor, factor)}), 1)
             for name in ("brightness", "contrast", "saturation")

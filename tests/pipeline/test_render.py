@@ -2,15 +2,18 @@
 
 import hashlib
 import os
+import random
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from loader_client import LoaderError, ops
 from loader_server import build_store, plugins
+from loader_server.pipeline.kernels import compiler
 from loader_server.pipeline.pixels import Pixels
 from tests.support import data
 
@@ -31,6 +34,36 @@ def test_a_sample_does_not_depend_on_its_batch(photos):
             data.render(photos, RICH, [at], positions=[at])["image"][0], together[at]
         )
     assert not np.array_equal(data.render(photos, RICH, seed=1)["image"], together)
+
+
+def test_a_sample_does_not_depend_on_whether_others_in_its_batch_are_padded(tmp_path):
+    images = [data.picture(at, 21 + at * 7 % 40, 19 + at * 11 % 45, 2) for at in range(12)]
+    samples = [{"image": each, "mask": each[..., 0], "box": [2, 3, 15, 17]} for each in images]
+    store, rng = build_store(samples, tmp_path, workers=1), random.Random(0)
+    for _ in range(60):
+        side, mode = rng.randint(25, 45), rng.choice(["constant", "edge", "reflect"])
+        pads = [
+            ops.CenterCrop(side),
+            ops.Letterbox(side),
+            ops.RandomCrop(side, pad_if_needed=True, padding_mode=mode),
+            ops.RandomApply([ops.Pad(3, padding_mode=mode)]),
+        ]
+        others = [ops.RandomRotation(40), ops.Resize(side + 3), ops.RandomVerticalFlip()]
+        chain = [*rng.sample(pads + others, 3), ops.Resize((rng.randint(9, 70), 33))]
+        together = data.render(store, chain)
+        for at in range(12):
+            alone = data.render(store, chain, [at], positions=[at])
+            for key in ("image", "mask", "box", "affine"):
+                assert alone[key][0].tobytes() == together[key][at].tobytes(), (chain, at, key)
+
+
+@pytest.mark.parametrize("op", [ops.Grayscale(3), ops.RandomGrayscale(1)], ids=str)
+def test_grey_is_pillows_and_keeps_every_grey_level(tmp_path, op):
+    ramp = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(3, axis=2)
+    colours = np.random.default_rng(0).integers(0, 256, ramp.shape, np.uint8)
+    images = data.levels(build_store([(ramp, 0), (colours, 0)], tmp_path, workers=1), [op])
+    assert np.array_equal(images[0], ramp)
+    assert np.array_equal(images[1], Image.fromarray(colours).convert("L").convert("RGB"))
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 35])
@@ -55,12 +88,14 @@ def fingerprint(store):
     return hashlib.sha256(data.render(store, RICH)["image"].tobytes()).hexdigest()
 
 
-def test_a_cpu_without_avx2_gives_the_same_bytes(photos):
+def test_a_cpu_without_avx2_gives_the_same_bytes_from_a_cache_of_its_own(photos):
     code = f"from {__name__} import *; print(fingerprint(data.Path({str(photos)!r})))"
+    code += "; print(compiler._FOLDER)"
     plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    assert subprocess.check_output(
-        [sys.executable, "-c", code], env=plain, text=True
-    ).strip() == fingerprint(photos)
+    said = subprocess.check_output([sys.executable, "-c", code], env=plain, text=True)
+    pixels, cache = said.splitlines()
+    assert pixels == fingerprint(photos)
+    assert cache != compiler._FOLDER and os.listdir(cache)
 
 
 def test_views_are_independent_draws_from_one_decode(tmp_path, monkeypatch):
@@ -97,6 +132,28 @@ def test_a_plugin_sees_moved_labels_and_is_seeded(faces, plugin):
     assert (marks[:, 0] == 3).all() and len(set(marks[:, 1])) > 30 and len(set(marks[:, 2])) > 30
     assert np.array_equal(images, data.levels(faces, chain))
     assert np.array_equal(data.render(faces, chain)["landmarks"], points + 1)
+
+
+def test_torch_and_opencv_are_seeded_in_a_plugin_that_imports_them_late(photos):
+    code = f"""
+import sys
+from loader_client import ops
+from loader_server import op
+from tests.support import data
+
+@op
+def noise(sample, rng):
+    import cv2, torch
+    sample["image"][0, :, 0] = torch.randint(256, (16,))
+    sample["image"][1, :, 0] = cv2.randu(sample["image"][1, :, 0].copy(), 0, 256).ravel()
+    return sample
+
+assert "torch" not in sys.modules
+chain = [ops.CenterCrop(16), ops.Custom("noise")]
+first, again = (data.levels(data.Path({str(photos)!r}), chain, [0, 0]) for _ in range(2))
+assert (first == again).all() and (first[0, :2] != first[1, :2]).any(axis=(1, 2)).all()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_plugin_can_change_the_mask_and_the_target(tmp_path, plugin):

@@ -72,6 +72,16 @@ def _saturate(rgb: list[Value], factor: Value, _: Value) -> list[Value]:
     return [channel * factor + grey for channel in rgb]
 
 
+@routine
+def _grey(code: Code, canvas: Value, count: Value) -> None:
+    """Pillow's weights, which add up to one, so that a grey pixel keeps its level."""
+    with code.loop(count * 4, LANES * 4) as at:
+        pixels = code.load(canvas + at, I32, LANES)
+        red, green, blue = ((pixels >> shift) & 255 for shift in (0, 8, 16))
+        grey = (red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16
+        code.store(canvas + at, grey * 0x010101)
+
+
 @_pixelwise
 def _swap(rgb: list[Value], *_: Value) -> list[Value]:
     return rgb[::-1]
@@ -223,8 +233,10 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
                 _linear(address, count, amount, mean * (1 - amount))
         elif change == SATURATION and amount < _QUICK_BELOW:
             _blend(address, count, amount, -1.0)
-        elif change in (SATURATION, GREY):
-            _saturate(address, count, amount if change == SATURATION else 0.0, 0.0)
+        elif change == SATURATION:
+            _saturate(address, count, amount, 0.0)
+        elif change == GREY:
+            _grey(address, count)
         elif change == HUE:
             _turn_hue(address, count, amount)
         elif change == SWAP:

@@ -2,20 +2,39 @@
 
 import hashlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import binding
+from numba.core import codegen
 
 from loader_client.places import cache_home
+from loader_server.pipeline.kernels import cache_prefix
+
+
+def _target() -> str:
+    """What machine code depends on, beside its source.
+
+    numba names its cache files by neither, and takes no lock. Nodes with different CPUs and one
+    home folder would overwrite each other's code.
+    """
+    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    target = (
+        binding.get_process_triple(),
+        binding.get_host_cpu_name() if name is None else name,
+        codegen.get_host_cpu_features() if features is None else features,
+        numba.__version__,
+        sys.implementation.cache_tag,
+    )
+    return hashlib.sha256(repr(target).encode()).hexdigest()[:12]
 
 
 def _cache_folder() -> str:
-    # numba notices a change only in a function's own file, and kernels inline each other.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    name = f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
+    name = f"{cache_prefix()}-{_target()}"
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home()) / name
     try:
         folder.mkdir(parents=True, exist_ok=True)

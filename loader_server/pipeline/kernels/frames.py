@@ -10,7 +10,15 @@ from numba import types
 
 from loader_server.pipeline.kernels import rows
 from loader_server.pipeline.kernels.compiler import helper, kernel
-from loader_server.pipeline.kernels.resample import HEIGHT, MODE, STAGES, WIDTH, region, steps
+from loader_server.pipeline.kernels.resample import (
+    HEIGHT,
+    MODE,
+    STAGES,
+    WIDTH,
+    own_stages,
+    region,
+    steps,
+)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _TABLE = types.float64[:, ::1]
@@ -69,14 +77,23 @@ def follow(matrices: np.ndarray, moves: np.ndarray, active: np.ndarray) -> None:
 
 @kernel(STAGES(_TABLE, STAGES))
 def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
-    """Stages from fences, whose matrices lead from the original image to their frame."""
-    stages = fences.copy()
+    """Stages from fences, whose matrices lead from the original image to their frame.
+
+    A fence that is open for a sample gives it no stage, as even an identity would round its
+    coordinates. Its stages stand last, after rows of zeros: see `own_stages`.
+    """
+    stages = np.zeros(fences.shape)
     for sample in range(len(matrices)):
+        stage = 0
+        for fence in fences[sample]:
+            stage += fence[MODE] == rows.OPEN
         back = _inverse(matrices[sample])
-        for stage in range(fences.shape[1]):
-            m = stages[sample, stage]
-            m[0], m[1], m[2], m[3], m[4], m[5] = _product(fences[sample, stage], back)
-            back = _inverse(fences[sample, stage])
+        for fence in fences[sample]:
+            if fence[MODE] != rows.OPEN:
+                m = stages[sample, stage]
+                m[0], m[1], m[2], m[3], m[4], m[5] = _product(fence, back)
+                m[WIDTH], m[HEIGHT], m[MODE] = fence[WIDTH], fence[HEIGHT], fence[MODE]
+                back, stage = _inverse(fence), stage + 1
     return stages
 
 
@@ -85,10 +102,10 @@ def needs(stages: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Of each original: the box that is read, and the pixels to an output pixel on each axis."""
     out = np.empty((len(stages), 6))
     for sample in range(len(stages)):
-        row = out[sample]
+        row, own = out[sample], own_stages(stages[sample])
         width, height = int(sizes[0, sample]), int(sizes[1, sample])
-        row[0], row[1], row[2], row[3] = region(stages[sample], width, height)
-        row[4], row[5] = steps(stages[sample])
+        row[0], row[1], row[2], row[3] = region(own, width, height)
+        row[4], row[5] = steps(own)
     return out
 
 

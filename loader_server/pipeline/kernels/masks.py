@@ -12,6 +12,7 @@ from loader_server.pipeline.kernels.resample import (
     WIDTH,
     fenced,
     is_upright,
+    own_stages,
     trace_axis,
 )
 
@@ -33,6 +34,7 @@ def draw_mask(
 ) -> None:
     """With a `threshold` above 0, values from it upwards are class 1 and the others class 0."""
     height, width = mask.shape
+    stages = own_stages(stages)
     scale_x, scale_y = width / stages[-1, WIDTH], height / stages[-1, HEIGHT]
     if is_upright(stages):
         xs, ys = np.empty(out.shape[1]), np.empty(out.shape[0])

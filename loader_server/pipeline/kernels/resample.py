@@ -33,10 +33,19 @@ STAGES = types.float64[:, :, ::1]
 _allocating = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
+@_allocating
+def own_stages(stages: np.ndarray) -> np.ndarray:
+    """One sample's stages, without the rows that are there for others in its batch."""
+    first = 0
+    while stages[first, MODE] == rows.OPEN:
+        first += 1
+    return stages[first:]
+
+
 @helper
 def fenced(point: float, size: float, mode: float) -> float:
     """`rows.fence_points` for one coordinate."""
-    if mode == rows.OPEN or not (point < 0 or point > size):
+    if not (point < 0 or point > size):
         return point
     if mode == rows.CONSTANT:
         return math.nan
@@ -72,8 +81,6 @@ def steps(stages: np.ndarray) -> tuple[float, float]:
 
 @helper
 def _fenced_range(low: float, high: float, size: float, mode: float) -> tuple[float, float]:
-    if mode == rows.OPEN:
-        return low, high
     if mode >= rows.REFLECT:
         low, high = min(low, 2 * size - 1 - high), max(high, 1 - low)
     return min(max(low, 0.0), size - 0.5), max(min(high, size), 0.5)
@@ -269,7 +276,7 @@ def _draw_turned(
                 rows.start_points(xs, ys, width, x0, y0, a, d)
             else:
                 rows.map_points(xs, ys, width, a, b, c, d, e, f)
-            if stage < last and m[MODE] != rows.OPEN:
+            if stage < last:
                 rows.fence_points(xs, width, m[WIDTH], int(m[MODE]))
                 rows.fence_points(ys, width, m[HEIGHT], int(m[MODE]))
         rows.locate_points(
@@ -352,11 +359,11 @@ def draw(
     """
     for sample in range(start, stop):
         progress[0] = sample
-        source, target, own = sources[sample], targets[sample], stages[sample]
+        source, target, own = sources[sample], targets[sample], own_stages(stages[sample])
         ahead = (0, 0, 0, 0)
         if sample + 1 < len(sources) and sources[sample + 1]["address"]:
             coming = sources[sample + 1]
-            x, y, w, h = _window(coming, stages[sample + 1], targets[sample + 1], 0)
+            x, y, w, h = _window(coming, own_stages(stages[sample + 1]), targets[sample + 1], 0)
             if w * h < 1 << 17:
                 stride = coming["width"] * 3
                 ahead = (coming["address"] + y * stride + x * 3, stride, w * 3 + 63, h)
