@@ -1,45 +1,18 @@
-"""Child processes that end with their parent, and how many of them this machine can run."""
+"""Child processes that end with their parent."""
 
-import contextlib
 import ctypes
-import math
 import os
 import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
+
+from loader_client import shortages
+from loader_client.errors import LoaderError
+from loader_client.shortages import Resource, Shortage
+from loader_server.messages import Failure
 
 _PR_SET_PDEATHSIG = 1
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-
-
-def usable_cores() -> int:
-    """The cores of our affinity mask, or fewer under a cgroup's quota."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
-    return max(
-        math.ceil(min(cores, cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))), 1
-    )
-
-
-def cpu_quota(membership: Path, root: Path) -> float:
-    folders = [root, root / "cpu"]
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            own = Path(line.split(":", 2)[2].lstrip("/"))
-            folders += [
-                base / part for base in (root, root / "cpu") for part in (own, *own.parents)
-            ]
-    quota = math.inf
-    for folder in folders:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            # A file that is missing, or says "max" or -1, sets no quota.
-            with contextlib.suppress(OSError, ValueError):
-                words = " ".join((folder / name).read_text() for name in names).split()
-                if int(words[0]) > 0:
-                    quota = min(quota, int(words[0]) / int(words[1]))
-    return quota
 
 
 def start_child(module: str, *descriptors: int) -> tuple["subprocess.Popen[bytes]", socket.socket]:
@@ -50,15 +23,44 @@ def start_child(module: str, *descriptors: int) -> tuple["subprocess.Popen[bytes
     ours, theirs = socket.socketpair()
     with theirs:
         shared = (theirs.fileno(), *descriptors)
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, shared)],
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            pass_fds=shared,
-            process_group=0,
-            env=os.environ | _ONE_THREAD,
-        )
+        arguments = [module, str(os.getpid()), *map(str, shared)]
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "loader_server.child", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=shared,
+                process_group=0,
+            )
+        except BlockingIOError:
+            ours.close()
+            raise Shortage(Resource.PROCESSES) from None
     return process, ours
+
+
+def describe(status: int) -> str:
+    return f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+
+
+def shortage_behind(status: int, context: str) -> Shortage | None:
+    """The shortage that ended a child, if its status says so.
+
+    The kernel ends a process with SIGKILL when its job is out of memory.
+    """
+    if status in list(Resource):
+        return Shortage(Resource(status), f"{context}.")
+    if status == -signal.SIGKILL:
+        return Shortage(Resource.MEMORY, f"{context} (SIGKILL).")
+    return None
+
+
+def failure_to_start(status: int) -> LoaderError:
+    context = "Workers end as they start"
+    if shortage := shortage_behind(status, context):
+        return shortage
+    if shortages.memory_ulimit():  # A library that fails to allocate as it loads just crashes.
+        return Shortage(Resource.MEMORY, f"{context} ({describe(status)}).")
+    return Failure(f"{context} ({describe(status)}). Their errors are above.")
 
 
 def die_with(parent: int) -> None:

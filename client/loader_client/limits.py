@@ -12,3 +12,7 @@ BATCH_SAMPLES = REQUEST_BYTES // 32
 PATHS_AT_ONCE = 1 << 14
 CLIENTS = 256
 SLOTS = 1024
+# Batches that a trainer can hold as views of shared memory. Further ones are copies.
+HELD_SLOTS = 3
+# A server forgets a TCP client that asks for nothing in this time.
+FORGET_SECONDS = 600.0

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from loader_client.errors import LoaderError
@@ -41,9 +42,13 @@ def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     return True
 
 
+def superseded_versions(store: Path) -> Iterator[Path]:
+    return (store / SUPERSEDED).glob(f"{'[0-9a-f]' * 32}-[0-9]*.mdb")
+
+
 def sweep(store: Path) -> None:
     """Delete the store's superseded versions that nobody reads. Readers hold a shared lock."""
-    for version in (store / SUPERSEDED).glob(f"{'[0-9a-f]' * 32}-[0-9]*.mdb"):
+    for version in superseded_versions(store):
         # Another reader may sweep at the same moment, and the store may be read-only.
         with contextlib.suppress(OSError), version.open("rb") as file:
             if try_lock(file.fileno()):

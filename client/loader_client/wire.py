@@ -5,7 +5,7 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from loader_client import keys, limits, protocol
+from loader_client import keys, limits, protocol, shortages
 from loader_client.errors import LoaderError, printable
 from loader_client.protocol import Message
 
@@ -21,7 +21,7 @@ class Wire:
         self.address, self._has_keys = address, key_folder is not None
         self.socket = socket = context.socket(zmq.DEALER)
         self.monitor: zmq.Socket[bytes] | None = None
-        self._hang_ups = 0
+        self._hang_ups, self.is_turned_away = 0, False
         socket.linger, socket.maxmsgsize = 0, limits.BATCH_BYTES
         socket.sndhwm = socket.rcvhwm = 4 * limits.SLOTS
         try:
@@ -38,7 +38,7 @@ class Wire:
             self.close()
             if isinstance(error, LoaderError):
                 raise
-            raise LoaderError(
+            raise shortages.stated_by(error) or LoaderError(
                 f"{printable(address)} is no address. Write ipc://PATH or tcp://HOST:PORT."
             ) from None
 
@@ -64,6 +64,7 @@ class Wire:
             return None
         where = printable(self.address)
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            self.is_turned_away = True
             return (
                 f"{where} refused our key. Put its public half into the server's clients/ folder."
             )
@@ -72,7 +73,7 @@ class Wire:
         return f"{where} refused the connection. If it has --keys, pass keys=DIR here too."
 
     def close(self, linger: int = 0) -> None:
-        if self.monitor is not None:
+        if self.monitor is not None and not self.monitor.closed:
             self.socket.disable_monitor()
             self.monitor.close(0)
         self.socket.close(linger)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from loader_client import shortages
 from loader_client.errors import LoaderError, printable
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import options_of, source_of, workers_of
@@ -33,7 +34,7 @@ def run(flags: argparse.Namespace) -> int:
             with store_of(argparse.Namespace(list=None, store=flags.store)) as store:
                 _check_store(store, report)
     except LoaderError as error:
-        if len(report) == 1 and not flags.json:
+        if len(report) == 1 and not flags.json or shortages.stated_by(error):
             raise
         report["errors"].append(str(error))
     print(json.dumps(report, indent=2) if flags.json else _as_text(report))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from loader_client.errors import LoaderError, printable
-from loader_server import plugins, processes
+from loader_server import machine, plugins
 from loader_server.sources.formats import FORMATS
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.read import Source
@@ -21,6 +21,8 @@ COMMANDS = {
     "check": "Say how a list is read and what is wrong with it, or verify a store.",
     "preview": "Draw samples with their labels on them.",
     "status": "Show servers, their clients, and the stores in the cache.",
+    "stop": "End one of your servers.",
+    "clean": "Delete what the cache holds in vain: unfinished and orphaned stores, old kernels.",
     "keygen": "Write the keys for serving over TCP.",
 }
 _OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
@@ -29,6 +31,17 @@ _OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LoaderError(f"{printable(message)}. See `{self.prog} --help`.")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata  # It is slow to load.
+
+        try:
+            print(f"loader-server {metadata.version('loader-server')}")
+        except metadata.PackageNotFoundError:
+            print("loader-server, from a checkout that is not installed")
+        parser.exit()
 
 
 def _positive(kind: Callable[[str], Any], most: float) -> Callable[[str], Any]:
@@ -128,13 +141,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     others = "".join(f"  {name:9}{text}\n" for name, text in COMMANDS.items())
     parser = _Parser(
         prog=f"loader-server {command}".strip(),
-        usage="%(prog)s [flags]" if command not in ("status", "keygen") else None,
+        usage="%(prog)s [flags]" if command not in ("status", "stop", "keygen") else None,
         description=COMMANDS[command] if command else f"commands:\n{others}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     words, command = words[bool(command) :], command or "serve"
     add = parser.add_argument
+    add("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version")
     if command in ("serve", "build", "check", "preview"):
         _add_data_flags(parser)
     if command in ("serve", "preview"):
@@ -157,6 +171,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if command == "status":
         add("address", nargs="?", help="one server (all of yours on this machine)")
         add("--keys", type=Path, metavar="DIR", help="CURVE keys for that address")
+    if command == "stop":
+        add("address", nargs="?", help="any of its addresses (the only server that runs)")
+    if command == "clean":
+        add("--all", action="store_true", help="also every other store that nobody reads")
     if command == "keygen":
         add("folder", type=Path, metavar="DIR")
     flags = parser.parse_args(words, argparse.Namespace(command=command))
@@ -186,7 +204,7 @@ def options_of(flags: argparse.Namespace) -> Options:
 
 
 def workers_of(flags: argparse.Namespace) -> int:
-    return int(flags.workers or processes.usable_cores())
+    return int(flags.workers or machine.usable_cores())
 
 
 def plugins_of(flags: argparse.Namespace) -> list[plugins.Plugin]:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from loader_client import shortages
 from loader_client.errors import LoaderError, printable
 
 Tell = Callable[[dict[str, Any]], None]
@@ -38,8 +39,11 @@ def run(work: Callable[[dict[str, Any], Tell], None]) -> None:
     threading.Thread(target=watch, daemon=True).start()
     try:
         work(json.loads(sys.argv[1]), tell)
-    except LoaderError as error:
-        tell({"error": str(error)})
-    except OSError as error:
-        tell({"error": f"loader-server failed: {printable(error)}"})
+    except Exception as error:
+        if known := shortages.behind(error) or isinstance(error, LoaderError) and error:
+            tell({"error": str(known)})
+        elif isinstance(error, OSError):
+            tell({"error": f"loader-server failed: {printable(error)}"})
+        else:
+            raise
     os._exit(0)

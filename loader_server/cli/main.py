@@ -2,35 +2,41 @@
 
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
+from loader_client import shortages
 from loader_client.errors import LoaderError, printable
+from loader_server.cli import interrupts
 from loader_server.messages import Failure, say
 
 
 def main(words: Sequence[str]) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupts.raise_on_signals()
+    # numpy would start a thread for each core, which counts against the job's limits.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
+        shortages.require(memory=shortages.IMPORT_BYTES)
         from loader_server.cli.flags import parse
 
         flags = parse(words)
         # Each command imports only what it needs, so that a server is quick to start.
         return int(importlib.import_module(f"loader_server.cli.{flags.command}").run(flags) or 0)
-    except KeyboardInterrupt:
-        say("Stopped.")
-        return 0
-    except LoaderError as error:
-        say(f"loader-server: {error}")
-        return 1 if isinstance(error, Failure) else 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (OSError, MemoryError) as error:
-        say(f"loader-server: {printable(error) or 'out of memory'}")
-        return 1
+    except (KeyboardInterrupt, Exception) as error:
+        # An interrupt inside an import or a library can arrive as an error of another type.
+        if interrupts.received:
+            say("Stopped.")
+            return 128 + interrupts.received[0]
+        if shortage := shortages.behind(error):
+            say(f"loader-server: {shortage}")
+            return 1
+        if not isinstance(error, LoaderError | OSError):
+            raise
+        say(f"loader-server: {error if isinstance(error, LoaderError) else printable(error)}")
+        return 1 if isinstance(error, Failure | OSError) else 2
 
 
 def run() -> None:

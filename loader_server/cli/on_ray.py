@@ -4,12 +4,12 @@ import argparse
 import contextlib
 import os
 import re
-import signal
 import time
 from pathlib import Path
 from typing import Any
 
 from loader_client.errors import LoaderError
+from loader_server.cli import interrupts
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import plugins_of
 from loader_server.messages import Failure, say
@@ -33,7 +33,7 @@ def run(flags: argparse.Namespace) -> None:
             words.append(f"--landmark-scheme={scheme}")
 
     with cluster.joined(flags.ray) as ray, contextlib.ExitStack() as stack:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own.
+        interrupts.raise_on_signals()  # Ray has set its own.
         for node in () if flags.bind else ray.nodes():
             address = f"tcp://{node['NodeManagerAddress']}:*"
             endpoints.check_address(address, bool(flags.keys or flags.insecure))
@@ -53,7 +53,8 @@ def run(flags: argparse.Namespace) -> None:
             stack.callback(keepers[-1].join)
         for keeper in keepers:
             stack.callback(keeper.stopping.set)
-        _watch(name, keepers)
+        with contextlib.suppress(KeyboardInterrupt):  # That is how serving ends.
+            _watch(name, keepers)
 
 
 def _watch(name: str, keepers: list[Any]) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 from loader_client import keys, places
 from loader_server import plugins
 from loader_server.cli.build import store_of
-from loader_server.cli.flags import plugins_of, workers_of
+from loader_server.cli.flags import plugins_of
 from loader_server.messages import say
 from loader_server.service import endpoints, metrics, registry, server
 from loader_server.service.catalogue import Catalogue
+from loader_server.service.crew import Staffing
 
 
 def identity(flags: argparse.Namespace, found: list[plugins.Plugin]) -> dict[str, Any]:
@@ -50,8 +51,8 @@ def run(flags: argparse.Namespace) -> None:
                 "by_hand": not flags.for_clients,
                 "version": [store.fingerprint, plugins.digest(found)],
             },
-            workers=workers_of(flags),
-            hang_seconds=flags.hang_timeout,
+            # Whoever starts a server by hand has chosen its cores.
+            staffing=Staffing(flags.workers, flags.hang_timeout, bool(flags.for_clients)),
             binds=tuple(flags.bind or ()),
             keys=flags.keys and Path(flags.keys),
             metrics=flags.metrics,

@@ -18,7 +18,7 @@ from loader_client.protocol import Message
 from loader_client.wire import Wire
 from loader_server.messages import Failure, megabytes
 from loader_server.service import registry
-from loader_server.store import folder as folders
+from loader_server.store import cache
 
 _PATIENCE = 3.0
 _WHO_WAITS = {"trainer": "the trainer, for data", "loader": "the loader, for the trainer"}
@@ -64,18 +64,20 @@ def ask(address: str, key_folder: Path | None = None) -> Message:
 
 def _cached_stores() -> list[dict[str, Any]]:
     stores = []
-    for folder in sorted((places.cache_home() / "stores").glob(f"*/{folders.MARKER}")):
-        folder = folder.parent
+    for folder in cache.stores():
         places.sweep(folder)
-        entry: dict[str, Any] = {"path": str(folder), "list": None, "samples": None}
-        with contextlib.suppress(LoaderError), folders.open_store(folder) as store:
-            recipe = json.loads(store.header["recipe"] or "{}")
-            entry |= {"list": recipe.get("lists", [None])[0], "samples": len(store)}
-        with contextlib.suppress(FileNotFoundError):
-            entry["bytes"] = sum(file.stat().st_size for file in folder.rglob("*.mdb"))
-            entry["superseded"] = len(list((folder / places.SUPERSEDED).glob("*.mdb")))
-        if entry.get("bytes"):
-            stores.append(entry)
+        store = cache.describe(folder)
+        if size := store.size():
+            stores.append(
+                {
+                    "path": str(folder),
+                    "list": store.lists[0] if store.lists else None,
+                    "samples": store.samples,
+                    "bytes": size,
+                    "superseded": len(store.superseded()),
+                    "source_gone": store.is_source_gone,
+                }
+            )
     return stores
 
 
@@ -108,6 +110,9 @@ def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
                 1000,
             )
         )
+        for address in server["addresses"]:
+            if address != server["address"]:
+                print(f"  also at {printable(address)}")
         rows = [
             [
                 each["name"],
@@ -123,14 +128,17 @@ def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
         print("No server of yours is running.")
     if stores:
         size = megabytes(sum(each["bytes"] for each in stores))
-        print(f"\nStores in the cache take {size}. Delete the folder of one that you don't need.")
+        print(
+            f"\nStores in the cache take {size}. `loader-server clean` deletes those that "
+            "are of no use, and with --all every one that nobody reads."
+        )
         rows = [
             [
                 each["path"],
                 megabytes(each["bytes"]),
                 each["samples"] or "unfinished",
                 each["superseded"],
-                each["list"] or "",
+                (each["list"] or "") + " (source gone)" * each["source_gone"],
             ]
             for each in stores
         ]

@@ -13,6 +13,7 @@ from typing import Any
 
 from loader_client import places
 from loader_client.errors import LoaderError, printable
+from loader_client.shortages import Resource, Shortage
 from loader_server.messages import Failure, say
 from loader_server.service.replica import NAMESPACE, Replica
 from loader_server.store.encode import encode_tasks, read_file
@@ -129,6 +130,10 @@ def encode_on_ray(
                 error = "stops the decoder. Replace it."
                 yield group, [{"cause": "crash", "error": error, "second": False}], b""
         except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.OutOfMemoryError | MemoryError):
+                raise Shortage(Resource.MEMORY, "A build task failed on Ray.") from None
+            if isinstance(cause := getattr(error, "cause", None), Shortage):
+                raise cause from None
             raise Failure(
                 f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
             ) from None

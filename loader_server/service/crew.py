@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from loader_client import shortages
 from loader_client.errors import LoaderError
 from loader_client.protocol import Message
-from loader_server import processes
-from loader_server.messages import Failure, say
+from loader_server import machine, processes
+from loader_server.messages import say
 from loader_server.service import memory
 from loader_server.service.channel import Channel
 from loader_server.service.streams import FairQueue, Job, Stream
@@ -25,10 +26,23 @@ from loader_server.store.reader import Store
 WORKER_MODULE = "loader_server.service.worker"
 _STOPPED_SECONDS = 0.5
 _START_SECONDS = 600.0
-_DEATHS_ON_A_SAMPLE, _DEATHS_ON_A_JOB, _FAILED_STARTS = 3, 8, 5
+_DEATHS_ON_A_SAMPLE, _DEATHS_ON_A_JOB = 3, 8
+# Workers lost in a row, before any has been ready and after. Someone may just be killing them.
+_LOSSES_AT_FIRST, _LOSSES_LATER = 5, 20
 # A second job waits in a worker's socket, unless it would wait behind a long one.
 _SHORT_JOB = 0.25
 _READ, _WRITE = int(zmq.POLLIN), int(zmq.POLLOUT)
+
+
+@dataclass(frozen=True)
+class Staffing:
+    """`workers` is None for one on each usable core. With `follows_clients`, the cores of local
+    clients count too.
+    """
+
+    workers: int | None
+    hang_seconds: float
+    follows_clients: bool
 
 
 @dataclass(eq=False)
@@ -53,37 +67,55 @@ class Crew:
         self,
         store: Store,
         setup: Message,
-        size: int,
-        hang_seconds: float,
+        staffing: Staffing,
         poller: zmq.Poller,
         done: Callable[[Job, Message], None],
     ) -> None:
         self._store, self._setup, self._poller, self._done = store, setup, poller, done
-        self._hang_seconds = hang_seconds
+        self._hang_seconds, self._may_grow = staffing.hang_seconds, staffing.workers is None
+        self._cores = machine.own_cores()
         self._verified = memory.anonymous_file(len(store.blobs))
-        self._failed_starts = 0
+        self._losses, self._has_served = 0, False
         self.queue = FairQueue()
         self.workers: dict[int, Worker] = {}
-        self.size, self.restarts = size, 0
+        self.size, self.restarts = staffing.workers or machine.usable_cores(), 0
 
     @property
     def is_ready(self) -> bool:
         return any(worker.is_ready for worker in self.workers.values())
 
+    def use_cores(self, cores: set[int]) -> None:
+        """Move the server to these cores. The pool grows with them, and keeps its size after."""
+        if cores != self._cores:
+            self._cores = cores
+            machine.bind([os.getpid(), *(w.process.pid for w in self.workers.values())], cores)
+            if self._may_grow:
+                self.size = max(self.size, machine.usable_cores())
+                self.fill()
+
     def fill(self) -> None:
         while len(self.workers) < self.size:
-            progress = memory.anonymous_file(8)
-            shared = self._store.descriptor, self._verified, progress
+            try:
+                self._start()
+            except (OSError, shortages.Shortage) as error:
+                shortage = shortages.stated_by(error)
+                if shortage is None or not self._has_served or not self.workers:
+                    raise
+                self._shrink(len(self.workers), shortage)
+
+    def _start(self) -> None:
+        descriptor = memory.anonymous_file(8)
+        try:
+            progress = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+            progress[0] = -1
+            shared = self._store.descriptor, self._verified, descriptor
             process, connection = processes.start_child(WORKER_MODULE, *shared)
-            connection.setblocking(False)
-            worker = Worker(
-                process, Channel(connection), memoryview(mmap.mmap(progress, 0)).cast("q")
-            )
-            os.close(progress)
-            worker.progress[0] = -1
-            self.workers[connection.fileno()] = worker
-            self._poller.register(connection.fileno(), _READ)
-            self._send(worker, self._setup)
+        finally:
+            os.close(descriptor)
+        connection.setblocking(False)
+        worker = self.workers[connection.fileno()] = Worker(process, Channel(connection), progress)
+        self._poller.register(connection.fileno(), _READ)
+        self._send(worker, self._setup)
 
     def _send(self, worker: Worker, message: Message | None, descriptor: int | None = None) -> None:
         if message is None:
@@ -136,7 +168,9 @@ class Crew:
         for reply in replies:
             worker.stalled = 0.0
             if reply["type"] == "ready":
-                worker.is_ready, self._failed_starts = True, 0
+                worker.is_ready = self._has_served = True
+                if all(each.is_ready for each in self.workers.values()):
+                    self._losses = 0
             elif reply["type"] == "failed":
                 raise LoaderError(reply["error"])
             else:
@@ -148,6 +182,8 @@ class Crew:
     def check(self, elapsed: float) -> None:
         """Find workers that were stopped, or that have spent too long on one sample."""
         for worker in list(self.workers.values()):
+            if worker not in self.workers.values():  # The pool has shrunk meanwhile.
+                continue
             self._note_stops(worker)
             seen = worker.finished, worker.progress[0]
             is_idle = worker.is_ready and not worker.jobs and not worker.is_stopped
@@ -180,15 +216,14 @@ class Crew:
 
     def _replace(self, worker: Worker, hung: bool = False) -> None:
         status = self._end(worker)
-        how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+        how = processes.describe(status)
         if hung:
             how = "stopped" if worker.is_stopped else f"no progress for {self._hang_seconds:g} s"
         say(f"Worker {worker.process.pid} is replaced ({how}).")
         self.restarts += 1
-        # Someone who kills workers as they start says nothing about whether they can start.
-        self._failed_starts += not worker.is_ready and status != -signal.SIGKILL
-        if self._failed_starts >= _FAILED_STARTS:
-            raise Failure(f"Workers end as they start ({how}). Their errors are above.")
+        # Where memory is short, a worker that starts has one that was ready killed in its place.
+        if not worker.is_ready or status == -signal.SIGKILL and not hung:
+            self._count_loss(status)
         jobs = worker.jobs
         if jobs and not worker.is_stopped:
             sample, deaths = worker.progress[0], jobs[0].deaths
@@ -199,16 +234,36 @@ class Crew:
                 or len(deaths) >= _DEATHS_ON_A_JOB
             ):
                 job = jobs.popleft()
-                self._done(job, {"error": self._blame(job, sample, how)})
+                self._done(job, {"error": self._blame(job, sample, how, None if hung else status)})
         for job in reversed(jobs):
             self.queue.add(job, first=True)
         self.fill()
 
-    def _blame(self, job: Job, sample: int, how: str) -> str:
+    def _count_loss(self, status: int) -> None:
+        """If the pool never becomes whole, go on with fewer workers, or end."""
+        self._losses += 1
+        if self._losses < max(_LOSSES_LATER if self._has_served else _LOSSES_AT_FIRST, self.size):
+            return
+        failure = processes.failure_to_start(status)
+        if not self._has_served or self.size == 1:
+            raise failure
+        ready = sum(worker.is_ready for worker in self.workers.values())
+        self._shrink(max(ready, self.size // 2), failure)
+
+    def _shrink(self, size: int, reason: LoaderError) -> None:
+        say(f"{reason} Going on with {size} of {self.size} workers.")
+        self.size, self._losses, self._may_grow = size, 0, False
+        starting = [worker for worker in self.workers.values() if not worker.is_ready]
+        while starting and len(self.workers) > size:
+            self._end(starting.pop())
+
+    def _blame(self, job: Job, sample: int, how: str, status: int | None) -> str:
         indices = memoryview(job.message.get("indices", bytes(8))).cast("q")
         index = min(max(indices[min(max(sample, 0), len(indices) - 1)], 0), len(self._store) - 1)
         what = self._store.name_of(index)
         what = what if sample >= 0 else f"The batch that starts with {what}"
+        if status and (short := processes.shortage_behind(status, "ends its worker every time")):
+            return f"{what} {short}"
         return (
             f"{what} ends its worker every time ({how}). Take it out of the list, or mend the "
             "plugin. If it only needs longer, raise --hang-timeout."

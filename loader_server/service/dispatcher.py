@@ -8,45 +8,49 @@ from typing import Any
 
 import zmq
 
-from loader_client import limits, protocol
+from loader_client import limits, protocol, shortages
 from loader_client.errors import LoaderError, printable
 from loader_client.protocol import Message
-from loader_server.service import memory
+from loader_server import machine
+from loader_server.service import memory, windows
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.crew import Crew
+from loader_server.service.crew import Crew, Staffing
 from loader_server.service.endpoints import Endpoints
 from loader_server.service.lifelines import Lifelines
 from loader_server.service.streams import Job, Stream
 
 _TICK = 0.1
-_ALIVE_SECONDS, _PROBE_SECONDS, _FORGET_SECONDS = 0.25, 2.0, 600.0
+_ALIVE_SECONDS, _PROBE_SECONDS = 0.25, 2.0
 _BURST = 32
-_HELD_SLOTS, _SLOTS_FOR_DELAY = 3, 40
+_SLOTS_FOR_DELAY = 40
+# Descriptors for one more stream, for replacing a worker, and for refusing the next client.
+_SPARE_FILES = 12
+_MOST_CORES = 1 << 16
 _READ, _NOW, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 
 Peer = tuple[Any, bytes]
 
 
 class Dispatcher:
-    def __init__(
-        self, catalogue: Catalogue, endpoints: Endpoints, workers: int, hang_seconds: float
-    ) -> None:
+    def __init__(self, catalogue: Catalogue, endpoints: Endpoints, staffing: Staffing) -> None:
         self._catalogue, self._endpoints = catalogue, endpoints
         self._poller = zmq.Poller()
         for each in (endpoints.local, endpoints.remote, endpoints.gate):
             if each is not None:
                 self._poller.register(each, _READ)
         store, setup = catalogue.store, catalogue.worker_setup()
-        self.crew = Crew(store, setup, workers, hang_seconds, self._poller, self._finished)
+        self.crew = Crew(store, setup, staffing, self._poller, self._finished)
         self._lifelines = Lifelines(endpoints.lifelines, self._poller, store.descriptor, self._drop)
         self.streams: dict[Peer, Stream] = {}
         self.opened = self._samples = 0
-        self._room = memory.budget()
+        self._budget = memory.budget()
+        self._cores = machine.own_cores() if staffing.follows_clients else None
         self._handlers: dict[str, Callable[[Peer, Message], Message | None]] = {
             "render": self._render,
             "open": self._open,
             "ping": lambda peer, _: {"type": "alive" if peer in self.streams else "unknown"},
             "close": self._close,
+            "window": self._confirm_window,
             "column": lambda _, request: catalogue.column(request) | {"id": request.get("id")},
             "status": lambda peer, _: self.status(peer[0] is endpoints.local),
         }
@@ -70,12 +74,14 @@ class Dispatcher:
                 # While this process was suspended, the workers had no chance either.
                 self.crew.check(min(now - ticked, 2 * _TICK))
                 self._tend_streams(now)
+                self._share_slots()
                 ticked = now
                 if not goes_on():
                     return
             self.crew.feed()
 
     def close(self) -> None:
+        self._cores = None
         self.crew.close()
         for stream in list(self.streams.values()):
             self._drop(stream)
@@ -129,23 +135,56 @@ class Dispatcher:
             raise LoaderError("This connection has a stream already. Connect anew for another.")
         if len(self.streams) >= limits.CLIENTS:
             raise LoaderError(f"The server is at its limit of {limits.CLIENTS} clients.")
-        shares = protocol.field(request, "shared", bool) and peer[0] is self._endpoints.local
-        request["shared"] = shares and memory.HAS_MEMFD
+        shortages.require(files=_SPARE_FILES, context="The server can take no more clients.")
+        is_local = peer[0] is self._endpoints.local
+        shares = protocol.field(request, "shared", bool) and is_local
+        request["shared"] = shares and memory.can_share()
+        cores = protocol.field(request, "cores", list) if is_local and "cores" in request else []
+        if not all(type(core) is int and 0 <= core < _MOST_CORES for core in cores):
+            raise protocol.Malformed("cores must be a list of CPU numbers")
         if request.get("prefetch") is not None:
             protocol.bounded(request, "prefetch", 1, limits.SLOTS)
         self.opened += 1
-        stream = self.streams[peer] = Stream(self.opened, peer, request)
+        stream = self.streams[peer] = Stream(self.opened, peer, request, cores=frozenset(cores))
+        self._follow_cores()
         self.crew.queue.add(Job(stream, {"type": "describe", "spec": request}))
+
+    def _follow_cores(self) -> None:
+        """A launcher such as srun binds each rank to its own cores, and we inherited one rank's."""
+        if self._cores is not None:
+            self.crew.use_cores(self._cores.union(*(each.cores for each in self.streams.values())))
+
+    def _room(self) -> int:
+        return self._budget - sum(stream.held_bytes for stream in self.streams.values())
+
+    def _share_slots(self) -> None:
+        owners = {stream.window: stream for stream in self.streams.values() if stream.window}
+        for window in list(windows.share(owners, self.crew.size, self._room(), time.monotonic())):
+            message = {"type": "window", "window": window.size, "grant": window.grant}
+            self._reply(owners[window].peer, message)
+
+    def _confirm_window(self, peer: Peer, request: Message) -> None:
+        stream = self.streams.get(peer)
+        if stream is not None and stream.window is not None:
+            stream.window.confirm(protocol.field(request, "grant", int))
+            self._share_slots()
 
     def _described(self, stream: Stream, described: Message) -> Message:
         shared, asked = stream.spec["shared"], stream.spec.get("prefetch")
         window = asked or 2 * self.crew.size + 1
-        spare = _HELD_SLOTS if shared else 0 if asked else _SLOTS_FOR_DELAY
-        ring = stream.ring = memory.Ring.make(window + spare, described["batch_bytes"], self._room)
-        self._room -= ring.size
+        spare = limits.HELD_SLOTS if shared else 0 if asked else _SLOTS_FOR_DELAY
+        ring = stream.ring = memory.Ring.make(
+            window + spare, described["batch_bytes"], self._room()
+        )
+        if not shared:
+            ring.map()
+        elif not asked and stream.spec.get("windows") is True:
+            stream.window = windows.Window.open(min(window, ring.slots - 1), ring.slot_bytes)
+            window = stream.window.size
         stream.batch_size = described["batch_size"]
         reply = {key: described[key] for key in ("affines", "probe")}
         reply |= {"slots": ring.slots, "slot_bytes": ring.slot_bytes, "window": window}
+        reply |= {"windows": stream.window is not None}
         if stream.peer[0] is self._endpoints.local:
             token = secrets.token_bytes(16)
             self._lifelines.expect(token, stream)
@@ -173,6 +212,8 @@ class Dispatcher:
         stream.lent_slots.add(slot)
         stream.heard_at = time.monotonic()
         self.crew.queue.add(Job(stream, job))
+        if stream.window is not None and stream.window.note(len(stream.lent_slots)):
+            self._share_slots()
         return None
 
     def _finished(self, job: Job, result: Message) -> None:
@@ -186,7 +227,8 @@ class Dispatcher:
                     raise LoaderError(result["error"])
                 self._reply(stream.peer, self._described(stream, result))
             except (LoaderError, OSError) as error:
-                self._reply(stream.peer, {"type": "error", "error": str(error), "id": None})
+                reason = str(shortages.stated_by(error) or error)
+                self._reply(stream.peer, {"type": "error", "error": reason, "id": None})
                 self._drop(stream)
             return
         stream.lent_slots.remove(request["slot"])
@@ -216,17 +258,19 @@ class Dispatcher:
         self.crew.forget(stream)
         self._lifelines.release(stream)
         if stream.ring is not None:
-            self._room += stream.ring.size
             stream.ring.close()
+        self._follow_cores()
 
     def _tend_streams(self, now: float) -> None:
         """Show clients that wait that we live, and find remote ones that have gone."""
         for stream in list(self.streams.values()):
             stream.measure(now)
+            if stream.window is not None:
+                stream.window.age(len(stream.lent_slots), now)
             is_waiting = stream.lent_slots or stream.ring is None
             if not is_waiting and stream.lifeline is not None:
                 continue
-            if not is_waiting and now - stream.heard_at > _FORGET_SECONDS:
+            if not is_waiting and now - stream.heard_at > limits.FORGET_SECONDS:
                 self._drop(stream)
             elif now - stream.told_at > (_ALIVE_SECONDS if is_waiting else _PROBE_SECONDS):
                 stream.told_at = now

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import zmq
+from zmq.utils import z85
 
 from loader_client import keys, limits
 from loader_client.errors import LoaderError, printable
+from loader_server.messages import say
 from loader_server.service import registry
 
 _SOCKET_PATH_BYTES = 103
+_REFUSALS_LOGGED = 1000
 # A request past the limit still arrives, to be answered with an error. Past this, it is cut off.
 _FRAME_BYTES = 4 * limits.REQUEST_BYTES
 
@@ -84,7 +87,7 @@ class Endpoints:
     def _guard(self, folder: Path) -> None:
         self.remote.curve_publickey, self.remote.curve_secretkey = keys.read_pair(folder, "server")
         self.remote.curve_server, self.remote.zap_domain = True, b"loader-server"
-        self._admitted = keys.read_admitted(folder)
+        self._admitted, self._refused = keys.read_admitted(folder), set[tuple[bytes, bytes]]()
         # Without a handler here, CURVE would let in any client's key.
         self.gate = self._context.socket(zmq.REP)
         self.gate.linger = 0
@@ -92,9 +95,21 @@ class Endpoints:
 
     def answer_gate(self) -> None:
         assert self.gate is not None
-        version, request, _, _, _, mechanism, *credentials = self.gate.recv_multipart()
+        version, request, _, host, _, mechanism, *credentials = self.gate.recv_multipart()
         admitted = mechanism == b"CURVE" and credentials[0] in self._admitted
         self.gate.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+        if not admitted:
+            self._log_refusal(host, b"".join(credentials))
+
+    def _log_refusal(self, host: bytes, key: bytes) -> None:
+        """Once for each, since a refused client tries again and again."""
+        if (host, key) not in self._refused and len(self._refused) < _REFUSALS_LOGGED:
+            self._refused.add((host, key))
+            say(
+                f"Refused the key {z85.encode(key).decode()} from "
+                f"{printable(host.decode(errors='replace'))}. To let it in, put its public half "
+                f"into {printable(self._key_folder)}/clients and start the server again."
+            )
 
     def _take(self, path: Path) -> None:
         """Make way for our socket, if what is there is the socket of a server that has died."""

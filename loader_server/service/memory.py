@@ -4,42 +4,64 @@ The dispatcher makes one ring of slots for each stream. The client owns its slot
 to the server with each request, until the reply. A ring is never given to a second stream.
 """
 
-import contextlib
+import ctypes
+import errno
 import fcntl
+import functools
 import mmap
 import os
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from loader_client import limits
 from loader_client.errors import LoaderError
+from loader_server import machine
+from loader_server.messages import megabytes
 
-HAS_MEMFD = hasattr(os, "memfd_create")
 FEWEST_SLOTS = 2
+# Linux's numbers. conda's Python has neither them nor os.memfd_create, though the kernel does.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
+
+
+def _memfd() -> int:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError(errno.ENOSYS, "the C library has no memfd_create")
+    if (descriptor := create(b"loader-server", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
+@functools.cache
+def can_share() -> bool:
+    """False on other systems than Linux, and in sandboxes that forbid the call."""
+    try:
+        os.close(_memfd())
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL):
+            return False
+        raise
+    return True
 
 
 def anonymous_file(size: int) -> int:
     """A descriptor of `size` zero bytes, which take memory only once they are written."""
-    if not HAS_MEMFD:
+    if not can_share():
         with tempfile.TemporaryFile() as file:
             file.truncate(size)
             return os.dup(file.fileno())
-    descriptor = os.memfd_create("loader-server", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = _memfd()
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, size)
     # A client that could shrink it could kill the workers with SIGBUS.
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
     return descriptor
 
 
 def budget() -> int:
-    """Half of the machine's memory, or of the container's."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            total = min(total, int((Path("/sys/fs/cgroup") / limit).read_text()))
-    return total // 2
+    """What all slots together may take."""
+    return machine.usable_memory() // 2
 
 
 @dataclass
@@ -57,8 +79,8 @@ class Ring:
         if slots * slot_bytes > room:
             raise LoaderError(
                 f"Batches of {batch_bytes / 2**20:.0f} MiB would take the server past its limit: "
-                "half of the machine's memory for all slots together. Use smaller batches, or "
-                "close other datasets."
+                f"half of the machine's memory, or of the job's, for all slots together "
+                f"({megabytes(budget())}). Use smaller batches, or close other datasets."
             )
         return cls(anonymous_file(slots * slot_bytes), slots, slot_bytes)
 
@@ -66,10 +88,12 @@ class Ring:
     def size(self) -> int:
         return self.slots * self.slot_bytes
 
+    def map(self) -> None:
+        self._view = memoryview(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ))
+
     def frame(self, slot: int, size: int) -> memoryview:
-        """A slot's bytes, for ZeroMQ to send. The frame keeps the mapping alive."""
-        if self._view is None:
-            self._view = memoryview(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ))
+        """A mapped slot's bytes, for ZeroMQ to send. The frame keeps the mapping alive."""
+        assert self._view is not None
         return self._view[slot * self.slot_bytes : slot * self.slot_bytes + size]
 
     def close(self) -> None:

@@ -56,9 +56,17 @@ def _holding(path: Path, file: IO[str]) -> Iterator[IO[str]]:
             path.unlink(missing_ok=True)
 
 
+def pid_namespace() -> str | None:
+    """Containers can share the runtime folder, and a pid means nothing outside its own."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
+
+
 def publish(file: IO[str], entry: dict[str, Any]) -> None:
     file.truncate(0)
-    file.write(json.dumps(entry))
+    file.write(json.dumps(entry | {"pid": os.getpid(), "namespace": pid_namespace()}))
     file.flush()
 
 

@@ -63,7 +63,12 @@ class Replica:
         import ray
 
         for flag, name, data in files:
-            path = self._folder / "files" / registry.name_for(data.hex()) / Path(name).name
+            path = (
+                self._folder
+                / folders.CARRIED_FILES
+                / registry.name_for(data.hex())
+                / Path(name).name
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(f".{os.getpid()}")
             draft.write_bytes(data)

@@ -1,7 +1,6 @@
 """One server's life: take its name and addresses, serve, and leave nothing behind."""
 
 import contextlib
-import os
 import resource
 import signal
 import time
@@ -11,16 +10,19 @@ from typing import Any
 
 import zmq
 
+from loader_client import shortages
 from loader_client.errors import LoaderError
 from loader_server.messages import say
-from loader_server.service import metrics, registry
+from loader_server.service import memory, metrics, registry
 from loader_server.service.catalogue import Catalogue
+from loader_server.service.crew import Staffing
 from loader_server.service.dispatcher import Dispatcher
 from loader_server.service.endpoints import Endpoints
 
 # A server that a client started outlives its last client by this long.
 _LINGER_SECONDS, _FIRST_CLIENT_SECONDS = 3.0, 10.0
 _COMPILING_AFTER = 6.0
+_FILES_TO_START = 32
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,7 @@ class Serving:
 
     name: str
     entry: dict[str, Any]
-    workers: int
-    hang_seconds: float
+    staffing: Staffing
     binds: tuple[str, ...]
     keys: Path | None
     metrics: str | None
@@ -48,6 +49,10 @@ def serve(catalogue: Catalogue, serving: Serving) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
         entry_file = stack.enter_context(holder)
+        # ZeroMQ aborts the process if it cannot start its two threads.
+        shortages.require(files=_FILES_TO_START, threads=2)
+        if not memory.can_share():
+            say("This system has no memfd, so batches go through the socket, which is slower.")
         context = zmq.Context()
         stack.callback(context.destroy, 0)
         endpoints = Endpoints(context, serving.name, serving.keys)
@@ -55,11 +60,13 @@ def serve(catalogue: Catalogue, serving: Serving) -> None:
         own = registry.address_of(serving.name)
         for address in (*serving.binds, own):
             endpoints.bind(address)
-        dispatcher = Dispatcher(catalogue, endpoints, serving.workers, serving.hang_seconds)
+        dispatcher = Dispatcher(catalogue, endpoints, serving.staffing)
         stack.callback(dispatcher.close)
         if serving.metrics:
             stack.callback(metrics.serve(serving.metrics, dispatcher.status))
-        registry.publish(entry_file, serving.entry | {"address": own, "pid": os.getpid()})
+        registry.publish(
+            entry_file, serving.entry | {"address": own, "addresses": endpoints.addresses}
+        )
         dispatcher.run(_Lifetime(dispatcher, endpoints.addresses[0], serving.for_clients).goes_on)
 
 

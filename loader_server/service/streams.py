@@ -9,6 +9,7 @@ from typing import Any
 from loader_client.errors import printable
 from loader_client.protocol import Message
 from loader_server.service.memory import Ring
+from loader_server.service.windows import Window
 
 # How many worker-seconds a stream that paused may catch up on.
 _CREDIT = 0.05
@@ -18,12 +19,17 @@ _STARVED = 0.05
 
 @dataclass(eq=False)
 class Stream:
-    """`peer` is a ROUTER socket and the client's identity on it. `used` counts worker-seconds."""
+    """`peer` is a ROUTER socket and the client's identity on it. `used` counts worker-seconds.
+
+    `window` is set if the server sizes the stream's window. `cores` are a local client's.
+    """
 
     number: int
     peer: tuple[Any, bytes]
     spec: Message
     ring: Ring | None = None
+    window: Window | None = None
+    cores: frozenset[int] = frozenset()
     batch_size: int = 0
     lifeline: socket.socket | None = None
     closed: bool = False
@@ -38,6 +44,12 @@ class Stream:
     rate: float = 0.0
     waiting_share: float = 0.0
     _mark: tuple[float, int, float] = field(default_factory=lambda: (time.monotonic(), 0, 0.0))
+
+    @property
+    def held_bytes(self) -> int:
+        """The most memory that its slots can take at present."""
+        whole = self.ring.size if self.ring else 0
+        return min(self.window.held_bytes, whole) if self.window else whole
 
     def measure(self, now: float) -> None:
         then, samples, waited = self._mark

@@ -16,6 +16,7 @@ import msgpack
 import numpy as np
 import xxhash
 
+from loader_client import shortages
 from loader_client.errors import LoaderError, printable
 from loader_client.protocol import Message
 from loader_server import plugins, processes
@@ -29,8 +30,10 @@ from loader_server.store.reader import Store
 
 @dataclass
 class _Stream:
+    """`slots` is an error if the ring could not be mapped, which is that stream's fault alone."""
+
     spec: Message
-    slots: np.ndarray
+    slots: np.ndarray | shortages.Shortage
     renderer: Renderer | None = None
 
 
@@ -61,9 +64,14 @@ class _Worker:
 
     def _attach(self, job: Message) -> None:
         descriptor = self._channel.descriptors.popleft()
-        slots = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(job["slots"], -1)
+        try:
+            slots = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(job["slots"], -1)
+            self._streams[job["stream"]] = _Stream(job["spec"], slots)
+        except OSError as error:
+            if (shortage := shortages.stated_by(error)) is None:
+                raise
+            self._streams[job["stream"]] = _Stream(job["spec"], shortage)
         os.close(descriptor)
-        self._streams[job["stream"]] = _Stream(job["spec"], slots)
 
     def _answer(self, job: Message) -> Message:
         began = time.perf_counter()
@@ -71,11 +79,10 @@ class _Worker:
             reply = self._render(job) if job["type"] == "render" else self._describe(job)
         except LoaderError as error:
             reply = {"error": str(error)}
-        except MemoryError:
-            reply = {"error": "A worker ran out of memory. Use smaller batches or fewer --workers."}
         except Exception as error:
             traceback.print_exc()
-            reply = {"error": f"The server failed, and has logged why: {printable(repr(error))}"}
+            unknown = f"The server failed, and has logged why: {printable(repr(error))}"
+            reply = {"error": str(shortages.behind(error) or unknown)}
         self._progress[0] = -1
         return reply | {"type": "done", "seconds": time.perf_counter() - began}
 
@@ -119,6 +126,8 @@ class _Worker:
 
     def _render(self, job: Message) -> Message:
         stream, renderer, batch = self._prepare(job)
+        if isinstance(stream.slots, shortages.Shortage):
+            return {"error": str(stream.slots)}
         if self._pixels.is_cold:
             self._look_ahead()
         reply = {
@@ -150,6 +159,8 @@ def _main() -> None:
         try:
             worker = _Worker(channel, descriptors, setup[0])
         except LoaderError as error:
+            if shortages.stated_by(error):
+                raise
             channel.send({"type": "failed", "error": str(error)})
             sys.exit(2)
         channel.send({"type": "ready"})

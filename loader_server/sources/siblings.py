@@ -4,6 +4,7 @@ import functools
 import os
 import re
 
+from loader_client import shortages
 from loader_client.errors import LoaderError
 from loader_server.sources import text
 from loader_server.sources.table import Collector, Table
@@ -22,7 +23,9 @@ class _Finder:
     def _list(folder: str) -> dict[str, str]:
         try:
             names = os.listdir(folder)
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            if shortages.stated_by(error):
+                raise
             return {}
         # Sorted, so that .txt wins over .pts.
         labels = sorted(

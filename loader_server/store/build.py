@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
+import resource
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ import lmdb
 import numpy as np
 import xxhash
 
-from loader_client import places
+from loader_client import places, shortages
 from loader_client.errors import LoaderError, printable
 from loader_server.messages import Failure, megabytes
 from loader_server.sources.table import Table
@@ -102,12 +104,31 @@ def _writing(folder: Path) -> Iterator[Writer]:
         with contextlib.closing(writer):
             yield writer
     except (lmdb.Error, OSError) as error:
-        free = megabytes(shutil.disk_usage(folder).free)
-        raise Failure(
-            f"The store in {printable(folder)} cannot be written: {printable(error)}. The disk has "
-            f"{free} free. Make room, or pass another --store or --encoding jpeg. The next build "
-            "goes on from here, and the previous store is whole."
-        ) from None
+        raise _write_failure(error, folder) from None
+
+
+def _write_failure(error: Exception, folder: Path) -> LoaderError:
+    """LMDB's errors carry no number, so the cause is found by looking at the machine."""
+    if isinstance(error, lmdb.MemoryError):
+        return shortages.Shortage(shortages.Resource.MEMORY)
+    if shortage := shortages.behind(error):
+        return shortage
+    file = folder / folders.BUILDING
+    largest, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS) or (
+        file.exists() and not os.access(file, os.W_OK)
+    ):
+        cure = "Make the folder and its files writable, or pass another --store."
+    else:
+        limit = f", and `ulimit -f` holds a file to {megabytes(largest)}" * (largest > 0)
+        cure = (
+            f"The disk has {megabytes(shutil.disk_usage(folder).free)} free{limit}. Make room, or "
+            "pass another --store or --encoding jpeg."
+        )
+    return Failure(
+        f"The store in {printable(folder)} cannot be written: {printable(error)}. {cure} The next "
+        "build goes on from here, and the previous store is whole."
+    )
 
 
 def _task_keys(tasks: list[Task], settings: Settings, watch: Watch) -> list[bytes]:

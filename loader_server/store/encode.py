@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 import xxhash
 
+from loader_client import shortages
 from loader_server.sources.text import open_file
 from loader_server.store import images, layout, tiled
 from loader_server.store.images import BadImage, Header
@@ -69,7 +70,8 @@ def read_file(location: Any) -> bytes:
     except (FileNotFoundError, ValueError):
         raise BadImage("missing file", "does not exist. Correct the path.") from None
     except OSError as error:
-        raise BadImage("unreadable file", f"cannot be read: {error.strerror}.") from None
+        unreadable = BadImage("unreadable file", f"cannot be read: {error.strerror}.")
+        raise shortages.stated_by(error) or unreadable from None
 
 
 def encode_tasks(tasks: list[Task], settings: Settings) -> tuple[list[dict[str, Any]], bytes]:
@@ -84,6 +86,10 @@ def encode_tasks(tasks: list[Task], settings: Settings) -> tuple[list[dict[str, 
             del chunk.parts[mark[0] :]
             chunk.size = mark[1]
             record = {"cause": error.cause, "error": str(error), "second": "whole" in record}
+        except cv2.error as error:
+            if error.code != cv2.Error.StsNoMem:
+                raise
+            raise MemoryError from None
         records.append(record)
     return records, b"".join(chunk.parts)
 

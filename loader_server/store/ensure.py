@@ -1,5 +1,6 @@
 """From a source to a store that is up to date."""
 
+import contextlib
 import functools
 import os
 import time
@@ -37,7 +38,8 @@ def ensure_store(
         if (folder / folders.BUILDING).exists():
             say(f"Waiting for another process to build {printable(folder)}.")
 
-    with folders.locked(folder, waiting):
+    is_read_only = folders.is_read_only(folder)
+    with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
         places.sweep(folder)
         if (store := folders.previous(folder)) is not None:
             if folders.is_fresh(store, recipe, asked_at) and not (
@@ -45,6 +47,8 @@ def ensure_store(
             ):
                 return store
             store.close()
+        if is_read_only:
+            raise _read_only_error(folder, source, has_store=store is not None)
         # OpenCV and LMDB load only when there is something to build.
         from loader_server.store import build, pool
 
@@ -54,3 +58,14 @@ def ensure_store(
         table = read_source(source, watch)
         encoder = encoder or functools.partial(pool.encode_locally, workers)
         return build.build(table, watch, options, folder, encoder, recipe, strict)
+
+
+def _read_only_error(folder: Path, source: Source, has_store: bool) -> LoaderError:
+    where, cure = printable(folder), "Pass a --store that you can write to"
+    if not has_store:
+        return LoaderError(f"{where} is read-only, so no store can be built in it. {cure}.")
+    return LoaderError(
+        f"The store in {where} is read-only, and is not up to date with "
+        f"{printable(source.lists[0])} and these flags. {cure}, or use this one as it is: give "
+        "its folder alone, without the list."
+    )

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from loader_client import places
+from loader_client import places, shortages
 from loader_client.errors import LoaderError, printable
 from loader_server.sources.read import Source
 from loader_server.sources.watch import stamp
@@ -24,6 +24,8 @@ from loader_server.store.reader import NewerStore, Store
 
 MARKER = places.STORE_MARKER
 BUILDING = "building.mdb"
+# Plugins and mirror pairs that came with a replica's copy.
+CARRIED_FILES = "files"
 
 
 def recipe(source: Source, options: Options) -> str:
@@ -39,6 +41,10 @@ def in_cache(source: Source, options: Options) -> Path:
 
 def is_store(folder: Path) -> bool:
     return (folder / MARKER).is_file() or (folder / layout.DATA).is_file()
+
+
+def is_read_only(folder: Path) -> bool:
+    return folder.is_dir() and not os.access(folder, os.W_OK, effective_ids=True)
 
 
 def open_store(folder: Path, fingerprint: str | None = None) -> Store:
@@ -65,9 +71,11 @@ def previous(folder: Path) -> Store | None:
         store.verify_index()
     except NewerStore:
         raise
-    except LoaderError:
+    except LoaderError as error:
         if store is not None:
             store.close()
+        if shortages.stated_by(error):
+            raise
         return None
     return store
 
@@ -121,12 +129,17 @@ def claim(folder: Path) -> None:
 @contextlib.contextmanager
 def locked(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """One process at a time checks or builds a store. The lock ends with its holder."""
-    claim(folder)
-    with (folder / MARKER).open("r+b" if os.access(folder / MARKER, os.W_OK) else "rb") as marker:
-        if not places.try_lock(marker.fileno()):
-            waiting()
-            fcntl.flock(marker, fcntl.LOCK_EX)
-        yield
+    file = folder / MARKER
+    while True:
+        claim(folder)
+        with file.open("r+b" if os.access(file, os.W_OK) else "rb") as marker:
+            if not places.try_lock(marker.fileno()):
+                waiting()
+                fcntl.flock(marker, fcntl.LOCK_EX)
+            # `loader-server clean` may have deleted the store while we waited.
+            if os.fstat(marker.fileno()).st_nlink:
+                yield
+                return
 
 
 def publish(folder: Path, old: Store | None) -> None:

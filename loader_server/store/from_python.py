@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from loader_client.errors import LoaderError, printable
 from loader_client.protocol import SPLITS
-from loader_server import processes
+from loader_server import machine
 from loader_server.sources import classes
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.table import Collector, Table
@@ -36,7 +36,7 @@ def build_store(samples: Any, path: str | os.PathLike[str], **options: Any) -> P
     bytes, an array or a PIL image. `options` are the build flags, with underscores.
     """
     folder = Path(path).resolve()
-    workers = options.pop("workers", None) or processes.usable_cores()
+    workers = options.pop("workers", None) or machine.usable_cores()
     strict = bool(options.pop("strict", False))
     names = {key: options.pop(key) for key in _NAMES if options.get(key) is not None}
     chosen = _options(options)

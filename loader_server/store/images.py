@@ -9,12 +9,14 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from loader_client import limits
+from loader_client import limits, shortages
 
 _ORIENTATION = 0x0112
 # Pillow would hand EPS to Ghostscript, so it is told which formats to try.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _END_OF_IMAGE = b"\xff\xd9"
+# The most that decoding takes.
+_DECODER_BYTES, _BYTES_A_PIXEL = 64 << 20, 16
 
 
 class BadImage(Exception):
@@ -53,9 +55,17 @@ def _open(data: bytes) -> Image.Image:
     return image
 
 
-def _unreadable(error: Exception, data: bytes) -> BadImage:
+def _unreadable(error: Exception, data: bytes, pixels: int = 0) -> Exception:
+    """Decoders report a failed allocation as they do damage, so see if the image would fit."""
     if isinstance(error, BadImage):
         return error
+    if shortage := shortages.stated_by(error):
+        return shortage
+    # WebP's decoder allocates the whole image before it tells its size.
+    if not pixels and data[8:12] == b"WEBP":
+        pixels = min(len(data) * 1000, limits.IMAGE_PIXELS)
+    if not shortages.has_memory(_DECODER_BYTES + _BYTES_A_PIXEL * pixels):
+        return shortages.Shortage(shortages.Resource.MEMORY)
     if isinstance(error, Image.UnidentifiedImageError):
         reason = "is no image that can be read" if data else "is empty"
         if data.startswith(b"\xff\xd8"):
@@ -137,16 +147,17 @@ def with_end_marker(data: bytes) -> bytes:
 
 def decode(data: bytes) -> np.ndarray:
     """Any format, at full size. A file that is cut short is a BadImage."""
+    pixels = 0
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation = _orientation(image)
+            orientation, pixels = _orientation(image), image.width * image.height
             if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
                 quick = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
                 if quick is not None and quick.ndim == 3:
                     return upright(cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), orientation)
             return upright(_as_rgb(image), orientation)
     except Exception as error:
-        raise _unreadable(error, data) from None
+        raise _unreadable(error, data, pixels) from None
 
 
 def _as_rgb(image: Image.Image) -> np.ndarray:
@@ -163,14 +174,15 @@ def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
 
     `white` is the value of a 1-bit file's set pixels.
     """
+    pixels = 0
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation = _orientation(image)
+            orientation, pixels = _orientation(image), image.width * image.height
             values = np.asarray(image)
             values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
             packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
     except Exception as error:
-        raise _unreadable(error, data) from None
+        raise _unreadable(error, data, pixels) from None
     if packed_grey:
         values = values // (255 // (2 ** data[24] - 1))
     if values.ndim == 3:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import select
-import signal
 import socket
 import struct
 import subprocess
@@ -16,6 +15,7 @@ from typing import Any
 import cv2
 import msgpack
 
+from loader_client.errors import printable
 from loader_server import processes
 from loader_server.messages import Failure
 from loader_server.store.encode import encode_tasks
@@ -23,6 +23,7 @@ from loader_server.store.settings import Settings, Task
 
 _LENGTH = struct.Struct("<Q")
 _SECONDS_A_TASK = 120.0
+_FAILED_STARTS = 5
 
 # The numbers of some tasks, their records, and the chunk that holds their blobs.
 Result = tuple[list[int], list[dict[str, Any]], Any]
@@ -63,11 +64,13 @@ class _Worker:
     channel: socket.socket
     group: list[int]
     deadline: float = 0.0
+    has_started: bool = False
 
-    def end(self) -> int:
+    def end(self, patient: bool = False) -> int:
+        """`patient` leaves one that has closed its socket the time to exit with its own status."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.channel.close()
-            self.process.wait(0.05)
+            self.process.wait(1.0 if patient else 0.05)
         self.process.kill()
         return self.process.wait()
 
@@ -75,9 +78,13 @@ class _Worker:
 def encode_locally(
     workers: int, tasks: list[Task], groups: list[list[int]], settings: Settings
 ) -> Generator[Result, None, None]:
-    """Results in any order. A file that kills or hangs its worker twice is a bad sample."""
+    """Results in any order. A file that kills or hangs its worker twice is a bad sample.
+
+    Running out of memory ends the build: which samples a store has must not depend on the machine.
+    """
     waiting, pool = deque(groups), list[_Worker]()
     suspects: set[int] = set()
+    failed_starts = 0
 
     def feed(worker: _Worker) -> None:
         worker.group = waiting.popleft() if waiting else []
@@ -106,15 +113,22 @@ def encode_locally(
                 try:
                     if worker.channel.fileno() not in ready:
                         raise TimeoutError
+                    if not worker.has_started:
+                        _receive(worker.channel)
+                        worker.has_started, failed_starts = True, 0
+                        continue
                     records, chunk = unpack(_receive(worker.channel)), _receive(worker.channel)
                 except OSError:
                     pool.remove(worker)
-                    if (status := worker.end()) > 0:
-                        raise Failure("A build worker failed; its error is above.") from None
-                    if len(group) == 1 and group[0] in suspects:
-                        how = signal.Signals(-status).name if status and not late else "no answer"
-                        error = f"stops the decoder ({how}). Replace it."
-                        yield group, [{"cause": "crash", "error": error, "second": False}], b""
+                    status = worker.end(patient=not late)
+                    if not worker.has_started:
+                        failed_starts += 1
+                        if status > 0 or failed_starts >= _FAILED_STARTS:
+                            raise processes.failure_to_start(status) from None
+                        waiting.extendleft([group] if group else [])
+                    elif len(group) == 1 and group[0] in suspects:
+                        record = _crash_record(tasks[group[0]], None if late else status)
+                        yield group, [record], b""
                     else:
                         suspects.update(group)
                         waiting.extendleft([task] for task in group)
@@ -128,10 +142,22 @@ def encode_locally(
             worker.end()
 
 
+def _crash_record(task: Task, status: int | None) -> dict[str, Any]:
+    """For a file that has ended two workers. `status` is None if the second one hung."""
+    name = printable(task.image) if isinstance(task.image, str) else "an image"
+    if status and (shortage := processes.shortage_behind(status, f"A worker ends on {name}")):
+        raise shortage
+    if status and status > 0:
+        raise Failure(f"A build worker failed on {name}; its error is above.")
+    how = processes.describe(status) if status else "no answer"
+    return {"cause": "crash", "error": f"stops the decoder ({how}). Replace it.", "second": False}
+
+
 def _work() -> None:
     channel, _ = processes.join_parent()
     cv2.setNumThreads(0)
     with contextlib.suppress(ConnectionError):
+        _send(channel, b"")
         while True:
             settings, tasks = unpack(_receive(channel))
             records, chunk = encode_tasks(tasks, Settings(**settings))

@@ -16,7 +16,8 @@ from loader_server.store import layout
 from loader_server.store.pool import pack, unpack
 
 _PAGE_HEADER = 16
-_FIRST_MAP = 1 << 32
+# The map counts against `ulimit -v`, so it grows with the file.
+_SPARE_MAP = 8 << 20
 _ROLES = ("whole", "mask", "target")
 
 Record = dict[str, Any]
@@ -42,7 +43,7 @@ class Writer:
         self._environment = lmdb.open(
             str(file),
             subdir=False,
-            map_size=max(_FIRST_MAP, 2 * file.stat().st_size if file.exists() else 0),
+            map_size=_SPARE_MAP + (file.stat().st_size if file.exists() else 0),
             lock=False,
             sync=False,
             metasync=False,
@@ -67,9 +68,10 @@ class Writer:
         """Store a value on pages of its own, and return where it lies in the file."""
         if len(value) < self._page:
             value = bytes(value).ljust(self._page // 2 + 64, b"\0")
-        needed = self._used_bytes() + 2 * len(value) + (64 << 20)
+        packed_size = len(pack(records))
+        needed = self._used_bytes() + len(value) + packed_size + _SPARE_MAP // 2
         if needed > self._environment.info()["map_size"]:
-            self._environment.set_mapsize(2 * needed)
+            self._environment.set_mapsize(needed + needed // 16 + _SPARE_MAP)
         with self._environment.begin(write=True, buffers=True) as transaction:
             transaction.put(key, value)
             # A page starts with its own number.

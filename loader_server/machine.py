@@ -1,0 +1,61 @@
+"""The cores and the memory that this job may use."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def _cgroup_folders(controller: str, membership: Path, root: Path) -> Iterator[Path]:
+    """Our own cgroup and all above it, in either version. Slurm sets its limits on any of them."""
+    yield from (root, root / controller)
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                base = root / controller if controllers else root
+                yield from (base / part for part in (own, *own.parents))
+
+
+def cpu_quota(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> float:
+    quota = math.inf
+    for folder in _cgroup_folders("cpu", membership, root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            # A file that is missing, or says "max" or -1, sets no quota.
+            with contextlib.suppress(OSError, ValueError):
+                words = " ".join((folder / name).read_text() for name in names).split()
+                if int(words[0]) > 0:
+                    quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def usable_memory(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int:
+    """The machine's memory in bytes, or less under a cgroup's limit."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for folder in _cgroup_folders("memory", membership, root):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                total = min(total, int((folder / name).read_text()))
+    return total
+
+
+def own_cores() -> set[int]:
+    has_mask = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """The cores of our affinity mask, or fewer under a cgroup's quota."""
+    return max(math.ceil(min(len(own_cores()), cpu_quota())), 1)
+
+
+def bind(pids: Iterable[int], cores: set[int]) -> None:
+    """Let every thread of these processes run on these cores, as far as their cpuset allows."""
+    for pid in pids:
+        for thread in Path(f"/proc/{pid}/task").glob("*"):
+            with contextlib.suppress(OSError):  # It has ended.
+                os.sched_setaffinity(int(thread.name), cores)
