@@ -36,17 +36,19 @@ for line in sys.stdin:
 # A client without torch, which starts quickly enough to be killed often.
 BYSTANDER = """
 import sys
-from loader_client import connection, fetcher, order, servers
+from loader_client import connection, fetcher, notices, order, servers
 spec = {"ops": [{"op": "Resize", "size": [64, 64]}], "batch_size": 8, "dtype": "float32",
         "channels_last": False, "shared": True, "prefetch": None}
-link = connection.Connection(servers.Servers(sys.argv[1:]), spec, 60, None, None)
+link = connection.Connection(servers.Servers(sys.argv[1:]), spec, 60, None, None, notices.Notices())
 batches = fetcher.Fetcher(link)
-shuffled = order.Order(link.open()["count"], None, True, None, 0, 8, False, 0, 1)
-batches.follow(shuffled.endless(0, 0), 0)
+shuffled = order.Order(link.open(spec)["count"], None, True, None, 0, 8, False, 0, 1)
+batches.follow(shuffled, shuffled.endless(0, 0), 0)
+batches.expects(shuffled, 0, 0)
 batches.take()
 print(flush=True)
-while batches.take():
+while True:
     batches.ask()
+    batches.take()
 """
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from examples.generate import generate
 from loader_client import ops, places
-from loader_server.processes import usable_cores
+from loader_server.machine import usable_cores
 from loader_server.sources.read import Source, read_source
 from loader_server.sources.watch import Watch
 

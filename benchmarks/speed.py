@@ -12,7 +12,7 @@ from rich.table import Table
 from benchmarks import inputs, peers
 from benchmarks.bare import Bare
 from benchmarks.trial import Trial
-from loader_server.processes import usable_cores
+from loader_server.machine import usable_cores
 
 JPEG, RAW = ("photos", "--encoding=jpeg"), ("photos", "--encoding=raw", "--max-side=256")
 # Work, our loader, its peer, and the least ratio.

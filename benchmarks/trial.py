@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.inputs import BATCH, OPS
-from loader_server.processes import usable_cores
+from loader_server.machine import usable_cores
 from loader_server.service import registry
 
 

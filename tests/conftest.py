@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from loader_client import places
+from loader_server import machine
 
 # Compiled kernels are the one thing that tests share with the user's cache.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
@@ -18,9 +19,13 @@ from tests.support import data, servers
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _compiled():
-    """Compile before any test's clock runs."""
+def pytest_xdist_auto_num_workers():
+    """One more than cores, since many tests wait for a timeout."""
+    return min(machine.usable_cores() + 1, 8)
+
+
+def pytest_sessionstart():
+    """Compile once, before the test processes start and before any test's clock runs."""
     import loader_server.pipeline.render  # noqa: F401
 
 
@@ -81,3 +86,12 @@ def faces(tmp_path_factory):
 def photos(tmp_path_factory):
     """The folder of a store of 40 photos in 5 classes."""
     return _session_store(tmp_path_factory, "photos", lambda folder: data.photos(folder, 40))
+
+
+@pytest.fixture(scope="session")
+def address(photos):
+    """A server of the photos, for tests that leave it alone."""
+    with tempfile.TemporaryDirectory(prefix="ls-", dir="/tmp") as runtime:
+        own = os.environ | {"XDG_RUNTIME_DIR": runtime}
+        with servers.Server("--store", photos, "--workers", 2, env=own) as server:
+            yield server.address

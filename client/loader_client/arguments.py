@@ -1,6 +1,5 @@
 """Checks of `ZmqDataset`'s arguments, and what they become."""
 
-import inspect
 import operator
 from typing import Any
 
@@ -32,9 +31,12 @@ def dtype_name(dtype: Any) -> str:
 def device_of(device: Any) -> torch.device:
     try:
         chosen = torch.device("cpu" if device is None else device)
-        if chosen.type == "cuda" and not torch.cuda.is_available():
-            raise RuntimeError("torch finds no GPU")
-        return torch.empty(0, device=chosen).device
+        if chosen.type != "cuda":
+            return torch.empty(0, device=chosen).device
+        # Unlike is_available(), this leaves CUDA untouched, so that a trainer can still fork.
+        if (count := torch.cuda.device_count()) <= (chosen.index or 0):
+            raise RuntimeError(f"torch finds {f'only {count}' if count else 'no'} GPU")
+        return chosen
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise LoaderError(
             f"device={device!r} cannot be used: {printable(error)}. Leave it out for the CPU."
@@ -82,31 +84,3 @@ def cumulative_weights(weights: Any, count: int) -> np.ndarray:
     if not ((values >= 0).all() and 0 < values.sum() < np.inf):
         raise LoaderError("weights must be finite, not negative, and not all zero.")
     return np.cumsum(values, out=values)
-
-
-def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if world_size == 1 and rank is None:
-        return 0, 1
-    if world_size is None:
-        world_size = torch.distributed.get_world_size() if distributed else 1
-    if rank is None:
-        if world_size > 1 and not distributed:
-            raise LoaderError("world_size needs rank too, unless torch.distributed is initialised.")
-        rank = torch.distributed.get_rank() if distributed else 0
-    if rank >= world_size:
-        raise LoaderError(f"rank is {rank}, and must be below world_size, {world_size}.")
-    return rank, world_size
-
-
-def refuse_second_split() -> None:
-    """Accelerate's wrappers would split our split again, and nothing would tell the user."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            wrapper = type(frame.f_locals.get("self")).__name__
-            if wrapper in ("DataLoaderDispatcher", "IterableDatasetShard"):
-                raise LoaderError(
-                    "Accelerate would split what ZmqDataset has split over the ranks already. "
-                    "Iterate the dataset itself, and don't pass a DataLoader of it to prepare()."
-                )

@@ -1,33 +1,35 @@
 """The links to a source's servers: wait on them, notice their loss, and connect again."""
 
-import contextlib
+import io
 import os
 import time
-import warnings
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import zmq
 
-from loader_client import places
+from loader_client import places, shortages
 from loader_client.errors import LoaderError, printable, printable_lines
 from loader_client.link import Link, Lost, Unreachable
-from loader_client.protocol import Message
+from loader_client.notices import Notices
+from loader_client.protocol import Message, has_more
+from loader_client.roster import PATIENCE, Roster
 from loader_client.servers import Servers
 from loader_client.wire import Wire
 
-_TICK, _PING_SECONDS, _PATIENCE, _GRACE = 0.1, 0.4, 2.0, 1.0
+_TICK, _PING_SECONDS, _GRACE = 0.1, 0.4, 1.0
+# ZeroMQ aborts the process if it cannot start its threads, or make their descriptors.
+_THREADS, _FILES = 3, 16
 _READ = int(zmq.POLLIN)
-_OPEN: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+CLOSED = "This ZmqDataset is closed. Make a new one."
 
 
 class Connection:
     """Owns a ZeroMQ context, the links, and a lock on the version of the store that they serve.
 
-    There is no thread: all happens within the trainer's calls. Silence is counted in ticks of
-    those calls, so a trainer that pauses blames no server for it.
+    Silence is counted in ticks of the trainer's calls, so a trainer that pauses blames no server
+    for it. Another thread may set `is_closing` to end a wait.
     """
 
     def __init__(
@@ -37,97 +39,92 @@ class Connection:
         timeout: float,
         key_folder: Path | None,
         allocate: Callable[[int], np.ndarray] | None,
+        notices: Notices,
         greeting: Message | None = None,
     ) -> None:
         self._servers, self.spec, self._timeout = servers, spec, timeout
-        self._key_folder, self._allocate = key_folder, allocate
+        self._key_folder, self._allocate, self._notices = key_folder, allocate, notices
         self.greeting = greeting
-        self.pid = os.getpid()
         self.links: list[Link] = []
+        self.roster = Roster(notices)
+        self.is_closing, self._has_begun = False, greeting is not None
         self.reconnects = self._unreachable = 0
+        shortages.require(files=_FILES, threads=_THREADS)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._poller = zmq.Poller()
-        self._patience: dict[str, float] = {}
-        self._store: tuple[int, Path] | None = None
-        self._said: set[str] = set()
-        self._admitted_by: set[str] = set()
+        self._store: tuple[io.FileIO, Path] | None = None
         self._probe: tuple[str, object] | None = None
-        self._quiet, self._ticked = 0.0, time.monotonic()
-        _OPEN.add(self)
+        self._quiet, self._ticked = 0.0, time.monotonic() - _TICK
 
-    def open(self) -> Message:
-        """Wait for one server, and briefly for the others, whose data must be the same."""
+    def open(self, spec: Message) -> Message:
+        """Wait for a stream on one server, and briefly for the others. Returns its greeting."""
+        self.reset()
+        self.spec, self._probe = spec, None
         self._tick(0)
         while not any(link.greeting for link in self.links):
             self.wait(_TICK)
+        greeting = next(link.greeting for link in self.links if link.greeting)
         deadline = time.monotonic() + _GRACE
         while not all(link.greeting for link in self.links) and time.monotonic() < deadline:
             self.wait(_TICK)
-        assert self.greeting is not None
-        return self.greeting
-
-    def respecify(self, spec: Message) -> None:
-        """Other ops need other streams."""
-        self.spec, self._probe = spec, None
-        self.reset()
-        self.open()
+        self._has_begun = True
+        return greeting
 
     def reset(self) -> None:
-        for link in list(self.links):
-            self._remove(link)
+        """Drop every link, in whatever state an exception has left it."""
+        self._poller = zmq.Poller()
+        for link in self.links:
+            link.close()
+        self.links.clear()
+        self.roster.try_all_again()
         self._quiet, self._ticked = 0.0, time.monotonic() - _TICK
 
     def wait(self, seconds: float) -> None:
         """Take in what has arrived, or arrives within `seconds`."""
+        if self.is_closing:
+            raise LoaderError(CLOSED)
         events = dict(self._poller.poll(int(seconds * 1000)))
         for link in list(self.links) if events else ():
             try:
                 self._attend(link, events)
             except Unreachable as path:
-                # Once, the server may just have been ending.
-                self._unreachable += 1
-                if self._unreachable < 3:
-                    self._lose(link)
-                    continue
-                self._remove(link)
-                raise LoaderError(
-                    f"The server at {printable(link.address)} answers, but its socket "
-                    f"{printable(path)} cannot be reached. Between containers, share that folder "
-                    "too, or use tcp://. If it was deleted, start the server again."
-                ) from None
+                self._cannot_reach(link, str(path))
             except Lost:
                 self._lose(link)
-            except LoaderError:
-                self._remove(link)
-                raise
+            except LoaderError as error:
+                self._refuse(link, error)
         now = time.monotonic()
         if now - self._ticked >= _TICK:
             elapsed, self._ticked = min(now - self._ticked, 2 * _TICK), now
             self._tick(elapsed)
             self._quiet = self._quiet + elapsed if seconds else 0.0
             if self._quiet > self._timeout:
-                self._quiet = 0.0
-                raise LoaderError(
+                silence = (
                     f"No sign of life for {self._timeout:g} s from the server at "
                     f"{printable(self._servers.name)}. {printable(self._servers.advice)}"
                 )
+                raise LoaderError("\n".join([silence, *self.roster.refusals()]))
+        self._notices.give()
+
+    def read_governed(self) -> None:
+        """Take in what local servers have sent, without a wait, a warning or a new link."""
+        for link in self.links:
+            if link.is_governed and has_more(link.wire.socket):
+                link.read()
 
     def _attend(self, link: Link, events: dict[object, int]) -> None:
         if link.wire.socket in events:
-            was_open, delivered = link.greeting is not None, link.delivered
+            was_open = link.greeting is not None
             link.read()
-            self._quiet = 0.0
             if link.greeting is not None and not was_open:
                 self._welcome(link, link.greeting)
-            if link.delivered > delivered:
-                self._patience.pop(link.address, None)
-            while link.notices:
-                self.say_once(printable(link.notices.pop()))
+            if link.record.refusal is None:
+                self._quiet = 0.0
         elif link.lifeline is not None and link.lifeline.fileno() in events:
             raise Lost
         refusal = link.wire.refusal() if link.wire.monitor in events else None
-        # From a server that once let us in, it is more likely a restart or a cut line.
-        if refusal and link.address not in self._admitted_by:
+        # From a server that once let us in, a hang-up is more likely a restart or a cut line.
+        if refusal and (not link.record.was_admitted or link.wire.is_turned_away):
             raise LoaderError(refusal)
 
     def _welcome(self, link: Link, greeting: Message) -> None:
@@ -142,40 +139,33 @@ class Connection:
                 f", not {printable(self.greeting['fingerprint'], 40)}. Serve the same store with "
                 "the same flags, or make a new dataset."
             )
-        self._admitted_by.add(link.address)
+        self.roster.admit(link.address)
         self._unreachable = 0
         if link.store_lock is not None:
             self._release_store()
-            self._store = link.store_lock, Path(os.fsdecode(greeting["store"]))
-            link.store_lock = None
+            folder = Path(os.fsdecode(greeting["store"]))
+            self._store, link.store_lock = (link.store_lock, folder), None
         if greeting.get("probe"):
             self._probe = self._probe or (link.address, greeting["probe"])
             if greeting["probe"] != self._probe[1]:
-                self.say_once(
+                self._notices.add(
                     f"Some servers render a probe differently from {printable(self._probe[0])}. "
                     "They have another CPU or library version, so a pixel may depend on the "
                     "server by a grey level."
                 )
 
-    def say_once(self, notice: str) -> None:
-        if notice not in self._said and len(self._said) < 1000:
-            self._said.add(notice)
-            # No line of the trainer is to blame, so none is shown.
-            warnings.warn_explicit(notice, UserWarning, "loader_client", 0)
-
     def _tick(self, elapsed: float) -> None:
         wanted = self._servers.addresses()
         for link in list(self.links):
             if link.address not in wanted and link.quiet >= _PING_SECONDS:
+                self._note_loss(link)
                 self._remove(link)
                 continue
             link.quiet += elapsed
-            patience = self._patience.get(link.address, _PATIENCE)
-            if link.quiet > patience and link.lifeline is None:
+            if link.quiet > link.record.patience and link.lifeline is None:
                 # A large batch on a slow line looks like this too, so each try waits longer.
-                self._patience[link.address] = min(2 * patience, max(self._timeout, _PATIENCE))
-                if link.greeting is None:
-                    self._patience[link.address] = min(2 * patience, 2 * _PATIENCE)
+                most = 2 * PATIENCE if link.greeting is None else max(self._timeout, PATIENCE)
+                link.record.patience = min(2 * link.record.patience, most)
                 self._lose(link)
             elif link.quiet - link.pinged > _PING_SECONDS:
                 link.pinged = link.quiet
@@ -184,25 +174,56 @@ class Connection:
 
     def _connect_missing(self) -> None:
         for address in self._servers.addresses():
-            if all(link.address != address for link in self.links):
+            if all(link.address != address for link in self.links) and self.roster.is_due(address):
                 self._add(address)
 
     def _add(self, address: str) -> None:
-        wire = Wire(self._context, address, self._key_folder)
         spec = self.spec | {"shared": self.spec["shared"] and address.startswith("ipc://")}
+        if spec["shared"]:
+            spec |= {"windows": True, "cores": sorted(os.sched_getaffinity(0))}
+        wire = Wire(self._context, address, self._key_folder)
         try:
-            self.links.append(Link(wire, spec, self._allocate))
-        except LoaderError:
+            self.links.append(Link(wire, spec, self._allocate, self.roster[address], self._notices))
+        except BaseException:
             wire.close()
             raise
         for each in filter(None, (wire.socket, wire.monitor)):
             self._poller.register(each, _READ)
 
+    def _note_loss(self, link: Link) -> None:
+        if link.greeting is not None and not link.may_be_forgotten:
+            self.roster.lose(link.address)
+        elif link.greeting is None and any(each.greeting for each in self.links):
+            self.roster.miss(link.address)
+
     def _lose(self, link: Link) -> None:
+        self._note_loss(link)
         self._remove(link)
         self.reconnects += link.greeting is not None
         self._servers.revive()
         self._connect_missing()
+
+    def _cannot_reach(self, link: Link, path: str) -> None:
+        self._unreachable += 1
+        if self._unreachable < 3:  # The server may just have been ending.
+            self._lose(link)
+            return
+        reason = (
+            f"The server at {printable(link.address)} answers, but its socket {printable(path)} "
+            "cannot be reached. Between containers, share that folder too, or use tcp://. If it "
+            "was deleted, start the server again."
+        )
+        self._refuse(link, LoaderError(reason))
+
+    def _refuse(self, link: Link, error: LoaderError) -> None:
+        """Go on without this server, unless the dataset is only being made, or none is left."""
+        self._remove(link)
+        self.roster.refuse(link.address, str(error))
+        is_any_left = any(self.roster[each].refusal is None for each in self._servers.addresses())
+        if not self._has_begun or not is_any_left:
+            raise error
+        if any(each.greeting for each in self.links):
+            self.roster.tell_refusals()
 
     def _remove(self, link: Link) -> None:
         self.links.remove(link)
@@ -228,11 +249,11 @@ class Connection:
             raise LoaderError(printable_lines(answer.get("error")))
         return answer
 
-    def _release_store(self) -> None:
+    def _release_store(self, sweeps: bool = True) -> None:
         if self._store is not None:
-            (descriptor, folder), self._store = self._store, None
-            os.close(descriptor)
-            if self.pid == os.getpid():
+            (lock, folder), self._store = self._store, None
+            lock.close()
+            if sweeps:
                 places.sweep(folder)
 
     def disown(self) -> None:
@@ -240,21 +261,11 @@ class Connection:
         for link in self.links:
             link.disown()
         self._servers.disown()
-        self._release_store()
+        self._release_store(sweeps=False)
 
     def close(self) -> None:
-        _OPEN.discard(self)
-        if self.pid == os.getpid() and not self._context.closed:
+        if not self._context.closed:
             self.reset()
             self._servers.close()
             self._release_store()
-            self._context.term()
-
-
-def _after_fork() -> None:
-    for connection in list(_OPEN):
-        with contextlib.suppress(OSError):
-            connection.disown()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+            self._context.destroy(linger=0)

@@ -1,16 +1,31 @@
-"""Copies to a GPU: from pinned memory, on a side stream, without blocking the trainer."""
+"""Copies to a GPU: from pinned memory, on a side stream, without blocking the trainer.
+
+CUDA is untouched until a pass begins, since trainers fork and choose their GPU after they have
+made their datasets. Every call is made with our device current, or it would make a context on
+GPU 0.
+"""
 
 import contextlib
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from loader_client.link import Parcel
-from loader_client.slots import Slots
+from loader_client.notices import Notices
 from loader_client.tensors import as_tensor, channel_terms, needs_floats
+
+# Batches that the trainer has taken and its GPU has yet to come to. Each takes GPU memory.
+QUEUED_BATCHES = 3
+_PORTABLE = 1
+
+
+def device_in_use(device: torch.device) -> int:
+    """The current GPU, if the trainer has started CUDA."""
+    is_started = device.type == "cuda" and torch.cuda.is_initialized()
+    return torch.cuda.current_device() if is_started else 0
 
 
 class Copies:
@@ -29,6 +44,12 @@ class Copies:
             self._running.popleft()
 
 
+class Upload(NamedTuple):
+    tensors: list[torch.Tensor]
+    event: Any
+    stream: Any
+
+
 def _unpin(device: torch.device, address: int, memory: object) -> None:
     """`memory` is an argument so that it stays mapped until now."""
     with torch.cuda.device(device):
@@ -36,56 +57,91 @@ def _unpin(device: torch.device, address: int, memory: object) -> None:
 
 
 class Uploader:
-    def __init__(self, device: torch.device, dtype: torch.dtype, channels_last: bool) -> None:
-        self._device, self._dtype, self._channels_last = device, dtype, channels_last
-        self._stream = torch.cuda.Stream(device)
+    """Plain "cuda" is the current GPU at each pass's start. Where that is 0, as in any new thread,
+    it is `first_index`: the one that was current when the dataset was made.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        channels_last: bool,
+        first_index: int,
+        notices: Notices,
+    ) -> None:
+        self._asked, self._device, self._first_index = device, device, first_index
+        self._dtype, self._channels_last, self._notices = dtype, channels_last, notices
+        self._stream: Any = None
         self._copies = Copies()
-        self._pinned: weakref.WeakKeyDictionary[Slots, bool] = weakref.WeakKeyDictionary()
+        self._handed_over: deque[Any] = deque()
         self._terms: dict[Any, torch.Tensor] = {}
+        self._can_pin = True
         self.copies = 0
+
+    def bind(self) -> None:
+        device = self._asked
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device() or self._first_index)
+        if self._stream is None or device != self._device:
+            with torch.cuda.device(device):
+                self._device, self._stream, self._terms = device, torch.cuda.Stream(device), {}
 
     def allocate(self, size: int) -> np.ndarray:
         with torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
-    def _pin(self, slots: Slots) -> bool:
-        if slots not in self._pinned:
-            assert slots.memory is not None
-            address = np.frombuffer(slots.memory, np.uint8).ctypes.data
-            with torch.cuda.device(self._device):
-                status = torch.cuda.cudart().cudaHostRegister(address, len(slots.memory), 0)
-                self._pinned[slots] = int(status) == 0
-                if self._pinned[slots]:
-                    weakref.finalize(
-                        slots, _unpin, self._device, address, slots.memory
-                    ).atexit = False
-                else:
-                    # The failure waits for the next kernel launch, which must not be the trainer's.
-                    with contextlib.suppress(RuntimeError):
-                        torch.ones(1, device=self._device)
-        return self._pinned[slots]
+    def _pin(self, parcel: Parcel) -> bool:
+        """Pinning fills every page, so a slot is pinned only once it is used."""
+        slots = parcel.slots
+        if slots is None:
+            return parcel.is_pinned
+        if parcel.slot not in slots.pinned and self._can_pin:
+            address = parcel.data.ctypes.data
+            status = int(torch.cuda.cudart().cudaHostRegister(address, slots.size, _PORTABLE))
+            if status == 0:
+                unpin = weakref.finalize(slots, _unpin, self._device, address, slots.memory)
+                unpin.atexit, slots.pinned[parcel.slot] = False, unpin
+            else:
+                self._give_up_pinning(status)
+        return parcel.slot in slots.pinned
 
-    def start(self, parcel: Parcel) -> tuple[list[torch.Tensor], Any]:
-        data = parcel.data
-        if parcel.slots is not None and not self._pin(parcel.slots):
-            data = self.allocate(len(data))
-            data[:] = parcel.data
-            self.copies += 1
+    def _give_up_pinning(self, status: int) -> None:
+        self._can_pin = False
+        # The failure waits for the next kernel launch, which must not be the trainer's.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self._device)
+        self._notices.add(
+            f"Shared memory cannot be pinned here (CUDA error {status}), so batches are copied "
+            "once more on their way to the GPU, which is slower. Check `ulimit -l` and the job's "
+            "memory. Some sandboxes forbid it."
+        )
+
+    def start(self, parcel: Parcel) -> Upload:
+        # The batch may be for a pass that trains, while this one runs under inference_mode.
+        with torch.inference_mode(False), torch.cuda.device(self._device):
+            if not self._pin(parcel):
+                staged = self.allocate(len(parcel.data))
+                staged[:] = parcel.data
+                parcel, self.copies = Parcel(staged, parcel.arrays, parcel.affines), self.copies + 1
+            with torch.cuda.stream(self._stream):
+                event = torch.cuda.Event(blocking=True)
+                self._copies.add(event, parcel)
+                try:
+                    return Upload(self._upload(parcel), event, self._stream)
+                finally:
+                    event.record(self._stream)
+
+    def _upload(self, parcel: Parcel) -> list[torch.Tensor]:
         tensors = []
-        with torch.cuda.stream(self._stream):
-            for array in parcel.arrays:
-                tensor = as_tensor(array, array.within(data)).to(self._device, non_blocking=True)
-                if needs_floats(array, self._dtype):
-                    affine = parcel.affines[max(array.view, 0)]
-                    factor, offset = self._on_device(
-                        channel_terms(array, affine, self._channels_last)
-                    )
-                    # Two kernels, so that nothing fuses the multiplication with the addition.
-                    tensor = tensor.float().mul_(factor).add_(offset).to(self._dtype)
-                tensors.append(tensor)
-            event = self._stream.record_event()
-        self._copies.add(event, data)
-        return tensors, event
+        for array in parcel.arrays:
+            tensor = as_tensor(array, array.within(parcel.data)).to(self._device, non_blocking=True)
+            if needs_floats(array, self._dtype):
+                affine = parcel.affines[max(array.view, 0)]
+                factor, offset = self._on_device(channel_terms(array, affine, self._channels_last))
+                # Two kernels, so that nothing fuses the multiplication with the addition.
+                tensor = tensor.float().mul_(factor).add_(offset).to(self._dtype)
+            tensors.append(tensor)
+        return tensors
 
     def _on_device(self, terms: np.ndarray) -> torch.Tensor:
         key = terms.tobytes()
@@ -93,14 +149,20 @@ class Uploader:
             self._terms[key] = torch.tensor(terms, device=self._device)
         return self._terms[key]
 
-    def finish(self, parcel: Parcel, started: Any) -> list[torch.Tensor]:
-        tensors, event = started or self.start(parcel)
-        consumer = torch.cuda.current_stream(self._device)
-        consumer.wait_event(event)
-        for tensor in tensors:
-            tensor.record_stream(consumer)
-        self._copies.release(keep_at_most=max(parcel.spare_slots - 1, 0))
-        return tensors
+    def finish(self, parcel: Parcel, started: Upload | None) -> list[torch.Tensor]:
+        if started is None or started.stream is not self._stream:
+            started = self.start(parcel)
+        with torch.cuda.device(self._device):
+            consumer, reached = torch.cuda.current_stream(), torch.cuda.Event(blocking=True)
+            consumer.wait_event(started.event)
+            for tensor in started.tensors:
+                tensor.record_stream(consumer)
+            reached.record(consumer)
+            self._handed_over.append(reached)
+            if len(self._handed_over) > QUEUED_BATCHES:
+                self._handed_over.popleft().synchronize()
+            self._copies.release(keep_at_most=max(parcel.spare_slots - 1, 0))
+        return started.tensors
 
     def flags(self, values: np.ndarray) -> torch.Tensor:
         # A copy from pageable memory would wait for all that the trainer has queued.
@@ -108,4 +170,9 @@ class Uploader:
             return torch.from_numpy(values).pin_memory().to(self._device, non_blocking=True)
 
     def close(self) -> None:
-        self._copies.release(keep_at_most=0)
+        """After a CUDA error no copy runs any more, so their memory goes in either case."""
+        copies, self._copies, self._terms = self._copies, Copies(), {}
+        self._handed_over.clear()
+        if self._stream is not None:
+            with torch.cuda.device(self._device):
+                copies.release(keep_at_most=0)

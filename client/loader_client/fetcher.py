@@ -1,5 +1,6 @@
 """The window of requests in flight. It is the only back-pressure, and keeps the steps in order."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -19,56 +20,48 @@ class Fetcher:
         self._unreported = 0.0
         self._pending: deque[Ticket] = deque()
         self._steps: Iterator[Step] = iter(())
+        self._followed: object = None
         self._seed = 0
 
-    def expects(self, seed: int, epoch: int, start: int) -> bool:
+    def expects(self, plan: object, epoch: int, start: int) -> bool:
         """Whether the next step is this one. After a whole epoch, the next is on its way."""
-        if not self._pending:
-            self._plan(1)
-        head = self._pending[0] if self._pending else None
-        return head is not None and (head.seed, head.step.epoch, head.step.start) == (
-            seed,
-            epoch,
-            start,
-        )
+        if plan is not self._followed:
+            return False
+        self._plan(1)
+        step = self._pending[0].step if self._pending else None
+        return step is not None and step.epoch == epoch and step.start == start
 
-    def follow(self, steps: Iterator[Step], seed: int) -> None:
-        """Drop what was asked for, whose slots return with the replies, and go on with these."""
+    def drop(self) -> None:
+        """Forget what was asked for. Its slots return with the replies."""
+        self._followed, self._steps = None, iter(())
         for ticket in self._pending:
             ticket.is_settled, ticket.parcel, ticket.upload = True, None, None
         self._pending.clear()
-        self._steps, self._seed = steps, seed
+
+    def follow(self, plan: object, steps: Iterator[Step], seed: int) -> None:
+        """Go on with these steps. `plan` stands for where they come from."""
+        self.drop()
+        self._followed, self._steps, self._seed = plan, steps, seed
 
     def ready(self) -> Ticket | None:
         """The next step's ticket, if its batch has arrived."""
         return self._pending[0] if self._pending and self._pending[0].parcel else None
 
-    def take(self) -> Ticket | None:
-        """The next step's ticket with its batch, or None if there are no more steps."""
-        connection = self.connection
-        try:
-            self._plan(1)
-            if not self._pending:
-                return None
-            head = self._pending[0]
-            connection.wait(0)
-            if not head.is_settled:
-                began = time.monotonic()
-                while not head.is_settled:
-                    if not head.links or len(connection.links) > 1:
-                        self.ask()
-                    several = len(connection.links) > 1
-                    if several:
-                        self._ask_again()
-                    connection.wait(_SHORT_WAIT if several else _LONG_WAIT)
-                waited = time.monotonic() - began
-                self.waited, self._unreported = self.waited + waited, self._unreported + waited
-            self._pending.popleft()
-        except BaseException:
-            # Ctrl-C can strike anywhere, and a notebook goes on afterwards.
-            self.follow(iter(()), self._seed)
-            connection.reset()
-            raise
+    def take(self) -> Ticket:
+        """The ticket of the step that is expected, with its batch."""
+        connection, head = self.connection, self._pending[0]
+        connection.wait(0)
+        if not head.is_settled:
+            began = time.monotonic()
+            while not head.is_settled:
+                self.ask()
+                several = len(connection.links) > 1
+                if several:
+                    self._ask_again()
+                connection.wait(_SHORT_WAIT if several else _LONG_WAIT)
+            waited = time.monotonic() - began
+            self.waited, self._unreported = self.waited + waited, self._unreported + waited
+        self._pending.popleft()
         if head.error is not None:
             raise LoaderError(head.error)
         return head
@@ -77,15 +70,35 @@ class Fetcher:
         while len(self._pending) < count and (step := next(self._steps, None)):
             self._pending.append(Ticket(step, self._seed))
 
+    def fit_windows(self, may_unpin: bool) -> None:
+        """Drop the batches that lie past a lowered window, free their pages, and say so."""
+        for link in self.connection.links:
+            if link.slots.is_past_limit:
+                own = [
+                    ticket
+                    for ticket in self._pending
+                    if link in ticket.links or ticket.parcel and ticket.parcel.slots is link.slots
+                ]
+                for ticket in own[link.window :]:
+                    if ticket.parcel and ticket.parcel.slots is link.slots:
+                        ticket.parcel, ticket.is_settled = None, False
+                link.slots.trim(may_unpin)
+            link.confirm_window()
+
     def ask(self) -> None:
         """Fill the window, each request going to the server that should answer it first."""
+        self.fit_windows(may_unpin=True)
         links = self.connection.links
         window = sum(link.window for link in links)
         # With several servers, batches that came early wait here while a late one is asked again.
-        self._plan(self.connection.spec["prefetch"] or window * min(len(links), 2))
-        for ticket in self._pending:
+        depth = self.connection.spec["prefetch"] or window * min(len(links), 2)
+        self._plan(depth)
+        for ticket in itertools.islice(self._pending, depth):
             if not ticket.is_settled and not ticket.links:
                 free = [link for link in links if link.has_room]
+                if not free and ticket is self._pending[0]:
+                    # Later batches hold every slot within the limit, and wait for this one.
+                    free = [link for link in links if not link.asks and link.slots.has_any]
                 if not free:
                     return
                 min(free, key=Link.wait_for_one_more).ask(ticket, self._unreported)

@@ -1,5 +1,6 @@
 """One stream on one server: open it, ask for batches, and check what comes back."""
 
+import io
 import itertools
 import math
 import mmap
@@ -13,10 +14,12 @@ from typing import Any
 import numpy as np
 import zmq
 
-from loader_client import limits, protocol
+from loader_client import limits, protocol, shortages
 from loader_client.errors import LoaderError, printable, printable_lines
+from loader_client.notices import Notices
 from loader_client.order import Step
 from loader_client.protocol import Array, Message
+from loader_client.roster import Record
 from loader_client.slots import Slots
 from loader_client.wire import Wire
 
@@ -34,7 +37,7 @@ class Unreachable(Lost):
 @dataclass
 class Parcel:
     """A batch as it arrived. `slots` is set if `data` views one, of which the trainer may keep
-    `spare_slots` without narrowing the window.
+    `spare_slots` without narrowing the window. `is_pinned` says that `allocate` made `data`.
     """
 
     data: np.ndarray
@@ -42,7 +45,8 @@ class Parcel:
     affines: list[list[float]]
     slots: Slots | None = None
     slot: int = -1
-    spare_slots: int = 3
+    spare_slots: int = limits.HELD_SLOTS
+    is_pinned: bool = False
 
 
 @dataclass(eq=False)
@@ -51,7 +55,7 @@ class Ticket:
 
     step: Step
     seed: int
-    links: list["Link"] = field(default_factory=list)
+    links: set["Link"] = field(default_factory=set)
     asked_at: float = 0.0
     is_settled: bool = False
     parcel: Parcel | None = None
@@ -60,19 +64,30 @@ class Ticket:
 
 
 class Link:
-    """Owns its wire, its lifeline and its slots. A link that is lost is replaced, never mended."""
+    """Owns its wire, its lifeline and its slots. A link that is lost is replaced, never mended.
+
+    If `is_governed`, the server sizes the window. `grant` is its word that we have yet to confirm.
+    """
 
     def __init__(
-        self, wire: Wire, spec: Message, allocate: Callable[[int], np.ndarray] | None
+        self,
+        wire: Wire,
+        spec: Message,
+        allocate: Callable[[int], np.ndarray] | None,
+        record: Record,
+        notices: Notices,
     ) -> None:
         self.wire, self.address, self._spec, self._allocate = wire, wire.address, spec, allocate
+        self.record, self._notices = record, notices
+        self.is_governed = self._was_idle = False
+        self.grant: int | None = None
+        self._asked_at = time.monotonic()
         self.greeting: Message | None = None
         self.lifeline: socket.socket | None = None
-        self.store_lock: int | None = None
+        self.store_lock: io.FileIO | None = None
         self.slots = Slots(0, 0, None)
         self.asks: dict[int, tuple[Ticket, int, float]] = {}
         self.answers: dict[int, Message] = {}
-        self.notices: list[str] = []
         self.quiet = self.pinged = 0.0
         self.window, self.workers, self.delivered = 0, 1, 0
         self.seconds, self.delay = 0.0, math.inf
@@ -81,7 +96,13 @@ class Link:
 
     @property
     def has_room(self) -> bool:
-        return len(self.asks) < self.window and bool(self.slots.free)
+        return len(self.asks) < self.window and self.slots.has_room
+
+    @property
+    def may_be_forgotten(self) -> bool:
+        """Whether we have asked for nothing for so long that a remote server drops the stream."""
+        is_idle = time.monotonic() - self._asked_at > 0.9 * limits.FORGET_SECONDS
+        return self.lifeline is None and (is_idle or self._was_idle)
 
     def wait_for_one_more(self) -> float:
         return (self.delay if self.delivered else 0) + (self.seconds + 1e-6) * (
@@ -89,10 +110,11 @@ class Link:
         )
 
     def ask(self, ticket: Ticket, waited: float) -> None:
-        step, number, slot = ticket.step, next(_NUMBERS), self.slots.free.pop()
-        ticket.asked_at = time.monotonic()
+        step, number, slot = ticket.step, next(_NUMBERS), self.slots.take()
+        self._was_idle = self.may_be_forgotten
+        ticket.asked_at = self._asked_at = time.monotonic()
         self.asks[number] = ticket, slot, ticket.asked_at
-        ticket.links.append(self)
+        ticket.links.add(self)
         self.wire.send(
             {
                 "type": "render",
@@ -141,6 +163,20 @@ class Link:
             self._delivered(message, has_frame)
         elif kind in ("column", "error"):
             self.answers = {protocol.field(message, "id", int): message}
+        elif kind == "window" and self.is_governed:
+            self._resize(protocol.bounded(message, "window", 1, limits.SLOTS))
+            self.grant = protocol.field(message, "grant", int)
+
+    def _resize(self, window: int) -> None:
+        slots = self.slots
+        self.window = max(min(window, slots.count - 1 if slots.memory else slots.count), 1)
+        if self.is_governed:
+            slots.limit = min(self.window + limits.HELD_SLOTS, slots.count)
+
+    def confirm_window(self) -> None:
+        if self.grant is not None and not self.slots.is_past_limit:
+            self.wire.send({"type": "window", "grant": self.grant})
+            self.grant = None
 
     def _opened(self, message: Message) -> None:
         if message.get("version") != protocol.VERSION:
@@ -152,36 +188,42 @@ class Link:
         protocol.check_greeting(message)
         count, size, memory = message["slots"], message["slot_bytes"], None
         if self.address.startswith("ipc://"):
-            ring = self._connect_lifeline(message)
-            try:
+            with self._connect_lifeline(message) as ring:
                 if message["shared"] and self._spec["shared"]:
-                    memory = mmap.mmap(ring, count * size)
-            finally:
-                os.close(ring)
+                    memory = mmap.mmap(ring.fileno(), count * size)
+            if memory is None:
+                self._notices.add(
+                    f"The server at {printable(self.address)} shares no memory with us, so batches "
+                    "come through its socket, at about a third of the speed. Shared memory needs "
+                    "Linux, a sandbox that allows memfd_create and, under conda's Python, a server "
+                    "of release 2 or later."
+                )
         if message["shared"] and memory is None:
             raise protocol.Malformed("it offers memory that we did not ask for")
         self.slots = Slots(count, size, memory)
-        self.window = max(min(message["window"], count - 1 if memory else count), 1)
+        self.is_governed = memory is not None and message.get("windows") is True
+        self._resize(message["window"])
         self.workers, self.greeting = message["workers"], message
 
-    def _connect_lifeline(self, message: Message) -> int:
+    def _connect_lifeline(self, message: Message) -> io.FileIO:
         self.lifeline = socket.socket(socket.AF_UNIX)
         self.lifeline.settimeout(10)
         try:
             self.lifeline.connect(protocol.field(message, "lifeline", bytes))
             self.lifeline.sendall(protocol.field(message, "token", bytes))
-            self.store_lock, ring = socket.recv_fds(self.lifeline, 1, 2)[1]
+            self.store_lock, ring = map(io.FileIO, socket.recv_fds(self.lifeline, 1, 2)[1])
         except (FileNotFoundError, PermissionError):
             raise Unreachable(os.fsdecode(message["lifeline"])) from None
         except (OSError, ValueError):
+            shortages.require(files=2)  # Descriptors that don't fit are dropped on the way.
             raise Lost from None
-        os.set_inheritable(self.store_lock, False)
+        os.set_inheritable(self.store_lock.fileno(), False)
         return ring
 
     def _delivered(self, message: Message, has_frame: bool) -> None:
         ticket, slot, asked_at = self.asks.pop(message["id"])
         ticket.links.remove(self)
-        parcel = None
+        parcel, self._was_idle = None, False
         if message["type"] == "batch" and not ticket.is_settled:
             parcel = ticket.parcel = self._parcel(message, has_frame, ticket, slot)
             self._learn(message, time.monotonic() - asked_at)
@@ -189,7 +231,7 @@ class Link:
             ticket.error = printable_lines(message.get("error"))
         ticket.is_settled = True
         if parcel is None or parcel.slots is None:
-            self.slots.free.append(slot)
+            self.slots.give_back(slot)
 
     def _parcel(self, message: Message, has_frame: bool, ticket: Ticket, slot: int) -> Parcel:
         assert self.greeting is not None
@@ -199,29 +241,38 @@ class Link:
         if layout != self._layout[0]:
             self._layout = layout, protocol.read_arrays(*layout, len(affines))
         arrays = self._layout[1]
-        if has_frame and self._allocate is not None:
+        is_pinned = has_frame and self._allocate is not None and self.slots.memory is None
+        if has_frame and self.slots.memory is not None:
+            self._notices.add(
+                "A batch was larger than its slot of shared memory, and came through the socket, "
+                "which is slower. End the ops with one that gives every image the same size."
+            )
+        if is_pinned:
+            assert self._allocate is not None
             data = self._allocate(size)
             received = source.recv_into(data.data) if size else len(source.recv())
         elif has_frame:
             data = np.frombuffer(source.recv(copy=False).buffer, np.uint8)
             received = len(data)
         elif self.slots.memory is not None and size <= self.slots.size:
-            if not self.asks and not self.slots.free:
+            if not self.asks and not self.slots.has_any:
                 # The last slot stays in use for requests, whatever the others hold.
                 data = np.frombuffer(self.slots.memory, np.uint8, size, slot * self.slots.size)
                 return Parcel(data.copy(), arrays, affines)
-            spare = self.slots.count - self.window
+            spare = self.slots.limit - self.window
             return Parcel(self.slots.view(slot, size), arrays, affines, self.slots, slot, spare)
         else:
             received = -1
         if received != size:
             raise protocol.Malformed("its frame is not of the size that it states")
-        return Parcel(data, arrays, affines)
+        return Parcel(data, arrays, affines, is_pinned=is_pinned)
 
     def _learn(self, message: Message, elapsed: float) -> None:
         """Keep enough requests in flight to cover the network's delay too."""
         assert self.greeting is not None
-        self.notices += protocol.field(message, "notices", list)
+        self.record.delivered()
+        for notice in protocol.field(message, "notices", list):
+            self._notices.add(printable(notice))
         seconds = min(max(protocol.field(message, "seconds", float), 1e-5), elapsed)
         if not seconds > 0:
             return
@@ -235,18 +286,18 @@ class Link:
 
     def disown(self) -> None:
         """Close our plain descriptors. A forked child does only this."""
-        if self.lifeline is not None:
-            self.lifeline.close()
-        if self.store_lock is not None:
-            os.close(self.store_lock)
+        for each in filter(None, (self.lifeline, self.store_lock)):
+            each.close()
         self.lifeline = self.store_lock = None
 
     def close(self) -> None:
+        """Safe to repeat, wherever an earlier call was interrupted."""
         is_remote = self.greeting is not None and self.lifeline is None
-        self.wire.send({"type": "close"})
+        if not self.wire.socket.closed:
+            self.wire.send({"type": "close"})
         self.wire.close(linger=100 if is_remote else 0)
         self.disown()
         for ticket, *_ in self.asks.values():
-            ticket.links.remove(self)
+            ticket.links.discard(self)
         self.asks.clear()
         self.window = 0

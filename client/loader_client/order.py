@@ -80,22 +80,23 @@ class Order:
             for later in itertools.count(epoch + 1):
                 yield from self.steps(later, 0)
 
-    def sampled(self, sampler: Iterable[int], epoch: int, start: int) -> Iterator[Step]:
-        """The rest of an epoch as a torch sampler gives it, which is read now if it has an end."""
-        taken = start // self.world_size
-        drawn: Iterator[Any] = itertools.islice(sampler, taken, None)
+    def sampled(
+        self, sampler: Iterable[int], epoch: int, start: int
+    ) -> tuple[np.ndarray, Iterator[Step]]:
+        """The samples before `start` and the steps after it, as a torch sampler gives them.
+
+        The sampler is read now if it has an end.
+        """
+        taken, drawn, size = start // self.world_size, iter(sampler), self.batch_size
+        skipped = self._in_store(self._read(itertools.islice(drawn, taken)))
         if isinstance(sampler, Sized):
             whole = self._read(drawn)
-            size = self.batch_size
             batches: Iterator[np.ndarray] = (
                 whole[i : i + size] for i in range(0, len(whole), size)
             )
         else:
-            batches = (
-                self._read(itertools.islice(drawn, self.batch_size)) for _ in itertools.count()
-            )
-        pads = any(kind.__name__ == "DistributedSampler" for kind in type(sampler).__mro__)
-        return self._sampler_steps(batches, epoch, taken, pads)
+            batches = (self._read(itertools.islice(drawn, size)) for _ in itertools.count())
+        return skipped, self._sampler_steps(batches, epoch, taken, is_distributed(sampler))
 
     def _sampler_steps(
         self, batches: Iterator[np.ndarray], epoch: int, taken: int, pads: bool
@@ -137,6 +138,10 @@ class Order:
         if self.shuffle:
             return permuted(positions, self.count, counter.key(_SHUFFLE, self.seed, epoch))
         return positions
+
+
+def is_distributed(sampler: object) -> bool:
+    return any(kind.__name__ == "DistributedSampler" for kind in type(sampler).__mro__)
 
 
 def permuted(positions: np.ndarray, count: int, key: int) -> np.ndarray:

@@ -2,42 +2,49 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from loader_client.errors import LoaderError, printable
-from loader_client.order import Step
 
 FORMAT = 1
 
 
-@dataclass
-class Place:
-    """Both are (epoch, positions consumed over all ranks).
+class Mark(NamedTuple):
+    """`saved` and `coming` are (epoch, positions consumed over all ranks).
 
     `saved` follows the last batch yielded. `coming` is where the next pass starts: after a break
-    that is the next epoch, while a checkpoint still resumes in this one. `loads` counts states
-    loaded, for a pass under way to notice.
+    that is the next epoch, while a checkpoint still resumes in this one. In mid-epoch, `order`
+    describes the order that was begun, and `draw` how a sampler came to give it.
+    """
+
+    saved: tuple[int, int] = (0, 0)
+    coming: tuple[int, int] = (0, 0)
+    order: dict[str, Any] | None = None
+    draw: dict[str, Any] | None = None
+
+
+@dataclass
+class Place:
+    """`mark` is replaced whole, so no thread or interrupt sees half a change. `loads` counts
+    states loaded, for a pass under way to notice.
     """
 
     seed: int
-    saved: tuple[int, int] = (0, 0)
-    coming: tuple[int, int] = (0, 0)
+    mark: Mark = Mark()
     loads: int = 0
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.coming[0]:
-            self.coming = epoch, 0
-        self.saved = self.coming
+        mark = self.mark
+        if epoch != mark.coming[0] or mark.saved != mark.coming:
+            self.mark = Mark((epoch, 0), (epoch, 0))
 
-    def begin(self, epoch: int) -> None:
-        self.saved = self.coming = epoch + 1, 0
-
-    def passed(self, step: Step) -> None:
-        self.saved = self.coming if step.last else (step.epoch, step.stop)
-
-    def state(self, order: dict[str, Any]) -> dict[str, Any]:
-        epoch, consumed = self.saved
-        return {"format": FORMAT, "epoch": epoch, "consumed": consumed, "seed": self.seed} | order
+    def state(self, order: dict[str, Any], draw: dict[str, Any] | None) -> dict[str, Any]:
+        """`order` and `draw` are those of an epoch that has yet to begin."""
+        mark = self.mark
+        epoch, consumed = mark.saved
+        state = {"format": FORMAT, "epoch": epoch, "consumed": consumed, "seed": self.seed}
+        draw = mark.draw or (None if consumed else draw)
+        return state | (mark.order or order) | ({"draw": dict(draw)} if draw else {})
 
     def load(self, state: Any, order: dict[str, Any]) -> None:
         numbers = ("format", "epoch", "consumed", "seed")
@@ -55,6 +62,8 @@ class Place:
                     f"and this dataset has {own}. Make it as it was, or start the epoch anew with "
                     f"set_epoch({state['epoch']})."
                 )
-        self.seed = state["seed"]
-        self.saved = self.coming = state["epoch"], state["consumed"]
+        if not isinstance(draw := state.get("draw", {}), Mapping):
+            raise LoaderError("This state is damaged: draw must be a dict.")
+        at = state["epoch"], state["consumed"]
+        self.seed, self.mark = state["seed"], Mark(at, at, order if at[1] else None, dict(draw))
         self.loads += 1

@@ -5,14 +5,17 @@ The server's code is never imported here. It runs as a helper command that print
 
 import json
 import os
+import re
 import select
 import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from loader_client import shortages
 from loader_client.errors import LoaderError, printable
 
 
@@ -20,13 +23,17 @@ class _Helper:
     """It ends when its standard input closes, so it never outlives us."""
 
     def __init__(self, module: str, request: dict[str, Any]) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"loader_server.cli.{module}", json.dumps(request)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            process_group=0,
-        )
+        command = [sys.executable, "-P", "-m", "loader_server.child", f"loader_server.cli.{module}"]
+        try:
+            self._process = subprocess.Popen(
+                [*command, json.dumps(request)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                process_group=0,
+            )
+        except OSError as error:
+            raise shortages.behind(error) or error from None
         self._unread = b""
 
     def lines(self, wait: float) -> list[dict[str, Any]]:
@@ -38,8 +45,9 @@ class _Helper:
             return []
         data = self._process.stdout.read(1 << 16)
         if not data:
-            raise LoaderError(
-                f"loader-server ended with status {self._process.wait()} and gave no reason. Was "
+            status = self._process.wait()
+            raise shortages.of_status(status) or LoaderError(
+                f"loader-server ended with status {status} and gave no reason. Was "
                 "it killed? A build goes on from where it was when you try again."
             )
         *whole, self._unread = (self._unread + data).split(b"\n")
@@ -144,11 +152,25 @@ class _Replicas(Servers):
         self._helper = None
 
 
+def _refuse_bare_address(source: str) -> None:
+    if os.path.exists(source) and Path(source).is_socket():
+        address = f"ipc://{source}"
+    elif re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):\d{1,5}", source) and not os.path.exists(source):
+        address = f"tcp://{source}"
+    else:
+        return
+    raise LoaderError(
+        f"{printable(source)} looks like a server's address. Write it as {printable(address)}."
+    )
+
+
 def find(source: Any, server_args: Any, timeout: float) -> Servers:
     if isinstance(server_args, str):
         raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
     flags = [str(flag) for flag in server_args or ()]
     is_address = isinstance(source, str) and ("://" in source or source.startswith("ray:"))
+    for each in source if isinstance(source, list | tuple) else [source] * (not is_address):
+        _refuse_bare_address(str(each))
     if isinstance(source, str | os.PathLike) and not is_address:
         return _Local(os.path.abspath(source), flags, timeout)
     if flags:

@@ -1,35 +1,99 @@
 """Who owns a slot of shared memory.
 
-A slot is free, lent to the server with a request, or filled. A filled slot is free again when the
-last array that views it is gone, which can be in any thread and at any time. Nothing writes into
-a filled slot, and a ring outlives its connection for as long as any batch views it.
+A slot is unused, free, lent to the server with a request, or filled. An unused slot takes no
+memory. A filled slot is free again when the last array that views it is gone, which can be in any
+thread and at any time. Nothing writes into a filled slot, and a ring outlives its connection for
+as long as any batch views it.
 """
 
+import contextlib
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
 
+class _View(weakref.ref[np.ndarray]):
+    __slots__ = ("slot",)
+    slot: int
+
+
 class Slots:
-    """`memory` is None where batches come as frames, which the server sends from its slots."""
+    """`memory` is None where batches come as frames, which the server sends from its slots.
+
+    At most `limit` slots should take memory. `pinned` has the call that unpins each pinned slot.
+    """
 
     def __init__(self, count: int, size: int, memory: mmap.mmap | None) -> None:
-        self.count, self.size, self.memory = count, size, memory
-        # The slot freed last is used first, so that spare slots never take memory.
-        self.free = deque(reversed(range(count)))
-        self.kept: set[int] = set()
+        self.count, self.size, self.memory, self.limit = count, size, memory, count
+        self.pinned: dict[int, Callable[[], object]] = {}
+        self._unused = list(reversed(range(count)))
+        self._free: list[int] = []
+        self._views: dict[int, _View] = {}
+        self._returned: deque[_View] = deque()
+        self._kept: set[int] = set()
+
+    def _collect(self) -> None:
+        while self._returned:
+            slot = self._returned.popleft().slot
+            self._kept.discard(slot)
+            self._free.append(slot)
+
+    @property
+    def _resident(self) -> int:
+        return self.count - len(self._unused)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free or self._returned) or self._resident < self.limit
+
+    @property
+    def has_any(self) -> bool:
+        """Whether `take` would succeed, if need be past the limit."""
+        return bool(self._free or self._returned or self._unused)
+
+    @property
+    def is_past_limit(self) -> bool:
+        return self._resident > self.limit
+
+    def take(self) -> int:
+        self._collect()
+        return (self._free or self._unused).pop()
+
+    def give_back(self, slot: int) -> None:
+        self._free.append(slot)
 
     def view(self, slot: int, size: int) -> np.ndarray:
         assert self.memory is not None
         array = np.frombuffer(self.memory, np.uint8, size, slot * self.size)
-        weakref.finalize(array, self._release, slot).atexit = False
+        # The callback runs no Python code, in which Ctrl-C would be lost, and the slot with it.
+        view = self._views[slot] = _View(array, self._returned.append)
+        view.slot = slot
         return array
 
-    def _release(self, slot: int) -> None:
-        self.kept.discard(slot)
-        self.free.append(slot)
+    def keep(self, slot: int, most: int) -> bool:
+        """Count a filled slot as the trainer's, unless it has `most` already."""
+        self._collect()
+        if len(self._kept) >= most:
+            return False
+        self._kept.add(slot)
+        return True
+
+    def trim(self, may_unpin: bool) -> None:
+        """Give free slots' pages back to the system, down to the limit."""
+        assert self.memory is not None
+        self._collect()
+        for slot in sorted(self._free, key=self.pinned.__contains__):
+            if not self.is_past_limit or slot in self.pinned and not may_unpin:
+                return
+            if slot in self.pinned:
+                self.pinned.pop(slot)()
+            with contextlib.suppress(OSError):  # Some sandboxes lack it.
+                self.memory.madvise(mmap.MADV_REMOVE, slot * self.size, self.size)
+            self._free.remove(slot)
+            self._unused.append(slot)
 
 
 class Recycler:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader_client import protocol
+from loader_client import forks, protocol
 from loader_client.errors import LoaderError
 from loader_client.link import Parcel
 from loader_client.protocol import Array
@@ -46,15 +46,18 @@ class Host:
         self._recycler = Recycler()
         self.copies = 0
 
+    def bind(self) -> None:
+        """The device is fixed."""
+
     def start(self, parcel: Parcel) -> Any:
         """Nothing is gained by starting early."""
         return None
 
     def finish(self, parcel: Parcel, started: Any) -> list[torch.Tensor]:
         slots = parcel.slots
-        may_view = slots is not None and len(slots.kept) < parcel.spare_slots
-        if slots is not None and may_view:
-            slots.kept.add(parcel.slot)
+        may_view = slots is not None and slots.keep(parcel.slot, parcel.spare_slots)
+        if may_view:
+            forks.protect(parcel.data)
         self.copies += slots is not None and not may_view
         tensors = []
         for array in parcel.arrays:

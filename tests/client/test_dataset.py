@@ -13,16 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from loader_client import LoaderError, ZmqDataset, grid, ops, show, to_original
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
-from tests.support.servers import digest, digests
-
-
-@pytest.fixture
-def address(serve, photos):
-    return serve("--store", photos, "--workers", 2).address
-
-
-def numbers(batches):
-    return [index for batch in batches for index in batch["index"].tolist()]
+from tests.support.servers import digest, digests, numbers
 
 
 def test_each_pass_is_the_next_epoch_with_each_sample_once(address):
@@ -194,10 +185,11 @@ def test_full_size_images_come_one_at_a_time(address):
         ]
 
 
-def test_a_batch_that_outgrows_its_slot_still_arrives(address, photos):
+def test_a_batch_that_outgrows_its_slot_still_arrives_and_says_so(address, photos, recwarn):
     chain = [ops.RandomApply([ops.Resize((300, 300))], p=0.002)]
     with ZmqDataset(address, chain, batch_size=1, sampler=[0] * 3000, seed=1) as ds:
         large = [batch["image"] for batch in ds if batch["image"].shape[-1] == 300]
+    assert "larger than its slot" in str(recwarn.pop(UserWarning).message)
     assert large and np.array_equal(
         large[0], data.render(photos, chain[0].transforms, [0])["image"]
     )
@@ -294,7 +286,7 @@ def test_bad_arguments_are_clear_errors(address):
         list(ds)
 
 
-def test_bad_sources_are_clear_errors(tmp_path):
+def test_bad_sources_are_clear_errors(tmp_path, address):
     for source, options, words in [
         (tmp_path / "absent.txt", {}, "absent.txt does not exist"),
         (data.listing(tmp_path, ["a.jpg 1"]), {}, "none of the 1 images .* --root"),
@@ -302,6 +294,10 @@ def test_bad_sources_are_clear_errors(tmp_path):
         (servers.free_address(), {"timeout": 0.5}, "No sign of life for 0.5 s"),
         (f"ipc://{tmp_path}/x"[:60], {"timeout": 0.5}, "No sign of life"),
         ("tcp://", {}, "is no address"),
+        ("localhost:5555", {}, "Write it as tcp://localhost:5555"),
+        ("[::1]:5555", {}, r"Write it as tcp://\[::1\]:5555"),
+        (["tcp://127.0.0.1:1", "127.0.0.1:2"], {}, "Write it as tcp://127.0.0.1:2"),
+        (address.removeprefix("ipc://"), {}, f"Write it as {address}"),
         (7, {}, "source must be"),
     ]:
         with pytest.raises(LoaderError, match=words):

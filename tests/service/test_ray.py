@@ -21,7 +21,7 @@ def _own_ray(tmp_path, monkeypatch):
 
 
 def replicas(ds):
-    return [link.address for link in ds._session[0].connection.links if link.greeting]
+    return [link.address for link in ds._session.fetcher.connection.links if link.greeting]
 
 
 def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):

@@ -58,10 +58,10 @@ def is_running(pid):
 def processes_of(runtime):
     """The processes that one test started: they alone have its runtime folder."""
     found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get("XDG_RUNTIME_DIR") == runtime:
-                found.append(process)
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with contextlib.suppress(psutil.Error, OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            if f"XDG_RUNTIME_DIR={runtime}".encode() in file.read().split(b"\0"):
+                found.append(psutil.Process(pid))
     return found
 
 
@@ -82,13 +82,17 @@ def digest(batch):
     return hashed.hexdigest()
 
 
+def numbers(batches):
+    return [index for batch in batches for index in batch["index"].tolist()]
+
+
 def digests(dataset, epochs=1):
     return [digest(batch) for _ in range(epochs) for batch in dataset]
 
 
 class Server:
-    def __init__(self, *flags, command=COMMAND):
-        self.command = [*command, *map(str, flags)]
+    def __init__(self, *flags, command=COMMAND, **options):
+        self.command, self._options = [*command, *map(str, flags)], options
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.start()
 
@@ -99,6 +103,7 @@ class Server:
             stderr=self._log,
             text=True,
             start_new_session=True,
+            **self._options,
         )
         with self.process.stdout:
             is_up = wait([self.process.stdout], 200)

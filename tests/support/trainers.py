@@ -1,75 +1,116 @@
-"""Trainers on real libraries, run under torchrun: trainers.py LIBRARY STORE FOLDER [resume].
+"""Trainers on real libraries, run under torchrun: trainers.py ADDRESS FOLDER.
 
-Each rank writes the batches that it saw. A first run saves a checkpoint after its sixth step.
+Each rank writes what it saw in each run. They share one launch, since imports are slow.
 """
 
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 
 from loader_client import LoaderError, ZmqDataset, ops
+from tests.support.lightning_fit import fit
 
-library, store, folder, *resumes = sys.argv[1:]
-ds = ZmqDataset(store, [ops.RandomResizedCrop(8)], batch_size=5, shuffle=True)
-seen, EPOCHS, SAVED_AFTER = [], 3, 6
+address, folder = sys.argv[1:]
+RANK, EPOCHS, SAVED_AFTER = int(os.environ["RANK"]), 3, 6
+
+
+def dataset(**options):
+    options = {"batch_size": 5, "shuffle": True} | options
+    return ZmqDataset(address, [ops.RandomResizedCrop(8)], **options)
 
 
 def note(batch):
-    seen.append([batch["index"].tolist(), batch["image"].sum().item()])
+    return [batch["index"].tolist(), batch["image"].sum().item()]
 
 
-def with_lightning():
-    import lightning
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(8, 1)
-
-        def training_step(self, batch, _):
-            note(batch)
-            return self.layer(batch["image"]).mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        folder, "{step}", every_n_train_steps=SAVED_AFTER, save_top_k=-1
-    )
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp",
-        max_epochs=EPOCHS,
-        callbacks=[saver],
-        logger=False,
-        enable_progress_bar=False,
-    )
-    trainer.fit(Model(), ds, ckpt_path=f"{folder}/step={SAVED_AFTER}.ckpt" if resumes else None)
+def with_lightning(resume=None, **options):
+    ds = dataset()
+    len(ds)  # In the first run, there is no process group yet.
+    resume = resume and f"{folder}/{resume}.ckpt"
+    return fit(lambda: ds, folder, resume, note=note, devices=2, strategy="ddp", **options)
 
 
-def with_accelerate():
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
+def with_accelerate(resumes):
+    accelerator, ds, seen = Accelerator(cpu=True), dataset(), []
     accelerator.register_for_checkpointing(ds)
     if resumes:
         accelerator.load_state(folder)
     for _ in range(ds.state_dict()["epoch"], EPOCHS):
         for batch in ds:
-            note(batch)
+            seen.append(note(batch))
             if len(seen) == SAVED_AFTER and not resumes:
                 accelerator.save_state(folder)
     accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        try:
-            next(iter(accelerator.prepare(torch.utils.data.DataLoader(ds, batch_size=1))))
-        except LoaderError as error:
-            print(error)
+    return seen
 
 
-{"lightning": with_lightning, "accelerate": with_accelerate}[library]()
-Path(folder, f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
+def learning_rates():
+    """As docs/switching.md says."""
+    accelerator, ds, rates = Accelerator(cpu=True), dataset(), []
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+    steps = EPOCHS * len(ds) * accelerator.num_processes
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+    for _ in range(EPOCHS):
+        for _ in ds:
+            optimizer.step()
+            scheduler.step()
+            rates += scheduler.get_last_lr()
+    return rates
+
+
+def gathered():
+    """As docs/switching.md says."""
+    accelerator, indices = Accelerator(cpu=True), []
+    for batch in dataset(indices=range(23)):
+        scores, is_padding = accelerator.gather_for_metrics((batch["index"], batch["is_padding"]))
+        indices += scores[~is_padding].tolist()
+    return indices
+
+
+def second_split():
+    loader = Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(dataset(), batch_size=1))
+    try:
+        return RANK == 0 and next(iter(loader))
+    except LoaderError as error:
+        return str(error)
+
+
+def warnings_of(count, **options):
+    """Rank 1 reads only after rank 0 has, so a call that waited for it would never return."""
+    ds = dataset(indices=range(count), **options)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for turn in (0, 1, 0):
+            if turn == RANK:
+                list(ds)
+            torch.distributed.barrier()
+    return [str(each.message) for each in said if each.category is UserWarning]
+
+
+sampler = torch.utils.data.DistributedSampler(range(32), 2, RANK, seed=RANK)
+runs = {
+    "lightning": with_lightning(),
+    "lightning resumed": with_lightning(f"mid-step={SAVED_AFTER}"),
+    "lightning resumed at an epoch's end": with_lightning("end-step=4"),
+    "lightning reloading": with_lightning(reload_dataloaders_every_n_epochs=1),
+    "accelerate": with_accelerate(False),
+    "accelerate resumed": with_accelerate(True),
+    "rates": learning_rates(),
+    "gathered": gathered(),
+    "own seeds": warnings_of(30, seed=42 + RANK),
+    "own sampler seeds": warnings_of(32, shuffle=False, sampler=sampler),
+    "harmless seeds": [
+        *warnings_of(33, seed=42),
+        *warnings_of(34, seed=RANK, shuffle=False),
+        *warnings_of(35, seed=RANK, weights=[1] * 35),
+        *warnings_of(36, seed=RANK, world_size=1),
+    ],
+    "second split": second_split(),
+}
+Path(folder, f"rank{RANK}.json").write_text(json.dumps(runs))

@@ -1,0 +1,144 @@
+"""Which samples the next pass reads, from the settings, the ranks and the place."""
+
+import copy
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from loader_client import trainers
+from loader_client.notices import Notices
+from loader_client.order import Order, Step, is_distributed
+from loader_client.place import Mark, Place
+from loader_client.samplers import UsersSampler
+
+
+@dataclasses.dataclass(eq=False)
+class Course:
+    """One pass's way through one epoch. `sampled` has a sampler's steps from `position` on."""
+
+    order: Order
+    described: dict[str, Any]
+    epoch: int
+    position: int
+    loads: int
+    sampled: Iterator[Step] | None = None
+    draw: dict[str, Any] | None = None
+    has_begun: bool = False
+    is_over: bool = False
+
+    @property
+    def plan(self) -> object:
+        """Passes with the same plan can use the batches that were fetched for each other."""
+        return self.order if self.sampled is None else self
+
+    def steps(self) -> Iterator[Step]:
+        if self.sampled is None:
+            return self.order.endless(self.epoch, self.position)
+        # A sampler is read once, however often the fetcher starts over.
+        self.sampled, ahead = itertools.tee(self.sampled)
+        return ahead
+
+    def advance(self, step: Step | None, mark: Mark) -> Mark:
+        """The mark after this step. None stands for a loaded epoch that has nothing left."""
+        coming = mark.coming if self.has_begun else (self.epoch + 1, 0)
+        self.has_begun, self.is_over = True, step is None or step.last
+        if step is None or step.last:
+            return Mark(coming, coming)
+        self.position = step.stop
+        if self.sampled is not None and self.draw is not None:
+            next(self.sampled)
+            self.draw = self.draw | {"crc": zlib.crc32(step.indices.tobytes(), self.draw["crc"])}
+        return Mark((step.epoch, step.stop), coming, self.described, self.draw)
+
+
+class Epochs:
+    """`data` names the store. `ranks` are the rank and world size given, each of them or None."""
+
+    def __init__(
+        self, order: Order, data: str, ranks: tuple[int | None, int | None], sampler: Any
+    ) -> None:
+        self.place = Place(order.seed)
+        self.settings, self._data, self._ranks = order, data, ranks
+        self.sampler = None if sampler is None else UsersSampler(sampler, self.place)
+        self._has_ranks = False
+        self._agreed: object = None
+
+    def __copy__(self) -> "Epochs":
+        """A copy has its own place, and shares the user's sampler."""
+        users = self.sampler and self.sampler.sampler
+        return copy.deepcopy(self, {id(self.settings): self.settings, id(users): users})
+
+    def change(self, **settings: Any) -> None:
+        self.settings = dataclasses.replace(self.settings, **settings)
+
+    def order(self) -> Order:
+        """The settings with the present seed and ranks. It is the same object until one changes.
+
+        Trainers start their process group late, and may end it before their last look at us.
+        """
+        order = self.settings
+        rank, world_size = order.rank, order.world_size
+        if trainers.has_group() or not self._has_ranks:
+            rank, world_size = trainers.ranks(*self._ranks)
+            self._has_ranks = True
+        if (order.rank, order.world_size, order.seed) != (rank, world_size, self.place.seed):
+            self.change(rank=rank, world_size=world_size, seed=self.place.seed)
+        return self.settings
+
+    def length(self) -> int:
+        if self.sampler is not None and not isinstance(self.sampler.sampler, Sized):
+            raise TypeError("This ZmqDataset has no length, because its sampler has none.")
+        return self.order().length(self.sampler and self.sampler.sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.place.set_epoch(epoch)
+        if self.sampler is not None:
+            self.sampler.set_epoch(epoch)
+
+    def _described(self) -> dict[str, Any]:
+        kind = "shuffled" if self.settings.shuffle else "listed"
+        if self.settings.cumulative_weights is not None:
+            kind = "weighted"
+        if self.sampler is not None:
+            kind = f"a sampler with world_size {self.order().world_size}"
+        return {"num_samples": self.settings.count, "order": kind}
+
+    def state(self) -> dict[str, Any]:
+        draw = self.sampler.next_draw(self.order().rank) if self.sampler else None
+        return self.place.state(self._described(), draw)
+
+    def load(self, state: Any) -> None:
+        if self.sampler is not None:
+            self.sampler.look()
+        self.place.load(state, self._described())
+
+    def begin(self, notices: Notices) -> Course:
+        if self.sampler is not None:
+            self.sampler.look()
+        order, described, mark = self.order(), self._described(), self.place.mark
+        epoch, start = mark.coming
+        saved = mark.draw or {} if mark.saved == mark.coming else {}
+        if start and mark.order != described:
+            notices.add(
+                f"The samples in use have changed since the state was loaded, so epoch {epoch} "
+                "starts anew. To go on in its middle, keep them as they were until it ends."
+            )
+            start, saved = 0, {}
+        course = Course(order, described, epoch, start, self.place.loads)
+        if self.sampler is not None:
+            course.sampled, course.draw = self.sampler.read(order, epoch, start, saved, notices)
+        self.compare_seeds(order, notices)
+        return course
+
+    def compare_seeds(self, order: Order, notices: Notices) -> None:
+        """Ranks that split one permutation need one seed. Weighted draws are independent."""
+        seed: Any = order.seed if order.shuffle and order.cumulative_weights is None else None
+        users = self.sampler and self.sampler.sampler
+        if is_distributed(users) and getattr(users, "shuffle", False):
+            seed = getattr(users, "seed", None)
+        if isinstance(seed, int) and self._agreed != (asked := (seed, order.world_size)):
+            data = f"{self._data}/{order.count}"
+            if trainers.compare_seeds(data, seed, order.rank, order.world_size, notices):
+                self._agreed = asked

@@ -1,0 +1,54 @@
+"""Give a forked child its own copy of each batch that the trainer holds.
+
+The child would share the slot's pages, and the parent, which cannot see the child's references,
+would have the slot filled again.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+
+import numpy as np
+
+_MAP_FIXED = 0x10
+_VIEWS: list[weakref.ref[np.ndarray]] = []
+_VIEWS_LOCK = threading.RLock()
+_forking = threading.local()
+
+
+def protect(view: np.ndarray) -> None:
+    """`view` starts a slot, and has the slot's pages to itself."""
+    with _VIEWS_LOCK:
+        _VIEWS[:] = [*(each for each in _VIEWS if each() is not None), weakref.ref(view)]
+
+
+def _copy() -> None:
+    # The parent goes on at once, so the child would be too late to make the copies.
+    views = [each() for each in _VIEWS.copy()]
+    _forking.copies = [(view, view.copy()) for view in views if view is not None and view.size]
+
+
+def _drop_copies() -> None:
+    _forking.copies = []
+
+
+def _move_in() -> None:
+    global _VIEWS_LOCK
+    _VIEWS_LOCK = threading.RLock()
+    _VIEWS.clear()
+    for view, copy in getattr(_forking, "copies", ()):
+        ctypes.CDLL(None).mmap(
+            ctypes.c_void_p(view.ctypes.data),
+            ctypes.c_size_t(view.size),
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED,
+            -1,
+            ctypes.c_long(0),
+        )
+        view[:] = copy
+    _drop_copies()
+
+
+os.register_at_fork(before=_copy, after_in_parent=_drop_copies, after_in_child=_move_in)

@@ -1,0 +1,57 @@
+"""The iterator of one pass. The place moves only for a batch that the trainer gets."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loader_client.epochs import Course, Epochs
+from loader_client.session import Recipe, Session
+
+
+class Pass(Iterator[Any]):
+    """It starts at its first `next`, as Lightning sets the epoch after `iter`. Threads may share
+    it. Any exception ends it, as it would a generator.
+
+    `prepare` is the dataset's method, and so keeps the dataset alive until the pass ends.
+    """
+
+    def __init__(self, session: Session, epochs: Epochs, prepare: Callable[[], Recipe]) -> None:
+        self._session, self._epochs = session, epochs
+        self._prepare: Callable[[], Recipe] | None = prepare
+        self._running: tuple[Course, Recipe] | None = None
+
+    def __next__(self) -> Any:
+        place, before = self._epochs.place, None
+        try:
+            with self._session.lock:
+                course, recipe = self._course()
+                step, batch = self._session.take(course, recipe)
+                if step is None or step.last:
+                    self._epochs.compare_seeds(course.order, self._session.notices)
+                self._session.notices.give()
+                if step is None:
+                    if course.position:
+                        place.mark = course.advance(None, place.mark)
+                    course.is_over = True
+                    raise StopIteration
+                before = place.mark
+                place.mark = course.advance(step, before)
+            return batch
+        except BaseException:
+            if before is not None:  # Ctrl-C has struck after the place moved.
+                place.mark = before
+            self.close()
+            raise
+
+    def _course(self) -> tuple[Course, Recipe]:
+        prepare, running = self._prepare, self._running
+        if prepare is None:
+            raise StopIteration
+        if running is None or running[0].loads != self._epochs.place.loads:
+            recipe = prepare()
+            running = self._running = self._epochs.begin(self._session.notices), recipe
+        if running[0].is_over:
+            raise StopIteration
+        return running
+
+    def close(self) -> None:
+        self._prepare = self._running = None
