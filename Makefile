@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench peers
+.PHONY: demo test bench gpu-check peers
 
 demo: .venv/bench.installed
 	$(BIN)/python -m benchmarks.demo
@@ -10,11 +10,17 @@ test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q --numprocesses auto --dist loadfile $(ARGS)
 
 # make bench ARGS="--faces faces/train.txt --photos photos/train.txt"
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing: PYTHON, or .venv by default, must have torch and our dependencies.
+gpu-check:
+	PYTHONPATH="$(CURDIR):$(CURDIR)/client$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) \
+		-m benchmarks.gpu $(ARGS)
 
 peers: .venv/bench.installed
 	tools/install_peers

@@ -1,13 +1,11 @@
-"""What a trainer sees: whether it learns the same, how long it waits, and its speed on a GPU."""
+"""What a trainer sees: whether it learns the same, and how long it waits."""
 
-import itertools
 import statistics
 import time
 
 import cv2
 import numpy as np
 import torch
-import torchvision
 from PIL import Image
 from torch.utils.data import Subset
 from torchvision.transforms import v2
@@ -133,49 +131,6 @@ def fidelity(data: inputs.Inputs) -> list[tuple]:
     return rows
 
 
-def gpu(data: inputs.Inputs) -> list[tuple]:
-    if not torch.cuda.is_available():
-        print("There is no GPU, so nothing is measured on one.")
-        return []
-    model = torchvision.models.resnet50().cuda()
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-    def step(images: torch.Tensor, labels: torch.Tensor) -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(model(images), labels % 1000)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    def seconds_a_batch(batches, work, count: int) -> float:
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for batch in itertools.islice(batches, count):
-            work(*(tensor.cuda(non_blocking=True) for tensor in batch))
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) / count
-
-    store, plain = (
-        data.store("photos", "--encoding=jpeg"),
-        baselines.Torchvision(data.list_of("photos")),
-    )
-    rows = []
-    for name, loader in {
-        "ours": ZmqDataset(
-            store, inputs.OPS["photos"], shuffle=True, fields=("image", "label"), device="cuda"
-        ),
-        "DataLoader": baselines.loader(plain, inputs.usable_cores(), pin_memory=True),
-    }.items():
-        batches = inputs.forever(loader)
-        seconds_a_batch(batches, step, len(loader))
-        copying, training = (
-            seconds_a_batch(batches, work, 200) for work in (lambda *_: None, step)
-        )
-        rows.append((f"{name}: images/s into the GPU", inputs.BATCH / copying, ">=", None))
-        rows.append((f"{name}: a ResNet-50 step, ms", training * 1e3, "<=", None))
-    return rows
-
-
 def main() -> None:
     torch.set_num_threads(1)
     flags = inputs.parser(__doc__)
@@ -183,7 +138,7 @@ def main() -> None:
     inputs.run_parts(
         "training",
         __doc__,
-        {part.__name__: part for part in (waiting, fidelity, learning, gpu)},
+        {part.__name__: part for part in (waiting, fidelity, learning)},
         flags,
     )
 

@@ -18,7 +18,7 @@ from loader_server.service import registry
 
 
 class Trial:
-    """The parent's side. `kind` is ours, ffcv, dali, or a dataset of `baselines`."""
+    """The parent's side. `kind` is ours, ffcv, dali, or a baseline's dataset."""
 
     def __init__(self, kind: str, path: Path, *details: object) -> None:
         self._process = subprocess.Popen(
@@ -46,14 +46,14 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
         return lambda workers: ZmqDataset(
             path, OPS[details[0]], server_args=[f"--workers={workers}", own], **options
         )
-    from benchmarks import baselines, peers
+    from benchmarks import baselines, peers, torchvision_baselines
 
     if kind == "ffcv":
         store = peers.ffcv_store(path, *details, usable_cores())
         return lambda workers: peers.ffcv_loader(store, workers)
     if kind == "dali":
         return lambda workers: peers.Dali(path, workers)
-    dataset = getattr(baselines, kind)(path)
+    dataset = (vars(baselines) | vars(torchvision_baselines))[kind](path)
     return lambda workers: baselines.loader(dataset, workers)
 
 

@@ -286,8 +286,9 @@ class Link:
 
     def disown(self) -> None:
         """Close our plain descriptors. A forked child does only this."""
-        for each in filter(None, (self.lifeline, self.store_lock)):
-            each.close()
+        for each in (self.lifeline, self.store_lock):
+            if each is not None:
+                each.close()
         self.lifeline = self.store_lock = None
 
     def close(self) -> None:

@@ -23,10 +23,10 @@ def runtime_folder() -> Path:
     if base and len(os.fsencode(base)) < 56 and os.access(base, os.W_OK):
         folder = Path(base) / "loader-server"
     else:
-        folder = Path(f"/tmp/loader-server-{os.getuid()}")
+        folder = Path(f"/tmp/loader-server-{os.geteuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
         raise LoaderError(
             f"{folder} must be a folder of your own with mode 0700. "
             "Remove it, or set XDG_RUNTIME_DIR."

@@ -87,7 +87,7 @@ def _table(console: Console, names: list[str], rows: list[list[Any]]) -> None:
         table.add_column(name, overflow="fold")
     for row in rows:
         # Text, so that brackets in a name are never taken for markup.
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell, 1000)) for cell in row))
     console.print(table)
 
 
@@ -138,7 +138,7 @@ def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
                 megabytes(each["bytes"]),
                 each["samples"] or "unfinished",
                 each["superseded"],
-                (each["list"] or "") + " (source gone)" * each["source_gone"],
+                "(source gone) " * each["source_gone"] + (each["list"] or ""),
             ]
             for each in stores
         ]

@@ -92,7 +92,7 @@ class _Lifetime:
                 print(f"ready {self._address}", flush=True)
         elif not self._is_ready and now > self._explain_at:
             self._explain_at = float("inf")
-            say("Compiling the kernels for this CPU. That happens once, and takes under a minute.")
+            say("Starting the workers. Their first start on a CPU compiles, in under a minute.")
         if self._dispatcher.streams or self._dispatcher.opened > self._opened:
             self._idle_until, self._opened = now + _LINGER_SECONDS, self._dispatcher.opened
         is_idle = self._for_clients and self._is_ready and now > self._idle_until

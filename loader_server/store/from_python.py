@@ -40,6 +40,8 @@ def build_store(samples: Any, path: str | os.PathLike[str], **options: Any) -> P
     strict = bool(options.pop("strict", False))
     names = {key: options.pop(key) for key in _NAMES if options.get(key) is not None}
     chosen = _options(options)
+    if folders.is_read_only(folder):
+        raise LoaderError(f"{printable(folder)} is read-only. Give a path that you can write to.")
     watch = Watch()
     known = names.pop("classes", None)
     if isinstance(known, str | os.PathLike):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -114,9 +115,6 @@ def test_bad_usage_exits_2_with_a_message(tmp_path_factory, flags, words):
     data.build(data.photos(folder, 2), folder / "store")
     (folder / "broken.py").write_text("oops")
     result = run(*flags, cwd=folder)
-    assert (
-        result.returncode == 2
-        and result.stderr.startswith("loader-server: ")
-        and words in result.stderr
-    )
+    said = re.sub(r"^Starting the workers.*\n", "", result.stderr)  # On a busy machine.
+    assert result.returncode == 2 and said.startswith("loader-server: ") and words in said
     assert (folder / "train.txt").is_file() and folders.is_store(folder / "store")

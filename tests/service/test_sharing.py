@@ -4,7 +4,6 @@ import contextlib
 import json
 import random
 import stat
-import sys
 import time
 import urllib.request
 
@@ -14,12 +13,10 @@ import pytest
 import zmq
 
 from loader_client import LoaderError, ZmqDataset, limits, ops, places
-from loader_server import processes
-from loader_server.service.memory import Ring
 from loader_server.service.streams import FairQueue, Job, Stream
 from tests.support import servers
 from tests.support.data import PHOTO_OPS
-from tests.support.servers import digest, digests, until
+from tests.support.servers import digest, until
 
 OPEN = {"version": 1, "type": "open", "ops": [{"op": "CenterCrop", "size": 8}], "batch_size": 2}
 OPEN |= {"dtype": "float32", "channels_last": False, "shared": False}
@@ -129,7 +126,9 @@ def test_a_malformed_request_gets_an_error_and_the_server_goes_on(serve, photos,
     column = {"version": 1, "type": "column", "name": "paths", "indices": TWO, "id": 1}
     for _ in range(300):
         request = rng.choice([OPEN, RENDER, column])
-        key = rng.choice([*request, "fields", "prefetch", "name", "waited", "probe"])
+        key = rng.choice(
+            [*request, "fields", "prefetch", "name", "waited", "probe", "cores", "windows"]
+        )
         target = dial(server.address) if request is OPEN else socket
         assert "server failed" not in exchange(target, request | {key: rng.choice(values)}).get(
             "error", ""
@@ -148,16 +147,6 @@ def test_the_limit_of_clients_holds_and_those_that_left_make_room(serve, photos,
     ZmqDataset(server.address).close()
 
 
-def test_slots_stay_within_their_share_of_memory():
-    room, rings = 1000 << 20, []
-    with pytest.raises(LoaderError, match="half of the machine's memory"):
-        while True:
-            rings.append(Ring.make(40, 10 << 20, room - sum(ring.size for ring in rings)))
-    assert len(rings) > 4 and sum(ring.size for ring in rings) <= room
-    for ring in rings:
-        ring.close()
-
-
 def test_the_local_sockets_are_closed_to_other_users(serve, photos):
     own = places.runtime_folder().parent / "own"
     serve("--store", photos, "--bind", f"ipc://{own}")
@@ -166,17 +155,6 @@ def test_the_local_sockets_are_closed_to_other_users(serve, photos):
     assert stat.S_IMODE(places.runtime_folder().stat().st_mode) == 0o700
     second = servers.run("--store", photos, "--workers", 1, "--bind", f"ipc://{own}")
     assert second.returncode == 2 and "Another server" in second.stderr and own.is_socket()
-
-
-def test_without_memfd_batches_take_the_socket_path(serve, photos):
-    code = "import os; del os.memfd_create; from loader_server.cli.main import run; run()"
-    plain = serve("--store", photos, "--workers", 1, command=[sys.executable, "-c", code])
-    with (
-        ZmqDataset(plain.address, PHOTO_OPS, batch_size=8) as framed,
-        ZmqDataset(photos, PHOTO_OPS, batch_size=8, server_args=["--workers=2"]) as ds,
-    ):
-        assert framed._session[0].connection.links[0].slots.memory is None
-        assert digests(framed, 2) == digests(ds, 2)
 
 
 def test_status_and_metrics_say_who_waits(serve, photos):
@@ -199,11 +177,3 @@ def test_status_and_metrics_say_who_waits(serve, photos):
         assert "Who waits" in servers.run("status").stdout
         (listed,) = json.loads(servers.run("status", server.address, "--json").stdout)["servers"]
         assert listed["clients"][0]["samples"] >= ds.stats()["samples"]
-
-
-def test_a_cgroups_quota_bounds_the_workers(tmp_path):
-    (tmp_path / "own").write_text("0::/a/b\n")
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "a/b/cpu.max").write_text("max 100000\n")
-    (tmp_path / "a/cpu.max").write_text("250000 100000\n")
-    assert processes.cpu_quota(tmp_path / "own", tmp_path) == 2.5

@@ -10,6 +10,7 @@ import zmq
 
 from benchmarks.relay import Relay
 from loader_client import LoaderError, ZmqDataset, ops
+from loader_client.keys import read_pair
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, free_address, until
@@ -56,7 +57,8 @@ def test_only_the_listed_keys_are_let_in(remote, photos, tmp_path):
     assert [servers.run("keygen", each).returncode for each in (ours, other, ours)] == [0, 0, 2]
     shutil.copytree(other, mixed)
     shutil.copy(ours / "server.key", mixed)
-    address = remote(photos, "--keys", ours).address
+    server = remote(photos, "--keys", ours)
+    address = server.address
     with ZmqDataset(address, PHOTO_OPS, keys=ours) as ds:
         assert digests(ds) == local_digests(photos, PHOTO_OPS)
     for where, keys, words in [
@@ -69,6 +71,8 @@ def test_only_the_listed_keys_are_let_in(remote, photos, tmp_path):
         with pytest.raises(LoaderError, match=words):
             ZmqDataset(where, keys=keys, timeout=200)
     assert servers.run("status", address, "--keys", ours).returncode == 0
+    stranger = read_pair(mixed, "client")[0].decode()
+    assert server.log().count(f"Refused the key {stranger} from 127.0.0.1") == 1
 
 
 def test_an_open_address_needs_keys_or_insecure(photos):
@@ -77,7 +81,7 @@ def test_an_open_address_needs_keys_or_insecure(photos):
 
 
 @pytest.mark.parametrize("fault", ["kill", "stop", "silence"])
-def test_a_lost_server_is_worked_around_and_used_again(remote, faces, fault):
+def test_a_lost_server_is_worked_around_and_used_again(remote, faces, fault, recwarn):
     lost, other = remote(faces), remote(faces)
     wanted = local_digests(faces, FACE_OPS, 4, **SMALL)
     with Relay(lost.address) as relay:
@@ -95,6 +99,9 @@ def test_a_lost_server_is_worked_around_and_used_again(remote, faces, fault):
                             signal.SIGKILL if fault == "kill" else signal.SIGSTOP
                         )
             assert seen == wanted
+            until(lambda: list(ds) and ds.stats()[f"{address} lost"], "the loss to be noticed")
+            assert f"{address} was lost" in str(recwarn.pop(UserWarning).message)
+            assert not ds.stats()[f"{address} up"] and ds.stats()[f"{other.address} up"]
             relay.is_cut = False
             lost.process.send_signal(signal.SIGCONT)
             if fault == "kill":
@@ -108,6 +115,34 @@ def test_a_lost_server_is_worked_around_and_used_again(remote, faces, fault):
                 return lost.status()["samples_served"] > before + 100
 
             until(serves_again, "the lost server to be used again")
+            assert ds.stats()[f"{address} up"] and not ds.stats()[f"{other.address} lost"]
+
+
+def test_a_server_that_returns_with_other_data_is_dropped(serve, remote, faces, photos, recwarn):
+    changed, other, chain = remote(faces), remote(faces), [ops.RandomResizedCrop(9)]
+    with ZmqDataset([changed.address, other.address], chain, **SMALL) as ds:
+        wanted = digests(ds)
+        changed.kill()
+        impostor = serve("--store", photos, "--workers", 1, "--bind", changed.address)
+
+        def is_refused():
+            ds.set_epoch(0)
+            assert digests(ds) == wanted
+            return ds.stats()["refused_servers"]
+
+        until(is_refused, "the other data to be noticed")
+        assert is_refused() == ds.stats()[f"{changed.address} refused"] == 1
+        assert not impostor.status()["samples_served"]
+    said = [str(each.message) for each in recwarn if "Not using" in str(each.message)]
+    assert len(said) == 1 and f"{changed.address} has other data" in said[0]
+
+
+def test_a_server_that_never_answers_is_named(remote, faces, recwarn):
+    absent = free_address()
+    with ZmqDataset([absent, remote(faces).address], FACE_OPS) as ds:
+        until(lambda: list(ds) and recwarn.list, "a warning")
+        assert f"{absent} does not answer" in str(recwarn.pop(UserWarning).message)
+        assert ds.stats()[f"{absent} up"] == ds.stats()[f"{absent} batches"] == 0
 
 
 def test_a_single_connection_that_goes_silent_is_made_anew(remote, faces):

@@ -1,7 +1,9 @@
 """Real servers and commands for tests."""
 
 import contextlib
+import ctypes
 import hashlib
+import mmap
 import os
 import socket
 import subprocess
@@ -10,6 +12,7 @@ import tempfile
 import time
 from multiprocessing.connection import wait
 
+import numpy as np
 import psutil
 import torch
 
@@ -156,3 +159,18 @@ def torchrun(*arguments):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def slots_held(datasets):
+    """The slots of these local datasets that take memory, as the kernel counts their pages."""
+    held = 0
+    for ds in datasets:
+        (link,) = ds._session.fetcher.connection.links
+        slots = link.slots
+        pages = np.zeros(len(slots.memory) // mmap.PAGESIZE, np.uint8)
+        start = np.frombuffer(slots.memory, np.uint8).ctypes
+        assert not ctypes.CDLL(None).mincore(
+            start, ctypes.c_size_t(len(slots.memory)), pages.ctypes
+        )
+        held += int((pages & 1).reshape(slots.count, -1).any(axis=1).sum())
+    return held

@@ -1,0 +1,64 @@
+"""stop, clean, status and --version."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+from loader_client import places
+from loader_server.pipeline.kernels import cache_prefix
+from loader_server.store import folder as folders
+from tests.support import data
+from tests.support.servers import free_address, run
+
+
+def test_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert run("--version").stdout == f"loader-server {project['version']}\n"
+
+
+def test_stop_ends_the_server_that_status_shows(serve, photos):
+    remote = serve("--store", photos, "--workers", 1, "--bind", free_address())
+    local = serve("--store", photos, "--workers", 1)
+    assert f"also at {remote.address}" in run("status").stdout
+    for words in ([], [free_address()]):
+        refused = run("stop", *words)
+        assert refused.returncode == 2
+        assert remote.address in refused.stderr and local.address in refused.stderr
+    assert run("stop", remote.address.replace("127.0.0.1", "localhost")).returncode == 0
+    assert remote.process.wait(10) == 0 and local.process.poll() is None
+    assert run("stop").returncode == 0 and local.process.wait(10) == 0
+    assert "No server of yours" in run("stop").stderr
+
+
+def test_clean_deletes_only_what_is_of_no_use(tmp_path):
+    names = ("fresh", "orphan", "orphan in use", "annotated orphan")
+    stores = {name: data.build(data.photos(tmp_path / name, 2)) for name in names}
+    for name in names:
+        if name != "orphan in use":
+            stores[name].close()
+        if name != "fresh":
+            shutil.rmtree(tmp_path / name)
+    notes = stores["annotated orphan"].folder / "notes.txt"
+    notes.write_text("mine")
+    unfinished = places.cache_home() / "stores/unfinished"
+    folders.claim(unfinished)
+    (unfinished / folders.BUILDING).write_bytes(b"half")
+    old, other_cpu = (places.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))
+    old.mkdir()
+    other_cpu.mkdir()
+
+    listed = json.loads(run("status", "--json").stdout)["stores"]
+    gone = {Path(each["list"]).parent.name for each in listed if each["source_gone"]}
+    assert gone == set(names[1:]) and run("status").stdout.count("(source gone)") == 3
+
+    def left():
+        return {name for name, store in stores.items() if store.path.exists()}
+
+    result = run("clean")
+    assert result.returncode == 0 and "a job reads it" in result.stderr
+    assert left() == {"fresh", "orphan in use"} and not stores["orphan"].folder.exists()
+    assert not unfinished.exists() and not old.exists() and other_cpu.exists()
+    stores["orphan in use"].close()
+    assert run("clean", "--all").returncode == 0 and not left() and notes.read_text() == "mine"
+    assert len(data.build(tmp_path / "fresh/train.txt")) == 2

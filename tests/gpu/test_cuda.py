@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.gpu import checks
+from tests.gpu.simulated import Gpus
+from tests.support import servers
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def addresses(photos):
+    with tempfile.TemporaryDirectory(prefix="ls-", dir="/tmp") as runtime:
+        both = f"ipc://{runtime}/local", servers.free_address()
+        flags = ["--store", photos, "--workers=1", *(f"--bind={each}" for each in both)]
+        with servers.Server(*flags, env=os.environ | {"XDG_RUNTIME_DIR": runtime}):
+            yield both
+
+
+@pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
+def test_on_a_simulated_gpu(addresses, check):
+    outcome = checks.run(check, *addresses, within=Gpus)
+    assert outcome == "passed", outcome
+
+
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+@pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
+def test_on_a_real_gpu(addresses, check):
+    code = f"from tests.gpu.checks import *; print(run({check.__name__}, *{addresses}))"
+    outcome = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
+    if outcome.startswith("not run"):
+        pytest.skip(outcome)
+    assert outcome == "passed", outcome
+
+
+def test_gpu_check_fails_where_there_is_no_gpu():
+    result = subprocess.run(
+        ["make", "gpu-check", f"PYTHON={sys.executable}"],
+        cwd=ROOT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode and "torch finds no GPU" in result.stderr
