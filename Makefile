@@ -1,16 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu-check peers
+.PHONY: demo test lint kernels bench gpu-check peers
 
 demo: .venv/bench.installed
 	$(BIN)/python -m benchmarks.demo
 
 test: .venv/dev.installed
+	$(MAKE) --no-print-directory --jobs=2 lint kernels
+	$(BIN)/python -m pytest -q --numprocesses auto --dist loadfile $(ARGS)
+
+lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -q --numprocesses auto --dist loadfile $(ARGS)
+
+kernels: .venv/dev.installed
+	$(BIN)/python -c "import loader_server.pipeline.render"
 
 # make bench ARGS="--faces faces/train.txt --photos photos/train.txt"
 bench: .venv/bench.installed

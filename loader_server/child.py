@@ -3,6 +3,7 @@
 If it runs out of a resource, even in an import, its exit status tells the parent which.
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -14,6 +15,7 @@ if __name__ == "__main__":
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = "1"
     del sys.argv[0]
+    gc.disable()  # It would take a sixth of the imports' time. The module turns it on again.
     try:
         shortages.require(memory=shortages.IMPORT_BYTES)
         runpy.run_module(sys.argv[0], run_name="__main__")

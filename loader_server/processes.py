@@ -1,6 +1,7 @@
 """Child processes that end with their parent."""
 
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -74,6 +75,8 @@ def join_parent() -> tuple[socket.socket, list[int]]:
     """In a child: the socket to the parent, and the descriptors that it passed."""
     parent, channel, *descriptors = map(int, sys.argv[1:])
     die_with(parent)
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Outside the terminal's foreground group, a write to it could stop the process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)

@@ -5,6 +5,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+# Several tests run at once, so a library's threads would only spin. Forks need this too.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import pytest
 
 from loader_client import places
@@ -22,6 +25,12 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 def pytest_xdist_auto_num_workers():
     """One more than cores, since many tests wait for a timeout."""
     return min(machine.usable_cores() + 1, 8)
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that none is left running alone at the end."""
+    long = {"test_faults", "test_install", "test_ray", "test_tcp", "test_render", "test_examples"}
+    items.sort(key=lambda item: item.path.stem not in long)
 
 
 def pytest_sessionstart():
@@ -91,7 +100,5 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def address(photos):
     """A server of the photos, for tests that leave it alone."""
-    with tempfile.TemporaryDirectory(prefix="ls-", dir="/tmp") as runtime:
-        own = os.environ | {"XDG_RUNTIME_DIR": runtime}
-        with servers.Server("--store", photos, "--workers", 2, env=own) as server:
-            yield server.address
+    with servers.lasting("--store", photos, "--workers", 2) as server:
+        yield server.address

@@ -15,6 +15,7 @@ import pytest
 from examples.generate import generate
 from loader_client import ops
 from loader_server.sources.formats import FORMATS
+from tests.support.forked import Script
 from tests.support.servers import run
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +52,8 @@ def test_a_pages_samples_run(page, folder):
             )
         else:
             program += code
-    subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
+    (folder / "page.py").write_text(program)
+    Script(folder / "page.py", cwd=folder).output()
 
 
 def test_links_lead_somewhere():

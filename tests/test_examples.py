@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,14 +6,23 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from examples.generate import generate
-from tests.support.servers import torchrun
+from tests.support.forked import Script
+from tests.support.servers import free_address
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(name, *arguments):
-    command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return Script(EXAMPLES / name, *arguments).output()
+
+
+def on_two_ranks(name, *arguments):
+    """With the variables that torchrun sets."""
+    port = free_address().rpartition(":")[2]
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [Script(EXAMPLES / name, *arguments, env=shared | {"RANK": rank}) for rank in "01"]
+    return "".join(rank.output() for rank in ranks)
 
 
 def test_landmarks_learns_and_writes_curves(tmp_path):
@@ -52,7 +59,7 @@ def test_classify_counts_each_sample_once_and_resumes(tmp_path, loader):
         1,
     ]
     assert re.fullmatch(
-        r"epoch 0: \d+ of 13 right.*\n", torchrun(EXAMPLES / "classify.py", *flags, "--epochs", 1)
+        r"epoch 0: \d+ of 13 right.*\n", on_two_ranks("classify.py", *flags, "--epochs", 1)
     )
     assert re.fullmatch(r"epoch 1: \d+ of 13 right.*\n", run("classify.py", *flags, "--epochs", 2))
 

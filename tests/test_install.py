@@ -1,13 +1,12 @@
-"""Installed outside the checkout, the main job runs with no compiler."""
+"""Installed outside the checkout, from a folder or from git, the main job runs with no compiler."""
 
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
-
-import pytest
 
 from tests.support import data
 
@@ -16,12 +15,17 @@ JOB = """
 import sys, loader_client, loader_server
 from loader_client import ZmqDataset, ops
 assert all(package.__file__.startswith(sys.prefix) for package in (loader_client, loader_server))
-print(*next(iter(ZmqDataset(sys.argv[1], [ops.CropToLandmarks(16)])))["image"].shape)
+ds = ZmqDataset(sys.argv[1], [ops.CropToLandmarks(16)], server_args=["--workers=1"])
+print(*next(iter(ds))["image"].shape)
 """
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_main_job_runs_from_an_install(tmp_path, way):
+def files_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_the_main_job_runs_from_an_install(tmp_path):
     def run(*command, **options):
         return subprocess.run(
             command, check=True, stdout=subprocess.PIPE, text=True, **options
@@ -35,12 +39,13 @@ def test_the_main_job_runs_from_an_install(tmp_path, way):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    if way == "git":
-        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org"]
-        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
-            run(*git, *words)
-    run(*pip, "wheel", *offline, "-w", tmp_path, f"git+file://{source}" if way == "git" else source)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
+        run(*git, *words)
+    run(*pip, "wheel", *offline, "-w", tmp_path / "git", f"git+file://{source}")
+    run(*pip, "wheel", *offline, "-w", tmp_path, source)
     (wheel,) = tmp_path.glob("loader_server-*-py3-none-any.whl")
+    assert files_of(tmp_path / "git" / wheel.name) == files_of(wheel)
     run(*pip, "--python", python, "install", *offline, wheel)
 
     # The dependencies are borrowed from this environment, after the new one's own packages.

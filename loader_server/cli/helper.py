@@ -1,5 +1,6 @@
 """The frame of a command that a client runs: JSON in its argument, and JSON lines back."""
 
+import gc
 import json
 import os
 import select
@@ -18,6 +19,7 @@ _HEARTBEAT_SECONDS = 0.5
 
 def run(work: Callable[[dict[str, Any], Tell], None]) -> None:
     """Gives signs of life while `work` runs, and ends at once when the client has gone."""
+    gc.enable()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     out, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
     os.dup2(2, 1)

@@ -33,10 +33,10 @@ def test_build_lmdb_builds_once_and_status_lists_the_store(tmp_path):
 def test_a_store_is_served_without_its_source(serve, tmp_path):
     store = data.build(data.faces(tmp_path / "source", 3), tmp_path / "store")
     (tmp_path / "source").rename(tmp_path / "gone")
-    server = serve("--store", store.folder)
+    server = serve("--store", store.folder, "--workers=1")
     server.process.terminate()
     assert server.process.wait(10) == 0
-    assert serve("--store", store.folder).address == server.address
+    assert serve("--store", store.folder, "--workers=1").address == server.address
 
 
 def test_check_reports_the_list_and_writes_no_store(tmp_path):

@@ -8,7 +8,7 @@ from tests.support.data import PHOTO_OPS
 from tests.support.lightning_fit import fit
 from tests.support.servers import digests
 
-pytestmark = pytest.mark.filterwarnings("error:Inside a DataLoader")
+pytestmark = pytest.mark.filterwarnings(r"ignore:::lightning\..*", "error:Inside a DataLoader")
 
 
 @pytest.fixture(params=["shuffle", "sampler"])

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,12 +14,10 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def addresses(photos):
-    with tempfile.TemporaryDirectory(prefix="ls-", dir="/tmp") as runtime:
-        both = f"ipc://{runtime}/local", servers.free_address()
-        flags = ["--store", photos, "--workers=1", *(f"--bind={each}" for each in both)]
-        with servers.Server(*flags, env=os.environ | {"XDG_RUNTIME_DIR": runtime}):
-            yield both
+def addresses(photos, tmp_path_factory):
+    both = f"ipc://{tmp_path_factory.mktemp('s')}/s", servers.free_address()
+    with servers.lasting("--store", photos, "--workers=1", *(f"--bind={each}" for each in both)):
+        yield both
 
 
 @pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
@@ -41,7 +38,7 @@ def test_on_a_real_gpu(addresses, check):
 
 def test_gpu_check_fails_where_there_is_no_gpu():
     result = subprocess.run(
-        ["make", "gpu-check", f"PYTHON={sys.executable}"],
+        ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS="],
         cwd=ROOT,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

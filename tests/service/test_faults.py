@@ -15,7 +15,9 @@ from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:The server at .* was lost", "ignore:These ops")
 SMALL = {"batch_size": 2, "shuffle": True}
+ONE = {"server_args": ["--workers=1"]}  # Each worker takes a second or two to start.
 PLUGIN = """
 import os, signal, time
 from loader_server import op
@@ -108,11 +110,12 @@ def kill_started_server():
 
 
 def test_a_client_starts_its_killed_server_again(faces):
-    with ZmqDataset(faces, FACE_OPS, **SMALL) as ds:
+    with ZmqDataset(faces, FACE_OPS, **SMALL, **ONE) as ds:
         wanted = digests(ds, 2)
         ds.set_epoch(0)
-        assert with_faults(ds, 2, {3: kill_started_server, 24: kill_started_server}) == wanted
-        assert ds.stats()["reconnects"] == 2
+        with pytest.warns(UserWarning, match="was lost"):
+            assert with_faults(ds, 2, {3: kill_started_server, 24: kill_started_server}) == wanted
+        assert ds.stats()["reconnects"] == ds.stats()["lost_servers"] == 2
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -142,7 +145,9 @@ def test_a_server_that_stays_away_is_an_error(serve, faces, number):
 
 
 def test_a_slow_batch_is_no_timeout(serve, photos, plugin):
-    address = serve("--store", photos, "--plugin", plugin, "--bind", servers.free_address()).address
+    address = serve(
+        "--store", photos, "--workers=1", "--plugin", plugin, "--bind", servers.free_address()
+    ).address
     with ZmqDataset(
         address, [ops.CenterCrop(9), ops.Custom("slow", seconds=1)], indices=range(3), timeout=1
     ) as ds:
@@ -152,7 +157,8 @@ def test_a_slow_batch_is_no_timeout(serve, photos, plugin):
 TRAINER = """
 import os, sys, time
 from loader_client import ZmqDataset, ops
-ds = ZmqDataset(sys.argv[1], [ops.CenterCrop(9)], batch_size=2)
+ds = ZmqDataset(sys.argv[1], [ops.CenterCrop(9)], batch_size=2,
+                server_args=["--workers=1"] * os.path.isdir(sys.argv[1]))
 next(iter(ds))
 child = os.fork() if sys.argv[2:] else -1
 if not child:
@@ -189,23 +195,26 @@ def test_after_all_are_killed_nothing_needs_cleaning_up(photos):
     assert set(os.listdir("/dev/shm")) <= before and not servers.processes_of(
         os.environ["XDG_RUNTIME_DIR"]
     )
-    with ZmqDataset(photos, PHOTO_OPS) as ds:
+    with ZmqDataset(photos, PHOTO_OPS, **ONE) as ds:
         assert len(list(ds)) == 1
 
 
 def test_ctrl_c_ends_trainer_and_server_quietly(serve, photos):
-    server = serve("--store", photos)
+    server = serve("--store", photos, "--workers=1")
     with servers.python(TRAINER, server.address, stderr=subprocess.STDOUT) as trainer:
         trainer.stdout.readline()
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(10) == 0 and not server.log()
         trainer.send_signal(signal.SIGINT)
-        assert trainer.communicate(timeout=10)[0] == "" and trainer.returncode == 0
+        said = trainer.communicate(timeout=10)[0].splitlines()
+        assert [line for line in said if "was lost" not in line] == [] and trainer.returncode == 0
 
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_trainer_may_pause_and_fork(serve, faces, remote):
-    address = serve("--store", faces, *["--bind", servers.free_address()] * remote).address
+    address = serve(
+        "--store", faces, "--workers=1", *["--bind", servers.free_address()] * remote
+    ).address
     with ZmqDataset(address, FACE_OPS, **SMALL, timeout=1) as ds:
         wanted = digests(ds, 2)
 
@@ -224,11 +233,11 @@ def test_a_trainer_may_pause_and_fork(serve, faces, remote):
 
 def test_a_running_job_keeps_its_version_and_the_next_gets_the_new(tmp_path):
     file = data.photos(tmp_path, 20)
-    with ZmqDataset(file, PHOTO_OPS, **SMALL) as old:
+    with ZmqDataset(file, PHOTO_OPS, **SMALL, **ONE) as old:
         wanted = digests(old, 2)
         (entry,) = servers.started_by_clients()
         file.write_text(file.read_text().replace("/0.jpg 0", "/0.jpg 4"))
-        with ZmqDataset(file, PHOTO_OPS) as new:
+        with ZmqDataset(file, PHOTO_OPS, **ONE) as new:
             assert new.labels()[0] == 4
         os.kill(entry["pid"], signal.SIGKILL)
         assert 'superseded": 1' in servers.run("status", "--json").stdout
@@ -241,7 +250,9 @@ def test_a_running_job_keeps_its_version_and_the_next_gets_the_new(tmp_path):
 
 def test_a_server_started_by_hand_is_used_until_it_is_stale(serve, tmp_path):
     file = data.photos(tmp_path, 6)
-    server = serve("--list", file, "--encoding", "original", "--bind", servers.free_address())
+    server = serve(
+        "--list", file, "--encoding=original", "--workers=1", "--bind", servers.free_address()
+    )
     with ZmqDataset(file, PHOTO_OPS) as ds:
         assert len(server.status()["clients"]) == 1 and not servers.started_by_clients()
     data.save(tmp_path / "images/0.jpg", data.picture(9, 30, 30))
@@ -272,7 +283,7 @@ print(servers.find(sys.argv[1], [], 60).addresses()[0])
 def test_a_store_that_is_cut_while_it_is_served_is_an_error(tmp_path):
     store = data.build(data.photos(tmp_path, 30))
     store.close()
-    with ZmqDataset(store.folder, PHOTO_OPS, **SMALL, timeout=5) as ds:
+    with ZmqDataset(store.folder, PHOTO_OPS, **SMALL, **ONE, timeout=5) as ds:
         next(iter(ds))
         os.truncate(store.path, 9000)
         with pytest.raises(LoaderError, match="damaged"):

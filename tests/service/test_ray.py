@@ -7,7 +7,7 @@ from loader_client import ZmqDataset
 from loader_server.cli.status import ask
 from loader_server.store import folder as folders
 from tests.support import data, servers
-from tests.support.data import FACE_OPS
+from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, until
 
 SMALL = {"batch_size": 2, "shuffle": True}
@@ -24,13 +24,14 @@ def replicas(ds):
     return [link.address for link in ds._session.fetcher.connection.links if link.greeting]
 
 
+@pytest.mark.filterwarnings("ignore:The server at .* was lost")
 def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0123456789abcdef" * 4)
     file = data.faces(tmp_path, 50)
     (tmp_path / "images/9.jpg").unlink()
     plain = data.build(file)
-    with ZmqDataset(plain.folder, FACE_OPS, **SMALL) as ds:
+    with ZmqDataset(plain.folder, FACE_OPS, **SMALL, server_args=["--workers=1"]) as ds:
         wanted = digests(ds, 3)
     command = [sys.executable, "-m", "tests.support.ray_nodes"]
     with subprocess.Popen(
@@ -71,10 +72,10 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
         assert server.process.returncode == 0
 
 
-def test_ray_local_serves_the_same_bytes(serve, faces):
-    name = serve("--store", faces, "--ray", "local", "--workers", 1).address
+def test_ray_local_serves_the_same_bytes(serve, photos, address):
+    name = serve("--store", photos, "--ray", "local", "--workers", 1).address
     with (
-        ZmqDataset(name, FACE_OPS) as through_ray,
-        ZmqDataset(faces, FACE_OPS, server_args=["--workers=2"]) as ds,
+        ZmqDataset(name, PHOTO_OPS) as through_ray,
+        ZmqDataset(address, PHOTO_OPS) as ds,
     ):
         assert name.startswith("ray:") and digests(through_ray) == digests(ds)

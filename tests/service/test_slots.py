@@ -38,6 +38,10 @@ def endless(ds):
     return itertools.chain.from_iterable(itertools.repeat(ds))
 
 
+def hurries(running):
+    return sum(1 for _ in itertools.islice(running, 40))
+
+
 def test_streams_share_the_slots_and_their_batches_stay_the_same(server):
     with contextlib.ExitStack() as stack:
 
@@ -47,14 +51,14 @@ def test_streams_share_the_slots_and_their_batches_stay_the_same(server):
         first = opened()
         wanted = digests(first, 2)
         running = endless(first)
-        until(lambda: next(running) and slots_held([first]) > 2 * WORKERS, "a window for all")
+        until(lambda: hurries(running) and slots_held([first]) > 2 * WORKERS, "a window for all")
         most = slots_held([first])
 
         # The first stream now idles, as a training set does during validation.
         second = opened()
         running = endless(second)
-        until(lambda: next(running) and slots_held([second]) > 2 * WORKERS, "the slots to move")
-        until(lambda: next(running) and slots_held([first]) < most, "their pages to be freed")
+        until(lambda: hurries(running) and slots_held([second]) > 2 * WORKERS, "the slots to move")
+        until(lambda: hurries(running) and slots_held([first]) < most, "their pages to be freed")
         assert slots_held([first, second]) <= 2 * WORKERS + 6 * 2
 
         ranks = [first, second, *(opened() for _ in range(4))]
@@ -69,7 +73,9 @@ def test_streams_share_the_slots_and_their_batches_stay_the_same(server):
 
         exempt = opened(prefetch=18)
         running = endless(exempt)
-        until(lambda: next(running) and slots_held([exempt]) >= 18, "the window that was asked for")
+        until(
+            lambda: hurries(running) and slots_held([exempt]) >= 18, "the window that was asked for"
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -25,12 +25,20 @@ def remote(serve):
     )
 
 
-def local_digests(store, chain, epochs=1, **options):
-    with ZmqDataset(store, chain, server_args=["--workers=2"], **options) as ds:
+def digests_at(address, chain, epochs=1, **options):
+    with ZmqDataset(address, chain, **options) as ds:
         return digests(ds, epochs)
 
 
-def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos):
+@pytest.fixture(scope="module")
+def undisturbed(faces):
+    """Four epochs of the faces, from a local server."""
+    with servers.lasting("--store", faces, "--workers=2") as server:
+        return digests_at(server.address, FACE_OPS, 4, **SMALL)
+
+
+def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos, address):
+    local = address
     address = remote(photos).address
     grey = [ops.RandomResizedCrop((9, 13)), ops.Grayscale(), ops.Normalize(0.4, 0.3)]
     for chain, options in [
@@ -41,9 +49,7 @@ def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos):
         ([*PHOTO_OPS, ops.RandomErasing(), ops.MixUp()], {"dtype": torch.float16}),
     ]:
         with ZmqDataset(address, chain, batch_size=7, **options) as ds:
-            assert list(map(digest, list(ds))) == local_digests(
-                photos, chain, batch_size=7, **options
-            )
+            assert list(map(digest, list(ds))) == digests_at(local, chain, batch_size=7, **options)
     with (
         Relay(address) as relay,
         ZmqDataset(relay.address, PHOTO_OPS, batch_size=40, sampler=range(40)) as ds,
@@ -52,7 +58,8 @@ def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos):
         assert batch["image"].nbytes / 4 < relay.carried < batch["image"].nbytes / 3.5
 
 
-def test_only_the_listed_keys_are_let_in(remote, photos, tmp_path):
+def test_only_the_listed_keys_are_let_in(remote, photos, address, tmp_path):
+    wanted = digests_at(address, PHOTO_OPS)
     ours, other, mixed = (tmp_path / name for name in ("ours", "other", "mixed"))
     assert [servers.run("keygen", each).returncode for each in (ours, other, ours)] == [0, 0, 2]
     shutil.copytree(other, mixed)
@@ -60,7 +67,7 @@ def test_only_the_listed_keys_are_let_in(remote, photos, tmp_path):
     server = remote(photos, "--keys", ours)
     address = server.address
     with ZmqDataset(address, PHOTO_OPS, keys=ours) as ds:
-        assert digests(ds) == local_digests(photos, PHOTO_OPS)
+        assert digests(ds) == wanted
     for where, keys, words in [
         (address, mixed, "refused our key. Put"),
         (address, other, "not our server.key"),
@@ -81,9 +88,8 @@ def test_an_open_address_needs_keys_or_insecure(photos):
 
 
 @pytest.mark.parametrize("fault", ["kill", "stop", "silence"])
-def test_a_lost_server_is_worked_around_and_used_again(remote, faces, fault, recwarn):
-    lost, other = remote(faces), remote(faces)
-    wanted = local_digests(faces, FACE_OPS, 4, **SMALL)
+def test_a_lost_server_is_worked_around_and_used_again(remote, faces, undisturbed, fault, recwarn):
+    lost, other, wanted = remote(faces), remote(faces), undisturbed
     with Relay(lost.address) as relay:
         address = relay.address if fault == "silence" else lost.address
         with ZmqDataset([address, other.address], FACE_OPS, **SMALL) as ds:
@@ -145,11 +151,12 @@ def test_a_server_that_never_answers_is_named(remote, faces, recwarn):
         assert ds.stats()[f"{absent} up"] == ds.stats()[f"{absent} batches"] == 0
 
 
-def test_a_single_connection_that_goes_silent_is_made_anew(remote, faces):
+@pytest.mark.filterwarnings("ignore:The server at .* was lost")
+def test_a_single_connection_that_goes_silent_is_made_anew(remote, faces, undisturbed):
     with Relay(remote(faces).address) as relay, ZmqDataset(relay.address, FACE_OPS, **SMALL) as ds:
         first = digests(ds)
         relay.silence()
-        assert first + digests(ds, 3) == local_digests(faces, FACE_OPS, 4, **SMALL)
+        assert first + digests(ds, 3) == undisturbed
         assert ds.stats()["reconnects"] == 1
 
 
@@ -178,6 +185,12 @@ def test_servers_that_render_a_probe_differently_get_one_warning(
     assert sum("render a probe differently" in str(each.message) for each in said) == 1
 
 
+@pytest.fixture(scope="module")
+def real(photos):
+    with servers.lasting("--store", photos, "--workers=1", "--bind", free_address()) as server:
+        yield server.address
+
+
 @pytest.mark.parametrize(
     ("kind", "change", "words"),
     [
@@ -199,8 +212,8 @@ def test_servers_that_render_a_probe_differently_get_one_warning(
         ),
     ],
 )
-def test_the_client_checks_what_a_server_sends(remote, photos, kind, change, words):
-    real, address, done = remote(photos).address, free_address(), threading.Event()
+def test_the_client_checks_what_a_server_sends(real, kind, change, words):
+    address, done = free_address(), threading.Event()
 
     def tamper():
         with (

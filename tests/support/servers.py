@@ -142,6 +142,16 @@ class Server:
             self._log.close()
 
 
+@contextlib.contextmanager
+def lasting(*flags):
+    """A server that outlasts a test, and so has a runtime folder of its own."""
+    with (
+        tempfile.TemporaryDirectory(prefix="ls-", dir="/tmp") as runtime,
+        Server(*flags, env=os.environ | {"XDG_RUNTIME_DIR": runtime}) as server,
+    ):
+        yield server
+
+
 def torchrun(*arguments):
     """Two ranks on loopback. Returns what they printed."""
     port = free_address().rpartition(":")[2]
