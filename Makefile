@@ -16,6 +16,7 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 
 kernels: .venv/dev.installed
+	$(BIN)/python -m compileall -q loader_server client
 	$(BIN)/python -c "import loader_server.pipeline.render"
 
 # make bench ARGS="--faces faces/train.txt --photos photos/train.txt"

@@ -49,8 +49,8 @@ def main():
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        show(batch | {"image": outputs}).save(flags.grid)
         print(f"epoch {epoch}: loss {loss.item():.4f}")
+    show(batch | {"image": outputs}).save(flags.grid)
 
 
 if __name__ == "__main__":

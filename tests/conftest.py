@@ -102,3 +102,10 @@ def address(photos):
     """A server of the photos, for tests that leave it alone."""
     with servers.lasting("--store", photos, "--workers", 2) as server:
         yield server.address
+
+
+@pytest.fixture(scope="session")
+def faces_address(faces):
+    """The same for the faces."""
+    with servers.lasting("--store", faces, "--workers", 2) as server:
+        yield server.address

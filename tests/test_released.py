@@ -39,14 +39,14 @@ def test_a_released_store_gives_its_samples(file, tmp_path):
         )
 
 
-def test_a_released_state_resumes_at_the_same_samples(photos):
+def test_a_released_state_resumes_at_the_same_samples(address):
     for case in json.loads((HERE / "format1-states.json").read_text()):
         count = case["state"]["num_samples"]
         order = (
             {"weights": range(count)} if case["state"]["order"] == "weighted" else {"shuffle": True}
         )
         with ZmqDataset(
-            photos, data.PHOTO_OPS, batch_size=8, indices=np.arange(count) % 40, **order
+            address, data.PHOTO_OPS, batch_size=8, indices=np.arange(count) % 40, **order
         ) as ds:
             ds.load_state_dict(case["state"])
             assert next(iter(ds))["index"].tolist() == case["next"]

@@ -33,10 +33,11 @@ def test_each_pass_is_the_next_epoch_with_each_sample_once(address):
         assert ds.stats()["samples"] == 216 and ds.stats()["wait_seconds"] > 0
 
 
-def test_the_bytes_are_the_same_with_one_worker_or_three(serve, faces):
+def test_the_bytes_are_the_same_with_one_worker_or_three(serve, faces, faces_address):
     seen = []
     for workers, seed in ((1, 5), (3, 5), (2, 6)):
-        address = serve("--store", faces, "--workers", workers).address
+        own = workers != 2 and serve("--store", faces, "--workers", workers)
+        address = own.address if own else faces_address
         with ZmqDataset(address, FACE_OPS, batch_size=4, shuffle=True, seed=seed) as ds:
             seen.append(digests(ds, 2))
     assert seen[0] == seen[1] and not set(seen[0]) & set(seen[2])
@@ -77,7 +78,9 @@ def test_split_comes_from_a_joined_partition(tmp_path):
     parts = data.listing(
         tmp_path, [f"images/{at}.jpg {at % 3}" for at in range(9)], "partition.txt"
     )
-    with ZmqDataset(file, PHOTO_OPS, split="val", server_args=["--list", parts]) as ds:
+    with ZmqDataset(
+        file, PHOTO_OPS, split="val", server_args=["--list", parts, "--workers=1"]
+    ) as ds:
         assert numbers(ds) == [1, 4, 7]
 
 
@@ -204,11 +207,11 @@ def test_views_are_lists(address):
 
 
 @pytest.mark.parametrize("last", [[], [ops.NormalizeLandmarks()]])
-def test_to_original_undoes_the_ops_and_the_swap(faces, last):
+def test_to_original_undoes_the_ops_and_the_swap(faces, faces_address, last):
     wanted = torch.from_numpy(
         np.concatenate([data.render(faces, [], [at])["landmarks"] for at in range(50)])
     )
-    with ZmqDataset(faces, [*FACE_OPS, *last]) as ds:
+    with ZmqDataset(faces_address, [*FACE_OPS, *last]) as ds:
         (batch,) = ds
         for given in (batch, dict(batch)):
             assert torch.allclose(to_original(batch["landmarks"], given), wanted, atol=1e-3)
@@ -217,9 +220,9 @@ def test_to_original_undoes_the_ops_and_the_swap(faces, last):
     assert digest(torch.load(io.BytesIO(saved.getvalue()))) == digest(batch)
 
 
-def test_show_denormalises_and_marks_left_and_right(faces):
+def test_show_denormalises_and_marks_left_and_right(faces, faces_address):
     with ZmqDataset(
-        faces, [ops.CropToLandmarks(256), ops.ToBGR(), data.NORMALIZE], batch_size=1
+        faces_address, [ops.CropToLandmarks(256), ops.ToBGR(), data.NORMALIZE], batch_size=1
     ) as ds:
         batch = next(iter(ds))
     picture = np.asarray(show(batch))[2:258, 2:258]
@@ -239,7 +242,9 @@ def test_a_store_that_shrank_its_images_says_so_once(tmp_path):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         with ZmqDataset(
-            data.photos(tmp_path, 4), [ops.Resize((64, 64))], server_args=["--max-side", "40"]
+            data.photos(tmp_path, 4),
+            [ops.Resize((64, 64))],
+            server_args=["--max-side", "40", "--workers=1"],
         ) as ds:
             digests(ds, 3)
     assert [

@@ -107,7 +107,7 @@ def batches_equal_those_on_the_cpu(local, remote):
     ):
         with ZmqDataset(address, chain, device="cuda", **SMALL, **options) as ds:
             _equals_the_cpus(ds, local, chain, **options)
-            assert not ds.stats()["copied_batches"]
+            assert not ds.stats()["copied_batches"], (address, chain, ds.stats())
 
 
 @check

@@ -131,7 +131,7 @@ class Gpus(TorchFunctionMode):
             self.contexts.add(self.index)
 
     def is_pinned(self, address):
-        return any(0 <= address - start < size for start, size in self.pinned.items())
+        return any(0 <= address - start < size for start, size in self.pinned.copy().items())
 
     def pin(self, address, size, flags):
         self.touch()

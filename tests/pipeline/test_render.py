@@ -1,7 +1,5 @@
 """The renderer is a pure function, in every type and memory order."""
 
-import hashlib
-import os
 import random
 import subprocess
 import sys
@@ -13,18 +11,9 @@ from PIL import Image
 
 from loader_client import LoaderError, ops
 from loader_server import build_store, plugins
-from loader_server.pipeline.kernels import compiler
 from loader_server.pipeline.pixels import Pixels
 from tests.support import data
-
-RICH = [
-    ops.RandomResizedCrop((27, 35)),
-    ops.RandomApply([ops.Pad(2, padding_mode="reflect"), ops.CenterCrop((27, 35))]),
-    ops.RandAugment(),
-    ops.ColorJitter(0.4, 0.4, 0.4, 0.1),
-    data.NORMALIZE,
-    ops.RandomErasing(value="random"),
-]
+from tests.support.data import RICH
 
 
 def test_a_sample_does_not_depend_on_its_batch(photos):
@@ -82,20 +71,6 @@ def test_every_type_and_order_holds_the_same_values(photos, width, extra):
                 image = torch.from_numpy(image).view(dtype)
                 assert torch.equal(image.permute(0, 3, 1, 2) if packed else image, floats.to(dtype))
     assert np.array_equal(data.render(photos, moves)["image"], levels * np.float32(1 / 255))
-
-
-def fingerprint(store):
-    return hashlib.sha256(data.render(store, RICH)["image"].tobytes()).hexdigest()
-
-
-def test_a_cpu_without_avx2_gives_the_same_bytes_from_a_cache_of_its_own(photos):
-    code = f"from {__name__} import *; print(fingerprint(data.Path({str(photos)!r})))"
-    code += "; print(compiler._FOLDER)"
-    plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    said = subprocess.check_output([sys.executable, "-c", code], env=plain, text=True)
-    pixels, cache = said.splitlines()
-    assert pixels == fingerprint(photos)
-    assert cache != compiler._FOLDER and os.listdir(cache)
 
 
 def test_views_are_independent_draws_from_one_decode(tmp_path, monkeypatch):

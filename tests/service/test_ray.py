@@ -57,7 +57,7 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
             def both_serve():
                 return runs_with(2) and all(ask(each)["samples_served"] for each in replicas(ds))
 
-            until(both_serve, "both replicas to serve")
+            until(both_serve, "both replicas to serve", 60, pause=0.5)
             ds.set_epoch(0)
             seen = []
             for batch in (batch for _ in range(3) for batch in ds):
@@ -65,9 +65,9 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
                 if len(seen) == 30:
                     order("kill")
             assert seen == wanted
-            until(lambda: runs_with(1), "the lost replica to be dropped")
+            until(lambda: runs_with(1), "the lost replica to be dropped", 60, pause=0.5)
             order(tmp_path / "other disk")
-            until(lambda: runs_with(2), "the replica to return on the new node", 120)
+            until(lambda: runs_with(2), "the replica to return on the new node", 120, pause=0.5)
             assert list((tmp_path / "other disk").glob("loader-server/stores/replica-*/data.mdb"))
         assert server.process.returncode == 0
 

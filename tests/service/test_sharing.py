@@ -149,7 +149,7 @@ def test_the_limit_of_clients_holds_and_those_that_left_make_room(serve, photos,
 
 def test_the_local_sockets_are_closed_to_other_users(serve, photos):
     own = places.runtime_folder().parent / "own"
-    serve("--store", photos, "--bind", f"ipc://{own}")
+    serve("--store", photos, "--workers=1", "--bind", f"ipc://{own}")
     sockets = [own, *(each for each in places.runtime_folder().iterdir() if each.is_socket())]
     assert len(sockets) == 3 and all(stat.S_IMODE(each.stat().st_mode) == 0o600 for each in sockets)
     assert stat.S_IMODE(places.runtime_folder().stat().st_mode) == 0o700

@@ -31,10 +31,8 @@ def digests_at(address, chain, epochs=1, **options):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(faces):
-    """Four epochs of the faces, from a local server."""
-    with servers.lasting("--store", faces, "--workers=2") as server:
-        return digests_at(server.address, FACE_OPS, 4, **SMALL)
+def undisturbed(faces_address):
+    return digests_at(faces_address, FACE_OPS, 4, **SMALL)
 
 
 def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos, address):

@@ -29,6 +29,14 @@ FACE_OPS = [
     NORMALIZE,
 ]
 PHOTO_OPS = [ops.RandomResizedCrop(32), ops.RandomHorizontalFlip(), NORMALIZE]
+RICH = [
+    ops.RandomResizedCrop((27, 35)),
+    ops.RandomApply([ops.Pad(2, padding_mode="reflect"), ops.CenterCrop((27, 35))]),
+    ops.RandAugment(),
+    ops.ColorJitter(0.4, 0.4, 0.4, 0.1),
+    NORMALIZE,
+    ops.RandomErasing(value="random"),
+]
 
 
 def picture(seed, width, height, grain=8):

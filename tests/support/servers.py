@@ -22,11 +22,11 @@ from loader_server.service import registry
 COMMAND = [sys.executable, "-m", "loader_server"]
 
 
-def until(holds, what, seconds=30):
+def until(holds, what, seconds=30, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := holds()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
