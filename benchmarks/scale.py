@@ -1,7 +1,10 @@
-"""How parsing, memory and the dispatcher hold up as data sets and machines grow."""
+"""How parsing, memory, slots and the dispatcher hold up as data sets and machines grow."""
 
+import contextlib
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -10,10 +13,11 @@ import numpy as np
 import psutil
 
 from benchmarks import inputs
-from loader_client import ZmqDataset
+from loader_client import ZmqDataset, ops
 from loader_server.cli.status import ask
 from loader_server.sources.read import Source, read_labels
 from loader_server.sources.watch import Watch
+from tests.support.servers import slots_held
 
 CLIENT = """
 import json, sys, psutil
@@ -26,6 +30,13 @@ for _ in ds:
     pass
 server = psutil.Process(int(sys.argv[2]))
 print(json.dumps([private(pid) for pid in ("self", server.pid, server.children()[0].pid)]))
+"""
+SLEEPY = """
+import time, loader_server
+@loader_server.op
+def sleep(sample, rng):
+    time.sleep(0.02)
+    return sample
 """
 
 
@@ -100,6 +111,39 @@ def dispatcher(data: inputs.Inputs) -> list[tuple]:
     ]
 
 
+def slots(data: inputs.Inputs) -> list[tuple]:
+    """Eight ranks in step on 16 workers, beside ranks that each ask for a window for all workers.
+
+    Workers that sleep stand for 16 cores, so that too narrow a window shows on any machine.
+    """
+    (plugin := data.folder / "sleepy.py").write_text(SLEEPY)
+    rows, flags = [], ["--workers=16", f"--plugin={plugin}"]
+    with inputs.server(data.store("faces"), *flags) as (address, _):
+        while not all(worker["ready"] for worker in ask(address)["workers"]):
+            time.sleep(0.5)
+
+        def run(chain: list, size: int, prefetch: int | None) -> tuple[float, int]:
+            options = {"batch_size": size, "shuffle": True, "prefetch": prefetch, "world_size": 8}
+            with contextlib.ExitStack() as stack:
+                ranks = [
+                    stack.enter_context(ZmqDataset(address, chain, rank=rank, **options))
+                    for rank in range(8)
+                ]
+                steps = itertools.chain.from_iterable(zip(*map(inputs.forever, ranks), strict=True))
+                return inputs.rate(steps, data.flags.seconds, 8 * 40), slots_held(ranks)
+
+        asleep = [ops.CropToLandmarks(32), ops.Custom("sleep")]
+        for name, work in (("faces", (inputs.OPS["faces"], 64)), ("workers asleep", (asleep, 2))):
+            rounds = [(run(*work, None), run(*work, 33)) for _ in range(data.flags.rounds)]
+            ratio = statistics.median(ours[0] / wide[0] for ours, wide in rounds)
+            rows += [
+                (f"{name}: slots held", max(ours[1] for ours, _ in rounds), "<=", 2 * 16 + 6 * 8),
+                ("... with prefetch=33", max(wide[1] for _, wide in rounds), "<=", None),
+                ("... speed / speed with prefetch=33", ratio, ">=", 0.97),
+            ]
+    return rows
+
+
 def cold(data: inputs.Inputs) -> list[tuple]:
     """A store that is not in memory: what is read for a quarter of its samples, and how fast."""
     store = data.store("photos", "--encoding=jpeg")
@@ -131,7 +175,7 @@ def cold(data: inputs.Inputs) -> list[tuple]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (parsing, dispatcher, cold, memory)}
+    parts = {part.__name__: part for part in (parsing, dispatcher, slots, cold, memory)}
     inputs.run_parts("scale", __doc__, parts)
 
 
