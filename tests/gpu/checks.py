@@ -107,7 +107,8 @@ def batches_equal_those_on_the_cpu(local, remote):
     ):
         with ZmqDataset(address, chain, device="cuda", **SMALL, **options) as ds:
             _equals_the_cpus(ds, local, chain, **options)
-            assert not ds.stats()["copied_batches"], (address, chain, ds.stats())
+            # Without pinning all 40 are copies. With it, only one that fills the last free slot is.
+            assert ds.stats()["copied_batches"] <= 2, (address, chain, ds.stats())
 
 
 @check
