@@ -55,6 +55,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     # Trainers read it wherever they find a `sampler`.
     batch_sampler = None
+    _counted: int | None = None
 
     def __init__(
         self,
@@ -224,6 +225,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may keep anything under these names, also before it calls our __init__.
         is_early = name in ("transform", "indices", "batch_size") and "_epochs" not in vars(self)
+        if name == "epoch" and type(self) is ZmqDataset:
+            warnings.warn("Assigning epoch changes no batch. Call set_epoch.", stacklevel=2)
         if name not in _FIXED and not is_early:
             return super().__setattr__(name, value)
         if type(self) is ZmqDataset:
@@ -240,14 +243,18 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         return self._epochs.settings.count
 
     def __len__(self) -> int:
-        return self._epochs.length()
+        length = self._epochs.length()
+        if trainers.is_lightning_counting():
+            self._counted = length
+        return length
 
     def __iter__(self) -> Iterator[Any]:
         return Pass(self._session, self._epochs, self._prepare_pass)
 
     def _prepare_pass(self) -> Recipe:
         order = self._epochs.order()
-        trainers.check_wrappers(order.world_size, self._session.notices)
+        trainers.refuse_second_split(lambda: order.world_size)
+        trainers.check_wrappers(self._counted, self._epochs.length, self._session.notices)
         if self._may_change:
             self._chain = _checked(self._transform)
         recipe = self._session.specify(self._chain, order.batch_size)
@@ -256,6 +263,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. The epoch of a loaded state keeps its place."""
+        trainers.refuse_second_split(lambda: self._epochs.order().world_size)
         self._epochs.set_epoch(arguments.whole("epoch", epoch, 0, 2**62))
 
     def state_dict(self) -> dict[str, Any]:

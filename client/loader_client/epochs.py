@@ -10,8 +10,12 @@ from typing import Any
 from loader_client import trainers
 from loader_client.notices import Notices
 from loader_client.order import Order, Step, is_distributed
+from loader_client.peers import Peers
 from loader_client.place import Mark, Place
 from loader_client.samplers import UsersSampler
+
+# Ranks are compared at a pass's end, and at these steps, since a pass may be long or never end.
+_COMPARED_AT = (2, 4, 32)
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,8 +29,13 @@ class Course:
     loads: int
     sampled: Iterator[Step] | None = None
     draw: dict[str, Any] | None = None
-    has_begun: bool = False
+    peers: Peers | None = None
+    taken: int = 0
     is_over: bool = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self.taken > 0
 
     @property
     def plan(self) -> object:
@@ -40,10 +49,14 @@ class Course:
         self.sampled, ahead = itertools.tee(self.sampled)
         return ahead
 
+    def compare_ranks(self, step: Step, notices: Notices) -> None:
+        if self.peers is not None and (step.last or self.taken + 1 in _COMPARED_AT):
+            self.peers.compare(self.epoch, step.stop, notices)
+
     def advance(self, step: Step | None, mark: Mark) -> Mark:
         """The mark after this step. None stands for a loaded epoch that has nothing left."""
         coming = mark.coming if self.has_begun else (self.epoch + 1, 0)
-        self.has_begun, self.is_over = True, step is None or step.last
+        self.taken, self.is_over = self.taken + 1, step is None or step.last
         if step is None or step.last:
             return Mark(coming, coming)
         self.position = step.stop
@@ -63,7 +76,6 @@ class Epochs:
         self.settings, self._data, self._ranks = order, data, ranks
         self.sampler = None if sampler is None else UsersSampler(sampler, self.place)
         self._has_ranks = False
-        self._agreed: object = None
 
     def __copy__(self) -> "Epochs":
         """A copy has its own place, and shares the user's sampler."""
@@ -129,16 +141,14 @@ class Epochs:
         course = Course(order, described, epoch, start, self.place.loads)
         if self.sampler is not None:
             course.sampled, course.draw = self.sampler.read(order, epoch, start, saved, notices)
-        self.compare_seeds(order, notices)
+        if order.world_size > 1 and isinstance(seed := self._shared_seed(order), int):
+            course.peers = Peers(f"{self._data}/{order.count}", seed, order)
+            course.peers.announce(epoch, mark.saved if mark.saved != mark.coming else None)
         return course
 
-    def compare_seeds(self, order: Order, notices: Notices) -> None:
+    def _shared_seed(self, order: Order) -> Any:
         """Ranks that split one permutation need one seed. Weighted draws are independent."""
-        seed: Any = order.seed if order.shuffle and order.cumulative_weights is None else None
         users = self.sampler and self.sampler.sampler
         if is_distributed(users) and getattr(users, "shuffle", False):
-            seed = getattr(users, "seed", None)
-        if isinstance(seed, int) and self._agreed != (asked := (seed, order.world_size)):
-            data = f"{self._data}/{order.count}"
-            if trainers.compare_seeds(data, seed, order.rank, order.world_size, notices):
-                self._agreed = asked
+            return getattr(users, "seed", None)
+        return order.seed if order.shuffle and order.cumulative_weights is None else None

@@ -25,8 +25,8 @@ class Pass(Iterator[Any]):
             with self._session.lock:
                 course, recipe = self._course()
                 step, batch = self._session.take(course, recipe)
-                if step is None or step.last:
-                    self._epochs.compare_seeds(course.order, self._session.notices)
+                if step is not None:
+                    course.compare_ranks(step, self._session.notices)
                 self._session.notices.give()
                 if step is None:
                     if course.position:

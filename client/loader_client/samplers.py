@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from loader_client import trainers
 from loader_client.errors import LoaderError
 from loader_client.notices import Notices
 from loader_client.order import Order, Step
@@ -19,6 +20,7 @@ from loader_client.place import Place
 
 _WATCHED: "weakref.WeakSet[UsersSampler]" = weakref.WeakSet()
 _ours = threading.local()
+_CURE = "Use shuffle=True or weights=, or a sampler whose order follows from set_epoch."
 
 
 def _as_epoch(value: Any) -> int | None:
@@ -115,12 +117,19 @@ class UsersSampler:
             skipped, steps = order.sampled(self.sampler, epoch, start)
             used = {name: was for name, was in before.items() if was != _state_of(generators[name])}
         self._seen, crc = self._own_epoch(), zlib.crc32(skipped.tobytes())
-        if start and (saved.get("crc") != crc if is_own else used):
+        is_anothers = not is_own and "generator" in saved.keys() & used.keys()
+        if is_anothers or start and (saved.get("crc") != crc if is_own else used):
             notices.add(
                 f"Epoch {epoch} cannot be resumed exactly: the sampler gives another order than "
-                "when the state was saved, so some samples repeat and others are missed. Use "
-                "shuffle=True or weights=, or a sampler whose order follows from set_epoch. With "
-                "torch's random samplers, let each rank save and load its own state."
+                f"when the state was saved, so some samples repeat and others are missed. {_CURE} "
+                "With torch's random samplers, outside Lightning, let each rank keep its own state."
+            )
+        # Lightning saves no generator of torch's, and loads our state only in mid-epoch.
+        is_unsaved = "torch" in used or used and not self._place.loads
+        if is_unsaved and trainers.is_lightning_resuming():
+            notices.add(
+                "This run cannot be resumed exactly: Lightning has not restored the generator that "
+                f"the sampler draws from, so the orders of earlier epochs may come again. {_CURE}"
             )
         return steps, used | {"rank": order.rank, "crc": crc}
 

@@ -1,20 +1,16 @@
-"""What we learn from the trainer around us: its ranks, their seeds, and the wrappers it uses."""
+"""What we learn from the trainer around us: its ranks, and the wrappers that call us."""
 
-import contextlib
 import inspect
-import os
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 import torch
 
 from loader_client.errors import LoaderError
 from loader_client.notices import Notices
 
-_LIGHTNING = {"lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers"}
-_SEEDS_COMPARED = 64
-# The seeds that this process has shuffled each data set with, in the order of their first use.
-_SEEDS: dict[str, list[str]] = {}
-_shares_parents_store = False
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 def has_group() -> bool:
@@ -36,68 +32,65 @@ def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def check_wrappers(world_size: int, notices: Notices) -> None:
-    """Find, among our callers, wrappers that would change the data and tell nobody."""
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """Each calling frame with its module's name, the innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield str(frame.f_globals.get("__name__")), frame
+
+
+def _lightning_frames(*modules: str) -> Iterator[FrameType]:
+    loaded = [package for package in _LIGHTNING if package in sys.modules]
+    if names := {f"{package}.loops.{module}" for package in loaded for module in modules}:
+        yield from (frame for module, frame in _callers() if module in names)
+
+
+def is_lightning_counting() -> bool:
+    """Whether the caller of `len` is Lightning, which keeps the answer until it reloads."""
+    frames = _lightning_frames("fit_loop", "evaluation_loop")
+    return any(frame.f_code.co_name == "setup_data" for frame in frames)
+
+
+def is_lightning_resuming() -> bool:
+    """Whether the caller is the training loop of a Lightning run that began from a checkpoint."""
+    for frame in _lightning_frames("fit_loop"):
+        trainer = getattr(frame.f_locals.get("self"), "trainer", None)
+        return bool(getattr(trainer, "training", False) and getattr(trainer, "ckpt_path", None))
+    return False
+
+
+def refuse_second_split(world_size: Callable[[], int]) -> None:
+    for module, frame in _callers():
+        if module == "accelerate.data_loader":
+            wrapper = type(frame.f_locals.get("self")).__name__
+            if wrapper in ("DataLoaderDispatcher", "IterableDatasetShard") and world_size() > 1:
+                raise LoaderError(
+                    "Accelerate would split what ZmqDataset has split over the ranks already. "
+                    "Iterate the dataset itself, and don't pass a DataLoader of it to prepare()."
+                )
+
+
+def check_wrappers(counted: int | None, length: Callable[[], int], notices: Notices) -> None:
+    """Find, among our callers, wrappers that would change the data and tell nobody.
+
+    `counted` is the length that Lightning has kept, if it asked.
+    """
     if torch.utils.data.get_worker_info() is not None:
         raise LoaderError(
             "ZmqDataset has workers of its own. In a DataLoader's, it would lose the epoch and "
             "copy every batch. Iterate it directly, or use num_workers=0 and batch_size=None."
         )
-    frame, modules = inspect.currentframe(), set()
-    while frame := frame and frame.f_back:
-        modules.add(module := frame.f_globals.get("__name__"))
-        if module == "accelerate.data_loader" and world_size > 1:
-            wrapper = type(frame.f_locals.get("self")).__name__
-            if wrapper in ("DataLoaderDispatcher", "IterableDatasetShard"):
-                raise LoaderError(
-                    "Accelerate would split what ZmqDataset has split over the ranks already. "
-                    "Iterate the dataset itself, and don't pass a DataLoader of it to prepare()."
-                )
-    if "torch.utils.data._utils.fetch" in modules and modules & _LIGHTNING:
+    if not any(_lightning_frames("fetchers")):
+        return
+    if any(module == "torch.utils.data._utils.fetch" for module, _ in _callers()):
         notices.add(
             "Inside a DataLoader, Lightning cannot tell ZmqDataset the epoch or save its place, so "
             "a resumed or reloaded run repeats epoch 0. Pass the dataset itself, as in "
             "trainer.fit(model, ds), or return it from train_dataloader."
         )
-
-
-def compare_seeds(data: str, seed: int, rank: int, world_size: int, notices: Notices) -> bool:
-    """Warn if a neighbouring rank shuffles `data` with another seed. False if one has yet to say.
-
-    Nothing here waits for another rank, which may never come to read this data.
-    """
-    if world_size == 1 or _shares_parents_store or not has_group():
-        return True
-    ours = _SEEDS.setdefault(data, [])
-    if str(seed) not in ours:
-        if len(ours) == _SEEDS_COMPARED:
-            return True
-        ours.append(str(seed))
-    at = ours.index(str(seed))
-    prefix = f"loader-server/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{data}"
-    unheard = {(rank - 1) % world_size, (rank + 1) % world_size}
-    # The store's host may have left, and a warning is no reason to end a job.
-    with contextlib.suppress(RuntimeError, AttributeError):
-        store: Any = torch.distributed.distributed_c10d._get_default_store()
-        store.set(f"{prefix}/{rank}", " ".join(ours))
-        for other in sorted(unheard):
-            key = f"{prefix}/{other}"
-            theirs = store.get(key).decode().split() if store.check([key]) else []
-            if len(theirs) > at:
-                unheard.remove(other)
-                if str(seed) not in theirs:
-                    notices.add(
-                        f"Rank {rank} shuffles with seed {seed} and rank {other} with seed "
-                        f"{theirs[at]}, so each epoch repeats some samples and misses others. Use "
-                        "one seed on every rank: each still gets its own samples and augmentations."
-                    )
-                    return True
-    return not unheard
-
-
-def _after_fork() -> None:
-    global _shares_parents_store
-    _shares_parents_store = has_group()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    if counted is not None and counted != length():
+        notices.add(
+            f"Lightning counted {counted} batches in an epoch, and there are now {length()}, so it "
+            "cuts epochs short or skips validation. Pass reload_dataloaders_every_n_epochs=1 to "
+            "the Trainer, and assign batch_size or indices in train_dataloader or val_dataloader."
+        )

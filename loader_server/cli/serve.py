@@ -1,6 +1,7 @@
 """`loader-server`: build if need be, then serve."""
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,10 @@ def run(flags: argparse.Namespace) -> None:
 
         return run_on_ray(flags)
     found = plugins_of(flags)
-    store = store_of(flags)
+    with contextlib.ExitStack() as stack:
+        if flags.list and not flags.for_clients:
+            stack.enter_context(registry.building(flags.list[0], flags.bind or ()))
+        store = store_of(flags)
     try:
         catalogue = Catalogue(store, None if flags.list else flags.landmark_scheme, found)
         if catalogue.mirror.note and flags.landmark_scheme and not flags.list:

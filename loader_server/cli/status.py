@@ -38,9 +38,19 @@ def run(flags: argparse.Namespace) -> None:
                 raise
             servers.append({"address": address, "error": str(error)})
     stores = [] if flags.address else _cached_stores()
+    building = [
+        {"pid": each["pid"], "list": each["building"]}
+        for each in ([] if flags.address else registry.running())
+        if "building" in each
+    ]
     if flags.json:
-        print(json.dumps({"servers": servers, "stores": stores}, indent=2, default=str))
+        found = {"servers": servers, "building": building, "stores": stores}
+        print(json.dumps(found, indent=2, default=str))
         return
+    for each in building:
+        print(printable(f"pid {each['pid']} builds the store of {each['list']}, to serve it", 1000))
+    if not servers and not building:
+        print("No server of yours is running.")
     try:
         _print(servers, stores)
     except (KeyError, TypeError, ValueError):
@@ -124,8 +134,6 @@ def _print(servers: list[Message], stores: list[dict[str, Any]]) -> None:
         ]
         if rows:
             _table(console, ["Client", "Images/s", "Trainer's wait", "Who waits"], rows)
-    if not servers:
-        print("No server of yours is running.")
     if stores:
         size = megabytes(sum(each["bytes"] for each in stores))
         print(

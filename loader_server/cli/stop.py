@@ -36,6 +36,8 @@ def run(flags: argparse.Namespace) -> None:
 def _addresses(entry: Entry) -> list[str]:
     if "ray" in entry:
         return [f"ray:{entry['ray']}"]
+    if "building" in entry:
+        return entry["addresses"] or ["a server that builds its store"]
     return entry.get("addresses") or [*(entry["flags"]["bind"] or ()), entry["address"]]
 
 
@@ -54,7 +56,7 @@ def _listed(entries: list[Entry]) -> str:
     lines = []
     for entry in entries:
         flags = entry.get("flags", {})
-        data = (flags.get("list") or [flags.get("store") or "on Ray"])[0]
+        data = (flags.get("list") or [flags.get("store") or entry.get("building", "on Ray")])[0]
         lines.append(printable(f"{_addresses(entry)[0]} (pid {entry['pid']}, {data})", 1000))
     return "".join(f"\n  {line}" for line in lines)
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -68,6 +68,16 @@ def publish(file: IO[str], entry: dict[str, Any]) -> None:
     file.truncate(0)
     file.write(json.dumps(entry | {"pid": os.getpid(), "namespace": pid_namespace()}))
     file.flush()
+
+
+@contextlib.contextmanager
+def building(data: str, binds: Sequence[str]) -> Iterator[None]:
+    """List a server that has yet to finish its store, so that `status` and `stop` know of it."""
+    holder = hold(name_for("building", os.getpid(), pid_namespace()), wait=True)
+    assert holder is not None
+    with holder as file:
+        publish(file, {"building": data, "addresses": list(binds)})
+        yield
 
 
 def running() -> list[dict[str, Any]]:

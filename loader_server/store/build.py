@@ -119,11 +119,12 @@ def _write_failure(error: Exception, folder: Path) -> LoaderError:
         file.exists() and not os.access(file, os.W_OK)
     ):
         cure = "Make the folder and its files writable, or pass another --store."
+    elif 0 <= largest < shutil.disk_usage(folder).free:
+        cure = f"`ulimit -f` holds a file to {megabytes(largest)}. Raise it."
     else:
-        limit = f", and `ulimit -f` holds a file to {megabytes(largest)}" * (largest > 0)
         cure = (
-            f"The disk has {megabytes(shutil.disk_usage(folder).free)} free{limit}. Make room, or "
-            "pass another --store or --encoding jpeg."
+            f"The disk has {megabytes(shutil.disk_usage(folder).free)} free. Make room, or pass "
+            "another --store or --encoding jpeg."
         )
     return Failure(
         f"The store in {printable(folder)} cannot be written: {printable(error)}. {cure} The next "

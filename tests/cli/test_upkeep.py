@@ -1,15 +1,19 @@
 """stop, clean, status and --version."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
 import tomllib
 from pathlib import Path
 
 from loader_client import places
 from loader_server.pipeline.kernels import cache_prefix
+from loader_server.service import registry
 from loader_server.store import folder as folders
 from tests.support import data
-from tests.support.servers import free_address, run
+from tests.support.servers import COMMAND, free_address, run, until
 
 
 def test_version_is_the_packages():
@@ -62,3 +66,17 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     stores["orphan in use"].close()
     assert run("clean", "--all").returncode == 0 and not left() and notes.read_text() == "mine"
     assert len(data.build(tmp_path / "fresh/train.txt")) == 2
+
+
+def test_status_and_stop_know_a_server_that_still_builds(tmp_path):
+    data.save(tmp_path / "big.png", data.picture(0, 1500, 1500), compress_level=0)
+    for at in range(2000):
+        os.link(tmp_path / "big.png", tmp_path / f"{at}.png")
+    file = data.listing(tmp_path, [f"{at}.png 0" for at in range(2000)])
+    with subprocess.Popen([*COMMAND, "--list", file, "--workers=1"]) as process:
+        try:
+            until(registry.running, "the server's entry")
+            assert f"pid {process.pid} builds the store of {file}" in run("status").stdout
+            assert run("stop").returncode == 0 and process.wait(30) == 128 + signal.SIGTERM
+        finally:
+            process.kill()

@@ -74,6 +74,8 @@ def test_a_bad_assignment_is_an_error_and_changes_nothing(address):
                 setattr(ds, name, value)
         with pytest.warns(UserWarning, match="Assigning shuffle changes no batch"):
             ds.shuffle = True
+        with pytest.warns(UserWarning, match="Call set_epoch"):
+            ds.epoch = 4
         assert numbers(ds) == [2, 2]
 
 

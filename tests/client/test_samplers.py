@@ -162,3 +162,15 @@ def test_a_sampler_may_ask_the_dataset(address):
 
     with ZmqDataset(address, PHOTO_OPS, batch_size=2, sampler=OfOneClass()) as ds:
         assert numbers(ds) == list(range(3, 40, 5))
+
+
+def test_another_ranks_generator_gets_a_warning_between_epochs_too(address):
+    def dataset(rank):
+        sampler = RandomSampler(range(40), generator=torch.Generator().manual_seed(rank))
+        return ZmqDataset(address, PHOTO_OPS, sampler=sampler, rank=rank, world_size=2)
+
+    with dataset(0) as first, dataset(1) as resumed:
+        list(first)
+        resumed.load_state_dict(first.state_dict())
+        with pytest.warns(UserWarning, match="Epoch 1 cannot be resumed exactly"):
+            list(resumed)

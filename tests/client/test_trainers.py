@@ -43,7 +43,7 @@ def test_accelerates_scheduler_ends_with_the_run_and_metrics_count_each_sample_o
 
 
 def test_a_second_split_by_accelerate_is_refused(runs):
-    assert "Accelerate would split" in runs["second split"][0]
+    assert all("Accelerate would split" in said for said in runs["second split"][0])
 
 
 def test_ranks_that_shuffle_with_their_own_seeds_are_warned_without_a_wait(runs):
@@ -52,3 +52,10 @@ def test_ranks_that_shuffle_with_their_own_seeds_are_warned_without_a_wait(runs)
     assert "Rank 1 shuffles with seed 43 and rank 0 with seed 42" in second
     assert [len(said) for said in runs["own sampler seeds"]] == [1, 1]
     assert runs["harmless seeds"] == [[], []]
+    (said,) = runs["earlier seeds"][1]
+    assert "seed 701 and rank 0 with seed 700" in said
+
+
+def test_a_look_at_a_batch_on_one_rank_alone_gets_a_warning(runs):
+    assert ["Rank 0 left a pass that rank 1" in said for said in runs["a peek"][1]] == [True] * 2
+    assert runs["harmless peeks"] == [[], []]

@@ -153,7 +153,8 @@ def test_a_failed_build_leaves_the_previous_store_whole_and_is_continued(tmp_pat
             *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50 << 20,) * 2)
         )
         assert result.returncode == 1 and "goes on from here" in result.stderr
-        assert "Traceback" not in result.stderr
+        assert "Traceback" not in result.stderr and "`ulimit -f`" in result.stderr
+        assert "Raise it" in result.stderr and "Make room" not in result.stderr
     else:
         with subprocess.Popen([*servers.COMMAND, *flags], stderr=subprocess.PIPE) as process:
             building = folder / folders.BUILDING

@@ -3,6 +3,8 @@
 Each rank writes what it saw in each run. They share one launch, since imports are slow.
 """
 
+import contextlib
+import itertools
 import json
 import os
 import sys
@@ -10,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 
 from loader_client import LoaderError, ZmqDataset, ops
 from tests.support.lightning_fit import fit
@@ -73,24 +75,59 @@ def gathered():
     return indices
 
 
-def second_split():
-    loader = Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(dataset(), batch_size=1))
+def second_split(dispatches, batch_size):
+    accelerator = Accelerator(
+        cpu=True, dataloader_config=DataLoaderConfiguration(False, dispatches)
+    )
+    loader = accelerator.prepare(torch.utils.data.DataLoader(dataset(), batch_size=batch_size))
     try:
         return RANK == 0 and next(iter(loader))
     except LoaderError as error:
         return str(error)
 
 
+@contextlib.contextmanager
+def recorded():
+    texts = []
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(each.message) for each in said if each.category is UserWarning]
+
+
 def warnings_of(count, **options):
     """Rank 1 reads only after rank 0 has, so a call that waited for it would never return."""
     ds = dataset(indices=range(count), **options)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+    with recorded() as said:
         for turn in (0, 1, 0):
             if turn == RANK:
                 list(ds)
             torch.distributed.barrier()
-    return [str(each.message) for each in said if each.category is UserWarning]
+    return said
+
+
+def in_step(count, peekers=(), sets_epoch=False, steps=None):
+    """The warnings of two epochs of at most `steps`, after some ranks have looked at a batch."""
+    ds = dataset(indices=range(count), batch_size=2)
+    with recorded() as said:
+        for _ in range(peekers.count(RANK)):
+            next(iter(ds))
+        for epoch in range(2):
+            if sets_epoch:
+                ds.set_epoch(epoch)
+            for _ in itertools.islice(ds, steps):
+                torch.distributed.barrier()
+    return said
+
+
+def after_a_seed_of_rank_0_alone(count, seed):
+    if RANK == 0:
+        next(iter(dataset(indices=range(count), seed=7)))
+    torch.distributed.barrier()
+    with recorded() as said:
+        for _ in dataset(indices=range(count), seed=seed):
+            torch.distributed.barrier()
+    return said
 
 
 sampler = torch.utils.data.DistributedSampler(range(32), 2, RANK, seed=RANK)
@@ -111,6 +148,16 @@ runs = {
         *warnings_of(35, seed=RANK, weights=[1] * 35),
         *warnings_of(36, seed=RANK, world_size=1),
     ],
-    "second split": second_split(),
+    "a peek": in_step(21, [0]) + in_step(22, [0], steps=5),
+    "harmless peeks": [
+        *in_step(24, [0, 1]),
+        *in_step(25, [0], sets_epoch=True),
+        *in_step(25, [0, 1]),
+        *in_step(29, [0, 0, 1, 1], sets_epoch=True),
+        *in_step(26, steps=5),
+    ],
+    "earlier seeds": after_a_seed_of_rank_0_alone(27, 8)
+    + after_a_seed_of_rank_0_alone(28, 700 + RANK),
+    "second split": [second_split(None, 1), second_split(False, None)],
 }
 Path(folder, f"rank{RANK}.json").write_text(json.dumps(runs))
