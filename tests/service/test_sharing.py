@@ -153,7 +153,7 @@ def test_the_local_sockets_are_closed_to_other_users(serve, photos):
     sockets = [own, *(each for each in places.runtime_folder().iterdir() if each.is_socket())]
     assert len(sockets) == 3 and all(stat.S_IMODE(each.stat().st_mode) == 0o600 for each in sockets)
     assert stat.S_IMODE(places.runtime_folder().stat().st_mode) == 0o700
-    second = servers.run("--store", photos, "--workers", 1, "--bind", f"ipc://{own}")
+    second = servers.run("--store", photos, "--workers", 2, "--bind", f"ipc://{own}")
     assert second.returncode == 2 and "Another server" in second.stderr and own.is_socket()
 
 
