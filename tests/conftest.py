@@ -23,8 +23,8 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 def pytest_xdist_auto_num_workers():
-    """One more than cores, since many tests wait for a timeout."""
-    return min(machine.usable_cores() + 1, 8)
+    """Two more than cores, since many tests wait for a timeout."""
+    return min(machine.usable_cores() + 2, 8)
 
 
 def pytest_collection_modifyitems(items):
