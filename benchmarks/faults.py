@@ -36,12 +36,16 @@ for line in sys.stdin:
 # A client without torch, which starts quickly enough to be killed often.
 BYSTANDER = """
 import sys
-from loader_client import connection, fetcher, notices, order, servers
+from loader_client.transport import connection
+from loader_client.transport import window
+from loader_client.protocol import notices
+from loader_client.order import permutations
+from loader_client.transport import servers
 spec = {"ops": [{"op": "Resize", "size": [64, 64]}], "batch_size": 8, "dtype": "float32",
         "channels_last": False, "shared": True, "prefetch": None}
 link = connection.Connection(servers.Servers(sys.argv[1:]), spec, 60, None, None, notices.Notices())
-batches = fetcher.Fetcher(link)
-shuffled = order.Order(link.open(spec)["count"], None, True, None, 0, 8, False, 0, 1)
+batches = window.Fetcher(link)
+shuffled = permutations.Order(link.open(spec)["count"], None, True, None, 0, 8, False, 0, 1)
 batches.follow(shuffled, shuffled.endless(0, 0), 0)
 batches.expects(shuffled, 0, 0)
 batches.take()

@@ -18,7 +18,8 @@ import cv2
 import numpy as np
 
 from examples.generate import generate
-from loader_client import ops, places
+from loader_client import ops
+from loader_client.protocol import paths
 from loader_server.machine import usable_cores
 from loader_server.sources.read import Source, read_source
 from loader_server.sources.watch import Watch
@@ -127,7 +128,7 @@ def prepared(flags: argparse.Namespace) -> Iterator[Inputs]:
 
     warnings.filterwarnings("ignore", "The store has|These ops")
     with tempfile.TemporaryDirectory(prefix="loader-bench-") as folder:
-        os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
+        os.environ.setdefault("NUMBA_CACHE_DIR", str(paths.cache_home()))
         os.environ["XDG_CACHE_HOME"] = folder
         yield Inputs(flags, Path(folder))
 

@@ -10,7 +10,8 @@ import psutil
 import torch
 
 from benchmarks import inputs
-from loader_client import ZmqDataset, keys
+from loader_client import ZmqDataset
+from loader_client.protocol import keys
 
 TCP = "--bind=tcp://127.0.0.1:*"
 RELAY = """

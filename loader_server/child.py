@@ -8,7 +8,7 @@ import os
 import runpy
 import sys
 
-from loader_client import shortages
+from loader_client.protocol import shortages
 
 if __name__ == "__main__":
     # Each library would start a thread for each core, which counts against the job's limits.

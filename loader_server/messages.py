@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from loader_client.errors import LoaderError
+from loader_client.protocol.errors import LoaderError
 
 
 class Failure(LoaderError):

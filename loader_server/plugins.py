@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from loader_client.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.errors import LoaderError, printable, printable_lines
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 LOADED: dict[str, Callable[..., Any]] = {}

@@ -8,9 +8,9 @@ import socket
 import subprocess
 import sys
 
-from loader_client import shortages
-from loader_client.errors import LoaderError
-from loader_client.shortages import Resource, Shortage
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.messages import Failure
 
 _PR_SET_PDEATHSIG = 1

@@ -10,11 +10,11 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import pytest
 
-from loader_client import places
+from loader_client.protocol import paths
 from loader_server import machine
 
 # Compiled kernels are the one thing that tests share with the user's cache.
-os.environ.setdefault("NUMBA_CACHE_DIR", str(places.cache_home()))
+os.environ.setdefault("NUMBA_CACHE_DIR", str(paths.cache_home()))
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the network for news.
 
 from tests.support import data, servers

@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loader_client.errors import LoaderError
+from loader_client.protocol.errors import LoaderError
 
 if TYPE_CHECKING:
     from loader_client import ops
-    from loader_client.batch import show, to_original
     from loader_client.dataset import ZmqDataset
+    from loader_client.delivery.batch import show, to_original
 
 __all__ = ["LoaderError", "ZmqDataset", "ops", "show", "to_original"]
 
 # These load on first use, because the server imports this package and must not import torch.
-_HOMES = {"ZmqDataset": "dataset", "show": "batch", "to_original": "batch"}
+_HOMES = {"ZmqDataset": "dataset", "show": "delivery.batch", "to_original": "delivery.batch"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from loader_client.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_server import plugins
 from loader_server.cli import helper
 from loader_server.cli.build import store_of

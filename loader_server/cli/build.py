@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from loader_client.errors import printable
+from loader_client.protocol.errors import printable
 from loader_server.cli.flags import options_of, source_of, workers_of
 from loader_server.messages import say
 from loader_server.store import folder as folders

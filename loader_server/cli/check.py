@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from loader_client import shortages
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import options_of, source_of, workers_of
 from loader_server.messages import megabytes

@@ -4,8 +4,8 @@ import argparse
 import shutil
 from pathlib import Path
 
-from loader_client import places
-from loader_client.errors import printable
+from loader_client.protocol import paths
+from loader_client.protocol.errors import printable
 from loader_server.messages import megabytes, say
 from loader_server.pipeline.kernels import cache_prefix
 from loader_server.store import cache, layout
@@ -19,7 +19,7 @@ def run(flags: argparse.Namespace) -> int:
     status = 0
     for folder in [*cache.stores(), *_old_kernels()]:
         try:
-            is_store = folder.parent != places.cache_home()
+            is_store = folder.parent != paths.cache_home()
             deleted += _clean_store(folder, flags.all) if is_store else _delete_kernels(folder)
         except OSError as error:
             say(f"{printable(folder)} cannot be cleaned: {error.strerror}.")
@@ -33,7 +33,7 @@ def run(flags: argparse.Namespace) -> int:
 
 def _old_kernels() -> list[Path]:
     """Those of other versions. Today's kernels for other CPUs belong to nodes that share a home."""
-    found = places.cache_home().glob("kernels-*")
+    found = paths.cache_home().glob("kernels-*")
     return sorted(each for each in found if not each.name.startswith(cache_prefix()))
 
 
@@ -60,7 +60,7 @@ def _clean_store(folder: Path, take_all: bool) -> _Deleted:
         if why:
             say(f"Kept {printable(folder)}: a job reads it.")
         (folder / folders.BUILDING).unlink(missing_ok=True)
-        places.sweep(folder)
+        paths.sweep(folder)
     return [
         (file, size, "an unfinished build" if file.name == folders.BUILDING else "superseded")
         for file, size in sizes.items()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server import machine, plugins
 from loader_server.sources.formats import FORMATS
 from loader_server.sources.mirror import SCHEMES

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from loader_client import shortages
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
 
 Tell = Callable[[dict[str, Any]], None]
 _HEARTBEAT_SECONDS = 0.5

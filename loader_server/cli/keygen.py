@@ -2,8 +2,8 @@
 
 import argparse
 
-from loader_client import keys
-from loader_client.errors import printable
+from loader_client.protocol import keys
+from loader_client.protocol.errors import printable
 from loader_server.messages import say
 
 

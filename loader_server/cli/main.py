@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from loader_client import shortages
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli import interrupts
 from loader_server.messages import Failure, say
 

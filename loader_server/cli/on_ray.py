@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from loader_client.errors import LoaderError
+from loader_client.protocol.errors import LoaderError
 from loader_server.cli import interrupts
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import plugins_of

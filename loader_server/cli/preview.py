@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from loader_client import grid, ops
-from loader_client.errors import LoaderError, printable
+from loader_client import ops
 from loader_client.ops._base import from_plain
+from loader_client.protocol import drawing
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server import plugins
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import options_of, plugins_of, source_of, workers_of
@@ -47,7 +48,7 @@ def run(flags: argparse.Namespace) -> None:
     marks = PngImagePlugin.PngInfo()
     marks.add_text("Software", _SOFTWARE)
     try:
-        grid.arrange(cells).save(flags.out, "PNG", pnginfo=marks)
+        drawing.arrange(cells).save(flags.out, "PNG", pnginfo=marks)
     except OSError as error:
         raise LoaderError(f"{printable(flags.out)} cannot be written: {error.strerror}.") from None
     say(f"Wrote {printable(flags.out)}.")
@@ -100,7 +101,7 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     pixels = Pixels(store, np.zeros(len(store.blobs), np.uint8))
     renderer = Renderer(pixels, catalogue.mirror, Spec(chain, _SHOWN))
     affines = [program.affine for program in renderer.programs]
-    traits = grid.traits_of(chain, catalogue.greeting | {"affines": affines})
+    traits = drawing.traits_of(chain, catalogue.greeting | {"affines": affines})
     chosen = np.array(survey.spread(len(store), _SHOWN), np.int64)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes
@@ -114,5 +115,5 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
                 arrays = [array for array in batch.arrays if array.view in (view, -1)]
                 sample = {array.key: array.within(out)[at] for array in arrays}
                 del sample["index"]
-                cells.append(grid.cell(sample, own, Path(store.name_of(index)).name))
+                cells.append(drawing.cell(sample, own, Path(store.name_of(index)).name))
     return cells

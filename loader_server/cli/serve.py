@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from loader_client import keys, places
+from loader_client.protocol import keys, paths
 from loader_server import plugins
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import plugins_of
@@ -65,4 +65,4 @@ def run(flags: argparse.Namespace) -> None:
         server.serve(catalogue, serving)
     finally:
         store.close()
-        places.sweep(store.folder)
+        paths.sweep(store.folder)

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loader_client import places, protocol
-from loader_client.errors import LoaderError, printable
-from loader_client.protocol import Message
-from loader_client.wire import Wire
+from loader_client.protocol import messages, paths
+from loader_client.protocol.dealer import Wire
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Message
 from loader_server.messages import Failure, megabytes
 from loader_server.service import registry
 from loader_server.store import cache
@@ -54,7 +54,7 @@ def run(flags: argparse.Namespace) -> None:
     try:
         _print(servers, stores)
     except (KeyError, TypeError, ValueError):
-        raise protocol.Malformed("it is no status of a loader-server") from None
+        raise messages.Malformed("it is no status of a loader-server") from None
 
 
 def ask(address: str, key_folder: Path | None = None) -> Message:
@@ -66,7 +66,7 @@ def ask(address: str, key_folder: Path | None = None) -> Message:
                 raise LoaderError(refusal)
             if time.monotonic() > deadline:
                 raise Failure(f"No answer from {printable(address)}. Is a server running there?")
-        reply = protocol.unpack(wire.socket.recv())
+        reply = messages.unpack(wire.socket.recv())
     if reply.pop("type") != "status":
         raise LoaderError(printable(reply.get("error")))
     return reply
@@ -75,7 +75,7 @@ def ask(address: str, key_folder: Path | None = None) -> Message:
 def _cached_stores() -> list[dict[str, Any]]:
     stores = []
     for folder in cache.stores():
-        places.sweep(folder)
+        paths.sweep(folder)
         store = cache.describe(folder)
         if size := store.size():
             stores.append(

@@ -8,7 +8,7 @@ import socket
 import time
 from typing import Any
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import Failure, say
 from loader_server.service import endpoints, registry
 

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from loader_client import ops
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server import plugins
 from loader_server.pipeline.plan import Arrays, Plan
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.errors import LoaderError
+from loader_client.protocol.errors import LoaderError
 from loader_server.pipeline.kernels import frames, rows
 from loader_server.pipeline.program import Program
 

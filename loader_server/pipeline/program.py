@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loader_client import ops
-from loader_client.errors import LoaderError, printable
 from loader_client.ops._base import walk
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server import plugins
 from loader_server.sources.mirror import Mirror
 

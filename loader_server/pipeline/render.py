@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from loader_client import counter, limits, protocol
-from loader_client.errors import LoaderError
-from loader_client.protocol import Array
+from loader_client.protocol import hashing, limits, messages
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.messages import Array
 from loader_server.pipeline import outputs, planner
 from loader_server.pipeline.kernels import frames
 from loader_server.pipeline.outputs import Shapes, Spec
@@ -80,7 +80,7 @@ class Renderer:
 
         plans = []
         for view, program in enumerate(self.programs):
-            key = counter.key(_AUGMENTATION, seed, epoch, view)
+            key = hashing.key(_AUGMENTATION, seed, epoch, view)
             plans.append(Plan(program, key, positions, originals, labels, name_of, trial))
             planner.follow(program.chain, plans[-1], plans[-1].everyone)
         return plans
@@ -150,7 +150,7 @@ class Renderer:
 
         blobs, count = batch.blobs, len(batch.indices)
         sources = {
-            key: self.pixels.sources(blobs[key]) for key in protocol.PIXEL_KEYS if key in blobs
+            key: self.pixels.sources(blobs[key]) for key in messages.PIXEL_KEYS if key in blobs
         }
         is_raw = all(each["address"].all() for each in sources.values())
         at_once = is_raw and len(painters) == 1 and painters[0].is_direct

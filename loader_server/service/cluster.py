@@ -11,9 +11,9 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from loader_client import places
-from loader_client.errors import LoaderError, printable
-from loader_client.shortages import Resource, Shortage
+from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.messages import Failure, say
 from loader_server.service.replica import NAMESPACE, Replica
 from loader_server.store.encode import encode_tasks, read_file
@@ -59,7 +59,7 @@ def private_ray() -> Iterator[None]:
         settings = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
             "RAY_USAGE_STATS_ENABLED": "0",
-            "XDG_CACHE_HOME": str(places.cache_home().parent),
+            "XDG_CACHE_HOME": str(paths.cache_home().parent),
             "PYTHONUSERBASE": site.getuserbase(),
             "HOME": home,
         }

@@ -11,8 +11,8 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
-from loader_client import keys, limits
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import keys, limits
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
 from loader_server.service import registry
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import zmq
 
-from loader_client import limits
+from loader_client.protocol import limits
 from loader_server.service.streams import Stream
 
 

@@ -13,8 +13,8 @@ import os
 import tempfile
 from dataclasses import dataclass
 
-from loader_client import limits
-from loader_client.errors import LoaderError
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError
 from loader_server import machine
 from loader_server.messages import megabytes
 

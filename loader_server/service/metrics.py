@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loader_client.errors import LoaderError, printable
-from loader_client.protocol import Message
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Message
 
 
 def parse_address(address: str) -> tuple[str, int]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from loader_client import places
+from loader_client.protocol import paths
 
 _PATIENCE = 0.3
 
@@ -20,7 +20,7 @@ def name_for(*parts: object) -> str:
 
 
 def file_of(name: str, suffix: str) -> Path:
-    return places.runtime_folder() / f"{name}.{suffix}"
+    return paths.runtime_folder() / f"{name}.{suffix}"
 
 
 def address_of(name: str) -> str:
@@ -35,7 +35,7 @@ def hold(name: str, wait: bool = False) -> "contextlib.AbstractContextManager[IO
         if wait:
             fcntl.flock(file, fcntl.LOCK_EX)
         # Someone who only looks holds the lock for a moment.
-        elif not places.try_lock(file.fileno()):
+        elif not paths.try_lock(file.fileno()):
             file.close()
             if time.monotonic() > deadline:
                 return None
@@ -82,10 +82,10 @@ def building(data: str, binds: Sequence[str]) -> Iterator[None]:
 
 def running() -> list[dict[str, Any]]:
     entries = []
-    for path in sorted(places.runtime_folder().glob("*.lock")):
+    for path in sorted(paths.runtime_folder().glob("*.lock")):
         # Locks on other things hold no entry, and a server may end while we look.
         with contextlib.suppress(OSError, ValueError), path.open() as file:
             entry = json.loads(file.read())
-            if not places.try_lock(file.fileno(), fcntl.LOCK_SH):
+            if not paths.try_lock(file.fileno(), fcntl.LOCK_SH):
                 entries.append(entry)
     return entries

@@ -7,8 +7,8 @@ import sys
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from loader_client import places
-from loader_client.errors import LoaderError
+from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError
 from loader_server.service import registry
 from loader_server.store import folder as folders
 from loader_server.store import layout
@@ -22,7 +22,7 @@ class Replica:
     def __init__(self, fingerprint: str) -> None:
         self._host = ""
         self._turn = contextlib.ExitStack()
-        self._folder = places.cache_home() / "stores" / f"replica-{fingerprint}"
+        self._folder = paths.cache_home() / "stores" / f"replica-{fingerprint}"
         self._copy: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._address: str | None = None

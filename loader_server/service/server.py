@@ -10,8 +10,8 @@ from typing import Any
 
 import zmq
 
-from loader_client import shortages
-from loader_client.errors import LoaderError
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError
 from loader_server.messages import say
 from loader_server.service import memory, metrics, registry
 from loader_server.service.catalogue import Catalogue

@@ -8,7 +8,7 @@ is taken from one stream goes to another only when its client has said that it f
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from loader_client.limits import HELD_SLOTS
+from loader_client.protocol.limits import HELD_SLOTS
 
 LEAST = 3
 _REMEMBER_SECONDS = 0.5

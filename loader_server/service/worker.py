@@ -16,9 +16,9 @@ import msgpack
 import numpy as np
 import xxhash
 
-from loader_client import shortages
-from loader_client.errors import LoaderError, printable
-from loader_client.protocol import Message
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Message
 from loader_server import plugins, processes
 from loader_server.pipeline.outputs import Spec
 from loader_server.pipeline.pixels import Pixels

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import folders, formats, text
 from loader_server.sources.listing import IMAGE_END, unquoted
 from loader_server.sources.table import Table, place

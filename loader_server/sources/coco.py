@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.listing import clean_path
 from loader_server.sources.table import Collector, Table, place

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.listing import (
     IMAGE_END,

@@ -10,7 +10,7 @@ from xml.sax.handler import ContentHandler
 import defusedxml
 import defusedxml.sax
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.listing import clean_path
 from loader_server.sources.table import Collector, Table, place

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loader_client.errors import LoaderError, printable
-from loader_client.places import STORE_MARKER
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.paths import STORE_MARKER
 from loader_server.sources import text
 from loader_server.sources.listing import IMAGE_END
 from loader_server.sources.table import Table

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import coco, columns, dlib, folders, numeric, plain, text
 from loader_server.sources.listing import IMAGE_END, Listing, read_listing, split_path
 from loader_server.sources.table import Table, place

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.table import Table, place
 
 _NAMES = {"attributes": "attribute_names", "values": "value_names"}

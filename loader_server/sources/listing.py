@@ -4,7 +4,7 @@ import csv
 import re
 from dataclasses import dataclass
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.watch import IMAGE_SUFFIXES
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import shapes, text
 from loader_server.sources.table import place
 

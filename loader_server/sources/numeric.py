@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.errors import LoaderError
+from loader_client.protocol.errors import LoaderError
 from loader_server.sources import shapes, text
 from loader_server.sources.listing import IMAGE_END, Listing, clean_path, split_path, unquoted
 from loader_server.sources.table import Collector, Table, place

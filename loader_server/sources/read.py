@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import classes, formats, join, roots, siblings
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.table import Table, place
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")

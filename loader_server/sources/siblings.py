@@ -4,8 +4,8 @@ import functools
 import os
 import re
 
-from loader_client import shortages
-from loader_client.errors import LoaderError
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError
 from loader_server.sources import text
 from loader_server.sources.table import Collector, Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch

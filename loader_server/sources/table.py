@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.errors import printable
+from loader_client.protocol.errors import printable
 
 _INTEGER_COLUMNS = ("label", "split", "stated_size")
 

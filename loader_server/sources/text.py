@@ -6,8 +6,8 @@ import re
 import stat
 from typing import BinaryIO
 
-from loader_client import limits
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.table import place
 
 _CHUNK = 1 << 18

@@ -15,8 +15,8 @@ import lmdb
 import numpy as np
 import xxhash
 
-from loader_client import places, shortages
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import paths, shortages
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import Failure, megabytes
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
@@ -82,7 +82,7 @@ def build(
     finally:
         if old is not None:
             old.close()
-    places.sweep(folder)
+    paths.sweep(folder)
     store = folders.open_store(folder)
     progress.summarise(store, time.monotonic() - began, len(tasks) - len(missing))
     return store

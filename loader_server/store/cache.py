@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from loader_client import places
-from loader_client.errors import LoaderError
+from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError
 from loader_server.store import folder as folders
 from loader_server.store import layout
 
@@ -32,7 +32,7 @@ class Cached:
         return [*filter(Path.exists, own), *self.superseded()]
 
     def superseded(self) -> list[Path]:
-        return list(places.superseded_versions(self.folder))
+        return list(paths.superseded_versions(self.folder))
 
     def size(self) -> int:
         size = 0
@@ -52,7 +52,7 @@ def _is_gone(path: str) -> bool:
 
 
 def stores() -> list[Path]:
-    markers = (places.cache_home() / "stores").glob(f"*/{folders.MARKER}")
+    markers = (paths.cache_home() / "stores").glob(f"*/{folders.MARKER}")
     return sorted(marker.parent for marker in markers)
 
 
@@ -70,7 +70,7 @@ def locked_if_free(files: list[Path]) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         # On NFS, an exclusive lock needs a descriptor that can write.
         opened = (file.open("r+b" if os.access(file, os.W_OK) else "rb") for file in files)
-        yield all(places.try_lock(stack.enter_context(each).fileno()) for each in opened)
+        yield all(paths.try_lock(stack.enter_context(each).fileno()) for each in opened)
 
 
 def delete(store: Cached) -> bool:
@@ -83,7 +83,7 @@ def delete(store: Cached) -> bool:
             file.unlink()
     shutil.rmtree(store.folder / folders.CARRIED_FILES, ignore_errors=True)
     with contextlib.suppress(OSError):
-        (store.folder / places.SUPERSEDED).rmdir()
+        (store.folder / paths.SUPERSEDED).rmdir()
     # Beside somebody's own files the marker stays, or the next build would refuse the folder.
     if os.listdir(store.folder) == [folders.MARKER]:
         (store.folder / folders.MARKER).unlink()

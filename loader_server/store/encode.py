@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import xxhash
 
-from loader_client import shortages
+from loader_client.protocol import shortages
 from loader_server.sources.text import open_file
 from loader_server.store import images, layout, tiled
 from loader_server.store.images import BadImage, Header

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from loader_client import places
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
 from loader_server.sources.read import Source, read_source
 from loader_server.sources.watch import Watch
@@ -40,7 +40,7 @@ def ensure_store(
 
     is_read_only = folders.is_read_only(folder)
     with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
-        places.sweep(folder)
+        paths.sweep(folder)
         if (store := folders.previous(folder)) is not None:
             if folders.is_fresh(store, recipe, asked_at) and not (
                 strict and store.header["skipped"]

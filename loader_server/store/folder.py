@@ -14,15 +14,15 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from loader_client import places, shortages
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import paths, shortages
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.read import Source
 from loader_server.sources.watch import stamp
 from loader_server.store import layout
 from loader_server.store.options import Options
 from loader_server.store.reader import NewerStore, Store
 
-MARKER = places.STORE_MARKER
+MARKER = paths.STORE_MARKER
 BUILDING = "building.mdb"
 # Plugins and mirror pairs that came with a replica's copy.
 CARRIED_FILES = "files"
@@ -36,7 +36,7 @@ def recipe(source: Source, options: Options) -> str:
 def in_cache(source: Source, options: Options) -> Path:
     name = re.sub(r"[^A-Za-z0-9]+", "-", Path(source.lists[0]).stem).strip("-")[:32] or "data"
     digest = hashlib.sha256(recipe(source, options).encode()).hexdigest()[:16]
-    return places.cache_home() / "stores" / f"{name}-{digest}"
+    return paths.cache_home() / "stores" / f"{name}-{digest}"
 
 
 def is_store(folder: Path) -> bool:
@@ -58,7 +58,7 @@ def open_store(folder: Path, fingerprint: str | None = None) -> Store:
     if fingerprint in (None, store.fingerprint):
         return store
     store.close()
-    for version in (folder / places.SUPERSEDED).glob(f"{fingerprint}-*.mdb"):
+    for version in (folder / paths.SUPERSEDED).glob(f"{fingerprint}-*.mdb"):
         return Store(version)
     raise LoaderError(f"{printable(folder)} no longer holds the version that this job reads.")
 
@@ -102,7 +102,7 @@ def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
 
 
 def _scan_note(folder: Path) -> Path:
-    return places.runtime_folder() / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.scan"
+    return paths.runtime_folder() / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.scan"
 
 
 def claim(folder: Path) -> None:
@@ -133,7 +133,7 @@ def locked(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
     while True:
         claim(folder)
         with file.open("r+b" if os.access(file, os.W_OK) else "rb") as marker:
-            if not places.try_lock(marker.fileno()):
+            if not paths.try_lock(marker.fileno()):
                 waiting()
                 fcntl.flock(marker, fcntl.LOCK_EX)
             # `loader-server clean` may have deleted the store while we waited.
@@ -146,8 +146,8 @@ def publish(folder: Path, old: Store | None) -> None:
     """Make the finished build the current version. The old one stays while jobs read it."""
     current = folder / layout.DATA
     if old is not None:
-        (folder / places.SUPERSEDED).mkdir(exist_ok=True)
-        kept = folder / places.SUPERSEDED / f"{old.fingerprint}-{time.time_ns()}.mdb"
+        (folder / paths.SUPERSEDED).mkdir(exist_ok=True)
+        kept = folder / paths.SUPERSEDED / f"{old.fingerprint}-{time.time_ns()}.mdb"
         try:
             os.link(current, kept)
         except OSError:  # A file system without hard links.

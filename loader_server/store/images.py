@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from loader_client import limits, shortages
+from loader_client.protocol import limits, shortages
 
 _ORIENTATION = 0x0112
 # Pillow would hand EPS to Ghostscript, so it is told which formats to try.

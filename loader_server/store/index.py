@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import mirror
 from loader_server.sources.table import Problem, Table, place
 from loader_server.store import layout

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 
 ENCODINGS = ("auto", "raw", "jpeg", "original")
 MASK_VALUES = ("auto", "index", "binary", "image")

@@ -15,7 +15,7 @@ from typing import Any
 import cv2
 import msgpack
 
-from loader_client.errors import printable
+from loader_client.protocol.errors import printable
 from loader_server import processes
 from loader_server.messages import Failure
 from loader_server.store.encode import encode_tasks

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import rich.progress
 from rich.console import Console
 
-from loader_client.errors import printable
+from loader_client.protocol.errors import printable
 from loader_server.messages import megabytes, say
 from loader_server.store.reader import Store
 

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from loader_client import places
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.table import Problem
 from loader_server.store import layout
 
@@ -28,7 +28,7 @@ class Store:
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
         self.path = path
-        self.folder = path.parents[path.parent.name == places.SUPERSEDED]
+        self.folder = path.parents[path.parent.name == paths.SUPERSEDED]
         try:
             flags = os.O_RDONLY | os.O_NONBLOCK
             self.descriptor = os.open(path, flags) if descriptor is None else descriptor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.table import Table, place
 from loader_server.store import images
 from loader_server.store.encode import read_file

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from loader_client import grid, places
+from loader_client.protocol import drawing, paths
 from loader_server.store import folder as folders
 from tests.support import data
 from tests.support.servers import run
@@ -43,7 +43,7 @@ def test_check_reports_the_list_and_writes_no_store(tmp_path):
     file = data.faces(tmp_path, 8)
     clean = run("check", "--list", file, "--json")
     report = json.loads(clean.stdout)
-    assert clean.returncode == 0 and not (places.cache_home() / "stores").exists()
+    assert clean.returncode == 0 and not (paths.cache_home() / "stores").exists()
     assert (report["format"], report["samples"], report["landmark_scheme"]) == (
         "sibling",
         8,
@@ -84,7 +84,9 @@ def test_preview_draws_labels_and_overwrites_only_its_own(tmp_path):
     for flags in ([], ["--pipeline", pipeline]):
         assert run("preview", "--list", file, "--out", out, *flags).returncode == 0
         pixels = np.asarray(Image.open(out))
-        assert all((pixels == colour).all(axis=2).sum() > 100 for colour in (grid.LEFT, grid.RIGHT))
+        assert all(
+            (pixels == colour).all(axis=2).sum() > 100 for colour in (drawing.LEFT, drawing.RIGHT)
+        )
     theirs = data.save(tmp_path / "theirs.png", data.picture(0, 4, 4))
     assert run("preview", "--list", file, "--out", theirs).returncode == 2
     assert Image.open(theirs).size == (4, 4)

@@ -8,7 +8,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
-from loader_client import places
+from loader_client.protocol import paths
 from loader_server.pipeline.kernels import cache_prefix
 from loader_server.service import registry
 from loader_server.store import folder as folders
@@ -45,10 +45,10 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
             shutil.rmtree(tmp_path / name)
     notes = stores["annotated orphan"].folder / "notes.txt"
     notes.write_text("mine")
-    unfinished = places.cache_home() / "stores/unfinished"
+    unfinished = paths.cache_home() / "stores/unfinished"
     folders.claim(unfinished)
     (unfinished / folders.BUILDING).write_bytes(b"half")
-    old, other_cpu = (places.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))
+    old, other_cpu = (paths.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))
     old.mkdir()
     other_cpu.mkdir()
 

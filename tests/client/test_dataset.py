@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from loader_client import LoaderError, ZmqDataset, grid, ops, show, to_original
+from loader_client import LoaderError, ZmqDataset, ops, show, to_original
+from loader_client.protocol import drawing
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, numbers
@@ -228,7 +229,7 @@ def test_show_denormalises_and_marks_left_and_right(faces, faces_address):
     picture = np.asarray(show(batch))[2:258, 2:258]
     assert (picture == data.levels(faces, [ops.CropToLandmarks(256)], [0])[0]).mean() > 0.99
     x, y = batch["landmarks"][0, :3].round().long().T
-    assert picture[y, x].tolist() == [list(grid.LEFT), list(grid.RIGHT), list(grid.MIDDLE)]
+    assert picture[y, x].tolist() == [list(drawing.LEFT), list(drawing.RIGHT), list(drawing.MIDDLE)]
 
 
 def test_a_copy_goes_on_by_itself(address):

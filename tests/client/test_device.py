@@ -2,8 +2,8 @@ import mmap
 
 import torch
 
-from loader_client.cuda import Copies
-from loader_client.slots import Recycler, Slots
+from loader_client.delivery.cuda import Copies
+from loader_client.transport.slots import Recycler, Slots
 
 
 class Event:

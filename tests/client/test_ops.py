@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
 from loader_client.ops._base import BY_NAME, from_plain, to_plain
-from loader_client.ops._convert import as_ops
+from loader_client.recipes.convert import as_ops
 
 EVERY_OP = [
     *(

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from loader_client.order import Order, permuted
+from loader_client.order.permutations import Order, permuted
 
 
 def order(count, batch_size, rank=0, world_size=1, drop_last=False, seed=0, weights=None):

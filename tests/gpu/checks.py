@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from loader_client import ZmqDataset, ops
-from loader_client.cuda import QUEUED_BATCHES
+from loader_client.delivery.cuda import QUEUED_BATCHES
 
 CHAIN = [ops.RandomResizedCrop(64), ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 SMALL = {"batch_size": 2, "indices": range(40), "shuffle": True}

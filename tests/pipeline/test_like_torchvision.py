@@ -8,7 +8,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import ops
-from loader_client.ops._convert import as_ops
+from loader_client.recipes.convert import as_ops
 from loader_server import build_store
 from tests.support import data
 

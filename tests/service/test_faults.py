@@ -10,7 +10,8 @@ import time
 import psutil
 import pytest
 
-from loader_client import LoaderError, ZmqDataset, ops, places
+from loader_client import LoaderError, ZmqDataset, ops
+from loader_client.protocol import paths
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, until
@@ -120,7 +121,7 @@ def test_a_client_starts_its_killed_server_again(faces):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_any_other_client_waits_for_the_server_to_return(serve, faces, photos, remote):
-    bind = servers.free_address() if remote else f"ipc://{places.runtime_folder()}/own"
+    bind = servers.free_address() if remote else f"ipc://{paths.runtime_folder()}/own"
     server = serve("--store", faces, "--workers", 1, "--bind", bind)
     with ZmqDataset(bind, [ops.RandomResizedCrop(9)], **SMALL, timeout=20) as ds:
         wanted, restart = digests(ds), threading.Timer(0.5, server.start)
@@ -183,7 +184,7 @@ def test_a_killed_client_leaves_nothing_even_with_a_forked_child(photos):
             until(lambda: not servers.is_running(entry["pid"]), "the server to leave")
         finally:
             os.kill(child, signal.SIGKILL)
-    assert {each.suffix for each in places.runtime_folder().iterdir()} == {".log"}
+    assert {each.suffix for each in paths.runtime_folder().iterdir()} == {".log"}
 
 
 def test_after_all_are_killed_nothing_needs_cleaning_up(photos):
@@ -244,7 +245,7 @@ def test_a_running_job_keeps_its_version_and_the_next_gets_the_new(tmp_path):
         old.set_epoch(0)
         assert digests(old, 2) == wanted and old.labels()[0] == 0
     until(
-        lambda: not list(places.cache_home().glob("stores/*/superseded/*")), "the old version to go"
+        lambda: not list(paths.cache_home().glob("stores/*/superseded/*")), "the old version to go"
     )
 
 
@@ -269,7 +270,7 @@ def test_a_server_started_by_hand_is_used_until_it_is_stale(serve, tmp_path):
 def test_eight_ranks_make_one_build_and_one_server(tmp_path):
     code = """
 import sys, time
-from loader_client import servers
+from loader_client.transport import servers
 print(servers.find(sys.argv[1], [], 60).addresses()[0])
 """
     file = data.faces(tmp_path, 60)
@@ -292,7 +293,7 @@ def test_a_store_that_is_cut_while_it_is_served_is_an_error(tmp_path):
 
 def test_a_lifeline_out_of_reach_is_an_error_and_fills_no_server(serve, photos):
     server = serve("--store", photos, "--workers", 1)
-    next(places.runtime_folder().glob("*.life")).unlink()
+    next(paths.runtime_folder().glob("*.life")).unlink()
     with pytest.raises(LoaderError, match=r"\.life cannot be reached"):
         ZmqDataset(server.address)
     assert len(server.status()["clients"]) <= 3

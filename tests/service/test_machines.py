@@ -30,7 +30,7 @@ memory._memfd = forbidden
 RANK = """
 import os, sys
 os.sched_setaffinity(0, [int(sys.argv[2])])
-from loader_client import servers
+from loader_client.transport import servers
 print(servers.find(sys.argv[1], [], 60).addresses()[0], flush=True)
 """
 

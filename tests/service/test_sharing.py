@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import zmq
 
-from loader_client import LoaderError, ZmqDataset, limits, ops, places
+from loader_client import LoaderError, ZmqDataset, ops
+from loader_client.protocol import limits, paths
 from loader_server.service.streams import FairQueue, Job, Stream
 from tests.support import servers
 from tests.support.data import PHOTO_OPS
@@ -148,11 +149,11 @@ def test_the_limit_of_clients_holds_and_those_that_left_make_room(serve, photos,
 
 
 def test_the_local_sockets_are_closed_to_other_users(serve, photos):
-    own = places.runtime_folder().parent / "own"
+    own = paths.runtime_folder().parent / "own"
     serve("--store", photos, "--workers=1", "--bind", f"ipc://{own}")
-    sockets = [own, *(each for each in places.runtime_folder().iterdir() if each.is_socket())]
+    sockets = [own, *(each for each in paths.runtime_folder().iterdir() if each.is_socket())]
     assert len(sockets) == 3 and all(stat.S_IMODE(each.stat().st_mode) == 0o600 for each in sockets)
-    assert stat.S_IMODE(places.runtime_folder().stat().st_mode) == 0o700
+    assert stat.S_IMODE(paths.runtime_folder().stat().st_mode) == 0o700
     second = servers.run("--store", photos, "--workers", 2, "--bind", f"ipc://{own}")
     assert second.returncode == 2 and "Another server" in second.stderr and own.is_socket()
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
-from loader_client.limits import HELD_SLOTS
+from loader_client.protocol.limits import HELD_SLOTS
 from loader_server.service import windows
 from loader_server.service.memory import Ring
 from tests.support.servers import digest, digests, slots_held, until

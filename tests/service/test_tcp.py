@@ -10,7 +10,7 @@ import zmq
 
 from benchmarks.relay import Relay
 from loader_client import LoaderError, ZmqDataset, ops
-from loader_client.keys import read_pair
+from loader_client.protocol.keys import read_pair
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, free_address, until

@@ -13,7 +13,8 @@ import pytest
 import torch
 from PIL import Image
 
-from loader_client import LoaderError, places
+from loader_client import LoaderError
+from loader_client.protocol import paths
 from loader_server import build_store
 from loader_server.sources.read import Source
 from loader_server.store import folder as folders
@@ -132,8 +133,8 @@ def test_a_superseded_version_stays_for_its_reader_and_then_goes(tmp_path):
     with folders.open_store(old.folder, old.fingerprint) as again:
         assert again.arrays["label"][0] == 0
     old.close()
-    places.sweep(old.folder)
-    assert not list((old.folder / places.SUPERSEDED).iterdir())
+    paths.sweep(old.folder)
+    assert not list((old.folder / paths.SUPERSEDED).iterdir())
 
 
 def large_photos(folder, count=400):

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from loader_client import limits
+from loader_client.protocol import limits
 
 FILL_KEYS = ("image", "target_image", "mask")
 

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
-from loader_client import limits
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError, printable
 
 BY_NAME: dict[str, type["Op"]] = {}
 _T = TypeVar("_T", bound="Op")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from loader_client.errors import LoaderError
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
-from loader_client.ops._convert import as_ops
+from loader_client.protocol.errors import LoaderError
+from loader_client.recipes.convert import as_ops
 
 
 def _chains(value: Any) -> tuple[tuple[Op, ...], ...]:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from loader_client.errors import LoaderError
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
+from loader_client.protocol.errors import LoaderError
 
 
 def _check_sampling(resize: Op) -> None:

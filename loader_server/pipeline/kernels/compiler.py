@@ -12,7 +12,7 @@ import numba
 from llvmlite import binding
 from numba.core import codegen
 
-from loader_client.places import cache_home
+from loader_client.protocol.paths import cache_home
 from loader_server.pipeline.kernels import cache_prefix
 
 

@@ -13,20 +13,20 @@ from typing import Any, TypeVar
 
 import torch
 
-from loader_client import grid, protocol, shortages
-from loader_client.batch import Batch
-from loader_client.connection import CLOSED, Connection
-from loader_client.cuda import Uploader, device_in_use
-from loader_client.epochs import Course
-from loader_client.errors import LoaderError
-from loader_client.fetcher import Fetcher
-from loader_client.notices import Notices
+from loader_client.delivery.batch import Batch
+from loader_client.delivery.cuda import Uploader, device_in_use
+from loader_client.delivery.host import Host
 from loader_client.ops._base import Op, to_plain
-from loader_client.order import Step
-from loader_client.protocol import Message
-from loader_client.roster import Roster
-from loader_client.servers import Servers
-from loader_client.tensors import Host
+from loader_client.order.epochs import Course
+from loader_client.order.permutations import Step
+from loader_client.protocol import drawing, messages, shortages
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.messages import Message
+from loader_client.protocol.notices import Notices
+from loader_client.transport.connection import CLOSED, Connection
+from loader_client.transport.roster import Roster
+from loader_client.transport.servers import Servers
+from loader_client.transport.window import Fetcher
 
 _AWAY_SECONDS = 0.1
 _SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -43,7 +43,7 @@ class Recipe:
     """What a stream was opened for, and what its batches' numbers mean."""
 
     spec: Message
-    traits: list[grid.Traits]
+    traits: list[drawing.Traits]
 
 
 class Session:
@@ -130,7 +130,7 @@ class Session:
             fetcher.drop()
             greeting = fetcher.connection.open(spec)
             self.greeting, self._spec = fetcher.connection.greeting, spec
-            self._recipe = Recipe(spec, grid.traits_of(chain, greeting))
+            self._recipe = Recipe(spec, drawing.traits_of(chain, greeting))
         return self._recipe
 
     def query(self, request: Message) -> Message:
@@ -225,14 +225,14 @@ class Session:
 
 def _assembled(
     recipe: Recipe,
-    arrays: list[protocol.Array],
+    arrays: list[messages.Array],
     tensors: list[torch.Tensor],
     is_padding: torch.Tensor,
 ) -> Any:
     batch = Batch()
     batch.traits = recipe.traits
     for array, tensor in zip(arrays, tensors, strict=True):
-        if recipe.spec["channels_last"] and array.key in protocol.PIXEL_KEYS:
+        if recipe.spec["channels_last"] and array.key in messages.PIXEL_KEYS:
             tensor = tensor.permute(0, 3, 1, 2)
         if array.view < 0:
             batch[array.key] = tensor
@@ -242,7 +242,7 @@ def _assembled(
     if (fields := recipe.spec["fields"]) is None:
         return batch
     if not batch.keys() >= set(fields):
-        raise protocol.Malformed("the server's batch lacks a field")
+        raise messages.Malformed("the server's batch lacks a field")
     return tuple(batch[key] for key in fields)
 
 

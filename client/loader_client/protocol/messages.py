@@ -7,8 +7,8 @@ import msgpack
 import numpy as np
 import zmq
 
-from loader_client import limits
-from loader_client.errors import LoaderError
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError
 
 VERSION = 1
 PIXEL_TYPES = ("float32", "float16", "bfloat16", "uint8")

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader_client import trainers
-from loader_client.errors import LoaderError
-from loader_client.notices import Notices
-from loader_client.order import Order, Step
-from loader_client.place import Place
+from loader_client.order import trainers
+from loader_client.order.cursor import Place
+from loader_client.order.permutations import Order, Step
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.notices import Notices
 
 _WATCHED: "weakref.WeakSet[UsersSampler]" = weakref.WeakSet()
 _ours = threading.local()

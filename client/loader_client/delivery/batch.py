@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loader_client import grid
-from loader_client.errors import LoaderError
-from loader_client.grid import Traits
+from loader_client.protocol import drawing
+from loader_client.protocol.drawing import Traits
+from loader_client.protocol.errors import LoaderError
 
 if TYPE_CHECKING:
     import torch
@@ -90,4 +90,4 @@ def show(batch: Any, *, view: int = 0) -> "Image":
         if hasattr(value, "is_floating_point")
     }
     candidates = _candidates(batch, view)
-    return grid.draw(arrays, candidates[-1] if candidates else Traits())
+    return drawing.draw(arrays, candidates[-1] if candidates else Traits())

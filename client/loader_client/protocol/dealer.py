@@ -5,9 +5,9 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from loader_client import keys, limits, protocol, shortages
-from loader_client.errors import LoaderError, printable
-from loader_client.protocol import Message
+from loader_client.protocol import keys, limits, messages, shortages
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Message
 
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -43,8 +43,8 @@ class Wire:
             ) from None
 
     def send(self, message: Message) -> None:
-        message["version"] = protocol.VERSION
-        data = protocol.pack(message)
+        message["version"] = messages.VERSION
+        data = messages.pack(message)
         if len(data) > limits.REQUEST_BYTES:
             raise LoaderError(
                 "The request is past the limit of 16 MiB. Are an op's parameters huge?"

@@ -11,7 +11,7 @@ import zmq
 from zmq.auth import certs
 from zmq.utils import z85
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 
 _FILES = ("server.key", "server.key_secret", "client.key_secret", "clients/client.key")
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from loader_client import places, shortages
-from loader_client.errors import LoaderError, printable, printable_lines
-from loader_client.link import Link, Lost, Unreachable
-from loader_client.notices import Notices
-from loader_client.protocol import Message, has_more
-from loader_client.roster import PATIENCE, Roster
-from loader_client.servers import Servers
-from loader_client.wire import Wire
+from loader_client.protocol import paths, shortages
+from loader_client.protocol.dealer import Wire
+from loader_client.protocol.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.messages import Message, has_more
+from loader_client.protocol.notices import Notices
+from loader_client.transport.link import Link, Lost, Unreachable
+from loader_client.transport.roster import PATIENCE, Roster
+from loader_client.transport.servers import Servers
 
 _TICK, _PING_SECONDS, _GRACE = 0.1, 0.4, 1.0
 # ZeroMQ aborts the process if it cannot start its threads, or make their descriptors.
@@ -254,7 +254,7 @@ class Connection:
             (lock, folder), self._store = self._store, None
             lock.close()
             if sweeps:
-                places.sweep(folder)
+                paths.sweep(folder)
 
     def disown(self) -> None:
         """In a forked child: hold nothing that would keep the parent's stream or store alive."""

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterator, Sized
 from typing import Any
 
-from loader_client import trainers
-from loader_client.notices import Notices
-from loader_client.order import Order, Step, is_distributed
-from loader_client.peers import Peers
-from loader_client.place import Mark, Place
-from loader_client.samplers import UsersSampler
+from loader_client.order import trainers
+from loader_client.order.cursor import Mark, Place
+from loader_client.order.peers import Peers
+from loader_client.order.permutations import Order, Step, is_distributed
+from loader_client.order.samplers import UsersSampler
+from loader_client.protocol.notices import Notices
 
 # Ranks are compared at a pass's end, and at these steps, since a pass may be long or never end.
 _COMPARED_AT = (2, 4, 32)

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from loader_client.errors import printable
-from loader_client.notices import Notices
+from loader_client.protocol.errors import printable
+from loader_client.protocol.notices import Notices
 
 PATIENCE = 2.0
 _RETRY_SECONDS = 5.0

@@ -13,7 +13,7 @@ import resource
 import threading
 from collections.abc import Iterator
 
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError, printable
 
 # Room for numpy, whose BLAS ends the process if its first allocation fails.
 IMPORT_BYTES = 256 << 20

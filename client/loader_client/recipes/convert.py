@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from loader_client.errors import LoaderError, printable
 from loader_client.ops._base import BY_NAME, Op
+from loader_client.protocol.errors import LoaderError, printable
 
 # The server does what these do anyway.
 _IMPLIED = {"ToTensor", "ToImage", "PILToTensor", "ToPILImage", "ToPureTensor", "RGB", "Identity"}

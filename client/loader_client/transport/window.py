@@ -5,10 +5,10 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from loader_client.connection import Connection
-from loader_client.errors import LoaderError
-from loader_client.link import Link, Ticket
-from loader_client.order import Step
+from loader_client.order.permutations import Step
+from loader_client.protocol.errors import LoaderError
+from loader_client.transport.connection import Connection
+from loader_client.transport.link import Link, Ticket
 
 _LONG_WAIT, _SHORT_WAIT = 0.1, 0.002
 

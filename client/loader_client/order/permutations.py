@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from loader_client import counter
-from loader_client.errors import LoaderError
+from loader_client.protocol import hashing
+from loader_client.protocol.errors import LoaderError
 
 _SHUFFLE, _WEIGHTS = 1, 2
 _SORTED_UP_TO = 1 << 14
@@ -132,11 +132,11 @@ class Order:
 
     def _draw(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.cumulative_weights is not None:
-            bits = counter.hashed(counter.key(_WEIGHTS, self.seed, epoch), positions)
+            bits = hashing.hashed(hashing.key(_WEIGHTS, self.seed, epoch), positions)
             points = (bits >> np.uint64(11)) * 2.0**-53 * self.cumulative_weights[-1]
             return np.searchsorted(self.cumulative_weights, points, side="right")
         if self.shuffle:
-            return permuted(positions, self.count, counter.key(_SHUFFLE, self.seed, epoch))
+            return permuted(positions, self.count, hashing.key(_SHUFFLE, self.seed, epoch))
         return positions
 
 
@@ -147,7 +147,7 @@ def is_distributed(sampler: object) -> bool:
 def permuted(positions: np.ndarray, count: int, key: int) -> np.ndarray:
     """The entries at `positions` of the key's permutation of `range(count)`."""
     if count <= _SORTED_UP_TO:
-        return np.argsort(counter.hashed(key, np.arange(count)))[positions]
+        return np.argsort(hashing.hashed(key, np.arange(count)))[positions]
     # A Feistel network permutes the next power of two; what lands past the end goes round again.
     values = positions.astype(np.uint64)
     pending = np.arange(len(values))
@@ -162,6 +162,6 @@ def _feistel(values: np.ndarray, bits: int, key: int) -> np.ndarray:
     for turn in range(6):
         high_bits = bits - low_bits
         low, high = values & np.uint64((1 << low_bits) - 1), values >> np.uint64(low_bits)
-        high ^= counter.hashed(counter.key(key, turn), low) >> np.uint64(64 - high_bits)
+        high ^= hashing.hashed(hashing.key(key, turn), low) >> np.uint64(64 - high_bits)
         values, low_bits = low << np.uint64(high_bits) | high, high_bits
     return values

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from loader_client.errors import LoaderError
+from loader_client.protocol.errors import LoaderError
 
 SUPERSEDED = "superseded"
 STORE_MARKER = "loader-server.store"

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loader_client.epochs import Epochs
+from loader_client.order.epochs import Epochs
 
 
 class SamplerView:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loader_client.link import Parcel
-from loader_client.notices import Notices
-from loader_client.tensors import as_tensor, channel_terms, needs_floats
+from loader_client.delivery.host import as_tensor, channel_terms, needs_floats
+from loader_client.protocol.notices import Notices
+from loader_client.transport.link import Parcel
 
 # Batches that the trainer has taken and its GPU has yet to come to. Each takes GPU memory.
 QUEUED_BATCHES = 3

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loader_client.epochs import Course, Epochs
-from loader_client.session import Recipe, Session
+from loader_client.order.epochs import Course, Epochs
+from loader_client.transport.session import Recipe, Session
 
 
 class Pass(Iterator[Any]):

@@ -7,8 +7,8 @@ from types import FrameType
 
 import torch
 
-from loader_client.errors import LoaderError
-from loader_client.notices import Notices
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.notices import Notices
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 

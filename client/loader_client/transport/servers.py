@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from loader_client import shortages
-from loader_client.errors import LoaderError, printable
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
 
 
 class _Helper:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from loader_client import trainers
-from loader_client.notices import Notices
-from loader_client.order import Order
+from loader_client.order import trainers
+from loader_client.order.permutations import Order
+from loader_client.protocol.notices import Notices
 
 _REMEMBERED = 64
 _shares_parents_store = False

@@ -1,0 +1,1 @@
+"""Received bytes become a batch of tensors, on the host or on a GPU."""

@@ -1,0 +1,1 @@
+"""Which samples a rank reads: permutations, ranks, samplers and the cursor."""

@@ -1,0 +1,1 @@
+"""What users pass as `transform` becomes ops."""
