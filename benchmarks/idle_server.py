@@ -4,9 +4,9 @@ import sys
 
 if sys.argv[1].startswith("--"):
     from loader_server.cli.main import run
-    from loader_server.service import crew
+    from loader_server.service import pool
 
-    crew.WORKER_MODULE = "benchmarks.idle_server"
+    pool.WORKER_MODULE = "benchmarks.idle_server"
     run()
 else:
     from loader_server import processes

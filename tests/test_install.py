@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from loader_client import ZmqDataset
-from loader_server.pipeline.kernels import compiler
+from loader_server.kernels import compiler
 from tests.support import data, servers
 
 ROOT = Path(__file__).parents[1]

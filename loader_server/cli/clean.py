@@ -6,8 +6,8 @@ from pathlib import Path
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import printable
+from loader_server.kernels import cache_prefix
 from loader_server.messages import megabytes, say
-from loader_server.pipeline.kernels import cache_prefix
 from loader_server.store import cache, layout
 from loader_server.store import folder as folders
 

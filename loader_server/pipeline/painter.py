@@ -4,8 +4,8 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.protocol import messages
-from loader_server.pipeline import labels
-from loader_server.pipeline.kernels import colour, emit, masks, resample
+from loader_server.kernels import colour, emit, masks, resample
+from loader_server.pipeline.operations import labels
 from loader_server.pipeline.outputs import SHARED_KEYS, Shapes, Spec
 from loader_server.pipeline.pixels import Buffer
 from loader_server.pipeline.plan import Adjustments, Arrays, Plan

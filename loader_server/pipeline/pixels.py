@@ -7,8 +7,9 @@ import zlib
 import numpy as np
 import simplejpeg
 
-from loader_server.pipeline.kernels import resample, rows, tiles
-from loader_server.store import images, layout
+from loader_server.codecs import images
+from loader_server.kernels import resample, rows, tiles
+from loader_server.store import layout
 from loader_server.store.reader import Store
 
 _ADVICE_BYTES = 1 << 17

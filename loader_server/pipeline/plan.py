@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.pipeline.kernels import frames, rows
+from loader_server.kernels import frames, rows
 from loader_server.pipeline.program import Program
 
 _IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])

@@ -8,8 +8,9 @@ import numpy as np
 from loader_client.protocol import hashing, limits, messages
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Array
-from loader_server.pipeline import outputs, planner
-from loader_server.pipeline.kernels import frames
+from loader_server.kernels import frames
+from loader_server.pipeline import outputs
+from loader_server.pipeline.operations import table
 from loader_server.pipeline.outputs import Shapes, Spec
 from loader_server.pipeline.painter import Painter
 from loader_server.pipeline.pixels import Pixels
@@ -82,7 +83,7 @@ class Renderer:
         for view, program in enumerate(self.programs):
             key = hashing.key(_AUGMENTATION, seed, epoch, view)
             plans.append(Plan(program, key, positions, originals, labels, name_of, trial))
-            planner.follow(program.chain, plans[-1], plans[-1].everyone)
+            table.follow(program.chain, plans[-1], plans[-1].everyone)
         return plans
 
     def slot_bytes(self) -> int:

@@ -14,9 +14,9 @@ from loader_client.protocol.messages import Message
 from loader_server import machine
 from loader_server.service import memory, windows
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.crew import Crew, Staffing
 from loader_server.service.endpoints import Endpoints
 from loader_server.service.lifelines import Lifelines
+from loader_server.service.pool import Crew, Staffing
 from loader_server.service.streams import Job, Stream
 
 _TICK = 0.1

@@ -15,9 +15,9 @@ from loader_client.protocol.errors import LoaderError
 from loader_server.messages import say
 from loader_server.service import memory, metrics, registry
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.crew import Staffing
 from loader_server.service.dispatcher import Dispatcher
 from loader_server.service.endpoints import Endpoints
+from loader_server.service.pool import Staffing
 
 # A server that a client started outlives its last client by this long.
 _LINGER_SECONDS, _FIRST_CLIENT_SECONDS = 3.0, 10.0

@@ -11,9 +11,10 @@ import numpy as np
 import xxhash
 
 from loader_client.protocol import shortages
+from loader_server.codecs import images, tiled
+from loader_server.codecs.images import BadImage, Header
 from loader_server.sources.text import open_file
-from loader_server.store import images, layout, tiled
-from loader_server.store.images import BadImage, Header
+from loader_server.store import layout
 from loader_server.store.settings import Settings, Task
 
 _LARGEST_FILE = 2 << 30

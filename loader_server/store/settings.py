@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from loader_server.store.images import Header
+    from loader_server.codecs.images import Header
 
 
 class Task(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.codecs import images
+from loader_server.codecs.images import BadImage
 from loader_server.sources.table import Table, place
-from loader_server.store import images
 from loader_server.store.encode import read_file
-from loader_server.store.images import BadImage
 from loader_server.store.options import Options
 from loader_server.store.settings import Settings, Task
 

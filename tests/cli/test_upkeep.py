@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 from loader_client.protocol import paths
-from loader_server.pipeline.kernels import cache_prefix
+from loader_server.kernels import cache_prefix
 from loader_server.service import registry
 from loader_server.store import folder as folders
 from tests.support import data

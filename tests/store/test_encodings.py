@@ -10,8 +10,9 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from loader_client import LoaderError, ops
-from loader_server.pipeline.kernels.tiles import join_tiles
-from loader_server.store import images, layout, survey, tiled
+from loader_server.codecs import images, tiled
+from loader_server.kernels.tiles import PREFIX_WORDS, join_tiles
+from loader_server.store import layout, survey
 from tests.support import data
 
 
@@ -24,7 +25,7 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
             tiled.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, 90), np.uint8
         )
         across, down = blob[8:16].view(np.uint32)
-        jpeg = blob[4 * (tiled.PREFIX_WORDS + across * down + 1) :]
+        jpeg = blob[4 * (PREFIX_WORDS + across * down + 1) :]
         assert simplejpeg.decode_jpeg_header(jpeg)[2] == ("Gray" if grey else "YCbCr")
         whole, out = simplejpeg.decode_jpeg(jpeg, fastupsample=True), np.empty(len(blob), np.uint8)
         windows = [(0, 0, width, height), (width - 1, height - 1, width, height)]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from loader_server.pipeline.kernels.compiler import kernel
-from loader_server.pipeline.kernels.vector import (
+from loader_server.kernels.compiler import kernel
+from loader_server.kernels.vector import (
     F32,
     I16,
     I32,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from loader_client import ops
-from loader_server.pipeline.kernels import mixing
+from loader_server.kernels import mixing
 from loader_server.pipeline.plan import Arrays, Plan, tried_rectangles
 from loader_server.pipeline.program import erases_floats
 

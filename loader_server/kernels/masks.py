@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numba import types
 
-from loader_server.pipeline.kernels.compiler import kernel
-from loader_server.pipeline.kernels.resample import (
+from loader_server.kernels.compiler import kernel
+from loader_server.kernels.resample import (
     HEIGHT,
     MODE,
     WIDTH,

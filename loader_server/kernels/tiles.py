@@ -1,12 +1,12 @@
-"""Join some tiles of a tiled JPEG (see `store.tiled`) into a small JPEG of their own."""
+"""Join some tiles of a tiled JPEG (see `codecs.tiled`) into a small JPEG of their own."""
 
 import numpy as np
 from numba import types
 
-from loader_server.pipeline.kernels.compiler import kernel
-from loader_server.pipeline.kernels.emit import copy_bytes
-from loader_server.store.tiled import PREFIX_WORDS
+from loader_server.kernels.compiler import kernel
+from loader_server.kernels.emit import copy_bytes
 
+PREFIX_WORDS = 5
 _STORED = types.Array(types.uint8, 1, "C", readonly=True)
 
 

@@ -8,9 +8,9 @@ import math
 import numpy as np
 from numba import types
 
-from loader_server.pipeline.kernels import rows
-from loader_server.pipeline.kernels.compiler import helper, kernel
-from loader_server.pipeline.kernels.resample import (
+from loader_server.kernels import rows
+from loader_server.kernels.compiler import helper, kernel
+from loader_server.kernels.resample import (
     HEIGHT,
     MODE,
     STAGES,

@@ -13,9 +13,9 @@ import math
 import numpy as np
 from numba import from_dtype, njit, types
 
-from loader_server.pipeline.kernels import rows
-from loader_server.pipeline.kernels.compiler import helper, kernel
-from loader_server.pipeline.kernels.emit import TARGET, TARGETS, UINT8, drain, emit_row
+from loader_server.kernels import rows
+from loader_server.kernels.compiler import helper, kernel
+from loader_server.kernels.emit import TARGET, TARGETS, UINT8, drain, emit_row
 
 WIDTH, HEIGHT, MODE = 6, 7, 8
 NEAREST, PLAIN = -1.0, math.inf

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 
 from loader_client import ops
-from loader_server.pipeline import geometry
-from loader_server.pipeline.kernels import colour
+from loader_server.kernels import colour
+from loader_server.pipeline.operations import geometry
 from loader_server.pipeline.plan import Arrays, Plan, between
 
 _JITTERS = {

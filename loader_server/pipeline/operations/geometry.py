@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from loader_client import ops
-from loader_server.pipeline.kernels import frames, rows
+from loader_server.kernels import frames, rows
 from loader_server.pipeline.plan import Plan, between, tried_rectangles
 
 _MODES = {

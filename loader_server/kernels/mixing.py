@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loader_server.pipeline.kernels.compiler import kernel
+from loader_server.kernels.compiler import kernel
 
 _STRIP = 4096
 

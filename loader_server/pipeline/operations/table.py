@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from loader_client import ops
-from loader_server.pipeline import custom, geometry, patches, tones
+from loader_server.pipeline.operations import colour, custom, geometry, patches
 from loader_server.pipeline.plan import Plan
 
 
@@ -48,13 +48,13 @@ _PLANNERS: dict[type, Callable[[Any, Plan, np.ndarray], None]] = {
     ops.RandomVerticalFlip: geometry.flip_down,
     ops.CropToLandmarks: geometry.crop_to_landmarks,
     ops.CropToBox: geometry.crop_to_box,
-    ops.ColorJitter: tones.color_jitter,
-    ops.Grayscale: tones.grayscale,
-    ops.RandomGrayscale: tones.random_grayscale,
-    ops.ToBGR: tones.to_bgr,
-    ops.GaussianBlur: tones.gaussian_blur,
-    ops.RandAugment: tones.rand_augment,
-    ops.TrivialAugmentWide: tones.trivial_augment,
+    ops.ColorJitter: colour.color_jitter,
+    ops.Grayscale: colour.grayscale,
+    ops.RandomGrayscale: colour.random_grayscale,
+    ops.ToBGR: colour.to_bgr,
+    ops.GaussianBlur: colour.gaussian_blur,
+    ops.RandAugment: colour.rand_augment,
+    ops.TrivialAugmentWide: colour.trivial_augment,
     ops.RandomErasing: patches.random_erasing,
     ops.MixUp: patches.mix_up,
     ops.CutMix: patches.cut_mix,

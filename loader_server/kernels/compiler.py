@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.core import codegen
 
 from loader_client.protocol.paths import cache_home
-from loader_server.pipeline.kernels import cache_prefix
+from loader_server.kernels import cache_prefix
 
 
 def _target() -> str:

@@ -8,7 +8,6 @@ its end. The image is padded to whole tiles.
 import cv2
 import numpy as np
 
-PREFIX_WORDS = 5
 MAX_SIDE = 65_000
 _TILE_WIDTH = 32
 

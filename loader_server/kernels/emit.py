@@ -6,8 +6,8 @@ import numpy as np
 from numba import from_dtype, types
 from numba.core import cgutils
 
-from loader_server.pipeline.kernels.compiler import helper, kernel
-from loader_server.pipeline.kernels.vector import F32, I8, I16, I32, LANES, Code, Value, routine
+from loader_server.kernels.compiler import helper, kernel
+from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Code, Value, routine
 
 # In the order of protocol.PIXEL_TYPES.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(4)

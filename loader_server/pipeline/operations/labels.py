@@ -3,7 +3,7 @@
 import numpy as np
 
 from loader_client import ops
-from loader_server.pipeline.kernels import frames
+from loader_server.kernels import frames
 from loader_server.pipeline.plan import Arrays, Plan
 
 

@@ -6,7 +6,7 @@ Weights have 7 bits and are stored negated, because -128 fits a signed byte and 
 
 from __future__ import annotations
 
-from loader_server.pipeline.kernels.vector import (
+from loader_server.kernels.vector import (
     F32,
     I8,
     I16,

@@ -1,0 +1,1 @@
+"""How pixels are kept in a store."""

@@ -1,0 +1,1 @@
+"""What each op adds to a plan."""
