@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from loader_client.protocol import messages, paths
-from loader_client.protocol.dealer import Wire
+from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import Message
 from loader_server.messages import Failure, megabytes
@@ -58,15 +58,18 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def ask(address: str, key_folder: Path | None = None) -> Message:
-    with zmq.Context() as context, contextlib.closing(Wire(context, address, key_folder)) as wire:
-        wire.send({"type": "status"})
+    with (
+        zmq.Context() as context,
+        contextlib.closing(Dealer(context, address, key_folder)) as dealer,
+    ):
+        dealer.send({"type": "status"})
         deadline = time.monotonic() + _PATIENCE
-        while not wire.socket.poll(20):
-            if wire.monitor and wire.monitor.poll(0) and (refusal := wire.refusal()):
+        while not dealer.socket.poll(20):
+            if dealer.monitor and dealer.monitor.poll(0) and (refusal := dealer.refusal()):
                 raise LoaderError(refusal)
             if time.monotonic() > deadline:
                 raise Failure(f"No answer from {printable(address)}. Is a server running there?")
-        reply = messages.unpack(wire.socket.recv())
+        reply = messages.unpack(dealer.socket.recv())
     if reply.pop("type") != "status":
         raise LoaderError(printable(reply.get("error")))
     return reply

@@ -60,14 +60,14 @@ class Plan:
         self._streams = 0
         self.fence(self.everyone, rows.CONSTANT)
 
-    def draw(self, count: int) -> np.ndarray:
+    def uniform(self, count: int) -> np.ndarray:
         """`count` rows of fresh uniform numbers, a column for each sample."""
         self._streams += 1
         return frames.uniform(self.key, self.positions, self._streams, count)
 
     def generators(self) -> Callable[[int], np.random.Generator]:
         """For the few ops that need more numbers than can be drawn ahead."""
-        seeds = self.draw(2) * 2.0**53
+        seeds = self.uniform(2) * 2.0**53
         return lambda sample: np.random.default_rng(seeds[:, sample].astype(np.uint64))
 
     def move(self, active: np.ndarray, matrix: tuple[Any, ...], size: Any = None) -> None:
@@ -120,7 +120,7 @@ def between(uniform: np.ndarray, interval: Any) -> np.ndarray:
 
 def tried_rectangles(plan: Plan, scale: Any, ratio: Any) -> np.ndarray:
     """torchvision's ten tries at a rectangle of random area and shape: [2, 10, samples]."""
-    uniform = plan.draw(20)
+    uniform = plan.uniform(20)
     areas = between(uniform[:10], scale) * (plan.sizes[0] * plan.sizes[1])
     shapes = np.exp(between(uniform[10:], np.log(ratio)))
     return np.rint(np.sqrt([areas * shapes, areas / shapes]))

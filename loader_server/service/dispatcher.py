@@ -16,7 +16,7 @@ from loader_server.service import memory, windows
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.endpoints import Endpoints
 from loader_server.service.lifelines import Lifelines
-from loader_server.service.pool import Crew, Staffing
+from loader_server.service.pool import Staffing, WorkerPool
 from loader_server.service.streams import Job, Stream
 
 _TICK = 0.1
@@ -39,7 +39,7 @@ class Dispatcher:
             if each is not None:
                 self._poller.register(each, _READ)
         store, setup = catalogue.store, catalogue.worker_setup()
-        self.crew = Crew(store, setup, staffing, self._poller, self._finished)
+        self.pool = WorkerPool(store, setup, staffing, self._poller, self._finished)
         self._lifelines = Lifelines(endpoints.lifelines, self._poller, store.descriptor, self._drop)
         self.streams: dict[Peer, Stream] = {}
         self.opened = self._samples = 0
@@ -57,7 +57,7 @@ class Dispatcher:
 
     def run(self, goes_on: Callable[[], bool]) -> None:
         """Serve until `goes_on`, which is asked at each tick, says no."""
-        self.crew.fill()
+        self.pool.fill()
         endpoints, ticked = self._endpoints, time.monotonic()
         while True:
             for source, _ in self._poller.poll(int(_TICK * 1000)):
@@ -65,24 +65,24 @@ class Dispatcher:
                     self._receive(source)
                 elif source is endpoints.gate:
                     endpoints.answer_gate()
-                elif source in self.crew.workers:
-                    self.crew.attend(self.crew.workers[source])
+                elif source in self.pool.workers:
+                    self.pool.attend(self.pool.workers[source])
                 else:
                     self._lifelines.attend(source)
             now = time.monotonic()
             if now - ticked >= _TICK:
                 # While this process was suspended, the workers had no chance either.
-                self.crew.check(min(now - ticked, 2 * _TICK))
+                self.pool.check(min(now - ticked, 2 * _TICK))
                 self._tend_streams(now)
                 self._share_slots()
                 ticked = now
                 if not goes_on():
                     return
-            self.crew.feed()
+            self.pool.feed()
 
     def close(self) -> None:
         self._cores = None
-        self.crew.close()
+        self.pool.close()
         for stream in list(self.streams.values()):
             self._drop(stream)
         self._lifelines.close()
@@ -147,19 +147,19 @@ class Dispatcher:
         self.opened += 1
         stream = self.streams[peer] = Stream(self.opened, peer, request, cores=frozenset(cores))
         self._follow_cores()
-        self.crew.queue.add(Job(stream, {"type": "describe", "spec": request}))
+        self.pool.queue.add(Job(stream, {"type": "describe", "spec": request}))
 
     def _follow_cores(self) -> None:
         """A launcher such as srun binds each rank to its own cores, and we inherited one rank's."""
         if self._cores is not None:
-            self.crew.use_cores(self._cores.union(*(each.cores for each in self.streams.values())))
+            self.pool.use_cores(self._cores.union(*(each.cores for each in self.streams.values())))
 
     def _room(self) -> int:
         return self._budget - sum(stream.held_bytes for stream in self.streams.values())
 
     def _share_slots(self) -> None:
         owners = {stream.window: stream for stream in self.streams.values() if stream.window}
-        for window in list(windows.share(owners, self.crew.size, self._room(), time.monotonic())):
+        for window in list(windows.share(owners, self.pool.size, self._room(), time.monotonic())):
             message = {"type": "window", "window": window.size, "grant": window.grant}
             self._reply(owners[window].peer, message)
 
@@ -171,7 +171,7 @@ class Dispatcher:
 
     def _described(self, stream: Stream, described: Message) -> Message:
         shared, asked = stream.spec["shared"], stream.spec.get("prefetch")
-        window = asked or 2 * self.crew.size + 1
+        window = asked or 2 * self.pool.size + 1
         spare = limits.HELD_SLOTS if shared else 0 if asked else _SLOTS_FOR_DELAY
         ring = stream.ring = memory.Ring.make(
             window + spare, described["batch_bytes"], self._room()
@@ -190,7 +190,7 @@ class Dispatcher:
             self._lifelines.expect(token, stream)
             reply |= {"lifeline": os.fsencode(self._endpoints.lifeline_path), "token": token}
             reply |= {"store": os.fsencode(self._catalogue.store.folder)}
-        reply |= {"type": "opened", "version": messages.VERSION, "workers": self.crew.size}
+        reply |= {"type": "opened", "version": messages.VERSION, "workers": self.pool.size}
         return self._catalogue.greeting | reply | {"shared": shared}
 
     def _render(self, peer: Peer, request: Message) -> Message | None:
@@ -211,7 +211,7 @@ class Dispatcher:
             stream.trainer_waited += waited
         stream.lent_slots.add(slot)
         stream.heard_at = time.monotonic()
-        self.crew.queue.add(Job(stream, job))
+        self.pool.queue.add(Job(stream, job))
         if stream.window is not None and stream.window.note(len(stream.lent_slots)):
             self._share_slots()
         return None
@@ -255,7 +255,7 @@ class Dispatcher:
             return
         stream.closed = True
         del self.streams[stream.peer]
-        self.crew.forget(stream)
+        self.pool.forget(stream)
         self._lifelines.release(stream)
         if stream.ring is not None:
             stream.ring.close()
@@ -277,7 +277,7 @@ class Dispatcher:
                 self._reply(stream.peer, {"type": "alive"})
 
     def status(self, is_local: bool = True) -> Message:
-        workers = list(self.crew.workers.values())
+        workers = list(self.pool.workers.values())
         return {
             "type": "status",
             "pid": os.getpid(),
@@ -285,7 +285,7 @@ class Dispatcher:
             "store": str(self._catalogue.store.folder) if is_local else None,
             "fingerprint": self._catalogue.greeting["fingerprint"],
             "samples_served": self._samples,
-            "worker_restarts": self.crew.restarts,
+            "worker_restarts": self.pool.restarts,
             "workers": [
                 {"pid": each.process.pid, "ready": each.is_ready, "busy": bool(each.jobs)}
                 for each in workers

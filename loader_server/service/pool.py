@@ -62,7 +62,7 @@ class Worker:
     awaits_room: bool = False
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         store: Store,

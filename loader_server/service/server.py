@@ -85,7 +85,7 @@ class _Lifetime:
 
     def goes_on(self) -> bool:
         now = time.monotonic()
-        if not self._is_ready and self._dispatcher.crew.is_ready:
+        if not self._is_ready and self._dispatcher.pool.is_ready:
             self._is_ready = True
             self._idle_until = max(self._idle_until, now + _LINGER_SECONDS)
             with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ import torch
 
 from loader_client.delivery.host import as_tensor, channel_terms, needs_floats
 from loader_client.protocol.notices import Notices
-from loader_client.transport.link import Parcel
+from loader_client.transport.link import ReceivedBatch
 
 # Batches that the trainer has taken and its GPU has yet to come to. Each takes GPU memory.
 QUEUED_BATCHES = 3
@@ -90,20 +90,20 @@ class Uploader:
         with torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
-    def _pin(self, parcel: Parcel) -> bool:
+    def _pin(self, received: ReceivedBatch) -> bool:
         """Pinning fills every page, so a slot is pinned only once it is used."""
-        slots = parcel.slots
+        slots = received.slots
         if slots is None:
-            return parcel.is_pinned
-        if parcel.slot not in slots.pinned and self._can_pin:
-            address = parcel.data.ctypes.data
+            return received.is_pinned
+        if received.slot not in slots.pinned and self._can_pin:
+            address = received.data.ctypes.data
             status = int(torch.cuda.cudart().cudaHostRegister(address, slots.size, _PORTABLE))
             if status == 0:
                 unpin = weakref.finalize(slots, _unpin, self._device, address, slots.memory)
-                unpin.atexit, slots.pinned[parcel.slot] = False, unpin
+                unpin.atexit, slots.pinned[received.slot] = False, unpin
             else:
                 self._give_up_pinning(status)
-        return parcel.slot in slots.pinned
+        return received.slot in slots.pinned
 
     def _give_up_pinning(self, status: int) -> None:
         self._can_pin = False
@@ -116,27 +116,32 @@ class Uploader:
             "memory. Some sandboxes forbid it."
         )
 
-    def start(self, parcel: Parcel) -> Upload:
+    def start(self, received: ReceivedBatch) -> Upload:
         # The batch may be for a pass that trains, while this one runs under inference_mode.
         with torch.inference_mode(False), torch.cuda.device(self._device):
-            if not self._pin(parcel):
-                staged = self.allocate(len(parcel.data))
-                staged[:] = parcel.data
-                parcel, self.copies = Parcel(staged, parcel.arrays, parcel.affines), self.copies + 1
+            if not self._pin(received):
+                staged = self.allocate(len(received.data))
+                staged[:] = received.data
+                received, self.copies = (
+                    ReceivedBatch(staged, received.arrays, received.affines),
+                    self.copies + 1,
+                )
             with torch.cuda.stream(self._stream):
                 event = torch.cuda.Event(blocking=True)
-                self._copies.add(event, parcel)
+                self._copies.add(event, received)
                 try:
-                    return Upload(self._upload(parcel), event, self._stream)
+                    return Upload(self._upload(received), event, self._stream)
                 finally:
                     event.record(self._stream)
 
-    def _upload(self, parcel: Parcel) -> list[torch.Tensor]:
+    def _upload(self, received: ReceivedBatch) -> list[torch.Tensor]:
         tensors = []
-        for array in parcel.arrays:
-            tensor = as_tensor(array, array.within(parcel.data)).to(self._device, non_blocking=True)
+        for array in received.arrays:
+            tensor = as_tensor(array, array.within(received.data)).to(
+                self._device, non_blocking=True
+            )
             if needs_floats(array, self._dtype):
-                affine = parcel.affines[max(array.view, 0)]
+                affine = received.affines[max(array.view, 0)]
                 factor, offset = self._on_device(channel_terms(array, affine, self._channels_last))
                 # Two kernels, so that nothing fuses the multiplication with the addition.
                 tensor = tensor.float().mul_(factor).add_(offset).to(self._dtype)
@@ -149,9 +154,9 @@ class Uploader:
             self._terms[key] = torch.tensor(terms, device=self._device)
         return self._terms[key]
 
-    def finish(self, parcel: Parcel, started: Upload | None) -> list[torch.Tensor]:
+    def finish(self, received: ReceivedBatch, started: Upload | None) -> list[torch.Tensor]:
         if started is None or started.stream is not self._stream:
-            started = self.start(parcel)
+            started = self.start(received)
         with torch.cuda.device(self._device):
             consumer, reached = torch.cuda.current_stream(), torch.cuda.Event(blocking=True)
             consumer.wait_event(started.event)
@@ -161,7 +166,7 @@ class Uploader:
             self._handed_over.append(reached)
             if len(self._handed_over) > QUEUED_BATCHES:
                 self._handed_over.popleft().synchronize()
-            self._copies.release(keep_at_most=max(parcel.spare_slots - 1, 0))
+            self._copies.release(keep_at_most=max(received.spare_slots - 1, 0))
         return started.tensors
 
     def flags(self, values: np.ndarray) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A parcel's bytes become tensors in host memory, and grey levels become floats."""
+"""A received batch's bytes become tensors in host memory, and grey levels become floats."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from loader_client.delivery import forks
 from loader_client.protocol import messages
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Array
-from loader_client.transport.link import Parcel
+from loader_client.transport.link import ReceivedBatch
 from loader_client.transport.slots import Recycler
 
 # Labels are copied, so that a trainer that collects them keeps no slot.
@@ -50,21 +50,21 @@ class Host:
     def bind(self) -> None:
         """The device is fixed."""
 
-    def start(self, parcel: Parcel) -> Any:
+    def start(self, received: ReceivedBatch) -> Any:
         """Nothing is gained by starting early."""
         return None
 
-    def finish(self, parcel: Parcel, started: Any) -> list[torch.Tensor]:
-        slots = parcel.slots
-        may_view = slots is not None and slots.keep(parcel.slot, parcel.spare_slots)
+    def finish(self, received: ReceivedBatch, started: Any) -> list[torch.Tensor]:
+        slots = received.slots
+        may_view = slots is not None and slots.keep(received.slot, received.spare_slots)
         if may_view:
-            forks.protect(parcel.data)
+            forks.protect(received.data)
         self.copies += slots is not None and not may_view
         tensors = []
-        for array in parcel.arrays:
-            values = array.within(parcel.data)
+        for array in received.arrays:
+            values = array.within(received.data)
             if needs_floats(array, self._dtype):
-                tensor = self._floats(array, values, parcel.affines[max(array.view, 0)])
+                tensor = self._floats(array, values, received.affines[max(array.view, 0)])
             elif array.key not in LARGE_KEYS:
                 tensor = as_tensor(array, values.copy())
             else:

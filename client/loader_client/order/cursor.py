@@ -24,7 +24,7 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Place:
+class Cursor:
     """`mark` is replaced whole, so no thread or interrupt sees half a change. `loads` counts
     states loaded, for a pass under way to notice.
     """

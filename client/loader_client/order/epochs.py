@@ -1,4 +1,4 @@
-"""Which samples the next pass reads, from the settings, the ranks and the place."""
+"""Which samples the next pass reads, from the settings, the ranks and the cursor."""
 
 import copy
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 
 from loader_client.order import trainers
-from loader_client.order.cursor import Mark, Place
+from loader_client.order.cursor import Cursor, Mark
 from loader_client.order.peers import Peers
 from loader_client.order.permutations import Order, Step, is_distributed
 from loader_client.order.samplers import UsersSampler
@@ -72,13 +72,13 @@ class Epochs:
     def __init__(
         self, order: Order, data: str, ranks: tuple[int | None, int | None], sampler: Any
     ) -> None:
-        self.place = Place(order.seed)
+        self.cursor = Cursor(order.seed)
         self.settings, self._data, self._ranks = order, data, ranks
-        self.sampler = None if sampler is None else UsersSampler(sampler, self.place)
+        self.sampler = None if sampler is None else UsersSampler(sampler, self.cursor)
         self._has_ranks = False
 
     def __copy__(self) -> "Epochs":
-        """A copy has its own place, and shares the user's sampler."""
+        """A copy has its own cursor, and shares the user's sampler."""
         users = self.sampler and self.sampler.sampler
         return copy.deepcopy(self, {id(self.settings): self.settings, id(users): users})
 
@@ -95,8 +95,8 @@ class Epochs:
         if trainers.has_group() or not self._has_ranks:
             rank, world_size = trainers.ranks(*self._ranks)
             self._has_ranks = True
-        if (order.rank, order.world_size, order.seed) != (rank, world_size, self.place.seed):
-            self.change(rank=rank, world_size=world_size, seed=self.place.seed)
+        if (order.rank, order.world_size, order.seed) != (rank, world_size, self.cursor.seed):
+            self.change(rank=rank, world_size=world_size, seed=self.cursor.seed)
         return self.settings
 
     def length(self) -> int:
@@ -105,7 +105,7 @@ class Epochs:
         return self.order().length(self.sampler and self.sampler.sampler)
 
     def set_epoch(self, epoch: int) -> None:
-        self.place.set_epoch(epoch)
+        self.cursor.set_epoch(epoch)
         if self.sampler is not None:
             self.sampler.set_epoch(epoch)
 
@@ -119,17 +119,17 @@ class Epochs:
 
     def state(self) -> dict[str, Any]:
         draw = self.sampler.next_draw(self.order().rank) if self.sampler else None
-        return self.place.state(self._described(), draw)
+        return self.cursor.state(self._described(), draw)
 
     def load(self, state: Any) -> None:
         if self.sampler is not None:
             self.sampler.look()
-        self.place.load(state, self._described())
+        self.cursor.load(state, self._described())
 
     def begin(self, notices: Notices) -> Course:
         if self.sampler is not None:
             self.sampler.look()
-        order, described, mark = self.order(), self._described(), self.place.mark
+        order, described, mark = self.order(), self._described(), self.cursor.mark
         epoch, start = mark.coming
         saved = mark.draw or {} if mark.saved == mark.coming else {}
         if start and mark.order != described:
@@ -138,7 +138,7 @@ class Epochs:
                 "starts anew. To go on in its middle, keep them as they were until it ends."
             )
             start, saved = 0, {}
-        course = Course(order, described, epoch, start, self.place.loads)
+        course = Course(order, described, epoch, start, self.cursor.loads)
         if self.sampler is not None:
             course.sampled, course.draw = self.sampler.read(order, epoch, start, saved, notices)
         if order.world_size > 1 and isinstance(seed := self._shared_seed(order), int):

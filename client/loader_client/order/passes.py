@@ -1,4 +1,4 @@
-"""The iterator of one pass. The place moves only for a batch that the trainer gets."""
+"""The iterator of one pass. The cursor moves only for a batch that the trainer gets."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +20,7 @@ class Pass(Iterator[Any]):
         self._running: tuple[Course, Recipe] | None = None
 
     def __next__(self) -> Any:
-        place, before = self._epochs.place, None
+        cursor, before = self._epochs.cursor, None
         try:
             with self._session.lock:
                 course, recipe = self._course()
@@ -30,15 +30,15 @@ class Pass(Iterator[Any]):
                 self._session.notices.give()
                 if step is None:
                     if course.position:
-                        place.mark = course.advance(None, place.mark)
+                        cursor.mark = course.advance(None, cursor.mark)
                     course.is_over = True
                     raise StopIteration
-                before = place.mark
-                place.mark = course.advance(step, before)
+                before = cursor.mark
+                cursor.mark = course.advance(step, before)
             return batch
         except BaseException:
-            if before is not None:  # Ctrl-C has struck after the place moved.
-                place.mark = before
+            if before is not None:  # Ctrl-C has struck after the cursor moved.
+                cursor.mark = before
             self.close()
             raise
 
@@ -46,7 +46,7 @@ class Pass(Iterator[Any]):
         prepare, running = self._prepare, self._running
         if prepare is None:
             raise StopIteration
-        if running is None or running[0].loads != self._epochs.place.loads:
+        if running is None or running[0].loads != self._epochs.cursor.loads:
             recipe = prepare()
             running = self._running = self._epochs.begin(self._session.notices), recipe
         if running[0].is_over:

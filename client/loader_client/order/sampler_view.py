@@ -29,7 +29,7 @@ class SamplerView:
         if self._epochs.sampler is not None:
             return iter(self._epochs.sampler.sampler)
         order = dataclasses.replace(self._epochs.order(), part=None, drop_last=False)
-        steps = order.steps(self._epochs.place.mark.coming[0], 0)
+        steps = order.steps(self._epochs.cursor.mark.coming[0], 0)
         return (number for step in steps for number in step.indices.tolist())
 
     def __getattr__(self, name: str) -> Any:

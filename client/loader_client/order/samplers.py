@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from loader_client.order import trainers
-from loader_client.order.cursor import Place
+from loader_client.order.cursor import Cursor
 from loader_client.order.permutations import Order, Step
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.notices import Notices
@@ -53,8 +53,8 @@ class UsersSampler:
     is done on its class: a wrapper on the object would end up in its copies and checkpoints.
     """
 
-    def __init__(self, sampler: Any, place: Place, seen: int | None = 0) -> None:
-        self.sampler, self._place, self._seen = sampler, place, seen
+    def __init__(self, sampler: Any, cursor: Cursor, seen: int | None = 0) -> None:
+        self.sampler, self._cursor, self._seen = sampler, cursor, seen
         method = getattr(type(sampler), "set_epoch", None)
         is_plain = getattr(getattr(sampler, "set_epoch", None), "__self__", None) is sampler
         if method is not None and is_plain and not hasattr(method, "reports_to_loader"):
@@ -64,7 +64,7 @@ class UsersSampler:
         self.look()
 
     def __reduce__(self) -> Any:
-        return UsersSampler, (self.sampler, self._place, self._seen)
+        return UsersSampler, (self.sampler, self._cursor, self._seen)
 
     def _own_epoch(self) -> int | None:
         if not hasattr(self.sampler, "set_epoch"):
@@ -74,7 +74,7 @@ class UsersSampler:
     def adopt(self, epoch: Any) -> None:
         self._seen = self._own_epoch()
         if (number := _as_epoch(epoch)) is not None:
-            self._place.set_epoch(number)
+            self._cursor.set_epoch(number)
 
     def look(self) -> None:
         """Adopt an epoch that was set before we had the sampler, or without `set_epoch`."""
@@ -125,7 +125,7 @@ class UsersSampler:
                 "With torch's random samplers, outside Lightning, let each rank keep its own state."
             )
         # Lightning saves no generator of torch's, and loads our state only in mid-epoch.
-        is_unsaved = "torch" in used or used and not self._place.loads
+        is_unsaved = "torch" in used or used and not self._cursor.loads
         if is_unsaved and trainers.is_lightning_resuming():
             notices.add(
                 "This run cannot be resumed exactly: Lightning has not restored the generator that "

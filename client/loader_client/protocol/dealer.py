@@ -14,7 +14,7 @@ _HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _NOW = int(zmq.DONTWAIT)
 
 
-class Wire:
+class Dealer:
     def __init__(
         self, context: zmq.Context[zmq.Socket[bytes]], address: str, key_folder: Path | None
     ) -> None:

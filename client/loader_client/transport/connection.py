@@ -10,7 +10,7 @@ import numpy as np
 import zmq
 
 from loader_client.protocol import paths, shortages
-from loader_client.protocol.dealer import Wire
+from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.messages import Message, has_more
 from loader_client.protocol.notices import Notices
@@ -109,11 +109,11 @@ class Connection:
     def read_governed(self) -> None:
         """Take in what local servers have sent, without a wait, a warning or a new link."""
         for link in self.links:
-            if link.is_governed and has_more(link.wire.socket):
+            if link.is_governed and has_more(link.dealer.socket):
                 link.read()
 
     def _attend(self, link: Link, events: dict[object, int]) -> None:
-        if link.wire.socket in events:
+        if link.dealer.socket in events:
             was_open = link.greeting is not None
             link.read()
             if link.greeting is not None and not was_open:
@@ -122,9 +122,9 @@ class Connection:
                 self._quiet = 0.0
         elif link.lifeline is not None and link.lifeline.fileno() in events:
             raise Lost
-        refusal = link.wire.refusal() if link.wire.monitor in events else None
+        refusal = link.dealer.refusal() if link.dealer.monitor in events else None
         # From a server that once let us in, a hang-up is more likely a restart or a cut line.
-        if refusal and (not link.record.was_admitted or link.wire.is_turned_away):
+        if refusal and (not link.record.was_admitted or link.dealer.is_turned_away):
             raise LoaderError(refusal)
 
     def _welcome(self, link: Link, greeting: Message) -> None:
@@ -169,7 +169,7 @@ class Connection:
                 self._lose(link)
             elif link.quiet - link.pinged > _PING_SECONDS:
                 link.pinged = link.quiet
-                link.wire.send({"type": "ping"})
+                link.dealer.send({"type": "ping"})
         self._connect_missing()
 
     def _connect_missing(self) -> None:
@@ -181,13 +181,15 @@ class Connection:
         spec = self.spec | {"shared": self.spec["shared"] and address.startswith("ipc://")}
         if spec["shared"]:
             spec |= {"windows": True, "cores": sorted(os.sched_getaffinity(0))}
-        wire = Wire(self._context, address, self._key_folder)
+        dealer = Dealer(self._context, address, self._key_folder)
         try:
-            self.links.append(Link(wire, spec, self._allocate, self.roster[address], self._notices))
+            self.links.append(
+                Link(dealer, spec, self._allocate, self.roster[address], self._notices)
+            )
         except BaseException:
-            wire.close()
+            dealer.close()
             raise
-        for each in filter(None, (wire.socket, wire.monitor)):
+        for each in filter(None, (dealer.socket, dealer.monitor)):
             self._poller.register(each, _READ)
 
     def _note_loss(self, link: Link) -> None:
@@ -227,7 +229,11 @@ class Connection:
 
     def _remove(self, link: Link) -> None:
         self.links.remove(link)
-        for each in (link.wire.socket, link.wire.monitor, link.lifeline and link.lifeline.fileno()):
+        for each in (
+            link.dealer.socket,
+            link.dealer.monitor,
+            link.lifeline and link.lifeline.fileno(),
+        ):
             if each in self._poller:
                 self._poller.unregister(each)
         link.close()

@@ -16,7 +16,7 @@ import zmq
 
 from loader_client.order.permutations import Step
 from loader_client.protocol import limits, messages, shortages
-from loader_client.protocol.dealer import Wire
+from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.messages import Array, Message
 from loader_client.protocol.notices import Notices
@@ -35,7 +35,7 @@ class Unreachable(Lost):
 
 
 @dataclass
-class Parcel:
+class ReceivedBatch:
     """A batch as it arrived. `slots` is set if `data` views one, of which the trainer may keep
     `spare_slots` without narrowing the window. `is_pinned` says that `allocate` made `data`.
     """
@@ -50,7 +50,7 @@ class Parcel:
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingBatch:
     """A step that is wanted. `links` have been asked for it; any one answer settles it."""
 
     step: Step
@@ -58,26 +58,31 @@ class Ticket:
     links: set["Link"] = field(default_factory=set)
     asked_at: float = 0.0
     is_settled: bool = False
-    parcel: Parcel | None = None
+    received: ReceivedBatch | None = None
     error: str | None = None
     upload: Any = None
 
 
 class Link:
-    """Owns its wire, its lifeline and its slots. A link that is lost is replaced, never mended.
+    """Owns its dealer, its lifeline and its slots. A link that is lost is replaced, never mended.
 
     If `is_governed`, the server sizes the window. `grant` is its word that we have yet to confirm.
     """
 
     def __init__(
         self,
-        wire: Wire,
+        dealer: Dealer,
         spec: Message,
         allocate: Callable[[int], np.ndarray] | None,
         record: Record,
         notices: Notices,
     ) -> None:
-        self.wire, self.address, self._spec, self._allocate = wire, wire.address, spec, allocate
+        self.dealer, self.address, self._spec, self._allocate = (
+            dealer,
+            dealer.address,
+            spec,
+            allocate,
+        )
         self.record, self._notices = record, notices
         self.is_governed = self._was_idle = False
         self.grant: int | None = None
@@ -86,13 +91,13 @@ class Link:
         self.lifeline: socket.socket | None = None
         self.store_lock: io.FileIO | None = None
         self.slots = Slots(0, 0, None)
-        self.asks: dict[int, tuple[Ticket, int, float]] = {}
+        self.asks: dict[int, tuple[PendingBatch, int, float]] = {}
         self.answers: dict[int, Message] = {}
         self.quiet = self.pinged = 0.0
         self.window, self.workers, self.delivered = 0, 1, 0
         self.seconds, self.delay = 0.0, math.inf
         self._layout: tuple[Any, list[Array]] = (None, [])
-        wire.send(spec | {"type": "open"})
+        dealer.send(spec | {"type": "open"})
 
     @property
     def has_room(self) -> bool:
@@ -109,18 +114,18 @@ class Link:
             len(self.asks) / self.workers + 1
         )
 
-    def ask(self, ticket: Ticket, waited: float) -> None:
-        step, number, slot = ticket.step, next(_NUMBERS), self.slots.take()
+    def ask(self, pending: PendingBatch, waited: float) -> None:
+        step, number, slot = pending.step, next(_NUMBERS), self.slots.take()
         self._was_idle = self.may_be_forgotten
-        ticket.asked_at = self._asked_at = time.monotonic()
-        self.asks[number] = ticket, slot, ticket.asked_at
-        ticket.links.add(self)
-        self.wire.send(
+        pending.asked_at = self._asked_at = time.monotonic()
+        self.asks[number] = pending, slot, pending.asked_at
+        pending.links.add(self)
+        self.dealer.send(
             {
                 "type": "render",
                 "id": number,
                 "slot": slot,
-                "seed": ticket.seed,
+                "seed": pending.seed,
                 "epoch": step.epoch,
                 "positions": step.positions.tobytes(),
                 "indices": step.indices.tobytes(),
@@ -131,12 +136,12 @@ class Link:
     def query(self, request: Message) -> int:
         """The reply will stand in `answers` under the number returned."""
         number = next(_NUMBERS)
-        self.wire.send(request | {"id": number})
+        self.dealer.send(request | {"id": number})
         return number
 
     def read(self) -> None:
         """Take in the messages that have arrived. The socket must have one."""
-        source = self.wire.socket
+        source = self.dealer.socket
         for _ in range(4 * limits.SLOTS):
             head = source.recv(copy=False)
             self.quiet = self.pinged = 0.0
@@ -175,7 +180,7 @@ class Link:
 
     def confirm_window(self) -> None:
         if self.grant is not None and not self.slots.is_past_limit:
-            self.wire.send({"type": "window", "grant": self.grant})
+            self.dealer.send({"type": "window", "grant": self.grant})
             self.grant = None
 
     def _opened(self, message: Message) -> None:
@@ -221,23 +226,25 @@ class Link:
         return ring
 
     def _delivered(self, message: Message, has_frame: bool) -> None:
-        ticket, slot, asked_at = self.asks.pop(message["id"])
-        ticket.links.remove(self)
-        parcel, self._was_idle = None, False
-        if message["type"] == "batch" and not ticket.is_settled:
-            parcel = ticket.parcel = self._parcel(message, has_frame, ticket, slot)
+        pending, slot, asked_at = self.asks.pop(message["id"])
+        pending.links.remove(self)
+        received, self._was_idle = None, False
+        if message["type"] == "batch" and not pending.is_settled:
+            received = pending.received = self._received(message, has_frame, pending, slot)
             self._learn(message, time.monotonic() - asked_at)
-        elif not ticket.is_settled:
-            ticket.error = printable_lines(message.get("error"))
-        ticket.is_settled = True
-        if parcel is None or parcel.slots is None:
+        elif not pending.is_settled:
+            pending.error = printable_lines(message.get("error"))
+        pending.is_settled = True
+        if received is None or received.slots is None:
             self.slots.give_back(slot)
 
-    def _parcel(self, message: Message, has_frame: bool, ticket: Ticket, slot: int) -> Parcel:
+    def _received(
+        self, message: Message, has_frame: bool, pending: PendingBatch, slot: int
+    ) -> ReceivedBatch:
         assert self.greeting is not None
-        affines, source = self.greeting["affines"], self.wire.socket
+        affines, source = self.greeting["affines"], self.dealer.socket
         size = messages.bounded(message, "size", 0, limits.BATCH_BYTES)
-        layout = messages.field(message, "arrays", bytes), size, len(ticket.step.indices)
+        layout = messages.field(message, "arrays", bytes), size, len(pending.step.indices)
         if layout != self._layout[0]:
             self._layout = layout, messages.read_arrays(*layout, len(affines))
         arrays = self._layout[1]
@@ -250,22 +257,24 @@ class Link:
         if is_pinned:
             assert self._allocate is not None
             data = self._allocate(size)
-            received = source.recv_into(data.data) if size else len(source.recv())
+            length = source.recv_into(data.data) if size else len(source.recv())
         elif has_frame:
             data = np.frombuffer(source.recv(copy=False).buffer, np.uint8)
-            received = len(data)
+            length = len(data)
         elif self.slots.memory is not None and size <= self.slots.size:
             if not self.asks and not self.slots.has_any:
                 # The last slot stays in use for requests, whatever the others hold.
                 data = np.frombuffer(self.slots.memory, np.uint8, size, slot * self.slots.size)
-                return Parcel(data.copy(), arrays, affines)
+                return ReceivedBatch(data.copy(), arrays, affines)
             spare = self.slots.limit - self.window
-            return Parcel(self.slots.view(slot, size), arrays, affines, self.slots, slot, spare)
+            return ReceivedBatch(
+                self.slots.view(slot, size), arrays, affines, self.slots, slot, spare
+            )
         else:
-            received = -1
-        if received != size:
+            length = -1
+        if length != size:
             raise messages.Malformed("its frame is not of the size that it states")
-        return Parcel(data, arrays, affines, is_pinned=is_pinned)
+        return ReceivedBatch(data, arrays, affines, is_pinned=is_pinned)
 
     def _learn(self, message: Message, elapsed: float) -> None:
         """Keep enough requests in flight to cover the network's delay too."""
@@ -294,11 +303,11 @@ class Link:
     def close(self) -> None:
         """Safe to repeat, wherever an earlier call was interrupted."""
         is_remote = self.greeting is not None and self.lifeline is None
-        if not self.wire.socket.closed:
-            self.wire.send({"type": "close"})
-        self.wire.close(linger=100 if is_remote else 0)
+        if not self.dealer.socket.closed:
+            self.dealer.send({"type": "close"})
+        self.dealer.close(linger=100 if is_remote else 0)
         self.disown()
-        for ticket, *_ in self.asks.values():
-            ticket.links.discard(self)
+        for pending, *_ in self.asks.values():
+            pending.links.discard(self)
         self.asks.clear()
         self.window = 0

@@ -153,20 +153,23 @@ class Session:
             fetcher.follow(course.plan, course.steps(), course.order.seed)
             if not fetcher.expects(course.plan, course.epoch, course.position):
                 return None, None
-        ticket = fetcher.take()
-        assert ticket.parcel is not None
-        arrays, tensors = ticket.parcel.arrays, self._delivery.finish(ticket.parcel, ticket.upload)
-        ticket.parcel = ticket.upload = None
+        pending = fetcher.take()
+        assert pending.received is not None
+        arrays, tensors = (
+            pending.received.arrays,
+            self._delivery.finish(pending.received, pending.upload),
+        )
+        pending.received = pending.upload = None
         fetcher.ask()
-        if (ahead := fetcher.ready()) and ahead.parcel:
-            ahead.upload = self._delivery.start(ahead.parcel)
+        if (ahead := fetcher.ready()) and ahead.received:
+            ahead.upload = self._delivery.start(ahead.received)
         if self._janitor is None and any(link.is_governed for link in fetcher.connection.links):
             self._janitor = threading.Thread(target=self._watch, name="loader-client", daemon=True)
             with contextlib.suppress(RuntimeError):  # Without it, we only hold more slots.
                 self._janitor.start()
-        batch = _assembled(recipe, arrays, tensors, self._delivery.flags(ticket.step.is_padding))
-        self._batches, self._samples = self._batches + 1, self._samples + len(ticket.step.indices)
-        return ticket.step, batch
+        batch = _assembled(recipe, arrays, tensors, self._delivery.flags(pending.step.is_padding))
+        self._batches, self._samples = self._batches + 1, self._samples + len(pending.step.indices)
+        return pending.step, batch
 
     def _watch(self) -> None:
         """The server may want slots back while the trainer is elsewhere, as in validation."""

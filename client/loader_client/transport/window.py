@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from loader_client.order.permutations import Step
 from loader_client.protocol.errors import LoaderError
 from loader_client.transport.connection import Connection
-from loader_client.transport.link import Link, Ticket
+from loader_client.transport.link import Link, PendingBatch
 
 _LONG_WAIT, _SHORT_WAIT = 0.1, 0.002
 
@@ -18,7 +18,7 @@ class Fetcher:
         self.connection = connection
         self.waited = 0.0
         self._unreported = 0.0
-        self._pending: deque[Ticket] = deque()
+        self._pending: deque[PendingBatch] = deque()
         self._steps: Iterator[Step] = iter(())
         self._followed: object = None
         self._seed = 0
@@ -34,8 +34,8 @@ class Fetcher:
     def drop(self) -> None:
         """Forget what was asked for. Its slots return with the replies."""
         self._followed, self._steps = None, iter(())
-        for ticket in self._pending:
-            ticket.is_settled, ticket.parcel, ticket.upload = True, None, None
+        for pending in self._pending:
+            pending.is_settled, pending.received, pending.upload = True, None, None
         self._pending.clear()
 
     def follow(self, plan: object, steps: Iterator[Step], seed: int) -> None:
@@ -43,12 +43,12 @@ class Fetcher:
         self.drop()
         self._followed, self._steps, self._seed = plan, steps, seed
 
-    def ready(self) -> Ticket | None:
-        """The next step's ticket, if its batch has arrived."""
-        return self._pending[0] if self._pending and self._pending[0].parcel else None
+    def ready(self) -> PendingBatch | None:
+        """The next step's batch, if it has arrived."""
+        return self._pending[0] if self._pending and self._pending[0].received else None
 
-    def take(self) -> Ticket:
-        """The ticket of the step that is expected, with its batch."""
+    def take(self) -> PendingBatch:
+        """The batch of the step that is expected, once it has arrived."""
         connection, head = self.connection, self._pending[0]
         connection.wait(0)
         if not head.is_settled:
@@ -68,20 +68,22 @@ class Fetcher:
 
     def _plan(self, count: int) -> None:
         while len(self._pending) < count and (step := next(self._steps, None)):
-            self._pending.append(Ticket(step, self._seed))
+            self._pending.append(PendingBatch(step, self._seed))
 
     def fit_windows(self, may_unpin: bool) -> None:
         """Drop the batches that lie past a lowered window, free their pages, and say so."""
         for link in self.connection.links:
             if link.slots.is_past_limit:
                 own = [
-                    ticket
-                    for ticket in self._pending
-                    if link in ticket.links or ticket.parcel and ticket.parcel.slots is link.slots
+                    pending
+                    for pending in self._pending
+                    if link in pending.links
+                    or pending.received
+                    and pending.received.slots is link.slots
                 ]
-                for ticket in own[link.window :]:
-                    if ticket.parcel and ticket.parcel.slots is link.slots:
-                        ticket.parcel, ticket.is_settled = None, False
+                for pending in own[link.window :]:
+                    if pending.received and pending.received.slots is link.slots:
+                        pending.received, pending.is_settled = None, False
                 link.slots.trim(may_unpin)
             link.confirm_window()
 
@@ -93,28 +95,28 @@ class Fetcher:
         # With several servers, batches that came early wait here while a late one is asked again.
         depth = self.connection.spec["prefetch"] or window * min(len(links), 2)
         self._plan(depth)
-        for ticket in itertools.islice(self._pending, depth):
-            if not ticket.is_settled and not ticket.links:
+        for pending in itertools.islice(self._pending, depth):
+            if not pending.is_settled and not pending.links:
                 free = [link for link in links if link.has_room]
-                if not free and ticket is self._pending[0]:
+                if not free and pending is self._pending[0]:
                     # Later batches hold every slot within the limit, and wait for this one.
                     free = [link for link in links if not link.asks and link.slots.has_any]
                 if not free:
                     return
-                min(free, key=Link.wait_for_one_more).ask(ticket, self._unreported)
+                min(free, key=Link.wait_for_one_more).ask(pending, self._unreported)
                 self._unreported = 0.0
 
     def _ask_again(self) -> None:
         """Give the oldest late requests to servers that would otherwise have nothing to do."""
         now = time.monotonic()
-        for ticket in self._pending:
-            if ticket.is_settled or not ticket.links:
+        for pending in self._pending:
+            if pending.is_settled or not pending.links:
                 continue
             idle = [
                 link
                 for link in self.connection.links
-                if link.has_room and len(link.asks) <= link.workers and link not in ticket.links
+                if link.has_room and len(link.asks) <= link.workers and link not in pending.links
             ]
             best = min(idle, key=Link.wait_for_one_more, default=None)
-            if best is not None and now - ticket.asked_at > 2 * best.wait_for_one_more():
-                best.ask(ticket, 0.0)
+            if best is not None and now - pending.asked_at > 2 * best.wait_for_one_more():
+                best.ask(pending, 0.0)

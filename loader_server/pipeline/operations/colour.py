@@ -26,7 +26,7 @@ _POLICY_CHANGES = np.array(
 
 
 def color_jitter(op: ops.ColorJitter, plan: Plan, active: np.ndarray) -> None:
-    uniform = plan.draw(8)
+    uniform = plan.uniform(8)
     changes, amounts = np.zeros(4, np.int64), np.zeros((4, plan.count))
     for row, (name, change) in enumerate(_JITTERS.items()):
         interval = getattr(op, name)
@@ -44,7 +44,7 @@ def grayscale(op: ops.Grayscale, plan: Plan, active: np.ndarray) -> None:
 
 
 def random_grayscale(op: ops.RandomGrayscale, plan: Plan, active: np.ndarray) -> None:
-    plan.adjust(active & (plan.draw(1)[0] < op.p), colour.GREY)
+    plan.adjust(active & (plan.uniform(1)[0] < op.p), colour.GREY)
 
 
 def to_bgr(op: ops.ToBGR, plan: Plan, active: np.ndarray) -> None:
@@ -53,7 +53,7 @@ def to_bgr(op: ops.ToBGR, plan: Plan, active: np.ndarray) -> None:
 
 
 def gaussian_blur(op: ops.GaussianBlur, plan: Plan, active: np.ndarray) -> None:
-    sigmas = between(plan.draw(1)[0], op.sigma)
+    sigmas = between(plan.uniform(1)[0], op.sigma)
 
     def blur(canvas: np.ndarray, sample: int, _: Arrays) -> None:
         if active[sample]:
@@ -72,7 +72,7 @@ def rand_augment(op: ops.RandAugment, plan: Plan, active: np.ndarray) -> None:
 
 
 def trivial_augment(op: ops.TrivialAugmentWide, plan: Plan, active: np.ndarray) -> None:
-    strength = np.floor(plan.draw(1)[0] * op.num_magnitude_bins) / (op.num_magnitude_bins - 1)
+    strength = np.floor(plan.uniform(1)[0] * op.num_magnitude_bins) / (op.num_magnitude_bins - 1)
     _policy_step(plan, active, strength, (0.99, np.full((2, 1), 32), 135, 0.99, 6))
 
 
@@ -84,7 +84,7 @@ def _policy_step(
 ) -> None:
     """One random choice. `tops`: the shear, shift, angle, factor and lost bits at full strength."""
     shear, shift, angle, factor, bits = tops
-    uniform = plan.draw(2)
+    uniform = plan.uniform(2)
     choice = (uniform[0] * len(_POLICY_CHANGES)).astype(np.int64)
     signed = np.where(uniform[1] < 0.5, -strength, strength)
 

@@ -26,7 +26,7 @@ def _seed_libraries(seed: int) -> None:
 
 def custom(op: ops.Custom, plan: Plan, active: np.ndarray) -> None:
     function, generator = plugins.LOADED[op.name], plan.generators()
-    seeds = plan.draw(1)[0] * 2.0**32
+    seeds = plan.uniform(1)[0] * 2.0**32
     channels = plan.channels
 
     def seeded_call(homes: Arrays, sample: int) -> Any:

@@ -47,7 +47,7 @@ def resize(op: ops.Resize, plan: Plan, active: np.ndarray) -> None:
 
 
 def random_resize(op: ops.RandomResize, plan: Plan, active: np.ndarray) -> None:
-    side = np.floor(between(plan.draw(1)[0], (op.min_size, op.max_size)))
+    side = np.floor(between(plan.uniform(1)[0], (op.min_size, op.max_size)))
     _scale_sides(
         plan, active, side, np.floor(side * plan.sizes.max(axis=0) / plan.sizes.min(axis=0))
     )
@@ -107,14 +107,14 @@ def random_crop(op: ops.RandomCrop, plan: Plan, active: np.ndarray) -> None:
             f"{plan.size_text(sample)}. Pass pad_if_needed=True, or resize first."
         ),
     )
-    _window(plan, active, np.floor(plan.draw(2) * (plan.sizes - size + 1)), size, size)
+    _window(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size, size)
 
 
 def random_resized_crop(op: ops.RandomResizedCrop, plan: Plan, active: np.ndarray) -> None:
     tries = tried_rectangles(plan, op.scale, op.ratio)
     fits = ((tries > 0) & (tries <= plan.sizes[:, None])).all(axis=0)
     extent = tries[:, fits.argmax(axis=0), np.arange(plan.count)]
-    corner = np.floor(plan.draw(2) * (plan.sizes - extent + 1))
+    corner = np.floor(plan.uniform(2) * (plan.sizes - extent + 1))
     if not (found := fits.any(axis=0)).all():
         width, height = plan.sizes
         central = np.minimum(plan.sizes, np.rint([height * op.ratio[1], width / op.ratio[0]]))
@@ -138,7 +138,7 @@ def rotation(degrees: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def random_affine(op: ops.RandomAffine, plan: Plan, active: np.ndarray) -> None:
-    uniform = plan.draw(6)
+    uniform = plan.uniform(6)
     a, b, d, e = rotation(between(uniform[0], op.degrees))
     if op.shear:
         slant_x, slant_y = (
@@ -156,7 +156,7 @@ def random_affine(op: ops.RandomAffine, plan: Plan, active: np.ndarray) -> None:
 
 
 def random_rotation(op: ops.RandomRotation, plan: Plan, active: np.ndarray) -> None:
-    linear = rotation(-between(plan.draw(1)[0], op.degrees))
+    linear = rotation(-between(plan.uniform(1)[0], op.degrees))
     turn(plan, active, linear, None if op.expand else op.center, (0, 0))
     if op.expand:
         cos, sin = np.abs(linear[0]), np.abs(linear[2])
@@ -167,11 +167,11 @@ def random_rotation(op: ops.RandomRotation, plan: Plan, active: np.ndarray) -> N
 
 
 def flip_across(op: ops.RandomHorizontalFlip, plan: Plan, active: np.ndarray) -> None:
-    plan.move(active & (plan.draw(1)[0] < op.p), (-1, 0, plan.sizes[0], 0, 1, 0))
+    plan.move(active & (plan.uniform(1)[0] < op.p), (-1, 0, plan.sizes[0], 0, 1, 0))
 
 
 def flip_down(op: ops.RandomVerticalFlip, plan: Plan, active: np.ndarray) -> None:
-    plan.move(active & (plan.draw(1)[0] < op.p), (1, 0, 0, 0, -1, plan.sizes[1]))
+    plan.move(active & (plan.uniform(1)[0] < op.p), (1, 0, 0, 0, -1, plan.sizes[1]))
 
 
 def _box_bounds(plan: Plan) -> np.ndarray:

@@ -14,7 +14,7 @@ def random_erasing(op: ops.RandomErasing, plan: Plan, active: np.ndarray) -> Non
     tries = tried_rectangles(plan, op.scale, op.ratio)[::-1]
     fits = (tries < plan.sizes[:, None]).all(axis=0)
     extent = tries[:, fits.argmax(axis=0), np.arange(plan.count)]
-    uniform, generator = plan.draw(3), plan.generators()
+    uniform, generator = plan.uniform(3), plan.generators()
     corner = np.floor(uniform[:2] * (plan.sizes - extent + 1))
     boxes = np.concatenate([corner, corner + extent]).T.astype(np.int64).tolist()
     chosen = active & fits.any(axis=0) & (uniform[2] < op.p)

@@ -16,12 +16,12 @@ def follow(chain: Sequence[ops.Op], plan: Plan, active: np.ndarray) -> None:
 
 
 def _random_apply(op: ops.RandomApply, plan: Plan, active: np.ndarray) -> None:
-    follow(op.transforms, plan, active & (plan.draw(1)[0] < op.p))
+    follow(op.transforms, plan, active & (plan.uniform(1)[0] < op.p))
 
 
 def _random_choice(op: ops.RandomChoice, plan: Plan, active: np.ndarray) -> None:
     ends = np.cumsum(op.p or [1.0] * len(op.transforms))
-    choices = np.searchsorted(ends, plan.draw(1)[0] * ends[-1], side="right")
+    choices = np.searchsorted(ends, plan.uniform(1)[0] * ends[-1], side="right")
     for number, chain in enumerate(op.transforms):
         follow(chain, plan, active & (choices == number))
 
