@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader_client.protocol import messages
+from loader_client.protocol import untyped
 from loader_client.protocol.errors import LoaderError, printable
 
 
@@ -21,9 +21,9 @@ def whole(name: str, value: Any, low: int, high: int) -> int:
 
 def dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
-    if not isinstance(dtype, torch.dtype) or name not in messages.PIXEL_TYPES:
+    if not isinstance(dtype, torch.dtype) or name not in untyped.PIXEL_TYPES:
         raise LoaderError(
-            f"dtype must be torch.{', torch.'.join(messages.PIXEL_TYPES)}, not {dtype}."
+            f"dtype must be torch.{', torch.'.join(untyped.PIXEL_TYPES)}, not {dtype}."
         )
     return name
 

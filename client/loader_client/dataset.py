@@ -21,9 +21,9 @@ from loader_client.order.epochs import Epochs
 from loader_client.order.passes import Pass
 from loader_client.order.permutations import Order
 from loader_client.order.sampler_view import SamplerView
-from loader_client.protocol import limits, messages
+from loader_client.protocol import limits, untyped
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_client.recipes.convert import as_ops
 from loader_client.transport import servers
 from loader_client.transport.session import Recipe, Session
@@ -93,8 +93,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             )
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise LoaderError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        if split not in (None, *messages.SPLITS):
-            raise LoaderError(f"split must be one of {', '.join(messages.SPLITS)}, not {split!r}.")
+        if split not in (None, *untyped.SPLITS):
+            raise LoaderError(f"split must be one of {', '.join(untyped.SPLITS)}, not {split!r}.")
         ranks = (
             None if rank is None else arguments.whole("rank", rank, 0, 2**20),
             None if world_size is None else arguments.whole("world_size", world_size, 1, 2**20),
@@ -125,9 +125,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         except BaseException:
             self.close()
             raise
-        self.info = Info(
-            **{name: self._greeting["info"].get(name) for name in messages.INFO_FIELDS}
-        )
+        self.info = Info(**{name: self._greeting["info"].get(name) for name in untyped.INFO_FIELDS})
         order = Order(
             count, part, bool(shuffle), cumulative, seed, batch_size, bool(drop_last), 0, 1
         )
@@ -152,7 +150,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         if values is not None and (
             type(values) is not bytes or len(values) != 8 * self._greeting["count"]
         ):
-            raise messages.Malformed(f"the server's {name} column is of the wrong size")
+            raise untyped.Malformed(f"the server's {name} column is of the wrong size")
         return None if values is None else np.frombuffer(values, "<i8")
 
     def _part(self, indices: Any) -> tuple[np.ndarray | None, np.ndarray | None, int]:
@@ -166,7 +164,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
                     "split needs a partition file, and this data has none. Join one with "
                     'server_args=["--list", FILE], or pass indices.'
                 )
-            chosen = column == messages.SPLITS.index(self._split)
+            chosen = column == untyped.SPLITS.index(self._split)
             part = np.flatnonzero(chosen) if part is None else part[chosen[part]]
         if part is not None and not len(part):
             raise LoaderError("split and indices leave no samples.")
@@ -288,9 +286,9 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             answer = self._session.query(
                 {"type": "column", "name": "paths", "indices": asked.tobytes()}
             )
-            values = messages.field(answer, "values", list)
+            values = untyped.field(answer, "values", list)
             if len(values) != len(asked) or not all(type(path) is bytes for path in values):
-                raise messages.Malformed("the server's paths are not those asked for")
+                raise untyped.Malformed("the server's paths are not those asked for")
             paths += map(os.fsdecode, values)
         return paths
 

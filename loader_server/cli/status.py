@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loader_client.protocol import messages, paths
+from loader_client.protocol import paths, untyped
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_server.messages import Failure, megabytes
 from loader_server.service import registry
 from loader_server.store import cache
@@ -54,7 +54,7 @@ def run(flags: argparse.Namespace) -> None:
     try:
         _print(servers, stores)
     except (KeyError, TypeError, ValueError):
-        raise messages.Malformed("it is no status of a loader-server") from None
+        raise untyped.Malformed("it is no status of a loader-server") from None
 
 
 def ask(address: str, key_folder: Path | None = None) -> Message:
@@ -69,7 +69,7 @@ def ask(address: str, key_folder: Path | None = None) -> Message:
                 raise LoaderError(refusal)
             if time.monotonic() > deadline:
                 raise Failure(f"No answer from {printable(address)}. Is a server running there?")
-        reply = messages.unpack(dealer.socket.recv())
+        reply = untyped.unpack(dealer.socket.recv())
     if reply.pop("type") != "status":
         raise LoaderError(printable(reply.get("error")))
     return reply

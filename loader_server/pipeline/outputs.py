@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from loader_client import ops
 from loader_client.ops._base import from_plain
-from loader_client.protocol import limits, messages
+from loader_client.protocol import limits, untyped
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Array, Message
+from loader_client.protocol.untyped import Array, Message
 from loader_server.pipeline.program import Program
 from loader_server.store.reader import Store
 
@@ -29,15 +29,15 @@ class Spec:
     @classmethod
     def from_message(cls, message: Message) -> "Spec":
         dtype, fields = message.get("dtype"), message.get("fields")
-        if dtype not in messages.PIXEL_TYPES:
-            raise LoaderError(f"dtype must be one of {', '.join(messages.PIXEL_TYPES)}.")
+        if dtype not in untyped.PIXEL_TYPES:
+            raise LoaderError(f"dtype must be one of {', '.join(untyped.PIXEL_TYPES)}.")
         return cls(
             chain=from_plain(message.get("ops")),
-            batch_size=messages.bounded(message, "batch_size", 1, limits.BATCH_SAMPLES),
+            batch_size=untyped.bounded(message, "batch_size", 1, limits.BATCH_SAMPLES),
             dtype=str(dtype),
-            channels_last=messages.field(message, "channels_last", bool),
-            fields=None if fields is None else messages.field(message, "fields", list),
-            as_levels=not messages.field(message, "shared", bool) or message.get("levels") is True,
+            channels_last=untyped.field(message, "channels_last", bool),
+            fields=None if fields is None else untyped.field(message, "fields", list),
+            as_levels=not untyped.field(message, "shared", bool) or message.get("levels") is True,
         )
 
     @property
@@ -52,7 +52,7 @@ def data_keys(store: Store) -> list[str]:
     second = {"mask": ["mask"], "target": ["target_image"], None: []}
     held = {"image", "index", "affine", *store.arrays, *second[store.header["settings"]["second"]]}
     held |= {"visible"} if "landmarks" in held else set()
-    return [key for key in messages.BATCH_KEYS if key in held]
+    return [key for key in untyped.BATCH_KEYS if key in held]
 
 
 def sample_shapes(store: Store, spec: Spec, program: Program, width: int, height: int) -> Shapes:
@@ -62,13 +62,13 @@ def sample_shapes(store: Store, spec: Spec, program: Program, width: int, height
         if spec.channels_last
         else (program.channels, height, width)
     )
-    shapes: Shapes = dict.fromkeys(messages.PIXEL_KEYS, (spec.pixel_type(program), pixels))
+    shapes: Shapes = dict.fromkeys(untyped.PIXEL_KEYS, (spec.pixel_type(program), pixels))
     shapes |= {
         "index": ("int64", ()),
         "affine": ("float32", (2, 3)),
         "mask": ("int64", (height, width)),
     }
-    for key in messages.BATCH_KEYS:
+    for key in untyped.BATCH_KEYS:
         stored = store.arrays.get("labelled" if key == "visible" else key)
         if stored is not None:
             shapes[key] = stored.dtype.name, stored.shape[1:]

@@ -3,14 +3,14 @@
 import numpy as np
 
 from loader_client import ops
-from loader_client.protocol import messages
+from loader_client.protocol import untyped
 from loader_server.kernels import colour, emit, masks, resample
 from loader_server.pipeline.operations import labels
 from loader_server.pipeline.outputs import SHARED_KEYS, Shapes, Spec
 from loader_server.pipeline.pixels import Buffer
 from loader_server.pipeline.plan import Adjustments, Arrays, Plan
 
-_CANVASES = {key: Buffer() for key in messages.PIXEL_KEYS}
+_CANVASES = {key: Buffer() for key in untyped.PIXEL_KEYS}
 _SPARE = np.empty(256, np.uint8)
 
 
@@ -27,7 +27,7 @@ class Painter:
         self.width, self.height = map(int, plan.sizes[:, 0])
         self.work = work = dict(final)
         for key, (dtype, shape) in shapes.items():
-            large = key in (*messages.PIXEL_KEYS, "mask", "heatmaps")
+            large = key in (*untyped.PIXEL_KEYS, "mask", "heatmaps")
             if key not in final and large and (key == "heatmaps" or not program.has_plugins):
                 continue
             if key == "mask" and program.find(ops.OneHotMask):
@@ -38,11 +38,11 @@ class Painter:
                 size = count * int(np.prod(shape))
                 work[key] = np.empty(size + 16, np.float32)[:size].reshape(count, *shape)
             elif key not in final:
-                work[key] = np.empty((count, *shape), messages.DTYPES[dtype])
+                work[key] = np.empty((count, *shape), untyped.DTYPES[dtype])
         self._targets = {key: self._target(work[key]) for key in _CANVASES if key in work}
         self._canvases: Arrays = {}
         self._seen = {
-            key: work[key] for key in work if key not in (*messages.PIXEL_KEYS, "heatmaps")
+            key: work[key] for key in work if key not in (*untyped.PIXEL_KEYS, "heatmaps")
         }
         self.is_direct = not plan.canvas_steps and not plan.target_changes
         if not self.is_direct:
@@ -62,7 +62,7 @@ class Painter:
         program = self.plan.program
         dtype = "float32" if images.dtype == np.float32 else self.spec.pixel_type(program)
         targets = np.empty(len(images), emit.TARGET)
-        kind, packed = messages.PIXEL_TYPES.index(dtype), self.spec.channels_last
+        kind, packed = untyped.PIXEL_TYPES.index(dtype), self.spec.channels_last
         targets[:] = 0, self.width, self.height, program.channels, kind, packed, program.affine
         targets["address"] = np.arange(len(images)) * images.strides[0] + images.ctypes.data
         return targets
@@ -123,7 +123,7 @@ class Painter:
             for step in plan.float_steps if "image" in work or classes else ():
                 step(images, work)
         if "image" in final and final["image"] is not work["image"]:
-            halves, kind = final["image"], messages.PIXEL_TYPES.index(self.spec.dtype)
+            halves, kind = final["image"], untyped.PIXEL_TYPES.index(self.spec.dtype)
             emit.to_half(halves.ctypes.data, work["image"].ctypes.data, halves.size, kind)
         if "mask" in final and final["mask"] is not work["mask"]:
             labels.one_hot(work["mask"], final["mask"])

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.protocol import hashing, limits, messages
+from loader_client.protocol import hashing, limits, untyped
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Array
+from loader_client.protocol.untyped import Array
 from loader_server.kernels import frames
 from loader_server.pipeline import outputs
 from loader_server.pipeline.operations import table
@@ -151,7 +151,7 @@ class Renderer:
 
         blobs, count = batch.blobs, len(batch.indices)
         sources = {
-            key: self.pixels.sources(blobs[key]) for key in messages.PIXEL_KEYS if key in blobs
+            key: self.pixels.sources(blobs[key]) for key in untyped.PIXEL_KEYS if key in blobs
         }
         is_raw = all(each["address"].all() for each in sources.values())
         at_once = is_raw and len(painters) == 1 and painters[0].is_direct

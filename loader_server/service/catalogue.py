@@ -4,9 +4,9 @@ import hashlib
 
 import numpy as np
 
-from loader_client.protocol import limits, messages
+from loader_client.protocol import limits, untyped
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_server import plugins
 from loader_server.sources import mirror
 from loader_server.store.reader import Store
@@ -68,7 +68,7 @@ class Catalogue:
         """Classes or splits for all samples, or the paths of some."""
         name = request.get("name")
         if name == "paths":
-            data = messages.field(request, "indices", bytes)
+            data = untyped.field(request, "indices", bytes)
             indices = np.frombuffer(data[: len(data) // 8 * 8], "<i8")
             if (
                 len(indices) > limits.PATHS_AT_ONCE
@@ -80,6 +80,6 @@ class Catalogue:
                 )
             return {"type": "column", "values": self.store.paths(indices.tolist())}
         if name not in ("label", "split"):
-            raise messages.Malformed("there is no such column")
+            raise untyped.Malformed("there is no such column")
         column = self.store.arrays.get(name)
         return {"type": "column", "values": None if column is None else column.tobytes()}

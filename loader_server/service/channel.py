@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from loader_client.protocol import limits
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 
 _READ_BYTES = 1 << 16
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import zmq
 
-from loader_client.protocol import limits, messages, shortages
+from loader_client.protocol import limits, shortages, untyped
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_server import machine
 from loader_server.service import memory, windows
 from loader_server.service.catalogue import Catalogue
@@ -97,11 +97,11 @@ class Dispatcher:
             try:
                 if len(frames) != 1 or len(frames[0]) > limits.REQUEST_BYTES:
                     raise LoaderError("A request is one frame, within the limit of 16 MiB.")
-                request = messages.unpack(frames[0].bytes)
-                if request.get("version") != messages.VERSION:
+                request = untyped.unpack(frames[0].bytes)
+                if request.get("version") != untyped.VERSION:
                     raise LoaderError(
                         f"The client speaks protocol version {printable(request.get('version'))}, "
-                        f"and this server version {messages.VERSION}. Upgrade the older one."
+                        f"and this server version {untyped.VERSION}. Upgrade the older one."
                     )
                 if request["type"] not in self._handlers:
                     raise LoaderError(f"There is no request {printable(request['type'], 40)}.")
@@ -115,14 +115,14 @@ class Dispatcher:
                 }
             if reply is not None:
                 self._reply(peer, reply)
-            if not messages.has_more(router):
+            if not untyped.has_more(router):
                 return
 
     def _reply(self, peer: Peer, message: Message, frame: Any = None) -> None:
         router, identity = peer
         try:
             router.send(identity, _NOW | _MORE)
-            router.send(messages.pack(message), _NOW if frame is None else _NOW | _MORE)
+            router.send(untyped.pack(message), _NOW if frame is None else _NOW | _MORE)
             if frame is not None:
                 router.send(frame, _NOW, copy=False)
         except zmq.ZMQError:
@@ -137,13 +137,13 @@ class Dispatcher:
             raise LoaderError(f"The server is at its limit of {limits.CLIENTS} clients.")
         shortages.require(files=_SPARE_FILES, context="The server can take no more clients.")
         is_local = peer[0] is self._endpoints.local
-        shares = messages.field(request, "shared", bool) and is_local
+        shares = untyped.field(request, "shared", bool) and is_local
         request["shared"] = shares and memory.can_share()
-        cores = messages.field(request, "cores", list) if is_local and "cores" in request else []
+        cores = untyped.field(request, "cores", list) if is_local and "cores" in request else []
         if not all(type(core) is int and 0 <= core < _MOST_CORES for core in cores):
-            raise messages.Malformed("cores must be a list of CPU numbers")
+            raise untyped.Malformed("cores must be a list of CPU numbers")
         if request.get("prefetch") is not None:
-            messages.bounded(request, "prefetch", 1, limits.SLOTS)
+            untyped.bounded(request, "prefetch", 1, limits.SLOTS)
         self.opened += 1
         stream = self.streams[peer] = Stream(self.opened, peer, request, cores=frozenset(cores))
         self._follow_cores()
@@ -166,7 +166,7 @@ class Dispatcher:
     def _confirm_window(self, peer: Peer, request: Message) -> None:
         stream = self.streams.get(peer)
         if stream is not None and stream.window is not None:
-            stream.window.confirm(messages.field(request, "grant", int))
+            stream.window.confirm(untyped.field(request, "grant", int))
             self._share_slots()
 
     def _described(self, stream: Stream, described: Message) -> Message:
@@ -190,21 +190,21 @@ class Dispatcher:
             self._lifelines.expect(token, stream)
             reply |= {"lifeline": os.fsencode(self._endpoints.lifeline_path), "token": token}
             reply |= {"store": os.fsencode(self._catalogue.store.folder)}
-        reply |= {"type": "opened", "version": messages.VERSION, "workers": self.pool.size}
+        reply |= {"type": "opened", "version": untyped.VERSION, "workers": self.pool.size}
         return self._catalogue.greeting | reply | {"shared": shared}
 
     def _render(self, peer: Peer, request: Message) -> Message | None:
         stream = self.streams.get(peer)
         if stream is None or stream.ring is None:
             return {"type": "unknown"}
-        slot = messages.bounded(request, "slot", 0, stream.ring.slots - 1)
+        slot = untyped.bounded(request, "slot", 0, stream.ring.slots - 1)
         job = {"type": "render", "stream": stream.number, "slot": slot}
         for name in ("id", "seed", "epoch"):
-            job[name] = messages.bounded(request, name, 0, 2**64 - 1)
-        indices = job["indices"] = messages.field(request, "indices", bytes)
-        positions = job["positions"] = messages.field(request, "positions", bytes)
+            job[name] = untyped.bounded(request, name, 0, 2**64 - 1)
+        indices = job["indices"] = untyped.field(request, "indices", bytes)
+        positions = job["positions"] = untyped.field(request, "positions", bytes)
         if len(indices) != len(positions) or len(indices) % 8 or not indices:
-            raise messages.Malformed("it needs a position for each index")
+            raise untyped.Malformed("it needs a position for each index")
         if len(indices) > 8 * stream.batch_size or slot in stream.lent_slots:
             raise LoaderError("The request is larger than batch_size, or its slot is in use.")
         if isinstance(waited := request.get("waited"), float) and 0 <= waited < 1e9:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 
 
 def parse_address(address: str) -> tuple[str, int]:

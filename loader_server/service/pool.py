@@ -15,7 +15,7 @@ import zmq
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_server import machine, processes
 from loader_server.messages import say
 from loader_server.service import memory

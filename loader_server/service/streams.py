@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_server.service.memory import Ring
 from loader_server.service.windows import Window
 

@@ -18,7 +18,7 @@ import xxhash
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 from loader_server import plugins, processes
 from loader_server.pipeline.outputs import Spec
 from loader_server.pipeline.pixels import Pixels

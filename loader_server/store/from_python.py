@@ -14,7 +14,7 @@ import xxhash
 from PIL import Image, ImageOps
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import SPLITS
+from loader_client.protocol.untyped import SPLITS
 from loader_server import machine
 from loader_server.sources import classes
 from loader_server.sources.mirror import SCHEMES

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from loader_client.delivery import forks
-from loader_client.protocol import messages
+from loader_client.protocol import untyped
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Array
+from loader_client.protocol.untyped import Array
 from loader_client.transport.link import ReceivedBatch
 from loader_client.transport.slots import Recycler
 
 # Labels are copied, so that a trainer that collects them keeps no slot.
-LARGE_KEYS = (*messages.PIXEL_KEYS, "mask", "heatmaps")
+LARGE_KEYS = (*untyped.PIXEL_KEYS, "mask", "heatmaps")
 # Floats are made in pieces that stay in the CPU's second-level cache between two passes.
 _PIECE = 1 << 16
 
@@ -24,7 +24,7 @@ def as_tensor(array: Array, values: np.ndarray) -> torch.Tensor:
 
 
 def needs_floats(array: Array, dtype: torch.dtype) -> bool:
-    return array.key in messages.PIXEL_KEYS and array.dtype == "uint8" and dtype != torch.uint8
+    return array.key in untyped.PIXEL_KEYS and array.dtype == "uint8" and dtype != torch.uint8
 
 
 def channel_terms(array: Array, affine: list[float], channels_last: bool) -> np.ndarray:

@@ -5,9 +5,9 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from loader_client.protocol import keys, limits, messages, shortages
+from loader_client.protocol import keys, limits, shortages, untyped
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -43,8 +43,8 @@ class Dealer:
             ) from None
 
     def send(self, message: Message) -> None:
-        message["version"] = messages.VERSION
-        data = messages.pack(message)
+        message["version"] = untyped.VERSION
+        data = untyped.pack(message)
         if len(data) > limits.REQUEST_BYTES:
             raise LoaderError(
                 "The request is past the limit of 16 MiB. Are an op's parameters huge?"

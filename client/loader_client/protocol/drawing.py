@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
 from loader_client.protocol.errors import printable
-from loader_client.protocol.messages import Message
+from loader_client.protocol.untyped import Message
 
 LEFT, RIGHT, MIDDLE, BOX = (0, 200, 255), (255, 70, 70), (255, 230, 0), (60, 255, 60)
 _CELL, _CAPTION, _GAP, _MOST = 256, 18, 4, 64

@@ -6,6 +6,8 @@ OUTPUT_SIDE = 8192
 BATCH_BYTES = 2 << 30
 OPS = 64
 OP_DEPTH = 4
+FIELDS = 256
+TEXT_BYTES = 1 << 20
 REQUEST_BYTES = 16 << 20
 # A request spends 16 bytes on a sample.
 BATCH_SAMPLES = REQUEST_BYTES // 32

@@ -1,140 +1,230 @@
-"""The wire protocol: msgpack maps, and at most one frame of arrays. docs/wire.md describes it."""
+"""The wire's messages: msgpack maps, and at most one frame of arrays. See docs/wire.md.
 
-import math
-from typing import Any, NamedTuple
+Release 1 reads and writes the same maps. It ignores keys that it does not know, so each newer key
+has a default that stands for its absence.
+"""
 
-import msgpack
-import numpy as np
+from typing import Annotated
+
+import msgspec
 import zmq
+from msgspec import Meta
 
 from loader_client.protocol import limits
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Field, PixelType
 
 VERSION = 1
-PIXEL_TYPES = ("float32", "float16", "bfloat16", "uint8")
-PIXEL_KEYS = ("image", "target_image")
-BATCH_KEYS = (
-    *PIXEL_KEYS,
-    *("landmarks", "labelled", "visible", "label", "attributes", "values", "box", "mask"),
-    *("heatmaps", "index", "is_padding", "affine"),
-)
-SPLITS = ("train", "val", "test")
-# numpy has no bfloat16, so its bits travel as int16.
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in ("float32", "float16", "uint8", "int32", "int64", "bool")},
-    "bfloat16": np.dtype("int16"),
-}
-
-INFO_FIELDS: dict[str, type] = {
-    **dict.fromkeys(("classes", "attribute_names", "value_names"), list),
-    **dict.fromkeys(("num_landmarks", "skipped", "max_side"), int),
-    **dict.fromkeys(("landmark_scheme", "encoding"), str),
-}
-
 _READ = int(zmq.POLLIN)
 
-Message = dict[str, Any]
+Count = Annotated[int, Meta(ge=0)]
+SlotCount = Annotated[int, Meta(ge=1, le=limits.SLOTS)]
+Positive = Annotated[int, Meta(ge=1, le=2**40)]
+# Three factors and three offsets that take grey levels to floats.
+LevelTerms = Annotated[list[float], Meta(min_length=6, max_length=6)]
 
 
 class Malformed(LoaderError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"The message is malformed: {reason}.")
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"The message is malformed: {printable(reason)}.")
 
 
-class Array(NamedTuple):
-    """One array of a batch. `view` is -1 unless the key is a list with an entry for each view."""
+class Envelope(msgspec.Struct):
+    """What can be told of a message that fits no struct, in order to answer it."""
 
-    key: str
-    view: int
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def end(self) -> int:
-        return self.offset + math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-    def within(self, buffer: Any) -> np.ndarray:
-        return np.ndarray(self.shape, DTYPES[self.dtype], buffer, self.offset)
+    type: str
+    version: object = None
+    id: object = None
 
 
-def pack(message: Message) -> bytes:
-    return msgpack.packb(message, unicode_errors="backslashreplace")
+class _Request(msgspec.Struct, tag_field="type", kw_only=True):
+    version: int = VERSION
 
 
-def unpack(data: Any) -> Message:
+class Open(_Request, tag="open", kw_only=True):
+    """`ops` are as `to_plain` writes them. With `schema`, the client takes any batch key."""
+
+    ops: list[dict[str, object]]
+    batch_size: Annotated[int, Meta(ge=1, le=limits.BATCH_SAMPLES)]
+    dtype: PixelType
+    channels_last: bool
+    shared: bool
+    fields: list[str] | None = None
+    prefetch: SlotCount | None = None
+    probe: bool = False
+    name: str = ""
+    levels: bool = False
+    windows: bool = False
+    cores: list[Annotated[int, Meta(ge=0, lt=1 << 16)]] = []
+    schema: bool = False
+
+
+class Render(_Request, tag="render", kw_only=True):
+    id: Count
+    slot: Count
+    seed: Count
+    epoch: Count
+    positions: bytes
+    indices: bytes
+    waited: float = 0.0
+
+
+class AskColumn(_Request, tag="column", kw_only=True):
+    name: str
+    id: int | None = None
+    indices: bytes = b""
+
+
+class ConfirmWindow(_Request, tag="window", kw_only=True):
+    grant: int
+
+
+class Ping(_Request, tag="ping"):
+    pass
+
+
+class AskStatus(_Request, tag="status"):
+    pass
+
+
+class Close(_Request, tag="close"):
+    pass
+
+
+class _Reply(msgspec.Struct, tag_field="type", kw_only=True):
+    pass
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """What `ds.info` tells of the data."""
+
+    classes: list[str]
+    attribute_names: list[str]
+    value_names: list[str]
+    num_landmarks: int
+    landmark_scheme: str | None = None
+    skipped: int
+    encoding: str
+    max_side: int
+
+
+class Opened(_Reply, tag="opened", kw_only=True):
+    """The greeting. `schema` has a field for each key that the stream's batches can have."""
+
+    version: int
+    fingerprint: str
+    count: Positive
+    info: Summary
+    mirror: list[int] | None = None
+    left: list[int]
+    altered: list[str]
+    workers: Positive
+    window: Positive
+    slots: SlotCount
+    slot_bytes: Annotated[int, Meta(ge=1, le=limits.BATCH_BYTES)]
+    affines: Annotated[list[LevelTerms], Meta(min_length=1)]
+    probe: str | None = None
+    shared: bool
+    windows: bool = False
+    lifeline: bytes = b""
+    token: bytes = b""
+    store: bytes = b""
+    schema: tuple[Field, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.mirror is not None and sorted(self.mirror) != list(range(len(self.mirror))):
+            raise ValueError("mirror is no permutation")
+
+
+class Rendered(_Reply, tag="batch", kw_only=True):
+    """`arrays` is a packed list of `Array`. `texts` has each text field's strings."""
+
+    id: int
+    size: Annotated[int, Meta(ge=0, le=limits.BATCH_BYTES)]
+    seconds: float
+    notices: list[str]
+    arrays: bytes
+    texts: dict[str, list[str]] = {}
+
+
+class Column(_Reply, tag="column", kw_only=True):
+    id: int | None
+    values: bytes | list[bytes] | None = None
+
+
+class ResizeWindow(_Reply, tag="window", kw_only=True):
+    window: SlotCount
+    grant: int
+
+
+class Alive(_Reply, tag="alive"):
+    pass
+
+
+class Unknown(_Reply, tag="unknown"):
+    pass
+
+
+class Error(_Reply, tag="error", kw_only=True):
+    error: str
+    id: int | None = None
+
+
+class WorkerStatus(msgspec.Struct):
+    pid: int
+    ready: bool
+    busy: bool
+
+
+class ClientStatus(msgspec.Struct):
+    id: int
+    name: str
+    samples: int
+    samples_per_second: float
+    trainer_wait_share: float
+    waiting: str
+
+
+class Status(_Reply, tag="status", kw_only=True):
+    pid: int
+    addresses: list[str] = []
+    store: str | None
+    fingerprint: str
+    samples_served: int
+    worker_restarts: int
+    workers: list[WorkerStatus]
+    clients: list[ClientStatus]
+
+
+Request = Open | Render | AskColumn | ConfirmWindow | Ping | AskStatus | Close
+Reply = Opened | Rendered | Column | ResizeWindow | Alive | Unknown | Error | Status
+
+encode = msgspec.msgpack.Encoder().encode
+_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def read_request(data: bytes) -> Request:
     try:
-        message = msgpack.unpackb(data, ext_hook=_refuse_extension, max_array_len=1 << 20)
-    except (ValueError, TypeError, msgpack.UnpackException):
-        message = None
-    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-        raise Malformed("it must be a msgpack map with a type")
-    return message
+        return _REQUESTS.decode(data)
+    except _UNDECODABLE as error:
+        raise Malformed(error) from None
 
 
-def _refuse_extension(code: int, data: bytes) -> None:
-    raise ValueError("extension types are not part of the protocol")
+def read_reply(data: bytes) -> Reply:
+    try:
+        return _REPLIES.decode(data)
+    except _UNDECODABLE as error:
+        raise Malformed(error) from None
 
 
-def has_more(socket: Any) -> bool:
+def read_envelope(data: bytes) -> Envelope:
+    try:
+        return msgspec.msgpack.decode(data, type=Envelope)
+    except _UNDECODABLE:
+        raise Malformed("it must be a msgpack map with a type") from None
+
+
+def has_more(socket: zmq.Socket[bytes]) -> bool:
     return bool(zmq.zmq_poll([(socket, _READ)], 0))
-
-
-def field(message: Message, name: str, kind: type) -> Any:
-    value = message.get(name)
-    if type(value) is not kind:
-        raise Malformed(f"{name} must be of type {kind.__name__}")
-    return value
-
-
-def bounded(message: Message, name: str, low: int, high: int) -> int:
-    value: int = field(message, name, int)
-    if not low <= value <= high:
-        raise Malformed(f"{name} is {value}, past the limit of {low} to {high}")
-    return value
-
-
-def check_greeting(message: Message) -> None:
-    """Check an `opened` reply, so that its fields can be used as they are."""
-    bounded(message, "count", 1, 2**40)
-    bounded(message, "slots", 1, limits.SLOTS)
-    bounded(message, "slot_bytes", 1, limits.BATCH_BYTES)
-    for name in ("workers", "window"):
-        bounded(message, name, 1, 2**20)
-    for name, kind in (("fingerprint", str), ("shared", bool), ("altered", list), ("left", list)):
-        field(message, name, kind)
-    info = field(message, "info", dict)
-    for name, wanted in INFO_FIELDS.items():
-        if name != "landmark_scheme" or info.get(name) is not None:
-            field(info, name, wanted)
-    affines, mirror = field(message, "affines", list), message.setdefault("mirror", None)
-    try:
-        sound = np.array(affines, float).shape[1:] == (6,)
-        sound &= mirror is None or sorted(mirror) == list(range(len(mirror)))
-    except (TypeError, ValueError):
-        sound = False
-    if not sound:
-        raise Malformed("its affines or its mirror make no sense")
-
-
-def read_arrays(layout: bytes, size: int, samples: int, views: int) -> list[Array]:
-    """The arrays that a reply describes, once they are known to lie within `size` bytes."""
-    try:
-        arrays = [Array(*entry) for entry in msgpack.unpackb(layout, use_list=False)]
-        for array in arrays:
-            numbers = (*array.shape, array.offset, array.view + 1)
-            if not (
-                array.key in BATCH_KEYS
-                and all(type(number) is int and number >= 0 for number in numbers)
-                and array.shape[0] == samples
-                and len(array.shape) <= 4
-                and (array.key not in PIXEL_KEYS or len(array.shape) == 4)
-                and array.view < views
-                and (array.key not in PIXEL_KEYS or array.dtype in PIXEL_TYPES)
-                and array.offset % 64 == 0
-                and array.end <= size
-            ):
-                raise ValueError(array.key)
-    except (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException):
-        raise Malformed("its arrays don't fit the batch") from None
-    return arrays

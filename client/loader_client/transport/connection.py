@@ -12,8 +12,8 @@ import zmq
 from loader_client.protocol import paths, shortages
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
-from loader_client.protocol.messages import Message, has_more
 from loader_client.protocol.notices import Notices
+from loader_client.protocol.untyped import Message, has_more
 from loader_client.transport.link import Link, Lost, Unreachable
 from loader_client.transport.roster import PATIENCE, Roster
 from loader_client.transport.servers import Servers

@@ -15,11 +15,11 @@ import numpy as np
 import zmq
 
 from loader_client.order.permutations import Step
-from loader_client.protocol import limits, messages, shortages
+from loader_client.protocol import limits, shortages, untyped
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
-from loader_client.protocol.messages import Array, Message
 from loader_client.protocol.notices import Notices
+from loader_client.protocol.untyped import Array, Message
 from loader_client.transport.roster import Record
 from loader_client.transport.slots import Slots
 
@@ -146,14 +146,14 @@ class Link:
             head = source.recv(copy=False)
             self.quiet = self.pinged = 0.0
             try:
-                self._take(messages.unpack(head.bytes), head.more)
-            except messages.Malformed as error:
+                self._take(untyped.unpack(head.bytes), head.more)
+            except untyped.Malformed as error:
                 raise LoaderError(
                     f"{printable(self.address)} broke the protocol. {error}"
                 ) from None
             while head.more and source.getsockopt(zmq.RCVMORE):
                 source.recv(copy=False)
-            if not messages.has_more(source):
+            if not untyped.has_more(source):
                 return
 
     def _take(self, message: Message, has_frame: bool) -> None:
@@ -164,13 +164,13 @@ class Link:
             self._opened(message)
         elif kind == "error" and number is None:
             raise LoaderError(printable_lines(message.get("error")))
-        elif kind in ("batch", "error") and messages.field(message, "id", int) in self.asks:
+        elif kind in ("batch", "error") and untyped.field(message, "id", int) in self.asks:
             self._delivered(message, has_frame)
         elif kind in ("column", "error"):
-            self.answers = {messages.field(message, "id", int): message}
+            self.answers = {untyped.field(message, "id", int): message}
         elif kind == "window" and self.is_governed:
-            self._resize(messages.bounded(message, "window", 1, limits.SLOTS))
-            self.grant = messages.field(message, "grant", int)
+            self._resize(untyped.bounded(message, "window", 1, limits.SLOTS))
+            self.grant = untyped.field(message, "grant", int)
 
     def _resize(self, window: int) -> None:
         slots = self.slots
@@ -184,13 +184,13 @@ class Link:
             self.grant = None
 
     def _opened(self, message: Message) -> None:
-        if message.get("version") != messages.VERSION:
+        if message.get("version") != untyped.VERSION:
             raise LoaderError(
                 f"{printable(self.address)} speaks protocol version "
                 f"{printable(message.get('version'), 20)}, and this client version "
-                f"{messages.VERSION}. Upgrade the older one."
+                f"{untyped.VERSION}. Upgrade the older one."
             )
-        messages.check_greeting(message)
+        untyped.check_greeting(message)
         count, size, memory = message["slots"], message["slot_bytes"], None
         if self.address.startswith("ipc://"):
             with self._connect_lifeline(message) as ring:
@@ -204,7 +204,7 @@ class Link:
                     "of release 2 or later."
                 )
         if message["shared"] and memory is None:
-            raise messages.Malformed("it offers memory that we did not ask for")
+            raise untyped.Malformed("it offers memory that we did not ask for")
         self.slots = Slots(count, size, memory)
         self.is_governed = memory is not None and message.get("windows") is True
         self._resize(message["window"])
@@ -214,8 +214,8 @@ class Link:
         self.lifeline = socket.socket(socket.AF_UNIX)
         self.lifeline.settimeout(10)
         try:
-            self.lifeline.connect(messages.field(message, "lifeline", bytes))
-            self.lifeline.sendall(messages.field(message, "token", bytes))
+            self.lifeline.connect(untyped.field(message, "lifeline", bytes))
+            self.lifeline.sendall(untyped.field(message, "token", bytes))
             self.store_lock, ring = map(io.FileIO, socket.recv_fds(self.lifeline, 1, 2)[1])
         except (FileNotFoundError, PermissionError):
             raise Unreachable(os.fsdecode(message["lifeline"])) from None
@@ -243,10 +243,10 @@ class Link:
     ) -> ReceivedBatch:
         assert self.greeting is not None
         affines, source = self.greeting["affines"], self.dealer.socket
-        size = messages.bounded(message, "size", 0, limits.BATCH_BYTES)
-        layout = messages.field(message, "arrays", bytes), size, len(pending.step.indices)
+        size = untyped.bounded(message, "size", 0, limits.BATCH_BYTES)
+        layout = untyped.field(message, "arrays", bytes), size, len(pending.step.indices)
         if layout != self._layout[0]:
-            self._layout = layout, messages.read_arrays(*layout, len(affines))
+            self._layout = layout, untyped.read_arrays(*layout, len(affines))
         arrays = self._layout[1]
         is_pinned = has_frame and self._allocate is not None and self.slots.memory is None
         if has_frame and self.slots.memory is not None:
@@ -273,16 +273,16 @@ class Link:
         else:
             length = -1
         if length != size:
-            raise messages.Malformed("its frame is not of the size that it states")
+            raise untyped.Malformed("its frame is not of the size that it states")
         return ReceivedBatch(data, arrays, affines, is_pinned=is_pinned)
 
     def _learn(self, message: Message, elapsed: float) -> None:
         """Keep enough requests in flight to cover the network's delay too."""
         assert self.greeting is not None
         self.record.delivered()
-        for notice in messages.field(message, "notices", list):
+        for notice in untyped.field(message, "notices", list):
             self._notices.add(printable(notice))
-        seconds = min(max(messages.field(message, "seconds", float), 1e-5), elapsed)
+        seconds = min(max(untyped.field(message, "seconds", float), 1e-5), elapsed)
         if not seconds > 0:
             return
         self.delivered += 1

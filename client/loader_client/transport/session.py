@@ -19,10 +19,10 @@ from loader_client.delivery.host import Host
 from loader_client.ops._base import Op, to_plain
 from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
-from loader_client.protocol import drawing, messages, shortages
+from loader_client.protocol import drawing, shortages, untyped
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Message
 from loader_client.protocol.notices import Notices
+from loader_client.protocol.untyped import Message
 from loader_client.transport.connection import CLOSED, Connection
 from loader_client.transport.roster import Roster
 from loader_client.transport.servers import Servers
@@ -228,14 +228,14 @@ class Session:
 
 def _assembled(
     recipe: Recipe,
-    arrays: list[messages.Array],
+    arrays: list[untyped.Array],
     tensors: list[torch.Tensor],
     is_padding: torch.Tensor,
 ) -> Any:
     batch = Batch()
     batch.traits = recipe.traits
     for array, tensor in zip(arrays, tensors, strict=True):
-        if recipe.spec["channels_last"] and array.key in messages.PIXEL_KEYS:
+        if recipe.spec["channels_last"] and array.key in untyped.PIXEL_KEYS:
             tensor = tensor.permute(0, 3, 1, 2)
         if array.view < 0:
             batch[array.key] = tensor
@@ -245,7 +245,7 @@ def _assembled(
     if (fields := recipe.spec["fields"]) is None:
         return batch
     if not batch.keys() >= set(fields):
-        raise messages.Malformed("the server's batch lacks a field")
+        raise untyped.Malformed("the server's batch lacks a field")
     return tuple(batch[key] for key in fields)
 
 

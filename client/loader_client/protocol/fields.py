@@ -1,0 +1,72 @@
+"""The type of a sample: its fields. A store keeps a schema, and a stream's greeting sends one."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+PixelType = Literal["float32", "float16", "bfloat16", "uint8"]
+PIXEL_TYPES: tuple[PixelType, ...] = ("float32", "float16", "bfloat16", "uint8")
+SPLITS = ("train", "val", "test")
+# The kinds that a client treats apart: images become floats, and text is no array.
+IMAGE, TEXT = "image", "text"
+# In a shape, a length that the ops decide.
+ANY_LENGTH = -1
+
+# numpy has no bfloat16, so its bits travel as int16.
+DTYPES: dict[str, np.dtype] = {
+    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")},
+    **{f"{u}int{bits}": np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
+    "bfloat16": np.dtype("int16"),
+}
+
+
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One value of every sample.
+
+    Attributes:
+        name: Its batch key.
+        kind: Its line in the server's table of kinds.
+        dtype: A key of `DTYPES`. An image's is that of the stream.
+        shape: For one sample.
+        scale: Its pixels for each of the image's, along a side. 0 if it is not made of pixels.
+        names: Of its classes, columns or points.
+        drawn: How `show` draws it: a key of `drawing.STYLES`, or nothing.
+        is_optional: It is in a batch only if `fields=` names it.
+        reading: How its kind reads the source's values, where there is a choice.
+        span: The lowest value and the one past the highest, where its kind keeps them.
+    """
+
+    name: str
+    kind: str
+    dtype: str = "float32"
+    shape: tuple[int, ...] = ()
+    scale: int = 0
+    names: tuple[str, ...] = ()
+    drawn: str = ""
+    is_optional: bool = False
+    reading: str = ""
+    span: tuple[int, int] = (0, 0)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is as large as an image, and so worth leaving in its slot."""
+        return ANY_LENGTH in self.shape
+
+
+class Schema(tuple[Field, ...]):
+    """Fields in the order of their batch keys."""
+
+    def __new__(cls, fields: Iterable[Field] = ()) -> "Schema":
+        return super().__new__(cls, fields)
+
+    @property
+    def names(self) -> list[str]:
+        return [field.name for field in self]
+
+    def get(self, name: str) -> Field | None:
+        return next((field for field in self if field.name == name), None)
+
+    def of_kind(self, kind: str) -> list[Field]:
+        return [field for field in self if field.kind == kind]
