@@ -15,12 +15,12 @@ from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.codecs.images import BadImage
+from loader_server.codecs.settings import Settings, Task
 from loader_server.messages import Failure, say
 from loader_server.service.replica import NAMESPACE, Replica
 from loader_server.store.encode import encode_tasks, read_file
 from loader_server.store.pool import Result
 from loader_server.store.reader import Store
-from loader_server.store.settings import Settings, Task
 
 _PIECE = 32 << 20
 _POLL_SECONDS = 0.25

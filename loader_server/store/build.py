@@ -17,6 +17,7 @@ import xxhash
 
 from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.codecs.settings import Settings, Task
 from loader_server.messages import Failure, megabytes
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
@@ -25,7 +26,6 @@ from loader_server.store import index, progress, survey
 from loader_server.store.options import Options
 from loader_server.store.pool import Encoder, pack, unpack
 from loader_server.store.reader import Store
-from loader_server.store.settings import Settings, Task
 from loader_server.store.writer import Record, Writer, blobs_of, moved
 
 _GROUP = 16

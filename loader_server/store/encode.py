@@ -13,9 +13,9 @@ import xxhash
 from loader_client.protocol import shortages
 from loader_server.codecs import images, tiled
 from loader_server.codecs.images import BadImage, Header
+from loader_server.codecs.settings import Settings, Task
 from loader_server.sources.text import open_file
 from loader_server.store import layout
-from loader_server.store.settings import Settings, Task
 
 _LARGEST_FILE = 2 << 30
 

@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.codecs.settings import Settings
 from loader_server.sources import mirror
 from loader_server.sources.table import Problem, Table, place
 from loader_server.store import layout
 from loader_server.store.options import Options
-from loader_server.store.settings import Settings
 from loader_server.store.writer import Record
 
 

@@ -17,9 +17,9 @@ import msgpack
 
 from loader_client.protocol.errors import printable
 from loader_server import processes
+from loader_server.codecs.settings import Settings, Task
 from loader_server.messages import Failure
 from loader_server.store.encode import encode_tasks
-from loader_server.store.settings import Settings, Task
 
 _LENGTH = struct.Struct("<Q")
 _SECONDS_A_TASK = 120.0

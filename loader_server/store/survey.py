@@ -9,10 +9,10 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.codecs import images
 from loader_server.codecs.images import BadImage
+from loader_server.codecs.settings import Settings, Task
 from loader_server.sources.table import Table, place
 from loader_server.store.encode import read_file
 from loader_server.store.options import Options
-from loader_server.store.settings import Settings, Task
 
 RAW_BUDGET = 8 << 30
 _SIZED, _LOOKED_AT = 500, 24
