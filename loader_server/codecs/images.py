@@ -10,6 +10,7 @@ import simplejpeg
 from PIL import Image
 
 from loader_client.protocol import limits, shortages
+from loader_server.codecs.errors import BadImage
 
 _ORIENTATION = 0x0112
 # Pillow would hand EPS to Ghostscript, so it is told which formats to try.
@@ -17,14 +18,6 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF", "JPEG200
 _END_OF_IMAGE = b"\xff\xd9"
 # The most that decoding takes.
 _DECODER_BYTES, _BYTES_A_PIXEL = 64 << 20, 16
-
-
-class BadImage(Exception):
-    """Its text follows the file's name."""
-
-    def __init__(self, cause: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -36,6 +29,10 @@ class Header:
     orientation: int
     lossy: bool
     plain_jpeg: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
 
 
 def _open(data: bytes) -> Image.Image:

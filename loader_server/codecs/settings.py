@@ -1,29 +1,24 @@
 """The options once the data has filled them in, and what they mean for one image."""
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+import msgspec
 
-
-class Task(NamedTuple):
-    """One image and all its samples. A subject is the box around a sample's landmarks, or None."""
-
-    image: Any
-    second: Any
-    subjects: list[Any]
+Size = tuple[int, int]
+# Left, top, right and bottom around a sample's landmarks.
+Subject = tuple[float, float, float, float]
 
 
-class Window(NamedTuple):
+class Crop(NamedTuple):
+    """A box of the image, the size at which it is kept, and how much smaller that is."""
+
     box: tuple[int, int, int, int]
-    size: tuple[int, int]
+    size: Size
     shrink: float
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True):
     """`encoding` is never auto: `automatic` says that the data chose it."""
 
     encoding: str
@@ -32,46 +27,36 @@ class Settings:
     max_side: int
     subject_side: int
     subject_margin: float
-    fractions: bool
-    second: str | None
-    mask_values: str
 
-    def whole_size(self, size: tuple[int, int]) -> tuple[int, int]:
+    def whole_size(self, size: Size) -> Size:
         scale = min(self.max_side / max(size), 1) if self.max_side else 1
         return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
-    def whole_encoding(self, header: "Header", has_crop: bool) -> str:
-        size = header.width, header.height
+    def whole_encoding(self, size: Size, is_lossy: bool, has_crop: bool) -> str:
         if not self.automatic:
             return self.encoding
-        if self.whole_size(size) == size and (
-            has_crop or self.crop_encoding(header) != self.encoding
-        ):
-            return "original"
-        return self.crop_encoding(header)
+        encoding = self.crop_encoding(is_lossy)
+        is_whole = self.whole_size(size) == size
+        return "original" if is_whole and (has_crop or encoding != self.encoding) else encoding
 
-    def crop_encoding(self, header: "Header") -> str:
-        return "jpeg" if self.encoding == "jpeg" and (header.lossy or not self.automatic) else "raw"
+    def crop_encoding(self, is_lossy: bool) -> str:
+        return "jpeg" if self.encoding == "jpeg" and (is_lossy or not self.automatic) else "raw"
 
-    def subject_window(self, bounds: Any, size: tuple[int, int]) -> Window | None:
-        """The square around a subject, cut to the image, and the size at which it is kept."""
-        if bounds is None or not self.subject_side:
+    def subject_crop(self, subject: Subject, size: Size) -> Crop | None:
+        """The square around a subject, cut to the image."""
+        if not self.subject_side:
             return None
-        if self.fractions:
-            bounds = [value * size[at % 2] for at, value in enumerate(bounds)]
-        left, top, right, bottom = (value + 0.5 for value in bounds)
+        left, top, right, bottom = (value + 0.5 for value in subject)
         reach = max(right - left, bottom - top) * self.subject_margin / 2
         x, y = (left + right) / 2, (top + bottom) / 2
         box = (
-            *(max(math.floor(centre - reach), 0) for centre in (x, y)),
-            *(
-                min(math.ceil(centre + reach), side)
-                for centre, side in zip((x, y), size, strict=True)
-            ),
+            max(math.floor(x - reach), 0),
+            max(math.floor(y - reach), 0),
+            min(math.ceil(x + reach), size[0]),
+            min(math.ceil(y + reach), size[1]),
         )
         width, height = box[2] - box[0], box[3] - box[1]
         if reach < 1 or min(width, height) < 2:
             return None
         shrink = max(max(2 * reach, width, height) / self.subject_side, 1)
-        kept = max(round(width / shrink), 1), max(round(height / shrink), 1)
-        return Window((box[0], box[1], box[2], box[3]), kept, shrink)
+        return Crop(box, (max(round(width / shrink), 1), max(round(height / shrink), 1)), shrink)

@@ -7,12 +7,17 @@ its end. The image is padded to whole tiles.
 
 import cv2
 import numpy as np
+import simplejpeg
+
+from loader_server import kernels
+from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Placement, Window
 
 MAX_SIDE = 65_000
 _TILE_WIDTH = 32
+_JOINED = Buffer()
 
 
-def encode(pixels: np.ndarray, quality: int) -> bytes:
+def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
     grey = all(
         np.array_equal(part[..., :2], part[..., 1:]) for part in (pixels[::16, ::16], pixels)
     )
@@ -44,3 +49,23 @@ def encode(pixels: np.ndarray, quality: int) -> bytes:
         raise RuntimeError("this build of OpenCV writes no JPEG restart markers")
     words = np.concatenate([[_TILE_WIDTH, unit, across, down, size_at, at], ends])
     return words.astype("<u4").tobytes() + jpeg.tobytes()
+
+
+def _decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+    width, height, scale_x, scale_y, shift_x, shift_y = blob[-6:]
+    margin_x, margin_y = 1.5 * window.step_x * scale_x + 1, 1.5 * window.step_y * scale_y + 1
+    joined = _JOINED.get(len(data))
+    length, left, top = kernels.tiles.join_tiles(
+        data,
+        joined,
+        min(max(int(window.left * scale_x + shift_x - margin_x), 0), width - 1),
+        min(max(int(window.top * scale_y + shift_y - margin_y), 0), height - 1),
+        max(int(window.right * scale_x + shift_x + margin_x) + 1, 1),
+        max(int(window.bottom * scale_y + shift_y + margin_y) + 1, 1),
+    )
+    room = buffer.get(int((width + 64) * (height + 16) * 3))
+    pixels = simplejpeg.decode_jpeg(joined[:length], fastupsample=True, buffer=room)
+    return Decoded(pixels, Placement(scale_x, scale_y, shift_x - left, shift_y - top))
+
+
+TILED = Codec(1, _encode, _decode, is_lossy=True)

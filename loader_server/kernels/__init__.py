@@ -1,7 +1,10 @@
 """Compiled loops. numba builds them for this CPU on first use, and keeps them in a cache."""
 
 import hashlib
+import importlib
+import pkgutil
 from pathlib import Path
+from types import ModuleType
 
 
 def cache_prefix() -> str:
@@ -9,3 +12,16 @@ def cache_prefix() -> str:
     # numba notices a change only in a function's own file, and kernels inline each other.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`kernels.frames` loads on first use, so that a process that renders nothing loads no numba."""
+    if not Path(__file__).with_name(f"{name}.py").exists():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def load_all() -> None:
+    """Compile or load every kernel now, so that no batch waits for one."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")

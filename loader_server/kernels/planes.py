@@ -1,4 +1,4 @@
-"""Draw a mask through the image's stages, by the nearest pixel, so that no value is blended."""
+"""Draw a plane through the image's stages, by the nearest pixel, so that no value is blended."""
 
 import math
 
@@ -29,11 +29,11 @@ _SIGNATURES = [
 
 
 @kernel(_SIGNATURES)
-def draw_mask(
-    mask: np.ndarray, stages: np.ndarray, out: np.ndarray, fill: int, threshold: int
+def draw_plane(
+    plane: np.ndarray, stages: np.ndarray, out: np.ndarray, fill: int, threshold: int
 ) -> None:
     """With a `threshold` above 0, values from it upwards are class 1 and the others class 0."""
-    height, width = mask.shape
+    height, width = plane.shape
     stages = own_stages(stages)
     scale_x, scale_y = width / stages[-1, WIDTH], height / stages[-1, HEIGHT]
     if is_upright(stages):
@@ -50,7 +50,7 @@ def draw_mask(
                 if outside or columns[x] < 0:
                     out[y, x] = fill
                 else:
-                    value = mask[row, np.uint64(columns[x])]
+                    value = plane[row, np.uint64(columns[x])]
                     out[y, x] = value >= threshold if threshold else value
         return
     for y in range(out.shape[0]):
@@ -63,5 +63,5 @@ def draw_mask(
             if math.isnan(u + v):
                 out[y, x] = fill
             else:
-                value = mask[min(int(v * scale_y), height - 1), min(int(u * scale_x), width - 1)]
+                value = plane[min(int(v * scale_y), height - 1), min(int(u * scale_x), width - 1)]
                 out[y, x] = value >= threshold if threshold else value

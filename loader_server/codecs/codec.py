@@ -1,0 +1,109 @@
+"""What a codec is, and what it takes and gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+# Kernels read in whole vectors, and so this far past the end of their pixels.
+SLACK = 64
+
+
+class Placement(NamedTuple):
+    """A point x of the original image, counted on pixel edges, lies at `x * scale_x + shift_x`."""
+
+    scale_x: float = 1.0
+    scale_y: float = 1.0
+    shift_x: float = 0.0
+    shift_y: float = 0.0
+
+
+class Rendition(NamedTuple):
+    """Encoded pixels. `orientation` is the EXIF tag that a kept JPEG file still needs."""
+
+    data: bytes | np.ndarray
+    codec: int
+    width: int
+    height: int
+    placement: Placement
+    orientation: int = 1
+
+
+class Blob(NamedTuple):
+    """A rendition in a store. `BLOB` is the same as a record of an array."""
+
+    offset: int
+    size: int
+    checksum: int
+    codec: int
+    orientation: int
+    width: int
+    height: int
+    scale_x: float
+    scale_y: float
+    shift_x: float
+    shift_y: float
+
+
+BLOB = np.dtype(
+    [
+        *((name, "<i8") for name in ("offset", "size")),
+        ("checksum", "<u8"),
+        *((name, "<i4") for name in ("codec", "orientation", "width", "height")),
+        *((name, "<f8") for name in Placement._fields),
+    ]
+)
+
+
+class Window(NamedTuple):
+    """The part of the original image that is read, and its pixels to one pixel of the output."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    step_x: float
+    step_y: float
+
+
+class Decoded(NamedTuple):
+    """At least the window's pixels. An image's are RGB rows, with `SLACK` after them."""
+
+    pixels: np.ndarray
+    placement: Placement
+
+
+class Buffer:
+    """Scratch memory that only grows, with `SLACK` after it."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def get(self, size: int) -> np.ndarray:
+        if len(self._bytes) < size + SLACK:
+            self._bytes = np.empty(size + size // 4 + SLACK, np.uint8)
+        return self._bytes[:size]
+
+
+@dataclass(frozen=True)
+class Codec:
+    """One way to keep pixels.
+
+    Attributes:
+        number: What a store calls it. Released numbers never change.
+        encode: From pixels, the file that they came from, and a quality, to the bytes to store.
+        decode: From those bytes to a window's pixels, which may lie in the buffer.
+        is_lossy: It changes pixels.
+        is_plain: Its bytes are RGB rows, which kernels read in place.
+    """
+
+    number: int
+    encode: Callable[[np.ndarray, bytes, int], bytes | np.ndarray]
+    decode: Callable[[np.ndarray, Blob, Window, Buffer], Decoded]
+    is_lossy: bool = False
+    is_plain: bool = False
+
+
+def placement_of(blob: Blob) -> Placement:
+    return Placement(*blob[-4:])

@@ -1,0 +1,44 @@
+"""The bytes of the source's own file."""
+
+import numpy as np
+
+from loader_server.codecs import images
+from loader_server.codecs.codec import (
+    Blob,
+    Buffer,
+    Codec,
+    Decoded,
+    Placement,
+    Window,
+    placement_of,
+)
+
+
+def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
+    return file
+
+
+def _within(room: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    own = room[: pixels.size].reshape(pixels.shape)
+    if not np.may_share_memory(own, pixels):
+        own[:] = pixels
+    return own
+
+
+def _decode_jpeg(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+    room = buffer.get(blob.width * blob.height * 3)
+    reduction = images.reduction_for(min(window.step_x, window.step_y) * blob.scale_x)
+    pixels, scale, shift_x, shift_y = images.decode_jpeg(
+        data, (blob.width, blob.height), blob.orientation, reduction, room
+    )
+    placement = Placement(scale * blob.scale_x, scale * blob.scale_y, shift_x, shift_y)
+    return Decoded(_within(room, pixels), placement)
+
+
+def _decode_any(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+    pixels = images.decode(data.tobytes())
+    return Decoded(_within(buffer.get(pixels.size), pixels), placement_of(blob))
+
+
+JPEG_FILE = Codec(2, _encode, _decode_jpeg)
+IMAGE_FILE = Codec(3, _encode, _decode_any)

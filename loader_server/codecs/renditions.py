@@ -1,0 +1,98 @@
+"""From a decoded file to the renditions that a store keeps of it."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from loader_server.codecs import images, original, planes, raw, table, tiled
+from loader_server.codecs.codec import Placement, Rendition
+from loader_server.codecs.errors import BadImage
+from loader_server.codecs.images import Header
+from loader_server.codecs.settings import Crop, Settings, Size
+
+
+@dataclass(frozen=True)
+class _Picture:
+    """A file's pixels, perhaps decoded at a smaller scale."""
+
+    file: bytes
+    pixels: np.ndarray
+    scale: float = 1.0
+    shift_x: float = 0.0
+    shift_y: float = 0.0
+    is_plain_jpeg: bool = False
+
+
+def _decode(file: bytes, header: Header, shrink: float) -> _Picture:
+    if header.plain_jpeg:
+        ended = images.with_end_marker(file)
+        reduction = 8 if math.isinf(shrink) else images.reduction_for(shrink)
+        try:
+            decoded = images.decode_jpeg(
+                ended, header.size, header.orientation, reduction, strict=True
+            )
+            return _Picture(ended, *decoded, is_plain_jpeg=True)
+        except ValueError as error:
+            # libjpeg also warns of harmless faults, and its text is all that tells them apart.
+            if "premature" in str(error).lower():
+                raise BadImage("unreadable image", "is cut short. Replace it.") from None
+    return _Picture(file, images.decode(file))
+
+
+def of_picture(
+    file: bytes, header: Header, scale: int, crops: list[Crop], settings: Settings
+) -> list[Rendition]:
+    """The whole picture, and then each crop. It is `scale` times as large as the sample's image."""
+    size = header.width // scale, header.height // scale
+    width, height = settings.whole_size(size)
+    encoding = settings.whole_encoding(size, header.lossy, bool(crops))
+    shrinks = [crop.shrink for crop in crops]
+    if encoding != "original":
+        shrinks.append(max(size) / max(width, height))
+    picture = _decode(file, header, min(shrinks, default=math.inf))
+    if encoding == "original":
+        codec = original.JPEG_FILE if picture.is_plain_jpeg else original.IMAGE_FILE
+        data = codec.encode(picture.pixels, picture.file, settings.quality)
+        whole = Rendition(
+            data, codec.number, *header.size, Placement(scale, scale), header.orientation
+        )
+    else:
+        everything = Crop((0, 0, *header.size), (width * scale, height * scale), 1)
+        whole = _of_crop(picture, everything, scale, encoding, settings.quality)
+    encoding = settings.crop_encoding(header.lossy)
+    return [whole, *(_of_crop(picture, crop, scale, encoding, settings.quality) for crop in crops)]
+
+
+def _of_crop(picture: _Picture, crop: Crop, scale: int, encoding: str, quality: int) -> Rendition:
+    box, shifts = crop.box, (picture.shift_x, picture.shift_y)
+    left, top = (math.floor(box[axis] * picture.scale + shifts[axis]) for axis in (0, 1))
+    right, bottom = (math.ceil(box[2 + axis] * picture.scale + shifts[axis]) for axis in (0, 1))
+    pixels = window = picture.pixels[top:bottom, left:right]
+    if window.shape[1::-1] != crop.size:
+        pixels = cv2.resize(window, crop.size, interpolation=cv2.INTER_AREA)
+    across, down = crop.size[0] / window.shape[1], crop.size[1] / window.shape[0]
+    placement = Placement(
+        picture.scale * across * scale,
+        picture.scale * down * scale,
+        (picture.shift_x - left) * across,
+        (picture.shift_y - top) * down,
+    )
+    codec = table.BY_ENCODING[encoding] if max(crop.size) <= tiled.MAX_SIDE else raw.RAW
+    data = codec.encode(np.ascontiguousarray(pixels), picture.file, quality)
+    return Rendition(data, codec.number, *crop.size, placement)
+
+
+def of_plane(values: np.ndarray, size: Size, settings: Settings) -> Rendition:
+    """Exact values of 1 or 4 bytes, which shrink with their image by the nearest pixel."""
+    kept = settings.whole_size(size)
+    if kept != size:
+        columns, rows = (
+            ((np.arange(new) + 0.5) * (old / new)).astype(np.intp)
+            for new, old in zip(kept, size, strict=True)
+        )
+        values = values[rows][:, columns]
+    codec = planes.codec_for(values, is_packed=settings.encoding != "raw")
+    data = codec.encode(np.ascontiguousarray(values), b"", settings.quality)
+    return Rendition(data, codec.number, *kept, Placement(kept[0] / size[0], kept[1] / size[1]))

@@ -1,0 +1,23 @@
+"""A box for each sample: x1, y1, x2, y2 on pixel edges."""
+
+import numpy as np
+
+from loader_client.protocol.fields import Field
+from loader_server import kernels
+from loader_server.fields.kind import Arrays, Geometry, LabelKind
+
+
+class Boxes(LabelKind):
+    name = "boxes"
+    is_moved = True
+
+    def write(self, field: Field, columns: Arrays, geometry: Geometry, out: Arrays) -> None:
+        kernels.frames.move_boxes(
+            geometry.matrices, geometry.fences, geometry.sizes, columns[field.name], out[field.name]
+        )
+
+    def share_inside(self, field: Field, columns: Arrays, sizes: np.ndarray) -> np.ndarray:
+        box = columns[field.name].astype(np.float64)
+        cut = np.clip(box[:, 2:], 0, sizes) - np.clip(box[:, :2], 0, sizes)
+        area = (box[:, 2:] - box[:, :2]).prod(axis=1)
+        return np.where(area > 0, cut.prod(axis=1) / np.maximum(area, 1e-9), 1.0)
