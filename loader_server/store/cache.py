@@ -1,45 +1,100 @@
-"""The stores in the user's cache: what each holds, and deleting one that nobody uses."""
+"""The stores in the user's cache: their names, what each holds, and deleting one."""
 
 import contextlib
-import json
+import hashlib
 import os
+import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError
-from loader_server.store import folder as folders
-from loader_server.store import layout
+from loader_server import locks
+from loader_server.store import format1, freshness, layout, leases, staging, versions
+from loader_server.store.manifest import Description
+
+# Release 1 never builds under a name with this ending.
+ENDING = "-f2"
+
+
+def home() -> Path:
+    return paths.cache_home() / "stores"
+
+
+def folder_for(recipe: str, ending: str = ENDING) -> Path:
+    stem = Path(freshness.lists_of(recipe)[0]).stem
+    name = re.sub(r"[^A-Za-z0-9]+", "-", stem).strip("-")[:32] or "data"
+    return home() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}{ending}"
+
+
+def stores() -> list[Path]:
+    markers = (file for name in (layout.MARKER, format1.MARKER) for file in home().glob(f"*/{name}"))
+    return sorted({marker.parent for marker in markers})
 
 
 @dataclass(frozen=True)
 class Cached:
-    """`samples` is None unless a finished version can be read."""
+    """`description` is None unless a finished version can be read."""
 
     folder: Path
-    lists: list[str]
-    samples: int | None
+    description: Description | None
+
+    @property
+    def lists(self) -> list[str]:
+        return freshness.lists_of(self.description.recipe) if self.description else []
 
     @property
     def is_source_gone(self) -> bool:
         return any(map(_is_gone, self.lists))
 
+    @property
+    def is_finished(self) -> bool:
+        return any((self.folder / name).exists() for name in (layout.MANIFEST, format1.DATA))
+
+    @property
+    def is_migrated(self) -> bool:
+        """Whether it is of format 1, and its list has a store of format 2 by now."""
+        return (self.folder.with_name(self.folder.name + ENDING) / layout.MANIFEST).exists()
+
+    def unfinished(self) -> list[Path]:
+        files = [file for stage in staging.stages(self.folder) for file in stage.glob("*")]
+        return [*files, *filter(Path.exists, [self.folder / format1.BUILDING])]
+
     def files(self) -> list[Path]:
-        """The current version, a build in progress, and superseded versions."""
-        own = (self.folder / name for name in (layout.DATA, folders.BUILDING))
-        return [*filter(Path.exists, own), *self.superseded()]
+        """Of the current version, of superseded ones, and of builds."""
+        folder = self.folder
+        return [
+            *filter(Path.exists, (folder / layout.MANIFEST, folder / format1.DATA)),
+            *versions.shard_files(folder),
+            *versions.shard_files(folder, layout.LEAVING),
+            *format1.superseded(folder),
+            *self.unfinished(),
+        ]
 
-    def superseded(self) -> list[Path]:
-        return list(paths.superseded_versions(self.folder))
-
-    def size(self) -> int:
-        size = 0
+    def sizes(self) -> dict[Path, int]:
+        sizes = {}
         for file in self.files():
             with contextlib.suppress(FileNotFoundError):
-                size += file.stat().st_size
-        return size
+                sizes[file] = file.stat().st_size
+        return sizes
+
+    def superseded(self) -> int:
+        """How many older versions jobs still read."""
+        read = {each.description.fingerprint for each in versions.in_use(self.folder)}
+        current = self.description and self.description.fingerprint
+        return len(read - {current}) + len(format1.superseded(self.folder))
+
+    def is_being_built(self) -> bool:
+        markers = (self.folder / name for name in (layout.MARKER, format1.MARKER))
+        is_staged = any(map(leases.has_holder, staging.stages(self.folder)))
+        return is_staged or any(map(locks.is_locked, markers))
+
+    def is_read(self) -> bool:
+        locked = [self.folder / layout.MANIFEST, self.folder / format1.DATA]
+        locked += format1.superseded(self.folder)
+        is_leased = any(map(leases.is_in_force, leases.all_in(self.folder)))
+        return is_leased or any(map(locks.is_locked, locked))
 
 
 def _is_gone(path: str) -> bool:
@@ -51,42 +106,28 @@ def _is_gone(path: str) -> bool:
     return False
 
 
-def stores() -> list[Path]:
-    markers = (paths.cache_home() / "stores").glob(f"*/{folders.MARKER}")
-    return sorted(marker.parent for marker in markers)
-
-
 def describe(folder: Path) -> Cached:
-    with contextlib.suppress(LoaderError), folders.open_store(folder) as store:
-        return Cached(
-            folder, json.loads(store.header["recipe"] or "{}").get("lists", []), len(store)
-        )
-    return Cached(folder, [], None)
+    with contextlib.suppress(LoaderError, OSError):
+        if listing := versions.read(folder / layout.MANIFEST):
+            return Cached(folder, listing.description)
+        with format1.SingleFileStore(folder / format1.DATA) as store:
+            return Cached(folder, store.description)
+    return Cached(folder, None)
 
 
-@contextlib.contextmanager
-def locked_if_free(files: list[Path]) -> Iterator[bool]:
-    """Whether nobody holds a lock on any of these files. If so, nobody can take one meanwhile."""
-    with contextlib.ExitStack() as stack:
-        # On NFS, an exclusive lock needs a descriptor that can write.
-        opened = (file.open("r+b" if os.access(file, os.W_OK) else "rb") for file in files)
-        yield all(paths.try_lock(stack.enter_context(each).fileno()) for each in opened)
-
-
-def delete(store: Cached) -> bool:
-    """Delete what we wrote there, unless a job reads it. The caller holds the marker's lock."""
-    files = store.files()
-    with locked_if_free(files) as is_free:
-        if not is_free:
-            return False
-        for file in files:
-            file.unlink()
-    shutil.rmtree(store.folder / folders.CARRIED_FILES, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        (store.folder / paths.SUPERSEDED).rmdir()
+def delete(store: Cached) -> None:
+    """Delete what we wrote there."""
+    folder = store.folder
+    for file in (*store.files(), *leases.all_in(folder)):
+        file.unlink(missing_ok=True)
+    staging.delete_abandoned(folder)
+    shutil.rmtree(folder / layout.CARRIED_FILES, ignore_errors=True)
+    for part in (layout.SHARDS, layout.READERS, layout.BUILDING, layout.LEAVING, format1.SUPERSEDED):
+        with contextlib.suppress(OSError):
+            (folder / part).rmdir()
     # Beside somebody's own files the marker stays, or the next build would refuse the folder.
-    if os.listdir(store.folder) == [folders.MARKER]:
-        (store.folder / folders.MARKER).unlink()
+    if (names := set(os.listdir(folder))) <= {layout.MARKER, format1.MARKER}:
+        for name in names:
+            (folder / name).unlink()
         with contextlib.suppress(OSError):  # A build has just claimed it, or it is a link.
-            store.folder.rmdir()
-    return True
+            folder.rmdir()

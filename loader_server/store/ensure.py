@@ -1,71 +1,108 @@
-"""From a source to a store that is up to date."""
+"""From a list and its flags to a store that is up to date."""
 
 import contextlib
 import functools
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
-from loader_server.sources.read import Source, read_source
+from loader_server.sources.like import Reading, reading_of_list
+from loader_server.sources.lists import ListSpec, open_list
 from loader_server.sources.watch import Watch
+from loader_server.store import cache, format1, freshness, layout, staging
 from loader_server.store import folder as folders
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
+from loader_server.store.tasks import Encoder
+
+if TYPE_CHECKING:
+    from loader_server.store.build import Request
 
 
 def ensure_store(
-    source: Source,
+    spec: ListSpec,
     options: Options,
     folder: Path | None,
     workers: int,
     strict: bool = False,
     asked_at: float | None = None,
-    encoder: Any = None,
+    encoder: Encoder | None = None,
 ) -> Store:
-    """The store for this source, built first if it is missing or stale."""
+    """The store for this list, built first if it is missing, stale or of format 1."""
     asked_at = asked_at or time.time()
-    for file in source.lists:
+    for file in spec.lists:
         if not os.path.exists(file):
             raise LoaderError(f"{printable(file)} does not exist. Check the path of the list.")
-    folder = folder or folders.in_cache(source, options)
-    recipe = folders.recipe(source, options)
+    recipe, earlier = freshness.recipe(spec, options), None
+    if folder is None:
+        folder = cache.folder_for(recipe)
+        earlier = cache.folder_for(freshness.recipe(spec, options, as_release_1=True), ending="")
 
     def waiting() -> None:
-        if (folder / folders.BUILDING).exists():
+        if staging.stages(folder):
             say(f"Waiting for another process to build {printable(folder)}.")
 
     is_read_only = folders.is_read_only(folder)
     with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
-        paths.sweep(folder)
         if (store := folders.previous(folder)) is not None:
-            if folders.is_fresh(store, recipe, asked_at) and not (
-                strict and store.header["skipped"]
-            ):
+            # Release 1 may have misread the list.
+            is_usable = is_read_only or not isinstance(store, format1.SingleFileStore)
+            is_usable &= not (strict and store.description.skipped)
+            if is_usable and freshness.is_fresh(store, recipe, asked_at):
+                folders.sweep(folder)
                 return store
             store.close()
         if is_read_only:
-            raise _read_only_error(folder, source, has_store=store is not None)
+            raise _read_only_error(folder, spec, has_store=store is not None)
         # OpenCV and LMDB load only when there is something to build.
         from loader_server.store import build, pool
 
-        watch = Watch()
-        if options.landmark_scheme and os.path.isabs(options.landmark_scheme):
-            watch.add(options.landmark_scheme)
-        table = read_source(source, watch)
         encoder = encoder or functools.partial(pool.encode_locally, workers)
-        return build.build(table, watch, options, folder, encoder, recipe, strict)
+        return build.build(request_for(spec, options, encoder, strict, earlier), folder)
 
 
-def _read_only_error(folder: Path, source: Source, has_store: bool) -> LoaderError:
+def request_for(
+    spec: ListSpec,
+    options: Options,
+    encoder: Encoder,
+    strict: bool = False,
+    earlier: Path | None = None,
+) -> "Request":
+    from loader_server.store.build import Request
+
+    watch = Watch()
+    if options.landmark_scheme and os.path.isabs(options.landmark_scheme):
+        watch.add(options.landmark_scheme)
+    like = read_like(spec, options, watch)
+    source = open_list(spec, options.mask_values, like, watch)
+    recipe, mirror = freshness.recipe(spec, options), like.mirror if like else None
+    return Request(source, options, encoder, strict, recipe, mirror, earlier)
+
+
+def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
+    """How the list or store of `--like` was read."""
+    if spec.like is None:
+        return None
+    if not os.path.exists(spec.like):
+        raise LoaderError(f"--like {printable(spec.like)} does not exist. Give a list or a store.")
+    if not folders.is_store(folder := Path(spec.like)):
+        return reading_of_list(spec.like, spec, options.mask_values, watch)
+    for name in (layout.MANIFEST, format1.DATA):
+        watch.add(str(folder / name))
+    with folders.open_store(folder) as store:
+        own = store.description
+    return Reading(format=own.source_format, roles=own.roles, schema=own.schema, mirror=own.mirror)
+
+
+def _read_only_error(folder: Path, spec: ListSpec, has_store: bool) -> LoaderError:
     where, cure = printable(folder), "Pass a --store that you can write to"
     if not has_store:
         return LoaderError(f"{where} is read-only, so no store can be built in it. {cure}.")
     return LoaderError(
         f"The store in {where} is read-only, and is not up to date with "
-        f"{printable(source.lists[0])} and these flags. {cure}, or use this one as it is: give "
+        f"{printable(spec.lists[0])} and these flags. {cure}, or use this one as it is: give "
         "its folder alone, without the list."
     )

@@ -1,66 +1,100 @@
-"""A store's folder: its current version, those that jobs still read, and a build in progress.
-
-A version is one file, so one rename replaces it. The marker file says that the folder is ours.
-"""
+"""A store's folder: open one of its versions, or make it ours to build in."""
 
 import contextlib
-import dataclasses
-import fcntl
-import hashlib
-import json
 import os
-import re
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from loader_client.protocol import paths, shortages
+from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.read import Source
-from loader_server.sources.watch import stamp
-from loader_server.store import layout
-from loader_server.store.options import Options
-from loader_server.store.reader import NewerStore, Store
+from loader_server import locks
+from loader_server.store import format1, layout, leases, staging, versions
+from loader_server.store.format1 import SingleFileStore
+from loader_server.store.format2 import ShardedStore
+from loader_server.store.manifest import Damaged, NewerStore
+from loader_server.store.reader import Store
 
-MARKER = paths.STORE_MARKER
-BUILDING = "building.mdb"
-# Plugins and mirror pairs that came with a replica's copy.
-CARRIED_FILES = "files"
-
-
-def recipe(source: Source, options: Options) -> str:
-    """What a store was asked to be, as text to compare."""
-    return json.dumps(dataclasses.asdict(source) | dataclasses.asdict(options), sort_keys=True)
-
-
-def in_cache(source: Source, options: Options) -> Path:
-    name = re.sub(r"[^A-Za-z0-9]+", "-", Path(source.lists[0]).stem).strip("-")[:32] or "data"
-    digest = hashlib.sha256(recipe(source, options).encode()).hexdigest()[:16]
-    return paths.cache_home() / "stores" / f"{name}-{digest}"
+_MARKERS = (layout.MARKER, format1.MARKER)
+# What a copy of a store may hold, beside no marker.
+_COPIED = {layout.MANIFEST, layout.SHARDS, layout.READERS, layout.BUILDING, layout.LEAVING}
+_COPIED |= {format1.DATA, "lock.mdb"}
 
 
 def is_store(folder: Path) -> bool:
-    return (folder / MARKER).is_file() or (folder / layout.DATA).is_file()
+    marked = any((folder / name).is_file() for name in (*_MARKERS, format1.DATA))
+    return marked or bool(versions.shard_files(folder))
 
 
 def is_read_only(folder: Path) -> bool:
     return folder.is_dir() and not os.access(folder, os.W_OK, effective_ids=True)
 
 
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        unreadable = LoaderError(f"{printable(file)} cannot be read: {error.strerror}.")
+        raise shortages.stated_by(error) or unreadable from None
+
+
+def _leased(folder: Path, manifest: bytes) -> Store:
+    lease = leases.Lease(folder, manifest)
+    try:
+        return ShardedStore(folder, manifest, lease)
+    except BaseException:
+        lease.release()
+        versions.sweep(folder)
+        raise
+
+
+def _open_current(folder: Path) -> Store:
+    file = folder / layout.MANIFEST
+    while file.is_file() and is_store(folder):
+        manifest = _read(file)
+        try:
+            return _leased(folder, manifest)
+        except Damaged:
+            if _read(file) == manifest:  # Otherwise a build has replaced it before our lease.
+                raise
+    if (folder / format1.DATA).exists():
+        return SingleFileStore(folder / format1.DATA)
+    if versions.shard_files(folder) and not staging.stages(folder):
+        raise Damaged(folder, f"its {layout.MANIFEST} is missing")
+    if file.is_file():
+        raise LoaderError(
+            f"{printable(folder)} has a {layout.MANIFEST} and no {layout.SHARDS}. If it is a "
+            "store, copy its whole folder."
+        )
+    is_begun = staging.stages(folder) or (folder / format1.BUILDING).exists()
+    state = "holds only an unfinished build" if is_begun else "is no store"
+    raise LoaderError(
+        f"{printable(folder)} {state}. Build it: loader-server build --list FILE --store DIR"
+    )
+
+
 def open_store(folder: Path, fingerprint: str | None = None) -> Store:
     """The current version, or the one with this fingerprint."""
-    if not (folder / layout.DATA).exists():
-        state = "holds only an unfinished build" if (folder / BUILDING).exists() else "is no store"
-        raise LoaderError(
-            f"{printable(folder)} {state}. Build it: loader-server build --list FILE --store DIR"
-        )
-    store = Store(folder / layout.DATA)
-    if fingerprint in (None, store.fingerprint):
+    if fingerprint is None:
+        return _open_current(folder)
+    for file in (folder / layout.MANIFEST, *leases.all_in(folder)):
+        listing = versions.read(file)
+        if listing and listing.description.fingerprint == fingerprint:
+            with contextlib.suppress(FileNotFoundError):  # Its holder has let go, and renamed it.
+                return _leased(folder, file.read_bytes())
+    for file in format1.superseded(folder, fingerprint):
+        return SingleFileStore(file)
+    store = _open_current(folder)
+    if store.fingerprint == fingerprint:
         return store
     store.close()
-    for version in (folder / paths.SUPERSEDED).glob(f"{fingerprint}-*.mdb"):
-        return Store(version)
     raise LoaderError(f"{printable(folder)} no longer holds the version that this job reads.")
+
+
+def open_in_worker(folder: Path, manifest: bytes, descriptor: int) -> Store:
+    """The version that the server has open."""
+    if manifest:
+        return ShardedStore(folder, manifest, None)
+    return SingleFileStore(folder / format1.DATA, descriptor)
 
 
 def previous(folder: Path) -> Store | None:
@@ -80,29 +114,10 @@ def previous(folder: Path) -> Store | None:
     return store
 
 
-def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
-    """Whether nothing that it was built from has changed.
-
-    A scan that began after the question was asked answers it, so ranks that ask together share.
-    """
-    if store.header["recipe"] != wanted:
-        return False
-    found = os.fstat(store.descriptor)
-    note = _scan_note(store.path.parent)
-    version = f"{found.st_ino} {found.st_mtime_ns}"
-    with contextlib.suppress(OSError, ValueError):
-        scanned, began = note.read_text().rsplit(" ", 1)
-        if scanned == version and asked_at <= float(began) <= time.time():
-            return True
-    now = time.time()
-    if any(stamp(path) != then for path, then in store.watched()):
-        return False
-    note.write_text(f"{version} {now}")
-    return True
-
-
-def _scan_note(folder: Path) -> Path:
-    return paths.runtime_folder() / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.scan"
+def sweep(folder: Path) -> None:
+    """Delete the superseded versions that nobody reads."""
+    versions.sweep(folder)
+    format1.sweep(folder)
 
 
 def claim(folder: Path) -> None:
@@ -110,16 +125,16 @@ def claim(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         names = set(os.listdir(folder)) - {"lost+found"}
-        if names and MARKER not in names:
-            ours = previous(folder) if names <= {layout.DATA, "lock.mdb"} else None
+        if names and not any((folder / marker).exists() for marker in _MARKERS):
+            ours = previous(folder) if names <= _COPIED else None
             if ours is None:
                 raise LoaderError(
-                    f"{printable(folder)} holds files that loader-server did not make. "
-                    "Give --store an empty or a new folder."
+                    f"{printable(folder)} holds files that loader-server did not make, or a "
+                    "damaged copy of a store. Give --store an empty or a new folder."
                 )
             ours.close()
-        if MARKER not in names:
-            (folder / MARKER).touch()
+        if layout.MARKER not in names:
+            (folder / layout.MARKER).touch()
     except OSError as error:
         raise LoaderError(
             f"No store can be made in {printable(folder)}: {error.strerror}. Pass another --store."
@@ -128,33 +143,14 @@ def claim(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
-    """One process at a time checks or builds a store. The lock ends with its holder."""
-    file = folder / MARKER
+    """Take turns at checking and building, where `flock` works. That only saves double work."""
     while True:
         claim(folder)
-        with file.open("r+b" if os.access(file, os.W_OK) else "rb") as marker:
-            if not paths.try_lock(marker.fileno()):
+        with open(locks.open_to_lock(folder / layout.MARKER), "rb", 0) as marker:
+            if not locks.try_lock(marker.fileno()):
                 waiting()
-                fcntl.flock(marker, fcntl.LOCK_EX)
+                locks.lock(marker.fileno())
             # `loader-server clean` may have deleted the store while we waited.
             if os.fstat(marker.fileno()).st_nlink:
                 yield
                 return
-
-
-def publish(folder: Path, old: Store | None) -> None:
-    """Make the finished build the current version. The old one stays while jobs read it."""
-    current = folder / layout.DATA
-    if old is not None:
-        (folder / paths.SUPERSEDED).mkdir(exist_ok=True)
-        kept = folder / paths.SUPERSEDED / f"{old.fingerprint}-{time.time_ns()}.mdb"
-        try:
-            os.link(current, kept)
-        except OSError:  # A file system without hard links.
-            current.rename(kept)
-    (folder / BUILDING).replace(current)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

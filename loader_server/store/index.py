@@ -1,34 +1,63 @@
-"""Put a table and its tasks' records together: the index, the header, and what to warn of."""
+"""Put a table and its tasks' records together: each sample's row, and the store's description."""
 
-import dataclasses
-import json
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Schema
+from loader_server.codecs.codec import BLOB, Blob
 from loader_server.codecs.settings import Settings
+from loader_server.codecs.table import CODECS
+from loader_server.fields.kind import Facts, LabelKind
+from loader_server.fields.points import LABELLED, Points
+from loader_server.fields.table import having, kind_of
 from loader_server.sources import mirror
-from loader_server.sources.table import Problem, Table, place
-from loader_server.store import layout
-from loader_server.store.options import Options
-from loader_server.store.writer import Record
+from loader_server.sources.mirror import Mirror
+from loader_server.sources.table import Problem, Table
+from loader_server.store import doubts
+from loader_server.store.layout import RowLayout
+from loader_server.store.manifest import Description
+from loader_server.store.tasks import Encoded, Failed, Work
+
+_ABSENT = Blob(0, 0, 0, 0, 1, 0, 0, 1.0, 1.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
 class Index:
-    header: dict[str, Any]
-    arrays: dict[str, np.ndarray]
+    """The samples that are kept. `rows` lack their blobs' shards and their spans of text.
+
+    `texts` has the samples' strings for each place in a row, and `tasks` each sample's task.
+    """
+
+    description: Description
+    rows: np.ndarray
+    texts: list[list[bytes]]
+    tasks: np.ndarray
     problems: list[Problem]
 
 
-def problem_of(table: Table, row: int, record: Record) -> Problem:
-    path = table.texts["second" if record["second"] else "path"][row]
-    return table.problem(row, record["cause"], f"{path} {record['error']}")
+def problem_of(table: Table, work: Work, row: int, failure: Failed) -> Problem:
+    listed = table.files[work.fields[failure.field].name] if failure.field else table.paths
+    return table.problem(row, failure.cause, f"{listed[row]} {failure.message}")
+
+
+def skipped(
+    table: Table, work: Work, failures: Mapping[int, Failed]
+) -> tuple[np.ndarray, list[Problem]]:
+    """The rows that are kept, and every problem in line order."""
+    tasks = work.places[:, 0]
+    has_failed = np.isin(tasks, list(failures))
+    found = [
+        problem_of(table, work, row, failures[int(tasks[row])])
+        for row in np.flatnonzero(has_failed).tolist()
+    ]
+    return np.flatnonzero(~has_failed), sorted(table.problems + found, key=lambda each: each.line)
 
 
 def check_enough(table: Table, problems: list[Problem], kept: int) -> None:
@@ -42,159 +71,95 @@ def check_enough(table: Table, problems: list[Problem], kept: int) -> None:
         )
 
 
-def skipped(
-    table: Table, places: np.ndarray, records: list[Record]
-) -> tuple[np.ndarray, list[Problem]]:
-    """The rows that are kept, and every problem in line order."""
-    failed = np.array(["error" in record for record in records])[places[:, 0]]
-    found = [
-        problem_of(table, row, records[places[row, 0]]) for row in np.flatnonzero(failed).tolist()
-    ]
-    return np.flatnonzero(~failed), sorted(table.problems + found, key=lambda each: each.line)
-
-
 def assemble(
-    table: Table, places: np.ndarray, records: list[Record], settings: Settings, options: Options
+    table: Table,
+    schema: Schema,
+    work: Work,
+    settings: Settings,
+    records: Mapping[int, Encoded],
+    failures: Mapping[int, Failed],
+    pairs: str | Mirror | None,
+    recipe: str = "",
 ) -> Index:
-    rows, problems = skipped(table, places, records)
-    table, places = table.select(rows), places[rows]
-    samples, blobs = _tables(places, records)
-    sizes = np.stack([samples["width"], samples["height"]], axis=1)
-    labels = {key: table.columns[key] for key in (*layout.LABELS, "split") if key in table.columns}
-    if table.fractions:
-        points = labels["landmarks"] * sizes[:, None] * labels["labelled"][..., None]
-        labels["landmarks"] = points.astype(np.float32)
-    paths = [os.fsencode(path) for path in table.paths]
-    arrays = labels | {
-        "samples": samples,
-        "path_text": np.frombuffer(b"".join(paths), np.uint8),
-        "path_ends": np.cumsum([len(path) for path in paths], dtype=np.int64),
+    """`pairs` is `--landmark-scheme`, or the mirror of the data that this is read like."""
+    kept, problems = skipped(table, work, failures)
+    table, places = table.select(kept), work.places[kept]
+    own = [records[task] for task in places[:, 0].tolist()]
+    facts: dict[str, list[Facts]] = {
+        field.name: [record.facts[at] for record in own] for at, field in enumerate(work.fields)
     }
+    schema = Schema(
+        kind_of(field).settled(field, table.columns, facts.get(field.name, ())) for field in schema
+    )
+    layout = RowLayout(schema, settings)
+    rows = _rows(table, schema, layout, own, places[:, 1].tolist())
+    texts = [[os.fsencode(path) for path in table.paths]]
+    texts += [[text.encode() for text in table.texts[name]] for name in layout.texts]
+    chosen = _mirror(table, schema, pairs)
+    orientations = np.array([record.orientation for record in own])
+    notes = table.notes + doubts.of_samples(table, schema, rows["size"], orientations, facts)
+    description = Description(
+        fingerprint=_fingerprint((tuple(schema), settings, chosen), rows, texts),
+        count=len(table),
+        schema=tuple(schema),
+        settings=settings,
+        mirror=chosen,
+        has_splits=table.splits is not None,
+        altered=_altered(rows),
+        skipped=len(problems),
+        source_format=table.format,
+        roles=table.roles,
+        notes=[note.encode(errors="backslashreplace").decode() for note in notes],
+        recipe=recipe,
+    )
+    rows["blobs"]["offset"] += np.array([record.start for record in own])[:, None]
+    return Index(description, rows, texts, places[:, 0], problems)
 
-    notes = table.notes + _warnings(table, labels, sizes, [records[at] for at in places[:, 0]])
-    scheme = mirror.Mirror(None, None)
-    if "landmarks" in labels:
-        names = table.names.get("keypoint_names", [])
-        scheme = mirror.choose(
-            options.landmark_scheme, labels["landmarks"], labels["labelled"], names
-        )
-    content = {
-        "settings": dataclasses.asdict(settings),
-        "names": {key: table.names[key] for key in sorted(table.names)},
-        "num_classes": _count_classes(table),
-        "mirror": dataclasses.asdict(scheme),
-        "mask_threshold": _mask_threshold(records, settings),
-    }
-    changed = {
-        "shrunk": bool((blobs["width"][samples["whole"]] < samples["width"]).any()),
-        "recompressed": bool((blobs["kind"] == layout.TILED).any()),
-    }
-    header = content | changed | {"source_format": table.format, "notes": notes}
-    header |= {"skipped": len(problems), "fingerprint": _fingerprint(content, arrays, blobs)}
-    report = json.dumps([dataclasses.astuple(problem) for problem in problems]).encode()
-    return Index(
-        header, arrays | {"blobs": blobs, "problems": np.frombuffer(report, np.uint8)}, problems
+
+def _rows(
+    table: Table, schema: Schema, layout: RowLayout, records: list[Encoded], subjects: list[int]
+) -> np.ndarray:
+    rows = np.zeros(len(table), layout.dtype)
+    rows["size"] = [record.size for record in records]
+    rows["split"] = -1 if table.splits is None else table.splits
+    blobs = rows["blobs"][list(BLOB.fields)]
+    for place in layout.blobs.values():
+        blobs[:, place] = np.array([record.blobs[place] for record in records], BLOB)
+    if layout.crop is not None:
+        crops = [
+            (record.crops[subject] if subject >= 0 else None) or _ABSENT
+            for record, subject in zip(records, subjects, strict=True)
+        ]
+        blobs[:, layout.crop] = np.array(crops, BLOB)
+    for field, kind in having(schema, LabelKind):
+        for name, column in kind.encode(field, table.columns).items():
+            rows["labels"][name] = column
+    return rows
+
+
+def _mirror(table: Table, schema: Schema, pairs: str | Mirror | None) -> Mirror:
+    for field in schema.of_kind(Points.name):
+        if isinstance(pairs, Mirror):
+            return pairs
+        points, labelled = table.columns[field.name], table.columns[LABELLED]
+        return mirror.choose(pairs, points, labelled, list(field.names))
+    return Mirror(None, None)
+
+
+def _altered(rows: np.ndarray) -> list[str]:
+    blobs = rows["blobs"]
+    is_shrunk = (blobs["width"][:, 0] < rows["size"][:, 0]).any()
+    lossy = [number for number, codec in CODECS.items() if codec.is_lossy]
+    return ["shrunk"] * bool(is_shrunk) + ["recompressed"] * bool(
+        np.isin(blobs["codec"], lossy).any()
     )
 
 
-def _tables(places: np.ndarray, records: list[Record]) -> tuple[np.ndarray, np.ndarray]:
-    blobs: list[tuple[Any, ...]] = []
-
-    def number(blob: Any) -> int:
-        if blob:
-            blobs.append(tuple(blob))
-        return len(blobs) - 1 if blob else -1
-
-    numbered: dict[int, tuple[int, int, int, list[int]]] = {}
-    samples = []
-    for task, subject in places.tolist():
-        record = records[task]
-        if task not in numbered:
-            whole, mask, target = (number(record.get(role)) for role in ("whole", "mask", "target"))
-            numbered[task] = whole, mask, target, [*map(number, record["crops"]), -1]
-        whole, mask, target, crops = numbered[task]
-        samples.append((*record["size"], whole, crops[subject], mask, target))
-    return np.array(samples, layout.SAMPLE), np.array(blobs, layout.BLOB)
-
-
-def _count_classes(table: Table) -> int:
-    highest = int(table.columns["label"].max()) if "label" in table.columns else -1
-    return max(highest + 1, len(table.names.get("classes", ())))
-
-
-def _mask_threshold(records: list[Record], settings: Settings) -> int:
-    """Decided for the whole set: values from here up are class 1. 0 keeps the indices."""
-    masks = [record for record in records if "mask" in record]
-    if settings.mask_values == "binary":
-        return 128 if any(record["mask_top"] >= 128 for record in masks) else 1
-    only_two = masks and all(record["mask_binary"] for record in masks)
-    return 128 if only_two and settings.mask_values == "auto" else 0
-
-
-def _fingerprint(content: dict[str, Any], arrays: dict[str, np.ndarray], blobs: np.ndarray) -> str:
-    """Of the content alone: not of where the files lay, or where the blobs lie."""
-    placeless = blobs.copy()
-    placeless["offset"] = 0
-    digest = xxhash.xxh3_128(json.dumps(content, sort_keys=True).encode())
-    for name, array in sorted((arrays | {"blobs": placeless}).items()):
-        digest.update(f"{name}{array.shape}".encode())
-        digest.update(array.tobytes())
+def _fingerprint(common: object, rows: np.ndarray, texts: list[list[bytes]]) -> str:
+    placeless = rows.view(np.uint8).copy()
+    placeless.view(rows.dtype)["blobs"]["offset"] = 0
+    digest = xxhash.xxh3_128(msgspec.msgpack.encode(common))
+    digest.update(placeless.data)
+    for strings in texts:
+        digest.update(msgspec.msgpack.encode(strings))
     return digest.hexdigest()
-
-
-def _share_inside(labels: dict[str, np.ndarray], sizes: np.ndarray) -> np.ndarray:
-    """For each sample, how much of its points, or else of its box, lies on an image this large."""
-    share = np.ones(len(sizes))
-    if "box" in labels:
-        box = labels["box"].astype(np.float64)
-        cut = np.clip(box[:, 2:], 0, sizes) - np.clip(box[:, :2], 0, sizes)
-        area = (box[:, 2:] - box[:, :2]).prod(axis=1)
-        share = np.where(area > 0, cut.prod(axis=1) / np.maximum(area, 1e-9), 1.0)
-    if "landmarks" in labels:
-        points, known = labels["landmarks"], labels["labelled"]
-        outside = ((points < -1) | (points > sizes[:, None])).any(axis=2) & known
-        share = np.minimum(share, 1 - outside.sum(axis=1) / np.maximum(known.sum(axis=1), 1))
-    return share
-
-
-def _warnings(
-    table: Table, labels: dict[str, np.ndarray], sizes: np.ndarray, records: list[Record]
-) -> list[str]:
-    turned = np.array([record["orientation"] > 4 for record in records]) & (
-        sizes[:, 0] != sizes[:, 1]
-    )
-    share, share_unturned = _share_inside(labels, sizes), _share_inside(labels, sizes[:, ::-1])
-    stated = table.columns.get("stated_size", sizes)
-    differs = (stated != sizes).any(axis=1) & stated.all(axis=1)
-    unturned = turned & (
-        (share < 1) & (share_unturned == 1) | (stated == sizes[:, ::-1]).all(axis=1)
-    )
-    tiny = np.zeros(len(sizes), bool)
-    if "landmarks" in labels:
-        tiny = (np.abs(labels["landmarks"]).max(axis=(1, 2)) <= 1.5) & labels["labelled"].any(
-            axis=1
-        )
-    findings = (
-        (
-            unturned,
-            "is turned by its EXIF tag, and its labels fit the image before that turn. Labels "
-            "must refer to the image as it is shown: turn them, or remove the tag",
-        ),
-        (
-            (share < 0.5) & ~unturned,
-            "has labels that lie mostly outside it. Look for swapped axes or another size of image",
-        ),
-        (differs & ~unturned, "is not of the size that the annotation states. Check for a resize"),
-        (tiny, "has all its landmarks within one pixel. If they are fractions, make them pixels"),
-        (
-            np.array(["mask_turned" in record for record in records]),
-            "is turned by its EXIF tag, and its mask fits it before that turn, so it is turned too",
-        ),
-    )
-    notes = []
-    for rows, text in findings:
-        if rows.any():
-            row, others = int(rows.argmax()), int(rows.sum()) - 1
-            where, more = place(table.file, int(table.lines[row])), f" ({others} more like it)"
-            notes.append(f"{where}: {printable(table.paths[row])} {text}{more if others else ''}.")
-    return notes

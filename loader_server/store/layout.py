@@ -1,30 +1,48 @@
-"""Format 1 of a store's file, as docs/store.md describes it. Released formats stay readable."""
-
-import struct
+"""The names in a store's folder, and the row that an index shard has for each sample."""
 
 import numpy as np
 
-FORMAT = 1
-DATA = "data.mdb"
+from loader_client.protocol.fields import DTYPES, TEXT, Schema
+from loader_server.codecs.codec import BLOB
+from loader_server.codecs.settings import Settings
+from loader_server.fields.kind import LabelKind, PixelKind
+from loader_server.fields.table import having
 
-# After LMDB's last page: magic, format, and the header's offset, size and checksum.
-MAGIC = b"loader-server store\0\0\0\0\0"
-TRAILER = struct.Struct("<24sQQQQ72x")
+MANIFEST, SHARDS, MARKER = "manifest.json", "shards", "loader-server.lock"
+READERS, BUILDING, LEAVING = "readers", "building", "leaving"
+# Plugins and mirror pairs that came with a replica's copy.
+CARRIED_FILES = "files"
 
-# How a blob is encoded.
-RAW, TILED, JPEG_FILE, IMAGE_FILE, MASK_8, MASK_32, PACKED_MASK_8, PACKED_MASK_32 = range(8)
+# A blob with the `id` of its shard. Its offset counts from that shard's value `pixels`.
+STORED_BLOB = np.dtype([*BLOB.descr, ("shard", "<u8")])
 
-# One rendition. A point x of the original, counted on pixel edges, lies at
-# `x * scale_x + shift_x` in its pixels. `orientation` is the EXIF tag that a JPEG_FILE still needs.
-BLOB = np.dtype(
-    [
-        *((name, "<i8") for name in ("offset", "size")),
-        ("checksum", "<u8"),
-        *((name, "<i4") for name in ("kind", "orientation", "width", "height")),
-        *((name, "<f8") for name in ("scale_x", "scale_y", "shift_x", "shift_y")),
-    ]
-)
-# A sample's original size, and the numbers of its blobs, or -1.
-ROLES = ("whole", "crop", "mask", "target")
-SAMPLE = np.dtype([(name, "<i4") for name in ("width", "height", *ROLES)])
-LABELS = ("landmarks", "labelled", "label", "attributes", "values", "box")
+
+class RowLayout:
+    """A row has the original's size, the split, blobs, spans of text, and the labels.
+
+    Attributes:
+        blobs: The place in `row["blobs"]` of each pixel field. A blob of size 0 is absent.
+        crop: That of the subject crop, if the store has any.
+        texts: The place in `row["texts"]` of each text field. The sample's name has place 0.
+    """
+
+    def __init__(self, schema: Schema, settings: Settings) -> None:
+        self.blobs = {field.name: at for at, (field, _) in enumerate(having(schema, PixelKind))}
+        self.crop = len(self.blobs) if settings.subject_side else None
+        self.blobs_a_row = len(self.blobs) + (self.crop is not None)
+        self.texts = {field.name: at for at, field in enumerate(schema.of_kind(TEXT), 1)}
+        labels = [
+            (column.name, DTYPES[column.dtype], column.shape)
+            for field, kind in having(schema, LabelKind)
+            for column in kind.columns(field)
+        ]
+        self.dtype = np.dtype(
+            [
+                ("size", "<i4", (2,)),
+                ("blobs", STORED_BLOB, (self.blobs_a_row,)),
+                ("texts", "<i8", (len(self.texts) + 1, 2)),
+                ("split", "<i8"),
+                ("labels", labels),
+            ],
+            align=True,
+        )

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.fields import table
 
 ENCODINGS = ("auto", "raw", "jpeg", "original")
-MASK_VALUES = ("auto", "index", "binary", "image")
+MASK_VALUES = ("auto", *table.MASK_VALUES)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """What a build tells its user, on stderr."""
 
 import contextlib
-import os
 import shlex
 import time
 from collections import Counter
@@ -41,17 +40,16 @@ def progress_bar(action: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def summarise(store: Store, seconds: float, reused: int) -> None:
-    header, problems = store.header, store.problems()
-    size = megabytes(os.fstat(store.descriptor).st_size)
+    described, problems = store.description, store.problems()
     say(
-        f"Built {printable(store.path.parent)} in {seconds:.1f} s: {len(store)} samples "
-        f"({header['source_format']}), {header['settings']['encoding']}, {size}"
+        f"Built {printable(store.folder)} in {seconds:.1f} s: {len(store)} samples "
+        f"({described.source_format}), {described.settings.encoding}, {megabytes(store.size())}"
         + (f", {reused} images reused." if reused else ".")
     )
-    for note in header["notes"]:
+    for note in described.notes:
         say(note)
-    if header["mirror"]["scheme"] and header["mirror"]["note"]:
-        say(header["mirror"]["note"])
+    if described.mirror.scheme and described.mirror.note:
+        say(described.mirror.note)
     for problem in problems[:_SHOWN]:
         say(f"{problem} Skipped.")
     if problems:

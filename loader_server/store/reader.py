@@ -1,135 +1,132 @@
-"""Open one version of a store, mapped, without turning its index into Python objects.
+"""One version of a store, of any format, mapped and never turned into Python objects."""
 
-LMDB never moves a large value, so the index holds offsets into the file, and reading needs no
-transaction. That lets us name pages to the kernel before they are touched, and means that a
-damaged page can give a wrong checksum but never a wild pointer.
-"""
-
-import fcntl
+import abc
 import json
 import mmap
 import os
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
 
-from loader_client.protocol import paths
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import Schema
 from loader_server.sources.table import Problem
-from loader_server.store import layout
+from loader_server.store.layout import RowLayout
+from loader_server.store.manifest import Damaged, Description
+
+_PIECE_BYTES = 1 << 19
 
 
-class Store:
-    """Owns a descriptor of the file, and through it a shared lock that keeps the version."""
+class Rows(NamedTuple):
+    """Some samples. Blobs' offsets count in `Store.memory`. `shards` are those that they touch."""
 
-    def __init__(self, path: Path, descriptor: int | None = None) -> None:
-        self.path = path
-        self.folder = path.parents[path.parent.name == paths.SUPERSEDED]
-        try:
-            flags = os.O_RDONLY | os.O_NONBLOCK
-            self.descriptor = os.open(path, flags) if descriptor is None else descriptor
-        except OSError as error:
-            raise LoaderError(f"{printable(path)} cannot be read: {error.strerror}.") from None
-        self._release = weakref.finalize(self, os.close, self.descriptor)
-        try:
-            self.header = self._read_header()
-            fcntl.flock(self.descriptor, fcntl.LOCK_SH)
-        except BaseException:
-            self._release()
-            raise
-        # A mapping keeps a copy of its descriptor, lock included, until its last array is gone.
-        self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
-        self.bytes = np.frombuffer(self.map, np.uint8)
-        self.arrays = {
-            name: np.ndarray(shape, _dtype(name, dtype), self.bytes, offset)
-            for name, (offset, dtype, shape, _) in self.header["arrays"].items()
-        }
-        self.samples, self.blobs = self.arrays["samples"], self.arrays["blobs"]
-        self.fingerprint: str = self.header["fingerprint"]
+    indices: np.ndarray
+    records: np.ndarray
+    shards: np.ndarray
+
+
+class Store(abc.ABC):
+    """Keeps its version from being deleted until it is closed.
+
+    Attributes:
+        descriptor: Whoever holds a copy of it keeps the version too.
+        manifest: With the folder and the descriptor, what a worker opens the same version from.
+    """
+
+    descriptor: int
+    manifest: bytes
+    map: mmap.mmap
+    memory: np.ndarray
+
+    def __init__(self, folder: Path, description: Description) -> None:
+        self.folder, self.description = folder, description
+        self.fingerprint, self.schema = description.fingerprint, Schema(description.schema)
+        self.layout = RowLayout(self.schema, description.settings)
+        self.blob_count = description.count * self.layout.blobs_a_row
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return self.description.count
 
-    def __enter__(self) -> "Store":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        if self.descriptor >= 0:
-            self._release()
-            self.descriptor = -1
-            del self.map, self.bytes, self.arrays, self.samples, self.blobs
+    @abc.abstractmethod
+    def close(self) -> None: ...
 
-    def damaged(self, what: str) -> LoaderError:
-        return LoaderError(
-            f"The store {printable(self.path)} is damaged: {what}. Copy it again, or delete it "
-            "and build it again."
-        )
+    @abc.abstractmethod
+    def renew(self) -> None:
+        """Show other machines that the version is in use. Call it at least once a minute."""
 
-    def _read_header(self) -> dict[str, Any]:
-        end = os.fstat(self.descriptor).st_size - layout.TRAILER.size
-        try:
-            trailer = os.pread(self.descriptor, layout.TRAILER.size, max(end, 0))
-        except OSError as error:
-            raise self.damaged(f"it cannot be read ({error.strerror})") from None
-        if end < 0 or not trailer.startswith(layout.MAGIC):
-            raise self.damaged("it is cut short, or was not made by loader-server")
-        _, version, offset, size, checksum = layout.TRAILER.unpack(trailer)
-        if version > layout.FORMAT:
-            raise NewerStore(
-                f"The store {printable(self.path)} has format {version}, and this loader-server "
-                f"reads up to {layout.FORMAT}. Upgrade loader-server."
-            )
-        data = os.pread(self.descriptor, size, offset) if offset + size <= end else b""
-        if not data or xxhash.xxh3_64_intdigest(data) != checksum:
-            raise self.damaged("its header fails its checksum")
-        header: dict[str, Any] = json.loads(data)
-        if header["file_size"] != end or header["format"] != version:
-            raise self.damaged("its size or format is not the one that its header states")
-        return header
+    @abc.abstractmethod
+    def rows(self, indices: np.ndarray) -> Rows: ...
 
-    def verify_index(self) -> None:
-        for name, (*_, checksum) in self.header["arrays"].items():
-            if (
-                xxhash.xxh3_64_intdigest(self.arrays[name].reshape(-1).view(np.uint8).data)
-                != checksum
-            ):
-                raise self.damaged(f"its index of {name} fails its checksum")
+    @abc.abstractmethod
+    def spans(self, rows: Rows, place: int) -> np.ndarray:
+        """Where in `memory` each row's text at this place starts and stops."""
 
-    def blob_bytes(self, number: int) -> np.ndarray:
-        offset, size = self.blobs[number].item()[:2]
-        return self.bytes[offset : offset + size]
+    @abc.abstractmethod
+    def check_unchanged(self, rows: Rows) -> None:
+        """Raise if another store was copied over what was read for these rows."""
 
-    def is_intact(self, number: int) -> bool:
-        return xxhash.xxh3_64_intdigest(self.blob_bytes(number).data) == int(
-            self.blobs[number]["checksum"]
-        )
+    @abc.abstractmethod
+    def verify_index(self) -> None: ...
 
-    def paths(self, indices: Iterable[int]) -> list[bytes]:
-        ends, text = self.arrays["path_ends"], self.arrays["path_text"]
-        return [text[ends[at - 1] if at else 0 : ends[at]].tobytes() for at in indices]
+    @abc.abstractmethod
+    def files(self) -> list[Path]:
+        """What this version takes on the disk."""
+
+    @abc.abstractmethod
+    def problems(self) -> list[Problem]: ...
+
+    @abc.abstractmethod
+    def watched(self) -> Iterator[tuple[bytes, int]]:
+        """The references that it was built from, with the versions that they had."""
+
+    def damaged(self, what: str) -> Damaged:
+        return Damaged(self.folder, what)
+
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files())
+
+    def pieces(self) -> Iterator[Rows]:
+        """All rows, a few at a time, so that memory stays flat."""
+        step = max(_PIECE_BYTES // self.layout.dtype.itemsize, 1)
+        for start in range(0, len(self), step):
+            rows = self.rows(np.arange(start, min(start + step, len(self))))
+            self.check_unchanged(rows)
+            yield rows
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([rows.records["labels"][name].copy() for rows in self.pieces()])
+
+    def splits(self) -> np.ndarray | None:
+        if not self.description.has_splits:
+            return None
+        return np.concatenate([rows.records["split"].copy() for rows in self.pieces()])
+
+    def is_intact(self, offset: int, size: int, checksum: int) -> bool:
+        return xxhash.xxh3_64_intdigest(self.memory[offset : offset + size].data) == checksum
 
     def name_of(self, index: int) -> str:
-        return printable(os.fsdecode(self.paths([index])[0]))
-
-    def problems(self) -> list[Problem]:
-        return [Problem(*fields) for fields in json.loads(self.arrays["problems"].tobytes())]
-
-    def watched(self) -> Iterator[tuple[str, int]]:
-        """The files that it was built from, with the stamps that they had."""
-        paths = os.fsdecode(self.arrays["watch_paths"].tobytes()).split("\0")
-        return zip(paths, self.arrays["watch_stamps"].tolist(), strict=False)
+        return printable(os.fsdecode(names_of(self, [index])[0]))
 
 
-class NewerStore(LoaderError):
-    """A store that a later release wrote. It is never built over."""
+def texts_of(store: Store, rows: Rows, place: int) -> list[bytes]:
+    return [store.map[start:stop] for start, stop in store.spans(rows, place).tolist()]
 
 
-def _dtype(name: str, stated: str) -> np.dtype[Any]:
-    return {"samples": layout.SAMPLE, "blobs": layout.BLOB}.get(name) or np.dtype(stated)
+def names_of(store: Store, indices: Iterable[int]) -> list[bytes]:
+    """The samples' paths, as they were listed."""
+    rows = store.rows(np.fromiter(indices, np.int64))
+    store.check_unchanged(rows)
+    return texts_of(store, rows, 0)
+
+
+def read_problems(data: bytes) -> list[Problem]:
+    return [Problem(*fields) for fields in json.loads(data)]

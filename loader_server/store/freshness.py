@@ -1,0 +1,52 @@
+"""Whether a store still is what its list and flags would give."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import time
+
+from loader_client.protocol import paths
+from loader_server.sources.lists import ListSpec
+from loader_server.sources.readers import Files
+from loader_server.store.manifest import Damaged
+from loader_server.store.options import Options
+from loader_server.store.reader import Store
+
+_SINCE_RELEASE_1 = ("columns", "like", "blank")
+
+
+def recipe(spec: ListSpec, options: Options, as_release_1: bool = False) -> str:
+    """What a store was asked to be, as text to compare. Unused flags that are newer are left out."""
+    asked = dataclasses.asdict(spec) | dataclasses.asdict(options)
+    for name in _SINCE_RELEASE_1:
+        if as_release_1 or not asked[name]:
+            del asked[name]
+    return json.dumps(asked, sort_keys=True)
+
+
+def lists_of(recipe: str) -> list[str]:
+    return list(json.loads(recipe or "{}").get("lists", []))
+
+
+def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
+    """Whether nothing that it was built from has changed.
+
+    A scan that began after the question was asked answers it, so ranks that ask together share.
+    """
+    if store.description.recipe != wanted:
+        return False
+    note = paths.runtime_folder() / f"{hashlib.sha256(bytes(store.folder)).hexdigest()[:16]}.scan"
+    version = hashlib.sha256(store.manifest + store.fingerprint.encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        scanned, began = note.read_text().rsplit(" ", 1)
+        if scanned == version and asked_at <= float(began) <= time.time():
+            return True
+    now, files = time.time(), Files()
+    try:
+        if any(files.version(reference) != then for reference, then in store.watched()):
+            return False
+    except Damaged:
+        return False
+    note.write_text(f"{version} {now}")
+    return True

@@ -1,0 +1,115 @@
+"""A version of a format 2 store: what it holds, and in which shards. See docs/store.md."""
+
+import msgspec
+import xxhash
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Field
+from loader_server.codecs.settings import Settings
+from loader_server.sources.mirror import Mirror
+
+FORMAT = 2
+
+
+class Damaged(LoaderError):
+    def __init__(self, store: object, what: str) -> None:
+        super().__init__(
+            f"The store {printable(store)} is damaged: {what}. Copy it again, or delete it and "
+            "build it again."
+        )
+
+
+class NewerStore(LoaderError):
+    """A store that a later release wrote. It is never built over."""
+
+    def __init__(self, store: object, version: int) -> None:
+        super().__init__(
+            f"The store {printable(store)} has format {version}, and this loader-server reads up "
+            f"to {FORMAT}. Upgrade loader-server."
+        )
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    """What a store of any format holds.
+
+    Attributes:
+        fingerprint: Of the content alone: not of where the files lay, or where the blobs lie.
+        altered: Whether images were `shrunk`, and whether `recompressed`.
+        roles: What each named column of the list was read as.
+        recipe: The flags that it was built with, as text to compare.
+    """
+
+    fingerprint: str
+    count: int
+    schema: tuple[Field, ...]
+    settings: Settings
+    mirror: Mirror
+    has_splits: bool
+    altered: list[str]
+    skipped: int
+    source_format: str
+    roles: dict[str, str]
+    notes: list[str]
+    recipe: str
+
+
+class Shard(msgspec.Struct, frozen=True, gc=False):
+    """`name` is the checksum of the file. The next three find and check its value `contents`."""
+
+    name: str
+    size: int
+    offset: int
+    length: int
+    checksum: int
+    samples: int = 0
+
+    def __post_init__(self) -> None:
+        if len(self.name) != 32 or self.name.strip("0123456789abcdef"):
+            raise ValueError("a shard's name is 32 hexadecimal digits")
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}.mdb"
+
+    @property
+    def id(self) -> int:
+        """How a sample's row refers to it."""
+        return int(self.name[:16], 16)
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """Serving needs `index` and `pixels`. `sources` are for rebuilds, and `report` for `check`."""
+
+    description: Description
+    index: list[Shard]
+    pixels: list[Shard]
+    sources: list[Shard]
+    report: Shard
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Each file once."""
+        return list(dict.fromkeys([*self.index, *self.pixels, *self.sources, self.report]))
+
+
+class _File(msgspec.Struct):
+    format: int
+    checksum: str = ""
+    store: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)
+    return msgspec.json.encode(_File(FORMAT, xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body)))
+
+
+def decode(data: bytes, store: object) -> Manifest:
+    try:
+        file = msgspec.json.decode(data, type=_File)
+        if file.format > FORMAT:
+            raise NewerStore(store, file.format)
+        if file.format != FORMAT or xxhash.xxh3_64_hexdigest(bytes(file.store)) != file.checksum:
+            raise Damaged(store, "its manifest fails its checksum")
+        return msgspec.json.decode(file.store, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise Damaged(store, "its manifest is cut short or was changed") from None

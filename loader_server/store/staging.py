@@ -1,0 +1,120 @@
+"""One builder's new shards, under a name of its own until it commits them.
+
+The finished shards of a builder that was killed stay, for the next one to go on from.
+"""
+
+import contextlib
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from loader_server.store import layout, leases, shards, versions
+from loader_server.store import manifest as manifests
+from loader_server.store.format2 import ShardedStore
+from loader_server.store.manifest import Manifest, Shard
+
+
+def stages(folder: Path) -> list[Path]:
+    return sorted((folder / layout.BUILDING).glob("*.*"))
+
+
+def finished_pixels(folder: Path) -> Iterator[tuple[Path, Shard]]:
+    for note in sorted((folder / layout.BUILDING).glob("*.*/*.json")):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            shard = msgspec.json.decode(note.read_bytes(), type=Shard)
+            yield note.with_name(shard.file_name), shard
+
+
+def delete_abandoned(folder: Path) -> None:
+    for stage in stages(folder):
+        if not leases.has_holder(stage):
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Stage:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path = folder, folder / layout.BUILDING / leases.new_name()
+        self.path.mkdir(parents=True)
+        self.renew = leases.Heartbeat(self.path)
+        self._numbers = itertools.count()
+
+    def draft(self) -> Path:
+        return self.path / f"{next(self._numbers)}.draft"
+
+    def write(self, values: shards.Values, samples: int = 0) -> Shard:
+        draft = self.draft()
+        try:
+            shard = shards.write(draft, values, samples)
+            draft.replace(self.path / shard.file_name)
+        finally:
+            draft.unlink(missing_ok=True)
+        return shard
+
+    def offer(self, shard: Shard) -> None:
+        """Let other builds find this shard of pixels."""
+        (self.path / f"{shard.name}.json").write_bytes(msgspec.json.encode(shard))
+
+    def adopt(self, file: Path, shard: Shard) -> bool:
+        """Take another folder's shard, if it is whole. A link takes no room."""
+        draft = self.draft()
+        try:
+            os.link(file, draft)
+        except FileNotFoundError:
+            return False
+        except OSError:
+            shutil.copyfile(file, draft)
+        return self.accept(draft, shard)
+
+    def accept(self, draft: Path, shard: Shard) -> bool:
+        if is_whole := shards.is_whole(draft, shard):
+            sync(draft)
+            draft.replace(self.path / shard.file_name)
+        draft.unlink(missing_ok=True)
+        return is_whole
+
+    def commit(self, manifest: Manifest) -> ShardedStore:
+        """Make it the current version. Its shards are here, or in a version that we lease."""
+        folder, data = self.folder, manifests.encode(manifest)
+        draft = self.draft()
+        draft.write_bytes(data)
+        sync(draft)
+        lease = leases.Lease(folder, data)
+        try:
+            (folder / layout.SHARDS).mkdir(exist_ok=True)
+            for shard in manifest.shards:
+                own, home = self.path / shard.file_name, folder / layout.SHARDS / shard.file_name
+                # On NFS, replacing a file would take it from those who read it.
+                if own.exists() and not shards.is_whole(home, shard):
+                    own.replace(home)
+            sync(folder / layout.SHARDS)
+            store = ShardedStore(folder, data, lease)
+            leases.keep_for_lockers(folder)
+            draft.replace(folder / layout.MANIFEST)
+            sync(folder)
+        except BaseException:
+            lease.release()
+            raise
+        shutil.rmtree(self.path, ignore_errors=True)
+        delete_abandoned(folder)
+        versions.sweep(folder, strays=True)
+        return store
+
+    def close(self) -> None:
+        """What is finished stays for the next build, even if this process goes on."""
+        with contextlib.suppress(OSError):
+            if any(self.path.iterdir()):
+                self.path.rename(self.path.with_name(leases.new_name(leases.NOBODY)))
+            else:
+                self.path.rmdir()
