@@ -5,12 +5,15 @@ import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import TypedDict, Unpack
+
+import numpy as np
 
 from loader_client.order import trainers
-from loader_client.order.cursor import Cursor, Mark
+from loader_client.order.cursor import Cursor, Mark, OrderDescription
 from loader_client.order.peers import Peers
-from loader_client.order.permutations import Order, Step, is_distributed
+from loader_client.order.permutations import Order, Sampler, Step, is_distributed
+from loader_client.order.sampler_state import SamplerState
 from loader_client.order.samplers import UsersSampler
 from loader_client.protocol.notices import Notices
 
@@ -18,17 +21,28 @@ from loader_client.protocol.notices import Notices
 _COMPARED_AT = (2, 4, 32)
 
 
+class _Settings(TypedDict, total=False):
+    """The fields of an `Order` that can change between passes."""
+
+    count: int
+    part: np.ndarray | None
+    seed: int
+    batch_size: int
+    rank: int
+    world_size: int
+
+
 @dataclasses.dataclass(eq=False)
 class Course:
     """One pass's way through one epoch. `sampled` has a sampler's steps from `position` on."""
 
     order: Order
-    described: dict[str, Any]
+    described: OrderDescription
     epoch: int
     position: int
     loads: int
     sampled: Iterator[Step] | None = None
-    draw: dict[str, Any] | None = None
+    sampler_state: SamplerState | None = None
     peers: Peers | None = None
     taken: int = 0
     is_over: bool = False
@@ -60,17 +74,18 @@ class Course:
         if step is None or step.last:
             return Mark(coming, coming)
         self.position = step.stop
-        if self.sampled is not None and self.draw is not None:
+        if self.sampled is not None and self.sampler_state is not None:
             next(self.sampled)
-            self.draw = self.draw | {"crc": zlib.crc32(step.indices.tobytes(), self.draw["crc"])}
-        return Mark((step.epoch, step.stop), coming, self.described, self.draw)
+            crc = zlib.crc32(step.indices.tobytes(), self.sampler_state.crc or 0)
+            self.sampler_state = dataclasses.replace(self.sampler_state, crc=crc)
+        return Mark((step.epoch, step.stop), coming, self.described, self.sampler_state)
 
 
 class Epochs:
     """`data` names the store. `ranks` are the rank and world size given, each of them or None."""
 
     def __init__(
-        self, order: Order, data: str, ranks: tuple[int | None, int | None], sampler: Any
+        self, order: Order, data: str, ranks: tuple[int | None, int | None], sampler: Sampler | None
     ) -> None:
         self.cursor = Cursor(order.seed)
         self.settings, self._data, self._ranks = order, data, ranks
@@ -82,7 +97,7 @@ class Epochs:
         users = self.sampler and self.sampler.sampler
         return copy.deepcopy(self, {id(self.settings): self.settings, id(users): users})
 
-    def change(self, **settings: Any) -> None:
+    def change(self, **settings: Unpack[_Settings]) -> None:
         self.settings = dataclasses.replace(self.settings, **settings)
 
     def order(self) -> Order:
@@ -100,28 +115,30 @@ class Epochs:
         return self.settings
 
     def length(self) -> int:
-        if self.sampler is not None and not isinstance(self.sampler.sampler, Sized):
+        if self.sampler is None:
+            return self.order().length()
+        if not isinstance(self.sampler.sampler, Sized):
             raise TypeError("This ZmqDataset has no length, because its sampler has none.")
-        return self.order().length(self.sampler and self.sampler.sampler)
+        return self.order().length(self.sampler.sampler)
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
         if self.sampler is not None:
             self.sampler.set_epoch(epoch)
 
-    def _described(self) -> dict[str, Any]:
+    def _described(self) -> OrderDescription:
         kind = "shuffled" if self.settings.shuffle else "listed"
         if self.settings.cumulative_weights is not None:
             kind = "weighted"
         if self.sampler is not None:
             kind = f"a sampler with world_size {self.order().world_size}"
-        return {"num_samples": self.settings.count, "order": kind}
+        return OrderDescription(self.settings.count, kind)
 
-    def state(self) -> dict[str, Any]:
-        draw = self.sampler.next_draw(self.order().rank) if self.sampler else None
-        return self.cursor.state(self._described(), draw)
+    def state(self) -> dict[str, object]:
+        sampler = self.sampler.state_between_epochs(self.order().rank) if self.sampler else None
+        return self.cursor.state(self._described(), sampler)
 
-    def load(self, state: Any) -> None:
+    def load(self, state: object) -> None:
         if self.sampler is not None:
             self.sampler.look()
         self.cursor.load(state, self._described())
@@ -131,23 +148,25 @@ class Epochs:
             self.sampler.look()
         order, described, mark = self.order(), self._described(), self.cursor.mark
         epoch, start = mark.coming
-        saved = mark.draw or {} if mark.saved == mark.coming else {}
+        saved = mark.sampler if mark.saved == mark.coming else None
         if start and mark.order != described:
             notices.add(
                 f"The samples in use have changed since the state was loaded, so epoch {epoch} "
                 "starts anew. To go on in its middle, keep them as they were until it ends."
             )
-            start, saved = 0, {}
+            start, saved = 0, None
         course = Course(order, described, epoch, start, self.cursor.loads)
         if self.sampler is not None:
-            course.sampled, course.draw = self.sampler.read(order, epoch, start, saved, notices)
+            course.sampled, course.sampler_state = self.sampler.read(
+                order, epoch, start, saved, notices
+            )
         if order.world_size > 1 and isinstance(seed := self._shared_seed(order), int):
             course.peers = Peers(f"{self._data}/{order.count}", seed, order)
             course.peers.announce(epoch, mark.saved if mark.saved != mark.coming else None)
         return course
 
-    def _shared_seed(self, order: Order) -> Any:
-        """Ranks that split one permutation need one seed. Weighted draws are independent."""
+    def _shared_seed(self, order: Order) -> object:
+        """Ranks that split one permutation need one seed. Weighted samples are independent."""
         users = self.sampler and self.sampler.sampler
         if is_distributed(users) and getattr(users, "shuffle", False):
             return getattr(users, "seed", None)

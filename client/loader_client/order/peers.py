@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -70,7 +69,9 @@ class Peers:
         _remember(ours.reached, f"{self._seed} {epoch}", position)
         # The store's host may have left, and a warning is no reason to end a job.
         with contextlib.suppress(RuntimeError, AttributeError):
-            for other in self._others if (store := _store()) is not None else ():
+            if (store := _store()) is None:
+                return
+            for other in self._others:
                 if store.check([key := f"{self._prefix}/{other}"]):
                     seeds, left = json.loads(store.get(key))
                     doubt = self._of_seeds(ours, other, seeds) or self._of_epochs(ours, other, left)
@@ -99,7 +100,7 @@ class Peers:
         )
 
 
-def _store() -> Any:
+def _store() -> "torch.distributed.Store | None":
     if _shares_parents_store or not trainers.has_group():
         return None
     return torch.distributed.distributed_c10d._get_default_store()

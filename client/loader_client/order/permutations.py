@@ -5,9 +5,9 @@ and resuming needs only a count. Saved `state_dict`s rely on these exact orders.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +17,15 @@ from loader_client.protocol.errors import LoaderError
 _SHUFFLE, _WEIGHTS = 1, 2
 _SORTED_UP_TO = 1 << 14
 _BLOCK = 1 << 13
+
+
+class Sampler(Protocol):
+    """Gives one rank's sample numbers for an epoch, as torch's samplers do.
+
+    Its `__len__`, `set_epoch`, `epoch` and `generator` are used where it has them.
+    """
+
+    def __iter__(self) -> Iterator[int]: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Order:
     rank: int
     world_size: int
 
-    def length(self, sampler: Any = None) -> int:
+    def length(self, sampler: Sized | None = None) -> int:
         """Steps in a whole epoch."""
         total = self.count if sampler is None else len(sampler) * self.world_size
         return -(-self._end(total, 0) // (self.batch_size * self.world_size))
@@ -64,7 +73,7 @@ class Order:
         block = stride * max(_BLOCK // self.batch_size, 1)
         for first in range(start, end, block):
             positions = np.arange(first + self.rank, min(first + block, end), self.world_size)
-            indices = self._in_store(self._draw(epoch, positions % self.count))
+            indices = self._in_store(self._samples_at(epoch, positions % self.count))
             is_padding = positions >= self.count
             for number, at in enumerate(range(first, min(first + block, end), stride)):
                 own = slice(number * self.batch_size, (number + 1) * self.batch_size)
@@ -81,21 +90,21 @@ class Order:
                 yield from self.steps(later, 0)
 
     def sampled(
-        self, sampler: Iterable[int], epoch: int, start: int
+        self, sampler: Sampler, epoch: int, start: int
     ) -> tuple[np.ndarray, Iterator[Step]]:
         """The samples before `start` and the steps after it, as a torch sampler gives them.
 
         The sampler is read now if it has an end.
         """
-        taken, drawn, size = start // self.world_size, iter(sampler), self.batch_size
-        skipped = self._in_store(self._read(itertools.islice(drawn, taken)))
+        taken, numbers, size = start // self.world_size, iter(sampler), self.batch_size
+        skipped = self._in_store(self._read(itertools.islice(numbers, taken)))
         if isinstance(sampler, Sized):
-            whole = self._read(drawn)
+            whole = self._read(numbers)
             batches: Iterator[np.ndarray] = (
                 whole[i : i + size] for i in range(0, len(whole), size)
             )
         else:
-            batches = (self._read(itertools.islice(drawn, size)) for _ in itertools.count())
+            batches = (self._read(itertools.islice(numbers, size)) for _ in itertools.count())
         return skipped, self._sampler_steps(batches, epoch, taken, is_distributed(sampler))
 
     def _sampler_steps(
@@ -111,10 +120,10 @@ class Order:
             stop, indices = taken * self.world_size, self._in_store(batch)
             yield Step(epoch, start, stop, positions, indices, is_padding, following is None)
 
-    def _read(self, drawn: Iterator[Any]) -> np.ndarray:
-        return np.fromiter(map(self._sample_number, drawn), np.int64)
+    def _read(self, numbers: Iterator[int]) -> np.ndarray:
+        return np.fromiter(map(self._sample_number, numbers), np.int64)
 
-    def _sample_number(self, item: Any) -> int:
+    def _sample_number(self, item: int) -> int:
         if not hasattr(item, "__index__"):
             raise LoaderError(
                 f"The sampler gave a {type(item).__name__}, not a sample number. "
@@ -130,7 +139,7 @@ class Order:
     def _in_store(self, numbers: np.ndarray) -> np.ndarray:
         return numbers if self.part is None else self.part[numbers].astype(np.int64)
 
-    def _draw(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+    def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.cumulative_weights is not None:
             bits = hashing.hashed(hashing.key(_WEIGHTS, self.seed, epoch), positions)
             points = (bits >> np.uint64(11)) * 2.0**-53 * self.cumulative_weights[-1]
@@ -159,9 +168,9 @@ def permuted(positions: np.ndarray, count: int, key: int) -> np.ndarray:
 
 def _feistel(values: np.ndarray, bits: int, key: int) -> np.ndarray:
     low_bits = bits // 2
-    for turn in range(6):
+    for round_number in range(6):
         high_bits = bits - low_bits
         low, high = values & np.uint64((1 << low_bits) - 1), values >> np.uint64(low_bits)
-        high ^= hashing.hashed(hashing.key(key, turn), low) >> np.uint64(64 - high_bits)
+        high ^= hashing.hashed(hashing.key(key, round_number), low) >> np.uint64(64 - high_bits)
         values, low_bits = low << np.uint64(high_bits) | high, high_bits
     return values

@@ -1,7 +1,7 @@
 """`ds.sampler`: the dataset's order in the shape that trainers know from a `DataLoader`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from loader_client.order.epochs import Epochs
@@ -18,7 +18,10 @@ class SamplerView:
 
     def __len__(self) -> int:
         if self._epochs.sampler is not None:
-            return len(self._epochs.sampler.sampler)
+            users = self._epochs.sampler.sampler
+            if not isinstance(users, Sized):
+                raise TypeError(f"object of type {type(users).__name__!r} has no len()")
+            return len(users)
         order = self._epochs.order()
         return -(-order.count // order.world_size)
 
