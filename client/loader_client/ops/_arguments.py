@@ -3,23 +3,26 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar, get_args
 
+from loader_client.ops._types import Colour, Fill, Interpolation, Interval, Json, PaddingMode
 from loader_client.protocol import limits
+from loader_client.protocol.integers import whole_number
 
 FILL_KEYS = ("image", "target_image", "mask")
+_T = TypeVar("_T")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[object]:
     value = _plain(value)
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def number(value: Any, low: float = -1e6, high: float = 1e6) -> float:
+def number(value: object, low: float = -1e6, high: float = 1e6) -> float:
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ValueError("must be a number")
@@ -28,37 +31,34 @@ def number(value: Any, low: float = -1e6, high: float = 1e6) -> float:
     return float(value)
 
 
-def integer(value: Any, low: int, high: int) -> int:
-    value = _plain(value)
-    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+def integer(value: object, low: int, high: int) -> int:
+    whole = whole_number(_plain(value), low, high)
+    if whole is None:
         raise ValueError(f"must be a whole number from {low} to {high}")
-    return value
+    return whole
 
 
-def flag(value: Any) -> bool:
+def flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("must be True or False")
     return value
 
 
-def one_of(value: Any, *choices: Any) -> Any:
-    if value not in choices:
-        raise ValueError(f"must be {' or '.join(map(repr, choices))}")
-    return value
+def one_of(value: object, *choices: _T) -> _T:
+    for choice in choices:
+        if value == choice:
+            return choice
+    raise ValueError(f"must be {' or '.join(map(repr, choices))}")
 
 
-def optional(value: Any, convert: Any, *args: Any) -> Any:
-    return None if value is None else convert(value, *args)
-
-
-def side(value: Any) -> int:
+def side(value: object) -> int:
     try:
         return integer(value, 1, limits.OUTPUT_SIDE)
     except ValueError as error:
         raise ValueError(f"{error} (the limit for an output side)") from None
 
 
-def size(value: Any) -> tuple[int, int]:
+def size(value: object) -> tuple[int, int]:
     """Height and width."""
     items = _items(value)
     if len(items) not in (1, 2):
@@ -66,25 +66,25 @@ def size(value: Any) -> tuple[int, int]:
     return side(items[0]), side(items[-1])
 
 
-def side_or_size(value: Any) -> int | tuple[int, int]:
+def side_or_size(value: object) -> int | tuple[int, int]:
     return size(value)[0] if len(_items(value)) == 1 else size(value)
 
 
-def floats(value: Any, low: float, high: float, *counts: int) -> tuple[float, ...]:
+def floats(value: object, low: float, high: float, *counts: int) -> tuple[float, ...]:
     items = _items(value)
     if len(items) not in counts:
         raise ValueError(f"must be {' or '.join(map(str, counts))} numbers")
     return tuple(number(item, low, high) for item in items)
 
 
-def interval(value: Any, low: float, high: float) -> tuple[float, float]:
+def interval(value: object, low: float, high: float) -> Interval:
     first, last = floats(value, low, high, 2)
     if first > last:
         raise ValueError("must be (min, max), in that order")
     return first, last
 
 
-def around(value: Any, centre: float, low: float, high: float) -> tuple[float, float]:
+def around(value: object, centre: float, low: float, high: float) -> Interval:
     """An interval, or one number that reaches that far to both sides of `centre`."""
     if len(_items(value)) == 1:
         reach = number(_items(value)[0], 0, high)
@@ -92,14 +92,14 @@ def around(value: Any, centre: float, low: float, high: float) -> tuple[float, f
     return interval(value, low, high)
 
 
-def shear(value: Any) -> tuple[float, ...]:
+def shear(value: object) -> tuple[float, ...]:
     items = _items(value)
     if len(items) == 4:
         return interval(items[:2], -89, 89) + interval(items[2:], -89, 89)
     return (*around(value, 0, -89, 89), 0.0, 0.0)
 
 
-def padding(value: Any) -> tuple[int, ...]:
+def padding(value: object) -> tuple[int, ...]:
     """Left, top, right and bottom."""
     items = [integer(item, -limits.OUTPUT_SIDE, limits.OUTPUT_SIDE) for item in _items(value)]
     if len(items) not in (1, 2, 4):
@@ -107,18 +107,18 @@ def padding(value: Any) -> tuple[int, ...]:
     return tuple(items * (4 // len(items)))
 
 
-def padding_mode(value: Any) -> str:
-    return str(one_of(value, "constant", "edge", "reflect", "symmetric"))
+def padding_mode(value: object) -> PaddingMode:
+    return one_of(value, *get_args(PaddingMode))
 
 
-def interpolation(value: Any) -> str:
+def interpolation(value: object) -> Interpolation:
     """Takes torchvision's InterpolationMode, its value, or Pillow's number."""
     name = str(getattr(value, "value", value))
     name = {"0": "nearest", "2": "bilinear", "nearest-exact": "nearest"}.get(name, name)
-    return str(one_of(name, "bilinear", "nearest"))
+    return one_of(name, *get_args(Interpolation))
 
 
-def fill(value: Any) -> Any:
+def fill(value: object) -> Fill:
     if value is None:
         return None
     if isinstance(value, Mapping):
@@ -131,14 +131,14 @@ def fill(value: Any) -> Any:
     return _colour(value)
 
 
-def _colour(value: Any) -> int | tuple[int, ...]:
+def _colour(value: object) -> Colour:
     levels = floats(value, 0, 255, 1, 3)
     if any(level != int(level) for level in levels):
         raise ValueError("must be whole grey levels from 0 to 255")
     return int(levels[0]) if len(levels) == 1 else tuple(map(int, levels))
 
 
-def data(value: Any, depth: int = 0) -> Any:
+def data(value: object, depth: int = 0) -> Json:
     """A plugin's parameter: anything that JSON can hold."""
     value = _plain(value)
     if depth < 8 and isinstance(value, list | tuple):

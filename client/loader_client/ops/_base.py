@@ -1,54 +1,86 @@
-"""What every op shares: checked arguments, and the plain form that crosses a socket."""
+"""What every op shares: checked arguments, and the plain form that crosses a socket.
+
+An op's fields have the types that it keeps, which the server reads. Its `__init__` has the looser
+types that it takes, and stores each argument with `_set`.
+"""
 
 import dataclasses
 import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, dataclass_transform
+from typing import ClassVar, Concatenate, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 
 BY_NAME: dict[str, type["Op"]] = {}
 _T = TypeVar("_T", bound="Op")
+_Given = TypeVar("_Given")
+_P = ParamSpec("_P")
 
 
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class Op:
     """The type of every op, for annotations. New ops are plugins, not subclasses."""
 
-    def __post_init__(self) -> None:
-        self._check()
+    # The name of the argument that holds other ops, if there is one.
+    _branch_argument: ClassVar[str | None] = None
 
-    def _check(self) -> None:
-        """Refuse bad arguments, and bring the others into one form."""
+    def __init__(self) -> None:
+        """An op without arguments needs no `__init__` of its own."""
 
-    def _set(self, name: str, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        given = getattr(self, name)
+    def _set(
+        self,
+        name: str,
+        given: _Given,
+        check: Callable[Concatenate[_Given, _P], object],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> None:
+        """Keep what `check` makes of an argument, or refuse the argument."""
         try:
-            object.__setattr__(self, name, convert(given, *args, **kwargs))
+            object.__setattr__(self, name, check(given, *args, **kwargs))
         except ValueError as error:
             raise LoaderError(
                 f"{type(self).__name__}: {name} {error}, not {printable(repr(given), 80)}."
             ) from None
 
-    def _arguments(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def _set_optional(
+        self,
+        name: str,
+        given: _Given | None,
+        check: Callable[Concatenate[_Given, _P], object],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> None:
+        """As `_set`, for an argument that may be None."""
+        if given is None:
+            object.__setattr__(self, name, None)
+        else:
+            self._set(name, given, check, *args, **kwargs)
+
+    def _arguments(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _branches(self) -> Sequence[Sequence["Op"]]:
         """The lists of ops that this one holds."""
         return ()
 
 
+# The callables are torchvision's transforms, v1 or v2, and torch's containers of them.
+Transform: TypeAlias = Op | Callable[..., object] | Sequence["Transform"] | None
+
+
 @dataclass_transform(frozen_default=True)
 def op(cls: type[_T]) -> type[_T]:
     """Make a frozen dataclass that the wire can name, and whose misuse is a LoaderError."""
-    cls = dataclasses.dataclass(frozen=True)(cls)
+    cls = dataclasses.dataclass(frozen=True, init=False)(cls)
     initialise = cls.__init__
     signature = inspect.signature(initialise)
 
     @functools.wraps(initialise)
-    def checked(self: _T, /, *args: Any, **kwargs: Any) -> None:
+    def checked(self: _T, /, *args: object, **kwargs: object) -> None:
         try:
             signature.bind(self, *args, **kwargs)
         except TypeError as error:
@@ -64,7 +96,7 @@ def op(cls: type[_T]) -> type[_T]:
     return cls
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> object:
     """Ops as lists and dicts: `{"op": "Resize", "size": 256}`."""
     if isinstance(value, Op):
         arguments = {name: to_plain(item) for name, item in value._arguments().items()}
@@ -74,21 +106,21 @@ def to_plain(value: Any) -> Any:
     return value
 
 
-def from_plain(items: Any) -> tuple[Op, ...]:
+def from_plain(items: object) -> tuple[Op, ...]:
     """The inverse of `to_plain` for a list of ops, with every check of the constructors."""
     chain = _read_chain(items, 1)
     check_limits(chain)
     return chain
 
 
-def _read_chain(items: Any, depth: int) -> tuple[Op, ...]:
+def _read_chain(items: object, depth: int) -> tuple[Op, ...]:
     if not isinstance(items, list):
         raise LoaderError('Ops must be a list, such as [{"op": "Resize", "size": 256}].')
     _check_size(len(items), depth)
     return tuple(_read_op(item, depth) for item in items)
 
 
-def _read_op(item: Any, depth: int) -> Op:
+def _read_op(item: object, depth: int) -> Op:
     if not isinstance(item, dict) or not all(isinstance(key, str) for key in item):
         raise LoaderError(f'{printable(item, 80)} is no op. Write {{"op": "Resize", "size": 256}}.')
     arguments = dict(item)
@@ -96,7 +128,7 @@ def _read_op(item: Any, depth: int) -> Op:
     if name not in BY_NAME:
         near = difflib.get_close_matches(name[:80], BY_NAME, 1) or sorted(BY_NAME)
         raise LoaderError(f"There is no op {printable(name, 80)}. Use {', '.join(near)}.")
-    key = {"Views": "views", "RandomApply": "transforms", "RandomChoice": "transforms"}.get(name)
+    key = BY_NAME[name]._branch_argument
     if key and isinstance(arguments.get(key), list):
         _check_size(len(arguments[key]), depth + 1)
         arguments[key] = [

@@ -1,30 +1,42 @@
 """Ops that hold other ops."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from loader_client.ops import _arguments as must
-from loader_client.ops._base import Op, op
+from loader_client.ops._base import Op, Transform, op
+from loader_client.ops._types import Numbers
 from loader_client.protocol.errors import LoaderError
-from loader_client.recipes.convert import as_ops
 
 
-def _chains(value: Any) -> tuple[tuple[Op, ...], ...]:
+def _chain(value: Transform) -> tuple[Op, ...]:
+    # A branch may be torchvision's. The converter is built on the ops, so it is imported late.
+    from loader_client.recipes.convert import as_ops
+
+    return as_ops(value)
+
+
+def _chains(value: Sequence[Transform]) -> tuple[tuple[Op, ...], ...]:
     if not isinstance(value, list | tuple) or not value:
         raise ValueError("must be a list that is not empty")
-    return tuple(as_ops(item) for item in value)
+    return tuple(_chain(item) for item in value)
 
 
 @op
 class RandomApply(Op):
-    """Apply all of `transforms` to a sample with probability `p`, else none."""
+    """Apply all of `transforms` to a sample, or none of them.
 
-    transforms: Any
-    p: float = 0.5
+    Args:
+        transforms: An op or a list of ops, ours or torchvision's.
+        p: The probability that a sample gets them.
+    """
 
-    def _check(self) -> None:
-        self._set("transforms", as_ops)
-        self._set("p", must.number, 0, 1)
+    transforms: tuple[Op, ...]
+    p: float
+    _branch_argument = "transforms"
+
+    def __init__(self, transforms: Transform, p: float = 0.5) -> None:
+        self._set("transforms", transforms, _chain)
+        self._set("p", p, must.number, 0, 1)
 
     def _branches(self) -> Sequence[Sequence[Op]]:
         return (self.transforms,)
@@ -32,29 +44,40 @@ class RandomApply(Op):
 
 @op
 class RandomChoice(Op):
-    """Apply one of `transforms`, each an op or a list of ops, drawn with the weights `p`."""
+    """Apply one of `transforms` to each sample, chosen at random.
 
-    transforms: Any
-    p: Any = None
+    Args:
+        transforms: The choices. Each is an op or a list of ops, ours or torchvision's.
+        p: A weight for each choice. None makes them equally likely.
+    """
 
-    def _check(self) -> None:
-        self._set("transforms", _chains)
-        self._set("p", must.optional, must.floats, 0, 1e6, len(self.transforms))
+    transforms: tuple[tuple[Op, ...], ...]
+    p: tuple[float, ...] | None
+    _branch_argument = "transforms"
+
+    def __init__(self, transforms: Sequence[Transform], p: Numbers | None = None) -> None:
+        self._set("transforms", transforms, _chains)
+        self._set_optional("p", p, must.floats, 0, 1e6, len(self.transforms))
         if self.p is not None and not any(self.p):
             raise LoaderError("RandomChoice: one of p must be above 0.")
 
     def _branches(self) -> Sequence[Sequence[Op]]:
-        return tuple(self.transforms)
+        return self.transforms
 
 
 @op
 class Views(Op):
-    """Several independent draws of each sample from one decode. It must be the only op."""
+    """Several independently augmented views of each sample from one decode. It must be the only op.
 
-    views: Any
+    Args:
+        views: For each view, an op or a list of ops, ours or torchvision's.
+    """
 
-    def _check(self) -> None:
-        self._set("views", _chains)
+    views: tuple[tuple[Op, ...], ...]
+    _branch_argument = "views"
+
+    def __init__(self, views: Sequence[Transform]) -> None:
+        self._set("views", views, _chains)
 
     def _branches(self) -> Sequence[Sequence[Op]]:
-        return tuple(self.views)
+        return self.views

@@ -1,37 +1,48 @@
 """Ops that move pixels. The server folds them into one matrix for each sample."""
 
-from typing import Any
-
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
+from loader_client.ops._types import (
+    Fill,
+    FillLike,
+    Interpolation,
+    InterpolationLike,
+    Interval,
+    Numbers,
+    OneOrMoreIntegers,
+    OneOrMoreNumbers,
+    PaddingMode,
+)
 from loader_client.protocol.errors import LoaderError
-
-
-def _check_sampling(resize: Op) -> None:
-    resize._set("interpolation", must.interpolation)
-    resize._set("antialias", must.flag)
-
-
-def _check_turn(turn: Op) -> None:
-    turn._set("degrees", must.around, 0, -3600, 3600)
-    turn._set("interpolation", must.optional, must.interpolation)
-    turn._set("fill", must.fill)
-    turn._set("center", must.optional, must.floats, -1e6, 1e6, 2)
 
 
 @op
 class Resize(Op):
-    """Scale the short side to `size`, or both sides to `(height, width)`."""
+    """Scale the short side to `size`, or both sides to `(height, width)`.
 
-    size: Any
-    interpolation: Any = "bilinear"
-    max_size: int | None = None
-    antialias: bool = True
+    Args:
+        size: The short side, or `(height, width)`. None scales the long side to `max_size`.
+        interpolation: "bilinear" or "nearest", or torchvision's or Pillow's name for one.
+        max_size: The most that the long side may be. The short side then falls below `size`.
+        antialias: Whether shrinking averages over all the pixels that it covers.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.optional, must.side_or_size)
-        self._set("max_size", must.optional, must.side)
-        _check_sampling(self)
+    size: int | tuple[int, int] | None
+    interpolation: Interpolation
+    max_size: int | None
+    antialias: bool
+
+    def __init__(
+        self,
+        size: OneOrMoreIntegers | None,
+        interpolation: InterpolationLike = "bilinear",
+        max_size: int | None = None,
+        antialias: bool = True,
+    ) -> None:
+        self._set_optional("size", size, must.side_or_size)
+        self._set_optional("max_size", max_size, must.side)
+        self._set("interpolation", interpolation, must.interpolation)
+        self._set("antialias", antialias, must.flag)
         if self.size is None and self.max_size is None:
             raise LoaderError("Resize needs size or max_size.")
         if self.max_size and self.size:
@@ -43,165 +54,292 @@ class Resize(Op):
 
 @op
 class RandomResize(Op):
-    """Scale the short side to a length from `min_size` up to, but not including, `max_size`."""
+    """Scale the short side to a length from `min_size` up to, but not including, `max_size`.
+
+    Args:
+        min_size: The least length of the short side.
+        max_size: One more than its greatest length.
+        interpolation: "bilinear" or "nearest", or torchvision's or Pillow's name for one.
+        antialias: Whether shrinking averages over all the pixels that it covers.
+    """
 
     min_size: int
     max_size: int
-    interpolation: Any = "bilinear"
-    antialias: bool = True
+    interpolation: Interpolation
+    antialias: bool
 
-    def _check(self) -> None:
-        self._set("min_size", must.side)
-        self._set("max_size", must.side)
-        _check_sampling(self)
+    def __init__(
+        self,
+        min_size: int,
+        max_size: int,
+        interpolation: InterpolationLike = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self._set("min_size", min_size, must.side)
+        self._set("max_size", max_size, must.side)
+        self._set("interpolation", interpolation, must.interpolation)
+        self._set("antialias", antialias, must.flag)
         if self.min_size >= self.max_size:
             raise LoaderError("RandomResize: min_size must be smaller than max_size.")
 
 
 @op
 class CenterCrop(Op):
-    """Keep the middle. A smaller image is padded."""
+    """Keep the middle. A smaller image is padded.
 
-    size: Any
+    Args:
+        size: The output's side, or `(height, width)`.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.size)
+    size: tuple[int, int]
+
+    def __init__(self, size: OneOrMoreIntegers) -> None:
+        self._set("size", size, must.size)
 
 
 @op
 class RandomCrop(Op):
-    """Keep a window at a random place, after any padding."""
+    """Keep a window at a random position, after any padding.
 
-    size: Any
-    padding: Any = None
-    pad_if_needed: bool = False
-    fill: Any = 0
-    padding_mode: str = "constant"
+    Args:
+        size: The output's side, or `(height, width)`.
+        padding: One width, `(horizontal, vertical)` or `(left, top, right, bottom)`, in pixels.
+        pad_if_needed: Whether an image that is smaller than `size` is padded, or is an error.
+        fill: The grey level or RGB of the padding, from 0 to 255. A dict gives each key its own:
+            `{"image": 0, "mask": 255}`.
+        padding_mode: "constant" uses `fill`, and "edge" repeats the outermost pixels. "reflect"
+            mirrors the image without those, and "symmetric" with them.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.size)
-        self._set("padding", must.optional, must.padding)
-        self._set("pad_if_needed", must.flag)
-        self._set("fill", must.fill)
-        self._set("padding_mode", must.padding_mode)
+    size: tuple[int, int]
+    padding: tuple[int, int, int, int] | None
+    pad_if_needed: bool
+    fill: Fill
+    padding_mode: PaddingMode
+
+    def __init__(
+        self,
+        size: OneOrMoreIntegers,
+        padding: OneOrMoreIntegers | None = None,
+        pad_if_needed: bool = False,
+        fill: FillLike = 0,
+        padding_mode: PaddingMode = "constant",
+    ) -> None:
+        self._set("size", size, must.size)
+        self._set_optional("padding", padding, must.padding)
+        self._set("pad_if_needed", pad_if_needed, must.flag)
+        self._set("fill", fill, must.fill)
+        self._set("padding_mode", padding_mode, must.padding_mode)
 
 
 @op
 class RandomResizedCrop(Op):
-    """Scale a window of random area and shape to `size`."""
+    """Scale a window of random area and shape to `size`.
 
-    size: Any
-    scale: Any = (0.08, 1.0)
-    ratio: Any = (3 / 4, 4 / 3)
-    interpolation: Any = "bilinear"
-    antialias: bool = True
+    Args:
+        size: The output's side, or `(height, width)`.
+        scale: The `(min, max)` of the window's area, as a fraction of the image's.
+        ratio: The `(min, max)` of the window's width over its height.
+        interpolation: "bilinear" or "nearest", or torchvision's or Pillow's name for one.
+        antialias: Whether shrinking averages over all the pixels that it covers.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.size)
-        self._set("scale", must.interval, 0, 100)
-        self._set("ratio", must.interval, 1e-3, 1e3)
-        _check_sampling(self)
+    size: tuple[int, int]
+    scale: Interval
+    ratio: Interval
+    interpolation: Interpolation
+    antialias: bool
+
+    def __init__(
+        self,
+        size: OneOrMoreIntegers,
+        scale: Numbers = (0.08, 1.0),
+        ratio: Numbers = (3 / 4, 4 / 3),
+        interpolation: InterpolationLike = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self._set("size", size, must.size)
+        self._set("scale", scale, must.interval, 0, 100)
+        self._set("ratio", ratio, must.interval, 1e-3, 1e3)
+        self._set("interpolation", interpolation, must.interpolation)
+        self._set("antialias", antialias, must.flag)
 
 
 @op
 class Pad(Op):
-    """Add a border: one width, (horizontal, vertical) or (left, top, right, bottom)."""
+    """Add a border. A negative width crops.
 
-    padding: Any
-    fill: Any = 0
-    padding_mode: str = "constant"
+    Args:
+        padding: One width, `(horizontal, vertical)` or `(left, top, right, bottom)`, in pixels.
+        fill: The grey level or RGB of the border, from 0 to 255. A dict gives each key its own:
+            `{"image": 0, "mask": 255}`.
+        padding_mode: "constant" uses `fill`, and "edge" repeats the outermost pixels. "reflect"
+            mirrors the image without those, and "symmetric" with them.
+    """
 
-    def _check(self) -> None:
-        self._set("padding", must.padding)
-        self._set("fill", must.fill)
-        self._set("padding_mode", must.padding_mode)
+    padding: tuple[int, int, int, int]
+    fill: Fill
+    padding_mode: PaddingMode
+
+    def __init__(
+        self, padding: OneOrMoreIntegers, fill: FillLike = 0, padding_mode: PaddingMode = "constant"
+    ) -> None:
+        self._set("padding", padding, must.padding)
+        self._set("fill", fill, must.fill)
+        self._set("padding_mode", padding_mode, must.padding_mode)
 
 
 @op
 class Letterbox(Op):
-    """Scale the whole frame to fit `size` with its shape kept, centre it, and fill the rest."""
+    """Scale the whole frame to fit `size` with its shape kept, centre it, and fill the rest.
 
-    size: Any
-    fill: Any = 0
+    Args:
+        size: The output's side, or `(height, width)`.
+        fill: The grey level or RGB of the bars, from 0 to 255. A dict gives each key its own:
+            `{"image": 0, "mask": 255}`.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.size)
-        self._set("fill", must.fill)
+    size: tuple[int, int]
+    fill: Fill
+
+    def __init__(self, size: OneOrMoreIntegers, fill: FillLike = 0) -> None:
+        self._set("size", size, must.size)
+        self._set("fill", fill, must.fill)
 
 
 @op
 class RandomAffine(Op):
-    """Rotate, shift, scale and shear within the frame."""
+    """Rotate, shift, scale and shear within the frame.
 
-    degrees: Any
-    translate: Any = None
-    scale: Any = None
-    shear: Any = None
-    interpolation: Any = None
-    fill: Any = 0
-    center: Any = None
+    Args:
+        degrees: The angle's `(min, max)`, or one number `d` for `(-d, d)`.
+        translate: The largest shift in `(x, y)`, as fractions of the width and the height.
+        scale: The `(min, max)` of the zoom factor.
+        shear: Degrees along x, in the forms of `degrees`, or `(x min, x max, y min, y max)`.
+        interpolation: "bilinear" or "nearest". None follows the other ops, or else is bilinear.
+        fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
+            key its own: `{"image": 0, "mask": 255}`.
+        center: The `(x, y)` to rotate around, in pixels. None is the middle.
+    """
 
-    def _check(self) -> None:
-        _check_turn(self)
-        self._set("translate", must.optional, must.floats, 0, 1, 2)
-        self._set("scale", must.optional, must.interval, 1e-2, 1e2)
-        self._set("shear", must.optional, must.shear)
+    degrees: Interval
+    translate: tuple[float, float] | None
+    scale: Interval | None
+    shear: tuple[float, float, float, float] | None
+    interpolation: Interpolation | None
+    fill: Fill
+    center: tuple[float, float] | None
+
+    def __init__(
+        self,
+        degrees: OneOrMoreNumbers,
+        translate: Numbers | None = None,
+        scale: Numbers | None = None,
+        shear: OneOrMoreNumbers | None = None,
+        interpolation: InterpolationLike | None = None,
+        fill: FillLike = 0,
+        center: Numbers | None = None,
+    ) -> None:
+        self._set("degrees", degrees, must.around, 0, -3600, 3600)
+        self._set_optional("interpolation", interpolation, must.interpolation)
+        self._set("fill", fill, must.fill)
+        self._set_optional("center", center, must.floats, -1e6, 1e6, 2)
+        self._set_optional("translate", translate, must.floats, 0, 1, 2)
+        self._set_optional("scale", scale, must.interval, 1e-2, 1e2)
+        self._set_optional("shear", shear, must.shear)
 
 
 @op
 class RandomRotation(Op):
-    """Rotate anticlockwise. With `expand`, the frame grows to hold all of it."""
+    """Rotate anticlockwise by a random angle.
 
-    degrees: Any
-    interpolation: Any = None
-    expand: bool = False
-    center: Any = None
-    fill: Any = 0
+    Args:
+        degrees: The angle's `(min, max)`, or one number `d` for `(-d, d)`.
+        interpolation: "bilinear" or "nearest". None follows the other ops, or else is bilinear.
+        expand: Whether the frame grows to hold the whole rotated image.
+        center: The `(x, y)` to rotate around, in pixels. None is the middle.
+        fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
+            key its own: `{"image": 0, "mask": 255}`.
+    """
 
-    def _check(self) -> None:
-        _check_turn(self)
-        self._set("expand", must.flag)
+    degrees: Interval
+    interpolation: Interpolation | None
+    expand: bool
+    center: tuple[float, float] | None
+    fill: Fill
+
+    def __init__(
+        self,
+        degrees: OneOrMoreNumbers,
+        interpolation: InterpolationLike | None = None,
+        expand: bool = False,
+        center: Numbers | None = None,
+        fill: FillLike = 0,
+    ) -> None:
+        self._set("degrees", degrees, must.around, 0, -3600, 3600)
+        self._set_optional("interpolation", interpolation, must.interpolation)
+        self._set("fill", fill, must.fill)
+        self._set_optional("center", center, must.floats, -1e6, 1e6, 2)
+        self._set("expand", expand, must.flag)
 
 
 @op
 class RandomHorizontalFlip(Op):
-    """Mirror left to right, and swap the left and right landmarks."""
+    """Mirror left to right, and swap the left and right landmarks.
 
-    p: float = 0.5
+    Args:
+        p: The probability that a sample is mirrored.
+    """
 
-    def _check(self) -> None:
-        self._set("p", must.number, 0, 1)
+    p: float
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._set("p", p, must.number, 0, 1)
 
 
 @op
 class RandomVerticalFlip(Op):
-    """Mirror top to bottom. Like any mirror, it swaps the left and right landmarks."""
+    """Mirror top to bottom. Like any mirror, it swaps the left and right landmarks.
 
-    p: float = 0.5
+    Args:
+        p: The probability that a sample is mirrored.
+    """
 
-    def _check(self) -> None:
-        self._set("p", must.number, 0, 1)
+    p: float
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._set("p", p, must.number, 0, 1)
 
 
 @op
 class CropToLandmarks(Op):
-    """A window of the output's shape, `scale` times the smallest that holds the labelled points."""
+    """Scale a window around the labelled points to `size`. It has the output's shape.
 
-    size: Any
-    scale: float = 1.25
+    Args:
+        size: The output's side, or `(height, width)`.
+        scale: The window's side over that of the smallest window that holds the points.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.size)
-        self._set("scale", must.number, 1e-2, 1e2)
+    size: tuple[int, int]
+    scale: float
+
+    def __init__(self, size: OneOrMoreIntegers, scale: float = 1.25) -> None:
+        self._set("size", size, must.size)
+        self._set("scale", scale, must.number, 1e-2, 1e2)
 
 
 @op
 class CropToBox(Op):
-    """A window of the output's shape, `scale` times the smallest that holds the sample's box."""
+    """Scale a window around the sample's box to `size`. It has the output's shape.
 
-    size: Any
-    scale: float = 1.25
+    Args:
+        size: The output's side, or `(height, width)`.
+        scale: The window's side over that of the smallest window that holds the box.
+    """
 
-    def _check(self) -> None:
-        self._set("size", must.size)
-        self._set("scale", must.number, 1e-2, 1e2)
+    size: tuple[int, int]
+    scale: float
+
+    def __init__(self, size: OneOrMoreIntegers, scale: float = 1.25) -> None:
+        self._set("size", size, must.size)
+        self._set("scale", scale, must.number, 1e-2, 1e2)

@@ -1,27 +1,45 @@
 """Ops that shape the finished batch: its floats and its labels."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Literal
 
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
+from loader_client.ops._types import (
+    OneOrMoreIntegers,
+    OneOrMoreNumbers,
+)
 
 
 @op
 class Normalize(Op):
-    """`(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`."""
+    """`(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`.
 
-    mean: Any
-    std: Any
-    inplace: bool = False
+    Args:
+        mean: One number, or one for each channel.
+        std: One number above 0, or one for each channel.
+        inplace: Taken as in torchvision. It changes nothing.
+        scale: The value of white in the units of `mean` and `std`: 255 for Caffe's means.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    inplace: bool
     _: KW_ONLY
-    scale: float = 1.0
+    scale: float
 
-    def _check(self) -> None:
-        self._set("mean", must.floats, -1e6, 1e6, 1, 3)
-        self._set("std", must.floats, 1e-6, 1e6, 1, 3)
-        self._set("inplace", must.flag)
-        self._set("scale", must.number, 1e-6, 1e6)
+    def __init__(
+        self,
+        mean: OneOrMoreNumbers,
+        std: OneOrMoreNumbers,
+        inplace: bool = False,
+        *,
+        scale: float = 1.0,
+    ) -> None:
+        self._set("mean", mean, must.floats, -1e6, 1e6, 1, 3)
+        self._set("std", std, must.floats, 1e-6, 1e6, 1, 3)
+        self._set("inplace", inplace, must.flag)
+        self._set("scale", scale, must.number, 1e-6, 1e6)
 
 
 @op
@@ -31,44 +49,72 @@ class NormalizeLandmarks(Op):
 
 @op
 class Heatmaps(Op):
-    """Add `heatmaps`: a Gaussian of peak 1 at each visible landmark; `sigma` in heatmap pixels."""
+    """Add `heatmaps`: a Gaussian of peak 1 at each visible landmark.
 
-    size: Any
+    Args:
+        size: A heatmap's side, or `(height, width)`.
+        sigma: The Gaussian's standard deviation, in heatmap pixels.
+    """
+
+    size: tuple[int, int]
     sigma: float
 
-    def _check(self) -> None:
-        self._set("size", must.size)
-        self._set("sigma", must.number, 1e-3, 1e4)
+    def __init__(self, size: OneOrMoreIntegers, sigma: float) -> None:
+        self._set("size", size, must.size)
+        self._set("sigma", sigma, must.number, 1e-3, 1e4)
 
 
 @op
 class OneHotMask(Op):
-    """`mask` as a float plane for each class. Other values, such as 255, are in no plane."""
+    """`mask` as a float plane for each class. Other values, such as 255, are in no plane.
+
+    Args:
+        num_classes: How many planes there are, for the values from 0 to `num_classes - 1`.
+    """
 
     num_classes: int
 
-    def _check(self) -> None:
-        self._set("num_classes", must.integer, 1, 65536)
+    def __init__(self, num_classes: int) -> None:
+        self._set("num_classes", num_classes, must.integer, 1, 65536)
 
 
 @op
 class _Mix(Op):
     _: KW_ONLY
+    # Type checkers make the subclasses' signatures from these fields, so they have the defaults.
     alpha: float = 1.0
     num_classes: int | None = None
-    labels_getter: str = "default"
+    labels_getter: Literal["default"] = "default"
 
-    def _check(self) -> None:
-        self._set("alpha", must.number, 1e-3, 1e3)
-        self._set("num_classes", must.optional, must.integer, 1, 2**24)
-        self._set("labels_getter", must.one_of, "default")
+    def __init__(
+        self,
+        *,
+        alpha: float = 1.0,
+        num_classes: int | None = None,
+        labels_getter: Literal["default"] = "default",
+    ) -> None:
+        self._set("alpha", alpha, must.number, 1e-3, 1e3)
+        self._set_optional("num_classes", num_classes, must.integer, 1, 2**24)
+        self._set("labels_getter", labels_getter, must.one_of, "default")
 
 
 @op
 class MixUp(_Mix):
-    """Blend each image and label with the one before it in the batch."""
+    """Blend each image and label with the one before it in the batch.
+
+    Args:
+        alpha: The two images' shares come from `Beta(alpha, alpha)`.
+        num_classes: The width of `label`, which becomes floats. None takes the store's.
+        labels_getter: Taken as in torchvision. It must be "default".
+    """
 
 
 @op
 class CutMix(_Mix):
-    """Paste in a rectangle of the image before it in the batch, and blend the labels by area."""
+    """Paste in a rectangle of the image before it in the batch, and blend the labels by area.
+
+    Args:
+        alpha: The two images' shares come from `Beta(alpha, alpha)`.
+        num_classes: The width of `label`, which becomes floats. None takes the store's.
+        labels_getter: Taken as in torchvision. It must be "default".
+    """

@@ -1,6 +1,15 @@
+import dataclasses
+import inspect
 import json
+import pickle
 import random
+import re
+import subprocess
+import sys
+import types
+import typing
 
+import numpy as np
 import pytest
 import torch
 from torchvision import transforms as v1
@@ -58,6 +67,48 @@ EVERY_OP = [
 def test_every_op_survives_the_wire():
     assert {type(op).__name__ for op in EVERY_OP} == set(BY_NAME) == set(ops.__all__) - {"Op"}
     assert from_plain(json.loads(json.dumps(to_plain(EVERY_OP)))) == tuple(EVERY_OP)
+
+
+def test_every_op_survives_pickling():
+    assert pickle.loads(pickle.dumps(EVERY_OP)) == EVERY_OP
+
+
+@pytest.mark.parametrize("kind", BY_NAME.values())
+def test_an_editor_shows_a_type_and_a_text_for_every_argument(kind):
+    parameters = inspect.signature(kind).parameters
+    summary, _, section = inspect.cleandoc(kind.__doc__).partition("\n\nArgs:\n")
+    # A dataclass without a docstring gets its signature as one.
+    assert summary and not summary.startswith(f"{kind.__name__}(")
+    assert re.findall(r"^    \**(\w+): \S", section, re.MULTILINE) == list(parameters)
+    kept = {field.name: field.type for field in dataclasses.fields(kind)}
+    assert list(kept) == list(parameters)
+    for annotation in (*kept.values(), *(each.annotation for each in parameters.values())):
+        assert annotation not in (inspect.Parameter.empty, object)
+        assert not re.search(r"\bAny\b", str(annotation))
+
+
+def has_type(value, annotation):
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return any(has_type(value, part) for part in parts)
+    if origin is typing.Literal:
+        return value in parts
+    if origin is tuple and isinstance(value, tuple):
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(parts) == len(value) and all(map(has_type, value, parts))
+    return isinstance(value, origin or annotation)
+
+
+@pytest.mark.parametrize("op", EVERY_OP, ids=lambda op: type(op).__name__)
+def test_an_op_keeps_the_types_that_its_fields_declare(op):
+    for field in dataclasses.fields(op):
+        assert has_type(getattr(op, field.name), field.type), field.name
+
+
+def test_loose_arguments_become_one_form():
+    assert ops.Resize([np.int64(5)], v2.InterpolationMode.NEAREST) == ops.Resize(5, "nearest")
+    assert ops.CenterCrop(torch.tensor([3, 4])).size == (3, 4)
+    assert ops.RandomApply(v2.Pad(1)).transforms == (ops.Pad((1, 1, 1, 1)),)
 
 
 def test_any_argument_gives_an_op_or_a_clear_error():
@@ -150,3 +201,15 @@ def test_unscaled_floats_and_fills_by_type_keep_their_meaning():
         ops.Pad(1, {"image": 3, "mask": 255}),
     )
     assert as_ops([v1.ToTensor(), v1.Pad(1, fill=1)]) == (ops.Pad(1, 255),)
+
+
+def test_unscaled_floats_mean_the_same_alone_and_in_a_nested_compose():
+    unscaled = v2.ToDtype(torch.float32)
+    assert as_ops(unscaled) == (ops.Normalize(0, 1, scale=255),)
+    nested = v2.Compose([v2.Compose([unscaled]), v2.Normalize([9], [2])])
+    assert as_ops(nested) == (ops.Normalize(9, 2, scale=255),)
+
+
+@pytest.mark.parametrize("module", ["ops", "recipes.convert", "recipes.from_torchvision"])
+def test_a_module_can_be_the_first_import(module):
+    subprocess.run([sys.executable, "-c", f"import loader_client.{module}"], check=True)
