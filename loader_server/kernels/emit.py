@@ -9,15 +9,15 @@ from numba.core import cgutils
 from loader_server.kernels.compiler import helper, kernel
 from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Code, Value, routine
 
-# In the order of protocol.PIXEL_TYPES.
+# In the order of fields.PIXEL_TYPES.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(4)
 _BYTES = (4, 2, 2, 1)
 
-# Where one image goes. `affine` holds three factors, then three offsets.
+# Where one image goes. `terms` holds three factors, then three offsets.
 TARGET = np.dtype(
     [
         *((name, "i8") for name in ("address", "width", "height", "channels", "dtype", "packed")),
-        ("affine", "f4", (6,)),
+        ("terms", "f4", (6,)),
     ],
     align=True,
 )
@@ -60,9 +60,9 @@ def _variants(code: Code, dtype: Value, out: Value) -> list[tuple[int, bool, Val
 
 @routine
 def _write_plane(
-    code: Code, out: Value, row: Value, width: Value, dtype: Value, affine: Value, channel: Value
+    code: Code, out: Value, row: Value, width: Value, dtype: Value, terms: Value, channel: Value
 ) -> None:
-    factor, offset = (code.load(affine + channel * 4 + at, F32) for at in (0, 12))
+    factor, offset = (code.load(terms + channel * 4 + at, F32) for at in (0, 12))
     for kind, stream, applies in _variants(code, dtype, out):
         with code.when(applies), code.loop(width, LANES) as x:
             levels = (code.load(row + x * 4, I32, LANES) >> (channel * 8).to(I32)) & 255
@@ -71,9 +71,9 @@ def _write_plane(
 
 @routine
 def _write_packed(
-    code: Code, out: Value, row: Value, width: Value, dtype: Value, affine: Value
+    code: Code, out: Value, row: Value, width: Value, dtype: Value, terms: Value
 ) -> None:
-    factors, offsets = (code.load(affine + at, F32, 3) for at in (0, 12))
+    factors, offsets = (code.load(terms + at, F32, 3) for at in (0, 12))
     for kind, stream, applies in _variants(code, dtype, out):
         with code.when(applies), code.loop(width, LANES) as x:
             pixels = code.load(row + x * 4, I8, 32)
@@ -101,21 +101,21 @@ def drain(code: Code) -> None:
 def emit_row(target: np.void, y: int, row: int, spare: int) -> None:
     """Write row `y`. `spare` is room for the last pixels, where they don't fill a vector."""
     width, dtype = target["width"], target["dtype"]
-    size, affine = _BYTES[dtype], target["affine"].ctypes.data
+    size, terms = _BYTES[dtype], target["terms"].ctypes.data
     whole = width & -LANES
     rest = row + whole * 4
     if target["packed"] and target["channels"] == 3:
         out = target["address"] + y * width * 3 * size
-        _write_packed(out, row, whole, dtype, affine)
+        _write_packed(out, row, whole, dtype, terms)
         if whole < width:
-            _write_packed(spare | 4, rest, LANES, dtype, affine)
+            _write_packed(spare | 4, rest, LANES, dtype, terms)
             copy_bytes(out + whole * 3 * size, spare | 4, (width - whole) * 3 * size)
         return
     for channel in range(target["channels"]):
         out = target["address"] + (channel * target["height"] + y) * width * size
-        _write_plane(out, row, whole, dtype, affine, channel)
+        _write_plane(out, row, whole, dtype, terms, channel)
         if whole < width:
-            _write_plane(spare | 4, rest, LANES, dtype, affine, channel)
+            _write_plane(spare | 4, rest, LANES, dtype, terms, channel)
             copy_bytes(out + whole * size, spare | 4, (width - whole) * size)
 
 

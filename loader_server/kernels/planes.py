@@ -20,11 +20,15 @@ _SIGNATURES = [
     types.void(
         types.Array(stored, 2, "C", readonly=True),
         types.float64[:, ::1],
-        types.int64[:, ::1],
+        out[:, ::1],
         types.int64,
         types.int64,
     )
-    for stored in (types.uint8, types.int32)
+    for stored, out in (
+        (types.uint8, types.int64),
+        (types.int32, types.int64),
+        (types.int32, types.int32),  # The bits of any 4-byte values.
+    )
 ]
 
 

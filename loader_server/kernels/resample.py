@@ -4,7 +4,7 @@ Coordinates here lie on pixel edges: pixel i spans i to i + 1. A sample's stages
 output back to the original image. Each is a matrix into an earlier frame (6 numbers), that
 frame's width and height, and what lies outside it. The last frame is the image itself.
 
-Without rotation the two axes are filtered apart, with torchvision's triangle filter. With it,
+Without rotation the two axes are filtered apart, with a filter of `pipeline.filters`. With it,
 each pixel is a bilinear sample, from a filtered copy where the image shrinks much.
 """
 
@@ -30,6 +30,8 @@ SOURCE = np.dtype(
 )
 SOURCES = from_dtype(SOURCE)[::1]
 STAGES = types.float64[:, :, ::1]
+# A filter's support, and then its weights at even steps from distance 0 to there.
+PROFILE = types.float64[::1]
 _allocating = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -114,12 +116,13 @@ def trace_axis(stages: np.ndarray, axis: int, scale: float, shift: float, out: n
 
 
 @_allocating
-def _taps(centres: np.ndarray, size: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
+def _taps(centres: np.ndarray, size: int, reach: float, profile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each centre: its first source pixel (-1 for fill), and weights that add up to -128."""
     nearest, reach = reach == NEAREST, max(reach, 1.0)
+    reach, last = reach * profile[0], len(profile) - 2
     count = 2 * math.ceil(reach - 1e-6)
     firsts, weights = np.empty(len(centres), np.int64), np.zeros((len(centres), count), np.int8)
-    slope = 1 / reach
+    slope, exact = last / reach, np.empty(count)
     for at in range(len(centres)):
         centre = centres[at]
         if math.isnan(centre):
@@ -132,11 +135,15 @@ def _taps(centres: np.ndarray, size: int, reach: float) -> tuple[np.ndarray, np.
         used, distance = min(count, size - first), first + 0.5 - centre
         total = 0.0
         for tap in range(used):
-            total += max(1 - abs(distance + tap) * slope, 0.0)
+            along = min(abs(distance + tap) * slope, last)
+            step = min(np.uint64(along), np.uint64(last - 1))
+            low, high = profile[step + np.uint64(1)], profile[step + np.uint64(2)]
+            exact[tap] = low + (high - low) * (along - step)
+            total += exact[tap]
         # Rounding the running sum keeps the total exact and the centre in place.
         running, given, unit = 0.0, 0, 128 / total
         for tap in range(used):
-            running += max(1 - abs(distance + tap) * slope, 0.0)
+            running += exact[tap]
             rounded = int(running * unit + 0.5)
             weights[at, tap], given = given - rounded, rounded
     return firsts, weights
@@ -156,14 +163,15 @@ def _draw_upright(
     columns: np.ndarray,
     lines: np.ndarray,
     reach: tuple[float, float],
+    profile: np.ndarray,
     fill: int,
     target: np.void,
     canvas: int,
     ahead: tuple[int, int, int, int],
 ) -> None:
     width, height = len(columns), len(lines)
-    lefts, across = _taps(columns, source["width"], reach[0])
-    tops, down = _taps(lines, source["height"], reach[1])
+    lefts, across = _taps(columns, source["width"], reach[0], profile)
+    tops, down = _taps(lines, source["height"], reach[1], profile)
     pairs_x, pairs_y = across.shape[1] // 2, down.shape[1] // 2
     first, last = source["width"] - 1, 0
     for x in range(width):
@@ -247,7 +255,7 @@ def _filter_rows(
 
 
 @helper
-def _draw_turned(
+def _draw_rotated(
     source: np.void,
     stages: np.ndarray,
     nearest: bool,
@@ -305,7 +313,7 @@ def _window(
 
 @_allocating
 def _smoothed(
-    source: np.void, stages: np.ndarray, target: np.void, shrink: tuple[float, float], out: np.void
+    source: np.void, stages: np.ndarray, target: np.void, shrink: tuple[float, float], profile: np.ndarray, out: np.void
 ) -> np.ndarray:
     """Describe in `out` a copy of the window that bilinear samples can read without aliasing."""
     x, y, width, height = _window(source, stages, target, 1)
@@ -327,7 +335,7 @@ def _smoothed(
     copy["height"] = out["height"] = len(lines)
     copy["channels"], copy["dtype"], copy["packed"] = 3, UINT8, 1
     zero = np.int64(0)
-    _draw_upright(source, columns, lines, (reach_x, reach_y), zero, copy, zero, (0, 0, 0, 0))
+    _draw_upright(source, columns, lines, (reach_x, reach_y), profile, zero, copy, zero, (0, 0, 0, 0))
     _keep(copies)
     out["scale_x"], out["shift_x"] = source["scale_x"] / step_x, (source["shift_x"] - x) / step_x
     out["scale_y"], out["shift_y"] = source["scale_y"] / step_y, (source["shift_y"] - y) / step_y
@@ -340,7 +348,7 @@ def _keep(array: np.ndarray) -> int:
     return len(array)
 
 
-@kernel(types.void(SOURCES, STAGES, TARGETS, *[types.int64] * 4, types.float64, types.int64[::1]))
+@kernel(types.void(SOURCES, STAGES, TARGETS, *[types.int64] * 4, PROFILE, types.float64, types.int64[::1]))
 def draw(
     sources: np.ndarray,
     stages: np.ndarray,
@@ -349,12 +357,13 @@ def draw(
     stop: int,
     canvas: int,
     fill: int,
+    profile: np.ndarray,
     filter_from: float,
     progress: np.ndarray,
 ) -> None:
     """Draw samples `start` to `stop` straight into their targets, or one onto an RGBX `canvas`.
 
-    `filter_from` is the shrink above which a turned image is filtered, or NEAREST, or PLAIN.
+    `filter_from` is the shrink above which a rotated image is filtered, or NEAREST, or PLAIN.
     `progress[0]` names the sample in hand, for whoever finds this process dead.
     """
     for sample in range(start, stop):
@@ -378,17 +387,17 @@ def draw(
                 reach = (NEAREST, NEAREST)
             elif filter_from == PLAIN:
                 reach = (1.0, 1.0)
-            _draw_upright(source, columns, lines, reach, fill, target, canvas, ahead)
+            _draw_upright(source, columns, lines, reach, profile, fill, target, canvas, ahead)
             continue
         scratch = np.empty((5, target["width"] + 64), np.float32)
         nearest = filter_from == NEAREST
         if not nearest and max(shrink[0], shrink[1]) > filter_from:
             copies = np.empty(1, SOURCE)
             shrink = (min(shrink[0], source["width"]), min(shrink[1], source["height"]))
-            pixels = _smoothed(source, own, target, shrink, copies[0])
-            _draw_turned(copies[0], own, nearest, fill, target, canvas, ahead, scratch)
+            pixels = _smoothed(source, own, target, shrink, profile, copies[0])
+            _draw_rotated(copies[0], own, nearest, fill, target, canvas, ahead, scratch)
             _keep(pixels)
             _keep(copies)
         else:
-            _draw_turned(source, own, nearest, fill, target, canvas, ahead, scratch)
+            _draw_rotated(source, own, nearest, fill, target, canvas, ahead, scratch)
     drain()

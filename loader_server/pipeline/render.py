@@ -1,205 +1,218 @@
 """The pure function at the server's heart: store, ops, seed, epoch and positions give a batch."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from loader_client.protocol import hashing, limits, untyped
+from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.untyped import Array
+from loader_client.protocol.fields import IMAGE, TEXT, Schema
+from loader_server import kernels
+from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
+from loader_server.fields.points import Points
+from loader_server.fields.table import IS_PADDING, having
 from loader_server.kernels import frames
-from loader_server.pipeline import outputs
-from loader_server.pipeline.operations import table
-from loader_server.pipeline.outputs import Shapes, Spec
-from loader_server.pipeline.painter import Painter
-from loader_server.pipeline.pixels import Pixels
-from loader_server.pipeline.plan import Plan
-from loader_server.pipeline.program import Data, compile_views
+from loader_server.pipeline import arrangement, workspace
+from loader_server.pipeline.arrangement import Arrangement, Size
+from loader_server.pipeline.operations.table import follow
+from loader_server.pipeline.overlay import Overlay
+from loader_server.pipeline.pixels import Inputs, Pixels, as_source
+from loader_server.pipeline.plan import Outputs, Plan
+from loader_server.pipeline.planner import Planner
+from loader_server.pipeline.program import Program, compile_views
+from loader_server.pipeline.spec import Spec
+from loader_server.pipeline.view import View, ViewWriter
 from loader_server.sources.mirror import Mirror
-from loader_server.store import layout
+from loader_server.store.reader import Rows, texts_of
+
+kernels.load_all()
 
 _AUGMENTATION = 3
-_TRIED, _PIECE = 256, 1 << 13
+_TRIED = 256
+Texts = dict[str, list[str]]
 
 
-@dataclass(frozen=True)
-class View:
-    plan: Plan
-    fences: np.ndarray
-    stages: np.ndarray
-    shapes: Shapes
+class Batch(NamedTuple):
+    """A batch that is planned, and whose blobs the kernel has been told of."""
 
-
-@dataclass(frozen=True)
-class Batch:
-    """A batch that is planned, and whose blobs the kernel has been told of. `blobs` is by key."""
-
-    indices: np.ndarray
+    inputs: Inputs
+    labels: Arrays
     views: list[View]
-    needs: np.ndarray
-    blobs: dict[str, np.ndarray]
-    arrays: list[Array]
-    size: int
-    notices: list[str]
+    arrangement: Arrangement
 
 
 class Renderer:
-    """Renders for one `Spec`, and keeps nothing from one batch to the next."""
+    """Renders for one `Spec`. No batch depends on an earlier one."""
 
     def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec) -> None:
         self.pixels, self.store, self.spec = pixels, pixels.store, spec
-        arrays = self.store.arrays
-        count = arrays["labelled"].shape[1] if "labelled" in arrays else 0
-        lowest = int(arrays["label"].min()) if "label" in arrays else 0
-        labels = range(lowest, self.store.header["num_classes"])
-        data = Data(outputs.data_keys(self.store), count, mirror, labels)
-        self.programs = compile_views(spec.chain, data, spec.dtype)
-        self._mirror = np.array(mirror.order or range(count), np.int64)
-        self._shapes: dict[int, tuple[tuple[int, int], Shapes]] = {}
-        keys = {tuple(self._shapes_of(view, (1, 1))) for view in range(len(self.programs))}
-        if len(keys) > 1:
-            raise LoaderError("Heatmaps must stand in every view of Views, or in none.")
-        outputs.check_fields(spec, keys.pop())
+        offered = spec.offered(self.store.schema)
+        fields = Schema(filter(spec.takes, offered))
+        self.programs = compile_views(spec.chain, fields, mirror, spec.dtype)
+        self.schema = Schema([*self.programs[0].served, IS_PADDING])
+        spec.check_fields(list(dict.fromkeys([*self.schema.names, *offered.names])))
+        counts = [field.shape[0] for field in fields.of_kind(Points.name)]
+        self._mirror = np.array(mirror.order or range(sum(counts)), np.int64)
+        self._shared = arrangement.shared_keys(fields, self.programs[0])
+        self._labels = list(having(fields, LabelKind))
+        self._columns = [each.name for field, kind in self._labels for each in kind.columns(field)]
+        # A plugin sees every field.
+        has_plugins = any(program.has_plugins for program in self.programs)
+        read = Schema(field for field in fields if has_plugins or spec.wants(field.name))
+        self._pixel_fields = [field for field, _ in having(read, PixelKind)]
+        self._images, self._planes = read.of_kind(IMAGE), list(having(read, PlaneKind))
+        self._texts = {field.name: self.store.layout.texts[field.name] for field in read.of_kind(TEXT)}
+        self._largest_scale = max([1, *(field.scale for field in read)])
+        self._arranged: tuple[object, Arrangement] | None = None
 
-    def _shapes_of(self, view: int, size: tuple[int, int]) -> Shapes:
-        if view not in self._shapes or self._shapes[view][0] != size:
-            shapes = outputs.sample_shapes(self.store, self.spec, self.programs[view], *size)
-            self._shapes[view] = size, shapes
-        return self._shapes[view][1]
+    def _arrange(self, sizes: list[Size], count: int) -> Arrangement:
+        if self._arranged is None or self._arranged[0] != (sizes, count):
+            made = arrangement.arrange(self.spec, self._shared, self.programs, sizes, count)
+            self._arranged = (sizes, count), made
+        return self._arranged[1]
 
-    def _plans(
-        self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray, trial: bool = False
-    ) -> list[Plan]:
-        arrays, samples = self.store.arrays, self.store.samples.take(indices)
-        labels = {key: arrays[key].take(indices, axis=0) for key in layout.LABELS if key in arrays}
-        labels["index"] = indices
-        originals = np.array([samples["width"], samples["height"]], np.float64)
+    def _namer(self, rows: Rows) -> Callable[[int], str]:
+        return lambda sample: self.store.name_of(rows.indices[sample])
 
-        def name_of(sample: int) -> str:
-            return self.store.name_of(indices[sample])
+    def _labels_of(self, rows: Rows) -> Arrays:
+        stored = rows.records["labels"]
+        return {name: stored[name].copy() for name in self._columns}
 
-        plans = []
+    def _planners(
+        self, seed: int, epoch: int, positions: np.ndarray, rows: Rows, labels: Arrays, is_trial: bool
+    ) -> list[Planner]:
+        originals = rows.records["size"].T.astype(np.float64, order="C")
+        name_of, planners = None if is_trial else self._namer(rows), []
         for view, program in enumerate(self.programs):
             key = hashing.key(_AUGMENTATION, seed, epoch, view)
-            plans.append(Plan(program, key, positions, originals, labels, name_of, trial))
-            table.follow(program.chain, plans[-1], plans[-1].everyone)
-        return plans
+            planner = Planner(
+                key, positions, originals, labels, program.mixed_classes, program.channels, name_of
+            )
+            follow(program.chain, planner, planner.everyone)
+            planners.append(planner)
+        return planners
 
     def slot_bytes(self) -> int:
         """Room for nearly every batch, found by planning the largest images and some others."""
-        spread = np.linspace(0, len(self.store) - 1, _TRIED).astype(np.int64)
-        indices = np.concatenate([np.repeat(_extremes(self.store.samples), 16), spread])
-        shapes, is_fixed = [], True
-        for view, plan in enumerate(
-            self._plans(0, 0, np.arange(len(indices)), indices, trial=True)
-        ):
+        tried = min(_TRIED, max(limits.REQUEST_BYTES // self.store.layout.dtype.itemsize, 1))
+        spread = np.linspace(0, len(self.store) - 1, tried).astype(np.int64)
+        extremes = np.repeat(self.store.description.extremes, max(tried // 16, 1))
+        rows = self.store.rows(np.concatenate([extremes, spread]))
+        positions, sizes, is_fixed = np.arange(len(rows.indices)), [], True
+        for plan in self._planners(0, 0, positions, rows, self._labels_of(rows), is_trial=True):
             ranked = np.argsort(plan.sizes.prod(axis=0))
             usual = plan.sizes[:, ranked[-1 if self.spec.batch_size == 1 else len(ranked) // 2]]
             is_fixed &= bool((usual == plan.sizes.T).all())
             width, height = np.minimum(usual, limits.OUTPUT_SIDE).astype(int).tolist()
-            shapes.append(self._shapes_of(view, (width, height)))
-        size = outputs.lay_out(self.spec, shapes, self.spec.batch_size)[1]
+            sizes.append((width, height))
+        size = self._arrange(sizes, self.spec.batch_size).size
         if is_fixed:
-            outputs.check_size(size)
+            arrangement.check_size(size)
         return min(size, limits.BATCH_BYTES)
 
     def prepare(self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray) -> Batch:
-        views, all_needs = [], []
-        for number, plan in enumerate(self._plans(seed, epoch, positions, indices)):
-            shapes = self._shapes_of(number, _one_size(plan))
-            fences = plan.fences()
-            stages = frames.to_stages(plan.matrices, fences)
-            all_needs.append(frames.needs(stages, plan.sizes))
-            # NaN fails this too. The kernels turn these numbers into addresses.
-            if not (np.abs(stages).max() < 1e12 and np.abs(plan.matrices).max() < 1e12):
-                extreme = ~(
-                    np.abs(stages).max(axis=(1, 2)) + np.abs(plan.matrices).max(axis=1) < 1e12
-                )
-                plan.refuse(extreme, lambda _: "the ops scale it beyond reason. Check its labels.")
-            views.append(View(plan, fences, stages, shapes))
-        arrays, size = outputs.lay_out(self.spec, [view.shapes for view in views], len(indices))
-        outputs.check_size(size)
+        rows = self.store.rows(indices)
+        labels = self._labels_of(rows)
+        planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
+        return self.prepare_plans([planner.finish(indices) for planner in planners], rows, labels)
 
-        needs = all_needs[0]
+    def prepare_plans(self, plans: list[Plan], rows: Rows, labels: Arrays) -> Batch:
+        """A plan for each view. `rows` and `labels` are those of the outputs' own samples."""
+        count, name_of = len(rows.indices), self._namer(rows)
+        views = [
+            self._view(program, plan, name_of)
+            for program, plan in zip(self.programs, plans, strict=True)
+        ]
+        arranged = self._arrange([view.size for view in views], count)
+        spans = (self.store.spans(rows, place) for place in self._texts.values())
+        arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
+        each = [frames.needs(view.stages[:count], view.plan.sizes) for view in views]
+        windows = each[0]
         if len(views) > 1:
-            needs = np.min(all_needs, axis=0)
-            needs[:, 2:4] = np.max(all_needs, axis=0)[:, 2:4]
-        samples = self.store.samples.take(indices)
-        chosen, notices = self.pixels.choose(samples, needs)
-        blobs = {"image": chosen, "target_image": samples["target"], "mask": samples["mask"]}
-        every = self.spec.fields is None or any(each.has_plugins for each in self.programs)
-        blobs = {
-            key: numbers
-            for key, numbers in blobs.items()
-            if key in views[0].shapes and (every or key in (self.spec.fields or ()))
-        }
-        if blobs:
-            self.pixels.announce(np.concatenate(list(blobs.values())))
-        return Batch(indices, views, needs, blobs, arrays, size, notices)
+            windows = np.min(each, axis=0)
+            windows[:, 2:4] = np.max(each, axis=0)[:, 2:4]
+        return Batch(self.pixels.choose(rows, windows, self._pixel_fields), labels, views, arranged)
 
-    def render(self, batch: Batch, out: Any, progress: np.ndarray) -> None:
-        """Fill the buffer `out`. `progress[0]` follows the place of the sample in hand."""
-        for numbers in batch.blobs.values():
-            self.pixels.verify(numbers, batch.indices)
-        painters = []
-        for number, view in enumerate(batch.views):
-            own = (array for array in batch.arrays if array.view in (number, -1))
-            final = {array.key: array.within(out) for array in own}
-            painters.append(Painter(self.spec, view.plan, view.stages, view.shapes, final))
-            painters[-1].start(view.fences, self._mirror)
+    def _view(self, program: Program, plan: Plan, name_of: Callable[[int], str]) -> View:
+        size, layers = _one_size(plan, self._largest_scale, name_of), plan.layers
+        stages = frames.to_stages(layers.matrices, layers.clips)
+        # NaN fails this too. The kernels turn these numbers into addresses.
+        if not (np.abs(stages).max() < 1e12 and np.abs(layers.matrices).max() < 1e12):
+            largest = np.abs(stages).max(axis=(1, 2)) + np.abs(layers.matrices).max(axis=1)
+            sample = name_of(layers.outputs[(largest < 1e12).argmin()])
+            raise LoaderError(f"{sample}: the ops scale it beyond reason. Check its labels.")
+        has_more = len(stages) > plan.sizes.shape[1]
+        overlay = Overlay(self.pixels, plan, self._pixel_fields) if has_more else None
+        return View(program, plan, size, stages, overlay)
 
-        blobs, count = batch.blobs, len(batch.indices)
-        sources = {
-            key: self.pixels.sources(blobs[key]) for key in untyped.PIXEL_KEYS if key in blobs
+    def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
+        """Fill `out`, and return the wanted texts. `progress[0]` follows the sample in hand."""
+        rows = batch.inputs.rows
+        read = [batch.inputs, *(view.overlay.inputs for view in batch.views if view.overlay)]
+        for inputs in read:
+            self.pixels.verify(inputs)
+        texts = {
+            name: [text.decode(errors="replace") for text in texts_of(self.store, rows, place)]
+            for name, place in self._texts.items()
         }
-        is_raw = all(each["address"].all() for each in sources.values())
-        at_once = is_raw and len(painters) == 1 and painters[0].is_direct
+        writers = [self._writer(batch, view, out, texts) for view in range(len(batch.views))]
+        self._write_pixels(batch.inputs, writers, progress)
+        for writer in writers:
+            writer.finish()
+        for inputs in read:
+            self.store.check_unchanged(inputs.rows)
+        return {name: strings for name, strings in texts.items() if self.spec.wants(name)}
+
+    def _writer(self, batch: Batch, number: int, out: np.ndarray, texts: Texts) -> ViewWriter:
+        view, rows = batch.views[number], batch.inputs.rows
+        own = (array for array in batch.arrangement.arrays if array.view in (number, -1))
+        final = {array.key: array.within(out) for array in own}
+        work = workspace.allocate(self.spec, view.program, view.size, len(rows.indices), final)
+        outputs = Outputs(final, work, texts, view.size, view.program.level_terms, self._namer(rows))
+        writer = ViewWriter(self.spec, view, self._images, outputs)
+        writer.write_labels(self._labels, batch.labels, self._mirror)
+        return writer
+
+    def _write_pixels(self, inputs: Inputs, writers: list[ViewWriter], progress: np.ndarray) -> None:
+        """Each sample is decoded once, for all views."""
+        pixels, count = self.pixels, len(inputs.rows.indices)
+        sources = {field.name: pixels.sources(inputs.blobs[field.name]) for field in self._images}
+        is_plain = all(each["address"].all() for each in sources.values())
+        at_once = is_plain and len(writers) == 1 and writers[0].is_direct
         if at_once:
-            painters[0].draw(sources, 0, count, progress)
-        if not at_once or "mask" in blobs:
-            needs, threshold = batch.needs.tolist(), self.store.header["mask_threshold"]
-            packed = {key: (each["address"] == 0).tolist() for key, each in sources.items()}
-            for sample in range(count):
-                progress[0] = sample
-                for key, each in sources.items():
-                    if packed[key][sample]:
-                        each[sample] = self.pixels.load(key, blobs[key][sample], needs[sample])
-                mask = self.pixels.mask(blobs["mask"][sample]) if "mask" in blobs else None
-                for painter in painters:
-                    if mask is not None:
-                        painter.draw_mask(sample, mask, threshold)
-                    if not at_once:
-                        painter.draw(sources, sample, sample + 1, progress)
-        for painter in painters:
-            painter.finish()
+            writers[0].write_images(sources, 0, count, progress)
+            if not self._planes:
+                return
+        is_packed = [(sources[field.name]["address"] == 0).tolist() for field in self._images]
+        for sample in range(count):
+            progress[0] = sample
+            for field, flags in zip(self._images, is_packed, strict=True):
+                if flags[sample]:
+                    sources[field.name][sample] = as_source(pixels.decode(inputs, field, sample))
+            for field, kind in self._planes:
+                plane = pixels.decode(inputs, field, sample).pixels
+                for writer in writers:
+                    writer.write_plane(field, kind, plane, sample)
+            for writer in () if at_once else writers:
+                writer.write_images(sources, sample, sample + 1, progress)
 
 
-def _extremes(samples: np.ndarray) -> list[int]:
-    """The largest, the widest and the tallest. In pieces, so that a worker's memory stays flat."""
-    best = [(0.0, 0)] * 3
-    for start in range(0, len(samples), _PIECE):
-        widths, heights = (
-            samples[side][start : start + _PIECE] * 1.0 for side in ("width", "height")
-        )
-        for kind, sizes in enumerate((widths * heights, widths / heights, heights / widths)):
-            best[kind] = max(best[kind], (float(sizes.max()), start + int(sizes.argmax())))
-    return [index for _, index in best]
-
-
-def _one_size(plan: Plan) -> tuple[int, int]:
+def _one_size(plan: Plan, scale: int, name_of: Callable[[int], str]) -> Size:
     width, height = plan.sizes[:, 0].tolist()
-    plan.refuse(
-        (plan.sizes[0] != width) | (plan.sizes[1] != height),
-        lambda sample: (
-            f"the ops leave it at {plan.size_text(sample)}, and {plan.name_of(0)} at "
-            f"{plan.size_text(0)}. A batch needs one size: end the geometry with CenterCrop, "
-            "Resize((height, width)) or Letterbox, or use batch_size=1."
-        ),
-    )
-    if max(width, height) > limits.OUTPUT_SIDE:
+    differs = (plan.sizes[0] != width) | (plan.sizes[1] != height)
+    if differs.any():
+        other = int(differs.argmax())
         raise LoaderError(
-            f"{plan.name_of(0)}: the ops leave it at {plan.size_text(0)}, past the limit of "
-            f"{limits.OUTPUT_SIDE} pixels for an output side. Resize it."
+            f"{name_of(other)}: the ops leave it at {plan.sizes[0, other]:.0f} x "
+            f"{plan.sizes[1, other]:.0f}, and {name_of(0)} at {width:.0f} x {height:.0f}. A batch "
+            "needs one size: end the geometry with CenterCrop, Resize((height, width)) or "
+            "Letterbox, or use batch_size=1."
+        )
+    if max(width, height) * scale > limits.OUTPUT_SIDE:
+        target = f" and its target at {scale} times that" * (scale > 1)
+        raise LoaderError(
+            f"{name_of(0)}: the ops leave it at {width:.0f} x {height:.0f}{target}, past the limit "
+            f"of {limits.OUTPUT_SIDE} pixels for an output side. Resize it."
         )
     return int(width), int(height)

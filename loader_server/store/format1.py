@@ -29,6 +29,7 @@ from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.table import ROLES
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem
+from loader_server.store.layout import extremes
 from loader_server.store.manifest import FORMAT, Damaged, Description, NewerStore
 from loader_server.store.reader import Rows, Store, read_problems
 
@@ -129,6 +130,7 @@ class SingleFileStore(Store):
             settings=msgspec.convert(msgspec.structs.asdict(header.settings), Settings),
             mirror=header.mirror,
             has_splits="split" in self.arrays,
+            extremes=extremes(self.arrays["samples"].view("<i4").reshape(-1, len(_SAMPLE.names))),
             altered=["shrunk"] * header.shrunk + ["recompressed"] * header.recompressed,
             skipped=header.skipped,
             source_format=header.source_format,

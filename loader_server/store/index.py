@@ -21,7 +21,7 @@ from loader_server.sources import mirror
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem, Table
 from loader_server.store import doubts
-from loader_server.store.layout import RowLayout
+from loader_server.store.layout import RowLayout, extremes
 from loader_server.store.manifest import Description
 from loader_server.store.tasks import Encoded, Failed, Work
 
@@ -105,6 +105,7 @@ def assemble(
         settings=settings,
         mirror=chosen,
         has_splits=table.splits is not None,
+        extremes=extremes(rows["size"]),
         altered=_altered(rows),
         skipped=len(problems),
         source_format=table.format,

@@ -34,6 +34,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
 
     Attributes:
         fingerprint: Of the content alone: not of where the files lay, or where the blobs lie.
+        extremes: The samples with the largest, the widest and the tallest image.
         altered: Whether images were `shrunk`, and whether `recompressed`.
         roles: What each named column of the list was read as.
         recipe: The flags that it was built with, as text to compare.
@@ -45,6 +46,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     mirror: Mirror
     has_splits: bool
+    extremes: list[int]
     altered: list[str]
     skipped: int
     source_format: str

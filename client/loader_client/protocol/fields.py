@@ -52,7 +52,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def is_large(self) -> bool:
         """Whether it is as large as an image, and so worth leaving in its slot."""
-        return ANY_LENGTH in self.shape
+        return self.scale > 0 or ANY_LENGTH in self.shape
 
 
 class Schema(tuple[Field, ...]):

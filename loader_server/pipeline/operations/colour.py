@@ -1,12 +1,16 @@
 """Each colour op as steps on the canvas, and the policies that also move the frame."""
 
+from dataclasses import dataclass
+
 import cv2
 import numpy as np
 
 from loader_client import ops
 from loader_server.kernels import colour
 from loader_server.pipeline.operations import geometry
-from loader_server.pipeline.plan import Arrays, Plan, between
+from loader_server.fields.kind import Arrays
+from loader_server.pipeline.plan import Outputs
+from loader_server.pipeline.planner import Number, Planner, between
 
 _JITTERS = {
     "brightness": colour.BRIGHTNESS,
@@ -25,7 +29,66 @@ _POLICY_CHANGES = np.array(
 )
 
 
-def color_jitter(op: ops.ColorJitter, plan: Plan, active: np.ndarray) -> None:
+@dataclass(frozen=True)
+class Adjust:
+    """Changes in a row for `colour.adjust`: a row for each, and a column for each sample."""
+
+    changes: np.ndarray
+    amounts: np.ndarray
+
+    def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
+        if (canvas := canvases.get("image")) is not None:
+            colour.adjust(canvas, self.changes, self.amounts, sample)
+
+
+@dataclass(frozen=True)
+class AdjustTargets:
+    """The same change to every sample of the images other than the sample's own."""
+
+    change: int
+
+    def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
+        for name, canvas in canvases.items():
+            if name != "image":
+                colour.adjust(canvas, np.array([[self.change]]), np.zeros((1, 1)), 0)
+
+
+@dataclass(frozen=True)
+class Blur:
+    active: np.ndarray
+    sigmas: np.ndarray
+    kernel_size: tuple[int, int]
+
+    def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
+        if self.active[sample] and (canvas := canvases.get("image")) is not None:
+            # Taps beyond four sigma weigh less than a tenth of a grey level.
+            reach = 2 * int(4 * self.sigmas[sample] + 1) + 1
+            kernel = min(self.kernel_size[0], reach), min(self.kernel_size[1], reach)
+            canvas[:] = cv2.GaussianBlur(canvas, kernel, self.sigmas[sample])
+
+
+def _adjust(
+    plan: Planner, active: np.ndarray, changes: int | np.ndarray, amounts: Number = 0.0
+) -> None:
+    """Adjustments in a row become one step, which is one call for each sample."""
+    rows = np.atleast_2d(active * changes)
+    step = Adjust(rows, np.zeros(rows.shape) + amounts)
+    if plan.canvas_steps and isinstance(last := plan.canvas_steps[-1], Adjust):
+        plan.canvas_steps[-1] = Adjust(
+            np.concatenate([last.changes, step.changes]),
+            np.concatenate([last.amounts, step.amounts]),
+        )
+    else:
+        plan.canvas_steps.append(step)
+
+
+def _adjust_targets(plan: Planner, change: int) -> None:
+    """These come before all other steps, so that a plugin sees a target as it will be served."""
+    earlier = sum(isinstance(step, AdjustTargets) for step in plan.canvas_steps)
+    plan.canvas_steps.insert(earlier, AdjustTargets(change))
+
+
+def color_jitter(op: ops.ColorJitter, plan: Planner, active: np.ndarray) -> None:
     uniform = plan.uniform(8)
     changes, amounts = np.zeros(4, np.int64), np.zeros((4, plan.count))
     for row, (name, change) in enumerate(_JITTERS.items()):
@@ -33,51 +96,42 @@ def color_jitter(op: ops.ColorJitter, plan: Plan, active: np.ndarray) -> None:
         if interval and interval != ((0, 0) if name == "hue" else (1, 1)):
             changes[row], amounts[row] = change, between(uniform[row], interval)
     order = uniform[4:].argsort(axis=0)
-    plan.adjust(active, changes[order], amounts[order, np.arange(plan.count)])
+    _adjust(plan, active, changes[order], amounts[order, np.arange(plan.count)])
 
 
-def grayscale(op: ops.Grayscale, plan: Plan, active: np.ndarray) -> None:
-    plan.adjust(active, colour.GREY)
+def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
+    _adjust(plan, active, colour.GREY)
     if active is plan.everyone:
-        plan.target_changes.append(colour.GREY)
+        _adjust_targets(plan, colour.GREY)
         plan.channels = op.num_output_channels
 
 
-def random_grayscale(op: ops.RandomGrayscale, plan: Plan, active: np.ndarray) -> None:
-    plan.adjust(active & (plan.uniform(1)[0] < op.p), colour.GREY)
+def random_grayscale(op: ops.RandomGrayscale, plan: Planner, active: np.ndarray) -> None:
+    _adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY)
 
 
-def to_bgr(op: ops.ToBGR, plan: Plan, active: np.ndarray) -> None:
-    plan.adjust(active, colour.SWAP)
-    plan.target_changes.append(colour.SWAP)
+def to_bgr(op: ops.ToBGR, plan: Planner, active: np.ndarray) -> None:
+    _adjust(plan, active, colour.SWAP)
+    _adjust_targets(plan, colour.SWAP)
 
 
-def gaussian_blur(op: ops.GaussianBlur, plan: Plan, active: np.ndarray) -> None:
-    sigmas = between(plan.uniform(1)[0], op.sigma)
-
-    def blur(canvas: np.ndarray, sample: int, _: Arrays) -> None:
-        if active[sample]:
-            # Taps beyond four sigma weigh less than a tenth of a grey level.
-            reach = 2 * int(4 * sigmas[sample] + 1) + 1
-            kernel = min(op.kernel_size[0], reach), min(op.kernel_size[1], reach)
-            canvas[:] = cv2.GaussianBlur(canvas, kernel, sigmas[sample])
-
-    plan.canvas_steps.append(blur)
+def gaussian_blur(op: ops.GaussianBlur, plan: Planner, active: np.ndarray) -> None:
+    plan.canvas_steps.append(Blur(active, between(plan.uniform(1)[0], op.sigma), op.kernel_size))
 
 
-def rand_augment(op: ops.RandAugment, plan: Plan, active: np.ndarray) -> None:
+def rand_augment(op: ops.RandAugment, plan: Planner, active: np.ndarray) -> None:
     strength = np.full(plan.count, op.magnitude / (op.num_magnitude_bins - 1))
     for _ in range(op.num_ops):
         _policy_step(plan, active, strength, (0.3, plan.sizes * (150 / 331), 30, 0.9, 4))
 
 
-def trivial_augment(op: ops.TrivialAugmentWide, plan: Plan, active: np.ndarray) -> None:
+def trivial_augment(op: ops.TrivialAugmentWide, plan: Planner, active: np.ndarray) -> None:
     strength = np.floor(plan.uniform(1)[0] * op.num_magnitude_bins) / (op.num_magnitude_bins - 1)
     _policy_step(plan, active, strength, (0.99, np.full((2, 1), 32), 135, 0.99, 6))
 
 
 def _policy_step(
-    plan: Plan,
+    plan: Planner,
     active: np.ndarray,
     strength: np.ndarray,
     tops: tuple[float, np.ndarray, float, float, int],
@@ -93,12 +147,12 @@ def _policy_step(
     )
     moves = np.trunc(shift_x * shift[0]), np.trunc(shift_y * shift[1])
     plan.move(active, (1, -shear * shear_x, moves[0], -shear * shear_y, 1, moves[1]))
-    geometry.turn(plan, active & (rotate != 0), geometry.rotation(-angle * rotate), None, (0, 0))
+    geometry.transform(plan, active & (rotate != 0), geometry.rotation(-angle * rotate), None, (0, 0))
 
     changes = _POLICY_CHANGES[choice]
     amounts = np.where(
         changes == colour.POSTERIZE, np.rint(8 - strength * bits), 1 + factor * signed
     )
-    plan.adjust(
-        active, changes, np.where(changes == colour.SOLARIZE, 255 * (1 - strength), amounts)
+    _adjust(
+        plan, active, changes, np.where(changes == colour.SOLARIZE, 255 * (1 - strength), amounts)
     )

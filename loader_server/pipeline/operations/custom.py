@@ -3,15 +3,20 @@
 import copy
 import random
 import sys
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from loader_client import ops
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import plugins
-from loader_server.pipeline.plan import Arrays, Plan
+from loader_server.fields.kind import Arrays
+from loader_server.fields.table import RESERVED
+from loader_server.pipeline.plan import Outputs, generator
+from loader_server.pipeline.planner import Planner
 
 
 def _seed_libraries(seed: int) -> None:
@@ -24,44 +29,72 @@ def _seed_libraries(seed: int) -> None:
         torch.default_generator.manual_seed(seed ^ 0x9E3779B9)
 
 
-def custom(op: ops.Custom, plan: Plan, active: np.ndarray) -> None:
-    function, generator = plugins.LOADED[op.name], plan.generators()
-    seeds = plan.uniform(1)[0] * 2.0**32
-    channels = plan.channels
+@dataclass(frozen=True)
+class Call:
+    active: np.ndarray
+    name: str
+    params: Mapping[str, object]
+    channels: int
+    target_channels: int
+    seeds: np.ndarray
+    library_seeds: np.ndarray
 
-    def seeded_call(homes: Arrays, sample: int) -> Any:
-        _seed_libraries(int(seeds[sample]))
-        given = {key: home.copy() for key, home in homes.items()}
-        return function(given, generator(sample), **copy.deepcopy(op.params))
-
-    def call(canvas: np.ndarray, sample: int, arrays: Arrays) -> None:
-        if not active[sample]:
+    def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
+        if not self.active[sample]:
             return
-        homes = {key: array[sample, ...] for key, array in arrays.items()}
-        homes["image"] = canvas[..., :channels]
-        where = f"The plugin op {printable(op.name)}, on {plan.name_of(sample)},"
+        homes = {key: array[sample, ...] for key, array in outputs.work.items()}
+        homes |= {key: canvas[..., : self.target_channels] for key, canvas in canvases.items()}
+        homes["image"] = canvases["image"][..., : self.channels]
+        texts = {key: strings[sample] for key, strings in outputs.texts.items()}
+        where = f"The plugin op {printable(self.name)}, on {outputs.name_of(sample)},"
         had_torch = "torch" in sys.modules
         try:
-            result = seeded_call(homes, sample)
+            result = self._seeded_call(homes, texts, sample)
             if not had_torch and "torch" in sys.modules:
                 # The function imported torch itself, after the seeding.
-                result = seeded_call(homes, sample)
+                result = self._seeded_call(homes, texts, sample)
         except (Exception, SystemExit) as error:
             raise LoaderError(f"{where} failed:\n{plugins.traceback_of(error)}") from None
-        if not isinstance(result, dict) or result.keys() != homes.keys():
-            raise LoaderError(f"{where} must return the sample, with its keys: {', '.join(homes)}.")
-        for key, home in homes.items():
-            value = np.asarray(result[key])
-            exact = home.dtype == np.uint8
-            if value.shape != home.shape or not np.can_cast(
-                value.dtype, home.dtype, "no" if exact else "same_kind"
-            ):
-                raise LoaderError(
-                    f"{where} returned {key} as {value.shape} {value.dtype}. It must stay "
-                    f"{home.shape} {home.dtype}."
-                )
-            home[...] = value
-        if channels == 1:
-            canvas[..., 1:3] = canvas[..., :1]
+        # A function may leave out the fields that have names of their own. They stay as they are.
+        keys = homes.keys() | texts.keys()
+        if not isinstance(result, dict) or not keys & RESERVED <= result.keys() <= keys:
+            names = printable(", ".join([*homes, *texts]))
+            raise LoaderError(f"{where} must return the sample, with its keys: {names}.")
+        for key, value in result.items():
+            if key in texts:
+                outputs.texts[key][sample] = _checked_text(value, key, where)
+            else:
+                homes[key][...] = _checked_array(value, homes[key], key, where)
+        if self.channels == 1:
+            canvases["image"][..., 1:3] = canvases["image"][..., :1]
 
-    plan.canvas_steps.append(call)
+    def _seeded_call(self, homes: Arrays, texts: dict[str, str], sample: int) -> object:
+        _seed_libraries(int(self.library_seeds[sample]))
+        given = {key: home.copy() for key, home in homes.items()} | texts
+        rng, params = generator(self.seeds, sample), copy.deepcopy(self.params)
+        return plugins.LOADED[self.name](given, rng, **params)
+
+
+def _checked_array(given: object, home: np.ndarray, key: str, where: str) -> np.ndarray:
+    value, is_exact = np.asarray(given), home.dtype == np.uint8
+    if value.shape != home.shape or not np.can_cast(
+        value.dtype, home.dtype, "no" if is_exact else "same_kind"
+    ):
+        raise LoaderError(
+            f"{where} returned {printable(key)} as {value.shape} {value.dtype}. It must stay "
+            f"{home.shape} {home.dtype}."
+        )
+    return value
+
+
+def _checked_text(given: object, key: str, where: str) -> str:
+    data = given.encode(errors="backslashreplace") if isinstance(given, str) else None
+    if data is None or len(data) > limits.TEXT_BYTES:
+        raise LoaderError(f"{where} must return {printable(key)} as a string of at most 1 MiB.")
+    return data.decode()
+
+
+def custom(op: ops.Custom, plan: Planner, active: np.ndarray) -> None:
+    seeds, library_seeds = plan.seeds(), plan.uniform(1)[0] * 2.0**32
+    channels = plan.channels, plan.final_channels
+    plan.canvas_steps.append(Call(active, op.name, op.params, *channels, seeds, library_seeds))

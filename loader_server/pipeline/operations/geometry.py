@@ -1,12 +1,11 @@
 """Each geometric op as a move of the plan's frames, with torchvision's rounding and draws."""
 
-from typing import Any
-
 import numpy as np
 
 from loader_client import ops
+from loader_server.fields.points import LABELLED
 from loader_server.kernels import frames, rows
-from loader_server.pipeline.plan import Plan, between, tried_rectangles
+from loader_server.pipeline.planner import Number, Numbers, Planner, between, tried_rectangles
 
 _MODES = {
     "constant": rows.CONSTANT,
@@ -16,13 +15,13 @@ _MODES = {
 }
 
 
-def _window(plan: Plan, active: np.ndarray, corner: Any, extent: Any, size: Any) -> None:
+def _window(plan: Planner, active: np.ndarray, corner: Numbers, extent: Numbers, size: Numbers) -> None:
     """Scale the window at `corner` of the frame to `size`. All three are (x, y)."""
     across, down = size[0] / extent[0], size[1] / extent[1]
     plan.move(active, (across, 0, -corner[0] * across, 0, down, -corner[1] * down), size)
 
 
-def _scale_short_side(plan: Plan, active: np.ndarray, side: Any, most: int | None) -> None:
+def _scale_short_side(plan: Planner, active: np.ndarray, side: int | None, most: int | None) -> None:
     short, long = plan.sizes.min(axis=0), plan.sizes.max(axis=0)
     new_long = np.floor(side * long / short) if side else long * 0 + (most or 0)
     new_short = side if side else np.floor(new_long * short / long)
@@ -32,28 +31,28 @@ def _scale_short_side(plan: Plan, active: np.ndarray, side: Any, most: int | Non
     _scale_sides(plan, active, new_short, new_long)
 
 
-def _scale_sides(plan: Plan, active: np.ndarray, short: Any, long: Any) -> None:
+def _scale_sides(plan: Planner, active: np.ndarray, short: Number, long: Number) -> None:
     tall, short = plan.sizes[0] <= plan.sizes[1], np.maximum(short, 1)
     _window(
         plan, active, (0, 0), plan.sizes, (np.where(tall, short, long), np.where(tall, long, short))
     )
 
 
-def resize(op: ops.Resize, plan: Plan, active: np.ndarray) -> None:
+def resize(op: ops.Resize, plan: Planner, active: np.ndarray) -> None:
     if isinstance(op.size, tuple):
         _window(plan, active, (0, 0), plan.sizes, op.size[::-1])
     else:
         _scale_short_side(plan, active, op.size, op.max_size)
 
 
-def random_resize(op: ops.RandomResize, plan: Plan, active: np.ndarray) -> None:
+def random_resize(op: ops.RandomResize, plan: Planner, active: np.ndarray) -> None:
     side = np.floor(between(plan.uniform(1)[0], (op.min_size, op.max_size)))
     _scale_sides(
         plan, active, side, np.floor(side * plan.sizes.max(axis=0) / plan.sizes.min(axis=0))
     )
 
 
-def _pad(plan: Plan, active: np.ndarray, sides: Any, mode: str) -> None:
+def _pad(plan: Planner, active: np.ndarray, sides: Numbers, mode: str) -> None:
     left, top, right, bottom = sides
     padded = active & ((left > 0) | (top > 0) | (right > 0) | (bottom > 0))
     if padded.any():
@@ -66,35 +65,36 @@ def _pad(plan: Plan, active: np.ndarray, sides: Any, mode: str) -> None:
     plan.move(changed, (1, 0, left, 0, 1, top), np.maximum(size, 1))
 
 
-def pad(op: ops.Pad, plan: Plan, active: np.ndarray) -> None:
+def pad(op: ops.Pad, plan: Planner, active: np.ndarray) -> None:
     _pad(plan, active, op.padding, op.padding_mode)
 
 
-def _centre_in(plan: Plan, active: np.ndarray, size: np.ndarray) -> None:
+def _centre_in(plan: Planner, active: np.ndarray, size: np.ndarray) -> None:
     lacking = np.maximum(size - plan.sizes, 0)
     if lacking.any():
         _pad(plan, active, (*lacking // 2, *(lacking + 1) // 2), "constant")
 
 
-def _wanted(op: Any) -> np.ndarray:
-    return np.array([[op.size[1]], [op.size[0]]], float)
+def _wanted(size: tuple[int, int]) -> np.ndarray:
+    """An op's height and width as a column of x and y."""
+    return np.array([[size[1]], [size[0]]], float)
 
 
-def center_crop(op: ops.CenterCrop, plan: Plan, active: np.ndarray) -> None:
-    size = _wanted(op)
+def center_crop(op: ops.CenterCrop, plan: Planner, active: np.ndarray) -> None:
+    size = _wanted(op.size)
     _centre_in(plan, active, size)
     _window(plan, active, np.rint((plan.sizes - size) / 2), size, size)
 
 
-def letterbox(op: ops.Letterbox, plan: Plan, active: np.ndarray) -> None:
-    size = _wanted(op)
+def letterbox(op: ops.Letterbox, plan: Planner, active: np.ndarray) -> None:
+    size = _wanted(op.size)
     fitted = np.maximum(np.rint(plan.sizes * (size / plan.sizes).min(axis=0)), 1)
     _window(plan, active, (0, 0), plan.sizes, fitted)
     _centre_in(plan, active, size)
 
 
-def random_crop(op: ops.RandomCrop, plan: Plan, active: np.ndarray) -> None:
-    size = _wanted(op)
+def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
+    size = _wanted(op.size)
     sides = np.zeros((2, 2, plan.count)) + np.reshape(op.padding or (0,) * 4, (2, 2, 1))
     if op.pad_if_needed:
         sides += np.maximum(size - plan.sizes - sides.sum(axis=0), 0)
@@ -110,7 +110,7 @@ def random_crop(op: ops.RandomCrop, plan: Plan, active: np.ndarray) -> None:
     _window(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size, size)
 
 
-def random_resized_crop(op: ops.RandomResizedCrop, plan: Plan, active: np.ndarray) -> None:
+def random_resized_crop(op: ops.RandomResizedCrop, plan: Planner, active: np.ndarray) -> None:
     tries = tried_rectangles(plan, op.scale, op.ratio)
     fits = ((tries > 0) & (tries <= plan.sizes[:, None])).all(axis=0)
     extent = tries[:, fits.argmax(axis=0), np.arange(plan.count)]
@@ -123,7 +123,7 @@ def random_resized_crop(op: ops.RandomResizedCrop, plan: Plan, active: np.ndarra
     _window(plan, active, corner, extent, op.size[::-1])
 
 
-def turn(plan: Plan, active: np.ndarray, linear: tuple[Any, ...], centre: Any, shift: Any) -> None:
+def transform(plan: Planner, active: np.ndarray, linear: Numbers, centre: Numbers | None, shift: Numbers) -> None:
     """Apply a 2 x 2 matrix around `centre`, or the frame's own, and then a shift."""
     a, b, d, e = linear
     x, y = plan.sizes / 2 if centre is None else centre
@@ -131,13 +131,13 @@ def turn(plan: Plan, active: np.ndarray, linear: tuple[Any, ...], centre: Any, s
 
 
 def rotation(degrees: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Clockwise. Quarter turns are exact."""
+    """Clockwise. Right angles are exact."""
     radians = degrees * (np.pi / 180)
     cos, sin = (np.rint(part(radians) * 2.0**40) * 2.0**-40 for part in (np.cos, np.sin))
     return cos, -sin, sin, cos
 
 
-def random_affine(op: ops.RandomAffine, plan: Plan, active: np.ndarray) -> None:
+def random_affine(op: ops.RandomAffine, plan: Planner, active: np.ndarray) -> None:
     uniform = plan.uniform(6)
     a, b, d, e = rotation(between(uniform[0], op.degrees))
     if op.shear:
@@ -149,15 +149,15 @@ def random_affine(op: ops.RandomAffine, plan: Plan, active: np.ndarray) -> None:
     if op.scale:
         scale = between(uniform[3], op.scale)
         a, b, d, e = a * scale, b * scale, d * scale, e * scale
-    shift: Any = (0, 0)
+    shift: Numbers = (0, 0)
     if op.translate:
         shift = np.rint((uniform[1:3] * 2 - 1) * plan.sizes * np.array(op.translate)[:, None])
-    turn(plan, active, (a, b, d, e), op.center, shift)
+    transform(plan, active, (a, b, d, e), op.center, shift)
 
 
-def random_rotation(op: ops.RandomRotation, plan: Plan, active: np.ndarray) -> None:
+def random_rotation(op: ops.RandomRotation, plan: Planner, active: np.ndarray) -> None:
     linear = rotation(-between(plan.uniform(1)[0], op.degrees))
-    turn(plan, active, linear, None if op.expand else op.center, (0, 0))
+    transform(plan, active, linear, None if op.expand else op.center, (0, 0))
     if op.expand:
         cos, sin = np.abs(linear[0]), np.abs(linear[2])
         reach = (plan.sizes * cos + plan.sizes[::-1] * sin) / 2
@@ -166,15 +166,15 @@ def random_rotation(op: ops.RandomRotation, plan: Plan, active: np.ndarray) -> N
         _window(plan, active, (plan.sizes - size) / 2, size, size)
 
 
-def flip_across(op: ops.RandomHorizontalFlip, plan: Plan, active: np.ndarray) -> None:
+def flip_across(op: ops.RandomHorizontalFlip, plan: Planner, active: np.ndarray) -> None:
     plan.move(active & (plan.uniform(1)[0] < op.p), (-1, 0, plan.sizes[0], 0, 1, 0))
 
 
-def flip_down(op: ops.RandomVerticalFlip, plan: Plan, active: np.ndarray) -> None:
+def flip_down(op: ops.RandomVerticalFlip, plan: Planner, active: np.ndarray) -> None:
     plan.move(active & (plan.uniform(1)[0] < op.p), (1, 0, 0, 0, -1, plan.sizes[1]))
 
 
-def _box_bounds(plan: Plan) -> np.ndarray:
+def _box_bounds(plan: Planner) -> np.ndarray:
     corners = plan.labels["box"][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) - np.float32(0.5)
     return frames.bounds(
         plan.matrices, np.ascontiguousarray(corners), np.ones((plan.count, 4), bool)
@@ -185,21 +185,21 @@ def _has_extent(bounds: np.ndarray) -> np.ndarray:
     return np.maximum(bounds[2] - bounds[0], bounds[3] - bounds[1]) > 1e-3
 
 
-def _crop_to(op: Any, plan: Plan, active: np.ndarray, bounds: np.ndarray) -> None:
+def _crop_to(op: ops.CropToLandmarks | ops.CropToBox, plan: Planner, active: np.ndarray, bounds: np.ndarray) -> None:
     """A sample without a subject, or with a single point, takes its box, or else its frame."""
     if not (usable := _has_extent(bounds)).all():
         if "box" in plan.labels:
             bounds = np.where(usable, bounds, _box_bounds(plan))
         bounds = np.where(_has_extent(bounds), bounds, [*plan.sizes * 0, *plan.sizes])
-    size, spans = _wanted(op), bounds[2:] - bounds[:2]
+    size, spans = _wanted(op.size), bounds[2:] - bounds[:2]
     extent = size * (np.maximum(spans[0] / size[0], spans[1] / size[1]) * op.scale)
     _window(plan, active, (bounds[:2] + bounds[2:] - extent) / 2, extent, size)
 
 
-def crop_to_landmarks(op: ops.CropToLandmarks, plan: Plan, active: np.ndarray) -> None:
-    points, labelled = plan.labels["landmarks"], plan.labels["labelled"]
+def crop_to_landmarks(op: ops.CropToLandmarks, plan: Planner, active: np.ndarray) -> None:
+    points, labelled = plan.labels["landmarks"], plan.labels[LABELLED]
     _crop_to(op, plan, active, frames.bounds(plan.matrices, points, labelled))
 
 
-def crop_to_box(op: ops.CropToBox, plan: Plan, active: np.ndarray) -> None:
+def crop_to_box(op: ops.CropToBox, plan: Planner, active: np.ndarray) -> None:
     _crop_to(op, plan, active, _box_bounds(plan))

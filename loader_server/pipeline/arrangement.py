@@ -1,0 +1,68 @@
+"""The arrays that a batch has, and where they lie in its slot."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from loader_client.protocol import limits
+from loader_client.protocol.arrays import ALIGNMENT, Array
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import ANY_LENGTH, IMAGE, TEXT, Field
+from loader_server.fields.table import AFFINE, kind_of
+from loader_server.pipeline.program import Program
+from loader_server.pipeline.spec import Spec
+
+Size = tuple[int, int]
+
+
+class Arrangement(NamedTuple):
+    """`packed` is `arrays` as the wire has them."""
+
+    arrays: list[Array]
+    size: int
+    packed: bytes
+
+
+def pixel_type(spec: Spec, program: Program) -> str:
+    return "uint8" if spec.as_levels and not program.on_floats else spec.dtype
+
+
+def shape_of(field: Field, spec: Spec, program: Program, size: Size) -> tuple[int, ...]:
+    """For one sample, in an output of this width and height."""
+    if ANY_LENGTH not in field.shape:
+        return field.shape
+    sides = size[1] * field.scale, size[0] * field.scale
+    if field.kind != IMAGE:
+        return *field.shape[:-2], *sides
+    return (*sides, program.channels) if spec.channels_last else (program.channels, *sides)
+
+
+def arrange(
+    spec: Spec, shared: frozenset[str], programs: list[Program], sizes: Sequence[Size], count: int
+) -> Arrangement:
+    """The wanted arrays one after another, each on a cache line. All views have the `shared` keys."""
+    arrays, end = [], 0
+    for view, (program, size) in enumerate(zip(programs, sizes, strict=True)):
+        for field in program.served:
+            is_shared = field.name in shared or not spec.has_views
+            if field.kind != TEXT and spec.wants(field.name) and not (is_shared and view):
+                dtype = pixel_type(spec, program) if field.kind == IMAGE else field.dtype
+                shape = count, *shape_of(field, spec, program, size)
+                arrays.append(Array(field.name, -1 if is_shared else view, dtype, shape, end))
+                end = -(-arrays[-1].end // ALIGNMENT) * ALIGNMENT
+    return Arrangement(arrays, end, msgspec.msgpack.encode(arrays))
+
+
+def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:
+    """The keys that no op moves."""
+    moved = {key.name for each in fields if kind_of(each).is_moved for key in kind_of(each).outputs(each)}
+    return frozenset(program.written.names) - moved - {AFFINE.name}
+
+
+def check_size(size: int) -> None:
+    if size > limits.BATCH_BYTES:
+        raise LoaderError(
+            f"A batch would take {size / 2**30:.1f} GiB, past the limit of 2 GiB. "
+            "Use a smaller batch_size or smaller images."
+        )

@@ -1,0 +1,63 @@
+"""What a client asks for, and which of a store's fields that takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loader_client import ops
+from loader_client.ops._base import from_plain
+from loader_client.protocol import release1
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Field, Schema
+from loader_client.protocol.messages import Open
+
+
+@dataclass(frozen=True)
+class Spec:
+    """With `as_levels`, images stay uint8 where they can, and the client makes the floats.
+
+    A client of release 1 refuses the keys that it does not know, so it does not `take_any_key`.
+    """
+
+    chain: Sequence[ops.Op]
+    batch_size: int
+    dtype: str = "float32"
+    channels_last: bool = False
+    fields: Sequence[str] | None = None
+    as_levels: bool = False
+    takes_any_key: bool = True
+
+    @classmethod
+    def from_message(cls, message: Open) -> "Spec":
+        return cls(
+            chain=from_plain(message.ops),
+            batch_size=message.batch_size,
+            dtype=message.dtype,
+            channels_last=message.channels_last,
+            fields=message.fields,
+            as_levels=not message.shared or message.levels,
+            takes_any_key=message.schema,
+        )
+
+    @property
+    def has_views(self) -> bool:
+        return any(isinstance(op, ops.Views) for op in self.chain)
+
+    def wants(self, key: str) -> bool:
+        return self.fields is None or key in self.fields
+
+    def offered(self, stored: Schema) -> Schema:
+        """The fields that this client can take."""
+        known = release1.FIELDS.names
+        return Schema(field for field in stored if self.takes_any_key or field.name in known)
+
+    def takes(self, field: Field) -> bool:
+        return not field.is_optional or field.name in (self.fields or ())
+
+    def check_fields(self, keys: Sequence[str]) -> None:
+        for name in self.fields or ():
+            if name not in keys:
+                raise LoaderError(
+                    f"fields asks for '{printable(name, 60)}', and these batches have only "
+                    f"{printable(', '.join(keys), 2000)}. `loader-server check --list PATH` shows "
+                    "how the data is read."
+                )
