@@ -10,7 +10,7 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import folders, formats, text
 from loader_server.sources.listing import IMAGE_END, unquoted
-from loader_server.sources.table import Table, place
+from loader_server.sources.table import Table, location
 from loader_server.sources.watch import Watch
 
 _WHOLE = re.compile(r"[-+]?[0-9]{1,15}([.,]0*)?|[0-9](\.[0-9]*)?[eE]\+?0?[0-9]")
@@ -84,7 +84,7 @@ def read_class_names(source: str, watch: Watch) -> list[str]:
             lines: dict[str, int] = {}
             for line, row in rows:
                 if lines.setdefault(unquoted(row.rstrip(",;")), line) != line:
-                    raise LoaderError(f"{place(source, line)}: this class is named twice.")
+                    raise LoaderError(f"{location(source, line)}: this class is named twice.")
             names = list(lines)
     if not names:
         raise LoaderError(

@@ -6,7 +6,7 @@ from typing import Any
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.listing import clean_path
-from loader_server.sources.table import Collector, Table, place
+from loader_server.sources.table import Collector, Table, location
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
@@ -17,7 +17,7 @@ def read_json(file: str) -> Any:
         return json.loads(data.decode(text.encoding_of(data), "replace"))
     except json.JSONDecodeError as error:
         raise LoaderError(
-            f"{place(file, error.lineno)}: this is not whole JSON ({error.msg}, column "
+            f"{location(file, error.lineno)}: this is not whole JSON ({error.msg}, column "
             f"{error.colno}). Correct it."
         ) from None
     except (RecursionError, ValueError):

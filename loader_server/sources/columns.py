@@ -16,7 +16,7 @@ from loader_server.sources.listing import (
     split_fields,
     split_path,
 )
-from loader_server.sources.table import Collector, Table, place
+from loader_server.sources.table import Collector, Table, location
 
 _PATH = re.compile(r"((image|img|file|photo)s?_?(name|path|id|file)?|path|name|id)?")
 _CLASS = re.compile(r"(label|class|category|target|identity)(_?(id|name|index))?")
@@ -142,7 +142,7 @@ def _roles(listing: Listing, header: Header, forced: bool) -> _Roles:
     images.sort(key=lambda at: bool(re.search("mask|target|label|seg|annot", keys[at])))
     roles = _Roles((images or named or [0])[0], second=images[1] if len(images) > 1 else None)
     free = {key: at for at, key in enumerate(keys) if at not in (roles.path, roles.second)}
-    where = place(listing.file, header.line)
+    where = location(listing.file, header.line)
     names_path = bool(keys[roles.path] or header.delimiter != " ") and _PATH.fullmatch(
         keys[roles.path]
     )
@@ -256,7 +256,7 @@ def read_columns(listing: Listing, forced: bool = True) -> Table:
     header = find_header(listing)
     if header is None:
         raise LoaderError(
-            f"{place(listing.file, listing.rows[0][0])}: no header row names these columns. "
+            f"{location(listing.file, listing.rows[0][0])}: no header row names these columns. "
             "Add one, or pass another --format."
         )
     roles = _roles(listing, header, forced)
@@ -290,7 +290,7 @@ def read_columns(listing: Listing, forced: bool = True) -> Table:
     if roles.ignored:
         names = printable(", ".join(header.names[at] for at in roles.ignored))
         table.notes.append(
-            f"{place(listing.file, header.line)}: these columns hold text and are not read: "
+            f"{location(listing.file, header.line)}: these columns hold text and are not read: "
             f"{names}. Call a column of classes 'label'."
         )
     return table

@@ -13,7 +13,7 @@ import defusedxml.sax
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.listing import clean_path
-from loader_server.sources.table import Collector, Table, place
+from loader_server.sources.table import Collector, Table, location
 
 
 @dataclass
@@ -56,11 +56,11 @@ def _boxes(file: str) -> list[_Box]:
         defusedxml.sax.parse(io.BytesIO(data), reader)
     except defusedxml.DefusedXmlException:
         raise LoaderError(
-            f"{place(file, reader.where.getLineNumber())}: XML entities are refused, as they can "
+            f"{location(file, reader.where.getLineNumber())}: XML entities are refused, as they can "
             "expand without bound. Remove the DOCTYPE."
         ) from None
     except SAXParseException as error:
-        where = place(file, error.getLineNumber() or 0)
+        where = location(file, error.getLineNumber() or 0)
         raise LoaderError(f"{where}: this is not whole XML ({error.getMessage()}).") from None
     except (LookupError, ValueError):
         raise LoaderError(f"{printable(file)}: unknown encoding. Save it as UTF-8.") from None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import coco, columns, dlib, folders, numeric, plain, text
 from loader_server.sources.listing import IMAGE_END, Listing, read_listing, split_path
-from loader_server.sources.table import Table, place
+from loader_server.sources.table import Table, location
 from loader_server.sources.watch import Watch
 
 # `sibling` starts as `images`: its label files are read once the paths are resolved.
@@ -55,7 +55,7 @@ def parse(file: str, wanted: str | None, watch: Watch) -> Table:
         notes.append(f"{printable(file)} has no header, and its numbers are read as {name}.")
     for line, row in listing.preamble:
         if not (header and line == header.line or row.isdigit()):
-            notes.append(f"{place(file, line)}: '{printable(row, 60)}' is taken for a title.")
+            notes.append(f"{location(file, line)}: '{printable(row, 60)}' is taken for a title.")
     table.notes += notes
     return table
 
@@ -76,7 +76,7 @@ def _detect(listing: Listing) -> str:
     kind = Counter(_row_kind(row) for _, row in listing.probe()).most_common(1)[0][0]
     if kind == "mixed":
         raise LoaderError(
-            f"{place(listing.file, listing.rows[0][0])}: words and numbers follow the path. Add a "
+            f"{location(listing.file, listing.rows[0][0])}: words and numbers follow the path. Add a "
             "header row that names the columns, or pass --format class if they are one name."
         )
     return numeric.detect(listing) if kind == "numbers" else kind

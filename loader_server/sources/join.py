@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.table import Table, place
+from loader_server.sources.table import Table, location
 
 _NAMES = {"attributes": "attribute_names", "values": "value_names"}
 
@@ -40,7 +40,7 @@ def _add(table: Table, other: Table) -> Table:
     for row, path in enumerate(other.paths):
         if rows.setdefault(os.path.normpath(path), row) != row:
             raise LoaderError(
-                f"{place(other.file, int(other.lines[row]))}: {printable(path)} is listed twice, "
+                f"{location(other.file, int(other.lines[row]))}: {printable(path)} is listed twice, "
                 "so it cannot be joined. Remove one, or make this file the first --list."
             )
     matches = np.array([rows.get(os.path.normpath(path), -1) for path in table.paths], np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import shapes, text
-from loader_server.sources.table import place
+from loader_server.sources.table import location
 
 
 def _nested(first: int, last: int) -> str:
@@ -105,11 +105,13 @@ def _from_flag(flag: str, count: int) -> list[int]:
         pair = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,9}", cell)]
         if len(cells) != 2 or len(pair) != 2 or max(pair) >= count:
             raise LoaderError(
-                f"{place(flag, line)}: write two point numbers from 0 to {count - 1}, as in '0 1'."
+                f"{location(flag, line)}: write two point numbers from 0 to {count - 1}, as in '0 1'."
             )
         left, right = pair
         if order[left] not in pair or order[right] not in pair:
-            raise LoaderError(f"{place(flag, line)}: a point is in another pair too. Remove one.")
+            raise LoaderError(
+                f"{location(flag, line)}: a point is in another pair too. Remove one."
+            )
         order[left], order[right] = right, left
     return order
 

@@ -10,7 +10,7 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources import shapes, text
 from loader_server.sources.listing import IMAGE_END, Listing, clean_path, split_path, unquoted
-from loader_server.sources.table import Collector, Table, place
+from loader_server.sources.table import Collector, Table, location
 
 _FLAGS = ["pose", "expression", "illumination", "make-up", "occlusion", "blur"]
 _LEADING_NUMBERS = re.compile(r"""(?:"?[-+]?(?:[\d.,]++(?:[eE][-+]?\d+)?|nan|inf)"?[\s,;]++)++""")
@@ -151,7 +151,7 @@ def read_retinaface(listing: Listing) -> Table:
 def detect(listing: Listing) -> str:
     """The format of rows of a path and several numbers, or `attributes` or `values`."""
     probe = [(line, split_path(row)[1]) for line, row in listing.probe()]
-    where = place(listing.file, probe[0][0])
+    where = location(listing.file, probe[0][0])
     if sum(text.commas_are_unclear(rest) for _, rest in probe) > len(probe) / 2:
         raise LoaderError(
             f"{where}: the commas could be decimal marks, or stand between x and y. If they stand "

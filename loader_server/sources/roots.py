@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.table import Table, place
+from loader_server.sources.table import Table, location
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _PROBE = 50
@@ -74,5 +74,5 @@ def _wrong_root(table: Table, root: str, tried: str, probe: list[str]) -> str:
         if near
         else "Pass --root DIR, the folder where the list's paths start."
     )
-    where = place(table.file, int(table.lines[0]))
+    where = location(table.file, int(table.lines[0]))
     return f"{where}: none of the {len(table)} images was found. Tried {printable(tried)}. {advice}"

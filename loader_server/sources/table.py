@@ -23,10 +23,10 @@ class Problem:
     message: str
 
     def __str__(self) -> str:
-        return f"{place(self.file, self.line)}: {printable(self.message, 600)}"
+        return f"{location(self.file, self.line)}: {printable(self.message, 600)}"
 
 
-def place(file: str, line: int) -> str:
+def location(file: str, line: int) -> str:
     return printable(f"{file}:{line}" if line else file)
 
 

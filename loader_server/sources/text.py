@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.table import place
+from loader_server.sources.table import location
 
 _CHUNK = 1 << 18
 _MARKS = (
@@ -78,13 +78,13 @@ def _split(path: str, encoding: str, errors: str) -> list[str]:
             *whole, rest = text.replace("\ufeff", "").replace("\x1a", "").split("\n")
             if len((whole[0] if whole else rest).encode()) > limits.LINE_BYTES:
                 raise LoaderError(
-                    f"{place(path, len(lines) + 1)}: the line is past the limit of 1 MiB. "
+                    f"{location(path, len(lines) + 1)}: the line is past the limit of 1 MiB. "
                     "A list has one sample on each line."
                 )
             if "\0" in text:
                 line = len(lines) + text.count("\n", 0, text.index("\0")) + 1
                 raise LoaderError(
-                    f"{place(path, line)}: this is not text. Give a list, an annotation file or "
+                    f"{location(path, line)}: this is not text. Give a list, an annotation file or "
                     "a folder; save a spreadsheet as CSV."
                 )
             lines += whole

@@ -1,4 +1,4 @@
-"""From the flags that name a source to its table of samples."""
+"""From the flags that name a list to its table of samples."""
 
 import os
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from loader_server.sources.watch import Watch
 
 
 @dataclass(frozen=True)
-class Source:
+class ListSpec:
     """Paths are absolute. `format` is that of the first list; the others are detected."""
 
     lists: tuple[str, ...]
@@ -19,25 +19,25 @@ class Source:
     classes: str | None = None
 
 
-def read_labels(source: Source, watch: Watch) -> Table:
+def read_labels(spec: ListSpec, watch: Watch) -> Table:
     """All that the label files say, without a look at any image."""
     tables = [
-        _not_empty(formats.parse(file, None if at else source.format, watch))
-        for at, file in enumerate(source.lists)
+        _not_empty(formats.parse(file, None if at else spec.format, watch))
+        for at, file in enumerate(spec.lists)
     ]
-    known = classes.read_class_names(source.classes, watch) if source.classes else None
+    known = classes.read_class_names(spec.classes, watch) if spec.classes else None
     return _not_empty(classes.number_classes(join.join(tables), known))
 
 
-def find_files(table: Table, source: Source, watch: Watch) -> Table:
+def find_files(table: Table, spec: ListSpec, watch: Watch) -> Table:
     """Resolve the paths, and read the label files that lie beside the images."""
-    first = source.lists[0]
-    if source.root and os.path.isdir(first):
+    first = spec.lists[0]
+    if spec.root and os.path.isdir(first):
         raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
-    roots.resolve(table, first if os.path.isdir(first) else source.root or os.path.dirname(first))
-    if table.format != "images" or source.format == "images" or "landmarks" in table.columns:
+    roots.resolve(table, first if os.path.isdir(first) else spec.root or os.path.dirname(first))
+    if table.format != "images" or spec.format == "images" or "landmarks" in table.columns:
         return table
-    if source.format != "sibling" and not siblings.mostly_have_labels(table, watch):
+    if spec.format != "sibling" and not siblings.mostly_have_labels(table, watch):
         return table
     labelled = _not_empty(siblings.read_siblings(table, watch))
     rows = {path: row for row, path in enumerate(table.paths)}
@@ -48,8 +48,8 @@ def find_files(table: Table, source: Source, watch: Watch) -> Table:
     return labelled
 
 
-def read_source(source: Source, watch: Watch) -> Table:
-    return find_files(read_labels(source, watch), source, watch)
+def read_source(spec: ListSpec, watch: Watch) -> Table:
+    return find_files(read_labels(spec, watch), spec, watch)
 
 
 def _not_empty(table: Table) -> Table:
