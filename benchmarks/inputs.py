@@ -21,8 +21,7 @@ from examples.generate import generate
 from loader_client import ops
 from loader_client.protocol import paths
 from loader_server.machine import usable_cores
-from loader_server.sources.read import Source, read_source
-from loader_server.sources.watch import Watch
+from loader_server.sources.lists import ListSpec, open_list
 
 BATCH = 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -65,9 +64,7 @@ class Inputs:
         file = self.folder / kind / "train.txt"
         if file.exists():
             return file
-        table = read_source(
-            Source((self.source("faces" if kind == "faces" else "photos"),)), Watch()
-        )
+        table = open_list(ListSpec((self.source("faces" if kind == "faces" else "photos"),))).table
         file.parent.mkdir()
         lines, distinct = [], min(len(table), self.flags.samples)
         for number in range(self.flags.samples):
@@ -77,7 +74,7 @@ class Inputs:
                 for suffix in filter(None, (".jpg", beside)):
                     shutil.copy(file.parent / f"{row}{suffix}", image.with_suffix(suffix))
             else:
-                shutil.copyfile(table.texts["file"][row], image)
+                shutil.copyfile(table.references["image"][row], image)
                 _derive(kind, image, table.columns.get("landmarks", [None] * distinct)[row])
             rest = {"faces": "", "pairs": f" {number}.png"}.get(kind)
             lines.append(image.name + (f" {table.columns['label'][row]}" if rest is None else rest))

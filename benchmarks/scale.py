@@ -15,7 +15,7 @@ import psutil
 from benchmarks import inputs
 from loader_client import ZmqDataset, ops
 from loader_server.cli.status import ask
-from loader_server.sources.read import Source, read_labels
+from loader_server.sources.lists import ListSpec, read_labels
 from loader_server.sources.watch import Watch
 from tests.support.servers import slots_held
 
@@ -48,7 +48,7 @@ def parsing(data: inputs.Inputs) -> list[tuple]:
             "".join(f"n{at % 1000:08}/n_{at}.JPEG {at % 1000}\n" for at in range(count))
         )
         began = time.perf_counter()
-        assert len(read_labels(Source((str(file),)), Watch())) == count
+        assert len(read_labels(ListSpec((str(file),)), Watch())) == count
         seconds.append(time.perf_counter() - began)
     return [
         ("parse 1,000,000 lines, s", seconds[1], "<=", 5),

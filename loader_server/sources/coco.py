@@ -5,8 +5,9 @@ from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
+from loader_server.sources.collector import Collector, Labels
 from loader_server.sources.listing import clean_path
-from loader_server.sources.table import Collector, Table, location
+from loader_server.sources.table import Table, as_utf8, location
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
@@ -32,7 +33,7 @@ def read_coco(file: str) -> Table:
         images = {image["id"]: image for image in document["images"]}
         annotations = list(document["annotations"])
         named = [kind.get("keypoints") or [] for kind in document.get("categories") or []]
-        names = [str(name) for name in next(filter(None, named), [])]
+        names = [as_utf8(str(name)) for name in next(filter(None, named), [])]
     except _MALFORMED:
         raise LoaderError(
             f"{printable(file)} is not COCO keypoint JSON: it needs the lists 'images', each with "
@@ -48,7 +49,7 @@ def read_coco(file: str) -> Table:
             image = images[annotation["image_id"]]
             size = [float(image.get(side) or 0) for side in ("width", "height")]
             path = clean_path(image["file_name"])
-            found.add(0, path, f"annotation {number} ({path})", stated_size=size, **labels)
+            found.add(0, path, {**labels, "stated_size": size}, f"annotation {number} ({path})")
         except _MALFORMED:
             message = (
                 f"annotation {number} needs keypoints as x, y, v triples, a bbox of 4 numbers, and "
@@ -56,13 +57,13 @@ def read_coco(file: str) -> Table:
             )
             found.skip(0, "bad annotation", message)
     table = found.finish()
-    table.names["keypoint_names"] = names
+    table.names["landmarks"] = names
     if left_out:
         table.notes.append(f"{left_out} crowd or point-less annotations are no samples.")
     return table
 
 
-def _labels(annotation: dict[str, Any]) -> dict[str, Any] | None:
+def _labels(annotation: dict[str, Any]) -> Labels | None:
     triples = [float(value) for value in annotation.get("keypoints") or []]
     points = list(zip(triples[0::3], triples[1::3], triples[2::3], strict=True))
     known = [(x, y) for x, y, visibility in points if visibility > 0]

@@ -3,17 +3,18 @@
 import io
 import re
 from dataclasses import dataclass, field
-from typing import Any
 from xml.sax import SAXParseException
 from xml.sax.handler import ContentHandler
+from xml.sax.xmlreader import AttributesImpl, Locator
 
 import defusedxml
 import defusedxml.sax
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
+from loader_server.sources.collector import Collector
 from loader_server.sources.listing import clean_path
-from loader_server.sources.table import Collector, Table, location
+from loader_server.sources.table import Table, location
 
 
 @dataclass
@@ -29,18 +30,22 @@ class _Reader(ContentHandler):
         super().__init__()
         self.boxes: list[_Box] = []
         self._image: dict[str, str] = {}
-        self.where: Any = None
+        self._locator = Locator()
 
-    def setDocumentLocator(self, locator: Any) -> None:
-        self.where = locator
+    def setDocumentLocator(self, locator: Locator) -> None:
+        self._locator = locator
 
-    def startElement(self, name: str, attrs: Any) -> None:
+    @property
+    def line(self) -> int:
+        return self._locator.getLineNumber() or 0
+
+    def startElement(self, name: str, attrs: AttributesImpl) -> None:
         if name == "image":
-            self._image = dict(attrs)
+            self._image = dict(attrs.items())
         elif name == "box":
-            self.boxes.append(_Box(self.where.getLineNumber(), self._image, dict(attrs)))
+            self.boxes.append(_Box(self.line, self._image, dict(attrs.items())))
         elif name == "part" and self.boxes:
-            self.boxes[-1].parts.append(dict(attrs))
+            self.boxes[-1].parts.append(dict(attrs.items()))
 
 
 def _boxes(file: str) -> list[_Box]:
@@ -56,7 +61,7 @@ def _boxes(file: str) -> list[_Box]:
         defusedxml.sax.parse(io.BytesIO(data), reader)
     except defusedxml.DefusedXmlException:
         raise LoaderError(
-            f"{location(file, reader.where.getLineNumber())}: XML entities are refused, as they can "
+            f"{location(file, reader.line)}: XML entities are refused, as they can "
             "expand without bound. Remove the DOCTYPE."
         ) from None
     except SAXParseException as error:
@@ -86,19 +91,19 @@ def read_dlib(file: str) -> Table:
                 float(box.attributes[key]) for key in ("left", "top", "width", "height")
             )
             parts = {_part_name(part): (float(part["x"]), float(part["y"])) for part in box.parts}
-            labels: dict[str, Any] = {
+            labels: dict[str, list[float]] = {
                 "box": [left, top, left + width, top + height],
                 "stated_size": [float(box.image.get(side, 0)) for side in ("width", "height")],
             }
             if names:
                 labels["landmarks"] = [xy for name in names for xy in parts.get(name, (0.0, 0.0))]
                 labels["labelled"] = [name in parts for name in names]
-            found.add(box.line, clean_path(box.image["file"]), **labels)
+            found.add(box.line, clean_path(box.image["file"]), labels)
         except (KeyError, ValueError):
             message = (
                 "a box needs an image with a file; left, top, width, height; and x, y in parts."
             )
             found.skip(box.line, "bad annotation", message)
     table = found.finish()
-    table.names["keypoint_names"] = names
+    table.names["landmarks"] = names
     return table

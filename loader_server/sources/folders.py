@@ -7,13 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.paths import STORE_MARKER
 from loader_server.sources import text
 from loader_server.sources.listing import IMAGE_END
-from loader_server.sources.table import Table
+from loader_server.sources.table import Table, as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
 _LIST_SUFFIXES = (".txt", ".csv", ".json", ".xml")
+
+
+def _is_store(folder: str) -> bool:
+    if os.path.exists(f"{folder}/manifest.json") and os.path.isdir(f"{folder}/shards"):
+        return True
+    return any(os.path.exists(f"{folder}/loader-server.{end}") for end in ("store", "lock"))
 
 
 def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
@@ -27,9 +32,7 @@ def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
     folders = sorted(
         name
         for name, is_folder in entries
-        if is_folder
-        and name != "__MACOSX"
-        and not os.path.exists(f"{folder}/{name}/{STORE_MARKER}")
+        if is_folder and name != "__MACOSX" and not _is_store(f"{folder}/{name}")
     )
     files = (name for name, is_folder in entries if not is_folder)
     return folders, sorted(name for name in files if name.lower().endswith(IMAGE_SUFFIXES))
@@ -61,7 +64,7 @@ def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
     table = _read(root, wanted, watch)
     if wanted is None and (file := _list_within(root)):
         advice = f"If {printable(file)} holds the labels, give that file in place of the folder."
-        if table.format == "folder" and len(table.names["classes"]) == 1:
+        if table.format == "folder" and len(table.names["label"]) == 1:
             raise LoaderError(
                 f"{printable(root)} would be read as one class. {advice} Otherwise pass "
                 "--format folder."
@@ -84,8 +87,9 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
             "the class folders, or --format images or sibling for the images beside them."
         )
     if paths:
-        table = Table(root, "folder", np.zeros(len(paths), np.int64), {"path": paths})
-        table.columns["label"], table.names["classes"] = np.array(labels, np.int64), classes
+        table = Table(root, "folder", np.zeros(len(paths), np.int64), paths)
+        table.columns["label"] = np.array(labels, np.int64)
+        table.names["label"] = list(map(as_utf8, classes))
         for label in sorted(set(range(len(classes))) - set(labels))[:5]:
             empty = printable(classes[label])
             table.notes.append(f"The folder {empty} holds no images, and still is class {label}.")
@@ -97,8 +101,8 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
             f"{printable(root)} holds no {'class folders with ' if loose else ''}images. "
             "Give a folder of class folders, a folder of images, or a list."
         )
-    return Table(root, "images", np.zeros(len(loose), np.int64), {"path": loose})
+    return Table(root, "images", np.zeros(len(loose), np.int64), loose)
 
 
 def class_folders(root: str, watch: Watch) -> list[str]:
-    return _entries(root, watch)[0]
+    return list(map(as_utf8, _entries(root, watch)[0]))

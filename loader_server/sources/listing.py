@@ -4,6 +4,7 @@ import csv
 import re
 from dataclasses import dataclass
 
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.watch import IMAGE_SUFFIXES
@@ -15,6 +16,9 @@ _BREAK = re.compile(r"[\t,;]")
 _PROBE = 200
 
 Row = tuple[int, str]
+
+# The default would refuse a long text in quotes.
+csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 
 @dataclass(frozen=True)
@@ -99,10 +103,12 @@ def split_fields(row: str, delimiter: str) -> list[str]:
         return [unquoted(cell) for cell in re.findall(r'"[^"]*"|\S+', row)]
     if '"' not in row and "'" not in row:
         return [cell.strip() for cell in row.split(delimiter)]
+    return [unquoted(cell) for cell in csv_fields(row, delimiter)]
+
+
+def csv_fields(row: str, delimiter: str) -> list[str]:
+    """The cells by the rules of CSV alone, so that a text keeps the quotes that belong to it."""
     try:
-        return [
-            unquoted(cell)
-            for cell in next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))
-        ]
+        return next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
         return [row]

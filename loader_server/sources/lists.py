@@ -1,55 +1,221 @@
-"""From the flags that name a list to its table of samples."""
+"""The source that label files and folders make: from the flags that name it to its samples."""
 
+import dataclasses
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import classes, formats, join, roots, siblings
-from loader_server.sources.table import Table
+from loader_client.protocol.fields import Schema
+from loader_server.fields.table import ROLES
+from loader_server.sources import (
+    classes,
+    field_limits,
+    formats,
+    join,
+    mirror,
+    pixel_fields,
+    roots,
+    siblings,
+)
+from loader_server.sources.column_names import are_numbers, listed
+from loader_server.sources.like import Reading, check_columns, conform, order_like
+from loader_server.sources.overrides import ColumnFlag, Overrides, parse_blank, parse_column
+from loader_server.sources.readers import Files
+from loader_server.sources.table import Table, schema_of
 from loader_server.sources.watch import Watch
 
 
 @dataclass(frozen=True)
 class ListSpec:
-    """Paths are absolute. `format` is that of the first list; the others are detected."""
+    """The flags of the same names. Paths are absolute.
+
+    Attributes:
+        format: That of the first list. The others are detected.
+        columns: The words of `--column`, each NAME=ROLE.
+    """
 
     lists: tuple[str, ...]
     root: str | None = None
     format: str | None = None
     classes: str | None = None
+    columns: tuple[str, ...] = ()
+    like: str | None = None
+    blank: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *formats.FORMATS):
+            raise LoaderError(
+                f"--format must be one of {', '.join(formats.FORMATS)}, not "
+                f"{printable(self.format)}."
+            )
+        self.overrides(None)
+
+    def overrides(self, like: Reading | None) -> Overrides:
+        return Overrides(tuple(map(parse_column, self.columns)), parse_blank(self.blank), like)
 
 
-def read_labels(spec: ListSpec, watch: Watch) -> Table:
-    """All that the label files say, without a look at any image."""
+@dataclass(frozen=True)
+class ListSource:
+    table: Table
+    schema: Schema
+    watch: Watch
+
+    @property
+    def reader(self) -> Files:
+        return Files()
+
+    def chunks(self) -> Iterator[Table]:
+        yield self.table
+
+    def watched(self) -> dict[bytes, int]:
+        return self.watch.versions()
+
+
+def open_list(
+    spec: ListSpec,
+    mask_values: str = "auto",
+    like: Reading | None = None,
+    watch: Watch | None = None,
+) -> ListSource:
+    """`like` is how `spec.like` was read. `watch` may already hold the files that told so."""
+    watch = watch or Watch()
+    table = _find_files(read_labels(spec, watch, like), spec, watch, like)
+    return ListSource(table, pixel_fields.settle(table, Files(), mask_values, like), watch)
+
+
+def read_labels(spec: ListSpec, watch: Watch, like: Reading | None = None) -> Table:
+    """All that the label files say, without a look at any image.
+
+    A second file whose kind is not known yet is in `files` under `table.SECOND`.
+    """
+    return _read_labels(spec, watch, spec.overrides(like))
+
+
+def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -> Reading:
+    """How the list or folder at `path` is read with the flags of `spec`."""
+    if not os.path.exists(path):
+        raise LoaderError(f"--like {printable(path)} does not exist. Give a list or a store.")
+    first = spec.lists[0]
+    is_alike = os.path.isdir(path) == os.path.isdir(first) and _ending(path) == _ending(first)
+    other = dataclasses.replace(
+        spec, lists=(path,), root=None, format=spec.format if is_alike else None
+    )
+    # A flag may be meant for a column that only the first list has.
+    table = _read_labels(other, watch, other.overrides(None), flags_must_match=False)
+    # Labels alone settle most lists, and then the other's images need not be here.
+    if table.files or table.fractions or table.format == "images":
+        try:
+            table = _find_files(table, other, watch, None)
+        except roots.FilesNotFound:
+            if spec.root is None or os.path.isdir(path):
+                raise
+            table = _find_files(table, dataclasses.replace(other, root=spec.root), watch, None)
+        schema = pixel_fields.settle(table, Files(), mask_values)
+    else:
+        schema = schema_of(table)
+    fields = []
+    for field in schema:
+        if field.reading == "auto":
+            reading = pixel_fields.mask_reading(table.references[field.name], Files(), watch)
+            field = replace(field, reading=reading)
+        elif field.name == "label":
+            field = ROLES[field.name].kind.settled(field, table.columns, ())
+        fields.append(field)
+    pairs = mirror.Mirror(None, None)
+    if "landmarks" in table.columns:
+        points, labelled = table.columns["landmarks"], table.columns["labelled"]
+        pairs = mirror.choose(None, points, labelled, table.names.get("landmarks", []))
+    return Reading(table.format, table.roles, tuple(fields), pairs)
+
+
+def _ending(path: str) -> str:
+    return "" if os.path.isdir(path) else os.path.splitext(path)[1].lower()
+
+
+def _read_labels(
+    spec: ListSpec, watch: Watch, overrides: Overrides, flags_must_match: bool = True
+) -> Table:
+    like = overrides.like
     tables = [
-        _not_empty(formats.parse(file, None if at else spec.format, watch))
+        formats.parse(file, None if at else spec.format, watch, overrides, is_first=not at)
         for at, file in enumerate(spec.lists)
     ]
-    known = classes.read_class_names(spec.classes, watch) if spec.classes else None
-    return _not_empty(classes.number_classes(join.join(tables), known))
+    headers = [table.header for table in tables if table.roles]
+    flagged = _flagged(headers, overrides)
+    for flag in overrides.columns if flags_must_match else ():
+        is_theirs = like and flag.columns(list(like.column_roles)) and not flag.name[0].isdigit()
+        if not is_theirs and not any(flag.columns(header) for header in headers):
+            raise _matches_nothing(flag, tables)
+    if like:
+        check_columns(tables, like, flagged)
+    table = join.join([_not_empty(table) for table in tables])
+    if spec.classes:
+        table = classes.number_classes(table, classes.read_class_names(spec.classes, watch))
+    elif like and (theirs := like.field("label")):
+        table = classes.number_classes_like(table, theirs)
+    else:
+        table = classes.number_classes(table)
+    if like and _reads_siblings(table, spec, like):
+        # Their points are read once the images are found.
+        like = replace(like, schema=tuple(f for f in like.schema if f.name != "landmarks"))
+    if like:
+        table = conform(_not_empty(table), like, flagged)
+    field_limits.trim(table)
+    return _not_empty(table)
 
 
-def find_files(table: Table, spec: ListSpec, watch: Watch) -> Table:
-    """Resolve the paths, and read the label files that lie beside the images."""
+def _flagged(headers: Sequence[list[str]], overrides: Overrides) -> dict[str, str]:
+    """The roles that `--column` gives, by the name of a column here or in the data of `--like`."""
+    like, roles = overrides.like, {}
+    if like:
+        theirs = list(like.column_roles)
+        by_name = tuple(flag for flag in overrides.columns if not flag.name[0].isdigit())
+        roles = {theirs[at]: role for at, role in Overrides(by_name).flagged(theirs).items()}
+    for header in headers:
+        names = like.spelled(header) if like else header
+        roles |= {names[at]: role for at, role in overrides.flagged(header).items()}
+    return roles
+
+
+def _matches_nothing(flag: ColumnFlag, tables: Sequence[Table]) -> LoaderError:
+    def columns_of(table: Table) -> str:
+        if not table.header:
+            return f"is read as {table.format}, in which no column can be given a role"
+        if are_numbers(table.header):
+            return f"has no header, so its columns are the numbers 1 to {len(table.header)}"
+        return f"has the columns {listed(table.header)}"
+
+    found = " ".join(f"{printable(table.file)} {columns_of(table)}." for table in tables)
+    return LoaderError(f"{flag} matches no column. {found} Correct the flag, or leave it out.")
+
+
+def _reads_siblings(table: Table, spec: ListSpec, like: Reading | None) -> bool:
+    """Whether the images may have their points in files beside them."""
+    if table.format != "images" or spec.format == "images" or "landmarks" in table.columns:
+        return False
+    return like is None or spec.format == "sibling" or like.field("landmarks") is not None
+
+
+def _find_files(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> Table:
+    """Resolve the paths, read the label files beside the images, and make fractions pixels."""
     first = spec.lists[0]
     if spec.root and os.path.isdir(first):
         raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
     roots.resolve(table, first if os.path.isdir(first) else spec.root or os.path.dirname(first))
-    if table.format != "images" or spec.format == "images" or "landmarks" in table.columns:
+    if table.fractions:
+        return _not_empty(pixel_fields.in_pixels(table, Files(), watch))
+    if not _reads_siblings(table, spec, like):
         return table
-    if spec.format != "sibling" and not siblings.mostly_have_labels(table, watch):
+    if spec.format != "sibling" and not like and not siblings.mostly_have_labels(table, watch):
         return table
-    labelled = _not_empty(siblings.read_siblings(table, watch))
-    rows = {path: row for row, path in enumerate(table.paths)}
-    joined = table.select([rows[path] for path in labelled.paths])
-    labelled.columns |= joined.columns
-    labelled.texts |= joined.texts
-    labelled.names |= joined.names
-    return labelled
-
-
-def read_source(spec: ListSpec, watch: Watch) -> Table:
-    return find_files(read_labels(spec, watch), spec, watch)
+    table = _not_empty(siblings.read_siblings(table, watch))
+    if like and (theirs := like.field("landmarks")):
+        order_like(table, theirs, like, {})
+    field_limits.trim(table)
+    return table
 
 
 def _not_empty(table: Table) -> Table:

@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -105,7 +104,8 @@ def _from_flag(flag: str, count: int) -> list[int]:
         pair = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,9}", cell)]
         if len(cells) != 2 or len(pair) != 2 or max(pair) >= count:
             raise LoaderError(
-                f"{location(flag, line)}: write two point numbers from 0 to {count - 1}, as in '0 1'."
+                f"{location(flag, line)}: write two point numbers from 0 to {count - 1}, as in "
+                "'0 1'."
             )
         left, right = pair
         if order[left] not in pair or order[right] not in pair:
@@ -141,7 +141,9 @@ def _misses(mean: np.ndarray, order: list[int]) -> np.ndarray:
     return np.abs(shapes.turned_to(-mean.conj()[order], mean) - mean)
 
 
-def _fits(mean: np.ndarray, order: list[int], samples: int, among: Any = True) -> bool:
+def _fits(
+    mean: np.ndarray, order: list[int], samples: int, among: np.ndarray | bool = True
+) -> bool:
     # A few faces may all look to one side. The mean of many is symmetric in every point.
     misses, slack = _misses(mean, order) * among, 1 / np.sqrt(samples)
     overall = np.sqrt(np.mean(misses**2))

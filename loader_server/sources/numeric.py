@@ -3,19 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources import shapes, text
+from loader_server.sources.collector import Collector, Labels
 from loader_server.sources.listing import IMAGE_END, Listing, clean_path, split_path, unquoted
-from loader_server.sources.table import Collector, Table, location
+from loader_server.sources.table import Table, location
 
 _FLAGS = ["pose", "expression", "illumination", "make-up", "occlusion", "blur"]
 _LEADING_NUMBERS = re.compile(r"""(?:"?[-+]?(?:[\d.,]++(?:[eE][-+]?\d+)?|nan|inf)"?[\s,;]++)++""")
-
-Labels = dict[str, Any]
 
 
 def split_path_last(row: str) -> tuple[str, str]:
@@ -48,7 +46,7 @@ def _read(
             found.skip(line, "not a number", f"{path}: '{cell}' is not a number. Correct it.")
             continue
         if labels := interpret(values):
-            found.add(line, path, **labels)
+            found.add(line, path, labels)
         else:
             message = f"{path} has {len(values)} numbers, and {name} needs {wanted}."
             found.skip(line, "wrong number of points", message)
@@ -76,7 +74,7 @@ def read_wflw(listing: Listing) -> Table:
         listing, "wflw", interpret, "196 or 136, with or without 10 more", split_path_last
     )
     if "attributes" in table.columns:
-        table.names["attribute_names"] = _FLAGS
+        table.names["attributes"] = _FLAGS
     return table
 
 
@@ -87,7 +85,7 @@ def read_pfld(listing: Listing) -> Table:
         return {"landmarks": values[:-9], "attributes": values[-9:-3], "values": values[-3:]}
 
     table = _read(listing, "pfld", interpret, "the points, 6 flags and 3 angles")
-    table.names.update(attribute_names=_FLAGS, value_names=["pitch", "yaw", "roll"])
+    table.names.update(attributes=_FLAGS, values=["pitch", "yaw", "roll"])
     table.fractions = True
     return table
 
@@ -101,7 +99,7 @@ def read_mtfl(listing: Listing) -> Table:
 
     table = _read(listing, "mtfl", interpret, "five x, five y and 4 attributes")
     if "attributes" in table.columns:
-        table.names["attribute_names"] = ["gender", "smile", "glasses", "pose"]
+        table.names["attributes"] = ["gender", "smile", "glasses", "pose"]
     return table
 
 
@@ -144,7 +142,7 @@ def read_retinaface(listing: Listing) -> Table:
             triples = np.reshape(values[4:19] or [-1.0] * 15, (5, 3))
             labels["landmarks"] = triples[:, :2].ravel().tolist()
             labels["labelled"] = (~(triples[:, :2] == -1).all(axis=1)).tolist()
-        found.add(line, path, "", **labels)
+        found.add(line, path, labels)
     return found.finish()
 
 
@@ -177,8 +175,8 @@ def detect(listing: Listing) -> str:
     if count % 2 or count == 4:
         raise LoaderError(
             f"{where}: {count} numbers follow the path, and could be several things. Add a header "
-            "row that names them (label, x1, y1, xmin, ...), or pass --format points if they are "
-            "x y pairs."
+            "row that names them (label, x1, y1, xmin, ...), give their roles by number, as in "
+            "--column 2-5=box, or pass --format points if they are x y pairs."
         )
     if _reads_better_by_axis(values):
         raise LoaderError(

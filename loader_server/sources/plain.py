@@ -3,7 +3,7 @@
 import numpy as np
 
 from loader_server.sources.listing import Listing, clean_path, split_path, unquoted
-from loader_server.sources.table import Collector, Problem, Table
+from loader_server.sources.table import SECOND, Problem, Table
 
 
 def read_images(listing: Listing) -> Table:
@@ -12,7 +12,7 @@ def read_images(listing: Listing) -> Table:
         path, rest = split_path(row, last=True)
         paths.append(clean_path(unquoted(row)) if rest and "." not in path else path)
     lines = np.array([line for line, _ in listing.rows], np.int64)
-    return Table(listing.file, "images", lines, {"path": paths})
+    return Table(listing.file, "images", lines, paths)
 
 
 def read_classes(listing: Listing) -> Table:
@@ -28,19 +28,23 @@ def read_classes(listing: Listing) -> Table:
         else:
             message = f"{path} has no class. Write it after the path."
             problems.append(Problem(listing.file, line, "no class", message))
-    texts = {"path": paths, "class": classes}
-    return Table(listing.file, "class", np.array(lines, np.int64), texts, problems=problems)
+    numbers = np.array(lines, np.int64)
+    return Table(listing.file, "class", numbers, paths, classes=classes, problems=problems)
 
 
 def read_pairs(listing: Listing) -> Table:
-    found = Collector(listing.file, "pairs")
+    lines, paths, seconds, problems = [], [], [], []
     for line, row in listing.rows:
         path, rest = split_path(row)
         if not rest and len(row.split()) == 2:
             path, rest = map(clean_path, row.split())
         second, more = split_path(rest, last=True) if rest else ("", "")
         if second and not more:
-            found.add(line, path, second=second)
+            lines.append(line)
+            paths.append(path)
+            seconds.append(second)
         else:
-            found.skip(line, "wrong number of fields", f"{path}: write two paths on the line.")
-    return found.finish()
+            message = f"{path}: write two paths on the line."
+            problems.append(Problem(listing.file, line, "wrong number of fields", message))
+    numbers = np.array(lines, np.int64)
+    return Table(listing.file, "pairs", numbers, paths, files={SECOND: seconds}, problems=problems)

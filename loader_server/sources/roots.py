@@ -7,10 +7,15 @@ import shlex
 from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import IMAGE
 from loader_server.sources.table import Table, location
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _PROBE = 50
+
+
+class FilesNotFound(LoaderError):
+    """None of a list's files is under the root."""
 
 
 def _under(root: str, path: str, drop: int | None) -> str:
@@ -50,20 +55,26 @@ def _nearby(root: str) -> Iterator[str]:
 
 
 def resolve(table: Table, root: str) -> None:
-    """Add `file`, and `second_file` for pairs. Finding none of them is one error."""
-    for listed, key in (("path", "file"), ("second", "second_file")):
-        paths = table.texts.get(listed)
-        if not paths:
-            continue
+    """Add the references of each pixel field. Finding none of a field's files is one error."""
+    for key, paths in {IMAGE: table.paths, **table.files}.items():
         probe = paths[:: len(paths) // _PROBE + 1]
         found, drop = _best_drop(root, probe)
-        files = table.texts[key] = [_under(root, path, drop) for path in paths]
+        files = [_under(root, path, drop) for path in paths]
         if not found and not any(map(os.path.isfile, files)):
-            raise LoaderError(_wrong_root(table, root, files[0], probe[:5]))
+            raise FilesNotFound(_wrong_root(table, root, files[0], probe[:5]))
+        table.references[key] = list(map(reference_to, files))
         if drop:
             table.notes.append(
                 f"{printable(paths[0])} is read as {printable(files[0])}, and so on."
             )
+
+
+def reference_to(path: str) -> bytes:
+    try:
+        return os.fsencode(path)
+    except UnicodeError:
+        # No file can have this name, so the reader will report it as missing.
+        return path.encode(errors="backslashreplace")
 
 
 def _wrong_root(table: Table, root: str, tried: str, probe: list[str]) -> str:

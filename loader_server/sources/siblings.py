@@ -1,13 +1,17 @@
 """`sibling`: each image's landmarks stand in a `.txt` or `.pts` file of the same stem."""
 
+import dataclasses
 import functools
 import os
 import re
+from collections.abc import Iterator
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import IMAGE
 from loader_server.sources import text
-from loader_server.sources.table import Collector, Table
+from loader_server.sources.collector import Collector
+from loader_server.sources.table import Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch
 
 _PTS_HEADER = re.compile(r"(version|n_points)\s*:\s*(\S*)", re.IGNORECASE)
@@ -40,7 +44,7 @@ class _Finder:
 
 
 def mostly_have_labels(table: Table, watch: Watch) -> bool:
-    finder, files = _Finder(), table.texts["file"]
+    finder, files = _Finder(), list(map(os.fsdecode, table.references[IMAGE]))
     found = sum(finder.label_of(file) is not None for file in files)
     if found <= len(files) / 2:
         for folder in {os.path.dirname(file) for file in files}:
@@ -54,10 +58,10 @@ def mostly_have_labels(table: Table, watch: Watch) -> bool:
 
 
 def read_siblings(images: Table, watch: Watch) -> Table:
+    """The images that have a label file, with its points."""
     finder, found = _Finder(), Collector(images.file, "sibling")
-    for line, path, file in zip(
-        images.lines.tolist(), images.paths, images.texts["file"], strict=True
-    ):
+    files = map(os.fsdecode, images.references[IMAGE])
+    for line, path, file in zip(images.lines.tolist(), images.paths, files, strict=True):
         label, stem = finder.label_of(file), os.path.splitext(path)[0]
         if label is None:
             watch.add(os.path.dirname(file))
@@ -66,15 +70,20 @@ def read_siblings(images: Table, watch: Watch) -> Table:
         watch.add(label)
         listed = stem + label[-4:]
         try:
-            found.add(line, path, listed, file=file, landmarks=read_points_file(label))
+            found.add(line, path, {"landmarks": read_points_file(label)}, listed)
         except LoaderError as error:
             found.skip(line, "bad label file", str(error))
         except ValueError as error:
             found.skip(line, "bad label file", f"{listed}{error}")
-    table = found.finish()
-    table.problems += images.problems
-    table.notes += images.notes
-    return table
+    points = found.finish()
+    rows = {sample: row for row, sample in enumerate(_samples(images))}
+    table = images.select([rows[sample] for sample in _samples(points)])
+    columns, problems = points.columns | table.columns, points.problems + table.problems
+    return dataclasses.replace(table, format="sibling", columns=columns, problems=problems)
+
+
+def _samples(table: Table) -> Iterator[tuple[int, str]]:
+    return zip(table.lines.tolist(), table.paths, strict=True)
 
 
 def read_points_file(file: str) -> list[float]:

@@ -1,16 +1,25 @@
-"""The table of samples that every format is read into."""
+"""The table of samples that every source is read into, and its schema."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_server.fields.kind import LabelKind, PixelKind
+from loader_server.fields.table import NUMBERS, RESERVED, ROLES, TEXT
 
-_INTEGER_COLUMNS = ("label", "split", "stated_size")
+_T = TypeVar("_T")
+
+# The batch keys that hold a file for each sample, beside the image.
+FILE_KEYS = tuple(
+    key for key, role in ROLES.items() if isinstance(role.kind, PixelKind) and key != IMAGE
+)
+# Stands for one of those keys until `--mask-values` or the files' content has told which.
+SECOND = "second file"
 
 
 @dataclass(frozen=True)
@@ -30,21 +39,47 @@ def location(file: str, line: int) -> str:
     return printable(f"{file}:{line}" if line else file)
 
 
+def as_utf8(text: str) -> str:
+    """With surrogates spelled out, so that it can be stored and sent."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 @dataclass
 class Table:
-    """Samples in list order.
+    """Samples in their source's order.
 
-    `columns` holds arrays by batch key, and `split` and `stated_size` (width, height). `texts`
-    holds a string for each sample: `path` as listed, `second` of a pair, `class` until it is
-    numbered, and, once they are found, `file` and `second_file`.
+    Attributes:
+        lines: Each sample's line in `file`, or 0.
+        paths: Each sample's name: its image's path as listed.
+        columns: Label arrays by batch key or by their own name, with `labelled` beside `landmarks`.
+        texts: Text fields by name.
+        files: The other pixel fields by batch key, as listed.
+        references: For each pixel field, the image too, what the source's reader takes.
+        splits: Indices of `SPLITS`.
+        stated_sizes: Width and height as the annotation has them, or 0.
+        names: Of a field's classes, columns or points, by its key.
+        roles: Each named column's role, as `--column` spells it. Coordinates are in their order.
+        optional: The texts that are in a batch only on request.
+        header: The list's columns, by name or else by number. Empty for a format without any.
+        classes: Each sample's class as written, until it is numbered.
+        fractions: The landmarks are not in pixels yet. No source gives out such a table.
     """
 
     file: str
     format: str
     lines: np.ndarray
-    texts: dict[str, list[str]]
+    paths: list[str]
     columns: dict[str, np.ndarray] = field(default_factory=dict)
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    files: dict[str, list[str]] = field(default_factory=dict)
+    references: dict[str, list[bytes]] = field(default_factory=dict)
+    splits: np.ndarray | None = None
+    stated_sizes: np.ndarray | None = None
     names: dict[str, list[str]] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)
+    header: list[str] = field(default_factory=list)
+    classes: list[str] | None = None
     fractions: bool = False
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -53,100 +88,118 @@ class Table:
         return len(self.lines)
 
     @property
-    def paths(self) -> list[str]:
-        return self.texts["path"]
+    def keys(self) -> list[str]:
+        """The names of its fields."""
+        labels = [key for key in self.columns if key in ROLES or key not in RESERVED]
+        return [IMAGE, *self.files, *labels, *self.texts]
+
+    def is_spare(self, key: str) -> bool:
+        """Whether the field came unasked: an optional text, or the exact copy of a value."""
+        is_copy = key in self.columns and key not in RESERVED and self.roles.get(key) == "values"
+        return is_copy or key in self.optional
 
     def select(self, rows: Sequence[int] | np.ndarray) -> "Table":
+        """These rows. Names, problems and notes are shared with this table."""
         rows = np.asarray(rows, np.int64)
         if np.array_equal(rows, np.arange(len(self))):
             return self
         numbers = rows.tolist()
+
+        def picked(values: list[_T]) -> list[_T]:
+            return [values[row] for row in numbers]
+
         return dataclasses.replace(
             self,
             lines=self.lines[rows],
-            texts={key: [texts[row] for row in numbers] for key, texts in self.texts.items()},
+            paths=picked(self.paths),
             columns={key: column[rows] for key, column in self.columns.items()},
+            texts={key: picked(texts) for key, texts in self.texts.items()},
+            files={key: picked(files) for key, files in self.files.items()},
+            references={key: picked(each) for key, each in self.references.items()},
+            splits=None if self.splits is None else self.splits[rows],
+            stated_sizes=None if self.stated_sizes is None else self.stated_sizes[rows],
+            classes=None if self.classes is None else picked(self.classes),
+        )
+
+    @staticmethod
+    def concatenate(tables: Sequence["Table"]) -> "Table":
+        """One source's chunks, end to end."""
+        first = tables[0]
+        if len(tables) == 1:
+            return first
+
+        def chained(parts: Sequence[list[_T]]) -> list[_T]:
+            return [value for part in parts for value in part]
+
+        def stacked(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
+            arrays = [part for part in parts if part is not None]
+            return np.concatenate(arrays) if arrays else None
+
+        return dataclasses.replace(
+            first,
+            lines=np.concatenate([table.lines for table in tables]),
+            paths=chained([table.paths for table in tables]),
+            columns={
+                key: np.concatenate([table.columns[key] for table in tables])
+                for key in first.columns
+            },
+            texts={key: chained([table.texts[key] for table in tables]) for key in first.texts},
+            files={key: chained([table.files[key] for table in tables]) for key in first.files},
+            references={
+                key: chained([table.references[key] for table in tables])
+                for key in first.references
+            },
+            splits=stacked([table.splits for table in tables]),
+            stated_sizes=stacked([table.stated_sizes for table in tables]),
+            # Selections of one table share these lists, which must then count once.
+            problems=chained(list({id(each.problems): each.problems for each in tables}.values())),
+            notes=list(dict.fromkeys(chained([table.notes for table in tables]))),
         )
 
     def problem(self, row: int, cause: str, message: str) -> Problem:
         return Problem(self.file, int(self.lines[row]), cause, message)
 
+    def without(self, cause: str, faults: Mapping[int, str]) -> "Table":
+        """Skip these rows, and report each with its fault, which follows the sample's name."""
+        if not faults:
+            return self
+        for row, fault in faults.items():
+            self.problems.append(self.problem(row, cause, f"{self.paths[row]}: {fault}"))
+        return self.select([row for row in range(len(self)) if row not in faults])
 
-class Collector:
-    """Gathers rows, and at the end skips those whose labels don't fit the others'."""
-
-    def __init__(self, file: str, format_name: str) -> None:
-        self.table = Table(file, format_name, np.zeros(0, np.int64), {})
-        self._rows: list[tuple[int, str, str, dict[str, Any]]] = []
-
-    def add(self, line: int, path: str, source: str = "", **labels: Any) -> None:
-        """`landmarks` are flat x y numbers. `source` is where the labels stood, if not here."""
-        for key, value in labels.items():
-            if isinstance(value, list):
-                with np.errstate(over="ignore"):
-                    labels[key] = np.array(value, np.float32)
-        self._rows.append((line, path, source or path, labels))
-
-    def skip(self, line: int, cause: str, message: str) -> None:
-        self.table.problems.append(Problem(self.table.file, line, cause, message))
-
-    def finish(self) -> Table:
-        shapes = [_shape(labels) for *_, labels in self._rows]
-        usual = Counter(shapes).most_common(1)[0][0] if shapes else ()
-        rows = []
-        for row, shape in zip(self._rows, shapes, strict=True):
-            if shape == usual:
-                rows.append(row)
-            else:
-                self.skip(row[0], *_difference(row[2], dict(shape), dict(usual)))
-        table = self.table
-        table.lines = np.array([row[0] for row in rows], np.int64)
-        table.texts["path"] = [row[1] for row in rows]
-        finite = np.ones(len(rows), bool)
-        for key, _ in usual:
-            values = [row[3][key] for row in rows]
-            if isinstance(values[0], str):
-                table.texts[key] = values
-                continue
-            column = np.array(values)
-            finite &= (np.abs(column) < 1e30).reshape(len(rows), -1).all(axis=1)
-            table.columns[key] = column
-        for bad in np.flatnonzero(~finite):
-            message = f"{rows[bad][2]} has a number that is not finite. Correct it."
-            self.skip(rows[bad][0], "number not finite", message)
-        return _typed(table.select(np.flatnonzero(finite)))
+    def remove(self, key: str) -> None:
+        """Take a field out."""
+        for values in (self.columns, self.texts, self.files, self.references, self.names):
+            values.pop(key, None)
+        for other in ROLES[key].kind.other_keys if key in ROLES else ():
+            self.columns.pop(other, None)
+        self.optional.discard(key)
+        for name, role in self.roles.items():
+            if role == key or name == key and role in ("text", "integer"):
+                self.roles[name] = "skip"
 
 
-def _shape(labels: dict[str, Any]) -> tuple[tuple[str, int], ...]:
-    return tuple((key, getattr(labels[key], "size", 1)) for key in sorted(labels))
+def schema_of(
+    table: Table, readings: Mapping[str, str] | None = None, scales: Mapping[str, int] | None = None
+) -> Schema:
+    """The table's fields. `readings` and `scales` are those of its pixel fields, by key."""
+    readings, scales = readings or {}, scales or {}
+    fields: list[Field] = []
+    for key, role in ROLES.items():
+        if isinstance(role.kind, PixelKind) and (key == IMAGE or key in table.files):
+            fields.append(
+                role.kind.field(key, role.drawn, readings.get(key, ""), scales.get(key, 1))
+            )
+        elif isinstance(role.kind, LabelKind) and key in table.columns:
+            names = table.names.get(key, ())
+            fields.append(role.kind.field(key, table.columns[key], names, role.drawn))
+    for name, column in table.columns.items():
+        if name not in RESERVED:
+            fields.append(NUMBERS.field(name, column, (), ""))
+    fields += [TEXT.field(name, name in table.optional) for name in table.texts]
+    return Schema(fields)
 
 
-def _difference(source: str, own: dict[str, int], usual: dict[str, int]) -> tuple[str, str]:
-    if own.get("landmarks") != usual.get("landmarks"):
-        has, others = (sizes.get("landmarks", 0) // 2 for sizes in (own, usual))
-        message = f"{source} has {has} points, and the other samples have {others}."
-        return "wrong number of points", message
-    key = min(set(own.items()) ^ set(usual.items()))[0]
-    message = (
-        f"{source} has {own.get(key, 0)} for {key}, and the other samples have {usual.get(key, 0)}."
-    )
-    return "wrong number of fields", message
-
-
-def _typed(table: Table) -> Table:
-    columns = table.columns
-    for key, column in columns.items():
-        if key in _INTEGER_COLUMNS:
-            columns[key] = column.clip(-(2**62), 2**62).astype(np.int64)
-        else:
-            columns[key] = column.astype(bool if key == "labelled" else np.float32)
-    if "landmarks" in columns:
-        points = columns["landmarks"]
-        points = columns["landmarks"] = points.reshape(len(points), points.shape[1] // 2, 2)
-        points[~columns.setdefault("labelled", np.ones(points.shape[:2], bool))] = 0
-    if "attributes" in columns and np.isin(columns["attributes"], (-1, 1)).all():
-        columns["attributes"] = np.maximum(columns["attributes"], 0)
-    for key, names in (("attributes", "attribute_names"), ("values", "value_names")):
-        if key in columns:
-            table.names.setdefault(names, [str(at) for at in range(columns[key].shape[1])])
-    return table
+def spread(count: int, most: int) -> list[int]:
+    """At most that many evenly spaced numbers below `count`."""
+    return np.linspace(0, count - 1, min(count, most)).astype(int).tolist()

@@ -1,5 +1,6 @@
 """What a store was built from, so that a change to any of it makes the store stale."""
 
+import contextlib
 import os
 import stat
 
@@ -46,3 +47,12 @@ class Watch:
         if path not in self.stamps:
             self.stamps[path] = stamp(path)
         return self.stamps[path]
+
+    def versions(self) -> dict[bytes, int]:
+        """The stamps by reference. A name that no file can have will never change."""
+        found = {}
+        for path, version in self.stamps.items():
+            with contextlib.suppress(UnicodeError):
+                if "\0" not in path:
+                    found[os.fsencode(path)] = version
+        return found

@@ -96,7 +96,7 @@ def test_each_way_of_saving_a_list_gives_the_clean_samples(tmp_path, name, way):
     assert clean.format == saved.format == name and not saved.problems
     assert (
         clean.paths == PATHS
-        and saved.texts == clean.texts
+        and (saved.paths, saved.files, saved.texts) == (clean.paths, clean.files, clean.texts)
         and saved.columns.keys() == clean.columns.keys()
     )
     assert all(np.array_equal(saved.columns[key], column) for key, column in clean.columns.items())

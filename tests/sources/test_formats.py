@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import xml.etree.ElementTree
 
@@ -8,7 +9,8 @@ from torchvision.datasets import ImageFolder
 
 from loader_client import LoaderError, ops
 from loader_server.sources import mirror, siblings
-from loader_server.sources.read import Source
+from loader_server.sources.lists import ListSpec
+from loader_server.sources.table import SECOND
 from tests.support import data
 
 FORMAT_BY_PREFIX = {
@@ -47,17 +49,17 @@ def test_published_lists_give_their_expected_values(shared):
             assert np.allclose(row["landmarks"][:3] + (table.format == "mtfl"), first["landmarks"])
         if "attributes" in first:
             assert row["attributes"].tolist() == np.maximum(first["attributes"], 0).tolist()
-            names = table.names["attribute_names"]
+            names = table.names["attributes"]
             assert names == wanted.get("attribute_names", names)
             chosen = [name for name, flag in zip(names, row["attributes"], strict=True) if flag]
             assert chosen == first.get("attributes_set", chosen)
         for theirs, ours in (
             ("box", row.get("box")),
             ("euler_angles", row.get("values")),
-            ("label", row.get("label", row.get("split"))),
+            ("label", row.get("label", None if table.splits is None else table.splits[0])),
         ):
             assert theirs not in first or np.allclose(ours, first[theirs]), name
-        assert first.get("mask") == table.texts.get("second", [None])[0]
+        assert first.get("mask") == table.files.get(SECOND, [None])[0]
 
 
 def test_a_face_without_points_is_unlabelled(shared):
@@ -74,7 +76,8 @@ def test_celebas_files_join_on_the_name(shared):
         "identity.txt",
     ]
     table = data.labels(*(shared / f"lists/celeba_{name}" for name in names))
-    assert set(table.columns) == {"landmarks", "labelled", "attributes", "box", "split", "label"}
+    assert set(table.columns) == {"landmarks", "labelled", "attributes", "box", "label"}
+    assert table.splits is not None
     assert len(table) == 8 and table.columns["label"][0] == 2880
 
 
@@ -140,10 +143,16 @@ def test_class_folders_come_in_imagefolders_order(tmp_path):
         data.save(tmp_path / hidden, data.picture(0, 4, 4))
     table = data.table(tmp_path)
     assert (
-        list(zip(table.texts["file"], table.columns["label"].tolist(), strict=True))
+        list(
+            zip(
+                map(os.fsdecode, table.references["image"]),
+                table.columns["label"].tolist(),
+                strict=True,
+            )
+        )
         == wanted.samples
     )
-    assert table.names["classes"] == wanted.classes
+    assert table.names["label"] == wanted.classes
 
 
 def test_classes_are_numbered_as_written_sorted_or_as_told(tmp_path):
@@ -170,17 +179,15 @@ def test_columns_go_by_name(tmp_path):
         "31,4,3,2,1,,,a.jpg,-1,val,cat",
         "4.5,8,7,6,5,1,1,b.jpg,1,train,ant",
     ]
-    columns = {
-        key: column.tolist()
-        for key, column in data.labels(data.listing(tmp_path, lines)).columns.items()
-    }
+    table = data.labels(data.listing(tmp_path, lines))
+    columns = {key: column.tolist() for key, column in table.columns.items()}
     assert columns["landmarks"][0] == [[1, 2], [3, 4], [0, 0]] and columns["labelled"][0] == [
         True,
         True,
         False,
     ]
     assert (columns["values"], columns["attributes"]) == ([[31], [4.5]], [[0], [1]])
-    assert (columns["split"], columns["label"]) == ([1, 0], [1, 0])
+    assert (table.splits.tolist(), columns["label"]) == ([1, 0], [1, 0])
 
 
 def test_pflds_fractions_become_pixels(tmp_path):
@@ -209,7 +216,7 @@ def test_a_wrong_root_is_one_error_that_names_the_right_one(tmp_path):
         match=f"list.txt:1: none .* Tried {tmp_path}/images/0.jpg.* --root {tmp_path}/set",
     ):
         data.table(file)
-    assert len(data.build(Source((str(file),), root=str(tmp_path / "set")))) == 3
+    assert len(data.build(ListSpec((str(file),), root=str(tmp_path / "set")))) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,103 @@
+"""The flags that overrule how a list is read: `--column`, `--blank` and `--like`."""
+
+import fnmatch
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.fields.table import ROLES
+from loader_server.sources.column_names import are_numbers, find
+from loader_server.sources.like import Reading
+
+COLUMN_ROLES = (*ROLES, "split", "tags", "text", "integer", "skip")
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+
+
+@dataclass(frozen=True)
+class ColumnFlag:
+    name: str
+    role: str
+
+    def __str__(self) -> str:
+        return column_flag(self.name, self.role)
+
+    def columns(self, names: Sequence[str]) -> Sequence[int]:
+        """The indices of the columns that it stands for."""
+        return self.named(names) or self._matched(names)
+
+    def named(self, names: Sequence[str]) -> Sequence[int]:
+        """The columns that it names one by one, and not with a glob."""
+        if found := find(self.name, names):
+            return found
+        if numbers := _RANGE.fullmatch(self.name):
+            first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+            return range(first - 1, last) if first >= 1 and last <= len(names) else ()
+        return ()
+
+    def _matched(self, names: Sequence[str]) -> list[int]:
+        if are_numbers(names):
+            return []
+        exact = [at for at, name in enumerate(names) if fnmatch.fnmatchcase(name, self.name)]
+        glob = self.name.casefold()
+        return exact or [
+            at for at, name in enumerate(names) if fnmatch.fnmatchcase(name.casefold(), glob)
+        ]
+
+
+def column_flag(name: str, role: str) -> str:
+    """The flag as it must be typed into a shell."""
+    return f"--column {printable(shlex.quote(f'{name}={role}'))}"
+
+
+def parse_column(word: str) -> ColumnFlag:
+    name, _, role = (part.strip() for part in word.rpartition("="))
+    if not name or role not in COLUMN_ROLES:
+        raise LoaderError(
+            f"--column {printable(word)} must be NAME=ROLE. NAME is a header, a glob, or a number "
+            f"or range from 1. ROLE is one of {', '.join(COLUMN_ROLES)}."
+        )
+    return ColumnFlag(name, role)
+
+
+def parse_blank(word: str | None) -> Decimal | None:
+    """The number that an empty cell gives, which may be NaN. None skips the sample."""
+    if word is None or word.lower() == "skip":
+        return None
+    try:
+        number = Decimal(word)
+        if math.isnan(number) or abs(float(number)) < 1e30:
+            return number
+    except (ArithmeticError, ValueError):
+        pass
+    raise LoaderError(f"--blank must be skip, nan or a finite number, not {printable(word)}.")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    columns: tuple[ColumnFlag, ...] = ()
+    blank: Decimal | None = None
+    like: Reading | None = None
+
+    def flagged(self, names: Sequence[str], globs: bool = True) -> dict[int, str]:
+        """The roles that `--column` gives, by index. Later flags win."""
+        return {
+            at: flag.role
+            for flag in self.columns
+            for at in (flag.columns(names) if globs else flag.named(names))
+        }
+
+    def roles_of(self, names: Sequence[str]) -> dict[int, str]:
+        """The roles that `--column` or else `--like` gives, by index."""
+        return (self.like.roles_of(names) if self.like else {}) | self.flagged(names)
+
+    def expects(self, name: str) -> bool:
+        """Whether a flag speaks of a column of this very name."""
+        theirs = self.like.column_roles if self.like else ()
+        return bool(find(name, [*(flag.name for flag in self.columns), *theirs]))
+
+
+NO_OVERRIDES = Overrides()

@@ -1,0 +1,149 @@
+"""What only a look at the files tells: their kind, their scale, and how a mask is read."""
+
+import contextlib
+import os
+from collections import Counter
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import IMAGE, Schema
+from loader_server.codecs.errors import BadImage
+from loader_server.fields.kind import PixelKind
+from loader_server.fields.table import MASK_VALUES, ROLES, having
+from loader_server.sources.like import Reading
+from loader_server.sources.readers import Reader
+from loader_server.sources.table import SECOND, Table, location, schema_of, spread
+from loader_server.sources.watch import Watch
+
+_LOOKED_AT = 24
+_UNCLEAR = "unclear"
+
+
+def settle(table: Table, reader: Reader, mask_values: str, like: Reading | None = None) -> Schema:
+    """Give the table's second file its batch key, and return the table's schema."""
+    if SECOND in table.files:
+        _name_second(table, reader, mask_values, like)
+    theirs = {
+        field.name: (field, kind)
+        for field, kind in having(Schema(like.schema if like else ()), PixelKind)
+    }
+    readings, scales = {}, {}
+    for key in table.files:
+        words = [word for word in MASK_VALUES if MASK_VALUES[word] == key]
+        if len(words) > 1:
+            usual = theirs[key][1].mask_value(theirs[key][0]) if key in theirs else "auto"
+            readings[key] = mask_values if mask_values in words else usual
+        if key in theirs:
+            scales[key] = theirs[key][0].scale
+        elif ROLES[key].kind.name == IMAGE:
+            scales[key] = _usual_scale(table, key, reader)
+    return schema_of(table, readings, scales)
+
+
+def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading | None) -> None:
+    lacking = [key for key in like.file_keys if key not in table.files] if like else []
+    if mask_values in MASK_VALUES and MASK_VALUES[mask_values] not in table.files:
+        key = MASK_VALUES[mask_values]
+    else:
+        key = lacking[0] if lacking else MASK_VALUES[_guess(table, reader)]
+    if key in table.files:
+        table.notes.append(
+            f"{printable(table.file)}: {printable(table.files[SECOND][0])} and the files below it "
+            f"are not read, as --column gives the {key}. Give their column another role, or skip."
+        )
+        table.remove(SECOND)
+        return
+    table.files[key], table.references[key] = table.files.pop(SECOND), table.references.pop(SECOND)
+    table.roles = {name: key if role == SECOND else role for name, role in table.roles.items()}
+
+
+def _guess(table: Table, reader: Reader) -> str:
+    seen: dict[str, list[int]] = {}
+    for row in spread(len(table), _LOOKED_AT):
+        with contextlib.suppress(BadImage):
+            if word := _looks_like(reader.read(table.references[SECOND][row])):
+                seen.setdefault(word, []).append(row)
+    total = sum(map(len, seen.values()))
+    if not total:
+        return "index"
+    for word, rows in seen.items():
+        if word != _UNCLEAR and len(rows) >= 3 * (total - len(rows)):
+            return word
+    row = (seen.get(_UNCLEAR) or seen.get("image") or min(seen.values(), key=len))[0]
+    raise LoaderError(
+        f"{location(table.file, int(table.lines[row]))}: {printable(table.files[SECOND][row])} "
+        "could be a mask or a picture. Pass --mask-values index for class numbers, binary for "
+        "black and white, or image for a picture or a mask in colours."
+    )
+
+
+def _looks_like(data: bytes) -> str | None:
+    """A word of `--mask-values`, if the file shows anything."""
+    from loader_server.codecs import images
+
+    header = images.read_header(data)
+    values = images.decode_mask(data)
+    if values.min() == values.max():
+        return None
+    flat = float((values[:, 1:] == values[:, :-1]).mean()) if values.shape[1] > 1 else 1.0
+    sample = values[:: len(values) // 256 + 1, :: values.shape[1] // 256 + 1].astype(np.int64)
+    levels = len(np.unique(sample @ (1, 256, 65536) if values.ndim == 3 else sample))
+    if values.ndim == 3:
+        return _UNCLEAR if levels <= 64 and flat > 0.8 and not header.lossy else "image"
+    extremes = float(((sample < 16) | (sample > 239)).mean())
+    if header.lossy:
+        return _UNCLEAR if extremes > 0.9 else "image"
+    has_palette = data[:4] == b"GIF8" or data[:4] == b"\x89PNG" and data[25] == 3
+    soft_edged = levels > 16 and float(((sample == 0) | (sample == 255)).mean()) > 0.9
+    if soft_edged and not has_palette:
+        return _UNCLEAR
+    if levels <= 32 or flat > 0.8 and (has_palette or levels <= 100):
+        return "index"
+    return _UNCLEAR if flat > 0.8 else "image"
+
+
+def _size(reader: Reader, reference: bytes) -> tuple[int, int]:
+    from loader_server.codecs import images
+
+    return images.read_header(reader.read(reference)).size
+
+
+def _usual_scale(table: Table, key: str, reader: Reader) -> int:
+    scales: Counter[int] = Counter()
+    for row in spread(len(table), _LOOKED_AT):
+        with contextlib.suppress(BadImage):
+            width, height = _size(reader, table.references[IMAGE][row])
+            own = _size(reader, table.references[key][row])
+            scale = own[0] // width
+            if own == (width * scale, height * scale):
+                scales[scale] += 1
+    return max(sorted(scales), key=scales.__getitem__, default=1)
+
+
+def mask_reading(references: list[bytes], reader: Reader, watch: Watch) -> str:
+    """What a build makes of `auto`: `binary` if all masks hold only 0 and 255, else `index`."""
+    from loader_server.codecs import images
+
+    for reference in dict.fromkeys(references):
+        watch.add(os.fsdecode(reference))
+        with contextlib.suppress(BadImage):
+            mask = images.decode_mask(reader.read(reference))
+            if mask.ndim == 2 and ((mask != 0) & (mask != 255)).any():
+                return "index"
+    return "binary"
+
+
+def in_pixels(table: Table, reader: Reader, watch: Watch) -> Table:
+    """Turn fractions into pixels. A sample is skipped if its image does not tell its size."""
+    sizes = np.zeros((len(table), 2), np.int64)
+    for row, reference in enumerate(table.references[IMAGE]):
+        # The labels now depend on the image, whether its sample stays or not.
+        watch.add(os.fsdecode(reference))
+        try:
+            sizes[row] = _size(reader, reference)
+        except BadImage as error:
+            table.problems.append(table.problem(row, error.cause, f"{table.paths[row]} {error}"))
+    points = table.columns["landmarks"] * sizes[:, None] * table.columns["labelled"][..., None]
+    table.columns["landmarks"], table.fractions = points.astype(np.float32), False
+    return table.select(np.flatnonzero(sizes[:, 0]))

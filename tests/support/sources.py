@@ -1,0 +1,49 @@
+"""Small label files and their sources, without a store."""
+
+import numpy as np
+from PIL import Image
+
+from loader_server.sources.lists import ListSpec, open_list, read_labels, reading_of_list
+from loader_server.sources.watch import Watch
+
+
+def write(folder, lines, name="train.csv"):
+    (folder / name).write_text("".join(f"{line}\n" for line in lines))
+    return folder / name
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+def noise(width, height):
+    return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def _spec_and_like(files, columns, like, mask_values, flags):
+    spec = ListSpec(tuple(map(str, files)), columns=tuple(columns.split()), **flags)
+    if like is not None and not hasattr(like, "schema"):
+        like = reading_of_list(str(like), spec, mask_values, Watch())
+    return spec, like
+
+
+def labels(*files, columns="", like=None, **flags):
+    """`columns` are the words of --column, between blanks. `like` is a path or a Reading."""
+    spec, like = _spec_and_like(files, columns, like, "auto", flags)
+    return read_labels(spec, Watch(), like)
+
+
+def source(*files, columns="", like=None, mask_values="auto", **flags):
+    spec, like = _spec_and_like(files, columns, like, mask_values, flags)
+    return open_list(spec, mask_values, like)
+
+
+def reading(file, columns="", **flags):
+    return _spec_and_like([file], columns, file, "auto", flags)[1]
+
+
+def lists(table):
+    """Its fields as plain lists."""
+    return {key: column.tolist() for key, column in table.columns.items()} | table.texts
