@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
-from loader_server.sources.like import Reading, reading_of_list
-from loader_server.sources.lists import ListSpec, open_list
+from loader_server.sources.like import Reading
+from loader_server.sources.lists import ListSpec, open_list, reading_of_list
 from loader_server.sources.watch import Watch
 from loader_server.store import cache, format1, freshness, layout, staging
 from loader_server.store import folder as folders
