@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,11 +73,11 @@ class Cached:
             *self.unfinished(),
         ]
 
-    def sizes(self) -> dict[Path, int]:
+    def sizes(self) -> dict[Path, os.stat_result]:
         sizes = {}
         for file in self.files():
             with contextlib.suppress(FileNotFoundError):
-                sizes[file] = file.stat().st_size
+                sizes[file] = file.stat()
         return sizes
 
     def superseded(self) -> int:
@@ -85,16 +86,26 @@ class Cached:
         current = self.description and self.description.fingerprint
         return len(read - {current}) + len(format1.superseded(self.folder))
 
-    def is_being_built(self) -> bool:
-        markers = (self.folder / name for name in (layout.MARKER, format1.MARKER))
-        is_staged = any(map(leases.has_holder, staging.stages(self.folder)))
-        return is_staged or any(map(locks.is_locked, markers))
-
     def is_read(self) -> bool:
         locked = [self.folder / layout.MANIFEST, self.folder / format1.DATA]
         locked += format1.superseded(self.folder)
         is_leased = any(map(leases.is_in_force, leases.all_in(self.folder)))
         return is_leased or any(map(locks.is_locked, locked))
+
+
+def own_bytes(sizes: dict[Path, os.stat_result]) -> int:
+    """What deleting these files frees. Stores share shards through links."""
+    return sum(found.st_size for found in sizes.values() if found.st_nlink == 1)
+
+
+@contextlib.contextmanager
+def keeping_builders_out(folder: Path) -> Iterator[bool]:
+    """Whether nobody builds there. If so, nobody starts to meanwhile, as far as `flock` works."""
+    with contextlib.ExitStack() as stack:
+        markers = filter(Path.exists, (folder / name for name in (layout.MARKER, format1.MARKER)))
+        opened = [stack.enter_context(open(locks.open_to_lock(each), "rb", 0)) for each in markers]
+        is_staged = any(map(leases.has_holder, staging.stages(folder)))
+        yield not is_staged and all(locks.try_lock(each.fileno()) for each in opened)
 
 
 def _is_gone(path: str) -> bool:

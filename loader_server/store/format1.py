@@ -177,6 +177,9 @@ class SingleFileStore(Store):
             if not self.is_intact(offset, self.arrays[name].nbytes, checksum):
                 raise self.damaged(f"its index of {name} fails its checksum")
 
+    def verify_files(self) -> None:
+        """The format has no checksum of the whole file."""
+
     def files(self) -> list[Path]:
         return [self.file]
 

@@ -114,6 +114,12 @@ class ShardedStore(Store):
         for shard in self.listing.index:
             self.values(shard, "rows", "text")
 
+    def verify_files(self) -> None:
+        for shard in self.listing.shards:
+            with self._reading(shard) as file:
+                if shards.checksum_of_file(file) != shard.name:
+                    raise shards.BadShard("fails its checksum")
+
     def files(self) -> list[Path]:
         return [versions.shard_file(self.folder, shard) for shard in self.listing.shards]
 

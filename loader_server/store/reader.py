@@ -78,6 +78,10 @@ class Store(abc.ABC):
     def verify_index(self) -> None: ...
 
     @abc.abstractmethod
+    def verify_files(self) -> None:
+        """Check what neither `verify_index` nor the blobs' checksums cover."""
+
+    @abc.abstractmethod
     def files(self) -> list[Path]:
         """What this version takes on the disk."""
 

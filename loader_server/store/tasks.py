@@ -112,5 +112,9 @@ def work_of(table: Table, schema: Schema, reader: Reader) -> Work:
     return Work(tasks, np.array(places, np.int64), fields, reader)
 
 
+def crashed(how: str) -> Failed:
+    return Failed(0, "crash", f"stops the decoder ({how}). Replace it.")
+
+
 def digest_of(file: bytes) -> bytes:
     return xxhash.xxh3_128_digest(file)
