@@ -1,5 +1,6 @@
 """Lists that are read by the roles of their columns: `csv` and `celeba`."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -112,6 +113,7 @@ def _read_rows(
     listing: Listing, header: Header, layout: _Layout, format_name: str, like: Reading | None
 ) -> Table:
     found, rests, width = Collector(listing.file, format_name), {}, len(header.names)
+    needs_whole_texts = any(column.role != OPTIONAL_TEXT for column in layout.texts)
     for line, _ in listing.rows:
         written = _row_at(listing, header, line)
         row = header.cells(written)
@@ -123,11 +125,13 @@ def _read_rows(
         row += [""] * (width - len(row))
         path = clean_path(row[layout.image])
         try:
-            labels = _labels(layout, row)
+            if needs_whole_texts and header.ends_in_quotes(written):
+                raise _BadRow("a text in quotes does not end on its line. Write it on one line.")
+            labels, words = _labels(layout, row), [_word(column, row) for column in layout.words]
             texts = header.texts(written, row) if layout.texts else row
             rests[line] = _Rest(
                 [_integer(each, row, layout.blank, listing.file, line) for each in layout.integers],
-                [_word(column, row) for column in layout.words],
+                words,
                 [texts[column.at] for column in layout.texts],
             )
         except _BadRow as error:
@@ -162,7 +166,7 @@ def _labels(layout: _Layout, row: list[str]) -> Labels:
     if layout.box:
         labels["box"] = layout.box.corners([_number(row, at) for at in layout.box.columns])
     if layout.numbers:
-        labels["values"] = [_value(column, row, layout.blank) for column in layout.numbers]
+        labels["values"] = _values(layout, row)
     return labels
 
 
@@ -173,6 +177,15 @@ def _point(point: coordinates.Point, row: list[str]) -> tuple[float, float] | No
         return None
     position = _number(row, point.x), _number(row, point.y)
     return None if position == (-1, -1) else position
+
+
+def _values(layout: _Layout, row: list[str]) -> list[float]:
+    # Most rows hold plain numbers, and this takes half the time.
+    with contextlib.suppress(ValueError):
+        values = [float(row[column.at]) for column in layout.numbers]
+        if not math.isnan(sum(values)):
+            return values
+    return [_value(column, row, layout.blank) for column in layout.numbers]
 
 
 def _value(column: Column, row: list[str], blank: Decimal | None) -> float:

@@ -55,6 +55,12 @@ class Header:
         exact = [cell.strip() for cell in csv_fields(row, self.delimiter)]
         return exact + cells[len(exact) :]
 
+    def ends_in_quotes(self, row: str) -> bool:
+        if self.delimiter == " " or '"' not in row:
+            return False
+        longer = csv_fields(row + self.delimiter, self.delimiter)
+        return len(longer) == len(csv_fields(row, self.delimiter))
+
 
 def _words(row: str, count: int) -> list[str]:
     """That many cells, of which the last is all that is left."""

@@ -51,6 +51,11 @@ def test_captions_are_no_classes(tmp_path, name, cells, key):
     assert table.keys == ["image", key] and not table.optional and not table.notes
 
 
+def test_a_text_of_two_lines_is_reported_and_not_cut(tmp_path):
+    table = labels(write(tmp_path, ["path,text", 'a.jpg,"A red', 'boat"', 'b.jpg,A 5" nail']))
+    assert table.texts == {"text": ['A 5" nail']} and "on one line" in table.problems[0].message
+
+
 def test_a_long_text_in_quotes_is_whole(tmp_path):
     text = "a, b" * 50_000
     assert labels(write(tmp_path, ["path,text", f'a.jpg,"{text}"'])).texts == {"text": [text]}
