@@ -82,7 +82,8 @@ def shared():
 
 def _session_store(factory, name, make, **options):
     folder = factory.mktemp(name)
-    return data.build(make(folder), folder / "store", **options).folder
+    with data.build(make(folder), folder / "store", **options) as store:
+        return store.folder
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ def test_build_lmdb_builds_once_and_status_lists_the_store(tmp_path):
     (store,) = json.loads(run("status", "--json").stdout)["stores"]
     assert (
         store["list"] == str(command[2])
-        and store["bytes"] == Path(store["path"], "data.mdb").stat().st_size
+        and store["bytes"] == sum(file.stat().st_size for file in Path(store["path"]).rglob("*.*"))
     )
 
 
@@ -52,7 +52,7 @@ def test_check_reports_the_list_and_writes_no_store(tmp_path):
     assert report["image_sizes"]["smallest"] == [100, 90]
     store = data.build(file)
     assert report["fingerprint"] == store.fingerprint
-    assert abs(report["store_bytes"] - store.path.stat().st_size) < 500_000
+    assert abs(report["store_bytes"] - store.size()) < 500_000
 
 
 def test_check_prints_each_problem_as_text(tmp_path):
@@ -69,8 +69,11 @@ def test_check_prints_each_problem_as_text(tmp_path):
 def test_check_finds_damage_in_a_store(tmp_path):
     store = data.build(data.photos(tmp_path, 4))
     assert "all right" in run("check", "--store", store.folder).stdout
-    with store.path.open("r+b") as file:
-        file.seek(int(store.blobs["offset"][2]) + 99)
+    shard = store.folder / "shards" / store.listing.pixels[0].file_name
+    offset, size = data.records(store)["blobs"][2, 0].item()[:2]
+    whole = shard.read_bytes()
+    with shard.open("r+b") as file:
+        file.seek(whole.index(store.memory[offset : offset + size].tobytes()) + 99)
         file.write(b"damage")
     result = run("check", "--store", store.folder)
     assert result.returncode == 2 and "images/2.jpg" in result.stdout

@@ -11,7 +11,6 @@ import sys
 import numpy as np
 import pytest
 
-from loader_server.store.writer import Writer
 from tests.support import data, servers
 from tests.support.servers import COMMAND, until
 
@@ -60,7 +59,7 @@ def test_an_image_that_does_not_fit_in_memory_is_not_called_damaged(tmp_path):
     command = [*COMMAND, "build", "--list", file, "--store", tmp_path / "store", "--max-side=0"]
     status, said = said_by(command, **under(resource.RLIMIT_AS, 700 * MIB))
     assert status == 1 and "Out of memory: `ulimit -v` is 716800" in said
-    assert not (tmp_path / "store/data.mdb").exists()
+    assert not (tmp_path / "store/manifest.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -80,16 +79,6 @@ def test_a_low_ulimit_is_named(tmp_path, photos, command, limit, value, words):
     line = without_privilege(*line) if limit == resource.RLIMIT_NPROC else line
     status, said = said_by(line, **under(limit, value))
     assert status == 1 and words in said, said
-
-
-def test_a_store_maps_little_more_than_its_size(tmp_path):
-    writer = Writer(tmp_path / "data.mdb")
-    for _ in range(16):
-        writer.add_chunk([], bytes(MIB))
-    with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if str(writer.file) in line]
-    writer.close()
-    assert 16 * MIB < sum(int(end, 16) - int(start, 16) for start, end in spans) < 32 * MIB
 
 
 def test_a_read_only_store_is_used_while_it_is_fresh(tmp_path):

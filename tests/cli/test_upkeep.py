@@ -12,6 +12,7 @@ from loader_client.protocol import paths
 from loader_server.kernels import cache_prefix
 from loader_server.service import registry
 from loader_server.store import folder as folders
+from loader_server.store.staging import Stage
 from tests.support import data
 from tests.support.servers import COMMAND, free_address, run, until
 
@@ -47,7 +48,9 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     notes.write_text("mine")
     unfinished = paths.cache_home() / "stores/unfinished"
     folders.claim(unfinished)
-    (unfinished / folders.BUILDING).write_bytes(b"half")
+    stage = Stage(unfinished)
+    stage.draft().write_bytes(b"half")
+    stage.close()
     old, other_cpu = (paths.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))
     old.mkdir()
     other_cpu.mkdir()
@@ -57,7 +60,7 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     assert gone == set(names[1:]) and run("status").stdout.count("(source gone)") == 3
 
     def left():
-        return {name for name, store in stores.items() if store.path.exists()}
+        return {name for name, store in stores.items() if (store.folder / "manifest.json").exists()}
 
     result = run("clean")
     assert result.returncode == 0 and "a job reads it" in result.stderr

@@ -10,9 +10,10 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from loader_client import LoaderError, ops
-from loader_server.codecs import images, tiled
+from loader_server.codecs import images, original, raw, tiled
+from loader_server.codecs.table import CODECS
 from loader_server.kernels.tiles import PREFIX_WORDS, join_tiles
-from loader_server.store import layout, survey
+from loader_server.store import survey
 from tests.support import data
 
 
@@ -22,7 +23,7 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
     for width, height in [(1, 1), (32, 16), (33, 17), *rng.integers(1, 300, (25, 2)).tolist()]:
         pixels = data.picture(width, width, height, grain=2)
         blob = np.frombuffer(
-            tiled.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, 90), np.uint8
+            tiled.TILED.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, b"", 90), np.uint8
         )
         across, down = blob[8:16].view(np.uint32)
         jpeg = blob[4 * (PREFIX_WORDS + across * down + 1) :]
@@ -48,10 +49,10 @@ def test_tiles_hold_all_that_the_filter_reads(tmp_path):
     store = data.build(data.listing(tmp_path, ["a.jpg 0"]), encoding="jpeg")
     decoded = data.levels(store, [])[0]
     data.save(tmp_path / "b.png", decoded)
-    raw = data.build(data.listing(tmp_path, ["b.png 0"], "raw.txt"))
+    plain = data.build(data.listing(tmp_path, ["b.png 0"], "raw.txt"))
     for turn in ([], [ops.RandomRotation(30)]):
         chain = [ops.RandomResizedCrop(48, scale=(0.01, 0.8)), *turn]
-        ours, wanted = (data.levels(each, chain, [0] * 200).astype(int) for each in (store, raw))
+        ours, wanted = (data.levels(each, chain, [0] * 200).astype(int) for each in (store, plain))
         assert np.abs(ours - wanted).max() <= (2 if turn else 0)
 
 
@@ -113,17 +114,18 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
 
 
 def kinds(store, role):
-    return store.blobs["kind"][store.samples[role]].tolist()
+    numbers = data.records(store)["blobs"]["codec"][:, store.layout.crop if role == "crop" else 0]
+    return [CODECS[number] for number in numbers]
 
 
 def test_auto_goes_by_size_and_never_loses_a_lossless_source(tmp_path, monkeypatch):
     for name, side in (("a.jpg", 60), ("b.png", 60), ("c.png", 600)):
         data.save(tmp_path / name, data.picture(0, side, side))
     lines = ["a.jpg 0", "b.png 0", "c.png 0"]
-    assert kinds(data.build(data.listing(tmp_path, lines)), "whole") == [layout.RAW] * 3
+    assert kinds(data.build(data.listing(tmp_path, lines)), "whole") == [raw.RAW] * 3
     monkeypatch.setattr(survey, "RAW_BUDGET", 100_000)
     store = data.build(data.listing(tmp_path, lines, "large.txt"))
-    assert kinds(store, "whole") == [layout.TILED, layout.IMAGE_FILE, layout.RAW]
+    assert kinds(store, "whole") == [tiled.TILED, original.IMAGE_FILE, raw.RAW]
 
 
 def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
@@ -132,9 +134,9 @@ def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
         " ".join(["a.jpg", *map(str, (data.FACE * 9 + centre).ravel())]) for centre in (50, 150)
     ]
     store = data.build(data.listing(tmp_path, rows))
-    assert kinds(store, "whole") == [layout.JPEG_FILE] * 2 and len(store.blobs) == 3
-    assert kinds(store, "crop") == [layout.RAW] * 2
-    assert kinds(data.build(tmp_path / "train.txt", encoding="jpeg"), "crop") == [layout.TILED] * 2
+    assert kinds(store, "whole") == [original.JPEG_FILE] * 2 and len(set(data.records(store)["blobs"]["offset"].ravel())) == 3
+    assert kinds(store, "crop") == [raw.RAW] * 2
+    assert kinds(data.build(tmp_path / "train.txt", encoding="jpeg"), "crop") == [tiled.TILED] * 2
 
 
 @pytest.mark.parametrize(
@@ -198,6 +200,6 @@ def test_labels_that_fit_only_the_unturned_image_get_a_warning(tmp_path):
     points = " ".join(map(str, (data.FACE * 9 + (150, 30)).ravel()))
     notes = data.build(
         data.listing(tmp_path, [f"turned.jpg {points}", f"plain.png {points}"])
-    ).header["notes"]
+    ).description.notes
     assert "train.txt:1: turned.jpg is turned by its EXIF tag" in notes[0]
     assert "train.txt:2: plain.png has labels that lie mostly outside" in notes[1]

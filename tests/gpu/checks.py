@@ -191,7 +191,7 @@ def a_failed_pinning_is_a_warning_and_changes_no_batch(local, remote):
 def close_frees_everything_after_a_cuda_error(local, remote):
     def held():
         links = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
-        return {link for link in links if "memfd:loader" in link or link.endswith("data.mdb")}
+        return {link for link in links if "memfd:loader" in link or "/readers/" in link}
 
     before, ds = held(), ZmqDataset(local, CHAIN, device="cuda", **SMALL)
     next(iter(ds))

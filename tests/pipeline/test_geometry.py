@@ -88,7 +88,7 @@ def test_a_dot_is_found_at_each_landmark(dotted, options):
             whole = (
                 2
                 * np.pi
-                * (store.samples["width"][sample] / 60) ** 2
+                * (data.records(store)["size"][sample, 0] / 60) ** 2
                 * abs(np.linalg.det(affine[:, :2]))
             )
             if plane.sum() > 0.985 * whole:  # No edge cuts the dot.

@@ -75,8 +75,8 @@ def test_every_type_and_order_holds_the_same_values(photos, width, extra):
 
 def test_views_are_independent_draws_from_one_decode(tmp_path, monkeypatch):
     store = data.build(data.photos(tmp_path, 6), encoding="jpeg")
-    loads, load = [], Pixels.load
-    monkeypatch.setattr(Pixels, "load", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], Pixels.decode
+    monkeypatch.setattr(Pixels, "decode", lambda *given: loads.append(1) or load(*given))
     large, small = [ops.RandomResizedCrop(32)], [ops.RandomResizedCrop(16), ops.Grayscale()]
     batch = data.render(store, [ops.Views([large, large, small])])
     assert len(loads) == 6 and batch["label"].shape == (6,)
@@ -164,7 +164,7 @@ def test_only_the_coming_samples_are_announced_to_the_kernel(tmp_path):
     asked = []
     store.map = type("Map", (), {"madvise": lambda _, *advice: asked.append(advice[1:])})()
     data.render(store, data.PHOTO_OPS, [4, 20])
-    blobs = store.blobs[store.samples["whole"][[4, 20]]]
+    blobs = data.records(store)["blobs"][[4, 20], 0]
     assert asked[1:] == [
         (start - start % 4096, size + start % 4096)
         for start, size in blobs[["offset", "size"]].tolist()

@@ -98,7 +98,7 @@ def test_keypoint_json_gives_its_points_and_its_scheme(shared, name, scheme):
     annotations = [
         each for each in json.loads(file.read_text())["annotations"] if any(each["keypoints"])
     ]
-    assert store.header["mirror"]["scheme"] == scheme and len(store) == len(annotations)
+    assert store.description.mirror.scheme == scheme and len(store) == len(annotations)
     for at, annotation in enumerate(annotations):
         triples, (x, y, width, height) = (
             np.reshape(annotation["keypoints"], (-1, 3)),
@@ -107,7 +107,7 @@ def test_keypoint_json_gives_its_points_and_its_scheme(shared, name, scheme):
         batch = data.render(store, [], [at])
         assert np.allclose(batch["landmarks"][0], triples[:, :2], atol=1e-3)
         assert np.array_equal(batch["labelled"][0], triples[:, 2] > 0)
-        assert np.allclose(store.arrays["box"][at], [x, y, x + width, y + height])
+        assert np.allclose(store.column("box")[at], [x, y, x + width, y + height])
 
 
 def test_dlibs_xml_and_ibugs_pts(shared):
@@ -315,9 +315,9 @@ def test_no_title_or_comma_is_guessed_in_silence(tmp_path, lines):
 def test_a_store_among_the_class_folders_is_no_class(tmp_path):
     data.save(tmp_path / "set/cat/0.png", data.picture(0, 4, 4))
     (tmp_path / "set/dog").mkdir()
-    header = data.build(tmp_path / "set", tmp_path / "set/cache").header
+    store = data.build(tmp_path / "set", tmp_path / "set/cache")
     assert (
-        header["names"]["classes"] == ["cat", "dog"] and "dog holds no images" in header["notes"][0]
+        store.schema.get("label").names == ("cat", "dog") and "dog holds no images" in store.description.notes[0]
     )
     with pytest.raises(LoaderError, match="takes no --root"):
         data.table(tmp_path / "set", root=str(tmp_path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from pathlib import Path
 
 import cv2
@@ -9,14 +10,13 @@ import numpy as np
 from PIL import Image
 
 from loader_client import ops
-from loader_server.pipeline.outputs import Spec
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Renderer
-from loader_server.sources.mirror import Mirror
-from loader_server.sources.read import Source, read_labels, read_source
+from loader_server.pipeline.spec import Spec
+from loader_server.sources.lists import ListSpec, open_list, read_labels
 from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
-from loader_server.store.encode import encode_tasks
+from loader_server.store.encode import encode_job
 from loader_server.store.ensure import ensure_store
 from loader_server.store.options import Options
 
@@ -73,39 +73,63 @@ def photos(folder, count):
     return listing(folder, [f"images/{at}.jpg {at % 5}" for at in range(count)])
 
 
-def labels(*files, **source):
-    return read_labels(Source(tuple(map(str, files)), **source), Watch())
+def labels(*files, **flags):
+    return read_labels(ListSpec(tuple(map(str, files)), **flags), Watch())
 
 
-def table(*files, **source):
-    return read_source(Source(tuple(map(str, files)), **source), Watch())
+def table(*files, **flags):
+    return open_list(ListSpec(tuple(map(str, files)), **flags)).table
 
 
-def encode_here(tasks, groups, settings):
-    for group in groups:
-        yield group, *encode_tasks([tasks[at] for at in group], settings)
+def encode_here(jobs):
+    for job in jobs:
+        yield encode_job(job, np.zeros(1, np.int64))
+
+
+def counting(done):
+    """An encoder that notes the name of each image that it is given."""
+
+    def encoder(jobs):
+        for job in jobs:
+            done.extend(Path(os.fsdecode(task.references[0])).name for task in job.tasks)
+            yield from encode_here([job])
+
+    return encoder
 
 
 def build(file, folder=None, encoder=encode_here, strict=False, **options):
     """The store for a list, built in this process."""
-    source = file if isinstance(file, Source) else Source((str(file),))
+    spec = file if isinstance(file, ListSpec) else ListSpec((str(file),))
     with contextlib.redirect_stderr(io.StringIO()):
-        return ensure_store(source, Options(**options), folder, 1, strict, encoder=encoder)
+        return ensure_store(spec, Options(**options), folder, 1, strict, encoder=encoder)
+
+
+def records(store):
+    """Every sample's row."""
+    return store.rows(np.arange(len(store))).records
+
+
+def renderer(store, chain, batch_size, **spec):
+    pixels = Pixels(store, np.zeros(store.blob_count, np.uint8))
+    return Renderer(pixels, store.description.mirror, Spec(chain, batch_size, **spec))
 
 
 def render(store, chain, indices=None, seed=0, positions=None, **spec):
     """One batch as numpy arrays, with the server's `notices`."""
-    store = folders.open_store(store) if isinstance(store, Path) else store
+    if isinstance(store, Path):
+        with folders.open_store(store) as opened:
+            return render(opened, chain, indices, seed, positions, **spec)
     indices = np.array(range(len(store)) if indices is None else indices, np.int64)
-    pixels = Pixels(store, np.zeros(len(store.blobs), np.uint8))
-    renderer = Renderer(pixels, Mirror(**store.header["mirror"]), Spec(chain, len(indices), **spec))
     positions = np.arange(len(indices)) if positions is None else np.array(positions)
-    batch = renderer.prepare(seed, 0, positions, indices)
-    out = np.zeros(batch.size + 64, np.uint8)
+    maker = renderer(store, chain, len(indices), **spec)
+    return rendered(maker, maker.prepare(seed, 0, positions, indices))
+
+
+def rendered(maker, batch):
+    out = np.zeros(batch.arrangement.size + 64, np.uint8)
     out = out[-out.ctypes.data % 64 :]
-    renderer.render(batch, out, np.zeros(1, np.int64))
-    result = {"notices": batch.notices}
-    for array in batch.arrays:
+    result = maker.render(batch, out, np.zeros(1, np.int64)) | {"notices": batch.inputs.notices}
+    for array in batch.arrangement.arrays:
         if array.view < 0:
             result[array.key] = array.within(out)
         else:

@@ -1,0 +1,71 @@
+"""Whatever plugs in has its line in its table."""
+
+import importlib
+import inspect
+import pkgutil
+import typing
+
+import msgspec
+import numpy as np
+import pytest
+
+from loader_client import ops
+from loader_client.ops._arguments import INTERPOLATIONS
+from loader_client.protocol import drawing
+from loader_server import codecs, fields, sources
+from loader_server.codecs.codec import Codec
+from loader_server.codecs.table import BY_ENCODING, CODECS
+from loader_server.fields.kind import Kind, PixelKind
+from loader_server.fields.table import KINDS, ROLES
+from loader_server.pipeline.filters import FILTERS, Filter
+from loader_server.pipeline.operations.table import OPERATIONS
+from loader_server.sources import spool
+from loader_server.sources.readers import Reader
+from loader_server.store.options import ENCODINGS
+from loader_server.store.tasks import Job
+from tests.support import data
+
+
+def members(package, holds):
+    names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
+    modules = map(importlib.import_module, names)
+    return {member for module in modules for _, member in inspect.getmembers(module, holds)}
+
+
+def test_every_kind_has_a_line_a_style_and_a_way_from_python():
+    classes = members(fields, lambda each: isinstance(each, type) and issubclass(each, Kind))
+    assert {each for each in classes if hasattr(each, "name")} == set(map(type, KINDS.values()))
+    assert {role.drawn for role in ROLES.values()} <= {"", *drawing.STYLES}
+    pixel_kinds = {name for name, kind in KINDS.items() if isinstance(kind, PixelKind)}
+    assert pixel_kinds == spool._CONVERSIONS.keys()
+
+
+def test_every_reader_can_reach_a_worker():
+    structs = members(sources, lambda each: isinstance(each, msgspec.StructMeta))
+    readers = {each for each in structs if hasattr(each, "read")}
+    assert readers == set(typing.get_args(typing.get_type_hints(Job)["reader"]))
+    assert {each for each in readers if hasattr(each, "version")} == set(typing.get_args(Reader))
+
+
+def test_every_codec_has_a_line_and_every_encoding_a_codec():
+    assert members(codecs, lambda each: isinstance(each, Codec)) == set(CODECS.values())
+    assert set(ENCODINGS) == {"auto", "original", *BY_ENCODING}
+
+
+def test_every_op_has_a_line():
+    assert {op.__name__ for op in OPERATIONS} == set(ops.__all__) - {"Op", "Views"}
+
+
+@pytest.mark.parametrize("name", INTERPOLATIONS)
+def test_every_interpolation_has_a_filter_that_the_kernels_can_hold(name):
+    weights = FILTERS[name].profile()[1:]
+    assert weights.min() >= 0 and weights[-1] == 0 and FILTERS.keys() == set(INTERPOLATIONS)
+
+
+def test_a_filters_support_and_weights_decide_the_pixels(tmp_path, monkeypatch):
+    spike = np.zeros((1, 9), np.uint8)
+    spike[0, 4] = 240
+    data.save(tmp_path / "a.png", spike)
+    store = data.build(data.listing(tmp_path, ["a.png"]))
+    monkeypatch.setitem(FILTERS, "bilinear", Filter(2.0, lambda at: 1 - at**2 / 4, steps=2))
+    assert data.levels(store, [])[0, 0, 2:7, 0].tolist() == pytest.approx([0, 72, 96, 72, 0], abs=1)
