@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from loader_client import ops
-from loader_client.ops._arguments import INTERPOLATIONS
+from loader_client.ops._types import Interpolation
 from loader_client.protocol import drawing
 from loader_server import codecs, fields, sources
 from loader_server.codecs.codec import Codec
@@ -56,10 +56,10 @@ def test_every_op_has_a_line():
     assert {op.__name__ for op in OPERATIONS} == set(ops.__all__) - {"Op", "Views"}
 
 
-@pytest.mark.parametrize("name", INTERPOLATIONS)
+@pytest.mark.parametrize("name", typing.get_args(Interpolation))
 def test_every_interpolation_has_a_filter_that_the_kernels_can_hold(name):
     weights = FILTERS[name].profile()[1:]
-    assert weights.min() >= 0 and weights[-1] == 0 and FILTERS.keys() == set(INTERPOLATIONS)
+    assert weights.min() >= 0 and weights[-1] == 0 and FILTERS.keys() == set(typing.get_args(Interpolation))
 
 
 def test_a_filters_support_and_weights_decide_the_pixels(tmp_path, monkeypatch):
