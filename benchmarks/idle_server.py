@@ -10,7 +10,7 @@ if sys.argv[1].startswith("--"):
     run()
 else:
     from loader_server import processes
-    from loader_server.service.channel import Channel
+    from loader_server.workers.channel import Channel
 
     channel = Channel(processes.join_parent()[0])
     done = {"type": "done", "seconds": 1e-5}

@@ -10,7 +10,17 @@ import pytest
 import loader_client
 import loader_server
 
-LAYERS = ["kernels", "codecs", "fields", "sources", "store", "pipeline", "service", "cli"]
+LAYERS = [
+    "workers",
+    "kernels",
+    "codecs",
+    "fields",
+    "sources",
+    "store",
+    "pipeline",
+    "service",
+    "cli",
+]
 
 
 def test_no_layer_imports_one_above_it():

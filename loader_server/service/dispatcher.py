@@ -18,6 +18,7 @@ from loader_server.service.endpoints import Endpoints
 from loader_server.service.lifelines import Lifelines
 from loader_server.service.pool import Staffing, WorkerPool
 from loader_server.service.streams import Job, Stream
+from loader_server.workers import memfd
 
 _TICK = 0.1
 _ALIVE_SECONDS, _PROBE_SECONDS = 0.25, 2.0
@@ -138,7 +139,7 @@ class Dispatcher:
         shortages.require(files=_SPARE_FILES, context="The server can take no more clients.")
         is_local = peer[0] is self._endpoints.local
         shares = untyped.field(request, "shared", bool) and is_local
-        request["shared"] = shares and memory.can_share()
+        request["shared"] = shares and memfd.can_share()
         cores = untyped.field(request, "cores", list) if is_local and "cores" in request else []
         if not all(type(core) is int and 0 <= core < _MOST_CORES for core in cores):
             raise untyped.Malformed("cores must be a list of CPU numbers")

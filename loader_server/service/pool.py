@@ -18,10 +18,10 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.untyped import Message
 from loader_server import machine, processes
 from loader_server.messages import say
-from loader_server.service import memory
-from loader_server.service.channel import Channel
 from loader_server.service.streams import FairQueue, Job, Stream
 from loader_server.store.reader import Store
+from loader_server.workers import memfd
+from loader_server.workers.channel import Channel
 
 WORKER_MODULE = "loader_server.service.worker"
 _STOPPED_SECONDS = 0.5
@@ -74,7 +74,7 @@ class WorkerPool:
         self._store, self._setup, self._poller, self._done = store, setup, poller, done
         self._hang_seconds, self._may_grow = staffing.hang_seconds, staffing.workers is None
         self._cores = machine.own_cores()
-        self._verified = memory.anonymous_file(len(store.blobs))
+        self._verified = memfd.anonymous_file(len(store.blobs))
         self._losses, self._has_served = 0, False
         self.queue = FairQueue()
         self.workers: dict[int, Worker] = {}
@@ -104,7 +104,7 @@ class WorkerPool:
                 self._shrink(len(self.workers), shortage)
 
     def _start(self) -> None:
-        descriptor = memory.anonymous_file(8)
+        descriptor = memfd.anonymous_file(8)
         try:
             progress = memoryview(mmap.mmap(descriptor, 0)).cast("q")
             progress[0] = -1

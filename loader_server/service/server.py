@@ -13,11 +13,12 @@ import zmq
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
 from loader_server.messages import say
-from loader_server.service import memory, metrics, registry
+from loader_server.service import metrics, registry
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.dispatcher import Dispatcher
 from loader_server.service.endpoints import Endpoints
 from loader_server.service.pool import Staffing
+from loader_server.workers import memfd
 
 # A server that a client started outlives its last client by this long.
 _LINGER_SECONDS, _FIRST_CLIENT_SECONDS = 3.0, 10.0
@@ -51,7 +52,7 @@ def serve(catalogue: Catalogue, serving: Serving) -> None:
         entry_file = stack.enter_context(holder)
         # ZeroMQ aborts the process if it cannot start its two threads.
         shortages.require(files=_FILES_TO_START, threads=2)
-        if not memory.can_share():
+        if not memfd.can_share():
             say("This system has no memfd, so batches go through the socket, which is slower.")
         context = zmq.Context()
         stack.callback(context.destroy, 0)

@@ -23,9 +23,9 @@ from loader_server import plugins, processes
 from loader_server.pipeline.outputs import Spec
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer
-from loader_server.service.channel import Channel
 from loader_server.sources.mirror import Mirror
 from loader_server.store.reader import Store
+from loader_server.workers.channel import Channel
 
 
 @dataclass

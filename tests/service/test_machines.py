@@ -22,10 +22,10 @@ for module in (os, fcntl):
             delattr(module, name)
 """
 AS_SANDBOX = """
-from loader_server.service import memory
+from loader_server.workers import memfd
 def forbidden():
     raise PermissionError(1, "Operation not permitted")
-memory._memfd = forbidden
+memfd._memfd = forbidden
 """
 RANK = """
 import os, sys

@@ -1,0 +1,1 @@
+"""Worker processes, for building and for serving: one pool, and one channel to each."""
