@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loader_client import ops
-from loader_client.ops._base import from_plain
 from loader_client.protocol import limits, untyped
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.untyped import Array, Message
+from loader_client.protocol.untyped import Array
 from loader_server.pipeline.program import Program
 from loader_server.store.reader import Store
 
@@ -25,20 +24,6 @@ class Spec:
     channels_last: bool = False
     fields: Sequence[str] | None = None
     as_levels: bool = False
-
-    @classmethod
-    def from_message(cls, message: Message) -> "Spec":
-        dtype, fields = message.get("dtype"), message.get("fields")
-        if dtype not in untyped.PIXEL_TYPES:
-            raise LoaderError(f"dtype must be one of {', '.join(untyped.PIXEL_TYPES)}.")
-        return cls(
-            chain=from_plain(message.get("ops")),
-            batch_size=untyped.bounded(message, "batch_size", 1, limits.BATCH_SAMPLES),
-            dtype=str(dtype),
-            channels_last=untyped.field(message, "channels_last", bool),
-            fields=None if fields is None else untyped.field(message, "fields", list),
-            as_levels=not untyped.field(message, "shared", bool) or message.get("levels") is True,
-        )
 
     @property
     def has_views(self) -> bool:

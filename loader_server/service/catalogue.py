@@ -2,12 +2,16 @@
 
 import hashlib
 
+import msgspec
 import numpy as np
 
-from loader_client.protocol import limits, untyped
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.messages import AskColumn, Column, Malformed
 from loader_client.protocol.untyped import Message
 from loader_server import plugins
+from loader_server.service.greeting import Facts
+from loader_server.service.worker_messages import Setup
 from loader_server.sources import mirror
 from loader_server.store.reader import Store
 
@@ -38,6 +42,7 @@ class Catalogue:
                 "max_side": settings["max_side"],
             },
         }
+        self.facts = msgspec.convert(self.greeting, Facts)
 
     def _left_points(self) -> list[int]:
         """Of each mirror pair, the point that usually lies further left in the image."""
@@ -56,19 +61,14 @@ class Catalogue:
         count = self.store.header["num_classes"]
         return [str(number) for number in range(count)] if count <= 1 << 20 else []
 
-    def worker_setup(self) -> Message:
-        scheme = self.mirror
-        return {
-            "store": str(self.store.path),
-            "mirror": (scheme.scheme, scheme.order, scheme.note),
-            "plugins": self.plugins,
-        }
+    def worker_setup(self) -> Setup:
+        return Setup(str(self.store.path), self.mirror, self.plugins)
 
-    def column(self, request: Message) -> Message:
+    def column(self, request: AskColumn) -> Column:
         """Classes or splits for all samples, or the paths of some."""
-        name = request.get("name")
+        name = request.name
         if name == "paths":
-            data = untyped.field(request, "indices", bytes)
+            data = request.indices
             indices = np.frombuffer(data[: len(data) // 8 * 8], "<i8")
             if (
                 len(indices) > limits.PATHS_AT_ONCE
@@ -78,8 +78,8 @@ class Catalogue:
                     f"paths takes sample numbers from 0 to {len(self.store) - 1}, "
                     f"{limits.PATHS_AT_ONCE} at a time."
                 )
-            return {"type": "column", "values": self.store.paths(indices.tolist())}
+            return Column(id=request.id, values=self.store.paths(indices.tolist()))
         if name not in ("label", "split"):
-            raise untyped.Malformed("there is no such column")
+            raise Malformed("there is no such column")
         column = self.store.arrays.get(name)
-        return {"type": "column", "values": None if column is None else column.tobytes()}
+        return Column(id=request.id, values=None if column is None else column.tobytes())

@@ -3,6 +3,7 @@
 import math
 import os
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ def read_file(location: Any) -> bytes:
         raise shortages.stated_by(error) or unreadable from None
 
 
-def encode_tasks(tasks: list[Task], settings: Settings) -> tuple[list[dict[str, Any]], bytes]:
+def encode_tasks(tasks: Iterable[Task], settings: Settings) -> tuple[list[dict[str, Any]], bytes]:
     """A record for each task, and the chunk that their blobs lie in."""
     chunk, records = Chunk(), []
     for task in tasks:
