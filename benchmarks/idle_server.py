@@ -4,23 +4,26 @@ import sys
 
 if sys.argv[1].startswith("--"):
     from loader_server.cli.main import run
-    from loader_server.service import pool
+    from loader_server.service import scheduler
 
-    pool.WORKER_MODULE = "benchmarks.idle_server"
+    scheduler.WORKER_MODULE = "benchmarks.idle_server"
     run()
 else:
-    from loader_server import processes
-    from loader_server.workers.channel import Channel
+    from loader_client.protocol.messages import Rendered
+    from loader_server.service import worker_messages as said
+    from loader_server.workers.channel import Reader
+    from loader_server.workers.pool import Started
+    from loader_server.workers.worker import join_pool
 
-    channel = Channel(processes.join_parent()[0])
-    done = {"type": "done", "seconds": 1e-5}
-    replies = {
-        None: {"type": "ready"},
-        "describe": done
-        | {"batch_bytes": 64, "affines": [[1.0] * 6], "probe": None, "batch_size": 64},
-        "render": done | {"arrays": b"\x90", "size": 0, "notices": []},
+    channel, instructions = join_pool().channel, Reader(said.Instruction)
+    results = {
+        said.Describe: said.Description(batch_bytes=64, affines=[[1.0] * 6], probe=None),
+        said.RenderBatch: Rendered(id=0, size=0, seconds=1e-5, notices=[], arrays=b"\x90"),
     }
+    while not channel.receive():  # The setup.
+        pass
+    channel.send(Started())
     while True:
-        for job in channel.receive():
-            if reply := replies.get(job.get("type")):
-                channel.send(reply)
+        for frame in channel.receive():
+            if result := results.get(type(instructions.read(frame).action)):
+                channel.send(said.Done(1e-5, result))

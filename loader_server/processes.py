@@ -80,7 +80,9 @@ def join_parent() -> tuple[socket.socket, list[int]]:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Outside the terminal's foreground group, a write to it could stop the process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    return socket.socket(fileno=channel), descriptors
+    # The original stays open until the exit status is set. A parent that saw the socket end
+    # before that would kill us, and take its own signal for the kernel's.
+    return socket.socket(fileno=os.dup(channel)), descriptors
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from loader_server.cli.flags import plugins_of
 from loader_server.messages import say
 from loader_server.service import endpoints, metrics, registry, server
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.pool import Staffing
+from loader_server.service.scheduler import Staffing
 
 
 def identity(flags: argparse.Namespace, found: list[plugins.Plugin]) -> dict[str, Any]:

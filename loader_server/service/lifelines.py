@@ -5,6 +5,7 @@ silent, and its end tells either side at once that the other has died, however l
 """
 
 import contextlib
+import secrets
 import socket
 from collections.abc import Callable
 
@@ -27,8 +28,11 @@ class Lifelines:
         self._open: dict[int, tuple[socket.socket, Stream | None]] = {}
         poller.register(listener.fileno(), zmq.POLLIN)
 
-    def expect(self, token: bytes, stream: Stream) -> None:
+    def expect(self, stream: Stream) -> bytes:
+        """The token by which the stream's client will make itself known."""
+        token = secrets.token_bytes(16)
         self._expected[token] = stream
+        return token
 
     def attend(self, descriptor: int) -> None:
         if descriptor == self._listener.fileno():

@@ -1,10 +1,9 @@
 """`--metrics`: the server's status, for Prometheus."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.untyped import Message
+from loader_client.protocol.messages import Status
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -14,34 +13,34 @@ def parse_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def serve(address: str, status: Callable[[], Message]) -> Callable[[], None]:
+def serve(address: str, status: Callable[[], Status]) -> Callable[[], None]:
     """Start answering in a thread, and return the function that stops it."""
     try:
         import prometheus_client
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     except ImportError:
         raise LoaderError(
             "--metrics needs the extra [metrics]: pip install prometheus-client"
         ) from None
 
     class Collector:
-        def collect(self) -> Iterator[Any]:
+        def collect(self) -> Iterator[Metric]:
             now = status()
-            busy = sum(worker["busy"] for worker in now["workers"])
-            yield CounterMetricFamily("loader_samples", "Samples served", now["samples_served"])
+            busy = sum(worker.busy for worker in now.workers)
+            yield CounterMetricFamily("loader_samples", "Samples served", now.samples_served)
             yield CounterMetricFamily(
-                "loader_worker_restarts", "Workers replaced", now["worker_restarts"]
+                "loader_worker_restarts", "Workers replaced", now.worker_restarts
             )
-            yield GaugeMetricFamily("loader_workers", "Worker processes", len(now["workers"]))
+            yield GaugeMetricFamily("loader_workers", "Worker processes", len(now.workers))
             yield GaugeMetricFamily("loader_workers_busy", "Workers with a job", busy)
-            yield GaugeMetricFamily("loader_clients", "Connected clients", len(now["clients"]))
+            yield GaugeMetricFamily("loader_clients", "Connected clients", len(now.clients))
             for key, text in (
                 ("samples_per_second", "Samples a second"),
                 ("trainer_wait_share", "Share of its time that the trainer waits for data"),
             ):
                 family = GaugeMetricFamily(f"loader_client_{key}", text, labels=["id", "name"])
-                for client in now["clients"]:
-                    family.add_metric([str(client["id"]), client["name"]], client[key])
+                for client in now.clients:
+                    family.add_metric([str(client.id), client.name], getattr(client, key))
                 yield family
 
     collectors = prometheus_client.CollectorRegistry()

@@ -17,7 +17,7 @@ from loader_server.service import metrics, registry
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.dispatcher import Dispatcher
 from loader_server.service.endpoints import Endpoints
-from loader_server.service.pool import Staffing
+from loader_server.service.scheduler import Staffing
 from loader_server.workers import memfd
 
 # A server that a client started outlives its last client by this long.

@@ -4,12 +4,13 @@ import socket
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.untyped import Message
+from loader_client.protocol.messages import ClientStatus, Open
 from loader_server.service.memory import Ring
 from loader_server.service.windows import Window
+from loader_server.service.wire import Peer
+from loader_server.service.worker_messages import Instruction, Opening
 
 # How many worker-seconds a stream that paused may catch up on.
 _CREDIT = 0.05
@@ -19,18 +20,14 @@ _STARVED = 0.05
 
 @dataclass(eq=False)
 class Stream:
-    """`peer` is a ROUTER socket and the client's identity on it. `used` counts worker-seconds.
-
-    `window` is set if the server sizes the stream's window. `cores` are a local client's.
-    """
+    """`used` counts worker-seconds. `window` is set if the server sizes the stream's window."""
 
     number: int
-    peer: tuple[Any, bytes]
-    spec: Message
+    peer: Peer
+    request: Open
+    opening: Opening
     ring: Ring | None = None
     window: Window | None = None
-    cores: frozenset[int] = frozenset()
-    batch_size: int = 0
     lifeline: socket.socket | None = None
     closed: bool = False
     waiting: deque["Job"] = field(default_factory=deque)
@@ -58,24 +55,24 @@ class Stream:
             self.waiting_share = min((self.trainer_waited - waited) / (now - then), 1.0)
             self._mark = now, self.samples, self.trainer_waited
 
-    def status(self) -> Message:
+    def status(self) -> ClientStatus:
         starved = self.waiting_share > _STARVED or bool(self.lent_slots) and not self.rate
-        return {
-            "id": self.number,
-            "name": printable(self.spec.get("name", ""), 80),
-            "samples": self.samples,
-            "samples_per_second": self.rate,
-            "trainer_wait_share": self.waiting_share,
-            "waiting": "trainer" if starved else "loader",
-        }
+        return ClientStatus(
+            id=self.number,
+            name=printable(self.request.name, 80),
+            samples=self.samples,
+            samples_per_second=self.rate,
+            trainer_wait_share=self.waiting_share,
+            waiting="trainer" if starved else "loader",
+        )
 
 
 @dataclass(eq=False)
 class Job:
-    """`deaths` holds, for each worker that died on it, the place of the sample in hand, or -1."""
+    """`charged` is what the queue took it to cost. `deaths` is the pool's."""
 
     stream: Stream
-    message: Message
+    message: Instruction
     charged: float = 0.0
     deaths: list[int] = field(default_factory=list)
 
@@ -97,17 +94,15 @@ class FairQueue:
             (stream.waiting.appendleft if first else stream.waiting.append)(job)
             self._streams.add(stream)
 
-    def peek(self) -> Job:
-        return min(self._streams, key=lambda stream: stream.used).waiting[0]
-
-    def take(self, job: Job) -> None:
-        stream = job.stream
-        stream.waiting.popleft()
+    def take(self) -> Job:
+        stream = min(self._streams, key=lambda stream: stream.used)
+        job = stream.waiting.popleft()
         if not stream.waiting:
             self._streams.remove(stream)
         self._clock = max(self._clock, stream.used)
         job.charged = stream.cost
         stream.used += job.charged
+        return job
 
     def settle(self, job: Job, seconds: float) -> None:
         """Replace the estimate that the job was charged by what it took."""

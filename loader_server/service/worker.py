@@ -9,161 +9,210 @@ import traceback
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import cv2
-import msgpack
+import msgspec
 import numpy as np
 import xxhash
 
-from loader_client.protocol import shortages
+from loader_client.ops._base import from_plain
+from loader_client.protocol import messages, shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.untyped import Message
-from loader_server import plugins, processes
+from loader_client.protocol.messages import Error, Open, Rendered
+from loader_server import plugins
 from loader_server.pipeline.outputs import Spec
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer
-from loader_server.sources.mirror import Mirror
+from loader_server.service.worker_messages import (
+    Attach,
+    Describe,
+    Description,
+    Done,
+    Forget,
+    Instruction,
+    Opening,
+    RenderBatch,
+    Setup,
+)
 from loader_server.store.reader import Store
-from loader_server.workers.channel import Channel
+from loader_server.workers.channel import Frame, Reader
+from loader_server.workers.pool import Started
+from loader_server.workers.worker import Parent, join_pool
+
+_INSTRUCTIONS = Reader(Instruction)
+
+
+def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
+    store, verified = descriptors
+    flags = np.frombuffer(mmap.mmap(verified, 0), np.uint8)
+    return Pixels(Store(Path(setup.store), store), flags)
+
+
+def _make_renderer(pixels: Pixels, setup: Setup, request: Open, is_shared: bool) -> Renderer:
+    spec = Spec(
+        chain=from_plain(request.ops),
+        batch_size=request.batch_size,
+        dtype=request.dtype,
+        channels_last=request.channels_last,
+        fields=request.fields,
+        as_levels=request.levels or not is_shared,
+    )
+    return Renderer(pixels, setup.mirror, spec)
+
+
+def _request_of(opening: Opening) -> Open:
+    request = messages.read_request(opening.request)
+    assert isinstance(request, Open)
+    return request
 
 
 @dataclass
 class _Stream:
     """`slots` is an error if the ring could not be mapped, which is that stream's fault alone."""
 
-    spec: Message
+    opening: Opening
     slots: np.ndarray | shortages.Shortage
     renderer: Renderer | None = None
 
 
 class _Worker:
-    def __init__(self, channel: Channel, descriptors: list[int], setup: Message) -> None:
-        store, verified, progress = descriptors
-        self._channel = channel
-        flags = np.frombuffer(mmap.mmap(verified, 0), np.uint8)
-        self._pixels = Pixels(Store(Path(setup["store"]), store), flags)
-        self._progress = np.frombuffer(mmap.mmap(progress, 0), np.int64)
-        self._mirror = Mirror(*setup["mirror"])
-        for plugin in setup["plugins"]:
-            plugins.load(plugins.Plugin(*plugin))
+    def __init__(self, parent: Parent, setup: Setup) -> None:
+        self._channel, self._progress, self._setup = parent.channel, parent.progress, setup
+        self._pixels = _open_pixels(setup, parent.descriptors)
+        for plugin in setup.plugins:
+            plugins.load(plugin)
         self._streams: dict[int, _Stream] = {}
-        self._inbox: deque[Message] = deque()
+        self._inbox: deque[Describe | Attach | Forget | RenderBatch] = deque()
+        # The batch of the job at the head of the inbox, if it is planned already.
+        self._planned: Batch | None = None
 
     def run(self) -> None:
         while True:
             while not self._inbox:
-                self._inbox.extend(self._channel.receive())
-            job = self._inbox.popleft()
-            if job["type"] == "attach":
-                self._attach(job)
-            elif job["type"] == "forget":
-                del self._streams[job["stream"]]
+                self._receive(wait=True)
+            action = self._inbox.popleft()
+            if isinstance(action, Attach):
+                self._attach(action)
+            elif isinstance(action, Forget):
+                del self._streams[action.stream]
             else:
-                self._channel.send(self._answer(job))
+                self._channel.send(self._answer(action))
 
-    def _attach(self, job: Message) -> None:
+    def _receive(self, wait: bool) -> None:
+        for frame in self._channel.receive(wait):
+            self._inbox.append(_INSTRUCTIONS.read(frame).action)
+
+    def _attach(self, attach: Attach) -> None:
         descriptor = self._channel.descriptors.popleft()
         try:
-            slots = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(job["slots"], -1)
-            self._streams[job["stream"]] = _Stream(job["spec"], slots)
+            slots = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(attach.slots, -1)
+            self._streams[attach.stream] = _Stream(attach.opening, slots)
         except OSError as error:
             if (shortage := shortages.stated_by(error)) is None:
                 raise
-            self._streams[job["stream"]] = _Stream(job["spec"], shortage)
+            self._streams[attach.stream] = _Stream(attach.opening, shortage)
         os.close(descriptor)
 
-    def _answer(self, job: Message) -> Message:
+    def _answer(self, job: Describe | RenderBatch) -> Done:
         began = time.perf_counter()
         try:
-            reply = self._render(job) if job["type"] == "render" else self._describe(job)
+            done = self._render(job) if isinstance(job, RenderBatch) else self._describe(job)
         except LoaderError as error:
-            reply = {"error": str(error)}
+            done = Done(0.0, Error(error=str(error)))
         except Exception as error:
             traceback.print_exc()
             unknown = f"The server failed, and has logged why: {printable(repr(error))}"
-            reply = {"error": str(shortages.behind(error) or unknown)}
+            done = Done(0.0, Error(error=str(shortages.behind(error) or unknown)))
         self._progress[0] = -1
-        return reply | {"type": "done", "seconds": time.perf_counter() - began}
+        done.seconds = time.perf_counter() - began
+        if isinstance(done.result, Rendered):
+            done.result.seconds = done.seconds
+        return done
 
-    def _renderer(self, spec: Message) -> Renderer:
-        return Renderer(self._pixels, self._mirror, Spec.from_message(spec))
-
-    def _describe(self, job: Message) -> Message:
-        renderer = self._renderer(job["spec"])
-        spec, probe = renderer.spec, None
-        if job["spec"].get("probe"):
+    def _describe(self, job: Describe) -> Done:
+        request, probe = _request_of(job.opening), None
+        renderer = _make_renderer(self._pixels, self._setup, request, job.opening.is_shared)
+        if request.probe:
             # A sample that cannot be rendered is reported if and when it is asked for.
             with contextlib.suppress(LoaderError):
                 first = np.zeros(1, np.int64)
                 probe = xxhash.xxh3_64_hexdigest(
                     self._inline(renderer, renderer.prepare(0, 0, first, first))
                 )
-        return {
-            "batch_bytes": renderer.slot_bytes(),
-            "affines": [program.affine for program in renderer.programs],
-            "probe": probe,
-            "batch_size": spec.batch_size,
-        }
+        description = Description(
+            batch_bytes=renderer.slot_bytes(),
+            affines=[list(map(float, program.affine)) for program in renderer.programs],
+            probe=probe,
+            schema=None,
+        )
+        return Done(0.0, description)
 
-    def _inline(self, renderer: Renderer, batch: Batch) -> Any:
+    def _inline(self, renderer: Renderer, batch: Batch) -> memoryview:
         out = np.zeros(batch.size, np.uint8)
         renderer.render(batch, out, self._progress)
         return out.data
 
-    def _prepare(self, job: Message) -> tuple[_Stream, Renderer, Batch]:
-        stream = self._streams[job["stream"]]
-        stream.renderer = stream.renderer or self._renderer(stream.spec)
-        if "batch" not in job:
-            positions, indices = (
-                np.frombuffer(job[key], "<i8") for key in ("positions", "indices")
-            )
-            count = len(self._pixels.store)
-            if not 0 <= indices.min() <= indices.max() < count:
-                raise LoaderError(f"A request names a sample outside 0 to {count - 1}.")
-            job["batch"] = stream.renderer.prepare(job["seed"], job["epoch"], positions, indices)
-        return stream, stream.renderer, job["batch"]
+    def _renderer_of(self, stream: _Stream) -> Renderer:
+        if stream.renderer is None:
+            request, is_shared = _request_of(stream.opening), stream.opening.is_shared
+            stream.renderer = _make_renderer(self._pixels, self._setup, request, is_shared)
+        return stream.renderer
 
-    def _render(self, job: Message) -> Message:
-        stream, renderer, batch = self._prepare(job)
+    def _plan(self, job: RenderBatch) -> Batch:
+        request, count = job.request, len(self._pixels.store)
+        positions = np.frombuffer(request.positions, "<i8")
+        indices = np.frombuffer(request.indices, "<i8")
+        if not 0 <= indices.min() <= indices.max() < count:
+            raise LoaderError(f"A request names a sample outside 0 to {count - 1}.")
+        renderer = self._renderer_of(self._streams[job.stream])
+        return renderer.prepare(request.seed, request.epoch, positions, indices)
+
+    def _render(self, job: RenderBatch) -> Done:
+        planned, self._planned = self._planned, None
+        batch = self._plan(job) if planned is None else planned
+        stream = self._streams[job.stream]
+        renderer = self._renderer_of(stream)
         if isinstance(stream.slots, shortages.Shortage):
-            return {"error": str(stream.slots)}
+            return Done(0.0, Error(error=str(stream.slots)))
         if self._pixels.is_cold:
             self._look_ahead()
-        reply = {
-            "arrays": msgpack.packb(batch.arrays),
-            "size": batch.size,
-            "notices": batch.notices,
-        }
+        rendered = Rendered(
+            id=job.request.id,
+            size=batch.size,
+            seconds=0.0,
+            notices=batch.notices,
+            arrays=msgspec.msgpack.encode(batch.arrays),
+            texts={},
+        )
         if batch.size > stream.slots.shape[1]:
-            return reply | {"inline": self._inline(renderer, batch)}
-        renderer.render(batch, stream.slots[job["slot"]], self._progress)
-        return reply
+            return Done(0.0, rendered, payload=self._inline(renderer, batch))
+        renderer.render(batch, stream.slots[job.request.slot], self._progress)
+        return Done(0.0, rendered)
 
     def _look_ahead(self) -> None:
         """Plan the next job now, so that the disk reads its samples while this one renders."""
-        self._inbox.extend(self._channel.receive(wait=False))
-        if self._inbox and self._inbox[0]["type"] == "render":
+        self._receive(wait=False)
+        if self._inbox and isinstance(self._inbox[0], RenderBatch):
             with contextlib.suppress(LoaderError):  # It is raised again in its turn.
-                self._prepare(self._inbox[0])
+                self._planned = self._plan(self._inbox[0])
 
 
 def _main() -> None:
-    connection, descriptors = processes.join_parent()
+    parent = join_pool()
     cv2.setNumThreads(0)
-    channel = Channel(connection)
     with contextlib.suppress(ConnectionError):
-        setup: list[Message] = []
-        while not setup:
-            setup = channel.receive()
+        # Nothing else is sent before `Started`.
+        frames: list[Frame] = []
+        while not frames:
+            frames = parent.channel.receive()
         try:
-            worker = _Worker(channel, descriptors, setup[0])
+            worker = _Worker(parent, Reader(Setup).read(frames[0]))
         except LoaderError as error:
             if shortages.stated_by(error):
                 raise
-            channel.send({"type": "failed", "error": str(error)})
+            parent.channel.send(Started(error=str(error)))
             sys.exit(2)
-        channel.send({"type": "ready"})
+        parent.channel.send(Started())
         worker.run()
 
 

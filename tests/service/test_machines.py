@@ -109,7 +109,7 @@ def test_the_jobs_own_cgroup_bounds_workers_and_memory(tmp_path, membership, fil
 @pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "bytes(1 << 60)"])
 def test_workers_that_run_out_of_memory_as_they_start_end_the_server(photos, tmp_path, end):
     (tmp_path / "greedy.py").write_text(f"import os\n{end}\n")
-    command = after("from loader_server.service import pool; pool.WORKER_MODULE = 'greedy'")
+    command = after("from loader_server.service import scheduler as s; s.WORKER_MODULE = 'greedy'")
     result = subprocess.run(
         [*command, "--store", photos, "--workers", "2"],
         env=os.environ | {"PYTHONPATH": str(tmp_path)},

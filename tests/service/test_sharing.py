@@ -21,6 +21,7 @@ from tests.support.servers import digest, until
 
 OPEN = {"version": 1, "type": "open", "ops": [{"op": "CenterCrop", "size": 8}], "batch_size": 2}
 OPEN |= {"dtype": "float32", "channels_last": False, "shared": False}
+DEPTHS = (*range(960, 1000, 3), 5000)
 TWO = np.arange(2).tobytes()
 RENDER = {
     "version": 1,
@@ -73,19 +74,18 @@ def test_jobs_have_their_own_ops_and_memory(serve, photos, dial):
 
 
 def test_workers_time_is_shared_evenly_between_a_greedy_and_a_modest_stream():
-    queue, greedy, modest = FairQueue(), Stream(1, (None, b""), {}), Stream(2, (None, b""), {})
+    queue, greedy, modest = FairQueue(), Stream(1, None, None, None), Stream(2, None, None, None)
     for _ in range(1000):
-        queue.add(Job(greedy, {}))
-    queue.add(Job(modest, {}))
+        queue.add(Job(greedy, None))
+    queue.add(Job(modest, None))
     used = {greedy: 0.0, modest: 0.0}
     for _ in range(2000):
-        job = queue.peek()
-        queue.take(job)
+        job = queue.take()
         seconds = 0.1 if job.stream is greedy else 0.01
         queue.settle(job, seconds)
         used[job.stream] += seconds
         if job.stream is modest:
-            queue.add(Job(modest, {}))
+            queue.add(Job(modest, None))
     assert used[modest] == pytest.approx(used[greedy], rel=0.02)
 
 
@@ -109,6 +109,18 @@ def test_a_malformed_request_gets_an_error_and_the_server_goes_on(serve, photos,
         ([OPEN], "already"),
     ]:
         assert words in exchange(socket, *frames)["error"]
+    for wrong in ({"version": 99}, {"type": "exec"}, {"slot": 9999}, {"slot": -1}, {"seed": "x"}):
+        assert exchange(socket, RENDER | wrong | {"id": 7})["id"] == 7
+    assert exchange(socket, RENDER | {"seed": 2**64 - 1})["type"] == "batch"
+    # Values that msgpack can hold and Python cannot: a map as a key, and nesting without end.
+    for value in (
+        b"\x81\x80\x01",
+        b"\xdd\xff\xff\xff\xff",
+        *(b"\x91" * n + b"\x01" for n in DEPTHS),
+    ):
+        for request in (OPEN | {"ops": [{"op": "CenterCrop", "size": "?"}]}, RENDER | {"id": "?"}):
+            packed = msgpack.packb(request).replace(msgpack.packb("?"), value)
+            assert exchange(dial(server.address), packed)["type"] == "error"
     rng = random.Random(0)
     values = [
         None,

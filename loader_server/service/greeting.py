@@ -1,0 +1,58 @@
+"""The reply to `Open`, from what is known of the data, of the ops, and of the stream's slots."""
+
+from dataclasses import dataclass
+
+from loader_client.protocol import messages
+from loader_client.protocol.messages import Open, Opened, Summary
+from loader_server.service.memory import Ring
+from loader_server.service.worker_messages import Description
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What every client is told of the data. The fields are as in `Opened`."""
+
+    fingerprint: str
+    count: int
+    info: Summary
+    mirror: list[int] | None
+    left: list[int]
+    altered: list[str]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How one stream gets its batches. The last three are for a local client only."""
+
+    ring: Ring
+    is_shared: bool
+    workers: int
+    window: int
+    is_resized: bool
+    lifeline: bytes = b""
+    token: bytes = b""
+    store: bytes = b""
+
+
+def greet(request: Open, facts: Facts, description: Description, delivery: Delivery) -> Opened:
+    return Opened(
+        version=messages.VERSION,
+        fingerprint=facts.fingerprint,
+        count=facts.count,
+        info=facts.info,
+        mirror=facts.mirror,
+        left=facts.left,
+        altered=facts.altered,
+        affines=description.affines,
+        probe=description.probe,
+        schema=description.schema if request.schema else None,
+        slots=delivery.ring.slots,
+        slot_bytes=delivery.ring.slot_bytes,
+        shared=delivery.is_shared,
+        workers=delivery.workers,
+        window=delivery.window,
+        windows=delivery.is_resized,
+        lifeline=delivery.lifeline,
+        token=delivery.token,
+        store=delivery.store,
+    )

@@ -1,0 +1,72 @@
+"""What the dispatcher and a worker say to each other."""
+
+import msgspec
+
+from loader_client.protocol.fields import Field
+from loader_client.protocol.messages import Error, Render, Rendered
+from loader_server.plugins import Plugin
+from loader_server.sources.mirror import Mirror
+from loader_server.workers.channel import WithPayload
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """The first message. The worker inherits the store's descriptor."""
+
+    store: str
+    mirror: Mirror
+    plugins: list[Plugin]
+
+
+class Opening(msgspec.Struct, frozen=True):
+    """A client's `Open` as it arrived, and whether its batches go through shared memory.
+
+    The ops may hold any value, nested to any depth, so they are not encoded a second time.
+    """
+
+    request: bytes
+    is_shared: bool
+
+
+class Describe(msgspec.Struct, tag=True):
+    opening: Opening
+
+
+class Attach(msgspec.Struct, tag=True):
+    """It comes with the descriptor of the stream's ring, and gets no reply."""
+
+    stream: int
+    opening: Opening
+    slots: int
+
+
+class Forget(msgspec.Struct, tag=True):
+    """It gets no reply."""
+
+    stream: int
+
+
+class RenderBatch(msgspec.Struct, tag=True):
+    stream: int
+    request: Render
+
+
+class Instruction(msgspec.Struct, array_like=True):
+    """Any message after `Setup`."""
+
+    action: Describe | Attach | Forget | RenderBatch
+
+
+class Description(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    """The batches that a stream's ops give. All but `batch_bytes` is as in `Opened`."""
+
+    batch_bytes: int
+    affines: list[list[float]]
+    probe: str | None
+    schema: tuple[Field, ...] | None = None
+
+
+class Done(WithPayload):
+    """The reply to `Describe` and `RenderBatch`. The payload is a batch that outgrew its slot."""
+
+    seconds: float
+    result: Description | Rendered | Error
