@@ -1,6 +1,5 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
-import argparse
 import contextlib
 import dataclasses
 import json
@@ -13,8 +12,9 @@ import numpy as np
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli.build import store_of
-from loader_server.cli.flags import options_of, source_of, workers_of
+from loader_server.cli.commands import CheckOptions
 from loader_server.messages import megabytes
+from loader_server.service.options import DataOptions
 from loader_server.sources import read
 from loader_server.sources.table import Problem, Table
 from loader_server.sources.watch import Watch
@@ -25,24 +25,24 @@ Report = dict[str, Any]
 _SHOWN_NAMES = 12
 
 
-def run(flags: argparse.Namespace) -> int:
+def run(flags: CheckOptions) -> int:
     report: Report = {"errors": []}
     try:
-        if flags.list:
-            _check_list(flags, report)
-        if flags.store:
-            with store_of(argparse.Namespace(list=None, store=flags.store)) as store:
+        if flags.data.source:
+            _check_list(flags.data.source, flags.data, report)
+        if flags.data.store:
+            with store_of(DataOptions(store=flags.data.store)) as store:
                 _check_store(store, report)
     except LoaderError as error:
         if len(report) == 1 and not flags.json or shortages.stated_by(error):
             raise
         report["errors"].append(str(error))
     print(json.dumps(report, indent=2) if flags.json else _as_text(report))
-    return 2 if report["errors"] or flags.list and report["skipped"] else 0
+    return 2 if report["errors"] or flags.data.source and report["skipped"] else 0
 
 
-def _check_list(flags: argparse.Namespace, report: Report) -> None:
-    source, options, watch = source_of(flags), options_of(flags), Watch()
+def _check_list(source: read.Source, data: DataOptions, report: Report) -> None:
+    options, watch = data.options, Watch()
     table = read.read_labels(source, watch)
     report |= _of_labels(table, table.problems)
     table = read.find_files(table, source, watch)
@@ -54,7 +54,7 @@ def _check_list(flags: argparse.Namespace, report: Report) -> None:
     with (
         progress.progress_bar("Checking", len(tasks)) as advance,
         contextlib.closing(
-            pool.encode_locally(workers_of(flags), tasks, groups, settings)
+            pool.encode_locally(data.worker_count, tasks, groups, settings)
         ) as results,
     ):
         for group, fresh, chunk in results:

@@ -1,11 +1,11 @@
 """`loader-server clean`: delete what the cache holds in vain, and nothing that is in use."""
 
-import argparse
 import shutil
 from pathlib import Path
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import printable
+from loader_server.cli.commands import CleanOptions
 from loader_server.kernels import cache_prefix
 from loader_server.messages import megabytes, say
 from loader_server.store import cache, layout
@@ -14,7 +14,7 @@ from loader_server.store import folder as folders
 _Deleted = list[tuple[Path, int, str]]
 
 
-def run(flags: argparse.Namespace) -> int:
+def run(flags: CleanOptions) -> int:
     deleted: _Deleted = []
     status = 0
     for folder in [*cache.stores(), *_old_kernels()]:

@@ -1,6 +1,5 @@
 """`loader-server preview`: render some samples as a trainer would get them, and draw them."""
 
-import argparse
 import contextlib
 import functools
 import io
@@ -17,9 +16,10 @@ from loader_client.protocol import drawing
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import plugins
 from loader_server.cli.build import store_of
-from loader_server.cli.flags import options_of, plugins_of, source_of, workers_of
+from loader_server.cli.commands import PreviewOptions
 from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
+from loader_server.service.options import DataOptions
 from loader_server.sources import coco, read
 from loader_server.sources.watch import Watch
 from loader_server.store import build, pool, survey
@@ -29,7 +29,7 @@ _SHOWN, _BUILT = 16, 64
 _SOFTWARE = "loader-server preview"
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: PreviewOptions) -> None:
     if flags.out.exists() and not _is_ours(flags.out):
         raise LoaderError(f"{printable(flags.out)} exists and is no preview. Give another --out.")
     chain = None
@@ -39,11 +39,11 @@ def run(flags: argparse.Namespace) -> None:
             chain = from_plain(written)
         except LoaderError as error:
             raise LoaderError(f"{printable(flags.pipeline)}: {error}") from None
-    found = plugins_of(flags)
+    found = plugins.find_all(flags.plugins)
     for plugin in found:
         plugins.load(plugin)
-    with _some_samples(flags) as store:
-        catalogue = Catalogue(store, None if flags.list else flags.landmark_scheme, found)
+    with _some_samples(flags.data) as store:
+        catalogue = Catalogue(store, flags.data.scheme_override, found)
         cells = _cells(catalogue, _showing_subject(store) if chain is None else chain)
     marks = PngImagePlugin.PngInfo()
     marks.add_text("Software", _SOFTWARE)
@@ -63,20 +63,20 @@ def _is_ours(file: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _some_samples(flags: argparse.Namespace) -> Iterator[Store]:
+def _some_samples(data: DataOptions) -> Iterator[Store]:
     """The store, or a small one from all over the list."""
-    if flags.store:
-        with store_of(flags) as store:
+    if data.store or not data.source:
+        with store_of(data) as store:
             yield store
         return
-    table = read.read_source(source_of(flags), Watch())
+    table = read.read_source(data.source, Watch())
     some = table.select(survey.spread(len(table), _BUILT))
-    some.problems = some.problems if flags.strict else []
-    encoder = functools.partial(pool.encode_locally, workers_of(flags))
+    some.problems = some.problems if data.strict else []
+    encoder = functools.partial(pool.encode_locally, data.worker_count)
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()):
             store = build.build(
-                some, Watch(), options_of(flags), Path(folder), encoder, strict=flags.strict
+                some, Watch(), data.options, Path(folder), encoder, strict=data.strict
             )
         with store:
             for note in store.header["notes"]:

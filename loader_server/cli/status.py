@@ -1,6 +1,5 @@
 """`loader-server status`: servers, who waits for whom, and what the cached stores take."""
 
-import argparse
 import contextlib
 import json
 import time
@@ -16,20 +15,19 @@ from loader_client.protocol import paths, untyped
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.untyped import Message
+from loader_server.cli.commands import StatusOptions
 from loader_server.messages import Failure, megabytes
-from loader_server.service import registry
+from loader_server.service import entries, registry
 from loader_server.store import cache
 
 _PATIENCE = 3.0
 _WHO_WAITS = {"trainer": "the trainer, for data", "loader": "the loader, for the trainer"}
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: StatusOptions) -> None:
     servers = []
     for address in (
-        [flags.address]
-        if flags.address
-        else [each["address"] for each in registry.running() if "address" in each]
+        [flags.address] if flags.address else [each.address for each in registry.serving()]
     ):
         try:
             servers.append(ask(address, flags.keys) | {"address": address})
@@ -39,9 +37,9 @@ def run(flags: argparse.Namespace) -> None:
             servers.append({"address": address, "error": str(error)})
     stores = [] if flags.address else _cached_stores()
     building = [
-        {"pid": each["pid"], "list": each["building"]}
+        {"pid": each.pid, "list": each.path}
         for each in ([] if flags.address else registry.running())
-        if "building" in each
+        if isinstance(each, entries.Building)
     ]
     if flags.json:
         found = {"servers": servers, "building": building, "stores": stores}

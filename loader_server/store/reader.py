@@ -19,6 +19,7 @@ import xxhash
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server import locks
 from loader_server.sources.table import Problem
 from loader_server.store import layout
 
@@ -37,7 +38,7 @@ class Store:
         self._release = weakref.finalize(self, os.close, self.descriptor)
         try:
             self.header = self._read_header()
-            fcntl.flock(self.descriptor, fcntl.LOCK_SH)
+            locks.lock(self.descriptor, fcntl.LOCK_SH)
         except BaseException:
             self._release()
             raise
