@@ -16,7 +16,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.codecs.images import BadImage
 from loader_server.messages import Failure, say
-from loader_server.service.replica import NAMESPACE, Replica
+from loader_server.service.replica import NAMESPACE, Replica, Shipment
 from loader_server.store.encode import encode_tasks, read_file
 from loader_server.store.pool import Result
 from loader_server.store.reader import Store
@@ -142,9 +142,9 @@ def encode_on_ray(
 class Keeper(threading.Thread):
     """Owns one replica, and sets it up whenever it is found without a server."""
 
-    def __init__(self, name: str, store: Store, cpus: int, start: tuple[Any, ...]) -> None:
+    def __init__(self, name: str, store: Store, cpus: int, shipment: Shipment) -> None:
         super().__init__(daemon=True)
-        self._ray, self._store, self._start = load_ray(), store, start
+        self._ray, self._store, self._shipment = load_ray(), store, shipment
         actor = self._ray.remote(Replica).options(
             name=name, num_cpus=cpus, max_restarts=-1, scheduling_strategy="SPREAD"
         )
@@ -170,12 +170,12 @@ class Keeper(threading.Thread):
                     self._call("clear")
                     if self._call("needs_store"):
                         self._copy_store()
-                    self._call("start", *self._start)
+                    self._call("start", self._shipment)
             except (ConnectionError, errors.ActorUnavailableError):
                 self.is_serving = False
             except errors.RayError as error:
                 self.is_serving = False
-                lost = isinstance(error, errors.RayActorError) and "creation task" not in str(error)
+                lost = isinstance(error, errors.RayActorError) and not error.actor_init_failed
                 if not lost:
                     self.error = str(getattr(error, "cause", None) or error)
                     return

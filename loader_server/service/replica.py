@@ -1,19 +1,33 @@
 """A Ray actor that keeps a copy of a store on its node's disk, and a plain server over it."""
 
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError
 from loader_server.service import registry
+from loader_server.service.launch import Launch
+from loader_server.service.options import ServeOptions
 from loader_server.store import folder as folders
 from loader_server.store import layout
+from loader_server.store.options import Options
 
 NAMESPACE = "loader-server"
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A server's options, and the files that they name: its plugins and its mirror pairs."""
+
+    options: ServeOptions
+    plugins: list[tuple[str, bytes]]
+    pairs: bytes | None
 
 
 class Replica:
@@ -56,33 +70,35 @@ class Replica:
         (self._folder / folders.BUILDING).replace(self._folder / layout.DATA)
         self._turn.close()
 
-    def start(
-        self, words: list[str], files: list[tuple[str, str, bytes]], binds: list[str]
-    ) -> None:
-        """`files` are flags whose files come along: the flag, a name, and the bytes."""
+    def _save(self, name: str, data: bytes) -> str:
+        folder = self._folder / folders.CARRIED_FILES / registry.name_for(data.hex())
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / Path(name).name
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(data)
+        draft.replace(path)
+        return str(path)
+
+    def start(self, shipment: Shipment) -> None:
         import ray
 
-        for flag, name, data in files:
-            path = (
-                self._folder
-                / folders.CARRIED_FILES
-                / registry.name_for(data.hex())
-                / Path(name).name
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(data)
-            draft.replace(path)
-            words = [*words, f"{flag}={path}"]
+        data = shipment.options.data.once_built(str(self._folder))
+        if shipment.pairs is not None:
+            scheme = self._save("pairs.txt", shipment.pairs)
+            data = dataclasses.replace(data, options=Options(landmark_scheme=scheme))
         host = ray.util.get_node_ip_address()
-        binds = binds or [f"tcp://{f'[{host}]' if ':' in host else host}:*"]
-        own = registry.address_of(f"replica-{os.getpid()}")
-        words = [*words, f"--store={self._folder}", *(f"--bind={each}" for each in (*binds, own))]
+        binds = shipment.options.binds or (f"tcp://{f'[{host}]' if ':' in host else host}:*",)
+        options = dataclasses.replace(
+            shipment.options,
+            data=data,
+            plugins=tuple(self._save(*plugin) for plugin in shipment.plugins),
+            binds=(*binds, registry.address_of(f"replica-{os.getpid()}")),
+        )
         self._host = host
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "loader_server.processes", str(os.getpid())]
-                + ["-P", "-m", "loader_server", *words],
+                + Launch(options).command()[1:],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
