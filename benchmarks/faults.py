@@ -19,7 +19,7 @@ import xxhash
 from benchmarks import inputs
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_server.cli.status import ask
-from loader_server.service import registry
+from loader_server.service import entries, registry
 
 JOB = """
 import sys, torch
@@ -60,9 +60,9 @@ def digest(batch: dict) -> int:
     return xxhash.xxh3_64_intdigest(b"".join(batch[key].numpy().tobytes() for key in sorted(batch)))
 
 
-def server_of(store) -> dict | None:
+def server_of(store) -> entries.Serving | None:
     return next(
-        (each for each in registry.running() if each.get("flags", {}).get("store") == str(store)),
+        (each for each in registry.serving() if each.options.data.store == str(store)),
         None,
     )
 
@@ -72,21 +72,21 @@ def _kill_one(store, rng: random.Random) -> str | None:
     with contextlib.suppress(LoaderError, psutil.Error):
         if entry and victim == "bystander":
             with subprocess.Popen(
-                [sys.executable, "-Wignore", "-c", BYSTANDER, entry["address"]],
+                [sys.executable, "-Wignore", "-c", BYSTANDER, entry.address],
                 stdout=subprocess.PIPE,
             ) as other:
                 other.stdout.readline()
                 time.sleep(rng.random() / 20)
                 other.kill()
             return victim
-        if entry and (workers := psutil.Process(entry["pid"]).children()):
-            (rng.choice(workers) if victim == "worker" else psutil.Process(entry["pid"])).kill()
+        if entry and (workers := psutil.Process(entry.pid).children()):
+            (rng.choice(workers) if victim == "worker" else psutil.Process(entry.pid)).kill()
             return victim
     return None
 
 
 def _footprint(store) -> list[float]:
-    processes = [psutil.Process(), psutil.Process(server_of(store)["pid"])]
+    processes = [psutil.Process(), psutil.Process(server_of(store).pid)]
     return [
         each
         for process in processes

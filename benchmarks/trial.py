@@ -81,8 +81,7 @@ def _timed(steps: Iterator, seconds: float, forgiven: int) -> tuple[float, int, 
 
 
 def _processes() -> list[psutil.Process]:
-    entries = [each for each in registry.running() if "flags" in each]
-    servers = [each["pid"] for each in entries if each["flags"]["hang_timeout"] == os.getpid()]
+    servers = [each.pid for each in registry.serving() if each.options.hang_timeout == os.getpid()]
     roots = map(psutil.Process, [os.getpid(), *servers])
     family = (process for root in roots for process in (root, *root.children(recursive=True)))
     return [process for process in family if process.status() != psutil.STATUS_ZOMBIE]

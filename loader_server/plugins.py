@@ -7,14 +7,14 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-LOADED: dict[str, Callable[..., Any]] = {}
+_Function = TypeVar("_Function", bound=Callable[..., object])
+LOADED: dict[str, Callable[..., object]] = {}
 
 
 def op(function: _Function) -> _Function:
@@ -37,7 +37,7 @@ def find(name: str) -> Plugin:
         module, file = Path(name).stem, os.path.abspath(name)
     else:
         module, file = name, ""
-        folders: Any = [os.getcwd(), *sys.path]
+        folders = [os.getcwd(), *sys.path]
         for depth, part in enumerate(name.split(".")):
             spec = importlib.machinery.PathFinder.find_spec(part, folders) if part else None
             if spec is None and part and not depth:
@@ -48,6 +48,10 @@ def find(name: str) -> Plugin:
         return Plugin(module, file, Path(file).read_bytes())
     except OSError:
         raise LoaderError(f"--plugin {printable(name)} is no Python file or module.") from None
+
+
+def find_all(names: Iterable[str]) -> list[Plugin]:
+    return [find(name) for name in names]
 
 
 def digest(plugins: list[Plugin]) -> str:

@@ -1,4 +1,4 @@
-"""The command line, and the source, options and server that it names."""
+"""The command line, parsed once into each command's options."""
 
 import argparse
 import dataclasses
@@ -6,10 +6,11 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server import machine, plugins
+from loader_server.cli import commands
+from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.formats import FORMATS
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.read import Source
@@ -44,8 +45,8 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _positive(kind: Callable[[str], Any], most: float) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
+def _positive(kind: Callable[[str], float], most: float) -> Callable[[str], float]:
+    def read(text: str) -> float:
         try:
             value = kind(text)
         except ValueError:
@@ -126,18 +127,16 @@ def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--hang-timeout",
         type=_positive(float, 1e9),
-        default=30.0,
+        default=ServeOptions.hang_timeout,
         metavar="SECONDS",
         help="replace a worker that spends this long on one sample (30)",
     )
     add("--ray", metavar="ADDRESS", help="build and serve on this Ray cluster, or 'local'")
     add("--replicas", type=_positive(int, 4096), metavar="N", help="servers on Ray (1)")
-    # A client's launcher names the server that it starts, and the version to serve.
-    add("--for-clients", nargs=2, help=argparse.SUPPRESS)
 
 
-def parse(words: Sequence[str]) -> argparse.Namespace:
-    command = words[0] if words and words[0] in COMMANDS else ""
+def _parser_of(command: str) -> argparse.ArgumentParser:
+    """Without a command, it is that of `serve`, and its help lists the others."""
     others = "".join(f"  {name:9}{text}\n" for name, text in COMMANDS.items())
     parser = _Parser(
         prog=f"loader-server {command}".strip(),
@@ -146,7 +145,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    words, command = words[bool(command) :], command or "serve"
+    command = command or "serve"
     add = parser.add_argument
     add("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version")
     if command in ("serve", "build", "check", "preview"):
@@ -177,35 +176,77 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         add("--all", action="store_true", help="also every other store that nobody reads")
     if command == "keygen":
         add("folder", type=Path, metavar="DIR")
-    flags = parser.parse_args(words, argparse.Namespace(command=command))
-    if "list" in flags:
-        _check_data_flags(flags, parser)
-    return flags
+    return parser
 
 
-def _check_data_flags(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    if not flags.list and (flags.command == "build" or not flags.store):
-        parser.error("Give --list FILE" + " or --store DIR" * (flags.command != "build"))
+def parse(words: Sequence[str]) -> tuple[str, commands.CommandOptions]:
+    """The command's name, which is that of its module too, and its options."""
+    command = words[0] if words and words[0] in COMMANDS else ""
+    parser = _parser_of(command)
+    flags = parser.parse_args(words[bool(command) :])
+    return command or "serve", _options_of(command, flags, parser)
+
+
+def parse_serving(words: Sequence[str]) -> ServeOptions:
+    parser = _parser_of("serve")
+    return _serve_options(parser.parse_args(words), parser)
+
+
+def _options_of(
+    command: str, flags: argparse.Namespace, parser: argparse.ArgumentParser
+) -> commands.CommandOptions:
+    match command:
+        case "build":
+            if not flags.list:
+                parser.error("Give --list FILE")
+            return commands.BuildOptions(_data_options(flags, parser))
+        case "check":
+            return commands.CheckOptions(_data_options(flags, parser), flags.json)
+        case "preview":
+            data = _data_options(flags, parser)
+            return commands.PreviewOptions(data, tuple(flags.plugin), flags.out, flags.pipeline)
+        case "status":
+            return commands.StatusOptions(flags.address, flags.keys, flags.json)
+        case "stop":
+            return commands.StopOptions(flags.address)
+        case "clean":
+            return commands.CleanOptions(flags.all)
+        case "keygen":
+            return commands.KeygenOptions(flags.folder)
+    return _serve_options(flags, parser)
+
+
+def _data_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> DataOptions:
+    if not flags.list and not flags.store:
+        parser.error("Give --list FILE or --store DIR")
     for name in (*_OPTION_NAMES, "root", "format", "classes"):
         if not flags.list and name != "landmark_scheme" and getattr(flags, name) is not None:
             parser.error(f"--{name.replace('_', '-')} needs --list: a finished store cannot change")
-    if flags.command == "serve" and flags.replicas and not flags.ray:
-        parser.error("--replicas needs --ray")
-    options_of(flags)
-
-
-def source_of(flags: argparse.Namespace) -> Source:
-    return Source(tuple(flags.list), flags.root, flags.format, flags.classes)
-
-
-def options_of(flags: argparse.Namespace) -> Options:
+    source = None
+    if flags.list:
+        source = Source(tuple(flags.list), flags.root, flags.format, flags.classes)
     given = {name: getattr(flags, name) for name in _OPTION_NAMES}
-    return Options(**{name: value for name, value in given.items() if value is not None})
+    return DataOptions(
+        source=source,
+        options=Options(**{name: value for name, value in given.items() if value is not None}),
+        store=flags.store,
+        strict=flags.strict,
+        workers=flags.workers,
+    )
 
 
-def workers_of(flags: argparse.Namespace) -> int:
-    return int(flags.workers or machine.usable_cores())
-
-
-def plugins_of(flags: argparse.Namespace) -> list[plugins.Plugin]:
-    return [plugins.find(name) for name in flags.plugin]
+def _serve_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> ServeOptions:
+    data = _data_options(flags, parser)
+    if flags.replicas and not flags.ray:
+        parser.error("--replicas needs --ray")
+    return ServeOptions(
+        data=data,
+        plugins=tuple(flags.plugin),
+        binds=tuple(flags.bind or ()),
+        keys=flags.keys,
+        insecure=flags.insecure,
+        metrics=flags.metrics,
+        hang_timeout=flags.hang_timeout,
+        ray=flags.ray,
+        replicas=flags.replicas,
+    )

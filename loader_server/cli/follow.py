@@ -5,21 +5,32 @@ It is a process of its own so that the trainer, which may use Ray itself, never 
 
 import os
 import time
-from typing import Any
+from dataclasses import dataclass
 
 from loader_server.cli import helper
-from loader_server.service import cluster, registry
+from loader_server.service import cluster, entries, registry
 
 _POLL_SECONDS = 0.25
 
 
-def _follow(request: dict[str, Any], tell: helper.Tell) -> None:
-    name = request["name"]
-    near = [entry["cluster"] for entry in registry.running() if entry.get("ray") == name]
+@dataclass(frozen=True)
+class _Request:
+    name: str
+
+
+@dataclass(frozen=True)
+class _Replicas:
+    addresses: list[str]
+
+
+def _follow(request: _Request, tell: helper.Tell) -> None:
+    name = request.name
+    on_ray = [entry for entry in registry.running() if isinstance(entry, entries.OnRay)]
+    near = [entry.cluster for entry in on_ray if entry.ray == name]
     address = os.environ.get("RAY_ADDRESS") or (near[0] if near else "auto")
     if address.startswith("127."):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    asked: dict[str, Any] = {}
+    asked: dict[str, object] = {}
     found: dict[str, str] = {}
     with cluster.joined(address) as ray:
         while True:
@@ -35,9 +46,9 @@ def _follow(request: dict[str, Any], tell: helper.Tell) -> None:
                     found[actor] = ""
             found = {actor: found[actor] for actor in actors if found.get(actor)}
             if found != before:
-                tell({"addresses": sorted(found.values())})
+                tell(_Replicas(sorted(found.values())))
             time.sleep(_POLL_SECONDS)
 
 
 if __name__ == "__main__":
-    helper.run(_follow)
+    helper.run(_Request, _follow)

@@ -1,33 +1,34 @@
 """The frame of a command that a client runs: JSON in its argument, and JSON lines back."""
 
 import gc
-import json
 import os
 import select
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server import plain_json
 
-Tell = Callable[[dict[str, Any]], None]
+_Request = TypeVar("_Request")
+Tell = Callable[[object], None]
 _HEARTBEAT_SECONDS = 0.5
 
 
-def run(work: Callable[[dict[str, Any], Tell], None]) -> None:
+def run(kind: type[_Request], work: Callable[[_Request, Tell], None]) -> None:
     """Gives signs of life while `work` runs, and ends at once when the client has gone."""
     gc.enable()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     out, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
     os.dup2(2, 1)
 
-    def tell(line: dict[str, Any]) -> None:
+    def tell(line: object) -> None:
         with lock:
             try:
-                print(json.dumps(line), file=out, flush=True)
+                print(plain_json.dumps(line), file=out, flush=True)
             except BrokenPipeError:
                 os._exit(0)
 
@@ -40,7 +41,7 @@ def run(work: Callable[[dict[str, Any], Tell], None]) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        work(json.loads(sys.argv[1]), tell)
+        work(plain_json.loads(sys.argv[1], kind), tell)
     except Exception as error:
         if known := shortages.behind(error) or isinstance(error, LoaderError) and error:
             tell({"error": str(known)})

@@ -1,9 +1,11 @@
 """The entry point: run a command, and turn its end into a message and an exit status."""
 
 import importlib
+import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NoReturn
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
@@ -11,17 +13,13 @@ from loader_server.cli import interrupts
 from loader_server.messages import Failure, say
 
 
-def main(words: Sequence[str]) -> int:
+def _status_of(command: Callable[[], int]) -> int:
     interrupts.raise_on_signals()
     # numpy would start a thread for each core, which counts against the job's limits.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         shortages.require(memory=shortages.IMPORT_BYTES)
-        from loader_server.cli.flags import parse
-
-        flags = parse(words)
-        # Each command imports only what it needs, so that a server is quick to start.
-        return int(importlib.import_module(f"loader_server.cli.{flags.command}").run(flags) or 0)
+        return command()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -39,6 +37,20 @@ def main(words: Sequence[str]) -> int:
         return 1 if isinstance(error, Failure | OSError) else 2
 
 
+def exit_after(command: Callable[[], int]) -> NoReturn:
+    """The command imports its libraries itself, so that a shortage in an import is named too."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(_status_of(command))
+
+
+def _run_command_line() -> int:
+    from loader_server.cli.flags import parse
+
+    name, options = parse(sys.argv[1:])
+    # Each command imports only what it needs, so that a server is quick to start.
+    return int(importlib.import_module(f"loader_server.cli.{name}").run(options) or 0)
+
+
 def run() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main(sys.argv[1:]))
+    exit_after(_run_command_line)

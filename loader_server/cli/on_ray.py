@@ -1,54 +1,49 @@
 """`loader-server --ray`: build with Ray's tasks, and serve from replicas that Ray places."""
 
-import argparse
 import contextlib
+import dataclasses
 import os
 import re
 import time
 from pathlib import Path
-from typing import Any
 
 from loader_client.protocol.errors import LoaderError
+from loader_server import plugins
 from loader_server.cli import interrupts
 from loader_server.cli.build import store_of
-from loader_server.cli.flags import plugins_of
 from loader_server.messages import Failure, say
-from loader_server.service import cluster, endpoints, registry
+from loader_server.service import cluster, endpoints, entries, registry
+from loader_server.service.options import ServeOptions
+from loader_server.service.replica import Shipment
 
 _PATIENCE = 60.0
 
 
-def run(flags: argparse.Namespace) -> None:
-    if flags.metrics or any(not each.startswith("tcp://") for each in flags.bind or ()):
+def run(address: str, options: ServeOptions) -> None:
+    if options.metrics or any(not each.startswith("tcp://") for each in options.binds):
         raise LoaderError("With --ray, leave out --metrics, and give --bind only tcp:// addresses.")
-    files = [("--plugin", f"{each.module}.py", each.source) for each in plugins_of(flags)]
-    words = [f"--hang-timeout={flags.hang_timeout}", *["--insecure"] * flags.insecure]
-    words += [
-        f"--{name}={getattr(flags, name)}" for name in ("workers", "keys") if getattr(flags, name)
-    ]
-    if (scheme := flags.landmark_scheme) and not flags.list:
-        if os.path.isabs(scheme):
-            files.append(("--landmark-scheme", "pairs.txt", Path(scheme).read_bytes()))
-        else:
-            words.append(f"--landmark-scheme={scheme}")
+    data, scheme = options.data, options.data.scheme_override
+    shipment = Shipment(
+        options=dataclasses.replace(options, ray=None, replicas=None),
+        plugins=[(f"{each.module}.py", each.source) for each in plugins.find_all(options.plugins)],
+        pairs=Path(scheme).read_bytes() if scheme and os.path.isabs(scheme) else None,
+    )
 
-    with cluster.joined(flags.ray) as ray, contextlib.ExitStack() as stack:
+    with cluster.joined(address) as ray, contextlib.ExitStack() as stack:
         interrupts.raise_on_signals()  # Ray has set its own.
-        for node in () if flags.bind else ray.nodes():
-            address = f"tcp://{node['NodeManagerAddress']}:*"
-            endpoints.check_address(address, bool(flags.keys or flags.insecure))
-        store = stack.enter_context(store_of(flags, encoder=cluster.encode_on_ray))
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", Path((flags.list or [flags.store])[0]).stem)
-        name = f"{stem}-{registry.name_for(store.fingerprint, str(files), scheme)[:8]}"
+        for node in () if options.binds else ray.nodes():
+            endpoints.check_address(f"tcp://{node['NodeManagerAddress']}:*", options.is_guarded)
+        store = stack.enter_context(store_of(data, encoder=cluster.encode_on_ray))
+        name = _name_of(store.fingerprint, shipment)
         if any(each.startswith(f"{name}/") for each in ray.util.list_named_actors()):
             raise LoaderError(f"ray:{name} is being served already. Use it, or stop it first.")
         gcs = ray.get_runtime_context().gcs_address
-        if holder := registry.hold(registry.name_for("ray", name, gcs)):
-            registry.publish(stack.enter_context(holder), {"ray": name, "cluster": gcs})
+        with contextlib.suppress(registry.Taken):
+            file = stack.enter_context(registry.hold(registry.name_for("ray", name, gcs)))
+            registry.publish(file, entries.OnRay(ray=name, cluster=gcs))
         keepers = []
-        for number in range(flags.replicas or 1):
-            start = words, files, flags.bind or []
-            keepers.append(cluster.Keeper(f"{name}/{number}", store, flags.workers or 1, start))
+        for number in range(options.replicas or 1):
+            keepers.append(cluster.Keeper(f"{name}/{number}", store, data.workers or 1, shipment))
             keepers[-1].start()
             stack.callback(keepers[-1].join)
         for keeper in keepers:
@@ -57,8 +52,18 @@ def run(flags: argparse.Namespace) -> None:
             _watch(name, keepers)
 
 
-def _watch(name: str, keepers: list[Any]) -> None:
-    is_ready, told = False, set[Any]()
+def _name_of(fingerprint: str, shipment: Shipment) -> str:
+    """Scripts hold this name, so it is made of the same parts as in release 1."""
+    data = shipment.options.data
+    files = [("--plugin", name, source) for name, source in shipment.plugins]
+    if shipment.pairs is not None:
+        files.append(("--landmark-scheme", "pairs.txt", shipment.pairs))
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(data.path).stem)
+    return f"{stem}-{registry.name_for(fingerprint, str(files), data.options.landmark_scheme)[:8]}"
+
+
+def _watch(name: str, keepers: list[cluster.Keeper]) -> None:
+    is_ready, told = False, set[cluster.Keeper]()
     deadline = time.monotonic() + _PATIENCE
     while True:
         time.sleep(0.1)

@@ -129,12 +129,7 @@ class Endpoints:
         try:
             if address.startswith("ipc://"):
                 path = Path(os.path.abspath(address.removeprefix("ipc://")))
-                holder = registry.hold(registry.name_for("address", str(path)))
-                if holder is None:
-                    raise LoaderError(
-                        f"Another server has {printable(address)}. Stop it, or use it."
-                    )
-                self._files.enter_context(holder)
+                self._files.enter_context(registry.hold(registry.name_for("address", str(path))))
                 self._take(path)
                 with _private():
                     self.local.bind(f"ipc://{path}")
@@ -144,6 +139,10 @@ class Endpoints:
                 self.remote.bind(address.replace("//localhost:", "//127.0.0.1:"))
                 bound = self.remote.getsockopt_string(zmq.LAST_ENDPOINT)
                 self.addresses.append(bound)
+        except registry.Taken:
+            raise LoaderError(
+                f"Another server has {printable(address)}. Stop it, or use it."
+            ) from None
         except (zmq.ZMQError, OSError) as error:
             raise LoaderError(
                 f"--bind {printable(address)} failed: {error.strerror}. Pass another address."

@@ -1,22 +1,39 @@
-"""This user's servers on this machine. One is alive for as long as it holds its file's lock."""
+"""This user's servers on this machine. One is alive while its file is locked or its owner runs.
+
+`flock` may be missing, or succeed for everyone. So whoever wants a name also makes a claim, which
+is a file named after its owner, and has the name only if it then sees no other living claim. Two
+who claim at once cannot both miss the other, and a dead owner's claim is never made again.
+"""
 
 import contextlib
 import fcntl
 import hashlib
 import json
 import os
+import random
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+import msgspec
 
 from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError
+from loader_server import locks, plain_json
+from loader_server.service import entries
 
-_PATIENCE = 0.3
+_PATIENCE, _PAUSE = 0.3, 0.02
+_UNREADABLE = (OSError, ValueError, msgspec.ValidationError, LoaderError)
+
+
+class Taken(Exception):
+    """Another process holds the name."""
 
 
 def name_for(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+    plain = msgspec.to_builtins(parts)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:20]
 
 
 def file_of(name: str, suffix: str) -> Path:
@@ -27,33 +44,61 @@ def address_of(name: str) -> str:
     return f"ipc://{file_of(name, 'sock')}"
 
 
-def hold(name: str, wait: bool = False) -> "contextlib.AbstractContextManager[IO[str]] | None":
-    """Lock a name, or return None if another process has it. The file goes with the lock."""
+@contextlib.contextmanager
+def hold(name: str, wait: bool = False) -> Iterator[IO[str]]:
+    """Have a name, and the file for its entry. Without `wait`, raises `Taken` if another has it."""
     path, deadline = file_of(name, "lock"), time.monotonic() + _PATIENCE
     while True:
-        file = path.open("a+")
-        if wait:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        # Someone who only looks holds the lock for a moment.
-        elif not paths.try_lock(file.fileno()):
-            file.close()
-            if time.monotonic() > deadline:
-                return None
-            time.sleep(0.01)
-            continue
-        if os.fstat(file.fileno()).st_nlink:
-            file.truncate(0)
-            return _holding(path, file)
-        file.close()
+        with path.open("a+") as file:
+            if wait:
+                locks.lock(file.fileno())
+            if (wait or locks.try_lock(file.fileno())) and (claim := _claim(name)):
+                try:
+                    # Its last holder may have deleted it since we opened it.
+                    if _is_at(path, file):
+                        try:
+                            file.truncate(0)
+                            yield file
+                            return
+                        finally:
+                            path.unlink(missing_ok=True)
+                finally:
+                    claim.unlink(missing_ok=True)
+                continue
+        # Someone who only looks holds the lock for a moment, and two claims may have met.
+        if not wait and time.monotonic() > deadline:
+            raise Taken(name)
+        time.sleep(random.uniform(0, _PAUSE))
 
 
-@contextlib.contextmanager
-def _holding(path: Path, file: IO[str]) -> Iterator[IO[str]]:
-    with file:
-        try:
-            yield file
-        finally:
-            path.unlink(missing_ok=True)
+def _is_at(path: Path, file: IO[str]) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
+
+
+def _claim(name: str) -> Path | None:
+    """Our claim to the name, or None if there is another."""
+    if _living_claims(name):
+        return None
+    own = file_of(name, f"{locks.own_name()}.claim")
+    own.touch()
+    if _living_claims(name) - {own}:
+        own.unlink(missing_ok=True)
+        return None
+    return own
+
+
+def _living_claims(name: str) -> set[Path]:
+    """Those of other containers cannot be judged, and are left to `flock`."""
+    living = set()
+    for claim in paths.runtime_folder().glob(f"{name}.*.claim"):
+        if locks.is_running(claim.name.split(".")[-2]):
+            living.add(claim)
+        else:
+            claim.unlink(missing_ok=True)
+    return living
 
 
 def pid_namespace() -> str | None:
@@ -64,28 +109,32 @@ def pid_namespace() -> str | None:
         return None
 
 
-def publish(file: IO[str], entry: dict[str, Any]) -> None:
-    file.truncate(0)
-    file.write(json.dumps(entry | {"pid": os.getpid(), "namespace": pid_namespace()}))
+def publish(file: IO[str], entry: entries.Entry) -> None:
+    signed = msgspec.structs.replace(
+        entry, pid=os.getpid(), namespace=pid_namespace(), owner=locks.own_name()
+    )
+    file.write(plain_json.dumps(signed))
     file.flush()
 
 
 @contextlib.contextmanager
-def building(data: str, binds: Sequence[str]) -> Iterator[None]:
+def building(path: str, binds: Sequence[str]) -> Iterator[None]:
     """List a server that has yet to finish its store, so that `status` and `stop` know of it."""
-    holder = hold(name_for("building", os.getpid(), pid_namespace()), wait=True)
-    assert holder is not None
-    with holder as file:
-        publish(file, {"building": data, "addresses": list(binds)})
+    with hold(name_for("building", os.getpid(), pid_namespace()), wait=True) as file:
+        publish(file, entries.Building(path=path, addresses=tuple(binds)))
         yield
 
 
-def running() -> list[dict[str, Any]]:
-    entries = []
+def running() -> list[entries.Entry]:
+    found = []
     for path in sorted(paths.runtime_folder().glob("*.lock")):
         # Locks on other things hold no entry, and a server may end while we look.
-        with contextlib.suppress(OSError, ValueError), path.open() as file:
-            entry = json.loads(file.read())
-            if not paths.try_lock(file.fileno(), fcntl.LOCK_SH):
-                entries.append(entry)
-    return entries
+        with contextlib.suppress(*_UNREADABLE), path.open() as file:
+            entry = entries.read(file.read())
+            if locks.is_running(entry.owner) or not locks.try_lock(file.fileno(), fcntl.LOCK_SH):
+                found.append(entry)
+    return found
+
+
+def serving() -> list[entries.Serving]:
+    return [entry for entry in running() if isinstance(entry, entries.Serving)]

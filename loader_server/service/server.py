@@ -4,19 +4,18 @@ import contextlib
 import resource
 import signal
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import zmq
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
 from loader_server.messages import say
-from loader_server.service import metrics, registry
+from loader_server.service import entries, metrics, registry
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.dispatcher import Dispatcher
 from loader_server.service.endpoints import Endpoints
+from loader_server.service.options import ServeOptions
 from loader_server.service.scheduler import Staffing
 from loader_server.workers import memfd
 
@@ -26,49 +25,52 @@ _COMPILING_AFTER = 6.0
 _FILES_TO_START = 32
 
 
-@dataclass(frozen=True)
-class Serving:
-    """`entry` is what the registry tells clients that look for a server by its path."""
-
-    name: str
-    entry: dict[str, Any]
-    staffing: Staffing
-    binds: tuple[str, ...]
-    keys: Path | None
-    metrics: str | None
-    for_clients: bool
+class RunsAlready(LoaderError):
+    """Another server has this one's name."""
 
 
-def serve(catalogue: Catalogue, serving: Serving) -> None:
-    holder = registry.hold(serving.name)
-    if holder is None:
-        raise LoaderError(
-            f"A server with these flags is running already, at {registry.address_of(serving.name)}."
-        )
+def serve(
+    catalogue: Catalogue,
+    options: ServeOptions,
+    name: str,
+    version: tuple[str, str],
+    for_clients: bool,
+) -> None:
+    """`options`, `version` and `for_clients` are as in the registry's entry."""
+    own = registry.address_of(name)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
-        entry_file = stack.enter_context(holder)
+        try:
+            entry_file = stack.enter_context(registry.hold(name))
+        except registry.Taken:
+            raise RunsAlready(f"A server with these flags is running already, at {own}.") from None
         # ZeroMQ aborts the process if it cannot start its two threads.
         shortages.require(files=_FILES_TO_START, threads=2)
         if not memfd.can_share():
             say("This system has no memfd, so batches go through the socket, which is slower.")
         context = zmq.Context()
         stack.callback(context.destroy, 0)
-        endpoints = Endpoints(context, serving.name, serving.keys)
+        endpoints = Endpoints(context, name, Path(options.keys) if options.keys else None)
         stack.callback(endpoints.close)
-        own = registry.address_of(serving.name)
-        for address in (*serving.binds, own):
+        for address in (*options.binds, own):
             endpoints.bind(address)
-        dispatcher = Dispatcher(catalogue, endpoints, serving.staffing)
+        # Whoever starts a server by hand has chosen its cores.
+        staffing = Staffing(options.data.workers, options.hang_timeout, follows_clients=for_clients)
+        dispatcher = Dispatcher(catalogue, endpoints, staffing)
         stack.callback(dispatcher.close)
-        if serving.metrics:
-            stack.callback(metrics.serve(serving.metrics, dispatcher.status))
-        registry.publish(
-            entry_file, serving.entry | {"address": own, "addresses": endpoints.addresses}
+        if options.metrics:
+            stack.callback(metrics.serve(options.metrics, dispatcher.status))
+        entry = entries.Serving(
+            options=options,
+            for_clients=for_clients,
+            version=version,
+            address=own,
+            addresses=tuple(endpoints.addresses),
         )
-        dispatcher.run(_Lifetime(dispatcher, endpoints.addresses[0], serving.for_clients).goes_on)
+        registry.publish(entry_file, entry)
+        dispatcher.run(_Lifetime(dispatcher, endpoints.addresses[0], for_clients).goes_on)
 
 
 class _Lifetime:

@@ -105,8 +105,8 @@ def test_a_deadly_sample_is_an_error_for_its_client_only(serve, photos, plugin, 
 
 def kill_started_server():
     (entry,) = servers.started_by_clients()
-    workers = psutil.Process(entry["pid"]).children()
-    os.kill(entry["pid"], signal.SIGKILL)
+    workers = psutil.Process(entry.pid).children()
+    os.kill(entry.pid, signal.SIGKILL)
     until(lambda: not any(servers.is_running(each.pid) for each in workers), "the workers to die")
 
 
@@ -178,10 +178,10 @@ def test_a_killed_client_leaves_nothing_even_with_a_forked_child(photos):
     with servers.python(TRAINER, photos, "fork") as trainer:
         child = int(trainer.stdout.readline())
         (entry,) = servers.started_by_clients()
-        assert os.getpgid(entry["pid"]) != os.getpgid(trainer.pid)
+        assert os.getpgid(entry.pid) != os.getpgid(trainer.pid)
         trainer.kill()
         try:
-            until(lambda: not servers.is_running(entry["pid"]), "the server to leave")
+            until(lambda: not servers.is_running(entry.pid), "the server to leave")
         finally:
             os.kill(child, signal.SIGKILL)
     assert {each.suffix for each in paths.runtime_folder().iterdir()} == {".log"}
@@ -240,7 +240,7 @@ def test_a_running_job_keeps_its_version_and_the_next_gets_the_new(tmp_path):
         file.write_text(file.read_text().replace("/0.jpg 0", "/0.jpg 4"))
         with ZmqDataset(file, PHOTO_OPS, **ONE) as new:
             assert new.labels()[0] == 4
-        os.kill(entry["pid"], signal.SIGKILL)
+        os.kill(entry.pid, signal.SIGKILL)
         assert 'superseded": 1' in servers.run("status", "--json").stdout
         old.set_epoch(0)
         assert digests(old, 2) == wanted and old.labels()[0] == 0
@@ -277,7 +277,7 @@ print(servers.find(sys.argv[1], [], 60).addresses()[0])
     ranks = [servers.python(code, file, stderr=subprocess.PIPE) for _ in range(8)]
     addresses, logs = zip(*(rank.communicate() for rank in ranks), strict=True)
     assert "".join(logs).count("Built ") == 1
-    assert {f"{entry['address']}\n" for entry in servers.started_by_clients()} == set(addresses)
+    assert {f"{entry.address}\n" for entry in servers.started_by_clients()} == set(addresses)
     assert len(set(addresses)) == 1
 
 
@@ -309,4 +309,4 @@ def test_a_server_that_restarts_in_another_runtime_folder_is_followed(faces, mon
         ds.set_epoch(0)
         assert digests(ds) == wanted
     (entry,) = servers.started_by_clients()
-    os.kill(entry["pid"], signal.SIGKILL)
+    os.kill(entry.pid, signal.SIGKILL)

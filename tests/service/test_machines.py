@@ -63,7 +63,7 @@ def test_the_server_follows_the_cores_of_its_clients(photos):
     with servers.python(RANK, photos, first) as rank:
         address = rank.stdout.readline().strip()
     (entry,) = servers.started_by_clients()
-    server = psutil.Process(entry["pid"])
+    server = psutil.Process(entry.pid)
 
     def cores():
         family = [server, *server.children()]

@@ -69,13 +69,13 @@ def processes_of(runtime):
 
 
 def started_by_clients():
-    return [entry for entry in registry.running() if entry.get("by_hand") is False]
+    return [entry for entry in registry.serving() if entry.for_clients]
 
 
 def stop_started_by_clients():
     for entry in started_by_clients():
         with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(entry["pid"]).terminate()
+            psutil.Process(entry.pid).terminate()
 
 
 def digest(batch):

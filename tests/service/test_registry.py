@@ -1,0 +1,141 @@
+"""Servers are found, and started only once, whatever `flock` does and whichever release ran."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from loader_client import ZmqDataset
+from loader_server.cli import flags
+from loader_server.service import registry
+from tests.support import data, servers
+from tests.support.data import PHOTO_OPS
+from tests.support.servers import until
+
+FLOCKS = {
+    "real": "",
+    "missing": """
+import errno, fcntl
+def flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+fcntl.flock = flock
+""",
+    "granted to all": "import fcntl; fcntl.flock = lambda *_: None",
+}
+COUNTER = """
+import sys, time
+from pathlib import Path
+from loader_server.service import registry
+print(flush=True)
+sys.stdin.read()
+for _ in range(25):
+    with registry.hold("turn", wait=True):
+        count = int(Path(sys.argv[1]).read_text())
+        time.sleep(0.001)
+        Path(sys.argv[1]).write_text(str(count + 1))
+"""
+RANK = """
+import sys
+from loader_client.transport import servers
+print(flush=True)
+sys.stdin.read()
+print(servers.find(sys.argv[1], ["--workers=1"], 60).addresses()[0])
+"""
+
+
+@pytest.fixture(params=FLOCKS)
+def flock(request, tmp_path, monkeypatch):
+    """Every process that the test starts has this `flock`."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(FLOCKS[request.param])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+
+
+def together(count, code, *arguments):
+    """What the processes print, once they were let go at the same moment."""
+    started = [servers.python(code, *arguments, stdin=subprocess.PIPE) for _ in range(count)]
+    for process in started:
+        process.stdout.readline()
+    for process in started:
+        process.stdin.close()
+    said = []
+    for process in started:
+        with process:
+            said.append(process.stdout.read().strip())
+        assert process.returncode == 0
+    return said
+
+
+def name_of(entry):
+    return Path(entry.address).stem
+
+
+def listed():
+    found = json.loads(servers.run("status", "--json").stdout)["servers"]
+    return [each["address"] for each in found]
+
+
+def test_a_name_has_one_holder_at_a_time(flock, tmp_path):
+    (tmp_path / "count").write_text("0")
+    together(4, COUNTER, tmp_path / "count")
+    assert (tmp_path / "count").read_text() == "100"
+
+
+def test_ranks_that_start_together_get_one_server(flock, photos):
+    addresses = together(4, RANK, photos)
+    (entry,) = servers.started_by_clients()
+    assert set(addresses) == {entry.address}
+    assert "running already" not in registry.file_of(name_of(entry), "log").read_text()
+
+
+def test_a_server_keeps_its_name_until_it_is_killed_or_stopped(flock, serve, photos):
+    server = serve("--store", photos, "--workers=1")
+    second = servers.run("--store", photos, "--workers=1")
+    assert second.returncode == 2 and "running already" in second.stderr
+    assert listed() == [server.address]
+    server.kill()
+    assert not listed()
+    server.start()
+    assert servers.run("stop").returncode == 0 and server.process.wait(10) == 0
+    assert not list(registry.file_of("any", "lock").parent.iterdir())
+
+
+def test_a_dataset_waits_for_a_server_that_is_ending(photos):
+    with ZmqDataset(photos, PHOTO_OPS, server_args=["--workers=1"]):
+        (entry,) = servers.started_by_clients()
+    os.kill(entry.pid, signal.SIGTERM)
+    name = name_of(entry)
+    with registry.hold(name, wait=True):
+        rank = servers.python(RANK, photos, stdin=subprocess.DEVNULL)
+        until(lambda: "running already" in registry.file_of(name, "log").read_text(), "a refusal")
+    assert rank.communicate()[0].strip() == entry.address
+
+
+def test_a_path_that_is_not_utf_8_reaches_the_server_and_its_status(tmp_path):
+    with data.build(data.photos(tmp_path, 3), tmp_path / "store") as built:
+        store = built.folder.rename(tmp_path / os.fsdecode(b"store\xff"))
+    with ZmqDataset(store, PHOTO_OPS, server_args=["--workers=1"]) as ds:
+        (entry,) = servers.started_by_clients()
+        assert len(list(ds)) == 1 and entry.options.data.store == str(store)
+        assert r"store\udcff" in servers.run("status").stdout
+
+
+def test_the_entry_of_release_1_is_read_as_the_same_options():
+    words = ["--list", "/a.txt", "--encoding=raw", "--workers=2", "--bind=tcp://127.0.0.1:7"]
+    unset = ["root", "format", "classes", "landmark_scheme", "mask_values", "store", "quality"]
+    unset += ["max_side", "subject_side", "subject_margin", "keys", "metrics", "ray", "replicas"]
+    old = dict.fromkeys([*unset, "for_clients"]) | {"command": "serve", "list": ["/a.txt"]}
+    old |= {"strict": False, "encoding": "raw", "workers": 2, "plugin": [], "insecure": False}
+    old |= {"bind": ["tcp://127.0.0.1:7"], "hang_timeout": 30.0}
+    written = {"flags": old, "by_hand": True, "version": ["a", "b"], "address": "ipc://x", "pid": 5}
+    with registry.file_of("old", "lock").open("w") as file:
+        print(json.dumps(written), file=file, flush=True)
+        assert not registry.running()
+        fcntl.flock(file, fcntl.LOCK_EX)
+        (entry,) = registry.serving()
+    assert entry.options == flags.parse_serving(words) and not entry.for_clients
+    assert (entry.pid, entry.addresses) == (5, ("tcp://127.0.0.1:7", "ipc://x"))
