@@ -14,17 +14,19 @@ _loop = None
 
 
 def _start(store: Path, work: str, workers: int) -> None:
-    from loader_server.pipeline.outputs import Spec
     from loader_server.pipeline.pixels import Pixels
     from loader_server.pipeline.render import Renderer
-    from loader_server.sources.mirror import Mirror
+    from loader_server.pipeline.spec import Spec
     from loader_server.store.folder import open_store
 
     opened = open_store(store)
-    pixels = Pixels(opened, np.zeros(len(opened.blobs), np.uint8))
-    renderer = Renderer(pixels, Mirror(**opened.header["mirror"]), Spec(OPS[work], BATCH))
+    pixels = Pixels(opened, np.zeros(opened.blob_count, np.uint8))
+    renderer = Renderer(pixels, opened.description.mirror, Spec(OPS[work], BATCH))
     # The service writes to its window of slots, and to the two that the trainer holds.
-    ring = [mmap.mmap(-1, renderer.slot_bytes()) for _ in range(-(-(2 * workers + 3) // workers))]
+    ring = [
+        np.frombuffer(mmap.mmap(-1, renderer.slot_bytes()), np.uint8)
+        for _ in range(-(-(2 * workers + 3) // workers))
+    ]
     rng, progress = np.random.default_rng(), np.zeros(1, np.int64)
 
     def batches():

@@ -142,6 +142,10 @@ def server(
             process.terminate()
 
 
+def served_bytes(store: Path) -> int:
+    return sum(shard.stat().st_size for shard in (store / "shards").iterdir())
+
+
 def forever(batches) -> Iterator:
     while True:
         yield from batches

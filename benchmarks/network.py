@@ -134,7 +134,7 @@ def sizing(data: inputs.Inputs) -> list[tuple]:
                         None,
                     )
                 )
-        size = (store / "data.mdb").stat().st_size / data.flags.samples
+        size = inputs.served_bytes(store) / data.flags.samples
         rows.append((f"{work}: stored kB an image", size / 1000, "<=", None))
     return rows
 

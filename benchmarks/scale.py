@@ -90,7 +90,7 @@ def dispatcher(data: inputs.Inputs) -> list[tuple]:
     os.environ["PYTHONPATH"] = os.getcwd()
     command = [sys.executable, "-m", "benchmarks.idle_server"]
     with inputs.server(data.store("faces"), "--workers=64", command=command) as (address, process):
-        while not all(worker["ready"] for worker in ask(address)["workers"]):
+        while not all(worker.ready for worker in ask(address).workers):
             time.sleep(0.5)
         with ZmqDataset(address) as ds:
             own = psutil.Process(process.pid)
@@ -119,7 +119,7 @@ def slots(data: inputs.Inputs) -> list[tuple]:
     (plugin := data.folder / "sleepy.py").write_text(SLEEPY)
     rows, flags = [], ["--workers=16", f"--plugin={plugin}"]
     with inputs.server(data.store("faces"), *flags) as (address, _):
-        while not all(worker["ready"] for worker in ask(address)["workers"]):
+        while not all(worker.ready for worker in ask(address).workers):
             time.sleep(0.5)
 
         def run(chain: list, size: int, prefetch: int | None) -> tuple[float, int]:
@@ -147,8 +147,9 @@ def slots(data: inputs.Inputs) -> list[tuple]:
 def cold(data: inputs.Inputs) -> list[tuple]:
     """A store that is not in memory: what is read for a quarter of its samples, and how fast."""
     store = data.store("photos", "--encoding=jpeg")
-    with (store / "data.mdb").open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for shard in (store / "shards").iterdir():
+        with shard.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     chosen = np.random.default_rng(0).permutation(data.flags.samples)[::4].tolist()
     with (
         inputs.server(store) as (address, process),
@@ -166,7 +167,7 @@ def cold(data: inputs.Inputs) -> list[tuple]:
     return [
         (
             "cold store: bytes read / bytes of the samples asked for",
-            read * 4 / (store / "data.mdb").stat().st_size,
+            read * 4 / inputs.served_bytes(store),
             "<=",
             1.2,
         ),

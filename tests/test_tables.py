@@ -59,7 +59,11 @@ def test_every_op_has_a_line():
 @pytest.mark.parametrize("name", typing.get_args(Interpolation))
 def test_every_interpolation_has_a_filter_that_the_kernels_can_hold(name):
     weights = FILTERS[name].profile()[1:]
-    assert weights.min() >= 0 and weights[-1] == 0 and FILTERS.keys() == set(typing.get_args(Interpolation))
+    assert (
+        weights.min() >= 0
+        and weights[-1] == 0
+        and FILTERS.keys() == set(typing.get_args(Interpolation))
+    )
 
 
 def test_a_filters_support_and_weights_decide_the_pixels(tmp_path, monkeypatch):

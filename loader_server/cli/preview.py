@@ -1,7 +1,7 @@
 """`loader-server preview`: render some samples as a trainer would get them, and draw them."""
 
-import argparse
 import contextlib
+import dataclasses
 import functools
 import io
 import tempfile
@@ -15,21 +15,28 @@ from loader_client import ops
 from loader_client.ops._base import from_plain
 from loader_client.protocol import drawing
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Schema
 from loader_server import plugins
 from loader_server.cli.build import store_of
-from loader_server.cli.flags import options_of, plugins_of, source_of, workers_of
+from loader_server.cli.commands import PreviewOptions
+from loader_server.fields.boxes import Boxes
+from loader_server.fields.points import Points
+from loader_server.fields.table import INDEX
 from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
-from loader_server.sources import coco, read
+from loader_server.service.options import DataOptions
+from loader_server.sources import coco
+from loader_server.sources.lists import ListSource
+from loader_server.sources.table import Table, spread
 from loader_server.sources.watch import Watch
-from loader_server.store import build, pool, survey
+from loader_server.store import build, ensure, pool
 from loader_server.store.reader import Store
 
 _SHOWN, _BUILT = 16, 64
 _SOFTWARE = "loader-server preview"
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: PreviewOptions) -> None:
     if flags.out.exists() and not _is_ours(flags.out):
         raise LoaderError(f"{printable(flags.out)} exists and is no preview. Give another --out.")
     chain = None
@@ -39,12 +46,12 @@ def run(flags: argparse.Namespace) -> None:
             chain = from_plain(written)
         except LoaderError as error:
             raise LoaderError(f"{printable(flags.pipeline)}: {error}") from None
-    found = plugins_of(flags)
+    found = plugins.find_all(flags.plugins)
     for plugin in found:
         plugins.load(plugin)
-    with _some_samples(flags) as store:
-        catalogue = Catalogue(store, None if flags.list else flags.landmark_scheme, found)
-        cells = _cells(catalogue, _showing_subject(store) if chain is None else chain)
+    with _some_samples(flags.data) as store:
+        catalogue = Catalogue(store, flags.data.scheme_override, found)
+        cells = _cells(catalogue, _showing_subject(store.schema) if chain is None else chain)
     marks = PngImagePlugin.PngInfo()
     marks.add_text("Software", _SOFTWARE)
     try:
@@ -63,57 +70,60 @@ def _is_ours(file: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _some_samples(flags: argparse.Namespace) -> Iterator[Store]:
+def _some_samples(data: DataOptions) -> Iterator[Store]:
     """The store, or a small one from all over the list."""
-    if flags.store:
-        with store_of(flags) as store:
+    if data.store or not data.source:
+        with store_of(data) as store:
             yield store
         return
-    table = read.read_source(source_of(flags), Watch())
-    some = table.select(survey.spread(len(table), _BUILT))
-    some.problems = some.problems if flags.strict else []
-    encoder = functools.partial(pool.encode_locally, workers_of(flags))
+    encoder = functools.partial(pool.encode_locally, data.worker_count)
+    request = ensure.request_for(data.source, data.options, encoder, data.strict)
+    table = Table.concatenate(list(request.source.chunks()))
+    some = table.select(spread(len(table), _BUILT))
+    some.problems = some.problems if data.strict else []
+    request = dataclasses.replace(request, source=ListSource(some, request.source.schema, Watch()))
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()):
-            store = build.build(
-                some, Watch(), options_of(flags), Path(folder), encoder, strict=flags.strict
-            )
+            store = build.build(request, Path(folder))
         with store:
-            for note in store.header["notes"]:
+            for note in store.description.notes:
                 say(note)
             yield store
 
 
-def _showing_subject(store: Store) -> Sequence[ops.Op]:
-    if "landmarks" in store.arrays:
-        return [ops.CropToLandmarks(256, scale=1.8)]
-    return [
-        ops.CropToBox(256, scale=1.8) if "box" in store.arrays else ops.Resize(None, max_size=256)
-    ]
+def _showing_subject(schema: Schema) -> Sequence[ops.Op]:
+    side = max(256 // max(field.scale for field in schema), 32)
+    if schema.of_kind(Points.name):
+        return [ops.CropToLandmarks(side, scale=1.8)]
+    if schema.of_kind(Boxes.name):
+        return [ops.CropToBox(side, scale=1.8)]
+    return [ops.Resize(None, max_size=side)]
 
 
 def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
-    from loader_server.pipeline.outputs import Spec
     from loader_server.pipeline.pixels import Pixels
     from loader_server.pipeline.render import Renderer
+    from loader_server.pipeline.spec import Spec
 
-    store = catalogue.store
-    pixels = Pixels(store, np.zeros(len(store.blobs), np.uint8))
-    renderer = Renderer(pixels, catalogue.mirror, Spec(chain, _SHOWN))
-    affines = [program.affine for program in renderer.programs]
-    traits = drawing.traits_of(chain, catalogue.greeting | {"affines": affines})
-    chosen = np.array(survey.spread(len(store), _SHOWN), np.int64)
+    store, mirror = catalogue.store, catalogue.mirror
+    pixels = Pixels(store, np.zeros(store.blob_count, np.uint8))
+    renderer = Renderer(pixels, mirror, Spec(chain, _SHOWN))
+    # A sample's number in a small store would mislead.
+    schema = Schema(field for field in renderer.schema if field != INDEX)
+    common = drawing.Traits(schema, mirror=tuple(mirror.order or ()), left=catalogue.facts.left)
+    traits = drawing.for_views(common, chain, [each.level_terms for each in renderer.programs])
+    chosen = np.array(spread(len(store), _SHOWN), np.int64)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes
     cells = []
     for indices in [chosen] if mixes else np.split(chosen, len(chosen)):
         batch = renderer.prepare(0, 0, indices, indices)
-        out = np.zeros(batch.size, np.uint8)
-        renderer.render(batch, out, np.zeros(1, np.int64))
+        out = np.zeros(batch.arrangement.size, np.uint8)
+        texts = renderer.render(batch, out, np.zeros(1, np.int64))
         for at, index in enumerate(indices.tolist()):
             for view, own in enumerate(traits):
-                arrays = [array for array in batch.arrays if array.view in (view, -1)]
+                arrays = (each for each in batch.arrangement.arrays if each.view in (view, -1))
                 sample = {array.key: array.within(out)[at] for array in arrays}
-                del sample["index"]
+                sample |= {name: np.asarray(strings[at]) for name, strings in texts.items()}
                 cells.append(drawing.cell(sample, own, Path(store.name_of(index)).name))
     return cells

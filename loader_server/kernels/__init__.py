@@ -15,7 +15,7 @@ def cache_prefix() -> str:
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`kernels.frames` loads on first use, so that a process that renders nothing loads no numba."""
+    """`kernels.frames` loads on first use, so a process that renders nothing loads no numba."""
     if not Path(__file__).with_name(f"{name}.py").exists():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

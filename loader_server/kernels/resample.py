@@ -116,7 +116,9 @@ def trace_axis(stages: np.ndarray, axis: int, scale: float, shift: float, out: n
 
 
 @_allocating
-def _taps(centres: np.ndarray, size: int, reach: float, profile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _taps(
+    centres: np.ndarray, size: int, reach: float, profile: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """For each centre: its first source pixel (-1 for fill), and weights that add up to -128."""
     nearest, reach = reach == NEAREST, max(reach, 1.0)
     reach, last = reach * profile[0], len(profile) - 2
@@ -313,7 +315,12 @@ def _window(
 
 @_allocating
 def _smoothed(
-    source: np.void, stages: np.ndarray, target: np.void, shrink: tuple[float, float], profile: np.ndarray, out: np.void
+    source: np.void,
+    stages: np.ndarray,
+    target: np.void,
+    shrink: tuple[float, float],
+    profile: np.ndarray,
+    out: np.void,
 ) -> np.ndarray:
     """Describe in `out` a copy of the window that bilinear samples can read without aliasing."""
     x, y, width, height = _window(source, stages, target, 1)
@@ -335,7 +342,9 @@ def _smoothed(
     copy["height"] = out["height"] = len(lines)
     copy["channels"], copy["dtype"], copy["packed"] = 3, UINT8, 1
     zero = np.int64(0)
-    _draw_upright(source, columns, lines, (reach_x, reach_y), profile, zero, copy, zero, (0, 0, 0, 0))
+    _draw_upright(
+        source, columns, lines, (reach_x, reach_y), profile, zero, copy, zero, (0, 0, 0, 0)
+    )
     _keep(copies)
     out["scale_x"], out["shift_x"] = source["scale_x"] / step_x, (source["shift_x"] - x) / step_x
     out["scale_y"], out["shift_y"] = source["scale_y"] / step_y, (source["shift_y"] - y) / step_y
@@ -348,7 +357,11 @@ def _keep(array: np.ndarray) -> int:
     return len(array)
 
 
-@kernel(types.void(SOURCES, STAGES, TARGETS, *[types.int64] * 4, PROFILE, types.float64, types.int64[::1]))
+@kernel(
+    types.void(
+        SOURCES, STAGES, TARGETS, *[types.int64] * 4, PROFILE, types.float64, types.int64[::1]
+    )
+)
 def draw(
     sources: np.ndarray,
     stages: np.ndarray,

@@ -41,7 +41,7 @@ def shape_of(field: Field, spec: Spec, program: Program, size: Size) -> tuple[in
 def arrange(
     spec: Spec, shared: frozenset[str], programs: list[Program], sizes: Sequence[Size], count: int
 ) -> Arrangement:
-    """The wanted arrays one after another, each on a cache line. All views have the `shared` keys."""
+    """The wanted arrays one after another, each on a cache line. `shared` keys stand once."""
     arrays, end = [], 0
     for view, (program, size) in enumerate(zip(programs, sizes, strict=True)):
         for field in program.served:
@@ -56,7 +56,9 @@ def arrange(
 
 def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:
     """The keys that no op moves."""
-    moved = {key.name for each in fields if kind_of(each).is_moved for key in kind_of(each).outputs(each)}
+    moved = {
+        key.name for each in fields if kind_of(each).is_moved for key in kind_of(each).outputs(each)
+    }
     return frozenset(program.written.names) - moved - {AFFINE.name}
 
 

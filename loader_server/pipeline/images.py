@@ -52,7 +52,14 @@ class ImageWriter:
     def draw(self, sources: np.ndarray, start: int, stop: int, progress: np.ndarray) -> None:
         """Several samples at once only without a canvas."""
         resample.draw(
-            sources, self.stages, self.targets, start, stop, self._address, *self._sampling, progress
+            sources,
+            self.stages,
+            self.targets,
+            start,
+            stop,
+            self._address,
+            *self._sampling,
+            progress,
         )
 
     def emit(self, sample: int) -> None:

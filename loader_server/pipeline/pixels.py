@@ -119,7 +119,9 @@ def as_source(decoded: Decoded) -> tuple[float, ...]:
     return pixels.ctypes.data, pixels.shape[1], pixels.shape[0], *decoded.placement
 
 
-def _choose_crops(rows: Rows, windows: np.ndarray, place: int | None) -> tuple[np.ndarray, list[str]]:
+def _choose_crops(
+    rows: Rows, windows: np.ndarray, place: int | None
+) -> tuple[np.ndarray, list[str]]:
     """Which images are drawn from their subject crop, and the notices."""
     whole, notices = rows.records["blobs"][:, 0], []
     detail = np.maximum(1 / windows[:, 4:], 1e-9).T / _TOLERANCE

@@ -61,7 +61,7 @@ class LabelStep(Protocol):
 
 
 class Plan(NamedTuple):
-    """`sizes` has a row of the outputs' widths and one of their heights. Steps are frozen values."""
+    """`sizes` has a row of the outputs' widths and one of their heights. Steps are values."""
 
     sizes: np.ndarray
     layers: Layers

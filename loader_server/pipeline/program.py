@@ -76,7 +76,9 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
             "floats gives. Leave those out, or use a float dtype."
         )
     rules.check_channels(flat, channels)
-    written = Schema([*(key for each in schema for key in kind_of(each).outputs(each)), INDEX, AFFINE])
+    written = Schema(
+        [*(key for each in schema for key in kind_of(each).outputs(each)), INDEX, AFFINE]
+    )
     mixed_classes = _mixed_classes(flat, schema)
     profile, filter_from = _filter(flat)
     return Program(

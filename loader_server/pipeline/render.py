@@ -62,7 +62,9 @@ class Renderer:
         read = Schema(field for field in fields if has_plugins or spec.wants(field.name))
         self._pixel_fields = [field for field, _ in having(read, PixelKind)]
         self._images, self._planes = read.of_kind(IMAGE), list(having(read, PlaneKind))
-        self._texts = {field.name: self.store.layout.texts[field.name] for field in read.of_kind(TEXT)}
+        self._texts = {
+            field.name: self.store.layout.texts[field.name] for field in read.of_kind(TEXT)
+        }
         self._largest_scale = max([1, *(field.scale for field in read)])
         self._arranged: tuple[object, Arrangement] | None = None
 
@@ -80,7 +82,13 @@ class Renderer:
         return {name: stored[name].copy() for name in self._columns}
 
     def _planners(
-        self, seed: int, epoch: int, positions: np.ndarray, rows: Rows, labels: Arrays, is_trial: bool
+        self,
+        seed: int,
+        epoch: int,
+        positions: np.ndarray,
+        rows: Rows,
+        labels: Arrays,
+        is_trial: bool,
     ) -> list[Planner]:
         originals = rows.records["size"].T.astype(np.float64, order="C")
         name_of, planners = None if is_trial else self._namer(rows), []
@@ -169,12 +177,16 @@ class Renderer:
         own = (array for array in batch.arrangement.arrays if array.view in (number, -1))
         final = {array.key: array.within(out) for array in own}
         work = workspace.allocate(self.spec, view.program, view.size, len(rows.indices), final)
-        outputs = Outputs(final, work, texts, view.size, view.program.level_terms, self._namer(rows))
+        outputs = Outputs(
+            final, work, texts, view.size, view.program.level_terms, self._namer(rows)
+        )
         writer = ViewWriter(self.spec, view, self._images, outputs)
         writer.write_labels(self._labels, batch.labels, self._mirror)
         return writer
 
-    def _write_pixels(self, inputs: Inputs, writers: list[ViewWriter], progress: np.ndarray) -> None:
+    def _write_pixels(
+        self, inputs: Inputs, writers: list[ViewWriter], progress: np.ndarray
+    ) -> None:
         """Each sample is decoded once, for all views."""
         pixels, count = self.pixels, len(inputs.rows.indices)
         sources = {field.name: pixels.sources(inputs.blobs[field.name]) for field in self._images}

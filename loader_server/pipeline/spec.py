@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loader_client import ops
-from loader_client.ops._base import from_plain
 from loader_client.protocol import release1
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Schema
-from loader_client.protocol.messages import Open
 
 
 @dataclass(frozen=True)
@@ -25,18 +23,6 @@ class Spec:
     fields: Sequence[str] | None = None
     as_levels: bool = False
     takes_any_key: bool = True
-
-    @classmethod
-    def from_message(cls, message: Open) -> "Spec":
-        return cls(
-            chain=from_plain(message.ops),
-            batch_size=message.batch_size,
-            dtype=message.dtype,
-            channels_last=message.channels_last,
-            fields=message.fields,
-            as_levels=not message.shared or message.levels,
-            takes_any_key=message.schema,
-        )
 
     @property
     def has_views(self) -> bool:

@@ -1,85 +1,91 @@
 """What a server tells clients about its data."""
 
 import hashlib
+import os
 
 import numpy as np
 
-from loader_client.protocol import limits, untyped
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.untyped import Message
+from loader_client.protocol.fields import Field
+from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
+from loader_server.fields.points import LABELLED, Points
+from loader_server.service.greeting import Facts
+from loader_server.service.worker_messages import Setup
 from loader_server.sources import mirror
-from loader_server.store.reader import Store
+from loader_server.store.reader import Store, names_of
+
+_NUMBERED_CLASSES = 1 << 20
+_SAMPLES_FOR_SIDES = 1000
 
 
 class Catalogue:
+    """`scheme` takes the place of the store's own mirror pairs."""
+
     def __init__(self, store: Store, scheme: str | None, loaded: list[plugins.Plugin]) -> None:
         self.store, self.plugins = store, loaded
-        header, arrays = store.header, store.arrays
-        self.mirror = mirror.Mirror(**header["mirror"])
-        if scheme and "landmarks" in arrays:
-            self.mirror = mirror.choose(scheme, arrays["landmarks"], arrays["labelled"], [])
-        names, settings = header["names"], header["settings"]
+        self.mirror = store.description.mirror
+        points = next(iter(store.schema.of_kind(Points.name)), None)
+        if scheme and points:
+            columns = store.column(points.name), store.column(LABELLED)
+            self.mirror = mirror.choose(scheme, *columns, [])
         served = f"{store.fingerprint} {self.mirror.order} {plugins.digest(loaded)}"
-        self.greeting: Message = {
-            "fingerprint": hashlib.sha256(served.encode()).hexdigest()[:32],
-            "count": len(store),
-            "mirror": self.mirror.order,
-            "left": self._left_points(),
-            "altered": [word for word in ("shrunk", "recompressed") if header[word]],
-            "info": {
-                "classes": names.get("classes") or self._numbered_classes(),
-                "attribute_names": names.get("attribute_names", []),
-                "value_names": names.get("value_names", []),
-                "num_landmarks": arrays["labelled"].shape[1] if "labelled" in arrays else 0,
-                "landmark_scheme": self.mirror.scheme,
-                "skipped": header["skipped"],
-                "encoding": settings["encoding"],
-                "max_side": settings["max_side"],
-            },
-        }
-
-    def _left_points(self) -> list[int]:
-        """Of each mirror pair, the point that usually lies further left in the image."""
-        if not self.mirror.order:
-            return []
-        xs, known = (
-            self.store.arrays["landmarks"][:1000, :, 0],
-            self.store.arrays["labelled"][:1000],
+        self.facts = Facts(
+            fingerprint=hashlib.sha256(served.encode()).hexdigest()[:32],
+            count=len(store),
+            info=self._summary(points),
+            mirror=self.mirror.order,
+            left=self._left_points(points) if points else [],
+            altered=store.description.altered,
         )
-        partners = self.mirror.order
+
+    def _summary(self, points: Field | None) -> Summary:
+        described, schema = self.store.description, self.store.schema
+        names = {field.name: list(field.names) for field in schema}
+        # Where classes are numbers, `classes[label]` is that number, as text.
+        count = label.span[1] if (label := schema.get("label")) else 0
+        numbered = map(str, range(count if count <= _NUMBERED_CLASSES else 0))
+        return Summary(
+            classes=names.get("label") or list(numbered),
+            attribute_names=names.get("attributes", []),
+            value_names=names.get("values", []),
+            num_landmarks=points.shape[0] if points else 0,
+            landmark_scheme=self.mirror.scheme,
+            skipped=described.skipped,
+            encoding=described.settings.encoding,
+            max_side=described.settings.max_side,
+        )
+
+    def _left_points(self, points: Field) -> list[int]:
+        """Of each mirror pair, the point that usually lies further left in the image."""
+        if not (partners := self.mirror.order):
+            return []
+        some = np.arange(min(len(self.store), _SAMPLES_FOR_SIDES))
+        labels = self.store.rows(some).records["labels"]
+        xs, known = labels[points.name][..., 0], labels[LABELLED]
         leads = ((xs[:, partners] - xs) * (known & known[:, partners])).sum(axis=0)
         return [at for at, to in enumerate(partners) if (leads[at], to) > (0, at)]
 
-    def _numbered_classes(self) -> list[str]:
-        """Where classes are numbers, `classes[label]` is that number, as text."""
-        count = self.store.header["num_classes"]
-        return [str(number) for number in range(count)] if count <= 1 << 20 else []
+    def worker_setup(self) -> Setup:
+        return Setup(os.fsencode(self.store.folder), self.store.manifest, self.mirror, self.plugins)
 
-    def worker_setup(self) -> Message:
-        scheme = self.mirror
-        return {
-            "store": str(self.store.path),
-            "mirror": (scheme.scheme, scheme.order, scheme.note),
-            "plugins": self.plugins,
-        }
-
-    def column(self, request: Message) -> Message:
+    def column(self, request: AskColumn) -> Column:
         """Classes or splits for all samples, or the paths of some."""
-        name = request.get("name")
+        store, name = self.store, request.name
         if name == "paths":
-            data = untyped.field(request, "indices", bytes)
-            indices = np.frombuffer(data[: len(data) // 8 * 8], "<i8")
+            indices = np.frombuffer(request.indices[: len(request.indices) // 8 * 8], "<i8")
             if (
                 len(indices) > limits.PATHS_AT_ONCE
-                or ((indices < 0) | (indices >= len(self.store))).any()
+                or ((indices < 0) | (indices >= len(store))).any()
             ):
                 raise LoaderError(
-                    f"paths takes sample numbers from 0 to {len(self.store) - 1}, "
+                    f"paths takes sample numbers from 0 to {len(store) - 1}, "
                     f"{limits.PATHS_AT_ONCE} at a time."
                 )
-            return {"type": "column", "values": self.store.paths(indices.tolist())}
+            return Column(id=request.id, values=names_of(store, indices))
         if name not in ("label", "split"):
-            raise untyped.Malformed("there is no such column")
-        column = self.store.arrays.get(name)
-        return {"type": "column", "values": None if column is None else column.tobytes()}
+            raise Malformed("there is no such column")
+        column = store.splits() if name == "split" else None
+        column = store.column(name) if name in store.schema.names else column
+        return Column(id=request.id, values=None if column is None else column.tobytes())

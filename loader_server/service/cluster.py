@@ -1,4 +1,4 @@
-"""Ray: join a cluster or start one, encode on it, and keep replicas of a server alive on it."""
+"""Ray: join a cluster or start one, and keep replicas of a server alive on it."""
 
 import contextlib
 import os
@@ -7,26 +7,21 @@ import shutil
 import site
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.shortages import Resource, Shortage
-from loader_server.codecs.images import BadImage
-from loader_server.codecs.settings import Settings, Task
-from loader_server.messages import Failure, say
-from loader_server.service.replica import NAMESPACE, Replica
-from loader_server.store.encode import encode_tasks, read_file
-from loader_server.store.pool import Result
+from loader_server.messages import Failure
+from loader_server.service.replica import NAMESPACE, Replica, Shipment
+from loader_server.store import copying
 from loader_server.store.reader import Store
 
-_PIECE = 32 << 20
 _POLL_SECONDS = 0.25
 
 
-def load_ray() -> Any:
+def load_ray() -> ModuleType:
     try:
         import ray
     except ImportError:
@@ -74,7 +69,7 @@ def private_ray() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined(address: str) -> Iterator[Any]:
+def joined(address: str) -> Iterator[ModuleType]:
     with private_ray() if address == "local" else contextlib.nullcontext():
         ray = load_ray()
         own = {"include_dashboard": False} if address == "local" else {}
@@ -92,59 +87,12 @@ def joined(address: str) -> Iterator[Any]:
             ray.shutdown()
 
 
-def _carried(location: Any) -> Any:
-    """The file's bytes go with the task, so that the nodes need no shared disk."""
-    try:
-        return None if location is None else read_file(location)
-    except BadImage as error:
-        return {"cause": error.cause, "error": str(error)}
-
-
-def encode_on_ray(
-    tasks: list[Task], groups: list[list[int]], settings: Settings
-) -> Generator[Result, None, None]:
-    ray = load_ray()
-    encode = ray.remote(max_retries=5)(encode_tasks)
-    waiting, running = groups[::-1], dict[Any, list[int]]()
-    most = 2 * max(int(ray.cluster_resources().get("CPU", 1)), 1)
-    while waiting or running:
-        while waiting and len(running) < most:
-            group = waiting.pop()
-            carried = [
-                Task(_carried(tasks[at].image), _carried(tasks[at].second), tasks[at].subjects)
-                for at in group
-            ]
-            running[encode.remote(carried, settings)] = group
-        done = ray.wait(list(running), timeout=30)[0]
-        if not done:
-            say("Waiting for Ray to run the build's tasks. Has it free CPUs?")
-            continue
-        group = running.pop(done[0])
-        try:
-            records, chunk = ray.get(done[0])
-            yield group, records, chunk
-        except ray.exceptions.WorkerCrashedError:
-            if len(group) > 1:
-                waiting += [[task] for task in group]
-            else:
-                error = "stops the decoder. Replace it."
-                yield group, [{"cause": "crash", "error": error, "second": False}], b""
-        except ray.exceptions.RayError as error:
-            if isinstance(error, ray.exceptions.OutOfMemoryError | MemoryError):
-                raise Shortage(Resource.MEMORY, "A build task failed on Ray.") from None
-            if isinstance(cause := getattr(error, "cause", None), Shortage):
-                raise cause from None
-            raise Failure(
-                f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
-            ) from None
-
-
 class Keeper(threading.Thread):
     """Owns one replica, and sets it up whenever it is found without a server."""
 
-    def __init__(self, name: str, store: Store, cpus: int, start: tuple[Any, ...]) -> None:
+    def __init__(self, name: str, store: Store, cpus: int, shipment: Shipment) -> None:
         super().__init__(daemon=True)
-        self._ray, self._store, self._start = load_ray(), store, start
+        self._ray, self._store, self._shipment = load_ray(), store, shipment
         actor = self._ray.remote(Replica).options(
             name=name, num_cpus=cpus, max_restarts=-1, scheduling_strategy="SPREAD"
         )
@@ -153,7 +101,7 @@ class Keeper(threading.Thread):
         self.error: str | None = None
         self.stopping = threading.Event()
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: object) -> object:
         pending = getattr(self._replica, method).remote(*arguments)
         while not self._ray.wait([pending], timeout=_POLL_SECONDS)[0]:
             if self.stopping.is_set():
@@ -168,19 +116,19 @@ class Keeper(threading.Thread):
                 self.is_serving = bool(address)
                 if address is None:
                     self._call("clear")
-                    if self._call("needs_store"):
+                    if self._call("needs_store", self._store.manifest):
                         self._copy_store()
-                    self._call("start", *self._start)
+                    self._call("start", self._shipment)
             except (ConnectionError, errors.ActorUnavailableError):
                 self.is_serving = False
             except errors.RayError as error:
                 self.is_serving = False
-                lost = isinstance(error, errors.RayActorError) and "creation task" not in str(error)
+                lost = isinstance(error, errors.RayActorError) and not error.actor_init_failed
                 if not lost:
                     self.error = str(getattr(error, "cause", None) or error)
                     return
 
     def _copy_store(self) -> None:
-        for offset in range(0, os.fstat(self._store.descriptor).st_size, _PIECE):
-            self._call("write", offset, os.pread(self._store.descriptor, _PIECE, offset))
+        for piece in copying.pieces(self._store):
+            self._call("write", piece)
         self._call("keep")

@@ -30,7 +30,9 @@ def folder_for(recipe: str, ending: str = ENDING) -> Path:
 
 
 def stores() -> list[Path]:
-    markers = (file for name in (layout.MARKER, format1.MARKER) for file in home().glob(f"*/{name}"))
+    markers = (
+        file for name in (layout.MARKER, format1.MARKER) for file in home().glob(f"*/{name}")
+    )
     return sorted({marker.parent for marker in markers})
 
 
@@ -133,7 +135,13 @@ def delete(store: Cached) -> None:
         file.unlink(missing_ok=True)
     staging.delete_abandoned(folder)
     shutil.rmtree(folder / layout.CARRIED_FILES, ignore_errors=True)
-    for part in (layout.SHARDS, layout.READERS, layout.BUILDING, layout.LEAVING, format1.SUPERSEDED):
+    for part in (
+        layout.SHARDS,
+        layout.READERS,
+        layout.BUILDING,
+        layout.LEAVING,
+        format1.SUPERSEDED,
+    ):
         with contextlib.suppress(OSError):
             (folder / part).rmdir()
     # Beside somebody's own files the marker stays, or the next build would refuse the folder.

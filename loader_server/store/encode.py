@@ -63,7 +63,9 @@ def _lay_out(encoded: list[Rendition], parts: list[bytes | memoryview]) -> tuple
     for data, codec, width, height, placement, orientation in encoded:
         view = (data.data if isinstance(data, np.ndarray) else memoryview(data)).cast("B")
         checksum, padding = xxhash.xxh3_64_intdigest(view), bytes(-len(view) % _ALIGNMENT)
-        blobs.append(Blob(length, len(view), checksum, codec, orientation, width, height, *placement))
+        blobs.append(
+            Blob(length, len(view), checksum, codec, orientation, width, height, *placement)
+        )
         parts += [view, padding]
         length += len(view) + len(padding)
     return blobs, length

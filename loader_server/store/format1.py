@@ -29,7 +29,7 @@ from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.table import ROLES
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem
-from loader_server.store.layout import extremes
+from loader_server.store.layout import extremes, set_blobs
 from loader_server.store.manifest import FORMAT, Damaged, Description, NewerStore
 from loader_server.store.reader import Rows, Store, read_problems
 
@@ -40,7 +40,7 @@ MAGIC = b"loader-server store\0\0\0\0\0"
 TRAILER = struct.Struct("<24sQQQQ72x")
 
 # A sample's original size, and the numbers of its blobs, or -1.
-_SAMPLE = np.dtype([(n, "<i4") for n in ("width", "height", "whole", "crop", "mask", "target")])
+_COLUMNS = ("width", "height", "whole", "crop", "mask", "target")
 # What the format calls each pixel field, and the names of each label.
 PIXELS = {"image": "whole", "target_image": "target", "mask": "mask"}
 _NAMES = {
@@ -97,7 +97,7 @@ class SingleFileStore(Store):
         # A mapping keeps a copy of its descriptor, lock included, until its last array is gone.
         self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
         self.memory = np.frombuffer(self.map, np.uint8)
-        records = {"samples": _SAMPLE, "blobs": BLOB}
+        records = {"samples": np.dtype(("<i4", len(_COLUMNS))), "blobs": BLOB}
         self.arrays = {
             name: np.ndarray(shape, records.get(name) or np.dtype(dtype), self.memory, offset)
             for name, (offset, dtype, shape, _) in self.header.arrays.items()
@@ -130,7 +130,7 @@ class SingleFileStore(Store):
             settings=msgspec.convert(msgspec.structs.asdict(header.settings), Settings),
             mirror=header.mirror,
             has_splits="split" in self.arrays,
-            extremes=extremes(self.arrays["samples"].view("<i4").reshape(-1, len(_SAMPLE.names))),
+            extremes=extremes(self.arrays["samples"]),
             altered=["shrunk"] * header.shrunk + ["recompressed"] * header.recompressed,
             skipped=header.skipped,
             source_format=header.source_format,
@@ -150,16 +150,16 @@ class SingleFileStore(Store):
 
     def rows(self, indices: np.ndarray) -> Rows:
         arrays, records = self.arrays, np.zeros(len(indices), self.layout.dtype)
-        samples = arrays["samples"].take(indices).view("<i4").reshape(len(indices), -1)
+        samples = arrays["samples"].take(indices, axis=0)
         roles = [PIXELS[name] for name in self.layout.blobs] + ["crop"] * bool(self.layout.crop)
-        numbers = samples[:, [_SAMPLE.fields[role][1] // 4 for role in roles]]
+        numbers = samples.take([*map(_COLUMNS.index, roles)], axis=1)
         blobs = records["blobs"]
-        blobs[list(BLOB.fields)] = arrays["blobs"].take(numbers)
+        set_blobs(blobs, arrays["blobs"].take(numbers))
         blobs["size"] *= numbers >= 0
         records["size"] = samples[:, :2]
         if "split" in arrays:
             records["split"] = arrays["split"].take(indices)
-        for name in records["labels"].dtype.names:
+        for name in self.layout.labels:
             records["labels"][name] = arrays[name].take(indices, axis=0)
         return Rows(indices, records, indices)
 

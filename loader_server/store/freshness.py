@@ -17,7 +17,7 @@ _SINCE_RELEASE_1 = ("columns", "like", "blank")
 
 
 def recipe(spec: ListSpec, options: Options, as_release_1: bool = False) -> str:
-    """What a store was asked to be, as text to compare. Unused flags that are newer are left out."""
+    """What a store was asked to be, as text to compare. Newer flags count only if used."""
     asked = dataclasses.asdict(spec) | dataclasses.asdict(options)
     for name in _SINCE_RELEASE_1:
         if as_release_1 or not asked[name]:

@@ -21,7 +21,7 @@ from loader_server.sources import mirror
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem, Table
 from loader_server.store import doubts
-from loader_server.store.layout import RowLayout, extremes
+from loader_server.store.layout import RowLayout, extremes, set_blobs
 from loader_server.store.manifest import Description
 from loader_server.store.tasks import Encoded, Failed, Work
 
@@ -123,15 +123,15 @@ def _rows(
     rows = np.zeros(len(table), layout.dtype)
     rows["size"] = [record.size for record in records]
     rows["split"] = -1 if table.splits is None else table.splits
-    blobs = rows["blobs"][list(BLOB.fields)]
+    blobs = rows["blobs"]
     for place in layout.blobs.values():
-        blobs[:, place] = np.array([record.blobs[place] for record in records], BLOB)
+        set_blobs(blobs[:, place], np.array([record.blobs[place] for record in records], BLOB))
     if layout.crop is not None:
         crops = [
             (record.crops[subject] if subject >= 0 else None) or _ABSENT
             for record, subject in zip(records, subjects, strict=True)
         ]
-        blobs[:, layout.crop] = np.array(crops, BLOB)
+        set_blobs(blobs[:, layout.crop], np.array(crops, BLOB))
     for field, kind in having(schema, LabelKind):
         for name, column in kind.encode(field, table.columns).items():
             rows["labels"][name] = column

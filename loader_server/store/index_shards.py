@@ -29,7 +29,7 @@ def _cuts(names: Sequence[bytes], sizes: np.ndarray) -> Iterator[slice]:
     marks = np.append(np.flatnonzero(hashes % _ONE_IN == 0), len(names))
     ends, start = np.cumsum(sizes), 0
     while start < len(names):
-        marked = marks[min(marks.searchsorted(start + _LEAST), len(marks) - 1)]
+        marked = marks[min(int(marks.searchsorted(start + _LEAST)), len(marks) - 1)]
         full = ends.searchsorted(ends[start] + _MOST_BYTES, "right")
         stop = int(min(marked, full, start + _MOST))
         yield slice(start, stop)

@@ -15,6 +15,12 @@ CARRIED_FILES = "files"
 
 # A blob with the `id` of its shard. Its offset counts from that shard's value `pixels`.
 STORED_BLOB = np.dtype([*BLOB.descr, ("shard", "<u8")])
+_BLOB_AND_SHARD = np.dtype([("blob", f"V{BLOB.itemsize}"), ("shard", "<u8")])
+
+
+def set_blobs(stored: np.ndarray, blobs: np.ndarray) -> None:
+    """Copy records of `BLOB` into records of `STORED_BLOB`."""
+    stored.view(_BLOB_AND_SHARD)["blob"] = blobs.view(_BLOB_AND_SHARD["blob"])
 
 
 class RowLayout:
@@ -36,6 +42,7 @@ class RowLayout:
             for field, kind in having(schema, LabelKind)
             for column in kind.columns(field)
         ]
+        self.labels = [name for name, _, _ in labels]
         self.dtype = np.dtype(
             [
                 ("size", "<i4", (2,)),

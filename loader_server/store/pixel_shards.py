@@ -1,4 +1,4 @@
-"""Pack encoded tasks into shards of pixels, each with the keys by which a later build finds them."""
+"""Pack encoded tasks into shards of pixels, with the keys by which a later build finds them."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,7 +1,7 @@
 """Find pixels that were encoded before, by the content of their files.
 
-They come from the folder's previous version, from builds in it that did not finish, and, for a store
-in the cache, from the other stores there.
+They come from the folder's previous version, from builds in it that did not finish, and, for a
+store in the cache, from the other stores there.
 """
 
 import contextlib
@@ -46,7 +46,9 @@ class Digests:
         self._reader = reader
         self.known: dict[bytes, bytes] = {}
         with contextlib.suppress(Damaged):
-            for reference, version, digest in old.sources() if isinstance(old, ShardedStore) else ():
+            for reference, version, digest in (
+                old.sources() if isinstance(old, ShardedStore) else ()
+            ):
                 if versions.get(reference) == version and digest != bytes(DIGEST_BYTES):
                     self.known[reference] = digest
 
@@ -107,7 +109,7 @@ def reuse(
     def key_of(task: int) -> bytes:
         return keys(digests.of(work, task), work.tasks[task].subjects)
 
-    donors = []
+    donors: list[_Donor] = []
     if isinstance(old, ShardedStore) and old.description.settings == settings:
         donors += _donors(_pixels_in(old.folder, old.listing.pixels), is_own=True)
     donors += _donors(staging.finished_pixels(stage.folder))

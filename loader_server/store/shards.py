@@ -56,8 +56,9 @@ def write(draft: Path, values: Values, samples: int = 0) -> Shard:
     import lmdb
 
     room = sum(len(value) + 3 * mmap.PAGESIZE for value in values.values()) + (1 << 20)
-    settings = {"subdir": False, "lock": False, "metasync": False, "sync": False, "lib_version": 0}
-    with lmdb.open(str(draft), map_size=room, mode=0o666, **settings) as database:
+    with lmdb.open(
+        str(draft), room, subdir=False, lock=False, sync=False, mode=0o666, lib_version=0
+    ) as database:
         page_size = database.stat()["psize"]
         with database.begin(write=True, buffers=True) as transaction:
 

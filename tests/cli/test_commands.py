@@ -24,9 +24,8 @@ def test_build_lmdb_builds_once_and_status_lists_the_store(tmp_path):
         "5 samples (sibling)" in first.stderr and "up to date" in second.stderr and not first.stdout
     )
     (store,) = json.loads(run("status", "--json").stdout)["stores"]
-    assert (
-        store["list"] == str(command[2])
-        and store["bytes"] == sum(file.stat().st_size for file in Path(store["path"]).rglob("*.*"))
+    assert store["list"] == str(command[2]) and store["bytes"] == sum(
+        file.stat().st_size for file in Path(store["path"]).rglob("*.*")
     )
 
 

@@ -134,7 +134,10 @@ def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
         " ".join(["a.jpg", *map(str, (data.FACE * 9 + centre).ravel())]) for centre in (50, 150)
     ]
     store = data.build(data.listing(tmp_path, rows))
-    assert kinds(store, "whole") == [original.JPEG_FILE] * 2 and len(set(data.records(store)["blobs"]["offset"].ravel())) == 3
+    assert (
+        kinds(store, "whole") == [original.JPEG_FILE] * 2
+        and len(set(data.records(store)["blobs"]["offset"].ravel())) == 3
+    )
     assert kinds(store, "crop") == [raw.RAW] * 2
     assert kinds(data.build(tmp_path / "train.txt", encoding="jpeg"), "crop") == [tiled.TILED] * 2
 

@@ -43,7 +43,9 @@ def addresses(store, tmp_path_factory):
 
 def check(batch, view=None):
     """Each value is that of the sample which `index` names."""
-    image, target = (batch[key] if view is None else batch[key][view] for key in ("image", "target_image"))  # fmt: skip
+    image, target = batch["image"], batch["target_image"]
+    if view is not None:
+        image, target = image[view], target[view]
     assert torch.equal(image.repeat_interleave(3, 2).repeat_interleave(3, 3), target)
     wanted = [sample(at) for at in batch["index"].tolist()]
     assert batch["caption"] == [each["caption"] for each in wanted]

@@ -53,7 +53,9 @@ def test_further_layers_cover_their_outputs_own_within_their_clips(tmp_path):
         corner = planned([ops.CenterCrop(4), ops.Pad((8, 1, 1, 8))], [2])[1].views[0].plan.layers
         plan = own.views[0].plan
         both = (corner._replace(outputs=np.array([1])), plan.layers)
-        layers = Layers(*(np.concatenate([below, above]) for above, below in zip(*both, strict=True)))
+        layers = Layers(
+            *(np.concatenate([below, above]) for above, below in zip(*both, strict=True))
+        )
         batch = maker.prepare_plans([plan._replace(layers=layers)], own.inputs.rows, own.labels)
         batch = data.rendered(maker, batch)
     wanted = np.pad(pictures[:2], ((0, 0), (0, 1), (0, 1), (0, 0)))

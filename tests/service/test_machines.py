@@ -22,10 +22,10 @@ for module in (os, fcntl):
             delattr(module, name)
 """
 AS_SANDBOX = """
-from loader_server.service import memory
+from loader_server.workers import memfd
 def forbidden():
     raise PermissionError(1, "Operation not permitted")
-memory._memfd = forbidden
+memfd._memfd = forbidden
 """
 RANK = """
 import os, sys
@@ -63,7 +63,7 @@ def test_the_server_follows_the_cores_of_its_clients(photos):
     with servers.python(RANK, photos, first) as rank:
         address = rank.stdout.readline().strip()
     (entry,) = servers.started_by_clients()
-    server = psutil.Process(entry["pid"])
+    server = psutil.Process(entry.pid)
 
     def cores():
         family = [server, *server.children()]
@@ -109,7 +109,7 @@ def test_the_jobs_own_cgroup_bounds_workers_and_memory(tmp_path, membership, fil
 @pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "bytes(1 << 60)"])
 def test_workers_that_run_out_of_memory_as_they_start_end_the_server(photos, tmp_path, end):
     (tmp_path / "greedy.py").write_text(f"import os\n{end}\n")
-    command = after("from loader_server.service import pool; pool.WORKER_MODULE = 'greedy'")
+    command = after("from loader_server.service import scheduler as s; s.WORKER_MODULE = 'greedy'")
     result = subprocess.run(
         [*command, "--store", photos, "--workers", "2"],
         env=os.environ | {"PYTHONPATH": str(tmp_path)},

@@ -55,7 +55,7 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
                 return len(replicas(ds)) == count
 
             def both_serve():
-                return runs_with(2) and all(ask(each)["samples_served"] for each in replicas(ds))
+                return runs_with(2) and all(ask(each).samples_served for each in replicas(ds))
 
             until(both_serve, "both replicas to serve", 60, pause=0.5)
             ds.set_epoch(0)
@@ -68,7 +68,9 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
             until(lambda: runs_with(1), "the lost replica to be dropped", 60, pause=0.5)
             order(tmp_path / "other disk")
             until(lambda: runs_with(2), "the replica to return on the new node", 120, pause=0.5)
-            assert list((tmp_path / "other disk").glob("loader-server/stores/replica-*/data.mdb"))
+            assert list(
+                (tmp_path / "other disk").glob("loader-server/stores/replica-*/manifest.json")
+            )
         assert server.process.returncode == 0
 
 

@@ -317,7 +317,8 @@ def test_a_store_among_the_class_folders_is_no_class(tmp_path):
     (tmp_path / "set/dog").mkdir()
     store = data.build(tmp_path / "set", tmp_path / "set/cache")
     assert (
-        store.schema.get("label").names == ("cat", "dog") and "dog holds no images" in store.description.notes[0]
+        store.schema.get("label").names == ("cat", "dog")
+        and "dog holds no images" in store.description.notes[0]
     )
     with pytest.raises(LoaderError, match="takes no --root"):
         data.table(tmp_path / "set", root=str(tmp_path))

@@ -78,7 +78,10 @@ def test_the_same_content_gives_the_same_shards_with_any_workers(tmp_path):
     pooled = data.build(tmp_path / "b/train.txt", tmp_path / "pooled", encoder)
     plain = data.build(file, tmp_path / "plain")
     assert plain.fingerprint == pooled.fingerprint
-    assert (plain.listing.index, plain.listing.pixels) == (pooled.listing.index, pooled.listing.pixels)
+    assert (plain.listing.index, plain.listing.pixels) == (
+        pooled.listing.index,
+        pooled.listing.pixels,
+    )
 
 
 def large_photos(folder, count=400):
@@ -156,5 +159,3 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path, name):
     with pytest.raises(LoaderError, match="did not make"):
         data.build(data.photos(tmp_path, 2), tmp_path / "theirs")
     assert [each.read_text() for each in (tmp_path / "theirs").iterdir()] == ["precious"]
-
-

@@ -12,6 +12,7 @@ import tempfile
 import time
 from multiprocessing.connection import wait
 
+import msgspec
 import numpy as np
 import psutil
 import torch
@@ -69,19 +70,22 @@ def processes_of(runtime):
 
 
 def started_by_clients():
-    return [entry for entry in registry.running() if entry.get("by_hand") is False]
+    return [entry for entry in registry.serving() if entry.for_clients]
 
 
 def stop_started_by_clients():
     for entry in started_by_clients():
         with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(entry["pid"]).terminate()
+            psutil.Process(entry.pid).terminate()
 
 
 def digest(batch):
     hashed = hashlib.sha256()
     for key in sorted(batch):
-        hashed.update(batch[key].cpu().contiguous().view(torch.uint8).numpy().tobytes())
+        if isinstance(batch[key], list):
+            hashed.update(repr(batch[key]).encode())
+        else:
+            hashed.update(batch[key].cpu().contiguous().view(torch.uint8).numpy().tobytes())
     return hashed.hexdigest()
 
 
@@ -120,7 +124,7 @@ class Server:
         return os.pread(self._log.fileno(), 1 << 20, 0).decode()
 
     def status(self):
-        return ask(self.address)
+        return msgspec.to_builtins(ask(self.address))
 
     def workers(self):
         until(lambda: all(each["ready"] for each in self.status()["workers"]), "the workers")

@@ -1,59 +1,167 @@
-"""Draw a batch's arrays as one picture. It needs no torch, so the server's preview uses it too."""
+"""Draw a batch's values as one picture. It needs no torch, so the server's preview uses it too.
+
+Each field names the style that it is drawn in.
+"""
 
 import colorsys
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
+from loader_client.protocol import release1
 from loader_client.protocol.errors import printable
-from loader_client.protocol.untyped import Message
+from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_client.protocol.messages import Opened
 
 LEFT, RIGHT, MIDDLE, BOX = (0, 200, 255), (255, 70, 70), (255, 230, 0), (60, 255, 60)
 _CELL, _CAPTION, _GAP, _MOST = 256, 18, 4, 64
+# One sample's values by batch key. A text is an array with no dimensions.
+Sample = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What one view's numbers mean. `affine` is the 3 factors and 3 offsets from grey levels."""
+    """What one view's numbers mean.
 
-    affine: tuple[float, ...] = (1 / 255,) * 3 + (0.0,) * 3
+    Attributes:
+        level_terms: Three factors and three offsets that took grey levels to floats.
+        fractions: Points are fractions of the output.
+        left: The points that belong on the image's left.
+    """
+
+    schema: Schema = release1.FIELDS
+    level_terms: tuple[float, ...] = (1 / 255,) * 3 + (0.0,) * 3
     is_bgr: bool = False
     fractions: bool = False
     num_landmarks: int = 0
     mirror: tuple[int, ...] | None = None
     left: Sequence[int] = ()
-    classes: Sequence[str] = ()
-    attribute_names: Sequence[str] = ()
 
 
-def traits_of(chain: Sequence[ops.Op], greeting: Message) -> list[Traits]:
+def traits_of(chain: Sequence[ops.Op], greeting: Opened) -> list[Traits]:
+    common = Traits(
+        schema=release1.schema_of(greeting),
+        num_landmarks=greeting.info.num_landmarks,
+        mirror=tuple(greeting.mirror) if greeting.mirror else None,
+        left=greeting.left,
+    )
+    return for_views(common, chain, greeting.affines)
+
+
+def for_views(
+    common: Traits, chain: Sequence[ops.Op], level_terms: Sequence[Sequence[float]]
+) -> list[Traits]:
     views = chain[0].views if chain and isinstance(chain[0], ops.Views) else [chain]
-    info, mirror = greeting["info"], greeting["mirror"]
     return [
-        Traits(
-            affine=tuple(affine),
+        dataclasses.replace(
+            common,
+            level_terms=tuple(terms),
             is_bgr=ops.ToBGR() in view,
             fractions=ops.NormalizeLandmarks() in view,
-            num_landmarks=info["num_landmarks"],
-            mirror=mirror and tuple(mirror),
-            left=greeting["left"],
-            classes=info["classes"],
-            attribute_names=info["attribute_names"],
         )
-        for view, affine in zip(views, greeting["affines"], strict=False)
+        for view, terms in zip(views, level_terms, strict=False)
     ]
 
 
-def draw(arrays: dict[str, np.ndarray], traits: Traits) -> Image.Image:
-    count = min(len(arrays["image"]), _MOST)
-    return arrange(
-        [cell({key: each[at] for key, each in arrays.items()}, traits) for at in range(count)]
-    )
+class _Cell:
+    """One sample's picture in the making. `panels` stand side by side; the first has the marks."""
+
+    def __init__(self, sample: Sample, traits: Traits) -> None:
+        self.sample, self.traits = sample, traits
+        self.panels: list[np.ndarray] = []
+        self.boxes: list[np.ndarray] = []
+        self.dots: list[tuple[np.ndarray, tuple[int, int, int]]] = []
+        self.words: list[str] = []
+
+
+def _colours(image: np.ndarray, traits: Traits) -> np.ndarray:
+    pixels = image.transpose(1, 2, 0)
+    if image.dtype != np.uint8:
+        factors, offsets = np.reshape(traits.level_terms, (2, 3))[:, : len(image)]
+        pixels = np.rint((pixels - offsets) / factors).clip(0, 255)
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    return np.array(pixels[..., ::-1] if traits.is_bgr else pixels, np.uint8)
+
+
+def _greys(planes: np.ndarray) -> np.ndarray:
+    """From black at the lowest finite value to white at the highest."""
+    values = planes.reshape(-1, *planes.shape[-2:])[0].astype(np.float64)
+    is_finite = np.isfinite(values)
+    low, high = (values[is_finite].min(), values[is_finite].max()) if is_finite.any() else (0, 0)
+    levels = (np.where(is_finite, values, low) - low) * (255 / ((high - low) or 1))
+    return np.repeat(np.rint(levels).astype(np.uint8)[..., None], 3, axis=2)
+
+
+def _panel(cell: _Cell, field: Field, value: np.ndarray) -> None:
+    cell.panels.append(_colours(value, cell.traits) if field.kind == IMAGE else _greys(value))
+
+
+def _tint(cell: _Cell, field: Field, classes: np.ndarray) -> None:
+    pixels = cell.panels[0]
+    if classes.ndim == 3:
+        classes = np.where(classes.any(axis=0), classes.argmax(axis=0), 255)
+    if classes.shape != pixels.shape[:2]:  # The image was replaced, as by a model's output.
+        resized = Image.fromarray(classes.astype(np.int32)).resize(pixels.shape[1::-1], 0)
+        classes = np.asarray(resized)
+    for value in np.unique(classes[classes != 0]).tolist():
+        hue = colorsys.hsv_to_rgb(value * 0.618 % 1, 0 if value == 255 else 1, 255)
+        pixels[classes == value] = pixels[classes == value] * 0.5 + np.multiply(hue, 0.5)
+
+
+def _outline(cell: _Cell, field: Field, box: np.ndarray) -> None:
+    cell.boxes.append(box)
+
+
+def _dots(cell: _Cell, field: Field, points: np.ndarray) -> None:
+    traits, labelled = cell.traits, cell.sample.get("labelled")
+    points = points * cell.panels[0].shape[1::-1] if traits.fractions else points + 0.5
+    for at, point in enumerate(points):
+        partner = traits.mirror[at] if traits.mirror and at < len(traits.mirror) else at
+        if labelled is None or labelled[at]:
+            colour = MIDDLE if partner == at else LEFT if at in traits.left else RIGHT
+            cell.dots.append((point, colour))
+
+
+def _number(cell: _Cell, field: Field, value: np.ndarray) -> None:
+    cell.words.insert(0, f"#{value}")
+
+
+def _class(cell: _Cell, field: Field, value: np.ndarray) -> None:
+    label = int(value.argmax() if value.ndim else value)
+    cell.words.append(field.names[label] if 0 <= label < len(field.names) else str(label))
+
+
+def _flags(cell: _Cell, field: Field, flags: np.ndarray) -> None:
+    for name, value in zip(field.names, flags, strict=False):
+        cell.words += [] if value == 0 else [name if value == 1 else f"{name}={value:g}"]
+
+
+def _words(cell: _Cell, field: Field, text: np.ndarray) -> None:
+    cell.words.append(str(text))
+
+
+STYLES: dict[str, Callable[[_Cell, Field, np.ndarray], None]] = {
+    "picture": _panel,
+    "beside": _panel,
+    "tint": _tint,
+    "outline": _outline,
+    "dots": _dots,
+    "number": _number,
+    "class": _class,
+    "flags": _flags,
+    "words": _words,
+}
+
+
+def draw(values: Mapping[str, np.ndarray | list[str]], traits: Traits) -> Image.Image:
+    count = min(len(values[traits.schema[0].name]), _MOST)
+    samples = ({key: np.asarray(each[at]) for key, each in values.items()} for at in range(count))
+    return arrange([cell(sample, traits) for sample in samples])
 
 
 def arrange(cells: list[Image.Image]) -> Image.Image:
@@ -65,59 +173,29 @@ def arrange(cells: list[Image.Image]) -> Image.Image:
     return sheet
 
 
-def _levels(image: np.ndarray, traits: Traits) -> np.ndarray:
-    pixels = image.transpose(1, 2, 0)
-    if image.dtype != np.uint8:
-        factors, offsets = np.reshape(traits.affine, (2, 3))[:, : len(image)]
-        pixels = np.rint((pixels - offsets) / factors).clip(0, 255)
-    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
-    return np.array(pixels[..., ::-1] if traits.is_bgr else pixels, np.uint8)
-
-
-def _tint(pixels: np.ndarray, mask: np.ndarray) -> None:
-    if mask.ndim == 3:
-        mask = np.where(mask.any(axis=0), mask.argmax(axis=0), 255)
-    for value in np.unique(mask[mask != 0]).tolist():
-        hue = colorsys.hsv_to_rgb(value * 0.618 % 1, 0 if value == 255 else 1, 255)
-        pixels[mask == value] = pixels[mask == value] * 0.5 + np.multiply(hue, 0.5)
-
-
-def cell(sample: dict[str, Any], traits: Traits, name: str = "") -> Image.Image:
-    """One sample, with any second image beside it and a caption below."""
-    pixels = _levels(sample["image"], traits)
-    height, width = pixels.shape[:2]
-    if "mask" in sample:
-        _tint(pixels, sample["mask"])
-    if "target_image" in sample:
-        pixels = np.hstack([pixels, _levels(sample["target_image"], traits)])
+def cell(sample: Sample, traits: Traits, name: str = "") -> Image.Image:
+    """One sample, with its other pictures beside it and a caption below."""
+    drawn = _Cell(sample, traits)
+    for field in traits.schema:
+        if field.name in sample and field.drawn in STYLES:
+            STYLES[field.drawn](drawn, field, sample[field.name])
+    height, width = drawn.panels[0].shape[:2]
     zoom = _CELL / max(width, height)
-    size = max(round(pixels.shape[1] * zoom), 1), max(round(height * zoom), 1)
-    picture = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR)
+    size = max(round(width * zoom), 1), max(round(height * zoom), 1)
+    picture = Image.new("RGB", (size[0] * len(drawn.panels), size[1]))
+    for at, panel in enumerate(drawn.panels):
+        picture.paste(
+            Image.fromarray(panel).resize(size, Image.Resampling.BILINEAR), (at * size[0], 0)
+        )
     pen = ImageDraw.Draw(picture)
-    if "box" in sample:
-        left, top, right, bottom = (sample["box"] * zoom).tolist()
+    for box in drawn.boxes:
+        left, top, right, bottom = (box * zoom).tolist()
         pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=BOX)
-    if "landmarks" in sample:
-        points = sample["landmarks"]
-        points = (points * (width, height) if traits.fractions else points + 0.5) * zoom
-        for at, (x, y) in enumerate(points.clip(-1e4, 1e4).tolist()):
-            partner = traits.mirror[at] if traits.mirror and at < len(traits.mirror) else at
-            if "labelled" not in sample or sample["labelled"][at]:
-                colour = MIDDLE if partner == at else LEFT if at in traits.left else RIGHT
-                pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill=colour)
-    framed = Image.new("RGB", (size[0], size[1] + _CAPTION), "#202020")
+    for point, colour in drawn.dots:
+        x, y = (point * zoom).clip(-1e4, 1e4).tolist()
+        pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill=colour)
+    framed = Image.new("RGB", (picture.width, size[1] + _CAPTION), "#202020")
     framed.paste(picture)
-    caption = printable(f"{_caption(sample, traits)}  {name}".strip(), 200)
+    caption = printable(f"{' '.join(drawn.words)}  {name}".strip(), 200)
     ImageDraw.Draw(framed).text((2, size[1] + 2), caption, "white", ImageFont.load_default(12))
     return framed
-
-
-def _caption(sample: dict[str, Any], traits: Traits) -> str:
-    words = [f"#{sample['index']}"] if "index" in sample else []
-    if "label" in sample:
-        label = int(sample["label"].argmax() if sample["label"].ndim else sample["label"])
-        words.append(str(traits.classes[label] if 0 <= label < len(traits.classes) else label))
-    flags = sample.get("attributes", ())
-    for name, value in zip(traits.attribute_names, flags, strict=False):
-        words += [] if value == 0 else [str(name) if value == 1 else f"{name}={value:g}"]
-    return " ".join(words)

@@ -1,16 +1,10 @@
-"""Where things live on this machine, and when a superseded version of a store goes."""
+"""Where things live on this machine."""
 
-import contextlib
-import fcntl
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
 from loader_client.protocol.errors import LoaderError
-
-SUPERSEDED = "superseded"
-STORE_MARKER = "loader-server.store"
 
 
 def cache_home() -> Path:
@@ -32,24 +26,3 @@ def runtime_folder() -> Path:
             "Remove it, or set XDG_RUNTIME_DIR."
         )
     return folder
-
-
-def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def superseded_versions(store: Path) -> Iterator[Path]:
-    return (store / SUPERSEDED).glob(f"{'[0-9a-f]' * 32}-[0-9]*.mdb")
-
-
-def sweep(store: Path) -> None:
-    """Delete the store's superseded versions that nobody reads. Readers hold a shared lock."""
-    for version in superseded_versions(store):
-        # Another reader may sweep at the same moment, and the store may be read-only.
-        with contextlib.suppress(OSError), version.open("rb") as file:
-            if try_lock(file.fileno()):
-                version.unlink()

@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 
 from loader_client import ops
+from loader_server.fields.kind import Arrays
 from loader_server.kernels import colour
 from loader_server.pipeline.operations import geometry
-from loader_server.fields.kind import Arrays
 from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Number, Planner, between
 
@@ -147,7 +147,9 @@ def _policy_step(
     )
     moves = np.trunc(shift_x * shift[0]), np.trunc(shift_y * shift[1])
     plan.move(active, (1, -shear * shear_x, moves[0], -shear * shear_y, 1, moves[1]))
-    geometry.transform(plan, active & (rotate != 0), geometry.rotation(-angle * rotate), None, (0, 0))
+    geometry.transform(
+        plan, active & (rotate != 0), geometry.rotation(-angle * rotate), None, (0, 0)
+    )
 
     changes = _POLICY_CHANGES[choice]
     amounts = np.where(

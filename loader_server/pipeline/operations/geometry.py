@@ -15,13 +15,17 @@ _MODES = {
 }
 
 
-def _window(plan: Planner, active: np.ndarray, corner: Numbers, extent: Numbers, size: Numbers) -> None:
+def _window(
+    plan: Planner, active: np.ndarray, corner: Numbers, extent: Numbers, size: Numbers
+) -> None:
     """Scale the window at `corner` of the frame to `size`. All three are (x, y)."""
     across, down = size[0] / extent[0], size[1] / extent[1]
     plan.move(active, (across, 0, -corner[0] * across, 0, down, -corner[1] * down), size)
 
 
-def _scale_short_side(plan: Planner, active: np.ndarray, side: int | None, most: int | None) -> None:
+def _scale_short_side(
+    plan: Planner, active: np.ndarray, side: int | None, most: int | None
+) -> None:
     short, long = plan.sizes.min(axis=0), plan.sizes.max(axis=0)
     new_long = np.floor(side * long / short) if side else long * 0 + (most or 0)
     new_short = side if side else np.floor(new_long * short / long)
@@ -123,7 +127,9 @@ def random_resized_crop(op: ops.RandomResizedCrop, plan: Planner, active: np.nda
     _window(plan, active, corner, extent, op.size[::-1])
 
 
-def transform(plan: Planner, active: np.ndarray, linear: Numbers, centre: Numbers | None, shift: Numbers) -> None:
+def transform(
+    plan: Planner, active: np.ndarray, linear: Numbers, centre: Numbers | None, shift: Numbers
+) -> None:
     """Apply a 2 x 2 matrix around `centre`, or the frame's own, and then a shift."""
     a, b, d, e = linear
     x, y = plan.sizes / 2 if centre is None else centre
@@ -185,7 +191,9 @@ def _has_extent(bounds: np.ndarray) -> np.ndarray:
     return np.maximum(bounds[2] - bounds[0], bounds[3] - bounds[1]) > 1e-3
 
 
-def _crop_to(op: ops.CropToLandmarks | ops.CropToBox, plan: Planner, active: np.ndarray, bounds: np.ndarray) -> None:
+def _crop_to(
+    op: ops.CropToLandmarks | ops.CropToBox, plan: Planner, active: np.ndarray, bounds: np.ndarray
+) -> None:
     """A sample without a subject, or with a single point, takes its box, or else its frame."""
     if not (usable := _has_extent(bounds)).all():
         if "box" in plan.labels:
