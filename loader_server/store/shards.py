@@ -57,7 +57,7 @@ def write(draft: Path, values: Values, samples: int = 0) -> Shard:
 
     room = sum(len(value) + 3 * mmap.PAGESIZE for value in values.values()) + (1 << 20)
     with lmdb.open(
-        str(draft), room, subdir=False, lock=False, sync=False, mode=0o666, lib_version=0
+        bytes(draft), room, subdir=False, lock=False, sync=False, mode=0o666, lib_version=0
     ) as database:
         page_size = database.stat()["psize"]
         with database.begin(write=True, buffers=True) as transaction:

@@ -119,7 +119,7 @@ from pathlib import Path
 from tests.support import data
 file, folder = map(Path, sys.argv[1:])
 for last in itertools.count():
-    copy = shutil.copytree(folder, f"{folder}-{last}")
+    copy = Path(shutil.copytree(folder, f"{folder}-{last}"))
     if not (child := os.fork()):
         steps = itertools.count()
         def watch(event, _):
@@ -128,7 +128,7 @@ for last in itertools.count():
         sys.addaudithook(watch)
         data.build(file, copy).close()
         os._exit(0)
-    if not os.waitpid(child, 0)[1]:
+    if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):
         break
 """
 
