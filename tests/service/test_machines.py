@@ -107,12 +107,14 @@ def test_the_jobs_own_cgroup_bounds_workers_and_memory(tmp_path, membership, fil
 
 
 @pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "bytes(1 << 60)"])
-def test_workers_that_run_out_of_memory_as_they_start_end_the_server(photos, tmp_path, end):
+def test_workers_that_run_out_of_memory_as_they_start_end_the_server(
+    photos, tmp_path, monkeypatch, end
+):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     (tmp_path / "greedy.py").write_text(f"import os\n{end}\n")
     command = after("from loader_server.service import scheduler as s; s.WORKER_MODULE = 'greedy'")
     result = subprocess.run(
         [*command, "--store", photos, "--workers", "2"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
         capture_output=True,
         text=True,
         timeout=60,
