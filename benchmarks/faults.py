@@ -36,16 +36,17 @@ for line in sys.stdin:
 # A client without torch, which starts quickly enough to be killed often.
 BYSTANDER = """
 import sys
-from loader_client.transport import connection
-from loader_client.transport import window
-from loader_client.protocol import notices
-from loader_client.order import permutations
-from loader_client.transport import servers
-spec = {"ops": [{"op": "Resize", "size": [64, 64]}], "batch_size": 8, "dtype": "float32",
-        "channels_last": False, "shared": True, "prefetch": None}
-link = connection.Connection(servers.Servers(sys.argv[1:]), spec, 60, None, None, notices.Notices())
-batches = window.Fetcher(link)
-shuffled = permutations.Order(link.open(spec)["count"], None, True, None, 0, 8, False, 0, 1)
+from loader_client.order.permutations import Order
+from loader_client.protocol.messages import Open
+from loader_client.protocol.notices import Notices
+from loader_client.transport.connection import Connection
+from loader_client.transport.servers import Servers
+from loader_client.transport.window import Fetcher
+request = Open(ops=[{"op": "Resize", "size": [64, 64]}], batch_size=8, dtype="float32",
+               channels_last=False, shared=True, schema=True)
+connection = Connection(Servers(sys.argv[1:]), request, 60, None, None, Notices())
+batches = Fetcher(connection)
+shuffled = Order(connection.open(request).count, None, True, None, 0, 8, False, 0, 1)
 batches.follow(shuffled, shuffled.endless(0, 0), 0)
 batches.expects(shuffled, 0, 0)
 batches.take()

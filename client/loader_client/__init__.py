@@ -1,7 +1,7 @@
 """The trainer's side of Loader Server: `ZmqDataset` and its `ops`."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loader_client.protocol.errors import LoaderError
 
@@ -16,7 +16,7 @@ __all__ = ["LoaderError", "ZmqDataset", "ops", "show", "to_original"]
 _HOMES = {"ZmqDataset": "dataset", "show": "delivery.batch", "to_original": "delivery.batch"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "ops":
         return importlib.import_module("loader_client.ops")
     if name in _HOMES:

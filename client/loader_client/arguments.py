@@ -1,34 +1,71 @@
 """Checks of `ZmqDataset`'s arguments, and what they become."""
 
-import operator
-from typing import Any
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from loader_client.protocol import untyped
+from loader_client.ops._arguments import integer
+from loader_client.ops._base import Op, check_limits, to_plain
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import PIXEL_TYPES, SPLITS, PixelType
+from loader_client.protocol.messages import Open
+from loader_client.recipes.convert import as_ops
+
+Transform: TypeAlias = Op | Callable[..., object] | Sequence["Transform"] | None
+Source: TypeAlias = str | os.PathLike[str] | Sequence[str]
+Indices: TypeAlias = Sequence[int] | np.ndarray | torch.Tensor
+Weights: TypeAlias = Sequence[float] | np.ndarray | torch.Tensor
+Device: TypeAlias = torch.device | str | int | None
 
 
-def whole(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
+def whole(name: str, value: object, low: int, high: int) -> int:
+    number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    try:
+        return integer(number, low, high)
+    except ValueError:
         raise LoaderError(
             f"{name} must be a whole number within the limits of {low} and {high}, "
             f"not {printable(repr(value), 60)}."
-        )
-    return operator.index(value)
+        ) from None
 
 
-def dtype_name(dtype: Any) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if not isinstance(dtype, torch.dtype) or name not in untyped.PIXEL_TYPES:
-        raise LoaderError(
-            f"dtype must be torch.{', torch.'.join(untyped.PIXEL_TYPES)}, not {dtype}."
-        )
-    return name
+def batch_size_of(value: object) -> int:
+    return whole("batch_size", value, 1, limits.BATCH_SAMPLES)
 
 
-def device_of(device: Any) -> torch.device:
+def seed_of(value: object) -> int:
+    return whole("seed", value, -(2**63), 2**64 - 1) % 2**64
+
+
+def ranks_of(rank: object, world_size: object) -> tuple[int | None, int | None]:
+    return (
+        None if rank is None else whole("rank", rank, 0, 2**20),
+        None if world_size is None else whole("world_size", world_size, 1, 2**20),
+    )
+
+
+def check_timeout(timeout: object) -> None:
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise LoaderError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+
+
+def check_split(split: object) -> None:
+    if split not in (None, *SPLITS):
+        raise LoaderError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+
+
+def chain_of(transform: Transform) -> tuple[Op, ...]:
+    chain = as_ops(transform)
+    check_limits(chain)
+    return chain
+
+
+def device_of(device: Device) -> torch.device:
     try:
         chosen = torch.device("cpu" if device is None else device)
         if chosen.type != "cuda":
@@ -43,19 +80,56 @@ def device_of(device: Any) -> torch.device:
         ) from None
 
 
-def field_names(fields: Any) -> list[str] | None:
+def open_request(
+    source: Source,
+    chain: tuple[Op, ...],
+    *,
+    batch_size: object,
+    fields: object,
+    device: torch.device,
+    dtype: object,
+    memory_format: object,
+    prefetch: object,
+) -> Open:
+    """What the dataset asks each of its servers for."""
+    if memory_format not in (torch.contiguous_format, torch.channels_last):
+        raise LoaderError("memory_format must be torch.contiguous_format or torch.channels_last.")
+    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    return Open(
+        ops=to_plain(chain),
+        batch_size=batch_size_of(batch_size),
+        dtype=_pixel_type(dtype),
+        channels_last=memory_format == torch.channels_last,
+        shared=sys.platform == "linux",
+        fields=_field_names(fields),
+        prefetch=None if prefetch is None else whole("prefetch", prefetch, 1, 1000),
+        probe=isinstance(source, list | tuple) or str(source).startswith("ray:"),
+        name=f"{printable(program)} (pid {os.getpid()})",
+        levels=device.type == "cuda",
+        schema=True,
+    )
+
+
+def _pixel_type(dtype: object) -> PixelType:
+    for name in PIXEL_TYPES:
+        if dtype is getattr(torch, name):
+            return name
+    raise LoaderError(f"dtype must be torch.{', torch.'.join(PIXEL_TYPES)}, not {dtype}.")
+
+
+def _field_names(fields: object) -> list[str] | None:
     if fields is None:
         return None
     if (
         not isinstance(fields, list | tuple)
         or not fields
-        or not all(isinstance(f, str) for f in fields)
+        or not all(isinstance(name, str) for name in fields)
     ):
         raise LoaderError('fields must be a list of batch keys, such as ("image", "label").')
     return list(fields)
 
 
-def _array(name: str, values: Any, kinds: str) -> np.ndarray:
+def _array(name: str, values: object, kinds: str) -> np.ndarray:
     try:
         array = np.array(values.cpu().numpy() if isinstance(values, torch.Tensor) else values)
     except (TypeError, ValueError):
@@ -67,7 +141,7 @@ def _array(name: str, values: Any, kinds: str) -> np.ndarray:
     return array
 
 
-def sample_numbers(name: str, values: Any, count: int) -> np.ndarray:
+def sample_numbers(name: str, values: Indices, count: int) -> np.ndarray:
     numbers = _array(name, values, "iu").astype(np.int64, copy=False)
     if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
         raise LoaderError(
@@ -77,7 +151,7 @@ def sample_numbers(name: str, values: Any, count: int) -> np.ndarray:
     return numbers
 
 
-def cumulative_weights(weights: Any, count: int) -> np.ndarray:
+def cumulative_weights(weights: Weights, count: int) -> np.ndarray:
     values = _array("weights", weights, "iufb").astype(np.float64, copy=False)
     if len(values) != count:
         raise LoaderError(f"weights has {len(values)} entries, and {count} samples are in use.")

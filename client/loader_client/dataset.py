@@ -1,192 +1,192 @@
 """`ZmqDataset`: batches from a loader server, as a torch `IterableDataset`."""
 
 import copy
-import dataclasses
 import os
-import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
-from loader_client import arguments
+from loader_client import arguments, assigning
+from loader_client.arguments import Device, Indices, Source, Transform, Weights
 from loader_client.delivery import batch
-from loader_client.ops._base import Op, check_limits
+from loader_client.delivery.info import Info
 from loader_client.order import trainers
 from loader_client.order.epochs import Epochs
 from loader_client.order.passes import Pass
 from loader_client.order.permutations import Order
 from loader_client.order.sampler_view import SamplerView
-from loader_client.protocol import limits, untyped
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.untyped import Message
-from loader_client.recipes.convert import as_ops
+from loader_client.selection import select
 from loader_client.transport import servers
-from loader_client.transport.session import Recipe, Session
-
-_FIXED = frozenset(
-    ("source", "shuffle", "seed", "drop_last", "split", "weights", "sampler", "batch_sampler")
-    + ("rank", "world_size", "fields", "device", "dtype", "memory_format", "prefetch", "timeout")
-)
+from loader_client.transport.session import Session, Stream
 
 
-@dataclasses.dataclass(frozen=True)
-class Info:
-    """What the store holds. `classes[label]` names a class."""
-
-    classes: list[str]
-    attribute_names: list[str]
-    value_names: list[str]
-    num_landmarks: int
-    landmark_scheme: str | None
-    skipped: int
-    encoding: str
-    max_side: int
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
-
-
+# A batch is a dict or a tuple, and the data and the ops decide the types of its values.
 class ZmqDataset(torch.utils.data.IterableDataset[Any]):
-    """Whole batches from a path, a server's address, several addresses or "ray:NAME".
+    """Whole batches from a loader server. Iterate it directly: each pass is the next epoch.
 
-    Iterate it directly: each pass is the next epoch. docs/dataset.md has the arguments.
+    A batch is a dict with the keys of `info.fields`. Its values are tensors, and lists of strings
+    for text. After `ops.Views`, a key that differs between the views holds a list of tensors.
+
+    Args:
+        source: A list, annotation file, folder or store, for which a server is found or started;
+            an `ipc://` or `tcp://` address; a list of addresses; or `"ray:NAME"`.
+        transform: An op, a list of ops, or a torchvision `Compose`.
+        batch_size: Samples in each rank's batch. Unless it is 1, the ops must give all images
+            one size.
+        shuffle: Whether each epoch has a new order.
+        seed: Drives the order and the ops. Use the same on every rank.
+        drop_last: Whether to leave out an epoch's last batch if it is not full.
+        split: Use only this part of a joined partition file.
+        indices: Use only these sample numbers. With `split`, those of them that are in it.
+        weights: One for each sample in use. Samples are then drawn with replacement.
+        sampler: Any torch sampler over `range(ds.num_samples)`. It is taken as given, and not
+            split over the ranks again.
+        rank: This process's rank. Left out, it comes from `torch.distributed`.
+        world_size: How many ranks share each epoch. Left out, it comes from `torch.distributed`.
+            1 turns splitting off.
+        fields: Batch keys. Batches are then tuples of these, and other keys are not rendered.
+        device: Where the tensors go. Left out, they stay on the CPU.
+        dtype: Of images: `torch.float32`, `float16`, `bfloat16` or `uint8`.
+        memory_format: Of images: `torch.contiguous_format` or `torch.channels_last`.
+        prefetch: How many batches to ask for ahead. Left out, the server decides.
+        timeout: Seconds without a sign of life from any server, after which a call fails. A
+            build is a sign of life.
+        server_args: Flags for the server of a path, such as `["--workers", "4"]`.
+        keys: A folder of CURVE keys, as `loader-server keygen` writes it.
+
+    Raises:
+        LoaderError: An argument or the data is at fault, or no server answers.
     """
 
-    # Trainers read it wherever they find a `sampler`.
     batch_sampler = None
+    """Always None. Trainers read it wherever they find a `sampler`."""
+
     _counted: int | None = None
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | Sequence[str],
-        transform: Any = None,
+        source: Source,
+        transform: Transform = None,
         *,
         batch_size: int = 64,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
-        split: str | None = None,
-        indices: Any = None,
-        weights: Any = None,
-        sampler: Any = None,
+        split: Literal["train", "val", "test"] | None = None,
+        indices: Indices | None = None,
+        weights: Weights | None = None,
+        sampler: Iterable[int] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         fields: Sequence[str] | None = None,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype = torch.float32,
         memory_format: torch.memory_format = torch.contiguous_format,
         prefetch: int | None = None,
         timeout: float = 60.0,
-        server_args: Sequence[Any] = (),
+        server_args: Sequence[str | float | os.PathLike[str]] = (),
         keys: str | os.PathLike[str] | None = None,
     ) -> None:
         if sampler is not None and (shuffle or weights is not None):
             raise LoaderError("A sampler gives the order, so leave out shuffle and weights.")
-        if memory_format not in (torch.contiguous_format, torch.channels_last):
-            raise LoaderError(
-                "memory_format must be torch.contiguous_format or torch.channels_last."
-            )
-        if not (isinstance(timeout, int | float) and timeout > 0):
-            raise LoaderError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        if split not in (None, *untyped.SPLITS):
-            raise LoaderError(f"split must be one of {', '.join(untyped.SPLITS)}, not {split!r}.")
-        ranks = (
-            None if rank is None else arguments.whole("rank", rank, 0, 2**20),
-            None if world_size is None else arguments.whole("world_size", world_size, 1, 2**20),
-        )
-        seed = arguments.whole("seed", seed, -(2**63), 2**64 - 1) % 2**64
-        batch_size, target = _batch_size(batch_size), arguments.device_of(device)
+        arguments.check_timeout(timeout)
+        arguments.check_split(split)
+        ranks, seed = arguments.ranks_of(rank, world_size), arguments.seed_of(seed)
+        target = arguments.device_of(device)
         self._use(transform)
-        spec: Message = {
-            "name": f"{os.path.basename(sys.argv[0]) if sys.argv else ''} (pid {os.getpid()})",
-            "dtype": arguments.dtype_name(dtype),
-            "channels_last": memory_format == torch.channels_last,
-            "fields": arguments.field_names(fields),
-            "prefetch": None
-            if prefetch is None
-            else arguments.whole("prefetch", prefetch, 1, 1000),
-            "shared": sys.platform == "linux",
-            "levels": target.type == "cuda",
-            "probe": isinstance(source, list | tuple) or str(source).startswith("ray:"),
-        }
+        request = arguments.open_request(
+            source,
+            self._chain,
+            batch_size=batch_size,
+            fields=fields,
+            device=target,
+            dtype=dtype,
+            memory_format=memory_format,
+            prefetch=prefetch,
+        )
         key_folder = None if keys is None else Path(keys).absolute()
         found = servers.find(source, server_args, timeout)
-        self._session, self._split = Session(found, spec, timeout, key_folder, target), split
+        self._session, self._split = Session(found, request, timeout, key_folder, target), split
         weakref.finalize(self, self._session.close)
         try:
-            batch.IN_USE[self] = self._session.specify(self._chain, batch_size).traits
-            self._indices, part, count = self._part(indices)
+            greeting = self._open(request.batch_size).greeting
+            selection = select(self._session, indices, split)
+            count = selection.count
             cumulative = None if weights is None else arguments.cumulative_weights(weights, count)
         except BaseException:
             self.close()
             raise
-        self.info = Info(**{name: self._greeting["info"].get(name) for name in untyped.INFO_FIELDS})
         order = Order(
-            count, part, bool(shuffle), cumulative, seed, batch_size, bool(drop_last), 0, 1
+            count=count,
+            part=selection.part,
+            shuffle=bool(shuffle),
+            cumulative_weights=cumulative,
+            seed=seed,
+            batch_size=request.batch_size,
+            drop_last=bool(drop_last),
+            rank=0,
+            world_size=1,
         )
-        data = self._greeting["fingerprint"]
-        self._epochs = Epochs(order, data, ranks, sampler)
-        if altered := [
-            word for word in ("shrunk", "recompressed") if word in self._greeting["altered"]
-        ]:
+        self._indices = selection.given
+        self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler)
+        if altered := [word for word in ("shrunk", "recompressed") if word in greeting.altered]:
             warnings.warn(
                 f"The store has {' and '.join(altered)} its images. For scores that you report, "
                 'use --encoding original: server_args=["--encoding", "original"].',
                 stacklevel=2,
             )
 
-    @property
-    def _greeting(self) -> Message:
-        assert self._session.greeting is not None
-        return self._session.greeting
+    def __iter__(self) -> Iterator[Any]:
+        """A pass through the next epoch. It begins at its first `next`."""
+        return Pass(self._session, self._epochs, self._prepare_pass)
 
-    def _column(self, name: str) -> np.ndarray | None:
-        values = self._session.query({"type": "column", "name": name}).get("values")
-        if values is not None and (
-            type(values) is not bytes or len(values) != 8 * self._greeting["count"]
-        ):
-            raise untyped.Malformed(f"the server's {name} column is of the wrong size")
-        return None if values is None else np.frombuffer(values, "<i8")
-
-    def _part(self, indices: Any) -> tuple[np.ndarray | None, np.ndarray | None, int]:
-        """The indices as an array, the samples in use, and how many those are. None means all."""
-        part = numbers = None
-        if indices is not None:
-            part = numbers = arguments.sample_numbers("indices", indices, self._greeting["count"])
-        if self._split is not None:
-            if (column := self._column("split")) is None:
-                raise LoaderError(
-                    "split needs a partition file, and this data has none. Join one with "
-                    'server_args=["--list", FILE], or pass indices.'
-                )
-            chosen = column == untyped.SPLITS.index(self._split)
-            part = np.flatnonzero(chosen) if part is None else part[chosen[part]]
-        if part is not None and not len(part):
-            raise LoaderError("split and indices leave no samples.")
-        return numbers, part, self._greeting["count"] if part is None else len(part)
-
-    def _use(self, transform: Any) -> None:
-        self._chain, self._transform, self._may_change = _checked(transform), transform, False
-
-    def set_transform(self, ops: Any) -> None:
-        """Use these ops from the next pass on."""
-        self._use(ops)
+    def __len__(self) -> int:
+        """Batches in this rank's whole epoch."""
+        length = self._epochs.length()
+        if trainers.is_lightning_counting():
+            self._counted = length
+        return length
 
     @property
-    def transform(self) -> Any:
+    def num_samples(self) -> int:
+        """Samples in use, over all ranks."""
+        return self._epochs.settings.count
+
+    @property
+    def info(self) -> Info:
+        """What the data holds: its classes, its columns' names, and each batch key's kind."""
+        if "info" in vars(self):  # A subclass may set its own, also before there is a session.
+            return vars(self)["info"]
+        return self._session.info
+
+    @info.setter
+    def info(self, info: Info) -> None:
+        vars(self)["info"] = info
+
+    @property
+    def transform(self) -> Transform:
         """As it was given. Assign it, or change it in place, for the next pass."""
         self._may_change = True
         return self._transform
 
     @transform.setter
-    def transform(self, transform: Any) -> None:
+    def transform(self, transform: Transform) -> None:
         self._use(transform)
         self._may_change = True
+
+    def set_transform(self, ops: Transform) -> None:
+        """Use another transform from the next pass on.
+
+        Args:
+            ops: Anything that `transform=` takes.
+        """
+        self._use(ops)
 
     @property
     def indices(self) -> np.ndarray | None:
@@ -196,15 +196,16 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         return self._indices
 
     @indices.setter
-    def indices(self, indices: Any) -> None:
-        numbers, part, count = self._part(indices)
-        if self._epochs.settings.cumulative_weights is not None and count != self.num_samples:
+    def indices(self, indices: Indices | None) -> None:
+        selection = select(self._session, indices, self._split)
+        has_weights = self._epochs.settings.cumulative_weights is not None
+        if has_weights and selection.count != self.num_samples:
             raise LoaderError(
-                f"weights has {self.num_samples} entries, and these indices leave {count} samples. "
-                "Make a new ZmqDataset with both."
+                f"weights has {self.num_samples} entries, and these indices leave "
+                f"{selection.count} samples. Make a new ZmqDataset with both."
             )
-        self._epochs.change(part=part, count=count)
-        self._indices = numbers
+        self._epochs.change(part=selection.part, count=selection.count)
+        self._indices = selection.given
 
     @property
     def batch_size(self) -> int:
@@ -213,120 +214,104 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
-        self._epochs.change(batch_size=_batch_size(batch_size))
+        self._epochs.change(batch_size=arguments.batch_size_of(batch_size))
 
     @property
-    def drop_last(self) -> Any:
+    def drop_last(self) -> bool:
+        """Whether an epoch's last batch is left out if it is not full."""
         return vars(self).get("drop_last", self._epochs.settings.drop_last)
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> SamplerView:
         """What trainers expect of a `DataLoader`'s sampler. Its `set_epoch` is ours."""
         return vars(self).get("sampler", SamplerView(self.set_epoch, self._epochs))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A subclass may keep anything under these names, also before it calls our __init__.
-        is_early = name in ("transform", "indices", "batch_size") and "_epochs" not in vars(self)
-        if name == "epoch" and type(self) is ZmqDataset:
-            warnings.warn("Assigning epoch changes no batch. Call set_epoch.", stacklevel=2)
-        if name not in _FIXED and not is_early:
-            return super().__setattr__(name, value)
-        if type(self) is ZmqDataset:
-            warnings.warn(
-                f"Assigning {name} changes no batch: only transform, indices and batch_size can be "
-                f"assigned. Pass {name}= to a new ZmqDataset.",
-                stacklevel=2,
-            )
-        vars(self)[name] = value
-
-    @property
-    def num_samples(self) -> int:
-        """Samples in use, over all ranks."""
-        return self._epochs.settings.count
-
-    def __len__(self) -> int:
-        length = self._epochs.length()
-        if trainers.is_lightning_counting():
-            self._counted = length
-        return length
-
-    def __iter__(self) -> Iterator[Any]:
-        return Pass(self._session, self._epochs, self._prepare_pass)
-
-    def _prepare_pass(self) -> Recipe:
-        order = self._epochs.order()
-        trainers.refuse_second_split(lambda: order.world_size)
-        trainers.check_wrappers(self._counted, self._epochs.length, self._session.notices)
-        if self._may_change:
-            self._chain = _checked(self._transform)
-        recipe = self._session.specify(self._chain, order.batch_size)
-        batch.IN_USE[self] = recipe.traits
-        return recipe
-
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. The epoch of a loaded state keeps its place."""
+        """Choose the epoch of the next pass. Otherwise each pass is the next epoch, from 0.
+
+        Args:
+            epoch: From 0. The epoch of a loaded state goes on from where that was saved.
+        """
         trainers.refuse_second_split(lambda: self._epochs.order().world_size)
         self._epochs.set_epoch(arguments.whole("epoch", epoch, 0, 2**62))
 
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch yielded. Any rank's state restores all ranks."""
+    def state_dict(self) -> dict[str, object]:
+        """The place after the last batch yielded, as JSON can hold it. Any rank's restores all."""
         return self._epochs.state()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved place, with its seed. `world_size` and `batch_size` may differ."""
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Go on from a saved place, with its seed. `world_size` and `batch_size` may differ.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         with self._session.lock:
             self._epochs.load(state)
 
-    def paths(self, indices: Any) -> list[str]:
-        """The paths, as listed, of these sample numbers, such as `batch["index"]`."""
-        numbers = arguments.sample_numbers("indices", indices, self._greeting["count"])
-        paths: list[str] = []
-        for at in range(0, len(numbers), limits.PATHS_AT_ONCE):
-            asked = numbers[at : at + limits.PATHS_AT_ONCE]
-            answer = self._session.query(
-                {"type": "column", "name": "paths", "indices": asked.tobytes()}
-            )
-            values = untyped.field(answer, "values", list)
-            if len(values) != len(asked) or not all(type(path) is bytes for path in values):
-                raise untyped.Malformed("the server's paths are not those asked for")
-            paths += map(os.fsdecode, values)
-        return paths
+    def paths(self, indices: Indices) -> list[str]:
+        """The paths of some samples, as they were listed.
+
+        Args:
+            indices: Sample numbers, such as `batch["index"]`.
+        """
+        count = self._session.greeting.count
+        return self._session.paths(arguments.sample_numbers("indices", indices, count))
 
     def labels(self) -> torch.Tensor:
         """The class of each sample in use, as int64."""
-        if (column := self._column("label")) is None:
+        if (column := self._session.column("label")) is None:
             raise LoaderError("This data has no classes.")
         part = self._epochs.settings.part
         return torch.from_numpy(column.copy() if part is None else column[part])
 
     def stats(self) -> dict[str, float]:
-        """Totals since the dataset was made."""
+        """Totals since the dataset was made.
+
+        They are `samples`, `batches`, `wait_seconds`, `copied_batches`, `reconnects`,
+        `lost_servers` and `refused_servers`. With several servers, each also has `"ADDRESS up"`,
+        `"ADDRESS batches"`, `"ADDRESS lost"` and `"ADDRESS refused"`.
+        """
         return self._session.stats()
 
     def close(self) -> None:
         """Leave the server. Batches in hand stay intact."""
         self._session.close()
 
-    def __enter__(self) -> "ZmqDataset":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is ZmqDataset:
+            assigning.warn_if_in_vain(name)
+        if assigning.is_only_stored(name, is_initialised="_epochs" in vars(self)):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, object]:
         """Even a shallow copy goes on by itself."""
         return vars(self) | {name: copy.copy(vars(self)[name]) for name in ("_session", "_epochs")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         weakref.finalize(self, self._session.close)
 
+    def _use(self, transform: Transform) -> None:
+        chain = arguments.chain_of(transform)
+        self._chain, self._transform, self._may_change = chain, transform, False
 
-def _batch_size(value: Any) -> int:
-    return arguments.whole("batch_size", value, 1, limits.BATCH_SAMPLES)
+    def _prepare_pass(self) -> Stream:
+        order = self._epochs.order()
+        trainers.refuse_second_split(lambda: order.world_size)
+        trainers.check_wrappers(self._counted, self._epochs.length, self._session.notices)
+        if self._may_change:
+            self._chain = arguments.chain_of(self._transform)
+        return self._open(order.batch_size)
 
-
-def _checked(transform: Any) -> tuple[Op, ...]:
-    chain = as_ops(transform)
-    check_limits(chain)
-    return chain
+    def _open(self, batch_size: int) -> Stream:
+        stream = self._session.open(self._chain, batch_size)
+        batch.IN_USE[self] = stream.traits
+        return stream

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from PIL import Image, PngImagePlugin
 
@@ -15,6 +16,7 @@ from loader_client import ops
 from loader_client.ops._base import from_plain
 from loader_client.protocol import drawing
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Opened
 from loader_server import plugins
 from loader_server.cli.build import store_of
 from loader_server.cli.flags import options_of, plugins_of, source_of, workers_of
@@ -101,7 +103,9 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     pixels = Pixels(store, np.zeros(len(store.blobs), np.uint8))
     renderer = Renderer(pixels, catalogue.mirror, Spec(chain, _SHOWN))
     affines = [program.affine for program in renderer.programs]
-    traits = drawing.traits_of(chain, catalogue.greeting | {"affines": affines})
+    stream = dict.fromkeys(("version", "workers", "window", "slots", "slot_bytes"), 1)
+    greeting = catalogue.greeting | stream | {"affines": affines, "shared": False}
+    traits = drawing.traits_of(chain, msgspec.convert(greeting, Opened))
     chosen = np.array(survey.spread(len(store), _SHOWN), np.int64)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes

@@ -15,6 +15,7 @@ from rich.text import Text
 from loader_client.protocol import paths, untyped
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import AskStatus
 from loader_client.protocol.untyped import Message
 from loader_server.messages import Failure, megabytes
 from loader_server.service import registry
@@ -62,7 +63,7 @@ def ask(address: str, key_folder: Path | None = None) -> Message:
         zmq.Context() as context,
         contextlib.closing(Dealer(context, address, key_folder)) as dealer,
     ):
-        dealer.send({"type": "status"})
+        dealer.send(AskStatus())
         deadline = time.monotonic() + _PATIENCE
         while not dealer.socket.poll(20):
             if dealer.monitor and dealer.monitor.poll(0) and (refusal := dealer.refusal()):

@@ -1,30 +1,36 @@
 """A batch, and what can be done with one: map points back to the original, or look at it."""
 
 import collections
+import dataclasses
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
+import torch
 
-from loader_client.protocol import drawing
+from loader_client.protocol import drawing, release1
 from loader_client.protocol.drawing import Traits
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import TEXT, Schema
 
 if TYPE_CHECKING:
-    import torch
     from PIL.Image import Image
 
+# A tensor, a tensor for each view, or a text for each sample.
+Value: TypeAlias = torch.Tensor | list[torch.Tensor] | list[str]
+
 # Trainers rebuild batches as plain dicts. The traits of the open datasets then stand in.
-IN_USE: "weakref.WeakKeyDictionary[Any, Sequence[Traits]]" = weakref.WeakKeyDictionary()
+IN_USE: weakref.WeakKeyDictionary[object, Sequence[Traits]] = weakref.WeakKeyDictionary()
 
 
-class Batch(dict[str, Any]):
-    """A dict of tensors that remembers what its numbers mean, for each of its views."""
+class Batch(dict[str, Value]):
+    """A dict that remembers what its numbers mean, for each of its views."""
 
     traits: Sequence[Traits] = ()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()], None, None, Iterator[tuple[str, Value]]]:
         # Saved, it is a plain dict, which torch.load takes without trusting any class.
         return collections.OrderedDict, (), None, None, iter(self.items())
 
@@ -34,26 +40,41 @@ class Batch(dict[str, Any]):
         return copy
 
 
-def _candidates(batch: Any, view: int) -> list[Traits]:
+def _candidates(batch: object, view: int) -> list[Traits]:
     own = getattr(batch, "traits", ())
     return [each[view] for each in ([own] if own else IN_USE.values()) if view < len(each)]
 
 
-def _view_of(batch: Any, view: int) -> dict[str, Any]:
-    return {key: value[view] if isinstance(value, list) else value for key, value in batch.items()}
+def _tensor_of(batch: Mapping[str, object], key: str, view: int) -> torch.Tensor | None:
+    """This view's tensor under the key. Users may have put anything there."""
+    value = batch.get(key)
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+        if not -len(value) <= view < len(value):
+            raise LoaderError(f"view is {view}, and this batch has views 0 to {len(value) - 1}.")
+        value = value[view]
+    return value if isinstance(value, torch.Tensor) else None
 
 
-def to_original(points: Any, batch: Mapping[str, Any], *, view: int = 0) -> "torch.Tensor":
-    """Take `[B, K, 2]` points, in the units of `batch["landmarks"]`, to the original images.
+def to_original(
+    points: torch.Tensor | npt.ArrayLike, batch: Mapping[str, object], *, view: int = 0
+) -> torch.Tensor:
+    """Take points back to the pixels of the original images.
 
     Where a sample was mirrored, its left and right points swap back.
-    """
-    import torch
 
-    if not isinstance(batch, Mapping) or "affine" not in batch:
+    Args:
+        points: `[B, K, 2]`, in the units of `batch["landmarks"]`.
+        batch: As the dataset gave it, made without `fields=`.
+        view: Which view the points lie in, after `ops.Views`.
+
+    Returns:
+        `[B, K, 2]` floats, on the device of `points`.
+    """
+    affine = _tensor_of(batch, "affine", view) if isinstance(batch, Mapping) else None
+    if affine is None:
         raise LoaderError("to_original needs the batch as a dict with its 'affine'.")
-    own, points = _view_of(batch, view), torch.as_tensor(points)
-    affine = own["affine"].to(points.device, torch.float32)
+    points = torch.as_tensor(points)
+    affine = affine.to(points.device, torch.float32)
     if points.ndim != 3 or points.shape[::2] != (len(affine), 2):
         raise LoaderError(
             f"to_original needs points as [{len(affine)}, K, 2], not {list(points.shape)}."
@@ -65,11 +86,11 @@ def to_original(points: Any, batch: Mapping[str, Any], *, view: int = 0) -> "tor
         raise LoaderError("to_original needs the batch as ZmqDataset gave it, or copy.copy of it.")
     points = points.to(torch.promote_types(points.dtype, torch.float32))
     if fitting[0].fractions:
-        if "image" not in own:
+        if (image := _tensor_of(batch, "image", view)) is None:
             raise LoaderError(
                 "After NormalizeLandmarks, to_original needs the batch's 'image' too."
             )
-        points = points * points.new_tensor(own["image"].shape[:1:-1]) - 0.5
+        points = points * points.new_tensor(image.shape[:1:-1]) - 0.5
     (a, b, c), (d, e, f) = affine.permute(1, 2, 0)[..., None]
     x, y, determinant = points[..., 0] - c, points[..., 1] - f, a * e - b * d
     original = torch.stack([(e * x - b * y) / determinant, (a * y - d * x) / determinant], dim=-1)
@@ -78,16 +99,28 @@ def to_original(points: Any, batch: Mapping[str, Any], *, view: int = 0) -> "tor
     return torch.where(determinant[..., None] < 0, original[:, list(mirror)], original)
 
 
-def show(batch: Any, *, view: int = 0) -> "Image":
-    """The batch as one picture: denormalised, with its labels drawn on."""
-    if isinstance(batch, tuple | list):
+def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":
+    """Draw up to 64 samples as one PIL image: denormalised, with their labels drawn on.
+
+    Args:
+        batch: As the dataset gave it, made without `fields=`. Keys of your own are left out.
+        view: Which view to draw, after `ops.Views`.
+    """
+    if not isinstance(batch, Mapping):
         raise LoaderError("show needs a batch as a dict. Make the dataset without fields=.")
-    if "image" not in batch:
+    if _tensor_of(batch, "image", view) is None:
         raise LoaderError("show needs a batch with an 'image'.")
-    arrays: dict[str, np.ndarray] = {
-        key: (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
-        for key, value in _view_of(batch, view).items()
-        if hasattr(value, "is_floating_point")
-    }
     candidates = _candidates(batch, view)
-    return drawing.draw(arrays, candidates[-1] if candidates else Traits())
+    traits = candidates[-1] if candidates else Traits()
+    # Users add predictions under the usual keys, such as a mask where the data has none.
+    usual = [field for field in release1.FIELDS if traits.schema.get(field.name) is None]
+    schema = Schema([*traits.schema, *usual])
+    values: dict[str, np.ndarray | list[str]] = {}
+    for field in schema:
+        key, value = field.name, batch.get(field.name)
+        if (tensor := _tensor_of(batch, key, view)) is not None:
+            tensor = tensor.float() if tensor.is_floating_point() else tensor
+            values[key] = tensor.detach().cpu().numpy()
+        elif field.kind == TEXT and isinstance(value, list | tuple):
+            values[key] = list(value)
+    return drawing.draw(values, dataclasses.replace(traits, schema=schema))

@@ -6,16 +6,17 @@ GPU 0.
 """
 
 import contextlib
+import dataclasses
 import weakref
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from loader_client.delivery.host import as_tensor, channel_terms, needs_floats
 from loader_client.protocol.notices import Notices
-from loader_client.transport.link import ReceivedBatch
+from loader_client.transport.received import ReceivedBatch
 
 # Batches that the trainer has taken and its GPU has yet to come to. Each takes GPU memory.
 QUEUED_BATCHES = 3
@@ -32,9 +33,9 @@ class Copies:
     """Keeps each copy's host memory, and so its slot, until the event after the copy has passed."""
 
     def __init__(self) -> None:
-        self._running: deque[tuple[Any, Any]] = deque()
+        self._running: deque[tuple[torch.cuda.Event, object]] = deque()
 
-    def add(self, event: Any, memory: Any) -> None:
+    def add(self, event: torch.cuda.Event, memory: object) -> None:
         self._running.append((event, memory))
 
     def release(self, keep_at_most: int) -> None:
@@ -46,8 +47,8 @@ class Copies:
 
 class Upload(NamedTuple):
     tensors: list[torch.Tensor]
-    event: Any
-    stream: Any
+    event: torch.cuda.Event
+    stream: torch.cuda.Stream
 
 
 def _unpin(device: torch.device, address: int, memory: object) -> None:
@@ -71,10 +72,10 @@ class Uploader:
     ) -> None:
         self._asked, self._device, self._first_index = device, device, first_index
         self._dtype, self._channels_last, self._notices = dtype, channels_last, notices
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream | None = None
         self._copies = Copies()
-        self._handed_over: deque[Any] = deque()
-        self._terms: dict[Any, torch.Tensor] = {}
+        self._handed_over: deque[torch.cuda.Event] = deque()
+        self._terms: dict[bytes, torch.Tensor] = {}
         self._can_pin = True
         self.copies = 0
 
@@ -117,15 +118,14 @@ class Uploader:
         )
 
     def start(self, received: ReceivedBatch) -> Upload:
+        assert self._stream is not None
         # The batch may be for a pass that trains, while this one runs under inference_mode.
         with torch.inference_mode(False), torch.cuda.device(self._device):
-            if not self._pin(received):
+            if len(received.data) and not self._pin(received):
                 staged = self.allocate(len(received.data))
                 staged[:] = received.data
-                received, self.copies = (
-                    ReceivedBatch(staged, received.arrays, received.affines),
-                    self.copies + 1,
-                )
+                received = dataclasses.replace(received, data=staged, slots=None)
+                self.copies += 1
             with torch.cuda.stream(self._stream):
                 event = torch.cuda.Event(blocking=True)
                 self._copies.add(event, received)
@@ -136,13 +136,13 @@ class Uploader:
 
     def _upload(self, received: ReceivedBatch) -> list[torch.Tensor]:
         tensors = []
-        for array in received.arrays:
+        for array, field in received.layout:
             tensor = as_tensor(array, array.within(received.data)).to(
                 self._device, non_blocking=True
             )
-            if needs_floats(array, self._dtype):
-                affine = received.affines[max(array.view, 0)]
-                factor, offset = self._on_device(channel_terms(array, affine, self._channels_last))
+            if needs_floats(array, field, self._dtype):
+                terms = channel_terms(array, received, self._channels_last)
+                factor, offset = self._on_device(terms)
                 # Two kernels, so that nothing fuses the multiplication with the addition.
                 tensor = tensor.float().mul_(factor).add_(offset).to(self._dtype)
             tensors.append(tensor)

@@ -1,19 +1,15 @@
 """A received batch's bytes become tensors in host memory, and grey levels become floats."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from loader_client.delivery import forks
-from loader_client.protocol import untyped
+from loader_client.protocol.arrays import Array
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.untyped import Array
-from loader_client.transport.link import ReceivedBatch
+from loader_client.protocol.fields import IMAGE, Field
+from loader_client.transport.received import ReceivedBatch
 from loader_client.transport.slots import Recycler
 
-# Labels are copied, so that a trainer that collects them keeps no slot.
-LARGE_KEYS = (*untyped.PIXEL_KEYS, "mask", "heatmaps")
 # Floats are made in pieces that stay in the CPU's second-level cache between two passes.
 _PIECE = 1 << 16
 
@@ -23,16 +19,17 @@ def as_tensor(array: Array, values: np.ndarray) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if array.dtype == "bfloat16" else tensor
 
 
-def needs_floats(array: Array, dtype: torch.dtype) -> bool:
-    return array.key in untyped.PIXEL_KEYS and array.dtype == "uint8" and dtype != torch.uint8
+def needs_floats(array: Array, field: Field, dtype: torch.dtype) -> bool:
+    return field.kind == IMAGE and array.dtype == "uint8" and dtype != torch.uint8
 
 
-def channel_terms(array: Array, affine: list[float], channels_last: bool) -> np.ndarray:
+def channel_terms(array: Array, received: ReceivedBatch, channels_last: bool) -> np.ndarray:
     """Each channel's factor and offset, shaped for one image. The server uses the same numbers."""
     channels = array.shape[3 if channels_last else 1]
     if channels not in (1, 3):
         raise LoaderError(f"The server broke the protocol: an image has {channels} channels.")
-    terms = np.array(affine, np.float32).reshape(2, 3)[:, :channels]
+    of_view = received.level_terms[max(array.view, 0)]
+    terms = np.array(of_view, np.float32).reshape(2, 3)[:, :channels]
     return terms.reshape((2, 1, 1, -1) if channels_last else (2, -1, 1, 1))
 
 
@@ -50,22 +47,24 @@ class Host:
     def bind(self) -> None:
         """The device is fixed."""
 
-    def start(self, received: ReceivedBatch) -> Any:
+    def start(self, received: ReceivedBatch) -> None:
         """Nothing is gained by starting early."""
-        return None
 
-    def finish(self, received: ReceivedBatch, started: Any) -> list[torch.Tensor]:
+    def finish(self, received: ReceivedBatch, started: object) -> list[torch.Tensor]:
         slots = received.slots
         may_view = slots is not None and slots.keep(received.slot, received.spare_slots)
         if may_view:
             forks.protect(received.data)
         self.copies += slots is not None and not may_view
         tensors = []
-        for array in received.arrays:
+        for array, field in received.layout:
             values = array.within(received.data)
-            if needs_floats(array, self._dtype):
-                tensor = self._floats(array, values, received.affines[max(array.view, 0)])
-            elif array.key not in LARGE_KEYS:
+            if needs_floats(array, field, self._dtype):
+                tensor = self._floats(
+                    array, values, channel_terms(array, received, self._channels_last)
+                )
+            elif not field.is_large:
+                # A trainer that collects labels must keep no slot.
                 tensor = as_tensor(array, values.copy())
             else:
                 tensor = as_tensor(array, values if may_view else self._copy(values))
@@ -81,8 +80,8 @@ class Host:
         copy[:] = values
         return copy
 
-    def _floats(self, array: Array, levels: np.ndarray, affine: list[float]) -> torch.Tensor:
-        factor, offset = channel_terms(array, affine, self._channels_last)
+    def _floats(self, array: Array, levels: np.ndarray, terms: np.ndarray) -> torch.Tensor:
+        factor, offset = terms
         if self._channels_last:
             factor, offset = (
                 np.tile(term, (1, array.shape[2], 1)).ravel() for term in (factor, offset)

@@ -1,38 +1,39 @@
 """The iterator of one pass. The cursor moves only for a batch that the trainer gets."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from loader_client.delivery.assembly import Assembled
 from loader_client.order.epochs import Course, Epochs
-from loader_client.transport.session import Recipe, Session
+from loader_client.transport.session import Session, Stream
 
 
-class Pass(Iterator[Any]):
+class Pass(Iterator[Assembled]):
     """It starts at its first `next`, as Lightning sets the epoch after `iter`. Threads may share
-    it. Any exception ends it, as it would a generator.
+    it. Assembled exception ends it, as it would a generator.
 
     `prepare` is the dataset's method, and so keeps the dataset alive until the pass ends.
     """
 
-    def __init__(self, session: Session, epochs: Epochs, prepare: Callable[[], Recipe]) -> None:
+    def __init__(self, session: Session, epochs: Epochs, prepare: Callable[[], Stream]) -> None:
         self._session, self._epochs = session, epochs
-        self._prepare: Callable[[], Recipe] | None = prepare
-        self._running: tuple[Course, Recipe] | None = None
+        self._prepare: Callable[[], Stream] | None = prepare
+        self._running: tuple[Course, Stream] | None = None
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Assembled:
         cursor, before = self._epochs.cursor, None
         try:
             with self._session.lock:
-                course, recipe = self._course()
-                step, batch = self._session.take(course, recipe)
-                if step is not None:
-                    course.compare_ranks(step, self._session.notices)
-                self._session.notices.give()
-                if step is None:
+                course, stream = self._course()
+                taken = self._session.take(course, stream)
+                if taken is None:
+                    self._session.notices.give()
                     if course.position:
                         cursor.mark = course.advance(None, cursor.mark)
                     course.is_over = True
                     raise StopIteration
+                step, batch = taken
+                course.compare_ranks(step, self._session.notices)
+                self._session.notices.give()
                 before = cursor.mark
                 cursor.mark = course.advance(step, before)
             return batch
@@ -42,13 +43,13 @@ class Pass(Iterator[Any]):
             self.close()
             raise
 
-    def _course(self) -> tuple[Course, Recipe]:
+    def _course(self) -> tuple[Course, Stream]:
         prepare, running = self._prepare, self._running
         if prepare is None:
             raise StopIteration
         if running is None or running[0].loads != self._epochs.cursor.loads:
-            recipe = prepare()
-            running = self._running = self._epochs.begin(self._session.notices), recipe
+            stream = prepare()
+            running = self._running = self._epochs.begin(self._session.notices), stream
         if running[0].is_over:
             raise StopIteration
         return running

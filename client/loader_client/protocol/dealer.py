@@ -2,16 +2,29 @@
 
 from pathlib import Path
 
+import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from loader_client.protocol import keys, limits, shortages, untyped
+from loader_client.protocol import keys, limits, shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.untyped import Message
+from loader_client.protocol.messages import Request
 
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _NOW = int(zmq.DONTWAIT)
+
+
+def _as_builtin(value: object) -> object:
+    """Users' arguments may be of subclasses, such as numpy's, which msgspec does not take."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise NotImplementedError(f"{type(value).__name__} has no form on the wire")
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_as_builtin).encode
 
 
 class Dealer:
@@ -42,9 +55,14 @@ class Dealer:
                 f"{printable(address)} is no address. Write ipc://PATH or tcp://HOST:PORT."
             ) from None
 
-    def send(self, message: Message) -> None:
-        message["version"] = untyped.VERSION
-        data = untyped.pack(message)
+    def send(self, request: Request) -> None:
+        try:
+            data = _encode(request)
+        except UnicodeEncodeError as error:
+            raise LoaderError(
+                f"'{printable(error.object, 80)}' is not valid Unicode, so it cannot be sent to a "
+                "server. Write fields and the ops' arguments as UTF-8 text."
+            ) from None
         if len(data) > limits.REQUEST_BYTES:
             raise LoaderError(
                 "The request is past the limit of 16 MiB. Are an op's parameters huge?"

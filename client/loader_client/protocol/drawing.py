@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
+from loader_client.protocol import release1
 from loader_client.protocol.errors import printable
-from loader_client.protocol.untyped import Message
+from loader_client.protocol.fields import Schema
+from loader_client.protocol.messages import Opened
 
 LEFT, RIGHT, MIDDLE, BOX = (0, 200, 255), (255, 70, 70), (255, 230, 0), (60, 255, 60)
 _CELL, _CAPTION, _GAP, _MOST = 256, 18, 4, 64
@@ -29,30 +31,32 @@ class Traits:
     left: Sequence[int] = ()
     classes: Sequence[str] = ()
     attribute_names: Sequence[str] = ()
+    schema: Schema = Schema()
 
 
-def traits_of(chain: Sequence[ops.Op], greeting: Message) -> list[Traits]:
+def traits_of(chain: Sequence[ops.Op], greeting: Opened) -> list[Traits]:
     views = chain[0].views if chain and isinstance(chain[0], ops.Views) else [chain]
-    info, mirror = greeting["info"], greeting["mirror"]
+    info, mirror = greeting.info, greeting.mirror
     return [
         Traits(
             affine=tuple(affine),
             is_bgr=ops.ToBGR() in view,
             fractions=ops.NormalizeLandmarks() in view,
-            num_landmarks=info["num_landmarks"],
-            mirror=mirror and tuple(mirror),
-            left=greeting["left"],
-            classes=info["classes"],
-            attribute_names=info["attribute_names"],
+            num_landmarks=info.num_landmarks,
+            mirror=tuple(mirror) if mirror else None,
+            left=greeting.left,
+            classes=info.classes,
+            attribute_names=info.attribute_names,
+            schema=release1.schema_of(greeting),
         )
-        for view, affine in zip(views, greeting["affines"], strict=False)
+        for view, affine in zip(views, greeting.affines, strict=False)
     ]
 
 
-def draw(arrays: dict[str, np.ndarray], traits: Traits) -> Image.Image:
-    count = min(len(arrays["image"]), _MOST)
+def draw(values: dict[str, np.ndarray | list[str]], traits: Traits) -> Image.Image:
+    count = min(len(values["image"]), _MOST)
     return arrange(
-        [cell({key: each[at] for key, each in arrays.items()}, traits) for at in range(count)]
+        [cell({key: each[at] for key, each in values.items()}, traits) for at in range(count)]
     )
 
 

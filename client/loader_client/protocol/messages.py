@@ -4,7 +4,7 @@ Release 1 reads and writes the same maps. It ignores keys that it does not know,
 has a default that stands for its absence.
 """
 
-from typing import Annotated
+from typing import Annotated, get_args
 
 import msgspec
 import zmq
@@ -198,6 +198,8 @@ class Status(_Reply, tag="status", kw_only=True):
 
 Request = Open | Render | AskColumn | ConfirmWindow | Ping | AskStatus | Close
 Reply = Opened | Rendered | Column | ResizeWindow | Alive | Unknown | Error | Status
+
+REPLY_TYPES = frozenset(reply.__struct_config__.tag for reply in get_args(Reply))
 
 encode = msgspec.msgpack.Encoder().encode
 _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)

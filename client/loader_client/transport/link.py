@@ -9,19 +9,27 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import zmq
 
 from loader_client.order.permutations import Step
-from loader_client.protocol import limits, shortages, untyped
+from loader_client.protocol import limits, messages, release1, shortages
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.fields import Schema
+from loader_client.protocol.messages import Column, Error, Malformed, Open, Opened, Rendered, Reply
 from loader_client.protocol.notices import Notices
-from loader_client.protocol.untyped import Array, Message
+from loader_client.transport.received import Layout, ReceivedBatch, check_texts, read_layout
 from loader_client.transport.roster import Record
 from loader_client.transport.slots import Slots
+
+if TYPE_CHECKING:
+    from loader_client.delivery.cuda import Upload
+
+# Makes a buffer of so many bytes in pinned memory.
+Allocate = Callable[[int], np.ndarray]
 
 _NUMBERS = itertools.count(1)
 
@@ -32,21 +40,6 @@ class Lost(Exception):
 
 class Unreachable(Lost):
     """The server answered, and its lifeline, whose path this holds, cannot be reached."""
-
-
-@dataclass
-class ReceivedBatch:
-    """A batch as it arrived. `slots` is set if `data` views one, of which the trainer may keep
-    `spare_slots` without narrowing the window. `is_pinned` says that `allocate` made `data`.
-    """
-
-    data: np.ndarray
-    arrays: list[Array]
-    affines: list[list[float]]
-    slots: Slots | None = None
-    slot: int = -1
-    spare_slots: int = limits.HELD_SLOTS
-    is_pinned: bool = False
 
 
 @dataclass(eq=False)
@@ -60,7 +53,7 @@ class PendingBatch:
     is_settled: bool = False
     received: ReceivedBatch | None = None
     error: str | None = None
-    upload: Any = None
+    upload: "Upload | None" = None
 
 
 class Link:
@@ -72,32 +65,30 @@ class Link:
     def __init__(
         self,
         dealer: Dealer,
-        spec: Message,
-        allocate: Callable[[int], np.ndarray] | None,
+        request: Open,
+        allocate: Allocate | None,
         record: Record,
         notices: Notices,
     ) -> None:
-        self.dealer, self.address, self._spec, self._allocate = (
-            dealer,
-            dealer.address,
-            spec,
-            allocate,
-        )
+        self.dealer, self.address = dealer, dealer.address
+        self._request, self._allocate = request, allocate
         self.record, self._notices = record, notices
         self.is_governed = self._was_idle = False
         self.grant: int | None = None
         self._asked_at = time.monotonic()
-        self.greeting: Message | None = None
+        self.greeting: Opened | None = None
         self.lifeline: socket.socket | None = None
-        self.store_lock: io.FileIO | None = None
+        self.store: io.FileIO | None = None
         self.slots = Slots(0, 0, None)
         self.asks: dict[int, tuple[PendingBatch, int, float]] = {}
-        self.answers: dict[int, Message] = {}
+        self.answers: dict[int, Column | Error] = {}
         self.quiet = self.pinged = 0.0
         self.window, self.workers, self.delivered = 0, 1, 0
         self.seconds, self.delay = 0.0, math.inf
-        self._layout: tuple[Any, list[Array]] = (None, [])
-        dealer.send(spec | {"type": "open"})
+        self._schema = Schema()
+        # Most batches are laid out like the one before, so the checks run once.
+        self._last_layout: tuple[tuple[bytes, int, int] | None, Layout] = (None, [])
+        dealer.send(request)
 
     @property
     def has_room(self) -> bool:
@@ -121,22 +112,21 @@ class Link:
         self.asks[number] = pending, slot, pending.asked_at
         pending.links.add(self)
         self.dealer.send(
-            {
-                "type": "render",
-                "id": number,
-                "slot": slot,
-                "seed": pending.seed,
-                "epoch": step.epoch,
-                "positions": step.positions.tobytes(),
-                "indices": step.indices.tobytes(),
-                "waited": waited,
-            }
+            messages.Render(
+                id=number,
+                slot=slot,
+                seed=pending.seed,
+                epoch=step.epoch,
+                positions=step.positions.tobytes(),
+                indices=step.indices.tobytes(),
+                waited=waited,
+            )
         )
 
-    def query(self, request: Message) -> int:
+    def ask_column(self, name: str, indices: bytes) -> int:
         """The reply will stand in `answers` under the number returned."""
         number = next(_NUMBERS)
-        self.dealer.send(request | {"id": number})
+        self.dealer.send(messages.AskColumn(name=name, id=number, indices=indices))
         return number
 
     def read(self) -> None:
@@ -146,31 +136,51 @@ class Link:
             head = source.recv(copy=False)
             self.quiet = self.pinged = 0.0
             try:
-                self._take(untyped.unpack(head.bytes), head.more)
-            except untyped.Malformed as error:
+                self._take(self._decode(head.bytes), head.more)
+            except Malformed as error:
                 raise LoaderError(
                     f"{printable(self.address)} broke the protocol. {error}"
                 ) from None
             while head.more and source.getsockopt(zmq.RCVMORE):
                 source.recv(copy=False)
-            if not untyped.has_more(source):
+            if not messages.has_more(source):
                 return
 
-    def _take(self, message: Message, has_frame: bool) -> None:
-        kind, number = message["type"], message.get("id")
-        if kind == "unknown":
+    def _decode(self, data: bytes) -> Reply | None:
+        """None stands for a type of reply that is newer than this client."""
+        try:
+            return messages.read_reply(data)
+        except Malformed:
+            envelope = messages.read_envelope(data)
+            if envelope.type not in messages.REPLY_TYPES:
+                return None
+            if envelope.type == "opened":
+                self._check_version(envelope.version)
+            raise
+
+    def _check_version(self, version: object) -> None:
+        if version != messages.VERSION:
+            raise LoaderError(
+                f"{printable(self.address)} speaks protocol version {printable(version, 20)}, and "
+                f"this client version {messages.VERSION}. Upgrade the older one."
+            ) from None
+
+    def _take(self, reply: Reply | None, has_frame: bool) -> None:
+        if isinstance(reply, (Rendered, Error)) and reply.id in self.asks:
+            self._delivered(reply.id, reply, has_frame)
+        elif isinstance(reply, Column | Error) and reply.id is not None:
+            self.answers = {reply.id: reply}
+        elif isinstance(reply, Error):
+            raise LoaderError(printable_lines(reply.error))
+        elif isinstance(reply, Column):
+            raise Malformed("its column answers no request")
+        elif isinstance(reply, messages.Unknown):
             raise Lost
-        if kind == "opened" and self.greeting is None:
-            self._opened(message)
-        elif kind == "error" and number is None:
-            raise LoaderError(printable_lines(message.get("error")))
-        elif kind in ("batch", "error") and untyped.field(message, "id", int) in self.asks:
-            self._delivered(message, has_frame)
-        elif kind in ("column", "error"):
-            self.answers = {untyped.field(message, "id", int): message}
-        elif kind == "window" and self.is_governed:
-            self._resize(untyped.bounded(message, "window", 1, limits.SLOTS))
-            self.grant = untyped.field(message, "grant", int)
+        elif isinstance(reply, Opened) and self.greeting is None:
+            self._opened(reply)
+        elif isinstance(reply, messages.ResizeWindow) and self.is_governed:
+            self._resize(reply.window)
+            self.grant = reply.grant
 
     def _resize(self, window: int) -> None:
         slots = self.slots
@@ -180,21 +190,15 @@ class Link:
 
     def confirm_window(self) -> None:
         if self.grant is not None and not self.slots.is_past_limit:
-            self.dealer.send({"type": "window", "grant": self.grant})
+            self.dealer.send(messages.ConfirmWindow(grant=self.grant))
             self.grant = None
 
-    def _opened(self, message: Message) -> None:
-        if message.get("version") != untyped.VERSION:
-            raise LoaderError(
-                f"{printable(self.address)} speaks protocol version "
-                f"{printable(message.get('version'), 20)}, and this client version "
-                f"{untyped.VERSION}. Upgrade the older one."
-            )
-        untyped.check_greeting(message)
-        count, size, memory = message["slots"], message["slot_bytes"], None
+    def _opened(self, greeting: Opened) -> None:
+        self._check_version(greeting.version)
+        count, size, memory = greeting.slots, greeting.slot_bytes, None
         if self.address.startswith("ipc://"):
-            with self._connect_lifeline(message) as ring:
-                if message["shared"] and self._spec["shared"]:
+            with self._connect_lifeline(greeting) as ring:
+                if greeting.shared and self._request.shared:
                     memory = mmap.mmap(ring.fileno(), count * size)
             if memory is None:
                 self._notices.add(
@@ -203,108 +207,116 @@ class Link:
                     "Linux, a sandbox that allows memfd_create and, under conda's Python, a server "
                     "of release 2 or later."
                 )
-        if message["shared"] and memory is None:
-            raise untyped.Malformed("it offers memory that we did not ask for")
+        if greeting.shared and memory is None:
+            raise Malformed("it offers memory that we did not ask for")
         self.slots = Slots(count, size, memory)
-        self.is_governed = memory is not None and message.get("windows") is True
-        self._resize(message["window"])
-        self.workers, self.greeting = message["workers"], message
+        self.is_governed = memory is not None and greeting.windows
+        self._resize(greeting.window)
+        self._schema = release1.schema_of(greeting)
+        self.workers, self.greeting = greeting.workers, greeting
 
-    def _connect_lifeline(self, message: Message) -> io.FileIO:
+    def _connect_lifeline(self, greeting: Opened) -> io.FileIO:
+        """Take the store's descriptor, and return the ring's."""
+        if not greeting.lifeline or not greeting.token:
+            raise Malformed("it names no lifeline")
         self.lifeline = socket.socket(socket.AF_UNIX)
         self.lifeline.settimeout(10)
         try:
-            self.lifeline.connect(untyped.field(message, "lifeline", bytes))
-            self.lifeline.sendall(untyped.field(message, "token", bytes))
-            self.store_lock, ring = map(io.FileIO, socket.recv_fds(self.lifeline, 1, 2)[1])
+            self.lifeline.connect(greeting.lifeline)
+            self.lifeline.sendall(greeting.token)
+            self.store, ring = map(io.FileIO, socket.recv_fds(self.lifeline, 1, 2)[1])
         except (FileNotFoundError, PermissionError):
-            raise Unreachable(os.fsdecode(message["lifeline"])) from None
+            raise Unreachable(os.fsdecode(greeting.lifeline)) from None
         except (OSError, ValueError):
             shortages.require(files=2)  # Descriptors that don't fit are dropped on the way.
             raise Lost from None
-        os.set_inheritable(self.store_lock.fileno(), False)
+        os.set_inheritable(self.store.fileno(), False)
         return ring
 
-    def _delivered(self, message: Message, has_frame: bool) -> None:
-        pending, slot, asked_at = self.asks.pop(message["id"])
+    def _delivered(self, number: int, reply: Rendered | Error, has_frame: bool) -> None:
+        pending, slot, asked_at = self.asks.pop(number)
         pending.links.remove(self)
         received, self._was_idle = None, False
-        if message["type"] == "batch" and not pending.is_settled:
-            received = pending.received = self._received(message, has_frame, pending, slot)
-            self._learn(message, time.monotonic() - asked_at)
-        elif not pending.is_settled:
-            pending.error = printable_lines(message.get("error"))
+        if not pending.is_settled:
+            if isinstance(reply, Rendered):
+                samples = len(pending.step.indices)
+                received = pending.received = self._receive(reply, has_frame, samples, slot)
+                self._learn(reply, time.monotonic() - asked_at)
+            else:
+                pending.error = printable_lines(reply.error)
         pending.is_settled = True
         if received is None or received.slots is None:
             self.slots.give_back(slot)
 
-    def _received(
-        self, message: Message, has_frame: bool, pending: PendingBatch, slot: int
-    ) -> ReceivedBatch:
+    def _receive(self, reply: Rendered, has_frame: bool, samples: int, slot: int) -> ReceivedBatch:
         assert self.greeting is not None
-        affines, source = self.greeting["affines"], self.dealer.socket
-        size = untyped.bounded(message, "size", 0, limits.BATCH_BYTES)
-        layout = untyped.field(message, "arrays", bytes), size, len(pending.step.indices)
-        if layout != self._layout[0]:
-            self._layout = layout, untyped.read_arrays(*layout, len(affines))
-        arrays = self._layout[1]
-        is_pinned = has_frame and self._allocate is not None and self.slots.memory is None
-        if has_frame and self.slots.memory is not None:
+        level_terms, slots, size = self.greeting.affines, self.slots, reply.size
+        described = reply.arrays, size, samples
+        if described != self._last_layout[0]:
+            self._last_layout = described, read_layout(*described, self._schema, len(level_terms))
+        check_texts(reply.texts, samples, self._schema)
+        contents = self._last_layout[1], reply.texts, level_terms
+        if has_frame:
+            data, is_pinned = self._read_frame(size)
+            return ReceivedBatch(data, *contents, is_pinned=is_pinned)
+        if not size:
+            return ReceivedBatch(np.empty(0, np.uint8), *contents)
+        if slots.memory is None or size > slots.size:
+            raise Malformed("its bytes are neither in its slot nor in a frame")
+        if not self.asks and not slots.has_any:
+            # The last slot stays in use for requests, whatever the others hold.
+            data = np.frombuffer(slots.memory, np.uint8, size, slot * slots.size)
+            return ReceivedBatch(data.copy(), *contents)
+        spare = slots.limit - self.window
+        return ReceivedBatch(slots.view(slot, size), *contents, slots, slot, spare)
+
+    def _read_frame(self, size: int) -> tuple[np.ndarray, bool]:
+        """The frame's bytes, and whether they are pinned."""
+        source = self.dealer.socket
+        if self.slots.memory is not None:
             self._notices.add(
                 "A batch was larger than its slot of shared memory, and came through the socket, "
                 "which is slower. End the ops with one that gives every image the same size."
             )
-        if is_pinned:
-            assert self._allocate is not None
-            data = self._allocate(size)
-            length = source.recv_into(data.data) if size else len(source.recv())
-        elif has_frame:
-            data = np.frombuffer(source.recv(copy=False).buffer, np.uint8)
-            length = len(data)
-        elif self.slots.memory is not None and size <= self.slots.size:
-            if not self.asks and not self.slots.has_any:
-                # The last slot stays in use for requests, whatever the others hold.
-                data = np.frombuffer(self.slots.memory, np.uint8, size, slot * self.slots.size)
-                return ReceivedBatch(data.copy(), arrays, affines)
-            spare = self.slots.limit - self.window
-            return ReceivedBatch(
-                self.slots.view(slot, size), arrays, affines, self.slots, slot, spare
-            )
+        if self._allocate is not None and self.slots.memory is None and size:
+            data, is_pinned = self._allocate(size), True
+            length = source.recv_into(data.data)
         else:
-            length = -1
+            data, is_pinned = np.frombuffer(source.recv(copy=False).buffer, np.uint8), False
+            length = len(data)
         if length != size:
-            raise untyped.Malformed("its frame is not of the size that it states")
-        return ReceivedBatch(data, arrays, affines, is_pinned=is_pinned)
+            raise Malformed("its frame is not of the size that it states")
+        return data, is_pinned
 
-    def _learn(self, message: Message, elapsed: float) -> None:
+    def _learn(self, reply: Rendered, elapsed: float) -> None:
         """Keep enough requests in flight to cover the network's delay too."""
         assert self.greeting is not None
         self.record.delivered()
-        for notice in untyped.field(message, "notices", list):
+        for notice in reply.notices:
             self._notices.add(printable(notice))
-        seconds = min(max(untyped.field(message, "seconds", float), 1e-5), elapsed)
+        seconds = min(max(reply.seconds, 1e-5), elapsed)
         if not seconds > 0:
             return
         self.delivered += 1
         self.seconds += (seconds - self.seconds) / min(self.delivered, 4)
         self.delay = min(self.delay, elapsed - seconds)
-        if self.slots.memory is None and self._spec["prefetch"] is None:
+        if self.slots.memory is None and self._request.prefetch is None:
             # The least delay is that of an idle line, and a busy one takes longer.
             travelling = math.ceil(2 * self.delay * self.workers / self.seconds)
-            self.window = min(self.greeting["window"] + travelling, self.slots.count)
+            self.window = min(self.greeting.window + travelling, self.slots.count)
 
     def disown(self) -> None:
         """Close our plain descriptors. A forked child does only this."""
-        for each in (self.lifeline, self.store_lock):
+        for each in (self.lifeline, self.store):
             if each is not None:
                 each.close()
-        self.lifeline = self.store_lock = None
+        self.lifeline = self.store = None
 
     def close(self) -> None:
         """Safe to repeat, wherever an earlier call was interrupted."""
         is_remote = self.greeting is not None and self.lifeline is None
         if not self.dealer.socket.closed:
-            self.dealer.send({"type": "close"})
+            self.dealer.send(messages.Close())
         self.dealer.close(linger=100 if is_remote else 0)
         self.disown()
         for pending, *_ in self.asks.values():

@@ -11,18 +11,34 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 
 
+class _Line(msgspec.Struct, frozen=True):
+    """What a helper prints. An empty one is a sign of life.
+
+    `restart` is the helper's own word for how to start the server again, if that is ours to do.
+    Paths may hold surrogates, which only the standard library's JSON takes.
+    """
+
+    error: str | None = None
+    address: str | None = None
+    restart: object = None
+    log: str | None = None
+    notice: str | None = None
+    addresses: list[str] | None = None
+
+
 class _Helper:
     """It ends when its standard input closes, so it never outlives us."""
 
-    def __init__(self, module: str, request: dict[str, Any]) -> None:
+    def __init__(self, module: str, request: dict[str, object]) -> None:
         command = [sys.executable, "-P", "-m", "loader_server.child", f"loader_server.cli.{module}"]
         try:
             self._process = subprocess.Popen(
@@ -36,8 +52,8 @@ class _Helper:
             raise shortages.behind(error) or error from None
         self._unread = b""
 
-    def lines(self, wait: float) -> list[dict[str, Any]]:
-        """What it prints within `wait` seconds. An empty object is a sign of life."""
+    def lines(self, wait: float) -> list[_Line]:
+        """What it prints within `wait` seconds."""
         assert self._process.stdout is not None
         poll = select.poll()
         poll.register(self._process.stdout, select.POLLIN)
@@ -51,10 +67,10 @@ class _Helper:
                 "it killed? A build goes on from where it was when you try again."
             )
         *whole, self._unread = (self._unread + data).split(b"\n")
-        lines = [json.loads(line) for line in whole]
+        lines = [msgspec.convert(json.loads(line), _Line) for line in whole]
         for line in lines:
-            if "error" in line:
-                raise LoaderError(line["error"])
+            if line.error is not None:
+                raise LoaderError(line.error)
         return lines
 
     def disown(self) -> None:
@@ -96,49 +112,52 @@ class _Local(Servers):
     def __init__(self, path: str, flags: list[str], timeout: float) -> None:
         super().__init__([])
         self._timeout = timeout
-        found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
-        self._addresses, self._restart = [found["address"]], found["restart"]
-        self.name = f"{found['address']}, for {path}"
-        self.advice = f"Its log is {found['log']}." if self._restart else "Start it again by hand."
-        if found["notice"]:
-            warnings.warn(found["notice"], stacklevel=4)
+        address, found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
+        self._addresses, self._restart = [address], found.restart
+        self.name = f"{address}, for {path}"
+        self.advice = f"Its log is {found.log}." if self._restart else "Start it again by hand."
+        if found.notice:
+            warnings.warn(found.notice, stacklevel=4)
 
-    def _attach(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _attach(self, request: dict[str, object]) -> tuple[str, _Line]:
+        """The server's address, and the line that gave it."""
         helper = _Helper("attach", request)
         try:
             # Python's own start is not the server's silence.
             while lines := helper.lines(max(self._timeout, 10)):
-                if "address" in lines[-1]:
-                    return lines[-1]
+                for line in lines:
+                    if line.address is not None:
+                        return line.address, line
             raise LoaderError(f"loader-server gave no sign of life for {self._timeout:g} s.")
         finally:
             helper.close()
 
     def revive(self) -> None:
         if self._restart:
-            self._addresses = [self._attach({"restart": self._restart})["address"]]
+            address, _ = self._attach({"restart": self._restart})
+            self._addresses = [address]
 
 
 class _Replicas(Servers):
     def __init__(self, name: str) -> None:
         super().__init__([])
-        self.name, self._helper = name, None
+        self.name = name
+        self._helper: _Helper | None = None
         self.advice = "Start it with loader-server --ray, and set RAY_ADDRESS if Ray is elsewhere."
-
-    _helper: _Helper | None
 
     def addresses(self) -> list[str]:
         self._helper = self._helper or _Helper("follow", {"name": self.name.removeprefix("ray:")})
         try:
             for line in self._helper.lines(0):
-                self._addresses = line.get("addresses", self._addresses)
+                if line.addresses is not None:
+                    self._addresses = line.addresses
         except LoaderError:
             self.close()
             if not self._addresses:
                 raise
         return self._addresses
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_helper": None}
 
     def disown(self) -> None:
@@ -164,7 +183,7 @@ def _refuse_bare_address(source: str) -> None:
     )
 
 
-def find(source: Any, server_args: Any, timeout: float) -> Servers:
+def find(source: object, server_args: Iterable[object] | None, timeout: float) -> Servers:
     if isinstance(server_args, str):
         raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
     flags = [str(flag) for flag in server_args or ()]
@@ -175,7 +194,7 @@ def find(source: Any, server_args: Any, timeout: float) -> Servers:
         return _Local(os.path.abspath(source), flags, timeout)
     if flags:
         raise LoaderError("server_args needs a path as the source. A running server has its flags.")
-    if is_address and source.startswith("ray:"):
+    if isinstance(source, str) and source.startswith("ray:"):
         return _Replicas(source)
     addresses = [source] if is_address else source
     if (

@@ -9,21 +9,26 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import msgspec
+import numpy as np
 import torch
 
-from loader_client.delivery.batch import Batch
+from loader_client.delivery.assembly import Assembled, assemble
 from loader_client.delivery.cuda import Uploader, device_in_use
 from loader_client.delivery.host import Host
+from loader_client.delivery.info import Info, info_of
 from loader_client.ops._base import Op, to_plain
 from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
-from loader_client.protocol import drawing, shortages, untyped
+from loader_client.protocol import drawing, shortages
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.messages import Open, Opened
 from loader_client.protocol.notices import Notices
-from loader_client.protocol.untyped import Message
+from loader_client.transport import columns
 from loader_client.transport.connection import CLOSED, Connection
+from loader_client.transport.link import PendingBatch
 from loader_client.transport.roster import Roster
 from loader_client.transport.servers import Servers
 from loader_client.transport.window import Fetcher
@@ -39,33 +44,39 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What a stream was opened for, and what its batches' numbers mean."""
+class Stream:
+    """What the servers were asked for, the first answer, and what each view's numbers mean."""
 
-    spec: Message
+    request: Open
+    greeting: Opened
     traits: list[drawing.Traits]
 
 
 class Session:
     """One thread at a time holds `lock`. After any exception, the links are made anew: Ctrl-C can
     strike between any two lines. A copy or a forked child makes a connection of its own.
+
+    `greeting` and `info` are those of the last `open`, which must come before any other use.
     """
+
+    greeting: Opened
+    info: Info
 
     def __init__(
         self,
         servers: Servers,
-        spec: Message,
+        request: Open,
         timeout: float,
         keys: Path | None,
         device: torch.device,
     ) -> None:
-        self._servers, self._spec, self._timeout, self._keys = servers, spec, timeout, keys
+        self._servers, self._request, self._timeout, self._keys = servers, request, timeout, keys
         self._device, self._first_index = device, device_in_use(device)
-        self.greeting: Message | None = None
+        self._fingerprint: str | None = None
         self.notices = Notices()
-        self._recipe: Recipe | None = None
+        self._stream: Stream | None = None
         self._batches = self._samples = 0
-        self._is_closed = False
+        self._is_closed = self._has_seen_keys = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -73,7 +84,7 @@ class Session:
         self.fetcher: Fetcher | None = None
         self._janitor: threading.Thread | None = None
         self._is_broken, self._used_at = False, 0.0
-        dtype, channels_last = getattr(torch, self._spec["dtype"]), self._spec["channels_last"]
+        dtype, channels_last = getattr(torch, self._request.dtype), self._request.channels_last
         self._delivery: Host | Uploader = (
             Uploader(self._device, dtype, channels_last, self._first_index, self.notices)
             if self._device.type == "cuda"
@@ -81,19 +92,19 @@ class Session:
         )
         _SESSIONS.add(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         own = ("lock", "fetcher", "_janitor", "_delivery")
         state = {name: value for name, value in vars(self).items() if name not in own}
         return state | {"_servers": copy.copy(self._servers)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._start_afresh()
 
-    def _run(self, action: Callable[..., T], *arguments: Any) -> T:
+    def _run(self, action: Callable[[Fetcher], T]) -> T:
         with self.lock:
             try:
-                return action(self._connected(), *arguments)
+                return action(self._connected())
             except BaseException as error:
                 self._is_broken = True
                 if isinstance(error, Exception) and not isinstance(error, LoaderError):
@@ -109,9 +120,9 @@ class Session:
         if self._is_closed:
             raise LoaderError(CLOSED)
         if self.fetcher is None:
-            settings = self._servers, self._spec, self._timeout, self._keys
+            settings = self._servers, self._request, self._timeout, self._keys
             self.fetcher = Fetcher(
-                Connection(*settings, self._delivery.allocate, self.notices, self.greeting)
+                Connection(*settings, self._delivery.allocate, self.notices, self._fingerprint)
             )
         if self._is_broken:
             self.fetcher.drop()
@@ -119,31 +130,39 @@ class Session:
             self._is_broken = False
         return self.fetcher
 
-    def specify(self, chain: tuple[Op, ...], batch_size: int) -> Recipe:
+    def open(self, chain: tuple[Op, ...], batch_size: int) -> Stream:
         """Have streams for these ops and this batch size."""
-        return self._run(self._specify, chain, batch_size)
+        return self._run(lambda fetcher: self._open(fetcher, chain, batch_size))
 
-    def _specify(self, fetcher: Fetcher, chain: tuple[Op, ...], batch_size: int) -> Recipe:
-        spec = self._spec | {"ops": to_plain(chain), "batch_size": batch_size}
-        if self._recipe is None or self._recipe.spec != spec:
-            self._recipe = None
+    def _open(self, fetcher: Fetcher, chain: tuple[Op, ...], batch_size: int) -> Stream:
+        request = msgspec.structs.replace(self._request, ops=to_plain(chain), batch_size=batch_size)
+        if self._stream is None or self._stream.request != request:
+            self._stream = None
             fetcher.drop()
-            greeting = fetcher.connection.open(spec)
-            self.greeting, self._spec = fetcher.connection.greeting, spec
-            self._recipe = Recipe(spec, drawing.traits_of(chain, greeting))
-        return self._recipe
+            greeting = fetcher.connection.open(request)
+            self._request, self._fingerprint = request, greeting.fingerprint
+            self.greeting, self.info, self._has_seen_keys = greeting, info_of(greeting), False
+            self._stream = Stream(request, greeting, drawing.traits_of(chain, greeting))
+        return self._stream
 
-    def query(self, request: Message) -> Message:
-        return self._run(lambda fetcher: fetcher.connection.query(request))
+    def column(self, name: str) -> np.ndarray | None:
+        """A whole number for each sample of the store, or None if it has no such column."""
+        count = self.greeting.count
+        return self._run(lambda fetcher: columns.numbers(fetcher.connection, name, count))
 
-    def take(self, course: Course, recipe: Recipe) -> tuple[Step | None, Any]:
-        """The course's next step and its batch, or None twice."""
+    def paths(self, indices: np.ndarray) -> list[str]:
+        return self._run(lambda fetcher: columns.paths(fetcher.connection, indices))
+
+    def take(self, course: Course, stream: Stream) -> tuple[Step, Assembled] | None:
+        """The course's next step and its batch, if it has one."""
         for other in _OWING - {self} if _OWING else ():
             other._tend(may_unpin=True)
-        return self._run(self._take, course, recipe)
+        return self._run(lambda fetcher: self._take(fetcher, course, stream))
 
-    def _take(self, fetcher: Fetcher, course: Course, recipe: Recipe) -> tuple[Step | None, Any]:
-        if recipe is not self._recipe:
+    def _take(
+        self, fetcher: Fetcher, course: Course, stream: Stream
+    ) -> tuple[Step, Assembled] | None:
+        if stream is not self._stream:
             raise LoaderError(
                 "A later pass has changed the ops or the batch size, so this one cannot go on."
             )
@@ -152,13 +171,10 @@ class Session:
         if not fetcher.expects(course.plan, course.epoch, course.position):
             fetcher.follow(course.plan, course.steps(), course.order.seed)
             if not fetcher.expects(course.plan, course.epoch, course.position):
-                return None, None
+                return None
         pending = fetcher.take()
-        assert pending.received is not None
-        arrays, tensors = (
-            pending.received.arrays,
-            self._delivery.finish(pending.received, pending.upload),
-        )
+        # The slot must be free for the next request, unless the batch views it.
+        batch = self._deliver(pending, stream)
         pending.received = pending.upload = None
         fetcher.ask()
         if (ahead := fetcher.ready()) and ahead.received:
@@ -167,9 +183,18 @@ class Session:
             self._janitor = threading.Thread(target=self._watch, name="loader-client", daemon=True)
             with contextlib.suppress(RuntimeError):  # Without it, we only hold more slots.
                 self._janitor.start()
-        batch = _assembled(recipe, arrays, tensors, self._delivery.flags(pending.step.is_padding))
         self._batches, self._samples = self._batches + 1, self._samples + len(pending.step.indices)
         return pending.step, batch
+
+    def _deliver(self, pending: PendingBatch, stream: Stream) -> Assembled:
+        received = pending.received
+        assert received is not None
+        if not self._has_seen_keys:
+            keys = [array.key for array, _ in received.layout]
+            self.info, self._has_seen_keys = info_of(stream.greeting, keys), True
+        tensors = self._delivery.finish(received, pending.upload)
+        is_padding = self._delivery.flags(pending.step.is_padding)
+        return assemble(received, tensors, is_padding, stream.request, stream.traits)
 
     def _watch(self) -> None:
         """The server may want slots back while the trainer is elsewhere, as in validation."""
@@ -224,29 +249,6 @@ class Session:
             with contextlib.suppress(OSError):
                 self.fetcher.connection.disown()
         self._start_afresh()
-
-
-def _assembled(
-    recipe: Recipe,
-    arrays: list[untyped.Array],
-    tensors: list[torch.Tensor],
-    is_padding: torch.Tensor,
-) -> Any:
-    batch = Batch()
-    batch.traits = recipe.traits
-    for array, tensor in zip(arrays, tensors, strict=True):
-        if recipe.spec["channels_last"] and array.key in untyped.PIXEL_KEYS:
-            tensor = tensor.permute(0, 3, 1, 2)
-        if array.view < 0:
-            batch[array.key] = tensor
-        else:
-            batch.setdefault(array.key, []).append(tensor)
-    batch["is_padding"] = is_padding
-    if (fields := recipe.spec["fields"]) is None:
-        return batch
-    if not batch.keys() >= set(fields):
-        raise untyped.Malformed("the server's batch lacks a field")
-    return tuple(batch[key] for key in fields)
 
 
 def _after_fork() -> None:

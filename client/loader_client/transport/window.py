@@ -93,7 +93,7 @@ class Fetcher:
         links = self.connection.links
         window = sum(link.window for link in links)
         # With several servers, batches that came early wait here while a late one is asked again.
-        depth = self.connection.spec["prefetch"] or window * min(len(links), 2)
+        depth = self.connection.request.prefetch or window * min(len(links), 2)
         self._plan(depth)
         for pending in itertools.islice(self._pending, depth):
             if not pending.is_settled and not pending.links:

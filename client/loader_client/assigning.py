@@ -1,0 +1,30 @@
+"""What assigning to a dataset's attributes does.
+
+Three of its arguments can be assigned. A subclass may keep anything under the other arguments'
+names, and under all of them before it calls our `__init__`.
+"""
+
+import warnings
+
+_ASSIGNABLE = frozenset(("transform", "indices", "batch_size"))
+_FIXED = frozenset(
+    ("source", "shuffle", "seed", "drop_last", "split", "weights", "sampler", "batch_sampler")
+    + ("rank", "world_size", "fields", "device", "dtype", "memory_format", "prefetch", "timeout")
+)
+
+
+def is_only_stored(name: str, is_initialised: bool) -> bool:
+    """Whether the value goes into the instance's dict, past any property of that name."""
+    return name in _FIXED or name in _ASSIGNABLE and not is_initialised
+
+
+def warn_if_in_vain(name: str) -> None:
+    """For `__setattr__` to call."""
+    if name == "epoch":
+        warnings.warn("Assigning epoch changes no batch. Call set_epoch.", stacklevel=3)
+    elif name in _FIXED:
+        warnings.warn(
+            f"Assigning {name} changes no batch: only transform, indices and batch_size can be "
+            f"assigned. Pass {name}= to a new ZmqDataset.",
+            stacklevel=3,
+        )
