@@ -263,6 +263,8 @@ def test_bad_arguments_are_clear_errors(address):
         ({"weights": [1]}, "weights has 1"),
         ({"split": "val"}, "partition"),
         ({"fields": ["landmarks"]}, "fields asks for 'landmarks'"),
+        ({"fields": [np.str_("box")]}, "fields asks for 'box'"),
+        ({"fields": ["\udc80"]}, "not valid Unicode"),
         ({"dtype": torch.uint8}, "uint8 cannot hold"),
         ({"dtype": torch.float64}, "dtype must be"),
         ({"device": "nowhere"}, "device"),

@@ -155,10 +155,12 @@ class Gpus(TorchFunctionMode):
 
     def _upload(self, tensor, device, non_blocking=False):
         stream, address = self._stream_for(device), tensor.data_ptr()
-        assert non_blocking and self.is_pinned(address), "this copy would block the trainer"
+        is_pinned = self.is_pinned(address) or not tensor.nbytes
+        assert non_blocking and is_pinned, "this copy would block the trainer"
         copy = tensor.clone()
         copy.made = stream, stream.queue()
-        stream.copies.append((stream.queued, address, _read(address, tensor.nbytes)))
+        if tensor.nbytes:
+            stream.copies.append((stream.queued, address, _read(address, tensor.nbytes)))
         return copy
 
     def __torch_function__(self, function, _, arguments=(), options=None):

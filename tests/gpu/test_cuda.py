@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from loader_client import ZmqDataset
 from tests.gpu import checks
 from tests.gpu.simulated import Gpus
 from tests.support import servers
+from tests.support.rewriting import captions, new_arrays, rewriting, with_new_fields
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,6 +25,23 @@ def addresses(photos, tmp_path_factory):
 @pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
 def test_on_a_simulated_gpu(addresses, check):
     outcome = checks.run(check, *addresses, within=Gpus)
+    assert outcome == "passed", outcome
+
+
+def test_text_stays_on_the_host_and_any_array_goes_to_a_simulated_gpu(addresses):
+    def check(real):
+        with (
+            rewriting(real, servers.free_address(), with_new_fields) as address,
+            ZmqDataset(address, checks.CHAIN, device="cuda") as ds,
+        ):
+            (batch,) = ds
+            assert batch.pop("caption") == captions(40)
+            assert all(tensor.is_cuda for tensor in batch.values())
+            assert torch.equal(batch["second"].cpu(), batch["image"].cpu())
+            for key, wanted in new_arrays(40).items():
+                assert batch[key].cpu().tolist() == wanted.tolist()
+
+    outcome = checks.run(check, addresses[1], within=Gpus)
     assert outcome == "passed", outcome
 
 

@@ -1,18 +1,17 @@
 import shutil
 import signal
-import threading
 import warnings
 
-import msgpack
+import msgspec
 import pytest
 import torch
-import zmq
 
 from benchmarks.relay import Relay
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_client.protocol.keys import read_pair
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
+from tests.support.rewriting import rewriting
 from tests.support.servers import digest, digests, free_address, until
 
 SMALL = {"batch_size": 2, "shuffle": True}
@@ -189,59 +188,36 @@ def real(photos):
         yield server.address
 
 
+def _arrays(*entries):
+    return "batch", {"arrays": msgspec.msgpack.encode(entries)}, "broke the protocol"
+
+
 @pytest.mark.parametrize(
     ("kind", "change", "words"),
     [
         ("opened", {"version": 2}, "version 2"),
+        ("opened", {"version": 2, "info": "otherwise"}, "version 2"),
         ("opened", {"slots": -1}, "broke the protocol"),
         ("opened", {"shared": True}, "broke the protocol"),
         ("opened", {"affines": [[1]]}, "broke the protocol"),
         ("batch", {"size": 1 << 20}, "broke the protocol"),
         ("batch", {"arrays": b"\xc1"}, "broke the protocol"),
-        (
-            "batch",
-            {"arrays": msgpack.packb([["image", -1, "object", [40, 3, 1, 1], 0]])},
-            "broke the protocol",
-        ),
-        (
-            "batch",
-            {"arrays": msgpack.packb([["image", -1, "uint8", [40, 3, 999, 999], 0]])},
-            "broke the protocol",
-        ),
+        _arrays(["image", -1, "object", [40, 3, 1, 1], 0]),
+        _arrays(["image", -1, "uint8", [40, 3, 999, 999], 0]),
+        _arrays(["image", -1, "uint8", [40, 3], 0]),
+        _arrays(["stranger", -1, "int64", [40], 0]),
+        _arrays(["label", -1, "int64", [], 0]),
+        _arrays(["label", -1, "int64", [40, 0, 1 << 62], 0]),
+        _arrays(["label", -1, "int64", [40], 0], ["label", 0, "int64", [40], 0]),
     ],
 )
 def test_the_client_checks_what_a_server_sends(real, kind, change, words):
-    address, done = free_address(), threading.Event()
+    def rewrite(reply, frames):
+        return [(reply | change if reply["type"] == kind else reply, frames)]
 
-    def tamper():
-        with (
-            zmq.Context() as context,
-            context.socket(zmq.ROUTER) as near,
-            context.socket(zmq.DEALER) as far,
-        ):
-            near.linger = far.linger = 0
-            near.bind(address)
-            far.connect(real)
-            while not done.is_set():
-                if near.poll(5):
-                    client, request = near.recv_multipart()
-                    far.send(request)
-                if far.poll(5):
-                    head, *rest = far.recv_multipart()
-                    reply = msgpack.unpackb(head)
-                    near.send_multipart(
-                        [
-                            client,
-                            msgpack.packb(reply | change if reply["type"] == kind else reply),
-                            *rest,
-                        ]
-                    )
-
-    thread = threading.Thread(target=tamper)
-    thread.start()
-    try:
-        with pytest.raises(LoaderError, match=words), ZmqDataset(address, data.PHOTO_OPS) as ds:
-            list(ds)
-    finally:
-        done.set()
-        thread.join()
+    with (
+        rewriting(real, free_address(), rewrite) as address,
+        pytest.raises(LoaderError, match=words),
+        ZmqDataset(address, data.PHOTO_OPS) as ds,
+    ):
+        list(ds)
