@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import platform
@@ -34,6 +35,7 @@ OPS = {
     "photos": [*_CROP, _NORMALIZE],
     "recipe": [*_CROP, ops.TrivialAugmentWide(), _NORMALIZE, ops.RandomErasing(), ops.MixUp()],
 }
+RELEASE_1 = "c16d0f0"
 COMMAND = [sys.executable, "-m", "loader_server"]
 
 
@@ -81,8 +83,8 @@ class Inputs:
         file.write_text("\n".join(lines))
         return file
 
-    def store(self, kind: str, *flags: str) -> Path:
-        name = " ".join([kind, *flags])
+    def store(self, kind: str, *flags: str, release: Path | None = None) -> Path:
+        name = " ".join([kind, *flags, *["by release 1"] * bool(release)])
         folder = self.folder / name.replace(" ", "_")
         folder = folder.with_suffix(".store")
         if not folder.exists():
@@ -90,9 +92,25 @@ class Inputs:
             os.sync()
             began = time.perf_counter()
             subprocess.run(
-                [*COMMAND, "build", "--list", file, "--store", folder, *flags], check=True
+                [*COMMAND, "build", "--list", file, "--store", folder, *flags],
+                check=True,
+                **within(release),
             )
             self.build_seconds[name] = time.perf_counter() - began
+        return folder
+
+    @functools.cached_property
+    def release_1(self) -> Path | None:
+        """Its code, from the history, with its kernels compiled. None without a history."""
+        archive = subprocess.run(["git", "archive", RELEASE_1], capture_output=True)
+        if archive.returncode:
+            return None
+        (folder := self.folder / "release-1").mkdir()
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        code = (
+            "import compileall, loader_server.pipeline.render; compileall.compile_dir('.', quiet=1)"
+        )
+        subprocess.run([sys.executable, "-c", code], check=True, **within(folder))
         return folder
 
     def save(self, name: str, results: dict) -> None:
@@ -103,6 +121,13 @@ class Inputs:
         self.flags.out.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"machine": machine, "samples": self.flags.samples} | results, indent=2)
         (self.flags.out / f"{name}.json").write_text(text)
+
+
+def within(release: Path | None) -> dict:
+    """Arguments that make a subprocess run the code in this checkout."""
+    if release is None:
+        return {}
+    return {"cwd": release, "env": os.environ | {"PYTHONPATH": f"{release}:{release / 'client'}"}}
 
 
 def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:

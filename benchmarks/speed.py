@@ -1,6 +1,8 @@
 """`make bench`: our speed beside the `DataLoader`s, FFCV and DALI, in one run on the same cores."""
 
 import contextlib
+import functools
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -21,6 +23,9 @@ TARGETS = [
     ("faces", "ours", "DataLoader, preloaded", 6.5),
     ("faces", "ours, with ColorJitter", "ours", 0.5),
     ("faces", "ours", "bare loop", 0.9),
+    ("faces", "ours", "release 1", 1),
+    ("photos", "ours, JPEG 512", "release 1, JPEG 512", 1),
+    ("photos", "ours, raw 256", "release 1, raw 256", 1),
     ("photos", "ours, JPEG 512", "DataLoader, torchvision", 7),
     ("photos", "ours, JPEG 512", "FFCV, JPEG 512", 3),
     ("photos", "ours, JPEG 512", "DALI", 4),
@@ -40,6 +45,22 @@ COLUMNS = {
     "epoch_start_ms": ("Epoch start, ms", ",.0f"),
     "workers": ("Workers", ".0f"),
 }
+
+
+def release_1(work: str, data: inputs.Inputs) -> dict[str, Callable]:
+    """Its own code, on stores that it builds itself."""
+    stores = {"faces": {"": ("faces",)}, "photos": {", raw 256": RAW, ", JPEG 512": JPEG}}
+
+    def trial(store: tuple[str, ...]) -> Trial:
+        return Trial(
+            "ours", data.store(*store, release=data.release_1), work, release=data.release_1
+        )
+
+    return {
+        f"release 1{name}": functools.partial(trial, store)
+        for name, store in stores.get(work, {}).items()
+        if data.release_1
+    }
 
 
 def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
@@ -109,17 +130,20 @@ def targets(results: dict, data: inputs.Inputs) -> list[tuple]:
     rows = [
         (f"{work}: {ours} / {peer}", speed(work, ours) / speed(work, peer), ">=", least)
         for work, ours, peer, least in TARGETS
-        if peer in results.get(work, ())
+        if {ours, peer} <= results.get(work, {}).keys()
     ]
     for work, name in (("faces", "ours"), ("photos", "ours, raw 256")):
         if own := results.get(work, {}).get(name):
             rows.append((f"{work}: first batch, s", own["first_batch_seconds"], "<=", 3))
+            if old := results[work].get(name.replace("ours", "release 1")):
+                ratio = own["first_batch_seconds"] / old["first_batch_seconds"]
+                rows.append((f"{work}: first batch / release 1's", ratio, "<=", 1))
             rows.append(
                 (f"{work}: trainer's CPU a batch, ms", own["trainer_cpu_ms_a_batch"], "<=", 0.5)
             )
     plain = {"faces": "DataLoader, plain", "photos": "DataLoader, torchvision"}
     for name, seconds in data.build_seconds.items():
-        if (work := name.split()[0]) in plain.keys() & results.keys():
+        if (work := name.split()[0]) in plain and plain[work] in results.get(work, ()):
             epochs = seconds * speed(work, plain[work]) / data.flags.samples
             rows.append((f"build {name}, in epochs of the DataLoader", epochs, "<=", 2))
     return rows
@@ -129,7 +153,11 @@ def chart(results: dict, file: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = {
-        work: {name: row["images_per_second"] for name, row in rows.items() if "bare" not in name}
+        work: {
+            name: row["images_per_second"]
+            for name, row in rows.items()
+            if not re.match("bare|release", name)
+        }
         for work, rows in results.items()
         if work in ("faces", "photos") or len(results) == 1
     }
@@ -154,7 +182,9 @@ def main() -> None:
     parser = inputs.parser(__doc__)
     works = ["faces", "photos", "pairs", "recipe"]
     parser.add_argument("--only", nargs="+", choices=works, default=works)
-    parser.add_argument("--matching", default="", help="only loaders whose name holds this")
+    parser.add_argument(
+        "--matching", default="", help="only loaders whose name matches this pattern"
+    )
     flags = parser.parse_args()
     if flags.samples < 16 * inputs.BATCH:
         parser.error("--samples must be at least 1024, or a pass is all start")
@@ -162,7 +192,9 @@ def main() -> None:
         results = {}
         for work in flags.only:
             makers = {
-                name: make for name, make in loaders(work, data).items() if flags.matching in name
+                name: make
+                for name, make in (loaders(work, data) | release_1(work, data)).items()
+                if re.search(flags.matching, name)
             }
             results[work] = race(makers, flags.rounds, flags.seconds)
             table = Table(work, *(title for title, _ in COLUMNS.values()))
@@ -175,7 +207,7 @@ def main() -> None:
                     ),
                 )
             Console(width=140).print(table)
-        checked = [] if flags.matching else inputs.report(targets(results, data))
+        checked = inputs.report(targets(results, data))
         data.save("speed", {"loaders": results, "targets": checked, "builds": data.build_seconds})
         chart(results, flags.out / "speed.png")
 

@@ -2,6 +2,7 @@
 
 faces: a list with five landmarks beside each image. photos: shapes in class folders, and a list.
 masks, pairs: lists of a photo with its mask, or of a noisy photo with the clean one.
+x4: a list of a photo at a quarter of its size, with the whole one.
 """
 
 import argparse
@@ -65,12 +66,16 @@ def generate(kind, folder, count):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         image, labels = face(rng) if kind == "faces" else photo(rng, label)
         rest = {"faces": "", "photos": f" {label}"}.get(kind, f" {name}.png")
+        if kind == "x4":
+            image = cv2.GaussianBlur(image[:372], (0, 0), 2)
         if kind == "faces":
             np.savetxt(folder / f"{name}.txt", labels, "%.2f")
         elif kind != "photos":
             cv2.imwrite(str(folder / f"{name}.png"), labels if kind == "masks" else image)
         if kind == "pairs":
             image = (image + rng.normal(0, 25, image.shape)).clip(0, 255).astype(np.uint8)
+        elif kind == "x4":
+            image = cv2.resize(image, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
         cv2.imwrite(str(folder / f"{name}.jpg"), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
         lines.append(f"{name}.jpg{rest}\n")
     (folder / "train.txt").write_text("".join(lines))
@@ -79,7 +84,7 @@ def generate(kind, folder, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["faces", "photos", "masks", "pairs"])
+    parser.add_argument("kind", choices=["faces", "photos", "masks", "pairs", "x4"])
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--count", type=int, default=400)
     flags = parser.parse_args()

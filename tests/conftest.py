@@ -29,7 +29,15 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_collection_modifyitems(items):
     """Long files go first, so that none is left running alone at the end."""
-    long = {"test_faults", "test_install", "test_ray", "test_tcp", "test_render", "test_examples"}
+    long = {
+        "test_faults",
+        "test_install",
+        "test_ray",
+        "test_tcp",
+        "test_render",
+        "test_examples",
+        "test_release_1",
+    }
     items.sort(key=lambda item: item.path.stem not in long)
 
 

@@ -82,3 +82,10 @@ def test_restore_learns_and_saves_a_grid(tmp_path):
     )
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", said)]
     assert losses[-1] < 0.8 * losses[0] and Image.open(tmp_path / "grid.png").width > 2000
+
+
+def test_restore_learns_super_resolution(tmp_path):
+    file, grid = generate("x4", tmp_path, 16), tmp_path / "grid.png"
+    said = run("restore.py", file, "--epochs", 80, "--crop", 24, "--grid", grid)
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", said)]
+    assert "4 times the size" in said and losses[-1] < 0.8 * losses[0] and grid.exists()

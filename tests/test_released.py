@@ -1,16 +1,12 @@
 """What users stored with a released format opens, whole. The files in released/ never change."""
 
-import gzip
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from loader_client import ZmqDataset, ops
-from tests.support import data
-
-HERE = Path(__file__).with_name("released")
+from tests.support import data, released
 
 
 def summary(store):
@@ -28,9 +24,9 @@ def summary(store):
     return found
 
 
-@pytest.mark.parametrize("file", sorted(HERE.glob("*.mdb.gz")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", released.STORES, ids=lambda file: file.name)
 def test_a_released_store_gives_its_samples(file, tmp_path):
-    (tmp_path / "data.mdb").write_bytes(gzip.decompress(file.read_bytes()))
+    released.unpack(file, tmp_path)
     wanted = json.loads(file.with_name(file.name.replace(".mdb.gz", ".json")).read_text())
     for batch, then in zip(summary(tmp_path), wanted, strict=True):
         assert batch.keys() == then.keys()
@@ -40,7 +36,7 @@ def test_a_released_store_gives_its_samples(file, tmp_path):
 
 
 def test_a_released_state_resumes_at_the_same_samples(address):
-    for case in json.loads((HERE / "format1-states.json").read_text()):
+    for case in json.loads((released.FOLDER / "format1-states.json").read_text()):
         count = case["state"]["num_samples"]
         order = (
             {"weights": range(count)} if case["state"]["order"] == "weighted" else {"shuffle": True}

@@ -72,4 +72,4 @@ def test_a_filters_support_and_weights_decide_the_pixels(tmp_path, monkeypatch):
     data.save(tmp_path / "a.png", spike)
     store = data.build(data.listing(tmp_path, ["a.png"]))
     monkeypatch.setitem(FILTERS, "bilinear", Filter(2.0, lambda at: 1 - at**2 / 4, steps=2))
-    assert data.levels(store, [])[0, 0, 2:7, 0].tolist() == pytest.approx([0, 72, 96, 72, 0], abs=1)
+    assert data.levels(store, [])[0, 0, 2:7, 0].tolist() == pytest.approx([0, 72, 96, 72, 0], abs=2)

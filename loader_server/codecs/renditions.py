@@ -56,7 +56,11 @@ def of_picture(
         codec = original.JPEG_FILE if picture.is_plain_jpeg else original.IMAGE_FILE
         data = codec.encode(picture.pixels, picture.file, settings.quality)
         whole = Rendition(
-            data, codec.number, *header.size, Placement(scale, scale), header.orientation
+            data,
+            codec.number,
+            *header.size,
+            Placement(float(scale), float(scale)),
+            header.orientation,
         )
     else:
         everything = Crop((0, 0, *header.size), (width * scale, height * scale), 1)

@@ -37,8 +37,6 @@ def read(data: bytes) -> Request | Error:
         request = messages.read_request(data)
     except Malformed as error:
         return _refusal(data, str(error))
-    except TypeError:  # A map has a map as a key.
-        return Error(error=str(Malformed("the keys of its maps must be strings")))
     return request if request.version == messages.VERSION else _refusal(data, "")
 
 
@@ -48,8 +46,6 @@ def _refusal(data: bytes, reason: str) -> Error:
         envelope = messages.read_envelope(data)
     except Malformed as error:
         return Error(error=str(error))
-    except TypeError:
-        return Error(error=reason)
     if isinstance(envelope.version, int) and envelope.version != messages.VERSION:
         reason = (
             f"The client speaks protocol version {envelope.version}, "

@@ -87,11 +87,12 @@ class Stage:
     def commit(self, manifest: Manifest) -> ShardedStore:
         """Make it the current version. Its shards are here, or in a version that we lease."""
         folder, data = self.folder, manifests.encode(manifest)
-        draft = self.draft()
-        draft.write_bytes(data)
-        sync(draft)
         lease = leases.Lease(folder, data)
+        # Among the leases, so that it is swept like one if we are killed.
+        draft = folder / layout.READERS / leases.new_name()
         try:
+            draft.write_bytes(data)
+            sync(draft)
             (folder / layout.SHARDS).mkdir(exist_ok=True)
             for shard in manifest.shards:
                 own, home = self.path / shard.file_name, folder / layout.SHARDS / shard.file_name
@@ -100,14 +101,15 @@ class Stage:
                     own.replace(home)
             sync(folder / layout.SHARDS)
             store = ShardedStore(folder, data, lease)
+            shutil.rmtree(self.path, ignore_errors=True)
+            delete_abandoned(folder)
             leases.keep_for_lockers(folder)
             draft.replace(folder / layout.MANIFEST)
             sync(folder)
         except BaseException:
             lease.release()
+            draft.unlink(missing_ok=True)
             raise
-        shutil.rmtree(self.path, ignore_errors=True)
-        delete_abandoned(folder)
         versions.sweep(folder, strays=True)
         return store
 

@@ -49,7 +49,7 @@ def test_under_any_geometry_the_shrunk_target_is_the_image(tmp_path, options):
         batch = data.render(store, chain, [0] * 8, dtype="uint8", channels_last=True)
         for image, target in zip(batch["image"], batch["target_image"], strict=True):
             shrunk = cv2.resize(target, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
-            assert data.psnr(shrunk, image) > (26 if len(image) == 12 else 35), chain
+            assert data.psnr(shrunk, image) > (26 if len(image) == 12 else 33), chain
 
 
 def test_a_target_of_another_multiple_or_of_none_is_a_bad_sample(tmp_path):

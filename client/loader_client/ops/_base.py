@@ -96,14 +96,20 @@ def op(cls: type[_T]) -> type[_T]:
     return cls
 
 
-def to_plain(value: object) -> object:
-    """Ops as lists and dicts: `{"op": "Resize", "size": 256}`."""
-    if isinstance(value, Op):
-        arguments = {name: to_plain(item) for name, item in value._arguments().items()}
-        return {"op": type(value).__name__, **arguments}
+def to_plain(chain: Sequence[Op]) -> list[dict[str, object]]:
+    """Ops as lists and dicts: `[{"op": "Resize", "size": 256}]`."""
+    return [_plain_op(item) for item in chain]
+
+
+def _plain_op(item: Op) -> dict[str, object]:
+    arguments = {name: _plain_argument(value) for name, value in item._arguments().items()}
+    return {"op": type(item).__name__, **arguments}
+
+
+def _plain_argument(value: object) -> object:
     if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
-    return value
+        return [_plain_argument(item) for item in value]
+    return _plain_op(value) if isinstance(value, Op) else value
 
 
 def from_plain(items: object) -> tuple[Op, ...]:

@@ -131,7 +131,7 @@ def test_any_argument_gives_an_op_or_a_clear_error():
         [None] * 3,
     ]
     for _ in range(3000):
-        plain = to_plain(rng.choice(EVERY_OP))
+        (plain,) = to_plain([rng.choice(EVERY_OP)])
         plain[rng.choice([*plain, "other", "self"])] = rng.choice(values)
         try:
             from_plain([plain])
