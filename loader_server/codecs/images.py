@@ -22,17 +22,27 @@ _DECODER_BYTES, _BYTES_A_PIXEL = 64 << 20, 16
 
 @dataclass(frozen=True)
 class Header:
-    """`width` and `height` are as the image is shown. `plain_jpeg` is one that simplejpeg reads."""
+    """What a file says of itself.
+
+    `width` and `height` are as the image is shown. `plain_jpeg` is one that simplejpeg reads, and
+    `mode` is Pillow's.
+    """
 
     width: int
     height: int
     orientation: int
     lossy: bool
     plain_jpeg: bool
+    mode: str
 
     @property
     def size(self) -> tuple[int, int]:
         return self.width, self.height
+
+    @property
+    def is_wide_grey(self) -> bool:
+        """Whether it has one channel of more than 8 bits."""
+        return self.mode.startswith(("I", "F"))
 
 
 def _open(data: bytes) -> Image.Image:
@@ -90,12 +100,12 @@ def read_header(data: bytes) -> Header:
             is_jpeg = image.format in ("JPEG", "MPO")
             lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
             lossy = is_jpeg or lossy_webp or image.format == "AVIF"
-            plain = is_jpeg and image.mode in ("RGB", "L")
+            mode = image.mode
     except Exception as error:  # Pillow's decoders raise errors of many types.
         raise _unreadable(error, data) from None
     if orientation > 4:
         width, height = height, width
-    return Header(width, height, orientation, lossy, plain)
+    return Header(width, height, orientation, lossy, is_jpeg and mode in ("RGB", "L"), mode)
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -166,8 +176,8 @@ def _as_rgb(image: Image.Image) -> np.ndarray:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
-    """Indices for a palette, else stored values: uint8 or int32, with channels if they differ.
+def decode_values(data: bytes, white: int = 255) -> np.ndarray:
+    """A palette's indices, else stored values: uint8, int32 or float32, with channels that differ.
 
     `white` is the value of a 1-bit file's set pixels.
     """
@@ -185,8 +195,20 @@ def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
     if values.ndim == 3:
         colours = values[..., : 3 if values.shape[2] > 2 else 1]
         values = colours[..., 0] if (colours == colours[..., :1]).all() else colours
-    if values.dtype != np.uint8:
-        if values.dtype.kind == "f" and not (np.abs(values) < 2**31).all() or (values % 1).any():
-            raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
+    if values.dtype not in (np.uint8, np.float32):
         values = values.astype(np.int32)
     return upright(np.ascontiguousarray(values), orientation)
+
+
+def are_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool(
+        (np.abs(values) < 2**31).all() and not (values % 1).any()
+    )
+
+
+def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
+    """As `decode_values`, but never float32."""
+    values = decode_values(data, white)
+    if not are_whole(values):
+        raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
+    return values.astype(np.int32) if values.dtype.kind == "f" else values

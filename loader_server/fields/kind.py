@@ -127,6 +127,13 @@ class PixelKind(Kind):
 class PlaneKind(PixelKind):
     """One value for each pixel, which no filter may blend. Images are the other pixel kind."""
 
+    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
+        text = (
+            f"is turned by its EXIF tag, and its {field.name} fits it before that turn, so it is "
+            "turned too"
+        )
+        return [Doubt(flags_of(facts, "rotated"), text)]
+
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
     ) -> None:
@@ -144,6 +151,20 @@ def check_size(field: Field, own: Size, image: Size) -> None:
         f"is {own[0]} x {own[1]}, and its image is {image[0]} x {image[1]}. Every {field.name} "
         f"of this set must be {rule}: make it {wanted[0]} x {wanted[1]}.",
     )
+
+
+def fitted(
+    field: Field, plane: np.ndarray, orientation: int, image: "Header"
+) -> tuple[np.ndarray, Facts]:
+    """The plane as it lies on the upright image. `orientation` is that of the plane's own file."""
+    from loader_server.codecs import images
+
+    # If only the image's stored frame has the plane's size, that is what was labelled.
+    rotates = orientation == 1 and image.orientation > 4 and plane.shape[::-1] != image.size
+    if rotates:
+        plane = images.upright(plane, image.orientation)
+    check_size(field, (plane.shape[1], plane.shape[0]), image.size)
+    return plane, {"rotated": int(rotates)}
 
 
 def flags_of(facts: Sequence[Mapping[str, int]], name: str) -> np.ndarray:

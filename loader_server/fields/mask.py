@@ -11,7 +11,7 @@ from loader_server import kernels
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Settings
-from loader_server.fields.kind import Arrays, Doubt, Facts, PlaneKind, check_size, flags_of
+from loader_server.fields.kind import Arrays, Facts, PlaneKind, fitted, flags_of
 
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
@@ -43,17 +43,9 @@ class Mask(PlaneKind):
                 "holds colours, not class indices. Save it with a palette or in grey, or pass "
                 "--mask-values image.",
             )
-        # If only the image's stored frame has the mask's size, that is what was labelled.
-        rotates = header.orientation == 1 and image.orientation > 4
-        rotates = rotates and mask.shape[::-1] != image.size
-        if rotates:
-            mask = images.upright(mask, image.orientation)
-        check_size(field, (mask.shape[1], mask.shape[0]), image.size)
-        facts = {
-            "top": int(mask.max()),
-            "two_levels": int(not ((mask != 0) & (mask != 255)).any()),
-            "rotated": int(rotates),
-        }
+        mask, facts = fitted(field, mask, header.orientation, image)
+        facts["top"] = int(mask.max())
+        facts["two_levels"] = int(not ((mask != 0) & (mask != 255)).any())
         return renditions.of_plane(mask, image.size, settings), facts
 
     def settled(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> Field:
@@ -62,12 +54,6 @@ class Mask(PlaneKind):
             return replace(field, reading="binary" if reaches else "nonzero")
         is_binary = field.reading != "index" and flags_of(facts, "two_levels").all()
         return replace(field, reading="binary" if is_binary else "index")
-
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        text = (
-            "is turned by its EXIF tag, and its mask fits it before that turn, so it is turned too"
-        )
-        return [Doubt(flags_of(facts, "rotated"), text)]
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
