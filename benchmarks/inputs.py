@@ -107,10 +107,14 @@ class Inputs:
             return None
         (folder := self.folder / "release-1").mkdir()
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        # Both start as they would from an install: with their bytecode, and their kernels.
         code = (
-            "import compileall, loader_server.pipeline.render; compileall.compile_dir('.', quiet=1)"
+            "import compileall, loader_client, loader_server.pipeline.render\n"
+            "for package in (loader_client, loader_server):\n"
+            "    compileall.compile_dir(package.__path__[0], quiet=1)"
         )
-        subprocess.run([sys.executable, "-c", code], check=True, **within(folder))
+        for release in (folder, None):
+            subprocess.run([sys.executable, "-c", code], check=True, **within(release))
         return folder
 
     def save(self, name: str, results: dict) -> None:

@@ -15,7 +15,7 @@ from loader_client.protocol.errors import LoaderError, printable, printable_line
 from loader_server import plugins
 from loader_server.cli import flags, helper
 from loader_server.cli.build import store_of
-from loader_server.cli.serve import check_listening
+from loader_server.cli.listening import check_listening
 from loader_server.messages import say
 from loader_server.service import registry
 from loader_server.service.entries import Serving

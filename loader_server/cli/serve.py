@@ -1,26 +1,15 @@
 """`loader-server`: build if need be, then serve."""
 
 import contextlib
-from pathlib import Path
 
-from loader_client.protocol import keys
 from loader_server import plugins
 from loader_server.cli.build import store_of
+from loader_server.cli.listening import check_listening
 from loader_server.messages import say
-from loader_server.service import endpoints, metrics, registry, server
+from loader_server.service import registry, server
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.launch import ForClients
 from loader_server.service.options import ServeOptions
-
-
-def check_listening(options: ServeOptions) -> None:
-    for address in options.binds:
-        endpoints.check_address(address, options.is_guarded)
-    if options.keys:
-        keys.read_pair(Path(options.keys), "server")
-        keys.read_admitted(Path(options.keys))
-    if options.metrics:
-        metrics.parse_address(options.metrics)
 
 
 def run(options: ServeOptions, for_clients: ForClients | None = None) -> None:

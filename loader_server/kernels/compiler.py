@@ -6,11 +6,11 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 from llvmlite import binding
-from numba.core import codegen
+from numba.core import caching, codegen, cpu, runtime
 
 from loader_client.protocol.paths import cache_home
 from loader_server.kernels import cache_prefix
@@ -49,15 +49,33 @@ _FOLDER = _cache_folder()
 _OPTIONS = {"error_model": "numpy"}
 
 
-def kernel(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+class _QuickCache(caching.FunctionCache):
+    """numba imports its whole compiler, and scipy, before it looks into its cache.
+
+    That is a third of a worker's start. Finished code needs only the runtime.
+    """
+
+    def load_overload(self, signature: object, context: cpu.CPUContext) -> object:
+        runtime.rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+def kernel(signatures: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """An entry point. It compiles on import, so that no batch waits for the compiler."""
 
     def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _FOLDER
         try:
-            return numba.njit(signature, cache=bool(_FOLDER), **_OPTIONS)(function)
+            compiled = numba.njit(cache=bool(_FOLDER), **_OPTIONS)(function)
+            if _FOLDER:
+                compiled._cache = _QuickCache(function)
         finally:
             numba.config.CACHE_DIR = users_folder
+        for signature in signatures if isinstance(signatures, list) else [signatures]:
+            compiled.compile(signature)
+        compiled.disable_compile()
+        return cast(Callable[..., Any], compiled)
 
     return compile_now
 

@@ -7,9 +7,6 @@ from xml.sax import SAXParseException
 from xml.sax.handler import ContentHandler
 from xml.sax.xmlreader import AttributesImpl, Locator
 
-import defusedxml
-import defusedxml.sax
-
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import text
 from loader_server.sources.collector import Collector
@@ -49,6 +46,8 @@ class _Reader(ContentHandler):
 
 
 def _boxes(file: str) -> list[_Box]:
+    import defusedxml.sax  # It loads urllib and ssl, which no server needs.
+
     data = text.read_bytes(file)
     encoding = text.encoding_of(data)
     try:
