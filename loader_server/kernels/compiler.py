@@ -85,3 +85,8 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(
         function
     )
+
+
+def allocating(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only kernels call, and that may make or return arrays."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)

@@ -11,14 +11,15 @@ each pixel is a bilinear sample, from a filtered copy where the image shrinks mu
 import math
 
 import numpy as np
-from numba import from_dtype, njit, types
+from numba import from_dtype, types
 
 from loader_server.kernels import rows
-from loader_server.kernels.compiler import helper, kernel
+from loader_server.kernels.compiler import allocating, helper, kernel
 from loader_server.kernels.emit import TARGET, TARGETS, UINT8, drain, emit_row
+from loader_server.kernels.taps import NEAREST, PROFILE, taps
 
 WIDTH, HEIGHT, MODE = 6, 7, 8
-NEAREST, PLAIN = -1.0, math.inf
+PLAIN = math.inf
 
 # Pixels in memory. A point x of the original image lies at `x * scale_x + shift_x` in them.
 SOURCE = np.dtype(
@@ -30,12 +31,9 @@ SOURCE = np.dtype(
 )
 SOURCES = from_dtype(SOURCE)[::1]
 STAGES = types.float64[:, :, ::1]
-# A filter's support, and then its weights at even steps from distance 0 to there.
-PROFILE = types.float64[::1]
-_allocating = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-@_allocating
+@allocating
 def own_stages(stages: np.ndarray) -> np.ndarray:
     """One sample's stages, without the rows that are there for others in its batch."""
     first = 0
@@ -115,42 +113,6 @@ def trace_axis(stages: np.ndarray, axis: int, scale: float, shift: float, out: n
         out[at] = out[at] * scale + shift
 
 
-@_allocating
-def _taps(
-    centres: np.ndarray, size: int, reach: float, profile: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each centre: its first source pixel (-1 for fill), and weights that add up to -128."""
-    nearest, reach = reach == NEAREST, max(reach, 1.0)
-    reach, last = reach * profile[0], len(profile) - 2
-    count = 2 * math.ceil(reach - 1e-6)
-    firsts, weights = np.empty(len(centres), np.int64), np.zeros((len(centres), count), np.int8)
-    slope, exact = last / reach, np.empty(count)
-    for at in range(len(centres)):
-        centre = centres[at]
-        if math.isnan(centre):
-            firsts[at] = -1
-            continue
-        centre = min(max(centre, 1e-3), size - 1e-3)
-        if nearest:
-            centre = int(centre) + 0.5
-        first = firsts[at] = int(max(centre - reach + 0.5, 0.0))
-        used, distance = min(count, size - first), first + 0.5 - centre
-        total = 0.0
-        for tap in range(used):
-            along = min(abs(distance + tap) * slope, last)
-            step = min(np.uint64(along), np.uint64(last - 1))
-            low, high = profile[step + np.uint64(1)], profile[step + np.uint64(2)]
-            exact[tap] = low + (high - low) * (along - step)
-            total += exact[tap]
-        # Rounding the running sum keeps the total exact and the centre in place.
-        running, given, unit = 0.0, 0, 128 / total
-        for tap in range(used):
-            running += exact[tap]
-            rounded = int(running * unit + 0.5)
-            weights[at, tap], given = given - rounded, rounded
-    return firsts, weights
-
-
 @helper
 def _fetch_ahead(ahead: tuple[int, int, int, int], y: int, height: int) -> None:
     """Ask for this row's share of the next sample's pixels, so that they are cached in time."""
@@ -159,7 +121,7 @@ def _fetch_ahead(ahead: tuple[int, int, int, int], y: int, height: int) -> None:
         rows.prefetch(address + row * stride, length)
 
 
-@_allocating
+@allocating
 def _draw_upright(
     source: np.void,
     columns: np.ndarray,
@@ -172,8 +134,8 @@ def _draw_upright(
     ahead: tuple[int, int, int, int],
 ) -> None:
     width, height = len(columns), len(lines)
-    lefts, across = _taps(columns, source["width"], reach[0], profile)
-    tops, down = _taps(lines, source["height"], reach[1], profile)
+    lefts, across = taps(columns, source["width"], reach[0], profile)
+    tops, down = taps(lines, source["height"], reach[1], profile)
     pairs_x, pairs_y = across.shape[1] // 2, down.shape[1] // 2
     first, last = source["width"] - 1, 0
     for x in range(width):
@@ -313,7 +275,7 @@ def _window(
     return x, y, max(x2 - x, 1), max(y2 - y, 1)
 
 
-@_allocating
+@allocating
 def _smoothed(
     source: np.void,
     stages: np.ndarray,
@@ -351,7 +313,7 @@ def _smoothed(
     return pixels
 
 
-@_allocating
+@allocating
 def _keep(array: np.ndarray) -> int:
     """numba frees an array after its last use by name; an address or a record is no such use."""
     return len(array)

@@ -11,12 +11,11 @@ import numpy as np
 from loader_client.protocol.fields import Field
 from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, Window
 from loader_server.codecs.table import CODECS
-from loader_server.kernels import resample
+from loader_server.kernels import crops, resample
 from loader_server.store.reader import Rows, Store
 
 _ADVICE_BYTES = 1 << 17
-# Output a little finer than the rendition is not worth decoding the whole image for.
-_TOLERANCE = 1.05
+_PLACED = ("width", "height", *Placement._fields)
 _IS_PLAIN = np.array([number in CODECS and CODECS[number].is_plain for number in range(256)])
 
 PAST_CROP = (
@@ -31,6 +30,7 @@ FINER_THAN_STORE = (
     "These ops enlarge images that the store has shrunk, so the output is blurrier than the "
     "originals would give. A larger --max-side, or 0, keeps the detail."
 )
+_NOTICES = PAST_CROP, FINER_THAN_CROP, FINER_THAN_STORE
 
 
 class Inputs(NamedTuple):
@@ -65,10 +65,13 @@ class Pixels:
     def choose(self, rows: Rows, windows: np.ndarray, fields: Sequence[Field]) -> Inputs:
         """The kernel starts to read the chosen blobs."""
         layout, stored = self.store.layout, rows.records["blobs"]
-        uses_crop, notices = _choose_crops(rows, windows, layout.crop)
+        of_image = np.empty(len(stored), np.int64)
+        placed = (stored[name] for name in ("size", *_PLACED))
+        counts = crops.choose(of_image, layout.crop or 0, windows, rows.records["size"], *placed)
+        notices = [text for text, n in zip(_NOTICES, counts, strict=True) if 8 * n >= len(stored)]
         inputs = Inputs(rows, windows, {}, {}, notices)
         for field in fields:
-            places = layout.blobs[field.name] or uses_crop * (layout.crop or 0)
+            places = layout.blobs[field.name] or of_image
             inputs.blobs[field.name] = stored[np.arange(len(stored)), places]
             inputs.flags[field.name] = rows.indices * layout.blobs_a_row + places
         self._announce(inputs)
@@ -100,7 +103,7 @@ class Pixels:
         """Images as `resample.draw` reads them. Those that need `decode` have the address 0."""
         sources = np.empty(len(blobs), resample.SOURCE)
         sources["address"] = (blobs["offset"] + self._address) * _IS_PLAIN.take(blobs["codec"])
-        for name in ("width", "height", *Placement._fields):
+        for name in _PLACED:
             sources[name] = blobs[name]
         return sources
 
@@ -117,31 +120,3 @@ def as_source(decoded: Decoded) -> tuple[float, ...]:
     """A record of `resample.SOURCE`."""
     pixels = decoded.pixels
     return pixels.ctypes.data, pixels.shape[1], pixels.shape[0], *decoded.placement
-
-
-def _choose_crops(
-    rows: Rows, windows: np.ndarray, place: int | None
-) -> tuple[np.ndarray, list[str]]:
-    """Which images are drawn from their subject crop, and the notices."""
-    whole, notices = rows.records["blobs"][:, 0], []
-    detail = np.maximum(1 / windows[:, 4:], 1e-9).T / _TOLERANCE
-    is_shrunk = whole["width"] < rows.records["size"][:, 0]
-    blurry = (whole["scale_x"] < np.minimum(detail[0], 0.99)) & is_shrunk
-    chosen = np.zeros(len(whole), bool)
-    if place is not None:
-        crop = rows.records["blobs"][:, place]
-        covers = enough = has_crop = crop["size"] > 0
-        for axis, name, side in ((0, "x", "width"), (1, "y", "height")):
-            scale, shift = crop[f"scale_{name}"], crop[f"shift_{name}"]
-            low, high = windows[:, axis] * scale + shift, windows[:, 2 + axis] * scale + shift
-            covers = covers & (low > -0.01) & (high < crop[side] + 0.01)
-            least = np.minimum(detail[axis], whole[f"scale_{name}"] / _TOLERANCE)
-            enough = enough & (scale >= least)
-        chosen = covers & enough
-        notices += [PAST_CROP] * _often(has_crop & ~covers)
-        notices += [FINER_THAN_CROP] * _often(covers & ~enough)
-    return chosen, notices + [FINER_THAN_STORE] * _often(blurry & ~chosen)
-
-
-def _often(flags: np.ndarray) -> bool:
-    return 8 * int(np.count_nonzero(flags)) >= len(flags)

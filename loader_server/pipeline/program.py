@@ -14,7 +14,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import AFFINE, INDEX, having, kind_of
-from loader_server.kernels.resample import NEAREST
+from loader_server.kernels.taps import NEAREST
 from loader_server.pipeline import rules
 from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
