@@ -1,6 +1,6 @@
 """The server's side of Loader Server. It is run as the `loader-server` command."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loader_server.plugins import op
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["build_store", "op"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "build_store":
         from loader_server.store.from_python import build_store
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -43,7 +42,7 @@ def _channels(code: Code, address: Value) -> list[Value]:
     return [((pixels >> shift) & 255).to(F32) for shift in (0, 8, 16)]
 
 
-def _pixelwise(change: Callable[[list[Value], Value, Value], list[Value]]) -> Any:
+def _pixelwise(change: Callable[[list[Value], Value, Value], list[Value]]) -> Callable[..., int]:
     """A routine that maps each pixel's three floats, given two parameters."""
 
     def write(code: Code, canvas: Value, count: Value, first: Real, second: Real) -> None:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import TypeVar, cast
 
 import numba
 from llvmlite import binding
@@ -14,6 +14,8 @@ from numba.core import caching, codegen, cpu, runtime
 
 from loader_client.protocol.paths import cache_home
 from loader_server.kernels import cache_prefix
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def _target() -> str:
@@ -61,10 +63,10 @@ class _QuickCache(caching.FunctionCache):
             return self._load_overload(signature, context)
 
 
-def kernel(signatures: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(signatures: object) -> Callable[[_Function], _Function]:
     """An entry point. It compiles on import, so that no batch waits for the compiler."""
 
-    def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_now(function: _Function) -> _Function:
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _FOLDER
         try:
             compiled = numba.njit(cache=bool(_FOLDER), **_OPTIONS)(function)
@@ -75,18 +77,18 @@ def kernel(signatures: object) -> Callable[[Callable[..., Any]], Callable[..., A
         for signature in signatures if isinstance(signatures, list) else [signatures]:
             compiled.compile(signature)
         compiled.disable_compile()
-        return cast(Callable[..., Any], compiled)
+        return cast(_Function, compiled)
 
     return compile_now
 
 
-def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+def helper(function: _Function) -> _Function:
     """A function that only kernels call. It may not allocate, and so counts no references."""
     return numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(
         function
     )
 
 
-def allocating(function: Callable[..., Any]) -> Callable[..., Any]:
+def allocating(function: _Function) -> _Function:
     """A function that only kernels call, and that may make or return arrays."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)

@@ -98,7 +98,7 @@ def drain(code: Code) -> None:
 
 
 @helper
-def emit_row(target: np.void, y: int, row: int, spare: int) -> None:
+def emit_row(target: np.void, y: int, row: int | np.int64, spare: int) -> None:
     """Write row `y`. `spare` is room for the last pixels, where they don't fill a vector."""
     width, dtype = target["width"], target["dtype"]
     size, terms = _BYTES[dtype], target["terms"].ctypes.data

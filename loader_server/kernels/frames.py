@@ -33,7 +33,7 @@ def _mix(state: np.uint64) -> np.uint64:
 
 
 @kernel(_TABLE(types.uint64, types.Array(types.int64, 1, "C", readonly=True), *[types.int64] * 2))
-def uniform(key: np.uint64, positions: np.ndarray, stream: int, count: int) -> np.ndarray:
+def uniform(key: int, positions: np.ndarray, stream: int, count: int) -> np.ndarray:
     """`count` rows of numbers in [0, 1): SplitMix64, started from key, position and stream."""
     out = np.empty((count, len(positions)))
     for sample in range(len(positions)):

@@ -8,7 +8,7 @@ _STRIP = 4096
 
 
 @kernel("void(float32[:, ::1], float32, float32)")
-def mix_up(images: np.ndarray, own: np.float32, other: np.float32) -> None:
+def mix_up(images: np.ndarray, own: float, other: float) -> None:
     """In place, a strip at a time, so that each value crosses the memory bus once each way."""
     carried = np.empty(_STRIP, np.float32)
     for start in range(0, images.shape[1], _STRIP):

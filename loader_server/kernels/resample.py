@@ -128,9 +128,9 @@ def _draw_upright(
     lines: np.ndarray,
     reach: tuple[float, float],
     profile: np.ndarray,
-    fill: int,
+    fill: int | np.int64,
     target: np.void,
-    canvas: int,
+    canvas: int | np.int64,
     ahead: tuple[int, int, int, int],
 ) -> None:
     width, height = len(columns), len(lines)
@@ -179,13 +179,13 @@ def _filter_rows(
     pairs_x: int,
     inside: np.ndarray,
     has_fill: bool,
-    fill: int,
+    fill: int | np.int64,
     width: int,
     height: int,
     row: np.ndarray,
     spare: np.ndarray,
     target: np.void,
-    canvas: int,
+    canvas: int | np.int64,
     ahead: tuple[int, int, int, int],
 ) -> None:
     line, table, places = blended.ctypes.data, weights.ctypes.data, offsets.ctypes.data

@@ -8,19 +8,22 @@ instruction named here has a portable twin, so every CPU gives the same bits.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
 I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType()
 LANES = 8
+Operand: TypeAlias = "Value | float"
+_Operator = Callable[["Value", Operand], "Value"]
 
 
-def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> Any:
-    def method(self: "Value", other: Any) -> "Value":
+def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> _Operator:
+    def method(self: "Value", other: Operand) -> "Value":
         pair = (self.ir, self.like(other).ir)
         emit = getattr(self.builder, on_floats if self.is_float else on_ints)
         return Value(self.builder, emit(*(pair[::-1] if swap else pair)))
@@ -28,8 +31,8 @@ def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> Any:
     return method
 
 
-def _comparison(symbol: str) -> Any:
-    def method(self: "Value", other: Any) -> "Value":
+def _comparison(symbol: str) -> _Operator:
+    def method(self: "Value", other: Operand) -> "Value":
         emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
         return Value(self.builder, emit(symbol, self.ir, self.like(other).ir))
 
@@ -39,7 +42,7 @@ def _comparison(symbol: str) -> Any:
 class Value:
     """A scalar or a vector in the code being written. `>>` shifts zeros in."""
 
-    def __init__(self, builder: Any, value: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.ir = builder, value
         self.lanes: int = getattr(value.type, "count", 0)
         self.kind = value.type.element if self.lanes else value.type
@@ -54,13 +57,13 @@ class Value:
     __lt__, __gt__, __le__, __ge__ = map(_comparison, ("<", ">", "<=", ">="))
     equals = _comparison("==")
 
-    def _new(self, value: Any) -> "Value":
+    def _new(self, value: ir.Value) -> "Value":
         return Value(self.builder, value)
 
-    def _shaped(self, kind: Any) -> Any:
+    def _shaped(self, kind: ir.Type) -> ir.Type:
         return ir.VectorType(kind, self.lanes) if self.lanes else kind
 
-    def like(self, other: Any) -> "Value":
+    def like(self, other: Operand) -> "Value":
         """A number or a scalar, in this value's type and lanes."""
         if not isinstance(other, Value):
             other = self._new(ir.Constant(self.kind, other))
@@ -78,12 +81,12 @@ class Value:
     def lane(self, number: int) -> "Value":
         return self._new(self.builder.extract_element(self.ir, I32(number)))
 
-    def view(self, kind: Any) -> "Value":
+    def view(self, kind: ir.Type) -> "Value":
         """The same bits as lanes of another type."""
         lanes = max(self.lanes, 1) * _bits(self.kind) // _bits(kind)
         return self._new(self.builder.bitcast(self.ir, ir.VectorType(kind, lanes)))
 
-    def to(self, kind: Any, signed: bool = False) -> "Value":
+    def to(self, kind: ir.Type, signed: bool = False) -> "Value":
         """Convert each lane. Floats are cut towards zero."""
         if self.is_float or kind == F32:
             emit = self.builder.fptosi if self.is_float else self.builder.sitofp
@@ -93,18 +96,18 @@ class Value:
             emit = self.builder.sext if signed else self.builder.zext
         return self._new(emit(self.ir, self._shaped(kind)))
 
-    def choose(self, if_true: Any, if_false: Any) -> "Value":
-        model = if_true if isinstance(if_true, Value) else if_false
+    def choose(self, if_true: Operand, if_false: Operand) -> "Value":
+        model = next(each for each in (if_true, if_false) if isinstance(each, Value))
         model = model if model.lanes or not self.lanes else model.spread(self.lanes)
         return self._new(
             self.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir)
         )
 
-    def at_least(self, low: Any) -> "Value":
+    def at_least(self, low: Operand) -> "Value":
         """The larger of the two; `low` for NaN."""
         return (self > low).choose(self, low)
 
-    def at_most(self, high: Any) -> "Value":
+    def at_most(self, high: Operand) -> "Value":
         return (self < high).choose(self, high)
 
     def floor(self) -> "Value":
@@ -115,14 +118,14 @@ class Value:
             return self.at_least(0 - self)
         return self.call(f"llvm.fabs.v{self.lanes}f32", self.ir.type)
 
-    def call(self, name: str, result: Any, *others: "Value") -> "Value":
+    def call(self, name: str, result: ir.Type, *others: "Value") -> "Value":
         arguments = [value.ir for value in (self, *others)]
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self._new(self.builder.call(function, arguments))
 
 
-def _bits(kind: Any) -> int:
+def _bits(kind: ir.Type) -> int:
     return 32 if kind == F32 else kind.width
 
 
@@ -143,15 +146,15 @@ class Variable:
 class Code:
     """Memory, control flow and the operations that take more than one instruction somewhere."""
 
-    def __init__(self, context: Any, builder: Any) -> None:
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         self.builder = builder
         self._avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
 
-    def constant(self, kind: Any, values: Any) -> Value:
+    def constant(self, kind: ir.Type, values: float | Sequence[float]) -> Value:
         shape = ir.VectorType(kind, len(values)) if isinstance(values, list) else kind
         return Value(self.builder, ir.Constant(shape, values))
 
-    def load(self, address: Value, kind: Any, lanes: int = 0) -> Value:
+    def load(self, address: Value, kind: ir.Type, lanes: int = 0) -> Value:
         shape = ir.VectorType(kind, lanes) if lanes else kind
         pointer = self.builder.inttoptr(address.ir, shape.as_pointer())
         return Value(self.builder, self.builder.load(pointer, align=1, typ=shape))
@@ -180,7 +183,7 @@ class Code:
         with cgutils.for_range_slice(self.builder, I64(0), stop.ir, I64(step)) as (index, _):
             yield Value(self.builder, index)
 
-    def when(self, condition: Value) -> Any:
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[object]:
         return self.builder.if_then(condition.ir)
 
     def dot_pairs(self, levels: Value, weights: Value) -> Value:
@@ -205,7 +208,7 @@ class Code:
         return first.pick(order, second).to(I8)
 
 
-def routine(write: Callable[..., Value | None]) -> Any:
+def routine(write: Callable[..., Value | None]) -> Callable[..., int]:
     """Make `write(code, ...)` callable from kernels, where it is inlined.
 
     Parameters annotated `Real` arrive as float32 and all others as int64. It returns an int64.
@@ -213,11 +216,13 @@ def routine(write: Callable[..., Value | None]) -> Any:
     parameters = list(inspect.signature(write).parameters.values())[1:]
     wanted = [types.float32 if each.annotation == "Real" else types.int64 for each in parameters]
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, _: object, arguments: list[ir.Value]
+    ) -> ir.Value:
         result = write(Code(context, builder), *(Value(builder, each) for each in arguments))
         return I64(0) if result is None else result.ir
 
-    def resolve(typing_context: Any, *given: Any) -> Any:
+    def resolve(typing_context: object, *given: types.Type) -> tuple[object, object]:
         return types.int64(*wanted), generate
 
     names = ["typing_context", *(each.name for each in parameters)]
