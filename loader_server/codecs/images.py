@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from loader_client.protocol import limits, shortages
 from loader_server.codecs.errors import BadImage
@@ -77,6 +77,9 @@ def _unreadable(error: Exception, data: bytes, pixels: int = 0) -> Exception:
         reason = "is no image that can be read" if data else "is empty"
         if data.startswith(b"\xff\xd8"):
             reason = "is a JPEG that cannot be read: damaged, or of 12 bits"
+        elif data[:2] in (b"II", b"MM"):
+            reason = "is a TIFF that cannot be read: damaged, or of numbers such as float64"
+            return BadImage("unreadable image", f"{reason}. Save it as float32 or uint16.")
     else:
         reason = f"is cut short or damaged ({error})"
     return BadImage("unreadable image", f"{reason}. Replace it.")
@@ -162,14 +165,28 @@ def decode(data: bytes) -> np.ndarray:
                 quick = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
                 if quick is not None and quick.ndim == 3:
                     return upright(cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), orientation)
-            return upright(_as_rgb(image), orientation)
+            return upright(_as_rgb(image, data), orientation)
     except Exception as error:
         raise _unreadable(error, data, pixels) from None
 
 
-def _as_rgb(image: Image.Image) -> np.ndarray:
+def _stored(image: Image.Image, data: bytes) -> np.ndarray:
+    """Pillow gets the sign of some TIFFs wrong, and the byte order of others. OpenCV does not."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        is_signed = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT) == (2,)
+        if image.mode == "L" and is_signed:
+            return np.asarray(image).view(np.int8)
+        if image.mode in ("I", "F"):
+            values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+            if values is None or values.shape != (image.height, image.width):
+                raise ValueError("its values cannot be decoded")
+            return values
+    return np.asarray(image)
+
+
+def _as_rgb(image: Image.Image, data: bytes) -> np.ndarray:
     if image.mode.startswith("I") or image.mode == "F":
-        levels, top = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
+        levels, top = _stored(image, data), 1.0 if image.mode == "F" else 65535.0
         if not (levels.min() >= 0 and levels.max() <= top):
             raise BadImage("unreadable image", f"has values outside 0 to {top:g}. Scale it.")
         return cv2.cvtColor(np.rint(levels * (255 / top)).astype(np.uint8), cv2.COLOR_GRAY2RGB)
@@ -177,7 +194,7 @@ def _as_rgb(image: Image.Image) -> np.ndarray:
 
 
 def decode_values(data: bytes, white: int = 255) -> np.ndarray:
-    """A palette's indices, else stored values: uint8, int32 or float32, with channels that differ.
+    """A palette's indices, else stored values in their own type, with channels if they differ.
 
     `white` is the value of a 1-bit file's set pixels.
     """
@@ -185,7 +202,7 @@ def decode_values(data: bytes, white: int = 255) -> np.ndarray:
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
             orientation, pixels = _orientation(image), image.width * image.height
-            values = np.asarray(image)
+            values = _stored(image, data)
             values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
             packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
     except Exception as error:
@@ -195,20 +212,18 @@ def decode_values(data: bytes, white: int = 255) -> np.ndarray:
     if values.ndim == 3:
         colours = values[..., : 3 if values.shape[2] > 2 else 1]
         values = colours[..., 0] if (colours == colours[..., :1]).all() else colours
-    if values.dtype not in (np.uint8, np.float32):
-        values = values.astype(np.int32)
-    return upright(np.ascontiguousarray(values), orientation)
+    return upright(np.ascontiguousarray(values, values.dtype.newbyteorder("=")), orientation)
 
 
 def are_whole(values: np.ndarray) -> bool:
-    return values.dtype.kind != "f" or bool(
-        (np.abs(values) < 2**31).all() and not (values % 1).any()
-    )
+    """Whether int32 holds them all."""
+    fits = values.itemsize < 4 or values.min() >= -(2**31) and values.max() < 2**31
+    return bool(fits) and not (values.dtype.kind == "f" and (values % 1).any())
 
 
 def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
-    """As `decode_values`, but never float32."""
+    """As `decode_values`, in uint8 or int32."""
     values = decode_values(data, white)
     if not are_whole(values):
         raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
-    return values.astype(np.int32) if values.dtype.kind == "f" else values
+    return values if values.dtype == np.uint8 else values.astype(np.int32)
