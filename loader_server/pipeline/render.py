@@ -121,6 +121,7 @@ class Renderer:
 
     def prepare(self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray) -> Batch:
         rows = self.store.rows(indices)
+        self.store.check_unchanged(rows)  # Before their offsets become addresses.
         labels = self._labels_of(rows)
         planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
         return self.prepare_plans([planner.finish(indices) for planner in planners], rows, labels)

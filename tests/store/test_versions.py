@@ -178,6 +178,8 @@ def test_a_shard_that_is_overwritten_in_place_is_an_error(tmp_path, part):
     shutil.copyfile(theirs, ours)
     with pytest.raises(LoaderError, match="overwritten while it was being served"):
         data.rendered(maker, batch)
+    with pytest.raises(LoaderError, match="overwritten while it was being served"):
+        maker.prepare(0, 0, first, first)
 
 
 def test_builds_and_a_job_work_where_no_file_can_be_locked(tmp_path, monkeypatch):
