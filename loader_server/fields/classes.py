@@ -28,7 +28,7 @@ class Classes(LabelKind):
         lowest, highest = int(columns[field.name].min()), int(columns[field.name].max())
         count = len(field.names)
         is_named = lowest >= 0 and highest < count == len(np.unique(_hashes(field.names)))
-        span = lowest, max(highest + 1, count)
+        span = lowest, max(highest + 1, count, field.span[1])
         return replace(field, span=span, reading=_BY_NAME if is_named else "")
 
     def encode(self, field: Field, columns: Arrays) -> Arrays:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -25,6 +26,7 @@ from loader_server.sources.table import FILE_KEYS, SECOND, Table, location
 FORMATS = ("celeba", "csv")
 _SPLITS = {"0": 0, "train": 0, "training": 0, "1": 1, "val": 1, "valid": 1, "validation": 1}
 _SPLITS |= {"2": 2, "test": 2, "testing": 2}
+_DIGITS = re.compile(r"[-+]?[0-9]+")
 _MOST_TAG_FLAGS = 1 << 30
 
 
@@ -72,8 +74,12 @@ def read_columns(listing: Listing, header: Header, overrides: Overrides, forced:
         table.names["landmarks"] = [point.name for point in layout.points]
     if "values" in table.columns:
         table = _sort_numbers(table, layout)
-        if overrides.like is None:
-            _add_large_integers(table, listing, header, layout)
+    for column in columns:
+        if column not in layout.integers and _may_be_large(table, column, overrides.like):
+            rows = (header.cells(_row_at(listing, header, line)) for line in table.lines.tolist())
+            written = ["".join(row[column.at : column.at + 1]) for row in rows]
+            if advice := _add_large_integers(table, column, written, overrides):
+                notes.append(f"{location(listing.file, header.line)}: {advice} to get it exactly.")
     return table
 
 
@@ -299,34 +305,44 @@ def _sort_numbers(table: Table, layout: _Layout) -> Table:
     return table
 
 
-def _add_large_integers(table: Table, listing: Listing, header: Header, layout: _Layout) -> None:
-    """Values that are whole numbers, and that float32 rounds, also get a field of their own."""
+def _may_be_large(table: Table, column: Column, like: Reading | None) -> bool:
+    if (column.role, column.origin) == ("skip", "guess"):
+        return like is None and key_of(column.name) == "id"
     names = table.names.get("values", [])
-    for column in layout.numbers:
-        if column.name not in names:
-            continue
-        rounded = table.columns["values"][:, names.index(column.name)]
-        if not (np.abs(rounded) >= cells.EXACT_IN_FLOAT32).any():
-            continue
-        rows = (header.cells(_row_at(listing, header, line)) for line in table.lines.tolist())
-        written = ["".join(row[column.at : column.at + 1]) for row in rows]
-        exact = {cell: cells.whole(cell) for cell in written if not cells.is_blank(cell)}
-        wholes = [value for value in exact.values() if value is not None]
-        if len(wholes) < len(exact) or all(int(np.float32(value)) == value for value in wholes):
-            continue
-        fill = _whole_blank(layout.blank)
-        values = [exact.get(cell, fill) for cell in written]
-        if column.name in RESERVED:
-            advice = "its name is a batch key. Rename it"
-        elif None in values:
-            advice = "its empty cells give no integer. Pass a whole number, as in --blank=-1,"
-        else:
-            table.columns[column.name] = np.array(values, np.int64)
-            continue
-        table.notes.append(
-            f"{location(listing.file, header.line)}: the column {printable(column.name)} is only "
-            f"in values, where float32 rounds it, as {advice} to get it exactly."
-        )
+    if column.name not in names:
+        return False
+    rounded = table.columns["values"][:, names.index(column.name)]
+    return bool((np.abs(rounded) >= cells.EXACT_IN_FLOAT32).any())
+
+
+def _add_large_integers(
+    table: Table, column: Column, written: list[str], overrides: Overrides
+) -> str | None:
+    """Whole numbers that float32 rounds get a field of their own. Returns why not, if it cannot."""
+    exact = {cell: cells.whole(cell) for cell in written if not cells.is_blank(cell)}
+    wholes = [value for value in exact.values() if value is not None]
+    fill = _whole_blank(overrides.blank)
+    values = [exact.get(cell, fill) for cell in written]
+    if len(wholes) < len(exact):
+        if not all(value is not None or _DIGITS.fullmatch(cell) for cell, value in exact.items()):
+            return None
+        advice = f"int64 cannot hold it. Pass {column_flag(column.name, 'text')}"
+    elif all(int(np.float32(value)) == value for value in wholes):
+        return None
+    elif column.name in RESERVED:
+        advice = "its name is a batch key. Rename it"
+    elif overrides.like:
+        flag = column_flag(column.name, "integer")
+        advice = f"the data of --like has only small numbers there. Pass {flag} for both"
+    elif None in values:
+        advice = "its empty cells give no integer. Pass a whole number, as in --blank=-1,"
+    else:
+        table.columns[column.name] = np.array(values, np.int64)
+        if column.role == "skip":
+            table.roles[column.name] = "integer"
+        return None
+    fate = "left out" if column.role == "skip" else "only in values, where float32 rounds it"
+    return f"the column {printable(column.name)} is {fate}, as {advice}"
 
 
 def _whole_blank(blank: Decimal | None) -> int | None:

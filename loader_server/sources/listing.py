@@ -34,12 +34,30 @@ class Listing:
 
 
 def read_listing(file: str, notes: list[str]) -> Listing:
-    lines = text.read_lines(file, notes)
+    try:
+        lines = text.read_lines(file, notes)
+    except text.LongLine as error:
+        raise _long_text(error) or error from None
     rows = text.content(lines)
     if not rows:
         raise LoaderError(f"{printable(file)} lists no samples. It needs one on each line.")
     start = _first_sample(rows)
     return Listing(file, lines, rows[:start], rows[start:])
+
+
+def _long_text(error: text.LongLine) -> LoaderError | None:
+    """If one cell makes most of the line, an error that names its column."""
+    first = next((row for _, row in text.content(error.above)), error.start[:_PROBE])
+    delimiter = delimiter_of(first)
+    sizes = [len(cell.encode()) for cell in split_fields(error.start, delimiter)]
+    if len(sizes) < 2 or max(sizes) < limits.LINE_BYTES / 2:
+        return None
+    at, names = sizes.index(max(sizes)), split_fields(first, delimiter)
+    is_named = at < len(names) and not IMAGE_END.search(first)
+    return LoaderError(
+        f"{error.where}: the text in column {printable(names[at], 60) if is_named else at + 1} "
+        "takes the line past the limit of 1 MiB. Shorten it, or close its quotes."
+    )
 
 
 def _first_sample(rows: list[Row]) -> int:

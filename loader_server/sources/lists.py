@@ -83,7 +83,11 @@ def open_list(
     """`like` is how `spec.like` was read. `watch` may already hold the files that told so."""
     watch = watch or Watch()
     table = _find_files(read_labels(spec, watch, like), spec, watch, like)
-    return ListSource(table, pixel_fields.settle(table, Files(), mask_values, like), watch)
+    schema = pixel_fields.settle(table, Files(), mask_values, like)
+    if like and not spec.classes and (theirs := like.field("label")):
+        # Classes that are only numbers are as many as there, even if the highest is missing here.
+        schema = Schema(replace(f, span=theirs.span) if f.name == "label" else f for f in schema)
+    return ListSource(table, schema, watch)
 
 
 def read_labels(spec: ListSpec, watch: Watch, like: Reading | None = None) -> Table:

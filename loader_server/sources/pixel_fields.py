@@ -34,10 +34,9 @@ def settle(table: Table, reader: Reader, mask_values: str, like: Reading | None 
         if len(words) > 1:
             usual = theirs[key][1].mask_value(theirs[key][0]) if key in theirs else "auto"
             readings[key] = mask_values if mask_values in words else usual
-        if key in theirs:
-            scales[key] = theirs[key][0].scale
-        elif ROLES[key].kind.name == IMAGE:
-            scales[key] = _usual_scale(table, key, reader)
+        if ROLES[key].kind.name == IMAGE:
+            wanted = theirs[key][0].scale if key in theirs else None
+            scales[key] = _scale(table, key, reader, wanted)
     return schema_of(table, readings, scales)
 
 
@@ -109,16 +108,24 @@ def _size(reader: Reader, reference: bytes) -> tuple[int, int]:
     return images.read_header(reader.read(reference)).size
 
 
-def _usual_scale(table: Table, key: str, reader: Reader) -> int:
-    scales: Counter[int] = Counter()
+def _scale(table: Table, key: str, reader: Reader, wanted: int | None) -> int:
+    """That of `--like`, or the usual one. If no file fits any, the nearest is the best advice."""
+    exact: Counter[int] = Counter()
+    near: Counter[int] = Counter()
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
             width, height = _size(reader, table.references[IMAGE][row])
             own = _size(reader, table.references[key][row])
-            scale = own[0] // width
-            if own == (width * scale, height * scale):
-                scales[scale] += 1
-    return max(sorted(scales), key=scales.__getitem__, default=1)
+            scale = max(round(own[0] / width), 1)
+            (exact if own == (width * scale, height * scale) else near)[scale] += 1
+    counts = exact or near
+    usual = max(sorted(counts), key=counts.__getitem__, default=1)
+    if wanted and exact and wanted not in exact:
+        raise LoaderError(
+            f"{printable(table.file)}: each {key} is {usual} times its image's size, and in the "
+            f"data of --like it is {wanted} times. Resize them, or leave out --like."
+        )
+    return wanted or usual
 
 
 def mask_reading(references: list[bytes], reader: Reader, watch: Watch) -> str:

@@ -92,10 +92,10 @@ def own_value(name: str, value: object) -> str | np.ndarray:
     if array is None:
         raise ValueError(
             f"{name!r} is a {type(value).__name__} that is no text, number or array of numbers. "
-            "Give a str, a number or such an array, or leave the key out"
+            "Give a str, a number or such an array, or leave the key out of every sample"
         )
     if not array.size:
-        raise ValueError(f"{name!r} is an empty array. Pad it to one shape, or leave the key out")
+        raise ValueError(f"{name!r} is an empty array. Pad it to one shape")
     if not array.ndim and array.dtype.kind in "iu":
         return np.array(_int64(array.item(), repr(name)), np.int64)
     return array.astype(array.dtype.name)

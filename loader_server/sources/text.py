@@ -21,6 +21,18 @@ _DECIMAL_COMMAS = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
 _SEPARATORS = str.maketrans({",": " ", ";": " ", '"': " ", "'": " ", "|": " ", "\u2212": "-"})
 
 
+class LongLine(LoaderError):
+    """`above` are the lines before it, and `start` is as much of it as the limit allows."""
+
+    def __init__(self, path: str, above: list[str], start: str) -> None:
+        self.where, self.above = location(path, len(above) + 1), above
+        self.start = start[: limits.LINE_BYTES]
+        super().__init__(
+            f"{self.where}: the line is past the limit of 1 MiB. A list has one sample on each "
+            "line."
+        )
+
+
 def open_file(path: str) -> BinaryIO:
     """Open for reading, but never a pipe or a device, which could block for ever."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -77,10 +89,7 @@ def _split(path: str, encoding: str, errors: str) -> list[str]:
             text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
             *whole, rest = text.replace("\ufeff", "").replace("\x1a", "").split("\n")
             if len((whole[0] if whole else rest).encode()) > limits.LINE_BYTES:
-                raise LoaderError(
-                    f"{location(path, len(lines) + 1)}: the line is past the limit of 1 MiB. "
-                    "A list has one sample on each line."
-                )
+                raise LongLine(path, lines, whole[0] if whole else rest)
             if "\0" in text:
                 line = len(lines) + text.count("\n", 0, text.index("\0")) + 1
                 raise LoaderError(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ops
+from loader_server.sources.lists import ListSpec
 from tests.support import data
 
 
@@ -64,3 +65,14 @@ def test_a_target_of_another_multiple_or_of_none_is_a_bad_sample(tmp_path):
         data.build(pairs(tmp_path, [(40, 32, 10, 8)]))
     with pytest.raises(LoaderError, match="its target at 4 times that, past the limit of 8192"):
         data.render(store, [ops.Resize((2100, 10))], [0])
+
+
+def test_if_no_target_fits_the_advice_is_the_nearest_multiple(tmp_path):
+    with pytest.raises(LoaderError, match="make it 128 x 96"):
+        data.build(pairs(tmp_path, [(32, 24, 130, 97)]))
+
+
+def test_another_multiple_than_that_of_like_names_the_flag(tmp_path):
+    train, val = pairs(tmp_path / "a", [(8, 8, 32, 32)]), pairs(tmp_path / "b", [(8, 8, 16, 16)])
+    with pytest.raises(LoaderError, match="is 2 times .* --like it is 4 times"):
+        data.build(ListSpec((str(val),), like=str(train)))

@@ -194,3 +194,33 @@ def test_flags_give_the_known_table_whatever_the_columns_are_called(tmp_path, se
                 wanted.setdefault(role, [[] for _ in rows])[row].append(column[row])
     assert lists(table) == wanted and table.paths == cells[roles.index("image")]
     assert table.roles == dict(zip(names, roles, strict=True))
+
+
+def test_a_large_id_comes_exactly_and_a_small_one_stays_out(tmp_path):
+    train = write(tmp_path, ["path,id,age", f"a.jpg,{2**53 + 1},30"])
+    assert lists(labels(train)) == {"values": [[30]], "id": [2**53 + 1]}
+    small = write(tmp_path, ["path,id,age", "a.jpg,5,30"], "val.csv")
+    assert lists(labels(small)) == {"values": [[30]]} and not labels(small).notes
+    assert lists(labels(small, like=train)) == {"values": [[30]], "id": [5]}
+
+
+@pytest.mark.parametrize("name", ["id", "hash"])
+def test_whole_numbers_past_int64_get_advice_that_works(tmp_path, name):
+    file = write(tmp_path, [f"path,{name}", f"a.jpg,{2**63 + 1}", "b.jpg,5"])
+    assert f"Pass --column {name}=text" in labels(file).notes[0]
+    assert lists(labels(file, columns=f"{name}=text")) == {name: [str(2**63 + 1), "5"]}
+
+
+def test_numbers_that_are_large_only_in_validation_get_advice_that_works(tmp_path):
+    train = write(tmp_path, ["path,visit", "a.jpg,7"])
+    val = write(tmp_path, ["path,visit", f"a.jpg,{2**53 + 1}"], "val.csv")
+    assert "Pass --column visit=integer for both" in labels(val, like=train).notes[0]
+    assert lists(labels(val, like=train, columns="visit=integer")) == {"visit": [2**53 + 1]}
+
+
+@pytest.mark.parametrize(("header", "named"), [(["path,caption,n"], "caption"), ([], "2")])
+@pytest.mark.parametrize("word", ["word ", "猫, "])
+def test_a_text_past_the_limit_is_named_by_its_line_and_column(tmp_path, header, named, word):
+    file = write(tmp_path, [*header, "a.jpg,short,1", f'b.jpg,"{word * 300_000}",2'])
+    with pytest.raises(LoaderError, match=f"csv:{len(header) + 2}: the text in column {named} "):
+        labels(file)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from loader_client import LoaderError
+from loader_client import LoaderError, ops
 from loader_server.sources.like import Reading
+from loader_server.sources.lists import ListSpec
 from loader_server.sources.table import schema_of
+from tests.support import data
 from tests.support.sources import labels, lists, noise, reading, save, source, write
 
 TRAIN = [
@@ -159,6 +161,16 @@ def test_second_files_keep_their_kind_reading_and_scale(tmp_path):
 
     assert second(["a.png two.png", "a.png three.png"]) == ("mask", "index", 1)
     assert second(["a.png two.png"]) == ("mask", "binary", 1)
-    assert second(["a.png large.png"]) == ("target_image", "", 2)
+    with pytest.raises(LoaderError, match="each target_image is 1 times .* --like it is 2 times"):
+        second(["a.png large.png"])
     like = reading(write(tmp_path, ["a.png large.png"]))
     assert source(file, like=like, mask_values="index").schema.names == ["image", "mask"]
+
+
+def test_numbered_classes_are_as_many_without_the_highest(tmp_path):
+    save(tmp_path / "a.png", noise(8, 8))
+    train = write(tmp_path, [f"a.png {at}" for at in range(3)], "train.txt")
+    file = write(tmp_path, ["a.png 0", "a.png 1"], "val.txt")
+    for like in (train, data.build(train).folder):
+        store = data.build(ListSpec((str(file),), like=str(like)))
+        assert data.render(store, [ops.MixUp()])["label"].shape == (2, 3)
