@@ -159,7 +159,7 @@ def chart(results: dict, file: Path) -> None:
             if not re.match("bare|release", name)
         }
         for work, rows in results.items()
-        if work in ("faces", "photos") or len(results) == 1
+        if rows and (work in ("faces", "photos") or len(results) == 1)
     }
     heights = [len(speeds) + 1 for speeds in shown.values()]
     figure = Figure((8, 0.3 * sum(heights) + 0.6), layout="constrained")
