@@ -7,6 +7,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Schema
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
+from loader_server.fields.depth import Depth
 from loader_server.fields.image import Image
 from loader_server.fields.kind import Kind, PixelKind
 from loader_server.fields.mask import Mask
@@ -35,6 +36,7 @@ ROLES = {
     "values": Role(Numbers()),
     "box": Role(Boxes(), "outline"),
     "mask": Role(Mask(), "tint"),
+    "depth": Role(Depth(), "beside"),
 }
 # The kinds of a field under a name of its own.
 NUMBERS, TEXT = Numbers(), Text()

@@ -7,6 +7,7 @@ from loader_client.protocol.errors import printable
 
 PATH = re.compile(r"((image|img|file|photo)s?_?(name|path|id|file)?|path|name|id)?")
 CLASS = re.compile(r"(label|class|category|target|identity)(_?(id|name|index))?")
+DEPTH = re.compile(r"depth(_?(map|image|img))?(_?(path|file|name|filename))?")
 SPLIT = re.compile(r"partition|split|subset|set")
 _COORDINATE = re.compile(r"([xy])_?(\d+)|(.*?(?:_|\d))([xy])|([xy])(?:_(.+))?")
 _VISIBILITY = re.compile(r"(?:v|vis|visibility)_?(\d+)|(.*?(?:_|\d))(?:v|vis|visibility)")

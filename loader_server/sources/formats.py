@@ -9,7 +9,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import coco, columns, dlib, folders, numeric, plain, text
 from loader_server.sources.header import Header, find_header, numbered_header
 from loader_server.sources.like import Reading, only_flags
-from loader_server.sources.listing import IMAGE_END, Listing, read_listing, split_path
+from loader_server.sources.listing import ARRAY_END, IMAGE_END, Listing, read_listing, split_path
 from loader_server.sources.overrides import NO_OVERRIDES, Overrides
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import Watch
@@ -138,7 +138,7 @@ def _row_kind(row: str) -> str:
     rest = split_path(row)[1]
     if not rest:
         return "images"
-    if IMAGE_END.search(rest):
+    if IMAGE_END.search(rest) or ARRAY_END.search(rest):
         return "pairs"
     cells = text.cells(rest)
     count = sum(map(text.is_number, cells))

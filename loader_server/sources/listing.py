@@ -11,6 +11,7 @@ from loader_server.sources.watch import IMAGE_SUFFIXES
 
 _SUFFIX = "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
 IMAGE_END = re.compile(rf"""\.(?i:{_SUFFIX})(?=["']?(?:[\s,;|]|$))""")
+ARRAY_END = re.compile(r"""\.(?i:npy)(?=["']?(?:[\s,;|]|$))""")
 _QUOTED = re.compile(r""""((?:[^"]|"")*)"(?=[\s,;|]|$)|'([^']*)'(?=[\s,;|]|$)""")
 _BREAK = re.compile(r"[\t,;]")
 _PROBE = 200

@@ -3,21 +3,27 @@
 import contextlib
 import os
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Schema
 from loader_server.codecs.errors import BadImage
+from loader_server.fields import depth
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import MASK_VALUES, ROLES, having
+from loader_server.sources.column_names import DEPTH, key_of
 from loader_server.sources.like import Reading
 from loader_server.sources.readers import Reader
 from loader_server.sources.table import SECOND, Table, location, schema_of, spread
 from loader_server.sources.watch import Watch
 
+if TYPE_CHECKING:
+    from loader_server.codecs.images import Header
+
 _LOOKED_AT = 24
-_UNCLEAR = "unclear"
+_UNCLEAR, _WIDE = "unclear", "wide"
 
 
 def settle(table: Table, reader: Reader, mask_values: str, like: Reading | None = None) -> Schema:
@@ -59,30 +65,47 @@ def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading |
 
 def _guess(table: Table, reader: Reader) -> str:
     seen: dict[str, list[int]] = {}
+    names = [key_of(name) for name, role in table.roles.items() if role == SECOND]
+    is_called_depth = any(map(DEPTH.fullmatch, names))
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
-            if word := _looks_like(reader.read(table.references[SECOND][row])):
+            word = _looks_like(reader.read(table.references[SECOND][row]), is_called_depth)
+            # Beside an image that has more than 8 bits itself, it is a picture of the same sort.
+            if word == _WIDE:
+                is_alike = _header(reader, table.references[IMAGE][row]).is_wide_grey
+                word = "image" if is_alike else "depth"
+            if word:
                 seen.setdefault(word, []).append(row)
     total = sum(map(len, seen.values()))
     if not total:
         return "index"
     for word, rows in seen.items():
         if word != _UNCLEAR and len(rows) >= 3 * (total - len(rows)):
+            if word == "depth":
+                table.notes.append(
+                    f"{printable(table.file)}: {printable(table.files[SECOND][rows[0]])} and the "
+                    "files like it are read as depth. If they hold something else, pass "
+                    "--mask-values index or image."
+                )
             return word
     row = (seen.get(_UNCLEAR) or seen.get("image") or min(seen.values(), key=len))[0]
     raise LoaderError(
         f"{location(table.file, int(table.lines[row]))}: {printable(table.files[SECOND][row])} "
         "could be a mask or a picture. Pass --mask-values index for class numbers, binary for "
-        "black and white, or image for a picture or a mask in colours."
+        "black and white, image for a picture or a mask in colours, or depth for measurements."
     )
 
 
-def _looks_like(data: bytes) -> str | None:
-    """A word of `--mask-values`, if the file shows anything."""
+def _looks_like(data: bytes, is_called_depth: bool) -> str | None:
+    """A word of `--mask-values`, `_UNCLEAR` or `_WIDE`, if the file shows anything."""
     from loader_server.codecs import images
 
+    if depth.is_npy(data) or is_called_depth and images.read_header(data).is_wide_grey:
+        return "depth"
     header = images.read_header(data)
-    values = images.decode_mask(data)
+    values = images.decode_values(data)
+    if not images.are_whole(values):
+        return _WIDE
     if values.min() == values.max():
         return None
     flat = float((values[:, 1:] == values[:, :-1]).mean()) if values.shape[1] > 1 else 1.0
@@ -99,13 +122,13 @@ def _looks_like(data: bytes) -> str | None:
         return _UNCLEAR
     if levels <= 32 or flat > 0.8 and (has_palette or levels <= 100):
         return "index"
-    return _UNCLEAR if flat > 0.8 else "image"
+    return _UNCLEAR if flat > 0.8 else _WIDE if header.is_wide_grey else "image"
 
 
-def _size(reader: Reader, reference: bytes) -> tuple[int, int]:
+def _header(reader: Reader, reference: bytes) -> "Header":
     from loader_server.codecs import images
 
-    return images.read_header(reader.read(reference)).size
+    return images.read_header(reader.read(reference))
 
 
 def _scale(table: Table, key: str, reader: Reader, wanted: int | None) -> int:
@@ -114,8 +137,8 @@ def _scale(table: Table, key: str, reader: Reader, wanted: int | None) -> int:
     near: Counter[int] = Counter()
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
-            width, height = _size(reader, table.references[IMAGE][row])
-            own = _size(reader, table.references[key][row])
+            width, height = _header(reader, table.references[IMAGE][row]).size
+            own = _header(reader, table.references[key][row]).size
             scale = max(round(own[0] / width), 1)
             (exact if own == (width * scale, height * scale) else near)[scale] += 1
     counts = exact or near
@@ -148,7 +171,7 @@ def in_pixels(table: Table, reader: Reader, watch: Watch) -> Table:
         # The labels now depend on the image, whether its sample stays or not.
         watch.add(os.fsdecode(reference))
         try:
-            sizes[row] = _size(reader, reference)
+            sizes[row] = _header(reader, reference).size
         except BadImage as error:
             table.problems.append(table.problem(row, error.cause, f"{table.paths[row]} {error}"))
     points = table.columns["landmarks"] * sizes[:, None] * table.columns["labelled"][..., None]

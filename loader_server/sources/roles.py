@@ -12,7 +12,7 @@ from loader_server.sources import cells
 from loader_server.sources import column_names as words
 from loader_server.sources.header import Header
 from loader_server.sources.like import Reading, lacks
-from loader_server.sources.listing import IMAGE_END, Listing
+from loader_server.sources.listing import ARRAY_END, IMAGE_END, Listing
 from loader_server.sources.overrides import Overrides, column_flag
 from loader_server.sources.table import FILE_KEYS, SECOND, location
 
@@ -179,7 +179,7 @@ def _is_of_use(key: str) -> bool:
 
 def _guess(seen: _Evidence, given: dict[int, str], forced: bool) -> dict[int, str]:
     """A role for each column that has none yet."""
-    roles = dict.fromkeys(_image_columns(seen, given)[:1], SECOND)
+    roles = _guess_files(seen, given)
     free = [at for at in range(len(seen.keys)) if at not in given and at not in roles]
     if "box" not in given.values():
         roles |= dict.fromkeys(_guess_box(seen, free, forced), "box")
@@ -210,6 +210,18 @@ def _guess(seen: _Evidence, given: dict[int, str], forced: bool) -> dict[int, st
             roles[at] = OPTIONAL_TEXT
         taken.add(roles[at])
     return roles
+
+
+def _guess_files(seen: _Evidence, given: dict[int, str]) -> dict[int, str]:
+    """The columns of further files. What a lone one holds is left to a look at its files."""
+    free = [at for at in range(len(seen.keys)) if at not in given]
+    images = _image_columns(seen, given)
+    arrays = [at for at in free if seen.mostly(at, ARRAY_END.search)]
+    named = [at for at in (*images, *arrays) if words.DEPTH.fullmatch(seen.keys[at])]
+    others = [at for at in images if at not in named]
+    if named and others and "depth" not in given.values():
+        return {named[0]: "depth", others[0]: SECOND}
+    return dict.fromkeys((images or named or arrays * (len(seen.keys) == 2))[:1], SECOND)
 
 
 def _guess_box(seen: _Evidence, free: list[int], forced: bool) -> list[int]:

@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 import xxhash
 
+from loader_server.fields import depth
 from loader_server.fields.table import ROLES
 from loader_server.sources.python_values import as_array
 from loader_server.sources.readers import Spool
@@ -81,4 +82,5 @@ def _image_array(given: object) -> np.ndarray:
 _CONVERSIONS: dict[str, Callable[[object], np.ndarray]] = {
     "image": _image_array,
     "mask": _mask_array,
+    "depth": lambda given: depth.plane_of(as_array(given)),
 }

@@ -1,4 +1,4 @@
-"""Text, whole numbers, arrays and a larger target are keys like any other."""
+"""Text, whole numbers, arrays, depth and a larger target are keys like any other."""
 
 import copy
 import itertools
@@ -21,6 +21,7 @@ def sample(at):
     return {
         "image": small,
         "target_image": small.repeat(3, axis=0).repeat(3, axis=1),
+        "depth": small[..., 0] * 1000.5,
         "caption": f'猫 "{at}"\n\0' * at,
         "visit": 2**62 + at,
         "pose": np.full((2, 3, 1, 2), at, np.float16),
@@ -43,9 +44,9 @@ def addresses(store, tmp_path_factory):
 
 def check(batch, view=None):
     """Each value is that of the sample which `index` names."""
-    image, target = batch["image"], batch["target_image"]
-    if view is not None:
-        image, target = image[view], target[view]
+    moved = batch["image"], batch["target_image"], batch["depth"]
+    image, target, depth = moved if view is None else (each[view] for each in moved)
+    assert torch.equal(depth, (image[:, :1] * 255).round() * 1000.5)
     assert torch.equal(image.repeat_interleave(3, 2).repeat_interleave(3, 3), target)
     wanted = [sample(at) for at in batch["index"].tolist()]
     assert batch["caption"] == [each["caption"] for each in wanted]
@@ -126,7 +127,7 @@ def test_a_plugin_may_change_a_text_and_leave_out_new_keys(store, monkeypatch):
     @plugins.op
     def shout(given, rng):
         assert given["target_image"].shape == (24, 24, 3)
-        kept = {key: given[key] for key in ("image", "target_image", "index", "affine")}
+        kept = {key: given[key] for key in ("image", "target_image", "depth", "index", "affine")}
         return kept | {"caption": f"{given['visit']}!"}
 
     batch = data.render(store, [*CHAIN, ops.Custom("shout")], [1])
