@@ -20,7 +20,7 @@ from loader_client.order.epochs import Epochs
 from loader_client.order.passes import Pass
 from loader_client.order.permutations import Order
 from loader_client.order.sampler_view import SamplerView
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable_lines
 from loader_client.recipes.convert import Transform
 from loader_client.selection import select
 from loader_client.transport import servers
@@ -118,6 +118,9 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         weakref.finalize(self, self._session.close)
         try:
             greeting = self._open(request.batch_size).greeting
+            for doubt in greeting.warnings:
+                self._session.notices.add(printable_lines(doubt))
+            self._session.notices.give()
             selection = select(self._session, indices, split)
             count = selection.count
             cumulative = None if weights is None else arguments.cumulative_weights(weights, count)

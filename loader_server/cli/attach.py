@@ -92,7 +92,7 @@ def _find(request: _Request) -> _Found:
                 f"The data or a plugin has changed since the server with pid {by_hand.pid} "
                 "started, so a fresh one with the same flags serves this dataset."
             )
-        name = registry.name_for(options.with_plugin_files(found), version)
+        name = registry.name_for(options.with_plugin_files(found), version, store.description.notes)
         options = dataclasses.replace(options, data=options.data.once_built(str(store.folder)))
         restart = _Restart(options, ForClients(name, store.fingerprint), os.getcwd())
         return dataclasses.replace(_start(restart), notice=notice)

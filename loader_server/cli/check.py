@@ -10,6 +10,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import Schema
 from loader_server.cli.build import store_of
 from loader_server.cli.commands import CheckOptions
+from loader_server.cli.explanation import explain
 from loader_server.cli.report import Report, some
 from loader_server.fields.classes import Classes
 from loader_server.service.options import DataOptions
@@ -40,10 +41,14 @@ def run(flags: CheckOptions) -> int:
     return 2 if report.errors or data.source and report.labels and report.labels.skipped else 0
 
 
-def _add_table(report: Report, table: Table, schema: Schema, problems: list[Problem]) -> None:
+def _add_table(
+    report: Report, spec: ListSpec, table: Table, schema: Schema, problems: list[Problem]
+) -> None:
     report.add_labels(
-        table.format, len(table), schema, table.columns, table.splits, problems, table.notes
+        *(table.format, len(table), schema, table.columns, table.splits),
+        *(problems, table.warnings, table.remarks),
     )
+    report.explanation = explain(table, spec)
 
 
 def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
@@ -53,10 +58,10 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
     except LoaderError:
         # The labels may be readable, where the images are not.
         table = read_labels(spec, Watch(), ensure.read_like(spec, data.options, Watch()))
-        _add_table(report, table, schema_of(table), table.problems)
+        _add_table(report, spec, table, schema_of(table), table.problems)
         raise
     (table, work, settings), schema = build.prepare(request), request.source.schema
-    _add_table(report, table, schema, table.problems)
+    _add_table(report, spec, table, schema, table.problems)
     records: dict[int, Encoded] = {}
     failures: dict[int, Failed] = {}
     for task, record, _ in build.encode(
@@ -67,12 +72,13 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
         else:
             failures[task] = record
     kept, problems = index.skipped(table, work, failures)
-    _add_table(report, table.select(kept), schema, problems)
+    _add_table(report, spec, table.select(kept), schema, problems)
     if len(kept):
         built = index.assemble(table, schema, work, settings, records, failures, request.pairs)
         size = sum(record.length for record in records.values()) + built.rows.nbytes
         size += sum(len(text) for texts in built.texts for text in texts)
         report.add_pixels(built.description, built.rows["size"], size)
+        report.explanation = explain(table.select(kept), spec, built.description)
     index.check_enough(table, problems, len(kept))
 
 
@@ -82,7 +88,7 @@ def _check_store(store: Store, report: Report) -> None:
         classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
         report.add_labels(
             *(described.source_format, len(store), schema, classes, store.splits()),
-            *(store.problems(), described.notes),
+            *(store.problems(), described.notes, described.remarks),
         )
         sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
         report.add_pixels(described, sizes, store.size())

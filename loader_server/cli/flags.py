@@ -11,6 +11,7 @@ from typing import NoReturn
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli import commands
 from loader_server.service.options import DataOptions, ServeOptions
+from loader_server.sources.assumptions import CHOICES
 from loader_server.sources.formats import FORMATS
 from loader_server.sources.lists import ListSpec
 from loader_server.sources.mirror import SCHEMES
@@ -96,6 +97,12 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--like", type=_path, metavar="PATH", help="read as this list or store was read")
     add("--blank", metavar="skip|nan|NUMBER", help="what an empty number gives (skip)")
+    add(
+        "--assume",
+        action="append",
+        metavar="NAME=VALUE",
+        help=f"settle a warning's doubt; NAME is one of {', '.join(CHOICES)}; repeatable",
+    )
     add("--mask-values", choices=MASK_VALUES, help="what the second file of a pair is (auto)")
     add("--strict", action="store_true", help="stop at the first bad sample")
     add = parser.add_argument_group("store").add_argument
@@ -229,7 +236,7 @@ def _options_of(
 def _data_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> DataOptions:
     if not flags.list and not flags.store:
         parser.error("Give --list FILE or --store DIR")
-    for name in (*_OPTION_NAMES, "root", "format", "classes", "column", "like", "blank"):
+    for name in (*_OPTION_NAMES, "root", "format", "classes", "column", "like", "blank", "assume"):
         if not flags.list and name != "landmark_scheme" and getattr(flags, name) is not None:
             parser.error(f"--{name.replace('_', '-')} needs --list: a finished store cannot change")
     source = None
@@ -242,6 +249,7 @@ def _data_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) ->
             columns=tuple(flags.column or ()),
             like=flags.like,
             blank=flags.blank,
+            assume=tuple(flags.assume or ()),
         )
     given = {name: getattr(flags, name) for name in _OPTION_NAMES}
     return DataOptions(

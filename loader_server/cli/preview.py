@@ -25,7 +25,7 @@ from loader_server.fields.table import INDEX
 from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import DataOptions
-from loader_server.sources import coco
+from loader_server.sources import records
 from loader_server.sources.lists import ListSource
 from loader_server.sources.table import Table, spread
 from loader_server.sources.watch import Watch
@@ -41,7 +41,7 @@ def run(flags: PreviewOptions) -> None:
         raise LoaderError(f"{printable(flags.out)} exists and is no preview. Give another --out.")
     chain = None
     if flags.pipeline:
-        written = coco.read_json(flags.pipeline)
+        written = records.read_document(flags.pipeline)
         try:
             chain = from_plain(written)
         except LoaderError as error:

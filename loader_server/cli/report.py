@@ -9,6 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schema
+from loader_server.cli.explanation import Explanation
 from loader_server.fields.classes import Classes
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.points import Points
@@ -36,6 +37,7 @@ class Labels:
     skipped: int
     problems: list[Problem]
     warnings: list[str]
+    remarks: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Report:
     schema: Schema = Schema()
     labels: Labels | None = None
     pixels: Pixels | None = None
+    explanation: Explanation | None = None
     damaged: list[str] | None = None
     errors: list[str] = field(default_factory=list)
 
@@ -70,7 +73,8 @@ class Report:
         classes: Mapping[str, np.ndarray],
         splits: np.ndarray | None,
         problems: list[Problem],
-        notes: list[str],
+        warnings: list[str],
+        remarks: list[str],
     ) -> None:
         """`classes` has the column of each field of that kind."""
         names = {each.name: list(each.names) for each in schema}
@@ -93,7 +97,8 @@ class Report:
             splits=None if parts is None else dict(zip(SPLITS, parts, strict=True)),
             skipped=len(problems),
             problems=problems,
-            warnings=notes,
+            warnings=warnings,
+            remarks=remarks,
         )
 
     def add_pixels(self, described: Description, sizes: np.ndarray, store_bytes: int) -> None:
@@ -114,7 +119,7 @@ class Report:
 
     def as_json(self) -> dict[str, object]:
         whole: dict[str, object] = {"errors": self.errors}
-        for part in (self.labels, self.pixels):
+        for part in (self.labels, self.pixels, self.explanation):
             whole |= dataclasses.asdict(part) if part else {}
         return whole if self.damaged is None else whole | {"damaged": self.damaged}
 
@@ -139,8 +144,10 @@ class Report:
                 ("Image areas", ", ".join(sizes)),
                 ("Store", f"{megabytes(pixels.store_bytes)}, {pixels.encoding}{shrunk}"),
             ]
+        rows += self.explanation.rows() if self.explanation else ()
         rows += [("Checksums", "all right")] * (self.damaged == [] and not self.errors)
         lines = [f"{name:13}{value}" for name, value in rows if value]
+        lines += [f"Note: {remark}" for remark in labels.remarks]
         lines += [f"Warning: {note}" for note in (pixels or labels).warnings]
         lines += [f"{problem} Skipped." for problem in labels.problems]
         return "\n".join(lines + [f"Error: {error}" for error in self.errors])

@@ -11,7 +11,9 @@ from PIL import Image, TiffImagePlugin
 
 from loader_client.protocol import limits, shortages
 from loader_server.codecs.errors import BadImage
+from loader_server.codecs.settings import Decoding
 
+AS_TAGGED = Decoding()
 _ORIENTATION = 0x0112
 # Pillow would hand EPS to Ghostscript, so it is told which formats to try.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -25,7 +27,7 @@ class Header:
     """What a file says of itself.
 
     `width` and `height` are as the image is shown. `plain_jpeg` is one that simplejpeg reads, and
-    `mode` is Pillow's.
+    `mode` is Pillow's. `has_16_bits` speaks of each channel.
     """
 
     width: int
@@ -34,6 +36,7 @@ class Header:
     lossy: bool
     plain_jpeg: bool
     mode: str
+    has_16_bits: bool
 
     @property
     def size(self) -> tuple[int, int]:
@@ -85,9 +88,9 @@ def _unreadable(error: Exception, data: bytes, pixels: int = 0) -> Exception:
     return BadImage("unreadable image", f"{reason}. Replace it.")
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, decoding: Decoding) -> int:
     # Pillow turns a TIFF as it loads it, and would decode a whole PNG to look for the tag.
-    if image.format == "TIFF" or "exif" not in image.info:
+    if image.format == "TIFF" or "exif" not in image.info or decoding.exif == "ignore":
         return 1
     try:
         tag = image.getexif().get(_ORIENTATION)
@@ -96,19 +99,26 @@ def _orientation(image: Image.Image) -> int:
     return tag if type(tag) is int and 1 <= tag <= 8 else 1
 
 
-def read_header(data: bytes) -> Header:
+def _has_16_bits(image: Image.Image, data: bytes) -> bool:
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("RGB"):
+        return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
+    return image.mode.startswith("I") or image.format == "PNG" and data[24] == 16
+
+
+def read_header(data: bytes, decoding: Decoding = AS_TAGGED) -> Header:
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation, (width, height) = _orientation(image), image.size
+            orientation, (width, height) = _orientation(image, decoding), image.size
             is_jpeg = image.format in ("JPEG", "MPO")
             lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
             lossy = is_jpeg or lossy_webp or image.format == "AVIF"
-            mode = image.mode
+            mode, has_16_bits = image.mode, _has_16_bits(image, data)
     except Exception as error:  # Pillow's decoders raise errors of many types.
         raise _unreadable(error, data) from None
     if orientation > 4:
         width, height = height, width
-    return Header(width, height, orientation, lossy, is_jpeg and mode in ("RGB", "L"), mode)
+    is_plain = is_jpeg and mode in ("RGB", "L")
+    return Header(width, height, orientation, lossy, is_plain, mode, has_16_bits)
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -157,17 +167,33 @@ def with_end_marker(data: bytes) -> bytes:
 
 def decode(data: bytes) -> np.ndarray:
     """Any format, at full size. A file that is cut short is a BadImage."""
+    return decode_noting(data, AS_TAGGED)[0]
+
+
+def decode_noting(data: bytes, decoding: Decoding) -> tuple[np.ndarray, dict[str, int]]:
+    """With what is lost on the way: a further `band`, and of 16 bits those that are `used`."""
     pixels = 0
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation, pixels = _orientation(image), image.width * image.height
+            orientation, pixels = _orientation(image, decoding), image.width * image.height
             if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
                 quick = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
                 if quick is not None and quick.ndim == 3:
-                    return upright(cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), orientation)
-            return upright(_as_rgb(image, data), orientation)
+                    return upright(cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), orientation), {}
+            rgb, facts = _as_rgb(image, data, decoding.bits)
+            return upright(rgb, orientation), facts | ({"band": 1} if _has_more(image) else {})
     except Exception as error:
         raise _unreadable(error, data, pixels) from None
+
+
+def _has_more(image: Image.Image) -> bool:
+    """Whether it has a band that RGB does not keep, and that is more than opaque."""
+    if image.mode in ("RGBA", "LA"):
+        return image.getchannel("A").getextrema() != (255, 255)
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode != "CMYK":
+        bands = image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+        return bands > min(len(image.getbands()), 3) or image.is_animated
+    return False
 
 
 def _stored(image: Image.Image, data: bytes) -> np.ndarray:
@@ -184,16 +210,33 @@ def _stored(image: Image.Image, data: bytes) -> np.ndarray:
     return np.asarray(image)
 
 
-def _as_rgb(image: Image.Image, data: bytes) -> np.ndarray:
+def _as_rgb(image: Image.Image, data: bytes, bits: int) -> tuple[np.ndarray, dict[str, int]]:
+    is_wide = _has_16_bits(image, data)
     if image.mode.startswith("I") or image.mode == "F":
-        levels, top = _stored(image, data), 1.0 if image.mode == "F" else 65535.0
-        if not (levels.min() >= 0 and levels.max() <= top):
-            raise BadImage("unreadable image", f"has values outside 0 to {top:g}. Scale it.")
-        return cv2.cvtColor(np.rint(levels * (255 / top)).astype(np.uint8), cv2.COLOR_GRAY2RGB)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        levels = _stored(image, data)[..., None]
+    else:
+        rgb = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        if not is_wide or bits == 16 and rgb.max() >= 64:
+            return rgb, {"used": 16} if is_wide else {}
+        # Pillow keeps only the upper 8 bits of colours.
+        levels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)[..., 2::-1]
+        if bits == 16:
+            return rgb, {"used": int(levels.max()).bit_length()}
+    top = 2.0**bits - 1 if is_wide else 1.0
+    if not (levels.min() >= 0 and levels.max() <= top):
+        cure = "Scale it" if bits == 16 or not is_wide else "Raise --assume bits"
+        raise BadImage("unreadable image", f"has values outside 0 to {top:g}. {cure}.")
+    rgb = np.rint(levels * (255 / top)).astype(np.uint8).repeat(3 // levels.shape[2], axis=2)
+    return rgb, {"used": int(levels.max()).bit_length()} if is_wide else {}
 
 
-def decode_values(data: bytes, white: int = 255) -> np.ndarray:
+def decode_alpha(data: bytes, decoding: Decoding) -> np.ndarray:
+    """Of a file that has been decoded once, and has that channel."""
+    with warnings.catch_warnings(action="ignore"), _open(data) as image:
+        return upright(np.asarray(image.getchannel("A")), _orientation(image, decoding))
+
+
+def decode_values(data: bytes, white: int = 255, decoding: Decoding = AS_TAGGED) -> np.ndarray:
     """A palette's indices, else stored values in their own type, with channels if they differ.
 
     `white` is the value of a 1-bit file's set pixels.
@@ -201,7 +244,7 @@ def decode_values(data: bytes, white: int = 255) -> np.ndarray:
     pixels = 0
     try:
         with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation, pixels = _orientation(image), image.width * image.height
+            orientation, pixels = _orientation(image, decoding), image.width * image.height
             values = _stored(image, data)
             values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
             packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
@@ -221,9 +264,9 @@ def are_whole(values: np.ndarray) -> bool:
     return bool(fits) and not (values.dtype.kind == "f" and (values % 1).any())
 
 
-def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
+def decode_mask(data: bytes, white: int = 255, decoding: Decoding = AS_TAGGED) -> np.ndarray:
     """As `decode_values`, in uint8 or int32."""
-    values = decode_values(data, white)
+    values = decode_values(data, white, decoding)
     if not are_whole(values):
         raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
     return values if values.dtype == np.uint8 else values.astype(np.int32)

@@ -1,7 +1,7 @@
 """From a decoded file to the renditions that a store keeps of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
@@ -10,7 +10,7 @@ from loader_server.codecs import images, original, planes, raw, table, tiled
 from loader_server.codecs.codec import Placement, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
-from loader_server.codecs.settings import Crop, Settings, Size
+from loader_server.codecs.settings import Crop, Decoding, Settings, Size
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,10 @@ class _Picture:
     shift_x: float = 0.0
     shift_y: float = 0.0
     is_plain_jpeg: bool = False
+    facts: dict[str, int] = field(default_factory=dict)
 
 
-def _decode(file: bytes, header: Header, shrink: float) -> _Picture:
+def _decode(file: bytes, header: Header, shrink: float, decoding: Decoding) -> _Picture:
     if header.plain_jpeg:
         ended = images.with_end_marker(file)
         reduction = 8 if math.isinf(shrink) else images.reduction_for(shrink)
@@ -38,21 +39,29 @@ def _decode(file: bytes, header: Header, shrink: float) -> _Picture:
             # libjpeg also warns of harmless faults, and its text is all that tells them apart.
             if "premature" in str(error).lower():
                 raise BadImage("unreadable image", "is cut short. Replace it.") from None
-    return _Picture(file, images.decode(file))
+    pixels, facts = images.decode_noting(file, decoding)
+    return _Picture(file, pixels, facts=facts)
 
 
 def of_picture(
     file: bytes, header: Header, scale: int, crops: list[Crop], settings: Settings
-) -> list[Rendition]:
-    """The whole picture, and then each crop. It is `scale` times as large as the sample's image."""
+) -> tuple[list[Rendition], dict[str, int]]:
+    """The whole picture and then each crop, and what decoding noted.
+
+    The picture is `scale` times as large as the sample's image.
+    """
     size = header.width // scale, header.height // scale
     width, height = settings.whole_size(size)
     encoding = settings.whole_encoding(size, header.lossy, bool(crops))
+    # A worker would read such a file as it is tagged, and as 16 bits.
+    is_overruled = (
+        settings.decoding.exif == "ignore" or header.has_16_bits and settings.decoding.bits < 16
+    )
     shrinks = [crop.shrink for crop in crops]
     if encoding != "original":
         shrinks.append(max(size) / max(width, height))
-    picture = _decode(file, header, min(shrinks, default=math.inf))
-    if encoding == "original":
+    picture = _decode(file, header, min(shrinks, default=math.inf), settings.decoding)
+    if encoding == "original" and (picture.is_plain_jpeg or not is_overruled):
         codec = original.JPEG_FILE if picture.is_plain_jpeg else original.IMAGE_FILE
         data = codec.encode(picture.pixels, picture.file, settings.quality)
         whole = Rendition(
@@ -63,10 +72,12 @@ def of_picture(
             header.orientation,
         )
     else:
+        encoding = "raw" if encoding == "original" else encoding
         everything = Crop((0, 0, *header.size), (width * scale, height * scale), 1)
         whole = _of_crop(picture, everything, scale, encoding, settings.quality)
     encoding = settings.crop_encoding(header.lossy)
-    return [whole, *(_of_crop(picture, crop, scale, encoding, settings.quality) for crop in crops)]
+    cropped = [_of_crop(picture, crop, scale, encoding, settings.quality) for crop in crops]
+    return [whole, *cropped], picture.facts
 
 
 def _of_crop(picture: _Picture, crop: Crop, scale: int, encoding: str, quality: int) -> Rendition:

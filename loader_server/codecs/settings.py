@@ -18,6 +18,14 @@ class Crop(NamedTuple):
     shrink: float
 
 
+class Decoding(msgspec.Struct, frozen=True):
+    """The values of `--assume` that change how image files are read."""
+
+    exif: str = "apply"
+    alpha: str = ""
+    bits: int = 16
+
+
 class Settings(msgspec.Struct, frozen=True):
     """`encoding` is never auto: `automatic` says that the data chose it."""
 
@@ -27,6 +35,7 @@ class Settings(msgspec.Struct, frozen=True):
     max_side: int
     subject_side: int
     subject_margin: float
+    decoding: Decoding = Decoding()
 
     def whole_size(self, size: Size) -> Size:
         scale = min(self.max_side / max(size), 1) if self.max_side else 1

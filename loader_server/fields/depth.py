@@ -31,7 +31,7 @@ class Depth(PlaneKind):
     ) -> tuple[Rendition, Facts]:
         from loader_server.codecs import renditions
 
-        values, orientation = (_of_npy(file), 1) if is_npy(file) else _of_image(file)
+        values, orientation = (_of_npy(file), 1) if is_npy(file) else _of_image(file, settings)
         values, facts = fitted(field, values, orientation, image)
         facts["not_finite"] = int(not np.isfinite(values).all())
         return renditions.of_plane(values.view(np.int32), image.size, settings), facts
@@ -79,10 +79,10 @@ def _of_npy(file: bytes) -> np.ndarray:
         raise BadImage("bad depth", f"cannot be used: {error}. Save one channel.") from None
 
 
-def _of_image(file: bytes) -> tuple[np.ndarray, int]:
+def _of_image(file: bytes, settings: Settings) -> tuple[np.ndarray, int]:
     from loader_server.codecs import images
 
-    header = images.read_header(file)
+    header = images.read_header(file, settings.decoding)
     # Pillow keeps only 8 bits of a file with several channels, even if they are equal.
     if header.mode != "L" and not header.is_wide_grey:
         raise BadImage(
@@ -90,4 +90,4 @@ def _of_image(file: bytes) -> tuple[np.ndarray, int]:
             "has colours or several channels, not one measurement for each pixel. Save one "
             "channel as a 16-bit PNG, a TIFF or a .npy, or pass --mask-values image.",
         )
-    return plane_of(images.decode_values(file)), header.orientation
+    return plane_of(images.decode_values(file, decoding=settings.decoding)), header.orientation

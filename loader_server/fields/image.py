@@ -3,16 +3,27 @@
 They are the one kind that filters and colour ops act on, which `pipeline.images` carries out.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Settings
-from loader_server.fields.kind import Facts, PixelKind, check_size
+from loader_server.fields.kind import (
+    Arrays,
+    Doubt,
+    Facts,
+    PixelKind,
+    check_size,
+    compared_tags,
+    flags_of,
+)
 
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
+
+_DIM_BITS = 14
 
 
 class Image(PixelKind):
@@ -25,7 +36,7 @@ class Image(PixelKind):
     ) -> tuple[Rendition, Facts]:
         from loader_server.codecs import images, renditions
 
-        header = images.read_header(file)
+        header = images.read_header(file, settings.decoding)
         multiple = max(header.width // image.width, 1)
         if header.size != (image.width * multiple, image.height * multiple):
             is_smaller = header.width < image.width and header.height < image.height
@@ -37,4 +48,28 @@ class Image(PixelKind):
                 f"{', or give the smaller file as the image' * is_smaller}.",
             )
         check_size(field, header.size, image.size)
-        return renditions.of_picture(file, header, field.scale, [], settings)[0], {}
+        (whole,), facts = renditions.of_picture(file, header, field.scale, [], settings)
+        return whole, facts | compared_tags(header.orientation, image)
+
+    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
+        own = "" if field.name == IMAGE else f"has a {field.name} that "
+        bands, is_wide = flags_of(facts, "band"), flags_of(facts, "used")
+        used = max((each.get("used", 0) for each in facts), default=0)
+        bits = max(used + used % 2, 8)
+        return [
+            *super().doubts(field, columns, facts),
+            # A few transparent pictures are usual. A band that is data is in most files.
+            Doubt(
+                bands & (bands.mean() >= 0.25),
+                f"{own}has an alpha channel or a further band, which is dropped. Save such a band "
+                "as a second file to get it",
+                "alpha=drop",
+            ),
+            Doubt(
+                is_wide & (used <= _DIM_BITS),
+                f"{own}has 16 bits, and no such file uses more than {used} of them. Read as 16 "
+                "bits, it is nearly black",
+                "bits=16",
+                str(bits),
+            ),
+        ]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Arrays = dict[str, np.ndarray]
 # What a kind notes of one file as it encodes it, in order to judge the whole set.
 Facts = dict[str, int]
+SIZES = "image_size"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "bfloat16"}
 
 
@@ -33,10 +34,17 @@ class Geometry(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """A warning that follows a sample's name, and a flag for each sample that it holds for."""
+    """A warning that follows a sample's name, and a flag for each sample that it holds for.
+
+    Attributes:
+        assumed: The NAME=VALUE of `--assume` that says how it is read. That flag ends the doubt.
+        other: The value to advise beside it, if not all the others.
+    """
 
     samples: np.ndarray
     text: str
+    assumed: str = ""
+    other: str = ""
 
 
 class Kind:
@@ -61,6 +69,7 @@ class Kind:
         return field
 
     def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
+        """The field is not `settled`. `columns` has each image's width and height as `SIZES`."""
         return []
 
 
@@ -123,16 +132,22 @@ class PixelKind(Kind):
         """Raises BadImage for a file that does not fit the field, or the sample's `image`."""
         raise NotImplementedError
 
+    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
+        rotated = (
+            f"has an EXIF rotation, and its {field.name} fits it without that, so both are rotated"
+        )
+        unclear = (
+            f"and its {field.name} have different EXIF rotations, and their sizes don't tell "
+            "whether they fit as shown or as stored. Each is rotated by its own tag"
+        )
+        return [
+            Doubt(flags_of(facts, "rotated"), rotated, "exif=apply"),
+            Doubt(flags_of(facts, "tags_differ"), unclear, "exif=apply"),
+        ]
+
 
 class PlaneKind(PixelKind):
     """One value for each pixel, which no filter may blend. Images are the other pixel kind."""
-
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        text = (
-            f"is turned by its EXIF tag, and its {field.name} fits it before that turn, so it is "
-            "turned too"
-        )
-        return [Doubt(flags_of(facts, "rotated"), text)]
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
@@ -164,7 +179,13 @@ def fitted(
     if rotates:
         plane = images.upright(plane, image.orientation)
     check_size(field, (plane.shape[1], plane.shape[0]), image.size)
-    return plane, {"rotated": int(rotates)}
+    return plane, {"rotated": 1} if rotates else compared_tags(orientation, image)
+
+
+def compared_tags(orientation: int, image: "Header") -> Facts:
+    """Only a quarter rotation of an oblong shows in the sizes."""
+    is_shown = (orientation > 4) != (image.orientation > 4) and image.width != image.height
+    return {"tags_differ": 1} if orientation != image.orientation and not is_shown else {}
 
 
 def flags_of(facts: Sequence[Mapping[str, int]], name: str) -> np.ndarray:

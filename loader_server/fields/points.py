@@ -44,5 +44,9 @@ class Points(LabelKind):
 
     def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
         is_tiny = np.abs(columns[field.name]).max(axis=(1, 2)) <= 1.5
-        text = "has all its landmarks within one pixel. If they are fractions, make them pixels"
-        return [Doubt(is_tiny & columns[LABELLED].any(axis=1), text)]
+        text = (
+            "has all its landmarks within one pixel, as fractions would be. They are read as pixels"
+        )
+        return [
+            Doubt(is_tiny & columns[LABELLED].any(axis=1), text, "coordinates=pixels", "fractions")
+        ]

@@ -38,7 +38,12 @@ class Catalogue:
             mirror=self.mirror.order,
             left=self._left_points(points) if points else [],
             altered=store.description.altered,
+            warnings=self._warnings(),
         )
+
+    def _warnings(self) -> list[str]:
+        of_pairs = [self.mirror.note] if self.mirror.scheme and self.mirror.note else []
+        return [*self.store.description.notes, *of_pairs, *self.store.description.of_skipped]
 
     def _summary(self, points: Field | None) -> Summary:
         described, schema = self.store.description, self.store.schema

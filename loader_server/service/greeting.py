@@ -18,6 +18,7 @@ class Facts:
     mirror: list[int] | None
     left: list[int]
     altered: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def greet(request: Open, facts: Facts, description: Description, delivery: Deliv
         mirror=facts.mirror,
         left=facts.left,
         altered=facts.altered,
+        warnings=facts.warnings if request.schema else [],
         affines=description.affines,
         probe=description.probe,
         schema=description.schema if request.schema else None,

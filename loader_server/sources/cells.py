@@ -1,59 +1,112 @@
-"""What one cell of a list holds: a number, a whole number, nothing, or several tags."""
+"""How a row falls into cells. Quotes are left to the `csv` module."""
 
+import contextlib
+import csv
+import itertools
 import re
-import unicodedata
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Iterable, Iterator
 
-from loader_server.sources import text
-from loader_server.sources.listing import unquoted
+from loader_client.protocol import limits
 
-MISSING = ("", "na", "n/a", "null", "none")
-# float32 holds every whole number up to here.
-EXACT_IN_FLOAT32 = 2**24
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
-_TAG_MARKS = re.compile(r"[|;,]")
+# The default would refuse a long text in quotes.
+csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
-
-def _plain(cell: str) -> str:
-    return cell.replace(",", ".").replace("\u2212", "-")
+BLANKS = " "
+_DECIMAL_COMMA = re.compile(r"[-+\u2212]?[\d.]*\d(,\d+)?([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_BETWEEN_NUMBERS = re.compile(r"[\s,;|]+")
 
 
-def number(cell: str) -> float:
-    return float(_plain(cell))
+def delimiter_of(row: str) -> str:
+    """A tab, semicolon, comma or bar outside of quotes, or else `BLANKS`."""
+    outside = "".join(row.strip().split('"')[::2])
+    return next((mark for mark in "\t;,|" if mark in outside), BLANKS)
 
 
-def is_number(cell: str) -> bool:
-    return text.is_number(_plain(cell))
-
-
-def is_blank(cell: str) -> bool:
-    return cell.lower() in (*MISSING, "nan")
-
-
-def whole(cell: str) -> int | None:
-    """The exact value, if the cell is sure to be a whole number that int64 holds."""
-    plain = _plain(cell)
-    try:
-        value = Decimal(plain)
-    except ArithmeticError:
-        return None
-    if not value.is_finite() or not -(2**63) <= value < 2**63 or value != value.to_integral_value():
-        return None
-    # 1,000 may be one or a thousand, and a spreadsheet's 2.02E+11 has lost its last digits.
-    is_rounded = int(value.as_tuple().exponent) > 0 and abs(value) > EXACT_IN_FLOAT32
-    return None if is_rounded or _THOUSANDS.fullmatch(plain) else int(value)
-
-
-def tags(cells: Sequence[str], known: Sequence[str]) -> list[list[str]]:
-    """The names in each cell. Blanks separate them only where no mark does."""
-    has_marks = any(" " in name for name in known) or any(
-        _TAG_MARKS.search(cell) or cell.startswith(("['", '["')) for cell in cells
+def _reader(lines: Iterable[str], delimiter: str, quote: str, strict: bool) -> Iterator[list[str]]:
+    return csv.reader(
+        lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict
     )
-    found = []
-    for cell in cells:
-        cell = unicodedata.normalize("NFC", cell)
-        inner = cell[1:-1] if cell.startswith("[") and cell.endswith("]") else cell
-        parts = _TAG_MARKS.split(inner) if has_marks else inner.split()
-        found.append([name for part in parts if (name := unquoted(part))])
-    return found
+
+
+def split(row: str, delimiter: str, quote: str = '"') -> list[str]:
+    """The cells, without the blanks around them."""
+    if quote not in row:
+        return row.split() if delimiter == BLANKS else [c.strip() for c in row.split(delimiter)]
+    row = row.strip().replace("\t", BLANKS) if delimiter == BLANKS else row
+    try:
+        # Most programs write tabs without any quoting, so quotes that break CSV's rules are text.
+        cells = next(_reader([row], delimiter, quote, strict=delimiter == "\t"))
+    except csv.Error:
+        cells = row.split(delimiter)
+    return [cell.strip() for cell in cells]
+
+
+def unquoted(cell: str) -> str:
+    """A text that is one cell in quotes, without them."""
+    cell = cell.strip()
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "\"'"
+    parts = split(cell, "\t", cell[0]) if is_quoted else ()
+    return parts[0] if len(parts) == 1 else cell
+
+
+def record_at(lines: list[str], at: int) -> tuple[list[str], int]:
+    """If CSV's strict rules take this line on to further ones: its cells, and how many lines."""
+    for delimiter in "\t;,| ":
+        taken = itertools.count()
+        following = (lines[at + next(taken)] + "\n" for _ in range(at, len(lines)))
+        with contextlib.suppress(csv.Error):
+            cells, count = next(_reader(following, delimiter, '"', strict=True)), next(taken)
+            if count > 1 and (delimiter != BLANKS or delimiter_of(lines[at]) == BLANKS):
+                return cells, count
+    return [], 1
+
+
+def of_numbers(row: str, keeps_commas: bool = False) -> list[str]:
+    """A run of numbers between any marks. An empty cell stays, and so does a decimal comma."""
+    row = row.partition("#")[0].strip(BLANKS)
+    delimiter = delimiter_of(row)
+    if keeps_commas and delimiter == "," and not row.endswith(","):
+        delimiter = BLANKS
+    cells = split(row, delimiter, "'" if row.startswith("'") else '"')
+    if delimiter == BLANKS and "," not in row and '"' not in row:
+        return cells
+    keeps_commas = keeps_commas or not commas_are_unclear(row) and len(cells) > 1
+    has_lone_numbers = any(cell and "," not in cell for cell in cells)
+    return [
+        part
+        for cell in cells
+        for part in (
+            [cell]
+            if not cell
+            or keeps_commas
+            and _DECIMAL_COMMA.fullmatch(cell)
+            or has_lone_numbers
+            and _THOUSANDS.fullmatch(cell)
+            else filter(None, _BETWEEN_NUMBERS.split(cell))
+        )
+    ]
+
+
+def filled(row: str) -> list[str]:
+    """`of_numbers`, without the empty cells."""
+    return list(filter(None, of_numbers(row)))
+
+
+def commas_are_unclear(row: str) -> bool:
+    """`12,5 30,2` is two numbers with decimal commas, or two points."""
+    parts = row.split()
+    return (
+        "," in row
+        and len(parts) > 1
+        and ("\t" not in row or all("," in part for part in parts))
+        and all(_DECIMAL_COMMA.fullmatch(part) for part in parts)
+    )
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    """Without the empty ones at the end."""
+    end = len(cells)
+    while end and not cells[end - 1]:
+        end -= 1
+    return cells[:end]

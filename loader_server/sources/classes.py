@@ -1,7 +1,6 @@
 """Give classes their numbers: as written, in sorted order, or as a flag has them."""
 
 import os
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -10,38 +9,60 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
-from loader_server.sources import folders, formats, text
-from loader_server.sources.listing import IMAGE_END, unquoted
+from loader_server.sources import folders, formats, notation, text
+from loader_server.sources.cells import unquoted
+from loader_server.sources.listing import IMAGE_END
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import Watch
 
-_WHOLE = re.compile(r"[-+]?[0-9]{1,15}([.,]0*)?|[0-9](\.[0-9]*)?[eE]\+?0?[0-9]")
-
-
-def _whole(name: str) -> int | None:
-    if _WHOLE.fullmatch(name) and (value := float(name.replace(",", "."))) % 1 == 0:
-        return int(value)
-    return None
+_NAMED_NUMBERS = 1 << 20
+_NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 
 
 def number_classes(table: Table, known: list[str] | None = None) -> Table:
     """Turn the table's classes into `label`. `known` are the names of `--classes`."""
-    may_be_numbers = table.classes is not None
+    may_be_numbers = table.classes is not None and not table.known_classes
     if table.classes is None and (known is None or "label" not in table.names):
         if known is not None:
             table.names["label"] = known
+        elif "label" in table.names:
+            table.notes += _renumbered(table.file, table.names["label"])
         return table
-    written, known = _comparable(_written(table), known or [])
+    if known and table.class_names and set(table.class_names.values()) <= set(known):
+        table.classes = [table.class_names.get(each, each) for each in _written(table)]
+    is_told = bool(known)
+    written, known = _comparable(_written(table), known or table.known_classes)
     counts = Counter(written)
     wholes = _wholes(counts)
     are_numbers = may_be_numbers and sum(counts[name] for name in wholes) > len(written) / 2
     if are_numbers and not (known and set(counts) <= set(known)):
         numbers, advice = wholes, "is not a whole number, as the other classes are"
+        known = known or _names_of_numbers(table.class_names)
     else:
         known = known or sorted(counts)
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
-    table.notes += _lookalikes(table.file, known)
+        table.notes += [] if is_told else _doubtful_names(table.file, known)
     return _numbered(table, written, known, numbers, f"{advice}. Correct it.")
+
+
+def _names_of_numbers(names: dict[str, str]) -> list[str]:
+    """A name for each number from 0. One that the list lacks is called by its digits."""
+    named = {number: names[written] for written, number in _wholes(names).items()}
+    count = max(named, default=-1) + 1
+    return [named.get(at, str(at)) for at in range(count if count <= _NAMED_NUMBERS else 0)]
+
+
+def _renumbered(folder: str, names: list[str]) -> list[str]:
+    """Class folders are numbered in the order of their names as text, also if those are numbers."""
+    wholes = _wholes(names)
+    moved = [(name, at) for at, name in enumerate(names) if wholes.get(name) != at]
+    if len(wholes) < len(names) or not moved:
+        return []
+    return [
+        f"{printable(folder)}: the folders are called by numbers, and are numbered as ImageFolder "
+        f"does: {printable(moved[0][0], 40)} is class {moved[0][1]}. Pass --classes with this "
+        "folder if that is right, or else with a file that has each class's name on a line, from 0."
+    ]
 
 
 def number_classes_like(table: Table, other: Field) -> Table:
@@ -50,7 +71,7 @@ def number_classes_like(table: Table, other: Field) -> Table:
         return table
     written, known = _comparable(_written(table), list(other.names))
     numbers = {name: at for at, name in enumerate(known)}
-    if numbers.keys().isdisjoint(written):
+    if table.class_names or numbers.keys().isdisjoint(written):
         lowest, end = min(other.span[0], 0), max(other.span[1], len(known))
         numbers = {name: at for name, at in _wholes(set(written)).items() if lowest <= at < end}
     advice = "is no class of --like. Correct it, or add it to that data."
@@ -72,7 +93,11 @@ def _comparable(written: list[str], known: list[str]) -> tuple[list[str], list[s
 
 
 def _wholes(names: Iterable[str]) -> dict[str, int]:
-    return {name: value for name in names if (value := _whole(name)) is not None}
+    return {
+        name: value
+        for name in names
+        if (value := notation.whole(notation.plain(name, ""))) is not None
+    }
 
 
 def _numbered(
@@ -90,14 +115,18 @@ def _numbered(
     return table.without("unknown class", faults)
 
 
-def _lookalikes(file: str, names: list[str]) -> list[str]:
+def _doubtful_names(file: str, names: list[str]) -> list[str]:
+    advice = "Pass --classes with a file of the names that are classes, or correct the others."
     seen: dict[str, str] = {}
     for name in names:
+        if name.lower() in _NO_CLASS:
+            return [f"{printable(file)}: '{name}' may mean no class, and is read as one. {advice}"]
         plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
         if len(plain) > 1 and seen.setdefault(plain, name) != name:
             pair = f"'{printable(seen[plain], 60)}' and '{printable(name, 60)}'"
             return [
-                f"{printable(file)}: {pair} are two classes. If they are one, spell them alike."
+                f"{printable(file)}: {pair} are two classes. If they are one, spell them alike. "
+                "Otherwise pass --classes with this file."
             ]
     return []
 
@@ -108,7 +137,7 @@ def read_class_names(source: str, watch: Watch) -> list[str]:
         names = folders.class_folders(source, watch)
     else:
         watch.add(source)
-        rows = text.content(text.read_lines(source))
+        rows = text.read_rows(source)
         if any(IMAGE_END.search(row) for _, row in rows[:20]):
             names = number_classes(formats.parse(source, None, watch)).names.get("label", [])
         else:

@@ -1,11 +1,13 @@
 """Gather samples' numbers one at a time, and skip those that don't fit the others'."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from loader_server.sources import positions
 from loader_server.sources.table import Problem, Table
 
 # Flat numbers by batch key, or `stated_size`. Landmarks are x y pairs.
@@ -26,6 +28,8 @@ class Collector:
         self._file, self._format = file, format_name
         self._samples: list[_Sample] = []
         self._problems: list[Problem] = []
+        # Once it is finished, the numbers of the samples that stay, in the order of `add`.
+        self.kept: list[int] = []
 
     def add(
         self, line: int, path: str, labels: Labels, source: str = "", has: Sequence[str] = ()
@@ -39,12 +43,14 @@ class Collector:
     def skip(self, line: int, cause: str, message: str) -> None:
         self._problems.append(Problem(self._file, line, cause, message))
 
-    def finish(self, values_may_be_nan: bool = False) -> Table:
+    def finish(self, marks_missing: bool = False) -> Table:
+        """With `marks_missing`, points such as NaN NaN and -1 -1 are unlabelled."""
         counts = Counter(sample.sizes for sample in self._samples)
         usual = counts.most_common(1)[0][0] if counts else ()
         samples = []
-        for sample in self._samples:
+        for number, sample in enumerate(self._samples):
             if sample.sizes == usual:
+                self.kept.append(number)
                 samples.append(sample)
             else:
                 self.skip(sample.line, *_difference(sample.source, dict(sample.sizes), dict(usual)))
@@ -54,13 +60,15 @@ class Collector:
         finite = np.ones(len(samples), bool)
         for key in sorted(samples[0].labels) if samples else ():
             column = table.columns[key] = np.array([sample.labels[key] for sample in samples])
-            is_good = np.abs(column) < 1e30
-            if values_may_be_nan and key == "values":
-                is_good |= np.isnan(column)
-            finite &= is_good.all(axis=1)
+            if marks_missing and key == "landmarks":
+                points = column.reshape(len(column), -1, 2)
+                labelled = table.columns["labelled"] = ~positions.is_missing(points)
+                points[~labelled] = 0
+            finite &= (np.abs(column) < 1e30).all(axis=1)
         for bad in np.flatnonzero(~finite):
             message = f"{samples[bad].source} has a number that is not finite. Correct it."
             self.skip(samples[bad].line, "number not finite", message)
+        self.kept = list(itertools.compress(self.kept, finite))
         return _typed(table.select(np.flatnonzero(finite)))
 
 

@@ -1,51 +1,131 @@
-"""What the name of a column says about it."""
+"""What the name of a column says about it, in any letter case and with any separators."""
 
+import functools
 import re
 from collections.abc import Sequence
 
 from loader_client.protocol.errors import printable
 
-PATH = re.compile(r"((image|img|file|photo)s?_?(name|path|id|file)?|path|name|id)?")
-CLASS = re.compile(r"(label|class|category|target|identity)(_?(id|name|index))?")
-DEPTH = re.compile(r"depth(_?(map|image|img))?(_?(path|file|name|filename))?")
-SPLIT = re.compile(r"partition|split|subset|set")
-_COORDINATE = re.compile(r"([xy])_?(\d+)|(.*?(?:_|\d))([xy])|([xy])(?:_(.+))?")
-_VISIBILITY = re.compile(r"(?:v|vis|visibility)_?(\d+)|(.*?(?:_|\d))(?:v|vis|visibility)")
-BOXES = (
-    ("x1", "y1", "width", "height"),
-    ("x", "y", "w", "h"),
-    ("xmin", "ymin", "xmax", "ymax"),
-    ("x", "y", "width", "height"),
-    ("left", "top", "width", "height"),
-    ("left", "top", "right", "bottom"),
-    ("boxx1", "boxy1", "boxx2", "boxy2"),
-    ("bboxx", "bboxy", "bboxwidth", "bboxheight"),
-    ("scale", "centerw", "centerh"),
+# Each word that we go by, with its other spellings.
+_SPELLINGS = {
+    "image": "images img imgs im photo photos picture pic frame",
+    "file": "files filename fname path paths filepath",
+    "name": "names",
+    "id": "ids idx index uid uuid guid key num number nr code",
+    "label": "labels lbl class classes cls category categories identity",
+    "target": "targets",
+    "tag": "tags",
+    "split": "partition subset set",
+    "mask": "masks seg segmentation segmentations annot annotation annotations",
+    "truth": "gt groundtruth",
+    "depth": "depths",
+    "box": "boxes bbox bboxes bb bnd bounding rect rectangle roi",
+    "point": "points landmark landmarks keypoint keypoints kp kps kpt kpts pt pts lm joint joints",
+    "visible": "v vis visibility",
+    "width": "w",
+    "height": "h",
+    "min": "minimum",
+    "max": "maximum",
+    "top": "upper",
+    "bottom": "lower",
+    "centre": "center mid ctr",
+    **dict.fromkeys(("left", "right", "start", "end", "x", "y"), ""),
+}
+_SHORT = {
+    **{f"c{axis}": ("centre", axis) for axis in "xy"},
+    **{f"{axis}c": (axis, "centre") for axis in "xy"},
+    "tl": ("top", "left"),
+    "br": ("bottom", "right"),
+}
+_MEANINGS = _SHORT | {
+    spelling: (word,) for word, others in _SPELLINGS.items() for spelling in (word, *others.split())
+}
+# Words that are also written without a separator. Shorter ones would match inside other words.
+_GLUED = "|".join(
+    sorted({each for each in _MEANINGS if len(each) > 2} | {*"xy", "id", "tl", "br"}, key=len)[::-1]
 )
-CAPTION = re.compile(
-    r"(.*_)?(caption|text|txt|desc|description|prompt|sentence|title|summary|comment|question"
-    r"|answer|transcript|transcription|report|alt)s?(\d+|_.*)?"
+_GLUED_WORDS = re.compile(rf"(?:{_GLUED})++[wh]?")
+_GLUED_WORD = re.compile(rf"{_GLUED}|[wh]")
+_CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z](?!s\b)[a-z])(?!(?<=B)Box)")
+_PLURAL = re.compile(r"(label|tag|classe|categorie|target|genre|attribute|keyword|finding)s")
+_CAPTIONS = frozenset(
+    word + plural
+    for word in (
+        *("caption", "text", "txt", "desc", "description", "prompt", "sentence", "title"),
+        *("summary", "comment", "question", "answer", "transcript", "transcription", "report"),
+        "alt",
+    )
+    for plural in ("", "s")
 )
+
+
+_ASIDES = re.compile(
+    r"(source|.*url|link|note|remark|comment|licen[cs]e|author|annotator|photographer|date|time"
+    r"|timestamp|created|updated|hash|md|sha)s?"
+)
+
+
+def tokens(name: str) -> list[str]:
+    """A name's words as they are written, in small letters. A number is a word."""
+    return re.findall(r"[^\W\d_]+|\d+|%", _CAPITAL.sub(" ", name).lower())
+
+
+@functools.lru_cache(1 << 14)
+def words(name: str) -> tuple[str, ...]:
+    """A name's words, each in the spelling that we go by."""
+    found: list[str] = []
+    for token in tokens(name):
+        is_glued = token not in _MEANINGS and _GLUED_WORDS.fullmatch(token)
+        for part in _GLUED_WORD.findall(token) if is_glued else [token]:
+            found += _MEANINGS.get(part, (part,))
+    return tuple(found)
+
+
+def says_only(name: str, *allowed: str) -> bool:
+    return bool(words(name)) and set(words(name)) <= set(allowed)
+
+
+def names_path(name: str) -> bool:
+    return says_only(name, "image", "file", "name", "id")
+
+
+def names_class(name: str) -> bool:
+    """`label`, `ClassId` or `class_name`, but not `label_path` or `fine_label`."""
+    own = set(words(name))
+    allowed = "label", "target", "id", "name", "text", "str", "image", "truth", "true", "object"
+    return bool(own & {"label", "target"}) and own <= set(allowed) and own != {"target", "image"}
+
+
+def names_split(name: str) -> bool:
+    return says_only(name, "split", "data", "name", "id") and "split" in words(name)
+
+
+def names_caption(name: str) -> bool:
+    return not _CAPTIONS.isdisjoint(tokens(name))
+
+
+def names_aside(name: str) -> bool:
+    """Whether it says where a sample is from, or the like, which nobody trains on."""
+    return any(map(_ASIDES.fullmatch, tokens(name)))
+
+
+def is_plural(name: str) -> bool:
+    """Whether it promises several names in a cell."""
+    return "tag" in words(name) or any(map(_PLURAL.fullmatch, tokens(name)))
+
+
+def is_known(name: str) -> bool:
+    """Whether a row with this cell is more likely a header than a title or a sample."""
+    own = words(name)
+    is_coordinate = len(own) < 5 and not {"x", "y"}.isdisjoint(own[:1] + own[-1:])
+    is_side = says_only(name, "box", "left", "top", "right", "bottom", "width", "height")
+    is_role = names_path(name) or names_class(name) or names_split(name)
+    return is_coordinate or is_side or is_role
 
 
 def key_of(name: str) -> str:
-    """The name as the patterns here expect it."""
+    """Names with the same key are too alike to tell apart."""
     return re.sub(r"[\s.\-]+", "_", name.strip().lower())
-
-
-def is_known(key: str) -> bool:
-    patterns = CLASS, SPLIT, _COORDINATE
-    return any(each.fullmatch(key) for each in patterns) or any(key in form for form in BOXES)
-
-
-def coordinate_of(key: str) -> tuple[str, str] | None:
-    """The point that the column belongs to, and `x`, `y`, or `v` for its visibility."""
-    if match := _VISIBILITY.fullmatch(key):
-        return (match[1] or match[2]).rstrip("_"), "v"
-    if match := _COORDINATE.fullmatch(key):
-        point = match[2] or match[3] or match[6] or ""
-        return point.rstrip("_"), match[1] or match[4] or match[5]
-    return None
 
 
 def find(name: str, names: Sequence[str]) -> list[int]:

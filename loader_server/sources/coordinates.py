@@ -1,19 +1,53 @@
-"""How the columns of `landmarks` make points, and those of `box` make corners."""
+"""Which columns make a point or a box, by the words of their names."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.column_names import BOXES, coordinate_of, key_of, listed
-from loader_server.sources.overrides import column_flag
-from loader_server.sources.roles import Column
+from loader_server.sources.column_names import tokens, words
 
-# Too loose for a guess, but enough among columns that are known to be coordinates.
-_AXIS_LAST, _AXIS_FIRST = r"(?P<point>.*)(?P<axis>[xy])", r"(?P<axis>[xy])(?P<point>.*)"
-_WIDTH, _HEIGHT = re.compile(r"(.*_)?w|.*width.*"), re.compile(r"(.*_)?h|.*height.*")
-_CENTRE = re.compile(r".*cent(er|re).*|(.*_)?(c_?[xy]|[xy]_?c)")
+Names = Mapping[int, str]
+_AXES = (("x",), ("y",), ("visible",))
+# Words of a box's column that say nothing about which box it is.
+_FILLERS = frozenset(
+    ("box", "px", "pixel", "pixels", "coord", "pos", "norm", "normalized", "normalised", "rel")
+) | {"%", "pct", "percent", "corner"}
+_OTHER_WORDS = {"col": "x", "row": "y", "l": "left", "t": "top", "r": "right", "b": "bottom"}
+_OTHER_WORDS |= {"start": "1", "end": "2", "c": "centre"}
+# What each column of a box may be called.
+_SLOTS = {
+    frozenset(spelling.split()): slot
+    for slot, spellings in {
+        "x": "x",
+        "y": "y",
+        "left": "left, x left, x min, x top left",
+        "top": "top, y top, y min, y top left",
+        "right": "right, x right, x max, x bottom right",
+        "bottom": "bottom, y bottom, y max, y bottom right",
+        "cx": "x centre",
+        "cy": "y centre",
+        "w": "width",
+        "h": "height",
+        "scale": "scale",
+        "cw": "centre width",
+        "ch": "centre height",
+        **{f"{axis}{count}": f"{axis} {count}" for axis in "xy" for count in "0123"},
+    }.items()
+    for spelling in spellings.split(", ")
+}
+# The slots of each way to write a box, its form, and a slot which shows that these are points.
+HRNET = "scale and centre"
+_BOXES = (
+    ("left top right bottom", "xyxy", ""),
+    ("left top w h", "xywh", ""),
+    ("cx cy w h", "cxcywh", ""),
+    ("x y w h", "xywh", ""),
+    ("x0 y0 w h", "xywh", "x1"),
+    ("x1 y1 w h", "xywh", "x2"),
+    ("x0 y0 x1 y1", "xyxy", "x2"),
+    ("x1 y1 x2 y2", "xyxy", "x0 x3"),
+    ("scale cw ch", HRNET, ""),
+)
 
 
 class Point(NamedTuple):
@@ -25,104 +59,93 @@ class Point(NamedTuple):
     visibility: int | None = None
 
 
-@dataclass(frozen=True)
-class Box:
-    """The indices of its columns, in the order that its form takes them."""
+class Box(NamedTuple):
+    """Its columns in the order of its `form`, which is a value of `--assume box`, or `HRNET`."""
 
     columns: list[int]
-    form: Literal["corners", "corner and size", "centre and size", "scale and centre"]
-
-    def corners(self, values: list[float]) -> list[float]:
-        if self.form == "corners":
-            return values
-        if self.form == "scale and centre":
-            reach, x, y = values[0] * 100, values[1], values[2]
-            return [x - reach, y - reach, x + reach, y + reach]
-        x, y, width, height = values
-        if self.form == "centre and size":
-            x, y = x - width / 2, y - height / 2
-        return [x, y, x + width, y + height]
+    slots: str
+    form: str
 
 
-def points_of(columns: Sequence[Column], where: str) -> list[Point]:
-    """Pairs by their names where those say the axis, and the others in their order."""
-    named: dict[str, dict[str, Column]] = {}
-    others = []
-    for column in columns:
-        if coordinate := coordinate_of(key_of(column.name)):
-            named.setdefault(coordinate[0], {})[coordinate[1]] = column
-        else:
-            others.append(column)
-    points = []
-    for name, axes in named.items():
-        if not axes.keys() >= {"x", "y"}:
-            lonely = (axes.get("x") or axes.get("y") or axes["v"]).name
-            raise LoaderError(
-                f"{where}: the column {printable(lonely)} has no partner for its other axis. Add "
-                f"it, or pass {column_flag(lonely, 'values')}."
-            )
-        points.append(
-            Point(name, axes["x"].at, axes["y"].at, axes["v"].at if "v" in axes else None)
-        )
+def _by_word(name: str) -> Iterator[tuple[str, str]]:
+    for parts in (tokens(name), words(name)):
+        axes = [at for at, part in enumerate(parts) if words(part) in _AXES]
+        if len(axes) == 1:
+            yield "_".join([*parts[: axes[0]], *parts[axes[0] + 1 :]]), words(parts[axes[0]])[0]
+            return
+
+
+def _by_letter(name: str) -> Iterator[tuple[str, str]]:
+    """For names without separators, where any x may be the axis."""
+    name = "_".join(tokens(name))[:200]
+    for found in reversed(list(re.finditer(r"[xy]|v(is(ible|ibility)?)?", name))):
+        yield name[: found.start()] + name[found.end() :], words(found[0])[0]
+
+
+def find_points(names: Names) -> list[Point]:
+    """The pairs of columns whose names differ in their axis alone."""
+    points, free = [], dict(names)
+    for spelling in (_by_word, _by_letter):
+        named: dict[str, dict[str, int]] = {}
+        for at, name in free.items():
+            for stem, axis in spelling(name):
+                named.setdefault(stem, {}).setdefault(axis, at)
+        for name, axes in named.items():
+            if axes.keys() >= {"x", "y"} and free.keys() >= {*axes.values()}:
+                points.append(Point(name, axes["x"], axes["y"], axes.get("visible")))
+                free = {at: each for at, each in free.items() if at not in axes.values()}
+    points.sort(key=lambda point: min(point.x, point.y))
     stems = [re.fullmatch(r"(\D*)(\d{1,9})", point.name) for point in points]
     if all(stems) and len({stem[1] for stem in stems if stem}) == 1:
         points.sort(key=lambda point: int(re.sub(r"\D", "", point.name)))
-    if len(others) % 2:
-        raise LoaderError(
-            f"{where}: landmarks need an x and a y for each point, and {len(others)} columns are "
-            f"an odd count: {listed([column.name for column in others])}. Correct --column."
-        )
-    in_order = [Point(x.name, x.at, y.at) for x, y in zip(others[::2], others[1::2], strict=True)]
-    return points + (_paired(others, _AXIS_LAST) or _paired(others, _AXIS_FIRST) or in_order)
+    return points
 
 
-def _paired(columns: Sequence[Column], pattern: str) -> list[Point]:
-    """The points, if the pattern pairs all the columns."""
-    named: dict[str, dict[str, int]] = {}
-    for column in columns:
-        if match := re.fullmatch(pattern, key_of(column.name)):
-            named.setdefault(match["point"], {})[match["axis"]] = column.at
-    points = [Point(name, axes["x"], axes["y"]) for name, axes in named.items() if len(axes) == 2]
-    return points if 2 * len(points) == len(columns) else []
+def _slot_of(name: str) -> tuple[tuple[str, ...], str] | None:
+    """The words that tell its box from others, and its slot there."""
+    own = [word for word in words(name) if word not in _FILLERS]
+    readings = own, [_OTHER_WORDS.get(word, word) for word in own]
+    # `left_hand_xmin` and `box1_xmin` have a word of a slot among those of their box.
+    for parts in readings:
+        runs = ((start, end) for start in range(len(parts)) for end in range(len(parts), start, -1))
+        for start, end in sorted(runs, key=lambda run: run[0] - run[1]) if len(parts) < 8 else ():
+            if slot := _SLOTS.get(frozenset(parts[start:end])):
+                others = (*parts[:start], *parts[end:])
+                if parts is readings[1] or not {"row", "col", "start", "end", "c"} & set(others):
+                    return others, slot
+    return None
 
 
-def box_of(columns: Sequence[Column], where: str) -> Box:
-    """Corners, unless the names say a width and a height. Names that say no axis are in order."""
-    bare = {key_of(column.name).replace("_", ""): column.at for column in columns}
-    form = next((form for form in BOXES if set(form) == set(bare)), None)
-    if form and form[0] == "scale":
-        return Box([bare[name] for name in form], "scale and centre")
-    if form:
-        is_sized = form[2] in ("width", "w", "bboxwidth")
-        return Box([bare[name] for name in form], "corner and size" if is_sized else "corners")
-    if len(columns) != 4:
-        raise LoaderError(
-            f"{where}: a box needs 4 columns, and has {len(columns)}: "
-            f"{listed([column.name for column in columns])}. Correct --column."
-        )
-    keys = {column.at: re.sub("b?box", "_", key_of(column.name)) for column in columns}
-    widths = [at for at, key in keys.items() if _WIDTH.fullmatch(key)]
-    heights = [at for at, key in keys.items() if _HEIGHT.fullmatch(key)]
-    if len(widths) == len(heights) == 1:
-        corner = _by_axis({at: keys[at] for at in keys if at not in widths + heights})
-        is_centre = all(_CENTRE.fullmatch(keys[at]) for at in corner)
-        return Box(corner + widths + heights, "centre and size" if is_centre else "corner and size")
-    return Box(_by_axis(keys), "corners")
+def _slots_of(name: str) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Without separators, any end of the name may be the slot: `facex`, `facewidth`."""
+    if found := _slot_of(name):
+        yield found
+    glued = "".join(tokens(name))
+    for cut in range(1, len(glued)) if name.isalnum() and len(glued) < 40 else ():
+        for part, rest in (glued[cut:], glued[:cut]), (glued[:cut], glued[cut:]):
+            if len(rest) > 2 and (found := _slot_of(part)) and not found[0]:
+                yield (rest, "glued"), found[1]
 
 
-def _by_axis(keys: dict[int, str]) -> list[int]:
-    """x and y in turn, the low ones first, if the names tell. Otherwise as they stand."""
+def find_boxes(names: Names) -> Iterator[Box]:
+    """Each set of columns that spells a box, the plainest first."""
+    groups: dict[tuple[str, ...], dict[str, list[int]]] = {}
+    for at, name in names.items():
+        for others, slot in _slots_of(name):
+            groups.setdefault(others, {}).setdefault(slot, []).append(at)
+    for slots, form, against in _BOXES:
+        for group in (groups[key] for key in sorted(groups, key=len)):
+            if group.keys() >= set(slots.split()) and group.keys().isdisjoint(against.split()):
+                first = max(group[slots.split()[0]], key=lambda at: "box" in words(names[at]))
+                yield Box(
+                    [_beside(first, group[slot], names) for slot in slots.split()], slots, form
+                )
 
-    def axis(key: str) -> str:
-        letters = re.findall("[xy]", key.replace("max", ""))
-        if len(letters) == 1:
-            return letters[0]
-        return "x" if re.search("left|right", key) else "y" if re.search("top|bottom", key) else ""
 
-    def rank(at: int) -> tuple[bool, str]:
-        return bool(re.search("max|right|bottom|end", keys[at])), re.sub(r"\D", "", keys[at])
+def _beside(first: int, candidates: list[int], names: Names) -> int:
+    """A file may have the image's width too. The box's is called like it, or stands nearer."""
 
-    xs, ys = (sorted((at for at in keys if axis(keys[at]) == each), key=rank) for each in "xy")
-    if len(xs) == len(ys) == len(keys) // 2:
-        return [at for pair in zip(xs, ys, strict=True) for at in pair]
-    return list(keys)
+    def distance(at: int) -> tuple[bool, float]:
+        return ("box" in words(names[at])) != ("box" in words(names[first])), abs(at - first - 1.5)
+
+    return min(candidates, key=distance)

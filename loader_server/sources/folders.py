@@ -2,17 +2,20 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import text
+from loader_server.sources import arrangements, foreign, text
 from loader_server.sources.listing import IMAGE_END
 from loader_server.sources.table import Table, as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
-_LIST_SUFFIXES = (".txt", ".csv", ".json", ".xml")
+FORMATS = ("folder", "splits")
+READ_AS = (*FORMATS, "pairs", "images", "sibling")
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml")
 
 
 def _is_store(folder: str) -> bool:
@@ -54,49 +57,76 @@ def _list_within(root: str) -> str | None:
     names = [name for name in sorted(os.listdir(root)) if name.lower().endswith(_LIST_SUFFIXES)]
     for name in sorted(names, key=lambda name: not name.lower().startswith("train"))[:20]:
         with contextlib.suppress(LoaderError):
-            start = text.read_bytes(f"{root}/{name}", 1 << 16)
-            if IMAGE_END.search(start.decode(text.encoding_of(start), "ignore")):
+            is_table = name.lower().endswith(".csv") and re.match("train|label", name.lower())
+            if IMAGE_END.search(text.opening(f"{root}/{name}")) or is_table:
                 return f"{root}/{name}"
     return None
 
 
+def metadata_in(root: str, watch: Watch) -> str | None:
+    """Hugging Face's list of a folder's images, unless class folders say something else."""
+    files = [f"{root}/metadata.{ending}" for ending in ("jsonl", "csv")]
+    found = next((file for file in files if watch.add(file)), None)
+    return found if found and len(_entries(root, watch)[0]) < 2 else None
+
+
 def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
     table = _read(root, wanted, watch)
-    if wanted is None and (file := _list_within(root)):
+    # Where splits have no class folders, each may have a list of its own.
+    inner = _entries(root, watch)[0] * (table.format == "splits" and not table.columns)
+    lists = map(_list_within, [root, *(f"{root}/{name}" for name in inner)])
+    if wanted is None and (file := next(filter(None, lists), None)):
         advice = f"If {printable(file)} holds the labels, give that file in place of the folder."
         if table.format == "folder" and len(table.names["label"]) == 1:
             raise LoaderError(
                 f"{printable(root)} would be read as one class. {advice} Otherwise pass "
                 "--format folder."
             )
-        table.notes.append(f"{printable(root)} is read as a folder, without any list. {advice}")
+        said = f"{printable(root)} is read as a folder, without any list. {advice}"
+        if table.format in ("folder", "pairs"):
+            table.remarks.append(said)
+        else:
+            table.notes.append(f"{said} Otherwise pass --format {table.format}.")
     return table
 
 
 def _read(root: str, wanted: str | None, watch: Watch) -> Table:
     classes, loose = _entries(root, watch)
     paths, labels = [], []
-    if wanted in (None, "folder"):
+    if wanted not in ("images", "sibling"):
         for label, name in enumerate(classes):
             for inner, images in sorted(_walk(root, name, watch)):
                 paths += [f"{inner}/{image}" for image in images]
                 labels += [label] * len(images)
+    notes: list[str] = []
+    may_be_arranged = wanted in (None, "pairs", "splits") and (paths or loose)
+    if may_be_arranged and (
+        table := arrangements.read_arranged(root, paths + loose, wanted, notes)
+    ):
+        return table
     if wanted is None and paths and len(loose) > len(paths):
         raise LoaderError(
             f"{printable(root)} holds both images and folders of images. Pass --format folder for "
             "the class folders, or --format images or sibling for the images beside them."
         )
     if paths:
-        table = Table(root, "folder", np.zeros(len(paths), np.int64), paths)
+        table = Table(root, "folder", np.zeros(len(paths), np.int64), paths, notes=notes)
         table.columns["label"] = np.array(labels, np.int64)
         table.names["label"] = list(map(as_utf8, classes))
         for label in sorted(set(range(len(classes))) - set(labels))[:5]:
             empty = printable(classes[label])
-            table.notes.append(f"The folder {empty} holds no images, and still is class {label}.")
+            said = (
+                f"{printable(root)}: the folder {empty} holds no images, and still is class "
+                f"{label}. Pass --format folder if that is right, or else --classes with a file of "
+                "the others' names."
+            )
+            (table.remarks if wanted else table.notes).append(said)
         if loose:
-            table.notes.append(f"{len(loose)} images lie in no class folder, and are not read.")
+            (table.remarks if wanted else table.notes).append(arrangements.unplaced(root, loose))
         return table
     if not loose or wanted == "folder":
+        for name in classes[:100]:
+            foreign.refuse_lmdb(f"{root}/{name}")
         raise LoaderError(
             f"{printable(root)} holds no {'class folders with ' if loose else ''}images. "
             "Give a folder of class folders, a folder of images, or a list."

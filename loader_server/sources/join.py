@@ -1,11 +1,17 @@
-"""Join label files on the image path. The first gives the samples and their order."""
+"""Join label files on the image path or on an id. The first gives the samples and their order."""
 
+import dataclasses
 import os
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import IMAGE
+from loader_server.sources.column_names import names_path
+from loader_server.sources.listing import lacks_ending
+from loader_server.sources.roots import stem_of
 from loader_server.sources.table import Table, location
 
 _SIDE_BY_SIDE = ("attributes", "values")
@@ -16,45 +22,88 @@ def _read_partition(table: Table, is_first: bool) -> None:
     if table.format != "class" or not set(table.classes or ()) <= {"0", "1", "2"}:
         return
     named = re.search("partition|split|eval", os.path.basename(table.file), re.IGNORECASE)
-    if named or not is_first:
-        table.splits, table.classes = np.array(table.classes, np.int64), None
-        if not named:
-            table.notes.append(
-                f"{printable(table.file)} is read as a partition: 0 train, 1 val, 2 test. "
-                "If these are classes, add the header row 'path label'."
-            )
+    if not named and is_first:
+        return
+    table.splits, table.classes = np.array(table.classes, np.int64), None
+    why = "it is joined, and holds 0, 1 and 2"
+    table.reasons[-1] = dataclasses.replace(table.reasons[-1], role="split", why=why)
+    file = printable(table.file)
+    if not named and not table.assumed.get("train"):
+        table.notes.append(
+            f"{file} is read as a partition: 0 train, 1 val, 2 test. Pass --assume train=0 if that "
+            "is right. If these are classes, add the header row 'path label'."
+        )
+    elif set(table.splits.tolist()) == {0, 1}:
+        doubt = (
+            f"{file} holds 0 and 1, which are read as train and val. In CUB, 1 is train and 0 test."
+        )
+        if table.assumed.settle("train", "0", doubt) == "1":
+            table.splits = np.where(table.splits == 1, 0, 2)
 
 
 def join(tables: list[Table]) -> Table:
     joined, *others = tables
     if others:
         for table in tables:
-            _read_partition(table, table is joined)
+            # Beside a list of ids and paths, the first that is joined gives the classes.
+            gives_classes = table is others[0] and bool(joined.ids) and joined.classes is None
+            _read_partition(table, table is joined or gives_classes)
     for other in others:
         joined = _add(joined, other)
+    joined.ids = {}
     return joined
 
 
-def _add(table: Table, other: Table) -> Table:
-    rows: dict[str, int] = {}
-    for row, path in enumerate(other.paths):
-        if rows.setdefault(os.path.normpath(path), row) != row:
-            raise LoaderError(
-                f"{location(other.file, int(other.lines[row]))}: {printable(path)} is listed "
-                "twice, so it cannot be joined. Remove one, or make this file the first --list."
-            )
-    matches = np.array([rows.get(os.path.normpath(path), -1) for path in table.paths], np.int64)
-    if not (matches >= 0).any():
+def _keys(table: Table, other: Table) -> Iterator[tuple[list[str], list[str]]]:
+    """What the rows of both may be called, the surest first."""
+
+    def ids(own: Table, of: Table) -> list[list[str]]:
+        called = [reason.name for reason in of.reasons if reason.role == IMAGE]
+        alike = [cells for name, cells in own.ids.items() if called and name == called[0]]
+        return alike or [cells for name, cells in own.ids.items() if not name or names_path(name)]
+
+    paths = [list(map(os.path.normpath, each.paths)) for each in (table, other)]
+    yield paths[0], paths[1]
+    yield from ((own, other.paths) for own in ids(table, other))
+    yield from ((table.paths, theirs) for theirs in ids(other, table))
+    yield list(map(stem_of, paths[0])), list(map(stem_of, paths[1]))
+    # One list may leave out the folders, as long as the names alone tell the images apart.
+    names = [[stem_of(os.path.basename(path)) for path in each] for each in paths]
+    is_bare = any("/" not in each[0] for each in paths)
+    if is_bare and len(set(names[0])) == len(set(paths[0])):
+        yield names[0], names[1]
+
+
+def _matches(table: Table, other: Table) -> np.ndarray:
+    """For each row, the other's row, or -1."""
+    keys = next(
+        (pair for pair in _keys(table, other) if not set(pair[0]).isdisjoint(pair[1])), None
+    )
+    if keys is None:
         raise LoaderError(
             f"{printable(other.file)} names none of the images of {printable(table.file)}: compare "
             f"{printable(other.paths[0])} with {printable(table.paths[0])}. Joined lists must "
-            "write their paths alike."
+            "write their paths alike, or share a column of ids."
         )
+    rows: dict[str, int] = {}
+    for row, key in enumerate(keys[1]):
+        if rows.setdefault(key, row) != row:
+            raise LoaderError(
+                f"{location(other.file, int(other.lines[row]))}: {printable(key)} is listed "
+                "twice, so it cannot be joined. Remove one, or make this file the first --list."
+            )
+    return np.array([rows.get(key, -1) for key in keys[0]], np.int64)
+
+
+def _add(table: Table, other: Table) -> Table:
+    matches = _matches(table, other)
     reasons = "".join(f" Perhaps because of {problem}" for problem in other.problems[:1])
     for missing in np.flatnonzero(matches < 0).tolist():
         message = f"{table.paths[missing]} has no usable row in {other.file}.{reasons}"
         table.problems.append(table.problem(missing, "not in a joined list", message))
     table, other = table.select(np.flatnonzero(matches >= 0)), other.select(matches[matches >= 0])
+    if lacks_ending(table.paths[0]) and not lacks_ending(other.paths[0]):
+        table.ids[""], table.paths = table.paths, other.paths
     return _merged(table, other)
 
 
@@ -92,6 +141,10 @@ def _merged(table: Table, other: Table) -> Table:
     table.splits = other.splits if table.splits is None else table.splits
     if table.stated_sizes is None:
         table.stated_sizes = other.stated_sizes
-    table.fractions |= other.fractions
+    table.class_names |= other.class_names
+    table.known_classes += other.known_classes
+    table.fractions += other.fractions
+    table.reasons += other.reasons
+    table.remarks += other.remarks
     table.notes += other.notes
     return table

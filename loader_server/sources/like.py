@@ -1,6 +1,7 @@
 """`--like`: how other data was read, and what makes a table fit it."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 
 import msgspec
 import numpy as np
@@ -20,12 +21,14 @@ class Reading(msgspec.Struct, frozen=True):
 
     Attributes:
         roles: `Table.roles`, in its order. Empty if the columns are not known.
+        assumed: As `--assume` would say it.
     """
 
     format: str
     roles: dict[str, str]
     schema: tuple[Field, ...]
     mirror: Mirror
+    assumed: dict[str, str] = {}
 
     def field(self, name: str) -> Field | None:
         return next((field for field in self.schema if field.name == name), None)
@@ -86,14 +89,12 @@ def check_columns(tables: Sequence[Table], like: Reading, flagged: Mapping[str, 
         raise lacks(tables[0].file, missing)
 
 
-def only_flags(table: Table, key: str, names: Sequence[str]) -> Table:
-    """Make these columns of `key` 0 and 1, and skip the samples that hold other numbers there."""
-    faults = {}
+def only_flags(table: Table, key: str, names: Sequence[str], blank: Decimal | None) -> Table:
+    """Skip the samples that hold other numbers than 0 and 1 in these columns of `key`."""
+    faults, allowed = {}, (0, 1, float(blank or 0))
     for name in names:
         column = table.columns[key][:, table.names[key].index(name)]
-        if not (column == 0).any():
-            column[column == -1] = 0
-        for row in np.flatnonzero(~np.isin(column, (0, 1)) & ~np.isnan(column)).tolist():
+        for row in np.flatnonzero(~np.isin(column, allowed) & ~np.isnan(column)).tolist():
             faults[row] = (
                 f"the column {name} holds {column[row]:g}, and is a flag of 0 or 1 in the data of "
                 "--like. Correct it."
@@ -189,6 +190,13 @@ def order_like(table: Table, field: Field, like: Reading, flagged: Mapping[str, 
         if count == field.shape[0] and not is_overruled:
             table.names[key] = list(field.names)
         return
+    if key == "landmarks":
+        # Release 1 parted a point's words only where its column had a separator.
+        theirs = {name.replace("_", ""): name for name in field.names}
+        names = [
+            name if name in field.names else theirs.get(name.replace("_", ""), name)
+            for name in names
+        ]
     indices = {name: at for at, name in enumerate(names)}
     missing = [name for name in field.names if name not in indices]
     if key in _NAMED_COLUMNS:

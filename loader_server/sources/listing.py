@@ -1,59 +1,113 @@
 """A text list, taken apart: what stands above the samples, and the path in each row."""
 
-import csv
+import functools
 import re
 from dataclasses import dataclass
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import text
+from loader_server.sources import cells, notation, text
+from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.column_names import is_known, names_path, words
+from loader_server.sources.roots import Root
+from loader_server.sources.table import Problem, location
 from loader_server.sources.watch import IMAGE_SUFFIXES
 
-_SUFFIX = "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
-IMAGE_END = re.compile(rf"""\.(?i:{_SUFFIX})(?=["']?(?:[\s,;|]|$))""")
+SUFFIX = rf"\.(?i:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})"
+IMAGE_END = re.compile(rf"""{SUFFIX}(?=["']?(?:[\s,;|]|$))""")
 ARRAY_END = re.compile(r"""\.(?i:npy)(?=["']?(?:[\s,;|]|$))""")
-_QUOTED = re.compile(r""""((?:[^"]|"")*)"(?=[\s,;|]|$)|'([^']*)'(?=[\s,;|]|$)""")
 _BREAK = re.compile(r"[\t,;]")
+_MARK = re.compile(r"[\s,;|]")
+# `Room #1` is a name.
+_COMMENT = re.compile(r"(?<=\d)\s+#|\s#(?!\d)")
 _PROBE = 200
 
+# A line's number and its text, which holds line ends where a cell in quotes does.
 Row = tuple[int, str]
-
-# The default would refuse a long text in quotes.
-csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 
 @dataclass(frozen=True)
 class Listing:
+    """`comments` start with `#`. `problems` are rows among the samples that name no image."""
+
     file: str
-    lines: list[str]
+    root: Root
     preamble: list[Row]
     rows: list[Row]
+    comments: list[Row]
+    problems: list[Problem]
 
-    def probe(self) -> list[Row]:
+    @functools.cached_property
+    def probe(self) -> list[str]:
         """Rows from all over the list, to tell its format by."""
-        return self.rows[:: len(self.rows) // _PROBE + 1]
+        return [row.strip() for _, row in self.rows[:: len(self.rows) // _PROBE + 1]]
+
+    @property
+    def where(self) -> str:
+        return location(self.file, self.rows[0][0])
+
+    @functools.cached_property
+    def quote(self) -> str:
+        """Python's `repr` and some databases put paths in single quotes."""
+        return "'" if re.search(f"{SUFFIX}'", self.probe[0]) else '"'
+
+    @functools.cached_property
+    def path_leads(self) -> bool:
+        """Whether no cell stands before the path. Only the files tell `1 a.jpg` from a name."""
+        heads = [row[: end.end()] for row in self.probe if (end := IMAGE_END.search(row))]
+        parted = [head for head in heads if _MARK.search(head) and head[0] not in "\"'"]
+        parted += [head for head in heads if head[0] == '"' and head.count('"') > 1]
+        if len(parted) <= len(heads) / 2 or any(self.root.knows(clean_path(h)) for h in parted):
+            return True
+        first, *_, last = _MARK.split(parted[0])
+        is_cell = notation.is_number(first) or self.root.knows(clean_path(last.strip("\"'")))
+        return not (is_cell or all(map(_BREAK.search, parted)))
 
 
-def read_listing(file: str, notes: list[str]) -> Listing:
-    try:
-        lines = text.read_lines(file, notes)
-    except text.LongLine as error:
-        raise _long_text(error) or error from None
-    rows = text.content(lines)
+def read_listing(file: str, root: Root, assumed: Assumptions) -> Listing:
+    rows, comments = [], []
+    for row in _records(_read_lines(file, assumed)):
+        opening = row[1].lstrip()[:1]
+        if opening == "#" and not _is_sample(row[1], root, assumed):
+            comments.append(row)
+        elif opening.isalnum() or not text.is_empty(row[1]):
+            rows.append(row)
     if not rows:
         raise LoaderError(f"{printable(file)} lists no samples. It needs one on each line.")
     start = _first_sample(rows)
-    return Listing(file, lines, rows[:start], rows[start:])
+    if start == len(rows):
+        raise LoaderError(
+            f"{location(file, rows[-1][0])}: no sample follows this header. The list needs one on "
+            "each line."
+        )
+    samples, problems = _without_strays(file, rows[start:], rows[:start], root)
+    return Listing(file, root, rows[:start], samples, comments, problems)
+
+
+def read_text(file: str, assumed: Assumptions) -> str:
+    content, encoding = text.decode(text.read_bytes(file), file, assumed.get("encoding"))
+    if encoding == text.WINDOWS and not content.isascii():
+        doubt = f"{printable(file)} is not UTF-8, so it is read as Windows-1252."
+        assumed.settle("encoding", encoding, doubt, "NAME, such as shift_jis")
+    return content
+
+
+def _read_lines(file: str, assumed: Assumptions) -> list[str]:
+    try:
+        return text.lines_of(read_text(file, assumed), file)
+    except text.LongLine as error:
+        raise _long_text(error) or error from None
 
 
 def _long_text(error: text.LongLine) -> LoaderError | None:
     """If one cell makes most of the line, an error that names its column."""
-    first = next((row for _, row in text.content(error.above)), error.start[:_PROBE])
-    delimiter = delimiter_of(first)
-    sizes = [len(cell.encode()) for cell in split_fields(error.start, delimiter)]
+    above = (row for row in error.above if not text.is_empty(row) and row[0] != "#")
+    first = next(above, error.start[:_PROBE])
+    delimiter = cells.delimiter_of(first)
+    sizes = [len(cell.encode()) for cell in cells.split(error.start, delimiter)]
     if len(sizes) < 2 or max(sizes) < limits.LINE_BYTES / 2:
         return None
-    at, names = sizes.index(max(sizes)), split_fields(first, delimiter)
+    at, names = sizes.index(max(sizes)), cells.split(first, delimiter)
     is_named = at < len(names) and not IMAGE_END.search(first)
     return LoaderError(
         f"{error.where}: the text in column {printable(names[at], 60) if is_named else at + 1} "
@@ -61,27 +115,90 @@ def _long_text(error: text.LongLine) -> LoaderError | None:
     )
 
 
+def _records(lines: list[str]) -> list[Row]:
+    """The lines, joined where a cell in quotes goes on."""
+    rows, end = list(enumerate(lines, 1)), 0
+    for at in [at for at, line in enumerate(lines) if '"' in line and line.count('"') % 2]:
+        if at < end or lines[at].startswith("# "):
+            continue
+        found, count = cells.record_at(lines, at)
+        # Two stray quotes would swallow the samples between them.
+        is_stray = any(
+            "\n" in cell and ("\t" in cell or IMAGE_END.search(cell) and _BREAK.search(cell))
+            for cell in found
+        )
+        if not is_stray:
+            end = at + count
+            rows[at:end] = [(at + 1, "\n".join(lines[at:end]))] + [(0, "")] * (count - 1)
+    return rows
+
+
+def _is_sample(row: str, root: Root, assumed: Assumptions) -> bool:
+    """Whether a line that starts with `#` is no comment: it is one where it names no file."""
+    row = row.strip()
+    if assumed.get("hash"):
+        return assumed.get("hash") == "sample" and not row[1:2].isspace()
+    path = split_path(row)[0]
+    return root.has(path) or lacks_ending(path) and bool(root.with_endings(path))
+
+
+def lacks_ending(path: str) -> bool:
+    return not path.lower().endswith(IMAGE_SUFFIXES)
+
+
 def _first_sample(rows: list[Row]) -> int:
+    has_endings = any(IMAGE_END.search(row) for _, row in rows[:_PROBE])
     for at, (_, row) in enumerate(rows[:_PROBE]):
-        first = (split_fields(row, delimiter_of(row)) or [""])[0]
-        if IMAGE_END.search(row) or "/" in first or "\\" in first:
+        first, *others = cells.split(row, cells.delimiter_of(row)) or [""]
+        numbers = cells.filled(row)[1:]
+        if IMAGE_END.search(row) or re.fullmatch(r"\S*[/\\]\S*", first):
             return at
-        if len(cells := text.cells(row)) > 2 and all(map(text.is_number, cells[1:])):
-            is_numbered_header = cells[-2:] == [str(len(cells) - 2), str(len(cells) - 1)]
-            if not is_numbered_header:
-                return at
+        # Behind an id, `photo` is a class.
+        later = [name for name in others if len(others) > 1 or words(name) != ("image",)]
+        is_named = any(map(names_path, [first, *later]))
+        is_header = others and is_named or sum(map(is_known, [first, *others])) > 1
+        if is_header and not has_endings and not any(map(notation.is_number, numbers[:1])):
+            # A row without numbers may hold units.
+            below = [
+                any(map(notation.is_number, cells.filled(x))) for _, x in rows[at + 1 : at + 3]
+            ]
+            return at + 1 + (below == [False, True])
+        counts_up = numbers[-2:] == [str(len(numbers) - 2), str(len(numbers) - 1)]
+        counts_up |= numbers[-2:] == [str(len(numbers) - 1), str(len(numbers))]
+        is_numeric = len(numbers) > 1 and all(map(notation.is_number, numbers))
+        if is_numeric and not (is_header or counts_up and (has_endings or not first)):
+            return at
     # No name has a known ending, so only a row without any number can stand above the samples.
-    numeric = (any(map(text.is_number, text.cells(row)[1:])) for _, row in rows[:3])
+    numeric = (any(map(notation.is_number, cells.filled(row)[1:])) for _, row in rows[:3])
     return next((at for at, has_number in enumerate(numeric) if has_number), 0)
 
 
+def _without_strays(
+    file: str, rows: list[Row], preamble: list[Row], root: Root
+) -> tuple[list[Row], list[Problem]]:
+    """A repeated header or a row of totals must neither sway a guess nor become a class."""
+    has_ending, above = IMAGE_END.search, {row.strip() for _, row in preamble}
+    others = [row for row in rows if "/" not in row[1] and not has_ending(row[1])]
+    strays = {line for line, row in others if row.strip() in above}
+    problems = []
+    for line, row in others if len(others) - len(strays) < len(rows) / 2 else ():
+        if line not in strays and not any(map(root.has, [split_path(row)[0], *cells.filled(row)])):
+            message = f"'{row.strip()[:60]}' names no image. Correct it, or start it with '# '."
+            problems.append(Problem(file, line, "no image", message))
+    strays |= {problem.line for problem in problems}
+    return [row for row in rows if row[0] not in strays] or rows if strays else rows, problems
+
+
 def split_path(row: str, last: bool = False) -> tuple[str, str]:
-    """A row's leading path and the rest. The path ends at its first image ending, or its `last`."""
-    if row[0] in "\"'" and (quoted := _QUOTED.match(row)):
-        path, rest = (quoted[1] or quoted[2] or "").replace('""', '"'), row[quoted.end() :]
-        ending = IMAGE_END.search(path)
-        if ending and ending.end() < len(path) and not rest.strip(",; \t"):
-            return split_path(path, last)
+    """A row's leading path, and the rest from its delimiter on.
+
+    The path ends at its first image ending, or its `last`.
+    """
+    row = row.strip()
+    if row[:1] in ('"', "'") and (found := _quoted_path(row)):
+        path, rest = found
+        if IMAGE_END.search(path) and lacks_ending(path) and not rest.strip(",; \t"):
+            return split_path(path, last)  # A spreadsheet took the whole row for one cell.
     elif ending := IMAGE_END.search(row):
         while last and (later := IMAGE_END.search(row, ending.end())):
             ending = later
@@ -89,45 +206,30 @@ def split_path(row: str, last: bool = False) -> tuple[str, str]:
     elif gap := _BREAK.search(row):
         path, rest = row[: gap.start()], row[gap.start() :]
     else:
-        words = row.split()
-        count = len(words)
-        while count > 1 and text.is_number(words[count - 1]):
+        parts = row.split()
+        count = len(parts)
+        while count > 1 and notation.is_number(parts[count - 1]):
             count -= 1
-        path = row.rsplit(None, len(words) - count)[0]
+        path = row.rsplit(None, len(parts) - count)[0] if parts else ""
         rest = row[len(path) :]
-    if "#" in rest:
-        rest = re.split(r"\s#", rest)[0]
-    return clean_path(path), rest.strip().strip(",;| \t")
+    return clean_path(path), _COMMENT.split(rest)[0] if "#" in rest else rest
+
+
+def _quoted_path(row: str) -> tuple[str, str] | None:
+    """The first cell and the rest, under whichever delimiter ends that cell."""
+    quote = row[0]
+    for delimiter in ",;\t| ":
+        path = cells.split(row, delimiter, quote)[0]
+        written = quote + path.replace(quote, quote * 2) + quote
+        if row.startswith(written):
+            return path, row[len(written) :]
+    return None
+
+
+def bare(rest: str) -> str:
+    """The rest of a row, without the delimiters around it."""
+    return rest.strip().strip(",;| \t")
 
 
 def clean_path(path: str) -> str:
     return path.strip().replace("\\", "/")
-
-
-def unquoted(cell: str) -> str:
-    cell = cell.strip()
-    if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "\"'":
-        return cell[1:-1].replace('""', '"').strip()
-    return cell
-
-
-def delimiter_of(row: str) -> str:
-    """A tab, semicolon, comma or bar; or a space, which stands for any run of blanks."""
-    bare = re.sub(r'"[^"]*"', "", row)
-    return next((mark for mark in "\t;,|" if mark in bare), " ")
-
-
-def split_fields(row: str, delimiter: str) -> list[str]:
-    if delimiter == " ":
-        return [unquoted(cell) for cell in re.findall(r'"[^"]*"|\S+', row)]
-    if '"' not in row and "'" not in row:
-        return [cell.strip() for cell in row.split(delimiter)]
-    return [unquoted(cell) for cell in csv_fields(row, delimiter)]
-
-
-def csv_fields(row: str, delimiter: str) -> list[str]:
-    """The cells by the rules of CSV alone, so that a text keeps the quotes that belong to it."""
-    try:
-        return next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return [row]

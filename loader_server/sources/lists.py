@@ -17,9 +17,11 @@ from loader_server.sources import (
     join,
     mirror,
     pixel_fields,
+    positions,
     roots,
     siblings,
 )
+from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
 from loader_server.sources.column_names import are_numbers, listed
 from loader_server.sources.like import Reading, check_columns, conform, order_like
 from loader_server.sources.overrides import ColumnFlag, Overrides, parse_blank, parse_column
@@ -35,6 +37,7 @@ class ListSpec:
     Attributes:
         format: That of the first list. The others are detected.
         columns: The words of `--column`, each NAME=ROLE.
+        assume: The words of `--assume`, each NAME=VALUE.
     """
 
     lists: tuple[str, ...]
@@ -44,6 +47,7 @@ class ListSpec:
     columns: tuple[str, ...] = ()
     like: str | None = None
     blank: str | None = None
+    assume: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.format not in (None, *formats.FORMATS):
@@ -52,6 +56,13 @@ class ListSpec:
                 f"{printable(self.format)}."
             )
         self.overrides(None)
+        parse_assumptions(self.assume)
+
+    @property
+    def start(self) -> str:
+        """The folder where relative paths start."""
+        first = self.lists[0]
+        return first if os.path.isdir(first) else self.root or os.path.dirname(first)
 
     def overrides(self, like: Reading | None) -> Overrides:
         return Overrides(tuple(map(parse_column, self.columns)), parse_blank(self.blank), like)
@@ -123,16 +134,15 @@ def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -
     fields = []
     for field in schema:
         if field.reading == "auto":
-            reading = pixel_fields.mask_reading(table.references[field.name], Files(), watch)
+            reading = pixel_fields.mask_reading(table, field, Files(), watch)
             field = replace(field, reading=reading)
         elif field.name == "label":
             field = ROLES[field.name].kind.settled(field, table.columns, ())
         fields.append(field)
     pairs = mirror.Mirror(None, None)
     if "landmarks" in table.columns:
-        points, labelled = table.columns["landmarks"], table.columns["labelled"]
-        pairs = mirror.choose(None, points, labelled, table.names.get("landmarks", []))
-    return Reading(table.format, table.roles, tuple(fields), pairs)
+        pairs = mirror.of_table(None, table, table.names.get("landmarks", []))
+    return Reading(table.format, table.roles, tuple(fields), pairs, table.assumed.all())
 
 
 def _ending(path: str) -> str:
@@ -143,8 +153,10 @@ def _read_labels(
     spec: ListSpec, watch: Watch, overrides: Overrides, flags_must_match: bool = True
 ) -> Table:
     like = overrides.like
+    assumed = Assumptions(passed_on(like.assumed if like else {}) | parse_assumptions(spec.assume))
+    root = roots.Root(spec.start, watch)
     tables = [
-        formats.parse(file, None if at else spec.format, watch, overrides, is_first=not at)
+        formats.parse(file, None if at else spec.format, watch, overrides, root, assumed, not at)
         for at, file in enumerate(spec.lists)
     ]
     headers = [table.header for table in tables if table.roles]
@@ -208,9 +220,13 @@ def _find_files(table: Table, spec: ListSpec, watch: Watch, like: Reading | None
     first = spec.lists[0]
     if spec.root and os.path.isdir(first):
         raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
-    roots.resolve(table, first if os.path.isdir(first) else spec.root or os.path.dirname(first))
-    if table.fractions:
-        return _not_empty(pixel_fields.in_pixels(table, Files(), watch))
+    table = _not_empty(roots.resolve(table, roots.Root(spec.start, watch)))
+    table = _with_siblings(table, spec, watch, like)
+    positions.settle_units(table)
+    return _not_empty(pixel_fields.in_pixels(table, Files(), watch)) if table.fractions else table
+
+
+def _with_siblings(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> Table:
     if not _reads_siblings(table, spec, like):
         return table
     if spec.format != "sibling" and not like and not siblings.mostly_have_labels(table, watch):

@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import shapes, text
-from loader_server.sources.table import location
+from loader_server.sources import cells, shapes, text
+from loader_server.sources.table import Table, location
 
 
 def _nested(first: int, last: int) -> str:
@@ -38,7 +39,8 @@ SCHEMES = {
         f"{_nested(84, 90)} {_nested(91, 95)} {_nested(96, 100)} 101-103 104-105",
     ),
 }
-_SIDES = (("left", "right"), ("l_", "r_"), ("_l", "_r"))
+_SIDES = (("left", "right"), ("l", "r"))
+_ALONG_THE_MIDDLE = re.compile("spine|tail|neck|back|nose|head|body|thorax|abdomen|chin|beak|bill")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ class Mirror:
     note: str = ""
 
 
+def of_table(flag: str | None, table: Table, names: list[str]) -> Mirror:
+    if flag is None and not names and table.assumed.all().get("skeleton") == "all":
+        return Mirror(None, None, "Its skeletons differ: --assume skeleton=NAME reads one of them.")
+    return choose(flag, table.columns["landmarks"], table.columns["labelled"], names)
+
+
 def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: list[str]) -> Mirror:
     count = points.shape[1]
     if flag == "none" or flag is None and count == 1:
@@ -59,16 +67,20 @@ def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: li
         order = _from_flag(flag, count)
         note = (
             f"The pairs of --landmark-scheme {printable(flag)} don't mirror this data's mean "
-            "shape. Look at `loader-server preview` before you train."
+            "shape. Look at `loader-server preview`. If they are right, give them as a file."
         )
-        name = flag if flag in SCHEMES else "file"
-        return Mirror(name, order, "" if _fits(mean, order, samples) else note)
+        if flag not in SCHEMES:
+            return Mirror("file", order)
+        return Mirror(flag, order, "" if _fits(mean, order, samples) else note)
     tables = {name: table_order(name) for name, (size, _) in SCHEMES.items() if size == count}
     named = _from_names(names) if len(names) == count else None
     same = next((name for name, order in tables.items() if order == named), None)
-    # Names may pair only some points. Those that they leave alone must lie on the middle line.
-    if named and (same or _fits(mean, named, samples, np.equal(named, range(count)))):
-        return Mirror(same or "names", named)
+    if named:
+        # Seen from the side, a nose is far from the middle. So the shape only judges the points
+        # whose names could hide a pair, such as mouth_1 and mouth_2.
+        unpaired = [name if named[at] == at else "" for at, name in enumerate(names)]
+        if same or _fits(mean, named, samples, _may_be_pairs(unpaired)):
+            return Mirror(same or "names", named)
     fitting = [name for name, order in tables.items() if _fits(mean, order, samples)]
     if fitting:
         best = min(fitting, key=lambda name: _misses(mean, tables[name]).sum())
@@ -99,10 +111,10 @@ def _from_flag(flag: str, count: int) -> list[int]:
             f"{', '.join(SCHEMES)}, none."
         )
     order = list(range(count))
-    for line, row in text.content(text.read_lines(flag)):
-        cells = text.cells(re.sub(r"(?<=\d)\s*-\s*(?=\d)", " ", row))
-        pair = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,9}", cell)]
-        if len(cells) != 2 or len(pair) != 2 or max(pair) >= count:
+    for line, row in text.read_rows(flag):
+        written = cells.filled(re.sub(r"(?<=\d)\s*-\s*(?=\d)", " ", row))
+        pair = [int(cell) for cell in written if re.fullmatch("[0-9]{1,9}", cell)]
+        if len(written) != 2 or len(pair) != 2 or max(pair) >= count:
             raise LoaderError(
                 f"{location(flag, line)}: write two point numbers from 0 to {count - 1}, as in "
                 "'0 1'."
@@ -123,10 +135,10 @@ def _from_names(names: list[str]) -> list[int] | None:
     order = list(range(len(names)))
     for name, at in places.items():
         others = [
-            name.replace(this, that)
+            name[: found.start()] + that + name[found.end() :]
             for pair in _SIDES
             for this, that in (pair, pair[::-1])
-            if this in name
+            for found in re.finditer(this, name)
         ]
         partner = next((places[other] for other in others if other in places), None)
         if partner is None and ("left" in name or "right" in name):
@@ -134,6 +146,20 @@ def _from_names(names: list[str]) -> list[int] | None:
         order[at] = at if partner is None else partner
     swaps = order != list(range(len(names))) and all(order[to] == at for at, to in enumerate(order))
     return order if swaps else None
+
+
+def _may_be_pairs(names: list[str]) -> np.ndarray:
+    """For each name, whether it says too little, or shares a word with another. "" does neither."""
+    words = [re.findall(r"[^\W\d_]{3,}", name.lower()) for name in names]
+    uses = Counter(word for own in words for word in set(own))
+    return np.array(
+        [
+            bool(name)
+            and not _ALONG_THE_MIDDLE.search(name.lower())
+            and (not own or any(uses[word] > 1 for word in own))
+            for name, own in zip(names, words, strict=True)
+        ]
+    )
 
 
 def _misses(mean: np.ndarray, order: list[int]) -> np.ndarray:

@@ -53,6 +53,23 @@ def column_flag(name: str, role: str) -> str:
     return f"--column {printable(shlex.quote(f'{name}={role}'))}"
 
 
+def column_flags(columns: Sequence[tuple[int, str]], role: str) -> str:
+    """For columns by index and name. A long run, or one without names, becomes a range."""
+    runs: list[list[tuple[int, str]]] = []
+    for column in sorted(columns):
+        if runs and runs[-1][-1][0] == column[0] - 1:
+            runs[-1].append(column)
+        else:
+            runs.append([column])
+    names = []
+    for run in runs:
+        if len(run) > 4 or len(run) > 1 and not all(name for _, name in run):
+            names.append(f"{run[0][0] + 1}-{run[-1][0] + 1}")
+        else:
+            names += [name or str(at + 1) for at, name in run]
+    return " ".join(column_flag(name, role) for name in names)
+
+
 def parse_column(word: str) -> ColumnFlag:
     name, _, role = (part.strip() for part in word.rpartition("="))
     if not name or role not in COLUMN_ROLES:

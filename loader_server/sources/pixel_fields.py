@@ -1,6 +1,7 @@
 """What only a look at the files tells: their kind, their scale, and how a mask is read."""
 
 import contextlib
+import dataclasses
 import os
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -8,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, Schema
+from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs.errors import BadImage
-from loader_server.fields import depth
+from loader_server.fields import depth, mask
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import MASK_VALUES, ROLES, having
-from loader_server.sources.column_names import DEPTH, key_of
+from loader_server.sources.column_names import words as words_of
 from loader_server.sources.like import Reading
 from loader_server.sources.readers import Reader
 from loader_server.sources.table import SECOND, Table, location, schema_of, spread
@@ -61,18 +62,22 @@ def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading |
         return
     table.files[key], table.references[key] = table.files.pop(SECOND), table.references.pop(SECOND)
     table.roles = {name: key if role == SECOND else role for name, role in table.roles.items()}
+    table.reasons = [
+        dataclasses.replace(each, role=key) if each.role == SECOND else each
+        for each in table.reasons
+    ]
 
 
 def _guess(table: Table, reader: Reader) -> str:
     seen: dict[str, list[int]] = {}
-    names = [key_of(name) for name, role in table.roles.items() if role == SECOND]
-    is_called_depth = any(map(DEPTH.fullmatch, names))
+    names = [name for name, role in table.roles.items() if role == SECOND]
+    is_called_depth = any("depth" in words_of(name) for name in names)
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
             word = _looks_like(reader.read(table.references[SECOND][row]), is_called_depth)
             # Beside an image that has more than 8 bits itself, it is a picture of the same sort.
             if word == _WIDE:
-                is_alike = _header(reader, table.references[IMAGE][row]).is_wide_grey
+                is_alike = _header(table, reader, table.references[IMAGE][row]).is_wide_grey
                 word = "image" if is_alike else "depth"
             if word:
                 seen.setdefault(word, []).append(row)
@@ -81,11 +86,11 @@ def _guess(table: Table, reader: Reader) -> str:
         return "index"
     for word, rows in seen.items():
         if word != _UNCLEAR and len(rows) >= 3 * (total - len(rows)):
-            if word == "depth":
+            if word == "depth" and not is_called_depth:
                 table.notes.append(
                     f"{printable(table.file)}: {printable(table.files[SECOND][rows[0]])} and the "
-                    "files like it are read as depth. If they hold something else, pass "
-                    "--mask-values index or image."
+                    "files like it are read as depth. Pass --mask-values depth if that is right, "
+                    "or else --mask-values index or image."
                 )
             return word
     row = (seen.get(_UNCLEAR) or seen.get("image") or min(seen.values(), key=len))[0]
@@ -125,10 +130,10 @@ def _looks_like(data: bytes, is_called_depth: bool) -> str | None:
     return _UNCLEAR if flat > 0.8 else _WIDE if header.is_wide_grey else "image"
 
 
-def _header(reader: Reader, reference: bytes) -> "Header":
+def _header(table: Table, reader: Reader, reference: bytes) -> "Header":
     from loader_server.codecs import images
 
-    return images.read_header(reader.read(reference))
+    return images.read_header(reader.read(reference), table.assumed.decoding)
 
 
 def _scale(table: Table, key: str, reader: Reader, wanted: int | None) -> int:
@@ -137,8 +142,8 @@ def _scale(table: Table, key: str, reader: Reader, wanted: int | None) -> int:
     near: Counter[int] = Counter()
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
-            width, height = _header(reader, table.references[IMAGE][row]).size
-            own = _header(reader, table.references[key][row]).size
+            width, height = _header(table, reader, table.references[IMAGE][row]).size
+            own = _header(table, reader, table.references[key][row]).size
             scale = max(round(own[0] / width), 1)
             (exact if own == (width * scale, height * scale) else near)[scale] += 1
     counts = exact or near
@@ -151,17 +156,14 @@ def _scale(table: Table, key: str, reader: Reader, wanted: int | None) -> int:
     return wanted or usual
 
 
-def mask_reading(references: list[bytes], reader: Reader, watch: Watch) -> str:
-    """What a build makes of `auto`: `binary` if all masks hold only 0 and 255, else `index`."""
-    from loader_server.codecs import images
-
-    for reference in dict.fromkeys(references):
+def mask_reading(table: Table, field: Field, reader: Reader, watch: Watch) -> str:
+    """What a build would make of `auto`."""
+    facts = []
+    for reference in table.references[field.name]:
         watch.add(os.fsdecode(reference))
         with contextlib.suppress(BadImage):
-            mask = images.decode_mask(reader.read(reference))
-            if mask.ndim == 2 and ((mask != 0) & (mask != 255)).any():
-                return "index"
-    return "binary"
+            facts.append(mask.read(reader.read(reference), "auto", table.assumed.decoding)[1])
+    return ROLES[field.name].kind.settled(field, {}, facts).reading
 
 
 def in_pixels(table: Table, reader: Reader, watch: Watch) -> Table:
@@ -171,9 +173,12 @@ def in_pixels(table: Table, reader: Reader, watch: Watch) -> Table:
         # The labels now depend on the image, whether its sample stays or not.
         watch.add(os.fsdecode(reference))
         try:
-            sizes[row] = _header(reader, reference).size
+            sizes[row] = _header(table, reader, reference).size
         except BadImage as error:
             table.problems.append(table.problem(row, error.cause, f"{table.paths[row]} {error}"))
-    points = table.columns["landmarks"] * sizes[:, None] * table.columns["labelled"][..., None]
-    table.columns["landmarks"], table.fractions = points.astype(np.float32), False
+    for key in dict.fromkeys(table.fractions):
+        column = table.columns[key]
+        scaled = column.reshape(len(table), -1, 2) * sizes[:, None]
+        table.columns[key] = scaled.reshape(column.shape).astype(np.float32)
+    table.fractions = []
     return table.select(np.flatnonzero(sizes[:, 0]))

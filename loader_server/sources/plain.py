@@ -1,50 +1,100 @@
 """Lists whose rows hold paths and at most a class: `images`, `class` and `pairs`."""
 
+import re
+from collections import Counter
+
 import numpy as np
 
-from loader_server.sources.listing import Listing, clean_path, split_path, unquoted
-from loader_server.sources.table import SECOND, Problem, Table
+from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import IMAGE
+from loader_server.sources import notation
+from loader_server.sources.cells import unquoted
+from loader_server.sources.listing import SUFFIX, Listing, bare, clean_path, split_path
+from loader_server.sources.roles import phrases
+from loader_server.sources.table import SECOND, Problem, Reason, Table, split_of
+
+# Nearly every row is this simple, and a million of them take seconds in `split_path`.
+_PATH_AND_WORD = re.compile(rf"([\w./-]+{SUFFIX})[ \t,;](\w+)")
 
 
-def read_images(listing: Listing) -> Table:
+def _table(listing: Listing, name: str, lines: list[int], paths: list[str]) -> Table:
+    table = Table(listing.file, name, np.array(lines, np.int64), paths)
+    table.reasons += [Reason(listing.file, 1, "", IMAGE, "it is the first")]
+    return table
+
+
+def read_images(listing: Listing, is_told: bool) -> Table:
     paths = []
     for _, row in listing.rows:
         path, rest = split_path(row, last=True)
-        paths.append(clean_path(unquoted(row)) if rest and "." not in path else path)
-    lines = np.array([line for line, _ in listing.rows], np.int64)
-    return Table(listing.file, "images", lines, paths)
+        paths.append(clean_path(unquoted(row)) if bare(rest) and "." not in path else path)
+    return _table(listing, "images", [line for line, _ in listing.rows], paths)
 
 
-def read_classes(listing: Listing) -> Table:
+def _split_class(row: str) -> tuple[str, str]:
+    path, rest = split_path(row, last=True)
+    if not (name := bare(rest)) and " " in path and "." not in path.rpartition(" ")[2]:
+        path, _, name = path.rpartition(" ")
+    return path, unquoted(name)
+
+
+def read_classes(listing: Listing, is_told: bool) -> Table:
+    """`is_told` says that a flag has chosen this format."""
     lines, paths, classes, problems = [], [], [], []
+    is_simple = _PATH_AND_WORD.fullmatch
     for line, row in listing.rows:
-        path, name = split_path(row, last=True)
-        if not name and " " in path and "." not in path.rpartition(" ")[2]:
-            path, _, name = path.rpartition(" ")
+        path, name = match.groups() if (match := is_simple(row)) else _split_class(row)
         if name:
             lines.append(line)
             paths.append(path)
-            classes.append(unquoted(name))
+            classes.append(name)
         else:
             message = f"{path} has no class. Write it after the path."
             problems.append(Problem(listing.file, line, "no class", message))
-    numbers = np.array(lines, np.int64)
-    return Table(listing.file, "class", numbers, paths, classes=classes, problems=problems)
+    table, counts = _table(listing, "class", lines, paths), Counter(classes)
+    table.classes, table.problems = classes, problems
+    role, why = "label", "it is all that follows the path"
+    if not is_told and len(counts) > 1 and phrases.are_splits(counts):
+        table.splits, table.classes = np.array(list(map(split_of, classes)), np.int64), None
+        role, why = "split", "its cells are train, val and test"
+    elif not all(map(notation.is_number, counts)):
+        table.notes += _doubts(listing, counts, is_told)
+    table.reasons.append(Reason(listing.file, 2, "", role, why))
+    return table
 
 
-def read_pairs(listing: Listing) -> Table:
+def _doubts(listing: Listing, counts: Counter[str], is_told: bool) -> list[str]:
+    first = printable(next(iter(counts)), 60)
+    if phrases.are_several_cells(list(counts), is_told):
+        return [
+            f"{listing.where}: all of '{first}' is read as one class. If these are several cells, "
+            "give their roles by number and no --format, as in --column 2=label --column 3=skip."
+            + " Pass --format class if they are one."
+            * (not is_told)
+        ]
+    if not is_told and (doubt := phrases.doubt_classes(counts)):
+        return [
+            f"{listing.where}: the second column {doubt[0]}. Pass --format class if that is right, "
+            f"or else --column 2={doubt[1]}."
+        ]
+    return []
+
+
+def read_pairs(listing: Listing, is_told: bool) -> Table:
     lines, paths, seconds, problems = [], [], [], []
     for line, row in listing.rows:
         path, rest = split_path(row)
-        if not rest and len(row.split()) == 2:
+        if not bare(rest) and len(row.split()) == 2:
             path, rest = map(clean_path, row.split())
-        second, more = split_path(rest, last=True) if rest else ("", "")
-        if second and not more:
+        second, more = split_path(bare(rest), last=True)
+        if second and not bare(more):
             lines.append(line)
             paths.append(path)
             seconds.append(second)
         else:
             message = f"{path}: write two paths on the line."
             problems.append(Problem(listing.file, line, "wrong number of fields", message))
-    numbers = np.array(lines, np.int64)
-    return Table(listing.file, "pairs", numbers, paths, files={SECOND: seconds}, problems=problems)
+    table = _table(listing, "pairs", lines, paths)
+    table.files, table.problems = {SECOND: seconds}, problems
+    table.reasons.append(Reason(listing.file, 2, "", SECOND, "it is a second path"))
+    return table

@@ -11,7 +11,8 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Schema
 from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
-from loader_server.sources import field_limits, pixel_fields, python_values, spool
+from loader_server.sources import field_limits, pixel_fields, positions, python_values, spool
+from loader_server.sources.assumptions import Assumptions, parse_assumptions
 from loader_server.sources.classes import number_classes, read_class_names
 from loader_server.sources.collector import Collector
 from loader_server.sources.readers import Spool
@@ -72,9 +73,11 @@ def open_samples(
     classes: str | os.PathLike[str] | Iterable[object] | None = None,
     attribute_names: Sequence[object] | None = None,
     value_names: Sequence[object] | None = None,
+    assume: Sequence[str] = (),
 ) -> PythonSource:
     """Read all the samples. Their pixels go to `spool_file`, which must outlive the source."""
     watch = Watch()
+    assumed = Assumptions(parse_assumptions([assume] if isinstance(assume, str) else assume))
     known: list[str] | None
     if isinstance(classes, str | os.PathLike):
         known = read_class_names(os.path.abspath(classes), watch)
@@ -91,7 +94,10 @@ def open_samples(
         if len(given) != len(table.names.get(key, ())):
             raise LoaderError(f"{key[:-1]}_names must name each of the samples' {key}.")
         table.names[key] = _names(given)
-    reader = spool.reader_of(spool_file)
+    reader, table.assumed = spool.reader_of(spool_file), assumed
+    if assumed.get("coordinates"):
+        positions.settle_units(table)
+        table = pixel_fields.in_pixels(table, reader, Watch()) if table.fractions else table
     return PythonSource(table, pixel_fields.settle(table, reader, mask_values), reader, watch)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.table import Table, location
+from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _PROBE = 50
@@ -18,55 +19,113 @@ class FilesNotFound(LoaderError):
     """None of a list's files is under the root."""
 
 
-def _under(root: str, path: str, drop: int | None) -> str:
-    """With `drop`, an absolute path loses that many leading folders, and starts at the root."""
-    if drop is not None and _ABSOLUTE.match(path):
-        path = path.lstrip("/").split("/", drop)[-1]
-    return path if path.startswith("/") else f"{root}/{path}"
+def stem_of(path: str) -> str:
+    """Without its image endings, of which there may be two."""
+    while path.lower().endswith(IMAGE_SUFFIXES):
+        path = path.rpartition(".")[0]
+    return path
 
 
-def _best_drop(root: str, paths: list[str]) -> tuple[int, int | None]:
-    """How many of the paths are found at best, and with which `drop`."""
-    depth = max(
-        (path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)), default=0
-    )
-    drops = [None, *range(min(depth, 32))]
-    found = [sum(os.path.isfile(_under(root, path, drop)) for path in paths) for drop in drops]
-    return max(found), drops[found.index(max(found))]
+class Root:
+    """The folder where a list's paths start. What it is asked about is watched."""
+
+    def __init__(self, folder: str, watch: Watch) -> None:
+        self.folder, self._watch = folder, watch
+        self._listings: dict[str, dict[str, list[str]]] = {}
+
+    def file_of(self, path: str, drop: int | None = None) -> str:
+        """With `drop`, an absolute path loses that many leading folders, and starts here."""
+        if drop is not None and _ABSOLUTE.match(path):
+            path = path.lstrip("/").split("/", drop)[-1]
+        return path if path.startswith("/") else f"{self.folder}/{path}"
+
+    def has(self, path: str) -> bool:
+        self._watch.add(file := self.file_of(path))
+        return os.path.isfile(file)
+
+    def with_endings(self, path: str) -> list[str]:
+        """The images whose names differ from this one only in their endings."""
+        folder, slash, name = path.rpartition("/")
+        if (listing := self._listings.get(folder + slash)) is None:
+            listing = self._listings[folder + slash] = {}
+            self._watch.add(inside := self.file_of(folder + slash))
+            for each in sorted(entry.name for entry in _entries(inside)):
+                if (stem := stem_of(each)) != each:
+                    listing.setdefault(stem, []).append(each)
+        return [folder + slash + each for each in listing.get(stem_of(name), ())]
+
+    def knows(self, path: str) -> bool:
+        return self.has(path) or bool(self.with_endings(path))
+
+    def best_drop(self, paths: list[str]) -> tuple[int, int | None]:
+        """How many of the paths are found at best, and with which `drop`."""
+        depth = max(
+            (path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)), default=0
+        )
+        drops = [None, *range(min(depth, 32))]
+        found = [sum(os.path.isfile(self.file_of(path, drop)) for path in paths) for drop in drops]
+        return max(found), drops[found.index(max(found))]
 
 
-def _nearby(root: str) -> Iterator[str]:
-    def inside(folder: str) -> list[str]:
-        try:
-            with os.scandir(folder) as scan:
-                entries = itertools.islice(scan, 2000)
-                return sorted(
-                    each.path for each in entries if each.name[0] != "." and each.is_dir()
-                )
-        except OSError:
-            return []
-
-    parent = os.path.dirname(root)
-    yield from (root, parent, os.path.dirname(parent))
-    near = (inside(root) + inside(parent))[:100]
-    yield from near
-    for folder in near:
-        yield from inside(folder)[:10]
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as scan:
+            yield from scan
+    except (OSError, ValueError):
+        return
 
 
-def resolve(table: Table, root: str) -> None:
+def resolve(table: Table, root: Root) -> Table:
     """Add the references of each pixel field. Finding none of a field's files is one error."""
+    unclear: dict[int, str] = {}
     for key, paths in {IMAGE: table.paths, **table.files}.items():
         probe = paths[:: len(paths) // _PROBE + 1]
-        found, drop = _best_drop(root, probe)
-        files = [_under(root, path, drop) for path in paths]
-        if not found and not any(map(os.path.isfile, files)):
-            raise FilesNotFound(_wrong_root(table, root, files[0], probe[:5]))
+        found, drop = root.best_drop(probe)
+        if not found and not any(os.path.isfile(root.file_of(path)) for path in paths):
+            if not any(map(root.with_endings, probe)):
+                raise FilesNotFound(_wrong_root(table, root, paths[0], probe[:5]))
+            unclear |= _correct_endings(table, paths, root)
+        files = [root.file_of(path, drop) for path in paths]
         table.references[key] = list(map(reference_to, files))
         if drop:
-            table.notes.append(
+            _check_distinct(table, paths, files)
+            table.remarks.append(
                 f"{printable(paths[0])} is read as {printable(files[0])}, and so on."
             )
+    return table.without("several files of that name", unclear)
+
+
+def _correct_endings(table: Table, paths: list[str], root: Root) -> dict[int, str]:
+    """Give ids their files' endings, in place. Returns the faults of those that fit two files."""
+    wanted, faults = (table.assumed.get("ending") or "").lower(), {}
+    for row, path in enumerate(paths):
+        files = root.with_endings(path)
+        files = [file for file in files if file.lower().endswith(wanted)] or files
+        if len(files) > 1:
+            ending = os.path.splitext(files[0])[1]
+            faults[row] = f"it could be {' or '.join(files)}. Pass --assume ending={ending}."
+        elif files:
+            paths[row] = files[0]
+            is_other = not (files[0].lower().startswith(path.lower()) or path.startswith(files[0]))
+            if is_other and "ending" not in table.assumed.all():
+                where = location(table.file, int(table.lines[row]))
+                doubt = f"{where}: {printable(path)} is missing, and {printable(files[0])} is read."
+                ending = os.path.splitext(files[0])[1]
+                table.assumed.settle("ending", ending, doubt, "ENDING, or another --root")
+    return faults
+
+
+def _check_distinct(table: Table, paths: list[str], files: list[str]) -> None:
+    """Paths that have lost their leading folders must still name different files."""
+    listed: dict[str, str] = {}
+    for row, (path, file) in enumerate(zip(paths, files, strict=True)):
+        if listed.setdefault(file, path) != path:
+            table.notes.append(
+                f"{location(table.file, int(table.lines[row]))}: {printable(path)} and "
+                f"{printable(listed[file])} are both read as {printable(file)}. Pass the --root "
+                "that holds both folders."
+            )
+            return
 
 
 def reference_to(path: str) -> bytes:
@@ -77,13 +136,30 @@ def reference_to(path: str) -> bytes:
         return path.encode(errors="backslashreplace")
 
 
-def _wrong_root(table: Table, root: str, tried: str, probe: list[str]) -> str:
-    folders = itertools.chain(_nearby(root), _nearby(os.path.dirname(table.file)))
-    near = next((folder for folder in folders if _best_drop(folder, probe)[0]), None)
-    advice = (
-        f"They are there with --root {printable(shlex.quote(near))}"
-        if near
-        else "Pass --root DIR, the folder where the list's paths start."
-    )
-    where = location(table.file, int(table.lines[0]))
-    return f"{where}: none of the {len(table)} images was found. Tried {printable(tried)}. {advice}"
+def _nearby(root: str) -> Iterator[str]:
+    def inside(folder: str) -> list[str]:
+        entries = itertools.islice(_entries(folder), 2000)
+        return sorted(each.path for each in entries if each.name[0] != "." and each.is_dir())
+
+    parent = os.path.dirname(root)
+    yield from (root, parent, os.path.dirname(parent))
+    near = (inside(root) + inside(parent))[:100]
+    yield from near
+    for folder in near:
+        yield from inside(folder)[:10]
+
+
+def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
+    def holds_them(folder: str) -> bool:
+        other = Root(folder, Watch())
+        endings = ("", ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff", ".bmp", ".webp")
+        return bool(other.best_drop([path + ending for path in probe for ending in endings])[0])
+
+    folders = itertools.chain(_nearby(root.folder), _nearby(os.path.dirname(table.file)))
+    if near := next(filter(holds_them, folders), None):
+        advice = f"They are there with --root {printable(shlex.quote(near))}"
+    else:
+        advice = "Pass --root DIR, the folder where the list's paths start."
+        advice += " If another column names them, pass --column NAME=image." * bool(table.roles)
+    where, tried = location(table.file, int(table.lines[0])), printable(root.file_of(first))
+    return f"{where}: none of the {len(table)} images was found. Tried {tried}. {advice}"

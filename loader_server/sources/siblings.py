@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
-from collections.abc import Iterator
+
+import numpy as np
 
 from loader_client.protocol import shortages
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources import text
+from loader_server.sources import cells, notation, positions, text
 from loader_server.sources.collector import Collector
+from loader_server.sources.roots import stem_of
 from loader_server.sources.table import Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch
 
@@ -39,7 +42,11 @@ class _Finder:
 
     def label_of(self, image: str) -> str | None:
         folder, name = os.path.split(image)
-        label = self._labels_in(folder).get(os.path.splitext(name)[0])
+        labels = self._labels_in(folder)
+        # Some tools keep the image's ending: a.jpg.txt.
+        label = (
+            labels.get(os.path.splitext(name)[0]) or labels.get(name) or labels.get(stem_of(name))
+        )
         return os.path.join(folder, label) if label else None
 
 
@@ -61,36 +68,47 @@ def read_siblings(images: Table, watch: Watch) -> Table:
     """The images that have a label file, with its points."""
     finder, found = _Finder(), Collector(images.file, "sibling")
     files = map(os.fsdecode, images.references[IMAGE])
-    for line, path, file in zip(images.lines.tolist(), images.paths, files, strict=True):
+    rows = []
+    for row, file in enumerate(files):
+        line, path = int(images.lines[row]), images.paths[row]
         label, stem = finder.label_of(file), os.path.splitext(path)[0]
         if label is None:
             watch.add(os.path.dirname(file))
             found.skip(line, "missing label file", f"{path} has no {stem}.txt or .pts beside it.")
             continue
         watch.add(label)
-        listed = stem + label[-4:]
+        listed = os.path.join(os.path.dirname(path), os.path.basename(label))
         try:
             found.add(line, path, {"landmarks": read_points_file(label)}, listed)
+            rows.append(row)
         except LoaderError as error:
             found.skip(line, "bad label file", str(error))
         except ValueError as error:
             found.skip(line, "bad label file", f"{listed}{error}")
-    points = found.finish()
-    rows = {sample: row for row, sample in enumerate(_samples(images))}
-    table = images.select([rows[sample] for sample in _samples(points)])
+    points = found.finish(marks_missing=True)
+    table = images.select([rows[at] for at in found.kept])
     columns, problems = points.columns | table.columns, points.problems + table.problems
-    return dataclasses.replace(table, format="sibling", columns=columns, problems=problems)
+    table = dataclasses.replace(table, format="sibling", columns=columns, problems=problems)
+    if len(table):
+        _settle_points(table)
+    return table
 
 
-def _samples(table: Table) -> Iterator[tuple[int, str]]:
-    return zip(table.lines.tolist(), table.paths, strict=True)
+def _settle_points(table: Table) -> None:
+    """Flat rows may have been triples, and zeros may be missing points."""
+    flat = table.columns["landmarks"].reshape(len(table), -1)
+    points = positions.unnamed_points(flat, table.assumed, printable(table.file), is_told=False)
+    if points.ndim == 3 and points.size < flat.size:
+        labelled = table.columns["labelled"] = ~positions.is_missing(points)
+        table.columns["landmarks"] = np.where(labelled[..., None], points, 0)
+    positions.settle_zeros(table)
 
 
 def read_points_file(file: str) -> list[float]:
     """Flat x y numbers, from 0. A ValueError's text follows the file's name."""
     rows: list[list[float]] = []
     stated, is_ibug = None, False
-    content = text.content(text.read_lines(file))
+    content = text.read_rows(file)
     for line, row in content:
         if header := _PTS_HEADER.match(row):
             is_ibug = True
@@ -98,19 +116,21 @@ def read_points_file(file: str) -> list[float]:
             continue
         is_ibug |= row == "{"
         row = row.strip("{} \t")
-        if text.commas_are_unclear(row):
+        if cells.commas_are_unclear(row):
             if len(content) == 1:
                 raise ValueError(
                     f":{line}: the commas could be decimal marks, or stand between x and y. "
                     "Write a point on each line."
                 )
             row = row.replace(",", ".")
-        try:
-            values = text.numbers(row)
-        except ValueError as cell:
-            if not rows and not text.is_number(text.cells(row)[0]) and not row[0].isdigit():
+        written = cells.filled(row)
+        if others := [cell for cell in written if not notation.is_number(cell)]:
+            if not rows and others[0] == written[0] and not row[0].isdigit():
                 continue  # A title, or the names of the columns.
-            raise ValueError(f":{line}: '{cell}' is not a number. Correct it.") from None
+            raise ValueError(f":{line}: '{others[0]}' is not a number. Correct it.")
+        values = [notation.number(cell, "") for cell in written]
+        if len(values) == 3 and values[2] in (0, 1, 2):
+            values = values[:2] if values[2] else [math.nan] * 2
         if len(values) == 1 and not rows and len(content) > 1:
             stated = f"{values[0]:g}"
         elif values:
@@ -122,4 +142,7 @@ def read_points_file(file: str) -> list[float]:
         raise ValueError(f" has {len(flat)} numbers. It needs an x and a y for each point.")
     if stated is not None and stated != str(len(flat) // 2):
         raise ValueError(f" states {stated} points, and has {len(flat) // 2}. Correct it.")
-    return [value - 1 for value in flat] if is_ibug else flat
+    points = np.reshape(flat, (-1, 2))
+    return (
+        np.where(positions.is_missing(points)[:, None], points, points - is_ibug).ravel().tolist()
+    )

@@ -11,6 +11,7 @@ from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.table import NUMBERS, RESERVED, ROLES, TEXT
+from loader_server.sources.assumptions import Assumptions
 
 _T = TypeVar("_T")
 
@@ -20,6 +21,11 @@ FILE_KEYS = tuple(
 )
 # Stands for one of those keys until `--mask-values` or the files' content has told which.
 SECOND = "second file"
+_SPLITS = {
+    word: at
+    for at, words in enumerate(("train training", "val valid validation dev", "test testing"))
+    for word in (str(at), *words.split())
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,22 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{location(self.file, self.line)}: {printable(self.message, 600)}"
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a column has its role, as `--column` spells that. `number` counts from 1."""
+
+    file: str
+    number: int
+    name: str
+    role: str
+    why: str
+
+
+def split_of(word: str) -> int | None:
+    """The index in `SPLITS` that a word stands for."""
+    return _SPLITS.get(word.lower())
 
 
 def location(file: str, line: int) -> str:
@@ -62,7 +84,12 @@ class Table:
         optional: The texts that are in a batch only on request.
         header: The list's columns, by name or else by number. Empty for a format without any.
         classes: Each sample's class as written, until it is numbered.
-        fractions: The landmarks are not in pixels yet. No source gives out such a table.
+        class_names: The name of each class that is written as a number, until then.
+        known_classes: All classes in their order, where the file lists them, until then.
+        ids: The columns that another list may be joined on, by name.
+        fractions: The fields that are not in pixels yet. No source gives out such a table.
+        notes: Doubts, of which the trainer is warned. `assumed` has more.
+        remarks: What is sure, and still worth a line in a report.
     """
 
     file: str
@@ -80,12 +107,22 @@ class Table:
     optional: set[str] = field(default_factory=set)
     header: list[str] = field(default_factory=list)
     classes: list[str] | None = None
-    fractions: bool = False
+    class_names: dict[str, str] = field(default_factory=dict)
+    known_classes: list[str] = field(default_factory=list)
+    ids: dict[str, list[str]] = field(default_factory=dict)
+    fractions: list[str] = field(default_factory=list)
+    reasons: list[Reason] = field(default_factory=list)
+    assumed: Assumptions = field(default_factory=Assumptions)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self.notes + self.assumed.warnings))
 
     @property
     def keys(self) -> list[str]:
@@ -116,6 +153,7 @@ class Table:
             texts={key: picked(texts) for key, texts in self.texts.items()},
             files={key: picked(files) for key, files in self.files.items()},
             references={key: picked(each) for key, each in self.references.items()},
+            ids={key: picked(each) for key, each in self.ids.items()},
             splits=None if self.splits is None else self.splits[rows],
             stated_sizes=None if self.stated_sizes is None else self.stated_sizes[rows],
             classes=None if self.classes is None else picked(self.classes),

@@ -54,7 +54,7 @@ def prepare(request: Request) -> tuple[Table, Work, Settings]:
     if request.strict and table.problems:
         raise _strict_error(min(table.problems, key=lambda problem: problem.line))
     work = work_of(table, source.schema, source.reader)
-    return table, work, survey.settle(source.schema, work, request.options)
+    return table, work, survey.settle(source.schema, work, request.options, table.assumed.decoding)
 
 
 def encode(

@@ -1,14 +1,15 @@
 """Warnings about labels that may not fit their images."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
-from loader_server.fields.kind import Doubt, Facts, LabelKind
+from loader_server.fields.kind import SIZES, Doubt, Facts, LabelKind
 from loader_server.fields.table import having, kind_of
-from loader_server.sources.table import Table, location
+from loader_server.sources.table import Problem, Table, location
 
 
 def _share_inside(table: Table, schema: Schema, sizes: np.ndarray) -> np.ndarray:
@@ -27,34 +28,63 @@ def of_samples(
     facts: Mapping[str, Sequence[Facts]],
 ) -> list[str]:
     """One warning for each kind of doubt, which names its first sample."""
-    is_rotated = (orientations > 4) & (sizes[:, 0] != sizes[:, 1])
+    is_oblong = (orientations > 4) & (sizes[:, 0] != sizes[:, 1])
     share, share_before = (_share_inside(table, schema, each) for each in (sizes, sizes[:, ::-1]))
-    stated = sizes if table.stated_sizes is None else table.stated_sizes
+    stated = sizes * 0 if table.stated_sizes is None else table.stated_sizes
     differs = (stated != sizes).any(axis=1) & stated.all(axis=1)
-    fits_before = is_rotated & (
+    fits_before = is_oblong & (
         (share < 1) & (share_before == 1) | (stated == sizes[:, ::-1]).all(axis=1)
     )
+    fits_after = is_oblong & ((share == 1) & (share_before < 1) | (stated == sizes).all(axis=1))
+    is_located = any(kind.is_moved for _, kind in having(schema, LabelKind))
+    is_unclear = is_located and not (fits_before | fits_after).any()
     doubts = [
         Doubt(
             fits_before,
-            "is turned by its EXIF tag, and its labels fit the image before that turn. Labels "
-            "must refer to the image as it is shown: turn them, or remove the tag",
+            "has an EXIF rotation, which is applied, and its labels fit the image only without it",
+            "exif=apply",
+        ),
+        Doubt(
+            (orientations > 1) & is_unclear,
+            "has an EXIF rotation, and nothing tells whether it was labelled with that or without. "
+            "Its labels are read as those of the rotated image",
+            "exif=apply",
         ),
         Doubt(
             (share < 0.5) & ~fits_before,
-            "has labels that lie mostly outside it. Look for swapped axes or another size of image",
+            "has labels that lie mostly outside it. Look for swapped axes or another size of "
+            "image. They are read as its pixels",
+            "coordinates=pixels",
+            "percent, or correct the file",
         ),
         Doubt(
             differs & ~fits_before,
-            "is not of the size that the annotation states. Check for a resize",
+            "is not of the size that the annotation states. Check for a resize. Its labels are "
+            "read as its own pixels",
+            "coordinates=pixels",
+            "fractions, once you have divided them by the stated size",
         ),
     ]
     for field in schema:
-        doubts += kind_of(field).doubts(field, table.columns, facts.get(field.name, ()))
+        columns = table.columns | {SIZES: sizes}
+        doubts += kind_of(field).doubts(field, columns, facts.get(field.name, ()))
     notes = []
-    for samples, text in doubts:
-        if samples.any():
+    for samples, text, assumed, other in doubts:
+        name, _, value = assumed.partition("=")
+        if samples.any() and not table.assumed.get(name):
             row, others = int(samples.argmax()), int(samples.sum()) - 1
             where, more = location(table.file, int(table.lines[row])), f" ({others} more like it)"
-            notes.append(f"{where}: {printable(table.paths[row])} {text}{more if others else ''}.")
+            note = f"{where}: {printable(table.paths[row])}{more * bool(others)} {text}."
+            notes.append(f"{note} {table.assumed.advice(name, value, other)}" if name else note)
     return notes
+
+
+def of_problems(problems: Sequence[Problem]) -> list[str]:
+    """One warning for all skipped samples, with the first of each cause."""
+    counts = Counter(each.cause for each in problems)
+    firsts = {each.cause: each for each in reversed(problems)}
+    lines = "".join(
+        f"\n  {firsts[cause]} ({count} in all)" for cause, count in counts.most_common(8)
+    )
+    said = f"{len(problems)} samples are skipped. `loader-server check` lists them.{lines}"
+    return [said] if problems else []

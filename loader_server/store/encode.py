@@ -8,7 +8,7 @@ from loader_client.protocol.fields import Schema
 from loader_server.codecs import images, renditions
 from loader_server.codecs.codec import Blob, Rendition
 from loader_server.codecs.errors import BadImage
-from loader_server.fields.kind import Facts, PixelKind
+from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import having
 from loader_server.store.tasks import Encoded, Failed, Job, Outcome, Task, digest_of
 
@@ -35,13 +35,12 @@ def encode_job(job: Job, progress: np.ndarray) -> Outcome:
 
 def _encode(task: Task, job: Job, start: int, parts: list[bytes | memoryview]) -> Encoded | Failed:
     settings, number = job.settings, 0
-    facts: list[Facts] = [{}]
     try:
         file = job.reader.read(task.references[0])
-        header, digests = images.read_header(file), [digest_of(file)]
+        header, digests = images.read_header(file, settings.decoding), [digest_of(file)]
         crops = [settings.subject_crop(subject, header.size) for subject in task.subjects]
-        whole, *cropped = renditions.of_picture(file, header, 1, [*filter(None, crops)], settings)
-        wholes = [whole]
+        own, noted = renditions.of_picture(file, header, 1, [*filter(None, crops)], settings)
+        wholes, cropped, facts = own[:1], own[1:], [noted]
         for number, (field, kind) in enumerate(having(Schema(job.fields[1:]), PixelKind), 1):
             file = job.reader.read(task.references[number])
             rendition, noted = kind.encode(field, file, header, settings)

@@ -14,6 +14,7 @@ from loader_server.sources.lists import ListSpec, open_list, reading_of_list
 from loader_server.sources.watch import Watch
 from loader_server.store import cache, format1, freshness, layout, staging
 from loader_server.store import folder as folders
+from loader_server.store.manifest import READING
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
 from loader_server.store.tasks import Encoder
@@ -48,8 +49,8 @@ def ensure_store(
     is_read_only = folders.is_read_only(folder)
     with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
         if (store := folders.previous(folder)) is not None:
-            # Release 1 may have misread the list.
-            is_usable = is_read_only or not isinstance(store, format1.SingleFileStore)
+            # An earlier release may have misread the list.
+            is_usable = is_read_only or store.description.reading == READING
             is_usable &= not (strict and store.description.skipped)
             if is_usable and freshness.is_fresh(store, recipe, asked_at):
                 folders.sweep(folder)
@@ -94,7 +95,7 @@ def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
         watch.add(str(folder / name))
     with folders.open_store(folder) as store:
         own = store.description
-    return Reading(format=own.source_format, roles=own.roles, schema=own.schema, mirror=own.mirror)
+    return Reading(own.source_format, own.roles, own.schema, own.mirror, own.assumed)
 
 
 def _read_only_error(folder: Path, spec: ListSpec, has_store: bool) -> LoaderError:

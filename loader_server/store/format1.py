@@ -27,6 +27,7 @@ from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.table import ROLES
+from loader_server.sources import foreign
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem
 from loader_server.store.layout import extremes, set_blobs
@@ -51,7 +52,15 @@ _NAMES = {
 }
 
 
-class OldSettings(Settings, frozen=True):
+class OldSettings(msgspec.Struct, frozen=True):
+    """In the order in which they make a task's key."""
+
+    encoding: str
+    automatic: bool
+    quality: int
+    max_side: int
+    subject_side: int
+    subject_margin: float
     fractions: bool
     second: str | None
     mask_values: str
@@ -198,7 +207,9 @@ def _read_header(file: Path, descriptor: int) -> tuple[bytes, _Header]:
     except OSError as error:
         raise Damaged(file, f"it cannot be read ({error.strerror})") from None
     if end < 0 or not trailer.startswith(MAGIC):
-        raise Damaged(file, "it is cut short, or was not made by loader-server")
+        if (file.parent / MARKER).exists() or file.parent.name == SUPERSEDED:
+            raise Damaged(file, "it is cut short")
+        raise _unmarked(file, end + TRAILER.size)
     _, version, offset, size, checksum = TRAILER.unpack(trailer)
     if version > FORMAT:
         raise NewerStore(file, version)
@@ -209,6 +220,21 @@ def _read_header(file: Path, descriptor: int) -> tuple[bytes, _Header]:
     if header.file_size != end or header.format != version:
         raise Damaged(file, "its size or format is not the one that its header states")
     return trailer, header
+
+
+def _unmarked(file: Path, size: int) -> LoaderError:
+    """Nothing says that this file is ours, so the advice must not cost its owner anything."""
+    import lmdb
+
+    options = {"subdir": False, "readonly": True, "lock": False}
+    with contextlib.suppress(lmdb.Error), lmdb.open(str(file), **options) as environment:
+        # Only the first pages are read, as a cut file would end the process.
+        if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] <= size:
+            return foreign.not_ours(str(file.parent))
+    return LoaderError(
+        f"The store {printable(file)} is damaged: it is cut short, or was not made by "
+        "loader-server. Copy it again. Another tool's data goes through build_store."
+    )
 
 
 def superseded(folder: Path, fingerprint: str = "[0-9a-f]" * 32) -> list[Path]:

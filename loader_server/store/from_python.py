@@ -30,6 +30,7 @@ def build_store(
     classes: str | os.PathLike[str] | Iterable[object] | None = None,
     attribute_names: Sequence[object] | None = None,
     value_names: Sequence[object] | None = None,
+    assume: Sequence[str] = (),
     strict: bool = False,
     workers: int | None = None,
     **unknown: object,
@@ -52,6 +53,7 @@ def build_store(
         classes: The class names in their order, or a file or folder that has them.
         attribute_names: A name for each of `attributes`.
         value_names: A name for each of `values`.
+        assume: Words such as "bits=12", as for `--assume`.
         strict: Stop at the first bad sample, where it would be skipped.
         workers: Processes that encode. By default, one for each usable core.
     """
@@ -70,7 +72,9 @@ def build_store(
     has_proc = os.path.isdir("/proc/self/fd")
     spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
     with folders.locked(folder, lambda: None), spool(dir=folder) as file:
-        source = open_samples(samples, file, mask_values, classes, attribute_names, value_names)
+        source = open_samples(
+            samples, file, mask_values, classes, attribute_names, value_names, assume
+        )
         encoder = functools.partial(pool.encode_locally, workers or machine.usable_cores())
         build.build(build.Request(source, options, encoder, bool(strict)), folder).close()
     return folder

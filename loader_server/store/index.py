@@ -15,14 +15,14 @@ from loader_server.codecs.codec import BLOB, Blob
 from loader_server.codecs.settings import Settings
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, LabelKind
-from loader_server.fields.points import LABELLED, Points
+from loader_server.fields.points import Points
 from loader_server.fields.table import having, kind_of
 from loader_server.sources import mirror
 from loader_server.sources.mirror import Mirror
-from loader_server.sources.table import Problem, Table
+from loader_server.sources.table import Problem, Table, as_utf8
 from loader_server.store import doubts
 from loader_server.store.layout import RowLayout, extremes, set_blobs
-from loader_server.store.manifest import Description
+from loader_server.store.manifest import READING, Description
 from loader_server.store.tasks import Encoded, Failed, Work
 
 _ABSENT = Blob(0, 0, 0, 0, 1, 0, 0, 1.0, 1.0, 0.0, 0.0)
@@ -88,8 +88,12 @@ def assemble(
     facts: dict[str, list[Facts]] = {
         field.name: [record.facts[at] for record in own] for at, field in enumerate(work.fields)
     }
-    schema = Schema(
-        kind_of(field).settled(field, table.columns, facts.get(field.name, ())) for field in schema
+    unsettled, schema = (
+        schema,
+        Schema(
+            kind_of(field).settled(field, table.columns, facts.get(field.name, ()))
+            for field in schema
+        ),
     )
     layout = RowLayout(schema, settings)
     rows = _rows(table, schema, layout, own, places[:, 1].tolist())
@@ -97,7 +101,7 @@ def assemble(
     texts += [[text.encode() for text in table.texts[name]] for name in layout.texts]
     chosen = _mirror(table, schema, pairs)
     orientations = np.array([record.orientation for record in own])
-    notes = table.notes + doubts.of_samples(table, schema, rows["size"], orientations, facts)
+    notes = table.warnings + doubts.of_samples(table, unsettled, rows["size"], orientations, facts)
     description = Description(
         fingerprint=_fingerprint((tuple(schema), settings, chosen), rows, texts),
         count=len(table),
@@ -110,8 +114,12 @@ def assemble(
         skipped=len(problems),
         source_format=table.format,
         roles=table.roles,
-        notes=[note.encode(errors="backslashreplace").decode() for note in notes],
+        notes=list(map(as_utf8, notes)),
         recipe=recipe,
+        remarks=list(map(as_utf8, table.remarks)),
+        of_skipped=list(map(as_utf8, doubts.of_problems(problems))),
+        assumed={name: as_utf8(value) for name, value in table.assumed.all().items()},
+        reading=READING,
     )
     rows["blobs"]["offset"] += np.array([record.start for record in own])[:, None]
     return Index(description, rows, texts, places[:, 0], problems)
@@ -142,8 +150,7 @@ def _mirror(table: Table, schema: Schema, pairs: str | Mirror | None) -> Mirror:
     for field in schema.of_kind(Points.name):
         if isinstance(pairs, Mirror):
             return pairs
-        points, labelled = table.columns[field.name], table.columns[LABELLED]
-        return mirror.choose(pairs, points, labelled, list(field.names))
+        return mirror.of_table(pairs, table, list(field.names))
     return Mirror(None, None)
 
 

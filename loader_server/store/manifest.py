@@ -9,6 +9,8 @@ from loader_server.codecs.settings import Settings
 from loader_server.sources.mirror import Mirror
 
 FORMAT = 2
+# Raise it when a file is read otherwise than before, so that cached stores are corrected.
+READING = 1
 
 
 class Damaged(LoaderError):
@@ -37,7 +39,11 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         extremes: The samples with the largest, the widest and the tallest image.
         altered: Whether images were `shrunk`, and whether `recompressed`.
         roles: What each named column of the list was read as.
+        notes: Doubts, of which the trainer is warned. `remarks` are only for a report.
+        of_skipped: The trainer's warning of the skipped samples, if there are any.
         recipe: The flags that it was built with, as text to compare.
+        assumed: The values of `--assume` that were given or guessed.
+        reading: The `READING` of the code that built it.
     """
 
     fingerprint: str
@@ -53,6 +59,10 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     roles: dict[str, str]
     notes: list[str]
     recipe: str
+    remarks: list[str] = []
+    of_skipped: list[str] = []
+    assumed: dict[str, str] = {}
+    reading: int = 0
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False):

@@ -6,8 +6,13 @@ import msgpack
 import msgspec
 import xxhash
 
+from loader_client.protocol.fields import Schema
+from loader_server.codecs import images
 from loader_server.codecs.codec import Blob
+from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Settings, Size
+from loader_server.fields.kind import Facts, PixelKind, PlaneKind, compared_tags
+from loader_server.fields.table import having
 from loader_server.store.format1 import PIXELS, SingleFileStore
 from loader_server.store.pixel_shards import PixelShards
 from loader_server.store.reuse import Digests
@@ -23,9 +28,6 @@ class _Record(msgspec.Struct):
     target: Blob | None = None
     mask: Blob | None = None
     crops: list[Blob | None] = []
-    mask_top: int = 0
-    mask_binary: bool = False
-    mask_turned: bool = False
 
 
 def _pack(value: object) -> bytes:
@@ -61,26 +63,42 @@ def reuse(
     digests.learn(work, keys)
     for task, key in keys.items():
         record, own = msgspec.convert(stored[key], _Record), digests.of(work, task)
-        if record.whole and all(own):
-            encoded = _converted(record, own)
+        if record.whole and all(own) and (facts := _facts(work, task, settings)):
+            encoded = _converted(record, own, facts)
             data = old.memory[encoded.start : encoded.start + encoded.length].data
             if encoded.is_intact(data):
                 found.add(task, encoded, data)
 
 
-def _converted(record: _Record, digests: list[bytes]) -> Encoded:
+def _facts(work: Work, task: int, settings: Settings) -> list[Facts] | None:
+    """What release 1 did not note of the files. None if its pixels may not be today's."""
+    try:
+        files = [work.reader.read(reference) for reference in work.tasks[task].references]
+        headers = list(map(images.read_header, files))
+        facts: list[Facts] = []
+        for (field, kind), file, header in zip(
+            having(Schema(work.fields), PixelKind), files, headers, strict=True
+        ):
+            if isinstance(kind, PlaneKind):
+                facts.append(kind.encode(field, file, headers[0], settings)[1])
+            else:
+                noted = (
+                    {} if header.plain_jpeg else images.decode_noting(file, settings.decoding)[1]
+                )
+                facts.append(noted | compared_tags(header.orientation, headers[0]))
+    except BadImage:
+        return None
+    return None if any("alpha_read" in each for each in facts) else facts
+
+
+def _converted(record: _Record, digests: list[bytes], facts: list[Facts]) -> Encoded:
     wholes = [blob for blob in (record.whole, record.target, record.mask) if blob]
     every = [*wholes, *filter(None, record.crops)]
     start = min(blob.offset for blob in every)
     length = max(blob.offset + blob.size for blob in every) - start
-    facts = {
-        "top": record.mask_top,
-        "two_levels": int(record.mask_binary),
-        "rotated": int(record.mask_turned),
-    }
     return Encoded(
         *(start, length + -length % 16, record.size, record.orientation, digests),
         blobs=[blob._replace(offset=blob.offset - start) for blob in wholes],
-        facts=[facts if blob is record.mask else {} for blob in wholes],
+        facts=facts,
         crops=[blob and blob._replace(offset=blob.offset - start) for blob in record.crops],
     )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from loader_client.protocol import shortages
 from loader_server.codecs.settings import Settings, Subject
 from loader_server.store import shards
-from loader_server.store.manifest import Shard
+from loader_server.store.manifest import READING, Shard
 from loader_server.store.staging import Stage
 from loader_server.store.tasks import Encoded, Work
 
@@ -27,7 +27,7 @@ class Keys:
 
     def __init__(self, work: Work, settings: Settings) -> None:
         fields = [(field.kind, field.scale, field.reading) for field in work.fields]
-        self._common = msgspec.msgpack.encode((settings, fields))
+        self._common = msgspec.msgpack.encode((settings, fields, READING))
 
     def __call__(self, digests: Sequence[bytes], subjects: Sequence[Subject]) -> bytes:
         return xxhash.xxh3_128_digest(self._common + msgspec.msgpack.encode((digests, subjects)))

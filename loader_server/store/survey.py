@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loader_client.protocol.fields import Schema
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.settings import Settings
+from loader_server.codecs.settings import Decoding, Settings
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, having, kind_of
@@ -20,7 +20,7 @@ RAW_BUDGET = 8 << 30
 _SIZED = 500
 
 
-def settle(schema: Schema, work: Work, options: Options) -> Settings:
+def settle(schema: Schema, work: Work, options: Options, decoding: Decoding) -> Settings:
     classifies = any(name in ROLES and ROLES[name].classifies for name in schema.names)
     is_located = any(kind_of(field).is_moved for field in schema[1:])
     original = options.encoding == "original"
@@ -33,6 +33,7 @@ def settle(schema: Schema, work: Work, options: Options) -> Settings:
         max_side=max_side if options.max_side is None else options.max_side,
         subject_side=subject_side if options.subject_side is None else options.subject_side,
         subject_margin=float(options.subject_margin),
+        decoding=decoding,
     )
     if settings.automatic and _raw_bytes(schema, work, settings) >= RAW_BUDGET:
         return replace(settings, encoding="jpeg")
@@ -52,7 +53,7 @@ def _raw_bytes(schema: Schema, work: Work, settings: Settings) -> float:
     for task in (work.tasks[at] for at in spread(len(work.tasks), _SIZED)):
         with contextlib.suppress(BadImage):
             file = work.reader.read(task.references[0])
-            header = images.read_header(file)
+            header = images.read_header(file, settings.decoding)
             crops = filter(None, (settings.subject_crop(box, header.size) for box in task.subjects))
             cropped = sum(own * crop.size[0] * crop.size[1] for crop in crops)
             area = int(np.prod(settings.whole_size(header.size)))

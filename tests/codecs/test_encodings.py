@@ -204,5 +204,5 @@ def test_labels_that_fit_only_the_unturned_image_get_a_warning(tmp_path):
     notes = data.build(
         data.listing(tmp_path, [f"turned.jpg {points}", f"plain.png {points}"])
     ).description.notes
-    assert "train.txt:1: turned.jpg is turned by its EXIF tag" in notes[0]
+    assert "train.txt:1: turned.jpg has an EXIF rotation" in notes[0]
     assert "train.txt:2: plain.png has labels that lie mostly outside" in notes[1]

@@ -50,7 +50,9 @@ def test_each_file_gives_its_values_and_a_note(tmp_path, name, values, header, e
     store = data.build(pair(tmp_path, name, values, header), encoding=encoding)
     depth = data.render(store, [])["depth"]
     assert depth.dtype == np.float32 and np.array_equal(depth, values.reshape(1, 1, 20, 24))
-    assert any("read as depth" in note for note in store.description.notes)
+    # A header that calls the column depth leaves no doubt.
+    is_warned = any("read as depth" in note for note in store.description.notes)
+    assert is_warned == (header != "image,depth")
 
 
 def test_it_moves_as_a_mask_does_and_no_colour_op_or_fill_touches_it(tmp_path):

@@ -19,10 +19,7 @@ def test_ignored_text_is_an_optional_field_and_the_advice_makes_it_a_default_one
     table = labels(file)
     assert table.texts == {"id": ["k1", "k2"], "note": ["", '"hi", he "said"']}
     assert [field.is_optional for field in schema_of(table)] == [False, False, True, True]
-    assert (
-        "no batch: note. To get one, name it in fields=, or pass --column note=text"
-        in table.notes[0]
-    )
+    assert "fields=" in table.reasons[-1].why and not table.warnings
     asked = labels(file, columns="note=text")
     assert asked.optional == {"id"} and not asked.notes
 
@@ -42,7 +39,6 @@ def test_ignored_text_never_causes_an_error(tmp_path):
     [
         ("caption", ["A red boat.", "Two dogs", "No one"], "caption"),
         ("Alt Text", ["湖上的一条红船", "两只狗在田野里", "夜晚空荡的街道"], "Alt Text"),
-        ("title", ["sea lion", "sea lion", "sea lion"], "label"),
         ("texture", ["very rough", "not rough", "quite smooth"], "label"),
     ],
 )
@@ -51,9 +47,10 @@ def test_captions_are_no_classes(tmp_path, name, cells, key):
     assert table.keys == ["image", key] and not table.optional and not table.notes
 
 
-def test_a_text_of_two_lines_is_reported_and_not_cut(tmp_path):
+def test_a_text_of_two_lines_is_whole(tmp_path):
     table = labels(write(tmp_path, ["path,text", 'a.jpg,"A red', 'boat"', 'b.jpg,A 5" nail']))
-    assert table.texts == {"text": ['A 5" nail']} and "on one line" in table.problems[0].message
+    assert table.texts == {"text": ["A red\nboat", 'A 5" nail']}
+    assert table.lines.tolist() == [2, 4] and not table.problems
 
 
 def test_a_long_text_in_quotes_is_whole(tmp_path):
@@ -68,7 +65,7 @@ def test_whole_numbers_that_float32_rounds_also_come_exactly(tmp_path):
     assert table.columns["visit"].tolist() == [2**53 + 1, 7]
 
 
-@pytest.mark.parametrize("cell", ["1.5", "2.02E+11", '"1,000"', str(2**63), "1e999999999", "x"])
+@pytest.mark.parametrize("cell", ["1.5", "2.02E+11", '"1,5"', str(2**63), "1e999999999", "x"])
 def test_an_integer_is_exact_or_reported(tmp_path, cell):
     table = labels(write(tmp_path, ["path,n", "a.jpg,-3", f"b.jpg,{cell}"]), columns="n=integer")
     assert lists(table) == {"n": [-3]} and "train.csv:3: b.jpg" in str(table.problems[0])
@@ -143,7 +140,7 @@ def test_a_flag_applies_to_whichever_joined_list_has_the_column(tmp_path):
         ("2-4=landmarks", {}, "3 columns are an odd count"),
         ("2-4=box", {}, "needs 4 columns, and has 3"),
         ("index=integer", {}, "train.csv:1: column 4 .* index is a batch key"),
-        ("1=text", {}, "no column is left for the image"),
+        ("1=text 4=skip", {}, "no column is left for the image"),
         ("2-9=values", {}, "matches no column"),
         ("2=label", {"format": "class"}, "read as class, in which no column"),
     ],

@@ -349,4 +349,4 @@ def test_a_folder_that_holds_a_list_points_to_it(tmp_path):
         data.table(tmp_path)
     assert not data.table(tmp_path, format="folder").notes
     data.save(tmp_path / "masks/0.png", data.picture(0, 4, 4))
-    assert "train.txt holds the labels" in data.table(tmp_path).notes[0]
+    assert "train.txt holds the labels" in data.table(tmp_path).remarks[0]

@@ -86,9 +86,8 @@ def test_a_missing_column_is_an_error_and_an_extra_one_is_left_out(tmp_path):
     with pytest.raises(LoaderError, match="val.csv lacks .* has: hat. .* NAME=skip"):
         labels(file, like=like)
     table = labels(file, like=like, columns="hat=skip")
-    assert (
-        sorted(table.keys) == ["image", "label", "values", "visit"] and "x, extra" in table.notes[0]
-    )
+    assert sorted(table.keys) == ["image", "label", "values", "visit"]
+    assert "extra is left out" in table.warnings[0]
     table = labels(file, like=like, columns="hat=skip extra=values count=attributes")
     assert table.names["values"] == ["visit", "extra"] and table.names["attributes"] == ["count"]
 

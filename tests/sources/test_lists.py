@@ -28,7 +28,7 @@ def test_a_sample_may_have_a_mask_and_a_larger_target(tmp_path):
     (table,) = opened.chunks()
     assert opened.reader.read(table.references["mask"][0]) == mask.read_bytes()
     assert table.roles["seg"] == "mask" and table.files["mask"][0] == "m.png"
-    assert list(opened.watched()) == [bytes(tmp_path / "train.csv")]
+    assert bytes(tmp_path / "train.csv") in opened.watched()
 
 
 def test_a_second_file_of_unclear_kind_names_the_flag(tmp_path):

@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image
 
+from loader_server.cli import flags as command_line
 from loader_server.sources.lists import ListSpec, open_list, read_labels, reading_of_list
 from loader_server.sources.watch import Watch
 
@@ -20,6 +21,15 @@ def save(path, pixels):
 
 def noise(width, height):
     return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def options_of(file, *words):
+    """What these words of a command line say of the data."""
+    return command_line.parse(["check", "--list", str(file), *map(str, words)])[1].data
+
+
+def spec_of(file, *words):
+    return options_of(file, *words).source
 
 
 def _spec_and_like(files, columns, like, mask_values, flags):

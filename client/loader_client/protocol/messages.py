@@ -130,6 +130,7 @@ class Opened(_Reply, tag="opened", kw_only=True):
     token: bytes = b""
     store: bytes = b""
     schema: tuple[Field, ...] | None = None
+    warnings: list[str] = []
 
     def __post_init__(self) -> None:
         if self.mirror is not None and sorted(self.mirror) != list(range(len(self.mirror))):

@@ -1,0 +1,139 @@
+"""`cvat`: CVAT's XML for images, with a sample for each object, or for each image with tags."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.collector import Collector
+from loader_server.sources.column_names import listed
+from loader_server.sources.listing import clean_path
+from loader_server.sources.table import Table, location, split_of
+from loader_server.sources.xml_tree import Element
+
+_POINTS = ("points", "skeleton")
+
+
+@dataclass
+class _Object:
+    """`points` are single points with names, or else one element that holds them all."""
+
+    image: Element
+    box: Element | None
+    points: list[Element]
+    label: str
+
+    @property
+    def line(self) -> int:
+        return (self.box or (*self.points, self.image)[0]).line
+
+
+def _label(element: Element) -> str:
+    return element.attributes.get("label", "")
+
+
+def _is_single(element: Element) -> bool:
+    return element.tag == "points" and ";" not in element.attributes.get("points", "")
+
+
+def _objects(image: Element) -> Iterator[_Object]:
+    """Shapes belong together if they have a group, or if nothing else in the image could."""
+    groups: dict[str, list[Element]] = {}
+    for shape in image.children:
+        if shape.tag in ("box", *_POINTS):
+            groups.setdefault(shape.attributes.get("group_id", "0"), []).append(shape)
+    for shapes in groups.values():
+        boxes = [shape for shape in shapes if shape.tag == "box"]
+        points = [shape for shape in shapes if shape.tag in _POINTS]
+        are_parts = all(map(_is_single, points)) and len(set(map(_label, points))) == len(points)
+        sets = [points] if points and are_parts else [[shape] for shape in points]
+        if len(boxes) == len(sets) == 1:
+            yield _Object(image, boxes[0], _parts(sets[0]), _label(boxes[0]))
+            continue
+        yield from (_Object(image, box, [], _label(box)) for box in boxes)
+        for each in sets:
+            yield _Object(image, None, _parts(each), "" if _is_single(each[0]) else _label(each[0]))
+
+
+def _parts(points: list[Element]) -> list[Element]:
+    return list(points[0].find_all("points")) if points[0].tag == "skeleton" else points
+
+
+def _positions(element: Element) -> list[float]:
+    pairs = [pair.split(",") for pair in element.attributes["points"].split(";")]
+    is_outside = element.attributes.get("outside", "0") != "0"
+    return [math.nan if is_outside else float(value) for x, y in pairs for value in (x, y)]
+
+
+def _labels(own: _Object, names: list[str]) -> dict[str, list[float]]:
+    size = [float(own.image.attributes.get(side) or 0) for side in ("width", "height")]
+    labels = {"stated_size": size}
+    if own.box:
+        box = np.array([float(own.box.attributes[key]) for key in ("xtl", "ytl", "xbr", "ybr")])
+        # A rotated box gives the upright one around it.
+        angle = math.radians(float(own.box.attributes.get("rotation") or 0))
+        cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+        centre, reach = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]) @ [[cos, sin], [sin, cos]] / 2
+        labels["box"] = [*(centre - reach), *(centre + reach)]
+    if own.points and all(map(_is_single, own.points)):
+        known = {_label(point): _positions(point) for point in own.points}
+        labels["landmarks"] = [xy for name in names for xy in known.get(name, [math.nan] * 2)]
+    elif own.points:
+        labels["landmarks"] = _positions(own.points[0])
+    return labels
+
+
+def read_cvat(file: str, tree: Element, is_told: bool) -> Table:
+    images = [child for child in tree.children if child.tag == "image"]
+    if not images:
+        raise LoaderError(
+            f"{printable(file)} is CVAT's XML, and has no <image>. Tracks of a video are not read: "
+            "export the task as 'CVAT for images'."
+        )
+    objects = [each for image in images for each in _objects(image)]
+    objects = objects or [_Object(image, None, [], "") for image in images]
+    names = list(dict.fromkeys(_label(p) for each in objects for p in each.points if _is_single(p)))
+    found, kept = Collector(file, "cvat"), []
+    for own in objects:
+        try:
+            found.add(own.line, clean_path(own.image.attributes["name"]), _labels(own, names))
+            kept.append(own)
+        except (KeyError, ValueError):
+            message = "CVAT's image needs a name, a box xtl, ytl, xbr, ybr, and points 'x,y;x,y'."
+            found.skip(own.line, "bad annotation", message)
+    table = found.finish(marks_missing=True)
+    kept = [kept[at] for at in found.kept]
+    if "landmarks" in table.columns and table.columns["landmarks"].shape[1] == len(names):
+        table.names["landmarks"] = names
+    splits = [split_of(own.image.attributes.get("subset", "")) for own in kept]
+    table.splits = np.array(splits, np.int64) if kept and None not in splits else None
+    tags = [sorted({_label(tag) for tag in own.image.find_all("tag")}) for own in kept]
+    has_classes = len({own.label for own in kept}) > 1 or any(own.box for own in kept)
+    if has_classes:
+        table.classes = [own.label for own in kept]
+    elif tags and all(len(own) == 1 for own in tags):
+        table.classes, tags = [own[0] for own in tags], []
+    if used := sorted({tag for own in tags for tag in own}):
+        table.names["attributes"] = used
+        table.columns["attributes"] = np.array([[tag in own for tag in used] for own in tags], "f4")
+    if empty := len(images) - len({id(own.image) for own in objects}):
+        table.remarks.append(f"{empty} images have no box and no points, and are no samples.")
+    _tell_unread(table, images, is_told)
+    return table
+
+
+def _tell_unread(table: Table, images: list[Element], is_told: bool) -> None:
+    read = ("box", "tag", *_POINTS)
+    unread = [shape for image in images for shape in image.children if shape.tag not in read]
+    if unread:
+        kinds = [f"{count} {tag}" for tag, count in Counter(each.tag for each in unread).items()]
+        (table.remarks if is_told else table.notes).append(
+            f"{location(table.file, unread[0].line)}: of CVAT's shapes, boxes, points and "
+            f"skeletons are read, and these are not: {listed(kinds)}. For masks, export a "
+            "'Segmentation mask' and list the pairs. Pass --format cvat to do without them."
+        )
+    if any(True for image in images for _ in image.find_all("attribute")):
+        table.remarks.append("The attributes of CVAT's shapes are not read.")

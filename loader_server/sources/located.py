@@ -1,0 +1,85 @@
+"""The points and the box that a sheet's columns of those roles make."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError
+from loader_server.sources import coordinates, positions
+from loader_server.sources.column_names import listed, tokens, words
+from loader_server.sources.roles.decide import Column
+from loader_server.sources.table import Table
+from loader_server.sources.values import Values
+
+
+def add_points(table: Table, values: Values, columns: Sequence[Column], is_told: bool) -> bool:
+    """Pairs by their names where those say the axis, and the others in their order.
+
+    Returns whether the file says for each point if it is there.
+    """
+    by_index = {column.at: column for column in columns if not column.holds_lists}
+    named = coordinates.find_points({at: column.meaning for at, column in by_index.items()})
+    paired = {at for point in named for at in point[1:]}
+    others = [column for column in columns if column.at not in paired]
+    parts, names = [], [point.name for point in named]
+    for point in named:
+        x, y, *seen = values.numbers([by_index[at] for at in point[1:] if at is not None]).T
+        parts.append(np.where(seen[0] > 0 if seen else True, [x, y], np.nan).T[:, None])
+    has_flags = all(point.visibility is not None for point in named)
+    if others:
+        flat = values.numbers(others)
+        parts.append(positions.unnamed_points(flat, table.assumed, values.sheet.where, is_told))
+        if parts[-1].ndim == 2:
+            raise LoaderError(
+                f"{values.sheet.where}: landmarks need an x and a y for each point, and "
+                f"{flat.shape[1]} columns are an odd count: {listed([c.name for c in others])}. "
+                "Correct --column or --format, or pass --assume points=xyv or points=xy."
+            )
+        step = flat.shape[1] // parts[-1].shape[1]
+        names += [column.name for column in others[:: 1 if others[0].holds_lists else step]]
+        has_flags &= step == 3
+    points = np.concatenate(parts, axis=1)
+    labelled = ~positions.is_missing(points)
+    message = "a point has only one of x and y, or one that is not finite. Correct it."
+    values.fault(
+        (labelled & np.isnan(points).any(axis=2)).any(axis=1), "number not finite", message
+    )
+    table.columns["landmarks"] = np.where(labelled[..., None], points, 0).astype(np.float32)
+    table.columns["labelled"] = labelled
+    if values.sheet.has_names and len(names) == points.shape[1]:
+        table.names["landmarks"] = names
+    _settle_percent(table, columns, values.sheet.where)
+    return has_flags
+
+
+def add_box(table: Table, values: Values, columns: Sequence[Column]) -> None:
+    """Corners, unless the names or the numbers say otherwise."""
+    where, by_index = values.sheet.where, {column.at: column for column in columns}
+    boxes = coordinates.find_boxes({at: column.meaning for at, column in by_index.items()})
+    box = next((box for box in boxes if len(box.columns) == len(columns)), None)
+    numbers = values.numbers([by_index[at] for at in box.columns] if box else columns)
+    if not box and numbers.shape[1] != 4:
+        raise LoaderError(
+            f"{where}: a box needs 4 columns, and has {numbers.shape[1]}: "
+            f"{listed([column.name for column in columns])}. Correct --column."
+        )
+    is_told = columns[0].origin != "guess"
+    if box:
+        # In fractions, x and y are as often the centre.
+        named, is_sure = box.form, box.slots != "x y w h" or np.nanmax(numbers, initial=0) > 1.5
+    else:
+        spelled = [
+            each for each in ("cxcywh", "xywh", "xyxy") if each in tokens(columns[0].meaning)
+        ]
+        named, is_sure = (*spelled, "xyxy")[0], is_told or bool(spelled)
+    message = "its box lacks a number. Fill it in, or remove the row."
+    values.fault(np.isnan(numbers).any(axis=1), "not a number", message)
+    form = positions.box_form(numbers, named, bool(is_sure), table.assumed, where)
+    table.columns["box"] = positions.corners(numbers, form).astype(np.float32)
+    _settle_percent(table, columns, where)
+
+
+def _settle_percent(table: Table, columns: Sequence[Column], where: str) -> None:
+    if not {"%", "pct", "percent"}.isdisjoint(words(columns[0].meaning)):
+        doubt = f"{where}: the coordinates are read as percent of the image's width and height."
+        table.assumed.settle("coordinates", "percent", doubt)

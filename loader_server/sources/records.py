@@ -1,0 +1,96 @@
+"""JSON, and `jsonl`: an object for each sample, on a line of its own or in one list."""
+
+import json
+from collections.abc import Iterator
+
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources import listing, text
+from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.columns import read_columns
+from loader_server.sources.overrides import Overrides
+from loader_server.sources.roles.decide import decide
+from loader_server.sources.roots import Root
+from loader_server.sources.sheet import Sheet
+from loader_server.sources.table import Problem, Table, as_utf8, location
+
+# A line's number, and the value that starts there.
+Values = list[tuple[int, object]]
+_MOST_KEYS = 16 * limits.FIELDS
+
+
+def read_json(file: str, assumed: Assumptions) -> tuple[Values, list[Problem]]:
+    """The one value of a document, or that of each line, with the lines that are broken."""
+    content = listing.read_text(file, assumed)
+    try:
+        return _values(file, content)
+    except json.JSONDecodeError as error:
+        raise LoaderError(f"{location(file, error.lineno)}: {_broken(error)}") from None
+    except (RecursionError, ValueError):
+        raise LoaderError(
+            f"{printable(file)}: the JSON is too deep or its numbers too long."
+        ) from None
+
+
+def read_document(file: str) -> object:
+    (_, value), *others = read_json(file, Assumptions())[0]
+    if others:
+        raise LoaderError(f"{location(file, others[0][0])}: put these values into one JSON list.")
+    return value
+
+
+def _broken(error: json.JSONDecodeError) -> str:
+    return f"this is not whole JSON ({error.msg}, column {error.colno}). Correct it."
+
+
+def _values(file: str, content: str) -> tuple[Values, list[Problem]]:
+    first, *others = content.strip().replace("\r", "\n").split("\n", 1)
+    if not (others and first.startswith("{") and first.rstrip(", \t").endswith("}")):
+        return [(0, json.loads(content))], []
+    if not others[0].lstrip().startswith("{"):
+        return [(0, json.loads(content))], []
+    values: Values = []
+    problems = []
+    for line, row in enumerate(text.lines_of(content, file), 1):
+        try:
+            values += [(line, json.loads(row.rstrip(", \t")))] if row.strip() else []
+        except json.JSONDecodeError as error:
+            problems.append(Problem(file, line, "broken JSON", _broken(error)))
+    if not values:
+        raise LoaderError(str(problems[0]))
+    return values, problems
+
+
+def _cells(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each value as a list would write it. An object's values are called `outer.inner`."""
+    for key, value in record.items():
+        if isinstance(value, dict) and prefix.count(".") < 8:
+            yield from _cells(value, f"{prefix}{key}.")
+        else:
+            cell = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield as_utf8(prefix + key), "" if value is None else as_utf8(cell)
+
+
+def read_records(
+    file: str, values: Values, overrides: Overrides, root: Root, assumed: Assumptions
+) -> Table:
+    if isinstance(first := values[0][1], list):
+        values = [(0, each) for each in first]
+    elif isinstance(first, dict) and len(values) == 1 and str not in map(type, first.values()):
+        values = []
+    rows = [(line, dict(_cells(each))) for line, each in values if isinstance(each, dict)]
+    names = list(dict.fromkeys(name for _, row in rows for name in row))
+    if not names or len(names) > _MOST_KEYS or any(map(listing.IMAGE_END.search, names)):
+        raise LoaderError(
+            f"{printable(file)} is neither COCO keypoint JSON nor JSON Lines, where each line is "
+            'like {"file_name": "a.jpg", "label": 1}. Write it so, or read it in Python, for '
+            "build_store."
+        )
+    cells = ([row.get(name, "") for name in names] for _, row in rows)
+    sheet = Sheet(file, rows[0][0], names, cells, [line for line, _ in rows], has_names=True)
+    decision = decide(sheet, overrides, root, None)
+    table = read_columns(sheet, decision, "jsonl", overrides, assumed)
+    message = "this is no JSON object. Correct it."
+    strays = (line for line, each in values if not isinstance(each, dict))
+    table.problems += [Problem(file, line, "broken JSON", message) for line in strays]
+    return table

@@ -1,0 +1,40 @@
+"""`retinaface`: a line `# path`, and then a row for each face."""
+
+import numpy as np
+
+from loader_server.sources import cells, notation
+from loader_server.sources.collector import Collector
+from loader_server.sources.listing import IMAGE_END, Listing, split_path
+from loader_server.sources.table import Table
+
+
+def is_retinaface(listing: Listing) -> bool:
+    faces = sum(not IMAGE_END.search(row) for row in listing.probe)
+    is_named = any(IMAGE_END.search(row) for _, row in listing.comments[:200])
+    return is_named and faces > len(listing.probe) / 2
+
+
+def read_retinaface(listing: Listing, is_told: bool) -> Table:
+    found = Collector(listing.file, "retinaface")
+    faces: list[tuple[int, str, list[float]]] = []
+    path = ""
+    for line, row in sorted([*listing.comments, *listing.preamble, *listing.rows]):
+        if row.lstrip().startswith("#"):
+            if IMAGE_END.search(row):
+                path = split_path(row.lstrip("# \t,;"), last=True)[0]
+            continue
+        numbers = cells.filled(row)
+        if path and len(numbers) in (4, 19, 20) and all(map(notation.is_number, numbers)):
+            faces.append((line, path, [notation.number(each, "") for each in numbers]))
+        elif numbers and (path or notation.is_number(numbers[0])):
+            message = "a face needs a line '# path' above it, and 4 or 20 numbers."
+            found.skip(line, "wrong number of fields", message)
+    has_points = any(len(values) > 4 for *_, values in faces)
+    for line, path, values in faces:
+        x, y, width, height = values[:4]
+        labels = {"box": [x, y, x + width, y + height]}
+        if has_points:
+            triples = np.reshape(values[4:19] or [-1.0] * 15, (5, 3))
+            labels["landmarks"] = triples[:, :2].ravel().tolist()
+        found.add(line, path, labels)
+    return found.finish(marks_missing=True)

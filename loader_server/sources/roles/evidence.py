@@ -1,0 +1,94 @@
+"""What a guess goes by, and what it answers."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from loader_server.sources import column_names, notation
+from loader_server.sources.listing import ARRAY_END, IMAGE_END
+from loader_server.sources.sheet import Sheet
+
+# Roles that only a guess gives. Numbers become `attributes` or `values` once all are read.
+NUMBERS, OPTIONAL_TEXT, ID = "numbers", "optional text", "id"
+
+
+class Verdict(NamedTuple):
+    """A column's role, and why.
+
+    Attributes:
+        doubt: If the role is not sure, what to warn of. It follows the columns' names.
+        other: The role that the warning offers beside this one.
+        alias: The name that a format gives to a column without one.
+    """
+
+    role: str
+    why: str
+    doubt: str = ""
+    other: str = "skip"
+    alias: str = ""
+
+
+Verdicts = dict[int, Verdict]
+
+
+class Profile:
+    """One column's name, and its cells from all over the sheet."""
+
+    def __init__(self, sheet: Sheet, at: int) -> None:
+        self.at, self._sheet = at, sheet
+        self.name = sheet.names[at] if sheet.has_names else ""
+        self.words = column_names.words(self.name)
+        self.cells = sheet.probe[at]
+        self.filled = [cell for cell in self.cells if not notation.is_blank(cell)]
+        self._counts = Counter(self.filled)
+
+    def share(self, holds: Callable[[str], object]) -> float:
+        count = sum(times for cell, times in self._counts.items() if holds(cell))
+        return count / max(len(self.filled), 1)
+
+    @functools.cached_property
+    def sort(self) -> str:
+        """What most of its cells are: images, arrays, numbers, truths, lists, text or nothing."""
+        sorts: dict[str, Callable[[str], object]] = {
+            "numbers": notation.is_number,
+            "images": lambda cell: IMAGE_END.search(cell[-6:]) and "://" not in cell,
+            "arrays": lambda cell: ARRAY_END.search(cell[-5:]),
+            "truths": lambda cell: cell.lower() in notation.TRUTHS,
+            "lists": notation.numbers_in,
+        }
+        found = (sort for sort, holds in sorts.items() if self.share(holds) > 0.5)
+        return next(found, "text" if self.filled else "nothing")
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        """A number for each of `cells`, or NaN."""
+        known = {cell: notation.number(cell) for cell in self._counts if notation.is_number(cell)}
+        numbers = np.array([known.get(cell, np.nan) for cell in self.cells])
+        return np.where(np.abs(numbers) < 1e30, numbers, np.nan)
+
+    @property
+    def has_fractions(self) -> bool:
+        sure = (cell for cell in self._counts if "," not in cell or not notation.is_unclear(cell))
+        return any(notation.is_number(cell) and notation.number(cell) % 1 > 0 for cell in sure)
+
+    @property
+    def holds_flags(self) -> bool:
+        return set(self.numbers[~np.isnan(self.numbers)].tolist()) <= {-1, 0, 1}
+
+    @property
+    def length(self) -> int:
+        """How many numbers each of its lists has, or 0 if they differ."""
+        lengths = {len(notation.numbers_in(cell) or ()) for cell in self._counts}
+        return lengths.pop() if len(lengths) == 1 else 0
+
+    @functools.cached_property
+    def counts(self) -> Counter[str]:
+        """Of all its filled cells: in a few rows, a thousand classes would look distinct too."""
+        return Counter(filter(None, self._sheet.column(self.at)))
+
+    @property
+    def is_distinct(self) -> bool:
+        return len(self.counts) == self.counts.total()
