@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,8 +16,6 @@ import psutil
 from benchmarks import inputs
 from loader_client import ZmqDataset, ops
 from loader_server.cli.status import ask
-from loader_server.sources.lists import ListSpec, read_labels
-from loader_server.sources.watch import Watch
 from tests.support.servers import slots_held
 
 CLIENT = """
@@ -31,6 +30,13 @@ for _ in ds:
 server = psutil.Process(int(sys.argv[2]))
 print(json.dumps([private(pid) for pid in ("self", server.pid, server.children()[0].pid)]))
 """
+PARSER = """
+import sys, time
+from loader_server.sources.{module} import {spec}, Watch, read_labels
+began = time.perf_counter()
+assert len(read_labels({spec}((sys.argv[1],)), Watch())) == int(sys.argv[2])
+print(time.perf_counter() - began)
+"""
 SLEEPY = """
 import time, loader_server
 @loader_server.op
@@ -40,19 +46,25 @@ def sleep(sample, rng):
 """
 
 
+def _parse(file: Path, count: int, release: Path | None = None) -> float:
+    module, spec = ("read", "Source") if release else ("lists", "ListSpec")
+    command = [sys.executable, "-c", PARSER.format(module=module, spec=spec), file, str(count)]
+    return float(subprocess.check_output(command, **inputs.within(release)))
+
+
 def parsing(data: inputs.Inputs) -> list[tuple]:
-    seconds = []
-    for count in (100_000, 1_000_000):
-        file = data.folder / f"{count}.txt"
-        file.write_text(
-            "".join(f"n{at % 1000:08}/n_{at}.JPEG {at % 1000}\n" for at in range(count))
-        )
-        began = time.perf_counter()
-        assert len(read_labels(ListSpec((str(file),)), Watch())) == count
-        seconds.append(time.perf_counter() - began)
+    """Each in a new process, in turns with release 1."""
+    small, large = (data.folder / f"{count}.txt" for count in (100_000, 1_000_000))
+    lines = [f"n{at % 1000:08}/n_{at}.JPEG {at % 1000}\n" for at in range(1_000_000)]
+    small.write_text("".join(lines[:100_000]))
+    large.write_text("".join(lines))
+    runs = [(small, 100_000), (large, 1_000_000)]
+    runs += [(large, 1_000_000, data.release_1)] * bool(data.release_1)
+    few, many, *old = np.median([[_parse(*run) for run in runs] for _ in range(5)], axis=0)
     return [
-        ("parse 1,000,000 lines, s", seconds[1], "<=", 5),
-        ("... against 100,000 lines", seconds[1] / seconds[0], "<=", 13),
+        ("parse 1,000,000 lines, s", many, "<=", 5),
+        ("... against 100,000 lines", many / few, "<=", 13),
+        *(("... against release 1", many / seconds, "<=", 1) for seconds in old),
     ]
 
 
