@@ -14,7 +14,7 @@ from loader_server.sources.roles import phrases
 from loader_server.sources.table import SECOND, Problem, Reason, Table, split_of
 
 # Nearly every row is this simple, and a million of them take seconds in `split_path`.
-_PATH_AND_WORD = re.compile(rf"([\w./-]+{SUFFIX})[ \t,;](\w+)")
+_PATH_AND_WORD = re.compile(rf"([\w./-][^\\]*{SUFFIX})[ \t,;]++([\w-]++(?: [\w-]++)*+)")
 
 
 def _table(listing: Listing, name: str, lines: list[int], paths: list[str]) -> Table:
