@@ -86,5 +86,6 @@ def of_problems(problems: Sequence[Problem]) -> list[str]:
     lines = "".join(
         f"\n  {firsts[cause]} ({count} in all)" for cause, count in counts.most_common(8)
     )
-    said = f"{len(problems)} samples are skipped. `loader-server check` lists them.{lines}"
+    count = "1 sample is" if len(problems) == 1 else f"{len(problems)} samples are"
+    said = f"{count} skipped. `loader-server check` names each bad one.{lines}"
     return [said] if problems else []
