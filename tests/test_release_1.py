@@ -162,6 +162,16 @@ def test_a_list_with_its_store_is_read_again_and_the_pixels_are_reused(
     assert not list(tmp_path.rglob("*data.mdb")) + list(tmp_path.rglob("superseded/*"))
 
 
+def test_a_cached_store_that_it_misread_is_corrected(release, tmp_path):
+    data.photos(tmp_path, 2)
+    rows = ["file,bbox_left,bbox_top,bbox_w,bbox_h", "images/0.jpg,5,6,10,20"]
+    built_by(release, file := data.listing(tmp_path, rows))
+    with folders.open_store(next(tmp_path.rglob("data.mdb")).parent) as misread:
+        assert "box" not in misread.schema.names
+    with ZmqDataset(file, server_args=["--workers=1"]) as ds:
+        assert next(iter(ds))["box"].tolist() == [[5, 6, 15, 26]]
+
+
 def test_a_copy_over_its_store_while_that_is_read_is_an_error(tmp_path):
     first, other = (released.unpack(file, tmp_path / file.stem) for file in released.STORES[:2])
     first, other = sorted((first, other), key=lambda each: (each / "data.mdb").stat().st_size)

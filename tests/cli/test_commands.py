@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -122,3 +123,16 @@ def test_bad_usage_exits_2_with_a_message(tmp_path_factory, flags, words):
     said = re.sub(r"^Starting the workers.*\n", "", result.stderr)  # On a busy machine.
     assert result.returncode == 2 and said.startswith("loader-server: ") and words in said
     assert (folder / "train.txt").is_file() and folders.is_store(folder / "store")
+
+
+def test_check_explains_each_column_and_gives_flags_that_keep_the_reading(tmp_path):
+    data.photos(tmp_path, 2)
+    rows = ["file,kind,x,y", "images/0.jpg,val,.5,.25", "images/1.jpg,train,.1,.2"]
+    file = data.listing(tmp_path, rows)
+    text = run("check", "--list", file).stdout
+    assert "2 kind: split, as its cells are train, val and test" in text
+    assert "landmarks = [[40.0, 15.0]]" in text and "Warning" in text
+    flags = shlex.split(re.search("To keep it (.*)", text)[1])
+    told = json.loads(run("check", "--list", file, "--json", *flags).stdout)
+    assert [each["role"] for each in told["columns"]] == ["image", "split", *["landmarks"] * 2]
+    assert told["first_sample"]["landmarks"] == [[40, 15]] and not told["warnings"]

@@ -44,6 +44,7 @@ def test_published_lists_give_their_expected_values(shared):
             first["path"],
             [],
         )
+        assert not table.warnings, name
         if "landmarks" in first:
             assert len(row["landmarks"]) == first["points"]
             assert np.allclose(row["landmarks"][:3] + (table.format == "mtfl"), first["landmarks"])
@@ -99,6 +100,7 @@ def test_keypoint_json_gives_its_points_and_its_scheme(shared, name, scheme):
         each for each in json.loads(file.read_text())["annotations"] if any(each["keypoints"])
     ]
     assert store.description.mirror.scheme == scheme and len(store) == len(annotations)
+    assert not store.description.notes
     for at, annotation in enumerate(annotations):
         triples, (x, y, width, height) = (
             np.reshape(annotation["keypoints"], (-1, 3)),

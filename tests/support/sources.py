@@ -1,4 +1,8 @@
-"""Small label files and their sources, without a store."""
+"""Small label files, their sources, and the advice that they get."""
+
+import dataclasses
+import re
+import shlex
 
 import numpy as np
 from PIL import Image
@@ -6,6 +10,7 @@ from PIL import Image
 from loader_server.cli import flags as command_line
 from loader_server.sources.lists import ListSpec, open_list, read_labels, reading_of_list
 from loader_server.sources.watch import Watch
+from tests.support import data
 
 
 def write(folder, lines, name="train.csv"):
@@ -32,6 +37,25 @@ def spec_of(file, *words):
     return options_of(file, *words).source
 
 
+def table_of(file, *words):
+    return open_list(spec_of(file, *words)).table
+
+
+def store_of(file, *words):
+    asked = options_of(file, *words)
+    return data.build(asked.source, **dataclasses.asdict(asked.options))
+
+
+def confirming(warning):
+    """The words that it says to pass if the reading is right."""
+    return shlex.split(re.search(r"Pass (--.*?) if (that is right|they are one)", warning)[1])
+
+
+def images(folder, names, width=100, height=80):
+    for name in names.split():
+        save(folder / name, noise(width, height))
+
+
 def _spec_and_like(files, columns, like, mask_values, flags):
     spec = ListSpec(tuple(map(str, files)), columns=tuple(columns.split()), **flags)
     if like is not None and not hasattr(like, "schema"):
@@ -52,6 +76,14 @@ def source(*files, columns="", like=None, mask_values="auto", **flags):
 
 def reading(file, columns="", **flags):
     return _spec_and_like([file], columns, file, "auto", flags)[1]
+
+
+def first(table):
+    """Its first sample's labels, and `split`."""
+    splits = {} if table.splits is None else {"split": table.splits}
+    columns = {key: each for key, each in (table.columns | splits).items() if key != "labelled"}
+    texts = {key: each[0] for key, each in table.texts.items() if key not in table.optional}
+    return {key: np.round(each[0].tolist(), 3).tolist() for key, each in columns.items()} | texts
 
 
 def lists(table):

@@ -1,0 +1,68 @@
+"""Folders that are no class folders."""
+
+import numpy as np
+import pytest
+
+from tests.support import sources
+from tests.support.sources import confirming, table_of
+
+
+@pytest.mark.parametrize("names", ["train val", "Training Validation", "seg_train seg_val"])
+def test_splits_are_no_classes(tmp_path, names):
+    train, val = names.split()
+    sources.images(tmp_path, f"{train}/ant/a.png {train}/bee/b.png {val}/bee/c.png")
+    table = table_of(tmp_path)
+    assert (table.columns["label"].tolist(), table.splits.tolist()) == ([0, 1, 1], [0, 0, 1])
+    assert table.names["label"] == ["ant", "bee"]
+    assert not table_of(tmp_path, *confirming(*table.warnings)).warnings
+    classes = table_of(tmp_path, "--format", "folder")
+    assert (classes.names["label"], classes.warnings) == ([train, val], [])
+
+
+@pytest.mark.parametrize("names", ["bus car train", "mask no_mask", "0 1 2"])
+def test_classes_that_look_like_something_else_stay_quiet(tmp_path, names):
+    sources.images(tmp_path, " ".join(f"{name}/{name}1.png" for name in names.split()))
+    table = table_of(tmp_path)
+    assert (table.names["label"], table.warnings) == (names.split(), [])
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/{}.jpg", "masks/{}.png"),
+        ("JPEGImages/{}.jpg", "SegmentationClass/{}.png"),
+        ("img/{}.jpg", "labels/{}_mask.png"),
+        ("{}.jpg", "{}_mask.png"),
+    ],
+)
+def test_images_beside_masks_are_pairs(tmp_path, image, mask):
+    sources.images(tmp_path, " ".join(map(image.format, "abc")))
+    for name in "ac":
+        sources.save(tmp_path / mask.format(name), np.tri(80, 100, dtype=np.uint8))
+    table = table_of(tmp_path)
+    assert table.paths == [image.format(name) for name in "ac"] and not table.columns
+    assert table.files == {"mask": [mask.format(name) for name in "ac"]} and not table.warnings
+    assert image.format("b") in str(*table.problems)
+
+
+def test_numbers_as_names_are_imagefolders_until_classes_says_otherwise(tmp_path):
+    sources.images(folder := tmp_path / "data", "0/a.png 10/b.png 2/c.png")
+    table = table_of(folder)
+    assert table.columns["label"].tolist() == [0, 1, 2] and "--classes" in table.warnings[0]
+    names = sources.write(tmp_path, range(11), "names.txt")
+    for classes, wanted in (folder, [0, 1, 2]), (names, [0, 10, 2]):
+        told = table_of(folder, "--classes", classes)
+        assert (told.columns["label"].tolist(), told.warnings) == (wanted, [])
+
+
+def test_a_folder_with_hugging_faces_metadata_is_read_by_it(tmp_path):
+    sources.images(tmp_path, "a.png b.png")
+    rows = [
+        '{"file_name": "b.png", "label": 4}',
+        '{"file_name": "a.png"',
+        '{"label": 2, "file_name": "a.png"}',
+    ]
+    sources.write(tmp_path, rows, "metadata.jsonl")
+    table = table_of(tmp_path)
+    assert (table.paths, table.columns["label"].tolist()) == (["b.png", "a.png"], [4, 2])
+    assert "metadata.jsonl:2: this is not whole JSON" in str(*table.problems)

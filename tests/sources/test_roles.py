@@ -1,0 +1,225 @@
+"""Each list is read right and quietly, or with a message whose advice works."""
+
+import re
+import shlex
+
+import pytest
+
+from loader_client import LoaderError
+from tests.support import sources
+from tests.support.sources import confirming, first, table_of
+
+BOX = {"box": [10, 20, 40, 60]}
+POINTS = {"landmarks": [[10, 20], [40, 60], [30, 50]]}
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Takes the lines with ` / ` between them."""
+    sources.images(tmp_path, "a.png b.png c.png #d.png")
+    return lambda lines, name="train.csv": sources.write(tmp_path, lines.split(" / "), name)
+
+
+@pytest.mark.parametrize(
+    ("lines", "wanted"),
+    [
+        ("file,bbox_x_min,bbox_y_min,bbox_x_max,bbox_y_max / a.png,10,20,40,60", BOX),
+        ("XMax,YMax,XMin,YMin,ImageID / 40,60,10,20,a", BOX),
+        ("file,x1,y1,w,h / a.png,10,20,30,40", BOX),
+        ("file,x_center,y_center,width,height / a.png,25,40,30,40", BOX),
+        ('file,bbox_xywh / a.png,"[10, 20, 30, 40]"', BOX),
+        (
+            "filename,width,height,class,xmin,ymin,xmax,ymax / a.png,100,80,cat,10,20,40,60",
+            BOX | {"label": 0, "values": [100, 80]},
+        ),
+        (
+            "file,leftEyeX,leftEyeY,rightEyeX,rightEyeY,noseX,noseY / a.png,10,20,40,60,30,50",
+            POINTS,
+        ),
+        ("file,x0,x1,x2,y0,y1,y2 / a.png,10,40,30,20,60,50", POINTS),
+        ('file,keypoints / a.png,"[[10, 20], [40, 60], [30, 50]]"', POINTS),
+        (
+            "scorer,me,me,me,me,me,me / bodyparts,ear,ear,paw,paw,tail,tail / coords,x,y,x,y,x,y"
+            " / a.png,10,20,40,60,30,50",
+            POINTS,
+        ),
+        ("a.png 10 20 2 40 60 1 30 50 2 / b.png 11 21 2 0 0 0 31 51 1", POINTS),
+        ("file,class_name,class_id / a.png,ant,1 / b.png,zebra,0", {"label": 1}),
+        ("file,label,is_blurred / a.png,3,True / b.png,4,False", {"label": 3, "attributes": [1]}),
+        ("file,tags / a.png,\"['sky', 'sea']\" / b.png,['road']", {"attributes": [0, 1, 1]}),
+        ("file,caption / a.png,A dog on a mat / b.png,Two cats", {"caption": "A dog on a mat"}),
+        ("file,label,stage / a.png,3,val / b.png,4,train", {"label": 3, "split": 1}),
+        ("file,weight / ,kg / a.png,2.5 / b.png,3.5", {"values": [2.5]}),
+        ("file,,label, / a.png,,3, / b.png,,4,", {"label": 3}),
+        ('file,note,label / a.png,"two\nlines",3 / b.png,,4', {"label": 3}),
+        ("file,label / #d.png,3 / # Put aside / a.png,4", {"label": 3}),
+        ('file,price / a.png,"1,250.50" / b.png,"12,000"', {"values": [1250.5]}),
+        ("file;price / a.png;1.250,50 / b.png;12.000", {"values": [1250.5]}),
+        ("1 a.png 7 / 2 b.png 5", {"label": 7}),
+        ("id,label / a,3 / b,4", {"label": 3}),
+        ("a.png.png 3 / b.png.png 4", {"label": 3}),
+        (
+            '{"file_name": "a.png", "text": "A dog"} / {"file_name": "b.png", "text": "Rain"}',
+            {"text": "A dog"},
+        ),
+        ('[{"image": "a.png", "box": {"x": 10, "y": 20, "w": 30, "h": 40}}]', BOX),
+    ],
+)
+def test_a_clean_list_is_read_quietly(write, lines, wanted):
+    table = table_of(write(lines))
+    assert (first(table), table.warnings, table.problems) == (wanted, [], [])
+    assert re.search(rb"/(a|#d)\.png$", table.references["image"][0])
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause", "guessed", "other", "then"),
+    [
+        (
+            "file,xmin,ymin,xmax,ymax / a.png,.1,.25,.4,.75",
+            "fractions",
+            BOX,
+            "--assume coordinates=pixels",
+            {"box": [0.1, 0.25, 0.4, 0.75]},
+        ),
+        (
+            "file,left %,top %,width %,height % / a.png,10,25,30,50",
+            "percent",
+            BOX,
+            "--assume coordinates=pixels",
+            {"box": [10, 25, 40, 75]},
+        ),
+        (
+            'file,bbox / a.png,"[10, 20, 30, 40]"',
+            "corners",
+            {"box": [10, 20, 30, 40]},
+            "--assume box=xywh",
+            BOX,
+        ),
+        (
+            "file,p1,p2,p3,p4,p5,p6 / a.png,10,20,40,60,30,50",
+            "no op would move",
+            {"values": [10, 20, 40, 60, 30, 50]},
+            "--column 2-7=landmarks",
+            POINTS,
+        ),
+        (
+            "a.png 10 20 2 40 60 1",
+            "visibility",
+            {"landmarks": [[10, 20], [40, 60]]},
+            "--assume points=xy",
+            {"landmarks": [[10, 20], [2, 40], [60, 1]]},
+        ),
+        (
+            "file,labels / a.png,sky sea / b.png,sky / c.png,sea",
+            "several names",
+            {"attributes": [1, 1]},
+            "--column labels=label",
+            {"label": 2},
+        ),
+        (
+            "file,label,category / a.png,3,7 / b.png,4,8",
+            "could be the class too",
+            {"label": 3, "values": [7]},
+            "--column category=label --column label=skip",
+            {"label": 7},
+        ),
+        (
+            'file,price / a.png,"1,250" / b.png,7',
+            "thousands",
+            {"values": [1250]},
+            "--assume decimal=comma",
+            {"values": [1.25]},
+        ),
+        (
+            "no,file,label / #1,a.png,3 / 2,b.png,4",
+            "starts with #",
+            {"label": 4, "values": [2]},
+            "--assume hash=sample --column no=skip",
+            {"label": 3},
+        ),
+        (
+            "center,left,right,steering / a.png,b.png,c.png,.5",
+            "columns of paths",
+            {"values": [0.5]},
+            "--column left=text --column right=skip",
+            {"values": [0.5], "left": "b.png"},
+        ),
+    ],
+)
+def test_a_guess_is_warned_of_and_either_flag_settles_it(write, lines, cause, guessed, other, then):
+    table = table_of(file := write(lines))
+    (warning,) = table.warnings
+    assert first(table) == guessed and cause in warning and str(file) in warning
+    for words, wanted in (confirming(warning), guessed), (other.split(), then):
+        told = table_of(file, *words)
+        assert (first(told), told.warnings) == (wanted, [])
+
+
+@pytest.mark.parametrize(
+    ("lines", "wanted"),
+    [
+        ("a.png 3 10 20 40 60 / b.png 1 12 22 44 66", BOX | {"label": 3}),
+        ("a.png,10,20,40,60,dog / b.png,12,22,44,66,cat", BOX | {"label": 1}),
+        ("file,x1,y1,x2,y2 / a.png,10,20,40,60", BOX),
+    ],
+)
+def test_the_flags_that_a_refusal_suggests_work(write, lines, wanted):
+    with pytest.raises(LoaderError, match=r"train\.csv:1: ") as refusal:
+        table_of(file := write(lines))
+    flags = re.search(r"(--(column|assume) [\w=-]+ ?)+", str(refusal.value))[0]
+    told = table_of(file, *shlex.split(flags))
+    assert (first(told), told.warnings) == (wanted, [])
+
+
+@pytest.mark.parametrize("gap", [",", "nan,NaN", "-1,-1", "-999,-999", "0,0"])
+def test_a_missing_point_is_unlabelled(write, gap):
+    file = write(f"file,ear_x,ear_y,paw_x,paw_y / a.png,{gap},5,0 / b.png,1,2,3,4")
+    table = table_of(file)
+    assert table.columns["labelled"].tolist() == [[False, True], [True, True]]
+    assert len(table.warnings) == (gap == "0,0")
+    assert table_of(file, "--assume", "zeros=points").columns["labelled"].all() == (gap == "0,0")
+
+
+def test_a_class_keeps_its_id_and_gets_its_name(write):
+    table = table_of(write("file,ClassId,ClassName / a.png,2,ant / b.png,0,zebra"))
+    assert table.columns["label"].tolist() == [2, 0]
+    assert table.names["label"] == ["zebra", "1", "ant"]
+
+
+def test_labels_and_a_partition_join_on_an_id(write):
+    files = write("1 a.png / 2 b.png / 3 c.png", "images.txt")
+    others = ["--list", write("3 9 / 1 7 / 2 8", "image_class_labels.txt")]
+    others += ["--list", write("1 1 / 2 0 / 3 1", "train_test_split.txt")]
+    assert "--assume train=1" in table_of(files, *others).warnings[0]
+    table = table_of(files, *others, "--assume", "train=1")
+    assert (table.columns["label"].tolist(), table.splits.tolist()) == ([7, 8, 9], [0, 2, 0])
+    assert not table.warnings
+
+
+def test_an_id_that_fits_two_files_is_skipped_until_the_ending_is_told(write, tmp_path):
+    sources.images(tmp_path, "a.jpg")
+    (problem,) = table_of(file := write("id,label / a,3 / b,4")).problems
+    assert "--assume ending=.jpg" in problem.message and problem.line == 2
+    assert table_of(file, "--assume", "ending=.jpg").paths == ["a.jpg", "b.png"]
+
+
+def test_an_old_encoding_is_a_guess(write):
+    (file := write("")).write_bytes("file,label\na.png,猫\nb.png,犬\n".encode("shift_jis"))
+    assert "--assume encoding=" in table_of(file).warnings[0]
+    told = table_of(file, "--assume", "encoding=shift_jis")
+    assert (told.names["label"], told.warnings) == (["犬", "猫"], [])
+
+
+def test_like_passes_an_assumption_on(write):
+    train = write('file,bbox / a.png,"[10, 20, 5, 5]"')
+    other = write('file,bbox / a.png,"[10, 20, 30, 40]"', "val.csv")
+    with sources.store_of(train) as store, sources.store_of(other, "--like", store.folder) as val:
+        assert val.column("box").tolist() == [BOX["box"]] and not val.description.notes
+
+
+@pytest.mark.parametrize(
+    "word", ["box", "box=corners", "colour=red", "bits=0", "encoding=latin-99"]
+)
+def test_a_malformed_assumption_is_refused(word):
+    with pytest.raises(LoaderError, match="--assume .* must be"):
+        sources.spec_of("absent.csv", "--assume", word)
