@@ -42,7 +42,9 @@ class Catalogue:
         )
 
     def _warnings(self) -> list[str]:
-        of_pairs = [self.mirror.note] if self.mirror.scheme and self.mirror.note else []
+        # Pairs from a file are the user's own word, and no flag could confirm them further.
+        is_table = self.mirror.scheme in mirror.SCHEMES
+        of_pairs = [self.mirror.note] if is_table and self.mirror.note else []
         return [*self.store.description.notes, *of_pairs, *self.store.description.of_skipped]
 
     def _summary(self, points: Field | None) -> Summary:

@@ -49,8 +49,7 @@ def parse(
         watch.add(file)
         root = root or Root(os.path.dirname(file), watch)
         opening = text.opening(file)
-        is_json = opening[:1] == "{" or opening[:1] == "[" and opening[1:].lstrip()[:1] in "{]"
-        if wanted in _JSON or is_json and not wanted:
+        if wanted in _JSON or not wanted and records.OPENING.match(opening):
             table = _read_json(file, wanted, overrides, root, assumed)
         elif wanted in _XML or not wanted and xml_tree.OPENING.match(opening):
             table = _read_xml(file, wanted)

@@ -197,7 +197,7 @@ def split_path(row: str, last: bool = False) -> tuple[str, str]:
     row = row.strip()
     if row[:1] in ('"', "'") and (found := _quoted_path(row)):
         path, rest = found
-        if IMAGE_END.search(path) and lacks_ending(path) and not rest.strip(",; \t"):
+        if (end := IMAGE_END.search(path)) and end.end() < len(path) and not rest.strip(",; \t"):
             return split_path(path, last)  # A spreadsheet took the whole row for one cell.
     elif ending := IMAGE_END.search(row):
         while last and (later := IMAGE_END.search(row, ending.end())):

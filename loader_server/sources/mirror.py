@@ -67,11 +67,10 @@ def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: li
         order = _from_flag(flag, count)
         note = (
             f"The pairs of --landmark-scheme {printable(flag)} don't mirror this data's mean "
-            "shape. Look at `loader-server preview`. If they are right, give them as a file."
-        )
-        if flag not in SCHEMES:
-            return Mirror("file", order)
-        return Mirror(flag, order, "" if _fits(mean, order, samples) else note)
+            "shape. Look at `loader-server preview`."
+        ) + " If they are right, give them as a file." * (flag in SCHEMES)
+        name = flag if flag in SCHEMES else "file"
+        return Mirror(name, order, "" if _fits(mean, order, samples) else note)
     tables = {name: table_order(name) for name, (size, _) in SCHEMES.items() if size == count}
     named = _from_names(names) if len(names) == count else None
     same = next((name for name, order in tables.items() if order == named), None)

@@ -1,6 +1,7 @@
 """JSON, and `jsonl`: an object for each sample, on a line of its own or in one list."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from loader_client.protocol import limits
@@ -16,6 +17,8 @@ from loader_server.sources.table import Problem, Table, as_utf8, location
 
 # A line's number, and the value that starts there.
 Values = list[tuple[int, object]]
+# JSON has no comments, but a file with one should hear so.
+OPENING = re.compile(r"(?:(?://|#|```).*+\s++)*+(?:\{|\[\s*+[{\]])")
 _MOST_KEYS = 16 * limits.FIELDS
 
 

@@ -144,6 +144,8 @@ def _read_without_header(
     decision = decide(sheet, overrides, listing.root, name)
     found = decision.layout if decision.layout in layouts.FORMATS else "csv"
     table = read_columns(sheet, decision, found, overrides, assumed)
+    if not name and table.classes and len(names) == 2 and listing.path_leads:
+        table.notes += plain.doubt_classes(listing, Counter(table.classes), is_told=False)
     if name == "attributes":
         table = only_flags(table, name, table.names[name], overrides.blank)
     return table

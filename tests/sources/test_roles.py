@@ -180,6 +180,33 @@ def test_a_missing_point_is_unlabelled(write, gap):
     assert table_of(file, "--assume", "zeros=points").columns["labelled"].all() == (gap == "0,0")
 
 
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("a.png 3,seen / b.png 4,seen", "is read as one class"),
+        ("a.png b.png,seen / b.png c.png,seen", "is read as one class"),
+        ("file,label,price / a.png,3,$12.50 / b.png,4,$7", "numbers with units"),
+    ],
+)
+def test_cells_that_hide_numbers_or_paths_are_warned_of(write, lines, cause):
+    (warning,) = table_of(file := write(lines)).warnings
+    assert cause in warning and not table_of(file, *confirming(warning)).warnings
+
+
+def test_an_empty_column_of_classes_is_no_field(write):
+    assert table_of(write("file,label,age / a.png,,3 / b.png,,4")).keys == ["image", "values"]
+
+
+def test_a_pair_that_a_spreadsheet_took_for_one_cell_is_a_pair(write):
+    assert table_of(write('"a.png b.png" / "b.png c.png"')).paths == ["a.png", "b.png"]
+
+
+@pytest.mark.parametrize("above", ["// Exported", "# Exported", "```json"])
+def test_json_under_a_comment_is_named_as_such(write, above):
+    with pytest.raises(LoaderError, match=r"csv:1: this is not whole JSON"):
+        table_of(write(above + ' / {"file_name": "a.png", "label": 1}'))
+
+
 def test_a_class_keeps_its_id_and_gets_its_name(write):
     table = table_of(write("file,ClassId,ClassName / a.png,2,ant / b.png,0,zebra"))
     assert table.columns["label"].tolist() == [2, 0]

@@ -151,7 +151,8 @@ def guess_plain(column: Profile, has_class: bool, wants_captions: bool) -> Verdi
     """A column that no other guess has taken. Text that release 1 ignored stays out of batches."""
     is_id = names.says_only(column.name, "id") or column.words[:1] in ((), ("unnamed",))
     if column.sort == "nothing":
-        return Verdict(OPTIONAL_TEXT if column.name and not is_id else "skip", "it is empty")
+        is_field = column.name and not is_id and column.name not in RESERVED
+        return Verdict(OPTIONAL_TEXT if is_field else "skip", "it is empty")
     if column.sort == "numbers":
         if is_id and names.key_of(column.name) in ("", "id", "index") or "unnamed" in column.words:
             return Verdict(ID, "it only numbers the rows")
@@ -170,6 +171,9 @@ def guess_plain(column: Profile, has_class: bool, wants_captions: bool) -> Verdi
     if column.sort == "lists":
         other = "values" if column.length else "tags"
         return left_out._replace(doubt="holds several numbers, and is in no batch", other=other)
+    if column.share(phrases.MEASURE.fullmatch) > 0.5:
+        doubt = "holds numbers with units, and is in no batch until those are removed"
+        return left_out._replace(doubt=doubt, other="text")
     if names.is_plural(column.name):
         return left_out._replace(doubt="may hold tags, and is in no batch", other="tags")
     is_aside = names.names_aside(column.name) or len(column.filled) < len(column.cells) / 2

@@ -8,7 +8,7 @@ from loader_server.sources import notation
 from loader_server.sources.table import split_of
 
 _LOOKED_AT = 5000
-_MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
+MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
 _SEVERAL = re.compile(r".*[\t;].*|.*,[^ ].*")
 
 
@@ -61,7 +61,7 @@ def doubt_classes(counts: Counter[str]) -> tuple[str, str] | None:
         return "seems to hold sentences, and each is read as a class", "text"
     if are_tags(counts, is_plural=False):
         return "seems to hold several names in a cell, and each cell is read as one class", "tags"
-    if all(map(_MEASURE.fullmatch, names)):
+    if all(map(MEASURE.fullmatch, names)):
         return "seems to hold numbers with units, and each is read as a class", "text"
     return None
 
