@@ -58,24 +58,23 @@ def read_classes(listing: Listing, is_told: bool) -> Table:
         table.splits, table.classes = np.array(list(map(split_of, classes)), np.int64), None
         role, why = "split", "its cells are train, val and test"
     elif not all(map(notation.is_number, counts)):
-        table.notes += doubt_classes(listing, counts, is_told)
+        table.notes += doubt_classes(listing, counts, is_told, "--format class")
     table.reasons.append(Reason(listing.file, 2, "", role, why))
     return table
 
 
-def doubt_classes(listing: Listing, counts: Counter[str], is_told: bool) -> list[str]:
+def doubt_classes(listing: Listing, counts: Counter[str], is_told: bool, flag: str) -> list[str]:
+    """`flag` keeps the reading as classes."""
     first = printable(next(iter(counts)), 60)
     if phrases.are_several_cells(list(counts), is_told):
         return [
             f"{listing.where}: all of '{first}' is read as one class. If these are several cells, "
             "part all cells alike, and give their roles by number and no --format, as in "
-            "--column 2=label --column 3=skip."
-            + " Pass --format class if they are one."
-            * (not is_told)
+            "--column 2=label --column 3=skip." + f" Pass {flag} if they are one." * (not is_told)
         ]
     if not is_told and (doubt := phrases.doubt_classes(counts)):
         return [
-            f"{listing.where}: the second column {doubt[0]}. Pass --format class if that is right, "
+            f"{listing.where}: the second column {doubt[0]}. Pass {flag} if that is right, "
             f"or else --column 2={doubt[1]}."
         ]
     return []

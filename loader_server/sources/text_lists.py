@@ -145,7 +145,9 @@ def _read_without_header(
     found = decision.layout if decision.layout in layouts.FORMATS else "csv"
     table = read_columns(sheet, decision, found, overrides, assumed)
     if not name and table.classes and len(names) == 2 and listing.path_leads:
-        table.notes += plain.doubt_classes(listing, Counter(table.classes), is_told=False)
+        table.notes += plain.doubt_classes(
+            listing, Counter(table.classes), False, "--column 2=label"
+        )
     if name == "attributes":
         table = only_flags(table, name, table.names[name], overrides.blank)
     return table
