@@ -13,6 +13,7 @@ from loader_client.protocol.fields import IMAGE, SPLITS, Schema
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import having
 from loader_server.sources.assumptions import assume_flag
+from loader_server.sources.column_names import are_numbers
 from loader_server.sources.lists import ListSpec
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.overrides import COLUMN_ROLES, column_flags
@@ -68,11 +69,14 @@ def _reading_flags(table: Table, has_several: bool) -> Iterator[str]:
     if table.format == "class" and table.reasons[1].role == "split" and not has_several:
         yield column_flags([(1, "")], "split")
         return
-    yield f"--format {table.format}"
+    # Without a header, `csv` stands for the columns' roles.
+    is_by_number = table.format == "csv" and are_numbers(table.header)
+    if not is_by_number:
+        yield f"--format {table.format}"
     roles: dict[str, set[str]] = {}
     for reason in table.reasons:
         roles.setdefault(reason.name.casefold(), set()).add(reason.role)
-    for role in COLUMN_ROLES if table.roles else ():
+    for role in COLUMN_ROLES if table.roles or is_by_number else ():
         own = [reason for reason in table.reasons if reason.role == role]
         named = [each for each in own if each.name and len(roles[each.name.casefold()]) == 1]
         if has_several:

@@ -38,11 +38,24 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
     if are_numbers and not (known and set(counts) <= set(known)):
         numbers, advice = wholes, "is not a whole number, as the other classes are"
         known = known or _names_of_numbers(table.class_names)
+        table.notes += [] if is_told else _merged_codes(table.file, wholes)
     else:
         known = known or sorted(counts)
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
         table.notes += [] if is_told else _doubtful_names(table.file, known)
     return _numbered(table, written, known, numbers, f"{advice}. Correct it.")
+
+
+def _merged_codes(file: str, wholes: dict[str, int]) -> list[str]:
+    """`007` beside `7` may be a text to read, and no number."""
+    seen: dict[int, str] = {}
+    for name in filter(str.isdigit, wholes):
+        if (other := seen.setdefault(wholes[name], name)) != name:
+            return [
+                f"{printable(file)}: '{other}' and '{name}' are read as one class. If they are "
+                "one, spell them alike. Otherwise pass --classes with a file of the names."
+            ]
+    return []
 
 
 def _names_of_numbers(names: dict[str, str]) -> list[str]:
@@ -73,7 +86,19 @@ def number_classes_like(table: Table, other: Field) -> Table:
     numbers = {name: at for at, name in enumerate(known)}
     if table.class_names or numbers.keys().isdisjoint(written):
         lowest, end = min(other.span[0], 0), max(other.span[1], len(known))
-        numbers = {name: at for name, at in _wholes(set(written)).items() if lowest <= at < end}
+        wholes = {name: at for name, at in _wholes(set(written)).items() if lowest <= at < end}
+        # A name outweighs its number, where that number has another name there.
+        names, theirs = (
+            _comparable(list(table.class_names.values()), known)[0],
+            dict(enumerate(known)),
+        )
+        renamed = {
+            number: name
+            for number, name in zip(table.class_names, names, strict=True)
+            if number not in wholes or theirs.get(at := wholes[number], name) not in (name, str(at))
+        }
+        written = [renamed.get(number, number) for number in written]
+        numbers = {name: numbers[name] for name in renamed.values() if name in numbers} | wholes
     advice = "is no class of --like. Correct it, or add it to that data."
     return _numbered(table, written, known, numbers, advice)
 

@@ -7,6 +7,7 @@ from loader_server.sources import notation
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.collector import Collector, Labels
 from loader_server.sources.column_names import listed
+from loader_server.sources.like import Reading
 from loader_server.sources.listing import clean_path
 from loader_server.sources.table import Table, as_utf8
 
@@ -24,7 +25,7 @@ def _key(number: object) -> str:
     return str(number).removesuffix(".0")
 
 
-def read_coco(file: str, document: Any, assumed: Assumptions) -> Table:
+def read_coco(file: str, document: Any, assumed: Assumptions, like: Reading | None) -> Table:
     try:
         images = {_key(image["id"]): image for image in document["images"]}
         annotations = list(document["annotations"])
@@ -51,11 +52,15 @@ def read_coco(file: str, document: Any, assumed: Assumptions) -> Table:
     only = _settle_skeleton(file, skeletons, classes, assumed)
     skeletons = {only: skeletons[only]} if only else skeletons
     differ = len({tuple(names) for names in skeletons.values()}) > 1
+    longest = max(map(len, skeletons.values()), default=0)
+    if like and like.assumed.get("skeleton") == ALL and (theirs := like.field("landmarks")):
+        differ |= bool(skeletons) and not only and not like.names("landmarks")
+        longest = max(longest, theirs.shape[0])
     found, written, left_out = Collector(file, "coco"), [], 0
     for number, annotation in enumerate(annotations, 1):
         try:
             category = _key(annotation.get("category_id"))
-            lacking = max(map(len, skeletons.values())) - len(skeletons[category]) if differ else 0
+            lacking = longest - len(skeletons[category]) if differ else 0
             labels = _labels(annotation, lacking)
             if labels is None or only not in (None, category):
                 left_out += 1
@@ -74,7 +79,8 @@ def read_coco(file: str, document: Any, assumed: Assumptions) -> Table:
     table = found.finish()
     table.names["landmarks"] = [] if differ else next(iter(skeletons.values()), [])
     pointed_classes = {classes[key] for key in categories if categories[key].get("keypoints")}
-    if not only and len(known := pointed_classes | set(written)) > 1 and len(categories) > 1:
+    known = pointed_classes | set(written)
+    if not only and len(known) > 1 and len(categories) > 1 or like and like.field("label"):
         table.classes, table.known_classes = [written[at] for at in found.kept], sorted(known)
     if left_out:
         table.remarks.append(f"{left_out} crowd, point-less or other annotations are no samples.")

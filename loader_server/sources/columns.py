@@ -68,6 +68,7 @@ def read_columns(
     table = _without_faults(table, values)
     promised = [c.name for c in having("attributes") if c.origin == "like" and not c.holds_lists]
     table = only_flags(table, "attributes", promised, overrides.blank)
+    located.note_stated_sizes(table)
     if not has_flags:
         positions.settle_zeros(table)
     if decision.layout:

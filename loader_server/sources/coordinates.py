@@ -68,7 +68,8 @@ class Box(NamedTuple):
 
 
 def _by_word(name: str) -> Iterator[tuple[str, str]]:
-    for parts in (tokens(name), words(name)):
+    as_axes = [{"col": "x", "column": "x", "row": "y"}.get(part, part) for part in tokens(name)]
+    for parts in (tokens(name), words(name), as_axes):
         axes = [at for at, part in enumerate(parts) if words(part) in _AXES]
         if len(axes) == 1:
             yield "_".join([*parts[: axes[0]], *parts[axes[0] + 1 :]]), words(parts[axes[0]])[0]

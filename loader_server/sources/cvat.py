@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.coco import ALL
 from loader_server.sources.collector import Collector
 from loader_server.sources.column_names import listed
+from loader_server.sources.like import Reading
 from loader_server.sources.listing import clean_path
 from loader_server.sources.table import Table, location, split_of
 from loader_server.sources.xml_tree import Element
@@ -86,7 +88,10 @@ def _labels(own: _Object, names: list[str]) -> dict[str, list[float]]:
     return labels
 
 
-def read_cvat(file: str, tree: Element, is_told: bool) -> Table:
+def read_cvat(
+    file: str, tree: Element, is_told: bool, only: str | None, like: Reading | None
+) -> Table:
+    """`only` is the value of `--assume skeleton`."""
     images = [child for child in tree.children if child.tag == "image"]
     if not images:
         raise LoaderError(
@@ -94,8 +99,16 @@ def read_cvat(file: str, tree: Element, is_told: bool) -> Table:
             "export the task as 'CVAT for images'."
         )
     objects = [each for image in images for each in _objects(image)]
+    if only not in (None, ALL) and not (objects := [x for x in objects if x.label == only]):
+        raise LoaderError(
+            f"{printable(file)} has no skeleton {printable(only or '')}. Correct --assume skeleton."
+        )
     objects = objects or [_Object(image, None, [], "") for image in images]
     names = list(dict.fromkeys(_label(p) for each in objects for p in each.points if _is_single(p)))
+    # What the other data has and these images lack is missing in each, and no error.
+    theirs = {key: like.names(key) if like else [] for key in ("landmarks", "label", "attributes")}
+    if set(names) & set(theirs["landmarks"]):
+        names = list(dict.fromkeys(theirs["landmarks"] + names))
     found, kept = Collector(file, "cvat"), []
     for own in objects:
         try:
@@ -112,11 +125,12 @@ def read_cvat(file: str, tree: Element, is_told: bool) -> Table:
     table.splits = np.array(splits, np.int64) if kept and None not in splits else None
     tags = [sorted({_label(tag) for tag in own.image.find_all("tag")}) for own in kept]
     has_classes = len({own.label for own in kept}) > 1 or any(own.box for own in kept)
-    if has_classes:
+    if has_classes or kept and kept[0].label in theirs["label"]:
         table.classes = [own.label for own in kept]
-    elif tags and all(len(own) == 1 for own in tags):
+    elif tags and all(len(own) == 1 for own in tags) and not theirs["attributes"]:
         table.classes, tags = [own[0] for own in tags], []
-    if used := sorted({tag for own in tags for tag in own}):
+    their_tags = theirs["attributes"] if like and like.format == "cvat" else []
+    if used := sorted({tag for own in tags for tag in own}.union(their_tags)):
         table.names["attributes"] = used
         table.columns["attributes"] = np.array([[tag in own for tag in used] for own in tags], "f4")
     if empty := len(images) - len({id(own.image) for own in objects}):
@@ -135,5 +149,8 @@ def _tell_unread(table: Table, images: list[Element], is_told: bool) -> None:
             f"skeletons are read, and these are not: {listed(kinds)}. For masks, export a "
             "'Segmentation mask' and list the pairs. Pass --format cvat to do without them."
         )
-    if any(True for image in images for _ in image.find_all("attribute")):
-        table.remarks.append("The attributes of CVAT's shapes are not read.")
+    if first := next((each for image in images for each in image.find_all("attribute")), None):
+        (table.remarks if is_told else table.notes).append(
+            f"{location(table.file, first.line)}: the attributes of CVAT's shapes are not read. "
+            "Pass --format cvat to do without them, or write them as a list, and join that."
+        )

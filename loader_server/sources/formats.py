@@ -52,7 +52,7 @@ def parse(
         if wanted in _JSON or not wanted and records.OPENING.match(opening):
             table = _read_json(file, wanted, overrides, root, assumed)
         elif wanted in _XML or not wanted and xml_tree.OPENING.match(opening):
-            table = _read_xml(file, wanted)
+            table = _read_xml(file, wanted, overrides, assumed)
         else:
             listing = read_listing(file, root, assumed)
             table = text_lists.read_list(listing, wanted, overrides, assumed, is_first)
@@ -70,13 +70,13 @@ def _read_json(
     values, problems = records.read_json(file, assumed)
     (_, first), *others = values
     if wanted == "coco" or not wanted and not others and coco.is_coco(first):
-        return coco.read_coco(file, first, assumed)
+        return coco.read_coco(file, first, assumed, overrides.like)
     table = records.read_records(file, values, overrides, root, assumed)
     table.problems += problems
     return table
 
 
-def _read_xml(file: str, wanted: str | None) -> Table:
+def _read_xml(file: str, wanted: str | None, overrides: Overrides, assumed: Assumptions) -> Table:
     tree = xml_tree.read_xml(file)
     kind = wanted or {"dataset": "dlib", "annotations": "cvat"}.get(tree.tag)
     if kind is None and not any("file" in image.attributes for image in tree.find_all("image")):
@@ -84,6 +84,6 @@ def _read_xml(file: str, wanted: str | None) -> Table:
             f"{printable(file)} is XML of <{printable(tree.tag, 40)}>, and we read only dlib's and "
             "CVAT's for images. Write its labels as CSV, or read it in Python, for build_store."
         )
-    return (
-        cvat.read_cvat(file, tree, bool(wanted)) if kind == "cvat" else dlib.read_dlib(file, tree)
-    )
+    if kind == "cvat":
+        return cvat.read_cvat(file, tree, bool(wanted), assumed.get("skeleton"), overrides.like)
+    return dlib.read_dlib(file, tree)

@@ -25,6 +25,7 @@ class Header:
     dialect: Dialect
     is_counted: bool = False
     samples: list[Row] = field(default_factory=list)
+    units: list[str] = field(default_factory=list)
 
 
 def find_header(listing: Listing, is_expected: Callable[[str], bool]) -> Header | None:
@@ -48,7 +49,8 @@ def find_header(listing: Listing, is_expected: Callable[[str], bool]) -> Header 
     below = [row for row in listing.preamble if row[0] > header.line]
     names = _stacked([*map(header.dialect.names, above)], header.names)
     samples = [row for row in below if not _is_units(header.dialect, row[1], listing)]
-    return Header(header.line, names, header.dialect, is_counted, samples)
+    units = next((header.dialect.names(row[1]) for row in below if row not in samples), [])
+    return Header(header.line, names, header.dialect, is_counted, samples, units)
 
 
 def _commented(listing: Listing) -> list[Row]:

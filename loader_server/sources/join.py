@@ -9,7 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources.column_names import names_path
+from loader_server.sources.column_names import names_path, says_only
 from loader_server.sources.listing import lacks_ending
 from loader_server.sources.roots import stem_of
 from loader_server.sources.table import Table, location
@@ -27,15 +27,10 @@ def _read_partition(table: Table, is_first: bool) -> None:
     table.splits, table.classes = np.array(table.classes, np.int64), None
     why = "it is joined, and holds 0, 1 and 2"
     table.reasons[-1] = dataclasses.replace(table.reasons[-1], role="split", why=why)
-    file = printable(table.file)
-    if not named and not table.assumed.get("train"):
-        table.notes.append(
-            f"{file} is read as a partition: 0 train, 1 val, 2 test. Pass --assume train=0 if that "
-            "is right. If these are classes, add the header row 'path label'."
-        )
-    elif set(table.splits.tolist()) == {0, 1}:
+    if not named or set(table.splits.tolist()) == {0, 1}:
         doubt = (
-            f"{file} holds 0 and 1, which are read as train and val. In CUB, 1 is train and 0 test."
+            f"{printable(table.file)} is read as a partition: 0 train, 1 val, 2 test. In CUB, 1 is "
+            "train and 0 test. If these are classes, add the header row 'path label'."
         )
         if table.assumed.settle("train", "0", doubt) == "1":
             table.splits = np.where(table.splits == 1, 0, 2)
@@ -60,7 +55,8 @@ def _keys(table: Table, other: Table) -> Iterator[tuple[list[str], list[str]]]:
     def ids(own: Table, of: Table) -> list[list[str]]:
         called = [reason.name for reason in of.reasons if reason.role == IMAGE]
         alike = [cells for name, cells in own.ids.items() if called and name == called[0]]
-        return alike or [cells for name, cells in own.ids.items() if not name or names_path(name)]
+        names = sorted(own.ids, key=lambda name: says_only(name, "id"))
+        return alike or [own.ids[name] for name in names if not name or names_path(name)]
 
     paths = [list(map(os.path.normpath, each.paths)) for each in (table, other)]
     yield paths[0], paths[1]

@@ -33,6 +33,11 @@ class Reading(msgspec.Struct, frozen=True):
     def field(self, name: str) -> Field | None:
         return next((field for field in self.schema if field.name == name), None)
 
+    def names(self, key: str) -> list[str]:
+        """Of that field's classes, columns or points, if they are more than numbers."""
+        names = list(field.names) if (field := self.field(key)) else []
+        return [] if are_numbers(names) else names
+
     @property
     def file_keys(self) -> list[str]:
         return [field.name for field in self.schema if field.name in FILE_KEYS]
@@ -124,9 +129,14 @@ def conform(table: Table, like: Reading, flagged: Mapping[str, str]) -> Table:
         elif field.name not in (*table.keys, second) and _is_needed(field, like, flagged):
             if field.name in _NAMED_COLUMNS or field.name not in ROLES:
                 raise lacks(table.file, field.names or [field.name])
+            cure = (
+                f"name its column: --column NAME={field.name}"
+                if table.header
+                else "leave out --like"
+            )
             raise LoaderError(
                 f"{printable(table.file)} gives no {field.name}, which the data of --like has. "
-                f"Add it, or name its column: --column NAME={field.name}."
+                f"Add it, or {cure}."
             )
     ranks = {field.name: at for at, field in enumerate(like.schema)}
     table.columns = dict(

@@ -8,8 +8,11 @@ from loader_client.protocol.errors import LoaderError
 from loader_server.sources import coordinates, positions
 from loader_server.sources.column_names import listed, tokens, words
 from loader_server.sources.roles.decide import Column
+from loader_server.sources.sheet import Sheet
 from loader_server.sources.table import Table
 from loader_server.sources.values import Values
+
+_LENGTHS = frozenset(("mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"))
 
 
 def add_points(table: Table, values: Values, columns: Sequence[Column], is_told: bool) -> bool:
@@ -48,7 +51,7 @@ def add_points(table: Table, values: Values, columns: Sequence[Column], is_told:
     table.columns["labelled"] = labelled
     if values.sheet.has_names and len(names) == points.shape[1]:
         table.names["landmarks"] = names
-    _settle_percent(table, columns, values.sheet.where)
+    _settle_unit(table, columns[0], values.sheet)
     return has_flags
 
 
@@ -71,15 +74,35 @@ def add_box(table: Table, values: Values, columns: Sequence[Column]) -> None:
         spelled = [
             each for each in ("cxcywh", "xywh", "xyxy") if each in tokens(columns[0].meaning)
         ]
+        spelled += ["xywh"] * ("height" in words(columns[-1].meaning))
         named, is_sure = (*spelled, "xyxy")[0], is_told or bool(spelled)
     message = "its box lacks a number. Fill it in, or remove the row."
     values.fault(np.isnan(numbers).any(axis=1), "not a number", message)
+    if table.assumed.get("zeros") != "points":
+        message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
+        values.fault((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
     form = positions.box_form(numbers, named, bool(is_sure), table.assumed, where)
     table.columns["box"] = positions.corners(numbers, form).astype(np.float32)
-    _settle_percent(table, columns, where)
+    _settle_unit(table, columns[0], values.sheet)
 
 
-def _settle_percent(table: Table, columns: Sequence[Column], where: str) -> None:
-    if not {"%", "pct", "percent"}.isdisjoint(words(columns[0].meaning)):
+def _settle_unit(table: Table, column: Column, sheet: Sheet) -> None:
+    """By its name, or by a row of units."""
+    said, where = {*words(column.meaning), *words(sheet.units.get(column.at, ""))}, sheet.where
+    if said & {"%", "pct", "percent"}:
         doubt = f"{where}: the coordinates are read as percent of the image's width and height."
         table.assumed.settle("coordinates", "percent", doubt)
+    elif lengths := said & _LENGTHS:
+        doubt = f"{where}: the coordinates are in {min(lengths)}, and are read as pixels."
+        other = "fractions, once you have divided them by the image's size"
+        table.assumed.settle("coordinates", "pixels", doubt, other)
+
+
+def note_stated_sizes(table: Table) -> None:
+    """Beside points or a box, `width` and `height` are the image's, unless they are the box's."""
+    names = [set(words(name)) - {"image"} for name in table.names.get("values", [])]
+    if {"width"} in names and {"height"} in names and table.columns.keys() & {"box", "landmarks"}:
+        sizes = table.columns["values"][:, [names.index({"width"}), names.index({"height"})]]
+        box = table.columns.get("box")
+        if box is None or not np.allclose(box[:, 2:] - box[:, :2], sizes, atol=1.01):
+            table.stated_sizes = np.nan_to_num(sizes).clip(0, 2**31).astype(np.int64)

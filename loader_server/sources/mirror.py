@@ -84,7 +84,7 @@ def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: li
     if fitting:
         best = min(fitting, key=lambda name: _misses(mean, tables[name]).sum())
         return Mirror(best, tables[best])
-    return Mirror(None, None, _suggestion(mean))
+    return Mirror(None, None, _suggestion(mean, names))
 
 
 def table_order(name: str) -> list[int]:
@@ -175,7 +175,7 @@ def _fits(
     return bool(overall < 0.12 + 0.4 * slack and misses.max() < 0.15 + 1.2 * slack)
 
 
-def _suggestion(mean: np.ndarray) -> str:
+def _suggestion(mean: np.ndarray, names: list[str]) -> str:
     if len(mean) > 500:
         return ""
     best: tuple[float, list[int]] = (0.12, [])
@@ -185,5 +185,8 @@ def _suggestion(mean: np.ndarray) -> str:
         miss = float(np.sqrt(np.mean(distances.min(axis=1) ** 2)))
         if miss < best[0] - 1e-3 and (order[order] == np.arange(len(mean))).all():
             best = (miss, order.tolist())
+    swapped = (name for at, (name, to) in enumerate(zip(names, best[1], strict=False)) if at != to)
+    if any(_ALONG_THE_MIDDLE.fullmatch(name.lower()) for name in swapped):
+        return ""
     pairs = " ".join(f"{at}-{to}" for at, to in enumerate(best[1]) if at < to)
     return f"The data's mean shape suggests these pairs: {pairs}." if pairs else ""

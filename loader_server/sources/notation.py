@@ -16,7 +16,7 @@ _GROUPING = " '’\xa0\u202f"
 # For each decimal mark, the numbers that can have it. India groups by two.
 _FORMS = {
     name: re.compile(
-        rf"[-+]?(\d*|[1-9]\d{{0,2}}([{group}{_GROUPING}]\d{{2,3}})*[{group}{_GROUPING}]\d{{3}})"
+        rf"[-+]?(\d*|[1-9]\d{{0,2}}([{group}]\d\d)*([{group}{_GROUPING}]\d{{3}})+)"
         rf"([{mark}]\d*)?([eE][-+]?\d+)?"
     )
     for name, mark, group in (("point", ".", ","), ("comma", ",", "."))

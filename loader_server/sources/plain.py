@@ -11,6 +11,7 @@ from loader_server.sources import notation
 from loader_server.sources.cells import unquoted
 from loader_server.sources.listing import SUFFIX, Listing, bare, clean_path, split_path
 from loader_server.sources.roles import phrases
+from loader_server.sources.roots import Root
 from loader_server.sources.table import SECOND, Problem, Reason, Table, split_of
 
 # Nearly every row is this simple, and a million of them take seconds in `split_path`.
@@ -31,10 +32,11 @@ def read_images(listing: Listing, is_told: bool) -> Table:
     return _table(listing, "images", [line for line, _ in listing.rows], paths)
 
 
-def _split_class(row: str) -> tuple[str, str]:
+def split_class(row: str, root: Root) -> tuple[str, str]:
     path, rest = split_path(row, last=True)
     if not (name := bare(rest)) and " " in path and "." not in path.rpartition(" ")[2]:
-        path, _, name = path.rpartition(" ")
+        is_id = root.with_endings(path.partition(" ")[0])
+        path, _, name = path.partition(" ") if is_id else path.rpartition(" ")
     return path, unquoted(name)
 
 
@@ -43,7 +45,7 @@ def read_classes(listing: Listing, is_told: bool) -> Table:
     lines, paths, classes, problems = [], [], [], []
     is_simple = _PATH_AND_WORD.fullmatch
     for line, row in listing.rows:
-        path, name = match.groups() if (match := is_simple(row)) else _split_class(row)
+        path, name = match.groups() if (match := is_simple(row)) else split_class(row, listing.root)
         if name:
             lines.append(line)
             paths.append(path)

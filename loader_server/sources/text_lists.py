@@ -85,6 +85,7 @@ def _read_with_header(
             "Start a title with #, or pass --format csv if they are names."
         )
     sheet = _sheet(listing, dialect, header.line, header.names, rows)
+    sheet.units = dict(enumerate(header.units))
     decision = decide(sheet, overrides, listing.root, wanted and "csv")
     image = next(column for column in decision.columns if column.role == "image")
     is_celeba = header.is_counted or key_of(image.name) in ("image_id", "")
@@ -192,7 +193,8 @@ def _kind(listing: Listing) -> str:
     kind = Counter(map(_row_kind, listing.probe)).most_common(1)[0][0]
     if kind == "images" and not IMAGE_END.search(listing.probe[0]):
         # Only the files tell an id and its class from a name with a blank.
-        is_class = any(listing.root.with_endings(row.rpartition(" ")[0]) for row in listing.probe)
+        splits = (plain.split_class(row, listing.root) for row in listing.probe)
+        is_class = any(name and listing.root.with_endings(path) for path, name in splits)
         return "class" if is_class and not any(map(listing.root.knows, listing.probe)) else kind
     return kind if kind == "wflw" or listing.path_leads else "columns"
 

@@ -91,7 +91,7 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     def column(at: int, verdict: Verdict, origin: Literal["flag", "like", "guess"]) -> Column:
         meaning = names[at] if sheet.has_names else verdict.alias
         role, why, doubt, *_ = verdict
-        return Column(at, names[at], role, why, doubt, origin, meaning, profiles[at].sort)
+        return Column(at, names[at], role, why, doubt, origin, meaning, profiles[at].sort_as(role))
 
     columns = [column(at, verdict, "guess") for at, verdict in guessed.items()]
     columns += [column(at, Verdict(role, "--like says so"), "like") for at, role in liked.items()]

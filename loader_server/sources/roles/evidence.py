@@ -1,6 +1,7 @@
 """What a guess goes by, and what it answers."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from loader_server.sources.sheet import Sheet
 
 # Roles that only a guess gives. Numbers become `attributes` or `values` once all are read.
 NUMBERS, OPTIONAL_TEXT, ID = "numbers", "optional text", "id"
+_SPACED = re.compile(r"\d+( [1-9]\d*)+")
 
 
 class Verdict(NamedTuple):
@@ -60,7 +62,38 @@ class Profile:
             "lists": notation.numbers_in,
         }
         found = (sort for sort, holds in sorts.items() if self.share(holds) > 0.5)
-        return next(found, "text" if self.filled else "nothing")
+        sort = next(found, "text" if self.filled else "nothing")
+        return "lists" if sort == "numbers" and self._has_several() else sort
+
+    def _has_several(self) -> bool:
+        """Whether `1,2` and `120 130`, which could be one number each, are two."""
+        marked = [cell for cell in self.filled if " " in cell or "," in cell]
+        lists = [
+            cell for cell in marked if not notation.is_number(cell) and notation.numbers_in(cell)
+        ]
+        if len(lists) > max(len(self.filled) / 10, 1):
+            return True
+        if not marked or "." in "".join(marked):
+            return False
+        is_spaced = all(" " in cell for cell in marked) and self.length > 3
+        return is_spaced or column_names.is_plural(self.name)
+
+    def sort_as(self, role: str) -> str:
+        """Where its cells could be one number or several, the role that it is given tells."""
+        if self.sort == "lists" and role == "values" and self.share(notation.is_number) == 1:
+            return "numbers"
+        is_spaced = self.sort == "numbers" and self.share(_SPACED.fullmatch) == 1
+        return "lists" if is_spaced and role in ("landmarks", "box") else self.sort
+
+    @property
+    def has_unclear_blanks(self) -> bool:
+        """`20 120` may be two numbers. `20 000` and `1 250,50` show that such a one is not."""
+        spaced = [cell for cell in self.filled if " " in cell and notation.is_number(cell)]
+        return bool(spaced) and all(map(_SPACED.fullmatch, spaced))
+
+    @property
+    def has_quoted_commas(self) -> bool:
+        return self._sheet.delimiter in (",", "") and any("," in cell for cell in self.filled)
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:
@@ -72,7 +105,8 @@ class Profile:
     @property
     def has_fractions(self) -> bool:
         sure = (cell for cell in self._counts if "," not in cell or not notation.is_unclear(cell))
-        return any(notation.is_number(cell) and notation.number(cell) % 1 > 0 for cell in sure)
+        numbers = filter(notation.is_number, sure if self.sort != "lists" else ())
+        return any(notation.number(cell) % 1 > 0 for cell in numbers)
 
     @property
     def holds_flags(self) -> bool:

@@ -26,6 +26,8 @@ def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
         chosen = min(images, key=rank) if len(images) > 1 else images[0]
         return {chosen.at: Verdict(IMAGE, "its cells end as images do")}
     if named := [column for column in free if names_path(column.name)]:
+        # Beside `image_id`, a bare `id` numbers the rows.
+        named.sort(key=lambda column: column.words == ("id",))
         chosen = min(named, key=is_missing) if len(named) > 1 else named[0]
         return {chosen.at: Verdict(IMAGE, "its name says so")}
     if found := [column for column in free if column.sort == "text" and not is_missing(column)]:
@@ -50,8 +52,9 @@ def guess_files(free: Sequence[Profile], image: Profile, taken: set[str]) -> Ver
     elif not others:
         others = depths or arrays * (len(free) == 1)
     named = [column for column in others if _is_called_second(column)]
+    has_second = not taken.isdisjoint(("mask", "target_image"))
     for column in others:
-        if len(others) == 1 or named == [column]:
+        if len(others) == 1 and (column in depths or not has_second) or named == [column]:
             # Beside other labels, it may as well be the other eye's view or a pair to compare.
             is_sure = column in named or column in depths or len(free) == 1
             doubt = "is read as the image's mask or target"
@@ -59,6 +62,7 @@ def guess_files(free: Sequence[Profile], image: Profile, taken: set[str]) -> Ver
         else:
             doubt = "is one of several further columns of paths, and is not read"
             other = "mask" if MASK_WORDS & {*column.words} else "target_image"
+            other = "text" if other in taken else other
             verdicts[column.at] = Verdict(OPTIONAL_TEXT, "it is a further path", doubt, other)
     return verdicts
 

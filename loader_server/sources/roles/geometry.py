@@ -86,8 +86,9 @@ def guess_points(free: Sequence[Profile], taken: Sequence[Profile]) -> Verdicts:
     verdicts: Verdicts = {}
     for point in coordinates.find_points(names):
         x, y = columns[point.x], columns[point.y]
-        # `dx` and `dy` are no point, and the corners of a second box are none either.
-        is_named = "x" in x.words or len(point.name.rstrip("_0123456789")) > 2
+        # `dx` and `dy` are no point, nor is a tile's row and column, or a second box's corner.
+        is_long = len(point.name.rstrip("_0123456789")) > 2 and "row" not in y.words
+        is_named = "x" in x.words or is_long
         is_corner = any(x.at in box.columns for box in boxes) and "top" not in x.words
         if not is_named or is_corner:
             verdicts |= dict.fromkeys((x.at, y.at), _unmoved("landmarks"))

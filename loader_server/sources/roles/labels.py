@@ -117,7 +117,8 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
         return Verdict("attributes", "each cell has as many flags")
     if column.share(notation.is_list) == 1:
         return Verdict("tags", "its cells are lists")
-    if names.is_plural(column.name) and phrases.are_tags(column.counts, is_plural=True):
+    is_combined = column.sort == "lists" or "tag" in column.words and " " in "".join(column.counts)
+    if names.is_plural(column.name) and (is_combined or phrases.are_tags(column.counts, True)):
         doubt = "seems to hold several names in a cell, and is read as tags"
         return Verdict("tags", "its cells combine names", doubt, "label")
     return Verdict("label", why, *(phrases.doubt_classes(column.counts) or ()))
@@ -147,6 +148,20 @@ def guess_only_text(column: Profile) -> Verdict:
     return verdict
 
 
+def _guess_numbers(column: Profile) -> Verdict:
+    numbers = Verdict(NUMBERS, "its cells are numbers")
+    if column.has_unclear_blanks:
+        doubt = "has blanks between its digits, and each cell is read as one number"
+        return numbers._replace(doubt=doubt, other="landmarks" if column.length == 2 else "tags")
+    if names.names_class(column.name) and column.has_quoted_commas:
+        return numbers._replace(doubt="has commas, which are read as decimal marks", other="tags")
+    if names.names_caption(column.words[-1]) and column.share(str.isdigit) == 1:
+        if any(len(cell) > 1 and cell[0] == "0" for cell in column.filled):
+            return Verdict("text", "its name says so, and its digits start with zeros")
+        return numbers._replace(doubt="is called a text, and is read as numbers", other="text")
+    return numbers
+
+
 def guess_plain(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
     """A column that no other guess has taken. Text that release 1 ignored stays out of batches."""
     is_id = names.says_only(column.name, "id") or column.words[:1] in ((), ("unnamed",))
@@ -158,7 +173,7 @@ def guess_plain(column: Profile, has_class: bool, wants_captions: bool) -> Verdi
             return Verdict(ID, "it only numbers the rows")
         if names.key_of(column.name) == "box_size":
             return Verdict("skip", "HRNet's scale says the same")
-        return Verdict(NUMBERS, "its cells are numbers")
+        return _guess_numbers(column)
     if not column.name or "unnamed" in column.words:
         return Verdict("skip", "it has no name")
     if column.sort == "truths" and column.share(lambda cell: cell.lower() in notation.TRUTHS) == 1:

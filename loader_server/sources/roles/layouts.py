@@ -104,7 +104,8 @@ def detect(numbers: Sequence[Profile], where: str) -> tuple[str, str, str]:
         raise LoaderError(
             f"{where}: these look like all x and then all y. Pass --format mtfl for five such "
             "points that count from 1, add a header row (x1, x2, ..., y1, y2, ...), or pass "
-            "--format points if they are x y pairs."
+            "--format points if they are x y pairs. If they hold more than points, give their "
+            "roles by number, as in --column 2-5=box."
         )
     doubt = ""
     if codes := np.flatnonzero(_are_codes(values)).tolist():
@@ -171,10 +172,11 @@ def unclear(verdicts: Verdicts, where: str) -> LoaderError:
     )
     if "box" in roles.values():
         flags += " --assume box=xyxy (or xywh, or cxcywh)"
+    as_pairs = "--format points if they are x y pairs, or " * (len(roles) % 2 == 0)
     return LoaderError(
         f"{where}: the {len(roles)} cells beside the path could be several things. Add a header "
-        f"row that names them, or give their roles by number, as in {flags}. Pass --format points "
-        "if they are x y pairs, or --format class if they are one name."
+        f"row that names them, or give their roles by number, as in {flags}. Pass {as_pairs}"
+        "--format class if they are one name."
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from loader_server.sources import notation
 from loader_server.sources.table import split_of
 
-_LOOKED_AT = 5000
+_LOOKED_AT, _MANY_CLASSES = 5000, 20
 MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
 _SEVERAL = re.compile(r".*[\t;].*|.*,[^ ].*")
 
@@ -23,7 +23,7 @@ def are_sentences(counts: Counter[str], least_words: int) -> bool:
     def is_phrase(cell: str) -> bool:
         # Chinese, Japanese and Thai have no blanks between their words.
         is_unspaced = len(cell) > 2 * least_words + 1 and min(cell[:5]) > "\u0dff"
-        return is_unspaced or cell.count(" ") + 1 >= least_words
+        return is_unspaced or cell.startswith('{"') or cell.count(" ") + 1 >= least_words
 
     some = list(counts)[:_LOOKED_AT]
     return len(counts) > counts.total() / 2 and sum(map(is_phrase, some)) > len(some) / 2
@@ -61,6 +61,8 @@ def doubt_classes(counts: Counter[str]) -> tuple[str, str] | None:
         return "seems to hold sentences, and each is read as a class", "text"
     if are_tags(counts, is_plural=False):
         return "seems to hold several names in a cell, and each cell is read as one class", "tags"
+    if len(counts) >= max(_MANY_CLASSES, 0.9 * counts.total()):
+        return "differs in nearly every row, and each cell is read as a class", "text"
     if all(map(MEASURE.fullmatch, names)):
         return "seems to hold numbers with units, and each is read as a class", "text"
     return None
