@@ -236,6 +236,15 @@ def decode_alpha(data: bytes, decoding: Decoding) -> np.ndarray:
         return upright(np.asarray(image.getchannel("A")), _orientation(image, decoding))
 
 
+def palette_of(data: bytes) -> np.ndarray | None:
+    """Each index's colour as 0xRRGGBB, for a file that has been decoded once."""
+    with warnings.catch_warnings(action="ignore"), _open(data) as image:
+        palette = image.getpalette() if image.mode == "P" else None
+    if palette is None:
+        return None
+    return np.array(palette + [0] * 768)[:768].reshape(256, 3) @ (1 << 16, 1 << 8, 1)
+
+
 def decode_values(data: bytes, white: int = 255, decoding: Decoding = AS_TAGGED) -> np.ndarray:
     """A palette's indices, else stored values in their own type, with channels if they differ.
 

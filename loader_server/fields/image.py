@@ -54,7 +54,9 @@ class Image(PixelKind):
     def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
         own = "" if field.name == IMAGE else f"has a {field.name} that "
         bands, is_wide = flags_of(facts, "band"), flags_of(facts, "used")
-        used = max((each.get("used", 0) for each in facts), default=0)
+        # A hot pixel in a few files says nothing of the others.
+        in_order = sorted(each["used"] for each in facts if each.get("used")) or [0]
+        used = in_order[-1] if in_order[-1] <= _DIM_BITS else in_order[(len(in_order) * 3 - 1) // 4]
         bits = max(used + used % 2, 8)
         return [
             *super().doubts(field, columns, facts),
@@ -64,11 +66,12 @@ class Image(PixelKind):
                 f"{own}has an alpha channel or a further band, which is dropped. Save such a band "
                 "as a second file to get it",
                 "alpha=drop",
+                "mask, with a list that names each file twice, as 'a.png a.png'",
             ),
             Doubt(
                 is_wide & (used <= _DIM_BITS),
-                f"{own}has 16 bits, and no such file uses more than {used} of them. Read as 16 "
-                "bits, it is nearly black",
+                f"{own}has 16 bits, and most such files use at most {used} of them. Read as 16 "
+                "bits, they are nearly black",
                 "bits=16",
                 str(bits),
             ),

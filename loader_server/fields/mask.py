@@ -22,6 +22,8 @@ THRESHOLDS = {"index": 0, "nonzero": 1, "binary": 128}
 MIXED = "mixed"
 # Up to this share of a mask's white, other values are strays.
 _STRAYS = 1 / 50
+# Palettes that are made for each file differ in their first indices already.
+_COMPARED, _WHITE = 4, 0xFFFFFF
 
 
 class Mask(PlaneKind):
@@ -70,6 +72,13 @@ class Mask(PlaneKind):
         ]
         if field.reading != "auto":
             return doubts
+        is_large = flags_of(facts, "large")
+        text = (
+            "has a mask with only values past 255, which are read as class numbers. Pass "
+            "--mask-values index if that is right, or else --mask-values binary or depth"
+        )
+        all_large = is_large.sum() == sum(_count(each) > 0 for each in facts)
+        doubts += [_palette_doubt(facts), Doubt(is_large & all_large, text)]
         is_nearly = np.array([0 < _count(x) - x["white"] <= x["white"] * _STRAYS for x in facts])
         if self.settled(field, columns, facts).reading == "index":
             is_white = is_nearly | _sorts(facts)[0]
@@ -99,8 +108,12 @@ def read(file: bytes, reading: str, decoding: Decoding) -> tuple[np.ndarray, Fac
     """The values, and how many are 1, `low`, `high` from 128 on, and `white`."""
     from loader_server.codecs import images
 
-    mask, facts = images.decode_mask(file, 1 if reading == "index" else 255, decoding), {}
-    if images.read_header(file).mode in ("RGBA", "LA") and decoding.alpha != "drop":
+    mask = images.decode_mask(file, 1 if reading == "index" else 255, decoding)
+    facts: Facts = {}
+    mode = images.read_header(file).mode
+    if mode == "P" and (palette := images.palette_of(file)) is not None:
+        mask, facts = _by_palette(mask, palette, reading)
+    if mode in ("RGBA", "LA") and decoding.alpha != "drop":
         alpha = images.decode_alpha(file, decoding)
         is_set = mask.any(axis=2) if mask.ndim == 3 else mask != 0
         if decoding.alpha == "mask" or alpha.min() < 255 and (mask == mask[0, 0]).all():
@@ -118,7 +131,34 @@ def read(file: bytes, reading: str, decoding: Decoding) -> tuple[np.ndarray, Fac
     mask = mask.max(axis=2) if mask.ndim == 3 else mask
     ones, bright, white = (int(np.count_nonzero(x)) for x in (mask == 1, mask >= 128, mask == 255))
     low = int(np.count_nonzero(mask)) - ones - bright
+    if mask.dtype != np.uint8 and bright and not ((mask > 0) & (mask < 256)).any():
+        facts["large"] = 1
     return mask, facts | {"ones": ones, "low": low, "high": bright - white, "white": white}
+
+
+def _by_palette(mask: np.ndarray, palette: np.ndarray, reading: str) -> tuple[np.ndarray, Facts]:
+    """`binary` goes by the colours where those are black and white. The facts name the first."""
+    used = np.flatnonzero(np.bincount(mask.ravel()))
+    colours = palette[used].tolist()
+    is_plain = sorted(colours) in ([0], [_WHITE], [0, _WHITE])
+    if is_plain and reading == "binary" and palette.any():
+        return np.where(palette == _WHITE, 255, 0).astype(np.uint8)[mask], {"recoloured": 1}
+    facts = {f"colour {at}": int(palette[at]) for at in used[used < _COMPARED].tolist()}
+    return mask, facts | ({"inverted": 1} if is_plain and colours == [_WHITE, 0] else {})
+
+
+def _palette_doubt(facts: Sequence[Facts]) -> Doubt:
+    differs = flags_of(facts, "inverted")
+    for key in (f"colour {at}" for at in range(_COMPARED)):
+        colours = np.array([each.get(key, -1) for each in facts])
+        if (known := colours[colours >= 0]).size:
+            differs = differs | (colours >= 0) & (colours != known[0])
+    text = (
+        "has a mask whose palette gives an index another colour than other masks do, or starts "
+        "with white. The indices are read. Pass --mask-values index if that is right, or else "
+        "--mask-values binary for black and white. Save other masks as grey PNG"
+    )
+    return Doubt(differs, text)
 
 
 def _count(facts: Facts) -> int:

@@ -55,7 +55,9 @@ def choose(
                 _covers(left, right, scale_x, shifts_x[at, crop], widths[at, crop])
                 and _covers(top, bottom, scale_y, shifts_y[at, crop], heights[at, crop])
             ):
-                past += 1
+                # Whoever asks for the image as it is has no ops to hear about.
+                is_whole = right - left > sizes[at, 0] - 1.5 and bottom - top > sizes[at, 1] - 1.5
+                past += not (is_whole and step_x == step_y == 1)
             elif scale_x >= min(detail_x, scales_x[at, 0] / _TOLERANCE) and scale_y >= min(
                 detail_y, scales_y[at, 0] / _TOLERANCE
             ):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources import loose_pairs
 from loader_server.sources.column_names import listed, tokens, words
 from loader_server.sources.roles.files import MASK_WORDS, TARGET_WORDS
 from loader_server.sources.roots import stem_of
@@ -16,6 +17,7 @@ _IMAGE_WORDS = frozenset(("image", "jpeg", "rgb", "input", "inputs", "raw", "ori
 _IMAGE_WORDS |= {"lr", "lq", "low", "noisy", "blur", "blurry"}
 _SECOND_WORDS = MASK_WORDS | TARGET_WORDS | {"depth", "ground"}
 _SECOND_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|depth)$", re.IGNORECASE)
+_AS_A_LIST = "give a list with 'image mask' on each line"
 
 
 class _Folder(NamedTuple):
@@ -90,47 +92,63 @@ def read_arranged(
     pairs, seconds = _pairs(paths, has_splits)
     are_pairs = sum(map(bool, pairs.values())) > len(pairs) / 2
     tops = sorted({path.partition("/")[0] for path in paths if "/" in path})
-    if seconds and wanted != "pairs":
-        # `sharp` and `blurry` may as well be classes, and `mask` beside `no_mask` is one.
-        is_mask = not TARGET_WORDS.issuperset(_kind(seconds[0]) - _IMAGE_WORDS)
-        has_images = any(_kind(top) and _kind(top) <= _IMAGE_WORDS for top in tops)
-        if are_pairs and not is_mask or not are_pairs and has_images:
-            notes.append(
-                f"{where}: {printable(seconds[0])} is read as a class, and may hold the other half "
-                "of image pairs. Pass --format folder if it is a class, or --format pairs. The "
-                "files of a pair must have the same name, or be listed as 'image mask'."
-            )
-        are_pairs &= is_mask
-    if wanted == "pairs" and not are_pairs or wanted == "splits" and not has_splits:
-        needs = (
-            "files of the same names in images and masks" if wanted == "pairs" else "train or val"
+    if wanted == "pairs" and not are_pairs:
+        return _loosely_paired(root, paths)
+    if wanted == "splits" and not has_splits:
+        raise LoaderError(f"{where}: --format splits needs folders such as train and val.")
+    loose = None if are_pairs or wanted else loose_pairs.find(paths)
+    # `sharp` and `blurry` may as well be classes.
+    if are_pairs and wanted != "pairs" and _kind(seconds[0]) - _IMAGE_WORDS <= TARGET_WORDS:
+        are_pairs, loose = False, loose_pairs.Loose(seconds[0], pairs, True)
+    if loose and not wanted and (loose.pairs or loose.has_images):
+        read_as = "splits" if has_splits else "folder" if tops else "images"
+        notes.append(
+            f"{where}: {printable(loose.called)} may be the other half of a pair, and is read as a "
+            f"sample of its own. Pass --format {read_as} if that is right, or else "
+            f"{'--format pairs' if loose.pairs else _AS_A_LIST}."
         )
-        raise LoaderError(
-            f"{where}: --format {wanted} needs folders such as {needs}. Leave it out."
-        )
-    if not are_pairs and not has_splits:
-        if (
-            len(named := [top for top in tops if split_of(top) is not None and not top.isdigit()])
-            > 1
-        ):
+    elif not are_pairs and not has_splits:
+        named = [top for top in tops if split_of(top) is not None and not top.isdigit()]
+        if len(named) > 1:
             notes.append(
                 f"{where}: {listed(named)} are read as classes, and may be splits. Pass --format "
                 "folder if they are classes, or else give one of these folders as the source."
             )
+    if not are_pairs and not has_splits:
         return None
-    table = _table(root, list(pairs) if are_pairs else paths, has_splits)
+    table = _table(root, list(pairs) if are_pairs else paths, has_splits, bool(wanted))
+    table.notes += notes
     if are_pairs:
         table = _with_seconds(table, pairs, seconds, wanted)
     if has_splits and not wanted:
+        alike = [top for top in tops if split_in(top) == split_in(tops[0])] * (not are_pairs)
         table.notes.append(
-            f'{where} is read with its splits, so choose one with split="train". Pass --format '
-            f"{table.format} if that is right, or --format folder if {listed(tops[:3])} are "
-            "classes."
+            f'{where} is read with its splits, so choose one with split="train". '
+            + f"{listed(alike)} are one split. " * (len(alike) > 1)
+            + f"Pass --format {table.format} if that is right, or --format folder if "
+            f"{listed(tops[:3])} are classes."
         )
     return table
 
 
-def _table(root: str, paths: list[str], has_splits: bool) -> Table:
+def _loosely_paired(root: str, paths: list[str]) -> Table:
+    loose = loose_pairs.find(paths)
+    if not loose or not loose.pairs:
+        raise LoaderError(
+            f"{printable(root)}: the files' names do not tell which make a pair. In place of the "
+            f"folder, {_AS_A_LIST}."
+        )
+    pairs = {path: second for path, second in loose.pairs.items() if second}
+    table = Table(root, "pairs", np.zeros(len(pairs), np.int64), list(pairs))
+    table.files = {SECOND: list(pairs.values())}
+    splits = [loose_pairs.split_at(path) for path in pairs]
+    table.splits = np.array(splits, np.int64) if None not in splits else None
+    if left := len(paths) - 2 * len(pairs):
+        table.remarks.append(f"{left} images are in no pair, and are not read.")
+    return table
+
+
+def _table(root: str, paths: list[str], has_splits: bool, is_told: bool) -> Table:
     """The first folder that says nothing else is the class."""
     folders = [_folder(path.rpartition("/")[0], has_splits) for path in paths]
     names = sorted({folder.others[0] for folder in folders if folder.others})
@@ -149,7 +167,8 @@ def _table(root: str, paths: list[str], has_splits: bool) -> Table:
         table.columns["label"] = np.array(labels, np.int64)
         table.names["label"] = list(map(as_utf8, names))
     if len(usable) < len(paths):
-        table.notes.append(unplaced(root, [*set(paths) - set(table.paths)]))
+        said = unplaced(root, [*set(paths) - set(table.paths)])
+        (table.remarks if is_told else table.notes).append(said)
     return table
 
 
@@ -165,7 +184,9 @@ def _with_seconds(
 ) -> Table:
     for path in table.paths:
         if not pairs[path]:
-            message = f"{path} has no file of its name in {seconds[0]}, to make a pair."
+            message = (
+                f"{path} has no file of its name that is called '{seconds[0]}', to make a pair."
+            )
             table.problems.append(Problem(table.file, 0, "missing file", message))
     table = table.select([row for row, path in enumerate(table.paths) if pairs[path]])
     table.format, table.files = "pairs", {SECOND: [pairs[path] or "" for path in table.paths]}

@@ -121,6 +121,12 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
                 "the others' names."
             )
             (table.remarks if wanted else table.notes).append(said)
+        if len(classes) == 1 and not wanted and len(_entries(f"{root}/{classes[0]}", watch)[0]) > 1:
+            table.notes.append(
+                f"{printable(root)} is read as one class, {printable(classes[0])}. Pass --format "
+                "folder if that is right, or else give that folder, whose own folders are then "
+                "the classes."
+            )
         if loose:
             (table.remarks if wanted else table.notes).append(arrangements.unplaced(root, loose))
         return table
@@ -131,7 +137,7 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
             f"{printable(root)} holds no {'class folders with ' if loose else ''}images. "
             "Give a folder of class folders, a folder of images, or a list."
         )
-    return Table(root, "images", np.zeros(len(loose), np.int64), loose)
+    return Table(root, "images", np.zeros(len(loose), np.int64), loose, notes=notes)
 
 
 def class_folders(root: str, watch: Watch) -> list[str]:

@@ -31,6 +31,11 @@ def settle(table: Table, reader: Reader, mask_values: str, like: Reading | None 
     """Give the table's second file its batch key, and return the table's schema."""
     if SECOND in table.files:
         _name_second(table, reader, mask_values, like)
+    if table.assumed.get("alpha") == "mask" and "mask" not in table.files:
+        table.notes.append(
+            f"{printable(table.file)} gives no masks, so --assume alpha=mask reads none. Give a "
+            "list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
+        )
     theirs = {
         field.name: (field, kind)
         for field, kind in having(Schema(like.schema if like else ()), PixelKind)
@@ -41,10 +46,28 @@ def settle(table: Table, reader: Reader, mask_values: str, like: Reading | None 
         if len(words) > 1:
             usual = theirs[key][1].mask_value(theirs[key][0]) if key in theirs else "auto"
             readings[key] = mask_values if mask_values in words else usual
+            if usual == "binary" and mask_values not in words:
+                _doubt_binary(table, key, reader)
         if ROLES[key].kind.name == IMAGE:
             wanted = theirs[key][0].scale if key in theirs else None
             scales[key] = _scale(table, key, reader, wanted)
     return schema_of(table, readings, scales)
+
+
+def _doubt_binary(table: Table, key: str, reader: Reader) -> None:
+    """The masks of `--like` are black and white. These may hold classes."""
+    for row in spread(len(table), _LOOKED_AT):
+        with contextlib.suppress(BadImage):
+            data = reader.read(table.references[key][row])
+            facts = mask.read(data, "auto", table.assumed.decoding)[1]
+            if facts["low"] > facts["white"] / 8 and _looks_like(data, False) == "index":
+                table.notes.append(
+                    f"{location(table.file, int(table.lines[row]))}: "
+                    f"{printable(table.files[key][row])} seems to hold classes, and is read as "
+                    "black and white, like the masks of --like. Pass --mask-values binary if that "
+                    "is right, or else --mask-values index."
+                )
+                return
 
 
 def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading | None) -> None:
@@ -70,7 +93,11 @@ def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading |
 
 def _guess(table: Table, reader: Reader) -> str:
     seen: dict[str, list[int]] = {}
+    if table.assumed.get("alpha") == "mask":
+        return "index"
     names = [name for name, role in table.roles.items() if role == SECOND]
+    # Its path may say it too, where its image's does not.
+    names += set(words_of(table.files[SECOND][0])) - set(words_of(table.paths[0]))
     is_called_depth = any("depth" in words_of(name) for name in names)
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):

@@ -34,9 +34,13 @@ def read_images(listing: Listing, is_told: bool) -> Table:
 
 def split_class(row: str, root: Root) -> tuple[str, str]:
     path, rest = split_path(row, last=True)
-    if not (name := bare(rest)) and " " in path and "." not in path.rpartition(" ")[2]:
-        is_id = root.with_endings(path.partition(" ")[0])
-        path, _, name = path.partition(" ") if is_id else path.rpartition(" ")
+    name, first = bare(rest), path.partition(" ")[0]
+    if " " in path and "." not in path.rpartition(" ")[2]:
+        # Without an ending, only the files tell where a path ends and a class with blanks begins.
+        if row.startswith(first) and root.with_endings(first) and not root.knows(path):
+            path, name = first, bare(row[len(first) :])
+        elif not name:
+            path, _, name = path.rpartition(" ")
     return path, unquoted(name)
 
 

@@ -88,7 +88,7 @@ def _facts(work: Work, task: int, settings: Settings) -> list[Facts] | None:
                 facts.append(noted | compared_tags(header.orientation, headers[0]))
     except BadImage:
         return None
-    return None if any("alpha_read" in each for each in facts) else facts
+    return None if any(each.keys() & {"alpha_read", "recoloured"} for each in facts) else facts
 
 
 def _converted(record: _Record, digests: list[bytes], facts: list[Facts]) -> Encoded:

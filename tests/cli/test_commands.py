@@ -125,6 +125,14 @@ def test_bad_usage_exits_2_with_a_message(tmp_path_factory, flags, words):
     assert (folder / "train.txt").is_file() and folders.is_store(folder / "store")
 
 
+def test_the_flags_that_keep_a_list_without_a_header_work(tmp_path):
+    data.photos(tmp_path, 2)
+    file = data.listing(tmp_path, ["images/0.jpg 20.5", "images/1.jpg 3.5"])
+    flags = json.loads(run("check", "--list", file, "--json").stdout)["flags"]
+    told = json.loads(run("check", "--list", file, "--json", *flags).stdout)
+    assert told["first_sample"]["values"] == [20.5] and not told["warnings"]
+
+
 def test_check_explains_each_column_and_gives_flags_that_keep_the_reading(tmp_path):
     data.photos(tmp_path, 2)
     rows = ["file,kind,x,y", "images/0.jpg,val,.5,.25", "images/1.jpg,train,.1,.2"]

@@ -51,6 +51,43 @@ def test_cvats_tags_are_classes_and_its_polygons_get_a_warning(tmp_path):
     assert not table_of(file, "--format", "cvat").warnings
 
 
+def test_cvat_under_like_has_the_tags_and_points_that_it_lacks(tmp_path):
+    sea, air = '<tag label="sea"/>', '<tag label="air"/>'
+    ear, paw = '<points label="ear" points="1,2"/>', '<points label="paw" points="3,4"/>'
+    train = cvat(tmp_path / "train", sea + air + ear + paw)
+    table = sources.labels(cvat(tmp_path / "val", sea + paw), like=train)
+    assert not table.warnings and sources.lists(table) == {
+        "landmarks": [[[0, 0], [3, 4]]],
+        "labelled": [[False, True]],
+        "attributes": [[0, 1]],
+    }
+
+
+def test_cvats_attributes_get_a_warning_and_one_label_can_be_chosen(tmp_path):
+    dog = BOX.format("dog", "").replace("/>", '><attribute name="age">3</attribute></box>')
+    file = cvat(tmp_path, dog + BOX.format("cat", ""))
+    assert "attributes" in table_of(file).warnings[0]
+    told = table_of(file, "--format", "cvat", "--assume", "skeleton=cat")
+    assert (len(told), told.names["label"], told.warnings) == (1, ["cat"], [])
+
+
+def test_coco_with_one_of_the_skeletons_of_like_is_padded_and_keeps_its_class(tmp_path):
+    def coco(name, **skeletons):
+        document = {"images": [{"id": 1, "file_name": "a.png"}]}
+        document["categories"] = [
+            {"id": k, "name": k, "keypoints": v} for k, v in skeletons.items()
+        ]
+        document["annotations"] = [
+            {"image_id": 1, "category_id": key, "keypoints": [5, 6, 2] * len(points)}
+            for key, points in skeletons.items()
+        ]
+        return sources.write(tmp_path, [json.dumps(document)], name)
+
+    train = coco("train.json", cat=["ear", "nose", "paw"], moth=["head", "tail"])
+    read = sources.lists(sources.labels(coco("val.json", moth=["head", "tail"]), like=train))
+    assert (read["label"], read["labelled"]) == ([1], [[True, True, False]])
+
+
 def test_several_skeletons_are_padded_or_one_is_chosen(tmp_path):
     sources.images(tmp_path, "a.png")
     skeletons = {"cat": ["left_ear", "right_ear", "nose"], "moth": ["head", "tail"]}

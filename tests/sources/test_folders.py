@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from loader_client import LoaderError
 from tests.support import sources
 from tests.support.sources import confirming, table_of
 
@@ -43,6 +44,49 @@ def test_images_beside_masks_are_pairs(tmp_path, image, mask):
     assert table.paths == [image.format(name) for name in "ac"] and not table.columns
     assert table.files == {"mask": [mask.format(name) for name in "ac"]} and not table.warnings
     assert image.format("b") in str(*table.problems)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("train/{}.jpg", "train_masks/{}_mask.png"),
+        ("img_dir/val/{}.jpg", "ann_dir/val/{}.png"),
+        ("SET-Image/{}.jpg", "SET-Mask/{}.png"),
+        ("leftImg8bit/ulm/ulm_{}_leftImg8bit.png", "gtFine/ulm/ulm_{}_gtFine_labelIds.png"),
+        ("images/{}_training.tif", "1st_manual/{}_manual1.png"),
+        ("images/img_{}.jpg", "masks/mask_{}.png"),
+        ("val/{}.png", "valannot/{}.png"),
+        ("{}_sat.jpg", "{}_mask.png"),
+    ],
+)
+def test_masks_under_other_names_get_a_warning_whose_flags_work(tmp_path, image, mask):
+    sources.images(tmp_path, " ".join(map(image.format, "123")))
+    for name in "13":
+        sources.save(tmp_path / mask.format(name), np.tri(80, 100, dtype=np.uint8))
+    (warning,) = table_of(tmp_path).warnings
+    assert "--format pairs" in warning and not table_of(tmp_path, *confirming(warning)).warnings
+    told = table_of(tmp_path, "--format", "pairs")
+    assert told.paths == [image.format(name) for name in "13"] and not told.warnings
+    assert told.files == {"mask": [mask.format(name) for name in "13"]}
+
+
+def test_masks_whose_names_pair_with_nothing_are_sent_to_a_list(tmp_path):
+    sources.images(tmp_path, "images/a.png images/b.png masks/x.png masks/y.png")
+    assert "give a list" in table_of(tmp_path).warnings[0]
+    with pytest.raises(LoaderError, match="give a list"):
+        table_of(tmp_path, "--format", "pairs")
+
+
+def test_a_folder_around_the_class_folders_is_warned_of(tmp_path):
+    sources.images(tmp_path, "pets/cat/a.png pets/dog/b.png")
+    assert not table_of(tmp_path, *confirming(*table_of(tmp_path).warnings)).warnings
+
+
+def test_a_folder_called_depth_holds_depths_however_flat(tmp_path):
+    sources.images(tmp_path, "rgb/a.png")
+    sources.save(tmp_path / "depth/a.png", np.tri(80, 100, dtype=np.uint16) * 900 + 1500)
+    table = table_of(tmp_path)
+    assert (table.files, table.warnings) == ({"depth": ["depth/a.png"]}, [])
 
 
 def test_numbers_as_names_are_imagefolders_until_classes_says_otherwise(tmp_path):

@@ -62,6 +62,12 @@ def write(tmp_path):
             '{"file_name": "a.png", "text": "A dog"} / {"file_name": "b.png", "text": "Rain"}',
             {"text": "A dog"},
         ),
+        ("file;price / a.png;1 250 / b.png;12 000", {"values": [1250]}),
+        (
+            '{"file_name": "a.png", "text": "0120"} / {"file_name": "b.png", "text": "77"}',
+            {"text": "0120"},
+        ),
+        ("a Boeing 737 / b A320 / c Boeing 737", {"label": 1}),
         ('[{"image": "a.png", "box": {"x": 10, "y": 20, "w": 30, "h": 40}}]', BOX),
     ],
 )
@@ -131,6 +137,55 @@ def test_a_clean_list_is_read_quietly(write, lines, wanted):
             {"values": [1.25]},
         ),
         (
+            "file,location / a.png,20 120 / b.png,30 130",
+            "blanks between its digits",
+            {"values": [20120]},
+            "--column location=landmarks",
+            {"landmarks": [[20, 120]]},
+        ),
+        (
+            "file,box / a.png,110 120 130 140",
+            "corners",
+            {"box": [110, 120, 130, 140]},
+            "--assume box=xywh",
+            {"box": [110, 120, 240, 260]},
+        ),
+        (
+            'file,labels / a.png,"1,2" / b.png,3',
+            "several names",
+            {"attributes": [1, 1, 0]},
+            "--column labels=values",
+            {"values": [1.2]},
+        ),
+        (
+            'file,label / a.png,"1,2" / b.png,3',
+            "decimal marks",
+            {"values": [1.2]},
+            "--column label=tags",
+            {"attributes": [1, 1, 0]},
+        ),
+        (
+            "file,nose_row,nose_col / a.png,20,70",
+            "no op would move",
+            {"values": [20, 70]},
+            "--column 2-3=landmarks",
+            {"landmarks": [[70, 20]]},
+        ),
+        (
+            "file,x,y,w,h / ,%,%,%,% / a.png,10,25,30,50",
+            "percent",
+            BOX,
+            "--assume coordinates=pixels",
+            {"box": [10, 25, 40, 75]},
+        ),
+        (
+            "file,x (mm),y (mm) / a.png,10,25",
+            "in mm",
+            {"landmarks": [[10, 25]]},
+            "--assume coordinates=percent",
+            {"landmarks": [[10, 20]]},
+        ),
+        (
             "no,file,label / #1,a.png,3 / 2,b.png,4",
             "starts with #",
             {"label": 4, "values": [2]},
@@ -191,6 +246,51 @@ def test_a_missing_point_is_unlabelled(write, gap):
 def test_cells_that_hide_numbers_or_paths_are_warned_of(write, lines, cause):
     (warning,) = table_of(file := write(lines)).warnings
     assert cause in warning and not table_of(file, *confirming(warning)).warnings
+
+
+def test_words_that_differ_in_each_row_may_be_no_classes(write):
+    file = write(" / ".join(f"a.png word{at}" for at in range(30)))
+    (warning,) = table_of(file).warnings
+    assert "nearly every row" in warning and not table_of(file, *confirming(warning)).warnings
+
+
+def test_codes_that_would_be_one_number_are_warned_of(write):
+    file, names = write("a.png 007 / b.png 7"), write("007 / 7", "names.txt")
+    assert "'007' and '7' are read as one class" in table_of(file).warnings[0]
+    told = table_of(file, "--classes", names)
+    assert (told.columns["label"].tolist(), told.warnings) == ([0, 1], [])
+
+
+def test_a_told_box_goes_by_a_size_in_its_names(write):
+    file = write("file,BX,BY,Width,Height / a.png,10,20,30,40")
+    assert first(table_of(file, "--column", "2-5=box")) == BOX
+
+
+@pytest.mark.parametrize("none", ["0,0,0,0", "-1,-1,-1,-1"])
+def test_a_box_that_stands_for_none_skips_its_sample(write, none):
+    file = write(f"file,xmin,ymin,xmax,ymax / a.png,{none} / b.png,10,20,40,60")
+    assert first(table := table_of(file)) == BOX and "zeros=points" in str(*table.problems)
+    assert len(table_of(file, "--assume", "zeros=points")) == 2
+
+
+@pytest.mark.parametrize("key", ["id", "image_id"])
+def test_a_join_goes_by_the_images_id_and_not_the_rows(write, key):
+    images = write(f"{key},file_name / 1,a.png / 2,b.png", "images.csv")
+    labels = write("id,image_id,category_id / 1,2,5 / 2,1,7", "labels.csv")
+    assert table_of(images, "--list", labels).columns["label"].tolist() == [7, 5]
+
+
+def test_under_like_a_class_goes_by_its_name_where_its_id_differs(write):
+    train = write("file,class_id,class_name / a.png,0,cat / b.png,1,dog")
+    val = write("file,class_id,class_name / a.png,1,cat / b.png,0,dog / c.png,2,ant", "val.csv")
+    table = sources.labels(val, like=train)
+    assert table.columns["label"].tolist() == [0, 1] and "'ant'" in str(*table.problems)
+
+
+def test_a_further_path_beside_a_told_target_has_one_warning(write):
+    file, told = write("center,left,right / a.png,b.png,c.png"), ("--column", "left=target_image")
+    (warning,) = table_of(file, *told).warnings
+    assert not table_of(file, *told, *confirming(warning)).warnings
 
 
 def test_an_empty_column_of_classes_is_no_field(write):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from loader_client import ZmqDataset
 from loader_server.store import ensure, index
-from tests.support import data, servers
+from tests.support import data, servers, sources
 from tests.support.sources import confirming, store_of
 
 LEFT = np.repeat(np.array([[1, 0]] * 30, np.uint8), 20, axis=1)
@@ -66,6 +66,59 @@ def test_a_mask_in_the_alpha_channel_is_read(tmp_path, colours):
     file = pairs(tmp_path, np.dstack([LEFT * 0] * colours + [LEFT * 255]))
     assert (guessed(file, "alpha")["mask"] == LEFT).all()
     assert not quietly(file, "--assume", "alpha=drop")["mask"].any()
+
+
+def test_the_alpha_of_the_images_themselves_is_read_as_advised(tmp_path):
+    data.save(tmp_path / "a.png", np.dstack([data.picture(0, 40, 30), LEFT * 255]))
+    with store_of(data.listing(tmp_path, ["a.png 1"]), "--assume", "alpha=mask") as store:
+        assert "'a.png a.png'" in store.description.notes[0]
+    file = data.listing(tmp_path, ["a.png a.png"])
+    assert (quietly(file, "--assume", "alpha=mask")["mask"] == LEFT).all()
+
+
+@pytest.mark.parametrize("first_is_usual", [True, False])
+def test_palettes_that_differ_or_start_with_white_are_a_doubt(tmp_path, first_is_usual):
+    file = pairs(tmp_path, LEFT, LEFT)
+    for at, is_usual in enumerate([first_is_usual, False]):
+        mask = Image.fromarray(LEFT if is_usual else 1 - LEFT).convert("P")
+        mask.putpalette([0] * 3 + [255] * 3 if is_usual else [255] * 3 + [0] * 3)
+        mask.save(tmp_path / f"m{at}.png")
+    assert (guessed(file, "palette")["mask"][1] == 1 - LEFT).all()
+    assert (quietly(file, "--mask-values", "binary")["mask"] == LEFT).all()
+
+
+def test_a_mask_of_0_and_65535_is_a_doubt(tmp_path):
+    file = pairs(tmp_path, LEFT.astype(np.uint16) * 65535)
+    assert guessed(file, "past 255")["mask"].max() == 65535
+    assert (quietly(file, "--mask-values", "binary")["mask"] == LEFT).all()
+
+
+def test_classes_are_not_made_binary_by_like_in_silence(tmp_path):
+    train, val = pairs(tmp_path / "train", LEFT * 255), pairs(tmp_path / "val", LEFT + 1)
+    assert "seems to hold classes" in sources.source(val, like=train).table.warnings[0]
+    assert not sources.source(train, like=train).table.warnings
+    assert not sources.source(val, like=train, mask_values="index").table.warnings
+
+
+def test_a_hot_pixel_does_not_hide_that_the_others_have_12_bits(tmp_path):
+    for at, top in enumerate([4095, 65535, 4000, 4095]):
+        data.save(tmp_path / f"{at}.png", LEFT.astype(np.uint16) * top)
+    guessed(data.listing(tmp_path, [f"{at}.png" for at in range(4)]), "bits=12")
+
+
+def test_a_stated_size_is_compared_unless_it_is_the_boxs(tmp_path):
+    data.save(tmp_path / "a.png", data.picture(0, 40, 30))
+    header = "file,width,height,xmin,ymin,xmax,ymax"
+    guessed(data.listing(tmp_path, [header, "a.png,80,60,2,3,20,25"]), "size that the annotation")
+    for size in "40,30", "18,22":
+        quietly(data.listing(tmp_path, [header, f"a.png,{size},2,3,20,25"]))
+
+
+def test_landmarks_without_ops_get_no_word_of_ops(tmp_path):
+    data.save(tmp_path / "a.jpg", data.picture(0, 200, 150))
+    file = data.listing(tmp_path, ["file,nose_x,nose_y,tail_x,tail_y", "a.jpg,90,70,110,71"])
+    with store_of(file) as store:
+        assert not store.description.mirror.note and not data.render(store, [])["notices"]
 
 
 def test_a_fourth_band_is_not_dropped_in_silence(tmp_path):
