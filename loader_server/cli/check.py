@@ -72,13 +72,14 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
         else:
             failures[task] = record
     kept, problems = index.skipped(table, work, failures)
-    _add_table(report, spec, table.select(kept), schema, problems)
+    usable = table.select(kept)
+    _add_table(report, spec, usable, schema, problems)
     if len(kept):
         built = index.assemble(table, schema, work, settings, records, failures, request.pairs)
         size = sum(record.length for record in records.values()) + built.rows.nbytes
         size += sum(len(text) for texts in built.texts for text in texts)
         report.add_pixels(built.description, built.rows["size"], size)
-        report.explanation = explain(table.select(kept), spec, built.description)
+        report.explanation = explain(usable, spec, built.description)
     index.check_enough(table, problems, len(kept))
 
 

@@ -236,12 +236,10 @@ def decode_alpha(data: bytes, decoding: Decoding) -> np.ndarray:
         return upright(np.asarray(image.getchannel("A")), _orientation(image, decoding))
 
 
-def palette_of(data: bytes) -> np.ndarray | None:
-    """Each index's colour as 0xRRGGBB, for a file that has been decoded once."""
+def palette_of(data: bytes) -> np.ndarray:
+    """Each index's colour as 0xRRGGBB. Of a file that has been decoded once, and has a palette."""
     with warnings.catch_warnings(action="ignore"), _open(data) as image:
-        palette = image.getpalette() if image.mode == "P" else None
-    if palette is None:
-        return None
+        palette = image.getpalette() or []
     return np.array(palette + [0] * 768)[:768].reshape(256, 3) @ (1 << 16, 1 << 8, 1)
 
 

@@ -111,8 +111,8 @@ def read(file: bytes, reading: str, decoding: Decoding) -> tuple[np.ndarray, Fac
     mask = images.decode_mask(file, 1 if reading == "index" else 255, decoding)
     facts: Facts = {}
     mode = images.read_header(file).mode
-    if mode == "P" and (palette := images.palette_of(file)) is not None:
-        mask, facts = _by_palette(mask, palette, reading)
+    if mode == "P":
+        mask, facts = _by_palette(mask, images.palette_of(file), reading)
     if mode in ("RGBA", "LA") and decoding.alpha != "drop":
         alpha = images.decode_alpha(file, decoding)
         is_set = mask.any(axis=2) if mask.ndim == 3 else mask != 0

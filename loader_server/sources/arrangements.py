@@ -167,8 +167,7 @@ def _table(root: str, paths: list[str], has_splits: bool, is_told: bool) -> Tabl
         table.columns["label"] = np.array(labels, np.int64)
         table.names["label"] = list(map(as_utf8, names))
     if len(usable) < len(paths):
-        said = unplaced(root, [*set(paths) - set(table.paths)])
-        (table.remarks if is_told else table.notes).append(said)
+        table.doubt(unplaced(root, [*set(paths) - set(table.paths)]), is_told)
     return table
 
 

@@ -144,13 +144,15 @@ def _tell_unread(table: Table, images: list[Element], is_told: bool) -> None:
     unread = [shape for image in images for shape in image.children if shape.tag not in read]
     if unread:
         kinds = [f"{count} {tag}" for tag, count in Counter(each.tag for each in unread).items()]
-        (table.remarks if is_told else table.notes).append(
+        table.doubt(
             f"{location(table.file, unread[0].line)}: of CVAT's shapes, boxes, points and "
             f"skeletons are read, and these are not: {listed(kinds)}. For masks, export a "
-            "'Segmentation mask' and list the pairs. Pass --format cvat to do without them."
+            "'Segmentation mask' and list the pairs. Pass --format cvat to do without them.",
+            is_told,
         )
     if first := next((each for image in images for each in image.find_all("attribute")), None):
-        (table.remarks if is_told else table.notes).append(
+        table.doubt(
             f"{location(table.file, first.line)}: the attributes of CVAT's shapes are not read. "
-            "Pass --format cvat to do without them, or write them as a list, and join that."
+            "Pass --format cvat to do without them, or write them as a list, and join that.",
+            is_told,
         )

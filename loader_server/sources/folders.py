@@ -120,7 +120,7 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
                 f"{label}. Pass --format folder if that is right, or else --classes with a file of "
                 "the others' names."
             )
-            (table.remarks if wanted else table.notes).append(said)
+            table.doubt(said, bool(wanted))
         if len(classes) == 1 and not wanted and len(_entries(f"{root}/{classes[0]}", watch)[0]) > 1:
             table.notes.append(
                 f"{printable(root)} is read as one class, {printable(classes[0])}. Pass --format "
@@ -128,7 +128,7 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
                 "the classes."
             )
         if loose:
-            (table.remarks if wanted else table.notes).append(arrangements.unplaced(root, loose))
+            table.doubt(arrangements.unplaced(root, loose), bool(wanted))
         return table
     if not loose or wanted == "folder":
         for name in classes[:100]:

@@ -41,6 +41,7 @@ class _Folder(NamedTuple):
     kind: str | None
 
 
+@functools.lru_cache(1 << 12)
 def _folder(folder: str) -> _Folder:
     names = [" ".join(tokens(name)) for name in folder.split("/")]
     others = [word for word in _MASK.sub(" ", " ".join(names)).split() if not word.isdigit()]
@@ -56,10 +57,10 @@ def split_at(path: str) -> int | None:
 
 def find(paths: list[str]) -> Loose | None:
     """None if no file is called a mask, or all are."""
-    folder_of = functools.cache(_folder)
-    kinds = [folder_of(path.rpartition("/")[0]).kind for path in paths]
+    folders = [path.rpartition("/")[0] for path in paths]
+    kinds = [_folder(folder).kind for folder in folders]
     if len({kind is None for kind in set(kinds)}) == 1:
-        if folder_of.cache_info().currsize > _FEW:
+        if len(set(folders)) > _FEW:
             return None
         names = (path.rpartition("/")[2].lower().replace("_", " ") for path in paths)
         kinds = ["" if _MASK.search(name) else None for name in names]
@@ -71,7 +72,7 @@ def find(paths: list[str]) -> Loose | None:
     if first is None or not images:
         return None
     said = [set(words(os.path.dirname(own[0]))) for own in (images, masks)]
-    splits = [[folder_of(os.path.dirname(path)).split for path in own] for own in (images, masks)]
+    splits = [list(map(split_at, own)) for own in (images, masks)]
     pairs: dict[str, str | None] = {}
     for keys_of in (_stems, _without_common_parts):
         own = list(zip(splits[0], keys_of(images), strict=True))

@@ -194,6 +194,10 @@ class Table:
             notes=list(dict.fromkeys(chained([table.notes for table in tables]))),
         )
 
+    def doubt(self, text: str, is_told: bool) -> None:
+        """A warning, or only a remark once a flag has settled it."""
+        (self.remarks if is_told else self.notes).append(text)
+
     def problem(self, row: int, cause: str, message: str) -> Problem:
         return Problem(self.file, int(self.lines[row]), cause, message)
 

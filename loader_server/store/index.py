@@ -88,12 +88,9 @@ def assemble(
     facts: dict[str, list[Facts]] = {
         field.name: [record.facts[at] for record in own] for at, field in enumerate(work.fields)
     }
-    unsettled, schema = (
-        schema,
-        Schema(
-            kind_of(field).settled(field, table.columns, facts.get(field.name, ()))
-            for field in schema
-        ),
+    unsettled = schema
+    schema = Schema(
+        kind_of(field).settled(field, table.columns, facts.get(field.name, ())) for field in schema
     )
     layout = RowLayout(schema, settings)
     rows = _rows(table, schema, layout, own, places[:, 1].tolist())
