@@ -57,6 +57,7 @@ def test_images_beside_masks_are_pairs(tmp_path, image, mask):
         ("images/img_{}.jpg", "masks/mask_{}.png"),
         ("val/{}.png", "valannot/{}.png"),
         ("{}_sat.jpg", "{}_mask.png"),
+        ("DIV2K_train_LR/{}x4.png", "DIV2K_train_HR/{}.png"),
     ],
 )
 def test_masks_under_other_names_get_a_warning_whose_flags_work(tmp_path, image, mask):
@@ -68,6 +69,25 @@ def test_masks_under_other_names_get_a_warning_whose_flags_work(tmp_path, image,
     told = table_of(tmp_path, "--format", "pairs")
     assert told.paths == [image.format(name) for name in "13"] and not told.warnings
     assert told.files == {"mask": [mask.format(name) for name in "13"]}
+
+
+@pytest.mark.parametrize(("annotated", "flags"), [("abc", []), ("a", ["--format", "pairs"])])
+def test_of_two_folders_of_masks_the_first_is_read_and_the_other_named(tmp_path, annotated, flags):
+    sources.images(tmp_path, "JPEGImages/a.jpg JPEGImages/b.jpg JPEGImages/c.jpg")
+    for folder in "SegmentationClass", "SegmentationObject":
+        for name in annotated:
+            sources.save(tmp_path / f"{folder}/{name}.png", np.tri(80, 100, dtype=np.uint8))
+    table = table_of(tmp_path, *flags)
+    assert table.files == {"mask": [f"SegmentationClass/{name}.png" for name in annotated]}
+    assert not table.problems
+    assert "segmentation object" in str(table.remarks if flags else table.warnings)
+
+
+@pytest.mark.parametrize("names", ["clean dirty", "with_mask without_mask", "class_a other"])
+def test_classes_whose_files_are_numbered_alike_stay_quiet(tmp_path, names):
+    sources.images(tmp_path, " ".join(f"{name}/{at}.png" for name in names.split() for at in "12"))
+    table = table_of(tmp_path)
+    assert (table.names["label"], table.warnings) == (names.split(), [])
 
 
 def test_masks_whose_names_pair_with_nothing_are_sent_to_a_list(tmp_path):

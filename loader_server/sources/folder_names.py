@@ -1,0 +1,57 @@
+"""What the folders of a path say: a split, a class, or that their files are masks or targets."""
+
+import functools
+from typing import NamedTuple
+
+from loader_server.sources.column_names import tokens, words
+from loader_server.sources.roles.files import MASK_WORDS, TARGET_WORDS
+from loader_server.sources.table import split_of
+
+IMAGE_WORDS = frozenset(("image", "jpeg", "rgb", "input", "inputs", "raw", "original", "data"))
+IMAGE_WORDS |= {"lr", "lq", "low", "noisy", "blur", "blurry"}
+_SECOND_WORDS = MASK_WORDS | TARGET_WORDS | {"depth", "ground"}
+
+
+class Folder(NamedTuple):
+    """`second` is the name that calls its files masks or targets. `others` may be classes."""
+
+    split: int | None
+    second: str
+    others: tuple[str, ...]
+
+
+def split_in(name: str) -> int | None:
+    """`train`, `seg_train` or `val2017`."""
+    found = {split_of(token) for token in tokens(name) if not token.isdigit()} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def meaning(name: str) -> frozenset[str]:
+    """Its words but for the split: `train_masks` and `val_masks` mean the same."""
+    return frozenset(word for word in words(name) if split_in(word) is None)
+
+
+def folder_of(path: str, has_splits: bool) -> Folder:
+    return _folder(path.rpartition("/")[0], has_splits)
+
+
+@functools.lru_cache(1 << 12)
+def _folder(folder: str, has_splits: bool) -> Folder:
+    others: list[str] = []
+    split, second = None, ""
+    for name in filter(None, folder.split("/")):
+        own = meaning(name)
+        is_split = split_in(name) is not None and (not others and has_splits)
+        if own & _SECOND_WORDS and own <= _SECOND_WORDS | IMAGE_WORDS:
+            second = name
+        elif not is_split and not (own and own <= IMAGE_WORDS):
+            others.append(name)
+        split = split_in(name) if is_split and split is None else split
+    return Folder(split, second, tuple(others))
+
+
+def are_splits(paths: list[str]) -> bool:
+    """Whether all the first folders that say more than `images` or `masks` name splits."""
+    found = {folder_of(path, True) for path in paths if "/" in path}
+    splits = {each.split for each in found}
+    return None not in splits and (len(splits) > 1 or any(each.others for each in found))

@@ -1,0 +1,131 @@
+"""Which of a folder's files are masks or targets, and which image each belongs to.
+
+Each has a few ways to tell, and those that pair the most files win. Only an exact match is sure:
+`img_dir/7_sat.jpg` and `ann_dir/7_gt.png` may as well be two classes.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from loader_server.sources.column_names import tokens
+from loader_server.sources.folder_names import IMAGE_WORDS, folder_of, meaning, split_in
+from loader_server.sources.roles.files import TARGET_WORDS
+from loader_server.sources.roots import stem_of
+
+_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|depth)$", re.IGNORECASE)
+# Unlike `sharp` or `clean`, these hardly name a class.
+_HINT = re.compile(
+    r"masks?|annot\w*|(ground ?)?truths?|segmentations?|trimaps?"
+    r"|\b(manual|labels?|gt|anns?|seg|depths?|hr|hq)\b"
+)
+_SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?")
+_PARTS = re.compile(r"\d+|[^\W\d_]+")
+# More folders than these, with none that is called masks, are classes.
+_FEW = 3
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """What the names suggest.
+
+    Attributes:
+        of: Each image's second file, or None.
+        seconds: The files that are called so, with a pair or without.
+        names: What calls them so, and then what calls further files, which are not read.
+        is_exact: Both lie in the same folders, but for `images` and `masks`, under one name.
+    """
+
+    of: dict[str, str | None]
+    seconds: list[str]
+    names: list[str]
+    is_exact: bool
+
+    @property
+    def count(self) -> int:
+        return len(set(self.of.values()) - {None})
+
+    @property
+    def is_sure(self) -> bool:
+        is_target = meaning(self.names[0]) - IMAGE_WORDS <= TARGET_WORDS
+        return self.is_exact and self.count > len(self.of) / 2 and not is_target
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether any make a pair, or the folders alone promise some."""
+        own, other = (meaning(os.path.dirname(next(iter(x)))) for x in (self.of, self.seconds))
+        return bool(self.count) or "image" in own - other
+
+
+def find(paths: list[str], has_splits: bool) -> Pairs | None:
+    """None if no file is called a mask or a target, or all are."""
+    ways = dict.fromkeys(tuple(each) for each in _called(paths) if any(each) and not all(each))
+    found = (_matched(paths, called, has_splits) for called in ways)
+    return max(found, key=lambda pairs: (pairs.count, -len(pairs.of)), default=None)
+
+
+def _matched(paths: list[str], called: tuple[str, ...], has_splits: bool) -> Pairs:
+    first, *names = sorted(set(called) - {""}, key=_masks_first)
+    unread = [name for name in names if meaning(name) != meaning(first)]
+    images = [path for path, name in zip(paths, called, strict=True) if not name]
+    seconds = [path for path, x in zip(paths, called, strict=True) if x and x not in unread]
+    ways = zip(_keys(images, has_splits), _keys(seconds, has_splits), strict=True)
+    for way, (own, theirs) in enumerate(ways):
+        found = dict(zip(theirs, seconds, strict=True))
+        is_unique = len(set(own)) == len(own) and len(found) == len(seconds)
+        is_loose = way and not (is_unique and _hinting(first))
+        if not is_loose and len(found.keys() & own) > min(len(found), len(own)) / 2:
+            of = dict(zip(images, map(found.get, own), strict=True))
+            return Pairs(of, seconds, [first, *unread], not way)
+    return Pairs(dict.fromkeys(images), seconds, [first], False)
+
+
+def _masks_first(name: str) -> tuple[bool, str, str]:
+    return bool(meaning(name) & {"depth", *TARGET_WORDS}), _hinting(name).replace(" ", ""), name
+
+
+def _stem(path: str) -> str:
+    return stem_of(path.rpartition("/")[2])
+
+
+def _called(paths: list[str]) -> Iterator[list[str]]:
+    """For each file, the name that calls it a second file, or ""."""
+    folders = [path.rpartition("/")[0] for path in paths]
+    plain = [folder_of(path, False).second for path in paths]
+    endings = [found[1] if (found := _ENDING.search(_stem(path))) else "" for path in paths]
+    for hints in map(_hinting, folders), plain:
+        yield [own or hint or end for own, hint, end in zip(plain, hints, endings, strict=True)]
+    if len(set(folders)) <= _FEW:
+        yield ["mask" if _hinting(_stem(path)) else "" for path in paths]
+
+
+@functools.lru_cache(1 << 12)
+def _hinting(path: str) -> str:
+    """Those of its names that hold a word for masks, without any word for a split."""
+    names = (" ".join(tokens(name)) for name in path.split("/"))
+    return _SPLIT.sub("", " ".join(filter(_HINT.search, names))).strip()
+
+
+def split_at(path: str) -> int | None:
+    """By any of its folders, `valannot` too."""
+    return _split_at(path.rpartition("/")[0])
+
+
+@functools.lru_cache(1 << 12)
+def _split_at(folder: str) -> int | None:
+    return split_in(_HINT.sub(" ", " ".join(tokens(folder))))
+
+
+def _keys(paths: list[str], has_splits: bool) -> Iterator[list[Hashable]]:
+    """What an image has in common with its second file."""
+    stems = [_ENDING.sub("", _stem(path)) for path in paths]
+    folders = (folder_of(path, has_splits) for path in paths)
+    yield [(each.split, each.others, stem) for each, stem in zip(folders, stems, strict=True)]
+    splits = list(map(split_at, paths))
+    parts = [tuple(_PARTS.findall(stem)) for stem in stems]
+    yield list(zip(splits, parts, strict=True))
+    # Of `img_7_sat` among its like, only the 7 is left.
+    start, end = (len(os.path.commonprefix([own[::way] for own in parts])) for way in (1, -1))
+    yield list(zip(splits, (own[start : len(own) - end] or own for own in parts), strict=True))
