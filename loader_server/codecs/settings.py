@@ -24,6 +24,7 @@ class Decoding(msgspec.Struct, frozen=True):
     exif: str = "apply"
     alpha: str = ""
     bits: int = 16
+    holes: str = "keep"
 
 
 class Settings(msgspec.Struct, frozen=True):

@@ -34,11 +34,14 @@ class Depth(PlaneKind):
         values, orientation = (_of_npy(file), 1) if is_npy(file) else _of_image(file, settings)
         values, facts = fitted(field, values, orientation, image)
         facts["not_finite"] = int(not np.isfinite(values).all())
+        if settings.decoding.holes == "zero":
+            values = np.nan_to_num(values, posinf=0, neginf=0)
         return renditions.of_plane(values.view(np.int32), image.size, settings), facts
 
     def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
         text = "has depths that are NaN or infinite, which are served as they are"
-        return [*super().doubts(field, columns, facts), Doubt(flags_of(facts, "not_finite"), text)]
+        holes = Doubt(flags_of(facts, "not_finite"), text, "holes=keep")
+        return [*super().doubts(field, columns, facts), holes]
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray

@@ -18,6 +18,7 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "exif": ("apply", "ignore"),
     "alpha": ("drop", "mask"),
     "bits": tuple(map(str, range(1, 17))),
+    "holes": ("keep", "zero"),
     "decimal": ("point", "comma"),
     "hash": ("comment", "sample"),
     "ending": None,
@@ -90,9 +91,12 @@ class Assumptions:
     @property
     def decoding(self) -> Decoding:
         given = self.given
-        return Decoding(
-            given.get("exif", "apply"), given.get("alpha", ""), int(given.get("bits", 16))
+        exif, alpha, bits = (
+            given.get("exif", "apply"),
+            given.get("alpha", ""),
+            given.get("bits", 16),
         )
+        return Decoding(exif, alpha, int(bits), given.get("holes", "keep"))
 
     def all(self) -> dict[str, str]:
         return {**self.guessed, **self.given}

@@ -105,8 +105,9 @@ def names_caption(name: str) -> bool:
 
 
 def names_aside(name: str) -> bool:
-    """Whether it says where a sample is from, or the like, which nobody trains on."""
-    return any(map(_ASIDES.fullmatch, tokens(name)))
+    """Whether it says which sample this is, where it is from, or the like."""
+    is_id = words(name)[-1:] == ("id",) or names_path(name)
+    return is_id or any(map(_ASIDES.fullmatch, tokens(name)))
 
 
 def is_plural(name: str) -> bool:

@@ -34,6 +34,10 @@ def is_blank(cell: str) -> bool:
     return cell.lower() in _BLANKS
 
 
+def is_truth(cell: str) -> bool:
+    return cell.lower() in TRUTHS
+
+
 def decimal_marks(cell: str) -> list[str]:
     """Of `point` and `comma`, those under which the cell is a number. `1,250` has both."""
     cell = cell.replace("\u2212", "-")

@@ -10,7 +10,7 @@ from loader_client.protocol.fields import IMAGE
 from loader_server.sources import notation
 from loader_server.sources.cells import unquoted
 from loader_server.sources.listing import SUFFIX, Listing, bare, clean_path, split_path
-from loader_server.sources.roles import phrases
+from loader_server.sources.roles import doubts, phrases
 from loader_server.sources.roots import Root
 from loader_server.sources.table import SECOND, Problem, Reason, Table, split_of
 
@@ -78,12 +78,12 @@ def doubt_classes(listing: Listing, counts: Counter[str], is_told: bool, flag: s
             "part all cells alike, and give their roles by number and no --format, as in "
             "--column 2=label --column 3=skip." + f" Pass {flag} if they are one." * (not is_told)
         ]
-    if not is_told and (doubt := phrases.doubt_classes(counts)):
-        return [
-            f"{listing.where}: the second column {doubt[0]}. Pass {flag} if that is right, "
-            f"or else --column 2={doubt[1]}."
-        ]
-    return []
+    return [
+        f"{listing.where}: the second column {doubt.text}. Pass {flag} if that is right, or else "
+        f"--column 2={doubt.other}."
+        for doubt in doubts.OF_CLASSES
+        if not is_told and doubt.holds(counts)
+    ][:1]
 
 
 def read_pairs(listing: Listing, is_told: bool) -> Table:

@@ -12,6 +12,8 @@ from loader_server.sources.table import Table, location
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+# `a.jpg#0` or `a.jpg?raw=1`.
+_TAIL = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})([^\w./][^/]*)$", re.IGNORECASE)
 _PROBE = 50
 
 
@@ -156,7 +158,9 @@ def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
         return bool(other.best_drop([path + ending for path in probe for ending in endings])[0])
 
     folders = itertools.chain(_nearby(root.folder), _nearby(os.path.dirname(table.file)))
-    if near := next(filter(holds_them, folders), None):
+    if stem_of(first) == first and (tail := _TAIL.search(first)):
+        advice = f"Remove '{printable(tail[1])}' and its like from behind the files' endings."
+    elif near := next(filter(holds_them, folders), None):
         advice = f"They are there with --root {printable(shlex.quote(near))}"
     else:
         advice = "Pass --root DIR, the folder where the list's paths start."

@@ -10,7 +10,7 @@ import torch
 
 from loader_client import LoaderError, ops
 from loader_server import build_store
-from tests.support import data
+from tests.support import data, sources
 
 MILLIMETRES = np.random.default_rng(0).integers(1, 65536, (20, 24)).astype(np.uint16)
 METRES = MILLIMETRES / np.float32(-777)
@@ -103,6 +103,16 @@ def test_holes_are_kept_and_reported(tmp_path):
     store = data.build(pair(tmp_path, "d.npy", holed))
     assert np.array_equal(data.render(store, [])["depth"][0, 0], holed, equal_nan=True)
     assert any("NaN or infinite" in note for note in store.description.notes)
+
+
+@pytest.mark.parametrize(("told", "served"), [("keep", np.inf), ("zero", 0)])
+def test_the_flag_that_the_warning_names_settles_holes(tmp_path, told, served):
+    file = pair(tmp_path, "d.npy", np.where(MILLIMETRES % 5, METRES, np.inf), "image,depth")
+    assert f"--assume holes={told}" in str(*sources.store_of(file).description.notes)
+    store = sources.store_of(file, "--assume", f"holes={told}")
+    wanted = np.where(MILLIMETRES % 5, METRES, served)
+    assert np.array_equal(data.render(store, [])["depth"][0, 0], wanted)
+    assert not store.description.notes
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def write(tmp_path):
         ("file,label / #d.png,3 / # Put aside / a.png,4", {"label": 3}),
         ('file,price / a.png,"1,250.50" / b.png,"12,000"', {"values": [1250.5]}),
         ("file;price / a.png;1.250,50 / b.png;12.000", {"values": [1250.5]}),
+        ("file,label,shot_id,taken / a.png,3,2007_32,2007-01-02", {"label": 3}),
         ("1 a.png 7 / 2 b.png 5", {"label": 7}),
         ("id,label / a,3 / b,4", {"label": 3}),
         ("a.png.png 3 / b.png.png 4", {"label": 3}),
@@ -241,6 +242,8 @@ def test_a_missing_point_is_unlabelled(write, gap):
         ("a.png 3,seen / b.png 4,seen", "is read as one class"),
         ("a.png b.png,seen / b.png c.png,seen", "is read as one class"),
         ("file,label,price / a.png,3,$12.50 / b.png,4,$7", "numbers with units"),
+        ("file,label,neckline / a.png,3,60_30_1 / b.png,4,-1_-1_-1", "several numbers"),
+        ("file,label,corner / a.png,3,60|30 / b.png,4,7.5|2", "several numbers"),
     ],
 )
 def test_cells_that_hide_numbers_or_paths_are_warned_of(write, lines, cause):
@@ -328,6 +331,12 @@ def test_an_id_that_fits_two_files_is_skipped_until_the_ending_is_told(write, tm
     (problem,) = table_of(file := write("id,label / a,3 / b,4")).problems
     assert "--assume ending=.jpg" in problem.message and problem.line == 2
     assert table_of(file, "--assume", "ending=.jpg").paths == ["a.jpg", "b.png"]
+
+
+@pytest.mark.parametrize("tail", ["#0", "?raw=1"])
+def test_what_stands_behind_a_files_ending_is_named(write, tail):
+    with pytest.raises(LoaderError, match=re.escape(f"Remove '{tail}'")):
+        table_of(write(f"a.png{tail}\tA dog on a mat . / b.png{tail}\tTwo cats asleep ."))
 
 
 def test_an_old_encoding_is_a_guess(write):

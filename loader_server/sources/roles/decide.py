@@ -10,7 +10,7 @@ from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as words
 from loader_server.sources.like import Reading, lacks
 from loader_server.sources.overrides import Overrides, column_flag, column_flags
-from loader_server.sources.roles import files, geometry, labels, layouts
+from loader_server.sources.roles import files, geometry, labels, layouts, rest
 from loader_server.sources.roles.evidence import (
     ID,
     NUMBERS,
@@ -154,7 +154,7 @@ def _guess(
         if is_pair and column.name and column.sort in ("text", "truths", "lists"):
             verdicts[column.at] = labels.guess_only_text(column)
         else:
-            verdicts[column.at] = labels.guess_plain(column, has("label"), not sheet.delimiter)
+            verdicts[column.at] = rest.guess(column, has("label"), not sheet.delimiter)
     return verdicts
 
 

@@ -58,7 +58,7 @@ class Profile:
             "numbers": notation.is_number,
             "images": lambda cell: IMAGE_END.search(cell[-6:]) and "://" not in cell,
             "arrays": lambda cell: ARRAY_END.search(cell[-5:]),
-            "truths": lambda cell: cell.lower() in notation.TRUTHS,
+            "truths": notation.is_truth,
             "lists": notation.numbers_in,
         }
         found = (sort for sort, holds in sorts.items() if self.share(holds) > 0.5)
@@ -94,6 +94,16 @@ class Profile:
     @property
     def has_quoted_commas(self) -> bool:
         return self._sheet.delimiter in (",", "") and any("," in cell for cell in self.filled)
+
+    @property
+    def is_text_of_digits(self) -> bool:
+        is_called = any(map(column_names.names_caption, self.words[-1:]))
+        return is_called and self.share(str.isdigit) == 1
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether nobody would train on it, by its name or as it is mostly empty."""
+        return column_names.names_aside(self.name) or len(self.filled) < len(self.cells) / 2
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:

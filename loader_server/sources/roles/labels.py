@@ -1,13 +1,11 @@
-"""Which column is the class and which the split, and what the remaining ones are."""
+"""Which column is the class and which the split."""
 
 from collections.abc import Sequence
 
-from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
 from loader_server.sources import notation
-from loader_server.sources.roles import phrases
+from loader_server.sources.roles import doubts, phrases
 from loader_server.sources.roles.evidence import (
-    ID,
     NUMBERS,
     OPTIONAL_TEXT,
     Profile,
@@ -121,7 +119,7 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
     if names.is_plural(column.name) and (is_combined or phrases.are_tags(column.counts, True)):
         doubt = "seems to hold several names in a cell, and is read as tags"
         return Verdict("tags", "its cells combine names", doubt, "label")
-    return Verdict("label", why, *(phrases.doubt_classes(column.counts) or ()))
+    return doubts.doubted(Verdict("label", why), doubts.OF_CLASSES, column.counts)
 
 
 def _is_multi_hot(cell: str) -> bool:
@@ -146,55 +144,3 @@ def guess_only_text(column: Profile) -> Verdict:
             doubt="may be an id, and each cell is read as a class", other="text"
         )
     return verdict
-
-
-def _guess_numbers(column: Profile) -> Verdict:
-    numbers = Verdict(NUMBERS, "its cells are numbers")
-    if column.has_unclear_blanks:
-        doubt = "has blanks between its digits, and each cell is read as one number"
-        return numbers._replace(doubt=doubt, other="landmarks" if column.length == 2 else "tags")
-    if names.names_class(column.name) and column.has_quoted_commas:
-        return numbers._replace(doubt="has commas, which are read as decimal marks", other="tags")
-    if names.names_caption(column.words[-1]) and column.share(str.isdigit) == 1:
-        if any(len(cell) > 1 and cell[0] == "0" for cell in column.filled):
-            return Verdict("text", "its name says so, and its digits start with zeros")
-        return numbers._replace(doubt="is called a text, and is read as numbers", other="text")
-    return numbers
-
-
-def guess_plain(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
-    """A column that no other guess has taken. Text that release 1 ignored stays out of batches."""
-    is_id = names.says_only(column.name, "id") or column.words[:1] in ((), ("unnamed",))
-    if column.sort == "nothing":
-        is_field = column.name and not is_id and column.name not in RESERVED
-        return Verdict(OPTIONAL_TEXT if is_field else "skip", "it is empty")
-    if column.sort == "numbers":
-        if is_id and names.key_of(column.name) in ("", "id", "index") or "unnamed" in column.words:
-            return Verdict(ID, "it only numbers the rows")
-        if names.key_of(column.name) == "box_size":
-            return Verdict("skip", "HRNet's scale says the same")
-        return _guess_numbers(column)
-    if not column.name or "unnamed" in column.words:
-        return Verdict("skip", "it has no name")
-    if column.sort == "truths" and column.share(lambda cell: cell.lower() in notation.TRUTHS) == 1:
-        return Verdict("attributes", "its cells are true and false")
-    if column.name in RESERVED:
-        return Verdict("skip", "its name is a batch key", "holds text, and is not read", "label")
-    if wants_captions and names.names_caption(column.name):
-        return Verdict("text", "its name says so")
-    left_out = Verdict(OPTIONAL_TEXT, "it holds text, which fields= can ask for")
-    if column.sort == "lists":
-        other = "values" if column.length else "tags"
-        return left_out._replace(doubt="holds several numbers, and is in no batch", other=other)
-    if column.share(phrases.MEASURE.fullmatch) > 0.5:
-        doubt = "holds numbers with units, and is in no batch until those are removed"
-        return left_out._replace(doubt=doubt, other="text")
-    if names.is_plural(column.name):
-        return left_out._replace(doubt="may hold tags, and is in no batch", other="tags")
-    is_aside = names.names_aside(column.name) or len(column.filled) < len(column.cells) / 2
-    if has_class or is_aside or column.words[-1:] == ("id",) or names.names_path(column.name):
-        return left_out
-    other = "text" if names.names_caption(column.name) else "label"
-    return left_out._replace(
-        doubt="holds text, and is in no batch unless fields= names it", other=other
-    )

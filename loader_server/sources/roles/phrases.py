@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from loader_server.sources import notation
 from loader_server.sources.table import split_of
 
-_LOOKED_AT, _MANY_CLASSES = 5000, 20
-MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
+_LOOKED_AT = 5000
 _SEVERAL = re.compile(r".*[\t;].*|.*,[^ ].*")
 
 
@@ -29,6 +28,12 @@ def are_sentences(counts: Counter[str], least_words: int) -> bool:
     return len(counts) > counts.total() / 2 and sum(map(is_phrase, some)) > len(some) / 2
 
 
+def are_prose(counts: Counter[str]) -> bool:
+    """Sentences of four words, or of three with a full stop."""
+    have_stops = len(counts) > 1 and all(cell.endswith(".") for cell in counts)
+    return are_sentences(counts, 3 if have_stops else 4)
+
+
 def are_tags(counts: Counter[str], is_plural: bool) -> bool:
     """Whether cells combine names: `rain road` beside `road`, but not `sea lion` beside `lion`."""
     cells = list(counts)[:_LOOKED_AT]
@@ -47,25 +52,6 @@ def are_tags(counts: Counter[str], is_plural: bool) -> bool:
         return is_marked or sum(uses[part] > 1 for part in uses) > len(uses) / 4
     alone = {each[0] for each in parts if len(each) == 1}
     return reused >= len(combined) / 2 and any(alone.intersection(each) for each in combined)
-
-
-def doubt_classes(counts: Counter[str]) -> tuple[str, str] | None:
-    """What these may be in the place of classes, and the role that would read them so."""
-    names = list(counts)[:_LOOKED_AT]
-    if (
-        are_sentences(counts, 4)
-        or len(counts) > 1
-        and are_sentences(counts, 3)
-        and all(name.endswith(".") for name in names)
-    ):
-        return "seems to hold sentences, and each is read as a class", "text"
-    if are_tags(counts, is_plural=False):
-        return "seems to hold several names in a cell, and each cell is read as one class", "tags"
-    if len(counts) >= max(_MANY_CLASSES, 0.9 * counts.total()):
-        return "differs in nearly every row, and each cell is read as a class", "text"
-    if all(map(MEASURE.fullmatch, names)):
-        return "seems to hold numbers with units, and each is read as a class", "text"
-    return None
 
 
 def are_several_cells(names: list[str], is_told: bool) -> bool:

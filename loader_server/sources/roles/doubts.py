@@ -1,0 +1,87 @@
+"""What speaks against a column's plain reading. Of a table, the first that holds counts."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from loader_server.sources import column_names as names
+from loader_server.sources.roles import phrases
+from loader_server.sources.roles.evidence import Profile, Verdict
+
+_Evidence = TypeVar("_Evidence")
+_MANY_CLASSES = 20
+_MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
+# `60_30_1` or `640x480`. Dates and times have other marks.
+_JOINED = re.compile(r"-?[\d.]+([_|x]-?[\d.]+)+")
+
+
+class Doubt(NamedTuple, Generic[_Evidence]):
+    """`text` follows the column's name in the warning, which offers the role `other`."""
+
+    holds: Callable[[_Evidence], object]
+    text: str
+    other: str
+
+
+def doubted(verdict: Verdict, doubts: Sequence[Doubt[_Evidence]], evidence: _Evidence) -> Verdict:
+    found = next((doubt for doubt in doubts if doubt.holds(evidence)), None)
+    return verdict._replace(doubt=found.text, other=found.other) if found else verdict
+
+
+# These go by how often each name comes.
+OF_CLASSES: list[Doubt[Counter[str]]] = [
+    Doubt(phrases.are_prose, "seems to hold sentences, and each is read as a class", "text"),
+    Doubt(
+        lambda counts: phrases.are_tags(counts, is_plural=False),
+        "seems to hold several names in a cell, and each cell is read as one class",
+        "tags",
+    ),
+    Doubt(
+        lambda counts: len(counts) >= max(_MANY_CLASSES, 0.9 * counts.total()),
+        "differs in nearly every row, and each cell is read as a class",
+        "text",
+    ),
+    Doubt(
+        lambda counts: all(map(_MEASURE.fullmatch, counts)),
+        "seems to hold numbers with units, and each is read as a class",
+        "text",
+    ),
+]
+
+_SPACED = "has blanks between its digits, and each cell is read as one number"
+OF_NUMBERS: list[Doubt[Profile]] = [
+    Doubt(lambda c: c.has_unclear_blanks and c.length == 2, _SPACED, "landmarks"),
+    Doubt(lambda c: c.has_unclear_blanks, _SPACED, "tags"),
+    Doubt(
+        lambda c: names.names_class(c.name) and c.has_quoted_commas,
+        "has commas, which are read as decimal marks",
+        "tags",
+    ),
+    Doubt(lambda c: c.is_text_of_digits, "is called a text, and is read as numbers", "text"),
+]
+
+_SEVERAL = "holds several numbers, and is in no batch"
+OF_TEXT: list[Doubt[Profile]] = [
+    Doubt(lambda c: c.sort == "lists" and c.length, _SEVERAL, "values"),
+    Doubt(lambda c: c.sort == "lists", _SEVERAL, "tags"),
+    Doubt(
+        lambda c: c.share(_MEASURE.fullmatch) > 0.5,
+        "holds numbers with units, and is in no batch until those are removed",
+        "text",
+    ),
+    Doubt(
+        lambda c: c.share(_JOINED.fullmatch) > 0.5 and not names.names_aside(c.name),
+        f"{_SEVERAL} until each has a column of its own",
+        "text",
+    ),
+    Doubt(lambda c: names.is_plural(c.name), "may hold tags, and is in no batch", "tags"),
+]
+
+_UNREAD = "holds text, and is in no batch unless fields= names it"
+# Where no column is the class, any text may be what the user trains on.
+OF_TEXT_WITHOUT_CLASS: list[Doubt[Profile]] = [
+    *OF_TEXT,
+    Doubt(lambda c: not c.is_aside and names.names_caption(c.name), _UNREAD, "text"),
+    Doubt(lambda c: not c.is_aside, _UNREAD, "label"),
+]

@@ -1,0 +1,39 @@
+"""The columns that are no file, no geometry, no class and no split."""
+
+from loader_server.fields.table import RESERVED
+from loader_server.sources import column_names as names
+from loader_server.sources import notation
+from loader_server.sources.roles import doubts
+from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Profile, Verdict
+
+
+def guess(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
+    """Text that release 1 ignored stays out of batches."""
+    is_unnamed = not column.name or "unnamed" in column.words
+    if column.sort == "numbers":
+        return _numbers(column, is_unnamed)
+    if is_unnamed:
+        return Verdict("skip", "it has no name")
+    if column.sort == "nothing":
+        is_field = not names.says_only(column.name, "id") and column.name not in RESERVED
+        return Verdict(OPTIONAL_TEXT if is_field else "skip", "it is empty")
+    if column.share(notation.is_truth) == 1:
+        return Verdict("attributes", "its cells are true and false")
+    if column.name in RESERVED:
+        return Verdict("skip", "its name is a batch key", "holds text, and is not read", "label")
+    if wants_captions and names.names_caption(column.name):
+        return Verdict("text", "its name says so")
+    left_out = Verdict(OPTIONAL_TEXT, "it holds text, which fields= can ask for")
+    table = doubts.OF_TEXT if has_class else doubts.OF_TEXT_WITHOUT_CLASS
+    return doubts.doubted(left_out, table, column)
+
+
+def _numbers(column: Profile, is_unnamed: bool) -> Verdict:
+    key = names.key_of(column.name)
+    if is_unnamed or key in ("id", "index"):
+        return Verdict(ID, "it only numbers the rows")
+    if key == "box_size":
+        return Verdict("skip", "HRNet's scale says the same")
+    if column.is_text_of_digits and any(cell[1:] and cell[0] == "0" for cell in column.filled):
+        return Verdict("text", "its name says so, and its digits start with zeros")
+    return doubts.doubted(Verdict(NUMBERS, "its cells are numbers"), doubts.OF_NUMBERS, column)
