@@ -19,7 +19,7 @@ from loader_server.fields.kind import Kind, PixelKind
 from loader_server.fields.table import KINDS, ROLES
 from loader_server.pipeline.filters import FILTERS, Filter
 from loader_server.pipeline.operations.table import OPERATIONS
-from loader_server.sources import spool
+from loader_server.sources.python import spool
 from loader_server.sources.readers import Reader
 from loader_server.store.options import ENCODINGS
 from loader_server.store.tasks import Job
@@ -27,7 +27,7 @@ from tests.support import data
 
 
 def members(package, holds):
-    names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
+    names = (each.name for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}."))
     modules = map(importlib.import_module, names)
     return {member for module in modules for _, member in inspect.getmembers(module, holds)}
 

@@ -12,10 +12,10 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli import commands
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
-from loader_server.sources.formats import FORMATS
+from loader_server.sources.formats.detect import FORMATS
 from loader_server.sources.lists import ListSpec
 from loader_server.sources.mirror import SCHEMES
-from loader_server.sources.overrides import COLUMN_ROLES
+from loader_server.sources.roles.overrides import COLUMN_ROLES
 from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
 
 COMMANDS = {

@@ -25,7 +25,7 @@ from loader_server.fields.table import INDEX
 from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import DataOptions
-from loader_server.sources import records
+from loader_server.sources.formats import records
 from loader_server.sources.lists import ListSource
 from loader_server.sources.table import Table, spread
 from loader_server.sources.watch import Watch

@@ -9,9 +9,11 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
-from loader_server.sources import folders, formats, notation, text
-from loader_server.sources.cells import unquoted
-from loader_server.sources.listing import IMAGE_END
+from loader_server.sources.folders import walk
+from loader_server.sources.formats import detect
+from loader_server.sources.rows import notation, text
+from loader_server.sources.rows.cells import unquoted
+from loader_server.sources.rows.listing import IMAGE_END
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import Watch
 
@@ -159,12 +161,12 @@ def _doubtful_names(file: str, names: list[str]) -> list[str]:
 def read_class_names(source: str, watch: Watch) -> list[str]:
     """From a folder of class folders, a file with a name on each line, or a list with classes."""
     if os.path.isdir(source):
-        names = folders.class_folders(source, watch)
+        names = walk.class_folders(source, watch)
     else:
         watch.add(source)
         rows = text.read_rows(source)
         if any(IMAGE_END.search(row) for _, row in rows[:20]):
-            names = number_classes(formats.parse(source, None, watch)).names.get("label", [])
+            names = number_classes(detect.parse(source, None, watch)).names.get("label", [])
         else:
             lines: dict[str, int] = {}
             for line, row in rows:

@@ -9,9 +9,9 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources.column_names import names_path, says_only
-from loader_server.sources.listing import lacks_ending
+from loader_server.sources.roles.column_names import names_path, says_only
 from loader_server.sources.roots import stem_of
+from loader_server.sources.rows.listing import lacks_ending
 from loader_server.sources.table import Table, location
 
 _SIDE_BY_SIDE = ("attributes", "values")

@@ -9,8 +9,8 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, TEXT, Field
 from loader_server.fields.table import ROLES
-from loader_server.sources.column_names import are_numbers, find, listed
 from loader_server.sources.mirror import Mirror
+from loader_server.sources.roles.column_names import are_numbers, find, listed
 from loader_server.sources.table import FILE_KEYS, SECOND, Table
 
 _NAMED_COLUMNS = ("attributes", "values")

@@ -13,19 +13,18 @@ from loader_server.fields.table import ROLES
 from loader_server.sources import (
     classes,
     field_limits,
-    formats,
     join,
     mirror,
     pixel_fields,
     positions,
     roots,
-    siblings,
 )
 from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
-from loader_server.sources.column_names import are_numbers, listed
+from loader_server.sources.formats import detect, siblings
 from loader_server.sources.like import Reading, check_columns, conform, order_like
-from loader_server.sources.overrides import ColumnFlag, Overrides, parse_blank, parse_column
 from loader_server.sources.readers import Files
+from loader_server.sources.roles.column_names import are_numbers, listed
+from loader_server.sources.roles.overrides import ColumnFlag, Overrides, parse_blank, parse_column
 from loader_server.sources.table import Table, schema_of
 from loader_server.sources.watch import Watch
 
@@ -50,9 +49,9 @@ class ListSpec:
     assume: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.format not in (None, *formats.FORMATS):
+        if self.format not in (None, *detect.FORMATS):
             raise LoaderError(
-                f"--format must be one of {', '.join(formats.FORMATS)}, not "
+                f"--format must be one of {', '.join(detect.FORMATS)}, not "
                 f"{printable(self.format)}."
             )
         self.overrides(None)
@@ -156,7 +155,7 @@ def _read_labels(
     assumed = Assumptions(passed_on(like.assumed if like else {}) | parse_assumptions(spec.assume))
     root = roots.Root(spec.start, watch)
     tables = [
-        formats.parse(file, None if at else spec.format, watch, overrides, root, assumed, not at)
+        detect.parse(file, None if at else spec.format, watch, overrides, root, assumed, not at)
         for at, file in enumerate(spec.lists)
     ]
     headers = [table.header for table in tables if table.roles]

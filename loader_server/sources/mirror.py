@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import cells, shapes, text
+from loader_server.sources import shapes
+from loader_server.sources.rows import cells, text
 from loader_server.sources.table import Table, location
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.coordinates import HRNET
+from loader_server.sources.roles.coordinates import HRNET
 from loader_server.sources.table import Table, location
 
 # Fractions may lie a little outside their image.

@@ -7,7 +7,7 @@ import msgspec
 from loader_client.protocol import shortages
 from loader_server.codecs.errors import BadImage
 from loader_server.sources import watch
-from loader_server.sources.text import open_file
+from loader_server.sources.rows.text import open_file
 
 _LARGEST_FILE = 2 << 30
 

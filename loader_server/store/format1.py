@@ -27,7 +27,7 @@ from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.table import ROLES
-from loader_server.sources import foreign
+from loader_server.sources.formats import foreign
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem
 from loader_server.store.layout import extremes, set_blobs

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources import siblings
-from loader_server.sources.formats import FORMATS
+from loader_server.sources.formats import siblings
+from loader_server.sources.formats.detect import FORMATS
 from tests.support import data
 
 PATHS = ["images/a.jpg", "my photos/b 2.PNG", "照片/é.jpg"]

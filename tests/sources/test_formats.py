@@ -8,7 +8,8 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from loader_client import LoaderError, ops
-from loader_server.sources import mirror, siblings
+from loader_server.sources import mirror
+from loader_server.sources.formats import siblings
 from loader_server.sources.lists import ListSpec
 from loader_server.sources.table import SECOND
 from tests.support import data

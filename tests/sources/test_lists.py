@@ -74,7 +74,7 @@ def test_selections_concatenate_to_the_whole(tmp_path):
 
 def test_sources_load_no_image_library():
     code = (
-        "import sys, loader_server.sources.lists, loader_server.sources.python;"
+        "import sys, loader_server.sources.lists, loader_server.sources.python.samples;"
         "sys.exit(bool({'cv2', 'PIL', 'numba', 'torch'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
-from loader_server.sources import column_names as words
 from loader_server.sources.like import Reading, lacks
-from loader_server.sources.overrides import Overrides, column_flag, column_flags
+from loader_server.sources.roles import column_names as words
 from loader_server.sources.roles import files, geometry, labels, layouts, rest
 from loader_server.sources.roles.evidence import (
     ID,
@@ -19,8 +18,9 @@ from loader_server.sources.roles.evidence import (
     Verdict,
     Verdicts,
 )
+from loader_server.sources.roles.overrides import Overrides, column_flag, column_flags
 from loader_server.sources.roots import Root
-from loader_server.sources.sheet import Sheet
+from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import FILE_KEYS, SECOND, location
 
 _SINGLE = (IMAGE, *FILE_KEYS, "label", "split")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from loader_server.sources import column_names as names
+from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import phrases
 from loader_server.sources.roles.evidence import Profile, Verdict
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader_server.sources import column_names, notation
-from loader_server.sources.listing import ARRAY_END, IMAGE_END
-from loader_server.sources.sheet import Sheet
+from loader_server.sources.roles import column_names
+from loader_server.sources.rows import notation
+from loader_server.sources.rows.listing import ARRAY_END, IMAGE_END
+from loader_server.sources.rows.sheet import Sheet
 
 # Roles that only a guess gives. Numbers become `attributes` or `values` once all are read.
 NUMBERS, OPTIONAL_TEXT, ID = "numbers", "optional text", "id"

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources.column_names import names_path
-from loader_server.sources.listing import clean_path
+from loader_server.sources.roles.column_names import names_path
 from loader_server.sources.roles.evidence import OPTIONAL_TEXT, Profile, Verdict, Verdicts
 from loader_server.sources.roots import Root
+from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import SECOND
 
 # The words that call a file a mask, and a target.

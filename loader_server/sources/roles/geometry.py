@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources import coordinates
-from loader_server.sources.column_names import tokens
-from loader_server.sources.coordinates import Box
-from loader_server.sources.overrides import column_flags
+from loader_server.sources.roles import coordinates
+from loader_server.sources.roles.column_names import tokens
+from loader_server.sources.roles.coordinates import Box
 from loader_server.sources.roles.evidence import (
     NUMBERS,
     OPTIONAL_TEXT,
@@ -18,6 +17,7 @@ from loader_server.sources.roles.evidence import (
     Verdict,
     Verdicts,
 )
+from loader_server.sources.roles.overrides import column_flags
 
 _UNMOVED = "may hold coordinates, which no op would move"
 _PLACES = frozenset(("x", "y", "box", "left", "top", "right", "bottom", "centre", "row", "col"))

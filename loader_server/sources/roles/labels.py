@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from loader_server.sources import column_names as names
-from loader_server.sources import notation
+from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import doubts, phrases
 from loader_server.sources.roles.evidence import (
     NUMBERS,
@@ -12,6 +11,7 @@ from loader_server.sources.roles.evidence import (
     Verdict,
     Verdicts,
 )
+from loader_server.sources.rows import notation
 from loader_server.sources.table import split_of
 
 _NOT_THE_CLASS = frozenset(("is", "has", "n", "id", "pred", "predicted", "prediction", "count"))

@@ -7,9 +7,9 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources import positions, shapes
-from loader_server.sources.overrides import column_flags
 from loader_server.sources.roles import labels
 from loader_server.sources.roles.evidence import ID, NUMBERS, Profile, Verdict, Verdicts
+from loader_server.sources.roles.overrides import column_flags
 
 # A role and a name for each number.
 _Columns = list[tuple[str, str]]

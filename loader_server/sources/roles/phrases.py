@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from loader_server.sources import notation
+from loader_server.sources.rows import notation
 from loader_server.sources.table import split_of
 
 _LOOKED_AT = 5000

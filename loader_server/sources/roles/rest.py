@@ -1,10 +1,10 @@
 """The columns that are no file, no geometry, no class and no split."""
 
 from loader_server.fields.table import RESERVED
-from loader_server.sources import column_names as names
-from loader_server.sources import notation
+from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import doubts
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Profile, Verdict
+from loader_server.sources.rows import notation
 
 
 def guess(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:

@@ -9,7 +9,7 @@ from xml.sax.handler import ContentHandler
 from xml.sax.xmlreader import AttributesImpl, InputSource, Locator
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import text
+from loader_server.sources.rows import text
 from loader_server.sources.table import location
 
 OPENING = re.compile(r"<(\?xml|!|dataset|annotations?[\s>])")

@@ -3,10 +3,10 @@
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import pairs
-from loader_server.sources.column_names import listed
-from loader_server.sources.folder_names import are_splits, folder_of, split_in
-from loader_server.sources.pairs import Pairs
+from loader_server.sources.folders import pairs
+from loader_server.sources.folders.names import are_splits, folder_of, split_in
+from loader_server.sources.folders.pairs import Pairs
+from loader_server.sources.roles.column_names import listed
 from loader_server.sources.table import SECOND, Table, as_utf8, split_of
 
 _AS_A_LIST = "give a list with 'image mask' on each line"

@@ -10,8 +10,8 @@ from decimal import Decimal
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields.table import ROLES
-from loader_server.sources.column_names import are_numbers, find
 from loader_server.sources.like import Reading
+from loader_server.sources.roles.column_names import are_numbers, find
 
 COLUMN_ROLES = (*ROLES, "split", "tags", "text", "integer", "skip")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")

@@ -5,14 +5,18 @@ import re
 from collections import Counter
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import cells, dialects, notation, plain, retinaface
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.column_names import is_known, key_of
-from loader_server.sources.columns import read_columns
-from loader_server.sources.dialects import PATH_FIRST, PATH_LAST, Dialect
-from loader_server.sources.header import Header, find_header
+from loader_server.sources.columns.fill import read_columns
+from loader_server.sources.formats import plain, retinaface
 from loader_server.sources.like import Reading, only_flags
-from loader_server.sources.listing import (
+from loader_server.sources.roles import layouts
+from loader_server.sources.roles.column_names import is_known, key_of
+from loader_server.sources.roles.decide import decide
+from loader_server.sources.roles.overrides import Overrides
+from loader_server.sources.rows import cells, dialects, notation
+from loader_server.sources.rows.dialects import PATH_FIRST, PATH_LAST, Dialect
+from loader_server.sources.rows.header import Header, find_header
+from loader_server.sources.rows.listing import (
     ARRAY_END,
     IMAGE_END,
     Listing,
@@ -20,10 +24,7 @@ from loader_server.sources.listing import (
     clean_path,
     split_path,
 )
-from loader_server.sources.overrides import Overrides
-from loader_server.sources.roles import layouts
-from loader_server.sources.roles.decide import decide
-from loader_server.sources.sheet import Sheet, numbered, usual_width
+from loader_server.sources.rows.sheet import Sheet, numbered, usual_width
 from loader_server.sources.table import Table, location
 
 # `sibling` starts as `images`: its label files are read once the paths are resolved.

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loader_server.sources import cells, notation
-from loader_server.sources.column_names import is_known, names_path
-from loader_server.sources.dialects import Dialect, dialect_under
-from loader_server.sources.listing import IMAGE_END, Listing, Row
+from loader_server.sources.roles.column_names import is_known, names_path
+from loader_server.sources.rows import cells, notation
+from loader_server.sources.rows.dialects import Dialect, dialect_under
+from loader_server.sources.rows.listing import IMAGE_END, Listing, Row
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from decimal import Decimal
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import notation
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.overrides import column_flag
 from loader_server.sources.roles.decide import Column
-from loader_server.sources.sheet import Sheet
+from loader_server.sources.roles.overrides import column_flag
+from loader_server.sources.rows import notation
+from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import location
 
 

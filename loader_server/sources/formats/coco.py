@@ -3,12 +3,12 @@
 from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import notation
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.collector import Collector, Labels
-from loader_server.sources.column_names import listed
 from loader_server.sources.like import Reading
-from loader_server.sources.listing import clean_path
+from loader_server.sources.roles.column_names import listed
+from loader_server.sources.rows import notation
+from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import Table, as_utf8
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)

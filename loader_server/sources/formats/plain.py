@@ -7,11 +7,11 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources import notation
-from loader_server.sources.cells import unquoted
-from loader_server.sources.listing import SUFFIX, Listing, bare, clean_path, split_path
 from loader_server.sources.roles import doubts, phrases
 from loader_server.sources.roots import Root
+from loader_server.sources.rows import notation
+from loader_server.sources.rows.cells import unquoted
+from loader_server.sources.rows.listing import SUFFIX, Listing, bare, clean_path, split_path
 from loader_server.sources.table import SECOND, Problem, Reason, Table, split_of
 
 # Nearly every row is this simple, and a million of them take seconds in `split_path`.

@@ -11,10 +11,11 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Schema
 from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
-from loader_server.sources import field_limits, pixel_fields, positions, python_values, spool
+from loader_server.sources import field_limits, pixel_fields, positions
 from loader_server.sources.assumptions import Assumptions, parse_assumptions
 from loader_server.sources.classes import number_classes, read_class_names
 from loader_server.sources.collector import Collector
+from loader_server.sources.python import conversions, spool
 from loader_server.sources.readers import Spool
 from loader_server.sources.table import FILE_KEYS, Table, as_utf8
 from loader_server.sources.watch import Watch
@@ -124,7 +125,7 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
                 [key for key in values if key in ROLES or key not in _KEYS],
                 "Put numbers together in one array, or leave some keys out.",
             )
-            floats, sample = python_values.floats_of(values), _sample(values, spool_file)
+            floats, sample = conversions.floats_of(values), _sample(values, spool_file)
             _check_alike(sample.own, read[0].own if read else sample.own)
         except (ValueError, TypeError) as error:
             raise LoaderError(f"Sample {number}: {printable(error)}.") from None
@@ -157,9 +158,9 @@ def _by_key(sample: object, mask_values: str) -> dict[str, object]:
 
 
 def _sample(values: Mapping[str, object], spool_file: IO[bytes]) -> _Sample:
-    own = {key: python_values.own_value(key, values[key]) for key in values if key not in _KEYS}
-    label = python_values.label_of(values["label"]) if "label" in values else None
-    split = python_values.split_of(values["split"]) if "split" in values else None
+    own = {key: conversions.own_value(key, values[key]) for key in values if key not in _KEYS}
+    label = conversions.label_of(values["label"]) if "label" in values else None
+    split = conversions.split_of(values["split"]) if "split" in values else None
     references = {}
     for key in (IMAGE, *FILE_KEYS):
         if key in values:
@@ -178,7 +179,7 @@ def _check_alike(
         here, there = ("has", "does not") if name in own else ("lacks", "has")
         raise ValueError(f"it {here} {name!r}, which sample 0 {there}. Give it to all, or to none")
     for name, value in own.items():
-        here, there = python_values.described(value), python_values.described(first[name])
+        here, there = conversions.described(value), conversions.described(first[name])
         if here != there:
             raise ValueError(
                 f"{name!r} is {here}, and in sample 0 it is {there}. Convert or pad it, so that "

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import listing, text
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.columns import read_columns
-from loader_server.sources.overrides import Overrides
+from loader_server.sources.columns.fill import read_columns
 from loader_server.sources.roles.decide import decide
+from loader_server.sources.roles.overrides import Overrides
 from loader_server.sources.roots import Root
-from loader_server.sources.sheet import Sheet
+from loader_server.sources.rows import listing, text
+from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Problem, Table, as_utf8, location
 
 # A line's number, and the value that starts there.

@@ -11,9 +11,10 @@ import numpy as np
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources import cells, notation, positions, text
+from loader_server.sources import positions
 from loader_server.sources.collector import Collector
 from loader_server.sources.roots import stem_of
+from loader_server.sources.rows import cells, notation, text
 from loader_server.sources.table import Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch
 

@@ -10,7 +10,7 @@ import xxhash
 
 from loader_server.fields import depth
 from loader_server.fields.table import ROLES
-from loader_server.sources.python_values import as_array
+from loader_server.sources.python.conversions import as_array
 from loader_server.sources.readers import Spool
 from loader_server.sources.roots import reference_to
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources import cells, notation
-from loader_server.sources.cells import BLANKS
-from loader_server.sources.column_names import names_class, names_path
-from loader_server.sources.listing import IMAGE_END, Listing, bare, split_path
+from loader_server.sources.roles.column_names import names_class, names_path
+from loader_server.sources.rows import cells, notation
+from loader_server.sources.rows.cells import BLANKS
+from loader_server.sources.rows.listing import IMAGE_END, Listing, bare, split_path
 
 # In the place of a delimiter: a path and numbers, between whatever marks.
 PATH_FIRST, PATH_LAST = "path first", "path last"

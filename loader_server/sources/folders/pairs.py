@@ -10,8 +10,8 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from loader_server.sources.column_names import tokens
-from loader_server.sources.folder_names import IMAGE_WORDS, folder_of, meaning, split_in
+from loader_server.sources.folders.names import IMAGE_WORDS, folder_of, meaning, split_in
+from loader_server.sources.roles.column_names import tokens
 from loader_server.sources.roles.files import TARGET_WORDS
 from loader_server.sources.roots import stem_of
 

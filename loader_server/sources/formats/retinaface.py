@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from loader_server.sources import cells, notation
 from loader_server.sources.collector import Collector
-from loader_server.sources.listing import IMAGE_END, Listing, split_path
+from loader_server.sources.rows import cells, notation
+from loader_server.sources.rows.listing import IMAGE_END, Listing, split_path
 from loader_server.sources.table import Table
 
 

@@ -3,7 +3,7 @@
 import os
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.text import read_bytes
+from loader_server.sources.rows.text import read_bytes
 
 _MAGIC = 0xBEEFC0DE.to_bytes(4, "little")
 

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import arrangements, foreign, text
-from loader_server.sources.listing import IMAGE_END
+from loader_server.sources.folders import arrangements
+from loader_server.sources.formats import foreign
+from loader_server.sources.rows import text
+from loader_server.sources.rows.listing import IMAGE_END
 from loader_server.sources.table import Table, as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 

@@ -3,9 +3,9 @@
 import re
 
 from loader_server.sources.collector import Collector
-from loader_server.sources.listing import clean_path
+from loader_server.sources.formats.xml_tree import Element
+from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import Table
-from loader_server.sources.xml_tree import Element
 
 
 def _part_name(part: Element) -> str:

@@ -3,26 +3,18 @@
 import os
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources import (
-    coco,
-    cvat,
-    dlib,
-    folders,
-    foreign,
-    records,
-    text,
-    text_lists,
-    xml_tree,
-)
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.listing import read_listing
-from loader_server.sources.overrides import NO_OVERRIDES, Overrides
+from loader_server.sources.folders import walk
+from loader_server.sources.formats import coco, cvat, dlib, foreign, records, text_lists, xml_tree
+from loader_server.sources.roles.overrides import NO_OVERRIDES, Overrides
 from loader_server.sources.roots import Root
+from loader_server.sources.rows import text
+from loader_server.sources.rows.listing import read_listing
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
 
 _JSON, _XML = ("coco", "jsonl"), ("dlib", "cvat")
-FORMATS = (*text_lists.FORMATS, *_JSON, *_XML, *folders.FORMATS)
+FORMATS = (*text_lists.FORMATS, *_JSON, *_XML, *walk.FORMATS)
 
 
 def parse(
@@ -38,12 +30,12 @@ def parse(
     assumed = assumed or Assumptions()
     foreign.refuse_lmdb(file)
     if os.path.isdir(file) and (wanted in (None, "jsonl", "csv")):
-        file = folders.metadata_in(file, watch) or file
+        file = walk.metadata_in(file, watch) or file
     if os.path.isdir(file):
-        if wanted not in (None, *folders.READ_AS):
+        if wanted not in (None, *walk.READ_AS):
             raise _wrong_format(file, wanted)
-        table = folders.read_folder(file, wanted, watch)
-    elif wanted in folders.FORMATS:
+        table = walk.read_folder(file, wanted, watch)
+    elif wanted in walk.FORMATS:
         raise _wrong_format(file, wanted)
     else:
         watch.add(file)

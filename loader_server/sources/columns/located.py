@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources import coordinates, positions
-from loader_server.sources.column_names import listed, tokens, words
+from loader_server.sources import positions
+from loader_server.sources.columns.values import Values
+from loader_server.sources.roles import coordinates
+from loader_server.sources.roles.column_names import listed, tokens, words
 from loader_server.sources.roles.decide import Column
-from loader_server.sources.sheet import Sheet
+from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Table
-from loader_server.sources.values import Values
 
 _LENGTHS = frozenset(("mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"))
 

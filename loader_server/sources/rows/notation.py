@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from loader_server.sources.cells import unquoted
+from loader_server.sources.rows.cells import unquoted
 
 # float32 holds every whole number up to here.
 EXACT_IN_FLOAT32 = 2**24

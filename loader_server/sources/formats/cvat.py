@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.coco import ALL
 from loader_server.sources.collector import Collector
-from loader_server.sources.column_names import listed
+from loader_server.sources.formats.coco import ALL
+from loader_server.sources.formats.xml_tree import Element
 from loader_server.sources.like import Reading
-from loader_server.sources.listing import clean_path
+from loader_server.sources.roles.column_names import listed
+from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import Table, location, split_of
-from loader_server.sources.xml_tree import Element
 
 _POINTS = ("points", "skeleton")
 

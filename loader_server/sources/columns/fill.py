@@ -8,18 +8,20 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED, ROLES
-from loader_server.sources import field_limits, located, notation, positions
+from loader_server.sources import field_limits, positions
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.column_names import key_of, names_path, words
+from loader_server.sources.columns import located
+from loader_server.sources.columns.values import Values, whole_blank
 from loader_server.sources.like import Reading, only_flags
-from loader_server.sources.listing import clean_path
-from loader_server.sources.overrides import Overrides, column_flag
+from loader_server.sources.roles.column_names import key_of, names_path, words
 from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.layouts import LAYOUTS
-from loader_server.sources.sheet import Sheet
+from loader_server.sources.roles.overrides import Overrides, column_flag
+from loader_server.sources.rows import notation
+from loader_server.sources.rows.listing import clean_path
+from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import FILE_KEYS, SECOND, Reason, Table, split_of
-from loader_server.sources.values import Values, whole_blank
 
 _DIGITS = re.compile(r"[-+]?[0-9]+")
 _MOST_TAG_FLAGS = 1 << 30

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 import numpy as np
 
-from loader_server.sources import cells
+from loader_server.sources.rows import cells
 from loader_server.sources.table import location
 
 _ROWS_AT_ONCE, _PROBE = 4096, 1000

@@ -1,0 +1,1 @@
+"""From cells with roles to a table's arrays."""

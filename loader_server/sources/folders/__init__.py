@@ -1,0 +1,1 @@
+"""A folder as the source: classes, splits, or images beside their masks."""

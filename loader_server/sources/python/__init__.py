@@ -1,0 +1,1 @@
+"""Samples that a program hands to `build_store`."""
