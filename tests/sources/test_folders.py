@@ -80,14 +80,69 @@ def test_of_two_folders_of_masks_the_first_is_read_and_the_other_named(tmp_path,
     table = table_of(tmp_path, *flags)
     assert table.files == {"mask": [f"SegmentationClass/{name}.png" for name in annotated]}
     assert not table.problems
-    assert "segmentation object" in str(table.remarks if flags else table.warnings)
+    assert "SegmentationObject" in str(table.remarks if flags else table.warnings)
 
 
-@pytest.mark.parametrize("names", ["clean dirty", "with_mask without_mask", "class_a other"])
+@pytest.mark.parametrize(
+    "names", ["clean dirty", "mask no_mask", "with_mask without_mask", "class_a other"]
+)
 def test_classes_whose_files_are_numbered_alike_stay_quiet(tmp_path, names):
     sources.images(tmp_path, " ".join(f"{name}/{at}.png" for name in names.split() for at in "12"))
     table = table_of(tmp_path)
     assert (table.names["label"], table.warnings) == (names.split(), [])
+
+
+@pytest.mark.parametrize("names", ["face mask", "high low", "glasses hat mask", "image text"])
+def test_classes_within_splits_may_have_the_names_of_pairs(tmp_path, names):
+    files = [
+        f"{x}/{name}/{name}{len(name)}{x}.png" for x in ("train", "val") for name in names.split()
+    ]
+    sources.images(tmp_path, " ".join(files))
+    table = table_of(tmp_path, "--format", "splits")
+    assert (table.paths, table.names["label"], table.warnings) == (files, names.split(), [])
+    assert table.columns["label"].tolist() == [*range(len(names.split()))] * 2
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others", "said"),
+    [
+        (
+            {"TE/TE-Image/a.jpg": "TE/TE-Mask/a.png", "TR/TR-Image/b.jpg": "TR/TR-Mask/b.png"},
+            "",
+            "",
+        ),
+        (
+            {
+                "test/images/01_test.tif": "test/1st_manual/01_manual1.png",
+                "training/images/21_training.tif": "training/1st_manual/21_manual1.png",
+            },
+            "test/mask/01_test_mask.png training/mask/21_training_mask.png",
+            ", and leaves out mask",
+        ),
+    ],
+)
+def test_the_warning_says_what_the_flag_for_pairs_will_read(tmp_path, wanted, others, said):
+    sources.images(tmp_path, " ".join(wanted))
+    for file in [*wanted.values(), *others.split()]:
+        sources.save(tmp_path / file, np.tri(80, 100, dtype=np.uint8))
+    assert f"which pairs 2 of 2 images{said}." in table_of(tmp_path).warnings[0]
+    told = table_of(tmp_path, "--format", "pairs")
+    assert dict(zip(told.paths, told.files["mask"], strict=True)) == wanted
+
+
+def test_one_mask_for_two_images_is_sent_to_a_list(tmp_path):
+    sources.images(tmp_path, "A/1.png A/2.png B/1.png B/2.png label/1.png label/2.png")
+    assert "give a list" in table_of(tmp_path).warnings[0]
+
+
+def test_arrays_are_second_files_and_never_samples(tmp_path):
+    sources.images(tmp_path, "set/images/a.png pets/cat/a.png pets/dog/a.png")
+    (tmp_path / "set/depth").mkdir()
+    for file in "set/depth/a.npy", "pets/cat/features.npy":
+        np.save(tmp_path / file, np.ones((80, 100)))
+    table = table_of(tmp_path / "set")
+    assert (table.files, table.warnings) == ({"depth": ["depth/a.npy"]}, [])
+    assert table_of(tmp_path / "pets").paths == ["cat/a.png", "dog/a.png"]
 
 
 def test_masks_whose_names_pair_with_nothing_are_sent_to_a_list(tmp_path):

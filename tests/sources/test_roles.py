@@ -243,6 +243,7 @@ def test_a_missing_point_is_unlabelled(write, gap):
         ("a.png b.png,seen / b.png c.png,seen", "is read as one class"),
         ("file,label,price / a.png,3,$12.50 / b.png,4,$7", "numbers with units"),
         ("file,label,neckline / a.png,3,60_30_1 / b.png,4,-1_-1_-1", "several numbers"),
+        ("file,label,region / a.png,3,1-2-15-18 / b.png,4,1&2_15&18", "several numbers"),
         ("file,label,corner / a.png,3,60|30 / b.png,4,7.5|2", "several numbers"),
     ],
 )

@@ -9,7 +9,7 @@ from loader_client.transport.session import Session, Stream
 
 class Pass(Iterator[Assembled]):
     """It starts at its first `next`, as Lightning sets the epoch after `iter`. Threads may share
-    it. Assembled exception ends it, as it would a generator.
+    it. An exception ends it, as it would a generator.
 
     `prepare` is the dataset's method, and so keeps the dataset alive until the pass ends.
     """

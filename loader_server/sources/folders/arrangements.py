@@ -4,7 +4,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.folders import pairs
-from loader_server.sources.folders.names import are_splits, folder_of, split_in
+from loader_server.sources.folders.names import are_splits, folder_of, is_no_class, split_in
 from loader_server.sources.folders.pairs import Pairs
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.table import SECOND, Table, as_utf8, split_of
@@ -13,11 +13,11 @@ _AS_A_LIST = "give a list with 'image mask' on each line"
 
 
 def read_arranged(
-    root: str, paths: list[str], wanted: str | None, notes: list[str]
+    root: str, paths: list[str], arrays: list[str], wanted: str | None, notes: list[str]
 ) -> Table | None:
     """None if they are plain class folders or images, with any doubt of that in `notes`."""
     has_splits, where = are_splits(paths), printable(root)
-    found = pairs.find(paths, has_splits)
+    found = pairs.find(paths + arrays, has_splits)
     if wanted == "splits" and not has_splits:
         raise LoaderError(f"{where}: --format splits needs folders such as train and val.")
     if wanted == "pairs" and not (found and found.count):
@@ -49,10 +49,12 @@ def _doubts(where: str, found: Pairs | None, tops: list[str], has_splits: bool) 
     """Of a folder that is not read as pairs."""
     if found and found.is_possible:
         read_as = "splits" if has_splits else "folder" if tops else "images"
+        unread = f", and leaves out {listed(found.names[1:])}" * bool(found.names[1:])
+        pairing = f"--format pairs, which pairs {found.count} of {len(found.of)} images{unread}"
         return [
-            f"{where}: {printable(found.seconds[0])} may be the other half of a pair, and is read "
-            f"as a sample of its own. Pass --format {read_as} if that is right, or else "
-            f"{'--format pairs' if found.count else _AS_A_LIST}."
+            f"{where}: {printable(found.seconds[0])} may be the other half of a pair, and is not "
+            f"read so. Pass --format {read_as} if that is right, or else "
+            f"{pairing if found.count else _AS_A_LIST}."
         ]
     named = [top for top in tops if split_of(top) is not None and not top.isdigit()]
     if len(named) > 1 and not has_splits:
@@ -63,22 +65,25 @@ def _doubts(where: str, found: Pairs | None, tops: list[str], has_splits: bool) 
     return []
 
 
-def _table(root: str, paths: list[str], has_splits: bool, is_told: bool) -> Table:
+def _table(
+    root: str, paths: list[str], has_splits: bool, is_told: bool, are_pairs: bool = False
+) -> Table:
     """The first folder that says nothing else is the class."""
     folders = [folder_of(path, has_splits) for path in paths]
-    names = sorted({folder.others[0] for folder in folders if folder.others})
-    names = names if len(names) > 1 or all(folder.others for folder in folders) else []
+    classes = [(*each.others, "")[0] if are_pairs else each.own_class for each in folders]
+    names = sorted(set(classes) - {""})
+    names = names if not all(map(is_no_class, names)) and (names[1:] or all(classes)) else []
     usable = [
         at
         for at, folder in enumerate(folders)
-        if (folder.others or not names) and (folder.split is not None or not has_splits)
+        if (classes[at] or not names) and (folder.split is not None or not has_splits)
     ]
     table = Table(root, "splits", np.zeros(len(usable), np.int64), [paths[at] for at in usable])
     if has_splits:
         table.splits = np.array([folders[at].split for at in usable], np.int64)
     if names:
         numbers = {name: at for at, name in enumerate(names)}
-        labels = [numbers[folders[at].others[0]] for at in usable]
+        labels = [numbers[classes[at]] for at in usable]
         table.columns["label"] = np.array(labels, np.int64)
         table.names["label"] = list(map(as_utf8, names))
     if len(usable) < len(paths):
@@ -99,7 +104,7 @@ def _paired(root: str, found: Pairs, has_splits: bool, is_told: bool) -> Table:
     is_partial = found.count <= len(paths) / 2
     paths = [path for path in paths if found.of[path] or not is_partial]
     if found.is_exact:
-        table = _table(root, paths, has_splits, is_told)
+        table = _table(root, paths, has_splits, is_told, are_pairs=True)
     else:
         table = Table(root, "pairs", np.zeros(len(paths), np.int64), paths)
         splits = list(map(pairs.split_at, paths))
@@ -111,8 +116,9 @@ def _paired(root: str, found: Pairs, has_splits: bool, is_told: bool) -> Table:
     if unread:
         table.doubt(
             f"{printable(root)}: each image makes a pair with its file in {printable(name)}, and "
-            f"{listed(unread)} is not read. Pass --format pairs if that is right, or else write a "
-            "list.",
+            f"{listed(unread)} is not read. To read that, {_AS_A_LIST}."
+            + " Pass --format pairs if that is right."
+            * (not is_told),
             is_told,
         )
     fault = f"no file of its name is called '{name}', to make a pair."

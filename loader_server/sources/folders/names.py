@@ -13,11 +13,18 @@ _SECOND_WORDS = MASK_WORDS | TARGET_WORDS | {"depth", "ground"}
 
 
 class Folder(NamedTuple):
-    """`second` is the name that calls its files masks or targets. `others` may be classes."""
+    """What a path's folders say.
+
+    Attributes:
+        second: The name that calls its files masks or targets.
+        others: The names that tell neither that nor the split, nor that the files are images.
+        own_class: Its class where nothing makes a pair, so that `mask` and `low` are classes too.
+    """
 
     split: int | None
     second: str
     others: tuple[str, ...]
+    own_class: str
 
 
 def split_in(name: str) -> int | None:
@@ -38,7 +45,7 @@ def folder_of(path: str, has_splits: bool) -> Folder:
 @functools.lru_cache(1 << 12)
 def _folder(folder: str, has_splits: bool) -> Folder:
     others: list[str] = []
-    split, second = None, ""
+    split, second, own_class = None, "", ""
     for name in filter(None, folder.split("/")):
         own = meaning(name)
         is_split = split_in(name) is not None and (not others and has_splits)
@@ -47,7 +54,12 @@ def _folder(folder: str, has_splits: bool) -> Folder:
         elif not is_split and not (own and own <= IMAGE_WORDS):
             others.append(name)
         split = split_in(name) if is_split and split is None else split
-    return Folder(split, second, tuple(others))
+        own_class = name if not is_split and is_no_class(own_class) else own_class
+    return Folder(split, second, tuple(others), own_class)
+
+
+def is_no_class(name: str) -> bool:
+    return not name or bool(meaning(name)) and meaning(name) <= {"image", "jpeg", "data", "rgb"}
 
 
 def are_splits(paths: list[str]) -> bool:

@@ -5,6 +5,7 @@ Each has a few ways to tell, and those that pair the most files win. Only an exa
 """
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Hashable, Iterator
@@ -36,12 +37,14 @@ class Pairs:
         seconds: The files that are called so, with a pair or without.
         names: What calls them so, and then what calls further files, which are not read.
         is_exact: Both lie in the same folders, but for `images` and `masks`, under one name.
+        is_possible: Some make a pair, or the names promise pairs and do not tell which.
     """
 
     of: dict[str, str | None]
     seconds: list[str]
     names: list[str]
     is_exact: bool
+    is_possible: bool
 
     @property
     def count(self) -> int:
@@ -51,12 +54,6 @@ class Pairs:
     def is_sure(self) -> bool:
         is_target = meaning(self.names[0]) - IMAGE_WORDS <= TARGET_WORDS
         return self.is_exact and self.count > len(self.of) / 2 and not is_target
-
-    @property
-    def is_possible(self) -> bool:
-        """Whether any make a pair, or the folders alone promise some."""
-        own, other = (meaning(os.path.dirname(next(iter(x)))) for x in (self.of, self.seconds))
-        return bool(self.count) or "image" in own - other
 
 
 def find(paths: list[str], has_splits: bool) -> Pairs | None:
@@ -68,26 +65,49 @@ def find(paths: list[str], has_splits: bool) -> Pairs | None:
 
 def _matched(paths: list[str], called: tuple[str, ...], has_splits: bool) -> Pairs:
     first, *names = sorted(set(called) - {""}, key=_masks_first)
-    unread = [name for name in names if meaning(name) != meaning(first)]
-    images = [path for path, name in zip(paths, called, strict=True) if not name]
+    places: dict[str, set[str]] = {}
+    for path, name in zip(paths, called, strict=True):
+        places.setdefault(name, set()).add(_place(path.rpartition("/")[0]))
+    # `TR/TR-Mask` and `TE/TE-Mask` hold one kind of file. Neighbours hold two.
+    unread = [x for x in names if _kind(x) != _kind(first) and places[x] & places[first]]
+    images = [x for x, name in zip(paths, called, strict=True) if not name and not is_array(x)]
     seconds = [path for path, x in zip(paths, called, strict=True) if x and x not in unread]
     ways = zip(_keys(images, has_splits), _keys(seconds, has_splits), strict=True)
+    own_folder, other = (os.path.dirname((*each, "")[0]) for each in (images, seconds))
+    # `no_mask` beside `mask` is a class.
+    is_hinted, are_alike = _hinting(first) and not _hinting(own_folder), False
     for way, (own, theirs) in enumerate(ways):
         found = dict(zip(theirs, seconds, strict=True))
         is_unique = len(set(own)) == len(own) and len(found) == len(seconds)
-        is_loose = way and not (is_unique and _hinting(first))
-        if not is_loose and len(found.keys() & own) > min(len(found), len(own)) / 2:
+        matches = len(found.keys() & own) > min(len(found), len(own)) / 2
+        if matches and (not way or is_unique and is_hinted):
             of = dict(zip(images, map(found.get, own), strict=True))
-            return Pairs(of, seconds, [first, *unread], not way)
-    return Pairs(dict.fromkeys(images), seconds, [first], False)
+            return Pairs(of, seconds, [first, *unread], not way, True)
+        are_alike |= matches and way == 1 and bool(is_hinted)
+    folders = {os.path.basename(os.path.dirname(path)) for path in paths}
+    is_possible = (
+        are_alike and len(folders) <= _FEW or "image" in meaning(own_folder) - meaning(other)
+    )
+    return Pairs(dict.fromkeys(images), seconds, [first], False, is_possible)
+
+
+def is_array(path: str) -> bool:
+    return path.endswith(".npy")
+
+
+@functools.lru_cache(1 << 12)
+def _place(folder: str) -> str:
+    """The folders above the first that hints at masks."""
+    return "/".join(itertools.takewhile(lambda name: not _hinting(name), folder.split("/")))
 
 
 def _masks_first(name: str) -> tuple[bool, str, str]:
-    return bool(meaning(name) & {"depth", *TARGET_WORDS}), _hinting(name).replace(" ", ""), name
+    is_other = bool(meaning(name) & {"depth", *TARGET_WORDS})
+    return is_other, _SPLIT.sub("", "".join(tokens(name))), name
 
 
 def _stem(path: str) -> str:
-    return stem_of(path.rpartition("/")[2])
+    return stem_of(path.rpartition("/")[2].removesuffix(".npy"))
 
 
 def _called(paths: list[str]) -> Iterator[list[str]]:
@@ -103,9 +123,13 @@ def _called(paths: list[str]) -> Iterator[list[str]]:
 
 @functools.lru_cache(1 << 12)
 def _hinting(path: str) -> str:
-    """Those of its names that hold a word for masks, without any word for a split."""
-    names = (" ".join(tokens(name)) for name in path.split("/"))
-    return _SPLIT.sub("", " ".join(filter(_HINT.search, names))).strip()
+    """Those of its names that hold a word for masks."""
+    return "/".join(name for name in path.split("/") if _HINT.search(" ".join(tokens(name))))
+
+
+def _kind(name: str) -> frozenset[str]:
+    """`trainannot` and `valannot` are one."""
+    return meaning(_SPLIT.sub("", " ".join(tokens(name))))
 
 
 def split_at(path: str) -> int | None:
@@ -126,6 +150,7 @@ def _keys(paths: list[str], has_splits: bool) -> Iterator[list[Hashable]]:
     splits = list(map(split_at, paths))
     parts = [tuple(_PARTS.findall(stem)) for stem in stems]
     yield list(zip(splits, parts, strict=True))
-    # Of `img_7_sat` among its like, only the 7 is left.
-    start, end = (len(os.path.commonprefix([own[::way] for own in parts])) for way in (1, -1))
-    yield list(zip(splits, (own[start : len(own) - end] or own for own in parts), strict=True))
+    # Of `img_7_sat` among its like, only the 7 is left. So it is of `7_training` beside `8_test`.
+    for each in parts, [tuple(filter(str.isdigit, own)) for own in parts]:
+        start, end = (len(os.path.commonprefix([own[::way] for own in each])) for way in (1, -1))
+        yield list(zip(splits, (own[start : len(own) - end] or own for own in each), strict=True))

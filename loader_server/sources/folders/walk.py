@@ -1,6 +1,7 @@
 """A folder of class folders, in the order of torchvision's `ImageFolder`, or a flat one."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.folders import arrangements
+from loader_server.sources.folders.pairs import is_array
 from loader_server.sources.formats import foreign
 from loader_server.sources.rows import text
 from loader_server.sources.rows.listing import IMAGE_END
@@ -27,7 +29,7 @@ def _is_store(folder: str) -> bool:
 
 
 def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
-    """The visible folders and images in a folder."""
+    """The visible folders in a folder, and its images and arrays."""
     watch.add(folder)
     try:
         with os.scandir(folder) as scan:
@@ -40,7 +42,9 @@ def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
         if is_folder and name != "__MACOSX" and not _is_store(f"{folder}/{name}")
     )
     files = (name for name, is_folder in entries if not is_folder)
-    return folders, sorted(name for name in files if name.lower().endswith(IMAGE_SUFFIXES))
+    return folders, sorted(
+        name for name in files if name.lower().endswith(IMAGE_SUFFIXES) or is_array(name)
+    )
 
 
 def _walk(
@@ -93,17 +97,20 @@ def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
 
 
 def _read(root: str, wanted: str | None, watch: Watch) -> Table:
-    classes, loose = _entries(root, watch)
+    classes, files = _entries(root, watch)
+    loose, arrays = list(itertools.filterfalse(is_array, files)), list(filter(is_array, files))
     paths, labels = [], []
     if wanted not in ("images", "sibling"):
         for label, name in enumerate(classes):
-            for inner, images in sorted(_walk(root, name, watch)):
+            for inner, files in sorted(_walk(root, name, watch)):
+                images = list(itertools.filterfalse(is_array, files))
+                arrays += [f"{inner}/{file}" for file in filter(is_array, files)]
                 paths += [f"{inner}/{image}" for image in images]
                 labels += [label] * len(images)
     notes: list[str] = []
     may_be_arranged = wanted in (None, "pairs", "splits") and (paths or loose)
     if may_be_arranged and (
-        table := arrangements.read_arranged(root, paths + loose, wanted, notes)
+        table := arrangements.read_arranged(root, paths + loose, arrays, wanted, notes)
     ):
         return table
     if wanted is None and paths and len(loose) > len(paths):

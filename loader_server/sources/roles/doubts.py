@@ -12,8 +12,8 @@ from loader_server.sources.roles.evidence import Profile, Verdict
 _Evidence = TypeVar("_Evidence")
 _MANY_CLASSES = 20
 _MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
-# `60_30_1` or `640x480`. Dates and times have other marks.
-_JOINED = re.compile(r"-?[\d.]+([_|x]-?[\d.]+)+")
+# `60_30_1`, but no date or time.
+_JOINED = re.compile(r"-?[\d.]+(([_|&]-?[\d.]+)+|([-/:][\d.]+){3,})")
 
 
 class Doubt(NamedTuple, Generic[_Evidence]):
