@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Kernels read in whole vectors, and so this far past the end of their pixels.
-SLACK = 64
+from loader_server.kernels.records import SLACK
 
 
 class Placement(NamedTuple):
@@ -31,7 +30,7 @@ class Rendition(NamedTuple):
 
 
 class Blob(NamedTuple):
-    """A rendition in a store. `BLOB` is the same as a record of an array."""
+    """A rendition in a store. `kernels.records.BLOB` is the same as a record of an array."""
 
     offset: int
     size: int
@@ -46,18 +45,11 @@ class Blob(NamedTuple):
     shift_y: float
 
 
-BLOB = np.dtype(
-    [
-        *((name, "<i8") for name in ("offset", "size")),
-        ("checksum", "<u8"),
-        *((name, "<i4") for name in ("codec", "orientation", "width", "height")),
-        *((name, "<f8") for name in Placement._fields),
-    ]
-)
-
-
 class Window(NamedTuple):
-    """The part of the original image that is read, and its pixels to one pixel of the output."""
+    """The part of the original image that is read, and its pixels to one pixel of the output.
+
+    The filter reaches `support` times as far past it as a bilinear one would.
+    """
 
     left: float
     top: float
@@ -65,6 +57,7 @@ class Window(NamedTuple):
     bottom: float
     step_x: float
     step_y: float
+    support: float
 
 
 class Decoded(NamedTuple):
@@ -93,16 +86,17 @@ class Codec:
     Attributes:
         number: What a store calls it. Released numbers never change.
         encode: From pixels, the file that they came from, and a quality, to the bytes to store.
-        decode: From those bytes to a window's pixels, which may lie in the buffer.
+        decode: From those bytes to a window's pixels, which may lie in the buffer. It is
+            None where the kernels read the bytes in place.
         is_lossy: It changes pixels.
-        is_plain: Its bytes are RGB rows, which kernels read in place.
+        unit: For those, the bytes in a unit of blocks, or 0 for RGB rows.
     """
 
     number: int
     encode: Callable[[np.ndarray, bytes, int], bytes | np.ndarray]
-    decode: Callable[[np.ndarray, Blob, Window, Buffer], Decoded]
+    decode: Callable[[np.ndarray, Blob, Window, Buffer], Decoded] | None
     is_lossy: bool = False
-    is_plain: bool = False
+    unit: int = 0
 
 
 def placement_of(blob: Blob) -> Placement:

@@ -277,3 +277,10 @@ def decode_mask(data: bytes, white: int = 255, decoding: Decoding = AS_TAGGED) -
     if not are_whole(values):
         raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
     return values if values.dtype == np.uint8 else values.astype(np.int32)
+
+
+def is_grey(pixels: np.ndarray) -> bool:
+    """Whether RGB pixels have no colour. A few of them usually tell."""
+    return all(
+        np.array_equal(part[..., :2], part[..., 1:]) for part in (pixels[::16, ::16], pixels)
+    )

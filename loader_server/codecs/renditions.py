@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from loader_server.codecs import images, original, planes, raw, table, tiled
+from loader_server.codecs import images, original, planes, table
 from loader_server.codecs.codec import Placement, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
@@ -94,7 +94,7 @@ def _of_crop(picture: _Picture, crop: Crop, scale: int, encoding: str, quality: 
         (picture.shift_x - left) * across,
         (picture.shift_y - top) * down,
     )
-    codec = table.BY_ENCODING[encoding] if max(crop.size) <= tiled.MAX_SIDE else raw.RAW
+    codec = table.BY_ENCODING[encoding](pixels)
     data = codec.encode(np.ascontiguousarray(pixels), picture.file, quality)
     return Rendition(data, codec.number, *crop.size, placement)
 

@@ -50,7 +50,8 @@ class Settings(msgspec.Struct, frozen=True):
         return "original" if is_whole and (has_crop or encoding != self.encoding) else encoding
 
     def crop_encoding(self, is_lossy: bool) -> str:
-        return "jpeg" if self.encoding == "jpeg" and (is_lossy or not self.automatic) else "raw"
+        may_lose = self.encoding in ("blocks", "jpeg") and (is_lossy or not self.automatic)
+        return self.encoding if may_lose else "raw"
 
     def subject_crop(self, subject: Subject, size: Size) -> Crop | None:
         """The square around a subject, cut to the image."""

@@ -1,6 +1,11 @@
 """The table of codecs."""
 
-from loader_server.codecs import original, planes, raw, tiled
+from collections.abc import Callable
+
+import numpy as np
+
+from loader_server.codecs import blocks, original, planes, raw, tiled
+from loader_server.codecs.codec import Codec
 
 CODECS = {
     codec.number: codec
@@ -13,7 +18,13 @@ CODECS = {
         planes.PLANE_32,
         planes.PACKED_8,
         planes.PACKED_32,
+        blocks.COLOUR,
+        blocks.GREY,
     )
 }
 # The codec that each `--encoding` gives to decoded pixels. `original` keeps the file instead.
-BY_ENCODING = {"raw": raw.RAW, "jpeg": tiled.TILED}
+BY_ENCODING: dict[str, Callable[[np.ndarray], Codec]] = {
+    "raw": lambda pixels: raw.RAW,
+    "blocks": blocks.codec_for,
+    "jpeg": tiled.codec_for,
+}

@@ -10,17 +10,16 @@ import numpy as np
 import simplejpeg
 
 from loader_server import kernels
+from loader_server.codecs import images, raw
 from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Placement, Window
 
-MAX_SIDE = 65_000
+_MAX_SIDE = 65_000
 _TILE_WIDTH = 32
 _JOINED = Buffer()
 
 
 def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
-    grey = all(
-        np.array_equal(part[..., :2], part[..., 1:]) for part in (pixels[::16, ::16], pixels)
-    )
+    grey = images.is_grey(pixels)
     unit = 8 if grey else 16
     height, width = pixels.shape[:2]
     plain = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if grey else cv2.COLOR_RGB2BGR)
@@ -53,7 +52,8 @@ def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
 
 def _decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
     width, height, scale_x, scale_y, shift_x, shift_y = blob[-6:]
-    margin_x, margin_y = 1.5 * window.step_x * scale_x + 1, 1.5 * window.step_y * scale_y + 1
+    margin_x = window.support * (1.5 * window.step_x * scale_x + 1)
+    margin_y = window.support * (1.5 * window.step_y * scale_y + 1)
     joined = _JOINED.get(len(data))
     length, left, top = kernels.tiles.join_tiles(
         data,
@@ -69,3 +69,7 @@ def _decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Dec
 
 
 TILED = Codec(1, _encode, _decode, is_lossy=True)
+
+
+def codec_for(pixels: np.ndarray) -> Codec:
+    return TILED if max(pixels.shape) <= _MAX_SIDE else raw.RAW

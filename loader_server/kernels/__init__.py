@@ -21,7 +21,8 @@ def __getattr__(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def load_all() -> None:
-    """Compile or load every kernel now, so that no batch waits for one."""
+def names() -> list[str]:
+    """Of all kernels, as `compiler.load` takes them."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
+    return list(importlib.import_module(f"{__name__}.compiler").KERNELS)

@@ -5,20 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from numba import types
 
-from loader_server.kernels.compiler import kernel
-from loader_server.kernels.vector import (
-    F32,
-    I16,
-    I32,
-    I64,
-    LANES,
-    Code,
-    Real,
-    Value,
-    Variable,
-    routine,
-)
+from loader_server.kernels.code import Code, Real, routine
+from loader_server.kernels.compiler import kernel, part
+from loader_server.kernels.vector import F32, I16, I32, I64, LANES, Value, Variable
 
 (
     NOTHING,
@@ -35,6 +26,7 @@ from loader_server.kernels.vector import (
     EQUALIZE,
 ) = range(12)
 _QUICK_BELOW = 7.5
+_CANVAS = types.uint8[:, :, ::1]
 
 
 def _channels(code: Code, address: Value) -> list[Value]:
@@ -160,7 +152,7 @@ def _total_luminance(code: Code, canvas: Value, count: Value) -> Value:
     return sum(lanes[1:], lanes[0])
 
 
-@kernel("void(uint8[:, :, ::1], float64)")
+@part(_CANVAS, types.float64)
 def _sharpen(canvas: np.ndarray, factor: float) -> None:
     height, length = canvas.shape[0], canvas.shape[1] * 4
     out = canvas.reshape(height, length)
@@ -178,7 +170,7 @@ def _sharpen(canvas: np.ndarray, factor: float) -> None:
             result[at] = np.int32(min(max(value, np.float32(0)), np.float32(255)))
 
 
-@kernel("void(uint8[:, :, ::1], int64, float64)")
+@part(_CANVAS, types.int64, types.float64)
 def _remap(canvas: np.ndarray, change: int, amount: float) -> None:
     levels = canvas.reshape(-1)
     if change == POSTERIZE:

@@ -1,9 +1,11 @@
-"""Choose between a sample's whole image and its subject crop."""
+"""Choose between a sample's whole image and its subject crop, and describe the chosen one."""
 
 import numpy as np
-from numba import types
+from numba import from_dtype, types
 
 from loader_server.kernels.compiler import helper, kernel
+from loader_server.kernels.records import SOURCE, STORED_BLOB
+from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 
 # Output a little finer than the rendition is not worth decoding the whole image for.
 _TOLERANCE = 1.05
@@ -46,7 +48,7 @@ def choose(
     """
     past = finer = blurry = 0
     for at in range(len(places)):
-        left, top, right, bottom, step_x, step_y = windows[at]
+        left, top, right, bottom, step_x, step_y, _ = windows[at]
         detail_x, detail_y = max(1 / step_x, 1e-9) / _TOLERANCE, max(1 / step_y, 1e-9) / _TOLERANCE
         places[at] = 0
         if crop and lengths[at, crop]:
@@ -67,3 +69,28 @@ def choose(
                 finer += 1
         blurry += widths[at, 0] < sizes[at, 0] and scales_x[at, 0] < min(detail_x, 0.99)
     return past, finer, blurry
+
+
+@kernel(
+    types.int64(
+        from_dtype(STORED_BLOB)[::1], types.int64[::1], types.int64, from_dtype(SOURCE)[::1]
+    )
+)
+def describe(blobs: np.ndarray, units: np.ndarray, store: int, sources: np.ndarray) -> int:
+    """Fill in all but the sources' room, and return how many bytes that needs.
+
+    `units` has the unit of each codec. Where it is negative, the address is 0.
+    """
+    room = 0
+    for at in range(len(blobs)):
+        blob, source = blobs[at], sources[at]
+        unit = source["unit"] = units[blob["codec"] & 255]
+        source["address"] = store + blob["offset"] if unit >= 0 else 0
+        width, height = source["width"], source["height"] = blob["width"], blob["height"]
+        source["scale_x"], source["shift_x"] = blob["scale_x"], blob["shift_x"]
+        source["scale_y"], source["shift_y"] = blob["scale_y"], blob["shift_y"]
+        source["stride"] = 3 * width
+        if unit > 0:
+            source["stride"] = (width + UNIT_WIDTH - 1) // UNIT_WIDTH * unit
+            room = max(room, 3 * (width + UNIT_WIDTH) * (height + UNIT_HEIGHT))
+    return room

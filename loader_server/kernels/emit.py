@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 from numba import from_dtype, types
-from numba.core import cgutils
 
-from loader_server.kernels.compiler import helper, kernel
-from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Code, Value, routine
+from loader_server.kernels.code import Code, routine
+from loader_server.kernels.compiler import helper, kernel, part
+from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Value
 
 # In the order of fields.PIXEL_TYPES.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(4)
@@ -21,7 +23,9 @@ TARGET = np.dtype(
     ],
     align=True,
 )
-TARGETS = from_dtype(TARGET)[::1]
+TARGET_TYPE = from_dtype(TARGET)
+# It takes a column, and the pixels from there: as RGBX, or as 32-bit levels for each channel.
+Sink = Callable[[Value, Value | list[Value]], None]
 
 
 def _to_float16(values: Value) -> Value:
@@ -48,14 +52,21 @@ def _convert(levels: Value, dtype: int, factor: Value, offset: Value) -> Value:
     return _to_float16(values) if dtype == FLOAT16 else _to_bfloat16(values)
 
 
-def _variants(code: Code, dtype: Value, out: Value) -> list[tuple[int, bool, Value]]:
-    """Each way to store, with the condition under which it applies."""
-    floats = dtype.equals(FLOAT32)
-    return [
-        (FLOAT32, True, floats & (out & 31).equals(0)),
-        (FLOAT32, False, floats & ((out & 31) > 0)),
-        *((other, False, dtype.equals(other)) for other in (FLOAT16, BFLOAT16, UINT8)),
-    ]
+def _variants(
+    code: Code, dtype: Value, out: Value, width: Value
+) -> Iterator[tuple[int, bool, int]]:
+    """Code for each way to store: the type, whether it goes past the cache, and the lanes."""
+    floats, aligned = dtype.equals(FLOAT32), out | width * 4
+    conditions = {(FLOAT32, True, code.lanes): floats & (aligned & code.width - 1).equals(0)}
+    if code.is_wide:
+        conditions[FLOAT32, True, LANES] = floats & (aligned & 63).equals(32)
+    conditions[FLOAT32, False, LANES] = floats & ((aligned & 31) > 0)
+    conditions |= {
+        (other, False, LANES): dtype.equals(other) for other in (FLOAT16, BFLOAT16, UINT8)
+    }
+    for variant, applies in conditions.items():
+        with code.when(applies):
+            yield variant
 
 
 @routine
@@ -63,9 +74,9 @@ def _write_plane(
     code: Code, out: Value, row: Value, width: Value, dtype: Value, terms: Value, channel: Value
 ) -> None:
     factor, offset = (code.load(terms + channel * 4 + at, F32) for at in (0, 12))
-    for kind, stream, applies in _variants(code, dtype, out):
-        with code.when(applies), code.loop(width, LANES) as x:
-            levels = (code.load(row + x * 4, I32, LANES) >> (channel * 8).to(I32)) & 255
+    for kind, stream, lanes in _variants(code, dtype, out, width):
+        with code.loop(width, lanes) as x:
+            levels = (code.load(row + x * 4, I32, lanes) >> (channel * 8).to(I32)) & 255
             code.store(out + x * _BYTES[kind], _convert(levels, kind, factor, offset), stream)
 
 
@@ -74,21 +85,68 @@ def _write_packed(
     code: Code, out: Value, row: Value, width: Value, dtype: Value, terms: Value
 ) -> None:
     factors, offsets = (code.load(terms + at, F32, 3) for at in (0, 12))
-    for kind, stream, applies in _variants(code, dtype, out):
-        with code.when(applies), code.loop(width, LANES) as x:
-            pixels = code.load(row + x * 4, I8, 32)
-            for part in range(3):
-                places = range(part * LANES, (part + 1) * LANES)
+    for kind, stream, lanes in _variants(code, dtype, out, width):
+        with code.loop(width, lanes) as x:
+            pixels = code.load(row + x * 4, I8, 4 * lanes)
+            for third in range(3):
+                places = range(third * lanes, (third + 1) * lanes)
                 channels = [place % 3 for place in places]
                 levels = pixels.pick([place // 3 * 4 + place % 3 for place in places]).to(I32)
                 values = _convert(levels, kind, factors.pick(channels), offsets.pick(channels))
-                code.store(out + (x * 3 + part * LANES) * _BYTES[kind], values, stream)
+                code.store(out + (x * 3 + third * lanes) * _BYTES[kind], values, stream)
+
+
+def channels_of(pixels: Value) -> list[Value]:
+    return [(pixels.view(I32) >> shift) & 255 for shift in (0, 8, 16)]
+
+
+def sinks(code: Code, out: Value, plane: Value, terms: Value) -> Iterator[Sink]:
+    """Code for each way in which a filter's last loop hands on the pixels from a column.
+
+    With a `plane` from `plane_bytes` they go straight to the batch, as floats, so that filtering
+    goes on while the memory takes them. With 0, `out` is a row of RGBX.
+    """
+
+    def to_row(x: Value, pixels: Value | list[Value]) -> None:
+        if isinstance(pixels, list):
+            pixels = pixels[0] | pixels[1] << 8 | pixels[2] << 16
+        code.store(out + x * 4, pixels)
+
+    def to_batch(x: Value, pixels: Value | list[Value]) -> None:
+        for channel, levels in enumerate(
+            pixels if isinstance(pixels, list) else channels_of(pixels)
+        ):
+            floats = _convert(levels, FLOAT32, factors[channel], offsets[channel])
+            code.store(out + plane * channel + x * 4, floats, stream=True)
+
+    with code.when(plane.equals(0)):
+        yield to_row
+    with code.when(plane > 0):
+        factors, offsets = (
+            [code.load(terms + start + channel * 4, F32) for channel in range(3)]
+            for start in (0, 12)
+        )
+        yield to_batch
+
+
+@helper
+def plane_bytes(target: np.void, canvas: int) -> int:
+    """The bytes in a plane of the target, if `sinks` can write to it, or else 0."""
+    is_planar = target["dtype"] == FLOAT32 and target["channels"] == 3 and not target["packed"]
+    is_aligned = (target["address"] | target["width"] * 4) & 63 == 0
+    return int(target["width"] * target["height"] * 4) * (is_planar and is_aligned and not canvas)
+
+
+@helper
+def row_address(target: np.void, y: int, canvas: int, plane: int, spare: int) -> int:
+    """Where row `y` is drawn. If that is `spare`, `emit_row` must follow."""
+    start = target["address"] if plane else canvas
+    return int(start + y * target["width"] * 4) if start else spare
 
 
 @routine
 def copy_bytes(code: Code, out: Value, source: Value, length: Value) -> None:
-    pointers = [code.builder.inttoptr(each.ir, I8.as_pointer()) for each in (out, source)]
-    cgutils.raw_memcpy(code.builder, *pointers, length.ir, 1)
+    code.copy(out, source, length)
 
 
 @routine
@@ -97,34 +155,37 @@ def drain(code: Code) -> None:
     code.builder.fence("seq_cst")
 
 
-@helper
-def emit_row(target: np.void, y: int, row: int | np.int64, spare: int) -> None:
-    """Write row `y`. `spare` is room for the last pixels, where they don't fill a vector."""
-    width, dtype = target["width"], target["dtype"]
-    size, terms = _BYTES[dtype], target["terms"].ctypes.data
+@routine
+def _spare(code: Code) -> Value:
+    """Room for the last pixels, where they don't fill a vector. Nothing streams to this address."""
+    return code.room(4 + 3 * LANES * 4) + 4
+
+
+@part(TARGET_TYPE, types.int64, types.int64)
+def emit_row(target: np.void, y: int, row: int) -> None:
+    width, dtype, spare = target["width"], target["dtype"], _spare()
+    is_packed = target["packed"] and target["channels"] == 3
+    size, terms = _BYTES[dtype] * (3 if is_packed else 1), target["terms"].ctypes.data
     whole = width & -LANES
-    rest = row + whole * 4
-    if target["packed"] and target["channels"] == 3:
-        out = target["address"] + y * width * 3 * size
-        _write_packed(out, row, whole, dtype, terms)
-        if whole < width:
-            _write_packed(spare | 4, rest, LANES, dtype, terms)
-            copy_bytes(out + whole * 3 * size, spare | 4, (width - whole) * 3 * size)
-        return
-    for channel in range(target["channels"]):
+    for channel in range(1 if is_packed else target["channels"]):
         out = target["address"] + (channel * target["height"] + y) * width * size
-        _write_plane(out, row, whole, dtype, terms, channel)
+        to, start, count = out, row, whole
+        for _ in range(1 + (whole < width)):
+            if is_packed:
+                _write_packed(to, start, count, dtype, terms)
+            else:
+                _write_plane(to, start, count, dtype, terms, channel)
+            to, start, count = spare, row + whole * 4, LANES
         if whole < width:
-            _write_plane(spare | 4, rest, LANES, dtype, terms, channel)
-            copy_bytes(out + whole * size, spare | 4, (width - whole) * size)
+            copy_bytes(out + whole * size, spare, (width - whole) * size)
 
 
-@kernel(types.void(TARGETS, types.int64, types.int64, types.int64))
-def emit(targets: np.ndarray, sample: int, canvas: int, spare: int) -> None:
+@kernel(types.void(TARGET_TYPE[::1], types.int64, types.int64))
+def emit(targets: np.ndarray, sample: int, canvas: int) -> None:
     """Write a whole RGBX canvas."""
     target = targets[sample]
     for y in range(target["height"]):
-        emit_row(target, y, canvas + y * target["width"] * 4, spare)
+        emit_row(target, y, canvas + y * target["width"] * 4)
     drain()
 
 

@@ -8,11 +8,11 @@ import math
 import numpy as np
 from numba import types
 
-from loader_server.kernels import rows
 from loader_server.kernels.compiler import helper, kernel
-from loader_server.kernels.resample import (
+from loader_server.kernels.stages import (
     HEIGHT,
     MODE,
+    OPEN,
     STAGES,
     WIDTH,
     own_stages,
@@ -86,10 +86,10 @@ def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
     for sample in range(len(matrices)):
         stage = 0
         for fence in fences[sample]:
-            stage += fence[MODE] == rows.OPEN
+            stage += fence[MODE] == OPEN
         back = _inverse(matrices[sample])
         for fence in fences[sample]:
-            if fence[MODE] != rows.OPEN:
+            if fence[MODE] != OPEN:
                 m = stages[sample, stage]
                 m[0], m[1], m[2], m[3], m[4], m[5] = _product(fence, back)
                 m[WIDTH], m[HEIGHT], m[MODE] = fence[WIDTH], fence[HEIGHT], fence[MODE]
@@ -97,15 +97,16 @@ def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
     return stages
 
 
-@kernel(_TABLE(STAGES, _TABLE))
-def needs(stages: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Of each original: the box that is read, and the pixels to an output pixel on each axis."""
-    out = np.empty((len(stages), 6))
+@kernel(_TABLE(STAGES, _TABLE, types.int64))
+def needs(stages: np.ndarray, sizes: np.ndarray, support: int) -> np.ndarray:
+    """What is read of each original, as the numbers of a `codecs.codec.Window`."""
+    out = np.empty((len(stages), 7))
     for sample in range(len(stages)):
         row, own = out[sample], own_stages(stages[sample])
         width, height = int(sizes[0, sample]), int(sizes[1, sample])
         row[0], row[1], row[2], row[3] = region(own, width, height)
         row[4], row[5] = steps(own)
+        row[6] = support
     return out
 
 
@@ -154,7 +155,7 @@ def move_landmarks(
                 f = fences[sample, stage]
                 x, y = f[0] * u + f[1] * v + f[2], f[3] * u + f[4] * v + f[5]
                 within = (x >= 0) & (x <= f[WIDTH]) & (y >= 0) & (y <= f[HEIGHT])
-                seen &= within | (f[MODE] == rows.OPEN)
+                seen &= within | (f[MODE] == OPEN)
             out_visible[sample, point] = seen
 
 
@@ -171,7 +172,7 @@ def move_boxes(
             m = _product(forward, (1.0, 0.0, 0.0, 0.0, 1.0, 0.0))
             if stage >= 0:
                 fence = fences[sample, stage]
-                if fence[MODE] == rows.OPEN:
+                if fence[MODE] == OPEN:
                     continue
                 x1, y1, x2, y2 = 0.0, 0.0, fence[WIDTH], fence[HEIGHT]
                 m = _product(forward, _inverse(fence))

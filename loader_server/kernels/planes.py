@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from loader_server.kernels.compiler import kernel
-from loader_server.kernels.resample import (
+from loader_server.kernels.stages import (
     HEIGHT,
     MODE,
     WIDTH,

@@ -1,37 +1,92 @@
-"""The table of filters, by the names that `interpolation` takes."""
+"""The table of filters, by the names that `interpolation` takes, and a chain's choice of them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from loader_client import ops
+from loader_client.protocol.errors import LoaderError
+from loader_server.kernels import rotated
+from loader_server.pipeline.operations.table import OPERATIONS
+from loader_server.pipeline.rules import name_of
 
 
-@dataclass(frozen=True)
-class Filter:
+class Filter(NamedTuple):
     """How the pixels around a point are weighed.
 
     Attributes:
-        support: The distance, in pixels, from which the weight is 0. It grows with the shrink.
-        weight: At each distance up to there. The kernels keep 7 bits of it, and no sign.
-        steps: They follow it in this many straight lines.
-        is_nearest: The point moves to its pixel's centre first, and a shrink widens nothing.
+        pieces: Where the axes are filtered apart, as `kernels.taps` takes them. The filter grows
+            with the shrink.
+        sampler: Where the image is rotated.
     """
 
-    support: float
-    weight: Callable[[np.ndarray], np.ndarray]
-    steps: int = 1
-    is_nearest: bool = False
-
-    def profile(self) -> np.ndarray:
-        """As `resample.draw` takes it."""
-        return np.append(self.support, self.weight(np.linspace(0, self.support, self.steps + 1)))
+    pieces: np.ndarray
+    sampler: int
 
 
-def _triangle(distances: np.ndarray) -> np.ndarray:
-    return 1 - distances
+def _pieces(weight: Callable[[np.ndarray], np.ndarray], support: int, degree: int) -> np.ndarray:
+    """Rounding the terms keeps them the same on every machine."""
+    fitted = (
+        Chebyshev.interpolate(lambda rest, whole: weight(whole + rest), degree, (0, 1), (whole,))
+        for whole in range(support)
+    )
+    terms = np.array([each.convert(kind=Polynomial).coef[::-1] for each in fitted]).T
+    return np.ascontiguousarray(np.rint(terms * 2.0**20) * 2.0**-20)
 
 
+_TRIANGLE = np.array([[-1.0], [1.0]])
+# Pillow's bicubic has a = -0.5.
+_CUBIC = np.array([[1.5, -0.5], [-2.5, 1.0], [0.0, -0.5], [1.0, 0.0]])
 FILTERS = {
-    "bilinear": Filter(1.0, _triangle),
-    "nearest": Filter(1.0, _triangle, is_nearest=True),
+    "nearest": Filter(_TRIANGLE, rotated.NEAREST),
+    "bilinear": Filter(_TRIANGLE, rotated.BILINEAR),
+    "bicubic": Filter(_CUBIC, rotated.BICUBIC),
+    "lanczos": Filter(_pieces(lambda at: np.sinc(at) * np.sinc(at / 3), 3, 7), rotated.BICUBIC),
 }
+
+
+class Sampling(NamedTuple):
+    """A chain's filters, as `resample.draw` takes them.
+
+    Attributes:
+        filter_from: The shrink above which a rotated image is filtered first. Where it is
+            infinite, no filter grows with the shrink.
+    """
+
+    pieces: np.ndarray
+    sampler: int
+    filter_from: float
+
+    @property
+    def support(self) -> int:
+        """How many times further than a bilinear one it reads."""
+        return int(self.pieces.shape[1]) + (self.sampler == rotated.BICUBIC)
+
+
+def _agreed(flat: Sequence[ops.Op], argument: str, what: str) -> str | bool | None:
+    given = {value: op for op in flat if (value := getattr(op, argument, None)) is not None}
+    if len(given) > 1:
+        found = " and ".join(f"{name_of(op)} with {value}" for value, op in given.items())
+        raise LoaderError(
+            f"The image is sampled once, so {what} must agree on {argument}, but these conflict: "
+            f"{found}. Give them the same."
+        )
+    return next(iter(given), None)
+
+
+def sampling_of(flat: Sequence[ops.Op]) -> Sampling:
+    """Resizes choose the filter of upright samples, and ops that can rotate that of the others."""
+    turning = [op for op in flat if OPERATIONS[type(op)].can_rotate]
+    resizing = [op for op in flat if not OPERATIONS[type(op)].can_rotate]
+    resized = _agreed(resizing, "interpolation", "all resizes")
+    turned = _agreed(turning, "interpolation", "all rotations")
+    antialias = _agreed(flat, "antialias", "all ops")
+    if "nearest" in (resized, turned):
+        _agreed(flat, "interpolation", "with nearest all ops")
+        return Sampling(*FILTERS["nearest"], math.inf)
+    pieces = FILTERS[str(resized or turned or "bilinear")].pieces
+    sampler = FILTERS[str(turning and (turned or resized) or "bilinear")].sampler
+    return Sampling(pieces, sampler, {True: 1.15, None: 1.5}.get(antialias, math.inf))

@@ -13,8 +13,6 @@ from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 
 _CANVASES: dict[str, Buffer] = defaultdict(Buffer)
-_SPARE = np.empty(256, np.uint8)
-_SPARE_ADDRESS = _SPARE.ctypes.data
 
 
 def scaled_stages(field: Field, layers: Layers, stages: np.ndarray) -> np.ndarray:
@@ -47,7 +45,7 @@ class ImageWriter:
         if needs_canvas:
             self.canvas = _CANVASES[field.name].get(height * width * 4).reshape(height, width, 4)
             self._address = self.canvas.ctypes.data
-        self._sampling = program.fills[field.name], program.profile, program.filter_from
+        self._sampling = program.fills[field.name], *program.sampling
 
     def draw(self, sources: np.ndarray, start: int, stop: int, progress: np.ndarray) -> None:
         """Several samples at once only without a canvas."""
@@ -64,4 +62,4 @@ class ImageWriter:
 
     def emit(self, sample: int) -> None:
         """From the canvas into the array."""
-        emit.emit(self.targets, sample, self._address, _SPARE_ADDRESS)
+        emit.emit(self.targets, sample, self._address)

@@ -12,19 +12,19 @@ from loader_server.pipeline.images import ImageWriter, scaled_stages
 from loader_server.pipeline.pixels import Pixels, as_source
 from loader_server.pipeline.plan import Layers, Plan
 
-# A drawn pixel's spare byte repeats its blue, so this fill is no pixel of any image.
+# A drawn pixel's spare byte is 0 or repeats its blue, so this fill is no pixel of any image.
 _NOTHING = 1 << 24
 _EVERYWHERE = np.frombuffer(b"\1", np.uint8).reshape(1, 1)
 _CANVAS = Buffer()
 
 
 class Overlay:
-    def __init__(self, pixels: Pixels, plan: Plan, fields: Sequence[Field]) -> None:
+    def __init__(self, pixels: Pixels, plan: Plan, fields: Sequence[Field], support: int) -> None:
         self._pixels = pixels
         self._layers = layers = Layers._make(part[plan.sizes.shape[1] :] for part in plan.layers)
         stages = frames.to_stages(layers.matrices, layers.clips)
         self._stages = {field.name: scaled_stages(field, layers, stages) for field in fields}
-        windows = frames.needs(stages, plan.sizes.take(layers.outputs, axis=1))
+        windows = frames.needs(stages, plan.sizes.take(layers.outputs, axis=1), support)
         self.inputs = pixels.choose(pixels.store.rows(layers.samples), windows, fields)
 
     def _layers_of(self, output: int) -> list[int]:
@@ -34,12 +34,15 @@ class Overlay:
         field, program, below = writer.field, writer.program, canvas.view(np.int32)
         above = _CANVAS.get(canvas.size).view(np.int32).reshape(below.shape)
         for layer in self._layers_of(output):
-            decoded = self._pixels.decode(self.inputs, field, layer, use=1)
+            blobs = self.inputs.blobs[field.name][layer : layer + 1]
+            sources = self._pixels.sources(blobs, field, use=1)
+            if not sources["address"][0]:
+                sources[0] = as_source(self._pixels.decode(self.inputs, field, layer, use=1))
             resample.draw(
-                np.array([as_source(decoded)], resample.SOURCE),
+                sources,
                 self._stages[field.name][layer : layer + 1],
                 writer.targets[output : output + 1],
-                *(0, 1, above.ctypes.data, _NOTHING, program.profile, program.filter_from),
+                *(0, 1, above.ctypes.data, _NOTHING, *program.sampling),
                 np.zeros(1, np.int64),
             )
             np.copyto(below, above, where=above != _NOTHING)

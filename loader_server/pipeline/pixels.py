@@ -11,12 +11,15 @@ import numpy as np
 from loader_client.protocol.fields import Field
 from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, Window
 from loader_server.codecs.table import CODECS
-from loader_server.kernels import crops, resample
+from loader_server.kernels import crops
+from loader_server.kernels.records import SOURCE
 from loader_server.store.reader import Rows, Store
 
 _ADVICE_BYTES = 1 << 17
 _PLACED = ("width", "height", *Placement._fields)
-_IS_PLAIN = np.array([number in CODECS and CODECS[number].is_plain for number in range(256)])
+# The `unit` of each codec that the kernels read in place, and -1 for the others.
+_UNITS = np.full(256, -1)
+_UNITS[list(CODECS)] = [-1 if codec.decode else codec.unit for codec in CODECS.values()]
 
 PAST_CROP = (
     "These ops often reach past the preloaded crop around the landmarks, so whole images are "
@@ -99,24 +102,27 @@ class Pixels:
                     raise self.store.damaged(f"the pixels of {sample} fail their checksum")
                 self._verified[flags[at]] = 1
 
-    def sources(self, blobs: np.ndarray) -> np.ndarray:
+    def sources(self, blobs: np.ndarray, field: Field, use: int = 0) -> np.ndarray:
         """Images as `resample.draw` reads them. Those that need `decode` have the address 0."""
-        sources = np.empty(len(blobs), resample.SOURCE)
-        sources["address"] = (blobs["offset"] + self._address) * _IS_PLAIN.take(blobs["codec"])
-        for name in _PLACED:
-            sources[name] = blobs[name]
+        sources = np.empty(len(blobs), SOURCE)
+        if size := crops.describe(blobs, _UNITS, self._address, sources):
+            room = self._buffers[field.name, use, "blocks"].get(size + 64)
+            sources["room"] = (room.ctypes.data + 63) & -64
         return sources
 
     def decode(self, inputs: Inputs, field: Field, sample: int, use: int = 0) -> Decoded:
         """As far as it is needed. It lasts until the next one of this field for the same `use`."""
         blob = Blob._make(inputs.blobs[field.name].item(sample)[:-1])
-        left, top, right, bottom, step_x, step_y = inputs.windows[sample].tolist()
-        window = Window(left, top, right, bottom, step_x / field.scale, step_y / field.scale)
+        left, top, right, bottom, step_x, step_y, support = inputs.windows[sample].tolist()
+        steps = step_x / field.scale, step_y / field.scale
+        window = Window(left, top, right, bottom, *steps, support)
         data = self.store.memory[blob.offset : blob.offset + blob.size]
-        return CODECS[blob.codec].decode(data, blob, window, self._buffers[field.name, use])
+        decode = CODECS[blob.codec].decode
+        assert decode is not None
+        return decode(data, blob, window, self._buffers[field.name, use])
 
 
 def as_source(decoded: Decoded) -> tuple[float, ...]:
-    """A record of `resample.SOURCE`."""
-    pixels = decoded.pixels
-    return pixels.ctypes.data, pixels.shape[1], pixels.shape[0], *decoded.placement
+    """A record of `SOURCE`."""
+    height, width = decoded.pixels.shape[:2]
+    return decoded.pixels.ctypes.data, width, height, 3 * width, 0, 0, *decoded.placement

@@ -6,7 +6,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.fields.kind import Arrays
-from loader_server.kernels import frames, rows
+from loader_server.kernels import frames, stages
 from loader_server.pipeline.plan import CanvasStep, FloatStep, LabelStep, Layers, Plan
 
 _IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])
@@ -45,7 +45,7 @@ class Planner:
         self.label_steps: list[LabelStep] = []
         self._fences: list[np.ndarray] = []
         self._streams = 0
-        self.fence(self.everyone, rows.CONSTANT)
+        self.fence(self.everyone, stages.CONSTANT)
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` rows of fresh uniform numbers, a column for each sample."""

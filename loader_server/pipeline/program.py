@@ -1,10 +1,8 @@
 """What holds for all batches of one view: worked out once, from its ops and the data."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
 
 from loader_client import ops
@@ -14,9 +12,8 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import AFFINE, INDEX, having, kind_of
-from loader_server.kernels.taps import NEAREST
 from loader_server.pipeline import rules
-from loader_server.pipeline.filters import FILTERS
+from loader_server.pipeline.filters import Sampling, sampling_of
 from loader_server.pipeline.operations.table import OPERATIONS
 from loader_server.sources.mirror import Mirror
 
@@ -29,7 +26,6 @@ class Program:
         written: The batch's keys as the kinds write them.
         served: The same after the ops have changed or added some.
         fills: What stands outside the image, for each pixel field. A colour is packed as RGBX.
-        profile: The filter. It and `filter_from` are as `resample.draw` takes them.
         level_terms: Three factors and three offsets that take grey levels to floats.
         on_floats: An op acts on the floats, so they cannot be left to the client.
     """
@@ -38,8 +34,7 @@ class Program:
     written: Schema
     served: Schema
     fills: dict[str, int]
-    profile: np.ndarray
-    filter_from: float
+    sampling: Sampling
     channels: int
     level_terms: tuple[float, ...]
     on_floats: bool
@@ -80,14 +75,12 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
         [*(key for each in schema for key in kind_of(each).outputs(each)), INDEX, AFFINE]
     )
     mixed_classes = _mixed_classes(flat, schema)
-    profile, filter_from = _filter(flat)
     return Program(
         chain=chain,
         written=written,
         served=_served(written, flat, mixed_classes),
         fills={field.name: _fill(flat, field) for field, _ in having(schema, PixelKind)},
-        profile=profile,
-        filter_from=filter_from,
+        sampling=sampling_of(flat),
         channels=channels,
         level_terms=_level_terms(normalize or ops.Normalize(0, 1)),
         on_floats=on_floats,
@@ -138,21 +131,6 @@ def _fill(flat: list[ops.Op], field: Field) -> int:
         )
     value = next(iter(chosen), 0)
     return value if isinstance(value, int) else value[0] | value[1] << 8 | value[2] << 16
-
-
-def _filter(flat: list[ops.Op]) -> tuple[np.ndarray, float]:
-    names, antialias = (
-        {value for op in flat if (value := getattr(op, argument, None)) is not None}
-        for argument in ("interpolation", "antialias")
-    )
-    if len(names) > 1 or len(antialias) > 1:
-        raise LoaderError(
-            "The image is sampled once, so all ops must agree on interpolation and antialias."
-        )
-    chosen = FILTERS[names.pop() if names else "bilinear"]
-    if chosen.is_nearest:
-        return chosen.profile(), NEAREST
-    return chosen.profile(), math.inf if False in antialias else 1.15 if antialias else 1.5
 
 
 def _mixed_classes(flat: list[ops.Op], schema: Schema) -> int:

@@ -8,7 +8,6 @@ import numpy as np
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, TEXT, Schema
-from loader_server import kernels
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import IS_PADDING, having
@@ -25,8 +24,6 @@ from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.view import View, ViewWriter
 from loader_server.sources.mirror import Mirror
 from loader_server.store.reader import Rows, texts_of
-
-kernels.load_all()
 
 _AUGMENTATION = 3
 _TRIED = 256
@@ -136,11 +133,7 @@ class Renderer:
         arranged = self._arrange([view.size for view in views], count)
         spans = (self.store.spans(rows, place) for place in self._texts.values())
         arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
-        each = [frames.needs(view.stages[:count], view.plan.sizes) for view in views]
-        windows = each[0]
-        if len(views) > 1:
-            windows = np.min(each, axis=0)
-            windows[:, 2:4] = np.max(each, axis=0)[:, 2:4]
+        windows = _joint_windows(views, count)
         return Batch(self.pixels.choose(rows, windows, self._pixel_fields), labels, views, arranged)
 
     def _view(self, program: Program, plan: Plan, name_of: Callable[[int], str]) -> View:
@@ -152,7 +145,8 @@ class Renderer:
             sample = name_of(layers.outputs[(largest < 1e12).argmin()])
             raise LoaderError(f"{sample}: the ops scale it beyond reason. Check its labels.")
         has_more = len(stages) > plan.sizes.shape[1]
-        overlay = Overlay(self.pixels, plan, self._pixel_fields) if has_more else None
+        support = program.sampling.support
+        overlay = Overlay(self.pixels, plan, self._pixel_fields, support) if has_more else None
         return View(program, plan, size, stages, overlay)
 
     def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
@@ -190,25 +184,53 @@ class Renderer:
     ) -> None:
         """Each sample is decoded once, for all views."""
         pixels, count = self.pixels, len(inputs.rows.indices)
-        sources = {field.name: pixels.sources(inputs.blobs[field.name]) for field in self._images}
-        is_plain = all(each["address"].all() for each in sources.values())
-        at_once = is_plain and len(writers) == 1 and writers[0].is_direct
-        if at_once:
-            writers[0].write_images(sources, 0, count, progress)
-            if not self._planes:
-                return
-        is_packed = [(sources[field.name]["address"] == 0).tolist() for field in self._images]
-        for sample in range(count):
-            progress[0] = sample
-            for field, flags in zip(self._images, is_packed, strict=True):
-                if flags[sample]:
+        sources = {
+            each.name: pixels.sources(inputs.blobs[each.name], each) for each in self._images
+        }
+        addresses = [each["address"] for each in sources.values()]
+        # Samples that the kernels read in place are drawn in runs, with no Python for each.
+        is_direct, start = len(writers) == 1 and writers[0].is_direct, 0
+        for sample in _packed(addresses) if is_direct else range(count):
+            if start < sample:
+                writers[0].write_images(sources, start, sample, progress)
+            progress[0], start = sample, sample + 1
+            for field, own in zip(self._images, addresses, strict=True):
+                if not own[sample]:
                     sources[field.name][sample] = as_source(pixels.decode(inputs, field, sample))
-            for field, kind in self._planes:
-                plane = pixels.decode(inputs, field, sample).pixels
-                for writer in writers:
-                    writer.write_plane(field, kind, plane, sample)
-            for writer in () if at_once else writers:
-                writer.write_images(sources, sample, sample + 1, progress)
+            if not is_direct:
+                self._write_planes(inputs, writers, sample)
+            for writer in writers:
+                writer.write_images(sources, sample, start, progress)
+        if start < count:
+            writers[0].write_images(sources, start, count, progress)
+        for sample in range(count) if is_direct and self._planes else ():
+            progress[0] = sample
+            self._write_planes(inputs, writers, sample)
+
+    def _write_planes(self, inputs: Inputs, writers: list[ViewWriter], sample: int) -> None:
+        for field, kind in self._planes:
+            plane = self.pixels.decode(inputs, field, sample).pixels
+            for writer in writers:
+                writer.write_plane(field, kind, plane, sample)
+
+
+def _packed(addresses: list[np.ndarray]) -> list[int]:
+    """The samples that have an image to decode."""
+    return sorted({at for each in addresses for at in (each == 0).nonzero()[0].tolist()})
+
+
+def _joint_windows(views: list[View], count: int) -> np.ndarray:
+    """For each sample, a window that serves all views."""
+    each = [
+        frames.needs(view.stages[:count], view.plan.sizes, view.program.sampling.support)
+        for view in views
+    ]
+    if len(views) == 1:
+        return each[0]
+    windows, most = np.min(each, axis=0), np.max(each, axis=0)
+    windows[:, 2:4] = most[:, 2:4]
+    windows[:, 6] = most[:, 6] * (most[:, 4:6] / windows[:, 4:6]).max(axis=1)
+    return windows
 
 
 def _one_size(plan: Plan, scale: int, name_of: Callable[[int], str]) -> Size:

@@ -22,11 +22,11 @@ from msgspec.structs import replace
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
 from loader_server import locks
-from loader_server.codecs.codec import BLOB
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.table import ROLES
+from loader_server.kernels.records import BLOB
 from loader_server.sources.formats import foreign
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem

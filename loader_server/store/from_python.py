@@ -20,7 +20,7 @@ def build_store(
     samples: Iterable[object] | Indexed,
     path: str | os.PathLike[str],
     *,
-    encoding: Literal["auto", "raw", "jpeg", "original"] = "auto",
+    encoding: Literal["auto", "raw", "blocks", "jpeg", "original"] = "auto",
     quality: int = 90,
     max_side: int | None = None,
     subject_side: int | None = None,

@@ -11,12 +11,13 @@ import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Schema
-from loader_server.codecs.codec import BLOB, Blob
+from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, LabelKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import having, kind_of
+from loader_server.kernels.records import BLOB
 from loader_server.sources import mirror
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem, Table, as_utf8

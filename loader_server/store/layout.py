@@ -3,10 +3,10 @@
 import numpy as np
 
 from loader_client.protocol.fields import DTYPES, TEXT, Schema
-from loader_server.codecs.codec import BLOB
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.table import having
+from loader_server.kernels.records import BLOB, STORED_BLOB
 
 MANIFEST, SHARDS, MARKER = "manifest.json", "shards", "loader-server.lock"
 READERS, BUILDING, LEAVING = "readers", "building", "leaving"
@@ -14,7 +14,6 @@ READERS, BUILDING, LEAVING = "readers", "building", "leaving"
 CARRIED_FILES = "files"
 
 # A blob with the `id` of its shard. Its offset counts from that shard's value `pixels`.
-STORED_BLOB = np.dtype([*BLOB.descr, ("shard", "<u8")])
 _BLOB_AND_SHARD = np.dtype([("blob", f"V{BLOB.itemsize}"), ("shard", "<u8")])
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields import table
 
-ENCODINGS = ("auto", "raw", "jpeg", "original")
+ENCODINGS = ("auto", "raw", "blocks", "jpeg", "original")
 MASK_VALUES = ("auto", *table.MASK_VALUES)
 
 

@@ -36,7 +36,7 @@ def settle(schema: Schema, work: Work, options: Options, decoding: Decoding) -> 
         decoding=decoding,
     )
     if settings.automatic and _raw_bytes(schema, work, settings) >= RAW_BUDGET:
-        return replace(settings, encoding="jpeg")
+        return replace(settings, encoding="blocks")
     return settings
 
 

@@ -114,8 +114,10 @@ def padding_mode(value: object) -> PaddingMode:
 def interpolation(value: object) -> Interpolation:
     """Takes torchvision's InterpolationMode, its value, or Pillow's number."""
     name = str(getattr(value, "value", value))
-    name = {"0": "nearest", "2": "bilinear", "nearest-exact": "nearest"}.get(name, name)
-    return one_of(name, *get_args(Interpolation))
+    numbers = {"0": "nearest", "1": "lanczos", "2": "bilinear", "3": "bicubic"}
+    return one_of(
+        numbers.get(name, "nearest" if name == "nearest-exact" else name), *get_args(Interpolation)
+    )
 
 
 def fill(value: object) -> Fill:

@@ -151,7 +151,8 @@ class RandAugment(Op):
         num_ops: How many changes each sample gets.
         magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
         num_magnitude_bins: How many strengths there are, from none to full.
-        interpolation: "bilinear" or "nearest". None follows the other ops, or else is bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
+            bilinear.
         fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
             key its own: `{"image": 0, "mask": 255}`. None follows the other ops, or else is 0.
     """
@@ -183,7 +184,8 @@ class TrivialAugmentWide(Op):
 
     Args:
         num_magnitude_bins: How many strengths there are, from none to full.
-        interpolation: "bilinear" or "nearest". None follows the other ops, or else is bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
+            bilinear.
         fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
             key its own: `{"image": 0, "mask": 255}`. None follows the other ops, or else is 0.
     """

@@ -22,7 +22,8 @@ class Resize(Op):
 
     Args:
         size: The short side, or `(height, width)`. None scales the long side to `max_size`.
-        interpolation: "bilinear" or "nearest", or torchvision's or Pillow's name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
+            name for one.
         max_size: The most that the long side may be. The short side then falls below `size`.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
@@ -59,7 +60,8 @@ class RandomResize(Op):
     Args:
         min_size: The least length of the short side.
         max_size: One more than its greatest length.
-        interpolation: "bilinear" or "nearest", or torchvision's or Pillow's name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
+            name for one.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
@@ -140,7 +142,8 @@ class RandomResizedCrop(Op):
         size: The output's side, or `(height, width)`.
         scale: The `(min, max)` of the window's area, as a fraction of the image's.
         ratio: The `(min, max)` of the window's width over its height.
-        interpolation: "bilinear" or "nearest", or torchvision's or Pillow's name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
+            name for one.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
@@ -216,7 +219,8 @@ class RandomAffine(Op):
         translate: The largest shift in `(x, y)`, as fractions of the width and the height.
         scale: The `(min, max)` of the zoom factor.
         shear: Degrees along x, in the forms of `degrees`, or `(x min, x max, y min, y max)`.
-        interpolation: "bilinear" or "nearest". None follows the other ops, or else is bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
+            bilinear.
         fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
             key its own: `{"image": 0, "mask": 255}`.
         center: The `(x, y)` to rotate around, in pixels. None is the middle.
@@ -255,7 +259,8 @@ class RandomRotation(Op):
 
     Args:
         degrees: The angle's `(min, max)`, or one number `d` for `(-d, d)`.
-        interpolation: "bilinear" or "nearest". None follows the other ops, or else is bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
+            bilinear.
         expand: Whether the frame grows to hold the whole rotated image.
         center: The `(x, y)` to rotate around, in pixels. None is the middle.
         fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each

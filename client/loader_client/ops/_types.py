@@ -17,7 +17,7 @@ OneOrMoreIntegers: TypeAlias = int | Sequence[int] | Array
 Interval: TypeAlias = tuple[float, float]
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 
-Interpolation: TypeAlias = Literal["bilinear", "nearest"]
+Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 # The Enum is torchvision's InterpolationMode, and the int is Pillow's number for a filter.
 InterpolationLike: TypeAlias = Interpolation | Literal["nearest-exact"] | Enum | int
 

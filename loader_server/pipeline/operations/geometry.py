@@ -4,14 +4,14 @@ import numpy as np
 
 from loader_client import ops
 from loader_server.fields.points import LABELLED
-from loader_server.kernels import frames, rows
+from loader_server.kernels import frames, stages
 from loader_server.pipeline.planner import Number, Numbers, Planner, between, tried_rectangles
 
 _MODES = {
-    "constant": rows.CONSTANT,
-    "edge": rows.EDGE,
-    "reflect": rows.REFLECT,
-    "symmetric": rows.SYMMETRIC,
+    "constant": stages.CONSTANT,
+    "edge": stages.EDGE,
+    "reflect": stages.REFLECT,
+    "symmetric": stages.SYMMETRIC,
 }
 
 

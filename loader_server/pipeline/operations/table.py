@@ -32,6 +32,7 @@ class Operation:
         needs: The field that the data must have.
         output: From that field to the one that the op serves, in its place or beside it.
         is_once: It stands once in a chain, and applies to every sample.
+        can_rotate: It may turn or shear the frame.
         is_mirror: It swaps left and right landmarks, and commutes with local ops.
         is_local: Its result depends on where the pixels lie, so no other geometry may follow.
         is_mix: It blends a batch's samples, and their classes.
@@ -43,6 +44,7 @@ class Operation:
     needs: str = ""
     output: Callable[[Any, Field], Field] | None = None
     is_once: bool = False
+    can_rotate: bool = False
     is_mirror: bool = False
     is_local: bool = False
     is_mix: bool = False
@@ -75,14 +77,14 @@ OPERATIONS: dict[type[ops.Op], Operation] = {
     ops.RandomResizedCrop: Operation(geometry.random_resized_crop, _GEOMETRY),
     ops.Pad: Operation(geometry.pad, _GEOMETRY),
     ops.Letterbox: Operation(geometry.letterbox, _GEOMETRY),
-    ops.RandomAffine: Operation(geometry.random_affine, _GEOMETRY),
-    ops.RandomRotation: Operation(geometry.random_rotation, _GEOMETRY),
+    ops.RandomAffine: Operation(geometry.random_affine, _GEOMETRY, can_rotate=True),
+    ops.RandomRotation: Operation(geometry.random_rotation, _GEOMETRY, can_rotate=True),
     ops.RandomHorizontalFlip: Operation(geometry.flip_across, _GEOMETRY, is_mirror=True),
     ops.RandomVerticalFlip: Operation(geometry.flip_down, _GEOMETRY, is_mirror=True),
     ops.CropToLandmarks: Operation(geometry.crop_to_landmarks, _GEOMETRY, "landmarks"),
     ops.CropToBox: Operation(geometry.crop_to_box, _GEOMETRY, "box"),
-    ops.RandAugment: Operation(colour.rand_augment, _GEOMETRY | _COLOUR),
-    ops.TrivialAugmentWide: Operation(colour.trivial_augment, _GEOMETRY | _COLOUR),
+    ops.RandAugment: Operation(colour.rand_augment, _GEOMETRY | _COLOUR, can_rotate=True),
+    ops.TrivialAugmentWide: Operation(colour.trivial_augment, _GEOMETRY | _COLOUR, can_rotate=True),
     ops.ColorJitter: Operation(colour.color_jitter, _COLOUR),
     ops.Grayscale: Operation(colour.grayscale, _COLOUR),
     ops.RandomGrayscale: Operation(colour.random_grayscale, _COLOUR),

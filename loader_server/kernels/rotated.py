@@ -1,0 +1,200 @@
+"""Draw through stages that rotate or shear: each pixel is a sample of the source at its point."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import types
+
+from loader_server.kernels import bilinear, precise
+from loader_server.kernels.code import Code, Real, routine
+from loader_server.kernels.compiler import keep, part
+from loader_server.kernels.emit import TARGET_TYPE, emit_row, plane_bytes, row_address, sinks
+from loader_server.kernels.points import trace_row
+from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, fetch
+from loader_server.kernels.stages import HEIGHT, OWN_STAGES, WIDTH
+from loader_server.kernels.taps import GROUP
+from loader_server.kernels.vector import F32, I8, I16, I32, I64, Value
+
+NEAREST, BILINEAR, BICUBIC = range(3)
+
+
+@routine
+def _mark_inside(
+    code: Code,
+    inside: Value,
+    xs: Value,
+    ys: Value,
+    width: Value,
+    left: Real,
+    top: Real,
+    right: Real,
+    bottom: Real,
+) -> None:
+    with code.loop(width * 4, code.width) as at:
+        x, y = (code.load(each + at, F32, code.lanes) for each in (xs, ys))
+        within = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
+        code.store(inside + at, within.to(I32, signed=True))
+
+
+def _filled(code: Code, pixels: Value, inside: Value, x: Value, fill: Value) -> Value:
+    within = code.load(inside + x * 4, I32, code.lanes) < 0
+    return within.choose(pixels.view(I32), fill.to(I32))
+
+
+@routine
+def _sample_bilinear(
+    code: Code,
+    out: Value,
+    plane: Value,
+    terms: Value,
+    xs: Value,
+    ys: Value,
+    inside: Value,
+    width: Value,
+    source: Value,
+    stride: Value,
+    columns: Value,
+    rows: Value,
+    fill: Value,
+    nearest: Value,
+) -> None:
+    """The coordinates are first replaced: by byte offsets in `xs`, and by weights in `ys`."""
+    with code.loop(width * 4, code.width) as at:
+        rounding = (nearest > 0).choose(code.constant(I32, 64), 0)
+        mask = (nearest > 0).choose(code.constant(I32, -128), -1)
+        points = (code.load(each + at, F32, code.lanes) * 128 - 63.5 for each in (xs, ys))
+        u, v = (
+            (point.within(0, ((size - 1) * 128).to(F32)).to(I32) + rounding) & mask
+            for point, size in zip(points, (columns, rows), strict=True)
+        )
+        column = (u >> 7).at_most((columns - 1).to(I32))
+        row = (v >> 7).at_most((rows - 2).at_least(0).to(I32))
+        across, down = u & 127, ((v - (row << 7)) << 8).at_most(32767)
+        code.store(xs + at, row * stride.to(I32) + column * 3)
+        code.store(ys + at, (across + 128) | ((0 - across) & 255) << 8 | down << 16)
+    below = source + (rows > 1).choose(stride, 0)
+
+    def sample(x: Value) -> Value:
+        packed, halves = code.load(ys + x * 4, I16, 2 * code.lanes), []
+        for half in (0, 2):
+            pixels = [pixel for pixel in range(code.lanes) if pixel & 2 == half]
+            starts = [code.load(xs + (x + pixel) * 4, I32).to(I64) for pixel in pixels]
+            across, down = (
+                packed.pick([2 * pixel + word for pixel in pixels for _ in range(4)])
+                for word in (0, 1)
+            )
+            upper, lower = (
+                code.dot_pairs(
+                    bilinear.gathered(code, [row + at for at in starts]), across.view(I8)
+                )
+                for row in (source, below)
+            )
+            halves.append(upper + code.scale_q15(lower - upper, down))
+        return bilinear.to_levels(code, *halves)
+
+    for sink in sinks(code, out, plane, terms):
+        with code.loop(width, code.lanes) as x:
+            sink(x, _filled(code, sample(x), inside, x, fill))
+
+
+def _cubic(point: Value, size: Value) -> tuple[list[Value], list[Value]]:
+    """Four pixels and their weights. It is the cubic of Pillow's `rotate`, with a = -1."""
+    point = point.within(0, size.to(F32)) - 0.5
+    first = point.floor()
+    t = point - first
+    before, after = t * (t * (2 - t) - 1), t * t * (t - 1)
+    places = [(first.to(I32) + tap).within(0, (size - 1).to(I32)) for tap in range(-1, 3)]
+    return places, [before, 1 + t * t * (t - 2), t * (1 + t * (1 - t)), after]
+
+
+@routine
+def _sample_bicubic(
+    code: Code,
+    out: Value,
+    xs: Value,
+    ys: Value,
+    inside: Value,
+    width: Value,
+    source: Value,
+    stride: Value,
+    columns: Value,
+    rows: Value,
+    fill: Value,
+) -> None:
+    offsets, lanes = code.room(4 * code.width), code.lanes
+    with code.loop(width, lanes) as x:
+        places, weights = _cubic(code.load(xs + x * 4, F32, lanes), columns)
+        whole = [(weight * 16384 + 0.5).floor().to(I32) for weight in weights]
+        # At the image's edge several taps fall on one pixel, and their weights add up.
+        across = [
+            sum(
+                (place - places[0]).equals(tap).choose(weight, 0)
+                for place, weight in zip(places[tap:], whole[tap:], strict=True)
+            )
+            for tap in range(4)
+        ]
+        pairs = [across[at] & 0xFFFF | across[at + 1] << 16 for at in (0, 2)]
+        lines, down = _cubic(code.load(ys + x * 4, F32, lanes), rows)
+        for tap, line in enumerate(lines):
+            code.store(offsets + tap * code.width, line * stride.to(I32) + places[0] * 3)
+        levels = []
+        for quarter in range(4):
+            pixels = range(quarter, lanes, 4)
+            own = [pixel for pixel in pixels for _ in range(4)]
+            terms = []
+            for tap, weight in enumerate(down):
+                starts = (code.load(offsets + (tap * lanes + at) * 4, I32) for at in pixels)
+                taken = code.gather([source + start.to(I64) for start in starts], 16)
+                first, second = (
+                    code.dot_pairs(precise.as_words(taken, at), pair.pick(own).view(I16))
+                    for at, pair in enumerate(pairs)
+                )
+                terms.append((first + second).to(F32) * weight.pick(own))
+            levels.append((sum(terms[1:], terms[0]) * 2.0**-14 + 0.5).to(I32))
+        code.store(out + x * 4, _filled(code, precise.to_bytes(code, levels), inside, x, fill))
+
+
+@part(*[types.int64] * 5, SOURCE_TYPE, types.int64)
+def bicubic_row(
+    out: int, xs: int, ys: int, inside: int, width: int, source: np.void, fill: int
+) -> None:
+    address, stride = source["address"], source["stride"]
+    _sample_bicubic(
+        out, xs, ys, inside, width, address, stride, source["width"], source["height"], fill
+    )
+
+
+@part(SOURCE_TYPE, OWN_STAGES, types.int64, TARGET_TYPE, types.int64, types.int64, AHEAD)
+def draw(
+    source: np.void,
+    stages: np.ndarray,
+    sampler: int,
+    target: np.void,
+    canvas: int,
+    fill: int,
+    ahead: Ahead,
+) -> None:
+    width = target["width"]
+    size = 4 * ((width + GROUP - 1) & -GROUP)
+    scratch = np.empty(4 * size + 64, np.uint8)
+    xs = (np.int64(scratch.ctypes.data) + 63) & -64
+    ys, inside, row = xs + size, xs + 2 * size, xs + 3 * size
+    left, top = source["shift_x"], source["shift_y"]
+    right = left + stages[-1, WIDTH] * source["scale_x"]
+    bottom = top + stages[-1, HEIGHT] * source["scale_y"]
+    plane, terms = plane_bytes(target, canvas) * (sampler != BICUBIC), target["terms"].ctypes.data
+    for y in range(target["height"]):
+        trace_row(source, stages, y, width, xs, ys)
+        _mark_inside(inside, xs, ys, width, left, top, right, bottom)
+        out = row_address(target, y, canvas, plane, row)
+        fetch(y, ahead[0], ahead[1], ahead[2], ahead[3])
+        if sampler == BICUBIC:
+            bicubic_row(out, xs, ys, inside, width, source, fill)
+        else:
+            _sample_bilinear(
+                out, plane, terms, xs, ys, inside, width, source["address"], source["stride"],
+                source["width"], source["height"], fill, sampler == NEAREST,
+            )  # fmt: skip
+        if out == row:
+            emit_row(target, y, out)
+    keep(scratch)
