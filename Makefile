@@ -17,7 +17,7 @@ lint: .venv/dev.installed
 
 kernels: .venv/dev.installed
 	$(BIN)/python -m compileall -q loader_server client
-	$(BIN)/python -c "import loader_server.pipeline.render"
+	$(BIN)/python -m loader_server compile
 
 # make bench ARGS="--faces faces/train.txt --photos photos/train.txt"
 bench: .venv/bench.installed

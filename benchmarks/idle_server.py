@@ -20,7 +20,7 @@ else:
         said.Describe: said.Description(batch_bytes=64, affines=[[1.0] * 6], probe=None),
         said.RenderBatch: Rendered(id=0, size=0, seconds=1e-5, notices=[], arrays=b"\x90"),
     }
-    while not channel.receive():  # The setup.
+    while not channel.receive():  # The setup, and perhaps a `Prepare`.
         pass
     channel.send(Started())
     while True:

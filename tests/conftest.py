@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import pytest
 
 from loader_client.protocol import paths
-from loader_server import machine
+from loader_server import kernels, machine
 
 # Compiled kernels are the one thing that tests share with the user's cache.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(paths.cache_home()))
@@ -32,6 +32,7 @@ def pytest_collection_modifyitems(items):
     long = {
         "test_faults",
         "test_install",
+        "test_compiled",
         "test_ray",
         "test_tcp",
         "test_render",
@@ -41,9 +42,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in long)
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
     """Compile once, before the test processes start and before any test's clock runs."""
-    import loader_server.pipeline.render  # noqa: F401
+    if not hasattr(session.config, "workerinput"):
+        kernels.load(kernels.names())
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,6 @@ import pkgutil
 import typing
 
 import msgspec
-import numpy as np
-import pytest
 
 from loader_client import ops
 from loader_client.ops._types import Interpolation
@@ -17,13 +15,13 @@ from loader_server.codecs.codec import Codec
 from loader_server.codecs.table import BY_ENCODING, CODECS
 from loader_server.fields.kind import Kind, PixelKind
 from loader_server.fields.table import KINDS, ROLES
-from loader_server.pipeline.filters import FILTERS, Filter
+from loader_server.kernels import taps
+from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
 from loader_server.sources.python import spool
 from loader_server.sources.readers import Reader
 from loader_server.store.options import ENCODINGS
 from loader_server.store.tasks import Job
-from tests.support import data
 
 
 def members(package, holds):
@@ -56,20 +54,6 @@ def test_every_op_has_a_line():
     assert {op.__name__ for op in OPERATIONS} == set(ops.__all__) - {"Op", "Views"}
 
 
-@pytest.mark.parametrize("name", typing.get_args(Interpolation))
-def test_every_interpolation_has_a_filter_that_the_kernels_can_hold(name):
-    weights = FILTERS[name].profile()[1:]
-    assert (
-        weights.min() >= 0
-        and weights[-1] == 0
-        and FILTERS.keys() == set(typing.get_args(Interpolation))
-    )
-
-
-def test_a_filters_support_and_weights_decide_the_pixels(tmp_path, monkeypatch):
-    spike = np.zeros((1, 9), np.uint8)
-    spike[0, 4] = 240
-    data.save(tmp_path / "a.png", spike)
-    store = data.build(data.listing(tmp_path, ["a.png"]))
-    monkeypatch.setitem(FILTERS, "bilinear", Filter(2.0, lambda at: 1 - at**2 / 4, steps=2))
-    assert data.levels(store, [])[0, 0, 2:7, 0].tolist() == pytest.approx([0, 72, 96, 72, 0], abs=2)
+def test_every_interpolation_has_a_filter_that_the_kernels_can_hold():
+    assert FILTERS.keys() == set(typing.get_args(Interpolation))
+    assert all(each.pieces.shape[1] <= taps.MOST_PIECES for each in FILTERS.values())

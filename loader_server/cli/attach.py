@@ -120,7 +120,7 @@ def _start(restart: _Restart) -> _Found:
                 )
             assert process.stdout is not None
             if not select.select([process.stdout], [], [], _EXPLAIN_SECONDS)[0]:
-                say("Starting loader-server. The very first start compiles it, in under a minute.")
+                say("Still starting loader-server.")
             if process.stdout.readline().startswith(b"ready "):
                 return found
             if (status := process.wait()) not in (-signal.SIGKILL, RUNS_ALREADY):

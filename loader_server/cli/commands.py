@@ -43,6 +43,11 @@ class CleanOptions:
 
 
 @dataclass(frozen=True)
+class CompileOptions:
+    workers: int | None
+
+
+@dataclass(frozen=True)
 class KeygenOptions:
     folder: Path
 
@@ -55,5 +60,6 @@ CommandOptions = (
     | StatusOptions
     | StopOptions
     | CleanOptions
+    | CompileOptions
     | KeygenOptions
 )

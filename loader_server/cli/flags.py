@@ -26,6 +26,7 @@ COMMANDS = {
     "status": "Show servers, their clients, and the stores in the cache.",
     "stop": "End one of your servers.",
     "clean": "Delete what the cache holds in vain: unfinished and orphaned stores, old kernels.",
+    "compile": "Compile all kernels for this CPU now, so that no job waits for them.",
     "keygen": "Write the keys for serving over TCP.",
 }
 _OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
@@ -191,6 +192,10 @@ def _parser_of(command: str) -> argparse.ArgumentParser:
         add("address", nargs="?", help="any of its addresses (the only server that runs)")
     if command == "clean":
         add("--all", action="store_true", help="also every other store that nobody reads")
+    if command == "compile":
+        add(
+            "--workers", type=_positive(int, 64), metavar="N", help="processes (the cores, up to 8)"
+        )
     if command == "keygen":
         add("folder", type=Path, metavar="DIR")
     return parser
@@ -228,6 +233,8 @@ def _options_of(
             return commands.StopOptions(flags.address)
         case "clean":
             return commands.CleanOptions(flags.all)
+        case "compile":
+            return commands.CompileOptions(flags.workers)
         case "keygen":
             return commands.KeygenOptions(flags.folder)
     return _serve_options(flags, parser)

@@ -1,8 +1,9 @@
-"""Compiled loops. numba builds them for this CPU on first use, and keeps them in a cache."""
+"""Compiled loops. numba builds each for this CPU on its first use, and keeps it in a cache."""
 
 import hashlib
 import importlib
 import pkgutil
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -22,7 +23,16 @@ def __getattr__(name: str) -> ModuleType:
 
 
 def names() -> list[str]:
-    """Of all kernels, as `compiler.load` takes them."""
+    """Of all kernels: each is its module's name and its own."""
     for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return list(importlib.import_module(f"{__name__}.compiler").KERNELS)
+        __getattr__(module.name)
+    return list(__getattr__("compiler").KERNELS)
+
+
+def load(wanted: Sequence[str]) -> None:
+    """Compile or load these now. Processes that ask at the same time share the work."""
+    for name in wanted:
+        __getattr__(name.partition(".")[0])
+    for wait in (False, True):
+        for name in wanted:
+            __getattr__("compiler").KERNELS[name].load(wait)

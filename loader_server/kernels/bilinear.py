@@ -13,11 +13,11 @@ from numba import types
 
 from loader_server.kernels import columns
 from loader_server.kernels.code import Code, narrowed, routine, zipped
-from loader_server.kernels.compiler import keep, part
+from loader_server.kernels.compiler import address_of, keep, part
 from loader_server.kernels.emit import TARGET_TYPE, emit_row, plane_bytes, row_address, sinks
 from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, fetch
 from loader_server.kernels.taps import GROUP, TABLE
-from loader_server.kernels.vector import I8, I16, I64, Value
+from loader_server.kernels.vector import I8, I16, I64, Value, total
 
 BITS, MOST_REACH = 7, 3
 # A pixel and its right neighbour, channel beside channel. Blue is there twice.
@@ -96,7 +96,7 @@ def _blend_rows(
         with code.loop(length, code.width) as x:
             levels = [code.load(row + x, I8, code.width) for row in rows]
             halves = zip(*(zipped(*levels[2 * pair : 2 * pair + 2]) for pair in each), strict=True)
-            sums = (sum(map(code.dot_pairs, half, factors)) for half in halves)
+            sums = (total(map(code.dot_pairs, half, factors)) for half in halves)
             code.store(out + x, to_levels(code, *sums))
 
 
@@ -126,7 +126,7 @@ def _blend_columns(
         pixels = read(x, each)
         starts = (places + ((pair + 1) * padded + x) * 8 for pair in each)
         weights = (code.load(start, I8, pixels[0].lanes) for start in starts)
-        return sum(map(code.dot_pairs, pixels, weights))
+        return total(map(code.dot_pairs, pixels, weights))
 
     for read, count in [(far, 4), (near, 8)][: 1 + code.is_wide]:
         with code.when(is_near.equals(int(read is near))):
@@ -151,14 +151,14 @@ def draw(
     first, count = columns.span(across, source["width"])
     length, has_fill = 3 * count, columns.has_fill(table, padded)
     scratch = np.empty(padded * (24 + 8 * pairs) + length + 2 * _WINDOW, np.uint8)
-    places = (np.int64(scratch.ctypes.data) + 63) & -64
+    places = address_of(scratch, 64)
     layout = places + padded * 8 * (pairs + 1)
     row, blended = layout + padded * 12, layout + padded * 16
     is_near = _lay_out(layout, places, table, padded, pairs, first)
 
     stride, start = source["stride"], source["address"] + 3 * first
     last, apart = start + (source["height"] - 1) * stride, down.shape[1] * 4
-    weights = np.int64(down.ctypes.data) + apart
+    weights = address_of(down, 1) + apart
     direct, terms = plane_bytes(target, canvas) * (not has_fill), target["terms"].ctypes.data
     for y in range(target["height"]):
         plane = direct * (down[0, y] >= 0)

@@ -14,7 +14,7 @@ from loader_server.kernels.units import (
     UNIT_HEIGHT,
     UNIT_WIDTH,
 )
-from loader_server.kernels.vector import F32, I8, I16, I32, Value
+from loader_server.kernels.vector import F32, I8, I16, I32, Value, total
 
 # Half of a unit is encoded at a time.
 _LANES = UNIT_WIDTH // 2
@@ -29,8 +29,8 @@ def _fit(rows: Sequence[Value], width: int, bits: int) -> tuple[Value, Value]:
     """
     most, count = (1 << bits) - 1, 4 * width
 
-    def total(values: Sequence[Value]) -> Value:
-        return (values[0] + values[1] + values[2] + values[3]).across(Value.__add__, width)
+    def summed(values: Sequence[Value]) -> Value:
+        return total(values).across(Value.__add__, width)
 
     def steps_in(low: Value, high: Value) -> list[Value]:
         scale = low.like(most) / (high - low).at_least(1e-3)
@@ -41,16 +41,16 @@ def _fit(rows: Sequence[Value], width: int, bits: int) -> tuple[Value, Value]:
         for pick in (Value.at_most, Value.at_least)
     )
     steps = steps_in(low, high)
-    step_sum, level_sum = total(steps), total(rows)
-    spread = total([step * step for step in steps]) * count - step_sum * step_sum
-    together = total([step * row for step, row in zip(steps, rows, strict=True)]) * count
+    step_sum, level_sum = summed(steps), summed(rows)
+    spread = summed([step * step for step in steps]) * count - step_sum * step_sum
+    together = summed([step * row for step, row in zip(steps, rows, strict=True)]) * count
     slope = (spread > 0).choose((together - step_sum * level_sum) / spread, 0.0)
     start = (level_sum - slope * step_sum) * (1 / count)
     low = (start + 0.5).within(0, 255).floor()
     high = (start + slope * most + 0.5).within(low, 255).floor()
-    first, *others = (step.to(I32) << bits * y for y, step in enumerate(steps_in(low, high)))
+    packed = total(step.to(I32) << bits * y for y, step in enumerate(steps_in(low, high)))
     ends = low.to(I32) | (high - low).to(I32) << 8
-    return sum(others, first), ends.pick(range(0, _LANES, width)).to(I16)
+    return packed, ends.pick(range(0, _LANES, width)).to(I16)
 
 
 def _to_planes(code: Code, planes: Value, pixels: Value, stride: Value) -> None:

@@ -8,6 +8,7 @@ instruction named here has a portable twin, so every CPU gives the same bits.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -17,7 +18,8 @@ from numba.core.base import BaseContext
 from loader_server.kernels.compiler import inlined
 from loader_server.kernels.vector import I8, I16, I32, I64, Value, joined
 
-Real = Double = Value
+Real: TypeAlias = Value
+Double: TypeAlias = Value
 _TYPES = {"Real": types.float32, "Double": types.float64}
 
 

@@ -12,11 +12,12 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import caching, cgutils, codegen, cpu, runtime
@@ -170,17 +171,13 @@ class Kernel:
 KERNELS: dict[str, Kernel] = {}
 
 
-def load(names: Iterable[str]) -> None:
-    """Processes that ask for the same kernels at the same time share the work."""
-    wanted = [KERNELS[name] for name in names]
-    for wait in (False, True):
-        for each in wanted:
-            each.load(wait)
-
-
 def kernel(signatures: object) -> Callable[[_Function], _Function]:
     """A function that Python calls."""
-    return lambda function: cast(_Function, Kernel(function, signatures))
+
+    def declare(function: _Function) -> _Function:
+        return cast(_Function, Kernel(function, signatures))
+
+    return declare
 
 
 def part(*arguments: types.Type) -> Callable[[_Function], _Function]:
@@ -238,3 +235,9 @@ def allocating(function: _Function) -> _Function:
 def keep(array: Sized) -> int:
     """numba frees an array after its last use by name; an address or a record is no such use."""
     return len(array)
+
+
+@helper
+def address_of(array: np.ndarray, alignment: int) -> int:
+    """Of its first byte that is so aligned. It is signed, as numba would add others in floats."""
+    return int((np.int64(array.ctypes.data) + alignment - 1) & -alignment)

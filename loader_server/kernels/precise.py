@@ -14,7 +14,7 @@ from numba import types
 
 from loader_server.kernels import columns
 from loader_server.kernels.code import Code, narrowed, routine
-from loader_server.kernels.compiler import keep, part
+from loader_server.kernels.compiler import address_of, keep, part
 from loader_server.kernels.emit import (
     TARGET_TYPE,
     channels_of,
@@ -53,7 +53,7 @@ def in_order(pixels: Value) -> Value:
     """The bytes that `to_bytes` gives for four runs of RGBX pixels, as one run."""
     size, count = pixels.size, pixels.size // 16
     runs = [range(at * count, (at + 1) * count) for at in range(4)]
-    order = narrowed(narrowed(*runs[:2], size), narrowed(*runs[2:], size), size)
+    order = narrowed(narrowed(runs[0], runs[1], size), narrowed(runs[2], runs[3], size), size)
     return pixels.view(I32).pick([order.index(at) for at in range(4 * count)])
 
 
@@ -219,7 +219,7 @@ def draw(
     count, has_fill = len(down) - 1, columns.has_fill(table, padded)
     between = (length + 2 * _WINDOW) & -64
     scratch = np.empty(padded * (16 + 12 * count + 16 * pairs) + 6 * between + 64, np.uint8)
-    layout = (np.int64(scratch.ctypes.data) + 63) & -64
+    layout = address_of(scratch, 64)
     row, planes = layout + padded * 12, layout + padded * 16
     ring = planes + 6 * between
     places = ring + padded * 12 * count
@@ -229,17 +229,17 @@ def draw(
     lines, held = np.empty(count, np.int64), -count
     stride, start = source["stride"], source["address"] + 3 * first
     last, apart = start + (source["height"] - 1) * stride, down.shape[1] * 4
-    weights = np.int64(down.ctypes.data) + apart
+    weights = address_of(down, 1) + apart
     direct, terms = plane_bytes(target, canvas) * (not has_fill), target["terms"].ctypes.data
     for y in range(target["height"]):
-        top = np.int64(down[0, y]) >> 1
+        top = int(np.int64(down[0, y])) >> 1
         plane = direct * (top >= 0)
         out = row_address(target, y, canvas, plane, row)
         fetch(y, ahead[0], ahead[1], ahead[2], ahead[3])
         if top < 0:
             columns.fill_row(out, padded, fill)
         else:
-            place = np.int64(np.uint32(top) % np.uint32(count))
+            place = top % count
             for number in range(top, top + count):
                 lines[number - top] = line = ring + place * padded * 12
                 place = place + 1 if place + 1 < count else 0

@@ -27,7 +27,7 @@ from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 
 _INT, _FLOAT = types.int64, types.float64
 # More bytes would leave the cache before they are used.
-_MOST_AHEAD = 3 << 17
+_MOST_AHEAD = 1 << 20
 
 
 @part(SOURCE_TYPE, CENTRES, CENTRES, _FLOAT, _FLOAT, PIECES, TARGET_TYPE, _INT, _INT, AHEAD)

@@ -7,13 +7,13 @@ from numba import types
 
 from loader_server.kernels import bilinear, precise
 from loader_server.kernels.code import Code, Real, routine
-from loader_server.kernels.compiler import keep, part
+from loader_server.kernels.compiler import address_of, keep, part
 from loader_server.kernels.emit import TARGET_TYPE, emit_row, plane_bytes, row_address, sinks
 from loader_server.kernels.points import trace_row
 from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, fetch
 from loader_server.kernels.stages import HEIGHT, OWN_STAGES, WIDTH
 from loader_server.kernels.taps import GROUP
-from loader_server.kernels.vector import F32, I8, I16, I32, I64, Value
+from loader_server.kernels.vector import F32, I8, I16, I32, I64, Value, total
 
 NEAREST, BILINEAR, BICUBIC = range(3)
 
@@ -127,7 +127,7 @@ def _sample_bicubic(
         whole = [(weight * 16384 + 0.5).floor().to(I32) for weight in weights]
         # At the image's edge several taps fall on one pixel, and their weights add up.
         across = [
-            sum(
+            total(
                 (place - places[0]).equals(tap).choose(weight, 0)
                 for place, weight in zip(places[tap:], whole[tap:], strict=True)
             )
@@ -150,7 +150,7 @@ def _sample_bicubic(
                     for at, pair in enumerate(pairs)
                 )
                 terms.append((first + second).to(F32) * weight.pick(own))
-            levels.append((sum(terms[1:], terms[0]) * 2.0**-14 + 0.5).to(I32))
+            levels.append((total(terms) * 2.0**-14 + 0.5).to(I32))
         code.store(out + x * 4, _filled(code, precise.to_bytes(code, levels), inside, x, fill))
 
 
@@ -177,7 +177,7 @@ def draw(
     width = target["width"]
     size = 4 * ((width + GROUP - 1) & -GROUP)
     scratch = np.empty(4 * size + 64, np.uint8)
-    xs = (np.int64(scratch.ctypes.data) + 63) & -64
+    xs = address_of(scratch, 64)
     ys, inside, row = xs + size, xs + 2 * size, xs + 3 * size
     left, top = source["shift_x"], source["shift_y"]
     right = left + stages[-1, WIDTH] * source["scale_x"]

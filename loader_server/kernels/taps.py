@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from loader_server.kernels.code import Code, Double, routine
-from loader_server.kernels.compiler import allocating, helper, keep, part
+from loader_server.kernels.compiler import address_of, allocating, helper, keep, part
 from loader_server.kernels.vector import F64, I32, Value, Variable
 
 # In place of a reach: take the one pixel that the centre lies in.
@@ -95,7 +95,7 @@ def fill_table(
     scratch = np.empty(padded + 16 * rows)
     for at in range(padded):
         scratch[at] = centres[min(at, len(centres) - 1)]
-    start = np.int64(scratch.ctypes.data)
+    start = address_of(scratch, 1)
     _weigh(
         table.ctypes.data, padded, rows - 1, start, size, max(reach, 1.0) * support,
         reach == NEAREST, step, 1 << bits, pieces.ctypes.data, degrees, support, start + padded * 8,

@@ -1,6 +1,7 @@
 """Scalars and vectors whose arithmetic, written in Python, emits LLVM IR. See `code`."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -140,6 +141,11 @@ class Value:
 
 def _bits(kind: ir.Type) -> int:
     return 32 if kind == F32 else 64 if kind == F64 else kind.width
+
+
+def total(values: Iterable[Value]) -> Value:
+    """Added from the first to the last."""
+    return functools.reduce(Value.__add__, values)
 
 
 def joined(parts: Sequence[Value]) -> Value:

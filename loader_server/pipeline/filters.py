@@ -1,11 +1,11 @@
 """The table of filters, by the names that `interpolation` takes, and a chain's choice of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import chebyshev
 
 from loader_client import ops
 from loader_client.protocol.errors import LoaderError
@@ -27,14 +27,11 @@ class Filter(NamedTuple):
     sampler: int
 
 
-def _pieces(weight: Callable[[np.ndarray], np.ndarray], support: int, degree: int) -> np.ndarray:
-    """Rounding the terms keeps them the same on every machine."""
-    fitted = (
-        Chebyshev.interpolate(lambda rest, whole: weight(whole + rest), degree, (0, 1), (whole,))
-        for whole in range(support)
-    )
-    terms = np.array([each.convert(kind=Polynomial).coef[::-1] for each in fitted]).T
-    return np.ascontiguousarray(np.rint(terms * 2.0**20) * 2.0**-20)
+def _lanczos(whole: int) -> np.ndarray:
+    """The piece from this distance. Rounding its terms keeps them the same on every machine."""
+    rests = (1 + chebyshev.chebpts1(8)) / 2
+    weights = np.sinc(whole + rests) * np.sinc((whole + rests) / 3)
+    return np.rint(np.polyfit(rests, weights, 7) * 2.0**20) * 2.0**-20
 
 
 _TRIANGLE = np.array([[-1.0], [1.0]])
@@ -44,7 +41,7 @@ FILTERS = {
     "nearest": Filter(_TRIANGLE, rotated.NEAREST),
     "bilinear": Filter(_TRIANGLE, rotated.BILINEAR),
     "bicubic": Filter(_CUBIC, rotated.BICUBIC),
-    "lanczos": Filter(_pieces(lambda at: np.sinc(at) * np.sinc(at / 3), 3, 7), rotated.BICUBIC),
+    "lanczos": Filter(np.stack([_lanczos(whole) for whole in range(3)], axis=1), rotated.BICUBIC),
 }
 
 
@@ -89,4 +86,4 @@ def sampling_of(flat: Sequence[ops.Op]) -> Sampling:
         return Sampling(*FILTERS["nearest"], math.inf)
     pieces = FILTERS[str(resized or turned or "bilinear")].pieces
     sampler = FILTERS[str(turning and (turned or resized) or "bilinear")].sampler
-    return Sampling(pieces, sampler, {True: 1.15, None: 1.5}.get(antialias, math.inf))
+    return Sampling(pieces, sampler, 1.5 if antialias is None else 1.15 if antialias else math.inf)

@@ -45,7 +45,8 @@ class Catalogue:
         # Pairs from a file are the user's own word, and no flag could confirm them further.
         is_table = self.mirror.scheme in mirror.SCHEMES
         of_pairs = [self.mirror.note] if is_table and self.mirror.note else []
-        return [*self.store.description.notes, *of_pairs, *self.store.description.of_skipped]
+        described = self.store.description
+        return [*described.notes, *of_pairs, *described.of_skipped, *self.store.notes_on_size()]
 
     def _summary(self, points: Field | None) -> Summary:
         described, schema = self.store.description, self.store.schema

@@ -19,7 +19,6 @@ from loader_server.service.scheduler import Scheduler, Staffing
 from loader_server.service.streams import Job, Stream
 from loader_server.service.wire import Peer
 from loader_server.service.worker_messages import (
-    Describe,
     Description,
     Done,
     Instruction,
@@ -142,7 +141,7 @@ class Dispatcher:
         self.opened += 1
         stream = self.streams[peer] = Stream(self.opened, peer, request, opening)
         self._follow_cores()
-        self._scheduler.queue.add(Job(stream, Instruction(Describe(opening))))
+        self._scheduler.describe(stream)
 
     def _follow_cores(self) -> None:
         self._scheduler.follow_cores(

@@ -10,9 +10,11 @@ from loader_server import machine, processes
 from loader_server.service.streams import FairQueue, Job, Stream
 from loader_server.service.worker_messages import (
     Attach,
+    Describe,
     Done,
     Forget,
     Instruction,
+    Prepare,
     RenderBatch,
     Setup,
 )
@@ -68,6 +70,13 @@ class Scheduler:
             self._cores = cores
             machine.bind([os.getpid(), *(each.process.pid for each in self.pool.workers)], cores)
             self.start()
+
+    def describe(self, stream: Stream) -> None:
+        """Idle workers help to compile its kernels. Those that serve others go on with that."""
+        for worker in self.pool.workers:
+            if not worker.jobs:
+                self.pool.send(worker, Instruction(Prepare(stream.opening)))
+        self.queue.add(Job(stream, Instruction(Describe(stream.opening))))
 
     def feed(self) -> None:
         for depth in (0, 1):

@@ -22,7 +22,7 @@ from loader_server.workers import memfd
 
 # A server that a client started outlives its last client by this long.
 _LINGER_SECONDS, _FIRST_CLIENT_SECONDS = 3.0, 10.0
-_COMPILING_AFTER = 6.0
+_SLOW_START = 6.0
 _FILES_TO_START = 32
 
 
@@ -83,7 +83,7 @@ class _Lifetime:
         self._store = store
         self._is_ready = self._is_stopping = False
         self._opened = 0
-        self._explain_at = time.monotonic() + _COMPILING_AFTER
+        self._explain_at = time.monotonic() + _SLOW_START
         self._idle_until = time.monotonic() + _FIRST_CLIENT_SECONDS
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._stop)
@@ -101,7 +101,7 @@ class _Lifetime:
                 print(f"ready {self._address}", flush=True)
         elif not self._is_ready and now > self._explain_at:
             self._explain_at = float("inf")
-            say("Starting the workers. Their first start on a CPU compiles, in under a minute.")
+            say("Still starting the workers.")
         if self._dispatcher.streams or self._dispatcher.opened > self._opened:
             self._idle_until, self._opened = now + _LINGER_SECONDS, self._dispatcher.opened
         is_idle = self._for_clients and self._is_ready and now > self._idle_until

@@ -18,7 +18,8 @@ from loader_client.ops._base import from_plain
 from loader_client.protocol import messages, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import Error, Open, Rendered
-from loader_server import plugins
+from loader_server import kernels, plugins
+from loader_server.pipeline import warming
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer, Texts
 from loader_server.pipeline.spec import Spec
@@ -30,6 +31,7 @@ from loader_server.service.worker_messages import (
     Forget,
     Instruction,
     Opening,
+    Prepare,
     RenderBatch,
     Setup,
 )
@@ -76,13 +78,13 @@ class _Stream:
 
 
 class _Worker:
-    def __init__(self, parent: Parent, setup: Setup) -> None:
+    def __init__(self, parent: Parent, setup: Setup, early: list[Frame]) -> None:
         self._channel, self._progress, self._setup = parent.channel, parent.progress, setup
         self._pixels = _open_pixels(setup, parent.descriptors)
         for plugin in setup.plugins:
             plugins.load(plugin)
         self._streams: dict[int, _Stream] = {}
-        self._inbox: deque[Describe | Attach | Forget | RenderBatch] = deque()
+        self._inbox = deque(_INSTRUCTIONS.read(frame).action for frame in early)
         # The batch of the job at the head of the inbox, if it is planned already.
         self._planned: Batch | None = None
 
@@ -93,6 +95,9 @@ class _Worker:
             action = self._inbox.popleft()
             if isinstance(action, Attach):
                 self._attach(action)
+            elif isinstance(action, Prepare):
+                with contextlib.suppress(Exception):  # The worker that describes it says why.
+                    self._prepare(action.opening)
             elif isinstance(action, Forget):
                 del self._streams[action.stream]
             else:
@@ -129,10 +134,17 @@ class _Worker:
             done.result.seconds = done.seconds
         return done
 
+    def _make(self, opening: Opening) -> Renderer:
+        return _make_renderer(self._pixels, self._setup, _request_of(opening), opening.is_shared)
+
+    def _prepare(self, opening: Opening) -> Renderer:
+        renderer = self._make(opening)
+        kernels.load(warming.kernels_of(renderer))
+        return renderer
+
     def _describe(self, job: Describe) -> Done:
-        request, probe = _request_of(job.opening), None
-        renderer = _make_renderer(self._pixels, self._setup, request, job.opening.is_shared)
-        if request.probe:
+        renderer, probe = self._prepare(job.opening), None
+        if _request_of(job.opening).probe:
             # A sample that cannot be rendered is reported if and when it is asked for.
             with contextlib.suppress(LoaderError):
                 first = np.zeros(1, np.int64)
@@ -153,8 +165,7 @@ class _Worker:
 
     def _renderer_of(self, stream: _Stream) -> Renderer:
         if stream.renderer is None:
-            request, is_shared = _request_of(stream.opening), stream.opening.is_shared
-            stream.renderer = _make_renderer(self._pixels, self._setup, request, is_shared)
+            stream.renderer = self._make(stream.opening)
         return stream.renderer
 
     def _plan(self, job: RenderBatch) -> Batch:
@@ -197,12 +208,11 @@ def _main() -> None:
     parent = join_pool()
     cv2.setNumThreads(0)
     with contextlib.suppress(ConnectionError):
-        # Nothing else is sent before `Started`.
         frames: list[Frame] = []
         while not frames:
             frames = parent.channel.receive()
         try:
-            worker = _Worker(parent, Reader(Setup).read(frames[0]))
+            worker = _Worker(parent, Reader(Setup).read(frames[0]), frames[1:])
         except LoaderError as error:
             if shortages.stated_by(error):
                 raise

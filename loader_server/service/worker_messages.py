@@ -32,6 +32,12 @@ class Describe(msgspec.Struct, tag=True):
     opening: Opening
 
 
+class Prepare(msgspec.Struct, tag=True):
+    """Help to compile this stream's kernels. It gets no reply."""
+
+    opening: Opening
+
+
 class Attach(msgspec.Struct, tag=True):
     """It comes with the descriptor of the stream's ring, and gets no reply."""
 
@@ -54,7 +60,7 @@ class RenderBatch(msgspec.Struct, tag=True):
 class Instruction(msgspec.Struct, array_like=True):
     """Any message after `Setup`."""
 
-    action: Describe | Attach | Forget | RenderBatch
+    action: Describe | Prepare | Attach | Forget | RenderBatch
 
 
 class Description(msgspec.Struct, tag=True, frozen=True, kw_only=True):

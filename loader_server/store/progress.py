@@ -46,7 +46,7 @@ def summarise(store: Store, seconds: float, reused: int) -> None:
         f"({described.source_format}), {described.settings.encoding}, {megabytes(store.size())}"
         + (f", {reused} images reused." if reused else ".")
     )
-    for note in described.remarks + described.notes:
+    for note in described.remarks + described.notes + store.notes_on_size():
         say(note)
     if described.mirror.scheme and described.mirror.note:
         say(described.mirror.note)

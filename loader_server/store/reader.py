@@ -13,11 +13,18 @@ import xxhash
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
+from loader_server import machine
+from loader_server.messages import megabytes
 from loader_server.sources.table import Problem
 from loader_server.store.layout import RowLayout
 from loader_server.store.manifest import Damaged, Description
 
 _PIECE_BYTES = 1 << 19
+_SMALLER = {
+    "raw": "--encoding blocks is a quarter of the size, and --encoding jpeg a ninth.",
+    "blocks": "--encoding jpeg is half the size.",
+    "original": "--encoding jpeg with a --max-side is usually smaller.",
+}
 
 
 class Rows(NamedTuple):
@@ -97,6 +104,21 @@ class Store(abc.ABC):
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files())
+
+    def notes_on_size(self) -> list[str]:
+        """A warning, if this job cannot keep the store in memory."""
+        size, memory, settings = (
+            len(self.memory),
+            machine.usable_memory(),
+            self.description.settings,
+        )
+        if size <= memory:
+            return []
+        cure = _SMALLER.get(settings.encoding, "a lower --max-side or --quality makes it smaller.")
+        return [
+            f"The store takes {megabytes(size)}, and this job has {megabytes(memory)} of memory, "
+            f"so every epoch reads from the disk. If the trainer waits for it: {cure}"
+        ]
 
     def pieces(self) -> Iterator[Rows]:
         """All rows, a few at a time, so that memory stays flat."""

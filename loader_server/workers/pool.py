@@ -18,7 +18,7 @@ from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
 from loader_server import processes
 from loader_server.messages import say
-from loader_server.workers import memfd
+from loader_server.workers import memfd, progress
 from loader_server.workers.channel import Channel, Reader
 
 _STOPPED_SECONDS = 0.5
@@ -99,7 +99,7 @@ class Owner(Protocol[_GivenJob, _GivenReply]):
 
 @dataclass(eq=False)
 class Worker(Generic[Job]):
-    """`progress[0]` is the place in its job of the sample in hand, or -1."""
+    """`progress` has the words of `workers.progress`."""
 
     process: "subprocess.Popen[bytes]"
     channel: Channel
@@ -107,7 +107,7 @@ class Worker(Generic[Job]):
     is_ready: bool = False
     jobs: deque[Job] = field(default_factory=deque)
     finished: int = 0
-    seen: tuple[int, int] = (0, -1)
+    seen: tuple[int, ...] = ()
     stalled: float = 0.0
     is_stopped: bool = False
     awaits_room: bool = False
@@ -147,17 +147,17 @@ class WorkerPool(Generic[Job, Reply]):
                 self._shrink(len(self.workers), shortage)
 
     def _start(self) -> None:
-        program, descriptor = self._program, memfd.anonymous_file(8)
+        program, descriptor = self._program, memfd.anonymous_file(progress.BYTES)
         try:
-            progress = memoryview(mmap.mmap(descriptor, 0)).cast("q")
-            progress[0] = -1
+            words = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+            words[progress.SAMPLE] = -1
             process, connection = processes.start_child(
                 program.module, descriptor, *program.descriptors
             )
         finally:
             os.close(descriptor)
         connection.setblocking(False)
-        worker: Worker[Job] = Worker(process, Channel(connection), progress)
+        worker: Worker[Job] = Worker(process, Channel(connection), words)
         self._selector.register(connection, selectors.EVENT_READ, worker)
         self.workers.append(worker)
         if program.setup is not None:
@@ -214,11 +214,12 @@ class WorkerPool(Generic[Job, Reply]):
             if worker not in self.workers:  # The pool has shrunk meanwhile.
                 continue
             self._note_stops(worker)
-            seen = worker.finished, worker.progress[0]
+            seen = worker.finished, *worker.progress
             is_idle = worker.is_ready and not worker.jobs and not worker.is_stopped
             worker.stalled = 0.0 if is_idle or seen != worker.seen else worker.stalled + elapsed
             worker.seen = seen
-            limit = self._program.hang_seconds if worker.is_ready else _START_SECONDS
+            is_starting = not worker.is_ready or worker.progress[progress.PREPARING]
+            limit = _START_SECONDS if is_starting else self._program.hang_seconds
             if worker.process.poll() is not None:
                 self._replace(worker)
             elif worker.stalled > (_STOPPED_SECONDS if worker.is_stopped else limit):
@@ -254,7 +255,7 @@ class WorkerPool(Generic[Job, Reply]):
             self._count_loss(status)
         jobs = worker.jobs
         if jobs and not worker.is_stopped:
-            sample, deaths = worker.progress[0], jobs[0].deaths
+            sample, deaths = worker.progress[progress.SAMPLE], jobs[0].deaths
             deaths.append(sample)
             is_deadly = sample >= 0 and deaths.count(sample) >= program.deaths_on_a_sample
             if is_deadly or len(deaths) >= _DEATHS_ON_A_JOB:

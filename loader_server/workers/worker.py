@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from loader_server import processes
+from loader_server.workers import progress
 from loader_server.workers.channel import Channel, Reader
 from loader_server.workers.pool import Started
 
@@ -31,8 +32,9 @@ class Parent:
 
 
 def join_pool() -> Parent:
-    connection, (progress, *descriptors) = processes.join_parent()
-    return Parent(Channel(connection), np.frombuffer(mmap.mmap(progress, 0), np.int64), descriptors)
+    connection, (words, *descriptors) = processes.join_parent()
+    progress.share(shared := memoryview(mmap.mmap(words, 0)))
+    return Parent(Channel(connection), np.frombuffer(shared, np.int64), descriptors)
 
 
 def serve_jobs(job_type: type[_Job], handler: Callable[[_Job, np.ndarray], object]) -> None:

@@ -10,7 +10,7 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from loader_client import LoaderError, ops
-from loader_server.codecs import images, original, raw, tiled
+from loader_server.codecs import blocks, images, original, raw, tiled
 from loader_server.codecs.table import CODECS
 from loader_server.kernels.tiles import PREFIX_WORDS, join_tiles
 from loader_server.store import survey
@@ -44,16 +44,26 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
             assert part.shape[0] < bottom - top + 32 and part.shape[1] < right - left + 64
 
 
-def test_tiles_hold_all_that_the_filter_reads(tmp_path):
-    data.save(tmp_path / "a.jpg", data.picture(0, 512, 384, grain=3))
-    store = data.build(data.listing(tmp_path, ["a.jpg 0"]), encoding="jpeg")
+@pytest.mark.parametrize("encoding", ["jpeg", "blocks"])
+@pytest.mark.parametrize("name", ["nearest", "bilinear", "bicubic", "lanczos"])
+def test_a_decoded_window_holds_all_that_the_filter_reads(tmp_path, encoding, name):
+    # A filter at a JPEG's edge also reads the copies of that edge which fill its last tiles.
+    size = (512, 384) if encoding == "jpeg" else (500, 381)
+    data.save(tmp_path / "a.jpg", data.picture(0, *size, grain=3))
+    store = data.build(data.listing(tmp_path, ["a.jpg 0"]), encoding=encoding)
     decoded = data.levels(store, [])[0]
     data.save(tmp_path / "b.png", decoded)
     plain = data.build(data.listing(tmp_path, ["b.png 0"], "raw.txt"))
-    for turn in ([], [ops.RandomRotation(30)]):
-        chain = [ops.RandomResizedCrop(48, scale=(0.01, 0.8)), *turn]
+    crop = ops.RandomResizedCrop(48, scale=(0.001, 0.8), interpolation=name)
+    padded = [ops.RandomCrop(90), ops.Pad(20, padding_mode="reflect"), crop]
+    views = ops.Views([[ops.CenterCrop(99), ops.Resize(side, name)] for side in (7, 99)])
+    for chain, most in (([crop], 0), (padded, 0), ([crop, ops.RandomRotation(30)], 2)):
         ours, wanted = (data.levels(each, chain, [0] * 200).astype(int) for each in (store, plain))
-        assert np.abs(ours - wanted).max() <= (2 if turn else 0)
+        # A window's coordinates round otherwise, and so a nearest pixel may be its neighbour.
+        differ = np.abs(ours - wanted) > max(most, name != "bilinear")
+        assert differ.mean() <= (1e-3 if name == "nearest" else 0)
+    ours, wanted = (data.levels(each, [views])[0].astype(int) for each in (store, plain))
+    assert np.abs(ours - wanted).max() <= 1
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -125,7 +135,7 @@ def test_auto_goes_by_size_and_never_loses_a_lossless_source(tmp_path, monkeypat
     assert kinds(data.build(data.listing(tmp_path, lines)), "whole") == [raw.RAW] * 3
     monkeypatch.setattr(survey, "RAW_BUDGET", 100_000)
     store = data.build(data.listing(tmp_path, lines, "large.txt"))
-    assert kinds(store, "whole") == [tiled.TILED, original.IMAGE_FILE, raw.RAW]
+    assert kinds(store, "whole") == [blocks.COLOUR, original.IMAGE_FILE, raw.RAW]
 
 
 def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
@@ -145,7 +155,7 @@ def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
 @pytest.mark.parametrize(
     "name", ["membrane/pairs.txt", "voc/pairs.txt", "camvid/pairs.txt", "camvid/train.txt"]
 )
-@pytest.mark.parametrize("encoding", ["auto", "jpeg"])
+@pytest.mark.parametrize("encoding", ["auto", "blocks", "jpeg"])
 def test_real_masks_give_their_exact_values(shared, name, encoding):
     folder = (shared / "masks" / name).parent
     store = data.build(shared / "masks" / name, encoding=encoding)

@@ -115,9 +115,8 @@ def interpolation(value: object) -> Interpolation:
     """Takes torchvision's InterpolationMode, its value, or Pillow's number."""
     name = str(getattr(value, "value", value))
     numbers = {"0": "nearest", "1": "lanczos", "2": "bilinear", "3": "bicubic"}
-    return one_of(
-        numbers.get(name, "nearest" if name == "nearest-exact" else name), *get_args(Interpolation)
-    )
+    aliases = numbers | {"nearest-exact": "nearest"}
+    return one_of(aliases.get(name, name), *get_args(Interpolation))
 
 
 def fill(value: object) -> Fill:

@@ -144,7 +144,7 @@ def test_any_argument_gives_an_op_or_a_clear_error():
     ("make", "words"),
     [
         (lambda: ops.Resize(0), "Resize: size must be a whole number from 1 to 8192"),
-        (lambda: ops.Resize(9, "bicubic"), "interpolation must be 'bilinear' or 'nearest'"),
+        (lambda: ops.Resize(9, "hamming"), "interpolation must be .*'bicubic'.*'nearest'"),
         (lambda: ops.Resize(sise=9), "Its arguments: size"),
         (lambda: ops.RandomHorizontalFlip(2), "p must be from 0 to 1"),
         (lambda: ops.Normalize(0, 0), "std"),

@@ -1,0 +1,38 @@
+"""`loader-server compile`. Run as a module, this is one of its workers."""
+
+import time
+
+import numpy as np
+
+from loader_client.protocol.errors import printable
+from loader_server import kernels, machine
+from loader_server.cli.commands import CompileOptions
+from loader_server.kernels import compiler
+from loader_server.messages import Failure, say
+from loader_server.workers.ordered import run_jobs
+from loader_server.workers.worker import serve_jobs
+
+# Each one takes a compiler's memory, and more gain little.
+_MOST_WORKERS = 8
+
+
+def run(options: CompileOptions) -> None:
+    began, names, folder = time.monotonic(), kernels.names(), printable(compiler.FOLDER, 1000)
+    if not compiler.IS_KEPT:
+        raise Failure(
+            f"{folder} cannot be written, so compiled kernels would not be kept. Set "
+            "NUMBA_CACHE_DIR to a folder that you can write to, here and where you train."
+        )
+    workers = options.workers or min(machine.usable_cores(), _MOST_WORKERS)
+    for _ in run_jobs(__name__, [names] * workers, int, workers, lambda *_: "the kernels"):
+        pass
+    say(f"{len(names)} kernels are ready in {folder}, after {time.monotonic() - began:.1f} s.")
+
+
+def _load(names: list[str], progress: np.ndarray) -> int:
+    kernels.load(names)
+    return len(names)
+
+
+if __name__ == "__main__":
+    serve_jobs(list[str], _load)

@@ -1,0 +1,51 @@
+"""Which kernels a stream will use, so that they are compiled side by side before its first batch.
+
+One that is missing here is compiled when a sample first needs it.
+"""
+
+from collections.abc import Iterator
+
+from loader_client import ops
+from loader_client.ops._base import walk
+from loader_server.fields.boxes import Boxes
+from loader_server.fields.kind import PlaneKind
+from loader_server.fields.points import Points
+from loader_server.fields.table import having
+from loader_server.pipeline.operations.table import OPERATIONS, Stage
+from loader_server.pipeline.program import Program
+from loader_server.pipeline.render import Renderer
+
+_ALWAYS = (
+    *("resample.draw", "frames.to_stages", "frames.needs", "crops.choose", "emit.emit_row"),
+    *("frames.uniform", "frames.follow", "crops.describe", "frames.to_affine"),
+)
+_BY_ENCODING = {"blocks": ["blocks.decode"], "jpeg": ["tiles.join_tiles"]}
+_BY_KIND = {
+    Points.name: ["frames.move_landmarks", "frames.bounds"],
+    Boxes.name: ["frames.move_boxes"],
+}
+
+
+def _of_program(program: Program) -> Iterator[str]:
+    flat = [op for op, _ in walk(program.chain)]
+    if any(Stage.COLOUR in OPERATIONS[type(op)].stage for op in flat):
+        yield from ("colour.adjust", "emit.emit")
+    if any(OPERATIONS[type(op)].can_rotate for op in flat):
+        yield "rotated.draw"
+    if not any(_always_rotates(op) for op in program.chain):
+        yield "precise.draw" if program.sampling.pieces.shape[1] > 1 else "bilinear.draw"
+        yield from ("taps.fill_table", "resample.filter_axes", "resample.draw_upright")
+
+
+def _always_rotates(op: ops.Op) -> bool:
+    return isinstance(op, ops.RandomAffine | ops.RandomRotation) and op.degrees[0] < op.degrees[1]
+
+
+def kernels_of(renderer: Renderer) -> list[str]:
+    """Roughly the slowest to compile first."""
+    schema, encoding = renderer.schema, renderer.store.description.settings.encoding
+    names = ["planes.draw_plane" for _ in having(schema, PlaneKind)]
+    names += [name for program in renderer.programs for name in _of_program(program)]
+    names += _BY_ENCODING.get(encoding, [])
+    names += [name for field in schema for name in _BY_KIND.get(field.kind, [])]
+    return list(dict.fromkeys([*names, *_ALWAYS]))

@@ -1,0 +1,62 @@
+"""The kernels on other CPUs, at the end of their memory, and compiled for the first time."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from llvmlite import binding
+
+from loader_client import ZmqDataset, ops
+from loader_server import kernels
+from loader_server.cli.status import ask
+from tests.support import data, servers
+
+CPUS = {"generic": "", "haswell": "+sse4.2,+avx,+avx2"}
+
+
+def drawn(**settings):
+    command = [sys.executable, "-m", "tests.support.drawings"]
+    return subprocess.check_output(command, env=os.environ | settings, text=True).split()
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_every_cpu_gives_the_same_bytes_and_reads_nothing_past_the_slack(cpu):
+    if CPUS[cpu] and not binding.get_host_cpu_features().get("avx2"):
+        pytest.skip("this CPU has no AVX2")
+    own = drawn()
+    assert len(set(own)) > 200
+    assert drawn(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=CPUS[cpu]) == own
+
+
+def compiled(folder):
+    return {file.name.partition("-")[0] for file in Path(folder).rglob("*.nbi")}
+
+
+def test_a_stream_compiles_only_its_own_and_that_is_no_hang(faces, serve, tmp_path):
+    settings = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}}
+    server = serve("--store", faces, "--workers=2", "--hang-timeout=0.5", **settings)
+    assert not compiled(tmp_path)
+    with ZmqDataset(server.address, data.FACE_OPS) as ds:
+        before = compiled(tmp_path)
+        (batch,) = ds
+    assert batch["image"].numpy().tobytes() == data.render(faces, data.FACE_OPS)["image"].tobytes()
+    assert before == compiled(tmp_path) and "rotated.draw" in before
+    assert not before & {"blocks.decode", "colour.adjust", "precise.draw", "planes.draw_plane"}
+
+    # No op says that this one is needed: only the sample's size does.
+    shrunk = [ops.CropToLandmarks(5)]
+    with ZmqDataset(server.address, shrunk) as ds:
+        (batch,) = ds
+    assert batch["image"].numpy().tobytes() == data.render(faces, shrunk)["image"].tobytes()
+    assert "precise.draw" in compiled(tmp_path) and not ask(server.address).worker_restarts
+
+    result = servers.run("compile", **settings)
+    assert "kernels are ready" in result.stderr and compiled(tmp_path) == set(kernels.names())
+
+
+def test_compile_says_where_nothing_can_be_kept(tmp_path):
+    (tmp_path / "file").touch()
+    result = servers.run("compile", env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")})
+    assert result.returncode == 1 and "Set NUMBA_CACHE_DIR" in result.stderr
