@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from loader_client import ZmqDataset
-from loader_server.kernels import compiler
+from loader_server.kernels.cache import FOLDER
 from tests.support import data, servers
 
 ROOT = Path(__file__).parents[1]
@@ -94,4 +94,4 @@ def test_a_cpu_without_avx2_gives_the_same_bytes_from_a_cache_of_its_own(install
         (batch,) = ds
     assert batch["image"].numpy().tobytes() == data.render(photos, data.RICH)["image"].tobytes()
     (cache,) = (installed / "kernels").iterdir()
-    assert cache.name != Path(compiler._FOLDER).name and os.listdir(cache)
+    assert cache.name != Path(FOLDER).name and os.listdir(cache)

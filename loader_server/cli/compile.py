@@ -7,7 +7,7 @@ import numpy as np
 from loader_client.protocol.errors import printable
 from loader_server import kernels, machine
 from loader_server.cli.commands import CompileOptions
-from loader_server.kernels import compiler
+from loader_server.kernels import cache
 from loader_server.messages import Failure, say
 from loader_server.workers.ordered import run_jobs
 from loader_server.workers.worker import serve_jobs
@@ -17,8 +17,8 @@ _MOST_WORKERS = 8
 
 
 def run(options: CompileOptions) -> None:
-    began, names, folder = time.monotonic(), kernels.names(), printable(compiler.FOLDER, 1000)
-    if not compiler.IS_KEPT:
+    began, names, folder = time.monotonic(), kernels.names(), printable(cache.FOLDER, 1000)
+    if not cache.IS_KEPT:
         raise Failure(
             f"{folder} cannot be written, so compiled kernels would not be kept. Set "
             "NUMBA_CACHE_DIR to a folder that you can write to, here and where you train."

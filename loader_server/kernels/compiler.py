@@ -1,121 +1,34 @@
-"""numba's `njit`, on first use, with a disk cache that cannot go stale.
+"""numba's `njit`, on first use.
 
 numba compiles a function again within each caller. So a large one is a `part`: it is compiled
 once, only if a sample needs it, and is called through a pointer.
 """
 
-import contextlib
 import ctypes
-import hashlib
 import inspect
-import os
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Sized
-from pathlib import Path
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import caching, cgutils, codegen, cpu, runtime
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
-from loader_client.protocol.paths import cache_home
-from loader_server import locks
-from loader_server.kernels import cache_prefix
+from loader_server.kernels import cache
 from loader_server.workers import progress
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def _target() -> str:
-    """What machine code depends on, beside its source.
-
-    numba names its cache files by neither, and takes no lock. Nodes with different CPUs and one
-    home folder would overwrite each other's code.
-    """
-    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
-    target = (
-        binding.get_process_triple(),
-        binding.get_host_cpu_name() if name is None else name,
-        codegen.get_host_cpu_features() if features is None else features,
-        numba.__version__,
-        sys.implementation.cache_tag,
-    )
-    return hashlib.sha256(repr(target).encode()).hexdigest()[:12]
-
-
-def _cache_folder() -> str:
-    name = f"{cache_prefix()}-{_target()}"
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home()) / name
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return str(folder)
-
-
-def _is_writable(folder: str) -> bool:
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
-
-
-FOLDER = _cache_folder()
-IS_KEPT = _is_writable(FOLDER)
 # Division by zero gives inf, as in numpy, so that no loop carries a check for it.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-# Seconds to wait for a process that compiles the same kernel. It may have been suspended.
-_PATIENCE = 20
-
-
-class _Locator(caching._CacheLocator):
-    """The folder's name stands for the source, so another install of it shares the code."""
-
-    def __init__(self, file: str) -> None:
-        self._py_file = file
-
-    def ensure_cache_path(self) -> None:
-        """A folder that is read-only, as in a container's image, is still read."""
-
-    def get_cache_path(self) -> str:
-        return FOLDER
-
-    def get_source_stamp(self) -> int:
-        return 0
-
-    def get_disambiguator(self) -> str:
-        return "0"
-
-    @classmethod
-    def from_function(cls, function: object, file: str) -> "_Locator":
-        return cls(file)
-
-
-class _Results(caching.CompileResultCacheImpl):
-    _locator_classes = (_Locator,)
-
-
-class _Cache(caching.FunctionCache):
-    _impl_class = _Results
-
-    def load_overload(self, signature: object, context: cpu.CPUContext) -> object:
-        """Finished code needs only the runtime, where numba would import its whole compiler."""
-        runtime.rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
-
-    def save_overload(self, signature: object, result: object) -> None:
-        with contextlib.suppress(OSError):  # Without it, the next process compiles again.
-            super().save_overload(signature, result)
 
 
 class _Unloaded(Exception):
-    """Compiled code has come to this part, and it is not loaded."""
+    """Compiled code has come to a part, and loading that has raised one of `_FAILURES`."""
 
 
 class Kernel:
@@ -132,23 +45,21 @@ class Kernel:
         KERNELS[self.name] = self
 
     def __call__(self, *arguments: object) -> object:
-        """A kernel that calls parts starts again after each that it finds unloaded."""
         if self._compiled is None:
             self.load()
-        while True:
-            try:
-                return self._compiled(*arguments)
-            except _Unloaded as unloaded:
-                KERNELS[unloaded.args[0]].load()
+        try:
+            return self._compiled(*arguments)
+        except _Unloaded:
+            raise _FAILURES.pop() from None
 
     def load(self, wait: bool = True) -> None:
         """Without `wait`, do nothing if another process is compiling it."""
         if self._compiled is not None:
             return
-        with progress.preparing(), self._turn(wait) as is_ours:
+        with progress.preparing(), cache.turn(self.name, wait) as is_ours:
             if is_ours:
                 compiled = numba.njit(**self._options)(self._function)
-                compiled._cache = _Cache(self._function)
+                compiled._cache = cache.Cache(self._function)
                 for signature in self._signatures:
                     compiled.compile(signature)
                 compiled.disable_compile()
@@ -157,18 +68,36 @@ class Kernel:
                 self.pointer.value = result.library.get_pointer_to_function(name)
                 self._compiled = compiled
 
-    @contextlib.contextmanager
-    def _turn(self, wait: bool) -> Iterator[bool]:
-        with contextlib.ExitStack() as stack:
-            is_free, until = True, time.monotonic() + _PATIENCE * wait
-            with contextlib.suppress(OSError):  # Where nothing can be kept, all compile.
-                file = stack.enter_context(Path(FOLDER, f"{self.name}.lock").open("ab"))
-                while not (is_free := locks.try_lock(file.fileno())) and time.monotonic() < until:
-                    time.sleep(0.002)
-            yield is_free or wait
-
 
 KERNELS: dict[str, Kernel] = {}
+_FAILURES: list[BaseException] = []
+_LOAD_PART = "loader_server.load_part"
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _load_part(cell: int) -> None:
+    """Compiled code calls this with the address of a `pointer` that is still null."""
+    try:
+        next(each for each in KERNELS.values() if ctypes.addressof(each.pointer) == cell).load()
+    except BaseException as error:
+        _FAILURES.append(error)
+
+
+binding.add_symbol(_LOAD_PART, ctypes.cast(_load_part, ctypes.c_void_p).value)
+
+
+def _pointer_to(
+    context: BaseContext, builder: ir.IRBuilder, symbol: str, kind: ir.Type
+) -> ir.Value:
+    """Code that gives a part's address, and loads the part first if it must."""
+    cell = builder.module.globals.get(symbol) or ir.GlobalVariable(builder.module, kind, symbol)
+    with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(cell))):
+        taking_cell = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        load = cgutils.get_or_insert_function(builder.module, taking_cell, _LOAD_PART)
+        builder.call(load, [builder.bitcast(cell, cgutils.voidptr_t)])
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(cell))):
+            context.call_conv.return_user_exc(builder, _Unloaded)
+    return builder.load(cell)
 
 
 def kernel(signatures: object) -> Callable[[_Function], _Function]:
@@ -191,10 +120,7 @@ def part(*arguments: types.Type) -> Callable[[_Function], _Function]:
         def call(context: BaseContext, builder: ir.IRBuilder, _: object, given: list) -> object:
             convention = context.call_conv
             kind = convention.get_function_type(types.void, arguments).as_pointer()
-            cell = builder.module.globals.get(symbol)
-            pointer = builder.load(cell or ir.GlobalVariable(builder.module, kind, symbol))
-            with cgutils.if_unlikely(builder, cgutils.is_null(builder, pointer)):
-                convention.return_user_exc(builder, _Unloaded, (own.name,))
+            pointer = _pointer_to(context, builder, symbol, kind)
             status, _ = convention.call_function(builder, pointer, types.void, arguments, given)
             with cgutils.if_unlikely(builder, status.is_error):
                 convention.return_status_propagate(builder, status)

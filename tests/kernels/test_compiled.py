@@ -60,3 +60,16 @@ def test_compile_says_where_nothing_can_be_kept(tmp_path):
     (tmp_path / "file").touch()
     result = servers.run("compile", env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")})
     assert result.returncode == 1 and "Set NUMBA_CACHE_DIR" in result.stderr
+
+
+def test_a_part_that_loads_in_the_middle_of_a_kernel_changes_nothing():
+    code = """
+import numpy as np
+from loader_server.kernels import colour
+for _ in range(2):
+    canvas = np.full((2, 8, 4), 40, np.uint8)
+    changes = np.array([[colour.BRIGHTNESS], [colour.POSTERIZE]])
+    colour.adjust(canvas, changes, np.array([[2.0], [8.0]]), 0)
+    print(canvas[0, 0, 0])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["80", "80"]

@@ -1,0 +1,110 @@
+"""Compiled kernels on the disk, in a folder that cannot go stale."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numba
+from llvmlite import binding
+from numba.core import caching, codegen, cpu, runtime
+
+from loader_client.protocol.paths import cache_home
+from loader_server import locks
+from loader_server.kernels import cache_prefix
+
+
+def _target() -> str:
+    """What machine code depends on, beside its source.
+
+    numba names its cache files by neither, and takes no lock. Nodes with different CPUs and one
+    home folder would overwrite each other's code.
+    """
+    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    target = (
+        binding.get_process_triple(),
+        binding.get_host_cpu_name() if name is None else name,
+        codegen.get_host_cpu_features() if features is None else features,
+        numba.__version__,
+        sys.implementation.cache_tag,
+    )
+    return hashlib.sha256(repr(target).encode()).hexdigest()[:12]
+
+
+def _cache_folder() -> str:
+    name = f"{cache_prefix()}-{_target()}"
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home()) / name
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return str(folder)
+
+
+def _is_writable(folder: str) -> bool:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+FOLDER = _cache_folder()
+IS_KEPT = _is_writable(FOLDER)
+# Seconds to wait for a process that compiles the same kernel. It may have been suspended.
+_PATIENCE = 20
+
+
+class _Locator(caching._CacheLocator):
+    """The folder's name stands for the source, so another install of it shares the code."""
+
+    def __init__(self, file: str) -> None:
+        self._py_file = file
+
+    def ensure_cache_path(self) -> None:
+        """A folder that is read-only, as in a container's image, is still read."""
+
+    def get_cache_path(self) -> str:
+        return FOLDER
+
+    def get_source_stamp(self) -> int:
+        return 0
+
+    def get_disambiguator(self) -> str:
+        return "0"
+
+    @classmethod
+    def from_function(cls, function: object, file: str) -> "_Locator":
+        return cls(file)
+
+
+class _Results(caching.CompileResultCacheImpl):
+    _locator_classes = (_Locator,)
+
+
+class Cache(caching.FunctionCache):
+    _impl_class = _Results
+
+    def load_overload(self, signature: object, context: cpu.CPUContext) -> object:
+        """Finished code needs only the runtime, where numba would import its whole compiler."""
+        runtime.rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+    def save_overload(self, signature: object, result: object) -> None:
+        with contextlib.suppress(OSError):  # Without it, the next process compiles again.
+            super().save_overload(signature, result)
+
+
+@contextlib.contextmanager
+def turn(name: str, wait: bool) -> Iterator[bool]:
+    """Whether to load this kernel now. Without `wait`, not while another process compiles it."""
+    with contextlib.ExitStack() as stack:
+        is_free, until = True, time.monotonic() + _PATIENCE * wait
+        with contextlib.suppress(OSError):  # Where nothing can be kept, all compile.
+            file = stack.enter_context(Path(FOLDER, f"{name}.lock").open("ab"))
+            while not (is_free := locks.try_lock(file.fileno())) and time.monotonic() < until:
+                time.sleep(0.002)
+        yield is_free or wait
