@@ -53,6 +53,17 @@ def usable_cores() -> int:
     return max(math.ceil(min(len(own_cores()), cpu_quota())), 1)
 
 
+def wait_for_turns() -> None:
+    """Where all cores are busy, let this thread and its later ones interrupt nobody as they wake.
+
+    They then run after a time slice, and handle what has gathered in one go. Each wake-up finds
+    the CPU's caches full of pixels, and so costs more than its work.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def bind(pids: Iterable[int], cores: set[int]) -> None:
     """Let every thread of these processes run on these cores, as far as their cpuset allows."""
     for pid in pids:

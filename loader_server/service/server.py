@@ -10,6 +10,7 @@ import zmq
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
+from loader_server import machine
 from loader_server.messages import say
 from loader_server.service import entries, metrics, registry
 from loader_server.service.catalogue import Catalogue
@@ -51,6 +52,7 @@ def serve(
         shortages.require(files=_FILES_TO_START, threads=2)
         if not memfd.can_share():
             say("This system has no memfd, so batches go through the socket, which is slower.")
+        machine.wait_for_turns()
         context = zmq.Context()
         stack.callback(context.destroy, 0)
         endpoints = Endpoints(context, name, Path(options.keys) if options.keys else None)
