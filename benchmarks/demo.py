@@ -13,7 +13,7 @@ from loader_client import ZmqDataset
 
 def main() -> None:
     flags = inputs.parser(__doc__).parse_args(["--samples", "1024", *sys.argv[1:]])
-    print("Drawing faces. The first run also compiles the kernels, in under a minute.", flush=True)
+    print("Drawing faces. The first run also compiles the kernels.", flush=True)
     with inputs.prepared(flags) as data:
         torch.manual_seed(0)
         chain = [landmarks.CROP, *landmarks.AUGMENT, *landmarks.FINISH]

@@ -20,7 +20,7 @@ from loader_client import ZmqDataset
 from loader_server.machine import usable_cores
 from tests.gpu import checks
 
-JPEG, RAW = ("photos", "--encoding=jpeg"), ("photos", "--encoding=raw")
+BLOCKS, RAW = ("photos", "--encoding=blocks"), ("photos", "--encoding=raw")
 # With start-up and the benchmark, the whole stays under eight minutes even if checks hang.
 _SECONDS_FOR_CHECKS = 150
 Work = Callable[[torch.Tensor, torch.Tensor], object]
@@ -31,7 +31,7 @@ def run_checks(data: inputs.Inputs) -> Iterator[tuple[str, str]]:
         probe.bind(("127.0.0.1", 0))
         remote = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     binds = f"--bind=ipc://{data.folder}/socket", f"--bind={remote}"
-    with inputs.server(data.store(*JPEG), "--workers=2", *binds) as (local, _):
+    with inputs.server(data.store(*BLOCKS), "--workers=2", *binds) as (local, _):
         deadline = time.monotonic() + _SECONDS_FOR_CHECKS
         for check in checks.CHECKS:
             is_late = time.monotonic() > deadline
@@ -88,7 +88,7 @@ def race(data: inputs.Inputs, device: str = "cuda") -> Iterator[tuple[str, str]]
         peer: baselines.loader(
             plain, usable_cores(), shuffle=False, sampler=endless, pin_memory=True
         ),
-        "ours, JPEG 512": ZmqDataset(data.store(*JPEG), inputs.OPS["photos"], **options),
+        "ours, blocks 512": ZmqDataset(data.store(*BLOCKS), inputs.OPS["photos"], **options),
         "ours, raw 512": ZmqDataset(data.store(*RAW), inputs.OPS["photos"], **options),
     }
     streams = {name: inputs.forever(loader) for name, loader in loaders.items()}

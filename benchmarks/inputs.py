@@ -33,6 +33,7 @@ OPS = {
     "faces": [*_FACE, _NORMALIZE],
     "jitter": [*_FACE, ops.ColorJitter(0.4, 0.4, 0.4, 0.1), _NORMALIZE],
     "photos": [*_CROP, _NORMALIZE],
+    "bicubic": [ops.RandomResizedCrop(224, interpolation="bicubic"), _FLIP, _NORMALIZE],
     "recipe": [*_CROP, ops.TrivialAugmentWide(), _NORMALIZE, ops.RandomErasing(), ops.MixUp()],
 }
 RELEASE_1 = "c16d0f0"
@@ -88,15 +89,7 @@ class Inputs:
         folder = self.folder / name.replace(" ", "_")
         folder = folder.with_suffix(".store")
         if not folder.exists():
-            file = self.list_of(kind)
-            os.sync()
-            began = time.perf_counter()
-            subprocess.run(
-                [*COMMAND, "build", "--list", file, "--store", folder, *flags],
-                check=True,
-                **within(release),
-            )
-            self.build_seconds[name] = time.perf_counter() - began
+            self.build_seconds[name] = build(self.list_of(kind), folder, *flags, release=release)
         return folder
 
     @functools.cached_property
@@ -127,6 +120,14 @@ class Inputs:
         (self.flags.out / f"{name}.json").write_text(text)
 
 
+def build(file: Path, store: Path, *flags: str, release: Path | None = None) -> float:
+    """Returns the seconds that it took."""
+    os.sync()
+    began, words = time.perf_counter(), ["build", "--list", file, "--store", store, *flags]
+    subprocess.run([*COMMAND, *words], check=True, **within(release))
+    return time.perf_counter() - began
+
+
 def within(release: Path | None) -> dict:
     """Arguments that make a subprocess run the code in this checkout."""
     if release is None:
@@ -150,8 +151,7 @@ def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:
 @contextlib.contextmanager
 def prepared(flags: argparse.Namespace) -> Iterator[Inputs]:
     """Also compiles the kernels, and keeps the stores out of the user's cache."""
-    import loader_server.pipeline.render  # noqa: F401
-
+    subprocess.run([*COMMAND, "compile"], check=True)
     warnings.filterwarnings("ignore", "The store has|These ops")
     with tempfile.TemporaryDirectory(prefix="loader-bench-") as folder:
         os.environ.setdefault("NUMBA_CACHE_DIR", str(paths.cache_home()))
@@ -198,7 +198,7 @@ def report(rows: list[tuple[str, float, str, float | None]]) -> list[dict]:
     for name, figure, sense, bound in rows:
         met = None if bound is None else bool(figure >= bound if sense == ">=" else figure <= bound)
         verdict = "" if met is None else f"{sense} {bound:<6g} {'met' if met else 'MISSED'}"
-        print(f"{name:72}{figure:10.{0 if abs(figure) >= 1000 else 2}f}  {verdict}", flush=True)
+        print(f"{name:88}{figure:10.{0 if abs(figure) >= 1000 else 2}f}  {verdict}", flush=True)
         results.append({"name": name, "figure": figure, "target": bound, "met": met})
     return results
 

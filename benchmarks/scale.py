@@ -156,39 +156,8 @@ def slots(data: inputs.Inputs) -> list[tuple]:
     return rows
 
 
-def cold(data: inputs.Inputs) -> list[tuple]:
-    """A store that is not in memory: what is read for a quarter of its samples, and how fast."""
-    store = data.store("photos", "--encoding=jpeg")
-    for shard in (store / "shards").iterdir():
-        with shard.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    chosen = np.random.default_rng(0).permutation(data.flags.samples)[::4].tolist()
-    with (
-        inputs.server(store) as (address, process),
-        ZmqDataset(address, inputs.OPS["photos"], sampler=chosen) as ds,
-    ):
-        workers, seconds = psutil.Process(process.pid).children(), []
-        time.sleep(1)
-        read = -sum(worker.io_counters().read_bytes for worker in workers)
-        for _ in range(2):
-            began = time.perf_counter()
-            for _ in ds:
-                pass
-            seconds.append(time.perf_counter() - began)
-        read += sum(worker.io_counters().read_bytes for worker in workers)
-    return [
-        (
-            "cold store: bytes read / bytes of the samples asked for",
-            read * 4 / inputs.served_bytes(store),
-            "<=",
-            1.2,
-        ),
-        ("cold store: speed / speed from memory", seconds[1] / seconds[0], ">=", None),
-    ]
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (parsing, dispatcher, slots, cold, memory)}
+    parts = {part.__name__: part for part in (parsing, dispatcher, slots, memory)}
     inputs.run_parts("scale", __doc__, parts)
 
 

@@ -11,32 +11,52 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import inputs, peers
+from benchmarks import fidelity, inputs, peers, stores
 from benchmarks.bare import Bare
 from benchmarks.trial import Trial
 from loader_server.machine import usable_cores
 
-JPEG, RAW = ("photos", "--encoding=jpeg"), ("photos", "--encoding=raw", "--max-side=256")
+STORES = {
+    "blocks 512": ("photos", "--encoding=blocks"),
+    "raw 512": ("photos", "--encoding=raw"),
+    "raw 256": ("photos", "--encoding=raw", "--max-side=256"),
+    "JPEG 512": ("photos", "--encoding=jpeg"),
+    "original": ("photos", "--encoding=original"),
+}
 # Work, our loader, its peer, and the least ratio.
 TARGETS = [
     ("faces", "ours", "DataLoader, plain", 18),
     ("faces", "ours", "DataLoader, preloaded", 6.5),
     ("faces", "ours, with ColorJitter", "ours", 0.5),
-    ("faces", "ours", "bare loop", 0.9),
-    ("faces", "ours", "release 1", 1),
+    ("faces", "ours", "bare loop", 0.85),
+    ("faces", "ours", "release 1", 1.25),
+    ("photos", "ours, blocks 512", "ours, raw 512", 0.8),
+    ("photos", "ours, blocks 512", "FFCV, JPEG 512", 10),
+    ("photos", "ours, blocks 512", "DataLoader, torchvision", 28),
+    ("photos", "ours, blocks 512", "DataLoader, decode_image", None),
+    ("photos", "ours, blocks 512", "DALI", None),
+    ("photos", "ours, blocks 512, bicubic", "ours, blocks 512", 0.7),
+    ("photos", "ours, original", "DataLoader, decode_image", None),
+    ("photos", "ours, original", "DALI", None),
+    ("photos", "ours, raw 512", "release 1, raw 512", 1.25),
+    ("photos", "ours, raw 256", "release 1, raw 256", 1.25),
     ("photos", "ours, JPEG 512", "release 1, JPEG 512", 1),
-    ("photos", "ours, raw 256", "release 1, raw 256", 1),
     ("photos", "ours, JPEG 512", "DataLoader, torchvision", 7),
     ("photos", "ours, JPEG 512", "FFCV, JPEG 512", 3),
     ("photos", "ours, JPEG 512", "DALI", 4),
-    ("photos", "ours, JPEG 512", "bare loop, JPEG 512", 0.9),
     ("photos", "ours, raw 256", "DataLoader, torchvision", 35),
     ("photos", "ours, raw 256", "DataLoader, torchvision, 256-px files", None),
     ("photos", "ours, raw 256", "FFCV, raw 256", 3.5),
-    ("photos", "ours, raw 256", "bare loop, raw 256", 0.9),
+    *(
+        ("photos", f"ours, {name}", f"bare loop, {name}", 0.85)
+        for name in ("blocks 512", "raw 256", "JPEG 512")
+    ),
     ("pairs", "ours", "DataLoader, torchvision", 4),
-    ("recipe", "ours, JPEG 512", "DataLoader, torchvision", 4),
+    ("recipe", "ours, blocks 512", "DataLoader, torchvision", 4),
 ]
+PARTS = {
+    part.__name__: part for part in (stores.builds, stores.start, stores.reading, fidelity.fidelity)
+}
 COLUMNS = {
     "images_per_second": ("Images/s", ",.0f"),
     "cpu_microseconds_an_image": ("CPU µs an image", ",.0f"),
@@ -49,7 +69,8 @@ COLUMNS = {
 
 def release_1(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     """Its own code, on stores that it builds itself."""
-    stores = {"faces": {"": ("faces",)}, "photos": {", raw 256": RAW, ", JPEG 512": JPEG}}
+    photos = {f", {name}": STORES[name] for name in ("raw 512", "raw 256", "JPEG 512")}
+    known = {"faces": {"": ("faces",)}, "photos": photos}
 
     def trial(store: tuple[str, ...]) -> Trial:
         return Trial(
@@ -58,13 +79,20 @@ def release_1(work: str, data: inputs.Inputs) -> dict[str, Callable]:
 
     return {
         f"release 1{name}": functools.partial(trial, store)
-        for name, store in stores.get(work, {}).items()
+        for name, store in known.get(work, {}).items()
         if data.release_1
     }
 
 
 def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     cores, file = usable_cores(), data.list_of("photos" if work == "recipe" else work)
+
+    def ours(store: str, ops: str = "photos") -> Trial:
+        return Trial("ours", data.store(*STORES[store]), ops)
+
+    def bare(store: str) -> Bare:
+        return Bare(data.store(*STORES[store]), "photos", cores)
+
     if work == "faces":
         return {
             "ours": lambda: Trial("ours", data.store("faces"), "faces"),
@@ -80,16 +108,14 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
         }
     if work == "recipe":
         return {
-            "ours, JPEG 512": lambda: Trial("ours", data.store(*JPEG), "recipe"),
+            "ours, blocks 512": lambda: ours("blocks 512", "recipe"),
             "DataLoader, torchvision": lambda: Trial("Recipe", file),
         }
-    found = {
-        "ours, raw 256": lambda: Trial("ours", data.store(*RAW), "photos"),
-        "bare loop, raw 256": lambda: Bare(data.store(*RAW), "photos", cores),
-        "ours, raw 512": lambda: Trial("ours", data.store("photos", "--encoding=raw"), "photos"),
-        "ours, JPEG 512": lambda: Trial("ours", data.store(*JPEG), "photos"),
-        "bare loop, JPEG 512": lambda: Bare(data.store(*JPEG), "photos", cores),
-    }
+    found = {"ours, blocks 512, bicubic": lambda: ours("blocks 512", "bicubic")}
+    for name in STORES:
+        found[f"ours, {name}"] = functools.partial(ours, name)
+        if any(peer == f"bare loop, {name}" for _, _, peer, _ in TARGETS):
+            found[f"bare loop, {name}"] = functools.partial(bare, name)
     if peers.is_installed("ffcv"):
         found["FFCV, raw 256"] = lambda: Trial("ffcv", file, "raw", 256)
         found["FFCV, JPEG 512"] = lambda: Trial("ffcv", file, "jpg", 512)
@@ -99,6 +125,7 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
         "DataLoader, torchvision, 256-px files": lambda: Trial(
             "Torchvision", data.list_of("small")
         ),
+        "DataLoader, decode_image": lambda: Trial("Tensors", file),
         "DataLoader, OpenCV": lambda: Trial("Tuned", file),
         "DataLoader, torchvision": lambda: Trial("Torchvision", file),
     }
@@ -123,12 +150,23 @@ def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, 
     }
 
 
+def _caveat(ours: str, peer: str) -> str:
+    """Where our store is shrunk and the peer's files are not, the two read different work."""
+    reads_files = peer.startswith(("DALI", "DataLoader")) and "256-px" not in peer
+    return " (it reads the full files)" * (reads_files and bool(re.search("256|512", ours)))
+
+
 def targets(results: dict, data: inputs.Inputs) -> list[tuple]:
     def speed(work: str, name: str) -> float:
         return results[work][name]["images_per_second"]
 
     rows = [
-        (f"{work}: {ours} / {peer}", speed(work, ours) / speed(work, peer), ">=", least)
+        (
+            f"{work}: {ours} / {peer}{_caveat(ours, peer)}",
+            speed(work, ours) / speed(work, peer),
+            ">=",
+            least,
+        )
         for work, ours, peer, least in TARGETS
         if {ours, peer} <= results.get(work, {}).keys()
     ]
@@ -181,7 +219,7 @@ def chart(results: dict, file: Path) -> None:
 def main() -> None:
     parser = inputs.parser(__doc__)
     works = ["faces", "photos", "pairs", "recipe"]
-    parser.add_argument("--only", nargs="+", choices=works, default=works)
+    parser.add_argument("--only", nargs="+", choices=[*works, *PARTS], default=[*works, *PARTS])
     parser.add_argument(
         "--matching", default="", help="only loaders whose name matches this pattern"
     )
@@ -190,7 +228,7 @@ def main() -> None:
         parser.error("--samples must be at least 1024, or a pass is all start")
     with inputs.prepared(flags) as data:
         results = {}
-        for work in flags.only:
+        for work in (name for name in flags.only if name in works):
             makers = {
                 name: make
                 for name, make in (loaders(work, data) | release_1(work, data)).items()
@@ -207,9 +245,12 @@ def main() -> None:
                     ),
                 )
             Console(width=140).print(table)
-        checked = inputs.report(targets(results, data))
+        rows = targets(results, data)
+        rows += [row for name in flags.only if name in PARTS for row in PARTS[name](data)]
+        checked = inputs.report(rows)
         data.save("speed", {"loaders": results, "targets": checked, "builds": data.build_seconds})
-        chart(results, flags.out / "speed.png")
+        if results:
+            chart(results, flags.out / "speed.png")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
+from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.baselines import Listed
@@ -19,6 +20,13 @@ class Torchvision(Listed):
 
     def __getitem__(self, index: int) -> tuple:
         return self.transform(Image.open(self.path(index)).convert("RGB")), int(self.rows[index][1])
+
+
+class Tensors(Torchvision):
+    """torchvision's own advice for speed: its decoder, and v2 on uint8 tensors."""
+
+    def __getitem__(self, index: int) -> tuple:
+        return self.transform(decode_image(self.path(index), "RGB")), int(self.rows[index][1])
 
 
 class Recipe(Torchvision):

@@ -6,9 +6,7 @@ import time
 import cv2
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import Subset
-from torchvision.transforms import v2
 
 from benchmarks import baselines, inputs
 from examples import landmarks
@@ -95,42 +93,6 @@ def waiting(data: inputs.Inputs) -> list[tuple]:
     return rows
 
 
-def fidelity(data: inputs.Inputs) -> list[tuple]:
-    """`Resize(256), CenterCrop(224)` against torchvision on Pillow, over the distinct photos."""
-    transform, folder, rows = (
-        v2.Compose([v2.Resize(256), v2.CenterCrop(224)]),
-        data.list_of("photos").parent,
-        [],
-    )
-    wanted = np.stack(
-        [transform(Image.open(folder / f"{at}.jpg").convert("RGB")) for at in range(320)]
-    )
-    for flags, bar in (
-        (["--encoding=original"], 42),
-        (["--encoding=jpeg"], 36.5),
-        (["--encoding=raw"], None),
-        (["--encoding=raw", "--max-side=256"], None),
-    ):
-        with ZmqDataset(
-            data.store("photos", *flags),
-            transform,
-            indices=range(320),
-            batch_size=320,
-            dtype=torch.uint8,
-        ) as ds:
-            images = next(iter(ds))["image"].permute(0, 2, 3, 1).numpy()
-        errors = ((images.astype(np.float32) - wanted) ** 2).mean(axis=(1, 2, 3))
-        rows.append(
-            (
-                f"median PSNR, dB: {' '.join(flags)}",
-                10 * np.log10(255**2 / float(np.median(errors))),
-                ">=",
-                bar,
-            )
-        )
-    return rows
-
-
 def main() -> None:
     torch.set_num_threads(1)
     flags = inputs.parser(__doc__)
@@ -138,7 +100,7 @@ def main() -> None:
     inputs.run_parts(
         "training",
         __doc__,
-        {part.__name__: part for part in (waiting, fidelity, learning)},
+        {part.__name__: part for part in (waiting, learning)},
         flags,
     )
 

@@ -1,0 +1,122 @@
+"""What stores cost: their builds, the very first start, and reading them from beyond the caches."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks import inputs
+from loader_client import ZmqDataset
+
+ENCODINGS = ("blocks", "jpeg")
+FIRST_START = """
+import sys, time
+from benchmarks.inputs import BATCH, OPS
+from loader_client import ZmqDataset
+began = time.perf_counter()
+with ZmqDataset(sys.argv[1], OPS["faces"], batch_size=BATCH, shuffle=True) as ds:
+    next(iter(ds))
+    print(time.perf_counter() - began)
+"""
+
+
+def builds(data: inputs.Inputs) -> list[tuple]:
+    """In turns, each from nothing."""
+    seconds, folder = {name: [] for name in ENCODINGS}, data.folder / "built"
+    for _ in range(data.flags.rounds):
+        for name in ENCODINGS:
+            seconds[name].append(inputs.build(data.list_of("photos"), folder, f"--encoding={name}"))
+            shutil.rmtree(folder)
+    blocks, jpeg = map(statistics.median, seconds.values())
+    sizes = {
+        name: inputs.served_bytes(data.store("photos", f"--encoding={name}")) / data.flags.samples
+        for name in ("raw", *ENCODINGS, "original")
+    }
+    return [
+        ("a blocks build, s", blocks, "<=", None),
+        ("... / a JPEG build", blocks / jpeg, "<=", 1),
+        *(
+            (f"kB a photo, {name}", size / 1000, "<=", 130 if name == "blocks" else None)
+            for name, size in sizes.items()
+        ),
+    ]
+
+
+def _first_start(data: inputs.Inputs, file: object, release: Path | None = None) -> float:
+    cache, options = data.folder / "empty-cache", inputs.within(release)
+    empty = {"XDG_CACHE_HOME": str(cache), "NUMBA_CACHE_DIR": str(cache)}
+    options["env"] = options.get("env", os.environ) | empty
+    seconds = subprocess.check_output([sys.executable, "-c", FIRST_START, file], **options)
+    time.sleep(4)  # Its server lingers.
+    shutil.rmtree(cache)
+    return float(seconds)
+
+
+def start(data: inputs.Inputs) -> list[tuple]:
+    """From the list of faces to the first batch, with no store and no compiled kernel."""
+    rows = []
+    for name, file, most in (
+        ("the faces as given", data.source("faces"), 12),
+        (f"{data.flags.samples:,} faces", data.list_of("faces"), None),
+    ):
+        rows.append((f"very first batch of {name}, s", own := _first_start(data, file), "<=", most))
+        if data.release_1:
+            ratio = own / _first_start(data, file, data.release_1)
+            rows.append(("... / release 1's", ratio, "<=", 0.6))
+    return rows
+
+
+def _largest_cache() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return 1024 * max(int(size.read_text().strip(" K\n")) for size in sizes)
+
+
+def _speed_of_pass(ds: ZmqDataset) -> float:
+    began = time.perf_counter()
+    return sum(len(batch["image"]) for batch in ds) / (time.perf_counter() - began)
+
+
+def _reading(data: inputs.Inputs, encoding: str) -> list[tuple]:
+    store, count = data.store("photos", f"--encoding={encoding}"), data.flags.samples
+    for shard in (store / "shards").iterdir():
+        with shard.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    work, size = inputs.OPS["photos"], inputs.served_bytes(store)
+    # Evenly spread samples that fill a quarter of the CPU's largest cache.
+    few = list(range(0, count, max(4 * size // _largest_cache(), 1)))
+    with (
+        inputs.server(store) as (address, process),
+        ZmqDataset(address, work, batch_size=inputs.BATCH, shuffle=True) as ds,
+        ZmqDataset(address, work, inputs.BATCH, sampler=(few * count)[:count]) as cached,
+    ):
+        workers = psutil.Process(process.pid).children()
+        time.sleep(1)
+        read = -sum(worker.io_counters().read_bytes for worker in workers)
+        cold = _speed_of_pass(ds)
+        read += sum(worker.io_counters().read_bytes for worker in workers)
+        rounds = [
+            (_speed_of_pass(ds), _speed_of_pass(cached)) for _ in range(3 * data.flags.rounds)
+        ]
+    warm = statistics.median(own for own, _ in rounds)
+    return [
+        (f"{encoding}: the store / the CPU's largest cache", size / _largest_cache(), ">=", 4),
+        ("... from memory, images/s", warm, ">=", None),
+        (
+            "... / samples that fit that cache",
+            statistics.median(a / b for a, b in rounds),
+            ">=",
+            None,
+        ),
+        ("... not in memory, images/s", cold, ">=", None),
+        ("... the disk gave, MB/s", read * cold / count / 1e6, ">=", None),
+        ("... bytes read / the store's", read / size, "<=", 1.2),
+    ]
+
+
+def reading(data: inputs.Inputs) -> list[tuple]:
+    return [row for encoding in ENCODINGS for row in _reading(data, encoding)]
