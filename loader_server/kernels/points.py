@@ -55,6 +55,13 @@ def fence(code: Code, points: Value, width: Value, size: Real, mode: Value) -> N
 
 
 @helper
+def into_source(source: np.void, m: np.ndarray) -> tuple[float, float, float, float, float, float]:
+    """The last stage's matrix, led on from the original image into the source's pixels."""
+    x, y, left, top = source["scale_x"], source["scale_y"], source["shift_x"], source["shift_y"]
+    return m[0] * x, m[1] * x, m[2] * x + left, m[3] * y, m[4] * y, m[5] * y + top
+
+
+@helper
 def trace_row(source: np.void, stages: np.ndarray, y: int, width: int, xs: int, ys: int) -> None:
     """Write float32 coordinates at `xs` and `ys`. Those outside the image itself are left so."""
     last = len(stages) - 1
@@ -62,9 +69,7 @@ def trace_row(source: np.void, stages: np.ndarray, y: int, width: int, xs: int, 
         m = stages[stage]
         a, b, c, d, e, f = m[0], m[1], m[2], m[3], m[4], m[5]
         if stage == last:
-            sx, sy = source["scale_x"], source["scale_y"]
-            a, b, c = a * sx, b * sx, c * sx + source["shift_x"]
-            d, e, f = d * sy, e * sy, f * sy + source["shift_y"]
+            a, b, c, d, e, f = into_source(source, m)
         if stage == 0:
             _start(xs, ys, width, a / 2 + b * (y + 0.5) + c, d / 2 + e * (y + 0.5) + f, a, d)
         else:

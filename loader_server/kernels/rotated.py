@@ -7,13 +7,13 @@ from numba import types
 
 from loader_server.kernels import bilinear, precise
 from loader_server.kernels.code import Code, Real, routine
-from loader_server.kernels.compiler import address_of, keep, part
+from loader_server.kernels.compiler import address_of, helper, keep, part
 from loader_server.kernels.emit import TARGET_TYPE, emit_row, plane_bytes, row_address, sinks
-from loader_server.kernels.points import trace_row
+from loader_server.kernels.points import into_source, trace_row
 from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, fetch
 from loader_server.kernels.stages import HEIGHT, OWN_STAGES, WIDTH
 from loader_server.kernels.taps import GROUP
-from loader_server.kernels.vector import F32, I8, I16, I32, I64, Value, total
+from loader_server.kernels.vector import F32, I8, I16, I32, I64, Value, Variable, total
 
 NEAREST, BILINEAR, BICUBIC = range(3)
 
@@ -41,24 +41,23 @@ def _filled(code: Code, pixels: Value, inside: Value, x: Value, fill: Value) -> 
     return within.choose(pixels.view(I32), fill.to(I32))
 
 
+def _weights(u: Value, down: Value) -> Value:
+    """For a point in 128ths: its two negated weights across as bytes, and `down` as a word."""
+    return ((u & 127).view(I16) * -255 + 128).view(I32) & 0xFFFF | down << 16
+
+
 @routine
-def _sample_bilinear(
+def _locate(
     code: Code,
-    out: Value,
-    plane: Value,
-    terms: Value,
     xs: Value,
     ys: Value,
-    inside: Value,
     width: Value,
-    source: Value,
     stride: Value,
     columns: Value,
     rows: Value,
-    fill: Value,
     nearest: Value,
 ) -> None:
-    """The coordinates are first replaced: by byte offsets in `xs`, and by weights in `ys`."""
+    """Replace coordinates: by byte offsets in `xs`, and by `_weights` in `ys`."""
     with code.loop(width * 4, code.width) as at:
         rounding = (nearest > 0).choose(code.constant(I32, 64), 0)
         mask = (nearest > 0).choose(code.constant(I32, -128), -1)
@@ -69,31 +68,60 @@ def _sample_bilinear(
         )
         column = (u >> 7).at_most((columns - 1).to(I32))
         row = (v >> 7).at_most((rows - 2).at_least(0).to(I32))
-        across, down = u & 127, ((v - (row << 7)) << 8).at_most(32767)
         code.store(xs + at, row * stride.to(I32) + column * 3)
-        code.store(ys + at, (across + 128) | ((0 - across) & 255) << 8 | down << 16)
-    below = source + (rows > 1).choose(stride, 0)
+        code.store(ys + at, _weights(u, ((v - (row << 7)) << 8).at_most(32767)))
+
+
+@routine
+def _locate_inner(
+    code: Code, xs: Value, ys: Value, width: Value, stride: Value, x0: Real, y0: Real, dx: Real, dy: Real
+) -> None:
+    """The same bits from a straight line that keeps clear of all edges, in half the steps."""
+    steps = Variable(code.constant(F32, [float(lane) for lane in range(code.lanes)]))
+    with code.loop(width * 4, code.width) as at:
+        # Lanes past the row's end stay at its last point, and so within the source.
+        own = steps.get().at_most((width - 1).to(F32))
+        u, v = ((own * (step * 128) + start * 128 - 63.5).to(I32) for start, step in ((x0, dx), (y0, dy)))
+        sizes = (stride << 16 | 3).to(I32).spread(code.lanes).view(I16)
+        code.store(xs + at, code.dot_pairs((u >> 7 | (v >> 7) << 16).view(I16), sizes))
+        code.store(ys + at, _weights(u, (v & 127) << 8))
+        steps.add(float(code.lanes))
+
+
+@routine
+def _sample_bilinear(
+    code: Code,
+    out: Value,
+    plane: Value,
+    terms: Value,
+    offsets: Value,
+    weights: Value,
+    inside: Value,
+    width: Value,
+    source: Value,
+    below: Value,
+    fill: Value,
+) -> None:
+    """`below` is the address of the source's second row. If `inside` is 0, all points are."""
 
     def sample(x: Value) -> Value:
-        packed, halves = code.load(ys + x * 4, I16, 2 * code.lanes), []
+        packed, halves = code.load(weights + x * 4, I16, 2 * code.lanes), []
         for half in (0, 2):
             pixels = [pixel for pixel in range(code.lanes) if pixel & 2 == half]
-            starts = [code.load(xs + (x + pixel) * 4, I32).to(I64) for pixel in pixels]
+            starts = [code.load(offsets + (x + pixel) * 4, I32).to(I64) for pixel in pixels]
             across, down = (
                 packed.pick([2 * pixel + word for pixel in pixels for _ in range(4)])
                 for word in (0, 1)
             )
-            upper, lower = (
-                code.dot_pairs(
-                    bilinear.gathered(code, [row + at for at in starts]), across.view(I8)
-                )
-                for row in (source, below)
-            )
+            taken = (bilinear.gathered(code, [row + at for at in starts]) for row in (source, below))
+            upper, lower = (code.dot_pairs(each, across.view(I8)) for each in taken)
             halves.append(upper + code.scale_q15(lower - upper, down))
         return bilinear.to_levels(code, *halves)
 
     for sink in sinks(code, out, plane, terms):
-        with code.loop(width, code.lanes) as x:
+        with code.when(inside.equals(0)), code.loop(width, code.lanes) as x:
+            sink(x, sample(x))
+        with code.when(inside > 0), code.loop(width, code.lanes) as x:
             sink(x, _filled(code, sample(x), inside, x, fill))
 
 
@@ -164,6 +192,11 @@ def bicubic_row(
     )
 
 
+@helper
+def _holds(box: tuple[float, float, float, float], x: float, y: float) -> bool:
+    return box[0] <= x <= box[2] and box[1] <= y <= box[3]
+
+
 @part(SOURCE_TYPE, OWN_STAGES, types.int64, TARGET_TYPE, types.int64, types.int64, AHEAD)
 def draw(
     source: np.void,
@@ -183,18 +216,30 @@ def draw(
     right = left + stages[-1, WIDTH] * source["scale_x"]
     bottom = top + stages[-1, HEIGHT] * source["scale_y"]
     plane, terms = plane_bytes(target, canvas) * (sampler != BICUBIC), target["terms"].ctypes.data
+    address, stride, columns, rows = source["address"], source["stride"], source["width"], source["height"]
+    below = address + stride * (rows > 1)
+    # `_locate_inner` has 16 bits for a row and a stride.
+    is_simple = len(stages) == 1 and sampler == BILINEAR and max(stride, rows) < 1 << 15
+    a, b, c, d, e, f = into_source(source, stages[0])
+    inner = max(left, 0) + 1, max(top, 0) + 1, min(right, columns) - 1, min(bottom, rows) - 1
     for y in range(target["height"]):
-        trace_row(source, stages, y, width, xs, ys)
-        _mark_inside(inside, xs, ys, width, left, top, right, bottom)
         out = row_address(target, y, canvas, plane, row)
         fetch(y, ahead[0], ahead[1], ahead[2], ahead[3])
+        x0, y0 = a / 2 + b * (y + 0.5) + c, d / 2 + e * (y + 0.5) + f
+        is_inner = is_simple and _holds(inner, x0, y0)
+        is_inner = is_inner and _holds(inner, x0 + a * (width - 1), y0 + d * (width - 1))
+        if is_inner:
+            _locate_inner(xs, ys, width, stride, x0, y0, a, d)
+        else:
+            trace_row(source, stages, y, width, xs, ys)
+            _mark_inside(inside, xs, ys, width, left, top, right, bottom)
         if sampler == BICUBIC:
             bicubic_row(out, xs, ys, inside, width, source, fill)
         else:
-            _sample_bilinear(
-                out, plane, terms, xs, ys, inside, width, source["address"], source["stride"],
-                source["width"], source["height"], fill, sampler == NEAREST,
-            )  # fmt: skip
+            if not is_inner:
+                _locate(xs, ys, width, stride, columns, rows, sampler == NEAREST)
+            marks = 0 if is_inner else inside
+            _sample_bilinear(out, plane, terms, xs, ys, marks, width, address, below, fill)
         if out == row:
             emit_row(target, y, out)
     keep(scratch)
