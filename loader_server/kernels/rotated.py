@@ -74,14 +74,25 @@ def _locate(
 
 @routine
 def _locate_inner(
-    code: Code, xs: Value, ys: Value, width: Value, stride: Value, x0: Real, y0: Real, dx: Real, dy: Real
+    code: Code,
+    xs: Value,
+    ys: Value,
+    width: Value,
+    stride: Value,
+    x0: Real,
+    y0: Real,
+    dx: Real,
+    dy: Real,
 ) -> None:
     """The same bits from a straight line that keeps clear of all edges, in half the steps."""
     steps = Variable(code.constant(F32, [float(lane) for lane in range(code.lanes)]))
     with code.loop(width * 4, code.width) as at:
         # Lanes past the row's end stay at its last point, and so within the source.
         own = steps.get().at_most((width - 1).to(F32))
-        u, v = ((own * (step * 128) + start * 128 - 63.5).to(I32) for start, step in ((x0, dx), (y0, dy)))
+        u, v = (
+            (own * (step * 128) + start * 128 - 63.5).to(I32)
+            for start, step in ((x0, dx), (y0, dy))
+        )
         sizes = (stride << 16 | 3).to(I32).spread(code.lanes).view(I16)
         code.store(xs + at, code.dot_pairs((u >> 7 | (v >> 7) << 16).view(I16), sizes))
         code.store(ys + at, _weights(u, (v & 127) << 8))
@@ -113,7 +124,9 @@ def _sample_bilinear(
                 packed.pick([2 * pixel + word for pixel in pixels for _ in range(4)])
                 for word in (0, 1)
             )
-            taken = (bilinear.gathered(code, [row + at for at in starts]) for row in (source, below))
+            taken = (
+                bilinear.gathered(code, [row + at for at in starts]) for row in (source, below)
+            )
             upper, lower = (code.dot_pairs(each, across.view(I8)) for each in taken)
             halves.append(upper + code.scale_q15(lower - upper, down))
         return bilinear.to_levels(code, *halves)
@@ -216,7 +229,12 @@ def draw(
     right = left + stages[-1, WIDTH] * source["scale_x"]
     bottom = top + stages[-1, HEIGHT] * source["scale_y"]
     plane, terms = plane_bytes(target, canvas) * (sampler != BICUBIC), target["terms"].ctypes.data
-    address, stride, columns, rows = source["address"], source["stride"], source["width"], source["height"]
+    address, stride, columns, rows = (
+        source["address"],
+        source["stride"],
+        source["width"],
+        source["height"],
+    )
     below = address + stride * (rows > 1)
     # `_locate_inner` has 16 bits for a row and a stride.
     is_simple = len(stages) == 1 and sampler == BILINEAR and max(stride, rows) < 1 << 15
