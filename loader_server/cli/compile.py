@@ -1,5 +1,6 @@
 """`loader-server compile`. Run as a module, this is one of its workers."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -18,20 +19,18 @@ _MOST_WORKERS = 8
 
 def run(options: CompileOptions) -> None:
     began, names, folder = time.monotonic(), kernels.names(), printable(cache.FOLDER, 1000)
-    if not cache.IS_KEPT:
-        raise Failure(
-            f"{folder} cannot be written, so compiled kernels would not be kept. Set "
-            "NUMBA_CACHE_DIR to a folder that you can write to, here and where you train."
-        )
     workers = options.workers or min(machine.usable_cores(), _MOST_WORKERS)
-    for _ in run_jobs(__name__, [names] * workers, int, workers, lambda *_: "the kernels"):
-        pass
+    replies = run_jobs(__name__, [names] * workers, list[str], workers, lambda *_: "the kernels")
+    with contextlib.closing(replies):
+        for troubles in replies:
+            if isinstance(troubles, list) and troubles:
+                raise Failure(troubles[0])
     say(f"{len(names)} kernels are ready in {folder}, after {time.monotonic() - began:.1f} s.")
 
 
-def _load(names: list[str], progress: np.ndarray) -> int:
-    kernels.load(names)
-    return len(names)
+def _load(names: list[str], progress: np.ndarray) -> list[str]:
+    kernels.load(names, lambda: not cache.TROUBLES)
+    return cache.TROUBLES
 
 
 if __name__ == "__main__":

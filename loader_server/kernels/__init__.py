@@ -2,8 +2,9 @@
 
 import hashlib
 import importlib
+import itertools
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -29,10 +30,10 @@ def names() -> list[str]:
     return list(__getattr__("compiler").KERNELS)
 
 
-def load(wanted: Sequence[str]) -> None:
+def load(wanted: Sequence[str], goes_on: Callable[[], bool] = lambda: True) -> None:
     """Compile or load these now. Processes that ask at the same time share the work."""
     for name in wanted:
         __getattr__(name.partition(".")[0])
     for wait in (False, True):
-        for name in wanted:
+        for name in itertools.takewhile(lambda _: goes_on(), wanted):
             __getattr__("compiler").KERNELS[name].load(wait)

@@ -1,7 +1,7 @@
 """The quick upright filter: a triangle with weights of 7 bits, down first and then across.
 
-It is for a reach up to `MOST_REACH`, past which 7 bits drift from Pillow on fine stripes. Weights
-are negated, because -128 fits a signed byte and 128 does not.
+It is for a reach up to `QUICK_REACH`. Weights are negated, because -128 fits a signed byte and 128
+does not.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from loader_server.kernels import columns
 from loader_server.kernels.code import Code, narrowed, routine, zipped
 from loader_server.kernels.compiler import address_of, keep, part
 from loader_server.kernels.emit import TARGET_TYPE, emit_row, plane_bytes, row_address, sinks
+from loader_server.kernels.records import QUICK_REACH
 from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, fetch
 from loader_server.kernels.taps import GROUP, TABLE
 from loader_server.kernels.vector import I8, I16, I64, Value, total
 
-BITS, MOST_REACH = 7, 3
+BITS = 7
 # A pixel and its right neighbour, channel beside channel. Blue is there twice.
 NEIGHBOURS = (0, 3, 1, 4, 2, 5, 2, 5)
 _WINDOW = 128
@@ -50,7 +51,7 @@ def _negated(code: Code, address: Value, count: int) -> Value:
 
 def _each_count(code: Code, pairs: Value) -> Iterator[range]:
     """Code for each number of pairs, with its loops unrolled."""
-    for count in range(1, MOST_REACH + 1):
+    for count in range(1, QUICK_REACH + 1):
         with code.when(pairs.equals(count)):
             yield range(count)
 

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ import numba
 from llvmlite import binding
 from numba.core import caching, codegen, cpu, runtime
 
+from loader_client.protocol.errors import printable
 from loader_client.protocol.paths import cache_home
 from loader_server import locks
 from loader_server.kernels import cache_prefix
@@ -43,16 +43,9 @@ def _cache_folder() -> str:
     return str(folder)
 
 
-def _is_writable(folder: str) -> bool:
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
-
-
 FOLDER = _cache_folder()
-IS_KEPT = _is_writable(FOLDER)
+# Why a kernel that this process compiled could not be kept, if one could not.
+TROUBLES: list[str] = []
 # Seconds to wait for a process that compiles the same kernel. It may have been suspended.
 _PATIENCE = 20
 
@@ -90,12 +83,26 @@ class Cache(caching.FunctionCache):
     def load_overload(self, signature: object, context: cpu.CPUContext) -> object:
         """Finished code needs only the runtime, where numba would import its whole compiler."""
         runtime.rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
+        try:
             return self._load_overload(signature, context)
+        except MemoryError:
+            raise
+        except Exception:  # Its files are damaged or unreadable, so it is compiled anew.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
 
     def save_overload(self, signature: object, result: object) -> None:
-        with contextlib.suppress(OSError):  # Without it, the next process compiles again.
+        try:
             super().save_overload(signature, result)
+        except MemoryError:
+            raise
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or "a damaged file there cannot be replaced"
+            TROUBLES[:] = [
+                f"Compiled kernels cannot be kept in {printable(FOLDER)} ({reason}), so every "
+                "start compiles them. Set NUMBA_CACHE_DIR to a folder that you can write to."
+            ]
 
 
 @contextlib.contextmanager

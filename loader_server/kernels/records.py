@@ -4,6 +4,8 @@ import numpy as np
 
 # Loops run in whole vectors, so every buffer, the source included, needs so many spare bytes.
 SLACK = 64
+# The largest shrink for `bilinear`, past which its 7 bits drift from Pillow on fine stripes.
+QUICK_REACH = 3
 _PLACEMENT = ("scale_x", "scale_y", "shift_x", "shift_y")
 
 # A point x of the original image lies at `x * scale_x + shift_x` in these pixels. They are RGB rows

@@ -12,7 +12,7 @@ from numba import types
 from loader_server.kernels import bilinear, blocks, precise, rotated
 from loader_server.kernels.compiler import helper, keep, kernel, part
 from loader_server.kernels.emit import TARGET, TARGET_TYPE, UINT8, drain
-from loader_server.kernels.records import SLACK, SOURCE
+from loader_server.kernels.records import QUICK_REACH, SLACK, SOURCE
 from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, window
 from loader_server.kernels.stages import (
     OWN_STAGES,
@@ -45,7 +45,7 @@ def filter_axes(
 ) -> None:
     """`columns` and `lines` are where the output's lie in the source. NaN means fill."""
     reach_x, reach_y = min(reach_x, source["width"]), min(reach_y, source["height"])
-    is_quick = pieces.shape[1] == 1 and max(reach_x, reach_y) <= bilinear.MOST_REACH
+    is_quick = pieces.shape[1] == 1 and max(reach_x, reach_y) <= QUICK_REACH
     bits_x = bilinear.BITS if is_quick else bits_for(reach_x)
     bits_y = bilinear.BITS if is_quick else bits_for(reach_y)
     across = taps(columns, source["width"], reach_x, pieces, bits_x, 1)

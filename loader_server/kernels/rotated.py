@@ -229,12 +229,8 @@ def draw(
     right = left + stages[-1, WIDTH] * source["scale_x"]
     bottom = top + stages[-1, HEIGHT] * source["scale_y"]
     plane, terms = plane_bytes(target, canvas) * (sampler != BICUBIC), target["terms"].ctypes.data
-    address, stride, columns, rows = (
-        source["address"],
-        source["stride"],
-        source["width"],
-        source["height"],
-    )
+    address, stride = source["address"], source["stride"]
+    columns, rows = source["width"], source["height"]
     below = address + stride * (rows > 1)
     # `_locate_inner` has 16 bits for a row and a stride.
     is_simple = len(stages) == 1 and sampler == BILINEAR and max(stride, rows) < 1 << 15

@@ -124,5 +124,5 @@ class Pixels:
 
 def as_source(decoded: Decoded) -> tuple[float, ...]:
     """A record of `SOURCE`."""
-    height, width = decoded.pixels.shape[:2]
-    return decoded.pixels.ctypes.data, width, height, 3 * width, 0, 0, *decoded.placement
+    pixels = decoded.pixels
+    return pixels.ctypes.data, *pixels.shape[1::-1], pixels.strides[0], 0, 0, *decoded.placement

@@ -19,6 +19,7 @@ from loader_client.protocol import messages, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import Error, Open, Rendered
 from loader_server import kernels, plugins
+from loader_server.kernels import cache
 from loader_server.pipeline import warming
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer, Texts
@@ -187,8 +188,9 @@ class _Worker:
         if self._pixels.is_cold:
             self._look_ahead()
         _, size, arrays = batch.arrangement
+        notices = batch.inputs.notices + cache.TROUBLES
         rendered = Rendered(
-            id=job.request.id, size=size, seconds=0.0, notices=batch.inputs.notices, arrays=arrays
+            id=job.request.id, size=size, seconds=0.0, notices=notices, arrays=arrays
         )
         if size > stream.slots.shape[1]:
             payload, rendered.texts = self._inline(renderer, batch)

@@ -47,8 +47,8 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
 @pytest.mark.parametrize("encoding", ["jpeg", "blocks"])
 @pytest.mark.parametrize("name", ["nearest", "bilinear", "bicubic", "lanczos"])
 def test_a_decoded_window_holds_all_that_the_filter_reads(tmp_path, encoding, name):
-    # A filter at a JPEG's edge also reads the copies of that edge which fill its last tiles.
-    size = (512, 384) if encoding == "jpeg" else (500, 381)
+    # Up to a shrink of 3, bilinear also reads the copies of a JPEG's edge that fill its last tiles.
+    size = (512, 384) if (encoding, name) == ("jpeg", "bilinear") else (500, 381)
     data.save(tmp_path / "a.jpg", data.picture(0, *size, grain=3))
     store = data.build(data.listing(tmp_path, ["a.jpg 0"]), encoding=encoding)
     decoded = data.levels(store, [])[0]
@@ -64,6 +64,13 @@ def test_a_decoded_window_holds_all_that_the_filter_reads(tmp_path, encoding, na
         assert differ.mean() <= (1e-3 if name == "nearest" else 0)
     ours, wanted = (data.levels(each, [views])[0].astype(int) for each in (store, plain))
     assert np.abs(ours - wanted).max() <= 1
+
+
+def test_a_large_shrink_weighs_nothing_past_a_jpegs_edge(tmp_path):
+    data.save(tmp_path / "a.jpg", data.picture(0, 290, 210))
+    store = data.build(data.listing(tmp_path, ["a.jpg 0"]), encoding="jpeg")
+    wanted = Image.fromarray(data.levels(store, [])[0]).resize((20, 20), Image.BILINEAR)
+    assert np.abs(data.levels(store, [ops.Resize((20, 20))])[0].astype(int) - wanted).max() <= 2
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -1,6 +1,7 @@
 """The kernels on other CPUs, at the end of their memory, and compiled for the first time."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from llvmlite import binding
 from loader_client import ZmqDataset, ops
 from loader_server import kernels
 from loader_server.cli.status import ask
+from loader_server.kernels.cache import FOLDER
 from tests.support import data, servers
 
 CPUS = {"generic": "", "haswell": "+sse4.2,+avx,+avx2"}
@@ -56,10 +58,24 @@ def test_a_stream_compiles_only_its_own_and_that_is_no_hang(faces, serve, tmp_pa
     assert "kernels are ready" in result.stderr and compiled(tmp_path) == set(kernels.names())
 
 
-def test_compile_says_where_nothing_can_be_kept(tmp_path):
+def test_where_nothing_can_be_kept_compile_fails_and_a_trainer_is_told(photos, serve, tmp_path):
     (tmp_path / "file").touch()
-    result = servers.run("compile", env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")})
-    assert result.returncode == 1 and "Set NUMBA_CACHE_DIR" in result.stderr
+    settings = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")}}
+    result = servers.run("compile", "--workers=1", **settings)
+    assert result.returncode == 1 and "(Not a directory)" in result.stderr
+    server = serve("--store", photos, "--workers=1", **settings)
+    told = pytest.warns(UserWarning, match="Set NUMBA_CACHE_DIR")
+    with told, ZmqDataset(server.address, data.PHOTO_OPS) as ds:
+        assert len(next(iter(ds))["image"]) == 40
+
+
+def test_damaged_files_in_the_cache_are_compiled_anew(tmp_path):
+    own = shutil.copytree(FOLDER, tmp_path / Path(FOLDER).name)
+    (code,), (index,) = own.glob("emit.to_half*.nbc"), own.glob("frames.follow*.nbi")
+    code.write_bytes(code.read_bytes()[:999])
+    index.write_bytes(b"")
+    result = servers.run("compile", env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert result.returncode == 0 and code.stat().st_size > 999 and index.stat().st_size
 
 
 def test_a_part_that_loads_in_the_middle_of_a_kernel_changes_nothing():

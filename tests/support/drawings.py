@@ -48,6 +48,7 @@ def drawing(rng):
     matrix += -slant, (bottom - y) * height / down, y * height
     padded = [*matrix, width, height, rng.integers(stages.CONSTANT, stages.SYMMETRIC + 1)]
     own = np.array([[padded, [1, 0, 0, 0, 1, 0, width, height, stages.CONSTANT]]], float)
+    own = own[:, :1].copy() if padded[-1] == stages.CONSTANT else own
     dtype = rng.choice([emit.FLOAT32, emit.FLOAT32, emit.FLOAT16, emit.UINT8])
     out = guarded(3 * across * down * (4, 2, 2, 1)[dtype], 0)
     terms = [0.1, 0.2, 0.3, -1, 0, 1]
