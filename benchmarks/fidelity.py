@@ -25,10 +25,11 @@ def _psnr(data: inputs.Inputs, flags: tuple[str, ...], side: int, name: str = "b
     files, scores = baselines.Listed(data.list_of("photos")), []
     chain = v2.Compose([v2.Resize(side, InterpolationMode(name)), v2.CenterCrop(side * 7 // 8)])
     some = range(min(len(files), _MOST))
-    with ZmqDataset(data.store("photos", *flags), chain, 1, indices=some, dtype=torch.uint8) as ds:
-        for at, batch in enumerate(ds):
+    store = data.store("photos", *flags)
+    with ZmqDataset(store, chain, batch_size=32, indices=some, dtype=torch.uint8) as ds:
+        for at, image in enumerate(image for batch in ds for image in batch["image"]):
             wanted = np.asarray(chain(Image.open(files.path(at)).convert("RGB")), float)
-            error = np.mean((batch["image"][0].permute(1, 2, 0).numpy() - wanted) ** 2)
+            error = np.mean((image.permute(1, 2, 0).numpy() - wanted) ** 2)
             scores.append(10 * np.log10(255**2 / max(error, 1e-4)))
     return statistics.median(scores)
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -57,6 +58,7 @@ TARGETS = [
 PARTS = {
     part.__name__: part for part in (stores.builds, stores.start, stores.reading, fidelity.fidelity)
 }
+_MOST_TRIES = 6
 COLUMNS = {
     "images_per_second": ("Images/s", ",.0f"),
     "cpu_microseconds_an_image": ("CPU µs an image", ",.0f"),
@@ -131,6 +133,15 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     }
 
 
+def _from_memory(loader: Trial | Bare, seconds: float) -> dict:
+    """A round is run again if the system had dropped some of the loader's files from its cache."""
+    for _ in range(_MOST_TRIES):
+        before, result = psutil.disk_io_counters(), loader.measure(seconds)
+        if not before or psutil.disk_io_counters().read_bytes - before.read_bytes < 4 << 20:
+            break
+    return result
+
+
 def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, dict]:
     """All loaders stay alive and take turns. Each figure is the median of its rounds."""
     with contextlib.ExitStack() as stack:
@@ -140,7 +151,8 @@ def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, 
             running[name] = stack.enter_context(contextlib.closing(make()))
             running[name].measure(0.01)
         turns = [
-            {name: each.measure(seconds) for name, each in running.items()} for _ in range(rounds)
+            {name: _from_memory(each, seconds) for name, each in running.items()}
+            for _ in range(rounds)
         ]
     return {
         name: {key: statistics.median(turn[name][key] for turn in turns) for key in last}

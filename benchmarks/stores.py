@@ -92,7 +92,7 @@ def _reading(data: inputs.Inputs, encoding: str) -> list[tuple]:
     with (
         inputs.server(store) as (address, process),
         ZmqDataset(address, work, batch_size=inputs.BATCH, shuffle=True) as ds,
-        ZmqDataset(address, work, inputs.BATCH, sampler=(few * count)[:count]) as cached,
+        ZmqDataset(address, work, batch_size=inputs.BATCH, sampler=(few * count)[:count]) as cached,
     ):
         workers = psutil.Process(process.pid).children()
         time.sleep(1)

@@ -32,6 +32,7 @@ _NEIGHBOURS = (0, -128, 3, -128, 1, -128, 4, -128, 2, -128, 5, -128, 2, -128, 5,
 # The same within one channel's plane.
 _PLANAR = (0, -128, 1, -128)
 _WINDOW = 64
+_UNROLLED = (3, 4, 5)
 
 
 def as_words(pixels: Value, pair: int) -> Value:
@@ -190,16 +191,30 @@ def _down(
     bits: Value,
 ) -> None:
     """`lines` has their addresses, and their pairs of weights lie `apart`."""
+
+    def tap(pair: Value | int) -> tuple[Value, Value]:
+        own = code.load(weights + apart * pair, I32).spread(code.lanes).view(I16)
+        return code.load(lines + pair * 8, I64), own
+
+    def add(sums: list[Variable], x: Value, line: Value, own: Value) -> None:
+        for channel, total in enumerate(sums):
+            levels = code.load(_in_line(line, x, channel), I16, 2 * code.lanes)
+            total.add(code.dot_pairs(levels, own))
+
     for sink in sinks(code, out, plane, terms):
-        with code.loop(padded, code.lanes) as x:
-            sums = _sums(bits, code.lanes, 3)
-            with code.loop(pairs) as pair:
-                line = code.load(lines + pair * 8, I64)
-                own = code.load(weights + pair * apart, I32).spread(code.lanes).view(I16)
-                for channel, total in enumerate(sums):
-                    levels = code.load(_in_line(line, x, channel), I16, 2 * code.lanes)
-                    total.add(code.dot_pairs(levels, own))
-            sink(x, [each.within(0, 255) for each in _levels(sums, bits)])
+        # The first few taps stay in registers for the whole row.
+        for count in (0, *_UNROLLED):
+            unrolled = (pairs < _UNROLLED[0]).choose(0, pairs.at_most(_UNROLLED[-1]))
+            with code.when(unrolled.equals(count)):
+                first = [tap(pair) for pair in range(count)]
+                with code.loop(padded, code.lanes) as x:
+                    sums = _sums(bits, code.lanes, 3)
+                    for line, own in first:
+                        add(sums, x, line, own)
+                    if count in (0, _UNROLLED[-1]):
+                        with code.loop(pairs - count) as pair:
+                            add(sums, x, *tap(pair + count))
+                    sink(x, [each.within(0, 255) for each in _levels(sums, bits)])
 
 
 @part(SOURCE_TYPE, TABLE, TABLE, *[types.int64] * 2, TARGET_TYPE, *[types.int64] * 2, AHEAD)
