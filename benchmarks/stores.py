@@ -1,6 +1,7 @@
 """What stores cost: their builds, the very first start, and reading them from beyond the caches."""
 
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -89,9 +90,10 @@ def _reading(data: inputs.Inputs, encoding: str) -> list[tuple]:
     work, size = inputs.OPS["photos"], inputs.served_bytes(store)
     # Evenly spread samples that fill a quarter of the CPU's largest cache.
     few = list(range(0, count, max(4 * size // _largest_cache(), 1)))
+    shuffled = random.Random(0).sample(range(count), count)
     with (
         inputs.server(store) as (address, process),
-        ZmqDataset(address, work, batch_size=inputs.BATCH, shuffle=True) as ds,
+        ZmqDataset(address, work, batch_size=inputs.BATCH, sampler=shuffled) as ds,
         ZmqDataset(address, work, batch_size=inputs.BATCH, sampler=(few * count)[:count]) as cached,
     ):
         workers = psutil.Process(process.pid).children()
