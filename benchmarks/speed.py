@@ -12,7 +12,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import fidelity, inputs, peers, stores
+from benchmarks import fidelity, inputs, peers, recipes, stores
 from benchmarks.bare import Bare
 from benchmarks.trial import Trial
 from loader_server.machine import usable_cores
@@ -54,9 +54,20 @@ TARGETS = [
     ),
     ("pairs", "ours", "DataLoader, torchvision", 4),
     ("recipe", "ours, blocks 512", "DataLoader, torchvision", 4),
+    ("timm", "ours, blocks 512", "DataLoader", 12),
+    ("dino", "ours, blocks 512", "DataLoader", 14),
+    ("lambda", "ours, blocks 512", "DataLoader", 8),
+    ("opaque", "ours, original", "DataLoader", 1),
 ]
 PARTS = {
-    part.__name__: part for part in (stores.builds, stores.start, stores.reading, fidelity.fidelity)
+    part.__name__: part
+    for part in (
+        stores.builds,
+        stores.start,
+        stores.reading,
+        fidelity.fidelity,
+        recipes.predictions,
+    )
 }
 _MOST_TRIES = 6
 COLUMNS = {
@@ -87,7 +98,7 @@ def release_1(work: str, data: inputs.Inputs) -> dict[str, Callable]:
 
 
 def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
-    cores, file = usable_cores(), data.list_of("photos" if work == "recipe" else work)
+    cores, file = usable_cores(), data.list_of(work if work in ("faces", "pairs") else "photos")
 
     def ours(store: str, ops: str = "photos") -> Trial:
         return Trial("ours", data.store(*STORES[store]), ops)
@@ -107,6 +118,12 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
         return {
             "ours": lambda: Trial("ours", data.store("pairs"), "photos"),
             "DataLoader, torchvision": lambda: Trial("Pairs", file),
+        }
+    if work in recipes.OURS:
+        store = "original" if work == "opaque" else "blocks 512"
+        return {
+            f"ours, {store}": lambda: ours(store, work),
+            "DataLoader": lambda: Trial("Transformed", file, work),
         }
     if work == "recipe":
         return {
@@ -230,7 +247,7 @@ def chart(results: dict, file: Path) -> None:
 
 def main() -> None:
     parser = inputs.parser(__doc__)
-    works = ["faces", "photos", "pairs", "recipe"]
+    works = ["faces", "photos", "pairs", "recipe", *recipes.OURS]
     parser.add_argument("--only", nargs="+", choices=[*works, *PARTS], default=[*works, *PARTS])
     parser.add_argument(
         "--matching", default="", help="only loaders whose name matches this pattern"

@@ -47,8 +47,12 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
 
         own = f"--hang-timeout={os.getpid()}"  # Flags of its own give it a server of its own.
         options = {"batch_size": BATCH, "shuffle": True}
+        if (transform := OPS.get(details[0])) is None:
+            from benchmarks import recipes
+
+            transform = recipes.OURS[details[0]]()
         return lambda workers: ZmqDataset(
-            path, OPS[details[0]], server_args=[f"--workers={workers}", own], **options
+            path, transform, server_args=[f"--workers={workers}", own], **options
         )
     from benchmarks import baselines, peers, torchvision_baselines
 
@@ -57,7 +61,12 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
         return lambda workers: peers.ffcv_loader(store, workers)
     if kind == "dali":
         return lambda workers: peers.Dali(path, workers)
-    dataset = (vars(baselines) | vars(torchvision_baselines))[kind](path)
+    if kind == "Transformed":
+        from benchmarks import recipes
+
+        dataset = recipes.Transformed(path, *details)
+    else:
+        dataset = (vars(baselines) | vars(torchvision_baselines))[kind](path)
     return lambda workers: baselines.loader(dataset, workers)
 
 
@@ -67,8 +76,10 @@ def _steps(loader: object) -> Iterator[tuple[int, float, bool]]:
         began, is_first = time.perf_counter(), True
         for batch in loader:
             images = batch["image"] if isinstance(batch, dict) else batch[0]
-            float(images[:, 0, 0, 0].sum())
-            yield len(images), time.perf_counter() - began, is_first
+            views = images if isinstance(images, list) else [images]
+            for view in views:
+                float(view[:, 0, 0, 0].sum())
+            yield len(views[0]), time.perf_counter() - began, is_first
             began, is_first = time.perf_counter(), False
 
 

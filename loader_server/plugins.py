@@ -1,5 +1,6 @@
 """The user's own ops: functions marked with `@op`, in files that `--plugin` names."""
 
+import contextlib
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -12,13 +13,19 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.steps import OP_MARK
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 LOADED: dict[str, Callable[..., object]] = {}
 
 
 def op(function: _Function) -> _Function:
-    """Offer `function(sample, rng, **params)` to trainers as `ops.Custom("function", **params)`."""
+    """Mark `function(sample, rng, **params)` as one that takes the whole sample.
+
+    Pass it in `transform` or, from a `--plugin`, name it as `ops.Custom("function", **params)`.
+    """
+    with contextlib.suppress(AttributeError):  # A bound method takes no mark.
+        setattr(function, OP_MARK, True)
     LOADED[function.__name__] = function
     return function
 

@@ -31,6 +31,7 @@ def pytest_collection_modifyitems(items):
     """Long files go first, so that none is left running alone at the end."""
     long = {
         "test_faults",
+        "test_steps",
         "test_install",
         "test_compiled",
         "test_ray",

@@ -33,7 +33,8 @@ def test_no_layer_imports_one_above_it():
                         for alias in node.names
                     ]
                     above = tuple(f"loader_server.{each}" for each in LAYERS[depth + 1 :])
-                    assert not any(name.startswith((*above, "pickle")) for name in names), file
+                    barred = () if file.match("steps/loading.py") else ("pickle", "cloudpickle")
+                    assert not any(name.startswith(above + barred) for name in names), file
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import typing
 import msgspec
 
 from loader_client import ops
+from loader_client.ops._base import UNEXPORTED
 from loader_client.ops._types import Interpolation
 from loader_client.protocol import drawing
 from loader_server import codecs, fields, sources
@@ -51,7 +52,8 @@ def test_every_codec_has_a_line_and_every_encoding_a_codec():
 
 
 def test_every_op_has_a_line():
-    assert {op.__name__ for op in OPERATIONS} == set(ops.__all__) - {"Op", "Views"}
+    run_apart = {"Op", "Views", "Python", "PythonStep", "TakeBack"}
+    assert {op.__name__ for op in OPERATIONS} == {*ops.__all__, *UNEXPORTED} - run_apart
 
 
 def test_every_interpolation_has_a_filter_that_the_kernels_can_hold():

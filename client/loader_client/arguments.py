@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,10 +16,36 @@ from loader_client.protocol.integers import whole_number
 from loader_client.protocol.messages import Open
 from loader_client.recipes.convert import Transform, as_ops
 
-Source: TypeAlias = str | os.PathLike[str] | Sequence[str]
+Source: TypeAlias = str | os.PathLike[str] | Sequence[str] | torch.utils.data.Dataset[Any]
 Indices: TypeAlias = Sequence[int] | np.ndarray | torch.Tensor
 Weights: TypeAlias = Sequence[float] | np.ndarray | torch.Tensor
 Device: TypeAlias = torch.device | str | int | None
+# What to write here for each argument that only a `DataLoader` takes.
+_INSTEAD = {
+    "num_workers": 'There is a worker for each core, or as many as server_args=["--workers", "8"]',
+    "pin_memory": 'device="cuda" pins the batches, and copies them without blocking',
+    "pin_memory_device": 'device="cuda" pins the batches, and copies them without blocking',
+    "collate_fn": (
+        'fields=("image", "label") gives tuples, and MixUp or CutMix can be the last op. Do '
+        "anything else to the batch in your loop"
+    ),
+    "persistent_workers": "Workers always persist",
+    "prefetch_factor": "prefetch= is the number of batches to ask for ahead, from all workers",
+    "worker_init_fn": "random, numpy and torch are seeded for each sample, from seed=",
+    "generator": "seed= drives the order and the transforms",
+    "multiprocessing_context": "The server starts its own workers",
+    "in_order": "Batches always come in order",
+}
+
+
+def refuse_others(given: Mapping[str, object]) -> None:
+    if unknown := [name for name in given if name not in _INSTEAD]:
+        raise TypeError(f"ZmqDataset() got an unexpected keyword argument {unknown[0]!r}")
+    if given:
+        lines = (
+            f"ZmqDataset takes no {name}, so leave it out. {_INSTEAD[name]}." for name in given
+        )
+        raise LoaderError("\n".join(lines))
 
 
 def whole(name: str, value: object, low: int, high: int) -> int:
@@ -87,6 +113,7 @@ def open_request(
     dtype: object,
     memory_format: object,
     prefetch: object,
+    is_bucketed: bool,
 ) -> Open:
     """What the dataset asks each of its servers for."""
     if memory_format not in (torch.contiguous_format, torch.channels_last):
@@ -95,7 +122,7 @@ def open_request(
     return Open(
         ops=to_plain(chain),
         batch_size=batch_size_of(batch_size),
-        dtype=_pixel_type(dtype),
+        dtype=_pixel_type(torch.float32 if dtype is None else dtype),
         channels_last=memory_format == torch.channels_last,
         shared=sys.platform == "linux",
         fields=_field_names(fields),
@@ -104,6 +131,8 @@ def open_request(
         name=f"{printable(program)} (pid {os.getpid()})",
         levels=device.type == "cuda",
         schema=True,
+        keeps_type=dtype is None,
+        bucketed=is_bucketed,
     )
 
 

@@ -15,7 +15,7 @@ _FIXED = frozenset(
 
 def is_only_stored(name: str, is_initialised: bool) -> bool:
     """Whether the value goes into the instance's dict, past any property of that name."""
-    return name in _FIXED or name in _ASSIGNABLE and not is_initialised
+    return name in _FIXED or name == "dataset" or name in _ASSIGNABLE and not is_initialised
 
 
 def warn_if_in_vain(name: str) -> None:

@@ -1,6 +1,7 @@
 """`ZmqDataset`: batches from a loader server, as a torch `IterableDataset`."""
 
 import copy
+import dataclasses
 import os
 import warnings
 import weakref
@@ -11,8 +12,9 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from loader_client import arguments, assigning
+from loader_client import arguments, assigning, image_folders
 from loader_client.arguments import Device, Indices, Source, Weights
+from loader_client.dataset_view import DatasetView
 from loader_client.delivery import batch
 from loader_client.delivery.info import Info
 from loader_client.order import trainers
@@ -21,6 +23,7 @@ from loader_client.order.passes import Pass
 from loader_client.order.permutations import Order
 from loader_client.order.sampler_view import SamplerView
 from loader_client.protocol.errors import LoaderError, printable_lines
+from loader_client.recipes import report
 from loader_client.recipes.convert import Transform
 from loader_client.selection import select
 from loader_client.transport import servers
@@ -36,8 +39,9 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     Args:
         source: A list, annotation file, folder or store, for which a server is found or started;
-            an `ipc://` or `tcp://` address; a list of addresses; or `"ray:NAME"`.
-        transform: An op, a list of ops, or a torchvision `Compose`.
+            an `ipc://` or `tcp://` address; a list of addresses; `"ray:NAME"`; or a torchvision
+            `ImageFolder`, with its classes and, unless you give one, its transform.
+        transform: An op or any callable, or a list or `Compose` of these. See `steps`.
         batch_size: Samples in each rank's batch. Unless it is 1, the ops must give all images
             one size.
         shuffle: Whether each epoch has a new order.
@@ -48,27 +52,33 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         weights: One for each sample in use. Samples are then drawn with replacement.
         sampler: Any torch sampler over `range(ds.num_samples)`. It is taken as given, and not
             split over the ranks again.
+        batch_sampler: Gives each batch as a list of sample numbers, of any length. It is taken as
+            given, like `sampler`. Each batch may have an image size of its own.
         rank: This process's rank. Left out, it comes from `torch.distributed`.
         world_size: How many ranks share each epoch. Left out, it comes from `torch.distributed`.
             1 turns splitting off.
         fields: Batch keys. Batches are then tuples of these, and other keys are not rendered. It
             may also name a list's text column that is not in a batch by default.
         device: Where the tensors go. Left out, they stay on the CPU.
-        dtype: Of images: `torch.float32`, `float16`, `bfloat16` or `uint8`.
+        dtype: Of images: `torch.float32`, `float16`, `bfloat16` or `uint8`. Left out, it is
+            float32, or else the type of the tensor or array that a last Python step returns.
         memory_format: Of images: `torch.contiguous_format` or `torch.channels_last`.
         prefetch: How many batches to ask for ahead. Left out, the server decides.
         timeout: Seconds without a sign of life from any server, after which a call fails. A
             build is a sign of life.
         server_args: Flags for the server of a path, such as `["--workers", "4"]`.
         keys: A folder of CURVE keys, as `loader-server keygen` writes it.
+        **for_dataloader: `num_workers` and its like are refused, with what to write here.
 
     Raises:
         LoaderError: An argument or the data is at fault, or no server answers.
     """
 
-    batch_sampler = None
-    """Always None. Trainers read it wherever they find a `sampler`."""
+    batch_sampler: Iterable[Sequence[int]] | None = None
+    """As it was given."""
 
+    _folder: Any = None
+    _longest = 1
     _counted: int | None = None
 
     def __init__(
@@ -84,17 +94,36 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         indices: Indices | None = None,
         weights: Weights | None = None,
         sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Sequence[int]] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         fields: Sequence[str] | None = None,
         device: Device = None,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
         prefetch: int | None = None,
         timeout: float = 60.0,
         server_args: Sequence[str | float | os.PathLike[str]] = (),
         keys: str | os.PathLike[str] | None = None,
+        **for_dataloader: object,
     ) -> None:
+        arguments.refuse_others(for_dataloader)
+        if batch_sampler is not None:
+            if (
+                shuffle
+                or drop_last
+                or batch_size != 64
+                or sampler is not None
+                or weights is not None
+            ):
+                raise LoaderError(
+                    "A batch_sampler gives the batches, so leave out batch_size, shuffle, "
+                    "drop_last, sampler and weights."
+                )
+            vars(self)["batch_sampler"], batch_size = batch_sampler, 1
+        if image_folders.is_dataset(source):
+            self._folder, source = source, image_folders.list_of(source)
+            transform = image_folders.transform_of(self._folder) if transform is None else transform
         if sampler is not None and (shuffle or weights is not None):
             raise LoaderError("A sampler gives the order, so leave out shuffle and weights.")
         arguments.check_timeout(timeout)
@@ -111,6 +140,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             dtype=dtype,
             memory_format=memory_format,
             prefetch=prefetch,
+            is_bucketed=batch_sampler is not None,
         )
         key_folder = None if keys is None else Path(keys).absolute()
         found = servers.find(source, server_args, timeout)
@@ -139,7 +169,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             world_size=1,
         )
         self._indices = selection.given
-        self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler)
+        self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler, batch_sampler)
         if altered := [word for word in ("shrunk", "recompressed") if word in greeting.altered]:
             warnings.warn(
                 f"The store has {' and '.join(altered)} its images. For scores that you report, "
@@ -158,6 +188,23 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             self._counted = length
         return length
 
+    def __repr__(self) -> str:
+        if "_epochs" not in vars(self):
+            return super().__repr__()
+        size = "a batch_sampler" if self._epochs.is_batched else f"batch_size={self.batch_size}"
+        lines = "".join(f"\n  {line}" for line in report.lines_of(ZmqDataset.steps(self)))
+        return f"{type(self).__name__}({self.num_samples} samples, {size}){lines}"
+
+    def steps(self) -> list[report.Step]:
+        """The transform as it will run: each step has `name`, `is_native` and `why`."""
+        chain = arguments.chain_of(self._transform) if self._may_change else self._chain
+        return report.steps_of(chain, self._session.as_written(chain))
+
+    @property
+    def dataset(self) -> DatasetView:
+        """What training loops expect of a `DataLoader`'s dataset. Its `len` is `num_samples`."""
+        return vars(self).get("dataset", DatasetView(self, self._folder))
+
     @property
     def num_samples(self) -> int:
         """Samples in use, over all ranks."""
@@ -168,6 +215,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         """What the data holds: its classes, its columns' names, and each batch key's kind."""
         if "info" in vars(self):  # A subclass may set its own, also before there is a session.
             return vars(self)["info"]
+        if self._folder is not None:
+            return dataclasses.replace(self._session.info, classes=list(self._folder.classes))
         return self._session.info
 
     @info.setter
@@ -213,12 +262,14 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         self._indices = selection.given
 
     @property
-    def batch_size(self) -> int:
-        """Samples in each rank's batch. Assign it for the next pass."""
-        return self._epochs.settings.batch_size
+    def batch_size(self) -> int | None:
+        """Samples in each rank's batch; None with a batch sampler. Assign it for the next pass."""
+        return None if self._epochs.is_batched else self._epochs.settings.batch_size
 
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
+        if self._epochs.is_batched:
+            raise LoaderError("The batch_sampler gives the batches' sizes. Change that.")
         self._epochs.change(batch_size=arguments.batch_size_of(batch_size))
 
     @property
@@ -269,6 +320,11 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         part = self._epochs.settings.part
         return torch.from_numpy(column.copy() if part is None else column[part])
 
+    def sizes(self) -> torch.Tensor:
+        """The height and the width of each original in use, upright, as `[N, 2]` int64."""
+        sizes, part = self._session.sizes(), self._epochs.settings.part
+        return torch.from_numpy(sizes if part is None else sizes[part])
+
     def stats(self) -> dict[str, float]:
         """Totals since the dataset was made.
 
@@ -308,13 +364,15 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         chain = arguments.chain_of(transform)
         self._chain, self._transform, self._may_change = chain, transform, False
 
-    def _prepare_pass(self) -> Stream:
+    def _prepare_pass(self, longest: int) -> Stream:
+        """`longest` is the length of the batch sampler's longest batch, as far as it is known."""
+        self._longest = max(self._longest, longest)
         order = self._epochs.order()
         trainers.refuse_second_split(lambda: order.world_size)
         trainers.check_wrappers(self._counted, self._epochs.length, self._session.notices)
         if self._may_change:
             self._chain = arguments.chain_of(self._transform)
-        return self._open(order.batch_size)
+        return self._open(max(order.batch_size, self._longest))
 
     def _open(self, batch_size: int) -> Stream:
         stream = self._session.open(self._chain, batch_size)

@@ -24,7 +24,9 @@ from loader_server.kernels.vector import F32, I16, I32, I64, LANES, Value, Varia
     SOLARIZE,
     AUTOCONTRAST,
     EQUALIZE,
-) = range(12)
+    INVERT,
+    SOLARIZE_ADD,
+) = range(14)
 _QUICK_BELOW = 7.5
 _CANVAS = types.uint8[:, :, ::1]
 
@@ -174,14 +176,19 @@ def _sharpen(canvas: np.ndarray, factor: float) -> None:
 def _remap(canvas: np.ndarray, change: int, amount: float) -> None:
     levels = canvas.reshape(-1)
     if change == POSTERIZE:
-        keep = np.uint8(255 << (8 - int(amount)) & 255)
+        keep = np.uint8(255 << max(8 - int(amount), 0) & 255)
         for at in range(len(levels)):
             levels[at] &= keep
         return
-    if change == SOLARIZE:
-        threshold = np.uint8(np.ceil(amount))
-        for at in range(len(levels)):
+    if change in (SOLARIZE, INVERT):
+        threshold = np.uint8(np.ceil(min(amount, 255.0)) * (change == SOLARIZE))
+        for at in range(len(levels) * (amount <= 255)):
             levels[at] = ~levels[at] if levels[at] >= threshold else levels[at]
+        return
+    if change == SOLARIZE_ADD:
+        summand = np.uint8(min(amount, 128.0))
+        for at in range(len(levels)):
+            levels[at] += summand if levels[at] < 128 else np.uint8(0)
         return
     pixels = canvas.reshape(-1, 4)
     counts, table = np.zeros((3, 256), np.int32), np.empty((3, 256), np.uint8)

@@ -8,10 +8,8 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from loader_client import ops
-from loader_client.protocol.errors import LoaderError
+from loader_client.ops._rules import filters_of
 from loader_server.kernels import rotated
-from loader_server.pipeline.operations.table import OPERATIONS
-from loader_server.pipeline.rules import name_of
 
 
 class Filter(NamedTuple):
@@ -63,27 +61,18 @@ class Sampling(NamedTuple):
         return int(self.pieces.shape[1]) + (self.sampler == rotated.BICUBIC)
 
 
-def _agreed(flat: Sequence[ops.Op], argument: str, what: str) -> str | bool | None:
-    given = {value: op for op in flat if (value := getattr(op, argument, None)) is not None}
-    if len(given) > 1:
-        found = " and ".join(f"{name_of(op)} with {value}" for value, op in given.items())
-        raise LoaderError(
-            f"The image is sampled once, so {what} must agree on {argument}, but these conflict: "
-            f"{found}. Give them the same."
-        )
-    return next(iter(given), None)
+def packed_fill(value: int | tuple[int, ...]) -> int:
+    """A colour as RGBX."""
+    return value if isinstance(value, int) else value[0] | value[1] << 8 | value[2] << 16
 
 
 def sampling_of(flat: Sequence[ops.Op]) -> Sampling:
     """Resizes choose the filter of upright samples, and ops that can rotate that of the others."""
-    turning = [op for op in flat if OPERATIONS[type(op)].can_rotate]
-    resizing = [op for op in flat if not OPERATIONS[type(op)].can_rotate]
-    resized = _agreed(resizing, "interpolation", "all resizes")
-    turned = _agreed(turning, "interpolation", "all rotations")
-    antialias = _agreed(flat, "antialias", "all ops")
+    resized, turned, antialias = filters_of(flat)
     if "nearest" in (resized, turned):
-        _agreed(flat, "interpolation", "with nearest all ops")
         return Sampling(*FILTERS["nearest"], math.inf)
-    pieces = FILTERS[str(resized or turned or "bilinear")].pieces
-    sampler = FILTERS[str(turning and (turned or resized) or "bilinear")].sampler
+    resized = "bicubic" if resized == "random" else resized  # But see `Plan.is_bilinear`.
+    turns = any(op._effect.can_rotate for op in flat)
+    pieces = FILTERS[resized or turned or "bilinear"].pieces
+    sampler = FILTERS[turns and (turned or resized) or "bilinear"].sampler
     return Sampling(pieces, sampler, 1.5 if antialias is None else 1.15 if antialias else math.inf)

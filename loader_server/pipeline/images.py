@@ -8,6 +8,7 @@ from loader_client.protocol.fields import PIXEL_TYPES, Field
 from loader_server.codecs.codec import Buffer
 from loader_server.kernels import emit, frames, resample
 from loader_server.pipeline.arrangement import Size, pixel_type
+from loader_server.pipeline.filters import FILTERS, Sampling
 from loader_server.pipeline.plan import Layers
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
@@ -32,6 +33,7 @@ class ImageWriter:
         size: Size,
         images: np.ndarray,
         needs_canvas: bool,
+        is_bilinear: np.ndarray | None,
     ) -> None:
         self.field, self.stages, self.program = field, stages, program
         width, height = size[0] * field.scale, size[1] * field.scale
@@ -45,20 +47,18 @@ class ImageWriter:
         if needs_canvas:
             self.canvas = _CANVASES[field.name].get(height * width * 4).reshape(height, width, 4)
             self._address = self.canvas.ctypes.data
-        self._sampling = program.fills[field.name], *program.sampling
+        self._is_bilinear = is_bilinear
 
     def draw(self, sources: np.ndarray, start: int, stop: int, progress: np.ndarray) -> None:
         """Several samples at once only without a canvas."""
-        resample.draw(
-            sources,
-            self.stages,
-            self.targets,
-            start,
-            stop,
-            self._address,
-            *self._sampling,
-            progress,
-        )
+        runs = [(start, stop, self.program.sampling)]
+        if self._is_bilinear is not None:
+            chains = self.program.sampling
+            either = chains, Sampling(*FILTERS["bilinear"], chains.filter_from)
+            runs = [(at, at + 1, either[int(self._is_bilinear[at])]) for at in range(start, stop)]
+        arrays, fill = (sources, self.stages, self.targets), self.program.fills[self.field.name]
+        for first, last, sampling in runs:
+            resample.draw(*arrays, first, last, self._address, fill, *sampling, progress)
 
     def emit(self, sample: int) -> None:
         """From the canvas into the array."""

@@ -61,13 +61,21 @@ class LabelStep(Protocol):
 
 
 class Plan(NamedTuple):
-    """`sizes` has a row of the outputs' widths and one of their heights. Steps are values."""
+    """Steps are values.
+
+    Attributes:
+        sizes: A row of the outputs' widths, and one of their heights.
+        drawn: The layers by which images are drawn, if canvas steps take them the rest of the way.
+        is_bilinear: For each output, whether that filter takes the place of the chain's.
+    """
 
     sizes: np.ndarray
     layers: Layers
     canvas_steps: tuple[CanvasStep, ...]
     float_steps: tuple[FloatStep, ...]
     label_steps: tuple[LabelStep, ...]
+    drawn: Layers | None = None
+    is_bilinear: np.ndarray | None = None
 
 
 def generator(seeds: np.ndarray, sample: int) -> np.random.Generator:

@@ -21,6 +21,8 @@ class Planner:
 
     Every op takes its random numbers whether or not it is active, so a sample's numbers never
     depend on the rest of its batch. Without `name_of` it is a trial, which refuses nothing.
+    `mirror[k]` is the point that a mirror puts in place k. With `has_floats`, the pixels are floats
+    from the start.
     """
 
     def __init__(
@@ -32,14 +34,19 @@ class Planner:
         mixed_classes: int,
         final_channels: int,
         name_of: Callable[[int], str] | None,
+        mirror: Sequence[int] | np.ndarray = (),
+        has_floats: bool = False,
     ) -> None:
+        self.mirror, self.has_floats = mirror, has_floats
         self._key, self._positions, self._name_of = key, positions, name_of
         self.labels, self.mixed_classes, self.count = labels, mixed_classes, len(positions)
         self.matrices = np.empty((self.count, 6))
         self.matrices[:] = _IDENTITY
         self.sizes = originals.copy()
         self.everyone = np.ones(self.count, bool)
-        self.is_normalized, self.channels, self.final_channels = False, 3, final_channels
+        self.is_normalized, self.channels, self.final_channels = has_floats, 3, final_channels
+        self.is_bilinear: np.ndarray | None = None
+        self._drawn: tuple[np.ndarray, np.ndarray] | None = None
         self.canvas_steps: list[CanvasStep] = []
         self.float_steps: list[FloatStep] = []
         self.label_steps: list[LabelStep] = []
@@ -74,6 +81,13 @@ class Planner:
         fence[:, 0, 8] = active * mode
         self._fences.append(fence)
 
+    def end_drawing(self) -> None:
+        """Later moves are for the labels alone. Canvas steps do the same to the images."""
+        self._drawn = self._drawn or (self.matrices.copy(), self._clips())
+
+    def _clips(self) -> np.ndarray:
+        return np.concatenate(self._fences[::-1], axis=1)
+
     def refuse(self, failing: np.ndarray, reason: Callable[[int], str]) -> None:
         if self._name_of is not None and failing.any():
             sample = int(failing.argmax())
@@ -83,10 +97,11 @@ class Planner:
         return f"{self.sizes[0, sample]:.0f} x {self.sizes[1, sample]:.0f}"
 
     def finish(self, samples: np.ndarray) -> Plan:
-        clips = np.concatenate(self._fences[::-1], axis=1)
-        layers = Layers(np.arange(self.count), samples, self.matrices, clips)
+        outputs = np.arange(self.count)
+        layers = Layers(outputs, samples, self.matrices, self._clips())
+        drawn = Layers(outputs, samples, *self._drawn) if self._drawn else None
         steps = tuple(self.canvas_steps), tuple(self.float_steps), tuple(self.label_steps)
-        return Plan(self.sizes, layers, *steps)
+        return Plan(self.sizes, layers, *steps, drawn, self.is_bilinear)
 
 
 def between(uniform: np.ndarray, interval: Numbers) -> np.ndarray:

@@ -91,9 +91,10 @@ class Renderer:
         name_of, planners = None if is_trial else self._namer(rows), []
         for view, program in enumerate(self.programs):
             key = hashing.key(_AUGMENTATION, seed, epoch, view)
-            planner = Planner(
-                key, positions, originals, labels, program.mixed_classes, program.channels, name_of
-            )
+            forms = program.mixed_classes, program.channels
+            planner = Planner(key, positions, originals, labels, *forms, name_of, self._mirror)
+            if program.starts_stored:
+                _shrink_as_stored(planner, rows)
             follow(program.chain, planner, planner.everyone)
             planners.append(planner)
         return planners
@@ -107,12 +108,13 @@ class Renderer:
         positions, sizes, is_fixed = np.arange(len(rows.indices)), [], True
         for plan in self._planners(0, 0, positions, rows, self._labels_of(rows), is_trial=True):
             ranked = np.argsort(plan.sizes.prod(axis=0))
-            usual = plan.sizes[:, ranked[-1 if self.spec.batch_size == 1 else len(ranked) // 2]]
+            varies = self.spec.batch_size == 1 or self.spec.is_bucketed
+            usual = plan.sizes[:, ranked[-1 if varies else len(ranked) // 2]]
             is_fixed &= bool((usual == plan.sizes.T).all())
             width, height = np.minimum(usual, limits.OUTPUT_SIDE).astype(int).tolist()
             sizes.append((width, height))
         size = self._arrange(sizes, self.spec.batch_size).size
-        if is_fixed:
+        if is_fixed and not self.spec.is_bucketed:
             arrangement.check_size(size)
         return min(size, limits.BATCH_BYTES)
 
@@ -122,6 +124,20 @@ class Renderer:
         labels = self._labels_of(rows)
         planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
         return self.prepare_plans([planner.finish(indices) for planner in planners], rows, labels)
+
+    def prepare_apart(
+        self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray, most_pixels: int
+    ) -> list[Batch]:
+        """One batch or, if the sizes differ or add up to more pixels, one for each sample."""
+        rows = self.store.rows(indices)
+        self.store.check_unchanged(rows)
+        labels = self._labels_of(rows)
+        planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
+        sizes = np.array([planner.sizes for planner in planners])
+        if (sizes == sizes[..., :1]).all() and sizes.prod(axis=1).sum() <= most_pixels:
+            return [self.prepare_plans([each.finish(indices) for each in planners], rows, labels)]
+        each = zip(positions[:, None], indices[:, None], strict=True)
+        return [self.prepare(seed, epoch, position, index) for position, index in each]
 
     def prepare_plans(self, plans: list[Plan], rows: Rows, labels: Arrays) -> Batch:
         """A plan for each view. `rows` and `labels` are those of the outputs' own samples."""
@@ -147,7 +163,8 @@ class Renderer:
         has_more = len(stages) > plan.sizes.shape[1]
         support = program.sampling.support
         overlay = Overlay(self.pixels, plan, self._pixel_fields, support) if has_more else None
-        return View(program, plan, size, stages, overlay)
+        drawn = frames.to_stages(plan.drawn.matrices, plan.drawn.clips) if plan.drawn else stages
+        return View(program, plan, size, stages, drawn, overlay)
 
     def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
         """Fill `out`, and return the wanted texts. `progress[0]` follows the sample in hand."""
@@ -214,6 +231,13 @@ class Renderer:
                 writer.write_plane(field, kind, plane, sample)
 
 
+def _shrink_as_stored(plan: Planner, rows: Rows) -> None:
+    whole = rows.records["blobs"][:, 0]
+    size = np.maximum(np.rint(plan.sizes * [whole["scale_x"], whole["scale_y"]]), 1)
+    across, down = size / plan.sizes
+    plan.move(plan.everyone, (across, 0, 0, 0, down, 0), size)
+
+
 def _packed(addresses: list[np.ndarray]) -> list[int]:
     """The samples that have an image to decode."""
     return sorted({at for each in addresses for at in (each == 0).nonzero()[0].tolist()})
@@ -222,7 +246,7 @@ def _packed(addresses: list[np.ndarray]) -> list[int]:
 def _joint_windows(views: list[View], count: int) -> np.ndarray:
     """For each sample, a window that serves all views."""
     each = [
-        frames.needs(view.stages[:count], view.plan.sizes, view.program.sampling.support)
+        frames.needs(view.drawn[:count], view.plan.sizes, view.program.sampling.support)
         for view in views
     ]
     if len(views) == 1:

@@ -14,6 +14,8 @@ class Spec:
     """With `as_levels`, images stay uint8 where they can, and the client makes the floats.
 
     A client of release 1 refuses the keys that it does not know, so it does not `take_any_key`.
+    `is_bucketed` says that a batch sampler chooses each batch's length, and perhaps its size.
+    With `keeps_type`, what a last Python step returns is not made `dtype`.
     """
 
     chain: Sequence[ops.Op]
@@ -23,6 +25,8 @@ class Spec:
     fields: Sequence[str] | None = None
     as_levels: bool = False
     takes_any_key: bool = True
+    is_bucketed: bool = False
+    keeps_type: bool = False
 
     @property
     def has_views(self) -> bool:

@@ -18,12 +18,16 @@ from loader_server.pipeline.spec import Spec
 
 
 class View(NamedTuple):
-    """A plan, with its layers as the kernels' stages. `overlay` has its further layers, if any."""
+    """A plan, with its layers as the kernels' stages: `drawn` for images, and `stages` for planes.
+
+    `overlay` has its further layers, if any.
+    """
 
     program: Program
     plan: Plan
     size: Size
     stages: np.ndarray
+    drawn: np.ndarray
     overlay: Overlay | None
 
 
@@ -36,10 +40,11 @@ class ViewWriter:
                 field,
                 spec,
                 view.program,
-                scaled_stages(field, view.plan.layers, view.stages),
+                scaled_stages(field, view.plan.drawn or view.plan.layers, view.drawn),
                 view.size,
                 outputs.work[field.name],
                 not self.is_direct,
+                view.plan.is_bilinear,
             )
             for field in images
             if field.name in outputs.work

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 from loader_client import ops
 from loader_client.ops._base import walk
+from loader_client.ops._effects import Stage
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.kind import PlaneKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import having
-from loader_server.pipeline.operations.table import OPERATIONS, Stage
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.render import Renderer
+from loader_server.pipeline.steps.renderer import SteppedRenderer
 
 _ALWAYS = (
     *("resample.draw", "frames.to_stages", "frames.needs", "crops.choose", "emit.emit_row"),
@@ -28,9 +29,9 @@ _BY_KIND = {
 
 def _of_program(program: Program) -> Iterator[str]:
     flat = [op for op, _ in walk(program.chain)]
-    if any(Stage.COLOUR in OPERATIONS[type(op)].stage for op in flat):
+    if any(Stage.COLOUR in op._effect.stage for op in flat):
         yield from ("colour.adjust", "emit.emit")
-    if any(OPERATIONS[type(op)].can_rotate for op in flat):
+    if any(op._effect.can_rotate or op._effect.warps for op in flat):
         yield "rotated.draw"
     if not any(_always_rotates(op) for op in program.chain):
         yield "precise.draw" if program.sampling.pieces.shape[1] > 1 else "bilinear.draw"
@@ -41,8 +42,10 @@ def _always_rotates(op: ops.Op) -> bool:
     return isinstance(op, ops.RandomAffine | ops.RandomRotation) and op.degrees[0] < op.degrees[1]
 
 
-def kernels_of(renderer: Renderer) -> list[str]:
+def kernels_of(renderer: Renderer | SteppedRenderer) -> list[str]:
     """Roughly the slowest to compile first."""
+    if isinstance(renderer, SteppedRenderer):
+        return list(dict.fromkeys([*kernels_of(renderer.start), "emit.emit"]))
     schema, encoding = renderer.schema, renderer.store.description.settings.encoding
     names = ["planes.draw_plane" for _ in having(schema, PlaneKind)]
     names += [name for program in renderer.programs for name in _of_program(program)]

@@ -79,7 +79,7 @@ class Catalogue:
         return Setup(os.fsencode(self.store.folder), self.store.manifest, self.mirror, self.plugins)
 
     def column(self, request: AskColumn) -> Column:
-        """Classes or splits for all samples, or the paths of some."""
+        """Classes, splits or sizes for all samples, or the paths of some."""
         store, name = self.store, request.name
         if name == "paths":
             indices = np.frombuffer(request.indices[: len(request.indices) // 8 * 8], "<i8")
@@ -92,6 +92,9 @@ class Catalogue:
                     f"{limits.PATHS_AT_ONCE} at a time."
                 )
             return Column(id=request.id, values=names_of(store, indices))
+        if name == "size":
+            sizes = b"".join(rows.records["size"].tobytes() for rows in store.pieces())
+            return Column(id=request.id, values=sizes)
         if name not in ("label", "split"):
             raise Malformed("there is no such column")
         column = store.splits() if name == "split" else None

@@ -37,8 +37,12 @@ _READ = int(zmq.POLLIN)
 
 
 class Dispatcher:
-    def __init__(self, catalogue: Catalogue, endpoints: Endpoints, staffing: Staffing) -> None:
-        self._catalogue, self._endpoints = catalogue, endpoints
+    """`runs_steps` says that local clients may have Python steps."""
+
+    def __init__(
+        self, catalogue: Catalogue, endpoints: Endpoints, staffing: Staffing, runs_steps: bool
+    ) -> None:
+        self._catalogue, self._endpoints, self._runs_steps = catalogue, endpoints, runs_steps
         store, setup = catalogue.store, catalogue.worker_setup()
         self._folder = store.folder
         self._scheduler = Scheduler(store, setup, staffing, self._finished)
@@ -137,7 +141,9 @@ class Dispatcher:
         if len(self.streams) >= limits.CLIENTS:
             raise LoaderError(f"The server is at its limit of {limits.CLIENTS} clients.")
         shortages.require(files=_SPARE_FILES, context="The server can take no more clients.")
-        opening = Opening(data, request.shared and self._is_local(peer) and memfd.can_share())
+        is_local = self._is_local(peer)
+        is_shared = request.shared and is_local and memfd.can_share()
+        opening = Opening(data, is_shared, may_have_steps=is_local and self._runs_steps)
         self.opened += 1
         stream = self.streams[peer] = Stream(self.opened, peer, request, opening)
         self._follow_cores()
@@ -163,7 +169,8 @@ class Dispatcher:
             raise Malformed(f"slot is {slot}, past the limit of 0 to {slots - 1}")
         if size != len(request.positions) or size % 8 or not size:
             raise Malformed("it needs a position for each index")
-        if size > 8 * stream.request.batch_size or slot in stream.lent_slots:
+        most = limits.BATCH_SAMPLES if stream.request.bucketed else stream.request.batch_size
+        if size > 8 * most or slot in stream.lent_slots:
             raise LoaderError("The request is larger than batch_size, or its slot is in use.")
         if 0 <= request.waited < 1e9:
             stream.trainer_waited += request.waited

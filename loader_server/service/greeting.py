@@ -48,6 +48,7 @@ def greet(request: Open, facts: Facts, description: Description, delivery: Deliv
         affines=description.affines,
         probe=description.probe,
         schema=description.schema if request.schema else None,
+        as_written=description.as_written,
         slots=delivery.ring.slots,
         slot_bytes=delivery.ring.slot_bytes,
         shared=delivery.is_shared,

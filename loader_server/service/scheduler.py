@@ -110,6 +110,9 @@ class Scheduler:
         self._done(job, reply)
 
     def put_back(self, job: Job) -> None:
+        if job.deaths and isinstance(action := job.message.action, Describe):
+            # A deadly sample is reported if and when it is asked for.
+            job.message = Instruction(Describe(action.opening, may_try=False))
         self.queue.add(job, first=True)
 
     def crashed(self, job: Job, crash: Crash) -> None:
@@ -117,6 +120,8 @@ class Scheduler:
 
     def _blame(self, job: Job, crash: Crash) -> str:
         action, status = job.message.action, crash.status
+        if job.stream.request.steps and isinstance(action, Describe):
+            return f"Loading the Python steps ends the worker every time ({crash.how})."
         packed = action.request.indices if isinstance(action, RenderBatch) else bytes(8)
         indices = memoryview(packed).cast("q")
         index = indices[min(max(crash.sample, 0), len(indices) - 1)]
@@ -124,9 +129,10 @@ class Scheduler:
         what = what if crash.sample >= 0 else f"The batch that starts with {what}"
         if status and (short := processes.shortage_behind(status, "ends its worker every time")):
             return f"{what} {short}"
+        code = "Python step" if job.stream.request.steps else "plugin"
         return (
             f"{what} ends its worker every time ({crash.how}). Take it out of the list, or mend "
-            "the plugin. If it only needs longer, raise --hang-timeout."
+            f"the {code}. If it only needs longer, raise --hang-timeout."
         )
 
     def close(self) -> None:

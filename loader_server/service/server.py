@@ -61,7 +61,7 @@ def serve(
             endpoints.bind(address)
         # Whoever starts a server by hand has chosen its cores.
         staffing = Staffing(options.data.workers, options.hang_timeout, follows_clients=for_clients)
-        dispatcher = Dispatcher(catalogue, endpoints, staffing)
+        dispatcher = Dispatcher(catalogue, endpoints, staffing, runs_steps=for_clients)
         stack.callback(dispatcher.close)
         if options.metrics:
             stack.callback(metrics.serve(options.metrics, dispatcher.status))

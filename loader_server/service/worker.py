@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
+import msgspec
 import numpy as np
 import xxhash
 
 from loader_client.ops._base import from_plain
+from loader_client.ops._python import python_steps
 from loader_client.protocol import messages, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import Error, Open, Rendered
@@ -24,6 +26,7 @@ from loader_server.pipeline import warming
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer, Texts
 from loader_server.pipeline.spec import Spec
+from loader_server.pipeline.steps.renderer import SteppedRenderer
 from loader_server.service.worker_messages import (
     Attach,
     Describe,
@@ -50,7 +53,8 @@ def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
     return Pixels(open_in_worker(Path(os.fsdecode(setup.folder)), setup.manifest, store), flags)
 
 
-def _make_renderer(pixels: Pixels, setup: Setup, request: Open, is_shared: bool) -> Renderer:
+def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer | SteppedRenderer:
+    request = _request_of(opening)
     spec = Spec(
         chain=from_plain(request.ops),
         batch_size=request.batch_size,
@@ -58,8 +62,13 @@ def _make_renderer(pixels: Pixels, setup: Setup, request: Open, is_shared: bool)
         channels_last=request.channels_last,
         fields=request.fields,
         takes_any_key=request.schema,
-        as_levels=request.levels or not is_shared,
+        as_levels=request.levels or not opening.is_shared,
+        is_bucketed=request.bucketed,
+        keeps_type=request.keeps_type,
     )
+    if python_steps(spec.chain):
+        digest = request.steps if opening.may_have_steps else ""
+        return SteppedRenderer(pixels, setup.mirror, spec, digest)
     return Renderer(pixels, setup.mirror, spec)
 
 
@@ -75,7 +84,7 @@ class _Stream:
 
     opening: Opening
     slots: np.ndarray | shortages.Shortage
-    renderer: Renderer | None = None
+    renderer: Renderer | SteppedRenderer | None = None
 
 
 class _Worker:
@@ -135,16 +144,26 @@ class _Worker:
             done.result.seconds = done.seconds
         return done
 
-    def _make(self, opening: Opening) -> Renderer:
-        return _make_renderer(self._pixels, self._setup, _request_of(opening), opening.is_shared)
-
-    def _prepare(self, opening: Opening) -> Renderer:
-        renderer = self._make(opening)
+    def _prepare(self, opening: Opening) -> Renderer | SteppedRenderer:
+        renderer = _make_renderer(self._pixels, self._setup, opening)
         kernels.load(warming.kernels_of(renderer))
         return renderer
 
     def _describe(self, job: Describe) -> Done:
         renderer, probe = self._prepare(job.opening), None
+        if isinstance(renderer, SteppedRenderer):
+            size, schema, as_written = renderer.outlook(self._progress, job.may_try)
+            affines = [list(terms) for terms in renderer.level_terms]
+            return Done(
+                0.0,
+                Description(
+                    batch_bytes=size,
+                    affines=affines,
+                    probe=None,
+                    schema=tuple(schema),
+                    as_written=as_written,
+                ),
+            )
         if _request_of(job.opening).probe:
             # A sample that cannot be rendered is reported if and when it is asked for.
             with contextlib.suppress(LoaderError):
@@ -164,27 +183,45 @@ class _Worker:
         out = np.zeros(batch.arrangement.size, np.uint8)
         return out.data, renderer.render(batch, out, self._progress)
 
-    def _renderer_of(self, stream: _Stream) -> Renderer:
+    def _renderer_of(self, stream: _Stream) -> Renderer | SteppedRenderer:
         if stream.renderer is None:
-            stream.renderer = self._make(stream.opening)
+            stream.renderer = _make_renderer(self._pixels, self._setup, stream.opening)
         return stream.renderer
 
-    def _plan(self, job: RenderBatch) -> Batch:
+    def _asked(self, job: RenderBatch) -> tuple[int, int, np.ndarray, np.ndarray]:
         request, count = job.request, len(self._pixels.store)
         positions = np.frombuffer(request.positions, "<i8")
         indices = np.frombuffer(request.indices, "<i8")
         if not 0 <= indices.min() <= indices.max() < count:
             raise LoaderError(f"A request names a sample outside 0 to {count - 1}.")
-        renderer = self._renderer_of(self._streams[job.stream])
-        return renderer.prepare(request.seed, request.epoch, positions, indices)
+        return request.seed, request.epoch, positions, indices
+
+    def _render_steps(self, job: RenderBatch, renderer: SteppedRenderer, slot: np.ndarray) -> Done:
+        batch = renderer.render(*self._asked(job), slot, self._progress)
+        rendered = Rendered(
+            id=job.request.id,
+            size=batch.size,
+            seconds=0.0,
+            notices=batch.notices + cache.TROUBLES,
+            arrays=msgspec.msgpack.encode(batch.arrays),
+            texts=batch.texts,
+            slow_step=renderer.slow_step,
+        )
+        return (
+            Done(0.0, rendered)
+            if batch.out is slot
+            else Done(0.0, rendered, payload=batch.out.data)
+        )
 
     def _render(self, job: RenderBatch) -> Done:
         planned, self._planned = self._planned, None
-        batch = self._plan(job) if planned is None else planned
         stream = self._streams[job.stream]
         renderer = self._renderer_of(stream)
         if isinstance(stream.slots, shortages.Shortage):
             return Done(0.0, Error(error=str(stream.slots)))
+        if isinstance(renderer, SteppedRenderer):
+            return self._render_steps(job, renderer, stream.slots[job.request.slot])
+        batch = renderer.prepare(*self._asked(job)) if planned is None else planned
         if self._pixels.is_cold:
             self._look_ahead()
         _, size, arrays = batch.arrangement
@@ -201,9 +238,10 @@ class _Worker:
     def _look_ahead(self) -> None:
         """Plan the next job now, so that the disk reads its samples while this one renders."""
         self._receive(wait=False)
-        if self._inbox and isinstance(self._inbox[0], RenderBatch):
+        if self._inbox and isinstance(job := self._inbox[0], RenderBatch):
             with contextlib.suppress(LoaderError):  # It is raised again in its turn.
-                self._planned = self._plan(self._inbox[0])
+                if isinstance(renderer := self._streams[job.stream].renderer, Renderer):
+                    self._planned = renderer.prepare(*self._asked(job))
 
 
 def _main() -> None:

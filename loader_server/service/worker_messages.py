@@ -22,14 +22,19 @@ class Opening(msgspec.Struct, frozen=True):
     """A client's `Open` as it arrived, and whether its batches go through shared memory.
 
     The ops may hold any value, nested to any depth, so they are not encoded a second time.
+    `may_have_steps` says that the server may load the file of Python steps that it names.
     """
 
     request: bytes
     is_shared: bool
+    may_have_steps: bool = False
 
 
 class Describe(msgspec.Struct, tag=True):
+    """With `may_try`, Python steps are run on a few samples to see what they give."""
+
     opening: Opening
+    may_try: bool = True
 
 
 class Prepare(msgspec.Struct, tag=True):
@@ -70,6 +75,7 @@ class Description(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     affines: list[list[float]]
     probe: str | None
     schema: tuple[Field, ...] | None = None
+    as_written: list[int] = []
 
 
 class Done(WithPayload):

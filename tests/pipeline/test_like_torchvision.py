@@ -11,6 +11,7 @@ from loader_client import ops
 from loader_client.recipes.convert import as_ops
 from loader_server import build_store
 from tests.support import data
+from tests.support.statistics import assert_same_distribution, features
 
 SIZES = [(101, 75), (64, 97), (230, 33), (50, 50)]
 PICTURES = [data.picture(at, *size) // 4 * 3 + 20 for at, size in enumerate(SIZES)]
@@ -25,18 +26,6 @@ def store(tmp_path_factory):
 
 def theirs(transform, sample):
     return transform(torch.from_numpy(PICTURES[sample]).permute(2, 0, 1)).permute(1, 2, 0).numpy()
-
-
-def assert_same_distribution(ours, others):
-    """Kolmogorov and Smirnov's test on each column, at a level of one in a million."""
-    for one, other in zip(np.transpose(ours), np.transpose(others), strict=True):
-        points = np.concatenate([one, other])
-        slack = 1e-3 * np.ptp(points) + 1e-4
-        for first, second in ((one, other), (other, one)):
-            lead = np.searchsorted(np.sort(first), points) - np.searchsorted(
-                np.sort(second), points + slack
-            )
-            assert lead.max() / len(one) < 2.7 * np.sqrt(2 / len(one))
 
 
 @pytest.mark.parametrize(
@@ -57,6 +46,10 @@ def assert_same_distribution(ours, others):
         (v2.Resize(29, antialias=False), 3),
         (v2.Resize((150, 300), v2.InterpolationMode.NEAREST_EXACT), 40),
         (v2.Grayscale(), 1),
+        *((v2.RandomSolarize(threshold, 1), 0) for threshold in (0, 99.5, 128, 255)),
+        *((v2.RandomPosterize(bits, 1), 0) for bits in (0, 3, 8)),
+        *((v2.RandomAdjustSharpness(factor, 1), 1) for factor in (0, 2.5)),
+        *((v2.RandomInvert(1), 0), (v2.RandomEqualize(1), 0), (v2.RandomAutocontrast(1), 1)),
         *(
             (v2.ColorJitter(**{name: (factor, factor)}), 1)
             for name in ("brightness", "contrast", "saturation")
@@ -125,20 +118,14 @@ def test_random_geometry_has_torchvisions_distribution(store, transform):
     assert_same_distribution(ours.reshape(DRAWS, -1), wanted.reshape(DRAWS, -1))
 
 
-def features(images):
-    images = np.asarray(images, float)
-    halves = images[:, :20].mean(axis=(1, 2, 3)), images[:, :, :20].mean(axis=(1, 2, 3))
-    return np.rint(
-        np.column_stack([images.mean(axis=(1, 2)), images.std(axis=(1, 2, 3)), *halves]) / 4
-    )
-
-
 @pytest.mark.parametrize(
     "transform",
     [
         v2.ColorJitter(0.4, 0.4, 0.4, 0.1),
         v2.RandomGrayscale(0.3),
         v2.GaussianBlur(9),
+        *(v2.RandomSolarize(128, 0.2), v2.RandomPosterize(2, 0.7), v2.RandomInvert(0.3)),
+        *(v2.RandomEqualize(), v2.RandomAutocontrast(), v2.RandomAdjustSharpness(5)),
         v2.RandomErasing(0.7),
         v2.RandAugment(),
         v2.TrivialAugmentWide(),

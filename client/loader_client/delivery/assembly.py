@@ -25,7 +25,7 @@ def assemble(
     batch.traits = traits
     views: dict[str, list[torch.Tensor]] = {}
     for (array, field), tensor in zip(received.layout, tensors, strict=True):
-        if request.channels_last and field.kind == IMAGE:
+        if request.channels_last and field.kind == IMAGE and tensor.ndim == 4:
             tensor = tensor.permute(0, 3, 1, 2)
         if array.view < 0:
             batch[array.key] = tensor

@@ -42,7 +42,10 @@ class Batch(dict[str, Value]):
 
 def _candidates(batch: object, view: int) -> list[Traits]:
     own = getattr(batch, "traits", ())
-    return [each[view] for each in ([own] if own else IN_USE.values()) if view < len(each)]
+    found = [own] if own else list(IN_USE.values())
+    # The views that a Python step returns share their traits.
+    shared = [each[0] for each in found if len(each) == 1 <= view and each[0].schema.is_open_ended]
+    return [each[view] for each in found if view < len(each)] + shared
 
 
 def _tensor_of(batch: Mapping[str, object], key: str, view: int) -> torch.Tensor | None:
@@ -78,6 +81,11 @@ def to_original(
     if points.ndim != 3 or points.shape[::2] != (len(affine), 2):
         raise LoaderError(
             f"to_original needs points as [{len(affine)}, K, 2], not {list(points.shape)}."
+        )
+    if not affine.flatten(1).any(dim=1).all():
+        raise LoaderError(
+            "to_original cannot undo a Python step that may have moved pixels. If it moves none, "
+            "wrap it as ops.Python(function, moves_pixels=False)."
         )
     count, candidates = points.shape[1], _candidates(batch, view)
     fitting = [each for each in candidates if each.num_landmarks == count] or candidates
@@ -119,6 +127,7 @@ def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":
     for field in schema:
         key, value = field.name, batch.get(field.name)
         if (tensor := _tensor_of(batch, key, view)) is not None:
+            tensor = tensor[:, view] if field.is_final and tensor.ndim == 5 else tensor
             tensor = tensor.float() if tensor.is_floating_point() else tensor
             values[key] = tensor.detach().cpu().numpy()
         elif field.kind == TEXT and isinstance(value, list | tuple):

@@ -20,7 +20,8 @@ def as_tensor(array: Array, values: np.ndarray) -> torch.Tensor:
 
 
 def needs_floats(array: Array, field: Field, dtype: torch.dtype) -> bool:
-    return field.kind == IMAGE and array.dtype == "uint8" and dtype != torch.uint8
+    is_drawn = field.kind == IMAGE and not field.is_final
+    return is_drawn and array.dtype == "uint8" and dtype != torch.uint8
 
 
 def channel_terms(array: Array, received: ReceivedBatch, channels_last: bool) -> np.ndarray:

@@ -4,16 +4,20 @@ from loader_client.ops._base import Op
 from loader_client.ops._choice import RandomApply, RandomChoice, Views
 from loader_client.ops._colour import (
     ColorJitter,
-    Custom,
     GaussianBlur,
     Grayscale,
-    RandAugment,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomEqualize,
     RandomErasing,
     RandomGrayscale,
+    RandomInvert,
+    RandomPosterize,
+    RandomSolarize,
     ToBGR,
-    TrivialAugmentWide,
 )
 from loader_client.ops._geometry import (
+    AlignToLandmarks,
     CenterCrop,
     CropToBox,
     CropToLandmarks,
@@ -36,8 +40,12 @@ from loader_client.ops._output import (
     NormalizeLandmarks,
     OneHotMask,
 )
+from loader_client.ops._policies import AutoAugment, RandAugment, TrivialAugmentWide
+from loader_client.ops._python import Custom, Python
 
 __all__ = [
+    "AlignToLandmarks",
+    "AutoAugment",
     "CenterCrop",
     "ColorJitter",
     "CropToBox",
@@ -54,17 +62,24 @@ __all__ = [
     "OneHotMask",
     "Op",
     "Pad",
+    "Python",
     "RandAugment",
+    "RandomAdjustSharpness",
     "RandomAffine",
     "RandomApply",
+    "RandomAutocontrast",
     "RandomChoice",
     "RandomCrop",
+    "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomInvert",
+    "RandomPosterize",
     "RandomResize",
     "RandomResizedCrop",
     "RandomRotation",
+    "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
     "ToBGR",

@@ -92,6 +92,16 @@ def around(value: object, centre: float, low: float, high: float) -> Interval:
     return interval(value, low, high)
 
 
+def points(value: object) -> tuple[tuple[float, ...], ...]:
+    try:
+        found = tuple(floats(item, -1e6, 1e6, 2) for item in _items(value))
+    except ValueError:
+        found = ()
+    if len(set(found)) < 2:
+        raise ValueError("must be two or more different (x, y)")
+    return found
+
+
 def shear(value: object) -> tuple[float, ...]:
     items = _items(value)
     if len(items) == 4:

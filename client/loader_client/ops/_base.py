@@ -11,10 +11,13 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, Concatenate, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
+from loader_client.ops._effects import Effect
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 
 BY_NAME: dict[str, type["Op"]] = {}
+# Ops that only the conversion of a recipe makes. They cross the wire too.
+UNEXPORTED: dict[str, type["Op"]] = {}
 _T = TypeVar("_T", bound="Op")
 _Given = TypeVar("_Given")
 _P = ParamSpec("_P")
@@ -24,6 +27,7 @@ _P = ParamSpec("_P")
 class Op:
     """The type of every op, for annotations. New ops are plugins, not subclasses."""
 
+    _effect: ClassVar[Effect] = Effect()
     # The name of the argument that holds other ops, if there is one.
     _branch_argument: ClassVar[str | None] = None
 
@@ -68,7 +72,6 @@ class Op:
         return ()
 
 
-# The callables are torchvision's transforms, v1 or v2, and torch's containers of them.
 Transform: TypeAlias = Op | Callable[..., object] | Sequence["Transform"] | None
 
 
@@ -94,6 +97,17 @@ def op(cls: type[_T]) -> type[_T]:
     if not cls.__name__.startswith("_"):
         BY_NAME[cls.__name__] = cls
     return cls
+
+
+@dataclass_transform(frozen_default=True)
+def unexported(cls: type[_T]) -> type[_T]:
+    cls = op(cls)
+    UNEXPORTED[cls.__name__] = BY_NAME.pop(cls.__name__)
+    return cls
+
+
+def name_of(item: Op) -> str:
+    return type(item).__name__
 
 
 def to_plain(chain: Sequence[Op]) -> list[dict[str, object]]:
@@ -122,7 +136,7 @@ def from_plain(items: object) -> tuple[Op, ...]:
 def _read_chain(items: object, depth: int) -> tuple[Op, ...]:
     if not isinstance(items, list):
         raise LoaderError('Ops must be a list, such as [{"op": "Resize", "size": 256}].')
-    _check_size(len(items), depth)
+    _check_size(len(items), depth - 1)  # `Views` adds a level that does not count.
     return tuple(_read_op(item, depth) for item in items)
 
 
@@ -131,17 +145,18 @@ def _read_op(item: object, depth: int) -> Op:
         raise LoaderError(f'{printable(item, 80)} is no op. Write {{"op": "Resize", "size": 256}}.')
     arguments = dict(item)
     name = str(arguments.pop("op", None))
-    if name not in BY_NAME:
+    if (kind := BY_NAME.get(name) or UNEXPORTED.get(name)) is None:
         near = difflib.get_close_matches(name[:80], BY_NAME, 1) or sorted(BY_NAME)
         raise LoaderError(f"There is no op {printable(name, 80)}. Use {', '.join(near)}.")
-    key = BY_NAME[name]._branch_argument
+    key = kind._branch_argument
     if key and isinstance(arguments.get(key), list):
-        _check_size(len(arguments[key]), depth + 1)
+        depth += 1
+        _check_size(len(arguments[key]), depth - 1)
         arguments[key] = [
-            _read_chain(inner, depth + 1) if isinstance(inner, list) else _read_op(inner, depth + 1)
+            _read_chain(inner, depth) if isinstance(inner, list) else _read_op(inner, depth)
             for inner in arguments[key]
         ]
-    return BY_NAME[name](**arguments)
+    return kind(**arguments)
 
 
 def walk(chain: Sequence[Op], depth: int = 1) -> Iterator[tuple[Op, int]]:
@@ -153,12 +168,17 @@ def walk(chain: Sequence[Op], depth: int = 1) -> Iterator[tuple[Op, int]]:
 
 
 def check_limits(chain: Sequence[Op]) -> None:
-    for count, (_, depth) in enumerate(walk(chain), 1):
-        _check_size(count, depth)
+    """Each view counts by itself."""
+    has_views = len(chain) == 1 and chain[0]._branch_argument == "views"
+    for view in chain[0]._branches() if has_views else [chain]:
+        depths = [depth for _, depth in walk(view)]
+        _check_size(len(depths), max(depths, default=0))
 
 
 def _check_size(count: int, depth: int) -> None:
     if count > limits.OPS or depth > limits.OP_DEPTH:
+        found = f"number {count}" if count > limits.OPS else f"are nested {depth} deep"
         raise LoaderError(
-            f"The ops are past the limit of {limits.OPS} ops nested {limits.OP_DEPTH} deep."
+            f"The ops {found}, past the limit of {limits.OPS} ops nested {limits.OP_DEPTH} deep "
+            "in each view. Python(Compose([...])) counts as one."
         )

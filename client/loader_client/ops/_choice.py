@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, Transform, op
 from loader_client.ops._types import Numbers
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
 
 
-def _chain(value: Transform) -> tuple[Op, ...]:
-    # A branch may be torchvision's. The converter is built on the ops, so it is imported late.
-    from loader_client.recipes.convert import as_ops
+def _chain(value: Transform, is_view: bool = False) -> tuple[Op, ...]:
+    # A branch may be the user's own. The converter is built on the ops, so it is imported late.
+    from loader_client.recipes import convert
 
-    return as_ops(value)
+    return convert.as_ops(value) if is_view else convert.as_branch(value)
 
 
-def _chains(value: Sequence[Transform]) -> tuple[tuple[Op, ...], ...]:
+def _chains(value: Sequence[Transform], is_view: bool = False) -> tuple[tuple[Op, ...], ...]:
     if not isinstance(value, list | tuple) or not value:
         raise ValueError("must be a list that is not empty")
-    return tuple(_chain(item) for item in value)
+    return tuple(_chain(item, is_view) for item in value)
 
 
 @op
@@ -26,7 +27,7 @@ class RandomApply(Op):
     """Apply all of `transforms` to a sample, or none of them.
 
     Args:
-        transforms: An op or a list of ops, ours or torchvision's.
+        transforms: An op or a list of ops, or anything else that `transform` takes.
         p: The probability that a sample gets them.
     """
 
@@ -47,7 +48,7 @@ class RandomChoice(Op):
     """Apply one of `transforms` to each sample, chosen at random.
 
     Args:
-        transforms: The choices. Each is an op or a list of ops, ours or torchvision's.
+        transforms: The choices. Each is an op, a list, or anything else that `transform` takes.
         p: A weight for each choice. None makes them equally likely.
     """
 
@@ -70,14 +71,16 @@ class Views(Op):
     """Several independently augmented views of each sample from one decode. It must be the only op.
 
     Args:
-        views: For each view, an op or a list of ops, ours or torchvision's.
+        views: For each view, an op or a list of ops, or anything else that `transform` takes.
     """
 
     views: tuple[tuple[Op, ...], ...]
     _branch_argument = "views"
 
     def __init__(self, views: Sequence[Transform]) -> None:
-        self._set("views", views, _chains)
+        if isinstance(views, list | tuple) and len(views) > limits.VIEWS:
+            raise LoaderError(f"Views has {len(views)} views, past the limit of {limits.VIEWS}.")
+        self._set("views", views, _chains, is_view=True)
 
     def _branches(self) -> Sequence[Sequence[Op]]:
         return self.views

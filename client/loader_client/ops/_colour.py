@@ -4,14 +4,9 @@ from typing import Literal
 
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
+from loader_client.ops._effects import Effect, Stage
 from loader_client.ops._types import (
-    Fill,
-    FillLike,
-    Interpolation,
-    InterpolationLike,
     Interval,
-    Json,
-    JsonLike,
     Numbers,
     OneOrMoreIntegers,
     OneOrMoreNumbers,
@@ -32,6 +27,7 @@ class ColorJitter(Op):
             number `x` for `(-x, x)`.
     """
 
+    _effect = Effect(Stage.COLOUR)
     brightness: Interval | None
     contrast: Interval | None
     saturation: Interval | None
@@ -58,6 +54,7 @@ class Grayscale(Op):
         num_output_channels: 1, or 3 for three equal channels.
     """
 
+    _effect = Effect(Stage.COLOUR)
     num_output_channels: int
 
     def __init__(self, num_output_channels: int = 1) -> None:
@@ -73,6 +70,7 @@ class RandomGrayscale(Op):
         p: The probability that a sample becomes grey.
     """
 
+    _effect = Effect(Stage.COLOUR)
     p: float
 
     def __init__(self, p: float = 0.1) -> None:
@@ -82,6 +80,8 @@ class RandomGrayscale(Op):
 @op
 class ToBGR(Op):
     """Reverse the channels, for models from Caffe and OpenCV."""
+
+    _effect = Effect(Stage.COLOUR, is_once=True)
 
 
 @op
@@ -93,6 +93,7 @@ class GaussianBlur(Op):
         sigma: The standard deviation in pixels: its `(min, max)`, or one fixed number.
     """
 
+    _effect = Effect(Stage.COLOUR, is_local=True)
     kernel_size: tuple[int, int]
     sigma: Interval
 
@@ -119,6 +120,7 @@ class RandomErasing(Op):
         inplace: Taken as in torchvision. It changes nothing.
     """
 
+    _effect = Effect(Stage.FLOATS, is_local=True, per_channel=("value",))
     p: float
     scale: Interval
     ratio: Interval
@@ -144,87 +146,90 @@ class RandomErasing(Op):
 
 
 @op
-class RandAugment(Op):
-    """`num_ops` random changes of one strength. Its geometry moves the labels too.
+class RandomSolarize(Op):
+    """Invert the levels at or above a threshold.
 
     Args:
-        num_ops: How many changes each sample gets.
-        magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
-        num_magnitude_bins: How many strengths there are, from none to full.
-        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
-            bilinear.
-        fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
-            key its own: `{"image": 0, "mask": 255}`. None follows the other ops, or else is 0.
+        threshold: A grey level, from 0 to 256.
+        p: The probability that a sample gets it.
     """
 
-    num_ops: int
-    magnitude: int
-    num_magnitude_bins: int
-    interpolation: Interpolation | None
-    fill: Fill
+    _effect = Effect(Stage.COLOUR, is_local=True)
+    threshold: float
+    p: float
 
-    def __init__(
-        self,
-        num_ops: int = 2,
-        magnitude: int = 9,
-        num_magnitude_bins: int = 31,
-        interpolation: InterpolationLike | None = None,
-        fill: FillLike = None,
-    ) -> None:
-        self._set("num_magnitude_bins", num_magnitude_bins, must.integer, 2, 1000)
-        self._set_optional("interpolation", interpolation, must.interpolation)
-        self._set("fill", fill, must.fill)
-        self._set("num_ops", num_ops, must.integer, 0, 16)
-        self._set("magnitude", magnitude, must.integer, 0, self.num_magnitude_bins - 1)
+    def __init__(self, threshold: float, p: float = 0.5) -> None:
+        self._set("threshold", threshold, must.number, 0, 256)
+        self._set("p", p, must.number, 0, 1)
 
 
 @op
-class TrivialAugmentWide(Op):
-    """One random change of a random strength. Its geometry moves the labels too.
+class RandomPosterize(Op):
+    """Keep each level's highest bits.
 
     Args:
-        num_magnitude_bins: How many strengths there are, from none to full.
-        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
-            bilinear.
-        fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
-            key its own: `{"image": 0, "mask": 255}`. None follows the other ops, or else is 0.
+        bits: How many are kept, from 0 to 8.
+        p: The probability that a sample gets it.
     """
 
-    num_magnitude_bins: int
-    interpolation: Interpolation | None
-    fill: Fill
+    _effect = Effect(Stage.COLOUR, is_local=True)
+    bits: int
+    p: float
 
-    def __init__(
-        self,
-        num_magnitude_bins: int = 31,
-        interpolation: InterpolationLike | None = None,
-        fill: FillLike = None,
-    ) -> None:
-        self._set("num_magnitude_bins", num_magnitude_bins, must.integer, 2, 1000)
-        self._set_optional("interpolation", interpolation, must.interpolation)
-        self._set("fill", fill, must.fill)
+    def __init__(self, bits: int, p: float = 0.5) -> None:
+        self._set("bits", bits, must.integer, 0, 8)
+        self._set("p", p, must.number, 0, 1)
 
 
 @op
-class Custom(Op):
-    """Call a function that the server loaded with `--plugin`.
+class RandomAdjustSharpness(Op):
+    """Sharpen or soften.
 
     Args:
-        name: The function's name.
-        **params: Its keyword arguments: numbers, strings, and lists and dicts of them.
+        sharpness_factor: 0 blurs, 1 changes nothing, and 2 sharpens.
+        p: The probability that a sample gets it.
     """
 
-    name: str
-    params: dict[str, Json]
+    _effect = Effect(Stage.COLOUR, is_local=True)
+    sharpness_factor: float
+    p: float
 
-    def __init__(self, name: str, **params: JsonLike) -> None:
-        if not isinstance(name, str) or "op" in params:
-            raise LoaderError(
-                "Custom takes the name of a plugin's function as a string, then its parameters, "
-                'of which none may be called "op".'
-            )
-        object.__setattr__(self, "name", name)
-        self._set("params", params, must.data)
+    def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
+        self._set("sharpness_factor", sharpness_factor, must.number, 0, 1e3)
+        self._set("p", p, must.number, 0, 1)
 
-    def _arguments(self) -> dict[str, object]:
-        return {"name": self.name, **self.params}
+
+@op
+class _Sometimes(Op):
+    _effect = Effect(Stage.COLOUR, is_local=True)
+    p: float = 0.5
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._set("p", p, must.number, 0, 1)
+
+
+@op
+class RandomInvert(_Sometimes):
+    """Make a negative.
+
+    Args:
+        p: The probability that a sample gets it.
+    """
+
+
+@op
+class RandomEqualize(_Sometimes):
+    """Flatten each channel's histogram.
+
+    Args:
+        p: The probability that a sample gets it.
+    """
+
+
+@op
+class RandomAutocontrast(_Sometimes):
+    """Stretch each channel from black to white.
+
+    Args:
+        p: The probability that a sample gets it.
+    """

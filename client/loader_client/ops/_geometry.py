@@ -1,8 +1,13 @@
 """Ops that move pixels. The server folds them into one matrix for each sample."""
 
+from collections.abc import Sequence
+from typing import Literal
+
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
+from loader_client.ops._effects import Effect, Stage
 from loader_client.ops._types import (
+    Array,
     Fill,
     FillLike,
     Interpolation,
@@ -28,6 +33,7 @@ class Resize(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     size: int | tuple[int, int] | None
     interpolation: Interpolation
     max_size: int | None
@@ -65,6 +71,7 @@ class RandomResize(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     min_size: int
     max_size: int
     interpolation: Interpolation
@@ -93,6 +100,7 @@ class CenterCrop(Op):
         size: The output's side, or `(height, width)`.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     size: tuple[int, int]
 
     def __init__(self, size: OneOrMoreIntegers) -> None:
@@ -113,6 +121,7 @@ class RandomCrop(Op):
             mirrors the image without those, and "symmetric" with them.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     size: tuple[int, int]
     padding: tuple[int, int, int, int] | None
     pad_if_needed: bool
@@ -147,6 +156,7 @@ class RandomResizedCrop(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     size: tuple[int, int]
     scale: Interval
     ratio: Interval
@@ -180,6 +190,7 @@ class Pad(Op):
             mirrors the image without those, and "symmetric" with them.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     padding: tuple[int, int, int, int]
     fill: Fill
     padding_mode: PaddingMode
@@ -202,6 +213,7 @@ class Letterbox(Op):
             `{"image": 0, "mask": 255}`.
     """
 
+    _effect = Effect(Stage.GEOMETRY)
     size: tuple[int, int]
     fill: Fill
 
@@ -226,6 +238,7 @@ class RandomAffine(Op):
         center: The `(x, y)` to rotate around, in pixels. None is the middle.
     """
 
+    _effect = Effect(Stage.GEOMETRY, can_rotate=True)
     degrees: Interval
     translate: tuple[float, float] | None
     scale: Interval | None
@@ -267,6 +280,7 @@ class RandomRotation(Op):
             key its own: `{"image": 0, "mask": 255}`.
     """
 
+    _effect = Effect(Stage.GEOMETRY, can_rotate=True)
     degrees: Interval
     interpolation: Interpolation | None
     expand: bool
@@ -296,6 +310,7 @@ class RandomHorizontalFlip(Op):
         p: The probability that a sample is mirrored.
     """
 
+    _effect = Effect(Stage.GEOMETRY, is_mirror=True)
     p: float
 
     def __init__(self, p: float = 0.5) -> None:
@@ -310,6 +325,7 @@ class RandomVerticalFlip(Op):
         p: The probability that a sample is mirrored.
     """
 
+    _effect = Effect(Stage.GEOMETRY, is_mirror=True)
     p: float
 
     def __init__(self, p: float = 0.5) -> None:
@@ -325,6 +341,7 @@ class CropToLandmarks(Op):
         scale: The window's side over that of the smallest window that holds the points.
     """
 
+    _effect = Effect(Stage.GEOMETRY, "landmarks")
     size: tuple[int, int]
     scale: float
 
@@ -342,9 +359,34 @@ class CropToBox(Op):
         scale: The window's side over that of the smallest window that holds the box.
     """
 
+    _effect = Effect(Stage.GEOMETRY, "box")
     size: tuple[int, int]
     scale: float
 
     def __init__(self, size: OneOrMoreIntegers, scale: float = 1.25) -> None:
         self._set("size", size, must.size)
         self._set("scale", scale, must.number, 1e-2, 1e2)
+
+
+@op
+class AlignToLandmarks(Op):
+    """Rotate, scale and shift so that the labelled points come closest to a template's.
+
+    Args:
+        template: An `(x, y)` in the output's pixels for each landmark. "arcface" names the usual
+            five, scaled from 112 pixels to the output's height, and centred across.
+        size: The output's side, or `(height, width)`.
+    """
+
+    _effect = Effect(Stage.GEOMETRY, "landmarks", can_rotate=True)
+    template: tuple[tuple[float, float], ...] | Literal["arcface"]
+    size: tuple[int, int]
+
+    def __init__(
+        self, template: Sequence[Numbers] | Array | Literal["arcface"], size: OneOrMoreIntegers
+    ) -> None:
+        if isinstance(template, str):
+            self._set("template", template, must.one_of, "arcface")
+        else:
+            self._set("template", template, must.points)
+        self._set("size", size, must.size)

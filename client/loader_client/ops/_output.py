@@ -5,6 +5,7 @@ from typing import Literal
 
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
+from loader_client.ops._effects import Effect, Stage
 from loader_client.ops._types import (
     OneOrMoreIntegers,
     OneOrMoreNumbers,
@@ -22,6 +23,7 @@ class Normalize(Op):
         scale: The value of white in the units of `mean` and `std`: 255 for Caffe's means.
     """
 
+    _effect = Effect(Stage.FLOATS, is_once=True, per_channel=("mean", "std"))
     mean: tuple[float, ...]
     std: tuple[float, ...]
     inplace: bool
@@ -46,6 +48,8 @@ class Normalize(Op):
 class NormalizeLandmarks(Op):
     """Landmarks as fractions of the output: `(x + 0.5) / W` and `(y + 0.5) / H`."""
 
+    _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
+
 
 @op
 class Heatmaps(Op):
@@ -54,14 +58,24 @@ class Heatmaps(Op):
     Args:
         size: A heatmap's side, or `(height, width)`.
         sigma: The Gaussian's standard deviation, in heatmap pixels.
+        rounded: Whether the peak moves to the nearest whole pixel, where it is exactly 1.
     """
 
+    _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
     size: tuple[int, int]
     sigma: float
+    rounded: bool
 
-    def __init__(self, size: OneOrMoreIntegers, sigma: float) -> None:
+    def __init__(self, size: OneOrMoreIntegers, sigma: float, rounded: bool = False) -> None:
         self._set("size", size, must.size)
         self._set("sigma", sigma, must.number, 1e-3, 1e4)
+        self._set("rounded", rounded, must.flag)
+
+    def _arguments(self) -> dict[str, object]:
+        """A server of release 1 does not know `rounded`."""
+        return {"size": self.size, "sigma": self.sigma} | (
+            {"rounded": True} if self.rounded else {}
+        )
 
 
 @op
@@ -72,6 +86,7 @@ class OneHotMask(Op):
         num_classes: How many planes there are, for the values from 0 to `num_classes - 1`.
     """
 
+    _effect = Effect(Stage.LABELS, "mask", is_once=True)
     num_classes: int
 
     def __init__(self, num_classes: int) -> None:
@@ -108,6 +123,8 @@ class MixUp(_Mix):
         labels_getter: Taken as in torchvision. It must be "default".
     """
 
+    _effect = Effect(Stage.FLOATS, "label", is_mix=True)
+
 
 @op
 class CutMix(_Mix):
@@ -118,3 +135,5 @@ class CutMix(_Mix):
         num_classes: The width of `label`, which becomes floats. None takes the store's.
         labels_getter: Taken as in torchvision. It must be "default".
     """
+
+    _effect = Effect(Stage.FLOATS, "label", is_mix=True, is_local=True)

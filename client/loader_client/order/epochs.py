@@ -2,14 +2,15 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TypedDict, Unpack
 
 import numpy as np
 
-from loader_client.order import trainers
+from loader_client.order import batch_samplers, trainers
 from loader_client.order.cursor import Cursor, Mark, OrderDescription
 from loader_client.order.peers import Peers
 from loader_client.order.permutations import Order, Sampler, Step, is_distributed
@@ -34,7 +35,10 @@ class _Settings(TypedDict, total=False):
 
 @dataclasses.dataclass(eq=False)
 class Course:
-    """One pass's way through one epoch. `sampled` has a sampler's steps from `position` on."""
+    """One pass's way through one epoch. `sampled` has a sampler's steps from `position` on.
+
+    `longest` is the most samples in one of a batch sampler's batches, as far as they are known.
+    """
 
     order: Order
     described: OrderDescription
@@ -45,6 +49,7 @@ class Course:
     sampler_state: SamplerState | None = None
     peers: Peers | None = None
     taken: int = 0
+    longest: int = 0
     is_over: bool = False
 
     @property
@@ -85,17 +90,26 @@ class Epochs:
     """`data` names the store. `ranks` are the rank and world size given, each of them or None."""
 
     def __init__(
-        self, order: Order, data: str, ranks: tuple[int | None, int | None], sampler: Sampler | None
+        self,
+        order: Order,
+        data: str,
+        ranks: tuple[int | None, int | None],
+        sampler: Sampler | None,
+        batches: Iterable[Sequence[int]] | None = None,
     ) -> None:
         self.cursor = Cursor(order.seed)
         self.settings, self._data, self._ranks = order, data, ranks
+        self._batches, self.is_batched = batches, batches is not None
+        sampler = sampler if batches is None else batch_samplers.leader_of(batches)
         self.sampler = None if sampler is None else UsersSampler(sampler, self.cursor)
         self._has_ranks = False
 
     def __copy__(self) -> "Epochs":
         """A copy has its own cursor, and shares the user's sampler."""
         users = self.sampler and self.sampler.sampler
-        return copy.deepcopy(self, {id(self.settings): self.settings, id(users): users})
+        return copy.deepcopy(
+            self, {id(each): each for each in (self.settings, users, self._batches)}
+        )
 
     def change(self, **settings: Unpack[_Settings]) -> None:
         self.settings = dataclasses.replace(self.settings, **settings)
@@ -117,9 +131,10 @@ class Epochs:
     def length(self) -> int:
         if self.sampler is None:
             return self.order().length()
-        if not isinstance(self.sampler.sampler, Sized):
+        users = self._batches if self.is_batched else self.sampler.sampler
+        if not isinstance(users, Sized):
             raise TypeError("This ZmqDataset has no length, because its sampler has none.")
-        return self.order().length(self.sampler.sampler)
+        return len(users) if self.is_batched else self.order().length(users)
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
@@ -131,7 +146,9 @@ class Epochs:
         if self.settings.cumulative_weights is not None:
             kind = "weighted"
         if self.sampler is not None:
-            kind = f"a sampler with world_size {self.order().world_size}"
+            kind = (
+                f"a {'batch ' * self.is_batched}sampler with world_size {self.order().world_size}"
+            )
         return OrderDescription(self.settings.count, kind)
 
     def state(self) -> dict[str, object]:
@@ -158,12 +175,20 @@ class Epochs:
         course = Course(order, described, epoch, start, self.cursor.loads)
         if self.sampler is not None:
             course.sampled, course.sampler_state = self.sampler.read(
-                order, epoch, start, saved, notices
+                order, epoch, start, saved, notices, functools.partial(self._read, course)
             )
         if order.world_size > 1 and isinstance(seed := self._shared_seed(order), int):
             course.peers = Peers(f"{self._data}/{order.count}", seed, order)
             course.peers.announce(epoch, mark.saved if mark.saved != mark.coming else None)
         return course
+
+    def _read(self, course: Course) -> tuple[np.ndarray, Iterator[Step]]:
+        assert self.sampler is not None
+        order, place = course.order, (course.epoch, course.position)
+        if self._batches is None:
+            return order.sampled(self.sampler.sampler, *place)
+        skipped, steps, course.longest = batch_samplers.read(self._batches, order, *place)
+        return skipped, steps
 
     def _shared_seed(self, order: Order) -> object:
         """Ranks that split one permutation need one seed. Weighted samples are independent."""

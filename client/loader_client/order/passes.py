@@ -14,9 +14,9 @@ class Pass(Iterator[Assembled]):
     `prepare` is the dataset's method, and so keeps the dataset alive until the pass ends.
     """
 
-    def __init__(self, session: Session, epochs: Epochs, prepare: Callable[[], Stream]) -> None:
+    def __init__(self, session: Session, epochs: Epochs, prepare: Callable[[int], Stream]) -> None:
         self._session, self._epochs = session, epochs
-        self._prepare: Callable[[], Stream] | None = prepare
+        self._prepare: Callable[[int], Stream] | None = prepare
         self._running: tuple[Course, Stream] | None = None
 
     def __next__(self) -> Assembled:
@@ -48,8 +48,11 @@ class Pass(Iterator[Assembled]):
         if prepare is None:
             raise StopIteration
         if running is None or running[0].loads != self._epochs.cursor.loads:
-            stream = prepare()
-            running = self._running = self._epochs.begin(self._session.notices), stream
+            stream = prepare(0)
+            course = self._epochs.begin(self._session.notices)
+            if course.longest > stream.request.batch_size:
+                stream = prepare(course.longest)
+            running = self._running = course, stream
         if running[0].is_over:
             raise StopIteration
         return running

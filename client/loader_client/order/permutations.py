@@ -5,7 +5,7 @@ and resuming needs only a count. Saved `state_dict`s rely on these exact orders.
 """
 
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -73,7 +73,7 @@ class Order:
         block = stride * max(_BLOCK // self.batch_size, 1)
         for first in range(start, end, block):
             positions = np.arange(first + self.rank, min(first + block, end), self.world_size)
-            indices = self._in_store(self._samples_at(epoch, positions % self.count))
+            indices = self.in_store(self._samples_at(epoch, positions % self.count))
             is_padding = positions >= self.count
             for number, at in enumerate(range(first, min(first + block, end), stride)):
                 own = slice(number * self.batch_size, (number + 1) * self.batch_size)
@@ -97,14 +97,14 @@ class Order:
         The sampler is read now if it has an end.
         """
         taken, numbers, size = start // self.world_size, iter(sampler), self.batch_size
-        skipped = self._in_store(self._read(itertools.islice(numbers, taken)))
+        skipped = self.in_store(self.read(itertools.islice(numbers, taken)))
         if isinstance(sampler, Sized):
-            whole = self._read(numbers)
+            whole = self.read(numbers)
             batches: Iterator[np.ndarray] = (
                 whole[i : i + size] for i in range(0, len(whole), size)
             )
         else:
-            batches = (self._read(itertools.islice(numbers, size)) for _ in itertools.count())
+            batches = (self.read(itertools.islice(numbers, size)) for _ in itertools.count())
         return skipped, self._sampler_steps(batches, epoch, taken, is_distributed(sampler))
 
     def _sampler_steps(
@@ -117,17 +117,17 @@ class Order:
             positions = np.arange(taken, taken + len(batch)) * self.world_size + self.rank
             start, taken = taken * self.world_size, taken + len(batch)
             is_padding = (positions >= self.count) & pads
-            stop, indices = taken * self.world_size, self._in_store(batch)
+            stop, indices = taken * self.world_size, self.in_store(batch)
             yield Step(epoch, start, stop, positions, indices, is_padding, following is None)
 
-    def _read(self, numbers: Iterator[int]) -> np.ndarray:
+    def read(self, numbers: Iterable[int]) -> np.ndarray:
         return np.fromiter(map(self._sample_number, numbers), np.int64)
 
     def _sample_number(self, item: int) -> int:
         if not hasattr(item, "__index__"):
             raise LoaderError(
                 f"The sampler gave a {type(item).__name__}, not a sample number. "
-                "For a BatchSampler, pass the sampler inside it, and batch_size."
+                "Pass a BatchSampler as batch_sampler=."
             )
         if not 0 <= item < self.count:
             raise LoaderError(
@@ -136,7 +136,7 @@ class Order:
             )
         return int(item)
 
-    def _in_store(self, numbers: np.ndarray) -> np.ndarray:
+    def in_store(self, numbers: np.ndarray) -> np.ndarray:
         return numbers if self.part is None else self.part[numbers].astype(np.int64)
 
     def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 
 from loader_client.order import sampler_state, trainers
@@ -101,9 +102,18 @@ class UsersSampler:
         return SamplerState(rank, {OWN_GENERATOR: sampler_state.encode(own)})
 
     def read(
-        self, order: Order, epoch: int, start: int, saved: SamplerState | None, notices: Notices
+        self,
+        order: Order,
+        epoch: int,
+        start: int,
+        saved: SamplerState | None,
+        notices: Notices,
+        draw: Callable[[], tuple[np.ndarray, Iterator[Step]]],
     ) -> tuple[Iterator[Step], SamplerState]:
-        """The epoch's steps from `start`, and the state that repeats them. `saved` was loaded."""
+        """The epoch's steps from `start`, and the state that repeats them. `saved` was loaded.
+
+        `draw` iterates the sampler, as `Order.sampled` does.
+        """
         self.set_epoch(epoch)
         saved, generators = saved or SamplerState(), self._generators()
         is_own = saved.rank == order.rank
@@ -112,7 +122,7 @@ class UsersSampler:
             for name in generators.keys() & restored.keys():
                 sampler_state.restore(generators[name], restored[name])
             before = {name: sampler_state.encode(each) for name, each in generators.items()}
-            skipped, steps = order.sampled(self.sampler, epoch, start)
+            skipped, steps = draw()
             after = {name: sampler_state.encode(each) for name, each in generators.items()}
         used = {name: state for name, state in before.items() if state != after[name]}
         self._seen, crc = self._own_epoch(), zlib.crc32(skipped.tobytes())

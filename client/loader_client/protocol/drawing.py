@@ -83,7 +83,11 @@ def _colours(image: np.ndarray, traits: Traits) -> np.ndarray:
     pixels = image.transpose(1, 2, 0)
     if image.dtype != np.uint8:
         factors, offsets = np.reshape(traits.level_terms, (2, 3))[:, : len(image)]
-        pixels = np.rint((pixels - offsets) / factors).clip(0, 255)
+        pixels = np.rint((pixels - offsets) / factors)
+        low, high = pixels.min(), pixels.max()
+        if traits.schema.is_open_ended and (low < -64 or high > 320):  # A step has normalised it.
+            pixels = (pixels - low) * (255 / ((high - low) or 1))
+        pixels = pixels.clip(0, 255)
     pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
     return np.array(pixels[..., ::-1] if traits.is_bgr else pixels, np.uint8)
 

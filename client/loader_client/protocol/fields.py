@@ -36,6 +36,8 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         is_optional: It is in a batch only if `fields=` names it.
         reading: How its kind reads the source's values, where there is a choice.
         span: The lowest value and the one past the highest, where its kind keeps them.
+        is_final: It is an image as Python steps left it: of any shape and type, and not to be
+            converted. Such a stream's batches may have keys that its schema lacks.
     """
 
     name: str
@@ -48,6 +50,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     is_optional: bool = False
     reading: str = ""
     span: tuple[int, int] = (0, 0)
+    is_final: bool = False
 
     @property
     def is_large(self) -> bool:
@@ -64,6 +67,10 @@ class Schema(tuple[Field, ...]):
     @property
     def names(self) -> list[str]:
         return [field.name for field in self]
+
+    @property
+    def is_open_ended(self) -> bool:
+        return any(field.is_final for field in self)
 
     def get(self, name: str) -> Field | None:
         return next((field for field in self if field.name == name), None)

@@ -42,7 +42,11 @@ class _Request(msgspec.Struct, tag_field="type", kw_only=True):
 
 
 class Open(_Request, tag="open", kw_only=True):
-    """`ops` are as `to_plain` writes them. With `schema`, the client takes any batch key."""
+    """`ops` are as `to_plain` writes them. With `schema`, the client takes any batch key.
+
+    `steps` is the digest of the Python steps' file. With `bucketed`, a request may be longer than
+    `batch_size`.
+    """
 
     ops: list[dict[str, object]]
     batch_size: Annotated[int, Meta(ge=1, le=limits.BATCH_SAMPLES)]
@@ -57,6 +61,9 @@ class Open(_Request, tag="open", kw_only=True):
     windows: bool = False
     cores: list[Annotated[int, Meta(ge=0, lt=1 << 16)]] = []
     schema: bool = False
+    steps: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
+    keeps_type: bool = False
+    bucketed: bool = False
 
 
 class Render(_Request, tag="render", kw_only=True):
@@ -109,7 +116,10 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Opened(_Reply, tag="opened", kw_only=True):
-    """The greeting. `schema` has a field for each key that the stream's batches can have."""
+    """The greeting. `schema` has a field for each key that the stream's batches can have.
+
+    `as_written` has the views whose native end runs in Python after all.
+    """
 
     version: int
     fingerprint: str
@@ -131,6 +141,7 @@ class Opened(_Reply, tag="opened", kw_only=True):
     store: bytes = b""
     schema: tuple[Field, ...] | None = None
     warnings: list[str] = []
+    as_written: list[int] = []
 
     def __post_init__(self) -> None:
         if self.mirror is not None and sorted(self.mirror) != list(range(len(self.mirror))):
@@ -138,7 +149,10 @@ class Opened(_Reply, tag="opened", kw_only=True):
 
 
 class Rendered(_Reply, tag="batch", kw_only=True):
-    """`arrays` is a packed list of `Array`. `texts` has each text field's strings."""
+    """`arrays` is a packed list of `Array`. `texts` has each text field's strings.
+
+    `slow_step` names a Python step, if those take most of the worker's time.
+    """
 
     id: int
     size: Annotated[int, Meta(ge=0, le=limits.BATCH_BYTES)]
@@ -146,6 +160,7 @@ class Rendered(_Reply, tag="batch", kw_only=True):
     notices: list[str]
     arrays: bytes
     texts: dict[str, list[str]] = {}
+    slow_step: str = ""
 
 
 class Column(_Reply, tag="column", kw_only=True):

@@ -13,9 +13,10 @@ class Notices:
         self._known: set[str] = set()
         self._waiting: deque[str] = deque()
 
-    def add(self, text: str) -> None:
-        if text not in self._known and len(self._known) < _MOST:
-            self._known.add(text)
+    def add(self, text: str, topic: str = "") -> None:
+        """Of the texts on one `topic`, only the first is given."""
+        if (topic or text) not in self._known and len(self._known) < _MOST:
+            self._known.add(topic or text)
             self._waiting.append(text)
 
     def give(self) -> None:

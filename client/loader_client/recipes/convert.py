@@ -1,36 +1,162 @@
-"""Walk what users pass as `transform`, and make one flat chain of ops from it."""
+"""Cut what users pass as `transform` into a native start, a Python middle and a native end."""
 
-from collections.abc import Iterable
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from loader_client.ops._base import Op, Transform
-from loader_client.protocol.errors import LoaderError, printable
-from loader_client.recipes import from_torchvision
+from loader_client import ops
+from loader_client.ops import _rules
+from loader_client.ops._base import Op, Transform, name_of
+from loader_client.ops._effects import Stage
+from loader_client.ops._python import HandOver, TakeBack, python_steps
+from loader_client.protocol.errors import LoaderError
+from loader_client.recipes import callables, natives
+from loader_client.recipes.conversion import Conversion, NotNative
+from loader_client.recipes.from_torchvision import keep_range
+from loader_client.recipes.report import Chain, Step
 
-__all__ = ["Transform", "as_ops"]
+__all__ = ["Transform", "as_branch", "as_ops"]
+
+
+class _Piece(NamedTuple):
+    """One transform. It has `ops` unless there is a `why`. `before` is what it would be given."""
+
+    item: object
+    ops: tuple[Op, ...]
+    why: str
+    before: Conversion
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self.item, Op) and not self.why
+
+    @property
+    def mixes(self) -> bool:
+        return any(op._effect.is_mix for op in _rules.flatten(self.ops))
+
+    def step(self, why: str = "") -> Step:
+        return Step(callables.name_of(self.item), not why, why)
+
+
+def _on_floats() -> Conversion:
+    """For ops that take whatever floats they are given."""
+    return Conversion(natives.to_ops, "tensor", floats=True, white=1.0)
+
+
+def _pieces(items: Sequence[object], conversion: Conversion) -> list[_Piece]:
+    pieces = []
+    for item in items:
+        before = copy.copy(conversion)
+        try:
+            own = natives.to_ops(item, conversion)
+            if steps := python_steps(own):
+                raise NotNative(f"it holds {steps[0].name}, which runs in Python")
+            pieces.append(_Piece(item, own, "", before))
+        except NotNative as why:
+            pieces.append(_Piece(item, (), str(why), before))
+    return pieces
+
+
+def _joined(pieces: Sequence[_Piece]) -> tuple[Op, ...]:
+    return keep_range(tuple(op for piece in pieces for op in piece.ops))
+
+
+def _first_in_python(pieces: Sequence[_Piece]) -> tuple[int, str] | None:
+    """Its place, and why. None leaves a native chain to the server, which may refuse it."""
+    for at, piece in enumerate(pieces):
+        if piece.why:
+            return at, piece.why
+        try:
+            _rules.check([op for each in pieces[: at + 1] for op in each.ops])
+        except LoaderError as error:
+            if not piece.is_ours and not piece.mixes:
+                return at, f"it cannot be fused with the steps before it. {error}".rstrip(".")
+            if any(each.why for each in pieces):
+                raise
+            break
+    return None
+
+
+def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
+    """These transforms of the user's, if ops can do the same to an image that is drawn already."""
+    items = [piece.item for piece in pieces]
+    if any(piece.why or piece.is_ours for piece in pieces):
+        return None
+    take_floats = all(
+        piece.ops and all(op._effect.stage is Stage.FLOATS for op in piece.ops) for piece in pieces
+    )
+    if pieces[0].before.floats and not take_floats:
+        return None
+    again = _pieces(items, _on_floats() if take_floats else Conversion(natives.to_ops))
+    native = _joined(again)
+    if _first_in_python(again) or _rules.has_stage(native, Stage.GEOMETRY):
+        return None
+    return TakeBack((native, callables.as_written(items)), take_floats)
+
+
+def _check_after_python(chain: Sequence[Op], first: str) -> None:
+    for op in _rules.flatten(chain):
+        if op._effect.stage & Stage.GEOMETRY:
+            raise LoaderError(
+                f"Our geometric ops run before any Python step, so write {name_of(op)} before "
+                f"{first}. One of torchvision's own transforms may stand anywhere."
+            )
+
+
+def _split_at_mixing(pieces: Sequence[_Piece]) -> tuple[Sequence[_Piece], Sequence[_Piece]]:
+    """Those for one sample, and those for the whole batch."""
+    at = next((at for at, piece in enumerate(pieces) if piece.mixes), len(pieces))
+    for piece in pieces[at:]:
+        if piece.why or _rules.has_stage(piece.ops, Stage.GEOMETRY | Stage.COLOUR):
+            raise LoaderError(
+                f"{callables.name_of(pieces[at].item)} acts on a whole batch, so write "
+                f"{callables.name_of(piece.item)} before it."
+            )
+    return pieces[:at], _pieces([piece.item for piece in pieces[at:]], _on_floats())
+
+
+def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
+    pieces, for_batch = _split_at_mixing(pieces)
+    start, before = _joined(pieces[:first]), pieces[first].before
+    as_floats = before.floats or any(isinstance(op, ops.Normalize) for op in start)
+    as_floats |= _rules.check_order(_rules.flatten(start))
+    form = "tensor" if as_floats and before.form == "pil" else before.form
+
+    stop = max(at for at, piece in enumerate(pieces) if not piece.is_ours) + 1
+    ends = ((at, _native_end(pieces[at:stop])) for at in range(first + 1, stop))
+    last, end = next(((at, end) for at, end in ends if end), (stop, None))
+    middle = callables.as_written([piece.item for piece in pieces[first:last]])
+    rest = *middle, *filter(None, [end]), *_joined(pieces[stop:]), *_joined(for_batch)
+    name = callables.name_of(pieces[first].item)
+    _check_after_python(rest, name)
+
+    steps = [piece.step() for piece in itertools.chain(pieces, for_batch)]
+    for at, piece in enumerate(pieces[first:last], first):
+        if not piece.is_ours:
+            steps[at] = piece.step(why if at == first else piece.why or f"it follows {name}")
+    return Chain((*start, HandOver(form, as_floats), *rest)).made_from(steps, range(last, stop))
 
 
 def as_ops(transform: Transform) -> tuple[Op, ...]:
-    """A flat chain of ops from None, an op, a torchvision transform, or a list of these."""
-    chain = _convert(transform, from_torchvision.Conversion(_convert))
-    return from_torchvision.keep_range(chain)
+    """One flat chain, from None, an op, any callable, or a list or `Compose` of these."""
+    items = list(natives.flattened(transform))
+    is_whole = len(items) == 1 and isinstance(items[0], ops.Views)
+    if is_whole or any(isinstance(item, HandOver) for item in items):  # It is cut already.
+        return transform if isinstance(transform, Chain) else Chain(_only_ops(items))
+    pieces = _pieces(items, Conversion(natives.to_ops))
+    if any(isinstance(item, ops.Views) for item in items):
+        _rules.check_nesting(_only_ops(items))
+    if (found := _first_in_python(pieces)) is None:
+        return Chain(_joined(pieces)).made_from(piece.step() for piece in pieces)
+    return _cut(pieces, *found)
 
 
-def _convert(item: object, conversion: from_torchvision.Conversion) -> tuple[Op, ...]:
-    if item is None:
-        return ()
-    if isinstance(item, Op):
-        return (item,)
-    name = type(item).__name__
-    is_torch_container = name in ("Sequential", "ModuleList")
-    if isinstance(item, list | tuple) or is_torch_container and isinstance(item, Iterable):
-        return tuple(op for each in item for op in _convert(each, conversion))
-    if isinstance(item, type):
-        raise LoaderError(f"{item.__name__} is a class. Write {item.__name__}(...) to make the op.")
-    if (chain := from_torchvision.to_ops(item, conversion)) is not None:
-        return chain
-    label = printable(getattr(item, "__name__", name))
-    raise LoaderError(
-        f"There is no op for the transform {label}. Put it in a plugin: write a function with "
-        "@loader_server.op, start the server with --plugin FILE, and use ops.Custom(name). "
-        "See docs/plugins.md."
-    )
+def _only_ops(items: Sequence[object]) -> list[Op]:
+    return [item for item in items if isinstance(item, Op)]
+
+
+def as_branch(transform: Transform) -> tuple[Op, ...]:
+    """For a choice: native if all of it can be, and else as it is written."""
+    pieces = _pieces(list(natives.flattened(transform)), Conversion(natives.to_ops))
+    return callables.as_written(transform) if any(each.why for each in pieces) else _joined(pieces)

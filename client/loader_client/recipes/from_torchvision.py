@@ -1,47 +1,34 @@
 """torchvision's transforms, v1 or v2, as ops.
 
-torchvision is never imported here: its transforms keep their arguments as attributes. A transform
-becomes the op of the same name, unless `_SPECIAL_CASES` says otherwise.
+A transform becomes the op of the same name, unless `_SPECIAL_CASES` says otherwise.
 """
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
 
+from loader_client import ops
 from loader_client.ops import Normalize, Op
 from loader_client.ops._base import BY_NAME
-from loader_client.protocol.errors import LoaderError
+from loader_client.recipes.conversion import Conversion, NotNative, Theirs, require_known_version
 
-# A transform, or an attribute of one. Their types differ between torchvision's versions.
-_Theirs: TypeAlias = Any
-
-
-@dataclasses.dataclass
-class Conversion:
-    """One walk along a chain. `convert` is the walk itself, for transforms that hold others.
-
-    The rest says what torchvision's pixels would be so far. `white` is their greatest value.
-    """
-
-    convert: Callable[[object, "Conversion"], tuple[Op, ...]]
-    floats: bool = False
-    white: float = 255.0
-    normalized: bool = False
+# Those that release 1 did not convert. It took the others from any version.
+_BY_VERSION = frozenset(
+    ("RandomSolarize", "RandomPosterize", "RandomInvert", "RandomEqualize", "RandomAutocontrast")
+    + ("RandomAdjustSharpness", "AutoAugment", "ImageClassification")
+)
 
 
 class _Unscaled(Op):
     """Stands for ToDtype(scale=False) until the chain shows whether a Normalize follows."""
 
 
-def to_ops(item: object, conversion: Conversion) -> tuple[Op, ...] | None:
-    """None if this is no transform of torchvision's, or one that we have no op for."""
-    kind = type(item)
-    if not kind.__module__.startswith("torchvision.transforms"):
-        return None
-    if kind.__name__ in _SPECIAL_CASES:
-        return _SPECIAL_CASES[kind.__name__](item, conversion)
-    return _same_name(item, conversion) if kind.__name__ in BY_NAME else None
+def to_ops(item: object, conversion: Conversion) -> tuple[Op, ...]:
+    name = type(item).__name__
+    if name in _BY_VERSION:
+        require_known_version("torchvision")
+    if name not in _SPECIAL_CASES and name not in BY_NAME:
+        raise NotNative("there is no op for it")
+    return _SPECIAL_CASES.get(name, _same_name)(item, conversion)
 
 
 def keep_range(chain: tuple[Op, ...]) -> tuple[Op, ...]:
@@ -77,7 +64,7 @@ def _fill(fill: object, conversion: Conversion) -> object:
     }
 
 
-def _grey_levels(colour: _Theirs, conversion: Conversion) -> object:
+def _grey_levels(colour: Theirs, conversion: Conversion) -> object:
     if colour is None or conversion.white == 255:
         return colour
     if isinstance(colour, list | tuple):
@@ -100,17 +87,33 @@ def _implied(item: object, conversion: Conversion) -> tuple[Op, ...]:
     return ()
 
 
-def _to_floats(item: object, conversion: Conversion) -> tuple[Op, ...]:
+def to_tensor(item: object, conversion: Conversion) -> tuple[Op, ...]:
+    conversion.form = "tv_image" if type(item).__name__ == "ToImage" else "tensor"
+    return ()
+
+
+def _to_pure(item: object, conversion: Conversion) -> tuple[Op, ...]:
+    return () if conversion.form == "pil" else to_tensor(item, conversion)
+
+
+def _to_pil(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    if conversion.normalized or item.mode not in (None, "RGB"):
+        raise NotNative("it would not give the same pixels back")
+    conversion.form, conversion.floats, conversion.white = "pil", False, 255.0
+    return ()
+
+
+def to_floats(item: object, conversion: Conversion) -> tuple[Op, ...]:
     dtype: object = getattr(item, "dtype", "torch.float32")
     if isinstance(dtype, Mapping):
         dtype = _by_key(dtype)["image"]
     if dtype is None or str(dtype) == "torch.uint8":
+        if dtype is not None and conversion.white == 1 and getattr(item, "scale", True):
+            conversion.floats, conversion.white = False, 255.0
         return ()
     if str(dtype) != "torch.float32":
-        raise LoaderError(
-            f"{type(item).__name__}: convert to torch.float32 here, and pass dtype={dtype} to "
-            "ZmqDataset."
-        )
+        raise NotNative(f"only ZmqDataset's dtype={dtype} converts to that type natively")
+    conversion.form = "tensor" if conversion.form == "pil" else conversion.form
     if conversion.floats:
         return ()
     conversion.floats = True
@@ -120,20 +123,43 @@ def _to_floats(item: object, conversion: Conversion) -> tuple[Op, ...]:
     return (_Unscaled(),)
 
 
-def _compose(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return conversion.convert(list(item.transforms), conversion)
+def _preset(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    """What `weights.transforms()` gives for a classifier."""
+    antialias = conversion.form == "pil" or bool(item.antialias)
+    resize = ops.Resize(item.resize_size, item.interpolation, antialias=antialias)
+    to_floats(None, conversion)
+    conversion.normalized = True
+    normalize = Normalize(item.mean, item.std, scale=conversion.white)
+    return resize, ops.CenterCrop(item.crop_size), normalize
 
 
-def _random_apply(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return _same_name(item, conversion, transforms=_compose(item, conversion))
+def _solarize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    return _same_name(item, conversion, threshold=item.threshold * 255 / conversion.white)
 
 
-def _random_choice(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
+def _on_levels(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    if conversion.floats:
+        raise NotNative("it gives other values on floats")
+    return _same_name(item, conversion)
+
+
+def _auto_augment(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    fresh = vars(type(item)(item.policy))
+    if any(vars(item).get(name) != fresh.get(name) for name in ("policies", "_policies")):
+        raise NotNative("its policy was changed")
+    return _on_levels(item, conversion)
+
+
+def _random_apply(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    return _same_name(item, conversion, transforms=conversion.convert(item.transforms, conversion))
+
+
+def _random_choice(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     choices = [conversion.convert(each, conversion) for each in item.transforms]
     return _same_name(item, conversion, transforms=choices)
 
 
-def _random_crop(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
+def _random_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     if ".v2." not in type(item).__module__ or not item.padding:
         return _same_name(item, conversion)
     left, right, top, bottom = item.padding  # v2 keeps the sides in another order than it takes.
@@ -145,7 +171,7 @@ def _normalize(item: object, conversion: Conversion) -> tuple[Op, ...]:
     return _same_name(item, conversion, scale=conversion.white if conversion.floats else 1.0)
 
 
-def _random_erasing(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
+def _random_erasing(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     if item.value is None or isinstance(item.value, str):
         return _same_name(item, conversion, value="random")
     values = item.value if isinstance(item.value, list | tuple) else [item.value]
@@ -154,7 +180,7 @@ def _random_erasing(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
     return _same_name(item, conversion, value=values)
 
 
-def _mix(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
+def _mix(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     getter = item._labels_getter.__name__
     is_default = "default_heuristic" in getter
     return _same_name(item, conversion, labels_getter="default" if is_default else getter)
@@ -162,15 +188,18 @@ def _mix(item: _Theirs, conversion: Conversion) -> tuple[Op, ...]:
 
 _SPECIAL_CASES: dict[str, Callable[[object, Conversion], tuple[Op, ...]]] = {
     "Identity": _implied,
-    "PILToTensor": _implied,
+    "PILToTensor": to_tensor,
     "RGB": _implied,
-    "ToImage": _implied,
-    "ToPILImage": _implied,
-    "ToPureTensor": _implied,
-    "ConvertImageDtype": _to_floats,
-    "ToDtype": _to_floats,
-    "ToTensor": _to_floats,
-    "Compose": _compose,
+    "ToImage": to_tensor,
+    "ToPILImage": _to_pil,
+    "ToPureTensor": _to_pure,
+    "ConvertImageDtype": to_floats,
+    "ToDtype": to_floats,
+    "ToTensor": to_floats,
+    "ImageClassification": _preset,
+    "RandomSolarize": _solarize,
+    "RandomPosterize": _on_levels,
+    "AutoAugment": _auto_augment,
     "RandomApply": _random_apply,
     "RandomChoice": _random_choice,
     "RandomCrop": _random_crop,

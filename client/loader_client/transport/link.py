@@ -294,6 +294,13 @@ class Link:
         self.record.delivered()
         for notice in reply.notices:
             self._notices.add(printable(notice))
+        if reply.slow_step:
+            self._notices.add(
+                f"The Python step {printable(reply.slow_step)} takes most of the workers' time. If "
+                "the trainer waits for data, see ds.steps() for why it is not native, and write "
+                "the crop or resize before it.",
+                topic="slow step",
+            )
         seconds = min(max(reply.seconds, 1e-5), elapsed)
         if not seconds > 0:
             return

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from loader_client.protocol import shortages
+from loader_client.protocol import paths, shortages
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.messages import Open
 from loader_client.protocol.notices import Notices
@@ -16,6 +16,10 @@ from loader_client.transport.roster import Record
 # ZeroMQ aborts the process if it cannot start its threads, or make their descriptors.
 _THREADS, _FILES = 3, 16
 _READ = int(zmq.POLLIN)
+
+
+def _is_private(address: str) -> bool:
+    return address.startswith(f"ipc://{paths.runtime_folder()}/")
 
 
 class LinkSet:
@@ -41,6 +45,8 @@ class LinkSet:
             request = msgspec.structs.replace(request, windows=True, cores=cores)
         else:
             request = msgspec.structs.replace(request, shared=False)
+        if request.steps and not _is_private(address):
+            request = msgspec.structs.replace(request, steps="")  # The server then refuses them.
         dealer = Dealer(self._context, address, self._key_folder)
         try:
             self.links.append(Link(dealer, request, self._allocate, record, self._notices))

@@ -47,6 +47,8 @@ def read_layout(packed: bytes, size: int, samples: int, schema: Schema, views: i
     last_view: dict[str, int] = {}
     for array in arrays:
         field = schema.get(array.key)
+        if schema.is_open_ended:
+            views, field = limits.VIEWS, field or Field(array.key, "numbers")
         if field is None or field.kind == TEXT:
             raise Malformed(f"the stream has no array {printable(array.key, 60)}")
         # A key comes once, or once for each view in order.
@@ -63,7 +65,8 @@ def _fits(array: Array, field: Field, size: int, samples: int) -> bool:
     shape = array.shape
     if array.dtype not in DTYPES or shape[:1] != (samples,) or len(shape) > _MOST_DIMENSIONS:
         return False
-    if field.kind == IMAGE and (len(shape) != 4 or 0 in shape or array.dtype not in PIXEL_TYPES):
+    is_drawn = field.kind == IMAGE and not field.is_final
+    if is_drawn and (len(shape) != 4 or 0 in shape or array.dtype not in PIXEL_TYPES):
         return False
     return (
         min(*shape, array.offset) >= 0
@@ -77,7 +80,7 @@ def _fits(array: Array, field: Field, size: int, samples: int) -> bool:
 def check_texts(texts: dict[str, list[str]], samples: int, schema: Schema) -> None:
     for key, strings in texts.items():
         field = schema.get(key)
-        if field is None or field.kind != TEXT:
+        if not schema.is_open_ended and (field is None or field.kind != TEXT):
             raise Malformed(f"the stream has no text {printable(key, 60)}")
         if len(strings) != samples:
             raise Malformed(f"{printable(key, 60)} has {len(strings)} texts for {samples} samples")

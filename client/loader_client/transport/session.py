@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import os
 import threading
 import time
@@ -22,10 +23,11 @@ from loader_client.delivery.info import Info, info_of
 from loader_client.ops._base import Op, to_plain
 from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
-from loader_client.protocol import drawing, shortages
+from loader_client.protocol import drawing, shortages, steps
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Open, Opened
 from loader_client.protocol.notices import Notices
+from loader_client.recipes import shipping
 from loader_client.transport import columns
 from loader_client.transport.connection import CLOSED, Connection
 from loader_client.transport.link import PendingBatch
@@ -76,6 +78,7 @@ class Session:
         self.notices = Notices()
         self._stream: Stream | None = None
         self._batches = self._samples = 0
+        self._steps = b""
         self._is_closed = self._has_seen_keys = False
         self._start_afresh()
 
@@ -83,6 +86,7 @@ class Session:
         self.lock = threading.RLock()
         self.fetcher: Fetcher | None = None
         self._janitor: threading.Thread | None = None
+        self._steps_file: io.FileIO | None = None
         self._is_broken, self._used_at = False, 0.0
         dtype, channels_last = getattr(torch, self._request.dtype), self._request.channels_last
         self._delivery: Host | Uploader = (
@@ -93,7 +97,7 @@ class Session:
         _SESSIONS.add(self)
 
     def __getstate__(self) -> dict[str, object]:
-        own = ("lock", "fetcher", "_janitor", "_delivery")
+        own = ("lock", "fetcher", "_janitor", "_delivery", "_steps_file")
         state = {name: value for name, value in vars(self).items() if name not in own}
         return state | {"_servers": copy.copy(self._servers)}
 
@@ -120,6 +124,7 @@ class Session:
         if self._is_closed:
             raise LoaderError(CLOSED)
         if self.fetcher is None:
+            self._hold_steps(self._steps)
             settings = self._servers, self._request, self._timeout, self._keys
             self.fetcher = Fetcher(
                 Connection(*settings, self._delivery.allocate, self.notices, self._fingerprint)
@@ -131,11 +136,26 @@ class Session:
         return self.fetcher
 
     def open(self, chain: tuple[Op, ...], batch_size: int) -> Stream:
-        """Have streams for these ops and this batch size."""
-        return self._run(lambda fetcher: self._open(fetcher, chain, batch_size))
+        """Have streams for these ops and this batch size, and for their callables as they are."""
+        packed = shipping.packed(chain)
+        return self._run(lambda fetcher: self._open(fetcher, chain, batch_size, packed))
 
-    def _open(self, fetcher: Fetcher, chain: tuple[Op, ...], batch_size: int) -> Stream:
-        request = msgspec.structs.replace(self._request, ops=to_plain(chain), batch_size=batch_size)
+    def _hold_steps(self, packed: bytes) -> None:
+        before, self._steps = self._steps_file, packed
+        self._steps_file = shipping.hold(packed) if packed else None
+        if before is not None:
+            before.close()
+        if before is not None or packed:
+            shipping.sweep()
+
+    def _open(
+        self, fetcher: Fetcher, chain: tuple[Op, ...], batch_size: int, packed: bytes
+    ) -> Stream:
+        self._hold_steps(packed)
+        digest = steps.digest_of(packed) if packed else ""
+        request = msgspec.structs.replace(
+            self._request, ops=to_plain(chain), batch_size=batch_size, steps=digest
+        )
         if self._stream is None or self._stream.request != request:
             self._stream = None
             fetcher.drop()
@@ -145,10 +165,20 @@ class Session:
             self._stream = Stream(request, greeting, drawing.traits_of(chain, greeting))
         return self._stream
 
+    def as_written(self, chain: tuple[Op, ...]) -> list[int]:
+        """As in the greeting, if that was for these ops."""
+        return self.greeting.as_written if self._request.ops == to_plain(chain) else []
+
     def column(self, name: str) -> np.ndarray | None:
         """A whole number for each sample of the store, or None if it has no such column."""
         count = self.greeting.count
         return self._run(lambda fetcher: columns.numbers(fetcher.connection, name, count))
+
+    def sizes(self) -> np.ndarray:
+        """The height and the width of each sample of the store."""
+        if (packed := self.column("size")) is None:
+            raise LoaderError("This server does not tell sizes. Upgrade it.")
+        return packed.view("<i4").reshape(-1, 2)[:, ::-1].astype(np.int64)
 
     def paths(self, indices: np.ndarray) -> list[str]:
         return self._run(lambda fetcher: columns.paths(fetcher.connection, indices))
@@ -238,6 +268,7 @@ class Session:
             self.fetcher.connection.is_closing = True
         with self.lock, contextlib.ExitStack() as stack:
             _OWING.discard(self)
+            stack.callback(self._hold_steps, b"")
             if self.fetcher is not None:
                 stack.callback(self.fetcher.connection.close)
                 stack.callback(self.fetcher.drop)

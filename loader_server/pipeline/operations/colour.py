@@ -27,6 +27,15 @@ _POLICY_CHANGES = np.array(
         *(colour.POSTERIZE, colour.SOLARIZE, colour.AUTOCONTRAST, colour.EQUALIZE),
     ]
 )
+# The ops that make one change with a probability, and the argument that has its amount.
+SOMETIMES: dict[type[ops.Op], tuple[int, str]] = {
+    ops.RandomSolarize: (colour.SOLARIZE, "threshold"),
+    ops.RandomPosterize: (colour.POSTERIZE, "bits"),
+    ops.RandomAdjustSharpness: (colour.SHARPNESS, "sharpness_factor"),
+    ops.RandomInvert: (colour.INVERT, ""),
+    ops.RandomEqualize: (colour.EQUALIZE, ""),
+    ops.RandomAutocontrast: (colour.AUTOCONTRAST, ""),
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class Blur:
             canvas[:] = cv2.GaussianBlur(canvas, kernel, self.sigmas[sample])
 
 
-def _adjust(
+def adjust(
     plan: Planner, active: np.ndarray, changes: int | np.ndarray, amounts: Number = 0.0
 ) -> None:
     """Adjustments in a row become one step, which is one call for each sample."""
@@ -96,22 +105,27 @@ def color_jitter(op: ops.ColorJitter, plan: Planner, active: np.ndarray) -> None
         if interval and interval != ((0, 0) if name == "hue" else (1, 1)):
             changes[row], amounts[row] = change, between(uniform[row], interval)
     order = uniform[4:].argsort(axis=0)
-    _adjust(plan, active, changes[order], amounts[order, np.arange(plan.count)])
+    adjust(plan, active, changes[order], amounts[order, np.arange(plan.count)])
 
 
 def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
-    _adjust(plan, active, colour.GREY)
+    adjust(plan, active, colour.GREY)
     if active is plan.everyone:
         _adjust_targets(plan, colour.GREY)
         plan.channels = op.num_output_channels
 
 
 def random_grayscale(op: ops.RandomGrayscale, plan: Planner, active: np.ndarray) -> None:
-    _adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY)
+    adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY)
+
+
+def sometimes(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
+    change, argument = SOMETIMES[type(op)]
+    adjust(plan, active & (plan.uniform(1)[0] < vars(op)["p"]), change, vars(op).get(argument, 0))
 
 
 def to_bgr(op: ops.ToBGR, plan: Planner, active: np.ndarray) -> None:
-    _adjust(plan, active, colour.SWAP)
+    adjust(plan, active, colour.SWAP)
     _adjust_targets(plan, colour.SWAP)
 
 
@@ -155,6 +169,6 @@ def _policy_step(
     amounts = np.where(
         changes == colour.POSTERIZE, np.rint(8 - strength * bits), 1 + factor * signed
     )
-    _adjust(
+    adjust(
         plan, active, changes, np.where(changes == colour.SOLARIZE, 255 * (1 - strength), amounts)
     )

@@ -19,7 +19,7 @@ from loader_server.pipeline.plan import Outputs, generator
 from loader_server.pipeline.planner import Planner
 
 
-def _seed_libraries(seed: int) -> None:
+def seed_libraries(seed: int) -> None:
     """Libraries that a plugin calls draw from their global generators."""
     random.seed(seed)
     np.random.seed(seed)
@@ -62,14 +62,14 @@ class Call:
             raise LoaderError(f"{where} must return the sample, with its keys: {names}.")
         for key, value in result.items():
             if key in texts:
-                outputs.texts[key][sample] = _checked_text(value, key, where)
+                outputs.texts[key][sample] = checked_text(value, key, where)
             else:
                 homes[key][...] = _checked_array(value, homes[key], key, where)
         if self.channels == 1:
             canvases["image"][..., 1:3] = canvases["image"][..., :1]
 
     def _seeded_call(self, homes: Arrays, texts: dict[str, str], sample: int) -> object:
-        _seed_libraries(int(self.library_seeds[sample]))
+        seed_libraries(int(self.library_seeds[sample]))
         given = {key: home.copy() for key, home in homes.items()} | texts
         rng, params = generator(self.seeds, sample), copy.deepcopy(self.params)
         return plugins.LOADED[self.name](given, rng, **params)
@@ -87,7 +87,7 @@ def _checked_array(given: object, home: np.ndarray, key: str, where: str) -> np.
     return value
 
 
-def _checked_text(given: object, key: str, where: str) -> str:
+def checked_text(given: object, key: str, where: str) -> str:
     data = given.encode(errors="backslashreplace") if isinstance(given, str) else None
     if data is None or len(data) > limits.TEXT_BYTES:
         raise LoaderError(f"{where} must return {printable(key)} as a string of at most 1 MiB.")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from loader_client import ops
+from loader_client.ops._timm import TimmCenterCrop, TimmCrop, TimmResize
 from loader_server.fields.points import LABELLED
 from loader_server.kernels import frames, stages
 from loader_server.pipeline.planner import Number, Numbers, Planner, between, tried_rectangles
@@ -13,6 +14,10 @@ _MODES = {
     "reflect": stages.REFLECT,
     "symmetric": stages.SYMMETRIC,
 }
+# InsightFace's eyes, nose and mouth corners, in a crop of 112 pixels.
+_ARCFACE = np.array(
+    [[38.2946, 73.5318, 56.0252, 41.5493, 70.7299], [51.6963, 51.5014, 71.7366, 92.3655, 92.2041]]
+).T
 
 
 def _window(
@@ -47,6 +52,12 @@ def resize(op: ops.Resize, plan: Planner, active: np.ndarray) -> None:
         _window(plan, active, (0, 0), plan.sizes, op.size[::-1])
     else:
         _scale_short_side(plan, active, op.size, op.max_size)
+
+
+def timm_resize(op: TimmResize, plan: Planner, active: np.ndarray) -> None:
+    ratios = plan.sizes / _wanted(op.size)
+    ratio = ratios.max(axis=0) * op.longest + ratios.min(axis=0) * (1 - op.longest)
+    _window(plan, active, (0, 0), plan.sizes, np.maximum(np.rint(plan.sizes / ratio), 1))
 
 
 def random_resize(op: ops.RandomResize, plan: Planner, active: np.ndarray) -> None:
@@ -84,7 +95,7 @@ def _wanted(size: tuple[int, int]) -> np.ndarray:
     return np.array([[size[1]], [size[0]]], float)
 
 
-def center_crop(op: ops.CenterCrop, plan: Planner, active: np.ndarray) -> None:
+def center_crop(op: ops.CenterCrop | TimmCenterCrop, plan: Planner, active: np.ndarray) -> None:
     size = _wanted(op.size)
     _centre_in(plan, active, size)
     _window(plan, active, np.rint((plan.sizes - size) / 2), size, size)
@@ -114,7 +125,9 @@ def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
     _window(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size, size)
 
 
-def random_resized_crop(op: ops.RandomResizedCrop, plan: Planner, active: np.ndarray) -> None:
+def random_resized_crop(
+    op: ops.RandomResizedCrop | TimmCrop, plan: Planner, active: np.ndarray
+) -> None:
     tries = tried_rectangles(plan, op.scale, op.ratio)
     fits = ((tries > 0) & (tries <= plan.sizes[:, None])).all(axis=0)
     extent = tries[:, fits.argmax(axis=0), np.arange(plan.count)]
@@ -125,6 +138,11 @@ def random_resized_crop(op: ops.RandomResizedCrop, plan: Planner, active: np.nda
         extent = np.where(found, extent, np.maximum(central, 1))
         corner = np.where(found, corner, (plan.sizes - extent) // 2)
     _window(plan, active, corner, extent, op.size[::-1])
+
+
+def timm_crop(op: TimmCrop, plan: Planner, active: np.ndarray) -> None:
+    random_resized_crop(op, plan, active)
+    plan.is_bilinear = plan.uniform(1)[0] < 0.5
 
 
 def transform(
@@ -211,3 +229,30 @@ def crop_to_landmarks(op: ops.CropToLandmarks, plan: Planner, active: np.ndarray
 
 def crop_to_box(op: ops.CropToBox, plan: Planner, active: np.ndarray) -> None:
     _crop_to(op, plan, active, _box_bounds(plan))
+
+
+def template_of(op: ops.AlignToLandmarks) -> np.ndarray:
+    if op.template != "arcface":
+        return np.array(op.template)
+    height, width = op.size
+    return _ARCFACE * (height / 112) + ((width - height) / 2, 0)
+
+
+def align_to_landmarks(op: ops.AlignToLandmarks, plan: Planner, active: np.ndarray) -> None:
+    """With points as complex numbers, a similarity is a factor and a summand."""
+    a, b, c, d, e, f = plan.matrices.T[..., None]
+    u, v = plan.labels["landmarks"].transpose(2, 0, 1) + 0.5
+    own, known = a * u + b * v + c + 1j * (d * u + e * v + f), plan.labels[LABELLED]
+    wanted = np.broadcast_to((template_of(op) + 0.5) @ (1, 1j), own.shape)
+    # After a mirror, each point will stand in its partner's place.
+    own, known = (np.where(a * e < b * d, each[:, plan.mirror], each) for each in (own, known))
+    count = np.maximum(known.sum(axis=1), 1)
+    own_centre, centre = (np.where(known, each, 0).sum(axis=1) / count for each in (own, wanted))
+    spokes = np.where(known, own - own_centre[:, None], 0)
+    spread = (spokes * spokes.conj()).real.sum(axis=1)
+    factor = (spokes.conj() * (wanted - centre[:, None])).sum(axis=1) / np.maximum(spread, 1e-6)
+    fits, shift = (spread > 1e-6) & (np.abs(factor) > 1e-9), centre - factor * own_centre
+    matrix = factor.real, -factor.imag, shift.real, factor.imag, factor.real, shift.imag
+    plan.move(active & fits, matrix, op.size[::-1])
+    if not fits.all():
+        crop_to_landmarks(ops.CropToLandmarks(op.size), plan, active & ~fits)

@@ -48,6 +48,7 @@ def normalize_landmarks(op: ops.NormalizeLandmarks, plan: Planner, active: np.nd
 @dataclass(frozen=True)
 class DrawHeatmaps:
     sigma: float
+    rounded: bool
 
     def apply(self, outputs: Outputs) -> None:
         if (out := outputs.final.get("heatmaps")) is None:
@@ -55,6 +56,7 @@ class DrawHeatmaps:
         profiles, size = [], np.array(outputs.size, np.float32)
         for axis, side in enumerate(out.shape[:1:-1]):
             peaks = (outputs.work["landmarks"][..., axis, None] + 0.5) * (side / size[axis]) - 0.5
+            peaks = np.floor(peaks + 0.5).clip(0, side - 1) if self.rounded else peaks
             exponents = ((np.arange(side, dtype=np.float32) - peaks) / self.sigma) ** 2 / -2
             # Beyond this, products would be subnormal, and a hundred times as slow.
             profiles.append(np.exp(np.maximum(exponents, -40)) * (exponents > -40))
@@ -64,7 +66,7 @@ class DrawHeatmaps:
 
 def heatmaps(op: ops.Heatmaps, plan: Planner, active: np.ndarray) -> None:
     # It needs the landmarks in pixels, so it goes before NormalizeLandmarks.
-    plan.label_steps.insert(0, DrawHeatmaps(op.sigma))
+    plan.label_steps.insert(0, DrawHeatmaps(op.sigma, op.rounded))
 
 
 def heatmaps_field(op: ops.Heatmaps, landmarks: Field) -> Field:

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client import ops
+from loader_client.ops._rules import erases_floats
+from loader_client.ops._timm import TimmErasing
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import mixing
 from loader_server.pipeline.operations.labels import one_hot
 from loader_server.pipeline.plan import Outputs, generator
 from loader_server.pipeline.planner import Planner, tried_rectangles
-
-
-def erases_floats(op: ops.RandomErasing, is_late: bool) -> bool:
-    """Whether this erasing cannot be done on the uint8 pixels."""
-    return is_late or isinstance(op.value, str) or not all(0 <= value <= 1 for value in op.value)
 
 
 @dataclass(frozen=True)
@@ -32,22 +29,44 @@ class EraseLevels:
 
 @dataclass(frozen=True)
 class EraseFloats:
-    """Without `values` it is noise. They count as the floats do if `is_normalized`, else to 1."""
+    """Without `values` it is noise, in one colour if `is_flat`. They count as the floats do if
+    `is_normalized`, and else run to 1.
+    """
 
     active: np.ndarray
     boxes: np.ndarray
     values: np.ndarray | None
     seeds: np.ndarray
+    is_flat: bool
     is_normalized: bool
 
     def apply(self, images: np.ndarray, outputs: Outputs) -> None:
-        factors, offsets = np.reshape(outputs.level_terms, (2, 3, 1, 1))[:, : images.shape[1]]
         for sample in np.flatnonzero(self.active).tolist():
-            left, top, right, bottom = self.boxes[sample].tolist()
-            patch, values = images[sample, :, top:bottom, left:right], self.values
-            if values is None:
-                values = generator(self.seeds, sample).standard_normal(patch.shape, np.float32)
-            patch[:] = values if self.is_normalized else values * 255 * factors + offsets
+            self.erase(images[sample], sample, outputs.level_terms)
+
+    def erase(self, image: np.ndarray, sample: int, level_terms: tuple[float, ...]) -> None:
+        left, top, right, bottom = self.boxes[sample].tolist()
+        patch, values = image[:, top:bottom, left:right], self.values
+        if values is None:
+            shape = (len(patch), 1, 1) if self.is_flat else patch.shape
+            values = generator(self.seeds, sample).standard_normal(shape, np.float32)
+        if not self.is_normalized:
+            factors, offsets = np.reshape(level_terms, (2, 3, 1, 1))[:, : len(image)]
+            values = values * 255 * factors + offsets
+        patch[:] = values
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """`Normalize`, for images that are floats already."""
+
+    op: ops.Normalize
+
+    def apply(self, images: np.ndarray, outputs: Outputs) -> None:
+        if self.op.scale != 1:
+            images *= np.float32(self.op.scale)
+        images -= np.array(self.op.mean, np.float32)[:, None, None]
+        images /= np.array(self.op.std, np.float32)[:, None, None]
 
 
 def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> None:
@@ -62,7 +81,8 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
         plan.canvas_steps.append(EraseLevels(chosen, boxes, np.rint(np.multiply(op.value, 255))))
         return
     values = None if op.value == "random" else np.array(op.value, np.float32).reshape(-1, 1, 1)
-    plan.float_steps.append(EraseFloats(chosen, boxes, values, seeds, plan.is_normalized))
+    is_flat = isinstance(op, TimmErasing)
+    plan.float_steps.append(EraseFloats(chosen, boxes, values, seeds, is_flat, plan.is_normalized))
 
 
 @dataclass(frozen=True)
@@ -116,4 +136,6 @@ def cut_mix(op: ops.CutMix, plan: Planner, active: np.ndarray) -> None:
 
 def normalize(op: ops.Normalize, plan: Planner, active: np.ndarray) -> None:
     """The kernels apply it as they write the floats: see `Program.level_terms`."""
+    if plan.has_floats:
+        plan.float_steps.append(Rescale(op))
     plan.is_normalized = True

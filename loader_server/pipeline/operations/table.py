@@ -1,59 +1,21 @@
-"""The table of ops: all that the server knows of each, in one line."""
+"""The table of ops: how each is planned, and which keys it changes."""
 
-import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from loader_client import ops
+from loader_client.ops import _timm
+from loader_client.ops._python import HandOver
 from loader_client.protocol.fields import Field
-from loader_server.pipeline.operations import colour, custom, geometry, labels, patches
+from loader_server.pipeline.operations import colour, custom, geometry, labels, patches, policies
 from loader_server.pipeline.planner import Planner
-
-
-class Stage(enum.Flag):
-    """What an op changes. The stages run in this order, wherever their ops are written."""
-
-    CHOICE = 0
-    GEOMETRY = enum.auto()
-    COLOUR = enum.auto()
-    FLOATS = enum.auto()
-    LABELS = enum.auto()
-
-
-@dataclass(frozen=True)
-class Operation:
-    """The first argument of `plan` and `output` is an op of this line's class.
-
-    Attributes:
-        plan: Adds the op to a plan, for the samples that are active.
-        needs: The field that the data must have.
-        output: From that field to the one that the op serves, in its place or beside it.
-        is_once: It stands once in a chain, and applies to every sample.
-        can_rotate: It may turn or shear the frame.
-        is_mirror: It swaps left and right landmarks, and commutes with local ops.
-        is_local: Its result depends on where the pixels lie, so no other geometry may follow.
-        is_mix: It blends a batch's samples, and their classes.
-        per_channel: Its arguments that may have a value for each channel.
-    """
-
-    plan: Callable[[Any, Planner, np.ndarray], None]
-    stage: Stage
-    needs: str = ""
-    output: Callable[[Any, Field], Field] | None = None
-    is_once: bool = False
-    can_rotate: bool = False
-    is_mirror: bool = False
-    is_local: bool = False
-    is_mix: bool = False
-    per_channel: tuple[str, ...] = ()
 
 
 def follow(chain: Sequence[ops.Op], plan: Planner, active: np.ndarray) -> None:
     for op in chain:
-        OPERATIONS[type(op)].plan(op, plan, active)
+        OPERATIONS[type(op)](op, plan, active)
 
 
 def _random_apply(op: ops.RandomApply, plan: Planner, active: np.ndarray) -> None:
@@ -67,45 +29,55 @@ def _random_choice(op: ops.RandomChoice, plan: Planner, active: np.ndarray) -> N
         follow(chain, plan, active & (choices == number))
 
 
-_GEOMETRY, _COLOUR, _FLOATS, _LABELS = Stage.GEOMETRY, Stage.COLOUR, Stage.FLOATS, Stage.LABELS
-# `Views` has no line: each of its views is a chain of its own.
-OPERATIONS: dict[type[ops.Op], Operation] = {
-    ops.Resize: Operation(geometry.resize, _GEOMETRY),
-    ops.RandomResize: Operation(geometry.random_resize, _GEOMETRY),
-    ops.CenterCrop: Operation(geometry.center_crop, _GEOMETRY),
-    ops.RandomCrop: Operation(geometry.random_crop, _GEOMETRY),
-    ops.RandomResizedCrop: Operation(geometry.random_resized_crop, _GEOMETRY),
-    ops.Pad: Operation(geometry.pad, _GEOMETRY),
-    ops.Letterbox: Operation(geometry.letterbox, _GEOMETRY),
-    ops.RandomAffine: Operation(geometry.random_affine, _GEOMETRY, can_rotate=True),
-    ops.RandomRotation: Operation(geometry.random_rotation, _GEOMETRY, can_rotate=True),
-    ops.RandomHorizontalFlip: Operation(geometry.flip_across, _GEOMETRY, is_mirror=True),
-    ops.RandomVerticalFlip: Operation(geometry.flip_down, _GEOMETRY, is_mirror=True),
-    ops.CropToLandmarks: Operation(geometry.crop_to_landmarks, _GEOMETRY, "landmarks"),
-    ops.CropToBox: Operation(geometry.crop_to_box, _GEOMETRY, "box"),
-    ops.RandAugment: Operation(colour.rand_augment, _GEOMETRY | _COLOUR, can_rotate=True),
-    ops.TrivialAugmentWide: Operation(colour.trivial_augment, _GEOMETRY | _COLOUR, can_rotate=True),
-    ops.ColorJitter: Operation(colour.color_jitter, _COLOUR),
-    ops.Grayscale: Operation(colour.grayscale, _COLOUR),
-    ops.RandomGrayscale: Operation(colour.random_grayscale, _COLOUR),
-    ops.ToBGR: Operation(colour.to_bgr, _COLOUR, is_once=True),
-    ops.GaussianBlur: Operation(colour.gaussian_blur, _COLOUR, is_local=True),
-    ops.Custom: Operation(custom.custom, _COLOUR),
-    ops.Normalize: Operation(patches.normalize, _FLOATS, is_once=True, per_channel=("mean", "std")),
-    ops.RandomErasing: Operation(
-        patches.random_erasing, _FLOATS, is_local=True, per_channel=("value",)
-    ),
-    ops.MixUp: Operation(patches.mix_up, _FLOATS, "label", is_mix=True),
-    ops.CutMix: Operation(patches.cut_mix, _FLOATS, "label", is_mix=True, is_local=True),
-    ops.NormalizeLandmarks: Operation(
-        labels.normalize_landmarks, _LABELS, "landmarks", is_once=True
-    ),
-    ops.Heatmaps: Operation(
-        labels.heatmaps, _LABELS, "landmarks", labels.heatmaps_field, is_once=True
-    ),
-    ops.OneHotMask: Operation(
-        labels.one_hot_mask, _LABELS, "mask", labels.one_hot_field, is_once=True
-    ),
-    ops.RandomApply: Operation(_random_apply, Stage.CHOICE),
-    ops.RandomChoice: Operation(_random_choice, Stage.CHOICE),
+def _hand_over(op: HandOver, plan: Planner, active: np.ndarray) -> None:
+    """It chooses the first frame and the pixels' type: see `Program`."""
+
+
+# Each adds an op of its class to a plan, for the samples that are active. `Views` has no line, as
+# each view is a chain of its own, and `pipeline.steps` runs what follows a `HandOver`.
+OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
+    ops.Resize: geometry.resize,
+    ops.RandomResize: geometry.random_resize,
+    ops.CenterCrop: geometry.center_crop,
+    ops.RandomCrop: geometry.random_crop,
+    ops.RandomResizedCrop: geometry.random_resized_crop,
+    ops.Pad: geometry.pad,
+    ops.Letterbox: geometry.letterbox,
+    ops.RandomAffine: geometry.random_affine,
+    ops.RandomRotation: geometry.random_rotation,
+    ops.RandomHorizontalFlip: geometry.flip_across,
+    ops.RandomVerticalFlip: geometry.flip_down,
+    ops.CropToLandmarks: geometry.crop_to_landmarks,
+    ops.CropToBox: geometry.crop_to_box,
+    ops.AlignToLandmarks: geometry.align_to_landmarks,
+    ops.RandAugment: colour.rand_augment,
+    ops.TrivialAugmentWide: colour.trivial_augment,
+    ops.AutoAugment: policies.auto_augment,
+    ops.ColorJitter: colour.color_jitter,
+    ops.Grayscale: colour.grayscale,
+    ops.RandomGrayscale: colour.random_grayscale,
+    ops.ToBGR: colour.to_bgr,
+    ops.GaussianBlur: colour.gaussian_blur,
+    **dict.fromkeys(colour.SOMETIMES, colour.sometimes),
+    ops.Custom: custom.custom,
+    ops.Normalize: patches.normalize,
+    ops.RandomErasing: patches.random_erasing,
+    ops.MixUp: patches.mix_up,
+    ops.CutMix: patches.cut_mix,
+    ops.NormalizeLandmarks: labels.normalize_landmarks,
+    ops.Heatmaps: labels.heatmaps,
+    ops.OneHotMask: labels.one_hot_mask,
+    ops.RandomApply: _random_apply,
+    ops.RandomChoice: _random_choice,
+    _timm.TimmCrop: geometry.timm_crop,
+    _timm.TimmResize: geometry.timm_resize,
+    _timm.TimmCenterCrop: geometry.center_crop,
+    _timm.TimmErasing: patches.random_erasing,
+    _timm.TimmPolicy: policies.timm_policy,
+    HandOver: _hand_over,
+}
+# From the field that an op needs to the one that it serves, in its place or beside it.
+OUTPUTS: dict[type[ops.Op], Callable[[Any, Field], Field]] = {
+    ops.Heatmaps: labels.heatmaps_field,
+    ops.OneHotMask: labels.one_hot_field,
 }

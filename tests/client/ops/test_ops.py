@@ -60,13 +60,30 @@ EVERY_OP = [
         ops.CutMix(alpha=2),
         ops.RandomApply([ops.ToBGR()]),
     ),
+    *(
+        ops.RandomSolarize(9),
+        ops.RandomPosterize(3),
+        ops.RandomAdjustSharpness(2),
+        ops.RandomInvert(),
+    ),
+    *(ops.RandomEqualize(), ops.RandomAutocontrast(), ops.AutoAugment("svhn")),
+    ops.AlignToLandmarks([(1, 2), (3, 4)], 9),
     *(ops.RandomChoice([ops.Pad(1), [ops.Pad(2), ops.Pad(3)]]), ops.Views([[ops.Pad(1)], []])),
 ]
 
 
 def test_every_op_survives_the_wire():
-    assert {type(op).__name__ for op in EVERY_OP} == set(BY_NAME) == set(ops.__all__) - {"Op"}
+    assert (
+        {type(op).__name__ for op in EVERY_OP}
+        == set(BY_NAME)
+        == set(ops.__all__) - {"Op", "Python"}
+    )
     assert from_plain(json.loads(json.dumps(to_plain(EVERY_OP)))) == tuple(EVERY_OP)
+
+
+def test_each_view_has_its_own_limit_of_ops():
+    views = [ops.Views([[ops.Pad(1)] * 64] * 32)]
+    assert from_plain(to_plain(views)) == tuple(views)
 
 
 def test_every_op_survives_pickling():
@@ -149,11 +166,11 @@ def test_any_argument_gives_an_op_or_a_clear_error():
         (lambda: ops.RandomHorizontalFlip(2), "p must be from 0 to 1"),
         (lambda: ops.Normalize(0, 0), "std"),
         (lambda: as_ops([ops.ToBGR]), r"Write ToBGR\(...\)"),
-        (lambda: as_ops(v2.Compose([v2.ElasticTransform()])), "ElasticTransform.* --plugin"),
-        (lambda: as_ops(v1.Compose([v1.Lambda(abs)])), "Lambda.* --plugin"),
+        (lambda: ops.Python(ops.ToBGR()), "takes a function or a transform"),
+        (lambda: ops.Views([[]] * 33), "33 views, past the limit of 32"),
         (lambda: as_ops(v2.MixUp(labels_getter=lambda batch: batch)), "labels_getter"),
         (lambda: from_plain([{"op": "Resise"}]), "Use Resize"),
-        (lambda: from_plain([{"op": "ToBGR"}] * 65), "limit of 64 ops"),
+        (lambda: from_plain([{"op": "ToBGR"}] * 65), "number 65, past the limit of 64 ops"),
         (
             lambda: from_plain(
                 json.loads('[{"op": "RandomApply", "transforms": ' * 5 + "[]" + "}]" * 5)

@@ -1,0 +1,98 @@
+"""Recipes as their users write them, for us and for a `DataLoader`, and a model's verdict."""
+
+import random
+import sys
+
+import timm
+import torch
+from PIL import Image, ImageFilter, ImageOps
+from torchvision import transforms as T
+
+from benchmarks import baselines, inputs
+from benchmarks.inputs import MEAN, STD
+from loader_client import ZmqDataset, ops
+
+_FLOATS = [T.ToTensor(), T.Normalize(MEAN, STD)]
+_MODEL, _SCORED = "resnet18.a1_in1k", 320
+
+
+def _timm() -> T.Compose:
+    options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    return timm.data.create_transform(224, True, interpolation="bicubic", **options)
+
+
+def _lambda() -> T.Compose:
+    return T.Compose([T.RandomResizedCrop(224), T.Lambda(lambda x: x.convert("RGB")), *_FLOATS])
+
+
+def _opaque() -> object:
+    whole = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *_FLOATS])
+    return lambda image: whole(image)
+
+
+def _pillows_blur(image: Image.Image) -> Image.Image:
+    return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2.0)))
+
+
+def _dino_views(blur: object, solarize: object) -> list[T.Compose]:
+    def view(size: int, scale: tuple, blurred: float, solarized: float = 0) -> T.Compose:
+        crop = T.RandomResizedCrop(size, scale, interpolation=T.InterpolationMode.BICUBIC)
+        jitter = T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8)
+        last = [
+            T.RandomApply([blur], blurred),
+            *[T.RandomApply([solarize], solarized)] * bool(solarized),
+        ]
+        return T.Compose(
+            [crop, T.RandomHorizontalFlip(), jitter, T.RandomGrayscale(0.2), *last, *_FLOATS]
+        )
+
+    return [
+        view(224, (0.4, 1), 1),
+        view(224, (0.4, 1), 0.1, 0.2),
+        *[view(96, (0.05, 0.4), 0.5)] * 8,
+    ]
+
+
+def _dino() -> ops.Views:
+    return ops.Views(_dino_views(T.GaussianBlur(23), T.RandomSolarize(128, 1)))
+
+
+def _dinos_own() -> object:
+    """DINO blurs and solarises with Pillow, which is quicker there than torchvision."""
+    views = _dino_views(_pillows_blur, ImageOps.solarize)
+    return lambda image: [view(image) for view in views]
+
+
+OURS = {"timm": _timm, "dino": _dino, "lambda": _lambda, "opaque": _opaque}
+_THEIRS = OURS | {"dino": _dinos_own}
+
+
+class Transformed(baselines.Listed):
+    def __init__(self, file: object, transform: object) -> None:
+        super().__init__(file)
+        self.transform = _THEIRS[transform]() if isinstance(transform, str) else transform
+
+    def __getitem__(self, index: int) -> tuple:
+        return self.transform(Image.open(self.path(index)).convert("RGB")), int(self.rows[index][1])
+
+
+@torch.no_grad()
+def predictions(data: inputs.Inputs) -> list[tuple]:
+    """How often a pretrained model says the same of our batches as of a `DataLoader`'s."""
+    try:
+        model = timm.create_model(_MODEL, pretrained=True).eval()
+    except (OSError, RuntimeError) as error:
+        print(f"{_MODEL} cannot be downloaded, so it is left out: {error}", file=sys.stderr)
+        return []
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    files = Transformed(data.list_of("photos"), transform)
+    some, rows = range(min(len(files), _SCORED)), []
+    theirs = torch.utils.data.DataLoader(files, 32, sampler=some)
+    wanted = torch.cat([model(images).argmax(1) for images, _ in theirs])
+    for encoding, least in (("original", 98), ("blocks", None)):
+        store = data.store("photos", f"--encoding={encoding}")
+        with ZmqDataset(store, transform, batch_size=32, indices=some) as ds:
+            ours = torch.cat([model(batch["image"]).argmax(1) for batch in ds])
+        same = 100 * (ours == wanted).float().mean().item()
+        rows.append((f"The same top-1 of {_MODEL}, from {encoding}, %", same, ">=", least))
+    return rows

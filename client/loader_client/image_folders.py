@@ -1,0 +1,90 @@
+"""A torch `Dataset` as a source. An `ImageFolder` becomes a list of its files."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError, printable
+
+_MODULE = "torchvision.datasets.folder"
+_THROUGH_A_STORE = (
+    "Let it return its images and labels without a random transform, store those once, and pass "
+    "the store's folder as the source:\n"
+    "  from loader_server import build_store\n"
+    '  build_store(dataset, "my-store")\n'
+    '  ZmqDataset("my-store", transform)'
+)
+
+
+def is_dataset(source: object) -> bool:
+    kinds = {kind.__name__ for kind in type(source).__mro__}
+    is_indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    return (
+        "Dataset" in kinds
+        or is_indexed
+        and not isinstance(source, str | bytes | list | tuple | dict)
+    )
+
+
+def _check(dataset: Any) -> None:
+    kind, name = type(dataset), type(dataset).__name__
+    if not any(
+        each.__module__ == _MODULE and each.__name__ == "ImageFolder" for each in kind.__mro__
+    ):
+        of_subset = "For part of an ImageFolder, pass that, and indices=. " * (name == "Subset")
+        raise LoaderError(
+            f"source is a {name}, and the only Dataset whose files we can read is an ImageFolder. "
+            f"{of_subset}{_THROUGH_A_STORE}"
+        )
+    reads_otherwise = getattr(dataset.loader, "__module__", None) != _MODULE and getattr(
+        dataset.loader, "__name__", None
+    ) not in ("decode_image", "read_image")
+    if kind.__getitem__.__module__ != _MODULE or reads_otherwise:
+        raise LoaderError(
+            f"This {name} has a __getitem__ or a loader of its own. {_THROUGH_A_STORE}"
+        )
+    if dataset.target_transform is not None:
+        raise LoaderError(
+            f"This {name} has a target_transform, which would not run. Leave it out, and apply it "
+            'to batch["label"], or change the classes in its samples.'
+        )
+
+
+def transform_of(dataset: Any) -> Any:
+    """What its transform is given is a tensor, if its loader is one of torchvision's decoders."""
+    if dataset.loader.__module__ == _MODULE:
+        return dataset.transform
+    from torchvision.transforms import PILToTensor
+
+    return [PILToTensor(), dataset.transform]
+
+
+def list_of(dataset: Any) -> Path:
+    """It is named after its content and never rewritten, so its store stays fresh."""
+    _check(dataset)
+    content = "".join(
+        json.dumps({"image": os.path.abspath(path), "label": int(label)}) + "\n"
+        for path, label in dataset.samples
+    ).encode()
+    file = (
+        paths.cache_home() / "image-folders" / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
+    )
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=file.parent) as draft:
+                draft.write(content)
+                draft.flush()
+                os.link(draft.name, file)
+    except FileExistsError:
+        pass  # Another rank was first.
+    except OSError as error:
+        raise LoaderError(
+            f"The ImageFolder's list cannot be written to {printable(file.parent)}: "
+            f"{error.strerror}. Set XDG_CACHE_HOME to a folder with room."
+        ) from None
+    return file

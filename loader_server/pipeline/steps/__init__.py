@@ -1,0 +1,1 @@
+"""Chains with Python steps. torch is imported late here, as no other chain needs it."""

@@ -1,0 +1,113 @@
+"""Call an Albumentations transform with a sample's masks, keypoints and box."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loader_client.ops._python import PythonStep
+from loader_server.fields.points import VISIBLE
+from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps.calls import Call, Misfit
+from loader_server.pipeline.steps.sample import IMAGES, Sample
+
+
+class AlbumentationsCall(Call):
+    """The transform stands in a `Compose` of ours, whose formats take the place of its own.
+
+    `keys` are those that the samples have.
+    """
+
+    def __init__(
+        self,
+        step: PythonStep,
+        function: Callable[..., Any],
+        mirror: Sequence[int] | None,
+        keys: Sequence[str],
+    ) -> None:
+        import albumentations
+
+        self._moves_points = step.moves_pixels and "landmarks" in keys
+        self._moves_box = step.moves_pixels and "box" in keys
+        others = {"target_image": "image", "depth": "mask"}
+        whole = albumentations.Compose(
+            [function],
+            keypoint_params={"format": "xy", "remove_invisible": False}
+            if self._moves_points
+            else None,
+            bbox_params={"format": "pascal_voc", "clip": True} if self._moves_box else None,
+            additional_targets={key: kind for key, kind in others.items() if key in keys},
+            is_check_shapes=False,
+        )
+        super().__init__(step, whole, mirror)
+        self._cut_off: set[int] = set()
+        if self._moves_points:
+            whole.processors["keypoints"].filter = self._watch
+
+    def _watch(self, points: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
+        """After each transform. A point that was cropped away may lie in a later one's padding."""
+        if len(points):
+            ends = shape["width"] - 0.5, shape["height"] - 0.5
+            is_outside = ((points[:, :2] < -0.5) | (points[:, :2] > ends)).any(axis=1)
+            self._cut_off.update(points[is_outside, -1].astype(int).tolist())
+        return points
+
+    def run(self, sample: Sample) -> None:
+        values, given = sample.values, self._given(sample)
+        self._cut_off.clear()
+        result = self.function(**given)
+        for key in result.keys() & set(IMAGES):
+            image = result[key]
+            values[key] = (
+                image if pictures.is_tensor(image) else pictures.Rows(np.atleast_3d(image))
+            )
+        if not self.step.moves_pixels:
+            return
+        size = pictures.size_of(values["image"])
+        if "mask" in given:
+            values["mask"] = pictures.as_numpy(result["mask"]).astype(np.int64)
+        if "depth" in given:
+            values["depth"] = pictures.as_numpy(result["depth"])[None]
+        if self._moves_box:
+            boxes = np.asarray(result["bboxes"], np.float32)
+            self._check_once(len(boxes) <= 1, "box")
+            values["box"] = boxes[0, :4] if len(boxes) else np.zeros(4, np.float32)
+        if self._moves_points:
+            before, kept = given["keypoints"][:, :2], np.reshape(result["keypoints"], (-1, 3))
+            numbers = kept[:, 2].astype(np.int64)
+            self._check_once(len(set(numbers.tolist())) == len(numbers), "landmarks")
+            after = np.full_like(before, np.nan)
+            after[numbers] = kept[:, :2]
+            values[VISIBLE][[at for at in self._cut_off if at < len(values[VISIBLE])]] = False
+            self.take_points(sample, before, after)
+        sample.note_move(size)
+
+    def _check_once(self, holds: bool, what: str) -> None:
+        if not holds:
+            raise Misfit(
+                f"repeats the {what}, as a reflecting border does, and a sample has room for one "
+                "copy. Use border_mode=cv2.BORDER_CONSTANT."
+            )
+
+    def _given(self, sample: Sample) -> dict[str, np.ndarray]:
+        values = sample.values
+        given = {
+            key: np.ascontiguousarray(pictures.as_rows(values[key]))
+            for key in IMAGES
+            if key in values
+        }
+        if not self.step.moves_pixels:
+            return given
+        if (mask := values.get("mask")) is not None:  # OpenCV takes no int64.
+            given["mask"] = mask.astype(
+                np.uint8 if 0 <= mask.min() <= mask.max() < 256 else np.float32
+            )
+        if "depth" in values:
+            given["depth"] = values["depth"][0]
+        if self._moves_box:
+            box = values["box"]
+            given["bboxes"] = box[None][: int((box[2:] > box[:2]).all())].copy()
+        if self._moves_points:
+            points = self.points_of(sample)
+            given["keypoints"] = np.column_stack([points, np.arange(len(points), dtype=np.float32)])
+        return given

@@ -1,0 +1,172 @@
+"""One view's chain with Python steps: its parts, and the way of a sample through the middle."""
+
+import bisect
+import functools
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loader_client import ops
+from loader_client.ops import _rules
+from loader_client.ops._base import name_of
+from loader_client.ops._effects import Stage
+from loader_client.ops._python import HandOver, PythonStep, TakeBack
+from loader_client.protocol import hashing
+from loader_client.protocol.errors import LoaderError
+from loader_server import plugins
+from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
+from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall, TorchvisionCall
+from loader_server.pipeline.steps.loading import Loaded
+from loader_server.pipeline.steps.sample import Sample
+from loader_server.pipeline.steps.segments import Segment
+
+
+class Parts(NamedTuple):
+    """`start` ends with its `HandOver`. `for_batch` has the label ops, and all from a mix on."""
+
+    start: Sequence[ops.Op]
+    middle: Sequence[ops.Op]
+    for_batch: Sequence[ops.Op]
+
+    @property
+    def ends_in_python(self) -> bool:
+        last = self.middle[-1:] if not _rules.has_stage(self.for_batch, Stage.FLOATS) else ()
+        return _rules.has_stage(last, Stage.PYTHON) and not isinstance(last[0], TakeBack)
+
+
+def _mixes(op: ops.Op) -> bool:
+    return any(each._effect.is_mix for each in _rules.flatten([op]))
+
+
+def parts_of(chain: Sequence[ops.Op], dtype: str) -> Parts:
+    """A view without Python steps is all start."""
+    of_labels = [op for op in chain if op._effect.stage is Stage.LABELS]
+    rest = [op for op in chain if op._effect.stage is not Stage.LABELS]
+    if not any(isinstance(op, HandOver) for op in rest):
+        rest.append(HandOver("tensor", as_floats=dtype != "uint8"))
+    start = next(at for at, op in enumerate(rest) if isinstance(op, HandOver)) + 1
+    stop = next((at for at, op in enumerate(rest) if _mixes(op)), len(rest))
+    if stop < start or _rules.has_stage(rest[start:], Stage.GEOMETRY):
+        raise LoaderError("Geometry stands before Python steps, and MixUp and CutMix after them.")
+    return Parts(rest[:start], rest[start:stop], [*rest[stop:], *of_labels])
+
+
+@dataclass
+class _Fork:
+    """`choose` gives a sample's way."""
+
+    ways: list[list["_Node"]]
+    choose: Callable[[Sample], int]
+
+
+_Node = Call | Segment | _Fork
+
+
+def _by_chance(number: int, ends: Sequence[float], sample: Sample) -> int:
+    return bisect.bisect(
+        ends, (hashing.key(sample.key, 2**32 + number) >> 11) * 2.0**-53 * ends[-1]
+    )
+
+
+def _by_form(takes: Callable[[object], bool], sample: Sample) -> int:
+    is_taken = takes(sample.values["image"])
+    sample.is_taken_back &= is_taken
+    return int(not is_taken)
+
+
+def _plugin_function(op: ops.Custom, sample: dict[str, Any], rng: np.random.Generator) -> object:
+    return plugins.LOADED[op.name](sample, rng, **op.params)
+
+
+@dataclass
+class Middles:
+    """Makes and runs the views' middles. `keys` are those of a sample at the hand-over.
+
+    `seconds` has the time that each Python step has taken, by its name.
+    """
+
+    loaded: Loaded
+    mirror: Sequence[int] | None
+    keys: Sequence[str]
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def __post_init__(self) -> None:
+        self._functions, self._numbers = iter(self.loaded.functions), itertools.count()
+
+    def nodes_of(self, chain: Sequence[ops.Op]) -> list[_Node]:
+        """Call it for the views in their order, which is that of the functions."""
+        nodes: list[_Node] = []
+        for is_native, run in itertools.groupby(chain, _is_native):
+            if is_native:
+                nodes.append(Segment(list(run), next(self._numbers)))
+            else:
+                nodes += [self._node(op) for op in run]
+        return nodes
+
+    def _node(self, op: ops.Op) -> _Node:
+        if isinstance(op, PythonStep):
+            return self._call(op, next(self._functions))
+        if isinstance(op, ops.Custom):
+            step = PythonStep(op.name, "sample", moves_pixels=False, is_stock=False)
+            return self._call(step, functools.partial(_plugin_function, op))
+        ways = [self.nodes_of(branch) for branch in op._branches()]
+        if isinstance(op, TakeBack):
+            takes = pictures.is_float_rgb if op.take_floats else pictures.is_8_bit_rgb
+            return _Fork(ways, functools.partial(_by_form, takes))
+        if isinstance(op, ops.RandomApply):
+            ways, weights = [*ways, []], [op.p, 1 - op.p]
+        elif isinstance(op, ops.RandomChoice):
+            weights = list(op.p or [1.0] * len(ways))
+        else:
+            raise LoaderError(f"{name_of(op)} cannot stand after a Python step.")
+        ends = list(itertools.accumulate(weights))
+        return _Fork(ways, functools.partial(_by_chance, next(self._numbers), ends))
+
+    def _call(self, step: PythonStep, function: Callable[..., Any]) -> Call:
+        if step.convention != "keywords":
+            kinds = {"sample": SampleCall, "tv_tensors": TorchvisionCall}
+            return kinds.get(step.convention, Call)(step, function, self.mirror)
+        try:
+            call = AlbumentationsCall(step, function, self.mirror, self.keys)
+        except Exception as error:
+            raise LoaderError(
+                f"The Python step {step.name} cannot take this data's labels:\n"
+                f"{plugins.traceback_of(error)}"
+            ) from None
+        self.loaded.generators.adopt(call.function)
+        return call
+
+    def run(self, nodes: Sequence[_Node], sample: Sample, name_of: Callable[[int], str]) -> None:
+        for node in nodes:
+            if isinstance(node, _Fork):
+                self.run(node.ways[node.choose(sample)], sample, name_of)
+                continue
+            began = time.perf_counter()
+            try:
+                node.run(sample)
+            except (Exception, SystemExit) as error:
+                what = "The Python step " * isinstance(node, Call) + node.name
+                trouble = error if isinstance(error, Misfit) else f"failed:\n{_traceback(error)}"
+                raise LoaderError(f"{what}, on {name_of(sample.place)}, {trouble}") from None
+            if isinstance(node, Call):
+                self.seconds[node.name] += time.perf_counter() - began
+
+
+def _is_native(op: ops.Op) -> bool:
+    flat = _rules.flatten([op])
+    return not any(
+        each._effect.stage is Stage.PYTHON or isinstance(each, ops.Custom) for each in flat
+    )
+
+
+def _traceback(error: BaseException) -> str:
+    """From below our own call."""
+    if error.__traceback__ and (inner := error.__traceback__.tb_next) and inner.tb_next:
+        error.__traceback__ = inner
+    return plugins.traceback_of(error)

@@ -1,0 +1,248 @@
+"""Render a chain with Python steps: its native start for many samples, and the rest for each."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from loader_client import ops
+from loader_client.ops import _rules
+from loader_client.ops._python import HandOver, python_steps
+from loader_client.protocol import hashing, limits
+from loader_client.protocol.arrays import Array
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import IMAGE, TEXT, Field, Schema
+from loader_server.codecs.codec import Buffer
+from loader_server.fields.table import IS_PADDING, NUMBERS, kind_of
+from loader_server.pipeline import arrangement, rules
+from loader_server.pipeline.pixels import Pixels
+from loader_server.pipeline.program import compile_views, level_terms_of
+from loader_server.pipeline.render import Renderer, Texts
+from loader_server.pipeline.spec import Spec
+from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps.collector import Collector, Ending
+from loader_server.pipeline.steps.loading import Loaded
+from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
+from loader_server.pipeline.steps.sample import IMAGES, POINTS, Sample, Turn
+from loader_server.sources.mirror import Mirror
+
+_PYTHON = 4
+# Starts that add up to more are drawn one at a time.
+_MOST_PIXELS = 1 << 24
+# What a sample is taken to need, if the steps fail on all that are tried.
+_USUAL_BYTES = 1 << 20
+_TRIED, _JUDGED_AFTER_SECONDS = 4, 0.1
+_STARTS = Buffer()
+
+
+class Finished(NamedTuple):
+    """A batch, whose arrays lie in `out`. `as_written` is as in `Opened`."""
+
+    arrays: list[Array]
+    size: int
+    out: np.ndarray
+    texts: Texts
+    notices: list[str]
+    as_written: list[int]
+
+
+class Outlook(NamedTuple):
+    """What a stream's batches will be like."""
+
+    slot_bytes: int
+    schema: Schema
+    as_written: list[int]
+
+
+class SteppedRenderer:
+    """`digest` names the file of the steps, or is empty for a client that may not have any."""
+
+    def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec, digest: str) -> None:
+        self.spec, self._store, steps = spec, pixels.store, python_steps(spec.chain)
+        if not digest:
+            raise rules.refusal_of(steps[0])
+        if spec.has_views and len(spec.chain) > 1:
+            _rules.check_nesting(spec.chain)
+        views = spec.chain[0]._branches() if spec.has_views else [spec.chain]
+        self._parts = [parts_of(view, spec.dtype) for view in views]
+        fields = Schema(filter(spec.takes, spec.offered(self._store.schema)))
+        programs = compile_views(self._as_chain("for_batch"), fields, mirror, spec.dtype)
+        self._endings = [
+            Ending(program, spec.keeps_type and parts.ends_in_python)
+            for program, parts in zip(programs, self._parts, strict=True)
+        ]
+        self._shared = arrangement.shared_keys(fields, programs[0])
+        middle = _rules.flatten([op for parts in self._parts for op in parts.middle])
+        for op in middle:
+            if isinstance(op, ops.Custom):
+                rules.check_data(op, fields, mirror)
+        keys = self._keys(programs[0].written, middle)
+        _check_labels_follow(middle, [field for field in fields[1:] if field.name in keys])
+        # As rows of pixels for Pillow and for arrays, and as planes for tensors.
+        self._is_packed = all(_handing(parts).form == "pil" for parts in self._parts)
+        start = dataclasses.replace(
+            spec,
+            chain=self._as_chain("start"),
+            dtype="float32",
+            as_levels=True,
+            channels_last=self._is_packed,
+            fields=keys,
+        )
+        self.start = Renderer(pixels, mirror, start)
+        self._loaded = Loaded(digest, [step.name for step in steps])
+        self._middles = Middles(self._loaded, mirror.order, keys)
+        with self._loaded.at_home():
+            self._nodes = [self._middles.nodes_of(parts.middle) for parts in self._parts]
+        self._is_warm, self._seconds = False, 0.0
+
+    def _as_chain(self, part: str) -> Sequence[ops.Op]:
+        chains = [getattr(parts, part) for parts in self._parts]
+        return [ops.Views(chains)] if self.spec.has_views else chains[0]
+
+    def _keys(self, written: Schema, middle: Sequence[ops.Op]) -> list[str]:
+        """Those that the start gives: what is wanted or needed, and all for an `@op` function."""
+        spec = self.spec
+        if any(
+            isinstance(op, ops.Custom) or vars(op).get("convention") == "sample" for op in middle
+        ):
+            return written.names
+        for_batch = _rules.flatten([op for parts in self._parts for op in parts.for_batch])
+        needed = {IMAGES[0], *filter(spec.wants, written.names)}
+        needed |= {op._effect.needs for op in for_batch if not isinstance(op, ops.OneHotMask)}
+        needed |= set(POINTS) if needed & set(POINTS) else set()
+        return [name for name in written.names if name in needed]
+
+    @property
+    def level_terms(self) -> list[tuple[float, ...]]:
+        """For each view, as far as our own ops tell."""
+        flats = (_rules.flatten([op for part in parts for op in part]) for parts in self._parts)
+        found = ([op for op in flat if isinstance(op, ops.Normalize)] for flat in flats)
+        return [level_terms_of(each[-1]) if each else pictures.UNIT_TERMS for each in found]
+
+    @property
+    def slow_step(self) -> str:
+        """The slowest, if the Python steps have taken most of this renderer's time."""
+        spent = self._middles.seconds
+        is_slow = sum(spent.values()) > max(self._seconds / 2, _JUDGED_AFTER_SECONDS)
+        return max(spent, key=spent.__getitem__) if is_slow else ""
+
+    def outlook(self, progress: np.ndarray, may_run: bool) -> Outlook:
+        """From a few samples, among them the largest. One that fails is reported in its turn."""
+        spread = np.linspace(0, len(self._store) - 1, _TRIED).astype(np.int64).tolist()
+        tried, nowhere = [], np.empty(0, np.uint8)
+        for index in dict.fromkeys([*spread, *self._store.description.extremes]) if may_run else ():
+            with contextlib.suppress(LoaderError):
+                one = np.array([index])
+                tried.append(self.render(0, 0, one, one, nowhere, progress))
+        served = self._endings[0].program.served
+        fields = {each.name: replace(each, is_final=each.kind == IMAGE) for each in served}
+        for batch in tried:
+            added = [
+                Field(each.key, NUMBERS.name, each.dtype, each.shape[1:]) for each in batch.arrays
+            ]
+            for each in [*added, *(Field(key, TEXT) for key in batch.texts)]:
+                if (each.kind == TEXT) != (fields.setdefault(each.name, each).kind == TEXT):
+                    fields[each.name] = each
+        if tried and self.spec.fields is not None:
+            self.spec.check_fields([*fields, IS_PADDING.name])
+        size = max((batch.size for batch in tried), default=_USUAL_BYTES) * self.spec.batch_size
+        as_written = sorted({view for batch in tried for view in batch.as_written})
+        schema = Schema([*fields.values(), IS_PADDING])
+        return Outlook(min(size, limits.BATCH_BYTES), schema, as_written)
+
+    def render(
+        self,
+        seed: int,
+        epoch: int,
+        positions: np.ndarray,
+        indices: np.ndarray,
+        slot: np.ndarray,
+        progress: np.ndarray,
+    ) -> Finished:
+        def name_of(place: int) -> str:
+            return self._store.name_of(indices[place])
+
+        turn, as_written, began = Turn(seed, epoch, positions), set(), time.perf_counter()
+        collector = Collector(self.spec, self._endings, self._shared, turn, slot, name_of)
+        with self._loaded.at_home():
+            for views in self._started(turn, indices, progress):
+                for number, (sample, nodes) in enumerate(zip(views, self._nodes, strict=True)):
+                    if nodes:
+                        self._loaded.generators.seed(sample.key)
+                        self._middles.run(nodes, sample, name_of)
+                    as_written |= set() if sample.is_taken_back else {number}
+                collector.add(views)
+                if not self._is_warm:  # The first call pays for imports.
+                    self._is_warm, began = True, time.perf_counter()
+                    self._middles.seconds.clear()
+        collector.finish()
+        self._seconds += time.perf_counter() - began
+        batch = collector.arrays, collector.size, collector.out, collector.texts
+        return Finished(*batch, list(dict.fromkeys(turn.notices)), sorted(as_written))
+
+    def _started(
+        self, turn: Turn, indices: np.ndarray, progress: np.ndarray
+    ) -> Iterator[list[Sample]]:
+        """Each sample's views, as the first step gets them."""
+        place, when = 0, (turn.seed, turn.epoch)
+        batches = self.start.prepare_apart(*when, turn.positions, indices, _MOST_PIXELS)
+        for batch in batches:
+            progress[0] = place
+            room = _STARTS.get(batch.arrangement.size + 64)
+            out = room[-room.ctypes.data % 64 :]
+            texts = self.start.render(
+                batch, out, progress if len(batches) == 1 else progress.copy()
+            )
+            turn.notices += batch.inputs.notices
+            arrays = [(each.key, each.view, each.within(out)) for each in batch.arrangement.arrays]
+            for at in range(len(batch.inputs.rows.indices)):
+                progress[0], views = place, []
+                for number, view in enumerate(batch.views):
+                    own = {
+                        key: self._handed(key, array[at, ...], number)
+                        for key, of_view, array in arrays
+                        if of_view in (-1, number)
+                    }
+                    own |= {key: strings[at] for key, strings in texts.items()}
+                    key = hashing.key(_PYTHON, *when, number, int(turn.positions[place]))
+                    views.append(Sample(own, view.size, place, key, turn))
+                yield views
+                place += 1
+
+    def _handed(self, key: str, array: np.ndarray, view: int) -> object:
+        if key not in IMAGES:
+            return array.copy()
+        rows = array if self._is_packed else array.transpose(1, 2, 0)
+        return pictures.in_form(rows, _handing(self._parts[view]).form)
+
+
+def _handing(parts: Parts) -> HandOver:
+    assert isinstance(last := parts.start[-1], HandOver)
+    return last
+
+
+def _check_labels_follow(middle: Sequence[ops.Op], fields: Sequence[Field]) -> None:
+    """`fields` are the batch's, beside its image."""
+    moved = [field for field in fields if kind_of(field).is_moved]
+    for step in python_steps(middle) if moved else ():
+        if step.moves_pixels and step.convention in ("image", "each_image"):
+            raise LoaderError(
+                f"The Python step {step.name} takes only the image, so the batch's "
+                f"{' and '.join(field.name for field in moved)} would not follow if it moved "
+                "pixels. If it moves none, wrap it as ops.Python(function, moves_pixels=False). "
+                "Else use a torchvision v2 transform, Albumentations or an @op function, which get "
+                "the labels too, or leave those out with fields=."
+            )
+        if (
+            step.moves_pixels
+            and step.convention != "sample"
+            and max(each.scale for each in moved) > 1
+        ):
+            raise LoaderError(
+                f"The Python step {step.name} would move the image and its larger target by the "
+                "same pixels. Move them with ops before any Python step, or in an @op function."
+            )

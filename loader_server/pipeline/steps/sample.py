@@ -1,0 +1,55 @@
+"""One view of one sample, on its way through the steps."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from loader_server.fields.points import LABELLED, VISIBLE
+
+IMAGES = ("image", "target_image")
+PLANES = ("mask", "depth")
+POINTS = ("landmarks", LABELLED, VISIBLE)
+
+
+@dataclass
+class Turn:
+    """What the samples of one batch share. `plans` keeps what was planned for all of them."""
+
+    seed: int
+    epoch: int
+    positions: np.ndarray
+    plans: dict[object, Any] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Sample:
+    """`values` is by batch key: pictures under `IMAGES`, and else arrays and strings.
+
+    Attributes:
+        size: The width and the height of the frame that its labels lie in.
+        place: In its batch.
+        key: Its random numbers follow from this.
+        is_taken_back: False once a native end has had to run in Python.
+    """
+
+    values: dict[str, Any]
+    size: tuple[int, int]
+    place: int
+    key: int
+    turn: Turn
+    is_taken_back: bool = True
+
+    def note_move(self, size: tuple[int, int]) -> None:
+        """Its pixels may have moved, and its labels with them, into a frame of this size."""
+        self.size, values = size, self.values
+        if "affine" in values:
+            values["affine"] = np.zeros((2, 3), np.float32)
+        if "landmarks" in values:
+            points = values["landmarks"]
+            is_inside = ((points >= -0.5) & (points <= np.subtract(size, 0.5))).all(axis=-1)
+            values[VISIBLE] = values[VISIBLE] & values[LABELLED] & is_inside
+            values["landmarks"] = np.where(values[LABELLED][:, None], points, 0).astype(np.float32)
+        if "box" in values:
+            values["box"] = np.clip(values["box"], 0, size * 2).astype(np.float32)

@@ -1,0 +1,103 @@
+"""Our colour and float ops, on an image that a Python step has returned."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from loader_client import ops
+from loader_client.ops import _rules
+from loader_client.ops._base import name_of
+from loader_client.ops._effects import Stage
+from loader_client.protocol import hashing
+from loader_server.pipeline.operations.patches import EraseFloats, Rescale
+from loader_server.pipeline.operations.table import follow
+from loader_server.pipeline.plan import Outputs
+from loader_server.pipeline.planner import Planner
+from loader_server.pipeline.program import level_terms_of
+from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps.calls import Misfit
+from loader_server.pipeline.steps.pictures import UNIT_TERMS, Canvas, Picture
+from loader_server.pipeline.steps.sample import IMAGES, Sample
+
+_SEGMENT = 5
+_NO_OUTPUTS = Outputs({}, {}, {}, (0, 0), UNIT_TERMS, str)
+
+
+class Segment:
+    """Ops in a row. `number` tells it from the others of all views."""
+
+    def __init__(self, chain: Sequence[ops.Op], number: int) -> None:
+        flat = _rules.flatten(chain)
+        _rules.check(chain)
+        self._chain, self._number = chain, number
+        self.name = name_of(chain[0]) if chain else ""
+        self._needs_levels = _rules.has_stage(flat, Stage.COLOUR)
+        self._normalize = next((op for op in chain if isinstance(op, ops.Normalize)), None)
+        self._terms = level_terms_of(self._normalize) if self._normalize else None
+
+    def run(self, sample: Sample) -> None:
+        for key in IMAGES if self._chain else ():
+            if key in sample.values:
+                try:
+                    sample.values[key] = self._changed(sample.values[key], key, sample, ())
+                except ValueError as error:
+                    raise Misfit(f"cannot act on what it is given: {error}.") from None
+
+    def _changed(
+        self, picture: Picture, key: str, sample: Sample, part: tuple[int, ...]
+    ) -> Picture:
+        """`part` is its place in a list or a stack, each image of which has draws of its own."""
+        import torch
+
+        is_stack = pictures.is_tensor(picture) and picture.ndim > 3
+        if is_stack or isinstance(picture, list | tuple):
+            each = [self._changed(one, key, sample, (*part, at)) for at, one in enumerate(picture)]
+            return torch.stack(pictures.as_users(each)) if is_stack else each
+        if not self._needs_levels and not pictures.is_8_bit_rgb(picture):
+            pixels = pictures.as_rows(picture)
+            if pixels.dtype.kind == "f":
+                floats = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+                plan = self._plan(sample, part, floats.shape, has_floats=True)
+                for change in _float_changes(plan, key, sample, UNIT_TERMS):
+                    change(floats)
+                return torch.from_numpy(floats)
+        canvas = pictures.as_canvas(picture)
+        plan = self._plan(sample, part, canvas.shape, has_floats=False)
+        for step in plan.canvas_steps:
+            step.apply({key: canvas.pixels}, sample.place, _NO_OUTPUTS)
+        terms = self._terms or (UNIT_TERMS if plan.float_steps else canvas.level_terms)
+        changes = _float_changes(plan, key, sample, terms or UNIT_TERMS)
+        return Canvas(canvas.pixels, plan.channels, canvas.form, terms, changes)
+
+    def _plan(
+        self, sample: Sample, part: tuple[int, ...], shape: tuple[int, ...], has_floats: bool
+    ) -> Planner:
+        """For the whole batch, as if all its images had this shape."""
+        turn, which = sample.turn, (self._number, part, shape, has_floats)
+        if (plan := turn.plans.get(which)) is None:
+            key = hashing.key(_SEGMENT, turn.seed, turn.epoch, self._number, *part)
+            sizes = np.repeat([[float(shape[2])], [shape[1]]], len(turn.positions), axis=1)
+            plan = Planner(key, turn.positions, sizes, {}, 0, shape[0], None, (), has_floats)
+            plan.channels = shape[0]
+            follow(self._chain, plan, plan.everyone)
+            if self._normalize and max(
+                map(len, (self._normalize.mean, self._normalize.std))
+            ) not in (1, plan.channels):
+                raise ValueError(f"Normalize has 3 values, and the image {plan.channels} channels")
+            turn.plans[which] = plan
+        return plan
+
+
+def _float_changes(
+    plan: Planner, key: str, sample: Sample, level_terms: tuple[float, ...]
+) -> list[functools.partial[None]]:
+    changes = []
+    for step in plan.float_steps:
+        if isinstance(step, Rescale):
+            changes.append(functools.partial(step.apply, outputs=_NO_OUTPUTS))
+        elif isinstance(step, EraseFloats) and key == IMAGES[0] and step.active[sample.place]:
+            changes.append(
+                functools.partial(step.erase, sample=sample.place, level_terms=level_terms)
+            )
+    return changes

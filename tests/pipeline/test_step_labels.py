@@ -1,0 +1,171 @@
+"""Under a Python step, labels follow their pixels, or the step is refused."""
+
+import albumentations as A
+import cv2
+import numpy as np
+import pytest
+import torch
+from albumentations.pytorch import ToTensorV2
+from PIL import ImageOps
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from loader_client import LoaderError, ops
+from loader_server import build_store, op
+from tests.support import data
+from tests.support.stepping import render
+
+POINTS = np.rint(data.FACE * 14 + (46, 38))
+MIRROR = [1, 0, 2, 4, 3]
+BILINEAR = v2.InterpolationMode.BILINEAR
+
+
+def painted():
+    """Each landmark is the middle of a square, which has its number in the mask."""
+    mask = np.zeros((80, 100), np.uint8)
+    for number, (x, y) in enumerate(POINTS.astype(int), 1):
+        mask[y - 3 : y + 4, x - 3 : x + 4] = number
+    image = np.repeat((mask > 0)[..., None] * np.uint8(255), 3, axis=2)
+    box = [*POINTS.min(axis=0) - 3, *POINTS.max(axis=0) + 4]
+    return {
+        "image": image,
+        "mask": mask,
+        "landmarks": POINTS,
+        "box": box,
+        "depth": mask * np.float32(0.5),
+    }
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return build_store([painted()], tmp_path_factory.mktemp("painted") / "store")
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    picture = data.picture(0, 50, 40)
+    return build_store(
+        [{"image": picture, "target_image": picture}], tmp_path_factory.mktemp("pairs") / "s"
+    )
+
+
+def keeps_pixels(image):
+    return image
+
+
+STILL = ops.Python(keeps_pixels, moves_pixels=False)
+
+
+@pytest.mark.parametrize(
+    ("transform", "slack"),
+    [
+        ([v2.RandomPerspective(0.3, 1)], 0.7),
+        ([STILL, v2.Resize((200, 300))], 0.3),
+        (
+            [STILL, v2.RandomHorizontalFlip(), v2.RandomRotation(60, BILINEAR), v2.RandomCrop(50)],
+            0.7,
+        ),
+        ([ops.RandomHorizontalFlip(), ops.Python(v2.RandomHorizontalFlip()), v2.Pad(3)], 0.01),
+        ([v2.ToImage(), v2.RandomZoomOut(p=1), v2.Resize((500, 500)), v2.ToPureTensor()], 0.9),
+        (
+            A.Compose([A.HorizontalFlip(), A.Affine(rotate=(-40, 40), p=1), A.RandomCrop(50, 50)]),
+            0.7,
+        ),
+        (
+            A.Compose(
+                [A.RandomCrop(56, 56), A.PadIfNeeded(90, 90), A.ToFloat(), ToTensorV2()],
+                keypoint_params=A.KeypointParams("yx", ["names"]),
+                bbox_params=A.BboxParams("yolo", ["classes"]),
+            ),
+            0.3,
+        ),
+        ([ops.Resize(120), A.Transpose(p=1), v2.RandomVerticalFlip()], 0.4),
+    ],
+)
+def test_labels_follow_their_pixels(store, transform, slack):
+    batch, checked = render(store, transform, [0] * 40, dtype="float32"), 0
+    assert batch["mask"].dtype == np.int64 and not batch["affine"].any()
+    assert np.array_equal(batch["depth"][:, 0] * 2, batch["mask"])
+    for at, (mask, points) in enumerate(zip(batch["mask"], batch["landmarks"], strict=True)):
+        paint = batch["image"][at, 0]
+        assert ((paint > 0.5) ^ (mask > 0)).sum() <= 0.45 * (mask > 0).sum() + 8
+        (a, b), (d, e) = points[1] - points[0], points[3] - points[0]
+        assert a * e > b * d, "left and right have not swapped"
+        spots, numbers, stats, centres = cv2.connectedComponentsWithStats(
+            (paint > 0.5).astype("u1")
+        )
+        x, y = np.rint(points[batch["visible"][at]]).astype(int).T
+        assert (paint[y, x] > 0.3).all()
+        if spots == 6 and batch["visible"][at].all() and np.ptp(stats[1:, 4]) < 0.3 * stats[1, 4]:
+            assert (mask[y, x] - 1).tolist() in (list(range(5)), MIRROR)
+            assert np.abs((centres[numbers[y, x]] - points).mean(axis=0)).max() < slack
+            checked += 1
+        left, top, right, bottom = batch["box"][at]
+        y, x = np.nonzero(paint > 0.5)
+        assert ((x > left - 2) & (x < right + 1) & (y > top - 2) & (y < bottom + 1)).all()
+    assert checked
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ImageOps.mirror,
+        v2.Lambda(ImageOps.mirror),
+        v1.RandomPerspective(),
+        v2.RandomApply([ImageOps.mirror]),
+        ops.Python(v2.Compose([v2.Pad(1), ImageOps.mirror])),
+    ],
+)
+def test_an_image_only_step_is_refused_beside_labels_that_move(store, pairs, step):
+    for source, key in (
+        (store, "mask"),
+        (store, "box"),
+        (store, "visible"),
+        (pairs, "target_image"),
+    ):
+        with pytest.raises(LoaderError, match="takes only the image.*moves_pixels=False"):
+            render(source, step, fields=["image", key])
+    assert "mask" not in render(store, step, fields=["image"])
+
+
+def test_a_step_that_moves_nothing_leaves_the_labels_and_their_ops_alone(store):
+    start = [ops.RandomResizedCrop(32), ops.RandomHorizontalFlip()]
+    end = [ops.NormalizeLandmarks(), ops.Heatmaps(8, 1), ops.OneHotMask(6)]
+    wanted = data.render(store, [*start, *end], [0] * 9)
+    for step in (STILL, [v2.ToImage(), v2.JPEG(50)], A.CLAHE(p=1)):
+        ours = render(store, [*start, end[0], step, *end[1:]], [0] * 9)
+        for key in wanted.keys() - {"image", "notices"}:
+            assert np.array_equal(ours[key], wanted[key]), key
+    with pytest.raises(LoaderError, match="changed the image's size"):
+        render(store, ops.Python(lambda image: image.resize((9, 9)), moves_pixels=False))
+
+
+def test_a_target_moves_and_is_normalised_but_not_augmented(pairs):
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.5])]
+    for end in (floats, [ops.Python(each) for each in floats]):
+        recipe = [v2.RandomPerspective(p=1), v2.RandomInvert(1), v2.RandomCrop(20), *end]
+        batch = render(pairs, recipe, [0] * 4)
+        assert np.allclose(batch["image"], -batch["target_image"], atol=1e-5)
+
+
+def test_visible_is_worked_out_again_after_an_op_function(store):
+    @op
+    def left_half(sample, rng):
+        return (
+            sample
+            | {key: sample[key][..., :50] for key in ("mask", "depth")}
+            | {"image": sample["image"][:, :50]}
+        )
+
+    batch = render(store, [left_half, ops.Heatmaps(10, 1)])
+    assert batch["visible"][0].tolist() == (POINTS[:, 0] < 50).tolist()
+    assert batch["heatmaps"][0].any(axis=(1, 2)).tolist() == batch["visible"][0].tolist()
+    assert batch["box"][0, 2] == 50
+
+
+def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
+    sample = {"image": data.picture(0, 50, 50), "landmarks": [[9, 9], [20, 9], [9, 30]]}
+    unknown = build_store([sample], tmp_path / "store")
+    assert "which landmarks swap" in render(unknown, A.HorizontalFlip(p=1))["notices"][0]
+    with pytest.raises(LoaderError, match="repeats the .* reflecting border"):
+        render(store, A.PadIfNeeded(300, 300, border_mode=cv2.BORDER_REFLECT_101))

@@ -1,0 +1,221 @@
+"""Python steps in a real server: how they get there, who may have them, and what faults do."""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from loader_client import LoaderError, ZmqDataset, ops, to_original
+from loader_client.protocol import paths
+from loader_client.transport import link_set
+from loader_server import op
+from loader_server.cli.status import ask
+from tests.support import servers
+from tests.support.forked import Script
+from tests.support.stepping import KeptServers
+
+FLAGS = ["--workers", "2", "--hang-timeout", "2"]
+CROP = ops.RandomResizedCrop(16)
+
+
+def noisy(image):
+    noise = random.random() + np.random.rand() + torch.rand(3, 1, 1)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) + noise
+
+
+@pytest.fixture(scope="module")
+def kept(photos):
+    with contextlib.ExitStack() as stack:
+        kept = KeptServers(stack)
+        kept.keep(photos, server_args=FLAGS)
+        yield kept
+
+
+@pytest.fixture
+def dataset(kept, photos):
+    with kept.in_use(), contextlib.ExitStack() as stack:
+        yield lambda transform, **options: stack.enter_context(
+            ZmqDataset(photos, transform, **{"batch_size": 4, "server_args": FLAGS} | options)
+        )
+
+
+def images(batches):
+    return torch.cat([batch["image"] for batch in batches])
+
+
+def test_batches_are_the_same_after_a_kill_a_resume_and_with_other_sizes(dataset):
+    chain = [CROP, noisy, ops.RandomErasing(value="random")]
+    wanted = images(dataset(chain, shuffle=True))
+    disturbed = dataset(chain, shuffle=True, prefetch=1)
+    batches = iter(disturbed)
+    first = [next(batches), next(batches)]
+    state, (entry,) = disturbed.state_dict(), servers.started_by_clients()
+    os.kill(ask(entry.address).workers[0].pid, signal.SIGKILL)
+    assert images([*first, *batches]).equal(wanted)
+    resumed = dataset(chain, shuffle=True, batch_size=7, server_args=["--workers", "1"])
+    resumed.load_state_dict(state)
+    assert images(resumed).equal(wanted[8:]) and not images(disturbed).equal(wanted)
+
+
+def test_an_exception_comes_with_its_traceback_and_the_samples_path(dataset):
+    @op
+    def picky(sample, rng):
+        if sample["index"] in (0, 6):
+            raise KeyError("no such thing")
+        return sample
+
+    failing = dataset([CROP, picky], indices=range(4, 8))
+    with pytest.raises(LoaderError, match=r"(?s)picky, on images/6.jpg, .*raise KeyError.*no such"):
+        next(iter(failing))
+    failing.indices = range(1, 5)
+    assert servers.numbers(failing) == [1, 2, 3, 4]
+
+
+def test_a_step_that_cannot_be_handed_over_is_named(dataset):
+    lock = threading.Lock()
+
+    def locked(image):
+        with lock:
+            return image
+
+    class Unloadable:
+        def __call__(self, image):
+            return image
+
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(LoaderError, match="step locked cannot be handed.*_thread.lock"):
+        dataset([CROP, noisy, locked])
+    with pytest.raises(LoaderError, match=r"(?s)cannot load .*Unloadable.*no number"):
+        dataset([CROP, Unloadable()])
+
+
+@pytest.mark.parametrize(("fault", "how"), [(os.abort, "SIGABRT"), (signal.pause, "no progress")])
+def test_a_step_that_crashes_or_hangs_is_a_bad_sample(dataset, fault, how):
+    @op
+    def deadly(sample, rng):
+        if sample["index"] == 0:
+            fault()
+        return sample
+
+    ds = dataset([CROP, deadly], indices=[2, 0])
+    with pytest.raises(LoaderError, match=f"images/0.jpg ends its worker every time .{how}.*step"):
+        next(iter(ds))
+    ds.indices = [2, 3]
+    assert servers.numbers(ds) == [2, 3]
+
+
+def test_one_warning_names_a_step_that_takes_most_of_the_time(dataset):
+    def sleepy(image):
+        time.sleep(0.02)
+        return image
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        list(dataset([CROP, lambda image: image]))
+        assert not caught
+        slow = dataset([CROP, lambda image: image, sleepy])
+        list(slow), list(slow)
+    assert ["sleepy takes most" in str(each.message) for each in caught] == [True]
+
+
+def test_each_pass_has_the_steps_as_they_are_then(dataset):
+    class Level:
+        level = 1
+
+        def __call__(self, image):
+            return torch.tensor(self.level)
+
+    ds = dataset(step := Level(), indices=[0])
+    assert images(ds) == 1
+    step.level = 2
+    assert images(ds) == 2 and len(list(paths.runtime_folder().glob("*.steps"))) == 1
+    ds.close()
+    assert not list(paths.runtime_folder().glob("*.steps"))
+
+
+def test_two_datasets_that_share_a_class_keep_their_own_generators(dataset):
+    rng = np.random.default_rng()
+
+    class Draw:
+        def __call__(self, image):
+            return np.array(rng.random())
+
+    first = dataset(Draw())
+    wanted = images(first)
+    list(dataset([CROP, Draw()]))
+    first.set_epoch(0)
+    assert images(first).equal(wanted)
+
+
+def test_a_script_brings_its_classes_its_modules_and_its_folder(dataset, photos, tmp_path):
+    (tmp_path / "train.py").write_text(f"""
+import pathlib, torch, helper
+from loader_client import ZmqDataset
+
+class Numbers:
+    def __call__(self, image):
+        import late
+        return torch.tensor([helper.number(), late.NUMBER, int(pathlib.Path("number").read_text())])
+
+helper.NUMBER += 10
+with ZmqDataset({str(photos)!r}, Numbers(), server_args={FLAGS}) as ds:
+    print(*next(iter(ds))["image"][0].tolist())
+""")
+    for number in (1, 22):
+        (tmp_path / "helper.py").write_text(f"NUMBER = {number}\ndef number(): return NUMBER")
+        (tmp_path / "late.py").write_text(f"NUMBER = {number}")
+        (tmp_path / "number").write_text(str(number))
+        printed = Script(tmp_path / "train.py", cwd=tmp_path).output()
+        assert printed.split() == [str(number + 10), str(number), str(number)]
+    assert "helper" not in sys.modules
+
+
+def test_the_dataset_tells_what_runs_and_what_it_gives(dataset):
+    from torchvision.transforms import ToTensor
+
+    @op
+    def with_more(sample, rng):
+        return sample | {"weight": 0.5, "note": "text"}
+
+    grey = dataset([CROP, lambda image: image.convert("L"), ToTensor()])
+    assert [step.is_native for step in grey.steps()] == [True, False, False]
+    assert "<lambda>           Python: there is no op for it" in repr(grey)
+    ds = dataset([CROP, with_more], memory_format=torch.channels_last, dtype=torch.bfloat16)
+    assert ds.info.fields["weight"] == "numbers" and ds.info.fields["note"] == "text"
+    batch = next(iter(ds))
+    assert batch["image"].is_contiguous(memory_format=torch.channels_last)
+    assert batch["image"].equal(next(iter(dataset(CROP, dtype=torch.bfloat16)))["image"])
+    with pytest.raises(LoaderError, match="cannot undo a Python step"):
+        to_original(torch.zeros(4, 1, 2), batch)
+
+
+def test_only_a_datasets_own_server_runs_steps_and_only_on_its_private_socket(
+    photos, serve, tmp_path, monkeypatch
+):
+    marker, remote, other = tmp_path / "ran", servers.free_address(), f"ipc://{tmp_path}/s"
+
+    def touching(image):
+        marker.touch()
+        return image
+
+    def refuses(address):
+        with pytest.raises(LoaderError, match="touching is a Python step.*--plugin"):
+            ZmqDataset(address, [CROP, touching])
+
+    refuses(serve("--store", photos, "--workers", 1).address)
+    with ZmqDataset(photos, CROP, server_args=["--workers=1", "--bind", remote, "--bind", other]):
+        refuses(remote), refuses(other)
+        # The server does not rely on the client to keep the digest back.
+        monkeypatch.setattr(link_set, "_is_private", lambda address: True)
+        refuses(remote)
+    assert not marker.exists()
