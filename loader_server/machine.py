@@ -1,6 +1,7 @@
 """The cores and the memory that this job may use."""
 
 import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,14 @@ def own_cores() -> set[int]:
 def usable_cores() -> int:
     """The cores of our affinity mask, or fewer under a cgroup's quota."""
     return max(math.ceil(min(len(own_cores()), cpu_quota())), 1)
+
+
+def keep_freed_memory() -> None:
+    """Let glibc use an image's memory again, where it would ask the kernel for fresh pages."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
 
 
 def wait_for_turns() -> None:

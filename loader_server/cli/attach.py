@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,7 +93,9 @@ def _find(request: _Request) -> _Found:
                 f"The data or a plugin has changed since the server with pid {by_hand.pid} "
                 "started, so a fresh one with the same flags serves this dataset."
             )
-        name = registry.name_for(options.with_plugin_files(found), version, store.description.notes)
+        # Python steps need workers of the trainer's own environment.
+        alike = options.with_plugin_files(found), version, store.description.notes, sys.prefix
+        name = registry.name_for(*alike)
         options = dataclasses.replace(options, data=options.data.once_built(str(store.folder)))
         restart = _Restart(options, ForClients(name, store.fingerprint), os.getcwd())
         return dataclasses.replace(_start(restart), notice=notice)

@@ -119,41 +119,34 @@ class Renderer:
         return min(size, limits.BATCH_BYTES)
 
     def prepare(self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray) -> Batch:
+        return self.prepare_plans(*self._plans(seed, epoch, positions, indices))
+
+    def _plans(
+        self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray
+    ) -> tuple[list[Plan], Rows, Arrays]:
         rows = self.store.rows(indices)
         self.store.check_unchanged(rows)  # Before their offsets become addresses.
         labels = self._labels_of(rows)
         planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
-        return self.prepare_plans([planner.finish(indices) for planner in planners], rows, labels)
-
-    def prepare_apart(
-        self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray, most_pixels: int
-    ) -> list[Batch]:
-        """One batch or, if the sizes differ or add up to more pixels, one for each sample."""
-        rows = self.store.rows(indices)
-        self.store.check_unchanged(rows)
-        labels = self._labels_of(rows)
-        planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
-        sizes = np.array([planner.sizes for planner in planners])
-        if (sizes == sizes[..., :1]).all() and sizes.prod(axis=1).sum() <= most_pixels:
-            return [self.prepare_plans([each.finish(indices) for each in planners], rows, labels)]
-        each = zip(positions[:, None], indices[:, None], strict=True)
-        return [self.prepare(seed, epoch, position, index) for position, index in each]
+        return [planner.finish(indices) for planner in planners], rows, labels
 
     def prepare_plans(self, plans: list[Plan], rows: Rows, labels: Arrays) -> Batch:
         """A plan for each view. `rows` and `labels` are those of the outputs' own samples."""
         count, name_of = len(rows.indices), self._namer(rows)
         views = [
-            self._view(program, plan, name_of)
+            self._view(program, plan, _one_size(plan, self._largest_scale, name_of), name_of)
             for program, plan in zip(self.programs, plans, strict=True)
         ]
         arranged = self._arrange([view.size for view in views], count)
         spans = (self.store.spans(rows, place) for place in self._texts.values())
         arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
-        windows = _joint_windows(views, count)
+        windows = joint_windows(views, count)
         return Batch(self.pixels.choose(rows, windows, self._pixel_fields), labels, views, arranged)
 
-    def _view(self, program: Program, plan: Plan, name_of: Callable[[int], str]) -> View:
-        size, layers = _one_size(plan, self._largest_scale, name_of), plan.layers
+    def _view(
+        self, program: Program, plan: Plan, size: Size, name_of: Callable[[int], str]
+    ) -> View:
+        layers = plan.layers
         stages = frames.to_stages(layers.matrices, layers.clips)
         # NaN fails this too. The kernels turn these numbers into addresses.
         if not (np.abs(stages).max() < 1e12 and np.abs(layers.matrices).max() < 1e12):
@@ -172,10 +165,7 @@ class Renderer:
         read = [batch.inputs, *(view.overlay.inputs for view in batch.views if view.overlay)]
         for inputs in read:
             self.pixels.verify(inputs)
-        texts = {
-            name: [text.decode(errors="replace") for text in texts_of(self.store, rows, place)]
-            for name, place in self._texts.items()
-        }
+        texts = self._texts_of(rows)
         writers = [self._writer(batch, view, out, texts) for view in range(len(batch.views))]
         self._write_pixels(batch.inputs, writers, progress)
         for writer in writers:
@@ -183,6 +173,12 @@ class Renderer:
         for inputs in read:
             self.store.check_unchanged(inputs.rows)
         return {name: strings for name, strings in texts.items() if self.spec.wants(name)}
+
+    def _texts_of(self, rows: Rows) -> Texts:
+        return {
+            name: [text.decode(errors="replace") for text in texts_of(self.store, rows, place)]
+            for name, place in self._texts.items()
+        }
 
     def _writer(self, batch: Batch, number: int, out: np.ndarray, texts: Texts) -> ViewWriter:
         view, rows = batch.views[number], batch.inputs.rows
@@ -243,7 +239,7 @@ def _packed(addresses: list[np.ndarray]) -> list[int]:
     return sorted({at for each in addresses for at in (each == 0).nonzero()[0].tolist()})
 
 
-def _joint_windows(views: list[View], count: int) -> np.ndarray:
+def joint_windows(views: list[View], count: int) -> np.ndarray:
     """For each sample, a window that serves all views."""
     each = [
         frames.needs(view.drawn[:count], view.plan.sizes, view.program.sampling.support)

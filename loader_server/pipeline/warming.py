@@ -31,6 +31,8 @@ def _of_program(program: Program) -> Iterator[str]:
     flat = [op for op, _ in walk(program.chain)]
     if any(Stage.COLOUR in op._effect.stage for op in flat):
         yield from ("colour.adjust", "emit.emit")
+    if any(isinstance(op, ops.GaussianBlur) for op in flat):
+        yield "blur.blur"
     if any(op._effect.can_rotate or op._effect.warps for op in flat):
         yield "rotated.draw"
     if not any(_always_rotates(op) for op in program.chain):

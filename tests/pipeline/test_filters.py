@@ -1,12 +1,16 @@
 """The filters beside Pillow's."""
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from loader_client import LoaderError, ops
 from loader_server import build_store
+from loader_server.kernels import blur
+from loader_server.kernels.records import SLACK
 from tests.support import data
+from tests.support.drawings import guarded
 
 PILLOW = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC, "lanczos": Image.LANCZOS}
 
@@ -114,3 +118,15 @@ def test_torchvisions_and_pillows_names_are_understood(name):
     transforms = pytest.importorskip("torchvision.transforms")
     for given in (transforms.InterpolationMode(name), PILLOW[name], Image.Resampling(PILLOW[name])):
         assert ops.Resize(9, given) == ops.Resize(9, name)
+
+
+def test_a_blur_has_the_bytes_of_opencvs():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        height, width, across, down = np.rint(2 ** rng.uniform(0, [6, 6, 4, 4])).astype(int)
+        sigma, canvas = 2 ** rng.uniform(-3, 3), guarded(height * width * 4, SLACK)
+        canvas[:] = rng.choice([0, 255, *rng.integers(0, 256, 3)], len(canvas))
+        canvas = canvas.reshape(height, width, 4)
+        wanted = cv2.GaussianBlur(canvas, (2 * across - 1, 2 * down - 1), sigma)
+        blur.blur(canvas, sigma, across - 1, down - 1)
+        assert np.array_equal(canvas, wanted)

@@ -169,3 +169,31 @@ def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
     assert "which landmarks swap" in render(unknown, A.HorizontalFlip(p=1))["notices"][0]
     with pytest.raises(LoaderError, match="repeats the .* reflecting border"):
         render(store, A.PadIfNeeded(300, 300, border_mode=cv2.BORDER_REFLECT_101))
+
+
+@pytest.mark.parametrize("encoding", ["raw", "blocks", "original"])
+@pytest.mark.parametrize(
+    "start", [[], [ops.Resize(33), ops.RandomRotation(20)], [ops.ColorJitter(0.5)], [v1.ToTensor()]]
+)
+def test_samples_of_many_sizes_start_as_each_would_alone(tmp_path, encoding, start):
+    @op
+    def corner(sample, rng):
+        return sample | {key: sample[key][:20, :20] for key in ("image", "target_image", "mask")}
+
+    pictures = [data.picture(at, 40 + 9 * at, 50 - at) for at in range(4)]
+    samples = [
+        {
+            "image": each,
+            "target_image": each[::-1],
+            "mask": each[..., 0] // 99,
+            "box": [1, 2, 9, 9],
+            "text": "a",
+        }
+        for each in pictures
+    ]
+    store = build_store(samples, tmp_path / "store", encoding=encoding)
+    together = render(store, [*start, corner])
+    for at in range(4):
+        alone = render(store, [*start, corner], [at], [at])
+        for key in ("image", "target_image", "mask", "box", "index", "text"):
+            assert np.array_equal(alone[key][0], together[key][at]), key

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from loader_client import ops
 from loader_server.fields.kind import Arrays
-from loader_server.kernels import colour
+from loader_server.kernels import blur, colour
 from loader_server.pipeline.operations import geometry
 from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Number, Planner, between
@@ -71,9 +70,9 @@ class Blur:
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
         if self.active[sample] and (canvas := canvases.get("image")) is not None:
             # Taps beyond four sigma weigh less than a tenth of a grey level.
-            reach = 2 * int(4 * self.sigmas[sample] + 1) + 1
-            kernel = min(self.kernel_size[0], reach), min(self.kernel_size[1], reach)
-            canvas[:] = cv2.GaussianBlur(canvas, kernel, self.sigmas[sample])
+            sigma, (width, height) = self.sigmas[sample], self.kernel_size
+            reach = int(4 * sigma + 1)
+            blur.blur(canvas, sigma, min(width // 2, reach), min(height // 2, reach))
 
 
 def adjust(

@@ -73,6 +73,7 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     _timm.TimmResize: geometry.timm_resize,
     _timm.TimmCenterCrop: geometry.center_crop,
     _timm.TimmErasing: patches.random_erasing,
+    _timm.TimmFlatErasing: patches.random_erasing,
     _timm.TimmPolicy: policies.timm_policy,
     HandOver: _hand_over,
 }

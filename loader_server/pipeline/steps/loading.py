@@ -14,7 +14,7 @@ import msgspec
 
 from loader_client.protocol import steps
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server import plugins
+from loader_server import machine, plugins
 from loader_server.pipeline.steps.seeding import Generators
 from loader_server.workers import progress
 
@@ -54,6 +54,7 @@ class Loaded:
         unpickler = pickle.Unpickler(io.BytesIO(self._steps.functions))
         offered = dict(plugins.LOADED)
         _forget_earlier_steps()
+        machine.keep_freed_memory()
         try:
             with progress.preparing(), self.at_home():
                 importlib.import_module("torch")

@@ -70,7 +70,11 @@ def in_form(pixels: np.ndarray, form: Form) -> Picture:
 
     if form == "pil" and pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
         mode = "L" if pixels.shape[2] == 1 else "RGB"
-        return Image.frombytes(mode, pixels.shape[1::-1], np.ascontiguousarray(pixels).data)
+        image = Image.new(
+            mode, pixels.shape[1::-1], None
+        )  # `Image.frombytes` would clear it first.
+        image.frombytes(np.ascontiguousarray(pixels).data)
+        return image
     tensor = torch.from_numpy(pixels.transpose(2, 0, 1).copy())
     if form != "tv_image":
         return tensor

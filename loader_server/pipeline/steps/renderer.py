@@ -1,6 +1,7 @@
 """Render a chain with Python steps: its native start for many samples, and the rest for each."""
 
 import contextlib
+import copy
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
@@ -16,27 +17,24 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, TEXT, Field, Schema
-from loader_server.codecs.codec import Buffer
 from loader_server.fields.table import IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.program import compile_views, level_terms_of
-from loader_server.pipeline.render import Renderer, Texts
+from loader_server.pipeline.render import Texts
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.collector import Collector, Ending
 from loader_server.pipeline.steps.loading import Loaded
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
 from loader_server.pipeline.steps.sample import IMAGES, POINTS, Sample, Turn
+from loader_server.pipeline.steps.starts import Starts
 from loader_server.sources.mirror import Mirror
 
 _PYTHON = 4
-# Starts that add up to more are drawn one at a time.
-_MOST_PIXELS = 1 << 24
 # What a sample is taken to need, if the steps fail on all that are tried.
 _USUAL_BYTES = 1 << 20
 _TRIED, _JUDGED_AFTER_SECONDS = 4, 0.1
-_STARTS = Buffer()
 
 
 class Finished(NamedTuple):
@@ -92,7 +90,7 @@ class SteppedRenderer:
             channels_last=self._is_packed,
             fields=keys,
         )
-        self.start = Renderer(pixels, mirror, start)
+        self.start = Starts(pixels, mirror, start)
         self._loaded = Loaded(digest, [step.name for step in steps])
         self._middles = Middles(self._loaded, mirror.order, keys)
         with self._loaded.at_home():
@@ -188,34 +186,17 @@ class SteppedRenderer:
         self, turn: Turn, indices: np.ndarray, progress: np.ndarray
     ) -> Iterator[list[Sample]]:
         """Each sample's views, as the first step gets them."""
-        place, when = 0, (turn.seed, turn.epoch)
-        batches = self.start.prepare_apart(*when, turn.positions, indices, _MOST_PIXELS)
-        for batch in batches:
-            progress[0] = place
-            room = _STARTS.get(batch.arrangement.size + 64)
-            out = room[-room.ctypes.data % 64 :]
-            texts = self.start.render(
-                batch, out, progress if len(batches) == 1 else progress.copy()
-            )
-            turn.notices += batch.inputs.notices
-            arrays = [(each.key, each.view, each.within(out)) for each in batch.arrangement.arrays]
-            for at in range(len(batch.inputs.rows.indices)):
-                progress[0], views = place, []
-                for number, view in enumerate(batch.views):
-                    own = {
-                        key: self._handed(key, array[at, ...], number)
-                        for key, of_view, array in arrays
-                        if of_view in (-1, number)
-                    }
-                    own |= {key: strings[at] for key, strings in texts.items()}
-                    key = hashing.key(_PYTHON, *when, number, int(turn.positions[place]))
-                    views.append(Sample(own, view.size, place, key, turn))
-                yield views
-                place += 1
+        for place, started in enumerate(self.start.each(turn, indices, progress)):
+            progress[0], position, views = place, int(turn.positions[place]), []
+            for number, (values, size) in enumerate(started):
+                own = {key: self._handed(key, value, number) for key, value in values.items()}
+                key = hashing.key(_PYTHON, turn.seed, turn.epoch, number, position)
+                views.append(Sample(own, size, place, key, turn))
+            yield views
 
-    def _handed(self, key: str, array: np.ndarray, view: int) -> object:
-        if key not in IMAGES:
-            return array.copy()
+    def _handed(self, key: str, array: np.ndarray | str, view: int) -> object:
+        if isinstance(array, str) or key not in IMAGES:
+            return copy.copy(array)
         rows = array if self._is_packed else array.transpose(1, 2, 0)
         return pictures.in_form(rows, _handing(self._parts[view]).form)
 

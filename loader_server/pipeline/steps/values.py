@@ -1,5 +1,6 @@
 """A finished sample's values as a batch holds them: each one's shape and type, and its writing."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,13 @@ class Value(NamedTuple):
         return "a string" if self.is_text else f"{list(self.shape)} {self.dtype}"
 
 
+@functools.cache
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _type_of(data: Any) -> str:
-    if (name := str(data.dtype).removeprefix("torch.")) not in DTYPES:
+    if (name := _name_of(data.dtype)) not in DTYPES:
         raise Misfit(f"{pictures.described(data)}, which no batch can hold")
     return name
 

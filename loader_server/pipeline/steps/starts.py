@@ -1,0 +1,125 @@
+"""Draw the native start of a chain with Python steps. Its samples need not have one size."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loader_client.protocol import limits
+from loader_client.protocol.fields import DTYPES, PIXEL_TYPES, TEXT, Field
+from loader_server.codecs.codec import Buffer
+from loader_server.fields.kind import Arrays
+from loader_server.kernels import emit, resample
+from loader_server.pipeline.arrangement import Size, pixel_type, shape_of
+from loader_server.pipeline.images import scaled_stages
+from loader_server.pipeline.pixels import Inputs, as_source
+from loader_server.pipeline.plan import Outputs, Plan
+from loader_server.pipeline.render import Batch, Renderer, joint_windows
+from loader_server.pipeline.steps.sample import Turn
+from loader_server.pipeline.view import View, ViewWriter
+from loader_server.store.reader import Rows
+
+# A batch of more is drawn one sample at a time.
+_MOST_PIXELS = 1 << 24
+_ROOM = Buffer()
+
+
+class Started(NamedTuple):
+    """One view of one sample. Its arrays last until the next sample is asked for."""
+
+    values: dict[str, Any]
+    size: Size
+
+
+class Starts(Renderer):
+    def each(
+        self, turn: Turn, indices: np.ndarray, progress: np.ndarray
+    ) -> Iterator[list[Started]]:
+        """Each sample's views."""
+        plans, rows, labels = self._plans(turn.seed, turn.epoch, turn.positions, indices)
+        sizes, first = np.array([plan.sizes for plan in plans]), plans[0]
+        if (sizes == sizes[..., :1]).all() and sizes.prod(axis=1).sum() <= _MOST_PIXELS:
+            yield from self._together(self.prepare_plans(plans, rows, labels), turn, progress)
+            return
+        is_plain = not (first.canvas_steps or first.float_steps) and first.is_bilinear is None
+        if len(plans) == 1 and is_plain and sizes.max() * self._largest_scale <= limits.OUTPUT_SIDE:
+            yield from self._ragged(first, rows, labels, turn, progress)
+            return
+        each = zip(turn.positions[:, None], indices[:, None], strict=True)
+        for place, batch in enumerate([self.prepare(turn.seed, turn.epoch, *one) for one in each]):
+            progress[0] = place
+            yield from self._together(batch, turn, progress.copy())
+
+    def _together(self, batch: Batch, turn: Turn, progress: np.ndarray) -> Iterator[list[Started]]:
+        room = _ROOM.get(batch.arrangement.size + 64)
+        out = room[-room.ctypes.data % 64 :]
+        texts = self.render(batch, out, progress)
+        turn.notices += batch.inputs.notices
+        views = [
+            {
+                each.key: each.within(out)
+                for each in batch.arrangement.arrays
+                if each.view in (-1, number)
+            }
+            for number in range(len(batch.views))
+        ]
+        for at in range(len(batch.inputs.rows.indices)):
+            strings = {key: each[at] for key, each in texts.items()}
+            yield [
+                Started({key: array[at, ...] for key, array in arrays.items()} | strings, view.size)
+                for arrays, view in zip(views, batch.views, strict=True)
+            ]
+
+    def _ragged(
+        self, plan: Plan, rows: Rows, labels: Arrays, turn: Turn, progress: np.ndarray
+    ) -> Iterator[list[Started]]:
+        """One view without steps: planned once, where a batch for each sample would be slow."""
+        (program,), count, name_of = self.programs, len(rows.indices), self._namer(rows)
+        view = self._view(program, plan, (0, 0), name_of)
+        inputs = self.pixels.choose(rows, joint_windows([view], count), self._pixel_fields)
+        self.pixels.verify(inputs)
+        turn.notices += inputs.notices
+        small = [field for field in program.written if not field.scale and field.kind != TEXT]
+        work = {each.name: np.empty((count, *each.shape), DTYPES[each.dtype]) for each in small}
+        texts = self._texts_of(rows)
+        outputs = Outputs(work, work, texts, view.size, program.level_terms, name_of)
+        ViewWriter(self.spec, view, [], outputs).write_labels(self._labels, labels, self._mirror)
+        wanted = [field for field in program.written if self.spec.wants(field.name)]
+        for at, (width, height) in enumerate(plan.sizes.T.astype(int).tolist()):
+            progress[0], size = at, (width, height)
+            own: dict[str, Any] = {key: strings[at] for key, strings in texts.items()}
+            own |= {key: array[at, ...] for key, array in work.items()}
+            for field in self._images:
+                own[field.name] = self._image(field, view, inputs, at, size)
+            for field, kind in self._planes:
+                own[field.name] = np.empty(shape_of(field, self.spec, program, size), field.dtype)
+                plane = self.pixels.decode(inputs, field, at).pixels
+                kind.write(
+                    field, plane, view.stages[at], program.fills[field.name], own[field.name]
+                )
+            self.store.check_unchanged(rows)
+            yield [Started({field.name: own[field.name] for field in wanted}, size)]
+
+    def _image(self, field: Field, view: View, inputs: Inputs, at: int, size: Size) -> np.ndarray:
+        program, one = view.program, slice(at, at + 1)
+        shape, dtype = shape_of(field, self.spec, program, size), pixel_type(self.spec, program)
+        sources = self.pixels.sources(inputs.blobs[field.name][one], field)
+        if not sources["address"][0]:
+            decoded = self.pixels.decode(inputs, field, at)
+            # With no op but the hand-over, a whole decoded file is the result.
+            is_whole = decoded.pixels.shape == shape and decoded.placement == (1, 1, 0, 0)
+            if (
+                is_whole
+                and len(program.chain) == 1
+                and dtype == "uint8"
+                and self.spec.channels_last
+            ):
+                return decoded.pixels
+            sources[0] = as_source(decoded)
+        out, sides = np.empty(shape, dtype), (size[0] * field.scale, size[1] * field.scale)
+        form = program.channels, PIXEL_TYPES.index(dtype), self.spec.channels_last
+        targets = np.array([(out.ctypes.data, *sides, *form, program.level_terms)], emit.TARGET)
+        stages = scaled_stages(field, view.plan.layers, view.stages)[one]
+        fill, unwatched = program.fills[field.name], np.zeros(1, np.int64)
+        resample.draw(sources, stages, targets, 0, 1, 0, fill, *program.sampling, unwatched)
+        return out
