@@ -77,6 +77,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     batch_sampler: Iterable[Sequence[int]] | None = None
     """As it was given."""
 
+    _kept_from_steps = frozenset({"_session", "_epochs", "_chain"})
     _folder: Any = None
     _longest = 1
     _counted: int | None = None

@@ -15,6 +15,7 @@ import torch
 
 from loader_client import LoaderError, ZmqDataset, ops, to_original
 from loader_client.protocol import paths
+from loader_client.recipes import shipping
 from loader_client.transport import link_set
 from loader_server import op
 from loader_server.cli.status import ask
@@ -141,6 +142,32 @@ def test_each_pass_has_the_steps_as_they_are_then(dataset):
     assert images(ds) == 2 and len(list(paths.runtime_folder().glob("*.steps"))) == 1
     ds.close()
     assert not list(paths.runtime_folder().glob("*.steps"))
+
+
+def test_a_step_may_be_a_method_of_the_dataset_or_of_what_holds_it(kept, photos):
+    class Filled(ZmqDataset):
+        def __init__(self):
+            self.value = 3.0
+            super().__init__(photos, self.fill, server_args=FLAGS)
+
+        def fill(self, _):
+            return torch.full((1, 2, 2), self.value)
+
+    class Module:
+        def __init__(self):
+            self.ds = ZmqDataset(photos, self.fill, server_args=FLAGS)
+
+        def fill(self, _):
+            return torch.full((1, 2, 2), getattr(self, "value", 3.0))
+
+    with kept.in_use(), Filled() as own, (module := Module()).ds as held:
+        for ds, holder in ((own, own), (held, module)):
+            assert images(ds).unique().tolist() == [3]
+            holder.value, sizes = 5.0, set()
+            for _ in range(3):
+                assert images(ds).unique().tolist() == [5]
+                sizes.add(len(shipping.packed(ds._chain)))
+            assert len(sizes) == 1
 
 
 def test_two_datasets_that_share_a_class_keep_their_own_generators(dataset):

@@ -21,12 +21,20 @@ from loader_client.protocol.errors import LoaderError, printable
 _REGISTRY = threading.Lock()
 
 
+def _fill(item: object, attributes: dict[str, object]) -> None:
+    vars(item).update(attributes)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, item: object) -> object:
-        """cloudpickle would drop a function's file name, which its tracebacks need."""
         if isinstance(item, types.CodeType):
-            # Later versions of the format give other bytes as reference counts change.
+            # cloudpickle would drop a function's file name, which its tracebacks need. Later
+            # versions of the format give other bytes as reference counts change.
             return marshal.loads, (marshal.dumps(item, 2),)
+        if isinstance(left := getattr(type(item), "_kept_from_steps", None), frozenset):
+            # A step may be a method of the dataset, or of what holds the dataset.
+            attributes = {name: value for name, value in vars(item).items() if name not in left}
+            return object.__new__, (type(item),), attributes, None, None, _fill
         return super().reducer_override(item)
 
 
