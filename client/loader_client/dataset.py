@@ -131,6 +131,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         arguments.check_split(split)
         ranks, seed = arguments.ranks_of(rank, world_size), arguments.seed_of(seed)
         target = arguments.device_of(device)
+        self._is_dtype_given = dtype is not None
         self._use(transform)
         request = arguments.open_request(
             source,
@@ -373,9 +374,13 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         trainers.check_wrappers(self._counted, self._epochs.length, self._session.notices)
         if self._may_change:
             self._chain = arguments.chain_of(self._transform)
+        elif assigning.has_changed(self._transform, self._chain):
+            self._session.notices.add(assigning.CHANGED_IN_VAIN)
         return self._open(max(order.batch_size, self._longest))
 
     def _open(self, batch_size: int) -> Stream:
+        if report.ends_in_levels(self._chain) and not self._is_dtype_given:
+            self._session.notices.add(report.LEVELS_BECOME_FLOATS)
         stream = self._session.open(self._chain, batch_size)
         batch.IN_USE[self] = stream.traits
         return stream

@@ -28,6 +28,14 @@ class DatasetView:
         return self._loader.labels().tolist()
 
     @property
+    def samples(self) -> list[tuple[str, int]]:
+        part = self._loader._epochs.settings.part
+        paths = self._loader.paths(range(len(self)) if part is None else part)
+        return list(zip(paths, self.targets, strict=True))
+
+    imgs = samples
+
+    @property
     def transform(self) -> object:
         return self._loader.transform
 

@@ -54,6 +54,16 @@ def test_they_read_back_as_given_and_a_change_in_place_counts_or_fails(address):
             ds.indices[0] = 7
 
 
+def test_a_compose_that_is_changed_behind_our_back_gets_advice_that_works(address):
+    transform = v2.Compose([v2.CenterCrop(9)])
+    with ZmqDataset(address, transform) as ds:
+        transform.transforms[0].size = (12, 12)
+        with pytest.warns(match="ds.transform = transform"):
+            assert next(iter(ds))["image"].shape[-1] == 9
+        ds.transform = transform
+        assert next(iter(ds))["image"].shape[-1] == 12
+
+
 def test_a_list_that_is_changed_for_another_dataset_changes_nothing(address):
     chain = [ops.CenterCrop(20), ops.Resize(8)]
     with ZmqDataset(address, chain) as ds:
@@ -68,7 +78,7 @@ def test_a_bad_assignment_is_an_error_and_changes_nothing(address):
             ("indices", [40, 1], "indices holds 40"),
             ("indices", [], "no samples"),
             ("indices", [1, 2, 3], "weights has 2"),
-            ("transform", [print], "print"),
+            ("transform", ["flip"], "flip"),
         ]:
             with pytest.raises(LoaderError, match=words):
                 setattr(ds, name, value)

@@ -33,6 +33,21 @@ def test_an_image_folder_gives_its_files_classes_and_transform(folder, recwarn):
     assert not recwarn
 
 
+def test_samples_are_those_in_use(folder):
+    with ZmqDataset(folder, indices=[4, 0, 2]) as ds:
+        assert ds.dataset.samples == ds.dataset.imgs == [folder.samples[at] for at in (4, 0, 2)]
+
+
+def test_a_recipe_that_ends_in_levels_is_told_that_it_gets_floats(address, recwarn):
+    levels = [CROP, v2.PILToTensor()]
+    for transform in (levels, ops.Views([CROP, levels])):
+        with pytest.warns(match="dtype=torch.uint8"):
+            ZmqDataset(address, transform).close()
+    ZmqDataset(address, levels, dtype=torch.uint8).close()
+    ZmqDataset(address, [*levels, data.NORMALIZE]).close()
+    assert not recwarn
+
+
 def test_a_dataset_that_would_be_misread_is_refused(folder):
     class Indexed(ImageFolder):
         def __getitem__(self, index):

@@ -56,10 +56,15 @@ def keeps_pixels(image):
 STILL = ops.Python(keeps_pixels, moves_pixels=False)
 
 
+class OwnMirror(v2.RandomHorizontalFlip):
+    pass
+
+
 @pytest.mark.parametrize(
     ("transform", "slack"),
     [
         ([v2.RandomPerspective(0.3, 1)], 0.7),
+        ([OwnMirror()], 0.01),
         ([STILL, v2.Resize((200, 300))], 0.3),
         (
             [STILL, v2.RandomHorizontalFlip(), v2.RandomRotation(60, BILINEAR), v2.RandomCrop(50)],
@@ -169,6 +174,38 @@ def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
     assert "which landmarks swap" in render(unknown, A.HorizontalFlip(p=1))["notices"][0]
     with pytest.raises(LoaderError, match="repeats the .* reflecting border"):
         render(store, A.PadIfNeeded(300, 300, border_mode=cv2.BORDER_REFLECT_101))
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (v2.ConvertBoundingBoxFormat("CXCYWH"), "box as CXCYWH.*box_convert"),
+        (A.Compose([A.RandomGridShuffle()]), "left and right landmarks cannot be told"),
+    ],
+)
+def test_labels_that_a_batch_could_not_hold_are_refused(store, step, words):
+    with pytest.raises(LoaderError, match=words):
+        render(store, step)
+
+
+def test_several_crops_are_refused_beside_landmarks(store):
+    with pytest.raises(LoaderError, match="gives several images"):
+        render(store, v2.FiveCrop(9), fields=["image", "landmarks"])
+
+
+def test_an_albumentations_lambda_that_skips_a_label_is_reported(store):
+    def planes(array, **_):
+        return np.moveaxis(array, 2, 0) if array.ndim == 3 else array
+
+    batch = render(store, A.Compose([A.Lambda(image=planes, mask=planes)]))
+    assert [notice.split("function as ")[1][:5] for notice in sorted(batch["notices"])] == [
+        "bboxe",
+        "keypo",
+    ]
+    assert batch["image"].shape == (1, 3, 80, 100)
+    assert not render(store, A.Lambda(image=planes, mask=planes), fields=["image", "mask"])[
+        "notices"
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["raw", "blocks", "original"])

@@ -49,6 +49,16 @@ def as_dataloader(recipe):
         ([CROP, v1.PILToTensor(), lambda x: x.long() + 300], ["<lambda>"]),
         ([CROP, np.array], ["array"]),
         ([CROP, np.array, v1.ToTensor(), NORMALIZE], ["array"]),
+        ([CROP, np.array, v1.ToTensor()], ["array"]),
+        ([CROP, np.array, *FLOATS], ["array"]),
+        ([CROP, np.array, v1.ToPILImage(), v1.ToTensor()], ["array"]),
+        ([CROP, same, v1.PILToTensor()], ["same", "PILToTensor"]),
+        (
+            [CROP, v1.functional.pil_to_tensor, v2.RandomInvert(1)],
+            ["pil_to_tensor", "RandomInvert"],
+        ),
+        ([CROP, *FLOATS, v2.ToDtype(torch.float16), NORMALIZE], ["ToDtype"]),
+        ([CROP, lambda image: np.array(image) / 255, v1.ToTensor(), NORMALIZE], ["<lambda>"]),
         ([CROP, lambda image: image.convert("L"), v1.ToTensor()], ["<lambda>"]),
         ([CROP, v1.Grayscale(), same, v1.ToTensor(), v1.Normalize([0.5], [0.5])], ["same"]),
         ([CROP, v1.functional.to_tensor, v2.RandomInvert(1), NORMALIZE], ["to_tensor"]),
@@ -67,6 +77,15 @@ def test_a_recipe_gives_what_a_dataloader_would(store, recipe, slow):
     assert in_python(recipe) == slow
     assert ours.dtype == wanted.dtype and ours.shape == wanted.shape
     assert np.allclose(ours, wanted, atol=1e-3 if wanted.dtype == np.float16 else 1e-5)
+
+
+@pytest.mark.parametrize("pad", [v1.Pad(2), v2.Pad(2, 1), v2.Pad(2, {tv_tensors.Image: -1})])
+def test_a_fill_after_normalize_is_in_its_units(store, pad):
+    recipe = [CROP, *FLOATS, v2.Normalize(NORMALIZE.mean, NORMALIZE.std), pad]
+    assert not in_python(recipe)
+    assert np.allclose(
+        data.render(store, as_ops(recipe))["image"], as_dataloader(recipe), atol=0.01
+    )
 
 
 def test_a_native_end_runs_as_written_on_what_it_cannot_take(store):

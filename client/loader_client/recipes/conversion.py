@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from loader_client.ops import Op
+from loader_client.ops import Normalize, Op
 from loader_client.ops._python import Form
 
 # A transform, or an attribute of one. Their types differ between a library's versions.
@@ -33,7 +33,7 @@ class Conversion:
     form: Form = "pil"
     floats: bool = False
     white: float = 255.0
-    normalized: bool = False
+    normalized: Normalize | None = None
 
 
 def library_of(item: object) -> str:

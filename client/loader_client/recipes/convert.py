@@ -88,8 +88,10 @@ def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
     )
     if pieces[0].before.floats and not take_floats:
         return None
-    again = _pieces(items, _on_floats() if take_floats else Conversion(natives.to_ops))
-    native = _joined(again)
+    after = _on_floats() if take_floats else Conversion(natives.to_ops)
+    native = _joined(again := _pieces(items, after))
+    if not after.floats and not after.normalized:  # Only as written do levels keep their type.
+        return None
     if _first_in_python(again) or _rules.has_stage(native, Stage.GEOMETRY):
         return None
     return TakeBack((native, callables.as_written(items)), take_floats)
@@ -144,11 +146,14 @@ def as_ops(transform: Transform) -> tuple[Op, ...]:
     is_whole = len(items) == 1 and isinstance(items[0], ops.Views)
     if is_whole or any(isinstance(item, HandOver) for item in items):  # It is cut already.
         return transform if isinstance(transform, Chain) else Chain(_only_ops(items))
-    pieces = _pieces(items, Conversion(natives.to_ops))
+    pieces = _pieces(items, after := Conversion(natives.to_ops))
     if any(isinstance(item, ops.Views) for item in items):
         _rules.check_nesting(_only_ops(items))
     if (found := _first_in_python(pieces)) is None:
-        return Chain(_joined(pieces)).made_from(piece.step() for piece in pieces)
+        chain = Chain(_joined(pieces)).made_from(piece.step() for piece in pieces)
+        has_floats = after.floats or _rules.has_stage(chain, Stage.FLOATS)
+        chain.ends_in_levels = after.form != "pil" and not has_floats
+        return chain
     return _cut(pieces, *found)
 
 

@@ -5,6 +5,9 @@ A transform becomes the op of the same name, unless `_SPECIAL_CASES` says otherw
 
 import inspect
 from collections.abc import Callable, Mapping
+from typing import cast
+
+import numpy as np
 
 from loader_client import ops
 from loader_client.ops import Normalize, Op
@@ -55,6 +58,12 @@ def _same_name(item: object, conversion: Conversion, **overrides: object) -> tup
 
 
 def _fill(fill: object, conversion: Conversion) -> object:
+    if (normalize := conversion.normalized) is not None:
+        by_key = _by_key(fill) if isinstance(fill, Mapping) else {"image": fill, "mask": fill}
+        of_mask = {"mask": by_key["mask"]} if isinstance(by_key["mask"], int) else {}
+        values = np.multiply(cast(Theirs, by_key["image"]) or 0, normalize.std) + normalize.mean
+        levels = np.rint(values * 255 / normalize.scale).astype(int).tolist()
+        return {"image": levels if len(levels) > 1 else levels[0], **of_mask}
     if not isinstance(fill, Mapping):
         return _grey_levels(fill, conversion)
     return {
@@ -128,9 +137,8 @@ def _preset(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     antialias = conversion.form == "pil" or bool(item.antialias)
     resize = ops.Resize(item.resize_size, item.interpolation, antialias=antialias)
     to_floats(None, conversion)
-    conversion.normalized = True
-    normalize = Normalize(item.mean, item.std, scale=conversion.white)
-    return resize, ops.CenterCrop(item.crop_size), normalize
+    conversion.normalized = Normalize(item.mean, item.std, scale=conversion.white)
+    return resize, ops.CenterCrop(item.crop_size), conversion.normalized
 
 
 def _solarize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
@@ -166,9 +174,10 @@ def _random_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     return _same_name(item, conversion, padding=(left, top, right, bottom))
 
 
-def _normalize(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    conversion.normalized = True
-    return _same_name(item, conversion, scale=conversion.white if conversion.floats else 1.0)
+def _normalize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    scale = conversion.white if conversion.floats else 1.0
+    conversion.normalized = Normalize(item.mean, item.std, item.inplace, scale=scale)
+    return (conversion.normalized,)
 
 
 def _random_erasing(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:

@@ -7,6 +7,10 @@ from typing import Self
 from loader_client.ops import Op
 
 _NOT_TAKEN_BACK = "the Python step before it gives no image that our ops take"
+LEVELS_BECOME_FLOATS = (
+    "As written, the transform gives uint8 from 0 to 255, but batches are float32 from 0 to 1. "
+    "Say which you want: dtype=torch.uint8 or dtype=torch.float32."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +31,12 @@ class Step:
 
 
 class Chain(tuple[Op, ...]):
-    """Ops, and the steps that they were made from. Those at `taken_back` stand in a `TakeBack`."""
+    """Ops, and the steps that they were made from. Those at `taken_back` stand in a `TakeBack`.
 
+    `ends_in_levels` says that it is native, and as written would give tensors of uint8.
+    """
+
+    ends_in_levels = False
     steps: Sequence[Step] = ()
     taken_back: Collection[int] = ()
 
@@ -37,16 +45,23 @@ class Chain(tuple[Op, ...]):
         return self
 
 
+def _views_of(chain: Sequence[Op]) -> Sequence[Sequence[Op]]:
+    return chain[0]._branches() if len(chain) == 1 and chain[0]._branch_argument == "views" else ()
+
+
+def ends_in_levels(chain: Sequence[Op]) -> bool:
+    return any(isinstance(own, Chain) and own.ends_in_levels for own in _views_of(chain) or [chain])
+
+
 def steps_of(chain: Sequence[Op], as_written: Collection[int]) -> list[Step]:
     """`as_written` has the views in which the server could not take the image back."""
-    has_views = len(chain) == 1 and chain[0]._branch_argument == "views"
-    steps = []
-    for view, own in enumerate(chain[0]._branches() if has_views else [chain]):
+    views, steps = _views_of(chain), []
+    for view, own in enumerate(views or [chain]):
         assert isinstance(own, Chain)
         for at, step in enumerate(own.steps):
             if view in as_written and at in own.taken_back:
                 step = Step(step.name, False, _NOT_TAKEN_BACK)
-            steps.append(dataclasses.replace(step, view=view if has_views else None))
+            steps.append(dataclasses.replace(step, view=view if views else None))
     return steps
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +49,11 @@ def _quick_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray
     return _normal_quantiles().take(places, mode="wrap").reshape(shape)
 
 
-_NOISES = {ops.RandomErasing: _noise, TimmErasing: _quick_noise, TimmFlatErasing: _flat_noise}
+_NOISES = {
+    ops.RandomErasing.__name__: _noise,
+    TimmErasing.__name__: _quick_noise,
+    TimmFlatErasing.__name__: _flat_noise,
+}
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class EraseFloats:
     boxes: np.ndarray
     values: np.ndarray | None
     seeds: np.ndarray
-    noise: Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+    noise: str
     is_normalized: bool
 
     def apply(self, images: np.ndarray, outputs: Outputs) -> None:
@@ -72,7 +75,7 @@ class EraseFloats:
         left, top, right, bottom = self.boxes[sample].tolist()
         patch, values = image[:, top:bottom, left:right], self.values
         if values is None:
-            values = self.noise(generator(self.seeds, sample), patch.shape)
+            values = _NOISES[self.noise](generator(self.seeds, sample), patch.shape)
         if not self.is_normalized:
             factors, offsets = np.reshape(level_terms, (2, 3, 1, 1))[:, : len(image)]
             values = values * 255 * factors + offsets
@@ -104,7 +107,7 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
         plan.canvas_steps.append(EraseLevels(chosen, boxes, np.rint(np.multiply(op.value, 255))))
         return
     values = None if op.value == "random" else np.array(op.value, np.float32).reshape(-1, 1, 1)
-    noise = _NOISES[type(op)]
+    noise = type(op).__name__
     plan.float_steps.append(EraseFloats(chosen, boxes, values, seeds, noise, plan.is_normalized))
 
 

@@ -1,6 +1,6 @@
 """Call an Albumentations transform with a sample's masks, keypoints and box."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,24 @@ from loader_server.fields.points import VISIBLE
 from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.calls import Call, Misfit
 from loader_server.pipeline.steps.sample import IMAGES, Sample
+
+# Albumentations' name for each of our keys that must follow the pixels.
+_TARGETS = {"mask": "mask", "depth": "mask", "landmarks": "keypoints", "box": "bboxes"}
+
+
+def _parts(transform: object) -> Iterator[Any]:
+    yield transform
+    for each in getattr(transform, "transforms", ()):
+        yield from _parts(each)
+
+
+def _left_behind(transform: object, keys: Sequence[str]) -> Iterator[str]:
+    """The keys for which a `Lambda` that changes the image has no function."""
+    for part in _parts(transform):
+        functions = getattr(part, "custom_apply_fns", {})
+        given = {name for name, each in functions.items() if getattr(each, "__name__", 0) != "noop"}
+        if "image" in given:
+            yield from (key for key in keys if _TARGETS.get(key, "image") not in given)
 
 
 class AlbumentationsCall(Call):
@@ -41,6 +59,15 @@ class AlbumentationsCall(Call):
         )
         super().__init__(step, whole, mirror)
         self._cut_off: set[int] = set()
+        self._notices = [
+            f"The Python step {step.name} holds a Lambda for the image alone, so the {key} would "
+            f"not follow if it moved pixels. Give that Lambda a function as {_TARGETS[key]}=, "
+            "which may return its argument."
+            for key in dict.fromkeys(_left_behind(function, keys) if step.moves_pixels else ())
+        ]
+        self._shuffles = any(
+            type(each).__name__ == "RandomGridShuffle" for each in _parts(function)
+        )
         if self._moves_points:
             whole.processors["keypoints"].filter = self._watch
 
@@ -54,12 +81,18 @@ class AlbumentationsCall(Call):
 
     def run(self, sample: Sample) -> None:
         values, given = sample.values, self._given(sample)
+        if self._shuffles and self._moves_points:
+            raise Misfit(
+                "holds RandomGridShuffle, after which left and right landmarks cannot be told "
+                "apart. Take it out, or leave the landmarks out with fields=."
+            )
+        sample.turn.notices += self._notices
         self._cut_off.clear()
         result = self.function(**given)
         for key in result.keys() & set(IMAGES):
             image = result[key]
             values[key] = (
-                image if pictures.is_tensor(image) else pictures.Rows(np.atleast_3d(image))
+                image if pictures.is_tensor(image) else pictures.Rows(pictures.as_rows(image))
             )
         if not self.step.moves_pixels:
             return

@@ -56,7 +56,7 @@ class Call:
         """`after` has NaN for a point that was dropped. Pairs swap if it was mirrored without."""
         values, count = sample.values, len(sample.values["landmarks"])
         is_kept = np.isfinite(after).all(axis=1)
-        is_witness = is_kept & np.append(values[LABELLED], [True] * (len(before) - count))
+        is_witness = is_kept & np.pad(values[LABELLED], (0, len(before) - count), constant_values=1)
         values["landmarks"], values[LABELLED] = after[:count], values[LABELLED] & is_kept[:count]
         if _is_mirrored(before[is_witness > 0], after[is_witness > 0]):
             if self._mirror is None:
@@ -87,6 +87,16 @@ class TorchvisionCall(Call):
         if not isinstance(result, list | tuple) or len(result) != len(given):
             raise Misfit(f"must return all that it is given, in order: {', '.join(given)}.")
         values, taken = sample.values, dict(zip(given, result, strict=True))
+        if isinstance(taken["image"], list | tuple):
+            raise Misfit(
+                "gives several images, and the labels fit only one. Leave those out with fields=, "
+                "or give each crop a view of ops.Views."
+            )
+        if (form := getattr(taken.get("box"), "format", None)) and form.name != "XYXY":
+            raise Misfit(
+                f"gives the box as {form.name}, and a batch has it as x1, y1, x2, y2. Leave that "
+                'out, and call torchvision.ops.box_convert on batch["box"].'
+            )
         values.update({key: taken[key] for key in IMAGES if key in taken})
         for key in taken.keys() & set(PLANES):
             values[key] = pictures.as_numpy(taken[key]).astype(values[key].dtype, copy=False)
@@ -103,7 +113,9 @@ class TorchvisionCall(Call):
     @property
     def _offset(self) -> float:
         """torchvision counts points from the image's corner, except in these."""
-        return 0.0 if "Flip" in self.name or "Elastic" in self.name else 0.5
+        names = {kind.__name__ for kind in type(self.function).__mro__}
+        theirs = {"RandomHorizontalFlip", "RandomVerticalFlip", "ElasticTransform"}
+        return 0.0 if names & theirs else 0.5
 
     def _given(self, sample: Sample) -> dict[str, object]:
         from torchvision import tv_tensors

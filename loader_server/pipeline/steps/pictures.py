@@ -111,9 +111,10 @@ def as_rows(picture: Picture) -> np.ndarray:
 
 
 def described(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"a {type(value).__name__} of {list(value.shape)} {value.dtype}"
-    return f"a {type(value).__name__}"
+    name = type(value).__name__
+    name = f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
+    is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+    return f"{name} of {list(value.shape)} {value.dtype}" if is_array else name
 
 
 def is_8_bit_rgb(picture: Picture) -> bool:

@@ -23,7 +23,7 @@ from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
 from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall, TorchvisionCall
 from loader_server.pipeline.steps.loading import Loaded
-from loader_server.pipeline.steps.sample import Sample
+from loader_server.pipeline.steps.sample import IMAGES, Sample
 from loader_server.pipeline.steps.segments import Segment
 
 
@@ -37,7 +37,7 @@ class Parts(NamedTuple):
     @property
     def ends_in_python(self) -> bool:
         last = self.middle[-1:] if not _rules.has_stage(self.for_batch, Stage.FLOATS) else ()
-        return _rules.has_stage(last, Stage.PYTHON) and not isinstance(last[0], TakeBack)
+        return _rules.has_stage(last, Stage.PYTHON)
 
 
 def _mixes(op: ops.Op) -> bool:
@@ -74,8 +74,13 @@ def _by_chance(number: int, ends: Sequence[float], sample: Sample) -> int:
     )
 
 
-def _by_form(takes: Callable[[object], bool], sample: Sample) -> int:
-    is_taken = takes(sample.values["image"])
+def _take_back(takes: Callable[[object], bool], sample: Sample) -> int:
+    """Levels go onto a canvas at once, as the native way may have no op that would do that."""
+    values = sample.values
+    is_taken = takes(values["image"])
+    for key in IMAGES if is_taken else ():
+        if pictures.is_8_bit_rgb(values.get(key)):
+            values[key] = pictures.as_canvas(values[key])
     sample.is_taken_back &= is_taken
     return int(not is_taken)
 
@@ -118,7 +123,7 @@ class Middles:
         ways = [self.nodes_of(branch) for branch in op._branches()]
         if isinstance(op, TakeBack):
             takes = pictures.is_float_rgb if op.take_floats else pictures.is_8_bit_rgb
-            return _Fork(ways, functools.partial(_by_form, takes))
+            return _Fork(ways, functools.partial(_take_back, takes))
         if isinstance(op, ops.RandomApply):
             ways, weights = [*ways, []], [op.p, 1 - op.p]
         elif isinstance(op, ops.RandomChoice):

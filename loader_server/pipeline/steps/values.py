@@ -69,7 +69,7 @@ def of_picture(picture: Picture, dtype: str, keeps_type: bool) -> Value:
     if not isinstance(picture, np.ndarray | torch.Tensor):
         raise Misfit(
             f"{pictures.described(picture)} for the image. Let the last step return a PIL image, a "
-            "tensor or an array, or a list of these. An @op function can add keys to the batch"
+            "tensor or an array, or one flat list of these. An @op function can add other keys"
         )
     own = _type_of(picture)
     if not keeps_type and own != dtype:
