@@ -65,6 +65,7 @@ class OwnMirror(v2.RandomHorizontalFlip):
     [
         ([v2.RandomPerspective(0.3, 1)], 0.7),
         ([OwnMirror()], 0.01),
+        ([ops.Python(np.array, moves_pixels=False), v2.RandomVerticalFlip(1)], 0.01),
         ([STILL, v2.Resize((200, 300))], 0.3),
         (
             [STILL, v2.RandomHorizontalFlip(), v2.RandomRotation(60, BILINEAR), v2.RandomCrop(50)],
@@ -151,6 +152,14 @@ def test_a_target_moves_and_is_normalised_but_not_augmented(pairs):
         recipe = [v2.RandomPerspective(p=1), v2.RandomInvert(1), v2.RandomCrop(20), *end]
         batch = render(pairs, recipe, [0] * 4)
         assert np.allclose(batch["image"], -batch["target_image"], atol=1e-5)
+
+
+def test_an_image_and_its_target_end_on_one_scale_or_that_is_said(pairs):
+    for last in (v2.ColorJitter(), ops.Python(v1.functional.to_tensor, moves_pixels=False)):
+        batch = render(pairs, [A.VerticalFlip(p=1), last])
+        assert np.allclose(batch["image"], batch["target_image"]) and not batch["notices"]
+    (notice,) = render(pairs, ops.Python(np.array, moves_pixels=False))["notices"]
+    assert "image as uint8 and its target as float32" in notice
 
 
 def test_visible_is_worked_out_again_after_an_op_function(store):

@@ -51,6 +51,8 @@ def as_dataloader(recipe):
         ([CROP, np.array, v1.ToTensor(), NORMALIZE], ["array"]),
         ([CROP, np.array, v1.ToTensor()], ["array"]),
         ([CROP, np.array, *FLOATS], ["array"]),
+        ([CROP, v2.Grayscale(), v2.RGB(), same, v1.ToTensor(), NORMALIZE], ["same"]),
+        ([CROP, v2.Grayscale(), same, v2.RGB(), v1.ToTensor(), NORMALIZE], ["same"]),
         ([CROP, np.array, v1.ToPILImage(), v1.ToTensor()], ["array"]),
         ([CROP, same, v1.PILToTensor()], ["same", "PILToTensor"]),
         (
@@ -86,6 +88,19 @@ def test_a_fill_after_normalize_is_in_its_units(store, pad):
     assert np.allclose(
         data.render(store, as_ops(recipe))["image"], as_dataloader(recipe), atol=0.01
     )
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (A.Normalize(), v1.ToTensor()),
+        (A.Normalize(), lambda rows: torch.as_tensor(rows).permute(2, 0, 1)),
+        (A.HorizontalFlip(p=1), lambda rows: v1.functional.to_tensor(Image.fromarray(rows))),
+    ],
+)
+def test_a_step_after_albumentations_gets_its_array(store, first, then):
+    wanted = as_dataloader([CROP, lambda image: first(image=np.array(image))["image"], then])
+    assert np.array_equal(render(store, [CROP, first, then])["image"], wanted)
 
 
 def test_a_native_end_runs_as_written_on_what_it_cannot_take(store):

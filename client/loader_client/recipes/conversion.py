@@ -33,6 +33,7 @@ class Conversion:
     form: Form = "pil"
     floats: bool = False
     white: float = 255.0
+    channels: int = 3
     normalized: Normalize | None = None
 
 

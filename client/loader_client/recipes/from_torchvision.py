@@ -96,6 +96,10 @@ def _implied(item: object, conversion: Conversion) -> tuple[Op, ...]:
     return ()
 
 
+def _to_rgb(item: object, conversion: Conversion) -> tuple[Op, ...]:
+    return (ops.Grayscale(3),) if conversion.channels == 1 else ()
+
+
 def to_tensor(item: object, conversion: Conversion) -> tuple[Op, ...]:
     conversion.form = "tv_image" if type(item).__name__ == "ToImage" else "tensor"
     return ()
@@ -198,7 +202,7 @@ def _mix(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
 _SPECIAL_CASES: dict[str, Callable[[object, Conversion], tuple[Op, ...]]] = {
     "Identity": _implied,
     "PILToTensor": to_tensor,
-    "RGB": _implied,
+    "RGB": _to_rgb,
     "ToImage": to_tensor,
     "ToPILImage": _to_pil,
     "ToPureTensor": _to_pure,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loader_client.ops import Op, Python
+from loader_client.ops import Grayscale, Op, Python
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.recipes import from_timm, from_torchvision
 from loader_client.recipes.conversion import Conversion, NotNative, Theirs, is_altered, library_of
@@ -34,7 +34,13 @@ def flattened(item: Theirs) -> Iterator[object]:
 
 def to_ops(transform: object, conversion: Conversion) -> tuple[Op, ...]:
     """Raises NotNative."""
-    return tuple(op for item in flattened(transform) for op in _of_one(item, conversion))
+    chain = []
+    for item in flattened(transform):
+        for op in _of_one(item, conversion):
+            chain.append(op)
+            if isinstance(op, Grayscale):
+                conversion.channels = op.num_output_channels
+    return tuple(chain)
 
 
 def _converter_of(kind: type) -> str | None:

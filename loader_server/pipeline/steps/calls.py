@@ -17,6 +17,7 @@ _UNKNOWN_PAIRS = (
     "right ones keep their numbers. Pass --landmark-scheme FILE (a pair a line), or "
     "--landmark-scheme none."
 )
+_TAKE_ARRAYS = ("ToTensor", "ToPILImage")
 
 
 class Misfit(Exception):
@@ -33,9 +34,11 @@ class Call:
 
     def run(self, sample: Sample) -> None:
         values = sample.values
-        for key in IMAGES if self.step.convention == "each_image" else IMAGES[:1]:
-            if key in values:
-                values[key] = self.function(pictures.as_users(values[key]))
+        for key in (key for key in IMAGES if key in values):
+            if key == IMAGES[0] or self.step.convention == "each_image":
+                values[key] = self.function(self._as_taken_by_step(values[key]))
+            else:
+                values[key] = pictures.as_users(values[key])
         if values["image"] is None:
             raise Misfit("returned None. Let it return the image.")
         if self.step.moves_pixels:
@@ -45,6 +48,13 @@ class Call:
                 f"changed the image's size of {sample.size[0]} x {sample.size[1]}, though it is to "
                 "move no pixel. The labels would no longer fit."
             )
+
+    def _as_taken_by_step(self, picture: pictures.Picture) -> pictures.Picture:
+        """An array stays one, but for those of torchvision's transforms that take none."""
+        is_theirs = self.step.is_stock or self.step.convention == "tv_tensors"
+        if isinstance(picture, pictures.Rows) and (not is_theirs or self.name in _TAKE_ARRAYS):
+            return picture.pixels
+        return pictures.as_users(picture)
 
     def points_of(self, sample: Sample) -> np.ndarray:
         """The landmarks and, for a library's own transform, three more that show a mirror."""
@@ -122,6 +132,11 @@ class TorchvisionCall(Call):
 
         values, canvas = sample.values, sample.size[::-1]
         given = {key: pictures.as_users(values[key]) for key in IMAGES if key in values}
+        given |= {  # torchvision would leave an array as it is, and move only its labels.
+            key: pictures.in_form(pictures.as_rows(each), "pil")
+            for key, each in given.items()
+            if isinstance(each, np.ndarray)
+        }
         given |= {
             key: tv_tensors.Image(each) for key, each in given.items() if pictures.is_tensor(each)
         }

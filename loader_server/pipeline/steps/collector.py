@@ -67,6 +67,7 @@ class Collector:
         if not at:
             self._first, self._sizes = own, [view.size for view in views]
             self._arrange()
+            self._compare_targets()
         self._check_like_first(own, at)
         for (key, view), value in own.items():
             if value.is_text and self._spec.wants(key):
@@ -107,6 +108,15 @@ class Collector:
                     f"{one or 'nothing'}, and that of {self._name_of(0)} as {other or 'nothing'}. "
                     "A batch needs the same keys, sizes and types for all: end with a crop or a "
                     "resize to one size, or use batch_size=1."
+                )
+
+    def _compare_targets(self) -> None:
+        for (key, view), target in self._first.items():
+            image = self._first.get((IMAGES[0], view))
+            if key == IMAGES[1] and image is not None and image.dtype != target.dtype:
+                self._turn.notices.append(
+                    f"The steps leave the image as {image.dtype} and its target as {target.dtype}, "
+                    "so their scales may differ. End with ToTensor, which converts both."
                 )
 
     def _is_packed(self, key: str, value: Value) -> bool:
