@@ -228,6 +228,8 @@ def chart(results: dict, file: Path) -> None:
         for work, rows in results.items()
         if rows and (work in ("faces", "photos") or len(results) == 1)
     }
+    if not shown:
+        return
     heights = [len(speeds) + 1 for speeds in shown.values()]
     figure = Figure((8, 0.3 * sum(heights) + 0.6), layout="constrained")
     panels = figure.subplots(len(shown), height_ratios=heights, squeeze=False)[:, 0]
@@ -278,8 +280,7 @@ def main() -> None:
         rows += [row for name in flags.only if name in PARTS for row in PARTS[name](data)]
         checked = inputs.report(rows)
         data.save("speed", {"loaders": results, "targets": checked, "builds": data.build_seconds})
-        if results:
-            chart(results, flags.out / "speed.png")
+        chart(results, flags.out / "speed.png")
 
 
 if __name__ == "__main__":
