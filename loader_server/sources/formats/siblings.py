@@ -19,6 +19,7 @@ from loader_server.sources.table import Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch
 
 _PTS_HEADER = re.compile(r"(version|n_points)\s*:\s*(\S*)", re.IGNORECASE)
+_PLAIN_POINT = re.compile(r"[ \t]+".join([r"-?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?"] * 2))
 
 
 class _Finder:
@@ -111,6 +112,9 @@ def read_points_file(file: str) -> list[float]:
     stated, is_ibug = None, False
     content = text.read_rows(file)
     for line, row in content:
+        if _PLAIN_POINT.fullmatch(row) and (not rows or len(rows[0]) == 2):
+            rows.append([*map(float, row.split())])  # As below, but much sooner.
+            continue
         if header := _PTS_HEADER.match(row):
             is_ibug = True
             stated = header[2].strip(",;") if header[1].lower() == "n_points" else stated
