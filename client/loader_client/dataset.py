@@ -131,7 +131,6 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         arguments.check_split(split)
         ranks, seed = arguments.ranks_of(rank, world_size), arguments.seed_of(seed)
         target = arguments.device_of(device)
-        self._is_dtype_given = dtype is not None
         self._use(transform)
         request = arguments.open_request(
             source,
@@ -379,8 +378,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         return self._open(max(order.batch_size, self._longest))
 
     def _open(self, batch_size: int) -> Stream:
-        if report.ends_in_levels(self._chain) and not self._is_dtype_given:
-            self._session.notices.add(report.LEVELS_BECOME_FLOATS)
         stream = self._session.open(self._chain, batch_size)
+        if stream.request.keeps_type and report.ends_in_levels(self._chain):
+            self._session.notices.add(report.LEVELS_BECOME_FLOATS)
         batch.IN_USE[self] = stream.traits
         return stream

@@ -36,9 +36,10 @@ def _check(dataset: Any) -> None:
         each.__module__ == _MODULE and each.__name__ == "ImageFolder" for each in kind.__mro__
     ):
         of_subset = "For part of an ImageFolder, pass that, and indices=. Any other needs a store. "
+        advice = of_subset + _THROUGH_A_STORE if name == "Subset" else _THROUGH_A_STORE
         raise LoaderError(
             f"source is a {name}, and the only Dataset whose files we can read is an ImageFolder. "
-            f"{of_subset * (name == 'Subset')}{_THROUGH_A_STORE}"
+            f"{advice}"
         )
     reads_otherwise = getattr(dataset.loader, "__module__", None) != _MODULE and getattr(
         dataset.loader, "__name__", None

@@ -1,5 +1,6 @@
 """Call one of the user's callables in its own way, and take back the pixels with their labels."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -120,7 +121,7 @@ class TorchvisionCall(Call):
             self.take_points(sample, before, after.reshape(-1, 2) - self._offset)
         sample.note_move(pictures.size_of(values["image"]))
 
-    @property
+    @functools.cached_property
     def _offset(self) -> float:
         """torchvision counts points from the image's corner, except in these."""
         names = {kind.__name__ for kind in type(self.function).__mro__}
