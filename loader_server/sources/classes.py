@@ -23,28 +23,34 @@ _NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 
 def number_classes(table: Table, known: list[str] | None = None) -> Table:
     """Turn the table's classes into `label`. `known` are the names of `--classes`."""
+    if table.classes is not None or known and "label" in table.names:
+        return _from_written(table, known or [])
+    if known:
+        table.names["label"] = known
+    elif "label" in table.names:
+        table.notes += _renumbered(table.file, table.names["label"])
+    return table
+
+
+def _from_written(table: Table, told: list[str]) -> Table:
     may_be_numbers = table.classes is not None and not table.known_classes
-    if table.classes is None and (known is None or "label" not in table.names):
-        if known is not None:
-            table.names["label"] = known
-        elif "label" in table.names:
-            table.notes += _renumbered(table.file, table.names["label"])
-        return table
-    if known and table.class_names and set(table.class_names.values()) <= set(known):
+    if table.class_names and set(table.class_names.values()) <= set(told):
         table.classes = [table.class_names.get(each, each) for each in _written(table)]
-    is_told = bool(known)
-    written, known = _comparable(_written(table), known or table.known_classes)
+    written, known = _comparable(_written(table), told or table.known_classes)
     counts = Counter(written)
     wholes = _wholes(counts)
-    are_numbers = may_be_numbers and sum(counts[name] for name in wholes) > len(written) / 2
-    if are_numbers and not (known and set(counts) <= set(known)):
+    are_numbers = may_be_numbers and sum(map(counts.__getitem__, wholes)) > len(written) / 2
+    if are_numbers and not set(counts) <= set(known):
         numbers, advice = wholes, "is not a whole number, as the other classes are"
-        known = known or _names_of_numbers(table.class_names)
-        table.notes += [] if is_told else _merged_codes(table.file, wholes)
+        known, doubts = (
+            known or _names_of_numbers(table.class_names),
+            _merged_codes(table.file, wholes),
+        )
     else:
         known = known or sorted(counts)
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
-        table.notes += [] if is_told else _doubtful_names(table.file, known)
+        doubts = _doubtful_names(table.file, known)
+    table.notes += [] if told else doubts
     return _numbered(table, written, known, numbers, f"{advice}. Correct it.")
 
 

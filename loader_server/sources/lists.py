@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -20,11 +20,11 @@ from loader_server.sources import (
     roots,
 )
 from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
+from loader_server.sources.conforming import check_columns, conform, order_like
 from loader_server.sources.formats import detect, siblings
-from loader_server.sources.like import Reading, check_columns, conform, order_like
+from loader_server.sources.like import Reading
 from loader_server.sources.readers import Files
-from loader_server.sources.roles.column_names import are_numbers, listed
-from loader_server.sources.roles.overrides import ColumnFlag, Overrides, parse_blank, parse_column
+from loader_server.sources.roles.overrides import Overrides, parse_blank, parse_column
 from loader_server.sources.table import Table, schema_of
 from loader_server.sources.watch import Watch
 
@@ -158,53 +158,29 @@ def _read_labels(
         detect.parse(file, None if at else spec.format, watch, overrides, root, assumed, not at)
         for at, file in enumerate(spec.lists)
     ]
-    headers = [table.header for table in tables if table.roles]
-    flagged = _flagged(headers, overrides)
-    for flag in overrides.columns if flags_must_match else ():
-        is_theirs = like and flag.columns(list(like.column_roles)) and not flag.name[0].isdigit()
-        if not is_theirs and not any(flag.columns(header) for header in headers):
-            raise _matches_nothing(flag, tables)
+    flagged = overrides.by_name([table.header for table in tables if table.roles])
+    if flags_must_match:
+        overrides.check_matches(tables)
     if like:
         check_columns(tables, like, flagged)
-    table = join.join([_not_empty(table) for table in tables])
-    if spec.classes:
-        table = classes.number_classes(table, classes.read_class_names(spec.classes, watch))
-    elif like and (theirs := like.field("label")):
-        table = classes.number_classes_like(table, theirs)
-    else:
-        table = classes.number_classes(table)
-    if like and _reads_siblings(table, spec, like):
-        # Their points are read once the images are found.
-        like = replace(like, schema=tuple(f for f in like.schema if f.name != "landmarks"))
+    table = _with_numbered_classes(join.join(list(map(_not_empty, tables))), spec, watch, like)
     if like:
+        if _reads_siblings(table, spec, like):
+            # Their points are read once the images are found.
+            like = replace(like, schema=tuple(f for f in like.schema if f.name != "landmarks"))
         table = conform(_not_empty(table), like, flagged)
     field_limits.trim(table)
     return _not_empty(table)
 
 
-def _flagged(headers: Sequence[list[str]], overrides: Overrides) -> dict[str, str]:
-    """The roles that `--column` gives, by the name of a column here or in the data of `--like`."""
-    like, roles = overrides.like, {}
-    if like:
-        theirs = list(like.column_roles)
-        by_name = tuple(flag for flag in overrides.columns if not flag.name[0].isdigit())
-        roles = {theirs[at]: role for at, role in Overrides(by_name).flagged(theirs).items()}
-    for header in headers:
-        names = like.spelled(header) if like else header
-        roles |= {names[at]: role for at, role in overrides.flagged(header).items()}
-    return roles
-
-
-def _matches_nothing(flag: ColumnFlag, tables: Sequence[Table]) -> LoaderError:
-    def columns_of(table: Table) -> str:
-        if not table.header:
-            return f"is read as {table.format}, in which no column can be given a role"
-        if are_numbers(table.header):
-            return f"has no header, so its columns are the numbers 1 to {len(table.header)}"
-        return f"has the columns {listed(table.header)}"
-
-    found = " ".join(f"{printable(table.file)} {columns_of(table)}." for table in tables)
-    return LoaderError(f"{flag} matches no column. {found} Correct the flag, or leave it out.")
+def _with_numbered_classes(
+    table: Table, spec: ListSpec, watch: Watch, like: Reading | None
+) -> Table:
+    if spec.classes:
+        return classes.number_classes(table, classes.read_class_names(spec.classes, watch))
+    if like and (theirs := like.field("label")):
+        return classes.number_classes_like(table, theirs)
+    return classes.number_classes(table)
 
 
 def _reads_siblings(table: Table, spec: ListSpec, like: Reading | None) -> bool:

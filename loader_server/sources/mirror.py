@@ -64,25 +64,28 @@ def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: li
     if flag == "none" or flag is None and count == 1:
         return Mirror("none", list(range(count)))
     mean, samples = shapes.mean_shape(points, labelled)
-    if flag is not None:
-        order = _from_flag(flag, count)
+    if flag is None:
+        return _guess(mean, samples, names)
+    order, note = _from_flag(flag, count), ""
+    if not _fits(mean, order, samples):
         note = (
             f"The pairs of --landmark-scheme {printable(flag)} don't mirror this data's mean "
             "shape. Look at `loader-server preview`."
-        ) + " If they are right, give them as a file." * (flag in SCHEMES)
-        name = flag if flag in SCHEMES else "file"
-        return Mirror(name, order, "" if _fits(mean, order, samples) else note)
-    tables = {name: table_order(name) for name, (size, _) in SCHEMES.items() if size == count}
-    named = _from_names(names) if len(names) == count else None
-    same = next((name for name, order in tables.items() if order == named), None)
-    if named:
+        ) + (" If they are right, give them as a file." if flag in SCHEMES else "")
+    return Mirror(flag if flag in SCHEMES else "file", order, note)
+
+
+def _guess(mean: np.ndarray, samples: int, names: list[str]) -> Mirror:
+    """By the names, or else by the table that fits the mean shape of that many samples."""
+    tables = {name: table_order(name) for name, (size, _) in SCHEMES.items() if size == len(mean)}
+    if len(names) == len(mean) and (named := _from_names(names)):
+        same = next((name for name, order in tables.items() if order == named), None)
         # Seen from the side, a nose is far from the middle. So the shape only judges the points
         # whose names could hide a pair, such as mouth_1 and mouth_2.
         unpaired = [name if named[at] == at else "" for at, name in enumerate(names)]
         if same or _fits(mean, named, samples, _may_be_pairs(unpaired)):
             return Mirror(same or "names", named)
-    fitting = [name for name, order in tables.items() if _fits(mean, order, samples)]
-    if fitting:
+    if fitting := [name for name, order in tables.items() if _fits(mean, order, samples)]:
         best = min(fitting, key=lambda name: _misses(mean, tables[name]).sum())
         return Mirror(best, tables[best])
     return Mirror(None, None, _suggestion(mean, names))

@@ -140,21 +140,27 @@ def _looks_like(data: bytes, is_called_depth: bool) -> str | None:
         return _WIDE
     if values.min() == values.max():
         return None
-    flat = float((values[:, 1:] == values[:, :-1]).mean()) if values.shape[1] > 1 else 1.0
+    is_flat = values.shape[1] == 1 or (values[:, 1:] == values[:, :-1]).mean() > 0.8
     sample = values[:: len(values) // 256 + 1, :: values.shape[1] // 256 + 1].astype(np.int64)
-    levels = len(np.unique(sample @ (1, 256, 65536) if values.ndim == 3 else sample))
     if values.ndim == 3:
-        return _UNCLEAR if levels <= 64 and flat > 0.8 and not header.lossy else "image"
-    extremes = float(((sample < 16) | (sample > 239)).mean())
+        has_few_colours = len(np.unique(sample @ (1, 256, 65536))) <= 64
+        return _UNCLEAR if has_few_colours and is_flat and not header.lossy else "image"
+    return _grey_looks_like(sample, header, bool(is_flat))
+
+
+def _grey_looks_like(sample: np.ndarray, header: "Header", is_flat: bool) -> str:
+    """`is_flat` says that most pixels equal their neighbours."""
     if header.lossy:
-        return _UNCLEAR if extremes > 0.9 else "image"
-    has_palette = data[:4] == b"GIF8" or data[:4] == b"\x89PNG" and data[25] == 3
-    soft_edged = levels > 16 and float(((sample == 0) | (sample == 255)).mean()) > 0.9
-    if soft_edged and not has_palette:
+        return _UNCLEAR if ((sample < 16) | (sample > 239)).mean() > 0.9 else "image"
+    levels, has_palette = len(np.unique(sample)), header.mode == "P"
+    has_soft_edges = levels > 16 and np.isin(sample, (0, 255)).mean() > 0.9
+    if has_soft_edges and not has_palette:
         return _UNCLEAR
-    if levels <= 32 or flat > 0.8 and (has_palette or levels <= 100):
+    if levels <= 32 or is_flat and (has_palette or levels <= 100):
         return "index"
-    return _UNCLEAR if flat > 0.8 else _WIDE if header.is_wide_grey else "image"
+    if is_flat:
+        return _UNCLEAR
+    return _WIDE if header.is_wide_grey else "image"
 
 
 def _header(table: Table, reader: Reader, reference: bytes) -> "Header":

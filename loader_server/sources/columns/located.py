@@ -23,37 +23,46 @@ def add_points(table: Table, values: Values, columns: Sequence[Column], is_told:
     """
     by_index = {column.at: column for column in columns if not column.holds_lists}
     named = coordinates.find_points({at: column.meaning for at, column in by_index.items()})
-    paired = {at for point in named for at in point[1:]}
-    others = [column for column in columns if column.at not in paired]
+    paired = {at for point in named for at in point.columns}
     parts, names = [], [point.name for point in named]
     for point in named:
-        x, y, *seen = values.numbers([by_index[at] for at in point[1:] if at is not None]).T
+        x, y, *seen = values.numbers([by_index[at] for at in point.columns]).T
         parts.append(np.where(seen[0] > 0 if seen else True, [x, y], np.nan).T[:, None])
     has_flags = all(point.visibility is not None for point in named)
-    if others:
-        flat = values.numbers(others)
-        parts.append(positions.unnamed_points(flat, table.assumed, values.sheet.where, is_told))
-        if parts[-1].ndim == 2:
-            raise LoaderError(
-                f"{values.sheet.where}: landmarks need an x and a y for each point, and "
-                f"{flat.shape[1]} columns are an odd count: {listed([c.name for c in others])}. "
-                "Correct --column or --format, or pass --assume points=xyv or points=xy."
-            )
-        step = flat.shape[1] // parts[-1].shape[1]
+    if others := [column for column in columns if column.at not in paired]:
+        unnamed, step = _unnamed_points(table, values, others, is_told)
+        parts.append(unnamed)
         names += [column.name for column in others[:: 1 if others[0].holds_lists else step]]
         has_flags &= step == 3
-    points = np.concatenate(parts, axis=1)
+    _set_points(table, values, np.concatenate(parts, axis=1), names)
+    _settle_unit(table, columns[0], values.sheet)
+    return has_flags
+
+
+def _unnamed_points(
+    table: Table, values: Values, columns: list[Column], is_told: bool
+) -> tuple[np.ndarray, int]:
+    """With how many numbers each point took."""
+    flat, where = values.numbers(columns), values.sheet.where
+    points = positions.unnamed_points(flat, table.assumed, where, is_told)
+    if points.ndim == 2:
+        raise LoaderError(
+            f"{where}: landmarks need an x and a y for each point, and "
+            f"{flat.shape[1]} columns are an odd count: {listed([c.name for c in columns])}. "
+            "Correct --column or --format, or pass --assume points=xyv or points=xy."
+        )
+    return points, flat.shape[1] // points.shape[1]
+
+
+def _set_points(table: Table, values: Values, points: np.ndarray, names: list[str]) -> None:
     labelled = ~positions.is_missing(points)
+    is_partial = (labelled & np.isnan(points).any(axis=2)).any(axis=1)
     message = "a point has only one of x and y, or one that is not finite. Correct it."
-    values.fault(
-        (labelled & np.isnan(points).any(axis=2)).any(axis=1), "number not finite", message
-    )
+    values.fault(is_partial, "number not finite", message)
     table.columns["landmarks"] = np.where(labelled[..., None], points, 0).astype(np.float32)
     table.columns["labelled"] = labelled
     if values.sheet.has_names and len(names) == points.shape[1]:
         table.names["landmarks"] = names
-    _settle_unit(table, columns[0], values.sheet)
-    return has_flags
 
 
 def add_box(table: Table, values: Values, columns: Sequence[Column]) -> None:

@@ -64,31 +64,40 @@ def find(paths: list[str], has_splits: bool) -> Pairs | None:
 
 
 def _matched(paths: list[str], called: tuple[str, ...], has_splits: bool) -> Pairs:
+    first, *unread = _kinds(paths, called)
+    images = [x for x, name in zip(paths, called, strict=True) if not name and not is_array(x)]
+    seconds = [path for path, x in zip(paths, called, strict=True) if x and x not in unread]
+    own_folder, other = (os.path.dirname((*each, "")[0]) for each in (images, seconds))
+    # `no_mask` beside `mask` is a class.
+    is_hinted = bool(_hinting(first)) and not _hinting(own_folder)
+    is_possible = "image" in meaning(own_folder) - meaning(other)
+    ways = zip(_keys(images, has_splits), _keys(seconds, has_splits), strict=True)
+    for way, (own, theirs) in enumerate(ways):
+        found = dict(zip(theirs, seconds, strict=True))
+        if len(found.keys() & own) <= min(len(found), len(own)) / 2:
+            continue
+        is_unique = len(set(own)) == len(own) and len(found) == len(seconds)
+        if way == 0 or is_unique and is_hinted:
+            of = dict(zip(images, map(found.get, own), strict=True))
+            return Pairs(of, seconds, [first, *unread], way == 0, True)
+        is_possible |= way == 1 and is_hinted and _lie_in_few_folders(paths)
+    return Pairs(dict.fromkeys(images), seconds, [first], False, is_possible)
+
+
+def _kinds(paths: list[str], called: tuple[str, ...]) -> list[str]:
+    """A name for each kind of second file, masks first.
+
+    `TR/TR-Mask` and `TE/TE-Mask` hold one kind. Neighbours hold two.
+    """
     first, *names = sorted(set(called) - {""}, key=_masks_first)
     places: dict[str, set[str]] = {}
     for path, name in zip(paths, called, strict=True):
         places.setdefault(name, set()).add(_place(path.rpartition("/")[0]))
-    # `TR/TR-Mask` and `TE/TE-Mask` hold one kind of file. Neighbours hold two.
-    unread = [x for x in names if _kind(x) != _kind(first) and places[x] & places[first]]
-    images = [x for x, name in zip(paths, called, strict=True) if not name and not is_array(x)]
-    seconds = [path for path, x in zip(paths, called, strict=True) if x and x not in unread]
-    ways = zip(_keys(images, has_splits), _keys(seconds, has_splits), strict=True)
-    own_folder, other = (os.path.dirname((*each, "")[0]) for each in (images, seconds))
-    # `no_mask` beside `mask` is a class.
-    is_hinted, are_alike = _hinting(first) and not _hinting(own_folder), False
-    for way, (own, theirs) in enumerate(ways):
-        found = dict(zip(theirs, seconds, strict=True))
-        is_unique = len(set(own)) == len(own) and len(found) == len(seconds)
-        matches = len(found.keys() & own) > min(len(found), len(own)) / 2
-        if matches and (not way or is_unique and is_hinted):
-            of = dict(zip(images, map(found.get, own), strict=True))
-            return Pairs(of, seconds, [first, *unread], not way, True)
-        are_alike |= matches and way == 1 and bool(is_hinted)
-    folders = {os.path.basename(os.path.dirname(path)) for path in paths}
-    is_possible = (
-        are_alike and len(folders) <= _FEW or "image" in meaning(own_folder) - meaning(other)
-    )
-    return Pairs(dict.fromkeys(images), seconds, [first], False, is_possible)
+    return [first, *(x for x in names if _kind(x) != _kind(first) and places[x] & places[first])]
+
+
+def _lie_in_few_folders(paths: list[str]) -> bool:
+    return len({os.path.basename(os.path.dirname(path)) for path in paths}) <= _FEW
 
 
 def is_array(path: str) -> bool:

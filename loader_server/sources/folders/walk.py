@@ -79,7 +79,7 @@ def metadata_in(root: str, watch: Watch) -> str | None:
 def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
     table = _read(root, wanted, watch)
     # Where splits have no class folders, each may have a list of its own.
-    inner = _entries(root, watch)[0] * (table.format == "splits" and not table.columns)
+    inner = _entries(root, watch)[0] if table.format == "splits" and not table.columns else []
     lists = map(_list_within, [root, *(f"{root}/{name}" for name in inner)])
     if wanted is None and (file := next(filter(None, lists), None)):
         advice = f"If {printable(file)} holds the labels, give that file in place of the folder."
@@ -98,55 +98,64 @@ def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
 
 def _read(root: str, wanted: str | None, watch: Watch) -> Table:
     classes, files = _entries(root, watch)
-    loose, arrays = list(itertools.filterfalse(is_array, files)), list(filter(is_array, files))
-    paths, labels = [], []
     if wanted not in ("images", "sibling"):
-        for label, name in enumerate(classes):
-            for inner, files in sorted(_walk(root, name, watch)):
-                images = list(itertools.filterfalse(is_array, files))
-                arrays += [f"{inner}/{file}" for file in filter(is_array, files)]
-                paths += [f"{inner}/{image}" for image in images]
-                labels += [label] * len(images)
+        inner = (each for name in classes for each in sorted(_walk(root, name, watch)))
+        files = [f"{folder}/{file}" for folder, own in inner for file in own] + files
+    images, arrays = list(itertools.filterfalse(is_array, files)), list(filter(is_array, files))
     notes: list[str] = []
-    may_be_arranged = wanted in (None, "pairs", "splits") and (paths or loose)
-    if may_be_arranged and (
-        table := arrangements.read_arranged(root, paths + loose, arrays, wanted, notes)
-    ):
-        return table
-    if wanted is None and paths and len(loose) > len(paths):
+    if images and wanted in (None, "pairs", "splits"):
+        table = arrangements.read_arranged(root, images, arrays, wanted, notes)
+        if table is not None:
+            return table
+    if any("/" in path for path in images):
+        table = _class_folders(root, classes, images, bool(wanted), watch)
+    elif images and wanted != "folder":
+        table = Table(root, "images", np.zeros(len(images), np.int64), images)
+    else:
+        raise _no_samples(root, classes, bool(images))
+    table.notes[:0] = notes
+    return table
+
+
+def _no_samples(root: str, folders: list[str], has_images: bool) -> LoaderError:
+    for name in folders[:100]:
+        foreign.refuse_lmdb(f"{root}/{name}")
+    return LoaderError(
+        f"{printable(root)} holds no {'class folders with ' if has_images else ''}images. "
+        "Give a folder of class folders, a folder of images, or a list."
+    )
+
+
+def _class_folders(
+    root: str, classes: list[str], images: list[str], is_told: bool, watch: Watch
+) -> Table:
+    paths, loose = [x for x in images if "/" in x], [x for x in images if "/" not in x]
+    if not is_told and len(loose) > len(paths):
         raise LoaderError(
             f"{printable(root)} holds both images and folders of images. Pass --format folder for "
             "the class folders, or --format images or sibling for the images beside them."
         )
-    if paths:
-        table = Table(root, "folder", np.zeros(len(paths), np.int64), paths, notes=notes)
-        table.columns["label"] = np.array(labels, np.int64)
-        table.names["label"] = list(map(as_utf8, classes))
-        for label in sorted(set(range(len(classes))) - set(labels))[:5]:
-            empty = printable(classes[label])
-            said = (
-                f"{printable(root)}: the folder {empty} holds no images, and still is class "
-                f"{label}. Pass --format folder if that is right, or else --classes with a file of "
-                "the others' names."
-            )
-            table.doubt(said, bool(wanted))
-        if len(classes) == 1 and not wanted and len(_entries(f"{root}/{classes[0]}", watch)[0]) > 1:
-            table.notes.append(
-                f"{printable(root)} is read as one class, {printable(classes[0])}. Pass --format "
-                "folder if that is right, or else give that folder, whose own folders are then "
-                "the classes."
-            )
-        if loose:
-            table.doubt(arrangements.unplaced(root, loose), bool(wanted))
-        return table
-    if not loose or wanted == "folder":
-        for name in classes[:100]:
-            foreign.refuse_lmdb(f"{root}/{name}")
-        raise LoaderError(
-            f"{printable(root)} holds no {'class folders with ' if loose else ''}images. "
-            "Give a folder of class folders, a folder of images, or a list."
+    numbers = {name: at for at, name in enumerate(classes)}
+    labels = [numbers[path.partition("/")[0]] for path in paths]
+    table = Table(root, "folder", np.zeros(len(paths), np.int64), paths)
+    table.columns["label"] = np.array(labels, np.int64)
+    table.names["label"] = list(map(as_utf8, classes))
+    for label in sorted(set(range(len(classes))) - set(labels))[:5]:
+        table.doubt(
+            f"{printable(root)}: the folder {printable(classes[label])} holds no images, and still "
+            f"is class {label}. Pass --format folder if that is right, or else --classes with a "
+            "file of the others' names.",
+            is_told,
         )
-    return Table(root, "images", np.zeros(len(loose), np.int64), loose, notes=notes)
+    if len(classes) == 1 and not is_told and len(_entries(f"{root}/{classes[0]}", watch)[0]) > 1:
+        table.notes.append(
+            f"{printable(root)} is read as one class, {printable(classes[0])}. Pass --format "
+            "folder if that is right, or else give that folder, whose own folders are then "
+            "the classes."
+        )
+    if loose:
+        table.doubt(arrangements.unplaced(root, loose), is_told)
+    return table
 
 
 def class_folders(root: str, watch: Watch) -> list[str]:

@@ -1,5 +1,6 @@
 """`coco`: keypoint JSON, with a sample for each annotation."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
@@ -25,51 +26,107 @@ def _key(number: object) -> str:
     return str(number).removesuffix(".0")
 
 
-def read_coco(file: str, document: Any, assumed: Assumptions, like: Reading | None) -> Table:
+@dataclass(frozen=True)
+class Document:
+    """`images`, `classes` and `skeletons` go by their ids."""
+
+    images: dict[str, Any]
+    annotations: list[Any]
+    classes: dict[str, str]
+    skeletons: dict[str, list[str]]
+
+    @property
+    def with_points(self) -> list[dict[str, Any]]:
+        return [x for x in self.annotations if isinstance(x, dict) and x.get("keypoints")]
+
+
+def parse_document(file: str, content: Any) -> Document:
     try:
-        images = {_key(image["id"]): image for image in document["images"]}
-        annotations = list(document["annotations"])
-        categories = {_key(each.get("id")): each for each in document.get("categories") or []}
-        classes = {key: as_utf8(str(each.get("name", key))) for key, each in categories.items()}
-        skeletons = {
-            key: [as_utf8(str(name)) for name in each["keypoints"]]
-            for key, each in categories.items()
-            if each.get("keypoints")
-        }
-        pointed = [each for each in annotations if isinstance(each, dict) and each.get("keypoints")]
+        categories = {_key(each.get("id")): each for each in content.get("categories") or []}
+        return Document(
+            images={_key(image["id"]): image for image in content["images"]},
+            annotations=list(content["annotations"]),
+            classes={key: as_utf8(str(each.get("name", key))) for key, each in categories.items()},
+            skeletons={
+                key: [as_utf8(str(name)) for name in each["keypoints"]]
+                for key, each in categories.items()
+                if each.get("keypoints")
+            },
+        )
     except _MALFORMED:
         raise LoaderError(
             f"{printable(file)} is not COCO keypoint JSON: it needs the lists 'images', each with "
             "an id, and 'annotations'."
         ) from None
-    if not pointed:
+
+
+@dataclass(frozen=True)
+class Skeletons:
+    """Which points the samples get.
+
+    Attributes:
+        only: The id of the one category to read.
+        names: Empty where the skeletons differ.
+        lacking: Where they differ, how many points each category lacks of the longest.
+    """
+
+    only: str | None
+    names: list[str]
+    lacking: dict[str, int] | None
+
+
+def choose_skeletons(
+    file: str, document: Document, assumed: Assumptions, like: Reading | None
+) -> Skeletons:
+    used = {_key(each.get("category_id")) for each in document.with_points}
+    found = {key: names for key, names in document.skeletons.items() if key in used}
+    found = found or document.skeletons
+    if only := _settle_skeleton(file, found, document.classes, assumed):
+        return Skeletons(only, found[only], None)
+    differ = len(set(map(tuple, found.values()))) > 1
+    longest = max(map(len, found.values()), default=0)
+    if like and like.assumed.get("skeleton") == ALL and (theirs := like.field("landmarks")):
+        differ |= bool(found) and not like.names("landmarks")
+        longest = max(longest, theirs.shape[0])
+    if differ:
+        return Skeletons(None, [], {key: longest - len(names) for key, names in found.items()})
+    return Skeletons(None, next(iter(found.values()), []), None)
+
+
+def read_coco(file: str, content: Any, assumed: Assumptions, like: Reading | None) -> Table:
+    document = parse_document(file, content)
+    if not document.with_points:
         raise LoaderError(
             f"{printable(file)} is COCO JSON in which no annotation has keypoints. Write its "
             "labels as CSV or JSON Lines, or read it in Python, for build_store."
         )
-    used = {_key(each.get("category_id")) for each in pointed}
-    skeletons = {key: names for key, names in skeletons.items() if key in used} or skeletons
-    only = _settle_skeleton(file, skeletons, classes, assumed)
-    skeletons = {only: skeletons[only]} if only else skeletons
-    differ = len({tuple(names) for names in skeletons.values()}) > 1
-    longest = max(map(len, skeletons.values()), default=0)
-    if like and like.assumed.get("skeleton") == ALL and (theirs := like.field("landmarks")):
-        differ |= bool(skeletons) and not only and not like.names("landmarks")
-        longest = max(longest, theirs.shape[0])
+    skeletons = choose_skeletons(file, document, assumed, like)
+    table, written = _read_annotations(file, document, skeletons)
+    table.names["landmarks"] = skeletons.names
+    known = {document.classes[key] for key in document.skeletons} | set(written)
+    has_classes = not skeletons.only and len(known) > 1 and len(document.classes) > 1
+    if has_classes or like and like.field("label"):
+        table.classes, table.known_classes = written, sorted(known)
+    return table
+
+
+def _read_annotations(
+    file: str, document: Document, skeletons: Skeletons
+) -> tuple[Table, list[str]]:
+    """With each sample's class."""
     found, written, left_out = Collector(file, "coco"), [], 0
-    for number, annotation in enumerate(annotations, 1):
+    for number, annotation in enumerate(document.annotations, 1):
         try:
             category = _key(annotation.get("category_id"))
-            lacking = longest - len(skeletons[category]) if differ else 0
-            labels = _labels(annotation, lacking)
-            if labels is None or only not in (None, category):
+            labels = _labels(annotation, skeletons.lacking[category] if skeletons.lacking else 0)
+            if labels is None or skeletons.only not in (None, category):
                 left_out += 1
                 continue
-            image = images[_key(annotation["image_id"])]
+            image = document.images[_key(annotation["image_id"])]
             size = [float(image.get(side) or 0) for side in ("width", "height")]
             path = clean_path(image["file_name"])
             found.add(0, path, {**labels, "stated_size": size}, f"annotation {number} ({path})")
-            written.append(classes.get(category, category))
+            written.append(document.classes.get(category, category))
         except _MALFORMED:
             message = (
                 f"annotation {number} needs keypoints as x, y, v triples, a bbox of 4 numbers, and "
@@ -77,14 +134,9 @@ def read_coco(file: str, document: Any, assumed: Assumptions, like: Reading | No
             )
             found.skip(0, "bad annotation", message)
     table = found.finish()
-    table.names["landmarks"] = [] if differ else next(iter(skeletons.values()), [])
-    pointed_classes = {classes[key] for key in categories if categories[key].get("keypoints")}
-    known = pointed_classes | set(written)
-    if not only and len(known) > 1 and len(categories) > 1 or like and like.field("label"):
-        table.classes, table.known_classes = [written[at] for at in found.kept], sorted(known)
     if left_out:
         table.remarks.append(f"{left_out} crowd, point-less or other annotations are no samples.")
-    return table
+    return table, [written[at] for at in found.kept]
 
 
 def _settle_skeleton(

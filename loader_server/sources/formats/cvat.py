@@ -32,6 +32,10 @@ class _Object:
     def line(self) -> int:
         return (self.box or (*self.points, self.image)[0]).line
 
+    @property
+    def tags(self) -> set[str]:
+        return set(map(_label, self.image.find_all("tag")))
+
 
 def _label(element: Element) -> str:
     return element.attributes.get("label", "")
@@ -93,50 +97,67 @@ def read_cvat(
 ) -> Table:
     """`only` is the value of `--assume skeleton`."""
     images = [child for child in tree.children if child.tag == "image"]
+    objects = _chosen_objects(file, images, only)
+    names = _point_names(objects, like)
+    found, added = Collector(file, "cvat"), []
+    for own in objects:
+        try:
+            found.add(own.line, clean_path(own.image.attributes["name"]), _labels(own, names))
+            added.append(own)
+        except (KeyError, ValueError):
+            message = "CVAT's image needs a name, a box xtl, ytl, xbr, ybr, and points 'x,y;x,y'."
+            found.skip(own.line, "bad annotation", message)
+    table = found.finish(marks_missing=True)
+    if "landmarks" in table.columns and table.columns["landmarks"].shape[1] == len(names):
+        table.names["landmarks"] = names
+    if kept := [added[at] for at in found.kept]:
+        splits = [split_of(own.image.attributes.get("subset", "")) for own in kept]
+        table.splits = None if None in splits else np.array(splits, np.int64)
+        _add_classes_and_tags(table, kept, like)
+    if empty := len(images) - len({id(own.image) for own in objects}):
+        table.remarks.append(f"{empty} images have no box and no points, and are no samples.")
+    _tell_unread(table, images, is_told)
+    return table
+
+
+def _chosen_objects(file: str, images: list[Element], only: str | None) -> list[_Object]:
+    """Where there are none, each image stands for one."""
     if not images:
         raise LoaderError(
             f"{printable(file)} is CVAT's XML, and has no <image>. Tracks of a video are not read: "
             "export the task as 'CVAT for images'."
         )
     objects = [each for image in images for each in _objects(image)]
-    if only not in (None, ALL) and not (objects := [x for x in objects if x.label == only]):
-        raise LoaderError(
-            f"{printable(file)} has no skeleton {printable(only or '')}. Correct --assume skeleton."
-        )
-    objects = objects or [_Object(image, None, [], "") for image in images]
-    names = list(dict.fromkeys(_label(p) for each in objects for p in each.points if _is_single(p)))
-    # What the other data has and these images lack is missing in each, and no error.
-    theirs = {key: like.names(key) if like else [] for key in ("landmarks", "label", "attributes")}
-    if set(names) & set(theirs["landmarks"]):
-        names = list(dict.fromkeys(theirs["landmarks"] + names))
-    found, kept = Collector(file, "cvat"), []
-    for own in objects:
-        try:
-            found.add(own.line, clean_path(own.image.attributes["name"]), _labels(own, names))
-            kept.append(own)
-        except (KeyError, ValueError):
-            message = "CVAT's image needs a name, a box xtl, ytl, xbr, ybr, and points 'x,y;x,y'."
-            found.skip(own.line, "bad annotation", message)
-    table = found.finish(marks_missing=True)
-    kept = [kept[at] for at in found.kept]
-    if "landmarks" in table.columns and table.columns["landmarks"].shape[1] == len(names):
-        table.names["landmarks"] = names
-    splits = [split_of(own.image.attributes.get("subset", "")) for own in kept]
-    table.splits = np.array(splits, np.int64) if kept and None not in splits else None
-    tags = [sorted({_label(tag) for tag in own.image.find_all("tag")}) for own in kept]
-    has_classes = len({own.label for own in kept}) > 1 or any(own.box for own in kept)
-    if has_classes or kept and kept[0].label in theirs["label"]:
-        table.classes = [own.label for own in kept]
-    elif tags and all(len(own) == 1 for own in tags) and not theirs["attributes"]:
-        table.classes, tags = [own[0] for own in tags], []
-    their_tags = theirs["attributes"] if like and like.format == "cvat" else []
-    if used := sorted({tag for own in tags for tag in own}.union(their_tags)):
+    if only in (None, ALL):
+        return objects or [_Object(image, None, [], "") for image in images]
+    if chosen := [each for each in objects if each.label == only]:
+        return chosen
+    raise LoaderError(
+        f"{printable(file)} has no skeleton {printable(only or '')}. Correct --assume skeleton."
+    )
+
+
+def _point_names(objects: list[_Object], like: Reading | None) -> list[str]:
+    """A point that only the other data has is missing in each of these samples, and no error."""
+    names = [_label(point) for each in objects for point in each.points if _is_single(point)]
+    theirs = like.names("landmarks") if like else []
+    return list(dict.fromkeys(theirs + names if set(names) & set(theirs) else names))
+
+
+def _add_classes_and_tags(table: Table, objects: list[_Object], like: Reading | None) -> None:
+    """The class is the shapes' label, or else the one tag that each image has."""
+    their_classes = like.names("label") if like else []
+    their_tags = like.names("attributes") if like else []
+    labels, tags = [own.label for own in objects], [own.tags for own in objects]
+    if len(set(labels)) > 1 or any(own.box for own in objects) or labels[0] in their_classes:
+        table.classes = labels
+    elif set(map(len, tags)) == {1} and not their_tags:
+        table.classes = [min(own) for own in tags]
+        return
+    inherited = their_tags if like and like.format == "cvat" else []
+    if used := sorted(set(inherited).union(*tags)):
         table.names["attributes"] = used
         table.columns["attributes"] = np.array([[tag in own for tag in used] for own in tags], "f4")
-    if empty := len(images) - len({id(own.image) for own in objects}):
-        table.remarks.append(f"{empty} images have no box and no points, and are no samples.")
-    _tell_unread(table, images, is_told)
-    return table
 
 
 def _tell_unread(table: Table, images: list[Element], is_told: bool) -> None:

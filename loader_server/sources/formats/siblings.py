@@ -111,43 +111,52 @@ def read_points_file(file: str) -> list[float]:
     rows: list[list[float]] = []
     stated, is_ibug = None, False
     content = text.read_rows(file)
+    is_alone = len(content) == 1
     for line, row in content:
-        if _PLAIN_POINT.fullmatch(row) and (not rows or len(rows[0]) == 2):
-            rows.append([*map(float, row.split())])  # As below, but much sooner.
-            continue
-        if header := _PTS_HEADER.match(row):
+        if _PLAIN_POINT.fullmatch(row):
+            values = [*map(float, row.split())]  # As `_numbers` would, but much sooner.
+        elif header := _PTS_HEADER.match(row):
             is_ibug = True
             stated = header[2].strip(",;") if header[1].lower() == "n_points" else stated
             continue
-        is_ibug |= row == "{"
-        row = row.strip("{} \t")
-        if cells.commas_are_unclear(row):
-            if len(content) == 1:
-                raise ValueError(
-                    f":{line}: the commas could be decimal marks, or stand between x and y. "
-                    "Write a point on each line."
-                )
-            row = row.replace(",", ".")
-        written = cells.filled(row)
-        if others := [cell for cell in written if not notation.is_number(cell)]:
-            if not rows and others[0] == written[0] and not row[0].isdigit():
-                continue  # A title, or the names of the columns.
-            raise ValueError(f":{line}: '{others[0]}' is not a number. Correct it.")
-        values = [notation.number(cell, "") for cell in written]
-        if len(values) == 3 and values[2] in (0, 1, 2):
-            values = values[:2] if values[2] else [math.nan] * 2
-        if len(values) == 1 and not rows and len(content) > 1:
+        else:
+            is_ibug |= row == "{"
+            values = _numbers(line, row.strip("{} \t"), is_alone, may_be_title=not rows)
+        if len(values) == 1 and not rows and not is_alone:
             stated = f"{values[0]:g}"
         elif values:
             if rows and (len(values) != 2 or len(rows[0]) != 2):
                 raise ValueError(f":{line}: write x y on each line, or all points on one.")
             rows.append(values)
+    points = _as_points(rows, stated)
+    is_missing = positions.is_missing(points)[:, None]
+    return np.where(is_missing, points, points - is_ibug).ravel().tolist()
+
+
+def _numbers(line: int, row: str, is_alone: bool, may_be_title: bool) -> list[float]:
+    """None for a title, or the names of the columns. A point's visibility is applied."""
+    if cells.commas_are_unclear(row):
+        if is_alone:
+            raise ValueError(
+                f":{line}: the commas could be decimal marks, or stand between x and y. "
+                "Write a point on each line."
+            )
+        row = row.replace(",", ".")
+    written = cells.filled(row)
+    if others := [cell for cell in written if not notation.is_number(cell)]:
+        if may_be_title and others[0] == written[0] and not row[0].isdigit():
+            return []
+        raise ValueError(f":{line}: '{others[0]}' is not a number. Correct it.")
+    values = [notation.number(cell, "") for cell in written]
+    if len(values) == 3 and values[2] in (0, 1, 2):
+        return values[:2] if values[2] else [math.nan] * 2
+    return values
+
+
+def _as_points(rows: list[list[float]], stated: str | None) -> np.ndarray:
     flat = [value for row in rows for value in row]
     if not flat or len(flat) % 2:
         raise ValueError(f" has {len(flat)} numbers. It needs an x and a y for each point.")
     if stated is not None and stated != str(len(flat) // 2):
         raise ValueError(f" states {stated} points, and has {len(flat) // 2}. Correct it.")
-    points = np.reshape(flat, (-1, 2))
-    return (
-        np.where(positions.is_missing(points)[:, None], points, points - is_ibug).ravel().tolist()
-    )
+    return np.reshape(flat, (-1, 2))

@@ -7,8 +7,9 @@ from collections import Counter
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.columns.fill import read_columns
+from loader_server.sources.conforming import only_flags
 from loader_server.sources.formats import plain, retinaface
-from loader_server.sources.like import Reading, only_flags
+from loader_server.sources.like import Reading
 from loader_server.sources.roles import layouts
 from loader_server.sources.roles.column_names import is_known, key_of
 from loader_server.sources.roles.decide import decide
@@ -122,23 +123,38 @@ def _doubt_comments(
 def _read_without_header(
     listing: Listing, wanted: str | None, overrides: Overrides, assumed: Assumptions
 ) -> Table:
-    like = overrides.like
-    name = "class" if wanted == "celeba" else wanted or like and _format_of(like)
     kind = _kind(listing)
     roles = overrides.roles_of(numbered(usual_width([_widest(row) for row in listing.probe])))
-    if roles and kind != "retinaface" and wanted not in _WITHOUT_COLUMNS:
-        name = name if wanted in layouts.LAYOUTS else "csv"
-    elif wanted == "csv":
+    name = _told_format(listing, wanted, overrides.like, bool(roles) and kind != "retinaface")
+    if (reader := _WITHOUT_COLUMNS.get(name or kind)) is not None:
+        table = reader(listing, bool(name))
+        table.header = [] if wanted else numbered(len(table.reasons))
+        return table
+    name = name or (kind if kind == "wflw" else None)
+    return _read_unnamed(
+        listing, _dialect(listing, name, kind, roles, assumed), name, overrides, assumed
+    )
+
+
+def _told_format(
+    listing: Listing, wanted: str | None, like: Reading | None, has_roles: bool
+) -> str | None:
+    """What the flags make of a list without a header. Roles by number make it `csv`."""
+    if has_roles and wanted not in _WITHOUT_COLUMNS:
+        return wanted if wanted in layouts.LAYOUTS else "csv"
+    if wanted == "csv":
         raise LoaderError(
             f"{listing.where}: no header row names these columns. Add one, give their roles by "
             "number with --column, or pass another --format."
         )
-    if (reader := _WITHOUT_COLUMNS.get(name or kind)) is not None:
-        table = reader(listing, bool(name))
-        table.header = numbered(len(table.reasons)) if not wanted else []
-        return table
-    name = name or (kind if kind == "wflw" else None)
-    dialect = _dialect(listing, name, kind, roles, assumed)
+    if wanted == "celeba":
+        return "class"
+    return wanted or (_format_of(like) if like else None)
+
+
+def _read_unnamed(
+    listing: Listing, dialect: Dialect, name: str | None, overrides: Overrides, assumed: Assumptions
+) -> Table:
     probe = [dialect.cells(row) for row in listing.probe]
     width = max(len(cells.trimmed(row)) for row in probe)
     names = numbered(width if dialect.delimiter == "\t" else dialect.most or usual_width(probe))

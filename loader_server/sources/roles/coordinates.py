@@ -58,6 +58,10 @@ class Point(NamedTuple):
     y: int
     visibility: int | None = None
 
+    @property
+    def columns(self) -> list[int]:
+        return [self.x, self.y] if self.visibility is None else [self.x, self.y, self.visibility]
+
 
 class Box(NamedTuple):
     """Its columns in the order of its `form`, which is a value of `--assume box`, or `HRNET`."""

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
-from loader_server.sources.like import Reading, lacks
+from loader_server.sources.conforming import lacks
+from loader_server.sources.like import Reading
 from loader_server.sources.roles import column_names as words
-from loader_server.sources.roles import files, geometry, labels, layouts, rest
+from loader_server.sources.roles import files, geometry, labels, layouts, rest, unnamed
 from loader_server.sources.roles.evidence import (
     ID,
     NUMBERS,
@@ -61,6 +62,9 @@ class Decision(NamedTuple):
     is_told: bool
     warnings: list[str]
 
+    def having(self, *roles: str) -> list[Column]:
+        return [column for column in self.columns if column.role in roles]
+
 
 def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -> Decision:
     """`wanted` is a layout, or `csv` where the sheet must be read by names."""
@@ -85,8 +89,8 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
         _check_names_differ(sheet, given)
         guessed |= _guess_named(sheet, profiles, given, like, is_forced=wanted is not None)
     else:
-        layout, unnamed = _guess_unnamed(sheet, profiles, given, wanted)
-        guessed |= unnamed
+        layout, by_place = _guess_unnamed(sheet, profiles, given, wanted)
+        guessed |= by_place
 
     def column(at: int, verdict: Verdict, origin: Literal["flag", "like", "guess"]) -> Column:
         meaning = names[at] if sheet.has_names else verdict.alias
@@ -186,34 +190,23 @@ def _guess_unnamed(
     sheet: Sheet, profiles: list[Profile], given: dict[int, str], wanted: str | None
 ) -> tuple[str | None, Verdicts]:
     """The layout, if the sheet has one, and a role for each column that has none yet."""
-    where, image = (
-        location(sheet.file, int(sheet.lines[0])),
-        min(given, key=lambda at: given[at] != IMAGE),
-    )
-    others = [each for each in profiles if each.at != image]
-    verdicts = {each.at: Verdict("skip", "it is empty") for each in others if not any(each.cells)}
-    others = [each for each in others if each.at not in verdicts]
+    where = location(sheet.file, int(sheet.lines[0]))
+    image = profiles[min(given, key=lambda at: given[at] != IMAGE)]
+    others = [each for each in profiles if each is not image and any(each.cells)]
     free = [each for each in others if each.at not in given]
-    layout = None
-    if wanted in layouts.LAYOUTS:
-        layout = wanted
-        verdicts |= layouts.assign(wanted, others, where, f"that is the format {wanted}", "")
+    layout = wanted if wanted in layouts.LAYOUTS else None
+    if layout:
+        verdicts = layouts.assign(layout, others, where, f"that is the format {layout}", "")
     elif len(given) > 1 or wanted:
-        paths = files.guess_files(free, profiles[image], set(given.values()))
-        doubt = "has no name, and is read as numbers that no op moves"
-        numbers = Verdict(NUMBERS, "its cells are numbers", doubt, "landmarks")
-        text = Verdict(OPTIONAL_TEXT, "it holds text", "holds text, and is in no batch", "label")
-        verdicts |= {each.at: numbers if each.sort == "numbers" else text for each in free} | paths
-    elif image == 0 and all(each.sort in ("numbers", "nothing") for each in free) and free:
+        verdicts = {each.at: rest.guess_beside_flags(each) for each in free}
+        verdicts |= files.guess_files(free, image, set(given.values()))
+    elif image.at == 0 and free and all(each.sort in ("numbers", "nothing") for each in free):
         layout, why, doubt = layouts.detect(free, where)
-        verdicts |= layouts.assign(layout, free, where, why, doubt)
+        verdicts = layouts.assign(layout, free, where, why, doubt)
     else:
-        verdicts |= files.guess_files(free, profiles[image], set())
-        unnamed = layouts.guess_unnamed([each for each in free if each.at not in verdicts], image)
-        if any(each.doubt for each in unnamed.values()):
-            raise layouts.unclear(unnamed, where)
-        verdicts |= unnamed
-    return layout, {at: verdict for at, verdict in verdicts.items() if at not in given}
+        verdicts = unnamed.guess_or_refuse(free, image, where)
+    empty = Verdict("skip", "it is empty")
+    return layout, {at: verdicts.get(at, empty) for at in range(len(profiles)) if at not in given}
 
 
 def _check_names_differ(sheet: Sheet, given: dict[int, str]) -> None:

@@ -12,6 +12,7 @@ from loader_server.sources.table import SECOND
 # The words that call a file a mask, and a target.
 MASK_WORDS = frozenset(("mask", "label", "truth", "trimap", "matte"))
 TARGET_WORDS = frozenset(("target", "output", "clean", "sharp", "hr", "hq", "high"))
+_SECOND = Verdict(SECOND, "it is a second path")
 
 
 def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
@@ -39,32 +40,42 @@ def guess_files(free: Sequence[Profile], image: Profile, taken: set[str]) -> Ver
     """What a lone second file holds is left to a look at the files."""
     paths = [column for column in free if column.sort == "images"]
     arrays = [column for column in free if column.sort == "arrays"]
-    verdicts = {
-        column.at: Verdict(OPTIONAL_TEXT, "it names the image again")
-        for column in paths
-        if all(map(_is_same_file, column.cells, image.cells)) and not _is_called_second(column)
-    }
+    again = Verdict(OPTIONAL_TEXT, "it names the image again")
+    verdicts = {column.at: again for column in paths if _repeats(column, image)}
     others = [column for column in paths if column.at not in verdicts]
-    depths = [column for column in (*others, *arrays) if "depth" in column.words][:1]
-    others = [column for column in others if column not in depths]
-    if depths and others and "depth" not in taken:
-        verdicts[depths[0].at] = Verdict("depth", "its name says so")
-    elif not others:
-        others = depths or arrays * (len(free) == 1)
-    named = [column for column in others if _is_called_second(column)]
-    has_second = not taken.isdisjoint(("mask", "target_image"))
-    for column in others:
-        if len(others) == 1 and (column in depths or not has_second) or named == [column]:
-            # Beside other labels, it may as well be the other eye's view or a pair to compare.
-            is_sure = column in named or column in depths or len(free) == 1
-            doubt = "is read as the image's mask or target"
-            verdicts[column.at] = Verdict(SECOND, "it is a second path", "" if is_sure else doubt)
-        else:
-            doubt = "is one of several further columns of paths, and is not read"
-            other = "mask" if MASK_WORDS & {*column.words} else "target_image"
-            other = "text" if other in taken else other
-            verdicts[column.at] = Verdict(OPTIONAL_TEXT, "it is a further path", doubt, other)
+    depth = next((column for column in (*others, *arrays) if "depth" in column.words), None)
+    others = [column for column in others if column is not depth]
+    is_alone = len(free) == 1
+    if depth and not others:
+        return verdicts | {depth.at: _SECOND}
+    if depth and "depth" not in taken:
+        verdicts[depth.at] = Verdict("depth", "its name says so")
+    return verdicts | _choose_second(arrays if is_alone and arrays else others, taken, is_alone)
+
+
+def _choose_second(columns: list[Profile], taken: set[str], is_alone: bool) -> Verdicts:
+    """`is_alone` says that the list has no other label."""
+    verdicts = {column.at: _unread(column, taken) for column in columns}
+    named = list(filter(_is_called_second, columns))
+    if len(named) == 1:
+        verdicts[named[0].at] = _SECOND
+    elif len(columns) == 1 and taken.isdisjoint(("mask", "target_image")):
+        # Beside other labels, it may as well be the other eye's view or a pair to compare.
+        doubt = "" if is_alone else "is read as the image's mask or target"
+        verdicts[columns[0].at] = _SECOND._replace(doubt=doubt)
     return verdicts
+
+
+def _unread(column: Profile, taken: set[str]) -> Verdict:
+    doubt = "is one of several further columns of paths, and is not read"
+    other = "mask" if MASK_WORDS & {*column.words} else "target_image"
+    return Verdict(
+        OPTIONAL_TEXT, "it is a further path", doubt, "text" if other in taken else other
+    )
+
+
+def _repeats(column: Profile, image: Profile) -> bool:
+    return all(map(_is_same_file, column.cells, image.cells)) and not _is_called_second(column)
 
 
 def _is_called_second(column: Profile) -> bool:

@@ -1,8 +1,7 @@
 """Which columns are a box or points, and which only look like coordinates."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from loader_server.sources.roles.overrides import column_flags
 _UNMOVED = "may hold coordinates, which no op would move"
 _PLACES = frozenset(("x", "y", "box", "left", "top", "right", "bottom", "centre", "row", "col"))
 _PLACES |= {"point", "u", "coord", "coords", "polygon", "position", "location"}
+_ABOUT_A_BOX = frozenset(("id", "size", "area", "score", "conf", "confidence", "label", "count"))
 _SHAPE_IN_TEXT = re.compile(r"""["'](c?x|bbox|box|(key|all_)?points(_x)?)["']\s*:""")
 # With this many rows, a point that is never past a width shows that the width is the image's.
 _ENOUGH = 20
@@ -49,59 +49,83 @@ def guess_box(free: Sequence[Profile], where: str, is_forced: bool) -> Verdicts:
 def _judge(
     box: Box, own: list[Profile], numeric: list[Profile], where: str, is_forced: bool
 ) -> Verdict | None:
+    """None if these columns are no box, whatever their names say."""
     sure = Verdict("box", f"the names say {box.slots.replace(' ', ', ')}")
+    is_quadrangle = any({"top", "right", "x"} <= set(column.words) for column in numeric)
     if box.form == coordinates.HRNET or all("box" in column.words for column in own):
-        is_quadrangle = any({"top", "right", "x"} <= set(column.words) for column in numeric)
         return None if is_quadrangle and "top" in own[0].words else sure
-    x, y, right, bottom = (column.numbers for column in own)
     if box.form == "xyxy" and box.slots[0] == "x":
-        if all(re.fullmatch(r"[xy]\d", "".join(tokens(column.name))) for column in own):
-            if is_forced:
-                return None
-            flags = column_flags([(column.at, column.name) for column in own], "box")
-            raise LoaderError(
-                f"{where}: these four columns could be a box or two points. For a box, call them "
-                f"xmin, ymin, xmax, ymax, or pass {flags}. For two points, pass --format csv."
-            )
-        if ((right < x) | (bottom < y)).mean() < 0.5:
-            return sure._replace(doubt="may be two points, and is read as a box", other="landmarks")
+        return _judge_numbered_corners(sure, own, where, is_forced)
+    if is_quadrangle:
         return None
-    if any({"top", "right", "x"} <= set(column.words) for column in numeric):
+    return sure if box.slots.startswith("left") else _as_image_size(own) or sure
+
+
+def _judge_numbered_corners(
+    sure: Verdict, own: list[Profile], where: str, is_forced: bool
+) -> Verdict | None:
+    """`x1, y1, x2, y2` may be two points."""
+    if not all(re.fullmatch(r"[xy]\d", "".join(tokens(column.name))) for column in own):
+        x, y, right, bottom = (column.numbers for column in own)
+        is_ordered = ((right < x) | (bottom < y)).mean() < 0.5
+        doubt = "may be two points, and is read as a box"
+        return sure._replace(doubt=doubt, other="landmarks") if is_ordered else None
+    if is_forced:
         return None
-    # A width that stands before the corner is the image's, unless the corner lies past it.
+    flags = column_flags([(column.at, column.name) for column in own], "box")
+    raise LoaderError(
+        f"{where}: these four columns could be a box or two points. For a box, call them "
+        f"xmin, ymin, xmax, ymax, or pass {flags}. For two points, pass --format csv."
+    )
+
+
+def _as_image_size(own: list[Profile]) -> Verdict | None:
+    """A width that stands before the corner is the image's, unless the corner lies past it."""
+    x, y, width, height = (column.numbers for column in own)
     is_size_first = own[2].at < own[0].at and tokens(own[2].name) == ["width"]
-    if is_size_first and box.slots.split()[0] != "left" and not ((x > right) | (y > bottom)).any():
-        is_sure = len(x) >= _ENOUGH or len(set(right)) == len(set(bottom)) == 1
-        doubt = "" if is_sure else "is read as the image's size. A box needs its corner's too"
-        return Verdict(NUMBERS, "it is the image's size", doubt, "box")
-    return sure
+    if not is_size_first or ((x > width) | (y > height)).any():
+        return None
+    is_sure = len(x) >= _ENOUGH or len(set(width)) == len(set(height)) == 1
+    doubt = "" if is_sure else "is read as the image's size. A box needs its corner's too"
+    return Verdict(NUMBERS, "it is the image's size", doubt, "box")
 
 
 def guess_points(free: Sequence[Profile], taken: Sequence[Profile]) -> Verdicts:
     """`taken` are the columns that a flag calls landmarks, whose partners may be free."""
     usable = [column for column in free if column.sort in ("numbers", "truths", "nothing")]
     columns = {column.at: column for column in (*usable, *taken)}
+    verdicts = _named_points(columns)
+    if all(columns[at].sort == "nothing" for at in verdicts):
+        return {} if taken else _listed_points(free)
+    return {at: verdict for at, verdict in verdicts.items() if columns[at] not in taken}
+
+
+def _named_points(columns: dict[int, Profile]) -> Verdicts:
     names = {at: column.name for at, column in columns.items()}
     boxes = [box for box in coordinates.find_boxes(names) if box.slots == "left top right bottom"]
+    in_a_box = {at for box in boxes for at in box.columns}
     verdicts: Verdicts = {}
     for point in coordinates.find_points(names):
         x, y = columns[point.x], columns[point.y]
         # `dx` and `dy` are no point, nor is a tile's row and column, or a second box's corner.
         is_long = len(point.name.rstrip("_0123456789")) > 2 and "row" not in y.words
         is_named = "x" in x.words or is_long
-        is_corner = any(x.at in box.columns for box in boxes) and "top" not in x.words
-        if not is_named or is_corner:
+        if not is_named or x.at in in_a_box and "top" not in x.words:
             verdicts |= dict.fromkeys((x.at, y.at), _unmoved("landmarks"))
         elif "truths" not in (x.sort, y.sort):
-            own = [at for at in point[1:] if at is not None]
-            verdicts |= dict.fromkeys(own, Verdict("landmarks", "the names differ in x and y"))
-    if all(columns[at].sort == "nothing" for at in verdicts):
-        verdicts = {}
+            verdicts |= dict.fromkeys(
+                point.columns, Verdict("landmarks", "the names differ in x and y")
+            )
+    return verdicts
+
+
+def _listed_points(free: Sequence[Profile]) -> Verdicts:
     lists = [column for column in free if column.sort == "lists" and "point" in column.words]
-    if not verdicts and not taken and lists and (size := lists[0].length):
-        why = f"it is called points, and each cell has {size} numbers"
-        return {lists[0].at: Verdict("landmarks", why)} if size % 2 == 0 or size % 3 == 0 else {}
-    return {at: verdict for at, verdict in verdicts.items() if columns[at] not in taken}
+    size = lists[0].length if lists else 0
+    if not size or size % 2 and size % 3:
+        return {}
+    why = f"it is called points, and each cell has {size} numbers"
+    return {lists[0].at: Verdict("landmarks", why)}
 
 
 def _unmoved(other: str, role: str = NUMBERS) -> Verdict:
@@ -111,28 +135,43 @@ def _unmoved(other: str, role: str = NUMBERS) -> Verdict:
 def doubt_others(free: Sequence[Profile], has_geometry: bool) -> Verdicts:
     """The columns left over that look like coordinates."""
     numeric = [column for column in free if column.sort == "numbers" and not column.holds_flags]
-    about_box = {"id", "size", "area", "score", "conf", "confidence", "label", "count"}
-    named = [c for c in numeric if _PLACES & {*c.words} and about_box.isdisjoint(c.words)]
-    named += [
-        c for c in numeric if tokens(c.name)[-1:] == ["v"] and any("u" in n.words for n in named)
-    ]
-    if len(named) < 2 and not (has_geometry and any({"x", "y"} & {*c.words} for c in named)):
-        named = []
-    # p1, p2, p3 and so on, with the size of pixels.
-    stems = Counter(column.words[:-1] for column in numeric if column.name[-1:].isdigit())
-    for stem, count in stems.items():
-        own = [c for c in numeric if c.words[:-1] == stem and c.name[-1:].isdigit()]
-        values = np.nan_to_num([column.numbers for column in own])
-        if count >= 4 and count % 2 == 0 and values.min() >= -1 and np.median(values) > 2:
-            named += own
-    other = "box" if len(set(named)) == 4 else "landmarks" if len(set(named)) % 2 == 0 else "skip"
-    verdicts = {column.at: _unmoved(other) for column in named}
-    for column in free:
-        is_called = column.sort == "lists" and (
-            _PLACES & {*column.words} or column.length in (2, 4)
-        )
-        if is_called and "label" not in column.words or column.share(_SHAPE_IN_TEXT.search) > 0.5:
-            size = column.length
-            other = "box" if size == 4 else "landmarks" if size and size % 2 == 0 else "text"
-            verdicts[column.at] = _unmoved(other, OPTIONAL_TEXT)
+    suspects = {*_called_places(numeric, has_geometry), *_numbered_pixels(numeric)}
+    verdicts = {column.at: _unmoved(_role_for(len(suspects), "skip")) for column in suspects}
+    for column in filter(_holds_shapes, free):
+        verdicts[column.at] = _unmoved(_role_for(column.length, "text"), OPTIONAL_TEXT)
     return verdicts
+
+
+def _role_for(count: int, otherwise: str) -> str:
+    """The role that this many coordinates could have."""
+    if count == 4:
+        return "box"
+    return "landmarks" if count and count % 2 == 0 else otherwise
+
+
+def _called_places(numeric: list[Profile], has_geometry: bool) -> list[Profile]:
+    """One alone is no suspect, unless it is an x or a y beside points or a box."""
+    called = [c for c in numeric if _PLACES & {*c.words} and _ABOUT_A_BOX.isdisjoint(c.words)]
+    if any("u" in column.words for column in called):
+        called += [column for column in numeric if tokens(column.name)[-1:] == ["v"]]
+    has_axis = any({"x", "y"} & {*column.words} for column in called)
+    return called if len(called) > 1 or has_geometry and has_axis else []
+
+
+def _numbered_pixels(numeric: list[Profile]) -> Iterator[Profile]:
+    """p1, p2, p3 and so on, with the size of pixels."""
+    series: dict[tuple[str, ...], list[Profile]] = {}
+    for column in numeric:
+        if column.name[-1:].isdigit():
+            series.setdefault(column.words[:-1], []).append(column)
+    for own in series.values():
+        values = np.nan_to_num([column.numbers for column in own])
+        if len(own) >= 4 and len(own) % 2 == 0 and values.min() >= -1 and np.median(values) > 2:
+            yield from own
+
+
+def _holds_shapes(column: Profile) -> bool:
+    if column.share(_SHAPE_IN_TEXT.search) > 0.5:
+        return True
+    is_list = column.sort == "lists" and "label" not in column.words
+    return is_list and (not _PLACES.isdisjoint(column.words) or column.length in (2, 4))

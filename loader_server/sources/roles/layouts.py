@@ -7,9 +7,8 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources import positions, shapes
-from loader_server.sources.roles import labels
-from loader_server.sources.roles.evidence import ID, NUMBERS, Profile, Verdict, Verdicts
-from loader_server.sources.roles.overrides import column_flags
+from loader_server.sources.roles import unnamed
+from loader_server.sources.roles.evidence import Profile, Verdict, Verdicts
 
 # A role and a name for each number.
 _Columns = list[tuple[str, str]]
@@ -86,20 +85,11 @@ def detect(numbers: Sequence[Profile], where: str) -> tuple[str, str, str]:
     count, values = len(numbers), np.array([column.numbers for column in numbers]).T
     whole = values[~np.isnan(values).any(axis=1)]
     values = whole if len(whole) else np.nan_to_num(values, nan=2.5)
-    if np.isin(values, (-1, 1)).all() or np.isin(values, (0, 1)).all():
-        return "attributes", "all numbers are flags", ""
-    if count == 1:
-        return "values", "the one number has fractions", ""
-    if count % 2 and count > 11 and np.isin(values[:, -9:-3], (0, 1)).all():
-        return "pfld", "6 flags and 3 numbers end each row", ""
-    if count == 14 and np.isin(values[:, 10:], range(6)).all() and _is_face(values[:, :10], True):
-        return "mtfl", "five x and five y make a face, and 4 codes follow", ""
-    if count == 14 and _is_face(values[:, 4:], False) and _is_box_around(values):
-        return "cuhk", "five points make a face inside a box", ""
-    if count > 3 and positions.are_triples(values):
-        return "points", "every third number is a visibility", ""
+    for layout, holds, why in _SIGNS:
+        if holds(values):
+            return layout, why, ""
     if count % 2 or count == 4:
-        raise unclear(guess_unnamed(numbers, 0), where)
+        raise unnamed.unclear(unnamed.guess(numbers, 0), where)
     if _reads_better_by_axis(values):
         raise LoaderError(
             f"{where}: these look like all x and then all y. Pass --format mtfl for five such "
@@ -131,55 +121,6 @@ def _are_codes(values: np.ndarray) -> np.ndarray:
     return (is_small | is_odd) & ~is_missing.repeat(2)
 
 
-def guess_unnamed(free: Sequence[Profile], image: int) -> Verdicts:
-    """Columns without names, beside the image's. A doubt makes `decide` ask for flags."""
-    verdicts = labels.guess_split(free)
-    rest = [column for column in free if column.at not in verdicts]
-    if rest and rest[0].at == 0 < image and _counts_rows(rest[0], is_alone=len(rest) == 1):
-        verdicts[rest.pop(0).at] = Verdict(ID, "it stands before the path, and numbers the rows")
-    words = [column for column in rest if column.sort != "numbers"]
-    whole = [column for column in rest if column.sort == "numbers" and not column.has_fractions]
-    if words:
-        verdicts[words[0].at] = labels.guess_only_text(words[0])
-    elif len(rest) % 2 and (ends := [c for c in (rest[0], rest[-1]) if c in whole]):
-        label = min(ends, key=lambda column: np.nanmax(column.numbers))
-        verdicts[label.at] = Verdict("label", "it is the one whole number left over")
-    numbers = [column for column in rest if column.at not in verdicts]
-    role = "box" if len(numbers) == 4 else "landmarks" if len(numbers) % 2 == 0 else NUMBERS
-    role = NUMBERS if len(numbers) == 2 else role
-    for column in numbers:
-        own = role if column.sort == "numbers" else "skip"
-        verdicts[column.at] = Verdict(own, "it has no name", "is no sure reading")
-    return verdicts
-
-
-def _counts_rows(column: Profile, is_alone: bool) -> bool:
-    """Beside the path alone, numbers that differ may be classes unless they count up."""
-    if column.has_fractions or not column.is_distinct:
-        return False
-    return not is_alone or column.sort == "numbers" and bool((np.diff(column.numbers) > 0).all())
-
-
-def unclear(verdicts: Verdicts, where: str) -> LoaderError:
-    """The error for columns without names that could be several things."""
-    roles = {
-        at: {NUMBERS: "values", ID: "skip"}.get(each.role, each.role)
-        for at, each in verdicts.items()
-    }
-    flags = " ".join(
-        column_flags([(at, "") for at in sorted(roles) if roles[at] == role], role)
-        for role in dict.fromkeys(roles[at] for at in sorted(roles))
-    )
-    if "box" in roles.values():
-        flags += " --assume box=xyxy (or xywh, or cxcywh)"
-    as_pairs = "--format points if they are x y pairs, or " * (len(roles) % 2 == 0)
-    return LoaderError(
-        f"{where}: the {len(roles)} cells beside the path could be several things. Add a header "
-        f"row that names them, or give their roles by number, as in {flags}. Pass {as_pairs}"
-        "--format class if they are one name."
-    )
-
-
 def _as_points(values: np.ndarray, by_axis: bool) -> np.ndarray:
     if by_axis:
         return values.reshape(len(values), 2, -1).transpose(0, 2, 1)
@@ -190,12 +131,6 @@ def _is_face(values: np.ndarray, by_axis: bool) -> bool:
     return shapes.face_misfit(_as_points(values, by_axis)) < 0.4
 
 
-def _is_box_around(values: np.ndarray) -> bool:
-    x, y = values[:, 8], values[:, 9]
-    inside = (values[:, 0] < x) & (x < values[:, 1]) & (values[:, 2] < y) & (y < values[:, 3])
-    return bool(inside.mean() > 0.9)
-
-
 def _reads_better_by_axis(values: np.ndarray) -> bool:
     if values.shape[1] == 10 and _is_face(values, True) != _is_face(values, False):
         return _is_face(values, True)
@@ -203,3 +138,39 @@ def _reads_better_by_axis(values: np.ndarray) -> bool:
         np.ptp(_as_points(values, way), axis=1).prod(axis=1).mean() for way in (False, True)
     )
     return bool(by_axis < 0.5 * paired)
+
+
+def _are_flags(values: np.ndarray) -> bool:
+    return bool(np.isin(values, (-1, 1)).all() or np.isin(values, (0, 1)).all())
+
+
+def _is_pfld(values: np.ndarray) -> bool:
+    count = values.shape[1]
+    return count % 2 == 1 and count > 11 and bool(np.isin(values[:, -9:-3], (0, 1)).all())
+
+
+def _is_mtfl(values: np.ndarray) -> bool:
+    has_codes = values.shape[1] == 14 and bool(np.isin(values[:, 10:], range(6)).all())
+    return has_codes and _is_face(values[:, :10], True)
+
+
+def _is_cuhk(values: np.ndarray) -> bool:
+    if values.shape[1] != 14 or not _is_face(values[:, 4:], False):
+        return False
+    left, right, top, bottom, x, y = values[:, [0, 1, 2, 3, 8, 9]].T
+    return bool(((left < x) & (x < right) & (top < y) & (y < bottom)).mean() > 0.9)
+
+
+def _are_triples(values: np.ndarray) -> bool:
+    return values.shape[1] > 3 and positions.are_triples(values)
+
+
+# What makes a layout sure, by the numbers of all rows. The first that holds counts.
+_SIGNS: tuple[tuple[str, Callable[[np.ndarray], bool], str], ...] = (
+    ("attributes", _are_flags, "all numbers are flags"),
+    ("values", lambda values: values.shape[1] == 1, "the one number has fractions"),
+    ("pfld", _is_pfld, "6 flags and 3 numbers end each row"),
+    ("mtfl", _is_mtfl, "five x and five y make a face, and 4 codes follow"),
+    ("cuhk", _is_cuhk, "five points make a face inside a box"),
+    ("points", _are_triples, "every third number is a visibility"),
+)

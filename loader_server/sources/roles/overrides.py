@@ -11,7 +11,8 @@ from decimal import Decimal
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields.table import ROLES
 from loader_server.sources.like import Reading
-from loader_server.sources.roles.column_names import are_numbers, find
+from loader_server.sources.roles.column_names import are_numbers, find, listed
+from loader_server.sources.table import Table
 
 COLUMN_ROLES = (*ROLES, "split", "tags", "text", "integer", "skip")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -111,10 +112,41 @@ class Overrides:
         """The roles that `--column` or else `--like` gives, by index."""
         return (self.like.roles_of(names) if self.like else {}) | self.flagged(names)
 
+    def by_name(self, headers: Sequence[list[str]]) -> dict[str, str]:
+        """The roles that `--column` gives, by the name of a column here or in `--like`'s data."""
+        roles = {}
+        if self.like:
+            theirs = list(self.like.column_roles)
+            flags = Overrides(tuple(flag for flag in self.columns if not flag.name[0].isdigit()))
+            roles = {theirs[at]: role for at, role in flags.flagged(theirs).items()}
+        for header in headers:
+            names = self.like.spelled(header) if self.like else header
+            roles |= {names[at]: role for at, role in self.flagged(header).items()}
+        return roles
+
+    def check_matches(self, tables: Sequence[Table]) -> None:
+        """Refuse a `--column` that stands for no column, here or in `--like`'s data."""
+        theirs = list(self.like.column_roles) if self.like else []
+        for flag in self.columns:
+            is_theirs = not flag.name[0].isdigit() and flag.columns(theirs)
+            if not is_theirs and not any(flag.columns(x.header) for x in tables if x.roles):
+                found = " ".join(f"{printable(x.file)} {_columns_of(x)}." for x in tables)
+                raise LoaderError(
+                    f"{flag} matches no column. {found} Correct the flag, or leave it out."
+                )
+
     def expects(self, name: str) -> bool:
         """Whether a flag speaks of a column of this very name."""
         theirs = self.like.column_roles if self.like else ()
         return bool(find(name, [*(flag.name for flag in self.columns), *theirs]))
+
+
+def _columns_of(table: Table) -> str:
+    if not table.header:
+        return f"is read as {table.format}, in which no column can be given a role"
+    if are_numbers(table.header):
+        return f"has no header, so its columns are the numbers 1 to {len(table.header)}"
+    return f"has the columns {listed(table.header)}"
 
 
 NO_OVERRIDES = Overrides()

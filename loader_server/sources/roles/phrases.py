@@ -37,21 +37,28 @@ def are_prose(counts: Counter[str]) -> bool:
 def are_tags(counts: Counter[str], is_plural: bool) -> bool:
     """Whether cells combine names: `rain road` beside `road`, but not `sea lion` beside `lion`."""
     cells = list(counts)[:_LOOKED_AT]
+    marks = set("".join(cells))
+    if "|" in marks or any(map(notation.is_list, cells)):
+        return True
     parts = notation.tags(cells)
-    combined = [each for each in parts if len(each) > 1]
-    if any(map(notation.is_list, cells)) or any("|" in cell for cell in cells):
-        return True
-    if not combined or all(map(notation.is_number, cells)) and not any(" " in c for c in cells):
+    combined = [part for each in parts if len(each) > 1 for part in each]
+    if not combined or " " not in marks and all(map(notation.is_number, cells)):
         return False
-    if all(notation.is_number(part) for each in combined for part in each):
+    if all(map(notation.is_number, combined)) or is_plural and marks & {",", ";"}:
         return True
-    uses = Counter(part for each in parts for part in set(each))
-    reused = sum(all(uses[part] > 1 for part in each) for each in combined)
+    return _names_recur(parts, is_plural)
+
+
+def _names_recur(cells: list[list[str]], is_plural: bool) -> bool:
+    """Under a name in the plural, less of it will do."""
+    uses = Counter(name for cell in cells for name in set(cell))
+    recurring = {name for name in uses if uses[name] > 1}
     if is_plural:
-        is_marked = any("," in cell or ";" in cell for cell in cells)
-        return is_marked or sum(uses[part] > 1 for part in uses) > len(uses) / 4
-    alone = {each[0] for each in parts if len(each) == 1}
-    return reused >= len(combined) / 2 and any(alone.intersection(each) for each in combined)
+        return len(recurring) > len(uses) / 4
+    combined = [set(cell) for cell in cells if len(cell) > 1]
+    alone = {cell[0] for cell in cells if len(cell) == 1}
+    is_common = sum(map(recurring.issuperset, combined)) >= len(combined) / 2
+    return is_common and any(map(alone.intersection, combined))
 
 
 def are_several_cells(names: list[str], is_told: bool) -> bool:

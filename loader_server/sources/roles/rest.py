@@ -28,6 +28,14 @@ def guess(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
     return doubts.doubted(left_out, table, column)
 
 
+def guess_beside_flags(column: Profile) -> Verdict:
+    """A column without a name, where `--column` speaks of others and not of this one."""
+    if column.sort == "numbers":
+        doubt = "has no name, and is read as numbers that no op moves"
+        return Verdict(NUMBERS, "its cells are numbers", doubt, "landmarks")
+    return Verdict(OPTIONAL_TEXT, "it holds text", "holds text, and is in no batch", "label")
+
+
 def _numbers(column: Profile, is_unnamed: bool) -> Verdict:
     key = names.key_of(column.name)
     if is_unnamed or key in ("id", "index"):

@@ -72,11 +72,7 @@ def _as_header(
 ) -> Header | None:
     dialect = dialect_under(row[1], listing)
     names = cells.trimmed(dialect.names(row[1]))
-    is_familiar = any(map(is_known, names))
-    numbers = [name for name in names if notation.is_number(name)]
-    # pandas numbers the columns that have no names.
-    is_numbered = len(numbers) == len(names) - 1 and numbers[:2] in (["0", "1"], ["1", "2"])
-    if not names or numbers and (is_numbered or not is_familiar):
+    if not _may_be_names(names):
         return None
     rows = [dialect.cells(row) for row in listing.probe]
     widths = {len(cells.trimmed(each)) for each in rows}
@@ -87,11 +83,23 @@ def _as_header(
         is_plausible = is_counted or names_path(names[0]) or any(map(is_known, names[1:]))
         fits = is_plausible and len(names) in widths
     else:
-        is_parted = dialect.delimiter in row[1] and max(map(len, rows)) > 1
-        is_plausible = is_familiar or len(rows[0]) == len(names)
-        fits = len(names) in widths or is_parted and is_plausible and max(widths) < len(names)
+        fits = len(names) in widths or dialect.delimiter in row[1] and _end_early(rows, names)
     is_header = len(names) > 1 and (fits or any(map(is_expected, names)))
     return Header(row[0], names, dialect) if is_header else None
+
+
+def _may_be_names(names: list[str]) -> bool:
+    numbers = list(filter(notation.is_number, names))
+    # pandas numbers the columns that have no names.
+    is_numbered = len(numbers) == len(names) - 1 and numbers[:2] in (["0", "1"], ["1", "2"])
+    return bool(names) and (not numbers or not is_numbered and any(map(is_known, names)))
+
+
+def _end_early(rows: list[list[str]], names: list[str]) -> bool:
+    """Whether the rows could have these names, with their last columns empty."""
+    is_plausible = any(map(is_known, names)) or len(rows[0]) == len(names)
+    filled = max(len(cells.trimmed(row)) for row in rows)
+    return is_plausible and max(map(len, rows)) > 1 and filled < len(names)
 
 
 def _stacked(above: list[list[str]], names: list[str]) -> list[str]:

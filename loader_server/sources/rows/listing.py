@@ -147,30 +147,40 @@ def lacks_ending(path: str) -> bool:
 
 
 def _first_sample(rows: list[Row]) -> int:
-    has_endings = any(IMAGE_END.search(row) for _, row in rows[:_PROBE])
-    for at, (_, row) in enumerate(rows[:_PROBE]):
+    texts = [row for _, row in rows[:_PROBE]]
+    has_endings = any(map(IMAGE_END.search, texts))
+    for at, row in enumerate(texts):
         first, *others = cells.split(row, cells.delimiter_of(row)) or [""]
         numbers = cells.filled(row)[1:]
         if IMAGE_END.search(row) or re.fullmatch(r"\S*[/\\]\S*", first):
             return at
-        # Behind an id, `photo` is a class.
-        later = [name for name in others if len(others) > 1 or words(name) != ("image",)]
-        is_named = any(map(names_path, [first, *later]))
-        is_header = others and is_named or sum(map(is_known, [first, *others])) > 1
-        if is_header and not has_endings and not any(map(notation.is_number, numbers[:1])):
-            # A row without numbers may hold units.
-            below = [
-                any(map(notation.is_number, cells.filled(x))) for _, x in rows[at + 1 : at + 3]
-            ]
-            return at + 1 + (below == [False, True])
-        counts_up = numbers[-2:] == [str(len(numbers) - 2), str(len(numbers) - 1)]
-        counts_up |= numbers[-2:] == [str(len(numbers) - 1), str(len(numbers))]
-        is_numeric = len(numbers) > 1 and all(map(notation.is_number, numbers))
-        if is_numeric and not (is_header or counts_up and (has_endings or not first)):
+        if _are_names(first, others):
+            if not has_endings and not any(map(notation.is_number, numbers[:1])):
+                # A row without numbers may hold units.
+                below = [_has_number(cells.filled(each)) for each in texts[at + 1 : at + 3]]
+                return at + 1 + (below == [False, True])
+        elif _are_values(numbers, may_count_columns=has_endings or not first):
             return at
     # No name has a known ending, so only a row without any number can stand above the samples.
-    numeric = (any(map(notation.is_number, cells.filled(row)[1:])) for _, row in rows[:3])
-    return next((at for at, has_number in enumerate(numeric) if has_number), 0)
+    return next((at for at, row in enumerate(texts[:3]) if _has_number(cells.filled(row)[1:])), 0)
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(map(notation.is_number, row))
+
+
+def _are_names(first: str, others: list[str]) -> bool:
+    # Behind an id, `photo` is a class.
+    later = [name for name in others if len(others) > 1 or words(name) != ("image",)]
+    is_named = bool(others) and any(map(names_path, [first, *later]))
+    return is_named or sum(map(is_known, [first, *others])) > 1
+
+
+def _are_values(row: list[str], may_count_columns: bool) -> bool:
+    """Several numbers, unless they count up as a header's do."""
+    count = len(row)
+    counts_up = row[-2:] in ([str(count - 2), str(count - 1)], [str(count - 1), str(count)])
+    return count > 1 and all(map(notation.is_number, row)) and not (counts_up and may_count_columns)
 
 
 def _without_strays(
