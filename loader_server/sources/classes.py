@@ -10,7 +10,9 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
 from loader_server.sources.folders import walk
+from loader_server.sources.folders.names import may_be_split
 from loader_server.sources.formats import detect
+from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.rows.listing import IMAGE_END
@@ -28,7 +30,7 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
     if known:
         table.names["label"] = known
     elif "label" in table.names:
-        table.notes += _renumbered(table.file, table.names["label"])
+        table.notes += _renumbered(table.file, table.names["label"]) + _around_pairs(table)
     return table
 
 
@@ -83,6 +85,18 @@ def _renumbered(folder: str, names: list[str]) -> list[str]:
         f"{printable(folder)}: the folders are called by numbers, and are numbered as ImageFolder "
         f"does: {printable(moved[0][0], 40)} is class {moved[0][1]}. Pass --classes with this "
         "folder if that is right, or else with a file that has each class's name on a line, from 0."
+    ]
+
+
+def _around_pairs(table: Table) -> list[str]:
+    """Folders that each hold images and their masks may be classes, or parts of the set."""
+    names = table.names["label"]
+    if table.format != "pairs" or not any(map(may_be_split, names)):
+        return []
+    return [
+        f"{printable(table.file)}: {listed(names[:4])} are read as classes, and may be splits. "
+        "Pass --classes with a file of their names if that is right, or else give one of these "
+        "folders as the source."
     ]
 
 

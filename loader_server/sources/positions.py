@@ -73,16 +73,19 @@ def box_form(
     if named == HRNET:
         return named
     x, y, third, fourth = values[np.isfinite(values).all(axis=1)].T
-    is_inverted = ((third < x) | (fourth < y)).sum() > len(x) / 4
-    guess = "xywh" if named == "xyxy" and is_inverted else named
+    inverted = ((third < x) | (fourth < y)).sum() if named == "xyxy" else 0
+    guess = "xywh" if inverted > len(x) / 4 else named
     if guess == "xywh" and not (is_sure and named == guess) and _are_fractions(values):
         overhangs = ((x + third > 1.01) | (y + fourth > 1.01)).any()
         fits_centred = ((third <= 2.02 * x) & (fourth <= 2.02 * y)).all()
         guess = "cxcywh" if overhangs and fits_centred else guess
-    elif is_sure and guess == named:
+    elif is_sure and not inverted:
         return assumed.get("box") or named
     means = {"xyxy": "two corners", "xywh": "a corner and a size", "cxcywh": "a centre and a size"}
-    return assumed.settle("box", guess, f"{where}: the box is read as {means[guess]}.")
+    doubt = f"{where}: the box is read as {means[guess]}."
+    if inverted and guess == named:
+        doubt += f" In {inverted} of {len(x)} rows the second lies before the first."
+    return assumed.settle("box", guess, doubt)
 
 
 def corners(values: np.ndarray, form: str) -> np.ndarray:

@@ -164,6 +164,7 @@ def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
         advice = f"They are there with --root {printable(shlex.quote(near))}"
     else:
         advice = "Pass --root DIR, the folder where the list's paths start."
-        advice += " If another column names them, pass --column NAME=image." * bool(table.roles)
+        if table.roles:
+            advice += " If another column names them, pass --column NAME=image."
     where, tried = location(table.file, int(table.lines[0])), printable(root.file_of(first))
     return f"{where}: none of the {len(table)} images was found. Tried {tried}. {advice}"

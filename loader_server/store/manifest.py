@@ -10,7 +10,7 @@ from loader_server.sources.mirror import Mirror
 
 FORMAT = 2
 # Raise it when a file is read otherwise than before, so that cached stores are corrected.
-READING = 1
+READING = 2
 
 
 class Damaged(LoaderError):

@@ -1,5 +1,6 @@
 """Folders that are no class folders."""
 
+import cv2
 import numpy as np
 import pytest
 
@@ -185,3 +186,69 @@ def test_a_folder_with_hugging_faces_metadata_is_read_by_it(tmp_path):
     table = table_of(tmp_path)
     assert (table.paths, table.columns["label"].tolist()) == (["b.png", "a.png"], [4, 2])
     assert "metadata.jsonl:2: this is not whole JSON" in str(*table.problems)
+
+
+def scene(seed):
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
+    return cv2.resize(coarse, (100, 80), interpolation=cv2.INTER_CUBIC)
+
+
+def rainy(seed):
+    drops = np.random.default_rng(seed).random((80, 100, 1)) < 0.05
+    return np.where(drops, 255, scene(seed)).astype(np.uint8)
+
+
+VERSIONS = {
+    "hazy": lambda seed: scene(seed) // 3 + 160,
+    "dark": lambda seed: scene(seed) // 12,
+    "rainy": rainy,
+    "small": lambda seed: cv2.resize(scene(seed), (50, 40)),
+    "drawn": lambda seed: (scene(seed + 99)[..., 0] > 128).astype(np.uint8) * 255,
+}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("clear/{}.png", "fog/{}.png"),
+        ("a/{}.png", "b/{}_0.8_0.2.png"),
+        ("train/norain/norain-{}.png", "train/rain/rain-{}.png"),
+        ("Image_0{}L.png", "Image_0{}L_1stHO.png"),
+        ("000{}_S6/ONE_SRGB_010.png", "000{}_S6/TWO_SRGB_010.png"),
+    ],
+)
+def test_pairs_whose_names_say_nothing_are_told_by_their_pixels(tmp_path, one, other, version):
+    for at in range(1, 5):
+        sources.save(tmp_path / one.format(at), scene(at))
+        sources.save(tmp_path / other.format(at), VERSIONS[version](at))
+    warning = table_of(tmp_path).warnings[0]
+    assert one.format(1) in warning and other.format(1) in warning and "a list" in warning
+    assert not table_of(tmp_path, *confirming(warning)).warnings
+
+
+@pytest.mark.parametrize("likeness", [0, 0.5, 0.9])
+@pytest.mark.parametrize("name", ["{c}/{n}.png", "{c}/{c}.{n}.png", "p{n}/p{n}_{c}.png"])
+def test_classes_of_different_scenes_stay_quiet_however_alike_all_are(tmp_path, name, likeness):
+    for at in range(12):
+        pixels = cv2.addWeighted(scene(99), likeness, scene(at), 1 - likeness, 0)
+        sources.save(tmp_path / name.format(c=("cat", "dog")[at % 2], n=at // 2), pixels)
+    assert table_of(tmp_path).warnings == []
+
+
+def test_the_frames_of_a_video_are_no_pairs(tmp_path):
+    for at in range(12):
+        sources.save(tmp_path / f"clip{at // 3}/frame_{at % 3}.png", scene(at // 3))
+    assert table_of(tmp_path).warnings == []
+
+
+@pytest.mark.parametrize(("tops", "is_doubted"), [("eval15 our485", True), ("covid normal", False)])
+def test_folders_around_pairs_that_may_be_splits_are_warned_of(tmp_path, tops, is_doubted):
+    folder = tmp_path / "data"
+    files = [f"{top}/{side}/{top}.png" for top in tops.split() for side in ("low", "high")]
+    sources.images(folder, " ".join(files))
+    table = table_of(folder, "--format", "pairs")
+    assert table.names["label"] == tops.split()
+    assert ["may be splits" in each for each in table.warnings] == [True] * is_doubted
+    names = sources.write(tmp_path, tops.split(), "names.txt")
+    assert not table_of(folder, "--format", "pairs", "--classes", names).warnings

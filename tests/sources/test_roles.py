@@ -360,3 +360,36 @@ def test_like_passes_an_assumption_on(write):
 def test_a_malformed_assumption_is_refused(word):
     with pytest.raises(LoaderError, match="--assume .* must be"):
         sources.spec_of("absent.csv", "--assume", word)
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_doubted"),
+    [
+        ("7KX42 AB123 Q9-77B", True),
+        ("one two three four five six seven eight nine ten eleven twelve", True),
+        ("cat dog bird fish", False),
+        ("class1 class2 class3", False),
+        ("n01440764 n01443537 n01484850", False),
+    ],
+)
+def test_words_that_never_repeat_are_doubted_if_they_are_many_or_codes(tmp_path, cells, is_doubted):
+    rows = [f"{at}.jpg,{cell}" for at, cell in enumerate(cells.split())]
+    for lines in rows, ["file,word", *rows]:
+        warnings = sources.labels(sources.write(tmp_path, lines)).warnings
+        assert ["=text" in each for each in warnings] == [True] * is_doubted
+
+
+def test_one_row_against_corners_is_enough_for_a_doubt(tmp_path):
+    rows = [f"{at}.jpg,5,6,30,40" for at in range(9)]
+    assert not sources.labels(sources.write(tmp_path, rows), columns="2-5=box").warnings
+    file = sources.write(tmp_path, [*rows, "9.jpg,50,6,30,40"])
+    (warning,) = sources.labels(file, columns="2-5=box").warnings
+    assert "1 of 10 rows" in warning and "--assume box=xyxy" in warning and "xywh" in warning
+    told = sources.labels(file, columns="2-5=box", assume=("box=xywh",))
+    assert (told.columns["box"][9].tolist(), told.warnings) == ([50, 6, 80, 46], [])
+
+
+def test_masks_in_run_length_code_are_offered_as_text(tmp_path):
+    rows = ["file,label,pixels", "a.jpg,1,10 3 110 3 210 4", "b.jpg,2,7 2 107 2"]
+    (warning,) = sources.labels(sources.write(tmp_path, rows)).warnings
+    assert "--column pixels=text" in warning

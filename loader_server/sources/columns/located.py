@@ -84,7 +84,8 @@ def add_box(table: Table, values: Values, columns: Sequence[Column]) -> None:
         spelled = [
             each for each in ("cxcywh", "xywh", "xyxy") if each in tokens(columns[0].meaning)
         ]
-        spelled += ["xywh"] * ("height" in words(columns[-1].meaning))
+        if "height" in words(columns[-1].meaning):
+            spelled.append("xywh")
         named, is_sure = (*spelled, "xyxy")[0], is_told or bool(spelled)
     message = "its box lacks a number. Fill it in, or remove the row."
     values.fault(np.isnan(numbers).any(axis=1), "not a number", message)

@@ -44,7 +44,8 @@ class Values:
         mark = self._assumed.get("decimal") or (min(sure) if len(sure) == 1 else None)
         is_european = mark == "comma" or mark is None and self.sheet.delimiter == ";"
         joined = "".join(cells)
-        if joined.isascii() and not any(each in joined for each in ", '" + "." * is_european):
+        marks = ", '." if is_european else ", '"
+        if joined.isascii() and not any(each in joined for each in marks):
             return cells
         mark = mark or self._guess_mark(column, cells)
         spelled = {cell: notation.plain(cell, mark) for cell in set(cells)}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.folders import pairs
+from loader_server.sources.folders import pairs, twins
 from loader_server.sources.folders.names import are_splits, folder_of, is_no_class, split_in
 from loader_server.sources.folders.pairs import Pairs
 from loader_server.sources.roles.column_names import listed
@@ -16,45 +16,63 @@ def read_arranged(
     root: str, paths: list[str], arrays: list[str], wanted: str | None, notes: list[str]
 ) -> Table | None:
     """None if they are plain class folders or images, with any doubt of that in `notes`."""
-    has_splits, where = are_splits(paths), printable(root)
+    has_splits = are_splits(paths)
     found = pairs.find(paths + arrays, has_splits)
-    if wanted == "splits" and not has_splits:
-        raise LoaderError(f"{where}: --format splits needs folders such as train and val.")
-    if wanted == "pairs" and not (found and found.count):
-        raise LoaderError(
-            f"{where}: the files' names do not tell which make a pair. In place of the folder, "
-            f"{_AS_A_LIST}."
-        )
+    _check_wanted(root, wanted, has_splits, bool(found and found.count))
     tops = sorted({path.partition("/")[0] for path in paths if "/" in path})
     if found and (found.is_sure or wanted == "pairs"):
         table = _paired(root, found, has_splits, bool(wanted))
     else:
-        notes += [] if wanted else _doubts(where, found, tops, has_splits)
+        notes += [] if wanted else _doubts(root, paths, found, tops, has_splits)
         if not has_splits:
             return None
         table = _table(root, paths, has_splits, bool(wanted))
         table.notes += notes
     if has_splits and not wanted:
-        alike = [top for top in tops if split_in(top) == split_in(tops[0])] * (not table.files)
-        table.notes.append(
-            f'{where} is read with its splits, so choose one with split="train". '
-            + f"{listed(alike)} are one split. " * (len(alike) > 1)
-            + f"Pass --format {table.format} if that is right, or --format folder if "
-            f"{listed(tops[:3])} are classes."
-        )
+        table.notes.append(_of_splits(table, tops))
     return table
 
 
-def _doubts(where: str, found: Pairs | None, tops: list[str], has_splits: bool) -> list[str]:
+def _check_wanted(root: str, wanted: str | None, has_splits: bool, has_pairs: bool) -> None:
+    if wanted == "splits" and not has_splits:
+        raise LoaderError(
+            f"{printable(root)}: --format splits needs folders such as train and val."
+        )
+    if wanted == "pairs" and not has_pairs:
+        raise LoaderError(
+            f"{printable(root)}: the files' names do not tell which make a pair. In place of the "
+            f"folder, {_AS_A_LIST}."
+        )
+
+
+def _of_splits(table: Table, tops: list[str]) -> str:
+    alike = [top for top in tops if split_in(top) == split_in(tops[0])]
+    merged = f"{listed(alike)} are one split. " if len(alike) > 1 and not table.files else ""
+    return (
+        f'{printable(table.file)} is read with its splits, so choose one with split="train". '
+        f"{merged}Pass --format {table.format} if that is right, or --format folder if "
+        f"{listed(tops[:3])} are classes."
+    )
+
+
+def _doubts(
+    root: str, paths: list[str], found: Pairs | None, tops: list[str], has_splits: bool
+) -> list[str]:
     """Of a folder that is not read as pairs."""
+    where, read_as = printable(root), "splits" if has_splits else "folder" if tops else "images"
     if found and found.is_possible:
-        read_as = "splits" if has_splits else "folder" if tops else "images"
-        unread = f", and leaves out {listed(found.names[1:])}" * bool(found.names[1:])
+        unread = f", and leaves out {listed(found.names[1:])}" if found.names[1:] else ""
         pairing = f"--format pairs, which pairs {found.count} of {len(found.of)} images{unread}"
         return [
             f"{where}: {printable(found.seconds[0])} may be the other half of a pair, and is not "
             f"read so. Pass --format {read_as} if that is right, or else "
             f"{pairing if found.count else _AS_A_LIST}."
+        ]
+    if pair := twins.find(root, paths):
+        return [
+            f"{where}: {printable(pair[0])} and {printable(pair[1])} look like a pair, and are "
+            f"read as two samples. Pass --format {read_as} if that is right, or else give a list "
+            "with 'input target' or 'image mask' on each line."
         ]
     named = [top for top in tops if split_of(top) is not None and not top.isdigit()]
     if len(named) > 1 and not has_splits:
@@ -114,11 +132,10 @@ def _paired(root: str, found: Pairs, has_splits: bool, is_told: bool) -> Table:
         left = len(found.of) - len(paths)
         table.remarks.append(f"{left} images are in no pair, and are not read.")
     if unread:
+        keeping = "" if is_told else " Pass --format pairs if that is right."
         table.doubt(
             f"{printable(root)}: each image makes a pair with its file in {printable(name)}, and "
-            f"{listed(unread)} is not read. To read that, {_AS_A_LIST}."
-            + " Pass --format pairs if that is right."
-            * (not is_told),
+            f"{listed(unread)} is not read. To read that, {_AS_A_LIST}.{keeping}",
             is_told,
         )
     fault = f"no file of its name is called '{name}', to make a pair."

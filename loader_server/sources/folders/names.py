@@ -10,6 +10,7 @@ from loader_server.sources.table import split_of
 IMAGE_WORDS = frozenset(("image", "jpeg", "rgb", "input", "inputs", "raw", "original", "data"))
 IMAGE_WORDS |= {"lr", "lq", "low", "noisy", "blur", "blurry"}
 _SECOND_WORDS = MASK_WORDS | TARGET_WORDS | {"depth", "ground"}
+_PART_WORDS = frozenset(("eval", "evaluation", "holdout", "fold", "split", "part", "set"))
 
 
 class Folder(NamedTuple):
@@ -31,6 +32,10 @@ def split_in(name: str) -> int | None:
     """`train`, `seg_train` or `val2017`."""
     found = {split_of(token) for token in tokens(name) if not token.isdigit()} - {None}
     return found.pop() if len(found) == 1 else None
+
+
+def may_be_split(name: str) -> bool:
+    return split_in(name) is not None or not _PART_WORDS.isdisjoint(tokens(name))
 
 
 def meaning(name: str) -> frozenset[str]:

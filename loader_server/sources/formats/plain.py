@@ -73,10 +73,11 @@ def doubt_classes(listing: Listing, counts: Counter[str], is_told: bool, flag: s
     """`flag` keeps the reading as classes."""
     first = printable(next(iter(counts)), 60)
     if phrases.are_several_cells(list(counts), is_told):
+        keeping = "" if is_told else f" Pass {flag} if they are one."
         return [
             f"{listing.where}: all of '{first}' is read as one class. If these are several cells, "
             "part all cells alike, and give their roles by number and no --format, as in "
-            "--column 2=label --column 3=skip." + f" Pass {flag} if they are one." * (not is_told)
+            f"--column 2=label --column 3=skip.{keeping}"
         ]
     return [
         f"{listing.where}: the second column {doubt.text}. Pass {flag} if that is right, or else "

@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import phrases
 from loader_server.sources.roles.evidence import Profile, Verdict
+from loader_server.sources.rows import notation
 
 _Evidence = TypeVar("_Evidence")
-_MANY_CLASSES = 20
 _MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
 # `60_30_1`, but no date or time.
 _JOINED = re.compile(r"-?[\d.]+(([_|&]-?[\d.]+)+|([-/:][\d.]+){3,})")
@@ -38,9 +38,7 @@ OF_CLASSES: list[Doubt[Counter[str]]] = [
         "tags",
     ),
     Doubt(
-        lambda counts: len(counts) >= max(_MANY_CLASSES, 0.9 * counts.total()),
-        "differs in nearly every row, and each cell is read as a class",
-        "text",
+        phrases.are_unique, "differs in nearly every row, and each cell is read as a class", "text"
     ),
     Doubt(
         lambda counts: all(map(_MEASURE.fullmatch, counts)),
@@ -61,9 +59,17 @@ OF_NUMBERS: list[Doubt[Profile]] = [
     Doubt(lambda c: c.is_text_of_digits, "is called a text, and is read as numbers", "text"),
 ]
 
+
+def _is_long_run(cell: str) -> bool:
+    """Such as a mask in run-length code. Tags are few, and none comes twice."""
+    numbers = notation.numbers_in(cell) or []
+    return len(numbers) > 12 or len(set(numbers)) < len(numbers)
+
+
 _SEVERAL = "holds several numbers, and is in no batch"
 OF_TEXT: list[Doubt[Profile]] = [
     Doubt(lambda c: c.sort == "lists" and c.length, _SEVERAL, "values"),
+    Doubt(lambda c: c.sort == "lists" and c.share(_is_long_run) > 0.5, _SEVERAL, "text"),
     Doubt(lambda c: c.sort == "lists", _SEVERAL, "tags"),
     Doubt(
         lambda c: c.share(_MEASURE.fullmatch) > 0.5,

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from loader_server.sources.rows import notation
 from loader_server.sources.table import split_of
 
-_LOOKED_AT = 5000
+_LOOKED_AT, _MANY_CLASSES = 5000, 12
+_CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d-]{4,}")
 _SEVERAL = re.compile(r".*[\t;].*|.*,[^ ].*")
 
 
@@ -26,6 +27,17 @@ def are_sentences(counts: Counter[str], least_words: int) -> bool:
 
     some = list(counts)[:_LOOKED_AT]
     return len(counts) > counts.total() / 2 and sum(map(is_phrase, some)) > len(some) / 2
+
+
+def are_unique(counts: Counter[str]) -> bool:
+    """Whether they repeat too rarely for classes. A few do so by chance, unless they are codes."""
+    if len(counts) < 0.9 * counts.total():
+        return False
+    if len(counts) >= _MANY_CLASSES:
+        return True
+    # `7KX42` beside `AB123`, but not `class1` beside `class2`.
+    letters = {re.sub(r"\d+", "0", cell) for cell in counts if _CODE.fullmatch(cell)}
+    return len(letters) > max(len(counts) / 2, 2)
 
 
 def are_prose(counts: Counter[str]) -> bool:

@@ -63,7 +63,8 @@ class Dialect:
         if not self.most:
             return [*map(cells.unquoted, before), *cells.split(rest, BLANKS, self.quote)]
         words = [*before, *rest.split(None, max(self.most - len(before) - 1, 0))]
-        return [*map(cells.unquoted, words)] + [""] * (len(words) == self.most - 1)
+        found = list(map(cells.unquoted, words))
+        return [*found, ""] if len(found) == self.most - 1 else found
 
 
 def split_path_last(row: str) -> tuple[str, str]:
