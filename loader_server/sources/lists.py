@@ -64,7 +64,9 @@ class ListSpec:
         return first if os.path.isdir(first) else self.root or os.path.dirname(first)
 
     def overrides(self, like: Reading | None) -> Overrides:
-        return Overrides(tuple(map(parse_column, self.columns)), parse_blank(self.blank), like)
+        columns = tuple(map(parse_column, self.columns))
+        knows_classes = bool(self.classes or like and like.names("label"))
+        return Overrides(columns, parse_blank(self.blank), like, knows_classes)
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,8 @@ def of_samples(
         ),
         Doubt(
             (share < 0.5) & ~fits_before,
-            "has labels that lie mostly outside it. Look for swapped axes or another size of "
-            "image. They are read as its pixels",
+            "has labels that lie mostly outside it. Look for swapped axes, another size of image, "
+            "or boxes that need --assume box=cxcywh. They are read as its pixels",
             "coordinates=pixels",
             "percent, or correct the file",
         ),

@@ -203,6 +203,8 @@ VERSIONS = {
     "dark": lambda seed: scene(seed) // 12,
     "rainy": rainy,
     "small": lambda seed: cv2.resize(scene(seed), (50, 40)),
+    "depth": lambda seed: scene(seed + 99)[..., 0].astype(np.uint16) * 40,
+    "grey": lambda seed: scene(seed + 99)[..., 0],
     "drawn": lambda seed: (scene(seed + 99)[..., 0] > 128).astype(np.uint8) * 255,
 }
 
@@ -212,6 +214,9 @@ VERSIONS = {
     ("one", "other"),
     [
         ("clear/{}.png", "fog/{}.png"),
+        ("big/photo{}.png", "small/photo{}x4.png"),
+        ("left/13050{}1.png", "right/13050{}7.png"),
+        ("room{}/1.bmp", "room{}/1.png"),
         ("a/{}.png", "b/{}_0.8_0.2.png"),
         ("train/norain/norain-{}.png", "train/rain/rain-{}.png"),
         ("Image_0{}L.png", "Image_0{}L_1stHO.png"),
@@ -252,3 +257,16 @@ def test_folders_around_pairs_that_may_be_splits_are_warned_of(tmp_path, tops, i
     assert ["may be splits" in each for each in table.warnings] == [True] * is_doubted
     names = sources.write(tmp_path, tops.split(), "names.txt")
     assert not table_of(folder, "--format", "pairs", "--classes", names).warnings
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ("rgb/1.5.png rgb/2.5.png depth/1.4.png", "may hold the other images' labels"),
+        ("art/cat/a.png art/dog/b.png photo/cat/c.png photo/dog/d.png", "the folders cat, dog"),
+    ],
+)
+def test_folders_that_are_hardly_classes_are_warned_of(tmp_path, files, said):
+    sources.images(tmp_path, files)
+    (warning,) = table_of(tmp_path).warnings
+    assert said in warning and not table_of(tmp_path, *confirming(warning)).warnings

@@ -367,6 +367,8 @@ def test_a_malformed_assumption_is_refused(word):
     [
         ("7KX42 AB123 Q9-77B", True),
         ("one two three four five six seven eight nine ten eleven twelve", True),
+        (" ".join(f"{at * 613:04}" for at in range(14)), True),
+        (" ".join(f"{at:04}" for at in range(14)), False),
         ("cat dog bird fish", False),
         ("class1 class2 class3", False),
         ("n01440764 n01443537 n01484850", False),
@@ -374,7 +376,7 @@ def test_a_malformed_assumption_is_refused(word):
 )
 def test_words_that_never_repeat_are_doubted_if_they_are_many_or_codes(tmp_path, cells, is_doubted):
     rows = [f"{at}.jpg,{cell}" for at, cell in enumerate(cells.split())]
-    for lines in rows, ["file,word", *rows]:
+    for lines in rows, ["file,target", *rows]:
         warnings = sources.labels(sources.write(tmp_path, lines)).warnings
         assert ["=text" in each for each in warnings] == [True] * is_doubted
 
@@ -393,3 +395,23 @@ def test_masks_in_run_length_code_are_offered_as_text(tmp_path):
     rows = ["file,label,pixels", "a.jpg,1,10 3 110 3 210 4", "b.jpg,2,7 2 107 2"]
     (warning,) = sources.labels(sources.write(tmp_path, rows)).warnings
     assert "--column pixels=text" in warning
+
+
+@pytest.mark.parametrize("layout", ["file,label\n{0}.jpg,{1}", "{0}.jpg {1}", "{1},{0}.jpg"])
+def test_one_image_for_each_class_is_read_and_quiet_once_the_classes_are_known(tmp_path, layout):
+    *header, row = layout.split("\n")
+    names = [f"{letter}bird" for letter in "abcdefghijklmn"]
+    file = sources.write(tmp_path, header + [row.format(*each) for each in enumerate(names)])
+    table = sources.labels(file)
+    assert table.columns["label"].tolist() == [*range(14)] and "differs" in table.warnings[0]
+    assert "--column label=text" not in table.warnings[0]
+    known = sources.write(tmp_path, names, "names.txt")
+    assert not sources.labels(file, classes=str(known)).warnings
+    assert not sources.labels(file, like=file).warnings
+
+
+def test_words_are_joined_on_an_id(tmp_path):
+    paths = sources.write(tmp_path, ["1 a.jpg", "2 b.jpg"], "images.txt")
+    words = sources.write(tmp_path, ["2 black cat", "1 dog"], "labels.txt")
+    table = sources.labels(paths, words)
+    assert (table.columns["label"].tolist(), table.names["label"]) == ([1, 0], ["black cat", "dog"])

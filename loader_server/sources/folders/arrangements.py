@@ -1,10 +1,18 @@
 """A folder whose folders are no classes: splits, and images beside their masks."""
 
+import os
+
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.folders import pairs, twins
-from loader_server.sources.folders.names import are_splits, folder_of, is_no_class, split_in
+from loader_server.sources.folders.names import (
+    are_splits,
+    folder_of,
+    holds_labels,
+    is_no_class,
+    split_in,
+)
 from loader_server.sources.folders.pairs import Pairs
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.table import SECOND, Table, as_utf8, split_of
@@ -74,11 +82,30 @@ def _doubts(
             f"read as two samples. Pass --format {read_as} if that is right, or else give a list "
             "with 'input target' or 'image mask' on each line."
         ]
-    named = [top for top in tops if split_of(top) is not None and not top.isdigit()]
-    if len(named) > 1 and not has_splits:
+    return [] if has_splits else _doubt_classes(where, paths, tops)
+
+
+def _doubt_classes(where: str, paths: list[str], tops: list[str]) -> list[str]:
+    keeping = "Pass --format folder if that is right, or else"
+    if len(named := [x for x in tops if split_of(x) is not None and not x.isdigit()]) > 1:
         return [
             f"{where}: {listed(named)} are read as classes, and may be splits. Pass --format "
             "folder if they are classes, or else give one of these folders as the source."
+        ]
+    if named := list(filter(holds_labels, tops)):
+        return [
+            f"{where}: {printable(named[0])} is read as a class, and may hold the other images' "
+            f"labels. {keeping} {_AS_A_LIST}."
+        ]
+    inner: dict[str, set[str]] = {top: set() for top in tops}
+    for top, *folders in (folder.split("/") for folder in set(map(os.path.dirname, paths)) - {""}):
+        inner[top].update(folders[:1])
+    shared = sorted(set.intersection(*inner.values())) if len(tops) > 1 else []
+    if len(shared) > 1 and not all(map(str.isdigit, shared)):
+        return [
+            f"{where}: {listed(tops[:3])} are read as classes, and each has the folders "
+            f"{listed(shared[:3])}, which may be the classes, splits or the parts of a sample. "
+            f"{keeping} give one of the folders as the source, or a list."
         ]
     return []
 

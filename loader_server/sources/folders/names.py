@@ -1,6 +1,7 @@
 """What the folders of a path say: a split, a class, or that their files are masks or targets."""
 
 import functools
+import re
 from typing import NamedTuple
 
 from loader_server.sources.roles.column_names import tokens, words
@@ -61,6 +62,13 @@ def _folder(folder: str, has_splits: bool) -> Folder:
         split = split_in(name) if is_split and split is None else split
         own_class = name if not is_split and is_no_class(own_class) else own_class
     return Folder(split, second, tuple(others), own_class)
+
+
+def holds_labels(name: str) -> bool:
+    """Unlike `mask` or `target`, these names are hardly those of a class."""
+    return bool(
+        re.fullmatch(r"labels?|depths?|gt|groundtruths?|annotations?", "".join(tokens(name)))
+    )
 
 
 def is_no_class(name: str) -> bool:

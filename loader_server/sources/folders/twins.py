@@ -1,7 +1,7 @@
 """Pairs whose names don't say so, such as `hazy/7.png` and `clear/7.png`, told by their pixels.
 
 Class folders often number their files alike, so names only give the candidates. Twins have one
-shape, and show one scene, or one of them is a mask.
+shape, and show one scene, or one is a picture and the other a mask, a depth or the like.
 """
 
 import contextlib
@@ -9,8 +9,8 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -29,11 +29,11 @@ Pair = tuple[str, str]
 
 
 class _Look(NamedTuple):
-    """`edges` are those of a thumbnail, as a vector of length 1."""
+    """`edges` are those of a thumbnail, as a vector of length 1. `sort` is what it may hold."""
 
     aspect: float
     edges: np.ndarray
-    is_mask: bool
+    sort: Literal["picture", "grey", "mask", "measurements"]
 
 
 def find(root: str, paths: list[str]) -> Pair | None:
@@ -54,7 +54,8 @@ def _number(path: str) -> str:
 
 
 def _name(path: str) -> str:
-    return stem_of(os.path.basename(path))
+    """Without a scale, such as `x4`."""
+    return re.sub(r"[_-]?[xX]\d$", "", stem_of(os.path.basename(path)))
 
 
 def _numbers(path: str) -> str:
@@ -66,17 +67,24 @@ def _place(path: str) -> str:
     return f"{os.path.dirname(os.path.dirname(path))}/{_number(path)}"
 
 
-_GROUPINGS: tuple[Callable[[str], str], ...] = (_name, _numbers, _number, _place, os.path.dirname)
+def _groupings(paths: list[str]) -> Iterator[list[list[str]]]:
+    """Ways to gather the files that may belong together."""
+    groups: dict[str, list[str]] = {}
+    for key in (_name, stem_of, _numbers, _number, _place, os.path.dirname):
+        groups = {}
+        for path in paths:
+            groups.setdefault(key(path), []).append(path)
+        yield list(groups.values())
+    # Two cameras' files have their own times or counts, and only their order in common.
+    if len(groups) == 2 and len(set(map(len, groups.values()))) == 1:
+        yield [list(pair) for pair in zip(*groups.values(), strict=True)]
 
 
 def _candidates(paths: list[str]) -> Iterator[list[Pair]]:
     """A few pairs from all over the folder, whose paths all differ in the same way."""
     tried: set[Pair] = set()
-    for key in _GROUPINGS:
-        groups: dict[str, list[str]] = {}
-        for path in paths:
-            groups.setdefault(key(path), []).append(path)
-        small = [group for group in groups.values() if 1 < len(group) <= _MOST_VERSIONS]
+    for groups in _groupings(paths):
+        small = [group for group in groups if 1 < len(group) <= _MOST_VERSIONS]
         if sum(map(len, small)) <= len(paths) / 2:
             continue
         chosen = [small[at] for at in spread(len(small), _LOOKED_AT)]
@@ -89,7 +97,12 @@ def _candidates(paths: list[str]) -> Iterator[list[Pair]]:
 
 def _difference(one: str, other: str) -> Pair:
     """The words that each path has alone. Without any, two files only differ in a count."""
-    own, theirs = (Counter(_PARTS.findall(path)) for path in (one, other))
+    own, theirs = (
+        Counter(
+            _PARTS.findall(path.replace(_name(path), "") if _name(one) == _name(other) else path)
+        )
+        for path in (one, other)
+    )
     words = [[x for x in each if not x.isdigit()] for each in (own - theirs, theirs - own)]
     return (" ".join(words[0]), " ".join(words[1])) if any(words) else (one, other)
 
@@ -99,21 +112,29 @@ def _look(file: str) -> _Look:
 
     from loader_server.codecs import images
 
-    pixels = images.decode(Files().read(os.fsencode(file)))
-    grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    data = Files().read(os.fsencode(file))
+    if (header := images.read_header(data)).is_wide_grey:
+        grey, is_grey = np.nan_to_num(images.decode_values(data), posinf=0, neginf=0), True
+    else:
+        pixels = images.decode(data)
+        grey, is_grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), images.is_grey(pixels)
     small = cv2.resize(grey.astype(np.float32), (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     edges = np.concatenate([np.diff(small, axis=axis).ravel() for axis in (0, 1)])
     edges -= edges.mean()
+    aspect, edges = grey.shape[1] / len(grey), edges / (np.linalg.norm(edges) + 1e-6)
+    if header.is_wide_grey:
+        return _Look(aspect, edges, "measurements")
     counts = np.sort(np.bincount(grey.ravel()))[::-1]
-    is_mask = counts[:16].sum() > 0.95 * grey.size and (grey[:, 1:] == grey[:, :-1]).mean() > 0.8
-    return _Look(grey.shape[1] / len(grey), edges / (np.linalg.norm(edges) + 1e-6), bool(is_mask))
+    if counts[:16].sum() > 0.95 * grey.size and (grey[:, 1:] == grey[:, :-1]).mean() > 0.8:
+        return _Look(aspect, edges, "mask")
+    return _Look(aspect, edges, "grey" if is_grey else "picture")
 
 
 def _are_twins(looks: list[tuple[_Look, _Look]]) -> bool:
     if any(abs(one.aspect / other.aspect - 1) > 0.02 for one, other in looks):
         return False
-    sorts = Counter((one.is_mask, other.is_mask) for one, other in looks)
-    if max(sorts[True, False], sorts[False, True]) >= 0.75 * len(looks):
+    ((sorts, count),) = Counter((one.sort, other.sort) for one, other in looks).most_common(1)
+    if sorts[0] != sorts[1] and count >= 0.75 * len(looks):
         return True
     # Aligned faces all look alike, so a pair must look more alike than strangers do.
     ones, others = (np.array([look.edges for look in side]) for side in zip(*looks, strict=True))

@@ -37,7 +37,8 @@ def split_class(row: str, root: Root) -> tuple[str, str]:
     name, first = bare(rest), path.partition(" ")[0]
     if " " in path and "." not in path.rpartition(" ")[2]:
         # Without an ending, only the files tell where a path ends and a class with blanks begins.
-        if row.startswith(first) and root.with_endings(first) and not root.knows(path):
+        is_id = first.isdigit() or root.with_endings(first)
+        if row.startswith(first) and is_id and not root.knows(path):
             path, name = first, bare(row[len(first) :])
         elif not name:
             path, _, name = path.rpartition(" ")
@@ -63,7 +64,7 @@ def read_classes(listing: Listing, is_told: bool) -> Table:
     if not is_told and len(counts) > 1 and phrases.are_splits(counts):
         table.splits, table.classes = np.array(list(map(split_of, classes)), np.int64), None
         role, why = "split", "its cells are train, val and test"
-    elif not all(map(notation.is_number, counts)):
+    elif not all(map(notation.is_number, counts)) or phrases.are_digit_codes(counts):
         table.notes += doubt_classes(listing, counts, is_told, "--format class")
     table.reasons.append(Reason(listing.file, 2, "", role, why))
     return table

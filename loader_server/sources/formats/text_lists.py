@@ -127,7 +127,7 @@ def _read_without_header(
     roles = overrides.roles_of(numbered(usual_width([_widest(row) for row in listing.probe])))
     name = _told_format(listing, wanted, overrides.like, bool(roles) and kind != "retinaface")
     if (reader := _WITHOUT_COLUMNS.get(name or kind)) is not None:
-        table = reader(listing, bool(name))
+        table = reader(listing, bool(name) or overrides.knows_classes)
         table.header = [] if wanted else numbered(len(table.reasons))
         return table
     name = name or (kind if kind == "wflw" else None)
@@ -162,7 +162,8 @@ def _read_unnamed(
     decision = decide(sheet, overrides, listing.root, name)
     found = decision.layout if decision.layout in layouts.FORMATS else "csv"
     table = read_columns(sheet, decision, found, overrides, assumed)
-    if not name and table.classes and len(names) == 2 and listing.path_leads:
+    is_guess = not name and not overrides.knows_classes
+    if is_guess and table.classes and len(names) == 2 and listing.path_leads:
         table.notes += plain.doubt_classes(
             listing, Counter(table.classes), False, "--column 2=label"
         )
@@ -211,7 +212,9 @@ def _kind(listing: Listing) -> str:
     if kind == "images" and not IMAGE_END.search(listing.probe[0]):
         # Only the files tell an id and its class from a name with a blank.
         splits = (plain.split_class(row, listing.root) for row in listing.probe)
-        is_class = any(name and listing.root.with_endings(path) for path, name in splits)
+        is_class = any(
+            name and (path.isdigit() or listing.root.with_endings(path)) for path, name in splits
+        )
         return "class" if is_class and not any(map(listing.root.knows, listing.probe)) else kind
     return kind if kind == "wflw" or listing.path_leads else "columns"
 

@@ -91,6 +91,8 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     else:
         layout, by_place = _guess_unnamed(sheet, profiles, given, wanted)
         guessed |= by_place
+    if overrides.knows_classes:
+        guessed |= {at: x._replace(doubt="") for at, x in guessed.items() if x.role == "label"}
 
     def column(at: int, verdict: Verdict, origin: Literal["flag", "like", "guess"]) -> Column:
         meaning = names[at] if sheet.has_names else verdict.alias
@@ -254,9 +256,11 @@ def _warnings(sheet: Sheet, verdicts: Verdicts) -> list[str]:
         shown = [name or str(at + 1) for at, name in columns]
         named = words.listed(shown) if len(shown) < 7 else printable(f"{shown[0]} to {shown[-1]}")
         subject = f"the column {named}" if len(shown) == 1 else f"each of the columns {named}"
-        some = columns[:1] if other in _SINGLE else columns
+        changing = column_flags(columns[:1] if other in _SINGLE else columns, other)
+        if other == "text" and shown[0] in RESERVED:
+            changing = "--column word=text, once you have renamed it to word"
         warnings.append(
             f"{sheet.where}: {subject} {printable(doubt)}. Pass {column_flags(columns, role)} if "
-            f"that is right, or else another role, as in {column_flags(some, other)}."
+            f"that is right, or else another role, as in {changing}."
         )
     return warnings

@@ -38,12 +38,12 @@ OF_CLASSES: list[Doubt[Counter[str]]] = [
         "tags",
     ),
     Doubt(
-        phrases.are_unique, "differs in nearly every row, and each cell is read as a class", "text"
-    ),
-    Doubt(
         lambda counts: all(map(_MEASURE.fullmatch, counts)),
         "seems to hold numbers with units, and each is read as a class",
         "text",
+    ),
+    Doubt(
+        phrases.are_unique, "differs in nearly every row, and each cell is read as a class", "text"
     ),
 ]
 

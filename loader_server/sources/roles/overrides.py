@@ -96,9 +96,12 @@ def parse_blank(word: str | None) -> Decimal | None:
 
 @dataclass(frozen=True)
 class Overrides:
+    """`knows_classes` says that `--classes` or `--like` names them, so none is a guess."""
+
     columns: tuple[ColumnFlag, ...] = ()
     blank: Decimal | None = None
     like: Reading | None = None
+    knows_classes: bool = False
 
     def flagged(self, names: Sequence[str], globs: bool = True) -> dict[int, str]:
         """The roles that `--column` gives, by index. Later flags win."""

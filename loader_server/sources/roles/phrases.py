@@ -31,13 +31,21 @@ def are_sentences(counts: Counter[str], least_words: int) -> bool:
 
 def are_unique(counts: Counter[str]) -> bool:
     """Whether they repeat too rarely for classes. A few do so by chance, unless they are codes."""
-    if len(counts) < 0.9 * counts.total():
+    if len(counts) <= 2 / 3 * counts.total():
         return False
     if len(counts) >= _MANY_CLASSES:
         return True
     # `7KX42` beside `AB123`, but not `class1` beside `class2`.
     letters = {re.sub(r"\d+", "0", cell) for cell in counts if _CODE.fullmatch(cell)}
     return len(letters) > max(len(counts) / 2, 2)
+
+
+def are_digit_codes(counts: Counter[str]) -> bool:
+    """`0122` beside `7199`, which are too far apart for numbers of classes with zeros in front."""
+    if not are_unique(counts) or not all(re.fullmatch("[0-9]{1,40}", cell) for cell in counts):
+        return False
+    has_zeros = any(cell[1:] and cell[0] == "0" for cell in counts)
+    return has_zeros and max(map(int, counts)) > 10 * len(counts)
 
 
 def are_prose(counts: Counter[str]) -> bool:

@@ -11,9 +11,10 @@ from loader_server.sources.roles.overrides import column_flags
 
 
 def guess_or_refuse(free: Sequence[Profile], image: Profile, where: str) -> Verdicts:
+    """Words that may be a text in place of a class only get their warning."""
     paths = files.guess_files(free, image, set())
     verdicts = guess([column for column in free if column.at not in paths], image.at)
-    if any(verdict.doubt for verdict in verdicts.values()):
+    if any(verdict.doubt and verdict.other != "text" for verdict in verdicts.values()):
         raise unclear(verdicts, where)
     return paths | verdicts
 
@@ -39,7 +40,7 @@ def _guess_class(columns: list[Profile]) -> Verdicts:
         return {words[0].at: labels.guess_only_text(words[0])}
     ends = [columns[0], columns[-1]] if len(columns) % 2 else []
     if wholes := [column for column in ends if not column.has_fractions]:
-        label = min(wholes, key=lambda column: np.nanmax(column.numbers))
+        label = min(wholes, key=lambda column: np.nan_to_num(column.numbers).max())
         return {label.at: Verdict("label", "it is the one whole number left over")}
     return {}
 
