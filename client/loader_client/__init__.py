@@ -8,12 +8,14 @@ from loader_client.protocol.errors import LoaderError
 if TYPE_CHECKING:
     from loader_client import ops
     from loader_client.dataset import ZmqDataset
-    from loader_client.delivery.batch import show, to_original
+    from loader_client.delivery.batch import show, to_original, to_targets
 
-__all__ = ["LoaderError", "ZmqDataset", "ops", "show", "to_original"]
+__all__ = ["LoaderError", "ZmqDataset", "ops", "show", "to_original", "to_targets"]
 
 # These load on first use, because the server imports this package and must not import torch.
-_HOMES = {"ZmqDataset": "dataset", "show": "delivery.batch", "to_original": "delivery.batch"}
+_HOMES = {"ZmqDataset": "dataset"} | dict.fromkeys(
+    ("show", "to_original", "to_targets"), "delivery.batch"
+)
 
 
 def __getattr__(name: str) -> object:

@@ -17,6 +17,7 @@ from loader_client.arguments import Device, Indices, Source, Weights
 from loader_client.dataset_view import DatasetView
 from loader_client.delivery import batch
 from loader_client.delivery.info import Info
+from loader_client.ops import _rules
 from loader_client.order import trainers
 from loader_client.order.epochs import Epochs
 from loader_client.order.passes import Pass
@@ -375,6 +376,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             self._chain = arguments.chain_of(self._transform)
         elif assigning.has_changed(self._transform, self._chain):
             self._session.notices.add(assigning.CHANGED_IN_VAIN)
+        if (has_partners := _rules.has_mosaic(self._chain)) != order.has_partners:
+            self._epochs.change(has_partners=has_partners)
         return self._open(max(order.batch_size, self._longest))
 
     def _open(self, batch_size: int) -> Stream:

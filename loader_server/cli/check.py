@@ -48,6 +48,8 @@ def _add_table(
         *(table.format, len(table), schema, table.columns, table.splits),
         *(problems, table.warnings, table.remarks),
     )
+    if table.boxes is not None:
+        report.add_boxes(table.boxes, table.dropped)
     report.explanation = explain(table, spec)
 
 
@@ -91,6 +93,8 @@ def _check_store(store: Store, report: Report) -> None:
             *(described.source_format, len(store), schema, classes, store.splits()),
             *(store.problems(), described.notes, described.remarks),
         )
+        if store.layout.boxes:
+            report.add_boxes(store.all_boxes(), [])
         sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
         report.add_pixels(described, sizes, store.size())
     report.damaged = []

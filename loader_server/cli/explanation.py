@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import IMAGE, SPLITS, Schema
+from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, SPLITS, Schema
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import having
 from loader_server.sources.assumptions import assume_flag
@@ -54,6 +54,7 @@ def _span(run: list[Reason]) -> str:
 def explain(table: Table, spec: ListSpec, built: Description | None = None) -> Explanation:
     """`built` adds what only the images tell."""
     flags = list(_reading_flags(table, len(spec.lists) > 1))
+    flags += ["--per-image"] if spec.per_image else []
     flags += itertools.starmap(assume_flag, table.assumed.all().items())
     if built:
         seconds = list(having(Schema(built.schema[1:]), PixelKind))
@@ -102,4 +103,16 @@ def _first_sample(table: Table) -> dict[str, object]:
         if key == "label" and 0 <= first < len(names := table.names.get(key, ())):
             sample["label's name"] = names[int(first)]
     sample |= {key: texts[0] for key, texts in table.texts.items()}
-    return sample if table.splits is None else sample | {"split": SPLITS[table.splits[0]]}
+    if table.boxes is not None:
+        own, names = table.boxes.records[: table.boxes.counts[0]], table.names.get(BOXES, [])
+        sample[BOXES], sample[BOX_LABELS] = (
+            own["box"].astype(str).astype(float).tolist(),
+            own["label"].tolist(),
+        )
+        if names:
+            sample["box_labels' names"] = [
+                names[at] if at < len(names) else str(at) for at in own["label"]
+            ]
+    if table.splits is not None and table.splits[0] >= 0:
+        sample["split"] = SPLITS[table.splits[0]]
+    return sample

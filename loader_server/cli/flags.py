@@ -97,6 +97,12 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         f"one of {', '.join(COLUMN_ROLES)}; repeatable",
     )
     add("--like", type=_path, metavar="PATH", help="read as this list or store was read")
+    add(
+        "--per-image",
+        action="store_true",
+        default=None,
+        help="a sample for each image, with all its boxes",
+    )
     add("--blank", metavar="skip|nan|NUMBER", help="what an empty number gives (skip)")
     add(
         "--assume",
@@ -243,7 +249,17 @@ def _options_of(
 def _data_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> DataOptions:
     if not flags.list and not flags.store:
         parser.error("Give --list FILE or --store DIR")
-    for name in (*_OPTION_NAMES, "root", "format", "classes", "column", "like", "blank", "assume"):
+    for name in (
+        *_OPTION_NAMES,
+        "root",
+        "format",
+        "classes",
+        "column",
+        "like",
+        "blank",
+        "assume",
+        "per_image",
+    ):
         if not flags.list and name != "landmark_scheme" and getattr(flags, name) is not None:
             parser.error(f"--{name.replace('_', '-')} needs --list: a finished store cannot change")
     source = None
@@ -257,6 +273,7 @@ def _data_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) ->
             like=flags.like,
             blank=flags.blank,
             assume=tuple(flags.assume or ()),
+            per_image=bool(flags.per_image),
         )
     given = {name: getattr(flags, name) for name in _OPTION_NAMES}
     return DataOptions(

@@ -15,7 +15,7 @@ from loader_client import ops
 from loader_client.ops._base import from_plain
 from loader_client.protocol import drawing
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import PARTNERS, Schema
 from loader_server import plugins
 from loader_server.cli.build import store_of
 from loader_server.cli.commands import PreviewOptions
@@ -115,9 +115,11 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     chosen = np.array(spread(len(store), _SHOWN), np.int64)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes
-    cells = []
+    cells, generator = [], np.random.default_rng(0)
     for indices in [chosen] if mixes else np.split(chosen, len(chosen)):
-        batch = renderer.prepare(0, 0, indices, indices)
+        batch = renderer.prepare(
+            0, 0, indices, indices, generator.integers(len(store), size=(len(indices), PARTNERS))
+        )
         out = np.zeros(batch.arrangement.size, np.uint8)
         texts = renderer.render(batch, out, np.zeros(1, np.int64))
         for at, index in enumerate(indices.tolist()):

@@ -12,8 +12,8 @@ from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schem
 from loader_server.cli.explanation import Explanation
 from loader_server.fields.classes import Classes
 from loader_server.fields.kind import LabelKind, PixelKind
-from loader_server.fields.points import Points
-from loader_server.fields.table import having
+from loader_server.fields.objects import BoxList
+from loader_server.fields.table import OBJECTS, having, kind_of, num_points
 from loader_server.messages import megabytes
 from loader_server.sources.table import Problem
 from loader_server.store.manifest import Description
@@ -23,7 +23,7 @@ _SHOWN_NAMES = 12
 
 @dataclass(frozen=True)
 class Labels:
-    """What the label files tell. `classes` counts each one's samples."""
+    """What the label files tell. `classes` counts each one's samples, or its boxes."""
 
     format: str
     samples: int
@@ -38,6 +38,8 @@ class Labels:
     problems: list[Problem]
     warnings: list[str]
     remarks: list[str]
+    boxes: dict[str, int] | None = None
+    dropped_boxes: list[Problem] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,20 +80,22 @@ class Report:
     ) -> None:
         """`classes` has the column of each field of that kind."""
         names = {each.name: list(each.names) for each in schema}
-        counts = {
-            each.names[label] if 0 <= label < len(each.names) else str(label): samples
-            for each in schema.of_kind(Classes.name)
-            for label, samples in sorted(Counter(classes[each.name].tolist()).items())
-        }
-        parts = None if splits is None else np.bincount(splits, minlength=len(SPLITS)).tolist()
+        counts: dict[str, int] = {}
+        for each in schema.of_kind(Classes.name):
+            counts |= _counted(each, classes[each.name])
+        parts = (
+            None
+            if splits is None
+            else np.bincount(splits + 1, minlength=len(SPLITS) + 1)[1:].tolist()
+        )
         self.schema = schema
         self.labels = Labels(
             format=source_format,
             samples=count,
-            fields={each.name: each.kind for each in schema},
+            fields={each.name: kind_of(each).outputs(each)[0].kind for each in schema},
             labels=[each.name for each, _ in having(schema, LabelKind)],
             classes=counts,
-            num_landmarks=sum(each.shape[0] for each in schema.of_kind(Points.name)),
+            num_landmarks=num_points(schema),
             attribute_names=names.get("attributes", []),
             value_names=names.get("values", []),
             splits=None if parts is None else dict(zip(SPLITS, parts, strict=True)),
@@ -99,6 +103,24 @@ class Report:
             problems=problems,
             warnings=warnings,
             remarks=remarks,
+        )
+
+    def add_boxes(self, boxes: BoxList, dropped: list[Problem]) -> None:
+        """After `add_labels`."""
+        assert self.labels is not None
+        (own,), records = self.schema.of_kind(OBJECTS.name), boxes.records
+        counts = {
+            "in all": len(records),
+            "crowds": int(records["crowd"].sum()),
+            "most in an image": own.shape[0],
+            "images with none": int((boxes.counts == 0).sum()),
+        }
+        self.labels = dataclasses.replace(
+            self.labels,
+            labels=[*self.labels.labels, own.name],
+            classes=_counted(own, records["label"]),
+            boxes=counts,
+            dropped_boxes=dropped,
         )
 
     def add_pixels(self, described: Description, sizes: np.ndarray, store_bytes: int) -> None:
@@ -128,6 +150,7 @@ class Report:
             ("Format", labels.format),
             ("Samples", f"{labels.samples}, and {labels.skipped} skipped"),
             *(("Field", _describe(each)) for each in self.schema),
+            ("Boxes", ", ".join(f"{name} {n}" for name, n in (labels.boxes or {}).items())),
             ("Classes", some([f"{name} ({count})" for name, count in labels.classes.items()])),
             ("Attributes", some(labels.attribute_names)),
             ("Values", some(labels.value_names)),
@@ -150,12 +173,22 @@ class Report:
         lines += [f"Note: {remark}" for remark in labels.remarks]
         lines += [f"Warning: {note}" for note in (pixels or labels).warnings]
         lines += [f"{problem} Skipped." for problem in labels.problems]
+        lines += [f"{problem} The box is dropped." for problem in labels.dropped_boxes]
         return "\n".join(lines + [f"Error: {error}" for error in self.errors])
+
+
+def _counted(own: Field, labels: np.ndarray) -> dict[str, int]:
+    return {
+        own.names[label] if 0 <= label < len(own.names) else str(label): count
+        for label, count in sorted(Counter(labels.tolist()).items())
+    }
 
 
 def _describe(each: Field) -> str:
     words = [each.kind]
-    if each.kind != TEXT and ANY_LENGTH not in each.shape:
+    if each.kind == OBJECTS.name:
+        words = ["boxes", "each with its class and crowd flag"]
+    elif each.kind != TEXT and ANY_LENGTH not in each.shape:
         words.append(f"{each.dtype}{list(each.shape) or ''}")
     words += [f"{each.scale} times the image's size"] * (each.scale > 1)
     words += ["in a batch if fields= names it"] * each.is_optional

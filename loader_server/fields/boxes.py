@@ -36,7 +36,12 @@ class Boxes(LabelKind):
         ]
 
     def share_inside(self, field: Field, columns: Arrays, sizes: np.ndarray) -> np.ndarray:
-        box = columns[field.name].astype(np.float64)
+        return self.shares(columns[field.name], sizes)
+
+    @staticmethod
+    def shares(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """How much of each box lies on an image of its size."""
+        box = boxes.astype(np.float64)
         cut = np.clip(box[:, 2:], 0, sizes) - np.clip(box[:, :2], 0, sizes)
         area = (box[:, 2:] - box[:, :2]).prod(axis=1)
         return np.where(area > 0, cut.prod(axis=1) / np.maximum(area, 1e-9), 1.0)

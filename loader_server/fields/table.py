@@ -12,6 +12,7 @@ from loader_server.fields.image import Image
 from loader_server.fields.kind import Kind, PixelKind
 from loader_server.fields.mask import Mask
 from loader_server.fields.numbers import Numbers
+from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
 from loader_server.fields.text import Text
 
@@ -26,6 +27,7 @@ class Role(NamedTuple):
     classifies: bool = False
 
 
+OBJECTS = Objects()
 # In the order of a batch's keys. The first is the sample's image, which every schema has.
 ROLES = {
     "image": Role(Image(), "picture"),
@@ -35,6 +37,7 @@ ROLES = {
     "attributes": Role(Numbers(), "flags", classifies=True),
     "values": Role(Numbers()),
     "box": Role(Boxes(), "outline"),
+    "boxes": Role(OBJECTS, "outlines"),
     "mask": Role(Mask(), "tint"),
     "depth": Role(Depth(), "beside"),
 }
@@ -46,11 +49,12 @@ KINDS = {kind.name: kind for kind in (*(role.kind for role in ROLES.values()), N
 INDEX = Field("index", NUMBERS.name, "int64", drawn="number")
 AFFINE = Field("affine", NUMBERS.name, "float32", (2, 3))
 IS_PADDING = Field("is_padding", NUMBERS.name, "bool")
-# No field may take these names. The last ones are those of ops, and of detection.
+IMAGE_SIZE = Field("image_size", NUMBERS.name, "int64", (2,))
+# No field may take these names. The last ones are those of ops.
 RESERVED = frozenset(
     [*ROLES, *(key for kind in KINDS.values() for key in kind.other_keys)]
     + [field.name for field in (INDEX, AFFINE, IS_PADDING)]
-    + ["heatmaps", "image_size", "boxes", "box_labels", "box_crowd", "box_landmarks", "box_visible"]
+    + ["heatmaps", IMAGE_SIZE.name]
 )
 # For each word of `--mask-values`, the field that it makes of a pair's second file.
 MASK_VALUES = {
@@ -75,3 +79,9 @@ def having(schema: Schema, base: type[_K]) -> Iterator[tuple[Field, _K]]:
     for field in schema:
         if isinstance(kind := kind_of(field), base):
             yield field, kind
+
+
+def num_points(schema: Schema) -> int:
+    """Of each sample, or of each of its boxes. No data has both."""
+    counts = [field.shape[0] for field in schema.of_kind(Points.name)]
+    return sum(counts + [field.shape[1] for field in schema.of_kind(Objects.name)])

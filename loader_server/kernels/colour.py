@@ -26,7 +26,9 @@ from loader_server.kernels.vector import F32, I16, I32, I64, LANES, Value, Varia
     EQUALIZE,
     INVERT,
     SOLARIZE_ADD,
-) = range(14)
+    PERMUTE,
+    HSV,
+) = range(16)
 _QUICK_BELOW = 7.5
 _CANVAS = types.uint8[:, :, ::1]
 
@@ -144,6 +146,42 @@ def _turn_hue(code: Code, canvas: Value, count: Value, turns: Real) -> None:
 
 
 @routine
+def _permute(code: Code, canvas: Value, count: Value, order: Value) -> None:
+    """`order` has, as its digits in base 3, the channels that become red, green and blue."""
+    shifts = [(order / 3**place % 3 * 8).to(I32) for place in range(3)]
+    with code.loop(count * 4, code.width) as at:
+        pixels = code.load(canvas + at, I32, code.lanes)
+        red, green, blue = ((pixels >> shift) & 255 for shift in shifts)
+        code.store(canvas + at, red | green << 8 | blue << 16)
+
+
+@routine
+def _scale_hsv(
+    code: Code, canvas: Value, count: Value, of_hue: Real, of_saturation: Real, of_value: Real
+) -> None:
+    """As in `_turn_hue`, the hue stays multiplied by the chroma."""
+    with code.loop(count * 4, code.width) as at:
+        pixels = code.load(canvas + at, I32, code.lanes)
+        red, green, blue = (((pixels >> shift) & 255).to(F32) for shift in (0, 8, 16))
+        top = red.at_least(green).at_least(blue)
+        chroma = top - red.at_most(green).at_most(blue)
+        twice, turn = chroma * 2, chroma * 6
+        hue = top.equals(red).choose(
+            green - blue, top.equals(green).choose(blue - red + twice, red - green + twice * 2)
+        )
+        hue = (hue < 0).choose(hue + turn, hue) * of_hue
+        hue = (hue > turn).choose(hue - turn, hue)
+        value = (top * of_value).at_most(255)
+        scale = value * (chroma * of_saturation).at_most(top) / (top * chroma).at_least(1)
+        from_red, from_green, from_blue = ((hue - chroma * centre).abs() for centre in (3, 2, 4))
+        red, green, blue = (
+            (value + 0.5 - drop.within(0, chroma) * scale).to(I32)
+            for drop in (twice - from_red, from_green - chroma, from_blue - chroma)
+        )
+        code.store(canvas + at, red | green << 8 | blue << 16)
+
+
+@routine
 def _total_luminance(code: Code, canvas: Value, count: Value) -> Value:
     total = Variable(code.constant(I32, [0] * LANES))
     with code.loop(count, LANES) as at:
@@ -239,6 +277,10 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
             _turn_hue(address, count, amount)
         elif change == SWAP:
             _swap(address, count, 0.0, 0.0)
+        elif change == PERMUTE:
+            _permute(address, count, int(amount))
+        elif change == HSV:  # The next two rows hold its further factors.
+            _scale_hsv(address, count, amount, amounts[step + 1, sample], amounts[step + 2, sample])
         elif change == SHARPNESS:
             _sharpen(canvas, amount)
         elif change != NOTHING:

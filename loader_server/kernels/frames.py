@@ -20,13 +20,13 @@ from loader_server.kernels.stages import (
     steps,
 )
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _TABLE = types.float64[:, ::1]
 _POINTS, _FLAGS = types.float32[:, :, ::1], types.boolean[:, ::1]
 
 
 @helper
-def _mix(state: np.uint64) -> np.uint64:
+def mix(state: np.uint64) -> np.uint64:
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return state ^ state >> np.uint64(31)
@@ -37,16 +37,16 @@ def uniform(key: int, positions: np.ndarray, stream: int, count: int) -> np.ndar
     """`count` rows of numbers in [0, 1): SplitMix64, started from key, position and stream."""
     out = np.empty((count, len(positions)))
     for sample in range(len(positions)):
-        state = _mix(key + np.uint64(positions[sample] + 1) * _GOLDEN)
-        state = _mix(state + np.uint64(stream + 1) * _GOLDEN)
+        state = mix(key + np.uint64(positions[sample] + 1) * GOLDEN)
+        state = mix(state + np.uint64(stream + 1) * GOLDEN)
         for row in range(count):
-            state += _GOLDEN
-            out[row, sample] = (_mix(state) >> np.uint64(11)) * 2.0**-53
+            state += GOLDEN
+            out[row, sample] = (mix(state) >> np.uint64(11)) * 2.0**-53
     return out
 
 
 @helper
-def _product(m: np.ndarray, n: tuple[float, ...]) -> tuple[float, ...]:
+def product(m: np.ndarray, n: tuple[float, ...]) -> tuple[float, ...]:
     return (
         m[0] * n[0] + m[1] * n[3],
         m[0] * n[1] + m[1] * n[4],
@@ -58,7 +58,7 @@ def _product(m: np.ndarray, n: tuple[float, ...]) -> tuple[float, ...]:
 
 
 @helper
-def _inverse(m: np.ndarray) -> tuple[float, ...]:
+def inverse(m: np.ndarray) -> tuple[float, ...]:
     scale = 1 / (m[0] * m[4] - m[1] * m[3])
     a, b, d, e = m[4] * scale, -m[1] * scale, -m[3] * scale, m[0] * scale
     return a, b, -a * m[2] - b * m[5], d, e, -d * m[2] - e * m[5]
@@ -70,7 +70,7 @@ def follow(matrices: np.ndarray, moves: np.ndarray, active: np.ndarray) -> None:
     for sample in range(len(matrices)):
         if active[sample]:
             m = matrices[sample]
-            m[0], m[1], m[2], m[3], m[4], m[5] = _product(
+            m[0], m[1], m[2], m[3], m[4], m[5] = product(
                 moves[sample], (m[0], m[1], m[2], m[3], m[4], m[5])
             )
 
@@ -87,13 +87,13 @@ def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
         stage = 0
         for fence in fences[sample]:
             stage += fence[MODE] == OPEN
-        back = _inverse(matrices[sample])
+        back = inverse(matrices[sample])
         for fence in fences[sample]:
             if fence[MODE] != OPEN:
                 m = stages[sample, stage]
-                m[0], m[1], m[2], m[3], m[4], m[5] = _product(fence, back)
+                m[0], m[1], m[2], m[3], m[4], m[5] = product(fence, back)
                 m[WIDTH], m[HEIGHT], m[MODE] = fence[WIDTH], fence[HEIGHT], fence[MODE]
-                back, stage = _inverse(fence), stage + 1
+                back, stage = inverse(fence), stage + 1
     return stages
 
 
@@ -169,13 +169,13 @@ def move_boxes(
         left, top, right, bottom = -math.inf, -math.inf, math.inf, math.inf
         for stage in range(-1, fences.shape[1]):
             x1, y1, x2, y2 = float(box[0]), float(box[1]), float(box[2]), float(box[3])
-            m = _product(forward, (1.0, 0.0, 0.0, 0.0, 1.0, 0.0))
+            m = product(forward, (1.0, 0.0, 0.0, 0.0, 1.0, 0.0))
             if stage >= 0:
                 fence = fences[sample, stage]
                 if fence[MODE] == OPEN:
                     continue
                 x1, y1, x2, y2 = 0.0, 0.0, fence[WIDTH], fence[HEIGHT]
-                m = _product(forward, _inverse(fence))
+                m = product(forward, inverse(fence))
             u, v, w, h = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
             x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
             w, h = abs(m[0]) * w + abs(m[1]) * h, abs(m[3]) * w + abs(m[4]) * h

@@ -8,12 +8,19 @@ import msgspec
 from loader_client.protocol import limits
 from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import ANY_LENGTH, IMAGE, TEXT, Field
-from loader_server.fields.table import AFFINE, kind_of
+from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, IMAGE, TEXT, Field
+from loader_server.fields.table import AFFINE, IMAGE_SIZE, kind_of
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 
 Size = tuple[int, int]
+
+
+class Room(NamedTuple):
+    """What one view's arrays must hold of each sample: its width and height, and its boxes."""
+
+    size: Size
+    boxes: int = 0
 
 
 class Arrangement(NamedTuple):
@@ -28,8 +35,12 @@ def pixel_type(spec: Spec, program: Program) -> str:
     return "uint8" if spec.as_levels and not program.on_floats else spec.dtype
 
 
-def shape_of(field: Field, spec: Spec, program: Program, size: Size) -> tuple[int, ...]:
-    """For one sample, in an output of this width and height."""
+def shape_of(
+    field: Field, spec: Spec, program: Program, size: Size, boxes: int = 0
+) -> tuple[int, ...]:
+    """For one sample, in an output of this width and height with room for so many boxes."""
+    if ANY_COUNT in field.shape:
+        return boxes, *field.shape[1:]
     if ANY_LENGTH not in field.shape:
         return field.shape
     sides = size[1] * field.scale, size[0] * field.scale
@@ -39,16 +50,16 @@ def shape_of(field: Field, spec: Spec, program: Program, size: Size) -> tuple[in
 
 
 def arrange(
-    spec: Spec, shared: frozenset[str], programs: list[Program], sizes: Sequence[Size], count: int
+    spec: Spec, shared: frozenset[str], programs: list[Program], rooms: Sequence[Room], count: int
 ) -> Arrangement:
     """The wanted arrays one after another, each on a cache line. `shared` keys stand once."""
     arrays, end = [], 0
-    for view, (program, size) in enumerate(zip(programs, sizes, strict=True)):
+    for view, (program, room) in enumerate(zip(programs, rooms, strict=True)):
         for field in program.served:
             is_shared = field.name in shared or not spec.has_views
             if field.kind != TEXT and spec.wants(field.name) and not (is_shared and view):
                 dtype = pixel_type(spec, program) if field.kind == IMAGE else field.dtype
-                shape = count, *shape_of(field, spec, program, size)
+                shape = count, *shape_of(field, spec, program, *room)
                 arrays.append(Array(field.name, -1 if is_shared else view, dtype, shape, end))
                 end = -(-arrays[-1].end // ALIGNMENT) * ALIGNMENT
     return Arrangement(arrays, end, msgspec.msgpack.encode(arrays))
@@ -59,7 +70,7 @@ def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:
     moved = {
         key.name for each in fields if kind_of(each).is_moved for key in kind_of(each).outputs(each)
     }
-    return frozenset(program.written.names) - moved - {AFFINE.name}
+    return frozenset(program.written.names) - moved - {AFFINE.name, IMAGE_SIZE.name}
 
 
 def check_size(size: int) -> None:

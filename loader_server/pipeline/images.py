@@ -49,16 +49,26 @@ class ImageWriter:
             self._address = self.canvas.ctypes.data
         self._is_bilinear = is_bilinear
 
+    def sampling(self, sample: int) -> Sampling:
+        chains = self.program.sampling
+        if self._is_bilinear is not None and self._is_bilinear[sample]:
+            return Sampling(*FILTERS["bilinear"], chains.filter_from)
+        return chains
+
     def draw(self, sources: np.ndarray, start: int, stop: int, progress: np.ndarray) -> None:
         """Several samples at once only without a canvas."""
         runs = [(start, stop, self.program.sampling)]
         if self._is_bilinear is not None:
-            chains = self.program.sampling
-            either = chains, Sampling(*FILTERS["bilinear"], chains.filter_from)
-            runs = [(at, at + 1, either[int(self._is_bilinear[at])]) for at in range(start, stop)]
+            runs = [(at, at + 1, self.sampling(at)) for at in range(start, stop)]
         arrays, fill = (sources, self.stages, self.targets), self.program.fills[self.field.name]
         for first, last, sampling in runs:
             resample.draw(*arrays, first, last, self._address, fill, *sampling, progress)
+
+    def clear_padding(self, width: int, height: int) -> None:
+        """Fill the canvas right of and below an image of this size."""
+        assert self.canvas is not None
+        pixels, scale = self.canvas.view(np.int32), self.field.scale
+        pixels[height * scale :] = pixels[:, width * scale :] = self.program.fills[self.field.name]
 
     def emit(self, sample: int) -> None:
         """From the canvas into the array."""

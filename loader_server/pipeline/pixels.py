@@ -71,7 +71,9 @@ class Pixels:
         of_image = np.empty(len(stored), np.int64)
         placed = (stored[name] for name in ("size", *_PLACED))
         counts = crops.choose(of_image, layout.crop or 0, windows, rows.records["size"], *placed)
-        notices = [text for text, n in zip(_NOTICES, counts, strict=True) if 8 * n >= len(stored)]
+        notices = [
+            text for text, n in zip(_NOTICES, counts, strict=True) if 8 * n >= len(stored) > 0
+        ]
         inputs = Inputs(rows, windows, {}, {}, notices)
         for field in fields:
             places = layout.blobs[field.name] or of_image

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from loader_server.fields.kind import Arrays
+from loader_server.fields.kind import Arrays, Geometry
+from loader_server.pipeline.boxes import Scene
 
 
 class Layers(NamedTuple):
@@ -60,6 +61,13 @@ class LabelStep(Protocol):
     def apply(self, outputs: Outputs) -> None: ...
 
 
+class Inner(NamedTuple):
+    """`steps` see only what lies within these fences, which are as a layer's `clips`."""
+
+    steps: tuple[CanvasStep, ...]
+    fences: np.ndarray
+
+
 class Plan(NamedTuple):
     """Steps are values.
 
@@ -67,6 +75,9 @@ class Plan(NamedTuple):
         sizes: A row of the outputs' widths, and one of their heights.
         drawn: The layers by which images are drawn, if canvas steps take them the rest of the way.
         is_bilinear: For each output, whether that filter takes the place of the chain's.
+        scene: The outputs' boxes, of all their layers.
+        inner: The steps that come first, and leave some padding alone.
+        unpadded: The `sizes` before `PadToBatch`.
     """
 
     sizes: np.ndarray
@@ -76,6 +87,19 @@ class Plan(NamedTuple):
     label_steps: tuple[LabelStep, ...]
     drawn: Layers | None = None
     is_bilinear: np.ndarray | None = None
+    scene: Scene | None = None
+    inner: Inner | None = None
+    unpadded: np.ndarray | None = None
+
+    @property
+    def is_composed(self) -> bool:
+        """Whether an output is put together from several patches."""
+        return self.inner is not None or len(self.layers.outputs) > self.sizes.shape[1]
+
+    def geometry(self, mirror: np.ndarray) -> Geometry:
+        """That of the outputs' own samples."""
+        own = slice(self.sizes.shape[1])
+        return Geometry(self.layers.matrices[own], self.layers.clips[own], self.sizes, mirror)
 
 
 def generator(seeds: np.ndarray, sample: int) -> np.random.Generator:

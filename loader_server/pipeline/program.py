@@ -14,7 +14,7 @@ from loader_client.ops._python import HandOver
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.kind import PixelKind
-from loader_server.fields.table import AFFINE, INDEX, having, kind_of
+from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, having, kind_of
 from loader_server.pipeline import rules
 from loader_server.pipeline.filters import Sampling, packed_fill, sampling_of
 from loader_server.pipeline.operations.table import OUTPUTS
@@ -57,7 +57,7 @@ def compile_views(
         raise LoaderError("MixUp and CutMix cannot stand in Views, whose views share a label.")
     programs = [_compile(view, schema, mirror, dtype) for view in views]
     if len({tuple(program.served.names) for program in programs}) > 1:
-        raise LoaderError("Heatmaps must stand in every view of Views, or in none.")
+        raise LoaderError("Heatmaps and PadToBatch must stand in every view of Views, or in none.")
     return programs
 
 
@@ -74,9 +74,9 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
             "dtype=torch.uint8 cannot hold what Normalize, MixUp, CutMix or an erasing with "
             "floats gives. Leave those out, or use a float dtype."
         )
-    written = Schema(
-        [*(key for each in schema for key in kind_of(each).outputs(each)), INDEX, AFFINE]
-    )
+    keys = [key for each in schema for key in kind_of(each).outputs(each)]
+    keys += [IMAGE_SIZE for op in chain if isinstance(op, ops.PadToBatch)]
+    written = Schema([*keys, INDEX, AFFINE])
     mixed_classes = _mixed_classes(flat, schema)
     return Program(
         chain=chain,

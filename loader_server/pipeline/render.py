@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loader_client.ops import _rules
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import IMAGE, TEXT, Schema
+from loader_client.protocol.fields import IMAGE, PARTNERS, TEXT, Schema
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
-from loader_server.fields.points import Points
-from loader_server.fields.table import IS_PADDING, having
+from loader_server.fields.objects import record_type
+from loader_server.fields.table import IS_PADDING, OBJECTS, having, num_points
 from loader_server.kernels import frames
-from loader_server.pipeline import arrangement, workspace
-from loader_server.pipeline.arrangement import Arrangement, Size
-from loader_server.pipeline.operations.table import follow
-from loader_server.pipeline.overlay import Overlay
+from loader_server.pipeline import arrangement, boxes, workspace
+from loader_server.pipeline.arrangement import Arrangement, Room, Size
+from loader_server.pipeline.composition import Composition
+from loader_server.pipeline.operations.table import follow_all
 from loader_server.pipeline.pixels import Inputs, Pixels, as_source
 from loader_server.pipeline.plan import Outputs, Plan
-from loader_server.pipeline.planner import Planner
+from loader_server.pipeline.planner import Partners, Planner
 from loader_server.pipeline.program import Program, compile_views
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.view import View, ViewWriter
@@ -49,8 +50,11 @@ class Renderer:
         self.programs = compile_views(spec.chain, fields, mirror, spec.dtype)
         self.schema = Schema([*self.programs[0].served, IS_PADDING])
         spec.check_fields(list(dict.fromkeys([*self.schema.names, *offered.names])))
-        counts = [field.shape[0] for field in fields.of_kind(Points.name)]
-        self._mirror = np.array(mirror.order or range(sum(counts)), np.int64)
+        self._mirror = np.array(mirror.order or range(num_points(fields)), np.int64)
+        self._has_mosaic, self._objects = (
+            _rules.has_mosaic(spec.chain),
+            fields.of_kind(OBJECTS.name),
+        )
         self._shared = arrangement.shared_keys(fields, self.programs[0])
         self._labels = list(having(fields, LabelKind))
         self._columns = [each.name for field, kind in self._labels for each in kind.columns(field)]
@@ -65,11 +69,38 @@ class Renderer:
         self._largest_scale = max([1, *(field.scale for field in read)])
         self._arranged: tuple[object, Arrangement] | None = None
 
-    def _arrange(self, sizes: list[Size], count: int) -> Arrangement:
-        if self._arranged is None or self._arranged[0] != (sizes, count):
-            made = arrangement.arrange(self.spec, self._shared, self.programs, sizes, count)
-            self._arranged = (sizes, count), made
+    def _arrange(self, rooms: list[Room], count: int) -> Arrangement:
+        if self._arranged is None or self._arranged[0] != (rooms, count):
+            made = arrangement.arrange(self.spec, self._shared, self.programs, rooms, count)
+            self._arranged = (rooms, count), made
         return self._arranged[1]
+
+    @property
+    def most_boxes(self) -> int:
+        """That any output can have."""
+        return sum(field.shape[0] for field in self._objects) * (1 + PARTNERS * self._has_mosaic)
+
+    @property
+    def most_box_bytes(self) -> int:
+        """That all views of one sample can need."""
+        each = sum(record_type(field.shape[1]).itemsize for field in self._objects)
+        return each * self.most_boxes * len(self.programs)
+
+    def _scene_of(self, rows: Rows) -> boxes.Scene | None:
+        if not self._objects:
+            return None
+        return boxes.scene_of(self.store.boxes(rows), rows.records["size"])
+
+    def _partners_of(self, rows: Rows, asked: np.ndarray | None) -> Partners | None:
+        """Where nobody has chosen any, they are the next samples of the batch."""
+        if not self._has_mosaic:
+            return None
+        if asked is None:
+            asked = np.stack([np.roll(rows.indices, -1 - at) for at in range(PARTNERS)], axis=1)
+        theirs = self.store.rows(asked.ravel())
+        self.store.check_unchanged(theirs)
+        sizes = theirs.records["size"].T.astype(np.float64, order="C")
+        return Partners(theirs.indices, sizes, self._scene_of(theirs))
 
     def _namer(self, rows: Rows) -> Callable[[int], str]:
         return lambda sample: self.store.name_of(rows.indices[sample])
@@ -86,16 +117,28 @@ class Renderer:
         rows: Rows,
         labels: Arrays,
         is_trial: bool,
+        partners: np.ndarray | None = None,
     ) -> list[Planner]:
         originals = rows.records["size"].T.astype(np.float64, order="C")
         name_of, planners = None if is_trial else self._namer(rows), []
+        scene, others = self._scene_of(rows), self._partners_of(rows, partners)
         for view, program in enumerate(self.programs):
             key = hashing.key(_AUGMENTATION, seed, epoch, view)
             forms = program.mixed_classes, program.channels
-            planner = Planner(key, positions, originals, labels, *forms, name_of, self._mirror)
+            planner = Planner(
+                key,
+                positions,
+                originals,
+                labels,
+                *forms,
+                name_of,
+                self._mirror,
+                scene=scene,
+                partners=others,
+            )
             if program.starts_stored:
                 _shrink_as_stored(planner, rows)
-            follow(program.chain, planner, planner.everyone)
+            follow_all(program.chain, planner)
             planners.append(planner)
         return planners
 
@@ -105,29 +148,41 @@ class Renderer:
         spread = np.linspace(0, len(self.store) - 1, tried).astype(np.int64)
         extremes = np.repeat(self.store.description.extremes, max(tried // 16, 1))
         rows = self.store.rows(np.concatenate([extremes, spread]))
-        positions, sizes, is_fixed = np.arange(len(rows.indices)), [], True
+        positions, rooms, is_fixed = np.arange(len(rows.indices)), [], True
         for plan in self._planners(0, 0, positions, rows, self._labels_of(rows), is_trial=True):
             ranked = np.argsort(plan.sizes.prod(axis=0))
             varies = self.spec.batch_size == 1 or self.spec.is_bucketed
             usual = plan.sizes[:, ranked[-1 if varies else len(ranked) // 2]]
-            is_fixed &= bool((usual == plan.sizes.T).all())
+            is_fixed &= bool((usual == plan.sizes.T).all()) and plan.unpadded is None
             width, height = np.minimum(usual, limits.OUTPUT_SIDE).astype(int).tolist()
-            sizes.append((width, height))
-        size = self._arrange(sizes, self.spec.batch_size).size
+            rooms.append(Room((width, height), self.most_boxes))
+        size = self._arrange(rooms, self.spec.batch_size).size
         if is_fixed and not self.spec.is_bucketed:
             arrangement.check_size(size)
         return min(size, limits.BATCH_BYTES)
 
-    def prepare(self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray) -> Batch:
-        return self.prepare_plans(*self._plans(seed, epoch, positions, indices))
+    def prepare(
+        self,
+        seed: int,
+        epoch: int,
+        positions: np.ndarray,
+        indices: np.ndarray,
+        partners: np.ndarray | None = None,
+    ) -> Batch:
+        return self.prepare_plans(*self._plans(seed, epoch, positions, indices, partners))
 
     def _plans(
-        self, seed: int, epoch: int, positions: np.ndarray, indices: np.ndarray
+        self,
+        seed: int,
+        epoch: int,
+        positions: np.ndarray,
+        indices: np.ndarray,
+        partners: np.ndarray | None,
     ) -> tuple[list[Plan], Rows, Arrays]:
         rows = self.store.rows(indices)
         self.store.check_unchanged(rows)  # Before their offsets become addresses.
         labels = self._labels_of(rows)
-        planners = self._planners(seed, epoch, positions, rows, labels, is_trial=False)
+        planners = self._planners(seed, epoch, positions, rows, labels, False, partners)
         return [planner.finish(indices) for planner in planners], rows, labels
 
     def prepare_plans(self, plans: list[Plan], rows: Rows, labels: Arrays) -> Batch:
@@ -137,7 +192,7 @@ class Renderer:
             self._view(program, plan, _one_size(plan, self._largest_scale, name_of), name_of)
             for program, plan in zip(self.programs, plans, strict=True)
         ]
-        arranged = self._arrange([view.size for view in views], count)
+        arranged = self._arrange([view.room for view in views], count)
         spans = (self.store.spans(rows, place) for place in self._texts.values())
         arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
         windows = joint_windows(views, count)
@@ -153,16 +208,22 @@ class Renderer:
             largest = np.abs(stages).max(axis=(1, 2)) + np.abs(layers.matrices).max(axis=1)
             sample = name_of(layers.outputs[(largest < 1e12).argmin()])
             raise LoaderError(f"{sample}: the ops scale it beyond reason. Check its labels.")
-        has_more = len(stages) > plan.sizes.shape[1]
-        support = program.sampling.support
-        overlay = Overlay(self.pixels, plan, self._pixel_fields, support) if has_more else None
+        composition = None
+        if plan.is_composed:
+            composition = Composition(
+                self.pixels, plan, self._pixel_fields, program.sampling.support
+            )
+        placed = boxes.place(plan.scene, plan.geometry(self._mirror)) if plan.scene else None
         drawn = frames.to_stages(plan.drawn.matrices, plan.drawn.clips) if plan.drawn else stages
-        return View(program, plan, size, stages, drawn, overlay)
+        return View(program, plan, size, stages, drawn, composition, placed)
 
     def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
         """Fill `out`, and return the wanted texts. `progress[0]` follows the sample in hand."""
         rows = batch.inputs.rows
-        read = [batch.inputs, *(view.overlay.inputs for view in batch.views if view.overlay)]
+        read = [
+            batch.inputs,
+            *(view.composition.inputs for view in batch.views if view.composition),
+        ]
         for inputs in read:
             self.pixels.verify(inputs)
         texts = self._texts_of(rows)
@@ -184,11 +245,11 @@ class Renderer:
         view, rows = batch.views[number], batch.inputs.rows
         own = (array for array in batch.arrangement.arrays if array.view in (number, -1))
         final = {array.key: array.within(out) for array in own}
-        work = workspace.allocate(self.spec, view.program, view.size, len(rows.indices), final)
+        work = workspace.allocate(self.spec, view.program, view.room, len(rows.indices), final)
         outputs = Outputs(
             final, work, texts, view.size, view.program.level_terms, self._namer(rows)
         )
-        writer = ViewWriter(self.spec, view, self._images, outputs)
+        writer = ViewWriter(self.spec, view, self._images, outputs, number)
         writer.write_labels(self._labels, batch.labels, self._mirror)
         return writer
 
@@ -261,8 +322,8 @@ def _one_size(plan: Plan, scale: int, name_of: Callable[[int], str]) -> Size:
         raise LoaderError(
             f"{name_of(other)}: the ops leave it at {plan.sizes[0, other]:.0f} x "
             f"{plan.sizes[1, other]:.0f}, and {name_of(0)} at {width:.0f} x {height:.0f}. A batch "
-            "needs one size: end the geometry with CenterCrop, Resize((height, width)) or "
-            "Letterbox, or use batch_size=1."
+            "needs one size: end the geometry with CenterCrop, Resize((height, width)), "
+            "Letterbox or PadToBatch, or use batch_size=1."
         )
     if max(width, height) * scale > limits.OUTPUT_SIDE:
         target = f" and its target at {scale} times that" * (scale > 1)

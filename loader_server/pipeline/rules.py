@@ -5,10 +5,10 @@ from loader_client.ops._base import name_of
 from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, PythonStep
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import BOXES, Schema
 from loader_server import plugins
 from loader_server.fields.points import Points
-from loader_server.fields.table import kind_of
+from loader_server.fields.table import kind_of, num_points
 from loader_server.pipeline.operations.geometry import template_of
 from loader_server.sources.mirror import Mirror
 
@@ -26,19 +26,20 @@ def check_data(op: ops.Op, schema: Schema, mirror: Mirror) -> None:
     effect = op._effect
     if effect.stage is Stage.PYTHON and not isinstance(op, HandOver):
         raise LoaderError(f"{name_of(op)} can only come from a ZmqDataset's own transform.")
-    if effect.needs and schema.get(effect.needs) is None:
+    has_stand_in = effect.needs == BOXES and schema.get("box")
+    if effect.needs and schema.get(effect.needs) is None and not has_stand_in:
         raise LoaderError(
             f"{name_of(op)} needs {effect.needs}, and this data has only "
             f"{printable(', '.join(schema.names))}. `loader-server check --list FILE` shows how "
             "the list is read."
         )
+    if effect.is_mirror and vars(op)["p"] and mirror.order is None and num_points(schema):
+        raise LoaderError(
+            f"{name_of(op)} needs to know which of the {num_points(schema)} landmarks swap. Start "
+            "the server with --landmark-scheme FILE (a pair a line) or --landmark-scheme none. "
+            f"{mirror.note}".strip()
+        )
     for points in schema.of_kind(Points.name):
-        if effect.is_mirror and vars(op)["p"] and mirror.order is None:
-            raise LoaderError(
-                f"{name_of(op)} needs to know which of the {points.shape[0]} landmarks swap. Start "
-                "the server with --landmark-scheme FILE (a pair a line) or --landmark-scheme none. "
-                f"{mirror.note}".strip()
-            )
         if isinstance(op, ops.AlignToLandmarks) and len(template_of(op)) != points.shape[0]:
             raise LoaderError(
                 f"AlignToLandmarks has a template of {len(template_of(op))} points, and the data "

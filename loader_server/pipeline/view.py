@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_client.protocol.fields import Field
-from loader_server.fields.kind import Arrays, Geometry, LabelKind, PlaneKind
-from loader_server.fields.table import AFFINE, INDEX
+from loader_server.fields.kind import Arrays, LabelKind, PlaneKind
+from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX
 from loader_server.kernels import frames
 from loader_server.pipeline import workspace
-from loader_server.pipeline.arrangement import Size
+from loader_server.pipeline.arrangement import Room, Size
+from loader_server.pipeline.boxes import Placed
+from loader_server.pipeline.composition import Composer, Composition
 from loader_server.pipeline.images import ImageWriter, scaled_stages
-from loader_server.pipeline.overlay import Overlay
 from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
@@ -20,7 +21,7 @@ from loader_server.pipeline.spec import Spec
 class View(NamedTuple):
     """A plan, with its layers as the kernels' stages: `drawn` for images, and `stages` for planes.
 
-    `overlay` has its further layers, if any.
+    `composition` is there if outputs are made of patches, and `boxes` if the data has them.
     """
 
     program: Program
@@ -28,13 +29,20 @@ class View(NamedTuple):
     size: Size
     stages: np.ndarray
     drawn: np.ndarray
-    overlay: Overlay | None
+    composition: Composition | None
+    boxes: Placed | None
+
+    @property
+    def room(self) -> Room:
+        return Room(self.size, self.boxes.most if self.boxes else 0)
 
 
 class ViewWriter:
-    def __init__(self, spec: Spec, view: View, images: list[Field], outputs: Outputs) -> None:
+    def __init__(
+        self, spec: Spec, view: View, images: list[Field], outputs: Outputs, number: int = 0
+    ) -> None:
         self._spec, self._view, self._outputs = spec, view, outputs
-        self.is_direct = not view.plan.canvas_steps and view.overlay is None
+        self.is_direct = not view.plan.canvas_steps and view.composition is None
         self._writers = [
             ImageWriter(
                 field,
@@ -54,14 +62,22 @@ class ViewWriter:
             for writer in self._writers
             if writer.canvas is not None
         }
+        self._composers = {
+            writer.field.name: Composer(view.composition, writer, use=1 + number)
+            for writer in self._writers
+            if view.composition
+        }
 
     def write_labels(
         self, fields: list[tuple[Field, LabelKind]], labels: Arrays, mirror: np.ndarray
     ) -> None:
         plan, work = self._view.plan, self._outputs.work
-        own = slice(plan.sizes.shape[1])
-        geometry = Geometry(plan.layers.matrices[own], plan.layers.clips[own], plan.sizes, mirror)
-        work[INDEX.name][:] = plan.layers.samples[own]
+        geometry = plan.geometry(mirror)
+        work[INDEX.name][:] = plan.layers.samples[: len(geometry.matrices)]
+        if plan.unpadded is not None:
+            work[IMAGE_SIZE.name][:] = plan.unpadded[::-1].T
+        if self._view.boxes:
+            self._view.boxes.write(work)
         frames.to_affine(geometry.matrices, work[AFFINE.name])
         for field, kind in fields:
             kind.write(field, labels, geometry, work)
@@ -71,21 +87,36 @@ class ViewWriter:
         if (out := self._outputs.work.get(field.name)) is not None:
             fill = view.program.fills[field.name]
             kind.write(field, plane, view.stages[sample], fill, out[sample])
-            if view.overlay is not None:
-                view.overlay.draw_plane(field, kind, out[sample], sample)
+            if view.composition is not None:
+                view.composition.draw_plane(field, kind, out[sample], sample)
 
     def write_images(self, sources: Arrays, start: int, stop: int, progress: np.ndarray) -> None:
         """Several samples at once only if `is_direct`."""
-        view, canvases = self._view, self._canvases
-        for writer in self._writers:
-            writer.draw(sources[writer.field.name], start, stop, progress)
-            if view.overlay is not None:
-                view.overlay.draw_image(writer, canvases[writer.field.name], start)
+        plan, canvases = self._view.plan, self._canvases
+        if self._composers:
+            self._compose(sources, start)
+        else:
+            for writer in self._writers:
+                writer.draw(sources[writer.field.name], start, stop, progress)
         if canvases:
-            for step in view.plan.canvas_steps:
+            for step in plan.canvas_steps:
                 step.apply(canvases, start, self._outputs)
             for writer in self._writers:
+                if plan.canvas_steps and plan.unpadded is not None:
+                    writer.clear_padding(*plan.unpadded[:, start].astype(int))
                 writer.emit(start)
+
+    def _compose(self, sources: Arrays, sample: int) -> None:
+        inner, canvases = self._view.plan.inner, self._canvases
+        areas = {
+            name: composer.draw_area(sources[name], sample, canvases[name])
+            for name, composer in self._composers.items()
+        }
+        if inner and all(area.size for area in areas.values()):
+            for step in inner.steps:
+                step.apply(areas, sample, self._outputs)
+        for name, composer in self._composers.items():
+            composer.paste_area(areas[name], sample, canvases[name])
 
     def finish(self) -> None:
         plan, program, outputs = self._view.plan, self._view.program, self._outputs

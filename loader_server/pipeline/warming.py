@@ -10,6 +10,7 @@ from loader_client.ops._base import walk
 from loader_client.ops._effects import Stage
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.kind import PlaneKind
+from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
 from loader_server.fields.table import having
 from loader_server.pipeline.program import Program
@@ -24,6 +25,7 @@ _BY_ENCODING = {"blocks": ["blocks.decode"], "jpeg": ["tiles.join_tiles"]}
 _BY_KIND = {
     Points.name: ["frames.move_landmarks", "frames.bounds"],
     Boxes.name: ["frames.move_boxes"],
+    Objects.name: ["boxes.place"],
 }
 
 
@@ -31,6 +33,10 @@ def _of_program(program: Program) -> Iterator[str]:
     flat = [op for op, _ in walk(program.chain)]
     if any(Stage.COLOUR in op._effect.stage for op in flat):
         yield from ("colour.adjust", "emit.emit")
+    if any(isinstance(op, ops.Mosaic | ops.RandomZoomOut | ops.PadToBatch) for op in flat):
+        yield from ("boxes.covered", "patches.paste", "emit.emit")
+    if any(isinstance(op, ops.RandomIoUCrop) for op in flat):
+        yield "boxes.iou_windows"
     if any(isinstance(op, ops.GaussianBlur) for op in flat):
         yield "blur.blur"
     if any(op._effect.can_rotate or op._effect.warps for op in flat):
@@ -52,5 +58,5 @@ def kernels_of(renderer: Renderer | SteppedRenderer) -> list[str]:
     names = ["planes.draw_plane" for _ in having(schema, PlaneKind)]
     names += [name for program in renderer.programs for name in _of_program(program)]
     names += _BY_ENCODING.get(encoding, [])
-    names += [name for field in schema for name in _BY_KIND.get(field.kind, [])]
+    names += [name for field in renderer.store.schema for name in _BY_KIND.get(field.kind, [])]
     return list(dict.fromkeys([*names, *_ALWAYS]))

@@ -7,12 +7,12 @@ import numpy as np
 from loader_client.protocol.fields import DTYPES, IMAGE, PIXEL_TYPES, TEXT
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import emit
-from loader_server.pipeline.arrangement import Size, pixel_type, shape_of
+from loader_server.pipeline.arrangement import Room, pixel_type, shape_of
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 
 
-def allocate(spec: Spec, program: Program, size: Size, count: int, final: Arrays) -> Arrays:
+def allocate(spec: Spec, program: Program, room: Room, count: int, final: Arrays) -> Arrays:
     """An array for each key as its kind writes it.
 
     It is the client's own, unless that is not wanted, an op changes its form, or it is the image
@@ -27,7 +27,7 @@ def allocate(spec: Spec, program: Program, size: Size, count: int, final: Arrays
         if is_wanted and field is served and not widens:
             work[name] = final[name]
             continue
-        shape = count, *shape_of(field, spec, program, size)
+        shape = count, *shape_of(field, spec, program, *room)
         dtype = pixel_type(spec, program) if field.kind == IMAGE and not widens else field.dtype
         # `narrow` reads in whole vectors.
         work[name] = np.empty(math.prod(shape) + 16, DTYPES[dtype])[:-16].reshape(shape)

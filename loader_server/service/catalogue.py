@@ -7,14 +7,15 @@ import numpy as np
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import Field
+from loader_client.protocol.fields import BOXES
 from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
 from loader_server.fields.points import LABELLED, Points
+from loader_server.fields.table import num_points
 from loader_server.service.greeting import Facts
 from loader_server.service.worker_messages import Setup
 from loader_server.sources import mirror
-from loader_server.store.reader import Store, names_of
+from loader_server.store.reader import Rows, Store, names_of
 
 _NUMBERED_CLASSES = 1 << 20
 _SAMPLES_FOR_SIDES = 1000
@@ -26,20 +27,28 @@ class Catalogue:
     def __init__(self, store: Store, scheme: str | None, loaded: list[plugins.Plugin]) -> None:
         self.store, self.plugins = store, loaded
         self.mirror = store.description.mirror
-        points = next(iter(store.schema.of_kind(Points.name)), None)
-        if scheme and points:
-            columns = store.column(points.name), store.column(LABELLED)
-            self.mirror = mirror.choose(scheme, *columns, [])
+        if scheme and num_points(store.schema):
+            points, labelled = zip(*map(self._points, store.pieces()), strict=True)
+            self.mirror = mirror.choose(
+                scheme, np.concatenate(points), np.concatenate(labelled), []
+            )
         served = f"{store.fingerprint} {self.mirror.order} {plugins.digest(loaded)}"
         self.facts = Facts(
             fingerprint=hashlib.sha256(served.encode()).hexdigest()[:32],
             count=len(store),
-            info=self._summary(points),
+            info=self._summary(),
             mirror=self.mirror.order,
-            left=self._left_points(points) if points else [],
+            left=self._left_points(),
             altered=store.description.altered,
             warnings=self._warnings(),
         )
+
+    def _points(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """These samples' or their boxes', with which of them are labelled."""
+        for field in self.store.schema.of_kind(Points.name):
+            return rows.records["labels"][field.name], rows.records["labels"][LABELLED]
+        records = self.store.boxes(rows).records
+        return records["points"], records["labelled"]
 
     def _warnings(self) -> list[str]:
         # Pairs from a file are the user's own word, and no flag could confirm them further.
@@ -48,30 +57,31 @@ class Catalogue:
         described = self.store.description
         return [*described.notes, *of_pairs, *described.of_skipped, *self.store.notes_on_size()]
 
-    def _summary(self, points: Field | None) -> Summary:
+    def _summary(self) -> Summary:
         described, schema = self.store.description, self.store.schema
         names = {field.name: list(field.names) for field in schema}
         # Where classes are numbers, `classes[label]` is that number, as text.
-        count = label.span[1] if (label := schema.get("label")) else 0
+        label = schema.get(BOXES) or schema.get("label")
+        count = label.span[1] if label else 0
         numbered = map(str, range(count if count <= _NUMBERED_CLASSES else 0))
         return Summary(
-            classes=names.get("label") or list(numbered),
+            classes=list(label and label.names or numbered),
             attribute_names=names.get("attributes", []),
             value_names=names.get("values", []),
-            num_landmarks=points.shape[0] if points else 0,
+            num_landmarks=num_points(schema),
             landmark_scheme=self.mirror.scheme,
             skipped=described.skipped,
             encoding=described.settings.encoding,
             max_side=described.settings.max_side,
         )
 
-    def _left_points(self, points: Field) -> list[int]:
+    def _left_points(self) -> list[int]:
         """Of each mirror pair, the point that usually lies further left in the image."""
         if not (partners := self.mirror.order):
             return []
         some = np.arange(min(len(self.store), _SAMPLES_FOR_SIDES))
-        labels = self.store.rows(some).records["labels"]
-        xs, known = labels[points.name][..., 0], labels[LABELLED]
+        points, known = self._points(self.store.rows(some))
+        xs = points[..., 0]
         leads = ((xs[:, partners] - xs) * (known & known[:, partners])).sum(axis=0)
         return [at for at, to in enumerate(partners) if (leads[at], to) > (0, at)]
 

@@ -9,6 +9,7 @@ import zmq
 
 from loader_client.protocol import limits, messages, shortages
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import PARTNERS
 from loader_client.protocol.messages import Error, Malformed, Rendered, Reply, Request
 from loader_server.service import memory, windows, wire
 from loader_server.service.catalogue import Catalogue
@@ -169,6 +170,8 @@ class Dispatcher:
             raise Malformed(f"slot is {slot}, past the limit of 0 to {slots - 1}")
         if size != len(request.positions) or size % 8 or not size:
             raise Malformed("it needs a position for each index")
+        if isinstance(request.partners, bytes) and len(request.partners) != PARTNERS * size:
+            raise Malformed(f"it needs {PARTNERS} partners for each index")
         most = limits.BATCH_SAMPLES if stream.request.bucketed else stream.request.batch_size
         if size > 8 * most or slot in stream.lent_slots:
             raise LoaderError("The request is larger than batch_size, or its slot is in use.")

@@ -19,6 +19,7 @@ from loader_client.ops._base import from_plain
 from loader_client.ops._python import python_steps
 from loader_client.protocol import messages, shortages
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import PARTNERS
 from loader_client.protocol.messages import Error, Open, Rendered
 from loader_server import kernels, plugins
 from loader_server.kernels import cache
@@ -188,16 +189,23 @@ class _Worker:
             stream.renderer = _make_renderer(self._pixels, self._setup, stream.opening)
         return stream.renderer
 
-    def _asked(self, job: RenderBatch) -> tuple[int, int, np.ndarray, np.ndarray]:
+    def _asked(
+        self, job: RenderBatch
+    ) -> tuple[int, int, np.ndarray, np.ndarray, np.ndarray | None]:
         request, count = job.request, len(self._pixels.store)
         positions = np.frombuffer(request.positions, "<i8")
         indices = np.frombuffer(request.indices, "<i8")
-        if not 0 <= indices.min() <= indices.max() < count:
-            raise LoaderError(f"A request names a sample outside 0 to {count - 1}.")
-        return request.seed, request.epoch, positions, indices
+        partners = None
+        if isinstance(request.partners, bytes):
+            partners = np.frombuffer(request.partners, "<i8").reshape(-1, PARTNERS)
+        for named in (indices,) if partners is None else (indices, partners):
+            if not 0 <= named.min() <= named.max() < count:
+                raise LoaderError(f"A request names a sample outside 0 to {count - 1}.")
+        return request.seed, request.epoch, positions, indices, partners
 
     def _render_steps(self, job: RenderBatch, renderer: SteppedRenderer, slot: np.ndarray) -> Done:
-        batch = renderer.render(*self._asked(job), slot, self._progress)
+        seed, epoch, positions, indices, partners = self._asked(job)
+        batch = renderer.render(seed, epoch, positions, indices, slot, self._progress, partners)
         rendered = Rendered(
             id=job.request.id,
             size=batch.size,

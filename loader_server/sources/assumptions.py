@@ -14,6 +14,7 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "coordinates": ("pixels", "fractions", "percent"),
     "zeros": ("missing", "points"),
     "skeleton": None,
+    "yolo": ("pose", "polygon"),
     "train": ("0", "1"),
     "exif": ("apply", "ignore"),
     "alpha": ("drop", "mask"),

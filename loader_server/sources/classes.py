@@ -9,6 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
+from loader_server.sources.boxes import yolo_yaml
 from loader_server.sources.folders import walk
 from loader_server.sources.folders.names import may_be_split
 from loader_server.sources.formats import detect
@@ -180,7 +181,10 @@ def _doubtful_names(file: str, names: list[str]) -> list[str]:
 
 def read_class_names(source: str, watch: Watch) -> list[str]:
     """From a folder of class folders, a file with a name on each line, or a list with classes."""
-    if os.path.isdir(source):
+    if source.lower().endswith(yolo_yaml.ENDINGS):
+        watch.add(source)
+        names = _names_of_numbers(yolo_yaml.describe(source, [], watch).names)
+    elif os.path.isdir(source):
         names = walk.class_folders(source, watch)
     else:
         watch.add(source)

@@ -7,8 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, Field
+from loader_client.protocol.fields import BOXES, IMAGE, Field
 from loader_server.fields.table import ROLES
+from loader_server.sources.boxes import gather
 from loader_server.sources.like import NAMED_COLUMNS, Reading
 from loader_server.sources.roles.column_names import are_numbers, find, listed
 from loader_server.sources.table import FILE_KEYS, SECOND, Table
@@ -210,3 +211,36 @@ def _reorder(table: Table, field: Field, names: list[str], keeps_others: bool) -
     for each in (key, *ROLES[key].kind.other_keys):
         if each in table.columns:
             table.columns[each] = np.ascontiguousarray(table.columns[each][:, order])
+
+
+def conform_points(table: Table, theirs: Field) -> None:
+    """Boxes without any points get as many missing ones as the other data's have."""
+    assert table.boxes is not None
+    own, wanted = table.boxes.num_points, theirs.shape[1]
+    if own != wanted and own and wanted:
+        raise LoaderError(
+            f"{printable(table.file)} has {own} points for each box, and the data of --like has "
+            f"{wanted}. Give data with the same points, or leave out --like."
+        )
+    if own > wanted:
+        table.notes.append(
+            f"{printable(table.file)}: its boxes' points are left out, as the data of --like has "
+            "none."
+        )
+    if own != wanted:
+        table.boxes = gather.without_points(table.boxes, wanted)
+
+
+def check_boxes(table: Table, are_wanted: bool, like: Reading | None) -> None:
+    """Once all is read. `are_wanted` is `--per-image`."""
+    if table.boxes is None and (are_wanted or like and like.field(BOXES)):
+        flag = "--per-image" if are_wanted else "--like"
+        raise LoaderError(
+            f"{printable(table.file)} is read as {table.format}, and gives no boxes, which {flag} "
+            "asks for. Pass the right --format, or leave that flag out."
+        )
+    if table.boxes is not None and (single := table.columns.keys() & {"box", "landmarks"}):
+        raise LoaderError(
+            f"{printable(table.file)}: a sample with a list of boxes cannot also have "
+            f"{min(single)} of its own. Leave one of them out."
+        )

@@ -9,6 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
+from loader_server.sources.boxes import gather
 from loader_server.sources.roles.column_names import names_path, says_only
 from loader_server.sources.roots import stem_of
 from loader_server.sources.rows.listing import lacks_ending
@@ -132,6 +133,10 @@ def _merged(table: Table, other: Table) -> Table:
     for name, role in other.roles.items():
         if table.roles.get(name, "skip") == "skip":
             table.roles[name] = role
+    if other.boxes is not None:
+        table.boxes, table.mirror_order = other.boxes, other.mirror_order
+        table.names.setdefault(gather.WRITTEN, [])
+    table.dropped += other.dropped
     table.optional |= other.optional
     table.classes = table.classes or other.classes
     table.splits = other.splits if table.splits is None else table.splits

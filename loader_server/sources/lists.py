@@ -1,15 +1,16 @@
 """The source that label files and folders make: from the flags that name it to its samples."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Schema
-from loader_server.fields.table import ROLES
+from loader_client.protocol.fields import BOXES, IMAGE, Field, Schema
+from loader_server.fields.table import ROLES, num_points
 from loader_server.sources import (
     classes,
     field_limits,
@@ -20,7 +21,14 @@ from loader_server.sources import (
     roots,
 )
 from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
-from loader_server.sources.conforming import check_columns, conform, order_like
+from loader_server.sources.boxes import label_files, numbering
+from loader_server.sources.conforming import (
+    check_boxes,
+    check_columns,
+    conform,
+    conform_points,
+    order_like,
+)
 from loader_server.sources.formats import detect, siblings
 from loader_server.sources.like import Reading
 from loader_server.sources.readers import Files
@@ -47,6 +55,7 @@ class ListSpec:
     like: str | None = None
     blank: str | None = None
     assume: tuple[str, ...] = ()
+    per_image: bool = False
 
     def __post_init__(self) -> None:
         if self.format not in (None, *detect.FORMATS):
@@ -66,7 +75,8 @@ class ListSpec:
     def overrides(self, like: Reading | None) -> Overrides:
         columns = tuple(map(parse_column, self.columns))
         knows_classes = bool(self.classes or like and like.names("label"))
-        return Overrides(columns, parse_blank(self.blank), like, knows_classes)
+        per_image = self.per_image or bool(like and like.field(BOXES))
+        return Overrides(columns, parse_blank(self.blank), like, knows_classes, per_image)
 
 
 @dataclass(frozen=True)
@@ -96,9 +106,10 @@ def open_list(
     watch = watch or Watch()
     table = _find_files(read_labels(spec, watch, like), spec, watch, like)
     schema = pixel_fields.settle(table, Files(), mask_values, like)
-    if like and not spec.classes and (theirs := like.field("label")):
-        # Classes that are only numbers are as many as there, even if the highest is missing here.
-        schema = Schema(replace(f, span=theirs.span) if f.name == "label" else f for f in schema)
+    for key in ("label", BOXES):
+        if like and not spec.classes and (theirs := like.field(key)):
+            # Classes that are only numbers are as many as there, even if the highest is missing.
+            schema = Schema(replace(f, span=theirs.span) if f.name == key else f for f in schema)
     return ListSource(table, schema, watch)
 
 
@@ -122,7 +133,7 @@ def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -
     # A flag may be meant for a column that only the first list has.
     table = _read_labels(other, watch, other.overrides(None), flags_must_match=False)
     # Labels alone settle most lists, and then the other's images need not be here.
-    if table.files or table.fractions or table.format == "images":
+    if table.files or table.fractions or table.format == "images" or _awaits_boxes(table):
         try:
             table = _find_files(table, other, watch, None)
         except roots.FilesNotFound:
@@ -141,8 +152,8 @@ def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -
             field = ROLES[field.name].kind.settled(field, table.columns, ())
         fields.append(field)
     pairs = mirror.Mirror(None, None)
-    if "landmarks" in table.columns:
-        pairs = mirror.of_table(None, table, table.names.get("landmarks", []))
+    if num_points(schema):
+        pairs = mirror.of_table(None, table)
     return Reading(table.format, table.roles, tuple(fields), pairs, table.assumed.all())
 
 
@@ -167,9 +178,10 @@ def _read_labels(
         check_columns(tables, like, flagged)
     table = _with_numbered_classes(join.join(list(map(_not_empty, tables))), spec, watch, like)
     if like:
-        if _reads_siblings(table, spec, like):
-            # Their points are read once the images are found.
-            like = replace(like, schema=tuple(f for f in like.schema if f.name != "landmarks"))
+        # What stands in the images' own label files is read once the images are found.
+        later = ["landmarks"] if _reads_siblings(table, spec, like) else []
+        later += [BOXES] if table.format == "images" or _awaits_boxes(table) else []
+        like = replace(like, schema=tuple(f for f in like.schema if f.name not in later))
         table = conform(_not_empty(table), like, flagged)
     field_limits.trim(table)
     return _not_empty(table)
@@ -178,11 +190,33 @@ def _read_labels(
 def _with_numbered_classes(
     table: Table, spec: ListSpec, watch: Watch, like: Reading | None
 ) -> Table:
-    if spec.classes:
-        return classes.number_classes(table, classes.read_class_names(spec.classes, watch))
-    if like and (theirs := like.field("label")):
-        return classes.number_classes_like(table, theirs)
-    return classes.number_classes(table)
+    """`--classes` speaks of the boxes' classes, where there are boxes."""
+    if table.boxes is None and not _awaits_boxes(table):
+        return _numberer(spec.classes, watch, like.field("label") if like else None)(table)
+    if table.boxes is not None:
+        _settle_boxes(table, spec, watch, like)
+    return _numberer(None, watch, like.field("label") if like else None)(table)
+
+
+def _numberer(names: str | None, watch: Watch, theirs: Field | None) -> Callable[[Table], Table]:
+    if names:
+        return functools.partial(
+            classes.number_classes, known=classes.read_class_names(names, watch)
+        )
+    if theirs:
+        return functools.partial(classes.number_classes_like, other=theirs)
+    return classes.number_classes
+
+
+def _settle_boxes(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> None:
+    theirs = like.field(BOXES) if like else None
+    numbering.number(table, _numberer(spec.classes, watch, theirs))
+    if theirs:
+        conform_points(table, theirs)
+
+
+def _awaits_boxes(table: Table) -> bool:
+    return table.format in label_files.FORMATS and table.boxes is None
 
 
 def _reads_siblings(table: Table, spec: ListSpec, like: Reading | None) -> bool:
@@ -197,10 +231,28 @@ def _find_files(table: Table, spec: ListSpec, watch: Watch, like: Reading | None
     first = spec.lists[0]
     if spec.root and os.path.isdir(first):
         raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
-    table = _not_empty(roots.resolve(table, roots.Root(spec.start, watch)))
+    root = roots.Root(spec.start, watch)
+    if table.usual_roots and not spec.root:
+        root = roots.usual_root(table, root, watch)
+    table = _with_boxes(_not_empty(roots.resolve(table, root)), spec, watch, like)
     table = _with_siblings(table, spec, watch, like)
+    check_boxes(table, spec.per_image, like)
     positions.settle_units(table)
     return _not_empty(pixel_fields.in_pixels(table, Files(), watch)) if table.fractions else table
+
+
+def _with_boxes(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> Table:
+    """From YOLO's or VOC's file for each image, if the images have those."""
+    name = table.format if _awaits_boxes(table) else None
+    if table.format == "images" and spec.format in label_files.FORMATS:
+        name = spec.format
+    elif table.format == "images" and not spec.format and (not like or like.field(BOXES)):
+        name = label_files.detect(list(map(os.fsdecode, table.references[IMAGE])), watch)
+    if name is None:
+        return table
+    table = _not_empty(label_files.read(table, name, bool(spec.format), watch))
+    _settle_boxes(table, spec, watch, like)
+    return table
 
 
 def _with_siblings(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> Table:

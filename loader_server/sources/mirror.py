@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOX_LANDMARKS
 from loader_server.sources import shapes
 from loader_server.sources.rows import cells, text
 from loader_server.sources.table import Table, location
@@ -53,10 +54,17 @@ class Mirror:
     note: str = ""
 
 
-def of_table(flag: str | None, table: Table, names: list[str]) -> Mirror:
+def of_table(flag: str | None, table: Table) -> Mirror:
+    """For its landmarks, or else for its boxes' points."""
+    key = "landmarks" if "landmarks" in table.columns else BOX_LANDMARKS
+    names = table.names.get(key, [])
+    if flag is None and table.mirror_order:
+        return Mirror("file", table.mirror_order)
     if flag is None and not names and table.assumed.all().get("skeleton") == "all":
         return Mirror(None, None, "Its skeletons differ: --assume skeleton=NAME reads one of them.")
-    return choose(flag, table.columns["landmarks"], table.columns["labelled"], names)
+    if key in table.columns or table.boxes is None:
+        return choose(flag, table.columns[key], table.columns["labelled"], names)
+    return choose(flag, table.boxes.records["points"], table.boxes.records["labelled"], names)
 
 
 def choose(flag: str | None, points: np.ndarray, labelled: np.ndarray, names: list[str]) -> Mirror:

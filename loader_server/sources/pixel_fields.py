@@ -14,6 +14,7 @@ from loader_server.codecs.errors import BadImage
 from loader_server.fields import depth, mask
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import MASK_VALUES, ROLES, having
+from loader_server.sources import positions
 from loader_server.sources.like import Reading
 from loader_server.sources.readers import Reader
 from loader_server.sources.roles.column_names import words as words_of
@@ -209,9 +210,9 @@ def in_pixels(table: Table, reader: Reader, watch: Watch) -> Table:
             sizes[row] = _header(table, reader, reference).size
         except BadImage as error:
             table.problems.append(table.problem(row, error.cause, f"{table.paths[row]} {error}"))
-    for key in dict.fromkeys(table.fractions):
-        column = table.columns[key]
-        scaled = column.reshape(len(table), -1, 2) * sizes[:, None]
-        table.columns[key] = scaled.reshape(column.shape).astype(np.float32)
+    for key, values in positions.coordinates_of(table).items():
+        if key in table.fractions and values.size:
+            own = sizes if key in table.columns or not table.boxes else sizes[table.boxes.owners]
+            values[...] = (values.reshape(len(own), -1, 2) * own[:, None]).reshape(values.shape)
     table.fractions = []
     return table.select(np.flatnonzero(sizes[:, 0]))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.roles.coordinates import HRNET
 from loader_server.sources.table import Table, location
@@ -60,7 +61,7 @@ def settle_zeros(table: Table) -> None:
             labelled &= ~zeros
 
 
-def _are_fractions(values: np.ndarray) -> bool:
+def are_fractions(values: np.ndarray) -> bool:
     known = values[np.isfinite(values)]
     inside = (known >= _LOWEST) & (known <= _HIGHEST)
     return bool(known.size and inside.mean() > 0.95 and (known % 1 > 0).any())
@@ -75,7 +76,7 @@ def box_form(
     x, y, third, fourth = values[np.isfinite(values).all(axis=1)].T
     inverted = ((third < x) | (fourth < y)).sum() if named == "xyxy" else 0
     guess = "xywh" if inverted > len(x) / 4 else named
-    if guess == "xywh" and not (is_sure and named == guess) and _are_fractions(values):
+    if guess == "xywh" and not (is_sure and named == guess) and are_fractions(values):
         overhangs = ((x + third > 1.01) | (y + fourth > 1.01)).any()
         fits_centred = ((third <= 2.02 * x) & (fourth <= 2.02 * y)).all()
         guess = "cxcywh" if overhangs and fits_centred else guess
@@ -100,11 +101,20 @@ def corners(values: np.ndarray, form: str) -> np.ndarray:
     return np.hstack([first, first + second if form.endswith("wh") else second])
 
 
+def coordinates_of(table: Table) -> dict[str, np.ndarray]:
+    """Its arrays of x and y by batch key, to be changed in place."""
+    keys: list[str] = [key for key in ("landmarks", "box") if key in table.columns]
+    found = {key: table.columns[key] for key in keys}
+    if table.boxes is not None:
+        found |= {BOXES: table.boxes.records["box"], BOX_LANDMARKS: table.boxes.records["points"]}
+    return found
+
+
 def settle_units(table: Table) -> None:
     """Note which fields are fractions of their images' sizes."""
-    keys: list[str] = [key for key in ("landmarks", "box") if key in table.columns]
-    labelled = {"landmarks": table.columns.get("labelled"), "box": slice(None)}
-    small = [key for key in keys if _are_fractions(table.columns[key][labelled[key]])]
+    arrays = coordinates_of(table)
+    # A missing point is 0, 0.
+    small = [key for key, values in arrays.items() if are_fractions(values[values.any(axis=-1)])]
     unit = table.assumed.all().get("coordinates")
     if not unit and (unknown := [key for key in small if key not in table.fractions]):
         doubt = (
@@ -113,7 +123,9 @@ def settle_units(table: Table) -> None:
         )
         unit = table.assumed.settle("coordinates", "fractions", doubt, "pixels")
     if unit == "percent":
-        for key in keys:
-            table.columns[key] = table.columns[key] / np.float32(100)
+        for values in arrays.values():
+            values /= np.float32(100)
     if unit:
-        table.fractions = {"pixels": [], "fractions": small or keys, "percent": keys}[unit]
+        keys = list(arrays)
+        fractions = [*table.fractions, *small] or keys
+        table.fractions = {"pixels": [], "fractions": fractions, "percent": keys}[unit]

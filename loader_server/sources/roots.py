@@ -77,6 +77,20 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
         return
 
 
+def names_in(folder: str) -> list[str]:
+    return [entry.name for entry in _entries(folder)]
+
+
+def usual_root(table: Table, root: Root, watch: Watch) -> Root:
+    """The folder that has the table's images as its format is downloaded, or else `root`."""
+    probe = table.paths[:: len(table) // _PROBE + 1]
+    others = (os.path.normpath(f"{root.folder}/{folder}") for folder in table.usual_roots)
+    for each in (root, *(Root(folder, watch) for folder in others)):
+        if each.best_drop(probe)[0] or any(map(each.with_endings, probe[:3])):
+            return each
+    return root
+
+
 def resolve(table: Table, root: Root) -> Table:
     """Add the references of each pixel field. Finding none of a field's files is one error."""
     unclear: dict[int, str] = {}

@@ -27,6 +27,8 @@ def _complex(points: np.ndarray) -> np.ndarray:
 
 def mean_shape(points: np.ndarray, labelled: np.ndarray) -> tuple[np.ndarray, int]:
     """The mean of the best-labelled samples, and how many there were."""
+    if not len(points):
+        return np.zeros(points.shape[1], complex), 1
     counts = labelled.sum(axis=1)
     rows = np.flatnonzero(counts >= 0.9 * counts.max())
     rows = rows[:: len(rows) // _MOST + 1]

@@ -8,9 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_client.protocol.fields import BOXES, IMAGE, Field, Schema
 from loader_server.fields.kind import LabelKind, PixelKind
-from loader_server.fields.table import NUMBERS, RESERVED, ROLES, TEXT
+from loader_server.fields.objects import BoxList
+from loader_server.fields.table import NUMBERS, OBJECTS, RESERVED, ROLES, TEXT
 from loader_server.sources.assumptions import Assumptions
 
 _T = TypeVar("_T")
@@ -77,7 +78,9 @@ class Table:
         texts: Text fields by name.
         files: The other pixel fields by batch key, as listed.
         references: For each pixel field, the image too, what the source's reader takes.
-        splits: Indices of `SPLITS`.
+        splits: Indices of `SPLITS`, or -1 for a sample in none.
+        boxes: Each sample's boxes, where it may have any number.
+        dropped: Why boxes were left out, whose images stay.
         stated_sizes: Width and height as the annotation has them, or 0.
         names: Of a field's classes, columns or points, by its key.
         roles: Each named column's role, as `--column` spells it. Coordinates are in their order.
@@ -86,6 +89,8 @@ class Table:
         classes: Each sample's class as written, until it is numbered.
         class_names: The name of each class that is written as a number, until then.
         known_classes: All classes in their order, where the file lists them, until then.
+        mirror_order: Which points swap in a mirror, where the file says so.
+        usual_roots: Where its format's images lie, from the file's folder, if not there.
         ids: The columns that another list may be joined on, by name.
         fractions: The fields that are not in pixels yet. No source gives out such a table.
         notes: Doubts, of which the trainer is warned. `assumed` has more.
@@ -101,6 +106,8 @@ class Table:
     files: dict[str, list[str]] = field(default_factory=dict)
     references: dict[str, list[bytes]] = field(default_factory=dict)
     splits: np.ndarray | None = None
+    boxes: BoxList | None = None
+    dropped: list[Problem] = field(default_factory=list)
     stated_sizes: np.ndarray | None = None
     names: dict[str, list[str]] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
@@ -109,6 +116,8 @@ class Table:
     classes: list[str] | None = None
     class_names: dict[str, str] = field(default_factory=dict)
     known_classes: list[str] = field(default_factory=list)
+    mirror_order: list[int] | None = None
+    usual_roots: list[str] = field(default_factory=list)
     ids: dict[str, list[str]] = field(default_factory=dict)
     fractions: list[str] = field(default_factory=list)
     reasons: list[Reason] = field(default_factory=list)
@@ -128,7 +137,8 @@ class Table:
     def keys(self) -> list[str]:
         """The names of its fields."""
         labels = [key for key in self.columns if key in ROLES or key not in RESERVED]
-        return [IMAGE, *self.files, *labels, *self.texts]
+        boxes = [] if self.boxes is None else [BOXES]
+        return [IMAGE, *self.files, *labels, *boxes, *self.texts]
 
     def is_spare(self, key: str) -> bool:
         """Whether the field came unasked: an optional text, or the exact copy of a value."""
@@ -155,6 +165,7 @@ class Table:
             references={key: picked(each) for key, each in self.references.items()},
             ids={key: picked(each) for key, each in self.ids.items()},
             splits=None if self.splits is None else self.splits[rows],
+            boxes=None if self.boxes is None else self.boxes.select(rows),
             stated_sizes=None if self.stated_sizes is None else self.stated_sizes[rows],
             classes=None if self.classes is None else picked(self.classes),
         )
@@ -188,6 +199,7 @@ class Table:
                 for key in first.references
             },
             splits=stacked([table.splits for table in tables]),
+            boxes=first.boxes and BoxList.concatenate([x.boxes for x in tables if x.boxes]),
             stated_sizes=stacked([table.stated_sizes for table in tables]),
             # Selections of one table share these lists, which must then count once.
             problems=chained(list({id(each.problems): each.problems for each in tables}.values())),
@@ -216,6 +228,8 @@ class Table:
         for other in ROLES[key].kind.other_keys if key in ROLES else ():
             self.columns.pop(other, None)
         self.optional.discard(key)
+        if key == BOXES:
+            self.boxes = None
         for name, role in self.roles.items():
             if role == key or name == key and role in ("text", "integer"):
                 self.roles[name] = "skip"
@@ -235,6 +249,8 @@ def schema_of(
         elif isinstance(role.kind, LabelKind) and key in table.columns:
             names = table.names.get(key, ())
             fields.append(role.kind.field(key, table.columns[key], names, role.drawn))
+        elif role.kind is OBJECTS and table.boxes is not None:
+            fields.append(OBJECTS.field(key, table.boxes, table.names.get(key, ()), role.drawn))
     for name, column in table.columns.items():
         if name not in RESERVED:
             fields.append(NUMBERS.field(name, column, (), ""))

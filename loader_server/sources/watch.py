@@ -11,6 +11,7 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
 )
 LABEL_SUFFIXES = (".txt", ".pts")
+_WATCHED = (*IMAGE_SUFFIXES, *LABEL_SUFFIXES, ".xml")
 
 
 def stamp(path: str) -> int:
@@ -33,7 +34,7 @@ def _names(folder: str) -> list[str]:
             entry.name
             for entry in entries
             if not entry.name.startswith(".")
-            and (entry.name.lower().endswith(IMAGE_SUFFIXES + LABEL_SUFFIXES) or entry.is_dir())
+            and (entry.name.lower().endswith(_WATCHED) or entry.is_dir())
         )
 
 

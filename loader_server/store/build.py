@@ -53,6 +53,8 @@ def prepare(request: Request) -> tuple[Table, Work, Settings]:
     table = Table.concatenate(list(source.chunks()))
     if request.strict and table.problems:
         raise _strict_error(min(table.problems, key=lambda problem: problem.line))
+    if request.strict and table.dropped:
+        raise LoaderError(f"{table.dropped[0]} Without --strict, this box is dropped.")
     work = work_of(table, source.schema, source.reader)
     return table, work, survey.settle(source.schema, work, request.options, table.assumed.decoding)
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
+from loader_server.fields import objects
 from loader_server.fields.kind import SIZES, Doubt, Facts, LabelKind
 from loader_server.fields.table import having, kind_of
 from loader_server.sources.table import Problem, Table, location
 
 
 def _share_inside(table: Table, schema: Schema, sizes: np.ndarray) -> np.ndarray:
-    least = np.ones(len(sizes))
+    least = np.ones(len(sizes)) if table.boxes is None else objects.share_inside(table.boxes, sizes)
     for field, kind in having(schema, LabelKind):
         if (share := kind.share_inside(field, table.columns, sizes)) is not None:
             least = np.minimum(least, share)
@@ -37,6 +38,7 @@ def of_samples(
     )
     fits_after = is_oblong & ((share == 1) & (share_before < 1) | (stated == sizes).all(axis=1))
     is_located = any(kind.is_moved for _, kind in having(schema, LabelKind))
+    is_located |= table.boxes is not None
     is_unclear = is_located and not (fits_before | fits_after).any()
     doubts = [
         Doubt(
@@ -68,6 +70,7 @@ def of_samples(
     for field in schema:
         columns = table.columns | {SIZES: sizes}
         doubts += kind_of(field).doubts(field, columns, facts.get(field.name, ()))
+    doubts += [] if table.boxes is None else objects.doubts(table.boxes, sizes)
     notes = []
     for samples, text, assumed, other in doubts:
         name, _, value = assumed.partition("=")
@@ -79,13 +82,21 @@ def of_samples(
     return notes
 
 
-def of_problems(problems: Sequence[Problem]) -> list[str]:
-    """One warning for all skipped samples, with the first of each cause."""
+def of_problems(skipped: Sequence[Problem], dropped: Sequence[Problem]) -> list[str]:
+    """One warning for all skipped samples, and one for all dropped boxes."""
+    samples = "1 sample is" if len(skipped) == 1 else f"{len(skipped)} samples are"
+    boxes = "1 box is" if len(dropped) == 1 else f"{len(dropped)} boxes are"
+    said = (f"{samples} skipped", skipped), (f"{boxes} dropped from images that stay", dropped)
+    return [
+        f"{fate}. `loader-server check` names each bad one.{_first_of_each_cause(problems)}"
+        for fate, problems in said
+        if problems
+    ]
+
+
+def _first_of_each_cause(problems: Sequence[Problem]) -> str:
     counts = Counter(each.cause for each in problems)
     firsts = {each.cause: each for each in reversed(problems)}
-    lines = "".join(
+    return "".join(
         f"\n  {firsts[cause]} ({count} in all)" for cause, count in counts.most_common(8)
     )
-    count = "1 sample is" if len(problems) == 1 else f"{len(problems)} samples are"
-    said = f"{count} skipped. `loader-server check` names each bad one.{lines}"
-    return [said] if problems else []

@@ -13,7 +13,7 @@ from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
 
-_SINCE_RELEASE_1 = ("columns", "like", "blank", "assume")
+_SINCE_RELEASE_1 = ("columns", "like", "blank", "assume", "per_image")
 
 
 def recipe(spec: ListSpec, options: Options, as_release_1: bool = False) -> str:

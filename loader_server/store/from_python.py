@@ -38,9 +38,10 @@ def build_store(
     """Build a store from any iterable or torch `Dataset`, and return its folder.
 
     Args:
-        samples: `(image, label)` pairs, or dicts by batch key. An image is a path, a file's bytes,
-            an array, a tensor or a PIL image. Any other key is a field under that name: a string,
-            a number, or an array of one shape and type.
+        samples: `(image, label)` pairs, torchvision's `(image, target)` pairs for detection, or
+            dicts by batch key. An image is a path, a file's bytes, an array, a tensor or a PIL
+            image. Any other key is a field under that name: a string, a number, or an array of one
+            shape and type.
         path: The store's folder: a new one, an empty one, or a store to replace.
         encoding: How pixels are kept.
         quality: Of `encoding="jpeg"`.

@@ -15,8 +15,7 @@ from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, LabelKind
-from loader_server.fields.points import Points
-from loader_server.fields.table import having, kind_of
+from loader_server.fields.table import OBJECTS, having, kind_of, num_points
 from loader_server.kernels.records import BLOB
 from loader_server.sources import mirror
 from loader_server.sources.mirror import Mirror
@@ -97,6 +96,8 @@ def assemble(
     rows = _rows(table, schema, layout, own, places[:, 1].tolist())
     texts = [[os.fsencode(path) for path in table.paths]]
     texts += [[text.encode() for text in table.texts[name]] for name in layout.texts]
+    if table.boxes is not None:
+        texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], table.boxes))
     chosen = _mirror(table, schema, pairs)
     orientations = np.array([record.orientation for record in own])
     notes = table.warnings + doubts.of_samples(table, unsettled, rows["size"], orientations, facts)
@@ -115,7 +116,7 @@ def assemble(
         notes=list(map(as_utf8, notes)),
         recipe=recipe,
         remarks=list(map(as_utf8, table.remarks)),
-        of_skipped=list(map(as_utf8, doubts.of_problems(problems))),
+        of_skipped=list(map(as_utf8, doubts.of_problems(problems, table.dropped))),
         assumed={name: as_utf8(value) for name, value in table.assumed.all().items()},
         reading=READING,
     )
@@ -145,11 +146,9 @@ def _rows(
 
 
 def _mirror(table: Table, schema: Schema, pairs: str | Mirror | None) -> Mirror:
-    for field in schema.of_kind(Points.name):
-        if isinstance(pairs, Mirror):
-            return pairs
-        return mirror.of_table(pairs, table, list(field.names))
-    return Mirror(None, None)
+    if not num_points(schema):
+        return Mirror(None, None)
+    return pairs if isinstance(pairs, Mirror) else mirror.of_table(pairs, table)
 
 
 def _altered(rows: np.ndarray) -> list[str]:

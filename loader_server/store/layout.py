@@ -5,7 +5,7 @@ import numpy as np
 from loader_client.protocol.fields import DTYPES, TEXT, Schema
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind, PixelKind
-from loader_server.fields.table import having
+from loader_server.fields.table import OBJECTS, having
 from loader_server.kernels.records import BLOB, STORED_BLOB
 
 MANIFEST, SHARDS, MARKER = "manifest.json", "shards", "loader-server.lock"
@@ -29,6 +29,7 @@ class RowLayout:
         blobs: The place in `row["blobs"]` of each pixel field. A blob of size 0 is absent.
         crop: That of the subject crop, if the store has any.
         texts: The place in `row["texts"]` of each text field. The sample's name has place 0.
+        boxes: The place there of the records of its boxes, if it has any.
     """
 
     def __init__(self, schema: Schema, settings: Settings) -> None:
@@ -36,6 +37,7 @@ class RowLayout:
         self.crop = len(self.blobs) if settings.subject_side else None
         self.blobs_a_row = len(self.blobs) + (self.crop is not None)
         self.texts = {field.name: at for at, field in enumerate(schema.of_kind(TEXT), 1)}
+        self.boxes = len(self.texts) + 1 if schema.of_kind(OBJECTS.name) else None
         labels = [
             (column.name, DTYPES[column.dtype], column.shape)
             for field, kind in having(schema, LabelKind)
@@ -46,7 +48,7 @@ class RowLayout:
             [
                 ("size", "<i4", (2,)),
                 ("blobs", STORED_BLOB, (self.blobs_a_row,)),
-                ("texts", "<i8", (len(self.texts) + 1, 2)),
+                ("texts", "<i8", ((self.boxes or len(self.texts)) + 1, 2)),
                 ("split", "<i8"),
                 ("labels", labels),
             ],

@@ -1,10 +1,11 @@
 """One version of a store, of any format, mapped and never turned into Python objects."""
 
 import abc
+import functools
 import json
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,6 +15,9 @@ import xxhash
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
 from loader_server import machine
+from loader_server.fields.classes import Classes
+from loader_server.fields.objects import BoxList
+from loader_server.fields.table import OBJECTS
 from loader_server.messages import megabytes
 from loader_server.sources.table import Problem
 from loader_server.store.layout import RowLayout
@@ -130,6 +134,21 @@ class Store(abc.ABC):
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([rows.records["labels"][name].copy() for rows in self.pieces()])
+
+    def boxes(self, rows: Rows) -> BoxList:
+        """Only of a store that has them."""
+        (field,) = self.schema.of_kind(OBJECTS.name)
+        boxes = OBJECTS.decode(field, texts_of(self, rows, self.layout.boxes or 0))
+        if self._number_box_classes:
+            boxes.records["label"] = self._number_box_classes(boxes.records["label"])
+        return boxes
+
+    @functools.cached_property
+    def _number_box_classes(self) -> Callable[[np.ndarray], np.ndarray] | None:
+        return Classes().decoder(*self.schema.of_kind(OBJECTS.name))
+
+    def all_boxes(self) -> BoxList:
+        return BoxList.concatenate([self.boxes(rows) for rows in self.pieces()])
 
     def splits(self) -> np.ndarray | None:
         if not self.description.has_splits:

@@ -1,4 +1,4 @@
-"""A batch, and what can be done with one: map points back to the original, or look at it."""
+"""A batch, and what can be done with one: map it back, hand it to a detector, look at it."""
 
 import collections
 import dataclasses
@@ -13,7 +13,16 @@ import torch
 from loader_client.protocol import drawing, release1
 from loader_client.protocol.drawing import Traits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import TEXT, Schema
+from loader_client.protocol.fields import (
+    BOX_CROWD,
+    BOX_KEYS,
+    BOX_LABELS,
+    BOX_LANDMARKS,
+    BOX_VISIBLE,
+    BOXES,
+    TEXT,
+    Schema,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -61,50 +70,127 @@ def _tensor_of(batch: Mapping[str, object], key: str, view: int) -> torch.Tensor
 def to_original(
     points: torch.Tensor | npt.ArrayLike, batch: Mapping[str, object], *, view: int = 0
 ) -> torch.Tensor:
-    """Take points back to the pixels of the original images.
+    """Take points or boxes back to the pixels of the original images.
 
-    Where a sample was mirrored, its left and right points swap back.
+    Where a sample was mirrored, its left and right points swap back. After a rotation, a box
+    becomes the one around it. A box of zeros stays one.
 
     Args:
-        points: `[B, K, 2]`, in the units of `batch["landmarks"]`.
+        points: `[B, K, 2]` in the units of `batch["landmarks"]`, boxes as `[B, N, 4]` or `[B, 4]`,
+            or the points of boxes as `[B, N, K, 2]`.
         batch: As the dataset gave it, made without `fields=`.
-        view: Which view the points lie in, after `ops.Views`.
+        view: Which view they lie in, after `ops.Views`.
 
     Returns:
-        `[B, K, 2]` floats, on the device of `points`.
+        Floats of the same shape, on the device of `points`.
     """
     affine = _tensor_of(batch, "affine", view) if isinstance(batch, Mapping) else None
     if affine is None:
         raise LoaderError("to_original needs the batch as a dict with its 'affine'.")
-    points = torch.as_tensor(points)
-    affine = affine.to(points.device, torch.float32)
-    if points.ndim != 3 or points.shape[::2] != (len(affine), 2):
+    try:
+        points = torch.as_tensor(points)
+    except (TypeError, ValueError):
         raise LoaderError(
-            f"to_original needs points as [{len(affine)}, K, 2], not {list(points.shape)}."
+            "to_original needs one tensor. Pad a detector's boxes to one count, with "
+            "torch.nn.utils.rnn.pad_sequence(boxes, batch_first=True)."
+        ) from None
+    affine = affine.to(points.device, torch.float32)
+    form = points.ndim, *points.shape[-1:]
+    if form not in ((3, 2), (4, 2), (2, 4), (3, 4)) or len(points) != len(affine):
+        raise LoaderError(
+            f"to_original needs points as [{len(affine)}, K, 2] or boxes as [{len(affine)}, N, 4], "
+            f"not {list(points.shape)}."
         )
     if not affine.flatten(1).any(dim=1).all():
         raise LoaderError(
             "to_original cannot undo a Python step that may have moved pixels. If it moves none, "
             "wrap it as ops.Python(function, moves_pixels=False)."
         )
-    count, candidates = points.shape[1], _candidates(batch, view)
+    points = points.to(torch.promote_types(points.dtype, torch.float32))
+    if points.shape[-1] == 2:
+        return _original_points(points, affine, batch, view)
+    corners = points[..., [0, 1, 2, 1, 2, 3, 0, 3]].unflatten(-1, (4, 2))
+    corners = _undone(corners - 0.5, affine) + 0.5
+    return torch.cat([corners.amin(-2), corners.amax(-2)], -1) * points.any(-1, keepdim=True)
+
+
+def _undone(points: torch.Tensor, affine: torch.Tensor) -> torch.Tensor:
+    (a, b, c), (d, e, f) = affine.permute(1, 2, 0).reshape(2, 3, -1, *[1] * (points.ndim - 2))
+    x, y, determinant = points[..., 0] - c, points[..., 1] - f, a * e - b * d
+    return torch.stack([(e * x - b * y) / determinant, (a * y - d * x) / determinant], dim=-1)
+
+
+def _original_points(
+    points: torch.Tensor, affine: torch.Tensor, batch: Mapping[str, object], view: int
+) -> torch.Tensor:
+    count, candidates = points.shape[-2], _candidates(batch, view)
     fitting = [each for each in candidates if each.num_landmarks == count] or candidates
     mirrors = {each.mirror for each in fitting if each.num_landmarks == count} or {None}
     if len(mirrors) != 1 or len({each.fractions for each in fitting}) != 1:
         raise LoaderError("to_original needs the batch as ZmqDataset gave it, or copy.copy of it.")
-    points = points.to(torch.promote_types(points.dtype, torch.float32))
     if fitting[0].fractions:
         if (image := _tensor_of(batch, "image", view)) is None:
             raise LoaderError(
                 "After NormalizeLandmarks, to_original needs the batch's 'image' too."
             )
         points = points * points.new_tensor(image.shape[:1:-1]) - 0.5
-    (a, b, c), (d, e, f) = affine.permute(1, 2, 0)[..., None]
-    x, y, determinant = points[..., 0] - c, points[..., 1] - f, a * e - b * d
-    original = torch.stack([(e * x - b * y) / determinant, (a * y - d * x) / determinant], dim=-1)
+    original = _undone(points, affine)
     if (mirror := mirrors.pop()) is None:
         return original
-    return torch.where(determinant[..., None] < 0, original[:, list(mirror)], original)
+    is_mirrored = affine[:, 0, 0] * affine[:, 1, 1] < affine[:, 0, 1] * affine[:, 1, 0]
+    is_mirrored = is_mirrored.reshape(-1, *[1] * (points.ndim - 1))
+    return torch.where(is_mirrored, original[..., list(mirror), :], original)
+
+
+def to_targets(
+    batch: Mapping[str, object], *, view: int = 0
+) -> tuple[list[torch.Tensor], list[dict[str, torch.Tensor]]]:
+    """The `(images, targets)` that torchvision's detectors take.
+
+    Those take class 0 for the background, and the classes here are as the data has them. If yours
+    count from 0, as YOLO's and VOC's do, add 1 to each target's `labels`.
+
+    Args:
+        batch: As the dataset gave it, made without `fields=`.
+        view: Which view to take, after `ops.Views`.
+
+    Returns:
+        Each image without the padding of `PadToBatch`, as floats from 0 to 1 if it was uint8. For
+        each a dict of `boxes`, `labels`, `iscrowd`, `area` and `image_id`, which is its `index`.
+        Where boxes have points, `keypoints` has x and y from the image's corner, and 1 if visible.
+    """
+    keys = "image", "index", "image_size", *BOX_KEYS
+    found = (
+        {key: _tensor_of(batch, key, view) for key in keys} if isinstance(batch, Mapping) else {}
+    )
+    own = {key: tensor for key, tensor in found.items() if tensor is not None}
+    if not own.keys() >= {"image", BOXES, BOX_LABELS}:
+        raise LoaderError(
+            "to_targets needs a batch as a dict with image, boxes and box_labels. Make the dataset "
+            "without fields=, and for a list with a row for each box pass --per-image."
+        )
+    images, boxes = own["image"], own[BOXES]
+    images = images / 255 if images.dtype == torch.uint8 else images
+    sizes = own["image_size"].tolist() if "image_size" in own else [images.shape[-2:]] * len(images)
+    parts = {
+        "boxes": boxes,
+        "labels": own[BOX_LABELS],
+        "area": (boxes[..., 2:] - boxes[..., :2]).prod(-1),
+    }
+    if BOX_CROWD in own:
+        parts["iscrowd"] = own[BOX_CROWD].long()
+    if own.keys() >= {BOX_LANDMARKS, BOX_VISIBLE}:
+        is_visible = own[BOX_VISIBLE][..., None]
+        parts["keypoints"] = torch.cat([(own[BOX_LANDMARKS] + 0.5) * is_visible, is_visible], -1)
+    counts = (own[BOX_LABELS] >= 0).sum(dim=1).tolist()
+    targets = [
+        {key: part[at, :count] for key, part in parts.items()} for at, count in enumerate(counts)
+    ]
+    for target, index in zip(targets, own.get("index", ()), strict=False):
+        target["image_id"] = index
+    return [
+        image[:, :height, :width] for image, (height, width) in zip(images, sizes, strict=True)
+    ], targets
 
 
 def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":

@@ -14,10 +14,11 @@ class Info:
     """What the store holds.
 
     Attributes:
-        classes: `classes[label]` is a class's name, or its number as text.
+        classes: `classes[label]` is a class's name, or its number as text. With boxes, they
+            are those of `box_labels`.
         attribute_names: The columns of `batch["attributes"]`.
         value_names: The columns of `batch["values"]`.
-        num_landmarks: Points in each sample, or 0.
+        num_landmarks: Points in each sample or in each of its boxes, or 0.
         landmark_scheme: The scheme that says which points swap in a mirror, if there is one.
         skipped: How many listed samples the build left out.
         encoding: How the store keeps pixels.

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar, get_args
 
 from loader_client.ops._types import Colour, Fill, Interpolation, Interval, Json, PaddingMode
@@ -75,6 +75,13 @@ def floats(value: object, low: float, high: float, *counts: int) -> tuple[float,
     if len(items) not in counts:
         raise ValueError(f"must be {' or '.join(map(str, counts))} numbers")
     return tuple(number(item, low, high) for item in items)
+
+
+def each(value: object, check: Callable[[object], _T]) -> tuple[_T, ...]:
+    items = list(value) if isinstance(value, range) else _items(value)
+    if not 0 < len(items) <= limits.OUTPUT_SIDE:
+        raise ValueError(f"must be 1 to {limits.OUTPUT_SIDE} numbers")
+    return tuple(map(check, items))
 
 
 def interval(value: object, low: float, high: float) -> Interval:

@@ -27,6 +27,10 @@ def has_stage(chain: Sequence[Op], stage: Stage) -> bool:
     return any(op._effect.stage & stage for op in flatten(chain))
 
 
+def has_mosaic(chain: Sequence[Op]) -> bool:
+    return any(isinstance(op, ops.Mosaic) for op in flatten(chain))
+
+
 def check(chain: Sequence[Op]) -> None:
     """All rules, for a chain without Python steps."""
     flat = flatten(chain)
@@ -47,6 +51,8 @@ def check_nesting(chain: Sequence[Op]) -> None:
                 f"{name_of(op)} must apply to every sample. Move it out of RandomApply and "
                 "RandomChoice."
             )
+        if isinstance(op, ops.Mosaic) and op is not chain[0]:
+            raise LoaderError(f"Mosaic is the first op, so write it before {name_of(chain[0])}.")
         if op._effect.is_once and sum(type(other) is type(op) for other in chain) > 1:
             raise LoaderError(f"{name_of(op)} stands twice in the ops. Keep one.")
         if len({each._effect.is_mix for each in flatten([op]) if not each._branches()}) > 1:
@@ -69,7 +75,15 @@ def check_order(flat: Sequence[Op]) -> bool:
     is_late = on_floats = False
     for op in flat:
         effect = op._effect
-        blocker = final or (None if effect.is_mirror else local)
+        pads = isinstance(op, ops.PadToBatch)
+        blocker = final or (None if effect.is_mirror or pads else local)
+        if effect.stage & Stage.GEOMETRY and isinstance(final, ops.PadToBatch):
+            raise LoaderError(f"PadToBatch is the last geometry, so write {name_of(op)} before it.")
+        if pads and final and final._effect.warps:
+            raise LoaderError(
+                f"{name_of(final)} needs samples of one size, so PadToBatch cannot follow it. End "
+                "the geometry before it with Letterbox or a crop."
+            )
         if effect.stage & Stage.GEOMETRY and blocker and not (effect.warps and blocker is local):
             raise LoaderError(
                 f"Geometry runs first, so write {name_of(op)} before {name_of(blocker)}."
@@ -78,7 +92,7 @@ def check_order(flat: Sequence[Op]) -> bool:
             raise LoaderError(
                 f"{name_of(op)} acts on the uint8 pixels, so write it before {name_of(floats)}."
             )
-        final = op if isinstance(op, ops.Custom) or effect.warps else final
+        final = op if isinstance(op, ops.Custom) or effect.warps or pads else final
         local = op if effect.is_local else local
         if isinstance(op, ops.RandomErasing):  # It stays on the grey levels where it can.
             if erases_floats(op, is_late):
@@ -127,6 +141,8 @@ def own_fill(op: Op, key: str, is_image: bool) -> int | tuple[int, ...] | None:
     fill = getattr(op, "fill", None)
     if isinstance(fill, dict):
         fill = fill.get(key, fill.get("image") if is_image else None)
+    elif isinstance(op, ops.Mosaic) and not is_image:  # Its grey is no class of a mask.
+        return None
     if isinstance(fill, int):
         return (fill,) * 3 if is_image else fill
     return fill if is_image else None
@@ -139,7 +155,10 @@ def fill_of(flat: Sequence[Op], key: str, is_image: bool) -> int | tuple[int, ..
         pads = not isinstance(op, ops.RandomCrop) or op.padding or op.pad_if_needed
         is_used = pads and getattr(op, "padding_mode", "constant") == "constant"
         fill = None if is_image and op._effect.warps else own_fill(op, key, is_image)
-        if is_used and fill is not None:
+        is_default = (
+            isinstance(flat[0], ops.Mosaic) and op is not flat[0] and fill in (0, (0, 0, 0))
+        )
+        if is_used and fill is not None and not is_default:
             chosen.setdefault(fill, name_of(op))
     if len(chosen) > 1:
         found = " and ".join(f"{name} with {fill}" for fill, name in chosen.items())

@@ -10,7 +10,7 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from loader_client.order import batch_samplers, trainers
+from loader_client.order import batch_samplers, partners, trainers
 from loader_client.order.cursor import Cursor, Mark, OrderDescription
 from loader_client.order.peers import Peers
 from loader_client.order.permutations import Order, Sampler, Step, is_distributed
@@ -31,6 +31,7 @@ class _Settings(TypedDict, total=False):
     batch_size: int
     rank: int
     world_size: int
+    has_partners: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -186,8 +187,12 @@ class Epochs:
         assert self.sampler is not None
         order, place = course.order, (course.epoch, course.position)
         if self._batches is None:
-            return order.sampled(self.sampler.sampler, *place)
-        skipped, steps, course.longest = batch_samplers.read(self._batches, order, *place)
+            skipped, steps = order.sampled(self.sampler.sampler, *place)
+        else:
+            skipped, steps, course.longest = batch_samplers.read(self._batches, order, *place)
+        if order.has_partners:
+            has_end = isinstance(self._batches if self.is_batched else self.sampler.sampler, Sized)
+            steps = partners.added(steps, skipped, order, has_end)
         return skipped, steps
 
     def _shared_seed(self, order: Order) -> object:

@@ -13,8 +13,9 @@ import numpy as np
 
 from loader_client.protocol import hashing
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import PARTNERS
 
-_SHUFFLE, _WEIGHTS = 1, 2
+_SHUFFLE, _WEIGHTS, _PARTNERS = 1, 2, 7
 _SORTED_UP_TO = 1 << 14
 _BLOCK = 1 << 13
 
@@ -30,7 +31,10 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True)
 class Step:
-    """One batch of one rank. `start` and `stop` count positions over all ranks."""
+    """One batch of one rank. `start` and `stop` count positions over all ranks.
+
+    `partners` has a row of further samples for each of `indices`, if the ops make mosaics.
+    """
 
     epoch: int
     start: int
@@ -39,6 +43,7 @@ class Step:
     indices: np.ndarray
     is_padding: np.ndarray
     last: bool
+    partners: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +59,7 @@ class Order:
     drop_last: bool
     rank: int
     world_size: int
+    has_partners: bool = False
 
     def length(self, sampler: Sized | None = None) -> int:
         """Steps in a whole epoch."""
@@ -75,12 +81,26 @@ class Order:
             positions = np.arange(first + self.rank, min(first + block, end), self.world_size)
             indices = self.in_store(self._samples_at(epoch, positions % self.count))
             is_padding = positions >= self.count
+            partners = self._partners_at(epoch, positions) if self.has_partners else None
             for number, at in enumerate(range(first, min(first + block, end), stride)):
                 own = slice(number * self.batch_size, (number + 1) * self.batch_size)
                 stop = min(at + stride, end)
+                rows = positions[own], indices[own], is_padding[own]
                 yield Step(
-                    epoch, at, stop, positions[own], indices[own], is_padding[own], stop == end
+                    epoch, at, stop, *rows, stop == end, None if partners is None else partners[own]
                 )
+
+    def partner_draws(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """For each position, a number from 0 up to 1 for each partner."""
+        places = positions[:, None] * PARTNERS + np.arange(PARTNERS)
+        return _uniform(hashing.key(_PARTNERS, self.seed, epoch), places)
+
+    def _partners_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Any of the samples in use, each as often as an epoch has it."""
+        draws = self.partner_draws(epoch, positions)
+        if (weights := self.cumulative_weights) is not None:
+            return self.in_store(np.searchsorted(weights, draws * weights[-1], side="right"))
+        return self.in_store((draws * self.count).astype(np.int64))
 
     def endless(self, epoch: int, start: int) -> Iterator[Step]:
         """That, and then every later epoch, so that requests run ahead across an epoch's end."""
@@ -141,12 +161,16 @@ class Order:
 
     def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.cumulative_weights is not None:
-            bits = hashing.hashed(hashing.key(_WEIGHTS, self.seed, epoch), positions)
-            points = (bits >> np.uint64(11)) * 2.0**-53 * self.cumulative_weights[-1]
+            draws = _uniform(hashing.key(_WEIGHTS, self.seed, epoch), positions)
+            points = draws * self.cumulative_weights[-1]
             return np.searchsorted(self.cumulative_weights, points, side="right")
         if self.shuffle:
             return permuted(positions, self.count, hashing.key(_SHUFFLE, self.seed, epoch))
         return positions
+
+
+def _uniform(key: int, positions: np.ndarray) -> np.ndarray:
+    return (hashing.hashed(key, positions) >> np.uint64(11)) * 2.0**-53
 
 
 def is_distributed(sampler: object) -> bool:

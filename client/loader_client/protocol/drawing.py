@@ -5,6 +5,7 @@ Each field names the style that it is drawn in.
 
 import colorsys
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,18 @@ from PIL import Image, ImageDraw, ImageFont
 from loader_client import ops
 from loader_client.protocol import release1
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_client.protocol.fields import (
+    BOX_LABELS,
+    BOX_LANDMARKS,
+    BOX_VISIBLE,
+    IMAGE,
+    Field,
+    Schema,
+)
 from loader_client.protocol.messages import Opened
 
 LEFT, RIGHT, MIDDLE, BOX = (0, 200, 255), (255, 70, 70), (255, 230, 0), (60, 255, 60)
+_font = functools.cache(ImageFont.load_default)
 _CELL, _CAPTION, _GAP, _MOST = 256, 18, 4, 64
 # One sample's values by batch key. A text is an array with no dimensions.
 Sample = Mapping[str, np.ndarray]
@@ -74,7 +83,7 @@ class _Cell:
     def __init__(self, sample: Sample, traits: Traits) -> None:
         self.sample, self.traits = sample, traits
         self.panels: list[np.ndarray] = []
-        self.boxes: list[np.ndarray] = []
+        self.boxes: list[tuple[np.ndarray, str, tuple[int, ...]]] = []
         self.dots: list[tuple[np.ndarray, tuple[int, int, int]]] = []
         self.words: list[str] = []
 
@@ -118,12 +127,31 @@ def _tint(cell: _Cell, field: Field, classes: np.ndarray) -> None:
 
 
 def _outline(cell: _Cell, field: Field, box: np.ndarray) -> None:
-    cell.boxes.append(box)
+    cell.boxes.append((box, "", BOX))
+
+
+def _outlines(cell: _Cell, field: Field, boxes: np.ndarray) -> None:
+    """Each in its class's colour, with its name and its points."""
+    sample, classes = cell.sample, cell.traits.schema.get(BOX_LABELS)
+    names, labels = classes.names if classes else (), sample.get(BOX_LABELS, ())
+    for at, box in enumerate(boxes):
+        label = int(labels[at]) if len(labels) == len(boxes) else None
+        if not (box[2:] > box[:2]).all() or label == -1:
+            continue
+        name = "" if label is None else names[label] if 0 <= label < len(names) else str(label)
+        colour = colorsys.hsv_to_rgb((1 / 3 + (label or 0) * 0.618) % 1, 0.75, 255)
+        cell.boxes.append((box, name, tuple(map(round, colour))))
+        if len(sample.get(BOX_LANDMARKS, ())) == len(sample.get(BOX_VISIBLE, ())) == len(boxes):
+            _add_dots(cell, sample[BOX_LANDMARKS][at] + 0.5, sample[BOX_VISIBLE][at])
 
 
 def _dots(cell: _Cell, field: Field, points: np.ndarray) -> None:
-    traits, labelled = cell.traits, cell.sample.get("labelled")
-    points = points * cell.panels[0].shape[1::-1] if traits.fractions else points + 0.5
+    points = points * cell.panels[0].shape[1::-1] if cell.traits.fractions else points + 0.5
+    _add_dots(cell, points, cell.sample.get("labelled"))
+
+
+def _add_dots(cell: _Cell, points: np.ndarray, labelled: np.ndarray | None) -> None:
+    traits = cell.traits
     for at, point in enumerate(points):
         partner = traits.mirror[at] if traits.mirror and at < len(traits.mirror) else at
         if labelled is None or labelled[at]:
@@ -154,6 +182,7 @@ STYLES: dict[str, Callable[[_Cell, Field, np.ndarray], None]] = {
     "beside": _panel,
     "tint": _tint,
     "outline": _outline,
+    "outlines": _outlines,
     "dots": _dots,
     "number": _number,
     "class": _class,
@@ -192,14 +221,22 @@ def cell(sample: Sample, traits: Traits, name: str = "") -> Image.Image:
             Image.fromarray(panel).resize(size, Image.Resampling.BILINEAR), (at * size[0], 0)
         )
     pen = ImageDraw.Draw(picture)
-    for box in drawn.boxes:
+    for box, called, outline in drawn.boxes:
         left, top, right, bottom = (box * zoom).tolist()
-        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=BOX)
+        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=outline)
+        pen.text(
+            (left + 2, top),
+            printable(called, 40),
+            outline,
+            _font(10),
+            stroke_width=1,
+            stroke_fill="black",
+        )
     for point, colour in drawn.dots:
         x, y = (point * zoom).clip(-1e4, 1e4).tolist()
         pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill=colour)
     framed = Image.new("RGB", (picture.width, size[1] + _CAPTION), "#202020")
     framed.paste(picture)
     caption = printable(f"{' '.join(drawn.words)}  {name}".strip(), 200)
-    ImageDraw.Draw(framed).text((2, size[1] + 2), caption, "white", ImageFont.load_default(12))
+    ImageDraw.Draw(framed).text((2, size[1] + 2), caption, "white", _font(12))
     return framed

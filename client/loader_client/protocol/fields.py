@@ -13,6 +13,14 @@ SPLITS = ("train", "val", "test")
 IMAGE, TEXT = "image", "text"
 # In a shape, a length that the ops decide.
 ANY_LENGTH = -1
+# In a shape, the most boxes that a sample of the batch has.
+ANY_COUNT = -2
+# The keys of a sample's boxes. The last two are there only where boxes have points.
+BOXES, BOX_LABELS, BOX_CROWD = "boxes", "box_labels", "box_crowd"
+BOX_LANDMARKS, BOX_VISIBLE = "box_landmarks", "box_visible"
+BOX_KEYS = (BOXES, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS, BOX_VISIBLE)
+# The further samples of a mosaic.
+PARTNERS = 3
 
 # numpy has no bfloat16, so its bits travel as int16.
 DTYPES: dict[str, np.dtype] = {

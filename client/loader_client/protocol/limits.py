@@ -9,6 +9,7 @@ OP_DEPTH = 4
 VIEWS = 32
 STEPS_BYTES = 256 << 20
 FIELDS = 256
+BOXES = 10_000
 TEXT_BYTES = 1 << 20
 REQUEST_BYTES = 16 << 20
 # A request spends 16 bytes on a sample.

@@ -67,6 +67,8 @@ class Open(_Request, tag="open", kw_only=True):
 
 
 class Render(_Request, tag="render", kw_only=True):
+    """`partners` has three more sample numbers for each of `indices`, for `Mosaic`."""
+
     id: Count
     slot: Count
     seed: Count
@@ -74,6 +76,7 @@ class Render(_Request, tag="render", kw_only=True):
     positions: bytes
     indices: bytes
     waited: float = 0.0
+    partners: bytes | msgspec.UnsetType = msgspec.UNSET
 
 
 class AskColumn(_Request, tag="column", kw_only=True):

@@ -8,6 +8,7 @@ from loader_client.ops import Op, _rules
 from loader_client.ops._effects import Stage
 from loader_client.ops._python import Convention, PythonStep
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOXES
 from loader_client.protocol.steps import OP_MARK
 from loader_client.recipes import natives
 from loader_client.recipes.conversion import Conversion, NotNative, Theirs, library_of
@@ -66,7 +67,7 @@ def _in_place(item: object) -> Convention | None:
         flat = _rules.flatten(natives.to_ops(item, Conversion(natives.to_ops)))
     except NotNative:
         return None
-    if _rules.has_stage(flat, Stage.GEOMETRY):
+    if _rules.has_stage(flat, Stage.GEOMETRY) or any(op._effect.needs == BOXES for op in flat):
         return None
     changes = [op for op in flat if op._effect.stage or op._branches()]
     is_for_both = all(isinstance(op, ops.Normalize | ops.Grayscale) for op in changes)
@@ -112,6 +113,8 @@ def as_written(transform: object) -> tuple[Op, ...]:
             chain.append(ops.RandomApply(as_written(item.transforms), item.p))
         elif natives.is_plain(item, "torchvision", "RandomChoice"):
             chain.append(ops.RandomChoice([as_written(each) for each in item.transforms], item.p))
+        elif natives.is_plain(item, "torchvision", "SanitizeBoundingBoxes"):
+            chain.append(ops.SanitizeBoundingBoxes(item.min_size, getattr(item, "min_area", 1)))
         else:
             chain.append(_step(item))
     return tuple(chain)

@@ -17,7 +17,9 @@ from loader_client.recipes.conversion import Conversion, NotNative, Theirs, requ
 # Those that release 1 did not convert. It took the others from any version.
 _BY_VERSION = frozenset(
     ("RandomSolarize", "RandomPosterize", "RandomInvert", "RandomEqualize", "RandomAutocontrast")
-    + ("RandomAdjustSharpness", "AutoAugment", "ImageClassification")
+    + ("RandomAdjustSharpness", "AutoAugment", "ImageClassification", "RandomIoUCrop")
+    + ("RandomZoomOut", "ScaleJitter", "RandomShortestSize", "RandomPhotometricDistort")
+    + ("SanitizeBoundingBoxes",)
 )
 
 
@@ -178,6 +180,16 @@ def _random_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     return _same_name(item, conversion, padding=(left, top, right, bottom))
 
 
+def _iou_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    return _same_name(item, conversion, sampler_options=item.options)
+
+
+def _box_format(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    if str(getattr(item.format, "name", item.format)).upper() != "XYXY":
+        raise NotNative("a batch has its boxes as x1, y1, x2, y2")
+    return ()
+
+
 def _normalize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     scale = conversion.white if conversion.floats else 1.0
     conversion.normalized = Normalize(item.mean, item.std, item.inplace, scale=scale)
@@ -201,6 +213,9 @@ def _mix(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
 
 _SPECIAL_CASES: dict[str, Callable[[object, Conversion], tuple[Op, ...]]] = {
     "Identity": _implied,
+    "ClampBoundingBoxes": _implied,
+    "ConvertBoundingBoxFormat": _box_format,
+    "RandomIoUCrop": _iou_crop,
     "PILToTensor": to_tensor,
     "RGB": _to_rgb,
     "ToImage": to_tensor,

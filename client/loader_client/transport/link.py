@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 import zmq
 
@@ -120,6 +121,7 @@ class Link:
                 positions=step.positions.tobytes(),
                 indices=step.indices.tobytes(),
                 waited=waited,
+                partners=msgspec.UNSET if step.partners is None else step.partners.tobytes(),
             )
         )
 

@@ -1,5 +1,6 @@
 """Each colour op as steps on the canvas, and the policies that also move the frame."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ _JITTERS = {
     "saturation": colour.SATURATION,
     "hue": colour.HUE,
 }
+_CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3)))) @ (1, 3, 9)
 # A policy's choices in torchvision's order. The first six leave the colours alone.
 _SHEAR_X, _SHEAR_Y, _SHIFT_X, _SHIFT_Y, _ROTATE = range(1, 6)
 _POLICY_CHANGES = np.array(
@@ -75,6 +77,10 @@ class Blur:
             blur.blur(canvas, sigma, min(width // 2, reach), min(height // 2, reach))
 
 
+# The steps that go by their canvas alone, whatever the size of the output.
+OF_ANY_SIZE = (Adjust, AdjustTargets, Blur)
+
+
 def adjust(
     plan: Planner, active: np.ndarray, changes: int | np.ndarray, amounts: Number = 0.0
 ) -> None:
@@ -105,6 +111,27 @@ def color_jitter(op: ops.ColorJitter, plan: Planner, active: np.ndarray) -> None
             changes[row], amounts[row] = change, between(uniform[row], interval)
     order = uniform[4:].argsort(axis=0)
     adjust(plan, active, changes[order], amounts[order, np.arange(plan.count)])
+
+
+def photometric_distort(
+    op: ops.RandomPhotometricDistort, plan: Planner, active: np.ndarray
+) -> None:
+    uniform = plan.uniform(11)
+    is_made, is_early = active & (uniform[:5] < op.p), uniform[5] < 0.5
+    amounts = {
+        name: between(uniform[6 + row], getattr(op, name)) for row, name in enumerate(_JITTERS)
+    }
+    made = dict(zip(_JITTERS, is_made, strict=False))
+    in_order = [("brightness", True), ("contrast", is_early), ("saturation", True), ("hue", True)]
+    for name, is_due in (*in_order, ("contrast", ~is_early)):
+        adjust(plan, made[name] & is_due, _JITTERS[name], amounts[name])
+    orders = _CHANNEL_ORDERS[(uniform[10] * len(_CHANNEL_ORDERS)).astype(np.int64)]
+    adjust(plan, is_made[4], colour.PERMUTE, orders)
+
+
+def random_hsv(op: ops.RandomHSV, plan: Planner, active: np.ndarray) -> None:
+    factors = 1 + (plan.uniform(3) * 2 - 1) * np.array([[op.h], [op.s], [op.v]])
+    adjust(plan, active, np.array([[colour.HSV], [colour.NOTHING], [colour.NOTHING]]), factors)
 
 
 def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:

@@ -20,7 +20,7 @@ _ARCFACE = np.array(
 ).T
 
 
-def _window(
+def window(
     plan: Planner, active: np.ndarray, corner: Numbers, extent: Numbers, size: Numbers
 ) -> None:
     """Scale the window at `corner` of the frame to `size`. All three are (x, y)."""
@@ -42,22 +42,22 @@ def _scale_short_side(
 
 def _scale_sides(plan: Planner, active: np.ndarray, short: Number, long: Number) -> None:
     tall, short = plan.sizes[0] <= plan.sizes[1], np.maximum(short, 1)
-    _window(
+    window(
         plan, active, (0, 0), plan.sizes, (np.where(tall, short, long), np.where(tall, long, short))
     )
 
 
 def resize(op: ops.Resize, plan: Planner, active: np.ndarray) -> None:
     if isinstance(op.size, tuple):
-        _window(plan, active, (0, 0), plan.sizes, op.size[::-1])
+        window(plan, active, (0, 0), plan.sizes, op.size[::-1])
     else:
         _scale_short_side(plan, active, op.size, op.max_size)
 
 
 def timm_resize(op: TimmResize, plan: Planner, active: np.ndarray) -> None:
-    ratios = plan.sizes / _wanted(op.size)
+    ratios = plan.sizes / as_column(op.size)
     ratio = ratios.max(axis=0) * op.longest + ratios.min(axis=0) * (1 - op.longest)
-    _window(plan, active, (0, 0), plan.sizes, np.maximum(np.rint(plan.sizes / ratio), 1))
+    window(plan, active, (0, 0), plan.sizes, np.maximum(np.rint(plan.sizes / ratio), 1))
 
 
 def random_resize(op: ops.RandomResize, plan: Planner, active: np.ndarray) -> None:
@@ -67,7 +67,7 @@ def random_resize(op: ops.RandomResize, plan: Planner, active: np.ndarray) -> No
     )
 
 
-def _pad(plan: Planner, active: np.ndarray, sides: Numbers, mode: str) -> None:
+def pad_sides(plan: Planner, active: np.ndarray, sides: Numbers, mode: str) -> None:
     left, top, right, bottom = sides
     padded = active & ((left > 0) | (top > 0) | (right > 0) | (bottom > 0))
     if padded.any():
@@ -81,40 +81,40 @@ def _pad(plan: Planner, active: np.ndarray, sides: Numbers, mode: str) -> None:
 
 
 def pad(op: ops.Pad, plan: Planner, active: np.ndarray) -> None:
-    _pad(plan, active, op.padding, op.padding_mode)
+    pad_sides(plan, active, op.padding, op.padding_mode)
 
 
 def _centre_in(plan: Planner, active: np.ndarray, size: np.ndarray) -> None:
     lacking = np.maximum(size - plan.sizes, 0)
     if lacking.any():
-        _pad(plan, active, (*lacking // 2, *(lacking + 1) // 2), "constant")
+        pad_sides(plan, active, (*lacking // 2, *(lacking + 1) // 2), "constant")
 
 
-def _wanted(size: tuple[int, int]) -> np.ndarray:
+def as_column(size: tuple[int, int]) -> np.ndarray:
     """An op's height and width as a column of x and y."""
     return np.array([[size[1]], [size[0]]], float)
 
 
 def center_crop(op: ops.CenterCrop | TimmCenterCrop, plan: Planner, active: np.ndarray) -> None:
-    size = _wanted(op.size)
+    size = as_column(op.size)
     _centre_in(plan, active, size)
-    _window(plan, active, np.rint((plan.sizes - size) / 2), size, size)
+    window(plan, active, np.rint((plan.sizes - size) / 2), size, size)
 
 
 def letterbox(op: ops.Letterbox, plan: Planner, active: np.ndarray) -> None:
-    size = _wanted(op.size)
+    size = as_column(op.size)
     fitted = np.maximum(np.rint(plan.sizes * (size / plan.sizes).min(axis=0)), 1)
-    _window(plan, active, (0, 0), plan.sizes, fitted)
+    window(plan, active, (0, 0), plan.sizes, fitted)
     _centre_in(plan, active, size)
 
 
 def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
-    size = _wanted(op.size)
+    size = as_column(op.size)
     sides = np.zeros((2, 2, plan.count)) + np.reshape(op.padding or (0,) * 4, (2, 2, 1))
     if op.pad_if_needed:
         sides += np.maximum(size - plan.sizes - sides.sum(axis=0), 0)
     if sides.any():
-        _pad(plan, active, sides.reshape(4, -1), op.padding_mode)
+        pad_sides(plan, active, sides.reshape(4, -1), op.padding_mode)
     plan.refuse(
         active & (plan.sizes < size).any(axis=0),
         lambda sample: (
@@ -122,7 +122,7 @@ def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
             f"{plan.size_text(sample)}. Pass pad_if_needed=True, or resize first."
         ),
     )
-    _window(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size, size)
+    window(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size, size)
 
 
 def random_resized_crop(
@@ -137,7 +137,7 @@ def random_resized_crop(
         central = np.minimum(plan.sizes, np.rint([height * op.ratio[1], width / op.ratio[0]]))
         extent = np.where(found, extent, np.maximum(central, 1))
         corner = np.where(found, corner, (plan.sizes - extent) // 2)
-    _window(plan, active, corner, extent, op.size[::-1])
+    window(plan, active, corner, extent, op.size[::-1])
 
 
 def timm_crop(op: TimmCrop, plan: Planner, active: np.ndarray) -> None:
@@ -187,7 +187,7 @@ def random_rotation(op: ops.RandomRotation, plan: Planner, active: np.ndarray) -
         reach = (plan.sizes * cos + plan.sizes[::-1] * sin) / 2
         size = np.ceil(plan.sizes / 2 + reach - 1e-4) - np.floor(plan.sizes / 2 - reach + 1e-4)
         size = np.where(cos * sin == 0, 2 * reach, size)
-        _window(plan, active, (plan.sizes - size) / 2, size, size)
+        window(plan, active, (plan.sizes - size) / 2, size, size)
 
 
 def flip_across(op: ops.RandomHorizontalFlip, plan: Planner, active: np.ndarray) -> None:
@@ -217,9 +217,9 @@ def _crop_to(
         if "box" in plan.labels:
             bounds = np.where(usable, bounds, _box_bounds(plan))
         bounds = np.where(_has_extent(bounds), bounds, [*plan.sizes * 0, *plan.sizes])
-    size, spans = _wanted(op.size), bounds[2:] - bounds[:2]
+    size, spans = as_column(op.size), bounds[2:] - bounds[:2]
     extent = size * (np.maximum(spans[0] / size[0], spans[1] / size[1]) * op.scale)
-    _window(plan, active, (bounds[:2] + bounds[2:] - extent) / 2, extent, size)
+    window(plan, active, (bounds[:2] + bounds[2:] - extent) / 2, extent, size)
 
 
 def crop_to_landmarks(op: ops.CropToLandmarks, plan: Planner, active: np.ndarray) -> None:

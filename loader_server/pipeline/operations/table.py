@@ -9,13 +9,29 @@ from loader_client import ops
 from loader_client.ops import _timm
 from loader_client.ops._python import HandOver
 from loader_client.protocol.fields import Field
-from loader_server.pipeline.operations import colour, custom, geometry, labels, patches, policies
+from loader_server.pipeline.operations import (
+    colour,
+    custom,
+    detection,
+    geometry,
+    labels,
+    patches,
+    policies,
+)
 from loader_server.pipeline.planner import Planner
 
 
 def follow(chain: Sequence[ops.Op], plan: Planner, active: np.ndarray) -> None:
     for op in chain:
         OPERATIONS[type(op)](op, plan, active)
+
+
+def follow_all(chain: Sequence[ops.Op], plan: Planner) -> None:
+    """A view's whole chain."""
+    follow(chain, plan, plan.everyone)
+    for op in chain:
+        if isinstance(op, ops.PadToBatch):
+            detection.pad_at_last(op, plan)
 
 
 def _random_apply(op: ops.RandomApply, plan: Planner, active: np.ndarray) -> None:
@@ -50,10 +66,19 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.CropToLandmarks: geometry.crop_to_landmarks,
     ops.CropToBox: geometry.crop_to_box,
     ops.AlignToLandmarks: geometry.align_to_landmarks,
+    ops.Mosaic: detection.mosaic,
+    ops.RandomIoUCrop: detection.iou_crop,
+    ops.RandomZoomOut: detection.zoom_out,
+    ops.ScaleJitter: detection.scale_jitter,
+    ops.RandomShortestSize: detection.shortest_size,
+    ops.PadToBatch: detection.pad_to_batch,
+    ops.SanitizeBoundingBoxes: detection.sanitize,
     ops.RandAugment: colour.rand_augment,
     ops.TrivialAugmentWide: colour.trivial_augment,
     ops.AutoAugment: policies.auto_augment,
     ops.ColorJitter: colour.color_jitter,
+    ops.RandomPhotometricDistort: colour.photometric_distort,
+    ops.RandomHSV: colour.random_hsv,
     ops.Grayscale: colour.grayscale,
     ops.RandomGrayscale: colour.random_grayscale,
     ops.ToBGR: colour.to_bgr,

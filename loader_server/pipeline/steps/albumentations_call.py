@@ -1,4 +1,4 @@
-"""Call an Albumentations transform with a sample's masks, keypoints and box."""
+"""Call an Albumentations transform with a sample's masks, keypoints and boxes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -6,13 +6,24 @@ from typing import Any
 import numpy as np
 
 from loader_client.ops._python import PythonStep
+from loader_client.protocol.fields import BOX_LANDMARKS, BOX_VISIBLE, BOXES
 from loader_server.fields.points import VISIBLE
-from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.calls import Call, Misfit
 from loader_server.pipeline.steps.sample import IMAGES, Sample
 
 # Albumentations' name for each of our keys that must follow the pixels.
 _TARGETS = {"mask": "mask", "depth": "mask", "landmarks": "keypoints", "box": "bboxes"}
+_TARGETS |= {BOXES: "bboxes", BOX_LANDMARKS: "keypoints"}
+# The arguments of `BboxParams` that say which boxes to drop.
+_FILTERS = (
+    "min_area",
+    "min_visibility",
+    "min_width",
+    "min_height",
+    "max_accept_ratio",
+    "check_each_transform",
+)
 
 
 def _parts(transform: object) -> Iterator[Any]:
@@ -30,6 +41,12 @@ def _left_behind(transform: object, keys: Sequence[str]) -> Iterator[str]:
             yield from (key for key in keys if _TARGETS.get(key, "image") not in given)
 
 
+def _filters_of(transform: object) -> dict[str, Any]:
+    """Those of the user's own `Compose`."""
+    given = getattr(getattr(transform, "processors", {}).get("bboxes"), "params", None)
+    return {name: getattr(given, name) for name in _FILTERS if hasattr(given, name)}
+
+
 class AlbumentationsCall(Call):
     """The transform stands in a `Compose` of ours, whose formats take the place of its own.
 
@@ -45,15 +62,19 @@ class AlbumentationsCall(Call):
     ) -> None:
         import albumentations
 
-        self._moves_points = step.moves_pixels and "landmarks" in keys
+        self._moves_points = step.moves_pixels and not {"landmarks", BOX_LANDMARKS}.isdisjoint(keys)
         self._moves_box = step.moves_pixels and "box" in keys
+        self._moves_boxes = step.moves_pixels and BOXES in keys
+        of_boxes = {"format": "pascal_voc", "clip": True} | (
+            _filters_of(function) if self._moves_boxes else {}
+        )
         others = {"target_image": "image", "depth": "mask"}
         whole = albumentations.Compose(
             [function],
             keypoint_params={"format": "xy", "remove_invisible": False}
             if self._moves_points
             else None,
-            bbox_params={"format": "pascal_voc", "clip": True} if self._moves_box else None,
+            bbox_params=of_boxes if self._moves_box or self._moves_boxes else None,
             additional_targets={key: kind for key, kind in others.items() if key in keys},
             is_check_shapes=False,
         )
@@ -111,8 +132,13 @@ class AlbumentationsCall(Call):
             self._check_once(len(set(numbers.tolist())) == len(numbers), "landmarks")
             after = np.full_like(before, np.nan)
             after[numbers] = kept[:, :2]
-            values[VISIBLE][[at for at in self._cut_off if at < len(values[VISIBLE])]] = False
+            visible = values[VISIBLE if "landmarks" in values else BOX_VISIBLE]
+            visible.flat[[at for at in self._cut_off if at < visible.size]] = False
             self.take_points(sample, before, after)
+        if self._moves_boxes:
+            numbered = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+            box_lists.keep(values, numbered[:, 4].astype(np.int64))
+            values[BOXES] = numbered[:, :4]
         sample.note_move(size)
 
     def _check_once(self, holds: bool, what: str) -> None:
@@ -140,6 +166,10 @@ class AlbumentationsCall(Call):
         if self._moves_box:
             box = values["box"]
             given["bboxes"] = box[None][: int((box[2:] > box[:2]).all())].copy()
+        if self._moves_boxes:
+            given["bboxes"] = np.column_stack(
+                [values[BOXES], np.arange(len(values[BOXES]), dtype=np.float32)]
+            )
         if self._moves_points:
             points = self.points_of(sample)
             given["keypoints"] = np.column_stack([points, np.arange(len(points), dtype=np.float32)])

@@ -8,9 +8,10 @@ import numpy as np
 
 from loader_client.ops._python import PythonStep
 from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOX_VISIBLE, BOXES
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import RESERVED
-from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.sample import IMAGES, PLANES, POINTS, Sample
 
 _UNKNOWN_PAIRS = (
@@ -58,26 +59,39 @@ class Call:
         return pictures.as_users(picture)
 
     def points_of(self, sample: Sample) -> np.ndarray:
-        """The landmarks and, for a library's own transform, three more that show a mirror."""
+        """The landmarks or the boxes' points. For a library's own transform, three more follow
+        that show a mirror.
+        """
         probes = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]], np.float32) * sample.size
-        points = sample.values["landmarks"]
+        points = sample.values[BOX_LANDMARKS if BOXES in sample.values else "landmarks"].reshape(
+            -1, 2
+        )
         return np.concatenate([points, probes], dtype=np.float32) if self.step.is_stock else points
 
     def take_points(self, sample: Sample, before: np.ndarray, after: np.ndarray) -> None:
         """`after` has NaN for a point that was dropped. Pairs swap if it was mirrored without."""
-        values, count = sample.values, len(sample.values["landmarks"])
-        is_kept = np.isfinite(after).all(axis=1)
-        is_witness = is_kept & np.pad(values[LABELLED], (0, len(before) - count), constant_values=1)
-        values["landmarks"], values[LABELLED] = after[:count], values[LABELLED] & is_kept[:count]
-        if _is_mirrored(before[is_witness > 0], after[is_witness > 0]):
-            if self._mirror is None:
-                sample.turn.notices.append(_UNKNOWN_PAIRS.format(self.name))
-            else:
-                values.update({key: values[key][list(self._mirror)] for key in POINTS})
+        values, of_boxes = sample.values, BOX_LANDMARKS in sample.values
+        known = box_lists.are_labelled(values) if of_boxes else values[LABELLED]
+        is_kept, count = np.isfinite(after).all(axis=1), known.size
+        is_witness = is_kept & np.pad(known.ravel(), (0, len(before) - count), constant_values=True)
+        known = known & is_kept[:count].reshape(known.shape)
+        points = after[:count].reshape(*known.shape, 2)
+        if of_boxes:
+            values[BOX_LANDMARKS] = np.where(known[..., None], points, 0).astype(np.float32)
+            values[BOX_VISIBLE] = values[BOX_VISIBLE] & known
+        else:
+            values["landmarks"], values[LABELLED] = points, known
+        if not _is_mirrored(before[is_witness], after[is_witness]):
+            return
+        if self._mirror is None:
+            sample.turn.notices.append(_UNKNOWN_PAIRS.format(self.name))
+            return
+        for key in (BOX_LANDMARKS, BOX_VISIBLE) if of_boxes else POINTS:
+            values[key] = values[key].take(self._mirror, axis=int(of_boxes))
 
 
 def _has_moved_labels(sample: Sample) -> bool:
-    return any(key in sample.values for key in (*IMAGES[1:], *PLANES, "landmarks", "box"))
+    return any(key in sample.values for key in (*IMAGES[1:], *PLANES, "landmarks", "box", BOXES))
 
 
 def _is_mirrored(before: np.ndarray, after: np.ndarray) -> bool:
@@ -103,10 +117,15 @@ class TorchvisionCall(Call):
                 "gives several images, and the labels fit only one. Leave those out with fields=, "
                 "or give each crop a view of ops.Views."
             )
-        if (form := getattr(taken.get("box"), "format", None)) and form.name != "XYXY":
+        located = (
+            taken["target"].get("boxes")
+            if isinstance(taken.get("target"), dict)
+            else taken.get("box")
+        )
+        if (form := getattr(located, "format", None)) and form.name != "XYXY":
             raise Misfit(
                 f"gives the box as {form.name}, and a batch has it as x1, y1, x2, y2. Leave that "
-                'out, and call torchvision.ops.box_convert on batch["box"].'
+                "out, and call torchvision.ops.box_convert on the batch."
             )
         values.update({key: taken[key] for key in IMAGES if key in taken})
         for key in taken.keys() & set(PLANES):
@@ -119,7 +138,30 @@ class TorchvisionCall(Call):
             if after.size != before.size:
                 raise Misfit(f"was given {len(before)} points, and returned {after.size // 2}.")
             self.take_points(sample, before, after.reshape(-1, 2) - self._offset)
+        if "target" in taken:
+            self._take_target(values, taken["target"])
         sample.note_move(pictures.size_of(values["image"]))
+
+    def _take_target(self, values: dict[str, Any], target: Any) -> None:
+        """A library's own transform was given each box's number as its label."""
+        if not isinstance(target, dict) or not target.keys() >= {"boxes", "labels"}:
+            raise Misfit("must return the target that it is given, with boxes and labels.")
+        boxes = pictures.as_numpy(target["boxes"]).reshape(-1, 4).astype(np.float32)
+        labels = pictures.as_numpy(target["labels"]).astype(np.int64).ravel()
+        if len(labels) != len(boxes) or (labels < 0).any():
+            raise Misfit(f"must return a label from 0 for each of its {len(boxes)} boxes.")
+        if self.step.is_stock:
+            box_lists.keep(values, labels)
+        elif len(boxes) == len(values[BOXES]):
+            values[BOX_LABELS] = labels
+        elif values[BOX_CROWD].any() or BOX_LANDMARKS in values:
+            raise Misfit(
+                "changed the number of boxes, so their crowd flags and points cannot follow. Set a "
+                "box to zeros to drop it, or use an @op function."
+            )
+        else:
+            values[BOX_LABELS], values[BOX_CROWD] = labels, np.zeros(len(boxes), bool)
+        values[BOXES] = boxes
 
     @functools.cached_property
     def _offset(self) -> float:
@@ -129,6 +171,7 @@ class TorchvisionCall(Call):
         return 0.0 if names & theirs else 0.5
 
     def _given(self, sample: Sample) -> dict[str, object]:
+        import torch
         from torchvision import tv_tensors
 
         values, canvas = sample.values, sample.size[::-1]
@@ -141,11 +184,16 @@ class TorchvisionCall(Call):
         given |= {
             key: tv_tensors.Image(each) for key, each in given.items() if pictures.is_tensor(each)
         }
+        if BOXES in values:  # torchvision looks for the labels in the second argument.
+            boxes = tv_tensors.BoundingBoxes(values[BOXES], format="XYXY", canvas_size=canvas)
+            labels = np.arange(len(boxes)) if self.step.is_stock else values[BOX_LABELS]
+            target = {"boxes": boxes, "labels": torch.from_numpy(labels)}
+            given = {"image": given["image"], "target": target} | given
         given |= {key: tv_tensors.Mask(values[key]) for key in PLANES if key in values}
         if "box" in values:
             box = values["box"][None]
             given["box"] = tv_tensors.BoundingBoxes(box, format="XYXY", canvas_size=canvas)
-        if "landmarks" in values:
+        if "landmarks" in values or BOX_LANDMARKS in values:
             if not hasattr(tv_tensors, "KeyPoints"):
                 raise Misfit("cannot move landmarks in this torchvision. Upgrade it to 0.23.")
             points = self.points_of(sample) + np.float32(self._offset)
@@ -162,10 +210,12 @@ class SampleCall(Call):
         result = self.function(dict(given), np.random.default_rng(np.random.randint(2**63, size=2)))
         if not isinstance(result, dict) or not values.keys() & RESERVED <= result.keys():
             raise Misfit(f"must return the sample, with its keys: {printable(', '.join(values))}.")
-        was_visible, size = values.get(VISIBLE), sample.size
+        was_visible, size, before = values.get(VISIBLE), sample.size, dict(values)
         values.update(
             {key: _as_taken(key, value, values.get(key)) for key, value in result.items()}
         )
+        if BOXES in before and (misfit := box_lists.misfit_of(values, before)):
+            raise Misfit(misfit)
         image = values["image"]
         sample.size = pictures.size_of(image[0] if isinstance(image, list) else image)
         if not self.step.moves_pixels:

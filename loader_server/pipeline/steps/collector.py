@@ -8,7 +8,7 @@ import numpy as np
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import DTYPES
+from loader_client.protocol.fields import BOX_KEYS, DTYPES
 from loader_server.fields.kind import Arrays
 from loader_server.pipeline import arrangement
 from loader_server.pipeline.operations.custom import checked_text
@@ -17,7 +17,7 @@ from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Planner
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
-from loader_server.pipeline.steps import values
+from loader_server.pipeline.steps import box_lists, values
 from loader_server.pipeline.steps.calls import Misfit
 from loader_server.pipeline.steps.pictures import UNIT_TERMS
 from loader_server.pipeline.steps.sample import IMAGES, Sample, Turn
@@ -56,6 +56,8 @@ class Collector:
         self._final: dict[_Place, np.ndarray] = {}
         self._work: dict[_Place, np.ndarray] = {}
         self._sizes: list[tuple[int, int]] = []
+        # Their arrays' length is known only once the last sample is done.
+        self._of_boxes: dict[_Place, list[np.ndarray]] = {}
 
     def add(self, views: Sequence[Sample]) -> None:
         """The next sample."""
@@ -83,7 +85,9 @@ class Collector:
             for key, value in sample.values.items():
                 is_shared = key in self._shared or isinstance(value, str)
                 place = key, number if has_views and not is_shared else -1
-                if key not in IMAGES:
+                if key in BOX_KEYS and ending.program.written.get(key):
+                    self._of_boxes.setdefault(place, []).append(value)
+                elif key not in IMAGES:
                     found.setdefault(place, values.of_label(value))
                 elif not isinstance(value, list | tuple):
                     found[place] = values.of_picture(value, dtype, ending.keeps_type)
@@ -145,7 +149,7 @@ class Collector:
     def _arrange(self) -> None:
         served = self._served()
         keys = list(dict.fromkeys(key for key, _ in [*self._first, *served]))
-        self._spec.check_fields([*keys, "is_padding"])
+        self._spec.check_fields([*keys, *(key for key, _ in self._of_boxes), "is_padding"])
         if len(keys) > limits.FIELDS:
             raise LoaderError(
                 f"The steps give {len(keys)} keys, past the limit of {limits.FIELDS}."
@@ -161,8 +165,7 @@ class Collector:
                 )
         for (key, view), (shape, dtype) in served.items():
             if self._spec.wants(key):
-                self.arrays.append(Array(key, view, dtype, (self._count, *shape), self.size))
-                self.size = -(-self.arrays[-1].end // ALIGNMENT) * ALIGNMENT
+                self._append(key, view, dtype, shape)
         arrangement.check_size(self.size)
         if self.size > len(self.out):
             self.out = np.zeros(self.size, np.uint8)
@@ -177,11 +180,30 @@ class Collector:
             ):
                 self._work[place] = np.empty((self._count, *shape), DTYPES[value.dtype])
 
+    def _append(self, key: str, view: int, dtype: str, shape: tuple[int, ...]) -> Array:
+        array = Array(key, view, dtype, (self._count, *shape), self.size)
+        self.arrays.append(array)
+        self.size = -(-array.end // ALIGNMENT) * ALIGNMENT
+        return array
+
+    def _add_boxes(self) -> None:
+        written, added = self.size, []
+        for (key, view), samples in self._of_boxes.items():
+            if self._spec.wants(key):
+                shape = max(map(len, samples)), *samples[0].shape[1:]
+                added.append((self._append(key, view, samples[0].dtype.name, shape), samples))
+        arrangement.check_size(self.size)
+        if self.size > len(self.out):
+            self.out = np.pad(self.out[:written], (0, self.size - written))
+        for array, samples in added:
+            box_lists.pad(samples, array.key, array.within(self.out))
+
     def finish(self) -> None:
         """Run the ops for the whole batch."""
         for number, ending in enumerate(self._endings):
             if ending.program.chain:
                 self._finish_view(number, ending.program)
+        self._add_boxes()
 
     def _finish_view(self, number: int, program: Program) -> None:
         def own(arrays: dict[_Place, np.ndarray]) -> Arrays:

@@ -18,8 +18,10 @@ from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, PythonStep, TakeBack
 from loader_client.protocol import hashing
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOXES
 from loader_server import plugins
-from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.operations.detection import are_too_small
+from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
 from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall, TorchvisionCall
 from loader_server.pipeline.steps.loading import Loaded
@@ -36,7 +38,8 @@ class Parts(NamedTuple):
 
     @property
     def ends_in_python(self) -> bool:
-        last = self.middle[-1:] if not _rules.has_stage(self.for_batch, Stage.FLOATS) else ()
+        of_pixels = [op for op in self.middle if not isinstance(op, ops.SanitizeBoundingBoxes)]
+        last = of_pixels[-1:] if not _rules.has_stage(self.for_batch, Stage.FLOATS) else ()
         return _rules.has_stage(last, Stage.PYTHON)
 
 
@@ -65,7 +68,17 @@ class _Fork:
     choose: Callable[[Sample], int]
 
 
-_Node = Call | Segment | _Fork
+@dataclass
+class _Sanitize:
+    op: ops.SanitizeBoundingBoxes
+    name = "SanitizeBoundingBoxes"
+
+    def run(self, sample: Sample) -> None:
+        if BOXES in sample.values:
+            box_lists.keep(sample.values, ~are_too_small(self.op, sample.values[BOXES]))
+
+
+_Node = Call | Segment | _Fork | _Sanitize
 
 
 def _by_chance(number: int, ends: Sequence[float], sample: Sample) -> int:
@@ -117,6 +130,8 @@ class Middles:
     def _node(self, op: ops.Op) -> _Node:
         if isinstance(op, PythonStep):
             return self._call(op, next(self._functions))
+        if isinstance(op, ops.SanitizeBoundingBoxes):
+            return _Sanitize(op)
         if isinstance(op, ops.Custom):
             step = PythonStep(op.name, "sample", moves_pixels=False, is_stock=False)
             return self._call(step, functools.partial(_plugin_function, op))
@@ -166,7 +181,9 @@ class Middles:
 def _is_native(op: ops.Op) -> bool:
     flat = _rules.flatten([op])
     return not any(
-        each._effect.stage is Stage.PYTHON or isinstance(each, ops.Custom) for each in flat
+        each._effect.stage is Stage.PYTHON
+        or isinstance(each, ops.Custom | ops.SanitizeBoundingBoxes)
+        for each in flat
     )
 
 

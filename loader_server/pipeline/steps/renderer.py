@@ -16,14 +16,14 @@ from loader_client.ops._python import HandOver, python_steps
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import IMAGE, TEXT, Field, Schema
+from loader_client.protocol.fields import BOX_KEYS, IMAGE, TEXT, Field, Schema
 from loader_server.fields.table import IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.program import compile_views, level_terms_of
 from loader_server.pipeline.render import Texts
 from loader_server.pipeline.spec import Spec
-from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.collector import Collector, Ending
 from loader_server.pipeline.steps.loading import Loaded
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
@@ -76,7 +76,7 @@ class SteppedRenderer:
         self._shared = arrangement.shared_keys(fields, programs[0])
         middle = _rules.flatten([op for parts in self._parts for op in parts.middle])
         for op in middle:
-            if isinstance(op, ops.Custom):
+            if isinstance(op, ops.Custom | ops.SanitizeBoundingBoxes):
                 rules.check_data(op, fields, mirror)
         keys = self._keys(programs[0].written, middle)
         _check_labels_follow(middle, [field for field in fields[1:] if field.name in keys])
@@ -112,6 +112,7 @@ class SteppedRenderer:
         needed = {IMAGES[0], *filter(spec.wants, written.names)}
         needed |= {op._effect.needs for op in for_batch if not isinstance(op, ops.OneHotMask)}
         needed |= set(POINTS) if needed & set(POINTS) else set()
+        needed |= set(BOX_KEYS) if needed & set(BOX_KEYS) else set()
         return [name for name in written.names if name in needed]
 
     @property
@@ -147,7 +148,8 @@ class SteppedRenderer:
                     fields[each.name] = each
         if tried and self.spec.fields is not None:
             self.spec.check_fields([*fields, IS_PADDING.name])
-        size = max((batch.size for batch in tried), default=_USUAL_BYTES) * self.spec.batch_size
+        size = max((batch.size for batch in tried), default=_USUAL_BYTES)
+        size = (size + self.start.most_box_bytes) * self.spec.batch_size
         as_written = sorted({view for batch in tried for view in batch.as_written})
         schema = Schema([*fields.values(), IS_PADDING])
         return Outlook(min(size, limits.BATCH_BYTES), schema, as_written)
@@ -160,11 +162,12 @@ class SteppedRenderer:
         indices: np.ndarray,
         slot: np.ndarray,
         progress: np.ndarray,
+        partners: np.ndarray | None = None,
     ) -> Finished:
         def name_of(place: int) -> str:
             return self._store.name_of(indices[place])
 
-        turn, as_written, began = Turn(seed, epoch, positions), set(), time.perf_counter()
+        turn, as_written, began = Turn(seed, epoch, positions, partners), set(), time.perf_counter()
         collector = Collector(self.spec, self._endings, self._shared, turn, slot, name_of)
         with self._loaded.at_home():
             for views in self._started(turn, indices, progress):
@@ -190,6 +193,7 @@ class SteppedRenderer:
             progress[0], position, views = place, int(turn.positions[place]), []
             for number, (values, size) in enumerate(started):
                 own = {key: self._handed(key, value, number) for key, value in values.items()}
+                box_lists.unpad(own)
                 key = hashing.key(_PYTHON, turn.seed, turn.epoch, number, position)
                 views.append(Sample(own, size, place, key, turn))
             yield views

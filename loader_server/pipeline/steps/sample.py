@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from loader_client.protocol.fields import BOXES
 from loader_server.fields.points import LABELLED, VISIBLE
+from loader_server.pipeline.steps import box_lists
 
 IMAGES = ("image", "target_image")
 PLANES = ("mask", "depth")
@@ -19,6 +21,7 @@ class Turn:
     seed: int
     epoch: int
     positions: np.ndarray
+    partners: np.ndarray | None = None
     plans: dict[object, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
@@ -51,5 +54,9 @@ class Sample:
             is_inside = ((points >= -0.5) & (points <= np.subtract(size, 0.5))).all(axis=-1)
             values[VISIBLE] = values[VISIBLE] & values[LABELLED] & is_inside
             values["landmarks"] = np.where(values[LABELLED][:, None], points, 0).astype(np.float32)
+        if BOXES in values:
+            box_lists.cut_to(values, size)
+        if "image_size" in values:  # Nothing tells any more where the padding lies.
+            values["image_size"] = np.array(size[::-1], np.int64)
         if "box" in values:
             values["box"] = np.clip(values["box"], 0, size * 2).astype(np.float32)

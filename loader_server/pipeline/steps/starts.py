@@ -36,16 +36,23 @@ class Starts(Renderer):
         self, turn: Turn, indices: np.ndarray, progress: np.ndarray
     ) -> Iterator[list[Started]]:
         """Each sample's views."""
-        plans, rows, labels = self._plans(turn.seed, turn.epoch, turn.positions, indices)
+        plans, rows, labels = self._plans(
+            turn.seed, turn.epoch, turn.positions, indices, turn.partners
+        )
         sizes, first = np.array([plan.sizes for plan in plans]), plans[0]
-        if (sizes == sizes[..., :1]).all() and sizes.prod(axis=1).sum() <= _MOST_PIXELS:
+        is_small = sizes.prod(axis=1).sum() <= _MOST_PIXELS or first.unpadded is not None
+        if (sizes == sizes[..., :1]).all() and is_small:
             yield from self._together(self.prepare_plans(plans, rows, labels), turn, progress)
             return
-        is_plain = not (first.canvas_steps or first.float_steps) and first.is_bilinear is None
+        is_plain = (
+            not (first.canvas_steps or first.float_steps or first.is_composed)
+            and first.is_bilinear is None
+        )
         if len(plans) == 1 and is_plain and sizes.max() * self._largest_scale <= limits.OUTPUT_SIDE:
             yield from self._ragged(first, rows, labels, turn, progress)
             return
-        each = zip(turn.positions[:, None], indices[:, None], strict=True)
+        partners = [None] * len(indices) if turn.partners is None else turn.partners[:, None]
+        each = zip(turn.positions[:, None], indices[:, None], partners, strict=True)
         for place, batch in enumerate([self.prepare(turn.seed, turn.epoch, *one) for one in each]):
             progress[0] = place
             yield from self._together(batch, turn, progress.copy())
@@ -80,7 +87,8 @@ class Starts(Renderer):
         self.pixels.verify(inputs)
         turn.notices += inputs.notices
         small = [field for field in program.written if not field.scale and field.kind != TEXT]
-        work = {each.name: np.empty((count, *each.shape), DTYPES[each.dtype]) for each in small}
+        shapes = {each: shape_of(each, self.spec, program, *view.room) for each in small}
+        work = {each.name: np.empty((count, *shapes[each]), DTYPES[each.dtype]) for each in small}
         texts = self._texts_of(rows)
         outputs = Outputs(work, work, texts, view.size, program.level_terms, name_of)
         ViewWriter(self.spec, view, [], outputs).write_labels(self._labels, labels, self._mirror)

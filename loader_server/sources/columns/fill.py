@@ -8,6 +8,7 @@ from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import ROLES
 from loader_server.sources import field_limits, positions
 from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.boxes import rows
 from loader_server.sources.columns import located, quantities
 from loader_server.sources.columns.values import Values
 from loader_server.sources.conforming import only_flags
@@ -34,14 +35,19 @@ def read_columns(
     paths = list(map(clean_path, sheet.column(having(IMAGE)[0].at)))
     table = Table(sheet.file, name, sheet.lines, paths, assumed=assumed, header=sheet.names)
     table.notes += decision.warnings
-    _check_widths(values, decision.columns, decision.layout)
+    # With a row for each box, what is wrong with a box leaves its image a sample.
+    of_box = Values(sheet, decision.columns, assumed) if overrides.per_image else values
+    if overrides.per_image:
+        located.mark_boxless(of_box, having("box"))
+    _check_widths(of_box, decision.columns, decision.layout)
     values.fault([not path for path in paths], "no image", "the row names no image. Fill it in.")
     has_flags = True
     if points := having("landmarks"):
-        has_flags = located.add_points(table, values, points, decision.is_told)
+        has_flags = located.add_points(table, of_box, points, decision.is_told)
     if box := having("box"):
-        located.add_box(table, values, box)
-    _add_words(table, values, having("label"), having("split", SECOND, *FILE_KEYS))
+        located.add_box(table, of_box, box, overrides.per_image)
+    _add_class(table, of_box, having("label"))
+    _add_files_and_split(table, values, having("split", SECOND, *FILE_KEYS))
     _add_texts(table, sheet, decision)
     roles = quantities.add_all(table, values, decision, overrides)
     _record_roles(table, sheet, decision.columns, roles)
@@ -53,7 +59,10 @@ def read_columns(
         positions.settle_zeros(table)
     if decision.layout:
         _apply_layout(table, decision)
-    return table
+    if not overrides.per_image or not len(table):
+        return table
+    faults = {int(sheet.lines[row]): fault for row, fault in of_box.faults.items()}
+    return rows.grouped(table, faults, {c.name for c in decision.columns if c.origin == "flag"})
 
 
 def _add_texts(table: Table, sheet: Sheet, decision: Decision) -> None:
@@ -93,14 +102,17 @@ def _without_faults(table: Table, values: Values) -> Table:
     return table.select([row for row in range(len(table)) if row not in values.faults])
 
 
-def _add_words(table: Table, values: Values, labels: list[Column], others: list[Column]) -> None:
+def _add_class(table: Table, values: Values, labels: list[Column]) -> None:
     if labels:
         first, *named = sorted(labels, key=lambda column: not column.holds_numbers)
         table.classes = values.words(first)
         if named:
             pairs = zip(table.classes, values.sheet.column(named[0].at), strict=True)
             table.class_names = {number: name for number, name in pairs if name}
-    for column in others:
+
+
+def _add_files_and_split(table: Table, values: Values, columns: list[Column]) -> None:
+    for column in columns:
         cells = values.words(column)
         if column.role != "split":
             table.files[column.role] = list(map(clean_path, cells))

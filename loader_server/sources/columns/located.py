@@ -13,6 +13,7 @@ from loader_server.sources.roles.decide import Column
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Table
 
+_NO_BOX = frozenset(("", "[]", "na", "n/a", "nan", "null", "none"))
 _LENGTHS = frozenset(("mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"))
 
 
@@ -65,8 +66,14 @@ def _set_points(table: Table, values: Values, points: np.ndarray, names: list[st
         table.names["landmarks"] = names
 
 
-def add_box(table: Table, values: Values, columns: Sequence[Column]) -> None:
-    """Corners, unless the names or the numbers say otherwise."""
+def mark_boxless(values: Values, columns: Sequence[Column]) -> None:
+    """Under `--per-image`, a row with an empty box only names its image. It is no fault."""
+    cells = zip(*(values.sheet.column(column.at) for column in columns), strict=True)
+    values.fault([all(x.lower() in _NO_BOX for x in row) for row in cells], "no box", "")
+
+
+def add_box(table: Table, values: Values, columns: Sequence[Column], may_drop: bool) -> None:
+    """Corners, unless the names or the numbers say otherwise. `may_drop` is `--per-image`."""
     where, by_index = values.sheet.where, {column.at: column for column in columns}
     boxes = coordinates.find_boxes({at: column.meaning for at, column in by_index.items()})
     box = next((box for box in boxes if len(box.columns) == len(columns)), None)
@@ -76,25 +83,31 @@ def add_box(table: Table, values: Values, columns: Sequence[Column]) -> None:
             f"{where}: a box needs 4 columns, and has {numbers.shape[1]}: "
             f"{listed([column.name for column in columns])}. Correct --column."
         )
-    is_told = columns[0].origin != "guess"
-    if box:
-        # In fractions, x and y are as often the centre.
-        named, is_sure = box.form, box.slots != "x y w h" or np.nanmax(numbers, initial=0) > 1.5
-    else:
-        spelled = [
-            each for each in ("cxcywh", "xywh", "xyxy") if each in tokens(columns[0].meaning)
-        ]
-        if "height" in words(columns[-1].meaning):
-            spelled.append("xywh")
-        named, is_sure = (*spelled, "xyxy")[0], is_told or bool(spelled)
+    named, is_sure = _named_form(columns, box, numbers)
     message = "its box lacks a number. Fill it in, or remove the row."
     values.fault(np.isnan(numbers).any(axis=1), "not a number", message)
     if table.assumed.get("zeros") != "points":
         message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
         values.fault((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
-    form = positions.box_form(numbers, named, bool(is_sure), table.assumed, where)
+    if may_drop and box and is_sure:
+        form = named if named == coordinates.HRNET else table.assumed.get("box") or named
+    else:
+        form = positions.box_form(numbers, named, is_sure, table.assumed, where)
     table.columns["box"] = positions.corners(numbers, form).astype(np.float32)
     _settle_unit(table, columns[0], values.sheet)
+
+
+def _named_form(
+    columns: Sequence[Column], box: coordinates.Box | None, numbers: np.ndarray
+) -> tuple[str, bool]:
+    """What the columns' names say of the box's numbers, and whether that is sure."""
+    if box:
+        # In fractions, x and y are as often the centre.
+        return box.form, box.slots != "x y w h" or bool(np.nanmax(numbers, initial=0) > 1.5)
+    spelled = [each for each in ("cxcywh", "xywh", "xyxy") if each in tokens(columns[0].meaning)]
+    if "height" in words(columns[-1].meaning):
+        spelled.append("xywh")
+    return (*spelled, "xyxy")[0], columns[0].origin != "guess" or bool(spelled)
 
 
 def _settle_unit(table: Table, column: Column, sheet: Sheet) -> None:

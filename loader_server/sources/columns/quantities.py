@@ -51,7 +51,7 @@ def _add_numbers(
     read = {}
     for column in columns:
         read[column] = numbers = values.numbers([column]).astype(np.float32)
-        if overrides.blank is None:
+        if overrides.blank is None and not overrides.per_image:
             values.blanks(np.isnan(numbers.sum(axis=1)), column, "--blank nan or --blank NUMBER")
     is_kept = np.ones(len(table), bool)
     is_kept[list(values.faults)] = False

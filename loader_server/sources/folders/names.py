@@ -29,6 +29,7 @@ class Folder(NamedTuple):
     own_class: str
 
 
+@functools.lru_cache(1 << 12)
 def split_in(name: str) -> int | None:
     """`train`, `seg_train` or `val2017`."""
     found = {split_of(token) for token in tokens(name) if not token.isdigit()} - {None}

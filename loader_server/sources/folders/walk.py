@@ -58,6 +58,13 @@ def _walk(
             yield from _walk(root, f"{inner}/{name}", watch, above | {real})
 
 
+def images_under(folder: str, watch: Watch) -> list[str]:
+    """At any depth, as whole paths."""
+    inner = sorted(_walk(os.path.dirname(folder), os.path.basename(folder), watch))
+    above = os.path.dirname(folder)
+    return [f"{above}/{own}/{file}" for own, files in inner for file in files if not is_array(file)]
+
+
 def _list_within(root: str) -> str | None:
     """A label file at the folder's top that names images."""
     names = [name for name in sorted(os.listdir(root)) if name.lower().endswith(_LIST_SUFFIXES)]

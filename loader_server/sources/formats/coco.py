@@ -12,7 +12,7 @@ from loader_server.sources.rows import notation
 from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import Table, as_utf8
 
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 # The value of `--assume skeleton` that reads every category.
 ALL = "all"
 
@@ -21,7 +21,7 @@ def is_coco(document: object) -> bool:
     return isinstance(document, dict) and not {"images", "annotations"}.isdisjoint(document)
 
 
-def _key(number: object) -> str:
+def key_of(number: object) -> str:
     """Converters write an id as 7, 7.0 or "7", and not always alike."""
     return str(number).removesuffix(".0")
 
@@ -42,10 +42,10 @@ class Document:
 
 def parse_document(file: str, content: Any) -> Document:
     try:
-        categories = {_key(each.get("id")): each for each in content.get("categories") or []}
+        categories = {key_of(each.get("id")): each for each in content.get("categories") or []}
         return Document(
-            images={_key(image["id"]): image for image in content["images"]},
-            annotations=list(content["annotations"]),
+            images={key_of(image["id"]): image for image in content["images"]},
+            annotations=list(content.get("annotations") or []),
             classes={key: as_utf8(str(each.get("name", key))) for key, each in categories.items()},
             skeletons={
                 key: [as_utf8(str(name)) for name in each["keypoints"]]
@@ -53,9 +53,9 @@ def parse_document(file: str, content: Any) -> Document:
                 if each.get("keypoints")
             },
         )
-    except _MALFORMED:
+    except MALFORMED:
         raise LoaderError(
-            f"{printable(file)} is not COCO keypoint JSON: it needs the lists 'images', each with "
+            f"{printable(file)} is not COCO's JSON: it needs the lists 'images', each with "
             "an id, and 'annotations'."
         ) from None
 
@@ -78,7 +78,7 @@ class Skeletons:
 def choose_skeletons(
     file: str, document: Document, assumed: Assumptions, like: Reading | None
 ) -> Skeletons:
-    used = {_key(each.get("category_id")) for each in document.with_points}
+    used = {key_of(each.get("category_id")) for each in document.with_points}
     found = {key: names for key, names in document.skeletons.items() if key in used}
     found = found or document.skeletons
     if only := _settle_skeleton(file, found, document.classes, assumed):
@@ -93,13 +93,7 @@ def choose_skeletons(
     return Skeletons(None, next(iter(found.values()), []), None)
 
 
-def read_coco(file: str, content: Any, assumed: Assumptions, like: Reading | None) -> Table:
-    document = parse_document(file, content)
-    if not document.with_points:
-        raise LoaderError(
-            f"{printable(file)} is COCO JSON in which no annotation has keypoints. Write its "
-            "labels as CSV or JSON Lines, or read it in Python, for build_store."
-        )
+def read_coco(file: str, document: Document, assumed: Assumptions, like: Reading | None) -> Table:
     skeletons = choose_skeletons(file, document, assumed, like)
     table, written = _read_annotations(file, document, skeletons)
     table.names["landmarks"] = skeletons.names
@@ -117,17 +111,17 @@ def _read_annotations(
     found, written, left_out = Collector(file, "coco"), [], 0
     for number, annotation in enumerate(document.annotations, 1):
         try:
-            category = _key(annotation.get("category_id"))
+            category = key_of(annotation.get("category_id"))
             labels = _labels(annotation, skeletons.lacking[category] if skeletons.lacking else 0)
             if labels is None or skeletons.only not in (None, category):
                 left_out += 1
                 continue
-            image = document.images[_key(annotation["image_id"])]
+            image = document.images[key_of(annotation["image_id"])]
             size = [float(image.get(side) or 0) for side in ("width", "height")]
             path = clean_path(image["file_name"])
             found.add(0, path, {**labels, "stated_size": size}, f"annotation {number} ({path})")
             written.append(document.classes.get(category, category))
-        except _MALFORMED:
+        except MALFORMED:
             message = (
                 f"annotation {number} needs keypoints as x, y, v triples, a bbox of 4 numbers, and "
                 "the image_id of an image with a file_name."
@@ -158,13 +152,17 @@ def _settle_skeleton(
     return next((key for key in skeletons if classes[key] == wanted), None)
 
 
+def is_crowd(annotation: dict[str, Any]) -> bool:
+    flag = str(annotation.get("iscrowd") or 0).lower()
+    return bool(float(notation.TRUTHS.get(flag, flag)))
+
+
 def _labels(annotation: dict[str, Any], lacking: int) -> Labels | None:
     """`lacking` unlabelled points make it as long as the longest skeleton."""
     triples = [float(value) for value in annotation.get("keypoints") or []] + [0.0] * 3 * lacking
     points = list(zip(triples[0::3], triples[1::3], triples[2::3], strict=True))
     known = [(x, y) for x, y, visibility in points if visibility > 0]
-    crowd = str(annotation.get("iscrowd") or 0).lower()
-    if float(notation.TRUTHS.get(crowd, crowd)) or not known:
+    if is_crowd(annotation) or not known:
         return None
     if annotation.get("bbox"):
         x, y, width, height = map(float, annotation["bbox"])

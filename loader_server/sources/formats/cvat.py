@@ -20,7 +20,7 @@ _POINTS = ("points", "skeleton")
 
 
 @dataclass
-class _Object:
+class Object:
     """`points` are single points with names, or else one element that holds them all."""
 
     image: Element
@@ -45,7 +45,7 @@ def _is_single(element: Element) -> bool:
     return element.tag == "points" and ";" not in element.attributes.get("points", "")
 
 
-def _objects(image: Element) -> Iterator[_Object]:
+def objects_in(image: Element) -> Iterator[Object]:
     """Shapes belong together if they have a group, or if nothing else in the image could."""
     groups: dict[str, list[Element]] = {}
     for shape in image.children:
@@ -57,24 +57,24 @@ def _objects(image: Element) -> Iterator[_Object]:
         are_parts = all(map(_is_single, points)) and len(set(map(_label, points))) == len(points)
         sets = [points] if points and are_parts else [[shape] for shape in points]
         if len(boxes) == len(sets) == 1:
-            yield _Object(image, boxes[0], _parts(sets[0]), _label(boxes[0]))
+            yield Object(image, boxes[0], _parts(sets[0]), _label(boxes[0]))
             continue
-        yield from (_Object(image, box, [], _label(box)) for box in boxes)
+        yield from (Object(image, box, [], _label(box)) for box in boxes)
         for each in sets:
-            yield _Object(image, None, _parts(each), "" if _is_single(each[0]) else _label(each[0]))
+            yield Object(image, None, _parts(each), "" if _is_single(each[0]) else _label(each[0]))
 
 
 def _parts(points: list[Element]) -> list[Element]:
     return list(points[0].find_all("points")) if points[0].tag == "skeleton" else points
 
 
-def _positions(element: Element) -> list[float]:
+def positions_of(element: Element) -> list[float]:
     pairs = [pair.split(",") for pair in element.attributes["points"].split(";")]
     is_outside = element.attributes.get("outside", "0") != "0"
     return [math.nan if is_outside else float(value) for x, y in pairs for value in (x, y)]
 
 
-def _labels(own: _Object, names: list[str]) -> dict[str, list[float]]:
+def labels_of(own: Object, names: list[str]) -> dict[str, list[float]]:
     size = [float(own.image.attributes.get(side) or 0) for side in ("width", "height")]
     labels = {"stated_size": size}
     if own.box:
@@ -85,10 +85,10 @@ def _labels(own: _Object, names: list[str]) -> dict[str, list[float]]:
         centre, reach = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]) @ [[cos, sin], [sin, cos]] / 2
         labels["box"] = [*(centre - reach), *(centre + reach)]
     if own.points and all(map(_is_single, own.points)):
-        known = {_label(point): _positions(point) for point in own.points}
+        known = {_label(point): positions_of(point) for point in own.points}
         labels["landmarks"] = [xy for name in names for xy in known.get(name, [math.nan] * 2)]
     elif own.points:
-        labels["landmarks"] = _positions(own.points[0])
+        labels["landmarks"] = positions_of(own.points[0])
     return labels
 
 
@@ -97,12 +97,12 @@ def read_cvat(
 ) -> Table:
     """`only` is the value of `--assume skeleton`."""
     images = [child for child in tree.children if child.tag == "image"]
-    objects = _chosen_objects(file, images, only)
-    names = _point_names(objects, like)
+    objects = chosen_objects(file, images, only)
+    names = point_names(objects, like)
     found, added = Collector(file, "cvat"), []
     for own in objects:
         try:
-            found.add(own.line, clean_path(own.image.attributes["name"]), _labels(own, names))
+            found.add(own.line, clean_path(own.image.attributes["name"]), labels_of(own, names))
             added.append(own)
         except (KeyError, ValueError):
             message = "CVAT's image needs a name, a box xtl, ytl, xbr, ybr, and points 'x,y;x,y'."
@@ -116,20 +116,20 @@ def read_cvat(
         _add_classes_and_tags(table, kept, like)
     if empty := len(images) - len({id(own.image) for own in objects}):
         table.remarks.append(f"{empty} images have no box and no points, and are no samples.")
-    _tell_unread(table, images, is_told)
+    tell_unread(table, images, is_told, ("box", "tag"))
     return table
 
 
-def _chosen_objects(file: str, images: list[Element], only: str | None) -> list[_Object]:
+def chosen_objects(file: str, images: list[Element], only: str | None) -> list[Object]:
     """Where there are none, each image stands for one."""
     if not images:
         raise LoaderError(
             f"{printable(file)} is CVAT's XML, and has no <image>. Tracks of a video are not read: "
             "export the task as 'CVAT for images'."
         )
-    objects = [each for image in images for each in _objects(image)]
+    objects = [each for image in images for each in objects_in(image)]
     if only in (None, ALL):
-        return objects or [_Object(image, None, [], "") for image in images]
+        return objects or [Object(image, None, [], "") for image in images]
     if chosen := [each for each in objects if each.label == only]:
         return chosen
     raise LoaderError(
@@ -137,14 +137,14 @@ def _chosen_objects(file: str, images: list[Element], only: str | None) -> list[
     )
 
 
-def _point_names(objects: list[_Object], like: Reading | None) -> list[str]:
+def point_names(objects: list[Object], like: Reading | None) -> list[str]:
     """A point that only the other data has is missing in each of these samples, and no error."""
     names = [_label(point) for each in objects for point in each.points if _is_single(point)]
     theirs = like.names("landmarks") if like else []
     return list(dict.fromkeys(theirs + names if set(names) & set(theirs) else names))
 
 
-def _add_classes_and_tags(table: Table, objects: list[_Object], like: Reading | None) -> None:
+def _add_classes_and_tags(table: Table, objects: list[Object], like: Reading | None) -> None:
     """The class is the shapes' label, or else the one tag that each image has."""
     their_classes = like.names("label") if like else []
     their_tags = like.names("attributes") if like else []
@@ -160,8 +160,11 @@ def _add_classes_and_tags(table: Table, objects: list[_Object], like: Reading | 
         table.columns["attributes"] = np.array([[tag in own for tag in used] for own in tags], "f4")
 
 
-def _tell_unread(table: Table, images: list[Element], is_told: bool) -> None:
-    read = ("box", "tag", *_POINTS)
+def tell_unread(
+    table: Table, images: list[Element], is_told: bool, others: tuple[str, ...]
+) -> None:
+    """`others` are the shapes that were read beside points."""
+    read = (*others, *_POINTS)
     unread = [shape for image in images for shape in image.children if shape.tag not in read]
     if unread:
         kinds = [f"{count} {tag}" for tag, count in Counter(each.tag for each in unread).items()]

@@ -13,6 +13,27 @@ def _part_name(part: Element) -> str:
     return str(int(name)) if re.fullmatch("[0-9]{1,3}", name) else name
 
 
+def part_names(boxes: list[Element]) -> list[str]:
+    names = sorted({_part_name(part) for box in boxes for part in box.find_all("part")})
+    if not names or not all(re.fullmatch("[0-9]{1,3}", name) for name in names):
+        return names
+    numbers = list(map(int, names))
+    # A part that no box has still holds its place.
+    return list(map(str, range(min(*numbers, 1), max(numbers) + 1)))
+
+
+def read_box(box: Element) -> tuple[list[float], dict[str, tuple[float, float]]]:
+    """Its corners, and its parts by name. Raises KeyError or ValueError."""
+    left, top, width, height = (
+        float(box.attributes[key]) for key in ("left", "top", "width", "height")
+    )
+    parts = {
+        _part_name(part): (float(part.attributes["x"]), float(part.attributes["y"]))
+        for part in box.find_all("part")
+    }
+    return [left, top, left + width, top + height], parts
+
+
 def read_dlib(file: str, tree: Element) -> Table:
     boxes = [
         (image.attributes, box)
@@ -20,23 +41,12 @@ def read_dlib(file: str, tree: Element) -> Table:
         for box in image.find_all("box")
         if box.attributes.get("ignore", "0") == "0"
     ]
-    names = sorted({_part_name(part) for _, box in boxes for part in box.find_all("part")})
-    if names and all(re.fullmatch("[0-9]{1,3}", name) for name in names):
-        numbers = [int(name) for name in names]
-        # A part that no box has still holds its place.
-        names = [str(number) for number in range(min(*numbers, 1), max(numbers) + 1)]
-    found = Collector(file, "dlib")
+    found, names = Collector(file, "dlib"), part_names([box for _, box in boxes])
     for image, box in boxes:
         try:
-            left, top, width, height = (
-                float(box.attributes[key]) for key in ("left", "top", "width", "height")
-            )
-            parts = {
-                _part_name(part): (float(part.attributes["x"]), float(part.attributes["y"]))
-                for part in box.find_all("part")
-            }
+            corners, parts = read_box(box)
             labels: dict[str, list[float]] = {
-                "box": [left, top, left + width, top + height],
+                "box": corners,
                 "stated_size": [float(image.get(side, 0)) for side in ("width", "height")],
             }
             if names:

@@ -85,7 +85,7 @@ def read_records(
     names = list(dict.fromkeys(name for _, row in rows for name in row))
     if not names or len(names) > _MOST_KEYS or any(map(listing.IMAGE_END.search, names)):
         raise LoaderError(
-            f"{printable(file)} is neither COCO keypoint JSON nor JSON Lines, where each line is "
+            f"{printable(file)} is neither COCO's JSON nor JSON Lines, where each line is "
             'like {"file_name": "a.jpg", "label": 1}. Write it so, or read it in Python, for '
             "build_store."
         )

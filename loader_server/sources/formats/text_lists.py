@@ -6,6 +6,7 @@ from collections import Counter
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.boxes import faces
 from loader_server.sources.columns.fill import read_columns
 from loader_server.sources.conforming import only_flags
 from loader_server.sources.formats import plain, retinaface
@@ -51,7 +52,10 @@ def read_list(
         own = overrides if is_first else dataclasses.replace(overrides, like=None)
         table = _read_without_header(listing, wanted, own, assumed)
     _tell_titles(table, listing, header, bool(wanted or overrides.columns))
-    table.problems += listing.problems
+    # RetinaFace's rows name no image, and its reader has judged them all.
+    table.problems += (
+        listing.problems if table.boxes is None or table.format != "retinaface" else []
+    )
     return table
 
 
@@ -126,6 +130,8 @@ def _read_without_header(
     kind = _kind(listing)
     roles = overrides.roles_of(numbered(usual_width([_widest(row) for row in listing.probe])))
     name = _told_format(listing, wanted, overrides.like, bool(roles) and kind != "retinaface")
+    if (name or kind) == "retinaface" and overrides.per_image:
+        return faces.read_retinaface(listing)
     if (reader := _WITHOUT_COLUMNS.get(name or kind)) is not None:
         table = reader(listing, bool(name) or overrides.knows_classes)
         table.header = [] if wanted else numbered(len(table.reasons))

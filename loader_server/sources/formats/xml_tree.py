@@ -21,6 +21,14 @@ class Element:
     attributes: dict[str, str]
     line: int
     children: list["Element"] = field(default_factory=list)
+    text: str = ""
+
+    def child(self, tag: str) -> "Element | None":
+        """The first right below it, in any letter case."""
+        return next((each for each in self.children if each.tag.lower() == tag), None)
+
+    def text_of(self, tag: str) -> str:
+        return child.text.strip() if (child := self.child(tag)) else ""
 
     def find_all(self, tag: str) -> Iterator["Element"]:
         """Those with this tag at any depth, in the file's order."""
@@ -49,6 +57,10 @@ class _Builder(ContentHandler):
         element = Element(name, dict(attrs.items()), self.line)
         self.open[-1].children.append(element)
         self.open.append(element)
+
+    def characters(self, content: str) -> None:
+        if not self.open[-1].children:
+            self.open[-1].text += content
 
     def endElement(self, name: str) -> None:
         self.open.pop()

@@ -1,6 +1,7 @@
 """The source that `build_store` makes of an iterable or a torch `Dataset`."""
 
 import difflib
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,21 +10,24 @@ from typing import IO, Protocol, runtime_checkable
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, Schema
+from loader_client.protocol.fields import BOX_KEYS, BOXES, IMAGE, Schema
 from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
 from loader_server.sources import field_limits, pixel_fields, positions
 from loader_server.sources.assumptions import Assumptions, parse_assumptions
+from loader_server.sources.boxes import gather, label_files, numbering
 from loader_server.sources.classes import number_classes, read_class_names
 from loader_server.sources.collector import Collector
-from loader_server.sources.python import conversions, spool
+from loader_server.sources.conforming import check_boxes
+from loader_server.sources.python import conversions, spool, targets
 from loader_server.sources.readers import Spool
 from loader_server.sources.table import FILE_KEYS, Table, as_utf8
 from loader_server.sources.watch import Watch
 
-_KEYS = (*ROLES, "labelled", "split", "path")
+_KEYS = (*ROLES, *BOX_KEYS, "labelled", "split", "path")
 # What other libraries call our keys.
 _SYNONYMS = {
-    **dict.fromkeys(("bbox", "bboxes", "bounding_box", "rect"), "box"),
+    **dict.fromkeys(("bbox", "bounding_box", "rect"), "box"),
+    **dict.fromkeys(("bboxes", "bounding_boxes"), BOXES),
     **dict.fromkeys(("keypoints", "keypoint", "points", "kpts", "joints"), "landmarks"),
     **dict.fromkeys(("segmentation", "seg"), "mask"),
     **dict.fromkeys(("class", "category"), "label"),
@@ -60,11 +64,13 @@ class _Sample:
     label: str | int | None
     split: int | None
     own: dict[str, str | np.ndarray]
+    objects: targets.Objects | None
 
     @property
     def has(self) -> list[str]:
         label = [] if self.label is None else ["class" if isinstance(self.label, str) else "label"]
-        return [*self.references, *label, *([] if self.split is None else ["split"])]
+        others = {"split": self.split, BOXES: self.objects}
+        return [*self.references, *label, *(key for key in others if others[key] is not None)]
 
 
 def open_samples(
@@ -84,7 +90,11 @@ def open_samples(
         known = read_class_names(os.path.abspath(classes), watch)
     else:
         known = None if classes is None else _names(classes)
-    table = number_classes(_collect(samples, spool_file, mask_values), known)
+    table = _collect(samples, spool_file, mask_values)
+    if table.boxes is not None:
+        numbering.number(table, functools.partial(number_classes, known=known))
+        check_boxes(table, True, None)
+    table = number_classes(table, known if table.boxes is None else None)
     spool_file.flush()
     if not len(table):
         reason = "".join(map(str, table.problems[:1]))
@@ -117,6 +127,7 @@ def _each(samples: object) -> Iterator[object]:
 def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
     found = Collector("samples", "python")
     read: list[_Sample] = []
+    has_masks = False
     for number, given in enumerate(_each(samples)):
         try:
             values = _by_key(given, mask_values)
@@ -129,6 +140,10 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
             _check_alike(sample.own, read[0].own if read else sample.own)
         except (ValueError, TypeError) as error:
             raise LoaderError(f"Sample {number}: {printable(error)}.") from None
+        target = given[1] if isinstance(given, tuple | list) else None
+        has_masks |= isinstance(target, Mapping) and "masks" in target
+        if sample.objects:
+            gather.check_count("build_store", f"sample {number}", len(sample.objects.corners))
         image = values[IMAGE]
         listed = os.fsdecode(image) if isinstance(image, str | os.PathLike) else f"sample {number}"
         found.add(number + 1, str(values.get("path", listed)), floats, has=sample.has)
@@ -136,12 +151,30 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
     table = found.finish()
     if len(table):
         _add_rest(table, [read[line - 1] for line in table.lines.tolist()])
+        _add_boxes(table, [read[line - 1].objects for line in table.lines.tolist()])
+    if has_masks:
+        table.notes.append(
+            "The targets' masks are left out, as instance masks are not supported. Take that key "
+            "out of the targets to end this warning."
+        )
     return table
+
+
+def _add_boxes(table: Table, samples: list[targets.Objects | None]) -> None:
+    found = gather.Gatherer(table.file, table.format)
+    for line, path, objects in zip(table.lines.tolist(), table.paths, samples, strict=True):
+        if objects:
+            objects.add_to(found, found.add_image(line, path), line)
+    if found.paths:
+        label_files.attach(table, found.finish())
 
 
 def _by_key(sample: object, mask_values: str) -> dict[str, object]:
     if isinstance(sample, tuple | list) and len(sample) == 2:
-        return {IMAGE: sample[0], "label": sample[1]}
+        image, label = sample
+        return {IMAGE: image} | (
+            targets.from_target(label) if targets.is_target(label) else {"label": label}
+        )
     if not isinstance(sample, Mapping) or IMAGE not in sample:
         raise ValueError("it must be an (image, label) pair, or a dict with 'image'")
     for key in sample:
@@ -168,7 +201,7 @@ def _sample(values: Mapping[str, object], spool_file: IO[bytes]) -> _Sample:
                 references[key] = spool.add(spool_file, key, values[key])
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{key!r}: {error}") from None
-    return _Sample(references, label, split, own)
+    return _Sample(references, label, split, own, targets.objects_of(values))
 
 
 def _check_alike(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE
+from loader_client.protocol.fields import BOXES, IMAGE
 from loader_server.fields.table import RESERVED
 from loader_server.sources.conforming import lacks
 from loader_server.sources.like import Reading
@@ -76,14 +76,14 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     guessed: Verdicts = {}
     if IMAGE not in (liked | flagged).values():
         # A glob leaves the image alone, so that '*=skip' means all the others.
-        taken = liked | overrides.flagged(sheet.names, globs=False)
-        if not (guessed := files.guess_image([p for p in profiles if p.at not in taken], root)):
-            raise LoaderError(
-                f"{sheet.where}: no column is left for the image. Name it with --column "
-                f"NAME=image. The columns are: {words.listed(sheet.names)}."
-            )
+        guessed = _guess_image(
+            sheet, profiles, liked | overrides.flagged(sheet.names, globs=False), root
+        )
         flagged.pop(min(guessed), None)
     given = liked | flagged | {at: each.role for at, each in guessed.items()}
+    if overrides.per_image and "box" not in given.values():
+        guessed |= geometry.numbered_corners([each for each in profiles if each.at not in given])
+        given |= {at: each.role for at, each in guessed.items()}
     layout = None
     if sheet.has_names:
         _check_names_differ(sheet, given)
@@ -108,6 +108,17 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     columns.sort(key=lambda column: (ranks.get(column.name, len(ranks)), column.at))
     _check_conflicts(sheet.where, columns)
     return Decision(columns, layout, wanted in layouts.LAYOUTS, _warnings(sheet, guessed))
+
+
+def _guess_image(
+    sheet: Sheet, profiles: list[Profile], taken: dict[int, str], root: Root
+) -> Verdicts:
+    if found := files.guess_image([each for each in profiles if each.at not in taken], root):
+        return found
+    raise LoaderError(
+        f"{sheet.where}: no column is left for the image. Name it with --column "
+        f"NAME=image. The columns are: {words.listed(sheet.names)}."
+    )
 
 
 def _liked(like: Reading, names: list[str], flagged: dict[int, str], file: str) -> dict[int, str]:
@@ -175,6 +186,7 @@ def _guess_named(
     if like is None:
         return _guess(sheet, profiles, given, is_forced)
     wanted = {field.name for field in like.schema if field.name in ("label", "landmarks", "box")}
+    wanted |= {"label", "landmarks", "box"} if like.field(BOXES) else set()
     wanted |= {SECOND} if set(like.file_keys) - set(like.roles.values()) else set()
     wanted |= set() if like.roles else {"split"}
     wanted -= {*like.roles.values(), *given.values()}

@@ -46,6 +46,18 @@ def guess_box(free: Sequence[Profile], where: str, is_forced: bool) -> Verdicts:
     return verdicts
 
 
+def numbered_corners(free: Sequence[Profile]) -> Verdicts:
+    """Where each row is known to have a box, `x1, y1, x2, y2` are no two points."""
+    names = {column.at: column.name for column in free if column.sort == "numbers"}
+    box = next(coordinates.find_boxes(names), None)
+    is_numbered = box is not None and box.form == "xyxy" and box.slots[0] == "x"
+    return (
+        dict.fromkeys(box.columns, Verdict("box", "each row has one"))
+        if box and is_numbered
+        else {}
+    )
+
+
 def _judge(
     box: Box, own: list[Profile], numeric: list[Profile], where: str, is_forced: bool
 ) -> Verdict | None:

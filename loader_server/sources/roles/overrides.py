@@ -1,4 +1,4 @@
-"""The flags that overrule how a list is read: `--column`, `--blank` and `--like`."""
+"""The flags that overrule how a list is read: `--column`, `--blank`, `--like` and the like."""
 
 import fnmatch
 import math
@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOXES
 from loader_server.fields.table import ROLES
 from loader_server.sources.like import Reading
 from loader_server.sources.roles.column_names import are_numbers, find, listed
 from loader_server.sources.table import Table
 
-COLUMN_ROLES = (*ROLES, "split", "tags", "text", "integer", "skip")
+COLUMN_ROLES = (*(key for key in ROLES if key != BOXES), "split", "tags", "text", "integer", "skip")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
@@ -102,6 +103,7 @@ class Overrides:
     blank: Decimal | None = None
     like: Reading | None = None
     knows_classes: bool = False
+    per_image: bool = False
 
     def flagged(self, names: Sequence[str], globs: bool = True) -> dict[int, str]:
         """The roles that `--column` gives, by index. Later flags win."""

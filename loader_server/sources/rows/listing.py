@@ -64,7 +64,8 @@ class Listing:
         return not (is_cell or all(map(_BREAK.search, parted)))
 
 
-def read_listing(file: str, root: Root, assumed: Assumptions) -> Listing:
+def read_rows(file: str, root: Root, assumed: Assumptions) -> tuple[list[Row], list[Row]]:
+    """The rows that hold anything, and the comments."""
     rows, comments = [], []
     for row in _records(_read_lines(file, assumed)):
         opening = row[1].lstrip()[:1]
@@ -74,6 +75,10 @@ def read_listing(file: str, root: Root, assumed: Assumptions) -> Listing:
             rows.append(row)
     if not rows:
         raise LoaderError(f"{printable(file)} lists no samples. It needs one on each line.")
+    return rows, comments
+
+
+def take_apart(file: str, root: Root, rows: list[Row], comments: list[Row]) -> Listing:
     start = _first_sample(rows)
     if start == len(rows):
         raise LoaderError(

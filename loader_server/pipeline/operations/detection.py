@@ -1,0 +1,120 @@
+"""The ops of detectors' recipes as moves of the plan's frames, with torchvision's draws."""
+
+import itertools
+
+import numpy as np
+
+from loader_client import ops
+from loader_client.protocol.fields import PARTNERS
+from loader_server.kernels import boxes, stages
+from loader_server.pipeline.boxes import joined
+from loader_server.pipeline.operations import colour
+from loader_server.pipeline.operations.geometry import as_column, pad_sides, window
+from loader_server.pipeline.planner import Number, Planner, between
+
+
+def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
+    """Arrays here are [x and y, sample, tile]. Tile 0 is the sample's own."""
+    assert (partners := plan.partners) is not None
+    uniform, size = plan.uniform(4), as_column(op.size)[..., None]
+    is_drawn = uniform[0] < op.p
+    originals = np.dstack([plan.sizes[..., None], partners.sizes.reshape(2, -1, PARTNERS)])
+    fitted = np.maximum(np.rint(originals * (size / originals).min(axis=0)), 1)
+    meeting = np.floor((uniform[1:3, :, None] + 0.5) * size)
+    quadrants = ((uniform[3, :, None] * 4).astype(np.int64) + np.arange(4)) % 4
+    lies_before = np.array([quadrants % 2, quadrants // 2]) == 0
+    corners = np.where(is_drawn[:, None], meeting - fitted * lies_before, (2 * size - fitted) // 2)
+    scales = fitted / originals
+    (across, down), (x, y) = scales[..., 0], corners[..., 0]
+    plan.move(active, (across, 0, x, 0, down, y), 2 * size[:, 0, 0])
+    plan.fence(active, stages.CONSTANT)
+
+    # Later ops move the sample's own matrix alone, so the partners go into its original's pixels.
+    shifts = ((corners[..., 1:] - corners[..., :1]) / scales[..., :1]).reshape(2, -1)
+    scales = (scales[..., 1:] / scales[..., :1]).reshape(2, -1)
+    used = np.flatnonzero(is_drawn.repeat(PARTNERS))
+    into_own = np.zeros((len(used), 6))
+    into_own[:, [0, 4]], into_own[:, [2, 5]] = scales.T[used], shifts.T[used]
+    plan.add_layers(used // PARTNERS, partners.samples[used], partners.sizes[:, used], into_own)
+    if plan.scene is not None and partners.scene is not None:
+        theirs = partners.scene.take(is_drawn[partners.scene.owners // PARTNERS])
+        theirs = theirs.moved(scales.T[theirs.owners], shifts.T[theirs.owners])
+        plan.scene = joined([plan.scene, theirs._replace(owners=theirs.owners // PARTNERS)])
+
+
+def _boxes_in_frame(plan: Planner) -> tuple[np.ndarray, np.ndarray]:
+    """With their samples. Data with one `box` for each sample gives that."""
+    if plan.scene is not None:
+        return plan.placed_boxes(), plan.scene.owners
+    owners, no_fences = np.arange(plan.count), np.empty((plan.count, 0, 9))
+    return boxes.place(plan.matrices, no_fences, plan.sizes, owners, plan.labels["box"]), owners
+
+
+def _drop(plan: Planner, is_dropped: np.ndarray) -> None:
+    """The fence keeps later ops from bringing their objects back into view."""
+    if plan.scene is not None and is_dropped.any():
+        has_lost = np.bincount(plan.scene.owners[is_dropped], minlength=plan.count) > 0
+        plan.fence(has_lost, stages.CONSTANT)
+        plan.scene = plan.scene.take(~is_dropped)
+
+
+def iou_crop(op: ops.RandomIoUCrop, plan: Planner, active: np.ndarray) -> None:
+    corners, owners = _boxes_in_frame(plan)
+    bounds = np.array([op.min_scale, op.max_scale, op.min_aspect_ratio, op.max_aspect_ratio])
+    starts, seeds = owners.searchsorted(np.arange(plan.count + 1)), plan.uniform(1)[0]
+    options = np.array(op.sampler_options)
+    found = boxes.iou_windows(plan.sizes, corners, starts, seeds, bounds, options, op.trials)
+    is_cropped, extent = active & (found[2] > 0), np.maximum(found[2:], 1)
+    window(plan, is_cropped, found[:2], extent, extent)
+    centres = (corners[:, :2] + corners[:, 2:].astype(np.float64)) / 2 - found[:2].T[owners]
+    is_within = ((centres > 0) & (centres < extent.T[owners])).all(axis=1)
+    _drop(plan, is_cropped[owners] & ~is_within)
+
+
+def are_too_small(op: ops.SanitizeBoundingBoxes, corners: np.ndarray) -> np.ndarray:
+    sides = corners[:, 2:] - corners[:, :2]
+    return (sides.min(axis=1) < op.min_size) | (sides.prod(axis=1) < op.min_area)
+
+
+def sanitize(op: ops.SanitizeBoundingBoxes, plan: Planner, active: np.ndarray) -> None:
+    corners, owners = _boxes_in_frame(plan)
+    _drop(plan, active[owners] & are_too_small(op, corners))
+
+
+def zoom_out(op: ops.RandomZoomOut, plan: Planner, active: np.ndarray) -> None:
+    uniform = plan.uniform(4)
+    active = active & (uniform[0] < op.p)
+    added = np.floor(plan.sizes * between(uniform[1], op.side_range)) - plan.sizes
+    before = np.floor(added * uniform[2:])
+    plan.spare_padding(active)
+    pad_sides(plan, active, (*before, *added - before), "constant")
+
+
+def _scale(plan: Planner, active: np.ndarray, factor: Number) -> None:
+    window(plan, active, (0, 0), plan.sizes, np.maximum(np.floor(plan.sizes * factor), 1))
+
+
+def scale_jitter(op: ops.ScaleJitter, plan: Planner, active: np.ndarray) -> None:
+    fit = (np.array(op.target_size)[:, None] / plan.sizes).min(axis=0)
+    _scale(plan, active, fit * between(plan.uniform(1)[0], op.scale_range))
+
+
+def shortest_size(op: ops.RandomShortestSize, plan: Planner, active: np.ndarray) -> None:
+    sides = np.take(op.min_size, (plan.uniform(1)[0] * len(op.min_size)).astype(np.int64))
+    most = (op.max_size or np.inf) / plan.sizes.max(axis=0)
+    _scale(plan, active, np.minimum(sides / plan.sizes.min(axis=0), most))
+
+
+def pad_to_batch(op: ops.PadToBatch, plan: Planner, active: np.ndarray) -> None:
+    """Its padding is added by `pad_at_last`, so that later ops plan for the sample's own size."""
+    plan.unpadded = plan.sizes
+
+
+def pad_at_last(op: ops.PadToBatch, plan: Planner) -> None:
+    steps = plan.canvas_steps
+    first = list(itertools.takewhile(lambda step: isinstance(step, colour.OF_ANY_SIZE), steps))
+    plan.canvas_steps = first
+    plan.spare_padding(plan.everyone)
+    plan.canvas_steps += steps[len(first) :]
+    size = np.ceil(plan.sizes.max(axis=1, keepdims=True) / op.multiple) * op.multiple
+    pad_sides(plan, plan.everyone, (0, 0, *size - plan.sizes), "constant")

@@ -1,0 +1,44 @@
+"""A folder that holds a set for detection, in YOLO's layout or VOC's."""
+
+import os
+
+import numpy as np
+
+from loader_server.sources.boxes import label_files, voc
+from loader_server.sources.folders import walk
+from loader_server.sources.folders.names import folder_of, is_no_class, split_in
+from loader_server.sources.roots import names_in
+from loader_server.sources.table import Table
+from loader_server.sources.watch import Watch
+
+
+def read(root: str, wanted: str | None, watch: Watch) -> Table | None:
+    """Its images under the name of their labels' format, or None if they have no such labels."""
+    files = walk.images_under(root, watch)
+    if not files:
+        xml = [f"{root}/{name}" for name in sorted(names_in(root)) if name.lower().endswith(".xml")]
+        is_voc = wanted != "yolo" and xml and voc.seems_voc(xml[0])
+        return label_files.images_of_xml(xml, root, watch) if is_voc else None
+    folders = {os.path.dirname(file)[len(root) + 1 :] for file in files}
+    # In class folders, files beside the images leave the folder its classes.
+    named = {folder for folder in folders if not all(map(_is_no_class, folder.split("/")))}
+    name = wanted or label_files.detect(files, watch, may_be_beside=len(named) < 2)
+    if name is None:
+        return None
+    paths = [file[len(root) + 1 :] for file in files]
+    # VOC has its masks beside its images.
+    kept = [path for path in paths if not folder_of(path, True).second] or paths
+    table = Table(root, name, np.zeros(len(kept), np.int64), kept)
+    if len(kept) < len(paths):
+        table.remarks.append(f"{len(paths) - len(kept)} files in folders of masks are not read.")
+    splits = [_split_of(os.path.dirname(path)) for path in kept]
+    table.splits = np.array(splits, np.int64) if max(splits) >= 0 else None
+    return table
+
+
+def _is_no_class(name: str) -> bool:
+    return is_no_class(name) or split_in(name) is not None
+
+
+def _split_of(folder: str) -> int:
+    return next((split for split in map(split_in, folder.split("/")) if split is not None), -1)

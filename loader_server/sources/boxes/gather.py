@@ -1,0 +1,157 @@
+"""Gather images and their boxes. A bad box is dropped and counted, and its image stays."""
+
+import array
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.fields.objects import BoxList, record_type
+from loader_server.sources.table import Problem, Table, as_utf8, location
+
+
+@functools.cache
+def _with_origin(points: int) -> np.dtype:
+    """`file` is a place in `Table.names[FILES]`."""
+    own = record_type(points)
+    return np.dtype(
+        [*((name, own[name]) for name in own.names or ()), ("file", "i4"), ("line", "i8")]
+    )
+
+
+# Until they are numbered, a box's label is a place in the table's names under this key.
+WRITTEN = "classes of boxes, as written"
+FILES = "files of boxes"
+
+
+def check_count(where: str, name: str, count: int) -> None:
+    if count > limits.BOXES:
+        raise LoaderError(
+            f"{where}: {printable(name)} has {count} boxes, past the limit of {limits.BOXES} an "
+            "image. Cut it into tiles, or remove some."
+        )
+
+
+def _fault(box: Sequence[float]) -> tuple[str, str] | None:
+    if not all(abs(value) < 1e30 for value in box):
+        return "box not finite", "has a number that is not finite"
+    left, top, right, bottom = box
+    if right < left or bottom < top:
+        return "inverted box", "ends before it starts"
+    return ("empty box", "has no area") if right == left or bottom == top else None
+
+
+class Gatherer:
+    """Boxes are corners on pixel edges, or fractions. Images may get theirs in any order."""
+
+    def __init__(self, file: str, format_name: str) -> None:
+        self.file, self._format = file, format_name
+        self.paths: list[str] = []
+        self.problems: list[Problem] = []
+        self._lines: list[int] = []
+        self._sizes: list[tuple[float, float]] = []
+        self._dropped: list[Problem] = []
+        self._classes: dict[str, int] = {}
+        self._files: dict[str, int] = {}
+        # For each box: its image, class, crowd flag, file and line; its corners; its points.
+        self._wholes, self._corners = array.array("q"), array.array("d")
+        self._points: dict[int, np.ndarray] = {}
+
+    def add_image(self, line: int, path: str, size: tuple[float, float] = (0, 0)) -> int:
+        """Returns its number. `size` is the width and height that the labels state."""
+        self.paths.append(path)
+        self._lines.append(line)
+        self._sizes.append(size)
+        return len(self.paths) - 1
+
+    def add(
+        self,
+        image: int,
+        line: int,
+        box: Sequence[float],
+        name: str = "0",
+        is_crowd: bool = False,
+        points: np.ndarray | None = None,
+        file: str = "",
+        called: str = "a box",
+    ) -> None:
+        """`points` are K x 2, with NaN for a missing one. `file` is its own, if it has one."""
+        if fault := _fault(box):
+            corners = ", ".join(f"{value:g}" for value in box)
+            self.drop(image, line, fault[0], f"{called} {fault[1]} ({corners}).", file)
+            return
+        if points is not None:
+            self._points[len(self._corners) // 4] = points
+        label = self._classes.setdefault(name, len(self._classes))
+        origin = self._files.setdefault(file or self.file, len(self._files))
+        self._wholes.extend((image, label, is_crowd, origin, line))
+        self._corners.extend(box)
+
+    def drop(self, image: int, line: int, cause: str, why: str, file: str = "") -> None:
+        message = f"{self.paths[image]}: {why} Correct it, or remove it."
+        self._dropped.append(Problem(file or self.file, line, cause, message))
+
+    def finish(self, num_points: int = 0) -> Table:
+        """A box with fewer points has the others missing."""
+        owners, *wholes = np.reshape(self._wholes, (-1, 5)).astype(np.int64).T
+        counts = np.bincount(owners, minlength=len(self.paths))
+        if len(owners):
+            most = int(counts.argmax())
+            check_count(location(self.file, self._lines[most]), self.paths[most], int(counts[most]))
+        num_points = max([num_points, *map(len, self._points.values())])
+        records = np.zeros(len(owners), _with_origin(num_points))
+        records["box"] = np.reshape(self._corners, (-1, 4))
+        records["label"], records["crowd"], records["file"], records["line"] = wholes
+        for at, points in self._points.items():
+            known = (np.abs(points) < 1e30).all(axis=1)
+            records["labelled"][at, : len(points)] = known
+            records["points"][at, : len(points)] = np.where(known[:, None], points, 0)
+        table = Table(self.file, self._format, np.array(self._lines, np.int64), self.paths)
+        table.boxes = BoxList(records[owners.argsort(kind="stable")], counts)
+        table.problems, table.dropped = self.problems, self._dropped
+        table.stated_sizes = (
+            np.nan_to_num(np.reshape(self._sizes, (-1, 2))).clip(0, 2**31).astype(np.int64)
+        )
+        table.names = {WRITTEN: list(map(as_utf8, self._classes)), FILES: list(self._files)}
+        return table
+
+
+def place_of(table: Table, box: int) -> tuple[str, int]:
+    """The file and the line of a box, by its number among all of the table's."""
+    assert table.boxes is not None
+    record = table.boxes.records[box]
+    return table.names[FILES][record["file"]], int(record["line"])
+
+
+def drop(table: Table, is_dropped: np.ndarray, cause: str, whys: Sequence[str]) -> None:
+    """`whys` has a sentence for each of these boxes."""
+    assert table.boxes is not None
+    owners = table.boxes.owners
+    for box, why in zip(np.flatnonzero(is_dropped).tolist(), whys, strict=True):
+        table.dropped.append(
+            Problem(*place_of(table, box), cause, f"{table.paths[owners[box]]}: {why}")
+        )
+    table.boxes = table.boxes.keeping(~is_dropped)
+
+
+def without_points(boxes: BoxList, count: int) -> BoxList:
+    """With so many missing ones in the place of their own."""
+    records = np.zeros(len(boxes.records), _with_origin(count))
+    for name in ("box", "label", "crowd", "file", "line"):
+        records[name] = boxes.records[name]
+    return BoxList(records, boxes.counts)
+
+
+def from_size(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
+    return x, y, x + width, y + height
+
+
+def around(points: Sequence[float]) -> tuple[float, ...]:
+    """The box of a polygon's x y numbers."""
+    if any(map(math.isnan, points)):
+        return (math.nan,) * 4
+    xs, ys = points[0::2], points[1::2]
+    return min(xs), min(ys), max(xs), max(ys)

@@ -1,0 +1,122 @@
+"""`--per-image` for a list with a row for each box."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
+from loader_server.sources.boxes import gather, label_files, numbering
+from loader_server.sources.roles.column_names import key_of, listed
+from loader_server.sources.table import Table
+
+# A row's cause and message. An empty message marks a row that only names its image.
+Faults = dict[int, tuple[str, str]]
+_CROWD_NAMES = (
+    "iscrowd",
+    "is_crowd",
+    "crowd",
+    "difficult",
+    "is_difficult",
+    "isgroupof",
+    "is_group_of",
+)
+_SIDE_BY_SIDE = ("attributes", "values")
+
+
+def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
+    """A sample for each path. `faults` go by line. A flag names the columns `asked_for`."""
+    if "box" not in rows.columns:
+        raise LoaderError(
+            f"{printable(rows.file)}: --per-image needs a box in each row, and no columns are read "
+            "as one. Name them, as in --column 2-5=box, or leave the flag out."
+        )
+    found, numbers = gather.Gatherer(rows.file, rows.format), {}
+    crowds, lines, firsts = _take_crowds(rows), rows.lines.tolist(), []
+    points = None
+    if "landmarks" in rows.columns:
+        points = np.where(rows.columns["labelled"][..., None], rows.columns["landmarks"], np.nan)
+    for row, (path, box) in enumerate(zip(rows.paths, rows.columns["box"].tolist(), strict=True)):
+        if path not in numbers:
+            numbers[path] = found.add_image(lines[row], path)
+            firsts.append(row)
+        if (fault := faults.get(lines[row])) is None:
+            name, own = (
+                rows.classes[row] if rows.classes else "0",
+                None if points is None else points[row],
+            )
+            found.add(numbers[path], lines[row], box, name, crowds[row], own)
+        elif fault[1]:
+            found.drop(numbers[path], lines[row], fault[0], fault[1].partition(". ")[0] + ".")
+    boxes = found.finish(0 if points is None else points.shape[1])
+    boxes.names[BOX_LANDMARKS] = rows.names.get("landmarks", [])
+    numbering.declare(boxes, rows.class_names)
+    renamed = {"box": BOXES, "landmarks": BOX_LANDMARKS}
+    roles, rows.classes, rows.fractions = (
+        dict(rows.roles),
+        None,
+        [renamed[x] for x in rows.fractions],
+    )
+    for key in renamed:
+        rows.remove(key)
+    rows.roles = roles
+    _leave_out_varying(rows, np.array(firsts)[[numbers[path] for path in rows.paths]], asked_for)
+    table = rows.select(firsts)
+    boxes.stated_sizes = table.stated_sizes
+    return label_files.attach(table, boxes)
+
+
+def _take_crowds(rows: Table) -> list[bool]:
+    for key in _SIDE_BY_SIDE:
+        for at, name in enumerate(rows.names.get(key, ())):
+            if key_of(name) in _CROWD_NAMES:
+                flags = (rows.columns[key][:, at] > 0).tolist()
+                _keep_columns(rows, key, np.arange(len(rows.names[key])) != at)
+                return flags
+    return [False] * len(rows)
+
+
+def _keep_columns(rows: Table, key: str, is_kept: np.ndarray) -> None:
+    rows.names[key] = [name for name, kept in zip(rows.names[key], is_kept, strict=True) if kept]
+    rows.columns[key] = rows.columns[key][:, is_kept]
+    if not rows.names[key]:
+        del rows.columns[key], rows.names[key]
+
+
+def _leave_out_varying(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> None:
+    """A column is the image's if all its rows agree on it. `firsts` has each row's first."""
+    left_out = []
+    for key, column in list(rows.columns.items()):
+        agrees = (column == column[firsts]).all(axis=0)
+        if key in _SIDE_BY_SIDE:
+            left_out += [
+                name for name, same in zip(rows.names[key], agrees, strict=True) if not same
+            ]
+            _keep_columns(rows, key, agrees)
+        elif not agrees.all():
+            left_out.append(key)
+            del rows.columns[key]
+    for key, cells in list((rows.texts | rows.files).items()):
+        if cells != [cells[first] for first in firsts.tolist()]:
+            left_out.append(key)
+            rows.remove(key)
+    rows.roles |= dict.fromkeys(rows.roles.keys() & left_out, "skip")
+    why = "it is not the same in all rows of an image"
+    rows.reasons = [
+        replace(x, role="skip", why=why) if x.name in left_out else x for x in rows.reasons
+    ]
+    if left_out:
+        rows.doubt(
+            f"{printable(rows.file)}: these columns are left out, as an image's rows differ in "
+            f"them or leave them empty: {listed(left_out)}. A box has only a class, a crowd flag "
+            "and points.",
+            is_told=asked_for.isdisjoint(left_out),
+        )
+    if rows.splits is not None and (differs := rows.splits != rows.splits[firsts]).any():
+        raise LoaderError(
+            str(
+                rows.problem(
+                    int(differs.argmax()), "", "this image has rows in two splits. Correct it."
+                )
+            )
+        )

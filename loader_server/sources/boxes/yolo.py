@@ -1,0 +1,178 @@
+"""YOLO: a text file for each image, with a row of a class and fractions for each object."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
+from loader_server.sources import positions
+from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.boxes import gather
+from loader_server.sources.rows import cells, notation, text
+from loader_server.sources.table import Problem, Table, location
+
+# Fractions may lie a little outside their image.
+_LARGEST_FRACTION = 1.5
+
+
+class _Row(NamedTuple):
+    image: int
+    file: str
+    line: int
+    name: str
+    numbers: list[float]
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What follows the class: a box, with so many points of `size` numbers; or else a polygon."""
+
+    points: int = 0
+    size: Literal[2, 3] = 3
+
+
+def _parse(row: str) -> tuple[str, list[float]] | None:
+    """None unless it is a class and at least four numbers."""
+    name, *others = row.split()
+    with contextlib.suppress(ValueError):  # As below, but much sooner.
+        if len(others) >= 4 and name.isdigit() and "_" not in row:
+            return name, list(map(float, others))
+    name, *others = cells.filled(
+        row.replace(",", ".") if cells.commas_are_unclear(row) else row
+    ) or [""]
+    if len(others) < 4 or not all(map(notation.is_number, others)):
+        return None
+    return name, [notation.number(each, "") for each in others]
+
+
+def seems_yolo(file: str, is_beside: bool) -> bool | None:
+    """None for an empty file. Beside its image, a file may as well hold that image's points."""
+    try:
+        rows = [_parse(row) for _, row in text.read_rows(file)[:20]]
+    except LoaderError:
+        return False
+    fitting = [row for row in rows if row and _is_object(*row, is_beside)]
+    return len(fitting) >= len(rows) / 2 if rows else None
+
+
+def _is_object(name: str, numbers: list[float], is_beside: bool) -> bool:
+    if not notation.is_number(name):
+        return len(numbers) == 4
+    # With its class, a row of pairs has an odd count.
+    if notation.whole(name) is None or is_beside and not name.isdigit() and len(numbers) % 2:
+        return False
+    are_fractions = max(numbers[:4]) <= _LARGEST_FRACTION and min(numbers[2:4]) >= 0
+    is_pose = len(numbers) % 3 == 1 and set(numbers[6::3]) <= {0, 1, 2}
+    return (
+        not is_beside or len(numbers) == 4 or are_fractions and (is_pose or len(numbers) % 2 == 0)
+    )
+
+
+def read_files(
+    file: str,
+    images: list[tuple[int, str]],
+    labels: list[str | None],
+    assumed: Assumptions,
+    shape: tuple[int, int] | None,
+) -> tuple[Table, list[int]]:
+    """As `voc.read_files`. `shape` is the count and the size of the points, if that is known."""
+    found, kept, rows = gather.Gatherer(file, "yolo"), [], []
+    for row, ((line, path), label) in enumerate(zip(images, labels, strict=True)):
+        try:
+            written = text.read_rows(label) if label else []
+        except LoaderError as error:
+            found.problems.append(Problem(file, line, "bad label file", str(error)))
+            continue
+        gather.check_count(location(label or file, 0), path, len(written))
+        kept.append(row)
+        image = found.add_image(line, path)
+        for number, content in written:
+            if parsed := _parse(content):
+                rows.append(_Row(image, label or "", number, *parsed))
+            else:
+                why = "a row needs a class, and then x, y, width and height as numbers."
+                found.drop(image, number, "bad row", why, label or "")
+    form = _Form(shape[0], 2 if shape[1] == 2 else 3) if shape else _form_of(rows, assumed)
+    are_fractions = _settle_unit(rows, assumed)
+    for each in rows:
+        _add(found, each, form, are_fractions, assumed.get("box") or "cxcywh")
+    table = found.finish(form.points)
+    table.fractions = [BOXES, BOX_LANDMARKS] if are_fractions else []
+    return table, kept
+
+
+def _form_of(rows: list[_Row], assumed: Assumptions) -> _Form:
+    long = [row for row in rows if len(row.numbers) > 5]
+    if not long or assumed.get("yolo") == "polygon":
+        return _Form()
+    width = int(np.bincount([len(row.numbers) for row in long]).argmax())
+    usual = [row for row in long if len(row.numbers) == width]
+    values, is_told = np.array([row.numbers for row in usual]), assumed.get("yolo") == "pose"
+    if len(usual) <= len(long) / 2 and not is_told:
+        return _Form()
+    has_flags = width % 3 == 1 and np.isin(values[:, 6::3], (0, 1, 2)).all()
+    if assumed.get("points") != "xy" and (has_flags or width % 2 and width % 3 == 1):
+        return _Form((width - 4) // 3, 3)
+    if width % 2 or not is_told and not _lie_in_their_boxes(values):
+        return _Form()
+    doubt = (
+        f"{location(usual[0].file, usual[0].line)}: the row is read as a box and "
+        f"{(width - 4) // 2} points, and may be a polygon."
+    )
+    assumed.settle("yolo", "pose", doubt)
+    return _Form((width - 4) // 2, 2)
+
+
+def _lie_in_their_boxes(values: np.ndarray) -> bool:
+    """Whether the numbers behind the first four are points in that box, or missing ones."""
+    points = values[:, 4:].reshape(len(values), -1, 2)
+    is_within = (np.abs(points - values[:, None, :2]) <= values[:, None, 2:4] * 0.6).all(axis=2)
+    return bool((is_within | (points <= 0).all(axis=2)).mean() > 0.9)
+
+
+def _is_in_pixels(row: _Row) -> bool:
+    return _LARGEST_FRACTION < max(row.numbers[:4]) < 1e30
+
+
+def _settle_unit(rows: list[_Row], assumed: Assumptions) -> bool:
+    """Whether they are fractions, as they should be."""
+    large = list(filter(_is_in_pixels, rows))
+    if len(large) > len(rows) / 2:
+        doubt = (
+            f"{location(large[0].file, large[0].line)}: YOLO's rows hold fractions from 0 to 1, "
+            "and these are larger, so they are read as pixels."
+        )
+        assumed.settle("coordinates", "pixels", doubt, "percent")
+    return assumed.all().get("coordinates", "fractions") == "fractions"
+
+
+def _add(found: gather.Gatherer, row: _Row, form: _Form, are_fractions: bool, order: str) -> None:
+    numbers, points = row.numbers, None
+    has_points = form.points > 0 and len(numbers) == 4 + form.points * form.size
+    is_polygon = not form.points and len(numbers) > 5 and len(numbers) % 2 == 0
+    if are_fractions and _is_in_pixels(row):
+        why = "a box seems to be in pixels, where the others are fractions from 0 to 1."
+        found.drop(row.image, row.line, "box in pixels", why, row.file)
+        return
+    # A fifth number is a prediction's score.
+    if not (has_points or is_polygon or len(numbers) <= 5):
+        wanted = f"4 or {4 + form.points * form.size}" if form.points else "4, or a polygon's pairs"
+        why = f"a row has {len(numbers)} numbers behind its class, and needs {wanted}."
+        found.drop(row.image, row.line, "bad row", why, row.file)
+        return
+    if has_points:
+        own = np.reshape(numbers[4:], (-1, form.size))
+        is_known = own[:, 2:] > 0 if form.size == 3 else (own > 0).any(axis=1, keepdims=True)
+        points = np.where(is_known, own[:, :2], np.nan)
+    box = gather.around(numbers) if is_polygon else _corners(numbers[:4], order)
+    found.add(row.image, row.line, box, row.name, points=points, file=row.file)
+
+
+def _corners(numbers: list[float], order: str) -> tuple[float, ...]:
+    if order != "cxcywh":
+        return tuple(positions.corners(np.array([numbers]), order)[0].tolist())
+    x, y, width, height = numbers
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
