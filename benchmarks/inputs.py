@@ -63,7 +63,7 @@ class Inputs:
         return os.path.abspath(getattr(self.flags, kind) or generated / "train.txt")
 
     def list_of(self, kind: str) -> Path:
-        """faces, photos, photos at 256 px (small), or photos with a mask of their brightness."""
+        """faces, photos, or photos at 256 px (small), with a mask (pairs) or with boxes."""
         file = self.folder / kind / "train.txt"
         if file.exists():
             return file
@@ -72,14 +72,14 @@ class Inputs:
         lines, distinct = [], min(len(table), self.flags.samples)
         for number in range(self.flags.samples):
             row, image = number % distinct, file.parent / f"{number}.jpg"
-            beside = {"faces": ".txt", "pairs": ".png"}.get(kind)
+            beside = {"faces": ".txt", "pairs": ".png", "boxes": ".txt"}.get(kind)
             if number >= distinct:
                 for suffix in filter(None, (".jpg", beside)):
                     shutil.copy(file.parent / f"{row}{suffix}", image.with_suffix(suffix))
             else:
                 shutil.copyfile(table.references["image"][row], image)
                 _derive(kind, image, table.columns.get("landmarks", [None] * distinct)[row])
-            rest = {"faces": "", "pairs": f" {number}.png"}.get(kind)
+            rest = {"faces": "", "boxes": "", "pairs": f" {number}.png"}.get(kind)
             lines.append(image.name + (f" {table.columns['label'][row]}" if rest is None else rest))
         file.write_text("\n".join(lines))
         return file
@@ -138,6 +138,11 @@ def within(release: Path | None) -> dict:
 def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:
     if kind == "faces":
         np.savetxt(image.with_suffix(".txt"), landmarks, "%.3f")
+    elif kind == "boxes":  # About seven, as COCO has.
+        rng = np.random.default_rng(int(image.stem))
+        sides = rng.uniform(0.05, 0.6, (rng.integers(1, 14), 2))
+        rows = [rng.integers(80, size=len(sides)), rng.uniform(sides / 2, 1 - sides / 2), sides]
+        np.savetxt(image.with_suffix(".txt"), np.column_stack(rows), "%d %.5f %.5f %.5f %.5f")
     elif kind == "small":
         pixels = cv2.imread(str(image))
         scale = min(256 / max(pixels.shape), 1)

@@ -12,7 +12,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import fidelity, inputs, peers, recipes, stores
+from benchmarks import detection, fidelity, inputs, peers, recipes, stores
 from benchmarks.bare import Bare
 from benchmarks.trial import Trial
 from loader_server.machine import usable_cores
@@ -58,6 +58,10 @@ TARGETS = [
     ("dino", "ours, blocks 512", "DataLoader", 14),
     ("lambda", "ours, blocks 512", "DataLoader", 8),
     ("opaque", "ours, original", "DataLoader", 1),
+    ("yolo", "ours, blocks", "DataLoader, OpenCV", 13),
+    ("yolo", "ours, blocks", "DataLoader, OpenCV, cached", 4.5),
+    ("ssd", "ours, blocks", "DataLoader, v2 on Pillow", 25),
+    ("ssd", "ours, blocks", "DataLoader, v2 on tensors", 25),
 ]
 PARTS = {
     part.__name__: part
@@ -67,6 +71,7 @@ PARTS = {
         stores.reading,
         fidelity.fidelity,
         recipes.predictions,
+        detection.scores,
     )
 }
 _MOST_TRIES = 6
@@ -97,7 +102,22 @@ def release_1(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     }
 
 
+def _of_detection(work: str, data: inputs.Inputs) -> dict[str, Callable]:
+    theirs = {
+        "yolo": {"OpenCV": "Yolo", "OpenCV, cached": "CachedYolo"},
+        "ssd": {"v2 on Pillow": "Ssd", "v2 on tensors": "SsdOnTensors"},
+    }
+    return {
+        "ours, blocks": lambda: Trial("ours", data.store("boxes", "--encoding=blocks"), work)
+    } | {
+        f"DataLoader, {name}": functools.partial(Trial, kind, data.list_of("boxes"))
+        for name, kind in theirs[work].items()
+    }
+
+
 def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
+    if work in detection.OURS:
+        return _of_detection(work, data)
     cores, file = usable_cores(), data.list_of(work if work in ("faces", "pairs") else "photos")
 
     def ours(store: str, ops: str = "photos") -> Trial:
@@ -249,7 +269,7 @@ def chart(results: dict, file: Path) -> None:
 
 def main() -> None:
     parser = inputs.parser(__doc__)
-    works = ["faces", "photos", "pairs", "recipe", *recipes.OURS]
+    works = ["faces", "photos", "pairs", "recipe", *recipes.OURS, *detection.OURS]
     parser.add_argument("--only", nargs="+", choices=[*works, *PARTS], default=[*works, *PARTS])
     parser.add_argument(
         "--matching", default="", help="only loaders whose name matches this pattern"

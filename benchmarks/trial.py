@@ -48,9 +48,13 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
         own = f"--hang-timeout={os.getpid()}"  # Flags of its own give it a server of its own.
         options = {"batch_size": BATCH, "shuffle": True}
         if (transform := OPS.get(details[0])) is None:
-            from benchmarks import recipes
+            from benchmarks import detection, recipes
 
-            transform = recipes.OURS[details[0]]()
+            transform = (recipes.OURS | detection.OURS)[details[0]]()
+        if details[0] == "yolo":
+            import torch
+
+            options["dtype"] = torch.uint8
         return lambda workers: ZmqDataset(
             path, transform, server_args=[f"--workers={workers}", own], **options
         )
@@ -66,7 +70,9 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
 
         dataset = recipes.Transformed(path, *details)
     else:
-        dataset = (vars(baselines) | vars(torchvision_baselines))[kind](path)
+        from benchmarks import detection
+
+        dataset = (vars(baselines) | vars(torchvision_baselines) | vars(detection))[kind](path)
     return lambda workers: baselines.loader(dataset, workers)
 
 

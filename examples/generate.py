@@ -3,6 +3,7 @@
 faces: a list with five landmarks beside each image. photos: shapes in class folders, and a list.
 masks, pairs: lists of a photo with its mask, or of a noisy photo with the clean one.
 x4: a list of a photo at a quarter of its size, with the whole one.
+boxes: photos of up to five shapes, in YOLO's layout with a data.yaml.
 """
 
 import argparse
@@ -57,8 +58,38 @@ def photo(rng, label):
     return image, mask
 
 
+def scene(rng):
+    """A photo, and YOLO's row for each of its shapes."""
+    size = rng.integers((280, 200), (400, 300))
+    image, rows = backdrop(rng, *size), []
+    for cell in rng.permutation(6)[: rng.integers(6)]:
+        label, centre = rng.integers(3), (np.divmod(cell, 2) + rng.uniform(0.4, 0.6, 2)) / (3, 2)
+        sides = list(SHAPES.values())[label]
+        corners = outline(sides, rng.uniform(22, 40), rng.uniform(0, 6), centre * size)
+        paint(image, corners, (np.eye(3)[label] * 160 + rng.uniform(0, 80, 3)).tolist())
+        low, high = (corners.min(axis=0) + 0.5) / size, (corners.max(axis=0) + 0.5) / size
+        rows.append([label, *(low + high) / 2, *(high - low)])
+    return image, np.reshape(rows, (-1, 5))
+
+
+def generate_boxes(folder, count):
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        name = f"{'val' if number % 5 == 4 else 'train'}/{number}"
+        for part in "images", "labels":
+            (folder / part / name).parent.mkdir(parents=True, exist_ok=True)
+        image, rows = scene(rng)
+        cv2.imwrite(str(folder / f"images/{name}.jpg"), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
+        np.savetxt(folder / f"labels/{name}.txt", rows, "%d %.5f %.5f %.5f %.5f")
+    text = f"train: images/train\nval: images/val\nnames: [{', '.join(SHAPES)}]\n"
+    (folder / "data.yaml").write_text(text)
+    return folder / "data.yaml"
+
+
 def generate(kind, folder, count):
     """Returns the list's path."""
+    if kind == "boxes":
+        return generate_boxes(folder, count)
     rng, lines = np.random.default_rng(0), []
     for number in range(count):
         label = number % len(SHAPES)
@@ -84,7 +115,7 @@ def generate(kind, folder, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["faces", "photos", "masks", "pairs", "x4"])
+    parser.add_argument("kind", choices=["faces", "photos", "masks", "pairs", "x4", "boxes"])
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--count", type=int, default=400)
     flags = parser.parse_args()

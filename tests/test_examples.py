@@ -89,3 +89,9 @@ def test_restore_learns_super_resolution(tmp_path):
     said = run("restore.py", file, "--epochs", 80, "--crop", 24, "--grid", grid)
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", said)]
     assert "4 times the size" in said and losses[-1] < 0.8 * losses[0] and grid.exists()
+
+
+@pytest.mark.parametrize("loader", ["server", "dataloader"])
+def test_detect_learns(tmp_path, loader):
+    said = run("detect.py", generate("boxes", tmp_path, 100), "--loader", loader, "--size", 64)
+    assert float(re.findall(r"is ([\d.]+)", said)[-1]) > 0.3

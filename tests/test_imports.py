@@ -57,5 +57,6 @@ print(*sys.modules)
 
 
 def test_little_is_exported():
-    assert loader_client.__all__ == ["LoaderError", "ZmqDataset", "ops", "show", "to_original"]
+    functions = "show", "to_original", "to_targets"
+    assert loader_client.__all__ == ["LoaderError", "ZmqDataset", "ops", *functions]
     assert loader_server.__all__ == ["build_store", "op"]

@@ -72,7 +72,15 @@ class OwnMirror(v2.RandomHorizontalFlip):
             0.7,
         ),
         ([ops.RandomHorizontalFlip(), ops.Python(v2.RandomHorizontalFlip()), v2.Pad(3)], 0.01),
-        ([v2.ToImage(), v2.RandomZoomOut(p=1), v2.Resize((500, 500)), v2.ToPureTensor()], 0.9),
+        (
+            [
+                v2.ToImage(),
+                ops.Python(v2.RandomZoomOut(p=1)),
+                v2.Resize((500, 500)),
+                v2.ToPureTensor(),
+            ],
+            0.9,
+        ),
         (
             A.Compose([A.HorizontalFlip(), A.Affine(rotate=(-40, 40), p=1), A.RandomCrop(50, 50)]),
             0.7,

@@ -1,5 +1,8 @@
 """The ops of detectors' recipes. Those that need no boxes serve any data."""
 
+from collections.abc import Callable
+from typing import Literal
+
 from loader_client.ops import _arguments as must
 from loader_client.ops._base import Op, op
 from loader_client.ops._effects import Effect, Stage
@@ -197,12 +200,17 @@ class SanitizeBoundingBoxes(Op):
     _effect = Effect(needs=BOXES)
     min_size: float
     min_area: float
+    labels_getter: Literal["default"]
 
     def __init__(
-        self, min_size: float = 1.0, min_area: float = 1.0, labels_getter: object = "default"
+        self,
+        min_size: float = 1.0,
+        min_area: float = 1.0,
+        labels_getter: str | Callable[..., object] | None = "default",
     ) -> None:
         self._set("min_size", min_size, must.number, 0)
         self._set("min_area", min_area, must.number, 0, 1e9)
+        self._set("labels_getter", labels_getter, lambda _: "default")
 
 
 @op

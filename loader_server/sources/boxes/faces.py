@@ -1,5 +1,6 @@
 """WIDER FACE's blocks of a path, a count and boxes; and RetinaFace's under `--per-image`."""
 
+import itertools
 import os
 import re
 
@@ -30,7 +31,7 @@ def is_wider(rows: list[Row]) -> bool:
 def read_wider(file: str, rows: list[Row]) -> Table:
     found = gather.Gatherer(file, "wider")
     starts = [at for at, (_, row) in enumerate(rows) if IMAGE_END.search(row)]
-    for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+    for start, stop in itertools.pairwise([*starts, len(rows)]):
         (line, first), *others = rows[start:stop]
         path, count = split_path(first, last=True)[0], others and _COUNT.fullmatch(others[0][1])
         gather.check_count(location(file, line), path, len(others) - 1)

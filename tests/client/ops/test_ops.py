@@ -68,6 +68,9 @@ EVERY_OP = [
     ),
     *(ops.RandomEqualize(), ops.RandomAutocontrast(), ops.AutoAugment("svhn")),
     ops.AlignToLandmarks([(1, 2), (3, 4)], 9),
+    *(ops.Mosaic(8), ops.RandomIoUCrop(), ops.RandomZoomOut(), ops.ScaleJitter((3, 4))),
+    *(ops.RandomShortestSize([3, 4]), ops.PadToBatch(), ops.SanitizeBoundingBoxes(2, 4, None)),
+    *(ops.RandomPhotometricDistort(), ops.RandomHSV()),
     *(ops.RandomChoice([ops.Pad(1), [ops.Pad(2), ops.Pad(3)]]), ops.Views([[ops.Pad(1)], []])),
 ]
 
