@@ -9,6 +9,7 @@ from numba import types
 
 from loader_server.kernels.code import Code, Real, routine
 from loader_server.kernels.compiler import kernel, part
+from loader_server.kernels.hues import scale_hsv, turn_hue
 from loader_server.kernels.vector import F32, I16, I32, I64, LANES, Value, Variable
 
 (
@@ -116,68 +117,12 @@ def _blend(code: Code, canvas: Value, count: Value, factor: Real, mean: Real) ->
 
 
 @routine
-def _turn_hue(code: Code, canvas: Value, count: Value, turns: Real) -> None:
-    """Sixteen pixels at a time, in eighths of a level."""
-    fraction = (turns * (0.75 * 32768)).to(I16).spread(2 * LANES)
-    evens = [lane + 2 * LANES * (lane % 2) for lane in range(2 * LANES)]
-    with code.loop(count * 4, LANES * 8) as at:
-        first, second = (code.load(canvas + at + part, I32, LANES) for part in (0, 32))
-        red_green = first.view(I16).pick(evens, (second << 16).view(I16))
-        blue = ((first >> 16).view(I16).pick(evens, second.view(I16)) & 255) << 3
-        red, green = (red_green & 255) << 3, (red_green >> 8) << 3
-        top = red.at_least(green).at_least(blue)
-        chroma = top - red.at_most(green).at_most(blue)
-        # The hue, in sixths of a turn, stays multiplied by the chroma, which spares a division.
-        hue = top.equals(red).choose(
-            green - blue,
-            top.equals(green).choose(blue - red + chroma * 2, red - green + chroma * 4),
-        )
-        hue, turn = hue + code.scale_q15(chroma * 8, fraction), chroma * 6
-        hue = (hue < 0).choose(hue + turn, hue)
-        hue = (hue > turn).choose(hue - turn, hue)
-        from_red, from_green, from_blue = ((hue - chroma * centre).abs() for centre in (3, 2, 4))
-        red, green, blue = (
-            (top - drop.at_least(0).at_most(chroma) + 4) >> 3
-            for drop in (chroma * 2 - from_red, from_green - chroma, from_blue - chroma)
-        )
-        red_green = red | green << 8
-        code.store(canvas + at, red_green.pick(evens, (blue.view(I32) << 16).view(I16)))
-        code.store(canvas + at + 32, (red_green.view(I32) >> 16).view(I16).pick(evens, blue))
-
-
-@routine
 def _permute(code: Code, canvas: Value, count: Value, order: Value) -> None:
     """`order` has, as its digits in base 3, the channels that become red, green and blue."""
     shifts = [(order / 3**place % 3 * 8).to(I32) for place in range(3)]
     with code.loop(count * 4, code.width) as at:
         pixels = code.load(canvas + at, I32, code.lanes)
         red, green, blue = ((pixels >> shift) & 255 for shift in shifts)
-        code.store(canvas + at, red | green << 8 | blue << 16)
-
-
-@routine
-def _scale_hsv(
-    code: Code, canvas: Value, count: Value, of_hue: Real, of_saturation: Real, of_value: Real
-) -> None:
-    """As in `_turn_hue`, the hue stays multiplied by the chroma."""
-    with code.loop(count * 4, code.width) as at:
-        pixels = code.load(canvas + at, I32, code.lanes)
-        red, green, blue = (((pixels >> shift) & 255).to(F32) for shift in (0, 8, 16))
-        top = red.at_least(green).at_least(blue)
-        chroma = top - red.at_most(green).at_most(blue)
-        twice, turn = chroma * 2, chroma * 6
-        hue = top.equals(red).choose(
-            green - blue, top.equals(green).choose(blue - red + twice, red - green + twice * 2)
-        )
-        hue = (hue < 0).choose(hue + turn, hue) * of_hue
-        hue = (hue > turn).choose(hue - turn, hue)
-        value = (top * of_value).at_most(255)
-        scale = value * (chroma * of_saturation).at_most(top) / (top * chroma).at_least(1)
-        from_red, from_green, from_blue = ((hue - chroma * centre).abs() for centre in (3, 2, 4))
-        red, green, blue = (
-            (value + 0.5 - drop.within(0, chroma) * scale).to(I32)
-            for drop in (twice - from_red, from_green - chroma, from_blue - chroma)
-        )
         code.store(canvas + at, red | green << 8 | blue << 16)
 
 
@@ -274,13 +219,13 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
         elif change == GREY:
             _grey(address, count)
         elif change == HUE:
-            _turn_hue(address, count, amount)
+            turn_hue(address, count, amount)
         elif change == SWAP:
             _swap(address, count, 0.0, 0.0)
         elif change == PERMUTE:
             _permute(address, count, int(amount))
         elif change == HSV:  # The next two rows hold its further factors.
-            _scale_hsv(address, count, amount, amounts[step + 1, sample], amounts[step + 2, sample])
+            scale_hsv(address, count, amount, amounts[step + 1, sample], amounts[step + 2, sample])
         elif change == SHARPNESS:
             _sharpen(canvas, amount)
         elif change != NOTHING:

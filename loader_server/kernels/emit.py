@@ -8,12 +8,13 @@ import numpy as np
 from numba import from_dtype, types
 
 from loader_server.kernels.code import Code, routine
-from loader_server.kernels.compiler import helper, kernel, part
+from loader_server.kernels.compiler import helper, keep, kernel, part
 from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Value
 
 # In the order of fields.PIXEL_TYPES.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(4)
 _BYTES = (4, 2, 2, 1)
+_STREAMED_FROM = 512
 
 # Where one image goes. `terms` holds three factors, then three offsets.
 TARGET = np.dtype(
@@ -74,10 +75,19 @@ def _write_plane(
     code: Code, out: Value, row: Value, width: Value, dtype: Value, terms: Value, channel: Value
 ) -> None:
     factor, offset = (code.load(terms + channel * 4 + at, F32) for at in (0, 12))
-    for kind, stream, lanes in _variants(code, dtype, out, width):
+
+    def write(kind: int, stream: bool, lanes: int) -> None:
         with code.loop(width, lanes) as x:
             levels = (code.load(row + x * 4, I32, lanes) >> (channel * 8).to(I32)) & 255
             code.store(out + x * _BYTES[kind], _convert(levels, kind, factor, offset), stream)
+
+    # Small images of levels are often read again at once, by a Python step.
+    is_large = dtype.equals(UINT8) & (width >= _STREAMED_FROM) & ((out | width) & 63).equals(0)
+    with code.when(is_large):
+        write(UINT8, True, code.width)
+    with code.when(is_large.equals(0)):
+        for variant in _variants(code, dtype, out, width):
+            write(*variant)
 
 
 @routine
@@ -183,10 +193,15 @@ def emit_row(target: np.void, y: int, row: int) -> None:
 @kernel(types.void(TARGET_TYPE[::1], types.int64, types.int64))
 def emit(targets: np.ndarray, sample: int, canvas: int) -> None:
     """Write a whole RGBX canvas."""
-    target = targets[sample]
+    joined = targets[sample : sample + 1].copy()
+    target = joined[0]
+    # Rows that are put end to end may fill whole cache lines, where one does not.
+    while target["width"] % 16 and target["height"] % 2 == 0:
+        target["width"], target["height"] = target["width"] * 2, target["height"] // 2
     for y in range(target["height"]):
         emit_row(target, y, canvas + y * target["width"] * 4)
     drain()
+    keep(joined)
 
 
 @routine
