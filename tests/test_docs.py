@@ -33,7 +33,7 @@ def runnable(page):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    for kind in ("faces", "photos"):
+    for kind in ("faces", "photos", "boxes"):
         generate(kind, folder / kind, 70)
     return folder
 

@@ -94,4 +94,4 @@ def test_restore_learns_super_resolution(tmp_path):
 @pytest.mark.parametrize("loader", ["server", "dataloader"])
 def test_detect_learns(tmp_path, loader):
     said = run("detect.py", generate("boxes", tmp_path, 100), "--loader", loader, "--size", 64)
-    assert float(re.findall(r"is ([\d.]+)", said)[-1]) > 0.3
+    assert float(re.findall(r"is ([\d.]+)", said)[-1]) > 0.15

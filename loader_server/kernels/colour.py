@@ -30,6 +30,8 @@ from loader_server.kernels.vector import F32, I16, I32, I64, LANES, Value, Varia
     PERMUTE,
     HSV,
 ) = range(16)
+# The changes for which a pixel depends on others.
+OF_SEVERAL_PIXELS = (CONTRAST, SHARPNESS, AUTOCONTRAST, EQUALIZE)
 _QUICK_BELOW = 7.5
 _CANVAS = types.uint8[:, :, ::1]
 

@@ -204,6 +204,14 @@ def emit(targets: np.ndarray, sample: int, canvas: int) -> None:
     keep(joined)
 
 
+@kernel(types.void(TARGET_TYPE[::1], types.int64, types.uint8[:, :, ::1], types.int64))
+def emit_band(targets: np.ndarray, sample: int, band: np.ndarray, start: int) -> None:
+    """Write the RGBX rows from `start` on."""
+    for y in range(len(band)):
+        emit_row(targets[sample], start + y, band.ctypes.data + y * band.shape[1] * 4)
+    drain()
+
+
 @routine
 def _narrow(code: Code, out: Value, floats: Value, count: Value, dtype: Value) -> None:
     for kind, convert in ((FLOAT16, _to_float16), (BFLOAT16, _to_bfloat16)):

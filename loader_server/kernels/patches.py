@@ -1,8 +1,11 @@
-"""Put a patch of RGBX pixels onto a canvas."""
+"""Make a canvas of patches of RGBX pixels."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from loader_server.kernels.code import Code, routine
+from loader_server.kernels.columns import fill_row
 from loader_server.kernels.compiler import kernel
 from loader_server.kernels.vector import I32, Value
 
@@ -20,8 +23,22 @@ def _paste_row(code: Code, out: Value, row: Value, width: Value, has_gaps: Value
         code.store(out + x * 4, is_kept.choose(below, above))
 
 
-@kernel("void(int64, int64, int64, int64, int64, int64)")
-def paste(corner: int, stride: int, patch: int, width: int, height: int, has_gaps: int) -> None:
-    """At the address `corner`. With `has_gaps`, the canvas shows where the patch has `NOTHING`."""
-    for y in range(height):
-        _paste_row(corner + y * stride, patch + y * width * 4, width, has_gaps)
+@kernel("void(uint8[:, :, ::1], int64, int64[:, ::1], int64, int64, int64)")
+def compose(
+    canvas: np.ndarray, fill: int, places: np.ndarray, first: int, has_gaps: int, start: int
+) -> None:
+    """The rows from `start` on, each written once.
+
+    A patch's place is its left, top, width and height, and its address counted from `first`. With
+    `has_gaps`, what lies below shows where it has `NOTHING`.
+    """
+    height, width, _ = canvas.shape
+    for y in range(start, start + height):
+        row = canvas.ctypes.data + (y - start) * width * 4
+        fill_row(row, width, fill)
+        for at in range(len(places)):
+            left, top, across, down, offset = places[at]
+            if top <= y < top + down:
+                _paste_row(
+                    row + left * 4, first + offset + (y - top) * across * 4, across, has_gaps
+                )

@@ -4,7 +4,7 @@ An output's *area* is the part of it that a plan's inner steps act on, or else a
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from loader_client.protocol.fields import Field
 from loader_server.codecs.codec import Buffer
 from loader_server.fields.kind import PlaneKind
 from loader_server.kernels import boxes, emit, frames, patches, planes, resample, stages
+from loader_server.kernels.records import SLACK
 from loader_server.pipeline.images import ImageWriter, scaled_stages
 from loader_server.pipeline.pixels import Pixels, as_source
 from loader_server.pipeline.plan import Layers, Plan
 
 _EVERYWHERE = np.frombuffer(b"\1", np.uint8).reshape(1, 1)
 _UNWATCHED = np.zeros(1, np.int64)
-_PATCH = Buffer()
+_BAND_BYTES = 1 << 18
+_PATCHES = Buffer()
 _AREAS: dict[str, Buffer] = defaultdict(Buffer)
 
 
@@ -91,12 +93,20 @@ class Composer:
         self._field = field = writer.field
         self._fill = writer.program.fills[field.name]
         self._stages = scaled_stages(field, composition.layers, composition.stages)
-        self._places = (composition.places * field.scale).tolist()
         self._areas = (composition.areas * field.scale).tolist()
+        # As `patches.compose` takes them: in their areas, with an output's patches end to end.
+        places, outputs = composition.places * field.scale, composition.layers.outputs
+        places[:, :2] -= composition.areas[outputs, :2] * field.scale
+        sizes = places[:, 2] * places[:, 3] * 4 + SLACK
+        offsets = sizes.cumsum() - sizes
+        offsets -= offsets[np.take(composition.starts, outputs)]
+        self._places = np.column_stack([places, offsets])
+        self._offsets, self._room = offsets.tolist(), int((offsets + sizes).max(initial=0))
         self._origins = composition.origins.tolist()
         self._targets = np.zeros(len(self._places), emit.TARGET)
         self._targets["width"], self._targets["height"] = composition.places.T[2:] * field.scale
         self._sources = np.empty(0)
+        self._is_packed: list[bool] = []
 
     def _all_sources(self, own: np.ndarray) -> np.ndarray:
         """In one array, so that each patch fetches the next one's pixels ahead."""
@@ -106,45 +116,55 @@ class Composer:
             blobs = composition.inputs.blobs[self._field.name]
             further = composition.pixels.sources(blobs, self._field, self._use)
             self._sources[composition.origins >= 0] = further
+            self._is_packed = (self._sources["address"] == 0).tolist()
         return self._sources
 
     def draw_area(self, own: np.ndarray, output: int, canvas: np.ndarray) -> np.ndarray:
         """`own` are the sources of the outputs' own samples. The area may be `canvas` itself."""
-        composition, sources = self._composition, self._all_sources(own)
         left, top, right, bottom = self._areas[output]
         area, shape = canvas, (bottom - top, right - left, 4)
         if shape != canvas.shape:
             area = _AREAS[self._field.name].get(shape[0] * shape[1] * 4).reshape(shape)
-        if composition.has_layers:
-            area.view(np.int32).fill(self._fill)
-        for at in range(composition.starts[output], composition.starts[output + 1]):
-            if (origin := self._origins[at]) < 0:
-                sources[at] = own[output]
-            elif not sources["address"][at]:
-                inputs = composition.inputs
-                sources[at] = as_source(
-                    composition.pixels.decode(inputs, self._field, origin, self._use)
-                )
-            if not composition.has_layers:
-                self._draw(at, output, area.ctypes.data, self._fill)
-                continue
-            x, y, width, height = self._places[at]
-            patch = _PATCH.get(width * height * 4).ctypes.data
-            self._draw(at, output, patch, patches.NOTHING)
-            corner = area.ctypes.data + (y - top) * area.strides[0] + (x - left) * 4
-            patches.paste(corner, area.strides[0], patch, width, height, 1)
+        if self._composition.has_layers:
+            first = _PATCHES.get(self._room).ctypes.data
+            places = self._draw_patches(own, output, first, patches.NOTHING)
+            patches.compose(area, self._fill, places, first, 1, 0)
+        else:  # Its one patch is the area.
+            self._draw_patches(own, output, area.ctypes.data, self._fill)
         return area
 
-    def _draw(self, at: int, output: int, address: int, fill: int) -> None:
-        arrays, sampling = (
-            (self._sources, self._stages, self._targets),
-            self._writer.sampling(output),
-        )
-        resample.draw(*arrays, at, at + 1, address, fill, *sampling, _UNWATCHED)
+    def bands(self, own: np.ndarray, output: int, canvas: np.ndarray) -> Iterator[np.ndarray]:
+        """A whole output a few rows at a time, which stay in the CPU's cache.
+
+        Each band is written to the batch once the caller has changed it.
+        """
+        first, rows = _PATCHES.get(self._room).ctypes.data, _BAND_BYTES // canvas.strides[0] + 1
+        places = self._draw_patches(own, output, first, patches.NOTHING)
+        for start in range(0, len(canvas), rows):
+            band = canvas[: min(rows, len(canvas) - start)]
+            patches.compose(band, self._fill, places, first, 1, start)
+            yield band
+            emit.emit_band(self._writer.targets, output, band, start)
+
+    def _draw_patches(self, own: np.ndarray, output: int, first: int, fill: int) -> np.ndarray:
+        """End to end from the address `first`. Returns their places."""
+        composition, sources = self._composition, self._all_sources(own)
+        arrays, sampling = (sources, self._stages, self._targets), self._writer.sampling(output)
+        start, stop = composition.starts[output : output + 2]
+        for at in range(start, stop):
+            if (origin := self._origins[at]) < 0:
+                sources[at] = own[output]
+            elif self._is_packed[at]:
+                decoded = composition.pixels.decode(
+                    composition.inputs, self._field, origin, self._use
+                )
+                sources[at] = as_source(decoded)
+            resample.draw(
+                *arrays, at, at + 1, first + self._offsets[at], fill, *sampling, _UNWATCHED
+            )
+        return self._places[start:stop]
 
     def paste_area(self, area: np.ndarray, output: int, canvas: np.ndarray) -> None:
         if area is not canvas:
-            left, top, *_ = self._areas[output]
-            canvas.view(np.int32).fill(self._fill)
-            corner = canvas.ctypes.data + top * canvas.strides[0] + left * 4
-            patches.paste(corner, canvas.strides[0], area.ctypes.data, area.shape[1], len(area), 0)
+            place = np.array([[*self._areas[output][:2], area.shape[1], len(area), 0]])
+            patches.compose(canvas, self._fill, place, area.ctypes.data, 0, 0)

@@ -13,6 +13,7 @@ from loader_server.pipeline.arrangement import Room, Size
 from loader_server.pipeline.boxes import Placed
 from loader_server.pipeline.composition import Composer, Composition
 from loader_server.pipeline.images import ImageWriter, scaled_stages
+from loader_server.pipeline.operations.colour import is_pixelwise
 from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
@@ -67,6 +68,9 @@ class ViewWriter:
             for writer in self._writers
             if view.composition
         }
+        plan = view.plan
+        is_plain = plan.inner is None and plan.unpadded is None and len(self._composers) == 1
+        self._is_banded = is_plain and all(map(is_pixelwise, plan.canvas_steps))
 
     def write_labels(
         self, fields: list[tuple[Field, LabelKind]], labels: Arrays, mirror: np.ndarray
@@ -93,6 +97,12 @@ class ViewWriter:
     def write_images(self, sources: Arrays, start: int, stop: int, progress: np.ndarray) -> None:
         """Several samples at once only if `is_direct`."""
         plan, canvases = self._view.plan, self._canvases
+        if self._is_banded:
+            ((name, composer),) = self._composers.items()
+            for band in composer.bands(sources[name], start, canvases[name]):
+                for step in plan.canvas_steps:
+                    step.apply({name: band}, start, self._outputs)
+            return
         if self._composers:
             self._compose(sources, start)
         else:

@@ -34,7 +34,7 @@ def _of_program(program: Program) -> Iterator[str]:
     if any(Stage.COLOUR in op._effect.stage for op in flat):
         yield from ("colour.adjust", "emit.emit")
     if any(isinstance(op, ops.Mosaic | ops.RandomZoomOut | ops.PadToBatch) for op in flat):
-        yield from ("boxes.covered", "patches.paste", "emit.emit")
+        yield from ("boxes.covered", "patches.compose", "emit.emit_band", "emit.emit")
     if any(isinstance(op, ops.RandomIoUCrop) for op in flat):
         yield "boxes.iou_windows"
     if any(isinstance(op, ops.GaussianBlur) for op in flat):

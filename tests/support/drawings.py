@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from loader_server.codecs import blocks
-from loader_server.kernels import emit, resample, stages
+from loader_server.kernels import colour, emit, patches, resample, stages
 from loader_server.kernels.records import SLACK, SOURCE
 from loader_server.pipeline.filters import FILTERS
 
@@ -63,7 +63,28 @@ def drawing(rng):
     return xxhash.xxh3_64_hexdigest(kept.tobytes() + out.tobytes())
 
 
+def composed(rng):
+    """A patch on a canvas, through the changes of colour that work in vectors, into uint8."""
+    width, height = rng.choice([*rng.integers(1, 70, 3), 512]), rng.integers(1, 6)
+    across, down = rng.integers(1, (width + 1, height + 1))
+    canvas, patch = guarded(width * height * 4, SLACK), guarded(across * down * 4, SLACK)
+    patch[:] = rng.integers(0, 256, len(patch))
+    place = np.array([[width - across, height - down, across, down, 0]])
+    canvas = canvas.reshape(height, width, 4)
+    patches.compose(canvas, 0x030201, place, patch.ctypes.data, 1, 0)
+    changes = np.array([[colour.HUE], [colour.PERMUTE], [colour.HSV], [0], [0]])
+    amounts = np.array([rng.uniform(-0.5, 0.5), 5, *rng.uniform(0, 2, 3)])[:, None].copy()
+    colour.adjust(canvas, changes, amounts, 0)
+    out = guarded(3 * width * height, 0)
+    target = out.ctypes.data, width, height, 3, emit.UINT8, 0, 0
+    emit.emit(np.array([target], emit.TARGET), 0, canvas.ctypes.data)
+    assert np.array_equal(out.reshape(3, height, width), canvas.transpose(2, 0, 1)[:3])
+    return xxhash.xxh3_64_hexdigest(out.tobytes())
+
+
 if __name__ == "__main__":
     generator = np.random.default_rng(0)
     for _ in range(1500):
         print(drawing(generator))
+    for _ in range(200):
+        print(composed(generator))

@@ -9,7 +9,7 @@ from loader_client import ops
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import blur, colour
 from loader_server.pipeline.operations import geometry
-from loader_server.pipeline.plan import Outputs
+from loader_server.pipeline.plan import CanvasStep, Outputs
 from loader_server.pipeline.planner import Number, Planner, between
 
 _JITTERS = {
@@ -79,6 +79,11 @@ class Blur:
 
 # The steps that go by their canvas alone, whatever the size of the output.
 OF_ANY_SIZE = (Adjust, AdjustTargets, Blur)
+
+
+def is_pixelwise(step: CanvasStep) -> bool:
+    """Whether it gives the same on a part of a canvas."""
+    return isinstance(step, Adjust) and not np.isin(step.changes, colour.OF_SEVERAL_PIXELS).any()
 
 
 def adjust(
