@@ -38,7 +38,9 @@ def run(flags: CheckOptions) -> int:
         print(json.dumps(report.as_json(), indent=2))
     else:
         print(report.as_text(report.labels))
-    return 2 if report.errors or data.source and report.labels and report.labels.skipped else 0
+    labels = report.labels if data.source else None
+    would_fail = labels and (labels.skipped or data.strict and labels.dropped_boxes)
+    return 2 if report.errors or would_fail else 0
 
 
 def _add_table(
@@ -94,7 +96,7 @@ def _check_store(store: Store, report: Report) -> None:
             *(store.problems(), described.notes, described.remarks),
         )
         if store.layout.boxes:
-            report.add_boxes(store.all_boxes(), [])
+            report.add_boxes(store.all_boxes(), store.dropped_boxes())
         sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
         report.add_pixels(described, sizes, store.size())
     report.damaged = []

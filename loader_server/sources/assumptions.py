@@ -14,7 +14,7 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "coordinates": ("pixels", "fractions", "percent"),
     "zeros": ("missing", "points"),
     "skeleton": None,
-    "yolo": ("pose", "polygon"),
+    "yolo": ("pose", "polygon", "box"),
     "train": ("0", "1"),
     "exif": ("apply", "ignore"),
     "alpha": ("drop", "mask"),

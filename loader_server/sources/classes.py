@@ -9,6 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
+from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import yolo_yaml
 from loader_server.sources.folders import walk
 from loader_server.sources.folders.names import may_be_split
@@ -174,7 +175,7 @@ def _doubtful_names(file: str, names: list[str]) -> list[str]:
             pair = f"'{printable(seen[plain], 60)}' and '{printable(name, 60)}'"
             return [
                 f"{printable(file)}: {pair} are two classes. If they are one, spell them alike. "
-                "Otherwise pass --classes with this file."
+                "Otherwise pass --classes with a file of all the names."
             ]
     return []
 
@@ -183,7 +184,7 @@ def read_class_names(source: str, watch: Watch) -> list[str]:
     """From a folder of class folders, a file with a name on each line, or a list with classes."""
     if source.lower().endswith(yolo_yaml.ENDINGS):
         watch.add(source)
-        names = _names_of_numbers(yolo_yaml.describe(source, [], watch).names)
+        names = _names_of_numbers(yolo_yaml.describe(source, [], watch, Assumptions()).names)
     elif os.path.isdir(source):
         names = walk.class_folders(source, watch)
     else:

@@ -70,7 +70,7 @@ class ListSpec:
     def start(self) -> str:
         """The folder where relative paths start."""
         first = self.lists[0]
-        return first if os.path.isdir(first) else self.root or os.path.dirname(first)
+        return self.root or (first if os.path.isdir(first) else os.path.dirname(first))
 
     def overrides(self, like: Reading | None) -> Overrides:
         columns = tuple(map(parse_column, self.columns))
@@ -229,7 +229,7 @@ def _reads_siblings(table: Table, spec: ListSpec, like: Reading | None) -> bool:
 def _find_files(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> Table:
     """Resolve the paths, read the label files beside the images, and make fractions pixels."""
     first = spec.lists[0]
-    if spec.root and os.path.isdir(first):
+    if spec.root and os.path.isdir(first) and table.boxes is None:
         raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
     root = roots.Root(spec.start, watch)
     if table.usual_roots and not spec.root:

@@ -165,6 +165,15 @@ def _nearby(root: str) -> Iterator[str]:
         yield from inside(folder)[:10]
 
 
+def _without_prefix(path: str, root: str) -> tuple[str, str] | None:
+    """The leading folders of a path that an export has left behind, and where the rest lies."""
+    parts = path.split("/")
+    for count, folder in itertools.product(range(1, min(len(parts), 12)), _nearby(root)):
+        if os.path.isfile(os.path.join(folder, *parts[count:])):
+            return "/".join(parts[:count]) + "/", folder
+    return None
+
+
 def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
     def holds_them(folder: str) -> bool:
         other = Root(folder, Watch())
@@ -176,6 +185,11 @@ def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
         advice = f"Remove '{printable(tail[1])}' and its like from behind the files' endings."
     elif near := next(filter(holds_them, folders), None):
         advice = f"They are there with --root {printable(shlex.quote(near))}"
+    elif found := _without_prefix(first, root.folder):
+        advice = (
+            f"It is there without '{printable(found[0])}' in front. Remove that from the paths, "
+            f"and pass --root {printable(shlex.quote(found[1]))}"
+        )
     else:
         advice = "Pass --root DIR, the folder where the list's paths start."
         if table.roles:

@@ -129,6 +129,11 @@ class ShardedStore(Store):
     def problems(self) -> list[Problem]:
         return read_problems(*self.values(self.listing.report, "problems"))
 
+    def dropped_boxes(self) -> list[Problem]:
+        if not self.description.dropped:
+            return []
+        return read_problems(*self.values(self.listing.report, "dropped"))
+
     def sources(self) -> Iterator[tuple[bytes, int, bytes]]:
         """Each reference with its version, and the digest of its bytes if it is a sample's file."""
         for shard in self.listing.sources:

@@ -40,6 +40,7 @@ class Index:
     texts: list[list[bytes]]
     tasks: np.ndarray
     problems: list[Problem]
+    dropped: list[Problem]
 
 
 def problem_of(table: Table, work: Work, row: int, failure: Failed) -> Problem:
@@ -119,9 +120,10 @@ def assemble(
         of_skipped=list(map(as_utf8, doubts.of_problems(problems, table.dropped))),
         assumed={name: as_utf8(value) for name, value in table.assumed.all().items()},
         reading=READING,
+        dropped=len(table.dropped),
     )
     rows["blobs"]["offset"] += np.array([record.start for record in own])[:, None]
-    return Index(description, rows, texts, places[:, 0], problems)
+    return Index(description, rows, texts, places[:, 0], problems, table.dropped)
 
 
 def _rows(

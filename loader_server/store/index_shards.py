@@ -70,13 +70,18 @@ def write(
     writer, own = _Writer(stage, old), [homes[task] for task in index.tasks.tolist()]
     ids = {shard: shard.id for shard in dict.fromkeys(own)}
     index.rows["blobs"]["shard"] = np.array([ids[shard] for shard in own], np.uint64)[:, None]
-    problems = json.dumps([dataclasses.astuple(problem) for problem in index.problems])
+    report = {"problems": index.problems} | ({"dropped": index.dropped} if index.dropped else {})
     return Manifest(
         index.description,
         index=[writer(values, samples) for values, samples in _of_rows(index)],
         pixels=list(ids),
         sources=[writer(values) for values in _of_sources(versions, digests)],
-        report=writer({"problems": problems.encode()}),
+        report=writer(
+            {
+                key: json.dumps(list(map(dataclasses.astuple, own))).encode()
+                for key, own in report.items()
+            }
+        ),
     )
 
 

@@ -44,6 +44,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         recipe: The flags that it was built with, as text to compare.
         assumed: The values of `--assume` that were given or guessed.
         reading: The `READING` of the code that built it.
+        dropped: How many boxes were left out, whose images stay.
     """
 
     fingerprint: str
@@ -63,6 +64,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     of_skipped: list[str] = []
     assumed: dict[str, str] = {}
     reading: int = 0
+    dropped: int = 0
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False):

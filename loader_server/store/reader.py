@@ -99,6 +99,9 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def problems(self) -> list[Problem]: ...
 
+    def dropped_boxes(self) -> list[Problem]:
+        return []
+
     @abc.abstractmethod
     def watched(self) -> Iterator[tuple[bytes, int]]:
         """The references that it was built from, with the versions that they had."""

@@ -83,6 +83,15 @@ def test_a_mosaic_depends_on_the_epoch_and_not_on_the_batch_size(address):
         assert first == labels(other) and first != labels(one)
 
 
+def test_an_endless_samplers_partners_do_not_depend_on_the_batch_size(address):
+    def first(count):
+        with ZmqDataset(address, MOSAIC, sampler=Endless(), batch_size=count) as ds:
+            batches = list(itertools.islice(ds, 12 // count))
+            return torch.cat([batch["image"] for batch in batches])
+
+    assert torch.equal(first(1), first(6))
+
+
 def test_a_mosaic_repeats_after_a_workers_death(store, serve):
     server = serve("--store", store, "--workers", 1)
     with ZmqDataset(server.address, MOSAIC, batch_size=2, prefetch=2) as ds:

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from loader_client import ZmqDataset
+from loader_client import ZmqDataset, ops
 from tests.gpu import checks
 from tests.gpu.simulated import Gpus
-from tests.support import servers
+from tests.support import painted, servers
 from tests.support.rewriting import captions, new_arrays, rewriting, with_new_fields
 
 ROOT = Path(__file__).parents[2]
@@ -42,6 +42,19 @@ def test_text_stays_on_the_host_and_any_array_goes_to_a_simulated_gpu(addresses)
                 assert batch[key].cpu().tolist() == wanted.tolist()
 
     outcome = checks.run(check, addresses[1], within=Gpus)
+    assert outcome == "passed", outcome
+
+
+def test_boxes_go_to_a_simulated_gpu_also_where_a_batch_has_none(tmp_path, serve):
+    def check(address):
+        with ZmqDataset(address, [ops.PadToBatch()], batch_size=1, device="cuda") as ds:
+            batches = list(ds)
+        assert all(tensor.is_cuda for batch in batches for tensor in batch.values())
+        wanted = [[sample["boxes"]] for sample in painted.samples(3)]
+        assert [batch["boxes"].cpu().tolist() for batch in batches] == wanted
+
+    server = serve("--store", painted.store(tmp_path / "store", 3), "--workers=1")
+    outcome = checks.run(check, server.address, within=Gpus)
     assert outcome == "passed", outcome
 
 

@@ -101,3 +101,11 @@ def test_a_users_v2_transform_gets_the_real_classes(store):
 def test_a_step_for_the_image_alone_is_refused_beside_boxes(store):
     with pytest.raises(LoaderError, match="boxes would not follow"):
         rendered(store, [SQUARE, lambda image: image])
+
+
+def test_image_size_outlasts_a_step_that_moves_nothing(store):
+    still = ops.Python(lambda image: image, moves_pixels=False)
+    sizes = [list(sample["image"].shape[:2]) for sample in painted.samples(20)]
+    assert rendered(store, [ops.PadToBatch(), still])["image_size"].tolist() == sizes
+    flipped = rendered(store, [ops.PadToBatch(), albumentations.HorizontalFlip()])
+    assert flipped["image_size"].tolist() == [[128, 128]] * 20

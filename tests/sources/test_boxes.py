@@ -1,6 +1,8 @@
 """Sets for detection as they are downloaded, each written from the same known boxes."""
 
 import json
+import os
+import random
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from loader_server import build_store
 from loader_server.cli import check
 from loader_server.cli import flags as command_line
 from loader_server.store.folder import open_store
+from tests.sources.test_as_saved import mangled
 from tests.support import data, sources
 from tests.support.sources import confirming, table_of
 
@@ -226,6 +229,7 @@ LAYOUTS = {
         "",
         "names classes crowds",
     ),
+    "voc from fiftyone": (lambda folder: voc(folder, "data", "labels"), "", "names classes crowds"),
     "voc_devkit": (voc_devkit, "", "names classes crowds"),
     "coco": (coco, "", "names classes crowds"),
     "coco_polygons": (coco_polygons, "", "names classes crowds"),
@@ -540,3 +544,129 @@ def test_build_store_takes_torchvisions_datasets_and_targets(tmp_path):
 def test_build_store_refuses_boxes_that_it_cannot_read(tmp_path, labels, said):
     with pytest.raises(LoaderError, match=said):
         build_store([{"image": np.zeros((8, 8, 3), np.uint8)} | labels], tmp_path, workers=1)
+
+
+def test_labels_of_images_that_a_yaml_does_not_list_are_left_in_peace(tmp_path):
+    write(yolo(tmp_path) / "some.txt", ["./images/c.png"])
+    table = table_of(write(tmp_path / "data.yaml", ["train: some.txt"]))
+    assert (each(table, "box"), table.problems, table.warnings) == (CORNERS[2:], [], [])
+
+
+def test_a_whole_folder_without_label_files_is_warned_of(tmp_path):
+    yolo(yolo(tmp_path, "images/train", "labels/train"), "images/val", "labels/valid")
+    assert "images/val/a.png" in str(*table_of(tmp_path).warnings)
+    with pytest.raises(LoaderError, match="no image has a .xml file"):
+        table_of(tmp_path, "--format", "voc")
+
+
+def test_two_images_of_one_id_are_refused(tmp_path):
+    document = coco_document()
+    document["images"][2]["id"] = 0
+    with pytest.raises(LoaderError, match="a.png and c.png both have the id 0"):
+        table_of(coco(tmp_path, document))
+
+
+@pytest.mark.parametrize(
+    ("row", "box", "said"),
+    [
+        ("0 .2 .2 .8 .2 1 .5 1 1 0 1", [0, 16, 100, 80], ""),
+        ("0 0 0 1 0 1 1 0 1 0 0", [0, 0, 100, 80], ""),
+        ("0 .5 .5 .2 .4 .9 1", [40, 24, 60, 56], "may be a triangle"),
+        ("0 .5 .5 .2 .4 .5 .5 1 .45 .4 1", [40, 24, 60, 56], "may be a polygon"),
+    ],
+)
+def test_a_polygon_on_the_images_edge_is_no_pose(tmp_path, row, box, said):
+    images(tmp_path / "images", "a")
+    write(tmp_path / "labels/a.txt", [row])
+    table = table_of(tmp_path)
+    assert each(table, "box") == [[box]] and [said in x for x in table.warnings] == [True] * bool(
+        said
+    )
+    told = table_of(tmp_path, *confirming(*table.warnings)) if said else table
+    assert (each(told, "box"), told.warnings) == ([[box]], [])
+
+
+def test_points_in_pixels_beside_a_box_in_fractions_are_told_of(tmp_path):
+    write(yolo(tmp_path) / "labels/b.txt", ["0 .5 .5 .4 .4 40 30 2 60 30 2"])
+    assert "b.txt:1: images/b.png: a row seems to hold pixels" in str(*table_of(tmp_path).dropped)
+
+
+def test_classes_as_floats_and_names_in_gbk_are_read(tmp_path):
+    write(label_img(tmp_path) / "b.txt", ["1.000e+00 .5 .5 .5 .5"])
+    (tmp_path / "classes.txt").write_bytes("老虎\n狗\n".encode("gbk"))
+    assert "--assume encoding" in str(*table_of(tmp_path).warnings)
+    table = table_of(tmp_path, "--assume", "encoding=gbk")
+    assert (each(table, "label")[1], table.names["boxes"], table.warnings) == (
+        [1],
+        ["老虎", "狗"],
+        [],
+    )
+    lines = ["<?xml version='1.0' encoding='GBK'?>", *voc_lines("c", KNOWN["c"])]
+    file = voc(tmp_path / "voc") / "Annotations/c.xml"
+    file.write_bytes("".join(lines).replace("cat", "猫").encode("gbk"))
+    assert table_of(file).names["boxes"] == ["猫"]
+
+
+def test_advice_about_the_images_folder_works(tmp_path):
+    voc(tmp_path, "pictures", "notes")
+    with pytest.raises(LoaderError, match=f"--root {tmp_path}/pictures"):
+        table_of(tmp_path / "notes")
+    assert each(table_of(tmp_path / "notes", "--root", tmp_path / "pictures"), "box") == CORNERS
+    with pytest.raises(LoaderError, match="without 'gone/' in front"):
+        table_of(write(tmp_path / "train.txt", ["gone/pictures/a.png"]))
+
+
+def test_a_csvs_other_columns_and_spellings_cost_no_box(tmp_path):
+    images(tmp_path, "a")
+    rows = [
+        "file,name,xmin,ymin,xmax,ymax,score",
+        "a.png,dog,1,2,3,4,0.5",
+        "./a.png,cat,5,6,7,8,?",
+        "a.png,cat,1,1,9,9,1",
+    ]
+    table = table_of(write(tmp_path / "boxes.csv", rows), "--per-image")
+    assert (each(table, "label"), table.keys, table.warnings) == (
+        [[1, 0, 0]],
+        ["image", "boxes"],
+        [],
+    )
+
+
+def test_a_store_keeps_its_dropped_boxes_for_check_and_for_strict(tmp_path, capsys):
+    source, _, places = bad_yolo(tmp_path / "set")
+    data.build(source, tmp_path / "store").close()
+    assert check.run(command_line.parse(["check", "--store", str(tmp_path / "store")])[1]) == 0
+    assert capsys.readouterr().out.count("The box is dropped.") == len(places)
+    assert check.run(command_line.parse(["check", "--list", str(source), "--strict"])[1]) == 2
+    with pytest.raises(LoaderError, match="Without --strict"):
+        data.build(source, tmp_path / "store", strict=True)
+
+
+def test_imagenets_class_folders_stay_classes_beside_its_annotations(tmp_path):
+    for name in "n01", "n02":
+        voc(tmp_path, f"Data/CLS-LOC/train/{name}", f"Annotations/CLS-LOC/train/{name}")
+    source = tmp_path / "Data/CLS-LOC/train"
+    assert table_of(source).keys == ["image", "label"]
+    assert each(table_of(source, "--format", "voc"), "box") == CORNERS * 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.filterwarnings("error")
+def test_any_bytes_give_sound_boxes_or_a_clear_error(tmp_path, layout):
+    (writer, flags, _), rng, read = LAYOUTS[layout], random.Random(layout), 0
+    source = writer(tmp_path / "set")
+    files = sorted(x for x in (tmp_path / "set").rglob("*.*") if x.suffix != ".png")
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 40))):
+        clean = (file := rng.choice(files)).read_text()
+        file.write_bytes(mangled(rng, clean))
+        try:
+            boxes = table_of(source, *flags.split()).boxes
+        except LoaderError as error:
+            assert str(tmp_path) in str(error)
+        else:
+            records = boxes.records if boxes else np.zeros(0, [("box", "f4", 4), ("label", "i8")])
+            assert np.isfinite(records["box"]).all() and (records["label"] >= 0).all()
+            assert (records["box"][:, 2:] >= records["box"][:, :2]).all()
+            read += 1
+        file.write_text(clean)
+    assert read

@@ -22,7 +22,11 @@ def added(
         coming = list(steps)
         pool, steps = np.concatenate([skipped, *(step.indices for step in coming)]), iter(coming)
     for step in steps:
-        if not has_end:
-            pool = np.concatenate([pool, step.indices])[-_REMEMBERED:]
-        places = order.partner_draws(step.epoch, step.positions) * len(pool)
-        yield dataclasses.replace(step, partners=pool[places.astype(np.int64)])
+        draws = order.partner_draws(step.epoch, step.positions)
+        if has_end:
+            places = (draws * len(pool)).astype(np.int64)
+        else:  # Each sample looks back from its own place, so the batch size changes nothing.
+            pool = np.concatenate([pool[-_REMEMBERED:], step.indices])
+            own = np.arange(len(pool) - len(step.indices), len(pool))[:, None]
+            places = own - (draws * np.minimum(own + 1, _REMEMBERED)).astype(np.int64)
+        yield dataclasses.replace(step, partners=pool[places])

@@ -99,6 +99,12 @@ def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
 
 def _check_after_python(chain: Sequence[Op], first: str) -> None:
     for op in _rules.flatten(chain):
+        if isinstance(op, ops.PadToBatch):
+            raise LoaderError(
+                f"Our geometric ops run before any Python step, so write PadToBatch before "
+                f"{first}. If that varies the size, put an op such as RandomShortestSize before "
+                "both in its place."
+            )
         if op._effect.stage & Stage.GEOMETRY:
             raise LoaderError(
                 f"Our geometric ops run before any Python step, so write {name_of(op)} before "

@@ -17,7 +17,7 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_KEYS, IMAGE, TEXT, Field, Schema
-from loader_server.fields.table import IS_PADDING, NUMBERS, kind_of
+from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.program import compile_views, level_terms_of
@@ -78,7 +78,9 @@ class SteppedRenderer:
         for op in middle:
             if isinstance(op, ops.Custom | ops.SanitizeBoundingBoxes):
                 rules.check_data(op, fields, mirror)
-        keys = self._keys(programs[0].written, middle)
+        starts = compile_views(self._as_chain("start"), fields, mirror, "float32")
+        keys = self._keys(starts[0].written, middle)
+        self._padded_sizes = [IMAGE_SIZE] if IMAGE_SIZE in starts[0].written else []
         _check_labels_follow(middle, [field for field in fields[1:] if field.name in keys])
         # As rows of pixels for Pillow and for arrays, and as planes for tensors.
         self._is_packed = all(_handing(parts).form == "pil" for parts in self._parts)
@@ -137,7 +139,7 @@ class SteppedRenderer:
             with contextlib.suppress(LoaderError):
                 one = np.array([index])
                 tried.append(self.render(0, 0, one, one, nowhere, progress))
-        served = self._endings[0].program.served
+        served = [*self._endings[0].program.served, *self._padded_sizes]
         fields = {each.name: replace(each, is_final=each.kind == IMAGE) for each in served}
         for batch in tried:
             added = [

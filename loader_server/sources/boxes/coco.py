@@ -40,7 +40,10 @@ def read_instances(
             image = images[key_of(annotation["image_id"])]
             category = key_of(annotation.get("category_id", 0))
             points = _points(annotation) if only in (None, category) else None
-            box, is_crowd = _box(annotation, points), coco.is_crowd(annotation)
+            box, is_crowd = (
+                _box(annotation, points, assumed.get("box") or "xywh"),
+                coco.is_crowd(annotation),
+            )
             found.add(image, 0, box, category, is_crowd, points, called=f"the box of {called}")
         except MALFORMED:
             if image is None:
@@ -82,10 +85,9 @@ def _points(annotation: dict[str, Any]) -> np.ndarray | None:
     return np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)
 
 
-def _box(annotation: dict[str, Any], points: np.ndarray | None) -> tuple[float, ...]:
+def _box(annotation: dict[str, Any], points: np.ndarray | None, form: str) -> tuple[float, ...]:
     if annotation.get("bbox"):
-        x, y, width, height = map(float, annotation["bbox"])
-        return gather.from_size(x, y, width, height)
+        return gather.corners_of(list(map(float, annotation["bbox"])), form)
     if isinstance(polygons := annotation.get("segmentation"), list) and polygons:
         return gather.around([float(value) for polygon in polygons for value in polygon])
     if points is None:

@@ -60,7 +60,7 @@ def _add_wider_faces(found: gather.Gatherer, image: int, faces: list[Row]) -> No
             continue
         numbers = [notation.number(each, "") for each in written]
         is_invalid = len(numbers) == 10 and numbers[_INVALID] == 1
-        found.add(image, line, gather.from_size(*numbers[:4]), is_crowd=is_invalid)
+        found.add(image, line, gather.corners_of(numbers[:4], "xywh"), is_crowd=is_invalid)
 
 
 def read_retinaface(listing: Listing) -> Table:
@@ -76,7 +76,7 @@ def read_retinaface(listing: Listing) -> Table:
                 continue
             points = np.reshape(numbers[4:19], (-1, 3))[:, :2]
             points = np.where(positions.is_missing(points)[:, None], np.nan, points)
-            found.add(image, line, gather.from_size(*numbers[:4]), points=points)
+            found.add(image, line, gather.corners_of(numbers[:4], "xywh"), points=points)
     return _finished(found)
 
 

@@ -7,22 +7,21 @@ import numpy as np
 from loader_server.sources.boxes import label_files, voc
 from loader_server.sources.folders import walk
 from loader_server.sources.folders.names import folder_of, is_no_class, split_in
-from loader_server.sources.roots import names_in
+from loader_server.sources.roots import Root, names_in
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
 
 
-def read(root: str, wanted: str | None, watch: Watch) -> Table | None:
+def read(root: str, wanted: str | None, of_images: Root, watch: Watch) -> Table | None:
     """Its images under the name of their labels' format, or None if they have no such labels."""
     files = walk.images_under(root, watch)
     if not files:
         xml = [f"{root}/{name}" for name in sorted(names_in(root)) if name.lower().endswith(".xml")]
         is_voc = wanted != "yolo" and xml and voc.seems_voc(xml[0])
-        return label_files.images_of_xml(xml, root, watch) if is_voc else None
+        return label_files.images_of_xml(xml, root, of_images, watch) if is_voc else None
     folders = {os.path.dirname(file)[len(root) + 1 :] for file in files}
-    # In class folders, files beside the images leave the folder its classes.
     named = {folder for folder in folders if not all(map(_is_no_class, folder.split("/")))}
-    name = wanted or label_files.detect(files, watch, may_be_beside=len(named) < 2)
+    name = wanted or label_files.detect(files, watch, root if len(named) > 1 else None)
     if name is None:
         return None
     paths = [file[len(root) + 1 :] for file in files]

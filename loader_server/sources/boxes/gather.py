@@ -10,6 +10,7 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields.objects import BoxList, record_type
+from loader_server.sources.rows import notation
 from loader_server.sources.table import Problem, Table, as_utf8, location
 
 
@@ -42,6 +43,13 @@ def _fault(box: Sequence[float]) -> tuple[str, str] | None:
     if right < left or bottom < top:
         return "inverted box", "ends before it starts"
     return ("empty box", "has no area") if right == left or bottom == top else None
+
+
+@functools.lru_cache(1 << 12)
+def _plain_class(name: str) -> str:
+    """Programs write the class 1 as `1.0` too."""
+    number = notation.whole(name) if "." in name else None
+    return name if number is None else str(number)
 
 
 class Gatherer:
@@ -85,7 +93,7 @@ class Gatherer:
             return
         if points is not None:
             self._points[len(self._corners) // 4] = points
-        label = self._classes.setdefault(name, len(self._classes))
+        label = self._classes.setdefault(_plain_class(name), len(self._classes))
         origin = self._files.setdefault(file or self.file, len(self._files))
         self._wholes.extend((image, label, is_crowd, origin, line))
         self._corners.extend(box)
@@ -145,8 +153,14 @@ def without_points(boxes: BoxList, count: int) -> BoxList:
     return BoxList(records, boxes.counts)
 
 
-def from_size(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
-    return x, y, x + width, y + height
+def corners_of(numbers: Sequence[float], form: str) -> tuple[float, ...]:
+    """`positions.corners` for one box."""
+    x, y, third, fourth = numbers
+    if form == "cxcywh":
+        return x - third / 2, y - fourth / 2, x + third / 2, y + fourth / 2
+    if form == "xywh":
+        return x, y, x + third, y + fourth
+    return (y, x, fourth, third) if form == "yxyx" else (x, y, third, fourth)
 
 
 def around(points: Sequence[float]) -> tuple[float, ...]:

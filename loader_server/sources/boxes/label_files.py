@@ -16,10 +16,10 @@ from loader_server.sources.watch import Watch
 
 FORMATS = ("yolo", "voc")
 _ENDINGS = {"yolo": ".txt", "voc": ".xml"}
-_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
 _LABEL_FOLDERS = {
     "yolo": ("labels", "label", "annotations"),
-    "voc": ("annotations", "annotation", "labels", "xml", "xmls", "annots"),
+    "voc": ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls"),
 }
 _NO_LABELS = ("classes", "labels", "readme", "notes", "license", "train", "val", "valid", "test")
 _PROBE, _LOOKED_AT = 200, 5
@@ -37,7 +37,7 @@ class Finder:
         """`labels/train` for `images/train`, and then the images' own."""
         parts = folder.split("/")
         named = [at for at, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS]
-        for at in named[-1:]:
+        for at in named[::-1][:2]:
             above = "/".join(parts[:at])
             for name in _LABEL_FOLDERS[self.name]:
                 for spelled in (name, name.capitalize()):
@@ -61,24 +61,29 @@ class Finder:
                 return found
         return None
 
-    def tells(self, images: list[str], may_be_beside: bool) -> bool:
+    def tells(self, images: list[str], of_classes: str | None) -> bool:
         """Whether some of these images have label files, and those are of this format."""
-        votes: list[bool | None] = []
+        votes: list[bool] = []
         for image in images:
-            if len(votes) - votes.count(None) < _LOOKED_AT and (label := self.label_of(image)):
-                is_beside = os.path.dirname(label) == os.path.dirname(os.path.normpath(image))
-                if self.name == "voc":
-                    votes.append((may_be_beside or not is_beside) and voc.seems_voc(label))
-                elif may_be_beside or not is_beside:
-                    vote = yolo.seems_yolo(label, is_beside)
-                    votes.append(None if vote is None and is_beside else vote is not False)
+            if len(votes) == _LOOKED_AT or not (label := self.label_of(image)):
+                continue
+            is_beside = os.path.dirname(label) == os.path.dirname(os.path.normpath(image))
+            if of_classes and (is_beside or not label.startswith(f"{of_classes}/")):
+                continue
+            vote = voc.seems_voc(label) if self.name == "voc" else yolo.seems_yolo(label, is_beside)
+            if vote is not None or not is_beside:
+                votes.append(vote is not False)
         return votes.count(True) > votes.count(False)
 
 
-def detect(images: list[str], watch: Watch, may_be_beside: bool = True) -> str | None:
-    """The format of these files' labels. Without `may_be_beside`, only their own folder counts."""
+def detect(images: list[str], watch: Watch, of_classes: str | None = None) -> str | None:
+    """The format of these files' labels.
+
+    `of_classes` is a source that may be class folders. Those often have boxes too, beside the
+    images or outside it, as ImageNet's do, and stay classes.
+    """
     probe = [images[at] for at in spread(len(images), _PROBE)]
-    return next((x for x in FORMATS if Finder(x, watch).tells(probe, may_be_beside)), None)
+    return next((x for x in FORMATS if Finder(x, watch).tells(probe, of_classes)), None)
 
 
 def read(table: Table, name: str, is_told: bool, watch: Watch) -> Table:
@@ -93,7 +98,7 @@ def read(table: Table, name: str, is_told: bool, watch: Watch) -> Table:
     if name == "voc":
         found, kept = voc.read_files(table.file, images, labels)
         if table.splits is None and is_whole:
-            table.splits = voc.splits_of(labels, watch)
+            table.splits = voc.splits_of(labels, watch, table.notes)
     else:
         found, kept = _read_yolo(table, images, labels, watch)
     _doubt_unlabelled(table, name, labels, is_told)
@@ -122,7 +127,7 @@ def _read_yolo(
     top = table.file if os.path.isdir(table.file) else os.path.dirname(table.file)
     # `labels/train` and `train/labels` lie two folders below the set's own.
     near = above if "labels" in first.lower().split("/")[-2:] else above[:1]
-    described = yolo_yaml.describe(table.file, [top, *near], watch)
+    described = yolo_yaml.describe(table.file, [top, *near], watch, table.assumed)
     found, kept = yolo.read_files(table.file, images, labels, table.assumed, described.shape)
     numbering.declare(found, described.names)
     found.mirror_order = described.mirror_order
@@ -131,22 +136,27 @@ def _read_yolo(
 
 def _without_images(finder: Finder, files: list[str], labels: list[str | None]) -> list[str]:
     """The label files without an image. One of VOC's that names its image goes into `labels`."""
-    used, strays = set(labels), []
     free = {os.path.basename(file): at for at, file in enumerate(files) if not labels[at]}
-    folders = (
-        x for file in files for x in finder.folders_for(os.path.dirname(os.path.normpath(file)))
-    )
-    for folder in dict.fromkeys(folders):
-        own = finder.files_in(folder)
-        for stem, label in sorted(own.items()) if free or not used.isdisjoint(own.values()) else ():
-            if label in used or stem.lower().partition(".")[0] in _NO_LABELS:
-                continue
-            named = _image_named(label) if finder.name == "voc" else ""
-            if named in free:
-                labels[free.pop(named)] = label
-            elif named or finder.name == "yolo" and yolo.seems_yolo(label, is_beside=True):
-                strays.append(label)
+    strays = []
+    for label in _unclaimed(finder, files, set(labels)):
+        named = _image_named(label) if finder.name == "voc" else ""
+        if named in free:
+            labels[free.pop(named)] = label
+        elif named or finder.name == "yolo" and yolo.seems_yolo(label, is_beside=True):
+            strays.append(label)
     return strays
+
+
+def _unclaimed(finder: Finder, files: list[str], used: set[str | None]) -> Iterator[str]:
+    """A file whose image is there, and only not listed, is claimed too."""
+    for folder in dict.fromkeys(os.path.dirname(os.path.normpath(file)) for file in files):
+        names = {name for name in names_in(folder) if stem_of(name) != name}
+        names |= set(map(stem_of, names))
+        for own in map(finder.files_in, finder.folders_for(folder)):
+            for stem, label in sorted(own.items()):
+                is_other = stem.lower().partition(".")[0] in _NO_LABELS
+                if label not in used and stem not in names and not is_other:
+                    yield label
 
 
 def _image_named(label: str) -> str:
@@ -157,33 +167,46 @@ def _image_named(label: str) -> str:
 
 
 def _doubt_unlabelled(table: Table, name: str, labels: list[str | None], is_told: bool) -> None:
-    """To YOLO, an image without a file is a background. VOC has a file for each."""
+    """To YOLO, an image without a file is a background, but hardly a whole folder of them."""
     lacking = [path for path, label in zip(table.paths, labels, strict=True) if not label]
+    if not any(labels):
+        raise LoaderError(
+            f"{printable(table.file)}: no image has a {_ENDINGS[name]} file of its name, beside it "
+            f"or in a folder {_LABEL_FOLDERS[name][0]} beside its folder images. Move the label "
+            "files there."
+        )
+    labelled = {os.path.dirname(x) for x, label in zip(table.paths, labels, strict=True) if label}
+    bare = [path for path in lacking if os.path.dirname(path) not in labelled]
     if lacking:
         table.doubt(
             f"{printable(table.file)}: {len(lacking)} of {len(labels)} images have no label file, "
-            f"such as {printable(lacking[0])}, and are samples without boxes. Pass --format {name} "
-            "if that is right, or else add their files or remove them.",
-            is_told or name == "yolo" and len(lacking) <= len(labels) / 2,
+            f"such as {printable((bare or lacking)[0])}, and are samples without boxes. Pass "
+            f"--format {name} if that is right, or else put their files into a folder that is "
+            "called like theirs.",
+            is_told or name == "yolo" and not bare and len(lacking) <= len(labels) / 2,
         )
 
 
-def images_of_xml(files: list[str], source: str, watch: Watch) -> Table:
-    """For VOC's files as the source: their images, with paths from the files' folder."""
-    folder = os.path.dirname(files[0])
-    root, paths = Root(folder, watch), []
-    above = [
-        name for name in sorted(names_in(os.path.dirname(folder))) if name.lower() in _IMAGE_FOLDERS
-    ]
-    starts = ["", *(f"../{name}/" for name in above)]
-    for file in files:
-        stem = os.path.splitext(os.path.basename(file))[0]
-        found = (path for start in starts for path in root.with_endings(start + stem))
-        path = next(found, "") or starts[-1] + (_image_named(file) or stem)
-        paths.append(path)
-    table = Table(source, "images", np.zeros(len(paths), np.int64), paths)
+def images_of_xml(files: list[str], source: str, root: Root, watch: Watch) -> Table:
+    """For VOC's files as the source: their images, beside them or in a folder of images nearby."""
+    starts = [""]
+    for above in ("..", "../.."):
+        names = sorted(names_in(f"{root.folder}/{above}"))
+        starts += [f"{above}/{name}/" for name in names if name.lower() in _IMAGE_FOLDERS]
+    paths = []
     for file in files:
         watch.add(file)
-    found_boxes, kept = voc.read_files(source, [(0, path) for path in paths], [*files])
-    table.problems += found_boxes.problems
-    return attach(table.select(kept), found_boxes)
+        paths.append(next(_images_for(file, root, starts)))
+    table = Table(source, "images", np.zeros(len(paths), np.int64), paths)
+    found, kept = voc.read_files(source, [(0, path) for path in paths], [*files])
+    table.problems += found.problems
+    return attach(table.select(kept), found)
+
+
+def _images_for(file: str, root: Root, starts: list[str]) -> Iterator[str]:
+    """By the file's own name, which tools keep right, then by the one that it states."""
+    stem = os.path.splitext(os.path.basename(file))[0]
+    yield from (path for start in starts for path in root.with_endings(start + stem))
+    named = _image_named(file) or stem
+    yield from (path for start in starts for path in root.with_endings(start + named))
+    yield named

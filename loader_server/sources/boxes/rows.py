@@ -1,5 +1,6 @@
 """`--per-image` for a list with a row for each box."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -31,6 +32,7 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
             f"{printable(rows.file)}: --per-image needs a box in each row, and no columns are read "
             "as one. Name them, as in --column 2-5=box, or leave the flag out."
         )
+    rows.paths = list(map(os.path.normpath, rows.paths))
     found, numbers = gather.Gatherer(rows.file, rows.format), {}
     crowds, lines, firsts = _take_crowds(rows), rows.lines.tolist(), []
     points = None
@@ -47,7 +49,9 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
             )
             found.add(numbers[path], lines[row], box, name, crowds[row], own)
         elif fault[1]:
-            found.drop(numbers[path], lines[row], fault[0], fault[1].partition(". ")[0] + ".")
+            found.drop(
+                numbers[path], lines[row], fault[0], fault[1].partition(". ")[0].rstrip(".") + "."
+            )
     boxes = found.finish(0 if points is None else points.shape[1])
     boxes.names[BOX_LANDMARKS] = rows.names.get("landmarks", [])
     numbering.declare(boxes, rows.class_names)

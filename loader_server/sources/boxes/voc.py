@@ -1,10 +1,12 @@
 """Pascal VOC: an XML file for each image, and lists of ids that make the splits."""
 
+import itertools
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources import positions
 from loader_server.sources.boxes import gather
 from loader_server.sources.formats.xml_tree import Element, read_xml
@@ -74,15 +76,23 @@ def read_files(
     return found.finish(), kept
 
 
-def _read_object(element: Element) -> tuple[list[float], str, bool] | None:
-    name, box = element.text_of("name"), element.child("bndbox")
-    if not name or not box or not all(map(box.text_of, _CORNERS)):
-        return None
+def _read_object(element: Element) -> tuple[Sequence[float], str, bool] | None:
+    name, box, polygon = element.text_of("name"), element.child("bndbox"), element.child("polygon")
     try:
-        corners = [_number(box, tag) for tag in _CORNERS]
+        if box and all(map(box.text_of, _CORNERS)):
+            corners: Sequence[float] = [_number(box, tag) for tag in _CORNERS]
+        elif polygon:
+            # As <x1> and <y1>, or as <x> and <y> in a <pt>.
+            parts = [part for each in polygon.children for part in each.children or [each]]
+            corners = gather.around(
+                [notation.number(x.text.strip(), "") for x in parts if x.tag[0] in "xy"]
+            )
+        else:
+            return None
     except ValueError:
         return None
-    return corners, name, element.text_of("difficult").lower() in ("1", "true", "yes")
+    is_difficult = element.text_of("difficult").lower() in ("1", "true", "yes")
+    return (corners, name, is_difficult) if name else None
 
 
 def read_set(file: str, rows: list[Row]) -> Table | None:
@@ -96,23 +106,29 @@ def read_set(file: str, rows: list[Row]) -> Table | None:
     return table
 
 
-def splits_of(labels: list[str | None], watch: Watch) -> np.ndarray | None:
+def splits_of(labels: list[str | None], watch: Watch, notes: list[str]) -> np.ndarray | None:
     """By `ImageSets/Main` beside the folder of each file. An image in no set is in no split."""
     sets: dict[str, dict[str, int]] = {}
     splits = []
     for label in labels:
         folder, name = os.path.split(label or "")
         if label and folder not in sets:
-            sets[folder] = _read_sets(f"{os.path.dirname(folder)}/ImageSets/Main", watch)
+            sets[folder] = _read_sets(f"{os.path.dirname(folder)}/ImageSets/Main", watch, notes)
         splits.append(sets.get(folder, {}).get(stem_of(name[:-4]), -1))
     return np.array(splits, np.int64) if any(sets.values()) else None
 
 
-def _read_sets(folder: str, watch: Watch) -> dict[str, int]:
-    files = {f"{folder}/{name}.txt": split for name, split in _SETS.items()}
-    return {
-        stem_of(row.strip(",;")): split
-        for file, split in files.items()
-        if watch.add(file)
-        for _, row in text.read_rows(file)
+def _read_sets(folder: str, watch: Watch, notes: list[str]) -> dict[str, int]:
+    ids = {
+        name: {stem_of(row.strip(",;")) for _, row in text.read_rows(file)}
+        for name in _SETS
+        if watch.add(file := f"{folder}/{name}.txt")
     }
+    for one, other in itertools.combinations([name for name in ids if name != "trainval"], 2):
+        if both := ids[one] & ids[other]:
+            notes.append(
+                f"{printable(folder)}: {len(both)} images are in both {one}.txt and {other}.txt, "
+                f"such as {printable(min(both))}, and are read as {other}. Give one of these lists "
+                "as the source to get all of it."
+            )
+    return {each: _SETS[name] for name, own in ids.items() for each in own}

@@ -2,13 +2,12 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
-from loader_server.sources import positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import gather
 from loader_server.sources.rows import cells, notation, text
@@ -16,6 +15,8 @@ from loader_server.sources.table import Problem, Table, location
 
 # Fractions may lie a little outside their image.
 _LARGEST_FRACTION = 1.5
+# For a point, which may lie further out, and for its visibility.
+_FAR_OUTSIDE = 3
 
 
 class _Row(NamedTuple):
@@ -28,10 +29,14 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class _Form:
-    """What follows the class: a box, with so many points of `size` numbers; or else a polygon."""
+    """What follows the class: a box, with so many points of `size` numbers; or else a polygon.
+
+    With `has_extras`, it is a box and numbers that are not read.
+    """
 
     points: int = 0
-    size: Literal[2, 3] = 3
+    size: int = 3
+    has_extras: bool = False
 
 
 def _parse(row: str) -> tuple[str, list[float]] | None:
@@ -95,7 +100,7 @@ def read_files(
             else:
                 why = "a row needs a class, and then x, y, width and height as numbers."
                 found.drop(image, number, "bad row", why, label or "")
-    form = _Form(shape[0], 2 if shape[1] == 2 else 3) if shape else _form_of(rows, assumed)
+    form = _Form(*shape) if shape else _form_of(rows, assumed)
     are_fractions = _settle_unit(rows, assumed)
     for each in rows:
         _add(found, each, form, are_fractions, assumed.get("box") or "cxcywh")
@@ -105,30 +110,38 @@ def read_files(
 
 
 def _form_of(rows: list[_Row], assumed: Assumptions) -> _Form:
-    long = [row for row in rows if len(row.numbers) > 5]
-    if not long or assumed.get("yolo") == "polygon":
-        return _Form()
+    long, told = [row for row in rows if len(row.numbers) > 5], assumed.get("yolo")
+    if not long or told in ("polygon", "box"):
+        return _Form(has_extras=told == "box")
     width = int(np.bincount([len(row.numbers) for row in long]).argmax())
     usual = [row for row in long if len(row.numbers) == width]
-    values, is_told = np.array([row.numbers for row in usual]), assumed.get("yolo") == "pose"
-    if len(usual) <= len(long) / 2 and not is_told:
+    if len(usual) <= len(long) / 2 and not told:
         return _Form()
-    has_flags = width % 3 == 1 and np.isin(values[:, 6::3], (0, 1, 2)).all()
-    if assumed.get("points") != "xy" and (has_flags or width % 2 and width % 3 == 1):
-        return _Form((width - 4) // 3, 3)
-    if width % 2 or not is_told and not _lie_in_their_boxes(values):
-        return _Form()
-    doubt = (
-        f"{location(usual[0].file, usual[0].line)}: the row is read as a box and "
-        f"{(width - 4) // 2} points, and may be a polygon."
-    )
-    assumed.settle("yolo", "pose", doubt)
-    return _Form((width - 4) // 2, 2)
+    values, where = np.array([row.numbers for row in usual]), location(usual[0].file, usual[0].line)
+    return _judge_rows(values, where, assumed)
 
 
-def _lie_in_their_boxes(values: np.ndarray) -> bool:
+def _judge_rows(values: np.ndarray, where: str, assumed: Assumptions) -> _Form:
+    """Of rows of one length. A polygon has an even count, and no number of it is 2."""
+    count, flags = values.shape[1] - 4, values[:, 6::3]
+    has_flags = count % 3 == 0 and (count % 2 or np.isin(flags, (0, 1, 2)).all())
+    size = 3 if has_flags and assumed.get("points") != "xy" else 2
+    if size == 3 and (count % 2 or (flags == 2).any()) or assumed.get("yolo") and not count % size:
+        return _Form(count // size, size)
+    if count == 2 and (values[:, 5] % 1 == 0).all():
+        doubt = f"{where}: the row is read as a box, a score and an id, and may be a triangle."
+        assumed.settle("yolo", "box", doubt)
+        return _Form(has_extras=True)
+    if count % size or not _lie_in_their_boxes(values, size):
+        return _Form()
+    doubt = f"{where}: the row is read as a box and {count // size} points, and may be a polygon."
+    assumed.settle("yolo", "pose", doubt, "polygon")
+    return _Form(count // size, size)
+
+
+def _lie_in_their_boxes(values: np.ndarray, size: int) -> bool:
     """Whether the numbers behind the first four are points in that box, or missing ones."""
-    points = values[:, 4:].reshape(len(values), -1, 2)
+    points = values[:, 4:].reshape(len(values), -1, size)[..., :2]
     is_within = (np.abs(points - values[:, None, :2]) <= values[:, None, 2:4] * 0.6).all(axis=2)
     return bool((is_within | (points <= 0).all(axis=2)).mean() > 0.9)
 
@@ -150,11 +163,11 @@ def _settle_unit(rows: list[_Row], assumed: Assumptions) -> bool:
 
 
 def _add(found: gather.Gatherer, row: _Row, form: _Form, are_fractions: bool, order: str) -> None:
-    numbers, points = row.numbers, None
+    numbers, points = row.numbers[:4] if form.has_extras else row.numbers, None
     has_points = form.points > 0 and len(numbers) == 4 + form.points * form.size
     is_polygon = not form.points and len(numbers) > 5 and len(numbers) % 2 == 0
-    if are_fractions and _is_in_pixels(row):
-        why = "a box seems to be in pixels, where the others are fractions from 0 to 1."
+    if are_fractions and (_is_in_pixels(row) or _FAR_OUTSIDE < max(numbers[4:], default=0) < 1e30):
+        why = "a row seems to hold pixels, where fractions from 0 to 1 belong."
         found.drop(row.image, row.line, "box in pixels", why, row.file)
         return
     # A fifth number is a prediction's score.
@@ -167,12 +180,5 @@ def _add(found: gather.Gatherer, row: _Row, form: _Form, are_fractions: bool, or
         own = np.reshape(numbers[4:], (-1, form.size))
         is_known = own[:, 2:] > 0 if form.size == 3 else (own > 0).any(axis=1, keepdims=True)
         points = np.where(is_known, own[:, :2], np.nan)
-    box = gather.around(numbers) if is_polygon else _corners(numbers[:4], order)
+    box = gather.around(numbers) if is_polygon else gather.corners_of(numbers[:4], order)
     found.add(row.image, row.line, box, row.name, points=points, file=row.file)
-
-
-def _corners(numbers: list[float], order: str) -> tuple[float, ...]:
-    if order != "cxcywh":
-        return tuple(positions.corners(np.array([numbers]), order)[0].tolist())
-    x, y, width, height = numbers
-    return x - width / 2, y - height / 2, x + width / 2, y + height / 2

@@ -1,6 +1,7 @@
 """YOLO's `data.yaml`: where each split's images lie, and what their classes and points are."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import SPLITS
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.folders import walk
+from loader_server.sources.roots import names_in
 from loader_server.sources.rows import listing, text
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.table import Table, as_utf8, location
@@ -18,7 +20,7 @@ from loader_server.sources.watch import Watch
 
 ENDINGS = (".yaml", ".yml")
 _NAMES = [f"{stem}{ending}" for stem in ("data", "dataset") for ending in ENDINGS]
-_NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
+_NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _LARGEST = 1 << 22
 _Places = str | list[str] | None
 
@@ -46,12 +48,16 @@ class Description:
 
 
 def file_in(folder: str, watch: Watch) -> str | None:
-    """One that says where the images lie."""
-    file = next((path for name in _NAMES if watch.add(path := f"{folder}/{name}")), None)
+    """One that says where the images lie: `data.yaml`, or else the only YAML that there is."""
+    others = [name for name in names_in(folder) if name.lower().endswith(ENDINGS)]
+    names = [*_NAMES, *others] if len(others) == 1 else _NAMES
+    name = next((name for name in names if watch.add(f"{folder}/{name}")), None)
     try:
-        return file if file and any(_places(_load(file))) else None
+        own = _load(f"{folder}/{name}") if name else _File()
     except LoaderError:
         return None  # Some other tool's. `describe` refuses it, if the labels turn out YOLO's.
+    is_yolos = any(_places(own)) and (name in _NAMES or own.names)
+    return f"{folder}/{name}" if is_yolos else None
 
 
 def _load(file: str) -> _File:
@@ -85,26 +91,38 @@ def _places(own: _File) -> list[list[str]]:
     return [[each] if isinstance(each, str) else each or [] for each in given]
 
 
-def describe(file: str, folders: list[str], watch: Watch) -> Description:
+def describe(file: str, folders: list[str], watch: Watch, assumed: Assumptions) -> Description:
     """By `file` if it is a `data.yaml`, or else by the first such file or list of names there."""
     near = (f"{folder}/{name}" for folder in folders for name in (*_NAMES, *_NAME_LISTS))
     found = file if file.lower().endswith(ENDINGS) else next(filter(watch.add, near), None)
     if not found:
         return Description()
     if not found.lower().endswith(ENDINGS):
-        names = (as_utf8(unquoted(row)) for _, row in text.read_rows(found))
-        return Description({str(at): name for at, name in enumerate(names)})
+        return Description(_listed_names(found, assumed))
     own = _load(found)
-    named = (
-        own.names
-        if isinstance(own.names, dict)
-        else dict(enumerate(own.names if isinstance(own.names, list) else []))
-    )
-    if not named and str(own.nc).isdigit() and int(own.nc) < 1 << 20:
-        named = {at: str(at) for at in range(int(own.nc))}
     _check_points(found, own)
-    names_of = {str(at): as_utf8(name) for at, name in named.items()}
-    return Description(names_of, own.kpt_shape, own.flip_idx if own.kpt_shape else None)
+    names = _names_of(found, own, watch, assumed)
+    return Description(names, own.kpt_shape, own.flip_idx if own.kpt_shape else None)
+
+
+def _listed_names(file: str, assumed: Assumptions) -> dict[str, str]:
+    lines = map(str.strip, text.lines_of(listing.read_text(file, assumed), file))
+    return {str(at): as_utf8(unquoted(name)) for at, name in enumerate(filter(None, lines))}
+
+
+def _names_of(file: str, own: _File, watch: Watch, assumed: Assumptions) -> dict[str, str]:
+    if not isinstance(own.names, str):
+        named = own.names if isinstance(own.names, dict) else dict(enumerate(own.names))
+        return {str(at): as_utf8(name) for at, name in named.items()}
+    if not own.names:
+        count = int(own.nc) if re.fullmatch("[0-9]{1,6}", str(own.nc)) else 0
+        return {str(at): str(at) for at in range(count)}
+    if watch.add(listed := os.path.join(os.path.dirname(file), own.names)):
+        return _listed_names(listed, assumed)
+    raise LoaderError(
+        f"{printable(file)}: names is no list, no map and no file. Write it as [cat, dog], or as "
+        "lines such as '0: cat', with a blank behind the colon."
+    )
 
 
 def _check_points(file: str, own: _File) -> None:

@@ -49,9 +49,11 @@ def read_columns(
     _add_class(table, of_box, having("label"))
     _add_files_and_split(table, values, having("split", SECOND, *FILE_KEYS))
     _add_texts(table, sheet, decision)
-    roles = quantities.add_all(table, values, decision, overrides)
+    # A bad cell in another column costs no box: it leaves that column out.
+    of_others = Values(sheet, decision.columns, assumed) if overrides.per_image else values
+    roles = quantities.add_all(table, of_others, decision, overrides)
     _record_roles(table, sheet, decision.columns, roles)
-    table = _without_faults(table, values)
+    table = _without_faults(table, values, overrides.per_image)
     promised = [c.name for c in having("attributes") if c.origin == "like" and not c.holds_lists]
     table = only_flags(table, "attributes", promised, overrides.blank)
     located.note_stated_sizes(table)
@@ -95,11 +97,14 @@ def _check_widths(values: Values, columns: Sequence[Column], layout: str | None)
         values.fault(sheet.widths == own, cause, message)
 
 
-def _without_faults(table: Table, values: Values) -> Table:
+def _without_faults(table: Table, values: Values, per_image: bool) -> Table:
+    """With `per_image`, an image's other rows go too, as it would lack a box."""
     for row, (cause, message) in sorted(values.faults.items()):
         name = table.paths[row] and f"{table.paths[row]}: "
         table.problems.append(table.problem(row, cause, name + message))
-    return table.select([row for row in range(len(table)) if row not in values.faults])
+    gone = {table.paths[row] for row in values.faults} if per_image else ()
+    rows = enumerate(table.paths)
+    return table.select([row for row, x in rows if row not in values.faults and x not in gone])
 
 
 def _add_class(table: Table, values: Values, labels: list[Column]) -> None:

@@ -40,13 +40,28 @@ class Document:
         return [x for x in self.annotations if isinstance(x, dict) and x.get("keypoints")]
 
 
+def _by_id(file: str, images: list[Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for image in images:
+        first = found.setdefault(key_of(image["id"]), image)
+        if first.get("file_name") != image.get("file_name"):
+            raise LoaderError(
+                f"{printable(file)}: {printable(first.get('file_name'))} and "
+                f"{printable(image.get('file_name'))} both have the id {printable(image['id'])}, "
+                "so their annotations cannot be told apart. Give each image its own."
+            )
+    return found
+
+
 def parse_document(file: str, content: Any) -> Document:
     try:
         categories = {key_of(each.get("id")): each for each in content.get("categories") or []}
         return Document(
-            images={key_of(image["id"]): image for image in content["images"]},
+            images=_by_id(file, content["images"]),
             annotations=list(content.get("annotations") or []),
-            classes={key: as_utf8(str(each.get("name", key))) for key, each in categories.items()},
+            classes={
+                key: as_utf8(str(each.get("name") or key)) for key, each in categories.items()
+            },
             skeletons={
                 key: [as_utf8(str(name)) for name in each["keypoints"]]
                 for key, each in categories.items()

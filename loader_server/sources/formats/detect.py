@@ -38,7 +38,7 @@ def parse(
     if os.path.isdir(file) and wanted in (None, "yolo"):
         file = yolo_yaml.file_in(file, watch) or file
     if os.path.isdir(file):
-        table = _read_folder(file, wanted, watch)
+        table = _read_folder(file, wanted, root if root and is_first else Root(file, watch), watch)
     elif wanted in walk.FORMATS:
         raise _wrong_format(file, wanted)
     else:
@@ -53,8 +53,10 @@ def _wrong_format(file: str, wanted: str | None) -> LoaderError:
     return LoaderError(f"{printable(file)} cannot be read as --format {wanted}. Leave it out.")
 
 
-def _read_folder(folder: str, wanted: str | None, watch: Watch) -> Table:
-    if wanted in (None, *label_files.FORMATS) and (table := folders.read(folder, wanted, watch)):
+def _read_folder(folder: str, wanted: str | None, root: Root, watch: Watch) -> Table:
+    if wanted in (None, *label_files.FORMATS) and (
+        table := folders.read(folder, wanted, root, watch)
+    ):
         return table
     if wanted not in (None, *walk.READ_AS):
         raise _wrong_format(folder, wanted)
@@ -78,7 +80,7 @@ def _read_file(
     if wanted in _JSON or not wanted and records.OPENING.match(opening):
         return _read_json(file, wanted, overrides, root, assumed)
     if wanted in _XML or wanted in (None, "voc") and xml_tree.OPENING.match(opening):
-        return _read_xml(file, wanted, watch, overrides, assumed)
+        return _read_xml(file, wanted, watch, overrides, root, assumed)
     rows, comments = listing.read_rows(file, root, assumed)
     if wanted == "wider" or not wanted and faces.is_wider(rows):
         return faces.read_wider(file, rows)
@@ -106,11 +108,16 @@ def _read_json(
 
 
 def _read_xml(
-    file: str, wanted: str | None, watch: Watch, overrides: Overrides, assumed: Assumptions
+    file: str,
+    wanted: str | None,
+    watch: Watch,
+    overrides: Overrides,
+    root: Root,
+    assumed: Assumptions,
 ) -> Table:
     tree, like = xml_tree.read_xml(file), overrides.like
     if wanted == "voc" or not wanted and voc.is_voc(tree):
-        return label_files.images_of_xml([file], file, watch)
+        return label_files.images_of_xml([file], file, root, watch)
     kind = wanted or {"dataset": "dlib", "annotations": "cvat"}.get(tree.tag)
     if kind is None and not any("file" in image.attributes for image in tree.find_all("image")):
         raise LoaderError(

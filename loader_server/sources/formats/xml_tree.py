@@ -13,6 +13,9 @@ from loader_server.sources.rows import text
 from loader_server.sources.table import location
 
 OPENING = re.compile(r"<(\?xml|!|dataset|annotations?[\s>])")
+_ASIAN = re.compile(
+    rb"""\s*<\?xml[^>]*=["'](gbk|gb2312|gb18030|big5|shift_jis|euc-jp|euc-kr)["']""", re.I
+)
 
 
 @dataclass
@@ -66,11 +69,17 @@ class _Builder(ContentHandler):
         self.open.pop()
 
 
+def _declared(data: bytes) -> str | None:
+    """An encoding of several bytes for a letter, which the parser would not take."""
+    found = _ASIAN.match(data)
+    return found[1].decode() if found else None
+
+
 def read_xml(file: str) -> Element:
     import defusedxml.sax  # It loads urllib and ssl, which no server needs.
 
     data, source, builder = text.read_bytes(file), InputSource(), _Builder()
-    content, encoding = text.decode(data, file)
+    content, encoding = text.decode(data, file, _declared(data))
     # The declaration decides among the older encodings. imglab declares one and writes UTF-8.
     if encoding == text.WINDOWS:
         source.setByteStream(io.BytesIO(data.lstrip()))

@@ -183,6 +183,9 @@ def _by_key(sample: object, mask_values: str) -> dict[str, object]:
         if key in RESERVED and key not in _KEYS:
             raise ValueError(f"{key!r} is a key that batches have for another use. Rename it")
     values = {str(key): value for key, value in sample.items()}
+    for theirs, ours in targets.THEIR_KEYS.items() if BOXES in values else ():
+        if theirs in values and ours not in values:
+            values[ours] = values.pop(theirs)
     # As for a list, mask_values may say that the mask is a file of another kind.
     kind = MASK_VALUES.get(mask_values)
     if kind and "mask" in values and kind not in values:

@@ -17,7 +17,7 @@ from loader_server.sources import positions
 from loader_server.sources.boxes import gather
 from loader_server.sources.python.conversions import as_array, label_of
 
-_THEIR_KEYS = {
+THEIR_KEYS = {
     "boxes": BOXES,
     "labels": BOX_LABELS,
     "iscrowd": BOX_CROWD,
@@ -61,7 +61,7 @@ def from_target(target: Any) -> dict[str, object]:
         ) from None
     if not target.keys() & {BOXES, "image_id"}:
         raise ValueError("its target has no 'boxes'. Give other labels in one dict with 'image'")
-    own = {_THEIR_KEYS.get(key, key): value for key, value in target.items()}
+    own = {THEIR_KEYS.get(key, key): value for key, value in target.items()}
     return {BOXES: []} | {key: own[key] for key in BOX_KEYS if key in own}
 
 

@@ -91,8 +91,7 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     else:
         layout, by_place = _guess_unnamed(sheet, profiles, given, wanted)
         guessed |= by_place
-    if overrides.knows_classes:
-        guessed |= {at: x._replace(doubt="") for at, x in guessed.items() if x.role == "label"}
+    guessed |= _settled_classes(profiles, given, guessed, overrides)
 
     def column(at: int, verdict: Verdict, origin: Literal["flag", "like", "guess"]) -> Column:
         meaning = names[at] if sheet.has_names else verdict.alias
@@ -108,6 +107,19 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     columns.sort(key=lambda column: (ranks.get(column.name, len(ranks)), column.at))
     _check_conflicts(sheet.where, columns)
     return Decision(columns, layout, wanted in layouts.LAYOUTS, _warnings(sheet, guessed))
+
+
+def _settled_classes(
+    profiles: list[Profile], given: dict[int, str], guessed: Verdicts, overrides: Overrides
+) -> Verdicts:
+    """What the flags tell of the class. A box's may be called `name`, as in VOC."""
+    classes = {at: verdict for at, verdict in guessed.items() if verdict.role == "label"}
+    if overrides.per_image and not classes and "label" not in given.values():
+        named = (
+            x for x in profiles if x.at not in given and x.words == ("name",) and x.sort == "text"
+        )
+        return {column.at: Verdict("label", "it names each row's box") for column in named}
+    return {at: x._replace(doubt="") for at, x in classes.items() if overrides.knows_classes}
 
 
 def _guess_image(

@@ -59,8 +59,9 @@ class Listing:
         parted += [head for head in heads if head[0] == '"' and head.count('"') > 1]
         if len(parted) <= len(heads) / 2 or any(self.root.knows(clean_path(h)) for h in parted):
             return True
-        first, *_, last = _MARK.split(parted[0])
-        is_cell = notation.is_number(first) or self.root.knows(clean_path(last.strip("\"'")))
+        parts = _MARK.split(parted[0])
+        last = clean_path(parts[-1].strip("\"'"))
+        is_cell = notation.is_number(parts[0]) or self.root.knows(last)
         return not (is_cell or all(map(_BREAK.search, parted)))
 
 
