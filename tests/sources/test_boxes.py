@@ -12,7 +12,7 @@ from torchvision import datasets, tv_tensors
 
 from loader_client import LoaderError
 from loader_server import build_store
-from loader_server.cli import check
+from loader_server.cli import check, preview
 from loader_server.cli import flags as command_line
 from loader_server.store.folder import open_store
 from tests.sources.test_as_saved import mangled
@@ -670,3 +670,13 @@ def test_any_bytes_give_sound_boxes_or_a_clear_error(tmp_path, layout):
             read += 1
         file.write_text(clean)
     assert read
+
+
+def test_preview_draws_the_names_of_the_boxes(tmp_path):
+    drawn, source = [], label_img(tmp_path / "set")
+    for at, names in enumerate([NAMES, NAMES, ["cat", "zebra"]]):
+        write(source / "classes.txt", names)
+        words = ["preview", "--list", source, "--workers", 1, "--out", tmp_path / f"{at}.png"]
+        preview.run(command_line.parse(list(map(str, words)))[1])
+        drawn.append(np.asarray(Image.open(tmp_path / f"{at}.png")))
+    assert np.array_equal(drawn[0], drawn[1]) and not np.array_equal(drawn[0], drawn[2])
