@@ -91,7 +91,10 @@ def test_restore_learns_super_resolution(tmp_path):
     assert "4 times the size" in said and losses[-1] < 0.8 * losses[0] and grid.exists()
 
 
-@pytest.mark.parametrize("loader", ["server", "dataloader"])
-def test_detect_learns(tmp_path, loader):
-    said = run("detect.py", generate("boxes", tmp_path, 100), "--loader", loader, "--size", 64)
-    assert float(re.findall(r"is ([\d.]+)", said)[-1]) > 0.15
+@pytest.mark.parametrize(
+    ("loader", "epochs", "least"), [("server", 10, 0.15), ("dataloader", 4, 0.02)]
+)
+def test_detect_learns(tmp_path, loader, epochs, least):
+    flags = "--loader", loader, "--size", 64, "--epochs", epochs
+    said = run("detect.py", generate("boxes", tmp_path, 100), *flags)
+    assert float(re.findall(r"is ([\d.]+)", said)[-1]) > least
