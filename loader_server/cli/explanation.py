@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, SPLITS, Schema
+from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, SPLITS, Schema, class_name
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import having
 from loader_server.sources.assumptions import assume_flag
@@ -110,9 +110,7 @@ def _first_sample(table: Table) -> dict[str, object]:
             own["label"].tolist(),
         )
         if names:
-            sample["box_labels' names"] = [
-                names[at] if at < len(names) else str(at) for at in own["label"]
-            ]
+            sample["box_labels' names"] = [class_name(names, at) for at in own["label"]]
     if table.splits is not None and table.splits[0] >= 0:
         sample["split"] = SPLITS[table.splits[0]]
     return sample

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schema
+from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schema, class_name
 from loader_server.cli.explanation import Explanation
 from loader_server.fields.classes import Classes
 from loader_server.fields.kind import LabelKind, PixelKind
@@ -179,7 +179,7 @@ class Report:
 
 def _counted(own: Field, labels: np.ndarray) -> dict[str, int]:
     return {
-        own.names[label] if 0 <= label < len(own.names) else str(label): count
+        class_name(own.names, label): count
         for label, count in sorted(Counter(labels.tolist()).items())
     }
 

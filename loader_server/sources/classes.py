@@ -18,10 +18,9 @@ from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.rows.listing import IMAGE_END
-from loader_server.sources.table import Table, location
+from loader_server.sources.table import NAMED_NUMBERS, Table, location
 from loader_server.sources.watch import Watch
 
-_NAMED_NUMBERS = 1 << 20
 _NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 
 
@@ -74,7 +73,7 @@ def _names_of_numbers(names: dict[str, str]) -> list[str]:
     """A name for each number from 0. One that the list lacks is called by its digits."""
     named = {number: names[written] for written, number in _wholes(names).items()}
     count = max(named, default=-1) + 1
-    return [named.get(at, str(at)) for at in range(count if count <= _NAMED_NUMBERS else 0)]
+    return [named.get(at, str(at)) for at in range(count if count <= NAMED_NUMBERS else 0)]
 
 
 def _renumbered(folder: str, names: list[str]) -> list[str]:

@@ -10,12 +10,11 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.boxes import gather
+from loader_server.sources.like import NAMED_COLUMNS
 from loader_server.sources.roles.column_names import names_path, says_only
 from loader_server.sources.roots import stem_of
 from loader_server.sources.rows.listing import lacks_ending
 from loader_server.sources.table import Table, location
-
-_SIDE_BY_SIDE = ("attributes", "values")
 
 
 def _read_partition(table: Table, is_first: bool) -> None:
@@ -113,7 +112,7 @@ def _merged(table: Table, other: Table) -> Table:
     for key in _contents(other):
         if key not in _contents(table):
             continue
-        if key in _SIDE_BY_SIDE:
+        if key in NAMED_COLUMNS:
             other.columns[key] = np.hstack([table.columns[key], other.columns[key]])
             other.names[key] = table.names[key] + other.names[key]
         elif other.is_spare(key):

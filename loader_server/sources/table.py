@@ -22,6 +22,8 @@ FILE_KEYS = tuple(
 )
 # Stands for one of those keys until `--mask-values` or the files' content has told which.
 SECOND = "second file"
+# The most classes that get their numbers as names.
+NAMED_NUMBERS = 1 << 20
 _SPLITS = {
     word: at
     for at, words in enumerate(("train training", "val valid validation dev", "test testing"))

@@ -99,7 +99,7 @@ class Order:
         """Any of the samples in use, each as often as an epoch has it."""
         draws = self.partner_draws(epoch, positions)
         if (weights := self.cumulative_weights) is not None:
-            return self.in_store(np.searchsorted(weights, draws * weights[-1], side="right"))
+            return self.in_store(_weighted(weights, draws))
         return self.in_store((draws * self.count).astype(np.int64))
 
     def endless(self, epoch: int, start: int) -> Iterator[Step]:
@@ -162,8 +162,7 @@ class Order:
     def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.cumulative_weights is not None:
             draws = _uniform(hashing.key(_WEIGHTS, self.seed, epoch), positions)
-            points = draws * self.cumulative_weights[-1]
-            return np.searchsorted(self.cumulative_weights, points, side="right")
+            return _weighted(self.cumulative_weights, draws)
         if self.shuffle:
             return permuted(positions, self.count, hashing.key(_SHUFFLE, self.seed, epoch))
         return positions
@@ -171,6 +170,10 @@ class Order:
 
 def _uniform(key: int, positions: np.ndarray) -> np.ndarray:
     return (hashing.hashed(key, positions) >> np.uint64(11)) * 2.0**-53
+
+
+def _weighted(cumulative: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    return np.searchsorted(cumulative, draws * cumulative[-1], side="right")
 
 
 def is_distributed(sampler: object) -> bool:

@@ -23,6 +23,7 @@ from loader_client.protocol.fields import (
     IMAGE,
     Field,
     Schema,
+    class_name,
 )
 from loader_client.protocol.messages import Opened
 
@@ -138,7 +139,7 @@ def _outlines(cell: _Cell, field: Field, boxes: np.ndarray) -> None:
         label = int(labels[at]) if len(labels) == len(boxes) else None
         if not (box[2:] > box[:2]).all() or label == -1:
             continue
-        name = "" if label is None else names[label] if 0 <= label < len(names) else str(label)
+        name = "" if label is None else class_name(names, label)
         colour = colorsys.hsv_to_rgb((1 / 3 + (label or 0) * 0.618) % 1, 0.75, 255)
         cell.boxes.append((box, name, tuple(map(round, colour))))
         if len(sample.get(BOX_LANDMARKS, ())) == len(sample.get(BOX_VISIBLE, ())) == len(boxes):
@@ -165,7 +166,7 @@ def _number(cell: _Cell, field: Field, value: np.ndarray) -> None:
 
 def _class(cell: _Cell, field: Field, value: np.ndarray) -> None:
     label = int(value.argmax() if value.ndim else value)
-    cell.words.append(field.names[label] if 0 <= label < len(field.names) else str(label))
+    cell.words.append(class_name(field.names, label))
 
 
 def _flags(cell: _Cell, field: Field, flags: np.ndarray) -> None:

@@ -1,6 +1,6 @@
 """The type of a sample: its fields. A store keeps a schema, and a stream's greeting sends one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -64,6 +64,11 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_large(self) -> bool:
         """Whether it is as large as an image, and so worth leaving in its slot."""
         return self.scale > 0 or ANY_LENGTH in self.shape
+
+
+def class_name(names: Sequence[str], label: int) -> str:
+    """Its number, where it has no name."""
+    return names[label] if 0 <= label < len(names) else str(label)
 
 
 class Schema(tuple[Field, ...]):

@@ -15,7 +15,8 @@ from loader_server.pipeline.planner import Number, Planner, between
 
 def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
     """Arrays here are [x and y, sample, tile]. Tile 0 is the sample's own."""
-    assert (partners := plan.partners) is not None
+    partners = plan.partners
+    assert partners is not None
     uniform, size = plan.uniform(4), as_column(op.size)[..., None]
     is_drawn = uniform[0] < op.p
     originals = np.dstack([plan.sizes[..., None], partners.sizes.reshape(2, -1, PARTNERS)])

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol import limits
-from loader_client.protocol.fields import BOX_KEYS, BOX_LABELS, BOX_LANDMARKS, BOX_VISIBLE, BOXES
+from loader_client.protocol.fields import (
+    BOX_KEYS,
+    BOX_LABELS,
+    BOX_LANDMARKS,
+    BOX_VISIBLE,
+    BOXES,
+    PARTNERS,
+)
 
 Values = dict[str, Any]
 
@@ -39,8 +46,8 @@ def cut_to(values: Values, size: tuple[int, int]) -> None:
 def misfit_of(values: Values, before: Values) -> str | None:
     """What is wrong with the boxes that a function has returned. Empty lists get their shapes."""
     count = len(values[BOXES]) if values[BOXES].ndim else -1
-    if count > limits.BOXES * 4:
-        return f"returned {count} boxes, past the limit of {limits.BOXES * 4}."
+    if count > (most := limits.BOXES * (1 + PARTNERS)):
+        return f"returned {count} boxes, past the limit of {most}."
     for key in (key for key in BOX_KEYS if key in values):
         wanted = count, *before[key].shape[1:]
         if count == 0 == values[key].size:

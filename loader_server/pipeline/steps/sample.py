@@ -7,6 +7,7 @@ import numpy as np
 
 from loader_client.protocol.fields import BOXES
 from loader_server.fields.points import LABELLED, VISIBLE
+from loader_server.fields.table import IMAGE_SIZE
 from loader_server.pipeline.steps import box_lists
 
 IMAGES = ("image", "target_image")
@@ -56,7 +57,7 @@ class Sample:
             values["landmarks"] = np.where(values[LABELLED][:, None], points, 0).astype(np.float32)
         if BOXES in values:
             box_lists.cut_to(values, size)
-        if "image_size" in values:  # Nothing tells any more where the padding lies.
-            values["image_size"] = np.array(size[::-1], np.int64)
+        if IMAGE_SIZE.name in values:  # Nothing tells any more where the padding lies.
+            values[IMAGE_SIZE.name] = np.array(size[::-1], np.int64)
         if "box" in values:
             values["box"] = np.clip(values["box"], 0, size * 2).astype(np.float32)

@@ -7,9 +7,8 @@ import numpy as np
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOXES
 from loader_server.sources.boxes import gather
-from loader_server.sources.table import Table, location
+from loader_server.sources.table import NAMED_NUMBERS, Table, location
 
-_NAMED_NUMBERS = 1 << 20
 # Where a format's reader leaves the names of the numbers that its boxes may have.
 DECLARED = "classes of boxes, as declared"
 
@@ -61,4 +60,4 @@ def _doubt_unnamed(table: Table, is_unnamed: np.ndarray, count: int) -> None:
         "are kept as written. Add the name, or correct them."
     )
     names = table.names[BOXES]
-    names += map(str, range(len(names), min(int(labels.max()) + 1, _NAMED_NUMBERS)))
+    names += map(str, range(len(names), min(int(labels.max()) + 1, NAMED_NUMBERS)))

@@ -8,6 +8,7 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.sources.boxes import gather, label_files, numbering
+from loader_server.sources.like import NAMED_COLUMNS
 from loader_server.sources.roles.column_names import key_of, listed
 from loader_server.sources.table import Table
 
@@ -22,7 +23,6 @@ _CROWD_NAMES = (
     "isgroupof",
     "is_group_of",
 )
-_SIDE_BY_SIDE = ("attributes", "values")
 
 
 def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
@@ -56,11 +56,8 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
     boxes.names[BOX_LANDMARKS] = rows.names.get("landmarks", [])
     numbering.declare(boxes, rows.class_names)
     renamed = {"box": BOXES, "landmarks": BOX_LANDMARKS}
-    roles, rows.classes, rows.fractions = (
-        dict(rows.roles),
-        None,
-        [renamed[x] for x in rows.fractions],
-    )
+    rows.classes, rows.fractions = None, [renamed[x] for x in rows.fractions]
+    roles = dict(rows.roles)
     for key in renamed:
         rows.remove(key)
     rows.roles = roles
@@ -71,7 +68,7 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
 
 
 def _take_crowds(rows: Table) -> list[bool]:
-    for key in _SIDE_BY_SIDE:
+    for key in NAMED_COLUMNS:
         for at, name in enumerate(rows.names.get(key, ())):
             if key_of(name) in _CROWD_NAMES:
                 flags = (rows.columns[key][:, at] > 0).tolist()
@@ -92,7 +89,7 @@ def _leave_out_varying(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> 
     left_out = []
     for key, column in list(rows.columns.items()):
         agrees = (column == column[firsts]).all(axis=0)
-        if key in _SIDE_BY_SIDE:
+        if key in NAMED_COLUMNS:
             left_out += [
                 name for name, same in zip(rows.names[key], agrees, strict=True) if not same
             ]
