@@ -20,7 +20,6 @@ from loader_server.kernels import taps
 from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
 from loader_server.sources.python import spool
-from loader_server.sources.readers import Reader
 from loader_server.store.options import ENCODINGS
 from loader_server.store.tasks import Job
 
@@ -43,7 +42,6 @@ def test_every_reader_can_reach_a_worker():
     structs = members(sources, lambda each: isinstance(each, msgspec.StructMeta))
     readers = {each for each in structs if hasattr(each, "read")}
     assert readers == set(typing.get_args(typing.get_type_hints(Job)["reader"]))
-    assert {each for each in readers if hasattr(each, "version")} == set(typing.get_args(Reader))
 
 
 def test_every_codec_has_a_line_and_every_encoding_a_codec():

@@ -1,5 +1,6 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
+import contextlib
 import functools
 import json
 
@@ -19,7 +20,9 @@ from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
 from loader_server.store import build, ensure, index, pool, progress
 from loader_server.store.reader import Store
-from loader_server.store.tasks import Encoded, Failed
+from loader_server.store.results import Results
+from loader_server.store.tally import Piece
+from loader_server.store.tasks import Encoded
 
 
 def run(flags: CheckOptions) -> int:
@@ -66,25 +69,29 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
         raise
     (table, work, settings), schema = build.prepare(request), request.source.schema
     _add_table(report, spec, table, schema, table.problems)
-    records: dict[int, Encoded] = {}
-    failures: dict[int, Failed] = {}
-    for task, record, _ in build.encode(
-        "Checking", work, range(len(work.tasks)), settings, encoder
-    ):
-        if isinstance(record, Encoded):
-            records[task] = record
-        else:
-            failures[task] = record
-    kept, problems = index.skipped(table, work, failures)
-    usable = table.select(kept)
-    _add_table(report, spec, usable, schema, problems)
-    if len(kept):
-        built = index.assemble(table, schema, work, settings, records, failures, request.pairs)
-        size = sum(record.length for record in records.values()) + built.rows.nbytes
-        size += sum(len(text) for texts in built.texts for text in texts)
-        report.add_pixels(built.description, built.rows["size"], size)
-        report.explanation = explain(usable, spec, built.description)
-    index.check_enough(table, problems, len(kept))
+    sizes, size = [], 0
+
+    def take(piece: Piece, _: np.ndarray) -> None:
+        nonlocal size
+        sizes.append(piece.rows["size"].copy())
+        size += piece.rows.nbytes + sum(len(text) for texts in piece.texts for text in texts)
+
+    with contextlib.closing(Results(work)) as results:
+        tasks = np.arange(len(work))
+        for task, record, _ in build.encode("Checking", work, tasks, settings, encoder):
+            if isinstance(record, Encoded):
+                results.keep(task, record, 0)
+                size += record.length
+            else:
+                results.failures[task] = record
+        kept, problems = index.skipped(table, work, results.failures)
+        usable = table.select(kept)
+        _add_table(report, spec, usable, schema, problems)
+        if len(kept):
+            built = index.assemble(table, schema, work, settings, results, request.pairs, take)
+            report.add_pixels(built, np.concatenate(sizes), size)
+            report.explanation = explain(usable, spec, built)
+    index.check_enough(table.file, problems, len(kept))
 
 
 def _check_store(store: Store, report: Report) -> None:

@@ -26,8 +26,7 @@ from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import DataOptions
 from loader_server.sources.formats import records
-from loader_server.sources.lists import ListSource
-from loader_server.sources.table import Table, spread
+from loader_server.sources.table import spread
 from loader_server.sources.watch import Watch
 from loader_server.store import build, ensure, pool
 from loader_server.store.reader import Store
@@ -78,10 +77,12 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
         return
     encoder = functools.partial(pool.encode_locally, data.worker_count)
     request = ensure.request_for(data.source, data.options, encoder, data.strict)
-    table = Table.concatenate(list(request.source.chunks()))
+    table = request.source.table
     some = table.select(spread(len(table), _BUILT))
     some.problems = some.problems if data.strict else []
-    request = dataclasses.replace(request, source=ListSource(some, request.source.schema, Watch()))
+    request = dataclasses.replace(
+        request, source=dataclasses.replace(request.source, table=some, watch=Watch())
+    )
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()):
             store = build.build(request, Path(folder))

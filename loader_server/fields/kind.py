@@ -69,7 +69,7 @@ class Kind:
         return field
 
     def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        """The field is not `settled`. `columns` has each image's width and height as `SIZES`."""
+        """A pixel kind goes by `facts`, and a label by `columns`, with the images' `SIZES`."""
         return []
 
 
@@ -125,6 +125,10 @@ class PixelKind(Kind):
     def mask_value(self, field: Field) -> str:
         """The word of `--mask-values` that reads other files as this field's were read."""
         return self.mask_values[0]
+
+    def sort_of(self, facts: Facts) -> object:
+        """Equal for files that `settled` and `doubts` don't tell apart."""
+        return facts
 
     def encode(
         self, field: Field, file: bytes, image: "Header", settings: Settings

@@ -24,6 +24,7 @@ MIXED = "mixed"
 _STRAYS = 1 / 50
 # Palettes that are made for each file differ in their first indices already.
 _COMPARED, _WHITE = 4, 0xFFFFFF
+_COUNTS = ("ones", "low", "high", "white")
 
 
 class Mask(PlaneKind):
@@ -43,6 +44,15 @@ class Mask(PlaneKind):
         orientation = images.read_header(file, settings.decoding).orientation
         mask, rotation = fitted(field, mask, orientation, image)
         return renditions.of_plane(mask, image.size, settings), facts | rotation
+
+    def sort_of(self, facts: Facts) -> object:
+        count, white = _count(facts), facts["white"]
+        shares = (
+            facts["high"] <= max(white * _STRAYS, 1),
+            count - white <= white * _STRAYS,
+            2 * facts["ones"] > count,
+        )
+        return facts | {name: facts[name] > 0 for name in _COUNTS}, shares
 
     def settled(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> Field:
         white, ones, others = _sorts(facts)
@@ -168,9 +178,7 @@ def _count(facts: Facts) -> int:
 def _sorts(facts: Sequence[Facts]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each mask, whether it is of 0 and 255, of 0 and 1, or of other values. Or it is empty."""
     ones, low, high, white = (
-        np.array([[each[name] for name in ("ones", "low", "high", "white")] for each in facts])
-        .reshape(-1, 4)
-        .T
+        np.array([[each[name] for name in _COUNTS] for each in facts]).reshape(-1, 4).T
     )
     is_white = (white > 0) & (ones + low == 0) & (high <= np.maximum(white * _STRAYS, 1))
     is_ones = (ones > 0) & (low + high + white == 0)

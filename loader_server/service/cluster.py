@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 from loader_client.protocol import paths
-from loader_client.protocol.errors import LoaderError, printable
-from loader_server.messages import Failure
+from loader_client.protocol.errors import printable
+from loader_server.messages import Failure, lacking_extra
 from loader_server.service.replica import NAMESPACE, Replica, Shipment
 from loader_server.store import copying
 from loader_server.store.reader import Store
@@ -25,7 +25,7 @@ def load_ray() -> ModuleType:
     try:
         import ray
     except ImportError:
-        raise LoaderError("This needs the extra [ray]: pip install ray") from None
+        raise lacking_extra("This", "ray") from None
     return ray
 
 

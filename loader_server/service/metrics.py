@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import Status
+from loader_server.messages import lacking_extra
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -19,9 +20,7 @@ def serve(address: str, status: Callable[[], Status]) -> Callable[[], None]:
         import prometheus_client
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     except ImportError:
-        raise LoaderError(
-            "--metrics needs the extra [metrics]: pip install prometheus-client"
-        ) from None
+        raise lacking_extra("--metrics", "metrics") from None
 
     class Collector:
         def collect(self) -> Iterator[Metric]:

@@ -7,23 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from loader_client.protocol.shortages import Resource, Shortage
-from loader_server.codecs.errors import BadImage
 from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
-from loader_server.sources.readers import Carried
+from loader_server.store.carrying import with_files
 from loader_server.store.encode import encode_job
 from loader_server.store.tasks import Encoded, Failed, Job, Outcome, crashed
-
-
-def _with_files(job: Job) -> Job:
-    """The files' bytes go with the job, so that the nodes need no shared disk."""
-    carried = Carried({}, {})
-    for reference in (each for task in job.tasks for each in task.references):
-        try:
-            carried.files[reference] = job.reader.read(reference)
-        except BadImage as error:
-            carried.faults[reference] = error.cause, str(error)
-    return replace(job, reader=carried)
 
 
 def _encode(job: Job) -> Outcome:
@@ -36,7 +24,8 @@ def encode_on_ray(jobs: Iterable[Job]) -> Generator[Outcome, None, None]:
     most = 2 * max(int(ray.cluster_resources().get("CPU", 1)), 1)
     running: deque[tuple[Job, object]] = deque()
     for job in jobs:
-        running.append((job, encode.remote(_with_files(job))))
+        # The files' bytes go with the job, so that the nodes need no shared disk.
+        running.append((job, encode.remote(with_files(job))))
         if len(running) >= most:
             yield _outcome(*running.popleft())
     while running:

@@ -1,6 +1,5 @@
 """Give classes their numbers: as written, in sorted order, or as a flag has them."""
 
-import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.rows.listing import IMAGE_END
+from loader_server.sources.storage import tree
 from loader_server.sources.table import NAMED_NUMBERS, Table, location
 from loader_server.sources.watch import Watch
 
@@ -184,7 +184,7 @@ def read_class_names(source: str, watch: Watch) -> list[str]:
     if source.lower().endswith(yolo_yaml.ENDINGS):
         watch.add(source)
         names = _names_of_numbers(yolo_yaml.describe(source, [], watch, Assumptions()).names)
-    elif os.path.isdir(source):
+    elif tree.is_folder(source):
         names = walk.class_folders(source, watch)
     else:
         watch.add(source)

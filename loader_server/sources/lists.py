@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -33,13 +33,18 @@ from loader_server.sources.formats import detect, siblings
 from loader_server.sources.like import Reading
 from loader_server.sources.readers import Files
 from loader_server.sources.roles.overrides import Overrides, parse_blank, parse_column
+from loader_server.sources.source import Source
+from loader_server.sources.storage import tars, tree
 from loader_server.sources.table import Table, schema_of
 from loader_server.sources.watch import Watch
+
+SHARD_FORMATS = ("webdataset", "parquet")
+FORMATS = (*detect.FORMATS, *SHARD_FORMATS)
 
 
 @dataclass(frozen=True)
 class ListSpec:
-    """The flags of the same names. Paths are absolute.
+    """The flags of the same names. Paths are absolute, or URLs without their secrets.
 
     Attributes:
         format: That of the first list. The others are detected.
@@ -58,10 +63,9 @@ class ListSpec:
     per_image: bool = False
 
     def __post_init__(self) -> None:
-        if self.format not in (None, *detect.FORMATS):
+        if self.format not in (None, *FORMATS):
             raise LoaderError(
-                f"--format must be one of {', '.join(detect.FORMATS)}, not "
-                f"{printable(self.format)}."
+                f"--format must be one of {', '.join(FORMATS)}, not {printable(self.format)}."
             )
         self.overrides(None)
         parse_assumptions(self.assume)
@@ -70,7 +74,7 @@ class ListSpec:
     def start(self) -> str:
         """The folder where relative paths start."""
         first = self.lists[0]
-        return self.root or (first if os.path.isdir(first) else os.path.dirname(first))
+        return self.root or (first if tree.is_folder(first) else os.path.dirname(first))
 
     def overrides(self, like: Reading | None) -> Overrides:
         columns = tuple(map(parse_column, self.columns))
@@ -79,38 +83,24 @@ class ListSpec:
         return Overrides(columns, parse_blank(self.blank), like, knows_classes, per_image)
 
 
-@dataclass(frozen=True)
-class ListSource:
-    table: Table
-    schema: Schema
-    watch: Watch
-
-    @property
-    def reader(self) -> Files:
-        return Files()
-
-    def chunks(self) -> Iterator[Table]:
-        yield self.table
-
-    def watched(self) -> dict[bytes, int]:
-        return self.watch.versions()
-
-
 def open_list(
     spec: ListSpec,
     mask_values: str = "auto",
     like: Reading | None = None,
     watch: Watch | None = None,
-) -> ListSource:
+) -> Source:
     """`like` is how `spec.like` was read. `watch` may already hold the files that told so."""
     watch = watch or Watch()
     table = _find_files(read_labels(spec, watch, like), spec, watch, like)
     schema = pixel_fields.settle(table, Files(), mask_values, like)
+    for archive in tree.archives_in_use():
+        watch.add(archive.path)
+        table.problems += [tars.leads_out(archive.path, 0, name) for name in archive.refused]
     for key in ("label", BOXES):
         if like and not spec.classes and (theirs := like.field(key)):
             # Classes that are only numbers are as many as there, even if the highest is missing.
             schema = Schema(replace(f, span=theirs.span) if f.name == key else f for f in schema)
-    return ListSource(table, schema, watch)
+    return Source(table, schema, watch)
 
 
 def read_labels(spec: ListSpec, watch: Watch, like: Reading | None = None) -> Table:
@@ -123,10 +113,10 @@ def read_labels(spec: ListSpec, watch: Watch, like: Reading | None = None) -> Ta
 
 def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -> Reading:
     """How the list or folder at `path` is read with the flags of `spec`."""
-    if not os.path.exists(path):
+    if not tree.exists(path):
         raise LoaderError(f"--like {printable(path)} does not exist. Give a list or a store.")
     first = spec.lists[0]
-    is_alike = os.path.isdir(path) == os.path.isdir(first) and _ending(path) == _ending(first)
+    is_alike = tree.is_folder(path) == tree.is_folder(first) and _ending(path) == _ending(first)
     other = dataclasses.replace(
         spec, lists=(path,), root=None, format=spec.format if is_alike else None
     )
@@ -137,7 +127,7 @@ def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -
         try:
             table = _find_files(table, other, watch, None)
         except roots.FilesNotFound:
-            if spec.root is None or os.path.isdir(path):
+            if spec.root is None or tree.is_folder(path):
                 raise
             table = _find_files(table, dataclasses.replace(other, root=spec.root), watch, None)
         schema = pixel_fields.settle(table, Files(), mask_values)
@@ -158,7 +148,7 @@ def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -
 
 
 def _ending(path: str) -> str:
-    return "" if os.path.isdir(path) else os.path.splitext(path)[1].lower()
+    return "" if tree.is_folder(path) else os.path.splitext(path)[1].lower()
 
 
 def _read_labels(
@@ -192,13 +182,13 @@ def _with_numbered_classes(
 ) -> Table:
     """`--classes` speaks of the boxes' classes, where there are boxes."""
     if table.boxes is None and not _awaits_boxes(table):
-        return _numberer(spec.classes, watch, like.field("label") if like else None)(table)
+        return numberer(spec.classes, watch, like.field("label") if like else None)(table)
     if table.boxes is not None:
         _settle_boxes(table, spec, watch, like)
-    return _numberer(None, watch, like.field("label") if like else None)(table)
+    return numberer(None, watch, like.field("label") if like else None)(table)
 
 
-def _numberer(names: str | None, watch: Watch, theirs: Field | None) -> Callable[[Table], Table]:
+def numberer(names: str | None, watch: Watch, theirs: Field | None) -> Callable[[Table], Table]:
     if names:
         return functools.partial(
             classes.number_classes, known=classes.read_class_names(names, watch)
@@ -210,7 +200,7 @@ def _numberer(names: str | None, watch: Watch, theirs: Field | None) -> Callable
 
 def _settle_boxes(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> None:
     theirs = like.field(BOXES) if like else None
-    numbering.number(table, _numberer(spec.classes, watch, theirs))
+    numbering.number(table, numberer(spec.classes, watch, theirs))
     if theirs:
         conform_points(table, theirs)
 
@@ -229,7 +219,7 @@ def _reads_siblings(table: Table, spec: ListSpec, like: Reading | None) -> bool:
 def _find_files(table: Table, spec: ListSpec, watch: Watch, like: Reading | None) -> Table:
     """Resolve the paths, read the label files beside the images, and make fractions pixels."""
     first = spec.lists[0]
-    if spec.root and os.path.isdir(first) and table.boxes is None:
+    if spec.root and tree.is_folder(first) and table.boxes is None:
         raise LoaderError(f"{printable(first)} is a folder of images, so it takes no --root.")
     root = roots.Root(spec.start, watch)
     if table.usual_roots and not spec.root:

@@ -1,6 +1,5 @@
 """Which landmarks swap in a mirror: from a flag, from the points' names, or from a table."""
 
-import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS
 from loader_server.sources import shapes
 from loader_server.sources.rows import cells, text
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Table, location
 
 
@@ -116,7 +116,7 @@ def _from_flag(flag: str, count: int) -> list[int]:
                 f"{count}. Give a file with a pair on each line, or none."
             )
         return table_order(flag)
-    if not os.path.exists(flag):
+    if not tree.exists(flag):
         raise LoaderError(
             f"--landmark-scheme {printable(flag)} is no file. Give one, or one of "
             f"{', '.join(SCHEMES)}, none."

@@ -7,21 +7,20 @@ import msgspec
 from loader_client.protocol import shortages
 from loader_server.codecs.errors import BadImage
 from loader_server.sources import watch
-from loader_server.sources.rows.text import open_file
+from loader_server.sources.storage import tree
 
-_LARGEST_FILE = 2 << 30
+TOO_LARGE = "too large", "is past the limit of 2 GiB for a file. Shrink it."
 
 
 class Files(msgspec.Struct, frozen=True, tag=True):
-    """A reference is an absolute path."""
+    """A reference is an absolute path or a URL, which may lead into an archive."""
 
     def read(self, reference: bytes) -> bytes:
         """Raises BadImage if the fault is that of this reference."""
         try:
-            with open_file(os.fsdecode(reference)) as file:
-                if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
-                    raise BadImage("too large", "is past the limit of 2 GiB for a file. Shrink it.")
-                return file.read()
+            return tree.read(os.fsdecode(reference))
+        except tree.TooLarge:
+            raise BadImage(*TOO_LARGE) from None
         except (FileNotFoundError, ValueError):
             raise BadImage("missing file", "does not exist. Correct the path.") from None
         except OSError as error:
@@ -29,8 +28,15 @@ class Files(msgspec.Struct, frozen=True, tag=True):
             raise shortages.stated_by(error) or unreadable from None
 
     def version(self, reference: bytes) -> int:
-        """A 64-bit number that changes with the bytes. 0 if there are none."""
+        """A 64-bit number that changes with the bytes. 0 if there are none.
+
+        `watch.COVERED` says that another reference, which the source watches, changes with them.
+        """
         return watch.stamp(os.fsdecode(reference))
+
+    def is_near(self, reference: bytes) -> bool:
+        """Whether a worker on this machine reads it as cheaply as we do."""
+        return tree.is_here(os.fsdecode(reference))
 
 
 class Spool(Files, frozen=True, tag=True):
@@ -62,5 +68,11 @@ class Carried(msgspec.Struct, frozen=True, tag=True):
             raise BadImage(*self.faults[reference])
         return self.files[reference]
 
+    def version(self, reference: bytes) -> int:
+        return watch.COVERED
 
-Reader = Files | Spool
+    def is_near(self, reference: bytes) -> bool:
+        return False
+
+
+Reader = Files | Spool | Carried

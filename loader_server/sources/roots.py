@@ -8,6 +8,9 @@ from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
+from loader_client.protocol.urls import public, scheme_of
+from loader_server.sources.storage import tree
+from loader_server.sources.storage.secrets import origin_of
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
@@ -33,17 +36,21 @@ class Root:
 
     def __init__(self, folder: str, watch: Watch) -> None:
         self.folder, self._watch = folder, watch
+        self._origin = origin_of(folder) if scheme_of(folder) else ""
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def file_of(self, path: str, drop: int | None = None) -> str:
         """With `drop`, an absolute path loses that many leading folders, and starts here."""
         if drop is not None and _ABSOLUTE.match(path):
             path = path.lstrip("/").split("/", drop)[-1]
+        if self._origin:  # A list at a URL never names a file of this machine, or of another host.
+            is_whole = path.startswith(f"{self._origin}/")
+            return path if is_whole else tree.normal(f"{self.folder}/{path}")
         return path if path.startswith("/") else f"{self.folder}/{path}"
 
     def has(self, path: str) -> bool:
         self._watch.add(file := self.file_of(path))
-        return os.path.isfile(file)
+        return tree.is_file(file)
 
     def with_endings(self, path: str) -> list[str]:
         """The images whose names differ from this one only in their endings."""
@@ -51,7 +58,7 @@ class Root:
         if (listing := self._listings.get(folder + slash)) is None:
             listing = self._listings[folder + slash] = {}
             self._watch.add(inside := self.file_of(folder + slash))
-            for each in sorted(entry.name for entry in _entries(inside)):
+            for each in sorted(_entries(inside)):
                 if (stem := stem_of(each)) != each:
                     listing.setdefault(stem, []).append(each)
         return [folder + slash + each for each in listing.get(stem_of(name), ())]
@@ -65,26 +72,25 @@ class Root:
             (path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)), default=0
         )
         drops = [None, *range(min(depth, 32))]
-        found = [sum(os.path.isfile(self.file_of(path, drop)) for path in paths) for drop in drops]
+        found = [sum(tree.is_file(self.file_of(path, drop)) for path in paths) for drop in drops]
         return max(found), drops[found.index(max(found))]
 
 
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+def _entries(folder: str) -> dict[str, bool]:
     try:
-        with os.scandir(folder) as scan:
-            yield from scan
+        return tree.entries(folder)
     except (OSError, ValueError):
-        return
+        return {}
 
 
 def names_in(folder: str) -> list[str]:
-    return [entry.name for entry in _entries(folder)]
+    return list(_entries(folder))
 
 
 def usual_root(table: Table, root: Root, watch: Watch) -> Root:
     """The folder that has the table's images as its format is downloaded, or else `root`."""
     probe = table.paths[:: len(table) // _PROBE + 1]
-    others = (os.path.normpath(f"{root.folder}/{folder}") for folder in table.usual_roots)
+    others = (tree.normal(f"{root.folder}/{folder}") for folder in table.usual_roots)
     for each in (root, *(Root(folder, watch) for folder in others)):
         if each.best_drop(probe)[0] or any(map(each.with_endings, probe[:3])):
             return each
@@ -97,13 +103,14 @@ def resolve(table: Table, root: Root) -> Table:
     for key, paths in {IMAGE: table.paths, **table.files}.items():
         probe = paths[:: len(paths) // _PROBE + 1]
         found, drop = root.best_drop(probe)
-        if not found and not any(os.path.isfile(root.file_of(path)) for path in paths):
+        every = probe if scheme_of(root.folder) else paths
+        if not found and not any(tree.is_file(root.file_of(path)) for path in every):
             if not any(map(root.with_endings, probe)):
                 raise FilesNotFound(_wrong_root(table, root, paths[0], probe[:5]))
             unclear |= _correct_endings(table, paths, root)
-        files = [root.file_of(path, drop) for path in paths]
-        table.references[key] = list(map(reference_to, files))
+        table.references[key] = [reference_to(root.file_of(path, drop)) for path in paths]
         if drop:
+            files = [root.file_of(path, drop) for path in paths]
             _check_distinct(table, paths, files)
             table.remarks.append(
                 f"{printable(paths[0])} is read as {printable(files[0])}, and so on."
@@ -154,10 +161,13 @@ def reference_to(path: str) -> bytes:
 
 def _nearby(root: str) -> Iterator[str]:
     def inside(folder: str) -> list[str]:
-        entries = itertools.islice(_entries(folder), 2000)
-        return sorted(each.path for each in entries if each.name[0] != "." and each.is_dir())
+        entries = _entries(folder).items()
+        return sorted(os.path.join(folder, x) for x, is_one in entries if is_one and x[0] != ".")
 
     parent = os.path.dirname(root)
+    if scheme_of(root):  # Each look is a request, and what lies above may be denied.
+        yield from (root, *inside(root)[:10])
+        return
     yield from (root, parent, os.path.dirname(parent))
     near = (inside(root) + inside(parent))[:100]
     yield from near
@@ -169,7 +179,7 @@ def _without_prefix(path: str, root: str) -> tuple[str, str] | None:
     """The leading folders of a path that an export has left behind, and where the rest lies."""
     parts = path.split("/")
     for count, folder in itertools.product(range(1, min(len(parts), 12)), _nearby(root)):
-        if os.path.isfile(os.path.join(folder, *parts[count:])):
+        if tree.is_file(os.path.join(folder, *parts[count:])):
             return "/".join(parts[:count]) + "/", folder
     return None
 
@@ -181,7 +191,9 @@ def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
         return bool(other.best_drop([path + ending for path in probe for ending in endings])[0])
 
     folders = itertools.chain(_nearby(root.folder), _nearby(os.path.dirname(table.file)))
-    if stem_of(first) == first and (tail := _TAIL.search(first)):
+    if "://" in first and not first.startswith(f"{origin_of(root.folder)}/"):
+        advice = f"To fetch them, pass --root {printable(shlex.quote(origin_of(public(first))))}"
+    elif stem_of(first) == first and (tail := _TAIL.search(first)):
         advice = f"Remove '{printable(tail[1])}' and its like from behind the files' endings."
     elif near := next(filter(holds_them, folders), None):
         advice = f"They are there with --root {printable(shlex.quote(near))}"

@@ -1,24 +1,32 @@
-"""What a build needs of any source of samples. Nothing above this knows what a path is."""
+"""What a build needs of a source whose labels are read whole. `shards` has the others."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from dataclasses import dataclass
 
 from loader_client.protocol.fields import Schema
-from loader_server.sources.readers import Reader
+from loader_server.sources.readers import Files, Reader
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
+from loader_server.sources.watch import Watch
 
 
-class Source(Protocol):
-    @property
-    def schema(self) -> Schema:
-        """Its fields. The first is the image."""
+@dataclass(frozen=True)
+class Source:
+    """
+    Attributes:
+        table: Its rows, in order. Labels are in the pixels of the image as it is shown.
+        schema: Its fields. The first is the image.
+        reader: Gives the bytes and the version of a reference. It is plain data, for workers.
+    """
 
-    @property
-    def reader(self) -> Reader:
-        """Gives the bytes and the version of a reference. It is plain data, and goes to workers."""
-
-    def chunks(self) -> Iterator[Table]:
-        """Its rows, in order. Labels are in the pixels of the image as it is shown."""
+    table: Table
+    schema: Schema
+    watch: Watch
+    reader: Reader = Files()
 
     def watched(self) -> dict[bytes, int]:
         """The references beside its rows' own that it has read, with the versions that they had."""
+        return self.watch.versions()
+
+    def confirm(self) -> None:
+        """Once all is read. Raises if the bytes may be a mix of two versions."""
+        tree.check_archives()

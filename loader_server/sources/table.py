@@ -150,7 +150,7 @@ class Table:
     def select(self, rows: Sequence[int] | np.ndarray) -> "Table":
         """These rows. Names, problems and notes are shared with this table."""
         rows = np.asarray(rows, np.int64)
-        if np.array_equal(rows, np.arange(len(self))):
+        if len(rows) == len(self) and np.array_equal(rows, np.arange(len(self))):
             return self
         numbers = rows.tolist()
 
@@ -170,42 +170,6 @@ class Table:
             boxes=None if self.boxes is None else self.boxes.select(rows),
             stated_sizes=None if self.stated_sizes is None else self.stated_sizes[rows],
             classes=None if self.classes is None else picked(self.classes),
-        )
-
-    @staticmethod
-    def concatenate(tables: Sequence["Table"]) -> "Table":
-        """One source's chunks, end to end."""
-        first = tables[0]
-        if len(tables) == 1:
-            return first
-
-        def chained(parts: Sequence[list[_T]]) -> list[_T]:
-            return [value for part in parts for value in part]
-
-        def stacked(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
-            arrays = [part for part in parts if part is not None]
-            return np.concatenate(arrays) if arrays else None
-
-        return dataclasses.replace(
-            first,
-            lines=np.concatenate([table.lines for table in tables]),
-            paths=chained([table.paths for table in tables]),
-            columns={
-                key: np.concatenate([table.columns[key] for table in tables])
-                for key in first.columns
-            },
-            texts={key: chained([table.texts[key] for table in tables]) for key in first.texts},
-            files={key: chained([table.files[key] for table in tables]) for key in first.files},
-            references={
-                key: chained([table.references[key] for table in tables])
-                for key in first.references
-            },
-            splits=stacked([table.splits for table in tables]),
-            boxes=first.boxes and BoxList.concatenate([x.boxes for x in tables if x.boxes]),
-            stated_sizes=stacked([table.stated_sizes for table in tables]),
-            # Selections of one table share these lists, which must then count once.
-            problems=chained(list({id(each.problems): each.problems for each in tables}.values())),
-            notes=list(dict.fromkeys(chained([table.notes for table in tables]))),
         )
 
     def doubt(self, text: str, is_told: bool) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
-import stat
 
 import xxhash
+
+from loader_client.protocol.urls import scheme_of
+from loader_server.sources.storage import objects, tree
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),
@@ -12,30 +14,33 @@ IMAGE_SUFFIXES = (
 )
 LABEL_SUFFIXES = (".txt", ".pts")
 _WATCHED = (*IMAGE_SUFFIXES, *LABEL_SUFFIXES, ".xml")
+# The version of what lies in an archive.
+COVERED = 1
 
 
 def stamp(path: str) -> int:
-    """A number that changes with a file's size or times, or a folder's names. 0 if missing."""
+    """A number that changes with a file's size or times, or a folder's names. 0 if missing.
+
+    An archive is not opened: it covers all that may lie in it.
+    """
+    if container := tree.container_of(path):
+        return container[1].version if container[0] == tree.normal(path) else COVERED
     try:
-        found = os.stat(path)
-        if stat.S_ISDIR(found.st_mode):
+        seen = objects.look(tree.normal(path) if scheme_of(path) else path)
+        if seen and seen.is_folder:
             return xxhash.xxh3_64_intdigest(os.fsencode("/".join(_names(path))))
     except (OSError, ValueError):
         return 0
-    return xxhash.xxh3_64_intdigest(
-        b"%d %d %d" % (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    )
+    return seen.version if seen else 0
 
 
 def _names(folder: str) -> list[str]:
     # Not the folder's own times: a checkpoint saved beside the images changes no sample.
-    with os.scandir(folder) as entries:
-        return sorted(
-            entry.name
-            for entry in entries
-            if not entry.name.startswith(".")
-            and (entry.name.lower().endswith(_WATCHED) or entry.is_dir())
-        )
+    return sorted(
+        name
+        for name, is_folder in tree.entries(folder).items()
+        if not name.startswith(".") and (name.lower().endswith(_WATCHED) or is_folder)
+    )
 
 
 class Watch:
@@ -44,10 +49,13 @@ class Watch:
     def __init__(self) -> None:
         self.stamps: dict[str, int] = {}
 
-    def add(self, path: str) -> int:
-        if path not in self.stamps:
-            self.stamps[path] = stamp(path)
-        return self.stamps[path]
+    def add(self, path: str) -> bool:
+        """Returns whether it exists."""
+        container = tree.container_of(path)
+        watched = container[0] if container else path
+        if watched not in self.stamps:
+            self.stamps[watched] = stamp(watched)
+        return tree.exists(path) if container else bool(self.stamps[path])
 
     def versions(self) -> dict[bytes, int]:
         """The stamps by reference. A name that no file can have will never change."""

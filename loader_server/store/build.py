@@ -2,17 +2,16 @@
 
 import contextlib
 import errno
-import os
+import itertools
 import resource
 import shutil
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import lmdb
 import numpy as np
-import xxhash
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
@@ -21,14 +20,26 @@ from loader_server.messages import Failure, megabytes
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.source import Source
 from loader_server.sources.table import Table
+from loader_server.store import (
+    carrying,
+    format1,
+    index,
+    index_shards,
+    migration,
+    progress,
+    reuse,
+    survey,
+)
 from loader_server.store import folder as folders
-from loader_server.store import format1, index, index_shards, migration, progress, reuse, survey
+from loader_server.store.digests import Digests
 from loader_server.store.format1 import SingleFileStore
+from loader_server.store.manifest import Manifest, Shard
 from loader_server.store.options import Options
-from loader_server.store.pixel_shards import Keys, PixelShards
 from loader_server.store.reader import Store
+from loader_server.store.results import Stored
 from loader_server.store.staging import Stage
-from loader_server.store.tasks import Encoded, Encoder, Failed, Work, work_of
+from loader_server.store.tally import Piece
+from loader_server.store.tasks import Encoded, Encoder, Failed, Work
 
 
 @dataclass(frozen=True)
@@ -49,24 +60,24 @@ class Request:
 
 
 def prepare(request: Request) -> tuple[Table, Work, Settings]:
-    source = request.source
-    table = Table.concatenate(list(source.chunks()))
+    source, table = request.source, request.source.table
     if request.strict and table.problems:
-        raise _strict_error(min(table.problems, key=lambda problem: problem.line))
+        raise index.strict_error(min(table.problems, key=lambda problem: problem.line))
     if request.strict and table.dropped:
         raise LoaderError(f"{table.dropped[0]} Without --strict, this box is dropped.")
-    work = work_of(table, source.schema, source.reader)
+    work = Work(table, source.schema, source.reader)
     return table, work, survey.settle(source.schema, work, request.options, table.assumed.decoding)
 
 
 def encode(
-    action: str, work: Work, tasks: Sequence[int], settings: Settings, encoder: Encoder
+    action: str, work: Work, tasks: np.ndarray, settings: Settings, encoder: Encoder
 ) -> Generator[tuple[int, Encoded | Failed, memoryview], None, None]:
     """Each of these tasks with its record and its blobs, in order."""
-    numbers = iter(tasks)
+    numbers = map(int, tasks)
     with (
         progress.progress_bar(action, len(tasks)) as advance,
-        contextlib.closing(encoder(work.jobs(tasks, settings))) as outcomes,
+        contextlib.closing(carrying.where_far(work.jobs(tasks, settings))) as jobs,
+        contextlib.closing(encoder(jobs)) as outcomes,
     ):
         for records, chunk in outcomes:
             for record in records:
@@ -78,51 +89,72 @@ def encode(
 def build(request: Request, folder: Path) -> Store:
     began, source = time.monotonic(), request.source
     table, work, settings = prepare(request)
-    # Taken before any file is read, so that an edit in between counts as one.
-    versions = {
-        each: source.reader.version(each) for task in work.tasks for each in task.references
-    } | source.watched()
-    firsts = np.unique(work.places[:, 0], return_index=True)[1].tolist()
-    names = [xxhash.xxh3_64_intdigest(os.fsencode(table.paths[row])) for row in firsts]
-    with contextlib.ExitStack() as stack:
-        old = _opened(folder, stack)
-        stack.enter_context(_explaining_failures(folder))
-        stage = stack.enter_context(contextlib.closing(Stage(folder)))
-        pixels = PixelShards(stage, Keys(work, settings), work, names)
-        stack.callback(pixels.close)
-
-        digests = reuse.Digests(source.reader, versions, old)
-        reuse.reuse(work, settings, names, digests, old, stage, pixels)
+    digests = Digests(work)
+    with staged(folder) as (stage, old), contextlib.ExitStack() as stack:
+        results = Stored(work, settings, stage)
+        stack.callback(results.close)
+        digests.recall(old)
+        reuse.reuse(work, settings, digests, old, stage, results)
         if isinstance(earlier := old or _opened(request.earlier, stack), SingleFileStore):
-            migration.reuse(earlier, work, settings, versions, digests, pixels)
-        reused = len(pixels.records)
+            migration.reuse(earlier, work, settings, digests, results)
 
-        missing = [task for task in range(len(work.tasks)) if task not in pixels.records]
-        failures: dict[int, Failed] = {}
+        missing = np.flatnonzero(results.homes < 0)
         encoding = encode("Building", work, missing, settings, request.encoder)
         for task, record, data in stack.enter_context(contextlib.closing(encoding)):
+            stage.renew()
             if isinstance(record, Encoded):
-                pixels.add(task, record, data)
-                digests.known.update(zip(work.tasks[task].references, record.digests, strict=True))
+                results.add(task, record, data)
+                digests.known[task] = record.digests
             elif request.strict:
-                raise _strict_error(index.problem_of(table, work, firsts[task], record))
+                raise index.strict_error(index.problem_of(table, work, work.firsts[task], record))
             else:
-                failures[task] = record
-        pixels.finish()
+                results.failures[task] = record
+        source.confirm()
+        results.pixels.finish()
+        writer = index_shards.Writer(stage, old)
+        store = stage.commit(_manifest(request, work, settings, results, digests, writer))
+    progress.summarise(store, time.monotonic() - began, len(work) - len(missing))
+    return store
 
-        kept, problems = index.skipped(table, work, failures)
-        index.check_enough(table, problems, len(kept))
-        built = index.assemble(
-            table, source.schema, work, settings, pixels.records, failures, request.pairs,
-            request.recipe,
-        )  # fmt: skip
-        store = stage.commit(
-            index_shards.write(stage, old, built, pixels.homes, versions, digests.known)
-        )
+
+def _manifest(
+    request: Request,
+    work: Work,
+    settings: Settings,
+    results: Stored,
+    digests: Digests,
+    write: index_shards.Writer,
+) -> Manifest:
+    source, table, homes = request.source, request.source.table, results.pixels.homes
+    kept, problems = index.skipped(table, work, results.failures)
+    index.check_enough(table.file, problems, len(kept))
+    written: list[Shard] = []
+
+    def take(piece: Piece, numbers: np.ndarray) -> None:
+        written.append(write(index_shards.of_rows(piece, numbers, homes), len(numbers)))
+
+    description = index.assemble(
+        table, source.schema, work, settings, results, request.pairs, take, request.recipe
+    )
+    sources = itertools.chain(digests.as_sources(), index_shards.of_watched(source.watched()))
+    return Manifest(
+        description,
+        index=written,
+        pixels=list(dict.fromkeys(homes[number] for number in sorted(homes))),
+        sources=list(map(write, sources)),
+        report=write(index_shards.of_report(problems, table.dropped)),
+    )
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[tuple[Stage, Store | None]]:
+    """A stage to commit from, and the version that it will replace."""
+    with contextlib.ExitStack() as stack:
+        old = _opened(folder, stack)
+        stack.enter_context(explaining_failures(folder))
+        yield stack.enter_context(contextlib.closing(Stage(folder))), old
         format1.retire(folder, old.fingerprint if isinstance(old, SingleFileStore) else None)
     format1.sweep(folder)
-    progress.summarise(store, time.monotonic() - began, reused)
-    return store
 
 
 def _opened(folder: Path | None, stack: contextlib.ExitStack) -> Store | None:
@@ -130,12 +162,8 @@ def _opened(folder: Path | None, stack: contextlib.ExitStack) -> Store | None:
     return None if store is None else stack.enter_context(store)
 
 
-def _strict_error(problem: object) -> LoaderError:
-    return LoaderError(f"{problem} Without --strict, this sample is skipped.")
-
-
 @contextlib.contextmanager
-def _explaining_failures(folder: Path) -> Iterator[None]:
+def explaining_failures(folder: Path) -> Iterator[None]:
     """LMDB's errors carry no number, so the cause is found by looking at the machine."""
     try:
         yield

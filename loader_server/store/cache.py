@@ -13,7 +13,7 @@ from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError
 from loader_server import locks
 from loader_server.store import format1, freshness, layout, leases, staging, versions
-from loader_server.store.manifest import Description
+from loader_server.store.manifest import Description, Manifest
 
 # Release 1 never builds under a name with this ending.
 ENDING = "-f2"
@@ -34,6 +34,14 @@ def stores() -> list[Path]:
         file for name in (layout.MARKER, format1.MARKER) for file in home().glob(f"*/{name}")
     )
     return sorted({marker.parent for marker in markers})
+
+
+def neighbours(folder: Path) -> Iterator[tuple[Path, Manifest]]:
+    """The other stores of the cache, if this one is there."""
+    for other in stores() if folder.parent == home() else ():
+        with contextlib.suppress(OSError, LoaderError):
+            if listing := versions.read(other / layout.MANIFEST) if other != folder else None:
+                yield other, listing
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from loader_server.kernels.records import BLOB
 from loader_server.sources.formats import foreign
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem
-from loader_server.store.layout import extremes, set_blobs
+from loader_server.store.layout import extents, set_blobs
 from loader_server.store.manifest import FORMAT, Damaged, Description, NewerStore
 from loader_server.store.reader import Rows, Store, read_problems
 
@@ -139,7 +139,7 @@ class SingleFileStore(Store):
             settings=msgspec.convert(msgspec.structs.asdict(header.settings), Settings),
             mirror=header.mirror,
             has_splits="split" in self.arrays,
-            extremes=extremes(self.arrays["samples"]),
+            extremes=[at for _, at in extents(self.arrays["samples"])],
             altered=["shrunk"] * header.shrunk + ["recompressed"] * header.recompressed,
             skipped=header.skipped,
             source_format=header.source_format,

@@ -18,7 +18,7 @@ from loader_server.store.manifest import Manifest, Shard
 from loader_server.store.mapping import Mapping
 from loader_server.store.reader import Rows, Store, read_problems
 
-DIGEST_BYTES = 16
+DIGEST = np.dtype("V16")
 
 
 class ShardedStore(Store):
@@ -134,16 +134,16 @@ class ShardedStore(Store):
             return []
         return read_problems(*self.values(self.listing.report, "dropped"))
 
-    def sources(self) -> Iterator[tuple[bytes, int, bytes]]:
-        """Each reference with its version, and the digest of its bytes if it is a sample's file."""
+    def sources(self) -> Iterator[tuple[list[bytes], np.ndarray, np.ndarray]]:
+        """References with their versions, and the digests of those that are samples' files."""
         for shard in self.listing.sources:
             references, numbers, digests = self.values(shard, "references", "versions", "digests")
-            yield from zip(
+            yield (
                 references.split(b"\0"),
-                np.frombuffer(numbers, "<u8").tolist(),
-                np.frombuffer(digests, f"V{DIGEST_BYTES}").tolist(),
-                strict=True,
+                np.frombuffer(numbers, "<u8"),
+                np.frombuffer(digests, DIGEST),
             )
 
     def watched(self) -> Iterator[tuple[bytes, int]]:
-        return ((reference, version) for reference, version, _ in self.sources())
+        for references, numbers, _ in self.sources():
+            yield from zip(references, numbers.tolist(), strict=True)

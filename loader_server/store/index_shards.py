@@ -7,36 +7,50 @@ only the shards around it.
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
+from loader_server.sources.table import Problem, Table
 from loader_server.store import shards
-from loader_server.store.format2 import DIGEST_BYTES, ShardedStore
-from loader_server.store.index import Index
-from loader_server.store.manifest import Manifest, Shard
+from loader_server.store.format2 import DIGEST, ShardedStore
+from loader_server.store.layout import RowLayout
+from loader_server.store.manifest import Shard
 from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
+from loader_server.store.tally import Piece
 from loader_server.store.versions import shard_file
 
 _LEAST, _MOST, _ONE_IN = 1024, 2048, 512
-_MOST_BYTES = 32 << 20
+MOST_BYTES = 32 << 20
 
 
-def _cuts(names: Sequence[bytes], sizes: np.ndarray) -> Iterator[slice]:
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names))
-    marks = np.append(np.flatnonzero(hashes % _ONE_IN == 0), len(names))
+def _cuts(names: Iterable[bytes], sizes: np.ndarray) -> Iterator[slice]:
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(sizes))
+    marks = np.append(np.flatnonzero(hashes % _ONE_IN == 0), len(sizes))
     ends, start = np.cumsum(sizes), 0
-    while start < len(names):
+    while start < len(sizes):
         marked = marks[min(int(marks.searchsorted(start + _LEAST)), len(marks) - 1)]
-        full = ends.searchsorted(ends[start] + _MOST_BYTES, "right")
+        full = ends.searchsorted(ends[start] + MOST_BYTES, "right")
         stop = int(min(marked, full, start + _MOST))
         yield slice(start, stop)
         start = stop
 
 
-class _Writer:
+def _lengths(strings: Sequence[str] | Sequence[bytes]) -> np.ndarray:
+    return np.fromiter(map(len, strings), np.int64, len(strings))
+
+
+def cuts_of(table: Table, layout: RowLayout) -> Iterator[slice]:
+    sizes = sum(map(_lengths, table.texts.values()), _lengths(table.paths) + layout.dtype.itemsize)
+    if table.boxes is not None:
+        sizes += table.boxes.counts * table.boxes.records.itemsize
+    return _cuts(map(os.fsencode, table.paths), sizes)
+
+
+class Writer:
     """Writes a shard, unless the previous version has one with the same values."""
 
     def __init__(self, stage: Stage, old: Store | None) -> None:
@@ -51,58 +65,43 @@ class _Writer:
                     self._known[shards.stored_signature(contents), shard.samples] = shard
 
     def __call__(self, values: shards.Values, samples: int = 0) -> Shard:
-        self._stage.renew()
         known = self._known.get((shards.signature(values), samples))
         if known and shards.is_whole(shard_file(self._stage.folder, known), known):
+            self._stage.renew()
             return known
         return self._stage.write(values, samples)
 
 
-def write(
-    stage: Stage,
-    old: Store | None,
-    index: Index,
-    homes: Mapping[int, Shard],
-    versions: Mapping[bytes, int],
-    digests: Mapping[bytes, bytes],
-) -> Manifest:
-    """`homes` has each task's shard of pixels, and `versions` every reference that was read."""
-    writer, own = _Writer(stage, old), [homes[task] for task in index.tasks.tolist()]
-    ids = {shard: shard.id for shard in dict.fromkeys(own)}
-    index.rows["blobs"]["shard"] = np.array([ids[shard] for shard in own], np.uint64)[:, None]
-    report = {"problems": index.problems} | ({"dropped": index.dropped} if index.dropped else {})
-    return Manifest(
-        index.description,
-        index=[writer(values, samples) for values, samples in _of_rows(index)],
-        pixels=list(ids),
-        sources=[writer(values) for values in _of_sources(versions, digests)],
-        report=writer(
-            {
-                key: json.dumps(list(map(dataclasses.astuple, own))).encode()
-                for key, own in report.items()
-            }
-        ),
-    )
+def of_rows(piece: Piece, numbers: np.ndarray, homes: Mapping[int, Shard]) -> shards.Values:
+    """`numbers` are those of the rows' shards of pixels in `homes`."""
+    rows, (used, places) = piece.rows, np.unique(numbers, return_inverse=True)
+    ids = np.array([homes[number].id for number in used.tolist()], np.uint64)
+    rows["blobs"]["shard"] = ids[places, None]
+    lengths = np.array(list(map(_lengths, piece.texts)))
+    ends = lengths.cumsum().reshape(lengths.shape)
+    rows["texts"] = np.stack([ends - lengths, ends]).T
+    return {"rows": rows.view(np.uint8).data, "text": b"".join(map(b"".join, piece.texts))}
 
 
-def _of_rows(index: Index) -> Iterator[tuple[shards.Values, int]]:
-    lengths = np.array([[*map(len, strings)] for strings in index.texts], np.int64)
-    for part in _cuts(index.texts[0], lengths.sum(axis=0) + index.rows.itemsize):
-        rows, own = index.rows[part], lengths[:, part]
-        ends = own.cumsum().reshape(own.shape)
-        rows["texts"] = np.stack([ends - own, ends]).T
-        text = b"".join(string for strings in index.texts for string in strings[part])
-        yield {"rows": rows.view(np.uint8).data, "text": text}, len(rows)
-
-
-def _of_sources(
-    versions: Mapping[bytes, int], digests: Mapping[bytes, bytes]
+def of_sources(
+    references: Sequence[bytes], versions: np.ndarray, digests: np.ndarray
 ) -> Iterator[shards.Values]:
-    references = [each for each in versions if b"\0" not in each]
-    for part in _cuts(references, np.array([*map(len, references)])):
-        own = references[part]
+    for part in _cuts(references, _lengths(references)):
         yield {
-            "references": b"\0".join(own),
-            "versions": np.array([versions[each] for each in own], "<u8").tobytes(),
-            "digests": b"".join(digests.get(each, bytes(DIGEST_BYTES)) for each in own),
+            "references": b"\0".join(references[part]),
+            "versions": versions[part].astype("<u8").tobytes(),
+            "digests": digests[part].tobytes(),
         }
+
+
+def of_watched(watched: Mapping[bytes, int]) -> Iterator[shards.Values]:
+    versions = np.array(list(watched.values()), np.uint64)
+    return of_sources(list(watched), versions, np.zeros(len(watched), DIGEST))
+
+
+def packed(problems: Sequence[Problem]) -> bytes:
+    return json.dumps(list(map(dataclasses.astuple, problems))).encode()
+
+
+def of_report(problems: Sequence[Problem], dropped: Sequence[Problem] = ()) -> shards.Values:
+    return {"problems": packed(problems)} | ({"dropped": packed(dropped)} if dropped else {})

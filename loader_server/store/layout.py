@@ -56,11 +56,11 @@ class RowLayout:
         )
 
 
-def extremes(sizes: np.ndarray) -> list[int]:
+def extents(sizes: np.ndarray) -> list[tuple[float, int]]:
     """Of rows that start with a width and a height: the largest, the widest and the tallest."""
     best, piece = [(0.0, 0)] * 3, 1 << 13  # In pieces, so that a worker's memory stays flat.
     for start in range(0, len(sizes), piece):
         widths, heights = sizes[start : start + piece, :2].T * 1.0
         for kind, values in enumerate((widths * heights, widths / heights, heights / widths)):
             best[kind] = max(best[kind], (float(values.max()), start + int(values.argmax())))
-    return [index for _, index in best]
+    return best

@@ -4,6 +4,7 @@ import os
 
 import msgpack
 import msgspec
+import numpy as np
 import xxhash
 
 from loader_client.protocol.fields import Schema
@@ -13,9 +14,9 @@ from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Settings, Size
 from loader_server.fields.kind import Facts, PixelKind, PlaneKind, compared_tags
 from loader_server.fields.table import having
+from loader_server.store.digests import Digests
 from loader_server.store.format1 import PIXELS, SingleFileStore
-from loader_server.store.pixel_shards import PixelShards
-from loader_server.store.reuse import Digests
+from loader_server.store.results import Stored
 from loader_server.store.tasks import Encoded, Task, Work
 
 
@@ -35,8 +36,8 @@ def _pack(value: object) -> bytes:
     return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
 
 
-def _key(task: Task, settings: bytes, versions: dict[bytes, int]) -> bytes:
-    image, second, *_ = *((os.fsdecode(each), versions[each]) for each in task.references), None
+def _key(task: Task, settings: bytes, versions: list[int]) -> bytes:
+    image, second, *_ = *zip(map(os.fsdecode, task.references), versions, strict=True), None
     return xxhash.xxh3_128_digest(settings + _pack((image, second, task.subjects)))
 
 
@@ -44,9 +45,8 @@ def reuse(
     old: SingleFileStore,
     work: Work,
     settings: Settings,
-    versions: dict[bytes, int],
     digests: Digests,
-    found: PixelShards,
+    found: Stored,
 ) -> None:
     then, roles = old.header.settings, [PIXELS.get(field.name, "") for field in work.fields]
     if (
@@ -58,12 +58,13 @@ def reuse(
         return
     stored = dict(msgpack.unpackb(old.arrays["tasks"].data, unicode_errors="surrogatepass"))
     common = _pack(msgspec.structs.astuple(then))
-    keys = {at: _key(task, common, versions) for at, task in enumerate(work.tasks)}
-    keys = {at: key for at, key in keys.items() if key in stored and at not in found.records}
-    digests.learn(work, keys)
+    missing = np.flatnonzero(found.homes < 0).tolist()
+    keys = {at: _key(work.task(at), common, digests.versions[at].tolist()) for at in missing}
+    keys = {at: key for at, key in keys.items() if key in stored}
+    digests.learn(np.array(list(keys), np.int64))
     for task, key in keys.items():
-        record, own = msgspec.convert(stored[key], _Record), digests.of(work, task)
-        if record.whole and all(own) and (facts := _facts(work, task, settings)):
+        record, own = msgspec.convert(stored[key], _Record), digests.of(task)
+        if record.whole and digests.has_all(task) and (facts := _facts(work, task, settings)):
             encoded = _converted(record, own, facts)
             data = old.memory[encoded.start : encoded.start + encoded.length].data
             if encoded.is_intact(data):
@@ -73,7 +74,7 @@ def reuse(
 def _facts(work: Work, task: int, settings: Settings) -> list[Facts] | None:
     """What release 1 did not note of the files. None if its pixels may not be today's."""
     try:
-        files = [work.reader.read(reference) for reference in work.tasks[task].references]
+        files = [work.reader.read(reference) for reference in work.references(task)]
         headers = list(map(images.read_header, files))
         facts: list[Facts] = []
         for (field, kind), file, header in zip(

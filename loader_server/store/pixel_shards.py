@@ -1,6 +1,7 @@
 """Pack encoded tasks into shards of pixels, with the keys by which a later build finds them."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,39 +11,39 @@ import xxhash
 from msgspec.structs import replace
 
 from loader_client.protocol import shortages
+from loader_client.protocol.fields import Field
 from loader_server.codecs.settings import Settings, Subject
 from loader_server.store import shards
 from loader_server.store.manifest import READING, Shard
-from loader_server.store.staging import Stage
-from loader_server.store.tasks import Encoded, Work
+from loader_server.store.tasks import Encoded
 
 # Shards grow with the store, because a process can map only some 65,000 files.
 _LEAST_BYTES, _MOST_BYTES, _SHARE = 16 << 20, 256 << 20, 512
-_MOST_TASKS = 4096
-_KEY_BYTES = 16
+_MOST_TASKS = 1 << 14
+# A task's key, and the hash of its first sample's name, which tells equal files apart.
+NAMED_KEY = np.dtype([("key", "S16"), ("name", "<u8")])
 
 
 class Keys:
     """A task's key changes with all that its blobs depend on, and with nothing else."""
 
-    def __init__(self, work: Work, settings: Settings) -> None:
-        fields = [(field.kind, field.scale, field.reading) for field in work.fields]
-        self._common = msgspec.msgpack.encode((settings, fields, READING))
+    def __init__(self, fields: Sequence[Field], settings: Settings) -> None:
+        own = [(field.kind, field.scale, field.reading) for field in fields]
+        self._common = msgspec.msgpack.encode((settings, own, READING))
 
     def __call__(self, digests: Sequence[bytes], subjects: Sequence[Subject]) -> bytes:
         return xxhash.xxh3_128_digest(self._common + msgspec.msgpack.encode((digests, subjects)))
 
 
-def read_keys(file: Path, shard: Shard) -> list[tuple[bytes, int]]:
-    """Each task's key, and the hash of its first sample's name, which tells equal files apart."""
+def name_hash(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(os.fsencode(name))
+
+
+def read_keys(file: Path, shard: Shard) -> np.ndarray:
     keys, names = shards.read_values(file, shard, ("keys", "names"))
-    return list(
-        zip(
-            np.frombuffer(keys, f"V{_KEY_BYTES}").tolist(),
-            np.frombuffer(names, "<u8").tolist(),
-            strict=True,
-        )
-    )
+    found = np.empty(len(names) // 8, NAMED_KEY)
+    found["key"], found["name"] = np.frombuffer(keys, "S16"), np.frombuffer(names, "<u8")
+    return found
 
 
 def read_records(file: Path, shard: Shard) -> list[Encoded]:
@@ -51,63 +52,63 @@ def read_records(file: Path, shard: Shard) -> list[Encoded]:
 
 
 class PixelShards:
-    """Where each task's blobs lie. A thread writes one shard while the next one fills."""
+    """A thread writes one shard while the next one fills.
 
-    def __init__(self, stage: Stage, keys: Keys, work: Work, names: Sequence[int]) -> None:
-        self._stage, self._keys, self._tasks, self._names = stage, keys, work.tasks, names
-        self.records: dict[int, Encoded] = {}
+    Attributes:
+        homes: The shards by the numbers that `add` and `keep` gave. Whole after `finish`.
+    """
+
+    def __init__(self, write: Callable[[shards.Values], Shard], expected_bytes: int = 0) -> None:
+        self._write, self._expected = write, expected_bytes
         self.homes: dict[int, Shard] = {}
-        self._filling: list[int] = []
+        self._filling, self._next, self._written = 0, 1, 0
+        self._records: list[Encoded] = []
+        self._keys: list[bytes] = []
+        self._names: list[int] = []
         self._pixels = bytearray()
-        self._written = 0
-        self._writing: tuple[list[int], Future[Shard]] | None = None
+        self._writing: tuple[int, Future[Shard]] | None = None
         self._thread = ThreadPoolExecutor(1)
 
-    def keep(self, task: int, record: Encoded, home: Shard) -> None:
-        """Its blobs are in a shard that the new version can name."""
-        self.records[task], self.homes[task] = record, home
+    def keep(self, home: Shard) -> int:
+        """Number a shard that is there already."""
+        self.homes[self._next], self._next = home, self._next + 1
+        return self._next - 1
 
-    def add(self, task: int, record: Encoded, data: memoryview) -> None:
-        self.records[task] = replace(record, start=len(self._pixels))
-        self._filling.append(task)
+    def add(self, record: Encoded, data: memoryview, key: bytes, name: int) -> tuple[Encoded, int]:
+        """The record as it lies in its shard, and that shard's number."""
+        placed = replace(record, start=len(self._pixels)), self._filling
+        self._records.append(placed[0])
+        self._keys.append(key)
+        self._names.append(name)
         self._pixels += data
-        self._stage.renew()
-        most = min(max(self._written // _SHARE, _LEAST_BYTES), _MOST_BYTES)
-        if len(self._pixels) >= most or len(self._filling) >= _MOST_TASKS:
+        most = max(self._written // _SHARE, self._expected // (8 * _SHARE), _LEAST_BYTES)
+        if len(self._pixels) >= min(most, _MOST_BYTES) or len(self._records) >= _MOST_TASKS:
             self._start_writing()
+        return placed
 
     def _start_writing(self) -> None:
         self._wait()
-        tasks, records = self._filling, [self.records[task] for task in self._filling]
-        keys = (
-            self._keys(record.digests, self._tasks[task].subjects)
-            for task, record in zip(tasks, records, strict=True)
-        )
         values: shards.Values = {
             "pixels": self._pixels,
-            "records": msgspec.msgpack.encode(records),
-            "keys": b"".join(keys),
-            "names": np.array([self._names[task] for task in tasks], "<u8").tobytes(),
+            "records": msgspec.msgpack.encode(self._records),
+            "keys": b"".join(self._keys),
+            "names": np.array(self._names, "<u8").tobytes(),
         }
         self._written += len(self._pixels)
-        self._filling, self._pixels = [], bytearray()
+        self._records, self._keys, self._names, self._pixels = [], [], [], bytearray()
         try:
-            self._writing = tasks, self._thread.submit(self._write, values)
+            self._writing = self._filling, self._thread.submit(self._write, values)
         except RuntimeError:
             raise shortages.Shortage(shortages.Resource.PROCESSES) from None
-
-    def _write(self, values: shards.Values) -> Shard:
-        shard = self._stage.write(values)
-        self._stage.offer(shard)
-        return shard
+        self._filling, self._next = self._next, self._next + 1
 
     def _wait(self) -> None:
         if self._writing is not None:
-            (tasks, written), self._writing = self._writing, None
-            self.homes |= dict.fromkeys(tasks, written.result())
+            (number, written), self._writing = self._writing, None
+            self.homes[number] = written.result()
 
     def finish(self) -> None:
-        if self._filling:
+        if self._records:
             self._start_writing()
         self._wait()
 

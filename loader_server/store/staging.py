@@ -4,8 +4,8 @@ The finished shards of a builder that was killed stay, for the next one to go on
 """
 
 import contextlib
-import itertools
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ def stages(folder: Path) -> list[Path]:
     return sorted((folder / layout.BUILDING).glob("*.*"))
 
 
-def finished_pixels(folder: Path) -> Iterator[tuple[Path, Shard]]:
+def offered(folder: Path) -> Iterator[tuple[Path, Shard]]:
     for note in sorted((folder / layout.BUILDING).glob("*.*/*.json")):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             shard = msgspec.json.decode(note.read_bytes(), type=Shard)
@@ -43,27 +43,40 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _draft_in(folder: Path) -> Path:
+    return folder / f"{secrets.token_hex(8)}.draft"
+
+
+def write_into(folder: Path, values: shards.Values, samples: int = 0) -> Shard:
+    """Any number of processes may write into one stage."""
+    draft = _draft_in(folder)
+    try:
+        shard = shards.write(draft, values, samples)
+        draft.replace(folder / shard.file_name)
+    finally:
+        draft.unlink(missing_ok=True)
+    return shard
+
+
 class Stage:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / layout.BUILDING / leases.new_name()
         self.path.mkdir(parents=True)
         self.renew = leases.Heartbeat(self.path)
-        self._numbers = itertools.count()
 
     def draft(self) -> Path:
-        return self.path / f"{next(self._numbers)}.draft"
+        return _draft_in(self.path)
 
     def write(self, values: shards.Values, samples: int = 0) -> Shard:
-        draft = self.draft()
-        try:
-            shard = shards.write(draft, values, samples)
-            draft.replace(self.path / shard.file_name)
-        finally:
-            draft.unlink(missing_ok=True)
+        self.renew()
+        return write_into(self.path, values, samples)
+
+    def write_pixels(self, values: shards.Values) -> Shard:
+        self.offer(shard := self.write(values))
         return shard
 
     def offer(self, shard: Shard) -> None:
-        """Let other builds find this shard of pixels."""
+        """Let later builds and copies find this shard."""
         (self.path / f"{shard.name}.json").write_bytes(msgspec.json.encode(shard))
 
     def adopt(self, file: Path, shard: Shard) -> bool:

@@ -20,7 +20,10 @@ RAW_BUDGET = 8 << 30
 _SIZED = 500
 
 
-def settle(schema: Schema, work: Work, options: Options, decoding: Decoding) -> Settings:
+def settle(
+    schema: Schema, work: Work, options: Options, decoding: Decoding, share: float = 1.0
+) -> Settings:
+    """`share` is how much of the source `work` is."""
     classifies = any(name in ROLES and ROLES[name].classifies for name in schema.names)
     is_located = any(kind_of(field).is_moved for field in schema[1:])
     original = options.encoding == "original"
@@ -35,22 +38,22 @@ def settle(schema: Schema, work: Work, options: Options, decoding: Decoding) -> 
         subject_margin=float(options.subject_margin),
         decoding=decoding,
     )
-    if settings.automatic and _raw_bytes(schema, work, settings) >= RAW_BUDGET:
+    if settings.automatic and _raw_bytes(schema, work, settings, share) >= RAW_BUDGET:
         return replace(settings, encoding="blocks")
     return settings
 
 
-def _raw_bytes(schema: Schema, work: Work, settings: Settings) -> float:
+def _raw_bytes(schema: Schema, work: Work, settings: Settings, share: float) -> float:
     """An estimate from the headers of evenly spaced images, so it depends on the data alone."""
     own, *others = (
         kind.bytes_a_pixel * field.scale**2 for field, kind in having(schema, PixelKind)
     )
     if settings.max_side and not settings.subject_side:
-        most = len(work.tasks) * settings.max_side**2 * (own + sum(others))
+        most = len(work) / share * settings.max_side**2 * (own + sum(others))
         if most < RAW_BUDGET:
             return most
     sizes = []
-    for task in (work.tasks[at] for at in spread(len(work.tasks), _SIZED)):
+    for task in map(work.task, spread(len(work), _SIZED)):
         with contextlib.suppress(BadImage):
             file = work.reader.read(task.references[0])
             header = images.read_header(file, settings.decoding)
@@ -60,4 +63,4 @@ def _raw_bytes(schema: Schema, work: Work, settings: Settings) -> float:
             encoding = settings.whole_encoding(header.size, header.lossy, cropped > 0)
             whole = len(file) if encoding == "original" else own * area
             sizes.append(whole + cropped + area * sum(others))
-    return float(np.mean(sizes)) * len(work.tasks) if sizes else 0.0
+    return float(np.mean(sizes)) * len(work) / share if sizes else 0.0

@@ -1,6 +1,6 @@
 """What a build asks of its workers, and what they answer."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +12,7 @@ from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings, Size, Subject
 from loader_server.fields.kind import Facts, LabelKind, PixelKind
 from loader_server.fields.table import having
-from loader_server.sources.readers import Carried, Files, Reader, Spool
+from loader_server.sources.readers import Reader
 from loader_server.sources.table import Table
 
 _TASKS_A_JOB = 16
@@ -63,7 +63,7 @@ class Job(msgspec.Struct):
     tasks: list[Task]
     fields: list[Field]
     settings: Settings
-    reader: Files | Spool | Carried
+    reader: Reader
 
 
 class Outcome(NamedTuple):
@@ -77,39 +77,63 @@ class Outcome(NamedTuple):
 Encoder = Callable[[Iterable[Job]], Generator[Outcome, None, None]]
 
 
-class Work(NamedTuple):
-    """A table's distinct tasks. `places` has each sample's task, and its subject there or -1."""
+class Work:
+    """A table's distinct tasks, by number. Each is made when it is asked for.
 
-    tasks: list[Task]
-    places: np.ndarray
-    fields: list[Field]
-    reader: Reader
+    Attributes:
+        places: Each sample's task, and its subject there or -1.
+        firsts: Each task's first sample.
+    """
 
-    def jobs(self, numbers: Sequence[int], settings: Settings) -> Iterator[Job]:
+    def __init__(self, table: Table, schema: Schema, reader: Reader) -> None:
+        self.fields = [field for field, _ in having(schema, PixelKind)]
+        self.reader, self._names = reader, table.paths
+        self._references = [table.references[field.name] for field in self.fields]
+        joined = map(b"\0".join, zip(*self._references, strict=True))
+        marks = np.fromiter(map(xxhash.xxh3_128_digest, joined), "S16", len(table))
+        _, firsts, tasks = np.unique(marks, return_index=True, return_inverse=True)
+        self.firsts = np.sort(firsts)
+        self.places = np.full((len(table), 2), -1, np.int32)
+        self.places[:, 0] = self.firsts.searchsorted(firsts)[tasks]
+        self._subjects, self._subject_ends = np.zeros((0, 4)), np.zeros(0, np.int64)
+        for field, kind in having(schema, LabelKind):
+            if (boxes := kind.subjects(field, table.columns)) is not None:
+                self._share_out(boxes)
+
+    def _share_out(self, boxes: np.ndarray) -> None:
+        """Give each task the distinct subjects of its samples, in their order."""
+        rows = np.flatnonzero(boxes[:, 0] <= boxes[:, 2])
+        tasks = self.places[rows, 0]
+        pairs = np.column_stack([tasks, boxes[rows]])
+        _, firsts, same = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+        order = np.lexsort((firsts, tasks[firsts]))
+        self._subjects = boxes[rows[firsts[order]]]
+        self._subject_ends = tasks[firsts[order]].searchsorted(np.arange(len(self) + 1))
+        self.places[rows, 1] = np.argsort(order)[same.ravel()] - self._subject_ends[tasks]
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def name(self, task: int) -> str:
+        return self._names[self.firsts[task]]
+
+    def references(self, task: int) -> tuple[bytes, ...]:
+        row = self.firsts[task]
+        return tuple([each[row] for each in self._references])
+
+    def subjects(self, task: int) -> list[Subject]:
+        if not len(self._subjects):
+            return []
+        start, stop = self._subject_ends[task : task + 2]
+        return list(map(tuple, self._subjects[start:stop].tolist()))
+
+    def task(self, number: int) -> Task:
+        return Task(self.references(number), self.subjects(number))
+
+    def jobs(self, numbers: np.ndarray, settings: Settings) -> Iterator[Job]:
         for at in range(0, len(numbers), _TASKS_A_JOB):
-            tasks = [self.tasks[number] for number in numbers[at : at + _TASKS_A_JOB]]
+            tasks = list(map(self.task, numbers[at : at + _TASKS_A_JOB].tolist()))
             yield Job(tasks, self.fields, settings, self.reader)
-
-
-def work_of(table: Table, schema: Schema, reader: Reader) -> Work:
-    fields = [field for field, _ in having(schema, PixelKind)]
-    subjects: list[Subject | None] = [None] * len(table)
-    for field, kind in having(schema, LabelKind):
-        if (boxes := kind.subjects(field, table.columns)) is not None:
-            subjects = [tuple(box) if box[0] <= box[2] else None for box in boxes.tolist()]
-    tasks: list[Task] = []
-    numbers: dict[tuple[bytes, ...], int] = {}
-    places = []
-    files = zip(*(table.references[field.name] for field in fields), strict=True)
-    for references, subject in zip(files, subjects, strict=True):
-        number = numbers.setdefault(references, len(tasks))
-        if number == len(tasks):
-            tasks.append(Task(references, []))
-        own = tasks[number].subjects
-        if subject is not None and subject not in own:
-            own.append(subject)
-        places.append((number, -1 if subject is None else own.index(subject)))
-    return Work(tasks, np.array(places, np.int64), fields, reader)
 
 
 def crashed(how: str) -> Failed:

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.table import Table
-from tests.support.sources import labels, lists, noise, save, source, write
+from tests.support.sources import noise, save, source, write
 
 
 def test_a_sample_may_have_a_mask_and_a_larger_target(tmp_path):
@@ -25,7 +24,7 @@ def test_a_sample_may_have_a_mask_and_a_larger_target(tmp_path):
         ("mask", 1, "auto"),
         ("note", 0, ""),
     ]
-    (table,) = opened.chunks()
+    table = opened.table
     assert opened.reader.read(table.references["mask"][0]) == mask.read_bytes()
     assert table.roles["seg"] == "mask" and table.files["mask"][0] == "m.png"
     assert bytes(tmp_path / "train.csv") in opened.watched()
@@ -62,14 +61,6 @@ def test_a_store_is_no_class_and_any_folder_name_can_be_sent(tmp_path, marks):
     opened = source(tmp_path)
     assert opened.schema.get("label").names == ("caf\\udce9", "dog")
     assert opened.reader.read(opened.table.references["image"][0])
-
-
-def test_selections_concatenate_to_the_whole(tmp_path):
-    lines = ["path,split,label,note", "a.jpg,val,1,x", "b.jpg,?,1,y", "c.jpg,test,2,z"]
-    table = labels(write(tmp_path, lines))
-    whole = Table.concatenate([table.select([0]), table.select([1])])
-    assert (lists(whole), whole.splits.tolist()) == (lists(table), [1, 2])
-    assert (whole.paths, whole.problems, whole.notes) == (table.paths, table.problems, table.notes)
 
 
 def test_sources_load_no_image_library():

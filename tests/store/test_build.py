@@ -92,7 +92,7 @@ def large_photos(folder, count=400):
 
 
 def finished(folder):
-    return len(list(staging.finished_pixels(folder)))
+    return len(list(staging.offered(folder)))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGINT])

@@ -11,6 +11,7 @@ from loader_client.protocol.fields import IMAGE
 from loader_server.sources.boxes import numbering, voc, yolo, yolo_yaml
 from loader_server.sources.formats.xml_tree import read_xml
 from loader_server.sources.roots import Root, names_in, stem_of
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Problem, Table, spread
 from loader_server.sources.watch import Watch
 
@@ -54,7 +55,7 @@ class Finder:
         return {name[: -len(ending)]: f"{folder}/{name}" for name in names}
 
     def label_of(self, image: str) -> str | None:
-        folder, name = os.path.split(os.path.normpath(image))
+        folder, name = os.path.split(tree.normal(image))
         stems = os.path.splitext(name)[0], name, stem_of(name)
         for files in map(self.files_in, self.folders_for(folder)):
             if found := next(filter(None, map(files.get, stems)), None):
@@ -67,7 +68,7 @@ class Finder:
         for image in images:
             if len(votes) == _LOOKED_AT or not (label := self.label_of(image)):
                 continue
-            is_beside = os.path.dirname(label) == os.path.dirname(os.path.normpath(image))
+            is_beside = os.path.dirname(label) == os.path.dirname(tree.normal(image))
             if of_classes and (is_beside or not label.startswith(f"{of_classes}/")):
                 continue
             vote = voc.seems_voc(label) if self.name == "voc" else yolo.seems_yolo(label, is_beside)
@@ -90,7 +91,7 @@ def read(table: Table, name: str, is_told: bool, watch: Watch) -> Table:
     """The table's images, which are found already, with their boxes."""
     finder, files = Finder(name, watch), list(map(os.fsdecode, table.references[IMAGE]))
     labels = list(map(finder.label_of, files))
-    is_whole = os.path.isdir(table.file) or table.file.lower().endswith(yolo_yaml.ENDINGS)
+    is_whole = tree.is_folder(table.file) or table.file.lower().endswith(yolo_yaml.ENDINGS)
     strays = _without_images(finder, files, labels) if is_whole else []
     for label in filter(None, labels):
         watch.add(label)
@@ -124,7 +125,7 @@ def _read_yolo(
 ) -> tuple[Table, list[int]]:
     first = os.path.dirname(next(filter(None, labels), table.file))
     above = [first, os.path.dirname(first), os.path.dirname(os.path.dirname(first))]
-    top = table.file if os.path.isdir(table.file) else os.path.dirname(table.file)
+    top = table.file if tree.is_folder(table.file) else os.path.dirname(table.file)
     # `labels/train` and `train/labels` lie two folders below the set's own.
     near = above if "labels" in first.lower().split("/")[-2:] else above[:1]
     described = yolo_yaml.describe(table.file, [top, *near], watch, table.assumed)
@@ -149,7 +150,7 @@ def _without_images(finder: Finder, files: list[str], labels: list[str | None]) 
 
 def _unclaimed(finder: Finder, files: list[str], used: set[str | None]) -> Iterator[str]:
     """A file whose image is there, and only not listed, is claimed too."""
-    for folder in dict.fromkeys(os.path.dirname(os.path.normpath(file)) for file in files):
+    for folder in dict.fromkeys(os.path.dirname(tree.normal(file)) for file in files):
         names = {name for name in names_in(folder) if stem_of(name) != name}
         names |= set(map(stem_of, names))
         for own in map(finder.files_in, finder.folders_for(folder)):

@@ -15,6 +15,7 @@ from loader_server.sources.folders import walk
 from loader_server.sources.roots import names_in
 from loader_server.sources.rows import listing, text
 from loader_server.sources.rows.cells import unquoted
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Table, as_utf8, location
 from loader_server.sources.watch import Watch
 
@@ -63,7 +64,7 @@ def file_in(folder: str, watch: Watch) -> str | None:
 def _load(file: str) -> _File:
     import yaml  # A server that only opens a store has no use for it.
 
-    if os.path.isfile(file) and os.path.getsize(file) > _LARGEST:
+    if tree.is_file(file) and len(text.read_bytes(file, _LARGEST + 1)) > _LARGEST:
         raise LoaderError(f"{printable(file)} is past the limit of 4 MiB for YOLO's data.yaml.")
     try:
         # Every value stays a text, so that a class may be called `no` or `1.0`.
@@ -176,18 +177,16 @@ def _candidates(root: str, base: str, place: str) -> Iterator[str]:
         root,
         os.path.join(root, os.path.basename(base.rstrip("/"))),
     ):
-        yield os.path.normpath(os.path.join(start, place))
+        yield tree.normal(os.path.join(start, place))
     parts = place.strip("/").split("/")
     if place.startswith(("/", "../")) or place[1:3] == ":/":
-        yield from (
-            os.path.normpath(os.path.join(root, *parts[at:])) for at in range(1, len(parts))
-        )
+        yield from (tree.normal(os.path.join(root, *parts[at:])) for at in range(1, len(parts)))
 
 
 def _images_at(place: str, root: str, watch: Watch) -> list[str]:
-    if os.path.isdir(place):
+    if tree.is_folder(place):
         return walk.images_under(place, watch)
     rows = [listing.clean_path(unquoted(row)) for _, row in text.read_rows(place)]
     starts = os.path.dirname(place), root
-    start = next((x for x in starts if rows and os.path.exists(os.path.join(x, rows[0]))), root)
+    start = next((x for x in starts if rows and tree.exists(os.path.join(x, rows[0]))), root)
     return [os.path.join(start, row) for row in rows]

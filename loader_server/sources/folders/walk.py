@@ -14,6 +14,7 @@ from loader_server.sources.folders.pairs import is_array
 from loader_server.sources.formats import foreign
 from loader_server.sources.rows import text
 from loader_server.sources.rows.listing import IMAGE_END
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Table, as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
@@ -22,18 +23,23 @@ READ_AS = (*FORMATS, "pairs", "images", "sibling")
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml")
 
 
+class NoImages(LoaderError):
+    """A folder holds none."""
+
+
 def _is_store(folder: str) -> bool:
-    if os.path.exists(f"{folder}/manifest.json") and os.path.isdir(f"{folder}/shards"):
+    if not tree.is_here(folder):  # Three requests for each class would take long.
+        return False
+    if tree.exists(f"{folder}/manifest.json") and tree.is_folder(f"{folder}/shards"):
         return True
-    return any(os.path.exists(f"{folder}/loader-server.{end}") for end in ("store", "lock"))
+    return any(tree.exists(f"{folder}/loader-server.{end}") for end in ("store", "lock"))
 
 
 def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
     """The visible folders in a folder, and its images and arrays."""
     watch.add(folder)
     try:
-        with os.scandir(folder) as scan:
-            entries = [(each.name, each.is_dir()) for each in scan if each.name[0] != "."]
+        entries = [each for each in tree.entries(folder).items() if each[0][0] != "."]
     except OSError as error:
         raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
     folders = sorted(
@@ -50,7 +56,7 @@ def _entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
 def _walk(
     root: str, inner: str, watch: Watch, above: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, list[str]]]:
-    real = os.path.realpath(os.path.join(root, inner))
+    real = tree.identity(os.path.join(root, inner))
     if real not in above:
         folders, images = _entries(os.path.join(root, inner), watch)
         yield inner, images
@@ -67,7 +73,7 @@ def images_under(folder: str, watch: Watch) -> list[str]:
 
 def _list_within(root: str) -> str | None:
     """A label file at the folder's top that names images."""
-    names = [name for name in sorted(os.listdir(root)) if name.lower().endswith(_LIST_SUFFIXES)]
+    names = [name for name in sorted(tree.entries(root)) if name.lower().endswith(_LIST_SUFFIXES)]
     for name in sorted(names, key=lambda name: not name.lower().startswith("train"))[:20]:
         with contextlib.suppress(LoaderError):
             is_table = name.lower().endswith(".csv") and re.match("train|label", name.lower())
@@ -127,7 +133,7 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
 def _no_samples(root: str, folders: list[str], has_images: bool) -> LoaderError:
     for name in folders[:100]:
         foreign.refuse_lmdb(f"{root}/{name}")
-    return LoaderError(
+    return NoImages(
         f"{printable(root)} holds no {'class folders with ' if has_images else ''}images. "
         "Give a folder of class folders, a folder of images, or a list."
     )

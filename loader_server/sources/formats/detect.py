@@ -11,6 +11,7 @@ from loader_server.sources.formats import coco, cvat, dlib, foreign, records, te
 from loader_server.sources.roles.overrides import NO_OVERRIDES, Overrides
 from loader_server.sources.roots import Root
 from loader_server.sources.rows import listing, text
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
 
@@ -33,11 +34,11 @@ def parse(
     """
     assumed = assumed or Assumptions()
     foreign.refuse_lmdb(file)
-    if os.path.isdir(file) and wanted in (None, "jsonl", "csv"):
+    if tree.is_folder(file) and wanted in (None, "jsonl", "csv"):
         file = walk.metadata_in(file, watch) or file
-    if os.path.isdir(file) and wanted in (None, "yolo"):
+    if tree.is_folder(file) and wanted in (None, "yolo"):
         file = yolo_yaml.file_in(file, watch) or file
-    if os.path.isdir(file):
+    if tree.is_folder(file):
         table = _read_folder(file, wanted, root if root and is_first else Root(file, watch), watch)
     elif wanted in walk.FORMATS:
         raise _wrong_format(file, wanted)

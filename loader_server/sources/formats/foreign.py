@@ -4,12 +4,13 @@ import os
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.rows.text import read_bytes
+from loader_server.sources.storage import tree
 
 _MAGIC = 0xBEEFC0DE.to_bytes(4, "little")
 
 
 def is_lmdb(file: str) -> bool:
-    return os.path.isfile(file) and read_bytes(file, 20)[16:] == _MAGIC
+    return tree.is_file(file) and read_bytes(file, 20)[16:] == _MAGIC
 
 
 def not_ours(path: str) -> LoaderError:
@@ -25,7 +26,7 @@ def not_ours(path: str) -> LoaderError:
 def refuse_lmdb(path: str) -> None:
     """For what is given as a list. A store of ours there is told its flag."""
     if is_lmdb(path) or is_lmdb(f"{path}/data.mdb"):
-        folder = path if os.path.isdir(path) else os.path.dirname(path)
-        if os.path.exists(f"{folder}/loader-server.store"):
+        folder = path if tree.is_folder(path) else os.path.dirname(path)
+        if tree.exists(f"{folder}/loader-server.store"):
             raise LoaderError(f"{printable(folder)} is a store. Give it as --store, not as --list.")
         raise not_ours(path)

@@ -15,6 +15,7 @@ from loader_server.sources import positions
 from loader_server.sources.collector import Collector
 from loader_server.sources.roots import stem_of
 from loader_server.sources.rows import cells, notation, text
+from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch
 
@@ -31,7 +32,7 @@ class _Finder:
     @staticmethod
     def _list(folder: str) -> dict[str, str]:
         try:
-            names = os.listdir(folder)
+            names = tree.entries(folder)
         except (OSError, ValueError) as error:
             if shortages.stated_by(error):
                 raise

@@ -10,7 +10,7 @@ from typing import IO, Protocol, runtime_checkable
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOX_KEYS, BOXES, IMAGE, Schema
+from loader_client.protocol.fields import BOX_KEYS, BOXES, IMAGE
 from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
 from loader_server.sources import field_limits, pixel_fields, positions
 from loader_server.sources.assumptions import Assumptions, parse_assumptions
@@ -19,7 +19,7 @@ from loader_server.sources.classes import number_classes, read_class_names
 from loader_server.sources.collector import Collector
 from loader_server.sources.conforming import check_boxes
 from loader_server.sources.python import conversions, spool, targets
-from loader_server.sources.readers import Spool
+from loader_server.sources.source import Source
 from loader_server.sources.table import FILE_KEYS, Table, as_utf8
 from loader_server.sources.watch import Watch
 
@@ -40,20 +40,6 @@ class Indexed(Protocol):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> object: ...
-
-
-@dataclass(frozen=True)
-class PythonSource:
-    table: Table
-    schema: Schema
-    reader: Spool
-    watch: Watch
-
-    def chunks(self) -> Iterator[Table]:
-        yield self.table
-
-    def watched(self) -> dict[bytes, int]:
-        return self.watch.versions()
 
 
 @dataclass(frozen=True)
@@ -81,7 +67,7 @@ def open_samples(
     attribute_names: Sequence[object] | None = None,
     value_names: Sequence[object] | None = None,
     assume: Sequence[str] = (),
-) -> PythonSource:
+) -> Source:
     """Read all the samples. Their pixels go to `spool_file`, which must outlive the source."""
     watch = Watch()
     assumed = Assumptions(parse_assumptions([assume] if isinstance(assume, str) else assume))
@@ -109,7 +95,7 @@ def open_samples(
     if assumed.get("coordinates"):
         positions.settle_units(table)
         table = pixel_fields.in_pixels(table, reader, Watch()) if table.fractions else table
-    return PythonSource(table, pixel_fields.settle(table, reader, mask_values), reader, watch)
+    return Source(table, pixel_fields.settle(table, reader, mask_values), watch, reader)
 
 
 def _names(given: Iterable[object]) -> list[str]:

@@ -1,11 +1,11 @@
 """Label files as text, in whatever encoding and with whatever line ends they were saved."""
 
-import os
-import stat
-from typing import Any, BinaryIO, NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.storage import tree
 from loader_server.sources.table import location
 
 # The one encoding that is a guess: any bytes are text in it.
@@ -34,19 +34,10 @@ class LongLine(LoaderError):
         )
 
 
-def open_file(path: str) -> BinaryIO:
-    """Open for reading, but never a pipe or a device, which could block for ever."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise OSError(0, "not a regular file")
-    return os.fdopen(descriptor, "rb")
-
-
 def read_bytes(path: str, limit: int = -1) -> bytes:
     try:
-        with open_file(path) as file:
-            return file.read(limit)
+        # A list on this machine may be of any size.
+        return tree.read(path, sys.maxsize if limit < 0 and tree.is_here(path) else limit)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise LoaderError(f"{printable(path)} cannot be read: {reason}. Check the path.") from None

@@ -1,0 +1,1 @@
+"""Where files lie: on this machine, at a URL, or in an archive."""

@@ -1,0 +1,141 @@
+"""One whole file, on this machine or at a URL: look at it, and read it in any order."""
+
+import io
+import os
+import stat
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import xxhash
+
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import scheme_of
+from loader_server.sources.storage import remote
+from loader_server.sources.storage.remote import Changed, Look
+
+# Some of a file's bytes, after where they start.
+Block = tuple[int, bytes]
+_LEAST_BLOCK, _MOST_BLOCK, _KEPT_BLOCKS = 1 << 18, 1 << 23, 4
+
+
+def look(path: str) -> Look | None:
+    """None if it is missing. Raises OSError if this machine does not let us see."""
+    if scheme_of(path):
+        return remote.look(path)
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    times = b"%d %d %d" % (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return Look(stat.S_ISDIR(found.st_mode), found.st_size, xxhash.xxh3_64_intdigest(times))
+
+
+def check_unchanged(path: str, seen: Look) -> None:
+    if (remote.look_anew(path) if scheme_of(path) else look(path)) != seen:
+        raise Changed(path)
+
+
+def open_local(path: str) -> BinaryIO:
+    """Open for reading, but never a pipe or a device, which could block for ever."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(0, "not a regular file")
+    return os.fdopen(descriptor, "rb")
+
+
+class Blocks(io.RawIOBase):
+    """A file that is read in blocks. While it is read in order they grow, and one is fetched ahead.
+
+    Attributes:
+        known: Blocks that were read elsewhere, and are not read again.
+        fetched: If it is a list, each block that is read is added.
+        report: Is told the length of each block that is first used.
+    """
+
+    def __init__(self, path: str, seen: Look, known: Iterable[Block] = ()) -> None:
+        self.path, self.seen, self.known = path, seen, list(known)
+        self.fetched: list[Block] | None = None
+        self.report: Callable[[int], None] = lambda count: None
+        self._kept: list[Block] = []
+        self._position, self._length = 0, _LEAST_BLOCK
+        self._ahead: tuple[int, Future[Block]] | None = None
+        self._thread = ThreadPoolExecutor(1)
+        self._file: BinaryIO | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.seen.size)[whence]
+        if position < 0:
+            raise OSError(22, "it is too short")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self.seen.size:
+            return 0
+        start, data = self._block()
+        part = memoryview(data)[self._position - start :][: len(buffer)]
+        memoryview(buffer).cast("B")[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _holding(self, position: int) -> Block | None:
+        blocks = (*self._kept, *self.known)
+        return next((x for x in blocks if 0 <= position - x[0] < len(x[1])), None)
+
+    def _block(self) -> Block:
+        if block := self._holding(self._position):
+            return block
+        is_next = bool(self._holding(self._position - _LEAST_BLOCK // 4))
+        self._length = min(2 * self._length, _MOST_BLOCK) if is_next else _LEAST_BLOCK
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            self._keep(ahead[1].result())
+        if not (block := self._holding(self._position)):
+            self._keep(block := self._fetch(self._position, self._stop(self._position)))
+        end = block[0] + len(block[1])
+        if is_next and end < self.seen.size and scheme_of(self.path) and not self._holding(end):
+            self._ahead = end, self._thread.submit(self._fetch, end, self._stop(end))
+        return block
+
+    def _stop(self, start: int) -> int:
+        later = (at for at, _ in (*self._kept, *self.known) if at > start)
+        return min(start + self._length, self.seen.size, *later)
+
+    def _keep(self, block: Block) -> None:
+        self._kept = [block, *self._kept[: _KEPT_BLOCKS - 1]]
+        self.report(len(block[1]))
+
+    def _fetch(self, start: int, stop: int) -> Block:
+        if scheme_of(self.path):
+            block = remote.read_range(self.path, self.seen, start, stop)
+        else:
+            block = start, self._read_here(start, stop)
+        if self.fetched is not None:
+            self.fetched.append(block)
+        return block
+
+    def _read_here(self, start: int, stop: int) -> bytes:
+        try:
+            self._file = self._file or open_local(self.path)
+            data = os.pread(self._file.fileno(), stop - start, start)
+        except OSError as error:
+            unreadable = LoaderError(f"{printable(self.path)} cannot be read: {error.strerror}.")
+            raise shortages.stated_by(error) or unreadable from None
+        if len(data) < stop - start:
+            raise Changed(self.path)
+        return data
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=self.fetched is not None)
+        if self._file:
+            self._file.close()
+        super().close()

@@ -1,0 +1,148 @@
+"""What sources ask of folders and files, wherever those are. An archive is a folder.
+
+So `data.zip/train.csv` is a path, and so is `s3://bucket/data.zip/train.csv`.
+"""
+
+import errno
+import os
+import posixpath
+import re
+
+from loader_client.protocol.urls import scheme_of
+from loader_server.sources.storage import archives, objects, remote
+from loader_server.sources.storage.archives import LARGEST_FILE, Archive
+from loader_server.sources.storage.remote import Look
+
+_ARCHIVE = re.compile(rf"(?:{'|'.join(map(re.escape, archives.ENDINGS))})(?=/|$)", re.IGNORECASE)
+_in_use: dict[str, Look] = {}
+
+
+class TooLarge(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EFBIG, "it is past the limit of 2 GiB for a file")
+
+
+def forget() -> None:
+    """Look at everything anew from here on."""
+    remote.forget()
+    archives.opened.cache_clear()
+    _in_use.clear()
+
+
+def normal(path: str) -> str:
+    """`os.path.normpath`, which keeps a URL's two slashes."""
+    if not (scheme := scheme_of(path)):
+        return os.path.normpath(path)
+    return f"{scheme}:/{posixpath.normpath('/' + path[len(scheme) + 1 :].lstrip('/'))}"
+
+
+def container_of(path: str) -> tuple[str, Look] | None:
+    """The archive that this path is, or lies in. It is not opened."""
+    if not _ARCHIVE.search(path):
+        return None
+    path = normal(path)
+    for ending in _ARCHIVE.finditer(path):
+        outer = path[: ending.end()]
+        try:
+            seen = _in_use.get(outer) or objects.look(outer)
+        except OSError:
+            return None
+        if seen and not seen.is_folder:
+            return outer, seen
+    return None
+
+
+def is_here(path: str) -> bool:
+    """Whether any process of this machine can simply open it."""
+    return not scheme_of(path) and container_of(path) is None
+
+
+def archive_of(path: str) -> tuple[Archive, str] | None:
+    """With the name inside it. Its single top folder may be left out of the path."""
+    if not (container := container_of(path)):
+        return None
+    _in_use[container[0]] = container[1]
+    archive, name = archives.opened(*container), normal(path)[len(container[0]) + 1 :]
+    is_whole = name.partition("/")[0] in archive.folders[""]
+    under_top = (archive.top + name).rstrip("/")
+    # In `data/data/a.jpg`, the path from the root is meant first.
+    is_under = under_top in archive.files or under_top in archive.folders
+    return archive, name if is_whole and not is_under else under_top
+
+
+def archives_in_use() -> list[Archive]:
+    return [archives.opened(*each) for each in _in_use.items()]
+
+
+def check_archives() -> None:
+    """Raise if one has changed since it was opened."""
+    for path, seen in _in_use.items():
+        objects.check_unchanged(path, seen)
+
+
+def is_file(path: str) -> bool:
+    if inside := archive_of(path):
+        return inside[1] in inside[0].files
+    if scheme_of(path):
+        return (seen := remote.look(normal(path))) is not None and not seen.is_folder
+    return os.path.isfile(path)
+
+
+def is_folder(path: str) -> bool:
+    if inside := archive_of(path):
+        return inside[1] in inside[0].folders
+    if scheme_of(path):
+        return (seen := remote.look(normal(path))) is not None and seen.is_folder
+    return os.path.isdir(path)
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path) if is_here(path) else is_file(path) or is_folder(path)
+
+
+def entries(folder: str) -> dict[str, bool]:
+    """Its names, each with whether it is a folder. Raises OSError or ValueError if it is none."""
+    if inside := archive_of(folder):
+        found = inside[0].folders.get(inside[1])
+    elif scheme_of(folder):
+        listed = remote.listing(normal(folder))
+        found = None if listed is None else {name: x.is_folder for name, x in listed.items()}
+    else:
+        with os.scandir(folder) as scan:
+            return {entry.name: entry.is_dir() for entry in scan}
+    if found is None:
+        raise FileNotFoundError(errno.ENOENT, "No such folder")
+    return found
+
+
+def identity(folder: str) -> str:
+    """The same for all ways to it."""
+    return os.path.realpath(folder) if is_here(folder) else normal(folder)
+
+
+def read(path: str, limit: int = -1) -> bytes:
+    """Raises OSError or ValueError if the fault is that of this file.
+
+    Without a limit, one past 2 GiB is refused.
+    """
+    if inside := archive_of(path):
+        archive, name = inside
+        if name not in archive.files:
+            raise FileNotFoundError(errno.ENOENT, "No such file in the archive")
+        _check_size(archive.files[name].size, limit)
+        return archive.read(name, limit)
+    if not scheme_of(path):
+        with objects.open_local(path) as file:
+            _check_size(size := os.fstat(file.fileno()).st_size, limit)
+            return file.read(min(limit, size))
+    if (seen := remote.look(normal(path))) is None or seen.is_folder:
+        raise FileNotFoundError(errno.ENOENT, "No such file")
+    _check_size(seen.size, limit)
+    if 0 <= limit < seen.size:
+        return remote.read_range(normal(path), seen, 0, limit)[1][:limit]
+    return remote.read(normal(path))
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > LARGEST_FILE and limit < 0:
+        raise TooLarge
