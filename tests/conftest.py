@@ -16,6 +16,8 @@ from loader_server import kernels, machine
 # Compiled kernels are the one thing that tests share with the user's cache.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(paths.cache_home()))
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the network for news.
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or an S3 client without keys asks the cloud.
 
 from tests.support import data, servers
 
@@ -39,6 +41,7 @@ def pytest_collection_modifyitems(items):
         "test_render",
         "test_examples",
         "test_release_1",
+        "test_buckets",
     }
     items.sort(key=lambda item: item.path.stem not in long)
 

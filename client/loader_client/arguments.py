@@ -127,7 +127,9 @@ def open_request(
         shared=sys.platform == "linux",
         fields=_field_names(fields),
         prefetch=None if prefetch is None else whole("prefetch", prefetch, 1, 1000),
-        probe=isinstance(source, list | tuple) or str(source).startswith("ray:"),
+        probe=isinstance(source, list | tuple)
+        or isinstance(source, str)
+        and source.startswith("ray:"),
         name=f"{printable(program)} (pid {os.getpid()})",
         levels=device.type == "cuda",
         schema=True,

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from loader_client import arguments, assigning, image_folders
+from loader_client import arguments, assigning, hugging_face, image_folders
 from loader_client.arguments import Device, Indices, Source, Weights
 from loader_client.dataset_view import DatasetView
 from loader_client.delivery import batch
@@ -39,8 +39,9 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     for text. After `ops.Views`, a key that differs between the views holds a list of tensors.
 
     Args:
-        source: A list, annotation file, folder or store, for which a server is found or started;
-            an `ipc://` or `tcp://` address; a list of addresses; `"ray:NAME"`; or a torchvision
+        source: A list, annotation file, folder, archive, glob or range of shards, or store, here
+            or at a URL, for which a server is found or started; an `ipc://` or `tcp://` address; a
+            list of addresses; `"ray:NAME"`; a Hugging Face `Dataset`; or a torchvision
             `ImageFolder`, with its classes and, unless you give one, its transform.
         transform: An op or any callable, or a list or `Compose` of these. See `steps`.
         batch_size: Samples in each rank's batch. Unless it is 1, the ops must give all images
@@ -123,7 +124,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
                     "drop_last, sampler and weights."
                 )
             vars(self)["batch_sampler"], batch_size = batch_sampler, 1
-        if image_folders.is_dataset(source):
+        if image_folders.is_dataset(source) and not hugging_face.is_theirs(source):
             self._folder, source = source, image_folders.list_of(source)
             transform = image_folders.transform_of(self._folder) if transform is None else transform
         if sampler is not None and (shuffle or weights is not None):

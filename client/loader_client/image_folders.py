@@ -38,7 +38,8 @@ def _check(dataset: Any) -> None:
         of_subset = "For part of an ImageFolder, pass that, and indices=. Any other needs a store. "
         advice = of_subset + _THROUGH_A_STORE if name == "Subset" else _THROUGH_A_STORE
         raise LoaderError(
-            f"source is a {name}, and the only Dataset whose files we can read is an ImageFolder. "
+            f"source is a {name}, and we read the files only of an ImageFolder or a Hugging Face "
+            f"Dataset. "
             f"{advice}"
         )
     reads_otherwise = getattr(dataset.loader, "__module__", None) != _MODULE and getattr(

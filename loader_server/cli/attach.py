@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server import plugins
 from loader_server.cli import flags, helper
 from loader_server.cli.build import store_of
@@ -22,7 +23,10 @@ from loader_server.service import registry
 from loader_server.service.entries import Serving
 from loader_server.service.launch import RUNS_ALREADY, ForClients, Launch
 from loader_server.service.options import ServeOptions
+from loader_server.sources.shards import naming
+from loader_server.sources.storage import remote, secrets
 from loader_server.store import folder as folders
+from loader_server.store import publishing
 
 _STARTS, _LOG_BYTES = 5, 1 << 20
 _EXPLAIN_SECONDS = 6.0
@@ -57,9 +61,26 @@ class _Found:
     notice: str | None = None
 
 
+def _is_store(path: str) -> bool:
+    if scheme_of(path) in ("", "file"):
+        return folders.is_store(Path(path.removeprefix("file://")))
+    url = secrets.admit(path)
+    if scheme_of(url) == DATASET or naming.is_pattern(url):
+        return False
+    seen = remote.look(url)
+    # A web server shows a folder as a page.
+    may_be = (
+        seen is None
+        or seen.is_folder
+        or "." not in url.rpartition("/")[2]
+        or url.endswith(".store")
+    )
+    return may_be and publishing.is_store(url)
+
+
 def _options_for(path: str, words: tuple[str, ...]) -> tuple[ServeOptions, Serving | None]:
     """The options to serve with, and the server that was started by hand with them, if any."""
-    is_store = folders.is_store(Path(path))
+    is_store = _is_store(path)
     options = flags.parse_serving(["--store" if is_store else "--list", path, *words])
     if options.ray:
         raise LoaderError('server_args takes no --ray. Start that by hand, and use "ray:NAME".')

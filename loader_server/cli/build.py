@@ -1,34 +1,66 @@
 """`loader-server build`, and the store that the other commands' flags name."""
 
+import contextlib
 import time
 from pathlib import Path
 
 from loader_client.protocol.errors import printable
+from loader_client.protocol.urls import scheme_of
+from loader_server.cli import interrupts
 from loader_server.cli.commands import BuildOptions
 from loader_server.messages import say
 from loader_server.service.options import DataOptions
+from loader_server.sources.lists import ListSpec
 from loader_server.store import folder as folders
-from loader_server.store import format1, layout
+from loader_server.store import format1, layout, publishing
 from loader_server.store.ensure import ensure_store
 from loader_server.store.reader import Store
-from loader_server.store.tasks import Encoder
 
 
 def store_of(
     data: DataOptions,
     asked_at: float | None = None,
-    encoder: Encoder | None = None,
+    on_ray: bool = False,
     fingerprint: str | None = None,
 ) -> Store:
-    folder = Path(data.store) if data.store else None
+    """Always on this machine. With a URL, it is built in the cache or copied there."""
+    url = data.store if data.store and scheme_of(data.store) else None
+    folder = Path(data.store) if data.store and not url else None
     if data.source:
-        return ensure_store(
-            data.source, data.options, folder, data.worker_count, data.strict, asked_at, encoder
-        )
+        return _built(data.source, data, folder, url, asked_at, on_ray)
+    if url:
+        return publishing.fetch(url)
     assert folder is not None
     store = folders.open_store(folder, fingerprint)
     try:
         store.verify_index()
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _built(
+    spec: ListSpec,
+    data: DataOptions,
+    folder: Path | None,
+    url: str | None,
+    asked_at: float | None,
+    on_ray: bool,
+) -> Store:
+    encoder = builder = None
+    if on_ray:
+        from loader_server.service import ray_encoder, ray_parts
+
+        encoder, builder = ray_encoder.encode_on_ray, ray_parts.build_on_ray
+    if url:
+        publishing.claim(url)
+    store = ensure_store(
+        spec, data.options, folder, data.worker_count, data.strict, asked_at, encoder, builder
+    )
+    try:
+        if url:
+            publishing.publish(store, url)
     except BaseException:
         store.close()
         raise
@@ -41,6 +73,12 @@ def _written_at(store: Store) -> float:
 
 def run(flags: BuildOptions) -> None:
     began = time.time()
-    with store_of(flags.data) as store:
+    with contextlib.ExitStack() as stack:
+        if flags.ray:
+            from loader_server.service import cluster
+
+            stack.enter_context(cluster.joined(flags.ray))
+            interrupts.raise_on_signals()  # Ray has set its own.
+        store = stack.enter_context(store_of(flags.data, on_ray=bool(flags.ray)))
         if _written_at(store) < began:
             say(f"{printable(store.folder)} is up to date: {len(store)} samples.")

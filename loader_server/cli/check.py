@@ -1,8 +1,11 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
 import contextlib
+import dataclasses
 import functools
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +21,10 @@ from loader_server.service.options import DataOptions
 from loader_server.sources.lists import ListSpec, read_labels
 from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
-from loader_server.store import build, ensure, index, pool, progress
+from loader_server.store import build, freshness, index, pool, progress, requests
+from loader_server.store.parts.build import ShardRequest, build_parts
+from loader_server.store.parts.opening import first_samples
+from loader_server.store.parts.pool import build_locally
 from loader_server.store.reader import Store
 from loader_server.store.results import Results
 from loader_server.store.tally import Piece
@@ -60,13 +66,17 @@ def _add_table(
 
 def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
     encoder = functools.partial(pool.encode_locally, data.worker_count)
+    freshness.look_anew(spec)
     try:
-        request = ensure.request_for(spec, data.options, encoder)
+        request = requests.request_for(spec, data.options)
     except LoaderError:
         # The labels may be readable, where the images are not.
-        table = read_labels(spec, Watch(), ensure.read_like(spec, data.options, Watch()))
-        _add_table(report, spec, table, schema_of(table), table.problems)
+        with contextlib.suppress(LoaderError):
+            table = read_labels(spec, Watch(), requests.read_like(spec, data.options, Watch()))
+            _add_table(report, spec, table, schema_of(table), table.problems)
         raise
+    if isinstance(request, ShardRequest):
+        return _check_shards(request, data.worker_count, report)
     (table, work, settings), schema = build.prepare(request), request.source.schema
     _add_table(report, spec, table, schema, table.problems)
     sizes, size = [], 0
@@ -94,18 +104,33 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
     index.check_enough(table.file, problems, len(kept))
 
 
-def _check_store(store: Store, report: Report) -> None:
+def _check_shards(request: ShardRequest, workers: int, report: Report) -> None:
+    """All is read and encoded as in a build, and only the labels are written, for a moment."""
+    request = dataclasses.replace(request, keeps_pixels=False)
+    with tempfile.TemporaryDirectory() as folder:
+        store, size = build_parts(request, Path(folder), functools.partial(build_locally, workers))
+        with store:
+            _add_store(report, store, size + store.size())
+    first = first_samples(request.asked, request.shards.each[0])[1].table
+    report.explanation = explain(first, request.asked.spec, store.description)
+
+
+def _add_store(report: Report, store: Store, size: int) -> None:
     described, schema = store.description, store.schema
+    classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
+    report.add_labels(
+        *(described.source_format, len(store), schema, classes, store.splits()),
+        *(store.problems(), described.notes, described.remarks),
+    )
+    if store.layout.boxes:
+        report.add_boxes(store.all_boxes(), store.dropped_boxes())
+    sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
+    report.add_pixels(described, sizes, size)
+
+
+def _check_store(store: Store, report: Report) -> None:
     if report.labels is None:
-        classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
-        report.add_labels(
-            *(described.source_format, len(store), schema, classes, store.splits()),
-            *(store.problems(), described.notes, described.remarks),
-        )
-        if store.layout.boxes:
-            report.add_boxes(store.all_boxes(), store.dropped_boxes())
-        sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
-        report.add_pixels(described, sizes, store.size())
+        _add_store(report, store, store.size())
     report.damaged = []
     with progress.progress_bar("Verifying", len(store)) as advance:
         for rows in store.pieces():

@@ -9,6 +9,7 @@ from loader_server.service.options import DataOptions, ServeOptions
 @dataclass(frozen=True)
 class BuildOptions:
     data: DataOptions
+    ray: str | None = None
 
 
 @dataclass(frozen=True)

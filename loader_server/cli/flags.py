@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import scheme_of
 from loader_server.cli import commands
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
-from loader_server.sources.formats.detect import FORMATS
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.lists import FORMATS, ListSpec
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.roles.overrides import COLUMN_ROLES
+from loader_server.sources.storage import secrets
 from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
 
 COMMANDS = {
@@ -34,6 +35,8 @@ _OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and message.endswith((".tar", ".gz", ".parquet")):
+            message += ". Put a glob or a range of shards in quotes, so that the shell leaves it"
         raise LoaderError(f"{printable(message)}. See `{self.prog} --help`.")
 
 
@@ -67,6 +70,12 @@ def _path(text: str) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
+def _path_or_url(text: str) -> str:
+    if "://" not in text or not scheme_of(text):
+        return _path(text)
+    return _path(text.removeprefix("file://")) if scheme_of(text) == "file" else secrets.admit(text)
+
+
 def _scheme(text: str) -> str:
     return text if text in (*SCHEMES, "none") or not os.path.exists(text) else _path(text)
 
@@ -76,13 +85,24 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--list",
         action="append",
-        type=_path,
+        type=_path_or_url,
         metavar="PATH",
-        help="a list, an annotation file or a folder; repeat it to join label files",
+        help="a list, an annotation file, a folder, an archive, or shards as a quoted glob or "
+        "{000..127} range; any of them as a URL; repeat it to join label files",
     )
-    add("--root", type=_path, metavar="DIR", help="where relative paths start (the list's folder)")
+    add(
+        "--root",
+        type=_path_or_url,
+        metavar="DIR",
+        help="where relative paths start (the list's folder)",
+    )
     add("--format", choices=FORMATS, metavar="NAME", help=f"{', '.join(FORMATS)} (detected)")
-    add("--classes", type=_path, metavar="FILE|FOLDER", help="number class names as they are here")
+    add(
+        "--classes",
+        type=_path_or_url,
+        metavar="FILE|FOLDER",
+        help="number class names as they are here",
+    )
     add(
         "--landmark-scheme",
         type=_scheme,
@@ -96,7 +116,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         help="say what a column is; NAME is a header, a glob, or a number or range from 1; ROLE is "
         f"one of {', '.join(COLUMN_ROLES)}; repeatable",
     )
-    add("--like", type=_path, metavar="PATH", help="read as this list or store was read")
+    add("--like", type=_path_or_url, metavar="PATH", help="read as this list or store was read")
     add(
         "--per-image",
         action="store_true",
@@ -113,7 +133,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--mask-values", choices=MASK_VALUES, help="what the second file of a pair is (auto)")
     add("--strict", action="store_true", help="stop at the first bad sample")
     add = parser.add_argument_group("store").add_argument
-    add("--store", type=_path, metavar="DIR", help="the store (in the cache)")
+    add("--store", type=_path_or_url, metavar="DIR|URL", help="the store (in the cache)")
     add("--encoding", choices=ENCODINGS, help="how pixels are kept (auto)")
     add("--quality", type=int, metavar="N", help="of --encoding jpeg (90)")
     add(
@@ -184,6 +204,8 @@ def _parser_of(command: str) -> argparse.ArgumentParser:
         )
     if command == "serve":
         _add_serving_flags(parser)
+    if command == "build":
+        add("--ray", metavar="ADDRESS", help="build on this Ray cluster, or 'local'")
     if command in ("check", "status"):
         add("--json", action="store_true", help="print JSON")
     if command == "preview":
@@ -227,7 +249,7 @@ def _options_of(
         case "build":
             if not flags.list:
                 parser.error("Give --list FILE")
-            return commands.BuildOptions(_data_options(flags, parser))
+            return commands.BuildOptions(_data_options(flags, parser), flags.ray)
         case "check":
             return commands.CheckOptions(_data_options(flags, parser), flags.json)
         case "preview":

@@ -14,7 +14,6 @@ from loader_server.cli.build import store_of
 from loader_server.messages import Failure, say
 from loader_server.service import cluster, endpoints, entries, registry
 from loader_server.service.options import ServeOptions
-from loader_server.service.ray_encoder import encode_on_ray
 from loader_server.service.replica import Shipment
 from loader_server.store.reader import Store
 
@@ -35,7 +34,7 @@ def run(address: str, options: ServeOptions) -> None:
         interrupts.raise_on_signals()  # Ray has set its own.
         for node in () if options.binds else ray.nodes():
             endpoints.check_address(f"tcp://{node['NodeManagerAddress']}:*", options.is_guarded)
-        store = stack.enter_context(store_of(data, encoder=encode_on_ray))
+        store = stack.enter_context(store_of(data, on_ray=True))
         name = _name_of(store.fingerprint, shipment)
         if any(each.startswith(f"{name}/") for each in ray.util.list_named_actors()):
             raise LoaderError(f"ray:{name} is being served already. Use it, or stop it first.")

@@ -28,7 +28,8 @@ from loader_server.service.options import DataOptions
 from loader_server.sources.formats import records
 from loader_server.sources.table import spread
 from loader_server.sources.watch import Watch
-from loader_server.store import build, ensure, pool
+from loader_server.store import build, freshness, pool, requests
+from loader_server.store.parts.opening import first_samples
 from loader_server.store.reader import Store
 
 _SHOWN, _BUILT = 16, 64
@@ -70,13 +71,19 @@ def _is_ours(file: Path) -> bool:
 
 @contextlib.contextmanager
 def _some_samples(data: DataOptions) -> Iterator[Store]:
-    """The store, or a small one from all over the list."""
+    """The store, or a small one from all over the list, or from the start of its shards."""
     if data.store or not data.source:
         with store_of(data) as store:
             yield store
         return
     encoder = functools.partial(pool.encode_locally, data.worker_count)
-    request = ensure.request_for(data.source, data.options, encoder, data.strict)
+    freshness.look_anew(data.source)
+    request = requests.request_for(data.source, data.options, data.strict)
+    if not isinstance(request, build.Request):
+        first, like = first_samples(request.asked, request.shards.each[0])[1], request.asked.like
+        request = build.Request(
+            first, data.options, data.strict, mirror=like.mirror if like else None
+        )
     table = request.source.table
     some = table.select(spread(len(table), _BUILT))
     some.problems = some.problems if data.strict else []
@@ -85,7 +92,7 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
     )
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()):
-            store = build.build(request, Path(folder))
+            store = build.build(request, Path(folder), encoder)
         with store:
             for note in store.description.notes:
                 say(note)

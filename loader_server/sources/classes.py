@@ -22,6 +22,7 @@ from loader_server.sources.table import NAMED_NUMBERS, Table, location
 from loader_server.sources.watch import Watch
 
 _NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
+_NOT_WHOLE = "is not a whole number, as the other classes are"
 
 
 def number_classes(table: Table, known: list[str] | None = None) -> Table:
@@ -35,6 +36,20 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
     return table
 
 
+def are_numbers(written: Iterable[str]) -> bool:
+    counts = Counter(written)
+    return sum(map(counts.__getitem__, _wholes(counts))) > counts.total() / 2
+
+
+def as_written(table: Table) -> Table:
+    """Turn the table's classes, which `are_numbers`, into `label`."""
+    written = _written(table)
+    wholes = _wholes(dict.fromkeys(written))
+    table.notes += _merged_codes(table.file, wholes)
+    known = names_of_numbers(table.class_names)
+    return _numbered(table, written, known, wholes, f"{_NOT_WHOLE}. Correct it.")
+
+
 def _from_written(table: Table, told: list[str]) -> Table:
     may_be_numbers = table.classes is not None and not table.known_classes
     if table.class_names and set(table.class_names.values()) <= set(told):
@@ -42,17 +57,16 @@ def _from_written(table: Table, told: list[str]) -> Table:
     written, known = _comparable(_written(table), told or table.known_classes)
     counts = Counter(written)
     wholes = _wholes(counts)
-    are_numbers = may_be_numbers and sum(map(counts.__getitem__, wholes)) > len(written) / 2
-    if are_numbers and not set(counts) <= set(known):
-        numbers, advice = wholes, "is not a whole number, as the other classes are"
+    if may_be_numbers and are_numbers(counts) and not set(counts) <= set(known):
+        numbers, advice = wholes, _NOT_WHOLE
         known, doubts = (
-            known or _names_of_numbers(table.class_names),
+            known or names_of_numbers(table.class_names),
             _merged_codes(table.file, wholes),
         )
     else:
         known = known or sorted(counts)
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
-        doubts = _doubtful_names(table.file, known)
+        doubts = doubtful_names(table.file, known)
     table.notes += [] if told else doubts
     return _numbered(table, written, known, numbers, f"{advice}. Correct it.")
 
@@ -69,7 +83,7 @@ def _merged_codes(file: str, wholes: dict[str, int]) -> list[str]:
     return []
 
 
-def _names_of_numbers(names: dict[str, str]) -> list[str]:
+def names_of_numbers(names: dict[str, str]) -> list[str]:
     """A name for each number from 0. One that the list lacks is called by its digits."""
     named = {number: names[written] for written, number in _wholes(names).items()}
     count = max(named, default=-1) + 1
@@ -163,7 +177,7 @@ def _numbered(
     return table.without("unknown class", faults)
 
 
-def _doubtful_names(file: str, names: list[str]) -> list[str]:
+def doubtful_names(file: str, names: list[str]) -> list[str]:
     advice = "Pass --classes with a file of the names that are classes, or correct the others."
     seen: dict[str, str] = {}
     for name in names:
@@ -183,7 +197,7 @@ def read_class_names(source: str, watch: Watch) -> list[str]:
     """From a folder of class folders, a file with a name on each line, or a list with classes."""
     if source.lower().endswith(yolo_yaml.ENDINGS):
         watch.add(source)
-        names = _names_of_numbers(yolo_yaml.describe(source, [], watch, Assumptions()).names)
+        names = names_of_numbers(yolo_yaml.describe(source, [], watch, Assumptions()).names)
     elif tree.is_folder(source):
         names = walk.class_folders(source, watch)
     else:

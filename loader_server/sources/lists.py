@@ -35,7 +35,7 @@ from loader_server.sources.readers import Files
 from loader_server.sources.roles.overrides import Overrides, parse_blank, parse_column
 from loader_server.sources.source import Source
 from loader_server.sources.storage import tars, tree
-from loader_server.sources.table import Table, schema_of
+from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
 
 SHARD_FORMATS = ("webdataset", "parquet")
@@ -95,7 +95,9 @@ def open_list(
     schema = pixel_fields.settle(table, Files(), mask_values, like)
     for archive in tree.archives_in_use():
         watch.add(archive.path)
-        table.problems += [tars.leads_out(archive.path, 0, name) for name in archive.refused]
+        table.problems += [
+            Problem(archive.path, 0, *tars.leads_out(name)) for name in archive.refused
+        ]
     for key in ("label", BOXES):
         if like and not spec.classes and (theirs := like.field(key)):
             # Classes that are only numbers are as many as there, even if the highest is missing.

@@ -48,7 +48,6 @@ class Request:
 
     source: Source
     options: Options
-    encoder: Encoder
     strict: bool = False
     recipe: str = ""
     mirror: Mirror | None = None
@@ -86,7 +85,7 @@ def encode(
             advance(len(records))
 
 
-def build(request: Request, folder: Path) -> Store:
+def build(request: Request, folder: Path, encoder: Encoder) -> Store:
     began, source = time.monotonic(), request.source
     table, work, settings = prepare(request)
     digests = Digests(work)
@@ -99,7 +98,7 @@ def build(request: Request, folder: Path) -> Store:
             migration.reuse(earlier, work, settings, digests, results)
 
         missing = np.flatnonzero(results.homes < 0)
-        encoding = encode("Building", work, missing, settings, request.encoder)
+        encoding = encode("Building", work, missing, settings, encoder)
         for task, record, data in stack.enter_context(contextlib.closing(encoding)):
             stage.renew()
             if isinstance(record, Encoded):

@@ -11,12 +11,17 @@ from pathlib import Path
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.urls import scheme_of
 from loader_server import locks
+from loader_server.sources.shards import naming
+from loader_server.sources.storage import tree
 from loader_server.store import format1, freshness, layout, leases, staging, versions
 from loader_server.store.manifest import Description, Manifest
 
 # Release 1 never builds under a name with this ending.
 ENDING = "-f2"
+# The start of the name of a copy of a store at a URL. No list gives a name with an underscore.
+COPY = "copy_"
 
 
 def home() -> Path:
@@ -57,7 +62,7 @@ class Cached:
 
     @property
     def is_source_gone(self) -> bool:
-        return any(map(_is_gone, self.lists))
+        return not self.folder.name.startswith(COPY) and any(map(_is_gone, self.lists))
 
     @property
     def is_finished(self) -> bool:
@@ -119,7 +124,14 @@ def keeping_builders_out(folder: Path) -> Iterator[bool]:
 
 
 def _is_gone(path: str) -> bool:
-    """A file that we may not look at, or whose disk does not answer, is not gone."""
+    """A file that we may not look at, or whose disk does not answer, is not gone.
+
+    No URL is asked for. Of a pattern, the folder counts.
+    """
+    if scheme_of(path) or tree.container_of(path):
+        return False
+    while naming.is_pattern(path):
+        path = os.path.dirname(path)
     try:
         os.stat(path)
     except OSError as error:

@@ -2,17 +2,14 @@
 
 import contextlib
 import functools
-import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
-from loader_server.sources.like import Reading
-from loader_server.sources.lists import ListSpec, open_list, reading_of_list
-from loader_server.sources.watch import Watch
-from loader_server.store import cache, format1, freshness, layout, staging
+from loader_server.sources.lists import ListSpec
+from loader_server.store import cache, freshness, staging
 from loader_server.store import folder as folders
 from loader_server.store.manifest import READING
 from loader_server.store.options import Options
@@ -20,7 +17,7 @@ from loader_server.store.reader import Store
 from loader_server.store.tasks import Encoder
 
 if TYPE_CHECKING:
-    from loader_server.store.build import Request
+    from loader_server.store.parts.orders import Builder
 
 
 def ensure_store(
@@ -31,12 +28,11 @@ def ensure_store(
     strict: bool = False,
     asked_at: float | None = None,
     encoder: Encoder | None = None,
+    builder: "Builder | None" = None,
 ) -> Store:
     """The store for this list, built first if it is missing, stale or of format 1."""
     asked_at = asked_at or time.time()
-    for file in spec.lists:
-        if not os.path.exists(file):
-            raise LoaderError(f"{printable(file)} does not exist. Check the path of the list.")
+    freshness.look_anew(spec)
     recipe, earlier = freshness.recipe(spec, options), None
     if folder is None:
         folder = cache.folder_for(recipe)
@@ -59,43 +55,15 @@ def ensure_store(
         if is_read_only:
             raise _read_only_error(folder, spec, has_store=store is not None)
         # OpenCV and LMDB load only when there is something to build.
-        from loader_server.store import build, pool
+        from loader_server.store import build, pool, requests
+        from loader_server.store.parts.build import build_parts
+        from loader_server.store.parts.pool import build_locally
 
-        encoder = encoder or functools.partial(pool.encode_locally, workers)
-        return build.build(request_for(spec, options, encoder, strict, earlier), folder)
-
-
-def request_for(
-    spec: ListSpec,
-    options: Options,
-    encoder: Encoder,
-    strict: bool = False,
-    earlier: Path | None = None,
-) -> "Request":
-    from loader_server.store.build import Request
-
-    watch = Watch()
-    if options.landmark_scheme and os.path.isabs(options.landmark_scheme):
-        watch.add(options.landmark_scheme)
-    like = read_like(spec, options, watch)
-    source = open_list(spec, options.mask_values, like, watch)
-    recipe, mirror = freshness.recipe(spec, options), like.mirror if like else None
-    return Request(source, options, encoder, strict, recipe, mirror, earlier)
-
-
-def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
-    """How the list or store of `--like` was read."""
-    if spec.like is None:
-        return None
-    if not os.path.exists(spec.like):
-        raise LoaderError(f"--like {printable(spec.like)} does not exist. Give a list or a store.")
-    if not folders.is_store(folder := Path(spec.like)):
-        return reading_of_list(spec.like, spec, options.mask_values, watch)
-    for name in (layout.MANIFEST, format1.DATA):
-        watch.add(str(folder / name))
-    with folders.open_store(folder) as store:
-        own = store.description
-    return Reading(own.source_format, own.roles, own.schema, own.mirror, own.assumed)
+        request = requests.request_for(spec, options, strict, earlier)
+        if isinstance(request, build.Request):
+            encoder = encoder or functools.partial(pool.encode_locally, workers)
+            return build.build(request, folder, encoder)
+        return build_parts(request, folder, builder or functools.partial(build_locally, workers))[0]
 
 
 def _read_only_error(folder: Path, spec: ListSpec, has_store: bool) -> LoaderError:

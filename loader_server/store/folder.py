@@ -8,6 +8,7 @@ from pathlib import Path
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import locks
+from loader_server.messages import Failure
 from loader_server.store import format1, layout, leases, staging, versions
 from loader_server.store.format1 import SingleFileStore
 from loader_server.store.format2 import ShardedStore
@@ -108,7 +109,7 @@ def previous(folder: Path) -> Store | None:
     except LoaderError as error:
         if store is not None:
             store.close()
-        if shortages.stated_by(error):
+        if isinstance(error, Failure) or shortages.stated_by(error):
             raise
         return None
     return store

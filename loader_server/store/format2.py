@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from loader_client.protocol import shortages
+from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.table import having
@@ -15,10 +16,11 @@ from loader_server.store import manifest as manifests
 from loader_server.store import shards, versions
 from loader_server.store.leases import Lease
 from loader_server.store.manifest import Manifest, Shard
-from loader_server.store.mapping import Mapping
+from loader_server.store.mapping import Mapping, check_count
 from loader_server.store.reader import Rows, Store, read_problems
 
 DIGEST = np.dtype("V16")
+_ALWAYS_VERIFIED = 16 << 20
 
 
 class ShardedStore(Store):
@@ -31,6 +33,7 @@ class ShardedStore(Store):
         self.descriptor = lease.descriptor if lease else -1
         pixels = sorted(listing.pixels, key=lambda shard: shard.id)
         served = [*listing.index, *pixels]
+        check_count(folder, len(served))
         mapping = Mapping([shard.size for shard in served])
         self.map, self.memory = mapping.map, mapping.memory
         # Where each shard's rows or pixels start, and where its text does.
@@ -111,8 +114,25 @@ class ShardedStore(Store):
             raise self.damaged("a shard was overwritten while it was being served")
 
     def verify_index(self) -> None:
-        for shard in self.listing.index:
+        """A large one is read again only after a change to its files, or after a reboot."""
+        index = self.listing.index
+        note = paths.runtime_folder() / f"{xxhash.xxh3_64_hexdigest(bytes(self.folder))}.verified"
+        state = self._state_of(index) if sum(x.size for x in index) > _ALWAYS_VERIFIED else b""
+        with contextlib.suppress(OSError):
+            if state and note.read_bytes() == state:
+                return
+        for shard in index:
             self.values(shard, "rows", "text")
+        if state:
+            note.write_bytes(state)
+
+    def _state_of(self, some: list[Shard]) -> bytes:
+        digest = xxhash.xxh3_128()
+        for shard in some:
+            with self._reading(shard) as file:
+                found = file.stat()
+            digest.update(f"{shard.name} {found.st_ino} {found.st_ctime_ns}".encode())
+        return digest.digest()
 
     def verify_files(self) -> None:
         for shard in self.listing.shards:

@@ -4,11 +4,16 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import time
 
 from loader_client.protocol import paths
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.lists import ListSpec
 from loader_server.sources.readers import Files
+from loader_server.sources.shards import naming
+from loader_server.sources.storage import remote, tree
 from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
@@ -29,6 +34,26 @@ def lists_of(recipe: str) -> list[str]:
     return list(json.loads(recipe or "{}").get("lists", []))
 
 
+def may_exist(word: str) -> bool:
+    """No archive is opened for this, and no pattern is expanded."""
+    if scheme_of(word) == DATASET or naming.is_pattern(word) or tree.container_of(word):
+        return True
+    return remote.look(word) is not None if scheme_of(word) else os.path.exists(word)
+
+
+def look_anew(spec: ListSpec) -> None:
+    """Forget what this process has seen of any source, and refuse a list that is missing."""
+    tree.forget()
+    for word in spec.lists:
+        if not may_exist(word):
+            raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
+
+
+def _version(reference: bytes) -> int:
+    is_shards = reference.startswith(naming.WATCHED)
+    return naming.version_of(reference) if is_shards else Files().version(reference)
+
+
 def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
     """Whether nothing that it was built from has changed.
 
@@ -42,9 +67,9 @@ def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
         scanned, began = note.read_text().rsplit(" ", 1)
         if scanned == version and asked_at <= float(began) <= time.time():
             return True
-    now, files = time.time(), Files()
+    now = time.time()
     try:
-        if any(files.version(reference) != then for reference, then in store.watched()):
+        if any(_version(reference) != then for reference, then in store.watched()):
             return False
     except Damaged:
         return False

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import scheme_of
 from loader_server import machine
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.python.samples import Indexed, open_samples
@@ -61,6 +62,11 @@ def build_store(
     if unknown:
         known = ", ".join(build_store.__kwdefaults__ or ())
         raise LoaderError(f"build_store has no option {printable(min(unknown))}. It has {known}.")
+    if scheme_of(os.fspath(path)):
+        raise LoaderError(
+            f"build_store writes into a folder, and {printable(path)} is a URL. Build the store "
+            "here, and copy its shards and then its manifest.json there."
+        )
     folder, scheme = Path(path).resolve(), landmark_scheme and os.fspath(landmark_scheme)
     if scheme and scheme not in (*SCHEMES, "none"):
         scheme = os.path.abspath(scheme)
@@ -77,5 +83,5 @@ def build_store(
             samples, file, mask_values, classes, attribute_names, value_names, assume
         )
         encoder = functools.partial(pool.encode_locally, workers or machine.usable_cores())
-        build.build(build.Request(source, options, encoder, bool(strict)), folder).close()
+        build.build(build.Request(source, options, bool(strict)), folder, encoder).close()
     return folder

@@ -92,18 +92,20 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """Serving needs `index` and `pixels`. `sources` are for rebuilds, and `report` for `check`."""
+    """Serving needs `index` and `pixels`. `report` is for `check`, and the others for rebuilds."""
 
     description: Description
     index: list[Shard]
     pixels: list[Shard]
     sources: list[Shard]
     report: Shard
+    parts: Shard | None = None
 
     @property
     def shards(self) -> list[Shard]:
         """Each file once."""
-        return list(dict.fromkeys([*self.index, *self.pixels, *self.sources, self.report]))
+        every = (*self.index, *self.pixels, *self.sources, self.report, self.parts)
+        return list(dict.fromkeys(filter(None, every)))
 
 
 class _File(msgspec.Struct):

@@ -1,16 +1,32 @@
 """Many files as one range of memory, with no descriptor kept for any."""
 
+import contextlib
 import ctypes
 import mmap
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
+from loader_client.protocol.errors import printable
+from loader_server.messages import Failure
+
 _MAP_FIXED = 0x10
+# For libraries and slots.
+_OTHER_MAPS = 3000
 _map = ctypes.CDLL(None, use_errno=True).mmap
 _map.restype = ctypes.c_ssize_t
 _map.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+
+
+def check_count(store: Path, files: int) -> None:
+    with contextlib.suppress(OSError):
+        if files + _OTHER_MAPS > (most := int(Path("/proc/sys/vm/max_map_count").read_text())):
+            raise Failure(
+                f"The store {printable(store)} has {files} shards, and a process may map {most} "
+                f"files here. Raise that: sysctl vm.max_map_count={2 * files + _OTHER_MAPS}"
+            )
 
 
 class Mapping:

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from loader_client.protocol.errors import printable
 from loader_server.messages import megabytes, say
+from loader_server.sources.storage import remote
 from loader_server.store.reader import Store
 
 _SHOWN = 5
@@ -18,25 +19,35 @@ _SECONDS_A_LINE = 5.0
 
 
 @contextlib.contextmanager
-def progress_bar(action: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    action: str, total: int, in_bytes: bool = False
+) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and a line now and then in a log."""
-    console = Console(stderr=True)
-    if console.is_terminal:
-        columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
-        with rich.progress.Progress(*columns, console=console, transient=True) as bar:
-            task = bar.add_task(action, total=total)
-            yield lambda count: bar.advance(task, count)
-        return
-    done, due = 0, time.monotonic() + 1
+    console, done, due, before = Console(stderr=True), 0, time.monotonic() + 1, remote.received()
+
+    def state() -> str:
+        if in_bytes:
+            return f"{megabytes(done)} of {megabytes(total)}"
+        fetched = remote.received() - before
+        return f"{done} of {total}" + f", {megabytes(fetched)} fetched" * bool(fetched)
 
     def advance(count: int) -> None:
         nonlocal done, due
         done += count
-        if time.monotonic() > due:
+        if console.is_terminal:
+            bar.update(task, completed=done, state=state())
+        elif time.monotonic() > due:
             due = time.monotonic() + _SECONDS_A_LINE
-            say(f"{action}: {done} of {total}")
+            say(f"{action}: {state()}")
 
-    yield advance
+    columns = (
+        *rich.progress.Progress.get_default_columns(),
+        rich.progress.TextColumn("{task.fields[state]}"),
+    )
+    bar = rich.progress.Progress(*columns, console=console, transient=True)
+    task = bar.add_task(action, total=total, state="")
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield advance
 
 
 def summarise(store: Store, seconds: float, reused: int) -> None:

@@ -20,16 +20,28 @@ RAW_BUDGET = 8 << 30
 _SIZED = 500
 
 
-def settle(
-    schema: Schema, work: Work, options: Options, decoding: Decoding, share: float = 1.0
-) -> Settings:
-    """`share` is how much of the source `work` is."""
+def settle(schema: Schema, work: Work, options: Options, decoding: Decoding) -> Settings:
+    settings = while_small(schema, options, decoding)
+    if settings.max_side and not settings.subject_side:
+        most = len(work) * settings.max_side**2 * sum(_bytes_a_pixel(schema))
+        if most < RAW_BUDGET:
+            return settings
+    return for_size(settings, raw_bytes(schema, work, settings))
+
+
+def for_size(settings: Settings, size: float) -> Settings:
+    """`size` is that of `raw_bytes`, for the whole source."""
+    is_large = settings.automatic and size >= RAW_BUDGET
+    return replace(settings, encoding="blocks") if is_large else settings
+
+
+def while_small(schema: Schema, options: Options, decoding: Decoding) -> Settings:
     classifies = any(name in ROLES and ROLES[name].classifies for name in schema.names)
     is_located = any(kind_of(field).is_moved for field in schema[1:])
     original = options.encoding == "original"
     max_side = 512 if classifies and not is_located and not original else 0
     subject_side = 320 if schema.of_kind(Points.name) and not original else 0
-    settings = Settings(
+    return Settings(
         encoding="raw" if options.encoding == "auto" else options.encoding,
         automatic=options.encoding == "auto",
         quality=options.quality,
@@ -38,20 +50,17 @@ def settle(
         subject_margin=float(options.subject_margin),
         decoding=decoding,
     )
-    if settings.automatic and _raw_bytes(schema, work, settings, share) >= RAW_BUDGET:
-        return replace(settings, encoding="blocks")
-    return settings
 
 
-def _raw_bytes(schema: Schema, work: Work, settings: Settings, share: float) -> float:
+def _bytes_a_pixel(schema: Schema) -> list[int]:
+    return [kind.bytes_a_pixel * field.scale**2 for field, kind in having(schema, PixelKind)]
+
+
+def raw_bytes(schema: Schema, work: Work, settings: Settings) -> float:
     """An estimate from the headers of evenly spaced images, so it depends on the data alone."""
-    own, *others = (
-        kind.bytes_a_pixel * field.scale**2 for field, kind in having(schema, PixelKind)
-    )
-    if settings.max_side and not settings.subject_side:
-        most = len(work) / share * settings.max_side**2 * (own + sum(others))
-        if most < RAW_BUDGET:
-            return most
+    if not settings.automatic:
+        return 0.0
+    own, *others = _bytes_a_pixel(schema)
     sizes = []
     for task in map(work.task, spread(len(work), _SIZED)):
         with contextlib.suppress(BadImage):
@@ -63,4 +72,4 @@ def _raw_bytes(schema: Schema, work: Work, settings: Settings, share: float) -> 
             encoding = settings.whole_encoding(header.size, header.lossy, cropped > 0)
             whole = len(file) if encoding == "original" else own * area
             sizes.append(whole + cropped + area * sum(others))
-    return float(np.mean(sizes)) * len(work) / share if sizes else 0.0
+    return float(np.mean(sizes)) * len(work) if sizes else 0.0

@@ -60,10 +60,12 @@ def run_jobs(
     workers: int,
     name_of: Callable[[_Job, int], str],
     hang_seconds: float = 120.0,
+    tick: Callable[[], None] = lambda: None,
 ) -> Generator[_Reply | Crash, None, None]:
     """Each job's reply, or a `Crash` if one of its samples has killed or hung two workers.
 
-    `module` calls `worker.serve_jobs`. Closing the generator ends the workers.
+    `module` calls `worker.serve_jobs`. Closing the generator ends the workers. `tick` is called
+    ten times a second while it waits.
 
     A shortage, or an exception in the worker, is no fault of the sample and is raised: which
     samples a store has must not depend on the machine. That error names the sample through
@@ -95,6 +97,7 @@ def run_jobs(
                 # While the caller was busy or suspended, no worker could deliver.
                 pool.check(min(now - ticked, 2 * _TICK))
                 ticked = now
+                tick()
             feed()
             if (outcome := taken[0].outcome) is not None:
                 taken.popleft()

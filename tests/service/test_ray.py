@@ -6,7 +6,7 @@ import pytest
 from loader_client import ZmqDataset
 from loader_server.cli.status import ask
 from loader_server.store import folder as folders
-from tests.support import data, servers
+from tests.support import data, packed, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, until
 
@@ -81,3 +81,14 @@ def test_ray_local_serves_the_same_bytes(serve, photos, address):
         ZmqDataset(address, PHOTO_OPS) as ds,
     ):
         assert name.startswith("ray:") and digests(through_ray) == digests(ds)
+
+
+def test_ray_builds_shards_to_the_same_bytes(tmp_path):
+    source = packed.shards(tmp_path / "data", 3, 4)
+    packed.archive(tmp_path / "data/part-003.tar", {"x.jpg": b"junk", "x.cls": b"1"})
+    for store, flags in (("here", []), ("ray", ["--ray", "local"])):
+        ended = servers.run("build", "--list", source, "--store", tmp_path / store, *flags)
+        assert ended.returncode == 0 and "x.jpg is no image" in ended.stderr, ended.stderr
+    here, ray = (packed.contents(tmp_path / store / "shards") for store in ("here", "ray"))
+    manifests = {(tmp_path / store / "manifest.json").read_bytes() for store in ("here", "ray")}
+    assert here == ray and len(manifests) == 1

@@ -19,6 +19,8 @@ from loader_server.store import folder as folders
 from loader_server.store.encode import encode_job
 from loader_server.store.ensure import ensure_store
 from loader_server.store.options import Options
+from loader_server.store.parts import notes
+from loader_server.store.parts.making import make_part
 
 FACE = np.array([[-1, -1.1], [1, -1.1], [0, 0.1], [-0.8, 1.1], [0.8, 1.1]])
 NORMALIZE = ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -97,11 +99,24 @@ def counting(done):
     return encoder
 
 
-def build(file, folder=None, encoder=encode_here, strict=False, **options):
-    """The store for a list, built in this process."""
+def building_here(done):
+    """A builder of parts that notes the name of each shard that it is given."""
+
+    def builder(orders, folder, report):
+        for order in orders:
+            done.append(Path(order.shard.path).name)
+            notes.put(folder, order.key, make_part(order, folder, np.zeros(1, np.int64), report))
+            yield order.number
+
+    return builder
+
+
+def build(file, folder=None, encoder=encode_here, strict=False, built=None, **options):
+    """The store for a list, built in this process. `built` gets the shards that were read."""
     spec = file if isinstance(file, ListSpec) else ListSpec((str(file),))
     with contextlib.redirect_stderr(io.StringIO()):
-        return ensure_store(spec, Options(**options), folder, 1, strict, encoder=encoder)
+        builder = building_here([] if built is None else built)
+        return ensure_store(spec, Options(**options), folder, 1, strict, None, encoder, builder)
 
 
 def records(store):

@@ -2,6 +2,8 @@
 
 import re
 
+# The scheme of a Hugging Face `Dataset` that a client offers.
+DATASET = "dataset"
 # With one slash too, as `os.path.normpath` leaves it. One letter is a drive.
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+")
 # A secret key may hold a slash. Digits before one are a port.

@@ -16,8 +16,10 @@ from pathlib import Path
 
 import msgspec
 
+from loader_client import hugging_face
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import public, scheme_of
 
 
 class _Line(msgspec.Struct, frozen=True):
@@ -114,7 +116,7 @@ class _Local(Servers):
         self._timeout = timeout
         address, found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
         self._addresses, self._restart = [address], found.restart
-        self.name = f"{address}, for {path}"
+        self.name = f"{address}, for {public(path)}"
         self.advice = f"Its log is {found.log}." if self._restart else "Start it again by hand."
         if found.notice:
             warnings.warn(found.notice, stacklevel=4)
@@ -187,11 +189,15 @@ def find(source: object, server_args: Iterable[object] | None, timeout: float) -
     if isinstance(server_args, str):
         raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
     flags = [str(flag) for flag in server_args or ()]
-    is_address = isinstance(source, str) and ("://" in source or source.startswith("ray:"))
+    if hugging_face.is_theirs(source):
+        with hugging_face.offered(source) as url:
+            return _Local(url, flags, timeout)
+    is_address = isinstance(source, str) and source.startswith(("ipc://", "tcp://", "ray:"))
     for each in source if isinstance(source, list | tuple) else [source] * (not is_address):
         _refuse_bare_address(str(each))
     if isinstance(source, str | os.PathLike) and not is_address:
-        return _Local(os.path.abspath(source), flags, timeout)
+        is_url = isinstance(source, str) and "://" in source and scheme_of(source)
+        return _Local(str(source) if is_url else os.path.abspath(source), flags, timeout)
     if flags:
         raise LoaderError("server_args needs a path as the source. A running server has its flags.")
     if isinstance(source, str) and source.startswith("ray:"):
@@ -204,7 +210,7 @@ def find(source: object, server_args: Iterable[object] | None, timeout: float) -
     ):
         return Servers(addresses)
     raise LoaderError(
-        f"source must be a path, an ipc:// or tcp:// address, a list of addresses or 'ray:NAME', "
-        f"not {printable(repr(source), 200)}. To join label files, pass the first as the source "
-        'and server_args=["--list", OTHER].'
+        f"source must be a path, a URL, an ipc:// or tcp:// address, a list of addresses or "
+        f"'ray:NAME', not {printable(repr(source), 200)}. Name shards with a glob or a range. To "
+        'join label files, pass the first as the source and server_args=["--list", OTHER].'
     )

@@ -19,7 +19,7 @@ from loader_server.sources.table import Problem, Table, as_utf8, location
 Values = list[tuple[int, object]]
 # JSON has no comments, but a file with one should hear so.
 OPENING = re.compile(r"(?:(?://|#|```).*+\s++)*+(?:\{|\[\s*+[{\]])")
-_MOST_KEYS = 16 * limits.FIELDS
+MOST_KEYS = 16 * limits.FIELDS
 
 
 def read_json(file: str, assumed: Assumptions) -> tuple[Values, list[Problem]]:
@@ -64,14 +64,21 @@ def _values(file: str, content: str) -> tuple[Values, list[Problem]]:
     return values, problems
 
 
-def _cells(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each value as a list would write it. An object's values are called `outer.inner`."""
+def cell_of(value: object) -> str:
+    """As a list would write it. A date, a decimal or the like is its text."""
+    if value is None or isinstance(value, str):
+        return as_utf8(value or "")
+    is_json = isinstance(value, int | float | list | dict)
+    return as_utf8(json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value))
+
+
+def cells_of(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str, bool]]:
+    """Each name, its cell, and whether that was a string. An inner object's are `outer.inner`."""
     for key, value in record.items():
         if isinstance(value, dict) and prefix.count(".") < 8:
-            yield from _cells(value, f"{prefix}{key}.")
+            yield from cells_of(value, f"{prefix}{key}.")
         else:
-            cell = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            yield as_utf8(prefix + key), "" if value is None else as_utf8(cell)
+            yield as_utf8(prefix + key), cell_of(value), isinstance(value, str)
 
 
 def read_records(
@@ -81,9 +88,13 @@ def read_records(
         values = [(0, each) for each in first]
     elif isinstance(first, dict) and len(values) == 1 and str not in map(type, first.values()):
         values = []
-    rows = [(line, dict(_cells(each))) for line, each in values if isinstance(each, dict)]
+    rows = [
+        (line, {name: cell for name, cell, _ in cells_of(each)})
+        for line, each in values
+        if isinstance(each, dict)
+    ]
     names = list(dict.fromkeys(name for _, row in rows for name in row))
-    if not names or len(names) > _MOST_KEYS or any(map(listing.IMAGE_END.search, names)):
+    if not names or len(names) > MOST_KEYS or any(map(listing.IMAGE_END.search, names)):
         raise LoaderError(
             f"{printable(file)} is neither COCO's JSON nor JSON Lines, where each line is "
             'like {"file_name": "a.jpg", "label": 1}. Write it so, or read it in Python, for '

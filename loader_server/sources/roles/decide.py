@@ -66,8 +66,17 @@ class Decision(NamedTuple):
         return [column for column in self.columns if column.role in roles]
 
 
-def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -> Decision:
-    """`wanted` is a layout, or `csv` where the sheet must be read by names."""
+def decide(
+    sheet: Sheet,
+    overrides: Overrides,
+    root: Root,
+    wanted: str | None,
+    stated: Verdicts | None = None,
+) -> Decision:
+    """`wanted` is a layout, or `csv` where the sheet must be read by names.
+
+    `stated` is what the columns' types say, which only flags and `--like` overrule.
+    """
     like = overrides.like
     profiles = [Profile(sheet, at) for at in range(len(sheet.names))]
     names = like.spelled(sheet.names) if like else sheet.names
@@ -80,6 +89,7 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
             sheet, profiles, liked | overrides.flagged(sheet.names, globs=False), root
         )
         flagged.pop(min(guessed), None)
+    guessed |= _left_open(stated or {}, liked | flagged)
     given = liked | flagged | {at: each.role for at, each in guessed.items()}
     if overrides.per_image and "box" not in given.values():
         guessed |= geometry.numbered_corners([each for each in profiles if each.at not in given])
@@ -107,6 +117,11 @@ def decide(sheet: Sheet, overrides: Overrides, root: Root, wanted: str | None) -
     columns.sort(key=lambda column: (ranks.get(column.name, len(ranks)), column.at))
     _check_conflicts(sheet.where, columns)
     return Decision(columns, layout, wanted in layouts.LAYOUTS, _warnings(sheet, guessed))
+
+
+def _left_open(stated: Verdicts, told: dict[int, str]) -> Verdicts:
+    taken = set(_SINGLE) & set(told.values())
+    return {at: each for at, each in stated.items() if at not in told and each.role not in taken}
 
 
 def _settled_classes(
@@ -285,6 +300,6 @@ def _warnings(sheet: Sheet, verdicts: Verdicts) -> list[str]:
             changing = "--column word=text, once you have renamed it to word"
         warnings.append(
             f"{sheet.where}: {subject} {printable(doubt)}. Pass {column_flags(columns, role)} if "
-            f"that is right, or else another role, as in {changing}."
+            f"that is right{f', or else another role, as in {changing}' if other else ''}."
         )
     return warnings

@@ -44,7 +44,7 @@ class Profile:
         self.at, self._sheet = at, sheet
         self.name = sheet.names[at] if sheet.has_names else ""
         self.words = column_names.words(self.name)
-        self.cells = sheet.probe[at]
+        self.cells, self.holds_files = sheet.probe[at], at in (sheet.files or ())
         self.filled = [cell for cell in self.cells if not notation.is_blank(cell)]
         self._counts = Counter(self.filled)
 
@@ -55,6 +55,8 @@ class Profile:
     @functools.cached_property
     def sort(self) -> str:
         """What most of its cells are: images, arrays, numbers, truths, lists, text or nothing."""
+        if self.holds_files:
+            return "images"
         sorts: dict[str, Callable[[str], object]] = {
             "numbers": notation.is_number,
             "images": lambda cell: IMAGE_END.search(cell[-6:]) and "://" not in cell,
@@ -62,6 +64,8 @@ class Profile:
             "truths": notation.is_truth,
             "lists": notation.numbers_in,
         }
+        if self._sheet.files is not None:
+            del sorts["images"], sorts["arrays"]
         found = (sort for sort, holds in sorts.items() if self.share(holds) > 0.5)
         sort = next(found, "text" if self.filled else "nothing")
         return "lists" if sort == "numbers" and self._has_several() else sort

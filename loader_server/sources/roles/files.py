@@ -75,7 +75,8 @@ def _unread(column: Profile, taken: set[str]) -> Verdict:
 
 
 def _repeats(column: Profile, image: Profile) -> bool:
-    return all(map(_is_same_file, column.cells, image.cells)) and not _is_called_second(column)
+    may_repeat = not column.holds_files and not _is_called_second(column)
+    return may_repeat and all(map(_is_same_file, column.cells, image.cells))
 
 
 def _is_called_second(column: Profile) -> bool:

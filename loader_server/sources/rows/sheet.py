@@ -23,6 +23,7 @@ class Sheet:
         widths: Each row's number of cells. Empty ones past the last column don't count.
         probe: For each column, its cells in rows from all over the sheet that have its width.
         units: What a row below the header says of each column, by index.
+        files: The columns that hold files themselves, by index. None if cells can only name files.
         delimiter: What stood between the cells, or "" if no text was split.
     """
 
@@ -39,6 +40,7 @@ class Sheet:
         self.file, self.line, self.names, self.delimiter = file, line, names, delimiter
         self.has_names = has_names or bool(line)
         self.units: dict[int, str] = {}
+        self.files: set[int] | None = None
         self.lines = np.array(lines, np.int64)
         self._packed: list[list[bytes]] = [[] for _ in names]
         self.probe: list[list[str]] = [[] for _ in names]

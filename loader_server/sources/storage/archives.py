@@ -59,7 +59,7 @@ class Archive:
             objects.check_unchanged(self.path, self.seen)
             if isinstance(error, LoaderError):
                 raise
-            raise tars.damaged(self.path, error) from None
+            raise tars.Damaged(self.path, error) from None
 
     def _add(self, written: str, member: Member | None) -> None:
         """None is a folder."""

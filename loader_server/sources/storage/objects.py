@@ -3,7 +3,7 @@
 import io
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -51,14 +51,14 @@ class Blocks(io.RawIOBase):
 
     Attributes:
         known: Blocks that were read elsewhere, and are not read again.
+        is_carried: `known` is all of it, and the file itself is on another machine.
         fetched: If it is a list, each block that is read is added.
-        report: Is told the length of each block that is first used.
     """
 
     def __init__(self, path: str, seen: Look, known: Iterable[Block] = ()) -> None:
         self.path, self.seen, self.known = path, seen, list(known)
         self.fetched: list[Block] | None = None
-        self.report: Callable[[int], None] = lambda count: None
+        self.is_carried = False
         self._kept: list[Block] = []
         self._position, self._length = 0, _LEAST_BLOCK
         self._ahead: tuple[int, Future[Block]] | None = None
@@ -112,7 +112,6 @@ class Blocks(io.RawIOBase):
 
     def _keep(self, block: Block) -> None:
         self._kept = [block, *self._kept[: _KEPT_BLOCKS - 1]]
-        self.report(len(block[1]))
 
     def _fetch(self, start: int, stop: int) -> Block:
         if scheme_of(self.path):

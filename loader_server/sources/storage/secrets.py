@@ -18,7 +18,7 @@ _WITH_LOGIN = ("http", "https", "ftp", "sftp", "ssh", "smb", "abfs", "abfss")
 def origin_of(url: str) -> str:
     """Its scheme with its host or bucket."""
     scheme, _, rest = url.partition(":")
-    return f"{scheme}://{rest.lstrip('/').partition('/')[0]}"
+    return f"{scheme}://{rest.lstrip('/').partition('/')[0].partition('?')[0]}"
 
 
 def admit(url: str) -> str:

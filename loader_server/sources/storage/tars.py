@@ -9,7 +9,6 @@ from typing import IO, Any, Self
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import megabytes
-from loader_server.sources.table import Problem
 
 ENDINGS = (".tar", ".tar.gz", ".tgz")
 GZIP_MAGIC = b"\x1f\x8b"
@@ -19,11 +18,12 @@ _LONGEST_HEADER = 1 << 20
 _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 
-def damaged(path: str, why: object) -> LoaderError:
-    return LoaderError(
-        f"{printable(path)} is cut short or damaged ({printable(why, 120)}). Fetch or write it "
-        "again, or leave it out."
-    )
+class Damaged(LoaderError):
+    def __init__(self, path: str, why: object) -> None:
+        super().__init__(
+            f"{printable(path)} is cut short or damaged ({printable(why, 120)}). Fetch or write it "
+            "again, or leave it out."
+        )
 
 
 def check_expansion(path: str, size: int, expanded: int) -> None:
@@ -35,8 +35,9 @@ def check_expansion(path: str, size: int, expanded: int) -> None:
         )
 
 
-def leads_out(path: str, line: int, name: str) -> Problem:
-    return Problem(path, line, "name with ..", f"{name} has '..' in its name. Rename it.")
+def leads_out(name: str) -> tuple[str, str]:
+    """The cause and the message of such a member's problem."""
+    return "name with ..", f"{name} has '..' in its name. Rename it."
 
 
 def inner_name(name: str) -> str | None:
@@ -71,7 +72,7 @@ def naming_damage(path: str) -> Iterator[None]:
     try:
         yield
     except (EOFError, tarfile.TarError, gzip.BadGzipFile, zlib.error, RecursionError) as error:
-        raise damaged(path, error) from None
+        raise Damaged(path, error) from None
 
 
 def members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:

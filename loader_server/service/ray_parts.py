@@ -1,0 +1,107 @@
+"""Build the parts of a source in shards with Ray's tasks, to the same bytes as on one machine."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.urls import scheme_of
+from loader_server.messages import Failure, say
+from loader_server.service.cluster import load_ray
+from loader_server.sources.storage import objects, tree
+from loader_server.store import staging
+from loader_server.store.manifest import Shard
+from loader_server.store.parts import notes, pool
+from loader_server.store.parts.making import make_part
+from loader_server.store.parts.orders import Order, Part
+
+# A larger file of this machine is built here, as its bytes would crowd Ray's memory.
+_LARGEST_CARRIED = 1 << 30
+
+
+def _build(order: Order) -> Iterator[tuple[Shard, bytes] | Part | str]:
+    """Each of the part's shards with its bytes, and then the part. Or else an error's text."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            part = make_part(order, Path(folder), np.zeros(1, np.int64), lambda count: None)
+        except LoaderError as error:
+            yield str(error)
+            return
+        for shard in (*part.pixels, *part.index):
+            yield shard, Path(folder, shard.file_name).read_bytes()
+    yield part
+
+
+def _carried(order: Order) -> Order | None:
+    """A file of this machine goes with its task, so that the nodes need no shared disk."""
+    if scheme_of(order.shard.path):
+        return order
+    if order.shard.seen.size > _LARGEST_CARRIED:
+        return None
+    content = tree.read(order.shard.path)
+    objects.check_unchanged(order.shard.path, order.shard.seen)
+    return dataclasses.replace(order, known=[(0, content)], is_carried=True)
+
+
+def build_on_ray(
+    orders: Iterable[Order], folder: Path, report: Callable[[int], None]
+) -> Generator[int, None, None]:
+    ray = load_ray()
+    build = ray.remote(max_retries=2)(_build)
+    most, done = max(int(ray.cluster_resources().get("CPU", 1)), 1) + 1, 0
+    running: deque[tuple[Order, Any]] = deque()
+    untaken = iter(orders)
+    while True:
+        while len(running) < most and (order := next(untaken, None)):
+            carried = _carried(order)
+            running.append((order, carried and build.remote(carried)))
+        if not running:
+            return
+        order, results = running.popleft()
+        if not results or not _receive(order, results, folder):
+            list(pool.build_locally(1, [order], folder, lambda count: report(0)))
+        done += order.shard.seen.size
+        report(done)
+        yield order.number
+
+
+def _receive(order: Order, results: Any, folder: Path) -> bool:
+    """False if only this machine can build it.
+
+    Ray does not say which sample ended a worker, and a node may lack a file that a shard names.
+    """
+    ray = load_ray()
+    with contextlib.suppress(ray.exceptions.WorkerCrashedError):
+        while True:
+            while not ray.wait([results], timeout=60)[0]:
+                say("Waiting for Ray to run the build's tasks. Has it free CPUs?")
+            result = _next(results)
+            if isinstance(result, str):
+                return False
+            if isinstance(result, Part):
+                if any(problem.cause == "missing file" for problem in result.problems):
+                    return False
+                notes.put(folder, order.key, result)
+                return True
+            shard, content = result
+            (file := folder / shard.file_name).write_bytes(content)
+            staging.sync(file)
+    return False
+
+
+def _next(results: Any) -> Any:
+    ray = load_ray()
+    try:
+        return ray.get(next(results))
+    except ray.exceptions.WorkerCrashedError:
+        raise
+    except ray.exceptions.RayError as error:
+        raise Failure(
+            f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Sources in shards, which hold their samples' bytes and are each read once, in order."""

@@ -1,0 +1,142 @@
+"""Rows of Arrow, from Parquet or from a `Dataset`. A struct with `bytes` is an image."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import scheme_of
+from loader_server.codecs.errors import BadImage
+from loader_server.messages import lacking_extra
+from loader_server.sources import roots
+from loader_server.sources.formats.records import cell_of
+from loader_server.sources.readers import Files
+from loader_server.sources.shards.samples import Header, Holds, Sample
+from loader_server.sources.storage import tars
+from loader_server.sources.storage.objects import Blocks
+from loader_server.sources.table import as_utf8
+from loader_server.sources.watch import Watch
+
+_ROWS_AT_ONCE, _READ_BYTES = 64, 1 << 20
+# Hugging Face keeps these as it does an image.
+_OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
+
+
+def load_arrow() -> ModuleType:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise lacking_extra("Reading Parquet", "parquet") from None
+    return pyarrow
+
+
+def read_parquet(blocks: Blocks, header: Header, root: str | None) -> Iterator[Sample]:
+    arrow, stream = load_arrow(), io.BufferedReader(blocks)
+    try:
+        file = arrow.parquet.ParquetFile(stream, buffer_size=_READ_BYTES, pre_buffer=False)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        tars.check_expansion(blocks.path, blocks.seen.size, sum(x.total_byte_size for x in groups))
+        batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        count, start = file.metadata.num_rows, root or os.path.dirname(blocks.path)
+        name = os.path.basename(blocks.path)
+        yield from samples_of(file.schema_arrow, batches, range(count), header, name, start)
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise shortages.stated_by(error) or tars.Damaged(blocks.path, error) from None
+    finally:
+        if not blocks.closed:
+            stream.detach()
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: each for name, each in features.items() if isinstance(each, dict)}
+    return {}
+
+
+def _is_image(kind: Any) -> bool:
+    return load_arrow().types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+
+
+def _columns(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    """A struct's values are called `outer.inner`."""
+    if load_arrow().types.is_struct(array.type) and not _is_image(array.type):
+        for field, inner in zip(array.type, array.flatten(), strict=True):
+            yield from _columns(f"{name}.{field.name}", inner)
+    else:
+        yield name, array
+
+
+def _holds(array: Any, feature: dict[str, Any]) -> Holds:
+    kind = getattr(array.type, "value_type", None) if hasattr(array, "dictionary") else array.type
+    if feature.get("_type") == "ClassLabel" or "num_classes" in feature:
+        return Holds.CLASS
+    if _is_image(kind):
+        return Holds.UNREADABLE if feature.get("_type") in _OTHER_MEDIA else Holds.FILES
+    if str(kind) in ("string", "large_string", "string_view"):
+        return Holds.TEXT
+    if str(kind) in ("binary", "large_binary", "binary_view"):
+        return Holds.FILES if any(map(_seems_image, array.to_pylist())) else Holds.UNREADABLE
+    return Holds.UNREADABLE if "binary" in str(kind) else Holds.OTHER
+
+
+def _seems_image(content: bytes | None) -> bool:
+    from loader_server.codecs import images
+
+    with contextlib.suppress(BadImage):
+        return bool(content and images.read_header(content))
+    return False
+
+
+def samples_of(
+    schema: Any, batches: Iterable[Any], rows: range, header: Header, name: str, start: str
+) -> Iterator[Sample]:
+    """`name` and a row's number stand for an image without a path. Paths count from `start`."""
+    features, done, root = _features(schema), 0, roots.Root(start, Watch())
+    for batch in batches:
+        numbers = rows[done : done + len(batch)]
+        samples = [Sample(number + 1, f"{name}#{number}") for number in numbers]
+        for outer, whole in zip(batch.schema.names, batch.columns, strict=True):
+            for column, array in _columns(outer, whole):
+                if column not in header.columns:
+                    feature = features.get(column, {})
+                    header.columns[column] = holds = _holds(array, feature)
+                    if holds is Holds.CLASS and isinstance(names := feature.get("names"), list):
+                        header.class_names[column] = [as_utf8(str(each)) for each in names]
+                _fill(samples, column, header.columns[column], array, root)
+        for done, sample in enumerate(samples, done + 1):  # noqa: B020
+            header.share = done / len(rows)
+            yield sample
+    if done != len(rows):
+        raise EOFError(f"it gave {done} of its {len(rows)} rows")
+
+
+def _fill(samples: list[Sample], column: str, holds: Holds, array: Any, root: roots.Root) -> None:
+    if holds is Holds.UNREADABLE:
+        return
+    for sample, value in zip(samples, array.to_pylist(), strict=True):
+        if holds is not Holds.FILES:
+            sample.put(column, cell_of(value))
+            continue
+        is_struct = isinstance(value, dict)
+        content, path = (value["bytes"], value.get("path")) if is_struct else (value, None)
+        if content is not None or path:
+            sample.cells[column] = str(path or sample.name)
+            sample.files[column] = _beside(str(path), root) if content is None else content
+
+
+def _beside(path: str, root: roots.Root) -> bytes | tuple[str, str]:
+    """The file that a cell without bytes names."""
+    if scheme_of(path) and root.file_of(path) != path:
+        raise LoaderError(
+            f"An image is only named, as {printable(path)}. Pass that host as --root."
+        )
+    try:
+        return Files().read(roots.reference_to(root.file_of(path)))
+    except BadImage as error:
+        return error.cause, str(error)

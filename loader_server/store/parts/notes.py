@@ -1,0 +1,91 @@
+"""Notes of finished work, by key: in a stage as files, and in a version in one shard.
+
+They are what a killed build goes on from, and why an added shard builds only itself.
+"""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from loader_server import plain_json
+from loader_server.store import cache, layout, shards, staging, versions
+from loader_server.store.format2 import ShardedStore
+from loader_server.store.manifest import Manifest
+from loader_server.store.parts.orders import Part
+from loader_server.store.reader import Store
+from loader_server.store.staging import Stage
+
+_T = TypeVar("_T")
+_ENDING = ".note"
+
+
+class _Found(NamedTuple):
+    """`folder` has the shards that it names. None stands for the version that we lease."""
+
+    note: bytes
+    folder: Path | None
+
+
+def put(folder: Path, key: str, value: object) -> None:
+    draft = folder / f"{secrets.token_hex(8)}.draft"
+    draft.write_text(plain_json.dumps(value))
+    draft.replace(folder / f"{key}{_ENDING}")
+
+
+def _of_version(folder: Path, listing: Manifest) -> dict[str, bytes]:
+    with contextlib.suppress(OSError, shards.BadShard):
+        if listing.parts:
+            file = versions.shard_file(folder, listing.parts)
+            (packed,) = shards.read_values(file, listing.parts, ["notes"])
+            return msgspec.msgpack.decode(packed, type=dict[str, bytes])
+    return {}
+
+
+class Notes:
+    """Those of the previous version, of builds that did not finish, and of the cache's stores."""
+
+    def __init__(self, stage: Stage, old: Store | None) -> None:
+        self._stage = stage
+        self._found: dict[str, list[_Found]] = {}
+        for key, found in self._all(old):
+            self._found.setdefault(key, []).append(found)
+        self._used: dict[str, bytes] = {}
+
+    def _all(self, old: Store | None) -> Iterator[tuple[str, _Found]]:
+        if isinstance(old, ShardedStore):
+            for key, note in _of_version(old.folder, old.listing).items():
+                yield key, _Found(note, None)
+        for stage in staging.stages(self._stage.folder):
+            for file in stage.glob(f"*{_ENDING}"):
+                with contextlib.suppress(OSError):
+                    yield file.stem, _Found(file.read_bytes(), stage)
+        for other, listing in cache.neighbours(self._stage.folder):
+            for key, note in _of_version(other, listing).items():
+                yield key, _Found(note, other / layout.SHARDS)
+
+    def recall(self, key: str, kind: type[_T]) -> _T | None:
+        """A part's shards are then ours to commit."""
+        for note, folder in self._found.get(key, ()):
+            with contextlib.suppress(ValueError, msgspec.ValidationError):
+                value = plain_json.loads(os.fsdecode(note), kind)
+                named = [*value.index, *value.pixels] if isinstance(value, Part) else []
+                if not folder or all(self._stage.adopt(folder / x.file_name, x) for x in named):
+                    self._used[key] = note
+                    return value
+            self._stage.renew()
+        return None
+
+    def take(self, key: str) -> None:
+        """Of work that was just noted in our stage."""
+        self._used[key] = (self._stage.path / f"{key}{_ENDING}").read_bytes()
+
+    def part(self, key: str) -> Part:
+        return plain_json.loads(os.fsdecode(self._used[key]), Part)
+
+    def as_values(self) -> shards.Values:
+        return {"notes": msgspec.msgpack.encode(dict(sorted(self._used.items())))}

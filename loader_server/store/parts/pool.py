@@ -1,0 +1,96 @@
+"""Build parts on this machine's workers. Run as a module, this is one of them."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
+
+import cv2
+import msgspec
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.shortages import Shortage
+from loader_server import plain_json
+from loader_server.messages import Failure
+from loader_server.sources.storage.objects import Block
+from loader_server.store.build import explaining_failures
+from loader_server.store.parts import notes
+from loader_server.store.parts.making import make_part
+from loader_server.store.parts.orders import Order
+from loader_server.workers.ordered import run_jobs
+from loader_server.workers.pool import Crash
+from loader_server.workers.worker import serve_jobs
+
+# Workers keep a word for each shard there, with the bytes that they have read of it.
+_METER = "read"
+
+
+class _Job(msgspec.Struct):
+    """The order is JSON, as its paths may be no UTF-8."""
+
+    order: str
+    known: list[Block]
+    folder: bytes
+
+
+class _Reply(msgspec.Struct):
+    error: str = ""
+    is_failure: bool = False
+
+
+def build_locally(
+    workers: int, orders: Iterable[Order], folder: Path, report: Callable[[int], None]
+) -> Generator[int, None, None]:
+    """A sample that kills or hangs its worker twice is skipped, and its shard is read again."""
+    given, sent = itertools.tee(orders)
+    jobs = (_Job(plain_json.dumps(x.without_blocks()), x.known, bytes(folder)) for x in sent)
+    meter = folder / _METER
+    meter.touch()
+
+    def tick() -> None:
+        report(int(np.fromfile(meter, np.int64).sum()))
+
+    try:
+        replies = run_jobs(__name__, jobs, _Reply, workers, _name_of, tick=tick)
+        with contextlib.closing(replies):
+            for reply, order in zip(replies, given, strict=True):
+                if isinstance(reply, Crash):
+                    deadly = order.deadly | {reply.sample: reply.how}
+                    again = dataclasses.replace(order, deadly=deadly)
+                    yield from build_locally(1, [again], folder, report)
+                    meter.touch()
+                elif reply.error:
+                    raise (Failure if reply.is_failure else LoaderError)(reply.error)
+                else:
+                    yield order.number
+    finally:
+        meter.unlink(missing_ok=True)
+
+
+def _name_of(job: _Job, number: int) -> str:
+    return printable(f"{plain_json.loads(job.order, Order).shard.path}:{max(number, 1)}")
+
+
+def _build(job: _Job, progress: np.ndarray) -> _Reply:
+    order = dataclasses.replace(plain_json.loads(job.order, Order), known=job.known)
+    folder = Path(os.fsdecode(job.folder))
+
+    def report(count: int) -> None:
+        with contextlib.suppress(OSError), open(folder / _METER, "r+b", 0) as meter:
+            os.pwrite(meter.fileno(), np.int64(count).tobytes(), 8 * order.number)
+
+    try:
+        with explaining_failures(folder.parents[1]):
+            notes.put(folder, order.key, make_part(order, folder, progress, report))
+    except LoaderError as error:
+        return _Reply(str(error), isinstance(error, Failure | Shortage))
+    report(order.shard.seen.size)
+    return _Reply()
+
+
+if __name__ == "__main__":
+    cv2.setNumThreads(0)
+    serve_jobs(_Job, _build)

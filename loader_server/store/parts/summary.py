@@ -1,0 +1,81 @@
+"""Put the parts of a store together: its shards in order, and its description."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import Field, Schema
+from loader_server.fields.classes import Classes
+from loader_server.sources import classes
+from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.roles.overrides import column_flag
+from loader_server.sources.table import Table
+from loader_server.store import index
+from loader_server.store.manifest import Description
+from loader_server.store.parts.making import distinct
+from loader_server.store.parts.opening import Opening
+from loader_server.store.parts.orders import Part, Plan
+
+
+class Summary:
+    """`whole` is all parts so far, as one."""
+
+    def __init__(self) -> None:
+        self.whole = Part()
+        self._classes: set[str] = set()
+        self._columns: set[str] = set()
+
+    def add(self, part: Part) -> None:
+        whole = self.whole
+        whole.index += part.index
+        whole.pixels += part.pixels
+        whole.pixel_bytes += part.pixel_bytes
+        whole.tally.add(part.tally)
+        whole.problems += part.problems
+        whole.notes = distinct(whole.notes + part.notes)
+        whole.has_splits |= part.has_splits
+        whole.numbered |= part.numbered
+        whole.unlabelled += part.unlabelled
+        if part.span:
+            low, high = whole.span or part.span
+            whole.span = min(low, part.span[0]), max(high, part.span[1])
+        self._classes.update(part.classes)
+        self._columns.update(part.columns)
+
+    def _label(self, field: Field, plan: Plan) -> Field:
+        pattern, (low, high) = plan.pattern, self.whole.span or (0, 0)
+        if pattern.classes == "names":
+            named = replace(field, names=tuple(sorted(self._classes)))
+            return Classes().settled(named, {field.name: np.zeros(1, np.int64)}, ())
+        names = field.names or pattern.class_names or classes.names_of_numbers(self.whole.numbered)
+        theirs = plan.asked.like and not plan.asked.classes and plan.asked.like.field(field.name)
+        high = max(high, len(names), theirs.span[1] if theirs else 0)
+        return replace(field, names=tuple(names), span=(low, high))
+
+    def _doubts(self, source: str, plan: Plan) -> list[str]:
+        where, notes = printable(source), classes.doubtful_names(source, sorted(self._classes))
+        if count := self.whole.unlabelled:
+            notes.append(
+                f"{where}: {count} samples outside the test split have the class -1, which "
+                "means none. Leave them out, or have the loss ignore -1."
+            )
+        return notes + [
+            f"{where}: no shard has the column {printable(column.name)}. Correct "
+            f"{column_flag(column.name, column.role)}, or leave it out."
+            for column in plan.pattern.columns
+            if column.name not in self._columns
+        ]
+
+    def describe(self, source: str, opening: Opening, plan: Plan, recipe: str) -> Description:
+        whole, pattern = self.whole, plan.pattern
+        given = {name: x for name, x in pattern.assumed.items() if name not in opening.guessed}
+        reading = Table(source, plan.asked.format, np.zeros(0, np.int64), [])
+        reading.splits = reading.lines if whole.has_splits else None
+        reading.roles, reading.remarks = opening.roles, opening.remarks
+        reading.assumed = Assumptions(given, dict(opening.guessed))
+        later = distinct(opening.warnings + whole.notes + self._doubts(source, plan))
+        reading.notes = opening.warnings + later
+        schema = Schema(self._label(x, plan) if x.name == "label" else x for x in pattern.schema)
+        return index.describe(
+            reading, schema, plan.settings, whole.tally, opening.mirror, whole.problems, recipe
+        )

@@ -1,0 +1,154 @@
+"""A bad sample is skipped and named. A bad shard is an error, and never a smaller data set."""
+
+import gzip
+import random
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from loader_client import LoaderError
+from loader_server.sources.storage import tars
+from tests.support import data, packed
+from tests.support.sources import store_of
+
+GOOD = [(f"{at}.{x}", y) for at in range(8) for x, y in (("jpg", packed.photo(at)), ("cls", b"1"))]
+
+
+def problems(source, *words):
+    with store_of(source, *words) as store:
+        assert bool(store.description.of_skipped) == bool(store.problems())
+        return len(store), [str(each) for each in store.problems()]
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"x.cls": b"1"}, "x.cls has no image"),
+        ({"x.jpg": packed.photo(0)}, "x.jpg has no label"),
+        ({"x.jpg": b"junk", "x.cls": b"1"}, "x.jpg is no image"),
+        ({"x.jpg": packed.photo(0), "x.cls": b"cat"}, "x.jpg: the class 'cat' is not a whole"),
+        ({"x.jpg": packed.photo(0), "x.cls": b"1", "x.json": b"{"}, "x.json is not whole JSON"),
+        ({"x.jpg": packed.photo(0), "x.cls": b"\xff"}, "x.cls is not text in UTF-8"),
+        ({"x.jpg": packed.photo(0), "x.txt": bytes(2**20 + 1)}, "x.txt is past the limit of 1 MiB"),
+        ({"../x.jpg": packed.photo(0), "../x.cls": b"1"}, "has '..' in its name"),
+        ([("x.jpg", packed.photo(0)), ("x.cls", b"1"), ("x.cls", b"2")], "x.cls is a second label"),
+    ],
+)
+def test_a_bad_sample_is_reported_with_its_shard_and_member(tmp_path, members, message):
+    bad = list(members.items()) if isinstance(members, dict) else members
+    leftovers = [("__MACOSX/._0.jpg", b"?"), ("._1.jpg", b"?")]
+    file = packed.archive(tmp_path / "a.tar", [*GOOD[:4], *leftovers, *bad, *GOOD[4:]])
+    count, (problem,) = problems(file)
+    assert count == 8 and problem.startswith(f"{file}:3: ") and message in problem
+    with pytest.raises(LoaderError, match="a.tar:3: .*--strict"):
+        data.build(file, strict=True)
+
+
+def test_a_member_past_the_limit_is_passed_over_unread(tmp_path):
+    whole, huge = packed.archive(tmp_path / "a.tar", GOOD).read_bytes(), tarfile.TarInfo("big.jpg")
+    huge.size = 3 << 30
+    with open(tmp_path / "a.tar", "wb") as file:
+        file.write(huge.tobuf())
+        file.seek(huge.size, 1)
+        file.write(whole)
+    count, (problem,) = problems(tmp_path / "a.tar")
+    assert count == 8 and "big.jpg is past the limit of 2 GiB" in problem
+    count, (problem,) = problems(tmp_path / "a.tar", "--format", "images")
+    assert count == 8 and "big.jpg is past the limit of 2 GiB" in problem
+
+
+@pytest.mark.parametrize("name", ["1.tar", "1.tar.gz", "1.parquet"])
+def test_a_shard_that_is_cut_anywhere_is_an_error(tmp_path, name):
+    for file in (tmp_path / name.replace("1", "0"), tmp_path / name):
+        packed.parquet(file, packed.dataset(8)) if "parquet" in name else packed.archive(file, GOOD)
+    whole = file.read_bytes()
+    end = len(whole.rstrip(b"\0")) if name == "1.tar" else len(whole)
+    cuts = [0, 1, end - 1, *random.Random(0).sample(range(end), 8), *range(512, end, 512)]
+    for cut in cuts:
+        file.write_bytes(whole[:cut])
+        with pytest.raises(LoaderError, match=f"{name} is cut short or damaged"):
+            store_of(tmp_path / "*")
+
+
+def test_a_bad_header_or_checksum_is_no_end(tmp_path):
+    whole = packed.archive(tmp_path / "a.tar", GOOD).read_bytes()
+    at, zipped = whole.index(b"5.jpg"), gzip.compress(whole)
+    for content in (whole[:at] + b"?" + whole[at + 1 :], zipped[:-8] + bytes(4) + zipped[-4:]):
+        (tmp_path / "a.tar").write_bytes(content)
+        with pytest.raises(LoaderError, match="a.tar is cut short or damaged"):
+            store_of(tmp_path / "a.tar")
+
+
+def test_tars_that_were_put_end_to_end_are_read_whole(tmp_path):
+    one, other = (packed.archive(tmp_path / "a.tgz", x).read_bytes() for x in (GOOD[:6], GOOD[6:]))
+    (tmp_path / "a.tgz").write_bytes(one + other)
+    assert problems(tmp_path / "a.tgz") == (8, [])
+
+
+def test_what_expands_without_end_is_refused(tmp_path, monkeypatch):
+    huge = tarfile.TarInfo("0.jpg")
+    huge.size = 1 << 40
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(huge.tobuf() + bytes(1 << 20)))
+    with pytest.raises(LoaderError, match="expands to at least 1024.00 GiB"):
+        store_of(tmp_path / "a.tgz")
+    monkeypatch.setattr(tars, "_ALLOWED_BYTES", 1 << 20)
+    for name in ("b.zip", "b.tgz"):
+        file = packed.archive(tmp_path / name, {f"{at}.bmp": bytes(1 << 20) for at in range(20)})
+        with pytest.raises(LoaderError, match=f"{name} has .* past the limit"):
+            store_of(file)
+
+
+def test_null_cells_skip_their_samples(tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    images = [{"bytes": packed.photo(at), "path": None} for at in range(8)]
+    images[1:3] = [None, {"bytes": None, "path": None}]
+    rows = pyarrow.table({"image": images, "label": [0, 1, 2, None, 4, 5, 6, 7]})
+    pyarrow.parquet.write_table(rows, tmp_path / "a.parquet")
+    count, found = problems(tmp_path / "a.parquet")
+    assert count == 5 and [each.split(":")[1] for each in found] == ["2", "3", "4"]
+    assert "has no image" in found[0] and "has no label" in found[2]
+
+
+@pytest.mark.parametrize(
+    ("word", "flags", "message"),
+    [
+        ("part-{000..002}.tar", [], r"part-002\.tar does not exist"),
+        ("none-*.tar", [], "matches no file"),
+        ("part-{0..99999999}.tar", [], "more than 100000 shards"),
+        ("part-*.tar", ["--list", "labels.csv"], "labels.csv is no tar or Parquet"),
+        ("part-*.tar", ["--per-image"], "takes no --per-image"),
+        ("part-*.tar", ["--column", "label=image"], "cannot be read as image"),
+    ],
+)
+def test_shards_that_are_named_wrongly_are_refused(tmp_path, monkeypatch, word, flags, message):
+    packed.shards(tmp_path, 2, 2)
+    monkeypatch.chdir(tmp_path)
+    data.listing(tmp_path, ["a.jpg,1"], "labels.csv")
+    with pytest.raises(LoaderError, match=message):
+        store_of(word, *flags)
+
+
+def test_members_that_are_no_neighbours_are_explained(tmp_path):
+    with pytest.raises(LoaderError, match="tar --sort=name"):
+        store_of(packed.archive(tmp_path / "a.tar", GOOD[::2] + GOOD[1::2]))
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "line"),
+    [
+        ("pyarrow", "a.parquet", "pip install pyarrow"),
+        ("fsspec", "s3://b/a.tar", "pip install s3fs"),
+    ],
+)
+def test_a_missing_library_gets_the_line_that_installs_it(tmp_path, module, source, line):
+    (tmp_path / "a.parquet").touch()
+    code = (
+        f"import sys; sys.modules['{module}'] = None; import loader_server.cli.main as m; m.run()"
+    )
+    command = [sys.executable, "-c", code, "build", "--list", source]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 2 and ended.stderr.strip().endswith(line)

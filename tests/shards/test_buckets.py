@@ -1,0 +1,187 @@
+"""Sources and stores in a real S3 server on loopback, with faults put in."""
+
+import functools
+import http.server
+import secrets
+import threading
+
+import numpy as np
+import pytest
+
+from loader_client import ZmqDataset
+from loader_client.protocol import paths, urls
+from loader_server.store import folder as folders
+from tests.support import buckets, data, packed, servers
+from tests.support.data import PHOTO_OPS
+
+IMPATIENT = (
+    "import loader_server.sources.storage.remote as remote, loader_server.cli.main as main;"
+    "remote._FIRST_PAUSE = 0.001; main.run()"
+)
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    with buckets.running() as address:
+        yield address
+
+
+@pytest.fixture
+def bucket(endpoint, monkeypatch, tmp_path):
+    for name, value in buckets.environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
+    own = buckets.Bucket(endpoint, f"b{secrets.token_hex(4)}")
+    yield own
+    own.faults()
+
+
+def run(*flags):
+    with servers.python(IMPATIENT, *flags, stderr=-1) as process:
+        said = process.communicate(timeout=200)[1]
+    assert "Traceback" not in said
+    return process.returncode, said
+
+
+def fingerprint(source, folder, *flags):
+    status, said = run("build", "--list", source, "--store", folder, *flags)
+    assert status == 0, said
+    with folders.open_store(folder) as store:
+        return store.fingerprint
+
+
+def fault(method, part, action, **counts):
+    return {"method": method, "part": part, "action": action, **counts}
+
+
+def gets(log):
+    return [path.rpartition("/")[2] for method, path, _ in log if method == "GET"]
+
+
+def test_every_source_gives_its_local_store_through_faults(tmp_path, bucket):
+    here = tmp_path / "data"
+    packed.shards(here / "tars", 5, 3)
+    packed.parquet(here / "hub/train-0.parquet", packed.dataset(9))
+    packed.files(here / "my files", 20)
+    packed.archive(here / "a.zip", packed.contents(here / "my files"))
+    bucket.put(here)
+    for name in ("tars/*.tar", "hub", "a.zip/train.txt", "my files/train.txt"):
+        bucket.faults(
+            *(fault(method, "", "503", hit=2) for method in ("GET", "LIST", "HEAD")),
+            *(
+                fault(method, "", "cut", hit=2, skip=skip)
+                for method, skip in (("GET", 0), ("LIST", 1))
+            ),
+        )
+        with data.build(here / name) as store:
+            assert fingerprint(f"{bucket.url}/{name}", tmp_path / "store") == store.fingerprint
+
+
+def test_shards_are_read_once_and_then_only_looked_at(tmp_path, bucket):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 40, 99, 99, 3), np.uint8)
+    for at, images in enumerate(noise):
+        rows = [{"__key__": f"{k}", "ppm": x} for k, x in enumerate(images)]
+        size = packed.shard(tmp_path / f"data/{at}.tar", rows).stat().st_size
+    bucket.put(tmp_path / "data")
+    bucket.faults()
+    fingerprint(f"{bucket.url}/{{0..1}}.tar", tmp_path / "store")
+    assert sum(count for method, _, count in bucket.faults() if method == "GET") == 2 * size
+    fingerprint(f"{bucket.url}/{{0..1}}.tar", tmp_path / "store")
+    assert [method for method, _, _ in bucket.faults()] == ["HEAD"] * 2
+    fingerprint(f"{bucket.url}/*.tar", tmp_path / "store")
+    assert set(gets(bucket.faults())) == {"2.tar"}
+
+
+def test_what_cannot_be_reached_is_an_error(tmp_path, bucket, monkeypatch):
+    packed.shards(tmp_path / "data", 5, 2)
+    packed.files(tmp_path / "data", 6)
+    bucket.put(tmp_path / "data")
+    for name, faulty, message in (
+        ("*.tar", fault("LIST", "", "503", skip=1), "in 7 tries"),
+        ("train.txt", fault("GET", "00004.jpg", "503"), "00004.jpg cannot be read, in 7 tries"),
+        ("*.tar", fault("GET", "part-003", "replace"), "part-003.tar changed while it was being"),
+    ):
+        bucket.faults(faulty)
+        status, said = run("build", "--list", f"{bucket.url}/{name}", "--store", tmp_path / "s")
+        assert status == 1 and message in said and not (tmp_path / "s/manifest.json").exists()
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "wrong")
+    status, said = run("build", "--list", f"{bucket.url}/*.tar")
+    assert status == 2 and "access is denied" in said and "AWS_ACCESS_KEY_ID" in said
+    monkeypatch.setenv("AWS_ENDPOINT_URL", servers.free_address().replace("tcp", "http"))
+    assert "in 7 tries" in run("build", "--list", f"{bucket.url}/*.tar")[1]
+
+
+def test_a_store_is_published_with_its_manifest_last_and_copied_once(tmp_path, bucket):
+    source, url = packed.shards(tmp_path / "data", 4, 3), f"{bucket.url}/my.store"
+    bucket.faults(fault("PUT", ".mdb", "503", skip=3))
+    assert run("build", "--list", source, "--store", url)[0] == 1
+    assert "my.store/manifest.json" not in bucket.keys()
+    bucket.faults()
+    assert run("build", "--list", source, "--store", url)[0] == 0
+    puts = [path for method, path, _ in bucket.faults() if method == "PUT"]
+    count = sum(key.endswith(".mdb") for key in bucket.keys())
+    assert puts[-1].endswith("manifest.json") and len(puts) == count - 3 + 1
+
+    bucket.faults(fault("GET", ".mdb", "503", skip=4))
+    assert run("check", "--store", url)[0] == 1
+    bucket.faults(fault("GET", ".mdb", "cut", hit=1))
+    with ZmqDataset(url, PHOTO_OPS) as copy, ZmqDataset(str(source), PHOTO_OPS) as local:
+        assert servers.digests(copy) == servers.digests(local)
+    assert sum(name.endswith(".mdb") for name in gets(bucket.faults())) == count - 4 + 1
+    assert run("check", "--store", url)[0] == 0 and gets(bucket.faults()) == ["manifest.json"]
+
+
+def test_a_damaged_copy_is_refused_and_other_files_are_left_alone(tmp_path, bucket):
+    source, url = packed.shards(tmp_path / "data", 1, 3), f"{bucket.url}/store"
+    assert run("build", "--list", source, "--store", url)[0] == 0
+    bucket.faults(fault("HEAD", ".mdb", "replace", hit=1))
+    status, said = run("check", "--store", url)
+    assert status == 2 and "fails its checksum" in said
+    bucket.put(tmp_path / "data", "theirs/")
+    assert "did not make" in run("build", "--list", source, "--store", f"{bucket.url}/theirs")[1]
+
+
+def test_a_signed_query_is_in_no_store_log_or_status(tmp_path, bucket):
+    packed.shard(tmp_path / "data/a.tar", packed.samples(4))
+    bucket.put(tmp_path / "data")
+    with bucket.client() as client:
+        signed = client.generate_presigned_url(
+            "get_object", {"Bucket": bucket.name, "Key": "a.tar"}
+        )
+    with servers.Server("--list", signed) as server, ZmqDataset(signed, PHOTO_OPS) as ds:
+        shown = [server.log(), repr(ds), servers.run("status", "--json").stdout]
+        assert len(ds.dataset) == 4 and urls.public(signed) in shown[-1]
+        files = [*paths.cache_home().rglob("*"), *paths.runtime_folder().iterdir()]
+        shown += [file.read_text("latin-1") for file in files if file.is_file()]
+    bucket.faults(fault("GET", "", "503"), fault("HEAD", "", "503"))
+    shown += [run("build", "--list", signed, *more)[1] for more in ([], [signed])]
+    shown += [run("build", "--list", f"s3://{buckets.KEY}:a/b@{bucket.name}/a.tar")[1]]
+    assert "Signature" in signed and not any(buckets.KEY in x or "Signature" in x for x in shown)
+
+
+def test_a_plain_web_server_with_a_password_gives_shards_and_lists(tmp_path):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if self.headers["Authorization"] == "Basic bWU6aHVudGVyMg==":
+                return super().send_head()
+            return self.send_error(401)
+
+        def log_message(self, *_):
+            pass
+
+    packed.shards(here := tmp_path / "data", 2, 3)
+    packed.files(here / "my files", 3)
+    handler = functools.partial(Handler, directory=here)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            for name in ("part-{000..001}.tar", "my files/train.txt"):
+                url = f"http://me:hunter2@127.0.0.1:{server.server_port}/{name}"
+                with data.build(here / name) as store:
+                    assert fingerprint(url, tmp_path / "store") == store.fingerprint
+                assert b"hunter2" not in b"".join(packed.contents(tmp_path / "store").values())
+            said = run("build", "--list", url.replace("hunter2", "hunter3"))[1]
+            assert "access is denied" in said and "hunter" not in said
+        finally:
+            server.shutdown()

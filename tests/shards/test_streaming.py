@@ -1,0 +1,133 @@
+"""A build reads only the shards that no earlier build has finished."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from loader_client import LoaderError
+from loader_server.sources.storage import objects
+from loader_server.store import folder as folders
+from loader_server.store import format2, staging
+from loader_server.store.parts import making
+from tests.support import data, packed, servers
+
+
+def rebuilt(source, folder=None):
+    """The shards that were built, and the fingerprint."""
+    with data.build(source, folder, built=(built := [])) as store:
+        store.verify_files()
+        assert sorted(store.files()) == sorted((store.folder / "shards").iterdir())
+        return built, store.fingerprint
+
+
+@pytest.mark.parametrize("store", [None, "store"])
+def test_an_added_shard_builds_only_itself(tmp_path, store):
+    folder, source = store and tmp_path / store, packed.shards(tmp_path, 3, 4)
+    assert len(rebuilt(source, folder)[0]) == 3 and rebuilt(source, folder)[0] == []
+    for name in ("part-003.tar", "part-.tar", "part-001.tar"):
+        packed.shard(tmp_path / name, packed.samples(2, 50))
+        assert rebuilt(source, folder) == ([name], rebuilt(source, tmp_path / f"for {name}")[1])
+    (tmp_path / "part-002.tar").unlink()
+    assert rebuilt(source, folder) == ([], rebuilt(source, tmp_path / "fewer")[1])
+    assert rebuilt(tmp_path / "part-{000..001}.tar", folder)[0] == []
+
+
+def test_each_byte_is_read_once_and_in_order(tmp_path, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 1100, 12, 12, 3), np.uint8)
+    for at, images in enumerate(noise):
+        packed.shard(
+            tmp_path / f"{at}.tar", [{"__key__": f"{k}", "ppm": x} for k, x in enumerate(images)]
+        )
+    reads, read = {}, objects.Blocks._read_here
+
+    def noting(blocks, start, stop):
+        reads.setdefault(blocks.path, []).append((start, stop))
+        return read(blocks, start, stop)
+
+    monkeypatch.setattr(objects.Blocks, "_read_here", noting)
+    monkeypatch.setattr(making, "_MOST_ROWS", 1000)
+    with data.build(tmp_path / "*.tar") as store:
+        assert np.array_equal(data.levels(store, []), noise.reshape(-1, 12, 12, 3))
+        assert len(store.listing.index) == 6
+    for path, spans in reads.items():
+        starts, stops = zip(*spans, strict=True)
+        assert [*starts, os.path.getsize(path)] == [0, *stops] and len(spans) > 2
+    reads.clear()
+    data.build(tmp_path / "*.tar").close()
+    assert not reads
+
+
+def test_a_killed_build_goes_on_from_its_finished_shards(tmp_path):
+    rows, folder = packed.samples(1)[0], tmp_path / "store"
+    for at in range(8):
+        packed.shard(tmp_path / f"{at}.tar", [rows | {"__key__": f"{at}-{k}"} for k in range(300)])
+    flags = ["build", "--list", tmp_path / "*.tar", "--store", folder, "--workers", "1"]
+    with subprocess.Popen([*servers.COMMAND, *flags]) as process:
+        servers.until(
+            lambda: len(list(folder.glob("building/*/*.note"))) >= 3, "two parts", pause=0.005
+        )
+        process.kill()
+    built, fingerprint = rebuilt(tmp_path / "*.tar", folder)
+    assert 0 < len(built) <= 6 and "0.tar" not in built and not staging.stages(folder)
+    assert fingerprint == rebuilt(tmp_path / "*.tar")[1]
+
+
+def test_a_build_that_a_cut_shard_stopped_keeps_the_others(tmp_path):
+    source = packed.shards(tmp_path, 3, 4)
+    whole = (file := tmp_path / "part-002.tar").read_bytes()
+    file.write_bytes(whole[:3000])
+    ended = servers.run("build", "--list", source)
+    assert ended.returncode == 2 and "part-002.tar is cut short" in ended.stderr
+    file.write_bytes(whole)
+    assert rebuilt(source)[0] == ["part-002.tar"]
+
+
+CRASHING = """
+import os, sys
+if "loader_server.store.parts.pool" in sys.orig_argv:
+    from loader_server.sources.readers import Carried
+    read = Carried.read
+    Carried.read = lambda *given: os.kill(os.getpid(), 11) if given[1] == b"3 0" else read(*given)
+"""
+
+
+def test_a_sample_that_crashes_the_decoder_is_skipped(tmp_path):
+    packed.shard(tmp_path / "0.tar", packed.samples(5))
+    packed.shard(tmp_path / "1.tar", packed.samples(2))
+    (tmp_path / "sitecustomize.py").write_text(CRASHING)
+    own = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+    ended = servers.run("build", "--list", tmp_path / "*.tar", "--store", tmp_path / "s", env=own)
+    assert "0.tar:3: 00002.jpg stops the decoder (SIGSEGV)" in ended.stderr
+    with folders.open_store(tmp_path / "s") as store:
+        assert store.column("label").tolist() == [0, 1, 3, 4, 0, 1]
+
+
+def test_check_and_preview_take_shards_and_leave_no_store(tmp_path):
+    source = packed.shards(tmp_path / "data", 2, 5)
+    packed.archive(tmp_path / "data/part-002.tar", {"x.jpg": b"junk", "x.cls": b"1"})
+    ended = servers.run("check", "--list", source, "--json")
+    report = json.loads(ended.stdout)
+    assert (ended.returncode, report["samples"], report["skipped"]) == (2, 10, 1)
+    assert servers.run("preview", "--list", source, "--out", tmp_path / "a.png").returncode == 0
+    assert not (tmp_path / "cache/loader-server/stores").exists()
+    assert servers.run("build", "--list", source, *report["flags"]).returncode == 0
+    assert "nothing to clean" in servers.run("clean").stdout
+    assert rebuilt(source)[1] == report["fingerprint"]
+
+
+def test_a_large_index_is_verified_again_once_its_files_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(format2, "_ALWAYS_VERIFIED", 0)
+    with data.build(packed.shards(tmp_path, 1, 4)) as store:
+        store.verify_index()
+        with monkeypatch.context() as patch:
+            patch.delattr(format2.ShardedStore, "values")
+            store.verify_index()
+        file = store.folder / "shards" / store.listing.index[0].file_name
+        with file.open("r+b") as opened:
+            opened.seek(file.read_bytes().index(b"00001.jpg"))
+            opened.write(b"9")
+        with pytest.raises(LoaderError, match="fails its checksum"):
+            store.verify_index()
