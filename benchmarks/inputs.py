@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import cv2
@@ -209,10 +209,16 @@ def report(rows: list[tuple[str, float, str, float | None]]) -> list[dict]:
 
 
 def run_parts(
-    name: str, description: str, parts: dict, flags: argparse.ArgumentParser | None = None
+    name: str,
+    description: str,
+    parts: dict,
+    flags: argparse.ArgumentParser | None = None,
+    on_request: Sequence[str] = (),
 ) -> None:
     """Run each part, a function from `Inputs` to rows for `report`, and save what they found."""
     flags = flags or parser(description)
-    flags.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    flags.add_argument(
+        "--only", nargs="+", choices=parts, default=[x for x in parts if x not in on_request]
+    )
     with prepared(flags.parse_args()) as data:
         data.save(name, {part: report(parts[part](data)) for part in data.flags.only})

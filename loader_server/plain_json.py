@@ -13,4 +13,4 @@ def dumps(value: object) -> str:
 
 
 def loads(text: str, kind: type[_Value]) -> _Value:
-    return msgspec.convert(json.loads(text), kind)
+    return msgspec.convert(json.loads(text), kind, str_keys=True)

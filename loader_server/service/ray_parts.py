@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
-from loader_server.sources.storage import objects, tree
+from loader_server.sources.storage import objects
 from loader_server.store import staging
 from loader_server.store.manifest import Shard
 from loader_server.store.parts import notes, pool
@@ -44,7 +45,8 @@ def _carried(order: Order) -> Order | None:
         return order
     if order.shard.seen.size > _LARGEST_CARRIED:
         return None
-    content = tree.read(order.shard.path)
+    with io.BufferedReader(objects.Blocks(order.shard.path, order.shard.seen)) as file:
+        content = file.read()
     objects.check_unchanged(order.shard.path, order.shard.seen)
     return dataclasses.replace(order, known=[(0, content)], is_carried=True)
 
@@ -65,6 +67,7 @@ def build_on_ray(
             return
         order, results = running.popleft()
         if not results or not _receive(order, results, folder):
+            say(f"{printable(order.shard.path)} is built on this machine, as Ray cannot build it.")
             list(pool.build_locally(1, [order], folder, lambda count: report(0)))
         done += order.shard.seen.size
         report(done)

@@ -89,6 +89,7 @@ def test_ray_builds_shards_to_the_same_bytes(tmp_path):
     for store, flags in (("here", []), ("ray", ["--ray", "local"])):
         ended = servers.run("build", "--list", source, "--store", tmp_path / store, *flags)
         assert ended.returncode == 0 and "x.jpg is no image" in ended.stderr, ended.stderr
+        assert "on this machine" not in ended.stderr
     here, ray = (packed.contents(tmp_path / store / "shards") for store in ("here", "ray"))
     manifests = {(tmp_path / store / "manifest.json").read_bytes() for store in ("here", "ray")}
     assert here == ray and len(manifests) == 1

@@ -116,11 +116,11 @@ def test_a_store_is_published_with_its_manifest_last_and_copied_once(tmp_path, b
     source, url = packed.shards(tmp_path / "data", 4, 3), f"{bucket.url}/my.store"
     bucket.faults(fault("PUT", ".mdb", "503", skip=3))
     assert run("build", "--list", source, "--store", url)[0] == 1
-    assert "my.store/manifest.json" not in bucket.keys()
+    assert "my.store/manifest.json" not in bucket.names()
     bucket.faults()
     assert run("build", "--list", source, "--store", url)[0] == 0
     puts = [path for method, path, _ in bucket.faults() if method == "PUT"]
-    count = sum(key.endswith(".mdb") for key in bucket.keys())
+    count = sum(key.endswith(".mdb") for key in bucket.names())
     assert puts[-1].endswith("manifest.json") and len(puts) == count - 3 + 1
 
     bucket.faults(fault("GET", ".mdb", "503", skip=4))

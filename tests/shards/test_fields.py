@@ -116,8 +116,8 @@ def plain(at):
         ),
         (lambda at: {"json": {"a": 5}}, lambda at: {"json": {"a": 2**40 + 1}}, "float32"),
         (
-            lambda at: {"json": {"labels": ["a", "b"]}},
-            lambda at: {"json": {"labels": ["c"]}},
+            lambda at: {"cls": None, "json": {"labels": ["a", "b"]}},
+            lambda at: {"cls": None, "json": {"labels": ["c"]}},
             "new tags",
         ),
     ],

@@ -81,7 +81,7 @@ class Bucket:
                 key = f"{prefix}{file.relative_to(folder)}"
                 client.put_object(Bucket=self.name, Key=key, Body=file.read_bytes())
 
-    def keys(self):
+    def names(self):
         with self.client() as client:
             return [each["Key"] for each in client.list_objects(Bucket=self.name)["Contents"]]
 
