@@ -6,6 +6,7 @@ does not.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -129,13 +130,16 @@ def _blend_columns(
         weights = (code.load(start, I8, pixels[0].lanes) for start in starts)
         return total(map(code.dot_pairs, pixels, weights))
 
+    def pixels_at(
+        read: Callable[[Value, range], list[Value]], count: int, each: range, x: Value
+    ) -> Value:
+        return in_order(to_levels(code, blend(read, x, each), blend(read, x + count, each)))
+
     for read, count in [(far, 4), (near, 8)][: 1 + code.is_wide]:
         with code.when(is_near.equals(int(read is near))):
             for sink in sinks(code, out, plane, terms):
                 for each in _each_count(code, pairs):
-                    with code.loop(padded, 2 * count) as x:
-                        halves = blend(read, x, each), blend(read, x + count, each)
-                        sink(x, in_order(to_levels(code, *halves)))
+                    sink(padded, 2 * count, functools.partial(pixels_at, read, count, each))
 
 
 @part(SOURCE_TYPE, TABLE, TABLE, TARGET_TYPE, types.int64, types.int64, AHEAD)

@@ -9,12 +9,12 @@ from numba import from_dtype, types
 
 from loader_server.kernels.code import Code, routine
 from loader_server.kernels.compiler import helper, keep, kernel, part
-from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Value
+from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Value, joined
 
 # In the order of fields.PIXEL_TYPES.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(4)
 _BYTES = (4, 2, 2, 1)
-_STREAMED_FROM = 512
+_STREAMED_FROM, _LINE_FLOATS = 512, 16
 
 # Where one image goes. `terms` holds three factors, then three offsets.
 TARGET = np.dtype(
@@ -25,8 +25,10 @@ TARGET = np.dtype(
     align=True,
 )
 TARGET_TYPE = from_dtype(TARGET)
-# It takes a column, and the pixels from there: as RGBX, or as 32-bit levels for each channel.
-Sink = Callable[[Value, Value | list[Value]], None]
+# The pixels from a column: as RGBX, or as 32-bit levels for each channel.
+_Pixels = Callable[[Value], Value | list[Value]]
+# It takes a row's length, and how many pixels its last argument gives at a time.
+Sink = Callable[[Value, int, _Pixels], None]
 
 
 def _to_float16(values: Value) -> Value:
@@ -111,23 +113,26 @@ def channels_of(pixels: Value) -> list[Value]:
 
 
 def sinks(code: Code, out: Value, plane: Value, terms: Value) -> Iterator[Sink]:
-    """Code for each way in which a filter's last loop hands on the pixels from a column.
+    """Code for each way in which a filter's last loop hands on a row's pixels.
 
     With a `plane` from `plane_bytes` they go straight to the batch, as floats, so that filtering
     goes on while the memory takes them. With 0, `out` is a row of RGBX.
     """
 
-    def to_row(x: Value, pixels: Value | list[Value]) -> None:
-        if isinstance(pixels, list):
-            pixels = pixels[0] | pixels[1] << 8 | pixels[2] << 16
-        code.store(out + x * 4, pixels)
+    def to_row(length: Value, step: int, pixels_at: _Pixels) -> None:
+        with code.loop(length, step) as x:
+            if isinstance(pixels := pixels_at(x), list):
+                pixels = pixels[0] | pixels[1] << 8 | pixels[2] << 16
+            code.store(out + x * 4, pixels)
 
-    def to_batch(x: Value, pixels: Value | list[Value]) -> None:
-        for channel, levels in enumerate(
-            pixels if isinstance(pixels, list) else channels_of(pixels)
-        ):
-            floats = _convert(levels, FLOAT32, factors[channel], offsets[channel])
-            code.store(out + plane * channel + x * 4, floats, stream=True)
+    def to_batch(length: Value, step: int, pixels_at: _Pixels) -> None:
+        # A whole cache line of one plane at a time: AMD's Zen 3 is slow to stream halves in turns.
+        with code.loop(length, _LINE_FLOATS) as x:
+            runs = [pixels_at(x + at) for at in range(0, _LINE_FLOATS, step)]
+            planes = (run if isinstance(run, list) else channels_of(run) for run in runs)
+            for channel, levels in enumerate(zip(*planes, strict=True)):
+                floats = _convert(joined(levels), FLOAT32, factors[channel], offsets[channel])
+                code.store(out + plane * channel + x * 4, floats, stream=True)
 
     with code.when(plane.equals(0)):
         yield to_row

@@ -7,6 +7,7 @@ group of columns, a vector for each channel, with the rows' levels side by side 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -201,20 +202,22 @@ def _down(
             levels = code.load(_in_line(line, x, channel), I16, 2 * code.lanes)
             total.add(code.dot_pairs(levels, own))
 
+    def pixels_at(first: list[tuple[Value, Value]], x: Value) -> list[Value]:
+        sums, count = _sums(bits, code.lanes, 3), len(first)
+        for line, own in first:
+            add(sums, x, line, own)
+        if count in (0, _UNROLLED[-1]):
+            with code.loop(pairs - count) as pair:
+                add(sums, x, *tap(pair + count))
+        return [each.within(0, 255) for each in _levels(sums, bits)]
+
     for sink in sinks(code, out, plane, terms):
         # The first few taps stay in registers for the whole row.
         for count in (0, *_UNROLLED):
             unrolled = (pairs < _UNROLLED[0]).choose(0, pairs.at_most(_UNROLLED[-1]))
             with code.when(unrolled.equals(count)):
                 first = [tap(pair) for pair in range(count)]
-                with code.loop(padded, code.lanes) as x:
-                    sums = _sums(bits, code.lanes, 3)
-                    for line, own in first:
-                        add(sums, x, line, own)
-                    if count in (0, _UNROLLED[-1]):
-                        with code.loop(pairs - count) as pair:
-                            add(sums, x, *tap(pair + count))
-                    sink(x, [each.within(0, 255) for each in _levels(sums, bits)])
+                sink(padded, code.lanes, functools.partial(pixels_at, first))
 
 
 @part(SOURCE_TYPE, TABLE, TABLE, *[types.int64] * 2, TARGET_TYPE, *[types.int64] * 2, AHEAD)

@@ -132,10 +132,10 @@ def _sample_bilinear(
         return bilinear.to_levels(code, *halves)
 
     for sink in sinks(code, out, plane, terms):
-        with code.when(inside.equals(0)), code.loop(width, code.lanes) as x:
-            sink(x, sample(x))
-        with code.when(inside > 0), code.loop(width, code.lanes) as x:
-            sink(x, _filled(code, sample(x), inside, x, fill))
+        with code.when(inside.equals(0)):
+            sink(width, code.lanes, sample)
+        with code.when(inside > 0):
+            sink(width, code.lanes, lambda x: _filled(code, sample(x), inside, x, fill))
 
 
 def _cubic(point: Value, size: Value) -> tuple[list[Value], list[Value]]:
