@@ -32,8 +32,10 @@ gpu-check:
 peers: .venv/bench.installed
 	tools/install_peers
 
+# An older pip searches without end for a boto3 that fits s3fs.
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	tools/link_torch $(PYTHON)
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
