@@ -128,6 +128,22 @@ def build(file: Path, store: Path, *flags: str, release: Path | None = None) -> 
     return time.perf_counter() - began
 
 
+def tiny_image(rng: np.random.Generator) -> bytes:
+    return b"P6 4 4 255\n" + rng.bytes(48)
+
+
+def tiny_list(folder: Path, count: int) -> Path:
+    """Each sample has its own path and blob: 1,000 files under 1,000 linked folders."""
+    if not (files := folder / "tiny-files").exists():
+        files.mkdir()
+        for at in range(1000):
+            (files / f"n_{at}.ppm").write_bytes(tiny_image(np.random.default_rng(at)))
+            (folder / f"n{at:08}").symlink_to(files.name)
+    lines = (f"n{at // 1000:08}/n_{at % 1000}.ppm {at // 1000}\n" for at in range(count))
+    (folder / f"tiny-{count}.txt").write_text("".join(lines))
+    return folder / f"tiny-{count}.txt"
+
+
 def within(release: Path | None) -> dict:
     """Arguments that make a subprocess run the code in this checkout."""
     if release is None:

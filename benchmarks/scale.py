@@ -69,19 +69,9 @@ def parsing(data: inputs.Inputs) -> list[tuple]:
 
 
 def memory(data: inputs.Inputs) -> list[tuple]:
-    """Each sample has its own path and blob: 1,000 tiny files under 1,000 linked folders."""
-    folder = data.folder / "tiny"
-    (folder / "files").mkdir(parents=True)
-    for at in range(1000):
-        (folder / f"files/{at}.ppm").write_bytes(b"P6 4 4 255\n" + np.random.bytes(48))
-        (folder / str(at)).symlink_to("files")
     used = []
     for count in (100_000, 1_000_000):
-        file, store = folder / f"{count}.txt", folder / f"{count}.store"
-        file.write_text(
-            "".join(f"{at // 1000}/{at % 1000}.ppm {at % 1000}\n" for at in range(count))
-        )
-        subprocess.run([*inputs.COMMAND, "build", "--list", file, "--store", store], check=True)
+        inputs.build(inputs.tiny_list(data.folder, count), store := data.folder / f"{count}.store")
         with inputs.server(store) as (address, process):
             used.append(
                 json.loads(

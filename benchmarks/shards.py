@@ -52,10 +52,6 @@ def _first_batch(source: Path) -> float:
     return seconds
 
 
-def _tiny_image(rng: np.random.Generator) -> bytes:
-    return b"P6 4 4 255\n" + rng.bytes(48)
-
-
 def _tiny_shards(folder: Path, count: int) -> Path:
     """Each sample has pixels of its own. Shards that are there already are used again."""
     size = min(count, _A_TINY_SHARD)
@@ -66,28 +62,19 @@ def _tiny_shards(folder: Path, count: int) -> Path:
         rng = np.random.default_rng(number)
         with tarfile.open(file, "w", format=tarfile.USTAR_FORMAT) as archive:
             for at in range(number * size, (number + 1) * size):
-                for ending, content in (("ppm", _tiny_image(rng)), ("cls", b"%d" % (at % 1000))):
+                for ending, content in (
+                    ("ppm", inputs.tiny_image(rng)),
+                    ("cls", b"%d" % (at % 1000)),
+                ):
                     member = tarfile.TarInfo(f"{at:09}.{ending}")
                     member.size = len(content)
                     archive.addfile(member, io.BytesIO(content))
     return folder / f"{{0000..{count // size - 1:04}}}.tar"
 
 
-def _tiny_list(folder: Path, count: int) -> Path:
-    """Each sample has its own path: 1,000 files under 1,000 linked folders."""
-    if not (files := folder / "tiny-files").exists():
-        files.mkdir()
-        for at in range(1000):
-            (files / f"n_{at}.ppm").write_bytes(_tiny_image(np.random.default_rng(at)))
-            (folder / f"n{at:08}").symlink_to(files.name)
-    lines = (f"n{at // 1000:08}/n_{at % 1000}.ppm {at // 1000}\n" for at in range(count))
-    (folder / f"{count}.txt").write_text("".join(lines))
-    return folder / f"{count}.txt"
-
-
 def growth(data: inputs.Inputs) -> list[tuple]:
     rows, store = [], data.folder / "grown.store"
-    for name, make, most in (("a list", _tiny_list, 400), ("shards", _tiny_shards, 100)):
+    for name, make, most in (("a list", inputs.tiny_list, 400), ("shards", _tiny_shards, 100)):
         builds = []
         for count in (100_000, 1_000_000):
             builds.append(_build(make(data.folder, count), "--store", store))
