@@ -98,8 +98,10 @@ def _read_object(element: Element) -> tuple[Sequence[float], str, bool] | None:
 def read_set(file: str, rows: list[Row]) -> Table | None:
     """The images of a list of ids in `ImageSets/Main`, still without their boxes."""
     *_, above, own = os.path.dirname(f"/{file}").lower().split("/")
+    if (above, own) != ("imagesets", "main"):
+        return None
     ids = [(line, row.strip(",; \t")) for line, row in rows]
-    if (above, own) != ("imagesets", "main") or any(len(each.split()) > 1 for _, each in ids):
+    if any(len(each.split()) > 1 for _, each in ids):
         return None
     table = Table(file, "voc", np.array([line for line, _ in ids]), [each for _, each in ids])
     table.usual_roots = ["../../JPEGImages", "../../images"]
