@@ -73,13 +73,15 @@ def _tiny_shards(folder: Path, count: int) -> Path:
 
 
 def growth(data: inputs.Inputs) -> list[tuple]:
+    """The machine's speed drifts, so small builds stand on both sides of the large one."""
     rows, store = [], data.folder / "grown.store"
     for name, make, most in (("a list", inputs.tiny_list, 400), ("shards", _tiny_shards, 100)):
         builds = []
-        for count in (100_000, 1_000_000):
+        for count in (100_000, 100_000, 1_000_000, 100_000, 100_000):
             builds.append(_build(make(data.folder, count), "--store", store))
             shutil.rmtree(store)
-        (few_seconds, few_bytes), (seconds, peak) = builds
+        seconds, peak = builds.pop(2)
+        few_seconds, few_bytes = np.median(builds, axis=0)
         rows += [
             (f"build 1,000,000 from {name}, s", seconds, "<=", None),
             ("... against 100,000", seconds / few_seconds, "<=", 11),
