@@ -85,14 +85,7 @@ def check_numbers(table: Table) -> None:
 
 def fit(table: Table, schema: Schema, columns: list[Column]) -> None:
     """Give the table the schema's fields. Only tags may be fewer here."""
-    names = {key: list(field.names) if (field := schema.get(key)) else [] for key in table.names}
-    if turned := [x for x in table.names.get("values", ()) if x not in names["values"]]:
-        own = next((x for x in columns if x.role == NUMBERS and x.name == turned[0]), None)
-        how = f"its {printable(turned[0])} holds other numbers"
-        flag = column_flag(
-            own.name if own else turned[0].rpartition("_")[0], "values" if own else "skip"
-        )
-        raise _differs(table.file, how, f"Pass {flag}")
+    _check_values(table, schema, columns)
     if tags := [column.name for column in columns if column.role == "tags"]:
         _fit_tags(table, schema, tags[0])
     own_schema = schema_of(table)
@@ -104,6 +97,17 @@ def fit(table: Table, schema: Schema, columns: list[Column]) -> None:
             name = next((x.name for x in columns if x.role == field.name), field.name)
             how = f"its {field.name} has another count of numbers"
             raise _differs(table.file, how, f"Leave it out, or pass {column_flag(name, 'skip')}")
+
+
+def _check_values(table: Table, schema: Schema, columns: list[Column]) -> None:
+    wanted = field.names if (field := schema.get("values")) else ()
+    if turned := [x for x in table.names.get("values", ()) if x not in wanted]:
+        own = next((x for x in columns if x.role == NUMBERS and x.name == turned[0]), None)
+        how = f"its {printable(turned[0])} holds other numbers"
+        flag = column_flag(
+            own.name if own else turned[0].rpartition("_")[0], "values" if own else "skip"
+        )
+        raise _differs(table.file, how, f"Pass {flag}")
 
 
 def _fit_tags(table: Table, schema: Schema, column: str) -> None:
