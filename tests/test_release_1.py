@@ -107,7 +107,7 @@ def test_its_server_gives_todays_client_todays_batches(release, serve, tmp_path,
 
 
 def test_its_stores_and_todays_give_the_bytes_that_it_gave(release, tmp_path):
-    twins = {released.unpack(file, tmp_path / file.stem): None for file in released.STORES}
+    twins = {released.unpack(file, tmp_path / file.stem): None for file in released.FORMAT_1}
     for name, make, options in [
         ("faces", lambda folder: data.faces(folder, 6), {}),
         ("photos", lambda folder: data.photos(folder, 6), {"encoding": "jpeg", "max_side": 70}),
@@ -174,7 +174,7 @@ def test_a_cached_store_that_it_misread_is_corrected(release, tmp_path):
 
 
 def test_a_copy_over_its_store_while_that_is_read_is_an_error(tmp_path):
-    first, other = (released.unpack(file, tmp_path / file.stem) for file in released.STORES[:2])
+    first, other = (released.unpack(file, tmp_path / file.stem) for file in released.FORMAT_1[:2])
     first, other = sorted((first, other), key=lambda each: (each / "data.mdb").stat().st_size)
     with folders.open_store(first) as store:
         rows = store.rows(np.arange(1))

@@ -1,9 +1,11 @@
 """What users stored with a released format opens, whole. The files in released/ never change."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
+import torch
 
 from loader_client import ZmqDataset, ops
 from tests.support import data, released
@@ -24,8 +26,8 @@ def summary(store):
     return found
 
 
-@pytest.mark.parametrize("file", released.STORES, ids=lambda file: file.name)
-def test_a_released_store_gives_its_samples(file, tmp_path):
+@pytest.mark.parametrize("file", released.FORMAT_1, ids=lambda file: file.name)
+def test_a_store_of_format_1_gives_its_samples(file, tmp_path):
     released.unpack(file, tmp_path)
     wanted = json.loads(file.with_name(file.name.replace(".mdb.gz", ".json")).read_text())
     for batch, then in zip(summary(tmp_path), wanted, strict=True):
@@ -33,6 +35,57 @@ def test_a_released_store_gives_its_samples(file, tmp_path):
         assert all(
             np.allclose(batch[key], then[key], atol=1 if "image" in key else 1e-4) for key in then
         )
+
+
+def served(store):
+    """All that a trainer learns of a store, with the mean of each row for an image."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        ds = ZmqDataset(store, server_args=["--workers=1"], dtype=torch.uint8, batch_size=1)
+    with ds:
+        found = {"info": vars(ds.info), "paths": ds.paths(range(ds.num_samples))}
+        found["warnings"] = len(warned)
+        crop = [ops.CropToLandmarks(8, 1.1)] if "landmarks" in ds.info.fields else None
+        for name, chain in {"whole": [ops.RandomHorizontalFlip(1)], "crop": crop}.items():
+            if chain:
+                ds.transform = chain
+                found[name] = [{key: plain(key, x) for key, x in each.items()} for each in ds]
+    return found
+
+
+def plain(key, value):
+    if isinstance(value, list):
+        return value
+    return (value.double().mean(3).round(decimals=2) if "image" in key else value).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:These ops often reach past")
+@pytest.mark.parametrize("file", released.FORMAT_2, ids=lambda file: file.name)
+def test_a_store_of_format_2_gives_its_samples(file, tmp_path):
+    store = released.unpack(file, tmp_path / "store")
+    found, wanted = served(store), json.loads(file.with_suffix(".json").read_text())
+    assert (found["paths"], found["warnings"]) == (wanted["paths"], wanted["warnings"])
+    assert wanted["info"].pop("fields").items() <= found["info"]["fields"].items()
+    assert wanted["info"].items() <= found["info"].items()
+    for name in wanted.keys() & {"whole", "crop"}:
+        for batch, then in zip(found[name], wanted[name], strict=True):
+            for key, values in then.items():
+                if isinstance(values[0], str | int):
+                    assert batch[key] == values, key
+                else:
+                    allowed = 1 if "image" in key else 1e-4
+                    np.testing.assert_allclose(batch[key], values, atol=allowed, err_msg=key)
+    for split, indices in wanted["splits"].items():
+        with ZmqDataset(store, [ops.Resize((4, 4))], split=split) as ds:
+            assert next(iter(ds))["index"].tolist() == indices
+
+
+def test_a_released_state_with_a_sampler_resumes_at_the_same_samples(address):
+    case = json.loads((released.FOLDER / "format1-sampler-state.json").read_text())
+    sampler = torch.utils.data.RandomSampler(range(40))
+    with ZmqDataset(address, data.PHOTO_OPS, batch_size=8, sampler=sampler) as ds:
+        ds.load_state_dict(case["state"])
+        assert next(iter(ds))["index"].tolist() == case["next"]
 
 
 def test_a_released_state_resumes_at_the_same_samples(address):
