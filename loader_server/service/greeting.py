@@ -19,6 +19,7 @@ class Facts:
     left: list[int]
     altered: list[str]
     warnings: list[str]
+    of_splits: list[str]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def greet(request: Open, facts: Facts, description: Description, delivery: Deliv
         left=facts.left,
         altered=facts.altered,
         warnings=facts.warnings if request.schema else [],
+        of_splits=facts.of_splits,
         affines=description.affines,
         probe=description.probe,
         schema=description.schema if request.schema else None,

@@ -41,6 +41,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         roles: What each named column of the list was read as.
         notes: Doubts, of which the trainer is warned. `remarks` are only for a report.
         of_skipped: The trainer's warning of the skipped samples, if there are any.
+        of_splits: The warning for a trainer that chooses no samples, if it would mix splits.
         recipe: The flags that it was built with, as text to compare.
         assumed: The values of `--assume` that were given or guessed.
         reading: The `READING` of the code that built it.
@@ -65,6 +66,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     assumed: dict[str, str] = {}
     reading: int = 0
     dropped: int = 0
+    of_splits: list[str] = []
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False):

@@ -72,6 +72,26 @@ def test_a_shard_that_is_cut_anywhere_is_an_error(tmp_path, name):
             store_of(tmp_path / "*")
 
 
+@pytest.mark.parametrize("flags", [[], ["--format", "images"]])
+def test_zeros_that_a_download_left_are_no_end(tmp_path, flags):
+    whole = packed.archive(tmp_path / "a.tar", GOOD * 4).read_bytes()
+    end = len(whole.rstrip(b"\0")) - 3 * tarfile.RECORDSIZE
+    for at in [0, *random.Random(0).sample(range(end), 8), *range(512, end, 4096)]:
+        (tmp_path / "a.tar").write_bytes(whole[:at].ljust(len(whole), b"\0"))
+        with pytest.raises(LoaderError, match="a.tar is cut short or damaged"):
+            store_of(tmp_path / "a.tar", *flags)
+
+
+@pytest.mark.parametrize("blocks", [1, 20, 126, 128, 2048])
+def test_the_zeros_that_tar_fills_up_with_are_an_end(tmp_path, blocks):
+    for name, content in GOOD:
+        (tmp_path / name).write_bytes(content)
+    subprocess.run(
+        ["tar", "-b", str(blocks), "-cf", "a.tar", *dict(GOOD)], cwd=tmp_path, check=True
+    )
+    assert problems(tmp_path / "a.tar") == (8, [])
+
+
 def test_a_bad_header_or_checksum_is_no_end(tmp_path):
     whole = packed.archive(tmp_path / "a.tar", GOOD).read_bytes()
     at, zipped = whole.index(b"5.jpg"), gzip.compress(whole)
@@ -135,6 +155,8 @@ def test_shards_that_are_named_wrongly_are_refused(tmp_path, monkeypatch, word, 
 def test_members_that_are_no_neighbours_are_explained(tmp_path):
     with pytest.raises(LoaderError, match="tar --sort=name"):
         store_of(packed.archive(tmp_path / "a.tar", GOOD[::2] + GOOD[1::2]))
+    with pytest.raises(LoaderError, match="tar --sort=name"):
+        store_of(packed.archive(tmp_path / "a.tar", GOOD[:2] + GOOD[2::2] + GOOD[3::2]))
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,69 @@ def test_hugging_face_s_class_names_splits_and_unlabelled_tests(tmp_path):
         assert "1 samples outside the test split have the class -1" in store.description.notes[0]
 
 
+def tagged(file, labels, names=("sea", "sky", "oak, elm", "car")):
+    import datasets
+
+    rows = packed.dataset(len(labels), labels=labels, wet=[at % 2 for at in range(len(labels))])
+    rows = rows.remove_columns("label")
+    kind = datasets.Sequence(datasets.ClassLabel(names=list(names)))
+    return packed.parquet(file, rows.cast_column("labels", kind))
+
+
+def test_a_list_of_classes_has_a_flag_for_each_name_whichever_occur(tmp_path):
+    tagged(tmp_path / "train-0.parquet", [[0], [0, 1], []])
+    tagged(tmp_path / "train-1.parquet", [[0, 1], None, [2]], ("car", "oak, elm", "sky", "sea"))
+    val = tagged(tmp_path / "val.parquet", [[2], [-1]])
+    with store_of(tmp_path / "train-*") as store:
+        assert store.schema.get("attributes").names == ("wet", "sea", "sky", "oak, elm", "car")
+        flags = [np.flatnonzero(row[1:]).tolist() for row in store.column("attributes")]
+        assert flags == [[0], [0, 1], [], [2, 3], [1]] and not store.description.notes
+        assert "train-1.parquet:2" in str(*store.problems())
+    for words in ([], ["--like", tmp_path / "train-*"], ["--column", "labels=tags"]):
+        with store_of(val, *words) as store:
+            assert store.column("attributes").tolist() == [[0, 0, 0, 1, 0], [1, 0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("image", "target"), [("lr", "hr"), ("noisy", "clean"), ("source", "edited"), ("rain", "clean")]
+)
+def test_a_pair_s_names_tell_which_is_the_image(tmp_path, image, target):
+    pair = {
+        f"{name}.png": packed.encoded(data.picture(len(name), 8, 8), "PNG")
+        for name in (image, target)
+    }
+    with store_of(shards(tmp_path, lambda at: pair | {"jpg": None, "cls": None})) as store:
+        assert store.name_of(0) == f"00000.{image}.png" and not store.description.notes
+
+
+def test_a_pair_whose_names_leave_it_open_gets_a_warning(tmp_path):
+    pair = {"day.jpg": SQUARE["jpg"], "night.jpg": SQUARE["jpg"], "jpg": None, "cls": None}
+    with store_of(source := shards(tmp_path, lambda at: pair)) as store:
+        (warning,) = store.description.notes
+    assert "--column day=target_image" in warning
+    for words, first in ((confirming(warning), "day"), (["--column", "day=target_image"], "night")):
+        with store_of(source, *words) as store:
+            assert store.name_of(0) == f"00000.{first}.jpg" and not store.description.notes
+
+
+def test_a_list_whose_target_comes_first_gets_a_warning(tmp_path):
+    for name in ("a.jpg", "b.jpg"):
+        (tmp_path / name).write_bytes(SQUARE["jpg"])
+    file = data.listing(tmp_path, ["clean,noisy", "a.jpg,b.jpg"], "a.csv")
+    with store_of(file, "--format", "csv") as store:
+        assert store.name_of(0) == "a.jpg" and "clean=target_image" in store.description.notes[0]
+    with store_of(file, "--format", "csv", "--column", "clean=target_image") as store:
+        assert store.name_of(0) == "b.jpg" and not store.description.notes
+
+
+def test_lists_of_boxes_and_pandas_index_become_no_labels(tmp_path):
+    objects = [{"bbox": [[1.0, 2, 3, 4]] * count, "category": [count] * count} for count in (1, 2)]
+    rows = packed.dataset(2, objects=objects, __index_level_0__=[7, 9])
+    with store_of(packed.parquet(tmp_path / "a.parquet", rows)) as store:
+        assert store.schema.names == ["image", "label"]
+        assert "build_store" in store.description.notes[0]
+
+
 def test_classes_that_are_called_by_other_digits_keep_their_numbers(tmp_path):
     import datasets
 

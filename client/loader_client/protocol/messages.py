@@ -121,7 +121,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 class Opened(_Reply, tag="opened", kw_only=True):
     """The greeting. `schema` has a field for each key that the stream's batches can have.
 
-    `as_written` has the views whose native end runs in Python after all.
+    `as_written` has the views whose native end runs in Python after all. `of_splits` are
+    further warnings, for a client that uses all samples.
     """
 
     version: int
@@ -144,6 +145,7 @@ class Opened(_Reply, tag="opened", kw_only=True):
     store: bytes = b""
     schema: tuple[Field, ...] | None = None
     warnings: list[str] = []
+    of_splits: list[str] = []
     as_written: list[int] = []
 
     def __post_init__(self) -> None:

@@ -133,9 +133,11 @@ def _read(root: str, wanted: str | None, watch: Watch) -> Table:
 def _no_samples(root: str, folders: list[str], has_images: bool) -> LoaderError:
     for name in folders[:100]:
         foreign.refuse_lmdb(f"{root}/{name}")
+    advice = (
+        foreign.advice_on(root) or "Give a folder of class folders, a folder of images, or a list."
+    )
     return NoImages(
-        f"{printable(root)} holds no {'class folders with ' if has_images else ''}images. "
-        "Give a folder of class folders, a folder of images, or a list."
+        f"{printable(root)} holds no {'class folders with ' if has_images else ''}images. {advice}"
     )
 
 

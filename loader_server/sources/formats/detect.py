@@ -34,6 +34,7 @@ def parse(
     """
     assumed = assumed or Assumptions()
     foreign.refuse_lmdb(file)
+    foreign.refuse_archive(file)
     if tree.is_folder(file) and wanted in (None, "jsonl", "csv"):
         file = walk.metadata_in(file, watch) or file
     if tree.is_folder(file) and wanted in (None, "yolo"):

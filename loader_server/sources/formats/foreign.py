@@ -1,12 +1,13 @@
-"""Know another tool's LMDB for what it is. Its values are that tool's, often pickles."""
+"""Know other tools' files for what they are. An LMDB's values are that tool's, often pickles."""
 
 import os
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.rows.text import read_bytes
-from loader_server.sources.storage import tree
+from loader_server.sources.storage import archives, tree
 
 _MAGIC = 0xBEEFC0DE.to_bytes(4, "little")
+_OTHER_ARCHIVES = (".tar.xz", ".tar.bz2", ".tar.zst", ".txz", ".tbz2", ".7z", ".rar")
 
 
 def is_lmdb(file: str) -> bool:
@@ -21,6 +22,26 @@ def not_ours(path: str) -> LoaderError:
         '\n  build_store(YourLmdbDataset(...), "data.store")  # (image, label) pairs or dicts'
         '\n  ZmqDataset("data.store", ...)'
     )
+
+
+def refuse_archive(path: str) -> None:
+    if path.lower().endswith(_OTHER_ARCHIVES) and not tree.is_folder(path):
+        raise LoaderError(
+            f"{printable(path)} is packed in a way that we don't read. Unpack it, or pack it again "
+            "as .zip, .tar or .tar.gz."
+        )
+
+
+def advice_on(folder: str) -> str:
+    """For a folder without images, if its files tell what it is."""
+    names = [name.lower() for name in tree.entries(folder)]
+    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
+        return "Open it with datasets.load_from_disk, and give that Dataset as the source."
+    if any(name.endswith(".zip") for name in names):
+        return "Give the zip itself. One that lies in another archive must be unpacked from it."
+    if tree.container_of(folder) and any(name.endswith(archives.ENDINGS) for name in names):
+        return "The tars in it are not read from there. Unpack it, and give their folder."
+    return ""
 
 
 def refuse_lmdb(path: str) -> None:

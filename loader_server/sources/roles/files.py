@@ -12,6 +12,9 @@ from loader_server.sources.table import SECOND
 # The words that call a file a mask, and a target.
 MASK_WORDS = frozenset(("mask", "label", "truth", "trimap", "matte"))
 TARGET_WORDS = frozenset(("target", "output", "clean", "sharp", "hr", "hq", "high"))
+_INPUT_WORDS = frozenset(
+    ("input", "source", "noisy", "blur", "blurry", "blurred", "degraded", "hazy", "lr", "lq", "low")
+)
 _SECOND = Verdict(SECOND, "it is a second path")
 
 
@@ -24,8 +27,8 @@ def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
         return bool(is_second), is_missing(column)
 
     if images := [column for column in free if column.sort == "images"]:
-        chosen = min(images, key=rank) if len(images) > 1 else images[0]
-        return {chosen.at: Verdict(IMAGE, "its cells end as images do")}
+        ranks = [rank(column) if len(images) > 1 else () for column in images]
+        return _choose_image([x for x, own in zip(images, ranks, strict=True) if own == min(ranks)])
     if named := [column for column in free if names_path(column.name)]:
         # Beside `image_id`, a bare `id` numbers the rows.
         named.sort(key=lambda column: column.words == ("id",))
@@ -34,6 +37,21 @@ def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
     if found := [column for column in free if column.sort == "text" and not is_missing(column)]:
         return {found[0].at: Verdict(IMAGE, "its cells name files")}
     return {0: Verdict(IMAGE, "it is the first")} if free and free[0].at == 0 else {}
+
+
+def _choose_image(equals: list[Profile]) -> Verdicts:
+    """A list's first one is meant. A shard's order is often only that of the alphabet."""
+    first, verdict = equals[0], Verdict(IMAGE, "its cells end as images do", other="target_image")
+    inputs = [column for column in equals if not _INPUT_WORDS.isdisjoint(column.words)]
+    if not first.holds_files:
+        is_swapped = inputs and first not in inputs and _is_called_second(first)
+        doubt = "is read as the image, though it is called a target" if is_swapped else ""
+        return {first.at: verdict._replace(doubt=doubt)}
+    plain = [column for column in equals if not _is_called_second(column)]
+    called = [column for column in equals if column.words in (("image",), ("img",))]
+    chosen, *others = called[:1] or inputs or plain or equals
+    doubt = "is read as the image, as it comes first" if others else ""
+    return {chosen.at: verdict._replace(doubt=doubt)}
 
 
 def guess_files(free: Sequence[Profile], image: Profile, taken: set[str]) -> Verdicts:

@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
@@ -25,6 +28,7 @@ from loader_server.sources.watch import Watch
 _ROWS_AT_ONCE, _READ_BYTES = 64, 1 << 20
 # Hugging Face keeps these as it does an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
+_PARTITION, _NULL = re.compile(r"(\w+)=(.*)"), "__HIVE_DEFAULT_PARTITION__"
 
 
 def load_arrow() -> ModuleType:
@@ -44,7 +48,11 @@ def read_parquet(blocks: Blocks, header: Header, root: str | None) -> Iterator[S
         batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
         count, start = file.metadata.num_rows, root or os.path.dirname(blocks.path)
         name = os.path.basename(blocks.path)
-        yield from samples_of(file.schema_arrow, batches, range(count), header, name, start)
+        shared = _partition(blocks.path, file.schema_arrow.names)
+        for sample in samples_of(file.schema_arrow, batches, range(count), header, name, start):
+            header.columns |= dict.fromkeys(shared, Holds.TEXT)
+            sample.cells |= shared
+            yield sample
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise shortages.stated_by(error) or tars.Damaged(blocks.path, error) from None
     finally:
@@ -52,10 +60,19 @@ def read_parquet(blocks: Blocks, header: Header, root: str | None) -> Iterator[S
             stream.detach()
 
 
+def _partition(path: str, columns: list[str]) -> dict[str, str]:
+    """The cells that Spark and pyarrow keep only in folders' names, as in `label=cat/`."""
+    folders = map(_PARTITION.fullmatch, path.split("/")[-2::-1])
+    cells = {x[1]: as_utf8(unquote(x[2])) for x in itertools.takewhile(bool, folders) if x}
+    return {name: "" if x == _NULL else x for name, x in cells.items() if name not in columns}
+
+
 def _features(schema: Any) -> dict[str, Any]:
-    with contextlib.suppress(KeyError, TypeError, ValueError):
+    """A list was once written as a list of its items' feature."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: each for name, each in features.items() if isinstance(each, dict)}
+        own = {name: {"feature": x[0]} if type(x) is list else x for name, x in features.items()}
+        return {name: each for name, each in own.items() if isinstance(each, dict)}
     return {}
 
 
@@ -76,6 +93,8 @@ def _holds(array: Any, feature: dict[str, Any]) -> Holds:
     kind = getattr(array.type, "value_type", None) if hasattr(array, "dictionary") else array.type
     if feature.get("_type") == "ClassLabel" or "num_classes" in feature:
         return Holds.CLASS
+    if str(kind).partition("<")[0].endswith("list") and _class_names(feature.get("feature")):
+        return Holds.CLASSES
     if _is_image(kind):
         return Holds.UNREADABLE if feature.get("_type") in _OTHER_MEDIA else Holds.FILES
     if str(kind) in ("string", "large_string", "string_view"):
@@ -83,6 +102,11 @@ def _holds(array: Any, feature: dict[str, Any]) -> Holds:
     if str(kind) in ("binary", "large_binary", "binary_view"):
         return Holds.FILES if any(map(_seems_image, array.to_pylist())) else Holds.UNREADABLE
     return Holds.UNREADABLE if "binary" in str(kind) else Holds.OTHER
+
+
+def _class_names(feature: object) -> list[str]:
+    names = feature.get("names") if isinstance(feature, dict) else None
+    return [as_utf8(str(each)) for each in names] if isinstance(names, list) else []
 
 
 def _seems_image(content: bytes | None) -> bool:
@@ -106,8 +130,9 @@ def samples_of(
                 if column not in header.columns:
                     feature = features.get(column, {})
                     header.columns[column] = holds = _holds(array, feature)
-                    if holds is Holds.CLASS and isinstance(names := feature.get("names"), list):
-                        header.class_names[column] = [as_utf8(str(each)) for each in names]
+                    names = _class_names(feature.get("feature", feature))
+                    if names and holds in (Holds.CLASS, Holds.CLASSES):
+                        header.class_names[column] = names
                 _fill(samples, column, header.columns[column], array, root)
         for done, sample in enumerate(samples, done + 1):  # noqa: B020
             header.share = done / len(rows)

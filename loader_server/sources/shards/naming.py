@@ -7,14 +7,14 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.lists import SHARD_FORMATS, ListSpec
-from loader_server.sources.shards import datasets, webdataset
+from loader_server.sources.shards import datasets, doubts, webdataset
 from loader_server.sources.shards.samples import SourceShard
 from loader_server.sources.storage import objects, tars, tree
 from loader_server.sources.table import split_of
@@ -34,6 +34,7 @@ class Shards:
     format: str
     each: list[SourceShard]
     watched: dict[bytes, int]
+    doubts: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -103,7 +104,7 @@ def _paths(word: str) -> list[str]:
         raise LoaderError(f"{printable(word)} names more than {_MOST_SHARDS} shards, the limit.")
     found = {each: _glob(each) if is_pattern(each) else [each] for each in words}
     if empty := [each for each in words if not found[each]]:
-        raise LoaderError(f"{printable(empty[0])} matches no file. Check the pattern.")
+        raise LoaderError(f"{printable(empty[0])} matches no file. Check its folder and its name.")
     return [path for paths in found.values() for path in paths]
 
 
@@ -168,7 +169,11 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     found = {word: _shards_of(word) for word in spec.lists}
     shards = list({shard.path: shard for own in found.values() for shard in own}.values())
     watched = {WATCHED + os.fsencode(word): _version(own) for word, own in found.items()}
-    return _checked(spec, Shards(_common_format(spec, shards), shards, watched))
+    name, notes = _common_format(spec, shards), []
+    for word, own in found.items() if not spec.format else ():
+        if in_folders or is_pattern(word) and not _RANGE.search(word):
+            notes += doubts.of_names(word, own, in_folders, name)
+    return _checked(spec, Shards(name, shards, watched, notes))
 
 
 def _common_format(spec: ListSpec, shards: list[SourceShard]) -> str:

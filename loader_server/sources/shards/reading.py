@@ -1,12 +1,17 @@
 """The table of shard readers, and a shard's samples in batches that take little memory."""
 
-from collections.abc import Generator
+import re
+from collections.abc import Generator, Iterator
 
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET
+from loader_server.sources.folders.names import split_in
 from loader_server.sources.shards import arrow, datasets, webdataset
-from loader_server.sources.shards.samples import Header, Sample, ShardReader
+from loader_server.sources.shards.samples import FOLDER, Header, Holds, Sample, ShardReader
+from loader_server.sources.shards.tables import Asked
 from loader_server.sources.storage import objects, tars
 from loader_server.sources.storage.objects import Blocks
+from loader_server.sources.table import as_utf8
 
 READERS: dict[str, ShardReader] = {
     "webdataset": webdataset.read,
@@ -14,17 +19,32 @@ READERS: dict[str, ShardReader] = {
     DATASET: datasets.read,
 }
 _MOST_SAMPLES, _MOST_BYTES = 1024, 32 << 20
+_LONGEST_POINTER = 1024
+_SYNSET = re.compile(r"n\d{8}")
 
 
-def batches(
-    name: str, blocks: Blocks, header: Header, root: str | None
-) -> Generator[list[Sample], None, None]:
-    """`name` is the format's. A shard that has changed by the end is an error."""
+def _samples(asked: Asked, blocks: Blocks, header: Header) -> Iterator[Sample]:
+    named = [flag.name for flag in asked.spec.overrides(None).columns]
+    is_wanted = FOLDER in named or bool(asked.like and FOLDER in asked.like.roles)
+    stem = as_utf8(blocks.path.rpartition("/")[2].partition(".")[0])
+    # ImageNet has a tar for each class. Other shards' names say nothing of their samples.
+    idle = {""} if _SYNSET.fullmatch(stem) else {"", stem}
+    for sample in READERS[asked.format](blocks, header, asked.spec.root):
+        folder = sample.folder or stem
+        if len(header.folders) < 2 and folder not in idle and split_in(folder) is None:
+            header.folders.add(folder)
+        if is_wanted:
+            header.columns[FOLDER], sample.cells[FOLDER] = Holds.TEXT, folder
+        yield sample
+
+
+def batches(asked: Asked, blocks: Blocks, header: Header) -> Generator[list[Sample], None, None]:
+    """A shard that has changed by the end is an error."""
     batch: list[Sample] = []
-    size = 0
+    name, size = asked.format, 0
     try:
         with tars.naming_damage(blocks.path):
-            for sample in READERS[name](blocks, header, root):
+            for sample in _samples(asked, blocks, header):
                 batch.append(sample)
                 size += sample.size
                 if len(batch) == _MOST_SAMPLES or size >= _MOST_BYTES:
@@ -32,10 +52,19 @@ def batches(
                     batch, size = [], 0
     except tars.Damaged:
         _check_unchanged(name, blocks)
+        _check_fetched(blocks)
         raise
     _check_unchanged(name, blocks)
     if batch:
         yield batch
+
+
+def _check_fetched(blocks: Blocks) -> None:
+    if blocks.seen.size < _LONGEST_POINTER:
+        blocks.seek(0)
+        if blocks.read(_LONGEST_POINTER).startswith(b"version https://git-lfs"):
+            where = printable(blocks.path)
+            raise LoaderError(f"{where} is only Git LFS's pointer to it. Run `git lfs pull`.")
 
 
 def _check_unchanged(name: str, blocks: Blocks) -> None:

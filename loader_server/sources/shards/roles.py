@@ -12,10 +12,12 @@ from loader_server.sources.roles.overrides import Overrides, column_flag
 from loader_server.sources.roots import Root
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.shards.samples import Header, Holds
+from loader_server.sources.shards.webdataset import FIRST_DOT
 from loader_server.sources.table import FILE_KEYS, SECOND, Table
 from loader_server.sources.watch import Watch
 
 FILE_ROLES = (IMAGE, SECOND, *FILE_KEYS)
+_MOST_FILES = 8
 
 
 class _Inside(Root):
@@ -32,8 +34,19 @@ def _is_plain_text(name: str) -> bool:
     )
 
 
-def _stated(columns: list[str], header: Header, overrides: Overrides) -> Verdicts:
+def _of_objects(sheet: Sheet) -> tuple[str, ...]:
+    """How the columns start that stand beside a list of boxes, as `objects.bbox` is."""
+    return tuple(
+        name[: name.rfind(".") + 1] or name
+        for at, name in enumerate(sheet.names)
+        if "box" in names.words(name)
+        and any(x.startswith("[[") and "], [" in x for x in sheet.column(at))
+    )
+
+
+def _stated(sheet: Sheet, header: Header, overrides: Overrides) -> Verdicts:
     verdicts: Verdicts = {}
+    columns, objects = sheet.names, _of_objects(sheet)
     classes = [name for name in columns if header.columns.get(name) is Holds.CLASS]
     chosen = "label" if "label" in classes else next(iter(classes), None)
     is_chosen = len(classes) == 1 or chosen == "label"
@@ -46,8 +59,15 @@ def _stated(columns: list[str], header: Header, overrides: Overrides) -> Verdict
             verdicts[at] = Verdict(
                 "skip", "we don't read its type", "is of a type that is not read", ""
             )
+        elif name.startswith(objects):
+            doubt = "speaks of several boxes, which we read from no shard: use build_store"
+            verdicts[at] = Verdict("skip", "it belongs to a list of boxes", doubt, "text")
         elif overrides.like:
             continue
+        elif holds is Holds.CLASSES:
+            verdicts[at] = Verdict("tags", "its type says so")
+        elif name.startswith("__index_level_"):
+            verdicts[at] = Verdict("skip", "it is pandas' index")
         elif holds is Holds.CLASS and name not in RESERVED:
             verdicts[at] = Verdict("integer", "another column is the class")
         elif holds is Holds.TEXT and _is_plain_text(name):
@@ -59,10 +79,15 @@ def decide_roles(sheet: Sheet, header: Header, overrides: Overrides) -> Decision
     if not sheet.files:
         raise LoaderError(
             f"{sheet.where} holds no images. Its columns are: {names.listed(sheet.names)}. An "
-            "image is a tar's member such as 0001.jpg, or a Parquet column of bytes. Save a table "
-            "of paths as CSV."
+            "image is a tar's member such as 0001.jpg, or a Parquet cell with one file's bytes. "
+            "Save a table of paths as CSV, and give lists of images to build_store, one at a time."
         )
-    stated = _stated(sheet.names, header, overrides)
+    if len(sheet.files) > _MOST_FILES and not overrides.columns and not overrides.like:
+        raise LoaderError(
+            f"{sheet.where}: its samples have {len(sheet.files)} kinds of image. {FIRST_DOT} If "
+            "they are views of one sample, pass --column '*=skip' and the roles of those to read."
+        )
+    stated = _stated(sheet, header, overrides)
     decision = decide(sheet, overrides, _Inside("", Watch()), None, stated)
     for column in decision.columns:
         is_file = column.at in sheet.files

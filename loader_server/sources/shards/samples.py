@@ -10,6 +10,8 @@ from loader_server.sources.storage.remote import Look
 
 # A cause to count by, and a message that follows a name.
 Fault = tuple[str, str]
+# A column that shards have once a flag names it: a member's folder, or else its shard's name.
+FOLDER = "__folder__"
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class SourceShard:
 class Holds(enum.Enum):
     """What a column's type says. `OTHER` leaves its role to the guesses that any list gets."""
 
-    FILES, TEXT, CLASS, OTHER, UNREADABLE = range(5)
+    FILES, TEXT, CLASS, CLASSES, OTHER, UNREADABLE = range(6)
 
 
 @dataclass
@@ -34,11 +36,13 @@ class Header:
     Attributes:
         class_names: By column, where the shard has them.
         share: How much of the shard has been read.
+        folders: The first few names, of members' folders or of the shard, that could be classes.
     """
 
     columns: dict[str, Holds] = field(default_factory=dict)
     class_names: dict[str, list[str]] = field(default_factory=dict)
     share: float = 0.0
+    folders: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -50,6 +54,7 @@ class Sample:
     cells: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes | Fault] = field(default_factory=dict)
     fault: Fault | None = None
+    folder: str = ""
 
     def put(self, column: str, cell: str) -> None:
         if len(cell) * 4 > limits.TEXT_BYTES and len(cell.encode()) > limits.TEXT_BYTES:

@@ -19,9 +19,10 @@ from loader_server.sources.lists import ListSpec
 from loader_server.sources.readers import Carried
 from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.rows.sheet import Sheet
-from loader_server.sources.shards import agreement, roles
+from loader_server.sources.shards import agreement, roles, tags
 from loader_server.sources.shards.samples import Header, Holds, Sample, SourceShard
 from loader_server.sources.source import Source
+from loader_server.sources.storage import tars
 from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
 
@@ -69,13 +70,15 @@ def _usable(
 ) -> tuple[list[Sample], list[Problem]]:
     needed = [each for each in columns if each.role in (*roles.FILE_ROLES, "label")]
     usable, problems = [], []
+    is_tar = shard.path.lower().endswith(tars.ENDINGS)
+    apart = " If it is elsewhere in the tar, pack that with `tar --sort=name`." * is_tar
     for sample in batch:
         fault = sample.fault
         for column in needed:
             if not fault and not sample.cells.get(column.name):
                 name = sample.cells.get(needed[0].name) or sample.name
                 cause = "no image" if column.role == IMAGE else "bad field"
-                fault = cause, f"{name} has no {column.name}. Add it, or remove the sample."
+                fault = cause, f"{name} has no {column.name}. Add it, or remove the sample.{apart}"
         if fault:
             problems.append(Problem(shard.path, sample.number, *fault))
         else:
@@ -104,7 +107,7 @@ def first(
     own_names = next(filter(None, map(header.class_names.get, labels)), [])
     given = passed_on(like.assumed if like else {}) | parse_assumptions(asked.spec.assume)
     pattern = Pattern(names, decision.columns, "told", own_names, given)
-    table, reader, pattern = _read(asked, pattern, shard, batch, is_first=True)
+    table, reader, pattern = _read(asked, pattern, shard, header, batch, is_first=True)
     if not len(table):
         raise agreement.no_samples(shard, table.problems)
     table.notes[:0] = decision.warnings
@@ -128,7 +131,7 @@ def later(
     """Its schema is the pattern's, with the names of its own classes where rows keep those."""
     agreement.check_header(shard, header, pattern.names, pattern.columns, asked.spec)
     agreement.check_class_names(shard, header, pattern.columns, pattern.class_names)
-    table, reader, _ = _read(asked, pattern, shard, batch)
+    table, reader, _ = _read(asked, pattern, shard, header, batch)
     schema = Schema(pattern.schema)
     if len(table):
         agreement.fit(table, schema, pattern.columns)
@@ -138,17 +141,18 @@ def later(
 
 
 def _read(
-    asked: Asked, pattern: Pattern, shard: SourceShard, batch: list[Sample], is_first: bool = False
+    asked: Asked,
+    pattern: Pattern,
+    shard: SourceShard,
+    header: Header,
+    batch: list[Sample],
+    is_first: bool = False,
 ) -> tuple[Table, Carried, Pattern]:
     usable, problems = _usable(shard, batch, pattern.columns)
     reader, overrides = Carried({}, {}), asked.spec.overrides(asked.like)
     table = Table(shard.path, asked.format, np.zeros(0, np.int64), [])
     if usable:
-        sheet, decision = (
-            _sheet(shard, usable, pattern.names),
-            Decision(pattern.columns, None, False, []),
-        )
-        table = read_columns(sheet, decision, asked.format, overrides, Assumptions(pattern.assumed))
+        table = _table(asked, pattern, _sheet(shard, usable, pattern.names), header, usable)
     table.problems += problems
     if len(table) and table.classes is not None:
         if is_first and not asked.classes and not (asked.like and asked.like.field("label")):
@@ -162,6 +166,24 @@ def _read(
     if table.splits is None and shard.split >= 0:
         table.splits = np.full(len(table), shard.split)
     return table, reader, pattern
+
+
+def _table(
+    asked: Asked, pattern: Pattern, sheet: Sheet, header: Header, samples: list[Sample]
+) -> Table:
+    named = [
+        x
+        for x in pattern.columns
+        if x.role == "tags" and header.columns.get(x.name) is Holds.CLASSES
+    ]
+    columns = [dataclasses.replace(x, role="skip") if x in named else x for x in pattern.columns]
+    overrides, assumed = asked.spec.overrides(asked.like), Assumptions(pattern.assumed)
+    table = read_columns(
+        sheet, Decision(columns, None, False, []), asked.format, overrides, assumed
+    )
+    for column in named:
+        table = tags.add(table, samples, column.name, header.class_names[column.name])
+    return table
 
 
 def _with_files(

@@ -26,6 +26,10 @@ _TEXTS, _NUMBERS = ("txt", "text", "transcript"), ("cls", "cls2", "class", "inde
 # Of two images without names of their own, the photo is more likely the first of these.
 _PHOTOS_FIRST = ("jpg", "jpeg", "webp", "avif")
 _LOOKED_AT, _MOST_MEMBERS = 64, 4 * limits.FIELDS
+FIRST_DOT = (
+    "A sample's name ends at its first dot, so rename members that have others, or give one tar "
+    "alone with --format images or folder."
+)
 
 
 class _Member(NamedTuple):
@@ -90,12 +94,17 @@ def _members(blocks: Blocks) -> Iterator[_Member]:
 
 def _groups(blocks: Blocks) -> Iterator[list[_Member]]:
     for _, members in itertools.groupby(_members(blocks), lambda member: member.key):
-        yield list(itertools.islice(members, _MOST_MEMBERS))
+        own = list(itertools.islice(members, _MOST_MEMBERS + 1))
+        if len(own) > _MOST_MEMBERS:
+            message = f"{own[0].name} has more than {_MOST_MEMBERS} members. {FIRST_DOT}"
+            own[-1] = own[-1]._replace(content=("too large", message))
+        yield own
 
 
 def read(blocks: Blocks, header: Header, root: str | None) -> Iterator[Sample]:
     for number, members in enumerate(_groups(blocks), 1):
         sample = Sample(number, members[0].name)
+        sample.folder = as_utf8(members[0].key.rpartition("/")[0].rpartition("/")[2])
         # JSON comes last, so that its keys give way to the members' columns.
         for member in sorted(members, key=lambda each: _rank(each.ending)):
             if isinstance(member.content, bytes):
@@ -115,6 +124,7 @@ def _add(sample: Sample, member: _Member, content: bytes, header: Header) -> Non
     column = column or ("image" if "image" not in sample.cells else member.ending.lower())
     if column in sample.cells and how != "json":
         message = f"{member.name} is a second {column} of its sample. Give it another name."
+        message += f" {FIRST_DOT}" * ("." in member.ending)
         sample.fault = "member twice", message
     elif how == "file":
         header.columns.setdefault(column, Holds.FILES)
@@ -163,7 +173,13 @@ def seems_one(blocks: Blocks) -> bool:
     # Points and YOLO's boxes lie in such files too.
     if texts and all(_are_numbers(each) for each in texts) and any(texts):
         return False
-    hows = [_meaning(each.ending)[1] for each in alike[0]] if alike else []
+    return bool(alike) and _has_companion(alike[0])
+
+
+def _has_companion(members: list[_Member]) -> bool:
+    meanings = [_meaning(each.ending) for each in members]
+    # `cat.0.jpg` and `cat.1.jpg` are two photos, and no pair.
+    hows = [how for name, how in meanings if how != "file" or not name[:1].isdigit()]
     return "file" in hows and sum(map(bool, hows)) > 1
 
 

@@ -15,6 +15,8 @@ GZIP_MAGIC = b"\x1f\x8b"
 # An archive may expand to the first, and the second times its own size.
 _ALLOWED_BYTES, _ALLOWED_RATIO = 4 << 30, 200
 _LONGEST_HEADER = 1 << 20
+# Other sizes than the usual 10 KiB that `tar -b` fills up to.
+_RECORDS = [tarfile.BLOCKSIZE * blocks for blocks in (126, *(2**power for power in range(5, 14)))]
 _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 
@@ -83,17 +85,29 @@ def members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.TarInfo
     with naming_damage(path):
         while True:
             # It has nothing of its own to close.
+            start = stream.tell()
             archive = tarfile.TarFile(fileobj=stream, tarinfo=_Member, encoding="utf-8")
             while (member := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]
                 check_expansion(path, size, member.offset_data + member.size)
                 yield member
             # Reading to the end also has gzip compare its checksum.
+            end = archive.offset - start
             while (block := stream.read(tarfile.BLOCKSIZE)) and not block.strip(b"\0"):
-                check_expansion(path, size, stream.tell())
+                if stream.tell() - start - end > 2 * _RECORDS[-1]:
+                    break
+            if not _is_padded(end, stream.tell() - len(block) - start):
+                raise EOFError(f"it has zeros in place of data from byte {start + end}")
             if not block:
                 return
             stream.seek(-len(block), 1)
+
+
+def _is_padded(end: int, size: int) -> bool:
+    """Whether a writer left these zeros. A download that was cut may leave any number."""
+    marked = end + 2 * tarfile.BLOCKSIZE
+    is_usual = size <= marked + tarfile.RECORDSIZE
+    return is_usual or any(size == marked + -marked % record for record in _RECORDS)
 
 
 def is_plain(member: tarfile.TarInfo) -> bool:

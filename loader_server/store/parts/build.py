@@ -84,7 +84,7 @@ def build_parts(request: ShardRequest, folder: Path, builder: Builder) -> tuple[
             raise index.strict_error(whole.problems[0])
         index.check_enough(source, whole.problems, whole.tally.count)
         manifest = Manifest(
-            summary.describe(source, opening, plan, request.recipe),
+            summary.describe(source, shards, opening, plan, request.recipe),
             index=whole.index,
             pixels=list(dict.fromkeys(whole.pixels)),
             sources=list(map(write, index_shards.of_watched(shards.watched | request.watched))),

@@ -46,7 +46,7 @@ def make_part(
         blocks = stack.enter_context(Blocks(order.shard.path, order.shard.seen, order.known))
         blocks.is_carried = order.is_carried
         maker = stack.enter_context(contextlib.closing(_Maker(order, folder, progress)))
-        batches = reading.batches(asked.format, blocks, header, asked.spec.root)
+        batches = reading.batches(asked, blocks, header)
         stack.enter_context(contextlib.closing(batches))
         while True:
             with preparing():  # A slow network has its own bounds, and is no hang.
@@ -58,7 +58,7 @@ def make_part(
         maker.flush()
     if header.columns:
         agreement.check_complete(order.shard, header.columns, pattern.columns)
-    maker.part.columns = list(header.columns)
+    maker.part.columns, maker.part.folders = list(header.columns), sorted(header.folders)
     return maker.part
 
 

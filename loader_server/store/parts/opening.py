@@ -36,9 +36,7 @@ def first_samples(asked: Asked, shard: SourceShard) -> tuple[Pattern, Source, fl
     fetched: list[Block] = []
     with Blocks(shard.path, shard.seen) as blocks:
         blocks.fetched = fetched
-        with contextlib.closing(
-            reading.batches(asked.format, blocks, header, asked.spec.root)
-        ) as own:
+        with contextlib.closing(reading.batches(asked, blocks, header)) as own:
             batch = next(own, None)
     if batch is None:
         raise agreement.no_samples(shard, [])

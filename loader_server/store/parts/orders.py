@@ -65,6 +65,7 @@ class Part:
 
     Attributes:
         columns: All that it had.
+        folders: As in its `Header`.
         classes: The names that its rows keep, if they keep any.
         span: The lowest class, and one past the highest.
         numbered: The names that it has for classes which are numbers.
@@ -78,6 +79,7 @@ class Part:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
     has_splits: bool = False
     classes: list[str] = field(default_factory=list)
     span: tuple[int, int] | None = None

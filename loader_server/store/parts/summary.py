@@ -9,6 +9,9 @@ from loader_server.fields.classes import Classes
 from loader_server.sources import classes
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.roles.overrides import column_flag
+from loader_server.sources.shards import doubts
+from loader_server.sources.shards.naming import Shards
+from loader_server.sources.shards.samples import FOLDER
 from loader_server.sources.table import Table
 from loader_server.store import index
 from loader_server.store.manifest import Description
@@ -33,6 +36,7 @@ class Summary:
         whole.tally.add(part.tally)
         whole.problems += part.problems
         whole.notes = distinct(whole.notes + part.notes)
+        whole.folders = sorted({*whole.folders, *part.folders})[:2]
         whole.has_splits |= part.has_splits
         whole.numbered |= part.numbered
         whole.unlabelled += part.unlabelled
@@ -54,6 +58,9 @@ class Summary:
 
     def _doubts(self, source: str, plan: Plan) -> list[str]:
         where, notes = printable(source), classes.doubtful_names(source, sorted(self._classes))
+        keys = {field.name for field in plan.pattern.schema}
+        if not plan.asked.spec.format and keys.isdisjoint(("label", "txt", FOLDER)):
+            notes += doubts.of_folders(source, self.whole.folders)
         if count := self.whole.unlabelled:
             notes.append(
                 f"{where}: {count} samples outside the test split have the class -1, which "
@@ -66,7 +73,9 @@ class Summary:
             if column.name not in self._columns
         ]
 
-    def describe(self, source: str, opening: Opening, plan: Plan, recipe: str) -> Description:
+    def describe(
+        self, source: str, shards: Shards, opening: Opening, plan: Plan, recipe: str
+    ) -> Description:
         whole, pattern = self.whole, plan.pattern
         given = {name: x for name, x in pattern.assumed.items() if name not in opening.guessed}
         reading = Table(source, plan.asked.format, np.zeros(0, np.int64), [])
@@ -74,8 +83,9 @@ class Summary:
         reading.roles, reading.remarks = opening.roles, opening.remarks
         reading.assumed = Assumptions(given, dict(opening.guessed))
         later = distinct(opening.warnings + whole.notes + self._doubts(source, plan))
-        reading.notes = opening.warnings + later
+        reading.notes = shards.doubts + opening.warnings + later
         schema = Schema(self._label(x, plan) if x.name == "label" else x for x in pattern.schema)
-        return index.describe(
+        described = index.describe(
             reading, schema, plan.settings, whole.tally, opening.mirror, whole.problems, recipe
         )
+        return replace(described, of_splits=doubts.of_splits(source, shards.each))
