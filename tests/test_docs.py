@@ -63,7 +63,8 @@ def test_links_lead_somewhere():
             assert file.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                plain = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
+                assert anchor in [heading.replace(" ", "-") for heading in plain]
 
 
 def test_every_op_format_and_flag_is_in_the_manual():
