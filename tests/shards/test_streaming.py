@@ -1,16 +1,20 @@
 """A build reads only the shards that no earlier build has finished."""
 
+import itertools
 import json
 import os
+import queue
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.storage import objects
+from loader_server.messages import megabytes
+from loader_server.sources.storage import objects, remote
 from loader_server.store import folder as folders
-from loader_server.store import format2, staging
+from loader_server.store import format2, progress, staging
 from loader_server.store.parts import making
 from tests.support import data, packed, servers
 
@@ -58,6 +62,33 @@ def test_each_byte_is_read_once_and_in_order(tmp_path, monkeypatch):
     reads.clear()
     data.build(tmp_path / "*.tar").close()
     assert not reads
+
+
+def test_a_url_s_next_block_is_fetched_while_the_reader_does_other_work(monkeypatch):
+    import fsspec
+
+    content, url = np.random.default_rng(0).bytes(8 << 20), "memory://overlap/0.tar"
+    fsspec.filesystem("memory").pipe(url, content)
+    starts, read = queue.SimpleQueue(), remote.read_range
+
+    def noting(path, seen, start, stop):
+        starts.put(start)
+        return read(path, seen, start, stop)
+
+    monkeypatch.setattr(remote, "read_range", noting)
+    with objects.Blocks(url, objects.look(url)) as blocks:
+        taken = blocks.read(len(content)) + blocks.read(len(content))
+        assert [starts.get(timeout=60) for _ in range(3)][-1] == len(taken) < len(content)
+        assert taken + blocks.readall() == content
+
+
+def test_a_build_from_shards_shows_its_progress_in_bytes(tmp_path, monkeypatch):
+    source, said = packed.shards(tmp_path, 2, 60), []
+    half = (tmp_path / "part-000.tar").stat().st_size
+    monkeypatch.setattr(progress, "say", said.append)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=itertools.count(0, 9).__next__))
+    data.build(source).close()
+    assert said[0] == f"Building: {megabytes(half)} of {megabytes(2 * half)}"
 
 
 def test_a_killed_build_goes_on_from_its_finished_shards(tmp_path):
