@@ -151,7 +151,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         weakref.finalize(self, self._session.close)
         try:
             greeting = self._open(request.batch_size).greeting
-            for doubt in greeting.warnings + greeting.of_splits * (split is indices is None):
+            uses_all = split is None and indices is None
+            for doubt in greeting.warnings + (greeting.of_splits if uses_all else []):
                 self._session.notices.add(printable_lines(doubt))
             self._session.notices.give()
             selection = select(self._session, indices, split)

@@ -27,8 +27,11 @@ def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
         return bool(is_second), is_missing(column)
 
     if images := [column for column in free if column.sort == "images"]:
-        ranks = [rank(column) if len(images) > 1 else () for column in images]
-        return _choose_image([x for x, own in zip(images, ranks, strict=True) if own == min(ranks)])
+        if len(images) > 1:  # Ranking looks for files.
+            ranks = {column: rank(column) for column in images}
+            best = min(ranks.values())
+            images = [column for column in images if ranks[column] == best]
+        return _choose_image(images)
     if named := [column for column in free if names_path(column.name)]:
         # Beside `image_id`, a bare `id` numbers the rows.
         named.sort(key=lambda column: column.words == ("id",))

@@ -49,8 +49,9 @@ def read_parquet(blocks: Blocks, header: Header, root: str | None) -> Iterator[S
         count, start = file.metadata.num_rows, root or os.path.dirname(blocks.path)
         name = os.path.basename(blocks.path)
         shared = _partition(blocks.path, file.schema_arrow.names)
+        texts = dict.fromkeys(shared, Holds.TEXT)
         for sample in samples_of(file.schema_arrow, batches, range(count), header, name, start):
-            header.columns |= dict.fromkeys(shared, Holds.TEXT)
+            header.columns |= texts  # Behind the file's own, which its first rows have added.
             sample.cells |= shared
             yield sample
     except (arrow.ArrowException, OSError, UnicodeError) as error:

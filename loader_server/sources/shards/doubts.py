@@ -38,18 +38,21 @@ def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool, name: st
 
 def of_folders(source: str, folders: Collection[str]) -> list[str]:
     """For tars without a class, whose samples lie in these folders."""
+    if len(folders) < 2:
+        return []
     return [
         f"{printable(source)} has no classes, but its samples come from {listed(sorted(folders))}. "
         "Pass --format webdataset if that is right, or else "
         f"{column_flag(FOLDER, 'label')} if such names are the classes."
-    ] * (len(folders) > 1)
+    ]
 
 
 def of_splits(source: str, shards: Sequence[SourceShard]) -> list[str]:
     """Only for a trainer that chooses no samples."""
     splits = [SPLITS[at] for at in sorted({shard.split for shard in shards} - {-1})]
+    if len(splits) < 2:
+        return []
     return [
         f"{printable(source)} has the splits {listed(splits)}, and all are served together. Choose "
         f'one with split="{splits[0]}", or keep all with indices=range(ds.num_samples).'
-        for _ in splits[1:2]
     ]

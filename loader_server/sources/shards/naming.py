@@ -170,8 +170,8 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     shards = list({shard.path: shard for own in found.values() for shard in own}.values())
     watched = {WATCHED + os.fsencode(word): _version(own) for word, own in found.items()}
     name, notes = _common_format(spec, shards), []
-    for word, own in found.items() if not spec.format else ():
-        if in_folders or is_pattern(word) and not _RANGE.search(word):
+    for word, own in found.items():
+        if not spec.format and (in_folders or is_pattern(word) and not _RANGE.search(word)):
             notes += doubts.of_names(word, own, in_folders, name)
     return _checked(spec, Shards(name, shards, watched, notes))
 

@@ -28,11 +28,13 @@ def _samples(asked: Asked, blocks: Blocks, header: Header) -> Iterator[Sample]:
     is_wanted = FOLDER in named or bool(asked.like and FOLDER in asked.like.roles)
     stem = as_utf8(blocks.path.rpartition("/")[2].partition(".")[0])
     # ImageNet has a tar for each class. Other shards' names say nothing of their samples.
-    idle = {""} if _SYNSET.fullmatch(stem) else {"", stem}
+    judged = set() if _SYNSET.fullmatch(stem) else {stem}
     for sample in READERS[asked.format](blocks, header, asked.spec.root):
         folder = sample.folder or stem
-        if len(header.folders) < 2 and folder not in idle and split_in(folder) is None:
-            header.folders.add(folder)
+        if len(header.folders) < 2 and folder not in judged:
+            judged.add(folder)
+            if split_in(folder) is None:
+                header.folders.add(folder)
         if is_wanted:
             header.columns[FOLDER], sample.cells[FOLDER] = Holds.TEXT, folder
         yield sample

@@ -84,15 +84,15 @@ def members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.TarInfo
     """
     with naming_damage(path):
         while True:
-            # It has nothing of its own to close.
             start = stream.tell()
+            # It has nothing of its own to close.
             archive = tarfile.TarFile(fileobj=stream, tarinfo=_Member, encoding="utf-8")
             while (member := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]
                 check_expansion(path, size, member.offset_data + member.size)
                 yield member
-            # Reading to the end also has gzip compare its checksum.
             end = archive.offset - start
+            # Reading to the end also has gzip compare its checksum.
             while (block := stream.read(tarfile.BLOCKSIZE)) and not block.strip(b"\0"):
                 if stream.tell() - start - end > 2 * _RECORDS[-1]:
                     break
