@@ -143,8 +143,8 @@ def test_a_server_that_returns_with_other_data_is_dropped(serve, remote, faces, 
 def test_a_server_that_never_answers_is_named(remote, faces, recwarn):
     absent = free_address()
     with ZmqDataset([absent, remote(faces).address], FACE_OPS) as ds:
-        until(lambda: list(ds) and recwarn.list, "a warning")
         assert f"{absent} does not answer" in str(recwarn.pop(UserWarning).message)
+        assert list(ds)
         assert ds.stats()[f"{absent} up"] == ds.stats()[f"{absent} batches"] == 0
 
 
@@ -163,6 +163,38 @@ def test_servers_with_other_data_or_plugins_are_refused(remote, faces, photos, t
     for other in (remote(photos), remote(faces, "--plugin", tmp_path / "extra.py")):
         with pytest.raises(LoaderError, match="fingerprint"):
             ZmqDataset([first, other.address], batch_size=1)
+
+
+@pytest.fixture
+def slow_to_open(tmp_path):
+    """A plugin whose op `pause` takes as many seconds as its server's PAUSE says."""
+    (tmp_path / "slow.py").write_text(
+        "import os, time, loader_server\n@loader_server.op\ndef pause(sample, rng):\n"
+        "    time.sleep(float(os.environ.get('PAUSE', 0)))\n    return sample\n"
+    )
+    return tmp_path / "slow.py"
+
+
+def test_a_server_that_is_slow_to_open_is_compared_too(
+    remote, faces, photos, slow_to_open, monkeypatch
+):
+    quick = remote(photos, "--plugin", slow_to_open)
+    quick.workers()
+    monkeypatch.setenv("PAUSE", "3")
+    slow = remote(faces, "--plugin", slow_to_open)
+    with pytest.raises(LoaderError, match="fingerprint"):
+        ZmqDataset([slow.address, quick.address], [ops.CenterCrop(9), ops.Custom("pause")]).close()
+
+
+def test_a_server_that_never_opens_holds_up_no_dataset(remote, photos, slow_to_open, monkeypatch):
+    quick = remote(photos, "--plugin", slow_to_open)
+    quick.workers()
+    monkeypatch.setenv("PAUSE", "1000")
+    stuck = remote(photos, "--plugin", slow_to_open, "--hang-timeout", 1000)
+    chain = [ops.CenterCrop(9), ops.Custom("pause")]
+    with ZmqDataset([stuck.address, quick.address], chain, timeout=3) as ds:
+        assert digests(ds) == digests_at(quick.address, chain)
+    stuck.kill()
 
 
 def test_servers_that_render_a_probe_differently_get_one_warning(

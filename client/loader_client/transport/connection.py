@@ -45,7 +45,7 @@ class Connection:
         self.links = self._link_set.links
 
     def open(self, request: Open) -> Opened:
-        """Wait for a stream on one server, and briefly for the others. Returns its greeting."""
+        """Wait for a stream on one server, and then for the others. Returns its greeting."""
         self.reset()
         self.request = request
         self._agreement.forget_probe()
@@ -53,11 +53,18 @@ class Connection:
         while not any(link.greeting for link in self.links):
             self.wait(TICK)
         greeting = next(link.greeting for link in self.links if link.greeting)
-        deadline = time.monotonic() + _GRACE
-        while not all(link.greeting for link in self.links) and time.monotonic() < deadline:
-            self.wait(TICK)
+        # Until the servers have been compared, the quickest would decide what the data is.
+        self._await_greetings(_GRACE if self._has_begun else max(self._timeout, _GRACE))
         self._has_begun = True
         return greeting
+
+    def _await_greetings(self, seconds: float) -> None:
+        """Wait until each present link has been greeted or was lost, for so long at most."""
+        awaited, deadline = set(self.links), time.monotonic() + seconds
+        while time.monotonic() < deadline and any(
+            link in awaited and link.greeting is None for link in self.links
+        ):
+            self.wait(TICK)
 
     def reset(self) -> None:
         """Drop every link, and give each server a new chance."""
