@@ -138,7 +138,11 @@ def test_null_cells_skip_their_samples(tmp_path):
     [
         ("part-{000..002}.tar", [], r"part-002\.tar does not exist"),
         ("none-*.tar", [], "matches no file"),
-        ("part-{0..99999999}.tar", [], "more than 100000 shards"),
+        ("part-{0..100000}.tar", [], "more than 100000 shards"),
+        ("part-{0..999999999999999}.tar", [], "more than 100000 shards"),
+        ("part-{000,{0..9999}{0..9999}{0..9999}}.tar", [], "more than 100000 shards"),
+        ("part-{000..001}{.tar", [], r"part-000\{\.tar does not exist"),
+        ("part-{000..001}-{1..a}.tar", [], r"part-000-\{1\.\.a\}\.tar does not exist"),
         ("part-*.tar", ["--list", "labels.csv"], "labels.csv is no tar or Parquet"),
         ("part-*.tar", ["--per-image"], "takes no --per-image"),
         ("part-*.tar", ["--column", "label=image"], "cannot be read as image"),

@@ -2,7 +2,6 @@
 
 import contextlib
 import fnmatch
-import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -92,20 +91,20 @@ def _paths(word: str) -> list[str]:
     if not is_pattern(word):
         is_folder = not _format_of(word) and tree.is_folder(word)
         return list(filter(_format_of, _under(word, ["**", "*"]))) if is_folder else [word]
-    import braceexpand
+    import bracex
 
     try:
-        words = list(itertools.islice(braceexpand.braceexpand(word, False), _MOST_SHARDS + 1))
-    except ValueError:
+        words = bracex.expand(word, keep_escapes=True, limit=_MOST_SHARDS)
+    except bracex.ExpansionLimitException:
         raise LoaderError(
-            f"{printable(word)} has a brace without its partner. Correct it."
+            f"{printable(word)} names more than {_MOST_SHARDS} shards, the limit. Name fewer."
         ) from None
-    if len(words) > _MOST_SHARDS:
-        raise LoaderError(f"{printable(word)} names more than {_MOST_SHARDS} shards, the limit.")
-    found = {each: _glob(each) if is_pattern(each) else [each] for each in words}
-    if empty := [each for each in words if not found[each]]:
-        raise LoaderError(f"{printable(empty[0])} matches no file. Check its folder and its name.")
-    return [path for paths in found.values() for path in paths]
+    paths = []
+    for each in dict.fromkeys(words):
+        if not (found := _glob(each) if _GLOB.search(each) and is_pattern(each) else [each]):
+            raise LoaderError(f"{printable(each)} matches no file. Check its folder and its name.")
+        paths += found
+    return paths
 
 
 def _looked_at(path: str) -> SourceShard:
