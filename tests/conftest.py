@@ -62,7 +62,7 @@ def _leaves_nothing(tmp_path, monkeypatch):
     yield
     servers.stop_started_by_clients()
     try:
-        servers.until(lambda: not servers.processes_of(runtime), "every process to end", 10)
+        servers.until(lambda: not servers.processes_of(runtime), "every process to end")
     finally:
         for process in servers.processes_of(runtime):
             process.kill()

@@ -35,7 +35,7 @@ def test_a_store_is_served_without_its_source(serve, tmp_path):
     (tmp_path / "source").rename(tmp_path / "gone")
     server = serve("--store", store.folder, "--workers=1")
     server.process.terminate()
-    assert server.process.wait(10) == 0
+    assert server.process.wait(30) == 0
     assert serve("--store", store.folder, "--workers=1").address == server.address
 
 

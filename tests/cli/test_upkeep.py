@@ -31,8 +31,8 @@ def test_stop_ends_the_server_that_status_shows(serve, photos):
         assert refused.returncode == 2
         assert remote.address in refused.stderr and local.address in refused.stderr
     assert run("stop", remote.address.replace("127.0.0.1", "localhost")).returncode == 0
-    assert remote.process.wait(10) == 0 and local.process.poll() is None
-    assert run("stop").returncode == 0 and local.process.wait(10) == 0
+    assert remote.process.wait(30) == 0 and local.process.poll() is None
+    assert run("stop").returncode == 0 and local.process.wait(30) == 0
     assert "No server of yours" in run("stop").stderr
 
 

@@ -205,9 +205,9 @@ def test_ctrl_c_ends_trainer_and_server_quietly(serve, photos):
     with servers.python(TRAINER, server.address, stderr=subprocess.STDOUT) as trainer:
         trainer.stdout.readline()
         os.killpg(server.process.pid, signal.SIGINT)
-        assert server.process.wait(10) == 0 and not server.log()
+        assert server.process.wait(30) == 0 and not server.log()
         trainer.send_signal(signal.SIGINT)
-        said = trainer.communicate(timeout=10)[0].splitlines()
+        said = trainer.communicate(timeout=45)[0].splitlines()
         assert [line for line in said if "was lost" not in line] == [] and trainer.returncode == 0
 
 

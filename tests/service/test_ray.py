@@ -17,6 +17,7 @@ SMALL = {"batch_size": 2, "shuffle": True}
 def _own_ray(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # At Ray's 15, the other tests starve these.
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
 

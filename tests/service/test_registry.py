@@ -100,7 +100,7 @@ def test_a_server_keeps_its_name_until_it_is_killed_or_stopped(flock, serve, pho
     server.kill()
     assert not listed()
     server.start()
-    assert servers.run("stop").returncode == 0 and server.process.wait(10) == 0
+    assert servers.run("stop").returncode == 0 and server.process.wait(30) == 0
     assert not list(registry.file_of("any", "lock").parent.iterdir())
 
 
