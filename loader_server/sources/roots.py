@@ -11,13 +11,14 @@ from loader_client.protocol.fields import IMAGE
 from loader_client.protocol.urls import public, scheme_of
 from loader_server.sources.storage import tree
 from loader_server.sources.storage.secrets import origin_of
-from loader_server.sources.table import Table, location
+from loader_server.sources.table import Table, location, split_in
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 # `a.jpg#0` or `a.jpg?raw=1`.
 _TAIL = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})([^\w./][^/]*)$", re.IGNORECASE)
 _PROBE = 50
+_USUAL_ENDINGS = ("", ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff", ".bmp", ".webp")
 
 
 class FilesNotFound(LoaderError):
@@ -106,7 +107,9 @@ def resolve(table: Table, root: Root) -> Table:
         every = probe if scheme_of(root.folder) else paths
         if not found and not any(tree.is_file(root.file_of(path)) for path in every):
             if not any(map(root.with_endings, probe)):
-                raise FilesNotFound(_wrong_root(table, root, paths[0], probe[:5]))
+                raise FilesNotFound(
+                    _wrong_root(table, root, paths[0], probe[:: len(probe) // 5 + 1])
+                )
             unclear |= _correct_endings(table, paths, root)
         table.references[key] = [reference_to(root.file_of(path, drop)) for path in paths]
         if drop:
@@ -184,19 +187,34 @@ def _without_prefix(path: str, root: str) -> tuple[str, str] | None:
     return None
 
 
-def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
-    def holds_them(folder: str) -> bool:
+def _holders(file: str, root: str, probe: list[str]) -> list[str]:
+    """The nearby folders that have these files. `train` and `test` often have the same names."""
+    counts = {}
+    for folder in dict.fromkeys(itertools.chain(_nearby(root), _nearby(os.path.dirname(file)))):
         other = Root(folder, Watch())
-        endings = ("", ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff", ".bmp", ".webp")
-        return bool(other.best_drop([path + ending for path in probe for ending in endings])[0])
+        counts[folder] = other.best_drop([path + x for path in probe for x in _USUAL_ENDINGS])[0]
+    most = max(counts.values())
+    found = [folder for folder, count in counts.items() if 2 * count > most]
+    found = [x for x in found if x.startswith(os.path.join(os.path.dirname(file), ""))] or found
+    split = split_in(os.path.basename(file))
+    alike = [x for x in found if split is not None and split_in(os.path.basename(x)) == split]
+    return alike or found
 
-    folders = itertools.chain(_nearby(root.folder), _nearby(os.path.dirname(table.file)))
+
+def _root_advice(folders: list[str]) -> str:
+    flags = " or ".join(f"--root {printable(shlex.quote(folder))}" for folder in folders[:4])
+    if len(folders) == 1:
+        return f"They are there with {flags}"
+    return f"{len(folders)} folders have files of those names. Pass the right one, as in {flags}"
+
+
+def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
     if "://" in first and not first.startswith(f"{origin_of(root.folder)}/"):
         advice = f"To fetch them, pass --root {printable(shlex.quote(origin_of(public(first))))}"
     elif stem_of(first) == first and (tail := _TAIL.search(first)):
         advice = f"Remove '{printable(tail[1])}' and its like from behind the files' endings."
-    elif near := next(filter(holds_them, folders), None):
-        advice = f"They are there with --root {printable(shlex.quote(near))}"
+    elif folders := _holders(table.file, root.folder, probe):
+        advice = _root_advice(folders)
     elif found := _without_prefix(first, root.folder):
         advice = (
             f"It is there without '{printable(found[0])}' in front. Remove that from the paths, "

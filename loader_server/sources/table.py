@@ -1,6 +1,7 @@
 """The table of samples that every source is read into, and its schema."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -13,6 +14,7 @@ from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import NUMBERS, OBJECTS, RESERVED, ROLES, TEXT
 from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.roles.column_names import tokens
 
 _T = TypeVar("_T")
 
@@ -58,6 +60,13 @@ class Reason:
 def split_of(word: str) -> int | None:
     """The index in `SPLITS` that a word stands for."""
     return _SPLITS.get(word.lower())
+
+
+@functools.lru_cache(1 << 12)
+def split_in(name: str) -> int | None:
+    """`train`, `seg_train` or `val2017`."""
+    found = {split_of(token) for token in tokens(name) if not token.isdigit()} - {None}
+    return found.pop() if len(found) == 1 else None
 
 
 def location(file: str, line: int) -> str:

@@ -5,11 +5,13 @@ import random
 import subprocess
 import sys
 import tarfile
+import tracemalloc
 
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.storage import tars
+from loader_server.sources.shards import webdataset
+from loader_server.sources.storage import objects, tars
 from tests.support import data, packed
 from tests.support.sources import store_of
 
@@ -154,6 +156,30 @@ def test_shards_that_are_named_wrongly_are_refused(tmp_path, monkeypatch, word, 
     data.listing(tmp_path, ["a.jpg,1"], "labels.csv")
     with pytest.raises(LoaderError, match=message):
         store_of(word, *flags)
+
+
+def test_telling_a_lone_tar_s_kind_keeps_no_image(tmp_path):
+    members = [(f"{at}.{x}", bytes(1 << 20)) for at in range(20) for x in ("jpg", "png")]
+    file = str(packed.archive(tmp_path / "a.tgz", members))
+    with objects.Blocks(file, objects.look(file)) as blocks:
+        tracemalloc.start()
+        try:
+            assert webdataset.seems_one(blocks) and tracemalloc.get_traced_memory()[1] < 10 << 20
+        finally:
+            tracemalloc.stop()
+
+
+def test_too_many_columns_get_advice_that_fits_the_format(tmp_path):
+    import pyarrow.parquet
+
+    cells = {"image": [packed.photo(0)]} | {f"c{at}": [0] for at in range(4096)}
+    pyarrow.parquet.write_table(pyarrow.table(cells), tmp_path / "a.parquet")
+    with pytest.raises(LoaderError, match=r"4097 columns .* one list may hold many numbers\.$"):
+        store_of(tmp_path / "a.parquet")
+    cells = {"image": cells["image"], "scores": [[0.5] * 4096]}
+    pyarrow.parquet.write_table(pyarrow.table(cells), tmp_path / "a.parquet")
+    with store_of(tmp_path / "a.parquet") as store:
+        assert store.column("values").shape == (1, 4096)
 
 
 def test_members_that_are_no_neighbours_are_explained(tmp_path):

@@ -32,6 +32,70 @@ def test_a_series_that_lacks_a_shard_gets_a_warning_unless_a_range_names_it(tmp_
         assert len(store) == 6 and not store.description.notes
 
 
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        ("a-000 a-001 a-003", "a-002"),
+        ("8 9 11 12", "10"),
+        ("a-0 a-2 b-1", "a-1"),
+        ("a-1 a-2 b-4", None),
+        ("n01440764 n01440767", None),
+    ],
+)
+def test_a_gap_in_the_numbers_gets_a_warning(tmp_path, names, missing):
+    for name in names.split():
+        packed.shard(tmp_path / f"{name}.tar", packed.samples(1))
+    if missing:
+        settled(tmp_path / "*.tar", f"lacks {tmp_path}/{missing}.tar")
+    else:
+        with store_of(tmp_path / "*.tar") as store:
+            assert not store.description.notes
+
+
+@pytest.mark.parametrize(
+    ("names", "splits", "cause"),
+    [
+        ("train/cat train/test_tube val/bullet_train val/cat", [0, 0, 1, 1], ""),
+        ("train/a/0 train/b/0 val/a/0", [0, 0, 1], ""),
+        ("train2017/0 val2017/0", [0, 1], ""),
+        ("test/train-0 test/val-0", [0, 1], ""),
+        ("train/cat train/test_tube", [0, 0], "tell different splits"),
+        ("test/test-0 train/train-0 train/val-0", [2, 0, 1], "tell different splits"),
+        ("cat test_tube", [-1, 2], "tell no split"),
+        ("bullet_train/0 cat/0", None, ""),
+    ],
+)
+def test_a_split_is_that_of_the_folder_or_the_name_or_in_doubt(tmp_path, names, splits, cause):
+    for name in names.split():
+        packed.shard(tmp_path / f"{name}.tar", packed.samples(1))
+    with store_of(tmp_path) as store:
+        found = store.splits()
+        assert (found if found is None else found.tolist()) == splits
+        assert bool(store.description.notes) == bool(cause)
+    if cause:
+        settled(tmp_path, cause)
+
+
+def test_a_class_of_minus_one_in_a_tar_gets_a_warning(tmp_path):
+    own = [each | {"cls": at - 1} for at, each in enumerate(packed.samples(3))]
+    settled(packed.shard(tmp_path / "a.tar", own), "1 samples outside the test split")
+
+
+@pytest.mark.parametrize("unlabelled", ["test-0.tar", "val-0.tar", "test-0.parquet"])
+def test_a_split_without_labels_gets_advice_that_keeps_the_others(tmp_path, unlabelled):
+    if unlabelled.endswith(".tar"):
+        packed.shard(tmp_path / "train-0.tar", packed.samples(2))
+        packed.archive(tmp_path / unlabelled, {"0.jpg": packed.photo(0)})
+    else:
+        packed.parquet(tmp_path / "train-0.parquet", packed.dataset(2))
+        packed.parquet(tmp_path / unlabelled, packed.dataset(2, label=[None, None]))
+    with pytest.raises(LoaderError, match=r"others' shards, as in 'train-\*'") as raised:
+        store_of(tmp_path)
+    assert "--sort" not in str(raised.value)
+    with store_of(tmp_path / "train-*") as store:
+        assert store.column("label").tolist() == [0, 1]
+
+
 def test_a_folder_of_several_configurations_gets_a_warning(tmp_path):
     for name in ("full/train", "full/test", "cropped/train"):
         packed.parquet(tmp_path / f"{name}-00000-of-00001.parquet", packed.dataset(2))

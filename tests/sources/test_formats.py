@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 from loader_client import LoaderError, ops
 from loader_server.sources import mirror
 from loader_server.sources.formats import siblings
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.lists import ListSpec, open_list
 from loader_server.sources.table import SECOND
 from tests.support import data
 
@@ -353,3 +353,25 @@ def test_a_folder_that_holds_a_list_points_to_it(tmp_path):
     assert not data.table(tmp_path, format="folder").notes
     data.save(tmp_path / "masks/0.png", data.picture(0, 4, 4))
     assert "train.txt holds the labels" in data.table(tmp_path).remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "tests", "trains", "offered"),
+    [
+        ("train.csv", 50, 30, ["train"]),
+        ("train.csv", 50, 27, ["train"]),
+        ("labels.csv", 10, 30, ["train"]),
+        ("labels.csv", 50, 30, ["test", "train"]),
+    ],
+)
+def test_advice_on_the_root_never_picks_among_folders_with_the_same_names(
+    tmp_path, name, tests, trains, offered
+):
+    for folder, count in (("test", tests), ("train", trains)):
+        (tmp_path / folder).mkdir()
+        for at in range(count):
+            (tmp_path / f"{folder}/same{at}.png").touch()
+    file = data.listing(tmp_path, ["file,label", *(f"same{at}.png,1" for at in range(30))], name)
+    with pytest.raises(LoaderError, match="none of the 30 images") as raised:
+        open_list(ListSpec((str(file),)))
+    assert re.findall(r"--root \S+/(\w+)", str(raised.value)) == offered

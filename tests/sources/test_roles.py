@@ -415,3 +415,23 @@ def test_words_are_joined_on_an_id(tmp_path):
     words = sources.write(tmp_path, ["2 black cat", "1 dog"], "labels.txt")
     table = sources.labels(paths, words)
     assert (table.columns["label"].tolist(), table.names["label"]) == ([1, 0], ["black cat", "dog"])
+
+
+@pytest.mark.parametrize("name", ["label", "labels", "scores"])
+@pytest.mark.parametrize("spelling", ['"[{}, {}, {}]"', "{} {} {}"])
+@pytest.mark.parametrize("rows", [[(0.25, 0.5, 0.25), (1, 0, 0)], [(0.5, 7.25, 3), (1, 2, 3)]])
+def test_lists_with_fractions_are_numbers_and_no_tags(tmp_path, name, spelling, rows):
+    lines = [f"{at}.jpg,{spelling.format(*row)}" for at, row in enumerate(rows)]
+    file = sources.write(tmp_path, [f"file,{name}", *lines])
+    table = sources.labels(file)
+    assert table.columns["values"].tolist() == list(map(list, rows))
+    assert [confirming(each) for each in table.warnings] == [["--column", f"{name}=values"]] * (
+        sum(rows[0]) != 1
+    )
+    assert not sources.labels(file, columns=f"{name}=values").warnings
+
+
+def test_lists_with_fractions_of_several_lengths_are_doubted(tmp_path):
+    file = sources.write(tmp_path, ["file,label", 'a.jpg,"[250.1, 401.9]"', "b.jpg,[250.1]"])
+    (warning,) = sources.labels(file).warnings
+    assert confirming(warning) == ["--column", "label=tags"]

@@ -6,9 +6,9 @@ import numpy as np
 
 from loader_server.sources.boxes import label_files, voc
 from loader_server.sources.folders import walk
-from loader_server.sources.folders.names import folder_of, is_no_class, split_in
+from loader_server.sources.folders.names import folder_of, is_no_class
 from loader_server.sources.roots import Root, names_in
-from loader_server.sources.table import Table
+from loader_server.sources.table import Table, split_in
 from loader_server.sources.watch import Watch
 
 

@@ -11,11 +11,10 @@ from loader_server.sources.folders.names import (
     folder_of,
     holds_labels,
     is_no_class,
-    split_in,
 )
 from loader_server.sources.folders.pairs import Pairs
 from loader_server.sources.roles.column_names import listed
-from loader_server.sources.table import SECOND, Table, as_utf8, split_of
+from loader_server.sources.table import SECOND, Table, as_utf8, split_in, split_of
 
 _AS_A_LIST = "give a list with 'image mask' on each line"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loader_server.sources.roles.column_names import tokens, words
 from loader_server.sources.roles.files import MASK_WORDS, TARGET_WORDS
-from loader_server.sources.table import split_of
+from loader_server.sources.table import split_in
 
 IMAGE_WORDS = frozenset(("image", "jpeg", "rgb", "input", "inputs", "raw", "original", "data"))
 IMAGE_WORDS |= {"lr", "lq", "low", "noisy", "blur", "blurry"}
@@ -27,13 +27,6 @@ class Folder(NamedTuple):
     second: str
     others: tuple[str, ...]
     own_class: str
-
-
-@functools.lru_cache(1 << 12)
-def split_in(name: str) -> int | None:
-    """`train`, `seg_train` or `val2017`."""
-    found = {split_of(token) for token in tokens(name) if not token.isdigit()} - {None}
-    return found.pop() if len(found) == 1 else None
 
 
 def may_be_split(name: str) -> bool:

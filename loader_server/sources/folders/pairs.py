@@ -11,10 +11,11 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from loader_server.sources.folders.names import IMAGE_WORDS, folder_of, meaning, split_in
+from loader_server.sources.folders.names import IMAGE_WORDS, folder_of, meaning
 from loader_server.sources.roles.column_names import tokens
 from loader_server.sources.roles.files import TARGET_WORDS
 from loader_server.sources.roots import stem_of
+from loader_server.sources.table import split_in
 
 _ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|depth)$", re.IGNORECASE)
 # Unlike `sharp` or `clean`, these hardly name a class.

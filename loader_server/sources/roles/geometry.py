@@ -148,13 +148,13 @@ def doubt_others(free: Sequence[Profile], has_geometry: bool) -> Verdicts:
     """The columns left over that look like coordinates."""
     numeric = [column for column in free if column.sort == "numbers" and not column.holds_flags]
     suspects = {*_called_places(numeric, has_geometry), *_numbered_pixels(numeric)}
-    verdicts = {column.at: _unmoved(_role_for(len(suspects), "skip")) for column in suspects}
+    verdicts = {column.at: _unmoved(role_for(len(suspects), "skip")) for column in suspects}
     for column in filter(_holds_shapes, free):
-        verdicts[column.at] = _unmoved(_role_for(column.length, "text"), OPTIONAL_TEXT)
+        verdicts[column.at] = _unmoved(role_for(column.length, "text"), OPTIONAL_TEXT)
     return verdicts
 
 
-def _role_for(count: int, otherwise: str) -> str:
+def role_for(count: int, otherwise: str) -> str:
     """The role that this many coordinates could have."""
     if count == 4:
         return "box"

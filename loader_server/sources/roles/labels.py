@@ -11,6 +11,7 @@ from loader_server.sources.roles.evidence import (
     Verdict,
     Verdicts,
 )
+from loader_server.sources.roles.geometry import role_for
 from loader_server.sources.rows import notation
 from loader_server.sources.table import split_of
 
@@ -99,10 +100,12 @@ def guess_class(free: Sequence[Profile]) -> Verdicts:
 
 def _guess_named_ids(usable: Sequence[Profile]) -> Verdicts:
     """`breed_id` beside `breed`."""
+    alike: dict[tuple[str, ...], list[Profile]] = {}
+    for column in usable:
+        alike.setdefault(_stem(column), []).append(column)
     for numbers in usable:
-        alike = [column for column in usable if _stem(column) == _stem(numbers)]
         is_id = "id" in numbers.words and not names.names_path(numbers.name)
-        if is_id and (words := _name_of(numbers, alike)):
+        if is_id and (words := _name_of(numbers, alike[_stem(numbers)])):
             verdict = Verdict("label", "one names the other's numbers", "is read as the class")
             return {numbers.at: verdict, words.at: verdict}
     return {}
@@ -114,6 +117,8 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
         return Verdict("label", why)
     if column.sort == "lists" and column.length > 1 and column.share(_is_multi_hot) == 1:
         return Verdict("attributes", "each cell has as many flags")
+    if _holds_measures(column):
+        return _measures(column)
     if column.share(notation.is_list) == 1:
         return Verdict("tags", "its cells are lists")
     is_combined = column.sort == "lists" or "tag" in column.words and " " in "".join(column.counts)
@@ -121,6 +126,29 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
         doubt = "seems to hold several names in a cell, and is read as tags"
         return Verdict("tags", "its cells combine names", doubt, "label")
     return doubts.doubted(Verdict("label", why), doubts.OF_CLASSES, column.counts)
+
+
+def _listed_numbers(cell: str) -> list[float]:
+    return [notation.number(x) for x in notation.numbers_in(cell) or () if notation.is_number(x)]
+
+
+def _holds_measures(column: Profile) -> bool:
+    """Lists with fractions, such as soft labels or an embedding."""
+    return column.sort == "lists" and any(
+        number % 1 > 0 for cell in column.filled for number in _listed_numbers(cell)
+    )
+
+
+def _measures(column: Profile) -> Verdict:
+    if not column.length:
+        doubt = "holds lists with fractions, and each number is read as a tag"
+        return Verdict("tags", "its cells are lists", doubt, "text")
+    if all(abs(sum(_listed_numbers(cell)) - 1) < 0.02 for cell in column.filled):
+        return Verdict("values", "each cell's numbers add up to 1")
+    doubt = "holds lists with fractions, and is read as numbers that no op moves"
+    return Verdict(
+        "values", "each cell has as many numbers", doubt, role_for(column.length, "tags")
+    )
 
 
 def _is_multi_hot(cell: str) -> bool:
@@ -136,7 +164,7 @@ def guess_only_text(column: Profile) -> Verdict:
         return Verdict(
             "label", "its cells repeat", "is read as classes, as its cells repeat", "text"
         )
-    if not column.name or not phrases.are_sentences(column.counts, 4):
+    if not column.name or _holds_measures(column) or not phrases.are_sentences(column.counts, 4):
         verdict = _class_or_tags(column, "it is the only label")
     else:
         verdict = Verdict("text", "its cells are sentences", "is read as a text", "label")

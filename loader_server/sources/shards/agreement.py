@@ -17,6 +17,7 @@ from loader_server.sources.roles.decide import Column
 from loader_server.sources.roles.evidence import NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.overrides import ColumnFlag, column_flag
 from loader_server.sources.shards.samples import Header, SourceShard
+from loader_server.sources.storage import tars
 from loader_server.sources.table import Problem, Table, schema_of
 
 _MAY_LACK = ("skip", "text", OPTIONAL_TEXT)
@@ -26,12 +27,21 @@ def _differs(path: str, how: str, advice: str) -> LoaderError:
     return LoaderError(f"{printable(path)} differs from the first samples: {how}. {advice}.")
 
 
+def _or_one_split(shard: SourceShard, advice: str) -> str:
+    """A test split often lacks the labels, and to skip those would lose them in all splits."""
+    if shard.split < 0:
+        return advice
+    alone = "If a split lacks labels, give only the others' shards, as in 'train-*' or 'train/*'"
+    return f"{alone}. If not: {advice}"
+
+
 def no_samples(shard: SourceShard, problems: Sequence[Problem]) -> LoaderError:
     reasons = "".join(f"\n{problem}" for problem in problems[:3])
+    order = "A sample's members must be neighbours, as `tar --sort=name` packs them. "
+    advice = order * shard.path.lower().endswith(tars.ENDINGS) + "Correct it, or leave it out"
     return LoaderError(
-        f"{printable(shard.path)} starts with no sample that can be read. In a tar, the members "
-        "of a sample must be neighbours, as `tar --sort=name` packs them. Correct it, or leave "
-        f"it out.{reasons}"
+        f"{printable(shard.path)} starts with no sample that can be read. "
+        f"{_or_one_split(shard, advice)}.{reasons}"
     )
 
 
@@ -54,9 +64,9 @@ def check_header(
     flags = [flag for flag in spec.overrides(None).columns if not flag.name[0].isdigit()]
     skipped = {others[at] for flag in flags if flag.role == "skip" for at in flag.columns(others)}
     if new := [name for name in others if name not in skipped]:
-        advice = " ".join(column_flag(name, "skip") for name in new[:8])
-        how = f"it also has {listed(new)}"
-        raise _differs(shard.path, how, f"Pass {advice}, or the role text in place of skip")
+        words = " ".join(column_flag(name, "skip") for name in new[:8])
+        advice = f"Pass {words}, or the role text in place of skip"
+        raise _differs(shard.path, f"it also has {listed(new)}", _or_one_split(shard, advice))
 
 
 def check_complete(shard: SourceShard, seen: Collection[str], columns: list[Column]) -> None:
@@ -64,7 +74,8 @@ def check_complete(shard: SourceShard, seen: Collection[str], columns: list[Colu
     for column in columns:
         if column.name not in seen and column.role not in _MAY_LACK:
             flag = f", or pass {column_flag(column.name, 'skip')}" * (column.role != "image")
-            raise _differs(shard.path, f"it has no {printable(column.name)}", f"Leave it out{flag}")
+            advice = _or_one_split(shard, f"Leave it out{flag}")
+            raise _differs(shard.path, f"it has no {printable(column.name)}", advice)
 
 
 def check_class_names(

@@ -25,7 +25,7 @@ from loader_server.sources.storage.objects import Blocks
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import Watch
 
-_ROWS_AT_ONCE, _READ_BYTES = 64, 1 << 20
+_LEAST_ROWS, _MOST_ROWS, _BYTES_AT_ONCE, _READ_BYTES = 4, 64, 64 << 20, 1 << 20
 # Hugging Face keeps these as it does an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
 _PARTITION, _NULL = re.compile(r"(\w+)=(.*)"), "__HIVE_DEFAULT_PARTITION__"
@@ -43,9 +43,11 @@ def read_parquet(blocks: Blocks, header: Header, root: str | None) -> Iterator[S
     arrow, stream = load_arrow(), io.BufferedReader(blocks)
     try:
         file = arrow.parquet.ParquetFile(stream, buffer_size=_READ_BYTES, pre_buffer=False)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
         tars.check_expansion(blocks.path, blocks.seen.size, sum(x.total_byte_size for x in groups))
-        batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        row_bytes = max((x.total_byte_size // max(x.num_rows, 1) for x in groups), default=0)
+        rows = min(max(_BYTES_AT_ONCE // (row_bytes + 1), _LEAST_ROWS), _MOST_ROWS)
+        batches = file.iter_batches(rows, use_threads=False)
         count, start = file.metadata.num_rows, root or os.path.dirname(blocks.path)
         name = os.path.basename(blocks.path)
         shared = _partition(blocks.path, file.schema_arrow.names)

@@ -1,4 +1,4 @@
-"""What the names of shards, and of their members' folders, leave in doubt. `--format` ends it."""
+"""What shards' names, folders and classes leave in doubt. `--format` ends it."""
 
 import os
 import re
@@ -7,12 +7,14 @@ from collections.abc import Collection, Sequence
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import SPLITS
+from loader_client.protocol.urls import DATASET
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roles.overrides import column_flag
 from loader_server.sources.shards.samples import FOLDER, SourceShard
 
 # As Hugging Face names them: train-00003-of-00128.parquet.
 _SERIES = re.compile(r"(.*)-\d+-of-(\d+)[^/]*")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})((?:\.[A-Za-z]+)+)")
 
 
 def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool, name: str) -> list[str]:
@@ -26,6 +28,11 @@ def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool, name: st
         for (start, whole), count in counts.items()
         if count < whole
     ][:1]
+    if not members and (missing := _first_gap(shards)):
+        notes.append(
+            f"{printable(word)} lacks {printable(missing)}, which its numbers skip. {confirm} "
+            "fetch what is missing."
+        )
     for split in sorted({split for _, split in members}) if is_folder else ():
         folders = sorted({os.path.dirname(match[1]) for match, own in members if own == split})
         if len(folders) > 1:
@@ -34,6 +41,18 @@ def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool, name: st
                 f"versions of one set. {confirm} give one of these folders."
             ]
     return notes
+
+
+def _first_gap(shards: Sequence[SourceShard]) -> str | None:
+    """Numbers that skip more than they name, as ImageNet's synsets do, are no series."""
+    series: dict[tuple[str, str], dict[int, str]] = {}
+    for match in filter(None, (_NUMBERED.fullmatch(shard.path) for shard in shards)):
+        series.setdefault((match[1], match[3]), {})[int(match[2])] = match[2]
+    for (start, ending), numbers in series.items():
+        if len(numbers) <= max(numbers) - min(numbers) < 2 * len(numbers) - 1:
+            last = min(number for number in numbers if number + 1 not in numbers)
+            return f"{start}{last + 1:0{len(numbers[last])}}{ending}"
+    return None
 
 
 def of_folders(source: str, folders: Collection[str]) -> list[str]:
@@ -45,6 +64,16 @@ def of_folders(source: str, folders: Collection[str]) -> list[str]:
         "Pass --format webdataset if that is right, or else "
         f"{column_flag(FOLDER, 'label')} if such names are the classes."
     ]
+
+
+def of_unlabelled(source: str, count: int, name: str) -> str:
+    advice = (
+        "Filter" if name == DATASET else f"Pass --format {name} if that is right, or else leave"
+    )
+    return (
+        f"{printable(source)}: {count} samples outside the test split have the class -1, which "
+        f"usually means none. {advice} them out, or have the loss ignore -1."
+    )
 
 
 def of_splits(source: str, shards: Sequence[SourceShard]) -> list[str]:

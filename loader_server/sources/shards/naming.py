@@ -13,16 +13,14 @@ import xxhash
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.lists import SHARD_FORMATS, ListSpec
-from loader_server.sources.shards import datasets, doubts, webdataset
+from loader_server.sources.shards import datasets, doubts, splits, webdataset
 from loader_server.sources.shards.samples import SourceShard
 from loader_server.sources.storage import objects, tars, tree
-from loader_server.sources.table import split_of
 
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
 _PARQUET = (".parquet", ".pq")
 _RANGE, _GLOB = re.compile(r"\{[^{}/]*(\.\.|,)[^{}]*\}"), re.compile(r"[*?\[]")
-_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id|idation)?|test)(?![a-z])")
 _MOST_SHARDS, _DEEPEST, _THREADS = 100_000, 8, 16
 
 
@@ -111,9 +109,7 @@ def _looked_at(path: str) -> SourceShard:
     if (seen := objects.look(path)) is None or seen.is_folder:
         cure = "Unpack it" if tree.container_of(path) else "Check the path, or correct the range"
         raise LoaderError(f"The shard {printable(path)} does not exist as a file. {cure}.")
-    folder, name = path.lower().split("/")[-2:]
-    named = [each[0] for each in _SPLIT.finditer(name)] or [folder] * bool(_SPLIT.fullmatch(folder))
-    return SourceShard(path, seen, (split_of(named[-1]) or 0) if named else -1)
+    return SourceShard(path, seen)
 
 
 def _shards_of(word: str) -> list[SourceShard]:
@@ -168,11 +164,16 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     found = {word: _shards_of(word) for word in spec.lists}
     shards = list({shard.path: shard for own in found.values() for shard in own}.values())
     watched = {WATCHED + os.fsencode(word): _version(own) for word, own in found.items()}
-    name, notes = _common_format(spec, shards), []
-    for word, own in found.items():
-        if not spec.format and (in_folders or is_pattern(word) and not _RANGE.search(word)):
-            notes += doubts.of_names(word, own, in_folders, name)
-    return _checked(spec, Shards(name, shards, watched, notes))
+    name = _common_format(spec, shards)
+    shards, notes = splits.assign(shards, name)
+    assigned = {shard.path: shard for shard in shards}
+    for word in found if in_folders else filter(_is_glob, found):
+        notes += doubts.of_names(word, [assigned[x.path] for x in found[word]], in_folders, name)
+    return _checked(spec, Shards(name, shards, watched, [] if spec.format else notes))
+
+
+def _is_glob(word: str) -> bool:
+    return is_pattern(word) and not _RANGE.search(word)
 
 
 def _common_format(spec: ListSpec, shards: list[SourceShard]) -> str:

@@ -92,9 +92,12 @@ def first(
     like, overrides = asked.like, asked.spec.overrides(asked.like)
     names = sorted(header.columns, key=lambda name: name != IMAGE)
     if len(names) > MOST_KEYS:
+        advice = "Write it with fewer, as one list may hold many numbers."
+        if asked.format == "webdataset":
+            advice += " If it is a packed folder, give it alone, with --format folder."
         raise LoaderError(
-            f"{printable(shard.path)}: {len(names)} columns are past the limit of {MOST_KEYS}. If "
-            "it is a packed folder, give it alone, with --format folder."
+            f"{printable(shard.path)}: {len(names)} columns are past the limit of {MOST_KEYS}. "
+            f"{advice}"
         )
     # A flag may name a column that only later shards have.
     names += [x.name for x in overrides.columns if agreement.names_another(x, names, like)]

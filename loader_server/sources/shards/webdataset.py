@@ -77,7 +77,7 @@ def _expanded(blocks: Blocks) -> Iterator[IO[bytes]]:
             stream.detach()
 
 
-def _members(blocks: Blocks) -> Iterator[_Member]:
+def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
     with _expanded(blocks) as stream, tars.naming_damage(blocks.path):
         for member in tars.members(blocks.path, blocks.seen.size, stream):
             if member.isdir() or (name := tars.inner_name(member.name)) == "":
@@ -88,12 +88,13 @@ def _members(blocks: Blocks) -> Iterator[_Member]:
                 yield _Member(member.name, folder + slash + stem, "", tars.leads_out(member.name))
             # WebDataset leaves out its own notes, and names that it cannot split.
             elif stem and ending and not (name.startswith("__") and name.endswith("__")):
-                content = _content(member, name, _meaning(ending)[1], stream)
+                how = _meaning(ending)[1]
+                content = _content(member, name, how * (reads_files or how != "file"), stream)
                 yield _Member(name, folder + slash + stem, ending, content)
 
 
-def _groups(blocks: Blocks) -> Iterator[list[_Member]]:
-    for _, members in itertools.groupby(_members(blocks), lambda member: member.key):
+def _groups(blocks: Blocks, reads_files: bool = True) -> Iterator[list[_Member]]:
+    for _, members in itertools.groupby(_members(blocks, reads_files), lambda member: member.key):
         own = list(itertools.islice(members, _MOST_MEMBERS + 1))
         if len(own) > _MOST_MEMBERS:
             message = f"{own[0].name} has more than {_MOST_MEMBERS} members. {FIRST_DOT}"
@@ -160,7 +161,7 @@ def _add_cells(sample: Sample, column: str, how: str, content: bytes, header: He
 
 def seems_one(blocks: Blocks) -> bool:
     """Whether a lone tar is a shard, and no packed folder. Images alone read well as a folder."""
-    some = list(itertools.islice(_groups(blocks), _LOOKED_AT))
+    some = list(itertools.islice(_groups(blocks, reads_files=False), _LOOKED_AT))
     if any(member.ending == "cls" for members in some for member in members):
         return True
     shapes = Counter(frozenset(_meaning(each.ending) for each in members) for members in some)

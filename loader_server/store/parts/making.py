@@ -136,10 +136,10 @@ class _Maker:
         part.span = min(low, int(labels.min())), max(high, int(labels.max()) + 1)
         if pattern.classes == "names":
             part.classes = sorted({*part.classes, *table.names["label"]})
-        elif pattern.class_names:
-            is_test = False if table.splits is None else table.splits == SPLITS.index("test")
-            part.unlabelled += int(np.count_nonzero((labels == -1) & ~np.asarray(is_test)))
-        else:
+            return
+        is_test = False if table.splits is None else table.splits == SPLITS.index("test")
+        part.unlabelled += int(np.count_nonzero((labels == -1) & ~np.asarray(is_test)))
+        if not pattern.class_names:
             part.numbered |= table.class_names
 
     def flush(self) -> None:

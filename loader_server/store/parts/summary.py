@@ -61,11 +61,8 @@ class Summary:
         keys = {field.name for field in plan.pattern.schema}
         if not plan.asked.spec.format and keys.isdisjoint(("label", "txt", FOLDER)):
             notes += doubts.of_folders(source, self.whole.folders)
-        if count := self.whole.unlabelled:
-            notes.append(
-                f"{where}: {count} samples outside the test split have the class -1, which "
-                "means none. Leave them out, or have the loss ignore -1."
-            )
+        if not plan.asked.spec.format and self.whole.unlabelled:
+            notes.append(doubts.of_unlabelled(source, self.whole.unlabelled, plan.asked.format))
         return notes + [
             f"{where}: no shard has the column {printable(column.name)}. Correct "
             f"{column_flag(column.name, column.role)}, or leave it out."
