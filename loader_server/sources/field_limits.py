@@ -22,8 +22,7 @@ def trim(table: Table) -> None:
     """Leave out fields that nobody asked for, the last first, until the table is in the limit."""
     spare = [key for key in table.keys if table.is_spare(key)]
     left_out = spare[max(len(spare) + limits.FIELDS - len(table.keys), 0) :]
-    for key in left_out:
-        table.remove(key)
+    table.remove(*left_out)
     check_columns(location(table.file, 0), table.keys)
     if left_out:
         table.notes.append(

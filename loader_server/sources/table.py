@@ -196,17 +196,19 @@ class Table:
             self.problems.append(self.problem(row, cause, f"{self.paths[row]}: {fault}"))
         return self.select([row for row in range(len(self)) if row not in faults])
 
-    def remove(self, key: str) -> None:
-        """Take a field out."""
-        for values in (self.columns, self.texts, self.files, self.references, self.names):
-            values.pop(key, None)
-        for other in ROLES[key].kind.other_keys if key in ROLES else ():
-            self.columns.pop(other, None)
-        self.optional.discard(key)
-        if key == BOXES:
+    def remove(self, *keys: str) -> None:
+        """Take fields out."""
+        gone = set(keys)
+        for key in gone:
+            for values in (self.columns, self.texts, self.files, self.references, self.names):
+                values.pop(key, None)
+            for other in ROLES[key].kind.other_keys if key in ROLES else ():
+                self.columns.pop(other, None)
+        self.optional -= gone
+        if BOXES in gone:
             self.boxes = None
         for name, role in self.roles.items():
-            if role == key or name == key and role in ("text", "integer"):
+            if role in gone or name in gone and role in ("text", "integer"):
                 self.roles[name] = "skip"
 
 

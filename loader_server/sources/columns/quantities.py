@@ -1,5 +1,6 @@
 """The columns of numbers that no op moves: flags, tags, values and exact integers."""
 
+import itertools
 import re
 
 import numpy as np
@@ -28,8 +29,9 @@ def add_all(
         table.columns[column.name] = values.integers(column, overrides.blank)
     roles = _add_numbers(table, values, having(NUMBERS, "attributes", "values"), overrides)
     _add_tags(table, [values.sheet.column(column.at) for column in having("tags")], like)
+    rounded = _past_float32(table)
     for column in decision.columns:
-        if _may_be_large(table, column, like):
+        if _may_be_large(table, column, like, rounded):
             roles |= _add_large_integers(table, column, values, overrides)
     return roles
 
@@ -108,14 +110,19 @@ def _tag_names(table: Table, tags: list[list[list[str]]]) -> list[str]:
     return sorted(names, key=int) if are_numbers else names
 
 
-def _may_be_large(table: Table, column: Column, like: Reading | None) -> bool:
+def _past_float32(table: Table) -> set[str]:
+    """The names of the `values` among which float32 may have rounded a whole number."""
+    if "values" not in table.columns:
+        return set()
+    are_large = (abs(table.columns["values"]) >= notation.EXACT_IN_FLOAT32).any(axis=0)
+    return set(itertools.compress(table.names["values"], np.ravel(are_large)))
+
+
+def _may_be_large(table: Table, column: Column, like: Reading | None, rounded: set[str]) -> bool:
     if column.role == ID:
         return like is None and key_of(column.meaning) == "id"
-    names = table.names.get("values", [])
-    if column.name not in names or column.name in table.columns and column.name not in RESERVED:
-        return False
-    rounded = table.columns["values"][:, names.index(column.name)]
-    return bool(column.meaning == column.name and (abs(rounded) >= notation.EXACT_IN_FLOAT32).any())
+    is_free = column.name not in table.columns or column.name in RESERVED
+    return is_free and column.name in rounded and column.meaning == column.name
 
 
 def _add_large_integers(

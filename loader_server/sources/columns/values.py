@@ -32,6 +32,7 @@ class Values:
             for column in columns
             if column.holds_numbers
         }
+        self._all_marks = {mark for marks in self._marks.values() for mark in marks}
 
     def fault(self, is_bad: Sequence[bool] | np.ndarray, cause: str, message: str) -> None:
         for row in np.flatnonzero(is_bad).tolist():
@@ -40,7 +41,7 @@ class Values:
     def plain(self, column: Column) -> list[str]:
         """Its cells, with the numbers among them as Python writes them."""
         cells = self.sheet.column(column.at)
-        sure = self._marks.get(column.at) or set().union(*self._marks.values())
+        sure = self._marks.get(column.at) or self._all_marks
         mark = self._assumed.get("decimal") or (min(sure) if len(sure) == 1 else None)
         is_european = mark == "comma" or mark is None and self.sheet.delimiter == ";"
         joined = "".join(cells)

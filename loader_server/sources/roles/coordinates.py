@@ -98,7 +98,8 @@ def find_points(names: Names) -> list[Point]:
         for name, axes in named.items():
             if axes.keys() >= {"x", "y"} and free.keys() >= {*axes.values()}:
                 points.append(Point(name, axes["x"], axes["y"], axes.get("visible")))
-                free = {at: each for at, each in free.items() if at not in axes.values()}
+                for at in axes.values():
+                    del free[at]
     points.sort(key=lambda point: min(point.x, point.y))
     stems = [re.fullmatch(r"(\D*)(\d{1,9})", point.name) for point in points]
     if all(stems) and len({stem[1] for stem in stems if stem}) == 1:

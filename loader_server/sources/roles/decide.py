@@ -194,11 +194,12 @@ def _guess(
         verdicts |= labels.guess_class(free())
     verdicts |= geometry.doubt_others(free(), has("box", "landmarks"))
     is_pair = sum(each.sort != "nothing" for each in profiles) == 2
+    has_class = has("label")
     for column in free():
         if is_pair and column.name and column.sort in ("text", "truths", "lists"):
             verdicts[column.at] = labels.guess_only_text(column)
         else:
-            verdicts[column.at] = rest.guess(column, has("label"), not sheet.delimiter)
+            verdicts[column.at] = rest.guess(column, has_class, not sheet.delimiter)
     return verdicts
 
 
