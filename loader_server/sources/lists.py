@@ -21,7 +21,7 @@ from loader_server.sources import (
     roots,
 )
 from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
-from loader_server.sources.boxes import label_files, numbering
+from loader_server.sources.boxes import label_files, numbering, unread
 from loader_server.sources.conforming import (
     check_boxes,
     check_columns,
@@ -228,6 +228,8 @@ def _find_files(table: Table, spec: ListSpec, watch: Watch, like: Reading | None
         root = roots.usual_root(table, root, watch)
     table = _with_boxes(_not_empty(roots.resolve(table, root)), spec, watch, like)
     table = _with_siblings(table, spec, watch, like)
+    if not spec.format and not like:
+        unread.doubt(table, watch)
     check_boxes(table, spec.per_image, like)
     positions.settle_units(table)
     return _not_empty(pixel_fields.in_pixels(table, Files(), watch)) if table.fractions else table

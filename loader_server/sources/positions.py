@@ -1,5 +1,8 @@
 """What the numbers of points and boxes mean: their order, their unit, and which are missing."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from loader_client.protocol.errors import printable
@@ -99,6 +102,16 @@ def corners(values: np.ndarray, form: str) -> np.ndarray:
     if form == "yxyx":
         first, second = first[:, ::-1], second[:, ::-1]
     return np.hstack([first, first + second if form.endswith("wh") else second])
+
+
+def upright(box: Sequence[float], degrees: float) -> tuple[float, ...]:
+    """The corners around a box that is turned about its centre, as CVAT's may be."""
+    if not degrees:
+        return tuple(box)
+    first, second = np.reshape(box, (2, 2))
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    centre, reach = (first + second) / 2, (second - first) @ [[cos, sin], [sin, cos]] / 2
+    return (*(centre - reach), *(centre + reach))
 
 
 def coordinates_of(table: Table) -> dict[str, np.ndarray]:

@@ -68,7 +68,7 @@ def of_labels(
         Doubt(
             (share < 0.5) & ~fits_before,
             "has labels that lie mostly outside it. Look for swapped axes, another size of image, "
-            "or boxes that need --assume box=cxcywh. They are read as its pixels",
+            "or boxes that need --assume box=cxcywh, xyxy or xywh. They are read as its pixels",
             "coordinates=pixels",
             "percent, or correct the file",
         ),

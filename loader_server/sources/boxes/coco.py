@@ -7,6 +7,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS
+from loader_server.sources import positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import gather, numbering
 from loader_server.sources.formats import coco
@@ -87,7 +88,8 @@ def _points(annotation: dict[str, Any]) -> np.ndarray | None:
 
 def _box(annotation: dict[str, Any], points: np.ndarray | None, form: str) -> tuple[float, ...]:
     if annotation.get("bbox"):
-        return gather.corners_of(list(map(float, annotation["bbox"])), form)
+        box = gather.corners_of(list(map(float, annotation["bbox"])), form)
+        return positions.upright(box, coco.rotation_of(annotation))
     if isinstance(polygons := annotation.get("segmentation"), list) and polygons:
         return gather.around([float(value) for polygon in polygons for value in polygon])
     if points is None:

@@ -9,7 +9,8 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.sources.boxes import gather, label_files, numbering
 from loader_server.sources.like import NAMED_COLUMNS
-from loader_server.sources.roles.column_names import key_of, listed
+from loader_server.sources.roles.column_names import key_of, listed, words
+from loader_server.sources.roles.overrides import column_flag
 from loader_server.sources.table import Table
 
 # A row's cause and message. An empty message marks a row that only names its image.
@@ -23,6 +24,7 @@ _CROWD_NAMES = (
     "isgroupof",
     "is_group_of",
 )
+_NO_CLASS = {"width", "height", "area", "occluded", "truncated", "occlusion", "truncation", "is"}
 
 
 def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
@@ -30,7 +32,8 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
     if "box" not in rows.columns:
         raise LoaderError(
             f"{printable(rows.file)}: --per-image needs a box in each row, and no columns are read "
-            "as one. Name them, as in --column 2-5=box, or leave the flag out."
+            "as one. Name them, as in --column 2-5=box, or leave the flag out. If a cell holds "
+            "several boxes, write a row for each, or read the file in Python, for build_store."
         )
     rows.paths = list(map(os.path.normpath, rows.paths))
     found, numbers = gather.Gatherer(rows.file, rows.format), {}
@@ -56,12 +59,15 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
     boxes.names[BOX_LANDMARKS] = rows.names.get("landmarks", [])
     numbering.declare(boxes, rows.class_names)
     renamed = {"box": BOXES, "landmarks": BOX_LANDMARKS}
+    of_image = np.array(firsts)[[numbers[path] for path in rows.paths]]
+    if not rows.classes:
+        _doubt_classless(rows, of_image, asked_for)
     rows.classes, rows.fractions = None, [renamed[x] for x in rows.fractions]
     roles = dict(rows.roles)
     for key in renamed:
         rows.remove(key)
     rows.roles = roles
-    _leave_out_varying(rows, np.array(firsts)[[numbers[path] for path in rows.paths]], asked_for)
+    _leave_out_varying(rows, of_image, asked_for)
     table = rows.select(firsts)
     boxes.stated_sizes = table.stated_sizes
     return label_files.attach(table, boxes)
@@ -82,6 +88,21 @@ def _keep_columns(rows: Table, key: str, is_kept: np.ndarray) -> None:
     rows.columns[key] = rows.columns[key][:, is_kept]
     if not rows.names[key]:
         del rows.columns[key], rows.names[key]
+
+
+def _doubt_classless(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> None:
+    """Whole numbers that repeat, and differ among an image's boxes, may be their classes."""
+    for key in NAMED_COLUMNS:
+        for at, name in enumerate(rows.names.get(key, ())):
+            column = np.nan_to_num(rows.columns[key][:, at])
+            may_be = not (column % 1).any() and len(np.unique(column)) < len(column)
+            may_be &= _NO_CLASS.isdisjoint(words(name))
+            if may_be and name not in asked_for and (column != column[firsts]).any():
+                rows.notes.append(
+                    f"{printable(rows.file)}: all boxes get the class 0, and the column "
+                    f"{printable(name)} is left out. Pass {column_flag(name, 'skip')} if that is "
+                    f"right, or else {column_flag(name, 'label')}."
+                )
 
 
 def _leave_out_varying(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -64,14 +65,14 @@ def read_files(
         # A person's hands and feet have boxes too, within its own.
         for each in (child for child in tree.children if child.tag.lower() == "object"):
             if read := _read_object(each):
-                boxes.append((image, each.line, label or "", *read))
+                boxes.append((image, each.line, label or "", *read, _rotation_of(each)))
             else:
                 why = "an object needs a name, and xmin, ymin, xmax and ymax as numbers."
                 found.drop(image, each.line, "bad annotation", why, label or "")
     # Corners count from 1 and are inclusive, unless they are no pixels.
     first = 0 if positions.are_fractions(np.array([box[3] for box in boxes])) else 1
-    for image, line, label, (left, top, right, bottom), name, is_difficult in boxes:
-        box = left - first, top - first, right, bottom
+    for image, line, label, (left, top, right, bottom), name, is_difficult, degrees in boxes:
+        box = positions.upright((left - first, top - first, right, bottom), degrees)
         found.add(image, line, box, name, is_difficult, file=label)
     return found.finish(), kept
 
@@ -93,6 +94,13 @@ def _read_object(element: Element) -> tuple[Sequence[float], str, bool] | None:
         return None
     is_difficult = element.text_of("difficult").lower() in ("1", "true", "yes")
     return (corners, name, is_difficult) if name else None
+
+
+def _rotation_of(element: Element) -> float:
+    """CVAT's, in degrees."""
+    own = (each for each in element.find_all("attribute") if each.text_of("name") == "rotation")
+    written = next((each.text_of("value") for each in own), "")
+    return notation.number(written) if re.fullmatch(r"-?\d{1,3}(\.\d+)?", written) else 0
 
 
 def read_set(file: str, rows: list[Row]) -> Table | None:

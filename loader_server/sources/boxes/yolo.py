@@ -8,6 +8,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
+from loader_server.sources import positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import gather
 from loader_server.sources.rows import cells, notation, text
@@ -70,6 +71,9 @@ def _is_object(name: str, numbers: list[float], is_beside: bool) -> bool:
     if notation.whole(name) is None or is_beside and not name.isdigit() and len(numbers) % 2:
         return False
     are_fractions = max(numbers[:4]) <= _LARGEST_FRACTION and min(numbers[2:4]) >= 0
+    # VisDrone's rows start with the box, and end in a score, a class and two flags.
+    if not are_fractions and len(numbers) == 7 and {numbers[3], *numbers[5:]} <= {0, 1, 2}:
+        return False
     is_pose = len(numbers) % 3 == 1 and set(numbers[6::3]) <= {0, 1, 2}
     return (
         not is_beside or len(numbers) == 4 or are_fractions and (is_pose or len(numbers) % 2 == 0)
@@ -102,6 +106,8 @@ def read_files(
                 found.drop(image, number, "bad row", why, label or "")
     form = _Form(*shape) if shape else _form_of(rows, assumed)
     are_fractions = _settle_unit(rows, assumed)
+    if are_fractions:
+        _doubt_centres(rows, assumed)
     for each in rows:
         _add(found, each, form, are_fractions, assumed.get("box") or "cxcywh")
     table = found.finish(form.points)
@@ -111,6 +117,10 @@ def read_files(
 
 def _form_of(rows: list[_Row], assumed: Assumptions) -> _Form:
     long, told = [row for row in rows if len(row.numbers) > 5], assumed.get("yolo")
+    odd = [row for row in rows if len(row.numbers) == 5 and not 0 <= row.numbers[4] <= 1]
+    if not told and len(odd) > len(rows) / 4:
+        doubt = f"{location(odd[0].file, odd[0].line)}: the number behind the box is not read."
+        told = assumed.settle("yolo", "box", doubt, "polygon, once you have written its corners")
     if not long or told in ("polygon", "box"):
         return _Form(has_extras=told == "box")
     width = int(np.bincount([len(row.numbers) for row in long]).argmax())
@@ -160,6 +170,25 @@ def _settle_unit(rows: list[_Row], assumed: Assumptions) -> bool:
         )
         assumed.settle("coordinates", "pixels", doubt, "percent")
     return assumed.all().get("coordinates", "fractions") == "fractions"
+
+
+def _doubt_centres(rows: list[_Row], assumed: Assumptions) -> None:
+    """Many boxes that overhang their images, and would all fit them in another form."""
+    plain = [row for row in rows if len(row.numbers) == 4]
+    numbers = np.reshape([row.numbers for row in plain], (-1, 4))
+
+    def share_inside(form: str) -> float:
+        first, second = np.hsplit(positions.corners(numbers, form), 2)
+        return float(((first > -0.02) & (first < second) & (second < 1.02)).all(axis=1).mean())
+
+    if len(plain) < 2 or not np.isfinite(numbers).all() or share_inside("cxcywh") >= 0.75:
+        return
+    if others := [form for form in ("xyxy", "xywh") if share_inside(form) == 1]:
+        doubt = (
+            f"{location(plain[0].file, plain[0].line)}: the rows are read as a centre and a "
+            "size, as YOLO's are, and many boxes then reach past their images."
+        )
+        assumed.settle("box", "cxcywh", doubt, " or ".join(others))
 
 
 def _add(found: gather.Gatherer, row: _Row, form: _Form, are_fractions: bool, order: str) -> None:

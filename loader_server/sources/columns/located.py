@@ -10,6 +10,7 @@ from loader_server.sources.columns.values import Values
 from loader_server.sources.roles import coordinates
 from loader_server.sources.roles.column_names import listed, tokens, words
 from loader_server.sources.roles.decide import Column
+from loader_server.sources.rows import notation
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Table
 
@@ -47,10 +48,11 @@ def _unnamed_points(
     flat, where = values.numbers(columns), values.sheet.where
     points = positions.unnamed_points(flat, table.assumed, where, is_told)
     if points.ndim == 2:
+        triples = "" if flat.shape[1] % 3 else ", or pass --assume points=xyv"
         raise LoaderError(
             f"{where}: landmarks need an x and a y for each point, and "
             f"{flat.shape[1]} columns are an odd count: {listed([c.name for c in columns])}. "
-            "Correct --column or --format, or pass --assume points=xyv or points=xy."
+            f"Correct --column or --format{triples}."
         )
     return points, flat.shape[1] // points.shape[1]
 
@@ -75,6 +77,7 @@ def mark_boxless(values: Values, columns: Sequence[Column]) -> None:
 def add_box(table: Table, values: Values, columns: Sequence[Column], may_drop: bool) -> None:
     """Corners, unless the names or the numbers say otherwise. `may_drop` is `--per-image`."""
     where, by_index = values.sheet.where, {column.at: column for column in columns}
+    _check_one_box(values.sheet, columns[0])
     boxes = coordinates.find_boxes({at: column.meaning for at, column in by_index.items()})
     box = next((box for box in boxes if len(box.columns) == len(columns)), None)
     numbers = values.numbers([by_index[at] for at in box.columns] if box else columns)
@@ -95,6 +98,17 @@ def add_box(table: Table, values: Values, columns: Sequence[Column], may_drop: b
         form = positions.box_form(numbers, named, is_sure, table.assumed, where)
     table.columns["box"] = positions.corners(numbers, form).astype(np.float32)
     _settle_unit(table, columns[0], values.sheet)
+
+
+def _check_one_box(sheet: Sheet, column: Column) -> None:
+    cells = sheet.probe[column.at] if column.holds_lists else ()
+    counts = [len(notation.numbers_in(cell) or ()) for cell in cells]
+    if sum(count > 4 and count % 4 == 0 for count in counts) > len(counts) / 20:
+        raise LoaderError(
+            f"{sheet.where}: the cells of {listed([column.name])} hold more than one box's four "
+            "numbers. Write a row for each box, for --per-image, or read the file in Python, for "
+            "build_store."
+        )
 
 
 def _named_form(

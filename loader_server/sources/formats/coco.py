@@ -7,6 +7,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.collector import Collector, Labels
 from loader_server.sources.like import Reading
+from loader_server.sources.positions import upright
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.listing import clean_path
@@ -167,6 +168,13 @@ def _settle_skeleton(
     return next((key for key in skeletons if classes[key] == wanted), None)
 
 
+def rotation_of(annotation: dict[str, Any]) -> float:
+    """In degrees. CVAT writes a turned box as it was before, and without a polygon."""
+    own = None if annotation.get("segmentation") else annotation.get("attributes")
+    degrees = own.get("rotation") if isinstance(own, dict) else None
+    return degrees if isinstance(degrees, int | float) else 0
+
+
 def is_crowd(annotation: dict[str, Any]) -> bool:
     flag = str(annotation.get("iscrowd") or 0).lower()
     return bool(float(notation.TRUTHS.get(flag, flag)))
@@ -181,7 +189,7 @@ def _labels(annotation: dict[str, Any], lacking: int) -> Labels | None:
         return None
     if annotation.get("bbox"):
         x, y, width, height = map(float, annotation["bbox"])
-        box = [x, y, x + width, y + height]
+        box = [*upright((x, y, x + width, y + height), rotation_of(annotation))]
     else:
         xs, ys = zip(*known, strict=True)
         # A pixel reaches one past its point, and a fraction does not.

@@ -12,6 +12,7 @@ from loader_server.sources.collector import Collector
 from loader_server.sources.formats.coco import ALL
 from loader_server.sources.formats.xml_tree import Element
 from loader_server.sources.like import Reading
+from loader_server.sources.positions import upright
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import Table, location, split_of
@@ -78,12 +79,8 @@ def labels_of(own: Object, names: list[str]) -> dict[str, list[float]]:
     size = [float(own.image.attributes.get(side) or 0) for side in ("width", "height")]
     labels = {"stated_size": size}
     if own.box:
-        box = np.array([float(own.box.attributes[key]) for key in ("xtl", "ytl", "xbr", "ybr")])
-        # A rotated box gives the upright one around it.
-        angle = math.radians(float(own.box.attributes.get("rotation") or 0))
-        cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
-        centre, reach = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]) @ [[cos, sin], [sin, cos]] / 2
-        labels["box"] = [*(centre - reach), *(centre + reach)]
+        box = [float(own.box.attributes[key]) for key in ("xtl", "ytl", "xbr", "ybr")]
+        labels["box"] = [*upright(box, float(own.box.attributes.get("rotation") or 0))]
     if own.points and all(map(_is_single, own.points)):
         known = {_label(point): positions_of(point) for point in own.points}
         labels["landmarks"] = [xy for name in names for xy in known.get(name, [math.nan] * 2)]

@@ -12,7 +12,7 @@ from loader_server.sources.conforming import only_flags
 from loader_server.sources.formats import plain, retinaface
 from loader_server.sources.like import Reading
 from loader_server.sources.roles import layouts
-from loader_server.sources.roles.column_names import is_known, key_of
+from loader_server.sources.roles.column_names import is_known, key_of, words
 from loader_server.sources.roles.decide import decide
 from loader_server.sources.roles.overrides import Overrides
 from loader_server.sources.rows import cells, dialects, notation
@@ -65,12 +65,12 @@ def _tell_titles(table: Table, listing: Listing, header: Header | None, is_told:
         if header and line >= header.line or row.strip(",; \t").isdigit():
             continue
         said = f"{location(listing.file, line)}: '{printable(row, 60)}' is taken for a title"
-        words = cells.filled(row) or [""]
+        parts = cells.filled(row) or [""]
         is_wordy = cells.delimiter_of(row.strip(",; \t")) == cells.BLANKS
-        is_file = re.search(r"\w\.[a-zA-Z]\w+$", words[0]) or listing.root.knows(words[0])
+        is_file = re.search(r"\w\.[a-zA-Z]\w+$", parts[0]) or listing.root.knows(parts[0])
         if header:
             table.remarks.append(f"{said}, or for a part of the header.")
-        elif is_told or is_wordy and not is_file and sum(map(is_known, words)) < len(words) / 2:
+        elif is_told or is_wordy and not is_file and sum(map(is_known, parts)) < len(parts) / 2:
             table.remarks.append(f"{said}.")
         else:
             table.notes.append(
@@ -84,7 +84,8 @@ def _read_with_header(
 ) -> Table:
     dialect, rows = header.dialect, [*header.samples, *listing.rows]
     is_expected = wanted or overrides.roles_of(header.names)
-    is_named = not header.names[0] and dialect.delimiter != cells.BLANKS
+    starts_with_id = not header.names[0] or words(header.names[0])[-1:] == ("id",)
+    is_named = starts_with_id and dialect.delimiter != cells.BLANKS
     if not (is_expected or is_named or header.is_counted or any(map(is_known, header.names))):
         raise LoaderError(
             f"{location(listing.file, header.line)}: this could be a title or the columns' names. "

@@ -133,7 +133,10 @@ def _settled_classes(
         named = (
             x for x in profiles if x.at not in given and x.words == ("name",) and x.sort == "text"
         )
-        return {column.at: Verdict("label", "it names each row's box") for column in named}
+        offered = {at: x._replace(other="label") for at, x in guessed.items() if x.other == "tags"}
+        return offered | {
+            column.at: Verdict("label", "it names each row's box") for column in named
+        }
     return {at: x._replace(doubt="") for at, x in classes.items() if overrides.knows_classes}
 
 
@@ -188,12 +191,13 @@ def _guess(
     if not has("box"):
         verdicts |= geometry.guess_box(free(), sheet.where, is_forced)
     verdicts |= geometry.guess_points(free(), having("landmarks"))
+    is_pair = sum(each.sort != "nothing" for each in profiles) == 2
+    verdicts |= rest.guess_objects(free(), is_pair)
     if not has("split"):
         verdicts |= labels.guess_split(free())
     if not has("label"):
         verdicts |= labels.guess_class(free())
     verdicts |= geometry.doubt_others(free(), has("box", "landmarks"))
-    is_pair = sum(each.sort != "nothing" for each in profiles) == 2
     has_class = has("label")
     for column in free():
         if is_pair and column.name and column.sort in ("text", "truths", "lists"):
@@ -298,7 +302,7 @@ def _warnings(sheet: Sheet, verdicts: Verdicts) -> list[str]:
         subject = f"the column {named}" if len(shown) == 1 else f"each of the columns {named}"
         changing = column_flags(columns[:1] if other in _SINGLE else columns, other)
         if other == "text" and shown[0] in RESERVED:
-            changing = "--column word=text, once you have renamed it to word"
+            changing = "--column caption=text, once you have renamed the column to caption"
         warnings.append(
             f"{sheet.where}: {subject} {printable(doubt)}. Pass {column_flags(columns, role)} if "
             f"that is right{f', or else another role, as in {changing}' if other else ''}."

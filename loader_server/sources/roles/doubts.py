@@ -84,10 +84,18 @@ OF_TEXT: list[Doubt[Profile]] = [
     Doubt(lambda c: names.is_plural(c.name), "may hold tags, and is in no batch", "tags"),
 ]
 
+
+def _holds_captions(column: Profile) -> bool:
+    """Flickr30k calls its captions comments, which are otherwise few or short."""
+    long = sum(cell.count(" ") > 4 for cell in column.filled)
+    return names.names_caption(column.name) and long > 0.9 * len(column.cells)
+
+
 _UNREAD = "holds text, and is in no batch unless fields= names it"
 # Where no column is the class, any text may be what the user trains on.
 OF_TEXT_WITHOUT_CLASS: list[Doubt[Profile]] = [
     *OF_TEXT,
+    Doubt(_holds_captions, _UNREAD, "text"),
     Doubt(lambda c: not c.is_aside and names.names_caption(c.name), _UNREAD, "text"),
     Doubt(lambda c: not c.is_aside, _UNREAD, "label"),
 ]

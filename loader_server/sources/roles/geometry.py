@@ -22,6 +22,7 @@ _UNMOVED = "may hold coordinates, which no op would move"
 _PLACES = frozenset(("x", "y", "box", "left", "top", "right", "bottom", "centre", "row", "col"))
 _PLACES |= {"point", "u", "coord", "coords", "polygon", "position", "location"}
 _ABOUT_A_BOX = frozenset(("id", "size", "area", "score", "conf", "confidence", "label", "count"))
+_ABOUT_POINTS = frozenset(("visible", "score", "scores", "conf", "confidence", "id"))
 _SHAPE_IN_TEXT = re.compile(r"""["'](c?x|bbox|box|(key|all_)?points(_x)?)["']\s*:""")
 # With this many rows, a point that is never past a width shows that the width is the image's.
 _ENOUGH = 20
@@ -131,8 +132,13 @@ def _named_points(columns: dict[int, Profile]) -> Verdicts:
     return verdicts
 
 
+def _may_list_places(column: Profile) -> bool:
+    """Not `joints_vis` or `keypoint_scores`."""
+    return column.sort == "lists" and _ABOUT_POINTS.isdisjoint(column.words)
+
+
 def _listed_points(free: Sequence[Profile]) -> Verdicts:
-    lists = [column for column in free if column.sort == "lists" and "point" in column.words]
+    lists = [column for column in free if _may_list_places(column) and "point" in column.words]
     size = lists[0].length if lists else 0
     if not size or size % 2 and size % 3:
         return {}
@@ -185,5 +191,5 @@ def _numbered_pixels(numeric: list[Profile]) -> Iterator[Profile]:
 def _holds_shapes(column: Profile) -> bool:
     if column.share(_SHAPE_IN_TEXT.search) > 0.5:
         return True
-    is_list = column.sort == "lists" and "label" not in column.words
+    is_list = _may_list_places(column) and "label" not in column.words
     return is_list and (not _PLACES.isdisjoint(column.words) or column.length in (2, 4))

@@ -113,6 +113,8 @@ def _guess_named_ids(usable: Sequence[Profile]) -> Verdicts:
 
 def _class_or_tags(column: Profile, why: str) -> Verdict:
     are_numbers = column.sort == "numbers" and not any(" " in cell for cell in column.filled)
+    if are_numbers and column.counts.keys() in ({"-1", "1"}, {"-1", "+1"}):
+        return Verdict("label", why, "holds -1 and 1, and no class has the number -1", "attributes")
     if are_numbers and not phrases.are_digit_codes(column.counts):
         return Verdict("label", why)
     if column.sort == "lists" and column.length > 1 and column.share(_is_multi_hot) == 1:

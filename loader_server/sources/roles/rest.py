@@ -1,9 +1,19 @@
 """The columns that are no file, no geometry, no class and no split."""
 
+from collections.abc import Sequence
+
 from loader_server.fields.table import RESERVED
 from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import doubts
-from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Profile, Verdict
+from loader_server.sources.roles.evidence import (
+    ID,
+    NUMBERS,
+    OPTIONAL_TEXT,
+    Profile,
+    Verdict,
+    Verdicts,
+)
+from loader_server.sources.roles.geometry import role_for
 from loader_server.sources.rows import notation
 
 
@@ -26,6 +36,22 @@ def guess(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
     left_out = Verdict(OPTIONAL_TEXT, "it holds text, which fields= can ask for")
     table = doubts.OF_TEXT if has_class else doubts.OF_TEXT_WITHOUT_CLASS
     return doubts.doubted(left_out, table, column)
+
+
+def guess_objects(free: Sequence[Profile], is_alone: bool) -> Verdicts:
+    """Records in a cell are neither a class nor tags, whatever their column is called."""
+    doubt = "holds whole objects, and is in no batch. Write a row for each, or use build_store"
+    return {
+        column.at: Verdict(
+            "skip" if column.name in RESERVED else OPTIONAL_TEXT,
+            "it holds objects",
+            doubt,
+            role_for(column.length if column.sort == "lists" else 0, "text"),
+        )
+        for column in free
+        if is_alone or {"label", "target", "box"} & {*column.words} or names.is_plural(column.name)
+        if column.share(notation.holds_objects) > column.share("[]".__ne__) / 2
+    }
 
 
 def guess_beside_flags(column: Profile) -> Verdict:

@@ -1,5 +1,6 @@
 """Columns without names that fit no layout: a split, an id and a class are sure, and no more."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,10 +29,20 @@ def guess(free: Sequence[Profile], image: int) -> Verdicts:
     verdicts |= _guess_class(rest)
     others = [column for column in rest if column.at not in verdicts]
     role = {2: NUMBERS, 4: "box"}.get(len(others), NUMBERS if len(others) % 2 else "landmarks")
+    box = _four_in_a_row(others) if len(others) > 4 else []
     for column in others:
-        own = role if column.sort == "numbers" else "skip"
+        own = ("box" if column in box else NUMBERS) if box else role
+        own = own if column.sort == "numbers" else "skip"
         verdicts[column.at] = Verdict(own, "it has no name", "is no sure reading")
     return verdicts
+
+
+def _four_in_a_row(columns: list[Profile]) -> list[Profile]:
+    """Numbers that other columns set apart from the rest, as in `x, y, x, y, cat, 640, 480`."""
+    numeric = enumerate(column for column in columns if column.sort == "numbers")
+    groups = itertools.groupby(numeric, lambda each: each[1].at - each[0])
+    runs = ([column for _, column in run] for _, run in groups)
+    return next((run for run in runs if len(run) == 4), [])
 
 
 def _guess_class(columns: list[Profile]) -> Verdicts:

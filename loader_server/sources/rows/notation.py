@@ -27,6 +27,8 @@ _PLAIN = {
     "comma": _SPACES | {ord("."): None, ord(","): ord(".")},
 }
 _TAG_MARKS = re.compile(r"[|;,]")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+_OBJECTS = re.compile(r"""\[\s*[{\[(]|\{\s*["']""")
 _BETWEEN_NUMBERS = re.compile(r"[\s,;\[\]()]+")
 
 
@@ -99,6 +101,11 @@ def is_list(cell: str) -> bool:
     return cell.startswith("[") and cell.endswith("]")
 
 
+def holds_objects(cell: str) -> bool:
+    """Such as `[{"class": 1}]` or `[[1, 2], [3, 4]]`, as JSON or Python writes them."""
+    return bool(_OBJECTS.match(cell))
+
+
 def tags(cells: Sequence[str], known: Iterable[str] = ()) -> list[list[str]]:
     """The names in each cell. Blanks separate them only where no mark does."""
     has_marks = any(" " in name for name in known) or any(
@@ -109,5 +116,7 @@ def tags(cells: Sequence[str], known: Iterable[str] = ()) -> list[list[str]]:
         cell = unicodedata.normalize("NFC", cell)
         inner = cell[1:-1] if is_list(cell) else cell
         parts = _TAG_MARKS.split(inner) if has_marks else inner.split()
+        if is_list(cell) and not _QUOTED.sub("", inner).strip(", \n"):
+            parts = [each[1:-1] for each in _QUOTED.findall(inner)]
         found.append([name for part in parts if (name := unquoted(part))])
     return found
