@@ -96,7 +96,7 @@ def _doubt_classless(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> No
         for at, name in enumerate(rows.names.get(key, ())):
             column = np.nan_to_num(rows.columns[key][:, at])
             may_be = not (column % 1).any() and len(np.unique(column)) < len(column)
-            may_be &= _NO_CLASS.isdisjoint(words(name))
+            may_be &= name in rows.roles and _NO_CLASS.isdisjoint(words(name))
             if may_be and name not in asked_for and (column != column[firsts]).any():
                 rows.notes.append(
                     f"{printable(rows.file)}: all boxes get the class 0, and the column "
