@@ -30,6 +30,8 @@ class Code:
         is_wide: The CPU has registers of 64 bytes, and can `look_up` in them.
         width: The bytes of the vectors that suit it.
         lanes: The 32-bit lanes of those.
+        streams_in_turns: It is quick to stream to several planes between a filter's loads. On
+            AMD's CPUs without AVX-512, a row of one plane at a time is half as fast again.
     """
 
     def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
@@ -39,6 +41,7 @@ class Code:
         self.is_wide = features >= {"+avx2", "+avx512bw", "+avx512vbmi"}
         self.width = 64 if self.is_wide else 32
         self.lanes = self.width // 4
+        self.streams_in_turns = self.is_wide or "+sse4a" not in features
 
     def constant(self, kind: ir.Type, values: float | Sequence[float]) -> Value:
         shape = ir.VectorType(kind, len(values)) if isinstance(values, list) else kind

@@ -9,7 +9,7 @@ from numba import from_dtype, types
 
 from loader_server.kernels.code import Code, routine
 from loader_server.kernels.compiler import helper, keep, kernel, part
-from loader_server.kernels.vector import F32, I8, I16, I32, LANES, Value, joined
+from loader_server.kernels.vector import F32, I8, I16, I32, I64, LANES, Value, joined
 
 # In the order of fields.PIXEL_TYPES.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(4)
@@ -126,7 +126,7 @@ def sinks(code: Code, out: Value, plane: Value, terms: Value) -> Iterator[Sink]:
             code.store(out + x * 4, pixels)
 
     def to_batch(length: Value, step: int, pixels_at: _Pixels) -> None:
-        # A whole cache line of one plane at a time: AMD's Zen 3 is slow to stream halves in turns.
+        # A whole cache line of one plane at a time.
         with code.loop(length, _LINE_FLOATS) as x:
             runs = [pixels_at(x + at) for at in range(0, _LINE_FLOATS, step)]
             planes = (run if isinstance(run, list) else channels_of(run) for run in runs)
@@ -136,6 +136,8 @@ def sinks(code: Code, out: Value, plane: Value, terms: Value) -> Iterator[Sink]:
 
     with code.when(plane.equals(0)):
         yield to_row
+    if not code.streams_in_turns:
+        return
     with code.when(plane > 0):
         factors, offsets = (
             [code.load(terms + start + channel * 4, F32) for channel in range(3)]
@@ -144,12 +146,18 @@ def sinks(code: Code, out: Value, plane: Value, terms: Value) -> Iterator[Sink]:
         yield to_batch
 
 
+@routine
+def _streams_in_turns(code: Code) -> Value:
+    return code.constant(I64, int(code.streams_in_turns))
+
+
 @helper
 def plane_bytes(target: np.void, canvas: int) -> int:
     """The bytes in a plane of the target, if `sinks` can write to it, or else 0."""
     is_planar = target["dtype"] == FLOAT32 and target["channels"] == 3 and not target["packed"]
     is_aligned = (target["address"] | target["width"] * 4) & 63 == 0
-    return int(target["width"] * target["height"] * 4) * (is_planar and is_aligned and not canvas)
+    size = int(target["width"] * target["height"] * 4) * _streams_in_turns()
+    return size * (is_planar and is_aligned and not canvas)
 
 
 @helper
