@@ -431,7 +431,9 @@ def test_lists_with_fractions_are_numbers_and_no_tags(tmp_path, name, spelling, 
     assert not sources.labels(file, columns=f"{name}=values").warnings
 
 
-def test_lists_with_fractions_of_several_lengths_are_doubted(tmp_path):
-    file = sources.write(tmp_path, ["file,label", 'a.jpg,"[250.1, 401.9]"', "b.jpg,[250.1]"])
+@pytest.mark.parametrize("cells", ["[250.1,401.9] [250.1]", "['0.25','0.75'] ['0.5','0.5']"])
+def test_fractions_in_lists_of_several_lengths_or_in_quotes_are_doubted(tmp_path, cells):
+    rows = [f'{at}.jpg,"{cell}"' for at, cell in enumerate(cells.split())]
+    file = sources.write(tmp_path, ["file,label", *rows])
     (warning,) = sources.labels(file).warnings
     assert confirming(warning) == ["--column", "label=tags"]

@@ -16,6 +16,7 @@ from loader_server.sources.rows import notation
 from loader_server.sources.table import split_of
 
 _NOT_THE_CLASS = frozenset(("is", "has", "n", "id", "pred", "predicted", "prediction", "count"))
+_FRACTIONS = "holds lists with fractions, and each number is read as a tag"
 _ABOUT_THE_CLASS = ("id", "name", "text", "str")
 
 
@@ -122,7 +123,7 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
     if _holds_measures(column):
         return _measures(column)
     if column.share(notation.is_list) == 1:
-        return Verdict("tags", "its cells are lists")
+        return Verdict("tags", "its cells are lists", _FRACTIONS * _has_fractions(column), "text")
     is_combined = column.sort == "lists" or "tag" in column.words and " " in "".join(column.counts)
     if names.is_plural(column.name) and (is_combined or phrases.are_tags(column.counts, True)):
         doubt = "seems to hold several names in a cell, and is read as tags"
@@ -141,10 +142,15 @@ def _holds_measures(column: Profile) -> bool:
     )
 
 
+def _has_fractions(column: Profile) -> bool:
+    """Among its tags, as where the numbers stand in quotes."""
+    parts = (tag for cell in notation.tags(column.filled) for tag in cell)
+    return any(notation.is_number(tag) and notation.number(tag) % 1 > 0 for tag in parts)
+
+
 def _measures(column: Profile) -> Verdict:
     if not column.length:
-        doubt = "holds lists with fractions, and each number is read as a tag"
-        return Verdict("tags", "its cells are lists", doubt, "text")
+        return Verdict("tags", "its cells are lists", _FRACTIONS, "text")
     if all(abs(sum(_listed_numbers(cell)) - 1) < 0.02 for cell in column.filled):
         return Verdict("values", "each cell's numbers add up to 1")
     doubt = "holds lists with fractions, and is read as numbers that no op moves"
