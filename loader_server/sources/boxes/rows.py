@@ -64,8 +64,7 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
         _doubt_classless(rows, of_image, asked_for)
     rows.classes, rows.fractions = None, [renamed[x] for x in rows.fractions]
     roles = dict(rows.roles)
-    for key in renamed:
-        rows.remove(key)
+    rows.remove(*renamed)
     rows.roles = roles
     _leave_out_varying(rows, of_image, asked_for)
     table = rows.select(firsts)

@@ -1,6 +1,6 @@
 """Which column is the class and which the split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import doubts, phrases
@@ -123,7 +123,8 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
     if _holds_measures(column):
         return _measures(column)
     if column.share(notation.is_list) == 1:
-        return Verdict("tags", "its cells are lists", _FRACTIONS * _has_fractions(column), "text")
+        doubt = _FRACTIONS if _has_fractions(notation.tags(column.filled)) else ""
+        return Verdict("tags", "its cells are lists", doubt, "text")
     is_combined = column.sort == "lists" or "tag" in column.words and " " in "".join(column.counts)
     if names.is_plural(column.name) and (is_combined or phrases.are_tags(column.counts, True)):
         doubt = "seems to hold several names in a cell, and is read as tags"
@@ -137,15 +138,13 @@ def _listed_numbers(cell: str) -> list[float]:
 
 def _holds_measures(column: Profile) -> bool:
     """Lists with fractions, such as soft labels or an embedding."""
-    return column.sort == "lists" and any(
-        number % 1 > 0 for cell in column.filled for number in _listed_numbers(cell)
-    )
+    lists = (notation.numbers_in(cell) or () for cell in column.filled)
+    return column.sort == "lists" and _has_fractions(lists)
 
 
-def _has_fractions(column: Profile) -> bool:
-    """Among its tags, as where the numbers stand in quotes."""
-    parts = (tag for cell in notation.tags(column.filled) for tag in cell)
-    return any(notation.is_number(tag) and notation.number(tag) % 1 > 0 for tag in parts)
+def _has_fractions(lists: Iterable[Sequence[str]]) -> bool:
+    numbers = (part for parts in lists for part in parts if notation.is_number(part))
+    return any(notation.number(each) % 1 > 0 for each in numbers)
 
 
 def _measures(column: Profile) -> Verdict:

@@ -50,7 +50,7 @@ def guess_objects(free: Sequence[Profile], is_alone: bool) -> Verdicts:
         )
         for column in free
         if is_alone or {"label", "target", "box"} & {*column.words} or names.is_plural(column.name)
-        if column.share(notation.holds_objects) > column.share("[]".__ne__) / 2
+        if column.share(notation.holds_objects) > column.share(lambda cell: cell != "[]") / 2
     }
 
 

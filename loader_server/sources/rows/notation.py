@@ -115,8 +115,9 @@ def tags(cells: Sequence[str], known: Iterable[str] = ()) -> list[list[str]]:
     for cell in cells:
         cell = unicodedata.normalize("NFC", cell)
         inner = cell[1:-1] if is_list(cell) else cell
-        parts = _TAG_MARKS.split(inner) if has_marks else inner.split()
         if is_list(cell) and not _QUOTED.sub("", inner).strip(", \n"):
             parts = [each[1:-1] for each in _QUOTED.findall(inner)]
+        else:
+            parts = _TAG_MARKS.split(inner) if has_marks else inner.split()
         found.append([name for part in parts if (name := unquoted(part))])
     return found

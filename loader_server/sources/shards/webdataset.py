@@ -89,7 +89,8 @@ def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
             # WebDataset leaves out its own notes, and names that it cannot split.
             elif stem and ending and not (name.startswith("__") and name.endswith("__")):
                 how = _meaning(ending)[1]
-                content = _content(member, name, how * (reads_files or how != "file"), stream)
+                is_read = reads_files or how != "file"
+                content = _content(member, name, how if is_read else "", stream)
                 yield _Member(name, folder + slash + stem, ending, content)
 
 
