@@ -142,11 +142,20 @@ def test_yolo_rows_of_another_form_are_doubted(tmp_path, form):
     assert each(table_of(tmp_path, "--assume", f"box={form}"), "box") == CORNERS
 
 
-@pytest.mark.parametrize("fifth", [90, -0.7])
-def test_an_angle_behind_a_yolo_box_costs_no_box(tmp_path, fifth):
+@pytest.mark.parametrize("fifth", [90, -0.7, 0, 0.35])
+def test_an_angle_or_a_score_behind_a_yolo_box_is_told_of_and_costs_no_box(tmp_path, fifth):
     yolo(tmp_path)
     for name, own in KNOWN.items():
         write(tmp_path / f"labels/{name}.txt", [f"{row} {fifth}" for row in yolo_rows(own)])
     table = table_of(tmp_path)
     (warning,) = table.warnings
     assert each(table, "box") == CORNERS and not table_of(tmp_path, *confirming(warning)).warnings
+
+
+def test_a_cut_row_among_polygons_is_no_box(tmp_path):
+    images(tmp_path / "images", "a")
+    rows = ["0 .1 .1 .5 .1 .5 .5 .1 .5", "0 .2 .1 .6 .1 .6", "0 .2 .1 .6 .1 .4 .5"]
+    write(tmp_path / "labels/a.txt", rows)
+    table = table_of(tmp_path)
+    assert each(table, "box") == [[[10, 8, 50, 40], [20, 8, 60, 40]]]
+    assert "a.txt:2: images/a.png: a row has 5 numbers" in str(*table.dropped)

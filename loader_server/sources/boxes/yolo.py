@@ -117,9 +117,12 @@ def read_files(
 
 def _form_of(rows: list[_Row], assumed: Assumptions) -> _Form:
     long, told = [row for row in rows if len(row.numbers) > 5], assumed.get("yolo")
-    odd = [row for row in rows if len(row.numbers) == 5 and not 0 <= row.numbers[4] <= 1]
-    if not told and len(odd) > len(rows) / 4:
-        doubt = f"{location(odd[0].file, odd[0].line)}: the number behind the box is not read."
+    odd = [row for row in rows if len(row.numbers) == 5]
+    if not told and len(odd) > len(long):
+        doubt = (
+            f"{location(odd[0].file, odd[0].line)}: what follows the box is not read, and may be "
+            "a score or an angle."
+        )
         told = assumed.settle("yolo", "box", doubt, "polygon, once you have written its corners")
     if not long or told in ("polygon", "box"):
         return _Form(has_extras=told == "box")
@@ -199,8 +202,7 @@ def _add(found: gather.Gatherer, row: _Row, form: _Form, are_fractions: bool, or
         why = "a row seems to hold pixels, where fractions from 0 to 1 belong."
         found.drop(row.image, row.line, "box in pixels", why, row.file)
         return
-    # A fifth number is a prediction's score.
-    if not (has_points or is_polygon or len(numbers) <= 5):
+    if not (has_points or is_polygon or len(numbers) == 4):
         wanted = f"4 or {4 + form.points * form.size}" if form.points else "4, or a polygon's pairs"
         why = f"a row has {len(numbers)} numbers behind its class, and needs {wanted}."
         found.drop(row.image, row.line, "bad row", why, row.file)
