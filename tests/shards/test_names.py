@@ -52,6 +52,24 @@ def test_a_gap_in_the_numbers_gets_a_warning(tmp_path, names, missing):
             assert not store.description.notes
 
 
+@pytest.mark.parametrize("ending", ["part", "crdownload", "zst", "aria2"])
+def test_a_file_in_a_shards_place_gets_a_warning_until_the_shard_is_there(tmp_path, ending):
+    packed.shard(tmp_path / "a-0.tar", packed.samples(1))
+    for name in "a-0.tar.md5", "a-0.tar.part", "notes.txt.part":
+        (tmp_path / name).write_bytes(b"x")
+    (trace := tmp_path / f"a-1.tar.{ending}").write_bytes(b"x")
+    if ending == "aria2":
+        packed.shard(tmp_path / "a-1.tar", packed.samples(1))
+    for source in tmp_path, tmp_path / "a-*", tmp_path / "*.tar":
+        settled(source, f"{trace} is not read")
+    with store_of(tmp_path / "*0.tar") as store:
+        assert not store.description.notes
+    trace.unlink()
+    packed.shard(tmp_path / "a-1.tar", packed.samples(2))
+    with store_of(tmp_path) as store:
+        assert len(store) == 3 and not store.description.notes
+
+
 @pytest.mark.parametrize(
     ("names", "splits", "cause"),
     [

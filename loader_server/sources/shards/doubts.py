@@ -55,6 +55,16 @@ def _first_gap(shards: Sequence[SourceShard]) -> str | None:
     return None
 
 
+def of_traces(word: str, files: Sequence[str], name: str) -> list[str]:
+    """For files that are named after a shard which is not there, or not whole."""
+    return [
+        f"{printable(word)} may lack samples: {printable(file)} is not read, and no finished shard "
+        f"of that name lies beside it. Pass --format {name} if that is right, or else finish its "
+        "download, or unpack it."
+        for file in files[:1]
+    ]
+
+
 def of_folders(source: str, folders: Collection[str]) -> list[str]:
     """For tars without a class, whose samples lie in these folders."""
     if len(folders) < 2:

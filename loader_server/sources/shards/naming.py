@@ -21,6 +21,8 @@ from loader_server.sources.storage import objects, tars, tree
 WATCHED = b"shards "
 _PARQUET = (".parquet", ".pq")
 _RANGE, _GLOB = re.compile(r"\{[^{}/]*(\.\.|,)[^{}]*\}"), re.compile(r"[*?\[]")
+# aria2 gives a download its name and its whole size at once, and keeps this file beside it.
+_STILL_FILLING = ".aria2"
 _MOST_SHARDS, _DEEPEST, _THREADS = 100_000, 8, 16
 
 
@@ -169,7 +171,21 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     assigned = {shard.path: shard for shard in shards}
     for word in found if in_folders else filter(_is_glob, found):
         notes += doubts.of_names(word, [assigned[x.path] for x in found[word]], in_folders, name)
+        notes += doubts.of_traces(word, _traces(word, found[word]), name)
     return _checked(spec, Shards(name, shards, watched, [] if spec.format else notes))
+
+
+def _traces(word: str, shards: list[SourceShard]) -> list[str]:
+    """Files such as `7.tar.part`, which stand for a shard that `word` would name."""
+    wanted = word.rpartition("/")[2] if is_pattern(word) or _format_of(word) else "*"
+    traces = []
+    for folder in sorted({shard.path.rpartition("/")[0] for shard in shards}):
+        for name in (inside := _inside(folder)):
+            stem, ending = os.path.splitext(name)
+            is_lacking = stem not in inside or ending == _STILL_FILLING
+            if is_lacking and _format_of(stem) and not _format_of(name):
+                traces += [f"{folder}/{name}"] if fnmatch.fnmatchcase(stem, wanted) else []
+    return sorted(traces)
 
 
 def _is_glob(word: str) -> bool:
