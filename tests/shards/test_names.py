@@ -1,5 +1,6 @@
 """What the names of shards, of their folders and of their members say, and leave in doubt."""
 
+import gzip
 import warnings
 
 import pytest
@@ -52,13 +53,15 @@ def test_a_gap_in_the_numbers_gets_a_warning(tmp_path, names, missing):
             assert not store.description.notes
 
 
-@pytest.mark.parametrize("ending", ["part", "crdownload", "zst", "aria2"])
-def test_a_file_in_a_shards_place_gets_a_warning_until_the_shard_is_there(tmp_path, ending):
+@pytest.mark.parametrize(
+    "name", ["a-1.tar.part", "a-1.tar.zst", "a-1.tar.aria2", "a-1.tar_.gstmp", ".a-1.tar.Xy12Ab"]
+)
+def test_a_file_in_a_shards_place_gets_a_warning_until_the_shard_is_there(tmp_path, name):
     packed.shard(tmp_path / "a-0.tar", packed.samples(1))
-    for name in "a-0.tar.md5", "a-0.tar.part", "notes.txt.part":
-        (tmp_path / name).write_bytes(b"x")
-    (trace := tmp_path / f"a-1.tar.{ending}").write_bytes(b"x")
-    if ending == "aria2":
+    for other in "a-0.tar.md5", ".a-0.tar.crc", "._a-0.tar.md5", "a-0.tar.part", "notes.txt.part":
+        (tmp_path / other).write_bytes(b"x")
+    (trace := tmp_path / name).write_bytes(b"x")
+    if name.endswith("aria2"):
         packed.shard(tmp_path / "a-1.tar", packed.samples(1))
     for source in tmp_path, tmp_path / "a-*", tmp_path / "*.tar":
         settled(source, f"{trace} is not read")
@@ -68,6 +71,40 @@ def test_a_file_in_a_shards_place_gets_a_warning_until_the_shard_is_there(tmp_pa
     packed.shard(tmp_path / "a-1.tar", packed.samples(2))
     with store_of(tmp_path) as store:
         assert len(store) == 3 and not store.description.notes
+
+
+def test_a_cached_store_follows_an_unfinished_split(tmp_path):
+    def warned():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with ZmqDataset(tmp_path / "set", server_args=["--workers=1"]) as ds:
+                assert ds.num_samples == 2
+        return any("0.tar.part is not read" in str(each.message) for each in caught)
+
+    packed.shard(tmp_path / "set/train/0.tar", packed.samples(2))
+    (tmp_path / "set/val").mkdir()
+    assert not warned()
+    (trace := tmp_path / "set/val/0.tar.part").write_bytes(b"x")
+    assert warned()
+    trace.unlink()
+    assert not warned()
+
+
+def test_labels_whose_tar_is_lost_and_a_tar_beside_its_gzip_get_a_warning(tmp_path):
+    packed.shard(tmp_path / "0.tar", packed.samples(1))
+    (tmp_path / "0.tar.gz").write_bytes(gzip.compress((tmp_path / "0.tar").read_bytes()))
+    settled(tmp_path, "samples may come twice")
+    for at in range(2):
+        packed.parquet(tmp_path / f"{at}.parquet", packed.dataset(1))
+    settled(tmp_path / "*.tar", "1.parquet is not read")
+
+
+@pytest.mark.parametrize("source", ["", "*.tar", "*.zst", "{0..1}.tar.zst"])
+def test_shards_of_another_compression_are_refused_with_the_way(tmp_path, source):
+    for at in range(2):
+        (tmp_path / f"{at}.tar.zst").write_bytes(b"x")
+    with pytest.raises(LoaderError, match=r"\.tar\.zst is no shard yet.*unpack it"):
+        store_of(tmp_path / source)
 
 
 @pytest.mark.parametrize(

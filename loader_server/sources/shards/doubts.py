@@ -33,6 +33,12 @@ def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool, name: st
             f"{printable(word)} lacks {printable(missing)}, which its numbers skip. {confirm} "
             "fetch what is missing."
         )
+    paths = {shard.path for shard in shards}
+    if twice := sorted(path for path in paths if f"{path}.gz" in paths):
+        notes.append(
+            f"{printable(word)} is read with both {printable(twice[0])} and its .gz, so samples "
+            f"may come twice. {confirm} name one kind, as in '*.tar'."
+        )
     for split in sorted({split for _, split in members}) if is_folder else ():
         folders = sorted({os.path.dirname(match[1]) for match, own in members if own == split})
         if len(folders) > 1:
@@ -53,16 +59,6 @@ def _first_gap(shards: Sequence[SourceShard]) -> str | None:
             last = min(number for number in numbers if number + 1 not in numbers)
             return f"{start}{last + 1:0{len(numbers[last])}}{ending}"
     return None
-
-
-def of_traces(word: str, files: Sequence[str], name: str) -> list[str]:
-    """For files that are named after a shard which is not there, or not whole."""
-    return [
-        f"{printable(word)} may lack samples: {printable(file)} is not read, and no finished shard "
-        f"of that name lies beside it. Pass --format {name} if that is right, or else finish its "
-        "download, or unpack it."
-        for file in files[:1]
-    ]
 
 
 def of_folders(source: str, folders: Collection[str]) -> list[str]:

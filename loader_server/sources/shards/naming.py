@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.lists import SHARD_FORMATS, ListSpec
-from loader_server.sources.shards import datasets, doubts, splits, webdataset
+from loader_server.sources.shards import datasets, doubts, splits, traces, webdataset
 from loader_server.sources.shards.samples import SourceShard
 from loader_server.sources.storage import objects, tars, tree
 
@@ -21,8 +22,6 @@ from loader_server.sources.storage import objects, tars, tree
 WATCHED = b"shards "
 _PARQUET = (".parquet", ".pq")
 _RANGE, _GLOB = re.compile(r"\{[^{}/]*(\.\.|,)[^{}]*\}"), re.compile(r"[*?\[]")
-# aria2 gives a download its name and its whole size at once, and keeps this file beside it.
-_STILL_FILLING = ".aria2"
 _MOST_SHARDS, _DEEPEST, _THREADS = 100_000, 8, 16
 
 
@@ -40,6 +39,18 @@ class Shards:
         return sum(shard.seen.size for shard in self.each)
 
 
+class _Named(NamedTuple):
+    """What one `--list` names. `traces` are files that stand for further shards."""
+
+    shards: list[SourceShard]
+    traces: list[str]
+
+    @property
+    def version(self) -> int:
+        seen = [(x.path, x.seen.version) for x in self.shards]
+        return xxhash.xxh3_64_intdigest(ascii([*seen, *self.traces]).encode())
+
+
 def is_pattern(word: str) -> bool:
     """A file may have such a name itself."""
     return bool(_RANGE.search(word) or _GLOB.search(word)) and not (
@@ -49,26 +60,31 @@ def is_pattern(word: str) -> bool:
 
 def _inside(folder: str) -> dict[str, bool]:
     try:
-        return {name: x for name, x in tree.entries(folder or "/").items() if name[0] != "."}
+        return tree.entries(folder or "/")
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
 
 
-def _matches(folder: str, parts: list[str], depth: int = 0) -> Iterator[str]:
-    """Unlike a library's glob, it fails on a folder that it cannot list."""
+def _files(folder: str, parts: list[str], depth: int = 0) -> Iterator[str]:
+    """All files, hidden ones too, in the folders that `parts` match but for the last.
+
+    Unlike a library's glob, it fails on a folder that it cannot list.
+    """
     part, *rest = parts
     if part == "**" and rest:
-        yield from _matches(folder, rest, depth)
+        yield from _files(folder, rest, depth)
     for name, is_folder in _inside(folder).items():
-        if part == "**" and is_folder and depth < _DEEPEST:
-            yield from _matches(f"{folder}/{name}", parts, depth + 1)
-        elif fnmatch.fnmatchcase(name, part) and is_folder == bool(rest):
-            yield from _matches(f"{folder}/{name}", rest) if rest else [f"{folder}/{name}"]
+        if not is_folder or name[0] == ".":
+            yield from [] if rest or is_folder else [f"{folder}/{name}"]
+        elif part == "**" and depth < _DEEPEST:
+            yield from _files(f"{folder}/{name}", parts, depth + 1)
+        elif rest and fnmatch.fnmatchcase(name, part):
+            yield from _files(f"{folder}/{name}", rest)
 
 
-def _glob(pattern: str) -> list[str]:
+def _glob(pattern: str) -> tuple[list[str], list[str]]:
     if pattern.startswith("http"):
         raise LoaderError(
             f"{printable(pattern)}: a web server cannot be listed. Name the shards with a range, "
@@ -79,18 +95,29 @@ def _glob(pattern: str) -> list[str]:
     return _under("/".join(parts[:at]), parts[at:])
 
 
-def _under(folder: str, parts: list[str]) -> list[str]:
-    paths = sorted(set(_matches(folder, parts)))
+def _under(folder: str, parts: list[str]) -> tuple[list[str], list[str]]:
+    """The matching files, and the traces of others that would match."""
+
+    def matches(path: str) -> bool:
+        name = os.path.basename(path)
+        return name[0] != "." and fnmatch.fnmatchcase(name, parts[-1])
+
+    files = set(_files(folder, parts))
+    paths = sorted(filter(matches, files))
     shards = [path for path in paths if _format_of(path)]
     # img2dataset puts each tar's labels beside it once more.
     twins = {f"{path[:-4]}.parquet" for path in shards if path.endswith(".tar")}
-    return [path for path in shards if path not in twins] or paths
+    lacking = [trace for trace, shard in traces.among(files) if matches(shard)]
+    return [path for path in shards if path not in twins] or paths, lacking
 
 
-def _paths(word: str) -> list[str]:
+def _paths(word: str) -> tuple[list[str], list[str]]:
+    """As `_under`."""
     if not is_pattern(word):
-        is_folder = not _format_of(word) and tree.is_folder(word)
-        return list(filter(_format_of, _under(word, ["**", "*"]))) if is_folder else [word]
+        if _format_of(word) or not tree.is_folder(word):
+            return [word], []
+        paths, lacking = _under(word, ["**", "*"])
+        return list(filter(_format_of, paths)), lacking
     import bracex
 
     try:
@@ -99,12 +126,15 @@ def _paths(word: str) -> list[str]:
         raise LoaderError(
             f"{printable(word)} names more than {_MOST_SHARDS} shards, the limit. Name fewer."
         ) from None
-    paths = []
+    paths, lacking = [], []
     for each in dict.fromkeys(words):
-        if not (found := _glob(each) if _GLOB.search(each) and is_pattern(each) else [each]):
+        found, own = _glob(each) if _GLOB.search(each) and is_pattern(each) else ([each], [])
+        if not found:
+            traces.refuse(own)
             raise LoaderError(f"{printable(each)} matches no file. Check its folder and its name.")
         paths += found
-    return paths
+        lacking += own
+    return paths, lacking
 
 
 def _looked_at(path: str) -> SourceShard:
@@ -114,24 +144,20 @@ def _looked_at(path: str) -> SourceShard:
     return SourceShard(path, seen)
 
 
-def _shards_of(word: str) -> list[SourceShard]:
-    paths = _paths(word)
+def _shards_of(word: str) -> _Named:
+    paths, lacking = _paths(word)
     if not scheme_of(word):
-        return list(map(_looked_at, paths))
+        return _Named(list(map(_looked_at, paths)), lacking)
     threads = ThreadPoolExecutor(_THREADS)
     try:
-        return list(threads.map(_looked_at, paths))
+        return _Named(list(threads.map(_looked_at, paths)), lacking)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _version(shards: list[SourceShard]) -> int:
-    return xxhash.xxh3_64_intdigest(ascii([(x.path, x.seen.version) for x in shards]).encode())
-
-
 def version_of(reference: bytes) -> int:
     """Of a reference that starts with `WATCHED`. It takes one look at each shard."""
-    return _version(_shards_of(os.fsdecode(reference.removeprefix(WATCHED))))
+    return _shards_of(os.fsdecode(reference.removeprefix(WATCHED))).version
 
 
 def _format_of(path: str) -> str:
@@ -159,33 +185,29 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     """None if it is no source in shards. `in_folders` looks into folders that hold no images."""
     if scheme_of(spec.lists[0]) == DATASET:
         return _checked(spec, Shards(DATASET, datasets.shards_of(spec.lists[0]), {}))
-    if in_folders and any(tree.container_of(word) or not _paths(word) for word in spec.lists):
+    if in_folders and not all(map(_holds_shards, spec.lists)):
         return None
     if not in_folders and not any(_names_shards(word, spec) for word in spec.lists):
         return None
     found = {word: _shards_of(word) for word in spec.lists}
-    shards = list({shard.path: shard for own in found.values() for shard in own}.values())
-    watched = {WATCHED + os.fsencode(word): _version(own) for word, own in found.items()}
+    shards = list({shard.path: shard for own in found.values() for shard in own.shards}.values())
+    watched = {WATCHED + os.fsencode(word): own.version for word, own in found.items()}
     name = _common_format(spec, shards)
     shards, notes = splits.assign(shards, name)
     assigned = {shard.path: shard for shard in shards}
     for word in found if in_folders else filter(_is_glob, found):
-        notes += doubts.of_names(word, [assigned[x.path] for x in found[word]], in_folders, name)
-        notes += doubts.of_traces(word, _traces(word, found[word]), name)
+        named = [assigned[x.path] for x in found[word].shards]
+        notes += doubts.of_names(word, named, in_folders, name)
+    for word, own in found.items():
+        notes += traces.doubts_of(word, own.traces, name)
     return _checked(spec, Shards(name, shards, watched, [] if spec.format else notes))
 
 
-def _traces(word: str, shards: list[SourceShard]) -> list[str]:
-    """Files such as `7.tar.part`, which stand for a shard that `word` would name."""
-    wanted = word.rpartition("/")[2] if is_pattern(word) or _format_of(word) else "*"
-    traces = []
-    for folder in sorted({shard.path.rpartition("/")[0] for shard in shards}):
-        for name in (inside := _inside(folder)):
-            stem, ending = os.path.splitext(name)
-            is_lacking = stem not in inside or ending == _STILL_FILLING
-            if is_lacking and _format_of(stem) and not _format_of(name):
-                traces += [f"{folder}/{name}"] if fnmatch.fnmatchcase(stem, wanted) else []
-    return sorted(traces)
+def _holds_shards(folder: str) -> bool:
+    paths, lacking = ([], []) if tree.container_of(folder) else _paths(folder)
+    if not paths:
+        traces.refuse(lacking)
+    return bool(paths)
 
 
 def _is_glob(word: str) -> bool:
@@ -196,6 +218,7 @@ def _common_format(spec: ListSpec, shards: list[SourceShard]) -> str:
     told = spec.format if spec.format in SHARD_FORMATS else ""
     formats = {_format_of(shard.path) or told: shard.path for shard in shards}
     if "" in formats:
+        traces.refuse([trace for trace, _ in traces.among({formats[""]})])
         raise LoaderError(
             f"{printable(formats[''])} is no tar or Parquet file. Only those are read as shards, "
             "and no list is joined to them. Give another file alone, or for shards with other "

@@ -24,7 +24,7 @@ class Damaged(LoaderError):
     def __init__(self, path: str, why: object) -> None:
         super().__init__(
             f"{printable(path)} is cut short or damaged ({printable(why, 120)}). Fetch or write it "
-            "again, or leave it out."
+            "again, as a plain or gzipped tar, or leave it out."
         )
 
 
