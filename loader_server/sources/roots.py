@@ -216,10 +216,9 @@ def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
     elif folders := _holders(table.file, root.folder, probe):
         advice = _root_advice(folders)
     elif found := _without_prefix(first, root.folder):
-        advice = (
-            f"It is there without '{printable(found[0])}' in front. Remove that from the paths, "
-            f"and pass --root {printable(shlex.quote(found[1]))}"
-        )
+        advice = f"It is there without '{printable(found[0])}' in front. Remove that from the paths"
+        is_root = found[1] == root.folder
+        advice += "." if is_root else f", and pass --root {printable(shlex.quote(found[1]))}"
     else:
         advice = "Pass --root DIR, the folder where the list's paths start."
         if table.roles:

@@ -159,3 +159,23 @@ def test_a_cut_row_among_polygons_is_no_box(tmp_path):
     table = table_of(tmp_path)
     assert each(table, "box") == [[[10, 8, 50, 40], [20, 8, 60, 40]]]
     assert "a.txt:2: images/a.png: a row has 5 numbers" in str(*table.dropped)
+
+
+def test_cvats_yolo_export_is_read_as_it_is(tmp_path):
+    yolo(tmp_path)
+    write(tmp_path / "data.yaml", ["path: .", "train: train.txt"])
+    write(tmp_path / "train.txt", [f"data/images/{name}.png" for name in "abc"])
+    table = table_of(tmp_path)
+    assert each(table, "box") == CORNERS and not table.warnings
+    write(tmp_path / "train.txt", [f"gone/images/{name}.png" for name in "abc"])
+    with pytest.raises(LoaderError, match=r"'gone/' in front. Remove that from the paths\.$"):
+        table_of(tmp_path)
+
+
+def test_tags_beside_boxes_without_a_class_are_doubted(tmp_path):
+    rows = [{"objects": {"bbox": [[10, 12, 30, 20]], "categories": [at]}} for at in range(2)]
+    file, flags = records(tmp_path, *rows), ["--per-image", "--assume", "box=xywh"]
+    (warning,) = table_of(file, *flags).warnings
+    assert not table_of(file, *flags, *confirming(warning)).warnings
+    table = table_of(file, *flags, *offered(warning))
+    assert each(table, "label") == [[0], [1]] and not table.warnings

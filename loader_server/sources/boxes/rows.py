@@ -90,7 +90,13 @@ def _keep_columns(rows: Table, key: str, is_kept: np.ndarray) -> None:
 
 
 def _doubt_classless(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> None:
-    """Whole numbers that repeat, and differ among an image's boxes, may be their classes."""
+    """Tags may be the boxes' classes, and so may whole numbers that differ among an image's."""
+    for name in (x for x, role in rows.roles.items() if role == "tags" and x not in asked_for):
+        rows.notes.append(
+            f"{printable(rows.file)}: all boxes get the class 0, and the column {printable(name)} "
+            f"is read as the image's tags. Pass {column_flag(name, 'tags')} if that is right, or "
+            f"else {column_flag(name, 'label')}."
+        )
     for key in NAMED_COLUMNS:
         for at, name in enumerate(rows.names.get(key, ())):
             column = np.nan_to_num(rows.columns[key][:, at])

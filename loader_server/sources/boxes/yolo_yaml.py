@@ -1,5 +1,6 @@
 """YOLO's `data.yaml`: where each split's images lie, and what their classes and points are."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -188,5 +189,8 @@ def _images_at(place: str, root: str, watch: Watch) -> list[str]:
         return walk.images_under(place, watch)
     rows = [listing.clean_path(unquoted(row)) for _, row in text.read_rows(place)]
     starts = os.path.dirname(place), root
-    start = next((x for x in starts if rows and tree.exists(os.path.join(x, rows[0]))), root)
-    return [os.path.join(start, row) for row in rows]
+    # CVAT writes `data/` before each path, as Darknet wants it, and has no such folder.
+    for own, start in itertools.product((rows, [x.removeprefix("data/") for x in rows]), starts):
+        if own and tree.exists(os.path.join(start, own[0])):
+            return [os.path.join(start, row) for row in own]
+    return [os.path.join(root, row) for row in rows]

@@ -87,7 +87,7 @@ def add_box(table: Table, values: Values, columns: Sequence[Column], may_drop: b
             f"{listed([column.name for column in columns])}. Correct --column."
         )
     named, is_sure = _named_form(columns, box, numbers)
-    message = "its box lacks a number. Fill it in, or remove the row."
+    message = "its box lacks a number. Fill it in, or pass --per-image to keep images without one."
     values.fault(np.isnan(numbers).any(axis=1), "not a number", message)
     if table.assumed.get("zeros") != "points":
         message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
