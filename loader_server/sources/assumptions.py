@@ -15,6 +15,7 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "zeros": ("missing", "points"),
     "skeleton": None,
     "yolo": ("pose", "polygon", "box"),
+    "trailing": ("0", "1", "2"),
     "train": ("0", "1"),
     "exif": ("apply", "ignore"),
     "alpha": ("drop", "mask"),

@@ -316,7 +316,7 @@ def test_splits_come_from_the_yaml_the_folders_or_the_image_sets(tmp_path):
         ("0 .25 .25 .75 .3 .7 .75 .3 .6", [], [], ""),
         ("0,0.5,0.5,0.5,0.5", [], [], ""),
         ("0\t0,5\t0,5\t0,5\t0,5", [], [], ""),
-        ("0.0 5e-1 0.5 0.5 0.5 0.93", [], [], "a score or an angle"),
+        ("0.0 5e-1 0.5 0.5 0.5 0.93", [], [], "a score, an angle"),
         ("0 50 40 50 40", [], [], "read as pixels"),
     ],
 )

@@ -131,7 +131,7 @@ def _read_yolo(
     described = yolo_yaml.describe(table.file, [top, *near], watch, table.assumed)
     found, kept = yolo.read_files(table.file, images, labels, table.assumed, described.shape)
     numbering.declare(found, described.names)
-    found.mirror_order = described.mirror_order
+    found.mirror_order = None if table.assumed.get("yolo") == "box" else described.mirror_order
     return found, kept
 
 

@@ -1,8 +1,6 @@
 """YOLO: a text file for each image, with a row of a class and fractions for each object."""
 
 import contextlib
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,33 +9,12 @@ from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.sources import positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import gather
+from loader_server.sources.boxes.yolo_forms import LARGEST_FRACTION, Form, Row, form_of
 from loader_server.sources.rows import cells, notation, text
 from loader_server.sources.table import Problem, Table, location
 
-# Fractions may lie a little outside their image.
-_LARGEST_FRACTION = 1.5
 # For a point, which may lie further out, and for its visibility.
 _FAR_OUTSIDE = 3
-
-
-class _Row(NamedTuple):
-    image: int
-    file: str
-    line: int
-    name: str
-    numbers: list[float]
-
-
-@dataclass(frozen=True)
-class _Form:
-    """What follows the class: a box, with so many points of `size` numbers; or else a polygon.
-
-    With `has_extras`, it is a box and numbers that are not read.
-    """
-
-    points: int = 0
-    size: int = 3
-    has_extras: bool = False
 
 
 def _parse(row: str) -> tuple[str, list[float]] | None:
@@ -70,7 +47,7 @@ def _is_object(name: str, numbers: list[float], is_beside: bool) -> bool:
     # With its class, a row of pairs has an odd count.
     if notation.whole(name) is None or is_beside and not name.isdigit() and len(numbers) % 2:
         return False
-    are_fractions = max(numbers[:4]) <= _LARGEST_FRACTION and min(numbers[2:4]) >= 0
+    are_fractions = max(numbers[:4]) <= LARGEST_FRACTION and min(numbers[2:4]) >= 0
     # VisDrone's rows start with the box, and end in a score, a class and two flags.
     if not are_fractions and len(numbers) == 7 and {numbers[3], *numbers[5:]} <= {0, 1, 2}:
         return False
@@ -100,11 +77,11 @@ def read_files(
         image = found.add_image(line, path)
         for number, content in written:
             if parsed := _parse(content):
-                rows.append(_Row(image, label or "", number, *parsed))
+                rows.append(Row(image, label or "", number, *parsed))
             else:
                 why = "a row needs a class, and then x, y, width and height as numbers."
                 found.drop(image, number, "bad row", why, label or "")
-    form = _Form(*shape) if shape else _form_of(rows, assumed)
+    form = form_of(rows, shape, assumed)
     are_fractions = _settle_unit(rows, assumed)
     if are_fractions:
         _doubt_centres(rows, assumed)
@@ -115,67 +92,23 @@ def read_files(
     return table, kept
 
 
-def _form_of(rows: list[_Row], assumed: Assumptions) -> _Form:
-    long, told = [row for row in rows if len(row.numbers) > 5], assumed.get("yolo")
-    odd = [row for row in rows if len(row.numbers) == 5]
-    if not told and len(odd) > len(long):
-        doubt = (
-            f"{location(odd[0].file, odd[0].line)}: what follows the box is not read, and may be "
-            "a score or an angle."
-        )
-        told = assumed.settle("yolo", "box", doubt, "polygon, once you have written its corners")
-    if not long or told in ("polygon", "box"):
-        return _Form(has_extras=told == "box")
-    width = int(np.bincount([len(row.numbers) for row in long]).argmax())
-    usual = [row for row in long if len(row.numbers) == width]
-    if len(usual) <= len(long) / 2 and not told:
-        return _Form()
-    values, where = np.array([row.numbers for row in usual]), location(usual[0].file, usual[0].line)
-    return _judge_rows(values, where, assumed)
+def _is_in_pixels(row: Row) -> bool:
+    return LARGEST_FRACTION < max(row.numbers[:4]) < 1e30
 
 
-def _judge_rows(values: np.ndarray, where: str, assumed: Assumptions) -> _Form:
-    """Of rows of one length. A polygon has an even count, and no number of it is 2."""
-    count, flags = values.shape[1] - 4, values[:, 6::3]
-    has_flags = count % 3 == 0 and (count % 2 or np.isin(flags, (0, 1, 2)).all())
-    size = 3 if has_flags and assumed.get("points") != "xy" else 2
-    if size == 3 and (count % 2 or (flags == 2).any()) or assumed.get("yolo") and not count % size:
-        return _Form(count // size, size)
-    if count == 2 and (values[:, 5] % 1 == 0).all():
-        doubt = f"{where}: the row is read as a box, a score and an id, and may be a triangle."
-        assumed.settle("yolo", "box", doubt)
-        return _Form(has_extras=True)
-    if count % size or not _lie_in_their_boxes(values, size):
-        return _Form()
-    doubt = f"{where}: the row is read as a box and {count // size} points, and may be a polygon."
-    assumed.settle("yolo", "pose", doubt, "polygon")
-    return _Form(count // size, size)
-
-
-def _lie_in_their_boxes(values: np.ndarray, size: int) -> bool:
-    """Whether the numbers behind the first four are points in that box, or missing ones."""
-    points = values[:, 4:].reshape(len(values), -1, size)[..., :2]
-    is_within = (np.abs(points - values[:, None, :2]) <= values[:, None, 2:4] * 0.6).all(axis=2)
-    return bool((is_within | (points <= 0).all(axis=2)).mean() > 0.9)
-
-
-def _is_in_pixels(row: _Row) -> bool:
-    return _LARGEST_FRACTION < max(row.numbers[:4]) < 1e30
-
-
-def _settle_unit(rows: list[_Row], assumed: Assumptions) -> bool:
+def _settle_unit(rows: list[Row], assumed: Assumptions) -> bool:
     """Whether they are fractions, as they should be."""
     large = list(filter(_is_in_pixels, rows))
     if len(large) > len(rows) / 2:
         doubt = (
-            f"{location(large[0].file, large[0].line)}: YOLO's rows hold fractions from 0 to 1, "
+            f"{large[0].where}: YOLO's rows hold fractions from 0 to 1, "
             "and these are larger, so they are read as pixels."
         )
         assumed.settle("coordinates", "pixels", doubt, "percent")
     return assumed.all().get("coordinates", "fractions") == "fractions"
 
 
-def _doubt_centres(rows: list[_Row], assumed: Assumptions) -> None:
+def _doubt_centres(rows: list[Row], assumed: Assumptions) -> None:
     """Many boxes that overhang their images, and would all fit them in another form."""
     plain = [row for row in rows if len(row.numbers) == 4]
     numbers = np.reshape([row.numbers for row in plain], (-1, 4))
@@ -188,14 +121,14 @@ def _doubt_centres(rows: list[_Row], assumed: Assumptions) -> None:
         return
     if others := [form for form in ("xyxy", "xywh") if share_inside(form) == 1]:
         doubt = (
-            f"{location(plain[0].file, plain[0].line)}: the rows are read as a centre and a "
+            f"{plain[0].where}: the rows are read as a centre and a "
             "size, as YOLO's are, and many boxes then reach past their images."
         )
         assumed.settle("box", "cxcywh", doubt, " or ".join(others))
 
 
-def _add(found: gather.Gatherer, row: _Row, form: _Form, are_fractions: bool, order: str) -> None:
-    numbers, points = row.numbers[:4] if form.has_extras else row.numbers, None
+def _add(found: gather.Gatherer, row: Row, form: Form, are_fractions: bool, order: str) -> None:
+    numbers, points = form.read(row.numbers), None
     has_points = form.points > 0 and len(numbers) == 4 + form.points * form.size
     is_polygon = not form.points and len(numbers) > 5 and len(numbers) % 2 == 0
     if are_fractions and (_is_in_pixels(row) or _FAR_OUTSIDE < max(numbers[4:], default=0) < 1e30):
