@@ -27,7 +27,7 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "encoding": None,
 }
 # These speak of how one file was saved, so `--like` does not pass them on.
-_OF_ONE_FILE = ("decimal", "hash", "ending", "encoding")
+_OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing")
 
 
 def assume_flag(name: str, value: str) -> str:

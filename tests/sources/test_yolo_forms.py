@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from loader_server.store.options import Options
+from loader_server.store.requests import request_for
 from tests.sources.test_boxes import each, images, write
-from tests.support.sources import confirming, table_of
+from tests.support import data
+from tests.support.sources import confirming, spec_of, table_of
 
 
 def inside(rng, low, high, count):
@@ -108,3 +111,12 @@ def test_two_rows_on_one_line_are_no_polygon_with_a_score(tmp_path):
     table = table_of(tmp_path)
     assert each(table, "box") == [[[25, 20, 75, 60]]] and not table.warnings
     assert "a.txt:2: images/a.png: a row has 9 numbers" in str(*table.dropped)
+
+
+def test_what_trails_one_sets_rows_is_not_cut_from_a_set_like_it(tmp_path):
+    read(tmp_path / "tracks", polygon(3, 12), TAILS["score and id"])
+    plain = read(tmp_path / "plain", polygon(3, 12), TAILS["nothing"])
+    data.build(spec_of(tmp_path / "tracks", "--assume", "trailing=2"), tmp_path / "store").close()
+    spec = spec_of(tmp_path / "plain", "--like", tmp_path / "store")
+    table = request_for(spec, Options()).source.table
+    assert each(table, "box") == each(plain, "box") and not table.warnings
