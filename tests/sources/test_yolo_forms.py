@@ -120,3 +120,12 @@ def test_what_trails_one_sets_rows_is_not_cut_from_a_set_like_it(tmp_path):
     spec = spec_of(tmp_path / "plain", "--like", tmp_path / "store")
     table = request_for(spec, Options()).source.table
     assert each(table, "box") == each(plain, "box") and not table.warnings
+
+
+def test_a_rare_pose_among_many_boxes_is_no_polygon(tmp_path):
+    images(tmp_path / "images", "a")
+    plain = "0 .5 .5 .5 .5"
+    write(tmp_path / "labels/a.txt", [plain, f"{plain} .3 .5 2 .6 .25 1", *[plain] * 5000])
+    table = table_of(tmp_path)
+    assert each(table, "points")[0][1] == [[30, 40], [60, 20]]
+    assert each(table, "box") == [[[25, 20, 75, 60]] * 5002]

@@ -52,7 +52,8 @@ def form_of(rows: list[Row], shape: tuple[int, int] | None, assumed: Assumptions
     told = assumed.get("yolo")
     if told == "box":
         return Form(is_box=True)
-    probe = [rows[at] for at in spread(len(rows), _PROBE)] if len(rows) > _PROBE else rows
+    longer = [row for row in rows if len(row.numbers) > 4]
+    probe = [longer[at] for at in spread(len(longer), _PROBE)]
     if not told and not shape and (row := _box_with_more(probe)):
         doubt = f"{row.where}: what follows the box is not read: a score, an angle or an outline."
         if len(row.numbers) == 6:
@@ -62,7 +63,7 @@ def form_of(rows: list[Row], shape: tuple[int, int] | None, assumed: Assumptions
         return Form(is_box=True)
     long = [row for row in probe if len(row.numbers) > 5]
     # A tool ends all its rows alike, so among plain boxes an odd row is only a bad one.
-    are_plain = sum(len(row.numbers) == 4 for row in probe) >= len(long)
+    are_plain = len(rows) - len(longer) >= sum(len(row.numbers) > 5 for row in longer)
     trailing = _settle_trailing([] if are_plain else long, shape, assumed)
     usual = _usual(long)
     if shape or told == "polygon" or not long or len(usual) <= len(long) / 2 and not told:
@@ -78,9 +79,8 @@ def _usual(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if len(row.numbers) == width]
 
 
-def _box_with_more(rows: list[Row]) -> Row | None:
-    """One of the longer rows, if most are a box and then neither points nor a polygon's rest."""
-    longer = [row for row in rows if len(row.numbers) > 4]
+def _box_with_more(longer: list[Row]) -> Row | None:
+    """One of these rows, if most are a box and then neither points nor a polygon's rest."""
     fives, sixes = ([row for row in longer if len(row.numbers) == n] for n in (5, 6))
     if len(sixes) > len(longer) / 2:
         values = np.array([row.numbers for row in sixes])
@@ -119,7 +119,7 @@ def _trailing(long: list[Row], shape: tuple[int, int] | None) -> int:
     has_ids = (ends % 1 == 0).all() and ends.max() > LARGEST_FRACTION >= values[:, :4].max()
     if len(values) > len(long) / 2:
         # No visibility is above 2.
-        for count in (0, 1, 2)[bool(has_ids and ends.max() > 2) :]:
+        for count in (1, 2) if has_ids and ends.max() > 2 else (0, 1, 2):
             if _is_pose(values[:, : values.shape[1] - count], 3 if count else 1):
                 return count
     is_odd = np.mean([len(row.numbers) % 2 for row in long]) > 0.5
