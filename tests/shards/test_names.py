@@ -73,6 +73,13 @@ def test_a_file_in_a_shards_place_gets_a_warning_until_the_shard_is_there(tmp_pa
         assert len(store) == 3 and not store.description.notes
 
 
+@pytest.mark.parametrize("ending", ["tar", "tar.gz", "tgz", "parquet", "pq"])
+def test_an_unfinished_shard_of_any_kind_is_known(tmp_path, ending):
+    (tmp_path / f"0.{ending}.part").write_bytes(b"x")
+    with pytest.raises(LoaderError, match="is no shard yet"):
+        store_of(tmp_path)
+
+
 def test_a_cached_store_follows_an_unfinished_split(tmp_path):
     def warned():
         with warnings.catch_warnings(record=True) as caught:

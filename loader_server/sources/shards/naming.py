@@ -15,12 +15,11 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.lists import SHARD_FORMATS, ListSpec
 from loader_server.sources.shards import datasets, doubts, splits, traces, webdataset
-from loader_server.sources.shards.samples import SourceShard
+from loader_server.sources.shards.samples import PARQUET_ENDINGS, SourceShard
 from loader_server.sources.storage import objects, tars, tree
 
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
-_PARQUET = (".parquet", ".pq")
 _RANGE, _GLOB = re.compile(r"\{[^{}/]*(\.\.|,)[^{}]*\}"), re.compile(r"[*?\[]")
 _MOST_SHARDS, _DEEPEST, _THREADS = 100_000, 8, 16
 
@@ -76,9 +75,11 @@ def _files(folder: str, parts: list[str], depth: int = 0) -> Iterator[str]:
     if part == "**" and rest:
         yield from _files(folder, rest, depth)
     for name, is_folder in _inside(folder).items():
+        if not is_folder and not rest:
+            yield f"{folder}/{name}"
         if not is_folder or name[0] == ".":
-            yield from [] if rest or is_folder else [f"{folder}/{name}"]
-        elif part == "**" and depth < _DEEPEST:
+            continue
+        if part == "**" and depth < _DEEPEST:
             yield from _files(f"{folder}/{name}", parts, depth + 1)
         elif rest and fnmatch.fnmatchcase(name, part):
             yield from _files(f"{folder}/{name}", rest)
@@ -162,7 +163,9 @@ def version_of(reference: bytes) -> int:
 
 def _format_of(path: str) -> str:
     name = path.lower()
-    return "parquet" if name.endswith(_PARQUET) else "webdataset" * name.endswith(tars.ENDINGS)
+    if name.endswith(PARQUET_ENDINGS):
+        return "parquet"
+    return "webdataset" if name.endswith(tars.ENDINGS) else ""
 
 
 def _names_shards(word: str, spec: ListSpec) -> bool:

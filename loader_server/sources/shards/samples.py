@@ -12,6 +12,7 @@ from loader_server.sources.storage.remote import Look
 Fault = tuple[str, str]
 # A column that shards have once a flag names it: a member's folder, or else its shard's name.
 FOLDER = "__folder__"
+PARQUET_ENDINGS = (".parquet", ".pq")
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ import re
 from collections.abc import Collection, Sequence
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.shards.samples import PARQUET_ENDINGS
+from loader_server.sources.storage import tars
 
-_SHARD = r"(?:tar\.gz|tar|tgz|parquet)"
+_ENDINGS = (*tars.ENDINGS, *PARQUET_ENDINGS)
+_SHARD = "|".join(map(re.escape, _ENDINGS))
 # `7.tar.part`, `7.tar.zst`, gsutil's `7.tar_.gstmp` and rsync's `.7.tar.Xy12Ab`.
-_TRACE = re.compile(rf"(.*/)(?!\._)\.?([^/]+\.{_SHARD})_?\.(?!{_SHARD}$|gz$)[^/]+")
+_TRACE = re.compile(rf"(.*/)(?!\._)\.?([^/]+(?:{_SHARD}))_?\.[^/]+")
 # aria2 gives a download its name and its whole size at once, and keeps this file beside it.
 _STILL_FILLING = ".aria2"
 _CURE = "finish its download, or unpack it: of compressions, only a tar's gzip is read."
@@ -15,7 +18,8 @@ _CURE = "finish its download, or unpack it: of compressions, only a tar's gzip i
 
 def among(files: Collection[str]) -> list[tuple[str, str]]:
     """Each trace with the path of its shard."""
-    named = [(x[0], x[1] + x[2]) for x in map(_TRACE.fullmatch, files) if x]
+    others = (file for file in files if not file.endswith(_ENDINGS))
+    named = [(x[0], x[1] + x[2]) for x in map(_TRACE.fullmatch, others) if x]
     # img2dataset writes each tar's labels beside it.
     twins = [(x, x.removesuffix("parquet") + "tar") for x in files if x.endswith(".parquet")]
     named += twins if any(tar in files for _, tar in twins) else []
