@@ -22,7 +22,8 @@ from examples.generate import generate
 from loader_client import ops
 from loader_client.protocol import paths
 from loader_server.machine import usable_cores
-from loader_server.sources.lists import ListSpec, open_list
+from loader_server.sources.lists import open_list
+from loader_server.sources.spec import ListSpec
 
 BATCH = 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

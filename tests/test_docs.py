@@ -14,7 +14,7 @@ import pytest
 
 from examples.generate import generate
 from loader_client import ops
-from loader_server.sources.lists import FORMATS
+from loader_server.sources.spec import FORMATS
 from tests.support.forked import Script
 from tests.support.servers import run
 

@@ -10,7 +10,7 @@ from loader_server.cli import interrupts
 from loader_server.cli.commands import BuildOptions
 from loader_server.messages import say
 from loader_server.service.options import DataOptions
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
 from loader_server.store import format1, layout, publishing
 from loader_server.store.ensure import ensure_store

@@ -18,7 +18,8 @@ from loader_server.cli.explanation import explain
 from loader_server.cli.report import Report, some
 from loader_server.fields.classes import Classes
 from loader_server.service.options import DataOptions
-from loader_server.sources.lists import ListSpec, read_labels
+from loader_server.sources.lists import read_labels
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
 from loader_server.store import build, freshness, index, pool, progress, requests

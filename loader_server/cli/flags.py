@@ -13,9 +13,9 @@ from loader_client.protocol.urls import scheme_of
 from loader_server.cli import commands
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
-from loader_server.sources.lists import FORMATS, ListSpec
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.roles.overrides import COLUMN_ROLES
+from loader_server.sources.spec import FORMATS, ListSpec
 from loader_server.sources.storage import secrets
 from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loader_server import machine
 from loader_server.plugins import Plugin
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.spec import ListSpec
 from loader_server.store.options import Options
 
 

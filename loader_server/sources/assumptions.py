@@ -35,6 +35,11 @@ def assume_flag(name: str, value: str) -> str:
     return f"--assume {printable(shlex.quote(f'{name}={value}'))}"
 
 
+def confirm_or(flags: str, otherwise: str) -> str:
+    """How every warning of a guess ends."""
+    return f"Pass {flags} if that is right{f', or else {otherwise}' if otherwise else ''}."
+
+
 def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
     given = {}
     for word in words:
@@ -67,14 +72,25 @@ def passed_on(assumed: Mapping[str, str]) -> dict[str, str]:
 
 @dataclass
 class Assumptions:
-    """Those of one source. Each guess leaves a warning that names its flag."""
+    """Those of one source. Each guess leaves a warning that names its flag.
+
+    Attributes:
+        box_format: If `box` comes from `--like`, the format of that data.
+    """
 
     given: Mapping[str, str] = field(default_factory=dict)
     guessed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    box_format: str | None = None
 
     def get(self, name: str) -> str | None:
         return self.given.get(name)
+
+    def box_in(self, format_name: str, standard: str) -> str:
+        """For a format with a form of its own, of which another format's says nothing."""
+        if self.box_format not in (None, format_name):
+            self.given = {name: value for name, value in self.given.items() if name != "box"}
+        return self.get("box") or standard
 
     def settle(self, name: str, guess: str, doubt: str, other: str = "") -> str:
         """The flag's value, or else the guess. `doubt` is a sentence that says how it is read."""
@@ -88,7 +104,7 @@ class Assumptions:
         """Note the guess, and say how to confirm or change it."""
         self.guessed[name] = guess
         other = other or " or ".join(each for each in CHOICES[name] or () if each != guess)
-        return f"Pass {assume_flag(name, guess)} if that is right, or else --assume {name}={other}."
+        return confirm_or(assume_flag(name, guess), f"--assume {name}={other}")
 
     @property
     def decoding(self) -> Decoding:

@@ -1,8 +1,10 @@
 """Give classes their numbers: as written, in sorted order, or as a flag has them."""
 
+import functools
+import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -13,7 +15,9 @@ from loader_server.sources.boxes import yolo_yaml
 from loader_server.sources.folders import walk
 from loader_server.sources.folders.names import may_be_split
 from loader_server.sources.formats import detect
+from loader_server.sources.request import Request
 from loader_server.sources.roles.column_names import listed
+from loader_server.sources.roots import Root
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.rows.listing import IMAGE_END
@@ -23,6 +27,13 @@ from loader_server.sources.watch import Watch
 
 _NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 _NOT_WHOLE = "is not a whole number, as the other classes are"
+
+
+def numberer(names: str | None, watch: Watch, theirs: Field | None) -> Callable[[Table], Table]:
+    """By `--classes`, else by the field of `--like`, else as they are written."""
+    if names:
+        return functools.partial(number_classes, known=read_class_names(names, watch))
+    return functools.partial(number_classes_like, other=theirs) if theirs else number_classes
 
 
 def number_classes(table: Table, known: list[str] | None = None) -> Table:
@@ -204,7 +215,8 @@ def read_class_names(source: str, watch: Watch) -> list[str]:
         watch.add(source)
         rows = text.read_rows(source)
         if any(IMAGE_END.search(row) for _, row in rows[:20]):
-            names = number_classes(detect.parse(source, None, watch)).names.get("label", [])
+            request = Request(source, Root(os.path.dirname(source), watch), watch)
+            names = number_classes(detect.parse(request)).names.get("label", [])
         else:
             lines: dict[str, int] = {}
             for line, row in rows:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader_server.sources import positions
 from loader_server.sources.table import Problem, Table
 
 # Flat numbers by batch key, or `stated_size`. Landmarks are x y pairs.
@@ -21,6 +20,12 @@ class _Sample(NamedTuple):
     source: str
     labels: dict[str, np.ndarray]
     sizes: _Sizes
+
+
+def labels_of_points(points: np.ndarray) -> dict[str, np.ndarray]:
+    """Of K x 2 numbers, with NaN for missing points."""
+    labelled = ~np.isnan(points).all(axis=1)
+    return {"landmarks": np.where(labelled[:, None], points, 0).ravel(), "labelled": labelled}
 
 
 class Collector:
@@ -43,8 +48,7 @@ class Collector:
     def skip(self, line: int, cause: str, message: str) -> None:
         self._problems.append(Problem(self._file, line, cause, message))
 
-    def finish(self, marks_missing: bool = False) -> Table:
-        """With `marks_missing`, points such as NaN NaN and -1 -1 are unlabelled."""
+    def finish(self) -> Table:
         counts = Counter(sample.sizes for sample in self._samples)
         usual = counts.most_common(1)[0][0] if counts else ()
         samples = []
@@ -60,10 +64,6 @@ class Collector:
         finite = np.ones(len(samples), bool)
         for key in sorted(samples[0].labels) if samples else ():
             column = table.columns[key] = np.array([sample.labels[key] for sample in samples])
-            if marks_missing and key == "landmarks":
-                points = column.reshape(len(column), -1, 2)
-                labelled = table.columns["labelled"] = ~positions.is_missing(points)
-                points[~labelled] = 0
             finite &= (np.abs(column) < 1e30).all(axis=1)
         for bad in np.flatnonzero(~finite):
             message = f"{samples[bad].source} has a number that is not finite. Correct it."

@@ -146,5 +146,6 @@ def _merged(table: Table, other: Table) -> Table:
     table.fractions += other.fractions
     table.reasons += other.reasons
     table.remarks += other.remarks
-    table.notes += other.notes
+    confirming = f"--format {other.format}, with this file as the first --list,"
+    table.notes += [each.warning(confirming) for each in other.doubts] + other.notes
     return table

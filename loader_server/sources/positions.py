@@ -50,6 +50,10 @@ def is_missing(points: np.ndarray) -> np.ndarray:
     return np.isnan(x) & np.isnan(y) | (x == y) & ((x == -1) | (x <= -99) & (x > -1e30))
 
 
+def missing_as_nan(points: np.ndarray) -> np.ndarray:
+    return np.where(is_missing(points)[..., None], np.nan, points)
+
+
 def settle_zeros(table: Table) -> None:
     """Many tools write 0 0 for a point that they don't have."""
     points, labelled = table.columns["landmarks"], table.columns["labelled"]

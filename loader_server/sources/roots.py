@@ -6,12 +6,14 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_client.protocol.urls import public, scheme_of
+from loader_server.sources.splits import split_in
 from loader_server.sources.storage import tree
 from loader_server.sources.storage.secrets import origin_of
-from loader_server.sources.table import Table, location, split_in
+from loader_server.sources.table import Table, location
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -80,7 +82,9 @@ class Root:
 def _entries(folder: str) -> dict[str, bool]:
     try:
         return tree.entries(folder)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if shortages.stated_by(error):
+            raise
         return {}
 
 

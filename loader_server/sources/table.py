@@ -1,7 +1,6 @@
 """The table of samples that every source is read into, and its schema."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -9,12 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import BOXES, IMAGE, Field, Schema
+from loader_client.protocol.fields import BOX_LANDMARKS, BOXES, IMAGE, Field, Schema
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import NUMBERS, OBJECTS, RESERVED, ROLES, TEXT
-from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.roles.column_names import tokens
+from loader_server.sources.assumptions import Assumptions, confirm_or
 
 _T = TypeVar("_T")
 
@@ -26,11 +24,6 @@ FILE_KEYS = tuple(
 SECOND = "second file"
 # The most classes that get their numbers as names.
 NAMED_NUMBERS = 1 << 20
-_SPLITS = {
-    word: at
-    for at, words in enumerate(("train training", "val valid validation dev", "test testing"))
-    for word in (str(at), *words.split())
-}
 
 
 @dataclass(frozen=True)
@@ -57,16 +50,15 @@ class Reason:
     why: str
 
 
-def split_of(word: str) -> int | None:
-    """The index in `SPLITS` that a word stands for."""
-    return _SPLITS.get(word.lower())
+@dataclass(frozen=True)
+class Doubt:
+    """What speaks against reading a file in its format. `otherwise` follows "or else"."""
 
+    text: str
+    otherwise: str
 
-@functools.lru_cache(1 << 12)
-def split_in(name: str) -> int | None:
-    """`train`, `seg_train` or `val2017`."""
-    found = {split_of(token) for token in tokens(name) if not token.isdigit()} - {None}
-    return found.pop() if len(found) == 1 else None
+    def warning(self, confirming: str) -> str:
+        return f"{self.text} {confirm_or(confirming, self.otherwise)}"
 
 
 def location(file: str, line: int) -> str:
@@ -104,7 +96,8 @@ class Table:
         usual_roots: Where its format's images lie, from the file's folder, if not there.
         ids: The columns that another list may be joined on, by name.
         fractions: The fields that are not in pixels yet. No source gives out such a table.
-        notes: Doubts, of which the trainer is warned. `assumed` has more.
+        doubts: The warnings that `--format` settles.
+        notes: The warnings that name other flags. `assumed` has those of `--assume`.
         remarks: What is sure, and still worth a line in a report.
     """
 
@@ -134,15 +127,21 @@ class Table:
     reasons: list[Reason] = field(default_factory=list)
     assumed: Assumptions = field(default_factory=Assumptions)
     problems: list[Problem] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+
+    @classmethod
+    def without_lines(cls, file: str, format_name: str, paths: list[str]) -> "Table":
+        return cls(file, format_name, np.zeros(len(paths), np.int64), paths)
 
     def __len__(self) -> int:
         return len(self.lines)
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(self.notes + self.assumed.warnings))
+        doubts = [each.warning(f"--format {self.format}") for each in self.doubts]
+        return list(dict.fromkeys(doubts + self.notes + self.assumed.warnings))
 
     @property
     def keys(self) -> list[str]:
@@ -181,9 +180,24 @@ class Table:
             classes=None if self.classes is None else picked(self.classes),
         )
 
-    def doubt(self, text: str, is_told: bool) -> None:
-        """A warning, or only a remark once a flag has settled it."""
-        (self.remarks if is_told else self.notes).append(text)
+    def name_points(self, names: list[str]) -> None:
+        """Its boxes' points, or else its own, if they are as many."""
+        if self.boxes is not None:
+            self.names[BOX_LANDMARKS] = names
+        elif "landmarks" in self.columns and self.columns["landmarks"].shape[1] == len(names):
+            self.names["landmarks"] = names
+
+    def set_splits(self, splits: Sequence[int | None]) -> None:
+        """If each sample has one."""
+        self.splits = None if None in splits else np.array(splits, np.int64)
+
+    def doubt(self, text: str, otherwise: str) -> None:
+        self.doubts.append(Doubt(text, otherwise))
+
+    def confirm_format(self) -> None:
+        """A flag has named it, so its doubts are only remarks."""
+        self.remarks += [each.text for each in self.doubts]
+        self.doubts.clear()
 
     def problem(self, row: int, cause: str, message: str) -> Problem:
         return Problem(self.file, int(self.lines[row]), cause, message)

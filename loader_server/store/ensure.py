@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.spec import ListSpec
 from loader_server.store import cache, freshness, staging
 from loader_server.store import folder as folders
 from loader_server.store.manifest import READING

@@ -10,9 +10,9 @@ import time
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
-from loader_server.sources.lists import ListSpec
 from loader_server.sources.readers import Files
 from loader_server.sources.shards import naming
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.storage import remote, tree
 from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options

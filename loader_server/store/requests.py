@@ -8,11 +8,12 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server import machine
 from loader_server.sources import classes
-from loader_server.sources.folders.walk import NoImages
+from loader_server.sources.folders.arrangements import NoImages
 from loader_server.sources.like import Reading
-from loader_server.sources.lists import ListSpec, open_list, reading_of_list
+from loader_server.sources.lists import open_list, reading_of_list
 from loader_server.sources.shards import naming
 from loader_server.sources.shards.tables import Asked
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
 from loader_server.store import format1, freshness, layout, manifest, publishing

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ops
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.spec import ListSpec
 from tests.support import data
 
 

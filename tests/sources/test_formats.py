@@ -10,7 +10,8 @@ from torchvision.datasets import ImageFolder
 from loader_client import LoaderError, ops
 from loader_server.sources import mirror
 from loader_server.sources.formats import siblings
-from loader_server.sources.lists import ListSpec, open_list
+from loader_server.sources.lists import open_list
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import SECOND
 from tests.support import data
 

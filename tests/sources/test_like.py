@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loader_client import LoaderError, ops
 from loader_server.sources.like import Reading
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import schema_of
 from tests.support import data
 from tests.support.sources import labels, lists, noise, reading, save, source, write

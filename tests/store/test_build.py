@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.lists import ListSpec
 from loader_server.sources.readers import Files
+from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
 from loader_server.store import freshness, pool, staging
 from loader_server.store.options import Options

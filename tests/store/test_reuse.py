@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from loader_server.sources.lists import ListSpec
+from loader_server.sources.spec import ListSpec
 from loader_server.store import index_shards, pixel_shards
 from tests.support import data
 

@@ -13,7 +13,8 @@ from loader_client import ops
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.spec import Spec
-from loader_server.sources.lists import ListSpec, open_list, read_labels
+from loader_server.sources.lists import open_list, read_labels
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
 from loader_server.store.encode import encode_job

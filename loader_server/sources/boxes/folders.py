@@ -8,7 +8,8 @@ from loader_server.sources.boxes import label_files, voc
 from loader_server.sources.folders import walk
 from loader_server.sources.folders.names import folder_of, is_no_class
 from loader_server.sources.roots import Root, names_in
-from loader_server.sources.table import Table, split_in
+from loader_server.sources.splits import split_in
+from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
 
 
@@ -27,7 +28,7 @@ def read(root: str, wanted: str | None, of_images: Root, watch: Watch) -> Table 
     paths = [file[len(root) + 1 :] for file in files]
     # VOC has its masks beside its images.
     kept = [path for path in paths if not folder_of(path, True).second] or paths
-    table = Table(root, name, np.zeros(len(kept), np.int64), kept)
+    table = Table.without_lines(root, name, kept)
     if len(kept) < len(paths):
         table.remarks.append(f"{len(paths) - len(kept)} files in folders of masks are not read.")
     splits = [_split_of(os.path.dirname(path)) for path in kept]

@@ -52,15 +52,38 @@ def _plain_class(name: str) -> str:
     return name if number is None else str(number)
 
 
-class Gatherer:
-    """Boxes are corners on pixel edges, or fractions. Images may get theirs in any order."""
+class Images:
+    """The images of an annotation file, to which its reader then adds objects in any order."""
 
     def __init__(self, file: str, format_name: str) -> None:
-        self.file, self._format = file, format_name
+        self.file, self.format = file, format_name
         self.paths: list[str] = []
+        self.lines: list[int] = []
+        self.sizes: list[tuple[float, float]] = []
         self.problems: list[Problem] = []
-        self._lines: list[int] = []
-        self._sizes: list[tuple[float, float]] = []
+
+    def add_image(self, line: int, path: str, size: tuple[float, float] = (0, 0)) -> int:
+        """Returns its number. `size` is the width and height that the labels state."""
+        self.paths.append(path)
+        self.lines.append(line)
+        self.sizes.append(size)
+        return len(self.paths) - 1
+
+    def skip(self, line: int, cause: str, message: str) -> None:
+        self.problems.append(Problem(self.file, line, cause, message))
+
+    def bad_object(
+        self, image: int | None, line: int, cause: str, why: str, file: str = ""
+    ) -> Problem:
+        whose = "" if image is None else f"{self.paths[image]}: "
+        return Problem(file or self.file, line, cause, f"{whose}{why} Correct it, or remove it.")
+
+
+class Gatherer(Images):
+    """A sample for each image. Boxes are corners on pixel edges, or fractions."""
+
+    def __init__(self, file: str, format_name: str) -> None:
+        super().__init__(file, format_name)
         self._dropped: list[Problem] = []
         self._classes: dict[str, int] = {}
         self._files: dict[str, int] = {}
@@ -68,39 +91,36 @@ class Gatherer:
         self._wholes, self._corners = array.array("q"), array.array("d")
         self._points: dict[int, np.ndarray] = {}
 
-    def add_image(self, line: int, path: str, size: tuple[float, float] = (0, 0)) -> int:
-        """Returns its number. `size` is the width and height that the labels state."""
-        self.paths.append(path)
-        self._lines.append(line)
-        self._sizes.append(size)
-        return len(self.paths) - 1
-
     def add(
         self,
         image: int,
         line: int,
-        box: Sequence[float],
+        box: Sequence[float] | None,
         name: str = "0",
         is_crowd: bool = False,
         points: np.ndarray | None = None,
         file: str = "",
-        called: str = "a box",
+        called: str = "",
     ) -> None:
-        """`points` are K x 2, with NaN for a missing one. `file` is its own, if it has one."""
+        """`points` are K x 2, with NaN for a missing one. `file` is its own, if it has one.
+
+        Without a box it gets that of its points. Raises ValueError if it has none either.
+        """
+        box = around(known_points(points).ravel().tolist()) if box is None else box
         if fault := _fault(box):
+            subject = f"the box of {called}" if called else "a box"
             corners = ", ".join(f"{value:g}" for value in box)
-            self.drop(image, line, fault[0], f"{called} {fault[1]} ({corners}).", file)
+            self.drop(image, line, fault[0], f"{subject} {fault[1]} ({corners}).", file)
             return
         if points is not None:
             self._points[len(self._corners) // 4] = points
-        label = self._classes.setdefault(_plain_class(name), len(self._classes))
+        label = self._classes.setdefault(_plain_class(name or "0"), len(self._classes))
         origin = self._files.setdefault(file or self.file, len(self._files))
         self._wholes.extend((image, label, is_crowd, origin, line))
         self._corners.extend(box)
 
-    def drop(self, image: int, line: int, cause: str, why: str, file: str = "") -> None:
-        message = f"{self.paths[image]}: {why} Correct it, or remove it."
-        self._dropped.append(Problem(file or self.file, line, cause, message))
+    def drop(self, image: int | None, line: int, cause: str, why: str, file: str = "") -> None:
+        self._dropped.append(self.bad_object(image, line, cause, why, file))
 
     def finish(self, num_points: int = 0) -> Table:
         """A box with fewer points has the others missing."""
@@ -108,7 +128,7 @@ class Gatherer:
         counts = np.bincount(owners, minlength=len(self.paths))
         if len(owners):
             most = int(counts.argmax())
-            check_count(location(self.file, self._lines[most]), self.paths[most], int(counts[most]))
+            check_count(location(self.file, self.lines[most]), self.paths[most], int(counts[most]))
         num_points = max([num_points, *map(len, self._points.values())])
         records = np.zeros(len(owners), _with_origin(num_points))
         records["box"] = np.reshape(self._corners, (-1, 4))
@@ -117,11 +137,11 @@ class Gatherer:
             known = (np.abs(points) < 1e30).all(axis=1)
             records["labelled"][at, : len(points)] = known
             records["points"][at, : len(points)] = np.where(known[:, None], points, 0)
-        table = Table(self.file, self._format, np.array(self._lines, np.int64), self.paths)
+        table = Table(self.file, self.format, np.array(self.lines, np.int64), self.paths)
         table.boxes = BoxList(records[owners.argsort(kind="stable")], counts)
         table.problems, table.dropped = self.problems, self._dropped
         table.stated_sizes = (
-            np.nan_to_num(np.reshape(self._sizes, (-1, 2))).clip(0, 2**31).astype(np.int64)
+            np.nan_to_num(np.reshape(self.sizes, (-1, 2))).clip(0, 2**31).astype(np.int64)
         )
         table.names = {WRITTEN: list(map(as_utf8, self._classes)), FILES: list(self._files)}
         return table
@@ -161,6 +181,10 @@ def corners_of(numbers: Sequence[float], form: str) -> tuple[float, ...]:
     if form == "xywh":
         return x, y, x + third, y + fourth
     return (y, x, fourth, third) if form == "yxyx" else (x, y, third, fourth)
+
+
+def known_points(points: np.ndarray | None) -> np.ndarray:
+    return np.empty((0, 2)) if points is None else points[~np.isnan(points).all(axis=1)]
 
 
 def around(points: Sequence[float]) -> tuple[float, ...]:

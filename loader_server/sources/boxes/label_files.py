@@ -1,14 +1,12 @@
 """Images that each have a file of boxes, beside them or in a folder of labels beside theirs."""
 
-import functools
 import os
 from collections.abc import Iterator
-
-import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.boxes import numbering, voc, yolo, yolo_yaml
+from loader_server.sources.companions import IMAGE_FOLDERS, Companions
 from loader_server.sources.formats.xml_tree import read_xml
 from loader_server.sources.roots import Root, names_in, stem_of
 from loader_server.sources.storage import tree
@@ -17,7 +15,6 @@ from loader_server.sources.watch import Watch
 
 FORMATS = ("yolo", "voc")
 _ENDINGS = {"yolo": ".txt", "voc": ".xml"}
-_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
 _LABEL_FOLDERS = {
     "yolo": ("labels", "label", "annotations"),
     "voc": ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls"),
@@ -26,55 +23,25 @@ _NO_LABELS = ("classes", "labels", "readme", "notes", "license", "train", "val",
 _PROBE, _LOOKED_AT = 200, 5
 
 
-class Finder:
-    """Finds label files of one format by their folders' listings, in any letter case."""
+def _companions(name: str, watch: Watch) -> Companions:
+    return Companions((_ENDINGS[name],), _LABEL_FOLDERS[name], watch)
 
-    def __init__(self, name: str, watch: Watch) -> None:
-        self.name, self._watch = name, watch
-        self.folders_for = functools.cache(lambda folder: list(self._folders_for(folder)))
-        self.files_in = functools.cache(self._files_in)
 
-    def _folders_for(self, folder: str) -> Iterator[str]:
-        """`labels/train` for `images/train`, and then the images' own."""
-        parts = folder.split("/")
-        named = [at for at, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS]
-        for at in named[::-1][:2]:
-            above = "/".join(parts[:at])
-            for name in _LABEL_FOLDERS[self.name]:
-                for spelled in (name, name.capitalize()):
-                    yield "/".join([above, spelled, *parts[at + 1 :]])
-        yield folder
-
-    def _files_in(self, folder: str) -> dict[str, str]:
-        """By their names without the ending."""
-        self._watch.add(folder)
-        ending = _ENDINGS[self.name]
-        names = (
-            name for name in names_in(folder) if name.lower().endswith(ending) and name[0] != "."
-        )
-        return {name[: -len(ending)]: f"{folder}/{name}" for name in names}
-
-    def label_of(self, image: str) -> str | None:
-        folder, name = os.path.split(tree.normal(image))
-        stems = os.path.splitext(name)[0], name, stem_of(name)
-        for files in map(self.files_in, self.folders_for(folder)):
-            if found := next(filter(None, map(files.get, stems)), None):
-                return found
-        return None
-
-    def tells(self, images: list[str], of_classes: str | None) -> bool:
-        """Whether some of these images have label files, and those are of this format."""
-        votes: list[bool] = []
-        for image in images:
-            if len(votes) == _LOOKED_AT or not (label := self.label_of(image)):
-                continue
-            is_beside = os.path.dirname(label) == os.path.dirname(tree.normal(image))
-            if of_classes and (is_beside or not label.startswith(f"{of_classes}/")):
-                continue
-            vote = voc.seems_voc(label) if self.name == "voc" else yolo.seems_yolo(label, is_beside)
-            if vote is not None or not is_beside:
-                votes.append(vote is not False)
-        return votes.count(True) > votes.count(False)
+def _have_labels(images: list[str], name: str, watch: Watch, of_classes: str | None) -> bool:
+    """Whether some of these images have label files, and those are of this format."""
+    finder, votes = _companions(name, watch), []
+    for image in images:
+        if not (label := finder.label_of(image)):
+            continue
+        is_beside = os.path.dirname(label) == os.path.dirname(image)
+        if of_classes and (is_beside or not label.startswith(f"{of_classes}/")):
+            continue
+        vote = voc.seems_voc(label) if name == "voc" else yolo.seems_yolo(label, is_beside)
+        if vote is not None or not is_beside:
+            votes.append(vote is not False)
+        if len(votes) == _LOOKED_AT:
+            break
+    return votes.count(True) > votes.count(False)
 
 
 def detect(images: list[str], watch: Watch, of_classes: str | None = None) -> str | None:
@@ -83,16 +50,17 @@ def detect(images: list[str], watch: Watch, of_classes: str | None = None) -> st
     `of_classes` is a source that may be class folders. Those often have boxes too, beside the
     images or outside it, as ImageNet's do, and stay classes.
     """
-    probe = [images[at] for at in spread(len(images), _PROBE)]
-    return next((x for x in FORMATS if Finder(x, watch).tells(probe, of_classes)), None)
+    probe = [tree.normal(images[at]) for at in spread(len(images), _PROBE)]
+    return next((x for x in FORMATS if _have_labels(probe, x, watch, of_classes)), None)
 
 
-def read(table: Table, name: str, is_told: bool, watch: Watch) -> Table:
+def read(table: Table, name: str, watch: Watch) -> Table:
     """The table's images, which are found already, with their boxes."""
-    finder, files = Finder(name, watch), list(map(os.fsdecode, table.references[IMAGE]))
+    finder = _companions(name, watch)
+    files = [tree.normal(os.fsdecode(each)) for each in table.references[IMAGE]]
     labels = list(map(finder.label_of, files))
     is_whole = tree.is_folder(table.file) or table.file.lower().endswith(yolo_yaml.ENDINGS)
-    strays = _without_images(finder, files, labels) if is_whole else []
+    strays = _without_images(name, finder, files, labels) if is_whole else []
     for label in filter(None, labels):
         watch.add(label)
     images = list(zip(table.lines.tolist(), table.paths, strict=True))
@@ -102,7 +70,7 @@ def read(table: Table, name: str, is_told: bool, watch: Watch) -> Table:
             table.splits = voc.splits_of(labels, watch, table.notes)
     else:
         found, kept = _read_yolo(table, images, labels, watch)
-    _doubt_unlabelled(table, name, labels, is_told)
+    _doubt_unlabelled(table, name, labels)
     message = "has no image of its name. Add the image, or remove the file."
     table.problems += found.problems + [
         Problem(x, 0, "missing file", f"it {message}") for x in strays
@@ -135,22 +103,24 @@ def _read_yolo(
     return found, kept
 
 
-def _without_images(finder: Finder, files: list[str], labels: list[str | None]) -> list[str]:
+def _without_images(
+    name: str, finder: Companions, files: list[str], labels: list[str | None]
+) -> list[str]:
     """The label files without an image. One of VOC's that names its image goes into `labels`."""
     free = {os.path.basename(file): at for at, file in enumerate(files) if not labels[at]}
     strays = []
     for label in _unclaimed(finder, files, set(labels)):
-        named = _image_named(label) if finder.name == "voc" else ""
+        named = _image_named(label) if name == "voc" else ""
         if named in free:
             labels[free.pop(named)] = label
-        elif named or finder.name == "yolo" and yolo.seems_yolo(label, is_beside=True):
+        elif named or name == "yolo" and yolo.seems_yolo(label, is_beside=True):
             strays.append(label)
     return strays
 
 
-def _unclaimed(finder: Finder, files: list[str], used: set[str | None]) -> Iterator[str]:
+def _unclaimed(finder: Companions, files: list[str], used: set[str | None]) -> Iterator[str]:
     """A file whose image is there, and only not listed, is claimed too."""
-    for folder in dict.fromkeys(os.path.dirname(tree.normal(file)) for file in files):
+    for folder in dict.fromkeys(map(os.path.dirname, files)):
         names = {name for name in names_in(folder) if stem_of(name) != name}
         names |= set(map(stem_of, names))
         for own in map(finder.files_in, finder.folders_for(folder)):
@@ -167,7 +137,7 @@ def _image_named(label: str) -> str:
         return ""
 
 
-def _doubt_unlabelled(table: Table, name: str, labels: list[str | None], is_told: bool) -> None:
+def _doubt_unlabelled(table: Table, name: str, labels: list[str | None]) -> None:
     """To YOLO, an image without a file is a background, but hardly a whole folder of them."""
     lacking = [path for path, label in zip(table.paths, labels, strict=True) if not label]
     if not any(labels):
@@ -178,14 +148,16 @@ def _doubt_unlabelled(table: Table, name: str, labels: list[str | None], is_told
         )
     labelled = {os.path.dirname(x) for x, label in zip(table.paths, labels, strict=True) if label}
     bare = [path for path in lacking if os.path.dirname(path) not in labelled]
-    if lacking:
-        table.doubt(
-            f"{printable(table.file)}: {len(lacking)} of {len(labels)} images have no label file, "
-            f"such as {printable((bare or lacking)[0])}, and are samples without boxes. Pass "
-            f"--format {name} if that is right, or else put their files into a folder that is "
-            "called like theirs.",
-            is_told or name == "yolo" and not bare and len(lacking) <= len(labels) / 2,
-        )
+    if not lacking:
+        return
+    said = (
+        f"{printable(table.file)}: {len(lacking)} of {len(labels)} images have no label file, "
+        f"such as {printable((bare or lacking)[0])}, and are samples without boxes."
+    )
+    if name == "yolo" and not bare and len(lacking) <= len(labels) / 2:
+        table.remarks.append(said)
+    else:
+        table.doubt(said, "put their files into a folder that is called like theirs")
 
 
 def images_of_xml(files: list[str], source: str, root: Root, watch: Watch) -> Table:
@@ -193,12 +165,12 @@ def images_of_xml(files: list[str], source: str, root: Root, watch: Watch) -> Ta
     starts = [""]
     for above in ("..", "../.."):
         names = sorted(names_in(f"{root.folder}/{above}"))
-        starts += [f"{above}/{name}/" for name in names if name.lower() in _IMAGE_FOLDERS]
+        starts += [f"{above}/{name}/" for name in names if name.lower() in IMAGE_FOLDERS]
     paths = []
     for file in files:
         watch.add(file)
         paths.append(next(_images_for(file, root, starts)))
-    table = Table(source, "images", np.zeros(len(paths), np.int64), paths)
+    table = Table.without_lines(source, "images", paths)
     found, kept = voc.read_files(source, [(0, path) for path in paths], [*files])
     table.problems += found.problems
     return attach(table.select(kept), found)

@@ -133,11 +133,11 @@ def _leave_out_varying(rows: Table, firsts: np.ndarray, asked_for: set[str]) -> 
         replace(x, role="skip", why=why) if x.name in left_out else x for x in rows.reasons
     ]
     if left_out:
-        rows.doubt(
+        said = rows.remarks if asked_for.isdisjoint(left_out) else rows.notes
+        said.append(
             f"{printable(rows.file)}: these columns are left out, as an image's rows differ in "
             f"them or leave them empty: {listed(left_out)}. A box has only a class, a crowd flag "
-            "and points.",
-            is_told=asked_for.isdisjoint(left_out),
+            "and points."
         )
     if rows.splits is not None and (differs := rows.splits != rows.splits[firsts]).any():
         raise LoaderError(

@@ -35,9 +35,9 @@ def doubt(table: Table, watch: Watch) -> None:
         names = (name for name in names_in(own) if name.lower().endswith(_ENDINGS))
         found = [name for name in names if stem_of(os.path.splitext(name)[0]) in stems]
         if len(found) > len(stems) / 2:
-            table.notes.append(
+            table.doubt(
                 f"{printable(f'{own}/{min(found)}')} and its like are in no format that we read, "
-                f"so their labels are left out. Pass --format {table.format} if that is right, or "
-                "else export them as COCO, YOLO or VOC, or read them in Python, for build_store."
+                "so their labels are left out.",
+                "export them as COCO, YOLO or VOC, or read them in Python, for build_store",
             )
             return

@@ -14,7 +14,7 @@ from loader_server.sources.formats.xml_tree import Element, read_xml
 from loader_server.sources.roots import stem_of
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.listing import Row, clean_path
-from loader_server.sources.table import Problem, Table
+from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -58,7 +58,7 @@ def read_files(
         try:
             tree = read_xml(label) if label else Element("annotation", {}, 0)
         except LoaderError as error:
-            found.problems.append(Problem(file, line, "bad label file", str(error)))
+            found.skip(line, "bad label file", str(error))
             continue
         kept.append(row)
         image = found.add_image(line, path, _stated_size(tree))

@@ -11,7 +11,7 @@ from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import gather
 from loader_server.sources.boxes.yolo_forms import LARGEST_FRACTION, Form, Row, form_of
 from loader_server.sources.rows import cells, notation, text
-from loader_server.sources.table import Problem, Table, location
+from loader_server.sources.table import Table, location
 
 # For a point, which may lie further out, and for its visibility.
 _FAR_OUTSIDE = 3
@@ -70,7 +70,7 @@ def read_files(
         try:
             written = text.read_rows(label) if label else []
         except LoaderError as error:
-            found.problems.append(Problem(file, line, "bad label file", str(error)))
+            found.skip(line, "bad label file", str(error))
             continue
         gather.check_count(location(label or file, 0), path, len(written))
         kept.append(row)
@@ -81,12 +81,13 @@ def read_files(
             else:
                 why = "a row needs a class, and then x, y, width and height as numbers."
                 found.drop(image, number, "bad row", why, label or "")
+    box_form = assumed.box_in("yolo", "cxcywh")
     form = form_of(rows, shape, assumed)
     are_fractions = _settle_unit(rows, assumed)
     if are_fractions:
         _doubt_centres(rows, assumed)
     for each in rows:
-        _add(found, each, form, are_fractions, assumed.get("box") or "cxcywh")
+        _add(found, each, form, are_fractions, box_form)
     table = found.finish(form.points)
     table.fractions = [BOXES, BOX_LANDMARKS] if are_fractions else []
     return table, kept

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import msgspec
-import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import SPLITS
@@ -161,7 +160,8 @@ def read_images(file: str, root: str, watch: Watch) -> Table:
     advice = "Correct it, or pass --root DIR, the folder where its paths start."
     if not paths:
         raise LoaderError(f"{printable(file)}: no images were found for {missing[0]}. {advice}")
-    table = Table(file, "images", np.zeros(len(paths), np.int64), paths, splits=np.array(splits))
+    table = Table.without_lines(file, "yolo", paths)
+    table.set_splits(splits)
     table.notes += [
         f"{printable(file)}: no images were found for {each}. {advice}" for each in missing
     ]

@@ -19,7 +19,8 @@ from loader_server.sources.roles.layouts import FORMATS, LAYOUTS
 from loader_server.sources.roles.overrides import Overrides, column_flag
 from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.rows.sheet import Sheet
-from loader_server.sources.table import FILE_KEYS, SECOND, Reason, Table, split_of
+from loader_server.sources.splits import split_of
+from loader_server.sources.table import FILE_KEYS, SECOND, Reason, Table
 
 _UNUSED = (OPTIONAL_TEXT, ID, "skip")
 

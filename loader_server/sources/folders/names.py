@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loader_server.sources.roles.column_names import tokens, words
 from loader_server.sources.roles.files import MASK_WORDS, TARGET_WORDS
-from loader_server.sources.table import split_in
+from loader_server.sources.splits import split_in
 
 IMAGE_WORDS = frozenset(("image", "jpeg", "rgb", "input", "inputs", "raw", "original", "data"))
 IMAGE_WORDS |= {"lr", "lq", "low", "noisy", "blur", "blurry"}
@@ -27,6 +27,10 @@ class Folder(NamedTuple):
     second: str
     others: tuple[str, ...]
     own_class: str
+
+    @property
+    def class_of_pair(self) -> str:
+        return self.others[0] if self.others else ""
 
 
 def may_be_split(name: str) -> bool:
@@ -69,7 +73,7 @@ def is_no_class(name: str) -> bool:
     return not name or bool(meaning(name)) and meaning(name) <= {"image", "jpeg", "data", "rgb"}
 
 
-def are_splits(paths: list[str]) -> bool:
+def lie_in_splits(paths: list[str]) -> bool:
     """Whether all the first folders that say more than `images` or `masks` name splits."""
     found = {folder_of(path, True) for path in paths if "/" in path}
     splits = {each.split for each in found}

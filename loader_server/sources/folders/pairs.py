@@ -15,7 +15,7 @@ from loader_server.sources.folders.names import IMAGE_WORDS, folder_of, meaning
 from loader_server.sources.roles.column_names import tokens
 from loader_server.sources.roles.files import TARGET_WORDS
 from loader_server.sources.roots import stem_of
-from loader_server.sources.table import split_in
+from loader_server.sources.splits import SPLIT_WORD, split_in
 
 _ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|depth)$", re.IGNORECASE)
 # Unlike `sharp` or `clean`, these hardly name a class.
@@ -23,7 +23,6 @@ _HINT = re.compile(
     r"masks?|annot\w*|(ground ?)?truths?|segmentations?|trimaps?"
     r"|\b(manual|labels?|gt|anns?|seg|depths?|hr|hq)\b"
 )
-_SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?")
 _PARTS = re.compile(r"\d+|[^\W\d_]+")
 # More folders than these, with none that is called masks, are classes.
 _FEW = 3
@@ -113,7 +112,7 @@ def _place(folder: str) -> str:
 
 def _masks_first(name: str) -> tuple[bool, str, str]:
     is_other = bool(meaning(name) & {"depth", *TARGET_WORDS})
-    return is_other, _SPLIT.sub("", "".join(tokens(name))), name
+    return is_other, SPLIT_WORD.sub("", "".join(tokens(name))), name
 
 
 def _stem(path: str) -> str:
@@ -139,7 +138,7 @@ def _hinting(path: str) -> str:
 
 def _kind(name: str) -> frozenset[str]:
     """`trainannot` and `valannot` are one."""
-    return meaning(_SPLIT.sub("", " ".join(tokens(name))))
+    return meaning(SPLIT_WORD.sub("", " ".join(tokens(name))))
 
 
 def split_at(path: str) -> int | None:

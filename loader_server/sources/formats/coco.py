@@ -1,28 +1,31 @@
-"""`coco`: keypoint JSON, with a sample for each annotation."""
+"""`coco`: instances have a sample for each image, and keypoints one for each annotation."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.collector import Collector, Labels
-from loader_server.sources.like import Reading
+from loader_server.sources.boxes import gather, numbering
+from loader_server.sources.formats import skeletons
+from loader_server.sources.formats.objects import EachObject, Objects, objects_of
+from loader_server.sources.formats.skeletons import Skeletons
 from loader_server.sources.positions import upright
-from loader_server.sources.roles.column_names import listed
+from loader_server.sources.request import Request
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import Table, as_utf8
 
-MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
-# The value of `--assume skeleton` that reads every category.
-ALL = "all"
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+_SHAPES = frozenset(("bbox", "segmentation", "keypoints"))
 
 
 def is_coco(document: object) -> bool:
     return isinstance(document, dict) and not {"images", "annotations"}.isdisjoint(document)
 
 
-def key_of(number: object) -> str:
+def _key(number: object) -> str:
     """Converters write an id as 7, 7.0 or "7", and not always alike."""
     return str(number).removesuffix(".0")
 
@@ -44,7 +47,7 @@ class Document:
 def _by_id(file: str, images: list[Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for image in images:
-        first = found.setdefault(key_of(image["id"]), image)
+        first = found.setdefault(_key(image["id"]), image)
         if first.get("file_name") != image.get("file_name"):
             raise LoaderError(
                 f"{printable(file)}: {printable(first.get('file_name'))} and "
@@ -54,9 +57,9 @@ def _by_id(file: str, images: list[Any]) -> dict[str, Any]:
     return found
 
 
-def parse_document(file: str, content: Any) -> Document:
+def _parse(file: str, content: Any) -> Document:
     try:
-        categories = {key_of(each.get("id")): each for each in content.get("categories") or []}
+        categories = {_key(each.get("id")): each for each in content.get("categories") or []}
         return Document(
             images=_by_id(file, content["images"]),
             annotations=list(content.get("annotations") or []),
@@ -69,134 +72,129 @@ def parse_document(file: str, content: Any) -> Document:
                 if each.get("keypoints")
             },
         )
-    except MALFORMED:
+    except _MALFORMED:
         raise LoaderError(
             f"{printable(file)} is not COCO's JSON: it needs the lists 'images', each with "
             "an id, and 'annotations'."
         ) from None
 
 
-@dataclass(frozen=True)
-class Skeletons:
-    """Which points the samples get.
-
-    Attributes:
-        only: The id of the one category to read.
-        names: Empty where the skeletons differ.
-        lacking: Where they differ, how many points each category lacks of the longest.
-    """
-
-    only: str | None
-    names: list[str]
-    lacking: dict[str, int] | None
-
-
-def choose_skeletons(
-    file: str, document: Document, assumed: Assumptions, like: Reading | None
-) -> Skeletons:
-    used = {key_of(each.get("category_id")) for each in document.with_points}
-    found = {key: names for key, names in document.skeletons.items() if key in used}
-    found = found or document.skeletons
-    if only := _settle_skeleton(file, found, document.classes, assumed):
-        return Skeletons(only, found[only], None)
-    differ = len(set(map(tuple, found.values()))) > 1
-    longest = max(map(len, found.values()), default=0)
-    if like and like.assumed.get("skeleton") == ALL and (theirs := like.field("landmarks")):
-        differ |= bool(found) and not like.names("landmarks")
-        longest = max(longest, theirs.shape[0])
-    if differ:
-        return Skeletons(None, [], {key: longest - len(names) for key, names in found.items()})
-    return Skeletons(None, next(iter(found.values()), []), None)
-
-
-def read_coco(file: str, document: Document, assumed: Assumptions, like: Reading | None) -> Table:
-    skeletons = choose_skeletons(file, document, assumed, like)
-    table, written = _read_annotations(file, document, skeletons)
-    table.names["landmarks"] = skeletons.names
-    known = {document.classes[key] for key in document.skeletons} | set(written)
-    has_classes = not skeletons.only and len(known) > 1 and len(document.classes) > 1
-    if has_classes or like and like.field("label"):
-        table.classes, table.known_classes = written, sorted(known)
+def read(request: Request, content: object) -> Table:
+    document = _parse(request.file, content)
+    if document.annotations and not any(
+        isinstance(each, dict) and _SHAPES & each.keys() for each in document.annotations
+    ):
+        raise LoaderError(
+            f"{printable(request.file)} is COCO JSON in which no annotation has a bbox or "
+            "keypoints. Write its labels as CSV or JSON Lines, or read it in Python, for "
+            "build_store."
+        )
+    chosen = _skeletons(request, document)
+    found = objects_of(request.file, "coco", request.overrides.per_image or chosen is None)
+    chosen = chosen or Skeletons()
+    left_out = _add_annotations(found, document, chosen, request.assumed.box_in("coco", "xywh"))
+    table = found.finish()
+    table.name_points(chosen.names)
+    table.usual_roots = _usual_roots(request.file)
+    if left_out:
+        table.remarks.append(f"{left_out} crowd, point-less or other annotations are no samples.")
+    if isinstance(found, EachObject):
+        _add_classes(table, request, document, found.classes, chosen)
+    else:
+        numbering.declare(table, document.classes)
     return table
 
 
-def _read_annotations(
-    file: str, document: Document, skeletons: Skeletons
-) -> tuple[Table, list[str]]:
-    """With each sample's class."""
-    found, written, left_out = Collector(file, "coco"), [], 0
-    for number, annotation in enumerate(document.annotations, 1):
+def _skeletons(request: Request, document: Document) -> Skeletons | None:
+    """None if no annotation has points."""
+    if not (used := {_key(each.get("category_id")) for each in document.with_points}):
+        return None
+    found = {key: names for key, names in document.skeletons.items() if key in used}
+    return skeletons.choose(request, found or document.skeletons, document.classes)
+
+
+def _usual_roots(file: str) -> list[str]:
+    """`instances_train2017.json` has its images in `train2017`."""
+    part = os.path.splitext(os.path.basename(file))[0].rpartition("_")[2]
+    named = [f"{up}{folder}" for up in ("", "../") for folder in (part, f"images/{part}")]
+    return [*named, "images", "../images", "data", ".."]
+
+
+def _add_classes(
+    table: Table, request: Request, document: Document, categories: list[str], chosen: Skeletons
+) -> None:
+    """One category alone is no class, unless the data of `--like` has classes."""
+    written = [document.classes.get(key, key) for key in categories]
+    known = {document.classes[key] for key in document.skeletons} | set(written)
+    are_several = not chosen.only and len(known) > 1 and len(document.classes) > 1
+    like = request.overrides.like
+    if are_several or like and like.field("label"):
+        table.classes, table.known_classes = written, sorted(known)
+
+
+def _add_images(found: Objects, document: Document) -> dict[str, int]:
+    numbers = {}
+    for key, image in document.images.items():
         try:
-            category = key_of(annotation.get("category_id"))
-            labels = _labels(annotation, skeletons.lacking[category] if skeletons.lacking else 0)
-            if labels is None or skeletons.only not in (None, category):
+            # LVIS has only an address, which ends in the folder and the name.
+            path = image.get("file_name") or "/".join(image["coco_url"].split("/")[-2:])
+            size = float(image.get("width") or 0), float(image.get("height") or 0)
+            numbers[key] = found.add_image(0, clean_path(path), size)
+        except _MALFORMED:
+            message = f"the image with the id {key} needs a file_name, and numbers as its size."
+            found.skip(0, "bad annotation", message)
+    return numbers
+
+
+def _add_annotations(found: Objects, document: Document, chosen: Skeletons, form: str) -> int:
+    """Returns how many are left out: as a sample, one needs points and must be no crowd."""
+    images, left_out = _add_images(found, document), 0
+    for number, annotation in enumerate(document.annotations, 1):
+        image, called = None, f"annotation {number}"
+        try:
+            image = images[_key(annotation["image_id"])]
+            category = _key(annotation.get("category_id", 0))
+            points, is_crowd = _points(annotation, category, chosen), _is_crowd(annotation)
+            if isinstance(found, EachObject) and (is_crowd or not gather.known_points(points).size):
                 left_out += 1
                 continue
-            image = document.images[key_of(annotation["image_id"])]
-            size = [float(image.get(side) or 0) for side in ("width", "height")]
-            path = clean_path(image["file_name"])
-            found.add(0, path, {**labels, "stated_size": size}, f"annotation {number} ({path})")
-            written.append(document.classes.get(category, category))
-        except MALFORMED:
-            message = (
-                f"annotation {number} needs keypoints as x, y, v triples, a bbox of 4 numbers, and "
-                "the image_id of an image with a file_name."
-            )
-            found.skip(0, "bad annotation", message)
-    table = found.finish()
-    if left_out:
-        table.remarks.append(f"{left_out} crowd, point-less or other annotations are no samples.")
-    return table, [written[at] for at in found.kept]
+            box = _box(annotation, points, form)
+            found.add(image, 0, box, category, is_crowd, points, called=called)
+        except _MALFORMED:
+            needs = "a bbox of 4 numbers or a polygon, and keypoints as x, y, v triples"
+            needs = "the image_id of an image with a file_name" if image is None else needs
+            found.drop(image, 0, "bad annotation", f"{called} needs {needs}.")
+    return left_out
 
 
-def _settle_skeleton(
-    file: str, skeletons: dict[str, list[str]], classes: dict[str, str], assumed: Assumptions
-) -> str | None:
-    """The one category to read, if there is one."""
-    names = [classes[key] for key in skeletons]
-    if len({tuple(points) for points in skeletons.values()}) > 1:
-        doubt = (
-            f"{printable(file)} has several skeletons ({listed(names[:9])}). All are read, so a "
-            "landmark's meaning depends on the label, and flips need --landmark-scheme."
-        )
-        assumed.settle("skeleton", ALL, doubt, f"NAME for one, such as {printable(names[0], 40)}")
-    if (wanted := assumed.get("skeleton") or ALL) not in (ALL, *names):
-        raise LoaderError(
-            f"{printable(file)} has no skeleton {printable(wanted)}. Give --assume skeleton one "
-            f"of {listed([ALL, *names])}."
-        )
-    return next((key for key in skeletons if classes[key] == wanted), None)
-
-
-def rotation_of(annotation: dict[str, Any]) -> float:
-    """In degrees. CVAT writes a turned box as it was before, and without a polygon."""
-    own = None if annotation.get("segmentation") else annotation.get("attributes")
-    degrees = own.get("rotation") if isinstance(own, dict) else None
-    return degrees if isinstance(degrees, int | float) else 0
-
-
-def is_crowd(annotation: dict[str, Any]) -> bool:
+def _is_crowd(annotation: dict[str, Any]) -> bool:
     flag = str(annotation.get("iscrowd") or 0).lower()
     return bool(float(notation.TRUTHS.get(flag, flag)))
 
 
-def _labels(annotation: dict[str, Any], lacking: int) -> Labels | None:
-    """`lacking` unlabelled points make it as long as the longest skeleton."""
-    triples = [float(value) for value in annotation.get("keypoints") or []] + [0.0] * 3 * lacking
-    points = list(zip(triples[0::3], triples[1::3], triples[2::3], strict=True))
-    known = [(x, y) for x, y, visibility in points if visibility > 0]
-    if is_crowd(annotation) or not known:
+def _points(annotation: dict[str, Any], category: str, chosen: Skeletons) -> np.ndarray | None:
+    """Missing ones make them as many as the longest skeleton has."""
+    if not annotation.get("keypoints") or chosen.only not in (None, category):
         return None
+    numbers = [*map(float, annotation["keypoints"]), *[0, 0, 0] * chosen.lacking.get(category, 0)]
+    triples = np.reshape(numbers, (-1, 3))
+    return np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)
+
+
+def _box(annotation: dict[str, Any], points: np.ndarray | None, form: str) -> tuple[float, ...]:
     if annotation.get("bbox"):
-        x, y, width, height = map(float, annotation["bbox"])
-        box = [*upright((x, y, x + width, y + height), rotation_of(annotation))]
-    else:
-        xs, ys = zip(*known, strict=True)
-        # A pixel reaches one past its point, and a fraction does not.
-        reach = float(max(xs + ys) > 1)
-        box = [min(xs), min(ys), max(xs) + reach, max(ys) + reach]
-    return {
-        "landmarks": [value if v > 0 else 0.0 for x, y, v in points for value in (x, y)],
-        "labelled": [visibility > 0 for *_, visibility in points],
-        "box": box,
-    }
+        box = gather.corners_of(list(map(float, annotation["bbox"])), form)
+        return upright(box, _rotation(annotation))
+    if isinstance(polygons := annotation.get("segmentation"), list) and polygons:
+        return gather.around([float(value) for polygon in polygons for value in polygon])
+    left, top, right, bottom = gather.around(gather.known_points(points).ravel().tolist())
+    # A pixel reaches one past its point, and a fraction does not.
+    reach = float(max(right, bottom) > 1)
+    return left, top, right + reach, bottom + reach
+
+
+def _rotation(annotation: dict[str, Any]) -> float:
+    """In degrees. CVAT writes a turned box as it was before, and without a polygon."""
+    own = None if annotation.get("segmentation") else annotation.get("attributes")
+    degrees = own.get("rotation") if isinstance(own, dict) else None
+    return degrees if isinstance(degrees, int | float) else 0

@@ -1,11 +1,36 @@
-"""`dlib`: imglab's XML, with a sample for each box."""
+"""`dlib`: imglab's XML. A box that is ignored is a crowd."""
 
 import re
 
-from loader_server.sources.collector import Collector
+import numpy as np
+
+from loader_server.sources.boxes.gather import corners_of
+from loader_server.sources.formats.objects import add_element, objects_of
 from loader_server.sources.formats.xml_tree import Element
-from loader_server.sources.rows.listing import clean_path
+from loader_server.sources.request import Request
 from loader_server.sources.table import Table
+
+
+def read(request: Request, tree: Element) -> Table:
+    found = objects_of(request.file, "dlib", request.overrides.per_image)
+    names = _part_names([box for box in tree.find_all("box") if not _is_ignored(box)])
+    for image in tree.find_all("image"):
+        if (number := add_element(found, image, "file")) is None:
+            continue
+        for box in image.find_all("box"):
+            try:
+                corners, points = _corners(box), _points(box, names)
+                found.add(number, box.line, corners, box.text_of("label"), _is_ignored(box), points)
+            except (KeyError, ValueError):
+                why = "a box needs left, top, width and height, and x and y in its parts."
+                found.drop(number, box.line, "bad annotation", why)
+    table = found.finish()
+    table.name_points(names)
+    return table
+
+
+def _is_ignored(box: Element) -> bool:
+    return box.attributes.get("ignore", "0") != "0"
 
 
 def _part_name(part: Element) -> str:
@@ -13,7 +38,7 @@ def _part_name(part: Element) -> str:
     return str(int(name)) if re.fullmatch("[0-9]{1,3}", name) else name
 
 
-def part_names(boxes: list[Element]) -> list[str]:
+def _part_names(boxes: list[Element]) -> list[str]:
     names = sorted({_part_name(part) for box in boxes for part in box.find_all("part")})
     if not names or not all(re.fullmatch("[0-9]{1,3}", name) for name in names):
         return names
@@ -22,42 +47,14 @@ def part_names(boxes: list[Element]) -> list[str]:
     return list(map(str, range(min(*numbers, 1), max(numbers) + 1)))
 
 
-def read_box(box: Element) -> tuple[list[float], dict[str, tuple[float, float]]]:
-    """Its corners, and its parts by name. Raises KeyError or ValueError."""
-    left, top, width, height = (
-        float(box.attributes[key]) for key in ("left", "top", "width", "height")
-    )
+def _corners(box: Element) -> tuple[float, ...]:
+    sides = "left", "top", "width", "height"
+    return corners_of([float(box.attributes[side]) for side in sides], "xywh")
+
+
+def _points(box: Element, names: list[str]) -> np.ndarray:
     parts = {
         _part_name(part): (float(part.attributes["x"]), float(part.attributes["y"]))
         for part in box.find_all("part")
     }
-    return [left, top, left + width, top + height], parts
-
-
-def read_dlib(file: str, tree: Element) -> Table:
-    boxes = [
-        (image.attributes, box)
-        for image in tree.find_all("image")
-        for box in image.find_all("box")
-        if box.attributes.get("ignore", "0") == "0"
-    ]
-    found, names = Collector(file, "dlib"), part_names([box for _, box in boxes])
-    for image, box in boxes:
-        try:
-            corners, parts = read_box(box)
-            labels: dict[str, list[float]] = {
-                "box": corners,
-                "stated_size": [float(image.get(side, 0)) for side in ("width", "height")],
-            }
-            if names:
-                labels["landmarks"] = [xy for name in names for xy in parts.get(name, (0.0, 0.0))]
-                labels["labelled"] = [name in parts for name in names]
-            found.add(box.line, clean_path(image["file"]), labels)
-        except (KeyError, ValueError):
-            message = (
-                "a box needs an image with a file; left, top, width, height; and x, y in parts."
-            )
-            found.skip(box.line, "bad annotation", message)
-    table = found.finish()
-    table.names["landmarks"] = names
-    return table
+    return np.reshape([parts.get(name, (np.nan, np.nan)) for name in names], (-1, 2))

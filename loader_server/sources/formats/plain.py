@@ -7,15 +7,21 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import IMAGE
+from loader_server.sources.request import Request
 from loader_server.sources.roles import doubts, phrases
 from loader_server.sources.roots import Root
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.rows.listing import SUFFIX, Listing, bare, clean_path, split_path
-from loader_server.sources.table import SECOND, Problem, Reason, Table, split_of
+from loader_server.sources.splits import are_splits, split_of
+from loader_server.sources.table import SECOND, Doubt, Problem, Reason, Table
 
 # Nearly every row is this simple, and a million of them take seconds in `split_path`.
 _PATH_AND_WORD = re.compile(rf"([\w./-][^\\]*{SUFFIX})[ \t,;]++([\w-]++(?: [\w-]++)*+)")
+_APART = (
+    "part all cells alike, and give their roles by number and no --format, as in "
+    "--column 2=label --column 3=skip"
+)
 
 
 def _table(listing: Listing, name: str, lines: list[int], paths: list[str]) -> Table:
@@ -24,7 +30,7 @@ def _table(listing: Listing, name: str, lines: list[int], paths: list[str]) -> T
     return table
 
 
-def read_images(listing: Listing, is_told: bool) -> Table:
+def read_images(request: Request, listing: Listing) -> Table:
     paths = []
     for _, row in listing.rows:
         path, rest = split_path(row, last=True)
@@ -45,8 +51,7 @@ def split_class(row: str, root: Root) -> tuple[str, str]:
     return path, unquoted(name)
 
 
-def read_classes(listing: Listing, is_told: bool) -> Table:
-    """`is_told` says that a flag has chosen this format."""
+def read_classes(request: Request, listing: Listing) -> Table:
     lines, paths, classes, problems = [], [], [], []
     is_simple = _PATH_AND_WORD.fullmatch
     for line, row in listing.rows:
@@ -61,34 +66,41 @@ def read_classes(listing: Listing, is_told: bool) -> Table:
     table, counts = _table(listing, "class", lines, paths), Counter(classes)
     table.classes, table.problems = classes, problems
     role, why = "label", "it is all that follows the path"
-    if not is_told and len(counts) > 1 and phrases.are_splits(counts):
-        table.splits, table.classes = np.array(list(map(split_of, classes)), np.int64), None
-        role, why = "split", "its cells are train, val and test"
+    if not _is_told(request) and len(counts) > 1 and are_splits(counts):
+        table.set_splits(list(map(split_of, classes)))
+        table.classes, role, why = None, "split", "its cells are train, val and test"
+    elif phrases.are_several_cells(list(counts)):
+        table.notes.append(f"{_as_one(listing, counts)} If these are several cells, {_APART}.")
     elif not all(map(notation.is_number, counts)) or phrases.are_digit_codes(counts):
-        table.notes += doubt_classes(listing, counts, is_told, "--format class")
+        table.doubts += doubts_of_classes(request, listing, counts)
     table.reasons.append(Reason(listing.file, 2, "", role, why))
     return table
 
 
-def doubt_classes(listing: Listing, counts: Counter[str], is_told: bool, flag: str) -> list[str]:
-    """`flag` keeps the reading as classes."""
-    first = printable(next(iter(counts)), 60)
-    if phrases.are_several_cells(list(counts), is_told):
-        keeping = "" if is_told else f" Pass {flag} if they are one."
-        return [
-            f"{listing.where}: all of '{first}' is read as one class. If these are several cells, "
-            "part all cells alike, and give their roles by number and no --format, as in "
-            f"--column 2=label --column 3=skip.{keeping}"
-        ]
+def _is_told(request: Request) -> bool:
+    return bool(request.wanted) or request.overrides.knows_classes
+
+
+def _as_one(listing: Listing, counts: Counter[str]) -> str:
+    return f"{listing.where}: all of '{printable(next(iter(counts)), 60)}' is read as one class."
+
+
+def doubts_of_classes(request: Request, listing: Listing, counts: Counter[str]) -> list[Doubt]:
+    """At most one, of the second and last column."""
+    if _is_told(request):
+        return []
+    if phrases.are_several_cells(list(counts)) or phrases.may_be_several_cells(list(counts)):
+        return [Doubt(_as_one(listing, counts), _APART)]
+    # A column's number would speak of the other lists too.
+    flag = "add a header row, and pass --column NAME" if request.is_joined else "--column 2"
     return [
-        f"{listing.where}: the second column {doubt.text}. Pass {flag} if that is right, or else "
-        f"--column 2={doubt.other}."
-        for doubt in doubts.OF_CLASSES
-        if not is_told and doubt.holds(counts)
+        Doubt(f"{listing.where}: the second column {sign.text}.", f"{flag}={sign.other}")
+        for sign in doubts.OF_CLASSES
+        if sign.holds(counts)
     ][:1]
 
 
-def read_pairs(listing: Listing, is_told: bool) -> Table:
+def read_pairs(request: Request, listing: Listing) -> Table:
     lines, paths, seconds, problems = [], [], [], []
     for line, row in listing.rows:
         path, rest = split_path(row)

@@ -8,9 +8,8 @@ from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.columns.fill import read_columns
+from loader_server.sources.request import Request
 from loader_server.sources.roles.decide import decide
-from loader_server.sources.roles.overrides import Overrides
-from loader_server.sources.roots import Root
 from loader_server.sources.rows import listing, text
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Problem, Table, as_utf8, location
@@ -81,18 +80,31 @@ def cells_of(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str,
             yield as_utf8(prefix + key), cell_of(value), isinstance(value, str)
 
 
-def read_records(
-    file: str, values: Values, overrides: Overrides, root: Root, assumed: Assumptions
-) -> Table:
-    if isinstance(first := values[0][1], list):
-        values = [(0, each) for each in first]
-    elif isinstance(first, dict) and len(values) == 1 and str not in map(type, first.values()):
-        values = []
-    rows = [
-        (line, {name: cell for name, cell, _ in cells_of(each)})
-        for line, each in values
-        if isinstance(each, dict)
-    ]
+def read(request: Request, values: Values) -> Table:
+    file, rows, problems = request.file, [], []
+    for line, each in _records(values):
+        if isinstance(each, dict):
+            rows.append((line, {name: cell for name, cell, _ in cells_of(each)}))
+        else:
+            message = "this is no JSON object. Correct it."
+            problems.append(Problem(file, line, "broken JSON", message))
+    sheet = _sheet(file, rows)
+    decision = decide(sheet, request.overrides, request.root, None)
+    table = read_columns(sheet, decision, "jsonl", request.overrides, request.assumed)
+    table.problems += problems
+    return table
+
+
+def _records(values: Values) -> Values:
+    """Those of a list, or else of the lines. A lone object is one only if it could name a file."""
+    first = values[0][1]
+    if isinstance(first, list):
+        return [(0, each) for each in first]
+    is_lone = isinstance(first, dict) and len(values) == 1 and str not in map(type, first.values())
+    return [] if is_lone else values
+
+
+def _sheet(file: str, rows: list[tuple[int, dict[str, str]]]) -> Sheet:
     names = list(dict.fromkeys(name for _, row in rows for name in row))
     if not names or len(names) > MOST_KEYS or any(map(listing.IMAGE_END.search, names)):
         raise LoaderError(
@@ -101,10 +113,4 @@ def read_records(
             "build_store."
         )
     cells = ([row.get(name, "") for name in names] for _, row in rows)
-    sheet = Sheet(file, rows[0][0], names, cells, [line for line, _ in rows], has_names=True)
-    decision = decide(sheet, overrides, root, None)
-    table = read_columns(sheet, decision, "jsonl", overrides, assumed)
-    message = "this is no JSON object. Correct it."
-    strays = (line for line, each in values if not isinstance(each, dict))
-    table.problems += [Problem(file, line, "broken JSON", message) for line in strays]
-    return table
+    return Sheet(file, rows[0][0], names, cells, [line for line, _ in rows], has_names=True)

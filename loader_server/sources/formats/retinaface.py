@@ -1,21 +1,17 @@
 """`retinaface`: a line `# path`, and then a row for each face."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from loader_server.sources.collector import Collector
+from loader_server.sources import positions
+from loader_server.sources.boxes import numbering
+from loader_server.sources.boxes.gather import corners_of
+from loader_server.sources.formats.objects import objects_of
+from loader_server.sources.request import Request
 from loader_server.sources.rows import cells, notation
 from loader_server.sources.rows.listing import IMAGE_END, Listing, split_path
-from loader_server.sources.table import Problem, Table
-
-
-class Block(NamedTuple):
-    """An image's line and path, and each face's line and numbers. A bad row has None."""
-
-    line: int
-    path: str
-    faces: list[tuple[int, list[float] | None]]
+from loader_server.sources.table import Table
 
 
 def is_retinaface(listing: Listing) -> bool:
@@ -24,40 +20,41 @@ def is_retinaface(listing: Listing) -> bool:
     return is_named and faces > len(listing.probe) / 2
 
 
-def blocks(listing: Listing) -> list[Block]:
-    """The first has no path, and holds any numbers above the first `# path`."""
-    found = [Block(0, "", [])]
+def read(request: Request, listing: Listing) -> Table:
+    per_image = request.overrides.per_image
+    found, faces, image = objects_of(listing.file, "retinaface", per_image), [], None
+    for line, path, written in _rows(listing):
+        if path:
+            image = found.add_image(line, path)
+        elif image is not None and _is_face(written):
+            faces.append((image, line, [notation.number(each, "") for each in written]))
+        elif image is not None or notation.is_number(written[0]):
+            why = "a face needs a line '# path' above it, and 4 or 20 numbers."
+            found.drop(image, line, "wrong number of fields", why)
+    has_points = any(len(numbers) > 4 for *_, numbers in faces)
+    for image, line, numbers in faces:
+        points = _points(numbers) if has_points else None
+        found.add(image, line, corners_of(numbers[:4], "xywh"), points=points)
+    table = found.finish()
+    table.usual_roots = ["images"]
+    if per_image:
+        numbering.declare(table, {"0": "face"})
+    return table
+
+
+def _rows(listing: Listing) -> Iterator[tuple[int, str, list[str]]]:
+    """Each line that has a path, or else cells."""
     for line, row in sorted([*listing.comments, *listing.preamble, *listing.rows]):
-        if row.lstrip().startswith("#"):
-            if IMAGE_END.search(row):
-                found.append(Block(line, split_path(row.lstrip("# \t,;"), last=True)[0], []))
-            continue
-        numbers, (_, path, faces) = cells.filled(row), found[-1]
-        if path and len(numbers) in (4, 19, 20) and all(map(notation.is_number, numbers)):
-            faces.append((line, [notation.number(each, "") for each in numbers]))
-        elif numbers and (path or notation.is_number(numbers[0])):
-            faces.append((line, None))
-    return found
+        if not row.lstrip().startswith("#"):
+            if written := cells.filled(row):
+                yield line, "", written
+        elif IMAGE_END.search(row):
+            yield line, split_path(row.lstrip("# \t,;"), last=True)[0], []
 
 
-def misfit(file: str, line: int) -> Problem:
-    message = "a face needs a line '# path' above it, and 4 or 20 numbers."
-    return Problem(file, line, "wrong number of fields", message)
+def _is_face(written: list[str]) -> bool:
+    return len(written) in (4, 19, 20) and all(map(notation.is_number, written))
 
 
-def read_retinaface(listing: Listing, is_told: bool) -> Table:
-    found = Collector(listing.file, "retinaface")
-    faces = [(line, path, values) for _, path, own in blocks(listing) for line, values in own]
-    has_points = any(values and len(values) > 4 for *_, values in faces)
-    for line, path, values in faces:
-        if values is None:
-            problem = misfit(listing.file, line)
-            found.skip(line, problem.cause, problem.message)
-            continue
-        x, y, width, height = values[:4]
-        labels = {"box": [x, y, x + width, y + height]}
-        if has_points:
-            triples = np.reshape(values[4:19] or [-1.0] * 15, (5, 3))
-            labels["landmarks"] = triples[:, :2].ravel().tolist()
-        found.add(line, path, labels)
-    return found.finish(marks_missing=True)
+def _points(numbers: list[float]) -> np.ndarray:
+    return positions.missing_as_nan(np.reshape(numbers[4:19] or [np.nan] * 15, (5, 3))[:, :2])

@@ -1,21 +1,18 @@
 """`sibling`: each image's landmarks stand in a `.txt` or `.pts` file of the same stem."""
 
 import dataclasses
-import functools
 import math
 import os
 import re
 
 import numpy as np
 
-from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources import positions
-from loader_server.sources.collector import Collector
-from loader_server.sources.roots import stem_of
+from loader_server.sources.collector import Collector, labels_of_points
+from loader_server.sources.companions import Companions
 from loader_server.sources.rows import cells, notation, text
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
 from loader_server.sources.watch import LABEL_SUFFIXES, Watch
 
@@ -23,53 +20,23 @@ _PTS_HEADER = re.compile(r"(version|n_points)\s*:\s*(\S*)", re.IGNORECASE)
 _PLAIN_POINT = re.compile(r"[ \t]+".join([r"-?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?"] * 2))
 
 
-class _Finder:
-    """Looks up label files in each folder's listing, so that any letter case is found."""
-
-    def __init__(self) -> None:
-        self._labels_in = functools.cache(self._list)
-
-    @staticmethod
-    def _list(folder: str) -> dict[str, str]:
-        try:
-            names = tree.entries(folder)
-        except (OSError, ValueError) as error:
-            if shortages.stated_by(error):
-                raise
-            return {}
-        # Sorted, so that .txt wins over .pts.
-        labels = sorted(
-            (name for name in names if name[-4:].lower() in LABEL_SUFFIXES), key=str.lower
-        )
-        return {name[:-4]: name for name in labels}
-
-    def label_of(self, image: str) -> str | None:
-        folder, name = os.path.split(image)
-        labels = self._labels_in(folder)
-        # Some tools keep the image's ending: a.jpg.txt.
-        label = (
-            labels.get(os.path.splitext(name)[0]) or labels.get(name) or labels.get(stem_of(name))
-        )
-        return os.path.join(folder, label) if label else None
-
-
 def mostly_have_labels(table: Table, watch: Watch) -> bool:
-    finder, files = _Finder(), list(map(os.fsdecode, table.references[IMAGE]))
+    finder, files = Companions(LABEL_SUFFIXES), list(map(os.fsdecode, table.references[IMAGE]))
     found = sum(finder.label_of(file) is not None for file in files)
     if found <= len(files) / 2:
         for folder in {os.path.dirname(file) for file in files}:
             watch.add(folder)
         if found:
-            table.notes.append(
-                f"Only {found} of {len(files)} images have a label file, so none is read. "
-                "Pass --format sibling to use those images alone."
+            table.doubt(
+                f"Only {found} of {len(files)} images have a label file, so none is read.",
+                "--format sibling, to use those images alone",
             )
     return found > len(files) / 2
 
 
 def read_siblings(images: Table, watch: Watch) -> Table:
     """The images that have a label file, with its points."""
-    finder, found = _Finder(), Collector(images.file, "sibling")
+    finder, found = Companions(LABEL_SUFFIXES), Collector(images.file, "sibling")
     files = map(os.fsdecode, images.references[IMAGE])
     rows = []
     for row, file in enumerate(files):
@@ -82,13 +49,14 @@ def read_siblings(images: Table, watch: Watch) -> Table:
         watch.add(label)
         listed = os.path.join(os.path.dirname(path), os.path.basename(label))
         try:
-            found.add(line, path, {"landmarks": read_points_file(label)}, listed)
+            marked = positions.missing_as_nan(np.reshape(read_points_file(label), (-1, 2)))
+            found.add(line, path, labels_of_points(marked), listed)
             rows.append(row)
         except LoaderError as error:
             found.skip(line, "bad label file", str(error))
         except ValueError as error:
             found.skip(line, "bad label file", f"{listed}{error}")
-    points = found.finish(marks_missing=True)
+    points = found.finish()
     table = images.select([rows[at] for at in found.kept])
     columns, problems = points.columns | table.columns, points.problems + table.problems
     table = dataclasses.replace(table, format="sibling", columns=columns, problems=problems)

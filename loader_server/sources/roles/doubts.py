@@ -16,7 +16,7 @@ _MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg
 _JOINED = re.compile(r"-?[\d.]+(([_|&]-?[\d.]+)+|([-/:][\d.]+){3,})")
 
 
-class Doubt(NamedTuple, Generic[_Evidence]):
+class Sign(NamedTuple, Generic[_Evidence]):
     """`text` follows the column's name in the warning, which offers the role `other`."""
 
     holds: Callable[[_Evidence], object]
@@ -24,39 +24,39 @@ class Doubt(NamedTuple, Generic[_Evidence]):
     other: str
 
 
-def doubted(verdict: Verdict, doubts: Sequence[Doubt[_Evidence]], evidence: _Evidence) -> Verdict:
-    found = next((doubt for doubt in doubts if doubt.holds(evidence)), None)
+def doubted(verdict: Verdict, signs: Sequence[Sign[_Evidence]], evidence: _Evidence) -> Verdict:
+    found = next((sign for sign in signs if sign.holds(evidence)), None)
     return verdict._replace(doubt=found.text, other=found.other) if found else verdict
 
 
 # These go by how often each name comes.
-OF_CLASSES: list[Doubt[Counter[str]]] = [
-    Doubt(phrases.are_prose, "seems to hold sentences, and each is read as a class", "text"),
-    Doubt(
+OF_CLASSES: list[Sign[Counter[str]]] = [
+    Sign(phrases.are_prose, "seems to hold sentences, and each is read as a class", "text"),
+    Sign(
         lambda counts: phrases.are_tags(counts, is_plural=False),
         "seems to hold several names in a cell, and each cell is read as one class",
         "tags",
     ),
-    Doubt(
+    Sign(
         lambda counts: all(map(_MEASURE.fullmatch, counts)),
         "seems to hold numbers with units, and each is read as a class",
         "text",
     ),
-    Doubt(
+    Sign(
         phrases.are_unique, "differs in nearly every row, and each cell is read as a class", "text"
     ),
 ]
 
 _SPACED = "has blanks between its digits, and each cell is read as one number"
-OF_NUMBERS: list[Doubt[Profile]] = [
-    Doubt(lambda c: c.has_unclear_blanks and c.length == 2, _SPACED, "landmarks"),
-    Doubt(lambda c: c.has_unclear_blanks, _SPACED, "tags"),
-    Doubt(
+OF_NUMBERS: list[Sign[Profile]] = [
+    Sign(lambda c: c.has_unclear_blanks and c.length == 2, _SPACED, "landmarks"),
+    Sign(lambda c: c.has_unclear_blanks, _SPACED, "tags"),
+    Sign(
         lambda c: names.names_class(c.name) and c.has_quoted_commas,
         "has commas, which are read as decimal marks",
         "tags",
     ),
-    Doubt(lambda c: c.is_text_of_digits, "is called a text, and is read as numbers", "text"),
+    Sign(lambda c: c.is_text_of_digits, "is called a text, and is read as numbers", "text"),
 ]
 
 
@@ -67,21 +67,21 @@ def _is_long_run(cell: str) -> bool:
 
 
 _SEVERAL = "holds several numbers, and is in no batch"
-OF_TEXT: list[Doubt[Profile]] = [
-    Doubt(lambda c: c.sort == "lists" and c.length, _SEVERAL, "values"),
-    Doubt(lambda c: c.sort == "lists" and c.share(_is_long_run) > 0.5, _SEVERAL, "text"),
-    Doubt(lambda c: c.sort == "lists", _SEVERAL, "tags"),
-    Doubt(
+OF_TEXT: list[Sign[Profile]] = [
+    Sign(lambda c: c.sort == "lists" and c.length, _SEVERAL, "values"),
+    Sign(lambda c: c.sort == "lists" and c.share(_is_long_run) > 0.5, _SEVERAL, "text"),
+    Sign(lambda c: c.sort == "lists", _SEVERAL, "tags"),
+    Sign(
         lambda c: c.share(_MEASURE.fullmatch) > 0.5,
         "holds numbers with units, and is in no batch until those are removed",
         "text",
     ),
-    Doubt(
+    Sign(
         lambda c: c.share(_JOINED.fullmatch) > 0.5 and not names.names_aside(c.name),
         f"{_SEVERAL} until each has a column of its own",
         "text",
     ),
-    Doubt(lambda c: names.is_plural(c.name), "may hold tags, and is in no batch", "tags"),
+    Sign(lambda c: names.is_plural(c.name), "may hold tags, and is in no batch", "tags"),
 ]
 
 
@@ -93,9 +93,9 @@ def _holds_captions(column: Profile) -> bool:
 
 _UNREAD = "holds text, and is in no batch unless fields= names it"
 # Where no column is the class, any text may be what the user trains on.
-OF_TEXT_WITHOUT_CLASS: list[Doubt[Profile]] = [
+OF_TEXT_WITHOUT_CLASS: list[Sign[Profile]] = [
     *OF_TEXT,
-    Doubt(_holds_captions, _UNREAD, "text"),
-    Doubt(lambda c: not c.is_aside and names.names_caption(c.name), _UNREAD, "text"),
-    Doubt(lambda c: not c.is_aside, _UNREAD, "label"),
+    Sign(_holds_captions, _UNREAD, "text"),
+    Sign(lambda c: not c.is_aside and names.names_caption(c.name), _UNREAD, "text"),
+    Sign(lambda c: not c.is_aside, _UNREAD, "label"),
 ]

@@ -13,7 +13,7 @@ from loader_server.sources.roles.evidence import (
 )
 from loader_server.sources.roles.geometry import role_for
 from loader_server.sources.rows import notation
-from loader_server.sources.table import split_of
+from loader_server.sources.splits import are_splits, split_of
 
 _NOT_THE_CLASS = frozenset(("is", "has", "n", "id", "pred", "predicted", "prediction", "count"))
 _FRACTIONS = "holds lists with fractions, and each number is read as a tag"
@@ -26,7 +26,7 @@ def guess_split(free: Sequence[Profile]) -> Verdicts:
         if column.share(lambda cell: split_of(cell) is not None) > 0.5:
             return {column.at: Verdict("split", "its name and its cells say so")}
     for column in free:
-        is_worded = column.sort == "text" and phrases.are_splits(column.filled)
+        is_worded = column.sort == "text" and are_splits(column.filled)
         # A train may be a class, but not the only one.
         if is_worded and (len(column.counts) > 1 or not names.names_class(column.name)):
             return {column.at: Verdict("split", "its cells are train, val and test")}

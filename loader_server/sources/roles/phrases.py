@@ -1,20 +1,14 @@
-"""What a column of words holds, by its cells: classes, splits, tags or sentences."""
+"""What a column of words holds, by its cells: classes, tags or sentences."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 
 from loader_server.sources.rows import notation
-from loader_server.sources.table import split_of
+from loader_server.sources.splits import are_splits
 
 _LOOKED_AT, _MANY_CLASSES = 5000, 12
 _CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d-]{4,}")
 _SEVERAL = re.compile(r".*[\t;].*|.*,[^ ].*")
-
-
-def are_splits(names: Iterable[str]) -> bool:
-    """Whether all are words for train, val and test."""
-    return all(split_of(name) is not None and not name.isdigit() for name in names)
 
 
 def are_sentences(counts: Counter[str], least_words: int) -> bool:
@@ -81,21 +75,25 @@ def _names_recur(cells: list[list[str]], is_plural: bool) -> bool:
     return is_common and any(map(alone.intersection, combined))
 
 
-def are_several_cells(names: list[str], is_told: bool) -> bool:
-    """Whether what follows each path is a class and more: a box, a split or another word.
-
-    Where a flag has called it one name, only several numbers or a tab speak against that.
-    """
+def _words_of(names: list[str]) -> list[list[str]]:
+    """None unless each name has several."""
     rows = [re.split(r"[\s,;]+", name) for name in names[:_LOOKED_AT]]
-    if min(map(len, rows)) < 2:
+    return rows if min(map(len, rows), default=0) > 1 else []
+
+
+def are_several_cells(names: list[str]) -> bool:
+    """Whether what follows each path has a tab or several numbers, as no class has."""
+    numbers = [sum(map(notation.is_number, row)) for row in _words_of(names)]
+    return bool(numbers) and (min(numbers) > 2 or all("\t" in name for name in names))
+
+
+def may_be_several_cells(names: list[str]) -> bool:
+    """Whether it looks like a class and a split, a number or another word."""
+    if not (rows := _words_of(names)):
         return False
-    numeric = [list(map(notation.is_number, row)) for row in rows]
-    if min(map(sum, numeric)) > 2 or all("\t" in name for name in names):
+    ends = [[row[end] for row in rows] for end in (0, -1)]
+    if all(map(_SEVERAL.fullmatch, names)) or any(map(are_splits, ends)):
         return True
     words = {tuple(word for word in row if not notation.is_number(word)) for row in rows}
-    is_numbered = any(all(row[end] for row in numeric) for end in (0, -1))
-    return not is_told and (
-        all(map(_SEVERAL.fullmatch, names))
-        or any(are_splits(row[end] for row in rows) for end in (0, -1))
-        or (is_numbered and len(words) > 1 and max(map(len, words)) == 1)
-    )
+    is_numbered = any(all(map(notation.is_number, end)) for end in ends)
+    return is_numbered and len(words) > 1 and max(map(len, words)) == 1

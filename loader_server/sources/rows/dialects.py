@@ -9,7 +9,8 @@ from loader_client.protocol.fields import IMAGE
 from loader_server.sources.roles.column_names import names_class, names_path
 from loader_server.sources.rows import cells, notation
 from loader_server.sources.rows.cells import BLANKS
-from loader_server.sources.rows.listing import IMAGE_END, Listing, bare, split_path
+from loader_server.sources.rows.listing import IMAGE_END, Listing, Row, bare, split_path
+from loader_server.sources.rows.sheet import Sheet
 
 # In the place of a delimiter: a path and numbers, between whatever marks.
 PATH_FIRST, PATH_LAST = "path first", "path last"
@@ -49,6 +50,14 @@ class Dialect:
             numbers, path = split_path_last(row)
             return [*self._numbers(numbers.rstrip(",; \t"), skip=0), path]
         return cells.split(row, self.delimiter, self.quote)
+
+    def sheet(self, listing: Listing, line: int, names: list[str], rows: list[Row]) -> Sheet:
+        """`line` is the header's, or 0."""
+        delimiter = self.delimiter
+        if delimiter in (PATH_FIRST, PATH_LAST):
+            delimiter = cells.delimiter_of(listing.probe[0]).replace("\t", ";")
+        split = (self.cells(row) for _, row in rows)
+        return Sheet(listing.file, line, names, split, [line for line, _ in rows], delimiter)
 
     def _numbers(self, row: str, skip: int) -> list[str]:
         keeps_commas = self.keeps_commas or row.startswith(";")

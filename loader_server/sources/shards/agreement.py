@@ -11,12 +11,12 @@ from loader_server.fields.kind import LabelKind
 from loader_server.fields.table import having
 from loader_server.sources import classes
 from loader_server.sources.like import Reading
-from loader_server.sources.lists import ListSpec
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roles.decide import Column
 from loader_server.sources.roles.evidence import NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.overrides import ColumnFlag, column_flag
 from loader_server.sources.shards.samples import Header, SourceShard
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.storage import tars
 from loader_server.sources.table import Problem, Table, schema_of
 

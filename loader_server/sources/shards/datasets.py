@@ -15,10 +15,10 @@ import xxhash
 from loader_server.messages import Failure
 from loader_server.sources.shards import arrow
 from loader_server.sources.shards.samples import Header, Sample, SourceShard
+from loader_server.sources.splits import split_of
 from loader_server.sources.storage import secrets
 from loader_server.sources.storage.objects import Blocks
 from loader_server.sources.storage.remote import Look
-from loader_server.sources.table import split_of
 
 _LEAST_ROWS, _MOST_ROWS, _SHARDS = 256, 1 << 14, 64
 

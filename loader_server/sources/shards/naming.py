@@ -13,9 +13,9 @@ import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
-from loader_server.sources.lists import SHARD_FORMATS, ListSpec
 from loader_server.sources.shards import datasets, doubts, splits, traces, webdataset
 from loader_server.sources.shards.samples import PARQUET_ENDINGS, SourceShard
+from loader_server.sources.spec import SHARD_FORMATS, ListSpec
 from loader_server.sources.storage import objects, tars, tree
 
 # Before a `--list` in a store's record of its sources.

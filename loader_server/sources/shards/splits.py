@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import SPLITS
 from loader_server.sources.shards.samples import SourceShard
-from loader_server.sources.table import split_in, split_of
+from loader_server.sources.splits import SPLIT_WORD, split_in, split_of
 
-_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test)(?![a-z])")
+_WORD = re.compile(rf"(?<![a-z])({SPLIT_WORD.pattern})(?![a-z])")
 
 
 def _of_name(name: str) -> int | None:

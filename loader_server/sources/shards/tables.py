@@ -10,18 +10,18 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.sources import classes, field_limits, pixel_fields, positions
-from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
+from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.columns.fill import read_columns
 from loader_server.sources.conforming import conform
 from loader_server.sources.formats.records import MOST_KEYS
 from loader_server.sources.like import Reading
-from loader_server.sources.lists import ListSpec
 from loader_server.sources.readers import Carried
 from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.shards import agreement, roles, tags
 from loader_server.sources.shards.samples import Header, Holds, Sample, SourceShard
 from loader_server.sources.source import Source
+from loader_server.sources.spec import ListSpec
 from loader_server.sources.storage import tars
 from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
@@ -108,7 +108,7 @@ def first(
     decision = roles.decide_roles(sheet, header, overrides)
     labels = [column.name for column in decision.having("label")]
     own_names = next(filter(None, map(header.class_names.get, labels)), [])
-    given = passed_on(like.assumed if like else {}) | parse_assumptions(asked.spec.assume)
+    given = dict(asked.spec.assumptions(like).given)
     pattern = Pattern(names, decision.columns, "told", own_names, given)
     table, reader, pattern = _read(asked, pattern, shard, header, batch, is_first=True)
     if not len(table):

@@ -1,17 +1,13 @@
-"""WIDER FACE's blocks of a path, a count and boxes; and RetinaFace's under `--per-image`."""
+"""`wider`: WIDER FACE's blocks of a path, a count and boxes."""
 
 import itertools
 import os
 import re
 
-import numpy as np
-
-from loader_server.sources import positions
 from loader_server.sources.boxes import gather, numbering
-from loader_server.sources.formats import retinaface
 from loader_server.sources.rows import cells, notation
-from loader_server.sources.rows.listing import IMAGE_END, Listing, Row, bare, split_path
-from loader_server.sources.table import Problem, Table, location
+from loader_server.sources.rows.listing import IMAGE_END, Row, bare, split_path
+from loader_server.sources.table import Table, location
 
 # After x, y, width and height come blur, expression, illumination, invalid, occlusion and pose.
 _INVALID = 7
@@ -28,7 +24,7 @@ def is_wider(rows: list[Row]) -> bool:
     return False
 
 
-def read_wider(file: str, rows: list[Row]) -> Table:
+def read(file: str, rows: list[Row]) -> Table:
     found = gather.Gatherer(file, "wider")
     starts = [at for at, (_, row) in enumerate(rows) if IMAGE_END.search(row)]
     for start, stop in itertools.pairwise([*starts, len(rows)]):
@@ -41,14 +37,14 @@ def read_wider(file: str, rows: list[Row]) -> Table:
             stated = (
                 f"states {count[1]} boxes, and has {len(faces)}" if count else "lacks its count"
             )
-            found.problems.append(
-                Problem(file, line, "wrong count", f"{path} {stated}. Correct it.")
-            )
+            found.skip(line, "wrong count", f"{path} {stated}. Correct it.")
         else:
             _add_wider_faces(found, found.add_image(line, path), faces)
-    table = _finished(found)
-    part = re.search("train|val|test", os.path.basename(file))
-    table.usual_roots += [f"{up}WIDER_{part[0]}/images" for up in ("../", "") if part]
+    table = found.finish()
+    numbering.declare(table, {"0": "face"})
+    table.usual_roots = ["images"]
+    if part := re.search("train|val|test", os.path.basename(file)):
+        table.usual_roots += [f"../WIDER_{part[0]}/images", f"WIDER_{part[0]}/images"]
     return table
 
 
@@ -61,27 +57,3 @@ def _add_wider_faces(found: gather.Gatherer, image: int, faces: list[Row]) -> No
         numbers = [notation.number(each, "") for each in written]
         is_invalid = len(numbers) == 10 and numbers[_INVALID] == 1
         found.add(image, line, gather.corners_of(numbers[:4], "xywh"), is_crowd=is_invalid)
-
-
-def read_retinaface(listing: Listing) -> Table:
-    found = gather.Gatherer(listing.file, "retinaface")
-    for line, path, faces in retinaface.blocks(listing):
-        if not path:
-            found.problems += [retinaface.misfit(listing.file, line) for line, _ in faces]
-            continue
-        image = found.add_image(line, path)
-        for line, numbers in faces:
-            if numbers is None:
-                found.drop(image, line, "bad row", "a face needs 4 or 20 numbers.")
-                continue
-            points = np.reshape(numbers[4:19], (-1, 3))[:, :2]
-            points = np.where(positions.is_missing(points)[:, None], np.nan, points)
-            found.add(image, line, gather.corners_of(numbers[:4], "xywh"), points=points)
-    return _finished(found)
-
-
-def _finished(found: gather.Gatherer) -> Table:
-    table = found.finish()
-    numbering.declare(table, {"0": "face"})
-    table.usual_roots = ["images"]
-    return table

@@ -1,0 +1,36 @@
+"""The words for train, val and test, in a cell or in the name of a file or a folder."""
+
+import functools
+import re
+from collections.abc import Iterable
+
+from loader_server.sources.roles.column_names import tokens
+
+# Within a longer name. `dev` is not among them, as many a working folder is called so.
+SPLIT_WORD = re.compile(r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?")
+_SPLITS = {
+    word: at
+    for at, words in enumerate(("train training", "val valid validation dev", "test testing"))
+    for word in (str(at), *words.split())
+}
+
+
+def split_of(word: str) -> int | None:
+    """The index in `SPLITS` that a word stands for."""
+    return _SPLITS.get(word.lower())
+
+
+def is_split(word: str) -> bool:
+    """Not 0, 1 or 2, which may be anything."""
+    return split_of(word) is not None and not word.isdigit()
+
+
+def are_splits(words: Iterable[str]) -> bool:
+    return all(map(is_split, words))
+
+
+@functools.lru_cache(1 << 12)
+def split_in(name: str) -> int | None:
+    """`train`, `seg_train` or `val2017`."""
+    found = {split_of(token) for token in tokens(name) if is_split(token)}
+    return found.pop() if len(found) == 1 else None
