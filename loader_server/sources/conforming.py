@@ -29,18 +29,19 @@ def check_columns(tables: Sequence[Table], like: Reading, flagged: Mapping[str, 
     own = [name for table in tables for name in table.roles]
     if not own or are_numbers(own) and not are_numbers(list(like.roles)):
         return
-    optional = {field.name for field in like.schema if field.is_optional}
-    missing = [
-        name
-        for name, role in like.roles.items()
-        if role not in (IMAGE, "skip")
-        and name not in optional
-        and flagged.get(name, role) == role
-        and (name in flagged or role not in flagged.values() or role not in ("label", *FILE_KEYS))
-        and not find(name, own)
-    ]
-    if missing:
+    needed = (name for name in like.roles if _needs_column(name, like, flagged))
+    if missing := [name for name in needed if not find(name, own)]:
         raise lacks(tables[0].file, missing)
+
+
+def _needs_column(name: str, like: Reading, flagged: Mapping[str, str]) -> bool:
+    role, field = like.roles[name], like.field(name)
+    if role in (IMAGE, "skip") or field and field.is_optional:
+        return False
+    if name in flagged:
+        return flagged[name] == role
+    # A flag may have given its role to another column.
+    return role not in flagged.values() or role not in ("label", *FILE_KEYS)
 
 
 def only_flags(table: Table, key: str, names: Sequence[str], blank: Decimal | None) -> Table:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -145,18 +146,19 @@ def _from_names(names: list[str]) -> list[int] | None:
         return None
     order = list(range(len(names)))
     for name, at in places.items():
-        others = [
-            name[: found.start()] + that + name[found.end() :]
-            for pair in _SIDES
-            for this, that in (pair, pair[::-1])
-            for found in re.finditer(this, name)
-        ]
-        partner = next((places[other] for other in others if other in places), None)
+        partner = next((places[other] for other in _other_sides(name) if other in places), None)
         if partner is None and ("left" in name or "right" in name):
             return None
         order[at] = at if partner is None else partner
     swaps = order != list(range(len(names))) and all(order[to] == at for at, to in enumerate(order))
     return order if swaps else None
+
+
+def _other_sides(name: str) -> Iterator[str]:
+    for pair in _SIDES:
+        for this, that in (pair, pair[::-1]):
+            for found in re.finditer(this, name):
+                yield name[: found.start()] + that + name[found.end() :]
 
 
 def _may_be_pairs(names: list[str]) -> np.ndarray:

@@ -37,22 +37,29 @@ def settle(table: Table, reader: Reader, mask_values: str, like: Reading | None 
             f"{printable(table.file)} gives no masks, so --assume alpha=mask reads none. Give a "
             "list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
         )
-    theirs = {
-        field.name: (field, kind)
-        for field, kind in having(Schema(like.schema if like else ()), PixelKind)
-    }
+    theirs = Schema(like.schema if like else ())
     readings, scales = {}, {}
     for key in table.files:
-        words = [word for word in MASK_VALUES if MASK_VALUES[word] == key]
-        if len(words) > 1:
-            usual = theirs[key][1].mask_value(theirs[key][0]) if key in theirs else "auto"
-            readings[key] = mask_values if mask_values in words else usual
-            if usual == "binary" and mask_values not in words:
-                _doubt_binary(table, key, reader)
+        if reading := _reading(table, key, reader, mask_values, theirs):
+            readings[key] = reading
         if ROLES[key].kind.name == IMAGE:
-            wanted = theirs[key][0].scale if key in theirs else None
-            scales[key] = _scale(table, key, reader, wanted)
+            scales[key] = _scale(
+                table, key, reader, field.scale if (field := theirs.get(key)) else None
+            )
     return schema_of(table, readings, scales)
+
+
+def _reading(table: Table, key: str, reader: Reader, mask_values: str, theirs: Schema) -> str:
+    """For a field that can be read in several ways: that of the flag, or else that of `--like`."""
+    words = [word for word in MASK_VALUES if MASK_VALUES[word] == key]
+    if len(words) < 2:
+        return ""
+    if mask_values in words:
+        return mask_values
+    liked = (kind.mask_value(x) for x, kind in having(theirs, PixelKind) if x.name == key)
+    if (reading := next(liked, "auto")) == "binary":
+        _doubt_binary(table, key, reader)
+    return reading
 
 
 def _doubt_binary(table: Table, key: str, reader: Reader) -> None:
@@ -92,14 +99,16 @@ def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading |
     ]
 
 
-def _guess(table: Table, reader: Reader) -> str:
-    seen: dict[str, list[int]] = {}
-    if table.assumed.get("alpha") == "mask":
-        return "index"
+def _is_called_depth(table: Table) -> bool:
     names = [name for name, role in table.roles.items() if role == SECOND]
     # Its path may say it too, where its image's does not.
     names += set(words_of(table.files[SECOND][0])) - set(words_of(table.paths[0]))
-    is_called_depth = any("depth" in words_of(name) for name in names)
+    return any("depth" in words_of(name) for name in names)
+
+
+def _looks(table: Table, reader: Reader, is_called_depth: bool) -> dict[str, list[int]]:
+    """Some rows, by what their second files look like."""
+    seen: dict[str, list[int]] = {}
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
             word = _looks_like(reader.read(table.references[SECOND][row]), is_called_depth)
@@ -109,6 +118,14 @@ def _guess(table: Table, reader: Reader) -> str:
                 word = "image" if is_alike else "depth"
             if word:
                 seen.setdefault(word, []).append(row)
+    return seen
+
+
+def _guess(table: Table, reader: Reader) -> str:
+    if table.assumed.get("alpha") == "mask":
+        return "index"
+    is_called_depth = _is_called_depth(table)
+    seen = _looks(table, reader, is_called_depth)
     total = sum(map(len, seen.values()))
     if not total:
         return "index"

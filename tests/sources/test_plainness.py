@@ -6,7 +6,7 @@ from radon.complexity import cc_visit
 
 from loader_server import sources
 
-MOST_PATHS = 20
+MOST_PATHS = 15
 
 
 def test_no_function_has_more_paths_than_a_reader_can_follow():

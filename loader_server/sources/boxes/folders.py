@@ -17,15 +17,24 @@ def read(root: str, wanted: str | None, of_images: Root, watch: Watch) -> Table 
     """Its images under the name of their labels' format, or None if they have no such labels."""
     files = walk.images_under(root, watch)
     if not files:
-        xml = [f"{root}/{name}" for name in sorted(names_in(root)) if name.lower().endswith(".xml")]
-        is_voc = wanted != "yolo" and xml and voc.seems_voc(xml[0])
-        return label_files.images_of_xml(xml, root, of_images, watch) if is_voc else None
-    folders = {os.path.dirname(file)[len(root) + 1 :] for file in files}
-    named = {folder for folder in folders if not all(map(_is_no_class, folder.split("/")))}
-    name = wanted or label_files.detect(files, watch, root if len(named) > 1 else None)
-    if name is None:
-        return None
+        return None if wanted == "yolo" else _of_xml_alone(root, of_images, watch)
     paths = [file[len(root) + 1 :] for file in files]
+    name = wanted or label_files.detect(files, watch, root if _may_be_classes(paths) else None)
+    return _images(root, name, paths) if name else None
+
+
+def _of_xml_alone(root: str, of_images: Root, watch: Watch) -> Table | None:
+    xml = [f"{root}/{name}" for name in sorted(names_in(root)) if name.lower().endswith(".xml")]
+    is_voc = xml and voc.seems_voc(xml[0])
+    return label_files.images_of_xml(xml, root, of_images, watch) if is_voc else None
+
+
+def _may_be_classes(paths: list[str]) -> bool:
+    folders = set(map(os.path.dirname, paths))
+    return sum(not all(map(_is_no_class, folder.split("/"))) for folder in folders) > 1
+
+
+def _images(root: str, name: str, paths: list[str]) -> Table:
     # VOC has its masks beside its images.
     kept = [path for path in paths if not folder_of(path, True).second] or paths
     table = Table.without_lines(root, name, kept)

@@ -55,22 +55,30 @@ def form_of(rows: list[Row], shape: tuple[int, int] | None, assumed: Assumptions
     longer = [row for row in rows if len(row.numbers) > 4]
     probe = [longer[at] for at in spread(len(longer), _PROBE)]
     if not told and not shape and (row := _box_with_more(probe)):
-        doubt = f"{row.where}: what follows the box is not read: a score, an angle or an outline."
-        if len(row.numbers) == 6:
-            assumed.settle("yolo", "box", f"{doubt} The row may be a triangle.", "polygon")
-        else:
-            assumed.settle("yolo", "box", doubt, "polygon, once you have written only its corners")
+        _doubt_box(row, assumed)
         return Form(is_box=True)
     long = [row for row in probe if len(row.numbers) > 5]
     # A tool ends all its rows alike, so among plain boxes an odd row is only a bad one.
     are_plain = len(rows) - len(longer) >= sum(len(row.numbers) > 5 for row in longer)
     trailing = _settle_trailing([] if are_plain else long, shape, assumed)
-    usual = _usual(long)
-    if shape or told == "polygon" or not long or len(usual) <= len(long) / 2 and not told:
-        points, size = shape or (0, 3)
-        return Form(points, size, trailing=trailing)
+    return Form(*(shape or _shape_of(long, trailing, assumed)), trailing=trailing)
+
+
+def _doubt_box(row: Row, assumed: Assumptions) -> None:
+    doubt = f"{row.where}: what follows the box is not read: a score, an angle or an outline."
+    if len(row.numbers) == 6:
+        assumed.settle("yolo", "box", f"{doubt} The row may be a triangle.", "polygon")
+    else:
+        assumed.settle("yolo", "box", doubt, "polygon, once you have written only its corners")
+
+
+def _shape_of(long: list[Row], trailing: int, assumed: Assumptions) -> tuple[int, int]:
+    """The count and the size of the points. Rows of many lengths are polygons, and have none."""
+    told, usual = assumed.get("yolo"), _usual(long)
+    if told == "polygon" or not long or len(usual) <= len(long) / 2 and not told:
+        return 0, 3
     values = np.array([row.numbers[: len(row.numbers) - trailing] for row in usual])
-    return Form(*_points_of(values, usual[0].where, assumed), trailing=trailing)
+    return _points_of(values, usual[0].where, assumed)
 
 
 def _usual(rows: Sequence[Row]) -> list[Row]:

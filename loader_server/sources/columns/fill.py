@@ -36,9 +36,11 @@ def read_columns(
     paths = list(map(clean_path, sheet.column(having(IMAGE)[0].at)))
     table = Table(sheet.file, name, sheet.lines, paths, assumed=assumed, header=sheet.names)
     table.notes += decision.warnings
-    # With a row for each box, what is wrong with a box leaves its image a sample.
-    of_box = Values(sheet, decision.columns, assumed) if overrides.per_image else values
+    # With a row for each box, a fault of a box leaves its image a sample, and one in another
+    # column only leaves that column out.
+    of_box = of_others = values
     if overrides.per_image:
+        of_box, of_others = values.apart(), values.apart()
         located.mark_boxless(of_box, having("box"))
     _check_widths(of_box, decision.columns, decision.layout)
     values.fault([not path for path in paths], "no image", "the row names no image. Fill it in.")
@@ -50,22 +52,28 @@ def read_columns(
     _add_class(table, of_box, having("label"))
     _add_files_and_split(table, values, having("split", SECOND, *FILE_KEYS))
     _add_texts(table, sheet, decision)
-    # A bad cell in another column costs no box: it leaves that column out.
-    of_others = Values(sheet, decision.columns, assumed) if overrides.per_image else values
     roles = quantities.add_all(table, of_others, decision, overrides)
     _record_roles(table, sheet, decision.columns, roles)
-    table = _without_faults(table, values, overrides.per_image)
-    promised = [c.name for c in having("attributes") if c.origin == "like" and not c.holds_lists]
-    table = only_flags(table, "attributes", promised, overrides.blank)
-    located.note_stated_sizes(table)
+    table = _settled(_without_faults(table, values, overrides.per_image), decision, overrides)
     if not has_flags:
         positions.settle_zeros(table)
     if decision.layout:
         _apply_layout(table, decision)
-    if not overrides.per_image or not len(table):
-        return table
-    faults = {int(sheet.lines[row]): fault for row, fault in of_box.faults.items()}
-    return rows.grouped(table, faults, {c.name for c in decision.columns if c.origin == "flag"})
+    return _by_image(table, of_box, decision) if overrides.per_image and len(table) else table
+
+
+def _settled(table: Table, decision: Decision, overrides: Overrides) -> Table:
+    """What only the rows that stay can tell."""
+    promised = [x for x in decision.having("attributes") if x.origin == "like"]
+    names = [column.name for column in promised if not column.holds_lists]
+    table = only_flags(table, "attributes", names, overrides.blank)
+    located.note_stated_sizes(table)
+    return table
+
+
+def _by_image(table: Table, of_box: Values, decision: Decision) -> Table:
+    faults = {int(of_box.sheet.lines[row]): fault for row, fault in of_box.faults.items()}
+    return rows.grouped(table, faults, {x.name for x in decision.columns if x.origin == "flag"})
 
 
 def _add_texts(table: Table, sheet: Sheet, decision: Decision) -> None:

@@ -14,7 +14,6 @@ from loader_server.sources.rows import notation
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Table
 
-_NO_BOX = frozenset(("", "[]", "na", "n/a", "nan", "null", "none"))
 _LENGTHS = frozenset(("mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"))
 
 
@@ -28,8 +27,7 @@ def add_points(table: Table, values: Values, columns: Sequence[Column], is_told:
     paired = {at for point in named for at in point.columns}
     parts, names = [], [point.name for point in named]
     for point in named:
-        x, y, *seen = values.numbers([by_index[at] for at in point.columns]).T
-        parts.append(np.where(seen[0] > 0 if seen else True, [x, y], np.nan).T[:, None])
+        parts.append(_named_point(values.numbers([by_index[at] for at in point.columns])))
     has_flags = all(point.visibility is not None for point in named)
     if others := [column for column in columns if column.at not in paired]:
         unnamed, step = _unnamed_points(table, values, others, is_told)
@@ -39,6 +37,12 @@ def add_points(table: Table, values: Values, columns: Sequence[Column], is_told:
     _set_points(table, values, np.concatenate(parts, axis=1), names)
     _settle_unit(table, columns[0], values.sheet)
     return has_flags
+
+
+def _named_point(numbers: np.ndarray) -> np.ndarray:
+    """Rows of x y, or of x y v, as [N, 1, 2] with NaN where it is missing."""
+    is_there = (numbers[:, 2:] > 0).all(axis=1, keepdims=True)
+    return np.where(is_there, numbers[:, :2], np.nan)[:, None]
 
 
 def _unnamed_points(
@@ -71,7 +75,9 @@ def _set_points(table: Table, values: Values, points: np.ndarray, names: list[st
 def mark_boxless(values: Values, columns: Sequence[Column]) -> None:
     """Under `--per-image`, a row with an empty box only names its image. It is no fault."""
     cells = zip(*(values.sheet.column(column.at) for column in columns), strict=True)
-    values.fault([all(x.lower() in _NO_BOX for x in row) for row in cells], "no box", "")
+    values.fault(
+        [all(notation.is_blank(x) or x == "[]" for x in row) for row in cells], "no box", ""
+    )
 
 
 def add_box(table: Table, values: Values, columns: Sequence[Column], may_drop: bool) -> None:
@@ -87,17 +93,21 @@ def add_box(table: Table, values: Values, columns: Sequence[Column], may_drop: b
             f"{listed([column.name for column in columns])}. Correct --column."
         )
     named, is_sure = _named_form(columns, box, numbers)
-    message = "its box lacks a number. Fill it in, or pass --per-image to keep images without one."
-    values.fault(np.isnan(numbers).any(axis=1), "not a number", message)
-    if table.assumed.get("zeros") != "points":
-        message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
-        values.fault((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
+    _fault_missing_boxes(table, values, numbers)
     if may_drop and box and is_sure:
         form = named if named == coordinates.HRNET else table.assumed.get("box") or named
     else:
         form = positions.box_form(numbers, named, is_sure, table.assumed, where)
     table.columns["box"] = positions.corners(numbers, form).astype(np.float32)
     _settle_unit(table, columns[0], values.sheet)
+
+
+def _fault_missing_boxes(table: Table, values: Values, numbers: np.ndarray) -> None:
+    message = "its box lacks a number. Fill it in, or pass --per-image to keep images without one."
+    values.fault(np.isnan(numbers).any(axis=1), "not a number", message)
+    if table.assumed.get("zeros") != "points":
+        message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
+        values.fault((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
 
 
 def _check_one_box(sheet: Sheet, column: Column) -> None:

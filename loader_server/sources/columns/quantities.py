@@ -60,12 +60,7 @@ def _add_numbers(
     roles: dict[int, str] = {}
     parts: dict[str, list[np.ndarray]] = {}
     for column, numbers in read.items():
-        seen = set(np.unique(numbers[is_kept][~np.isnan(numbers[is_kept])])[:4].tolist())
-        holds_flags = seen <= {0, 1} or seen <= {-1, 1}
-        key = "attributes" if holds_flags else "values"
-        key = roles[column.at] = key if column.role == NUMBERS else column.role
-        if key == "attributes" and seen <= {-1, 1}:
-            numbers[numbers == -1] = 0
+        key = roles[column.at] = _settle_flags(column, numbers, is_kept)
         if overrides.blank is not None:
             numbers[np.isnan(numbers)] = float(overrides.blank)
         name, count = column.meaning or column.name or str(column.at + 1), numbers.shape[1]
@@ -74,6 +69,17 @@ def _add_numbers(
         parts.setdefault(key, []).append(numbers)
     table.columns |= {key: np.hstack(own) for key, own in parts.items()}
     return roles
+
+
+def _settle_flags(column: Column, numbers: np.ndarray, is_kept: np.ndarray) -> str:
+    """Returns its key. Flags of -1 and 1 become 0 and 1, in place."""
+    seen = set(np.unique(numbers[is_kept][~np.isnan(numbers[is_kept])])[:4].tolist())
+    key = column.role
+    if key == NUMBERS:
+        key = "attributes" if seen <= {0, 1} or seen <= {-1, 1} else "values"
+    if key == "attributes" and seen <= {-1, 1}:
+        numbers[numbers == -1] = 0
+    return key
 
 
 def _add_tags(table: Table, columns: list[list[str]], like: Reading | None) -> None:
@@ -131,15 +137,12 @@ def _add_large_integers(
     """Whole numbers that float32 rounds get a field of their own, or a warning says why not."""
     written = ["0" if row in values.faults else x for row, x in enumerate(values.plain(column))]
     exact = {cell: notation.whole(cell) for cell in written if not notation.is_blank(cell)}
-    wholes = [value for value in exact.values() if value is not None]
+    if not _would_lose_digits(exact):
+        return {}
     fill = whole_blank(overrides.blank)
     numbers = [exact.get(cell, fill) for cell in written]
-    if len(wholes) < len(exact):
-        if not all(value is not None or _DIGITS.fullmatch(cell) for cell, value in exact.items()):
-            return {}
+    if None in exact.values():
         advice = f"int64 cannot hold it. Pass {column_flag(column.name, 'text')}"
-    elif all(int(np.float32(value)) == value for value in wholes):
-        return {}
     elif column.name in RESERVED:
         advice = "its name is a batch key. Rename it"
     elif overrides.like:
@@ -156,3 +159,10 @@ def _add_large_integers(
         "it exactly."
     )
     return {}
+
+
+def _would_lose_digits(exact: dict[str, int | None]) -> bool:
+    """Whether all cells are whole numbers, and float32 rounds some. None is for any other cell."""
+    if others := [cell for cell, value in exact.items() if value is None]:
+        return all(map(_DIGITS.fullmatch, others))
+    return any(int(np.float32(value)) != value for value in filter(None, exact.values()))

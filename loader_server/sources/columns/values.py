@@ -1,6 +1,7 @@
 """A sheet's cells as numbers, a column at a time, with the fault of each row that has one."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Sequence
 from decimal import Decimal
@@ -33,6 +34,12 @@ class Values:
             if column.holds_numbers
         }
         self._all_marks = {mark for marks in self._marks.values() for mark in marks}
+
+    def apart(self) -> "Values":
+        """The same cells, with faults of their own."""
+        other = copy.copy(self)
+        other.faults = {}
+        return other
 
     def fault(self, is_bad: Sequence[bool] | np.ndarray, cause: str, message: str) -> None:
         for row in np.flatnonzero(is_bad).tolist():

@@ -65,8 +65,7 @@ def find(paths: list[str], has_splits: bool) -> Pairs | None:
 
 def _matched(paths: list[str], called: tuple[str, ...], has_splits: bool) -> Pairs:
     first, *unread = _kinds(paths, called)
-    images = [x for x, name in zip(paths, called, strict=True) if not name and not is_array(x)]
-    seconds = [path for path, x in zip(paths, called, strict=True) if x and x not in unread]
+    images, seconds = _parted(paths, called, unread)
     own_folder, other = (os.path.dirname((*each, "")[0]) for each in (images, seconds))
     # `no_mask` beside `mask` is a class.
     is_hinted = bool(_hinting(first)) and not _hinting(own_folder)
@@ -82,6 +81,15 @@ def _matched(paths: list[str], called: tuple[str, ...], has_splits: bool) -> Pai
             return Pairs(of, seconds, [first, *unread], way == 0, True)
         is_possible |= way == 1 and is_hinted and _lie_in_few_folders(paths)
     return Pairs(dict.fromkeys(images), seconds, [first], False, is_possible)
+
+
+def _parted(
+    paths: list[str], called: tuple[str, ...], unread: list[str]
+) -> tuple[list[str], list[str]]:
+    """The images, and the second files."""
+    named = list(zip(paths, called, strict=True))
+    images = [path for path, name in named if not name and not is_array(path)]
+    return images, [path for path, name in named if name and name not in unread]
 
 
 def _kinds(paths: list[str], called: tuple[str, ...]) -> list[str]:

@@ -136,8 +136,10 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
         read.append(sample)
     table = found.finish()
     if len(table):
-        _add_rest(table, [read[line - 1] for line in table.lines.tolist()])
-        _add_boxes(table, [read[line - 1].objects for line in table.lines.tolist()])
+        kept = [read[line - 1] for line in table.lines.tolist()]
+        _add_rest(table, kept)
+        _add_own_fields(table, kept)
+        _add_boxes(table, [sample.objects for sample in kept])
     if has_masks:
         table.notes.append(
             "The targets' masks are left out, as instance masks are not supported. Take that key "
@@ -163,20 +165,23 @@ def _by_key(sample: object, mask_values: str) -> dict[str, object]:
         )
     if not isinstance(sample, Mapping) or IMAGE not in sample:
         raise ValueError("it must be an (image, label) pair, or a dict with 'image'")
-    for key in sample:
-        if not isinstance(key, str) or not key or as_utf8(key) != key:
-            raise ValueError(f"the key {key!r} is no name. Make it a str of valid text")
-        if key in RESERVED and key not in _KEYS:
-            raise ValueError(f"{key!r} is a key that batches have for another use. Rename it")
-    values = {str(key): value for key, value in sample.items()}
-    for theirs, ours in targets.THEIR_KEYS.items() if BOXES in values else ():
-        if theirs in values and ours not in values:
+    values = {_checked_key(key): value for key, value in sample.items()}
+    for theirs, ours in targets.THEIR_KEYS.items():
+        if BOXES in values and theirs in values and ours not in values:
             values[ours] = values.pop(theirs)
     # As for a list, mask_values may say that the mask is a file of another kind.
     kind = MASK_VALUES.get(mask_values)
     if kind and "mask" in values and kind not in values:
         values[kind] = values.pop("mask")
     return values
+
+
+def _checked_key(key: object) -> str:
+    if not isinstance(key, str) or not key or as_utf8(key) != key:
+        raise ValueError(f"the key {key!r} is no name. Make it a str of valid text")
+    if key in RESERVED and key not in _KEYS:
+        raise ValueError(f"{key!r} is a key that batches have for another use. Rename it")
+    return str(key)
 
 
 def _sample(values: Mapping[str, object], spool_file: IO[bytes]) -> _Sample:
@@ -221,7 +226,10 @@ def _add_rest(table: Table, samples: list[_Sample]) -> None:
         table.columns["label"] = np.array([sample.label for sample in samples], np.int64)
     if first.split is not None:
         table.splits = np.array([sample.split for sample in samples], np.int64)
-    for name, value in first.own.items():
+
+
+def _add_own_fields(table: Table, samples: list[_Sample]) -> None:
+    for name, value in samples[0].own.items():
         if isinstance(value, str):
             table.texts[name] = [str(sample.own[name]) for sample in samples]
         else:

@@ -1,5 +1,6 @@
 """Which columns make a point or a box, by the words of their names."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _FILLERS = frozenset(
 ) | {"%", "pct", "percent", "corner"}
 _OTHER_WORDS = {"col": "x", "row": "y", "l": "left", "t": "top", "r": "right", "b": "bottom"}
 _OTHER_WORDS |= {"start": "1", "end": "2", "c": "centre"}
+_MAY_BE_SLOTS = frozenset(("row", "col", "start", "end", "c"))
 # What each column of a box may be called.
 _SLOTS = {
     frozenset(spelling.split()): slot
@@ -70,6 +72,11 @@ class Box(NamedTuple):
     slots: str
     form: str
 
+    @property
+    def is_numbered(self) -> bool:
+        """As `x1, y1, x2, y2` are, which could be two points."""
+        return self.form == "xyxy" and self.slots[0] == "x"
+
 
 def _by_word(name: str) -> Iterator[tuple[str, str]]:
     as_axes = [{"col": "x", "column": "x", "row": "y"}.get(part, part) for part in tokens(name)]
@@ -110,16 +117,20 @@ def find_points(names: Names) -> list[Point]:
 def _slot_of(name: str) -> tuple[tuple[str, ...], str] | None:
     """The words that tell its box from others, and its slot there."""
     own = [word for word in words(name) if word not in _FILLERS]
-    readings = own, [_OTHER_WORDS.get(word, word) for word in own]
-    # `left_hand_xmin` and `box1_xmin` have a word of a slot among those of their box.
-    for parts in readings:
-        runs = ((start, end) for start in range(len(parts)) for end in range(len(parts), start, -1))
-        for start, end in sorted(runs, key=lambda run: run[0] - run[1]) if len(parts) < 8 else ():
-            if slot := _SLOTS.get(frozenset(parts[start:end])):
-                others = (*parts[:start], *parts[end:])
-                if parts is readings[1] or not {"row", "col", "start", "end", "c"} & set(others):
-                    return others, slot
-    return None
+    if len(own) >= 8:
+        return None
+    # Where `row` or `start` is left over, it may be a part of the slot.
+    as_written = (each for each in _runs(own) if _MAY_BE_SLOTS.isdisjoint(each[0]))
+    respelled = _runs([_OTHER_WORDS.get(word, word) for word in own])
+    return next(itertools.chain(as_written, respelled), None)
+
+
+def _runs(parts: list[str]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each run of words that spells a slot, the longest first: `left_hand_xmin` has two."""
+    for length in range(len(parts), 0, -1):
+        for start in range(len(parts) - length + 1):
+            if slot := _SLOTS.get(frozenset(parts[start : start + length])):
+                yield (*parts[:start], *parts[start + length :]), slot
 
 
 def _slots_of(name: str) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -4,7 +4,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from loader_server.sources.rows.sheet import Sheet
 
 # Roles that only a guess gives. Numbers become `attributes` or `values` once all are read.
 NUMBERS, OPTIONAL_TEXT, ID = "numbers", "optional text", "id"
+Origin = Literal["flag", "like", "guess"]
 _SPACED = re.compile(r"\d+( [1-9]\d*)+")
 
 
@@ -25,6 +26,7 @@ class Verdict(NamedTuple):
         doubt: If the role is not sure, what to warn of. It follows the columns' names.
         other: The role that the warning offers beside this one.
         alias: The name that a format gives to a column without one.
+        origin: What gave it the role.
     """
 
     role: str
@@ -32,6 +34,7 @@ class Verdict(NamedTuple):
     doubt: str = ""
     other: str = "skip"
     alias: str = ""
+    origin: Origin = "guess"
 
 
 Verdicts = dict[int, Verdict]
@@ -141,3 +144,26 @@ class Profile:
     @property
     def is_distinct(self) -> bool:
         return len(self.counts) == self.counts.total()
+
+
+class Roles:
+    """A sheet's columns, and the verdicts so far. Each step sees what the earlier ones left."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self.sheet = sheet
+        self.columns = [Profile(sheet, at) for at in range(len(sheet.names))]
+        self.verdicts: Verdicts = {}
+
+    def add(self, verdicts: Verdicts) -> None:
+        self.verdicts |= verdicts
+
+    @property
+    def free(self) -> list[Profile]:
+        return [column for column in self.columns if column.at not in self.verdicts]
+
+    @property
+    def taken(self) -> set[str]:
+        return {verdict.role for verdict in self.verdicts.values()}
+
+    def having(self, role: str) -> list[Profile]:
+        return [self.columns[at] for at, each in self.verdicts.items() if each.role == role]

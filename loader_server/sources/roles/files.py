@@ -15,31 +15,34 @@ TARGET_WORDS = frozenset(("target", "output", "clean", "sharp", "hr", "hq", "hig
 _INPUT_WORDS = frozenset(
     ("input", "source", "noisy", "blur", "blurry", "blurred", "degraded", "hazy", "lr", "lq", "low")
 )
+_NO_IMAGE = MASK_WORDS | {"target", "depth"}
 _SECOND = Verdict(SECOND, "it is a second path")
 
 
 def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
-    def is_missing(column: Profile) -> bool:
-        return not any(root.knows(clean_path(cell)) for cell in column.filled[:3])
-
-    def rank(column: Profile) -> tuple[bool, bool]:
-        is_second = not MASK_WORDS.isdisjoint(column.words) or {"target", "depth"} & {*column.words}
-        return bool(is_second), is_missing(column)
-
     if images := [column for column in free if column.sort == "images"]:
-        if len(images) > 1:  # Ranking looks for files.
-            ranks = {column: rank(column) for column in images}
-            best = min(ranks.values())
-            images = [column for column in images if ranks[column] == best]
-        return _choose_image(images)
+        return _choose_image(_likeliest(images, root))
     if named := [column for column in free if names_path(column.name)]:
         # Beside `image_id`, a bare `id` numbers the rows.
         named.sort(key=lambda column: column.words == ("id",))
-        chosen = min(named, key=is_missing) if len(named) > 1 else named[0]
+        chosen = min(named, key=lambda x: _is_missing(x, root)) if named[1:] else named[0]
         return {chosen.at: Verdict(IMAGE, "its name says so")}
-    if found := [column for column in free if column.sort == "text" and not is_missing(column)]:
-        return {found[0].at: Verdict(IMAGE, "its cells name files")}
+    for column in free:
+        if column.sort == "text" and not _is_missing(column, root):
+            return {column.at: Verdict(IMAGE, "its cells name files")}
     return {0: Verdict(IMAGE, "it is the first")} if free and free[0].at == 0 else {}
+
+
+def _is_missing(column: Profile, root: Root) -> bool:
+    return not any(root.knows(clean_path(cell)) for cell in column.filled[:3])
+
+
+def _likeliest(images: list[Profile], root: Root) -> list[Profile]:
+    """Those that are not called a second file, and then those whose files are there."""
+    if len(images) == 1:  # Ranking looks for files.
+        return images
+    ranks = [(not _NO_IMAGE.isdisjoint(x.words), _is_missing(x, root)) for x in images]
+    return [column for column, rank in zip(images, ranks, strict=True) if rank == min(ranks)]
 
 
 def _choose_image(equals: list[Profile]) -> Verdicts:
@@ -59,23 +62,27 @@ def _choose_image(equals: list[Profile]) -> Verdicts:
 
 def guess_files(free: Sequence[Profile], image: Profile, taken: set[str]) -> Verdicts:
     """What a lone second file holds is left to a look at the files."""
-    paths = [column for column in free if column.sort == "images"]
-    arrays = [column for column in free if column.sort == "arrays"]
+    paths, arrays = ([x for x in free if x.sort == sort] for sort in ("images", "arrays"))
     again = Verdict(OPTIONAL_TEXT, "it names the image again")
     verdicts = {column.at: again for column in paths if _repeats(column, image)}
     others = [column for column in paths if column.at not in verdicts]
-    depth = next((column for column in (*others, *arrays) if "depth" in column.words), None)
-    others = [column for column in others if column is not depth]
-    is_alone = len(free) == 1
-    if depth and not others:
-        return verdicts | {depth.at: _SECOND}
-    if depth and "depth" not in taken:
-        verdicts[depth.at] = Verdict("depth", "its name says so")
-    return verdicts | _choose_second(arrays if is_alone and arrays else others, taken, is_alone)
+    return verdicts | _further_files(others, arrays, taken, is_alone=len(free) == 1)
+
+
+def _further_files(
+    paths: list[Profile], arrays: list[Profile], taken: set[str], is_alone: bool
+) -> Verdicts:
+    """A depth may stand beside the second file. `is_alone` says that there is no other label."""
+    depth = next((column for column in (*paths, *arrays) if "depth" in column.words), None)
+    if depth is None:
+        return _choose_second(paths or (arrays if is_alone else []), taken, is_alone)
+    if not (others := [column for column in paths if column is not depth]):
+        return {depth.at: _SECOND}
+    verdicts = {} if "depth" in taken else {depth.at: Verdict("depth", "its name says so")}
+    return verdicts | _choose_second(others, taken, is_alone)
 
 
 def _choose_second(columns: list[Profile], taken: set[str], is_alone: bool) -> Verdicts:
-    """`is_alone` says that the list has no other label."""
     verdicts = {column.at: _unread(column, taken) for column in columns}
     named = list(filter(_is_called_second, columns))
     if len(named) == 1:

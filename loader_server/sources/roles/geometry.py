@@ -31,32 +31,35 @@ _ENOUGH = 20
 def guess_box(free: Sequence[Profile], where: str, is_forced: bool) -> Verdicts:
     """`is_forced` is `--format csv`, under which x1, y1, x2, y2 are two points."""
     numeric = {column.at: column for column in free if column.sort == "numbers"}
-    verdicts: Verdicts = {}
-    for box in coordinates.find_boxes({at: column.name for at, column in numeric.items()}):
+    sizes: Verdicts = {}
+    for box in _boxes_in(free):
         own = [numeric[at] for at in box.columns]
         if verdict := _judge(box, own, list(numeric.values()), where, is_forced):
             if verdict.role == "box":
                 return dict.fromkeys(box.columns, verdict)
-            verdicts |= dict.fromkeys(box.columns[2:], verdict)
-    called = [column for column in free if "box" in column.words]
-    if len(parts := [column.at for column in called if column.at in numeric]) == 4:
+            sizes |= dict.fromkeys(box.columns[2:], verdict)
+    return _called_box([column for column in free if "box" in column.words]) or sizes
+
+
+def _boxes_in(columns: Sequence[Profile]) -> Iterator[Box]:
+    return coordinates.find_boxes({x.at: x.name for x in columns if x.sort == "numbers"})
+
+
+def _called_box(columns: list[Profile]) -> Verdicts:
+    if len(parts := [column.at for column in columns if column.sort == "numbers"]) == 4:
         return dict.fromkeys(parts, Verdict("box", "four columns are called box"))
-    for column in called:
+    for column in columns:
         if column.sort == "lists" and column.length == 4:
             return {column.at: Verdict("box", "it is called box, and each cell has 4 numbers")}
-    return verdicts
+    return {}
 
 
 def numbered_corners(free: Sequence[Profile]) -> Verdicts:
     """Where each row is known to have a box, `x1, y1, x2, y2` are no two points."""
-    names = {column.at: column.name for column in free if column.sort == "numbers"}
-    box = next(coordinates.find_boxes(names), None)
-    is_numbered = box is not None and box.form == "xyxy" and box.slots[0] == "x"
-    return (
-        dict.fromkeys(box.columns, Verdict("box", "each row has one"))
-        if box and is_numbered
-        else {}
-    )
+    box = next(_boxes_in(free), None)
+    if box and box.is_numbered:
+        return dict.fromkeys(box.columns, Verdict("box", "each row has one"))
+    return {}
 
 
 def _judge(
@@ -67,7 +70,7 @@ def _judge(
     is_quadrangle = any({"top", "right", "x"} <= set(column.words) for column in numeric)
     if box.form == coordinates.HRNET or all("box" in column.words for column in own):
         return None if is_quadrangle and "top" in own[0].words else sure
-    if box.form == "xyxy" and box.slots[0] == "x":
+    if box.is_numbered:
         return _judge_numbered_corners(sure, own, where, is_forced)
     if is_quadrangle:
         return None

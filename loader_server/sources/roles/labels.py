@@ -48,55 +48,56 @@ def _stem(column: Profile) -> tuple[str, ...]:
 
 def _ends_in_class(column: Profile) -> bool:
     """`fine_label` or `animalClassId`, but not `class_weight` or `num_classes`."""
-    is_count = column.words[0] == "id" if column.words else False
-    return (
-        _stem(column)[-1:] == ("label",)
-        and not is_count
-        and _NOT_THE_CLASS.isdisjoint(_stem(column))
-    )
+    stem, is_count = _stem(column), column.words[:1] == ("id",)
+    return stem[-1:] == ("label",) and not is_count and _NOT_THE_CLASS.isdisjoint(stem)
 
 
 def _name_of(numbers: Profile, columns: Sequence[Profile]) -> Profile | None:
     """The column that has one name for each of these numbers."""
-    for column in sorted(columns, key=lambda column: _stem(column) != _stem(numbers)):
-        pairs = {pair for pair in zip(numbers.cells, column.cells, strict=True) if all(pair)}
-        ids, words = (set(side) for side in zip(*pairs, strict=True)) if pairs else ((), ())
+    if numbers.sort != "numbers":
+        return None
+    texts = [column for column in columns if column.sort == "text"]
+    for column in sorted(texts, key=lambda column: _stem(column) != _stem(numbers)):
+        pairs = set(filter(all, zip(numbers.cells, column.cells, strict=True)))
+        named = dict(pairs)
         # Two classes may share a name, but a group of classes is not their name.
-        is_own = _stem(column) == _stem(numbers) or len(words) == len(ids)
-        if (
-            numbers.sort == "numbers"
-            and column.sort == "text"
-            and len(pairs) == len(ids)
-            and is_own
-        ):
+        is_own = _stem(column) == _stem(numbers) or len(set(named.values())) == len(named)
+        if len(pairs) == len(named) and is_own:
             return column
     return None
 
 
 def guess_class(free: Sequence[Profile]) -> Verdicts:
     usable = [column for column in free if _may_be_class(column)]
-    called = [column for column in usable if names.names_class(column.name)]
-    prefixed = [column for column in usable if _ends_in_class(column)]
-    if not called and len(set(map(_stem, prefixed))) == 1:
-        called = prefixed
-    if not called:
+    if not (called := _called_class(usable)):
         return _guess_named_ids(usable)
     first = called[0]
-    verdicts = {first.at: _class_or_tags(first, "its name says so")}
+    verdicts = _with_names(called, usable) or {first.at: _class_or_tags(first, "its name says so")}
+    doubt = f"could be the class too, but {first.name} is read as that"
+    for column in called:
+        role = NUMBERS if column.sort == "numbers" else OPTIONAL_TEXT
+        verdicts.setdefault(column.at, Verdict(role, "another column is the class", doubt, "label"))
+    return verdicts
+
+
+def _called_class(usable: list[Profile]) -> list[Profile]:
+    """`fine_label` is the class only if there is neither `label` nor `coarse_label`."""
+    if called := [column for column in usable if names.names_class(column.name)]:
+        return called
+    prefixed = list(filter(_ends_in_class, usable))
+    return prefixed if len(set(map(_stem, prefixed))) == 1 else []
+
+
+def _with_names(called: list[Profile], usable: list[Profile]) -> Verdicts:
+    """The class's number and its name, if the first that is called the class is one of the two."""
     partners = called + [column for column in usable if column.words == ("name",)]
     for numbers in called:
-        if (words := _name_of(numbers, partners)) and first in (numbers, words):
-            verdicts = {
+        if (words := _name_of(numbers, partners)) and called[0] in (numbers, words):
+            return {
                 numbers.at: Verdict("label", "its name says so"),
                 words.at: Verdict("label", f"it names each number of {numbers.name}"),
             }
-            break
-    doubt = f"could be the class too, but {first.name} is read as that"
-    for column in called:
-        if column.at not in verdicts:
-            role = NUMBERS if column.sort == "numbers" else OPTIONAL_TEXT
-            verdicts[column.at] = Verdict(role, "another column is the class", doubt, "label")
-    return verdicts
+    return {}
 
 
 def _guess_named_ids(usable: Sequence[Profile]) -> Verdicts:
@@ -113,11 +114,19 @@ def _guess_named_ids(usable: Sequence[Profile]) -> Verdicts:
 
 
 def _class_or_tags(column: Profile, why: str) -> Verdict:
-    are_numbers = column.sort == "numbers" and not any(" " in cell for cell in column.filled)
-    if are_numbers and column.counts.keys() in ({"-1", "1"}, {"-1", "+1"}):
-        return Verdict("label", why, "holds -1 and 1, and no class has the number -1", "attributes")
-    if are_numbers and not phrases.are_digit_codes(column.counts):
-        return Verdict("label", why)
+    if column.sort == "numbers" and not any(" " in cell for cell in column.filled):
+        if column.counts.keys() in ({"-1", "1"}, {"-1", "+1"}):
+            doubt = "holds -1 and 1, and no class has the number -1"
+            return Verdict("label", why, doubt, "attributes")
+        if not phrases.are_digit_codes(column.counts):
+            return Verdict("label", why)
+    return _several(column) or doubts.doubted(
+        Verdict("label", why), doubts.OF_CLASSES, column.counts
+    )
+
+
+def _several(column: Profile) -> Verdict | None:
+    """If a cell holds more than one class."""
     if column.sort == "lists" and column.length > 1 and column.share(_is_multi_hot) == 1:
         return Verdict("attributes", "each cell has as many flags")
     if _holds_measures(column):
@@ -129,7 +138,7 @@ def _class_or_tags(column: Profile, why: str) -> Verdict:
     if names.is_plural(column.name) and (is_combined or phrases.are_tags(column.counts, True)):
         doubt = "seems to hold several names in a cell, and is read as tags"
         return Verdict("tags", "its cells combine names", doubt, "label")
-    return doubts.doubted(Verdict("label", why), doubts.OF_CLASSES, column.counts)
+    return None
 
 
 def _listed_numbers(cell: str) -> list[float]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources.roles import files, labels
+from loader_server.sources.roles.advice import as_flag
 from loader_server.sources.roles.evidence import ID, NUMBERS, Profile, Verdict, Verdicts
 from loader_server.sources.roles.overrides import column_flags
 
@@ -65,10 +66,7 @@ def _counts_rows(column: Profile, is_alone: bool) -> bool:
 
 def unclear(verdicts: Verdicts, where: str) -> LoaderError:
     """The error for columns without names that could be several things."""
-    roles = {
-        at: {NUMBERS: "values", ID: "skip"}.get(each.role, each.role)
-        for at, each in verdicts.items()
-    }
+    roles = {at: as_flag(each.role) for at, each in verdicts.items()}
     flags = " ".join(
         column_flags([(at, "") for at in sorted(roles) if roles[at] == role], role)
         for role in dict.fromkeys(roles[at] for at in sorted(roles))

@@ -71,21 +71,20 @@ def of_numbers(row: str, keeps_commas: bool = False) -> list[str]:
     cells = split(row, delimiter, "'" if row.startswith("'") else '"')
     if delimiter == BLANKS and "," not in row and '"' not in row:
         return cells
-    keeps_commas = keeps_commas or not commas_are_unclear(row) and len(cells) > 1
+    return _taken_apart(cells, keeps_commas or not commas_are_unclear(row) and len(cells) > 1)
+
+
+def _taken_apart(cells: list[str], has_decimal_commas: bool) -> list[str]:
+    """Each cell's numbers. Beside one without a comma, `1,250` is one number too."""
     has_lone_numbers = any(cell and "," not in cell for cell in cells)
-    return [
-        part
-        for cell in cells
-        for part in (
-            [cell]
-            if not cell
-            or keeps_commas
-            and _DECIMAL_COMMA.fullmatch(cell)
-            or has_lone_numbers
-            and _THOUSANDS.fullmatch(cell)
-            else filter(None, _BETWEEN_NUMBERS.split(cell))
-        )
-    ]
+    parts = []
+    for cell in cells:
+        is_decimal = has_decimal_commas and _DECIMAL_COMMA.fullmatch(cell)
+        if not cell or is_decimal or has_lone_numbers and _THOUSANDS.fullmatch(cell):
+            parts.append(cell)
+        else:
+            parts += filter(None, _BETWEEN_NUMBERS.split(cell))
+    return parts
 
 
 def filled(row: str) -> list[str]:

@@ -76,16 +76,24 @@ def _as_header(
         return None
     rows = [dialect.cells(row) for row in listing.probe]
     widths = {len(cells.trimmed(each)) for each in rows}
-    if len(names) + 1 in widths and len(names) not in widths and (len(names) > 2 or is_counted):
-        # R and CelebA leave the first column without a name.
+    if _lacks_first(names, widths, is_counted):
         return Header(row[0], ["", *names], dialect)
     if dialect.delimiter == cells.BLANKS:
-        is_plausible = is_counted or names_path(names[0]) or any(map(is_known, names[1:]))
-        fits = is_plausible and len(names) in widths
+        fits = len(names) in widths and (is_counted or _are_plausible(names))
     else:
         fits = len(names) in widths or dialect.delimiter in row[1] and _end_early(rows, names)
     is_header = len(names) > 1 and (fits or any(map(is_expected, names)))
     return Header(row[0], names, dialect) if is_header else None
+
+
+def _lacks_first(names: list[str], widths: set[int], is_counted: bool) -> bool:
+    """R and CelebA leave the first column without a name."""
+    return len(names) + 1 in widths and len(names) not in widths and (len(names) > 2 or is_counted)
+
+
+def _are_plausible(names: list[str]) -> bool:
+    """Between blanks, a title may have as many words as the rows have cells."""
+    return names_path(names[0]) or any(map(is_known, names[1:]))
 
 
 def _may_be_names(names: list[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from loader_client.protocol import limits
@@ -194,15 +195,23 @@ def _without_strays(
 ) -> tuple[list[Row], list[Problem]]:
     """A repeated header or a row of totals must neither sway a guess nor become a class."""
     has_ending, above = IMAGE_END.search, {row.strip() for _, row in preamble}
-    others = [row for row in rows if "/" not in row[1] and not has_ending(row[1])]
-    strays = {line for line, row in others if row.strip() in above}
+    others = {line: row for line, row in rows if "/" not in row and not has_ending(row)}
+    repeated = {line for line, row in others.items() if row.strip() in above}
     problems = []
-    for line, row in others if len(others) - len(strays) < len(rows) / 2 else ():
-        if line not in strays and not any(map(root.has, [split_path(row)[0], *cells.filled(row)])):
+    if len(others) - len(repeated) < len(rows) / 2:  # Or else the list names its images by ids.
+        unknown = ((line, row) for line, row in others.items() if line not in repeated)
+        problems = list(_without_images(file, unknown, root))
+    strays = repeated | {problem.line for problem in problems}
+    if 0 < len(strays) < len(rows):
+        rows = [row for row in rows if row[0] not in strays]
+    return rows, problems
+
+
+def _without_images(file: str, rows: Iterable[Row], root: Root) -> Iterator[Problem]:
+    for line, row in rows:
+        if not any(map(root.has, [split_path(row)[0], *cells.filled(row)])):
             message = f"'{row.strip()[:60]}' names no image. Correct it, or start it with '# '."
-            problems.append(Problem(file, line, "no image", message))
-    strays |= {problem.line for problem in problems}
-    return [row for row in rows if row[0] not in strays] or rows if strays else rows, problems
+            yield Problem(file, line, "no image", message)
 
 
 def split_path(row: str, last: bool = False) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import SPLITS
@@ -11,42 +11,45 @@ from loader_client.protocol.urls import DATASET
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roles.overrides import column_flag
 from loader_server.sources.shards.samples import FOLDER, SourceShard
+from loader_server.sources.table import Doubt
 
 # As Hugging Face names them: train-00003-of-00128.parquet.
 _SERIES = re.compile(r"(.*)-\d+-of-(\d+)[^/]*")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})((?:\.[A-Za-z]+)+)")
 
 
-def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool, name: str) -> list[str]:
-    """For the shards that a folder or a glob gave. `name` is their format's."""
+def of_names(word: str, shards: Sequence[SourceShard], is_folder: bool) -> Iterator[Doubt]:
+    """For the shards that a folder or a glob gave."""
+    where, paths = printable(word), {shard.path for shard in shards}
     members = [(match, x.split) for x in shards if (match := _SERIES.fullmatch(x.path))]
     counts = Counter((match[1], int(match[2])) for match, _ in members)
-    confirm = f"Pass --format {name} if that is right, or else"
-    notes = [
-        f"{printable(word)} has only {count} of the {whole} shards {printable(start)}-*. {confirm} "
-        "fetch the others."
-        for (start, whole), count in counts.items()
-        if count < whole
-    ][:1]
+    for (start, whole), count in counts.items():
+        if count < whole:
+            said = f"{where} has only {count} of the {whole} shards {printable(start)}-*."
+            yield Doubt(said, "fetch the others")
+            break
     if not members and (missing := _first_gap(shards)):
-        notes.append(
-            f"{printable(word)} lacks {printable(missing)}, which its numbers skip. {confirm} "
-            "fetch what is missing."
-        )
-    paths = {shard.path for shard in shards}
+        said = f"{where} lacks {printable(missing)}, which its numbers skip."
+        yield Doubt(said, "fetch what is missing")
     if twice := sorted(path for path in paths if f"{path}.gz" in paths):
-        notes.append(
-            f"{printable(word)} is read with both {printable(twice[0])} and its .gz, so samples "
-            f"may come twice. {confirm} name one kind, as in '*.tar'."
+        yield Doubt(
+            f"{where} is read with both {printable(twice[0])} and its .gz, so samples may come "
+            "twice.",
+            "name one kind, as in '*.tar'",
         )
-    for split in sorted({split for _, split in members}) if is_folder else ():
-        folders = sorted({os.path.dirname(match[1]) for match, own in members if own == split})
-        if len(folders) > 1:
-            return notes + [
-                f"{printable(word)} is read with all of {listed(folders[:3])}, which may be "
-                f"versions of one set. {confirm} give one of these folders."
-            ]
-    return notes
+    if is_folder and (folders := _versions(members)):
+        said = (
+            f"{where} is read with all of {listed(folders[:3])}, which may be versions of one set."
+        )
+        yield Doubt(said, "give one of these folders")
+
+
+def _versions(members: list[tuple[re.Match[str], int]]) -> list[str]:
+    """The folders of the first split that has series in several."""
+    folders: dict[int, set[str]] = {}
+    for match, split in members:
+        folders.setdefault(split, set()).add(os.path.dirname(match[1]))
+    return next((sorted(own) for _, own in sorted(folders.items()) if len(own) > 1), [])
 
 
 def _first_gap(shards: Sequence[SourceShard]) -> str | None:

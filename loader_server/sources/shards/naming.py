@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from loader_server.sources.shards import datasets, doubts, splits, traces, webda
 from loader_server.sources.shards.samples import PARQUET_ENDINGS, SourceShard
 from loader_server.sources.spec import SHARD_FORMATS, ListSpec
 from loader_server.sources.storage import objects, tars, tree
+from loader_server.sources.table import Doubt
 
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
@@ -196,14 +197,20 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     shards = list({shard.path: shard for own in found.values() for shard in own.shards}.values())
     watched = {WATCHED + os.fsencode(word): own.version for word, own in found.items()}
     name = _common_format(spec, shards)
-    shards, notes = splits.assign(shards, name)
+    shards, doubted = splits.assign(shards)
+    doubted += _doubts_of_words(found, shards, in_folders)
+    notes = [] if spec.format else [each.warning(f"--format {name}") for each in doubted]
+    return _checked(spec, Shards(name, shards, watched, notes))
+
+
+def _doubts_of_words(
+    found: Mapping[str, _Named], shards: list[SourceShard], in_folders: bool
+) -> Iterator[Doubt]:
     assigned = {shard.path: shard for shard in shards}
-    for word in found if in_folders else filter(_is_glob, found):
-        named = [assigned[x.path] for x in found[word].shards]
-        notes += doubts.of_names(word, named, in_folders, name)
     for word, own in found.items():
-        notes += traces.doubts_of(word, own.traces, name)
-    return _checked(spec, Shards(name, shards, watched, [] if spec.format else notes))
+        if in_folders or _is_glob(word):
+            yield from doubts.of_names(word, [assigned[x.path] for x in own.shards], in_folders)
+        yield from traces.doubts_of(word, own.traces)
 
 
 def _holds_shards(folder: str) -> bool:

@@ -62,17 +62,20 @@ def _stated(sheet: Sheet, header: Header, overrides: Overrides) -> Verdicts:
         elif name.startswith(objects):
             doubt = "speaks of several boxes, which we read from no shard: use build_store"
             verdicts[at] = Verdict("skip", "it belongs to a list of boxes", doubt, "text")
-        elif overrides.like:
-            continue
-        elif holds is Holds.CLASSES:
-            verdicts[at] = Verdict("tags", "its type says so")
-        elif name.startswith("__index_level_"):
-            verdicts[at] = Verdict("skip", "it is pandas' index")
-        elif holds is Holds.CLASS and name not in RESERVED:
-            verdicts[at] = Verdict("integer", "another column is the class")
-        elif holds is Holds.TEXT and _is_plain_text(name):
-            verdicts[at] = Verdict("text", "its type says so")
+        elif not overrides.like and (verdict := _of_type(name, holds)):
+            verdicts[at] = verdict
     return verdicts
+
+
+def _of_type(name: str, holds: Holds | None) -> Verdict | None:
+    if holds is Holds.CLASSES:
+        return Verdict("tags", "its type says so")
+    if name.startswith("__index_level_"):
+        return Verdict("skip", "it is pandas' index")
+    if holds is Holds.CLASS and name not in RESERVED:
+        return Verdict("integer", "another column is the class")
+    is_text = holds is Holds.TEXT and _is_plain_text(name)
+    return Verdict("text", "its type says so") if is_text else None
 
 
 def decide_roles(sheet: Sheet, header: Header, overrides: Overrides) -> Decision:

@@ -9,6 +9,7 @@ from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import SPLITS
 from loader_server.sources.shards.samples import SourceShard
 from loader_server.sources.splits import SPLIT_WORD, split_in, split_of
+from loader_server.sources.table import Doubt
 
 _WORD = re.compile(rf"(?<![a-z])({SPLIT_WORD.pattern})(?![a-z])")
 
@@ -31,8 +32,8 @@ def _of_folders(folders: set[str]) -> dict[str, int | None]:
     }
 
 
-def assign(shards: Sequence[SourceShard], name: str) -> tuple[list[SourceShard], list[str]]:
-    """The shards with their splits, and what is in doubt. `name` is their format's.
+def assign(shards: Sequence[SourceShard]) -> tuple[list[SourceShard], list[Doubt]]:
+    """The shards with their splits, and what is in doubt.
 
     Names overrule their folder only where each name in it has a split.
     """
@@ -48,22 +49,21 @@ def assign(shards: Sequence[SourceShard], name: str) -> tuple[list[SourceShard],
         split = above if is_by_folder else own
         assigned.append(dataclasses.replace(shard, split=-1 if split is None else split))
         if None not in (own, above) and own != above and is_by_folder != are_split_folders:
-            doubts.append(
+            said = (
                 f"{printable(shard.path)} is read as {SPLITS[assigned[-1].split]}, but its name "
-                f"and its folder tell different splits. Pass --format {name} if that is right, or "
-                "else rename or move it."
+                "and its folder tell different splits."
             )
-    return assigned, doubts[:1] + _of_left_out(assigned, name)
+            doubts.append(Doubt(said, "rename or move it"))
+    return assigned, doubts[:1] + _of_left_out(assigned)
 
 
-def _of_left_out(shards: Sequence[SourceShard], name: str) -> list[str]:
+def _of_left_out(shards: Sequence[SourceShard]) -> list[Doubt]:
     without = [shard for shard in shards if shard.split < 0]
     other = next((shard for shard in shards if shard.split >= 0), None)
     if not without or other is None:
         return []
-    return [
+    said = (
         f"{printable(other.path)} is read as {SPLITS[other.split]}, but {len(without)} shards, "
-        f"such as {printable(without[0].path)}, tell no split, so split= leaves them out. Pass "
-        f"--format {name} if that is right, or else put each split's shards into a folder "
-        "called train, val or test."
-    ]
+        f"such as {printable(without[0].path)}, tell no split, so split= leaves them out."
+    )
+    return [Doubt(said, "put each split's shards into a folder called train, val or test")]

@@ -91,14 +91,7 @@ def first(
 ) -> tuple[Pattern, Source]:
     like, overrides = asked.like, asked.spec.overrides(asked.like)
     names = sorted(header.columns, key=lambda name: name != IMAGE)
-    if len(names) > MOST_KEYS:
-        advice = "Write it with fewer, as one list may hold many numbers."
-        if asked.format == "webdataset":
-            advice += " If it is a packed folder, give it alone, with --format folder."
-        raise LoaderError(
-            f"{printable(shard.path)}: {len(names)} columns are past the limit of {MOST_KEYS}. "
-            f"{advice}"
-        )
+    _check_count(asked, shard, names)
     # A flag may name a column that only later shards have.
     names += [x.name for x in overrides.columns if agreement.names_another(x, names, like)]
     if not (whole := [sample for sample in batch if not sample.fault]):
@@ -126,6 +119,17 @@ def first(
         schema=tuple(own),
     )
     return pattern, Source(table, schema, Watch(), reader)
+
+
+def _check_count(asked: Asked, shard: SourceShard, names: list[str]) -> None:
+    if len(names) > MOST_KEYS:
+        advice = "Write it with fewer, as one list may hold many numbers."
+        if asked.format == "webdataset":
+            advice += " If it is a packed folder, give it alone, with --format folder."
+        raise LoaderError(
+            f"{printable(shard.path)}: {len(names)} columns are past the limit of {MOST_KEYS}. "
+            f"{advice}"
+        )
 
 
 def later(

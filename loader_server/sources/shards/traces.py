@@ -1,11 +1,12 @@
 """Files that stand for a shard which is not there: unfinished, or compressed in another way."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.shards.samples import PARQUET_ENDINGS
 from loader_server.sources.storage import tars
+from loader_server.sources.table import Doubt
 
 _ENDINGS = (*tars.ENDINGS, *PARQUET_ENDINGS)
 _SHARD = "|".join(map(re.escape, _ENDINGS))
@@ -13,7 +14,7 @@ _SHARD = "|".join(map(re.escape, _ENDINGS))
 _TRACE = re.compile(rf"(.*/)(?!\._)\.?([^/]+(?:{_SHARD}))_?\.[^/]+")
 # aria2 gives a download its name and its whole size at once, and keeps this file beside it.
 _STILL_FILLING = ".aria2"
-_CURE = "finish its download, or unpack it: of compressions, only a tar's gzip is read."
+_CURE = "finish its download, or unpack it: of compressions, only a tar's gzip is read"
 
 
 def among(files: Collection[str]) -> list[tuple[str, str]]:
@@ -26,16 +27,16 @@ def among(files: Collection[str]) -> list[tuple[str, str]]:
     return sorted(x for x in named if x[1] not in files or x[0].endswith(_STILL_FILLING))
 
 
-def doubts_of(word: str, traces: Sequence[str], name: str) -> list[str]:
-    """`name` is the format of the shards that are there."""
-    return [
-        f"{printable(word)} may lack samples: {printable(trace)} is not read, and no finished "
-        f"shard of that name lies beside it. Pass --format {name} if that is right, or else {_CURE}"
-        for trace in traces[:1]
-    ]
+def doubts_of(word: str, traces: Sequence[str]) -> Iterator[Doubt]:
+    for trace in traces[:1]:
+        yield Doubt(
+            f"{printable(word)} may lack samples: {printable(trace)} is not read, and no finished "
+            "shard of that name lies beside it.",
+            _CURE,
+        )
 
 
 def refuse(traces: Sequence[str]) -> None:
     """For a source that has nothing else."""
     if traces:
-        raise LoaderError(f"{printable(traces[0])} is no shard yet. First {_CURE}")
+        raise LoaderError(f"{printable(traces[0])} is no shard yet. First {_CURE}.")

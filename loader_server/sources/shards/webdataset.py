@@ -160,17 +160,21 @@ def _add_cells(sample: Sample, column: str, how: str, content: bytes, header: He
     sample.put(column, text if how == "text" else text.strip())
 
 
+def _of_usual_shape(groups: list[list[_Member]]) -> list[list[_Member]]:
+    """Those that have the same kinds of members as most."""
+    shapes = [frozenset(_meaning(each.ending) for each in members) for members in groups]
+    counts = Counter(shapes)
+    return [
+        own for own, shape in zip(groups, shapes, strict=True) if 2 * counts[shape] > len(groups)
+    ]
+
+
 def seems_one(blocks: Blocks) -> bool:
     """Whether a lone tar is a shard, and no packed folder. Images alone read well as a folder."""
     some = list(itertools.islice(_groups(blocks, reads_files=False), _LOOKED_AT))
     if any(member.ending == "cls" for members in some for member in members):
         return True
-    shapes = Counter(frozenset(_meaning(each.ending) for each in members) for members in some)
-    alike = [
-        members
-        for members in some
-        if 2 * shapes[frozenset(_meaning(each.ending) for each in members)] > len(some)
-    ]
+    alike = _of_usual_shape(some)
     texts = [x.content for members in alike for x in members if x.ending == "txt"]
     # Points and YOLO's boxes lie in such files too.
     if texts and all(_are_numbers(each) for each in texts) and any(texts):

@@ -1,0 +1,48 @@
+"""The warnings of doubtful roles, with the flags that confirm each reading or change it."""
+
+from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import IMAGE
+from loader_server.fields.table import RESERVED
+from loader_server.sources.assumptions import confirm_or
+from loader_server.sources.roles.column_names import listed
+from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Roles
+from loader_server.sources.roles.overrides import column_flags
+from loader_server.sources.table import FILE_KEYS, SECOND
+
+# The roles that only one column can have.
+SINGLE = (IMAGE, *FILE_KEYS, "label", "split")
+_AS_FLAG = {NUMBERS: "values", OPTIONAL_TEXT: "skip", ID: "skip", SECOND: "target_image"}
+
+
+def as_flag(role: str) -> str:
+    """How `--column` confirms it, as some roles come only from a guess."""
+    return _AS_FLAG.get(role, role)
+
+
+def warnings_of(roles: Roles) -> list[str]:
+    """Columns with the same doubt share one."""
+    groups: dict[tuple[str, str, str], list[tuple[int, str]]] = {}
+    for at, verdict in sorted(roles.verdicts.items()):
+        if verdict.doubt:
+            key = verdict.doubt, as_flag(verdict.role), verdict.other
+            groups.setdefault(key, []).append((at, roles.columns[at].name))
+    return [
+        f"{roles.sheet.where}: {_subject(columns)} {printable(doubt)}. "
+        + confirm_or(column_flags(columns, role), _changing(columns, other))
+        for (doubt, role, other), columns in groups.items()
+    ]
+
+
+def _subject(columns: list[tuple[int, str]]) -> str:
+    shown = [name or str(at + 1) for at, name in columns]
+    if len(shown) == 1:
+        return f"the column {listed(shown)}"
+    named = listed(shown) if len(shown) < 7 else printable(f"{shown[0]} to {shown[-1]}")
+    return f"each of the columns {named}"
+
+
+def _changing(columns: list[tuple[int, str]], other: str) -> str:
+    flags = column_flags(columns[:1] if other in SINGLE else columns, other)
+    if other == "text" and columns[0][1] in RESERVED:
+        flags = "--column caption=text, once you have renamed the column to caption"
+    return f"another role, as in {flags}" if other else ""
