@@ -179,3 +179,35 @@ def test_tags_beside_boxes_without_a_class_are_doubted(tmp_path):
     assert not table_of(file, *flags, *confirming(warning)).warnings
     table = table_of(file, *flags, *offered(warning))
     assert each(table, "label") == [[0], [1]] and not table.warnings
+
+
+@pytest.mark.parametrize("rows", [["a.png,cat", "b.png,dog"], ["1,a.png,cat", "2,b.png,dog"]])
+def test_the_flag_that_confirms_a_title_keeps_the_samples(tmp_path, rows):
+    images(tmp_path)
+    file = write(tmp_path / "a.csv", ["exported,2020", *rows])
+    (warning,) = table_of(file).warnings
+    told = table_of(file, *confirming(warning))
+    assert not told.warnings and told.names["label"] == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "lines", [["0,1", "a.png,cat", "b.png,dog"], [",0,1", "0,a.png,cat", "1,b.png,dog"]]
+)
+def test_a_header_that_pandas_has_numbered_is_no_cause_to_warn(tmp_path, lines):
+    images(tmp_path)
+    table = table_of(write(tmp_path / "a.csv", lines))
+    assert not table.warnings and table.names["label"] == ["cat", "dog"]
+
+
+def test_the_advice_for_a_joined_list_works(tmp_path):
+    images(tmp_path)
+    points = write(tmp_path / "points.csv", ["file,nose_x,nose_y", "a.png,5,6", "b.png,7,8"])
+    rows = ["a.png\ta dog runs on the beach", "b.png\ttwo cats sleep on a mat"]
+    texts = write(tmp_path / "texts.txt", rows)
+    (warning,) = table_of(points, "--list", texts, "--format", "csv").warnings
+    assert "--format class, with this file as the first --list" in warning
+    assert not table_of(texts, "--list", points, "--format", "class").warnings
+    assert "add a header row, and pass --column NAME=text" in warning
+    write(texts, ["path\tcaption", *rows])
+    table = table_of(points, "--list", texts, "--column", "caption=text")
+    assert not table.warnings and first(table)["caption"] == "a dog runs on the beach"

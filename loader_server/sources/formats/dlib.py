@@ -12,12 +12,13 @@ from loader_server.sources.table import Table
 
 
 def read(request: Request, tree: Element) -> Table:
-    found = objects_of(request.file, "dlib", request.overrides.per_image)
-    names = _part_names([box for box in tree.find_all("box") if not _is_ignored(box)])
+    per_image = request.overrides.per_image
+    found = objects_of(request.file, "dlib", per_image)
+    names = _part_names(_boxes_in(tree, per_image))
     for image in tree.find_all("image"):
         if (number := add_element(found, image, "file")) is None:
             continue
-        for box in image.find_all("box"):
+        for box in _boxes_in(image, per_image):
             try:
                 corners, points = _corners(box), _points(box, names)
                 found.add(number, box.line, corners, box.text_of("label"), _is_ignored(box), points)
@@ -27,6 +28,10 @@ def read(request: Request, tree: Element) -> Table:
     table = found.finish()
     table.name_points(names)
     return table
+
+
+def _boxes_in(element: Element, with_crowds: bool) -> list[Element]:
+    return [box for box in element.find_all("box") if with_crowds or not _is_ignored(box)]
 
 
 def _is_ignored(box: Element) -> bool:

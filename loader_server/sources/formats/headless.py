@@ -37,25 +37,28 @@ def read(request: Request, listing: Listing) -> Table:
     # At least as many cells as any dialect would find.
     width = usual_width([re.split(r"[\s,;|]", row) for row in listing.probe])
     roles = request.overrides.roles_of(numbered(width))
-    name = _told_format(request, listing, bool(roles) and kind != "retinaface")
+    name = _told_format(request, bool(roles) and kind != "retinaface")
     told = dataclasses.replace(request, wanted=name or ("wflw" if kind == "wflw" else None))
     if reader := _WITHOUT_COLUMNS.get(name or kind):
         table = reader(told, listing)
         table.header = [] if request.wanted else numbered(len(table.reasons))
-        return table
-    return _read_columns(told, listing, _dialect(told, listing, kind, roles))
-
-
-def _told_format(request: Request, listing: Listing, has_roles: bool) -> str | None:
-    """Roles by number make it `csv`."""
-    wanted, like = request.wanted, request.overrides.like
-    if has_roles and wanted not in _WITHOUT_COLUMNS:
-        return wanted if wanted in layouts.LAYOUTS else "csv"
-    if wanted == "csv":
+    else:
+        table = _read_columns(told, listing, _dialect(told, listing, kind, roles))
+    if request.wanted == "csv" and table.format != "csv":
         raise LoaderError(
             f"{listing.where}: no header row names these columns. Add one, give their roles by "
             "number with --column, or pass another --format."
         )
+    return table
+
+
+def _told_format(request: Request, has_roles: bool) -> str | None:
+    """Roles by number make it `csv`."""
+    wanted, like = request.wanted, request.overrides.like
+    if has_roles and wanted not in _WITHOUT_COLUMNS:
+        return wanted if wanted in layouts.LAYOUTS else "csv"
+    if wanted == "csv":  # It only confirms what the rows tell.
+        return None
     if wanted == "celeba":
         return "class"
     return wanted or (_format_of(like) if like else None)

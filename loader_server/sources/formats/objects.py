@@ -15,7 +15,7 @@ from loader_server.sources.table import Table
 
 
 class EachObject(Images):
-    """A sample for each object but a crowd. Its methods are those of `Gatherer`.
+    """A sample for each object, with the methods of `Gatherer`. A reader leaves crowds out.
 
     Attributes:
         images: Once it is finished, each sample's image.
@@ -38,8 +38,6 @@ class EachObject(Images):
         points: np.ndarray | None = None,
         called: str = "",
     ) -> None:
-        if is_crowd:
-            return
         labels: dict[str, Sequence[float] | np.ndarray] = {"stated_size": self.sizes[image]}
         if box is not None:
             labels["box"] = box

@@ -11,6 +11,7 @@ from loader_server.sources.roles.decide import decide
 from loader_server.sources.rows import cells
 from loader_server.sources.rows.header import Header, find_header
 from loader_server.sources.rows.listing import Listing, clean_path
+from loader_server.sources.rows.sheet import numbered
 from loader_server.sources.table import Table, location
 
 _WITH_HEADER = ("celeba", "csv")
@@ -22,7 +23,7 @@ def read(request: Request, listing: Listing) -> Table:
     header = find_header(listing, expects) if request.allows(*_WITH_HEADER) else None
     table = _read_columns(request, listing, header) if header else headless.read(request, listing)
     for line, row in listing.preamble:
-        if header and line >= header.line or row.strip(",; \t").isdigit():
+        if header and line >= header.line or _only_counts(row):
             continue
         said = f"{location(listing.file, line)}: '{printable(row, 60)}' is taken for a title"
         if header:
@@ -35,6 +36,12 @@ def read(request: Request, listing: Listing) -> Table:
     # RetinaFace's rows name no image, and its reader has judged them all.
     table.problems += [] if table.format == "retinaface" else listing.problems
     return table
+
+
+def _only_counts(row: str) -> bool:
+    """The samples, as CelebA's first line does, or the columns, as pandas' header does."""
+    parts = cells.filled(row)
+    return row.strip(",; \t").isdigit() or len(parts) > 1 and parts == numbered(len(parts), 0)
 
 
 def _seems_title(row: str, listing: Listing) -> bool:

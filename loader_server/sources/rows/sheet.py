@@ -73,8 +73,8 @@ class Sheet:
         return [cell for packed in self._packed[at] for cell in msgspec.msgpack.decode(packed)]
 
 
-def numbered(count: int) -> list[str]:
-    return [str(number) for number in range(1, count + 1)]
+def numbered(count: int, first: int = 1) -> list[str]:
+    return [str(number) for number in range(first, first + count)]
 
 
 def usual_width(rows: Sequence[list[str]]) -> int:
