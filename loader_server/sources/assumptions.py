@@ -28,6 +28,7 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
 }
 # These speak of how one file was saved, so `--like` does not pass them on.
 _OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing")
+_OF_ONE_MAKE = ("box", "coordinates")
 
 
 def assume_flag(name: str, value: str) -> str:
@@ -65,9 +66,13 @@ def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
     return given
 
 
-def passed_on(assumed: Mapping[str, str]) -> dict[str, str]:
-    """Those that hold for data which is read like this."""
-    return {name: value for name, value in assumed.items() if name not in _OF_ONE_FILE}
+def passed_on(
+    own: Mapping[str, str], theirs: Mapping[str, str], their_format: str
+) -> "Assumptions":
+    """The flags' own, and those of `--like` that hold for data which is read like it."""
+    open_ones = {name: theirs[name] for name in theirs if name not in (*_OF_ONE_FILE, *own)}
+    inherited = {name: open_ones.pop(name) for name in _OF_ONE_MAKE if name in open_ones}
+    return Assumptions({**open_ones, **own}, inherited=inherited, their_format=their_format)
 
 
 @dataclass
@@ -75,22 +80,27 @@ class Assumptions:
     """Those of one source. Each guess leaves a warning that names its flag.
 
     Attributes:
-        box_format: If `box` comes from `--like`, the format of that data.
+        inherited: What `--like` says of the numbers of boxes and points. It counts only once a
+            reader adopts it, for a file of the same make: corners and pixels may be this one's.
+        their_format: That of `--like`.
     """
 
     given: Mapping[str, str] = field(default_factory=dict)
     guessed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    box_format: str | None = None
+    inherited: Mapping[str, str] = field(default_factory=dict)
+    their_format: str | None = None
 
     def get(self, name: str) -> str | None:
         return self.given.get(name)
 
-    def box_in(self, format_name: str, standard: str) -> str:
-        """For a format with a form of its own, of which another format's says nothing."""
-        if self.box_format not in (None, format_name):
-            self.given = {name: value for name, value in self.given.items() if name != "box"}
-        return self.get("box") or standard
+    def adopt(self) -> None:
+        self.given = {**self.inherited, **self.given}
+
+    def read_as(self, format_name: str | None) -> None:
+        """For a format whose columns have no names."""
+        if format_name == self.their_format:
+            self.adopt()
 
     def settle(self, name: str, guess: str, doubt: str, other: str = "") -> str:
         """The flag's value, or else the guess. `doubt` is a sentence that says how it is read."""

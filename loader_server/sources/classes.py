@@ -44,6 +44,7 @@ def number_classes(table: Table, known: list[str] | None = None) -> Table:
         table.names["label"] = known
     elif "label" in table.names:
         table.notes += _renumbered(table.file, table.names["label"]) + _around_pairs(table)
+        _doubt_empty(table)
     return table
 
 
@@ -112,6 +113,16 @@ def _renumbered(folder: str, names: list[str]) -> list[str]:
         f"does: {printable(moved[0][0], 40)} is class {moved[0][1]}. Pass --classes with this "
         "folder if that is right, or else with a file that has each class's name on a line, from 0."
     ]
+
+
+def _doubt_empty(table: Table) -> None:
+    names = table.names["label"] if table.format == "folder" else []
+    for label in np.setdiff1d(range(len(names)), table.columns["label"])[:5].tolist():
+        table.doubt(
+            f"{printable(table.file)}: the folder {printable(names[label])} holds no images, and "
+            f"still is class {label}.",
+            "--classes with a file of the others' names",
+        )
 
 
 def _around_pairs(table: Table) -> list[str]:

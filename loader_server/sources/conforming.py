@@ -15,6 +15,10 @@ from loader_server.sources.roles.column_names import are_numbers, find, listed
 from loader_server.sources.table import FILE_KEYS, SECOND, Table
 
 _T = TypeVar("_T")
+_NAME_THE_BOX = (
+    "If a cell holds several boxes, write a row for each, or read the file in Python, for "
+    "build_store. Otherwise name their columns, as in --column 2-5=box"
+)
 
 
 def lacks(file: str, columns: Sequence[str]) -> LoaderError:
@@ -90,13 +94,20 @@ def _leave_out_extras(
     for key in table.keys:
         if like.field(key) is None and key not in asked_for:
             table.remove(key)
-            table.notes.append(
-                f"{printable(table.file)}: its {printable(key)} is left out, as the data of "
-                "--like has none."
-            )
+            _doubt_left_out(table, f"its field {printable(key)} is")
+
+
+def _doubt_left_out(table: Table, what: str) -> None:
+    said = f"{printable(table.file)}: {what} left out, as the data of --like has none."
+    table.doubt(said, "leave out --like")
 
 
 def _lacks_field(table: Table, field: Field) -> LoaderError:
+    if table.boxes is not None and field.name in ("box", "landmarks"):
+        return LoaderError(
+            f"{printable(table.file)} has a list of boxes for each image, and the data of --like "
+            "has a sample for each object. Read both with --per-image, or neither."
+        )
     if field.name in NAMED_COLUMNS or field.name not in ROLES:
         return lacks(table.file, field.names or [field.name])
     cure = f"name its column: --column NAME={field.name}" if table.header else "leave out --like"
@@ -204,10 +215,7 @@ def _reorder(table: Table, field: Field, names: list[str], keeps_others: bool) -
     if keeps_others:
         order += others.values()
     elif others:
-        table.notes.append(
-            f"{printable(table.file)}: these {key} are left out, as the data of --like lacks "
-            f"them: {listed(list(others))}."
-        )
+        _doubt_left_out(table, f"the {key} {listed(list(others))} are")
     table.names[key] = [names[at] for at in order]
     for each in (key, *ROLES[key].kind.other_keys):
         if each in table.columns:
@@ -224,10 +232,7 @@ def conform_points(table: Table, theirs: Field) -> None:
             f"{wanted}. Give data with the same points, or leave out --like."
         )
     if own > wanted:
-        table.notes.append(
-            f"{printable(table.file)}: its boxes' points are left out, as the data of --like has "
-            "none."
-        )
+        _doubt_left_out(table, "its boxes' points are")
     if own != wanted:
         table.boxes = gather.without_points(table.boxes, wanted)
 
@@ -236,9 +241,10 @@ def check_boxes(table: Table, are_wanted: bool, like: Reading | None) -> None:
     """Once all is read. `are_wanted` is `--per-image`."""
     if table.boxes is None and (are_wanted or like and like.field(BOXES)):
         flag = "--per-image" if are_wanted else "--like"
+        cure = _NAME_THE_BOX if table.roles else "Pass the right --format"
         raise LoaderError(
             f"{printable(table.file)} is read as {table.format}, and gives no boxes, which {flag} "
-            "asks for. Pass the right --format, or leave that flag out."
+            f"asks for. {cure}, or leave that flag out."
         )
     if table.boxes is not None and (single := table.columns.keys() & {"box", "landmarks"}):
         raise LoaderError(

@@ -1,8 +1,6 @@
 """Join label files on the image path or on an id. The first gives the samples and their order."""
 
-import dataclasses
 import os
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,38 +9,17 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.boxes import gather
 from loader_server.sources.like import NAMED_COLUMNS
+from loader_server.sources.roles import partitions
 from loader_server.sources.roles.column_names import names_path, says_only
 from loader_server.sources.roots import stem_of
 from loader_server.sources.rows.listing import lacks_ending
 from loader_server.sources.table import Table, location
 
 
-def _read_partition(table: Table, is_first: bool) -> None:
-    """A partition file has no header, and looks like a list with the classes 0, 1 and 2."""
-    if table.format != "class" or not set(table.classes or ()) <= {"0", "1", "2"}:
-        return
-    named = re.search("partition|split|eval", os.path.basename(table.file), re.IGNORECASE)
-    if not named and is_first:
-        return
-    table.splits, table.classes = np.array(table.classes, np.int64), None
-    why = "it is joined, and holds 0, 1 and 2"
-    table.reasons[-1] = dataclasses.replace(table.reasons[-1], role="split", why=why)
-    if not named or set(table.splits.tolist()) == {0, 1}:
-        doubt = (
-            f"{printable(table.file)} is read as a partition: 0 train, 1 val, 2 test. In CUB, 1 is "
-            "train and 0 test. If these are classes, add the header row 'path label'."
-        )
-        if table.assumed.settle("train", "0", doubt) == "1":
-            table.splits = np.where(table.splits == 1, 0, 2)
-
-
 def join(tables: list[Table]) -> Table:
     joined, *others = tables
     if others:
-        for table in tables:
-            # Beside a list of ids and paths, the first that is joined gives the classes.
-            gives_classes = table is others[0] and bool(joined.ids) and joined.classes is None
-            _read_partition(table, table is joined or gives_classes)
+        partitions.settle(tables)
     for other in others:
         joined = _add(joined, other)
     joined.ids = {}

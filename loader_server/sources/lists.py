@@ -27,7 +27,7 @@ from loader_server.sources.request import Request
 from loader_server.sources.source import Source
 from loader_server.sources.spec import ListSpec
 from loader_server.sources.storage import tars, tree
-from loader_server.sources.table import Problem, Table, schema_of
+from loader_server.sources.table import Problem, Table, Unclear, schema_of
 from loader_server.sources.watch import Watch
 
 
@@ -115,7 +115,7 @@ class _Steps:
         overrides, root = spec.overrides(like), roots.Root(spec.start, self.watch)
         first, *joined = spec.lists
         request = Request(first, root, self.watch, spec.format, overrides, spec.assumptions(like))
-        tables = [detect.parse(each) for each in (request, *map(request.for_joined, joined))]
+        tables = [detect.parse(request), *(_joined(request.for_joined(file)) for file in joined)]
         flagged = overrides.by_name([table.header for table in tables if table.roles])
         if flags_must_match:
             overrides.check_matches(tables)
@@ -137,6 +137,8 @@ class _Steps:
         if not self.spec.format and not self.like:
             unread.doubt(table, self.watch)
         conforming.check_boxes(table, self.spec.per_image, self.like)
+        if not table.roles:
+            table.assumed.read_as(table.format)
         positions.settle_units(table)
         if table.fractions:
             table = pixel_fields.in_pixels(table, Files(), self.watch)
@@ -206,6 +208,13 @@ class _Steps:
             conforming.order_like(table, theirs, self.like, {})
         field_limits.trim(table)
         return table
+
+
+def _joined(request: Request) -> Table:
+    try:
+        return detect.parse(request)
+    except Unclear as error:
+        raise LoaderError(f"{error} For --format, this file must be the first --list.") from None
 
 
 def _awaits_boxes(table: Table) -> bool:

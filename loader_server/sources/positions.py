@@ -7,7 +7,7 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
-from loader_server.sources.assumptions import Assumptions
+from loader_server.sources.assumptions import Assumptions, confirm_or
 from loader_server.sources.roles.coordinates import HRNET
 from loader_server.sources.table import Table, location
 
@@ -139,10 +139,22 @@ def settle_units(table: Table) -> None:
             "so the numbers are read as fractions of the image's width and height."
         )
         unit = table.assumed.settle("coordinates", "fractions", doubt, "pixels")
-    if unit == "percent":
-        for values in arrays.values():
-            values /= np.float32(100)
-    if unit:
-        keys = list(arrays)
-        fractions = [*table.fractions, *small] or keys
-        table.fractions = {"pixels": [], "fractions": fractions, "percent": keys}[unit]
+    if unit == "pixels":
+        table.fractions = []
+    elif unit == "percent":
+        table.fractions = table.fractions or list(arrays)
+        for key in arrays.keys() & table.fractions:
+            arrays[key] /= np.float32(100)
+    elif unit:
+        table.fractions = [*table.fractions, *small] or _all_as_fractions(table, list(arrays))
+
+
+def _all_as_fractions(table: Table, keys: list[str]) -> list[str]:
+    """Though none looks so."""
+    if keys and "coordinates" in table.assumed.inherited:
+        table.notes.append(
+            f"{printable(table.file)}: its coordinates look like pixels, and are read as "
+            "fractions, as those of --like are. "
+            + confirm_or("--assume coordinates=fractions", "--assume coordinates=pixels")
+        )
+    return keys

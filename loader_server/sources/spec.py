@@ -57,7 +57,4 @@ class ListSpec:
 
     def assumptions(self, like: Reading | None) -> Assumptions:
         own = parse_assumptions(self.assume)
-        if like is None:
-            return Assumptions(own)
-        box_format = None if "box" in own else like.format
-        return Assumptions(passed_on(like.assumed) | own, box_format=box_format)
+        return passed_on(own, like.assumed, like.format) if like else Assumptions(own)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from loader_client.protocol.errors import printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES, IMAGE, Field, Schema
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
@@ -24,6 +24,10 @@ FILE_KEYS = tuple(
 SECOND = "second file"
 # The most classes that get their numbers as names.
 NAMED_NUMBERS = 1 << 20
+
+
+class Unclear(LoaderError):
+    """Several readings fit, and its advice names `--format`."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +195,7 @@ class Table:
         """If each sample has one."""
         self.splits = None if None in splits else np.array(splits, np.int64)
 
-    def doubt(self, text: str, otherwise: str) -> None:
+    def doubt(self, text: str, otherwise: str = "") -> None:
         self.doubts.append(Doubt(text, otherwise))
 
     def confirm_format(self) -> None:

@@ -207,7 +207,7 @@ def test_the_advice_for_a_joined_list_works(tmp_path):
     (warning,) = table_of(points, "--list", texts, "--format", "csv").warnings
     assert "--format class, with this file as the first --list" in warning
     assert not table_of(texts, "--list", points, "--format", "class").warnings
-    assert "add a header row, and pass --column NAME=text" in warning
+    assert "--column NAME=text, under a header row" in warning
     write(texts, ["path\tcaption", *rows])
     table = table_of(points, "--list", texts, "--column", "caption=text")
     assert not table.warnings and first(table)["caption"] == "a dog runs on the beach"

@@ -106,7 +106,7 @@ class Gatherer(Images):
 
         Without a box it gets that of its points. Raises ValueError if it has none either.
         """
-        box = around(known_points(points).ravel().tolist()) if box is None else box
+        box = around_points(points) if box is None else box
         if fault := _fault(box):
             subject = f"the box of {called}" if called else "a box"
             corners = ", ".join(f"{value:g}" for value in box)
@@ -114,7 +114,7 @@ class Gatherer(Images):
             return
         if points is not None:
             self._points[len(self._corners) // 4] = points
-        label = self._classes.setdefault(_plain_class(name or "0"), len(self._classes))
+        label = self._classes.setdefault(_plain_class(name), len(self._classes))
         origin = self._files.setdefault(file or self.file, len(self._files))
         self._wholes.extend((image, label, is_crowd, origin, line))
         self._corners.extend(box)
@@ -143,7 +143,9 @@ class Gatherer(Images):
         table.stated_sizes = (
             np.nan_to_num(np.reshape(self.sizes, (-1, 2))).clip(0, 2**31).astype(np.int64)
         )
-        table.names = {WRITTEN: list(map(as_utf8, self._classes)), FILES: list(self._files)}
+        # Beside boxes that have a class, one without is dropped when they are numbered.
+        written = ["0"] if list(self._classes) == [""] else list(map(as_utf8, self._classes))
+        table.names = {WRITTEN: written, FILES: list(self._files)}
         return table
 
 
@@ -185,6 +187,13 @@ def corners_of(numbers: Sequence[float], form: str) -> tuple[float, ...]:
 
 def known_points(points: np.ndarray | None) -> np.ndarray:
     return np.empty((0, 2)) if points is None else points[~np.isnan(points).all(axis=1)]
+
+
+def around_points(points: np.ndarray | None) -> tuple[float, ...]:
+    """A pixel reaches one past its point, and a fraction does not."""
+    left, top, right, bottom = around(known_points(points).ravel().tolist())
+    reach = float(max(right, bottom) > 1)
+    return left, top, right + reach, bottom + reach
 
 
 def around(points: Sequence[float]) -> tuple[float, ...]:

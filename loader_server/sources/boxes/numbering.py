@@ -23,6 +23,9 @@ def number(table: Table, numbered: Callable[[Table], Table]) -> None:
     """`numbered` turns a table's `classes` into `label`, and skips the rows of unknown ones."""
     assert table.boxes is not None
     written, declared = table.names.pop(gather.WRITTEN), table.names.pop(DECLARED, [])
+    if "" in written:
+        _drop_classless(table, written.index(""))
+        written.remove("")
     # A row for each class. Those that no box has still count, so that they keep their names.
     names = list(dict.fromkeys(written + declared))
     if not names:
@@ -46,6 +49,14 @@ def number(table: Table, numbered: Callable[[Table], Table]) -> None:
     is_past = (numbers[places] >= len(known) if known else False) | is_undeclared
     _doubt_unnamed(table, is_past & ~is_unknown, len(declared or known))
     gather.drop(table, is_unknown, "unknown class", [f"a box's class{why}" for why in said])
+
+
+def _drop_classless(table: Table, place: int) -> None:
+    assert table.boxes is not None
+    is_classless = table.boxes.records["label"] == place
+    why = "a box has no class, as the others have. Give it one."
+    gather.drop(table, is_classless, "no class", [why] * int(is_classless.sum()))
+    table.boxes.records["label"] -= table.boxes.records["label"] > place
 
 
 def _doubt_unnamed(table: Table, is_unnamed: np.ndarray, count: int) -> None:

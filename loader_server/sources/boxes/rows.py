@@ -29,12 +29,6 @@ _NO_CLASS = {"width", "height", "area", "occluded", "truncated", "occlusion", "t
 
 def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
     """A sample for each path. `faults` go by line. A flag names the columns `asked_for`."""
-    if "box" not in rows.columns:
-        raise LoaderError(
-            f"{printable(rows.file)}: --per-image needs a box in each row, and no columns are read "
-            "as one. Name them, as in --column 2-5=box, or leave the flag out. If a cell holds "
-            "several boxes, write a row for each, or read the file in Python, for build_store."
-        )
     rows.paths = list(map(os.path.normpath, rows.paths))
     found, numbers = gather.Gatherer(rows.file, rows.format), {}
     crowds, lines, firsts = _take_crowds(rows), rows.lines.tolist(), []

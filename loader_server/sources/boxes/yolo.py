@@ -81,13 +81,13 @@ def read_files(
             else:
                 why = "a row needs a class, and then x, y, width and height as numbers."
                 found.drop(image, number, "bad row", why, label or "")
-    box_form = assumed.box_in("yolo", "cxcywh")
+    assumed.read_as("yolo")
     form = form_of(rows, shape, assumed)
     are_fractions = _settle_unit(rows, assumed)
     if are_fractions:
         _doubt_centres(rows, assumed)
     for each in rows:
-        _add(found, each, form, are_fractions, box_form)
+        _add(found, each, form, are_fractions, assumed.get("box") or "cxcywh")
     table = found.finish(form.points)
     table.fractions = [BOXES, BOX_LANDMARKS] if are_fractions else []
     return table, kept

@@ -1,5 +1,6 @@
 """Read a sheet into a table, by the roles of its columns."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,8 +11,9 @@ from loader_server.sources import field_limits, positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import rows
 from loader_server.sources.columns import located, quantities
-from loader_server.sources.columns.values import Values
+from loader_server.sources.columns.cell_reader import CellReader
 from loader_server.sources.conforming import only_flags
+from loader_server.sources.like import Reading
 from loader_server.sources.roles.column_names import names_path, words
 from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT
@@ -32,46 +34,60 @@ def read_columns(
     having = decision.having
     keys = dict.fromkeys(column.role for column in having(*ROLES))
     field_limits.check_columns(sheet.where, [*keys, *(c.name for c in having("text", "integer"))])
-    values = Values(sheet, decision.columns, assumed)
+    assumed.read_as(decision.layout)
+    _adopt_if_alike(decision, overrides.like, assumed)
+    per_image = overrides.per_image and bool(having("box"))
+    overrides = dataclasses.replace(overrides, per_image=per_image)
+    reader = CellReader(sheet, decision.columns, assumed)
     paths = list(map(clean_path, sheet.column(having(IMAGE)[0].at)))
     table = Table(sheet.file, name, sheet.lines, paths, assumed=assumed, header=sheet.names)
     table.notes += decision.warnings
     # With a row for each box, a fault of a box leaves its image a sample, and one in another
     # column only leaves that column out.
-    of_box = of_others = values
-    if overrides.per_image:
-        of_box, of_others = values.apart(), values.apart()
+    of_box = of_others = reader
+    if per_image:
+        of_box, of_others = reader.apart(), reader.apart()
         located.mark_boxless(of_box, having("box"))
     _check_widths(of_box, decision.columns, decision.layout)
-    values.fault([not path for path in paths], "no image", "the row names no image. Fill it in.")
+    if not all(paths):
+        reader.fault([not x for x in paths], "no image", "the row names no image. Fill it in.")
     has_flags = True
     if points := having("landmarks"):
         has_flags = located.add_points(table, of_box, points, decision.is_told)
     if box := having("box"):
-        located.add_box(table, of_box, box, overrides.per_image)
+        located.add_box(table, of_box, box, per_image)
     _add_class(table, of_box, having("label"))
-    _add_files_and_split(table, values, having("split", SECOND, *FILE_KEYS))
+    _add_files_and_split(table, reader, having("split", SECOND, *FILE_KEYS))
     _add_texts(table, sheet, decision)
     roles = quantities.add_all(table, of_others, decision, overrides)
     _record_roles(table, sheet, decision.columns, roles)
-    table = _settled(_without_faults(table, values, overrides.per_image), decision, overrides)
+    table = _with_their_flags(_without_faults(table, reader, per_image), decision, overrides)
+    located.note_stated_sizes(table)
     if not has_flags:
         positions.settle_zeros(table)
     if decision.layout:
         _apply_layout(table, decision)
-    return _by_image(table, of_box, decision) if overrides.per_image and len(table) else table
+    return _by_image(table, of_box, decision) if per_image and len(table) else table
 
 
-def _settled(table: Table, decision: Decision, overrides: Overrides) -> Table:
-    """What only the rows that stay can tell."""
+def _adopt_if_alike(decision: Decision, like: Reading | None, assumed: Assumptions) -> None:
+    """Whether its coordinates stand in the columns that have them in the data of `--like`."""
+    if like is None:
+        return
+    own = {column.name for column in decision.having("box", "landmarks")}
+    theirs = {name for name, role in like.roles.items() if role in ("box", "landmarks")}
+    if own & theirs:
+        assumed.adopt()
+
+
+def _with_their_flags(table: Table, decision: Decision, overrides: Overrides) -> Table:
+    """What is a flag in the data of `--like` must be one here."""
     promised = [x for x in decision.having("attributes") if x.origin == "like"]
     names = [column.name for column in promised if not column.holds_lists]
-    table = only_flags(table, "attributes", names, overrides.blank)
-    located.note_stated_sizes(table)
-    return table
+    return only_flags(table, "attributes", names, overrides.blank)
 
 
-def _by_image(table: Table, of_box: Values, decision: Decision) -> Table:
+def _by_image(table: Table, of_box: CellReader, decision: Decision) -> Table:
     faults = {int(of_box.sheet.lines[row]): fault for row, fault in of_box.faults.items()}
     return rows.grouped(table, faults, {x.name for x in decision.columns if x.origin == "flag"})
 
@@ -87,9 +103,9 @@ def _add_texts(table: Table, sheet: Sheet, decision: Decision) -> None:
             table.ids[column.meaning] = sheet.column(column.at)
 
 
-def _check_widths(values: Values, columns: Sequence[Column], layout: str | None) -> None:
+def _check_widths(reader: CellReader, columns: Sequence[Column], layout: str | None) -> None:
     """A row may end early where nothing that is read is missing, or where tabs were trimmed."""
-    sheet = values.sheet
+    sheet = reader.sheet
     used = [column.at + 1 for column in columns if column.role not in _UNUSED]
     least = 0 if sheet.delimiter == "\t" else max(used)
     width = len(sheet.names)
@@ -101,33 +117,35 @@ def _check_widths(values: Values, columns: Sequence[Column], layout: str | None)
             cause = "wrong number of fields"
             others = "the header" if sheet.has_names else "the others"
             message = f"the row has {own} fields, and {others} {width}."
-            if own > width:
+            if own > width and sheet.delimiter:
                 message += " Put a text that holds the delimiter in quotes."
-        values.fault(sheet.widths == own, cause, message)
+        reader.fault(sheet.widths == own, cause, message)
 
 
-def _without_faults(table: Table, values: Values, per_image: bool) -> Table:
+def _without_faults(table: Table, reader: CellReader, per_image: bool) -> Table:
     """With `per_image`, an image's other rows go too, as it would lack a box."""
-    for row, (cause, message) in sorted(values.faults.items()):
+    if not reader.faults:
+        return table
+    for row, (cause, message) in sorted(reader.faults.items()):
         name = table.paths[row] and f"{table.paths[row]}: "
         table.problems.append(table.problem(row, cause, name + message))
-    gone = {table.paths[row] for row in values.faults} if per_image else ()
+    gone = {table.paths[row] for row in reader.faults} if per_image else ()
     rows = enumerate(table.paths)
-    return table.select([row for row, x in rows if row not in values.faults and x not in gone])
+    return table.select([row for row, x in rows if row not in reader.faults and x not in gone])
 
 
-def _add_class(table: Table, values: Values, labels: list[Column]) -> None:
+def _add_class(table: Table, reader: CellReader, labels: list[Column]) -> None:
     if labels:
         first, *named = sorted(labels, key=lambda column: not column.holds_numbers)
-        table.classes = values.words(first)
+        table.classes = reader.filled(first)
         if named:
-            pairs = zip(table.classes, values.sheet.column(named[0].at), strict=True)
+            pairs = zip(table.classes, reader.sheet.column(named[0].at), strict=True)
             table.class_names = {number: name for number, name in pairs if name}
 
 
-def _add_files_and_split(table: Table, values: Values, columns: list[Column]) -> None:
+def _add_files_and_split(table: Table, reader: CellReader, columns: list[Column]) -> None:
     for column in columns:
-        cells = values.words(column)
+        cells = reader.filled(column)
         if column.role != "split":
             table.files[column.role] = list(map(clean_path, cells))
             continue
@@ -137,7 +155,7 @@ def _add_files_and_split(table: Table, values: Values, columns: list[Column]) ->
                 f"the split '{cell}' is not train, val, test, 0, 1 or 2. Correct it, or pass "
                 f"{column_flag(column.name, 'text')}."
             )
-            values.fault([each == cell for each in cells], "bad field", message)
+            reader.fault([each == cell for each in cells], "bad field", message)
         table.splits = np.array([splits[cell] or 0 for cell in cells], np.int64)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields.table import RESERVED
-from loader_server.sources.columns.values import Values, whole_blank
+from loader_server.sources.columns.cell_reader import CellReader, whole_blank
 from loader_server.sources.like import Reading
 from loader_server.sources.roles.column_names import key_of
 from loader_server.sources.roles.decide import Column, Decision
@@ -21,23 +21,23 @@ _MOST_TAG_FLAGS = 1 << 30
 
 
 def add_all(
-    table: Table, values: Values, decision: Decision, overrides: Overrides
+    table: Table, reader: CellReader, decision: Decision, overrides: Overrides
 ) -> dict[int, str]:
     """Returns the roles that only all the cells could tell."""
     having, like = decision.having, overrides.like
     for column in having("integer") + _exact_like(having("values"), like):
-        table.columns[column.name] = values.integers(column, overrides.blank)
-    roles = _add_numbers(table, values, having(NUMBERS, "attributes", "values"), overrides)
-    _add_tags(table, [values.sheet.column(column.at) for column in having("tags")], like)
+        table.columns[column.name] = reader.integers(column, overrides.blank)
+    roles = _add_numbers(table, reader, having(NUMBERS, "attributes", "values"), overrides)
+    _add_tags(table, [reader.sheet.column(column.at) for column in having("tags")], like)
     rounded = _past_float32(table)
     for column in decision.columns:
         if _may_be_large(table, column, like, rounded):
-            roles |= _add_large_integers(table, column, values, overrides)
+            roles |= _add_large_integers(table, column, reader, overrides)
     return roles
 
 
 def _exact_like(columns: list[Column], like: Reading | None) -> list[Column]:
-    """Values that have a field of their own there have one here, however small they are."""
+    """CellReader that have a field of their own there have one here, however small they are."""
     return [
         column
         for column in columns
@@ -47,16 +47,16 @@ def _exact_like(columns: list[Column], like: Reading | None) -> list[Column]:
 
 
 def _add_numbers(
-    table: Table, values: Values, columns: list[Column], overrides: Overrides
+    table: Table, reader: CellReader, columns: list[Column], overrides: Overrides
 ) -> dict[int, str]:
     """Columns of flags become `attributes`, and the others `values`. Returns which."""
     read = {}
     for column in columns:
-        read[column] = numbers = values.numbers([column]).astype(np.float32)
+        read[column] = numbers = reader.numbers([column]).astype(np.float32)
         if overrides.blank is None and not overrides.per_image:
-            values.blanks(np.isnan(numbers.sum(axis=1)), column, "--blank nan or --blank NUMBER")
+            reader.blanks(np.isnan(numbers.sum(axis=1)), column, "--blank nan or --blank NUMBER")
     is_kept = np.ones(len(table), bool)
-    is_kept[list(values.faults)] = False
+    is_kept[list(reader.faults)] = False
     roles: dict[int, str] = {}
     parts: dict[str, list[np.ndarray]] = {}
     for column, numbers in read.items():
@@ -132,10 +132,10 @@ def _may_be_large(table: Table, column: Column, like: Reading | None, rounded: s
 
 
 def _add_large_integers(
-    table: Table, column: Column, values: Values, overrides: Overrides
+    table: Table, column: Column, reader: CellReader, overrides: Overrides
 ) -> dict[int, str]:
     """Whole numbers that float32 rounds get a field of their own, or a warning says why not."""
-    written = ["0" if row in values.faults else x for row, x in enumerate(values.plain(column))]
+    written = ["0" if row in reader.faults else x for row, x in enumerate(reader.plain(column))]
     exact = {cell: notation.whole(cell) for cell in written if not notation.is_blank(cell)}
     if not _would_lose_digits(exact):
         return {}
@@ -155,7 +155,7 @@ def _add_large_integers(
         return {column.at: "integer"} if column.role == ID else {}
     fate = "left out" if column.role == ID else "only in values, where float32 rounds it"
     table.notes.append(
-        f"{values.sheet.where}: the column {printable(column.name)} is {fate}, as {advice} to get "
+        f"{reader.sheet.where}: the column {printable(column.name)} is {fate}, as {advice} to get "
         "it exactly."
     )
     return {}

@@ -46,7 +46,8 @@ def read_folder(root: str, wanted: str | None, watch: Watch) -> Table:
 def _check_wanted(root: str, wanted: str | None, has_splits: bool, found: Pairs | None) -> None:
     if wanted == "splits" and not has_splits:
         raise LoaderError(
-            f"{printable(root)}: --format splits needs folders such as train and val."
+            f"{printable(root)}: --format splits needs every folder with images to be called "
+            "train, val or test. Rename or move the others, or give one of them as the source."
         )
     if wanted == "pairs" and not (found and found.count):
         raise LoaderError(
@@ -83,14 +84,7 @@ def _as_they_lie(root: str, folders: list[str], images: list[str], wanted: str |
             "the class folders, or --format images or sibling for the images beside them."
         )
     table = Table.without_lines(root, "folder", paths)
-    classes = [path.partition("/")[0] for path in paths]
-    _set_classes(table, folders, classes)
-    for name in sorted(set(folders).difference(classes))[:5]:
-        table.doubt(
-            f"{printable(root)}: the folder {printable(name)} holds no images, and still is class "
-            f"{folders.index(name)}.",
-            "--classes with a file of the others' names",
-        )
+    _set_classes(table, folders, [path.partition("/")[0] for path in paths])
     _doubt_unplaced(table, images)
     return table
 
@@ -104,7 +98,7 @@ def _no_samples(root: str, folders: list[str], has_images: bool) -> LoaderError:
 
 
 def _class_names(classes: list[str]) -> list[str]:
-    """None where the folders only say `images`, or where one stands beside loose files."""
+    """Empty where the folders only say `images`, or where one stands beside loose files."""
     names = sorted(set(classes) - {""})
     is_lone = len(names) == 1 and "" in classes
     return [] if is_lone or all(map(is_no_class, names)) else names

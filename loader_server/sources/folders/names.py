@@ -1,15 +1,18 @@
 """What the folders of a path say: a split, a class, or that their files are masks or targets."""
 
 import functools
-import re
 from typing import NamedTuple
 
 from loader_server.sources.roles.column_names import tokens, words
-from loader_server.sources.roles.files import MASK_WORDS, TARGET_WORDS
+from loader_server.sources.roles.vocabulary import (
+    IMAGE_WORDS,
+    LABEL_FOLDER,
+    MASK_WORDS,
+    PLAIN_WORDS,
+    TARGET_WORDS,
+)
 from loader_server.sources.splits import split_in
 
-IMAGE_WORDS = frozenset(("image", "jpeg", "rgb", "input", "inputs", "raw", "original", "data"))
-IMAGE_WORDS |= {"lr", "lq", "low", "noisy", "blur", "blurry"}
 _SECOND_WORDS = MASK_WORDS | TARGET_WORDS | {"depth", "ground"}
 _PART_WORDS = frozenset(("eval", "evaluation", "holdout", "fold", "split", "part", "set"))
 
@@ -63,14 +66,11 @@ def _folder(folder: str, has_splits: bool) -> Folder:
 
 
 def holds_labels(name: str) -> bool:
-    """Unlike `mask` or `target`, these names are hardly those of a class."""
-    return bool(
-        re.fullmatch(r"labels?|depths?|gt|groundtruths?|annotations?", "".join(tokens(name)))
-    )
+    return bool(LABEL_FOLDER.fullmatch("".join(tokens(name))))
 
 
 def is_no_class(name: str) -> bool:
-    return not name or bool(meaning(name)) and meaning(name) <= {"image", "jpeg", "data", "rgb"}
+    return not name or bool(meaning(name)) and meaning(name) <= PLAIN_WORDS
 
 
 def lie_in_splits(paths: list[str]) -> bool:

@@ -8,21 +8,15 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
-from loader_server.sources.folders.names import IMAGE_WORDS, folder_of, meaning
+from loader_server.sources.folders.names import folder_of, meaning
 from loader_server.sources.roles.column_names import tokens
-from loader_server.sources.roles.files import TARGET_WORDS
+from loader_server.sources.roles.vocabulary import IMAGE_WORDS, MASK_ENDING, MASK_HINT, TARGET_WORDS
 from loader_server.sources.roots import stem_of
 from loader_server.sources.splits import SPLIT_WORD, split_in
 
-_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|depth)$", re.IGNORECASE)
-# Unlike `sharp` or `clean`, these hardly name a class.
-_HINT = re.compile(
-    r"masks?|annot\w*|(ground ?)?truths?|segmentations?|trimaps?"
-    r"|\b(manual|labels?|gt|anns?|seg|depths?|hr|hq)\b"
-)
 _PARTS = re.compile(r"\d+|[^\W\d_]+")
 # More folders than these, with none that is called masks, are classes.
 _FEW = 3
@@ -70,17 +64,19 @@ def _matched(paths: list[str], called: tuple[str, ...], has_splits: bool) -> Pai
     # `no_mask` beside `mask` is a class.
     is_hinted = bool(_hinting(first)) and not _hinting(own_folder)
     is_possible = "image" in meaning(own_folder) - meaning(other)
-    ways = zip(_keys(images, has_splits), _keys(seconds, has_splits), strict=True)
-    for way, (own, theirs) in enumerate(ways):
-        found = dict(zip(theirs, seconds, strict=True))
+    for key in _KEYS:
+        own, found = (
+            key(images, has_splits),
+            dict(zip(key(seconds, has_splits), seconds, strict=True)),
+        )
         if len(found.keys() & own) <= min(len(found), len(own)) / 2:
             continue
-        is_unique = len(set(own)) == len(own) and len(found) == len(seconds)
-        if way == 0 or is_unique and is_hinted:
+        is_exact = key is _same_place
+        if is_exact or is_hinted and len(set(own)) == len(own) and len(found) == len(seconds):
             of = dict(zip(images, map(found.get, own), strict=True))
-            return Pairs(of, seconds, [first, *unread], way == 0, True)
-        is_possible |= way == 1 and is_hinted and _lie_in_few_folders(paths)
-    return Pairs(dict.fromkeys(images), seconds, [first], False, is_possible)
+            return Pairs(of, seconds, [first, *unread], is_exact=is_exact, is_possible=True)
+        is_possible |= key is _same_words and is_hinted and _lie_in_few_folders(paths)
+    return Pairs(dict.fromkeys(images), seconds, [first], is_exact=False, is_possible=is_possible)
 
 
 def _parted(
@@ -131,7 +127,7 @@ def _called(paths: list[str]) -> Iterator[list[str]]:
     """For each file, the name that calls it a second file, or ""."""
     folders = [path.rpartition("/")[0] for path in paths]
     plain = [folder_of(path, False).second for path in paths]
-    endings = [found[1] if (found := _ENDING.search(_stem(path))) else "" for path in paths]
+    endings = [found[1] if (found := MASK_ENDING.search(_stem(path))) else "" for path in paths]
     for hints in map(_hinting, folders), plain:
         yield [own or hint or end for own, hint, end in zip(plain, hints, endings, strict=True)]
     if len(set(folders)) <= _FEW:
@@ -141,7 +137,7 @@ def _called(paths: list[str]) -> Iterator[list[str]]:
 @functools.lru_cache(1 << 12)
 def _hinting(path: str) -> str:
     """Those of its names that hold a word for masks."""
-    return "/".join(name for name in path.split("/") if _HINT.search(" ".join(tokens(name))))
+    return "/".join(name for name in path.split("/") if MASK_HINT.search(" ".join(tokens(name))))
 
 
 def _kind(name: str) -> frozenset[str]:
@@ -156,18 +152,35 @@ def split_at(path: str) -> int | None:
 
 @functools.lru_cache(1 << 12)
 def _split_at(folder: str) -> int | None:
-    return split_in(_HINT.sub(" ", " ".join(tokens(folder))))
+    return split_in(MASK_HINT.sub(" ", " ".join(tokens(folder))))
 
 
-def _keys(paths: list[str], has_splits: bool) -> Iterator[list[Hashable]]:
-    """What an image has in common with its second file."""
-    stems = [_ENDING.sub("", _stem(path)) for path in paths]
-    folders = (folder_of(path, has_splits) for path in paths)
-    yield [(each.split, each.others, stem) for each, stem in zip(folders, stems, strict=True)]
-    splits = list(map(split_at, paths))
-    parts = [tuple(_PARTS.findall(stem)) for stem in stems]
-    yield list(zip(splits, parts, strict=True))
-    # Of `img_7_sat` among its like, only the 7 is left. So it is of `7_training` beside `8_test`.
-    for each in parts, [tuple(filter(str.isdigit, own)) for own in parts]:
-        start, end = (len(os.path.commonprefix([own[::way] for own in each])) for way in (1, -1))
-        yield list(zip(splits, (own[start : len(own) - end] or own for own in each), strict=True))
+def _own_name(path: str) -> str:
+    return MASK_ENDING.sub("", _stem(path))
+
+
+def _same_place(paths: list[str], has_splits: bool) -> list[Hashable]:
+    folders = [folder_of(path, has_splits) for path in paths]
+    return [(x.split, x.others, _own_name(path)) for x, path in zip(folders, paths, strict=True)]
+
+
+def _same_words(paths: list[str], has_splits: bool) -> list[Hashable]:
+    return [(split_at(path), *_PARTS.findall(_own_name(path))) for path in paths]
+
+
+def _same_middle(paths: list[str], has_splits: bool, parts: re.Pattern[str]) -> list[Hashable]:
+    """Of `img_7_sat` among its like, only the 7 is left."""
+    names = [tuple(parts.findall(_own_name(path))) for path in paths]
+    start, end = (len(os.path.commonprefix([own[::way] for own in names])) for way in (1, -1))
+    middles = (own[start : len(own) - end] or own for own in names)
+    return list(zip(map(split_at, paths), middles, strict=True))
+
+
+# What an image may have in common with its second file, the surest first.
+_KEYS: tuple[Callable[[list[str], bool], list[Hashable]], ...] = (
+    _same_place,
+    _same_words,
+    functools.partial(_same_middle, parts=_PARTS),
+    # So that `7_training` and `8_test` are alike.
+    functools.partial(_same_middle, parts=re.compile(r"\d+")),
+)

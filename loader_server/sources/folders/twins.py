@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -69,15 +69,19 @@ def _place(path: str) -> str:
 
 def _groupings(paths: list[str]) -> Iterator[list[list[str]]]:
     """Ways to gather the files that may belong together."""
-    groups: dict[str, list[str]] = {}
-    for key in (_name, stem_of, _numbers, _number, _place, os.path.dirname):
-        groups = {}
-        for path in paths:
-            groups.setdefault(key(path), []).append(path)
-        yield list(groups.values())
+    for key in (_name, stem_of, _numbers, _number, _place):
+        yield _grouped(paths, key)
+    yield (folders := _grouped(paths, os.path.dirname))
     # Two cameras' files have their own times or counts, and only their order in common.
-    if len(groups) == 2 and len(set(map(len, groups.values()))) == 1:
-        yield [list(pair) for pair in zip(*groups.values(), strict=True)]
+    if len(folders) == 2 and len(folders[0]) == len(folders[1]):
+        yield [list(pair) for pair in zip(*folders, strict=True)]
+
+
+def _grouped(paths: list[str], key: Callable[[str], str]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(key(path), []).append(path)
+    return list(groups.values())
 
 
 def _candidates(paths: list[str]) -> Iterator[list[Pair]]:

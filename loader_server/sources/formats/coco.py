@@ -11,7 +11,7 @@ from loader_server.sources.boxes import gather, numbering
 from loader_server.sources.formats import skeletons
 from loader_server.sources.formats.objects import EachObject, Objects, objects_of
 from loader_server.sources.formats.skeletons import Skeletons
-from loader_server.sources.positions import upright
+from loader_server.sources.positions import missing_as_nan, upright
 from loader_server.sources.request import Request
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.listing import clean_path
@@ -92,7 +92,8 @@ def read(request: Request, content: object) -> Table:
     chosen = _skeletons(request, document)
     found = objects_of(request.file, "coco", request.overrides.per_image or chosen is None)
     chosen = chosen or Skeletons()
-    left_out = _add_annotations(found, document, chosen, request.assumed.box_in("coco", "xywh"))
+    request.assumed.read_as("coco")
+    left_out = _add_annotations(found, document, chosen, request.assumed.get("box") or "xywh")
     table = found.finish()
     table.name_points(chosen.names)
     table.usual_roots = _usual_roots(request.file)
@@ -178,7 +179,7 @@ def _points(annotation: dict[str, Any], category: str, chosen: Skeletons) -> np.
         return None
     numbers = [*map(float, annotation["keypoints"]), *[0, 0, 0] * chosen.lacking.get(category, 0)]
     triples = np.reshape(numbers, (-1, 3))
-    return np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)
+    return missing_as_nan(np.where(triples[:, 2:] > 0, triples[:, :2], np.nan))
 
 
 def _box(annotation: dict[str, Any], points: np.ndarray | None, form: str) -> tuple[float, ...]:
@@ -187,10 +188,7 @@ def _box(annotation: dict[str, Any], points: np.ndarray | None, form: str) -> tu
         return upright(box, _rotation(annotation))
     if isinstance(polygons := annotation.get("segmentation"), list) and polygons:
         return gather.around([float(value) for polygon in polygons for value in polygon])
-    left, top, right, bottom = gather.around(gather.known_points(points).ravel().tolist())
-    # A pixel reaches one past its point, and a fraction does not.
-    reach = float(max(right, bottom) > 1)
-    return left, top, right + reach, bottom + reach
+    return gather.around_points(points)
 
 
 def _rotation(annotation: dict[str, Any]) -> float:

@@ -1,5 +1,6 @@
 """`cvat`: CVAT's XML for images. Where it has no objects, each image with its tags is a sample."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.boxes.gather import around
+from loader_server.sources.boxes.gather import around, known_points
 from loader_server.sources.formats.objects import EachObject, Objects, add_element, objects_of
 from loader_server.sources.formats.skeletons import ALL
 from loader_server.sources.formats.xml_tree import Element
@@ -33,15 +34,12 @@ class _Object(NamedTuple):
 
 def read(request: Request, tree: Element) -> Table:
     per_image, like = request.overrides.per_image, request.overrides.like
-    images = [child for child in tree.children if child.tag == "image"]
-    if not images:
-        raise LoaderError(
-            f"{printable(request.file)} is CVAT's XML, and has no <image>. Tracks of a video are "
-            "not read: export the task as 'CVAT for images'."
-        )
-    objects = [list(_objects_in(image, per_image)) for image in images]
-    objects = objects if per_image else _chosen(request, images, objects)
-    names = _point_names([each for own in objects for each in own], like)
+    images = _images_in(request.file, tree)
+    objects = _of_skeleton(request, [list(_objects_in(image, per_image)) for image in images])
+    if not per_image and not any(objects):
+        objects = [[_Object(image.line, None, [], "")] for image in images]
+    flat = list(itertools.chain(*objects))
+    names = _point_names(flat, like)
     found, added = objects_of(request.file, "cvat", per_image), []
     for image, own in zip(images, objects, strict=True):
         if (number := add_element(found, image, "name")) is not None:
@@ -54,10 +52,21 @@ def read(request: Request, tree: Element) -> Table:
         _add_classes_and_tags(table, found.classes, added, like)
         if empty := objects.count([]):
             table.remarks.append(f"{empty} images have no box and no points, and are no samples.")
+    else:
+        _doubt_padded(table, flat)
     table.set_splits([split_of(image.attributes.get("subset", "")) for image in added])
     table.usual_roots = ["images"]
     _doubt_unread(table, images, ("box", *_POINTS, "polygon" if per_image else "tag"))
     return table
+
+
+def _images_in(file: str, tree: Element) -> list[Element]:
+    if images := [child for child in tree.children if child.tag == "image"]:
+        return images
+    raise LoaderError(
+        f"{printable(file)} is CVAT's XML, and has no <image>. Tracks of a video are not read: "
+        "export the task as 'CVAT for images'."
+    )
 
 
 def _label(element: Element) -> str:
@@ -73,22 +82,33 @@ def _objects_in(image: Element, with_polygons: bool) -> Iterator[_Object]:
     for shape in image.children:
         if shape.tag in ("box", *_POINTS):
             groups.setdefault(shape.attributes.get("group_id", "0"), []).append(shape)
-    for shapes in groups.values():
-        yield from _objects_of_group(shapes)
+    for group, shapes in groups.items():
+        yield from _objects_of_group(shapes, is_grouped=group != "0")
     if with_polygons:
         polygons = (shape for shape in image.children if shape.tag == "polygon")
         yield from (_Object(each.line, each, [], _label(each)) for each in polygons)
 
 
-def _objects_of_group(shapes: list[Element]) -> list[_Object]:
+def _objects_of_group(shapes: list[Element], is_grouped: bool) -> list[_Object]:
     """A box and points belong together if nothing else in their group could."""
     boxes = [_Object(each.line, each, [], _label(each)) for each in shapes if each.tag == "box"]
     points = [shape for shape in shapes if shape.tag in _POINTS]
     are_parts = all(map(_is_single, points)) and len(set(map(_label, points))) == len(points)
     sets = [_of_points(points)] if points and are_parts else [_of_points([x]) for x in points]
-    if len(boxes) == len(sets) == 1:
+    if len(boxes) == len(sets) == 1 and (is_grouped or _may_hold(boxes[0], sets[0].points)):
         return [boxes[0]._replace(points=sets[0].points)]
     return boxes + sets
+
+
+def _may_hold(box: _Object, shapes: list[Element]) -> bool:
+    """Unless all of the points lie outside it."""
+    try:
+        low, high = np.reshape(_box(box.outline) or (), (2, 2))
+        points = missing_as_nan(np.reshape([n for x in shapes for n in _positions(x)], (-1, 2)))
+    except (KeyError, ValueError):
+        return True
+    known = known_points(points)
+    return not len(known) or bool(((known >= low) & (known <= high)).all(axis=1).any())
 
 
 def _of_points(shapes: list[Element]) -> _Object:
@@ -97,20 +117,24 @@ def _of_points(shapes: list[Element]) -> _Object:
     return _Object(first.line, None, points, "" if _is_single(first) else _label(first))
 
 
-def _chosen(
-    request: Request, images: list[Element], objects: list[list[_Object]]
-) -> list[list[_Object]]:
-    """Of each image's objects, those that become samples."""
-    only = request.assumed.get("skeleton") or ALL
-    if only == ALL:
-        return objects if any(objects) else [[_Object(x.line, None, [], "")] for x in images]
-    chosen = [[each for each in own if each.label == only] for own in objects]
-    if not any(chosen):
+def _of_skeleton(request: Request, objects: list[list[_Object]]) -> list[list[_Object]]:
+    """In a list of boxes the others stay, without their points."""
+    if (only := request.assumed.get("skeleton") or ALL) == ALL:
+        return objects
+    if not any(each.label == only for own in objects for each in own):
         raise LoaderError(
             f"{printable(request.file)} has no skeleton {printable(only)}. Correct --assume "
             "skeleton."
         )
-    return chosen
+
+    def chosen(own: list[_Object]) -> Iterator[_Object]:
+        for each in own:
+            if each.label == only:
+                yield each
+            elif each.outline and request.overrides.per_image:
+                yield each._replace(points=[])
+
+    return [list(chosen(own)) for own in objects]
 
 
 def _point_names(objects: list[_Object], like: Reading | None) -> list[str]:
@@ -172,16 +196,28 @@ def _add_classes_and_tags(
         table.columns["attributes"] = np.array([[tag in own for tag in used] for own in tags], "f4")
 
 
+def _doubt_padded(table: Table, objects: list[_Object]) -> None:
+    """Points without names only have their order, which tells nothing of which one is lacking."""
+    unnamed = (each.points[0] for each in objects if not all(map(_is_single, each.points)))
+    counts = {shape.attributes.get("points", "").count(";") + 1: shape for shape in unnamed}
+    if len(counts) > 1:
+        table.doubt(
+            f"{location(table.file, counts[min(counts)].line)}: this shape has {min(counts)} "
+            f"points, and another {max(counts)}, so its last ones are read as missing.",
+            "write -1,-1 for each that is missing",
+        )
+
+
 def _doubt_unread(table: Table, images: list[Element], read: tuple[str, ...]) -> None:
     if unread := [shape for image in images for shape in image.children if shape.tag not in read]:
         kinds = [f"{count} {tag}" for tag, count in Counter(each.tag for each in unread).items()]
         table.doubt(
             f"{location(table.file, unread[0].line)}: of CVAT's shapes, boxes, points and "
-            f"skeletons are read, and these are not: {listed(kinds)}.",
-            "export a 'Segmentation mask' for masks, and list the pairs",
+            f"skeletons are read, and these are not: {listed(kinds)}. For masks, export a "
+            "'Segmentation mask' and list the pairs."
         )
     if first := next((each for image in images for each in image.find_all("attribute")), None):
         table.doubt(
-            f"{location(table.file, first.line)}: the attributes of CVAT's shapes are not read.",
-            "write them as a list, and join that",
+            f"{location(table.file, first.line)}: the attributes of CVAT's shapes are not read. "
+            "To have them, join them as a list."
         )

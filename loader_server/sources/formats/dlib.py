@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 
+from loader_client.protocol.errors import printable
 from loader_server.sources.boxes.gather import corners_of
-from loader_server.sources.formats.objects import add_element, objects_of
+from loader_server.sources.formats.objects import EachObject, add_element, objects_of
 from loader_server.sources.formats.xml_tree import Element
+from loader_server.sources.positions import missing_as_nan
 from loader_server.sources.request import Request
 from loader_server.sources.table import Table
 
@@ -14,20 +16,34 @@ from loader_server.sources.table import Table
 def read(request: Request, tree: Element) -> Table:
     per_image = request.overrides.per_image
     found = objects_of(request.file, "dlib", per_image)
-    names = _part_names(_boxes_in(tree, per_image))
+    boxes = _boxes_in(tree, per_image)
+    names = _part_names(boxes)
+    # What is ignored has no label, and counts as the first class.
+    first = min(filter(None, (box.text_of("label") for box in boxes)), default="")
     for image in tree.find_all("image"):
         if (number := add_element(found, image, "file")) is None:
             continue
         for box in _boxes_in(image, per_image):
+            is_crowd = _is_ignored(box)
+            label = box.text_of("label") or (first if is_crowd else "")
             try:
-                corners, points = _corners(box), _points(box, names)
-                found.add(number, box.line, corners, box.text_of("label"), _is_ignored(box), points)
+                found.add(number, box.line, _corners(box), label, is_crowd, _points(box, names))
             except (KeyError, ValueError):
                 why = "a box needs left, top, width and height, and x and y in its parts."
                 found.drop(number, box.line, "bad annotation", why)
     table = found.finish()
     table.name_points(names)
+    if isinstance(found, EachObject) and first:
+        _add_classes(table, found.classes)
     return table
+
+
+def _add_classes(table: Table, labels: list[str]) -> None:
+    if lacking := labels.count(""):
+        said = f"{printable(table.file)}: {lacking} boxes have no <label>, so no class is read."
+        table.doubt(said, "give each box one")
+    else:
+        table.classes = labels
 
 
 def _boxes_in(element: Element, with_crowds: bool) -> list[Element]:
@@ -62,4 +78,4 @@ def _points(box: Element, names: list[str]) -> np.ndarray:
         _part_name(part): (float(part.attributes["x"]), float(part.attributes["y"]))
         for part in box.find_all("part")
     }
-    return np.reshape([parts.get(name, (np.nan, np.nan)) for name in names], (-1, 2))
+    return missing_as_nan(np.reshape([parts.get(x, (np.nan, np.nan)) for x in names], (-1, 2)))

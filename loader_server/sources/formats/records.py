@@ -15,13 +15,13 @@ from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import Problem, Table, as_utf8, location
 
 # A line's number, and the value that starts there.
-Values = list[tuple[int, object]]
+Parsed = list[tuple[int, object]]
 # JSON has no comments, but a file with one should hear so.
 OPENING = re.compile(r"(?:(?://|#|```).*+\s++)*+(?:\{|\[\s*+[{\]])")
 MOST_KEYS = 16 * limits.FIELDS
 
 
-def read_json(file: str, assumed: Assumptions) -> tuple[Values, list[Problem]]:
+def read_json(file: str, assumed: Assumptions) -> tuple[Parsed, list[Problem]]:
     """The one value of a document, or that of each line, with the lines that are broken."""
     content = listing.read_text(file, assumed)
     try:
@@ -45,28 +45,34 @@ def _broken(error: json.JSONDecodeError) -> str:
     return f"this is not whole JSON ({error.msg}, column {error.colno}). Correct it."
 
 
-def _values(file: str, content: str) -> tuple[Values, list[Problem]]:
+def _values(file: str, content: str) -> tuple[Parsed, list[Problem]]:
     first, *others = content.strip().replace("\r", "\n").split("\n", 1)
-    if not (others and first.startswith("{") and first.rstrip(", \t").endswith("}")):
+    if not others or not _is_object(first):
         return [(0, json.loads(content))], []
-    if not others[0].lstrip().startswith("{"):
-        return [(0, json.loads(content))], []
-    values: Values = []
+    values: Parsed = []
     problems = []
     for line, row in enumerate(text.lines_of(content, file), 1):
         try:
             values += [(line, json.loads(row.rstrip(", \t")))] if row.strip() else []
         except json.JSONDecodeError as error:
             problems.append(Problem(file, line, "broken JSON", _broken(error)))
-    if not values:
-        raise LoaderError(str(problems[0]))
     return values, problems
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line.rstrip(", \t")), dict)
+    except json.JSONDecodeError:
+        return False
 
 
 def cell_of(value: object) -> str:
     """As a list would write it. A date, a decimal or the like is its text."""
     if value is None or isinstance(value, str):
         return as_utf8(value or "")
+    if isinstance(value, list) and None in value:  # A missing point has as many missing numbers.
+        gap = next(([None] * len(each) for each in value if isinstance(each, list)), None)
+        value = [gap if each is None else each for each in value]
     is_json = isinstance(value, int | float | list | dict)
     return as_utf8(json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value))
 
@@ -80,7 +86,7 @@ def cells_of(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str,
             yield as_utf8(prefix + key), cell_of(value), isinstance(value, str)
 
 
-def read(request: Request, values: Values) -> Table:
+def read(request: Request, values: Parsed) -> Table:
     file, rows, problems = request.file, [], []
     for line, each in _records(values):
         if isinstance(each, dict):
@@ -95,7 +101,7 @@ def read(request: Request, values: Values) -> Table:
     return table
 
 
-def _records(values: Values) -> Values:
+def _records(values: Parsed) -> Parsed:
     """Those of a list, or else of the lines. A lone object is one only if it could name a file."""
     first = values[0][1]
     if isinstance(first, list):

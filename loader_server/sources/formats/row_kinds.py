@@ -8,7 +8,7 @@ from loader_server.sources.rows.dialects import PATH_FIRST, Dialect
 from loader_server.sources.rows.listing import ARRAY_END, IMAGE_END, Listing, bare, split_path
 
 # Any numbers behind a path, and any other cells. All other kinds are formats.
-NUMBERS, COLUMNS = "numbers", "columns"
+NUMBER_RUN, COLUMNS = "numbers", "columns"
 
 
 def kind_of(listing: Listing) -> str:
@@ -49,6 +49,6 @@ def _of_labels(parts: list[str], has_marks: bool) -> str:
     if len(parts) > 2:
         words = [word for word in words if not notation.is_blank(word)]
     if parts and not words:
-        return NUMBERS if len(parts) > 1 or notation.number(parts[0], "") % 1 > 0 else "class"
+        return NUMBER_RUN if len(parts) > 1 or notation.number(parts[0], "") % 1 > 0 else "class"
     is_sentence, numbers = len(words) > 3, len(parts) - len(words)
     return COLUMNS if not is_sentence and numbers >= (1 if has_marks else 2) else "class"

@@ -98,12 +98,12 @@ def read_points_file(file: str) -> list[float]:
                 raise ValueError(f":{line}: write x y on each line, or all points on one.")
             rows.append(values)
     points = _as_points(rows, stated)
-    is_missing = positions.is_missing(points)[:, None]
-    return np.where(is_missing, points, points - is_ibug).ravel().tolist()
+    is_missing, first_pixel = positions.is_missing(points)[:, None], int(is_ibug)
+    return np.where(is_missing, points, points - first_pixel).ravel().tolist()
 
 
 def _numbers(line: int, row: str, is_alone: bool, may_be_title: bool) -> list[float]:
-    """None for a title, or the names of the columns. A point's visibility is applied."""
+    """Empty for a title, or the names of the columns. A point's visibility is applied."""
     if cells.commas_are_unclear(row):
         if is_alone:
             raise ValueError(

@@ -1,18 +1,14 @@
 """A text list, with a header or without, and what is said of the rows above its samples."""
 
-import re
-
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import printable
 from loader_server.sources.columns.fill import read_columns
 from loader_server.sources.formats import headless
 from loader_server.sources.request import Request
-from loader_server.sources.roles.column_names import is_known, key_of, words
+from loader_server.sources.roles.column_names import key_of
 from loader_server.sources.roles.decide import decide
-from loader_server.sources.rows import cells
-from loader_server.sources.rows.header import Header, find_header
+from loader_server.sources.rows.header import Header, find_header, only_counts, seems_title
 from loader_server.sources.rows.listing import Listing, clean_path
-from loader_server.sources.rows.sheet import numbered
-from loader_server.sources.table import Table, location
+from loader_server.sources.table import Table, Unclear, location
 
 _WITH_HEADER = ("celeba", "csv")
 FORMATS = (*headless.FORMATS, *_WITH_HEADER)
@@ -23,12 +19,12 @@ def read(request: Request, listing: Listing) -> Table:
     header = find_header(listing, expects) if request.allows(*_WITH_HEADER) else None
     table = _read_columns(request, listing, header) if header else headless.read(request, listing)
     for line, row in listing.preamble:
-        if header and line >= header.line or _only_counts(row):
+        if header and line >= header.line or only_counts(row):
             continue
         said = f"{location(listing.file, line)}: '{printable(row, 60)}' is taken for a title"
         if header:
             table.remarks.append(f"{said}, or for a part of the header.")
-        elif request.overrides.columns or _seems_title(row, listing):
+        elif request.overrides.columns or seems_title(row, listing):
             table.remarks.append(f"{said}.")
         else:
             needs = "A header needs a name for each cell of a row, and a sample an image's ending."
@@ -38,41 +34,22 @@ def read(request: Request, listing: Listing) -> Table:
     return table
 
 
-def _only_counts(row: str) -> bool:
-    """The samples, as CelebA's first line does, or the columns, as pandas' header does."""
-    parts = cells.filled(row)
-    return row.strip(",; \t").isdigit() or len(parts) > 1 and parts == numbered(len(parts), 0)
-
-
-def _seems_title(row: str, listing: Listing) -> bool:
-    parts = cells.filled(row) or [""]
-    is_wordy = cells.delimiter_of(row.strip(",; \t")) == cells.BLANKS
-    is_file = re.search(r"\w\.[a-zA-Z]\w+$", parts[0]) or listing.root.knows(parts[0])
-    return is_wordy and not is_file and sum(map(is_known, parts)) < len(parts) / 2
-
-
 def _read_columns(request: Request, listing: Listing, header: Header) -> Table:
     overrides = request.overrides
-    if not (request.wanted or overrides.roles_of(header.names) or _seems_header(header)):
-        raise LoaderError(
+    if not (request.wanted or overrides.roles_of(header.names) or header.is_sure):
+        raise Unclear(
             f"{location(listing.file, header.line)}: this could be a title or the columns' names. "
             "Start a title with #, or pass --format csv if they are names."
         )
     rows = [*header.samples, *listing.rows]
     sheet = header.dialect.sheet(listing, header.line, header.names, rows)
     sheet.units = dict(enumerate(header.units))
-    decision = decide(sheet, overrides, listing.root, request.wanted and "csv")
+    decision = decide(sheet, overrides, listing.root, request.wanted)
     (image,) = decision.having("image")
     if image.at:
         _doubt_comments(request, listing, header, image.at)
     name = "celeba" if header.is_counted or key_of(image.name) in ("image_id", "") else "csv"
     return read_columns(sheet, decision, name, overrides, request.assumed)
-
-
-def _seems_header(header: Header) -> bool:
-    starts_with_id = not header.names[0] or words(header.names[0])[-1:] == ("id",)
-    is_named = starts_with_id and header.dialect.delimiter != cells.BLANKS
-    return is_named or header.is_counted or any(map(is_known, header.names))
 
 
 def _doubt_comments(request: Request, listing: Listing, header: Header, image: int) -> None:

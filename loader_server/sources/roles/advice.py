@@ -3,14 +3,18 @@
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
-from loader_server.sources.assumptions import confirm_or
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Roles
 from loader_server.sources.roles.overrides import column_flags
-from loader_server.sources.table import FILE_KEYS, SECOND
+from loader_server.sources.table import FILE_KEYS, SECOND, Doubt
 
 # The roles that only one column can have.
 SINGLE = (IMAGE, *FILE_KEYS, "label", "split")
+# In the place of another role.
+APART = (
+    "part all cells alike, and give their roles by number and no --format, as in "
+    "--column 2=label --column 3=skip"
+)
 _AS_FLAG = {NUMBERS: "values", OPTIONAL_TEXT: "skip", ID: "skip", SECOND: "target_image"}
 
 
@@ -19,18 +23,18 @@ def as_flag(role: str) -> str:
     return _AS_FLAG.get(role, role)
 
 
-def warnings_of(roles: Roles) -> list[str]:
-    """Columns with the same doubt share one."""
+def doubts_of(roles: Roles) -> dict[Doubt, str]:
+    """Each with the flags that confirm its reading. Columns with the same doubt share one."""
     groups: dict[tuple[str, str, str], list[tuple[int, str]]] = {}
     for at, verdict in sorted(roles.verdicts.items()):
         if verdict.doubt:
             key = verdict.doubt, as_flag(verdict.role), verdict.other
             groups.setdefault(key, []).append((at, roles.columns[at].name))
-    return [
-        f"{roles.sheet.where}: {_subject(columns)} {printable(doubt)}. "
-        + confirm_or(column_flags(columns, role), _changing(columns, other))
-        for (doubt, role, other), columns in groups.items()
-    ]
+    doubts = {}
+    for (text, role, other), columns in groups.items():
+        said = f"{roles.sheet.opening}: {_subject(columns)} {printable(text)}."
+        doubts[Doubt(said, _changing(columns, other))] = column_flags(columns, role)
+    return doubts
 
 
 def _subject(columns: list[tuple[int, str]]) -> str:
@@ -42,6 +46,8 @@ def _subject(columns: list[tuple[int, str]]) -> str:
 
 
 def _changing(columns: list[tuple[int, str]], other: str) -> str:
+    if other == APART:
+        return other
     flags = column_flags(columns[:1] if other in SINGLE else columns, other)
     if other == "text" and columns[0][1] in RESERVED:
         flags = "--column caption=text, once you have renamed the column to caption"

@@ -9,14 +9,13 @@ from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
 from loader_server.sources.conforming import lacks
 from loader_server.sources.like import Reading
-from loader_server.sources.roles import column_names as words
-from loader_server.sources.roles import files, geometry, guesses, layouts
-from loader_server.sources.roles.advice import SINGLE, warnings_of
+from loader_server.sources.roles import column_names, files, geometry, guesses, layouts
+from loader_server.sources.roles.advice import SINGLE, doubts_of
 from loader_server.sources.roles.evidence import OPTIONAL_TEXT, Origin, Roles, Verdict, Verdicts
 from loader_server.sources.roles.overrides import Overrides, column_flag
 from loader_server.sources.roots import Root
 from loader_server.sources.rows.sheet import Sheet
-from loader_server.sources.table import SECOND
+from loader_server.sources.table import SECOND, Doubt
 
 
 @dataclass(frozen=True)
@@ -30,27 +29,31 @@ class Column:
     doubt: str
     origin: Origin
     meaning: str
-    sort: str
+    content: str
 
     @property
     def holds_numbers(self) -> bool:
-        return self.sort == "numbers"
+        return self.content == "numbers"
 
     @property
     def holds_lists(self) -> bool:
-        return self.sort == "lists"
+        return self.content == "lists"
 
 
 class Decision(NamedTuple):
     """The columns are in the order of `--like`, or else of the sheet.
 
-    `is_told` says that the layout was not guessed.
+    `is_told` says that the layout was not guessed. Each doubt has the flags that confirm it.
     """
 
     columns: list[Column]
     layout: str | None
     is_told: bool
-    warnings: list[str]
+    doubts: dict[Doubt, str]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [doubt.warning(flags) for doubt, flags in self.doubts.items()]
 
     def having(self, *roles: str) -> list[Column]:
         return [column for column in self.columns if column.role in roles]
@@ -63,9 +66,9 @@ def decide(
     wanted: str | None,
     stated: Verdicts | None = None,
 ) -> Decision:
-    """`wanted` is a layout, or `csv` where the sheet must be read by names.
+    """`wanted` is the format, if a flag has told it.
 
-    `stated` is what the columns' types say, which only flags and `--like` overrule.
+    `stated` is what the format or the columns' types say, which only flags and `--like` overrule.
     """
     roles, like = Roles(sheet), overrides.like
     flagged = overrides.flagged(sheet.names)
@@ -75,14 +78,14 @@ def decide(
         {at: Verdict(role, "--column says so", origin="flag") for at, role in flagged.items()}
     )
     left_open = _left_open(stated or {}, roles)
-    if IMAGE not in roles.taken:
+    if IMAGE not in roles.taken | {verdict.role for verdict in left_open.values()}:
         _find_image(roles, overrides, root)
     roles.add(left_open)
     layout = _guess(roles, overrides, wanted)
     columns = _columns(roles, like)
     _check_single(sheet.where, columns)
     _check_own_names(sheet.where, columns)
-    return Decision(columns, layout, wanted in layouts.LAYOUTS, warnings_of(roles))
+    return Decision(columns, layout, wanted in layouts.LAYOUTS, doubts_of(roles))
 
 
 def _liked(like: Reading, sheet: Sheet, flagged: dict[int, str]) -> Verdicts:
@@ -121,7 +124,7 @@ def _find_image(roles: Roles, overrides: Overrides, root: Root) -> None:
     if not (found := files.guess_image(candidates, root)):
         raise LoaderError(
             f"{sheet.where}: no column is left for the image. Name it with --column "
-            f"NAME=image. The columns are: {words.listed(sheet.names)}."
+            f"NAME=image. The columns are: {column_names.listed(sheet.names)}."
         )
     roles.add(found)
 
@@ -132,13 +135,15 @@ def _guess(roles: Roles, overrides: Overrides, wanted: str | None) -> str | None
         roles.add(geometry.numbered_corners(roles.free))
     guessed, layout = roles.free, None
     _check_names_differ(roles)
-    if not roles.sheet.has_names:
-        layout = guesses.by_places(roles, wanted)
-    elif overrides.like:
+    if roles.sheet.has_names and overrides.like:
         guesses.beside_like(roles, overrides.like, is_forced=bool(wanted))
-    else:
+    elif roles.sheet.has_names:
         guesses.by_names(roles, is_forced=bool(wanted))
-    if overrides.per_image and "label" not in roles.taken:
+    elif roles.sheet.delimiter:
+        layout = guesses.by_places(roles, wanted)
+    else:
+        guesses.rest_of_rows(roles, is_told=bool(wanted) or overrides.knows_classes)
+    if overrides.per_image and roles.taken & {"box", "label"} == {"box"}:
         guesses.class_of_boxes(roles, guessed)
     if overrides.knows_classes:
         roles.add({x.at: roles.verdicts[x.at]._replace(doubt="") for x in roles.having("label")})
@@ -149,8 +154,11 @@ def _columns(roles: Roles, like: Reading | None) -> list[Column]:
     sheet, columns = roles.sheet, []
     names = like.spelled(sheet.names) if like else sheet.names
     for at, (role, why, doubt, _, alias, origin) in roles.verdicts.items():
-        meaning, sort = names[at] if sheet.has_names else alias, roles.columns[at].sort_as(role)
-        columns.append(Column(at, names[at], role, why, doubt, origin, meaning, sort))
+        meaning, content = (
+            names[at] if sheet.has_names else alias,
+            roles.columns[at].content_as(role),
+        )
+        columns.append(Column(at, names[at], role, why, doubt, origin, meaning, content))
     ranks = {name: rank for rank, name in enumerate(like.column_roles if like else ())}
     return sorted(columns, key=lambda column: (ranks.get(column.name, len(ranks)), column.at))
 
@@ -160,7 +168,7 @@ def _check_names_differ(roles: Roles) -> None:
     earlier: dict[str, int] = {}
     names, skipped = roles.sheet.names, set(roles.having("skip"))
     for column in roles.columns:
-        key, at = words.key_of(column.name), column.at
+        key, at = column_names.key_of(column.name), column.at
         if not key or column in skipped or (first := earlier.setdefault(key, at)) == at:
             continue
         if names[first] == names[at] or not {first, at} <= roles.verdicts.keys():
@@ -179,7 +187,7 @@ def _check_single(where: str, columns: Sequence[Column]) -> None:
             names = [column.name or str(column.at + 1) for column in own]
             raise LoaderError(
                 f"{where}: a sample has one {role}, and these columns all have that role: "
-                f"{words.listed(names)}. Give the others another, as in "
+                f"{column_names.listed(names)}. Give the others another, as in "
                 f"{column_flag(names[-1], 'skip')}."
             )
 

@@ -1,54 +1,70 @@
 """What speaks against a column's plain reading. Of a table, the first that holds counts."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from loader_server.sources.roles import column_names as names
 from loader_server.sources.roles import phrases
+from loader_server.sources.roles.advice import APART
 from loader_server.sources.roles.evidence import Profile, Verdict
 from loader_server.sources.rows import notation
 
-_Evidence = TypeVar("_Evidence")
 _MEASURE = re.compile(r"[$€£¥]\s?[\d.,]+|[\d.,]+\s?(%|[$€£¥°]|[kmc]?[mg]|ms|px|years?)")
 # `60_30_1`, but no date or time.
 _JOINED = re.compile(r"-?[\d.]+(([_|&]-?[\d.]+)+|([-/:][\d.]+){3,})")
 
 
-class Sign(NamedTuple, Generic[_Evidence]):
+class Sign(NamedTuple):
     """`text` follows the column's name in the warning, which offers the role `other`."""
 
-    holds: Callable[[_Evidence], object]
+    holds: Callable[[Profile], object]
     text: str
     other: str
 
 
-def doubted(verdict: Verdict, signs: Sequence[Sign[_Evidence]], evidence: _Evidence) -> Verdict:
-    found = next((sign for sign in signs if sign.holds(evidence)), None)
+def doubted(verdict: Verdict, signs: Sequence[Sign], column: Profile) -> Verdict:
+    found = next((sign for sign in signs if sign.holds(column)), None)
     return verdict._replace(doubt=found.text, other=found.other) if found else verdict
 
 
-# These go by how often each name comes.
-OF_CLASSES: list[Sign[Counter[str]]] = [
-    Sign(phrases.are_prose, "seems to hold sentences, and each is read as a class", "text"),
+OF_NUMBERED_CLASSES = [
     Sign(
-        lambda counts: phrases.are_tags(counts, is_plural=False),
+        lambda c: c.counts.keys() in ({"-1", "1"}, {"-1", "+1"}),
+        "holds -1 and 1, and no class has the number -1",
+        "attributes",
+    )
+]
+OF_CLASSES = [
+    Sign(
+        lambda c: not c.name and phrases.may_be_several_cells(list(c.counts)),
+        "may be several cells, and all of it is read as one class",
+        APART,
+    ),
+    Sign(
+        lambda c: phrases.are_prose(c.counts),
+        "seems to hold sentences, and each is read as a class",
+        "text",
+    ),
+    Sign(
+        lambda c: phrases.are_tags(c.counts, is_plural=False),
         "seems to hold several names in a cell, and each cell is read as one class",
         "tags",
     ),
     Sign(
-        lambda counts: all(map(_MEASURE.fullmatch, counts)),
+        lambda c: all(map(_MEASURE.fullmatch, c.counts)),
         "seems to hold numbers with units, and each is read as a class",
         "text",
     ),
     Sign(
-        phrases.are_unique, "differs in nearly every row, and each cell is read as a class", "text"
+        lambda c: phrases.are_unique(c.counts),
+        "differs in nearly every row, and each cell is read as a class",
+        "text",
     ),
 ]
 
 _SPACED = "has blanks between its digits, and each cell is read as one number"
-OF_NUMBERS: list[Sign[Profile]] = [
+OF_NUMBERS = [
     Sign(lambda c: c.has_unclear_blanks and c.length == 2, _SPACED, "landmarks"),
     Sign(lambda c: c.has_unclear_blanks, _SPACED, "tags"),
     Sign(
@@ -67,10 +83,10 @@ def _is_long_run(cell: str) -> bool:
 
 
 _SEVERAL = "holds several numbers, and is in no batch"
-OF_TEXT: list[Sign[Profile]] = [
-    Sign(lambda c: c.sort == "lists" and c.length, _SEVERAL, "values"),
-    Sign(lambda c: c.sort == "lists" and c.share(_is_long_run) > 0.5, _SEVERAL, "text"),
-    Sign(lambda c: c.sort == "lists", _SEVERAL, "tags"),
+OF_TEXT = [
+    Sign(lambda c: c.content == "lists" and c.length, _SEVERAL, "values"),
+    Sign(lambda c: c.content == "lists" and c.share(_is_long_run) > 0.5, _SEVERAL, "text"),
+    Sign(lambda c: c.content == "lists", _SEVERAL, "tags"),
     Sign(
         lambda c: c.share(_MEASURE.fullmatch) > 0.5,
         "holds numbers with units, and is in no batch until those are removed",
@@ -93,7 +109,7 @@ def _holds_captions(column: Profile) -> bool:
 
 _UNREAD = "holds text, and is in no batch unless fields= names it"
 # Where no column is the class, any text may be what the user trains on.
-OF_TEXT_WITHOUT_CLASS: list[Sign[Profile]] = [
+OF_TEXT_WITHOUT_CLASS = [
     *OF_TEXT,
     Sign(_holds_captions, _UNREAD, "text"),
     Sign(lambda c: not c.is_aside and names.names_caption(c.name), _UNREAD, "text"),

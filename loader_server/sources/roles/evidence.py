@@ -56,11 +56,11 @@ class Profile:
         return count / max(len(self.filled), 1)
 
     @functools.cached_property
-    def sort(self) -> str:
+    def content(self) -> str:
         """What most of its cells are: images, arrays, numbers, truths, lists, text or nothing."""
         if self.holds_files:
             return "images"
-        sorts: dict[str, Callable[[str], object]] = {
+        contents: dict[str, Callable[[str], object]] = {
             "numbers": notation.is_number,
             "images": lambda cell: IMAGE_END.search(cell[-6:]) and "://" not in cell,
             "arrays": lambda cell: ARRAY_END.search(cell[-5:]),
@@ -68,10 +68,10 @@ class Profile:
             "lists": notation.numbers_in,
         }
         if self._sheet.files is not None:
-            del sorts["images"], sorts["arrays"]
-        found = (sort for sort, holds in sorts.items() if self.share(holds) > 0.5)
-        sort = next(found, "text" if self.filled else "nothing")
-        return "lists" if sort == "numbers" and self._has_several() else sort
+            del contents["images"], contents["arrays"]
+        found = (content for content, holds in contents.items() if self.share(holds) > 0.5)
+        content = next(found, "text" if self.filled else "nothing")
+        return "lists" if content == "numbers" and self._has_several() else content
 
     def _has_several(self) -> bool:
         """Whether `1,2` and `120 130`, which could be one number each, are two."""
@@ -86,12 +86,12 @@ class Profile:
         is_spaced = all(" " in cell for cell in marked) and self.length > 3
         return is_spaced or column_names.is_plural(self.name)
 
-    def sort_as(self, role: str) -> str:
+    def content_as(self, role: str) -> str:
         """Where its cells could be one number or several, the role that it is given tells."""
-        if self.sort == "lists" and role == "values" and self.share(notation.is_number) == 1:
+        if self.content == "lists" and role == "values" and self.share(notation.is_number) == 1:
             return "numbers"
-        is_spaced = self.sort == "numbers" and self.share(_SPACED.fullmatch) == 1
-        return "lists" if is_spaced and role in ("landmarks", "box") else self.sort
+        is_spaced = self.content == "numbers" and self.share(_SPACED.fullmatch) == 1
+        return "lists" if is_spaced and role in ("landmarks", "box") else self.content
 
     @property
     def has_unclear_blanks(self) -> bool:
@@ -123,7 +123,7 @@ class Profile:
     @property
     def has_fractions(self) -> bool:
         sure = (cell for cell in self._counts if "," not in cell or not notation.is_unclear(cell))
-        numbers = filter(notation.is_number, sure if self.sort != "lists" else ())
+        numbers = filter(notation.is_number, sure if self.content != "lists" else ())
         return any(notation.number(cell) % 1 > 0 for cell in numbers)
 
     @property

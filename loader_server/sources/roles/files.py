@@ -5,22 +5,18 @@ from collections.abc import Sequence
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.roles.column_names import names_path
 from loader_server.sources.roles.evidence import OPTIONAL_TEXT, Profile, Verdict, Verdicts
+from loader_server.sources.roles.vocabulary import INPUT_WORDS, MASK_WORDS, TARGET_WORDS
 from loader_server.sources.roots import Root
 from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.table import SECOND
 
-# The words that call a file a mask, and a target.
-MASK_WORDS = frozenset(("mask", "label", "truth", "trimap", "matte"))
-TARGET_WORDS = frozenset(("target", "output", "clean", "sharp", "hr", "hq", "high"))
-_INPUT_WORDS = frozenset(
-    ("input", "source", "noisy", "blur", "blurry", "blurred", "degraded", "hazy", "lr", "lq", "low")
-)
+_INPUT_WORDS = INPUT_WORDS | {"source"}
 _NO_IMAGE = MASK_WORDS | {"target", "depth"}
 _SECOND = Verdict(SECOND, "it is a second path")
 
 
 def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
-    if images := [column for column in free if column.sort == "images"]:
+    if images := [column for column in free if column.content == "images"]:
         return _choose_image(_likeliest(images, root))
     if named := [column for column in free if names_path(column.name)]:
         # Beside `image_id`, a bare `id` numbers the rows.
@@ -28,7 +24,7 @@ def guess_image(free: Sequence[Profile], root: Root) -> Verdicts:
         chosen = min(named, key=lambda x: _is_missing(x, root)) if named[1:] else named[0]
         return {chosen.at: Verdict(IMAGE, "its name says so")}
     for column in free:
-        if column.sort == "text" and not _is_missing(column, root):
+        if column.content == "text" and not _is_missing(column, root):
             return {column.at: Verdict(IMAGE, "its cells name files")}
     return {0: Verdict(IMAGE, "it is the first")} if free and free[0].at == 0 else {}
 
@@ -62,7 +58,7 @@ def _choose_image(equals: list[Profile]) -> Verdicts:
 
 def guess_files(free: Sequence[Profile], image: Profile, taken: set[str]) -> Verdicts:
     """What a lone second file holds is left to a look at the files."""
-    paths, arrays = ([x for x in free if x.sort == sort] for sort in ("images", "arrays"))
+    paths, arrays = ([x for x in free if x.content == sort] for sort in ("images", "arrays"))
     again = Verdict(OPTIONAL_TEXT, "it names the image again")
     verdicts = {column.at: again for column in paths if _repeats(column, image)}
     others = [column for column in paths if column.at not in verdicts]

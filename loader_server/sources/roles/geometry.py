@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from loader_client.protocol.errors import LoaderError
 from loader_server.sources.roles import coordinates
 from loader_server.sources.roles.column_names import tokens
 from loader_server.sources.roles.coordinates import Box
@@ -17,6 +16,7 @@ from loader_server.sources.roles.evidence import (
     Verdicts,
 )
 from loader_server.sources.roles.overrides import column_flags
+from loader_server.sources.table import Unclear
 
 _UNMOVED = "may hold coordinates, which no op would move"
 _PLACES = frozenset(("x", "y", "box", "left", "top", "right", "bottom", "centre", "row", "col"))
@@ -30,26 +30,31 @@ _ENOUGH = 20
 
 def guess_box(free: Sequence[Profile], where: str, is_forced: bool) -> Verdicts:
     """`is_forced` is `--format csv`, under which x1, y1, x2, y2 are two points."""
-    numeric = {column.at: column for column in free if column.sort == "numbers"}
+    numeric = {column.at: column for column in free if column.content == "numbers"}
     sizes: Verdicts = {}
     for box in _boxes_in(free):
         own = [numeric[at] for at in box.columns]
         if verdict := _judge(box, own, list(numeric.values()), where, is_forced):
             if verdict.role == "box":
-                return dict.fromkeys(box.columns, verdict)
+                return dict.fromkeys(box.columns, verdict) | _said_twice(box, free)
             sizes |= dict.fromkeys(box.columns[2:], verdict)
     return _called_box([column for column in free if "box" in column.words]) or sizes
 
 
+def _said_twice(box: Box, free: Sequence[Profile]) -> Verdicts:
+    sizes = (x for x in free if x.words == ("box", "size") and box.form == coordinates.HRNET)
+    return {column.at: Verdict("skip", "HRNet's scale says the same") for column in sizes}
+
+
 def _boxes_in(columns: Sequence[Profile]) -> Iterator[Box]:
-    return coordinates.find_boxes({x.at: x.name for x in columns if x.sort == "numbers"})
+    return coordinates.find_boxes({x.at: x.name for x in columns if x.content == "numbers"})
 
 
 def _called_box(columns: list[Profile]) -> Verdicts:
-    if len(parts := [column.at for column in columns if column.sort == "numbers"]) == 4:
+    if len(parts := [column.at for column in columns if column.content == "numbers"]) == 4:
         return dict.fromkeys(parts, Verdict("box", "four columns are called box"))
     for column in columns:
-        if column.sort == "lists" and column.length == 4:
+        if column.content == "lists" and column.length == 4:
             return {column.at: Verdict("box", "it is called box, and each cell has 4 numbers")}
     return {}
 
@@ -89,7 +94,7 @@ def _judge_numbered_corners(
     if is_forced:
         return None
     flags = column_flags([(column.at, column.name) for column in own], "box")
-    raise LoaderError(
+    raise Unclear(
         f"{where}: these four columns could be a box or two points. For a box, call them "
         f"xmin, ymin, xmax, ymax, or pass {flags}. For two points, pass --format csv."
     )
@@ -108,10 +113,10 @@ def _as_image_size(own: list[Profile]) -> Verdict | None:
 
 def guess_points(free: Sequence[Profile], taken: Sequence[Profile]) -> Verdicts:
     """`taken` are the columns that a flag calls landmarks, whose partners may be free."""
-    usable = [column for column in free if column.sort in ("numbers", "truths", "nothing")]
+    usable = [column for column in free if column.content in ("numbers", "truths", "nothing")]
     columns = {column.at: column for column in (*usable, *taken)}
     verdicts = _named_points(columns)
-    if all(columns[at].sort == "nothing" for at in verdicts):
+    if all(columns[at].content == "nothing" for at in verdicts):
         return {} if taken else _listed_points(free)
     return {at: verdict for at, verdict in verdicts.items() if columns[at] not in taken}
 
@@ -128,7 +133,7 @@ def _named_points(columns: dict[int, Profile]) -> Verdicts:
         is_named = "x" in x.words or is_long
         if not is_named or x.at in in_a_box and "top" not in x.words:
             verdicts |= dict.fromkeys((x.at, y.at), _unmoved("landmarks"))
-        elif "truths" not in (x.sort, y.sort):
+        elif "truths" not in (x.content, y.content):
             verdicts |= dict.fromkeys(
                 point.columns, Verdict("landmarks", "the names differ in x and y")
             )
@@ -137,7 +142,7 @@ def _named_points(columns: dict[int, Profile]) -> Verdicts:
 
 def _may_list_places(column: Profile) -> bool:
     """Not `joints_vis` or `keypoint_scores`."""
-    return column.sort == "lists" and _ABOUT_POINTS.isdisjoint(column.words)
+    return column.content == "lists" and _ABOUT_POINTS.isdisjoint(column.words)
 
 
 def _listed_points(free: Sequence[Profile]) -> Verdicts:
@@ -155,7 +160,7 @@ def _unmoved(other: str, role: str = NUMBERS) -> Verdict:
 
 def doubt_others(free: Sequence[Profile], has_geometry: bool) -> Verdicts:
     """The columns left over that look like coordinates."""
-    numeric = [column for column in free if column.sort == "numbers" and not column.holds_flags]
+    numeric = [column for column in free if column.content == "numbers" and not column.holds_flags]
     suspects = {*_called_places(numeric, has_geometry), *_numbered_pixels(numeric)}
     verdicts = {column.at: _unmoved(role_for(len(suspects), "skip")) for column in suspects}
     for column in filter(_holds_shapes, free):

@@ -5,7 +5,7 @@ from loader_server.sources.like import Reading
 from loader_server.sources.roles import files, geometry, labels, layouts, rest, unnamed
 from loader_server.sources.roles.advice import as_flag
 from loader_server.sources.roles.evidence import ID, Profile, Roles, Verdict
-from loader_server.sources.table import SECOND, location
+from loader_server.sources.table import SECOND
 
 _LOCATED_OR_CLASS = ("label", "landmarks", "box")
 
@@ -16,7 +16,7 @@ def by_names(roles: Roles, is_forced: bool) -> None:
     if "box" not in roles.taken:
         roles.add(geometry.guess_box(roles.free, roles.sheet.where, is_forced))
     roles.add(geometry.guess_points(roles.free, roles.having("landmarks")))
-    is_pair = sum(column.sort != "nothing" for column in roles.columns) == 2
+    is_pair = sum(column.content != "nothing" for column in roles.columns) == 2
     roles.add(rest.guess_objects(roles.free, is_pair))
     if "split" not in roles.taken:
         roles.add(labels.guess_split(roles.free))
@@ -25,7 +25,7 @@ def by_names(roles: Roles, is_forced: bool) -> None:
     roles.add(geometry.doubt_others(roles.free, bool(roles.taken & {"box", "landmarks"})))
     has_class, is_json = "label" in roles.taken, not roles.sheet.delimiter
     for column in roles.free:
-        if is_pair and column.name and column.sort in ("text", "truths", "lists"):
+        if is_pair and column.name and column.content in ("text", "truths", "lists"):
             roles.add({column.at: labels.guess_only_text(column)})
         else:
             roles.add({column.at: rest.guess(column, has_class, wants_captions=is_json)})
@@ -52,14 +52,19 @@ def _without_columns(like: Reading) -> set[str]:
 
 
 def _left_out(column: Profile, role: str) -> Verdict:
-    is_of_use = role not in (ID, "skip") and column.sort != "nothing"
+    is_of_use = role not in (ID, "skip") and column.content != "nothing"
     doubt = "is left out, as the data of --like lacks it" if is_of_use else ""
     return Verdict("skip", "the data of --like lacks it", doubt, as_flag(role))
 
 
+def rest_of_rows(roles: Roles, is_told: bool) -> None:
+    """For a list whose rows have no delimiter, so that only a class can follow its paths."""
+    roles.add({column.at: labels.guess_rest_of_row(column, is_told) for column in roles.free})
+
+
 def by_places(roles: Roles, wanted: str | None) -> str | None:
     """For columns without names. Returns their layout, if they have one."""
-    where, image = location(roles.sheet.file, int(roles.sheet.lines[0])), roles.having(IMAGE)[0]
+    where, image = roles.sheet.opening, roles.having(IMAGE)[0]
     free = [column for column in roles.free if any(column.cells)]
     layout = wanted if wanted in layouts.LAYOUTS else None
     if layout:
@@ -79,14 +84,14 @@ def by_places(roles: Roles, wanted: str | None) -> str | None:
 
 
 def _are_numbers(columns: list[Profile]) -> bool:
-    return bool(columns) and all(column.sort in ("numbers", "nothing") for column in columns)
+    return bool(columns) and all(column.content in ("numbers", "nothing") for column in columns)
 
 
 def class_of_boxes(roles: Roles, guessed: list[Profile]) -> None:
     """Where a row is a box without a class: that may be called `name`, as in VOC, or seem tags."""
     for column in guessed:
         verdict = roles.verdicts[column.at]
-        if column.words == ("name",) and column.sort == "text":
+        if column.words == ("name",) and column.content == "text":
             roles.add({column.at: Verdict("label", "it names each row's box")})
         elif verdict.other == "tags":
             roles.add({column.at: verdict._replace(other="label")})

@@ -16,7 +16,6 @@ from loader_server.sources.rows import notation
 from loader_server.sources.splits import are_splits, split_of
 
 _NOT_THE_CLASS = frozenset(("is", "has", "n", "id", "pred", "predicted", "prediction", "count"))
-_FRACTIONS = "holds lists with fractions, and each number is read as a tag"
 _ABOUT_THE_CLASS = ("id", "name", "text", "str")
 
 
@@ -26,7 +25,7 @@ def guess_split(free: Sequence[Profile]) -> Verdicts:
         if column.share(lambda cell: split_of(cell) is not None) > 0.5:
             return {column.at: Verdict("split", "its name and its cells say so")}
     for column in free:
-        is_worded = column.sort == "text" and are_splits(column.filled)
+        is_worded = column.content == "text" and are_splits(column.filled)
         # A train may be a class, but not the only one.
         if is_worded and (len(column.counts) > 1 or not names.names_class(column.name)):
             return {column.at: Verdict("split", "its cells are train, val and test")}
@@ -34,12 +33,12 @@ def guess_split(free: Sequence[Profile]) -> Verdicts:
     return {
         column.at: Verdict(OPTIONAL_TEXT, "it holds other splits than ours", doubt, "text")
         for column in called
-        if column.sort != "nothing"
+        if column.content != "nothing"
     }
 
 
 def _may_be_class(column: Profile) -> bool:
-    return column.sort not in ("nothing", "images") and not column.has_fractions
+    return column.content not in ("nothing", "images") and not column.has_fractions
 
 
 def _stem(column: Profile) -> tuple[str, ...]:
@@ -54,9 +53,9 @@ def _ends_in_class(column: Profile) -> bool:
 
 def _name_of(numbers: Profile, columns: Sequence[Profile]) -> Profile | None:
     """The column that has one name for each of these numbers."""
-    if numbers.sort != "numbers":
+    if numbers.content != "numbers":
         return None
-    texts = [column for column in columns if column.sort == "text"]
+    texts = [column for column in columns if column.content == "text"]
     for column in sorted(texts, key=lambda column: _stem(column) != _stem(numbers)):
         pairs = set(filter(all, zip(numbers.cells, column.cells, strict=True)))
         named = dict(pairs)
@@ -69,23 +68,26 @@ def _name_of(numbers: Profile, columns: Sequence[Profile]) -> Profile | None:
 
 def guess_class(free: Sequence[Profile]) -> Verdicts:
     usable = [column for column in free if _may_be_class(column)]
-    if not (called := _called_class(usable)):
-        return _guess_named_ids(usable)
+    called = [column for column in usable if names.names_class(column.name)]
+    prefixed = list(filter(_ends_in_class, usable))
+    if not called and len(set(map(_stem, prefixed))) == 1:
+        called = prefixed
+    if not called:
+        return _guess_named_ids(usable) or _rivals(prefixed)
     first = called[0]
     verdicts = _with_names(called, usable) or {first.at: _class_or_tags(first, "its name says so")}
     doubt = f"could be the class too, but {first.name} is read as that"
     for column in called:
-        role = NUMBERS if column.sort == "numbers" else OPTIONAL_TEXT
+        role = NUMBERS if column.content == "numbers" else OPTIONAL_TEXT
         verdicts.setdefault(column.at, Verdict(role, "another column is the class", doubt, "label"))
     return verdicts
 
 
-def _called_class(usable: list[Profile]) -> list[Profile]:
-    """`fine_label` is the class only if there is neither `label` nor `coarse_label`."""
-    if called := [column for column in usable if names.names_class(column.name)]:
-        return called
-    prefixed = list(filter(_ends_in_class, usable))
-    return prefixed if len(set(map(_stem, prefixed))) == 1 else []
+def _rivals(prefixed: list[Profile]) -> Verdicts:
+    """`fine_label` beside `coarse_label`. Flags are right as they are, and text has its doubt."""
+    doubt = "could be the class, and is read as numbers"
+    verdict = Verdict(NUMBERS, "several columns could be the class", doubt, "label")
+    return {x.at: verdict for x in prefixed if x.content == "numbers" and not x.holds_flags}
 
 
 def _with_names(called: list[Profile], usable: list[Profile]) -> Verdicts:
@@ -113,28 +115,41 @@ def _guess_named_ids(usable: Sequence[Profile]) -> Verdicts:
     return {}
 
 
+def guess_rest_of_row(column: Profile, is_told: bool) -> Verdict:
+    """`is_told` says that `--format` calls it the class."""
+    verdict = Verdict("label", "it is all that follows the path")
+    if is_told:
+        return verdict
+    if len(column.counts) > 1 and are_splits(column.counts):
+        return Verdict("split", "its cells are train, val and test")
+    return _doubted_class(column, verdict)
+
+
+def _doubted_class(column: Profile, verdict: Verdict) -> Verdict:
+    """Numbers are classes however rarely they repeat, unless they look like codes."""
+    are_numbers = column.content == "numbers" and not any(" " in cell for cell in column.filled)
+    if are_numbers and not phrases.are_digit_codes(column.counts):
+        return doubts.doubted(verdict, doubts.OF_NUMBERED_CLASSES, column)
+    return doubts.doubted(verdict, doubts.OF_CLASSES, column)
+
+
 def _class_or_tags(column: Profile, why: str) -> Verdict:
-    if column.sort == "numbers" and not any(" " in cell for cell in column.filled):
-        if column.counts.keys() in ({"-1", "1"}, {"-1", "+1"}):
-            doubt = "holds -1 and 1, and no class has the number -1"
-            return Verdict("label", why, doubt, "attributes")
-        if not phrases.are_digit_codes(column.counts):
-            return Verdict("label", why)
-    return _several(column) or doubts.doubted(
-        Verdict("label", why), doubts.OF_CLASSES, column.counts
-    )
+    return _several(column) or _doubted_class(column, Verdict("label", why))
 
 
 def _several(column: Profile) -> Verdict | None:
     """If a cell holds more than one class."""
-    if column.sort == "lists" and column.length > 1 and column.share(_is_multi_hot) == 1:
+    if column.content == "lists" and column.length > 1 and column.share(_is_multi_hot) == 1:
         return Verdict("attributes", "each cell has as many flags")
-    if _holds_measures(column):
+    if _holds_measures(column) and column.length:
         return _measures(column)
-    if column.share(notation.is_list) == 1:
-        doubt = _FRACTIONS if _has_fractions(notation.tags(column.filled)) else ""
-        return Verdict("tags", "its cells are lists", doubt, "text")
-    is_combined = column.sort == "lists" or "tag" in column.words and " " in "".join(column.counts)
+    if _holds_measures(column) or column.share(notation.is_list) == 1:
+        doubt = "holds lists with fractions, and each number is read as a tag"
+        has_fractions = _holds_measures(column) or _has_fractions(notation.tags(column.filled))
+        return Verdict("tags", "its cells are lists", doubt if has_fractions else "", "text")
+    is_combined = (
+        column.content == "lists" or "tag" in column.words and " " in "".join(column.counts)
+    )
     if names.is_plural(column.name) and (is_combined or phrases.are_tags(column.counts, True)):
         doubt = "seems to hold several names in a cell, and is read as tags"
         return Verdict("tags", "its cells combine names", doubt, "label")
@@ -148,7 +163,7 @@ def _listed_numbers(cell: str) -> list[float]:
 def _holds_measures(column: Profile) -> bool:
     """Lists with fractions, such as soft labels or an embedding."""
     lists = (notation.numbers_in(cell) or () for cell in column.filled)
-    return column.sort == "lists" and _has_fractions(lists)
+    return column.content == "lists" and _has_fractions(lists)
 
 
 def _has_fractions(lists: Iterable[Sequence[str]]) -> bool:
@@ -157,8 +172,6 @@ def _has_fractions(lists: Iterable[Sequence[str]]) -> bool:
 
 
 def _measures(column: Profile) -> Verdict:
-    if not column.length:
-        return Verdict("tags", "its cells are lists", _FRACTIONS, "text")
     if all(abs(sum(_listed_numbers(cell)) - 1) < 0.02 for cell in column.filled):
         return Verdict("values", "each cell's numbers add up to 1")
     doubt = "holds lists with fractions, and is read as numbers that no op moves"
@@ -180,7 +193,8 @@ def guess_only_text(column: Profile) -> Verdict:
         return Verdict(
             "label", "its cells repeat", "is read as classes, as its cells repeat", "text"
         )
-    if not column.name or _holds_measures(column) or not phrases.are_sentences(column.counts, 4):
+    are_lists = _holds_measures(column) or column.share(notation.is_list) == 1
+    if not column.name or are_lists or not phrases.are_sentences(column.counts, 4):
         verdict = _class_or_tags(column, "it is the only label")
     else:
         verdict = Verdict("text", "its cells are sentences", "is read as a text", "label")

@@ -9,6 +9,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_server.sources import positions, shapes
 from loader_server.sources.roles import unnamed
 from loader_server.sources.roles.evidence import Profile, Verdict, Verdicts
+from loader_server.sources.table import Unclear
 
 # A role and a name for each number.
 _Columns = list[tuple[str, str]]
@@ -89,9 +90,9 @@ def detect(numbers: Sequence[Profile], where: str) -> tuple[str, str, str]:
         if holds(values):
             return layout, why, ""
     if count % 2 or count == 4:
-        raise unnamed.unclear(unnamed.guess(numbers, 0), where)
+        raise unnamed.unclear(unnamed.guess(numbers, 0), where, may_be_points=count == 4)
     if _reads_better_by_axis(values):
-        raise LoaderError(
+        raise Unclear(
             f"{where}: these look like all x and then all y. Pass --format mtfl for five such "
             "points that count from 1, add a header row (x1, x2, ..., y1, y2, ...), or pass "
             "--format points if they are x y pairs. If they hold more than points, give their "

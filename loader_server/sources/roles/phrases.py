@@ -38,7 +38,7 @@ def are_digit_codes(counts: Counter[str]) -> bool:
     """`0122` beside `7199`, which are too far apart for numbers of classes with zeros in front."""
     if not are_unique(counts) or not all(re.fullmatch("[0-9]{1,40}", cell) for cell in counts):
         return False
-    has_zeros = any(cell[1:] and cell[0] == "0" for cell in counts)
+    has_zeros = any(map(notation.has_leading_zero, counts))
     return has_zeros and max(map(int, counts)) > 10 * len(counts)
 
 
@@ -76,7 +76,7 @@ def _names_recur(cells: list[list[str]], is_plural: bool) -> bool:
 
 
 def _words_of(names: list[str]) -> list[list[str]]:
-    """None unless each name has several."""
+    """Empty unless each name has several."""
     rows = [re.split(r"[\s,;]+", name) for name in names[:_LOOKED_AT]]
     return rows if min(map(len, rows), default=0) > 1 else []
 

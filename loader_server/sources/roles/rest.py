@@ -1,5 +1,6 @@
 """The columns that are no file, no geometry, no class and no split."""
 
+import re
 from collections.abc import Sequence
 
 from loader_server.fields.table import RESERVED
@@ -16,15 +17,18 @@ from loader_server.sources.roles.evidence import (
 from loader_server.sources.roles.geometry import role_for
 from loader_server.sources.rows import notation
 
+# As pandas calls a column without a name.
+_UNNAMED = re.compile(r"(unnamed[\W\d_]*(level[\W\d_]*)?)?", re.IGNORECASE)
+
 
 def guess(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
     """Text that release 1 ignored stays out of batches."""
-    is_unnamed = not column.name or "unnamed" in column.words
-    if column.sort == "numbers":
+    is_unnamed = bool(_UNNAMED.fullmatch(column.name))
+    if column.content == "numbers":
         return _numbers(column, is_unnamed)
     if is_unnamed:
         return Verdict("skip", "it has no name")
-    if column.sort == "nothing":
+    if column.content == "nothing":
         is_field = not names.says_only(column.name, "id") and column.name not in RESERVED
         return Verdict(OPTIONAL_TEXT if is_field else "skip", "it is empty")
     if column.share(notation.is_truth) == 1:
@@ -46,7 +50,7 @@ def guess_objects(free: Sequence[Profile], is_alone: bool) -> Verdicts:
             "skip" if column.name in RESERVED else OPTIONAL_TEXT,
             "it holds objects",
             doubt,
-            role_for(column.length if column.sort == "lists" else 0, "text"),
+            role_for(column.length if column.content == "lists" else 0, "text"),
         )
         for column in free
         if is_alone or {"label", "target", "box"} & {*column.words} or names.is_plural(column.name)
@@ -56,7 +60,7 @@ def guess_objects(free: Sequence[Profile], is_alone: bool) -> Verdicts:
 
 def guess_beside_flags(column: Profile) -> Verdict:
     """A column without a name, where `--column` speaks of others and not of this one."""
-    if column.sort == "numbers":
+    if column.content == "numbers":
         doubt = "has no name, and is read as numbers that no op moves"
         return Verdict(NUMBERS, "its cells are numbers", doubt, "landmarks")
     return Verdict(OPTIONAL_TEXT, "it holds text", "holds text, and is in no batch", "label")
@@ -66,8 +70,6 @@ def _numbers(column: Profile, is_unnamed: bool) -> Verdict:
     key = names.key_of(column.name)
     if is_unnamed or key in ("id", "index"):
         return Verdict(ID, "it only numbers the rows")
-    if key == "box_size":
-        return Verdict("skip", "HRNet's scale says the same")
-    if column.is_text_of_digits and any(cell[1:] and cell[0] == "0" for cell in column.filled):
+    if column.is_text_of_digits and any(map(notation.has_leading_zero, column.filled)):
         return Verdict("text", "its name says so, and its digits start with zeros")
     return doubts.doubted(Verdict(NUMBERS, "its cells are numbers"), doubts.OF_NUMBERS, column)

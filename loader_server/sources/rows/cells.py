@@ -2,16 +2,20 @@
 
 import contextlib
 import csv
-import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from loader_client.protocol import limits
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 # The default would refuse a long text in quotes.
 csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 BLANKS = " "
+MARKS = ("\t", ";", ",", "|")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?[\d.]*\d(,\d+)?([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _BETWEEN_NUMBERS = re.compile(r"[\s,;|]+")
@@ -20,10 +24,10 @@ _BETWEEN_NUMBERS = re.compile(r"[\s,;|]+")
 def delimiter_of(row: str) -> str:
     """A tab, semicolon, comma or bar outside of quotes, or else `BLANKS`."""
     outside = "".join(row.strip().split('"')[::2])
-    return next((mark for mark in "\t;,|" if mark in outside), BLANKS)
+    return next((mark for mark in MARKS if mark in outside), BLANKS)
 
 
-def _reader(lines: Iterable[str], delimiter: str, quote: str, strict: bool) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str, quote: str, strict: bool) -> "Reader":
     return csv.reader(
         lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict
     )
@@ -36,7 +40,7 @@ def split(row: str, delimiter: str, quote: str = '"') -> list[str]:
     row = row.strip().replace("\t", BLANKS) if delimiter == BLANKS else row
     try:
         # Most programs write tabs without any quoting, so quotes that break CSV's rules are text.
-        cells = next(_reader([row], delimiter, quote, strict=delimiter == "\t"))
+        cells: list[str] = next(_reader([row], delimiter, quote, strict=delimiter == "\t"))
     except csv.Error:
         cells = row.split(delimiter)
     return [cell.strip() for cell in cells]
@@ -52,13 +56,13 @@ def unquoted(cell: str) -> str:
 
 def record_at(lines: list[str], at: int) -> tuple[list[str], int]:
     """If CSV's strict rules take this line on to further ones: its cells, and how many lines."""
-    for delimiter in "\t;,| ":
-        taken = itertools.count()
-        following = (lines[at + next(taken)] + "\n" for _ in range(at, len(lines)))
+    for delimiter in (*MARKS, BLANKS) if delimiter_of(lines[at]) == BLANKS else MARKS:
+        following = (lines[row] + "\n" for row in range(at, len(lines)))
+        reader = _reader(following, delimiter, '"', strict=True)
         with contextlib.suppress(csv.Error):
-            cells, count = next(_reader(following, delimiter, '"', strict=True)), next(taken)
-            if count > 1 and (delimiter != BLANKS or delimiter_of(lines[at]) == BLANKS):
-                return cells, count
+            cells = next(reader)
+            if reader.line_num > 1:
+                return cells, reader.line_num
     return [], 1
 
 

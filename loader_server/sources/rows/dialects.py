@@ -103,7 +103,10 @@ def _delimiter(listing: Listing) -> str:
     def beside_path(row: str) -> str:
         ending = IMAGE_END.search(row)
         follows = row[ending.end() :].lstrip("\"'") if ending else ""
-        return cells.delimiter_of(f"a{follows.lstrip(BLANKS)[:1]}a" if follows else row)
+        if not follows:
+            return cells.delimiter_of(row)
+        mark = follows.lstrip(BLANKS)[:1]
+        return mark if mark in cells.MARKS else BLANKS
 
     return Counter(map(beside_path, listing.probe)).most_common(1)[0][0]
 

@@ -1,14 +1,17 @@
 """Which of the rows above the samples name the columns, and which are titles or units."""
 
 import itertools
+import re
+import string
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loader_server.sources.roles.column_names import is_known, names_path
+from loader_server.sources.roles.column_names import is_known, names_path, says_only, words
+from loader_server.sources.roles.vocabulary import FILE_WORDS
 from loader_server.sources.rows import cells, notation
 from loader_server.sources.rows.dialects import Dialect, dialect_under
-from loader_server.sources.rows.listing import IMAGE_END, Listing, Row
+from loader_server.sources.rows.listing import IMAGE_END, Listing, Row, bare
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,26 @@ class Header:
     samples: list[Row] = field(default_factory=list)
     units: list[str] = field(default_factory=list)
 
+    @property
+    def is_sure(self) -> bool:
+        """Otherwise it could be a title."""
+        if self.is_counted or any(map(is_known, self.names)):
+            return True
+        starts_with_id = not self.names[0] or words(self.names[0])[-1:] == ("id",)
+        names_files = any(says_only(name.rstrip(string.digits), *FILE_WORDS) for name in self.names)
+        return self.dialect.delimiter != cells.BLANKS and (starts_with_id or names_files)
+
 
 def find_header(listing: Listing, is_expected: Callable[[str], bool]) -> Header | None:
     """The row with the most names that we know, or that a flag expects."""
-    is_counted = any(row.strip(",; \t").isdigit() for _, row in listing.preamble)
+    is_counted = any(bare(row).isdigit() for _, row in listing.preamble)
 
     rows = dict([*listing.preamble, *_commented(listing)])
 
     def rank(header: Header) -> tuple[int, ...]:
         known = sum(is_known(name) or is_expected(name) for name in header.names)
         # Among equals, a row with gaps holds units or groups, and one with blanks is a title.
-        is_title = cells.delimiter_of(rows[header.line].strip(",; \t")) == cells.BLANKS
+        is_title = cells.delimiter_of(bare(rows[header.line])) == cells.BLANKS
         place = header.line if is_title else -header.line
         return known, not is_title, sum(map(bool, header.names)), place
 
@@ -51,6 +63,18 @@ def find_header(listing: Listing, is_expected: Callable[[str], bool]) -> Header 
     samples = [row for row in below if not _is_units(header.dialect, row[1], listing)]
     units = next((header.dialect.names(row[1]) for row in below if row not in samples), [])
     return Header(header.line, names, header.dialect, is_counted, samples, units)
+
+
+def only_counts(row: str) -> bool:
+    """The samples, as CelebA's first line does, or the columns, as pandas' header does."""
+    return bare(row).isdigit() or notation.counts_up(cells.filled(row))
+
+
+def seems_title(row: str, listing: Listing) -> bool:
+    parts = cells.filled(row) or [""]
+    is_wordy = cells.delimiter_of(bare(row)) == cells.BLANKS
+    is_file = re.search(r"\w\.[a-zA-Z]\w+$", parts[0]) or listing.root.knows(parts[0])
+    return is_wordy and not is_file and sum(map(is_known, parts)) < len(parts) / 2
 
 
 def _commented(listing: Listing) -> list[Row]:
@@ -98,8 +122,7 @@ def _are_plausible(names: list[str]) -> bool:
 
 def _may_be_names(names: list[str]) -> bool:
     numbers = list(filter(notation.is_number, names))
-    # pandas numbers the columns that have no names.
-    is_numbered = len(numbers) == len(names) - 1 and numbers[:2] in (["0", "1"], ["1", "2"])
+    is_numbered = len(numbers) == len(names) - 1 and notation.counts_up(numbers)
     return bool(names) and (not numbers or not is_numbered and any(map(is_known, names)))
 
 

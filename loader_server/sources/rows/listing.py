@@ -163,13 +163,16 @@ def _first_sample(rows: list[Row]) -> int:
             return at
         if _are_names(first, others):
             if not has_endings and not any(map(notation.is_number, numbers[:1])):
-                # A row without numbers may hold units.
-                below = [_has_number(cells.filled(each)) for each in texts[at + 1 : at + 3]]
-                return at + 1 + (below == [False, True])
+                return at + (2 if _starts_with_units(texts[at + 1 :]) else 1)
         elif _are_values(numbers, may_count_columns=has_endings or not first):
             return at
     # No name has a known ending, so only a row without any number can stand above the samples.
     return next((at for at, row in enumerate(texts[:3]) if _has_number(cells.filled(row)[1:])), 0)
+
+
+def _starts_with_units(rows: list[str]) -> bool:
+    """A row without numbers, above one that has some."""
+    return [_has_number(cells.filled(row)) for row in rows[:2]] == [False, True]
 
 
 def _has_number(row: list[str]) -> bool:
@@ -185,9 +188,8 @@ def _are_names(first: str, others: list[str]) -> bool:
 
 def _are_values(row: list[str], may_count_columns: bool) -> bool:
     """Several numbers, unless they count up as a header's do."""
-    count = len(row)
-    counts_up = row[-2:] in ([str(count - 2), str(count - 1)], [str(count - 1), str(count)])
-    return count > 1 and all(map(notation.is_number, row)) and not (counts_up and may_count_columns)
+    is_header = may_count_columns and notation.counts_up(row)
+    return len(row) > 1 and all(map(notation.is_number, row)) and not is_header
 
 
 def _without_strays(

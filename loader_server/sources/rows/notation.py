@@ -1,5 +1,8 @@
 """What one cell holds, as people write it: a number, true or false, nothing, or several values."""
 
+import ast
+import contextlib
+import json
 import math
 import re
 import unicodedata
@@ -116,8 +119,27 @@ def tags(cells: Sequence[str], known: Iterable[str] = ()) -> list[list[str]]:
         cell = unicodedata.normalize("NFC", cell)
         inner = cell[1:-1] if is_list(cell) else cell
         if is_list(cell) and not _QUOTED.sub("", inner).strip(", \n"):
-            parts = [each[1:-1] for each in _QUOTED.findall(inner)]
+            parts = list(map(_string, _QUOTED.findall(inner)))
         else:
             parts = _TAG_MARKS.split(inner) if has_marks else inner.split()
         found.append([name for part in parts if (name := unquoted(part))])
     return found
+
+
+def _string(literal: str) -> str:
+    """As JSON or Python has written it. numpy leaves out the commas, so a list is not parsed."""
+    if "\\" in literal:
+        with contextlib.suppress(ValueError, SyntaxError):
+            text = json.loads(literal) if literal[0] == '"' else ast.literal_eval(literal)
+            return unicodedata.normalize("NFC", text.encode().decode())
+    return literal[1:-1]
+
+
+def counts_up(cells: Sequence[str]) -> bool:
+    """From 0 or from 1, as pandas calls the columns that have no names."""
+    counted = ([str(first + at) for at in range(len(cells))] for first in (0, 1))
+    return len(cells) > 1 and list(cells) in counted
+
+
+def has_leading_zero(cell: str) -> bool:
+    return len(cell) > 1 and cell[0] == "0"

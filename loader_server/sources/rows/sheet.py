@@ -24,7 +24,7 @@ class Sheet:
         probe: For each column, its cells in rows from all over the sheet that have its width.
         units: What a row below the header says of each column, by index.
         files: The columns that hold files themselves, by index. None if cells can only name files.
-        delimiter: What stood between the cells, or "" if no text was split.
+        delimiter: What stood between the cells, or "" if no one mark did.
     """
 
     def __init__(
@@ -68,13 +68,18 @@ class Sheet:
     def where(self) -> str:
         return location(self.file, self.line)
 
+    @property
+    def opening(self) -> str:
+        """Where its names stand, or else its first row."""
+        return self.where if self.has_names else location(self.file, int(self.lines[0]))
+
     def column(self, at: int) -> list[str]:
         """All its cells. A short row's are empty."""
         return [cell for packed in self._packed[at] for cell in msgspec.msgpack.decode(packed)]
 
 
-def numbered(count: int, first: int = 1) -> list[str]:
-    return [str(number) for number in range(first, first + count)]
+def numbered(count: int) -> list[str]:
+    return [str(number) for number in range(1, count + 1)]
 
 
 def usual_width(rows: Sequence[list[str]]) -> int:

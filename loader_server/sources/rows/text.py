@@ -52,9 +52,17 @@ def decode(data: bytes, path: str, encoding: str | None = None) -> Text:
         "include_encodings": _ENCODINGS,
         "compat_names": False,
     }
+    errors = "replace" if encoding in (None, WINDOWS) else "strict"
     encoding = encoding or chardet.detect(data, **options)["encoding"] or "utf-8"
-    # Files that were put end to end keep their marks.
-    content = data.decode(encoding, "replace").replace("\ufeff", "")
+    try:
+        # Files that were put end to end keep their marks.
+        content = data.decode(encoding, errors).replace("\ufeff", "")
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise LoaderError(
+            f"{location(path, line)}: this is not {printable(encoding)}. Give --assume encoding "
+            "another name, or save the file as UTF-8 and leave that flag out."
+        ) from None
     if (at := content.find("\0")) >= 0:
         line = content.count("\n", 0, at) + 1
         raise LoaderError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_client.protocol.urls import DATASET
 from loader_server.sources import classes, field_limits, pixel_fields, positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.columns.fill import read_columns
@@ -101,7 +102,8 @@ def first(
     decision = roles.decide_roles(sheet, header, overrides)
     labels = [column.name for column in decision.having("label")]
     own_names = next(filter(None, map(header.class_names.get, labels)), [])
-    given = dict(asked.spec.assumptions(like).given)
+    assumed = asked.spec.assumptions(like)
+    given = {**assumed.inherited, **assumed.given}
     pattern = Pattern(names, decision.columns, "told", own_names, given)
     table, reader, pattern = _read(asked, pattern, shard, header, batch, is_first=True)
     if not len(table):
@@ -156,7 +158,7 @@ def _read(
     is_first: bool = False,
 ) -> tuple[Table, Carried, Pattern]:
     usable, problems = _usable(shard, batch, pattern.columns)
-    reader, overrides = Carried({}, {}), asked.spec.overrides(asked.like)
+    reader = Carried({}, {})
     table = Table(shard.path, asked.format, np.zeros(0, np.int64), [])
     if usable:
         table = _table(asked, pattern, _sheet(shard, usable, pattern.names), header, usable)
@@ -167,12 +169,21 @@ def _read(
             pattern = dataclasses.replace(pattern, classes="numbers" if are_numbers else "names")
         table = _with_labels(table, asked, pattern)
     if len(table) and asked.like:
-        table = conform(table, asked.like, overrides.by_name([pattern.names]))
+        table = _conformed(table, asked, asked.like, pattern)
     if len(table):
         table = _with_files(table, usable, pattern.columns, reader)
     if table.splits is None and shard.split >= 0:
         table.splits = np.full(len(table), shard.split)
     return table, reader, pattern
+
+
+def _conformed(table: Table, asked: Asked, like: Reading, pattern: Pattern) -> Table:
+    table = conform(table, like, asked.spec.overrides(like).by_name([pattern.names]))
+    if asked.spec.format:
+        table.confirm_format()
+    elif asked.format == DATASET:  # No --format names it.
+        table.notes, table.doubts = table.notes + [each.text for each in table.doubts], []
+    return table
 
 
 def _table(
@@ -186,7 +197,7 @@ def _table(
     columns = [dataclasses.replace(x, role="skip") if x in named else x for x in pattern.columns]
     overrides, assumed = asked.spec.overrides(asked.like), Assumptions(pattern.assumed)
     table = read_columns(
-        sheet, Decision(columns, None, False, []), asked.format, overrides, assumed
+        sheet, Decision(columns, None, False, {}), asked.format, overrides, assumed
     )
     for column in named:
         table = tags.add(table, samples, column.name, header.class_names[column.name])

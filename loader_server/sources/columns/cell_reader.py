@@ -17,7 +17,7 @@ from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.table import location
 
 
-class Values:
+class CellReader:
     """`faults` has a cause and a message for each bad row. The first that is found stays."""
 
     def __init__(self, sheet: Sheet, columns: Sequence[Column], assumed: Assumptions) -> None:
@@ -25,17 +25,13 @@ class Values:
         self.faults: dict[int, tuple[str, str]] = {}
         # The decimal marks that each column is sure to have.
         self._marks = {
-            column.at: {
-                marks[0]
-                for cell in set(sheet.probe[column.at][:200])
-                if len(marks := notation.decimal_marks(cell)) == 1
-            }
+            column.at: _sure_marks(sheet.probe[column.at][:200])
             for column in columns
             if column.holds_numbers
         }
         self._all_marks = {mark for marks in self._marks.values() for mark in marks}
 
-    def apart(self) -> "Values":
+    def apart(self) -> "CellReader":
         """The same cells, with faults of their own."""
         other = copy.copy(self)
         other.faults = {}
@@ -60,7 +56,7 @@ class Values:
         return [spelled[cell] for cell in cells]
 
     def _guess_mark(self, column: Column, cells: list[str]) -> str:
-        sure = {marks[0] for cell in set(cells) if len(marks := notation.decimal_marks(cell)) == 1}
+        sure = _sure_marks(cells)
         row = next((row for row, cell in enumerate(cells) if notation.is_unclear(cell)), None)
         if len(sure) == 1 or row is None:
             return min(sure, default="point")
@@ -145,12 +141,17 @@ class Values:
         fill = whole_blank(blank) or 0
         return np.array([fill if each is None else each for each in wholes], np.int64)
 
-    def words(self, column: Column) -> list[str]:
+    def filled(self, column: Column) -> list[str]:
         """Its cells, none of which may be empty."""
         cells = self.plain(column) if column.holds_numbers else self.sheet.column(column.at)
-        is_empty = np.array([not cell for cell in cells])
-        self.fault(is_empty, "bad field", f"column {column.at + 1} is empty. Correct it.")
+        if not all(cells):
+            message = f"it has no {column.role} in column {column.at + 1}. Write it there."
+            self.fault([not cell for cell in cells], "bad field", message)
         return cells
+
+
+def _sure_marks(cells: list[str]) -> set[str]:
+    return {marks[0] for marks in map(notation.decimal_marks, set(cells)) if len(marks) == 1}
 
 
 def whole_blank(blank: Decimal | None) -> int | None:
