@@ -2,6 +2,9 @@
 
 import dataclasses
 import re
+from operator import itemgetter
+
+import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
@@ -25,9 +28,9 @@ _PATH = Verdict(IMAGE, "it is the first")
 _SECOND = Verdict(SECOND, "it is a second path")
 # The formats whose rows have no delimiter of their own: how each is split, and its paths.
 _PLAIN = {
-    "class": (plain.split_class, 2, {0: _PATH}),
-    "images": (plain.split_image, 1, {0: _PATH}),
-    "pairs": (plain.split_pair, 2, {0: _PATH, 1: _SECOND}),
+    "class": (plain.split_classes, 2, {0: _PATH}),
+    "images": (plain.split_images, 1, {0: _PATH}),
+    "pairs": (plain.split_pairs, 2, {0: _PATH, 1: _SECOND}),
 }
 # The label files of `sibling` are read once the paths are resolved.
 _READ_AS: dict[str | None, str | None] = {"sibling": "images", "celeba": "class", "csv": None}
@@ -79,8 +82,8 @@ def _format_of(like: Reading) -> str | None:
 def _read_plain(request: Request, listing: Listing, name: str) -> Table:
     """No flag gives these columns a role, so `--format` settles their doubts."""
     split, width, paths = _PLAIN[name]
-    rows = (split(row, listing.root) for _, row in listing.rows)
-    lines = [line for line, _ in listing.rows]
+    lines = np.fromiter(map(itemgetter(0), listing.rows), np.int64)
+    rows = split(map(itemgetter(1), listing.rows), listing.root)
     sheet = Sheet(listing.file, 0, numbered(width), rows, lines)
     overrides = Overrides(knows_classes=request.overrides.knows_classes)
     decision = decide(sheet, overrides, listing.root, request.wanted, paths)

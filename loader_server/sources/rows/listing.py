@@ -70,10 +70,11 @@ def read_rows(file: str, root: Root, assumed: Assumptions) -> tuple[list[Row], l
     """The rows that hold anything, and the comments."""
     rows, comments = [], []
     for row in _records(_read_lines(file, assumed)):
-        opening = row[1].lstrip()[:1]
-        if opening == "#" and not _is_sample(row[1], root, assumed):
+        if row[1][:1].isalnum():  # As nearly all do.
+            rows.append(row)
+        elif row[1].lstrip()[:1] == "#" and not _is_sample(row[1], root, assumed):
             comments.append(row)
-        elif opening.isalnum() or not text.is_empty(row[1]):
+        elif not text.is_empty(row[1]):
             rows.append(row)
     if not rows:
         raise LoaderError(f"{printable(file)} lists no samples. It needs one on each line.")
@@ -260,3 +261,8 @@ def bare(rest: str) -> str:
 
 def clean_path(path: str) -> str:
     return path.strip().replace("\\", "/")
+
+
+def clean_paths(paths: list[str]) -> list[str]:
+    """`clean_path` of each, without a million calls."""
+    return [path.strip().replace("\\", "/") for path in paths]

@@ -1,8 +1,10 @@
 """Rows of cells under names or numbers: what a list or JSON Lines holds, before any role."""
 
+import array
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,11 +12,15 @@ import numpy as np
 from loader_server.sources.rows import cells
 from loader_server.sources.table import location
 
-_ROWS_AT_ONCE, _PROBE = 4096, 1000
+# So few rows never set off the garbage collector, which would walk the whole list each time.
+ROWS_AT_ONCE = 256
+_PROBE = 1000
 
 
 class Sheet:
     """Columns are kept packed, as strings for all cells would take ten times the file's size.
+
+    A path and its class are not, as a table keeps those very strings.
 
     Attributes:
         line: That of the header, or 0.
@@ -33,7 +39,7 @@ class Sheet:
         line: int,
         names: list[str],
         rows: Iterable[Sequence[str]],
-        lines: Sequence[int],
+        lines: Sequence[int] | np.ndarray,
         delimiter: str = "",
         has_names: bool = False,
     ) -> None:
@@ -41,25 +47,29 @@ class Sheet:
         self.has_names = has_names or bool(line)
         self.units: dict[int, str] = {}
         self.files: set[int] | None = None
-        self.lines = np.array(lines, np.int64)
-        self._packed: list[list[bytes]] = [[] for _ in names]
+        self.lines = np.asarray(lines, np.int64)
+        self._cells: list[list[Any]] = [[] for _ in names]
+        self._is_packed = len(names) > 2
         self.probe: list[list[str]] = [[] for _ in names]
-        width, widths, rows = len(names), [], iter(rows)
-        step = len(lines) // _PROBE + 1
-        while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            own = [
-                len(row) if len(row) <= width else max(len(cells.trimmed(list(row))), width)
-                for row in chunk
-            ]
-            widths += own
+        widths = array.array("i")
+        rows, step = iter(rows), len(lines) // _PROBE + 1
+        while chunk := list(itertools.islice(rows, ROWS_AT_ONCE)):
+            widths.extend(self._add(chunk, range(-len(widths) % step, len(chunk), step)))
+        self.widths = np.asarray(widths)
+
+    def _add(self, chunk: list[Sequence[str]], probed: Sequence[int]) -> list[int]:
+        """Returns the rows' widths."""
+        width, widths = len(self.names), list(map(len, chunk))
+        if set(widths) != {width}:
+            widths = [_width(row, width) for row in chunk]
             # A row of another width may be shifted, so it is no evidence while there are others.
-            usual = Counter(own).most_common(1)[0][0]
-            probed = [at for at in range(0, len(chunk), step) if own[at] in (usual, width)]
-            columns = itertools.zip_longest(names, *chunk, fillvalue="")
-            for packed, probe, (_, *column) in zip(self._packed, self.probe, columns, strict=False):
-                packed.append(msgspec.msgpack.encode(column))
-                probe += [column[at] for at in probed]
-        self.widths = np.array(widths, np.int64)
+            usual = Counter(widths).most_common(1)[0][0]
+            probed = [at for at in probed if widths[at] in (usual, width)]
+        columns = itertools.zip_longest(self.names, *chunk, fillvalue="")
+        for kept, probe, (_, *column) in zip(self._cells, self.probe, columns, strict=False):
+            kept += [msgspec.msgpack.encode(column)] if self._is_packed else column
+            probe += [column[at] for at in probed]
+        return widths
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -74,8 +84,14 @@ class Sheet:
         return self.where if self.has_names else location(self.file, int(self.lines[0]))
 
     def column(self, at: int) -> list[str]:
-        """All its cells. A short row's are empty."""
-        return [cell for packed in self._packed[at] for cell in msgspec.msgpack.decode(packed)]
+        """All its cells, not to be changed. A short row's are empty."""
+        if not self._is_packed:
+            return self._cells[at]
+        return list(itertools.chain.from_iterable(map(msgspec.msgpack.decode, self._cells[at])))
+
+
+def _width(row: Sequence[str], usual: int) -> int:
+    return len(row) if len(row) <= usual else max(len(cells.trimmed(list(row))), usual)
 
 
 def numbered(count: int) -> list[str]:
