@@ -48,6 +48,7 @@ class Pixels:
 
     image_sizes: dict[str, list[int]]
     landmark_scheme: str | None
+    mirror_hint: str
     mask_values: str | None
     encoding: str
     max_side: int
@@ -128,15 +129,17 @@ class Report:
         picks = {"smallest": ranked[0], "median": ranked[len(ranked) // 2], "largest": ranked[-1]}
         self.schema = Schema(described.schema)
         _, *others = (kind.mask_value(each) for each, kind in having(self.schema, PixelKind))
+        mirror = described.mirror
         self.pixels = Pixels(
             image_sizes={name: sizes[at].tolist() for name, at in picks.items()},
-            landmark_scheme=described.mirror.scheme,
+            landmark_scheme=mirror.scheme,
+            mirror_hint="" if mirror.scheme else mirror.note,
             mask_values=", ".join(others) or None,
             encoding=described.settings.encoding,
             max_side=described.settings.max_side,
             store_bytes=store_bytes,
             fingerprint=described.fingerprint,
-            warnings=described.notes + [described.mirror.note] * bool(described.mirror.note),
+            warnings=described.notes + [mirror.note] * bool(mirror.scheme and mirror.note),
         )
 
     def as_json(self) -> dict[str, object]:
@@ -163,6 +166,7 @@ class Report:
             shrunk = f", at most {pixels.max_side} px" if pixels.max_side else ""
             rows += [
                 ("Mirror", pixels.landmark_scheme or unknown),
+                ("Mirror hint", pixels.mirror_hint),
                 ("Mask values", pixels.mask_values or ""),
                 ("Image areas", ", ".join(sizes)),
                 ("Store", f"{megabytes(pixels.store_bytes)}, {pixels.encoding}{shrunk}"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
+from loader_server.sources import stray_classes
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import yolo_yaml
 from loader_server.sources.folders import walk
@@ -25,7 +26,6 @@ from loader_server.sources.storage import tree
 from loader_server.sources.table import NAMED_NUMBERS, Table, location
 from loader_server.sources.watch import Watch
 
-_NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 _NOT_WHOLE = "is not a whole number, as the other classes are"
 
 
@@ -78,7 +78,8 @@ def _from_written(table: Table, told: list[str]) -> Table:
     else:
         known = known or sorted(counts)
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
-        doubts = doubtful_names(table.file, known)
+        doubts = stray_classes.by_names(table.file, known)
+        doubts = doubts or stray_classes.by_counts(table, written, counts)
     table.notes += [] if told else doubts
     return _numbered(table, written, known, numbers, f"{advice}. Correct it.")
 
@@ -197,22 +198,6 @@ def _numbered(
     unknown = ((row, name) for row, name in enumerate(written) if name not in numbers)
     faults = {row: f"the class '{name}' {advice}" for row, name in unknown}
     return table.without("unknown class", faults)
-
-
-def doubtful_names(file: str, names: list[str]) -> list[str]:
-    advice = "Pass --classes with a file of the names that are classes, or correct the others."
-    seen: dict[str, str] = {}
-    for name in names:
-        if name.lower() in _NO_CLASS:
-            return [f"{printable(file)}: '{name}' may mean no class, and is read as one. {advice}"]
-        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
-        if len(plain) > 1 and seen.setdefault(plain, name) != name:
-            pair = f"'{printable(seen[plain], 60)}' and '{printable(name, 60)}'"
-            return [
-                f"{printable(file)}: {pair} are two classes. If they are one, spell them alike. "
-                "Otherwise pass --classes with a file of all the names."
-            ]
-    return []
 
 
 def read_class_names(source: str, watch: Watch) -> list[str]:

@@ -144,3 +144,10 @@ def test_check_explains_each_column_and_gives_flags_that_keep_the_reading(tmp_pa
     told = json.loads(run("check", "--list", file, "--json", *flags).stdout)
     assert [each["role"] for each in told["columns"]] == ["image", "split", *["landmarks"] * 2]
     assert told["first_sample"]["landmarks"] == [[40, 15]] and not told["warnings"]
+
+
+def test_pairs_that_check_suggests_are_a_hint_and_no_warning(tmp_path):
+    Image.new("RGB", (100, 80)).save(tmp_path / "a.png")
+    (file := tmp_path / "train.txt").write_text("a.png 20 30 80 30 50 70\n")
+    report = json.loads(run("check", "--list", file, "--json").stdout)
+    assert report["mirror_hint"].endswith("pairs: 0-1.") and not report["warnings"]

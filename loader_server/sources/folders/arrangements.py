@@ -142,6 +142,12 @@ def _paired(root: str, found: Pairs, has_splits: bool) -> Table:
             f"{listed(unread)} is not read.",
             AS_A_LIST,
         )
+    if further := found.further:
+        table.doubt(
+            f"{printable(root)}: an image has one second file, and others are not "
+            f"read, such as {printable(further[0])} ({len(further)} in all).",
+            "join each image's masks in one file",
+        )
     fault = f"no file of its name is called '{name}', to make a pair."
     lone = (row for row, second in enumerate(seconds) if not second)
     return table.without("missing file", dict.fromkeys(lone, fault))

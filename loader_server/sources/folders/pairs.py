@@ -18,6 +18,7 @@ from loader_server.sources.roots import stem_of
 from loader_server.sources.splits import SPLIT_WORD, split_in
 
 _PARTS = re.compile(r"\d+|[^\W\d_]+")
+_COUNTED = re.compile(r"[-_. ]\(?\d+\)?$")
 # More folders than these, with none that is called masks, are classes.
 _FEW = 3
 
@@ -43,6 +44,14 @@ class Pairs:
     @property
     def count(self) -> int:
         return len(set(self.of.values()) - {None})
+
+    @property
+    def further(self) -> list[str]:
+        """Second files in no pair that are called after one in a pair, as `7_mask_1` is."""
+        paired = set(filter(None, self.of.values()))
+        stems = set(map(stem_of, paired))
+        lone = (path for path in self.seconds if path not in paired)
+        return [path for path in lone if _COUNTED.sub("", stem_of(path)) in stems]
 
     @property
     def is_sure(self) -> bool:

@@ -48,6 +48,8 @@ _BOXES = (
     ("x1 y1 w h", "xywh", "x2"),
     ("x0 y0 x1 y1", "xyxy", "x2"),
     ("x1 y1 x2 y2", "xyxy", "x0 x3"),
+    ("x y x1 y1", "xyxy", "x0 x2"),
+    ("x y x2 y2", "xyxy", "x1 x3"),
     ("scale cw ch", HRNET, ""),
 )
 

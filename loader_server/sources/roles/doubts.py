@@ -63,6 +63,12 @@ OF_CLASSES = [
     ),
 ]
 
+
+def _are_dotted_codes(column: Profile) -> bool:
+    codes = [cell for cell in column.counts if re.fullmatch(r"\d+\.\d+", cell)]
+    return len(codes) == len(column.counts) > len(set(map(float, codes)))
+
+
 _SPACED = "has blanks between its digits, and each cell is read as one number"
 OF_NUMBERS = [
     Sign(lambda c: c.has_unclear_blanks and c.length == 2, _SPACED, "landmarks"),
@@ -71,6 +77,11 @@ OF_NUMBERS = [
         lambda c: names.names_class(c.name) and c.has_quoted_commas,
         "has commas, which are read as decimal marks",
         "tags",
+    ),
+    Sign(
+        lambda c: names.names_class(c.name) and _are_dotted_codes(c),
+        "holds codes such as 1.1 and 1.10, which are read as one number",
+        "label",
     ),
     Sign(lambda c: c.is_text_of_digits, "is called a text, and is read as numbers", "text"),
 ]

@@ -9,6 +9,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_server.sources import positions, shapes
 from loader_server.sources.roles import unnamed
 from loader_server.sources.roles.evidence import Profile, Verdict, Verdicts
+from loader_server.sources.roles.overrides import column_flags
 from loader_server.sources.table import Unclear
 
 # A role and a name for each number.
@@ -98,13 +99,30 @@ def detect(numbers: Sequence[Profile], where: str) -> tuple[str, str, str]:
             "--format points if they are x y pairs. If they hold more than points, give their "
             "roles by number, as in --column 2-5=box."
         )
-    doubt = ""
+    return "points", "the numbers make x y pairs", _against_points(numbers, values)
+
+
+def _against_points(numbers: Sequence[Profile], values: np.ndarray) -> str:
     if codes := np.flatnonzero(_are_codes(values)).tolist():
         odd = numbers[codes[0]].at + 1
-        doubt = f"is read as points, though column {odd} looks like a class or a flag"
-    elif count == 2:
-        doubt = "is read as one point, and may be a class and a value, or a number with a comma"
-    return "points", "the numbers make x y pairs", doubt
+        return f"is read as points, though column {odd} looks like a class or a flag"
+    if len(numbers) == 2:
+        return "is read as one point, and may be a class and a value, or a number with a comma"
+    places = [(column.at, "") for column in numbers]
+    for box, rest in (slice(4), slice(4, None)), (slice(-4, None), slice(-4)):
+        if _is_box_of(values[:, box], values[:, rest]):
+            flags = f"{column_flags(places[box], 'box')} {column_flags(places[rest], 'landmarks')}"
+            return f"is read as points, though {flags} would fit too"
+    return ""
+
+
+def _is_box_of(box: np.ndarray, points: np.ndarray) -> bool:
+    """Whether these four are corners around the points, or stand beside a whole face."""
+    if points.shape[1] == 10 and _is_face(points, False):
+        return True
+    own = _as_points(points, False)
+    are_inside = ((box[:, None, :2] < own) & (own < box[:, None, 2:])).all(axis=2)
+    return own.shape[1] > 1 and bool(are_inside.mean() > 0.8)
 
 
 def _are_codes(values: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Field, Schema
 from loader_server.fields.classes import Classes
-from loader_server.sources import classes
+from loader_server.sources import classes, stray_classes
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.roles.overrides import column_flag
 from loader_server.sources.shards import doubts
@@ -57,7 +57,7 @@ class Summary:
         return replace(field, names=tuple(names), span=(low, high))
 
     def _doubts(self, source: str, plan: Plan) -> list[str]:
-        where, notes = printable(source), classes.doubtful_names(source, sorted(self._classes))
+        where, notes = printable(source), stray_classes.by_names(source, sorted(self._classes))
         keys = {field.name for field in plan.pattern.schema}
         if not plan.asked.spec.format and keys.isdisjoint(("label", "txt", FOLDER)):
             notes += doubts.of_folders(source, self.whole.folders)
