@@ -78,8 +78,7 @@ def _from_written(table: Table, told: list[str]) -> Table:
     else:
         known = known or sorted(counts)
         numbers, advice = {name: at for at, name in enumerate(known)}, "is not in --classes"
-        doubts = stray_classes.by_names(table.file, known)
-        doubts = doubts or stray_classes.by_counts(table, written, counts)
+        doubts = stray_classes.of_table(table, known, written, counts)
     table.notes += [] if told else doubts
     return _numbered(table, written, known, numbers, f"{advice}. Correct it.")
 

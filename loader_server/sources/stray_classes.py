@@ -17,6 +17,12 @@ _MORE = re.compile(r"[\t;]|,\S| +-?\d*\.\d+$| +//")
 _MOST_SLIPS, _GAP = 3, 50
 
 
+def of_table(table: Table, names: list[str], written: list[str], counts: Counter[str]) -> list[str]:
+    """Where the source states its classes, a rare one is no slip."""
+    doubts = by_names(table.file, names)
+    return doubts if doubts or table.known_classes else _by_counts(table, written, counts)
+
+
 def by_names(file: str, names: list[str]) -> list[str]:
     seen: dict[str, str] = {}
     for name in names:
@@ -32,11 +38,11 @@ def by_names(file: str, names: list[str]) -> list[str]:
     return []
 
 
-def by_counts(table: Table, written: list[str], counts: Counter[str]) -> list[str]:
+def _by_counts(table: Table, written: list[str], counts: Counter[str]) -> list[str]:
     """A rare name beside common ones alone, or one that is a commoner name and something more."""
     common = [count for count in counts.values() if count > _MOST_SLIPS]
     least = min(common) if len(common) > 1 else 0
-    for name, count in () if table.known_classes else counts.items():
+    for name, count in counts.items():
         is_apart = count * _GAP <= least
         if count <= _MOST_SLIPS and (is_apart or counts[_MORE.split(name)[0]] > 2 * count):
             where = location(table.file, int(table.lines[written.index(name)]))

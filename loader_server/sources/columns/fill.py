@@ -19,7 +19,7 @@ from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.layouts import FORMATS, LAYOUTS
 from loader_server.sources.roles.overrides import Overrides, column_flag
-from loader_server.sources.rows.listing import clean_paths
+from loader_server.sources.rows.listing import clean_path
 from loader_server.sources.rows.sheet import Sheet
 from loader_server.sources.splits import split_of
 from loader_server.sources.table import FILE_KEYS, SECOND, Reason, Table
@@ -39,7 +39,7 @@ def read_columns(
     per_image = overrides.per_image and bool(having("box"))
     overrides = dataclasses.replace(overrides, per_image=per_image)
     reader = CellReader(sheet, decision.columns, assumed)
-    paths = clean_paths(sheet.column(having(IMAGE)[0].at))
+    paths = list(map(clean_path, sheet.column(having(IMAGE)[0].at)))
     table = Table(sheet.file, name, sheet.lines, paths, assumed=assumed, header=sheet.names)
     table.notes += decision.warnings
     # With a row for each box, a fault of a box leaves its image a sample, and one in another
@@ -147,7 +147,7 @@ def _add_files_and_split(table: Table, reader: CellReader, columns: list[Column]
     for column in columns:
         cells = reader.filled(column)
         if column.role != "split":
-            table.files[column.role] = clean_paths(cells)
+            table.files[column.role] = list(map(clean_path, cells))
             continue
         splits = {cell: split_of(cell) for cell in set(cells)}
         for cell in (cell for cell in splits if splits[cell] is None):

@@ -261,8 +261,3 @@ def bare(rest: str) -> str:
 
 def clean_path(path: str) -> str:
     return path.strip().replace("\\", "/")
-
-
-def clean_paths(paths: list[str]) -> list[str]:
-    """`clean_path` of each, without a million calls."""
-    return [path.strip().replace("\\", "/") for path in paths]
