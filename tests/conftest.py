@@ -40,7 +40,6 @@ def pytest_collection_modifyitems(items):
         "test_tcp",
         "test_render",
         "test_examples",
-        "test_release_1",
         "test_buckets",
     }
     items.sort(key=lambda item: item.path.stem not in long)

@@ -132,7 +132,6 @@ def open_request(
         and source.startswith("ray:"),
         name=f"{printable(program)} (pid {os.getpid()})",
         levels=device.type == "cuda",
-        schema=True,
         keeps_type=dtype is None,
         bucketed=is_bucketed,
     )

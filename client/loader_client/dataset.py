@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import os
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -174,12 +173,6 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         )
         self._indices = selection.given
         self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler, batch_sampler)
-        if altered := [word for word in ("shrunk", "recompressed") if word in greeting.altered]:
-            warnings.warn(
-                f"The store has {' and '.join(altered)} its images. For scores that you report, "
-                'use --encoding original: server_args=["--encoding", "original"].',
-                stacklevel=2,
-            )
 
     def __iter__(self) -> Iterator[Any]:
         """A pass through the next epoch. It begins at its first `next`."""

@@ -54,7 +54,7 @@ def run(address: str, options: ServeOptions) -> None:
 
 
 def _name_of(fingerprint: str, shipment: Shipment) -> str:
-    """Scripts hold this name, so it is made of the same parts as in release 1."""
+    """Scripts hold this name, so it depends only on what is served."""
     data = shipment.options.data
     files = [("--plugin", name, source) for name, source in shipment.plugins]
     if shipment.pairs is not None:

@@ -12,7 +12,6 @@ import simplejpeg
 from loader_server import kernels
 from loader_server.codecs import images, raw
 from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Placement, Window
-from loader_server.kernels.records import QUICK_REACH
 
 _MAX_SIDE = 65_000
 _TILE_WIDTH = 32
@@ -66,10 +65,8 @@ def _decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Dec
     )
     room = buffer.get(int((width + 64) * (height + 16) * 3))
     pixels = simplejpeg.decode_jpeg(joined[:length], fastupsample=True, buffer=room)
-    # The last tiles are filled with copies of the edge, which a wide filter must not weigh. The
-    # narrow bilinear one does, by little, and so gives the bytes that it gave in release 1.
-    if window.support > 1 or max(window.step_x * scale_x, window.step_y * scale_y) > QUICK_REACH:
-        pixels = pixels[: height - top, : width - left]
+    # The last tiles are filled with copies of the edge, which no filter may weigh.
+    pixels = pixels[: height - top, : width - left]
     return Decoded(pixels, Placement(scale_x, scale_y, shift_x - left, shift_y - top))
 
 

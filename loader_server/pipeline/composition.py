@@ -48,7 +48,14 @@ class Composition:
         origins: For each patch, its layer's place in `inputs`, or -1 for the output's own.
     """
 
-    def __init__(self, pixels: Pixels, plan: Plan, fields: Sequence[Field], support: int) -> None:
+    def __init__(
+        self,
+        pixels: Pixels,
+        plan: Plan,
+        fields: Sequence[Field],
+        support: int,
+        may_approximate: bool,
+    ) -> None:
         self.pixels, count, layers = pixels, plan.sizes.shape[1], plan.drawn or plan.layers
         self.areas = _areas(plan, layers)
         self.has_layers = len(layers.outputs) > count
@@ -68,7 +75,7 @@ class Composition:
         windows = frames.needs(self.stages[is_further], sizes, support)
         rows = pixels.store.rows(self.layers.samples[is_further])
         pixels.store.check_unchanged(rows)
-        self.inputs = pixels.choose(rows, windows, fields)
+        self.inputs = pixels.choose(rows, windows, fields, may_approximate)
         further = seen[is_further]
         self._plane_stages = frames.to_stages(
             plan.layers.matrices[further], plan.layers.clips[further]

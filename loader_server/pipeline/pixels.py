@@ -65,8 +65,13 @@ class Pixels:
         # Without this, each fault would also read neighbours that nobody asked for.
         store.map.madvise(mmap.MADV_RANDOM)
 
-    def choose(self, rows: Rows, windows: np.ndarray, fields: Sequence[Field]) -> Inputs:
-        """The kernel starts to read the chosen blobs."""
+    def choose(
+        self, rows: Rows, windows: np.ndarray, fields: Sequence[Field], may_approximate: bool
+    ) -> Inputs:
+        """Choose each sample's blobs, and have the kernel start to read them.
+
+        `may_approximate` says that the chain resamples at a random scale or angle.
+        """
         layout, stored = self.store.layout, rows.records["blobs"]
         of_image = np.empty(len(stored), np.int64)
         placed = (stored[name] for name in ("size", *_PLACED))

@@ -15,7 +15,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, having, kind_of
-from loader_server.pipeline import rules
+from loader_server.pipeline import chance, rules
 from loader_server.pipeline.filters import Sampling, packed_fill, sampling_of
 from loader_server.pipeline.operations.table import OUTPUTS
 from loader_server.sources.mirror import Mirror
@@ -31,6 +31,7 @@ class Program:
         fills: What stands outside the image, for each pixel field. A colour is packed as RGBX.
         level_terms: Three factors and three offsets that take grey levels to floats.
         on_floats: An op acts on the floats, so they cannot be left to the client.
+        may_approximate: It resamples at a random scale or angle, so a store's quick copy will do.
         starts_stored: The first frame is the stored image's, and not the original's.
     """
 
@@ -45,6 +46,7 @@ class Program:
     mixed_classes: int
     has_plugins: bool
     starts_stored: bool
+    may_approximate: bool
 
 
 def compile_views(
@@ -90,6 +92,7 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
         mixed_classes=mixed_classes,
         has_plugins=any(isinstance(op, ops.Custom) for op in flat),
         starts_stored=handed is not None and all(map(_keeps_size, flat)),
+        may_approximate=chance.resamples_at_random(chain),
     )
 
 

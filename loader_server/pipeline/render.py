@@ -45,11 +45,10 @@ class Renderer:
 
     def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec) -> None:
         self.pixels, self.store, self.spec = pixels, pixels.store, spec
-        offered = spec.offered(self.store.schema)
-        fields = Schema(filter(spec.takes, offered))
+        fields = Schema(filter(spec.takes, self.store.schema))
         self.programs = compile_views(spec.chain, fields, mirror, spec.dtype)
         self.schema = Schema([*self.programs[0].served, IS_PADDING])
-        spec.check_fields(list(dict.fromkeys([*self.schema.names, *offered.names])))
+        spec.check_fields(list(dict.fromkeys([*self.schema.names, *self.store.schema.names])))
         self._mirror = np.array(mirror.order or range(num_points(fields)), np.int64)
         self._has_mosaic, self._objects = (
             _rules.has_mosaic(spec.chain),
@@ -66,6 +65,7 @@ class Renderer:
         self._texts = {
             field.name: self.store.layout.texts[field.name] for field in read.of_kind(TEXT)
         }
+        self._may_approximate = all(program.may_approximate for program in self.programs)
         self._largest_scale = max([1, *(field.scale for field in read)])
         self._arranged: tuple[object, Arrangement] | None = None
 
@@ -196,7 +196,8 @@ class Renderer:
         spans = (self.store.spans(rows, place) for place in self._texts.values())
         arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
         windows = joint_windows(views, count)
-        return Batch(self.pixels.choose(rows, windows, self._pixel_fields), labels, views, arranged)
+        inputs = self.pixels.choose(rows, windows, self._pixel_fields, self._may_approximate)
+        return Batch(inputs, labels, views, arranged)
 
     def _view(
         self, program: Program, plan: Plan, size: Size, name_of: Callable[[int], str]
@@ -211,7 +212,11 @@ class Renderer:
         composition = None
         if plan.is_composed:
             composition = Composition(
-                self.pixels, plan, self._pixel_fields, program.sampling.support
+                self.pixels,
+                plan,
+                self._pixel_fields,
+                program.sampling.support,
+                self._may_approximate,
             )
         placed = boxes.place(plan.scene, plan.geometry(self._mirror)) if plan.scene else None
         drawn = frames.to_stages(plan.drawn.matrices, plan.drawn.clips) if plan.drawn else stages

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loader_client import ops
-from loader_client.protocol import release1
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field, Schema
+from loader_client.protocol.fields import Field
 
 
 @dataclass(frozen=True)
 class Spec:
     """With `as_levels`, images stay uint8 where they can, and the client makes the floats.
 
-    A client of release 1 refuses the keys that it does not know, so it does not `take_any_key`.
     `is_bucketed` says that a batch sampler chooses each batch's length, and perhaps its size.
     With `keeps_type`, what a last Python step returns is not made `dtype`.
     """
@@ -24,7 +22,6 @@ class Spec:
     channels_last: bool = False
     fields: Sequence[str] | None = None
     as_levels: bool = False
-    takes_any_key: bool = True
     is_bucketed: bool = False
     keeps_type: bool = False
 
@@ -34,11 +31,6 @@ class Spec:
 
     def wants(self, key: str) -> bool:
         return self.fields is None or key in self.fields
-
-    def offered(self, stored: Schema) -> Schema:
-        """The fields that this client can take."""
-        known = release1.FIELDS.names
-        return Schema(field for field in stored if self.takes_any_key or field.name in known)
 
     def takes(self, field: Field) -> bool:
         return not field.is_optional or field.name in (self.fields or ())

@@ -224,7 +224,7 @@ class Dispatcher:
                 store=os.fsencode(self._folder),
             )
         facts = self._catalogue.facts
-        self._reply(stream.peer, greet(stream.request, facts, description, delivery))
+        self._reply(stream.peer, greet(facts, description, delivery))
 
     def _allot(self, stream: Stream, batch_bytes: int) -> Delivery:
         """Give the stream its ring and its window."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from loader_client.protocol import messages
-from loader_client.protocol.messages import Open, Opened, Summary
+from loader_client.protocol.messages import Opened, Summary
 from loader_server.service.memory import Ring
 from loader_server.service.worker_messages import Description
 
@@ -36,7 +36,7 @@ class Delivery:
     store: bytes = b""
 
 
-def greet(request: Open, facts: Facts, description: Description, delivery: Delivery) -> Opened:
+def greet(facts: Facts, description: Description, delivery: Delivery) -> Opened:
     return Opened(
         version=messages.VERSION,
         fingerprint=facts.fingerprint,
@@ -45,11 +45,11 @@ def greet(request: Open, facts: Facts, description: Description, delivery: Deliv
         mirror=facts.mirror,
         left=facts.left,
         altered=facts.altered,
-        warnings=facts.warnings if request.schema else [],
+        warnings=facts.warnings,
         of_splits=facts.of_splits,
         affines=description.affines,
         probe=description.probe,
-        schema=description.schema if request.schema else None,
+        schema=description.schema,
         as_written=description.as_written,
         slots=delivery.ring.slots,
         slot_bytes=delivery.ring.slot_bytes,

@@ -47,10 +47,7 @@ def _refusal(data: bytes, reason: str) -> Error:
     except Malformed as error:
         return Error(error=str(error))
     if isinstance(envelope.version, int) and envelope.version != messages.VERSION:
-        reason = (
-            f"The client speaks protocol version {envelope.version}, "
-            f"and this server version {messages.VERSION}. Upgrade the older one."
-        )
+        reason = messages.other_release(envelope.version, messages.VERSION)
     elif envelope.type not in _TYPES:
         reason = f"There is no request {printable(envelope.type, 40)}."
     return Error(error=reason, id=envelope.id if type(envelope.id) is int else None)

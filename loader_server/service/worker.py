@@ -62,7 +62,6 @@ def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer |
         dtype=request.dtype,
         channels_last=request.channels_last,
         fields=request.fields,
-        takes_any_key=request.schema,
         as_levels=request.levels or not opening.is_shared,
         is_bucketed=request.bucketed,
         keeps_type=request.keeps_type,

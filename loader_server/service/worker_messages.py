@@ -74,7 +74,7 @@ class Description(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     batch_bytes: int
     affines: list[list[float]]
     probe: str | None
-    schema: tuple[Field, ...] | None = None
+    schema: tuple[Field, ...]
     as_written: list[int] = []
 
 

@@ -184,7 +184,7 @@ def _match_by_place(table: Table, field: Field) -> None:
 
 
 def _their_point_names(table: Table, field: Field, may_lack: bool) -> list[str]:
-    # Release 1 parted a point's words only where its column had a separator.
+    # A store of format 1 parts a point's words only where its column had a separator.
     theirs = {name.replace("_", ""): name for name in field.names}
     names = [
         name if name in field.names else theirs.get(name.replace("_", ""), name)

@@ -3,7 +3,6 @@ import io
 import itertools
 import json
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -237,21 +236,6 @@ def test_a_copy_goes_on_by_itself(address):
         list(ds)
         with pickle.loads(pickle.dumps(ds)) as pickled, copy.deepcopy(ds) as copied:
             assert digests(pickled) == digests(copied) == digests(ds)
-
-
-def test_a_store_that_shrank_its_images_says_so_once(tmp_path):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        with ZmqDataset(
-            data.photos(tmp_path, 4),
-            [ops.Resize((64, 64))],
-            server_args=["--max-side", "40", "--workers=1"],
-        ) as ds:
-            digests(ds, 3)
-    assert [
-        sum(flag in str(each.message) for each in said)
-        for flag in ("--encoding original", "--max-side")
-    ] == [1, 1]
 
 
 def test_bad_arguments_are_clear_errors(address):

@@ -40,7 +40,6 @@ def run(function, *addresses, within=contextlib.nullcontext):
     def child():
         torch.set_num_threads(1)
         warnings.simplefilter("error", UserWarning)
-        warnings.filterwarnings("ignore", "The store has")
         try:
             with within():
                 function(*addresses)

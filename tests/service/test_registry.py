@@ -1,6 +1,5 @@
 """Servers are found, and started only once, whatever `flock` does and whichever release ran."""
 
-import fcntl
 import json
 import os
 import signal
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from loader_client import ZmqDataset
-from loader_server.cli import flags
 from loader_server.service import registry
 from tests.support import data, servers
 from tests.support.data import PHOTO_OPS
@@ -122,20 +120,3 @@ def test_a_path_that_is_not_utf_8_reaches_the_server_and_its_status(tmp_path):
         (entry,) = servers.started_by_clients()
         assert len(list(ds)) == 1 and entry.options.data.store == str(store)
         assert r"store\udcff" in servers.run("status").stdout
-
-
-def test_the_entry_of_release_1_is_read_as_the_same_options():
-    words = ["--list", "/a.txt", "--encoding=raw", "--workers=2", "--bind=tcp://127.0.0.1:7"]
-    unset = ["root", "format", "classes", "landmark_scheme", "mask_values", "store", "quality"]
-    unset += ["max_side", "subject_side", "subject_margin", "keys", "metrics", "ray", "replicas"]
-    old = dict.fromkeys([*unset, "for_clients"]) | {"command": "serve", "list": ["/a.txt"]}
-    old |= {"strict": False, "encoding": "raw", "workers": 2, "plugin": [], "insecure": False}
-    old |= {"bind": ["tcp://127.0.0.1:7"], "hang_timeout": 30.0}
-    written = {"flags": old, "by_hand": True, "version": ["a", "b"], "address": "ipc://x", "pid": 5}
-    with registry.file_of("old", "lock").open("w") as file:
-        print(json.dumps(written), file=file, flush=True)
-        assert not registry.running()
-        fcntl.flock(file, fcntl.LOCK_EX)
-        (entry,) = registry.serving()
-    assert entry.options == flags.parse_serving(words) and not entry.for_clients
-    assert (entry.pid, entry.addresses) == (5, ("tcp://127.0.0.1:7", "ipc://x"))

@@ -19,12 +19,12 @@ from tests.support import servers
 from tests.support.data import PHOTO_OPS
 from tests.support.servers import digest, until
 
-OPEN = {"version": 1, "type": "open", "ops": [{"op": "CenterCrop", "size": 8}], "batch_size": 2}
+OPEN = {"version": 2, "type": "open", "ops": [{"op": "CenterCrop", "size": 8}], "batch_size": 2}
 OPEN |= {"dtype": "float32", "channels_last": False, "shared": False}
 DEPTHS = (*range(960, 1000, 3), 5000)
 TWO = np.arange(2).tobytes()
 RENDER = {
-    "version": 1,
+    "version": 2,
     "type": "render",
     "id": 1,
     "slot": 0,
@@ -136,7 +136,7 @@ def test_a_malformed_request_gets_an_error_and_the_server_goes_on(serve, photos,
         True,
         [{"op": "Custom", "name": "os.system"}],
     ]
-    column = {"version": 1, "type": "column", "name": "paths", "indices": TWO, "id": 1}
+    column = {"version": 2, "type": "column", "name": "paths", "indices": TWO, "id": 1}
     for _ in range(300):
         request = rng.choice([OPEN, RENDER, column])
         key = rng.choice(

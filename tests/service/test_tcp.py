@@ -227,8 +227,8 @@ def _arrays(*entries):
 @pytest.mark.parametrize(
     ("kind", "change", "words"),
     [
-        ("opened", {"version": 2}, "version 2"),
-        ("opened", {"version": 2, "info": "otherwise"}, "version 2"),
+        ("opened", {"version": 1}, "Upgrade both"),
+        ("opened", {"version": 1, "info": "otherwise"}, "Upgrade both"),
         ("opened", {"slots": -1}, "broke the protocol"),
         ("opened", {"shared": True}, "broke the protocol"),
         ("opened", {"affines": [[1]]}, "broke the protocol"),

@@ -7,7 +7,6 @@ import msgspec
 import numpy as np
 import zmq
 
-from loader_client.protocol import release1
 from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.fields import ANY_LENGTH, Field
 
@@ -68,8 +67,7 @@ def captions(count):
 def with_new_fields(reply, frames, is_text_only=False):
     """Add `NEW_FIELDS` to a stream of photos over TCP. `second` has the bytes of `image`."""
     if reply["type"] == "opened":
-        usual = ("image", "label", "index", "is_padding", "affine")
-        reply["schema"] = [*map(release1.FIELDS.get, usual), *NEW_FIELDS]
+        reply["schema"] += NEW_FIELDS
     if reply["type"] != "batch":
         return [(reply, frames)]
     arrays, data = msgspec.msgpack.decode(reply["arrays"], type=list[Array]), frames[0]

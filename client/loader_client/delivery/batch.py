@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from loader_client.protocol import drawing, release1
+from loader_client.protocol import drawing
 from loader_client.protocol.drawing import Traits
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import (
@@ -206,8 +206,7 @@ def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":
         raise LoaderError("show needs a batch with an 'image'.")
     candidates = _candidates(batch, view)
     traits = candidates[-1] if candidates else Traits()
-    # Users add predictions under the usual keys, such as a mask where the data has none.
-    usual = [field for field in release1.FIELDS if traits.schema.get(field.name) is None]
+    usual = [field for field in drawing.USUAL_FIELDS if traits.schema.get(field.name) is None]
     schema = Schema([*traits.schema, *usual])
     values: dict[str, np.ndarray | list[str]] = {}
     for field in schema:

@@ -1,11 +1,9 @@
 """`ds.info`: what the data holds, and which keys its batches have."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
 
-from loader_client.protocol import release1
 from loader_client.protocol.messages import Opened
 
 
@@ -24,7 +22,7 @@ class Info:
         encoding: How the store keeps pixels.
         max_side: The store's `--max-side`.
         fields: Each batch key's kind, such as "image", "class" or "text", under the transform in
-            use. A release 1 server reveals some keys only with its first batch.
+            use.
     """
 
     classes: list[str]
@@ -42,8 +40,6 @@ class Info:
         return vars(self)[name]
 
 
-def info_of(greeting: Opened, seen_keys: Iterable[str] = ()) -> Info:
-    """`seen_keys` are those of a batch of this stream."""
-    keys = release1.revealed_keys(greeting).union(seen_keys)
-    kinds = {field.name: field.kind for field in release1.schema_of(greeting) if field.name in keys}
+def info_of(greeting: Opened) -> Info:
+    kinds = {field.name: field.kind for field in greeting.schema}
     return Info(**msgspec.structs.asdict(greeting.info), fields=kinds)

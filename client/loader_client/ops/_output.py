@@ -71,12 +71,6 @@ class Heatmaps(Op):
         self._set("sigma", sigma, must.number, 1e-3, 1e4)
         self._set("rounded", rounded, must.flag)
 
-    def _arguments(self) -> dict[str, object]:
-        """A server of release 1 does not know `rounded`."""
-        return {"size": self.size, "sigma": self.sigma} | (
-            {"rounded": True} if self.rounded else {}
-        )
-
 
 @op
 class OneHotMask(Op):

@@ -69,11 +69,6 @@ class TimmCenterCrop(Op):
 
 
 @unexported
-class TimmErasing(RandomErasing):
-    """Its noise comes from a table, which is quicker than release 1's."""
-
-
-@unexported
 class TimmFlatErasing(RandomErasing):
     """Its noise is one colour for the whole rectangle."""
 

@@ -14,7 +14,6 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
-from loader_client.protocol import release1
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import (
     BOX_LABELS,
@@ -32,6 +31,21 @@ _font = functools.cache(ImageFont.load_default)
 _CELL, _CAPTION, _GAP, _MOST = 256, 18, 4, 64
 # One sample's values by batch key. A text is an array with no dimensions.
 Sample = Mapping[str, np.ndarray]
+# These keys are drawn even if the data lacks them, as users put their predictions there.
+USUAL_FIELDS = Schema(
+    [
+        Field("image", IMAGE, scale=1, drawn="picture"),
+        Field("target_image", IMAGE, scale=1, drawn="beside"),
+        Field("landmarks", "points", drawn="dots"),
+        Field("labelled", "numbers"),
+        Field("visible", "numbers"),
+        Field("label", "class", drawn="class"),
+        Field("attributes", "numbers", drawn="flags"),
+        Field("box", "boxes", drawn="outline"),
+        Field("mask", "mask", scale=1, drawn="tint"),
+        Field("index", "numbers", drawn="number"),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class Traits:
         left: The points that belong on the image's left.
     """
 
-    schema: Schema = release1.FIELDS
+    schema: Schema = USUAL_FIELDS
     level_terms: tuple[float, ...] = (1 / 255,) * 3 + (0.0,) * 3
     is_bgr: bool = False
     fractions: bool = False
@@ -55,7 +69,7 @@ class Traits:
 
 def traits_of(chain: Sequence[ops.Op], greeting: Opened) -> list[Traits]:
     common = Traits(
-        schema=release1.schema_of(greeting),
+        schema=Schema(greeting.schema),
         num_landmarks=greeting.info.num_landmarks,
         mirror=tuple(greeting.mirror) if greeting.mirror else None,
         left=greeting.left,

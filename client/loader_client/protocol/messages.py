@@ -1,8 +1,4 @@
-"""The wire's messages: msgpack maps, and at most one frame of arrays. See docs/wire.md.
-
-Release 1 reads and writes the same maps. It ignores keys that it does not know, so each newer key
-has a default that stands for its absence.
-"""
+"""The wire's messages: msgpack maps, and at most one frame of arrays. See docs/wire.md."""
 
 from typing import Annotated, get_args
 
@@ -14,7 +10,7 @@ from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, PixelType
 
-VERSION = 1
+VERSION = 2
 _READ = int(zmq.POLLIN)
 
 Count = Annotated[int, Meta(ge=0)]
@@ -42,7 +38,7 @@ class _Request(msgspec.Struct, tag_field="type", kw_only=True):
 
 
 class Open(_Request, tag="open", kw_only=True):
-    """`ops` are as `to_plain` writes them. With `schema`, the client takes any batch key.
+    """`ops` are as `to_plain` writes them.
 
     `steps` is the digest of the Python steps' file. With `bucketed`, a request may be longer than
     `batch_size`.
@@ -60,7 +56,6 @@ class Open(_Request, tag="open", kw_only=True):
     levels: bool = False
     windows: bool = False
     cores: list[Annotated[int, Meta(ge=0, lt=1 << 16)]] = []
-    schema: bool = False
     steps: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
     keeps_type: bool = False
     bucketed: bool = False
@@ -143,7 +138,7 @@ class Opened(_Reply, tag="opened", kw_only=True):
     lifeline: bytes = b""
     token: bytes = b""
     store: bytes = b""
-    schema: tuple[Field, ...] | None = None
+    schema: tuple[Field, ...]
     warnings: list[str] = []
     of_splits: list[str] = []
     as_written: list[int] = []
@@ -227,6 +222,14 @@ _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 # A map as a map's key gives the TypeError.
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError)
+
+
+def other_release(client: object, server: object) -> str:
+    """Return the error for a client and a server whose protocol versions differ."""
+    return (
+        f"The client speaks protocol version {printable(client, 20)}, and the server version "
+        f"{printable(server, 20)}. Upgrade both to the same release of loader-server."
+    )
 
 
 def read_request(data: bytes) -> Request:

@@ -96,7 +96,7 @@ def _erasing(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
         raise NotNative("there is an op for it only on scaled floats")
     if not 1 <= item.min_count <= item.max_count <= 8:
         raise NotNative("there is an op for it only with 1 to 8 rectangles")
-    kind: Theirs = _timm.TimmFlatErasing if item.rand_color else _timm.TimmErasing
+    kind: Theirs = _timm.TimmFlatErasing if item.rand_color else ops.RandomErasing
     ratio = [math.exp(each) for each in item.log_aspect_ratio]
 
     def rectangles(count: int, p: float = 1) -> list[Op]:

@@ -16,7 +16,7 @@ import numpy as np
 import zmq
 
 from loader_client.order.permutations import Step
-from loader_client.protocol import limits, messages, release1, shortages
+from loader_client.protocol import limits, messages, shortages
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.fields import Schema
@@ -162,10 +162,8 @@ class Link:
 
     def _check_version(self, version: object) -> None:
         if version != messages.VERSION:
-            raise LoaderError(
-                f"{printable(self.address)} speaks protocol version {printable(version, 20)}, and "
-                f"this client version {messages.VERSION}. Upgrade the older one."
-            ) from None
+            mismatch = messages.other_release(messages.VERSION, version)
+            raise LoaderError(f"{printable(self.address)}: {mismatch}") from None
 
     def _take(self, reply: Reply | None, has_frame: bool) -> None:
         if isinstance(reply, (Rendered, Error)) and reply.id in self.asks:
@@ -206,15 +204,14 @@ class Link:
                 self._notices.add(
                     f"The server at {printable(self.address)} shares no memory with us, so batches "
                     "come through its socket, at about a third of the speed. Shared memory needs "
-                    "Linux, a sandbox that allows memfd_create and, under conda's Python, a server "
-                    "of release 2 or later."
+                    "Linux, and a sandbox that allows memfd_create."
                 )
         if greeting.shared and memory is None:
             raise Malformed("it offers memory that we did not ask for")
         self.slots = Slots(count, size, memory)
         self.is_governed = memory is not None and greeting.windows
         self._resize(greeting.window)
-        self._schema = release1.schema_of(greeting)
+        self._schema = Schema(greeting.schema)
         self.workers, self.greeting = greeting.workers, greeting
 
     def _connect_lifeline(self, greeting: Opened) -> io.FileIO:

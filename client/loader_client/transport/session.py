@@ -25,7 +25,7 @@ from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
 from loader_client.protocol import drawing, shortages, steps
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Open, Opened
+from loader_client.protocol.messages import Malformed, Open, Opened
 from loader_client.protocol.notices import Notices
 from loader_client.recipes import shipping
 from loader_client.transport import columns
@@ -79,7 +79,7 @@ class Session:
         self._stream: Stream | None = None
         self._batches = self._samples = 0
         self._steps = b""
-        self._is_closed = self._has_seen_keys = False
+        self._is_closed = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -161,7 +161,7 @@ class Session:
             fetcher.drop()
             greeting = fetcher.connection.open(request)
             self._request, self._fingerprint = request, greeting.fingerprint
-            self.greeting, self.info, self._has_seen_keys = greeting, info_of(greeting), False
+            self.greeting, self.info = greeting, info_of(greeting)
             self._stream = Stream(request, greeting, drawing.traits_of(chain, greeting))
         return self._stream
 
@@ -177,7 +177,7 @@ class Session:
     def sizes(self) -> np.ndarray:
         """The height and the width of each sample of the store."""
         if (packed := self.column("size")) is None:
-            raise LoaderError("This server does not tell sizes. Upgrade it.")
+            raise Malformed("the server's size column is missing")
         return packed.view("<i4").reshape(-1, 2)[:, ::-1].astype(np.int64)
 
     def paths(self, indices: np.ndarray) -> list[str]:
@@ -219,9 +219,6 @@ class Session:
     def _deliver(self, pending: PendingBatch, stream: Stream) -> Assembled:
         received = pending.received
         assert received is not None
-        if not self._has_seen_keys:
-            keys = [array.key for array, _ in received.layout]
-            self.info, self._has_seen_keys = info_of(stream.greeting, keys), True
         tensors = self._delivery.finish(received, pending.upload)
         is_padding = self._delivery.flags(pending.step.is_padding)
         return assemble(received, tensors, is_padding, stream.request, stream.traits)

@@ -9,7 +9,7 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.ops._rules import erases_floats
-from loader_client.ops._timm import TimmErasing, TimmFlatErasing
+from loader_client.ops._timm import TimmFlatErasing
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import mixing
 from loader_server.pipeline.operations.labels import one_hot
@@ -29,31 +29,16 @@ class EraseLevels:
             canvases["image"][top:bottom, left:right, :3] = self.levels
 
 
-def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return rng.standard_normal(shape, np.float32)
-
-
-def _flat_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return _noise(rng, (shape[0], 1, 1))
-
-
 @functools.cache
 def _normal_quantiles() -> np.ndarray:
     quantile = statistics.NormalDist().inv_cdf
     return np.array([quantile((at + 0.5) / 2**16) for at in range(2**16)], np.float32)
 
 
-def _quick_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     count = math.prod(shape)
     places = np.asarray(rng.bit_generator.random_raw(count // 4 + 1)).view(np.uint16)[:count]
     return _normal_quantiles().take(places, mode="wrap").reshape(shape)
-
-
-_NOISES = {
-    ops.RandomErasing.__name__: _noise,
-    TimmErasing.__name__: _quick_noise,
-    TimmFlatErasing.__name__: _flat_noise,
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +49,7 @@ class EraseFloats:
     boxes: np.ndarray
     values: np.ndarray | None
     seeds: np.ndarray
-    noise: str
+    is_flat: bool
     is_normalized: bool
 
     def apply(self, images: np.ndarray, outputs: Outputs) -> None:
@@ -75,7 +60,12 @@ class EraseFloats:
         left, top, right, bottom = self.boxes[sample].tolist()
         patch, values = image[:, top:bottom, left:right], self.values
         if values is None:
-            values = _NOISES[self.noise](generator(self.seeds, sample), patch.shape)
+            rng = generator(self.seeds, sample)
+            values = (
+                rng.standard_normal((len(patch), 1, 1), np.float32)
+                if self.is_flat
+                else _noise(rng, patch.shape)
+            )
         if not self.is_normalized:
             factors, offsets = np.reshape(level_terms, (2, 3, 1, 1))[:, : len(image)]
             values = values * 255 * factors + offsets
@@ -107,8 +97,8 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
         plan.canvas_steps.append(EraseLevels(chosen, boxes, np.rint(np.multiply(op.value, 255))))
         return
     values = None if op.value == "random" else np.array(op.value, np.float32).reshape(-1, 1, 1)
-    noise = type(op).__name__
-    plan.float_steps.append(EraseFloats(chosen, boxes, values, seeds, noise, plan.is_normalized))
+    is_flat = isinstance(op, TimmFlatErasing)
+    plan.float_steps.append(EraseFloats(chosen, boxes, values, seeds, is_flat, plan.is_normalized))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,6 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     _timm.TimmCrop: geometry.timm_crop,
     _timm.TimmResize: geometry.timm_resize,
     _timm.TimmCenterCrop: geometry.center_crop,
-    _timm.TimmErasing: patches.random_erasing,
     _timm.TimmFlatErasing: patches.random_erasing,
     _timm.TimmPolicy: policies.timm_policy,
     HandOver: _hand_over,

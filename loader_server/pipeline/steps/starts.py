@@ -83,7 +83,8 @@ class Starts(Renderer):
         """One view without steps: planned once, where a batch for each sample would be slow."""
         (program,), count, name_of = self.programs, len(rows.indices), self._namer(rows)
         view = self._view(program, plan, (0, 0), name_of)
-        inputs = self.pixels.choose(rows, joint_windows([view], count), self._pixel_fields)
+        windows = joint_windows([view], count)
+        inputs = self.pixels.choose(rows, windows, self._pixel_fields, self._may_approximate)
         self.pixels.verify(inputs)
         turn.notices += inputs.notices
         small = [field for field in program.written if not field.scale and field.kind != TEXT]

@@ -22,7 +22,7 @@ _UNNAMED = re.compile(r"(unnamed[\W\d_]*(level[\W\d_]*)?)?", re.IGNORECASE)
 
 
 def guess(column: Profile, has_class: bool, wants_captions: bool) -> Verdict:
-    """Text that release 1 ignored stays out of batches."""
+    """Text that no rule names stays out of batches until `fields=` asks for it."""
     is_unnamed = bool(_UNNAMED.fullmatch(column.name))
     if column.content == "numbers":
         return _numbers(column, is_unnamed)

@@ -83,14 +83,11 @@ def test_texts_are_checked(real, change, words):
         list(ds)
 
 
-def test_without_a_schema_the_first_batch_completes_the_fields(real):
+def test_a_reply_of_an_unknown_type_is_ignored(real):
     def rewrite(reply, frames):
-        if reply["type"] == "opened":
-            reply |= {"schema": None, "info": reply["info"] | {"classes": []}}
         return [({"type": "from the future"}, [b"x"]), (reply, frames)]
 
     with dataset(real, PHOTO_OPS, rewrite) as ds:
-        assert list(ds.info.fields) == ["image", "index", "is_padding", "affine"]
         (batch,) = ds
         assert ds.info.fields.keys() == batch.keys() and ds.info.fields["label"] == "class"
 
