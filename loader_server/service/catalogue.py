@@ -40,7 +40,7 @@ class Catalogue:
             mirror=self.mirror.order,
             left=self._left_points(),
             altered=store.description.altered,
-            of_splits=store.description.of_splits,
+            of_splits=[],
             warnings=self._warnings(),
         )
 

@@ -51,6 +51,7 @@ def open_list(
         if like and not spec.classes and (theirs := like.field(key)):
             # Classes that are only numbers are as many as there, even if the highest is missing.
             schema = Schema(replace(f, span=theirs.span) if f.name == key else f for f in schema)
+    table.has_given_classes = bool(spec.classes or like)
     return Source(table, schema, watch)
 
 

@@ -103,6 +103,9 @@ class Table:
         doubts: The warnings that `--format` settles.
         notes: The warnings that name other flags. `assumed` has those of `--assume`.
         remarks: What is sure, and still worth a line in a report.
+        has_given_classes: Whether `--classes` or `--like` gave the classes their numbers.
+        left_out: How many rows `select` has left out.
+        first_left_out: The number that the first of those had, and its line and name.
     """
 
     file: str
@@ -134,6 +137,9 @@ class Table:
     doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    has_given_classes: bool = False
+    left_out: int = 0
+    first_left_out: tuple[int, Problem] | None = None
 
     @classmethod
     def without_lines(cls, file: str, format_name: str, paths: list[str]) -> "Table":
@@ -164,13 +170,18 @@ class Table:
         rows = np.asarray(rows, np.int64)
         if len(rows) == len(self) and np.array_equal(rows, np.arange(len(self))):
             return self
-        numbers = rows.tolist()
+        numbers, first = rows.tolist(), self.first_left_out
+        moved = int(np.append(rows != np.arange(len(rows)), True).argmax())
+        if moved < (first[0] if first else len(self)):
+            first = moved, self.problem(moved, "", self.paths[moved])
 
         def picked(values: list[_T]) -> list[_T]:
             return [values[row] for row in numbers]
 
         return dataclasses.replace(
             self,
+            left_out=self.left_out + len(self) - len(rows),
+            first_left_out=first,
             lines=self.lines[rows],
             paths=picked(self.paths),
             columns={key: column[rows] for key, column in self.columns.items()},

@@ -9,13 +9,13 @@ import numpy as np
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import Gap, Schema
 from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.table import OBJECTS, having, kind_of, num_points
 from loader_server.kernels.records import BLOB
-from loader_server.sources import mirror
+from loader_server.sources import gaps, mirror
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem, Table, as_utf8
 from loader_server.store import doubts, index_shards
@@ -117,9 +117,8 @@ def assemble(
         piece = piece_of(own, schema, settings, records, subjects)
         tally.add(Tally.of(piece, own, schema, records))
         take(piece, results.homes[tasks])
-    return describe(
-        table, schema, settings, tally, mirror_of(table, schema, pairs), problems, recipe
-    )
+    pairs, gap = mirror_of(table, schema, pairs), gaps.first_gap(table, problems)
+    return describe(table, schema, settings, tally, pairs, problems, gap, recipe)
 
 
 def mirror_of(table: Table, schema: Schema, pairs: str | Mirror | None) -> Mirror:
@@ -136,6 +135,7 @@ def describe(
     tally: Tally,
     pairs: Mirror,
     problems: Sequence[Problem],
+    gap: Gap | None,
     recipe: str,
 ) -> Description:
     """Of `reading`, only what it says of the whole source counts, and none of its rows."""
@@ -161,4 +161,6 @@ def describe(
         assumed={name: as_utf8(value) for name, value in reading.assumed.all().items()},
         reading=READING,
         dropped=len(reading.dropped),
+        gap=gap,
+        has_given_classes=reading.has_given_classes,
     )

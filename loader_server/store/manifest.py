@@ -4,13 +4,13 @@ import msgspec
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field
+from loader_client.protocol.fields import Field, Gap
 from loader_server.codecs.settings import Settings
 from loader_server.sources.mirror import Mirror
 
 FORMAT = 2
 # Raise it when a file is read otherwise than before, so that cached stores are corrected.
-READING = 2
+READING = 3
 
 
 class Damaged(LoaderError):
@@ -41,11 +41,12 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         roles: What each named column of the list was read as.
         notes: Doubts, of which the trainer is warned. `remarks` are only for a report.
         of_skipped: The trainer's warning of the skipped samples, if there are any.
-        of_splits: The warning for a trainer that chooses no samples, if it would mix splits.
         recipe: The flags that it was built with, as text to compare.
         assumed: The values of `--assume` that were given or guessed.
         reading: The `READING` of the code that built it.
         dropped: How many boxes were left out, whose images stay.
+        gap: The first skipped row. A store of an earlier release may skip some and lack it.
+        has_given_classes: Whether `--classes` or `--like` gave the classes their numbers.
     """
 
     fingerprint: str
@@ -66,7 +67,8 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     assumed: dict[str, str] = {}
     reading: int = 0
     dropped: int = 0
-    of_splits: list[str] = []
+    gap: Gap | None = None
+    has_given_classes: bool = False
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False):

@@ -66,6 +66,18 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.scale > 0 or ANY_LENGTH in self.shape
 
 
+class Gap(msgspec.Struct, frozen=True):
+    """The first skipped row of a source.
+
+    Attributes:
+        number: The first sample number that is no longer the number of its row.
+        row: The row's file and line or name, for a message.
+    """
+
+    number: int
+    row: str
+
+
 def class_name(names: Sequence[str], label: int) -> str:
     """Its number, where it has no name."""
     return names[label] if 0 <= label < len(names) else str(label)

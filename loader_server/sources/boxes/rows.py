@@ -61,7 +61,7 @@ def grouped(rows: Table, faults: Faults, asked_for: set[str]) -> Table:
     rows.remove(*renamed)
     rows.roles = roles
     _leave_out_varying(rows, of_image, asked_for)
-    table = rows.select(firsts)
+    table = replace(rows.select(firsts), left_out=rows.left_out, first_left_out=rows.first_left_out)
     boxes.stated_sizes = table.stated_sizes
     return label_files.attach(table, boxes)
 

@@ -81,6 +81,7 @@ def open_samples(
         numbering.number(table, functools.partial(number_classes, known=known))
         check_boxes(table, True, None)
     table = number_classes(table, known if table.boxes is None else None)
+    table.has_given_classes = known is not None
     spool_file.flush()
     if not len(table):
         reason = "".join(map(str, table.problems[:1]))

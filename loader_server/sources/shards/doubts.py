@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import SPLITS
 from loader_client.protocol.urls import DATASET
 from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roles.overrides import column_flag
@@ -83,14 +82,3 @@ def of_unlabelled(source: str, count: int, name: str) -> str:
         f"{printable(source)}: {count} samples outside the test split have the class -1, which "
         f"usually means none. {advice} them out, or have the loss ignore -1."
     )
-
-
-def of_splits(source: str, shards: Sequence[SourceShard]) -> list[str]:
-    """Only for a trainer that chooses no samples."""
-    splits = [SPLITS[at] for at in sorted({shard.split for shard in shards} - {-1})]
-    if len(splits) < 2:
-        return []
-    return [
-        f"{printable(source)} has the splits {listed(splits)}, and all are served together. Choose "
-        f'one with split="{splits[0]}", or keep all with indices=range(ds.num_samples).'
-    ]

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from loader_client.protocol.fields import SPLITS, Schema
+from loader_server.sources import gaps
 from loader_server.sources.shards import agreement, reading, tables
 from loader_server.sources.shards.samples import Header
 from loader_server.sources.source import Source
@@ -75,15 +76,16 @@ class _Maker:
         table, part, settings = source.table, self.part, self._order.plan.settings
         part.notes = distinct(part.notes + table.warnings)
         if not len(table):
-            self._report(table.problems)
+            self._report(table, table.problems)
             return
         work = Work(table, source.schema, source.reader)
         records, failures = self._encode(work, table)
         kept, problems = index.skipped(table, work, failures)
-        self._report(problems)
+        table = table.select(kept)
+        self._report(table, problems)
         if not records:
             return
-        table, schema = table.select(kept), self._as_stored(source)
+        schema = self._as_stored(source)
         piece = index.piece_of(table, schema, settings, records, work.places[kept, 1])
         part.tally.add(Tally.of(piece, table, schema, records))
         self._note_labels(table)
@@ -92,10 +94,11 @@ class _Maker:
         if len(self._homes) >= _MOST_ROWS or self._text_bytes >= index_shards.MOST_BYTES:
             self.flush()
 
-    def _report(self, problems: list[Problem]) -> None:
+    def _report(self, kept: Table, problems: list[Problem]) -> None:
         if problems and self._order.strict:
             raise index.strict_error(min(problems, key=lambda problem: problem.line))
         self.part.problems += problems
+        self.part.note_gap(gaps.first_gap(kept, problems))
 
     def _as_stored(self, source: Source) -> Schema:
         if self._order.plan.pattern.classes != "names":

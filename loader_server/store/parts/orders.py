@@ -7,6 +7,7 @@ from pathlib import Path
 
 import xxhash
 
+from loader_client.protocol.fields import Gap
 from loader_server import plain_json
 from loader_server.codecs.settings import Settings
 from loader_server.sources.shards.samples import SourceShard
@@ -70,6 +71,7 @@ class Part:
         span: The lowest class, and one past the highest.
         numbered: The names that it has for classes which are numbers.
         unlabelled: How many samples outside the test split have the class -1.
+        gap: Its first skipped row, counted from its own first sample.
     """
 
     index: list[Shard] = field(default_factory=list)
@@ -85,6 +87,12 @@ class Part:
     span: tuple[int, int] | None = None
     numbered: dict[str, str] = field(default_factory=dict)
     unlabelled: int = 0
+    gap: Gap | None = None
+
+    def note_gap(self, gap: Gap | None) -> None:
+        """Keep the first gap. Its number counts from the samples that are added next."""
+        if gap and not self.gap:
+            self.gap = Gap(self.tally.count + gap.number, gap.row)
 
 
 # Builds each order's part into a stage's folder, with its note, and then gives the order's number.

@@ -33,6 +33,7 @@ class Summary:
         whole.index += part.index
         whole.pixels += part.pixels
         whole.pixel_bytes += part.pixel_bytes
+        whole.note_gap(part.gap)
         whole.tally.add(part.tally)
         whole.problems += part.problems
         whole.notes = distinct(whole.notes + part.notes)
@@ -79,10 +80,11 @@ class Summary:
         reading.splits = reading.lines if whole.has_splits else None
         reading.roles, reading.remarks = opening.roles, opening.remarks
         reading.assumed = Assumptions(given, dict(opening.guessed))
+        reading.has_given_classes = bool(plan.asked.classes or plan.asked.like)
         later = distinct(opening.warnings + whole.notes + self._doubts(source, plan))
         reading.notes = shards.doubts + opening.warnings + later
         schema = Schema(self._label(x, plan) if x.name == "label" else x for x in pattern.schema)
-        described = index.describe(
-            reading, schema, plan.settings, whole.tally, opening.mirror, whole.problems, recipe
+        tally, problems = whole.tally, whole.problems
+        return index.describe(
+            reading, schema, plan.settings, tally, opening.mirror, problems, whole.gap, recipe
         )
-        return replace(described, of_splits=doubts.of_splits(source, shards.each))
