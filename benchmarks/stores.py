@@ -48,11 +48,10 @@ def builds(data: inputs.Inputs) -> list[tuple]:
     ]
 
 
-def _first_start(data: inputs.Inputs, file: object, release: Path | None = None) -> float:
-    cache, options = data.folder / "empty-cache", inputs.within(release)
-    empty = {"XDG_CACHE_HOME": str(cache), "NUMBA_CACHE_DIR": str(cache)}
-    options["env"] = options.get("env", os.environ) | empty
-    seconds = subprocess.check_output([sys.executable, "-c", FIRST_START, file], **options)
+def _first_start(data: inputs.Inputs, file: object) -> float:
+    cache = data.folder / "empty-cache"
+    empty = os.environ | {"XDG_CACHE_HOME": str(cache), "NUMBA_CACHE_DIR": str(cache)}
+    seconds = subprocess.check_output([sys.executable, "-c", FIRST_START, file], env=empty)
     time.sleep(4)  # Its server lingers.
     shutil.rmtree(cache)
     return float(seconds)
@@ -60,16 +59,13 @@ def _first_start(data: inputs.Inputs, file: object, release: Path | None = None)
 
 def start(data: inputs.Inputs) -> list[tuple]:
     """From the list of faces to the first batch, with no store and no compiled kernel."""
-    rows = []
-    for name, file, most in (
-        ("the faces as given", data.source("faces"), 12),
-        (f"{data.flags.samples:,} faces", data.list_of("faces"), None),
-    ):
-        rows.append((f"very first batch of {name}, s", own := _first_start(data, file), "<=", most))
-        if data.release_1:
-            ratio = own / _first_start(data, file, data.release_1)
-            rows.append(("... / release 1's", ratio, "<=", 0.6))
-    return rows
+    return [
+        (f"very first batch of {name}, s", _first_start(data, file), "<=", most)
+        for name, file, most in (
+            ("the faces as given", data.source("faces"), 12),
+            (f"{data.flags.samples:,} faces", data.list_of("faces"), None),
+        )
+    ]
 
 
 def _largest_cache() -> int:

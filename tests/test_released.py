@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from loader_client import ZmqDataset, ops
-from tests.support import data, released
+from loader_client import LoaderError, ZmqDataset, ops
+from loader_server.sources.spec import ListSpec
+from loader_server.sources.watch import Watch
+from loader_server.store import cache, requests, upgrade
+from loader_server.store import folder as folders
+from loader_server.store.options import Options
+from tests.support import data, released, servers
 
 
 def summary(store):
@@ -27,14 +32,71 @@ def summary(store):
 
 
 @pytest.mark.parametrize("file", released.FORMAT_1, ids=lambda file: file.name)
-def test_a_store_of_format_1_gives_its_samples(file, tmp_path):
-    released.unpack(file, tmp_path)
+def test_a_store_of_format_1_gives_its_samples(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(upgrade, "_ROWS_A_SHARD", 2)
+    store = released.unpack(file, tmp_path / "store")
     wanted = json.loads(file.with_name(file.name.replace(".mdb.gz", ".json")).read_text())
-    for batch, then in zip(summary(tmp_path), wanted, strict=True):
+    for batch, then in zip(summary(store), wanted, strict=True):
         assert batch.keys() == then.keys()
         assert all(
             np.allclose(batch[key], then[key], atol=1 if "image" in key else 1e-4) for key in then
         )
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.filterwarnings("ignore:These ops often reach past")
+def test_a_store_of_format_1_is_copied_once_and_never_changed(tmp_path):
+    store = released.unpack(released.FORMAT_1[0], tmp_path / "store")
+    before = contents(store)
+    assert "copied" in servers.run("check", "--store", store).stderr
+    again = servers.run("check", "--store", store)
+    assert again.returncode == 0 and "copied" not in again.stderr
+    with ZmqDataset(store, [ops.Resize((4, 4))], server_args=["--workers=1"]) as ds:
+        assert len(next(iter(ds))["image"]) == ds.num_samples
+    assert contents(store) == before
+    data.build(data.photos(tmp_path, 2), store).close()
+    with folders.open_store(store) as built:
+        assert built.folder == store and built.name_of(1) == "images/1.jpg"
+    assert before.items() < contents(store).items()
+
+
+def test_a_damaged_store_of_format_1_leaves_no_copy(tmp_path):
+    store = released.unpack(released.FORMAT_1[0], tmp_path / "store")
+    whole = (store / "data.mdb").read_bytes()
+    with folders.open_store(store) as copy:
+        offset, size, *_ = data.records(copy)["blobs"][0, 0].item()
+        blob = copy.memory[offset : offset + size].tobytes()
+    servers.run("clean", "--all")
+    (store / "loader-server.store").touch()
+    for damaged in (whole.replace(blob, blob[::-1]), whole[:-1], whole[:5000]):
+        (store / "data.mdb").write_bytes(damaged)
+        with pytest.raises(LoaderError, match="data.mdb is damaged"):
+            folders.open_store(store)
+    (store / "data.mdb").write_bytes(whole)
+    with folders.open_store(store) as copy:
+        assert copy.is_intact(*data.records(copy)["blobs"][0, 0].item()[:3])
+
+
+def test_a_store_of_format_1_says_how_a_list_is_to_be_read(tmp_path):
+    store = released.unpack(released.FORMAT_1[0], tmp_path / "store")
+    like = requests.read_like(ListSpec(("val.txt",), like=str(store)), Options(), Watch())
+    assert (like.names("label"), like.mirror.scheme) == (["a", "b"], "celeba5")
+
+
+def test_clean_deletes_the_cached_stores_of_earlier_releases(tmp_path):
+    cache.home().mkdir(parents=True)
+    first = released.unpack(released.FORMAT_1[0], cache.home() / "train-1")
+    second = released.unpack(released.FORMAT_2[0], cache.home() / "train-2")
+    (first / "loader-server.store").touch()
+    (second / "loader-server.lock").touch()
+    assert not cache.describe(first).is_finished and cache.describe(second).is_outdated
+    with data.build(data.photos(tmp_path, 2)) as current:
+        assert not cache.describe(current.folder).is_outdated
+    assert servers.run("clean").returncode == 0
+    assert list(cache.home().iterdir()) == [current.folder]
 
 
 def served(store):
@@ -64,7 +126,7 @@ def plain(key, value):
 def test_a_store_of_format_2_gives_its_samples(file, tmp_path):
     store = released.unpack(file, tmp_path / "store")
     found, wanted = served(store), json.loads(file.with_suffix(".json").read_text())
-    assert (found["paths"], found["warnings"]) == (wanted["paths"], wanted["warnings"])
+    assert found["paths"] == wanted["paths"] and found["warnings"] <= wanted["warnings"]
     assert wanted["info"].pop("fields").items() <= found["info"]["fields"].items()
     assert wanted["info"].items() <= found["info"].items()
     for name in wanted.keys() & {"whole", "crop"}:

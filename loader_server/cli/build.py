@@ -12,7 +12,7 @@ from loader_server.messages import say
 from loader_server.service.options import DataOptions
 from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
-from loader_server.store import format1, layout, publishing
+from loader_server.store import layout, publishing
 from loader_server.store.ensure import ensure_store
 from loader_server.store.reader import Store
 
@@ -67,10 +67,6 @@ def _built(
     return store
 
 
-def _written_at(store: Store) -> float:
-    return (store.folder / (layout.MANIFEST if store.manifest else format1.DATA)).stat().st_mtime
-
-
 def run(flags: BuildOptions) -> None:
     began = time.time()
     with contextlib.ExitStack() as stack:
@@ -80,5 +76,5 @@ def run(flags: BuildOptions) -> None:
             stack.enter_context(cluster.joined(flags.ray))
             interrupts.raise_on_signals()  # Ray has set its own.
         store = stack.enter_context(store_of(flags.data, on_ray=bool(flags.ray)))
-        if _written_at(store) < began:
+        if (store.folder / layout.MANIFEST).stat().st_mtime < began:
             say(f"{printable(store.folder)} is up to date: {len(store)} samples.")

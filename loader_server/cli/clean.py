@@ -9,8 +9,7 @@ from loader_client.protocol.errors import printable
 from loader_server.cli.commands import CleanOptions
 from loader_server.kernels import cache_prefix
 from loader_server.messages import megabytes, say
-from loader_server.store import cache, format1, staging
-from loader_server.store import folder as folders
+from loader_server.store import cache, staging, versions
 
 
 class _Deleted(NamedTuple):
@@ -52,9 +51,9 @@ def _why_delete(store: cache.Cached, take_all: bool) -> str:
     if store.is_source_gone:
         return "its source is gone"
     if not store.is_finished:
-        return "its build is unfinished"
-    if store.is_migrated:
-        return "a store of format 2 has superseded it"
+        return "its build is unfinished, or an earlier release's"
+    if store.is_outdated:
+        return "an earlier release built it"
     return "nobody reads it" if take_all else ""
 
 
@@ -72,9 +71,8 @@ def _clean_store(folder: Path, take_all: bool) -> list[_Deleted]:
         if why:
             say(f"Kept {printable(folder)}: a job reads it.")
         unfinished = bool(store.unfinished())
-        (folder / format1.BUILDING).unlink(missing_ok=True)
         staging.delete_abandoned(folder)
-        folders.sweep(folder)
+        versions.sweep(folder)
     gone = {file: found for file, found in sizes.items() if not file.exists()}
     what = "superseded versions and unfinished builds" if unfinished else "superseded versions"
     return [_Deleted(folder, cache.own_bytes(gone), f"only its {what}")] if gone else []

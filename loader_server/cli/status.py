@@ -19,8 +19,7 @@ from loader_client.protocol.messages import AskStatus, Error, Status
 from loader_server.cli.commands import StatusOptions
 from loader_server.messages import Failure, megabytes
 from loader_server.service import entries, registry
-from loader_server.store import cache
-from loader_server.store import folder as folders
+from loader_server.store import cache, versions
 
 _PATIENCE = 3.0
 _WHO_WAITS = {"trainer": "the trainer, for data", "loader": "the loader, for the trainer"}
@@ -100,7 +99,7 @@ def _as_json(address: str, answer: Status | Failure) -> dict[str, object]:
 def _cached_stores() -> list[_Stored]:
     stores, counted = [], set[tuple[int, int]]()
     for folder in cache.stores():
-        folders.sweep(folder)
+        versions.sweep(folder)
         store = cache.describe(folder)
         if files := {(each.st_dev, each.st_ino): each.st_size for each in store.sizes().values()}:
             stores.append(
@@ -162,7 +161,7 @@ def _print_stores(stores: list[_Stored]) -> None:
         [
             each.path,
             megabytes(each.bytes),
-            each.samples or "unfinished",
+            each.samples or "unfinished or old",
             each.superseded,
             "(source gone) " * each.source_gone + (each.list or ""),
         ]

@@ -33,7 +33,7 @@ class Replica:
 
     def __init__(self, fingerprint: str) -> None:
         self._host = ""
-        self._folder = cache.home() / f"replica-{fingerprint}{cache.ENDING}"
+        self._folder = cache.home() / f"replica-{fingerprint}"
         self._copy: Copy | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._address: str | None = None

@@ -22,17 +22,14 @@ from loader_server.sources.source import Source
 from loader_server.sources.table import Table
 from loader_server.store import (
     carrying,
-    format1,
     index,
     index_shards,
-    migration,
     progress,
     reuse,
     survey,
 )
 from loader_server.store import folder as folders
 from loader_server.store.digests import Digests
-from loader_server.store.format1 import SingleFileStore
 from loader_server.store.manifest import Manifest, Shard
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
@@ -44,14 +41,13 @@ from loader_server.store.tasks import Encoded, Encoder, Failed, Work
 
 @dataclass(frozen=True)
 class Request:
-    """`mirror` is that of the data that this is read like. `earlier` may hold a format 1 store."""
+    """`mirror` is that of the data that this is read like."""
 
     source: Source
     options: Options
     strict: bool = False
     recipe: str = ""
     mirror: Mirror | None = None
-    earlier: Path | None = None
 
     @property
     def pairs(self) -> str | Mirror | None:
@@ -94,8 +90,6 @@ def build(request: Request, folder: Path, encoder: Encoder) -> Store:
         stack.callback(results.close)
         digests.recall(old)
         reuse.reuse(work, settings, digests, old, stage, results)
-        if isinstance(earlier := old or _opened(request.earlier, stack), SingleFileStore):
-            migration.reuse(earlier, work, settings, digests, results)
 
         missing = np.flatnonzero(results.homes < 0)
         encoding = encode("Building", work, missing, settings, encoder)
@@ -149,16 +143,10 @@ def _manifest(
 def staged(folder: Path) -> Iterator[tuple[Stage, Store | None]]:
     """A stage to commit from, and the version that it will replace."""
     with contextlib.ExitStack() as stack:
-        old = _opened(folder, stack)
+        if (old := folders.previous(folder)) is not None:
+            stack.enter_context(old)
         stack.enter_context(explaining_failures(folder))
         yield stack.enter_context(contextlib.closing(Stage(folder))), old
-        format1.retire(folder, old.fingerprint if isinstance(old, SingleFileStore) else None)
-    format1.sweep(folder)
-
-
-def _opened(folder: Path | None, stack: contextlib.ExitStack) -> Store | None:
-    store = None if folder is None else folders.previous(folder)
-    return None if store is None else stack.enter_context(store)
 
 
 @contextlib.contextmanager

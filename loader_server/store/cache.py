@@ -15,30 +15,28 @@ from loader_client.protocol.urls import scheme_of
 from loader_server import locks
 from loader_server.sources.shards import naming
 from loader_server.sources.storage import tree
-from loader_server.store import format1, freshness, layout, leases, staging, versions
-from loader_server.store.manifest import Description, Manifest
+from loader_server.store import freshness, layout, leases, staging, versions
+from loader_server.store.manifest import FORMAT, READING, Description, Manifest
 
-# Release 1 never builds under a name with this ending.
-ENDING = "-f2"
-# The start of the name of a copy of a store at a URL. No list gives a name with an underscore.
+# This starts the name of a copy of another store. No list gives a name with an underscore.
 COPY = "copy_"
+# Every release marks its folders with such a file, and locks that while it builds.
+_MARKERS = "loader-server.*"
 
 
 def home() -> Path:
     return paths.cache_home() / "stores"
 
 
-def folder_for(recipe: str, ending: str = ENDING) -> Path:
+def folder_for(recipe: str) -> Path:
     stem = Path(freshness.lists_of(recipe)[0]).stem
     name = re.sub(r"[^A-Za-z0-9]+", "-", stem).strip("-")[:32] or "data"
-    return home() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}{ending}"
+    digest = hashlib.sha256(f"{FORMAT} {recipe}".encode()).hexdigest()
+    return home() / f"{name}-{digest[:16]}"
 
 
 def stores() -> list[Path]:
-    markers = (
-        file for name in (layout.MARKER, format1.MARKER) for file in home().glob(f"*/{name}")
-    )
-    return sorted({marker.parent for marker in markers})
+    return sorted({marker.parent for marker in home().glob(f"*/{_MARKERS}")})
 
 
 def neighbours(folder: Path) -> Iterator[tuple[Path, Manifest]]:
@@ -66,27 +64,21 @@ class Cached:
 
     @property
     def is_finished(self) -> bool:
-        return any((self.folder / name).exists() for name in (layout.MANIFEST, format1.DATA))
+        return (self.folder / layout.MANIFEST).exists()
 
     @property
-    def is_migrated(self) -> bool:
-        """Whether it is of format 1, and its list has a store of format 2 by now."""
-        return (self.folder.with_name(self.folder.name + ENDING) / layout.MANIFEST).exists()
+    def is_outdated(self) -> bool:
+        """Whether an earlier release built it, so that its list would be built again."""
+        is_copy = self.folder.name.startswith(COPY)
+        return not is_copy and self.description is not None and self.description.reading < READING
 
     def unfinished(self) -> list[Path]:
-        files = [file for stage in staging.stages(self.folder) for file in stage.glob("*")]
-        return [*files, *filter(Path.exists, [self.folder / format1.BUILDING])]
+        return [file for stage in staging.stages(self.folder) for file in stage.glob("*")]
 
     def files(self) -> list[Path]:
-        """Of the current version, of superseded ones, and of builds."""
-        folder = self.folder
-        return [
-            *filter(Path.exists, (folder / layout.MANIFEST, folder / format1.DATA)),
-            *versions.shard_files(folder),
-            *versions.shard_files(folder, layout.LEAVING),
-            *format1.superseded(folder),
-            *self.unfinished(),
-        ]
+        """Return the files of all its versions, of any format, and of its builds."""
+        patterns = layout.MANIFEST, "*.mdb", "*/*.mdb"
+        return [*(file for each in patterns for file in self.folder.glob(each)), *self.unfinished()]
 
     def sizes(self) -> dict[Path, os.stat_result]:
         sizes = {}
@@ -99,11 +91,10 @@ class Cached:
         """How many older versions jobs still read."""
         read = {each.description.fingerprint for each in versions.in_use(self.folder)}
         current = self.description and self.description.fingerprint
-        return len(read - {current}) + len(format1.superseded(self.folder))
+        return len(read - {current})
 
     def is_read(self) -> bool:
-        locked = [self.folder / layout.MANIFEST, self.folder / format1.DATA]
-        locked += format1.superseded(self.folder)
+        locked = [self.folder / layout.MANIFEST, *self.folder.glob("*.mdb")]
         is_leased = any(map(leases.is_in_force, leases.all_in(self.folder)))
         return is_leased or any(map(locks.is_locked, locked))
 
@@ -117,7 +108,7 @@ def own_bytes(sizes: dict[Path, os.stat_result]) -> int:
 def keeping_builders_out(folder: Path) -> Iterator[bool]:
     """Whether nobody builds there. If so, nobody starts to meanwhile, as far as `flock` works."""
     with contextlib.ExitStack() as stack:
-        markers = filter(Path.exists, (folder / name for name in (layout.MARKER, format1.MARKER)))
+        markers = folder.glob(_MARKERS)
         opened = [stack.enter_context(open(locks.open_to_lock(each), "rb", 0)) for each in markers]
         is_staged = any(map(leases.has_holder, staging.stages(folder)))
         yield not is_staged and all(locks.try_lock(each.fileno()) for each in opened)
@@ -143,8 +134,6 @@ def describe(folder: Path) -> Cached:
     with contextlib.suppress(LoaderError, OSError):
         if listing := versions.read(folder / layout.MANIFEST):
             return Cached(folder, listing.description)
-        with format1.SingleFileStore(folder / format1.DATA) as store:
-            return Cached(folder, store.description)
     return Cached(folder, None)
 
 
@@ -155,18 +144,12 @@ def delete(store: Cached) -> None:
         file.unlink(missing_ok=True)
     staging.delete_abandoned(folder)
     shutil.rmtree(folder / layout.CARRIED_FILES, ignore_errors=True)
-    for part in (
-        layout.SHARDS,
-        layout.READERS,
-        layout.BUILDING,
-        layout.LEAVING,
-        format1.SUPERSEDED,
-    ):
+    for part in folder.glob("*/"):
         with contextlib.suppress(OSError):
-            (folder / part).rmdir()
+            part.rmdir()
     # Beside somebody's own files the marker stays, or the next build would refuse the folder.
-    if (names := set(os.listdir(folder))) <= {layout.MARKER, format1.MARKER}:
-        for name in names:
-            (folder / name).unlink()
+    if set(folder.iterdir()) <= (markers := set(folder.glob(_MARKERS))):
+        for marker in markers:
+            marker.unlink()
         with contextlib.suppress(OSError):  # A build has just claimed it, or it is a link.
             folder.rmdir()

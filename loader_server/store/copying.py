@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loader_server.store import folder as folders
-from loader_server.store import format1, staging
 from loader_server.store import manifest as manifests
+from loader_server.store import staging
 from loader_server.store.reader import Store
 
 _PIECE_BYTES = 32 << 20
@@ -24,14 +24,13 @@ class Piece(NamedTuple):
 
 def pieces(store: Store) -> Iterator[Piece]:
     for number, file in enumerate(store.files()):
-        # A format 1 file may have lost its name to a newer version.
-        with open(file if store.manifest else os.dup(store.descriptor), "rb") as opened:
+        with file.open("rb") as opened:
             for offset in range(0, os.fstat(opened.fileno()).st_size, _PIECE_BYTES):
                 yield Piece(number, offset, os.pread(opened.fileno(), _PIECE_BYTES, offset))
 
 
 class Copy:
-    """Holds the folder's lock until it is finished. `manifest` is empty for format 1."""
+    """Holds the folder's lock until it is finished."""
 
     def __init__(self, folder: Path, manifest: bytes) -> None:
         self._folder, self._manifest = folder, manifest
@@ -53,16 +52,11 @@ class Copy:
             file.write(piece.data)
 
     def commit(self) -> None:
-        if not self._manifest:
-            staging.sync(self._drafts[0])
-            self._drafts[0].replace(self._folder / format1.DATA)
-            staging.delete_abandoned(self._folder)
-            return
         listing = manifests.decode(self._manifest, self._folder)
         for number, shard in enumerate(listing.shards):
             if not self._stage.accept(self._drafts[number], shard):
                 raise manifests.Damaged("that is copied", f"{shard.file_name} fails its checksum")
-        self._stage.commit(listing).close()
+        self._stage.commit_encoded(self._manifest).close()
 
     def close(self) -> None:
         self._stack.close()

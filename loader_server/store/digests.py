@@ -11,9 +11,8 @@ import xxhash
 from loader_server.codecs.errors import BadImage
 from loader_server.sources.watch import COVERED
 from loader_server.store import index_shards, progress, shards
-from loader_server.store.format2 import DIGEST, ShardedStore
 from loader_server.store.manifest import Damaged
-from loader_server.store.reader import Store
+from loader_server.store.reader import DIGEST, Store
 from loader_server.store.tasks import Work, digest_of
 
 _THREADS, _AT_ONCE, _GROUPS_AHEAD = 8, 16, 64
@@ -48,7 +47,7 @@ class Digests:
         return itertools.chain.from_iterable(map(self._work.references, range(len(self._work))))
 
     def recall(self, old: Store | None) -> None:
-        if not isinstance(old, ShardedStore):
+        if old is None:
             return
         with contextlib.suppress(Damaged):
             theirs = [(_marks(x, versions), digests) for x, versions, digests in old.sources()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
 from loader_server.sources.spec import ListSpec
-from loader_server.store import cache, freshness, staging
+from loader_server.store import cache, freshness, staging, versions
 from loader_server.store import folder as folders
 from loader_server.store.manifest import READING
 from loader_server.store.options import Options
@@ -30,13 +30,11 @@ def ensure_store(
     encoder: Encoder | None = None,
     builder: "Builder | None" = None,
 ) -> Store:
-    """The store for this list, built first if it is missing, stale or of format 1."""
+    """The store for this list, built first if it is missing or stale."""
     asked_at = asked_at or time.time()
     freshness.look_anew(spec)
-    recipe, earlier = freshness.recipe(spec, options), None
-    if folder is None:
-        folder = cache.folder_for(recipe)
-        earlier = cache.folder_for(freshness.recipe(spec, options, as_release_1=True), ending="")
+    recipe = freshness.recipe(spec, options)
+    folder = folder or cache.folder_for(recipe)
 
     def waiting() -> None:
         if staging.stages(folder):
@@ -49,17 +47,17 @@ def ensure_store(
             is_usable = is_read_only or store.description.reading == READING
             is_usable &= not (strict and (store.description.skipped or store.description.dropped))
             if is_usable and freshness.is_fresh(store, recipe, asked_at):
-                folders.sweep(folder)
+                versions.sweep(folder)
                 return store
             store.close()
         if is_read_only:
-            raise _read_only_error(folder, spec, has_store=store is not None)
+            raise _read_only_error(folder, spec, folders.is_store(folder))
         # OpenCV and LMDB load only when there is something to build.
         from loader_server.store import build, pool, requests
         from loader_server.store.parts.build import build_parts
         from loader_server.store.parts.pool import build_locally
 
-        request = requests.request_for(spec, options, strict, earlier)
+        request = requests.request_for(spec, options, strict)
         if isinstance(request, build.Request):
             encoder = encoder or functools.partial(pool.encode_locally, workers)
             return build.build(request, folder, encoder)

@@ -9,20 +9,16 @@ from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import locks
 from loader_server.messages import Failure
-from loader_server.store import format1, layout, leases, staging, versions
-from loader_server.store.format1 import SingleFileStore
-from loader_server.store.format2 import ShardedStore
+from loader_server.store import layout, leases, staging, upgrade, versions
 from loader_server.store.manifest import Damaged, NewerStore
 from loader_server.store.reader import Store
 
-_MARKERS = (layout.MARKER, format1.MARKER)
 # What a copy of a store may hold, beside no marker.
 _COPIED = {layout.MANIFEST, layout.SHARDS, layout.READERS, layout.BUILDING, layout.LEAVING}
-_COPIED |= {format1.DATA, "lock.mdb"}
 
 
 def is_store(folder: Path) -> bool:
-    marked = any((folder / name).is_file() for name in (*_MARKERS, format1.DATA))
+    marked = any((folder / name).is_file() for name in (layout.MARKER, upgrade.DATA))
     return marked or bool(versions.shard_files(folder))
 
 
@@ -41,7 +37,7 @@ def _read(file: Path) -> bytes:
 def _leased(folder: Path, manifest: bytes) -> Store:
     lease = leases.Lease(folder, manifest)
     try:
-        return ShardedStore(folder, manifest, lease)
+        return Store(folder, manifest, lease)
     except BaseException:
         lease.release()
         versions.sweep(folder)
@@ -57,8 +53,6 @@ def _open_current(folder: Path) -> Store:
         except Damaged:
             if _read(file) == manifest:  # Otherwise a build has replaced it before our lease.
                 raise
-    if (folder / format1.DATA).exists():
-        return SingleFileStore(folder / format1.DATA)
     if versions.shard_files(folder) and not staging.stages(folder):
         raise Damaged(folder, f"its {layout.MANIFEST} is missing")
     if file.is_file():
@@ -66,8 +60,7 @@ def _open_current(folder: Path) -> Store:
             f"{printable(folder)} has a {layout.MANIFEST} and no {layout.SHARDS}. If it is a "
             "store, copy its whole folder."
         )
-    is_begun = staging.stages(folder) or (folder / format1.BUILDING).exists()
-    state = "holds only an unfinished build" if is_begun else "is no store"
+    state = "holds only an unfinished build" if staging.stages(folder) else "is no store"
     raise LoaderError(
         f"{printable(folder)} {state}. Build it: loader-server build --list FILE --store DIR"
     )
@@ -75,6 +68,8 @@ def _open_current(folder: Path) -> Store:
 
 def open_store(folder: Path, fingerprint: str | None = None) -> Store:
     """The current version, or the one with this fingerprint."""
+    if not (folder / layout.MANIFEST).exists() and (folder / upgrade.DATA).exists():
+        return upgrade.open_copy(folder)
     if fingerprint is None:
         return _open_current(folder)
     for file in (folder / layout.MANIFEST, *leases.all_in(folder)):
@@ -82,8 +77,6 @@ def open_store(folder: Path, fingerprint: str | None = None) -> Store:
         if listing and listing.description.fingerprint == fingerprint:
             with contextlib.suppress(FileNotFoundError):  # Its holder has let go, and renamed it.
                 return _leased(folder, file.read_bytes())
-    for file in format1.superseded(folder, fingerprint):
-        return SingleFileStore(file)
     store = _open_current(folder)
     if store.fingerprint == fingerprint:
         return store
@@ -92,17 +85,15 @@ def open_store(folder: Path, fingerprint: str | None = None) -> Store:
 
 
 def open_in_worker(folder: Path, manifest: bytes, descriptor: int) -> Store:
-    """The version that the server has open."""
-    if manifest:
-        return ShardedStore(folder, manifest, None)
-    return SingleFileStore(folder / format1.DATA, descriptor)
+    """Open the version that the server has open. The worker's `descriptor` keeps it."""
+    return Store(folder, manifest, None)
 
 
 def previous(folder: Path) -> Store | None:
     """The current version, unless there is none or it is damaged."""
     store = None
     try:
-        store = open_store(folder)
+        store = _open_current(folder)
         store.verify_index()
     except NewerStore:
         raise
@@ -115,18 +106,12 @@ def previous(folder: Path) -> Store | None:
     return store
 
 
-def sweep(folder: Path) -> None:
-    """Delete the superseded versions that nobody reads."""
-    versions.sweep(folder)
-    format1.sweep(folder)
-
-
 def claim(folder: Path) -> None:
     """Make the folder ours, unless it holds something that we did not create."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         names = set(os.listdir(folder)) - {"lost+found"}
-        if names and not any((folder / marker).exists() for marker in _MARKERS):
+        if names and layout.MARKER not in names and not upgrade.is_ours(folder):
             ours = previous(folder) if names <= _COPIED else None
             if ours is None:
                 raise LoaderError(

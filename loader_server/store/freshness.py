@@ -18,14 +18,15 @@ from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
 
-_SINCE_RELEASE_1 = ("columns", "like", "blank", "assume", "per_image")
+# Finished stores have recipes without these, and a read-only one cannot be built again.
+_ONLY_IF_USED = ("columns", "like", "blank", "assume", "per_image")
 
 
-def recipe(spec: ListSpec, options: Options, as_release_1: bool = False) -> str:
-    """What a store was asked to be, as text to compare. Newer flags count only if used."""
+def recipe(spec: ListSpec, options: Options) -> str:
+    """Return what a store was asked to be, as text to compare."""
     asked = dataclasses.asdict(spec) | dataclasses.asdict(options)
-    for name in _SINCE_RELEASE_1:
-        if as_release_1 or not asked[name]:
+    for name in _ONLY_IF_USED:
+        if not asked[name]:
             del asked[name]
     return json.dumps(asked, sort_keys=True)
 

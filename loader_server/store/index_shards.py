@@ -15,10 +15,9 @@ import xxhash
 
 from loader_server.sources.table import Problem, Table
 from loader_server.store import shards
-from loader_server.store.format2 import DIGEST, ShardedStore
 from loader_server.store.layout import RowLayout
 from loader_server.store.manifest import Shard
-from loader_server.store.reader import Store
+from loader_server.store.reader import DIGEST, Store
 from loader_server.store.staging import Stage
 from loader_server.store.tally import Piece
 from loader_server.store.versions import shard_file
@@ -56,7 +55,7 @@ class Writer:
     def __init__(self, stage: Stage, old: Store | None) -> None:
         self._stage = stage
         self._known: dict[object, Shard] = {}
-        if isinstance(old, ShardedStore):
+        if old is not None:
             listing = old.listing
             for shard in (*listing.index, *listing.sources, listing.report):
                 file = shard_file(old.folder, shard)
@@ -73,10 +72,10 @@ class Writer:
 
 
 def of_rows(piece: Piece, numbers: np.ndarray, homes: Mapping[int, Shard]) -> shards.Values:
-    """`numbers` are those of the rows' shards of pixels in `homes`."""
+    """`numbers` are keys of `homes`, with one for each row or one for each of its blobs."""
     rows, (used, places) = piece.rows, np.unique(numbers, return_inverse=True)
     ids = np.array([homes[number].id for number in used.tolist()], np.uint64)
-    rows["blobs"]["shard"] = ids[places, None]
+    rows["blobs"]["shard"] = ids[places].reshape(len(rows), -1)
     lengths = np.array(list(map(_lengths, piece.texts)))
     ends = lengths.cumsum().reshape(lengths.shape)
     rows["texts"] = np.stack([ends - lengths, ends]).T

@@ -12,10 +12,9 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import megabytes, say
 from loader_server.sources.storage import remote
 from loader_server.sources.storage.remote import Look
-from loader_server.store import cache, format1, layout, progress, shards, staging, versions
+from loader_server.store import cache, layout, progress, shards, staging, versions
 from loader_server.store import folder as folders
 from loader_server.store import manifest as manifests
-from loader_server.store.format2 import ShardedStore
 from loader_server.store.manifest import Damaged, Shard
 from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
@@ -35,11 +34,6 @@ def is_store(url: str) -> bool:
 def manifest_at(url: str) -> bytes:
     with contextlib.suppress(FileNotFoundError):
         return remote.read(f"{url}/{layout.MANIFEST}")
-    if remote.look(f"{url}/{format1.DATA}"):
-        raise LoaderError(
-            f"{printable(url)} is a store of format 1, which is not read from a URL. Download its "
-            f"{format1.DATA} into a folder, and give that."
-        )
     raise LoaderError(
         f"{printable(url)} holds no finished store. Check the URL, or publish one: loader-server "
         "build --list FILE --store URL"
@@ -96,7 +90,6 @@ def claim(url: str) -> None:
 
 def publish(store: Store, url: str) -> None:
     """The manifest goes last, so that a reader finds the old version or the whole new one."""
-    assert isinstance(store, ShardedStore)
     there = remote.listing(f"{url}/{layout.SHARDS}") or {}
     missing = [
         shard
@@ -123,10 +116,7 @@ def fetch(url: str) -> Store:
     """The version that is there now. Processes of one machine take turns, and share one copy."""
     remote.forget()
     wanted, name = manifest_at(url), hashlib.sha256(ascii(url).encode()).hexdigest()[:16]
-    listing, folder = (
-        manifests.decode(wanted, url),
-        cache.home() / f"{cache.COPY}{name}{cache.ENDING}",
-    )
+    listing, folder = manifests.decode(wanted, url), cache.home() / f"{cache.COPY}{name}"
     with folders.locked(folder, lambda: None):
         if store := folders.previous(folder):
             if store.manifest == wanted:
@@ -135,7 +125,7 @@ def fetch(url: str) -> Store:
         from loader_server.store.build import staged  # It loads OpenCV.
 
         with staged(folder) as (stage, old):
-            here = set(old.listing.shards) if isinstance(old, ShardedStore) else set()
+            here = set(old.listing.shards) if old is not None else set()
             earlier = {shard: file for file, shard in staging.offered(folder)}
             missing = [
                 shard
@@ -144,7 +134,7 @@ def fetch(url: str) -> Store:
                 and not (shard in earlier and stage.adopt(earlier[shard], shard))
             ]
             _for_each("Copying", missing, functools.partial(_copy, url, stage))
-            return stage.commit(listing)
+            return stage.commit_encoded(wanted)
 
 
 def _copy(url: str, stage: Stage, shard: Shard) -> None:

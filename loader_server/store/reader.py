@@ -1,9 +1,8 @@
-"""One version of a store, of any format, mapped and never turned into Python objects."""
+"""One version of a store, mapped and never turned into Python objects."""
 
-import abc
+import contextlib
 import functools
 import json
-import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,17 +11,25 @@ from typing import NamedTuple, Self
 import numpy as np
 import xxhash
 
-from loader_client.protocol.errors import printable
+from loader_client.protocol import paths, shortages
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Schema
 from loader_server import machine
 from loader_server.fields.classes import Classes
+from loader_server.fields.kind import LabelKind
 from loader_server.fields.objects import BoxList
-from loader_server.fields.table import OBJECTS
+from loader_server.fields.table import OBJECTS, having
 from loader_server.messages import megabytes
 from loader_server.sources.table import Problem
+from loader_server.store import manifest as manifests
+from loader_server.store import shards, versions
 from loader_server.store.layout import RowLayout
-from loader_server.store.manifest import Damaged, Description
+from loader_server.store.leases import Lease
+from loader_server.store.manifest import Damaged, Manifest, Shard
+from loader_server.store.mapping import Mapping, check_count
 
+DIGEST = np.dtype("V16")
+_ALWAYS_VERIFIED = 16 << 20
 _PIECE_BYTES = 1 << 19
 _SMALLER = {
     "raw": "--encoding blocks is a quarter of the size, and --encoding jpeg a ninth.",
@@ -39,24 +46,51 @@ class Rows(NamedTuple):
     shards: np.ndarray
 
 
-class Store(abc.ABC):
-    """Keeps its version from being deleted until it is closed.
+class Store:
+    """Keeps its version from being deleted until it is closed. A worker has no lease of its own.
+
+    Shards are numbered with those of the index first.
 
     Attributes:
         descriptor: Whoever holds a copy of it keeps the version too.
-        manifest: With the folder and the descriptor, what a worker opens the same version from.
+        manifest: With the folder, this is what a worker opens the same version from.
     """
 
-    descriptor: int
-    manifest: bytes
-    map: mmap.mmap
-    memory: np.ndarray
-
-    def __init__(self, folder: Path, description: Description) -> None:
-        self.folder, self.description = folder, description
+    def __init__(self, folder: Path, manifest: bytes, lease: Lease | None) -> None:
+        listing = manifests.decode(manifest, folder)
+        self.folder, self.manifest, self._lease = folder, manifest, lease
+        self.description = description = listing.description
         self.fingerprint, self.schema = description.fingerprint, Schema(description.schema)
         self.layout = RowLayout(self.schema, description.settings)
         self.blob_count = description.count * self.layout.blobs_a_row
+        self.descriptor = lease.descriptor if lease else -1
+        pixels = sorted(listing.pixels, key=lambda shard: shard.id)
+        served = [*listing.index, *pixels]
+        check_count(folder, len(served))
+        mapping = Mapping([shard.size for shard in served])
+        self.map, self.memory = mapping.map, mapping.memory
+        # Where each shard's rows or pixels start, and where its text does.
+        self._starts, self._text_starts = mapping.starts.copy(), mapping.starts.copy()
+        for number, shard in enumerate(served):
+            with self._reading(shard) as file, file.open("rb", 0) as opened:
+                contents = shards.read_contents(opened.fileno(), shard)
+                mapping.put(number, opened.fileno(), shard.size)
+            self._starts[number] += contents["rows" if shard.samples else "pixels"].offset
+            self._text_starts[number] += contents["text"].offset if shard.samples else 0
+        self._seal_words = (mapping.starts + [shard.offset for shard in served]) // 8
+        self._seals = np.array([shard.checksum for shard in served], np.uint64)
+        self._words = self.memory.view(np.uint64)
+        self._ids = np.array([shard.id for shard in pixels], np.uint64)
+        counts = np.array([shard.samples for shard in listing.index])
+        self._ends, width = np.cumsum(counts), self.layout.dtype.itemsize
+        # Row i lies at `i * width` from its shard's base, and a row starts at every byte here.
+        self._bases = self._starts[: len(counts)] - (self._ends - counts) * width
+        self._any_row = np.ndarray(len(self.memory) - width + 1, f"V{width}", self.map, 0, (1,))
+        self._decoders = [
+            (field.name, decode)
+            for field, kind in having(self.schema, LabelKind)
+            if (decode := kind.decoder(field))
+        ]
 
     def __len__(self) -> int:
         return self.description.count
@@ -67,50 +101,122 @@ class Store(abc.ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    @property
+    def listing(self) -> Manifest:
+        """Decoded anew, so that a worker keeps no object for each shard."""
+        return manifests.decode(self.manifest, self.folder)
 
-    @abc.abstractmethod
+    @contextlib.contextmanager
+    def _reading(self, shard: Shard) -> Iterator[Path]:
+        file = versions.shard_file(self.folder, shard)
+        try:
+            yield file
+        except shards.BadShard as error:
+            raise self.damaged(f"its shard {shard.file_name} {error}") from None
+        except FileNotFoundError:
+            raise self.damaged(f"its shard {shard.file_name} is missing") from None
+        except OSError as error:
+            unreadable = LoaderError(f"{printable(file)} cannot be read: {error.strerror}.")
+            raise shortages.stated_by(error) or unreadable from None
+
+    def values(self, shard: Shard, *names: str) -> list[bytes]:
+        with self._reading(shard) as file:
+            return list(shards.read_values(file, shard, names))
+
+    def close(self) -> None:
+        if hasattr(self, "map"):
+            del self.map, self.memory, self._words, self._any_row
+        if self._lease is not None:
+            self._lease.release()
+            self._lease = None
+            versions.sweep(self.folder)
+
     def renew(self) -> None:
         """Show other machines that the version is in use. Call it at least once a minute."""
+        if self._lease is not None:
+            self._lease.renew()
 
-    @abc.abstractmethod
-    def rows(self, indices: np.ndarray) -> Rows: ...
+    def rows(self, indices: np.ndarray) -> Rows:
+        touched = np.empty((len(indices), 1 + self.layout.blobs_a_row), np.int64)
+        touched[:, 0] = own = self._ends.searchsorted(indices, "right")
+        places = self._bases.take(own) + indices * self.layout.dtype.itemsize
+        records = self._any_row[places].view(self.layout.dtype)
+        blobs = records["blobs"]
+        touched[:, 1:] = homes = self._ids.searchsorted(blobs["shard"]) + len(self._ends)
+        blobs["offset"] += self._starts.take(homes, mode="clip")
+        for name, decode in self._decoders:
+            records["labels"][name] = decode(records["labels"][name])
+        return Rows(indices, records, touched)
 
-    @abc.abstractmethod
     def spans(self, rows: Rows, place: int) -> np.ndarray:
-        """Where in `memory` each row's text at this place starts and stops."""
+        """Return where in `memory` each row's text at this place starts and stops."""
+        return rows.records["texts"][:, place] + self._text_starts.take(rows.shards[:, :1])
 
-    @abc.abstractmethod
     def check_unchanged(self, rows: Rows) -> None:
         """Raise if another store was copied over what was read for these rows."""
+        found = self._words.take(self._seal_words.take(rows.shards, mode="clip"))
+        if (found != self._seals.take(rows.shards, mode="clip")).any():
+            raise self.damaged("a shard was overwritten while it was being served")
 
-    @abc.abstractmethod
-    def verify_index(self) -> None: ...
+    def verify_index(self) -> None:
+        """A large one is read again only after a change to its files, or after a reboot."""
+        index = self.listing.index
+        note = paths.runtime_folder() / f"{xxhash.xxh3_64_hexdigest(bytes(self.folder))}.verified"
+        state = self._state_of(index) if sum(x.size for x in index) > _ALWAYS_VERIFIED else b""
+        with contextlib.suppress(OSError):
+            if state and note.read_bytes() == state:
+                return
+        for shard in index:
+            self.values(shard, "rows", "text")
+        if state:
+            note.write_bytes(state)
 
-    @abc.abstractmethod
+    def _state_of(self, some: list[Shard]) -> bytes:
+        digest = xxhash.xxh3_128()
+        for shard in some:
+            with self._reading(shard) as file:
+                found = file.stat()
+            digest.update(f"{shard.name} {found.st_ino} {found.st_ctime_ns}".encode())
+        return digest.digest()
+
     def verify_files(self) -> None:
         """Check what neither `verify_index` nor the blobs' checksums cover."""
+        for shard in self.listing.shards:
+            with self._reading(shard) as file:
+                if shards.checksum_of_file(file) != shard.name:
+                    raise shards.BadShard("fails its checksum")
 
-    @abc.abstractmethod
     def files(self) -> list[Path]:
-        """What this version takes on the disk."""
+        return [versions.shard_file(self.folder, shard) for shard in self.listing.shards]
 
-    @abc.abstractmethod
-    def problems(self) -> list[Problem]: ...
+    def size(self) -> int:
+        return len(self.manifest) + sum(shard.size for shard in self.listing.shards)
+
+    def problems(self) -> list[Problem]:
+        return _read_problems(*self.values(self.listing.report, "problems"))
 
     def dropped_boxes(self) -> list[Problem]:
-        return []
+        if not self.description.dropped:
+            return []
+        return _read_problems(*self.values(self.listing.report, "dropped"))
 
-    @abc.abstractmethod
+    def sources(self) -> Iterator[tuple[list[bytes], np.ndarray, np.ndarray]]:
+        """References with their versions, and the digests of those that are samples' files."""
+        for shard in self.listing.sources:
+            references, numbers, digests = self.values(shard, "references", "versions", "digests")
+            yield (
+                references.split(b"\0"),
+                np.frombuffer(numbers, "<u8"),
+                np.frombuffer(digests, DIGEST),
+            )
+
     def watched(self) -> Iterator[tuple[bytes, int]]:
-        """The references that it was built from, with the versions that they had."""
+        """Yield the references that it was built from, with the versions that they had."""
+        for references, numbers, _ in self.sources():
+            yield from zip(references, numbers.tolist(), strict=True)
 
     def damaged(self, what: str) -> Damaged:
         return Damaged(self.folder, what)
-
-    def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files())
 
     def notes_on_size(self) -> list[str]:
         """A warning, if this job cannot keep the store in memory."""
@@ -176,5 +282,5 @@ def names_of(store: Store, indices: Iterable[int]) -> list[bytes]:
     return texts_of(store, rows, 0)
 
 
-def read_problems(data: bytes) -> list[Problem]:
+def _read_problems(data: bytes) -> list[Problem]:
     return [Problem(*fields) for fields in json.loads(data)]

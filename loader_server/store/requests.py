@@ -16,16 +16,14 @@ from loader_server.sources.shards.tables import Asked
 from loader_server.sources.spec import ListSpec
 from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
-from loader_server.store import format1, freshness, layout, manifest, publishing
+from loader_server.store import freshness, layout, manifest, publishing, upgrade
 from loader_server.store.build import Request
 from loader_server.store.manifest import Description
 from loader_server.store.options import Options
 from loader_server.store.parts.build import ShardRequest
 
 
-def request_for(
-    spec: ListSpec, options: Options, strict: bool = False, earlier: Path | None = None
-) -> Request | ShardRequest:
+def request_for(spec: ListSpec, options: Options, strict: bool = False) -> Request | ShardRequest:
     watch, recipe = Watch(), freshness.recipe(spec, options)
     if options.landmark_scheme and os.path.isabs(options.landmark_scheme):
         watch.add(options.landmark_scheme)
@@ -33,7 +31,7 @@ def request_for(
     if (shards := naming.find(spec)) is None:
         try:
             source = open_list(spec, options.mask_values, like, watch)
-            return Request(source, options, strict, recipe, like.mirror if like else None, earlier)
+            return Request(source, options, strict, recipe, like.mirror if like else None)
         except NoImages:
             if (shards := naming.find(spec, in_folders=True)) is None:
                 raise
@@ -52,7 +50,7 @@ def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
     if not freshness.may_exist(path):
         raise LoaderError(f"--like {printable(path)} does not exist. Give a list or a store.")
     if not scheme_of(path) and folders.is_store(folder := Path(path)):
-        for name in (layout.MANIFEST, format1.DATA):
+        for name in (layout.MANIFEST, upgrade.DATA):
             watch.add(str(folder / name))
         with folders.open_store(folder) as store:
             return _reading_of(store.description)

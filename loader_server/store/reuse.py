@@ -15,7 +15,6 @@ from loader_server.codecs.settings import Settings
 from loader_server.sources.table import spread
 from loader_server.store import cache, pixel_shards, shards, staging, versions
 from loader_server.store.digests import Digests, places_in
-from loader_server.store.format2 import ShardedStore
 from loader_server.store.manifest import Shard
 from loader_server.store.pixel_shards import NAMED_KEY, name_hash
 from loader_server.store.reader import Store
@@ -62,7 +61,7 @@ def reuse(
         return np.fromiter(keys, NAMED_KEY, len(tasks))
 
     donors: list[_Donor] = []
-    if isinstance(old, ShardedStore) and old.description.settings == settings:
+    if old is not None and old.description.settings == settings:
         donors += _donors(_pixels_in(old.folder, old.listing.pixels), is_own=True)
     donors += _donors(staging.offered(stage.folder))
     for other, listing in cache.neighbours(stage.folder):

@@ -14,8 +14,8 @@ import msgspec
 
 from loader_server.store import layout, leases, shards, versions
 from loader_server.store import manifest as manifests
-from loader_server.store.format2 import ShardedStore
 from loader_server.store.manifest import Manifest, Shard
+from loader_server.store.reader import Store
 
 
 def stages(folder: Path) -> list[Path]:
@@ -97,9 +97,13 @@ class Stage:
         draft.unlink(missing_ok=True)
         return is_whole
 
-    def commit(self, manifest: Manifest) -> ShardedStore:
+    def commit(self, manifest: Manifest) -> Store:
         """Make it the current version. Its shards are here, or in a version that we lease."""
-        folder, data = self.folder, manifests.encode(manifest)
+        return self.commit_encoded(manifests.encode(manifest))
+
+    def commit_encoded(self, data: bytes) -> Store:
+        """Commit a manifest byte for byte, so that a copy keeps its original's format."""
+        folder, manifest = self.folder, manifests.decode(data, self.folder)
         lease = leases.Lease(folder, data)
         # Among the leases, so that it is swept like one if we are killed.
         draft = folder / layout.READERS / leases.new_name()
@@ -113,7 +117,7 @@ class Stage:
                 if own.exists() and not shards.is_whole(home, shard):
                     own.replace(home)
             sync(folder / layout.SHARDS)
-            store = ShardedStore(folder, data, lease)
+            store = Store(folder, data, lease)
             shutil.rmtree(self.path, ignore_errors=True)
             delete_abandoned(folder)
             leases.keep_for_lockers(folder)

@@ -14,7 +14,7 @@ from loader_client import LoaderError
 from loader_server.messages import megabytes
 from loader_server.sources.storage import objects, remote
 from loader_server.store import folder as folders
-from loader_server.store import format2, progress, staging
+from loader_server.store import progress, reader, staging
 from loader_server.store.parts import making
 from tests.support import data, packed, servers
 
@@ -150,11 +150,11 @@ def test_check_and_preview_take_shards_and_leave_no_store(tmp_path):
 
 
 def test_a_large_index_is_verified_again_once_its_files_change(tmp_path, monkeypatch):
-    monkeypatch.setattr(format2, "_ALWAYS_VERIFIED", 0)
+    monkeypatch.setattr(reader, "_ALWAYS_VERIFIED", 0)
     with data.build(packed.shards(tmp_path, 1, 4)) as store:
         store.verify_index()
         with monkeypatch.context() as patch:
-            patch.delattr(format2.ShardedStore, "values")
+            patch.delattr(reader.Store, "values")
             store.verify_index()
         file = store.folder / "shards" / store.listing.index[0].file_name
         with file.open("r+b") as opened:

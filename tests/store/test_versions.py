@@ -73,7 +73,7 @@ def test_a_reader_on_another_machine_keeps_its_version_until_it_falls_silent(tmp
     data.build(relabel(file, 9)).close()
     folders.open_store(old.folder, old.fingerprint).close()
     os.utime(lease, (0, 0))
-    folders.sweep(old.folder)
+    versions.sweep(old.folder)
     assert has_only_the_current_version(old.folder)
 
 

@@ -14,7 +14,6 @@ import msgspec
 
 from loader_server import plain_json
 from loader_server.store import cache, layout, shards, staging, versions
-from loader_server.store.format2 import ShardedStore
 from loader_server.store.manifest import Manifest
 from loader_server.store.parts.orders import Part
 from loader_server.store.reader import Store
@@ -57,7 +56,7 @@ class Notes:
         self._used: dict[str, bytes] = {}
 
     def _all(self, old: Store | None) -> Iterator[tuple[str, _Found]]:
-        if isinstance(old, ShardedStore):
+        if old is not None:
             for key, note in _of_version(old.folder, old.listing).items():
                 yield key, _Found(note, None)
         for stage in staging.stages(self._stage.folder):

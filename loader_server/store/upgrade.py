@@ -1,0 +1,215 @@
+"""Copy a store of format 1 into the current format, in the cache. The original is only read.
+
+Such a store is one LMDB file with a trailer, which finds a header. That has the offsets of the
+index's columns. Its blobs are copied as they are, so it serves the same pixels as ever.
+"""
+
+import contextlib
+import json
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Field, Schema
+from loader_server.codecs.codec import Blob
+from loader_server.codecs.settings import Settings
+from loader_server.fields.kind import LabelKind, PixelKind
+from loader_server.fields.mask import THRESHOLDS
+from loader_server.fields.table import ROLES
+from loader_server.kernels.records import BLOB
+from loader_server.messages import say
+from loader_server.sources.formats import foreign
+from loader_server.sources.mirror import Mirror
+from loader_server.store import cache, index_shards
+from loader_server.store.layout import RowLayout, extents, set_blobs
+from loader_server.store.manifest import Damaged, Description, Manifest, Shard
+from loader_server.store.pixel_shards import PixelShards
+from loader_server.store.reader import Store
+from loader_server.store.staging import Stage
+from loader_server.store.tally import Piece
+from loader_server.store.tasks import Encoded
+
+DATA, _MARKER = "data.mdb", "loader-server.store"
+# After LMDB's last page come a magic word, the format, and the header's offset, size and checksum.
+_MAGIC = b"loader-server store\0\0\0\0\0"
+_TRAILER = struct.Struct("<24sQQQQ72x")
+# A sample has its original size, and then the numbers of its blobs, or -1.
+_COLUMNS = ("width", "height", "whole", "crop", "mask", "target")
+_RECORDS = {"samples": np.dtype(("<i4", len(_COLUMNS))), "blobs": BLOB}
+# These are the format's words for each pixel field, and for the names of each label.
+_PIXELS = {"image": "whole", "target_image": "target", "mask": "mask"}
+_NAMES = {
+    "landmarks": "keypoint_names",
+    "label": "classes",
+    "attributes": "attribute_names",
+    "values": "value_names",
+}
+_ROWS_A_SHARD = 1 << 14
+_Arrays = dict[str, np.ndarray]
+
+
+class _Header(msgspec.Struct):
+    file_size: int
+    fingerprint: str
+    arrays: dict[str, tuple[int, str, tuple[int, ...], int]]
+    settings: dict[str, object]
+    names: dict[str, list[str]]
+    num_classes: int
+    mirror: Mirror
+    mask_threshold: int
+    shrunk: bool
+    recompressed: bool
+    source_format: str
+    notes: list[str]
+    skipped: int
+    recipe: str
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether the folder holds a store of format 1, even a damaged one."""
+    with contextlib.suppress(LoaderError):
+        return bool((folder / _MARKER).exists() or _read_header(folder / DATA))
+    return False
+
+
+def open_copy(folder: Path) -> Store:
+    """Open this store's copy, which is made first if the cache lacks it."""
+    from loader_server.store import folder as folders
+
+    header = _read_header(folder / DATA)
+    copy = cache.home() / (cache.COPY + xxhash.xxh3_64_hexdigest(repr(header).encode()))
+    with folders.locked(copy, lambda: None):
+        if (store := folders.previous(copy)) is not None:
+            return store
+        from loader_server.store.build import staged  # It loads OpenCV.
+
+        say(f"{printable(folder)} has format 1, so it is copied to {printable(copy)} once.")
+        with staged(copy) as (stage, _):
+            return stage.commit(_copy(folder / DATA, header, stage))
+
+
+def _read_header(file: Path) -> _Header:
+    try:
+        with open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as opened:
+            end = os.fstat(opened.fileno()).st_size - _TRAILER.size
+            trailer = os.pread(opened.fileno(), _TRAILER.size, max(end, 0))
+            if end < 0 or not trailer.startswith(_MAGIC):
+                raise _without_trailer(file, end + _TRAILER.size)
+            *_, offset, size, checksum = _TRAILER.unpack(trailer)
+            data = os.pread(opened.fileno(), size, offset) if offset + size <= end else b""
+    except OSError as error:
+        raise LoaderError(f"{printable(file)} cannot be read: {error.strerror}.") from None
+    if not data or xxhash.xxh3_64_intdigest(data) != checksum:
+        raise Damaged(file, "its header fails its checksum")
+    header = msgspec.convert(json.loads(data), _Header)
+    if header.file_size != end:
+        raise Damaged(file, "its size is not the one that its header states")
+    return header
+
+
+def _without_trailer(file: Path, size: int) -> LoaderError:
+    """Unless a marker says that the file is ours, the advice must not cost its owner anything."""
+    import lmdb
+
+    if (file.parent / _MARKER).exists():
+        return Damaged(file, "it is cut short")
+    options = {"subdir": False, "readonly": True, "lock": False}
+    with contextlib.suppress(lmdb.Error), lmdb.open(str(file), **options) as environment:
+        # Only the first pages are read, as a cut file would end the process.
+        if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] <= size:
+            return foreign.not_ours(str(file.parent))
+    return LoaderError(
+        f"The store {printable(file)} is damaged: it is cut short, or was not made by "
+        "loader-server. Copy it again. Another tool's data goes through build_store."
+    )
+
+
+def _copy(file: Path, header: _Header, stage: Stage) -> Manifest:
+    memory, arrays = np.memmap(file, mode="r").view(np.ndarray), {}
+
+    def checked(offset: int, size: int, checksum: int) -> memoryview:
+        if xxhash.xxh3_64_intdigest(data := memory[offset : offset + size].data) != checksum:
+            raise Damaged(file, f"its bytes from {offset} on fail their checksum")
+        return data
+
+    for name, (offset, dtype, shape, checksum) in header.arrays.items():
+        arrays[name] = np.ndarray(shape, _RECORDS.get(name) or np.dtype(dtype), memory, offset)
+        checked(offset, arrays[name].nbytes, checksum)
+    blobs = arrays["blobs"] = arrays["blobs"].copy()
+    numbers = np.empty(len(blobs), np.int64)
+    with contextlib.closing(PixelShards(stage.write)) as pixels:
+        for at in range(len(blobs)):
+            blob = Blob._make(blobs.item(at))
+            data = memoryview(bytes(checked(*blob[:3])) + bytes(-blob.size % 16))
+            record = Encoded(0, len(data), (0, 0), 1, [], [blob._replace(offset=0)], [], [])
+            record, numbers[at] = pixels.add(record, data, bytes(16), 0)
+            blobs["offset"][at] = record.start
+        pixels.finish()
+    description = _describe(header, arrays)
+    layout = RowLayout(Schema(description.schema), description.settings)
+    index: list[Shard] = []
+    for start in range(0, description.count, _ROWS_A_SHARD):
+        piece, used = _piece(layout, arrays, slice(start, start + _ROWS_A_SHARD))
+        values = index_shards.of_rows(piece, numbers[used], pixels.homes)
+        index.append(stage.write(values, len(used)))
+    report = stage.write({"problems": arrays["problems"].tobytes()})
+    return Manifest(description, index, list(dict.fromkeys(pixels.homes.values())), [], report)
+
+
+def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[Piece, np.ndarray]:
+    """Return these samples, and the numbers of their blobs."""
+    samples = arrays["samples"][part]
+    rows = np.zeros(len(samples), layout.dtype)
+    roles = [_PIXELS[name] for name in layout.blobs] + (["crop"] if layout.crop else [])
+    used = samples[:, [_COLUMNS.index(role) for role in roles]]
+    set_blobs(rows["blobs"], arrays["blobs"].take(used))
+    rows["blobs"]["size"] *= used >= 0
+    rows["size"] = samples[:, :2]
+    rows["split"] = arrays["split"][part] if "split" in arrays else -1
+    for name in layout.labels:
+        rows["labels"][name] = arrays[name][part]
+    ends = arrays["path_ends"][part].tolist()
+    starts = [int(arrays["path_ends"][part.start - 1]) if part.start else 0, *ends[:-1]]
+    names = [arrays["path_text"][a:b].tobytes() for a, b in zip(starts, ends, strict=True)]
+    return Piece(rows, [names]), used
+
+
+def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:
+    readings = {threshold: reading for reading, threshold in THRESHOLDS.items()}
+    kept = "whole", header.settings["second"]
+    for name, (kind, drawn, _) in ROLES.items():
+        if isinstance(kind, LabelKind) and name in arrays:
+            names = header.names.get(_NAMES.get(name, ""), [])
+            names = [each.encode(errors="backslashreplace").decode() for each in names]
+            field = kind.field(name, arrays[name], names, drawn)
+            if name == "label":
+                field = replace(field, span=(int(arrays[name].min()), header.num_classes))
+            yield field
+        elif isinstance(kind, PixelKind) and _PIXELS.get(name, "") in kept:
+            yield kind.field(name, drawn, readings[header.mask_threshold] if name == "mask" else "")
+
+
+def _describe(header: _Header, arrays: _Arrays) -> Description:
+    altered = {"shrunk": header.shrunk, "recompressed": header.recompressed}
+    return Description(
+        fingerprint=header.fingerprint,
+        count=len(arrays["samples"]),
+        schema=tuple(_fields(header, arrays)),
+        settings=msgspec.convert(header.settings, Settings),
+        mirror=header.mirror,
+        has_splits="split" in arrays,
+        extremes=[at for _, at in extents(arrays["samples"])],
+        altered=[word for word, holds in altered.items() if holds],
+        skipped=header.skipped,
+        source_format=header.source_format,
+        roles={},
+        notes=[note.encode(errors="backslashreplace").decode() for note in header.notes],
+        recipe=header.recipe,
+    )
