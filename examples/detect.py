@@ -23,6 +23,8 @@ from torchvision.transforms import v2
 from loader_client import ZmqDataset, to_original, to_targets
 
 BATCH = 8
+# torchvision's detectors keep class 0 for the background.
+OFFSET = 1
 OVERLAPS = torch.linspace(0.5, 0.95, 10)
 
 
@@ -51,7 +53,7 @@ class FromServer:
         self.classes, self.steps = len(self._train.info.classes), len(self._train)
 
     def train(self):
-        return map(to_targets, self._train)
+        return (to_targets(batch, label_offset=OFFSET) for batch in self._train)
 
     def val(self):
         for batch in self._val:
@@ -60,7 +62,7 @@ class FromServer:
                 padded = to_original(pad_sequence(boxes, batch_first=True), batch)
                 return [each[: len(own)] for each, own in zip(padded, boxes, strict=True)]
 
-            images, targets = to_targets(batch)
+            images, targets = to_targets(batch, label_offset=OFFSET)
             for target, boxes in zip(targets, restored([x["boxes"] for x in targets]), strict=True):
                 target["boxes"] = boxes
             yield images, targets, restored
@@ -80,7 +82,7 @@ class YoloFolder(Dataset):
         rows = torch.tensor([*map(float, numbers)]).reshape(-1, 5)
         boxes = box_convert(rows[:, 1:] * torch.tensor(image.size * 2), "cxcywh", "xyxy")
         boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.size[::-1])
-        original = {"boxes": boxes, "labels": rows[:, 0].long()}
+        original = {"boxes": boxes, "labels": rows[:, 0].long() + OFFSET}
         return *self.transform(image, original), original, torch.tensor(image.size * 2)
 
 
@@ -143,7 +145,7 @@ def mean_average_precision(model, batches):
         found = model(images)
         in_originals = restored([each["boxes"] for each in found])
         for own, boxes, target in zip(found, in_originals, targets, strict=True):
-            rows += matches(own | {"boxes": boxes, "labels": own["labels"] - 1}, target)
+            rows += matches(own | {"boxes": boxes}, target)
             truths += target["labels"].tolist()
     rows.sort(key=lambda row: -row[1])
     precisions = []
@@ -167,14 +169,13 @@ def main():
     torch.manual_seed(flags.seed)
 
     data = (FromServer if flags.loader == "server" else FromDataLoader)(flags, device)
-    # torchvision's detectors keep class 0 for the background.
-    model = detector(data.classes + 1, flags.size).to(device)
+    model = detector(data.classes + OFFSET, flags.size).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, flags.epochs * data.steps)
     for epoch in range(flags.epochs):
         model.train()
         for images, targets in data.train():
-            losses = model(list(images), [x | {"labels": x["labels"] + 1} for x in targets])
+            losses = model(list(images), targets)
             optimizer.zero_grad()
             sum(losses.values()).backward()
             optimizer.step()

@@ -72,15 +72,17 @@ def main():
     with ZmqDataset(flags.list, [CROP]) as everything:
         count = everything.num_samples
     cut = count - max(count // 6, 1)
+    # The cut counts the samples that there are, and not the list's rows.
+    common = {"device": device, "server_args": ["--assume", "skipped=renumber"]}
     training = ZmqDataset(
         flags.list,
         [CROP, *AUGMENT, *FINISH],
         indices=range(cut),
         batch_size=32,
         shuffle=True,
-        device=device,
+        **common,
     )
-    held_out = ZmqDataset(flags.list, [CROP, *FINISH], indices=range(cut, count), device=device)
+    held_out = ZmqDataset(flags.list, [CROP, *FINISH], indices=range(cut, count), **common)
     model = make_model(training.info.num_landmarks).to(device)
     with SummaryWriter(flags.logs) as board:
         losses = train(model, training, flags.epochs, flags.mixed or device == "cuda")

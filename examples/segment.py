@@ -32,6 +32,8 @@ def main():
     with ZmqDataset(flags.list, batch_size=1) as everything:
         count = everything.num_samples
     cut, common = count - max(count // 6, 1), {"fields": ("image", "mask"), "device": device}
+    # The cut counts the samples that there are, and not the list's rows.
+    common["server_args"] = ["--assume", "skipped=renumber"]
     train = ZmqDataset(
         flags.list, augment, indices=range(cut), batch_size=8, shuffle=True, **common
     )

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from loader_client.ops._base import Op, check_limits, to_plain
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import PIXEL_TYPES, SPLITS, PixelType
+from loader_client.protocol.fields import ALL_SPLITS, PIXEL_TYPES, SPLITS, PixelType
 from loader_client.protocol.integers import whole_number
 from loader_client.protocol.messages import Open
 from loader_client.recipes.convert import Transform, as_ops
@@ -78,8 +78,14 @@ def check_timeout(timeout: object) -> None:
 
 
 def check_split(split: object) -> None:
-    if split not in (None, *SPLITS):
-        raise LoaderError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+    if split not in (None, *SPLITS, ALL_SPLITS):
+        raise LoaderError(f"split must be {', '.join(SPLITS)} or {ALL_SPLITS}, not {split!r}.")
+
+
+def flags_of(server_args: Iterable[object] | None) -> list[str]:
+    if isinstance(server_args, str):
+        raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
+    return [str(flag) for flag in server_args or ()]
 
 
 def chain_of(transform: Transform) -> tuple[Op, ...]:
@@ -168,8 +174,12 @@ def _array(name: str, values: object, kinds: str) -> np.ndarray:
     return array
 
 
+def whole_numbers(name: str, values: Indices) -> np.ndarray:
+    return _array(name, values, "iu").astype(np.int64, copy=False)
+
+
 def sample_numbers(name: str, values: Indices, count: int) -> np.ndarray:
-    numbers = _array(name, values, "iu").astype(np.int64, copy=False)
+    numbers = whole_numbers(name, values)
     if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
         raise LoaderError(
             f"{name} holds {outside[0]}, and the samples are numbered from 0 to {count - 1}, "

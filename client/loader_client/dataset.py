@@ -11,18 +11,19 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from loader_client import arguments, assigning, hugging_face, image_folders
+from loader_client import arguments, assigning, hugging_face, image_folders, numberings
 from loader_client.arguments import Device, Indices, Source, Weights
 from loader_client.dataset_view import DatasetView
 from loader_client.delivery import batch
 from loader_client.delivery.info import Info
 from loader_client.ops import _rules
-from loader_client.order import trainers
+from loader_client.order import gaps, trainers
 from loader_client.order.epochs import Epochs
 from loader_client.order.passes import Pass
 from loader_client.order.permutations import Order
 from loader_client.order.sampler_view import SamplerView
-from loader_client.protocol.errors import LoaderError, printable_lines
+from loader_client.protocol.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.fields import Schema
 from loader_client.recipes import report
 from loader_client.recipes.convert import Transform
 from loader_client.selection import select
@@ -48,8 +49,10 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         shuffle: Whether each epoch has a new order.
         seed: Drives the order and the ops. Use the same on every rank.
         drop_last: Whether to leave out an epoch's last batch if it is not full.
-        split: Use only this part of a joined partition file.
-        indices: Use only these sample numbers. With `split`, those of them that are in it.
+        split: Use only this split, or with "all" every sample. It may be left out unless the
+            samples in use are of several splits.
+        indices: Use only these sample numbers. With `split`, those of them that are in it. Past a
+            skipped sample they need `--assume skipped=renumber`, as a sampler's do.
         weights: One for each sample in use. Samples are then drawn with replacement.
         sampler: Any torch sampler over `range(ds.num_samples)`. It is taken as given, and not
             split over the ranks again.
@@ -62,7 +65,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             may also name a list's text column that is not in a batch by default.
         device: Where the tensors go. Left out, they stay on the CPU.
         dtype: Of images: `torch.float32`, `float16`, `bfloat16` or `uint8`. Left out, it is
-            float32, or else the type of the tensor or array that a last Python step returns.
+            uint8 if the transform ends in that, the type of the tensor or array that a last Python
+            step returns, or else float32.
         memory_format: Of images: `torch.contiguous_format` or `torch.channels_last`.
         prefetch: How many batches to ask for ahead. Left out, the server decides.
         timeout: Seconds without a sign of life from any server, after which a call fails. A
@@ -92,7 +96,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
-        split: Literal["train", "val", "test"] | None = None,
+        split: Literal["train", "val", "test", "all"] | None = None,
         indices: Indices | None = None,
         weights: Weights | None = None,
         sampler: Iterable[int] | None = None,
@@ -123,8 +127,10 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
                     "drop_last, sampler and weights."
                 )
             vars(self)["batch_sampler"], batch_size = batch_sampler, 1
+        flags, self._renumbers = gaps.take_flag(arguments.flags_of(server_args))
         if image_folders.is_dataset(source) and not hugging_face.is_theirs(source):
             self._folder, source = source, image_folders.list_of(source)
+            flags = [*image_folders.FLAGS, *flags]
             transform = image_folders.transform_of(self._folder) if transform is None else transform
         if sampler is not None and (shuffle or weights is not None):
             raise LoaderError("A sampler gives the order, so leave out shuffle and weights.")
@@ -145,18 +151,25 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             is_bucketed=batch_sampler is not None,
         )
         key_folder = None if keys is None else Path(keys).absolute()
-        found = servers.find(source, server_args, timeout)
+        found = servers.find(source, flags, timeout)
         self._session, self._split = Session(found, request, timeout, key_folder, target), split
         weakref.finalize(self, self._session.close)
         try:
             greeting = self._open(request.batch_size).greeting
-            uses_all = split is None and indices is None
-            for doubt in greeting.warnings + (greeting.of_splits if uses_all else []):
+            for doubt in greeting.warnings:
                 self._session.notices.add(printable_lines(doubt))
             self._session.notices.give()
-            selection = select(self._session, indices, split)
+            selection = select(self._session, indices, split, self._renumbers)
             count = selection.count
             cumulative = None if weights is None else arguments.cumulative_weights(weights, count)
+            folder = self._folder
+            numberings.join(
+                self._session,
+                printable(found.source if folder is None else folder.root),
+                greeting.info.classes if folder is None else folder.classes,
+                Schema(greeting.schema),
+                is_given=folder is not None or greeting.has_given_classes,
+            )
         except BaseException:
             self.close()
             raise
@@ -170,6 +183,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             drop_last=bool(drop_last),
             rank=0,
             world_size=1,
+            gap=selection.gap,
         )
         self._indices = selection.given
         self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler, batch_sampler)
@@ -248,14 +262,14 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     @indices.setter
     def indices(self, indices: Indices | None) -> None:
-        selection = select(self._session, indices, self._split)
+        selection = select(self._session, indices, self._split, self._renumbers)
         has_weights = self._epochs.settings.cumulative_weights is not None
         if has_weights and selection.count != self.num_samples:
             raise LoaderError(
                 f"weights has {self.num_samples} entries, and these indices leave "
                 f"{selection.count} samples. Make a new ZmqDataset with both."
             )
-        self._epochs.change(part=selection.part, count=selection.count)
+        self._epochs.change(part=selection.part, count=selection.count, gap=selection.gap)
         self._indices = selection.given
 
     @property
@@ -333,6 +347,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     def close(self) -> None:
         """Leave the server. Batches in hand stay intact."""
+        numberings.leave(self._session)
+        batch.WITH_CLASS_0.discard(self)
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -377,7 +393,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     def _open(self, batch_size: int) -> Stream:
         stream = self._session.open(self._chain, batch_size)
-        if stream.request.keeps_type and report.ends_in_levels(self._chain):
-            self._session.notices.add(report.LEVELS_BECOME_FLOATS)
+        if stream.greeting.has_box_class_0:
+            batch.WITH_CLASS_0.add(self)
         batch.IN_USE[self] = stream.traits
         return stream

@@ -4,13 +4,18 @@ import hashlib
 import json
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 
 _MODULE = "torchvision.datasets.folder"
+# An ImageFolder applies no EXIF rotation, drops alpha, and keeps the upper half of 16-bit colours.
+FLAGS = ("--assume", "exif=ignore", "--assume", "alpha=drop", "--assume", "bits=16")
 _THROUGH_A_STORE = (
     "Let it return its images and labels without a random transform, store those once, and pass "
     "the store's folder as the source:\n"
@@ -56,9 +61,46 @@ def _check(dataset: Any) -> None:
         )
 
 
+def _loads_with_pillow(dataset: Any) -> bool:
+    return bool(dataset.loader.__module__ == _MODULE)
+
+
+def _mode_of(path: str) -> str | None:
+    """Return Pillow's mode of a file, or None for a damaged one, which the build reports."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            # Pillow calls 16-bit colours RGB too, and only their raw mode tells.
+            is_deep = image.mode == "RGB" and any(";16B" in str(tile[3]) for tile in image.tile)
+            return "RGB;16" if is_deep else image.mode
+    except Exception:  # Pillow's readers raise errors of many types.
+        return None
+
+
+def _check_pixels(dataset: Any) -> None:
+    """Refuse the files of which its loader gives other pixels than we do."""
+    with_pillow = _loads_with_pillow(dataset)
+    for path, _ in dataset.samples:
+        if with_pillow and str(path).lower().endswith((".jpg", ".jpeg")):
+            continue
+        mode = _mode_of(path) or "RGB"
+        if with_pillow and mode.startswith(("I", "F")):
+            raise LoaderError(
+                f"{printable(path)} has more than 8 bits of grey, and an ImageFolder turns every "
+                "value above 255 white. To read the whole range, pass the folder's path as the "
+                "source. To keep the ImageFolder's pixels, give it to build_store without a "
+                "transform, and pass that store."
+            )
+        if not with_pillow and mode != "RGB":
+            raise LoaderError(
+                f"{printable(path)} has the mode {mode}, which {dataset.loader.__name__} keeps, "
+                "and our images are 8-bit RGB. To get those, leave out the ImageFolder's loader=, "
+                "and begin its transform with PILToTensor()."
+            )
+
+
 def transform_of(dataset: Any) -> Any:
     """What its transform is given is a tensor, if its loader is one of torchvision's decoders."""
-    if dataset.loader.__module__ == _MODULE:
+    if _loads_with_pillow(dataset):
         return dataset.transform
     from torchvision.transforms import PILToTensor
 
@@ -66,17 +108,20 @@ def transform_of(dataset: Any) -> Any:
 
 
 def list_of(dataset: Any) -> Path:
-    """It is named after its content and never rewritten, so its store stays fresh."""
+    """It is named after its content and never rewritten, so its store stays fresh.
+
+    The files are checked before it is written, so its name also depends on the loader.
+    """
     _check(dataset)
     content = "".join(
         json.dumps({"image": os.path.abspath(path), "label": int(label)}) + "\n"
         for path, label in dataset.samples
     ).encode()
-    file = (
-        paths.cache_home() / "image-folders" / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
-    )
+    digest = hashlib.sha256(content + dataset.loader.__name__.encode()).hexdigest()
+    file = paths.cache_home() / "image-folders" / f"{digest[:16]}.jsonl"
     try:
         if not file.exists():
+            _check_pixels(dataset)
             file.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=file.parent) as draft:
                 draft.write(content)

@@ -7,7 +7,7 @@ import numpy as np
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES
+from loader_client.protocol.fields import BOXES, Gap
 from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
 from loader_server.fields.points import LABELLED, Points
@@ -15,6 +15,7 @@ from loader_server.fields.table import num_points
 from loader_server.service.greeting import Facts
 from loader_server.service.worker_messages import Setup
 from loader_server.sources import mirror
+from loader_server.sources.table import as_utf8
 from loader_server.store.reader import Rows, Store, names_of
 
 _NUMBERED_CLASSES = 1 << 20
@@ -40,7 +41,9 @@ class Catalogue:
             mirror=self.mirror.order,
             left=self._left_points(),
             altered=store.description.altered,
-            of_splits=[],
+            gap=self._gap(),
+            has_given_classes=store.description.has_given_classes,
+            has_box_class_0=self._has_box_class_0(),
             warnings=self._warnings(),
         )
 
@@ -50,6 +53,17 @@ class Catalogue:
             return rows.records["labels"][field.name], rows.records["labels"][LABELLED]
         records = self.store.boxes(rows).records
         return records["points"], records["labelled"]
+
+    def _gap(self) -> Gap | None:
+        described = self.store.description
+        if not described.skipped or described.assumed.get("skipped"):
+            return None
+        # A store of an earlier release does not say where its skipped rows stood.
+        return described.gap or Gap(0, as_utf8(str(self.store.problems()[0])))
+
+    def _has_box_class_0(self) -> bool:
+        pieces = self.store.pieces() if self.store.schema.get(BOXES) else ()
+        return any((self.store.boxes(rows).records["label"] == 0).any() for rows in pieces)
 
     def _warnings(self) -> list[str]:
         # Pairs from a file are the user's own word, and no flag could confirm them further.

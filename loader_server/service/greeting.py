@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from loader_client.protocol import messages
+from loader_client.protocol.fields import Gap
 from loader_client.protocol.messages import Opened, Summary
 from loader_server.service.memory import Ring
 from loader_server.service.worker_messages import Description
@@ -19,7 +20,9 @@ class Facts:
     left: list[int]
     altered: list[str]
     warnings: list[str]
-    of_splits: list[str]
+    gap: Gap | None
+    has_given_classes: bool
+    has_box_class_0: bool
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ def greet(facts: Facts, description: Description, delivery: Delivery) -> Opened:
         left=facts.left,
         altered=facts.altered,
         warnings=facts.warnings,
-        of_splits=facts.of_splits,
+        gap=facts.gap,
+        has_given_classes=facts.has_given_classes,
+        has_box_class_0=facts.has_box_class_0,
         affines=description.affines,
         probe=description.probe,
         schema=description.schema,

@@ -23,11 +23,12 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "holes": ("keep", "zero"),
     "decimal": ("point", "comma"),
     "hash": ("comment", "sample"),
+    "skipped": ("renumber",),
     "ending": None,
     "encoding": None,
 }
 # These speak of how one file was saved, so `--like` does not pass them on.
-_OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing")
+_OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing", "skipped")
 _OF_ONE_MAKE = ("box", "coordinates")
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOXES, IMAGE, Field
+from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, Field
 from loader_server.fields.table import ROLES
 from loader_server.sources.boxes import gather
 from loader_server.sources.like import NAMED_COLUMNS, Reading
@@ -40,12 +40,16 @@ def check_columns(tables: Sequence[Table], like: Reading, flagged: Mapping[str, 
 
 def _needs_column(name: str, like: Reading, flagged: Mapping[str, str]) -> bool:
     role, field = like.roles[name], like.field(name)
-    if role in (IMAGE, "skip") or field and field.is_optional:
+    if role in (IMAGE, "skip") or field and _may_lack(field):
         return False
     if name in flagged:
         return flagged[name] == role
     # A flag may have given its role to another column.
     return role not in flagged.values() or role not in ("label", *FILE_KEYS)
+
+
+def _may_lack(field: Field) -> bool:
+    return field.is_optional or field.name == IMAGE_ID
 
 
 def only_flags(table: Table, key: str, names: Sequence[str], blank: Decimal | None) -> Table:
@@ -118,7 +122,7 @@ def _lacks_field(table: Table, field: Field) -> LoaderError:
 
 
 def _is_needed(field: Field, like: Reading, flagged: Mapping[str, str]) -> bool:
-    if field.is_optional:
+    if _may_lack(field):
         return False
     roles = like.column_roles
     if field.name in ROLES:

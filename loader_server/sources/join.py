@@ -112,6 +112,8 @@ def _merged(table: Table, other: Table) -> Table:
     if other.boxes is not None:
         table.boxes, table.mirror_order = other.boxes, other.mirror_order
         table.names.setdefault(gather.WRITTEN, [])
+    if all(each is None for each in table.image_ids):
+        table.image_ids = other.image_ids
     table.dropped += other.dropped
     table.optional |= other.optional
     table.classes = table.classes or other.classes

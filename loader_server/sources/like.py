@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from loader_client.protocol.fields import TEXT, Field
+from loader_client.protocol.fields import IMAGE_ID, TEXT, Field
 from loader_server.fields.table import ROLES
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.roles.column_names import are_numbers
@@ -46,6 +46,8 @@ class Reading(msgspec.Struct, frozen=True):
             return self.roles
         roles: dict[str, str] = {}
         for field in self.schema:
+            if field.name == IMAGE_ID:  # It may come from no column.
+                continue
             if field.name in NAMED_COLUMNS:
                 roles |= {name: field.name for name in field.names if not name.isdigit()}
             elif field.kind == TEXT:

@@ -13,6 +13,7 @@ from loader_server.sources import (
     classes,
     conforming,
     field_limits,
+    image_ids,
     join,
     mirror,
     pixel_fields,
@@ -41,6 +42,7 @@ def open_list(
     watch = watch or Watch()
     steps = _Steps(spec, watch, like)
     table = steps.find_files(steps.read_labels())
+    image_ids.add_field(table)
     schema = pixel_fields.settle(table, Files(), mask_values, like)
     for archive in tree.archives_in_use():
         watch.add(archive.path)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES, IMAGE, Field, Schema
@@ -89,9 +90,10 @@ class Table:
         boxes: Each sample's boxes, where it may have any number.
         dropped: Why boxes were left out, whose images stay.
         stated_sizes: Width and height as the annotation has them, or 0.
+        image_ids: The id that the annotation gives each image, or None. It may be empty.
         names: Of a field's classes, columns or points, by its key.
         roles: Each named column's role, as `--column` spells it. Coordinates are in their order.
-        optional: The texts that are in a batch only on request.
+        optional: The fields that are in a batch only on request.
         header: The list's columns, by name or else by number. Empty for a format without any.
         classes: Each sample's class as written, until it is numbered.
         class_names: The name of each class that is written as a number, until then.
@@ -120,6 +122,7 @@ class Table:
     boxes: BoxList | None = None
     dropped: list[Problem] = field(default_factory=list)
     stated_sizes: np.ndarray | None = None
+    image_ids: list[object] = field(default_factory=list)
     names: dict[str, list[str]] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
     optional: set[str] = field(default_factory=set)
@@ -192,6 +195,7 @@ class Table:
             splits=None if self.splits is None else self.splits[rows],
             boxes=None if self.boxes is None else self.boxes.select(rows),
             stated_sizes=None if self.stated_sizes is None else self.stated_sizes[rows],
+            image_ids=self.image_ids and picked(self.image_ids),
             classes=None if self.classes is None else picked(self.classes),
         )
 
@@ -259,7 +263,8 @@ def schema_of(
             fields.append(OBJECTS.field(key, table.boxes, table.names.get(key, ()), role.drawn))
     for name, column in table.columns.items():
         if name not in RESERVED:
-            fields.append(NUMBERS.field(name, column, (), ""))
+            numbers = NUMBERS.field(name, column, (), "")
+            fields.append(replace(numbers, is_optional=name in table.optional))
     fields += [TEXT.field(name, name in table.optional) for name in table.texts]
     return Schema(fields)
 

@@ -116,7 +116,7 @@ def test_a_batch_has_the_keys_of_boxes_even_without_any(address):
         "box_landmarks": ((2, 0, 3, 2), torch.float32),
         "box_visible": ((2, 0, 3), torch.bool),
     }
-    assert to_targets(batch)[1][0]["boxes"].shape == (0, 4)
+    assert to_targets(batch, label_offset=0)[1][0]["boxes"].shape == (0, 4)
     with ZmqDataset(address, batch_size=1, indices=[0], fields=["boxes"]) as ds:
         assert [boxes.shape for (boxes,) in ds] == [(1, 0, 4)]
 
@@ -144,7 +144,7 @@ def test_to_original_takes_boxes_and_their_points_back(address):
 
 def test_to_targets_is_what_torchvisions_detectors_take(address):
     with ZmqDataset(address, [ops.PadToBatch()], batch_size=5, dtype=torch.uint8) as ds:
-        images, targets = to_targets(next(iter(ds)))
+        images, targets = to_targets(next(iter(ds)), label_offset=0)
     for image, target, sample in zip(images, targets, SAMPLES, strict=False):
         assert np.allclose(image.permute(1, 2, 0), sample["image"] / 255)
         assert target["boxes"].tolist() == sample["boxes"]

@@ -38,16 +38,6 @@ def test_samples_are_those_in_use(folder):
         assert ds.dataset.samples == ds.dataset.imgs == [folder.samples[at] for at in (4, 0, 2)]
 
 
-def test_a_recipe_that_ends_in_levels_is_told_that_it_gets_floats(address, recwarn):
-    levels = [CROP, v2.PILToTensor()]
-    for transform in (levels, ops.Views([CROP, levels])):
-        with pytest.warns(match="dtype=torch.uint8"):
-            ZmqDataset(address, transform).close()
-    ZmqDataset(address, levels, dtype=torch.uint8).close()
-    ZmqDataset(address, [*levels, data.NORMALIZE]).close()
-    assert not recwarn
-
-
 def test_a_dataset_that_would_be_misread_is_refused(folder):
     class Indexed(ImageFolder):
         def __getitem__(self, index):

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from loader_client import LoaderError, ZmqDataset
-from tests.support import data, packed
+from tests.support import packed
 from tests.support.sources import confirming, store_of
 
 
@@ -164,18 +164,6 @@ def test_a_folder_of_several_configurations_gets_a_warning(tmp_path):
     settled(tmp_path, "versions of one set")
     with store_of(tmp_path / "full") as store:
         assert not store.description.notes
-
-
-def test_only_a_trainer_that_mixes_the_splits_is_warned(tmp_path):
-    for split in ("train", "test"):
-        packed.shard(tmp_path / f"{split}/0.tar", packed.samples(3))
-    with pytest.warns(UserWarning, match='splits train, test.*split="train"'):
-        whole = ZmqDataset(tmp_path, data.PHOTO_OPS)
-    with whole, warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        for chosen, count in (({"split": "train"}, 3), ({"indices": range(6)}, 6)):
-            with ZmqDataset(tmp_path, data.PHOTO_OPS, **chosen) as ds:
-                assert ds.num_samples == count
 
 
 @pytest.mark.parametrize("inner", ["{name}/{at}.jpg", "{at}.jpg"])

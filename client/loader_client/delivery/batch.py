@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -20,9 +20,11 @@ from loader_client.protocol.fields import (
     BOX_LANDMARKS,
     BOX_VISIBLE,
     BOXES,
+    IMAGE_ID,
     TEXT,
     Schema,
 )
+from loader_client.protocol.integers import whole_number
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,6 +34,8 @@ Value: TypeAlias = torch.Tensor | list[torch.Tensor] | list[str]
 
 # Trainers rebuild batches as plain dicts. The traits of the open datasets then stand in.
 IN_USE: weakref.WeakKeyDictionary[object, Sequence[Traits]] = weakref.WeakKeyDictionary()
+# The open datasets that have boxes of class 0.
+WITH_CLASS_0: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Batch(dict[str, Value]):
@@ -143,23 +147,23 @@ def _original_points(
 
 
 def to_targets(
-    batch: Mapping[str, object], *, view: int = 0
-) -> tuple[list[torch.Tensor], list[dict[str, torch.Tensor]]]:
+    batch: Mapping[str, object], *, view: int = 0, label_offset: int | None = None
+) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
     """The `(images, targets)` that torchvision's detectors take.
-
-    Those take class 0 for the background, and the classes here are as the data has them. If yours
-    count from 0, as YOLO's and VOC's do, add 1 to each target's `labels`.
 
     Args:
         batch: As the dataset gave it, made without `fields=`.
         view: Which view to take, after `ops.Views`.
+        label_offset: Is added to each label. Most detectors take class 0 for the background, so
+            a source that has it needs 1, or else 0 to keep its classes as they are.
 
     Returns:
         Each image without the padding of `PadToBatch`, as floats from 0 to 1 if it was uint8. For
-        each a dict of `boxes`, `labels`, `iscrowd`, `area` and `image_id`, which is its `index`.
-        Where boxes have points, `keypoints` has x and y from the image's corner, and 1 if visible.
+        each a dict of `boxes`, `labels`, `iscrowd`, `area` and `image_id`. That is the annotation
+        file's id, as a tensor or a string, and else the sample's `index`. Where boxes have points,
+        `keypoints` has x and y from the image's corner, and 1 if visible.
     """
-    keys = "image", "index", "image_size", *BOX_KEYS
+    keys = "image", "index", "image_size", IMAGE_ID, *BOX_KEYS
     found = (
         {key: _tensor_of(batch, key, view) for key in keys} if isinstance(batch, Mapping) else {}
     )
@@ -174,7 +178,7 @@ def to_targets(
     sizes = own["image_size"].tolist() if "image_size" in own else [images.shape[-2:]] * len(images)
     parts = {
         "boxes": boxes,
-        "labels": own[BOX_LABELS],
+        "labels": own[BOX_LABELS] + _offset_for(batch, own[BOX_LABELS], label_offset),
         "area": (boxes[..., 2:] - boxes[..., :2]).prod(-1),
     }
     if BOX_CROWD in own:
@@ -186,11 +190,30 @@ def to_targets(
     targets = [
         {key: part[at, :count] for key, part in parts.items()} for at, count in enumerate(counts)
     ]
-    for target, index in zip(targets, own.get("index", ()), strict=False):
-        target["image_id"] = index
+    ids: Any = own.get(IMAGE_ID, batch.get(IMAGE_ID, own.get("index", ())))
+    for target, image_id in zip(targets, ids, strict=False):
+        target[IMAGE_ID] = image_id
     return [
         image[:, :height, :width] for image, (height, width) in zip(images, sizes, strict=True)
     ], targets
+
+
+def _offset_for(batch: Mapping[str, object], labels: torch.Tensor, given: object) -> int:
+    if given is not None:
+        if (offset := whole_number(given, -(2**31), 2**31)) is None:
+            raise LoaderError(f"label_offset must be a whole number, not {given!r}.")
+        return offset
+    if traits := getattr(batch, "traits", ()):
+        has_class_0 = traits[0].has_box_class_0
+    else:
+        has_class_0 = bool(WITH_CLASS_0) or bool((labels == 0).any())
+    if has_class_0:
+        raise LoaderError(
+            "This data has boxes of class 0, which most detectors take for the background. Call "
+            "to_targets(batch, label_offset=1) to count the classes from 1, or pass label_offset=0 "
+            "if your model's first class is 0."
+        )
+    return 0
 
 
 def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":

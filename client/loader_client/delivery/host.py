@@ -37,8 +37,6 @@ def channel_terms(array: Array, received: ReceivedBatch, channels_last: bool) ->
 class Host:
     """Hands out views of the slot while slots are plentiful, and copies once they run low."""
 
-    allocate = None
-
     def __init__(self, device: torch.device, dtype: torch.dtype, channels_last: bool) -> None:
         self._device, self._dtype, self._channels_last = device, dtype, channels_last
         self._on_cpu = device.type == "cpu"

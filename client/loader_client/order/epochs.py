@@ -16,6 +16,7 @@ from loader_client.order.peers import Peers
 from loader_client.order.permutations import Order, Sampler, Step, is_distributed
 from loader_client.order.sampler_state import SamplerState
 from loader_client.order.samplers import UsersSampler
+from loader_client.protocol.fields import Gap
 from loader_client.protocol.notices import Notices
 
 # Ranks are compared at a pass's end, and at these steps, since a pass may be long or never end.
@@ -32,6 +33,7 @@ class _Settings(TypedDict, total=False):
     rank: int
     world_size: int
     has_partners: bool
+    gap: Gap | None
 
 
 @dataclasses.dataclass(eq=False)

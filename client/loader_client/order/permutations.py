@@ -11,9 +11,10 @@ from typing import Protocol
 
 import numpy as np
 
+from loader_client.order import gaps
 from loader_client.protocol import hashing
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import PARTNERS
+from loader_client.protocol.fields import PARTNERS, Gap
 
 _SHUFFLE, _WEIGHTS, _PARTNERS = 1, 2, 7
 _SORTED_UP_TO = 1 << 14
@@ -48,7 +49,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """`part` holds the store's numbers of the `count` samples in use; None means all."""
+    """`part` holds the store's numbers of the `count` samples in use; None means all.
+
+    A sampler must stay before `gap`.
+    """
 
     count: int
     part: np.ndarray | None
@@ -60,6 +64,7 @@ class Order:
     rank: int
     world_size: int
     has_partners: bool = False
+    gap: Gap | None = None
 
     def length(self, sampler: Sized | None = None) -> int:
         """Steps in a whole epoch."""
@@ -149,6 +154,7 @@ class Order:
                 f"The sampler gave a {type(item).__name__}, not a sample number. "
                 "Pass a BatchSampler as batch_sampler=."
             )
+        gaps.check(self.gap, "The sampler gave", item)
         if not 0 <= item < self.count:
             raise LoaderError(
                 f"The sampler gave {item}, and there are {self.count} samples. "

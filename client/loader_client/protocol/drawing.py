@@ -56,6 +56,7 @@ class Traits:
         level_terms: Three factors and three offsets that took grey levels to floats.
         fractions: Points are fractions of the output.
         left: The points that belong on the image's left.
+        has_box_class_0: Some box of the source is of class 0.
     """
 
     schema: Schema = USUAL_FIELDS
@@ -65,6 +66,7 @@ class Traits:
     num_landmarks: int = 0
     mirror: tuple[int, ...] | None = None
     left: Sequence[int] = ()
+    has_box_class_0: bool = False
 
 
 def traits_of(chain: Sequence[ops.Op], greeting: Opened) -> list[Traits]:
@@ -73,6 +75,7 @@ def traits_of(chain: Sequence[ops.Op], greeting: Opened) -> list[Traits]:
         num_landmarks=greeting.info.num_landmarks,
         mirror=tuple(greeting.mirror) if greeting.mirror else None,
         left=greeting.left,
+        has_box_class_0=greeting.has_box_class_0,
     )
     return for_views(common, chain, greeting.affines)
 

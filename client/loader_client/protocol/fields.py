@@ -9,6 +9,9 @@ import numpy as np
 PixelType = Literal["float32", "float16", "bfloat16", "uint8"]
 PIXEL_TYPES: tuple[PixelType, ...] = ("float32", "float16", "bfloat16", "uint8")
 SPLITS = ("train", "val", "test")
+ALL_SPLITS = "all"
+# The key of the id that an annotation file gives an image.
+IMAGE_ID = "image_id"
 # The kinds that a client treats apart: images become floats, and text is no array.
 IMAGE, TEXT = "image", "text"
 # In a shape, a length that the ops decide.

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field, PixelType
+from loader_client.protocol.fields import Field, Gap, PixelType
 
 VERSION = 2
 _READ = int(zmq.POLLIN)
@@ -116,8 +116,9 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 class Opened(_Reply, tag="opened", kw_only=True):
     """The greeting. `schema` has a field for each key that the stream's batches can have.
 
-    `as_written` has the views whose native end runs in Python after all. `of_splits` are
-    further warnings, for a client that uses all samples.
+    `as_written` has the views whose native end runs in Python after all. `gap` is the first
+    skipped row, unless the data was read with `--assume skipped=renumber`. `has_given_classes`
+    says that a flag numbered the classes, and `has_box_class_0` that some box is of class 0.
     """
 
     version: int
@@ -140,7 +141,9 @@ class Opened(_Reply, tag="opened", kw_only=True):
     store: bytes = b""
     schema: tuple[Field, ...]
     warnings: list[str] = []
-    of_splits: list[str] = []
+    gap: Gap | None = None
+    has_given_classes: bool = False
+    has_box_class_0: bool = False
     as_written: list[int] = []
 
     def __post_init__(self) -> None:

@@ -5,12 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Self
 
 from loader_client.ops import Op
+from loader_client.protocol.errors import LoaderError
 
 _NOT_TAKEN_BACK = "the Python step before it gives no image that our ops take"
-LEVELS_BECOME_FLOATS = (
-    "As written, the transform gives uint8 from 0 to 255, but batches are float32 from 0 to 1. "
-    "Say which you want: dtype=torch.uint8 or dtype=torch.float32."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +47,15 @@ def _views_of(chain: Sequence[Op]) -> Sequence[Sequence[Op]]:
 
 
 def ends_in_levels(chain: Sequence[Op]) -> bool:
-    return any(isinstance(own, Chain) and own.ends_in_levels for own in _views_of(chain) or [chain])
+    """Return whether the chain as written gives uint8. Its views must agree on that."""
+    ends = [isinstance(own, Chain) and own.ends_in_levels for own in _views_of(chain) or [chain]]
+    if any(ends) and not all(ends):
+        raise LoaderError(
+            f"View {ends.index(True)} ends in uint8 and view {ends.index(False)} may not, but a "
+            "batch's images have one type. End all views alike, or pass dtype=torch.float32 or "
+            "dtype=torch.uint8."
+        )
+    return all(ends)
 
 
 def steps_of(chain: Sequence[Op], as_written: Collection[int]) -> list[Step]:

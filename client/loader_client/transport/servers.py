@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -94,7 +94,7 @@ class Servers:
 
     def __init__(self, addresses: Sequence[str]) -> None:
         self._addresses = list(dict.fromkeys(addresses))
-        self.name = ", ".join(addresses)
+        self.name = self.source = ", ".join(addresses)
         self.advice = "Is loader-server running there?"
 
     def addresses(self) -> list[str]:
@@ -116,7 +116,8 @@ class _Local(Servers):
         self._timeout = timeout
         address, found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
         self._addresses, self._restart = [address], found.restart
-        self.name = f"{address}, for {public(path)}"
+        self.source = public(path)
+        self.name = f"{address}, for {self.source}"
         self.advice = f"Its log is {found.log}." if self._restart else "Start it again by hand."
         if found.notice:
             warnings.warn(found.notice, stacklevel=4)
@@ -143,7 +144,7 @@ class _Local(Servers):
 class _Replicas(Servers):
     def __init__(self, name: str) -> None:
         super().__init__([])
-        self.name = name
+        self.name = self.source = name
         self._helper: _Helper | None = None
         self.advice = "Start it with loader-server --ray, and set RAY_ADDRESS if Ray is elsewhere."
 
@@ -185,10 +186,7 @@ def _refuse_bare_address(source: str) -> None:
     )
 
 
-def find(source: object, server_args: Iterable[object] | None, timeout: float) -> Servers:
-    if isinstance(server_args, str):
-        raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
-    flags = [str(flag) for flag in server_args or ()]
+def find(source: object, flags: list[str], timeout: float) -> Servers:
     if hugging_face.is_theirs(source):
         with hugging_face.offered(source) as url:
             return _Local(url, flags, timeout)

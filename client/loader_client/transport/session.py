@@ -27,7 +27,7 @@ from loader_client.protocol import drawing, shortages, steps
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Malformed, Open, Opened
 from loader_client.protocol.notices import Notices
-from loader_client.recipes import shipping
+from loader_client.recipes import report, shipping
 from loader_client.transport import columns
 from loader_client.transport.connection import CLOSED, Connection
 from loader_client.transport.link import PendingBatch
@@ -88,13 +88,19 @@ class Session:
         self._janitor: threading.Thread | None = None
         self._steps_file: io.FileIO | None = None
         self._is_broken, self._used_at = False, 0.0
-        dtype, channels_last = getattr(torch, self._request.dtype), self._request.channels_last
-        self._delivery: Host | Uploader = (
-            Uploader(self._device, dtype, channels_last, self._first_index, self.notices)
-            if self._device.type == "cuda"
-            else Host(self._device, dtype, channels_last)
-        )
+        self._delivery = self._delivery_for(self._request)
         _SESSIONS.add(self)
+
+    def _delivery_for(self, request: Open) -> Host | Uploader:
+        dtype, channels_last = getattr(torch, request.dtype), request.channels_last
+        if self._device.type == "cuda":
+            return Uploader(self._device, dtype, channels_last, self._first_index, self.notices)
+        return Host(self._device, dtype, channels_last)
+
+    def _allocate_pinned(self, size: int) -> np.ndarray:
+        """The connection outlives a delivery, which is replaced when the images' type changes."""
+        assert isinstance(self._delivery, Uploader)
+        return self._delivery.allocate(size)
 
     def __getstate__(self) -> dict[str, object]:
         own = ("lock", "fetcher", "_janitor", "_delivery", "_steps_file")
@@ -126,9 +132,8 @@ class Session:
         if self.fetcher is None:
             self._hold_steps(self._steps)
             settings = self._servers, self._request, self._timeout, self._keys
-            self.fetcher = Fetcher(
-                Connection(*settings, self._delivery.allocate, self.notices, self._fingerprint)
-            )
+            allocate = self._allocate_pinned if self._device.type == "cuda" else None
+            self.fetcher = Fetcher(Connection(*settings, allocate, self.notices, self._fingerprint))
         if self._is_broken:
             self.fetcher.drop()
             self.fetcher.connection.reset()
@@ -156,10 +161,17 @@ class Session:
         request = msgspec.structs.replace(
             self._request, ops=to_plain(chain), batch_size=batch_size, steps=digest
         )
+        if request.keeps_type:
+            dtype = "uint8" if report.ends_in_levels(chain) else "float32"
+            request = msgspec.structs.replace(request, dtype=dtype)
         if self._stream is None or self._stream.request != request:
             self._stream = None
             fetcher.drop()
             greeting = fetcher.connection.open(request)
+            if request.dtype != self._request.dtype:
+                self._delivery.close()
+                copies, self._delivery = self._delivery.copies, self._delivery_for(request)
+                self._delivery.copies = copies
             self._request, self._fingerprint = request, greeting.fingerprint
             self.greeting, self.info = greeting, info_of(greeting)
             self._stream = Stream(request, greeting, drawing.traits_of(chain, greeting))

@@ -60,13 +60,17 @@ class Images:
         self.paths: list[str] = []
         self.lines: list[int] = []
         self.sizes: list[tuple[float, float]] = []
+        self.ids: list[object] = []
         self.problems: list[Problem] = []
 
-    def add_image(self, line: int, path: str, size: tuple[float, float] = (0, 0)) -> int:
+    def add_image(
+        self, line: int, path: str, size: tuple[float, float] = (0, 0), image_id: object = None
+    ) -> int:
         """Returns its number. `size` is the width and height that the labels state."""
         self.paths.append(path)
         self.lines.append(line)
         self.sizes.append(size)
+        self.ids.append(image_id)
         return len(self.paths) - 1
 
     def skip(self, line: int, cause: str, message: str) -> None:
@@ -139,7 +143,7 @@ class Gatherer(Images):
             records["points"][at, : len(points)] = np.where(known[:, None], points, 0)
         table = Table(self.file, self.format, np.array(self.lines, np.int64), self.paths)
         table.boxes = BoxList(records[owners.argsort(kind="stable")], counts)
-        table.problems, table.dropped = self.problems, self._dropped
+        table.problems, table.dropped, table.image_ids = self.problems, self._dropped, self.ids
         table.stated_sizes = (
             np.nan_to_num(np.reshape(self.sizes, (-1, 2))).clip(0, 2**31).astype(np.int64)
         )

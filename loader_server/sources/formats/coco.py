@@ -140,7 +140,7 @@ def _add_images(found: Objects, document: Document) -> dict[str, int]:
             # LVIS has only an address, which ends in the folder and the name.
             path = image.get("file_name") or "/".join(image["coco_url"].split("/")[-2:])
             size = float(image.get("width") or 0), float(image.get("height") or 0)
-            numbers[key] = found.add_image(0, clean_path(path), size)
+            numbers[key] = found.add_image(0, clean_path(path), size, image["id"])
         except _MALFORMED:
             message = f"the image with the id {key} needs a file_name, and numbers as its size."
             found.skip(0, "bad annotation", message)

@@ -55,6 +55,7 @@ class EachObject(Images):
         table = self._samples.finish()
         table.problems[:0] = self.problems
         self.images = [self.images[at] for at in self._samples.kept]
+        table.image_ids = [self.ids[image] for image in self.images]
         self.classes = [self.classes[at] for at in self._samples.kept]
         return table
 
@@ -70,7 +71,9 @@ def add_element(found: Objects, image: Element, key: str) -> int | None:
     """An `<image>` whose path is the attribute `key`. Returns its number, unless it is bad."""
     try:
         width, height = (float(image.attributes.get(side) or 0) for side in ("width", "height"))
-        return found.add_image(image.line, clean_path(image.attributes[key]), (width, height))
+        path, written = clean_path(image.attributes[key]), image.attributes.get("id")
+        image_id = int(written) if written and written.isdecimal() else written
+        return found.add_image(image.line, path, (width, height), image_id)
     except (KeyError, ValueError):
         message = f"an image needs a {key}, and numbers as its size."
         found.skip(image.line, "bad annotation", message)

@@ -12,7 +12,7 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_KEYS, BOXES, IMAGE
 from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
-from loader_server.sources import field_limits, pixel_fields, positions
+from loader_server.sources import field_limits, image_ids, pixel_fields, positions
 from loader_server.sources.assumptions import Assumptions, parse_assumptions
 from loader_server.sources.boxes import gather, label_files, numbering
 from loader_server.sources.classes import number_classes, read_class_names
@@ -114,6 +114,7 @@ def _each(samples: object) -> Iterator[object]:
 def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
     found = Collector("samples", "python")
     read: list[_Sample] = []
+    ids: list[object] = []
     has_masks = False
     for number, given in enumerate(_each(samples)):
         try:
@@ -125,9 +126,10 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
             )
             floats, sample = conversions.floats_of(values), _sample(values, spool_file)
             _check_alike(sample.own, read[0].own if read else sample.own)
+            target = given[1] if isinstance(given, tuple | list) else None
+            ids.append(targets.image_id_of(target))
         except (ValueError, TypeError) as error:
             raise LoaderError(f"Sample {number}: {printable(error)}.") from None
-        target = given[1] if isinstance(given, tuple | list) else None
         has_masks |= isinstance(target, Mapping) and "masks" in target
         if sample.objects:
             gather.check_count("build_store", f"sample {number}", len(sample.objects.corners))
@@ -141,6 +143,8 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
         _add_rest(table, kept)
         _add_own_fields(table, kept)
         _add_boxes(table, [sample.objects for sample in kept])
+        table.image_ids = [ids[line - 1] for line in table.lines.tolist()]
+        image_ids.add_field(table)
     if has_masks:
         table.notes.append(
             "The targets' masks are left out, as instance masks are not supported. Take that key "

@@ -12,6 +12,7 @@ from loader_client.protocol.fields import (
     BOX_LANDMARKS,
     BOX_VISIBLE,
     BOXES,
+    IMAGE_ID,
 )
 from loader_server.sources import positions
 from loader_server.sources.boxes import gather
@@ -59,10 +60,17 @@ def from_target(target: Any) -> dict[str, object]:
         raise ValueError(
             f"its target is not as torchvision's datasets give it: {error!r}"
         ) from None
-    if not target.keys() & {BOXES, "image_id"}:
+    if not target.keys() & {BOXES, IMAGE_ID}:
         raise ValueError("its target has no 'boxes'. Give other labels in one dict with 'image'")
     own = {THEIR_KEYS.get(key, key): value for key, value in target.items()}
     return {BOXES: []} | {key: own[key] for key in BOX_KEYS if key in own}
+
+
+def image_id_of(target: object) -> object:
+    """Return the id in v2's dict or in COCO's first annotation, or None."""
+    first = target[0] if isinstance(target, list) and target else target
+    value = first.get(IMAGE_ID) if isinstance(first, Mapping) else None
+    return value if value is None or isinstance(value, str) else as_array(value).item()
 
 
 def _from_coco(annotations: Sequence[Mapping[str, Any]]) -> dict[str, object]:
