@@ -1,13 +1,14 @@
 """What a server tells clients about its data."""
 
 import hashlib
+import json
 import os
 
 import numpy as np
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES, Gap
+from loader_client.protocol.fields import BOXES, RENUMBER, Gap
 from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
 from loader_server.fields.points import LABELLED, Points
@@ -56,7 +57,8 @@ class Catalogue:
 
     def _gap(self) -> Gap | None:
         described = self.store.description
-        if not described.skipped or described.assumed.get("skipped"):
+        flags = json.loads(described.recipe or "{}").get("assume", ())
+        if not described.skipped or RENUMBER in flags or "skipped" in described.assumed:
             return None
         # A store of an earlier release does not say where its skipped rows stood.
         return described.gap or Gap(0, as_utf8(str(self.store.problems()[0])))

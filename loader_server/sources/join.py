@@ -77,6 +77,8 @@ def _add(table: Table, other: Table) -> Table:
     table, other = table.select(np.flatnonzero(matches >= 0)), other.select(matches[matches >= 0])
     if lacks_ending(table.paths[0]) and not lacks_ending(other.paths[0]):
         table.ids[""], table.paths = table.paths, other.paths
+    if all(each is None for each in table.image_ids):
+        table.image_ids = other.image_ids
     return _merged(table, other)
 
 
@@ -112,8 +114,6 @@ def _merged(table: Table, other: Table) -> Table:
     if other.boxes is not None:
         table.boxes, table.mirror_order = other.boxes, other.mirror_order
         table.names.setdefault(gather.WRITTEN, [])
-    if all(each is None for each in table.image_ids):
-        table.image_ids = other.image_ids
     table.dropped += other.dropped
     table.optional |= other.optional
     table.classes = table.classes or other.classes

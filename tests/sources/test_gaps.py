@@ -5,9 +5,10 @@ import json
 import pytest
 
 from loader_server import build_store
+from loader_server.service.catalogue import Catalogue
 from loader_server.store.folder import open_store
 from tests.support import data, packed
-from tests.support.sources import images, noise, store_of, write
+from tests.support.sources import images, noise, spec_of, store_of, write
 
 NAMES = [f"{row}.png" for row in range(8)]
 
@@ -65,3 +66,15 @@ def test_samples_from_python(tmp_path):
     samples = [(b"no image" if at == 3 else noise(8, 8), "a") for at in range(6)]
     with open_store(build_store(samples, tmp_path / "store", classes=["a", "b"])) as store:
         assert store.description.gap.number == 3 and store.description.has_given_classes
+
+
+def test_the_flag_ends_the_gap_and_encodes_nothing_again(tmp_path):
+    samples = packed.samples(4)
+    samples[1]["jpg"] = b"no image"
+    listed = data.photos(tmp_path, 4)
+    (tmp_path / "images/1.jpg").unlink()
+    for source in (packed.shard(tmp_path / "0.tar", samples), listed):
+        data.build(source).close()
+        done, spec = [], spec_of(source, "--assume", "skipped=renumber")
+        with data.build(spec, encoder=data.counting(done), built=done) as store:
+            assert set(done) <= {"1.jpg"} and Catalogue(store, None, []).facts.gap is None

@@ -88,5 +88,6 @@ def first(table):
 
 
 def lists(table):
-    """Its fields as plain lists."""
-    return {key: column.tolist() for key, column in table.columns.items()} | table.texts
+    """Its fields as plain lists, without the arrays that are in a batch only on request."""
+    keys = [key for key in table.columns if key not in table.optional]
+    return {key: table.columns[key].tolist() for key in keys} | table.texts

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Gap
-
-_RENUMBER = "skipped=renumber"
+from loader_client.protocol.fields import RENUMBER, Gap
 
 
 def take_flag(flags: Sequence[str]) -> tuple[list[str], bool]:
@@ -15,9 +13,9 @@ def take_flag(flags: Sequence[str]) -> tuple[list[str], bool]:
     """
     rest: list[str] = []
     for word in flags:
-        if word == _RENUMBER and rest[-1:] == ["--assume"]:
+        if word == RENUMBER and rest[-1:] == ["--assume"]:
             rest.pop()
-        elif word != f"--assume={_RENUMBER}":
+        elif word != f"--assume={RENUMBER}":
             rest.append(word)
     return rest, len(rest) < len(flags)
 
@@ -29,6 +27,6 @@ def check(gap: Gap | None, giver: str, number: int) -> None:
             f"{giver} {number}, which may not be the row that you mean, because this one is "
             f"skipped and later samples move up:\n  {printable(gap.row, 800)}\nMend or remove "
             "it. If your numbers count without the skipped samples, as range(ds.num_samples) and "
-            f'batch["index"] do, pass --assume {_RENUMBER}: server_args=["--assume", '
-            f'"{_RENUMBER}"].'
+            f'batch["index"] do, pass --assume {RENUMBER}: server_args=["--assume", '
+            f'"{RENUMBER}"].'
         )

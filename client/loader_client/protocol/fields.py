@@ -10,6 +10,8 @@ PixelType = Literal["float32", "float16", "bfloat16", "uint8"]
 PIXEL_TYPES: tuple[PixelType, ...] = ("float32", "float16", "bfloat16", "uint8")
 SPLITS = ("train", "val", "test")
 ALL_SPLITS = "all"
+# The word of `--assume` by which sample numbers count without the skipped samples.
+RENUMBER = "skipped=renumber"
 # The key of the id that an annotation file gives an image.
 IMAGE_ID = "image_id"
 # The kinds that a client treats apart: images become floats, and text is no array.

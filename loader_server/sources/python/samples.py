@@ -51,6 +51,7 @@ class _Sample:
     split: int | None
     own: dict[str, str | np.ndarray]
     objects: targets.Objects | None
+    image_id: object
 
     @property
     def has(self) -> list[str]:
@@ -114,7 +115,6 @@ def _each(samples: object) -> Iterator[object]:
 def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
     found = Collector("samples", "python")
     read: list[_Sample] = []
-    ids: list[object] = []
     has_masks = False
     for number, given in enumerate(_each(samples)):
         try:
@@ -124,10 +124,9 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
                 [key for key in values if key in ROLES or key not in _KEYS],
                 "Put numbers together in one array, or leave some keys out.",
             )
-            floats, sample = conversions.floats_of(values), _sample(values, spool_file)
-            _check_alike(sample.own, read[0].own if read else sample.own)
             target = given[1] if isinstance(given, tuple | list) else None
-            ids.append(targets.image_id_of(target))
+            floats, sample = conversions.floats_of(values), _sample(values, target, spool_file)
+            _check_alike(sample.own, read[0].own if read else sample.own)
         except (ValueError, TypeError) as error:
             raise LoaderError(f"Sample {number}: {printable(error)}.") from None
         has_masks |= isinstance(target, Mapping) and "masks" in target
@@ -143,7 +142,6 @@ def _collect(samples: object, spool_file: IO[bytes], mask_values: str) -> Table:
         _add_rest(table, kept)
         _add_own_fields(table, kept)
         _add_boxes(table, [sample.objects for sample in kept])
-        table.image_ids = [ids[line - 1] for line in table.lines.tolist()]
         image_ids.add_field(table)
     if has_masks:
         table.notes.append(
@@ -189,7 +187,7 @@ def _checked_key(key: object) -> str:
     return str(key)
 
 
-def _sample(values: Mapping[str, object], spool_file: IO[bytes]) -> _Sample:
+def _sample(values: Mapping[str, object], target: object, spool_file: IO[bytes]) -> _Sample:
     own = {key: conversions.own_value(key, values[key]) for key in values if key not in _KEYS}
     label = conversions.label_of(values["label"]) if "label" in values else None
     split = conversions.split_of(values["split"]) if "split" in values else None
@@ -200,7 +198,8 @@ def _sample(values: Mapping[str, object], spool_file: IO[bytes]) -> _Sample:
                 references[key] = spool.add(spool_file, key, values[key])
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{key!r}: {error}") from None
-    return _Sample(references, label, split, own, targets.objects_of(values))
+    objects, image_id = targets.objects_of(values), targets.image_id_of(target)
+    return _Sample(references, label, split, own, objects, image_id)
 
 
 def _check_alike(
@@ -220,7 +219,7 @@ def _check_alike(
 
 
 def _add_rest(table: Table, samples: list[_Sample]) -> None:
-    first = samples[0]
+    first, table.image_ids = samples[0], [sample.image_id for sample in samples]
     for key in first.references:
         table.references[key] = [sample.references[key] for sample in samples]
         if key != IMAGE:

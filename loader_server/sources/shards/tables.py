@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_client.protocol.fields import IMAGE, RENUMBER, Field, Schema
 from loader_client.protocol.urls import DATASET
 from loader_server.sources import classes, field_limits, pixel_fields, positions
 from loader_server.sources.assumptions import Assumptions
@@ -39,6 +39,11 @@ class Asked:
     like: Reading | None
     classes: list[str]
     mask_values: str
+
+    def __post_init__(self) -> None:
+        # A part's key is made of this, and how a trainer counts changes no part.
+        words = tuple(word for word in self.spec.assume if word != RENUMBER)
+        object.__setattr__(self, "spec", dataclasses.replace(self.spec, assume=words))
 
 
 @dataclass(frozen=True)
