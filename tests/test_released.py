@@ -54,7 +54,7 @@ def test_a_store_of_format_1_is_copied_once_and_never_changed(tmp_path):
     assert "copied" in servers.run("check", "--store", store).stderr
     again = servers.run("check", "--store", store)
     assert again.returncode == 0 and "copied" not in again.stderr
-    with ZmqDataset(store, [ops.Resize((4, 4))], server_args=["--workers=1"]) as ds:
+    with ZmqDataset(store, [ops.Resize((4, 4))], split="all", server_args=["--workers=1"]) as ds:
         assert len(next(iter(ds))["image"]) == ds.num_samples
     assert contents(store) == before
     data.build(data.photos(tmp_path, 2), store).close()
@@ -103,7 +103,9 @@ def served(store):
     """All that a trainer learns of a store, with the mean of each row for an image."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        ds = ZmqDataset(store, server_args=["--workers=1"], dtype=torch.uint8, batch_size=1)
+        ds = ZmqDataset(
+            store, server_args=["--workers=1"], dtype=torch.uint8, batch_size=1, split="all"
+        )
     with ds:
         found = {"info": vars(ds.info), "paths": ds.paths(range(ds.num_samples))}
         found["warnings"] = len(warned)
