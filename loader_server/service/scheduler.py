@@ -5,6 +5,10 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import msgspec
+
+from loader_client.ops._base import from_plain
+from loader_client.ops._python import python_steps
 from loader_client.protocol.messages import Error
 from loader_server import machine, processes
 from loader_server.service.streams import FairQueue, Job, Stream
@@ -19,7 +23,7 @@ from loader_server.service.worker_messages import (
     Setup,
 )
 from loader_server.store.reader import Store
-from loader_server.workers import memfd
+from loader_server.workers import memfd, progress
 from loader_server.workers.pool import Crash, Program, Worker, WorkerPool
 
 WORKER_MODULE = "loader_server.service.worker"
@@ -37,6 +41,10 @@ class Staffing:
     workers: int | None
     hang_seconds: float
     follows_clients: bool
+
+
+def _step_names(stream: Stream) -> str:
+    return ", ".join(dict.fromkeys(s.name for s in python_steps(from_plain(stream.request.ops))))
 
 
 class Scheduler:
@@ -75,8 +83,8 @@ class Scheduler:
         """Idle workers help to compile its kernels. Those that serve others go on with that."""
         for worker in self.pool.workers:
             if not worker.jobs:
-                self.pool.send(worker, Instruction(Prepare(stream.opening)))
-        self.queue.add(Job(stream, Instruction(Describe(stream.opening))))
+                self.pool.send(worker, Instruction(Prepare(stream.number, stream.opening)))
+        self.queue.add(Job(stream, Instruction(Describe(stream.number, stream.opening))))
 
     def feed(self) -> None:
         for depth in (0, 1):
@@ -100,10 +108,9 @@ class Scheduler:
 
     def forget(self, stream: Stream) -> None:
         self.queue.drop(stream)
-        attached = self._attached.pop(stream, ())
+        self._attached.pop(stream, None)
         for worker in self.pool.workers:
-            if worker in attached:
-                self.pool.send(worker, Instruction(Forget(stream.number)))
+            self.pool.send(worker, Instruction(Forget(stream.number)))
 
     def finished(self, job: Job, reply: Done) -> None:
         self.queue.settle(job, reply.seconds)
@@ -112,7 +119,7 @@ class Scheduler:
     def put_back(self, job: Job) -> None:
         if job.deaths and isinstance(action := job.message.action, Describe):
             # A deadly sample is reported if and when it is asked for.
-            job.message = Instruction(Describe(action.opening, may_try=False))
+            job.message = Instruction(msgspec.structs.replace(action, may_try=False))
         self.queue.add(job, first=True)
 
     def crashed(self, job: Job, crash: Crash) -> None:
@@ -120,8 +127,12 @@ class Scheduler:
 
     def _blame(self, job: Job, crash: Crash) -> str:
         action, status = job.message.action, crash.status
-        if job.stream.request.steps and isinstance(action, Describe):
-            return f"Loading the Python steps ends the worker every time ({crash.how})."
+        if crash.sample == progress.LOADING:
+            return (
+                f"Loading the Python steps ({_step_names(job.stream)}) ends the worker "
+                f"({crash.how}). Look at what runs as they are unpickled, such as a __setstate__ "
+                "or an import. If it only needs longer, raise --hang-timeout."
+            )
         packed = action.request.indices if isinstance(action, RenderBatch) else bytes(8)
         indices = memoryview(packed).cast("q")
         index = indices[min(max(crash.sample, 0), len(indices) - 1)]

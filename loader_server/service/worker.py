@@ -1,8 +1,14 @@
-"""A worker process: it renders what the dispatcher hands it into the slot that it names."""
+"""A worker process: it renders what the dispatcher hands it into the slot that it names.
+
+A worker runs no Python step itself. It forks once for each stream that has any, and passes that
+stream's jobs on, so whatever a step sets in its process reaches no other stream.
+"""
 
 import contextlib
+import io
 import mmap
 import os
+import select
 import sys
 import time
 import traceback
@@ -27,6 +33,7 @@ from loader_server.pipeline import warming
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer, Texts
 from loader_server.pipeline.spec import Spec
+from loader_server.pipeline.steps import loading
 from loader_server.pipeline.steps.renderer import SteppedRenderer
 from loader_server.service.worker_messages import (
     Attach,
@@ -41,11 +48,14 @@ from loader_server.service.worker_messages import (
     Setup,
 )
 from loader_server.store.folder import open_in_worker
-from loader_server.workers.channel import Frame, Reader
+from loader_server.workers import progress
+from loader_server.workers.channel import Channel, Frame, Reader
+from loader_server.workers.forks import Fork
 from loader_server.workers.pool import Started
 from loader_server.workers.worker import Parent, join_pool
 
-_INSTRUCTIONS = Reader(Instruction)
+_INSTRUCTIONS, _REPLIES = Reader(Instruction), Reader(Done)
+_CLOSED = Done(0.0, Error(error="The stream has closed."))
 
 
 def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
@@ -80,11 +90,35 @@ def _request_of(opening: Opening) -> Open:
 
 @dataclass
 class _Stream:
-    """`slots` is an error if the ring could not be mapped, which is that stream's fault alone."""
+    """What a worker holds for one stream.
+
+    Attributes:
+        ring: The ring's descriptor, until it is mapped or has gone to the fork.
+        fork: It does the stream's jobs, if the stream has Python steps.
+        is_loaded: The fork has answered a job.
+    """
 
     opening: Opening
-    slots: np.ndarray | shortages.Shortage
+    ring: int | None = None
+    slot_count: int = 0
+    slots: np.ndarray | None = None
     renderer: Renderer | SteppedRenderer | None = None
+    fork: Fork | None = None
+    is_loaded: bool = False
+
+    def mapped(self) -> np.ndarray:
+        """Return the slots. If they cannot be mapped, that is this stream's fault alone."""
+        if self.slots is None:
+            assert self.ring is not None
+            self.slots = np.frombuffer(mmap.mmap(self.ring, 0), np.uint8)
+            self.slots = self.slots.reshape(self.slot_count, -1)
+            self.close_ring()
+        return self.slots
+
+    def close_ring(self) -> None:
+        if self.ring is not None:
+            os.close(self.ring)
+            self.ring = None
 
 
 class _Worker:
@@ -104,12 +138,13 @@ class _Worker:
                 self._receive(wait=True)
             action = self._inbox.popleft()
             if isinstance(action, Attach):
-                self._attach(action)
+                stream = self._stream_of(action)
+                stream.ring, stream.slot_count = self._channel.descriptors.popleft(), action.slots
             elif isinstance(action, Prepare):
                 with contextlib.suppress(Exception):  # The worker that describes it says why.
-                    self._prepare(action.opening)
+                    self._prepare(action.stream, self._stream_of(action))
             elif isinstance(action, Forget):
-                del self._streams[action.stream]
+                self._forget(action.stream)
             else:
                 self._channel.send(self._answer(action))
 
@@ -117,21 +152,74 @@ class _Worker:
         for frame in self._channel.receive(wait):
             self._inbox.append(_INSTRUCTIONS.read(frame).action)
 
-    def _attach(self, attach: Attach) -> None:
-        descriptor = self._channel.descriptors.popleft()
-        try:
-            slots = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(attach.slots, -1)
-            self._streams[attach.stream] = _Stream(attach.opening, slots)
-        except OSError as error:
-            if (shortage := shortages.stated_by(error)) is None:
-                raise
-            self._streams[attach.stream] = _Stream(attach.opening, shortage)
-        os.close(descriptor)
+    def _stream_of(self, action: Attach | Prepare | Describe | RenderBatch) -> _Stream:
+        if isinstance(action, RenderBatch):
+            return self._streams[action.stream]
+        return self._streams.setdefault(action.stream, _Stream(action.opening))
+
+    def _forget(self, number: int) -> None:
+        if stream := self._streams.pop(number, None):
+            stream.close_ring()
+            if stream.fork is not None:
+                stream.fork.end()
+
+    def _prepare(self, number: int, stream: _Stream) -> Renderer | SteppedRenderer:
+        if stream.renderer is None:
+            renderer = _make_renderer(self._pixels, self._setup, stream.opening)
+            kernels.load(warming.kernels_of(renderer))
+            if isinstance(renderer, SteppedRenderer):
+                loading.import_libraries(renderer.digest)
+                stream.fork = Fork(lambda channel: self._run_as_fork(number, renderer, channel))
+            stream.renderer = renderer
+        return stream.renderer
+
+    def _run_as_fork(self, number: int, renderer: SteppedRenderer, channel: Channel) -> None:
+        """Let go of the other streams, whose memory must be freed when they close, and serve."""
+        opening = self._streams[number].opening
+        for descriptor in self._channel.descriptors:
+            os.close(descriptor)
+        for stream in self._streams.values():
+            stream.close_ring()
+            stream.slots = None
+            if stream.fork is not None:
+                stream.fork.channel.close()
+        self._streams = {number: _Stream(opening, renderer=renderer)}
+        self._channel, self._inbox, self._planned = channel, deque(), None
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
+        progress.count_imports()
+        with contextlib.suppress(Exception):  # It is raised again for the first job.
+            renderer.load()
+        self.run()
+
+    def _pass_on(self, job: Describe | RenderBatch, stream: _Stream, fork: Fork) -> Done:
+        """Wait for the fork's reply, but not for a stream that has closed meanwhile."""
+        if not stream.is_loaded:
+            self._progress[0] = progress.LOADING  # The fork overwrites this as it takes up the job.
+        fork.follow_cores()
+        if stream.ring is not None:
+            attach = Attach(job.stream, stream.opening, stream.slot_count)
+            fork.channel.send(Instruction(attach), stream.ring)
+            stream.close_ring()
+        fork.channel.send(Instruction(job))
+        either = select.poll()
+        for channel in (self._channel, fork.channel):
+            either.register(channel.socket, select.POLLIN)
+        while Forget(job.stream) not in self._inbox:
+            try:
+                if frames := fork.channel.receive(wait=False):
+                    stream.is_loaded = True
+                    return _REPLIES.read(frames[0])
+            except ConnectionError:
+                fork.share_its_end()
+            either.poll()
+            self._receive(wait=False)
+        return _CLOSED
 
     def _answer(self, job: Describe | RenderBatch) -> Done:
         began = time.perf_counter()
         try:
-            done = self._render(job) if isinstance(job, RenderBatch) else self._describe(job)
+            done = self._do(job)
         except LoaderError as error:
             done = Done(0.0, Error(error=str(error)))
         except Exception as error:
@@ -144,13 +232,24 @@ class _Worker:
             done.result.seconds = done.seconds
         return done
 
-    def _prepare(self, opening: Opening) -> Renderer | SteppedRenderer:
-        renderer = _make_renderer(self._pixels, self._setup, opening)
-        kernels.load(warming.kernels_of(renderer))
-        return renderer
+    def _do(self, job: Describe | RenderBatch) -> Done:
+        planned, self._planned = self._planned, None
+        self._progress[0] = -1
+        if Forget(job.stream) in self._inbox:
+            return _CLOSED
+        stream = self._stream_of(job)
+        renderer = self._prepare(job.stream, stream)
+        if stream.fork is not None:
+            return self._pass_on(job, stream, stream.fork)
+        if isinstance(job, Describe):
+            return self._describe(job, renderer)
+        if isinstance(renderer, SteppedRenderer):
+            return self._render_steps(job, renderer, stream.mapped()[job.request.slot])
+        batch = renderer.prepare(*self._asked(job)) if planned is None else planned
+        return self._render(job, renderer, batch, stream.mapped()[job.request.slot])
 
-    def _describe(self, job: Describe) -> Done:
-        renderer, probe = self._prepare(job.opening), None
+    def _describe(self, job: Describe, renderer: Renderer | SteppedRenderer) -> Done:
+        probe = None
         if isinstance(renderer, SteppedRenderer):
             size, schema, as_written = renderer.outlook(self._progress, job.may_try)
             affines = [list(terms) for terms in renderer.level_terms]
@@ -182,11 +281,6 @@ class _Worker:
     def _inline(self, renderer: Renderer, batch: Batch) -> tuple[memoryview, Texts]:
         out = np.zeros(batch.arrangement.size, np.uint8)
         return out.data, renderer.render(batch, out, self._progress)
-
-    def _renderer_of(self, stream: _Stream) -> Renderer | SteppedRenderer:
-        if stream.renderer is None:
-            stream.renderer = _make_renderer(self._pixels, self._setup, stream.opening)
-        return stream.renderer
 
     def _asked(
         self, job: RenderBatch
@@ -220,15 +314,7 @@ class _Worker:
             else Done(0.0, rendered, payload=batch.out.data)
         )
 
-    def _render(self, job: RenderBatch) -> Done:
-        planned, self._planned = self._planned, None
-        stream = self._streams[job.stream]
-        renderer = self._renderer_of(stream)
-        if isinstance(stream.slots, shortages.Shortage):
-            return Done(0.0, Error(error=str(stream.slots)))
-        if isinstance(renderer, SteppedRenderer):
-            return self._render_steps(job, renderer, stream.slots[job.request.slot])
-        batch = renderer.prepare(*self._asked(job)) if planned is None else planned
+    def _render(self, job: RenderBatch, renderer: Renderer, batch: Batch, slot: np.ndarray) -> Done:
         if self._pixels.is_cold:
             self._look_ahead()
         _, size, arrays = batch.arrangement
@@ -236,10 +322,10 @@ class _Worker:
         rendered = Rendered(
             id=job.request.id, size=size, seconds=0.0, notices=notices, arrays=arrays
         )
-        if size > stream.slots.shape[1]:
+        if size > len(slot):
             payload, rendered.texts = self._inline(renderer, batch)
             return Done(0.0, rendered, payload=payload)
-        rendered.texts = renderer.render(batch, stream.slots[job.request.slot], self._progress)
+        rendered.texts = renderer.render(batch, slot, self._progress)
         return Done(0.0, rendered)
 
     def _look_ahead(self) -> None:

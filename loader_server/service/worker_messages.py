@@ -33,13 +33,15 @@ class Opening(msgspec.Struct, frozen=True):
 class Describe(msgspec.Struct, tag=True):
     """With `may_try`, Python steps are run on a few samples to see what they give."""
 
+    stream: int
     opening: Opening
     may_try: bool = True
 
 
 class Prepare(msgspec.Struct, tag=True):
-    """Help to compile this stream's kernels. It gets no reply."""
+    """Help to compile this stream's kernels, and begin to load its steps. It gets no reply."""
 
+    stream: int
     opening: Opening
 
 
@@ -52,7 +54,7 @@ class Attach(msgspec.Struct, tag=True):
 
 
 class Forget(msgspec.Struct, tag=True):
-    """It gets no reply."""
+    """The stream has closed. Every worker is told, and none replies."""
 
     stream: int
 

@@ -3,6 +3,7 @@
 A dead worker's jobs are handed back only after it was reaped, so no slot ever has two writers.
 """
 
+import contextlib
 import mmap
 import os
 import selectors
@@ -22,6 +23,7 @@ from loader_server.workers import memfd, progress
 from loader_server.workers.channel import Channel, Reader
 
 _STOPPED_SECONDS = 0.5
+_FORKS_END_SECONDS = 1.0
 _START_SECONDS = 600.0
 _DEATHS_ON_A_JOB = 8
 # Workers lost in a row, before any has been ready and after. Someone may just be killing them.
@@ -61,7 +63,8 @@ class Crash:
     """A job keeps ending its worker.
 
     Attributes:
-        sample: The place in the job of the sample in hand, or -1 if there was none.
+        sample: The place in the job of the sample in hand, -1 if there was none, or
+            `progress.LOADING`.
         how: In words, such as "SIGSEGV".
         status: The last worker's exit status, or None if it hung.
     """
@@ -239,7 +242,13 @@ class WorkerPool(Generic[Job, Reply]):
     def _end(self, worker: Worker[Job]) -> int:
         self.workers.remove(worker)
         self._selector.unregister(worker.channel.socket)
-        worker.process.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.process.pid, signal.SIGKILL)
+        # Its forks hold the socket too, so at its end none of them can write to a slot any more.
+        worker.channel.socket.settimeout(_FORKS_END_SECONDS)
+        with contextlib.suppress(OSError):
+            while worker.channel.socket.recv(1 << 20):
+                pass
         worker.channel.close()
         return worker.process.wait()
 
@@ -257,7 +266,8 @@ class WorkerPool(Generic[Job, Reply]):
         if jobs and not worker.is_stopped:
             sample, deaths = worker.progress[progress.SAMPLE], jobs[0].deaths
             deaths.append(sample)
-            is_deadly = sample >= 0 and deaths.count(sample) >= program.deaths_on_a_sample
+            is_deadly = sample != -1 and deaths.count(sample) >= program.deaths_on_a_sample
+            is_deadly |= hung and sample == progress.LOADING
             if is_deadly or len(deaths) >= _DEATHS_ON_A_JOB:
                 self._owner.crashed(jobs.popleft(), Crash(sample, how, None if hung else status))
         for job in reversed(jobs):

@@ -4,12 +4,13 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import sys
-import threading
 import time
 import warnings
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -81,11 +82,10 @@ def test_an_exception_comes_with_its_traceback_and_the_samples_path(dataset):
 
 
 def test_a_step_that_cannot_be_handed_over_is_named(dataset):
-    lock = threading.Lock()
+    numbers = (each for each in range(9))
 
-    def locked(image):
-        with lock:
-            return image
+    def counting(image):
+        return next(numbers)
 
     class Unloadable:
         def __call__(self, image):
@@ -94,8 +94,8 @@ def test_a_step_that_cannot_be_handed_over_is_named(dataset):
         def __reduce__(self):
             return int, ("no number",)
 
-    with pytest.raises(LoaderError, match="step locked cannot be handed.*_thread.lock"):
-        dataset([CROP, noisy, locked])
+    with pytest.raises(LoaderError, match="step counting cannot be handed.*a generator"):
+        dataset([CROP, noisy, counting])
     with pytest.raises(LoaderError, match=r"(?s)cannot load .*Unloadable.*no number"):
         dataset([CROP, Unloadable()])
 
@@ -113,6 +113,98 @@ def test_a_step_that_crashes_or_hangs_is_a_bad_sample(dataset, fault, how):
         next(iter(ds))
     ds.indices = [2, 3]
     assert servers.numbers(ds) == [2, 3]
+
+
+class Loading:
+    def __init__(self, *call):
+        self.call = call
+
+    def __setstate__(self, state):
+        state["call"][0](*state["call"][1:])
+
+    def __call__(self, image):
+        return image
+
+
+def test_a_step_that_blocks_as_it_loads_is_an_error_for_its_own_dataset(dataset):
+    other = dataset([CROP, noisy])
+    with pytest.raises(LoaderError, match=r"Loading .* \(Loading\).*no progress.*--hang-timeout"):
+        dataset([CROP, Loading(signal.pause)])
+    assert len(images(other))
+
+
+def test_imports_that_outlast_the_hang_timeout_together_are_no_hang(dataset, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for number in range(5):
+        rest = f"import slow{number + 1}" if number < 4 else ""
+        (tmp_path / f"slow{number}.py").write_text(f"import time; time.sleep(0.6)\n{rest}")
+    assert len(images(dataset([CROP, Loading(__import__, "slow0")], indices=[0])))
+
+
+def test_a_blocked_step_ends_with_its_trainer(photos, tmp_path):
+    flags, marker = ["--workers=1", "--hang-timeout=3600"], tmp_path / "pid"
+    (tmp_path / "train.py").write_text(f"""
+import os, signal
+from loader_client import ZmqDataset
+
+def block():
+    os.symlink(str(os.getpid()), {str(marker)!r})
+    signal.pause()
+
+class Blocked:
+    __call__ = print
+    def __reduce__(self):
+        return block, ()
+
+ZmqDataset({str(photos)!r}, Blocked(), server_args={flags})
+""")
+    with ZmqDataset(photos, CROP, server_args=flags) as other:
+        with subprocess.Popen([sys.executable, tmp_path / "train.py"]) as trainer:
+            try:
+                servers.until(marker.is_symlink, "the step to block")
+            finally:
+                trainer.kill()
+        servers.until(lambda: not psutil.pid_exists(int(os.readlink(marker))), "the step to end")
+        assert len(images(other))
+
+
+def test_nothing_that_a_step_sets_reaches_another_dataset(dataset):
+    def sets(image):
+        torch.set_default_dtype(torch.float64)
+        os.environ["SET_BY_A_STEP"], np.set_by_a_step = "1", True
+        return image
+
+    def reads(image):
+        return torch.ones(1) * ("SET_BY_A_STEP" in os.environ or hasattr(np, "set_by_a_step"))
+
+    earlier, setting = dataset(reads), dataset([CROP, sets])
+    list(setting)
+    for found in (images(earlier), images(dataset(reads))):
+        assert found.dtype == torch.float32 and not found.any()
+
+
+def test_a_closed_dataset_leaves_no_process_or_ring_in_the_workers(dataset):
+    def held():
+        (entry,) = (each for each in servers.started_by_clients() if each.options.hang_timeout == 2)
+        found = psutil.Process(entry.pid).children(recursive=True)
+        maps = [line for each in found for line in each.memory_maps(grouped=False)]
+        return len(found), max(line.size for line in maps if "memfd" in line.path) > 64 << 20
+
+    def settles_at(processes):
+        def holds():
+            with contextlib.suppress(psutil.Error):
+                return held() == (processes, False)
+
+        servers.until(holds, "the forks and the ring to go")
+
+    large = dataset([ops.Resize((1024, 1024)), noisy], indices=range(16))
+    list(large)
+    assert held()[1]
+    small = dataset([CROP, noisy], batch_size=1)
+    list(small), large.close()
+    settles_at(4)
+    small.close()
+    settles_at(2)
 
 
 def test_one_warning_names_a_step_that_takes_most_of_the_time(dataset):
@@ -205,6 +297,59 @@ with ZmqDataset({str(photos)!r}, Numbers(), server_args={FLAGS}) as ds:
         printed = Script(tmp_path / "train.py", cwd=tmp_path).output()
         assert printed.split() == [str(number + 10), str(number), str(number)]
     assert "helper" not in sys.modules
+
+
+def test_the_trainers_globals_hold_beside_what_cannot_be_pickled(dataset, photos, tmp_path):
+    (tmp_path / "settings.py").write_text("LATE = 1")
+    (tmp_path / "helper.py").write_text("""
+import functools, sqlite3, threading, numpy as np
+NUMBER, LOCK, BASE = 1, threading.Lock(), sqlite3.connect(":memory:")
+RNG, SEEN = np.random.default_rng(), 0
+
+@functools.cache
+def cached(): return NUMBER
+
+def see():
+    global SEEN
+    SEEN = NUMBER
+
+def query(image): return BASE.execute("select 1").fetchone()
+
+class Step:
+    @functools.cached_property
+    def number(self):
+        from settings import LATE
+        with LOCK:
+            return LATE
+""")
+    (tmp_path / "train.py").write_text(f"""
+import functools, torch, helper, settings
+from loader_client import LoaderError, ZmqDataset
+
+@functools.lru_cache
+def of_main(): return 7
+
+def numbers(image):
+    helper.see()
+    own = helper.cached(), helper.SEEN, helper.Step().number, of_main(), helper.RNG.random()
+    return torch.tensor(own)
+
+def first(step):
+    try:
+        with ZmqDataset({str(photos)!r}, step, server_args={FLAGS}) as ds:
+            return next(iter(ds))["image"][0].tolist()
+    except LoaderError as error:
+        return str(error).splitlines()[-1]
+
+helper.NUMBER, settings.LATE = 5, 6
+found = first(numbers)
+helper.RNG.random()
+print(found[:4], found == first(numbers), first(helper.query), sep="\\n")
+print(first(lambda image: helper.BASE))
+""")
+    lines = Script(tmp_path / "train.py", cwd=tmp_path).output().splitlines()
+    assert lines[:2] == ["[5.0, 5.0, 6.0, 7.0]", "True"]
+    assert ["helper.BASE cannot be pickled" in line for line in lines[2:]] == [True, True]
 
 
 def test_the_dataset_tells_what_runs_and_what_it_gives(dataset):

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -22,6 +23,8 @@ def render(store, transform, indices=None, positions=None, **spec):
     """As `data.render`. The callables go through their file, and the ops through the wire."""
     chain = as_ops(transform)
     content, spec = shipping.packed(chain), {"keeps_type": "dtype" not in spec} | spec
+    # A worker's fork has seen none of these classes. Here, loading would overwrite their methods.
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
     with open_store(store) as opened, shipping.hold(content):
         indices = np.array(range(len(opened)) if indices is None else indices)
         positions = np.arange(len(indices)) if positions is None else np.array(positions)

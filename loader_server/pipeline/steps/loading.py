@@ -2,27 +2,23 @@
 
 import contextlib
 import importlib
+import importlib.util
 import io
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import msgspec
 
 from loader_client.protocol import steps
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import machine, plugins
-from loader_server.pipeline.steps.seeding import Generators
 from loader_server.workers import progress
 
-# The modules that were loaded before any step. Of the others, a dataset may have its own version.
-_AT_FIRST: set[str] = set()
 
-
-def _read(digest: str) -> steps.Steps:
+def read(digest: str) -> steps.Steps:
     try:
         content = steps.file_of(digest).read_bytes()
     except OSError:
@@ -35,52 +31,41 @@ def _read(digest: str) -> steps.Steps:
     return msgspec.msgpack.decode(content, type=steps.Steps)
 
 
-def _forget_earlier_steps() -> None:
-    if not _AT_FIRST:
-        _AT_FIRST.update(sys.modules)
-    for name in set(steps.own_modules()) - _AT_FIRST:
-        del sys.modules[name]
+def import_libraries(digest: str) -> None:
+    """Import the large libraries that the steps use, once for all forks of this worker.
+
+    None of the user's code runs here. If an import fails, loading the steps reports that.
+    """
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or its import asks the network for news.
+    with progress.preparing():
+        for name, file in read(digest).libraries.items():
+            with contextlib.suppress(Exception):
+                found = importlib.util.find_spec(name) if name in steps.LIBRARIES else None
+                if name == "torch" or found and found.origin == os.fsdecode(file):
+                    importlib.import_module(name)
+
+
+def load(digest: str, names: list[str]) -> tuple[list[Callable[..., Any]], list[Any]]:
+    """Return a callable for each of the steps' `names`, and all objects that they are made of.
+
+    The process takes on the trainer's `sys.path` and working folder for good.
+    """
+    shipped, offered = read(digest), dict(plugins.LOADED)
+    sys.path[:] = dict.fromkeys([*map(os.fsdecode, shipped.search_path), *sys.path])
+    with contextlib.suppress(OSError):
+        os.chdir(shipped.folder)
     importlib.invalidate_caches()
-    # cloudpickle would give an earlier dataset's class the methods, and globals, of this one's.
-    vars(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
-
-
-class Loaded:
-    """`functions` has one for each of the steps, whose `names` are for messages."""
-
-    def __init__(self, digest: str, names: list[str]) -> None:
-        self._steps = _read(digest)
-        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or its import asks the network for news.
-        unpickler = pickle.Unpickler(io.BytesIO(self._steps.functions))
-        offered = dict(plugins.LOADED)
-        _forget_earlier_steps()
-        machine.keep_freed_memory()
-        try:
-            with progress.preparing(), self.at_home():
-                importlib.import_module("torch")
-                self.functions: list[Callable[..., Any]] = unpickler.load()
-        except (Exception, SystemExit) as error:
-            raise LoaderError(
-                f"The workers cannot load the Python steps ({', '.join(dict.fromkeys(names))}):\n"
-                f"{plugins.traceback_of(error)}"
-            ) from None
-        finally:
-            plugins.LOADED.clear()  # An imported `@op` is not on offer to other clients.
-            plugins.LOADED.update(offered)
-        if len(self.functions) != len(names):
-            raise LoaderError("The file of Python steps is not that of these ops.")
-        self.generators = Generators(list(unpickler.memo.copy().values()))
-
-    @contextlib.contextmanager
-    def at_home(self) -> Iterator[None]:
-        """With the trainer's `sys.path` and working folder."""
-        search_path, folder = sys.path[:], os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
-        try:
-            sys.path[:0] = map(os.fsdecode, self._steps.search_path)
-            with contextlib.suppress(OSError):
-                os.chdir(self._steps.folder)
-            yield
-        finally:
-            sys.path[:] = search_path
-            os.fchdir(folder)
-            os.close(folder)
+    machine.keep_freed_memory()
+    unpickler = pickle.Unpickler(io.BytesIO(shipped.functions))
+    try:
+        importlib.import_module("torch")
+        functions = unpickler.load()
+    except (Exception, SystemExit) as error:
+        raise LoaderError(
+            f"The workers cannot load the Python steps ({', '.join(dict.fromkeys(names))}):\n"
+            f"{plugins.traceback_of(error)}"
+        ) from None
+    plugins.LOADED.update(offered)  # An imported `@op` must not take a plugin's place.
+    if len(functions) != len(names):
+        raise LoaderError("The file of Python steps is not that of these ops.")
+    return functions, list(unpickler.memo.copy().values())

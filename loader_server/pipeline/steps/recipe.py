@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +24,8 @@ from loader_server.pipeline.operations.detection import are_too_small
 from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
 from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall, TorchvisionCall
-from loader_server.pipeline.steps.loading import Loaded
 from loader_server.pipeline.steps.sample import IMAGES, Sample
+from loader_server.pipeline.steps.seeding import Generators
 from loader_server.pipeline.steps.segments import Segment
 
 
@@ -102,23 +102,27 @@ def _plugin_function(op: ops.Custom, sample: dict[str, Any], rng: np.random.Gene
     return plugins.LOADED[op.name](sample, rng, **op.params)
 
 
-@dataclass
 class Middles:
     """Makes and runs the views' middles. `keys` are those of a sample at the hand-over.
 
-    `seconds` has the time that each Python step has taken, by its name.
+    `functions` and `objects` are what `loading.load` returns. `seconds` has the time that each
+    Python step has taken, by its name.
     """
 
-    loaded: Loaded
-    mirror: Sequence[int] | None
-    keys: Sequence[str]
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    def __init__(
+        self,
+        chains: Sequence[Sequence[ops.Op]],
+        functions: Sequence[Callable[..., Any]],
+        objects: Sequence[Any],
+        mirror: Sequence[int] | None,
+        keys: Sequence[str],
+    ) -> None:
+        self._functions, self._numbers = iter(functions), itertools.count()
+        self._generators, self.mirror, self.keys = Generators(objects), mirror, keys
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._views = [self._nodes_of(chain) for chain in chains]
 
-    def __post_init__(self) -> None:
-        self._functions, self._numbers = iter(self.loaded.functions), itertools.count()
-
-    def nodes_of(self, chain: Sequence[ops.Op]) -> list[_Node]:
-        """Call it for the views in their order, which is that of the functions."""
+    def _nodes_of(self, chain: Sequence[ops.Op]) -> list[_Node]:
         nodes: list[_Node] = []
         for is_native, run in itertools.groupby(chain, _is_native):
             if is_native:
@@ -135,7 +139,7 @@ class Middles:
         if isinstance(op, ops.Custom):
             step = PythonStep(op.name, "sample", moves_pixels=False, is_stock=False)
             return self._call(step, functools.partial(_plugin_function, op))
-        ways = [self.nodes_of(branch) for branch in op._branches()]
+        ways = [self._nodes_of(branch) for branch in op._branches()]
         if isinstance(op, TakeBack):
             takes = pictures.is_float_rgb if op.take_floats else pictures.is_8_bit_rgb
             return _Fork(ways, functools.partial(_take_back, takes))
@@ -159,13 +163,18 @@ class Middles:
                 f"The Python step {step.name} cannot take this data's labels:\n"
                 f"{plugins.traceback_of(error)}"
             ) from None
-        self.loaded.generators.adopt(call.function)
+        self._generators.adopt(call.function)
         return call
 
-    def run(self, nodes: Sequence[_Node], sample: Sample, name_of: Callable[[int], str]) -> None:
+    def run(self, view: int, sample: Sample, name_of: Callable[[int], str]) -> None:
+        if nodes := self._views[view]:
+            self._generators.seed(sample.key)
+            self._run(nodes, sample, name_of)
+
+    def _run(self, nodes: Sequence[_Node], sample: Sample, name_of: Callable[[int], str]) -> None:
         for node in nodes:
             if isinstance(node, _Fork):
-                self.run(node.ways[node.choose(sample)], sample, name_of)
+                self._run(node.ways[node.choose(sample)], sample, name_of)
                 continue
             began = time.perf_counter()
             try:

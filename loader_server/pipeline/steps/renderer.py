@@ -23,9 +23,8 @@ from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.program import compile_views, level_terms_of
 from loader_server.pipeline.render import Texts
 from loader_server.pipeline.spec import Spec
-from loader_server.pipeline.steps import box_lists, pictures
+from loader_server.pipeline.steps import box_lists, loading, pictures
 from loader_server.pipeline.steps.collector import Collector, Ending
-from loader_server.pipeline.steps.loading import Loaded
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
 from loader_server.pipeline.steps.sample import IMAGES, POINTS, Sample, Turn
 from loader_server.pipeline.steps.starts import Starts
@@ -57,7 +56,10 @@ class Outlook(NamedTuple):
 
 
 class SteppedRenderer:
-    """`digest` names the file of the steps, or is empty for a client that may not have any."""
+    """`digest` names the file of the steps, or is empty for a client that may not have any.
+
+    Making one runs none of the user's code. `load` does, so it belongs in a process of its own.
+    """
 
     def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec, digest: str) -> None:
         self.spec, self._store, steps = spec, pixels.store, python_steps(spec.chain)
@@ -93,11 +95,20 @@ class SteppedRenderer:
             fields=keys,
         )
         self.start = Starts(pixels, mirror, start)
-        self._loaded = Loaded(digest, [step.name for step in steps])
-        self._middles = Middles(self._loaded, mirror.order, keys)
-        with self._loaded.at_home():
-            self._nodes = [self._middles.nodes_of(parts.middle) for parts in self._parts]
+        self.digest, self._mirror, self._start_keys = digest, mirror, keys
+        self._middles: Middles | None = None
         self._is_warm, self._seconds = False, 0.0
+
+    def load(self) -> Middles:
+        """Load the steps, unless that is done."""
+        if self._middles is None:
+            names = [step.name for step in python_steps(self.spec.chain)]
+            chains = [parts.middle for parts in self._parts]
+            functions, objects = loading.load(self.digest, names)
+            self._middles = Middles(
+                chains, functions, objects, self._mirror.order, self._start_keys
+            )
+        return self._middles
 
     def _as_chain(self, part: str) -> Sequence[ops.Op]:
         chains = [getattr(parts, part) for parts in self._parts]
@@ -127,12 +138,13 @@ class SteppedRenderer:
     @property
     def slow_step(self) -> str:
         """The slowest, if the Python steps have taken most of this renderer's time."""
-        spent = self._middles.seconds
+        spent = self.load().seconds
         is_slow = sum(spent.values()) > max(self._seconds / 2, _JUDGED_AFTER_SECONDS)
         return max(spent, key=spent.__getitem__) if is_slow else ""
 
     def outlook(self, progress: np.ndarray, may_run: bool) -> Outlook:
         """From a few samples, among them the largest. One that fails is reported in its turn."""
+        self.load()
         spread = np.linspace(0, len(self._store) - 1, _TRIED).astype(np.int64).tolist()
         tried, nowhere = [], np.empty(0, np.uint8)
         for index in dict.fromkeys([*spread, *self._store.description.extremes]) if may_run else ():
@@ -171,17 +183,15 @@ class SteppedRenderer:
 
         turn, as_written, began = Turn(seed, epoch, positions, partners), set(), time.perf_counter()
         collector = Collector(self.spec, self._endings, self._shared, turn, slot, name_of)
-        with self._loaded.at_home():
-            for views in self._started(turn, indices, progress):
-                for number, (sample, nodes) in enumerate(zip(views, self._nodes, strict=True)):
-                    if nodes:
-                        self._loaded.generators.seed(sample.key)
-                        self._middles.run(nodes, sample, name_of)
-                    as_written |= set() if sample.is_taken_back else {number}
-                collector.add(views)
-                if not self._is_warm:  # The first call pays for imports.
-                    self._is_warm, began = True, time.perf_counter()
-                    self._middles.seconds.clear()
+        middles = self.load()
+        for views in self._started(turn, indices, progress):
+            for number, sample in enumerate(views):
+                middles.run(number, sample, name_of)
+                as_written |= set() if sample.is_taken_back else {number}
+            collector.add(views)
+            if not self._is_warm:  # The first call pays for imports.
+                self._is_warm, began = True, time.perf_counter()
+                middles.seconds.clear()
         collector.finish()
         self._seconds += time.perf_counter() - began
         batch = collector.arrays, collector.size, collector.out, collector.texts
