@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
 from loader_server import op
-from tests.support import painted, stepping
+from tests.support import data, painted, stepping
 
 NEAREST = v2.InterpolationMode.NEAREST_EXACT
 SQUARE = ops.Resize((64, 64), "nearest")
@@ -78,6 +78,13 @@ def test_sanitize_after_a_step_drops_the_small_boxes(store):
     assert sides[sides > 0].min() >= 25 and (sides > 0).any()
 
 
+def test_a_wrapped_sanitize_drops_the_small_boxes_too(store):
+    plain = data.render(store, [SQUARE, ops.SanitizeBoundingBoxes(25)])["box_labels"]
+    for step in (sanitize := v2.SanitizeBoundingBoxes(25), v2.Compose([sanitize])):
+        chain = [SQUARE, ops.Python(step), ops.Python(v2.Identity())]
+        assert np.array_equal(rendered(store, chain)["box_labels"], plain)
+
+
 def test_a_function_may_drop_boxes_in_all_their_keys_and_not_in_some(store):
     def dropping(*keys):
         return op(lambda sample, rng: sample | {key: sample[key][:1] for key in keys})
@@ -96,6 +103,15 @@ def test_a_users_v2_transform_gets_the_real_classes(store):
     plain = rendered(store, [SQUARE, ops.Python(v2.RandomHorizontalFlip(0))])["box_labels"]
     shifted = rendered(store, [SQUARE, Shift()])["box_labels"]
     assert np.array_equal(shifted, np.where(plain >= 0, plain + 1000, -1))
+
+
+def test_a_users_v2_transform_cannot_part_boxes_from_their_points(store):
+    class Reverse(v2.Transform):
+        def forward(self, image, target, *others):
+            return image, {key: value.flip(0) for key, value in target.items()}, *others
+
+    with pytest.raises(LoaderError, match="the order of the boxes"):
+        rendered(store, [SQUARE, Reverse()])
 
 
 def test_a_step_for_the_image_alone_is_refused_beside_boxes(store):

@@ -8,6 +8,7 @@ import torch
 from albumentations.pytorch import ToTensorV2
 from PIL import ImageOps
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
@@ -58,6 +59,23 @@ STILL = ops.Python(keeps_pixels, moves_pixels=False)
 
 class OwnMirror(v2.RandomHorizontalFlip):
     pass
+
+
+def own_flip(swaps, order=MIRROR):
+    class OwnFlip(v2.Transform):
+        def transform(self, given, params):
+            flipped = v2.functional.horizontal_flip(given)
+            return flipped[order] if swaps and isinstance(given, tv_tensors.KeyPoints) else flipped
+
+    return OwnFlip()
+
+
+def on_labels(kind, function):
+    return v2.Lambda(function, kind)
+
+
+def to_centres(boxes):
+    return v2.functional.convert_bounding_box_format(boxes, new_format="CXCYWH").data
 
 
 @pytest.mark.parametrize(
@@ -162,12 +180,15 @@ def test_a_target_moves_and_is_normalised_but_not_augmented(pairs):
         assert np.allclose(batch["image"], -batch["target_image"], atol=1e-5)
 
 
-def test_an_image_and_its_target_end_on_one_scale_or_that_is_said(pairs):
+def test_an_image_and_its_target_end_on_one_scale_or_are_refused(pairs):
     for last in (v2.ColorJitter(), ops.Python(v1.functional.to_tensor, moves_pixels=False)):
         batch = render(pairs, [A.VerticalFlip(p=1), last])
         assert np.allclose(batch["image"], batch["target_image"]) and not batch["notices"]
-    (notice,) = render(pairs, ops.Python(np.array, moves_pixels=False))["notices"]
-    assert "image as uint8 and its target as float32" in notice
+    levels = ops.Python(np.array, moves_pixels=False)
+    with pytest.raises(LoaderError, match="image as uint8 and its target as float32.*ToTensor"):
+        render(pairs, levels)
+    batch = render(pairs, [levels, v1.ToTensor()])
+    assert np.allclose(batch["image"], batch["target_image"])
 
 
 def test_visible_is_worked_out_again_after_an_op_function(store):
@@ -188,7 +209,10 @@ def test_visible_is_worked_out_again_after_an_op_function(store):
 def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
     sample = {"image": data.picture(0, 50, 50), "landmarks": [[9, 9], [20, 9], [9, 30]]}
     unknown = build_store([sample], tmp_path / "store")
-    assert "which landmarks swap" in render(unknown, A.HorizontalFlip(p=1))["notices"][0]
+    for flip in (A.HorizontalFlip(p=1), ops.Python(v2.RandomVerticalFlip(1)), own_flip(False)):
+        with pytest.raises(LoaderError, match="which landmarks swap.*--landmark-scheme"):
+            render(unknown, flip)
+    render(unknown, A.Compose([A.HorizontalFlip(p=1), A.VerticalFlip(p=1)]))
     with pytest.raises(LoaderError, match="repeats the .* reflecting border"):
         render(store, A.PadIfNeeded(300, 300, border_mode=cv2.BORDER_REFLECT_101))
 
@@ -197,6 +221,12 @@ def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
     ("step", "words"),
     [
         (v2.ConvertBoundingBoxFormat("CXCYWH"), "box as CXCYWH.*box_convert"),
+        (on_labels(tv_tensors.BoundingBoxes, to_centres), "ends before it starts.*box_convert"),
+        (op(lambda sample, rng: sample | {"box": sample["box"][::-1]}), "ends before it starts"),
+        (on_labels(tv_tensors.Mask, lambda mask: mask / 2), "fractions in the mask"),
+        (on_labels(tv_tensors.Mask, lambda mask: mask[..., 1:]), "its mask as .*both alike"),
+        ([STILL, v2.CenterCrop(9), v2.SanitizeKeyPoints()], "changed the number of landmarks"),
+        (ops.Python(A.CenterCrop(9, 9), moves_pixels=False), "changed the image's size"),
         (A.Compose([A.RandomGridShuffle()]), "left and right landmarks cannot be told"),
     ],
 )
@@ -210,19 +240,96 @@ def test_several_crops_are_refused_beside_landmarks(store):
         render(store, v2.FiveCrop(9), fields=["image", "landmarks"])
 
 
-def test_an_albumentations_lambda_that_skips_a_label_is_reported(store):
+def test_an_albumentations_lambda_needs_a_function_for_each_label(store):
     def planes(array, **_):
         return np.moveaxis(array, 2, 0) if array.ndim == 3 else array
 
-    batch = render(store, A.Compose([A.Lambda(image=planes, mask=planes)]))
-    assert [notice.split("function as ")[1][:5] for notice in sorted(batch["notices"])] == [
-        "bboxe",
-        "keypo",
-    ]
+    def noop(label, **_):
+        return label
+
+    with pytest.raises(LoaderError, match="would not follow.* as keypoints= and bboxes="):
+        render(store, A.Compose([A.Lambda(image=planes, mask=noop)]))
+    batch = render(store, A.Lambda(image=planes, mask=noop, keypoints=noop, bboxes=noop))
     assert batch["image"].shape == (1, 3, 80, 100)
-    assert not render(store, A.Lambda(image=planes, mask=planes), fields=["image", "mask"])[
-        "notices"
-    ]
+
+
+def test_a_step_that_only_renumbers_the_mask_is_not_skipped(store):
+    class Renumber(v2.Transform):
+        def transform(self, given, params):
+            return given + 1 if type(given) is tv_tensors.Mask else given
+
+    plain = render(store, STILL)
+    for step in (Renumber(), A.Lambda(mask=lambda mask, **_: mask + 1)):
+        for wrapped in (step, ops.Python(step, moves_pixels=False)):
+            batch = render(store, wrapped)
+            assert np.array_equal(batch["mask"], plain["mask"] + 1)
+            assert np.array_equal(batch["depth"], plain["depth"])
+
+
+@pytest.mark.parametrize("removes", [False, True])
+def test_a_dropout_drops_the_points_that_it_hides_if_its_compose_says_so(store, removes):
+    hole = A.CoarseDropout((1, 1), (40, 40), (50, 50), fill_mask=9, p=1)
+    step = A.Compose([hole], keypoint_params=A.KeypointParams("xy", remove_invisible=removes))
+    batch = render(store, [ops.Views([[step], [step]])], [0] * 9)
+    x, y = POINTS.astype(int).T
+    for mask, visible in zip(batch["mask"], batch["visible"], strict=True):
+        is_hidden = mask[:, y, x] == 9
+        assert is_hidden.any() and np.array_equal(visible, ~(is_hidden & removes))
+
+
+def test_a_further_target_is_refused_with_advice_that_works(tmp_path):
+    picture = data.picture(0, 20, 20)
+    store = build_store([{"image": picture, "post": picture}], tmp_path / "store", workers=1)
+    flip = A.Compose([A.HorizontalFlip(p=1)], additional_targets={"post": "image"})
+    with pytest.raises(LoaderError, match="names post in additional_targets.*@op"):
+        render(store, flip)
+    both = op(lambda sample, rng: sample | flip(image=sample["image"], post=sample["post"]))
+    batch = render(store, both)
+    assert np.array_equal(batch["post"][0], picture[:, ::-1])
+    assert np.array_equal(batch["image"][0].transpose(1, 2, 0), picture[:, ::-1])
+
+
+def test_a_torchvision_that_clamps_points_is_refused(store, monkeypatch):
+    monkeypatch.setattr("torchvision.__version__", "0.23.0+cu128")
+    with pytest.raises(LoaderError, match="clamps them.*Upgrade it to 0.24"):
+        render(store, v2.RandomPerspective())
+    assert "mask" in render(store, v2.RandomPerspective(), fields=["image", "mask"])
+
+
+class OwnAlbumentationsFlip(A.HorizontalFlip):
+    def __init__(self, order, columns):
+        super().__init__(p=1)
+        self.order, self.columns = order, columns
+
+    def apply_to_keypoints(self, keypoints, **params):
+        flipped = super().apply_to_keypoints(keypoints, **params)
+        flipped[:, : self.columns] = flipped[self.order, : self.columns]
+        return flipped
+
+
+def test_pairs_swap_once_whoever_swaps_them(tmp_path):
+    """In a view from the side, swapped points still look mirrored."""
+    (scheme := tmp_path / "pairs.txt").write_text("0 1\n")
+    order, nothing = [1, 0, 2, 3, 4], [np.nan] * 2
+    side = [[20, 10], [22, 11], [5, 30], [40, 33], [21, 45]]
+    poses = [side, [nothing, *side[1:]]]
+    samples = [{"image": data.picture(0, 50, 50), "landmarks": each} for each in poses]
+    store = build_store(samples, tmp_path / "store", landmark_scheme=scheme, workers=1)
+    wanted = data.render(store, [ops.RandomHorizontalFlip(1)])
+    stock = A.HorizontalFlip(p=1)
+    for flip in (
+        own_flip(False),
+        own_flip(True, order),
+        ops.Python(v2.Compose([v2.RandomHorizontalFlip(1)])),
+        OwnAlbumentationsFlip(list(range(5)), None),
+        OwnAlbumentationsFlip(order, 2),
+        OwnAlbumentationsFlip(order, None),
+        A.Compose([stock, OwnAlbumentationsFlip(order, 2), stock]),
+        [stock, stock, stock],
+    ):
+        batch = render(store, flip)
+        for key in ("landmarks", "labelled", "visible"):
+            assert np.allclose(batch[key], wanted[key], atol=1e-3), (flip, key)
 
 
 @pytest.mark.parametrize("encoding", ["raw", "blocks", "original"])

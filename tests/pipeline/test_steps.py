@@ -187,6 +187,12 @@ def test_a_choice_with_a_step_keeps_its_chances(store):
     assert np.allclose(shares, [0.2, 0.6, 0.2], atol=0.04)
 
 
+def test_a_random_order_takes_every_order(store):
+    digits = [lambda number, digit=digit: number * 10 + digit for digit in (1, 2, 3)]
+    recipe = [lambda image: torch.tensor(0), v2.RandomOrder(digits)]
+    assert set(render(store, recipe, [0] * 99)["image"]) == {123, 132, 213, 231, 312, 321}
+
+
 class Draws:
     def __init__(self):
         self.own = random.Random(1), np.random.RandomState(1), torch.Generator()

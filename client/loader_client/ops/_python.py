@@ -11,8 +11,9 @@ from loader_client.ops._types import Json, JsonLike
 from loader_client.protocol.errors import LoaderError, printable
 
 # What a step is called with: the image alone, the image and then its target, tv_tensors,
-# Albumentations' keywords, or the sample.
-Convention: TypeAlias = Literal["image", "each_image", "tv_tensors", "keywords", "sample"]
+# Albumentations' keywords, or the sample. A nested step is a container of torchvision's. In place
+# of a callable it has a list of chains, which run in a random order.
+Convention: TypeAlias = Literal["image", "each_image", "tv_tensors", "keywords", "sample", "nested"]
 Form: TypeAlias = Literal["pil", "tensor", "tv_image"]
 
 
@@ -70,7 +71,7 @@ class Python(Op):
 class PythonStep(Op):
     """A callable's place in a chain. The callables travel apart, in the order of `walk`.
 
-    `is_stock` says that it holds only a library's own transforms, which swap no landmarks.
+    `is_stock` says that it is one of torchvision's or timm's own, which swap no landmarks.
     """
 
     _effect = Effect(Stage.PYTHON)

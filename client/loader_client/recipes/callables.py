@@ -1,21 +1,29 @@
 """A user's callable as a Python step: its name, what it is called with, and what it may do."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 
 from loader_client import ops
-from loader_client.ops import Op, _rules
-from loader_client.ops._effects import Stage
+from loader_client.ops import Op
 from loader_client.ops._python import Convention, PythonStep
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES
 from loader_client.protocol.steps import OP_MARK
 from loader_client.recipes import natives
-from loader_client.recipes.conversion import Conversion, NotNative, Theirs, library_of
+from loader_client.recipes.conversion import Theirs, is_altered, library_of
 
-# torchvision's transforms that have no op, and leave each pixel in its place.
-_IN_PLACE = ("GaussianNoise", "JPEG", "RandomChannelPermutation", "RandomPhotometricDistort")
-_CONVERTING = ("ToDtype", "ConvertImageDtype", "ToPILImage")
+# The transforms of torchvision and timm that leave each pixel in its place. A target gets the
+# conversions, and not the augmentations.
+_AUGMENTING = {"ColorJitter", "GaussianBlur", "GaussianNoise", "JPEG", "RandomAdjustSharpness"}
+_AUGMENTING |= {"RandomAutocontrast", "RandomChannelPermutation", "RandomEqualize", "RandomErasing"}
+_AUGMENTING |= {"RandomGrayscale", "RandomInvert", "RandomPhotometricDistort", "RandomPosterize"}
+_AUGMENTING |= {"RandomSolarize"}
+_CONVERTING = {"ClampBoundingBoxes", "ConvertImageDtype", "Grayscale", "Identity", "Normalize"}
+_CONVERTING |= {"MaybePILToTensor", "MaybeToTensor", "PILToTensor", "RGB", "ToDtype", "ToImage"}
+_CONVERTING |= {"ToPILImage", "ToPureTensor", "ToTensor"}
+_CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+_LABEL_TYPES = {"Mask", "BoundingBoxes", "KeyPoints"}
+_V2 = "torchvision.transforms.v2"
 
 
 def _unwrapped(item: Theirs) -> Theirs:
@@ -36,18 +44,38 @@ def _derives(item: object, module: str, *names: str) -> bool:
     )
 
 
+def _stock_name(item: object) -> str | None:
+    """Return the name of the class of torchvision or timm that it acts as, if there is one.
+
+    A subclass counts if it only chooses the arguments.
+    """
+    if is_altered(item):
+        return None
+    for kind in type(item).__mro__:
+        if kind.__module__.startswith(("torchvision.", "timm.")):
+            return kind.__name__ if kind.__name__ not in ("Lambda", "Transform") else None
+        own = {name for name in vars(kind) if not name.startswith("__") or name == "__call__"}
+        if own - {"get_params"}:  # torchvision sets that one on each subclass.
+            break
+    return None
+
+
 def _parts(item: Theirs) -> Iterator[object]:
     """It, and all that it holds if it is a library's container."""
     yield item
-    is_container = library_of(item) in ("torchvision", "albumentations")
-    for each in getattr(item, "transforms", ()) if is_container else ():
-        yield from _parts(each)
+    if _stock_name(item) in _CONTAINERS or _derives(item, "albumentations", "BaseCompose"):
+        for each in item.transforms:
+            yield from _parts(each)
 
 
-def _is_v2(item: object) -> bool:
-    """A `Lambda` would call its function on the labels too."""
-    module = "torchvision.transforms.v2"
-    return _derives(item, module, "Transform") and not _derives(item, module, "Lambda")
+def _takes_labels(item: Theirs) -> bool:
+    """Return whether it is a v2 transform that can be called with the labels too."""
+    if _derives(item, _V2, "Lambda"):  # Unless it names types, it would treat labels as images.
+        return any(kind.__name__ in _LABEL_TYPES for kind in item.types)
+    if not _derives(item, _V2, "Transform"):
+        return False
+    taken = inspect.signature(item.forward).parameters.values()
+    return len(taken) > 1 or any(each.kind is each.VAR_POSITIONAL for each in taken)
 
 
 def _moves_nothing(part: object) -> bool:
@@ -57,21 +85,12 @@ def _moves_nothing(part: object) -> bool:
     return is_stock or _derives(part, "albumentations", "ImageOnlyTransform")
 
 
-def _in_place(item: object) -> Convention | None:
-    """How to call it, if it is known to move no pixel. A target gets no colour augmentation."""
-    if natives.is_plain(item, "torchvision", *_IN_PLACE):
+def _in_place(item: Theirs) -> Convention | None:
+    """Return how to call a library's transform that is known to move no pixel."""
+    name = _stock_name(item) if library_of(item) in ("torchvision", "timm") else None
+    if name == "ConvertBoundingBoxFormat" and str(item.format).upper().split(".")[-1] == "XYXY":
         return "image"
-    if natives.is_plain(item, "torchvision", *_CONVERTING):
-        return "each_image"
-    try:
-        flat = _rules.flatten(natives.to_ops(item, Conversion(natives.to_ops)))
-    except NotNative:
-        return None
-    if _rules.has_stage(flat, Stage.GEOMETRY) or any(op._effect.needs == BOXES for op in flat):
-        return None
-    changes = [op for op in flat if op._effect.stage or op._branches()]
-    is_for_both = all(isinstance(op, ops.Normalize | ops.Grayscale) for op in changes)
-    return "each_image" if is_for_both else "image"
+    return "each_image" if name in _CONVERTING else "image" if name in _AUGMENTING else None
 
 
 def _step(item: Theirs) -> PythonStep:
@@ -79,25 +98,32 @@ def _step(item: Theirs) -> PythonStep:
     while isinstance(function, ops.Python):
         may_move &= function.moves_pixels
         function = function.function
-    parts, convention = list(_parts(function)), _in_place(function)
+    parts, stock = list(_parts(function)), _stock_name(function)
     if held := next((part for part in parts if not callable(part)), None):
         raise LoaderError(
             f"{name_of(item)} runs in Python, and so cannot hold our {type(held).__name__}, which "
             "is data. Move that out, or use torchvision's own."
         )
+    convention: Convention = "image"
+    leaves = (part for part in parts if _stock_name(part) not in _CONTAINERS)
     if getattr(_unwrapped(function), OP_MARK, False) is True:
         convention = "sample"
     elif _derives(function, "albumentations", "BaseCompose", "BasicTransform"):
         convention, may_move = "keywords", may_move and not all(map(_moves_nothing, parts))
-    elif convention is not None:
-        may_move = False
-    else:
-        convention = "tv_tensors" if may_move and all(map(_is_v2, parts)) else "image"
-    is_stock = all(
-        library_of(part) in ("torchvision", "albumentations") and name_of(part) != "Lambda"
-        for part in parts
-    )
-    return PythonStep(name_of(item), convention, may_move, is_stock).calling(function)
+    elif stock in _CONTAINERS and (may_move or all(map(_in_place, leaves))):
+        convention, function = "nested", _opened(function)
+    elif in_place := _in_place(function):
+        convention, may_move = in_place, False
+    elif _takes_labels(function) and (may_move or stock is None):
+        convention = "tv_tensors"
+    return PythonStep(name_of(item), convention, may_move, stock is not None).calling(function)
+
+
+def _opened(container: Theirs) -> list[tuple[Op, ...]]:
+    """Return the chains that a container runs in a random order. Most have only one."""
+    if (name := _stock_name(container)) == "RandomOrder":
+        return [as_written(each) for each in container.transforms]
+    return [as_written(list(container.transforms) if name == "Compose" else container)]
 
 
 def as_written(transform: object) -> tuple[Op, ...]:
@@ -107,14 +133,15 @@ def as_written(transform: object) -> tuple[Op, ...]:
     chain: list[Op] = []
     item: Theirs
     for item in natives.flattened(transform):
+        stock = _stock_name(item)
         if isinstance(item, Op) and not isinstance(item, ops.Python):
             chain.append(item)
-        elif natives.is_plain(item, "torchvision", "RandomApply"):
+        elif stock == "RandomApply":
             chain.append(ops.RandomApply(as_written(item.transforms), item.p))
-        elif natives.is_plain(item, "torchvision", "RandomChoice"):
+        elif stock == "RandomChoice":
             chain.append(ops.RandomChoice([as_written(each) for each in item.transforms], item.p))
-        elif natives.is_plain(item, "torchvision", "SanitizeBoundingBoxes"):
-            chain.append(ops.SanitizeBoundingBoxes(item.min_size, getattr(item, "min_area", 1)))
+        elif _stock_name(inner := _unwrapped(item)) == "SanitizeBoundingBoxes":
+            chain.append(ops.SanitizeBoundingBoxes(inner.min_size, getattr(inner, "min_area", 1)))
         else:
             chain.append(_step(item))
     return tuple(chain)

@@ -1,6 +1,8 @@
 """Call an Albumentations transform with a sample's masks, keypoints and boxes."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,14 @@ import numpy as np
 from loader_client.ops._python import PythonStep
 from loader_client.protocol.fields import BOX_LANDMARKS, BOX_VISIBLE, BOXES
 from loader_server.fields.points import VISIBLE
-from loader_server.pipeline.steps import box_lists, pictures
+from loader_server.pipeline.steps import box_lists, pictures, points
 from loader_server.pipeline.steps.calls import Call, Misfit
-from loader_server.pipeline.steps.sample import IMAGES, Sample
+from loader_server.pipeline.steps.sample import IMAGES, PLANES, Sample
 
 # Albumentations' name for each of our keys that must follow the pixels.
 _TARGETS = {"mask": "mask", "depth": "mask", "landmarks": "keypoints", "box": "bboxes"}
 _TARGETS |= {BOXES: "bboxes", BOX_LANDMARKS: "keypoints"}
+_FURTHER_TARGETS = {"target_image": "image", "depth": "mask"}
 # The arguments of `BboxParams` that say which boxes to drop.
 _FILTERS = (
     "min_area",
@@ -24,6 +27,8 @@ _FILTERS = (
     "max_accept_ratio",
     "check_each_transform",
 )
+# The arguments of transforms that hold a value to write into masks.
+_MASK_FILLS = ("fill_mask", "mask_drop_value")
 
 
 def _parts(transform: object) -> Iterator[Any]:
@@ -32,19 +37,100 @@ def _parts(transform: object) -> Iterator[Any]:
         yield from _parts(each)
 
 
-def _left_behind(transform: object, keys: Sequence[str]) -> Iterator[str]:
-    """The keys for which a `Lambda` that changes the image has no function."""
-    for part in _parts(transform):
-        functions = getattr(part, "custom_apply_fns", {})
-        given = {name for name, each in functions.items() if getattr(each, "__name__", 0) != "noop"}
-        if "image" in given:
-            yield from (key for key in keys if _TARGETS.get(key, "image") not in given)
+def _is_theirs(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("albumentations.")
 
 
-def _filters_of(transform: object) -> dict[str, Any]:
-    """Those of the user's own `Compose`."""
-    given = getattr(getattr(transform, "processors", {}).get("bboxes"), "params", None)
-    return {name: getattr(given, name) for name in _FILTERS if hasattr(given, name)}
+def _lambda_targets(part: object) -> set[str] | None:
+    """Return the targets for which a `Lambda` has a function, or None for another transform."""
+    if (functions := getattr(part, "custom_apply_fns", None)) is None:
+        return None
+    return {name for name, function in functions.items() if not _is_theirs(function)}
+
+
+def _mask_fills(part: object) -> list[float]:
+    given = (getattr(part, name, None) for name in _MASK_FILLS)
+    return [value for each in given if each is not None for value in np.ravel(each).tolist()]
+
+
+def _check_labels_follow(part: object, keys: Sequence[str]) -> None:
+    kinds = {key: _TARGETS[key] for key in keys if key in _TARGETS}
+    given = _lambda_targets(part) or set()
+    if "image" in given and (left := [key for key, kind in kinds.items() if kind not in given]):
+        raise Misfit(
+            f"holds a Lambda for the image, and the {' and '.join(left)} would not follow if it "
+            "moved pixels. Give that Lambda a function, which may return its argument, as "
+            f"{' and '.join(dict.fromkeys(f'{kinds[key]}=' for key in left))}."
+        )
+    if type(part).__name__ == "RandomGridShuffle" and "keypoints" in kinds.values():
+        raise Misfit(
+            "holds RandomGridShuffle, after which left and right landmarks cannot be told "
+            "apart. Take it out, or leave the landmarks out with fields=."
+        )
+
+
+def _move_depth(move: Callable[..., Any], depth: np.ndarray, **params: object) -> np.ndarray:
+    """Depth moves as a mask does, but is 0 wherever a mask gets its fill."""
+    return np.where(move(np.zeros_like(depth), **params), 0, move(depth, **params))
+
+
+@dataclass
+class _Trail:
+    """What one call has done to its points so far. A point's last column is its number."""
+
+    before: points.Points
+    is_mirrored: bool = False
+    cut_off: list[int] = field(default_factory=list)
+
+
+# The trail of the call that is running. Steps may share transforms, so no step can own it.
+_RUNNING: list[_Trail] = []
+
+
+def _numbers(rows: np.ndarray) -> np.ndarray:
+    return rows[:, -1].astype(np.int64)
+
+
+def _move_points(move: Callable[..., Any], is_stock: bool, rows: np.ndarray, **params: Any) -> Any:
+    """Stands in for one transform's function for keypoints, and notes whether it mirrors."""
+    if not _RUNNING or not len(rows):
+        return move(rows, **params)
+    trail, moved = _RUNNING[0], np.array(move(rows.copy(), **params)).reshape(-1, rows.shape[1])
+    numbers, (_, is_labelled, pairs) = _numbers(rows), trail.before
+    if is_stock:
+        probes = np.zeros((3, rows.shape[1]), np.float32)
+        probes[:, :2] = points.probes_in(params["shape"][1::-1])
+        trail.is_mirrored ^= points.is_mirrored(probes[:, :2], move(probes.copy(), **params)[:, :2])
+    elif np.array_equal(numbers[is_kept := np.isin(numbers, moved[:, -1])], moved[:, -1]):
+        pairs = pairs if len(moved) == len(is_labelled) else None
+        before = points.Points(rows[is_kept, :2], is_labelled[numbers[is_kept]], pairs)
+        origins, is_mirrored = points.read_own_move(before, moved[:, :2])
+        moved[:, -1] = moved[origins, -1]
+        trail.is_mirrored ^= is_mirrored
+    return moved
+
+
+def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
+    """Runs after each transform. A point that was cropped away may lie in a later one's padding."""
+    if _RUNNING and len(rows):
+        ends = shape["width"] - 0.5, shape["height"] - 0.5
+        is_outside = ((rows[:, :2] < -0.5) | (rows[:, :2] > ends)).any(axis=1)
+        _RUNNING[0].cut_off += _numbers(rows[is_outside]).tolist()
+    return rows
+
+
+def _adapt(part: Any) -> None:
+    """Put our functions for depth and for keypoints around those of one transform."""
+    functions, given = getattr(part, "_key2func", {}), _lambda_targets(part)
+    if "depth" in functions and given is not None and "image" not in given:
+        del functions["depth"]  # It moves nothing, so its function is for the mask's classes.
+    elif "depth" in functions and any(_mask_fills(part)):
+        functions["depth"] = functools.partial(_move_depth, part.targets["mask"])
+    if "keypoints" in functions:
+        move = part.targets["keypoints"]
+        functions["keypoints"] = functools.partial(
+            _move_points, move, given is None and _is_theirs(move)
+        )
 
 
 class AlbumentationsCall(Call):
@@ -62,91 +148,90 @@ class AlbumentationsCall(Call):
     ) -> None:
         import albumentations
 
-        self._moves_points = step.moves_pixels and not {"landmarks", BOX_LANDMARKS}.isdisjoint(keys)
-        self._moves_box = step.moves_pixels and "box" in keys
-        self._moves_boxes = step.moves_pixels and BOXES in keys
-        of_boxes = {"format": "pascal_voc", "clip": True} | (
-            _filters_of(function) if self._moves_boxes else {}
-        )
-        others = {"target_image": "image", "depth": "mask"}
+        parts, moved = list(_parts(function)), keys if step.moves_pixels else ()
+        for part in parts:
+            _check_labels_follow(part, moved)
+        self._moves_points = not {"landmarks", BOX_LANDMARKS}.isdisjoint(moved)
+        self._box_key = next((key for key in (BOXES, "box") if key in moved), None)
+        self._mask_fills = [fill for part in parts for fill in _mask_fills(part)]
+        self._unmoved = {
+            name
+            for part in parts
+            for name, kind in getattr(part, "additional_targets", {}).items()
+            if kind != _FURTHER_TARGETS.get(name)
+        }
+        self._check_further_targets(keys)
+        processors = vars(function).get("processors", {})
+        own = getattr(processors.get("bboxes"), "params", None)
+        filters = {name: getattr(own, name) for name in _FILTERS if hasattr(own, name)}
         whole = albumentations.Compose(
             [function],
             keypoint_params={"format": "xy", "remove_invisible": False}
             if self._moves_points
             else None,
-            bbox_params=of_boxes if self._moves_box or self._moves_boxes else None,
-            additional_targets={key: kind for key, kind in others.items() if key in keys},
+            bbox_params={"format": "pascal_voc", "clip": True} | filters if self._box_key else None,
+            additional_targets={
+                key: kind for key, kind in _FURTHER_TARGETS.items() if key not in self._unmoved
+            },
             is_check_shapes=False,
         )
         super().__init__(step, whole, mirror)
-        self._cut_off: set[int] = set()
-        self._notices = [
-            f"The Python step {step.name} holds a Lambda for the image alone, so the {key} would "
-            f"not follow if it moved pixels. Give that Lambda a function as {_TARGETS[key]}=, "
-            "which may return its argument."
-            for key in dict.fromkeys(_left_behind(function, keys) if step.moves_pixels else ())
-        ]
-        self._shuffles = any(
-            type(each).__name__ == "RandomGridShuffle" for each in _parts(function)
-        )
+        for part in parts:
+            _adapt(part)
+            if "keypoints" in processors:  # It tells a dropout whether to drop the points it hides.
+                part.processors = whole.processors | {"keypoints": processors["keypoints"]}
         if self._moves_points:
-            whole.processors["keypoints"].filter = self._watch
+            whole.processors["keypoints"].filter = _note_cut_off
 
-    def _watch(self, points: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
-        """After each transform. A point that was cropped away may lie in a later one's padding."""
-        if len(points):
-            ends = shape["width"] - 0.5, shape["height"] - 0.5
-            is_outside = ((points[:, :2] < -0.5) | (points[:, :2] > ends)).any(axis=1)
-            self._cut_off.update(points[is_outside, -1].astype(int).tolist())
-        return points
+    def _check_further_targets(self, keys: Sequence[str]) -> None:
+        if names := sorted(self._unmoved.intersection(keys)):
+            raise Misfit(
+                f"names {' and '.join(names)} in additional_targets, where we can follow only "
+                "target_image as an image and depth as a mask. Store it under one of these names, "
+                "or call the Compose from an @op function that stands before all geometry."
+            )
 
     def run(self, sample: Sample) -> None:
-        values, given = sample.values, self._given(sample)
-        if self._shuffles and self._moves_points:
-            raise Misfit(
-                "holds RandomGridShuffle, after which left and right landmarks cannot be told "
-                "apart. Take it out, or leave the landmarks out with fields=."
-            )
-        sample.turn.notices += self._notices
-        self._cut_off.clear()
-        result = self.function(**given)
+        values = sample.values
+        self._check_further_targets(list(values))
+        given = self._given(sample)
+        before = points.points_of(values, self.mirror) if self._moves_points else None
+        if before is not None:
+            given["keypoints"] = _numbered(before.places)
+            _RUNNING.append(trail := _Trail(before))
+        try:
+            result = self.function(**given)
+        finally:
+            _RUNNING.clear()
         for key in result.keys() & set(IMAGES):
-            image = result[key]
-            values[key] = (
-                image if pictures.is_tensor(image) else pictures.Rows(pictures.as_rows(image))
-            )
-        if not self.step.moves_pixels:
-            return
-        size = pictures.size_of(values["image"])
-        if "mask" in given:
-            values["mask"] = pictures.as_numpy(result["mask"]).astype(np.int64)
+            if not pictures.is_tensor(result[key]):
+                result[key] = pictures.Rows(pictures.as_rows(result[key]))
         if "depth" in given:
-            values["depth"] = pictures.as_numpy(result["depth"])[None]
-        if self._moves_box:
-            boxes = np.asarray(result["bboxes"], np.float32)
-            self._check_once(len(boxes) <= 1, "box")
-            values["box"] = boxes[0, :4] if len(boxes) else np.zeros(4, np.float32)
-        if self._moves_points:
-            before, kept = given["keypoints"][:, :2], np.reshape(result["keypoints"], (-1, 3))
-            numbers = kept[:, 2].astype(np.int64)
-            self._check_once(len(set(numbers.tolist())) == len(numbers), "landmarks")
-            after = np.full_like(before, np.nan)
-            after[numbers] = kept[:, :2]
-            visible = values[VISIBLE if "landmarks" in values else BOX_VISIBLE]
-            visible.flat[[at for at in self._cut_off if at < visible.size]] = False
-            self.take_points(sample, before, after)
-        if self._moves_boxes:
-            numbered = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-            box_lists.keep(values, numbered[:, 4].astype(np.int64))
-            values[BOXES] = numbered[:, :4]
-        sample.note_move(size)
+            result["depth"] = pictures.as_numpy(result["depth"])[None]
+        self.take_pixels(sample, result)
+        if before is not None:
+            self._take_points(sample, trail, np.reshape(result["keypoints"], (-1, 3)))
+        if self._box_key is not None:
+            boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+            if self._box_key == BOXES:
+                box_lists.keep(values, _numbers(boxes))
+                values[BOXES] = boxes[:, :4]
+            else:
+                _check_once(boxes, "box")
+                values["box"] = boxes[0, :4] if len(boxes) else np.zeros(4, np.float32)
+        self.finish(sample, pictures.size_of(values["image"]))
 
-    def _check_once(self, holds: bool, what: str) -> None:
-        if not holds:
-            raise Misfit(
-                f"repeats the {what}, as a reflecting border does, and a sample has room for one "
-                "copy. Use border_mode=cv2.BORDER_CONSTANT."
-            )
+    def _take_points(self, sample: Sample, trail: _Trail, rows: np.ndarray) -> None:
+        """The rows keep their order, which the user's own transform may have changed."""
+        _check_once(rows, "landmarks")
+        values, numbers = sample.values, _numbers(rows)
+        after = np.full_like(trail.before.places, np.nan)
+        origins, slots = np.arange(len(after)), np.sort(numbers)
+        if len(rows) < len(after) and not np.array_equal(slots, numbers):
+            raise Misfit("both drops and reorders landmarks. Let it return a row for each.")
+        after[slots], origins[slots] = rows[:, :2], numbers
+        values[BOX_VISIBLE if BOX_VISIBLE in values else VISIBLE].flat[trail.cut_off] = False
+        self.take_points(sample, trail.before, after, origins, trail.is_mirrored)
 
     def _given(self, sample: Sample) -> dict[str, np.ndarray]:
         values = sample.values
@@ -155,22 +240,26 @@ class AlbumentationsCall(Call):
             for key in IMAGES
             if key in values
         }
-        if not self.step.moves_pixels:
-            return given
-        if (mask := values.get("mask")) is not None:  # OpenCV takes no int64.
-            given["mask"] = mask.astype(
-                np.uint8 if 0 <= mask.min() <= mask.max() < 256 else np.float32
-            )
-        if "depth" in values:
-            given["depth"] = values["depth"][0]
-        if self._moves_box:
-            box = values["box"]
-            given["bboxes"] = box[None][: int((box[2:] > box[:2]).all())].copy()
-        if self._moves_boxes:
-            given["bboxes"] = np.column_stack(
-                [values[BOXES], np.arange(len(values[BOXES]), dtype=np.float32)]
-            )
-        if self._moves_points:
-            points = self.points_of(sample)
-            given["keypoints"] = np.column_stack([points, np.arange(len(points), dtype=np.float32)])
+        given |= {key: values[key] for key in PLANES if key in values}
+        if "mask" in given:  # OpenCV takes no int64.
+            held = given["mask"].min(), given["mask"].max(), *self._mask_fills
+            fits = 0 <= min(held) <= max(held) < 256
+            given["mask"] = given["mask"].astype(np.uint8 if fits else np.float32)
+        if "depth" in given:
+            given["depth"] = given["depth"][0]
+        if self._box_key is not None:
+            boxes = _numbered(values[self._box_key].reshape(-1, 4))
+            given["bboxes"] = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)]
         return given
+
+
+def _numbered(rows: np.ndarray) -> np.ndarray:
+    return np.column_stack([rows, np.arange(len(rows), dtype=np.float32)])
+
+
+def _check_once(rows: np.ndarray, what: str) -> None:
+    if len(np.unique(rows[:, -1])) < len(rows):
+        raise Misfit(
+            f"repeats the {what}, as a reflecting border does, and a sample has room for one "
+            "copy. Use border_mode=cv2.BORDER_CONSTANT."
+        )

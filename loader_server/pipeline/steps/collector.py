@@ -69,7 +69,8 @@ class Collector:
         if not at:
             self._first, self._sizes = own, [view.size for view in views]
             self._arrange()
-            self._compare_targets()
+            if not any(view.has_chosen_types for view in views):
+                self._compare_targets()
         self._check_like_first(own, at)
         for (key, view), value in own.items():
             if value.is_text and self._spec.wants(key):
@@ -117,10 +118,13 @@ class Collector:
     def _compare_targets(self) -> None:
         for (key, view), target in self._first.items():
             image = self._first.get((IMAGES[0], view))
-            if key == IMAGES[1] and image is not None and image.dtype != target.dtype:
-                self._turn.notices.append(
-                    f"The steps leave the image as {image.dtype} and its target as {target.dtype}, "
-                    "so their scales may differ. End with ToTensor, which converts both."
+            if key != IMAGES[1] or image is None:
+                continue
+            if ("float" in image.dtype) != ("float" in target.dtype):
+                raise LoaderError(
+                    f"{self._name_of(0)}: the steps leave the image as {image.dtype} and its "
+                    f"target as {target.dtype}, so their scales differ. Convert both with "
+                    "torchvision's ToTensor or ToDtype, or in an @op function."
                 )
 
     def _is_packed(self, key: str, value: Value) -> bool:

@@ -18,15 +18,16 @@ from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, PythonStep, TakeBack
 from loader_client.protocol import hashing
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES
+from loader_client.protocol.fields import BOXES, Field
 from loader_server import plugins
 from loader_server.pipeline.operations.detection import are_too_small
 from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
-from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall, TorchvisionCall
+from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall
 from loader_server.pipeline.steps.sample import IMAGES, Sample
 from loader_server.pipeline.steps.seeding import Generators
 from loader_server.pipeline.steps.segments import Segment
+from loader_server.pipeline.steps.torchvision_call import TorchvisionCall, fill_depth_with_zeros
 
 
 class Parts(NamedTuple):
@@ -62,10 +63,10 @@ def parts_of(chain: Sequence[ops.Op], dtype: str) -> Parts:
 
 @dataclass
 class _Fork:
-    """`choose` gives a sample's way."""
+    """`choose` gives the ways that a sample takes, in their order."""
 
     ways: list[list["_Node"]]
-    choose: Callable[[Sample], int]
+    choose: Callable[[Sample], Sequence[int]]
 
 
 @dataclass
@@ -81,13 +82,18 @@ class _Sanitize:
 _Node = Call | Segment | _Fork | _Sanitize
 
 
-def _by_chance(number: int, ends: Sequence[float], sample: Sample) -> int:
-    return bisect.bisect(
-        ends, (hashing.key(sample.key, 2**32 + number) >> 11) * 2.0**-53 * ends[-1]
-    )
+def _by_chance(number: int, ends: Sequence[float], sample: Sample) -> list[int]:
+    drawn = (hashing.key(sample.key, 2**32 + number) >> 11) * 2.0**-53 * ends[-1]
+    return [bisect.bisect(ends, drawn)]
 
 
-def _take_back(takes: Callable[[object], bool], sample: Sample) -> int:
+def _shuffled(count: int, sample: Sample) -> list[int]:
+    import torch
+
+    return torch.randperm(count).tolist()
+
+
+def _take_back(takes: Callable[[object], bool], sample: Sample) -> list[int]:
     """Levels go onto a canvas at once, as the native way may have no op that would do that."""
     values = sample.values
     is_taken = takes(values["image"])
@@ -95,7 +101,7 @@ def _take_back(takes: Callable[[object], bool], sample: Sample) -> int:
         if pictures.is_8_bit_rgb(values.get(key)):
             values[key] = pictures.as_canvas(values[key])
     sample.is_taken_back &= is_taken
-    return int(not is_taken)
+    return [int(not is_taken)]
 
 
 def _plugin_function(op: ops.Custom, sample: dict[str, Any], rng: np.random.Generator) -> object:
@@ -105,8 +111,8 @@ def _plugin_function(op: ops.Custom, sample: dict[str, Any], rng: np.random.Gene
 class Middles:
     """Makes and runs the views' middles. `keys` are those of a sample at the hand-over.
 
-    `functions` and `objects` are what `loading.load` returns. `seconds` has the time that each
-    Python step has taken, by its name.
+    `functions` and `objects` are what `loading.load` returns. `moved` are the fields that must
+    follow the pixels. `seconds` has the time that each Python step has taken, by its name.
     """
 
     def __init__(
@@ -116,9 +122,13 @@ class Middles:
         objects: Sequence[Any],
         mirror: Sequence[int] | None,
         keys: Sequence[str],
+        moved: Sequence[Field],
     ) -> None:
         self._functions, self._numbers = iter(functions), itertools.count()
-        self._generators, self.mirror, self.keys = Generators(objects), mirror, keys
+        self._generators, self._mirror = Generators(objects), mirror
+        self._keys, self._moved = keys, moved
+        if "depth" in self._keys:
+            fill_depth_with_zeros(objects)
         self.seconds: dict[str, float] = defaultdict(float)
         self._views = [self._nodes_of(chain) for chain in chains]
 
@@ -133,7 +143,14 @@ class Middles:
 
     def _node(self, op: ops.Op) -> _Node:
         if isinstance(op, PythonStep):
-            return self._call(op, next(self._functions))
+            # The steps within a nested one came with it, and hold their callables.
+            function: Any = (
+                vars(op)["function"] if "function" in vars(op) else next(self._functions)
+            )
+            if op.convention != "nested":
+                return self._call(op, function)
+            ways = [self._nodes_of(chain) for chain in function]
+            return _Fork(ways, functools.partial(_shuffled, len(ways)))
         if isinstance(op, ops.SanitizeBoundingBoxes):
             return _Sanitize(op)
         if isinstance(op, ops.Custom):
@@ -153,11 +170,15 @@ class Middles:
         return _Fork(ways, functools.partial(_by_chance, next(self._numbers), ends))
 
     def _call(self, step: PythonStep, function: Callable[..., Any]) -> Call:
+        if step.moves_pixels and self._moved:
+            _check_labels_follow(step, self._moved)
         if step.convention != "keywords":
             kinds = {"sample": SampleCall, "tv_tensors": TorchvisionCall}
-            return kinds.get(step.convention, Call)(step, function, self.mirror)
+            return kinds.get(step.convention, Call)(step, function, self._mirror)
         try:
-            call = AlbumentationsCall(step, function, self.mirror, self.keys)
+            call = AlbumentationsCall(step, function, self._mirror, self._keys)
+        except Misfit as error:
+            raise LoaderError(f"The Python step {step.name} {error}") from None
         except Exception as error:
             raise LoaderError(
                 f"The Python step {step.name} cannot take this data's labels:\n"
@@ -174,7 +195,8 @@ class Middles:
     def _run(self, nodes: Sequence[_Node], sample: Sample, name_of: Callable[[int], str]) -> None:
         for node in nodes:
             if isinstance(node, _Fork):
-                self._run(node.ways[node.choose(sample)], sample, name_of)
+                for way in node.choose(sample):
+                    self._run(node.ways[way], sample, name_of)
                 continue
             began = time.perf_counter()
             try:
@@ -185,6 +207,23 @@ class Middles:
                 raise LoaderError(f"{what}, on {name_of(sample.place)}, {trouble}") from None
             if isinstance(node, Call):
                 self.seconds[node.name] += time.perf_counter() - began
+
+
+def _check_labels_follow(step: PythonStep, moved: Sequence[Field]) -> None:
+    """For a step that may move pixels. `moved` are the fields that would have to follow them."""
+    if step.convention in ("image", "each_image"):
+        raise LoaderError(
+            f"The Python step {step.name} takes only the image, so the batch's "
+            f"{' and '.join(field.name for field in moved)} would not follow if it moved "
+            "pixels. If it moves none, wrap it as ops.Python(function, moves_pixels=False). "
+            "Else use a torchvision v2 transform, Albumentations or an @op function, which get "
+            "the labels too, or leave those out with fields=."
+        )
+    if step.convention != "sample" and max(each.scale for each in moved) > 1:
+        raise LoaderError(
+            f"The Python step {step.name} would move the image and its larger target by the "
+            "same pixels. Move them with ops before any Python step, or in an @op function."
+        )
 
 
 def _is_native(op: ops.Op) -> bool:

@@ -83,7 +83,8 @@ class SteppedRenderer:
         starts = compile_views(self._as_chain("start"), fields, mirror, "float32")
         keys = self._keys(starts[0].written, middle)
         self._padded_sizes = [IMAGE_SIZE] if IMAGE_SIZE in starts[0].written else []
-        _check_labels_follow(middle, [field for field in fields[1:] if field.name in keys])
+        self._start_keys = keys
+        self._moved = [each for each in fields[1:] if each.name in keys and kind_of(each).is_moved]
         # As rows of pixels for Pillow and for arrays, and as planes for tensors.
         self._is_packed = all(_handing(parts).form == "pil" for parts in self._parts)
         start = dataclasses.replace(
@@ -95,7 +96,7 @@ class SteppedRenderer:
             fields=keys,
         )
         self.start = Starts(pixels, mirror, start)
-        self.digest, self._mirror, self._start_keys = digest, mirror, keys
+        self.digest, self._mirror = digest, mirror
         self._middles: Middles | None = None
         self._is_warm, self._seconds = False, 0.0
 
@@ -106,7 +107,7 @@ class SteppedRenderer:
             chains = [parts.middle for parts in self._parts]
             functions, objects = loading.load(self.digest, names)
             self._middles = Middles(
-                chains, functions, objects, self._mirror.order, self._start_keys
+                chains, functions, objects, self._mirror.order, self._start_keys, self._moved
             )
         return self._middles
 
@@ -220,26 +221,3 @@ class SteppedRenderer:
 def _handing(parts: Parts) -> HandOver:
     assert isinstance(last := parts.start[-1], HandOver)
     return last
-
-
-def _check_labels_follow(middle: Sequence[ops.Op], fields: Sequence[Field]) -> None:
-    """`fields` are the batch's, beside its image."""
-    moved = [field for field in fields if kind_of(field).is_moved]
-    for step in python_steps(middle) if moved else ():
-        if step.moves_pixels and step.convention in ("image", "each_image"):
-            raise LoaderError(
-                f"The Python step {step.name} takes only the image, so the batch's "
-                f"{' and '.join(field.name for field in moved)} would not follow if it moved "
-                "pixels. If it moves none, wrap it as ops.Python(function, moves_pixels=False). "
-                "Else use a torchvision v2 transform, Albumentations or an @op function, which get "
-                "the labels too, or leave those out with fields=."
-            )
-        if (
-            step.moves_pixels
-            and step.convention != "sample"
-            and max(each.scale for each in moved) > 1
-        ):
-            raise LoaderError(
-                f"The Python step {step.name} would move the image and its larger target by the "
-                "same pixels. Move them with ops before any Python step, or in an @op function."
-            )

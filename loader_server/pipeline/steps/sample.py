@@ -36,6 +36,7 @@ class Sample:
         place: In its batch.
         key: Its random numbers follow from this.
         is_taken_back: False once a native end has had to run in Python.
+        has_chosen_types: True once an `@op` function has returned both the image and its target.
     """
 
     values: dict[str, Any]
@@ -44,6 +45,7 @@ class Sample:
     key: int
     turn: Turn
     is_taken_back: bool = True
+    has_chosen_types: bool = False
 
     def note_move(self, size: tuple[int, int]) -> None:
         """Its pixels may have moved, and its labels with them, into a frame of this size."""

@@ -1,0 +1,159 @@
+"""Call a torchvision v2 transform with a sample's labels as `tv_tensors`."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES
+from loader_server.pipeline.steps import box_lists, pictures, points
+from loader_server.pipeline.steps.calls import CONVERT_BOXES, Call, Misfit, has_moved_labels
+from loader_server.pipeline.steps.sample import IMAGES, PLANES, Sample
+
+# torchvision counts points from the image's corner. These count from a pixel's centre, as we do.
+_FROM_CENTRES = {"RandomHorizontalFlip", "RandomVerticalFlip", "ElasticTransform", "ClampKeyPoints"}
+
+
+@functools.cache
+def _depth_type() -> Any:
+    """Depth moves as a mask does. It has a type of its own, as fills are looked up by type."""
+    from torchvision import tv_tensors
+
+    return type("Depth", (tv_tensors.Mask,), {})
+
+
+def fill_depth_with_zeros(objects: Sequence[Any]) -> None:
+    """Give each of torchvision's transforms among these objects a fill of 0 for depth."""
+    for each in objects:
+        is_v2 = any(".transforms.v2." in str(kind.__module__) for kind in type(each).__mro__)
+        if is_v2 and isinstance(fills := vars(each).get("_fill"), dict):
+            fills[_depth_type()] = 0
+
+
+def _check_points_are_kept() -> None:
+    import torchvision
+
+    if tuple(map(int, re.findall(r"\d+", version := torchvision.__version__)[:2])) < (0, 24):
+        raise Misfit(
+            f"cannot move landmarks in torchvision {version}: before 0.24 it ignores them, or "
+            "clamps them to the image. Upgrade it to 0.24 or later, or use our ops."
+        )
+
+
+class TorchvisionCall(Call):
+    def run(self, sample: Sample) -> None:
+        if not has_moved_labels(sample):
+            super().run(sample)
+            return
+        values, before = sample.values, points.points_of(sample.values, self.mirror)
+        given = self._given(sample, before)
+        result = self.function(*given.values())
+        result = [result] if len(given) == 1 else result
+        if not isinstance(result, list | tuple) or len(result) != len(given):
+            raise Misfit(f"must return all that it is given, in order: {', '.join(given)}.")
+        taken = dict(zip(given, result, strict=True))
+        if isinstance(taken["image"], list | tuple):
+            raise Misfit(
+                "gives several images, and the labels fit only one. Leave those out with fields=, "
+                "or give each crop a view of ops.Views."
+            )
+        self.take_pixels(sample, taken)
+        if "box" in taken:
+            boxes = _corners(taken["box"])
+            values["box"] = boxes[0] if len(boxes) else np.zeros(4, np.float32)
+        if before is not None:
+            self._take_points(sample, before, pictures.as_numpy(taken["landmarks"]))
+        if "target" in taken:
+            self._take_target(values, taken["target"])
+        self.finish(sample, pictures.size_of(values["image"]))
+
+    def _take_points(self, sample: Sample, before: points.Points, result: np.ndarray) -> None:
+        count, after = len(before.places), result.reshape(-1, 2) - self._offset
+        probes = points.probes_in(sample.size)
+        if len(after) != count + (len(probes) if self.step.is_stock else 0):
+            raise Misfit(
+                "changed the number of landmarks, of which each has its place in a batch. Leave "
+                "that step out: the batch's visible tells which lie in the image."
+            )
+        if self.step.is_stock:
+            move = np.arange(count), points.is_mirrored(probes, after[count:])
+        else:
+            move = points.read_own_move(before, after)
+        self.take_points(sample, before, after[:count], *move)
+
+    def _take_target(self, values: dict[str, Any], target: Any) -> None:
+        """A library's own transform was given each box's number as its label."""
+        if not isinstance(target, dict) or not target.keys() >= {"boxes", "labels"}:
+            raise Misfit("must return the target that it is given, with boxes and labels.")
+        boxes, given = _corners(target["boxes"]), values[BOXES]
+        labels = pictures.as_numpy(target["labels"]).astype(np.int64).ravel()
+        if len(labels) != len(boxes) or (labels < 0).any():
+            raise Misfit(f"must return a label from 0 for each of its {len(boxes)} boxes.")
+        if self.step.is_stock:
+            box_lists.keep(values, labels)
+        elif len(boxes) == len(given) and not _are_reordered(given, boxes):
+            values[BOX_LABELS] = labels
+        elif values[BOX_CROWD].any() or BOX_LANDMARKS in values:
+            raise Misfit(
+                "changed the number or the order of the boxes, so their crowd flags and points "
+                "cannot follow. Set a box to zeros to drop it, or use an @op function."
+            )
+        else:
+            values[BOX_LABELS], values[BOX_CROWD] = labels, np.zeros(len(boxes), bool)
+        values[BOXES] = boxes
+
+    @functools.cached_property
+    def _offset(self) -> np.float32:
+        """What is added to the points for the call. The user's own code gets them as they are."""
+        names = {kind.__name__ for kind in type(self.function).__mro__}
+        return np.float32(0.5 if self.step.is_stock and not names & _FROM_CENTRES else 0)
+
+    def _given(self, sample: Sample, before: points.Points | None) -> dict[str, object]:
+        import torch
+        from torchvision import tv_tensors
+
+        values, canvas = sample.values, sample.size[::-1]
+        keys = [key for key in (IMAGES if self.step.moves_pixels else IMAGES[:1]) if key in values]
+        given = {key: pictures.as_users(values[key]) for key in keys}
+        given |= {  # torchvision would leave an array as it is, and move only its labels.
+            key: pictures.in_form(pictures.as_rows(each), "pil")
+            for key, each in given.items()
+            if isinstance(each, np.ndarray)
+        }
+        if len(keys) > 1 or not self.step.is_stock:  # Only a first plain tensor counts as an image.
+            given |= {
+                key: tv_tensors.Image(each)
+                for key, each in given.items()
+                if pictures.is_tensor(each)
+            }
+        if BOXES in values:  # torchvision looks for the labels in the second argument.
+            boxes = tv_tensors.BoundingBoxes(
+                values[BOXES].copy(), format="XYXY", canvas_size=canvas
+            )
+            labels = np.arange(len(boxes)) if self.step.is_stock else values[BOX_LABELS]
+            target = {"boxes": boxes, "labels": torch.from_numpy(labels)}
+            given = {"image": given["image"], "target": target} | given
+        for key, kind in zip(PLANES, (tv_tensors.Mask, _depth_type()), strict=True):
+            if key in values:
+                given[key] = kind(values[key])
+        if "box" in values:
+            box = values["box"][None]
+            given["box"] = tv_tensors.BoundingBoxes(box, format="XYXY", canvas_size=canvas)
+        if before is not None:
+            _check_points_are_kept()
+            probes = [points.probes_in(sample.size)] if self.step.is_stock else []
+            places = np.concatenate([before.places, *probes]) + self._offset
+            given["landmarks"] = tv_tensors.KeyPoints(places, canvas_size=canvas)
+        return given
+
+
+def _corners(boxes: Any) -> np.ndarray:
+    if (form := getattr(boxes, "format", None)) and form.name != "XYXY":
+        raise Misfit(f"gives the box as {form.name}. {CONVERT_BOXES}")
+    return pictures.as_numpy(boxes).reshape(-1, 4).astype(np.float32)
+
+
+def _are_reordered(before: np.ndarray, after: np.ndarray) -> bool:
+    return not np.array_equal(before, after) and sorted(before.tolist()) == sorted(after.tolist())
