@@ -10,9 +10,13 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
+from PIL import Image
+from torchvision import datasets, transforms
 
-from benchmarks import inputs
+from benchmarks import baselines, inputs
 from loader_client import ZmqDataset
+from loader_server.machine import usable_cores
 
 ENCODINGS = ("blocks", "jpeg")
 FIRST_START = """
@@ -24,6 +28,21 @@ with ZmqDataset(sys.argv[1], OPS["faces"], batch_size=BATCH, shuffle=True) as ds
     next(iter(ds))
     print(time.perf_counter() - began)
 """
+# This is the command line, for which every set is large.
+_AS_LARGE = """
+from loader_server.cli import main
+from loader_server.store import survey
+survey.RAW_BUDGET = 0
+main.run()
+"""
+
+
+def as_large(file: Path) -> Path:
+    """Return the default store that this list would get as a part of a large set."""
+    if not (store := file.parent.with_suffix(".large")).exists():
+        words = ["build", "--list", file, "--store", store]
+        subprocess.run([sys.executable, "-c", _AS_LARGE, *words], check=True)
+    return store
 
 
 def builds(data: inputs.Inputs) -> list[tuple]:
@@ -36,7 +55,7 @@ def builds(data: inputs.Inputs) -> list[tuple]:
     blocks, jpeg = map(statistics.median, seconds.values())
     sizes = {
         name: inputs.served_bytes(data.store("photos", f"--encoding={name}")) / data.flags.samples
-        for name in ("raw", *ENCODINGS, "original")
+        for name in ("auto", "raw", *ENCODINGS, "original")
     }
     return [
         ("a blocks build, s", blocks, "<=", None),
@@ -118,3 +137,51 @@ def _reading(data: inputs.Inputs, encoding: str) -> list[tuple]:
 
 def reading(data: inputs.Inputs) -> list[tuple]:
     return [row for encoding in ENCODINGS for row in _reading(data, encoding)]
+
+
+def collages(data: inputs.Inputs, count: int) -> Path:
+    """Return a list of 12-megapixel JPEGs, each of 64 photos. A camera's have less detail."""
+    photos, rng = baselines.Listed(data.list_of("photos")), random.Random(0)
+    (folder := data.folder / f"collages-{count}" / "0").mkdir(parents=True)
+    for number in range(count):
+        collage = Image.new("RGB", (4000, 3000))
+        for place in range(64):
+            photo = Image.open(photos.path(rng.randrange(len(photos)))).resize((500, 375))
+            collage.paste(photo, (place % 8 * 500, place // 8 * 375))
+        collage.save(folder / f"{number}.jpg", quality=90)
+    (file := folder.parent / "train.txt").write_text(
+        "".join(f"0/{x}.jpg 0\n" for x in range(count))
+    )
+    return file
+
+
+def large_photos(data: inputs.Inputs) -> list[tuple]:
+    """Train on 12-megapixel photos from a default store, beside torchvision's DataLoader."""
+    file, count = collages(data, 64), 64
+    chain = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(224),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize(inputs.MEAN, inputs.STD),
+        ]
+    )
+    folder, draws = datasets.ImageFolder(file.parent, chain), list(range(count))
+    loader = torch.utils.data.DataLoader(folder, 8, sampler=draws * 3, num_workers=usable_cores())
+    began = time.perf_counter()
+    theirs = sum(len(images) for images, _ in loader) / (time.perf_counter() - began)
+    inputs.build(file, small := file.parent.with_suffix(".store"))
+    rows = [("12-megapixel photos: torchvision, images/s", theirs, ">=", None)]
+    for name, store in (("small", small), ("large", as_large(file))):
+        with ZmqDataset(store, chain, batch_size=inputs.BATCH, sampler=draws * 100) as ds:
+            ours = inputs.rate(inputs.forever(ds), data.flags.seconds)
+        rows += [
+            (f"... a {name} set's default store / torchvision", ours / theirs, ">=", 50),
+            ("... MB a photo", inputs.served_bytes(store) / count / 1e6, "<=", None),
+        ]
+    return rows
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (builds, start, reading, large_photos)}
+    inputs.run_parts("stores", __doc__, parts)

@@ -78,7 +78,7 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
         raise
     if isinstance(request, ShardRequest):
         return _check_shards(request, data.worker_count, report)
-    (table, work, settings), schema = build.prepare(request), request.source.schema
+    (table, work, settings, _), schema = build.prepare(request), request.source.schema
     _add_table(report, spec, table, schema, table.problems)
     sizes, size = [], 0
 

@@ -140,7 +140,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         "--max-side",
         type=int,
         metavar="N",
-        help="shrink images to this long side (512 for classes and attributes, else 0: keep)",
+        help="shrink images to this long side (0: keep; 512 for classes under a named --encoding)",
     )
     add(
         "--subject-side",

@@ -52,6 +52,7 @@ class Pixels:
     mask_values: str | None
     encoding: str
     max_side: int
+    keeps_originals: bool
     store_bytes: int
     fingerprint: str
     warnings: list[str]
@@ -137,6 +138,7 @@ class Report:
             mask_values=", ".join(others) or None,
             encoding=described.settings.encoding,
             max_side=described.settings.max_side,
+            keeps_originals=described.settings.keeps_originals,
             store_bytes=store_bytes,
             fingerprint=described.fingerprint,
             warnings=described.notes + [mirror.note] * bool(mirror.scheme and mirror.note),
@@ -164,12 +166,13 @@ class Report:
             unknown = "unknown, so flips need --landmark-scheme" if labels.num_landmarks else ""
             sizes = (f"{name} {size[0]} x {size[1]}" for name, size in pixels.image_sizes.items())
             shrunk = f", at most {pixels.max_side} px" if pixels.max_side else ""
+            kept = ", with exact originals" if pixels.keeps_originals else shrunk
             rows += [
                 ("Mirror", pixels.landmark_scheme or unknown),
                 ("Mirror hint", pixels.mirror_hint),
                 ("Mask values", pixels.mask_values or ""),
                 ("Image areas", ", ".join(sizes)),
-                ("Store", f"{megabytes(pixels.store_bytes)}, {pixels.encoding}{shrunk}"),
+                ("Store", f"{megabytes(pixels.store_bytes)}, {pixels.encoding}{kept}"),
             ]
         rows += self.explanation.rows() if self.explanation else ()
         rows += [("Checksums", "all right")] * (self.damaged == [] and not self.errors)

@@ -48,7 +48,8 @@ class Blob(NamedTuple):
 class Window(NamedTuple):
     """The part of the original image that is read, and its pixels to one pixel of the output.
 
-    The filter reaches `support` times as far past it as a bilinear one would.
+    The filter reaches `support` times as far past it as a bilinear one would. With
+    `may_approximate`, a JPEG file may be decoded at a smaller scale.
     """
 
     left: float
@@ -58,6 +59,7 @@ class Window(NamedTuple):
     step_x: float
     step_y: float
     support: float
+    may_approximate: bool = False
 
 
 class Decoded(NamedTuple):

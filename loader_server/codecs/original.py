@@ -12,6 +12,7 @@ from loader_server.codecs.codec import (
     Window,
     placement_of,
 )
+from loader_server.codecs.settings import Decoding
 
 
 def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
@@ -27,7 +28,8 @@ def _within(room: np.ndarray, pixels: np.ndarray) -> np.ndarray:
 
 def _decode_jpeg(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
     room = buffer.get(blob.width * blob.height * 3)
-    reduction = images.reduction_for(min(window.step_x, window.step_y) * blob.scale_x)
+    shrink = min(window.step_x, window.step_y) * blob.scale_x
+    reduction = images.reduction_for(shrink) if window.may_approximate else 1
     pixels, scale, shift_x, shift_y = images.decode_jpeg(
         data, (blob.width, blob.height), blob.orientation, reduction, room
     )
@@ -36,7 +38,9 @@ def _decode_jpeg(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -
 
 
 def _decode_any(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
-    pixels = images.decode(data.tobytes())
+    # The blob has the orientation that the build applied, which may overrule the file's tag.
+    decoding = Decoding(exif="ignore" if blob.orientation == 1 else "apply")
+    pixels = images.decode_noting(data.tobytes(), decoding)[0]
     return Decoded(_within(buffer.get(pixels.size), pixels), placement_of(blob))
 
 

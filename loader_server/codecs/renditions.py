@@ -53,15 +53,13 @@ def of_picture(
     size = header.width // scale, header.height // scale
     width, height = settings.whole_size(size)
     encoding = settings.whole_encoding(size, header.lossy, bool(crops))
-    # A worker would read such a file as it is tagged, and as 16 bits.
-    is_overruled = (
-        settings.decoding.exif == "ignore" or header.has_16_bits and settings.decoding.bits < 16
-    )
+    # A worker would read such a file as 16 bits.
+    is_overruled = header.has_16_bits and settings.decoding.bits < 16
     shrinks = [crop.shrink for crop in crops]
     if encoding != "original":
         shrinks.append(max(size) / max(width, height))
     picture = _decode(file, header, min(shrinks, default=math.inf), settings.decoding)
-    if encoding == "original" and (picture.is_plain_jpeg or not is_overruled):
+    if encoding == "original" and not is_overruled:
         codec = original.JPEG_FILE if picture.is_plain_jpeg else original.IMAGE_FILE
         data = codec.encode(picture.pixels, picture.file, settings.quality)
         whole = Rendition(

@@ -1,4 +1,4 @@
-"""Choose between a sample's whole image and its subject crop, and describe the chosen one."""
+"""Choose between a sample's whole image and its quick renditions, and describe the chosen one."""
 
 import numpy as np
 from numba import from_dtype, types
@@ -7,10 +7,6 @@ from loader_server.kernels.compiler import helper, kernel
 from loader_server.kernels.records import SOURCE, STORED_BLOB
 from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 
-# Output a little finer than the rendition is not worth decoding the whole image for.
-_TOLERANCE = 1.05
-_SIDES, _NUMBERS = types.int32[:, :], types.float64[:, :]
-
 
 @helper
 def _covers(low: float, high: float, scale: float, shift: float, side: int) -> bool:
@@ -18,57 +14,62 @@ def _covers(low: float, high: float, scale: float, shift: float, side: int) -> b
 
 
 @kernel(
-    types.UniTuple(types.int64, 3)(
+    types.UniTuple(types.int64, 2)(
+        types.int64[::1],
+        from_dtype(STORED_BLOB)[:, ::1],
+        types.int64,
+        types.float64[:, :],
+        types.int32[:, :],
         types.int64[::1],
         types.int64,
-        _NUMBERS,
-        _SIDES,
-        types.int64[:, :],
-        *[_SIDES] * 2,
-        *[_NUMBERS] * 4,
+        types.float64,
     )
 )
 def choose(
     places: np.ndarray,
-    crop: int,
+    blobs: np.ndarray,
+    first: int,
     windows: np.ndarray,
     sizes: np.ndarray,
-    lengths: np.ndarray,
-    widths: np.ndarray,
-    heights: np.ndarray,
-    scales_x: np.ndarray,
-    scales_y: np.ndarray,
-    shifts_x: np.ndarray,
-    shifts_y: np.ndarray,
-) -> tuple[int, int, int]:
-    """Set each sample's place to 0 or to `crop`, which are columns of the last seven arrays.
+    units: np.ndarray,
+    must_be_exact: int,
+    tolerance: float,
+) -> tuple[int, int]:
+    """Set each sample's place to the first blob from `first` on that will do, or else to 0.
 
-    Returns how many samples reach past their crop, want more pixels than it has, and want more
-    than their shrunk whole image has. With `crop` 0, or a crop of length 0, there is none.
+    A blob will do if it covers the window and is enlarged at most `tolerance` times more than the
+    whole image would be. With `must_be_exact`, it must be raw and unshrunk. `units` is as for
+    `describe`. Returns how often a blob did not cover its window, and how often it was too coarse.
     """
-    past = finer = blurry = 0
+    past = coarse = 0
     for at in range(len(places)):
-        left, top, right, bottom, step_x, step_y, _ = windows[at]
-        detail_x, detail_y = max(1 / step_x, 1e-9) / _TOLERANCE, max(1 / step_y, 1e-9) / _TOLERANCE
+        left, top, right, bottom, step_x, step_y, support = windows[at]
+        if must_be_exact:  # The filter must find all its pixels too.
+            reach_x, reach_y = support * max(step_x, 1), support * max(step_y, 1)
+            left, right = max(left - reach_x, 0), min(right + reach_x, sizes[at, 0])
+            top, bottom = max(top - reach_y, 0), min(bottom + reach_y, sizes[at, 1])
+        least_x = min(1 / step_x, blobs[at, 0]["scale_x"]) / tolerance
+        least_y = min(1 / step_y, blobs[at, 0]["scale_y"]) / tolerance
         places[at] = 0
-        if crop and lengths[at, crop]:
-            scale_x, scale_y = scales_x[at, crop], scales_y[at, crop]
+        for place in range(first, blobs.shape[1]):
+            blob = blobs[at, place]
+            scale_x, scale_y = blob["scale_x"], blob["scale_y"]
+            is_exact = units[blob["codec"] & 255] == 0 and scale_x == scale_y == 1
+            if not blob["size"] or must_be_exact and not is_exact:
+                continue
             if not (
-                _covers(left, right, scale_x, shifts_x[at, crop], widths[at, crop])
-                and _covers(top, bottom, scale_y, shifts_y[at, crop], heights[at, crop])
+                _covers(left, right, scale_x, blob["shift_x"], blob["width"])
+                and _covers(top, bottom, scale_y, blob["shift_y"], blob["height"])
             ):
                 # Whoever asks for the image as it is has no ops to hear about.
                 is_whole = right - left > sizes[at, 0] - 1.5 and bottom - top > sizes[at, 1] - 1.5
                 past += not (is_whole and step_x == step_y == 1)
-            elif scale_x >= min(detail_x, scales_x[at, 0] / _TOLERANCE) and scale_y >= min(
-                detail_y, scales_y[at, 0] / _TOLERANCE
-            ):
-                places[at] = crop
-                continue
+            elif scale_x < least_x or scale_y < least_y:
+                coarse += 1
             else:
-                finer += 1
-        blurry += widths[at, 0] < sizes[at, 0] and scales_x[at, 0] < min(detail_x, 0.99)
-    return past, finer, blurry
+                places[at] = place
+                break
+    return past, coarse
 
 
 @kernel(

@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader_client.protocol.fields import Field
-from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, Window
+from loader_client.protocol.fields import IMAGE, Field
+from loader_server.codecs.codec import Blob, Buffer, Decoded, Window
 from loader_server.codecs.table import CODECS
 from loader_server.kernels import crops
 from loader_server.kernels.records import SOURCE
 from loader_server.store.reader import Rows, Store
 
 _ADVICE_BYTES = 1 << 17
-_PLACED = ("width", "height", *Placement._fields)
 # The `unit` of each codec that the kernels read in place, and -1 for the others.
 _UNITS = np.full(256, -1)
 _UNITS[list(CODECS)] = [-1 if codec.decode else codec.unit for codec in CODECS.values()]
@@ -29,11 +28,9 @@ FINER_THAN_CROP = (
     "These ops want more pixels than the preloaded crop around the landmarks has, so whole "
     "images are decoded, which is slower. A larger --subject-side makes it fast."
 )
-FINER_THAN_STORE = (
-    "These ops enlarge images that the store has shrunk, so the output is blurrier than the "
-    "originals would give. A larger --max-side, or 0, keeps the detail."
-)
-_NOTICES = PAST_CROP, FINER_THAN_CROP, FINER_THAN_STORE
+_NOTICES = PAST_CROP, FINER_THAN_CROP
+# Where the whole image may itself be altered, a crop serves output that is this much finer than it.
+_TOLERANCE = 1.05
 
 
 class Inputs(NamedTuple):
@@ -44,6 +41,7 @@ class Inputs(NamedTuple):
         blobs: For each wanted pixel field, a blob for each sample.
         flags: The same blobs' places in `verified`.
         notices: What the user should hear about the choice.
+        may_approximate: A JPEG file of the image may be decoded at a smaller scale.
     """
 
     rows: Rows
@@ -51,6 +49,7 @@ class Inputs(NamedTuple):
     blobs: dict[str, np.ndarray]
     flags: dict[str, np.ndarray]
     notices: list[str]
+    may_approximate: bool
 
 
 class Pixels:
@@ -70,16 +69,22 @@ class Pixels:
     ) -> Inputs:
         """Choose each sample's blobs, and have the kernel start to read them.
 
-        `may_approximate` says that the chain resamples at a random scale or angle.
+        `may_approximate` says that the chain resamples at a random scale or angle. Otherwise a
+        store that keeps its originals serves nothing that is lossy or shrunk.
         """
-        layout, stored = self.store.layout, rows.records["blobs"]
+        layout, stored = self.store.layout, _contiguous(rows.records["blobs"])
+        is_strict = self.store.description.settings.keeps_originals
         of_image = np.empty(len(stored), np.int64)
-        placed = (stored[name] for name in ("size", *_PLACED))
-        counts = crops.choose(of_image, layout.crop or 0, windows, rows.records["size"], *placed)
+        counts = crops.choose(
+            *(of_image, stored, len(layout.blobs), windows, rows.records["size"], _UNITS),
+            *(is_strict and not may_approximate, 1.0 if is_strict else _TOLERANCE),
+        )
         notices = [
-            text for text, n in zip(_NOTICES, counts, strict=True) if 8 * n >= len(stored) > 0
+            text
+            for text, count in zip(_NOTICES, counts, strict=True)
+            if not layout.copies and 8 * count >= len(stored) > 0
         ]
-        inputs = Inputs(rows, windows, {}, {}, notices)
+        inputs = Inputs(rows, windows, {}, {}, notices, may_approximate)
         for field in fields:
             places = layout.blobs[field.name] or of_image
             inputs.blobs[field.name] = stored[np.arange(len(stored)), places]
@@ -122,11 +127,17 @@ class Pixels:
         blob = Blob._make(inputs.blobs[field.name].item(sample)[:-1])
         left, top, right, bottom, step_x, step_y, support = inputs.windows[sample].tolist()
         steps = step_x / field.scale, step_y / field.scale
-        window = Window(left, top, right, bottom, *steps, support)
+        may_approximate = inputs.may_approximate and field.name == IMAGE
+        window = Window(left, top, right, bottom, *steps, support, may_approximate)
         data = self.store.memory[blob.offset : blob.offset + blob.size]
         decode = CODECS[blob.codec].decode
         assert decode is not None
         return decode(data, blob, window, self._buffers[field.name, use])
+
+
+def _contiguous(blobs: np.ndarray) -> np.ndarray:
+    """Copy the records as plain bytes, since numpy would copy them field by field."""
+    return np.ascontiguousarray(blobs.view(f"V{blobs.itemsize}")).view(blobs.dtype)
 
 
 def as_source(decoded: Decoded) -> tuple[float, ...]:

@@ -17,7 +17,7 @@ from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
 from loader_server.sources.storage import objects
 from loader_server.store import staging
-from loader_server.store.manifest import Shard
+from loader_server.store.manifest import Shard, with_originals
 from loader_server.store.parts import notes, pool
 from loader_server.store.parts.making import make_part
 from loader_server.store.parts.orders import Order, Part
@@ -34,7 +34,7 @@ def _build(order: Order) -> Iterator[tuple[Shard, bytes] | Part | str]:
         except LoaderError as error:
             yield str(error)
             return
-        for shard in (*part.pixels, *part.index):
+        for shard in with_originals(part.pixels + part.index):
             yield shard, Path(folder, shard.file_name).read_bytes()
     yield part
 

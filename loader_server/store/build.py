@@ -54,14 +54,16 @@ class Request:
         return self.options.landmark_scheme or self.mirror
 
 
-def prepare(request: Request) -> tuple[Table, Work, Settings]:
+def prepare(request: Request) -> tuple[Table, Work, Settings, survey.Forecast]:
     source, table = request.source, request.source.table
     if request.strict and table.problems:
         raise index.strict_error(min(table.problems, key=lambda problem: problem.line))
     if request.strict and table.dropped:
         raise LoaderError(f"{table.dropped[0]} Without --strict, this box is dropped.")
     work = Work(table, source.schema, source.reader)
-    return table, work, survey.settle(source.schema, work, request.options, table.assumed.decoding)
+    small = survey.while_small(source.schema, request.options, table.assumed.decoding)
+    forecast = survey.forecast(source.schema, work, request.options, small)
+    return table, work, forecast.settle(small), forecast
 
 
 def encode(
@@ -83,7 +85,7 @@ def encode(
 
 def build(request: Request, folder: Path, encoder: Encoder) -> Store:
     began, source = time.monotonic(), request.source
-    table, work, settings = prepare(request)
+    table, work, settings, forecast = prepare(request)
     digests = Digests(work)
     with staged(folder) as (stage, old), contextlib.ExitStack() as stack:
         results = Stored(work, settings, stage)
@@ -92,6 +94,7 @@ def build(request: Request, folder: Path, encoder: Encoder) -> Store:
         reuse.reuse(work, settings, digests, old, stage, results)
 
         missing = np.flatnonzero(results.homes < 0)
+        forecast.require_room(folder, len(missing) / max(len(work), 1))
         encoding = encode("Building", work, missing, settings, encoder)
         for task, record, data in stack.enter_context(contextlib.closing(encoding)):
             stage.renew()

@@ -5,7 +5,7 @@ import numpy as np
 import xxhash
 
 from loader_client.protocol.fields import Schema
-from loader_server.codecs import images, renditions
+from loader_server.codecs import images, original, renditions
 from loader_server.codecs.codec import Blob, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.fields.kind import PixelKind
@@ -13,6 +13,7 @@ from loader_server.fields.table import having
 from loader_server.store.tasks import Encoded, Failed, Job, Outcome, Task, digest_of
 
 _ALIGNMENT = 16
+_FILES = original.JPEG_FILE.number, original.IMAGE_FILE.number
 
 
 def encode_job(job: Job, progress: np.ndarray) -> Outcome:
@@ -39,21 +40,27 @@ def _encode(task: Task, job: Job, start: int, parts: list[bytes | memoryview]) -
         file = job.reader.read(task.references[0])
         header, digests = images.read_header(file, settings.decoding), [digest_of(file)]
         crops = [settings.subject_crop(subject, header.size) for subject in task.subjects]
-        own, noted = renditions.of_picture(file, header, 1, [*filter(None, crops)], settings)
-        wholes, cropped, facts = own[:1], own[1:], [noted]
+        copies = settings.copies(header.size, header.lossy)
+        wanted = [*filter(None, crops + copies)]
+        (whole, *quick), noted = renditions.of_picture(file, header, 1, wanted, settings)
+        others, facts = [], [noted]
         for number, (field, kind) in enumerate(having(Schema(job.fields[1:]), PixelKind), 1):
             file = job.reader.read(task.references[number])
             rendition, noted = kind.encode(field, file, header, settings)
-            wholes.append(rendition)
+            others.append(rendition)
             facts.append(noted)
             digests.append(digest_of(file))
     except BadImage as error:
         return Failed(number, error.cause, str(error))
-    blobs, length = _lay_out([*wholes, *cropped], parts)
-    of_crops = iter(blobs[len(wholes) :])
+    (*blobs, image), length = _lay_out([*others, *quick, whole], parts)
+    of_quick = iter(blobs[len(others) :])
     return Encoded(
-        *(start, length, header.size, header.orientation, digests, blobs[: len(wholes)], facts),
-        crops=[None if crop is None else next(of_crops) for crop in crops],
+        *(start, length, header.size, header.orientation, digests),
+        blobs=[image, *blobs[: len(others)]],
+        facts=facts,
+        crops=[None if crop is None else next(of_quick) for crop in crops],
+        copies=[None if copy is None else next(of_quick) for copy in copies],
+        original_length=length - image.offset if quick and image.codec in _FILES else 0,
     )
 
 

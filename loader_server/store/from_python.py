@@ -44,10 +44,11 @@ def build_store(
             image. Any other key is a field under that name: a string, a number, or an array of one
             shape and type.
         path: The store's folder: a new one, an empty one, or a store to replace.
-        encoding: How pixels are kept.
+        encoding: How pixels are kept. The default keeps each original, beside quick copies.
         quality: Of `encoding="jpeg"`.
-        max_side: Shrink images to this long side, or with 0 keep them. By default, only images
-            with nothing but classes or attributes are shrunk, to 512.
+        max_side: Shrink images to this long side, or with 0 keep them. By default they are kept,
+            unless `encoding` is raw, blocks or jpeg and they have nothing but classes or
+            attributes. Those are shrunk to 512.
         subject_side: The largest side of the preloaded crop around landmarks, or 0 for none.
         subject_margin: That crop's side, in boxes around the landmarks.
         mask_values: What `mask` holds, as for `--mask-values`.

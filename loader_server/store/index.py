@@ -72,7 +72,7 @@ def with_settled_labels(schema: Schema, table: Table) -> Schema:
 def piece_of(
     table: Table, schema: Schema, settings: Settings, records: list[Encoded], subjects: np.ndarray
 ) -> Piece:
-    """Its rows lack their blobs' shards and their spans of text. The labels are `settled`."""
+    """Make the samples' rows, as yet without their spans of text. The labels are `settled`."""
     layout = RowLayout(schema, settings)
     rows = np.zeros(len(table), layout.dtype)
     rows["size"] = [record.size for record in records]
@@ -86,7 +86,13 @@ def piece_of(
             for record, subject in zip(records, subjects.tolist(), strict=True)
         ]
         set_blobs(blobs[:, layout.crop], np.array(crops, BLOB))
+    for at, place in enumerate(layout.copies):
+        copies = [record.copies[at] or _ABSENT for record in records]
+        set_blobs(blobs[:, place], np.array(copies, BLOB))
     blobs["offset"] += np.array([record.start for record in records])[:, None]
+    for row, record in enumerate(records):
+        if record.original_length:
+            blobs["offset"][row, 0], blobs["shard"][row, 0] = record.original_start, 1
     for field, kind in having(schema, LabelKind):
         for name, column in kind.encode(field, table.columns).items():
             rows["labels"][name] = column

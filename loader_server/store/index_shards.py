@@ -74,8 +74,9 @@ class Writer:
 def of_rows(piece: Piece, numbers: np.ndarray, homes: Mapping[int, Shard]) -> shards.Values:
     """`numbers` are keys of `homes`, with one for each row or one for each of its blobs."""
     rows, (used, places) = piece.rows, np.unique(numbers, return_inverse=True)
-    ids = np.array([homes[number].id for number in used.tolist()], np.uint64)
-    rows["blobs"]["shard"] = ids[places].reshape(len(rows), -1)
+    pairs = [(homes[at].id, (homes[at].originals or homes[at]).id) for at in used.tolist()]
+    blobs = rows["blobs"]
+    blobs["shard"] = np.array(pairs, np.uint64)[places.reshape(len(rows), -1), blobs["shard"]]
     lengths = np.array(list(map(_lengths, piece.texts)))
     ends = lengths.cumsum().reshape(lengths.shape)
     rows["texts"] = np.stack([ends - lengths, ends]).T

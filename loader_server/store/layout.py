@@ -28,6 +28,7 @@ class RowLayout:
     Attributes:
         blobs: The place in `row["blobs"]` of each pixel field. A blob of size 0 is absent.
         crop: That of the subject crop, if the store has any.
+        copies: Those of the quick copies, smallest first. They are the last.
         texts: The place in `row["texts"]` of each text field. The sample's name has place 0.
         boxes: The place there of the records of its boxes, if it has any.
     """
@@ -35,7 +36,9 @@ class RowLayout:
     def __init__(self, schema: Schema, settings: Settings) -> None:
         self.blobs = {field.name: at for at, (field, _) in enumerate(having(schema, PixelKind))}
         self.crop = len(self.blobs) if settings.subject_side else None
-        self.blobs_a_row = len(self.blobs) + (self.crop is not None)
+        first_copy = len(self.blobs) + (self.crop is not None)
+        self.blobs_a_row = first_copy + len(settings.copy_sides)
+        self.copies = range(first_copy, self.blobs_a_row)
         self.texts = {field.name: at for at, field in enumerate(schema.of_kind(TEXT), 1)}
         self.boxes = len(self.texts) + 1 if schema.of_kind(OBJECTS.name) else None
         labels = [

@@ -1,4 +1,6 @@
-"""A version of a format 2 store: what it holds, and in which shards. See docs/store.md."""
+"""A version of a store: what it holds, and in which shards. See docs/store.md."""
+
+from collections.abc import Iterable
 
 import msgspec
 import xxhash
@@ -8,7 +10,8 @@ from loader_client.protocol.fields import Field, Gap
 from loader_server.codecs.settings import Settings
 from loader_server.sources.mirror import Mirror
 
-FORMAT = 2
+# Format 3 only adds to format 2, so one reader serves both.
+FORMAT, _OLDEST_FORMAT = 3, 2
 # Raise it when a file is read otherwise than before, so that cached stores are corrected.
 READING = 3
 
@@ -32,12 +35,12 @@ class NewerStore(LoaderError):
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
-    """What a store of any format holds.
+    """What a store holds.
 
     Attributes:
         fingerprint: Of the content alone: not of where the files lay, or where the blobs lie.
         extremes: The samples with the largest, the widest and the tallest image.
-        altered: Whether images were `shrunk`, and whether `recompressed`.
+        altered: Whether the whole images were `shrunk`, and whether `recompressed`.
         roles: What each named column of the list was read as.
         notes: Doubts, of which the trainer is warned. `remarks` are only for a report.
         of_skipped: The trainer's warning of the skipped samples, if there are any.
@@ -71,8 +74,11 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     has_given_classes: bool = False
 
 
-class Shard(msgspec.Struct, frozen=True, gc=False):
-    """`name` is the checksum of the file. The next three find and check its value `contents`."""
+class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """`name` is the checksum of the file. The next three find and check its value `contents`.
+
+    A shard of pixels may have a shard of `originals`, with the files behind its quick renditions.
+    """
 
     name: str
     size: int
@@ -80,6 +86,7 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     length: int
     checksum: int
     samples: int = 0
+    originals: "Shard | None" = None
 
     def __post_init__(self) -> None:
         if len(self.name) != 32 or self.name.strip("0123456789abcdef"):
@@ -93,6 +100,12 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     def id(self) -> int:
         """How a sample's row refers to it."""
         return int(self.name[:16], 16)
+
+
+def with_originals(shards: Iterable[Shard]) -> list[Shard]:
+    """Return these shards and their shards of originals, each once."""
+    both = (each for shard in shards for each in (shard, shard.originals))
+    return list(dict.fromkeys(filter(None, both)))
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -109,7 +122,7 @@ class Manifest(msgspec.Struct, frozen=True):
     def shards(self) -> list[Shard]:
         """Each file once."""
         every = (*self.index, *self.pixels, *self.sources, self.report, self.parts)
-        return list(dict.fromkeys(filter(None, every)))
+        return with_originals(filter(None, every))
 
 
 class _File(msgspec.Struct):
@@ -128,7 +141,8 @@ def decode(data: bytes, store: object) -> Manifest:
         file = msgspec.json.decode(data, type=_File)
         if file.format > FORMAT:
             raise NewerStore(store, file.format)
-        if file.format != FORMAT or xxhash.xxh3_64_hexdigest(bytes(file.store)) != file.checksum:
+        checksum = xxhash.xxh3_64_hexdigest(bytes(file.store))
+        if file.format < _OLDEST_FORMAT or checksum != file.checksum:
             raise Damaged(store, "its manifest fails its checksum")
         return msgspec.json.decode(file.store, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

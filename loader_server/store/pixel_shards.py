@@ -52,20 +52,25 @@ def read_records(file: Path, shard: Shard) -> list[Encoded]:
 
 
 class PixelShards:
-    """A thread writes one shard while the next one fills.
+    """A thread writes one shard while the next one fills. `offer` hears of each that is written.
 
     Attributes:
         homes: The shards by the numbers that `add` and `keep` gave. Whole after `finish`.
     """
 
-    def __init__(self, write: Callable[[shards.Values], Shard], expected_bytes: int = 0) -> None:
-        self._write, self._expected = write, expected_bytes
+    def __init__(
+        self,
+        write: Callable[[shards.Values], Shard],
+        expected_bytes: int = 0,
+        offer: Callable[[Shard], None] = lambda shard: None,
+    ) -> None:
+        self._write, self._expected, self._offer = write, expected_bytes, offer
         self.homes: dict[int, Shard] = {}
         self._filling, self._next, self._written = 0, 1, 0
         self._records: list[Encoded] = []
         self._keys: list[bytes] = []
         self._names: list[int] = []
-        self._pixels = bytearray()
+        self._pixels, self._originals = bytearray(), bytearray()
         self._writing: tuple[int, Future[Shard]] | None = None
         self._thread = ThreadPoolExecutor(1)
 
@@ -76,13 +81,16 @@ class PixelShards:
 
     def add(self, record: Encoded, data: memoryview, key: bytes, name: int) -> tuple[Encoded, int]:
         """The record as it lies in its shard, and that shard's number."""
-        placed = replace(record, start=len(self._pixels)), self._filling
-        self._records.append(placed[0])
+        own = replace(record, start=len(self._pixels), original_start=len(self._originals))
+        placed, quick = (own, self._filling), record.length - record.original_length
+        self._records.append(own)
         self._keys.append(key)
         self._names.append(name)
-        self._pixels += data
+        self._pixels += data[:quick]
+        self._originals += data[quick:]
+        size = len(self._pixels) + len(self._originals)
         most = max(self._written // _SHARE, self._expected // (8 * _SHARE), _LEAST_BYTES)
-        if len(self._pixels) >= min(most, _MOST_BYTES) or len(self._records) >= _MOST_TASKS:
+        if size >= min(most, _MOST_BYTES) or len(self._records) >= _MOST_TASKS:
             self._start_writing()
         return placed
 
@@ -94,13 +102,19 @@ class PixelShards:
             "keys": b"".join(self._keys),
             "names": np.array(self._names, "<u8").tobytes(),
         }
-        self._written += len(self._pixels)
+        originals, self._originals = self._originals, bytearray()
+        self._written += len(self._pixels) + len(originals)
         self._records, self._keys, self._names, self._pixels = [], [], [], bytearray()
         try:
-            self._writing = self._filling, self._thread.submit(self._write, values)
+            self._writing = self._filling, self._thread.submit(self._write_pair, values, originals)
         except RuntimeError:
             raise shortages.Shortage(shortages.Resource.PROCESSES) from None
         self._filling, self._next = self._next, self._next + 1
+
+    def _write_pair(self, values: shards.Values, originals: bytearray) -> Shard:
+        behind = self._write({"pixels": originals}) if originals else None
+        self._offer(shard := replace(self._write(values), originals=behind))
+        return shard
 
     def _wait(self) -> None:
         if self._writing is not None:

@@ -64,7 +64,7 @@ class Store:
         self.layout = RowLayout(self.schema, description.settings)
         self.blob_count = description.count * self.layout.blobs_a_row
         self.descriptor = lease.descriptor if lease else -1
-        pixels = sorted(listing.pixels, key=lambda shard: shard.id)
+        pixels = sorted(manifests.with_originals(listing.pixels), key=lambda shard: shard.id)
         served = [*listing.index, *pixels]
         check_count(folder, len(served))
         mapping = Mapping([shard.size for shard in served])
@@ -219,18 +219,16 @@ class Store:
         return Damaged(self.folder, what)
 
     def notes_on_size(self) -> list[str]:
-        """A warning, if this job cannot keep the store in memory."""
-        size, memory, settings = (
-            len(self.memory),
-            machine.usable_memory(),
-            self.description.settings,
-        )
+        """Return a warning, if this job cannot keep in memory what training reads."""
+        listing, settings = self.listing, self.description.settings
+        size = sum(shard.size for shard in listing.index + listing.pixels)
+        memory = machine.usable_memory()
         if size <= memory:
             return []
         cure = _SMALLER.get(settings.encoding, "a lower --max-side or --quality makes it smaller.")
         return [
-            f"The store takes {megabytes(size)}, and this job has {megabytes(memory)} of memory, "
-            f"so every epoch reads from the disk. If the trainer waits for it: {cure}"
+            f"Training reads {megabytes(size)} of the store, and this job has {megabytes(memory)} "
+            f"of memory, so every epoch reads from the disk. If the trainer waits for it: {cure}"
         ]
 
     def pieces(self) -> Iterator[Rows]:

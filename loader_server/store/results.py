@@ -50,7 +50,7 @@ class Stored(Results):
     def __init__(self, work: Work, settings: Settings, stage: Stage) -> None:
         super().__init__(work, stage.path)
         self._work, self.keys = work, Keys(work.fields, settings)
-        self.pixels = PixelShards(stage.write_pixels)
+        self.pixels = PixelShards(stage.write, offer=stage.offer)
 
     def add(self, task: int, record: Encoded, data: memoryview) -> None:
         key = self.keys(record.digests, self._work.subjects(task))

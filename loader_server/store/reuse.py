@@ -5,6 +5,7 @@ store in the cache, from the other stores there.
 """
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from loader_server.codecs.settings import Settings
 from loader_server.sources.table import spread
 from loader_server.store import cache, pixel_shards, shards, staging, versions
 from loader_server.store.digests import Digests, places_in
-from loader_server.store.manifest import Shard
+from loader_server.store.manifest import Shard, with_originals
 from loader_server.store.pixel_shards import NAMED_KEY, name_hash
 from loader_server.store.reader import Store
 from loader_server.store.results import Stored
@@ -35,6 +36,10 @@ class _Donor(NamedTuple):
     shard: Shard
     keys: np.ndarray
     is_own: bool
+
+    def files(self) -> list[tuple[Path, Shard]]:
+        """Return its shard of pixels, and then that of its originals if it has one."""
+        return [(self.file.with_name(x.file_name), x) for x in with_originals([self.shard])]
 
 
 def _donors(found: Iterable[tuple[Path, Shard]], is_own: bool = False) -> Iterator[_Donor]:
@@ -101,7 +106,7 @@ def _take(donor: _Donor, places: dict[int, int], stage: Stage, found: Stored) ->
         return
     used = sum(records[place].length for place in set(places.values()))
     is_worth_keeping = used >= _LEAST_IN_USE * sum(record.length for record in records)
-    if is_worth_keeping and (donor.is_own or stage.adopt(donor.file, donor.shard)):
+    if is_worth_keeping and (donor.is_own or all(stage.adopt(*x) for x in donor.files())):
         home = found.pixels.keep(donor.shard)
         for task, place in places.items():
             found.keep(task, records[place], home)
@@ -112,9 +117,17 @@ def _take(donor: _Donor, places: dict[int, int], stage: Stage, found: Stored) ->
 
 
 def _intact(donor: _Donor, wanted: dict[int, Encoded]) -> Iterator[tuple[int, memoryview]]:
-    with contextlib.suppress(*_UNUSABLE), donor.file.open("rb") as file:
-        start = shards.read_contents(file.fileno(), donor.shard)["pixels"].offset
+    with contextlib.suppress(*_UNUSABLE), contextlib.ExitStack() as stack:
+        values = []
+        for file, shard in donor.files():
+            descriptor = stack.enter_context(file.open("rb")).fileno()
+            values.append((descriptor, shards.read_contents(descriptor, shard)["pixels"].offset))
         for task, record in wanted.items():
-            file.seek(start + record.start)
-            if record.is_intact(data := memoryview(file.read(record.length))):
-                yield task, data
+            quick = record.start, record.length - record.original_length
+            spans = quick, (record.original_start, record.original_length)
+            data = b"".join(
+                os.pread(descriptor, length, offset + start)
+                for (descriptor, offset), (start, length) in zip(values, spans, strict=False)
+            )
+            if record.is_intact(memoryview(data)):
+                yield task, memoryview(data)

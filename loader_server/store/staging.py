@@ -71,10 +71,6 @@ class Stage:
         self.renew()
         return write_into(self.path, values, samples)
 
-    def write_pixels(self, values: shards.Values) -> Shard:
-        self.offer(shard := self.write(values))
-        return shard
-
     def offer(self, shard: Shard) -> None:
         """Let later builds and copies find this shard."""
         (self.path / f"{shard.name}.json").write_bytes(msgspec.json.encode(shard))

@@ -1,75 +1,156 @@
-"""What the data decides before a build: the sizes to keep, and the encoding."""
+"""What the data decides before a build: the sizes to keep, the encoding, and the disk to expect."""
 
 import contextlib
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.settings import Decoding, Settings
+from loader_server.codecs.images import Header
+from loader_server.codecs.settings import Decoding, Settings, Size, Subject
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, having, kind_of
 from loader_server.sources.table import spread
+from loader_server.store import disk
+from loader_server.store.layout import RowLayout
 from loader_server.store.options import Options
 from loader_server.store.tasks import Work
 
 RAW_BUDGET = 8 << 30
-_SIZED = 500
+# A few images are enough to tell that a set is far below the budget. Otherwise more are read.
+_FEW, _MANY = 64, 500
+# Classifiers train on small outputs. Other sets may crop at any scale, so they keep the full size.
+_CLASS_SIDES, _OTHER_SIDES = (512, 2048), (2048, 0)
+# That of `jpeg` is usual for photos at the default quality.
+_BYTES_A_PIXEL = {"raw": 3, "blocks": 0.75, "jpeg": 0.35}
+_ALTERNATIVES = ("original", "blocks", "jpeg")
 
 
-def settle(schema: Schema, work: Work, options: Options, decoding: Decoding) -> Settings:
-    settings = while_small(schema, options, decoding)
-    if settings.max_side and not settings.subject_side:
-        most = len(work) * settings.max_side**2 * sum(_bytes_a_pixel(schema))
-        if most < RAW_BUDGET:
-            return settings
-    return for_size(settings, raw_bytes(schema, work, settings))
+@dataclass(frozen=True)
+class Forecast:
+    """The bytes that a source is expected to take.
+
+    Attributes:
+        quick: What training would read under the settings for a small set.
+        small: The whole store under those settings.
+        large: The whole store under the settings for a large set.
+        by_encoding: The whole store under other values of `--encoding`.
+    """
+
+    quick: float
+    small: float
+    large: float
+    by_encoding: dict[str, float]
+
+    def times(self, factor: float) -> "Forecast":
+        others = {name: size * factor for name, size in self.by_encoding.items()}
+        return Forecast(self.quick * factor, self.small * factor, self.large * factor, others)
+
+    def settle(self, small: Settings) -> Settings:
+        return _once_large(small) if self.quick >= RAW_BUDGET else small
+
+    def require_room(self, folder: Path, share: float) -> None:
+        """Check the disk for the `share` of the source that cannot be reused."""
+        if share:
+            size = self.large if self.quick >= RAW_BUDGET else self.small
+            disk.require_room(folder, size * share, self.by_encoding)
 
 
-def for_size(settings: Settings, size: float) -> Settings:
-    """`size` is that of `raw_bytes`, for the whole source."""
-    is_large = settings.automatic and size >= RAW_BUDGET
-    return replace(settings, encoding="blocks") if is_large else settings
+class _File(NamedTuple):
+    """One file of a task. A plane's `header` is that of its image."""
+
+    field: Field
+    kind: PixelKind
+    length: int
+    header: Header
+    subjects: list[Subject]
 
 
 def while_small(schema: Schema, options: Options, decoding: Decoding) -> Settings:
     classifies = any(name in ROLES and ROLES[name].classifies for name in schema.names)
-    is_located = any(kind_of(field).is_moved for field in schema[1:])
-    original = options.encoding == "original"
-    max_side = 512 if classifies and not is_located and not original else 0
-    subject_side = 320 if schema.of_kind(Points.name) and not original else 0
-    return Settings(
-        encoding="raw" if options.encoding == "auto" else options.encoding,
-        automatic=options.encoding == "auto",
+    classifies &= not any(kind_of(field).is_moved for field in schema[1:])
+    has_points, automatic = bool(schema.of_kind(Points.name)), options.encoding == "auto"
+    max_side = 512 if classifies and options.encoding not in ("auto", "original") else 0
+    subject_side = 320 if has_points and options.encoding != "original" else 0
+    settings = Settings(
+        encoding="raw" if automatic else options.encoding,
+        automatic=automatic,
         quality=options.quality,
         max_side=max_side if options.max_side is None else options.max_side,
         subject_side=subject_side if options.subject_side is None else options.subject_side,
         subject_margin=float(options.subject_margin),
         decoding=decoding,
+        keeps_originals=automatic and options.max_side is None,
     )
+    if not settings.keeps_originals or has_points and settings.subject_side:
+        return settings
+    return replace(settings, copy_sides=_CLASS_SIDES if classifies else _OTHER_SIDES)
 
 
-def _bytes_a_pixel(schema: Schema) -> list[int]:
-    return [kind.bytes_a_pixel * field.scale**2 for field, kind in having(schema, PixelKind)]
+def _once_large(small: Settings) -> Settings:
+    return replace(small, encoding="blocks") if small.automatic else small
 
 
-def raw_bytes(schema: Schema, work: Work, settings: Settings) -> float:
-    """An estimate from the headers of evenly spaced images, so it depends on the data alone."""
-    if not settings.automatic:
-        return 0.0
-    own, *others = _bytes_a_pixel(schema)
-    sizes = []
-    for task in map(work.task, spread(len(work), _SIZED)):
-        with contextlib.suppress(BadImage):
-            file = work.reader.read(task.references[0])
-            header = images.read_header(file, settings.decoding)
-            crops = filter(None, (settings.subject_crop(box, header.size) for box in task.subjects))
-            cropped = sum(own * crop.size[0] * crop.size[1] for crop in crops)
-            area = int(np.prod(settings.whole_size(header.size)))
-            encoding = settings.whole_encoding(header.size, header.lossy, cropped > 0)
-            whole = len(file) if encoding == "original" else own * area
-            sizes.append(whole + cropped + area * sum(others))
-    return float(np.mean(sizes)) * len(work) if sizes else 0.0
+def forecast(schema: Schema, work: Work, options: Options, small: Settings) -> Forecast:
+    """Estimate from the headers of evenly spaced images, so that it depends on the data alone."""
+    alternatives = {
+        name: while_small(schema, dataclasses.replace(options, encoding=name), small.decoding)
+        for name in _ALTERNATIVES
+        if not (name == "original" and options.max_side)
+    }
+    rows = RowLayout(schema, small).dtype.itemsize * len(work.places)
+
+    def from_some(count: int) -> Forecast:
+        tasks = [own for at in spread(len(work), count) if (own := _files(work, at, small))]
+        files, factor = [file for own in tasks for file in own], len(work) / max(len(tasks), 1)
+
+        def total(settings: Settings, with_originals: bool = True) -> float:
+            return rows + factor * sum(_bytes_of(x, settings, with_originals) for x in files)
+
+        others = {name: total(settings) for name, settings in alternatives.items()}
+        return Forecast(total(small, False), total(small), total(_once_large(small)), others)
+
+    rough = from_some(_FEW)
+    return from_some(_MANY) if rough.small >= RAW_BUDGET / 8 and len(work) > _FEW else rough
+
+
+def _files(work: Work, task: int, settings: Settings) -> list[_File]:
+    """Return nothing for a bad sample, which the encoder reports."""
+    files: list[_File] = []
+    fields = having(Schema(work.fields), PixelKind)
+    with contextlib.suppress(BadImage):
+        for (field, kind), reference in zip(fields, work.references(task), strict=True):
+            data, is_picture = work.reader.read(reference), field.kind == IMAGE
+            header = images.read_header(data, settings.decoding) if is_picture else files[0].header
+            files.append(_File(field, kind, len(data), header, work.subjects(task)))
+        return files
+    return []
+
+
+def _area(sizes: Iterable[Size]) -> int:
+    return sum(width * height for width, height in sizes)
+
+
+def _bytes_of(file: _File, settings: Settings, with_originals: bool) -> float:
+    header, scale = file.header, file.field.scale
+    size = header.width // scale, header.height // scale
+    area = _area([settings.whole_size(size)]) * scale**2
+    if file.field.kind != IMAGE:
+        plain = area * file.kind.bytes_a_pixel
+        return plain if settings.encoding == "raw" else min(plain, file.length)
+    quick = 0.0
+    if file.field.name == IMAGE:
+        crops = [settings.subject_crop(subject, size) for subject in file.subjects]
+        kept = filter(None, crops + settings.copies(size, header.lossy))
+        quick = _area(x.size for x in kept) * _BYTES_A_PIXEL[settings.crop_encoding(header.lossy)]
+    encoding = settings.whole_encoding(size, header.lossy, quick > 0)
+    if encoding != "original":
+        return quick + area * _BYTES_A_PIXEL[encoding]
+    return quick + file.length if with_originals or not quick else quick

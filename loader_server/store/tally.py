@@ -33,7 +33,10 @@ class Sort(msgspec.Struct, array_like=True):
 
 
 class Piece(NamedTuple):
-    """Samples as a shard keeps them. `texts` has their strings for each place in a row."""
+    """Samples as a shard keeps them. `texts` has their strings for each place in a row.
+
+    Until the piece is written, a blob's `shard` is 1 if it lies among the originals, and else 0.
+    """
 
     rows: np.ndarray
     texts: list[list[bytes]]
@@ -65,7 +68,7 @@ class Tally(msgspec.Struct):
             digest=_digest_of(piece),
             extents=extents(rows["size"]),
             is_shrunk=bool((blobs["width"][:, 0] < rows["size"][:, 0]).any()),
-            is_lossy=bool(np.isin(blobs["codec"], lossy).any()),
+            is_lossy=bool(np.isin(blobs["codec"][:, 0], lossy).any()),
             raised=doubts.of_labels(table, schema, rows["size"], orientations),
             sorts={
                 field.name: _sorted(kind, table, (record.facts[at] for record in records))

@@ -26,9 +26,15 @@ class Task(msgspec.Struct, array_like=True, gc=False):
 
 
 class Encoded(msgspec.Struct, array_like=True, tag=0, gc=False):
-    """A digest, a blob and facts for each pixel field, and perhaps a crop for each subject.
+    """A digest, a blob and facts for each pixel field, and the image's quick renditions.
 
     The blobs' offsets count from `start`, in the bytes that come with it.
+
+    Attributes:
+        crops: There is one for each subject, or None.
+        copies: There is one for each of `Settings.copy_sides`, or None.
+        original_length: So many of the last bytes are the image's file, which lies behind quick
+            renditions. A store keeps those bytes in a shard of originals, at `original_start`.
     """
 
     start: int
@@ -39,9 +45,12 @@ class Encoded(msgspec.Struct, array_like=True, tag=0, gc=False):
     blobs: list[Blob]
     facts: list[Facts]
     crops: list[Blob | None]
+    copies: list[Blob | None] = []
+    original_length: int = 0
+    original_start: int = 0
 
     def all_blobs(self) -> list[Blob]:
-        return [*self.blobs, *filter(None, self.crops)]
+        return [*self.blobs, *filter(None, self.crops + self.copies)]
 
     def is_intact(self, data: memoryview) -> bool:
         """`data` starts at `start`."""

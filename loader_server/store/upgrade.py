@@ -27,7 +27,7 @@ from loader_server.kernels.records import BLOB
 from loader_server.messages import say
 from loader_server.sources.formats import foreign
 from loader_server.sources.mirror import Mirror
-from loader_server.store import cache, index_shards
+from loader_server.store import cache, disk, index_shards
 from loader_server.store.layout import RowLayout, extents, set_blobs
 from loader_server.store.manifest import Damaged, Description, Manifest, Shard
 from loader_server.store.pixel_shards import PixelShards
@@ -91,6 +91,7 @@ def open_copy(folder: Path) -> Store:
         from loader_server.store.build import staged  # It loads OpenCV.
 
         say(f"{printable(folder)} has format 1, so it is copied to {printable(copy)} once.")
+        disk.require_room(copy, header.file_size)
         with staged(copy) as (stage, _):
             return stage.commit(_copy(folder / DATA, header, stage))
 

@@ -67,7 +67,7 @@ def test_indices_weights_paths_and_labels(address):
     with ZmqDataset(address, PHOTO_OPS, indices=torch.tensor([7, 3, 21])) as ds:
         assert numbers(ds) == [7, 3, 21] and ds.labels().tolist() == [2, 3, 1]
         assert ds.paths([21, 0]) == ["images/21.jpg", "images/0.jpg"]
-        assert (ds.info.classes, ds.info.encoding, ds.info.max_side) == (list("01234"), "raw", 512)
+        assert (ds.info.classes, ds.info.encoding, ds.info.max_side) == (list("01234"), "raw", 0)
     with ZmqDataset(address, PHOTO_OPS, indices=range(10, 20), weights=[0] * 8 + [1, 1]) as ds:
         drawn = numbers(ds) + numbers(ds)
         assert len(drawn) == 20 and set(drawn) == {18, 19}

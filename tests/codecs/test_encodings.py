@@ -79,6 +79,7 @@ def test_a_large_jpeg_is_decoded_small_upright_and_in_place(tmp_path, orientatio
     exif[0x0112] = orientation
     file = data.save(tmp_path / "a.jpg", data.picture(0, 1003, 805, 60), quality=95, exif=exif)
     wanted = ImageOps.exif_transpose(Image.open(file)).resize((60, 60), Image.BILINEAR)
+    whole = ops.RandomResizedCrop(60, (0.9999, 1), (0.5, 2))
     reductions, decode = [], images.decode_jpeg
     monkeypatch.setattr(
         images,
@@ -87,8 +88,10 @@ def test_a_large_jpeg_is_decoded_small_upright_and_in_place(tmp_path, orientatio
     )
     for options, bar in (({"encoding": "original"}, 41), ({"max_side": 160}, 40)):
         store = data.build(data.listing(tmp_path, ["a.jpg 0"]), **options)
-        assert data.psnr(data.levels(store, [ops.Resize((60, 60))])[0], wanted) > bar
-    assert reductions == [8, 8, 4]
+        for chain in ([ops.Resize((60, 60))], [whole]):
+            assert data.psnr(data.levels(store, chain)[0], wanted) > bar
+    # These are of the first build, a fixed resize, a random chain, and the second build.
+    assert reductions == [8, 1, 8, 4]
 
 
 @pytest.mark.parametrize("encoding", ["raw", "original"])
@@ -135,13 +138,13 @@ def kinds(store, role):
     return [CODECS[number] for number in numbers]
 
 
-def test_auto_goes_by_size_and_never_loses_a_lossless_source(tmp_path, monkeypatch):
+def test_a_max_side_goes_by_size_and_never_loses_a_lossless_source(tmp_path, monkeypatch):
     for name, side in (("a.jpg", 60), ("b.png", 60), ("c.png", 600)):
         data.save(tmp_path / name, data.picture(0, side, side))
     lines = ["a.jpg 0", "b.png 0", "c.png 0"]
-    assert kinds(data.build(data.listing(tmp_path, lines)), "whole") == [raw.RAW] * 3
+    assert kinds(data.build(data.listing(tmp_path, lines), max_side=512), "whole") == [raw.RAW] * 3
     monkeypatch.setattr(survey, "RAW_BUDGET", 100_000)
-    store = data.build(data.listing(tmp_path, lines, "large.txt"))
+    store = data.build(data.listing(tmp_path, lines, "large.txt"), max_side=512)
     assert kinds(store, "whole") == [blocks.COLOUR, original.IMAGE_FILE, raw.RAW]
 
 

@@ -201,7 +201,7 @@ def test_past_the_subject_crop_come_real_pixels_and_a_hint(tmp_path):
         in data.render(data.build(file, subject_side=30), data.FACE_OPS)["notices"][0]
     )
     small = data.build(file, subject_side=0, max_side=40)
-    assert "--max-side" in data.render(small, data.FACE_OPS)["notices"][0]
+    assert data.render(small, data.FACE_OPS)["notices"] == []
 
 
 def test_an_image_of_one_pixel_renders(tmp_path):

@@ -99,8 +99,8 @@ def test_any_damage_is_an_error_or_harmless_and_a_full_check_finds_it(photos, tm
 def test_a_newer_format_is_neither_read_nor_built_over(tmp_path):
     file = data.photos(tmp_path, 2)
     manifest = data.build(file).folder / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format":2', '"format":3', 1))
-    with pytest.raises(LoaderError, match="format 3, .* Upgrade"):
+    manifest.write_text(manifest.read_text().replace('"format":3', '"format":4', 1))
+    with pytest.raises(LoaderError, match="format 4, .* Upgrade"):
         data.build(file)
 
 

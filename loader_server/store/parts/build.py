@@ -10,7 +10,7 @@ from loader_server.sources.shards.naming import Shards
 from loader_server.sources.shards.tables import Asked
 from loader_server.sources.storage import secrets
 from loader_server.sources.storage.objects import Block
-from loader_server.store import index, index_shards, progress, survey
+from loader_server.store import index, index_shards, progress
 from loader_server.store.build import staged
 from loader_server.store.manifest import Manifest
 from loader_server.store.options import Options
@@ -59,8 +59,8 @@ def build_parts(request: ShardRequest, folder: Path, builder: Builder) -> tuple[
     with staged(folder) as (stage, old):
         notes = Notes(stage, old)
         opening, fetched = _opening(request, asked, stage, notes)
-        settings = survey.for_size(opening.settings, opening.expansion * shards.size)
-        plan = Plan(asked, opening.pattern, settings)
+        forecast = opening.forecast.times(shards.size)
+        plan = Plan(asked, opening.pattern, forecast.settle(opening.settings))
         common = key_of(plan, request.keeps_pixels)
         keys = [key_of(common, shard) for shard in shards.each]
         orders, reused = [], 0
@@ -75,6 +75,8 @@ def build_parts(request: ShardRequest, folder: Path, builder: Builder) -> tuple[
                     known=[] if number else fetched,
                 )
             )
+        if request.keeps_pixels:
+            forecast.require_room(folder, sum(x.shard.seen.size for x in orders) / shards.size)
         _run(orders, stage, notes, builder, "Building" if request.keeps_pixels else "Checking")
         summary = Summary()
         for key in keys:

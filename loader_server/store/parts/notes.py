@@ -14,7 +14,7 @@ import msgspec
 
 from loader_server import plain_json
 from loader_server.store import cache, layout, shards, staging, versions
-from loader_server.store.manifest import Manifest
+from loader_server.store.manifest import Manifest, with_originals
 from loader_server.store.parts.orders import Part
 from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
@@ -72,7 +72,9 @@ class Notes:
         for note, folder in self._found.get(key, ()):
             with contextlib.suppress(ValueError, msgspec.ValidationError):
                 value = plain_json.loads(os.fsdecode(note), kind)
-                named = [*value.index, *value.pixels] if isinstance(value, Part) else []
+                named = (
+                    with_originals(value.index + value.pixels) if isinstance(value, Part) else []
+                )
                 if not folder or all(self._stage.adopt(folder / x.file_name, x) for x in named):
                     self._used[key] = note
                     return value

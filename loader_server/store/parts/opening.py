@@ -18,11 +18,11 @@ from loader_server.store.tasks import Work
 
 @dataclass(frozen=True)
 class Opening:
-    """`settings` are for a small source. `expansion` is the raw bytes for one of a shard's."""
+    """`settings` are for a small source. `forecast` is for each byte of a shard."""
 
     pattern: Pattern
     settings: Settings
-    expansion: float
+    forecast: survey.Forecast
     mirror: Mirror
     roles: dict[str, str]
     guessed: dict[str, str]
@@ -48,10 +48,10 @@ def open_first(asked: Asked, shard: SourceShard, options: Options) -> tuple[Open
     table, schema = source.table, Schema(pattern.schema)
     work = Work(table, schema, source.reader)
     settings = survey.while_small(schema, options, table.assumed.decoding)
-    raw_bytes = survey.raw_bytes(schema, work, settings)
+    forecast = survey.forecast(schema, work, options, settings)
     pairs = options.landmark_scheme or (asked.like.mirror if asked.like else None)
     opening = Opening(
-        *(pattern, settings, raw_bytes / (share * shard.seen.size)),
+        *(pattern, settings, forecast.times(1 / (share * shard.seen.size))),
         *(index.mirror_of(table, schema, pairs), table.roles, table.assumed.guessed),
         *(table.warnings, table.remarks),
     )
