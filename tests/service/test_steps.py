@@ -183,6 +183,7 @@ def test_nothing_that_a_step_sets_reaches_another_dataset(dataset):
         assert found.dtype == torch.float32 and not found.any()
 
 
+@pytest.mark.filterwarnings("ignore:The Python step noisy takes most")
 def test_a_closed_dataset_leaves_no_process_or_ring_in_the_workers(dataset):
     def held():
         (entry,) = (each for each in servers.started_by_clients() if each.options.hang_timeout == 2)
