@@ -6,46 +6,24 @@ import numpy as np
 from numba import types
 
 from loader_server.kernels.compiler import helper, kernel
-from loader_server.kernels.frames import GOLDEN, inverse, mix, product
-from loader_server.kernels.stages import CONSTANT, HEIGHT, MODE, OPEN, STAGES, WIDTH
+from loader_server.kernels.frames import (
+    GOLDEN,
+    SLIVER,
+    Box,
+    around,
+    as_box,
+    cut,
+    inverse,
+    mix,
+    moved_box,
+    product,
+)
+from loader_server.kernels.stages import CUT, HEIGHT, MODE, OPEN, STAGES, WIDTH
 
 _TABLE, _NUMBERS = types.float64[:, ::1], types.int64[::1]
 _BOXES = types.float32[:, ::1]
-# Rounding leaves this much of a box that only touches the frame.
-_SLIVER = 1e-3
 # torchvision draws overlaps until one is met, which may be never.
 _MOST_OVERLAPS = 100
-Box = tuple[float, float, float, float]
-
-
-@helper
-def _around(m: tuple[float, ...], box: Box) -> Box:
-    u, v = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
-    w, h = (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
-    x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
-    w, h = abs(m[0]) * w + abs(m[1]) * h, abs(m[3]) * w + abs(m[4]) * h
-    return x - w, y - h, x + w, y + h
-
-
-@helper
-def _as_box(own: np.ndarray) -> Box:
-    return np.float64(own[0]), np.float64(own[1]), np.float64(own[2]), np.float64(own[3])
-
-
-@helper
-def _cut(box: Box, to: Box) -> Box:
-    """It is inverted if nothing is left."""
-    return max(box[0], to[0]), max(box[1], to[1]), min(box[2], to[2]), min(box[3], to[3])
-
-
-@helper
-def _has_area(box: Box, least: float) -> bool:
-    return box[2] - box[0] > least and box[3] - box[1] > least
-
-
-@helper
-def _keeps_axes(m: np.ndarray) -> bool:
-    return m[1] == m[3] == 0 or m[0] == m[4] == 0
 
 
 @kernel(_BOXES(_TABLE, STAGES, _TABLE, _NUMBERS, _BOXES))
@@ -56,21 +34,13 @@ def place(
     owners: np.ndarray,
     boxes: np.ndarray,
 ) -> np.ndarray:
-    """The box around each moved box, cut to every fence and to the output. Zeros if it is gone."""
+    """Return each box in its output's frame, or zeros if it is gone."""
     out = np.zeros((len(boxes), 4), np.float32)
     for at in range(len(boxes)):
-        sample, box = owners[at], _as_box(boxes[at])
-        m, output = matrices[sample], (0.0, 0.0, sizes[0, sample], sizes[1, sample])
-        # Under a rotation, the box around it may reach into a frame that it does not.
-        seen, limit = _cut(box, _around(inverse(m), output)), output
-        for fence in fences[sample]:
-            if fence[MODE] != OPEN:
-                frame, back = (0.0, 0.0, fence[WIDTH], fence[HEIGHT]), inverse(fence)
-                seen = _cut(seen, _around(back, frame))
-                box = _cut(box, _around(back, frame)) if _keeps_axes(fence) else box
-                limit = _cut(limit, _around(product(m, back), frame))
-        box = _cut(_around((m[0], m[1], m[2], m[3], m[4], m[5]), box), limit)
-        if _has_area(seen, 0.0) and _has_area(box, _SLIVER):
+        sample = owners[at]
+        width, height = sizes[0, sample], sizes[1, sample]
+        box = moved_box(as_box(boxes[at]), matrices[sample], fences[sample], width, height)
+        if min(box[2] - box[0], box[3] - box[1]) > SLIVER:
             out[at, 0], out[at, 1], out[at, 2], out[at, 3] = box
     return out
 
@@ -82,11 +52,11 @@ def covered(matrices: np.ndarray, fences: np.ndarray, limits: np.ndarray) -> np.
     for at in range(len(matrices)):
         box = float(out[at, 0]), float(out[at, 1]), float(out[at, 2]), float(out[at, 3])
         for fence in fences[at]:
-            if fence[MODE] > CONSTANT:  # It repeats its pixels anywhere.
+            if fence[MODE] > CUT:  # It repeats its pixels anywhere.
                 break
-            if fence[MODE] == CONSTANT:
+            if fence[MODE] != OPEN:
                 frame = 0.0, 0.0, fence[WIDTH], fence[HEIGHT]
-                box = _cut(box, _around(product(matrices[at], inverse(fence)), frame))
+                box = cut(box, around(product(matrices[at], inverse(fence)), frame))
         for axis in range(2):
             low, high = float(limits[at, axis]), float(limits[at, axis + 2])
             first = math.ceil(min(box[axis], high) - 0.5 - 1e-6)
@@ -105,10 +75,10 @@ def _best_overlap(boxes: np.ndarray, first: int, stop: int, window: Box) -> floa
     """Among the boxes whose centres lie in the window, or -1."""
     best, area = -1.0, (window[2] - window[0]) * (window[3] - window[1])
     for at in range(first, stop):
-        box = _as_box(boxes[at])
+        box = as_box(boxes[at])
         x, y = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
         if window[0] < x < window[2] and window[1] < y < window[3]:
-            left, top, right, bottom = _cut(box, window)
+            left, top, right, bottom = cut(box, window)
             shared = (right - left) * (bottom - top)
             best = max(best, shared / (area + (box[2] - box[0]) * (box[3] - box[1]) - shared))
     return best

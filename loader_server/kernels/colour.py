@@ -32,6 +32,11 @@ from loader_server.kernels.vector import F32, I16, I32, I64, LANES, Value, Varia
 ) = range(16)
 # The changes for which a pixel depends on others.
 OF_SEVERAL_PIXELS = (CONTRAST, SHARPNESS, AUTOCONTRAST, EQUALIZE)
+# The changes that go by a statistic of the whole image.
+OF_ALL_PIXELS = (CONTRAST, AUTOCONTRAST, EQUALIZE)
+# A blend is Pillow's, unless one of these is added to its number. With the first it rounds to the
+# nearest level as floats would. With the second its grey is cut, as that of torchvision's tensors.
+ROUNDED, OF_TENSORS = 32, 64
 _QUICK_BELOW = 7.5
 _CANVAS = types.uint8[:, :, ::1]
 
@@ -55,18 +60,14 @@ def _pixelwise(change: Callable[[list[Value], Value, Value], list[Value]]) -> Ca
     return routine(write)
 
 
-def _luminance(rgb: list[Value]) -> Value:
-    return (rgb[0] * 0.2989 + rgb[1] * 0.587 + rgb[2] * 0.114).floor()
-
-
 @_pixelwise
 def _linear(rgb: list[Value], factor: Value, offset: Value) -> list[Value]:
     return [channel * factor + offset for channel in rgb]
 
 
 @_pixelwise
-def _saturate(rgb: list[Value], factor: Value, _: Value) -> list[Value]:
-    grey = _luminance(rgb) * (1 - factor)
+def _saturate(rgb: list[Value], factor: Value, half: Value) -> list[Value]:
+    grey = (rgb[0] * 0.2989 + rgb[1] * 0.587 + rgb[2] * 0.114 + half).floor() * (1 - factor)
     return [channel * factor + grey for channel in rgb]
 
 
@@ -92,28 +93,28 @@ def _halves(code: Code, address: Value) -> list[Value]:
 
 
 def _quick_luminance(code: Code, halves: list[Value]) -> Value:
-    """Whole levels times 128, in both of a pixel's lanes."""
-    weights = (code.constant(I16, pair * LANES) for pair in ([9794, 3736], [19235, 0]))
+    """Pillow's grey, in whole levels times 128, in both of a pixel's lanes."""
+    weights = (code.constant(I16, pair * LANES) for pair in ([9798, 3735], [19235, 0]))
     red_blue, green = map(code.scale_q15, halves, weights)
     parts = red_blue + green
-    return (parts + parts.pick([lane ^ 1 for lane in range(2 * LANES)])) & -128
+    return (parts + parts.pick([lane ^ 1 for lane in range(2 * LANES)]) + 64) & -128
 
 
 @routine
-def _blend(code: Code, canvas: Value, count: Value, factor: Real, mean: Real) -> None:
+def _blend(code: Code, canvas: Value, count: Value, factor: Real, mean: Real, half: Real) -> None:
     """Move away from `mean`, or if that is negative from each pixel's own grey, in sixteenths.
 
     Twice as quick as floats, and within a grey level of them for a factor below `_QUICK_BELOW`.
     """
-    own, other = ((each * 4096).to(I16).spread(2 * LANES) for each in (factor, 1 - factor))
+    own, summand = ((each + 0.5).to(I16).spread(2 * LANES) for each in (factor * 4096, half * 16))
     for from_grey in (False, True):
         with code.when(mean < 0 if from_grey else mean >= 0), code.loop(count * 4, LANES * 4) as at:
             halves = _halves(code, canvas + at)
-            offset = (mean * (1 - factor) * 16).to(I16)
-            if from_grey:
-                offset = code.scale_q15(_quick_luminance(code, halves), other)
+            pivot = (mean * 128).to(I16).spread(2 * LANES)
+            pivot = _quick_luminance(code, halves) if from_grey else pivot
+            offset = (pivot >> 3) + summand
             low, high = (
-                (code.scale_q15(half, own) + offset).at_least(0).at_most(4095) for half in halves
+                (code.scale_q15(each - pivot, own) + offset).within(0, 4095) for each in halves
             )
             code.store(canvas + at, low >> 4 | (high >> 4) << 8)
 
@@ -207,17 +208,20 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
     """Apply column `sample` of the changes, from top to bottom."""
     address, count = canvas.ctypes.data, canvas.shape[0] * canvas.shape[1]
     for step in range(len(changes)):
-        change, amount = changes[step, sample], amounts[step, sample]
+        change, amount = changes[step, sample] % ROUNDED, amounts[step, sample]
+        half = 0.5 * ((changes[step, sample] & ROUNDED) > 0)
+        less = 0.5 * ((changes[step, sample] & OF_TENSORS) > 0)
         if change in (BRIGHTNESS, CONTRAST):
             mean = _total_luminance(address, count) / count if change == CONTRAST else 0.0
+            mean = max(mean - less, 0.0)
             if amount < _QUICK_BELOW:
-                _blend(address, count, amount, mean)
+                _blend(address, count, amount, mean, half)
             else:
                 _linear(address, count, amount, mean * (1 - amount))
         elif change == SATURATION and amount < _QUICK_BELOW:
-            _blend(address, count, amount, -1.0)
-        elif change == SATURATION:
-            _saturate(address, count, amount, 0.0)
+            _blend(address, count, amount, -1.0, half)
+        elif change == SATURATION or change == GREY and less:
+            _saturate(address, count, amount * (change == SATURATION), 0.5 - less)
         elif change == GREY:
             _grey(address, count)
         elif change == HUE:

@@ -20,9 +20,13 @@ from loader_server.kernels.stages import (
     steps,
 )
 
+# Rounding leaves this much of a box that only touches the frame.
+SLIVER = 1e-3
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _TABLE = types.float64[:, ::1]
 _POINTS, _FLAGS = types.float32[:, :, ::1], types.boolean[:, ::1]
+Matrix = tuple[float, float, float, float, float, float]
+Box = tuple[float, float, float, float]
 
 
 @helper
@@ -46,7 +50,7 @@ def uniform(key: int, positions: np.ndarray, stream: int, count: int) -> np.ndar
 
 
 @helper
-def product(m: np.ndarray, n: tuple[float, ...]) -> tuple[float, ...]:
+def product(m: np.ndarray | Matrix, n: Matrix) -> Matrix:
     return (
         m[0] * n[0] + m[1] * n[3],
         m[0] * n[1] + m[1] * n[4],
@@ -58,10 +62,51 @@ def product(m: np.ndarray, n: tuple[float, ...]) -> tuple[float, ...]:
 
 
 @helper
-def inverse(m: np.ndarray) -> tuple[float, ...]:
+def inverse(m: np.ndarray) -> Matrix:
     scale = 1 / (m[0] * m[4] - m[1] * m[3])
     a, b, d, e = m[4] * scale, -m[1] * scale, -m[3] * scale, m[0] * scale
     return a, b, -a * m[2] - b * m[5], d, e, -d * m[2] - e * m[5]
+
+
+@helper
+def around(m: np.ndarray | Matrix, box: Box) -> Box:
+    """Return the box around the moved corners."""
+    u, v = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+    w, h = (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
+    x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+    w, h = abs(m[0]) * w + abs(m[1]) * h, abs(m[3]) * w + abs(m[4]) * h
+    return x - w, y - h, x + w, y + h
+
+
+@helper
+def cut(box: Box, to: Box) -> Box:
+    """Return what two boxes share. It is inverted if that is nothing."""
+    return max(box[0], to[0]), max(box[1], to[1]), min(box[2], to[2]), min(box[3], to[3])
+
+
+@helper
+def as_box(own: np.ndarray) -> Box:
+    return np.float64(own[0]), np.float64(own[1]), np.float64(own[2]), np.float64(own[3])
+
+
+@helper
+def moved_box(box: Box, matrix: np.ndarray, fences: np.ndarray, width: float, height: float) -> Box:
+    """Take a box from frame to frame, as torchvision does: around its corners, and then clamped.
+
+    A box that has left a frame ends with no width or no height.
+    """
+    back, is_gone = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0), False
+    for stage in range(len(fences) - 1, -2, -1):
+        m = fences[stage] if stage >= 0 else matrix
+        if stage >= 0 and m[MODE] == OPEN:
+            continue
+        right, bottom = (m[WIDTH], m[HEIGHT]) if stage >= 0 else (width, height)
+        x1, y1, x2, y2 = around(product(m, back), box)
+        x1, y1 = min(max(x1, 0.0), right), min(max(y1, 0.0), bottom)
+        x2, y2 = min(max(x2, x1), right), min(max(y2, y1), bottom)
+        box, back = (x1, y1, x1, y1) if is_gone else (x1, y1, x2, y2), inverse(m)
+        is_gone |= min(x2 - x1, y2 - y1) <= SLIVER
+    return box
 
 
 @kernel(types.void(_TABLE, _TABLE, types.boolean[::1]))
@@ -163,28 +208,9 @@ def move_landmarks(
 def move_boxes(
     matrices: np.ndarray, fences: np.ndarray, sizes: np.ndarray, boxes: np.ndarray, out: np.ndarray
 ) -> None:
-    """The box around each moved box, cut to every padded frame and to the output."""
-    for sample in range(len(boxes)):
-        box, forward = boxes[sample], matrices[sample]
-        left, top, right, bottom = -math.inf, -math.inf, math.inf, math.inf
-        for stage in range(-1, fences.shape[1]):
-            x1, y1, x2, y2 = float(box[0]), float(box[1]), float(box[2]), float(box[3])
-            m = product(forward, (1.0, 0.0, 0.0, 0.0, 1.0, 0.0))
-            if stage >= 0:
-                fence = fences[sample, stage]
-                if fence[MODE] == OPEN:
-                    continue
-                x1, y1, x2, y2 = 0.0, 0.0, fence[WIDTH], fence[HEIGHT]
-                m = product(forward, inverse(fence))
-            u, v, w, h = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
-            x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
-            w, h = abs(m[0]) * w + abs(m[1]) * h, abs(m[3]) * w + abs(m[4]) * h
-            left, top = max(left, x - w), max(top, y - h)
-            right, bottom = min(right, x + w), min(bottom, y + h)
-        out[sample, 0] = min(max(left, 0.0), sizes[0, sample])
-        out[sample, 1] = min(max(top, 0.0), sizes[1, sample])
-        out[sample, 2] = min(max(right, left, 0.0), sizes[0, sample])
-        out[sample, 3] = min(max(bottom, top, 0.0), sizes[1, sample])
+    for at in range(len(boxes)):
+        box = moved_box(as_box(boxes[at]), matrices[at], fences[at], sizes[0, at], sizes[1, at])
+        out[at, 0], out[at, 1], out[at, 2], out[at, 3] = box
 
 
 @kernel(types.void(_TABLE, types.float32[:, :, ::1]))

@@ -14,23 +14,20 @@ NOTHING = 1 << 24
 
 
 @routine
-def _paste_row(code: Code, out: Value, row: Value, width: Value, has_gaps: Value) -> None:
+def _paste_row(code: Code, out: Value, row: Value, width: Value) -> None:
     places = code.constant(I32, list(range(code.lanes)))
     with code.loop(width, code.lanes) as x:
         above, below = (code.load(each + x * 4, I32, code.lanes) for each in (row, out))
-        is_gap = above.equals(NOTHING) & has_gaps.equals(1).spread(code.lanes)
-        is_kept = is_gap | (places >= (width - x).to(I32))
+        is_kept = above.equals(NOTHING) | (places >= (width - x).to(I32))
         code.store(out + x * 4, is_kept.choose(below, above))
 
 
-@kernel("void(uint8[:, :, ::1], int64, int64[:, ::1], int64, int64, int64)")
-def compose(
-    canvas: np.ndarray, fill: int, places: np.ndarray, first: int, has_gaps: int, start: int
-) -> None:
+@kernel("void(uint8[:, :, ::1], int64, int64[:, ::1], int64, int64)")
+def compose(canvas: np.ndarray, fill: int, places: np.ndarray, first: int, start: int) -> None:
     """The rows from `start` on, each written once.
 
-    A patch's place is its left, top, width and height, and its address counted from `first`. With
-    `has_gaps`, what lies below shows where it has `NOTHING`.
+    A patch's place is its left, top, width and height, and its address counted from `first`. What
+    lies below shows where it has `NOTHING`.
     """
     height, width, _ = canvas.shape
     for y in range(start, start + height):
@@ -39,6 +36,4 @@ def compose(
         for at in range(len(places)):
             left, top, across, down, offset = places[at]
             if top <= y < top + down:
-                _paste_row(
-                    row + left * 4, first + offset + (y - top) * across * 4, across, has_gaps
-                )
+                _paste_row(row + left * 4, first + offset + (y - top) * across * 4, across)

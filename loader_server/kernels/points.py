@@ -6,7 +6,7 @@ import numpy as np
 
 from loader_server.kernels.code import Code, Real, routine
 from loader_server.kernels.compiler import helper
-from loader_server.kernels.stages import CONSTANT, EDGE, HEIGHT, MODE, REFLECT, WIDTH
+from loader_server.kernels.stages import CUT, EDGE, HEIGHT, MODE, REFLECT, WIDTH
 from loader_server.kernels.vector import F32, I32, Value
 
 
@@ -50,7 +50,7 @@ def fence(code: Code, points: Value, width: Value, size: Real, mode: Value) -> N
         turned = turned - (turned / (span * 2)).floor() * (span * 2)
         folded = point.like(span) - (turned - span).abs() + margin
         outside = mode.equals(EDGE).choose(point.within(0.5, size - 0.5), folded)
-        outside = mode.equals(CONSTANT).choose(float("nan"), outside)
+        outside = (mode <= CUT).choose(float("nan"), outside)
         code.store(points + at, ((point < 0) | (point > size)).choose(outside, point))
 
 

@@ -1,4 +1,4 @@
-"""Draw images through their stages: the one resampling that a sample gets.
+"""Draw images through their stages, which hold at most one resampling.
 
 Without rotation the two axes are filtered apart, with a filter of `pipeline.filters`. With it,
 each pixel is a sample at its point, from a filtered copy where the image shrinks much.
@@ -9,11 +9,11 @@ import math
 import numpy as np
 from numba import types
 
-from loader_server.kernels import bilinear, blocks, precise, rotated
+from loader_server.kernels import bilinear, blocks, cuts, precise, rotated
 from loader_server.kernels.compiler import helper, keep, kernel, part
 from loader_server.kernels.emit import TARGET, TARGET_TYPE, UINT8, drain
 from loader_server.kernels.records import QUICK_REACH, SLACK, SOURCE
-from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, window
+from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, read_window, window
 from loader_server.kernels.stages import (
     OWN_STAGES,
     STAGES,
@@ -124,6 +124,51 @@ def draw_smoothed(
 
 
 @helper
+def _draw(
+    source: np.void,
+    stages: np.ndarray,
+    x: float,
+    y: float,
+    pieces: np.ndarray,
+    sampler: int,
+    filter_from: float,
+    target: np.void,
+    canvas: int,
+    fill: int,
+    ahead: Ahead,
+) -> None:
+    """`x` and `y` are the reach of the filter along the source's axes."""
+    if is_upright(stages):
+        draw_upright(source, stages, x, y, pieces, target, canvas, fill, ahead)
+    elif max(x, y) > filter_from:
+        draw_smoothed(source, stages, x, y, pieces, sampler, target, canvas, fill, ahead)
+    else:
+        rotated.draw(source, stages, sampler, target, canvas, fill, ahead)
+
+
+@part(SOURCE_TYPE, OWN_STAGES, _FLOAT, _FLOAT, PIECES, _INT, _FLOAT, TARGET_TYPE, _INT, _INT, AHEAD)
+def draw_cut(
+    source: np.void,
+    stages: np.ndarray,
+    x: float,
+    y: float,
+    pieces: np.ndarray,
+    sampler: int,
+    filter_from: float,
+    target: np.void,
+    canvas: int,
+    fill: int,
+    ahead: Ahead,
+) -> None:
+    """Draw from a frame that was cropped or padded before it is resampled."""
+    support, framed = pieces.shape[1] + (sampler == rotated.BICUBIC), np.empty(1, SOURCE)
+    across, down = 2 * math.ceil(support * max(x, 1.0)), 2 * math.ceil(support * max(y, 1.0))
+    own, memory = cuts.framed(source, stages, across, down, fill, framed[0])
+    _draw(framed[0], own, x, y, pieces, sampler, filter_from, target, canvas, fill, ahead)
+    keep(framed), keep(memory), keep(own)
+
+
+@helper
 def _ahead_of(source: np.void, box: tuple[int, int, int, int], rows: int) -> Ahead:
     left, top, right, bottom = box
     size = 3
@@ -174,15 +219,12 @@ def draw(
         if filter_from == math.inf:
             x = y = NEAREST if sampler == rotated.NEAREST else 1.0
         if source["unit"]:
-            margin_x, margin_y = support * (1.5 * max(x, 0) + 1), support * (1.5 * max(y, 0) + 1)
-            left, top, right, bottom = window(source, own, target, margin_x, margin_y)
+            left, top, right, bottom = read_window(source, own, target, support)
             blocks.decode(source, left, top, right, bottom, decoded[0])
             source = decoded[0]
-        if is_upright(own):
-            draw_upright(source, own, x, y, pieces, target, canvas, fill, ahead)
-        elif max(x, y) > filter_from:
-            draw_smoothed(source, own, x, y, pieces, sampler, target, canvas, fill, ahead)
+        if cuts.place_of(own) >= 0:
+            draw_cut(source, own, x, y, pieces, sampler, filter_from, target, canvas, fill, ahead)
         else:
-            rotated.draw(source, own, sampler, target, canvas, fill, ahead)
+            _draw(source, own, x, y, pieces, sampler, filter_from, target, canvas, fill, ahead)
     drain()
     keep(decoded)

@@ -15,7 +15,8 @@ from loader_server.kernels.stages import HEIGHT, OWN_STAGES, WIDTH
 from loader_server.kernels.taps import GROUP
 from loader_server.kernels.vector import F32, I8, I16, I32, I64, Value, Variable, total
 
-NEAREST, BILINEAR, BICUBIC = range(3)
+# Pillow's affine maps cut their sums to whole levels, as `CUT_BILINEAR` and `BICUBIC` do.
+NEAREST, BILINEAR, CUT_BILINEAR, BICUBIC = range(4)
 
 
 @routine
@@ -59,11 +60,11 @@ def _locate(
 ) -> None:
     """Replace coordinates: by byte offsets in `xs`, and by `_weights` in `ys`."""
     with code.loop(width * 4, code.width) as at:
-        rounding = (nearest > 0).choose(code.constant(I32, 64), 0)
+        half = (nearest > 0).choose(code.constant(F32, 0.0), 63.5)
         mask = (nearest > 0).choose(code.constant(I32, -128), -1)
-        points = (code.load(each + at, F32, code.lanes) * 128 - 63.5 for each in (xs, ys))
+        points = (code.load(each + at, F32, code.lanes) * 128 - half for each in (xs, ys))
         u, v = (
-            (point.within(0, ((size - 1) * 128).to(F32)).to(I32) + rounding) & mask
+            point.within(0, ((size - 1) * 128).to(F32)).to(I32) & mask
             for point, size in zip(points, (columns, rows), strict=True)
         )
         column = (u >> 7).at_most((columns - 1).to(I32))
@@ -112,8 +113,12 @@ def _sample_bilinear(
     source: Value,
     below: Value,
     fill: Value,
+    less: Value,
 ) -> None:
-    """`below` is the address of the source's second row. If `inside` is 0, all points are."""
+    """`below` is the address of the source's second row. If `inside` is 0, all points are.
+
+    `less` is taken from each sum before it is rounded, in 128ths of a level.
+    """
 
     def sample(x: Value) -> Value:
         packed, halves = code.load(weights + x * 4, I16, 2 * code.lanes), []
@@ -128,7 +133,7 @@ def _sample_bilinear(
                 bilinear.gathered(code, [row + at for at in starts]) for row in (source, below)
             )
             upper, lower = (code.dot_pairs(each, across.view(I8)) for each in taken)
-            halves.append(upper + code.scale_q15(lower - upper, down))
+            halves.append(upper + code.scale_q15(lower - upper, down) + less.to(I16))
         return bilinear.to_levels(code, *halves)
 
     for sink in sinks(code, out, plane, terms):
@@ -191,7 +196,7 @@ def _sample_bicubic(
                     for at, pair in enumerate(pairs)
                 )
                 terms.append((first + second).to(F32) * weight.pick(own))
-            levels.append((total(terms) * 2.0**-14 + 0.5).to(I32))
+            levels.append((total(terms) * 2.0**-14 + 0.05).to(I32))
         code.store(out + x * 4, _filled(code, precise.to_bytes(code, levels), inside, x, fill))
 
 
@@ -231,9 +236,10 @@ def draw(
     plane, terms = plane_bytes(target, canvas) * (sampler != BICUBIC), target["terms"].ctypes.data
     address, stride = source["address"], source["stride"]
     columns, rows = source["width"], source["height"]
+    less = 63 * (sampler == CUT_BILINEAR)
     below = address + stride * (rows > 1)
     # `_locate_inner` has 16 bits for a row and a stride.
-    is_simple = len(stages) == 1 and sampler == BILINEAR and max(stride, rows) < 1 << 15
+    is_simple = len(stages) == 1 and NEAREST < sampler < BICUBIC and max(stride, rows) < 1 << 15
     a, b, c, d, e, f = into_source(source, stages[0])
     inner = max(left, 0) + 1, max(top, 0) + 1, min(right, columns) - 1, min(bottom, rows) - 1
     for y in range(target["height"]):
@@ -253,7 +259,7 @@ def draw(
             if not is_inner:
                 _locate(xs, ys, width, stride, columns, rows, sampler == NEAREST)
             marks = 0 if is_inner else inside
-            _sample_bilinear(out, plane, terms, xs, ys, marks, width, address, below, fill)
+            _sample_bilinear(out, plane, terms, xs, ys, marks, width, address, below, fill, less)
         if out == row:
             emit_row(target, y, out)
     keep(scratch)

@@ -10,7 +10,7 @@ from numba import from_dtype, types
 from loader_server.kernels.code import Code, routine
 from loader_server.kernels.compiler import helper
 from loader_server.kernels.records import SOURCE
-from loader_server.kernels.stages import region
+from loader_server.kernels.stages import region, steps
 from loader_server.kernels.vector import Value
 
 SOURCE_TYPE = from_dtype(SOURCE)
@@ -32,6 +32,16 @@ def window(
     x2 = min(max(right * source["scale_x"] + source["shift_x"] + margin_x, x + 1), width)
     y2 = min(max(bottom * source["scale_y"] + source["shift_y"] + margin_y, y + 1), height)
     return int(x), int(y), math.ceil(x2), math.ceil(y2)
+
+
+@helper
+def read_window(
+    source: np.void, stages: np.ndarray, target: np.void, support: int
+) -> tuple[int, int, int, int]:
+    """Return the `window` with all that a filter of this support reads around it."""
+    step_x, step_y = steps(stages)
+    across, down = max(step_x * source["scale_x"], 1.0), max(step_y * source["scale_y"], 1.0)
+    return window(source, stages, target, support * (1.5 * across + 1), support * (1.5 * down + 1))
 
 
 @routine

@@ -13,8 +13,8 @@ from numba import types
 from loader_server.kernels.compiler import allocating, helper
 
 WIDTH, HEIGHT, MODE = 6, 7, 8
-# What lies outside a padded frame.
-OPEN, CONSTANT, EDGE, REFLECT, SYMMETRIC = range(5)
+# What lies outside a frame. `CUT` fills as `CONSTANT` does, and marks the frame that is resampled.
+OPEN, CONSTANT, CUT, EDGE, REFLECT, SYMMETRIC = range(6)
 STAGES, OWN_STAGES = types.float64[:, :, ::1], types.float64[:, ::1]
 
 
@@ -32,7 +32,7 @@ def fenced(point: float, size: float, mode: float) -> float:
     """`points.fence` for one coordinate."""
     if not (point < 0 or point > size):
         return point
-    if mode == CONSTANT:
+    if mode <= CUT:
         return math.nan
     if mode == EDGE:
         return min(max(point, 0.5), size - 0.5)

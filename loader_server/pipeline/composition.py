@@ -1,9 +1,5 @@
-"""Put outputs together from patches: each layer is drawn only where it is seen.
+"""Put outputs together from patches: each layer is drawn only where it is seen."""
 
-An output's *area* is the part of it that a plan's inner steps act on, or else all of it.
-"""
-
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,32 +7,16 @@ import numpy as np
 from loader_client.protocol.fields import Field
 from loader_server.codecs.codec import Buffer
 from loader_server.fields.kind import PlaneKind
-from loader_server.kernels import boxes, emit, frames, patches, planes, resample, stages
+from loader_server.kernels import boxes, emit, frames, patches, planes, resample
 from loader_server.kernels.records import SLACK
-from loader_server.pipeline.images import ImageWriter, scaled_stages
+from loader_server.pipeline.images import UNWATCHED, ImageWriter
+from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Pixels, as_source
-from loader_server.pipeline.plan import Layers, Plan
+from loader_server.pipeline.plan import Layers
 
 _EVERYWHERE = np.frombuffer(b"\1", np.uint8).reshape(1, 1)
-_UNWATCHED = np.zeros(1, np.int64)
 _BAND_BYTES = 1 << 18
 _PATCHES = Buffer()
-_AREAS: dict[str, Buffer] = defaultdict(Buffer)
-
-
-def _areas(plan: Plan, layers: Layers) -> np.ndarray:
-    """Left, top, right and bottom. A frame that is rotated in its output does not narrow it."""
-    count = plan.sizes.shape[1]
-    whole = np.zeros((count, 4), np.int64)
-    whole[:, 2:] = plan.sizes.T
-    if plan.inner is None:
-        return whole
-    matrices, fences = layers.matrices[:count], plan.inner.fences.copy()
-    a, b, _, d, e, _ = matrices.T[..., None]
-    own_a, own_b, _, own_d, own_e, _ = fences[..., :6].transpose(2, 0, 1)
-    slants = np.abs(b * own_a - a * own_b) + np.abs(d * own_e - e * own_d)
-    fences[slants > 1e-9 * np.abs(own_a * own_e - own_b * own_d), stages.MODE] = stages.OPEN
-    return boxes.covered(matrices, fences, whole)
 
 
 class Composition:
@@ -51,17 +31,15 @@ class Composition:
     def __init__(
         self,
         pixels: Pixels,
-        plan: Plan,
+        first: Pass,
+        layers: Layers,
         fields: Sequence[Field],
-        support: int,
         may_approximate: bool,
     ) -> None:
-        self.pixels, count, layers = pixels, plan.sizes.shape[1], plan.drawn or plan.layers
-        self.areas = _areas(plan, layers)
-        self.has_layers = len(layers.outputs) > count
-        bounds = self.areas[layers.outputs]
-        if self.has_layers:
-            bounds = boxes.covered(layers.matrices, layers.clips, bounds)
+        self.pixels, self.first, count = pixels, first, len(first.active)
+        whole = np.zeros((len(layers.outputs), 4), np.int64)
+        whole[:, 2:] = first.sizes.T[layers.outputs]
+        bounds = boxes.covered(layers.matrices, layers.clips, whole)
         seen = np.flatnonzero((bounds[:, 2:] > bounds[:, :2]).all(axis=1))
         seen = seen[layers.outputs[seen].argsort(kind="stable")]
         self.places = np.hstack([bounds[seen, :2], bounds[seen, 2:] - bounds[seen, :2]])
@@ -72,14 +50,12 @@ class Composition:
         is_further = seen >= count
         self.origins = np.where(is_further, is_further.cumsum() - 1, -1)
         sizes = self.places[is_further, 2:].T.astype(np.float64, order="C")
-        windows = frames.needs(self.stages[is_further], sizes, support)
+        windows = frames.needs(self.stages[is_further], sizes, first.samplings[0].support)
         rows = pixels.store.rows(self.layers.samples[is_further])
         pixels.store.check_unchanged(rows)
         self.inputs = pixels.choose(rows, windows, fields, may_approximate)
         further = seen[is_further]
-        self._plane_stages = frames.to_stages(
-            plan.layers.matrices[further], plan.layers.clips[further]
-        )
+        self._plane_stages = frames.to_stages(layers.matrices[further], layers.clips[further])
 
     def draw_plane(self, field: Field, kind: PlaneKind, below: np.ndarray, output: int) -> None:
         """The further layers, over the output's own."""
@@ -98,12 +74,12 @@ class Composer:
     def __init__(self, composition: Composition, writer: ImageWriter, use: int) -> None:
         self._composition, self._writer, self._use = composition, writer, use
         self._field = field = writer.field
-        self._fill = writer.program.fills[field.name]
-        self._stages = scaled_stages(field, composition.layers, composition.stages)
-        self._areas = (composition.areas * field.scale).tolist()
-        # As `patches.compose` takes them: in their areas, with an output's patches end to end.
-        places, outputs = composition.places * field.scale, composition.layers.outputs
-        places[:, :2] -= composition.areas[outputs, :2] * field.scale
+        self._fill = composition.first.fills[0].of(field.name)
+        self._sampling = composition.first.samplings[0].arguments
+        layers = composition.layers
+        self._stages = frames.to_stages(layers.matrices * field.scale, layers.clips)
+        # As `patches.compose` takes them, with an output's patches end to end.
+        places, outputs = composition.places * field.scale, layers.outputs
         sizes = places[:, 2] * places[:, 3] * 4 + SLACK
         offsets = sizes.cumsum() - sizes
         offsets -= offsets[np.take(composition.starts, outputs)]
@@ -126,19 +102,10 @@ class Composer:
             self._is_packed = (self._sources["address"] == 0).tolist()
         return self._sources
 
-    def draw_area(self, own: np.ndarray, output: int, canvas: np.ndarray) -> np.ndarray:
-        """`own` are the sources of the outputs' own samples. The area may be `canvas` itself."""
-        left, top, right, bottom = self._areas[output]
-        area, shape = canvas, (bottom - top, right - left, 4)
-        if shape != canvas.shape:
-            area = _AREAS[self._field.name].get(shape[0] * shape[1] * 4).reshape(shape)
-        if self._composition.has_layers:
-            first = _PATCHES.get(self._room).ctypes.data
-            places = self._draw_patches(own, output, first, patches.NOTHING)
-            patches.compose(area, self._fill, places, first, 1, 0)
-        else:  # Its one patch is the area.
-            self._draw_patches(own, output, area.ctypes.data, self._fill)
-        return area
+    def draw(self, own: np.ndarray, output: int, canvas: np.ndarray) -> None:
+        """`own` are the sources of the outputs' own samples."""
+        first = _PATCHES.get(self._room).ctypes.data
+        patches.compose(canvas, self._fill, self._draw_patches(own, output, first), first, 0)
 
     def bands(self, own: np.ndarray, output: int, canvas: np.ndarray) -> Iterator[np.ndarray]:
         """A whole output a few rows at a time, which stay in the CPU's cache.
@@ -146,17 +113,17 @@ class Composer:
         Each band is written to the batch once the caller has changed it.
         """
         first, rows = _PATCHES.get(self._room).ctypes.data, _BAND_BYTES // canvas.strides[0] + 1
-        places = self._draw_patches(own, output, first, patches.NOTHING)
+        places = self._draw_patches(own, output, first)
         for start in range(0, len(canvas), rows):
             band = canvas[: min(rows, len(canvas) - start)]
-            patches.compose(band, self._fill, places, first, 1, start)
+            patches.compose(band, self._fill, places, first, start)
             yield band
             emit.emit_band(self._writer.targets, output, band, start)
 
-    def _draw_patches(self, own: np.ndarray, output: int, first: int, fill: int) -> np.ndarray:
+    def _draw_patches(self, own: np.ndarray, output: int, first: int) -> np.ndarray:
         """End to end from the address `first`. Returns their places."""
         composition, sources = self._composition, self._all_sources(own)
-        arrays, sampling = (sources, self._stages, self._targets), self._writer.sampling(output)
+        arrays = sources, self._stages, self._targets
         start, stop = composition.starts[output : output + 2]
         for at in range(start, stop):
             if (origin := self._origins[at]) < 0:
@@ -166,12 +133,6 @@ class Composer:
                     composition.inputs, self._field, origin, self._use
                 )
                 sources[at] = as_source(decoded)
-            resample.draw(
-                *arrays, at, at + 1, first + self._offsets[at], fill, *sampling, _UNWATCHED
-            )
+            place = first + self._offsets[at]
+            resample.draw(*arrays, at, at + 1, place, patches.NOTHING, *self._sampling, UNWATCHED)
         return self._places[start:stop]
-
-    def paste_area(self, area: np.ndarray, output: int, canvas: np.ndarray) -> None:
-        if area is not canvas:
-            place = np.array([[*self._areas[output][:2], area.shape[1], len(area), 0]])
-            patches.compose(canvas, self._fill, place, area.ctypes.data, 0, 0)

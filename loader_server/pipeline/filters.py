@@ -1,4 +1,4 @@
-"""The table of filters, by the names that `interpolation` takes, and a chain's choice of them."""
+"""The table of filters, and the sampling that each geometric op asks for."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from loader_client import ops
-from loader_client.ops._rules import filters_of
 from loader_server.kernels import rotated
 
 
@@ -40,39 +39,62 @@ FILTERS = {
     "bilinear": Filter(_TRIANGLE, rotated.BILINEAR),
     "bicubic": Filter(_CUBIC, rotated.BICUBIC),
     "lanczos": Filter(np.stack([_lanczos(whole) for whole in range(3)], axis=1), rotated.BICUBIC),
+    # Pillow's affine maps have a = -1, also where they only shift.
+    "affine": Filter(
+        np.array([[1.0, -1.0], [-2.0, 2.0], [0.0, -1.0], [1.0, 0.0]]), rotated.BICUBIC
+    ),
 }
 
 
 class Sampling(NamedTuple):
-    """A chain's filters, as `resample.draw` takes them.
+    """How one pass samples an image.
 
     Attributes:
+        filter: The name of the filter for an upright image.
+        sampler: What samples a rotated one.
         filter_from: The shrink above which a rotated image is filtered first. Where it is
             infinite, no filter grows with the shrink.
     """
 
-    pieces: np.ndarray
-    sampler: int
-    filter_from: float
+    filter: str = "bilinear"
+    sampler: int = rotated.BILINEAR
+    filter_from: float = 1.5
+
+    @property
+    def arguments(self) -> tuple[np.ndarray, int, float]:
+        """As `resample.draw` takes it."""
+        return FILTERS[self.filter].pieces, self.sampler, self.filter_from
 
     @property
     def support(self) -> int:
-        """How many times further than a bilinear one it reads."""
-        return int(self.pieces.shape[1]) + (self.sampler == rotated.BICUBIC)
+        """How many times further than a bilinear filter it reads."""
+        return int(FILTERS[self.filter].pieces.shape[1]) + (self.sampler == rotated.BICUBIC)
 
 
-def packed_fill(value: int | tuple[int, ...]) -> int:
-    """A colour as RGBX."""
-    return value if isinstance(value, int) else value[0] | value[1] << 8 | value[2] << 16
+def of_resize(name: str, antialias: bool = True) -> Sampling:
+    if name == "nearest":
+        return Sampling(name, rotated.NEAREST, math.inf)
+    return Sampling(name, rotated.BILINEAR, 1.15 if antialias else math.inf)
 
 
-def sampling_of(flat: Sequence[ops.Op]) -> Sampling:
-    """Resizes choose the filter of upright samples, and ops that can rotate that of the others."""
-    resized, turned, antialias = filters_of(flat)
-    if "nearest" in (resized, turned):
-        return Sampling(*FILTERS["nearest"], math.inf)
-    resized = "bicubic" if resized == "random" else resized  # But see `Plan.is_bilinear`.
-    turns = any(op._effect.can_rotate for op in flat)
-    pieces = FILTERS[resized or turned or "bilinear"].pieces
-    sampler = FILTERS[turns and (turned or resized) or "bilinear"].sampler
-    return Sampling(pieces, sampler, 1.5 if antialias is None else 1.15 if antialias else math.inf)
+def of_warp(name: str) -> Sampling:
+    """An affine map takes one sample for each pixel, however much it shrinks, as Pillow's does."""
+    name = "affine" if FILTERS[name].sampler == rotated.BICUBIC else name
+    return Sampling(name, FILTERS[name].sampler, math.inf)
+
+
+def default_of(flat: Sequence[ops.Op]) -> Sampling:
+    """Return the sampling for ops that name no filter: that of the first resize and rotation."""
+    named = [op for op in flat if getattr(op, "interpolation", None) and not op._effect.warps]
+    resize = next((vars(op) for op in named if not op._effect.can_rotate), None)
+    turn = next((op for op in named if op._effect.can_rotate), None)
+    turned = vars(turn)["interpolation"] if turn else None
+    if resize is not None:
+        default = of_resize(resize.get("interpolation", "bicubic"), resize.get("antialias", True))
+    elif turn and turned == "nearest":
+        default = Sampling() if turn._quirk else of_resize("nearest")
+    else:
+        default = Sampling(turned or "bilinear")
+    if default.filter == "nearest" or not any(op._effect.can_rotate for op in flat):
+        return default
+    return default._replace(sampler=FILTERS[turned or default.filter].sampler)

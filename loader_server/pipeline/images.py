@@ -6,70 +6,115 @@ import numpy as np
 
 from loader_client.protocol.fields import PIXEL_TYPES, Field
 from loader_server.codecs.codec import Buffer
-from loader_server.kernels import emit, frames, resample
-from loader_server.pipeline.arrangement import Size, pixel_type
-from loader_server.pipeline.filters import FILTERS, Sampling
-from loader_server.pipeline.plan import Layers
+from loader_server.kernels import canvases, colour, emit, resample
+from loader_server.kernels.records import SOURCE
+from loader_server.pipeline.arrangement import pixel_type
+from loader_server.pipeline.passes import Pass
+from loader_server.pipeline.plan import Changes, Plan
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 
+UNWATCHED = np.zeros(1, np.int64)
 _CANVASES: dict[str, Buffer] = defaultdict(Buffer)
+_SOURCE = Buffer()
 
 
-def scaled_stages(field: Field, layers: Layers, stages: np.ndarray) -> np.ndarray:
-    """The stages for a field whose output has `scale` pixels for each of the image's."""
-    if field.scale == 1:
-        return stages
-    return frames.to_stages(layers.matrices * field.scale, layers.clips)
+def need_whole(changes: Changes) -> np.ndarray:
+    """Return which samples have a change that goes by all of their image."""
+    return np.isin(changes.kinds % colour.ROUNDED, colour.OF_ALL_PIXELS).max(axis=0)
+
+
+def _canvas(buffer: Buffer, width: int, height: int) -> np.ndarray:
+    return buffer.get(height * width * 4).reshape(height, width, 4)
 
 
 class ImageWriter:
+    """`addresses` say where each sample's image goes, whose type is `dtype`."""
+
     def __init__(
         self,
         field: Field,
         spec: Spec,
         program: Program,
-        stages: np.ndarray,
-        size: Size,
-        images: np.ndarray,
-        needs_canvas: bool,
-        is_bilinear: np.ndarray | None,
+        plan: Plan,
+        addresses: np.ndarray,
+        dtype: np.dtype,
     ) -> None:
-        self.field, self.stages, self.program = field, stages, program
-        width, height = size[0] * field.scale, size[1] * field.scale
-        dtype = "float32" if images.dtype == np.float32 else pixel_type(spec, program)
-        form = program.channels, PIXEL_TYPES.index(dtype), spec.channels_last, program.level_terms
-        self.targets = np.empty(len(images), emit.TARGET)
-        self.targets[:] = 0, width, height, *form
-        self.targets["address"] = np.arange(len(images)) * images.strides[0] + images.ctypes.data
-        self.canvas: np.ndarray | None = None
-        self._address = 0
-        if needs_canvas:
-            self.canvas = _CANVASES[field.name].get(height * width * 4).reshape(height, width, 4)
-            self._address = self.canvas.ctypes.data
-        self._is_bilinear = is_bilinear
+        self.field, self._plan = field, plan
+        name = "float32" if dtype == np.float32 else pixel_type(spec, program)
+        form = program.channels, PIXEL_TYPES.index(name), spec.channels_last, program.level_terms
+        self.targets = np.empty(len(addresses), emit.TARGET)
+        self.targets[:] = 0, 0, 0, *form
+        self.targets["address"] = addresses
+        self.targets["width"], self.targets["height"] = plan.sizes * field.scale
+        self._drawn = {id(each): self._targets_of(each) for each in (plan.first, *plan.later)}
+        if (changes := plan.of_sources) is not None:
+            self._is_coloured = changes.kinds.max(axis=0).tolist()
+            self._needs_whole = need_whole(changes).tolist()
+        self._sources = np.zeros(len(addresses), SOURCE)
 
-    def sampling(self, sample: int) -> Sampling:
-        chains = self.program.sampling
-        if self._is_bilinear is not None and self._is_bilinear[sample]:
-            return Sampling(*FILTERS["bilinear"], chains.filter_from)
-        return chains
+    def _targets_of(self, own: Pass) -> np.ndarray:
+        if not self._plan.canvas_steps:
+            return self.targets
+        targets = self.targets.copy()
+        targets["width"], targets["height"] = own.sizes * self.field.scale
+        return targets
 
-    def draw(self, sources: np.ndarray, start: int, stop: int, progress: np.ndarray) -> None:
-        """Several samples at once only without a canvas."""
-        runs = [(start, stop, self.program.sampling)]
-        if self._is_bilinear is not None:
-            runs = [(at, at + 1, self.sampling(at)) for at in range(start, stop)]
-        arrays, fill = (sources, self.stages, self.targets), self.program.fills[self.field.name]
-        for first, last, sampling in runs:
-            resample.draw(*arrays, first, last, self._address, fill, *sampling, progress)
+    def canvas(self, own: Pass, sample: int) -> np.ndarray:
+        """Return the field's one canvas, in the size that this pass gives the sample."""
+        _, width, height, *_ = self._drawn[id(own)].item(sample)
+        return _canvas(_CANVASES[self.field.name], width, height)
 
-    def clear_padding(self, width: int, height: int) -> None:
-        """Fill the canvas right of and below an image of this size."""
-        assert self.canvas is not None
-        pixels, scale = self.canvas.view(np.int32), self.field.scale
-        pixels[height * scale :] = pixels[:, width * scale :] = self.program.fills[self.field.name]
+    def _draw(
+        self,
+        own: Pass,
+        sources: np.ndarray,
+        start: int,
+        stop: int,
+        canvas: int,
+        progress: np.ndarray,
+    ) -> None:
+        arrays = sources, own.stages(self.field.scale), self._drawn[id(own)]
+        fill, sampling = own.fills[start].of(self.field.name), own.samplings[start]
+        resample.draw(*arrays, start, stop, canvas, fill, *sampling.arguments, progress)
 
-    def emit(self, sample: int) -> None:
-        """From the canvas into the array."""
-        emit.emit(self.targets, sample, self._address)
+    def draw(
+        self, sources: np.ndarray, start: int, stop: int, progress: np.ndarray, canvas: int = 0
+    ) -> None:
+        """Make the first pass, into the array or, for one sample, onto a canvas."""
+        first, changes = self._plan.first, self._plan.of_sources
+        if changes is None and first.is_uniform:
+            self._draw(first, sources, start, stop, canvas, progress)
+            return
+        for at in range(start, stop):
+            own = sources
+            if changes is not None and self._is_coloured[at]:
+                progress[0], own = at, self._coloured(sources, changes, at)
+            self._draw(first, own, at, at + 1, canvas, progress)
+
+    def _coloured(self, sources: np.ndarray, changes: Changes, at: int) -> np.ndarray:
+        """Return sources in which this sample's is a copy with the changes made."""
+        first, own = self._plan.first, self._sources
+        own[at : at + 2] = sources[at : at + 2]
+        _, width, height, *_ = own.item(at)
+        address = _SOURCE.get(width * height * 4).ctypes.data
+        arrays = own, first.stages(), self._drawn[id(first)]
+        support, needs_whole = first.samplings[at].support, self._needs_whole[at]
+        width, height = canvases.from_source(*arrays, at, support, needs_whole, address)
+        colour.adjust(_canvas(_SOURCE, width, height), *changes, at)
+        canvases.to_source(address, address, width * height)
+        return own
+
+    def redraw(self, own: Pass, canvas: np.ndarray, sample: int) -> np.ndarray:
+        """Make a later pass from the canvas, and return the new one."""
+        (height, width, _), scale = canvas.shape, self.field.scale
+        address = _SOURCE.get(width * height * 3).ctypes.data
+        canvases.to_source(address, canvas.ctypes.data, width * height)
+        self._sources[sample] = address, width, height, 3 * width, 0, 0, scale, scale, 0, 0
+        canvas = self.canvas(own, sample)
+        self._draw(own, self._sources, sample, sample + 1, canvas.ctypes.data, UNWATCHED)
+        return canvas
+
+    def emit(self, canvas: np.ndarray, sample: int) -> None:
+        """Write the canvas into the array."""
+        emit.emit(self.targets, sample, canvas.ctypes.data)

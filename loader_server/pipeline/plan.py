@@ -8,6 +8,7 @@ import numpy as np
 
 from loader_server.fields.kind import Arrays, Geometry
 from loader_server.pipeline.boxes import Scene
+from loader_server.pipeline.passes import Pass
 
 
 class Layers(NamedTuple):
@@ -18,7 +19,7 @@ class Layers(NamedTuple):
     Attributes:
         outputs: The output of each.
         samples: Its number in the store.
-        matrices: From its original to the output, both counted on pixel edges.
+        matrices: From its original to the first pass's frame, both counted on pixel edges.
         clips: Its fences, from the last to the image's own: frames outside which it is padding.
     """
 
@@ -26,6 +27,13 @@ class Layers(NamedTuple):
     samples: np.ndarray
     matrices: np.ndarray
     clips: np.ndarray
+
+
+class Changes(NamedTuple):
+    """Colour changes for `colour.adjust`: a row for each, and a column for each sample."""
+
+    kinds: np.ndarray
+    amounts: np.ndarray
 
 
 @dataclass
@@ -61,45 +69,39 @@ class LabelStep(Protocol):
     def apply(self, outputs: Outputs) -> None: ...
 
 
-class Inner(NamedTuple):
-    """`steps` see only what lies within these fences, which are as a layer's `clips`."""
-
-    steps: tuple[CanvasStep, ...]
-    fences: np.ndarray
-
-
 class Plan(NamedTuple):
     """Steps are values.
 
     Attributes:
         sizes: A row of the outputs' widths, and one of their heights.
-        drawn: The layers by which images are drawn, if canvas steps take them the rest of the way.
-        is_bilinear: For each output, whether that filter takes the place of the chain's.
+        samples: The outputs' own samples.
+        matrices: From their originals to the outputs. Labels move by these and by `clips`.
+        first: The pass that reads the store. Any further ones stand among `canvas_steps`.
+        layers: What that pass draws, if its outputs are put together from several samples.
+        of_sources: The colour changes that come before all geometry.
         scene: The outputs' boxes, of all their layers.
-        inner: The steps that come first, and leave some padding alone.
         unpadded: The `sizes` before `PadToBatch`.
     """
 
     sizes: np.ndarray
-    layers: Layers
-    canvas_steps: tuple[CanvasStep, ...]
+    samples: np.ndarray
+    matrices: np.ndarray
+    clips: np.ndarray
+    first: Pass
+    layers: Layers | None
+    of_sources: Changes | None
+    canvas_steps: tuple[CanvasStep | Pass, ...]
     float_steps: tuple[FloatStep, ...]
     label_steps: tuple[LabelStep, ...]
-    drawn: Layers | None = None
-    is_bilinear: np.ndarray | None = None
-    scene: Scene | None = None
-    inner: Inner | None = None
-    unpadded: np.ndarray | None = None
+    scene: Scene | None
+    unpadded: np.ndarray | None
 
     @property
-    def is_composed(self) -> bool:
-        """Whether an output is put together from several patches."""
-        return self.inner is not None or len(self.layers.outputs) > self.sizes.shape[1]
+    def later(self) -> list[Pass]:
+        return [step for step in self.canvas_steps if isinstance(step, Pass)]
 
     def geometry(self, mirror: np.ndarray) -> Geometry:
-        """That of the outputs' own samples."""
-        own = slice(self.sizes.shape[1])
-        return Geometry(self.layers.matrices[own], self.layers.clips[own], self.sizes, mirror)
+        return Geometry(self.matrices, self.clips, self.sizes, mirror)
 
 
 def generator(seeds: np.ndarray, sample: int) -> np.random.Generator:

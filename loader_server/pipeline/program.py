@@ -7,16 +7,14 @@ from msgspec.structs import replace
 
 from loader_client import ops
 from loader_client.ops import _rules
-from loader_client.ops._arguments import FILL_KEYS
 from loader_client.ops._base import name_of
 from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import IMAGE, Field, Schema
-from loader_server.fields.kind import PixelKind
-from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, having, kind_of
-from loader_server.pipeline import chance, rules
-from loader_server.pipeline.filters import Sampling, packed_fill, sampling_of
+from loader_client.protocol.fields import IMAGE, Schema
+from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, kind_of
+from loader_server.pipeline import chance, fills, rules
+from loader_server.pipeline.filters import Sampling, default_of
 from loader_server.pipeline.operations.table import OUTPUTS
 from loader_server.sources.mirror import Mirror
 
@@ -28,7 +26,10 @@ class Program:
     Attributes:
         written: The batch's keys as the kinds write them.
         served: The same after the ops have changed or added some.
-        fills: What stands outside the image, for each pixel field. A colour is packed as RGBX.
+        fills: What stands outside a frame, for each op by its `id`.
+        sampling: That of the ops which name no filter.
+        on_sources: How many of its first ops can change the colours of the stored pixels.
+        pads_floats: `PadToBatch` follows `Normalize`, and so pads with zeros.
         level_terms: Three factors and three offsets that take grey levels to floats.
         on_floats: An op acts on the floats, so they cannot be left to the client.
         may_approximate: It resamples at a random scale or angle, so a store's quick copy will do.
@@ -38,8 +39,10 @@ class Program:
     chain: Sequence[ops.Op]
     written: Schema
     served: Schema
-    fills: dict[str, int]
+    fills: dict[int, fills.Fills]
     sampling: Sampling
+    on_sources: int
+    pads_floats: bool
     channels: int
     level_terms: tuple[float, ...]
     on_floats: bool
@@ -84,8 +87,10 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
         chain=chain,
         written=written,
         served=_served(written, flat, mixed_classes),
-        fills={field.name: _fill(flat, field) for field, _ in having(schema, PixelKind)},
-        sampling=sampling_of(flat),
+        fills=fills.of_chain(flat),
+        sampling=default_of(flat),
+        on_sources=_on_sources(chain) if len(schema.of_kind(IMAGE)) == 1 else 0,
+        pads_floats=_rules.pads_floats(flat),
         channels=_rules.channels_of(chain),
         level_terms=level_terms_of(normalize or ops.Normalize(0, 1)),
         on_floats=on_floats,
@@ -96,9 +101,21 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
     )
 
 
+def _on_sources(chain: Sequence[ops.Op]) -> int:
+    """Return how many ops stand before the first geometry, if they only mirror and change colours.
+
+    Those changes must hold at any resolution, since a store may have a smaller copy.
+    """
+    for at, op in enumerate(chain):
+        effects = [each._effect for each in _rules.flatten([op]) if not each._effect.is_mirror]
+        if any(each.is_local or each.stage not in (Stage.COLOUR, Stage.CHOICE) for each in effects):
+            return at if _rules.has_stage([op], Stage.GEOMETRY) else 0
+    return 0
+
+
 def _keeps_size(op: ops.Op) -> bool:
     effect = op._effect
-    stays_in_frame = effect.is_mirror or effect.warps or effect.can_rotate and not effect.needs
+    stays_in_frame = effect.is_mirror or effect.can_rotate and not effect.needs
     return stays_in_frame or not effect.stage & Stage.GEOMETRY
 
 
@@ -118,12 +135,6 @@ def level_terms_of(op: ops.Normalize) -> tuple[float, ...]:
     mean, std = (values * (3 // len(values)) for values in (op.mean, op.std))
     factors = [op.scale / 255 / each for each in std]
     return *factors, *(0.0 - centre / each for centre, each in zip(mean, std, strict=True))
-
-
-def _fill(flat: list[ops.Op], field: Field) -> int:
-    """The one value that stands outside the image. It is 0 for a field that `fill` cannot name."""
-    named = flat if field.name in FILL_KEYS else []
-    return packed_fill(_rules.fill_of(named, field.name, field.kind == IMAGE))
 
 
 def _mixed_classes(flat: list[ops.Op], schema: Schema) -> int:

@@ -16,7 +16,10 @@ from loader_server.kernels import frames
 from loader_server.pipeline import arrangement, boxes, workspace
 from loader_server.pipeline.arrangement import Arrangement, Room, Size
 from loader_server.pipeline.composition import Composition
+from loader_server.pipeline.filters import Sampling
+from loader_server.pipeline.images import need_whole
 from loader_server.pipeline.operations.table import follow_all
+from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Inputs, Pixels, as_source
 from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.planner import Partners, Planner
@@ -135,10 +138,12 @@ class Renderer:
                 self._mirror,
                 scene=scene,
                 partners=others,
+                default=program.sampling,
+                fills=program.fills,
             )
             if program.starts_stored:
                 _shrink_as_stored(planner, rows)
-            follow_all(program.chain, planner)
+            follow_all(program.chain, planner, program.on_sources)
             planners.append(planner)
         return planners
 
@@ -195,32 +200,22 @@ class Renderer:
         arranged = self._arrange([view.room for view in views], count)
         spans = (self.store.spans(rows, place) for place in self._texts.values())
         arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
-        windows = joint_windows(views, count)
+        windows = joint_windows(views)
         inputs = self.pixels.choose(rows, windows, self._pixel_fields, self._may_approximate)
         return Batch(inputs, labels, views, arranged)
 
     def _view(
         self, program: Program, plan: Plan, size: Size, name_of: Callable[[int], str]
     ) -> View:
-        layers = plan.layers
-        stages = frames.to_stages(layers.matrices, layers.clips)
-        # NaN fails this too. The kernels turn these numbers into addresses.
-        if not (np.abs(stages).max() < 1e12 and np.abs(layers.matrices).max() < 1e12):
-            largest = np.abs(stages).max(axis=(1, 2)) + np.abs(layers.matrices).max(axis=1)
-            sample = name_of(layers.outputs[(largest < 1e12).argmin()])
-            raise LoaderError(f"{sample}: the ops scale it beyond reason. Check its labels.")
+        for each in (plan.first, *plan.later):
+            _check_reason(each, name_of)
         composition = None
-        if plan.is_composed:
+        if plan.layers is not None:
             composition = Composition(
-                self.pixels,
-                plan,
-                self._pixel_fields,
-                program.sampling.support,
-                self._may_approximate,
+                self.pixels, plan.first, plan.layers, self._pixel_fields, self._may_approximate
             )
         placed = boxes.place(plan.scene, plan.geometry(self._mirror)) if plan.scene else None
-        drawn = frames.to_stages(plan.drawn.matrices, plan.drawn.clips) if plan.drawn else stages
-        return View(program, plan, size, stages, drawn, composition, placed)
+        return View(program, plan, size, composition, placed)
 
     def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
         """Fill `out`, and return the wanted texts. `progress[0]` follows the sample in hand."""
@@ -297,6 +292,7 @@ def _shrink_as_stored(plan: Planner, rows: Rows) -> None:
     whole = rows.records["blobs"][:, 0]
     size = np.maximum(np.rint(plan.sizes * [whole["scale_x"], whole["scale_y"]]), 1)
     across, down = size / plan.sizes
+    plan.resize((size != plan.sizes).any(axis=0), Sampling(), ~plan.everyone)
     plan.move(plan.everyone, (across, 0, 0, 0, down, 0), size)
 
 
@@ -305,12 +301,40 @@ def _packed(addresses: list[np.ndarray]) -> list[int]:
     return sorted({at for each in addresses for at in (each == 0).nonzero()[0].tolist()})
 
 
-def joint_windows(views: list[View], count: int) -> np.ndarray:
+def _check_reason(own: Pass, name_of: Callable[[int], str]) -> None:
+    """The kernels turn a pass's numbers into addresses. NaN fails these checks too."""
+    stages, pixels = np.abs(own.stages()), own.sizes[0] * own.sizes[1]
+    if (
+        stages.max() < 1e12
+        and np.abs(own.matrices).max() < 1e12
+        and pixels.max() <= limits.IMAGE_PIXELS
+    ):
+        return
+    largest = stages.max(axis=(1, 2)) + np.abs(own.matrices).max(axis=1)
+    if not (largest < 1e12).all():
+        sample = name_of(int((largest < 1e12).argmin()))
+        raise LoaderError(f"{sample}: the ops scale it beyond reason. Check its labels.")
+    width, height = own.sizes[:, pixels.argmax()]
+    raise LoaderError(
+        f"{name_of(int(pixels.argmax()))}: the ops make it {width:.0f} x {height:.0f} on the way, "
+        "past the limit of 200 megapixels. Shrink it earlier."
+    )
+
+
+def _windows(plan: Plan) -> np.ndarray:
+    first = plan.first
+    windows = frames.needs(first.stages(), first.sizes, first.samplings[0].support)
+    if not first.is_uniform:
+        windows[:, 6] = [each.support for each in first.samplings]
+    if plan.of_sources is not None:
+        is_whole = need_whole(plan.of_sources)
+        windows[is_whole, :2], windows[is_whole, 2:4] = 0, plan.clips[is_whole, -1, 6:8]
+    return windows
+
+
+def joint_windows(views: list[View]) -> np.ndarray:
     """For each sample, a window that serves all views."""
-    each = [
-        frames.needs(view.drawn[:count], view.plan.sizes, view.program.sampling.support)
-        for view in views
-    ]
+    each = [_windows(view.plan) for view in views]
     if len(views) == 1:
         return each[0]
     windows, most = np.min(each, axis=0), np.max(each, axis=0)

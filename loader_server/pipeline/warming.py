@@ -3,7 +3,7 @@
 One that is missing here is compiled when a sample first needs it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from loader_client import ops
 from loader_client.ops._base import walk
@@ -32,21 +32,26 @@ _BY_KIND = {
 def _of_program(program: Program) -> Iterator[str]:
     flat = [op for op, _ in walk(program.chain)]
     if any(Stage.COLOUR in op._effect.stage for op in flat):
-        yield from ("colour.adjust", "emit.emit")
-    if any(isinstance(op, ops.Mosaic | ops.RandomZoomOut | ops.PadToBatch) for op in flat):
+        yield from ("colour.adjust", "emit.emit", "canvases.to_source")
+    if program.on_sources:
+        yield "canvases.from_source"
+    if any(isinstance(op, ops.Mosaic) for op in flat):
         yield from ("boxes.covered", "patches.compose", "emit.emit_band", "emit.emit")
     if any(isinstance(op, ops.RandomIoUCrop) for op in flat):
         yield "boxes.iou_windows"
     if any(isinstance(op, ops.GaussianBlur) for op in flat):
         yield "blur.blur"
-    if any(op._effect.can_rotate or op._effect.warps for op in flat):
+    if any(op._effect.can_rotate for op in flat):
         yield "rotated.draw"
-    if not any(_always_rotates(op) for op in program.chain):
-        yield "precise.draw" if program.sampling.pieces.shape[1] > 1 else "bilinear.draw"
+    if not _always_rotates(program.chain):
+        yield "precise.draw" if program.sampling.arguments[0].shape[1] > 1 else "bilinear.draw"
         yield from ("taps.fill_table", "resample.filter_axes", "resample.draw_upright")
 
 
-def _always_rotates(op: ops.Op) -> bool:
+def _always_rotates(chain: Sequence[ops.Op]) -> bool:
+    """Whether every sample's first pass is rotated."""
+    windows = ops.CropToLandmarks | ops.CropToBox | ops.Mosaic
+    op = next((op for op in chain if not isinstance(op, windows)), None)
     return isinstance(op, ops.RandomAffine | ops.RandomRotation) and op.degrees[0] < op.degrees[1]
 
 

@@ -64,7 +64,9 @@ def mosaics(store, chain, seed=0, indices=range(COUNT), **spec):
 
 def checked(batch, **options):
     return sum(
-        painted.check(image, painted.boxes_of(batch, at), **options)
+        painted.check(
+            image, painted.boxes_of(batch, at), within=batch["drift"][at] + 0.5, **options
+        )
         for at, image in enumerate(batch["image"])
     )
 
@@ -99,19 +101,6 @@ def test_points_stay_on_their_box_and_swap_in_a_mirror(store, seed):
         assert tuple(batch["image"][at, y, x]) == painted.colour_of(batch["box_labels"][at, box])
     assert (points[..., 0, 0] <= points[..., 1, 0]).all()
     assert not visible[batch["box_labels"] < 0].any()
-
-
-def test_a_box_that_a_rotation_takes_past_the_corner_is_dropped(tmp_path):
-    sample = {
-        "image": np.zeros((100, 100, 3), np.uint8),
-        "boxes": [[0, 0, 28, 28], [40, 40, 60, 60]],
-    }
-    store = build_store([sample | {"box_labels": [1, 2]}], tmp_path, workers=1)
-    turned = [ops.RandomRotation((45, 45)), ops.RandomAffine(0, scale=(1, 1))]
-    assert data.render(store, turned)["box_labels"].tolist() == [[1, 2]]
-    # The box around it still reaches into this window.
-    window = ops.Pad((-14, -58, -70, -20))
-    assert data.render(store, [*turned, window])["box_labels"].tolist() == [[]]
 
 
 def test_a_mosaic_is_four_fitted_images_that_meet_in_its_middle_half(tmp_path):
@@ -172,8 +161,7 @@ def test_a_mosaics_fill_is_that_of_later_ops_and_has_no_fringe(tmp_path):
     chain = [ops.Mosaic(64), ops.RandomAffine(30, scale=(0.5, 0.9)), ops.Pad(3)]
     store = build_store(samples, tmp_path, workers=1)
     assert set(np.unique(data.levels(store, chain))) == {114, 200}
-    with pytest.raises(LoaderError, match="one fill"):
-        data.levels(store, [ops.Mosaic(64), ops.Pad(3, fill=9)])
+    assert set(np.unique(data.levels(store, [ops.Mosaic(64), ops.Pad(3, fill=9)]))) == {9, 114, 200}
 
 
 def test_pad_to_batch_pads_right_and_below_and_colours_leave_that_alone(store):
@@ -220,6 +208,7 @@ def test_each_view_has_its_own_boxes(store):
     for view in range(2):
         assert checked(
             {key: batch[key][view] for key in ("image", "boxes", "box_labels", "box_crowd")}
+            | {"drift": batch["drift"]}
         )
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from loader_client import LoaderError, ops
+from loader_client import ops
 from loader_server import build_store
 from loader_server.kernels import blur
 from loader_server.kernels.records import SLACK
@@ -98,19 +98,6 @@ def test_a_bicubic_crop_and_a_rotation_meet_in_one_chain(tmp_path, turned):
     for ours, wanted in zip(batch["image"], np.where(is_turned, 1, 0), strict=True):
         wanted = np.asarray([upright, rotated][wanted])
         assert apart(ours.transpose(1, 2, 0)[inner], wanted[inner]) <= 2
-
-
-@pytest.mark.parametrize(
-    ("chain", "words"),
-    [
-        ([ops.Resize(20, "bicubic"), ops.RandomResizedCrop(9)], "Resize with bicubic and Rand"),
-        ([ops.Resize((9, 9), "lanczos"), ops.RandomRotation(9, "nearest")], "with nearest"),
-        ([ops.RandomRotation(9, "bicubic"), ops.RandAugment(interpolation=2)], "all rotations"),
-    ],
-)
-def test_filters_that_cannot_meet_are_named(photos, chain, words):
-    with pytest.raises(LoaderError, match=words):
-        data.render(photos, chain)
 
 
 @pytest.mark.parametrize("name", PILLOW)

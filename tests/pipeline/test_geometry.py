@@ -2,6 +2,7 @@
 
 import random
 
+import cv2
 import numpy as np
 import pytest
 
@@ -118,10 +119,15 @@ def test_a_mask_keeps_its_values_and_stays_on_its_image(regions):
         batch = data.render(regions, chain, [seed % 2], seed)
         mask, (red, green, _) = batch["mask"][0], batch["image"][0]
         seen |= set(np.unique(mask).tolist())
-        # Within half a pixel, the nearest source pixel weighs at least a quarter.
-        assert (red[mask == 7] > 0.2).all() and (red[mask == 300] < 0.8).all(), chain
-        assert ((green == 0) != (mask == 255)).sum() <= 2, chain
-    assert seen == {7, 300, 255}
+        # Each pass blends the image at an edge, and moves the mask's by up to half a pixel.
+        near = np.ones((2 * int(4 * batch["drift"][0]) + 1,) * 2, np.uint8)
+        inner = {
+            value: cv2.erode((mask == value).astype(np.uint8), near, borderValue=0) > 0
+            for value in (7, 300, 255)
+        }
+        assert (red[inner[7]] > 0.5).all() and (red[inner[300]] < 0.5).all(), chain
+        assert (green[inner[255]] < 0.5).all() and (green[inner[7] | inner[300]] > 0.5).all(), chain
+    assert seen == {7, 300, 255, 0}  # CenterCrop pads with 0.
 
 
 def test_a_box_holds_its_object(regions):
@@ -129,8 +135,10 @@ def test_a_box_holds_its_object(regions):
         batch = data.render(regions, any_chain(seed, subject=ops.CropToBox), [seed % 2], seed)
         ys, xs = np.nonzero(batch["mask"][0] == 7)
         left, top, right, bottom = batch["box"][0]
-        assert len(xs) and left <= xs.min() + 0.51 and xs.max() + 0.49 <= right
-        assert top <= ys.min() + 0.51 and ys.max() + 0.49 <= bottom
+        # The last pass takes each pixel at its centre, so only those before it count.
+        within = batch["drift"][0] - 0.49
+        assert len(xs) and left - within <= xs.min() + 0.5 and xs.max() + 0.5 <= right + within
+        assert top - within <= ys.min() + 0.5 and ys.max() + 0.5 <= bottom + within
 
 
 def test_an_unturned_box_is_exact(regions):
@@ -138,11 +146,15 @@ def test_an_unturned_box_is_exact(regions):
     assert box.tolist() == [[33.5, 20.5, 55, 50]]
 
 
-def test_a_rotation_sees_past_a_crop_and_a_pad_does_not(regions):
-    crop = ops.CenterCrop(60)
-    assert data.levels(regions, [crop, ops.RandomRotation((45, 45))])[..., 1].min() == 255
-    padded = data.levels(regions, [crop, ops.Pad(4)])[..., 1]
-    assert padded[:, :4].max() == 0 and padded[:, 4:-4, 4:-4].min() == 255
+def test_a_rotation_sees_past_our_own_windows_alone(regions):
+    def darkest(*chain):
+        return data.levels(regions, [*chain, ops.RandomRotation((45, 45))])[..., 1].min()
+
+    window = ops.CropToBox(40, scale=0.6)
+    assert darkest(window) == darkest(window, ops.RandomHorizontalFlip(), ops.Resize(30)) == 255
+    for closing in (ops.CenterCrop(30), ops.Pad(1, 255), ops.Resize(50), ops.RandomEqualize(1)):
+        assert darkest(window, closing) == 0
+    assert darkest(ops.CenterCrop(60)) == 0
 
 
 def test_the_landmark_window_is_centred_and_scaled(faces):
@@ -216,13 +228,13 @@ def test_an_image_of_one_pixel_renders(tmp_path):
         ([ops.Resize(32)], r"images/\d+.jpg: the ops leave it at .* batch_size=1"),
         ([ops.RandomCrop(500)], "images/0.jpg: RandomCrop .* pad_if_needed"),
         ([ops.CropToLandmarks(32)], "CropToLandmarks needs landmarks"),
-        ([ops.Pad(1, 9), ops.RandomRotation(5)], "conflict"),
-        ([ops.GaussianBlur(3), ops.CenterCrop(9)], "CenterCrop before GaussianBlur"),
+        ([data.NORMALIZE, ops.Pad(1, 9)], "Pad before Normalize"),
+        ([data.NORMALIZE, ops.RandomErasing(), ops.CenterCrop(9)], "CenterCrop before it"),
+        ([ops.Resize((8000, 8000)), ops.Pad(8000, 0, "edge"), ops.Resize((9, 9))], "200 megap"),
         ([data.NORMALIZE, ops.ColorJitter(1)], "before Normalize"),
         ([ops.Grayscale(), data.NORMALIZE], "1 channel"),
         ([ops.RandomApply([data.NORMALIZE])], "every sample"),
         ([ops.Resize(9), ops.Views([[]])], "only op"),
-        ([ops.Resize(9, "nearest"), ops.Resize(8)], "agree on interpolation"),
         ([ops.Resize((8000, 8000)), ops.Pad(200)], "limit of 8192"),
         ([ops.Resize((4000, 4000))], "limit of 2 GiB"),
         ([ops.Custom("absent")], "--plugin"),

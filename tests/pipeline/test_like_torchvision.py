@@ -44,7 +44,6 @@ def theirs(transform, sample):
         (v2.Resize(40, max_size=60), 3),
         (v2.Resize(None, max_size=60), 3),
         (v2.Resize(29, antialias=False), 3),
-        (v2.Resize((150, 300), v2.InterpolationMode.NEAREST_EXACT), 40),
         (v2.Grayscale(), 1),
         *((v2.RandomSolarize(threshold, 1), 0) for threshold in (0, 99.5, 128, 255)),
         *((v2.RandomPosterize(bits, 1), 0) for bits in (0, 3, 8)),
@@ -63,7 +62,8 @@ def theirs(transform, sample):
 )
 def test_fixed_ops_give_torchvisions_pixels(store, transform, most):
     for sample in range(len(SIZES)):
-        ours, wanted = data.levels(store, as_ops(transform), [sample])[0], theirs(transform, sample)
+        chain = as_ops([v2.ToImage(), transform])
+        ours, wanted = data.levels(store, chain, [sample])[0], theirs(transform, sample)
         assert ours.shape == wanted.shape
         difference = np.abs(ours.astype(int) - wanted)
         assert difference.max() <= most and difference.mean() < 0.6

@@ -71,7 +71,7 @@ def composed(rng):
     patch[:] = rng.integers(0, 256, len(patch))
     place = np.array([[width - across, height - down, across, down, 0]])
     canvas = canvas.reshape(height, width, 4)
-    patches.compose(canvas, 0x030201, place, patch.ctypes.data, 1, 0)
+    patches.compose(canvas, 0x030201, place, patch.ctypes.data, 0)
     changes = np.array([[colour.HUE], [colour.PERMUTE], [colour.HSV], [0], [0]])
     amounts = np.array([rng.uniform(-0.5, 0.5), 5, *rng.uniform(0, 2, 3)])[:, None].copy()
     colour.adjust(canvas, changes, amounts, 0)

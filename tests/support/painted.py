@@ -61,8 +61,8 @@ def boxes_of(batch, at):
     return dict(zip(labels[:count].tolist(), boxes[:count], strict=True))
 
 
-def check(image, boxes, hugs=True, may_drop=0):
-    """Each box holds its paint and, if it `hugs`, lies within a pixel of it.
+def check(image, boxes, hugs=True, may_drop=0, within=1):
+    """Each box holds its paint and, if it `hugs`, lies `within` so many pixels of it.
 
     Paint without a box is at most `may_drop` pixels thick.
     """
@@ -72,11 +72,11 @@ def check(image, boxes, hugs=True, may_drop=0):
         assert (box[:2] >= 0).all() and (box[2:] <= np.shape(image)[1::-1]).all()
         if number in paint:
             slack = (paint[number] - box) * (1, 1, -1, -1)
-            assert slack.min() >= -1 and (not hugs or slack.max() <= 1), (
+            assert slack.min() >= -within and (not hugs or slack.max() <= within), (
                 number,
                 box,
                 paint[number],
             )
         else:
-            assert not hugs or (box[2:] - box[:2]).min() < 1.01, (number, box)
+            assert not hugs or (box[2:] - box[:2]).min() < 2 * within - 0.99, (number, box)
     return len(boxes)

@@ -9,7 +9,16 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, Concatenate, ParamSpec, TypeAlias, TypeVar, dataclass_transform
+from typing import (
+    ClassVar,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+)
 
 from loader_client.ops._effects import Effect
 from loader_client.protocol import limits
@@ -21,6 +30,16 @@ UNEXPORTED: dict[str, type["Op"]] = {}
 _T = TypeVar("_T", bound="Op")
 _Given = TypeVar("_Given")
 _P = ParamSpec("_P")
+# How a library's transform departs from our op of its name.
+Quirk: TypeAlias = Literal[
+    "",
+    "corner_masks",  # It resizes masks by torch's nearest, which is half a pixel off.
+    "soft_edges",  # It blends the edge of a warped frame with the fill.
+    "own_nearest",  # Its nearest is a default, which says nothing of other ops.
+    "whole_hues",  # It turns hues by whole 255ths.
+    "floats",  # It blends colours without cutting them to levels.
+    "cut_grey",  # It cuts the grey levels that Pillow rounds.
+]
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -30,6 +49,8 @@ class Op:
     _effect: ClassVar[Effect] = Effect()
     # The name of the argument that holds other ops, if there is one.
     _branch_argument: ClassVar[str | None] = None
+    # Only the conversion of a recipe sets it, with `with_quirk`.
+    _quirk: ClassVar[Quirk] = ""
 
     def __init__(self) -> None:
         """An op without arguments needs no `__init__` of its own."""
@@ -106,6 +127,14 @@ def unexported(cls: type[_T]) -> type[_T]:
     return cls
 
 
+def with_quirk(item: _T, quirk: object) -> _T:
+    if quirk not in get_args(Quirk):
+        raise LoaderError(f"{name_of(item)} has no quirk {printable(repr(quirk), 60)}.")
+    if quirk:
+        vars(item)["_quirk"] = quirk
+    return item
+
+
 def name_of(item: Op) -> str:
     return type(item).__name__
 
@@ -117,7 +146,7 @@ def to_plain(chain: Sequence[Op]) -> list[dict[str, object]]:
 
 def _plain_op(item: Op) -> dict[str, object]:
     arguments = {name: _plain_argument(value) for name, value in item._arguments().items()}
-    return {"op": type(item).__name__, **arguments}
+    return {"op": name_of(item), **arguments} | ({"_quirk": item._quirk} if item._quirk else {})
 
 
 def _plain_argument(value: object) -> object:
@@ -156,7 +185,8 @@ def _read_op(item: object, depth: int) -> Op:
             _read_chain(inner, depth) if isinstance(inner, list) else _read_op(inner, depth)
             for inner in arguments[key]
         ]
-    return kind(**arguments)
+    quirk = arguments.pop("_quirk", "")
+    return with_quirk(kind(**arguments), quirk)
 
 
 def walk(chain: Sequence[Op], depth: int = 1) -> Iterator[tuple[Op, int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 class Stage(enum.Flag):
-    """What an op changes. The first four run in this order, wherever their ops are written."""
+    """What an op changes. Floats and then labels come last, wherever their ops are written."""
 
     CHOICE = 0
     GEOMETRY = enum.auto()
@@ -23,11 +23,10 @@ class Effect:
         needs: The field that the data must have.
         is_once: It stands once in a chain, and applies to every sample.
         can_rotate: It may turn or shear the frame.
-        is_mirror: It swaps left and right landmarks, and commutes with local ops.
-        is_local: It would give other pixels after a resampling, so no other geometry may follow.
+        is_mirror: It swaps left and right landmarks, and commutes with changes of colour.
+        is_local: It would give quite other pixels at another resolution.
         is_mix: It blends a batch's samples, and their classes.
-        warps: It samples the drawn pixels again, with its own filter and fill. No geometry may
-            follow.
+        warps: It keeps its own filter and fill, and never sees past a window.
         per_channel: Its arguments that may have a value for each channel.
     """
 

@@ -86,7 +86,7 @@ class AutoAugment(Op):
             key its own: `{"image": 0, "mask": 255}`. None is 0.
     """
 
-    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, warps=True)
+    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)
     policy: Policy
     interpolation: Interpolation
     fill: Fill

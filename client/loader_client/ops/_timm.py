@@ -103,7 +103,7 @@ class TimmPolicy(Op):
     `shift_share` of the side. Without `interpolation`, each warp is bilinear or bicubic.
     """
 
-    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, warps=True)
+    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)
     choices: tuple[tuple[Change, ...], ...]
     draws: int
     weights: tuple[float, ...] | None

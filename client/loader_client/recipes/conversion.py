@@ -14,7 +14,7 @@ from loader_client.ops._python import Form
 # A transform, or an attribute of one. Their types differ between a library's versions.
 Theirs: TypeAlias = Any
 # The first and the last version whose transforms we have read.
-_KNOWN = {"torchvision": ((0, 15), (0, 29)), "timm": ((1, 0), (1, 0))}
+_KNOWN = {"torchvision": ((0, 18), (0, 29)), "timm": ((1, 0), (1, 0))}
 _OVERRIDES = frozenset(("forward", "transform", "get_params", "make_params"))
 
 
@@ -27,6 +27,7 @@ class Conversion:
     """One walk along a chain. `convert` is the walk itself, for transforms that hold others.
 
     The rest says what the image would be so far, as written. `white` is its greatest value.
+    `is_surely_pil` says that the recipe goes on to convert the PIL image that it is given.
     """
 
     convert: Callable[[object, "Conversion"], tuple[Op, ...]]
@@ -35,6 +36,7 @@ class Conversion:
     white: float = 255.0
     channels: int = 3
     normalized: Normalize | None = None
+    is_surely_pil: bool = False
 
 
 def library_of(item: object) -> str:

@@ -152,7 +152,7 @@ def as_ops(transform: Transform) -> tuple[Op, ...]:
     is_whole = len(items) == 1 and isinstance(items[0], ops.Views)
     if is_whole or any(isinstance(item, HandOver) for item in items):  # It is cut already.
         return transform if isinstance(transform, Chain) else Chain(_only_ops(items))
-    pieces = _pieces(items, after := Conversion(natives.to_ops))
+    pieces = _pieces(items, after := natives.first_conversion(items))
     if any(isinstance(item, ops.Views) for item in items):
         _rules.check_nesting(_only_ops(items))
     if (found := _first_in_python(pieces)) is None:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from loader_client import ops
 from loader_client.ops import Op, _timm
 from loader_client.recipes import from_torchvision
-from loader_client.recipes.conversion import Conversion, NotNative, Theirs, require_known_version
+from loader_client.recipes.conversion import Conversion, NotNative, Theirs
 
 
 def to_ops(item: object, conversion: Conversion) -> tuple[Op, ...]:
     if (convert := _BY_NAME.get(type(item).__name__)) is None:
         raise NotNative("there is no op for it")
-    require_known_version("timm")
     return convert(item, conversion)
 
 

@@ -3,24 +3,17 @@
 A transform becomes the op of the same name, unless `_SPECIAL_CASES` says otherwise.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import cast
-
-import numpy as np
 
 from loader_client import ops
 from loader_client.ops import Normalize, Op
 from loader_client.ops._base import BY_NAME
-from loader_client.recipes.conversion import Conversion, NotNative, Theirs, require_known_version
+from loader_client.recipes.conversion import Conversion, NotNative, Theirs
 
-# Those that release 1 did not convert. It took the others from any version.
-_BY_VERSION = frozenset(
-    ("RandomSolarize", "RandomPosterize", "RandomInvert", "RandomEqualize", "RandomAutocontrast")
-    + ("RandomAdjustSharpness", "AutoAugment", "ImageClassification", "RandomIoUCrop")
-    + ("RandomZoomOut", "ScaleJitter", "RandomShortestSize", "RandomPhotometricDistort")
-    + ("SanitizeBoundingBoxes",)
-)
+# The library and the class of an image in each form.
+_TYPES = {"pil": "PIL.Image", "tensor": "torch.Tensor", "tv_image": "torchvision.Image"}
 
 
 class _Unscaled(Op):
@@ -29,8 +22,6 @@ class _Unscaled(Op):
 
 def to_ops(item: object, conversion: Conversion) -> tuple[Op, ...]:
     name = type(item).__name__
-    if name in _BY_VERSION:
-        require_known_version("torchvision")
     if name not in _SPECIAL_CASES and name not in BY_NAME:
         raise NotNative("there is no op for it")
     return _SPECIAL_CASES.get(name, _same_name)(item, conversion)
@@ -45,52 +36,40 @@ def keep_range(chain: tuple[Op, ...]) -> tuple[Op, ...]:
 
 
 def _same_name(item: object, conversion: Conversion, **overrides: object) -> tuple[Op, ...]:
-    target = BY_NAME[type(item).__name__]
-    parameters = inspect.signature(target).parameters
-    given = {name: getattr(item, name) for name in parameters if hasattr(item, name)} | overrides
-    mode = given.get("interpolation")
-    # Where our default is None, torchvision's is nearest, which cannot be told from no choice.
-    if getattr(mode, "value", mode) == "nearest" and parameters["interpolation"].default is None:
-        given["interpolation"] = None
-    if given.get("antialias", False) is None:
-        given["antialias"] = True
+    """Every argument of their class must be one of our op's, and be found as an attribute."""
+    target, names = BY_NAME[type(item).__name__], inspect.signature(type(item)).parameters
+    if unknown := names.keys() - inspect.signature(target).parameters.keys():
+        raise NotNative(f"its op has no argument {min(unknown)}")
+    given = {name: getattr(item, name) for name in names.keys() - overrides.keys()} | overrides
+    if "antialias" in given:  # Pillow always filters.
+        given["antialias"] = conversion.form == "pil" or bool(given["antialias"])
     if "fill" in given:
         given["fill"] = _fill(given["fill"], conversion)
     return (target(**given),)
 
 
 def _fill(fill: object, conversion: Conversion) -> object:
-    if (normalize := conversion.normalized) is not None:
-        by_key = _by_key(fill) if isinstance(fill, Mapping) else {"image": fill, "mask": fill}
-        of_mask = {"mask": by_key["mask"]} if isinstance(by_key["mask"], int) else {}
-        values = np.multiply(cast(Theirs, by_key["image"]) or 0, normalize.std) + normalize.mean
-        levels = np.rint(values * 255 / normalize.scale).astype(int).tolist()
-        return {"image": levels if len(levels) > 1 else levels[0], **of_mask}
-    if not isinstance(fill, Mapping):
-        return _grey_levels(fill, conversion)
-    return {
-        key: value if key == "mask" else _grey_levels(value, conversion)
-        for key, value in _by_key(fill).items()
-        if value is not None
-    }
+    types = [_TYPES[conversion.form]]
+    if conversion.form == "pil" and not conversion.is_surely_pil:  # The fill's keys tell, then.
+        types.append(_TYPES["tv_image"])
+    image, mask = _by_type(fill, *types), _by_type(fill, "torchvision.Mask")
+    if image is not None and conversion.white != 255:
+        is_colour = isinstance(image, list | tuple)
+        image = [round(level * 255) for level in image] if is_colour else round(image * 255)
+    mask = mask[0] if isinstance(mask, list | tuple) and len(mask) == 1 else mask
+    if image == mask or not isinstance(fill, Mapping) and isinstance(mask, list | tuple):
+        return image
+    by_key = {"image": image, "mask": int(mask) if isinstance(mask, float) else mask}
+    return {key: value for key, value in by_key.items() if value is not None}
 
 
-def _grey_levels(colour: Theirs, conversion: Conversion) -> object:
-    if colour is None or conversion.white == 255:
-        return colour
-    if isinstance(colour, list | tuple):
-        return [round(level * 255) for level in colour]
-    return round(colour * 255)
-
-
-def _by_key(by_type: Mapping[object, object]) -> dict[str, object]:
-    """torchvision's `{tv_tensors.Mask: 255, "others": 0}`, by our batch keys."""
-    named = {getattr(kind, "__name__", kind): value for kind, value in by_type.items()}
-    others = named.get("others")
-    return {
-        "image": named.get("Image", named.get("Tensor", others)),
-        "mask": named.get("Mask", others),
-    }
+def _by_type(value: object, *names: str) -> Theirs:
+    """Return what v2 takes from `{tv_tensors.Mask: 255, "others": 0}` for the first such type."""
+    if not isinstance(value, Mapping):
+        return value
+    types = (kind for kind in value if isinstance(kind, type))
+    named = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}": value[kind] for kind in types}
+    return next((named[name] for name in names if name in named), value.get("others"))
 
 
 def _implied(item: object, conversion: Conversion) -> tuple[Op, ...]:
@@ -120,8 +99,7 @@ def _to_pil(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
 
 def to_floats(item: object, conversion: Conversion) -> tuple[Op, ...]:
     dtype: object = getattr(item, "dtype", "torch.float32")
-    if isinstance(dtype, Mapping):
-        dtype = _by_key(dtype)["image"]
+    dtype = _by_type(dtype, _TYPES["tv_image" if conversion.form == "pil" else conversion.form])
     if dtype is None or str(dtype) == "torch.uint8":
         if dtype is not None and conversion.white == 1 and getattr(item, "scale", True):
             conversion.floats, conversion.white = False, 255.0
@@ -161,15 +139,22 @@ def _auto_augment(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     fresh = vars(type(item)(item.policy))
     if any(vars(item).get(name) != fresh.get(name) for name in ("policies", "_policies")):
         raise NotNative("its policy was changed")
-    return _on_levels(item, conversion)
+    return _same_name(item, conversion)
+
+
+def _branch(transforms: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    chain = conversion.convert(transforms, after := copy.copy(conversion))
+    if after != conversion:
+        raise NotNative("it changes the image's type by chance")
+    return chain
 
 
 def _random_apply(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return _same_name(item, conversion, transforms=conversion.convert(item.transforms, conversion))
+    return _same_name(item, conversion, transforms=_branch(item.transforms, conversion))
 
 
 def _random_choice(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    choices = [conversion.convert(each, conversion) for each in item.transforms]
+    choices = [_branch(each, conversion) for each in item.transforms]
     return _same_name(item, conversion, transforms=choices)
 
 
@@ -205,6 +190,10 @@ def _random_erasing(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     return _same_name(item, conversion, value=values)
 
 
+def _sanitize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
+    return _same_name(item, conversion, labels_getter="default")
+
+
 def _mix(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     getter = item._labels_getter.__name__
     is_default = "default_heuristic" in getter
@@ -215,6 +204,7 @@ _SPECIAL_CASES: dict[str, Callable[[object, Conversion], tuple[Op, ...]]] = {
     "Identity": _implied,
     "ClampBoundingBoxes": _implied,
     "ConvertBoundingBoxFormat": _box_format,
+    "SanitizeBoundingBoxes": _sanitize,
     "RandomIoUCrop": _iou_crop,
     "PILToTensor": to_tensor,
     "RGB": _to_rgb,

@@ -1,12 +1,21 @@
 """Open the containers in what users pass as `transform`, and find the ops for each transform."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 
-from loader_client.ops import Grayscale, Op, Python
+from loader_client.ops import Grayscale, Normalize, Op, Python
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.recipes import from_timm, from_torchvision
-from loader_client.recipes.conversion import Conversion, NotNative, Theirs, is_altered, library_of
+from loader_client.recipes import exactness, from_timm, from_torchvision
+from loader_client.recipes.conversion import (
+    Conversion,
+    NotNative,
+    Theirs,
+    is_altered,
+    library_of,
+    require_known_version,
+)
 
+_MAY_CONVERT = ("ToTensor", "PILToTensor", "ToImage", "ToPILImage", "ImageClassification", "Lambda")
 _CONVERTERS = {"torchvision.transforms": from_torchvision.to_ops, "timm.data": from_timm.to_ops}
 
 
@@ -32,6 +41,23 @@ def flattened(item: Theirs) -> Iterator[object]:
         )
 
 
+def _parts(item: object) -> Iterator[object]:
+    yield item
+    for each in getattr(item, "transforms", ()) if library_of(item) == "torchvision" else ():
+        yield from _parts(each)
+
+
+def first_conversion(items: Sequence[object]) -> Conversion:
+    """A recipe is given a PIL image, unless it could work only on a tensor."""
+    for item in (part for each in items for part in _parts(each)):
+        if is_plain(item, "torchvision", "ToDtype", "ConvertImageDtype", "Normalize"):
+            return Conversion(to_ops, "tv_image")
+        is_known = library_of(item) == "torchvision" and not is_altered(item)
+        if not is_known or type(item).__name__ in _MAY_CONVERT:
+            return Conversion(to_ops, is_surely_pil=not isinstance(item, Op))
+    return Conversion(to_ops)
+
+
 def to_ops(transform: object, conversion: Conversion) -> tuple[Op, ...]:
     """Raises NotNative."""
     chain = []
@@ -40,6 +66,8 @@ def to_ops(transform: object, conversion: Conversion) -> tuple[Op, ...]:
             chain.append(op)
             if isinstance(op, Grayscale):
                 conversion.channels = op.num_output_channels
+            elif isinstance(op, Normalize):
+                conversion.normalized = op
     return tuple(chain)
 
 
@@ -60,8 +88,11 @@ def _of_one(item: object, conversion: Conversion) -> tuple[Op, ...]:
         )
     if is_altered(item):
         raise NotNative("it has a hook or a method of its own")
+    require_known_version(library_of(item))
+    before, is_v2 = copy.copy(conversion), ".v2." in type(item).__module__
     try:
-        return _CONVERTERS[name](item, conversion)
+        made = _CONVERTERS[name](item, conversion)
+        return tuple(exactness.as_library(op, before, is_v2) for op in made)
     except LoaderError as error:
         if type(item).__name__ in ("MixUp", "CutMix"):  # They cannot run on one sample.
             raise

@@ -1,4 +1,4 @@
-"""Each colour op as steps on the canvas, and the policies that also move the frame."""
+"""Each colour op as steps on the canvas."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ import numpy as np
 from loader_client import ops
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import blur, colour
-from loader_server.pipeline.operations import geometry
-from loader_server.pipeline.plan import CanvasStep, Outputs
+from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Number, Planner, between
 
 _JITTERS = {
@@ -18,16 +17,8 @@ _JITTERS = {
     "saturation": colour.SATURATION,
     "hue": colour.HUE,
 }
+_WAYS = {"floats": colour.ROUNDED, "cut_grey": colour.OF_TENSORS}
 _CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3)))) @ (1, 3, 9)
-# A policy's choices in torchvision's order. The first six leave the colours alone.
-_SHEAR_X, _SHEAR_Y, _SHIFT_X, _SHIFT_Y, _ROTATE = range(1, 6)
-_POLICY_CHANGES = np.array(
-    [
-        *[colour.NOTHING] * 6,
-        *(colour.BRIGHTNESS, colour.SATURATION, colour.CONTRAST, colour.SHARPNESS),
-        *(colour.POSTERIZE, colour.SOLARIZE, colour.AUTOCONTRAST, colour.EQUALIZE),
-    ]
-)
 # The ops that make one change with a probability, and the argument that has its amount.
 SOMETIMES: dict[type[ops.Op], tuple[int, str]] = {
     ops.RandomSolarize: (colour.SOLARIZE, "threshold"),
@@ -77,13 +68,10 @@ class Blur:
             blur.blur(canvas, sigma, min(width // 2, reach), min(height // 2, reach))
 
 
-# The steps that go by their canvas alone, whatever the size of the output.
-OF_ANY_SIZE = (Adjust, AdjustTargets, Blur)
-
-
-def is_pixelwise(step: CanvasStep) -> bool:
+def is_pixelwise(step: object) -> bool:
     """Whether it gives the same on a part of a canvas."""
-    return isinstance(step, Adjust) and not np.isin(step.changes, colour.OF_SEVERAL_PIXELS).any()
+    changes = step.changes % colour.ROUNDED if isinstance(step, Adjust) else None
+    return changes is not None and not np.isin(changes, colour.OF_SEVERAL_PIXELS).any()
 
 
 def adjust(
@@ -91,29 +79,37 @@ def adjust(
 ) -> None:
     """Adjustments in a row become one step, which is one call for each sample."""
     rows = np.atleast_2d(active * changes)
-    step = Adjust(rows, np.zeros(rows.shape) + amounts)
-    if plan.canvas_steps and isinstance(last := plan.canvas_steps[-1], Adjust):
-        plan.canvas_steps[-1] = Adjust(
+    step, steps = Adjust(rows, np.zeros(rows.shape) + amounts), plan.canvas_steps
+    last = steps[-1] if len(steps) > plan.pass_start else None
+    if isinstance(last, Adjust):
+        step = Adjust(
             np.concatenate([last.changes, step.changes]),
             np.concatenate([last.amounts, step.amounts]),
         )
-    else:
-        plan.canvas_steps.append(step)
+    plan.colour(rows.max(axis=0) > 0, step, replaces_last=isinstance(last, Adjust))
 
 
 def _adjust_targets(plan: Planner, change: int) -> None:
-    """These come before all other steps, so that a plugin sees a target as it will be served."""
-    earlier = sum(isinstance(step, AdjustTargets) for step in plan.canvas_steps)
-    plan.canvas_steps.insert(earlier, AdjustTargets(change))
+    """These come first on their canvas, so that a plugin sees a target as it will be served."""
+    earlier = sum(isinstance(each, AdjustTargets) for each in plan.canvas_steps[plan.pass_start :])
+    plan.canvas_steps.insert(plan.pass_start + earlier, AdjustTargets(change))
+
+
+def _jitter(op: ops.Op, name: str, uniform: np.ndarray) -> tuple[int, np.ndarray]:
+    """Return one of the four changes with its amounts, as the op's library would make it."""
+    change, amounts = _JITTERS[name], between(uniform, getattr(op, name))
+    if change == colour.HUE:
+        return change, np.trunc(amounts * 255) / 255 if op._quirk == "whole_hues" else amounts
+    return change + _WAYS.get(op._quirk, 0), amounts
 
 
 def color_jitter(op: ops.ColorJitter, plan: Planner, active: np.ndarray) -> None:
     uniform = plan.uniform(8)
     changes, amounts = np.zeros(4, np.int64), np.zeros((4, plan.count))
-    for row, (name, change) in enumerate(_JITTERS.items()):
+    for row, name in enumerate(_JITTERS):
         interval = getattr(op, name)
         if interval and interval != ((0, 0) if name == "hue" else (1, 1)):
-            changes[row], amounts[row] = change, between(uniform[row], interval)
+            changes[row], amounts[row] = _jitter(op, name, uniform[row])
     order = uniform[4:].argsort(axis=0)
     adjust(plan, active, changes[order], amounts[order, np.arange(plan.count)])
 
@@ -123,13 +119,11 @@ def photometric_distort(
 ) -> None:
     uniform = plan.uniform(11)
     is_made, is_early = active & (uniform[:5] < op.p), uniform[5] < 0.5
-    amounts = {
-        name: between(uniform[6 + row], getattr(op, name)) for row, name in enumerate(_JITTERS)
-    }
+    jitters = {name: _jitter(op, name, uniform[6 + row]) for row, name in enumerate(_JITTERS)}
     made = dict(zip(_JITTERS, is_made, strict=False))
     in_order = [("brightness", True), ("contrast", is_early), ("saturation", True), ("hue", True)]
     for name, is_due in (*in_order, ("contrast", ~is_early)):
-        adjust(plan, made[name] & is_due, _JITTERS[name], amounts[name])
+        adjust(plan, made[name] & is_due, *jitters[name])
     orders = _CHANNEL_ORDERS[(uniform[10] * len(_CHANNEL_ORDERS)).astype(np.int64)]
     adjust(plan, is_made[4], colour.PERMUTE, orders)
 
@@ -140,14 +134,14 @@ def random_hsv(op: ops.RandomHSV, plan: Planner, active: np.ndarray) -> None:
 
 
 def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
-    adjust(plan, active, colour.GREY)
+    adjust(plan, active, colour.GREY + _WAYS.get(op._quirk, 0))
     if active is plan.everyone:
         _adjust_targets(plan, colour.GREY)
         plan.channels = op.num_output_channels
 
 
 def random_grayscale(op: ops.RandomGrayscale, plan: Planner, active: np.ndarray) -> None:
-    adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY)
+    adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY + _WAYS.get(op._quirk, 0))
 
 
 def sometimes(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
@@ -161,45 +155,4 @@ def to_bgr(op: ops.ToBGR, plan: Planner, active: np.ndarray) -> None:
 
 
 def gaussian_blur(op: ops.GaussianBlur, plan: Planner, active: np.ndarray) -> None:
-    plan.canvas_steps.append(Blur(active, between(plan.uniform(1)[0], op.sigma), op.kernel_size))
-
-
-def rand_augment(op: ops.RandAugment, plan: Planner, active: np.ndarray) -> None:
-    strength = np.full(plan.count, op.magnitude / (op.num_magnitude_bins - 1))
-    for _ in range(op.num_ops):
-        _policy_step(plan, active, strength, (0.3, plan.sizes * (150 / 331), 30, 0.9, 4))
-
-
-def trivial_augment(op: ops.TrivialAugmentWide, plan: Planner, active: np.ndarray) -> None:
-    strength = np.floor(plan.uniform(1)[0] * op.num_magnitude_bins) / (op.num_magnitude_bins - 1)
-    _policy_step(plan, active, strength, (0.99, np.full((2, 1), 32), 135, 0.99, 6))
-
-
-def _policy_step(
-    plan: Planner,
-    active: np.ndarray,
-    strength: np.ndarray,
-    tops: tuple[float, np.ndarray, float, float, int],
-) -> None:
-    """One random choice. `tops`: the shear, shift, angle, factor and lost bits at full strength."""
-    shear, shift, angle, factor, bits = tops
-    uniform = plan.uniform(2)
-    choice = (uniform[0] * len(_POLICY_CHANGES)).astype(np.int64)
-    signed = np.where(uniform[1] < 0.5, -strength, strength)
-
-    shear_x, shear_y, shift_x, shift_y, rotate = (
-        signed * (choice == each) for each in (_SHEAR_X, _SHEAR_Y, _SHIFT_X, _SHIFT_Y, _ROTATE)
-    )
-    moves = np.trunc(shift_x * shift[0]), np.trunc(shift_y * shift[1])
-    plan.move(active, (1, -shear * shear_x, moves[0], -shear * shear_y, 1, moves[1]))
-    geometry.transform(
-        plan, active & (rotate != 0), geometry.rotation(-angle * rotate), None, (0, 0)
-    )
-
-    changes = _POLICY_CHANGES[choice]
-    amounts = np.where(
-        changes == colour.POSTERIZE, np.rint(8 - strength * bits), 1 + factor * signed
-    )
-    adjust(
-        plan, active, changes, np.where(changes == colour.SOLARIZE, 255 * (1 - strength), amounts)
-    )
+    plan.colour(active, Blur(active, between(plan.uniform(1)[0], op.sigma), op.kernel_size))

@@ -97,4 +97,5 @@ def checked_text(given: object, key: str, where: str) -> str:
 def custom(op: ops.Custom, plan: Planner, active: np.ndarray) -> None:
     seeds, library_seeds = plan.seeds(), plan.uniform(1)[0] * 2.0**32
     channels = plan.channels, plan.final_channels
-    plan.canvas_steps.append(Call(active, op.name, op.params, *channels, seeds, library_seeds))
+    plan.end_geometry()
+    plan.colour(active, Call(active, op.name, op.params, *channels, seeds, library_seeds))

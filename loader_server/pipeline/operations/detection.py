@@ -1,15 +1,12 @@
 """The ops of detectors' recipes as moves of the plan's frames, with torchvision's draws."""
 
-import itertools
-
 import numpy as np
 
 from loader_client import ops
 from loader_client.protocol.fields import PARTNERS
-from loader_server.kernels import boxes, stages
+from loader_server.kernels import boxes
 from loader_server.pipeline.boxes import joined
-from loader_server.pipeline.operations import colour
-from loader_server.pipeline.operations.geometry import as_column, pad_sides, window
+from loader_server.pipeline.operations.geometry import as_column, crop, pad_sides, scale
 from loader_server.pipeline.planner import Number, Planner, between
 
 
@@ -27,8 +24,9 @@ def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
     corners = np.where(is_drawn[:, None], meeting - fitted * lies_before, (2 * size - fitted) // 2)
     scales = fitted / originals
     (across, down), (x, y) = scales[..., 0], corners[..., 0]
+    plan.open(active, plan.fills[id(op)])
     plan.move(active, (across, 0, x, 0, down, y), 2 * size[:, 0, 0])
-    plan.fence(active, stages.CONSTANT)
+    plan.fence_window(active)
 
     # Later ops move the sample's own matrix alone, so the partners go into its original's pixels.
     shifts = ((corners[..., 1:] - corners[..., :1]) / scales[..., :1]).reshape(2, -1)
@@ -52,10 +50,10 @@ def _boxes_in_frame(plan: Planner) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _drop(plan: Planner, is_dropped: np.ndarray) -> None:
-    """The fence keeps later ops from bringing their objects back into view."""
+    """Closing the window keeps later ops from bringing their objects back into view."""
     if plan.scene is not None and is_dropped.any():
         has_lost = np.bincount(plan.scene.owners[is_dropped], minlength=plan.count) > 0
-        plan.fence(has_lost, stages.CONSTANT)
+        plan.close(has_lost)
         plan.scene = plan.scene.take(~is_dropped)
 
 
@@ -66,7 +64,7 @@ def iou_crop(op: ops.RandomIoUCrop, plan: Planner, active: np.ndarray) -> None:
     options = np.array(op.sampler_options)
     found = boxes.iou_windows(plan.sizes, corners, starts, seeds, bounds, options, op.trials)
     is_cropped, extent = active & (found[2] > 0), np.maximum(found[2:], 1)
-    window(plan, is_cropped, found[:2], extent, extent)
+    crop(plan, is_cropped, found[:2], extent)
     centres = (corners[:, :2] + corners[:, 2:].astype(np.float64)) / 2 - found[:2].T[owners]
     is_within = ((centres > 0) & (centres < extent.T[owners])).all(axis=1)
     _drop(plan, is_cropped[owners] & ~is_within)
@@ -87,35 +85,28 @@ def zoom_out(op: ops.RandomZoomOut, plan: Planner, active: np.ndarray) -> None:
     active = active & (uniform[0] < op.p)
     added = np.floor(plan.sizes * between(uniform[1], op.side_range)) - plan.sizes
     before = np.floor(added * uniform[2:])
-    plan.spare_padding(active)
-    pad_sides(plan, active, (*before, *added - before), "constant")
+    pad_sides(plan, active, (*before, *added - before), plan.fills[id(op)])
 
 
-def _scale(plan: Planner, active: np.ndarray, factor: Number) -> None:
-    window(plan, active, (0, 0), plan.sizes, np.maximum(np.floor(plan.sizes * factor), 1))
+def _scale(op: ops.Op, plan: Planner, active: np.ndarray, factor: Number) -> None:
+    scale(op, plan, active, np.maximum(np.floor(plan.sizes * factor), 1))
 
 
 def scale_jitter(op: ops.ScaleJitter, plan: Planner, active: np.ndarray) -> None:
     fit = (np.array(op.target_size)[:, None] / plan.sizes).min(axis=0)
-    _scale(plan, active, fit * between(plan.uniform(1)[0], op.scale_range))
+    _scale(op, plan, active, fit * between(plan.uniform(1)[0], op.scale_range))
 
 
 def shortest_size(op: ops.RandomShortestSize, plan: Planner, active: np.ndarray) -> None:
     sides = np.take(op.min_size, (plan.uniform(1)[0] * len(op.min_size)).astype(np.int64))
     most = (op.max_size or np.inf) / plan.sizes.max(axis=0)
-    _scale(plan, active, np.minimum(sides / plan.sizes.min(axis=0), most))
+    _scale(op, plan, active, np.minimum(sides / plan.sizes.min(axis=0), most))
 
 
 def pad_to_batch(op: ops.PadToBatch, plan: Planner, active: np.ndarray) -> None:
-    """Its padding is added by `pad_at_last`, so that later ops plan for the sample's own size."""
-    plan.unpadded = plan.sizes
+    def pad() -> None:
+        size = np.ceil(plan.sizes.max(axis=1, keepdims=True) / op.multiple) * op.multiple
+        sides = np.vstack([np.zeros_like(plan.sizes), size - plan.sizes])
+        pad_sides(plan, plan.everyone, sides, plan.fills[id(op)])
 
-
-def pad_at_last(op: ops.PadToBatch, plan: Planner) -> None:
-    steps = plan.canvas_steps
-    first = list(itertools.takewhile(lambda step: isinstance(step, colour.OF_ANY_SIZE), steps))
-    plan.canvas_steps = first
-    plan.spare_padding(plan.everyone)
-    plan.canvas_steps += steps[len(first) :]
-    size = np.ceil(plan.sizes.max(axis=1, keepdims=True) / op.multiple) * op.multiple
-    pad_sides(plan, plan.everyone, (0, 0, *size - plan.sizes), "constant")
+    plan.unpadded, plan.pad_to_batch = plan.sizes, pad

@@ -6,6 +6,9 @@ from loader_client import ops
 from loader_client.ops._timm import TimmCenterCrop, TimmCrop, TimmResize
 from loader_server.fields.points import LABELLED
 from loader_server.kernels import frames, stages
+from loader_server.pipeline import filters
+from loader_server.pipeline.fills import Fills
+from loader_server.pipeline.filters import Sampling
 from loader_server.pipeline.planner import Number, Numbers, Planner, between, tried_rectangles
 
 _MODES = {
@@ -28,66 +31,85 @@ def window(
     plan.move(active, (across, 0, -corner[0] * across, 0, down, -corner[1] * down), size)
 
 
-def _scale_short_side(
-    plan: Planner, active: np.ndarray, side: int | None, most: int | None
+def crop(plan: Planner, active: np.ndarray, corner: Numbers, size: Numbers) -> None:
+    plan.close(active)
+    is_smaller = active & ((plan.sizes[0] != size[0]) | (plan.sizes[1] != size[1]))
+    plan.crop(is_smaller)
+    plan.move(is_smaller, (1, 0, -corner[0], 0, 1, -corner[1]), size)
+
+
+def scale(
+    op: ops.Op, plan: Planner, active: np.ndarray, size: Numbers, sampling: Sampling | None = None
 ) -> None:
+    """Resize the whole frame, with the op's own filter unless `sampling` is given."""
+    own = vars(op)
+    sampling = sampling or filters.of_resize(own["interpolation"], own.get("antialias", True))
+    steps = plan.sizes / np.array(size).reshape(2, -1)
+    active = active & (steps != 1).any(axis=0)
+    # torch's nearest takes the pixel at a new pixel's corner, and not at its centre.
+    nudges = steps / -2 if op._quirk == "corner_masks" else 0.0
+    plan.resize(active, sampling, (steps < 1).any(axis=0), nudges)
+    window(plan, active, (0, 0), plan.sizes, size)
+
+
+def _with_short_side(plan: Planner, side: Number | None, most: int | None = None) -> Numbers:
     short, long = plan.sizes.min(axis=0), plan.sizes.max(axis=0)
-    new_long = np.floor(side * long / short) if side else long * 0 + (most or 0)
-    new_short = side if side else np.floor(new_long * short / long)
-    if side and most:
-        new_short = np.where(new_long > most, np.floor(most * side / new_long), side)
-        new_long = np.minimum(new_long, most)
-    _scale_sides(plan, active, new_short, new_long)
-
-
-def _scale_sides(plan: Planner, active: np.ndarray, short: Number, long: Number) -> None:
-    tall, short = plan.sizes[0] <= plan.sizes[1], np.maximum(short, 1)
-    window(
-        plan, active, (0, 0), plan.sizes, (np.where(tall, short, long), np.where(tall, long, short))
-    )
+    if side is None:
+        new_long = np.full(plan.count, most, float)
+        new_short = np.floor(new_long * short / long)
+    else:
+        new_long = np.floor(side * long / short)
+        new_short = (
+            np.where(new_long > most, np.floor(most * side / new_long), side) if most else side
+        )
+        new_long = np.minimum(new_long, most or np.inf)
+    is_tall, new_short = plan.sizes[0] <= plan.sizes[1], np.maximum(new_short, 1)
+    return np.where(is_tall, new_short, new_long), np.where(is_tall, new_long, new_short)
 
 
 def resize(op: ops.Resize, plan: Planner, active: np.ndarray) -> None:
-    if isinstance(op.size, tuple):
-        window(plan, active, (0, 0), plan.sizes, op.size[::-1])
-    else:
-        _scale_short_side(plan, active, op.size, op.max_size)
+    size = op.size
+    new = size[::-1] if isinstance(size, tuple) else _with_short_side(plan, size, op.max_size)
+    scale(op, plan, active, new)
 
 
 def timm_resize(op: TimmResize, plan: Planner, active: np.ndarray) -> None:
     ratios = plan.sizes / as_column(op.size)
     ratio = ratios.max(axis=0) * op.longest + ratios.min(axis=0) * (1 - op.longest)
-    window(plan, active, (0, 0), plan.sizes, np.maximum(np.rint(plan.sizes / ratio), 1))
+    scale(op, plan, active, np.maximum(np.rint(plan.sizes / ratio), 1))
 
 
 def random_resize(op: ops.RandomResize, plan: Planner, active: np.ndarray) -> None:
     side = np.floor(between(plan.uniform(1)[0], (op.min_size, op.max_size)))
-    _scale_sides(
-        plan, active, side, np.floor(side * plan.sizes.max(axis=0) / plan.sizes.min(axis=0))
-    )
+    scale(op, plan, active, _with_short_side(plan, side))
 
 
-def pad_sides(plan: Planner, active: np.ndarray, sides: Numbers, mode: str) -> None:
-    left, top, right, bottom = sides
-    padded = active & ((left > 0) | (top > 0) | (right > 0) | (bottom > 0))
-    if padded.any():
-        plan.fence(padded, _MODES[mode])
-    size = plan.sizes[0] + left + right, plan.sizes[1] + top + bottom
-    plan.refuse(
-        active & (np.minimum(*size) < 1), lambda _: "the negative padding leaves no pixels."
-    )
-    changed = active & ((left != 0) | (top != 0) | (right != 0) | (bottom != 0))
-    plan.move(changed, (1, 0, left, 0, 1, top), np.maximum(size, 1))
+def pad_sides(
+    plan: Planner, active: np.ndarray, sides: Numbers, fills: Fills, mode: str = "constant"
+) -> None:
+    """`sides` are left, top, right and bottom. A negative one crops, before the others pad."""
+    widths = np.array(sides).reshape(4, -1)
+    plan.close(active)
+    if widths.min() < 0:
+        cropped = np.maximum(-widths, 0)
+        size = plan.sizes - cropped[:2] - cropped[2:]
+        plan.refuse(
+            active & (size < 1).any(axis=0), lambda _: "the negative padding leaves no pixels."
+        )
+        crop(plan, active, cropped[:2], np.maximum(size, 1))
+        widths = np.maximum(widths, 0)
+    if (padded := active & widths.any(axis=0)).any():
+        plan.pad(padded, _MODES[mode], fills)
+        plan.move(padded, (1, 0, widths[0], 0, 1, widths[1]), plan.sizes + widths[:2] + widths[2:])
 
 
 def pad(op: ops.Pad, plan: Planner, active: np.ndarray) -> None:
-    pad_sides(plan, active, op.padding, op.padding_mode)
+    pad_sides(plan, active, op.padding, plan.fills[id(op)], op.padding_mode)
 
 
-def _centre_in(plan: Planner, active: np.ndarray, size: np.ndarray) -> None:
+def _centre_in(op: ops.Op, plan: Planner, active: np.ndarray, size: np.ndarray) -> None:
     lacking = np.maximum(size - plan.sizes, 0)
-    if lacking.any():
-        pad_sides(plan, active, (*lacking // 2, *(lacking + 1) // 2), "constant")
+    pad_sides(plan, active, (*lacking // 2, *(lacking + 1) // 2), plan.fills[id(op)])
 
 
 def as_column(size: tuple[int, int]) -> np.ndarray:
@@ -97,15 +119,15 @@ def as_column(size: tuple[int, int]) -> np.ndarray:
 
 def center_crop(op: ops.CenterCrop | TimmCenterCrop, plan: Planner, active: np.ndarray) -> None:
     size = as_column(op.size)
-    _centre_in(plan, active, size)
-    window(plan, active, np.rint((plan.sizes - size) / 2), size, size)
+    _centre_in(op, plan, active, size)
+    crop(plan, active, np.rint((plan.sizes - size) / 2), size)
 
 
 def letterbox(op: ops.Letterbox, plan: Planner, active: np.ndarray) -> None:
     size = as_column(op.size)
     fitted = np.maximum(np.rint(plan.sizes * (size / plan.sizes).min(axis=0)), 1)
-    window(plan, active, (0, 0), plan.sizes, fitted)
-    _centre_in(plan, active, size)
+    scale(op, plan, active, fitted, plan.default)
+    _centre_in(op, plan, active, size)
 
 
 def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
@@ -114,7 +136,7 @@ def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
     if op.pad_if_needed:
         sides += np.maximum(size - plan.sizes - sides.sum(axis=0), 0)
     if sides.any():
-        pad_sides(plan, active, sides.reshape(4, -1), op.padding_mode)
+        pad_sides(plan, active, sides.reshape(4, -1), plan.fills[id(op)], op.padding_mode)
     plan.refuse(
         active & (plan.sizes < size).any(axis=0),
         lambda sample: (
@@ -122,10 +144,10 @@ def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
             f"{plan.size_text(sample)}. Pass pad_if_needed=True, or resize first."
         ),
     )
-    window(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size, size)
+    crop(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size)
 
 
-def random_resized_crop(
+def _crop_at_random(
     op: ops.RandomResizedCrop | TimmCrop, plan: Planner, active: np.ndarray
 ) -> None:
     tries = tried_rectangles(plan, op.scale, op.ratio)
@@ -137,21 +159,36 @@ def random_resized_crop(
         central = np.minimum(plan.sizes, np.rint([height * op.ratio[1], width / op.ratio[0]]))
         extent = np.where(found, extent, np.maximum(central, 1))
         corner = np.where(found, corner, (plan.sizes - extent) // 2)
-    window(plan, active, corner, extent, op.size[::-1])
+    crop(plan, active, corner, extent)
+
+
+def random_resized_crop(op: ops.RandomResizedCrop, plan: Planner, active: np.ndarray) -> None:
+    _crop_at_random(op, plan, active)
+    scale(op, plan, active, op.size[::-1])
 
 
 def timm_crop(op: TimmCrop, plan: Planner, active: np.ndarray) -> None:
-    random_resized_crop(op, plan, active)
-    plan.is_bilinear = plan.uniform(1)[0] < 0.5
+    _crop_at_random(op, plan, active)
+    is_bilinear = plan.uniform(1)[0] < 0.5
+    for name, chosen in (("bilinear", is_bilinear), ("bicubic", ~is_bilinear)):
+        scale(op, plan, active & chosen, op.size[::-1], filters.of_resize(name))
 
 
-def transform(
-    plan: Planner, active: np.ndarray, linear: Numbers, centre: Numbers | None, shift: Numbers
+def warp(
+    op: ops.Op, plan: Planner, active: np.ndarray, matrix: Numbers, name: str | None = None
 ) -> None:
-    """Apply a 2 x 2 matrix around `centre`, or the frame's own, and then a shift."""
-    a, b, d, e = linear
-    x, y = plan.sizes / 2 if centre is None else centre
-    plan.move(active, (a, b, x + shift[0] - a * x - b * y, d, e, y + shift[1] - d * x - e * y))
+    """Follow with an affine map within the frame. `name` takes the place of the op's filter."""
+    a, b, c, d, e, f = matrix
+    active = active & ((a != 1) | (e != 1) | (np.abs(b) + np.abs(c) + np.abs(d) + np.abs(f) > 0))
+    sampling = filters.of_warp(name or vars(op)["interpolation"] or plan.default.filter)
+    plan.warp(active, sampling, plan.fills[id(op)], is_soft=op._quirk == "soft_edges")
+    plan.move(active, matrix)
+
+
+def about(centre: Numbers, linear: Numbers, shift: Numbers = (0, 0)) -> Numbers:
+    """Return the map that applies a 2 x 2 matrix around `centre`, and then a shift."""
+    (a, b, d, e), (x, y) = linear, centre
+    return a, b, x - a * x - b * y + shift[0], d, e, y - d * x - e * y + shift[1]
 
 
 def rotation(degrees: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -171,17 +208,18 @@ def random_affine(op: ops.RandomAffine, plan: Planner, active: np.ndarray) -> No
         a, d = a - b * slant_y, d - e * slant_y
         b, e = b - a * slant_x, e - d * slant_x
     if op.scale:
-        scale = between(uniform[3], op.scale)
-        a, b, d, e = a * scale, b * scale, d * scale, e * scale
+        zoom = between(uniform[3], op.scale)
+        a, b, d, e = a * zoom, b * zoom, d * zoom, e * zoom
     shift: Numbers = (0, 0)
     if op.translate:
         shift = np.rint((uniform[1:3] * 2 - 1) * plan.sizes * np.array(op.translate)[:, None])
-    transform(plan, active, (a, b, d, e), op.center, shift)
+    warp(op, plan, active, about(op.center or plan.sizes / 2, (a, b, d, e), shift))
 
 
 def random_rotation(op: ops.RandomRotation, plan: Planner, active: np.ndarray) -> None:
     linear = rotation(-between(plan.uniform(1)[0], op.degrees))
-    transform(plan, active, linear, None if op.expand else op.center, (0, 0))
+    centre = plan.sizes / 2 if op.expand or not op.center else op.center
+    warp(op, plan, active, about(centre, linear))
     if op.expand:
         cos, sin = np.abs(linear[0]), np.abs(linear[2])
         reach = (plan.sizes * cos + plan.sizes[::-1] * sin) / 2
@@ -210,7 +248,11 @@ def _has_extent(bounds: np.ndarray) -> np.ndarray:
 
 
 def _crop_to(
-    op: ops.CropToLandmarks | ops.CropToBox, plan: Planner, active: np.ndarray, bounds: np.ndarray
+    op: ops.CropToLandmarks | ops.CropToBox | ops.AlignToLandmarks,
+    plan: Planner,
+    active: np.ndarray,
+    bounds: np.ndarray,
+    scale: float,
 ) -> None:
     """A sample without a subject, or with a single point, takes its box, or else its frame."""
     if not (usable := _has_extent(bounds)).all():
@@ -218,17 +260,21 @@ def _crop_to(
             bounds = np.where(usable, bounds, _box_bounds(plan))
         bounds = np.where(_has_extent(bounds), bounds, [*plan.sizes * 0, *plan.sizes])
     size, spans = as_column(op.size), bounds[2:] - bounds[:2]
-    extent = size * (np.maximum(spans[0] / size[0], spans[1] / size[1]) * op.scale)
+    extent = size * (np.maximum(spans[0] / size[0], spans[1] / size[1]) * scale)
+    plan.open(active, plan.fills[id(op)])
     window(plan, active, (bounds[:2] + bounds[2:] - extent) / 2, extent, size)
 
 
+def _point_bounds(plan: Planner) -> np.ndarray:
+    return frames.bounds(plan.matrices, plan.labels["landmarks"], plan.labels[LABELLED])
+
+
 def crop_to_landmarks(op: ops.CropToLandmarks, plan: Planner, active: np.ndarray) -> None:
-    points, labelled = plan.labels["landmarks"], plan.labels[LABELLED]
-    _crop_to(op, plan, active, frames.bounds(plan.matrices, points, labelled))
+    _crop_to(op, plan, active, _point_bounds(plan), op.scale)
 
 
 def crop_to_box(op: ops.CropToBox, plan: Planner, active: np.ndarray) -> None:
-    _crop_to(op, plan, active, _box_bounds(plan))
+    _crop_to(op, plan, active, _box_bounds(plan), op.scale)
 
 
 def template_of(op: ops.AlignToLandmarks) -> np.ndarray:
@@ -253,6 +299,7 @@ def align_to_landmarks(op: ops.AlignToLandmarks, plan: Planner, active: np.ndarr
     factor = (spokes.conj() * (wanted - centre[:, None])).sum(axis=1) / np.maximum(spread, 1e-6)
     fits, shift = (spread > 1e-6) & (np.abs(factor) > 1e-9), centre - factor * own_centre
     matrix = factor.real, -factor.imag, shift.real, factor.imag, factor.real, shift.imag
+    plan.open(active & fits, plan.fills[id(op)])
     plan.move(active & fits, matrix, op.size[::-1])
     if not fits.all():
-        crop_to_landmarks(ops.CropToLandmarks(op.size), plan, active & ~fits)
+        _crop_to(op, plan, active & ~fits, _point_bounds(plan), ops.CropToLandmarks(1).scale)

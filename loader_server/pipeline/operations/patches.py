@@ -94,7 +94,7 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
     boxes = np.concatenate([corner, corner + extent]).T.astype(np.int64)
     chosen = active & fits.any(axis=0) & (uniform[2] < op.p)
     if not erases_floats(op, plan.is_normalized or bool(plan.float_steps)):
-        plan.canvas_steps.append(EraseLevels(chosen, boxes, np.rint(np.multiply(op.value, 255))))
+        plan.colour(chosen, EraseLevels(chosen, boxes, np.rint(np.multiply(op.value, 255))))
         return
     values = None if op.value == "random" else np.array(op.value, np.float32).reshape(-1, 1, 1)
     is_flat = isinstance(op, TimmFlatErasing)

@@ -1,16 +1,13 @@
-"""Policies whose changes run in their drawn order: `AutoAugment`, and timm's."""
+"""The policies, which draw changes of colour and of geometry and make them in that order."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops._arguments import FILL_KEYS
-from loader_client.ops._rules import own_fill
 from loader_client.ops._timm import TimmPolicy
 from loader_server.kernels import colour
-from loader_server.pipeline.filters import packed_fill
-from loader_server.pipeline.operations import geometry, learned, warps
+from loader_server.pipeline.operations import geometry, learned
 from loader_server.pipeline.operations.colour import adjust
 from loader_server.pipeline.planner import Number, Planner
 
@@ -24,6 +21,14 @@ _ENHANCED = {
     "Contrast": colour.CONTRAST,
     "Sharpness": colour.SHARPNESS,
 }
+# What `RandAugment` and `TrivialAugmentWide` choose from, in torchvision's order.
+_CHOICES = np.array(
+    [
+        *(colour.NOTHING, _SHEAR_X, _SHEAR_Y, _SHIFT_X, _SHIFT_Y, _ROTATE),
+        *(colour.BRIGHTNESS, colour.SATURATION, colour.CONTRAST, colour.SHARPNESS),
+        *(colour.POSTERIZE, colour.SOLARIZE, colour.AUTOCONTRAST, colour.EQUALIZE),
+    ]
+)
 _COMMON: _Table = {
     "AutoContrast": (colour.AUTOCONTRAST, lambda *_: 0),
     "Equalize": (colour.EQUALIZE, lambda *_: 0),
@@ -85,19 +90,67 @@ def _change(
         (change, amount), own = table[name], active & (names == name)
         changes[own] = change
         np.copyto(amounts, amount(strength, signed), where=own)
-    adjust(plan, changes > 0, changes, amounts)
+    plan.close(active)
+    _make(op, plan, changes, amounts, is_bilinear=uniform[1] < 0.5)
 
+
+def _make(
+    op: ops.Op,
+    plan: Planner,
+    changes: np.ndarray,
+    amounts: np.ndarray,
+    is_bilinear: np.ndarray | None = None,
+) -> None:
+    """Make each sample's change. `is_bilinear` picks the filter where timm's op names none."""
+    adjust(plan, changes > 0, changes, amounts)
     slope_x, slope_y, shift_x, shift_y, share_x, share_y, degrees = (
         amounts * (changes == each) for each in range(_SHEAR_X, 0)
     )
-    (a, b, d, e), (x, y) = geometry.rotation(degrees), plan.sizes / 2
-    across = x - a * x - b * y + shift_x + 2 * x * share_x
-    down = y - d * x - e * y + shift_y + 2 * y * share_y
-    either = np.where(uniform[1] < 0.5, "bilinear", "bicubic")
-    filters = np.broadcast_to(op.interpolation or either, plan.count)
-    fills = {key: packed_fill(own_fill(op, key, is_image=True) or 0) for key in FILL_KEYS}
-    back = a, b + slope_x, across, d + slope_y, e, down
-    warps.warp(plan, (changes < 0) & (amounts != 0), back, filters, fills)
+    shift = -shift_x - plan.sizes[0] * share_x, -shift_y - plan.sizes[1] * share_y
+    a, b, c, d, e, f = geometry.about(plan.sizes / 2, geometry.rotation(-degrees), shift)
+    matrix, moves = (a, b - slope_x, c, d - slope_y, e, f), changes < 0
+    if is_bilinear is None or vars(op)["interpolation"]:
+        geometry.warp(op, plan, moves, matrix)
+    else:
+        geometry.warp(op, plan, moves & is_bilinear, matrix, "bilinear")
+        geometry.warp(op, plan, moves & ~is_bilinear, matrix, "bicubic")
+
+
+def _choose(
+    op: ops.Op,
+    plan: Planner,
+    active: np.ndarray,
+    strength: np.ndarray,
+    tops: tuple[float, np.ndarray, float, float, int],
+) -> None:
+    """Make one change. `tops` are the greatest shear, shift, angle, factor and loss of bits."""
+    shear, shift, angle, factor, bits = tops
+    uniform = plan.uniform(2)
+    changes = active * _CHOICES[(uniform[0] * len(_CHOICES)).astype(np.int64)]
+    signed = np.where(uniform[1] < 0.5, -strength, strength)
+    amounts = 1 + factor * signed
+    for change, amount in (
+        (_SHEAR_X, shear * signed),
+        (_SHEAR_Y, shear * signed),
+        (_SHIFT_X, -np.trunc(shift[0] * signed)),
+        (_SHIFT_Y, -np.trunc(shift[1] * signed)),
+        (_ROTATE, angle * signed),
+        (colour.POSTERIZE, np.rint(8 - strength * bits)),
+        (colour.SOLARIZE, np.round(255 * (1 - strength), 6)),
+    ):
+        np.copyto(amounts, amount, where=changes == change)
+    _make(op, plan, changes, amounts)
+
+
+def rand_augment(op: ops.RandAugment, plan: Planner, active: np.ndarray) -> None:
+    strength = np.full(plan.count, op.magnitude / (op.num_magnitude_bins - 1))
+    for _ in range(op.num_ops):
+        _choose(op, plan, active, strength, (0.3, plan.sizes * (150 / 331), 30, 0.9, 4))
+
+
+def trivial_augment(op: ops.TrivialAugmentWide, plan: Planner, active: np.ndarray) -> None:
+    strength = np.floor(plan.uniform(1)[0] * op.num_magnitude_bins) / (op.num_magnitude_bins - 1)
+    _choose(op, plan, active, strength, (0.99, np.full((2, 1), 32), 135, 0.99, 6))
 
 
 def auto_augment(op: ops.AutoAugment, plan: Planner, active: np.ndarray) -> None:

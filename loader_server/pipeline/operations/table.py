@@ -18,6 +18,7 @@ from loader_server.pipeline.operations import (
     patches,
     policies,
 )
+from loader_server.pipeline.plan import Changes
 from loader_server.pipeline.planner import Planner
 
 
@@ -26,12 +27,14 @@ def follow(chain: Sequence[ops.Op], plan: Planner, active: np.ndarray) -> None:
         OPERATIONS[type(op)](op, plan, active)
 
 
-def follow_all(chain: Sequence[ops.Op], plan: Planner) -> None:
-    """A view's whole chain."""
-    follow(chain, plan, plan.everyone)
-    for op in chain:
-        if isinstance(op, ops.PadToBatch):
-            detection.pad_at_last(op, plan)
+def follow_all(chain: Sequence[ops.Op], plan: Planner, on_sources: int = 0) -> None:
+    """Follow a view's whole chain, whose first `on_sources` ops colour the stored pixels."""
+    follow(chain[:on_sources], plan, plan.everyone)
+    for step in plan.canvas_steps:
+        if isinstance(step, colour.Adjust):
+            plan.colour_sources(Changes(step.changes, step.amounts))
+    follow(chain[on_sources:], plan, plan.everyone)
+    plan.end_geometry()
 
 
 def _random_apply(op: ops.RandomApply, plan: Planner, active: np.ndarray) -> None:
@@ -73,8 +76,8 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.RandomShortestSize: detection.shortest_size,
     ops.PadToBatch: detection.pad_to_batch,
     ops.SanitizeBoundingBoxes: detection.sanitize,
-    ops.RandAugment: colour.rand_augment,
-    ops.TrivialAugmentWide: colour.trivial_augment,
+    ops.RandAugment: policies.rand_augment,
+    ops.TrivialAugmentWide: policies.trivial_augment,
     ops.AutoAugment: policies.auto_augment,
     ops.ColorJitter: colour.color_jitter,
     ops.RandomPhotometricDistort: colour.photometric_distort,

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loader_client.protocol import limits
-from loader_client.protocol.fields import DTYPES, PIXEL_TYPES, TEXT, Field
+from loader_client.protocol.fields import DTYPES, TEXT
 from loader_server.codecs.codec import Buffer
 from loader_server.fields.kind import Arrays
-from loader_server.kernels import emit, resample
 from loader_server.pipeline.arrangement import Size, pixel_type, shape_of
-from loader_server.pipeline.images import scaled_stages
+from loader_server.pipeline.images import UNWATCHED, ImageWriter
 from loader_server.pipeline.pixels import Inputs, as_source
 from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.render import Batch, Renderer, joint_windows
 from loader_server.pipeline.steps.sample import Turn
-from loader_server.pipeline.view import View, ViewWriter
+from loader_server.pipeline.view import View, ViewWriter, write_plane
 from loader_server.store.reader import Rows
 
 # A batch of more is drawn one sample at a time.
@@ -44,10 +43,7 @@ class Starts(Renderer):
         if (sizes == sizes[..., :1]).all() and is_small:
             yield from self._together(self.prepare_plans(plans, rows, labels), turn, progress)
             return
-        is_plain = (
-            not (first.canvas_steps or first.float_steps or first.is_composed)
-            and first.is_bilinear is None
-        )
+        is_plain = not (first.canvas_steps or first.float_steps) and first.layers is None
         if len(plans) == 1 and is_plain and sizes.max() * self._largest_scale <= limits.OUTPUT_SIDE:
             yield from self._ragged(first, rows, labels, turn, progress)
             return
@@ -83,7 +79,7 @@ class Starts(Renderer):
         """One view without steps: planned once, where a batch for each sample would be slow."""
         (program,), count, name_of = self.programs, len(rows.indices), self._namer(rows)
         view = self._view(program, plan, (0, 0), name_of)
-        windows = joint_windows([view], count)
+        windows = joint_windows([view])
         inputs = self.pixels.choose(rows, windows, self._pixel_fields, self._may_approximate)
         self.pixels.verify(inputs)
         turn.notices += inputs.notices
@@ -94,26 +90,32 @@ class Starts(Renderer):
         outputs = Outputs(work, work, texts, view.size, program.level_terms, name_of)
         ViewWriter(self.spec, view, [], outputs).write_labels(self._labels, labels, self._mirror)
         wanted = [field for field in program.written if self.spec.wants(field.name)]
+        writers = [
+            ImageWriter(
+                field, self.spec, program, plan, np.zeros(count, np.int64), np.dtype(np.uint8)
+            )
+            for field in self._images
+        ]
         for at, (width, height) in enumerate(plan.sizes.T.astype(int).tolist()):
             progress[0], size = at, (width, height)
             own: dict[str, Any] = {key: strings[at] for key, strings in texts.items()}
             own |= {key: array[at, ...] for key, array in work.items()}
-            for field in self._images:
-                own[field.name] = self._image(field, view, inputs, at, size)
+            for writer in writers:
+                own[writer.field.name] = self._image(writer, view, inputs, at, size)
             for field, kind in self._planes:
                 own[field.name] = np.empty(shape_of(field, self.spec, program, size), field.dtype)
                 plane = self.pixels.decode(inputs, field, at).pixels
-                kind.write(
-                    field, plane, view.stages[at], program.fills[field.name], own[field.name]
-                )
+                write_plane(view, field, kind, plane, at, own[field.name])
             self.store.check_unchanged(rows)
             yield [Started({field.name: own[field.name] for field in wanted}, size)]
 
-    def _image(self, field: Field, view: View, inputs: Inputs, at: int, size: Size) -> np.ndarray:
-        program, one = view.program, slice(at, at + 1)
+    def _image(
+        self, writer: ImageWriter, view: View, inputs: Inputs, at: int, size: Size
+    ) -> np.ndarray:
+        program, field = view.program, writer.field
         shape, dtype = shape_of(field, self.spec, program, size), pixel_type(self.spec, program)
-        sources = self.pixels.sources(inputs.blobs[field.name][one], field)
-        if not sources["address"][0]:
+        sources = self.pixels.sources(inputs.blobs[field.name], field)
+        if not sources["address"][at]:
             decoded = self.pixels.decode(inputs, field, at)
             # With no op but the hand-over, a whole decoded file is the result.
             is_whole = decoded.pixels.shape == shape and decoded.placement == (1, 1, 0, 0)
@@ -124,11 +126,8 @@ class Starts(Renderer):
                 and self.spec.channels_last
             ):
                 return decoded.pixels
-            sources[0] = as_source(decoded)
-        out, sides = np.empty(shape, dtype), (size[0] * field.scale, size[1] * field.scale)
-        form = program.channels, PIXEL_TYPES.index(dtype), self.spec.channels_last
-        targets = np.array([(out.ctypes.data, *sides, *form, program.level_terms)], emit.TARGET)
-        stages = scaled_stages(field, view.plan.layers, view.stages)[one]
-        fill, unwatched = program.fills[field.name], np.zeros(1, np.int64)
-        resample.draw(sources, stages, targets, 0, 1, 0, fill, *program.sampling, unwatched)
+            sources[at] = as_source(decoded)
+        out = np.empty(shape, dtype)
+        writer.targets["address"][at] = out.ctypes.data
+        writer.draw(sources, at, at + 1, UNWATCHED)
         return out

@@ -189,16 +189,18 @@ def test_a_bad_op_says_what_is_wrong(make, words):
 
 @pytest.mark.parametrize("module", [v1, v2])
 def test_a_compose_becomes_the_same_ops(module):
+    nearest = v1.InterpolationMode.NEAREST
+
     def recipe(kit, floats):
         return [
             kit.RandomCrop(32, padding=(1, 2, 3, 4), padding_mode="reflect"),
             kit.Resize(40),
             kit.RandomResizedCrop(24, scale=(0.5, 1)),
-            kit.RandomAffine(10, shear=5, fill=7),
+            kit.RandomAffine(10, shear=5, interpolation=nearest, fill=7),
             kit.RandomChoice(
-                [kit.RandomRotation(5, fill=7), kit.RandomHorizontalFlip()], [0.5, 0.5]
+                [kit.RandomRotation(5, nearest, fill=7), kit.RandomHorizontalFlip()], [0.5, 0.5]
             ),
-            kit.TrivialAugmentWide(),
+            kit.TrivialAugmentWide(interpolation=nearest),
             kit.RandomApply([kit.ColorJitter(0.4, hue=0.1), kit.GaussianBlur(3)], p=0.8),
             *floats,
             kit.Normalize([0.5] * 3, [0.2] * 3),
@@ -220,7 +222,7 @@ def test_unscaled_floats_and_fills_by_type_keep_their_meaning():
     assert as_ops(v2.Pad(1, {tv_tensors.Mask: 255, "others": 3})) == (
         ops.Pad(1, {"image": 3, "mask": 255}),
     )
-    assert as_ops([v1.ToTensor(), v1.Pad(1, fill=1)]) == (ops.Pad(1, 255),)
+    assert as_ops([v1.ToTensor(), v1.Pad(1, fill=1)]) == (ops.Pad(1, {"image": 255, "mask": 1}),)
 
 
 def test_unscaled_floats_mean_the_same_alone_and_in_a_nested_compose():
