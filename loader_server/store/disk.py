@@ -15,7 +15,7 @@ def require_room(folder: Path, size: float, by_encoding: Mapping[str, float] | N
     """Say what will be written, or refuse it. `by_encoding` has what other encodings would take."""
     total, _, free = shutil.disk_usage(folder)
     if size <= free * _MARGIN or not total:  # Some network file systems report no size.
-        say(f"This needs about {megabytes(size)} of disk.")
+        say(f"This needs about {megabytes(max(size, 1 << 20))} of disk.")
         return
     others = "".join(
         f" --encoding {name} would need about {megabytes(own)}."

@@ -123,7 +123,8 @@ def claim(folder: Path) -> None:
             (folder / layout.MARKER).touch()
     except OSError as error:
         raise LoaderError(
-            f"No store can be made in {printable(folder)}: {error.strerror}. Pass another --store."
+            f"No store can be made in {printable(folder)}: {error.strerror}. Pass another --store, "
+            "or set XDG_CACHE_HOME to move the cache."
         ) from None
 
 

@@ -15,7 +15,7 @@ from tests.support import data, servers
 from tests.support.servers import COMMAND, until
 
 MIB = 1 << 20
-NO_BLAME = ("Traceback", "Replace it", "damaged", "disk", "--bind")
+NO_BLAME = ("Traceback", "Replace it", "damaged", "disk has", "--bind")
 
 
 def under(limit, value):
