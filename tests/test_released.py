@@ -21,7 +21,7 @@ def summary(store):
     found = []
     for chain in ([ops.RandomHorizontalFlip(1)], [ops.CropToLandmarks(8)]):
         batch = data.render(store, chain, dtype="uint8")
-        del batch["notices"]
+        del batch["notices"], batch["drift"]
         found.append(
             {
                 key: (each.mean(axis=3) if each.ndim == 4 else each).tolist()
