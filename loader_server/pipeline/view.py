@@ -10,7 +10,7 @@ from loader_server.fields.kind import Arrays, LabelKind, PlaneKind
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX
 from loader_server.kernels import frames, planes
 from loader_server.pipeline import workspace
-from loader_server.pipeline.arrangement import Room, Size
+from loader_server.pipeline.arrangement import Room, Size, pixel_type
 from loader_server.pipeline.boxes import Placed
 from loader_server.pipeline.composition import Composer, Composition
 from loader_server.pipeline.images import ImageWriter
@@ -19,6 +19,8 @@ from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
+
+_SMALL = 128 * 128
 
 
 class View(NamedTuple):
@@ -62,7 +64,12 @@ class ViewWriter:
         self, spec: Spec, view: View, images: list[Field], outputs: Outputs, number: int = 0
     ) -> None:
         self._spec, self._view, self._outputs, plan = spec, view, outputs, view.plan
-        self.is_direct = not plan.canvas_steps and view.composition is None
+        # Rows of floats that fill no whole cache lines are written sooner from a canvas.
+        width, height = view.size
+        is_ragged = (
+            width % 16 and width * height > _SMALL and pixel_type(spec, view.program) == "float32"
+        )
+        self.is_direct = not (plan.canvas_steps or view.composition or is_ragged)
         self._writers: dict[str, ImageWriter] = {}
         for field in images:
             if (out := outputs.work.get(field.name)) is not None:
