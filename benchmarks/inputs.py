@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import json
 import os
 import platform
@@ -37,7 +36,6 @@ OPS = {
     "bicubic": [ops.RandomResizedCrop(224, interpolation="bicubic"), _FLIP, _NORMALIZE],
     "recipe": [*_CROP, ops.TrivialAugmentWide(), _NORMALIZE, ops.RandomErasing(), ops.MixUp()],
 }
-RELEASE_1 = "c16d0f0"
 COMMAND = [sys.executable, "-m", "loader_server"]
 
 
@@ -85,30 +83,12 @@ class Inputs:
         file.write_text("\n".join(lines))
         return file
 
-    def store(self, kind: str, *flags: str, release: Path | None = None) -> Path:
-        name = " ".join([kind, *flags, *["by release 1"] * bool(release)])
+    def store(self, kind: str, *flags: str) -> Path:
+        name = " ".join([kind, *flags])
         folder = self.folder / name.replace(" ", "_")
         folder = folder.with_suffix(".store")
         if not folder.exists():
-            self.build_seconds[name] = build(self.list_of(kind), folder, *flags, release=release)
-        return folder
-
-    @functools.cached_property
-    def release_1(self) -> Path | None:
-        """Its code, from the history, with its kernels compiled. None without a history."""
-        archive = subprocess.run(["git", "archive", RELEASE_1], capture_output=True)
-        if archive.returncode:
-            return None
-        (folder := self.folder / "release-1").mkdir()
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        # Both start as they would from an install: with their bytecode, and their kernels.
-        code = (
-            "import compileall, loader_client, loader_server.pipeline.render\n"
-            "for package in (loader_client, loader_server):\n"
-            "    compileall.compile_dir(package.__path__[0], quiet=1)"
-        )
-        for release in (folder, None):
-            subprocess.run([sys.executable, "-c", code], check=True, **within(release))
+            self.build_seconds[name] = build(self.list_of(kind), folder, *flags)
         return folder
 
     def save(self, name: str, results: dict) -> None:
@@ -121,11 +101,11 @@ class Inputs:
         (self.flags.out / f"{name}.json").write_text(text)
 
 
-def build(file: Path, store: Path, *flags: str, release: Path | None = None) -> float:
+def build(file: Path, store: Path, *flags: str) -> float:
     """Returns the seconds that it took."""
     os.sync()
     began, words = time.perf_counter(), ["build", "--list", file, "--store", store, *flags]
-    subprocess.run([*COMMAND, *words], check=True, **within(release))
+    subprocess.run([*COMMAND, *words], check=True)
     return time.perf_counter() - began
 
 
@@ -143,13 +123,6 @@ def tiny_list(folder: Path, count: int) -> Path:
     lines = (f"n{at // 1000:08}/n_{at % 1000}.ppm {at // 1000}\n" for at in range(count))
     (folder / f"tiny-{count}.txt").write_text("".join(lines))
     return folder / f"tiny-{count}.txt"
-
-
-def within(release: Path | None) -> dict:
-    """Arguments that make a subprocess run the code in this checkout."""
-    if release is None:
-        return {}
-    return {"cwd": release, "env": os.environ | {"PYTHONPATH": f"{release}:{release / 'client'}"}}
 
 
 def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:
@@ -174,7 +147,7 @@ def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:
 def prepared(flags: argparse.Namespace) -> Iterator[Inputs]:
     """Also compiles the kernels, and keeps the stores out of the user's cache."""
     subprocess.run([*COMMAND, "compile"], check=True)
-    warnings.filterwarnings("ignore", "The store has|These ops")
+    warnings.filterwarnings("ignore", "These ops")
     with tempfile.TemporaryDirectory(prefix="loader-bench-") as folder:
         os.environ.setdefault("NUMBA_CACHE_DIR", str(paths.cache_home()))
         os.environ["XDG_CACHE_HOME"] = folder

@@ -1,24 +1,26 @@
-"""Recipes as their users write them, for us and for a `DataLoader`, and a model's verdict."""
+"""Recipes as their users write them, for us and for a `DataLoader`."""
 
 import random
-import sys
 
 import timm
-import torch
 from PIL import Image, ImageFilter, ImageOps
 from torchvision import transforms as T
 
-from benchmarks import baselines, inputs
+from benchmarks import baselines
 from benchmarks.inputs import MEAN, STD
-from loader_client import ZmqDataset, ops
+from loader_client import ops
 
 _FLOATS = [T.ToTensor(), T.Normalize(MEAN, STD)]
-_MODEL, _SCORED = "resnet18.a1_in1k", 320
 
 
 def _timm() -> T.Compose:
     options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
     return timm.data.create_transform(224, True, interpolation="bicubic", **options)
+
+
+def _trivial() -> T.Compose:
+    crop = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    return T.Compose([*crop, T.TrivialAugmentWide(), *_FLOATS])
 
 
 def _lambda() -> T.Compose:
@@ -63,7 +65,7 @@ def _dinos_own() -> object:
     return lambda image: [view(image) for view in views]
 
 
-OURS = {"timm": _timm, "dino": _dino, "lambda": _lambda, "opaque": _opaque}
+OURS = {"trivial": _trivial, "timm": _timm, "dino": _dino, "lambda": _lambda, "opaque": _opaque}
 _THEIRS = OURS | {"dino": _dinos_own}
 
 
@@ -74,25 +76,3 @@ class Transformed(baselines.Listed):
 
     def __getitem__(self, index: int) -> tuple:
         return self.transform(Image.open(self.path(index)).convert("RGB")), int(self.rows[index][1])
-
-
-@torch.no_grad()
-def predictions(data: inputs.Inputs) -> list[tuple]:
-    """How often a pretrained model says the same of our batches as of a `DataLoader`'s."""
-    try:
-        model = timm.create_model(_MODEL, pretrained=True).eval()
-    except (OSError, RuntimeError) as error:
-        print(f"{_MODEL} cannot be downloaded, so it is left out: {error}", file=sys.stderr)
-        return []
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    files = Transformed(data.list_of("photos"), transform)
-    some, rows = range(min(len(files), _SCORED)), []
-    theirs = torch.utils.data.DataLoader(files, 32, sampler=some)
-    wanted = torch.cat([model(images).argmax(1) for images, _ in theirs])
-    for encoding, least in (("original", 98), ("blocks", None)):
-        store = data.store("photos", f"--encoding={encoding}")
-        with ZmqDataset(store, transform, batch_size=32, indices=some) as ds:
-            ours = torch.cat([model(batch["image"]).argmax(1) for batch in ds])
-        same = 100 * (ours == wanted).float().mean().item()
-        rows.append((f"The same top-1 of {_MODEL}, from {encoding}, %", same, ">=", least))
-    return rows

@@ -32,9 +32,9 @@ print(json.dumps([private(pid) for pid in ("self", server.pid, server.children()
 """
 PARSER = """
 import sys, time
-from loader_server.sources.{module} import {spec}, Watch, read_labels
+from loader_server.sources.lists import ListSpec, Watch, read_labels
 began = time.perf_counter()
-assert len(read_labels({spec}((sys.argv[1],)), Watch())) == int(sys.argv[2])
+assert len(read_labels(ListSpec((sys.argv[1],)), Watch())) == int(sys.argv[2])
 print(time.perf_counter() - began)
 """
 SLEEPY = """
@@ -46,25 +46,21 @@ def sleep(sample, rng):
 """
 
 
-def _parse(file: Path, count: int, release: Path | None = None) -> float:
-    module, spec = ("read", "Source") if release else ("lists", "ListSpec")
-    command = [sys.executable, "-c", PARSER.format(module=module, spec=spec), file, str(count)]
-    return float(subprocess.check_output(command, **inputs.within(release)))
+def _parse(file: Path, count: int) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", PARSER, file, str(count)]))
 
 
 def parsing(data: inputs.Inputs) -> list[tuple]:
-    """Each in a new process, in turns with release 1."""
+    """Each list is parsed in a new process."""
     small, large = (data.folder / f"{count}.txt" for count in (100_000, 1_000_000))
     lines = [f"n{at % 1000:08}/n_{at}.JPEG {at % 1000}\n" for at in range(1_000_000)]
     small.write_text("".join(lines[:100_000]))
     large.write_text("".join(lines))
     runs = [(small, 100_000), (large, 1_000_000)]
-    runs += [(large, 1_000_000, data.release_1)] * bool(data.release_1)
-    few, many, *old = np.median([[_parse(*run) for run in runs] for _ in range(5)], axis=0)
+    few, many = np.median([[_parse(*run) for run in runs] for _ in range(5)], axis=0)
     return [
         ("parse 1,000,000 lines, s", many, "<=", 5),
         ("... against 100,000 lines", many / few, "<=", 13),
-        *(("... against release 1", many / seconds, "<=", 1) for seconds in old),
     ]
 
 

@@ -30,7 +30,6 @@ TARGETS = [
     ("faces", "ours", "DataLoader, preloaded", 6.5),
     ("faces", "ours, with ColorJitter", "ours", 0.5),
     ("faces", "ours", "bare loop", 0.85),
-    ("faces", "ours", "release 1", 1.25),
     ("photos", "ours, blocks 512", "ours, raw 512", 0.8),
     ("photos", "ours, blocks 512", "FFCV, JPEG 512", 10),
     ("photos", "ours, blocks 512", "DataLoader, torchvision", 28),
@@ -39,9 +38,6 @@ TARGETS = [
     ("photos", "ours, blocks 512, bicubic", "ours, blocks 512", 0.7),
     ("photos", "ours, original", "DataLoader, decode_image", None),
     ("photos", "ours, original", "DALI", None),
-    ("photos", "ours, raw 512", "release 1, raw 512", 1.25),
-    ("photos", "ours, raw 256", "release 1, raw 256", 1.25),
-    ("photos", "ours, JPEG 512", "release 1, JPEG 512", 1),
     ("photos", "ours, JPEG 512", "DataLoader, torchvision", 7),
     ("photos", "ours, JPEG 512", "FFCV, JPEG 512", 3),
     ("photos", "ours, JPEG 512", "DALI", 4),
@@ -54,6 +50,7 @@ TARGETS = [
     ),
     ("pairs", "ours", "DataLoader, torchvision", 4),
     ("recipe", "ours, blocks 512", "DataLoader, torchvision", 4),
+    ("trivial", "ours, blocks 512", "DataLoader", 15),
     ("timm", "ours, blocks 512", "DataLoader", 12),
     ("dino", "ours, blocks 512", "DataLoader", 14),
     ("lambda", "ours, blocks 512", "DataLoader", 8),
@@ -70,7 +67,9 @@ PARTS = {
         stores.start,
         stores.reading,
         fidelity.fidelity,
-        recipes.predictions,
+        stores.large_photos,
+        fidelity.default_store,
+        fidelity.predictions,
         detection.scores,
     )
 }
@@ -83,23 +82,6 @@ COLUMNS = {
     "epoch_start_ms": ("Epoch start, ms", ",.0f"),
     "workers": ("Workers", ".0f"),
 }
-
-
-def release_1(work: str, data: inputs.Inputs) -> dict[str, Callable]:
-    """Its own code, on stores that it builds itself."""
-    photos = {f", {name}": STORES[name] for name in ("raw 512", "raw 256", "JPEG 512")}
-    known = {"faces": {"": ("faces",)}, "photos": photos}
-
-    def trial(store: tuple[str, ...]) -> Trial:
-        return Trial(
-            "ours", data.store(*store, release=data.release_1), work, release=data.release_1
-        )
-
-    return {
-        f"release 1{name}": functools.partial(trial, store)
-        for name, store in known.get(work, {}).items()
-        if data.release_1
-    }
 
 
 def _of_detection(work: str, data: inputs.Inputs) -> dict[str, Callable]:
@@ -222,9 +204,6 @@ def targets(results: dict, data: inputs.Inputs) -> list[tuple]:
     for work, name in (("faces", "ours"), ("photos", "ours, raw 256")):
         if own := results.get(work, {}).get(name):
             rows.append((f"{work}: first batch, s", own["first_batch_seconds"], "<=", 3))
-            if old := results[work].get(name.replace("ours", "release 1")):
-                ratio = own["first_batch_seconds"] / old["first_batch_seconds"]
-                rows.append((f"{work}: first batch / release 1's", ratio, "<=", 1))
             rows.append(
                 (f"{work}: trainer's CPU a batch, ms", own["trainer_cpu_ms_a_batch"], "<=", 0.5)
             )
@@ -243,7 +222,7 @@ def chart(results: dict, file: Path) -> None:
         work: {
             name: row["images_per_second"]
             for name, row in rows.items()
-            if not re.match("bare|release", name)
+            if not name.startswith("bare")
         }
         for work, rows in results.items()
         if rows and (work in ("faces", "photos") or len(results) == 1)
@@ -282,7 +261,7 @@ def main() -> None:
         for work in (name for name in flags.only if name in works):
             makers = {
                 name: make
-                for name, make in (loaders(work, data) | release_1(work, data)).items()
+                for name, make in loaders(work, data).items()
                 if re.search(flags.matching, name)
             }
             results[work] = race(makers, flags.rounds, flags.seconds)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.inputs import BATCH, OPS, within
+from benchmarks.inputs import BATCH, OPS
 from loader_server.machine import usable_cores
 from loader_server.service import registry
 
@@ -20,16 +20,12 @@ from loader_server.service import registry
 class Trial:
     """The parent's side. `kind` is ours, ffcv, dali, or a baseline's dataset."""
 
-    def __init__(
-        self, kind: str, path: Path, *details: object, release: Path | None = None
-    ) -> None:
-        """With `release`, the checkout of another version runs the trial."""
+    def __init__(self, kind: str, path: Path, *details: object) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps([kind, str(path), *details])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            **within(release),
         )
         self._first = json.loads(self._process.stdout.readline())
 
