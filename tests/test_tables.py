@@ -55,5 +55,5 @@ def test_every_op_has_a_line():
 
 
 def test_every_interpolation_has_a_filter_that_the_kernels_can_hold():
-    assert FILTERS.keys() == set(typing.get_args(Interpolation))
+    assert FILTERS.keys() == {*typing.get_args(Interpolation), "affine"}
     assert all(each.pieces.shape[1] <= taps.MOST_PIECES for each in FILTERS.values())

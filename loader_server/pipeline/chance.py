@@ -36,9 +36,15 @@ def _is_random(op: ops.Op) -> bool:
     return False
 
 
+def _picks_pixels(op: ops.Op) -> bool:
+    """Whether it resizes without averaging, so that a shrunk copy would look smoother."""
+    is_nearest = vars(op).get("interpolation") == "nearest" and not op._effect.can_rotate
+    return is_nearest or vars(op).get("antialias") is False
+
+
 def resamples_at_random(chain: Sequence[ops.Op]) -> bool:
-    has_random_frame = False
-    for op in _rules.flatten(chain):
+    flat, has_random_frame = _rules.flatten(chain), False
+    for op in () if any(map(_picks_pixels, flat)) else flat:
         if _is_random(op) or has_random_frame and isinstance(op, _FITTING):
             return True
         has_random_frame |= isinstance(op, _RANDOM_FRAMES)

@@ -51,7 +51,8 @@ class ImageWriter:
         if (changes := plan.of_sources) is not None:
             self._is_coloured = changes.kinds.max(axis=0).tolist()
             self._needs_whole = need_whole(changes).tolist()
-        self._sources = np.zeros(len(addresses), SOURCE)
+        # Apart, since drawing looks ahead to the next sample if that has a source.
+        self._copies, self._canvases = np.zeros((2, len(addresses)), SOURCE)
 
     def _targets_of(self, own: Pass) -> np.ndarray:
         if not self._plan.canvas_steps:
@@ -94,7 +95,7 @@ class ImageWriter:
 
     def _coloured(self, sources: np.ndarray, changes: Changes, at: int) -> np.ndarray:
         """Return sources in which this sample's is a copy with the changes made."""
-        first, own = self._plan.first, self._sources
+        first, own = self._plan.first, self._copies
         own[at : at + 2] = sources[at : at + 2]
         _, width, height, *_ = own.item(at)
         address = _SOURCE.get(width * height * 4).ctypes.data
@@ -110,9 +111,9 @@ class ImageWriter:
         (height, width, _), scale = canvas.shape, self.field.scale
         address = _SOURCE.get(width * height * 3).ctypes.data
         canvases.to_source(address, canvas.ctypes.data, width * height)
-        self._sources[sample] = address, width, height, 3 * width, 0, 0, scale, scale, 0, 0
+        self._canvases[sample] = address, width, height, 3 * width, 0, 0, scale, scale, 0, 0
         canvas = self.canvas(own, sample)
-        self._draw(own, self._sources, sample, sample + 1, canvas.ctypes.data, UNWATCHED)
+        self._draw(own, self._canvases, sample, sample + 1, canvas.ctypes.data, UNWATCHED)
         return canvas
 
     def emit(self, canvas: np.ndarray, sample: int) -> None:

@@ -45,7 +45,12 @@ def _of_program(program: Program) -> Iterator[str]:
         yield "rotated.draw"
     if not _always_rotates(program.chain):
         yield "precise.draw" if program.sampling.arguments[0].shape[1] > 1 else "bilinear.draw"
-        yield from ("taps.fill_table", "resample.filter_axes", "resample.draw_upright")
+        yield from (
+            "taps.fill_table",
+            "resample.filter_axes",
+            "resample.draw_upright",
+            "resample.draw_cut",
+        )
 
 
 def _always_rotates(chain: Sequence[ops.Op]) -> bool:

@@ -15,7 +15,7 @@ from loader_client import ops
 from loader_client.ops._base import from_plain, to_plain
 from loader_client.recipes.convert import as_ops
 from loader_server import build_store
-from loader_server.pipeline import fills
+from loader_server.pipeline import chance, fills
 from tests.support import chains, data, stepping
 from tests.support.statistics import assert_same_distribution, features
 
@@ -237,3 +237,44 @@ def test_a_seed_draws_what_it_drew_in_earlier_releases(tmp_path):
     colours = [[180, 117, 42], [178, 0, 0], [202, 32, 47], [178, 116, 5]]
     assert np.allclose(batch["affine"][:, 0], rows, atol=0.01)
     assert np.allclose(batch["image"][:, :, 32, 32], colours, atol=8)
+
+
+@pytest.mark.parametrize("encoding", ["raw", "blocks", "jpeg", "original"])
+def test_colours_before_geometry_are_changed_on_what_any_store_holds(tmp_path, encoding):
+    file = data.save(tmp_path / "a.jpg", SAMPLES[2]["image"])
+    store = build_store([(file, 0)], tmp_path / "store", encoding=encoding, workers=1)
+    stored = Image.fromarray(data.levels(store, [])[0])
+    for jitter in (v1.ColorJitter(brightness=(1.6, 1.6)), v1.ColorJitter(contrast=(1.6, 1.6))):
+        chain = [jitter, v1.Pad((-70, -50, 9, -11), 200), v1.Resize((31, 37))]
+        got = data.levels(store, as_ops(chain))[0].astype(int)
+        assert np.abs(got - np.asarray(v1.Compose(chain)(stored))).max() <= 3
+
+
+def test_a_larger_target_goes_through_the_same_passes(tmp_path):
+    image = SAMPLES[0]["image"]
+    sample = {"image": image, "target_image": image.repeat(2, 0).repeat(2, 1)}
+    store = build_store([sample], tmp_path, workers=1)
+    chain = [
+        ops.RandomCrop(40),
+        ops.Pad(5, 9),
+        ops.RandomVerticalFlip(),
+        ops.Pad(4, 200),
+        ops.RandomRotation((90, 90)),
+        ops.RandomCrop(50),
+    ]
+    batch = data.render(store, chain, [0] * 6, dtype="uint8")
+    assert np.array_equal(batch["target_image"], batch["image"].repeat(2, 2).repeat(2, 3))
+
+
+def test_only_a_chain_that_averages_at_a_random_scale_or_angle_may_read_a_copy():
+    resize, crop = ops.Resize(9), ops.RandomIoUCrop()
+    for chain in ([ops.RandomResizedCrop(9)], [resize, ops.RandomRotation(5)], [crop, resize]):
+        assert chance.resamples_at_random(chain)
+    for chain in (
+        [resize, ops.RandomCrop(5), ops.RandomHorizontalFlip(), ops.ColorJitter(0.5)],
+        [resize, crop],
+        [ops.RandomAffine((5, 5), (0.1, 0.1))],
+        [ops.RandomResizedCrop(9, interpolation="nearest")],
+        [ops.RandomResizedCrop(9, antialias=False)],
+    ):
+        assert not chance.resamples_at_random(chain)

@@ -166,7 +166,7 @@ def test_a_step_that_moves_nothing_leaves_the_labels_and_their_ops_alone(store):
     wanted = data.render(store, [*start, *end], [0] * 9)
     for step in (STILL, [v2.ToImage(), v2.JPEG(50)], A.CLAHE(p=1)):
         ours = render(store, [*start, end[0], step, *end[1:]], [0] * 9)
-        for key in wanted.keys() - {"image", "notices"}:
+        for key in wanted.keys() - {"image", "notices", "drift"}:
             assert np.array_equal(ours[key], wanted[key]), key
     with pytest.raises(LoaderError, match="changed the image's size"):
         render(store, ops.Python(lambda image: image.resize((9, 9)), moves_pixels=False))

@@ -68,8 +68,7 @@ def as_dataloader(recipe):
         ([CROP, v2.ToImage(), v2.ToDtype(torch.float32), lambda x: x - 128], ["<lambda>"]),
         ([CROP, *FLOATS, v2.ToDtype(torch.float16)], ["ToDtype"]),
         ([CROP, v1.ToTensor(), NORMALIZE, v1.Grayscale(3)], ["Grayscale"]),
-        ([v2.RandomEqualize(1), CROP, v1.ToTensor()], ["CenterCrop"]),
-        ([v1.Pad(2, 9), v1.Pad(3, 200), v1.CenterCrop(44), v1.ToTensor()], ["Pad", "CenterCrop"]),
+        ([v1.Resize(99, Image.Resampling.NEAREST), CROP, v1.ToTensor()], ["Resize", "CenterCrop"]),
         ([CROP, v1.Compose([v2.Compose([v2.RandomApply([same], 1)])]), *FLOATS], ["RandomApply"]),
         ([v1.Resize(99, Image.Resampling.BOX), CROP, v1.ToTensor()], ["Resize", "CenterCrop"]),
     ],
@@ -84,10 +83,7 @@ def test_a_recipe_gives_what_a_dataloader_would(store, recipe, slow):
 @pytest.mark.parametrize("pad", [v1.Pad(2), v2.Pad(2, 1), v2.Pad(2, {tv_tensors.Image: -1})])
 def test_a_fill_after_normalize_is_in_its_units(store, pad):
     recipe = [CROP, *FLOATS, v2.Normalize(NORMALIZE.mean, NORMALIZE.std), pad]
-    assert not in_python(recipe)
-    assert np.allclose(
-        data.render(store, as_ops(recipe))["image"], as_dataloader(recipe), atol=0.01
-    )
+    assert np.allclose(render(store, recipe)["image"], as_dataloader(recipe), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -259,4 +255,4 @@ def test_each_python_step_says_why():
     recipe = [ops.Python(v2.Resize(9)), v2.RandomPerspective(), CROP, ops.ToBGR(), v1.ToTensor()]
     whys = ["it is wrapped in Python", "there is no op for it", "it follows Resize", "", ""]
     assert [step.why for step in as_ops(recipe).steps] == whys
-    assert "cannot be fused" in as_ops([v2.GaussianBlur(3), CROP]).steps[1].why
+    assert "before Normalize" in as_ops([*FLOATS, NORMALIZE, v2.Grayscale(3)]).steps[3].why

@@ -71,7 +71,7 @@ def _first_in_python(pieces: Sequence[_Piece]) -> tuple[int, str] | None:
             _rules.check([op for each in pieces[: at + 1] for op in each.ops])
         except LoaderError as error:
             if not piece.is_ours and not piece.mixes:
-                return at, f"it cannot be fused with the steps before it. {error}".rstrip(".")
+                return at, f"no op can follow the steps before it. {error}".rstrip(".")
             if any(each.why for each in pieces):
                 raise
             break
