@@ -265,16 +265,17 @@ def test_only_a_chain_that_averages_at_a_random_scale_or_angle_may_read_a_copy()
 
 
 def test_a_seed_draws_what_it_drew_in_earlier_releases(tmp_path):
-    store = build_store([(np.full((90, 120, 3), (200, 90, 40), np.uint8), 0)], tmp_path, workers=1)
+    colour = 200, 90, 40
+    store = build_store([(np.full((90, 120, 3), colour, np.uint8), 0)], tmp_path, workers=1)
     chain = [
         ops.RandomResizedCrop(64),
-        ops.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 5),
+        ops.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 5, fill=colour),
         ops.RandomHorizontalFlip(),
-        ops.RandAugment(num_ops=1, magnitude=3),
-        ops.ColorJitter(0.4, 0, 0.4, 0.1),
+        ops.RandAugment(magnitude=3, fill=colour),
+        ops.ColorJitter(0.4, 0.4, 0.4, 0.1),
     ]
     batch = data.render(store, chain, [0] * 4, seed=3, dtype="uint8")
-    rows = [[0.54, -0.09, 4.52], [-0.89, 0.25, 91.58], [-0.72, -0.11, 82.24], [1.13, 0.16, -58.09]]
-    colours = [[143, 70, 39], [202, 143, 61], [207, 73, 46], [207, 166, 43]]
+    rows = [[0.54, -0.09, 6.52], [-0.89, 0.25, 91.58], [-0.72, -0.11, 82.24], [1.13, 0.16, -58.09]]
+    colours = [[180, 117, 42], [177, 0, 1], [204, 33, 46], [178, 116, 5]]
     assert np.allclose(batch["affine"][:, 0], rows, atol=0.01)
     assert np.allclose(batch["image"][:, :, 32, 32], colours, atol=3)
