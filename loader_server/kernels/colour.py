@@ -38,6 +38,8 @@ OF_ALL_PIXELS = (CONTRAST, AUTOCONTRAST, EQUALIZE)
 # nearest level as floats would. With the second its grey is cut, as that of torchvision's tensors.
 ROUNDED, OF_TENSORS = 32, 64
 _QUICK_BELOW = 7.5
+# Pillow's weights add up to one, so that a grey pixel keeps its level.
+_GREY = 19595, 38470, 7471
 _CANVAS = types.uint8[:, :, ::1]
 
 
@@ -73,11 +75,10 @@ def _saturate(rgb: list[Value], factor: Value, half: Value) -> list[Value]:
 
 @routine
 def _grey(code: Code, canvas: Value, count: Value) -> None:
-    """Pillow's weights, which add up to one, so that a grey pixel keeps its level."""
     with code.loop(count * 4, LANES * 4) as at:
         pixels = code.load(canvas + at, I32, LANES)
         red, green, blue = ((pixels >> shift) & 255 for shift in (0, 8, 16))
-        grey = (red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16
+        grey = (red * _GREY[0] + green * _GREY[1] + blue * _GREY[2] + 0x8000) >> 16
         code.store(canvas + at, grey * 0x010101)
 
 
@@ -131,13 +132,24 @@ def _permute(code: Code, canvas: Value, count: Value, order: Value) -> None:
 
 @routine
 def _total_luminance(code: Code, canvas: Value, count: Value) -> Value:
-    total = Variable(code.constant(I32, [0] * LANES))
-    with code.loop(count, LANES) as at:
-        real = code.constant(I32, list(range(LANES))) < (count - at).to(I32)
-        grey = _quick_luminance(code, _halves(code, canvas + at * 4)).view(I32) >> 23
-        total.add(real.choose(grey, 0))
-    lanes = [total.get().lane(lane).to(I64) for lane in range(LANES)]
-    return sum(lanes[1:], lanes[0])
+    """Return the sum of Pillow's greys, in 65,536ths of a level, from the channels' sums."""
+    total = Variable(code.constant(I64, 0))
+    # So many pixels cannot overflow a lane of 16 bits.
+    run, places = 256 * LANES, code.constant(I32, list(range(LANES)))
+    with code.loop(count, run) as start:
+        left = (count - start).at_most(run)
+        sums = [Variable(code.constant(I16, [0] * 2 * LANES)) for _ in range(2)]
+        with code.loop(left, LANES) as at:
+            pixels = code.load(canvas + (start + at) * 4, I32, LANES)
+            words = (places < (left - at).to(I32)).choose(pixels, 0).view(I16)
+            sums[0].add(words & 255)
+            sums[1].add(words >> 8)
+        red_blue, green = (each.get().view(I32) for each in sums)
+        for lanes, weight in zip(
+            (red_blue & 0xFFFF, green & 0xFFFF, red_blue >> 16), _GREY, strict=True
+        ):
+            total.add(lanes.across(Value.__add__).lane(0).to(I64) * weight)
+    return total.get()
 
 
 @part(_CANVAS, types.float64)
@@ -212,7 +224,7 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
         half = 0.5 * ((changes[step, sample] & ROUNDED) > 0)
         less = 0.5 * ((changes[step, sample] & OF_TENSORS) > 0)
         if change in (BRIGHTNESS, CONTRAST):
-            mean = _total_luminance(address, count) / count if change == CONTRAST else 0.0
+            mean = _total_luminance(address, count) / (count << 16) if change == CONTRAST else 0.0
             mean = max(mean - less, 0.0)
             if amount < _QUICK_BELOW:
                 _blend(address, count, amount, mean, half)

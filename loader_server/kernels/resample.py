@@ -10,8 +10,9 @@ import numpy as np
 from numba import types
 
 from loader_server.kernels import bilinear, blocks, cuts, precise, rotated
-from loader_server.kernels.compiler import helper, keep, kernel, part
-from loader_server.kernels.emit import TARGET, TARGET_TYPE, UINT8, drain
+from loader_server.kernels.columns import fill_row
+from loader_server.kernels.compiler import address_of, helper, keep, kernel, part
+from loader_server.kernels.emit import TARGET, TARGET_TYPE, UINT8, copy_bytes, drain
 from loader_server.kernels.records import QUICK_REACH, SLACK, SOURCE
 from loader_server.kernels.sources import AHEAD, SOURCE_TYPE, Ahead, read_window, window
 from loader_server.kernels.stages import (
@@ -71,7 +72,24 @@ def draw_upright(
     columns, lines = np.empty(target["width"]), np.empty(target["height"])
     trace_axis(stages, 0, source["scale_x"], source["shift_x"], columns)
     trace_axis(stages, 1, source["scale_y"], source["shift_y"], lines)
-    filter_axes(source, columns, lines, reach_x, reach_y, pieces, target, canvas, fill, ahead)
+    first, stop, width = 0, len(columns), len(columns)
+    while first < stop - 1 and math.isnan(columns[first]):
+        first += 1
+    while first < stop - 1 and math.isnan(columns[stop - 1]):
+        stop -= 1
+    if not canvas or 4 * (stop - first) > 3 * width:
+        filter_axes(source, columns, lines, reach_x, reach_y, pieces, target, canvas, fill, ahead)
+        return
+    # A column of fill costs as much as any other, so only those between them are drawn.
+    length, narrow = 4 * (stop - first), np.zeros(1, TARGET)
+    narrow[0]["width"], narrow[0]["height"] = stop - first, len(lines)
+    pixels = np.empty(length * len(lines) + SLACK, np.uint8)
+    drawn, columns = address_of(pixels, 1), columns[first:stop]
+    filter_axes(source, columns, lines, reach_x, reach_y, pieces, narrow[0], drawn, fill, ahead)
+    for y in range(len(lines)):
+        fill_row(canvas + 4 * y * width, width, fill)
+        copy_bytes(canvas + 4 * (y * width + first), drawn + y * length, length)
+    keep(pixels), keep(narrow)
 
 
 @helper
