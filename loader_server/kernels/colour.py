@@ -225,7 +225,7 @@ def adjust(canvas: np.ndarray, changes: np.ndarray, amounts: np.ndarray, sample:
         less = 0.5 * ((changes[step, sample] & OF_TENSORS) > 0)
         if change in (BRIGHTNESS, CONTRAST):
             mean = _total_luminance(address, count) / (count << 16) if change == CONTRAST else 0.0
-            mean = max(mean - less, 0.0)
+            mean = max(mean - less, 0.0) if half or less else np.floor(mean + 0.5)
             if amount < _QUICK_BELOW:
                 _blend(address, count, amount, mean, half)
             else:

@@ -90,7 +90,7 @@ def default_of(flat: Sequence[ops.Op]) -> Sampling:
     turn = next((op for op in named if op._effect.can_rotate), None)
     turned = vars(turn)["interpolation"] if turn else None
     if resize is not None:
-        default = of_resize(resize.get("interpolation", "bicubic"), resize.get("antialias", True))
+        default = of_resize(resize.get("interpolation", "bicubic"))
     elif turn and turned == "nearest":
         default = Sampling() if turn._quirk else of_resize("nearest")
     else:

@@ -324,8 +324,12 @@ def _check_reason(own: Pass, name_of: Callable[[int], str]) -> None:
 def _windows(plan: Plan) -> np.ndarray:
     first = plan.first
     windows = frames.needs(first.stages(), first.sizes, first.samplings[0].support)
-    if not first.is_uniform:
-        windows[:, 6] = [each.support for each in first.samplings]
+    samplings = first.samplings[:1] if first.is_uniform else first.samplings
+    if len(samplings) > 1:
+        windows[:, 6] = [each.support for each in samplings]
+    # A filter that does not average reads single pixels, which no shrunk copy has.
+    if any(picks := [each.filter_from == np.inf for each in samplings]):
+        np.minimum(windows[:, 4:6], 1, out=windows[:, 4:6], where=np.array(picks)[:, None])
     if plan.of_sources is not None:
         is_whole = need_whole(plan.of_sources)
         windows[is_whole, :2], windows[is_whole, 2:4] = 0, plan.clips[is_whole, -1, 6:8]

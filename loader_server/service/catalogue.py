@@ -124,6 +124,9 @@ class Catalogue:
             return Column(id=request.id, values=sizes)
         if name not in ("label", "split"):
             raise Malformed("there is no such column")
-        column = store.splits() if name == "split" else None
-        column = store.column(name) if name in store.schema.names else column
+        # A field of the user's own may be called split too.
+        if name == "split":
+            column = store.splits()
+        else:
+            column = store.column(name) if name in store.schema.names else None
         return Column(id=request.id, values=None if column is None else column.tobytes())

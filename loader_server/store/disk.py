@@ -7,14 +7,14 @@ from pathlib import Path
 from loader_client.protocol.errors import printable
 from loader_server.messages import Failure, megabytes, say
 
-# Sizes are estimates, so a build is refused, and a flag advised, only with this much to spare.
+# Sizes are estimates, so a flag is advised only with this much to spare.
 _MARGIN = 1.1
 
 
 def require_room(folder: Path, size: float, by_encoding: Mapping[str, float] | None = None) -> None:
     """Say what will be written, or refuse it. `by_encoding` has what other encodings would take."""
     total, _, free = shutil.disk_usage(folder)
-    if size <= free * _MARGIN or not total:  # Some network file systems report no size.
+    if size <= free or not total:  # Some network file systems report no size.
         say(f"This needs about {megabytes(max(size, 1 << 20))} of disk.")
         return
     others = "".join(

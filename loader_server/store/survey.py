@@ -24,8 +24,8 @@ from loader_server.store.options import Options
 from loader_server.store.tasks import Work
 
 RAW_BUDGET = 8 << 30
-# A few images are enough to tell that a set is far below the budget. Otherwise more are read.
-_FEW, _MANY = 64, 500
+# A few images are enough to tell that a store will be tiny. Otherwise more are read.
+_FEW, _MANY, _TINY = 64, 500, 32 << 20
 # Classifiers train on small outputs. Other sets may crop at any scale, so they keep the full size.
 _CLASS_SIDES, _OTHER_SIDES = (512, 2048), (2048, 0)
 # That of `jpeg` is usual for photos at the default quality.
@@ -118,7 +118,7 @@ def forecast(schema: Schema, work: Work, options: Options, small: Settings) -> F
         return Forecast(total(small, False), total(small), total(_once_large(small)), others)
 
     rough = from_some(_FEW)
-    return from_some(_MANY) if rough.small >= RAW_BUDGET / 8 and len(work) > _FEW else rough
+    return from_some(_MANY) if rough.small >= _TINY and len(work) > _FEW else rough
 
 
 def _files(work: Work, task: int, settings: Settings) -> list[_File]:

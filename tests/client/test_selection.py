@@ -68,6 +68,12 @@ def test_one_split_or_none_needs_no_choice(tmp_path, address):
         assert ds.num_samples == 40
 
 
+def test_a_text_column_called_split_is_no_partition(tmp_path):
+    file, flags = rows(tmp_path, ["trainval", "other"] * 4), [*ONE, "--column", "split=text"]
+    with ZmqDataset(file, server_args=flags, timeout=10) as ds:
+        assert ds.num_samples == 8 and not ds.stats()["reconnects"]
+
+
 @pytest.mark.filterwarnings("ignore:1 sample is skipped")
 def test_numbers_past_a_skipped_row_are_refused_until_the_flag_is_given(tmp_path, serve):
     file = rows(tmp_path, damaged=[3])

@@ -250,18 +250,66 @@ def test_a_larger_target_goes_through_the_same_passes(tmp_path):
     assert np.array_equal(batch["target_image"], batch["image"].repeat(2, 2).repeat(2, 3))
 
 
-def test_only_a_chain_that_averages_at_a_random_scale_or_angle_may_read_a_copy():
-    resize, crop = ops.Resize(9), ops.RandomIoUCrop()
-    for chain in ([ops.RandomResizedCrop(9)], [resize, ops.RandomRotation(5)], [crop, resize]):
+def test_only_a_chain_that_first_resamples_at_random_may_read_a_copy():
+    resize, crop, turn = ops.Resize(9), ops.RandomIoUCrop(), ops.RandomRotation(5)
+    for chain in (
+        [ops.RandomApply([turn]), ops.RandomResizedCrop(9)],
+        [ops.RandomChoice([turn, ops.RandomResize(5, 9)]), resize],
+        [ops.CropToLandmarks(9), ops.RandomApply([turn])],
+        [crop, resize],
+    ):
         assert chance.resamples_at_random(chain)
     for chain in (
         [resize, ops.RandomCrop(5), ops.RandomHorizontalFlip(), ops.ColorJitter(0.5)],
+        [resize, turn],
         [resize, crop],
+        [ops.RandomApply([turn]), resize],
+        [ops.RandomChoice([turn, resize]), ops.RandomResizedCrop(9)],
         [ops.RandomAffine((5, 5), (0.1, 0.1))],
-        [ops.RandomResizedCrop(9, interpolation="nearest")],
-        [ops.RandomResizedCrop(9, antialias=False)],
+        [ops.CropToLandmarks(9)],
     ):
         assert not chance.resamples_at_random(chain)
+
+
+def test_a_filter_that_picks_pixels_gets_no_shrunk_copy(tmp_path):
+    sample = [(np.random.default_rng(0).integers(0, 256, (700, 900, 3), np.uint8), 0)]
+    default = build_store(sample, tmp_path / "default", workers=1)
+    exact = build_store(sample, tmp_path / "exact", encoding="raw", max_side=0, workers=1)
+    for chain in (
+        [ops.RandomAffine(9, scale=(0.2, 0.3))],
+        [ops.RandomResizedCrop(30, interpolation="nearest")],
+        [ops.RandomResizedCrop(30, antialias=False)],
+    ):
+        assert np.array_equal(data.levels(default, chain), data.levels(exact, chain))
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        [v2.ToImage(), v2.RandomErasing(0)],
+        [v1.PILToTensor(), v1.RandomErasing(0, value="random")],
+        [v2.CenterCrop((48, 63)), v2.ToImage(), v2.RandomRotation((90, 90))],
+        [v1.CenterCrop((48, 63)), v1.RandomRotation((90, 90)), v1.ToTensor()],
+        [v1.RandomAffine(0, scale=(0.8, 0.8)), v1.ToTensor()],
+        [v2.ToImage(), v2.ToDtype(torch.float32), v2.RandomInvert(1)],
+        [v2.ToDtype(torch.float32), v1.ToTensor()],
+        [v2.Resize(30, antialias=False), v2.ToDtype(torch.float32, scale=True), v2.ToImage()],
+        [v1.Grayscale(), v1.ToTensor(), v1.Grayscale(3)],
+        [v1.ColorJitter(contrast=(0.5, 0.5)), v1.RandomEqualize(1), v1.PILToTensor()],
+        [v2.ScaleJitter((256, 256), (1, 1)), v2.ToImage()],
+    ],
+    ids=lambda chain: "-".join(type(each).__name__ for each in chain),
+)
+def test_odd_recipes_keep_their_librarys_type_and_values(plain, chain):
+    for index, sample in enumerate(SAMPLES):
+        wanted = v1.Compose(chain)(Image.fromarray(sample["image"])).numpy()
+        if stepping.in_python(chain):
+            got = stepping.render(plain, chain, [index])["image"][0]
+        else:
+            dtype = "uint8" if as_ops(chain).ends_in_levels else "float32"
+            got = data.render(plain, as_ops(chain), [index], dtype=dtype)["image"][0]
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        assert np.abs(got.astype(float) - wanted).mean() < (1 if got.dtype == np.uint8 else 1 / 255)
 
 
 def test_a_seed_draws_what_it_drew_in_earlier_releases(tmp_path):

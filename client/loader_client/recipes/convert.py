@@ -157,10 +157,16 @@ def as_ops(transform: Transform) -> tuple[Op, ...]:
         _rules.check_nesting(_only_ops(items))
     if (found := _first_in_python(pieces)) is None:
         chain = Chain(_joined(pieces)).made_from(piece.step() for piece in pieces)
-        has_floats = after.floats or _rules.has_stage(chain, Stage.FLOATS)
+        has_floats = after.floats or any(map(_gives_floats, _rules.flatten(chain)))
         chain.ends_in_levels = after.form != "pil" and not has_floats
         return chain
     return _cut(pieces, *found)
+
+
+def _gives_floats(op: Op) -> bool:
+    if isinstance(op, ops.RandomErasing):
+        return _rules.erases_floats(op, is_late=False)
+    return bool(op._effect.stage & Stage.FLOATS)
 
 
 def _only_ops(items: Sequence[object]) -> list[Op]:

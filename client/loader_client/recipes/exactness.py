@@ -18,6 +18,18 @@ def _quirk_of_resize(op: Op, image: Conversion, is_v2: bool) -> Quirk:
     return "corner_masks" if is_v2 else ""
 
 
+def _falls_between_pixels(op: Op, image: Conversion) -> bool:
+    """Whether it is a fixed map along the axes, for which rounding errors choose the pixels."""
+    if not isinstance(op, ops.RandomAffine | ops.RandomRotation):
+        return False
+    scale, shear = vars(op).get("scale") or (1, 1), vars(op).get("shear") or (0,) * 4
+    if op.degrees[0] % 90 or any(a != b for a, b in (op.degrees, scale, shear[:2], shear[2:])):
+        return False
+    # Pillow transposes an image that may expand.
+    is_turned = op.degrees[0] % 180 and not (image.form == "pil" and vars(op).get("expand"))
+    return bool(is_turned or scale[0] != 1 or any(shear))
+
+
 def _quirk_of_warp(op: Op, image: Conversion) -> Quirk:
     own = vars(op)
     if own.get("expand") and own["center"]:
@@ -29,6 +41,8 @@ def _quirk_of_warp(op: Op, image: Conversion) -> Quirk:
     ):
         raise NotNative(f"the library has no {own['interpolation']} filter for this image")
     if own["interpolation"] == "nearest":
+        if _falls_between_pixels(op, image):
+            raise NotNative("its points fall between pixels, where its nearest is not ours")
         return "own_nearest"
     if image.form == "pil":
         return ""
@@ -44,6 +58,13 @@ def as_library(op: Op, image: Conversion, is_v2: bool) -> Op:
         raise NotNative("its fill is a float, as it follows Normalize")
     if image.floats and effect.stage == Stage.GEOMETRY | Stage.COLOUR:
         raise NotNative("it gives other values on floats")
+    if image.floats and image.white != 1 and effect.stage & Stage.COLOUR:
+        raise NotNative("it takes 1 for white, and these floats run to 255")
+    if image.channels == 1 and image.form != "pil" and op == ops.Grayscale(3) and not is_v2:
+        raise NotNative("it leaves a tensor of one channel as it is")
+    is_levels = image.form != "pil" and not (image.floats or image.normalized)
+    if is_levels and isinstance(op, ops.RandomErasing) and _rules.erases_floats(op, is_late=False):
+        raise NotNative("its value is no grey level")
     if effect.can_rotate:
         quirk = _quirk_of_warp(op, image)
     elif hasattr(op, "interpolation"):

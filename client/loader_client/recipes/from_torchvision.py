@@ -44,7 +44,7 @@ def _same_name(item: object, conversion: Conversion, **overrides: object) -> tup
     if "antialias" in given:  # Pillow always filters.
         given["antialias"] = conversion.form == "pil" or bool(given["antialias"])
     if "fill" in given:
-        given["fill"] = _fill(given["fill"], conversion)
+        given["fill"] = _fill(getattr(item, "_fill", given["fill"]), conversion)
     return (target(**given),)
 
 
@@ -56,8 +56,9 @@ def _fill(fill: object, conversion: Conversion) -> object:
     if image is not None and conversion.white != 255:
         is_colour = isinstance(image, list | tuple)
         image = [round(level * 255) for level in image] if is_colour else round(image * 255)
-    mask = mask[0] if isinstance(mask, list | tuple) and len(mask) == 1 else mask
-    if image == mask or not isinstance(fill, Mapping) and isinstance(mask, list | tuple):
+    if isinstance(mask, list | tuple):  # A colour is no class.
+        mask = mask[0] if len(mask) == 1 else None
+    if image == mask or mask is None and isinstance(image, list | tuple):
         return image
     by_key = {"image": image, "mask": int(mask) if isinstance(mask, float) else mask}
     return {key: value for key, value in by_key.items() if value is not None}
@@ -91,13 +92,20 @@ def _to_pure(item: object, conversion: Conversion) -> tuple[Op, ...]:
 
 
 def _to_pil(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    if conversion.normalized or item.mode not in (None, "RGB"):
+    if (
+        conversion.normalized
+        or conversion.floats
+        and conversion.white != 1
+        or item.mode not in (None, "RGB")
+    ):
         raise NotNative("it would not give the same pixels back")
     conversion.form, conversion.floats, conversion.white = "pil", False, 255.0
     return ()
 
 
 def to_floats(item: object, conversion: Conversion) -> tuple[Op, ...]:
+    if hasattr(item, "dtype") and conversion.form == "pil" and conversion.is_surely_pil:
+        return ()  # v2 passes a PIL image through.
     dtype: object = getattr(item, "dtype", "torch.float32")
     dtype = _by_type(dtype, _TYPES["tv_image" if conversion.form == "pil" else conversion.form])
     if dtype is None or str(dtype) == "torch.uint8":

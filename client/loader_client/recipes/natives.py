@@ -15,7 +15,7 @@ from loader_client.recipes.conversion import (
     require_known_version,
 )
 
-_MAY_CONVERT = ("ToTensor", "PILToTensor", "ToImage", "ToPILImage", "ImageClassification", "Lambda")
+_TO_TENSORS = ("ToTensor", "PILToTensor", "ToImage", "ImageClassification")
 _CONVERTERS = {"torchvision.transforms": from_torchvision.to_ops, "timm.data": from_timm.to_ops}
 
 
@@ -49,13 +49,14 @@ def _parts(item: object) -> Iterator[object]:
 
 def first_conversion(items: Sequence[object]) -> Conversion:
     """A recipe is given a PIL image, unless it could work only on a tensor."""
-    for item in (part for each in items for part in _parts(each)):
-        if is_plain(item, "torchvision", "ToDtype", "ConvertImageDtype", "Normalize"):
+    parts = [part for each in items for part in _parts(each)]
+    is_converted = any(is_plain(part, "torchvision", *_TO_TENSORS) for part in parts)
+    for part in () if is_converted else parts:
+        if is_plain(part, "torchvision", "ToDtype", "ConvertImageDtype", "Normalize"):
             return Conversion(to_ops, "tv_image")
-        is_known = library_of(item) == "torchvision" and not is_altered(item)
-        if not is_known or type(item).__name__ in _MAY_CONVERT:
-            return Conversion(to_ops, is_surely_pil=not isinstance(item, Op))
-    return Conversion(to_ops)
+        if library_of(part) != "torchvision" or type(part).__name__ in ("Lambda", "ToPILImage"):
+            break  # It may be what converts the image.
+    return Conversion(to_ops, is_surely_pil=is_converted)
 
 
 def to_ops(transform: object, conversion: Conversion) -> tuple[Op, ...]:

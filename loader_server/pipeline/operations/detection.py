@@ -7,7 +7,7 @@ from loader_client.protocol.fields import PARTNERS
 from loader_server.kernels import boxes
 from loader_server.pipeline.boxes import joined
 from loader_server.pipeline.operations.geometry import as_column, crop, pad_sides, scale
-from loader_server.pipeline.planner import Number, Planner, between
+from loader_server.pipeline.planner import Planner, between
 
 
 def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
@@ -88,19 +88,21 @@ def zoom_out(op: ops.RandomZoomOut, plan: Planner, active: np.ndarray) -> None:
     pad_sides(plan, active, (*before, *added - before), plan.fills[id(op)])
 
 
-def _scale(op: ops.Op, plan: Planner, active: np.ndarray, factor: Number) -> None:
-    scale(op, plan, active, np.maximum(np.floor(plan.sizes * factor), 1))
+def _scale(op: ops.Op, plan: Planner, active: np.ndarray, size: np.ndarray) -> None:
+    scale(op, plan, active, np.maximum(np.floor(size, dtype=float), 1))
 
 
 def scale_jitter(op: ops.ScaleJitter, plan: Planner, active: np.ndarray) -> None:
     fit = (np.array(op.target_size)[:, None] / plan.sizes).min(axis=0)
-    _scale(op, plan, active, fit * between(plan.uniform(1)[0], op.scale_range))
+    # torchvision works this out in float32, which now and then decides a pixel.
+    factor = fit.astype(np.float32) * between(plan.uniform(1)[0], op.scale_range).astype(np.float32)
+    _scale(op, plan, active, plan.sizes.astype(np.float32) * factor)
 
 
 def shortest_size(op: ops.RandomShortestSize, plan: Planner, active: np.ndarray) -> None:
     sides = np.take(op.min_size, (plan.uniform(1)[0] * len(op.min_size)).astype(np.int64))
     most = (op.max_size or np.inf) / plan.sizes.max(axis=0)
-    _scale(op, plan, active, np.minimum(sides / plan.sizes.min(axis=0), most))
+    _scale(op, plan, active, plan.sizes * np.minimum(sides / plan.sizes.min(axis=0), most))
 
 
 def pad_to_batch(op: ops.PadToBatch, plan: Planner, active: np.ndarray) -> None:
