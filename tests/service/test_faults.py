@@ -23,11 +23,15 @@ PLUGIN = """
 import os, signal, time
 from loader_server import op
 
+def kill_server():
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(999)
+
 @op
 def fail(sample, rng, how):
     if sample["index"] == 7:
         {"crash": lambda: os.kill(os.getpid(), signal.SIGSEGV), "hang": lambda: time.sleep(999),
-         "raise": lambda: 1 / 0}[how]()
+         "raise": lambda: 1 / 0, "server": lambda: kill_server()}[how]()
     return sample
 
 @op
@@ -117,6 +121,15 @@ def test_a_client_starts_its_killed_server_again(faces):
         with pytest.warns(UserWarning, match="was lost"):
             assert with_faults(ds, 2, {3: kill_started_server, 24: kill_started_server}) == wanted
         assert ds.stats()["reconnects"] == ds.stats()["lost_servers"] == 2
+
+
+def test_a_server_that_ends_at_every_try_is_given_up(photos, plugin):
+    chain = [ops.CenterCrop(9), ops.Custom("fail", how="server")]
+    flags = ["--workers=1", "--plugin", str(plugin)]
+    with ZmqDataset(photos, chain, indices=[7], server_args=flags) as ds:
+        with pytest.raises(LoaderError, match="lost 5 times in a row.*Its log is"):
+            next(iter(ds))
+        assert ds.stats()["lost_servers"] == 5
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -15,6 +15,7 @@ from loader_client.transport.servers import Servers
 from loader_client.transport.silence import PING_SECONDS, TICK, Silence, is_lost_after
 
 _GRACE = 1.0
+_MOST_ENDS = 5
 CLOSED = "This ZmqDataset is closed. Make a new one."
 
 
@@ -83,7 +84,7 @@ class Connection:
             except Unreachable as path:
                 self._cannot_reach(link, str(path))
             except Lost:
-                self._lose(link)
+                self._note_end(link)
             except LoaderError as error:
                 self._refuse(link, error)
         if elapsed := self._silence.tick():
@@ -154,6 +155,20 @@ class Connection:
         self.reconnects += link.greeting is not None
         self._servers.revive()
         self._connect_missing()
+
+    def _note_end(self, link: Link) -> None:
+        """Each new greeting is a sign of life, so no timeout would end a run of crashes."""
+        link.record.ended += not link.may_be_forgotten
+        if link.record.ended < _MOST_ENDS:
+            self._lose(link)
+            return
+        self._note_loss(link)
+        reason = (
+            f"The server at {printable(link.address)} was lost {link.record.ended} times in a row "
+            "before it answered a request. If it runs out of memory, use fewer --workers or "
+            f"smaller batches. {printable(self._servers.advice)}"
+        )
+        self._refuse(link, LoaderError(reason))
 
     def _cannot_reach(self, link: Link, path: str) -> None:
         self._unreachable += 1

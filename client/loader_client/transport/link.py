@@ -167,8 +167,10 @@ class Link:
 
     def _take(self, reply: Reply | None, has_frame: bool) -> None:
         if isinstance(reply, (Rendered, Error)) and reply.id in self.asks:
+            self.record.ended = 0
             self._delivered(reply.id, reply, has_frame)
         elif isinstance(reply, Column | Error) and reply.id is not None:
+            self.record.ended = 0
             self.answers = {reply.id: reply}
         elif isinstance(reply, Error):
             raise LoaderError(printable_lines(reply.error))

@@ -12,10 +12,14 @@ _RETRY_SECONDS = 5.0
 
 @dataclass
 class Record:
-    """`patience` is the silence that counts as a loss. `refusal` is why the server is not used."""
+    """`patience` is the silence that counts as a loss. `refusal` is why the server is not used.
+
+    `ended` counts the streams that the server has ended since it last answered a request.
+    """
 
     batches: int = 0
     lost: int = 0
+    ended: int = 0
     refused: int = 0
     is_up: bool = False
     was_admitted: bool = False
@@ -80,7 +84,7 @@ class Roster:
 
     def try_all_again(self) -> None:
         for record in self._records.values():
-            record.refusal, record.retry_at = None, 0.0
+            record.refusal, record.retry_at, record.ended = None, 0.0, 0
 
     def stats(self) -> dict[str, float]:
         """Flat, since trainers log each entry as a number."""
