@@ -15,6 +15,7 @@ LAYERS = [
     "kernels",
     "codecs",
     "fields",
+    "storage",
     "sources",
     "store",
     "pipeline",

@@ -24,7 +24,7 @@ from loader_server.service.entries import Serving
 from loader_server.service.launch import RUNS_ALREADY, ForClients, Launch
 from loader_server.service.options import ServeOptions
 from loader_server.sources.shards import naming
-from loader_server.sources.storage import remote, secrets
+from loader_server.storage import remote, secrets
 from loader_server.store import folder as folders
 from loader_server.store import publishing
 

@@ -16,7 +16,7 @@ from loader_server.sources.assumptions import CHOICES
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.roles.overrides import COLUMN_ROLES
 from loader_server.sources.spec import FORMATS, ListSpec
-from loader_server.sources.storage import secrets
+from loader_server.storage import secrets
 from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
 
 COMMANDS = {

@@ -15,7 +15,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
-from loader_server.sources.storage import objects
+from loader_server.storage import objects
 from loader_server.store import staging
 from loader_server.store.manifest import Shard, with_originals
 from loader_server.store.parts import notes, pool

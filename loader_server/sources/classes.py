@@ -22,9 +22,9 @@ from loader_server.sources.roots import Root
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.cells import unquoted
 from loader_server.sources.rows.listing import IMAGE_END
-from loader_server.sources.storage import tree
 from loader_server.sources.table import NAMED_NUMBERS, Table, location
 from loader_server.sources.watch import Watch
+from loader_server.storage import tree
 
 _NOT_WHOLE = "is not a whole number, as the other classes are"
 

@@ -27,9 +27,9 @@ from loader_server.sources.readers import Files
 from loader_server.sources.request import Request
 from loader_server.sources.source import Source
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.storage import tars, tree
 from loader_server.sources.table import Problem, Table, Unclear, schema_of
 from loader_server.sources.watch import Watch
+from loader_server.storage import tars, tree
 
 
 def open_list(

@@ -11,8 +11,8 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS
 from loader_server.sources import shapes
 from loader_server.sources.rows import cells, text
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Table, location
+from loader_server.storage import tree
 
 
 def _nested(first: int, last: int) -> str:

@@ -7,7 +7,7 @@ import msgspec
 from loader_client.protocol import shortages
 from loader_server.codecs.errors import BadImage
 from loader_server.sources import watch
-from loader_server.sources.storage import tree
+from loader_server.storage import tree
 
 TOO_LARGE = "too large", "is past the limit of 2 GiB for a file. Shrink it."
 

@@ -11,10 +11,10 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_client.protocol.urls import public, scheme_of
 from loader_server.sources.splits import split_in
-from loader_server.sources.storage import tree
-from loader_server.sources.storage.secrets import origin_of
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
+from loader_server.storage import tree
+from loader_server.storage.secrets import origin_of
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 # `a.jpg#0` or `a.jpg?raw=1`.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from loader_client.protocol.fields import Schema
 from loader_server.sources.readers import Files, Reader
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
+from loader_server.storage import tree
 
 
 @dataclass(frozen=True)

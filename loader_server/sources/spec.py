@@ -9,7 +9,7 @@ from loader_server.sources.assumptions import Assumptions, parse_assumptions, pa
 from loader_server.sources.formats import detect
 from loader_server.sources.like import Reading
 from loader_server.sources.roles.overrides import Overrides, parse_blank, parse_column
-from loader_server.sources.storage import tree
+from loader_server.storage import tree
 
 SHARD_FORMATS = ("webdataset", "parquet")
 FORMATS = (*detect.FORMATS, *SHARD_FORMATS)

@@ -6,7 +6,7 @@ import os
 import xxhash
 
 from loader_client.protocol.urls import scheme_of
-from loader_server.sources.storage import objects, tree
+from loader_server.storage import objects, tree
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),

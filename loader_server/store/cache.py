@@ -14,7 +14,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.urls import scheme_of
 from loader_server import locks
 from loader_server.sources.shards import naming
-from loader_server.sources.storage import tree
+from loader_server.storage import tree
 from loader_server.store import freshness, layout, leases, staging, versions
 from loader_server.store.manifest import FORMAT, READING, Description, Manifest
 

@@ -13,7 +13,7 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.readers import Files
 from loader_server.sources.shards import naming
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.storage import remote, tree
+from loader_server.storage import remote, tree
 from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from loader_client.protocol.errors import printable
 from loader_server.messages import megabytes, say
-from loader_server.sources.storage import remote
+from loader_server.storage import remote
 from loader_server.store.reader import Store
 
 _SHOWN = 5

@@ -10,8 +10,8 @@ from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import megabytes, say
-from loader_server.sources.storage import remote
-from loader_server.sources.storage.remote import Look
+from loader_server.storage import remote
+from loader_server.storage.remote import Look
 from loader_server.store import cache, layout, progress, shards, staging, versions
 from loader_server.store import folder as folders
 from loader_server.store import manifest as manifests

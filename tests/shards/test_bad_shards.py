@@ -11,7 +11,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server.sources.shards import webdataset
-from loader_server.sources.storage import objects, tars
+from loader_server.storage import objects, tars
 from tests.support import data, packed
 from tests.support.sources import store_of
 

@@ -12,7 +12,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server.messages import megabytes
-from loader_server.sources.storage import objects, remote
+from loader_server.storage import objects, remote
 from loader_server.store import folder as folders
 from loader_server.store import progress, reader, staging
 from loader_server.store.parts import making

@@ -9,9 +9,9 @@ from loader_server.sources.boxes import numbering, voc, yolo, yolo_yaml
 from loader_server.sources.companions import IMAGE_FOLDERS, Companions
 from loader_server.sources.formats.xml_tree import read_xml
 from loader_server.sources.roots import Root, names_in, stem_of
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Problem, Table, spread
 from loader_server.sources.watch import Watch
+from loader_server.storage import tree
 
 FORMATS = ("yolo", "voc")
 _ENDINGS = {"yolo": ".txt", "voc": ".xml"}

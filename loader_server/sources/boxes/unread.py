@@ -6,9 +6,9 @@ from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.folders.names import holds_labels, is_no_class
 from loader_server.sources.roots import names_in, stem_of
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
+from loader_server.storage import tree
 
 _ENDINGS = (".json", ".txt", ".xml", ".csv", ".mat")
 _LOOKED_AT = 200

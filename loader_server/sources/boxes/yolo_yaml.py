@@ -15,9 +15,9 @@ from loader_server.sources.folders import walk
 from loader_server.sources.roots import names_in
 from loader_server.sources.rows import listing, text
 from loader_server.sources.rows.cells import unquoted
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Table, as_utf8, location
 from loader_server.sources.watch import Watch
+from loader_server.storage import tree
 
 ENDINGS = (".yaml", ".yml")
 _NAMES = [f"{stem}{ending}" for stem in ("data", "dataset") for ending in ENDINGS]

@@ -13,9 +13,9 @@ from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows import text
 from loader_server.sources.rows.listing import IMAGE_END
 from loader_server.sources.splits import is_split, split_in
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Doubt, Table
 from loader_server.sources.watch import Watch
+from loader_server.storage import tree
 
 AS_A_LIST = "give a list with 'image mask' on each line"
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml")

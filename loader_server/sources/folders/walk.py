@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.folders.pairs import is_array
-from loader_server.sources.storage import tree
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
+from loader_server.storage import tree
 
 
 def _is_store(folder: str) -> bool:

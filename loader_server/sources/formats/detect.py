@@ -18,8 +18,8 @@ from loader_server.sources.formats import (
 from loader_server.sources.request import Request
 from loader_server.sources.roots import Root
 from loader_server.sources.rows import listing, text
-from loader_server.sources.storage import tree
 from loader_server.sources.table import Table
+from loader_server.storage import tree
 
 _JSON, _XML = ("coco", "jsonl"), {"dlib": dlib.read, "cvat": cvat.read}
 FORMATS = (*text_lists.FORMATS, *_JSON, *_XML, *arrangements.FORMATS, *label_files.FORMATS, "wider")

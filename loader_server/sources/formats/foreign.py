@@ -4,7 +4,7 @@ import os
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.rows.text import read_bytes
-from loader_server.sources.storage import archives, tree
+from loader_server.storage import archives, tree
 
 _MAGIC = 0xBEEFC0DE.to_bytes(4, "little")
 _OTHER_ARCHIVES = (".tar.xz", ".tar.bz2", ".tar.zst", ".txz", ".tbz2", ".7z", ".rar")

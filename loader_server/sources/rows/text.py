@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.storage import tree
 from loader_server.sources.table import location
+from loader_server.storage import tree
 
 # The one encoding that is a guess: any bytes are text in it.
 WINDOWS = "cp1252"

@@ -17,8 +17,8 @@ from loader_server.sources.roles.evidence import NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.overrides import ColumnFlag, column_flag
 from loader_server.sources.shards.samples import Header, SourceShard
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.storage import tars
 from loader_server.sources.table import Problem, Table, schema_of
+from loader_server.storage import tars
 
 _MAY_LACK = ("skip", "text", OPTIONAL_TEXT)
 

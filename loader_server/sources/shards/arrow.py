@@ -20,10 +20,10 @@ from loader_server.sources import roots
 from loader_server.sources.formats.records import cell_of
 from loader_server.sources.readers import Files
 from loader_server.sources.shards.samples import Header, Holds, Sample
-from loader_server.sources.storage import tars
-from loader_server.sources.storage.objects import Blocks
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import Watch
+from loader_server.storage import tars
+from loader_server.storage.objects import Blocks
 
 _LEAST_ROWS, _MOST_ROWS, _BYTES_AT_ONCE, _READ_BYTES = 4, 64, 64 << 20, 1 << 20
 # Hugging Face keeps these as it does an image.

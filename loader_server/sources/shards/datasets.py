@@ -16,9 +16,9 @@ from loader_server.messages import Failure
 from loader_server.sources.shards import arrow
 from loader_server.sources.shards.samples import Header, Sample, SourceShard
 from loader_server.sources.splits import split_of
-from loader_server.sources.storage import secrets
-from loader_server.sources.storage.objects import Blocks
-from loader_server.sources.storage.remote import Look
+from loader_server.storage import secrets
+from loader_server.storage.objects import Blocks
+from loader_server.storage.remote import Look
 
 _LEAST_ROWS, _MOST_ROWS, _SHARDS = 256, 1 << 14, 64
 

@@ -16,8 +16,8 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.shards import datasets, doubts, splits, traces, webdataset
 from loader_server.sources.shards.samples import PARQUET_ENDINGS, SourceShard
 from loader_server.sources.spec import SHARD_FORMATS, ListSpec
-from loader_server.sources.storage import objects, tars, tree
 from loader_server.sources.table import Doubt
+from loader_server.storage import objects, tars, tree
 
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "

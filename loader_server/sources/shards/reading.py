@@ -9,9 +9,9 @@ from loader_server.sources.shards import arrow, datasets, webdataset
 from loader_server.sources.shards.samples import FOLDER, Header, Holds, Sample, ShardReader
 from loader_server.sources.shards.tables import Asked
 from loader_server.sources.splits import split_in
-from loader_server.sources.storage import objects, tars
-from loader_server.sources.storage.objects import Blocks
 from loader_server.sources.table import as_utf8
+from loader_server.storage import objects, tars
+from loader_server.storage.objects import Blocks
 
 READERS: dict[str, ShardReader] = {
     "webdataset": webdataset.read,

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from loader_client.protocol import limits
-from loader_server.sources.storage.objects import Blocks
-from loader_server.sources.storage.remote import Look
+from loader_server.storage.objects import Blocks
+from loader_server.storage.remote import Look
 
 # A cause to count by, and a message that follows a name.
 Fault = tuple[str, str]

@@ -23,9 +23,9 @@ from loader_server.sources.shards import agreement, roles, tags
 from loader_server.sources.shards.samples import Header, Holds, Sample, SourceShard
 from loader_server.sources.source import Source
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.storage import tars
 from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
+from loader_server.storage import tars
 
 _NO_CLASS = "-1"
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.shards.samples import PARQUET_ENDINGS
-from loader_server.sources.storage import tars
 from loader_server.sources.table import Doubt
+from loader_server.storage import tars
 
 _ENDINGS = (*tars.ENDINGS, *PARQUET_ENDINGS)
 _SHARD = "|".join(map(re.escape, _ENDINGS))

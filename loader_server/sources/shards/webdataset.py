@@ -16,11 +16,11 @@ from loader_server.sources.formats.records import cells_of
 from loader_server.sources.readers import TOO_LARGE
 from loader_server.sources.rows import notation
 from loader_server.sources.shards.samples import Fault, Header, Holds, Sample, too_long
-from loader_server.sources.storage import tars
-from loader_server.sources.storage.archives import LARGEST_FILE
-from loader_server.sources.storage.objects import Blocks
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES
+from loader_server.storage import tars
+from loader_server.storage.archives import LARGEST_FILE
+from loader_server.storage.objects import Blocks
 
 _TEXTS, _NUMBERS = ("txt", "text", "transcript"), ("cls", "cls2", "class", "index", "inx", "id")
 # Of two images without names of their own, the photo is more likely the first of these.

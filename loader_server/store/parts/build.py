@@ -8,8 +8,8 @@ from pathlib import Path
 
 from loader_server.sources.shards.naming import Shards
 from loader_server.sources.shards.tables import Asked
-from loader_server.sources.storage import secrets
-from loader_server.sources.storage.objects import Block
+from loader_server.storage import secrets
+from loader_server.storage.objects import Block
 from loader_server.store import index, index_shards, progress
 from loader_server.store.build import staged
 from loader_server.store.manifest import Manifest

@@ -13,9 +13,9 @@ from loader_server.sources import gaps
 from loader_server.sources.shards import agreement, reading, tables
 from loader_server.sources.shards.samples import Header
 from loader_server.sources.source import Source
-from loader_server.sources.storage import secrets, tree
-from loader_server.sources.storage.objects import Blocks
 from loader_server.sources.table import Problem, Table
+from loader_server.storage import secrets, tree
+from loader_server.storage.objects import Blocks
 from loader_server.store import index, index_shards, staging
 from loader_server.store.encode import encode_job
 from loader_server.store.parts.orders import Order, Part

@@ -10,7 +10,7 @@ from loader_server.sources.shards import agreement, reading, tables
 from loader_server.sources.shards.samples import Header, SourceShard
 from loader_server.sources.shards.tables import Asked, Pattern
 from loader_server.sources.source import Source
-from loader_server.sources.storage.objects import Block, Blocks
+from loader_server.storage.objects import Block, Blocks
 from loader_server.store import index, survey
 from loader_server.store.options import Options
 from loader_server.store.tasks import Work

@@ -12,8 +12,8 @@ from loader_server import plain_json
 from loader_server.codecs.settings import Settings
 from loader_server.sources.shards.samples import SourceShard
 from loader_server.sources.shards.tables import Asked, Pattern
-from loader_server.sources.storage.objects import Block
 from loader_server.sources.table import Problem
+from loader_server.storage.objects import Block
 from loader_server.store.manifest import READING, Shard
 from loader_server.store.tally import Tally
 

@@ -15,7 +15,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.shortages import Shortage
 from loader_server import plain_json
 from loader_server.messages import Failure
-from loader_server.sources.storage.objects import Block
+from loader_server.storage.objects import Block
 from loader_server.store.build import explaining_failures
 from loader_server.store.parts import notes
 from loader_server.store.parts.making import make_part

@@ -12,8 +12,8 @@ import xxhash
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
-from loader_server.sources.storage import remote
-from loader_server.sources.storage.remote import Changed, Look
+from loader_server.storage import remote
+from loader_server.storage.remote import Changed, Look
 
 # Some of a file's bytes, after where they start.
 Block = tuple[int, bytes]

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.storage import objects, tars
-from loader_server.sources.storage.remote import Look
+from loader_server.storage import objects, tars
+from loader_server.storage.remote import Look
 
 ENDINGS = (".zip", *tars.ENDINGS)
 LARGEST_FILE = 2 << 30

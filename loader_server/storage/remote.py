@@ -13,7 +13,7 @@ import xxhash
 from loader_client.protocol import shortages, urls
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import Failure, lacking_extra
-from loader_server.sources.storage import secrets
+from loader_server.storage import secrets
 
 _T = TypeVar("_T")
 _TRIES, _FIRST_PAUSE, _SILENT_SECONDS = 7, 0.2, 30
