@@ -19,7 +19,7 @@ from loader_server.cli import flags, helper
 from loader_server.cli.build import store_of
 from loader_server.cli.listening import check_listening
 from loader_server.messages import say
-from loader_server.service import registry
+from loader_server.service import logs, registry
 from loader_server.service.entries import Serving
 from loader_server.service.launch import RUNS_ALREADY, ForClients, Launch
 from loader_server.service.options import ServeOptions
@@ -28,7 +28,7 @@ from loader_server.storage import remote, secrets
 from loader_server.store import folder as folders
 from loader_server.store import publishing
 
-_STARTS, _LOG_BYTES = 5, 1 << 20
+_STARTS = 5
 _EXPLAIN_SECONDS = 6.0
 
 
@@ -131,9 +131,8 @@ def _start(restart: _Restart) -> _Found:
         for _ in range(_STARTS):
             if any(entry.address == address for entry in registry.serving()):
                 return found
-            is_short = log.exists() and log.stat().st_size < _LOG_BYTES
-            with log.open("ab" if is_short else "wb") as file:
-                earlier = file.tell()
+            output = logs.Log(log)
+            with output.pipe as file:
                 process = subprocess.Popen(
                     Launch(restart.options, restart.for_clients).command(),
                     stdin=subprocess.DEVNULL,
@@ -149,10 +148,9 @@ def _start(restart: _Restart) -> _Found:
                 return found
             if (status := process.wait()) not in (-signal.SIGKILL, RUNS_ALREADY):
                 break
-        reason = log.read_bytes()[earlier:][-4000:].decode(errors="replace").strip()
+        reason = output.last_words()
     raise LoaderError(
-        printable_lines(reason.removeprefix("loader-server: "))
-        or f"The server ended as it started, with status {status}."
+        printable_lines(reason) or f"The server ended as it started, with status {status}."
     )
 
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.service import registry
+from loader_server.service import logs, registry
 from loader_server.service.launch import Launch
 from loader_server.service.options import ServeOptions
 from loader_server.store import cache, layout
@@ -37,7 +37,6 @@ class Replica:
         self._copy: Copy | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._address: str | None = None
-        self._log = registry.file_of(f"replica-{os.getpid()}", "log")
 
     def needs_store(self, manifest: bytes) -> bool:
         """If so, `write` it and `keep` it. Replicas on one node take turns, and share the copy."""
@@ -88,7 +87,8 @@ class Replica:
             binds=(*binds, registry.address_of(f"replica-{os.getpid()}")),
         )
         self._host = host
-        with self._log.open("wb") as log:
+        self._log = logs.Log(registry.file_of(f"replica-{os.getpid()}", "log"))
+        with self._log.pipe as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "loader_server.processes", str(os.getpid())]
                 + Launch(options).command()[1:],
@@ -113,5 +113,4 @@ class Replica:
         if process is not None and process.stdout is not None:
             process.stdout.close()
             if process.wait() > 0:
-                reason = self._log.read_text(errors="replace")[-4000:].strip()
-                raise LoaderError(reason.removeprefix("loader-server: "))
+                raise LoaderError(self._log.last_words())
