@@ -1,9 +1,9 @@
 """A Hugging Face `Dataset` as a source. A build takes its rows from this process, as Arrow."""
 
+import bisect
 import contextlib
 import json
 import os
-import re
 import secrets
 import socketserver
 import threading
@@ -64,12 +64,79 @@ class _Rows(socketserver.ThreadingUnixStreamServer):
     rows: Any
 
 
+class _Digest:
+    """A file to write Arrow into, which hashes it.
+
+    Arrow hands over its buffers in place. One that lies in a mapped file is not read, as that
+    file's size and times stand for it. A file that was replaced after it was mapped has none.
+    """
+
+    closed = False
+
+    def __init__(self, files: list[str]) -> None:
+        import xxhash
+
+        self.hash = xxhash.xxh3_128()
+        self._maps: list[tuple[int, int, int, str]] = [(0, 0, 0, "")]
+        own = {os.fsencode(os.path.realpath(file)) for file in files}
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            for line in maps:
+                span, _, offset, _, inode, *path = line.rstrip(b"\n").split(None, 5)
+                if own.intersection(path) and (found := os.stat(path[0])).st_ino == int(inode):
+                    start, stop = (int(address, 16) for address in span.split(b"-"))
+                    stamp = f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+                    self._maps.append((start, stop, int(offset, 16), stamp))
+
+    def write(self, data: Any) -> None:
+        address = getattr(data, "address", 0)
+        start, stop, offset, stamp = self._maps[bisect.bisect(self._maps, (address + 1,)) - 1]
+        if address < stop:
+            data = f"{stamp} {offset + address - start} {len(data)}".encode()
+        self.hash.update(data)
+
+
+def _version(dataset: Any, has_root: bool) -> str:
+    """Return a name that changes with the rows, and with the folder where their paths start.
+
+    A Dataset's own fingerprint will not do: it stays when a generator or a `map` gives other rows.
+    """
+    import pyarrow
+
+    digest = _Digest([each["filename"] for each in dataset.cache_files])
+    for table in (dataset.data, dataset._indices):
+        if table is not None:
+            with pyarrow.ipc.new_stream(digest, table.schema) as stream:
+                stream.write_table(table.table)
+    folder = not has_root and _has_relative_paths(dataset.data.table) and os.getcwd()
+    described = dataset.features.to_dict(), _shown(dataset), str(dataset.split), folder
+    digest.write(ascii(described).encode())
+    return digest.hash.hexdigest()
+
+
+def _has_relative_paths(table: Any) -> bool:
+    """Whether an image without bytes is looked for in the working directory."""
+    import pyarrow.compute
+
+    while any(map(pyarrow.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    for name, names in columns.items():
+        contents = columns.get(f"{name[:-4]}bytes") if name.endswith(".path") else None
+        if contents is not None and contents.null_count:
+            named = names.filter(contents.is_null()).cast("large_string")
+            if not pyarrow.compute.all(
+                pyarrow.compute.starts_with(named, "/"), min_count=0
+            ).as_py():
+                return True
+    return False
+
+
 @contextlib.contextmanager
-def offered(dataset: Any) -> Iterator[str]:
-    """The URL under which a server on this machine finds it meanwhile."""
+def offered(dataset: Any, flags: list[str]) -> Iterator[str]:
+    """Yield the URL under which a server on this machine, with these flags, finds it meanwhile."""
     _check(dataset)
     address = paths.runtime_folder() / f"rows-{secrets.token_hex(8)}"
-    name = re.sub(r"\W", "-", str(dataset._fingerprint))
+    name = _version(dataset, any(flag.partition("=")[0] == "--root" for flag in flags))
     with _Rows(str(address), _Handler) as server:
         server.rows = dataset.with_format("arrow", columns=_shown(dataset))
         thread = threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True)

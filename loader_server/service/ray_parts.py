@@ -17,7 +17,7 @@ from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
 from loader_server.storage import objects
 from loader_server.store import staging
-from loader_server.store.manifest import Shard, with_originals
+from loader_server.store.manifest import Shard
 from loader_server.store.parts import notes, pool
 from loader_server.store.parts.making import make_part
 from loader_server.store.parts.orders import Order, Part
@@ -34,7 +34,7 @@ def _build(order: Order) -> Iterator[tuple[Shard, bytes] | Part | str]:
         except LoaderError as error:
             yield str(error)
             return
-        for shard in with_originals(part.pixels + part.index):
+        for shard in part.shards:
             yield shard, Path(folder, shard.file_name).read_bytes()
     yield part
 
@@ -77,7 +77,8 @@ def build_on_ray(
 def _receive(order: Order, results: Any, folder: Path) -> bool:
     """False if only this machine can build it.
 
-    Ray does not say which sample ended a worker, and a node may lack a file that a shard names.
+    Ray does not say which sample ended a worker, and a node may lack a file that a shard names,
+    or have another in its place.
     """
     ray = load_ray()
     with contextlib.suppress(ray.exceptions.WorkerCrashedError):
@@ -88,7 +89,7 @@ def _receive(order: Order, results: Any, folder: Path) -> bool:
             if isinstance(result, str):
                 return False
             if isinstance(result, Part):
-                if any(problem.cause == "missing file" for problem in result.problems):
+                if not notes.is_current(result, folder):
                     return False
                 notes.put(folder, order.key, result)
                 return True

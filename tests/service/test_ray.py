@@ -94,3 +94,17 @@ def test_ray_builds_shards_to_the_same_bytes(tmp_path):
     here, ray = (packed.contents(tmp_path / store / "shards") for store in ("here", "ray"))
     manifests = {(tmp_path / store / "manifest.json").read_bytes() for store in ("here", "ray")}
     assert here == ray and len(manifests) == 1
+
+
+def test_a_part_from_a_node_that_saw_other_files_is_built_again_here(tmp_path):
+    packed.files(tmp_path, 2)
+    # Each process finds another file under the last name.
+    for at, other in enumerate(["missing.jpg", "/proc/self/status"]):
+        images = [{"bytes": None, "path": path} for path in ("00000.jpg", "00001.jpg", other)]
+        packed.parquet(tmp_path / f"{at}.parquet", packed.dataset(3, image=images))
+    flags = ["--list", tmp_path / "*.parquet", "--store", tmp_path / "store", "--ray", "local"]
+    ended = servers.run("build", *flags)
+    assert ended.returncode == 0 and "1.parquet is built on this machine" in ended.stderr
+    assert "0.parquet is built" not in ended.stderr
+    with folders.open_store(tmp_path / "store") as store:
+        assert bytes(tmp_path / "missing.jpg") in dict(store.watched())

@@ -188,7 +188,7 @@ def _refuse_bare_address(source: str) -> None:
 
 def find(source: object, flags: list[str], timeout: float) -> Servers:
     if hugging_face.is_theirs(source):
-        with hugging_face.offered(source) as url:
+        with hugging_face.offered(source, flags) as url:
             return _Local(url, flags, timeout)
     is_address = isinstance(source, str) and source.startswith(("ipc://", "tcp://", "ray:"))
     for each in source if isinstance(source, list | tuple) else [source] * (not is_address):

@@ -19,7 +19,7 @@ from loader_server.messages import lacking_extra
 from loader_server.sources import roots
 from loader_server.sources.formats.records import cell_of
 from loader_server.sources.readers import Files
-from loader_server.sources.shards.samples import Header, Holds, Sample
+from loader_server.sources.shards.samples import Fault, Header, Holds, Sample
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import Watch
 from loader_server.storage import tars
@@ -124,7 +124,7 @@ def samples_of(
     schema: Any, batches: Iterable[Any], rows: range, header: Header, name: str, start: str
 ) -> Iterator[Sample]:
     """`name` and a row's number stand for an image without a path. Paths count from `start`."""
-    features, done, root = _features(schema), 0, roots.Root(start, Watch())
+    features, done = _features(schema), 0
     for batch in batches:
         numbers = rows[done : done + len(batch)]
         samples = [Sample(number + 1, f"{name}#{number}") for number in numbers]
@@ -136,7 +136,7 @@ def samples_of(
                     names = _class_names(feature.get("feature", feature))
                     if names and holds in (Holds.CLASS, Holds.CLASSES):
                         header.class_names[column] = names
-                _fill(samples, column, header.columns[column], array, root)
+                _fill(samples, column, array, header, start)
         for done, sample in enumerate(samples, done + 1):  # noqa: B020
             header.share = done / len(rows)
             yield sample
@@ -144,8 +144,8 @@ def samples_of(
         raise EOFError(f"it gave {done} of its {len(rows)} rows")
 
 
-def _fill(samples: list[Sample], column: str, holds: Holds, array: Any, root: roots.Root) -> None:
-    if holds is Holds.UNREADABLE:
+def _fill(samples: list[Sample], column: str, array: Any, header: Header, start: str) -> None:
+    if (holds := header.columns[column]) is Holds.UNREADABLE:
         return
     for sample, value in zip(samples, array.to_pylist(), strict=True):
         if holds is not Holds.FILES:
@@ -153,18 +153,21 @@ def _fill(samples: list[Sample], column: str, holds: Holds, array: Any, root: ro
             continue
         is_struct = isinstance(value, dict)
         content, path = (value["bytes"], value.get("path")) if is_struct else (value, None)
-        if content is not None or path:
-            sample.cells[column] = str(path or sample.name)
-            sample.files[column] = _beside(str(path), root) if content is None else content
+        if content is None and path:
+            content = _read_named(str(path), start, header.watch)
+        if content is not None:
+            sample.cells[column], sample.files[column] = str(path or sample.name), content
 
 
-def _beside(path: str, root: roots.Root) -> bytes | tuple[str, str]:
-    """The file that a cell without bytes names."""
-    if scheme_of(path) and root.file_of(path) != path:
+def _read_named(path: str, start: str, watch: Watch) -> bytes | Fault:
+    """Find, watch and read the file that a cell without bytes names."""
+    file = roots.Root(start, watch).file_of(path)
+    if scheme_of(path) and file != path:
         raise LoaderError(
             f"An image is only named, as {printable(path)}. Pass that host as --root."
         )
+    watch.add(file)
     try:
-        return Files().read(roots.reference_to(root.file_of(path)))
+        return Files().read(roots.reference_to(file))
     except BadImage as error:
         return error.cause, str(error)

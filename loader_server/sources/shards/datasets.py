@@ -1,11 +1,12 @@
 """A Hugging Face `Dataset`, whose rows its own process hands out as Arrow on a private socket.
 
-Its URL is `dataset://FINGERPRINT?socket=PATH`. As a query, the socket is no part of the recipe.
+Its URL is `dataset://VERSION?socket=PATH`. As a query, the socket is no part of the recipe.
 """
 
 import contextlib
 import io
 import json
+import os
 import socket
 import urllib.parse
 from collections.abc import Iterator
@@ -59,5 +60,5 @@ def read(blocks: Blocks, header: Header, root: str | None) -> Iterator[Sample]:
     start, stop = map(int, blocks.path.rpartition("/")[2].split("-"))
     with _asking(blocks.path, f"{start} {stop}") as reply:
         batches = arrow.load_arrow().ipc.open_stream(reply)
-        rows = range(start, stop)
-        yield from arrow.samples_of(batches.schema, batches, rows, header, "row", root or ".")
+        rows, folder = range(start, stop), root or os.getcwd()
+        yield from arrow.samples_of(batches.schema, batches, rows, header, "row", folder)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from loader_client.protocol import limits
+from loader_server.sources.watch import Watch
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
 
@@ -38,12 +39,14 @@ class Header:
         class_names: By column, where the shard has them.
         share: How much of the shard has been read.
         folders: The first few names, of members' folders or of the shard, that could be classes.
+        watch: The files outside the shard that its samples name, missing ones too.
     """
 
     columns: dict[str, Holds] = field(default_factory=dict)
     class_names: dict[str, list[str]] = field(default_factory=dict)
     share: float = 0.0
     folders: set[str] = field(default_factory=set)
+    watch: Watch = field(default_factory=Watch)
 
 
 @dataclass(slots=True)

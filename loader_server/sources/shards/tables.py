@@ -125,7 +125,7 @@ def first(
         assumed=table.assumed.all(),
         schema=tuple(own),
     )
-    return pattern, Source(table, schema, Watch(), reader)
+    return pattern, Source(table, schema, header.watch, reader)
 
 
 def _check_count(asked: Asked, shard: SourceShard, names: list[str]) -> None:

@@ -85,11 +85,12 @@ def build_parts(request: ShardRequest, folder: Path, builder: Builder) -> tuple[
         if request.strict and whole.problems:
             raise index.strict_error(whole.problems[0])
         index.check_enough(source, whole.problems, whole.tally.count)
+        watched = index_shards.of_watched(shards.watched | request.watched)
         manifest = Manifest(
             summary.describe(source, shards, opening, plan, request.recipe),
             index=whole.index,
             pixels=list(dict.fromkeys(whole.pixels)),
-            sources=list(map(write, index_shards.of_watched(shards.watched | request.watched))),
+            sources=[*map(write, watched), *dict.fromkeys(whole.sources)],
             report=write(index_shards.of_report(whole.problems)),
             parts=write(notes.as_values()),
         )

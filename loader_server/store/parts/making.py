@@ -14,6 +14,7 @@ from loader_server.sources.shards import agreement, reading, tables
 from loader_server.sources.shards.samples import Header
 from loader_server.sources.source import Source
 from loader_server.sources.table import Problem, Table
+from loader_server.sources.watch import Watch
 from loader_server.storage import secrets, tree
 from loader_server.storage.objects import Blocks
 from loader_server.store import index, index_shards, staging
@@ -55,8 +56,11 @@ def make_part(
             if batch is None:
                 break
             maker.add(tables.later(asked, pattern, order.shard, header, batch))
+            if len(header.watch.stamps) >= _MOST_ROWS:
+                maker.write_sources(header.watch)
             report(int(header.share * order.shard.seen.size))
         maker.flush()
+        maker.write_sources(header.watch)
     if header.columns:
         agreement.check_complete(order.shard, header.columns, pattern.columns)
     maker.part.columns, maker.part.folders = list(header.columns), sorted(header.folders)
@@ -161,6 +165,12 @@ class _Maker:
             self.part.index.append(self._write(values, len(self._homes)))
         self.part.pixels = list(self._pixels.homes.values())
         self._pieces, self._homes, self._text_bytes = [], [], 0
+
+    def write_sources(self, watch: Watch) -> None:
+        """Move the stamps into shards, so that no process has to hold them all."""
+        with preparing():
+            self.part.sources += map(self._write, index_shards.of_watched(watch.versions()))
+        watch.stamps.clear()
 
     def close(self) -> None:
         self._pixels.close()

@@ -11,15 +11,19 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
 from loader_server import plain_json
+from loader_server.sources.readers import Files
+from loader_server.sources.watch import stamp
 from loader_server.store import cache, layout, shards, staging, versions
-from loader_server.store.manifest import Manifest, with_originals
+from loader_server.store.manifest import Manifest
+from loader_server.store.parts.opening import Opening
 from loader_server.store.parts.orders import Part
 from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
 
-_T = TypeVar("_T")
+_T = TypeVar("_T", Opening, Part)
 _ENDING = ".note"
 
 
@@ -34,6 +38,20 @@ def put(folder: Path, key: str, value: object) -> None:
     draft = folder / f"{secrets.token_hex(8)}.draft"
     draft.write_text(plain_json.dumps(value))
     draft.replace(folder / f"{key}{_ENDING}")
+
+
+def is_current(part: Part, folder: Path) -> bool:
+    """Whether this machine sees the files that the part was made from. `folder` has its shards."""
+    for shard in part.sources:
+        try:
+            file = folder / shard.file_name
+            references, numbers = shards.read_values(file, shard, ("references", "versions"))
+        except (OSError, shards.BadShard):
+            return False
+        now = map(Files().version, references.split(b"\0"))
+        if list(now) != np.frombuffer(numbers, "<u8").tolist():
+            return False
+    return True
 
 
 def _of_version(folder: Path, listing: Manifest) -> dict[str, bytes]:
@@ -68,18 +86,22 @@ class Notes:
                 yield key, _Found(note, other / layout.SHARDS)
 
     def recall(self, key: str, kind: type[_T]) -> _T | None:
-        """A part's shards are then ours to commit."""
+        """Return work whose files are unchanged. A part's shards are then ours to commit."""
         for note, folder in self._found.get(key, ()):
             with contextlib.suppress(ValueError, msgspec.ValidationError):
                 value = plain_json.loads(os.fsdecode(note), kind)
-                named = (
-                    with_originals(value.index + value.pixels) if isinstance(value, Part) else []
-                )
-                if not folder or all(self._stage.adopt(folder / x.file_name, x) for x in named):
+                if self._take_over(value, folder):
                     self._used[key] = note
                     return value
-            self._stage.renew()
         return None
+
+    def _take_over(self, work: Opening | Part, folder: Path | None) -> bool:
+        self._stage.renew()
+        if isinstance(work, Opening):
+            return all(stamp(path) == then for path, then in work.watched.items())
+        if not is_current(work, folder or self._stage.folder / layout.SHARDS):
+            return False
+        return not folder or all(self._stage.adopt(folder / x.file_name, x) for x in work.shards)
 
     def take(self, key: str) -> None:
         """Of work that was just noted in our stage."""

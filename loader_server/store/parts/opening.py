@@ -18,7 +18,10 @@ from loader_server.store.tasks import Work
 
 @dataclass(frozen=True)
 class Opening:
-    """`settings` are for a small source. `forecast` is for each byte of a shard."""
+    """`settings` are for a small source. `forecast` is for each byte of a shard.
+
+    `watched` has the versions of the files outside the shard that those samples name.
+    """
 
     pattern: Pattern
     settings: Settings
@@ -28,6 +31,7 @@ class Opening:
     guessed: dict[str, str]
     warnings: list[str]
     remarks: list[str]
+    watched: dict[str, int]
 
 
 def first_samples(asked: Asked, shard: SourceShard) -> tuple[Pattern, Source, float, list[Block]]:
@@ -53,6 +57,6 @@ def open_first(asked: Asked, shard: SourceShard, options: Options) -> tuple[Open
     opening = Opening(
         *(pattern, settings, forecast.times(1 / (share * shard.seen.size))),
         *(index.mirror_of(table, schema, pairs), table.roles, table.assumed.guessed),
-        *(table.warnings, table.remarks),
+        *(table.warnings, table.remarks, source.watch.stamps),
     )
     return opening, fetched

@@ -14,7 +14,7 @@ from loader_server.sources.shards.samples import SourceShard
 from loader_server.sources.shards.tables import Asked, Pattern
 from loader_server.sources.table import Problem
 from loader_server.storage.objects import Block
-from loader_server.store.manifest import READING, Shard
+from loader_server.store.manifest import READING, Shard, with_originals
 from loader_server.store.tally import Tally
 
 
@@ -65,6 +65,7 @@ class Part:
     """A built shard.
 
     Attributes:
+        sources: These list the files outside the shard that it was made from, with their versions.
         columns: All that it had.
         folders: As in its `Header`.
         classes: The names that its rows keep, if they keep any.
@@ -76,6 +77,7 @@ class Part:
 
     index: list[Shard] = field(default_factory=list)
     pixels: list[Shard] = field(default_factory=list)
+    sources: list[Shard] = field(default_factory=list)
     pixel_bytes: int = 0
     tally: Tally = field(default_factory=Tally)
     problems: list[Problem] = field(default_factory=list)
@@ -88,6 +90,10 @@ class Part:
     numbered: dict[str, str] = field(default_factory=dict)
     unlabelled: int = 0
     gap: Gap | None = None
+
+    @property
+    def shards(self) -> list[Shard]:
+        return with_originals(self.index + self.pixels + self.sources)
 
     def note_gap(self, gap: Gap | None) -> None:
         """Keep the first gap. Its number counts from the samples that are added next."""

@@ -32,6 +32,7 @@ class Summary:
         whole = self.whole
         whole.index += part.index
         whole.pixels += part.pixels
+        whole.sources += part.sources
         whole.pixel_bytes += part.pixel_bytes
         whole.note_gap(part.gap)
         whole.tally.add(part.tally)
