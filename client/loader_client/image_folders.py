@@ -122,7 +122,7 @@ def list_of(dataset: Any) -> Path:
     try:
         if not file.exists():
             _check_pixels(dataset)
-            file.parent.mkdir(parents=True, exist_ok=True)
+            paths.make_private(file.parent)
             with tempfile.NamedTemporaryFile(dir=file.parent) as draft:
                 draft.write(content)
                 draft.flush()

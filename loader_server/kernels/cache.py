@@ -12,8 +12,8 @@ import numba
 from llvmlite import binding
 from numba.core import caching, codegen, cpu, runtime
 
-from loader_client.protocol.errors import printable
-from loader_client.protocol.paths import cache_home
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.paths import cache_home, make_private
 from loader_server import locks
 from loader_server.kernels import cache_prefix
 
@@ -38,7 +38,9 @@ def _target() -> str:
 def _cache_folder() -> str:
     name = f"{cache_prefix()}-{_target()}"
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home()) / name
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, LoaderError):
+        if not os.environ.get("NUMBA_CACHE_DIR"):
+            make_private(folder)
         folder.mkdir(parents=True, exist_ok=True)
     return str(folder)
 

@@ -1,14 +1,33 @@
 """Where things live on this machine."""
 
+import contextlib
 import os
 import stat
 from pathlib import Path
 
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loader-server"
+
+
+def make_private(folder: Path) -> None:
+    """Make the cache and this folder in it, closed to other users even if they were open.
+
+    Only folders are closed, since a file may be linked into a store that is shared.
+    """
+    for each in (cache_home(), folder):
+        each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        is_ours = (found := each.stat()).st_uid == os.geteuid()
+        if is_ours and found.st_mode & 0o077:
+            with contextlib.suppress(OSError):
+                each.chmod(found.st_mode & 0o700)
+        if not is_ours or each.stat().st_mode & 0o077:
+            raise LoaderError(
+                f"The cache {printable(each)} must be a folder of your own with mode 0700, as it "
+                "holds copies of your data. Set XDG_CACHE_HOME to another folder, or pass --store."
+            )
 
 
 def runtime_folder() -> Path:
