@@ -91,10 +91,11 @@ def build(request: Request, folder: Path, encoder: Encoder) -> Store:
         results = Stored(work, settings, stage)
         stack.callback(results.close)
         digests.recall(old)
-        reuse.reuse(work, settings, digests, old, stage, results)
+        copy_reused = reuse.reuse(work, settings, digests, old, stage, results)
+        forecast.require_room(folder, int((results.homes < 0).sum()) / max(len(work), 1))
+        copy_reused()
 
         missing = np.flatnonzero(results.homes < 0)
-        forecast.require_room(folder, len(missing) / max(len(work), 1))
         encoding = encode("Building", work, missing, settings, encoder)
         for task, record, data in stack.enter_context(contextlib.closing(encoding)):
             stage.renew()

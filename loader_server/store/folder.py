@@ -9,7 +9,7 @@ from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import locks
 from loader_server.messages import Failure
-from loader_server.store import cache, layout, leases, staging, upgrade, versions
+from loader_server.store import cache, disk, layout, leases, staging, upgrade, versions
 from loader_server.store.manifest import Damaged, NewerStore
 from loader_server.store.reader import Store
 
@@ -109,6 +109,7 @@ def previous(folder: Path) -> Store | None:
 def claim(folder: Path) -> None:
     """Make the folder ours, unless it holds something that we did not create."""
     try:
+        disk.make_room_to_start(folder)
         if folder.parent == cache.home():
             paths.make_private(folder.parent)
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,12 +1,13 @@
 """Find pixels that were encoded before, by the content of their files.
 
 They come from the folder's previous version, from builds in it that did not finish, and, for a
-store in the cache, from the other stores there.
+store in the cache, from the other stores there. A shard is kept only while all of it is in use, so
+that nothing of a removed sample stays. Otherwise the blobs in use are copied.
 """
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,8 +24,6 @@ from loader_server.store.results import Stored
 from loader_server.store.staging import Stage
 from loader_server.store.tasks import Encoded, Work
 
-# A shard is kept as it is while this much of it is in use. Otherwise that part is copied.
-_LEAST_IN_USE = 7 / 8
 _PROBES = 64
 _UNUSABLE = (OSError, shards.BadShard)
 
@@ -54,8 +53,11 @@ def _pixels_in(folder: Path, listed: list[Shard]) -> list[tuple[Path, Shard]]:
 
 def reuse(
     work: Work, settings: Settings, digests: Digests, old: Store | None, stage: Stage, found: Stored
-) -> None:
-    """Give `found` each task that needs no encoding."""
+) -> Callable[[], None]:
+    """Give `found` the tasks that need no encoding.
+
+    Those that must be copied take room, so the returned function gives them.
+    """
 
     def keys_of(tasks: np.ndarray) -> np.ndarray:
         digests.learn(tasks)
@@ -65,10 +67,9 @@ def reuse(
         )
         return np.fromiter(keys, NAMED_KEY, len(tasks))
 
-    donors: list[_Donor] = []
+    donors = list(_donors(staging.offered(stage.folder)))
     if old is not None and old.description.settings == settings:
         donors += _donors(_pixels_in(old.folder, old.listing.pixels), is_own=True)
-    donors += _donors(staging.offered(stage.folder))
     for other, listing in cache.neighbours(stage.folder):
         if listing.description.settings == settings:
             # A few files tell whether it has our data, before all are read for their digests.
@@ -77,17 +78,23 @@ def reuse(
             if any(np.isin(donor.keys["key"], probes).any() for donor in theirs):
                 donors += theirs
     if not donors:
-        return
+        return lambda: None
     places = _places(donors, keys_of(np.arange(len(work))))
     order, starts = (
         np.argsort(places, kind="stable"),
         np.cumsum([0, *(len(x.keys) for x in donors)]),
     )
     ends = places.searchsorted(starts, sorter=order)
-    for at, donor in enumerate(donors):
-        if len(tasks := order[ends[at] : ends[at + 1]]):
-            own = zip(tasks.tolist(), (places[tasks] - starts[at]).tolist(), strict=True)
-            _take(donor, dict(own), stage, found)
+
+    def give(may_copy: bool) -> None:
+        for at, donor in enumerate(donors):
+            tasks = order[ends[at] : ends[at + 1]]
+            if len(tasks := tasks[found.homes[tasks] < 0]):
+                own = zip(tasks.tolist(), (places[tasks] - starts[at]).tolist(), strict=True)
+                _take(donor, dict(own), stage, found, may_copy)
+
+    give(may_copy=False)
+    return lambda: give(may_copy=True)
 
 
 def _places(donors: list[_Donor], wanted: np.ndarray) -> np.ndarray:
@@ -98,15 +105,22 @@ def _places(donors: list[_Donor], wanted: np.ndarray) -> np.ndarray:
     return places
 
 
-def _take(donor: _Donor, places: dict[int, int], stage: Stage, found: Stored) -> None:
+def _take(
+    donor: _Donor, places: dict[int, int], stage: Stage, found: Stored, may_copy: bool
+) -> None:
     """What a damaged or vanished shard cannot give is encoded again."""
+    keys = donor.keys["key"]
+    is_all_used = np.isin(keys, keys[list(places.values())]).all()
+    is_kept = is_all_used and (donor.is_own or all(stage.adopt(*x) for x in donor.files()))
+    if not is_kept and not may_copy:
+        return
     try:
         records = pixel_shards.read_records(donor.file, donor.shard)
     except _UNUSABLE:
         return
-    used = sum(records[place].length for place in set(places.values()))
-    is_worth_keeping = used >= _LEAST_IN_USE * sum(record.length for record in records)
-    if is_worth_keeping and (donor.is_own or all(stage.adopt(*x) for x in donor.files())):
+    if is_kept:
+        if not donor.is_own:
+            stage.offer(donor.shard)
         home = found.pixels.keep(donor.shard)
         for task, place in places.items():
             found.keep(task, records[place], home)

@@ -29,10 +29,13 @@ def offered(folder: Path) -> Iterator[tuple[Path, Shard]]:
             yield note.with_name(shard.file_name), shard
 
 
+def abandoned(folder: Path) -> list[Path]:
+    return [stage for stage in stages(folder) if not leases.has_holder(stage)]
+
+
 def delete_abandoned(folder: Path) -> None:
-    for stage in stages(folder):
-        if not leases.has_holder(stage):
-            shutil.rmtree(stage, ignore_errors=True)
+    for stage in abandoned(folder):
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

@@ -118,3 +118,36 @@ def test_changing_one_label_of_100_000_rewrites_under_5_percent(tmp_path):
     assert 0 < written < 0.05 * sum(after.values())
     with data.build(spec, folder) as store:
         assert store.column("label")[61_233:61_236].tolist() == [5, 0, 7]
+
+
+@pytest.mark.parametrize("fate", ["removed", "replaced", "skipped", "unlisted"])
+@pytest.mark.parametrize("store", [None, "store"])
+def test_nothing_stays_of_a_sample_that_is_gone(tmp_path, fate, store):
+    """Another list has another store in the cache, which takes its pixels from the first."""
+    folder, rng = store and tmp_path / store, np.random.default_rng(0)
+    images = rng.integers(0, 256, (20, 16, 16, 3), np.uint8)
+    for at, image in enumerate(images):
+        data.save(tmp_path / f"{at}.png", image)
+    lines = [f"{at}.png class{at}" for at in range(20)]
+    file = data.listing(tmp_path, lines)
+
+    def holding(built):
+        files = (each for each in built.folder.rglob("*") if each.is_file())
+        return [each for each in files if images[5, 7].tobytes() in each.read_bytes()]
+
+    old = data.build(file, folder)
+    if fate == "replaced":
+        data.save(tmp_path / "5.png", images[5] // 2)
+    elif fate == "skipped":
+        (tmp_path / "5.png").write_text("no image")
+    else:
+        file = data.listing(
+            tmp_path, lines[:5] + lines[6:], file.name if fate == "removed" else "b"
+        )
+    done = []
+    with data.build(file, folder, data.counting(done)) as new:
+        assert set(done) <= {"5.png"} and holding(old)
+        assert not set(holding(new)) & set(new.files())
+        old.close()
+        assert not holding(new)
+        assert np.array_equal(data.levels(new, [], [0, len(new) - 1]), images[[0, -1]])

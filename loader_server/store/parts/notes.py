@@ -92,6 +92,8 @@ class Notes:
                 value = plain_json.loads(os.fsdecode(note), kind)
                 if self._take_over(value, folder):
                     self._used[key] = note
+                    if folder:  # The stage that it came from may be deleted for room.
+                        put(self._stage.path, key, value)
                     return value
         return None
 
