@@ -16,7 +16,6 @@ from loader_server.storage import objects, tars
 from loader_server.storage.remote import Look
 
 ENDINGS = (".zip", *tars.ENDINGS)
-LARGEST_FILE = 2 << 30
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ENCRYPTED, _UTF8 = 1, 1 << 11
 # Reading in a gzipped tar starts from one of so many points, which take 32 KiB each.
@@ -63,7 +62,7 @@ class Archive:
 
     def _add(self, written: str, member: Member | None) -> None:
         """None is a folder."""
-        if (name := tars.inner_name(written)) is None:
+        if (name := tars.inner_name(self.path, written)) is None:
             self.refused += [written] * (member is not None)
         elif name:
             if member is None:
@@ -78,7 +77,7 @@ class Archive:
     def _list_zip(self) -> None:
         self._zip = zipfile.ZipFile(self._stream)
         infos = self._zip.infolist()
-        expanded = sum(info.file_size for info in infos if info.file_size <= LARGEST_FILE)
+        expanded = sum(info.file_size for info in infos if info.file_size <= tars.LARGEST_FILE)
         tars.check_expansion(self.path, self.seen.size, expanded)
         for info in infos:
             if info.flag_bits & _ENCRYPTED or info.compress_type not in _ZIP_METHODS:
@@ -104,7 +103,7 @@ class Archive:
                 start = posixpath.dirname(member.name) if member.issym() else ""
                 links[member.name] = posixpath.normpath(posixpath.join(start, member.linkname))
         for name, target in links.items():
-            if found := self.files.get(tars.inner_name(target) or ""):
+            if found := self.files.get(tars.inner_name(self.path, target) or ""):
                 self._add(name, found)
         if is_gzipped:
             import indexed_gzip
@@ -135,6 +134,9 @@ class Archive:
                 with self._naming_damage():
                     self._stream.seek(place)
                     return self._stream.read(size)
+            tars.check_expansion(
+                f"{self.path}/{name}", place.compress_size, size, tars.MEMBER_BYTES
+            )
             try:
                 with self._zip.open(place) as member:
                     return member.read(size + (limit < 0))

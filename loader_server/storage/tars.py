@@ -7,16 +7,19 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import megabytes
 
 ENDINGS = (".tar", ".tar.gz", ".tgz")
 GZIP_MAGIC = b"\x1f\x8b"
-# An archive may expand to the first, and the second times its own size.
-_ALLOWED_BYTES, _ALLOWED_RATIO = 4 << 30, 200
+LARGEST_FILE = 2 << 30
+# What is compressed may expand to `_RATIO` times its size, and by one of these beyond that. A zip's
+# sizes are known at once, while a gzipped tar must be expanded to learn them.
+_ALLOWED_BYTES, _GZIP_BYTES, MEMBER_BYTES, _RATIO = 4 << 30, 1 << 30, 256 << 20, 200
 _LONGEST_HEADER = 1 << 20
-# Other sizes than the usual 10 KiB that `tar -b` fills up to.
-_RECORDS = [tarfile.BLOCKSIZE * blocks for blocks in (126, *(2**power for power in range(5, 14)))]
+# A writer fills its last record with zeros. These are the sizes that people give to `tar -b`.
+_RECORDS = [tarfile.BLOCKSIZE * blocks for blocks in (10, 20, 126, *(2**n for n in range(14)))]
 _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 
@@ -28,12 +31,21 @@ class Damaged(LoaderError):
         )
 
 
-def check_expansion(path: str, size: int, expanded: int) -> None:
-    if expanded > _ALLOWED_BYTES + _ALLOWED_RATIO * size:
+def check_expansion(what: str, size: int, expanded: int, allowed: int = _ALLOWED_BYTES) -> None:
+    """Refuse `size` bytes that expand too far."""
+    if expanded > allowed + _RATIO * size:
         raise LoaderError(
-            f"{printable(path)} has {megabytes(size)} and expands to at least "
-            f"{megabytes(expanded)}, past the limit of 4 GiB and {_ALLOWED_RATIO} times its size. "
-            "If that is right, pack it without compression."
+            f"{printable(what)} expands from {megabytes(size)} to {megabytes(expanded)}, past the "
+            f"limit of {megabytes(allowed)} plus {_RATIO} times its size. If that is right, pack "
+            "it without compression."
+        )
+
+
+def check_depth(path: str, depth: int) -> None:
+    if depth > limits.FOLDER_DEPTH:
+        raise LoaderError(
+            f"{printable(path, 200)} leads {depth} folders deep, past the limit of "
+            f"{limits.FOLDER_DEPTH}. Move its files up, or leave it out."
         )
 
 
@@ -42,9 +54,10 @@ def leads_out(name: str) -> tuple[str, str]:
     return "name with ..", f"{name} has '..' in its name. Rename it."
 
 
-def inner_name(name: str) -> str | None:
+def inner_name(path: str, name: str) -> str | None:
     """A member's name from the archive's top. Empty for a Mac's leftovers, None if it has `..`."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+    check_depth(f"{path}/{name}", len(parts) - 1)
     if ".." in parts:
         return None
     is_leftover = "__MACOSX" in parts or any(x.startswith("._") or x == ".DS_Store" for x in parts)
@@ -78,36 +91,45 @@ def naming_damage(path: str) -> Iterator[None]:
 
 
 def members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """`stream` is the expanded file. It stands at each member's data as that is given.
-
-    Tars that were put end to end are read as one.
-    """
+    """`stream` is the expanded file. It stands at each member's data as that is given."""
+    packed = stream.fileobj if isinstance(stream, gzip.GzipFile) else None
     with naming_damage(path):
-        while True:
-            start = stream.tell()
-            # It has nothing of its own to close.
-            archive = tarfile.TarFile(fileobj=stream, tarinfo=_Member, encoding="utf-8")
-            while (member := archive.next()) is not None:
-                archive.members.clear()  # type: ignore[attr-defined]
-                check_expansion(path, size, member.offset_data + member.size)
-                yield member
-            end = archive.offset - start
-            # Reading to the end also has gzip compare its checksum.
-            while (block := stream.read(tarfile.BLOCKSIZE)) and not block.strip(b"\0"):
-                if stream.tell() - start - end > 2 * _RECORDS[-1]:
-                    break
-            if not _is_padded(end, stream.tell() - len(block) - start):
-                raise EOFError(f"it has zeros in place of data from byte {start + end}")
-            if not block:
-                return
-            stream.seek(-len(block), 1)
+        # It has nothing of its own to close.
+        archive = tarfile.TarFile(fileobj=stream, tarinfo=_Member, encoding="utf-8")
+        while (member := archive.next()) is not None:
+            archive.members.clear()  # type: ignore[attr-defined]
+            if packed and max(member.offset, member.size) > MEMBER_BYTES:
+                _check_gzipped(path, size, packed.tell(), member)
+            yield member
+        _check_end(path, archive.offset, stream)
 
 
-def _is_padded(end: int, size: int) -> bool:
-    """Whether a writer left these zeros. A download that was cut may leave any number."""
+def _check_gzipped(path: str, size: int, read: int, member: tarfile.TarInfo) -> None:
+    """Even passing over a member means expanding it, so its header must settle the matter."""
+    if member.size > LARGEST_FILE:
+        raise LoaderError(
+            f"{printable(path)}: {printable(member.name)} has {megabytes(member.size)}, past the "
+            "limit of 2 GiB for a member of a gzipped tar. Leave it out, or gunzip the tar."
+        )
+    check_expansion(f"{path}, for {member.name} alone,", size, member.size, MEMBER_BYTES)
+    check_expansion(f"{path}, up to {member.name},", read, member.offset, _GZIP_BYTES)
+
+
+def _check_end(path: str, end: int, stream: IO[bytes]) -> None:
+    """Only the zeros that a writer leaves may follow the last member.
+
+    The seam of two tars is refused too, as a hole can have the very same bytes.
+    """
+    # Reading to the end also has gzip compare its checksum.
+    if stream.read(2 * max(_RECORDS)).strip(b"\0"):
+        raise LoaderError(
+            f"{printable(path)} is cut short or damaged (it has zeros in place of a member at byte "
+            f"{end}). Fetch or write it again. If it is several tars put end to end, give those "
+            "as shards, or unpack it with `tar -xif` and pack it with `tar --sort=name`."
+        )
     marked = end + 2 * tarfile.BLOCKSIZE
-    is_usual = size <= marked + tarfile.RECORDSIZE
-    return is_usual or any(size == marked + -marked % record for record in _RECORDS)
+    if stream.tell() > marked and all(stream.tell() != marked + -marked % x for x in _RECORDS):
+        raise EOFError(f"it has zeros in place of data from byte {end}")
 
 
 def is_plain(member: tarfile.TarInfo) -> bool:

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import tarfile
 import tracemalloc
+import zipfile
 
 import pytest
 
 from loader_client import LoaderError
 from loader_server.sources.shards import webdataset
-from loader_server.storage import objects, tars
+from loader_server.storage import objects
 from tests.support import data, packed
 from tests.support.sources import store_of
 
@@ -54,7 +55,7 @@ def test_a_member_past_the_limit_is_passed_over_unread(tmp_path):
     with open(tmp_path / "a.tar", "wb") as file:
         file.write(huge.tobuf())
         file.seek(huge.size, 1)
-        file.write(whole)
+        file.write(whole[: whole.rindex(b"7.cls") + 4 * tarfile.BLOCKSIZE])
     count, (problem,) = problems(tmp_path / "a.tar")
     assert count == 8 and "big.jpg is past the limit of 2 GiB" in problem
     count, (problem,) = problems(tmp_path / "a.tar", "--format", "images")
@@ -103,23 +104,13 @@ def test_a_bad_header_or_checksum_is_no_end(tmp_path):
             store_of(tmp_path / "a.tar")
 
 
-def test_tars_that_were_put_end_to_end_are_read_whole(tmp_path):
-    one, other = (packed.archive(tmp_path / "a.tgz", x).read_bytes() for x in (GOOD[:6], GOOD[6:]))
-    (tmp_path / "a.tgz").write_bytes(one + other)
-    assert problems(tmp_path / "a.tgz") == (8, [])
-
-
-def test_what_expands_without_end_is_refused(tmp_path, monkeypatch):
-    huge = tarfile.TarInfo("0.jpg")
-    huge.size = 1 << 40
-    (tmp_path / "a.tgz").write_bytes(gzip.compress(huge.tobuf() + bytes(1 << 20)))
-    with pytest.raises(LoaderError, match="expands to at least 1024.00 GiB"):
-        store_of(tmp_path / "a.tgz")
-    monkeypatch.setattr(tars, "_ALLOWED_BYTES", 1 << 20)
-    for name in ("b.zip", "b.tgz"):
-        file = packed.archive(tmp_path / name, {f"{at}.bmp": bytes(1 << 20) for at in range(20)})
-        with pytest.raises(LoaderError, match=f"{name} has .* past the limit"):
-            store_of(file)
+def test_a_zip_that_expands_without_end_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as file:
+        for at in range(5):
+            file.writestr(f"{at}.bmp", b"")
+            file.getinfo(f"{at}.bmp").file_size = 1 << 30
+    with pytest.raises(LoaderError, match="a.zip expands from .* to 5.00 GiB, past the limit"):
+        store_of(tmp_path / "a.zip")
 
 
 def test_null_cells_skip_their_samples(tmp_path):

@@ -1,7 +1,9 @@
 """The limits that client and server share. docs/server.md lists them."""
 
 LINE_BYTES = 1 << 20
+FOLDER_DEPTH = 256
 IMAGE_PIXELS = 200_000_000
+IMAGE_SIDE = 1_000_000
 OUTPUT_SIDE = 8192
 BATCH_BYTES = 2 << 30
 OPS = 64

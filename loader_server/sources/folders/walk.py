@@ -7,7 +7,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.folders.pairs import is_array
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
-from loader_server.storage import tree
+from loader_server.storage import tars, tree
 
 
 def _is_store(folder: str) -> bool:
@@ -41,6 +41,7 @@ def _walk(
 ) -> Iterator[tuple[str, list[str]]]:
     real = tree.identity(os.path.join(root, inner))
     if real not in above:
+        tars.check_depth(os.path.join(root, inner), len(above) + 1)
         folders, images = entries(os.path.join(root, inner), watch)
         yield inner, images
         for name in folders:

@@ -72,7 +72,7 @@ def _partition(path: str, columns: list[str]) -> dict[str, str]:
 
 def _features(schema: Any) -> dict[str, Any]:
     """A list was once written as a list of its items' feature."""
-    with contextlib.suppress(LookupError, TypeError, ValueError):
+    with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         own = {name: {"feature": x[0]} if type(x) is list else x for name, x in features.items()}
         return {name: each for name, each in own.items() if isinstance(each, dict)}

@@ -22,7 +22,7 @@ from loader_server.storage import objects, tars, tree
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
 _RANGE, _GLOB = re.compile(r"\{[^{}/]*(\.\.|,)[^{}]*\}"), re.compile(r"[*?\[]")
-_MOST_SHARDS, _DEEPEST, _THREADS = 100_000, 8, 16
+_MOST_SHARDS, _THREADS = 100_000, 16
 
 
 @dataclass(frozen=True)
@@ -67,21 +67,24 @@ def _inside(folder: str) -> dict[str, bool]:
         raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
 
 
-def _files(folder: str, parts: list[str], depth: int = 0) -> Iterator[str]:
+def _files(folder: str, parts: list[str], above: frozenset[str] = frozenset()) -> Iterator[str]:
     """All files, hidden ones too, in the folders that `parts` match but for the last.
 
     Unlike a library's glob, it fails on a folder that it cannot list.
     """
     part, *rest = parts
+    if (real := tree.identity(folder or "/")) in above:  # A link leads back up.
+        return
+    tars.check_depth(folder, len(above))
     if part == "**" and rest:
-        yield from _files(folder, rest, depth)
+        yield from _files(folder, rest, above)
     for name, is_folder in _inside(folder).items():
         if not is_folder and not rest:
             yield f"{folder}/{name}"
         if not is_folder or name[0] == ".":
             continue
-        if part == "**" and depth < _DEEPEST:
-            yield from _files(f"{folder}/{name}", parts, depth + 1)
+        if part == "**":
+            yield from _files(f"{folder}/{name}", parts, above | {real})
         elif rest and fnmatch.fnmatchcase(name, part):
             yield from _files(f"{folder}/{name}", rest)
 

@@ -19,7 +19,6 @@ from loader_server.sources.shards.samples import Fault, Header, Holds, Sample, t
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import IMAGE_SUFFIXES
 from loader_server.storage import tars
-from loader_server.storage.archives import LARGEST_FILE
 from loader_server.storage.objects import Blocks
 
 _TEXTS, _NUMBERS = ("txt", "text", "transcript"), ("cls", "cls2", "class", "index", "inx", "id")
@@ -57,7 +56,7 @@ def _meaning(ending: str) -> tuple[str, str]:
 def _content(member: tarfile.TarInfo, name: str, how: str, stream: IO[bytes]) -> bytes | Fault:
     if not tars.is_plain(member):
         return "unreadable file", f"{name} is a link or no plain file. Pack the file itself."
-    if how == "file" and member.size > LARGEST_FILE:
+    if how == "file" and member.size > tars.LARGEST_FILE:
         return TOO_LARGE[0], f"{name} {TOO_LARGE[1]}"
     if how not in ("file", "") and member.size > limits.TEXT_BYTES:
         return too_long(name)
@@ -80,7 +79,7 @@ def _expanded(blocks: Blocks) -> Iterator[IO[bytes]]:
 def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
     with _expanded(blocks) as stream, tars.naming_damage(blocks.path):
         for member in tars.members(blocks.path, blocks.seen.size, stream):
-            if member.isdir() or (name := tars.inner_name(member.name)) == "":
+            if member.isdir() or (name := tars.inner_name(blocks.path, member.name)) == "":
                 continue
             folder, slash, own = (name or member.name).rpartition("/")
             stem, _, ending = own.partition(".")
@@ -154,7 +153,8 @@ def _add_cells(sample: Sample, column: str, how: str, content: bytes, header: He
                 header.columns[name] = Holds.TEXT if is_text else Holds.OTHER
             sample.put(name, cell)
         return
-    text = content.decode("utf-8-sig")
+    if "\0" in (text := content.decode("utf-8-sig")):
+        raise ValueError("Zeros are what a hole in the file leaves.")
     holds = Holds.TEXT if how == "text" else Holds.CLASS if column == "label" else Holds.OTHER
     header.columns.setdefault(column, holds)
     sample.put(column, text if how == "text" else text.strip())
