@@ -1,6 +1,7 @@
 """From a decoded file to the renditions that a store keeps of it."""
 
 import math
+import re
 from dataclasses import dataclass, field
 
 import cv2
@@ -11,6 +12,12 @@ from loader_server.codecs.codec import Placement, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
 from loader_server.codecs.settings import Crop, Decoding, Settings, Size
+
+# This finds a sector of zeros in a JPEG's coded data, other than padding before the end marker. A
+# flat picture may be coded so, which is why it counts only in a file that libjpeg warns of.
+_HOLE = re.compile(
+    rb"\xff\xda(?:[^\xff\0]++|\xff[\0\xd0-\xd7]|\0{1,510}+(?!\0))*+\0{511,}+(?!\xff\xd9)"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ def _decode(file: bytes, header: Header, shrink: float, decoding: Decoding) -> _
             # libjpeg also warns of harmless faults, and its text is all that tells them apart.
             if "premature" in str(error).lower():
                 raise BadImage("unreadable image", "is cut short. Replace it.") from None
+            if _HOLE.search(file):
+                raise BadImage("unreadable image", "has a hole of zeros. Replace it.") from None
     pixels, facts = images.decode_noting(file, decoding)
     return _Picture(file, pixels, facts=facts)
 

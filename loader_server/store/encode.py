@@ -4,7 +4,9 @@ import cv2
 import numpy as np
 import xxhash
 
+from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
+from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.codecs import images, original, renditions
 from loader_server.codecs.codec import Blob, Rendition
 from loader_server.codecs.errors import BadImage
@@ -25,10 +27,11 @@ def encode_job(job: Job, progress: np.ndarray) -> Outcome:
         progress[0] = at
         try:
             record = _encode(task, job, start, parts)
-        except cv2.error as error:
-            if error.code != cv2.Error.StsNoMem:
+        except (cv2.error, MemoryError, Shortage) as error:
+            if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
                 raise
-            raise MemoryError from None
+            lacking = error.lacking if isinstance(error, Shortage) else Resource.MEMORY
+            raise Shortage(lacking, f"The build stops at {printable(task.name)}.") from None
         records.append(record)
         start += record.length if isinstance(record, Encoded) else 0
     return Outcome(records, b"".join(parts))

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Generator, Iterable
 
 import cv2
@@ -37,7 +36,7 @@ def encode_locally(workers: int, jobs: Iterable[Job]) -> Generator[Outcome, None
 
 
 def _name_of(job: Job, place: int) -> str:
-    return printable(os.fsdecode(job.tasks[place].references[0]))
+    return printable(job.tasks[place].name)
 
 
 def _encode(job: Job, progress: np.ndarray) -> _Reply:

@@ -13,16 +13,20 @@ from loader_server.codecs.settings import Settings, Size, Subject
 from loader_server.fields.kind import Facts, LabelKind, PixelKind
 from loader_server.fields.table import having
 from loader_server.sources.readers import Reader
-from loader_server.sources.table import Table
+from loader_server.sources.table import Table, as_utf8
 
 _TASKS_A_JOB = 16
 
 
 class Task(msgspec.Struct, array_like=True, gc=False):
-    """A reference for each pixel field, and the subjects of all samples that have these files."""
+    """A reference for each pixel field, and the subjects of all samples that have these files.
+
+    `name` is what an error calls the first of those samples.
+    """
 
     references: tuple[bytes, ...]
     subjects: list[Subject]
+    name: str
 
 
 class Encoded(msgspec.Struct, array_like=True, tag=0, gc=False):
@@ -96,7 +100,7 @@ class Work:
 
     def __init__(self, table: Table, schema: Schema, reader: Reader) -> None:
         self.fields = [field for field, _ in having(schema, PixelKind)]
-        self.reader, self._names = reader, table.paths
+        self.reader, self._table = reader, table
         self._references = [table.references[field.name] for field in self.fields]
         joined = map(b"\0".join, zip(*self._references, strict=True))
         marks = np.fromiter(map(xxhash.xxh3_128_digest, joined), "S16", len(table))
@@ -124,7 +128,7 @@ class Work:
         return len(self.firsts)
 
     def name(self, task: int) -> str:
-        return self._names[self.firsts[task]]
+        return self._table.paths[self.firsts[task]]
 
     def references(self, task: int) -> tuple[bytes, ...]:
         row = self.firsts[task]
@@ -137,7 +141,8 @@ class Work:
         return list(map(tuple, self._subjects[start:stop].tolist()))
 
     def task(self, number: int) -> Task:
-        return Task(self.references(number), self.subjects(number))
+        name = as_utf8(f"{self.name(number)} of {self._table.file}")
+        return Task(self.references(number), self.subjects(number), name)
 
     def jobs(self, numbers: np.ndarray, settings: Settings) -> Iterator[Job]:
         for at in range(0, len(numbers), _TASKS_A_JOB):

@@ -3,11 +3,12 @@
 import io
 import os
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
+from loader_client.protocol import limits
 from loader_server.fields import depth
 from loader_server.fields.table import ROLES
 from loader_server.sources.python.conversions import as_array
@@ -39,10 +40,12 @@ def add(file: IO[bytes], key: str, pixels: object) -> bytes:
 def _lossless(key: str, pixels: object) -> bytes:
     from PIL import Image, ImageOps
 
-    if isinstance(pixels, Image.Image):
-        image = ImageOps.exif_transpose(pixels)
-    else:
-        image = Image.fromarray(_CONVERSIONS[ROLES[key].kind.name](pixels))
+    is_pil = isinstance(pixels, Image.Image)
+    given: Any = pixels if is_pil else _CONVERSIONS[ROLES[key].kind.name](pixels)
+    if max(size := given.size if is_pil else given.shape[1::-1]) > limits.IMAGE_SIDE:
+        # Pillow may fail to save it. A header alone has it skipped, as a file of that size is.
+        return b"P4 %d %d " % size
+    image = ImageOps.exif_transpose(given) if is_pil else Image.fromarray(given)
     out = io.BytesIO()
     if image.mode in ("1", "L", "P", "RGB", "RGBA", "LA"):
         image.save(out, "PNG", compress_level=1)
