@@ -76,7 +76,7 @@ def _load(file: str) -> _File:
         return msgspec.convert(content, _File, strict=False)
     except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", -1) + 1
-        problem = printable(getattr(error, "problem", None) or "it cannot be read")
+        problem = printable(getattr(error, "problem", "") or "it cannot be read, or nests too deep")
         raise LoaderError(
             f"{location(file, line)}: this is not whole YAML ({problem}). Correct it."
         ) from None

@@ -23,9 +23,8 @@ MOST_KEYS = 16 * limits.FIELDS
 
 def read_json(file: str, assumed: Assumptions) -> tuple[Parsed, list[Problem]]:
     """The one value of a document, or that of each line, with the lines that are broken."""
-    content = listing.read_text(file, assumed)
     try:
-        return _values(file, content)
+        return _values(file, listing.read_text(file, assumed, _has_lines))
     except json.JSONDecodeError as error:
         raise LoaderError(f"{location(file, error.lineno)}: {_broken(error)}") from None
     except (RecursionError, ValueError):
@@ -46,8 +45,7 @@ def _broken(error: json.JSONDecodeError) -> str:
 
 
 def _values(file: str, content: str) -> tuple[Parsed, list[Problem]]:
-    first, *others = content.strip().replace("\r", "\n").split("\n", 1)
-    if not others or not _is_object(first):
+    if not _has_lines(content):
         return [(0, json.loads(content))], []
     values: Parsed = []
     problems = []
@@ -59,9 +57,11 @@ def _values(file: str, content: str) -> tuple[Parsed, list[Problem]]:
     return values, problems
 
 
-def _is_object(line: str) -> bool:
+def _has_lines(content: str) -> bool:
+    """Whether it is JSON Lines, whose first line is a whole object."""
+    first, *others = content.strip().replace("\r", "\n").split("\n", 1)
     try:
-        return isinstance(json.loads(line.rstrip(", \t")), dict)
+        return bool(others) and isinstance(json.loads(first.rstrip(", \t")), dict)
     except json.JSONDecodeError:
         return False
 

@@ -13,6 +13,7 @@ from loader_server.sources.rows import text
 from loader_server.sources.table import location
 
 OPENING = re.compile(r"<(\?xml|!|dataset|annotations?[\s>])")
+_DEEPEST = 256
 _ASIAN = re.compile(
     rb"""\s*<\?xml[^>]*=["'](gbk|gb2312|gb18030|big5|shift_jis|euc-jp|euc-kr)["']""", re.I
 )
@@ -48,6 +49,7 @@ class _Builder(ContentHandler):
         super().__init__()
         self.open = [Element("", {}, 0)]
         self._locator = Locator()
+        self._texts: list[list[str]] = []
 
     def setDocumentLocator(self, locator: Locator) -> None:
         self._locator = locator
@@ -57,16 +59,19 @@ class _Builder(ContentHandler):
         return self._locator.getLineNumber() or 0
 
     def startElement(self, name: str, attrs: AttributesImpl) -> None:
+        if len(self.open) > _DEEPEST:
+            raise SAXParseException(f"it nests past the limit of {_DEEPEST}", None, self._locator)
         element = Element(name, dict(attrs.items()), self.line)
         self.open[-1].children.append(element)
         self.open.append(element)
+        self._texts.append([])
 
     def characters(self, content: str) -> None:
         if not self.open[-1].children:
-            self.open[-1].text += content
+            self._texts[-1].append(content)
 
     def endElement(self, name: str) -> None:
-        self.open.pop()
+        self.open.pop().text = "".join(self._texts.pop())
 
 
 def _declared(data: bytes) -> str | None:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from loader_client.protocol import limits
@@ -92,8 +92,8 @@ def take_apart(file: str, root: Root, rows: list[Row], comments: list[Row]) -> L
     return Listing(file, root, rows[:start], samples, comments, problems)
 
 
-def read_text(file: str, assumed: Assumptions) -> str:
-    content, encoding = text.decode(text.read_bytes(file), file, assumed.get("encoding"))
+def read_text(file: str, assumed: Assumptions, has_lines: Callable[[str], bool] = bool) -> str:
+    content, encoding = text.read(file, assumed.get("encoding"), has_lines)
     if encoding == text.WINDOWS and not content.isascii():
         doubt = f"{printable(file)} is not UTF-8, so it is read as Windows-1252."
         assumed.settle("encoding", encoding, doubt, "NAME, such as shift_jis")

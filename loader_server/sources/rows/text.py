@@ -1,6 +1,8 @@
 """Label files as text, in whatever encoding and with whatever line ends they were saved."""
 
+import re
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loader_client.protocol import limits
@@ -15,6 +17,9 @@ _ENCODINGS = (
     *("utf-32", "utf-32-le", "utf-32-be", WINDOWS),
 )
 _OPENING_BYTES = 1 << 16
+# A long file's lines are checked in starts of these sizes, before all of it is held.
+_START_BYTES = 4 << 20, 32 << 20, 256 << 20
+_LINE_END = re.compile(rb"[\r\n]")
 
 
 class Text(NamedTuple):
@@ -43,8 +48,22 @@ def read_bytes(path: str, limit: int = -1) -> bytes:
         raise LoaderError(f"{printable(path)} cannot be read: {reason}. Check the path.") from None
 
 
-def decode(data: bytes, path: str, encoding: str | None = None) -> Text:
-    """`encoding` is that of `--assume`."""
+def read(path: str, encoding: str | None = None, has_lines: Callable[[str], bool] = bool) -> Text:
+    """Raise LongLine early for a huge line, unless `has_lines` says that this is one document."""
+    step = limits.LINE_BYTES // 2
+    for size in _START_BYTES:
+        if len(data := read_bytes(path, size)) < size:
+            return decode(data, path, encoding)
+        # A line past the limit covers one of these steps.
+        if not all(_LINE_END.search(data, at, at + step) for at in range(0, size, step)):
+            if not has_lines(start := decode(data, path, encoding, is_cut=True).content):
+                break
+            lines_of(start, path)
+    return decode(read_bytes(path), path, encoding)
+
+
+def decode(data: bytes, path: str, encoding: str | None = None, is_cut: bool = False) -> Text:
+    """`encoding` is that of `--assume`. Data that `is_cut` may end within a character."""
     import chardet  # A server that only opens a store has no use for it.
 
     options: dict[str, Any] = {
@@ -52,7 +71,7 @@ def decode(data: bytes, path: str, encoding: str | None = None) -> Text:
         "include_encodings": _ENCODINGS,
         "compat_names": False,
     }
-    errors = "replace" if encoding in (None, WINDOWS) else "strict"
+    errors = "replace" if is_cut or encoding in (None, WINDOWS) else "strict"
     encoding = encoding or chardet.detect(data, **options)["encoding"] or "utf-8"
     try:
         # Files that were put end to end keep their marks.
@@ -91,7 +110,7 @@ def lines_of(content: str, path: str) -> list[str]:
 
 def read_rows(path: str) -> list[tuple[int, str]]:
     """A small file's numbered lines, without blanks, comments and a spreadsheet's empty rows."""
-    lines = lines_of(decode(read_bytes(path), path).content, path)
+    lines = lines_of(read(path).content, path)
     rows = ((number, line.strip()) for number, line in enumerate(lines, 1))
     return [(number, row) for number, row in rows if not is_empty(row) and row[0] != "#"]
 
