@@ -10,6 +10,7 @@ from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_KEYS, DTYPES
 from loader_server.fields.kind import Arrays
+from loader_server.messages import megabytes
 from loader_server.pipeline import arrangement
 from loader_server.pipeline.operations.custom import checked_text
 from loader_server.pipeline.operations.table import follow
@@ -17,15 +18,18 @@ from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Planner
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
-from loader_server.pipeline.steps import box_lists, values
+from loader_server.pipeline.steps import box_lists, pictures, values
 from loader_server.pipeline.steps.calls import Misfit
-from loader_server.pipeline.steps.pictures import UNIT_TERMS
 from loader_server.pipeline.steps.sample import IMAGES, Sample, Turn
 from loader_server.pipeline.steps.values import Value
 
 _FOR_BATCH = 6
 # A batch key, and its view or -1.
 _Place = tuple[str, int]
+
+
+class TooLarge(LoaderError):
+    """A batch of samples like this one would be past its limit."""
 
 
 class Ending(NamedTuple):
@@ -77,6 +81,22 @@ class Collector:
                 self.texts.setdefault(key, []).append(checked_text(value.data, key, "A step"))
             elif (out := self._work.get((key, view))) is not None:
                 values.write(value, out[at, ...], self._is_packed(key, value))
+
+    def check_size(self, views: Sequence[Sample], count: int) -> None:
+        """Refuse a batch of `count` such samples by their shapes, before anything is copied."""
+        itemsize = DTYPES[self._spec.dtype].itemsize
+        size = sum(
+            pictures.least_bytes(value, itemsize, ending.keeps_type or key not in IMAGES)
+            for sample, ending in zip(views, self._endings, strict=True)
+            for key, value in sample.values.items()
+            if self._spec.wants(key)
+        )
+        if size * count > limits.BATCH_BYTES:
+            raise TooLarge(
+                f"{self._name_of(views[0].place)}: the steps give {megabytes(size)}, so a batch of "
+                f"{count} would take {megabytes(size * count)}, past the limit of 2 GiB. Let them "
+                "give less, or use a smaller batch_size."
+            )
 
     def _values_of(self, views: Sequence[Sample]) -> dict[_Place, Value]:
         found: dict[_Place, Value] = {}
@@ -224,7 +244,7 @@ class Collector:
         key = hashing.key(_FOR_BATCH, turn.seed, turn.epoch, number)
         plan = Planner(key, turn.positions, sizes, {}, program.mixed_classes, 3, None, (), True)
         follow(program.chain, plan, plan.everyone)
-        outputs = Outputs(final, work, {}, size, UNIT_TERMS, self._name_of)
+        outputs = Outputs(final, work, {}, size, pictures.UNIT_TERMS, self._name_of)
         for float_step in plan.float_steps:
             float_step.apply(images, outputs)
         for label_step in plan.label_steps:

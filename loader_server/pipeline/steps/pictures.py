@@ -1,5 +1,6 @@
 """An image between Python steps, and the ways from one of its forms to another."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -115,6 +116,17 @@ def described(value: Any) -> str:
     name = f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
     is_array = hasattr(value, "shape") and hasattr(value, "dtype")
     return f"{name} of {list(value.shape)} {value.dtype}" if is_array else name
+
+
+def least_bytes(value: Any, itemsize: int, keeps_type: bool) -> int:
+    """Return the size of a step's result with items of this size, or of their own if it is kept."""
+    if isinstance(value, list | tuple):
+        return sum(least_bytes(each, itemsize, keeps_type) for each in value)
+    if isinstance(value, Image.Image):
+        return value.width * value.height * len(value.getbands()) * itemsize
+    value = value.pixels if isinstance(value, Rows) else value
+    own = getattr(value, "itemsize", itemsize) if keeps_type else itemsize
+    return int(math.prod(getattr(value, "shape", (0,))) * own)
 
 
 def is_8_bit_rgb(picture: Picture) -> bool:

@@ -16,7 +16,7 @@ from loader_client.ops import _rules
 from loader_client.ops._base import name_of
 from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, PythonStep, TakeBack
-from loader_client.protocol import hashing
+from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOXES, Field
 from loader_server import plugins
@@ -28,6 +28,8 @@ from loader_server.pipeline.steps.sample import IMAGES, Sample
 from loader_server.pipeline.steps.seeding import Generators
 from loader_server.pipeline.steps.segments import Segment
 from loader_server.pipeline.steps.torchvision_call import TorchvisionCall, fill_depth_with_zeros
+
+_MOST_VALUES = 4 * limits.IMAGE_PIXELS
 
 
 class Parts(NamedTuple):
@@ -201,6 +203,12 @@ class Middles:
             began = time.perf_counter()
             try:
                 node.run(sample)
+                # What follows would copy it, and a view may have cost the step nothing.
+                if (count := pictures.least_bytes(sample.values["image"], 1, False)) > _MOST_VALUES:
+                    raise Misfit(
+                        f"gives an image of {count:,} values, past the limit of {_MOST_VALUES:,}. "
+                        "Let it give a smaller one."
+                    )
             except (Exception, SystemExit) as error:
                 what = "The Python step " * isinstance(node, Call) + node.name
                 trouble = error if isinstance(error, Misfit) else f"failed:\n{_traceback(error)}"

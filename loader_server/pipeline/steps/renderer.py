@@ -1,6 +1,5 @@
 """Render a chain with Python steps: its native start for many samples, and the rest for each."""
 
-import contextlib
 import copy
 import dataclasses
 import time
@@ -24,7 +23,7 @@ from loader_server.pipeline.program import compile_views, level_terms_of
 from loader_server.pipeline.render import Texts
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import box_lists, loading, pictures
-from loader_server.pipeline.steps.collector import Collector, Ending
+from loader_server.pipeline.steps.collector import Collector, Ending, TooLarge
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
 from loader_server.pipeline.steps.sample import IMAGES, POINTS, Sample, Turn
 from loader_server.pipeline.steps.starts import Starts
@@ -148,10 +147,14 @@ class SteppedRenderer:
         self.load()
         spread = np.linspace(0, len(self._store) - 1, _TRIED).astype(np.int64).tolist()
         tried, nowhere = [], np.empty(0, np.uint8)
+        planned = 1 if self.spec.is_bucketed else min(self.spec.batch_size, len(self._store))
         for index in dict.fromkeys([*spread, *self._store.description.extremes]) if may_run else ():
-            with contextlib.suppress(LoaderError):
-                one = np.array([index])
-                tried.append(self.render(0, 0, one, one, nowhere, progress))
+            one = np.array([index])
+            try:
+                tried.append(self.render(0, 0, one, one, nowhere, progress, planned=planned))
+            except LoaderError as error:
+                if isinstance(error, TooLarge):  # Each further try would take as long.
+                    break
         served = [*self._endings[0].program.served, *self._padded_sizes]
         fields = {each.name: replace(each, is_final=each.kind == IMAGE) for each in served}
         for batch in tried:
@@ -178,7 +181,10 @@ class SteppedRenderer:
         slot: np.ndarray,
         progress: np.ndarray,
         partners: np.ndarray | None = None,
+        planned: int = 0,
     ) -> Finished:
+        """A sample that is only tried stands for a batch of `planned` samples."""
+
         def name_of(place: int) -> str:
             return self._store.name_of(indices[place])
 
@@ -189,6 +195,7 @@ class SteppedRenderer:
             for number, sample in enumerate(views):
                 middles.run(number, sample, name_of)
                 as_written |= set() if sample.is_taken_back else {number}
+            collector.check_size(views, planned or len(indices))
             collector.add(views)
             if not self._is_warm:  # The first call pays for imports.
                 self._is_warm, began = True, time.perf_counter()
