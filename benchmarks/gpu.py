@@ -30,7 +30,7 @@ def run_checks(data: inputs.Inputs) -> Iterator[tuple[str, str]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         remote = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    binds = f"--bind=ipc://{data.folder}/socket", f"--bind={remote}"
+    binds = f"--bind=ipc://{data.folder}/socket", f"--bind={remote}", "--insecure"
     with inputs.server(data.store(*BLOCKS), "--workers=2", *binds) as (local, _):
         deadline = time.monotonic() + _SECONDS_FOR_CHECKS
         for check in checks.CHECKS:

@@ -13,7 +13,7 @@ from benchmarks import inputs
 from loader_client import ZmqDataset
 from loader_client.protocol import keys
 
-TCP = "--bind=tcp://127.0.0.1:*"
+TCP = "--bind=tcp://127.0.0.1:*", "--insecure"  # Keys apply all the same, where they are given.
 RELAY = """
 import sys
 from benchmarks.relay import Relay
@@ -46,7 +46,7 @@ def transport(data: inputs.Inputs) -> list[tuple]:
     with contextlib.ExitStack() as stack:
         local, plain, curve = (
             stack.enter_context(inputs.server(store, *flags))[0]
-            for flags in ([], [TCP], [TCP, f"--keys={folder}"])
+            for flags in ([], TCP, [*TCP, f"--keys={folder}"])
         )
         rates = race(
             data,
@@ -66,7 +66,7 @@ def transport(data: inputs.Inputs) -> list[tuple]:
 def delay(data: inputs.Inputs) -> list[tuple]:
     """Both streams pass through a relay, so that the relay's own cost is in both."""
     with contextlib.ExitStack() as stack:
-        address, streams = stack.enter_context(inputs.server(data.store("faces"), TCP))[0], []
+        address, streams = stack.enter_context(inputs.server(data.store("faces"), *TCP))[0], []
         for seconds in ("0", "0.02"):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             relay = stack.enter_context(
@@ -87,7 +87,9 @@ def several(data: inputs.Inputs) -> list[tuple]:
     ):
         with contextlib.ExitStack() as stack:
             (first, _), (second, process) = (
-                stack.enter_context(inputs.server(store, "--workers=1", "--bind", way.format(at)))
+                stack.enter_context(
+                    inputs.server(store, "--workers=1", "--insecure", "--bind", way.format(at))
+                )
                 for at in (1, 2)
             )
             both, name = stream(stack, [first, second], work), f"{work}, {way[:3]}"
@@ -116,7 +118,7 @@ def sizing(data: inputs.Inputs) -> list[tuple]:
             ("CURVE", [f"--keys={folder}"], {"keys": folder}),
         ):
             with contextlib.ExitStack() as stack:
-                address, process = stack.enter_context(inputs.server(store, TCP, *flags))
+                address, process = stack.enter_context(inputs.server(store, *TCP, *flags))
                 batches = stream(stack, address, work, dtype=torch.uint8, **options)
                 family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
                 cpu, own = -sum(sum(each.cpu_times()[:2]) for each in family), -time.process_time()

@@ -166,7 +166,7 @@ def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
         help="ipc://PATH or tcp://HOST:PORT, beside the private local socket; repeatable",
     )
     add("--keys", type=_path, metavar="DIR", help="CURVE keys from `loader-server keygen`")
-    add("--insecure", action="store_true", help="allow TCP beyond loopback without keys")
+    add("--insecure", action="store_true", help="allow TCP without keys")
     add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics")
     add(
         "--hang-timeout",

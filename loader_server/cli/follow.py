@@ -30,6 +30,8 @@ def _follow(request: _Request, tell: helper.Tell) -> None:
     address = os.environ.get("RAY_ADDRESS") or (near[0] if near else "auto")
     if address.startswith("127."):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if any(entry.needs_token and entry.cluster == address for entry in on_ray):
+        os.environ["RAY_AUTH_MODE"] = "token"
     asked: dict[str, object] = {}
     found: dict[str, str] = {}
     with cluster.joined(address) as ray:

@@ -12,7 +12,7 @@ from loader_server import plugins
 from loader_server.cli import interrupts
 from loader_server.cli.build import store_of
 from loader_server.messages import Failure, say
-from loader_server.service import cluster, endpoints, entries, registry
+from loader_server.service import cluster, entries, registry
 from loader_server.service.options import ServeOptions
 from loader_server.service.replica import Shipment
 from loader_server.store.reader import Store
@@ -32,8 +32,6 @@ def run(address: str, options: ServeOptions) -> None:
 
     with cluster.joined(address) as ray, contextlib.ExitStack() as stack:
         interrupts.raise_on_signals()  # Ray has set its own.
-        for node in () if options.binds else ray.nodes():
-            endpoints.check_address(f"tcp://{node['NodeManagerAddress']}:*", options.is_guarded)
         store = stack.enter_context(store_of(data, on_ray=True))
         name = _name_of(store.fingerprint, shipment)
         if any(each.startswith(f"{name}/") for each in ray.util.list_named_actors()):
@@ -41,7 +39,8 @@ def run(address: str, options: ServeOptions) -> None:
         gcs = ray.get_runtime_context().gcs_address
         with contextlib.suppress(registry.Taken):
             file = stack.enter_context(registry.hold(registry.name_for("ray", name, gcs)))
-            registry.publish(file, entries.OnRay(ray=name, cluster=gcs))
+            entry = entries.OnRay(ray=name, cluster=gcs, needs_token=address == "local")
+            registry.publish(file, entry)
         keepers = []
         for number in range(options.replicas or 1):
             keepers.append(cluster.Keeper(f"{name}/{number}", store, data.workers or 1, shipment))

@@ -9,7 +9,7 @@ import time
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli.commands import StopOptions
 from loader_server.messages import Failure, say
-from loader_server.service import endpoints, registry
+from loader_server.service import registry
 from loader_server.service.entries import Building, Entry, OnRay, Serving
 
 _PATIENCE = 30.0
@@ -49,7 +49,8 @@ def _has(entry: Entry, address: str) -> bool:
     if kind == "ipc":
         address = f"ipc://{os.path.abspath(rest)}"
     host, _, port = rest.rpartition(":")
-    if kind == "tcp" and (endpoints.is_loopback(host) or host in ("*", socket.gethostname())):
+    here = "localhost", "[::1]", "*", socket.gethostname()
+    if kind == "tcp" and (host.startswith("127.") or host in here):
         bound = {f"tcp://{own}:{port}" for own in ("127.0.0.1", "[::1]", "0.0.0.0", "[::]")}
         return not bound.union([address]).isdisjoint(_addresses(entry))
     return address in _addresses(entry)

@@ -53,6 +53,7 @@ def private_ray() -> Iterator[None]:
         _share_token(Path(home))
         settings = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
+            "RAY_AUTH_MODE": "token",  # Or any user of the machine could run code in it.
             "RAY_USAGE_STATS_ENABLED": "0",
             "XDG_CACHE_HOME": str(paths.cache_home().parent),
             "PYTHONUSERBASE": site.getuserbase(),

@@ -1,7 +1,6 @@
 """The sockets that a server listens on, and who may connect to them."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 import stat
@@ -22,7 +21,7 @@ _REFUSALS_LOGGED = 1000
 _FRAME_BYTES = 4 * limits.REQUEST_BYTES
 
 
-def check_address(address: str, is_guarded: bool) -> None:
+def check_address(address: str) -> None:
     """Refuse what cannot be served, before any time goes into a build."""
     kind, _, rest = address.partition("://")
     if kind == "ipc" and rest and not rest.startswith("@") and "*" not in rest:
@@ -32,18 +31,6 @@ def check_address(address: str, is_guarded: bool) -> None:
     host, _, port = rest.rpartition(":")
     if kind != "tcp" or not host or not (port == "*" or port.isdecimal() and int(port) < 65536):
         raise LoaderError(f"--bind {printable(address)} must be ipc://PATH or tcp://HOST:PORT.")
-    if not is_guarded and not is_loopback(host):
-        raise LoaderError(
-            f"--bind {printable(address)} would let anyone on the network read the data. Pass "
-            "--keys DIR (from `loader-server keygen DIR`), or --insecure on a network you trust."
-        )
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @contextlib.contextmanager

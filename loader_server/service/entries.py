@@ -37,6 +37,7 @@ class OnRay(_Entry, frozen=True, kw_only=True, tag="ray"):
 
     ray: str
     cluster: str
+    needs_token: bool = False
 
 
 Entry = Serving | Building | OnRay

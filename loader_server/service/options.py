@@ -53,11 +53,6 @@ class ServeOptions:
     ray: str | None = None
     replicas: int | None = None
 
-    @property
-    def is_guarded(self) -> bool:
-        """Whether the user has said who may connect from other machines."""
-        return bool(self.keys or self.insecure)
-
     def with_plugin_files(self, found: list[Plugin]) -> "ServeOptions":
         """The options in a form that means the same in any working folder."""
         return dataclasses.replace(self, plugins=tuple(plugin.file for plugin in found))

@@ -105,6 +105,7 @@ def test_preview_draws_labels_and_overwrites_only_its_own(tmp_path):
         (["--list", "train.txt", "--quality", "0"], "--quality must be"),
         (["--list", "train.txt", "--workers", "many"], "--workers"),
         (["--list", "train.txt", "--root", "images"], "--root"),
+        (["--store", "store", "--bind", "ipc://@open-to-all"], "must be ipc://"),
         (["--store", "store", "--bind", "udp://x"], "must be ipc://"),
         (["--store", "store", "--bind", "ipc://train.txt"], "is no socket"),
         (["--store", "store", "--plugin", "absent"], "no Python file"),

@@ -14,7 +14,7 @@ from loader_server.service import registry
 from loader_server.store import folder as folders
 from loader_server.store.staging import Stage
 from tests.support import data
-from tests.support.servers import COMMAND, free_address, run, until
+from tests.support.servers import COMMAND, free_address, over_tcp, run, until
 
 
 def test_version_is_the_packages():
@@ -23,7 +23,7 @@ def test_version_is_the_packages():
 
 
 def test_stop_ends_the_server_that_status_shows(serve, photos):
-    remote = serve("--store", photos, "--workers", 1, "--bind", free_address())
+    remote = serve("--store", photos, "--workers", 1, *over_tcp())
     local = serve("--store", photos, "--workers", 1)
     assert f"also at {remote.address}" in run("status").stdout
     for words in ([], [free_address()]):

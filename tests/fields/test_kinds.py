@@ -38,7 +38,9 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="module")
 def addresses(store, tmp_path_factory):
     both = f"ipc://{tmp_path_factory.mktemp('s')}/s", servers.free_address()
-    with servers.lasting("--store", store, "--workers=1", *(f"--bind={each}" for each in both)):
+    with servers.lasting(
+        "--store", store, "--workers=1", "--bind", both[0], "--bind", both[1], "--insecure"
+    ):
         yield both
 
 

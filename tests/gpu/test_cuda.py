@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def addresses(photos, tmp_path_factory):
     both = f"ipc://{tmp_path_factory.mktemp('s')}/s", servers.free_address()
-    with servers.lasting("--store", photos, "--workers=1", *(f"--bind={each}" for each in both)):
+    with servers.lasting(
+        "--store", photos, "--workers=1", "--bind", both[0], "--bind", both[1], "--insecure"
+    ):
         yield both
 
 

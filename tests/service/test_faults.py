@@ -135,14 +135,14 @@ def test_a_server_that_ends_at_every_try_is_given_up(photos, plugin):
 @pytest.mark.parametrize("remote", [False, True])
 def test_any_other_client_waits_for_the_server_to_return(serve, faces, photos, remote):
     bind = servers.free_address() if remote else f"ipc://{paths.runtime_folder()}/own"
-    server = serve("--store", faces, "--workers", 1, "--bind", bind)
+    server = serve("--store", faces, "--workers", 1, "--bind", bind, "--insecure")
     with ZmqDataset(bind, [ops.RandomResizedCrop(9)], **SMALL, timeout=20) as ds:
         wanted, restart = digests(ds), threading.Timer(0.5, server.start)
         ds.set_epoch(0)
         assert with_faults(ds, 1, {3: lambda: (server.kill(), restart.start())}) == wanted
         restart.join()
         server.kill()
-        serve("--store", photos, "--workers", 1, "--bind", bind)
+        serve("--store", photos, "--workers", 1, "--bind", bind, "--insecure")
         with pytest.raises(LoaderError, match="other data"):
             digests(ds, 4)
 
@@ -160,7 +160,7 @@ def test_a_server_that_stays_away_is_an_error(serve, faces, number):
 
 def test_a_slow_batch_is_no_timeout(serve, photos, plugin):
     address = serve(
-        "--store", photos, "--workers=1", "--plugin", plugin, "--bind", servers.free_address()
+        "--store", photos, "--workers=1", "--plugin", plugin, *servers.over_tcp()
     ).address
     with ZmqDataset(
         address, [ops.CenterCrop(9), ops.Custom("slow", seconds=1)], indices=range(3), timeout=1
@@ -226,9 +226,7 @@ def test_ctrl_c_ends_trainer_and_server_quietly(serve, photos):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_trainer_may_pause_and_fork(serve, faces, remote):
-    address = serve(
-        "--store", faces, "--workers=1", *["--bind", servers.free_address()] * remote
-    ).address
+    address = serve("--store", faces, "--workers=1", *servers.over_tcp() * remote).address
     with ZmqDataset(address, FACE_OPS, **SMALL, timeout=1) as ds:
         wanted = digests(ds, 2)
 
@@ -262,9 +260,7 @@ def test_a_running_job_keeps_its_version_and_the_next_gets_the_new(tmp_path):
 
 def test_a_server_started_by_hand_is_used_until_it_is_stale(serve, tmp_path):
     file = data.photos(tmp_path, 6)
-    server = serve(
-        "--list", file, "--encoding=original", "--workers=1", "--bind", servers.free_address()
-    )
+    server = serve("--list", file, "--encoding=original", "--workers=1", *servers.over_tcp())
     with ZmqDataset(file, PHOTO_OPS) as ds:
         assert len(server.status()["clients"]) == 1 and not servers.started_by_clients()
     data.save(tmp_path / "images/0.jpg", data.picture(9, 30, 30))

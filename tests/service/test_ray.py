@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from loader_client import ZmqDataset
@@ -44,6 +45,7 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
             assert nodes.stdout.readline() == "done\n"
 
         flags = ["--ray", nodes.stdout.readline().strip(), "--replicas", 2, "--workers", 1]
+        flags.append("--insecure")
         with (
             servers.Server("--list", file, "--store", tmp_path / "store", *flags) as server,
             ZmqDataset(server.address, FACE_OPS, **SMALL) as ds,
@@ -75,8 +77,12 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
         assert server.process.returncode == 0
 
 
-def test_ray_local_serves_the_same_bytes(serve, photos, address):
-    name = serve("--store", photos, "--ray", "local", "--workers", 1).address
+def test_ray_local_needs_a_token_and_serves_the_same_bytes(serve, photos, address, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")  # This is the default of older versions.
+    server = serve("--store", photos, "--ray", "local", "--workers", 1, "--insecure")
+    name, children = server.address, psutil.Process(server.process.pid).children()
+    (head,) = (each for each in children if each.name() == "gcs_server")
+    assert head.environ()["RAY_AUTH_MODE"] == "token"
     with (
         ZmqDataset(name, PHOTO_OPS) as through_ray,
         ZmqDataset(address, PHOTO_OPS) as ds,

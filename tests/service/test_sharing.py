@@ -187,6 +187,7 @@ def test_status_and_metrics_say_who_waits(serve, photos):
         with opener.open(f"http://{where}/metrics") as page:
             text = page.read().decode()
         assert "loader_client_samples_per_second{" in text and "loader_workers 1.0" in text
+        assert "/" not in text
         assert "Who waits" in servers.run("status").stdout
         (listed,) = json.loads(servers.run("status", server.address, "--json").stdout)["servers"]
         assert listed["clients"][0]["samples"] >= ds.stats()["samples"]

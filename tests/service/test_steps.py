@@ -386,7 +386,8 @@ def test_only_a_datasets_own_server_runs_steps_and_only_on_its_private_socket(
             ZmqDataset(address, [CROP, touching])
 
     refuses(serve("--store", photos, "--workers", 1).address)
-    with ZmqDataset(photos, CROP, server_args=["--workers=1", "--bind", remote, "--bind", other]):
+    flags = ["--workers=1", "--bind", remote, "--insecure", "--bind", other]
+    with ZmqDataset(photos, CROP, server_args=flags):
         refuses(remote), refuses(other)
         # The server does not rely on the client to keep the digest back.
         monkeypatch.setattr(link_set, "_is_private", lambda address: True)

@@ -20,7 +20,7 @@ SMALL = {"batch_size": 2, "shuffle": True}
 @pytest.fixture
 def remote(serve):
     return lambda store, *flags: serve(
-        "--store", store, "--workers", 1, "--bind", free_address(), *flags
+        "--store", store, "--workers", 1, *servers.over_tcp(), *flags
     )
 
 
@@ -79,9 +79,11 @@ def test_only_the_listed_keys_are_let_in(remote, photos, address, tmp_path):
     assert server.log().count(f"Refused the key {stranger} from 127.0.0.1") == 1
 
 
-def test_an_open_address_needs_keys_or_insecure(photos):
-    result = servers.run("--store", photos, "--bind", "tcp://0.0.0.0:5555")
+@pytest.mark.parametrize("flag", ["--bind=tcp://127.0.0.1:*", "--ray=local"])
+def test_tcp_needs_keys_or_insecure_before_any_build(flag, tmp_path):
+    result = servers.run("--list", data.photos(tmp_path, 2), "--store", tmp_path / "store", flag)
     assert result.returncode == 2 and "--keys" in result.stderr and "--insecure" in result.stderr
+    assert not (tmp_path / "store").exists()
 
 
 @pytest.mark.parametrize("fault", ["kill", "stop", "silence"])
@@ -126,7 +128,7 @@ def test_a_server_that_returns_with_other_data_is_dropped(serve, remote, faces, 
     with ZmqDataset([changed.address, other.address], chain, **SMALL) as ds:
         wanted = digests(ds)
         changed.kill()
-        impostor = serve("--store", photos, "--workers", 1, "--bind", changed.address)
+        impostor = serve("--store", photos, "--workers", 1, "--bind", changed.address, "--insecure")
 
         def is_refused():
             ds.set_epoch(0)
@@ -216,7 +218,7 @@ def test_servers_that_render_a_probe_differently_get_one_warning(
 
 @pytest.fixture(scope="module")
 def real(photos):
-    with servers.lasting("--store", photos, "--workers=1", "--bind", free_address()) as server:
+    with servers.lasting("--store", photos, "--workers=1", *servers.over_tcp()) as server:
         yield server.address
 
 

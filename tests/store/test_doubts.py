@@ -171,7 +171,7 @@ def test_the_trainer_is_warned_at_each_opening_from_any_source(tmp_path, serve):
     assert "--assume coordinates=" in said[0] and "train.txt:4: absent.jpg" in said[1]
     servers.stop_started_by_clients()
     with data.build(file, encoder=None) as cached:
-        serve("--store", cached.folder, "--bind", remote, "--workers=1")
+        serve("--store", cached.folder, "--bind", remote, "--insecure", "--workers=1")
     assert given_to_trainer(file, "--workers=1") == given_to_trainer(remote) == said
     data.listing(tmp_path, rows[:-1])
     assert given_to_trainer(file, "--workers=1", *confirming(said[0])) == []

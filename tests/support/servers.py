@@ -52,6 +52,11 @@ def free_address():
         return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
+def over_tcp():
+    """Return the flags that serve without keys on a free port."""
+    return "--bind", free_address(), "--insecure"
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

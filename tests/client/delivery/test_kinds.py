@@ -15,7 +15,7 @@ from tests.support.rewriting import captions, new_arrays, rewriting, with_new_fi
 
 @pytest.fixture(scope="module")
 def real(photos):
-    flags = "--store", photos, "--workers=1", "--bind", servers.free_address()
+    flags = "--store", photos, "--workers=1", *servers.over_tcp()
     with servers.lasting(*flags) as server:
         yield server.address
 
