@@ -67,15 +67,9 @@ def _is_store(path: str) -> bool:
     url = secrets.admit(path)
     if scheme_of(url) == DATASET or naming.is_pattern(url):
         return False
-    seen = remote.look(url)
-    # A web server shows a folder as a page.
-    may_be = (
-        seen is None
-        or seen.is_folder
-        or "." not in url.rpartition("/")[2]
-        or url.endswith(".store")
-    )
-    return may_be and publishing.is_store(url)
+    # A web server shows a folder as a page, so there a file is told by its ending too.
+    has_ending = "." in url.rpartition("/")[2] and not url.endswith(".store")
+    return not (has_ending and remote.is_surely_file(url)) and publishing.is_store(url)
 
 
 def _options_for(path: str, words: tuple[str, ...]) -> tuple[ServeOptions, Serving | None]:

@@ -22,6 +22,7 @@ from loader_server.sources.lists import read_labels
 from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
+from loader_server.storage import snapshot
 from loader_server.store import build, freshness, index, pool, progress, requests
 from loader_server.store.parts.build import ShardRequest, build_parts
 from loader_server.store.parts.opening import first_samples
@@ -65,9 +66,10 @@ def _add_table(
     report.explanation = explain(table, spec)
 
 
+@snapshot.taken()
 def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
     encoder = functools.partial(pool.encode_locally, data.worker_count)
-    freshness.look_anew(spec)
+    freshness.require_lists(spec)
     try:
         request = requests.request_for(spec, data.options)
     except LoaderError:

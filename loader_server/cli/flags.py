@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import scheme_of
+from loader_client.protocol.urls import is_url, scheme_of
 from loader_server.cli import commands
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
@@ -71,7 +71,7 @@ def _path(text: str) -> str:
 
 
 def _path_or_url(text: str) -> str:
-    if "://" not in text or not scheme_of(text):
+    if not is_url(text):
         return _path(text)
     return _path(text.removeprefix("file://")) if scheme_of(text) == "file" else secrets.admit(text)
 

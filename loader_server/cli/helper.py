@@ -1,4 +1,7 @@
-"""The frame of a command that a client runs: JSON in its argument, and JSON lines back."""
+"""The frame of a command that a client runs: a line of JSON to it, and lines of JSON back.
+
+The request may hold a URL's secrets, so it comes on standard input, which no other user sees.
+"""
 
 import gc
 import os
@@ -21,6 +24,8 @@ _HEARTBEAT_SECONDS = 0.5
 def run(kind: type[_Request], work: Callable[[_Request, Tell], None]) -> None:
     """Gives signs of life while `work` runs, and ends at once when the client has gone."""
     gc.enable()
+    if not (request := sys.stdin.readline()).endswith("\n"):
+        os._exit(0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     out, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
     os.dup2(2, 1)
@@ -41,7 +46,7 @@ def run(kind: type[_Request], work: Callable[[_Request, Tell], None]) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        work(plain_json.loads(sys.argv[1], kind), tell)
+        work(plain_json.loads(request, kind), tell)
     except Exception as error:
         if known := shortages.behind(error) or isinstance(error, LoaderError) and error:
             tell({"error": str(known)})

@@ -2,15 +2,18 @@
 
 import importlib
 import io
+import json
 import os
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from loader_client.protocol import shortages
+from loader_client.protocol import shortages, urls
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.cli import interrupts
 from loader_server.messages import Failure, say
+
+_WORDS = "LOADER_SERVER_WORDS"
 
 
 def _status_of(command: Callable[[], int]) -> int:
@@ -52,5 +55,19 @@ def _run_command_line() -> int:
     return int(importlib.import_module(f"loader_server.cli.{name}").run(options) or 0)
 
 
+def _hide_secrets() -> None:
+    """Every user sees a command line, so start again with a clean one if it has a URL's secrets.
+
+    The words pass through the environment, which only its owner can read.
+    """
+    words = sys.argv[1:]
+    if _WORDS in os.environ:
+        sys.argv[1:] = json.loads(os.environ.pop(_WORDS))
+    elif (shown := list(map(urls.public, words))) != words:
+        command = [sys.executable, *sys.orig_argv[1 : -len(words)], *shown]
+        os.execve(sys.executable, command, os.environ | {_WORDS: json.dumps(words)})
+
+
 def run() -> None:
+    _hide_secrets()
     exit_after(_run_command_line)

@@ -28,6 +28,7 @@ from loader_server.service.options import DataOptions
 from loader_server.sources.formats import records
 from loader_server.sources.table import spread
 from loader_server.sources.watch import Watch
+from loader_server.storage import snapshot
 from loader_server.store import build, freshness, pool, requests
 from loader_server.store.parts.opening import first_samples
 from loader_server.store.reader import Store
@@ -36,6 +37,7 @@ _SHOWN, _BUILT = 16, 64
 _SOFTWARE = "loader-server preview"
 
 
+@snapshot.taken()
 def run(flags: PreviewOptions) -> None:
     if flags.out.exists() and not _is_ours(flags.out):
         raise LoaderError(f"{printable(flags.out)} exists and is no preview. Give another --out.")
@@ -77,7 +79,7 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
             yield store
         return
     encoder = functools.partial(pool.encode_locally, data.worker_count)
-    freshness.look_anew(data.source)
+    freshness.require_lists(data.source)
     request = requests.request_for(data.source, data.options, data.strict)
     if not isinstance(request, build.Request):
         first, like = first_samples(request.asked, request.shards.each[0])[1], request.asked.like

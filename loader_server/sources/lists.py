@@ -29,9 +29,10 @@ from loader_server.sources.source import Source
 from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import Problem, Table, Unclear, schema_of
 from loader_server.sources.watch import Watch
-from loader_server.storage import tars, tree
+from loader_server.storage import snapshot, tars, tree
 
 
+@snapshot.taken()
 def open_list(
     spec: ListSpec,
     mask_values: str = "auto",
@@ -45,9 +46,9 @@ def open_list(
     image_ids.add_field(table)
     schema = pixel_fields.settle(table, Files(), mask_values, like)
     for archive in tree.archives_in_use():
-        watch.add(archive.path)
+        watch.add(archive)
         table.problems += [
-            Problem(archive.path, 0, *tars.leads_out(name)) for name in archive.refused
+            Problem(archive, 0, *tars.leads_out(x)) for x in tree.refused_in(archive)
         ]
     for key in ("label", BOXES):
         if like and not spec.classes and (theirs := like.field(key)):
@@ -57,6 +58,7 @@ def open_list(
     return Source(table, schema, watch)
 
 
+@snapshot.taken()
 def read_labels(spec: ListSpec, watch: Watch, like: Reading | None = None) -> Table:
     """All that the label files say, without a look at any image.
 

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
-from loader_client.protocol.urls import public, scheme_of
+from loader_client.protocol.urls import is_url, public, scheme_of
 from loader_server.sources.splits import split_in
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
-from loader_server.storage import tree
+from loader_server.storage import objects, secrets, tree
+from loader_server.storage.asking import Denied
 from loader_server.storage.secrets import origin_of
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -44,10 +45,12 @@ class Root:
 
     def file_of(self, path: str, drop: int | None = None) -> str:
         """With `drop`, an absolute path loses that many leading folders, and starts here."""
+        if "://" in path:
+            path = secrets.admit_row(path) if is_url(path) else public(path)
         if drop is not None and _ABSOLUTE.match(path):
             path = path.lstrip("/").split("/", drop)[-1]
         if self._origin:  # A list at a URL never names a file of this machine, or of another host.
-            is_whole = path.startswith(f"{self._origin}/")
+            is_whole = is_url(path) and origin_of(path) == self._origin
             return path if is_whole else tree.normal(f"{self.folder}/{path}")
         return path if path.startswith("/") else f"{self.folder}/{path}"
 
@@ -61,7 +64,7 @@ class Root:
         if (listing := self._listings.get(folder + slash)) is None:
             listing = self._listings[folder + slash] = {}
             self._watch.add(inside := self.file_of(folder + slash))
-            for each in sorted(_entries(inside)):
+            for each in sorted(_hints(inside)):
                 if (stem := stem_of(each)) != each:
                     listing.setdefault(stem, []).append(each)
         return [folder + slash + each for each in listing.get(stem_of(name), ())]
@@ -85,6 +88,14 @@ def _entries(folder: str) -> dict[str, bool]:
     except (OSError, ValueError) as error:
         if shortages.stated_by(error):
             raise
+        return {}
+
+
+def _hints(folder: str) -> dict[str, bool]:
+    """Return a folder's entries for mending paths, which needs no right to list it."""
+    try:
+        return _entries(folder)
+    except Denied:
         return {}
 
 
@@ -168,7 +179,7 @@ def reference_to(path: str) -> bytes:
 
 def _nearby(root: str) -> Iterator[str]:
     def inside(folder: str) -> list[str]:
-        entries = _entries(folder).items()
+        entries = _hints(folder).items()
         return sorted(os.path.join(folder, x) for x, is_one in entries if is_one and x[0] != ".")
 
     parent = os.path.dirname(root)
@@ -213,7 +224,10 @@ def _root_advice(folders: list[str]) -> str:
 
 
 def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
-    if "://" in first and not first.startswith(f"{origin_of(root.folder)}/"):
+    is_elsewhere = is_url(first) and origin_of(public(first)) != origin_of(root.folder)
+    if scheme_of(root.folder) and not is_elsewhere:
+        objects.look(root.file_of(first))  # It raises if the file is denied, and not missing.
+    if is_elsewhere:
         advice = f"To fetch them, pass --root {printable(shlex.quote(origin_of(public(first))))}"
     elif stem_of(first) == first and (tail := _TAIL.search(first)):
         advice = f"Remove '{printable(tail[1])}' and its like from behind the files' endings."

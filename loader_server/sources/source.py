@@ -1,12 +1,13 @@
 """What a build needs of a source whose labels are read whole. `shards` has the others."""
 
+import os
 from dataclasses import dataclass
 
 from loader_client.protocol.fields import Schema
 from loader_server.sources.readers import Files, Reader
 from loader_server.sources.table import Table
 from loader_server.sources.watch import Watch
-from loader_server.storage import tree
+from loader_server.storage import objects, tree
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class Source:
 
     def watched(self) -> dict[bytes, int]:
         """The references beside its rows' own that it has read, with the versions that they had."""
-        return self.watch.versions()
+        archives = tree.archives_in_use().items()
+        return {os.fsencode(path): seen.version for path, seen in archives} | self.watch.versions()
 
     def confirm(self) -> None:
         """Once all is read. Raises if the bytes may be a mix of two versions."""
-        tree.check_archives()
+        for path, seen in tree.archives_in_use().items():
+            objects.check_unchanged(path, seen)

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from loader_client.protocol import urls
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES, IMAGE, Field, Schema
 from loader_server.fields.kind import LabelKind, PixelKind
@@ -39,6 +40,10 @@ class Problem:
     line: int
     cause: str
     message: str
+
+    def __post_init__(self) -> None:
+        # It is stored, and may quote a row whose URL has secrets.
+        object.__setattr__(self, "message", urls.public(self.message))
 
     def __str__(self) -> str:
         return f"{location(self.file, self.line)}: {printable(self.message, 600)}"

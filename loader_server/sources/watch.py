@@ -26,7 +26,7 @@ def stamp(path: str) -> int:
     if container := tree.container_of(path):
         return container[1].version if container[0] == tree.normal(path) else COVERED
     try:
-        seen = objects.look(tree.normal(path) if scheme_of(path) else path)
+        seen = objects.probe(tree.normal(path) if scheme_of(path) else path)
         if seen and seen.is_folder:
             return xxhash.xxh3_64_intdigest(os.fsencode("/".join(_names(path))))
     except (OSError, ValueError):

@@ -1,7 +1,6 @@
 """A zip or a tar as a folder. Its members are read where they lie, and nothing is unpacked."""
 
 import contextlib
-import functools
 import gzip
 import io
 import posixpath
@@ -143,8 +142,3 @@ class Archive:
             except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError):
                 objects.check_unchanged(self.path, self.seen)
                 raise OSError(0, "it is damaged in the archive") from None
-
-
-@functools.lru_cache(8)
-def opened(path: str, seen: Look) -> Archive:
-    return Archive(path, seen)

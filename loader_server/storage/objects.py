@@ -4,7 +4,7 @@ import io
 import os
 import stat
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, BinaryIO
 
 import xxhash
@@ -12,7 +12,7 @@ import xxhash
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
-from loader_server.storage import remote
+from loader_server.storage import remote, snapshot
 from loader_server.storage.remote import Changed, Look
 
 # Some of a file's bytes, after where they start.
@@ -32,8 +32,13 @@ def look(path: str) -> Look | None:
     return Look(stat.S_ISDIR(found.st_mode), found.st_size, xxhash.xxh3_64_intdigest(times))
 
 
+def probe(path: str) -> Look | None:
+    """Look for a file that may well be missing."""
+    return remote.probe(path) if scheme_of(path) else look(path)
+
+
 def check_unchanged(path: str, seen: Look) -> None:
-    if (remote.look_anew(path) if scheme_of(path) else look(path)) != seen:
+    if (remote.look_again(path, seen) if scheme_of(path) else look(path)) != seen:
         raise Changed(path)
 
 
@@ -62,7 +67,7 @@ class Blocks(io.RawIOBase):
         self._kept: list[Block] = []
         self._position, self._length = 0, _LEAST_BLOCK
         self._ahead: tuple[int, Future[Block]] | None = None
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = snapshot.Threads(1)
         self._file: BinaryIO | None = None
 
     def readable(self) -> bool:
@@ -134,7 +139,9 @@ class Blocks(io.RawIOBase):
         return data
 
     def close(self) -> None:
-        self._thread.shutdown(wait=self.fetched is not None)
+        if self.fetched is not None:
+            self._thread.shutdown()
+        self._thread.dismiss()
         if self._file:
             self._file.close()
         super().close()

@@ -1,235 +1,222 @@
-"""Ask for objects at URLs, through fsspec. What cannot be reached is an error, never a gap."""
+"""Look at objects at URLs, list them and read them. What cannot be reached is never a gap."""
 
 import contextlib
-import functools
-import os
-import time
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import xxhash
 
-from loader_client.protocol import shortages, urls
+from loader_client.protocol import urls
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.messages import Failure, lacking_extra
-from loader_server.storage import secrets
+from loader_server.messages import Failure
+from loader_server.storage import secrets, snapshot
+from loader_server.storage.asking import Denied, ask, is_busy
 
-_T = TypeVar("_T")
-_TRIES, _FIRST_PAUSE, _SILENT_SECONDS = 7, 0.2, 30
 # After so many looks into one folder, listing it is cheaper.
 _LOOKS_BEFORE_LISTING = 16
-_EXTRAS = {"s3": "s3", "s3a": "s3", "http": "remote", "https": "remote"}
+_HASHED_AT_ONCE = 32 << 20
 # What file systems call an object's version, the best first.
 _VERSIONS = (
     *("ETag", "etag", "md5Hash", "blob_id", "Content-MD5", "Digest"),
     *("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify"),
 )
+_received = 0
 
 
 class Look(NamedTuple):
-    """`version` is a 64-bit number that changes with a file's bytes."""
+    """`version` is a 64-bit number that changes with a file's bytes.
+
+    Where the server tells no version, `is_hashed` is set, and the number is a hash of the bytes.
+    """
 
     is_folder: bool
     size: int = 0
     version: int = 0
+    is_hashed: bool = False
 
 
 class Changed(Failure):
     def __init__(self, path: str) -> None:
         super().__init__(
             f"{printable(path)} changed while it was being read. Build again once nothing "
-            "writes to it."
+            "writes to it, or from a copy."
         )
 
 
-class _Memory:
-    """What was seen since `forget`."""
+@dataclass
+class _Seen:
+    """What one snapshot has seen.
 
-    looks: dict[str, Look | None] = {}
-    listings: dict[str, dict[str, Look] | None] = {}
-    asked: Counter[str] = Counter()
-    received = 0
+    Attributes:
+        asked: How many looks went into each folder.
+        hiding: Whether each folder answers 403 for what is missing.
+        witnesses: A file that was there, for each host.
+    """
 
-
-def forget() -> None:
-    _Memory.looks, _Memory.listings, _Memory.asked = {}, {}, Counter()
+    looks: dict[str, Look | Denied | None] = field(default_factory=dict)
+    listings: dict[str, dict[str, Look] | None] = field(default_factory=dict)
+    asked: Counter[str] = field(default_factory=Counter)
+    hiding: dict[str, bool] = field(default_factory=dict)
+    witnesses: dict[str, str] = field(default_factory=dict)
 
 
 def received() -> int:
-    """The bytes that this process has read from URLs."""
-    return _Memory.received
+    """Return the bytes that this process has read from URLs."""
+    return _received
 
 
-def _options(scheme: str) -> dict[str, object]:
-    """The libraries try only once, so that our bound on the tries holds."""
-    import fsspec
-
-    if scheme in ("http", "https"):
-        import aiohttp
-
-        patience = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-        own = fsspec.config.conf.get(scheme, {}).get("client_kwargs", {})
-        return {"encoded": True, "client_kwargs": {"timeout": patience, "trust_env": True} | own}
-    if scheme in ("s3", "s3a"):
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        return {"config_kwargs": {"retries": {"total_max_attempts": 1}} | own}
-    return {}
-
-
-@functools.lru_cache(16)
-def _system(origin: str, _environment: int) -> Any:
-    scheme = urls.scheme_of(origin)
-    try:
-        import fsspec
-
-        system, _ = fsspec.url_to_fs(
-            origin, use_listings_cache=False, skip_instance_cache=True, **_options(scheme)
-        )
-    except ImportError as error:
-        if scheme in _EXTRAS or error.name == "fsspec":
-            raise lacking_extra(f"Reading {scheme}://", _EXTRAS.get(scheme, "remote")) from None
-        raise LoaderError(f"{scheme}:// cannot be read: {printable(error)}") from None
-    except ValueError as error:
-        raise LoaderError(
-            f"{printable(origin)} cannot be read: {printable(error)}. Give a path, or a URL that "
-            "fsspec knows, such as s3:// or https://."
-        ) from None
-    system.retries = 1
-    return system
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _verdict(error: Exception) -> str:
-    """missing, denied or failed. For HTTP, fsspec calls each failure a missing file."""
-    *_, first = _causes(error)
-    status, name = getattr(first, "status", None), type(first).__name__
-    is_refused = isinstance(error, PermissionError) or status in (401, 403)
-    if is_refused or "Credential" in name or name in ("ProfileNotFound", "TokenRetrievalError"):
-        return "denied"
-    is_plain = first is error or hasattr(first, "response") or isinstance(first, FileNotFoundError)
-    is_missing = status in (404, 410) or isinstance(error, FileNotFoundError) and is_plain
-    return "missing" if is_missing else "failed"
-
-
-def ask(url: str, action: Callable[[Any, str], _T], verb: str = "read") -> _T:
-    """`action` gets the file system and the URL. Raises FileNotFoundError if that is sure."""
-    whole, tries = secrets.whole(url), 0
-    while True:
-        try:
-            environment = hash(tuple(x for x in os.environ.items() if x[0].startswith("AWS_")))
-            return action(_system(secrets.origin_of(whole), environment), whole)
-        except LoaderError:
-            raise
-        except Exception as error:  # Each file system has errors of its own.
-            if shortage := shortages.stated_by(error):
-                raise shortage from None
-            verdict, tries = _verdict(error), tries + 1
-            *_, first = _causes(error)
-            reason = printable(str(first).replace(whole, url) or type(first).__name__, 300)
-        if verdict == "missing":
-            raise FileNotFoundError(2, "No such file or directory")
-        if verdict == "denied":
-            raise LoaderError(
-                f"{printable(url)} cannot be {verb}: access is denied ({reason}). "
-                + _advice_on_access(url)
-            )
-        if tries == _TRIES:
-            raise Failure(
-                f"{printable(url)} cannot be {verb}, in {_TRIES} tries: {reason}. Check the "
-                "address and the network, and try again: what is finished is kept."
-            )
-        time.sleep(_FIRST_PAUSE * 2 ** (tries - 1))
-
-
-def _advice_on_access(url: str) -> str:
-    if not url.startswith("s3"):
-        return "Check the credentials, and that a signed URL has not expired."
-    return (
-        "Check the credentials: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. For "
-        "a public bucket, set FSSPEC_S3_ANON=true."
-    )
-
-
-def _look_of(url: str, info: dict[str, Any]) -> Look:
+def _look_of(info: dict[str, Any]) -> Look:
+    """What is to be hashed has no version yet, and a size of -1 if that is not told either."""
     if info["type"] == "directory":
         return Look(True)
-    if info.get("size") is None:
-        raise LoaderError(f"The server does not tell the size of {printable(url)}. Download it.")
-    mark = next((info[key] for key in _VERSIONS if info.get(key)), "")
-    return Look(False, info["size"], xxhash.xxh3_64_intdigest(f"{info['size']} {mark}".encode()))
+    size, mark = info.get("size"), next((info[key] for key in _VERSIONS if info.get(key)), "")
+    if size is None or not mark:
+        return Look(False, -1 if size is None else size, is_hashed=True)
+    return Look(False, size, xxhash.xxh3_64_intdigest(f"{size} {mark}".encode()))
 
 
-def look_anew(url: str) -> Look | None:
+def _told(url: str) -> Look | None:
     try:
-        return _look_of(url, ask(url, lambda system, whole: system.info(whole)))
+        return _look_of(ask(url, lambda system, whole: system.info(whole)))
     except FileNotFoundError:
         return None
 
 
+def is_surely_file(url: str) -> bool:
+    """Tell without reading it, which a look may have to."""
+    with contextlib.suppress(Denied):
+        return (told := _told(url)) is not None and not told.is_folder
+    return False
+
+
+def _hashed(url: str, told: Look) -> Look:
+    """Only its bytes can show that a file without a version is unchanged, so it is read."""
+    state, size = xxhash.xxh3_64(), 0
+    if told.size < 0:
+        try:
+            data = read(url)
+        except FileNotFoundError:
+            raise Changed(url) from None
+        return Look(False, len(data), xxhash.xxh3_64_intdigest(data), is_hashed=True)
+    while size < told.size:
+        start, data = read_range(url, told, size, min(size + _HASHED_AT_ONCE, told.size))
+        state.update(memoryview(data)[size - start :])
+        size = start + len(data)
+    return Look(False, size, state.intdigest(), is_hashed=True)
+
+
+def look_again(url: str, seen: Look) -> Look | None:
+    """Look past the snapshot, in the way that gave `seen`."""
+    told = _told(url)
+    if told and not told.is_folder and seen.is_hashed:
+        return _hashed(url, told._replace(is_hashed=True))
+    return told
+
+
 def look(url: str) -> Look | None:
-    url = url.rstrip("/")
-    if "://" not in url:  # Above any bucket or host.
+    """Return None if it is surely missing."""
+    url, seen = url.rstrip("/"), snapshot.own(_Seen)
+    if "://" not in url:  # This is above any bucket or host.
         return None
-    if url not in _Memory.looks:
+    if url not in seen.looks:
         folder, _, name = url.rpartition("/")
-        _Memory.asked[folder] += 1
-        if _Memory.asked[folder] == _LOOKS_BEFORE_LISTING:
+        seen.asked[folder] += 1
+        if seen.asked[folder] == _LOOKS_BEFORE_LISTING:
             with contextlib.suppress(LoaderError):  # One may be allowed to read, and not to list.
                 listing(folder)
-        if listed := _Memory.listings.get(folder):
-            return listed.get(name)
-        _Memory.looks[url] = look_anew(url)
-    return _Memory.looks[url]
+        try:
+            told = listed.get(name) if (listed := seen.listings.get(folder)) else _told(url)
+            if listed and not (told and told.is_hashed):
+                return told
+            seen.looks[url] = _hashed(url, told) if told and told.is_hashed else told
+        except Denied as denied:
+            seen.looks[url] = denied
+    if isinstance(found := seen.looks[url], Denied):
+        raise found.with_traceback(None)
+    if found and not found.is_folder:
+        seen.witnesses.setdefault(secrets.origin_of(url), url)
+    return found
+
+
+def probe(url: str) -> Look | None:
+    """Look for a file that may well be missing.
+
+    Without the right to list, a bucket answers 403 for that. We believe it if a name that nothing
+    has gets the same answer, and a file that was there still is, so that no signature has expired.
+    """
+    try:
+        return look(url)
+    except Denied as denied:
+        seen, folder = snapshot.own(_Seen), url.rstrip("/").rpartition("/")[0]
+        if not denied.may_be_missing:
+            raise
+        if folder not in seen.hiding:
+            seen.hiding[folder] = folder.endswith(":/") or _is_denied(f"{folder}/{uuid.uuid4()}")
+        if not seen.hiding[folder]:
+            raise
+        if witness := seen.witnesses.get(secrets.origin_of(url)):
+            _told(witness)
+        return None
+
+
+def _is_denied(url: str) -> bool:
+    with contextlib.suppress(Denied):
+        _told(url)
+        return False
+    return True
 
 
 def listing(url: str) -> dict[str, Look] | None:
-    """What a folder holds, by name. None if there is no such folder."""
-    url = url.rstrip("/")
-    if url not in _Memory.listings:
+    """Return what a folder holds, by name, or None if there is no such folder."""
+    url, listings = url.rstrip("/"), snapshot.own(_Seen).listings
+    if url not in listings:
         found = None
-        with contextlib.suppress(FileNotFoundError):
-            found = ask(url, _list) if "://" in url and not url.startswith("http") else None
-        _Memory.listings[url] = found
-    return _Memory.listings[url]
+        if "://" in url and urls.scheme_of(url) not in urls.WEB:
+            with contextlib.suppress(FileNotFoundError):
+                found = ask(url, _list, "listed")
+        listings[url] = found
+    return listings[url]
 
 
 def _list(system: Any, url: str) -> dict[str, Look]:
     own = system._strip_protocol(url).rstrip("/")
     # A bucket may hold an empty object with the folder's own name.
     infos = (info for info in system.ls(url, detail=True) if info["name"].rstrip("/") != own)
-    return {info["name"].rstrip("/").rpartition("/")[2]: _look_of(url, info) for info in infos}
+    return {info["name"].rstrip("/").rpartition("/")[2]: _look_of(info) for info in infos}
 
 
-def read(url: str) -> bytes:
-    data: bytes = ask(url, lambda system, whole: system.cat_file(whole))
-    _Memory.received += len(data)
+def _counted(data: bytes) -> bytes:
+    global _received
+    _received += len(data)
     return data
 
 
+def read(url: str) -> bytes:
+    return _counted(ask(url, lambda system, whole: system.cat_file(whole)))
+
+
 def read_range(url: str, seen: Look, start: int, stop: int) -> tuple[int, bytes]:
-    """The bytes and where they start. A plain web server answers with the whole file."""
+    """Return the bytes and where they start. A plain web server answers with the whole file."""
 
     def fetch(system: Any, whole: str) -> bytes:
         try:
             data: bytes = system.cat_file(whole, start=start, end=stop)
             if len(data) not in (stop - start, seen.size):
                 raise ConnectionError(f"{len(data)} of {stop - start} bytes came")
-        except Exception:
-            with contextlib.suppress(FileNotFoundError):
-                if _look_of(url, system.info(whole)) != seen:
-                    raise Changed(url) from None
+        except Exception as error:
+            if not is_busy(error) and _differs(_look_of(system.info(whole)), seen):
+                raise Changed(url) from None
             raise
         return data
 
     try:
-        data = ask(url, fetch)
+        data = _counted(ask(url, fetch))
     except FileNotFoundError:
         raise Changed(url) from None
-    _Memory.received += len(data)
     return 0 if len(data) == seen.size else start, data
+
+
+def _differs(told: Look, seen: Look) -> bool:
+    return told.size not in (-1, seen.size) if seen.is_hashed else told != seen

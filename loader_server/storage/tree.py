@@ -4,18 +4,18 @@ So `data.zip/train.csv` is a path, and so is `s3://bucket/data.zip/train.csv`.
 """
 
 import errno
+import functools
 import os
 import posixpath
 import re
 
 from loader_client.protocol.urls import scheme_of
-from loader_server.storage import archives, objects, remote
+from loader_server.storage import archives, objects, remote, snapshot
 from loader_server.storage.archives import Archive
 from loader_server.storage.remote import Look
 from loader_server.storage.tars import LARGEST_FILE
 
 _ARCHIVE = re.compile(rf"(?:{'|'.join(map(re.escape, archives.ENDINGS))})(?=/|$)", re.IGNORECASE)
-_in_use: dict[str, Look] = {}
 
 
 class TooLarge(OSError):
@@ -23,11 +23,12 @@ class TooLarge(OSError):
         super().__init__(errno.EFBIG, "it is past the limit of 2 GiB for a file")
 
 
-def forget() -> None:
-    """Look at everything anew from here on."""
-    remote.forget()
-    archives.opened.cache_clear()
-    _in_use.clear()
+class _Archives:
+    """The archives that one snapshot has read from, as they were at first. A few stay open."""
+
+    def __init__(self) -> None:
+        self.in_use: dict[str, Look] = {}
+        self.opened = functools.lru_cache(8)(Archive)
 
 
 def normal(path: str) -> str:
@@ -45,7 +46,7 @@ def container_of(path: str) -> tuple[str, Look] | None:
     for ending in _ARCHIVE.finditer(path):
         outer = path[: ending.end()]
         try:
-            seen = _in_use.get(outer) or objects.look(outer)
+            seen = snapshot.own(_Archives).in_use.get(outer) or objects.probe(outer)
         except OSError:
             return None
         if seen and not seen.is_folder:
@@ -62,8 +63,9 @@ def archive_of(path: str) -> tuple[Archive, str] | None:
     """With the name inside it. Its single top folder may be left out of the path."""
     if not (container := container_of(path)):
         return None
-    _in_use[container[0]] = container[1]
-    archive, name = archives.opened(*container), normal(path)[len(container[0]) + 1 :]
+    own = snapshot.own(_Archives)
+    own.in_use[container[0]] = container[1]
+    archive, name = own.opened(*container), normal(path)[len(container[0]) + 1 :]
     is_whole = name.partition("/")[0] in archive.folders[""]
     under_top = (archive.top + name).rstrip("/")
     # In `data/data/a.jpg`, the path from the root is meant first.
@@ -71,21 +73,22 @@ def archive_of(path: str) -> tuple[Archive, str] | None:
     return archive, name if is_whole and not is_under else under_top
 
 
-def archives_in_use() -> list[Archive]:
-    return [archives.opened(*each) for each in _in_use.items()]
+def archives_in_use() -> dict[str, Look]:
+    """Return the archives that this snapshot has read from, each as it was then."""
+    return dict(snapshot.own(_Archives).in_use)
 
 
-def check_archives() -> None:
-    """Raise if one has changed since it was opened."""
-    for path, seen in _in_use.items():
-        objects.check_unchanged(path, seen)
+def refused_in(path: str) -> list[str]:
+    """Return the names that lead out of this archive."""
+    inside = archive_of(path)
+    return inside[0].refused if inside else []
 
 
 def is_file(path: str) -> bool:
     if inside := archive_of(path):
         return inside[1] in inside[0].files
     if scheme_of(path):
-        return (seen := remote.look(normal(path))) is not None and not seen.is_folder
+        return (seen := remote.probe(normal(path))) is not None and not seen.is_folder
     return os.path.isfile(path)
 
 
@@ -93,7 +96,7 @@ def is_folder(path: str) -> bool:
     if inside := archive_of(path):
         return inside[1] in inside[0].folders
     if scheme_of(path):
-        return (seen := remote.look(normal(path))) is not None and seen.is_folder
+        return (seen := remote.probe(normal(path))) is not None and seen.is_folder
     return os.path.isdir(path)
 
 

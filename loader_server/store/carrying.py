@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from msgspec.structs import replace
 
 from loader_server.codecs.errors import BadImage
 from loader_server.sources.readers import Carried
+from loader_server.storage import snapshot
 from loader_server.store.tasks import Job
 
 _THREADS = 16
@@ -29,9 +30,8 @@ def with_files(job: Job) -> Job:
 
 def where_far(jobs: Iterable[Job]) -> Generator[Job, None, None]:
     """Files in archives and at URLs are read by threads, while the workers encode earlier ones."""
-    threads = ThreadPoolExecutor(_THREADS)
     ahead: deque[Future[Job]] = deque()
-    try:
+    with snapshot.Threads(_THREADS) as threads:
         for job in jobs:
             if not ahead and all(map(job.reader.is_near, _references(job))):
                 yield job
@@ -41,5 +41,3 @@ def where_far(jobs: Iterable[Job]) -> Generator[Job, None, None]:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import xxhash
 
 from loader_server.codecs.errors import BadImage
 from loader_server.sources.watch import COVERED
+from loader_server.storage import snapshot
 from loader_server.store import index_shards, progress, shards
 from loader_server.store.manifest import Damaged
 from loader_server.store.reader import DIGEST, Store
@@ -67,13 +67,12 @@ class Digests:
     def learn(self, tasks: np.ndarray) -> None:
         missing = tasks[(self.known[tasks] == _UNKNOWN).any(axis=1)]
         groups = (missing[at : at + _AT_ONCE] for at in range(0, len(missing), _AT_ONCE))
-        threads = ThreadPoolExecutor(_THREADS)
-        try:
-            with progress.progress_bar("Comparing", len(missing)) as advance:
-                while some := list(itertools.islice(groups, _GROUPS_AHEAD)):
-                    advance(sum(threads.map(self._read, some)))
-        finally:
-            threads.shutdown(cancel_futures=True)
+        with (
+            snapshot.Threads(_THREADS) as threads,
+            progress.progress_bar("Comparing", len(missing)) as advance,
+        ):
+            while some := list(itertools.islice(groups, _GROUPS_AHEAD)):
+                advance(sum(threads.map(self._read, some)))
 
     def has_all(self, task: int) -> bool:
         return bool((self.known[task] != _UNKNOWN).all())

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
 from loader_server.sources.spec import ListSpec
+from loader_server.storage import snapshot
 from loader_server.store import cache, freshness, staging, versions
 from loader_server.store import folder as folders
 from loader_server.store.manifest import READING
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from loader_server.store.parts.orders import Builder
 
 
+@snapshot.taken()
 def ensure_store(
     spec: ListSpec,
     options: Options,
@@ -32,7 +34,7 @@ def ensure_store(
 ) -> Store:
     """The store for this list, built first if it is missing or stale."""
     asked_at = asked_at or time.time()
-    freshness.look_anew(spec)
+    freshness.require_lists(spec)
     recipe = freshness.recipe(spec, options)
     folder = folder or cache.folder_for(recipe)
 

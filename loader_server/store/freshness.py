@@ -13,7 +13,8 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.readers import Files
 from loader_server.sources.shards import naming
 from loader_server.sources.spec import ListSpec
-from loader_server.storage import remote, tree
+from loader_server.storage import remote, secrets, tree
+from loader_server.storage.asking import Denied
 from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
@@ -42,9 +43,7 @@ def may_exist(word: str) -> bool:
     return remote.look(word) is not None if scheme_of(word) else os.path.exists(word)
 
 
-def look_anew(spec: ListSpec) -> None:
-    """Forget what this process has seen of any source, and refuse a list that is missing."""
-    tree.forget()
+def require_lists(spec: ListSpec) -> None:
     for word in spec.lists:
         if not may_exist(word):
             raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
@@ -72,7 +71,7 @@ def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
     try:
         if any(_version(reference) != then for reference, then in store.watched()):
             return False
-    except Damaged:
+    except (Damaged, Denied, secrets.Unknown):  # The list may hold its rows' own secrets.
         return False
     note.write_text(f"{version} {now}")
     return True

@@ -12,6 +12,7 @@ from loader_client.protocol.urls import scheme_of
 from loader_server import machine
 from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.python.samples import Indexed, open_samples
+from loader_server.storage import snapshot
 from loader_server.store import build, pool
 from loader_server.store import folder as folders
 from loader_server.store.options import Options
@@ -79,7 +80,7 @@ def build_store(
     # It has no name where the workers can reach it without one, so no kill leaves it behind.
     has_proc = os.path.isdir("/proc/self/fd")
     spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
-    with folders.locked(folder, lambda: None), spool(dir=folder) as file:
+    with snapshot.taken(), folders.locked(folder, lambda: None), spool(dir=folder) as file:
         source = open_samples(
             samples, file, mask_values, classes, attribute_names, value_names, assume
         )

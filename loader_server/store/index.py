@@ -18,6 +18,7 @@ from loader_server.kernels.records import BLOB
 from loader_server.sources import gaps, mirror
 from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem, Table, as_utf8
+from loader_server.storage import secrets
 from loader_server.store import doubts, index_shards
 from loader_server.store.layout import RowLayout, set_blobs
 from loader_server.store.manifest import READING, Description
@@ -96,7 +97,7 @@ def piece_of(
     for field, kind in having(schema, LabelKind):
         for name, column in kind.encode(field, table.columns).items():
             rows["labels"][name] = column
-    texts = [[os.fsencode(path) for path in table.paths]]
+    texts = [[os.fsencode(secrets.name_of(path)) for path in table.paths]]
     texts += [[text.encode() for text in table.texts[name]] for name in layout.texts]
     if table.boxes is not None:
         texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], table.boxes))

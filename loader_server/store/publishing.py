@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import WEB, scheme_of
 from loader_server.messages import megabytes, say
-from loader_server.storage import remote
+from loader_server.storage import asking, remote, tree
 from loader_server.storage.remote import Look
 from loader_server.store import cache, layout, progress, shards, staging, versions
 from loader_server.store import folder as folders
@@ -20,15 +21,17 @@ from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
 
 _THREADS, _PIECE_BYTES, _COPIES = 4, 32 << 20, 2
+_OPENING = b'{"format":'
 
 
 def is_store(url: str) -> bool:
-    """Other tools write a manifest too."""
-    if remote.look(f"{url}/{layout.MANIFEST}") is None:
+    """Other tools write a manifest too, and a web server may answer any path with a page."""
+    manifest = f"{url}/{layout.MANIFEST}"
+    if (seen := remote.probe(manifest)) is None or seen.is_folder:
         return False
-    return remote.look(f"{url}/{layout.MARKER}") is not None or remote.read(
-        f"{url}/{layout.MANIFEST}"
-    ).startswith(b'{"format":')
+    if scheme_of(url) not in WEB and remote.probe(f"{url}/{layout.MARKER}"):
+        return True
+    return tree.read(manifest, len(_OPENING)) == _OPENING
 
 
 def manifest_at(url: str) -> bytes:
@@ -64,7 +67,7 @@ def _write(url: str, content: bytes | Path) -> None:
             system.pipe_file(whole, content)
 
     try:
-        remote.ask(url, send, "written")
+        asking.ask(url, send, "written")
     except FileNotFoundError:
         raise LoaderError(
             f"{printable(url)} cannot be written, as its bucket or folder is missing. Create that."
@@ -73,7 +76,7 @@ def _write(url: str, content: bytes | Path) -> None:
 
 def claim(url: str) -> None:
     """Make the place ours, unless it holds something that we did not put there."""
-    if url.startswith("http"):
+    if scheme_of(url) in WEB:
         raise LoaderError(
             f"A store cannot be published at {printable(url)}, as HTTP only reads. Build into a "
             "folder, and let the web server show that."
@@ -114,7 +117,6 @@ def publish(store: Store, url: str) -> None:
 
 def fetch(url: str) -> Store:
     """The version that is there now. Processes of one machine take turns, and share one copy."""
-    remote.forget()
     wanted, name = manifest_at(url), hashlib.sha256(ascii(url).encode()).hexdigest()[:16]
     listing, folder = manifests.decode(wanted, url), cache.home() / f"{cache.COPY}{name}"
     with folders.locked(folder, lambda: None):

@@ -15,8 +15,8 @@ from tests.support import buckets, data, packed, servers
 from tests.support.data import PHOTO_OPS
 
 IMPATIENT = (
-    "import loader_server.storage.remote as remote, loader_server.cli.main as main;"
-    "remote._FIRST_PAUSE = 0.001; main.run()"
+    "import loader_server.storage.asking as asking, loader_server.cli.main as main;"
+    "asking._FIRST_PAUSE = 0.001; main.run()"
 )
 
 

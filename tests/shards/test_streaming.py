@@ -75,8 +75,9 @@ def test_a_url_s_next_block_is_fetched_while_the_reader_does_other_work(monkeypa
         starts.put(start)
         return read(path, seen, start, stop)
 
+    seen = objects.look(url)
     monkeypatch.setattr(remote, "read_range", noting)
-    with objects.Blocks(url, objects.look(url)) as blocks:
+    with objects.Blocks(url, seen) as blocks:
         taken = blocks.read(len(content)) + blocks.read(len(content))
         assert [starts.get(timeout=60) for _ in range(3)][-1] == len(taken) < len(content)
         assert taken + blocks.readall() == content

@@ -3,6 +3,7 @@
 The server's code is never imported here. It runs as a helper command that prints JSON lines.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -19,7 +20,7 @@ import msgspec
 from loader_client import hugging_face
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import public, scheme_of
+from loader_client.protocol.urls import is_url, public
 
 
 class _Line(msgspec.Struct, frozen=True):
@@ -44,7 +45,7 @@ class _Helper:
         command = [sys.executable, "-P", "-m", "loader_server.child", f"loader_server.cli.{module}"]
         try:
             self._process = subprocess.Popen(
-                [*command, json.dumps(request)],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
@@ -53,6 +54,11 @@ class _Helper:
         except OSError as error:
             raise shortages.behind(error) or error from None
         self._unread = b""
+        assert self._process.stdin is not None
+        pipe = self._process.stdin.fileno()
+        # If it has ended already, `lines` says why.
+        with contextlib.suppress(BrokenPipeError), open(pipe, "w", closefd=False) as file:
+            print(json.dumps(request), file=file)
 
     def lines(self, wait: float) -> list[_Line]:
         """What it prints within `wait` seconds."""
@@ -194,8 +200,8 @@ def find(source: object, flags: list[str], timeout: float) -> Servers:
     for each in source if isinstance(source, list | tuple) else [source] * (not is_address):
         _refuse_bare_address(str(each))
     if isinstance(source, str | os.PathLike) and not is_address:
-        is_url = isinstance(source, str) and "://" in source and scheme_of(source)
-        return _Local(str(source) if is_url else os.path.abspath(source), flags, timeout)
+        path = source if isinstance(source, str) and is_url(source) else os.path.abspath(source)
+        return _Local(path, flags, timeout)
     if flags:
         raise LoaderError("server_args needs a path as the source. A running server has its flags.")
     if isinstance(source, str) and source.startswith("ray:"):

@@ -46,7 +46,7 @@ def advice_on(folder: str) -> str:
 
 def refuse_lmdb(path: str) -> None:
     """For what is given as a list. A store of ours there is told its flag."""
-    if is_lmdb(path) or is_lmdb(f"{path}/data.mdb"):
+    if is_lmdb(path if tree.is_file(path) else f"{path}/data.mdb"):
         folder = path if tree.is_folder(path) else os.path.dirname(path)
         if tree.exists(f"{folder}/loader-server.store"):
             raise LoaderError(f"{printable(folder)} is a store. Give it as --store, not as --list.")

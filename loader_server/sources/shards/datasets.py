@@ -26,7 +26,7 @@ _LEAST_ROWS, _MOST_ROWS, _SHARDS = 256, 1 << 14, 64
 
 @contextlib.contextmanager
 def _asking(url: str, request: str) -> Iterator[io.BufferedReader]:
-    (address,) = urllib.parse.parse_qs(secrets.whole(url).partition("?")[2]).get("socket", [""])
+    (address,) = urllib.parse.parse_qs(secrets.whole(url).query).get("socket", [""])
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(address)

@@ -5,19 +5,18 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import DATASET, scheme_of
+from loader_client.protocol.urls import DATASET, WEB, scheme_of
 from loader_server.sources.shards import datasets, doubts, splits, traces, webdataset
 from loader_server.sources.shards.samples import PARQUET_ENDINGS, SourceShard
 from loader_server.sources.spec import SHARD_FORMATS, ListSpec
 from loader_server.sources.table import Doubt
-from loader_server.storage import objects, tars, tree
+from loader_server.storage import objects, snapshot, tars, tree
 
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
@@ -52,8 +51,9 @@ class _Named(NamedTuple):
 
 
 def is_pattern(word: str) -> bool:
-    """A file may have such a name itself."""
-    return bool(_RANGE.search(word) or _GLOB.search(word)) and not (
+    """A file may have such a name itself. A web server cannot be listed, so there it is a name."""
+    is_glob = "*" in word if scheme_of(word) in WEB else _GLOB.search(word)
+    return bool(_RANGE.search(word) or is_glob) and not (
         os.path.exists(word) or tree.container_of(word.rpartition("/")[0])
     )
 
@@ -90,7 +90,7 @@ def _files(folder: str, parts: list[str], above: frozenset[str] = frozenset()) -
 
 
 def _glob(pattern: str) -> tuple[list[str], list[str]]:
-    if pattern.startswith("http"):
+    if scheme_of(pattern) in WEB:
         raise LoaderError(
             f"{printable(pattern)}: a web server cannot be listed. Name the shards with a range, "
             "as in train-{000..127}.tar."
@@ -153,11 +153,8 @@ def _shards_of(word: str) -> _Named:
     paths, lacking = _paths(word)
     if not scheme_of(word):
         return _Named(list(map(_looked_at, paths)), lacking)
-    threads = ThreadPoolExecutor(_THREADS)
-    try:
+    with snapshot.Threads(_THREADS) as threads:
         return _Named(list(threads.map(_looked_at, paths)), lacking)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def version_of(reference: bytes) -> int:

@@ -15,7 +15,7 @@ from loader_server.sources.shards.samples import Header
 from loader_server.sources.source import Source
 from loader_server.sources.table import Problem, Table
 from loader_server.sources.watch import Watch
-from loader_server.storage import secrets, tree
+from loader_server.storage import secrets, snapshot
 from loader_server.storage.objects import Blocks
 from loader_server.store import index, index_shards, staging
 from loader_server.store.encode import encode_job
@@ -37,11 +37,11 @@ def distinct(notes: Iterable[str]) -> list[str]:
     return list(firsts.values())[:_MOST_NOTES]
 
 
+@snapshot.taken()
 def make_part(
     order: Order, folder: Path, progress: np.ndarray, report: Callable[[int], None]
 ) -> Part:
     """`progress[0]` follows the number of the sample in hand. `report` hears of bytes read."""
-    tree.forget()
     secrets.take_over(order.secrets)
     asked, pattern, header = order.plan.asked, order.plan.pattern, Header()
     with contextlib.ExitStack() as stack:

@@ -51,7 +51,7 @@ class Order:
     source_bytes: int
     strict: bool
     keeps_pixels: bool
-    secrets: dict[str, str] = field(repr=False)
+    secrets: list[str] = field(repr=False)
     known: list[Block] = field(default_factory=list, repr=False)
     is_carried: bool = False
     deadly: dict[int, str] = field(default_factory=dict)
