@@ -1,6 +1,7 @@
 """Input that is very deep, wide or large once expanded is refused or skipped quickly, by name."""
 
 import gzip
+import re
 import struct
 import sys
 import tarfile
@@ -82,7 +83,7 @@ def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
             table_of(tmp_path / name)
             assert depth in near
         except LoaderError as error:
-            assert name in str(error) and ("deep" in str(error) or "limit of 256" in str(error))
+            assert name in str(error) and re.search("too deep|limit of 256", str(error))
 
 
 @pytest.mark.parametrize("size", [(150_000_000, 1), (1, 1_000_001)])
