@@ -20,7 +20,7 @@ def _start(store: Path, work: str, workers: int) -> None:
     from loader_server.store.folder import open_store
 
     opened = open_store(store)
-    pixels = Pixels(opened, np.zeros(opened.blob_count, np.uint8))
+    pixels = Pixels(opened)
     renderer = Renderer(pixels, opened.description.mirror, Spec(OPS[work], BATCH))
     # The service writes to its window of slots, and to the two that the trainer holds.
     ring = [

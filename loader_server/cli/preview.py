@@ -116,7 +116,7 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     from loader_server.pipeline.spec import Spec
 
     store, mirror = catalogue.store, catalogue.mirror
-    pixels = Pixels(store, np.zeros(store.blob_count, np.uint8))
+    pixels = Pixels(store)
     renderer = Renderer(pixels, mirror, Spec(chain, _SHOWN))
     # A sample's number in a small store would mislead.
     schema = Schema(field for field in renderer.schema if field != INDEX)

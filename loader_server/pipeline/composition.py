@@ -52,7 +52,6 @@ class Composition:
         sizes = self.places[is_further, 2:].T.astype(np.float64, order="C")
         windows = frames.needs(self.stages[is_further], sizes, first.samplings[0].support)
         rows = pixels.store.rows(self.layers.samples[is_further])
-        pixels.store.check_unchanged(rows)
         self.inputs = pixels.choose(rows, windows, fields, may_approximate)
         further = seen[is_further]
         self._plane_stages = frames.to_stages(layers.matrices[further], layers.clips[further])

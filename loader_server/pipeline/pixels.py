@@ -16,6 +16,7 @@ from loader_server.kernels.records import SOURCE
 from loader_server.store.reader import Rows, Store
 
 _ADVICE_BYTES = 1 << 17
+_ALL = slice(None)
 # The `unit` of each codec that the kernels read in place, and -1 for the others.
 _UNITS = np.full(256, -1)
 _UNITS[list(CODECS)] = [-1 if codec.decode else codec.unit for codec in CODECS.values()]
@@ -39,7 +40,8 @@ class Inputs(NamedTuple):
     Attributes:
         windows: For each sample, the numbers of a `Window`.
         blobs: For each wanted pixel field, a blob for each sample.
-        flags: The same blobs' places in `verified`.
+        flags: The same blobs' places in the store's `verified`.
+        shards: The numbers of their shards.
         notices: What the user should hear about the choice.
         may_approximate: A JPEG file of the image may be decoded at a smaller scale.
     """
@@ -48,15 +50,16 @@ class Inputs(NamedTuple):
     windows: np.ndarray
     blobs: dict[str, np.ndarray]
     flags: dict[str, np.ndarray]
+    shards: dict[str, np.ndarray]
     notices: list[str]
     may_approximate: bool
 
 
 class Pixels:
-    """One worker's way to a store's blobs. `verified` is shared, with a flag for each blob."""
+    """One worker's way to a store's blobs."""
 
-    def __init__(self, store: Store, verified: np.ndarray) -> None:
-        self.store, self._verified = store, verified
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self._address = store.memory.ctypes.data
         self._buffers: dict[object, Buffer] = defaultdict(Buffer)
         self._blocks_read = 0
@@ -84,11 +87,14 @@ class Pixels:
             for text, count in zip(_NOTICES, counts, strict=True)
             if not layout.copies and 8 * count >= len(stored) > 0
         ]
-        inputs = Inputs(rows, windows, {}, {}, notices, may_approximate)
+        inputs = Inputs(rows, windows, {}, {}, {}, notices, may_approximate)
+        samples = np.arange(len(stored))
+        firsts = self.store.first_blob + rows.indices * layout.blobs_a_row
         for field in fields:
             places = layout.blobs[field.name] or of_image
-            inputs.blobs[field.name] = stored[np.arange(len(stored)), places]
-            inputs.flags[field.name] = rows.indices * layout.blobs_a_row + places
+            inputs.blobs[field.name] = stored[samples, places]
+            inputs.flags[field.name] = firsts + places
+            inputs.shards[field.name] = rows.shards[samples, 1 + places]
         self._announce(inputs)
         return inputs
 
@@ -98,21 +104,31 @@ class Pixels:
         self.is_cold, self._blocks_read = blocks > self._blocks_read, blocks
         for name, blobs in inputs.blobs.items():
             if not self.is_cold:
-                blobs = blobs[self._verified[inputs.flags[name]] == 0]
+                blobs = blobs[self.store.verified[inputs.flags[name]] == 0]
             for offset, size, *_ in blobs.tolist():
                 # The kernel cuts one call short at the device's read-ahead size.
                 for start in range(offset - offset % mmap.PAGESIZE, offset + size, _ADVICE_BYTES):
                     length = min(_ADVICE_BYTES, offset + size - start)
                     self.store.map.madvise(mmap.MADV_WILLNEED, start, length)
 
-    def verify(self, inputs: Inputs) -> None:
-        """Check each blob the first time that any worker reads it for its sample."""
-        for name, flags in inputs.flags.items():
-            for at in np.flatnonzero(self._verified[flags] == 0).tolist():
-                if not self.store.is_intact(*inputs.blobs[name][at].item()[:3]):
-                    sample = self.store.name_of(inputs.rows.indices[at])
-                    raise self.store.damaged(f"the pixels of {sample} fail their checksum")
-                self._verified[flags[at]] = 1
+    def verify(self, inputs: Inputs, part: slice = _ALL) -> None:
+        """Check each blob that no worker has checked since its shard got its stamp."""
+        store = self.store
+        for name, blobs in inputs.blobs.items():
+            flags, shards = inputs.flags[name][part], inputs.shards[name][part]
+            stamps = store.stamps.values.take(shards)
+            for at in (store.verified.take(flags) != stamps).nonzero()[0].tolist():
+                if not store.is_intact(*blobs[part][at].item()[:3]):
+                    sample = store.name_of(inputs.rows.indices[part][at])
+                    shard = store.stamps.file_name(shards[at])
+                    raise store.damaged(f"the pixels of {sample}, in {shard}, fail their checksum")
+                store.verified[flags[at]] = stamps[at]
+
+    def confirm(self, inputs: Inputs, part: slice = _ALL) -> None:
+        """Raise if these samples' blobs have changed since `verify`. Call it after drawing them."""
+        for shards in inputs.shards.values():
+            self.store.look_at(shards[part])
+        self.verify(inputs, part)
 
     def sources(self, blobs: np.ndarray, field: Field, use: int = 0) -> np.ndarray:
         """Images as `resample.draw` reads them. Those that need `decode` have the address 0."""

@@ -27,7 +27,7 @@ from loader_server.pipeline.program import Program, compile_views
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.view import View, ViewWriter
 from loader_server.sources.mirror import Mirror
-from loader_server.store.reader import Rows, texts_of
+from loader_server.store.reader import Rows
 
 _AUGMENTATION = 3
 _TRIED = 256
@@ -101,7 +101,6 @@ class Renderer:
         if asked is None:
             asked = np.stack([np.roll(rows.indices, -1 - at) for at in range(PARTNERS)], axis=1)
         theirs = self.store.rows(asked.ravel())
-        self.store.check_unchanged(theirs)
         sizes = theirs.records["size"].T.astype(np.float64, order="C")
         return Partners(theirs.indices, sizes, self._scene_of(theirs))
 
@@ -185,7 +184,6 @@ class Renderer:
         partners: np.ndarray | None,
     ) -> tuple[list[Plan], Rows, Arrays]:
         rows = self.store.rows(indices)
-        self.store.check_unchanged(rows)  # Before their offsets become addresses.
         labels = self._labels_of(rows)
         planners = self._planners(seed, epoch, positions, rows, labels, False, partners)
         return [planner.finish(indices) for planner in planners], rows, labels
@@ -228,16 +226,18 @@ class Renderer:
             self.pixels.verify(inputs)
         texts = self._texts_of(rows)
         writers = [self._writer(batch, view, out, texts) for view in range(len(batch.views))]
-        self._write_pixels(batch.inputs, writers, progress)
-        for writer in writers:
-            writer.finish()
-        for inputs in read:
-            self.store.check_unchanged(inputs.rows)
+        try:
+            self._write_pixels(batch.inputs, writers, progress)
+            for writer in writers:
+                writer.finish()
+        finally:  # A changed shard may be why a decoder has failed.
+            for inputs in read:
+                self.pixels.confirm(inputs)
         return {name: strings for name, strings in texts.items() if self.spec.wants(name)}
 
     def _texts_of(self, rows: Rows) -> Texts:
         return {
-            name: [text.decode(errors="replace") for text in texts_of(self.store, rows, place)]
+            name: [text.decode(errors="replace") for text in self.store.texts(rows, place)]
             for name, place in self._texts.items()
         }
 

@@ -68,7 +68,7 @@ class Dispatcher:
                 elif source is endpoints.gate:
                     endpoints.answer_gate()
                 elif source == workers:
-                    self.pool.attend()
+                    self._attend_workers()
                 else:
                     self._lifelines.attend(source)
             now = time.monotonic()
@@ -76,11 +76,25 @@ class Dispatcher:
                 # While this process was suspended, the workers had no chance either.
                 self.pool.check(min(now - ticked, 2 * _TICK))
                 self._tend_streams(now)
+                self._scheduler.sentry.tend()
                 self._share_slots()
                 ticked = now
                 if not goes_on():
                     return
             self._scheduler.feed()
+
+    def _attend_workers(self) -> None:
+        """A cut shard kills its readers, and no new worker can start. Clients hear why we end."""
+        try:
+            self.pool.attend()
+        except LoaderError:
+            try:
+                self._catalogue.store.look_at_all()
+            except LoaderError as damage:
+                for peer in list(self.streams):
+                    self._reply(peer, Error(error=str(damage)))
+                time.sleep(_TICK)  # Closing the sockets drops what they have not sent.
+            raise
 
     def close(self) -> None:
         self._scheduler.close()

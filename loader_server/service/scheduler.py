@@ -23,7 +23,8 @@ from loader_server.service.worker_messages import (
     Setup,
 )
 from loader_server.store.reader import Store
-from loader_server.workers import memfd, progress
+from loader_server.store.stamps import Sentry
+from loader_server.workers import progress
 from loader_server.workers.pool import Crash, Program, Worker, WorkerPool
 
 WORKER_MODULE = "loader_server.service.worker"
@@ -55,8 +56,8 @@ class Scheduler:
     ) -> None:
         self._store, self._staffing, self._done = store, staffing, done
         self._first_cores = self._cores = machine.own_cores()
-        self._verified = memfd.anonymous_file(store.blob_count)
-        descriptors = store.descriptor, self._verified
+        self.sentry = Sentry(store.stamps, store.verified, store.first_blob)
+        descriptors = store.descriptor, *self.sentry.descriptors
         program = Program(
             WORKER_MODULE, staffing.hang_seconds, _DEATHS_ON_A_SAMPLE, setup, descriptors
         )
@@ -148,4 +149,4 @@ class Scheduler:
 
     def close(self) -> None:
         self.pool.close()
-        os.close(self._verified)
+        self.sentry.close()

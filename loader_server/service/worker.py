@@ -47,6 +47,7 @@ from loader_server.service.worker_messages import (
     RenderBatch,
     Setup,
 )
+from loader_server.store import stamps
 from loader_server.store.folder import open_in_worker
 from loader_server.workers import progress
 from loader_server.workers.channel import Channel, Frame, Reader
@@ -59,9 +60,10 @@ _CLOSED = Done(0.0, Error(error="The stream has closed."))
 
 
 def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
-    store, verified = descriptors
-    flags = np.frombuffer(mmap.mmap(verified, 0), np.uint8)
-    return Pixels(open_in_worker(Path(os.fsdecode(setup.folder)), setup.manifest, store), flags)
+    lease, *of_sentry = descriptors
+    store = open_in_worker(Path(os.fsdecode(setup.folder)), setup.manifest, lease)
+    store.verified = stamps.join(store.stamps, *of_sentry)
+    return Pixels(store)
 
 
 def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer | SteppedRenderer:

@@ -27,6 +27,7 @@ from loader_server.store.layout import RowLayout
 from loader_server.store.leases import Lease
 from loader_server.store.manifest import Damaged, Manifest, Shard
 from loader_server.store.mapping import Mapping, check_count
+from loader_server.store.stamps import STAMP, Stamps
 
 DIGEST = np.dtype("V16")
 _ALWAYS_VERIFIED = 16 << 20
@@ -54,6 +55,8 @@ class Store:
     Attributes:
         descriptor: Whoever holds a copy of it keeps the version too.
         manifest: With the folder, this is what a worker opens the same version from.
+        verified: For each index shard and then each blob, the stamp under which it has passed its
+            checksum, or 0. A server's workers share it.
     """
 
     def __init__(self, folder: Path, manifest: bytes, lease: Lease | None) -> None:
@@ -62,7 +65,6 @@ class Store:
         self.description = description = listing.description
         self.fingerprint, self.schema = description.fingerprint, Schema(description.schema)
         self.layout = RowLayout(self.schema, description.settings)
-        self.blob_count = description.count * self.layout.blobs_a_row
         self.descriptor = lease.descriptor if lease else -1
         pixels = sorted(manifests.with_originals(listing.pixels), key=lambda shard: shard.id)
         served = [*listing.index, *pixels]
@@ -71,12 +73,18 @@ class Store:
         self.map, self.memory = mapping.map, mapping.memory
         # Where each shard's rows or pixels start, and where its text does.
         self._starts, self._text_starts = mapping.starts.copy(), mapping.starts.copy()
+        self.stamps = Stamps(folder, len(served))
         for number, shard in enumerate(served):
             with self._reading(shard) as file, file.open("rb", 0) as opened:
+                self.stamps.add(file, shard, os.fstat(opened.fileno()))
                 contents = shards.read_contents(opened.fileno(), shard)
                 mapping.put(number, opened.fileno(), shard.size)
             self._starts[number] += contents["rows" if shard.samples else "pixels"].offset
             self._text_starts[number] += contents["text"].offset if shard.samples else 0
+        self._files = np.column_stack([mapping.starts, [shard.size for shard in served]])
+        self.first_blob = first = len(listing.index)
+        self.verified = np.zeros(first + description.count * self.layout.blobs_a_row, STAMP)
+        self.verified[:first] = self.stamps.values[:first]  # `verify_index` answers for these.
         self._seal_words = (mapping.starts + [shard.offset for shard in served]) // 8
         self._seals = np.array([shard.checksum for shard in served], np.uint64)
         self._words = self.memory.view(np.uint64)
@@ -141,6 +149,7 @@ class Store:
         touched[:, 0] = own = self._ends.searchsorted(indices, "right")
         places = self._bases.take(own) + indices * self.layout.dtype.itemsize
         records = self._any_row[places].view(self.layout.dtype)
+        self._check_index(own)
         blobs = records["blobs"]
         touched[:, 1:] = homes = self._ids.searchsorted(blobs["shard"]) + len(self._ends)
         blobs["offset"] += self._starts.take(homes, mode="clip")
@@ -152,11 +161,37 @@ class Store:
         """Return where in `memory` each row's text at this place starts and stops."""
         return rows.records["texts"][:, place] + self._text_starts.take(rows.shards[:, :1])
 
-    def check_unchanged(self, rows: Rows) -> None:
-        """Raise if another store was copied over what was read for these rows."""
-        found = self._words.take(self._seal_words.take(rows.shards, mode="clip"))
-        if (found != self._seals.take(rows.shards, mode="clip")).any():
-            raise self.damaged("a shard was overwritten while it was being served")
+    def look_at(self, numbers: np.ndarray) -> None:
+        """Renew the stamps of these shards, after reading from them."""
+        self.stamps.renew(numbers)
+        # A network file system may keep old times for a while, but the seal comes with the data.
+        is_other = self._words.take(self._seal_words.take(numbers)) != self._seals.take(numbers)
+        if is_other.any():
+            raise self.stamps.damaged(numbers[is_other.argmax()])
+
+    def look_at_all(self) -> None:
+        self.look_at(np.arange(len(self._seals)))
+
+    def _check_index(self, numbers: np.ndarray) -> None:
+        """Raise if what was just copied from these index shards may be wrong."""
+        self.look_at(numbers)
+        stamps = self.stamps.values
+        for number in set(numbers[self.verified.take(numbers) != stamps.take(numbers)].tolist()):
+            start, size = self._files[number]
+            name = xxhash.xxh3_128_hexdigest(self.memory[start : start + size].data)
+            if not self.stamps.file_name(number).startswith(name):
+                raise self.stamps.damaged(number)
+            self.verified[number] = stamps[number]
+
+    def rows_with_care(self, indices: np.ndarray) -> Rows:
+        """Look at the shards first too, since touching a cut one would end the server itself."""
+        self.stamps.renew(self._ends.searchsorted(indices, "right"))
+        return self.rows(indices)
+
+    def texts(self, rows: Rows, place: int) -> list[bytes]:
+        texts = [self.map[start:stop] for start, stop in self.spans(rows, place).tolist()]
+        self._check_index(rows.shards[:, 0])
+        return texts
 
     def verify_index(self) -> None:
         """A large one is read again only after a change to its files, or after a reboot."""
@@ -235,9 +270,7 @@ class Store:
         """All rows, a few at a time, so that memory stays flat."""
         step = max(_PIECE_BYTES // self.layout.dtype.itemsize, 1)
         for start in range(0, len(self), step):
-            rows = self.rows(np.arange(start, min(start + step, len(self))))
-            self.check_unchanged(rows)
-            yield rows
+            yield self.rows_with_care(np.arange(start, min(start + step, len(self))))
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([rows.records["labels"][name].copy() for rows in self.pieces()])
@@ -245,7 +278,7 @@ class Store:
     def boxes(self, rows: Rows) -> BoxList:
         """Only of a store that has them."""
         (field,) = self.schema.of_kind(OBJECTS.name)
-        boxes = OBJECTS.decode(field, texts_of(self, rows, self.layout.boxes or 0))
+        boxes = OBJECTS.decode(field, self.texts(rows, self.layout.boxes or 0))
         if self._number_box_classes:
             boxes.records["label"] = self._number_box_classes(boxes.records["label"])
         return boxes
@@ -269,15 +302,9 @@ class Store:
         return printable(os.fsdecode(names_of(self, [index])[0]))
 
 
-def texts_of(store: Store, rows: Rows, place: int) -> list[bytes]:
-    return [store.map[start:stop] for start, stop in store.spans(rows, place).tolist()]
-
-
 def names_of(store: Store, indices: Iterable[int]) -> list[bytes]:
     """The samples' paths, as they were listed."""
-    rows = store.rows(np.fromiter(indices, np.int64))
-    store.check_unchanged(rows)
-    return texts_of(store, rows, 0)
+    return store.texts(store.rows_with_care(np.fromiter(indices, np.int64)), 0)
 
 
 def _read_problems(data: bytes) -> list[Problem]:

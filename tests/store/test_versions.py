@@ -4,11 +4,9 @@ import errno
 import fcntl
 import itertools
 import os
-import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from loader_client import LoaderError, ZmqDataset
@@ -163,23 +161,6 @@ def test_a_copy_over_a_store_that_is_served_leaves_it_the_old_data(serve, tmp_pa
         ds.set_epoch(0)
         assert digests(ds, 2) == wanted
     assert "landmarks" in folders.open_store(folder).schema.names
-
-
-@pytest.mark.parametrize("part", ["index", "pixels"])
-def test_a_shard_that_is_overwritten_in_place_is_an_error(tmp_path, part):
-    stores = []
-    for name in "ab":
-        data.save(tmp_path / name / "0.png", data.picture(ord(name), 20, 20))
-        stores.append(data.build(data.listing(tmp_path / name, [f"0.png {ord(name)}"])))
-    maker, first = data.renderer(stores[0], [], 1), np.zeros(1, "i8")
-    batch = maker.prepare(0, 0, first, first)
-    data.rendered(maker, batch)
-    ours, theirs = (s.folder / "shards" / getattr(s.listing, part)[0].file_name for s in stores)
-    shutil.copyfile(theirs, ours)
-    with pytest.raises(LoaderError, match="overwritten while it was being served"):
-        data.rendered(maker, batch)
-    with pytest.raises(LoaderError, match="overwritten while it was being served"):
-        maker.prepare(0, 0, first, first)
 
 
 def test_builds_and_a_job_work_where_no_file_can_be_locked(tmp_path, monkeypatch):

@@ -126,7 +126,7 @@ def records(store):
 
 
 def renderer(store, chain, batch_size, **spec):
-    pixels = Pixels(store, np.zeros(store.blob_count, np.uint8))
+    pixels = Pixels(store)
     return Renderer(pixels, store.description.mirror, Spec(chain, batch_size, **spec))
 
 

@@ -29,7 +29,7 @@ def render(store, transform, indices=None, positions=None, **spec):
         indices = np.array(range(len(opened)) if indices is None else indices)
         positions = np.arange(len(indices)) if positions is None else np.array(positions)
         renderer = SteppedRenderer(
-            Pixels(opened, np.zeros(opened.blob_count, np.uint8)),
+            Pixels(opened),
             opened.description.mirror,
             Spec(from_plain(to_plain(chain)), len(indices), **spec),
             steps.digest_of(content),

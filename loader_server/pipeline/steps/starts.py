@@ -106,7 +106,7 @@ class Starts(Renderer):
                 own[field.name] = np.empty(shape_of(field, self.spec, program, size), field.dtype)
                 plane = self.pixels.decode(inputs, field, at).pixels
                 write_plane(view, field, kind, plane, at, own[field.name])
-            self.store.check_unchanged(rows)
+            self.pixels.confirm(inputs, slice(at, at + 1))
             yield [Started({field.name: own[field.name] for field in wanted}, size)]
 
     def _image(
