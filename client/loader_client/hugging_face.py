@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -11,10 +12,12 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from loader_client.protocol import paths, urls
+import numpy as np
+
+from loader_client.protocol import arrow_sizes, paths, urls
 from loader_client.protocol.errors import LoaderError, printable
 
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE, _BYTES_AT_ONCE, _LARGE_BUFFER = 64, 64 << 20, 1 << 16
 
 
 def is_theirs(source: object) -> bool:
@@ -48,20 +51,30 @@ class _Handler(socketserver.StreamRequestHandler):
         rows, words = self.server.rows, self.rfile.readline(100).split()
         with contextlib.suppress(ConnectionError):
             if not words:
-                row_bytes = rows.data.nbytes // max(rows.data.num_rows, 1)
-                told = {"rows": len(rows), "row_bytes": row_bytes, "split": str(rows.split)}
-                self.wfile.write(json.dumps(told).encode())
+                stored, expanded = rows.data.table.get_total_buffer_size(), self.server.sizes.sum()
+                told = {"rows": len(rows), "split": str(rows.split), "stored": stored}
+                self.wfile.write(json.dumps(told | {"expanded": int(expanded)}).encode())
                 return
             start, stop = map(int, words)
             schema = rows[:0].schema.with_metadata(rows.features.arrow_schema.metadata)
+            longest = int(self.server.sizes[start:stop].max(initial=1))
+            step = min(max(_BYTES_AT_ONCE // longest, 1), _ROWS_AT_ONCE)
             with pyarrow.ipc.new_stream(self.wfile, schema) as stream:
-                for at in range(start, stop, _ROWS_AT_ONCE):
-                    stream.write_table(rows[at : min(at + _ROWS_AT_ONCE, stop)].combine_chunks())
+                for at in range(start, stop, step):
+                    stream.write_table(rows[at : min(at + step, stop)].combine_chunks())
 
 
 class _Rows(socketserver.ThreadingUnixStreamServer):
     daemon_threads, request_queue_size = True, 1024
     rows: Any
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """The bytes of each row. Only a build asks for them."""
+        table, indices = self.rows.data.table, self.rows._indices
+        batches = table.select(self.rows.format["columns"]).to_batches()
+        sizes = np.concatenate([np.zeros(0, np.int64), *map(arrow_sizes.of_rows, batches)])
+        return sizes if indices is None else sizes[indices.column(0).to_numpy()]
 
 
 class _Digest:
@@ -77,6 +90,8 @@ class _Digest:
         import xxhash
 
         self.hash = xxhash.xxh3_128()
+        # Rows may repeat a buffer. It is kept, so that no other one gets its address.
+        self._hashed: dict[tuple[int, int], tuple[bytes, object]] = {}
         self._maps: list[tuple[int, int, int, str]] = [(0, 0, 0, "")]
         own = {os.fsencode(os.path.realpath(file)) for file in files}
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
@@ -88,10 +103,16 @@ class _Digest:
                     self._maps.append((start, stop, int(offset, 16), stamp))
 
     def write(self, data: Any) -> None:
+        import xxhash
+
         address = getattr(data, "address", 0)
         start, stop, offset, stamp = self._maps[bisect.bisect(self._maps, (address + 1,)) - 1]
         if address < stop:
             data = f"{stamp} {offset + address - start} {len(data)}".encode()
+        elif address and len(data) > _LARGE_BUFFER:
+            if (key := (address, len(data))) not in self._hashed:
+                self._hashed[key] = xxhash.xxh3_128_digest(data), data
+            data = self._hashed[key][0]
         self.hash.update(data)
 
 

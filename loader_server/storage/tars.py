@@ -17,6 +17,7 @@ LARGEST_FILE = 2 << 30
 # What is compressed may expand to `_RATIO` times its size, and by one of these beyond that. A zip's
 # sizes are known at once, while a gzipped tar must be expanded to learn them.
 _ALLOWED_BYTES, _GZIP_BYTES, MEMBER_BYTES, _RATIO = 4 << 30, 1 << 30, 256 << 20, 200
+_UNPACKED = "If that is right, pack it without compression."
 _LONGEST_HEADER = 1 << 20
 # A writer fills its last record with zeros. These are the sizes that people give to `tar -b`.
 _RECORDS = [tarfile.BLOCKSIZE * blocks for blocks in (10, 20, 126, *(2**n for n in range(14)))]
@@ -27,17 +28,22 @@ class Damaged(LoaderError):
     def __init__(self, path: str, why: object) -> None:
         super().__init__(
             f"{printable(path)} is cut short or damaged ({printable(why, 120)}). Fetch or write it "
-            "again, as a plain or gzipped tar, or leave it out."
+            "again, or leave it out. A tar must be plain or gzipped."
         )
 
 
-def check_expansion(what: str, size: int, expanded: int, allowed: int = _ALLOWED_BYTES) -> None:
+def most_bytes(size: int, allowed: int = _ALLOWED_BYTES) -> int:
+    return allowed + _RATIO * size
+
+
+def check_expansion(
+    what: str, size: int, expanded: int, allowed: int = _ALLOWED_BYTES, cure: str = _UNPACKED
+) -> None:
     """Refuse `size` bytes that expand too far."""
-    if expanded > allowed + _RATIO * size:
+    if expanded > most_bytes(size, allowed):
         raise LoaderError(
             f"{printable(what)} expands from {megabytes(size)} to {megabytes(expanded)}, past the "
-            f"limit of {megabytes(allowed)} plus {_RATIO} times its size. If that is right, pack "
-            "it without compression."
+            f"limit of {megabytes(allowed)} plus {_RATIO} times its size. {cure}"
         )
 
 

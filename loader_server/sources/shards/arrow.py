@@ -1,17 +1,14 @@
 """Rows of Arrow, from Parquet or from a `Dataset`. A struct with `bytes` is an image."""
 
 import contextlib
-import io
-import itertools
 import json
-import os
-import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
-from urllib.parse import unquote
 
-from loader_client.protocol import shortages
+import numpy as np
+
+from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server.codecs.errors import BadImage
@@ -19,16 +16,14 @@ from loader_server.messages import lacking_extra
 from loader_server.sources import roots
 from loader_server.sources.formats.records import cell_of
 from loader_server.sources.readers import Files
-from loader_server.sources.shards.samples import Fault, Header, Holds, Sample
+from loader_server.sources.shards.samples import Fault, Header, Holds, Sample, too_long
 from loader_server.sources.table import as_utf8
 from loader_server.sources.watch import Watch
-from loader_server.storage import tars
-from loader_server.storage.objects import Blocks
 
-_LEAST_ROWS, _MOST_ROWS, _BYTES_AT_ONCE, _READ_BYTES = 4, 64, 64 << 20, 1 << 20
+# An item of a list counts for 8 bytes, and takes at least 3 as text.
+_SURELY_TOO_LONG = 3 * limits.TEXT_BYTES
 # Hugging Face keeps these as it does an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
-_PARTITION, _NULL = re.compile(r"(\w+)=(.*)"), "__HIVE_DEFAULT_PARTITION__"
 
 
 def load_arrow() -> ModuleType:
@@ -37,37 +32,6 @@ def load_arrow() -> ModuleType:
     except ImportError:
         raise lacking_extra("Reading Parquet", "parquet") from None
     return pyarrow
-
-
-def read_parquet(blocks: Blocks, header: Header, root: str | None) -> Iterator[Sample]:
-    arrow, stream = load_arrow(), io.BufferedReader(blocks)
-    try:
-        file = arrow.parquet.ParquetFile(stream, buffer_size=_READ_BYTES, pre_buffer=False)
-        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-        tars.check_expansion(blocks.path, blocks.seen.size, sum(x.total_byte_size for x in groups))
-        row_bytes = max((x.total_byte_size // max(x.num_rows, 1) for x in groups), default=0)
-        rows = min(max(_BYTES_AT_ONCE // (row_bytes + 1), _LEAST_ROWS), _MOST_ROWS)
-        batches = file.iter_batches(rows, use_threads=False)
-        count, start = file.metadata.num_rows, root or os.path.dirname(blocks.path)
-        name = os.path.basename(blocks.path)
-        shared = _partition(blocks.path, file.schema_arrow.names)
-        texts = dict.fromkeys(shared, Holds.TEXT)
-        for sample in samples_of(file.schema_arrow, batches, range(count), header, name, start):
-            header.columns |= texts  # Behind the file's own, which its first rows have added.
-            sample.cells |= shared
-            yield sample
-    except (arrow.ArrowException, OSError, UnicodeError) as error:
-        raise shortages.stated_by(error) or tars.Damaged(blocks.path, error) from None
-    finally:
-        if not blocks.closed:
-            stream.detach()
-
-
-def _partition(path: str, columns: list[str]) -> dict[str, str]:
-    """The cells that Spark and pyarrow keep only in folders' names, as in `label=cat/`."""
-    folders = map(_PARTITION.fullmatch, path.split("/")[-2::-1])
-    cells = {x[1]: as_utf8(unquote(x[2])) for x in itertools.takewhile(bool, folders) if x}
-    return {name: "" if x == _NULL else x for name, x in cells.items() if name not in columns}
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -127,6 +91,8 @@ def samples_of(
     features, done = _features(schema), 0
     for batch in batches:
         numbers = rows[done : done + len(batch)]
+        if len(numbers) < len(batch):
+            raise EOFError(f"it has more than its {len(rows)} rows")
         samples = [Sample(number + 1, f"{name}#{number}") for number in numbers]
         for outer, whole in zip(batch.schema.names, batch.columns, strict=True):
             for column, array in _columns(outer, whole):
@@ -147,16 +113,27 @@ def samples_of(
 def _fill(samples: list[Sample], column: str, array: Any, header: Header, start: str) -> None:
     if (holds := header.columns[column]) is Holds.UNREADABLE:
         return
+    if holds is not Holds.FILES:
+        return _fill_cells(samples, column, array)
     for sample, value in zip(samples, array.to_pylist(), strict=True):
-        if holds is not Holds.FILES:
-            sample.put(column, cell_of(value))
-            continue
         is_struct = isinstance(value, dict)
         content, path = (value["bytes"], value.get("path")) if is_struct else (value, None)
         if content is None and path:
             content = _read_named(str(path), start, header.watch)
         if content is not None:
             sample.cells[column], sample.files[column] = str(path or sample.name), content
+
+
+def _fill_cells(samples: list[Sample], column: str, array: Any) -> None:
+    """A value that is far too long for a cell never becomes Python's objects."""
+    if np.max(arrow_sizes.of_values(array)) <= _SURELY_TOO_LONG:
+        for sample, value in zip(samples, array.to_pylist(), strict=True):
+            sample.put(column, cell_of(value))
+    elif len(samples) == 1:
+        samples[0].fault = too_long(f"{samples[0].name}: its {column}")
+    else:
+        for at, sample in enumerate(samples):
+            _fill_cells([sample], column, array.slice(at, 1))
 
 
 def _read_named(path: str, start: str, watch: Watch) -> bytes | Fault:

@@ -17,11 +17,12 @@ from loader_server.messages import Failure
 from loader_server.sources.shards import arrow
 from loader_server.sources.shards.samples import Header, Sample, SourceShard
 from loader_server.sources.splits import split_of
-from loader_server.storage import secrets
+from loader_server.storage import secrets, tars
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
 
 _LEAST_ROWS, _MOST_ROWS, _SHARDS = 256, 1 << 14, 64
+_CURE = "Drop its longest columns, or repeat its rows with a sampler in place of `select`."
 
 
 @contextlib.contextmanager
@@ -44,12 +45,14 @@ def shards_of(url: str) -> list[SourceShard]:
     with _asking(url, "") as reply:
         told = json.load(reply)
     count, split = told["rows"], split_of(told["split"])
+    tars.check_expansion("The Dataset", told["stored"], told["expanded"], cure=_CURE)
+    row_bytes = told["expanded"] // max(count, 1)
     step = min(max(count // _SHARDS, _LEAST_ROWS), _MOST_ROWS)
     version = xxhash.xxh3_64_intdigest(url.encode())
     return [
         SourceShard(
             f"{url}/{start}-{(stop := min(start + step, count))}",
-            Look(False, max(told["row_bytes"], 1) * (stop - start), version),
+            Look(False, max(row_bytes, 1) * (stop - start), version),
             -1 if split is None else split,
         )
         for start in range(0, count, step)

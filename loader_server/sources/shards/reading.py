@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET
-from loader_server.sources.shards import arrow, datasets, webdataset
+from loader_server.sources.shards import datasets, parquet, webdataset
 from loader_server.sources.shards.samples import FOLDER, Header, Holds, Sample, ShardReader
 from loader_server.sources.shards.tables import Asked
 from loader_server.sources.splits import split_in
@@ -15,7 +15,7 @@ from loader_server.storage.objects import Blocks
 
 READERS: dict[str, ShardReader] = {
     "webdataset": webdataset.read,
-    "parquet": arrow.read_parquet,
+    "parquet": parquet.read,
     DATASET: datasets.read,
 }
 _MOST_SAMPLES, _MOST_BYTES = 1024, 32 << 20
