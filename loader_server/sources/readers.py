@@ -7,6 +7,7 @@ import msgspec
 from loader_client.protocol import shortages
 from loader_server.codecs.errors import BadImage
 from loader_server.sources import watch
+from loader_server.sources.roots import ELSEWHERE
 from loader_server.storage import tree
 
 TOO_LARGE = "too large", "is past the limit of 2 GiB for a file. Shrink it."
@@ -17,8 +18,10 @@ class Files(msgspec.Struct, frozen=True, tag=True):
 
     def read(self, reference: bytes) -> bytes:
         """Raises BadImage if the fault is that of this reference."""
+        if (path := os.fsdecode(reference)) == ELSEWHERE:
+            raise BadImage("another host", "is on another host than --root. Download it.")
         try:
-            return tree.read(os.fsdecode(reference))
+            return tree.read(path)
         except tree.TooLarge:
             raise BadImage(*TOO_LARGE) from None
         except (FileNotFoundError, ValueError):

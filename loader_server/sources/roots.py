@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
-from loader_client.protocol.urls import is_url, public, scheme_of
+from loader_client.protocol.urls import is_url, scheme_of
 from loader_server.sources.splits import split_in
 from loader_server.sources.table import Table, location
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
@@ -21,6 +21,8 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 # `a.jpg#0` or `a.jpg?raw=1`.
 _TAIL = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})([^\w./][^/]*)$", re.IGNORECASE)
 _PROBE = 50
+# It stands for a URL of another host. No file can have this name.
+ELSEWHERE = "\0elsewhere"
 _USUAL_ENDINGS = ("", ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff", ".bmp", ".webp")
 
 
@@ -45,14 +47,19 @@ class Root:
 
     def file_of(self, path: str, drop: int | None = None) -> str:
         """With `drop`, an absolute path loses that many leading folders, and starts here."""
-        if "://" in path:
-            path = secrets.admit_row(path) if is_url(path) else public(path)
+        if ":/" in path:
+            if is_url(path):
+                return ELSEWHERE if self.lacks_host_of(path) else secrets.admit_row(path)
+            path = secrets.name_of(path)
         if drop is not None and _ABSOLUTE.match(path):
             path = path.lstrip("/").split("/", drop)[-1]
         if self._origin:  # A list at a URL never names a file of this machine, or of another host.
-            is_whole = is_url(path) and origin_of(path) == self._origin
-            return path if is_whole else tree.normal(f"{self.folder}/{path}")
+            return tree.normal(f"{self.folder}/{path}")
         return path if path.startswith("/") else f"{self.folder}/{path}"
+
+    def lacks_host_of(self, path: str) -> bool:
+        """Return whether this is a URL of another host, which is never asked."""
+        return is_url(path) and origin_of(secrets.name_of(path)) != self._origin
 
     def has(self, path: str) -> bool:
         self._watch.add(file := self.file_of(path))
@@ -224,12 +231,14 @@ def _root_advice(folders: list[str]) -> str:
 
 
 def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
-    is_elsewhere = is_url(first) and origin_of(public(first)) != origin_of(root.folder)
-    if scheme_of(root.folder) and not is_elsewhere:
+    where = location(table.file, int(table.lines[0]))
+    fault = f"{where}: none of the {len(table)} images was found."
+    if root.lacks_host_of(first):
+        host = printable(shlex.quote(origin_of(secrets.name_of(first))))
+        return f"{fault} They are on another host. To fetch them, pass --root {host}"
+    if scheme_of(root.folder):
         objects.look(root.file_of(first))  # It raises if the file is denied, and not missing.
-    if is_elsewhere:
-        advice = f"To fetch them, pass --root {printable(shlex.quote(origin_of(public(first))))}"
-    elif stem_of(first) == first and (tail := _TAIL.search(first)):
+    if stem_of(first) == first and (tail := _TAIL.search(first)):
         advice = f"Remove '{printable(tail[1])}' and its like from behind the files' endings."
     elif folders := _holders(table.file, root.folder, probe):
         advice = _root_advice(folders)
@@ -241,5 +250,4 @@ def _wrong_root(table: Table, root: Root, first: str, probe: list[str]) -> str:
         advice = "Pass --root DIR, the folder where the list's paths start."
         if table.roles:
             advice += " If another column names them, pass --column NAME=image."
-    where, tried = location(table.file, int(table.lines[0])), printable(root.file_of(first))
-    return f"{where}: none of the {len(table)} images was found. Tried {tried}. {advice}"
+    return f"{fault} Tried {printable(root.file_of(first))}. {advice}"

@@ -5,8 +5,9 @@ import os
 
 import xxhash
 
-from loader_client.protocol.urls import scheme_of
-from loader_server.storage import objects, tree
+from loader_client.protocol.urls import public, scheme_of
+from loader_server.storage import objects, secrets, tree
+from loader_server.storage.asking import Denied
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),
@@ -34,6 +35,14 @@ def stamp(path: str) -> int:
     return seen.version if seen else 0
 
 
+def is_unchanged(path: str, then: int) -> bool:
+    """A file that only a row's own login or query opens cannot be shown to be unchanged."""
+    try:
+        return stamp(path) == then
+    except (Denied, secrets.Unknown):
+        return False
+
+
 def _names(folder: str) -> list[str]:
     # Not the folder's own times: a checkpoint saved beside the images changes no sample.
     return sorted(
@@ -58,10 +67,14 @@ class Watch:
         return tree.exists(path) if container else bool(self.stamps[path])
 
     def versions(self) -> dict[bytes, int]:
-        """The stamps by reference. A name that no file can have will never change."""
+        """Return the stamps by reference.
+
+        A name that no file has will never change, such as a URL that was joined to a folder.
+        """
         found = {}
         for path, version in self.stamps.items():
+            name = path.split("/", 3)[-1] if scheme_of(path) else path
             with contextlib.suppress(UnicodeError):
-                if "\0" not in path:
+                if "\0" not in path and (version or public(name) == name):
                     found[os.fsencode(path)] = version
         return found

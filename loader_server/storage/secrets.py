@@ -69,7 +69,7 @@ def _parse(text: str) -> Url:
     if url is None:
         raise LoaderError(
             f"{printable(text)} was given with a login whose end is unclear. In a user's name or "
-            "a password, write / as %2F, ? as %3F, [ as %5B and ] as %5D."
+            "a password, write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D."
         )
     return url
 
@@ -124,7 +124,7 @@ def admit_row(text: str) -> str:
 
 def name_of(path: str) -> str:
     """Return a sample's name as it is listed, but for a URL's login and query."""
-    if "://" not in path:
+    if ":/" not in path:
         return path
     if urls.is_url(path):
         with contextlib.suppress(ValueError):

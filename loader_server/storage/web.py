@@ -56,8 +56,7 @@ class Web(HTTPFileSystem):
         """A range counts in the bytes as they are sent, so the server is asked not to compress."""
         headers = self.kwargs.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
         session, options = await self.set_session(), self.kwargs | {"headers": headers}
-        spelled = yarl.URL(url.replace("#", "%23"), encoded=True)
-        async with session.request(method, spelled, **options) as reply:
+        async with session.request(method, yarl.URL(url, encoded=True), **options) as reply:
             reply.raise_for_status()
             yield reply
 
@@ -78,9 +77,13 @@ class Web(HTTPFileSystem):
     ) -> bytes:
         """Return the range, or else the whole file, if the server cannot give a range of it."""
         if end is not None:
-            async with self._asking("GET", url, Range=f"bytes={start}-{end - 1}") as reply:
-                if reply.status != 206 or not _is_encoded(reply.headers):
-                    return await _body(url, reply)
+            try:
+                async with self._asking("GET", url, Range=f"bytes={start}-{end - 1}") as reply:
+                    if reply.status != 206 or not _is_encoded(reply.headers):
+                        return await _body(url, reply)
+            except aiohttp.ClientResponseError as error:
+                if error.status != 416:  # The range may lie behind the compressed bytes.
+                    raise
         async with self._asking("GET", url) as reply:
             return await _body(url, reply)
 

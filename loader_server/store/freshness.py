@@ -10,11 +10,10 @@ import time
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
-from loader_server.sources.readers import Files
+from loader_server.sources import watch
 from loader_server.sources.shards import naming
 from loader_server.sources.spec import ListSpec
-from loader_server.storage import remote, secrets, tree
-from loader_server.storage.asking import Denied
+from loader_server.storage import remote, tree
 from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
@@ -49,9 +48,10 @@ def require_lists(spec: ListSpec) -> None:
             raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
 
 
-def _version(reference: bytes) -> int:
-    is_shards = reference.startswith(naming.WATCHED)
-    return naming.version_of(reference) if is_shards else Files().version(reference)
+def _is_unchanged(reference: bytes, then: int) -> bool:
+    if reference.startswith(naming.WATCHED):
+        return naming.version_of(reference) == then
+    return watch.is_unchanged(os.fsdecode(reference), then)
 
 
 def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
@@ -69,9 +69,9 @@ def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
             return True
     now = time.time()
     try:
-        if any(_version(reference) != then for reference, then in store.watched()):
+        if not all(_is_unchanged(reference, then) for reference, then in store.watched()):
             return False
-    except (Damaged, Denied, secrets.Unknown):  # The list may hold its rows' own secrets.
+    except Damaged:
         return False
     note.write_text(f"{version} {now}")
     return True

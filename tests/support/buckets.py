@@ -41,6 +41,12 @@ class Faulty:
             return []
         if action == "replace":
             self._replace(path)
+        if action == "403" or action == "hide" and self._is_missing(path):
+            start("403 Forbidden", [("Content-Length", "0")])
+            return []
+        if action == "wait":
+            start("503 Slow Down", [("Content-Length", "0"), ("Retry-After", "3600")])
+            return []
         body = b"".join(self.app(environ, start))
         self.log.append([method, path, len(body)])
         return [body[: len(body) // 2] if action == "cut" else body]
@@ -54,12 +60,19 @@ class Faulty:
         return None
 
     @staticmethod
-    def _replace(path):
-        """With bytes of the same length, so that only its version tells."""
+    def _place(path):
         from moto.core import DEFAULT_ACCOUNT_ID
         from moto.s3.models import s3_backends
 
-        backend, (bucket, key) = s3_backends[DEFAULT_ACCOUNT_ID]["aws"], path[1:].split("/", 1)
+        return s3_backends[DEFAULT_ACCOUNT_ID]["aws"], *path[1:].partition("/")[::2]
+
+    def _is_missing(self, path):
+        backend, bucket, key = self._place(path)
+        return backend.get_object(bucket, key) is None
+
+    def _replace(self, path):
+        """With bytes of the same length, so that only its version tells."""
+        backend, bucket, key = self._place(path)
         content = backend.get_object(bucket, key).value
         backend.put_object(bucket, key, content[:-1] + bytes([content[-1] ^ 1]))
 

@@ -13,14 +13,14 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/")
 _NAMED_VALUE = re.compile(r"[\w.%-]+=")
 # These two mask URLs in prose, where no parser can tell their ends.
 _LOGIN = re.compile(
-    r"""(?<=\w:/)(/?)
-    (?: (?!\[) [^\s/?:]* : (?!\d+(?:[/?\s,.:;)'"]|$)|[\s*])  # No port follows this colon,
-        [^@\n]{0,200}+                                       # so a password does.
-      | [^\s/?@]
-    ) [^\s/?]* @""",
+    r"""(?<=\w\w:/)(/?)
+    (?: [^\s/?:[]* : (?!\d+(?:[/?\s,.:;)'"]|$)|[\s*])  # No port follows this colon,
+        [^@\n]{0,200}+ [^/?\n]*                        # so a password does.
+      | [^\s/?@] [^\s/?]*
+    ) @""",
     re.VERBOSE,
 )
-_QUERY = re.compile(r"(\w:/(?:(?!:/)[^\n?])*+)\?[\w.%-]+=\S*|((?i:https?):/[^\s?]{0,4096}+)\?\S+")
+_QUERY = re.compile(r"(\w\w:/(?:(?!:/)[^\n?])*+)\?[\w.%-]+=\S*|((?i:https?):/[^\s?]{0,4096}+)\?\S+")
 
 
 class Url(NamedTuple):
@@ -55,6 +55,8 @@ def is_url(text: str) -> bool:
 
 def parse(text: str) -> Url:
     """Take a URL apart. It raises ValueError if it is unclear where the login ends."""
+    if scheme_of(text) in WEB:
+        text = text.replace("#", "%23")  # It is part of a password or a name, as no page is meant.
     parts = urllib.parse.urlsplit(text, allow_fragments=False)
     if "@" in parts.path or "@" in parts.query:
         _ = parts.port  # A password with / or ? in it leaves its start where the port would be.

@@ -10,7 +10,6 @@ import numpy as np
 
 from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import scheme_of
 from loader_server.codecs.errors import BadImage
 from loader_server.messages import lacking_extra
 from loader_server.sources import roots
@@ -138,12 +137,12 @@ def _fill_cells(samples: list[Sample], column: str, array: Any) -> None:
 
 def _read_named(path: str, start: str, watch: Watch) -> bytes | Fault:
     """Find, watch and read the file that a cell without bytes names."""
-    file = roots.Root(start, watch).file_of(path)
-    if scheme_of(path) and file != path:
+    root = roots.Root(start, watch)
+    if root.lacks_host_of(path):
         raise LoaderError(
             f"An image is only named, as {printable(path)}. Pass that host as --root."
         )
-    watch.add(file)
+    watch.add(file := root.file_of(path))
     try:
         return Files().read(roots.reference_to(file))
     except BadImage as error:

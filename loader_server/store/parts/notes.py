@@ -14,8 +14,7 @@ import msgspec
 import numpy as np
 
 from loader_server import plain_json
-from loader_server.sources.readers import Files
-from loader_server.sources.watch import stamp
+from loader_server.sources.watch import is_unchanged
 from loader_server.store import cache, layout, shards, staging, versions
 from loader_server.store.manifest import Manifest
 from loader_server.store.parts.opening import Opening
@@ -48,8 +47,8 @@ def is_current(part: Part, folder: Path) -> bool:
             references, numbers = shards.read_values(file, shard, ("references", "versions"))
         except (OSError, shards.BadShard):
             return False
-        now = map(Files().version, references.split(b"\0"))
-        if list(now) != np.frombuffer(numbers, "<u8").tolist():
+        paths = os.fsdecode(references).split("\0")
+        if not all(map(is_unchanged, paths, np.frombuffer(numbers, "<u8").tolist())):
             return False
     return True
 
@@ -100,7 +99,7 @@ class Notes:
     def _take_over(self, work: Opening | Part, folder: Path | None) -> bool:
         self._stage.renew()
         if isinstance(work, Opening):
-            return all(stamp(path) == then for path, then in work.watched.items())
+            return all(is_unchanged(path, then) for path, then in work.watched.items())
         if not is_current(work, folder or self._stage.folder / layout.SHARDS):
             return False
         return not folder or all(self._stage.adopt(folder / x.file_name, x) for x in work.shards)

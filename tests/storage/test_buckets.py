@@ -160,6 +160,29 @@ def test_a_signed_query_is_in_no_store_log_or_status(tmp_path, bucket):
     assert "Signature" in signed and not any(buckets.KEY in x or "Signature" in x for x in shown)
 
 
+def test_a_bucket_that_may_not_be_listed_gives_what_is_named(tmp_path, bucket):
+    here = tmp_path / "data"
+    packed.shards(here, 2, 3)
+    listed = packed.files(here / "set", 20)
+    for name in ("100%", "a%20b", "a#1", "what?", "a+b"):
+        (here / f"set/{name}.jpg").write_bytes(packed.photo(1))
+        listed.write_text(f"{listed.read_text()}{name}.jpg 1\n")
+    data.build(listed, here / "my.store").close()
+    bucket.put(here)
+    bucket.faults(fault("LIST", "", "403"), *(fault(x, "", "hide") for x in ("HEAD", "GET")))
+    for name in ("set/train.txt", "part-{000..001}.tar"):
+        with data.build(here / name) as store:
+            assert fingerprint(f"{bucket.url}/{name}", tmp_path / "store") == store.fingerprint
+    with ZmqDataset(f"{bucket.url}/my.store") as ds:
+        assert ds.num_samples == 25
+    assert "cannot be listed: access is denied" in run("build", "--list", f"{bucket.url}/*.tar")[1]
+
+
+def test_a_bucket_s_retry_after_is_heeded(bucket):
+    bucket.faults(fault("HEAD", "", "wait"))
+    assert "asks us to wait for 3600 s" in run("build", "--list", f"{bucket.url}/a.tar")[1]
+
+
 def test_a_plain_web_server_with_a_password_gives_shards_and_lists(tmp_path):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
