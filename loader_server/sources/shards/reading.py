@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET
+from loader_server.messages import Failure
 from loader_server.sources.shards import datasets, parquet, webdataset
 from loader_server.sources.shards.samples import FOLDER, Header, Holds, Sample, ShardReader
 from loader_server.sources.shards.tables import Asked
@@ -52,7 +53,9 @@ def batches(asked: Asked, blocks: Blocks, header: Header) -> Generator[list[Samp
                 if len(batch) == _MOST_SAMPLES or size >= _MOST_BYTES:
                     yield batch
                     batch, size = [], 0
-    except tars.Damaged:
+    except Failure:
+        raise
+    except LoaderError:
         _check_unchanged(name, blocks)
         _check_fetched(blocks)
         raise
