@@ -22,6 +22,7 @@ def store_of(
     asked_at: float | None = None,
     on_ray: bool = False,
     fingerprint: str | None = None,
+    verifies: bool = False,
 ) -> Store:
     """Always on this machine. With a URL, it is built in the cache or copied there."""
     url = data.store if data.store and scheme_of(data.store) else None
@@ -29,7 +30,7 @@ def store_of(
     if data.source:
         return _built(data.source, data, folder, url, asked_at, on_ray)
     if url:
-        return publishing.fetch(url)
+        return publishing.fetch(url, verifies)
     assert folder is not None
     store = folders.open_store(folder, fingerprint)
     try:
@@ -78,3 +79,6 @@ def run(flags: BuildOptions) -> None:
         store = stack.enter_context(store_of(flags.data, on_ray=bool(flags.ray)))
         if (store.folder / layout.MANIFEST).stat().st_mtime < began:
             say(f"{printable(store.folder)} is up to date: {len(store)} samples.")
+        # Servers publish too, but many may do so at once, so they delete nothing.
+        if flags.data.source and flags.data.store and scheme_of(flags.data.store):
+            publishing.prune(store, flags.data.store)

@@ -39,7 +39,7 @@ def run(flags: CheckOptions) -> int:
         if data.source:
             _check_list(data.source, data, report)
         if data.store:
-            with store_of(DataOptions(store=data.store)) as store:
+            with store_of(DataOptions(store=data.store), verifies=True) as store:
                 _check_store(store, report)
     except LoaderError as error:
         if report.labels is None and not flags.json or shortages.stated_by(error):

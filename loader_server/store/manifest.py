@@ -14,14 +14,12 @@ from loader_server.sources.mirror import Mirror
 FORMAT, _OLDEST_FORMAT = 3, 2
 # Raise it when a file is read otherwise than before, so that cached stores are corrected.
 READING = 3
+_CURE = "Copy it again, or delete it and build it again."
 
 
 class Damaged(LoaderError):
-    def __init__(self, store: object, what: str) -> None:
-        super().__init__(
-            f"The store {printable(store)} is damaged: {what}. Copy it again, or delete it and "
-            "build it again."
-        )
+    def __init__(self, store: object, what: str, cure: str = _CURE) -> None:
+        super().__init__(f"The store {printable(store)} is damaged: {what}. {cure}")
 
 
 class NewerStore(LoaderError):

@@ -14,7 +14,7 @@ from loader_server.store import layout, leases
 from loader_server.store import manifest as manifests
 from loader_server.store.manifest import Manifest, Shard
 
-_SHARD_NAMES = f"{'[0-9a-f]' * 32}.mdb"
+SHARD_NAMES = f"{'[0-9a-f]' * 32}.mdb"
 
 
 def shard_file(folder: Path, shard: Shard) -> Path:
@@ -24,7 +24,7 @@ def shard_file(folder: Path, shard: Shard) -> Path:
 
 
 def shard_files(folder: Path, part: str = layout.SHARDS) -> list[Path]:
-    return list((folder / part).glob(_SHARD_NAMES))
+    return list((folder / part).glob(SHARD_NAMES))
 
 
 def read(file: Path) -> Manifest | None:

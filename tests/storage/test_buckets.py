@@ -5,12 +5,14 @@ import http.server
 import secrets
 import threading
 
+import fsspec.asyn
 import numpy as np
 import pytest
 
 from loader_client import ZmqDataset
 from loader_client.protocol import paths, urls
 from loader_server.store import folder as folders
+from loader_server.store import publishing
 from tests.support import buckets, data, packed, servers
 from tests.support.data import PHOTO_OPS
 
@@ -22,6 +24,7 @@ IMPATIENT = (
 
 @pytest.fixture(scope="module")
 def endpoint():
+    fsspec.asyn.get_loop()  # It keeps two sockets, which no test must be blamed for.
     with buckets.running() as address:
         yield address
 
@@ -121,7 +124,7 @@ def test_a_store_is_published_with_its_manifest_last_and_copied_once(tmp_path, b
     assert run("build", "--list", source, "--store", url)[0] == 0
     puts = [path for method, path, _ in bucket.faults() if method == "PUT"]
     count = sum(key.endswith(".mdb") for key in bucket.names())
-    assert puts[-1].endswith("manifest.json") and len(puts) == count - 3 + 1
+    assert puts[-1].endswith("manifest.json") and len(puts) == count - 3 + 2
 
     bucket.faults(fault("GET", ".mdb", "503", skip=4))
     assert run("check", "--store", url)[0] == 1
@@ -129,7 +132,9 @@ def test_a_store_is_published_with_its_manifest_last_and_copied_once(tmp_path, b
     with ZmqDataset(url, PHOTO_OPS) as copy, ZmqDataset(str(source), PHOTO_OPS) as local:
         assert servers.digests(copy) == servers.digests(local)
     assert sum(name.endswith(".mdb") for name in gets(bucket.faults())) == count - 4 + 1
-    assert run("check", "--store", url)[0] == 0 and gets(bucket.faults()) == ["manifest.json"]
+    assert run("build", "--store", url, "--list", source)[0] == 0
+    publishing.fetch(url).close()
+    assert not any(path.endswith(".mdb") or how == "PUT" for how, path, _ in bucket.faults())
 
 
 def test_a_damaged_copy_is_refused_and_other_files_are_left_alone(tmp_path, bucket):
@@ -140,6 +145,62 @@ def test_a_damaged_copy_is_refused_and_other_files_are_left_alone(tmp_path, buck
     assert status == 2 and "fails its checksum" in said
     bucket.put(tmp_path / "data", "theirs/")
     assert "did not make" in run("build", "--list", source, "--store", f"{bucket.url}/theirs")[1]
+
+
+def shards_in(bucket):
+    return {key.rpartition("/")[2] for key in bucket.names() if key.endswith(".mdb")}
+
+
+@pytest.mark.parametrize("damage", ["fails its checksum", "is missing"])
+def test_check_reads_the_url_despite_a_copy_and_publishing_mends_it(tmp_path, bucket, damage):
+    url = f"{bucket.url}/store"
+    with data.build(packed.files(tmp_path / "data", 3)) as store:
+        publishing.publish(store, url)
+        publishing.fetch(url).close()
+        place = {"Bucket": bucket.name, "Key": f"store/shards/{store.files()[1].name}"}
+        whole = store.files()[1].read_bytes()
+    with bucket.client() as client:
+        client.delete_object(**place)
+        if damage != "is missing":
+            client.put_object(**place, Body=whole[::-1])
+        status, said = run("check", "--store", url)
+        assert status == 2 and f"{damage}. Publish it again" in said
+        said = run("build", "--list", tmp_path / "data/train.txt", "--store", url)[1]
+        assert "1 new shards" in said and client.get_object(**place)["Body"].read() == whole
+
+
+def test_fetching_mends_a_damaged_copy_with_only_the_damaged_shard(tmp_path, bucket):
+    with data.build(packed.files(tmp_path / "data", 3)) as store:
+        publishing.publish(store, url := f"{bucket.url}/store")
+    with publishing.fetch(url) as copy:
+        files = copy.files()
+    for file in files:
+        bucket.faults()
+        with file.open("r+b") as opened:
+            opened.write(b"damage")
+        with publishing.fetch(url) as copy:
+            copy.verify_files()
+        assert gets(bucket.faults()) == ["manifest.json", file.name]
+
+
+def test_old_shards_are_deleted_and_a_copy_under_way_takes_the_new_version(
+    tmp_path, bucket, monkeypatch
+):
+    file, url = packed.files(tmp_path / "data", 9), f"{bucket.url}/store"
+    assert run("build", "--list", file, "--store", url)[0] == 0
+    manifest_at, before = publishing.manifest_at, shards_in(bucket)
+
+    def then_published_anew(url):
+        monkeypatch.setattr(publishing, "manifest_at", manifest_at)
+        manifest = manifest_at(url)
+        file.write_text("".join(file.read_text().splitlines(True)[1:]))
+        assert run("build", "--list", file, "--store", url)[0] == 0
+        return manifest
+
+    monkeypatch.setattr(publishing, "manifest_at", then_published_anew)
+    with publishing.fetch(url) as copy:
+        assert len(copy) == 8 and copy.listing.pixels[0].file_name not in before
+        assert shards_in(bucket) == {each.name for each in copy.files()}
 
 
 def test_a_signed_query_is_in_no_store_log_or_status(tmp_path, bucket):
