@@ -59,7 +59,8 @@ class Root:
 
     def lacks_host_of(self, path: str) -> bool:
         """Return whether this is a URL of another host, which is never asked."""
-        return is_url(path) and origin_of(secrets.name_of(path)) != self._origin
+        is_ours = self._origin and is_url(path) and origin_of(secrets.name_of(path)) == self._origin
+        return is_url(path) and not is_ours
 
     def has(self, path: str) -> bool:
         self._watch.add(file := self.file_of(path))

@@ -86,9 +86,12 @@ def _told(url: str) -> Look | None:
 
 def is_surely_file(url: str) -> bool:
     """Tell without reading it, which a look may have to."""
-    with contextlib.suppress(Denied):
+    try:
         return (told := _told(url)) is not None and not told.is_folder
-    return False
+    except Denied as denied:
+        if denied.may_be_missing:
+            return False
+        raise
 
 
 def _hashed(url: str, told: Look) -> Look:
