@@ -84,12 +84,13 @@ def test_a_damaged_record_of_the_files_is_made_again(shards):
     assert rebuilt(shards)[0] == ["1.parquet"]
 
 
-def test_changed_masks_are_read_as_in_a_first_build(tmp_path):
+def test_changed_second_files_set_the_fields_anew(tmp_path):
     paint(tmp_path / "a.png", 9)
-    file = packed.parquet(tmp_path / "a.parquet", named(image=["a.png"], mask=["m.png"]))
-    for level in (255, 3):
-        data.save(tmp_path / "m.png", np.eye(8, dtype=np.uint8) * level)
-        with data.build(file) as again, data.build(file, tmp_path / f"{level}") as first:
+    file = packed.parquet(tmp_path / "a.parquet", named(image=["a.png"], large=["b.png"]))
+    spec = spec_of(file, "--column", "large=target")
+    for side in (16, 32):
+        data.save(tmp_path / "b.png", data.picture(0, side, side))
+        with data.build(spec) as again, data.build(spec, tmp_path / f"{side}") as first:
             assert again.description == first.description
 
 
