@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import WEB, scheme_of
-from loader_server.messages import megabytes, say
-from loader_server.storage import asking, remote, tree
+from loader_server.messages import Failure, megabytes, say
+from loader_server.storage import asking, remote, snapshot, tree
 from loader_server.storage.remote import Look
 from loader_server.store import cache, layout, progress, shards, staging, versions
 from loader_server.store import folder as folders
@@ -52,13 +51,14 @@ def _address(url: str, shard: Shard) -> str:
 
 
 def _for_each(action: str, some: Sequence[Shard], move: Callable[[Shard], None]) -> None:
-    threads = ThreadPoolExecutor(_THREADS)
+    threads = snapshot.Threads(_THREADS)
     try:
         with progress.progress_bar(action, sum(each.size for each in some), True) as advance:
             for shard, _ in zip(some, threads.map(move, some), strict=True):
                 advance(shard.size)
     finally:
-        threads.shutdown(cancel_futures=True)
+        threads.dismiss()
+        threads.shutdown()
 
 
 def _write(url: str, content: bytes | Path) -> None:
@@ -162,6 +162,12 @@ def publish(store: Store, url: str) -> None:
         _write(f"{url}/{layout.MANIFEST}", store.manifest)
         size = megabytes(sum(shard.size for shard in sent))
         say(f"Published {printable(url)}: {len(sent)} new shards, {size}.")
+        there = remote.listing(f"{url}/{layout.SHARDS}") or {}
+        if any(shard.file_name not in there for shard in store.listing.shards):
+            raise Failure(
+                f"Shards of {printable(url)} were deleted while it was being published, as by "
+                "another build. Publish it again, with one build at a time."
+            )
 
 
 def prune(store: Store, url: str) -> None:
@@ -170,8 +176,15 @@ def prune(store: Store, url: str) -> None:
     old = set(names) - {shard.file_name for shard in store.listing.shards}
     for name in sorted(old) if old and _is_current(store, url) else ():
         address = f"{url}/{layout.SHARDS}/{name}"
-        with contextlib.suppress(FileNotFoundError):
-            asking.ask(address, lambda system, whole: system.rm_file(whole), "deleted")
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                asking.ask(address, lambda system, whole: system.rm_file(whole), "deleted")
+        except asking.Denied:
+            say(
+                f"{printable(url)} still holds shards of earlier versions, with any samples that "
+                "you have removed. Allow these credentials to delete them, and build again."
+            )
+            return
 
 
 def fetch(url: str, verifies: bool = False) -> Store:

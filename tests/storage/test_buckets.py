@@ -203,6 +203,19 @@ def test_old_shards_are_deleted_and_a_copy_under_way_takes_the_new_version(
         assert shards_in(bucket) == {each.name for each in copy.files()}
 
 
+def test_publishing_needs_no_right_to_delete_and_notices_a_deleted_shard(tmp_path, bucket):
+    file, url = packed.files(tmp_path / "data", 3), f"{bucket.url}/store"
+    assert run("build", "--list", file, "--store", url)[0] == 0
+    packed.files(tmp_path / "data", 2)
+    bucket.faults(fault("DELETE", "", "403"), fault("POST", "", "403"))
+    status, said = run("build", "--list", file, "--store", url)
+    assert status == 0 and "still holds shards of earlier versions" in said
+    packed.files(tmp_path / "data", 4)
+    bucket.faults(fault("PUT", ".mdb", "drop", hit=1))
+    status, said = run("build", "--list", file, "--store", url)
+    assert status == 1 and "were deleted while it was being published" in said
+
+
 def test_a_signed_query_is_in_no_store_log_or_status(tmp_path, bucket):
     packed.shard(tmp_path / "data/a.tar", packed.samples(4))
     bucket.put(tmp_path / "data")

@@ -48,6 +48,9 @@ class Faulty:
             start("503 Slow Down", [("Content-Length", "0"), ("Retry-After", "3600")])
             return []
         body = b"".join(self.app(environ, start))
+        if action == "drop":
+            backend, bucket, key = self._place(path)
+            backend.delete_object(bucket, key)
         self.log.append([method, path, len(body)])
         return [body[: len(body) // 2] if action == "cut" else body]
 
