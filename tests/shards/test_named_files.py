@@ -87,7 +87,7 @@ def test_a_damaged_record_of_the_files_is_made_again(shards):
 def test_changed_second_files_set_the_fields_anew(tmp_path):
     paint(tmp_path / "a.png", 9)
     file = packed.parquet(tmp_path / "a.parquet", named(image=["a.png"], large=["b.png"]))
-    spec = spec_of(file, "--column", "large=target")
+    spec = spec_of(file, "--column", "large=target_image")
     for side in (16, 32):
         data.save(tmp_path / "b.png", data.picture(0, side, side))
         with data.build(spec) as again, data.build(spec, tmp_path / f"{side}") as first:
