@@ -1,7 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST ?= .venv-oldest
+OLDEST_TOOLS := datasets flask flask-cors "moto[s3]" psutil pytest pytest-timeout pytest-xdist \
+	torchvision webdataset
+OLDEST_TESTS := "tests/test_docs.py::test_a_pages_samples_run[README.md]" \
+	tests/client/delivery/test_kinds.py tests/codecs/test_encodings.py \
+	tests/sources/test_as_saved.py tests/sources/test_formats.py \
+	tests/storage/test_archives.py tests/storage/test_buckets.py tests/storage/test_web.py \
+	tests/shards/test_parquet.py tests/shards/test_same_batches.py \
+	tests/service/test_sharing.py::test_status_and_metrics_say_who_waits \
+	tests/service/test_ray.py::test_ray_local_needs_a_token_and_serves_the_same_bytes
 
-.PHONY: demo test lint kernels bench gpu-check peers
+.PHONY: demo test test-oldest lint kernels bench gpu-check peers
 
 demo: .venv/bench.installed
 	$(BIN)/python -m benchmarks.demo
@@ -9,6 +19,15 @@ demo: .venv/bench.installed
 test: .venv/dev.installed
 	$(MAKE) --no-print-directory --jobs=2 lint kernels
 	$(BIN)/python -m pytest -q --numprocesses auto --dist loadfile $(ARGS)
+
+# The README's example and a short set of tests, on the lowest versions that we allow.
+test-oldest:
+	test -d $(OLDEST) || $(PYTHON) -m venv $(OLDEST)
+	tools/oldest_versions > $(OLDEST)/versions.txt
+	$(OLDEST)/bin/python -m pip install --quiet "pip>=25.1"
+	$(OLDEST)/bin/python -m pip install --quiet --requirement $(OLDEST)/versions.txt --editable . \
+		$(OLDEST_TOOLS)
+	$(OLDEST)/bin/python -m pytest -q --numprocesses 2 --dist loadfile $(or $(ARGS),$(OLDEST_TESTS))
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -73,6 +73,10 @@ def bare(installed):
     return {"env": os.environ | settings, "cwd": installed}
 
 
+def test_every_dependency_has_a_lower_bound():
+    assert "msgspec==" in run(sys.executable, ROOT / "tools/oldest_versions")
+
+
 def test_an_install_from_git_has_the_same_files(installed, tmp_path):
     from_git = wheel_of(f"git+file://{installed / 'source'}", tmp_path)
     assert files_of(from_git) == files_of(installed / from_git.name)

@@ -47,7 +47,7 @@ class Reader(Generic[_Message]):
             message = msgspec.convert(plain, self._kind, builtin_types=_BUFFERS)
         else:
             message = self._decode(frame.message)
-        if frame.payload and isinstance(message, WithPayload):
+        if isinstance(message, WithPayload):  # msgspec 0.19 decodes an empty view as all input.
             message.payload = frame.payload
         return message
 
