@@ -55,17 +55,17 @@ def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
         with folders.open_store(folder) as store:
             return _reading_of(store.description)
     other = dataclasses.replace(spec, lists=(path,), like=None, format=None, per_image=False)
-    if (shards := naming.find(other)) is None:
+    if naming.find(other) is None:
         try:
             return reading_of_list(path, spec, options.mask_values, watch)
         except NoImages:
-            if (shards := naming.find(other, in_folders=True)) is None:
+            if naming.find(other, in_folders=True) is None:
                 raise
     # Only all its shards tell its classes. With the same flags, training shares this store.
     from loader_server.store.ensure import ensure_store
 
-    watch.stamps |= {os.fsdecode(each): version for each, version in shards.watched.items()}
     with ensure_store(other, options, None, machine.usable_cores()) as store:
+        watch.stamps |= {os.fsdecode(each): version for each, version in store.watched()}
         return _reading_of(store.description)
 
 

@@ -163,3 +163,9 @@ def test_a_dataset_on_disk_is_not_read_to_learn_its_version(tmp_path, monkeypatc
     monkeypatch.setattr(xxhash, "xxh3_128", Counting)
     version(rows)
     assert 0 < Counting.size < 10_000
+
+
+def test_like_watches_the_files_that_its_shards_name(tmp_path, shards):
+    source = packed.parquet(tmp_path / "val/0.parquet", named(image=[tmp_path / "0.png"]))
+    with data.build(spec_of(source, "--like", str(shards))) as store:
+        assert bytes(tmp_path / "5.png") in dict(store.watched())

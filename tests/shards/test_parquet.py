@@ -163,3 +163,10 @@ def test_a_dataset_that_repeats_a_long_row_is_refused_quickly():
 def test_each_type_s_values_are_measured_in_a_slice(values, kind, extra):
     array = pyarrow.array(values * 2, kind).slice(len(values))
     assert (arrow_sizes.of_values(array) - arrow_sizes.VALUE_BYTES).tolist() == extra
+
+
+def test_spark_s_unfinished_tries_are_no_samples(tmp_path):
+    for name in ("part-0", "_temporary/0/attempt/part-0", "_more/part-1"):
+        packed.parquet(tmp_path / f"set/{name}.parquet", packed.dataset(3))
+    with data.build(tmp_path / "set") as store:
+        assert len(store) == 6

@@ -21,6 +21,8 @@ from loader_server.storage import objects, snapshot, tars, tree
 # Before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
 _RANGE, _GLOB = re.compile(r"\{[^{}/]*(\.\.|,)[^{}]*\}"), re.compile(r"[*?\[]")
+# Spark leaves the files of unfinished tries here, which repeat rows of the finished ones.
+_UNCOMMITTED = "_temporary"
 _MOST_SHARDS, _THREADS = 100_000, 16
 
 
@@ -81,7 +83,7 @@ def _files(folder: str, parts: list[str], above: frozenset[str] = frozenset()) -
     for name, is_folder in _inside(folder).items():
         if not is_folder and not rest:
             yield f"{folder}/{name}"
-        if not is_folder or name[0] == ".":
+        if not is_folder or name[0] == "." or name == _UNCOMMITTED:
             continue
         if part == "**":
             yield from _files(f"{folder}/{name}", parts, above | {real})
