@@ -30,9 +30,10 @@ class Generators:
         kinds = random.Random, np.random.BitGenerator, np.random.RandomState
         kinds += (sys.modules["torch"].Generator,)  # type: ignore[assignment]
         skipped = set(map(id, theirs))
-        self._own = [
-            each for each in objects if isinstance(each, kinds) and id(each) not in skipped
-        ]
+        # numpy 1 pickles a Generator without its bit generator, so that is not among the objects.
+        found = (x.bit_generator if isinstance(x, np.random.Generator) else x for x in objects)
+        own = {id(each): each for each in found if isinstance(each, kinds)}
+        self._own = [each for key, each in own.items() if key not in skipped]
 
     def adopt(self, transform: object) -> None:
         """An Albumentations transform that we have made ourselves."""
