@@ -223,6 +223,16 @@ def test_a_thread_that_waits_for_a_server_ends_with_its_build(site, monkeypatch)
     assert waiting.exception(timeout=60)
 
 
+def test_each_archive_that_a_list_names_is_watched(tmp_path):
+    """Only some rows are probed before the build, and the second is not among them."""
+    for name in "ab":
+        packed.archive(tmp_path / f"{name}.zip", {"0.jpg": packed.photo(0)})
+    listed = data.listing(tmp_path, ["a.zip/0.jpg 0", "b.zip/0.jpg 1", *["a.zip/0.jpg 0"] * 300])
+    before = fingerprint(listed)
+    packed.archive(tmp_path / "b.zip", {"0.jpg": packed.photo(1)})
+    assert fingerprint(listed) != before
+
+
 def test_nothing_that_was_seen_outlives_its_snapshot(site):
     url = f"{site.url}/a.zip/label"
     for content in (b"one", b"two"):

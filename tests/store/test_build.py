@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.readers import Files
+from loader_server.sources import watch
 from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
 from loader_server.store import freshness, pool, staging
@@ -63,8 +63,8 @@ def test_a_file_that_appears_makes_the_store_stale(tmp_path):
 def test_ranks_that_ask_together_share_a_scan(tmp_path, monkeypatch):
     file = data.photos(tmp_path, 3)
     store, recipe = data.build(file), freshness.recipe(ListSpec((str(file),)), Options())
-    scanned, version = [], Files.version
-    monkeypatch.setattr(Files, "version", lambda *given: scanned.append(1) or version(*given))
+    scanned, stamp = [], watch.stamp
+    monkeypatch.setattr(watch, "stamp", lambda path: scanned.append(path) or stamp(path))
     asked_at = time.time()
     assert all(freshness.is_fresh(store, recipe, asked_at) for _ in range(8)) and len(scanned) == 4
     os.utime(file)
