@@ -18,6 +18,7 @@ from loader_server.sources.roles.column_names import are_numbers
 from loader_server.sources.roles.overrides import COLUMN_ROLES, column_flags
 from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import Reason, Table
+from loader_server.storage import secrets
 from loader_server.store.manifest import Description
 
 _SHOWN_IN_A_RUN = 4
@@ -92,8 +93,8 @@ def _reading_flags(table: Table, has_several: bool) -> Iterator[str]:
 def _first_sample(table: Table) -> dict[str, object]:
     if not len(table):
         return {}
-    sample: dict[str, object] = {IMAGE: table.paths[0]}
-    sample |= {key: paths[0] for key, paths in table.files.items()}
+    sample: dict[str, object] = {IMAGE: secrets.name_of(table.paths[0])}
+    sample |= {key: secrets.name_of(paths[0]) for key, paths in table.files.items()}
     for key, column in table.columns.items():
         first = np.asarray(column[0])
         if first.dtype.kind == "f":
@@ -102,7 +103,7 @@ def _first_sample(table: Table) -> dict[str, object]:
         sample[key] = first.tolist()
         if key == "label" and 0 <= first < len(names := table.names.get(key, ())):
             sample["label's name"] = names[int(first)]
-    sample |= {key: texts[0] for key, texts in table.texts.items()}
+    sample |= {key: secrets.text_of(texts[0]) for key, texts in table.texts.items()}
     if table.boxes is not None:
         own, names = table.boxes.records[: table.boxes.counts[0]], table.names.get(BOXES, [])
         sample[BOXES], sample[BOX_LABELS] = (

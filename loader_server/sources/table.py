@@ -1,6 +1,7 @@
 """The table of samples that every source is read into, and its schema."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -250,11 +251,22 @@ class Table:
                 self.roles[name] = "skip"
 
 
+def _refuse_secret_names(table: Table) -> None:
+    for name in itertools.chain(table.header, *table.names.values()):
+        if urls.public(name) != name:
+            raise LoaderError(
+                f"{printable(table.file)}: {printable(name)} would name a class or a column, and "
+                "so its login or query would be stored. If its column names files, pass --column "
+                "with mask or target_image, and their host as --root. Or else remove that part."
+            )
+
+
 def schema_of(
     table: Table, readings: Mapping[str, str] | None = None, scales: Mapping[str, int] | None = None
 ) -> Schema:
     """The table's fields. `readings` and `scales` are those of its pixel fields, by key."""
     readings, scales = readings or {}, scales or {}
+    _refuse_secret_names(table)
     fields: list[Field] = []
     for key, role in ROLES.items():
         if isinstance(role.kind, PixelKind) and (key == IMAGE or key in table.files):

@@ -23,9 +23,13 @@ _busy_until: dict[str, float] = {}
 
 
 class Denied(LoaderError):
-    """`may_be_missing` is set for a 403, which a bucket also gives for a missing key."""
+    """
+    Attributes:
+        may_be_missing: The answer was 403, which a bucket also gives for a missing key.
+        is_at_folder: That came after a redirect to a folder, which a web server does not show.
+    """
 
-    may_be_missing = False
+    may_be_missing = is_at_folder = False
 
 
 @functools.lru_cache(16)
@@ -102,6 +106,8 @@ def _raise_if_final(url: str, verb: str, error: Exception, first: BaseException)
             + _advice_on_access(url)
         )
         denied.may_be_missing = status == 403
+        if status == 403 and (redirects := getattr(first, "history", None)):
+            denied.is_at_folder = redirects[-1].headers.get("Location", "").endswith("/")
         raise denied from None
     is_plain = first is error or hasattr(first, "response") or isinstance(first, FileNotFoundError)
     if status in (404, 410) or isinstance(error, FileNotFoundError) and is_plain:
@@ -111,7 +117,8 @@ def _raise_if_final(url: str, verb: str, error: Exception, first: BaseException)
 def _reason(first: BaseException) -> str:
     """aiohttp's own words hold the whole URL."""
     if hasattr(first, "request_info"):
-        return printable(f"{_answer(first)[0]} {getattr(first, 'message', '')}".strip())
+        status, words = _answer(first)[0], getattr(first, "message", "")
+        return printable(f"{status} {words}".strip()) if status else type(first).__name__
     return printable(str(first) or type(first).__name__, 300)
 
 

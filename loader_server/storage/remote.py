@@ -50,12 +50,13 @@ class _Seen:
     """What one snapshot has seen.
 
     Attributes:
+        looks: They are kept by the whole URL, as a row may bring a file's secrets later.
         asked: How many looks went into each folder.
         hiding: Whether each folder answers 403 for what is missing.
         witnesses: A file that was there, for each host.
     """
 
-    looks: dict[str, Look | Denied | None] = field(default_factory=dict)
+    looks: dict[urls.Url, Look | Denied | None] = field(default_factory=dict)
     listings: dict[str, dict[str, Look] | None] = field(default_factory=dict)
     asked: Counter[str] = field(default_factory=Counter)
     hiding: dict[str, bool] = field(default_factory=dict)
@@ -123,7 +124,7 @@ def look(url: str) -> Look | None:
     url, seen = url.rstrip("/"), snapshot.own(_Seen)
     if "://" not in url:  # This is above any bucket or host.
         return None
-    if url not in seen.looks:
+    if (whole := secrets.whole(url)) not in seen.looks:
         folder, _, name = url.rpartition("/")
         seen.asked[folder] += 1
         if seen.asked[folder] == _LOOKS_BEFORE_LISTING:
@@ -133,10 +134,10 @@ def look(url: str) -> Look | None:
             told = listed.get(name) if (listed := seen.listings.get(folder)) else _told(url)
             if listed and not (told and told.is_hashed):
                 return told
-            seen.looks[url] = _hashed(url, told) if told and told.is_hashed else told
+            seen.looks[whole] = _hashed(url, told) if told and told.is_hashed else told
         except Denied as denied:
-            seen.looks[url] = denied
-    if isinstance(found := seen.looks[url], Denied):
+            seen.looks[whole] = denied
+    if isinstance(found := seen.looks[whole], Denied):
         raise found.with_traceback(None)
     if found and not found.is_folder:
         seen.witnesses.setdefault(secrets.origin_of(url), url)
@@ -153,6 +154,8 @@ def probe(url: str) -> Look | None:
         return look(url)
     except Denied as denied:
         seen, folder = snapshot.own(_Seen), url.rstrip("/").rpartition("/")[0]
+        if denied.is_at_folder:
+            return None
         if not denied.may_be_missing:
             raise
         if folder not in seen.hiding:

@@ -25,7 +25,9 @@ _WITH_LOGIN = (*urls.WEB, "ftp", "sftp", "ssh", "smb", "abfs", "abfss")
 _SIGNATURES = {
     ("x-amz-signature",): r"x-amz-.*",
     ("x-goog-signature",): r"x-goog-.*",
-    ("signature",): r"signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|x-amz-.*",
+    ("signature", "awsaccesskeyid"): r"signature|expires|awsaccesskeyid|x-amz-.*",
+    ("signature", "googleaccessid"): r"signature|expires|googleaccessid",
+    ("signature", "key-pair-id"): r"signature|expires|policy|key-pair-id",
     ("sig", "sv"): r"sig|s[eiprstv]|s(?:pr|ip|rt|dd|k\w+)",
 }
 
@@ -74,21 +76,20 @@ def _parse(text: str) -> Url:
     return url
 
 
-def _digest(url: Url) -> str:
-    """Return what stands for the parts that may choose the content, or nothing if there are none.
-
-    A web server names a file whoever asks, while an FTP user has a folder of their own.
-    """
-    if url.scheme == urls.DATASET:
-        return ""
-    pairs = [(pair.partition("=")[0].lower(), pair) for pair in url.query.split("&") if pair]
+def _unsigned(query: str) -> str:
+    pairs = [(pair.partition("=")[0].lower(), pair) for pair in query.split("&")]
     for marks, members in _SIGNATURES.items():
         if {name for name, _ in pairs}.issuperset(marks):
             pairs = [(name, pair) for name, pair in pairs if not re.fullmatch(members, name)]
-    user = "" if url.scheme in urls.WEB else url.login.partition(":")[0]
-    if not user and not pairs:
+    return "&".join(pair for _, pair in pairs)
+
+
+def _digest(url: Url) -> str:
+    """Return what stands for the user and the query, which may choose the content, or nothing."""
+    chosen = url.login.partition(":")[0], _unsigned(url.query)
+    if url.scheme == urls.DATASET or not any(chosen):
         return ""
-    return hashlib.sha256(ascii([user, *(pair for _, pair in pairs)]).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(chosen).encode()).hexdigest()[:16]
 
 
 def _decoded(path: str) -> str:
@@ -130,6 +131,21 @@ def name_of(path: str) -> str:
         with contextlib.suppress(ValueError):
             path = str(urls.parse(path)._replace(login="", query=""))
     return urls.public(path)
+
+
+def text_of(cell: str) -> str:
+    """Return a text as it is, unless it is a URL with a login or a cloud's signature."""
+    if "://" in cell and ("@" in cell or "?" in cell) and " " not in cell:
+        with contextlib.suppress(ValueError):
+            url = urls.parse(cell)
+            clean = url._replace(login="", query=_unsigned(url.query))
+            return str(clean) if url.scheme and clean != url else cell
+    return cell
+
+
+def count() -> int:
+    """Return how many URLs were admitted, which reading a list may add to."""
+    return len(_given)
 
 
 def _spelled(path: str, model: str) -> str:

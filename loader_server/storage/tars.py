@@ -26,9 +26,10 @@ _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 class Damaged(LoaderError):
     def __init__(self, path: str, why: object) -> None:
+        is_tar = not path.lower().endswith((".zip", ".parquet"))
         super().__init__(
             f"{printable(path)} is cut short or damaged ({printable(why, 120)}). Fetch or write it "
-            "again, or leave it out. A tar must be plain or gzipped."
+            f"again, or leave it out.{' A tar must be plain or gzipped.' if is_tar else ''}"
         )
 
 
@@ -127,15 +128,14 @@ def _check_end(path: str, end: int, stream: IO[bytes]) -> None:
     The seam of two tars is refused too, as a hole can have the very same bytes.
     """
     # Reading to the end also has gzip compare its checksum.
-    if stream.read(2 * max(_RECORDS)).strip(b"\0"):
+    goes_on, marked = stream.read(2 * max(_RECORDS)).strip(b"\0"), end + 2 * tarfile.BLOCKSIZE
+    is_padded = stream.tell() <= marked or stream.tell() in (marked + -marked % x for x in _RECORDS)
+    if goes_on or not is_padded:
         raise LoaderError(
             f"{printable(path)} is cut short or damaged (it has zeros in place of a member at byte "
-            f"{end}). Fetch or write it again. If it is several tars put end to end, give those "
-            "as shards, or unpack it with `tar -xif` and pack it with `tar --sort=name`."
+            f"{end}). Fetch or write it again. If tars were joined to it, or its blocks have a "
+            "rare size, unpack it with `tar -xif` and pack it with `tar --sort=name`."
         )
-    marked = end + 2 * tarfile.BLOCKSIZE
-    if stream.tell() > marked and all(stream.tell() != marked + -marked % x for x in _RECORDS):
-        raise EOFError(f"it has zeros in place of data from byte {end}")
 
 
 def is_plain(member: tarfile.TarInfo) -> bool:

@@ -34,6 +34,8 @@ def _is_encoded(headers: Mapping[str, str]) -> bool:
 
 def _info_of(reply: aiohttp.ClientResponse) -> dict[str, Any]:
     """A date shows that a file is unchanged only if the reply was made in a later second."""
+    if reply.content_type == "text/html" and reply.url.path.endswith("/"):
+        return {"type": "directory", "size": 0}
     headers = reply.headers
     info = {name: headers.get(name) for name in ("ETag", "Content-MD5", "Digest")}
     modified, now = (email.utils.parsedate(headers.get(x)) for x in ("Last-Modified", "Date"))

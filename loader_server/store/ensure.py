@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.messages import say
 from loader_server.sources.spec import ListSpec
-from loader_server.storage import snapshot
+from loader_server.storage import secrets, snapshot
 from loader_server.store import cache, freshness, staging, versions
 from loader_server.store import folder as folders
 from loader_server.store.manifest import READING
@@ -42,8 +42,7 @@ def ensure_store(
         if staging.stages(folder):
             say(f"Waiting for another process to build {printable(folder)}.")
 
-    is_read_only = folders.is_read_only(folder)
-    with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
+    def if_fresh() -> Store | None:
         if (store := folders.previous(folder)) is not None:
             # An earlier release may have misread the list.
             is_usable = is_read_only or store.description.reading == READING
@@ -52,6 +51,12 @@ def ensure_store(
                 versions.sweep(folder)
                 return store
             store.close()
+        return None
+
+    is_read_only = folders.is_read_only(folder)
+    with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
+        if (store := if_fresh()) is not None:
+            return store
         if is_read_only:
             raise _read_only_error(folder, spec, folders.is_store(folder))
         # OpenCV and LMDB load only when there is something to build.
@@ -59,7 +64,10 @@ def ensure_store(
         from loader_server.store.parts.build import build_parts
         from loader_server.store.parts.pool import build_locally
 
-        request = requests.request_for(spec, options, strict)
+        known, request = secrets.count(), requests.request_for(spec, options, strict)
+        # Only the list's rows have the secrets with which their files can be looked at.
+        if secrets.count() > known and (store := if_fresh()) is not None:
+            return store
         if isinstance(request, build.Request):
             encoder = encoder or functools.partial(pool.encode_locally, workers)
             return build.build(request, folder, encoder)

@@ -9,7 +9,7 @@ import time
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import DATASET, scheme_of
+from loader_client.protocol.urls import DATASET, WEB, scheme_of
 from loader_server.sources import watch
 from loader_server.sources.shards import naming
 from loader_server.sources.spec import ListSpec
@@ -46,6 +46,12 @@ def require_lists(spec: ListSpec) -> None:
     for word in spec.lists:
         if not may_exist(word):
             raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
+        is_plain = scheme_of(word) in WEB and not naming.is_pattern(word)
+        if is_plain and not tree.container_of(word) and tree.is_folder(word):
+            raise LoaderError(
+                f"{printable(word)} is a folder, and a web server cannot be listed. Give a list, "
+                "an archive, or shards as a range."
+            )
 
 
 def _is_unchanged(reference: bytes, then: int) -> bool:

@@ -98,7 +98,9 @@ def piece_of(
         for name, column in kind.encode(field, table.columns).items():
             rows["labels"][name] = column
     texts = [[os.fsencode(secrets.name_of(path)) for path in table.paths]]
-    texts += [[text.encode() for text in table.texts[name]] for name in layout.texts]
+    texts += [
+        [secrets.text_of(text).encode() for text in table.texts[name]] for name in layout.texts
+    ]
     if table.boxes is not None:
         texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], table.boxes))
     return Piece(rows, texts)

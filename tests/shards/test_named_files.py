@@ -169,3 +169,8 @@ def test_like_watches_the_files_that_its_shards_name(tmp_path, shards):
     source = packed.parquet(tmp_path / "val/0.parquet", named(image=[tmp_path / "0.png"]))
     with data.build(spec_of(source, "--like", str(shards))) as store:
         assert bytes(tmp_path / "5.png") in dict(store.watched())
+
+
+def test_a_dataset_that_names_urls_is_told_their_root():
+    with pytest.raises(LoaderError, match="Pass that host as --root"):
+        ZmqDataset(named(image=["https://images.invalid/0.png"]))

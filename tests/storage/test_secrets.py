@@ -7,6 +7,7 @@ import os
 import pickle
 import warnings
 
+import numpy as np
 import psutil
 import pytest
 
@@ -116,7 +117,32 @@ def test_no_format_keeps_a_row_s_secret(site, shown, tmp_path, kind):
         data.save(site.folder / f"{at}.png", data.picture(at, 20, 20)[..., 0] // 128)
     urls = [secret(site, f"{at}.png") for at in range(8)]
     urls += [] if kind == "parquet" else [urls[0].replace(site.host, "elsewhere.invalid")]
-    web.build(rows_in(kind, tmp_path, urls), folder=tmp_path / "store", root=site.url).close()
+    listed = rows_in(kind, tmp_path, urls)
+    web.build(listed, folder=tmp_path / "store", root=site.url).close()
+    shown.append(output("check", "--list", listed, "--root", site.url, "--json", status=2))
     with folders.open_store(tmp_path / "store") as store:
         causes = {problem.cause for problem in store.problems()}
         assert len(store) >= 6 and ("another host" in causes) == (kind != "parquet")
+
+
+def test_a_further_column_of_urls_keeps_no_secret(site, shown, tmp_path):
+    for at in range(3):
+        data.save(site.folder / f"{at}.png", data.picture(at, 20, 20)[..., 0] // 128)
+    urls = [secret(site, f"{at}.png") for at in range(3)]
+    listed = data.listing(tmp_path, ["image,mask", *(f"{url},{url}" for url in urls)], "a.csv")
+    with web.build(listed, root=site.url) as store:
+        assert [field.name for field in store.schema] == ["image", "mask"]
+    data.listing(
+        site.folder, ["image,label", *(f"{at}.png,{urls[at]}" for at in range(3))], "b.csv"
+    )
+    with pytest.raises(LoaderError, match="would name a class") as refusal:
+        data.build(site.folder / "b.csv")
+    shown += [
+        str(refusal.value),
+        output("check", "--list", site.folder / "b.csv", "--json", status=2),
+    ]
+    origin = f"https://{LOGIN}@cdn.example/a.png?w=9&X-Amz-Signature=PLANTED"
+    rows = [f"{at}.png,{at},{origin}" for at in range(3)]
+    with data.build(data.listing(site.folder, ["image,label,url", *rows], "c.csv")) as store:
+        texts = store.texts(store.rows(np.arange(3)), store.layout.texts["url"])
+        assert texts == [b"https://cdn.example/a.png?w=9"] * 3

@@ -34,6 +34,7 @@ def test_random_secrets_are_sent_and_never_shown(seed):
         assert str(secrets.whole(location)) == url.replace("#", "%23")
         said = printable(f"line 3: '{url}' and {url} fail")
         assert "Z" not in location + secrets.name_of(url) + said, url
+        assert f"{host}{path}' and" in said, url
         assert said.startswith("line 3: 'http") and said.endswith(f"{host}{path} fail"), url
 
 
@@ -84,12 +85,14 @@ def test_only_a_cloud_s_signature_may_differ_in_one_location():
         )
 
     assert count("URL", "URL?part=1", "URL?part=2", "URL?token=a", "URL?sig=a", "URL?sp=r") == 6
+    assert count("URL?Signature=1", "URL?Signature=2", "https://ann:a@one/a.tar", "URL") == 4
     assert count("ftp://ann:a@one/a", "ftp://ann:b@one/a", "ftp://bob:a@one/a") == 2
     assert count("abfs://one@account/a", "abfs://two@account/a") == 2
     for signature in (
         "X-Amz-Date=N&X-Amz-Signature=N",
         "X-Goog-Date=N&X-Goog-Signature=N",
         "AWSAccessKeyId=N&Expires=N&Signature=N",
+        "Policy=N&Signature=N&Key-Pair-Id=N",
         "sv=N&se=N&sp=r&sig=N",
     ):
         one, other = (signature.replace("=N", f"={number}") for number in range(2))
@@ -98,14 +101,14 @@ def test_only_a_cloud_s_signature_may_differ_in_one_location():
 
 
 def test_files_borrow_from_the_nearest_url_of_their_host_alone():
-    listed = secrets.admit("https://me:pw@near/o/set%2Fa.zip/train.csv?Signature=1")
-    images = secrets.admit("https://near/images.zip/all?Signature=2")
+    listed = secrets.admit("https://me:pw@near/o/set%2Fa.zip/train.csv?X-Amz-Signature=1")
+    images = secrets.admit("https://near/images.zip/all?X-Amz-Signature=2")
     assert [
         str(secrets.whole(location))
         for location in (listed[:-10], images[:-4], "https://far/a", "http://near/a")
     ] == [
-        "https://me:pw@near/o/set%2Fa.zip?Signature=1",
-        "https://me:pw@near/images.zip?Signature=2",
+        "https://me:pw@near/o/set%2Fa.zip?X-Amz-Signature=1",
+        "https://me:pw@near/images.zip?X-Amz-Signature=2",
         "https://far/a",
         "http://near/a",
     ]

@@ -1,5 +1,6 @@
 """Sources behind a real web server on loopback."""
 
+import base64
 import email.utils
 import json
 import os
@@ -98,19 +99,42 @@ def test_a_url_that_is_signed_anew_builds_nothing(site):
         assert built == ([] if number else ["a.tar"])
 
 
-def test_each_row_is_fetched_with_its_own_query(site, tmp_path):
-    packed.files(site.folder, 4)
-    site.before = lambda request: request.file(f"{request.query[-1:]:0>5}.jpg")
-    rows = [f"{site.url}/get.jpg?id={at},{at}" for at in range(4)]
+@pytest.mark.parametrize(
+    "row",
+    ["http://HOST/get.jpg?id=N", "http://N:pw@HOST/me.jpg", "http://HOST/N.jpg?X-Amz-Signature=N"],
+)
+@pytest.mark.parametrize("refusal", [401, 403, 404])
+def test_each_row_is_fetched_with_its_own_secrets_at_each_opening(site, tmp_path, row, refusal):
+    def before(request):
+        login = base64.b64decode(request.headers.get("Authorization", "").removeprefix("Basic "))
+        number = request.query[-1:] or login[:1].decode()
+        return request.file(f"{number:0>5}.jpg") if number else (refusal, {}, b"")
+
+    local, site.before = packed.files(site.folder, 4), before
+    rows = [f"{row.replace('HOST', site.host).replace('N', str(at))},{at}" for at in range(4)]
     listed = data.listing(tmp_path, ["image,label", *rows], "a.csv")
-    for _ in range(2):
-        with (
-            web.build(listed, root=site.url) as store,
-            data.build(site.folder / "train.txt") as own,
-        ):
-            assert np.array_equal(*(data.records(x)["blobs"]["checksum"] for x in (store, own)))
-        (site.folder / "00002.jpg").write_bytes(packed.photo(9))
+    for is_changed in (True, False, True):
+        if is_changed:
+            (site.folder / "00002.jpg").write_bytes(packed.photo(len(site.asked)))
         secrets._given.clear()  # A later process knows the rows only once it has read the list.
+        site.gets()
+        with web.build(listed, root=site.url) as store, data.build(local) as own:
+            assert np.array_equal(*(data.records(x)["blobs"]["checksum"] for x in (store, own)))
+        assert is_changed or len(site.gets()) <= 3  # These are the refused looks.
+
+
+def test_a_web_server_s_folder_is_no_fault_and_no_list(site):
+    names = [
+        line.split()[0] for line in packed.files(site.folder / "a", 3).read_text().splitlines()
+    ]
+    data.listing(site.folder, [f"a/{name}" for name in names])
+    answers = {"/a": (301, {"Location": "/a/"}, b""), "/a/": (403, {}, b"")}
+    site.before = lambda request: answers.get(request.name)
+    with web.build(f"{site.url}/train.txt") as store:
+        assert len(store) == 3
+    answers["/a/"] = 200, {"Content-Type": "text/html"}, b"<a href=00000.jpg>00000.jpg</a>"
+    with pytest.raises(LoaderError, match="a web server cannot be listed"):
+        web.build(f"{site.url}/a")
 
 
 @pytest.mark.parametrize("version", [None, "Last-Modified"])

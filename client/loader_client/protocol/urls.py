@@ -20,7 +20,11 @@ _LOGIN = re.compile(
     ) @""",
     re.VERBOSE,
 )
-_QUERY = re.compile(r"(\w\w:/(?:(?!:/)[^\n?])*+)\?[\w.%-]+=\S*|((?i:https?):/[^\s?]{0,4096}+)\?\S+")
+_QUERY = re.compile(
+    r"""(?: (\w\w:/(?:(?!:/)[^\n?])*+) \?[\w.%-]+= | ((?i:https?):/[^\s?]{0,4096}+) \?\S )
+    \S*? (?=['"]?(?:\s|$))""",
+    re.VERBOSE,
+)
 
 
 class Url(NamedTuple):

@@ -70,7 +70,7 @@ def decide(
 
     `stated` is what the format or the columns' types say, which only flags and `--like` overrule.
     """
-    roles, like = Roles(sheet), overrides.like
+    roles, like = Roles(sheet, root), overrides.like
     flagged = overrides.flagged(sheet.names)
     if like:
         roles.add(_liked(like, sheet, flagged))

@@ -8,10 +8,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from loader_client.protocol.urls import is_url
 from loader_server.sources.roles import column_names
+from loader_server.sources.roots import Root
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.listing import ARRAY_END, IMAGE_END
 from loader_server.sources.rows.sheet import Sheet
+from loader_server.storage import secrets
 
 # Roles that only a guess gives. Numbers become `attributes` or `values` once all are read.
 NUMBERS, OPTIONAL_TEXT, ID = "numbers", "optional text", "id"
@@ -43,8 +46,8 @@ Verdicts = dict[int, Verdict]
 class Profile:
     """One column's name, and its cells from all over the sheet."""
 
-    def __init__(self, sheet: Sheet, at: int) -> None:
-        self.at, self._sheet = at, sheet
+    def __init__(self, sheet: Sheet, at: int, root: Root) -> None:
+        self.at, self._sheet, self._root = at, sheet, root
         self.name = sheet.names[at] if sheet.has_names else ""
         self.words = column_names.words(self.name)
         self.cells, self.holds_files = sheet.probe[at], at in (sheet.files or ())
@@ -62,7 +65,7 @@ class Profile:
             return "images"
         contents: dict[str, Callable[[str], object]] = {
             "numbers": notation.is_number,
-            "images": lambda cell: IMAGE_END.search(cell[-6:]) and "://" not in cell,
+            "images": self._names_image,
             "arrays": lambda cell: ARRAY_END.search(cell[-5:]),
             "truths": notation.is_truth,
             "lists": notation.numbers_in,
@@ -72,6 +75,13 @@ class Profile:
         found = (content for content, holds in contents.items() if self.share(holds) > 0.5)
         content = next(found, "text" if self.filled else "nothing")
         return "lists" if content == "numbers" and self._has_several() else content
+
+    def _names_image(self, cell: str) -> object:
+        """A URL of another host only tells where an image came from."""
+        if "://" not in cell:
+            return IMAGE_END.search(cell[-6:])
+        is_ours = is_url(cell) and not self._root.lacks_host_of(cell)
+        return is_ours and IMAGE_END.search(secrets.name_of(cell)[-6:])
 
     def _has_several(self) -> bool:
         """Whether `1,2` and `120 130`, which could be one number each, are two."""
@@ -149,9 +159,9 @@ class Profile:
 class Roles:
     """A sheet's columns, and the verdicts so far. Each step sees what the earlier ones left."""
 
-    def __init__(self, sheet: Sheet) -> None:
+    def __init__(self, sheet: Sheet, root: Root) -> None:
         self.sheet = sheet
-        self.columns = [Profile(sheet, at) for at in range(len(sheet.names))]
+        self.columns = [Profile(sheet, at, root) for at in range(len(sheet.names))]
         self.verdicts: Verdicts = {}
 
     def add(self, verdicts: Verdicts) -> None:

@@ -57,7 +57,8 @@ def batches(asked: Asked, blocks: Blocks, header: Header) -> Generator[list[Samp
         raise
     except LoaderError:
         _check_unchanged(name, blocks)
-        _check_fetched(blocks)
+        if name != DATASET:
+            _check_fetched(blocks)
         raise
     _check_unchanged(name, blocks)
     if batch:
