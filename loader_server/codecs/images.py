@@ -56,11 +56,12 @@ def _open(data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     finally:
         Image.MAX_IMAGE_PIXELS = users_limit
+    width, height = image.size
     # Decoders and padding cost memory for each row and each column, so a side has a limit too.
-    if image.width * image.height > limits.IMAGE_PIXELS or max(image.size) > limits.IMAGE_SIDE:
+    if width * height > limits.IMAGE_PIXELS or max(width, height) > limits.IMAGE_SIDE:
         raise BadImage(
             "too large",
-            f"has {image.width} x {image.height} pixels, past the limit of 200 megapixels, or of "
+            f"has {width} x {height} pixels, past the limit of 200 megapixels, or of "
             f"{limits.IMAGE_SIDE:,} on a side. Shrink it.",
         )
     return image

@@ -64,7 +64,8 @@ def leads_out(name: str) -> tuple[str, str]:
 def inner_name(path: str, name: str) -> str | None:
     """A member's name from the archive's top. Empty for a Mac's leftovers, None if it has `..`."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-    check_depth(f"{path}/{name}", len(parts) - 1)
+    if len(parts) > limits.FOLDER_DEPTH:
+        check_depth(f"{path}/{name}", len(parts) - 1)
     if ".." in parts:
         return None
     is_leftover = "__MACOSX" in parts or any(x.startswith("._") or x == ".DS_Store" for x in parts)
