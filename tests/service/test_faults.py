@@ -206,9 +206,9 @@ def test_after_all_are_killed_nothing_needs_cleaning_up(photos):
         trainer.stdout.readline()
         trainer.kill()
     kill_started_server()
-    assert set(os.listdir("/dev/shm")) <= before and not servers.processes_of(
-        os.environ["XDG_RUNTIME_DIR"]
-    )
+    # The process that copies the log ends once it has written the server's last words.
+    until(lambda: not servers.processes_of(os.environ["XDG_RUNTIME_DIR"]), "every process to end")
+    assert set(os.listdir("/dev/shm")) <= before
     with ZmqDataset(photos, PHOTO_OPS, **ONE) as ds:
         assert len(list(ds)) == 1
 
