@@ -1,0 +1,1 @@
+"""The `DataLoader` that takes the place of torch's, and its parts."""
