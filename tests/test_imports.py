@@ -18,6 +18,7 @@ LAYERS = [
     "storage",
     "sources",
     "store",
+    "image_cache",
     "pipeline",
     "service",
     "cli",

@@ -5,7 +5,7 @@ reading needs no transaction. That lets us name pages to the kernel before they 
 means that a damaged page can give a wrong checksum but never a wild pointer.
 """
 
-import ctypes
+import functools
 import mmap
 import os
 import struct
@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import xxhash
 
 from loader_server.store.manifest import Shard
+from loader_server.store.values import put_value
 
 # The checksum of `contents` stands before it, so that one word tells a shard from any other.
 SEAL = struct.Struct("<Q")
-_PAGE_HEADER = 16
 _KEY_BYTES = 200
 Values = Mapping[str, bytes | bytearray | memoryview]
 
@@ -61,16 +60,7 @@ def write(draft: Path, values: Values, samples: int = 0) -> Shard:
     ) as database:
         page_size = database.stat()["psize"]
         with database.begin(write=True, buffers=True) as transaction:
-
-            def put(key: bytes, value: bytes | bytearray | memoryview) -> int:
-                if len(value) < page_size:  # It would share a page with others, and be moved.
-                    value = bytes(value).ljust(page_size // 2 + 64, b"\0")
-                transaction.put(key, value)
-                address = np.frombuffer(transaction.get(key) or b"", np.uint8).ctypes.data
-                # A page starts with its own number.
-                (page,) = struct.unpack("=Q", ctypes.string_at(address - _PAGE_HEADER, 8))
-                return int(page * page_size + _PAGE_HEADER)
-
+            put = functools.partial(put_value, transaction, page_size)
             contents = {
                 name: Value(
                     put(name.encode()[:_KEY_BYTES], value),

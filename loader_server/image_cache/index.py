@@ -1,0 +1,210 @@
+"""The LMDB database that says where each entry lies, and the lock on the whole cache.
+
+The lock is shared for a look-up, and exclusive to change the index or the size of any file. It is
+never held while a user's code runs.
+"""
+
+import contextlib
+import fcntl
+import os
+import struct
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import lmdb
+
+from loader_server.image_cache import folders
+from loader_server.image_cache.handles import GUARD, Handle
+
+# The numbers of a `Row`, which its version follows.
+ROW = struct.Struct("<6Q")
+# A shard's number and its dead bytes. The number alone is the key.
+_DEAD, _NUMBER = struct.Struct("<2Q"), struct.Struct("<Q")
+# The key under which the purge notes how far it has come.
+_PURGED = b"purged"
+_PURGES_FOR_A_ROW = 4
+_PATIENCE = 2.0
+
+
+class Row(NamedTuple):
+    """An entry's pixels lie at `offset`, and its facts follow. `checked` is in ns since 1970."""
+
+    shard: int
+    offset: int
+    size: int
+    facts_size: int
+    checksum: int
+    checked: int
+    version: bytes
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Row":
+        return cls._make((*ROW.unpack_from(data), data[ROW.size :]))
+
+    def pack(self) -> bytes:
+        return ROW.pack(*self[:-1]) + self.version
+
+    def room(self) -> int:
+        """Return about how much of its shard the entry takes."""
+        return max(self.size + self.facts_size, 4096)
+
+
+class Damaged(Exception):
+    """A file of the cache is not as the cache wrote it."""
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = Handle(folder / folders.LOCK)
+        self._file: Handle | None = None
+
+    @staticmethod
+    def of(folder: Path) -> "Index":
+        """Return this process's one index of the folder, since LMDB allows no second."""
+        with GUARD:
+            index = _INDEXES.get(folder)
+            if index is None:
+                index = _INDEXES[folder] = Index(folder)
+            elif not index._lock.is_current():
+                index._lock = Handle(folder / folders.LOCK)
+            return index
+
+    def _acquire(self, kind: int) -> None:
+        """Take the lock, but never wait for good: its holder may have been stopped with Ctrl-Z."""
+        waited = 0.0
+        while True:
+            try:
+                return fcntl.flock(self._lock.descriptor, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if waited > _PATIENCE:
+                    raise
+            pause = min(waited / 4 + 5e-5, 0.005)
+            time.sleep(pause)
+            waited += pause
+
+    @contextlib.contextmanager
+    def locked(self, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+        with GUARD:
+            try:
+                self._acquire(kind)
+                yield
+            finally:
+                fcntl.flock(self._lock.descriptor, fcntl.LOCK_UN)
+
+    def check(self) -> None:
+        """Make sure that LMDB, which trusts its file, may read it."""
+        with self.locked(fcntl.LOCK_SH):
+            if self._file and self._file.is_current() and self._file.is_sealed():
+                return
+        with self.locked():
+            self._open()
+
+    def _open(self) -> Handle:
+        """Return the checked file. The lock must be exclusive."""
+        path = self.folder / folders.INDEX
+        if self._file and not self._file.is_current():
+            self._file.close()
+        if not path.exists():
+            self._start_afresh()
+        if not (self._file and self._file.is_current()):
+            self._file = Handle(path)
+        if not self._file.is_sealed():
+            # A commit that was cut short leaves the index whole, and its mark on the lock.
+            if not os.fstat(self._lock.descriptor).st_size:
+                self._start_afresh()
+                raise Damaged
+            self._seal(self._file)
+        return self._file
+
+    def _start_afresh(self) -> None:
+        folders.delete_images(self.folder)
+        draft = self.folder / "draft"
+        with contextlib.closing(Handle(draft, os.O_CREAT | os.O_TRUNC)) as file:
+            file.database()
+            self._seal(file)
+        draft.rename(self.folder / folders.INDEX)
+
+    def _seal(self, file: Handle) -> None:
+        file.seal()
+        os.ftruncate(self._lock.descriptor, 0)
+
+    def find(self, key: bytes) -> bytes | None:
+        """Return a packed `Row`. This spells out `locked`, which would double its time."""
+        with GUARD:
+            assert self._file, "`check` comes first"
+            try:
+                self._acquire(fcntl.LOCK_SH)
+                with self._file.database().begin() as transaction:
+                    return transaction.get(key)
+            finally:
+                fcntl.flock(self._lock.descriptor, fcntl.LOCK_UN)
+
+    def dead_bytes(self, shards: Iterable[int]) -> dict[int, int]:
+        """Return the bytes of each shard that no row leads to. The lock must be exclusive."""
+        with self._open().database().begin() as transaction:
+            return {shard: _dead_bytes(transaction, shard) for shard in shards}
+
+    def commit(self, fresh: Mapping[bytes, Row], dropped: Mapping[bytes, Row]) -> None:
+        """Delete the rows that are `dropped`, and write those that are new or newly checked."""
+        with self.locked():
+            file = self._open()
+            names = os.listdir(self.folder)
+            shards = {name.removesuffix(folders.SHARD) for name in names}
+            os.ftruncate(self._lock.descriptor, 1)
+            try:
+                with file.database().begin(write=True) as transaction:
+                    _change(transaction, fresh, dropped, shards)
+                    _purge(transaction, _PURGES_FOR_A_ROW * len(fresh), shards)
+            finally:
+                self._seal(file)
+
+
+_INDEXES: "weakref.WeakValueDictionary[Path, Index]" = weakref.WeakValueDictionary()
+
+
+def _dead_bytes(transaction: lmdb.Transaction, shard: int) -> int:
+    data = transaction.get(_NUMBER.pack(shard))
+    return _DEAD.unpack(data)[1] if data else 0
+
+
+def _change(
+    transaction: lmdb.Transaction,
+    fresh: Mapping[bytes, Row],
+    dropped: Mapping[bytes, Row],
+    shards: set[str],
+) -> None:
+    dead: Counter[int] = Counter()
+    for key, row in dropped.items():
+        if (data := transaction.get(key)) and Row.unpack(data)[:2] == row[:2]:
+            transaction.delete(key)
+            dead[row.shard] += row.room()
+    for key, row in fresh.items():
+        if data := transaction.replace(key, row.pack()):
+            old = Row.unpack(data)
+            if old[:2] != row[:2] and str(old.shard) in shards:
+                dead[old.shard] += old.room()
+    for shard, size in dead.items():
+        total = _dead_bytes(transaction, shard) + size
+        transaction.put(_NUMBER.pack(shard), _DEAD.pack(shard, total))
+
+
+def _purge(transaction: lmdb.Transaction, count: int, shards: set[str]) -> None:
+    """Look at the next few rows in turn, and delete those of evicted shards.
+
+    That keeps such rows to a small share of the index, and nobody ever waits for a pass over it.
+    """
+    cursor = transaction.cursor()
+    cursor.set_range((transaction.get(_PURGED) or b".")[1:])
+    for _ in range(count):
+        if not (key := cursor.key()):
+            break
+        if key != _PURGED and str(_NUMBER.unpack_from(cursor.value())[0]) not in shards:
+            cursor.delete()
+        else:
+            cursor.next()
+    transaction.put(_PURGED, b"." + cursor.key())

@@ -1,0 +1,104 @@
+"""A running loader's claim on the cache: its bound, and the shards that it has used.
+
+A lease is a file that the trainer keeps locked, so it ends with the trainer. The bound is in the
+file's name, so that a loader can start on a full disk, and the file lists the shards.
+"""
+
+import contextlib
+import fcntl
+import math
+import os
+import shutil
+import time
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server import locks, machine
+from loader_server.image_cache import folders
+from loader_server.image_cache.handles import Handle
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a process needs to read the cache for a loader. `began` is in ns since 1970."""
+
+    file: Path
+    began: int
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What all running loaders ask for together."""
+
+    loaders: int
+    bound: int
+    shards: set[int]
+
+
+class Lease:
+    def __init__(self, cache_bytes: int | None) -> None:
+        folder = folders.make()
+        is_default = cache_bytes is None
+        bound = machine.usable_memory() // 2 if cache_bytes is None else int(cache_bytes)
+        ending = f"{bound}_{'default' if is_default else 'given'}{folders.LEASE}"
+        while True:  # Until it is locked, another process may take it for a dead loader's.
+            handle = Handle(folder / f"{os.urandom(8).hex()}_{ending}", os.O_CREAT)
+            self._end = weakref.finalize(self, _end, handle)
+            with contextlib.suppress(BlockingIOError):
+                if not locks.lock(handle.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    raise LoaderError(
+                        f"The image cache in {printable(folder)} needs file locks, which its file "
+                        "system lacks. Set XDG_CACHE_HOME to a folder on a local disk."
+                    )
+                if handle.is_current():
+                    break
+        self.ticket = Ticket(handle.path, time.time_ns())
+
+    def close(self) -> None:
+        self._end()
+
+    def cache_bytes(self) -> int:
+        return folders.size(self.ticket.file.parent)
+
+
+def _end(handle: Handle) -> None:
+    if handle.descriptor >= 0:  # A forked child has closed it.
+        with contextlib.suppress(OSError):
+            handle.path.unlink()
+        handle.close()
+
+
+def _shards_of(file: Path) -> set[int]:
+    return {int(word) for word in file.read_bytes().split() if word.isdigit()}
+
+
+def claim(ticket: Ticket, shard: int) -> None:
+    """Keep a shard from eviction for as long as the loader runs. The index must be locked."""
+    if shard not in _shards_of(ticket.file):
+        with open(os.open(ticket.file, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
+            file.write(b" %d" % shard)
+
+
+def _is_running(file: Path) -> bool:
+    """Return whether a lease's loader runs, and delete the file if it does not."""
+    with contextlib.closing(Handle(file)) as handle:
+        if not locks.try_lock(handle.descriptor, fcntl.LOCK_SH):
+            return True
+        file.unlink()
+    return False
+
+
+def claims(folder: Path) -> Claims:
+    total, _, free = shutil.disk_usage(folder)
+    # Some network file systems report no size.
+    half_of_disk = (free + folders.size(folder)) // 2 if total else math.inf
+    bounds, shards = [], set[int]()
+    for file in folders.leases(folder):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            _, bound, kind = file.stem.split("_")
+            if _is_running(file):
+                shards |= _shards_of(file)
+                bounds.append(min(int(bound), half_of_disk if kind == "default" else math.inf))
+    return Claims(len(bounds), int(max(bounds, default=0)), shards)

@@ -1,0 +1,157 @@
+"""Appends entries to a shard, and keeps the cache within its bound as the shard grows.
+
+A shard is an LMDB file with one writer at a time. Its room is allocated before it is written, with
+the cache locked, so the sizes of the files are all the accounting that there is.
+"""
+
+import mmap
+import os
+import time
+
+from loader_server import locks
+from loader_server.image_cache import folders, lease
+from loader_server.image_cache.handles import GUARD, Handle
+from loader_server.image_cache.index import Index
+from loader_server.store.values import put_value
+
+_PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 2 << 20
+# What LMDB may add to a value for its trees. It also leaves the kernels their slack.
+_SPARE = 12 * _PAGE
+_SHARDS, _SMALLEST_CAP, _LARGEST_STEP = 32, 1 << 20, 16 << 20
+# After finding no room, a writer does not look again for so many seconds.
+_PAUSE = 1.0
+
+
+class Writer:
+    def __init__(self, ticket: lease.Ticket) -> None:
+        self._ticket = ticket
+        self._folder = ticket.file.parent
+        self._shard: Handle | None = None
+        self._number = self._room = 0
+        self._refused_size, self._refused_until = 0, 0.0
+
+    def has_room(self, index: Index, size: int) -> bool:
+        """Return whether a value of this size can be appended, after making room if need be."""
+        size += _SPARE
+        if size > self._room and size >= self._refused_size:  # noqa: SIM102
+            if time.monotonic() < self._refused_until:
+                return False
+        if self._shard and not (self._shard.is_current() and self._shard.is_sealed()):
+            self.close()
+        if size > self._room:
+            self._grow(index, size)
+        if size > self._room:
+            self._refused_size, self._refused_until = size, time.monotonic() + _PAUSE
+        return size <= self._room
+
+    def look_again(self) -> None:
+        self._refused_until = 0.0
+
+    def append(self, value: bytes) -> tuple[int, int]:
+        """Write a value that `has_room`, and return its shard and its offset."""
+        assert self._shard
+        with GUARD:
+            database = self._shard.database()
+            key = database.info()["last_txnid"].to_bytes(8, "big")
+            with database.begin(write=True, buffers=True) as transaction:
+                offset = put_value(transaction, database.stat()["psize"], key, value)
+            self._shard.seal()
+            self._room = os.fstat(self._shard.descriptor).st_size - _end_of(self._shard)
+        return self._number, offset
+
+    def close(self) -> None:
+        if self._shard:
+            self._shard.close()
+        self._shard, self._room = None, 0
+
+    def _grow(self, index: Index, size: int) -> None:
+        with index.locked():
+            claims = lease.claims(self._folder)
+            free = make_room(index, claims, size + 3 * _PAGE)
+            if free < size + 3 * _PAGE:
+                return
+            cap = max(claims.bound // _SHARDS, _SMALLEST_CAP)
+            if not (self._shard and self._shard.is_current() and _size_of(self._shard) < cap):
+                self.close()
+                self._shard = self._adopt(cap, claims) or self._create()
+                self._number = int(self._shard.path.stem)
+                lease.claim(self._ticket, self._number)
+            shard = self._shard
+            before, end = _size_of(shard), _end_of(shard)
+            needed = _round_up(end + size, _PAGE)
+            # Only a shard that is full reaches the cap.
+            most = min(cap - 1, before + free - 2 * _PAGE) // _PAGE * _PAGE
+            wanted = needed + min(needed // 8, _LARGEST_STEP)
+            wanted = _round_up(wanted, _HUGE_PAGE if wanted > _HUGE_PAGE else _PAGE)
+            if needed > before:
+                _allocate(shard, before, max(needed, min(wanted, most)))
+            self._room = _size_of(shard) - end
+            shard.database().set_mapsize(_size_of(shard))
+
+    def _adopt(self, cap: int, claims: lease.Claims) -> Handle | None:
+        """Take over a shard that has no writer, so that each epoch's workers add no files."""
+        for number, size in folders.shard_sizes(self._folder).items():
+            # Writing to a shard keeps all of it from eviction, so it must be in use or small.
+            if size < (cap if number in claims.shards else cap // 8):
+                shard = Handle(folders.shard_path(self._folder, number))
+                if locks.try_lock(shard.descriptor) and shard.is_sealed():
+                    return shard
+                shard.close()
+        return None
+
+    def _create(self) -> Handle:
+        shard = Handle(folders.shard_path(self._folder, time.time_ns()), os.O_CREAT | os.O_EXCL)
+        try:
+            locks.lock(shard.descriptor)
+            shard.database()
+        except BaseException:
+            shard.path.unlink()
+            raise
+        shard.seal()
+        return shard
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _size_of(shard: Handle) -> int:
+    return os.fstat(shard.descriptor).st_size
+
+
+def _end_of(shard: Handle) -> int:
+    database = shard.database()
+    return (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+
+
+def _allocate(shard: Handle, start: int, end: int) -> None:
+    try:
+        os.posix_fallocate(shard.descriptor, start, end - start)
+    except OSError:
+        os.ftruncate(shard.descriptor, start)  # It may have taken all that the disk had left.
+        raise
+    finally:
+        shard.seal()
+
+
+def make_room(index: Index, claims: lease.Claims, size: int) -> int:
+    """Evict shards until `size` bytes are free, and return how many are. The index must be locked.
+
+    Shards that are mostly dead go first, and then the oldest that no running loader has used.
+    """
+    folder = index.folder
+    sizes = folders.shard_sizes(folder)
+    dead = index.dead_bytes(sizes)
+    # The index grows after the shards do, so some room is kept for it.
+    room = claims.bound - min(claims.bound // 8, _LARGEST_STEP)
+    free = room - folders.size(folder)
+    is_live = {shard: 2 * dead[shard] <= sizes[shard] for shard in sizes}
+    spare = [shard for shard in sizes if not (is_live[shard] and shard in claims.shards)]
+    if size > max(free + sum(sizes[shard] for shard in spare), 0):
+        return free
+    for shard in sorted(spare, key=lambda shard: (is_live[shard], shard)):
+        if free < size:
+            folders.shard_path(folder, shard).unlink(missing_ok=True)
+            free += sizes[shard]
+    return free
