@@ -7,6 +7,7 @@ from typing import NamedTuple
 from loader_client.protocol import paths
 from loader_client.protocol.errors import printable
 from loader_server.cli.commands import CleanOptions
+from loader_server.image_cache import folders, upkeep
 from loader_server.kernels import cache_prefix
 from loader_server.messages import megabytes, say
 from loader_server.store import cache, staging, versions
@@ -21,10 +22,13 @@ class _Deleted(NamedTuple):
 def run(flags: CleanOptions) -> int:
     deleted: list[_Deleted] = []
     status = 0
-    for folder in [*cache.stores(), *_old_kernels()]:
+    for folder, clean in [
+        *((folder, _clean_store) for folder in cache.stores()),
+        *((folder, _delete_kernels) for folder in _old_kernels()),
+        *((folder, _clean_images) for folder in folders.existing()),
+    ]:
         try:
-            is_store = folder.parent != paths.cache_home()
-            deleted += _clean_store(folder, flags.all) if is_store else [_delete_kernels(folder)]
+            deleted += clean(folder, flags.all)
         except OSError as error:
             say(f"{printable(folder)} cannot be cleaned: {error.strerror}.")
             status = 1
@@ -41,10 +45,23 @@ def _old_kernels() -> list[Path]:
     return sorted(each for each in found if not each.name.startswith(cache_prefix()))
 
 
-def _delete_kernels(folder: Path) -> _Deleted:
+def _delete_kernels(folder: Path, take_all: bool) -> list[_Deleted]:
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     shutil.rmtree(folder)
-    return _Deleted(folder, size, "kernels of another version")
+    return [_Deleted(folder, size, "kernels of another version")]
+
+
+def _clean_images(folder: Path, take_all: bool) -> list[_Deleted]:
+    size = folders.size(folder)
+    if folders.is_outlived(folder):
+        folders.delete(folder)
+        return [_Deleted(folder, size, "the image cache of an earlier boot")]
+    if not take_all:
+        return []
+    freed, is_held = upkeep.delete_unused(folder)
+    if is_held:
+        say(f"Kept the images in {printable(folder)} that running loaders may use.")
+    return [_Deleted(folder, freed, "images that no running loader has used")] if freed else []
 
 
 def _why_delete(store: cache.Cached, take_all: bool) -> str:

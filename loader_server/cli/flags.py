@@ -219,7 +219,7 @@ def _parser_of(command: str) -> argparse.ArgumentParser:
     if command == "stop":
         add("address", nargs="?", help="any of its addresses (the only server that runs)")
     if command == "clean":
-        add("--all", action="store_true", help="also every other store that nobody reads")
+        add("--all", action="store_true", help="also every store and image that nobody reads")
     if command == "compile":
         add(
             "--workers", type=_positive(int, 64), metavar="N", help="processes (the cores, up to 8)"

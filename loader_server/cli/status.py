@@ -1,4 +1,4 @@
-"""`loader-server status`: servers, who waits for whom, and what the cached stores take."""
+"""`loader-server status`: servers, who waits for whom, and what the caches take."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import AskStatus, Error, Status
 from loader_server.cli.commands import StatusOptions
+from loader_server.image_cache import upkeep
 from loader_server.messages import Failure, megabytes
 from loader_server.service import entries, registry
 from loader_server.store import cache, versions
@@ -47,6 +48,7 @@ def run(flags: StatusOptions) -> None:
                 raise
             servers[address] = error
     stores = [] if flags.address else _cached_stores()
+    image_caches = [] if flags.address else upkeep.describe()
     running = [] if flags.address else registry.running()
     building = [each for each in running if isinstance(each, entries.Building)]
     if flags.json:
@@ -54,6 +56,7 @@ def run(flags: StatusOptions) -> None:
             "servers": [_as_json(address, answer) for address, answer in servers.items()],
             "building": [{"pid": each.pid, "list": each.path} for each in building],
             "stores": msgspec.to_builtins(stores),
+            "image_caches": msgspec.to_builtins(image_caches),
         }
         print(json.dumps(found, indent=2))
         return
@@ -68,6 +71,8 @@ def run(flags: StatusOptions) -> None:
             _print_server(address, answer)
     if stores:
         _print_stores(stores)
+    if image_caches:
+        _print_image_caches(image_caches)
 
 
 def ask(address: str, key_folder: Path | None = None) -> Status:
@@ -168,3 +173,21 @@ def _print_stores(stores: list[_Stored]) -> None:
         for each in stores
     ]
     _table(["Store", "Size", "Samples", "Old versions in use", "List"], rows)
+
+
+def _print_image_caches(caches: list[upkeep.Summary]) -> None:
+    print(
+        "\nDataLoaders keep decoded images here. `loader-server clean --all` deletes those that no "
+        "running loader has used."
+    )
+    rows = [
+        [
+            each.path,
+            megabytes(each.bytes),
+            "unknown" if each.images is None else each.images,
+            "unknown" if each.loaders is None else each.loaders,
+            each.owner,
+        ]
+        for each in caches
+    ]
+    _table(["Image cache", "Size", "Images", "Running loaders", "Belongs to"], rows)

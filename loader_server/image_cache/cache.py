@@ -14,11 +14,13 @@ import xxhash
 
 from loader_client.protocol.errors import printable
 from loader_server.image_cache import folders, lease
+from loader_server.image_cache.handles import SEALED
 from loader_server.image_cache.index import ROW, Damaged, Index, Row
-from loader_server.image_cache.writer import Writer, make_room
+from loader_server.image_cache.writer import Writer, shrink
 from loader_server.kernels.records import SLACK
 
 _FAULTS = (OSError, lmdb.Error, Damaged)
+_BAD_INDEX = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError)
 # After a fault, what failed is not tried again for so many seconds.
 _PAUSE = 20.0
 _ROWS_IN_A_COMMIT = 256
@@ -69,7 +71,8 @@ class ImageCache:
         self._seen: dict[int, _Mapped] = {}
         self._fresh: dict[bytes, Row] = {}
         self._dropped: dict[bytes, Row] = {}
-        self._no_reads_until = self._no_writes_until = self._next_release = 0.0
+        self._no_gets_until = self._no_puts_until = self._no_commits_until = 0.0
+        self._next_release = 0.0
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -82,38 +85,36 @@ class ImageCache:
             self._seen.clear()
 
     def get(self, key: bytes, version: bytes) -> Entry | None:
+        """Return the entry, unless it is missing, damaged or of another version."""
         try:
             if not (index := self._index if self._is_checked else self._check()):
                 return None
             if not (data := self._fresh[key].pack() if key in self._fresh else index.find(key)):
                 return None
-            shard, offset, size, facts_size, checksum, checked = ROW.unpack_from(data)
-            if data[ROW.size :] != version:
-                return self._drop(key, data)
-            end = offset + size + facts_size
-            mapped = self._seen.get(shard)
-            if (not mapped or end + SLACK > mapped.size) and not (
-                mapped := self._map(index, shard)
-            ):
-                return None
-            is_whole = end + SLACK <= mapped.size
-            if is_whole and checked <= mapped.doubted:
-                row = Row.unpack(data)._replace(checked=self._now())
-                if is_whole := _checksum(key, version, mapped.memory[offset:end]) == checksum:
-                    self._note(key, row)
-            if not is_whole:
+            shard, offset, size, facts_size, _, checked = ROW.unpack_from(data)
+            if data[ROW.size :] == version:
+                end = offset + size + facts_size
+                mapped = self._seen.get(shard)
+                if not mapped or end + SLACK > mapped.size:
+                    mapped = self._map(index, shard)
+                if not mapped:
+                    return None
+                if end + SLACK <= mapped.size and (
+                    checked > mapped.doubted or self._verify(key, Row.unpack(data), mapped)
+                ):
+                    facts = mapped.data[offset + size : end]
+                    return Entry(facts, mapped.address + offset, size, mapped.memory)
                 self._report(Damaged())
-                return self._drop(key, data)
-            facts = mapped.data[offset + size : end]
-            return Entry(facts, mapped.address + offset, size, mapped.memory)
+            if key in self._fresh:
+                self._commit()
+            self._dropped[key] = Row.unpack(data)
         except _FAULTS as error:
-            self._report(error)
-            self._index, self._no_reads_until = None, time.monotonic() + _PAUSE
-            return None
+            self._index, self._no_gets_until = None, self._pause(error)
+        return None
 
     def put(self, key: bytes, version: bytes, facts: bytes, pixels: np.ndarray) -> None:
         """Store an entry if there is room. `pixels` is a C-contiguous array of uint8."""
-        if time.monotonic() < self._no_writes_until:
+        if time.monotonic() < self._no_puts_until:
             return
         try:
             index = self._index if self._is_checked else self._check()
@@ -121,12 +122,18 @@ class ImageCache:
                 value, now = b"".join((pixels.data, facts)), self._now()
                 shard, offset = self._writer.append(value)
                 checksum = _checksum(key, version, value)
-                if key in self._fresh:
-                    self._commit()
                 row = Row(shard, offset, pixels.nbytes, len(facts), checksum, now, version)
                 self._note(key, row)
         except _FAULTS as error:
-            self._stop_writing(error)
+            self._no_puts_until = self._pause(error)
+
+    def _verify(self, key: bytes, row: Row, mapped: _Mapped) -> bool:
+        """Compare the checksum, and note the time, which spares the other workers and epochs."""
+        now = self._now()
+        value = mapped.memory.data[row.offset : row.offset + row.size + row.facts_size]
+        if is_whole := _checksum(key, row.version, value) == row.checksum:
+            self._note(key, row._replace(checked=now))
+        return is_whole
 
     def _now(self) -> int:
         """Return a time that is after the lease began, and not after a later change of a file."""
@@ -136,26 +143,25 @@ class ImageCache:
         """Open or check the index for this batch."""
         self._is_checked = True
         now = time.monotonic()
-        if now < self._no_reads_until:
-            return None
         if now > self._next_release:  # An evicted shard takes its room for as long as it is mapped.
             self._next_release = now + 1
             self._mapped = {n: old for n, old in self._mapped.items() if os.path.exists(old.path)}
-        previous, self._index = self._index, None  # noqa: F841
-        os.stat(self._ticket.file)
-        index = Index.of(self._folder)
+        if now < self._no_gets_until:
+            return None
         try:
-            index.check()
-        except Damaged as error:  # It has been started afresh.
-            self._report(error)
-            index.check()
-        self._index = index
-        if not self._is_tidied:
-            self._is_tidied = True
-            folders.delete_outlived()
-            with index.locked():
-                make_room(index, lease.claims(self._folder), 0)
-        return index
+            os.stat(self._ticket.file)
+            self._index = self._index or Index.of(self._folder)
+            try:
+                self._index.check()
+            except Damaged as error:  # It has been started afresh.
+                self._report(error)
+            if not self._is_tidied:
+                folders.delete_outlived()
+                shrink(self._index)
+                self._is_tidied = True
+        except _FAULTS as error:
+            self._index, self._no_gets_until = None, self._pause(error)
+        return self._index
 
     def _map(self, index: Index, shard: int) -> _Mapped | None:
         """Return a mapping of the whole shard, or None if it was evicted."""
@@ -171,36 +177,38 @@ class ImageCache:
                 mapped = _Mapped(mapped.path)
         except FileNotFoundError:
             return None
-        mapped.doubted = max(self._ticket.began, found.st_mtime_ns)
+        changed = 0 if found.st_mtime_ns == SEALED else found.st_ctime_ns
+        mapped.doubted = max(self._ticket.began, changed)
         self._mapped[shard] = self._seen[shard] = mapped
         return mapped
 
     def _note(self, key: bytes, row: Row) -> None:
+        # A row that this one replaces is committed too, so that its bytes are counted as dead.
+        if key in self._fresh or len(self._fresh) >= _ROWS_IN_A_COMMIT:
+            self._commit()
         self._fresh[key] = row
-        if len(self._fresh) >= _ROWS_IN_A_COMMIT:
-            self._commit()
-
-    def _drop(self, key: bytes, data: bytes) -> None:
-        if key in self._fresh:
-            self._commit()
-        self._dropped[key] = Row.unpack(data)
 
     def _commit(self) -> None:
         if not (self._fresh or self._dropped):
             return
         fresh, dropped, self._fresh, self._dropped = self._fresh, self._dropped, {}, {}
-        if self._index and time.monotonic() >= self._no_writes_until:
+        if self._index and time.monotonic() >= self._no_commits_until:
             try:
                 self._index.commit(fresh, dropped)
             except _FAULTS as error:
-                self._stop_writing(error)
+                self._no_puts_until = self._no_commits_until = self._pause(error)
             if dropped:
                 self._writer.look_again()
 
-    def _stop_writing(self, error: Exception) -> None:
+    def _pause(self, error: Exception) -> float:
+        """Deal with a fault, and return the time until which to leave alone what failed."""
         self._report(error)
         self._writer.close()
-        self._no_writes_until = time.monotonic() + _PAUSE
+        if isinstance(error, _BAD_INDEX):
+            with contextlib.suppress(OSError):  # Without its seal, it is started afresh.
+                os.utime(self._folder / folders.INDEX)
+        # What raised `Damaged` has mended it.
+        return 0.0 if isinstance(error, Damaged) else time.monotonic() + _PAUSE
 
     def _report(self, error: Exception) -> None:
         self.failure = self.failure or (
@@ -208,13 +216,13 @@ class ImageCache:
         )
 
 
-def _checksum(key: bytes, version: bytes, value: bytes | np.ndarray) -> int:
+def _checksum(key: bytes, version: bytes, value: bytes | memoryview) -> int:
     """It covers the key and the version, so that a wrong row cannot lead to another image."""
     return xxhash.xxh3_64_intdigest(value, xxhash.xxh3_64_intdigest(key + version))
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, Damaged):
+    if isinstance(error, (Damaged, *_BAD_INDEX)):
         return (
             "was damaged, so some images are decoded again: if this recurs, set XDG_CACHE_HOME "
             "to a folder that no other program changes"

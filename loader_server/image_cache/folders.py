@@ -21,12 +21,12 @@ _FORMAT = 1
 
 def current() -> Path:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return paths.cache_home() / f"images-{_FORMAT}-{boot}"
+    return paths.cache_home().resolve() / f"images-{_FORMAT}-{boot}"
 
 
-def others() -> list[Path]:
-    """Return the caches of earlier boots, and those of other machines that share this home."""
-    return sorted(set(paths.cache_home().glob("images-*")) - {current()})
+def existing() -> list[Path]:
+    """Return this boot's cache, those of earlier boots, and those of machines that share a home."""
+    return sorted(folder for folder in current().parent.glob("images-*") if folder.is_dir())
 
 
 def _host_note(folder: Path) -> Path:
@@ -34,24 +34,28 @@ def _host_note(folder: Path) -> Path:
 
 
 def make() -> Path:
-    folder = current().absolute()
+    folder = current()
     paths.make_private(folder)
     for file in (_host_note(folder), folder / LOCK):
         file.touch(0o600)
     return folder
 
 
-def is_outlived(other: Path) -> bool:
-    """Return whether one of the `others` is from an earlier boot of this machine."""
-    return _host_note(other).exists() and not any(map(locks.is_locked, leases(other)))
+def is_outlived(folder: Path) -> bool:
+    """Return whether a cache is from an earlier boot of this machine."""
+    is_earlier = folder != current() and _host_note(folder).exists()
+    return is_earlier and not any(map(locks.is_locked, leases(folder)))
 
 
 def delete_outlived() -> None:
-    for other in filter(is_outlived, others()):
-        # The note goes last, so that a deletion that is cut short is taken up again.
+    for other in filter(is_outlived, existing()):
         with contextlib.suppress(OSError):
-            delete_images(other)
-            shutil.rmtree(other)
+            delete(other)
+
+
+def delete(other: Path) -> None:
+    delete_images(other)  # The host's note goes later, so a deletion that is cut short is resumed.
+    shutil.rmtree(other)
 
 
 def delete_images(folder: Path) -> None:

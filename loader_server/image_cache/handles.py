@@ -12,7 +12,7 @@ import lmdb
 
 # Held while a file is locked or in a transaction, so that no thread forks in the middle of one.
 GUARD = threading.RLock()
-# The cache gives each file this time of change after writing it. So any later time shows that a
+# The cache gives each file this time of change after writing it. So any other time shows that a
 # write is under way, that its writer was killed, or that another program has changed the file.
 SEALED = 10**18
 _OPEN: "weakref.WeakSet[Handle]" = weakref.WeakSet()
@@ -37,7 +37,7 @@ class Handle:
         takes containers with equal process ids for one process.
         """
         if self._database is None:
-            room = 2 * os.fstat(self.descriptor).st_size + (1 << 30)
+            room = 2 * self.size() + (1 << 30)
             self._database = lmdb.open(
                 bytes(self.path), room, subdir=False, lock=False, sync=False, lib_version=0
             )
@@ -45,7 +45,13 @@ class Handle:
 
     def is_current(self) -> bool:
         """Return whether the file is open, and still has its name."""
-        return self.descriptor >= 0 and os.fstat(self.descriptor).st_nlink > 0
+        try:
+            return os.path.samestat(os.fstat(self.descriptor), os.stat(self.path))
+        except OSError:
+            return False
+
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
 
     def is_sealed(self) -> bool:
         return os.fstat(self.descriptor).st_mtime_ns == SEALED

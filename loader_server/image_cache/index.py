@@ -6,11 +6,11 @@ never held while a user's code runs.
 
 import contextlib
 import fcntl
+import mmap
 import os
 import struct
 import time
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -22,12 +22,14 @@ from loader_server.image_cache.handles import GUARD, Handle
 
 # The numbers of a `Row`, which its version follows.
 ROW = struct.Struct("<6Q")
-# A shard's number and its dead bytes. The number alone is the key.
-_DEAD, _NUMBER = struct.Struct("<2Q"), struct.Struct("<Q")
+# A shard's number and its `Tally`. The number alone is the key.
+_TALLY, _NUMBER = struct.Struct("<3q"), struct.Struct("<q")
 # The key under which the purge notes how far it has come.
 _PURGED = b"purged"
 _PURGES_FOR_A_ROW = 4
 _PATIENCE = 2.0
+# The size of the lock's file while the index is written. It is 0 otherwise.
+_WRITING = 7
 
 
 class Row(NamedTuple):
@@ -42,15 +44,21 @@ class Row(NamedTuple):
     version: bytes
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Row":
-        return cls._make((*ROW.unpack_from(data), data[ROW.size :]))
+    def unpack(cls, data: bytes | memoryview) -> "Row":
+        return cls._make((*ROW.unpack_from(data), bytes(data[ROW.size :])))
 
     def pack(self) -> bytes:
         return ROW.pack(*self[:-1]) + self.version
 
-    def room(self) -> int:
-        """Return about how much of its shard the entry takes."""
-        return max(self.size + self.facts_size, 4096)
+    def is_at(self, other: "Row") -> bool:
+        return self.shard == other.shard and self.offset == other.offset
+
+
+class Tally(NamedTuple):
+    """The entries of a shard that rows lead to, and about how many bytes the others take."""
+
+    images: int = 0
+    dead_bytes: int = 0
 
 
 class Damaged(Exception):
@@ -58,6 +66,8 @@ class Damaged(Exception):
 
 
 class Index:
+    """Threads share it, and it opens its files again after a fork or their replacement."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = Handle(folder / folders.LOCK)
@@ -67,11 +77,7 @@ class Index:
     def of(folder: Path) -> "Index":
         """Return this process's one index of the folder, since LMDB allows no second."""
         with GUARD:
-            index = _INDEXES.get(folder)
-            if index is None:
-                index = _INDEXES[folder] = Index(folder)
-            elif not index._lock.is_current():
-                index._lock = Handle(folder / folders.LOCK)
+            index = _INDEXES[folder] = _INDEXES.get(folder) or Index(folder)
             return index
 
     def _acquire(self, kind: int) -> None:
@@ -90,6 +96,8 @@ class Index:
     @contextlib.contextmanager
     def locked(self, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
         with GUARD:
+            if not self._lock.is_current():
+                self._lock = Handle(self.folder / folders.LOCK)
             try:
                 self._acquire(kind)
                 yield
@@ -107,21 +115,26 @@ class Index:
     def _open(self) -> Handle:
         """Return the checked file. The lock must be exclusive."""
         path = self.folder / folders.INDEX
-        if self._file and not self._file.is_current():
-            self._file.close()
-        if not path.exists():
-            self._start_afresh()
-        if not (self._file and self._file.is_current()):
-            self._file = Handle(path)
-        if not self._file.is_sealed():
+        file, self._file = self._file, None
+        if not (file and file.is_current()):
+            if file:
+                file.close()
+            if not path.exists():
+                self.start_afresh()
+            file = Handle(path)
+        if not file.is_sealed():
             # A commit that was cut short leaves the index whole, and its mark on the lock.
-            if not os.fstat(self._lock.descriptor).st_size:
-                self._start_afresh()
+            if self._lock.size() != _WRITING:
+                file.close()
+                self.start_afresh()
                 raise Damaged
-            self._seal(self._file)
-        return self._file
+            self._seal(file)
+        file.database()
+        self._file = file
+        return file
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
+        """Delete all entries. The lock must be exclusive."""
         folders.delete_images(self.folder)
         draft = self.folder / "draft"
         with contextlib.closing(Handle(draft, os.O_CREAT | os.O_TRUNC)) as file:
@@ -136,7 +149,8 @@ class Index:
     def find(self, key: bytes) -> bytes | None:
         """Return a packed `Row`. This spells out `locked`, which would double its time."""
         with GUARD:
-            assert self._file, "`check` comes first"
+            if not self._file or self._file.descriptor < 0:
+                return None
             try:
                 self._acquire(fcntl.LOCK_SH)
                 with self._file.database().begin() as transaction:
@@ -144,21 +158,20 @@ class Index:
             finally:
                 fcntl.flock(self._lock.descriptor, fcntl.LOCK_UN)
 
-    def dead_bytes(self, shards: Iterable[int]) -> dict[int, int]:
-        """Return the bytes of each shard that no row leads to. The lock must be exclusive."""
+    def tallies(self, shards: Iterable[int]) -> dict[int, Tally]:
+        """Return the tally of each shard. The lock must be exclusive."""
         with self._open().database().begin() as transaction:
-            return {shard: _dead_bytes(transaction, shard) for shard in shards}
+            return {shard: _tally(transaction, shard) for shard in shards}
 
     def commit(self, fresh: Mapping[bytes, Row], dropped: Mapping[bytes, Row]) -> None:
         """Delete the rows that are `dropped`, and write those that are new or newly checked."""
         with self.locked():
             file = self._open()
-            names = os.listdir(self.folder)
-            shards = {name.removesuffix(folders.SHARD) for name in names}
-            os.ftruncate(self._lock.descriptor, 1)
+            shards = {name.removesuffix(folders.SHARD) for name in os.listdir(self.folder)}
+            os.ftruncate(self._lock.descriptor, _WRITING)
             try:
                 with file.database().begin(write=True) as transaction:
-                    _change(transaction, fresh, dropped, shards)
+                    _change(transaction, fresh, dropped)
                     _purge(transaction, _PURGES_FOR_A_ROW * len(fresh), shards)
             finally:
                 self._seal(file)
@@ -167,30 +180,31 @@ class Index:
 _INDEXES: "weakref.WeakValueDictionary[Path, Index]" = weakref.WeakValueDictionary()
 
 
-def _dead_bytes(transaction: lmdb.Transaction, shard: int) -> int:
+def _tally(transaction: lmdb.Transaction, shard: int) -> Tally:
     data = transaction.get(_NUMBER.pack(shard))
-    return _DEAD.unpack(data)[1] if data else 0
+    return Tally(*_TALLY.unpack(data)[1:]) if data else Tally()
 
 
 def _change(
-    transaction: lmdb.Transaction,
-    fresh: Mapping[bytes, Row],
-    dropped: Mapping[bytes, Row],
-    shards: set[str],
+    transaction: lmdb.Transaction, fresh: Mapping[bytes, Row], dropped: Mapping[bytes, Row]
 ) -> None:
-    dead: Counter[int] = Counter()
+    def count(row: Row, change: int) -> None:
+        images, dead = _tally(transaction, row.shard)
+        if change < 0:
+            dead += max(row.size + row.facts_size, mmap.PAGESIZE)
+        transaction.put(_NUMBER.pack(row.shard), _TALLY.pack(row.shard, images + change, dead))
+
     for key, row in dropped.items():
-        if (data := transaction.get(key)) and Row.unpack(data)[:2] == row[:2]:
+        if (data := transaction.get(key)) and Row.unpack(data).is_at(row):
             transaction.delete(key)
-            dead[row.shard] += row.room()
+            count(row, -1)
     for key, row in fresh.items():
-        if data := transaction.replace(key, row.pack()):
-            old = Row.unpack(data)
-            if old[:2] != row[:2] and str(old.shard) in shards:
-                dead[old.shard] += old.room()
-    for shard, size in dead.items():
-        total = _dead_bytes(transaction, shard) + size
-        transaction.put(_NUMBER.pack(shard), _DEAD.pack(shard, total))
+        data = transaction.replace(key, row.pack())
+        if not data:
+            count(row, 1)
+        elif not (old := Row.unpack(data)).is_at(row):
+            count(row, 1)
+            count(old, -1)
 
 
 def _purge(transaction: lmdb.Transaction, count: int, shards: set[str]) -> None:

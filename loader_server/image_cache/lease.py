@@ -19,6 +19,10 @@ from loader_server import locks, machine
 from loader_server.image_cache import folders
 from loader_server.image_cache.handles import Handle
 
+# The share of the disk that the cache may take, of what is free or the cache's already. Even a
+# bound that the user gives leaves some, since a full disk would fail the job's checkpoints.
+_DEFAULT_PERCENT, _MOST_PERCENT = 50, 90
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -38,16 +42,20 @@ class Claims:
 
 
 class Lease:
+    """It ends with `close`, with garbage collection, or with the process that made it."""
+
     def __init__(self, cache_bytes: int | None) -> None:
         folder = folders.make()
-        is_default = cache_bytes is None
-        bound = machine.usable_memory() // 2 if cache_bytes is None else int(cache_bytes)
-        ending = f"{bound}_{'default' if is_default else 'given'}{folders.LEASE}"
+        if cache_bytes is None:
+            ending = f"{machine.usable_memory() // 2}_{_DEFAULT_PERCENT}{folders.LEASE}"
+        else:
+            ending = f"{int(cache_bytes)}_{_MOST_PERCENT}{folders.LEASE}"
         while True:  # Until it is locked, another process may take it for a dead loader's.
             handle = Handle(folder / f"{os.urandom(8).hex()}_{ending}", os.O_CREAT)
             self._end = weakref.finalize(self, _end, handle)
             with contextlib.suppress(BlockingIOError):
                 if not locks.lock(handle.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    self._end()
                     raise LoaderError(
                         f"The image cache in {printable(folder)} needs file locks, which its file "
                         "system lacks. Set XDG_CACHE_HOME to a folder on a local disk."
@@ -93,12 +101,12 @@ def _is_running(file: Path) -> bool:
 def claims(folder: Path) -> Claims:
     total, _, free = shutil.disk_usage(folder)
     # Some network file systems report no size.
-    half_of_disk = (free + folders.size(folder)) // 2 if total else math.inf
+    disk = free + folders.size(folder) if total else math.inf
     bounds, shards = [], set[int]()
     for file in folders.leases(folder):
         with contextlib.suppress(FileNotFoundError, ValueError):
-            _, bound, kind = file.stem.split("_")
+            _, bound, percent = file.stem.split("_")
             if _is_running(file):
                 shards |= _shards_of(file)
-                bounds.append(min(int(bound), half_of_disk if kind == "default" else math.inf))
+                bounds.append(min(int(bound), disk * int(percent) / 100))
     return Claims(len(bounds), int(max(bounds, default=0)), shards)

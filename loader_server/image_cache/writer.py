@@ -4,8 +4,11 @@ A shard is an LMDB file with one writer at a time. Its room is allocated before 
 the cache locked, so the sizes of the files are all the accounting that there is.
 """
 
+import contextlib
+import errno
 import mmap
 import os
+import shutil
 import time
 
 from loader_server import locks
@@ -19,11 +22,15 @@ _HUGE_PAGE = 2 << 20
 # What LMDB may add to a value for its trees. It also leaves the kernels their slack.
 _SPARE = 12 * _PAGE
 _SHARDS, _SMALLEST_CAP, _LARGEST_STEP = 32, 1 << 20, 16 << 20
+_INDEX_HEADROOM = 4 << 20
+_MADV_POPULATE_READ = 22
 # After finding no room, a writer does not look again for so many seconds.
 _PAUSE = 1.0
 
 
 class Writer:
+    """Owns the shard to which one process appends for one loader."""
+
     def __init__(self, ticket: lease.Ticket) -> None:
         self._ticket = ticket
         self._folder = ticket.file.parent
@@ -34,9 +41,9 @@ class Writer:
     def has_room(self, index: Index, size: int) -> bool:
         """Return whether a value of this size can be appended, after making room if need be."""
         size += _SPARE
-        if size > self._room and size >= self._refused_size:  # noqa: SIM102
-            if time.monotonic() < self._refused_until:
-                return False
+        is_hopeless = size >= self._refused_size and time.monotonic() < self._refused_until
+        if size > self._room and is_hopeless:
+            return False
         if self._shard and not (self._shard.is_current() and self._shard.is_sealed()):
             self.close()
         if size > self._room:
@@ -57,7 +64,7 @@ class Writer:
             with database.begin(write=True, buffers=True) as transaction:
                 offset = put_value(transaction, database.stat()["psize"], key, value)
             self._shard.seal()
-            self._room = os.fstat(self._shard.descriptor).st_size - _end_of(self._shard)
+            self._room = self._shard.size() - _end_of(self._shard)
         return self._number, offset
 
     def close(self) -> None:
@@ -66,28 +73,32 @@ class Writer:
         self._shard, self._room = None, 0
 
     def _grow(self, index: Index, size: int) -> None:
+        new_shard = size + 3 * _PAGE
         with index.locked():
             claims = lease.claims(self._folder)
-            free = make_room(index, claims, size + 3 * _PAGE)
-            if free < size + 3 * _PAGE:
+            free = make_room(index, claims, new_shard)
+            if free < new_shard:
+                total, _, unused = shutil.disk_usage(self._folder)
+                if total and unused < new_shard:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 return
             cap = max(claims.bound // _SHARDS, _SMALLEST_CAP)
-            if not (self._shard and self._shard.is_current() and _size_of(self._shard) < cap):
+            if not (self._shard and self._shard.is_current() and self._shard.size() < cap):
                 self.close()
                 self._shard = self._adopt(cap, claims) or self._create()
                 self._number = int(self._shard.path.stem)
                 lease.claim(self._ticket, self._number)
             shard = self._shard
-            before, end = _size_of(shard), _end_of(shard)
-            needed = _round_up(end + size, _PAGE)
-            # Only a shard that is full reaches the cap.
-            most = min(cap - 1, before + free - 2 * _PAGE) // _PAGE * _PAGE
-            wanted = needed + min(needed // 8, _LARGEST_STEP)
-            wanted = _round_up(wanted, _HUGE_PAGE if wanted > _HUGE_PAGE else _PAGE)
-            if needed > before:
+            before, end = shard.size(), _end_of(shard)
+            if (needed := _round_up(end + size, _PAGE)) > before:
+                wanted = needed + min(needed // 8, _LARGEST_STEP)
+                wanted = _round_up(wanted, _HUGE_PAGE if wanted > _HUGE_PAGE // 2 else _PAGE)
+                # Only a shard that is full reaches the cap.
+                most = min(cap - 1, before + free - 2 * _PAGE) // _PAGE * _PAGE
                 _allocate(shard, before, max(needed, min(wanted, most)))
-            self._room = _size_of(shard) - end
-            shard.database().set_mapsize(_size_of(shard))
+        self._room = shard.size() - end
+        shard.database().set_mapsize(shard.size())
+        _ask_for_huge_pages(shard, _round_up(before, _HUGE_PAGE))
 
     def _adopt(self, cap: int, claims: lease.Claims) -> Handle | None:
         """Take over a shard that has no writer, so that each epoch's workers add no files."""
@@ -116,10 +127,6 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _size_of(shard: Handle) -> int:
-    return os.fstat(shard.descriptor).st_size
-
-
 def _end_of(shard: Handle) -> int:
     database = shard.database()
     return (database.info()["last_pgno"] + 1) * database.stat()["psize"]
@@ -135,18 +142,45 @@ def _allocate(shard: Handle, start: int, end: int) -> None:
         shard.seal()
 
 
+def _ask_for_huge_pages(shard: Handle, start: int) -> None:
+    """Bring new room into the page cache as huge pages, where the kernel can, for writes to fill.
+
+    Each epoch's new workers then take one page fault for 2 MiB, and not several for each image.
+    """
+    if (size := (shard.size() - start) // _HUGE_PAGE * _HUGE_PAGE) > 0:
+        with (
+            contextlib.suppress(OSError, ValueError),
+            mmap.mmap(shard.descriptor, size, prot=mmap.PROT_READ, offset=start) as room,
+        ):
+            for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_RANDOM, _MADV_POPULATE_READ):
+                room.madvise(advice)
+
+
+def shrink(index: Index) -> None:
+    """Evict what lies beyond the bound, which may be lower than that of earlier loaders."""
+    with index.locked():
+        claims = lease.claims(index.folder)
+        is_too_large = folders.size_of(index.folder / folders.INDEX) > claims.bound // 4
+        if is_too_large and claims.loaders and not claims.shards:  # An LMDB file never shrinks.
+            index.start_afresh()
+        make_room(index, claims, 0)
+
+
 def make_room(index: Index, claims: lease.Claims, size: int) -> int:
     """Evict shards until `size` bytes are free, and return how many are. The index must be locked.
 
     Shards that are mostly dead go first, and then the oldest that no running loader has used.
     """
+    if not claims.loaders:  # A worker has outlived its trainer.
+        return 0
     folder = index.folder
     sizes = folders.shard_sizes(folder)
-    dead = index.dead_bytes(sizes)
+    tallies = index.tallies(sizes)
     # The index grows after the shards do, so some room is kept for it.
-    room = claims.bound - min(claims.bound // 8, _LARGEST_STEP)
-    free = room - folders.size(folder)
-    is_live = {shard: 2 * dead[shard] <= sizes[shard] for shard in sizes}
+    for_index = folders.size_of(folder / folders.INDEX) * 5 // 4
+    for_index += min(claims.bound // 8, _INDEX_HEADROOM)
+    free = claims.bound - for_index - sum(sizes.values())
+    is_live = {shard: 2 * tallies[shard].dead_bytes <= sizes[shard] for shard in sizes}
     spare = [shard for shard in sizes if not (is_live[shard] and shard in claims.shards)]
     if size > max(free + sum(sizes[shard] for shard in spare), 0):
         return free
