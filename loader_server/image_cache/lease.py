@@ -78,13 +78,14 @@ def _end(handle: Handle) -> None:
         handle.close()
 
 
-def _shards_of(file: Path) -> set[int]:
+def shards_of(file: Path) -> set[int]:
+    """Return the shards that a lease claims."""
     return {int(word) for word in file.read_bytes().split() if word.isdigit()}
 
 
 def claim(ticket: Ticket, shard: int) -> None:
     """Keep a shard from eviction for as long as the loader runs. The index must be locked."""
-    if shard not in _shards_of(ticket.file):
+    if shard not in shards_of(ticket.file):
         with open(os.open(ticket.file, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
             file.write(b" %d" % shard)
 
@@ -107,6 +108,6 @@ def claims(folder: Path) -> Claims:
         with contextlib.suppress(FileNotFoundError, ValueError):
             _, bound, percent = file.stem.split("_")
             if _is_running(file):
-                shards |= _shards_of(file)
+                shards |= shards_of(file)
                 bounds.append(min(int(bound), disk * int(percent) / 100))
     return Claims(len(bounds), int(max(bounds, default=0)), shards)

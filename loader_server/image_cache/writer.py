@@ -85,7 +85,7 @@ class Writer:
             cap = max(claims.bound // _SHARDS, _SMALLEST_CAP)
             if not (self._shard and self._shard.is_current() and self._shard.size() < cap):
                 self.close()
-                self._shard = self._adopt(cap, claims) or self._create()
+                self._shard = self._adopt(cap) or self._create()
                 self._number = int(self._shard.path.stem)
                 lease.claim(self._ticket, self._number)
             shard = self._shard
@@ -100,11 +100,12 @@ class Writer:
         shard.database().set_mapsize(shard.size())
         _ask_for_huge_pages(shard, _round_up(before, _HUGE_PAGE))
 
-    def _adopt(self, cap: int, claims: lease.Claims) -> Handle | None:
+    def _adopt(self, cap: int) -> Handle | None:
         """Take over a shard that has no writer, so that each epoch's workers add no files."""
+        own = lease.shards_of(self._ticket.file)
         for number, size in folders.shard_sizes(self._folder).items():
-            # Writing to a shard keeps all of it from eviction, so it must be in use or small.
-            if size < (cap if number in claims.shards else cap // 8):
+            # Writing to a shard keeps all of it from eviction, so it must be ours or small.
+            if size < (cap if number in own else cap // 8):
                 shard = Handle(folders.shard_path(self._folder, number))
                 if locks.try_lock(shard.descriptor) and shard.is_sealed():
                     return shard
@@ -169,7 +170,8 @@ def shrink(index: Index) -> None:
 def make_room(index: Index, claims: lease.Claims, size: int) -> int:
     """Evict shards until `size` bytes are free, and return how many are. The index must be locked.
 
-    Shards that are mostly dead go first, and then the oldest that no running loader has used.
+    Those that no running loader needs go first: the mostly dead, and then the oldest. Last go the
+    mostly dead that one does need, which frees more room than their live entries will take again.
     """
     if not claims.loaders:  # A worker has outlived its trainer.
         return 0
@@ -181,10 +183,11 @@ def make_room(index: Index, claims: lease.Claims, size: int) -> int:
     for_index += min(claims.bound // 8, _INDEX_HEADROOM)
     free = claims.bound - for_index - sum(sizes.values())
     is_live = {shard: 2 * tallies[shard].dead_bytes <= sizes[shard] for shard in sizes}
+    needed = {shard for shard in claims.shards & sizes.keys() if tallies[shard].images}
     spare = [shard for shard in sizes if not (is_live[shard] and shard in claims.shards)]
     if size > max(free + sum(sizes[shard] for shard in spare), 0):
         return free
-    for shard in sorted(spare, key=lambda shard: (is_live[shard], shard)):
+    for shard in sorted(spare, key=lambda shard: (shard in needed, is_live[shard], shard)):
         if free < size:
             folders.shard_path(folder, shard).unlink(missing_ok=True)
             free += sizes[shard]

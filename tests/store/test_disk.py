@@ -9,6 +9,7 @@ import pytest
 from loader_client import LoaderError
 from loader_server.store import disk, pixel_shards, staging
 from tests.support import data, packed
+from tests.support.disks import mounted
 
 _COUNT = 60
 
@@ -16,13 +17,10 @@ _COUNT = 60
 @pytest.fixture
 def small_disk(tmp_path, monkeypatch):
     """The cache is on it, and it holds two thirds of the raw store."""
-    (folder := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder]).returncode:
-        pytest.skip("this user cannot mount a disk")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
-    monkeypatch.setattr(pixel_shards, "_MOST_TASKS", 3)
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
+    with mounted(tmp_path / "disk") as folder:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+        monkeypatch.setattr(pixel_shards, "_MOST_TASKS", 3)
+        yield folder
 
 
 def source_of(folder, way):
