@@ -1,4 +1,4 @@
-"""The trainer's side of Loader Server: `ZmqDataset` and its `ops`."""
+"""The trainer's side of Loader Server: `DataLoader`, and `ZmqDataset` with its `ops`."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from loader_client import ops
     from loader_client.dataset import ZmqDataset
     from loader_client.delivery.batch import show, to_original, to_targets
+    from loader_client.dropin.loader import DataLoader
 
-__all__ = ["LoaderError", "ZmqDataset", "ops", "show", "to_original", "to_targets"]
+__all__ = ["DataLoader", "LoaderError", "ZmqDataset", "ops", "show", "to_original", "to_targets"]
 
 # These load on first use, because the server imports this package and must not import torch.
-_HOMES = {"ZmqDataset": "dataset"} | dict.fromkeys(
+_HOMES = {"DataLoader": "dropin.loader", "ZmqDataset": "dataset"} | dict.fromkeys(
     ("show", "to_original", "to_targets"), "delivery.batch"
 )
 

@@ -4,11 +4,13 @@ The child would share the slot's pages, and the parent, which cannot see the chi
 would have the slot filled again.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,10 +26,24 @@ def protect(view: np.ndarray) -> None:
         _VIEWS[:] = [*(each for each in _VIEWS if each() is not None), weakref.ref(view)]
 
 
+def _held() -> list[np.ndarray]:
+    return [view for each in _VIEWS.copy() if (view := each()) is not None and view.size]
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[list[np.ndarray]]:
+    """Fork without copies. The caller must keep the views that it gets until its children end."""
+    _forking.shares = True
+    try:
+        yield _held()
+    finally:
+        _forking.shares = False
+
+
 def _copy() -> None:
     # The parent goes on at once, so the child would be too late to make the copies.
-    views = [each() for each in _VIEWS.copy()]
-    _forking.copies = [(view, view.copy()) for view in views if view is not None and view.size]
+    views = [] if getattr(_forking, "shares", False) else _held()
+    _forking.copies = [(view, view.copy()) for view in views]
 
 
 def _drop_copies() -> None:
@@ -38,6 +54,7 @@ def _move_in() -> None:
     global _VIEWS_LOCK
     _VIEWS_LOCK = threading.RLock()
     _VIEWS.clear()
+    _forking.shares = False
     for view, copy in getattr(_forking, "copies", ()):
         ctypes.CDLL(None).mmap(
             ctypes.c_void_p(view.ctypes.data),

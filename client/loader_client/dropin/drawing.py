@@ -1,0 +1,110 @@
+"""Draw windows with the server's kernels. They load on first use, as numba is slow to import."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from loader_client.dropin.tables import Table, words_of
+from loader_client.dropin.windows import Pixels, Window
+from loader_server import kernels
+from loader_server.kernels.records import SLACK, SOURCE
+from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+
+_KERNELS = (
+    *("resample.draw", "resample.draw_upright", "resample.filter_axes", "resample.draw_cut"),
+    *("taps.fill_table", "bilinear.draw", "precise.draw", "emit.emit_row", "lookup.look_up"),
+)
+_BLOCK_KERNELS = "blocks.decode", "block_encoder.encode"
+_AS_THEY_ARE = 1.0, 1.0, 1.0, 0.0, 0.0, 0.0
+
+
+@functools.cache
+def load_kernels(with_blocks: bool) -> str:
+    """Load the kernels into this process. Return why that failed, or "" if it did not."""
+    try:
+        kernels.load(_KERNELS + _BLOCK_KERNELS * with_blocks)
+        _filter_arguments("bilinear")
+        if with_blocks:
+            blocks_of(Pixels.copy_of(np.zeros((1, 1, 3), np.uint8)))
+    except Exception as error:
+        return (
+            f"The loader's compiled kernels cannot be loaded ({type(error).__name__}: {error}), so "
+            "it goes on at torch's speed. Run `loader-server compile` to see why."
+        )
+    return ""
+
+
+@functools.cache
+def _filter_arguments(name: str) -> tuple[np.ndarray, int, float]:
+    from loader_server.pipeline import filters
+
+    return filters.of_resize(name).arguments
+
+
+def blocks_of(pixels: Pixels) -> Pixels:
+    from loader_server.codecs import blocks
+
+    codec = blocks.codec_for(rows := pixels.rows())
+    memory = np.append(codec.encode(rows, b"", 0), np.zeros(SLACK, np.uint8))
+    return Pixels(memory.ctypes.data, pixels.width, pixels.height, codec.unit, memory)
+
+
+def _stages(window: Window) -> tuple[float, ...]:
+    """Return the two rows that lead from the output to the resized box, and on to the pixels."""
+    (left, top, width, height), (x, y, across, down) = window.box, window.part
+    step_x, step_y = width / window.scaled[0], height / window.scaled[1]
+    x, y = (x + across * window.flips_x) * step_x, (y + down * window.flips_y) * step_y
+    step_x, step_y = -step_x if window.flips_x else step_x, -step_y if window.flips_y else step_y
+    return (
+        *(step_x, 0, x, 0, step_y, y, width, height, kernels.stages.CUT),
+        *(1, 0, left, 0, 1, top, *window.pixels[1:3], kernels.stages.CONSTANT),
+    )
+
+
+def _resample(windows: Sequence[Window], targets: Sequence[tuple]) -> None:
+    """The windows share a filter. Each target is a row of `kernels.emit.TARGET`."""
+    coded = [window.pixels for window in windows if window.pixels.unit]
+    area = max(((p.width + UNIT_WIDTH) * (p.height + UNIT_HEIGHT) for p in coded), default=0)
+    decoded = np.empty(3 * area + 2 * SLACK, np.uint8)
+    room, sources = decoded.ctypes.data, []
+    for (address, width, height, unit, _), *_ in windows:
+        stride = -(-width // UNIT_WIDTH) * unit or 3 * width
+        sources.append((address, width, height, stride, unit, room, 1, 1, 0, 0))
+    kernels.resample.draw(
+        np.array(sources, SOURCE),
+        np.array([_stages(window) for window in windows], np.float64).reshape(-1, 2, 9),
+        np.array(targets, kernels.emit.TARGET),
+        *(0, len(windows), 0, 0),
+        *_filter_arguments(windows[0].filter or "bilinear"),
+        np.zeros(1, np.int64),
+    )
+
+
+def drawn(window: Window) -> Pixels:
+    """Return the levels of a window that is not exact, as plain rows of their own."""
+    pixels = Pixels.empty(*window.size)
+    _resample([window], [(pixels.address, *window.size, 3, kernels.emit.UINT8, 1, _AS_THEY_ARE)])
+    return pixels
+
+
+def levels_of(window: Window) -> np.ndarray:
+    return window.view() if window.is_exact else drawn(window).rows()
+
+
+def draw_into(out: torch.Tensor, windows: Sequence[Window], tables: Sequence[Table]) -> None:
+    """Fill `out`, which is [N, 3, H, W] and either contiguous or channels-last."""
+    start, step, is_packed = out.data_ptr(), out[0].nbytes, not out.is_contiguous()
+    direct: dict[str, list[tuple[Window, tuple]]] = defaultdict(list)
+    words = words_of(out)
+    for index, (window, table) in enumerate(zip(windows, tables, strict=True)):
+        if window.is_exact or not (table.terms or table.keeps_levels):
+            kernels.lookup.look_up(levels_of(window), table.words, words[index])
+            continue
+        dtype = kernels.emit.FLOAT32 if table.terms else kernels.emit.UINT8
+        target = (*window.size, 3, dtype, is_packed, table.terms or _AS_THEY_ARE)
+        direct[window.filter].append((window, (start + index * step, *target)))
+    for pairs in direct.values():
+        _resample(*zip(*pairs, strict=True))

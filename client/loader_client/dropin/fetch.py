@@ -1,0 +1,102 @@
+"""The state of the batch that this thread is fetching."""
+
+import dataclasses
+import gc
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from loader_client.dropin import blame, drawing
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+@dataclasses.dataclass
+class Report:
+    """What happened in a batch, or in all of a loader's.
+
+    Attributes:
+        counts: The counts of `DataLoader.stats`.
+        causes: How many images each call has drawn early.
+        failure: Why the cache or the kernels are out of use, or "".
+    """
+
+    counts: Counter[str] = dataclasses.field(default_factory=Counter)
+    causes: Counter[blame.Cause] = dataclasses.field(default_factory=Counter)
+    failure: str = ""
+    has_drawn: bool = False
+
+
+class StandIn(Protocol):
+    def _settle(self) -> None:
+        """Become the real object, in place."""
+
+
+class Sighting:
+    """One opened image. All that is made from it shares this, so that it is counted once."""
+
+    cause: blame.Cause | None = None
+
+    def note_early(self, call: str = "") -> None:
+        if self.cause is None:
+            self.cause = blame.cause_of(call)
+
+
+class Fetch:
+    """The hooks act only while their thread has one of these.
+
+    Attributes:
+        cache: An `ImageCache`, or None.
+        allocate: Gives memory for one of the batch's tensors.
+        has_encoded: Whether this sample has encoded an image. Its bytes are then most likely an
+            augmentation, which is never seen again and would only crowd the cache.
+    """
+
+    def __init__(self, cache: Any, uses_blocks: bool, allocate: Allocate) -> None:
+        self.cache, self.uses_blocks, self.allocate = cache, uses_blocks, allocate
+        self.report, self.images, self.plain, self.has_encoded = Report(), 0, 0, False
+        self._sightings: list[Sighting] = []
+        self._stand_ins: list[weakref.ref[StandIn]] = []
+
+    def can_draw(self) -> bool:
+        if not self.report.has_drawn:
+            self.report.failure = drawing.load_kernels(self.uses_blocks)
+            self.report.has_drawn = not self.report.failure
+        return self.report.has_drawn
+
+    def count_opened(self) -> Sighting:
+        self.images += 1
+        self._sightings.append(sighting := Sighting())
+        return sighting
+
+    def count_cached(self) -> None:
+        self.images += 1
+        self.report.counts["cached"] += 1
+
+    def track(self, stand_in: StandIn) -> None:
+        self._stand_ins.append(weakref.ref(stand_in))
+
+    def finish(self) -> None:
+        """Make real each stand-in that is still alive, wherever it is kept, and count the images."""
+        self.report.causes.update(each.cause for each in self._sightings if each.cause)
+        early = self.report.causes.total()
+        deferred = len(self._sightings) - early
+        self.report.counts.update(deferred=deferred, drawn_early=early, plain=self.plain)
+        if self._stand_ins:
+            gc.collect(1)  # torchvision's v2 leaves its inputs in reference cycles.
+        for reference in self._stand_ins:
+            if (stand_in := reference()) is not None:
+                stand_in._settle()
+
+
+class _Thread(threading.local):
+    fetch: Fetch | None = None
+
+
+THREAD = _Thread()
+os.register_at_fork(after_in_child=lambda: setattr(THREAD, "fetch", None))

@@ -1,0 +1,114 @@
+"""Run torch's fetcher with our hooks in place, in a worker or in the trainer's own process."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import _DatasetKind
+
+from loader_client.dropin import devices, parcels
+from loader_client.dropin.arena import Arena, SlotWriter
+from loader_client.dropin.fetch import THREAD, Fetch
+from loader_client.dropin.hooks import HOOKS
+from loader_server import machine
+
+
+@dataclasses.dataclass(frozen=True)
+class FetchOptions:
+    """What a fetcher needs of its loader.
+
+    Attributes:
+        ticket: The ticket of the loader's lease on the image cache, or None for no cache.
+        sends_levels: Whether deferred floats travel as uint8, to be finished on a device.
+    """
+
+    ticket: Any
+    uses_blocks: bool
+    sends_levels: bool
+
+    @functools.cached_property
+    def cache(self) -> Any:
+        from loader_server.image_cache.cache import ImageCache
+
+        return None if self.ticket is None else ImageCache(self.ticket)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FetchOptions, (self.ticket, self.uses_blocks, self.sends_levels)
+
+
+class _Samples:
+    """A dataset or its iterator, which counts the samples in which no image is read."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.__getitems__ = self._get_many if getattr(source, "__getitems__", None) else None
+
+    def _counted(self, count: int, get: Callable[..., object], *args: object) -> object:
+        fetch = THREAD.fetch
+        assert fetch is not None
+        before, fetch.has_encoded = fetch.images, False
+        result = get(*args)
+        if fetch.images - before < count:
+            fetch.plain += count - (fetch.images - before)
+        return result
+
+    def __getitem__(self, index: object) -> object:
+        return self._counted(1, operator.getitem, self._source, index)
+
+    def __next__(self) -> object:
+        return self._counted(1, next, self._source)
+
+    def _get_many(self, indices: Any) -> object:
+        """Samples that come in one call cannot be told apart, so each image counts for one."""
+        return self._counted(len(indices), self._source.__getitems__, indices)
+
+
+class InterceptingFetcher:
+    """It gives a `Parcel` for each batch that torch's `fetcher` gives."""
+
+    def __init__(self, fetcher: Any, options: FetchOptions, packer: parcels.Packer) -> None:
+        self._fetcher, self._options, self._packer = fetcher, options, packer
+        if hasattr(fetcher, "dataset_iter"):
+            fetcher.dataset_iter = _Samples(fetcher.dataset_iter)
+        else:
+            fetcher.dataset = _Samples(fetcher.dataset)
+
+    def fetch(self, indices: object) -> object:
+        cache, outer = self._options.cache, THREAD.fetch
+        fetch = Fetch(cache, self._options.uses_blocks, self._packer.begin())
+        with HOOKS.installed(), cache.reading() if cache else contextlib.nullcontext():
+            try:
+                THREAD.fetch = fetch
+                batch = self._fetcher.fetch(indices)
+                if self._options.sends_levels:
+                    batch = devices.narrowed(batch)
+            finally:
+                try:
+                    fetch.finish()
+                finally:
+                    THREAD.fetch = outer
+        fetch.report.failure = fetch.report.failure or (cache.failure if cache else "")
+        return self._packer.pack(batch, fetch.report)
+
+
+def start_worker(
+    options: FetchOptions, arena: Arena | None, user_init: Callable[[int], None] | None, worker: int
+) -> None:
+    """This is the `worker_init_fn`. It makes torch's worker loop create fetchers of ours."""
+    machine.keep_freed_memory()
+    create = _DatasetKind.create_fetcher
+    packer = parcels.SharingPacker(SlotWriter(arena, worker) if arena else None)
+
+    def create_ours(kind: int, dataset: object, *args: object) -> object:
+        fetcher = create(kind, dataset, *args)
+        # The user's dataset may run loaders of its own.
+        is_ours = sys._getframe(1).f_code.co_name == "_worker_loop"
+        return InterceptingFetcher(fetcher, options, packer) if is_ours else fetcher
+
+    _DatasetKind.create_fetcher = staticmethod(create_ours)  # type: ignore[method-assign, assignment]
+    if user_init is not None:
+        user_init(worker)

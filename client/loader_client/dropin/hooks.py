@@ -1,0 +1,139 @@
+"""Put our functions in place of the libraries' while a batch is fetched.
+
+A Python function gets other code, which reaches every name that it has. A function in C is
+replaced in each module that has imported it. In any other thread, both just call the original.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loader_client.dropin import images, readers, tensors
+from loader_client.dropin.fetch import THREAD
+
+# Each handler takes the fetch, the real function and that function's arguments.
+_HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("PIL.Image", "open"): images.open_image,
+    ("PIL.Image", "Image.save"): readers.encode,
+    ("cv2", "imread"): readers.read_with_opencv,
+    ("cv2", "imdecode"): readers.read_with_opencv,
+    ("cv2", "imencode"): readers.encode,
+    ("torch.utils.data._utils.collate", "collate_tensor_fn"): tensors.collate,
+    ("torch.utils.dlpack", "to_dlpack"): tensors.to_dlpack,
+    ("torchvision.io.image", "decode_image"): readers.read_with_torchvision,
+    ("torchvision.io.image", "read_image"): readers.read_with_torchvision,
+    ("torchvision.transforms.functional", "to_tensor"): tensors.to_tensor,
+    ("torchvision.transforms.functional", "pil_to_tensor"): tensors.to_tensor,
+    ("torchvision.transforms.functional", "normalize"): tensors.pointwise,
+    ("torchvision.transforms.v2.functional._misc", "normalize_image"): tensors.pointwise,
+    ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): tensors.pointwise,
+}
+
+
+def _gated(handler: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def call(*args: object, **kwargs: object) -> object:
+        if (fetch := THREAD.fetch) is None:
+            return real(*args, **kwargs)
+        return handler(fetch, real, *args, **kwargs)
+
+    return call
+
+
+def _code_that_calls(function: Callable[..., Any], model: types.CodeType) -> types.CodeType:
+    """The code runs with a library's globals, so it holds the function as a constant."""
+    code = (lambda *args, **kwargs: "function".__call__(*args, **kwargs)).__code__  # type: ignore[attr-defined]  # noqa: B004
+    constants = tuple(function if each == "function" else each for each in code.co_consts)
+    return code.replace(co_consts=constants, co_name=model.co_name)
+
+
+def _copy_of(function: Any) -> Callable[..., Any]:
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _globals_of(module: object) -> dict[str, Any]:
+    """A lazy module would load if it were asked."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self._lock, self._users = threading.RLock(), 0
+        self._waiting = dict(_HANDLERS)
+        # Each Python function, with its own code and ours.
+        self._codes: list[tuple[Any, types.CodeType, types.CodeType]] = []
+        # Each C function and ours by the former's id, and the places that hold one of them.
+        self._builtins: dict[int, tuple[object, object]] = {}
+        self._places: dict[tuple[int, str], tuple[dict[str, Any], str, object, object]] = {}
+        self._searched: set[str] = set()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def search(self, again: bool = False) -> None:
+        """Find the functions of libraries, and their names in modules, that are new since last."""
+        with self._lock:
+            if again:
+                self._searched.discard("__main__")
+            if len(self._searched) == len(sys.modules):
+                return
+            self._adopt_functions()
+            modules = sys.modules.copy()
+            for name in modules.keys() - self._searched:
+                self._search(_globals_of(modules[name]))
+            self._searched = set(modules)
+
+    def _adopt_functions(self) -> None:
+        for (module, path), handler in list(self._waiting.items()):
+            owner, _, name = path.rpartition(".")
+            space = _globals_of(sys.modules.get(module))
+            function = (vars(space[owner]) if owner in space else space).get(name)
+            # A function that someone else has put there may do more than the library's own.
+            if isinstance(function, types.BuiltinFunctionType):
+                self._builtins[id(function)] = function, _gated(handler, function)
+            elif getattr(function, "__globals__", None) is space and not function.__closure__:
+                ours = _code_that_calls(_gated(handler, _copy_of(function)), function.__code__)
+                self._codes.append((function, function.__code__, ours))
+            else:
+                continue
+            del self._waiting[module, path]
+
+    def _search(self, space: dict[str, Any]) -> None:
+        if not self._builtins.keys().isdisjoint(map(id, space.values())):
+            for name, value in list(space.items()):
+                if pair := self._builtins.get(id(value)):
+                    self._places[id(space), name] = space, name, *pair
+
+    def _install(self, is_on: bool) -> None:
+        for function, own, ours in self._codes:
+            if function.__code__ is (own if is_on else ours):
+                function.__code__ = ours if is_on else own
+        for space, name, real, replacement in self._places.values():
+            if space.get(name) is (real if is_on else replacement):
+                space[name] = replacement if is_on else real
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._lock:
+            self.search()
+            self._install(True)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._install(False)
+
+
+HOOKS = _Hooks()
+os.register_at_fork(after_in_child=HOOKS.after_fork)

@@ -1,0 +1,297 @@
+"""Stand-ins for Pillow's images, which record their geometry and have no pixels yet.
+
+Pillow's own code reaches pixels only through the property `im`. So any call that is not recorded
+here draws the image by reading that, and goes on as usual.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from loader_client.dropin import drawing, origins
+from loader_client.dropin.disguise import disguised, set_class
+from loader_client.dropin.fetch import THREAD, Fetch, Sighting
+from loader_client.dropin.pillow_files import OpenedFile
+from loader_client.dropin.windows import Pixels, Window
+
+_FILTERS = {None: "bicubic", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+# Pillow's numbers for the mirrors and the half turn, and whether each flips across and down.
+_MIRRORS = {0: (True, False), 1: (False, True), 3: (True, True)}
+_NUMBERS = int, float, np.integer, np.floating
+_BLANK = vars(Image.Image())
+_OUR_STATE = "_window", "_file", "_sighting", "_first_palette", "_is_loaded", "_has_exited"
+_Base = Image.Image if TYPE_CHECKING else object
+
+
+def _are(values: Any, count: int, kinds: Any) -> bool:
+    is_sequence = isinstance(values, tuple | list) and len(values) == count
+    return is_sequence and all([isinstance(value, kinds) for value in values])
+
+
+class _PixelAccess:
+    """What `load` returns. Most callers drop it, so the image is drawn only when it is used."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self._image = image
+
+    @functools.cached_property
+    def _real(self) -> Any:
+        return self._image.im and self._image.load()
+
+    def __getitem__(self, point: object) -> object:
+        return self._real[point]
+
+    def __setitem__(self, point: object, colour: object) -> None:
+        self._real[point] = colour
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._real, name)
+
+
+class DeferredImage(_Base):
+    """An image that is drawn from `_window` when it is touched. `_im` is None until then."""
+
+    _real_class: Any
+    _window: Any
+    _file: OpenedFile
+    _sighting: Sighting
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._real_class
+
+    @property
+    def im(self) -> Any:
+        if self._im is None:
+            self._sighting.note_early("Image.im")
+            self._draw()
+        return Image.Image.im.fget(self)  # type: ignore[attr-defined]
+
+    @im.setter
+    def im(self, core: Any) -> None:
+        self._im = core
+
+    def _draw(self) -> None:
+        self._im = self._drawn().im
+
+    def _drawn(self) -> Image.Image:
+        window = self._window
+        if window.pixels.unit and not window.filter:
+            window = window._replace(pixels=self._file.exact_rgb())
+        levels = np.ascontiguousarray(drawing.levels_of(window))
+        return Image.frombytes("RGB", window.size, levels.data)
+
+    def _settle(self) -> None:
+        if isinstance(self, DeferredImage):
+            if self._im is None:
+                self._draw()
+            self._become_real()
+
+    def _become_real(self) -> None:
+        set_class(self, self._real_class)
+        for name in _OUR_STATE:
+            vars(self).pop(name, None)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._sighting.note_early("pickle")
+        self._settle()
+        return self.__reduce_ex__(protocol)
+
+    def pending(self) -> Window | None:
+        """Return the window, if this is an RGB image that is yet to be drawn."""
+        return self._window if self._im is None else None
+
+    def _derive(self, window: Window) -> Image.Image:
+        image = object.__new__(_DERIVED)
+        vars(image).update(_BLANK, _mode="RGB", _size=window.part[2:], info=self.info.copy())
+        image._window, image._file, image._sighting = window, self._file, self._sighting
+        self._file.fetch.track(image)
+        return image
+
+    def _replay(self, name: str, *args: object) -> Image.Image:
+        """Let Pillow itself do what a window cannot hold, and go on recording from its result."""
+        if not DeferredImage.pending(self):
+            return getattr(self._real_class, name)(self, *args)
+        result = getattr(self._drawn(), name)(*args)
+        if 0 in result.size:
+            result.info = self.info.copy()
+            return result
+        return self._derive(Window.whole(Pixels.copy_of(np.asarray(result))))
+
+    def load(self) -> Any:
+        return _PixelAccess(self) if self._im is None else Image.Image.load(self)
+
+    def copy(self) -> Image.Image:
+        return self._derive(window) if (window := self.pending()) else Image.Image.copy(self)
+
+    __copy__ = copy
+
+    def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
+        if mode == "RGB" and not (args or kwargs) and (window := self._as_rgb()):
+            return self._derive(window)
+        return Image.Image.convert(self, mode, *args, **kwargs)
+
+    def _as_rgb(self) -> Window | None:
+        return self.pending()
+
+    def crop(self, box: Any = None) -> Image.Image:
+        if not (window := self.pending()):
+            return Image.Image.crop(self, box)
+        if _are(box, 4, _NUMBERS):
+            left, top, right, bottom = map(round, box)
+            if 0 <= left < right <= self._size[0] and 0 <= top < bottom <= self._size[1]:
+                return self._derive(window.cropped(left, top, right, bottom))
+        return self.copy() if box is None else self._replay("crop", box)
+
+    def resize(
+        self, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
+    ) -> Image.Image:
+        if not (window := self.pending()):
+            return Image.Image.resize(self, size, resample, box, reducing_gap)
+        filter = _FILTERS.get(resample) if isinstance(resample, int | None) else None
+        is_plain = box is None and reducing_gap is None and _are(size, 2, (int, np.integer))
+        if not (filter and is_plain and min(size) > 0):
+            return self._replay("resize", size, resample, box, reducing_gap)
+        if (size := (int(size[0]), int(size[1]))) == self._size:
+            return self._derive(window)
+        if window.filter:
+            window = Window.whole(drawing.drawn(window))
+        return self._derive(window.resized(size, filter))
+
+    def transpose(self, method: Any) -> Image.Image:
+        if not (window := self.pending()):
+            return Image.Image.transpose(self, method)
+        if isinstance(method, int) and method in _MIRRORS:
+            return self._derive(window.mirrored(*_MIRRORS[method]))
+        return self._replay("transpose", method)
+
+
+class DeferredFile(DeferredImage):
+    """What `Image.open` returns. It really opens its file for all that is particular to a format.
+
+    It loads when Pillow's would, so a damaged file raises its error at the same call.
+    """
+
+    _first_palette: object
+    _is_loaded = _has_exited = False
+
+    def _load(self, as_rgb: bool = False) -> bool:
+        """Make sure that the file decodes. If not, become the real image and return False."""
+        file = self._file
+        if not self._is_loaded and (self._has_exited or file.is_stream_closed):
+            self._settle()
+            return False
+        try:
+            if as_rgb or self._mode == "RGB":
+                self._window = self._window or Window.whole(file.rgb())
+            else:
+                file.check()
+        except Exception:  # The real image then raises the same from the user's own call.
+            self._sighting.note_early("a file that does not decode as its header says")
+            self._settle()
+            return False
+        if not self._is_loaded:
+            self.info.update(file.header.late_info)
+            self._is_loaded, self._readonly = True, 0
+        return True
+
+    def pending(self) -> Window | None:
+        return self._window if self._im is None and self._mode == "RGB" and self._load() else None
+
+    def _as_rgb(self) -> Window | None:
+        is_as_opened = self.palette is self._first_palette and "transparency" not in self.info
+        if is_as_opened and self._im is None:
+            return self._window if self._load(as_rgb=True) else None
+        return self.pending()
+
+    def load(self) -> Any:
+        if self._im is None and not self._load():
+            return self.load()
+        return super().load()
+
+    def _draw(self) -> None:
+        if self._load():
+            is_rgb = self._file.header.mode == "RGB"
+            self._im = (self._drawn() if is_rgb else self._file.own_image()).im
+        self.load()
+
+    def _settle(self) -> None:
+        if not isinstance(self, DeferredFile):
+            return
+        is_closed, has_exited = self._im is not None and not self._is_loaded, self._has_exited
+        real = self._file.take_real(self._is_loaded)
+        own = {name: value for name, value in vars(self).items() if value is not None}
+        if self._im is None and self.palette is self._first_palette:
+            own.pop("palette", None)
+        vars(self).update(vars(real) | own)
+        self._become_real()
+        if has_exited or is_closed:
+            self.__exit__(None, None, None)
+
+    def _reopen(self, name: str) -> "DeferredFile":
+        self._sighting.note_early(f"Image.{name}")
+        self._settle()
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if f" {name} " in self._file.header.attributes:
+            return getattr(self._reopen(name), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def getexif(self) -> Image.Exif:
+        if " tag_v2 " in self._file.header.attributes:  # A TIFF reads its EXIF from the file.
+            self._reopen("getexif")
+        return self._real_class.getexif(self) if isinstance(self, DeferredFile) else self.getexif()
+
+    def __exit__(self, *error: object) -> None:
+        self._has_exited = True
+        self._file.release()
+
+    def close(self) -> None:
+        self._file.release()
+        if self._file.stream is not None and not self._is_loaded:
+            self._file.stream.close()
+        Image.Image.close(self)
+
+
+def _reopening(name: str) -> property:
+    return property(
+        lambda self: getattr(self._reopen(name), name),
+        lambda self, value: setattr(self._reopen(name), name, value),
+    )
+
+
+@functools.cache
+def _class_for(real: type) -> Any:
+    """Whatever a format adds to `Image`, such as `seek` or `draft`, needs the real file."""
+    added = {name for each in real.__mro__[:-2] for name in vars(each)}
+    kept = {"format", "format_description", "_abc_impl", *dir(DeferredFile)}
+    names = [name for name in added - kept if not name.startswith("__")]
+    return disguised(DeferredFile, real, **{name: _reopening(name) for name in names})
+
+
+_DERIVED = disguised(DeferredImage, Image.Image)
+
+
+def open_image(fetch: Fetch, real_open: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """This runs in place of `PIL.Image.open`."""
+    source, *options = (*args, *kwargs.values()) or (None,)
+    is_path = isinstance(source, str | bytes | os.PathLike)
+    origin = None
+    if options in ([], ["r"], [None], ["r", None]):
+        origin = origins.of_file(source) if is_path else origins.of_stream(fetch, source)
+    if origin is None or not fetch.can_draw():
+        return real_open(*args, **kwargs)
+    file = OpenedFile(fetch, origin, source, real_open)
+    image, header = object.__new__(_class_for(file.real_class)), file.header
+    state = vars(image)
+    state.update(_BLANK, _mode=header.mode, _size=header.size, info=header.info.copy())
+    state.update(_readonly=1, filename=os.fspath(source) if is_path else "", _window=None)
+    state.update(_file=file, _sighting=fetch.count_opened())
+    state["palette"] = state["_first_palette"] = header.new_palette()
+    fetch.track(image)
+    return image

@@ -1,0 +1,176 @@
+"""A file that Pillow has opened. Its pixels come from the cache, or are decoded once and kept."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import PIL
+import simplejpeg
+from PIL import Image, ImageFile, features
+
+from loader_client.dropin import drawing, headers
+from loader_client.dropin.fetch import THREAD, Fetch
+from loader_client.dropin.origins import Origin
+from loader_client.dropin.windows import Pixels
+from loader_server.kernels.records import SLACK
+from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+
+# The forms in which a file's pixels are kept: in the block code, as RGB rows, or in its own mode.
+_BLOCKS, _RGB, _OWN = b"b", b"r", b"o"
+# Only a class that this process has used is trusted, since a plugin may be missing here.
+_CLASSES: dict[str, type] = {}
+
+
+@functools.cache
+def _reader(loads_truncated: bool) -> bytes:
+    """What decodes only under `LOAD_TRUNCATED_IMAGES` must never reach a reader without it."""
+    return f"Pillow {PIL.__version__} {features.version('jpg')} {loads_truncated} ".encode()
+
+
+_has_libjpeg_turbo = functools.cache(lambda: features.check_feature("libjpeg_turbo"))
+
+
+class ChangedByDecoding(Exception):
+    """The image's mode or size is not what its header said."""
+
+
+class OpenedFile:
+    """`source` is the path or stream that the user gave to `Image.open`, which is `real_open`."""
+
+    def __init__(
+        self, fetch: Fetch, origin: Origin, source: Any, real_open: Callable[..., Any]
+    ) -> None:
+        self.fetch, self.source, self._origin, self._real_open = fetch, source, origin, real_open
+        self.stream = None if isinstance(source, str | bytes | os.PathLike) else source
+        self._reader = _reader(bool(ImageFile.LOAD_TRUNCATED_IMAGES))
+        self._image: Any = None
+        self._is_decoded = False
+        self._entries: dict[bytes, Any] = {}
+        self._exact: Pixels | None = None
+        for form in (_BLOCKS, _RGB, _OWN)[not fetch.uses_blocks :]:
+            if entry := self._entry(form):
+                self.header = headers.unpacked(entry.facts)
+                break
+        self._is_known = entry is not None
+        if not self._is_known or self.header.class_name not in _CLASSES:
+            self._image = real_open(source)
+            fresh = headers.Header.of(self._image)
+            self.header = self.header if self._is_known else fresh
+            _CLASSES[self.header.class_name] = type(self._image)
+        else:
+            Image._decompression_bomb_check(self.header.size)
+        self.real_class = _CLASSES[self.header.class_name]
+
+    def _entry(self, form: bytes) -> Any:
+        if form not in self._entries and THREAD.fetch is self.fetch:
+            self._entries[form] = self._origin.lookup(self.fetch, self._reader + form)
+        return self._entries.get(form)
+
+    def _store(self, form: bytes, pixels: np.ndarray) -> None:
+        is_ours = THREAD.fetch is self.fetch and self.fetch.cache is not None
+        if is_ours and (facts := headers.packed(self.header)):
+            self._origin.store(self.fetch, self._reader + form, facts, pixels)
+
+    def take_real(self, is_loaded: bool) -> Any:
+        """Return the real image, as the user's calls would have left it, and forget it."""
+        image = self._decoded() if is_loaded else self._opened()
+        self._image, self._is_decoded = None, False
+        if not is_loaded and self.stream is not None and self.is_stream_closed:
+            image.fp.close()
+        return image
+
+    @property
+    def is_stream_closed(self) -> bool:
+        return getattr(self.stream, "closed", False)
+
+    def release(self) -> None:
+        """Close the file, if this object has opened it and has no pixels of it."""
+        if self._image is not None and not self._is_decoded:
+            self._image.__exit__(None, None, None)
+            self._image = None
+
+    def _opened(self) -> Any:
+        if self._image is None:
+            if self.is_stream_closed:
+                self._image = self._real_open(self._origin.reopen())
+                self._image._exclusive_fp = True
+            else:
+                self._image = self._real_open(self.source)
+        return self._image
+
+    def _decoded(self) -> Any:
+        image = self._opened()
+        if not self._is_decoded:
+            try:
+                image.load()
+                if (image.mode, image.size) != (self.header.mode, self.header.size):
+                    raise ChangedByDecoding
+            except BaseException:
+                self.release()
+                raise
+            early = self.header.info
+            late = {key: value for key, value in image.info.items() if early.get(key) != value}
+            self.header, self._is_decoded = self.header._replace(late_info=late), True
+        return image
+
+    def check(self) -> None:
+        """Raise unless the file is known to decode."""
+        if not self._is_known:
+            self._decoded()
+        self.release()
+
+    def own_image(self) -> Image.Image:
+        """Return new pixels in the file's own mode, without their palette."""
+        if entry := self._entry(_OWN):
+            return Image.frombytes(self.header.mode, self.header.size, entry.pixels())
+        image = self._decoded()
+        self._store(_OWN, np.frombuffer(image.tobytes(), np.uint8))
+        return image.copy()
+
+    def rgb(self) -> Pixels:
+        """Return the pixels to draw from. They are blocks if those are asked for and fit."""
+        is_jpeg = self.real_class.format in ("JPEG", "MPO")  # type: ignore[attr-defined]
+        if not (self.fetch.uses_blocks and is_jpeg):
+            return self.exact_rgb()
+        width, height = self.header.size
+        if entry := self._entry(_BLOCKS):
+            units = -(-width // UNIT_WIDTH) * -(-height // UNIT_HEIGHT)
+            self.release()
+            return Pixels(entry.address, width, height, entry.size // units, entry)
+        blocks = drawing.blocks_of(self._plain_rows())
+        self._store(_BLOCKS, blocks.owner[:-SLACK])
+        return blocks
+
+    def exact_rgb(self) -> Pixels:
+        pixels = self._plain_rows()
+        if pixels.is_private:
+            self._store(_RGB, pixels.rows())
+        return pixels
+
+    def _plain_rows(self) -> Pixels:
+        if entry := self._entry(_RGB):
+            self._exact = Pixels(entry.address, *self.header.size, 0, entry)
+        elif self._exact is None:
+            self._exact = self._decode_jpeg() or Pixels.copy_of(np.asarray(self._as_rgb()))
+        self._is_known = True
+        self.release()
+        return self._exact
+
+    def _as_rgb(self) -> Image.Image:
+        image = self._decoded()
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+    def _decode_jpeg(self) -> Pixels | None:
+        """Decode a flawless JPEG with simplejpeg, which has the same library and is quicker."""
+        is_plain = self.header.class_name == "PIL.JpegImagePlugin.JpegImageFile"
+        is_plain = is_plain and self.header.mode in ("RGB", "L") and _has_libjpeg_turbo()
+        if is_plain and not self._is_decoded:
+            pixels, stream = Pixels.empty(*self.header.size), self._opened().fp
+            with contextlib.suppress(ValueError):
+                stream.seek(0)
+                rows = simplejpeg.decode_jpeg(stream.read(), buffer=pixels.owner, strict=True)
+                return pixels if rows.shape[1::-1] == self.header.size else None
+        return None

@@ -1,0 +1,100 @@
+"""What arithmetic makes of each grey level.
+
+An operation that treats each value alone is recorded by running it on a small image that has all
+256 levels. The result is torch's own, bit for bit, and is found only once for the same arguments.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+# Random arguments would otherwise let the memory of operations grow without end.
+_MOST_REMEMBERED = 16
+_PLAIN_TYPES = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format}
+
+
+class Unrecordable(Exception):
+    """An argument is neither a plain value nor one number for each channel."""
+
+
+def key_of(value: Any) -> Hashable:
+    """Return a value that is equal only for arguments that have the same effect."""
+    kind = type(value)
+    if kind in _PLAIN_TYPES or isinstance(value, np.number):
+        return kind, value
+    if kind is tuple or kind is list:
+        return kind, *map(key_of, value)
+    is_small_tensor = kind is torch.Tensor and value.numel() <= 3 and not value.requires_grad
+    if is_small_tensor or kind is np.ndarray and value.size <= 3:
+        return kind, value.dtype, value.shape, key_of(value.tolist())
+    raise Unrecordable
+
+
+class Table:
+    """`ramp` is the small image so far. It has the type, rank and memory order of the real one."""
+
+    def __init__(self, ramp: torch.Tensor) -> None:
+        self.ramp, self.dtype, self.is_packed = ramp, ramp.dtype, not ramp.is_contiguous()
+        self._following: dict[Hashable, tuple[Table, bool] | None] = {}
+
+    def after(
+        self, key: Hashable, operation: Callable[[torch.Tensor], object]
+    ) -> "tuple[Table, bool] | None":
+        """Return the next table and whether the operation works in place, or None if it fails."""
+        try:
+            return self._following[key]
+        except KeyError:
+            if len(self._following) > _MOST_REMEMBERED:
+                self._following.clear()
+            following = self._following[key] = self._try(operation)
+            return following
+
+    def _try(self, operation: Callable[[torch.Tensor], object]) -> "tuple[Table, bool] | None":
+        ramp = self.ramp.clone()
+        try:
+            result = operation(ramp)
+        except Exception:  # The operation then runs on real pixels, and raises its own error.
+            return None
+        if type(result) is not torch.Tensor or not result.is_cpu or result.is_complex():
+            return None
+        return (Table(result), result is ramp) if result.shape[-3:] == (3, 16, 16) else None
+
+    @cached_property
+    def values(self) -> torch.Tensor:
+        """The value of each level in each channel, as [3, 256]."""
+        return self.ramp.reshape(3, 256).contiguous()
+
+    @cached_property
+    def words(self) -> np.ndarray:
+        return words_of(self.values)
+
+    @cached_property
+    def terms(self) -> tuple[float, ...] | None:
+        """Three factors and three offsets that give float32 values to a few bits, if any do."""
+        if self.dtype != torch.float32:
+            return None
+        values = self.values.numpy().astype(np.float64)
+        if not np.isfinite(values).all():
+            return None
+        factors, offsets = (values[:, 255:] - values[:, :1]) / 255, values[:, :1]
+        error = np.abs(np.arange(256) * factors + offsets - values).max()
+        is_line = error <= 1e-6 * np.abs(values).max()
+        return (*factors.ravel(), *offsets.ravel()) if is_line else None
+
+    @cached_property
+    def keeps_levels(self) -> bool:
+        return self.dtype == torch.uint8 and bool((self.words == np.arange(256)).all())
+
+
+def words_of(tensor: torch.Tensor) -> np.ndarray:
+    """View a tensor of any type as unsigned integers, since numpy lacks some of torch's types."""
+    size = tensor.element_size()
+    return tensor.view(getattr(torch, f"int{8 * size}")).numpy().view(f"u{size}")
+
+
+RAMP = np.arange(256, dtype=np.uint8).repeat(3).reshape(16, 16, 3)
+LEVELS = Table(torch.from_numpy(RAMP).permute(2, 0, 1))
+PLANAR_LEVELS = Table(LEVELS.ramp.contiguous())
