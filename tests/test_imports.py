@@ -60,5 +60,5 @@ print(*sys.modules)
 
 def test_little_is_exported():
     functions = "show", "to_original", "to_targets"
-    assert loader_client.__all__ == ["LoaderError", "ZmqDataset", "ops", *functions]
+    assert loader_client.__all__ == ["DataLoader", "LoaderError", "ZmqDataset", "ops", *functions]
     assert loader_server.__all__ == ["build_store", "op"]

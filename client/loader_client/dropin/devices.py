@@ -19,7 +19,7 @@ class Levels:
 
 
 def map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply the function to all in mappings, lists, tuples and dataclasses, and keep their types."""
+    """Apply the function to each value within mappings, lists and tuples, and keep their types."""
     if isinstance(batch, Mapping):
         mapped = {key: map_leaves(value, function) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):

@@ -76,7 +76,7 @@ def _resample(windows: Sequence[Window], targets: Sequence[tuple]) -> None:
     kernels.resample.draw(
         np.array(sources, SOURCE),
         np.array([_stages(window) for window in windows], np.float64).reshape(-1, 2, 9),
-        np.array(targets, kernels.emit.TARGET),
+        np.array(list(targets), kernels.emit.TARGET),
         *(0, len(windows), 0, 0),
         *_filter_arguments(windows[0].filter or "bilinear"),
         np.zeros(1, np.int64),

@@ -82,7 +82,7 @@ class Fetch:
         self._stand_ins.append(weakref.ref(stand_in))
 
     def finish(self) -> None:
-        """Make real each stand-in that is still alive, wherever it is kept, and count the images."""
+        """Count the images, and make real each stand-in that is alive, wherever it is kept."""
         self.report.causes.update(each.cause for each in self._sightings if each.cause)
         early = self.report.causes.total()
         deferred = len(self._sightings) - early

@@ -47,7 +47,7 @@ def _gated(handler: Callable[..., Any], real: Callable[..., Any]) -> Callable[..
 
 def _code_that_calls(function: Callable[..., Any], model: types.CodeType) -> types.CodeType:
     """The code runs with a library's globals, so it holds the function as a constant."""
-    code = (lambda *args, **kwargs: "function".__call__(*args, **kwargs)).__code__  # type: ignore[attr-defined]  # noqa: B004
+    code = (lambda *args, **kwargs: "function".__call__(*args, **kwargs)).__code__  # type: ignore[attr-defined]
     constants = tuple(function if each == "function" else each for each in code.co_consts)
     return code.replace(co_consts=constants, co_name=model.co_name)
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from loader_client.dropin import drawing, origins
 from loader_client.dropin.disguise import disguised, set_class
-from loader_client.dropin.fetch import THREAD, Fetch, Sighting
+from loader_client.dropin.fetch import Fetch, Sighting
 from loader_client.dropin.pillow_files import OpenedFile
 from loader_client.dropin.windows import Pixels, Window
 
@@ -29,7 +29,7 @@ _Base = Image.Image if TYPE_CHECKING else object
 
 def _are(values: Any, count: int, kinds: Any) -> bool:
     is_sequence = isinstance(values, tuple | list) and len(values) == count
-    return is_sequence and all([isinstance(value, kinds) for value in values])
+    return is_sequence and all(isinstance(value, kinds) for value in values)
 
 
 class _PixelAccess:

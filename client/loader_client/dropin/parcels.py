@@ -132,7 +132,7 @@ class _Packed:
     arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The parcel is opened as it leaves the queue, while torch's descriptors are still there."""
+        """Open the parcel as it leaves the queue, while its worker still has its descriptors."""
         return _unpack, self.arguments
 
 

@@ -115,8 +115,10 @@ class DeferredTensor(_Base):
                 return func(*args, **kwargs)
         if func in _POINTWISE and (result := recorded(func, args, kwargs)) is not None:
             return result
-        if func is torch.stack and args and [*args[1:], *kwargs.values()] in ([], [0]):
-            if (result := stacked(args[0])) is not None:
+        is_stack = func is torch.stack and args and kwargs.keys() <= {"dim"}
+        if is_stack and not any([*args[1:], *kwargs.values()]):
+            result = stacked(args[0])
+            if result is not None:
                 return result
         # Lists and tuples of any class may hold tensors.
         given = [*args, *kwargs.values()]
