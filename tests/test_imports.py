@@ -43,7 +43,7 @@ def test_no_layer_imports_one_above_it():
     ("package", "barred"),
     [
         ("loader_server", {"torch"}),
-        ("loader_client", {"cv2", "lmdb", "numba", "loader_server", "ray"}),
+        ("loader_client", {"cv2", "lmdb", "numba", "ray"}),
     ],
 )
 def test_each_side_keeps_to_its_own_libraries(package, barred):
@@ -56,6 +56,12 @@ print(*sys.modules)
 """
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "zmq" in loaded and not loaded & barred
+
+
+def test_importing_the_loaders_loads_nothing_of_the_server():
+    code = "import sys; from loader_client import DataLoader, ZmqDataset; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "torch" in loaded and "loader_server" not in loaded
 
 
 def test_little_is_exported():
