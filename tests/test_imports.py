@@ -58,10 +58,10 @@ print(*sys.modules)
     assert "zmq" in loaded and not loaded & barred
 
 
-def test_importing_the_loaders_loads_nothing_of_the_server():
+def test_importing_the_loaders_loads_nothing_of_the_server_or_of_a_trainer():
     code = "import sys; from loader_client import DataLoader, ZmqDataset; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "torch" in loaded and "loader_server" not in loaded
+    assert "torch" in loaded and not {"loader_server", "accelerate", "transformers"} & set(loaded)
 
 
 def test_little_is_exported():
