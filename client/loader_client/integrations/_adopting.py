@@ -54,7 +54,8 @@ def adopt(built: Any, source: Any, **keywords: Any) -> Any:
         return ours
     built.base_dataloader = ours
     # The wrapper hides `__class__` behind a property, so plain assignment would fail.
-    vars(object)["__class__"].__set__(built, _printing(type(built)))
+    wrapper: type = type(built)
+    vars(object)["__class__"].__set__(built, _printing(wrapper))
     return built
 
 
