@@ -1,0 +1,193 @@
+"""Our `DataLoader` beside torch's, on the same `Dataset`s. Whole epochs are timed, start included."""
+
+import functools
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torchvision import transforms
+
+import loader_client
+from benchmarks import baselines, inputs, torchvision_baselines
+from benchmarks.inputs import BATCH, MEAN, STD
+from loader_server.machine import usable_cores
+
+
+class Photos(baselines.Listed):
+    """The `Dataset` of most image classifiers."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        crop, flip = transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()
+        floats = transforms.ToTensor(), transforms.Normalize(MEAN, STD)
+        self.transform = transforms.Compose([crop, flip, *floats])
+
+    def __getitem__(self, index: int) -> tuple:
+        path, label = self.paths[index], int(self.rows[index][1])
+        return self.transform(Image.open(path).convert("RGB")), label
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        return [f"{self.folder}/{row[0]}" for row in self.rows]
+
+
+class PhotosV2(Photos):
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self.transform = torchvision_baselines.Torchvision.transform
+
+
+class Timm(Photos):
+    def __init__(self, file: Path) -> None:
+        import timm.data
+
+        super().__init__(file)
+        self.transform = timm.data.create_transform(
+            224, True, auto_augment="rand-m9-mstd0.5-inc1", interpolation="bicubic", re_prob=0.25
+        )
+
+
+class Albumentations(Photos):
+    def __init__(self, file: Path) -> None:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+        import albumentations as a
+
+        super().__init__(file)
+        steps = a.RandomResizedCrop((224, 224)), a.HorizontalFlip(), a.Normalize(), a.ToTensorV2()
+        self.transform = a.Compose(steps)
+
+    def __getitem__(self, index: int) -> tuple:
+        image = cv2.cvtColor(cv2.imread(self.paths[index]), cv2.COLOR_BGR2RGB)
+        return self.transform(image=image)["image"], int(self.rows[index][1])
+
+
+class InMemory(Photos):
+    """As torchvision's CIFAR, it reads no file."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self.rows *= 4
+        self.data = np.random.default_rng(0).integers(256, size=(len(self), 32, 32, 3), dtype="u1")
+        self.transform.transforms[0] = transforms.RandomCrop(32, padding=4)
+
+    def __getitem__(self, index: int) -> tuple:
+        return self.transform(Image.fromarray(self.data[index])), int(self.rows[index][1])
+
+
+# Each work's Dataset, data, target and keywords. A `share` is of the set's decoded size.
+WORKS = {
+    "v1": (Photos, "photos", 20, {}),
+    "v2": (PhotosV2, "photos", 20, {}),
+    "quarter": (Photos, "photos", 2.5, {"share": 0.25}),
+    "blocks": (Photos, "photos", 20, {"share": 0.25, "cache": "blocks"}),
+    "timm": (Timm, "photos", 2.5, {}),
+    "faces": (baselines.PlainFaces, "faces", 2.5, {}),
+    "albumentations": (Albumentations, "photos", 2, {}),
+    "memory": (InMemory, "photos", 0.95, {}),
+}
+
+
+def epoch(loader: torch.utils.data.DataLoader) -> tuple[float, float]:
+    """Return the seconds until the first batch, and those of the whole epoch."""
+    began, first = time.perf_counter(), None
+    for images, _ in loader:
+        float(images[:, 0, 0, 0].sum())
+        first = first or time.perf_counter() - began
+    return first, time.perf_counter() - began
+
+
+def _decoded_bytes(dataset: Photos) -> int:
+    return sum(3 * int(np.prod(Image.open(path).size)) for path in dataset.paths)
+
+
+def race(work: str, file: Path, rounds: int, is_persistent: bool) -> dict:
+    """Time one work with an empty cache. Each loader gets its best number of workers."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+    kind, _, _, keywords = WORKS[work]
+    dataset, keywords, cores = kind(file), dict(keywords), usable_cores()
+    if share := keywords.pop("share", None):
+        keywords["cache_bytes"] = int(share * _decoded_bytes(dataset))
+    options = {"batch_size": BATCH, "shuffle": True, "persistent_workers": is_persistent}
+    makers = {
+        "torch": functools.partial(torch.utils.data.DataLoader, dataset, **options),
+        "ours": functools.partial(loader_client.DataLoader, dataset, **options, **keywords),
+    }
+    with tempfile.TemporaryDirectory(dir=file.parent) as os.environ["XDG_CACHE_HOME"]:
+        cold = makers["ours"](num_workers=cores)
+        first_batch, first_epoch = epoch(cold)
+        best = {}
+        for name, make in makers.items():
+            tried = [make(num_workers=count) for count in sorted({cores, cores + 1, 2 * cores})]
+            best[name] = min(tried, key=lambda loader: epoch(loader)[1])
+        turns = [{name: epoch(loader)[1] for name, loader in best.items()} for _ in range(rounds)]
+        seconds = {name: statistics.median(turn[name] for turn in turns) for name in best}
+        return {
+            "torch": len(dataset) / seconds["torch"],
+            "ours": len(dataset) / seconds["ours"],
+            "first_batch": first_batch,
+            "first_epoch": (first_epoch - first_batch) / seconds["torch"],
+            "description": str(best["ours"]),
+        }
+
+
+def in_new_process(function: object, *arguments: object) -> dict:
+    """A new process has loaded no kernel yet. Its own workers are forked, as a trainer's are."""
+    spawn, fork = multiprocessing.get_context("spawn"), multiprocessing.set_start_method
+    with ProcessPoolExecutor(1, spawn, fork, ("fork", True)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _rows(work: str, data: inputs.Inputs) -> list[tuple]:
+    _, kind, target, _ = WORKS[work]
+    flags = data.flags
+    result = in_new_process(race, work, data.list_of(kind), flags.rounds, flags.persistent)
+    return [
+        (f"{work}: torch, images/s", result["torch"], "", None),
+        (f"{work}: ours, images/s", result["ours"], "", None),
+        (f"{work}: ours / torch", result["ours"] / result["torch"], ">=", target),
+        (f"{work}: first batch with an empty cache, s", result["first_batch"], "<=", 4),
+        (f"{work}: the rest of that epoch / torch's epoch", result["first_epoch"], "<=", 1.25),
+    ]
+
+
+def _private_memory(file: Path, count: int) -> dict:
+    """Return the most private and shared memory, without the cache, over two epochs."""
+    most, subset = 0, torch.utils.data.Subset(Photos(file), range(count))
+    with tempfile.TemporaryDirectory(dir=file.parent) as os.environ["XDG_CACHE_HOME"]:
+        loader = loader_client.DataLoader(subset, BATCH, True, num_workers=usable_cores())
+        for step, _ in enumerate(batch for _ in range(2) for batch in loader):
+            if step % 4 == 3:
+                family = psutil.Process(), *psutil.Process().children()
+                rollups = [Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in family]
+                lines = [line.split() for text in rollups for line in text.splitlines()]
+                own = [int(line[1]) for line in lines if line[0] in ("Pss_Anon:", "Pss_Shmem:")]
+                most = max(most, sum(own))
+    return {"mib": most / 1024}
+
+
+def _growth(data: inputs.Inputs) -> list[tuple]:
+    file, count = data.list_of("photos"), data.flags.samples
+    small, large = (in_new_process(_private_memory, file, n)["mib"] for n in (count // 4, count))
+    return [
+        ("growth: memory beyond the cache, MiB", large, "", None),
+        ("growth: the same / with a quarter of the set", large / small, "<=", 1.1),
+    ]
+
+
+if __name__ == "__main__":
+    parser = inputs.parser(__doc__)
+    parser.add_argument("--persistent", action="store_true", help="keep the workers of both")
+    parts = {work: functools.partial(_rows, work) for work in WORKS} | {"growth": _growth}
+    inputs.run_parts("dropin", __doc__, parts, parser)
