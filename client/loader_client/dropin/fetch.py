@@ -14,6 +14,8 @@ import torch
 from loader_client.dropin import blame, drawing
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+# So many stand-ins may outlive a fetch as the batch itself, with no garbage among them.
+_FEW = 1
 
 
 @dataclasses.dataclass
@@ -81,15 +83,23 @@ class Fetch:
     def track(self, stand_in: StandIn) -> None:
         self._stand_ins.append(weakref.ref(stand_in))
 
+    def unhooked(self, function: Callable[[Any], object], argument: object) -> object:
+        THREAD.fetch = None
+        try:
+            return function(argument)
+        finally:
+            THREAD.fetch = self
+
     def finish(self) -> None:
         """Count the images, and make real each stand-in that is alive, wherever it is kept."""
         self.report.causes.update(each.cause for each in self._sightings if each.cause)
         early = self.report.causes.total()
         deferred = len(self._sightings) - early
         self.report.counts.update(deferred=deferred, drawn_early=early, plain=self.plain)
-        if self._stand_ins:
+        alive = [reference for reference in self._stand_ins if reference() is not None]
+        if len(alive) > _FEW:
             gc.collect(1)  # torchvision's v2 leaves its inputs in reference cycles.
-        for reference in self._stand_ins:
+        for reference in alive:
             if (stand_in := reference()) is not None:
                 stand_in._settle()
 

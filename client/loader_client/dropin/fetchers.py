@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import operator
 import sys
 from collections.abc import Callable
@@ -100,6 +101,7 @@ def start_worker(
 ) -> None:
     """This is the `worker_init_fn`. It makes torch's worker loop create fetchers of ours."""
     machine.keep_freed_memory()
+    gc.freeze()  # A full collection would copy every page of objects that the fork has shared.
     create = _DatasetKind.create_fetcher
     packer = parcels.SharingPacker(SlotWriter(arena, worker) if arena else None)
 

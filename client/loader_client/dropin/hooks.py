@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loader_client.dropin import images, readers, tensors
+from loader_client.dropin import conversions, images, readers, tensors
 from loader_client.dropin.fetch import THREAD
 
 # Each handler takes the fetch, the real function and that function's arguments.
@@ -27,11 +27,12 @@ _HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch.utils.dlpack", "to_dlpack"): tensors.to_dlpack,
     ("torchvision.io.image", "decode_image"): readers.read_with_torchvision,
     ("torchvision.io.image", "read_image"): readers.read_with_torchvision,
-    ("torchvision.transforms.functional", "to_tensor"): tensors.to_tensor,
-    ("torchvision.transforms.functional", "pil_to_tensor"): tensors.to_tensor,
-    ("torchvision.transforms.functional", "normalize"): tensors.pointwise,
-    ("torchvision.transforms.v2.functional._misc", "normalize_image"): tensors.pointwise,
-    ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): tensors.pointwise,
+    ("torchvision.transforms.functional", "to_tensor"): conversions.to_tensor,
+    ("torchvision.transforms.functional", "pil_to_tensor"): conversions.to_tensor,
+    ("torchvision.transforms.functional", "normalize"): conversions.pointwise,
+    ("torchvision.transforms.v2.functional._misc", "normalize_image"): conversions.pointwise,
+    ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): conversions.pointwise,
+    ("torchvision.transforms.v2._transform", "Transform.forward"): conversions.forward,
 }
 
 

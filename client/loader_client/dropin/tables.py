@@ -6,7 +6,7 @@ An operation that treats each value alone is recorded by running it on a small i
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,11 +26,27 @@ def key_of(value: Any) -> Hashable:
     if kind in _PLAIN_TYPES or isinstance(value, np.number):
         return kind, value
     if kind is tuple or kind is list:
-        return kind, *map(key_of, value)
+        is_flat = _PLAIN_TYPES.issuperset(map(type, value))
+        return kind, *(value if is_flat else map(key_of, value))
     is_small_tensor = kind is torch.Tensor and value.numel() <= 3 and not value.requires_grad
     if is_small_tensor or kind is np.ndarray and value.size <= 3:
         return kind, value.dtype, value.shape, key_of(value.tolist())
     raise Unrecordable
+
+
+class Step(NamedTuple):
+    """What an operation gives.
+
+    Attributes:
+        kind: The class of its result.
+        is_in_place: Whether the result has its input's memory.
+        is_input: Whether the result is the very object that it was given.
+    """
+
+    table: "Table"
+    kind: type
+    is_in_place: bool
+    is_input: bool
 
 
 class Table:
@@ -38,29 +54,35 @@ class Table:
 
     def __init__(self, ramp: torch.Tensor) -> None:
         self.ramp, self.dtype, self.is_packed = ramp, ramp.dtype, not ramp.is_contiguous()
-        self._following: dict[Hashable, tuple[Table, bool] | None] = {}
+        self._steps: dict[Hashable, Step | None] = {}
 
     def after(
-        self, key: Hashable, operation: Callable[[torch.Tensor], object]
-    ) -> "tuple[Table, bool] | None":
-        """Return the next table and whether the operation works in place, or None if it fails."""
+        self, key: Hashable, operation: Callable[[Any], object], kind: type = torch.Tensor
+    ) -> Step | None:
+        """Return what the operation gives for a tensor of this class, or None if it cannot tell."""
         try:
-            return self._following[key]
+            return self._steps[key]
         except KeyError:
-            if len(self._following) > _MOST_REMEMBERED:
-                self._following.clear()
-            following = self._following[key] = self._try(operation)
-            return following
+            if len(self._steps) > _MOST_REMEMBERED:
+                self._steps.clear()
+            step = self._steps[key] = self._try(operation, self.ramp.clone().as_subclass(kind))
+            return step
 
-    def _try(self, operation: Callable[[torch.Tensor], object]) -> "tuple[Table, bool] | None":
-        ramp = self.ramp.clone()
+    def _try(self, operation: Callable[[Any], object], ramp: torch.Tensor) -> Step | None:
         try:
             result = operation(ramp)
         except Exception:  # The operation then runs on real pixels, and raises its own error.
             return None
-        if type(result) is not torch.Tensor or not result.is_cpu or result.is_complex():
+        if not isinstance(result, torch.Tensor) or result.shape != ramp.shape:
             return None
-        return (Table(result), result is ramp) if result.shape[-3:] == (3, 16, 16) else None
+        if not result.is_cpu or result.is_complex() or result.layout != torch.strided:
+            return None
+        is_in_place, table = result.data_ptr() == ramp.data_ptr(), result.as_subclass(torch.Tensor)
+        return Step(Table(table), type(result), is_in_place, result is ramp)
+
+    @cached_property
+    def stacked(self) -> "Table":
+        return Table(self.ramp.contiguous()[None])
 
     @cached_property
     def values(self) -> torch.Tensor:

@@ -11,17 +11,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch.utils import _pytree
 
 from loader_client.dropin import drawing, tables
 from loader_client.dropin.disguise import disguised, set_class
 from loader_client.dropin.fetch import THREAD, Fetch, Sighting
-from loader_client.dropin.images import DeferredImage
 from loader_client.dropin.tables import Table
-from loader_client.dropin.windows import Pixels, Window
+from loader_client.dropin.windows import Window
 
 _ARITHMETIC = "add", "sub", "mul", "div", "true_divide", "truediv", "neg", "clamp", "clip"
 _CONVERSIONS = "to", "type", "float", "double", "half", "bfloat16", "cpu", "contiguous", "clone"
@@ -64,11 +61,11 @@ class Picture:
             strides[-3:] = 1, 3 * self.shape[-1], 3
         return strides
 
-    def stand_in(self, kind: Any) -> Any:
+    def stand_in(self, kind: type = torch.Tensor) -> Any:
         table = self.tables[0]
         strides = self._strides() if table.is_packed else None
         tensor = torch.Tensor._make_wrapper_subclass(
-            kind, self.shape, strides, dtype=table.dtype, device=_CPU
+            _class_for(kind), self.shape, strides, dtype=table.dtype, device=_CPU
         )
         tensor._picture = self
         self._aliases.append(weakref.ref(tensor))
@@ -113,7 +110,7 @@ class DeferredTensor(_Base):
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _POINTWISE and (result := recorded(func, args, kwargs)) is not None:
+        if func in _POINTWISE and (result := record_call(func, args, kwargs)) is not None:
             return result
         is_stack = func is torch.stack and args and kwargs.keys() <= {"dim"}
         if is_stack and not any([*args[1:], *kwargs.values()]):
@@ -161,7 +158,7 @@ class DeferredTensor(_Base):
     def as_subclass(self, cls: Any) -> Any:
         cls = getattr(cls, "_real_class", cls)
         if (picture := picture_of(self)) and (cls is torch.Tensor or cls is _image_class()):
-            return picture.stand_in(_class_for(cls))
+            return picture.stand_in(cls)
         self.make_real("as_subclass")
         return self.as_subclass(cls)
 
@@ -191,26 +188,44 @@ def picture_of(value: object) -> Picture | None:
     return picture if picture is not None and picture.real is None else None
 
 
-def recorded(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """Record a function that treats each value of its first argument alone, or return None."""
-    if not (args and type(args[0]) is _PLAIN and (picture := picture_of(args[0]))):
+def record(tensor: Any, operation: Callable[[Any], object], *settings: object) -> Any:
+    """Record an operation that treats each value alone, or return None if that cannot be done.
+
+    `settings` are all that the operation depends on: a function or class, then plain values.
+    """
+    if not (picture := picture_of(tensor)):
         return None
+    kind = tensor._real_class
     try:
-        key = function, *kwargs, *map(tables.key_of, (*args[1:], *kwargs.values()))
+        key = kind, settings[0], *map(tables.key_of, settings[1:])
     except tables.Unrecordable:
         return None
-    following, shape = {}, picture.tables[0].ramp.shape
-    for table in set(picture.tables):
-        step = table.after(key, lambda ramp: function(ramp, *args[1:], **kwargs))
-        if step is None or step[0].ramp.shape != shape:
-            return None
-        following[table], is_in_place = step
-    new_tables = [following[table] for table in picture.tables]
-    if is_in_place:
-        picture.tables = new_tables
-        return args[0]
-    result = Picture(picture.fetch, picture.shape, picture.windows, new_tables, picture.sightings)
-    return result.stand_in(_PLAIN)
+    steps: list[Any] = [table.after(key, operation, kind) for table in picture.tables]
+    if None in steps:
+        return None
+    step, following = steps[0], [step.table for step in steps]
+    if step.is_in_place:
+        picture.tables = following
+    else:
+        picture = Picture(
+            picture.fetch, picture.shape, picture.windows, following, picture.sightings
+        )
+    return tensor if step.is_input else picture.stand_in(step.kind)
+
+
+def record_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A subclass is left out, as a global setting decides the class of its results."""
+    if not args or type(args[0]) is not _PLAIN:
+        return None
+    rest = args[1:]
+    return record(
+        args[0],
+        lambda ramp: function(ramp, *rest, **kwargs),
+        function,
+        *rest,
+        *kwargs,
+        *kwargs.values(),
+    )
 
 
 def gives_plain_stack(kinds: set[Any]) -> bool:
@@ -246,52 +261,9 @@ def stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
                 place.copy_(tensor)
         return out
     windows = [window for picture in pending for window in picture.windows]
-    steps = [table.after("stack", _stack_one) for picture in pending for table in picture.tables]
+    following = [table.stacked for picture in pending for table in picture.tables]
     sightings = [sighting for picture in pending for sighting in picture.sightings]
-    new_tables = [step[0] for step in steps if step]
-    return Picture(fetch, (len(tensors), *shape), windows, new_tables, sightings).stand_in(_PLAIN)
-
-
-def _stack_one(ramp: torch.Tensor) -> torch.Tensor:
-    return ramp.contiguous()[None]
-
-
-def pointwise(fetch: Fetch, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """This runs in place of torchvision's functions that normalise or convert a tensor."""
-    result = recorded(real, args, kwargs)
-    return real(*args, **kwargs) if result is None else result
-
-
-def to_tensor(fetch: Fetch, real: Callable[..., Any], pic: Any) -> Any:
-    """This runs in place of torchvision's `to_tensor` and `pil_to_tensor`."""
-    sightings = []
-    if isinstance(pic, DeferredImage) and (window := pic.pending()):
-        sightings = [pic._sighting]
-        if window.pixels.is_private and window.size != window.pixels[1:3]:
-            # A whole batch of freshly decoded photos could fill the memory.
-            small = Pixels.copy_of(window.view()) if window.is_exact else drawing.drawn(window)
-            window = Window.whole(small, "" if window.is_exact else "bilinear")
-    elif fetch.images and _is_rgb(pic) and fetch.can_draw():
-        window = Window.whole(Pixels.copy_of(np.asarray(pic)))
-    else:
-        return real(pic)
-    is_array = type(pic) is np.ndarray
-    step = tables.LEVELS.after(
-        (real, is_array, torch.get_default_dtype()),
-        lambda _: real(tables.RAMP if is_array else Image.fromarray(tables.RAMP)),
-    )
-    if step is None:
-        return real(pic)
-    shape = 3, window.part[3], window.part[2]
-    return Picture(fetch, shape, [window], [step[0]], sightings).stand_in(_PLAIN)
-
-
-def _is_rgb(pic: Any) -> bool:
-    if type(pic) is np.ndarray:
-        # torch refuses an array with a negative stride.
-        is_levels = pic.dtype == np.uint8 and pic.shape[2:] == (3,)
-        return is_levels and pic.size > 0 and min(pic.strides) > 0
-    return isinstance(pic, Image.Image) and pic.mode == "RGB" and 0 not in pic.size
+    return Picture(fetch, (len(tensors), *shape), windows, following, sightings).stand_in()
 
 
 def collate(fetch: Fetch, real: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:

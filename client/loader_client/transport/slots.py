@@ -14,6 +14,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+# The kernels write twice as fast into memory that is aligned to this.
+_CACHE_LINE = 64
+
 
 class _View(weakref.ref[np.ndarray]):
     __slots__ = ("slot",)
@@ -104,12 +107,12 @@ class Recycler:
 
     def take(self, size: int) -> np.ndarray:
         for _ in range(len(self._idle)):
-            if len(owner := self._idle.pop()) == size:
+            if len(owner := self._idle.pop()) == size + _CACHE_LINE:
                 break
             self._idle.appendleft(owner)
         else:
-            owner = np.empty(size, np.uint8)
+            owner = np.empty(size + _CACHE_LINE, np.uint8)
         # Through a memoryview, so that views of the array keep it alive, and not just its owner.
-        array = np.frombuffer(owner.data, np.uint8)
+        array = np.frombuffer(owner.data, np.uint8, size, -owner.ctypes.data % _CACHE_LINE)
         weakref.finalize(array, self._idle.append, owner).atexit = False
         return array
