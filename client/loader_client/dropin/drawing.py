@@ -1,6 +1,9 @@
 """Draw windows with the server's kernels. They load on first use, as numba is slow to import."""
 
+import ctypes
 import functools
+import mmap
+import resource
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -18,6 +21,7 @@ _KERNELS = (
     *("taps.fill_table", "bilinear.draw", "precise.draw", "emit.emit_row", "lookup.look_up"),
 )
 _BLOCK_KERNELS = "blocks.decode", "block_encoder.encode"
+_MADV_POPULATE_READ = 22
 _AS_THEY_ARE = 1.0, 1.0, 1.0, 0.0, 0.0, 0.0
 
 
@@ -56,25 +60,53 @@ def _stages(window: Window) -> tuple[float, ...]:
     """Return the two rows that lead from the output to the resized box, and on to the pixels."""
     (left, top, width, height), (x, y, across, down) = window.box, window.part
     step_x, step_y = width / window.scaled[0], height / window.scaled[1]
-    x, y = (x + across * window.flips_x) * step_x, (y + down * window.flips_y) * step_y
+    start_x, start_y = (x + across * window.flips_x) * step_x, (y + down * window.flips_y) * step_y
     step_x, step_y = -step_x if window.flips_x else step_x, -step_y if window.flips_y else step_y
     return (
-        *(step_x, 0, x, 0, step_y, y, width, height, kernels.stages.CUT),
+        *(step_x, 0, start_x, 0, step_y, start_y, width, height, kernels.stages.CUT),
         *(1, 0, left, 0, 1, top, *window.pixels[1:3], kernels.stages.CONSTANT),
     )
 
 
+class _Pages:
+    """Maps the cache's pages ahead of the kernels, while this process still lacks many of them.
+
+    A new worker would else stop at a fault every 64 kB, and the kernels' prefetching would be lost.
+    """
+
+    def __init__(self) -> None:
+        self._advise = ctypes.CDLL(None).madvise
+        self._advise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+        self._calls_to_skip = 0
+
+    def map_in(self, windows: Sequence[Window]) -> None:
+        self._calls_to_skip -= 1
+        if self._calls_to_skip > 0:
+            return
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for pixels, (_, top, _, height), *_ in windows:
+            if not pixels.is_private:
+                rows = UNIT_HEIGHT if pixels.unit else 1
+                start = pixels.address + top // rows * pixels.stride
+                before = start % mmap.PAGESIZE
+                length = before + height // rows * pixels.stride
+                self._advise(start - before, length, _MADV_POPULATE_READ)
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
+        self._calls_to_skip = 8 if 4 * faults < len(windows) else 0
+
+
+_PAGES = _Pages()
+
+
 def _resample(windows: Sequence[Window], targets: Sequence[tuple]) -> None:
     """The windows share a filter. Each target is a row of `kernels.emit.TARGET`."""
+    _PAGES.map_in(windows)
     coded = [window.pixels for window in windows if window.pixels.unit]
     area = max(((p.width + UNIT_WIDTH) * (p.height + UNIT_HEIGHT) for p in coded), default=0)
     decoded = np.empty(3 * area + 2 * SLACK, np.uint8)
-    room, sources = decoded.ctypes.data, []
-    for (address, width, height, unit, _), *_ in windows:
-        stride = -(-width // UNIT_WIDTH) * unit or 3 * width
-        sources.append((address, width, height, stride, unit, room, 1, 1, 0, 0))
+    room, sources = decoded.ctypes.data, [window.pixels for window in windows]
     kernels.resample.draw(
-        np.array(sources, SOURCE),
+        np.array([(*p[:3], p.stride, p.unit, room, 1, 1, 0, 0) for p in sources], SOURCE),
         np.array([_stages(window) for window in windows], np.float64).reshape(-1, 2, 9),
         np.array(list(targets), kernels.emit.TARGET),
         *(0, len(windows), 0, 0),
@@ -100,6 +132,9 @@ def draw_into(out: torch.Tensor, windows: Sequence[Window], tables: Sequence[Tab
     direct: dict[str, list[tuple[Window, tuple]]] = defaultdict(list)
     words = words_of(out)
     for index, (window, table) in enumerate(zip(windows, tables, strict=True)):
+        if window.is_exact and table.keeps_levels and is_packed and not window.flips_x:
+            words[index].transpose(1, 2, 0)[:] = window.view()
+            continue
         if window.is_exact or not (table.terms or table.keeps_levels):
             kernels.lookup.look_up(levels_of(window), table.words, words[index])
             continue

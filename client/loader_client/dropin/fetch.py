@@ -83,10 +83,10 @@ class Fetch:
     def track(self, stand_in: StandIn) -> None:
         self._stand_ins.append(weakref.ref(stand_in))
 
-    def unhooked(self, function: Callable[[Any], object], argument: object) -> object:
+    def unhooked(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         THREAD.fetch = None
         try:
-            return function(argument)
+            return function(*args, **kwargs)
         finally:
             THREAD.fetch = self
 

@@ -46,15 +46,21 @@ class _Samples:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self.__getitems__ = self._get_many if getattr(source, "__getitems__", None) else None
+        self._spare_images = 0
+
+    @property
+    def __getitems__(self) -> Callable[[Any], object] | None:
+        return self._get_many if getattr(self._source, "__getitems__", None) else None
 
     def _counted(self, count: int, get: Callable[..., object], *args: object) -> object:
+        """Where samples are read together or ahead, each image is taken for one sample's."""
         fetch = THREAD.fetch
         assert fetch is not None
         before, fetch.has_encoded = fetch.images, False
         result = get(*args)
-        if fetch.images - before < count:
-            fetch.plain += count - (fetch.images - before)
+        spare = self._spare_images + fetch.images - before - count
+        fetch.plain += max(-spare, 0)
+        self._spare_images = max(spare, 0) if get is next else 0
         return result
 
     def __getitem__(self, index: object) -> object:
@@ -64,7 +70,6 @@ class _Samples:
         return self._counted(1, next, self._source)
 
     def _get_many(self, indices: Any) -> object:
-        """Samples that come in one call cannot be told apart, so each image counts for one."""
         return self._counted(len(indices), self._source.__getitems__, indices)
 
 
@@ -73,6 +78,7 @@ class InterceptingFetcher:
 
     def __init__(self, fetcher: Any, options: FetchOptions, packer: parcels.Packer) -> None:
         self._fetcher, self._options, self._packer = fetcher, options, packer
+        self._places = HOOKS.places_of(fetcher.dataset)
         if hasattr(fetcher, "dataset_iter"):
             fetcher.dataset_iter = _Samples(fetcher.dataset_iter)
         else:
@@ -81,7 +87,7 @@ class InterceptingFetcher:
     def fetch(self, indices: object) -> object:
         cache, outer = self._options.cache, THREAD.fetch
         fetch = Fetch(cache, self._options.uses_blocks, self._packer.begin())
-        with HOOKS.installed(), cache.reading() if cache else contextlib.nullcontext():
+        with HOOKS.installed(self._places), cache.reading() if cache else contextlib.nullcontext():
             try:
                 THREAD.fetch = fetch
                 batch = self._fetcher.fetch(indices)
@@ -111,6 +117,6 @@ def start_worker(
         is_ours = sys._getframe(1).f_code.co_name == "_worker_loop"
         return InterceptingFetcher(fetcher, options, packer) if is_ours else fetcher
 
-    _DatasetKind.create_fetcher = staticmethod(create_ours)  # type: ignore[method-assign, assignment]
+    _DatasetKind.create_fetcher = staticmethod(create_ours)  # type: ignore[method-assign]
     if user_init is not None:
         user_init(worker)

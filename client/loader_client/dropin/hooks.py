@@ -10,8 +10,8 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from loader_client.dropin import conversions, images, readers, tensors
 from loader_client.dropin.fetch import THREAD
@@ -48,7 +48,12 @@ def _gated(handler: Callable[..., Any], real: Callable[..., Any]) -> Callable[..
 
 def _code_that_calls(function: Callable[..., Any], model: types.CodeType) -> types.CodeType:
     """The code runs with a library's globals, so it holds the function as a constant."""
-    code = (lambda *args, **kwargs: "function".__call__(*args, **kwargs)).__code__  # type: ignore[attr-defined]
+
+    def template(*args: object, **kwargs: object) -> object:
+        placeholder: Any = "function"
+        return placeholder(*args, **kwargs)
+
+    code = template.__code__
     constants = tuple(function if each == "function" else each for each in code.co_consts)
     return code.replace(co_consts=constants, co_name=model.co_name)
 
@@ -65,6 +70,21 @@ def _globals_of(module: object) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
+class Place(NamedTuple):
+    """A name that holds one of the libraries' C functions."""
+
+    space: dict[str, Any]
+    name: str
+    real: object
+    ours: object
+
+
+def _replace(places: Iterable[Place], is_on: bool) -> None:
+    for space, name, real, ours in places:
+        if space.get(name) is (real if is_on else ours):
+            space[name] = ours if is_on else real
+
+
 class _Hooks:
     def __init__(self) -> None:
         self._lock, self._users = threading.RLock(), 0
@@ -73,7 +93,7 @@ class _Hooks:
         self._codes: list[tuple[Any, types.CodeType, types.CodeType]] = []
         # Each C function and ours by the former's id, and the places that hold one of them.
         self._builtins: dict[int, tuple[object, object]] = {}
-        self._places: dict[tuple[int, str], tuple[dict[str, Any], str, object, object]] = {}
+        self._places: dict[tuple[int, str], Place] = {}
         self._searched: set[str] = set()
 
     def after_fork(self) -> None:
@@ -89,14 +109,15 @@ class _Hooks:
             self._adopt_functions()
             modules = sys.modules.copy()
             for name in modules.keys() - self._searched:
-                self._search(_globals_of(modules[name]))
+                for place in self._places_in(_globals_of(modules[name])):
+                    self._places[id(place.space), place.name] = place
             self._searched = set(modules)
 
     def _adopt_functions(self) -> None:
         for (module, path), handler in list(self._waiting.items()):
             owner, _, name = path.rpartition(".")
             space = _globals_of(sys.modules.get(module))
-            function = (vars(space[owner]) if owner in space else space).get(name)
+            function: Any = (vars(space[owner]) if owner in space else space).get(name)
             # A function that someone else has put there may do more than the library's own.
             if isinstance(function, types.BuiltinFunctionType):
                 self._builtins[id(function)] = function, _gated(handler, function)
@@ -107,29 +128,42 @@ class _Hooks:
                 continue
             del self._waiting[module, path]
 
-    def _search(self, space: dict[str, Any]) -> None:
-        if not self._builtins.keys().isdisjoint(map(id, space.values())):
-            for name, value in list(space.items()):
-                if pair := self._builtins.get(id(value)):
-                    self._places[id(space), name] = space, name, *pair
+    def _places_in(self, space: dict[str, Any]) -> list[Place]:
+        if self._builtins.keys().isdisjoint(map(id, space.values())):
+            return []
+        pairs = [(name, self._builtins.get(id(value))) for name, value in list(space.items())]
+        return [Place(space, name, *pair) for name, pair in pairs if pair]
+
+    def places_of(self, dataset: object) -> list[Place]:
+        """Find attributes such as `loader=cv2.imread` in a dataset and in those that it wraps."""
+        self.search()
+        places, waiting, seen = [], [dataset], set()
+        while waiting:
+            space = getattr(each := waiting.pop(), "__dict__", None)
+            if type(space) is dict and id(each) not in seen:
+                seen.add(id(each))
+                places += self._places_in(space)
+                parts = space.get("datasets")
+                waiting += space.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())
+        return places
 
     def _install(self, is_on: bool) -> None:
         for function, own, ours in self._codes:
             if function.__code__ is (own if is_on else ours):
                 function.__code__ = ours if is_on else own
-        for space, name, real, replacement in self._places.values():
-            if space.get(name) is (real if is_on else replacement):
-                space[name] = replacement if is_on else real
+        _replace(self._places.values(), is_on)
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, further: list[Place]) -> Iterator[None]:
         with self._lock:
             self.search()
             self._install(True)
             self._users += 1
         try:
+            _replace(further, True)
             yield
         finally:
+            _replace(further, False)
             with self._lock:
                 self._users -= 1
                 if not self._users:

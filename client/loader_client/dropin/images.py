@@ -7,7 +7,7 @@ here draws the image by reading that, and goes on as usual.
 import functools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,7 +15,7 @@ from PIL import Image
 from loader_client.dropin import drawing, origins
 from loader_client.dropin.disguise import disguised, set_class
 from loader_client.dropin.fetch import Fetch, Sighting
-from loader_client.dropin.pillow_files import OpenedFile
+from loader_client.dropin.pillow_files import PATHS, OpenedFile
 from loader_client.dropin.windows import Pixels, Window
 
 _FILTERS = {None: "bicubic", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -24,7 +24,6 @@ _MIRRORS = {0: (True, False), 1: (False, True), 3: (True, True)}
 _NUMBERS = int, float, np.integer, np.floating
 _BLANK = vars(Image.Image())
 _OUR_STATE = "_window", "_file", "_sighting", "_first_palette", "_is_loaded", "_has_exited"
-_Base = Image.Image if TYPE_CHECKING else object
 
 
 def _are(values: Any, count: int, kinds: Any) -> bool:
@@ -40,7 +39,8 @@ class _PixelAccess:
 
     @functools.cached_property
     def _real(self) -> Any:
-        return self._image.im and self._image.load()
+        self._image.getim()
+        return self._image.load()
 
     def __getitem__(self, point: object) -> object:
         return self._real[point]
@@ -52,13 +52,18 @@ class _PixelAccess:
         return getattr(self._real, name)
 
 
-class DeferredImage(_Base):
-    """An image that is drawn from `_window` when it is touched. `_im` is None until then."""
+class DeferredImage(Image.Image):
+    """An image that is drawn when it is touched. `_im` is None until then.
+
+    An RGB image is drawn from `_window`. Any other is the whole of its file, and records only its
+    copies and its conversion to RGB.
+    """
 
     _real_class: Any
     _window: Any
     _file: OpenedFile
     _sighting: Sighting
+    _first_palette: object = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -75,8 +80,16 @@ class DeferredImage(_Base):
     def im(self, core: Any) -> None:
         self._im = core
 
+    def _load(self, as_rgb: bool = False) -> bool:
+        """Fetch the pixels that are needed, and return whether this is still a stand-in."""
+        if self._window is None and (as_rgb or self._mode == "RGB"):
+            self._window = Window.whole(self._file.rgb())
+        return True
+
     def _draw(self) -> None:
-        self._im = self._drawn().im
+        if self._load():
+            self._im = (self._drawn() if self._mode == "RGB" else self._file.own_image()).im
+        self.load()
 
     def _drawn(self) -> Image.Image:
         window = self._window
@@ -94,7 +107,7 @@ class DeferredImage(_Base):
     def _become_real(self) -> None:
         set_class(self, self._real_class)
         for name in _OUR_STATE:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._sighting.note_early("pickle")
@@ -103,19 +116,22 @@ class DeferredImage(_Base):
 
     def pending(self) -> Window | None:
         """Return the window, if this is an RGB image that is yet to be drawn."""
-        return self._window if self._im is None else None
+        is_pending = self._im is None and self._mode == "RGB" and self._load()
+        return self._window if is_pending else None
 
-    def _derive(self, window: Window) -> Image.Image:
+    def _derive(self, window: Window | None) -> Image.Image:
         image = object.__new__(_DERIVED)
-        vars(image).update(_BLANK, _mode="RGB", _size=window.part[2:], info=self.info.copy())
+        size = window.part[2:] if window else self._size
+        vars(image).update(_BLANK, _mode="RGB", _size=size, info=self.info.copy())
         image._window, image._file, image._sighting = window, self._file, self._sighting
         self._file.fetch.track(image)
         return image
 
+    def _is_as_opened(self) -> bool:
+        return self._im is None and self.palette is self._first_palette
+
     def _replay(self, name: str, *args: object) -> Image.Image:
         """Let Pillow itself do what a window cannot hold, and go on recording from its result."""
-        if not DeferredImage.pending(self):
-            return getattr(self._real_class, name)(self, *args)
         result = getattr(self._drawn(), name)(*args)
         if 0 in result.size:
             result.info = self.info.copy()
@@ -126,17 +142,23 @@ class DeferredImage(_Base):
         return _PixelAccess(self) if self._im is None else Image.Image.load(self)
 
     def copy(self) -> Image.Image:
-        return self._derive(window) if (window := self.pending()) else Image.Image.copy(self)
+        if window := self.pending():
+            return self._derive(window)
+        if not (isinstance(self, DeferredImage) and self._is_as_opened() and self._load()):
+            return Image.Image.copy(self)
+        image: Any = self._derive(None)
+        image._mode = self._mode
+        image.palette = image._first_palette = self._file.header.new_palette()
+        return image
 
     __copy__ = copy
 
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-        if mode == "RGB" and not (args or kwargs) and (window := self._as_rgb()):
-            return self._derive(window)
+        is_plain = self._mode == "RGB" or "transparency" not in self.info
+        is_plain = is_plain and mode == "RGB" and not (args or kwargs)
+        if is_plain and self._is_as_opened() and self._load(as_rgb=True):
+            return self._derive(self._window)
         return Image.Image.convert(self, mode, *args, **kwargs)
-
-    def _as_rgb(self) -> Window | None:
-        return self.pending()
 
     def crop(self, box: Any = None) -> Image.Image:
         if not (window := self.pending()):
@@ -176,7 +198,6 @@ class DeferredFile(DeferredImage):
     It loads when Pillow's would, so a damaged file raises its error at the same call.
     """
 
-    _first_palette: object
     _is_loaded = _has_exited = False
 
     def _load(self, as_rgb: bool = False) -> bool:
@@ -186,9 +207,8 @@ class DeferredFile(DeferredImage):
             self._settle()
             return False
         try:
-            if as_rgb or self._mode == "RGB":
-                self._window = self._window or Window.whole(file.rgb())
-            else:
+            super()._load(as_rgb)
+            if self._window is None:
                 file.check()
         except Exception:  # The real image then raises the same from the user's own call.
             self._sighting.note_early("a file that does not decode as its header says")
@@ -199,37 +219,30 @@ class DeferredFile(DeferredImage):
             self._is_loaded, self._readonly = True, 0
         return True
 
-    def pending(self) -> Window | None:
-        return self._window if self._im is None and self._mode == "RGB" and self._load() else None
-
-    def _as_rgb(self) -> Window | None:
-        is_as_opened = self.palette is self._first_palette and "transparency" not in self.info
-        if is_as_opened and self._im is None:
-            return self._window if self._load(as_rgb=True) else None
-        return self.pending()
-
     def load(self) -> Any:
         if self._im is None and not self._load():
             return self.load()
         return super().load()
 
-    def _draw(self) -> None:
-        if self._load():
-            is_rgb = self._file.header.mode == "RGB"
-            self._im = (self._drawn() if is_rgb else self._file.own_image()).im
-        self.load()
-
     def _settle(self) -> None:
+        """Take over the state of the real image. Pixels that were loaded remain ours."""
         if not isinstance(self, DeferredFile):
             return
-        is_closed, has_exited = self._im is not None and not self._is_loaded, self._has_exited
-        real = self._file.take_real(self._is_loaded)
-        own = {name: value for name, value in vars(self).items() if value is not None}
-        if self._im is None and self.palette is self._first_palette:
+        if self._is_loaded and self._im is None:
+            self._draw()
+        has_exited = self._has_exited
+        try:
+            real = vars(self._file.take_loaded() if self._is_loaded else self._file.take_unloaded())
+        except OSError:
+            if not self._is_loaded:
+                raise
+            real = {"tile": [], "fp": None}  # The file is gone, and with it what its format adds.
+        own = {name: value for name, value in self.__dict__.items() if value is not None}
+        if self._is_as_opened():
             own.pop("palette", None)
-        vars(self).update(vars(real) | own)
+        self.__dict__.update(real | own)
         self._become_real()
-        if has_exited or is_closed:
+        if has_exited:
             self.__exit__(None, None, None)
 
     def _reopen(self, name: str) -> "DeferredFile":
@@ -252,7 +265,7 @@ class DeferredFile(DeferredImage):
         self._file.release()
 
     def close(self) -> None:
-        self._file.release()
+        self.__exit__()
         if self._file.stream is not None and not self._is_loaded:
             self._file.stream.close()
         Image.Image.close(self)
@@ -269,7 +282,7 @@ def _reopening(name: str) -> property:
 def _class_for(real: type) -> Any:
     """Whatever a format adds to `Image`, such as `seek` or `draft`, needs the real file."""
     added = {name for each in real.__mro__[:-2] for name in vars(each)}
-    kept = {"format", "format_description", "_abc_impl", *dir(DeferredFile)}
+    kept = {"format", "format_description", "_abc_impl", *vars(DeferredImage), *vars(DeferredFile)}
     names = [name for name in added - kept if not name.startswith("__")]
     return disguised(DeferredFile, real, **{name: _reopening(name) for name in names})
 
@@ -280,7 +293,7 @@ _DERIVED = disguised(DeferredImage, Image.Image)
 def open_image(fetch: Fetch, real_open: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """This runs in place of `PIL.Image.open`."""
     source, *options = (*args, *kwargs.values()) or (None,)
-    is_path = isinstance(source, str | bytes | os.PathLike)
+    is_path = isinstance(source, PATHS)
     origin = None
     if options in ([], ["r"], [None], ["r", None]):
         origin = origins.of_file(source) if is_path else origins.of_stream(fetch, source)

@@ -17,6 +17,7 @@ class Ledger:
     def __init__(self, place: str) -> None:
         self._place, self._total, self._notices = place, Report(), Notices()
         self._lease: Any = None
+        self._lease_failure = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ledger, (self._place,)
@@ -28,7 +29,7 @@ class Ledger:
         try:
             self._lease = self._lease or Lease(cache_bytes)
         except (OSError, LoaderError) as error:
-            self._total.failure = (
+            self._lease_failure = (
                 f"The image cache cannot be used ({printable(error)}), so each image is decoded "
                 "each time. Set XDG_CACHE_HOME to a folder that you can write to."
             )
@@ -38,11 +39,14 @@ class Ledger:
         total = self._total
         total.counts.update(report.counts)
         total.causes.update(report.causes)
-        total.failure = total.failure or report.failure
+        has_images = report.counts.total() > report.counts["plain"]
+        total.failure = (
+            total.failure or report.failure or (self._lease_failure if has_images else "")
+        )
         if report.has_drawn:
             # Later workers inherit the kernels, and need not each load them in each epoch.
             drawing.load_kernels(uses_blocks)
-        if total.failure and report.counts.total() > report.counts["plain"] or report.failure:
+        if total.failure:
             self._notices.add(total.failure)
             self._notices.give()
 
@@ -60,4 +64,4 @@ class Ledger:
         for (call, place), count in self._total.causes.most_common(_MOST_CAUSES):
             where = f"at {place}" if place else f"in the dataset of the loader at {self._place}"
             lines.append(f"Deferring ended for {count:,} by {call}, {where}.")
-        return lines + [self._total.failure] * bool(self._total.failure)
+        return [*lines, self._total.failure] if self._total.failure else lines

@@ -32,8 +32,8 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     Args:
         device: Where the tensors go. Left out, they stay on the CPU.
-        cache: "exact" keeps decoded pixels. "blocks" keeps JPEGs that are deferred in a fifth of
-            that size, with a small loss. None keeps nothing.
+        cache: "exact" keeps decoded pixels. "blocks" keeps JPEGs that are deferred in a lossy code
+            of a fifth of that size. None keeps nothing.
         cache_bytes: The most that the cache may take. Left out, it is half of the job's memory
             or half of the free disk, whichever is less.
     """
@@ -82,8 +82,8 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            **({} if in_order else {"in_order": False}),  # torch before 2.6 lacks it.
         )
+        self.in_order = in_order  # torch before 2.6 has no such argument, and keeps the order.
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, WarningCollate(value) if name == "collate_fn" else value)

@@ -20,13 +20,20 @@ def _version_of(file: int | bytes) -> bytes:
     found = os.stat(file)
     if not stat.S_ISREG(found.st_mode):
         raise OSError("not a regular file")
+    if isinstance(file, bytes) and not os.major(found.st_dev):
+        # It is on no local disk, and a network's file system looks for changes only at an opening.
+        with open(file, "rb", 0) as opened:
+            return _version_of(opened.fileno())
     return _VERSION.pack(
         found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
     )
 
 
 class Origin(NamedTuple):
-    """A file's absolute path and its version, or the hash of `data` and no version."""
+    """A file's absolute path and its version, or the hash of `data` and no version.
+
+    A file has `data` once it has been read whole.
+    """
 
     name: bytes
     version: bytes
@@ -53,7 +60,12 @@ class Origin(NamedTuple):
             return False
 
     def reopen(self) -> IO[bytes]:
-        return open(self.name, "rb") if self.version else io.BytesIO(self.data)
+        """Return the same bytes as before, or raise."""
+        if self.data is not None:
+            return io.BytesIO(self.data)
+        if _version_of(self.name) != self.version:
+            raise OSError(f"{os.fsdecode(self.name)!r} was changed while its image was open")
+        return open(self.name, "rb")
 
 
 def of_file(path: Any, descriptor: int | None = None) -> Origin | None:
@@ -61,14 +73,7 @@ def of_file(path: Any, descriptor: int | None = None) -> Origin | None:
     try:
         name = os.fsencode(path)
         name = name if name.startswith(b"/") else os.getcwdb() + b"/" + name
-        if descriptor is not None:
-            return Origin(name, _version_of(descriptor))
-        # A network file system looks for changes only when a file is opened.
-        descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return Origin(name, _version_of(descriptor))
-        finally:
-            os.close(descriptor)
+        return Origin(name, _version_of(name if descriptor is None else descriptor))
     except (OSError, TypeError, ValueError):
         return None
 

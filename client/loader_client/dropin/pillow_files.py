@@ -21,7 +21,9 @@ from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 # The forms in which a file's pixels are kept: in the block code, as RGB rows, or in its own mode.
 _BLOCKS, _RGB, _OWN = b"b", b"r", b"o"
 # Only a class that this process has used is trusted, since a plugin may be missing here.
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, Any] = {}
+_JPEG = "PIL.JpegImagePlugin.JpegImageFile"
+PATHS = str, bytes, os.PathLike
 
 
 @functools.cache
@@ -43,25 +45,24 @@ class OpenedFile:
     def __init__(
         self, fetch: Fetch, origin: Origin, source: Any, real_open: Callable[..., Any]
     ) -> None:
-        self.fetch, self.source, self._origin, self._real_open = fetch, source, origin, real_open
-        self.stream = None if isinstance(source, str | bytes | os.PathLike) else source
+        self.fetch, self._origin, self._real_open = fetch, origin, real_open
+        self.stream = None if isinstance(source, PATHS) else source
         self._reader = _reader(bool(ImageFile.LOAD_TRUNCATED_IMAGES))
         self._image: Any = None
         self._is_decoded = False
         self._entries: dict[bytes, Any] = {}
+        self._stored: list[bytes] = []
         self._exact: Pixels | None = None
-        for form in (_BLOCKS, _RGB, _OWN)[not fetch.uses_blocks :]:
-            if entry := self._entry(form):
-                self.header = headers.unpacked(entry.facts)
-                break
+        entry = fetch.uses_blocks and self._entry(_BLOCKS) or self._entry(_RGB) or self._entry(_OWN)
         self._is_known = entry is not None
-        if not self._is_known or self.header.class_name not in _CLASSES:
-            self._image = real_open(source)
-            fresh = headers.Header.of(self._image)
-            self.header = self.header if self._is_known else fresh
-            _CLASSES[self.header.class_name] = type(self._image)
-        else:
+        if entry:
+            self.header = headers.unpacked(entry.facts)
+        if entry and self.header.class_name in _CLASSES:
             Image._decompression_bomb_check(self.header.size)
+        else:
+            self._image = real_open(source)
+            self.header = self.header if entry else headers.Header.of(self._image)
+            _CLASSES[self.header.class_name] = type(self._image)
         self.real_class = _CLASSES[self.header.class_name]
 
     def _entry(self, form: bytes) -> Any:
@@ -71,20 +72,31 @@ class OpenedFile:
 
     def _store(self, form: bytes, pixels: np.ndarray) -> None:
         is_ours = THREAD.fetch is self.fetch and self.fetch.cache is not None
-        if is_ours and (facts := headers.packed(self.header)):
+        if is_ours and form not in self._stored and (facts := headers.packed(self.header)):
+            self._stored.append(form)
             self._origin.store(self.fetch, self._reader + form, facts, pixels)
-
-    def take_real(self, is_loaded: bool) -> Any:
-        """Return the real image, as the user's calls would have left it, and forget it."""
-        image = self._decoded() if is_loaded else self._opened()
-        self._image, self._is_decoded = None, False
-        if not is_loaded and self.stream is not None and self.is_stream_closed:
-            image.fp.close()
-        return image
 
     @property
     def is_stream_closed(self) -> bool:
         return getattr(self.stream, "closed", False)
+
+    def take_unloaded(self) -> Any:
+        """Return the real image as `Image.open` gives it, and forget it."""
+        image, self._image = self._opened(), None
+        if self.is_stream_closed and image.fp:
+            image.fp.close()
+        return image
+
+    def take_loaded(self) -> Any:
+        """Return the real image as `load` leaves it, and forget it. It may lack its pixels."""
+        if self.header.class_name == _JPEG:  # Decoding changes nothing else in a JPEG's state.
+            image = self._opened()
+            image.tile = []
+            image.__exit__(None, None, None)
+        else:
+            image = self._decoded()
+        self._image, self._is_decoded = None, False
+        return image
 
     def release(self) -> None:
         """Close the file, if this object has opened it and has no pixels of it."""
@@ -94,11 +106,8 @@ class OpenedFile:
 
     def _opened(self) -> Any:
         if self._image is None:
-            if self.is_stream_closed:
-                self._image = self._real_open(self._origin.reopen())
-                self._image._exclusive_fp = True
-            else:
-                self._image = self._real_open(self.source)
+            self._image = self._real_open(self._origin.reopen())
+            self._image._exclusive_fp = True
         return self._image
 
     def _decoded(self) -> Any:
@@ -132,8 +141,7 @@ class OpenedFile:
 
     def rgb(self) -> Pixels:
         """Return the pixels to draw from. They are blocks if those are asked for and fit."""
-        is_jpeg = self.real_class.format in ("JPEG", "MPO")  # type: ignore[attr-defined]
-        if not (self.fetch.uses_blocks and is_jpeg):
+        if not (self.fetch.uses_blocks and self.real_class.format in ("JPEG", "MPO")):
             return self.exact_rgb()
         width, height = self.header.size
         if entry := self._entry(_BLOCKS):
@@ -165,12 +173,12 @@ class OpenedFile:
 
     def _decode_jpeg(self) -> Pixels | None:
         """Decode a flawless JPEG with simplejpeg, which has the same library and is quicker."""
-        is_plain = self.header.class_name == "PIL.JpegImagePlugin.JpegImageFile"
-        is_plain = is_plain and self.header.mode in ("RGB", "L") and _has_libjpeg_turbo()
-        if is_plain and not self._is_decoded:
+        is_plain = self.header.class_name == _JPEG and self.header.mode in ("RGB", "L")
+        if is_plain and _has_libjpeg_turbo() and not self._is_decoded:
             pixels, stream = Pixels.empty(*self.header.size), self._opened().fp
             with contextlib.suppress(ValueError):
                 stream.seek(0)
-                rows = simplejpeg.decode_jpeg(stream.read(), buffer=pixels.owner, strict=True)
+                self._origin = self._origin._replace(data=stream.read())
+                rows = simplejpeg.decode_jpeg(self._origin.data, buffer=pixels.owner, strict=True)
                 return pixels if rows.shape[1::-1] == self.header.size else None
         return None

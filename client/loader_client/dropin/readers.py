@@ -40,7 +40,7 @@ def _read(fetch: Fetch, library: str, real: Callable[..., Any], args: Any, kwarg
         if strides is None:
             return array
         return torch.from_numpy(array).as_strided_(*strides)
-    image = real(*args, **kwargs)
+    image = fetch.unhooked(real, *args, **kwargs)  # `read_image` calls `decode_image`.
     if image is not None:
         array, strides = image, None
         if isinstance(image, torch.Tensor):

@@ -20,7 +20,7 @@ class Unrecordable(Exception):
     """An argument is neither a plain value nor one number for each channel."""
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> Any:
     """Return a value that is equal only for arguments that have the same effect."""
     kind = type(value)
     if kind in _PLAIN_TYPES or isinstance(value, np.number):

@@ -4,12 +4,13 @@ A stand-in has no storage. `__torch_function__` turns it into a real tensor, in 
 call that is not recorded. The few calls that skip that hook end in `__torch_dispatch__`.
 """
 
+import contextlib
 import functools
 import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils import _pytree
@@ -35,7 +36,6 @@ _METADATA = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES} | {
     *(torch.is_floating_point, torch.numel),
 }
 _CPU = torch.device("cpu")
-_Base = torch.Tensor if TYPE_CHECKING else object
 
 
 class Picture:
@@ -96,7 +96,7 @@ def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=_CPU)
 
 
-class DeferredTensor(_Base):
+class DeferredTensor:
     """`_picture` is None in a real tensor that a caller has given this class."""
 
     _real_class: Any
@@ -117,14 +117,15 @@ class DeferredTensor(_Base):
             result = stacked(args[0])
             if result is not None:
                 return result
-        # Lists and tuples of any class may hold tensors.
-        given = [*args, *kwargs.values()]
+        given, has_changed = [*args, *kwargs.values()], False
         while given:
             if isinstance(value := given.pop(), list | tuple):
                 given += value
             elif isinstance(value, DeferredTensor):
                 value.make_real(func)
-        return func(*args, **kwargs)
+                has_changed = True
+        with contextlib.nullcontext() if has_changed else torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(
@@ -146,13 +147,13 @@ class DeferredTensor(_Base):
             self._picture.note_early(function)
             self._picture._settle()
 
-    def _own_values(self) -> torch.Tensor:
+    def _own_values(self: Any) -> torch.Tensor:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
             return torch.Tensor.detach(self)
 
-    def _become(self, real: torch.Tensor) -> None:
+    def _become(self: Any, real: torch.Tensor) -> None:
         torch._C._swap_tensor_impl(self, real.detach())
-        vars(self).pop("_picture", None)
+        self.__dict__.pop("_picture", None)
         set_class(self, self._real_class)
 
     def as_subclass(self, cls: Any) -> Any:
@@ -162,7 +163,7 @@ class DeferredTensor(_Base):
         self.make_real("as_subclass")
         return self.as_subclass(cls)
 
-    def requires_grad_(self, mode: bool = True) -> Any:
+    def requires_grad_(self: Any, mode: bool = True) -> Any:
         return torch.Tensor.requires_grad_(self, mode) if mode else self
 
     def __reduce_ex__(self, protocol: Any) -> Any:

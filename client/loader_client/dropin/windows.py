@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loader_server.kernels.records import SLACK
+from loader_server.kernels.units import UNIT_WIDTH
 
 Box = tuple[int, int, int, int]
 
@@ -37,6 +38,11 @@ class Pixels(NamedTuple):
     @property
     def is_private(self) -> bool:
         return isinstance(self.owner, np.ndarray)
+
+    @property
+    def stride(self) -> int:
+        """The bytes in a row of pixels, or in a row of units."""
+        return -(-self.width // UNIT_WIDTH) * self.unit or 3 * self.width
 
     def rows(self) -> np.ndarray:
         """Return plain rows as an array of [H, W, 3]."""
