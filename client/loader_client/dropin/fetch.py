@@ -100,8 +100,8 @@ class Fetch:
         if len(alive) > _FEW:
             gc.collect(1)  # torchvision's v2 leaves its inputs in reference cycles.
         for reference in alive:
-            if (stand_in := reference()) is not None:
-                stand_in._settle()
+            if settle := getattr(reference(), "_settle", None):  # It may be real by now.
+                settle()
 
 
 class _Thread(threading.local):

@@ -4,6 +4,7 @@ An operation that treats each value alone is recorded by running it on a small i
 256 levels. The result is torch's own, bit for bit, and is found only once for the same arguments.
 """
 
+import types
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -112,9 +113,14 @@ class Table:
 
 
 def words_of(tensor: torch.Tensor) -> np.ndarray:
-    """View a tensor of any type as unsigned integers, since numpy lacks some of torch's types."""
+    """View a tensor as unsigned integers.
+
+    `Tensor.numpy` refuses some types, and would forbid the user to resize the tensor later.
+    """
     size = tensor.element_size()
-    return tensor.view(getattr(torch, f"int{8 * size}")).numpy().view(f"u{size}")
+    interface = {"version": 3, "data": (tensor.data_ptr(), False), "typestr": f"<u{size}"}
+    interface |= {"shape": tuple(tensor.shape), "strides": tuple(size * n for n in tensor.stride())}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 
 RAMP = np.arange(256, dtype=np.uint8).repeat(3).reshape(16, 16, 3)

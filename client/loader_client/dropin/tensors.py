@@ -239,6 +239,11 @@ def gives_plain_stack(kinds: set[Any]) -> bool:
     return type(torch.stack([new_tensor((1,), torch.uint8).as_subclass(reals[0])])) is torch.Tensor
 
 
+def _stack_is_contiguous(tensors: Sequence[Any]) -> bool:
+    """From rank 4, torch may keep channels-last."""
+    return tensors[0].ndim < 4 or all(tensor.is_contiguous() for tensor in tensors)
+
+
 def stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
     """Stack tensors of one shape and type, of which some are stand-ins, or return None."""
     if not gives_plain_stack(set(map(type, tensors))):
@@ -251,6 +256,8 @@ def stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
     if len(kinds) > 1 or not pending or any(t.requires_grad or not t.is_cpu for t in others):
         return None
     (shape, dtype), fetch = kinds.pop(), pending[0].fetch
+    if not _stack_is_contiguous(tensors):
+        return None
     if others:
         out = (fetch.allocate if THREAD.fetch is fetch else new_tensor)(
             (len(tensors), *shape), dtype
@@ -278,7 +285,8 @@ def collate(fetch: Fetch, real: Callable[..., Any], batch: Any, **kwargs: Any) -
     first = batch[0]
     if gives_plain_stack(set(map(type, batch))) and first.is_cpu and not first.is_nested:
         is_alike = all(t.dtype == first.dtype and not t.requires_grad for t in batch)
-        if is_alike and first.layout == torch.strided and not first.is_quantized:
+        is_dense = first.layout == torch.strided and not first.is_quantized
+        if is_alike and is_dense and _stack_is_contiguous(batch):
             return torch.stack(batch, out=fetch.allocate((len(batch), *first.shape), first.dtype))
     return real(batch, **kwargs)
 

@@ -26,7 +26,7 @@ def make_private(folder: Path) -> None:
         if not is_ours or each.stat().st_mode & 0o077:
             raise LoaderError(
                 f"The cache {printable(each)} must be a folder of your own with mode 0700, as it "
-                "holds copies of your data. Set XDG_CACHE_HOME to another folder, or pass --store."
+                "holds copies of your data. Set XDG_CACHE_HOME to another folder."
             )
 
 
