@@ -17,8 +17,10 @@ _MODULE = "torchvision.datasets.folder"
 # An ImageFolder applies no EXIF rotation, drops alpha, and keeps the upper half of 16-bit colours.
 FLAGS = ("--assume", "exif=ignore", "--assume", "alpha=drop", "--assume", "bits=16")
 _THROUGH_A_STORE = (
-    "Let it return its images and labels without a random transform, store those once, and pass "
-    "the store's folder as the source:\n"
+    "Our DataLoader runs it unchanged:\n"
+    "  from loader_client import DataLoader\n"
+    "Or let it return its images and labels without a random transform, store those once, and "
+    "pass the store's folder as the source:\n"
     "  from loader_server import build_store\n"
     '  build_store(dataset, "my-store")\n'
     '  ZmqDataset("my-store", transform)'
@@ -40,7 +42,7 @@ def _check(dataset: Any) -> None:
     if not any(
         each.__module__ == _MODULE and each.__name__ == "ImageFolder" for each in kind.__mro__
     ):
-        of_subset = "For part of an ImageFolder, pass that, and indices=. Any other needs a store. "
+        of_subset = "For part of an ImageFolder, pass that, and indices=. "
         advice = of_subset + _THROUGH_A_STORE if name == "Subset" else _THROUGH_A_STORE
         raise LoaderError(
             f"source is a {name}, and we read the files only of an ImageFolder or a Hugging Face "
@@ -57,7 +59,7 @@ def _check(dataset: Any) -> None:
     if dataset.target_transform is not None:
         raise LoaderError(
             f"This {name} has a target_transform, which would not run. Leave it out, and apply it "
-            'to batch["label"], or change the classes in its samples.'
+            'to batch["label"], or give the dataset to loader_client.DataLoader.'
         )
 
 

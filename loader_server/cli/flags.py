@@ -26,7 +26,7 @@ COMMANDS = {
     "preview": "Draw samples with their labels on them.",
     "status": "Show servers, their clients, and the stores in the cache.",
     "stop": "End one of your servers.",
-    "clean": "Delete what is cached in vain: unfinished, orphaned and old stores, old kernels.",
+    "clean": "Delete what is cached in vain: unfinished, orphaned and old stores, kernels, images.",
     "compile": "Compile all kernels for this CPU now, so that no job waits for them.",
     "keygen": "Write the keys for serving over TCP.",
 }

@@ -45,7 +45,7 @@ def test_a_dataset_that_would_be_misread_is_refused(folder):
 
     others = TensorDataset(torch.zeros(3)), Subset(folder, [0]), Indexed(folder.root)
     for source in (*others, ImageFolder(folder.root, loader=lambda path: path)):
-        with pytest.raises(LoaderError, match=r"build_store\(dataset"):
+        with pytest.raises(LoaderError, match=r"(?s)import DataLoader.*build_store\(dataset"):
             ZmqDataset(source)
     with pytest.raises(LoaderError, match="target_transform"):
         ZmqDataset(ImageFolder(folder.root, target_transform=abs))
