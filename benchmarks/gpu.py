@@ -18,7 +18,7 @@ from torch import nn
 from benchmarks import baselines, inputs
 from loader_client import ZmqDataset
 from loader_server.machine import usable_cores
-from tests.gpu import checks
+from tests.gpu import checks, dropin_checks
 
 BLOCKS, RAW = ("photos", "--encoding=blocks"), ("photos", "--encoding=raw")
 # With start-up and the benchmark, the whole stays under eight minutes even if checks hang.
@@ -33,9 +33,10 @@ def run_checks(data: inputs.Inputs) -> Iterator[tuple[str, str]]:
     binds = f"--bind=ipc://{data.folder}/socket", f"--bind={remote}", "--insecure"
     with inputs.server(data.store(*BLOCKS), "--workers=2", *binds) as (local, _):
         deadline = time.monotonic() + _SECONDS_FOR_CHECKS
-        for check in checks.CHECKS:
+        for check in checks.CHECKS + dropin_checks.CHECKS:
+            addresses = (local, remote) if check in checks.CHECKS else ()
             is_late = time.monotonic() > deadline
-            outcome = "FAILED: no time was left" if is_late else checks.run(check, local, remote)
+            outcome = "FAILED: no time was left" if is_late else checks.run(check, *addresses)
             name = check.__name__.replace("_", " ")
             print(f"{name}: {outcome}", file=sys.stderr)
             yield name, "FAILED" if outcome.startswith("FAILED") else outcome

@@ -20,7 +20,7 @@ from loader_client.delivery.cuda import QUEUED_BATCHES
 
 CHAIN = [ops.RandomResizedCrop(64), ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 SMALL = {"batch_size": 2, "indices": range(40), "shuffle": True}
-_BUSY_CYCLES = 4_000_000
+BUSY_CYCLES = 4_000_000
 _PATIENCE = 60
 CHECKS = []
 
@@ -67,7 +67,7 @@ def _slots(ds):
     return ds._session.fetcher.connection.links[0].slots
 
 
-def _bytes(batch):
+def bytes_of(batch):
     return {
         key: (
             tensor.dtype,
@@ -83,14 +83,14 @@ def _equals_the_cpus(ds, address, chain=CHAIN, **options):
     kept = []
     for batch in itertools.chain(ds, ds):
         assert all(tensor.is_cuda for tensor in batch.values())
-        torch.cuda._sleep(_BUSY_CYCLES)
+        torch.cuda._sleep(BUSY_CYCLES)
         kept.append({key: tensor.clone() for key, tensor in batch.items()})
     assert kept[0]["image"].is_contiguous(
         memory_format=options.get("memory_format", torch.contiguous_format)
     )
     with ZmqDataset(address, chain, **SMALL, **options) as plain:
         for ours, wanted in zip(kept, itertools.chain(plain, plain), strict=True):
-            assert _bytes(ours) == _bytes(wanted), (chain, options)
+            assert bytes_of(ours) == bytes_of(wanted), (chain, options)
 
 
 @check
@@ -167,7 +167,7 @@ def few_batches_queue_on_the_gpu(local, remote):
         steps = []
         for _ in itertools.chain(ds, ds):
             assert sum(not step.query() for step in steps) <= QUEUED_BATCHES + 1
-            torch.cuda._sleep(10 * _BUSY_CYCLES)
+            torch.cuda._sleep(10 * BUSY_CYCLES)
             steps.append(torch.cuda.Event())
             steps[-1].record()
         assert sum(not step.query() for step in steps) > 1, "the trainer was made to wait"

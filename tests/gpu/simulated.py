@@ -6,11 +6,13 @@ It follows CUDA's documentation, so it cannot show that a real GPU agrees. It is
 """
 
 import contextlib
+import threading
 import types
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data._utils import pin_memory
 
 _ALREADY_PINNED = 712
 
@@ -27,6 +29,7 @@ class Stream:
     def __init__(self, gpus, index):
         self.gpus, self.index, self.queued, self.ended = gpus, index, 0, 0
         self.waits, self.copies = [], []
+        gpus.all_streams.append(self)
 
     def queue(self):
         self.gpus.touch(self.index)
@@ -35,6 +38,9 @@ class Stream:
 
     def wait_event(self, event):
         self.waits.append((self.queue(), event.stream, event.number))
+
+    def wait_stream(self, other):
+        self.waits.append((self.queue(), other, other.queue()))
 
     def run_to(self, number):
         for at, other, theirs in self.waits:
@@ -71,11 +77,12 @@ class Gpus(TorchFunctionMode):
         super().__init__()
         self.is_started = self.is_broken = self.has_pending_error = False
         self.index, self.contexts, self.pinned, self.kept = 0, set(), {}, []
+        self.all_streams, self.is_capturing, self.uploaded_bytes = [], False, 0
         self.streams = [Stream(self, 0), Stream(self, 1)]
         cudart = types.SimpleNamespace(cudaHostRegister=self.pin, cudaHostUnregister=self.unpin)
         vars(torch.cuda).update(
             Event=lambda **_: Event(self),
-            Stream=lambda device: Stream(self, device.index),
+            Stream=lambda device=None: Stream(self, device.index if device else self.index),
             _sleep=lambda _: self.current_stream().queue(),
             cudart=lambda: self.init() or cudart,
             current_device=lambda: self.init() or self.index,
@@ -84,13 +91,32 @@ class Gpus(TorchFunctionMode):
             device_count=lambda: 2,
             init=self.init,
             is_available=lambda: self.init() or True,
+            is_current_stream_capturing=lambda: self.is_capturing,
             is_initialized=lambda: self.is_started,
+            manual_seed_all=lambda _: None,
             set_device=self.set_device,
             stream=self.stream,
             synchronize=self.synchronize,
         )
+        if hasattr(torch, "accelerator"):
+            vars(torch.accelerator).update(
+                current_accelerator=lambda **_: torch.device("cuda"),
+                current_device_index=torch.cuda.current_device,
+                is_available=torch.cuda.is_available,
+                set_device_index=self.set_device,
+            )
+        pin_memory._pin_memory_loop = self.in_thread(pin_memory._pin_memory_loop)
         torch._C._cuda_hasPrimaryContext = self.contexts.__contains__
         torch.Tensor.record_stream = lambda tensor, stream: setattr(tensor, "shared_with", stream)
+
+    def in_thread(self, function):
+        """A mode holds only in the thread that entered it."""
+
+        def within(*arguments):
+            with self:
+                return function(*arguments)
+
+        return within
 
     def init(self):
         self.is_started = True
@@ -108,8 +134,12 @@ class Gpus(TorchFunctionMode):
     def current_stream(self):
         return self.streams[self.index]
 
-    def synchronize(self):
-        self.current_stream().run_to(self.current_stream().queue())
+    def synchronize(self, index=None):
+        assert not self.is_capturing, "this ruins the graph that is being captured"
+        assert threading.current_thread() is threading.main_thread(), "this could ruin a capture"
+        for stream in self.all_streams:
+            if stream.index == (self.index if index is None else index):
+                stream.run_to(stream.queue())
 
     @contextlib.contextmanager
     def device(self, device):
@@ -143,9 +173,12 @@ class Gpus(TorchFunctionMode):
 
     def unpin(self, address):
         self.contexts.add(self.index)
+        _read(address, 1)  # It must still be mapped.
         del self.pinned[address]
 
     def _pinned_copy(self, tensor):
+        if self.is_pinned(tensor.data_ptr()):
+            return tensor
         self.kept.append(tensor.clone())
         self.pin(self.kept[-1].data_ptr(), tensor.nbytes, 0)
         return self.kept[-1]
@@ -158,6 +191,7 @@ class Gpus(TorchFunctionMode):
         is_pinned = self.is_pinned(address) or not tensor.nbytes
         assert non_blocking and is_pinned, "this copy would block the trainer"
         copy = tensor.clone()
+        self.uploaded_bytes += tensor.nbytes
         copy.made = stream, stream.queue()
         if tensor.nbytes:
             stream.copies.append((stream.queued, address, _read(address, tensor.nbytes)))
@@ -169,8 +203,10 @@ class Gpus(TorchFunctionMode):
         inputs = [each for each in tree_leaves(arguments) if hasattr(each, "made")]
         if name == "__get__":
             asked = function.__self__.__name__
-            if inputs and asked in ("is_cuda", "device"):
-                return asked == "is_cuda" or torch.device("cuda", first.made[0].index)
+            if inputs and asked in ("is_cpu", "is_cuda"):
+                return asked == "is_cuda"
+            if inputs and asked == "device":
+                return torch.device("cuda", first.made[0].index)
             return function(*arguments)
         if name == "is_pinned":
             return self.is_pinned(first.data_ptr())
@@ -178,8 +214,8 @@ class Gpus(TorchFunctionMode):
             return self._pinned_copy(
                 first if name == "pin_memory" else function(*arguments, **options)
             )
-        if name == "to" and getattr(arguments[1], "type", None) == "cuda":
-            return self._upload(*arguments, **options)
+        if name == "to" and getattr(arguments[-1], "type", None) == "cuda":
+            return first if inputs else self._upload(*arguments, **options)
         device = torch.device(options.get("device") or "cpu")
         if device.type == "cuda":
             return self._launch(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loader_client import ZmqDataset, ops
-from tests.gpu import checks
+from tests.gpu import checks, dropin_checks
 from tests.gpu.simulated import Gpus
 from tests.support import painted, servers
 from tests.support.rewriting import captions, new_arrays, rewriting, with_new_fields
@@ -61,9 +61,15 @@ def test_boxes_go_to_a_simulated_gpu_also_where_a_batch_has_none(tmp_path, serve
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-@pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize(
+    "check", checks.CHECKS + dropin_checks.CHECKS, ids=lambda check: check.__name__
+)
 def test_on_a_real_gpu(addresses, check):
-    code = f"from tests.gpu.checks import *; print(run({check.__name__}, *{addresses}))"
+    arguments = addresses if check in checks.CHECKS else ()
+    code = (
+        f"from tests.gpu.checks import run; from {check.__module__} import {check.__name__}; "
+        f"print(run({check.__name__}, *{arguments}))"
+    )
     outcome = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
     if outcome.startswith("not run"):
         pytest.skip(outcome)

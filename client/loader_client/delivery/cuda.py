@@ -7,8 +7,12 @@ GPU 0.
 
 import contextlib
 import dataclasses
+import functools
+import os
+import threading
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -51,16 +55,175 @@ class Upload(NamedTuple):
     stream: torch.cuda.Stream
 
 
-def _unpin(device: torch.device, address: int, memory: object) -> None:
-    """`memory` is an argument so that it stays mapped until now."""
+class Registration:
+    """A range of our own memory that is pinned.
+
+    Attributes:
+        is_lent: Whether the trainer has had a view of it since the last `wait_for_gpus`. It may
+            then have queued a copy on any stream, and torch guards only memory of its own.
+    """
+
+    def __init__(self, address: int, memory: object) -> None:
+        self._address, self._memory, self._process = address, memory, os.getpid()
+        self._device = torch.device("cuda", torch.cuda.current_device())
+        self.is_lent = False
+
+    def end_with(self, owner: object) -> Callable[[], object]:
+        """Unpin once the owner is gone, or at the call that is returned. Unmapping comes later."""
+        finalizer = weakref.finalize(owner, self._end)
+        finalizer.atexit = False
+        return finalizer
+
+    def _end(self) -> None:
+        if self._process != os.getpid():
+            return
+        if self.is_lent:
+            _ENDING.append(self)
+            with contextlib.suppress(RuntimeError):  # The trainer's next call reports it.
+                wait_for_gpus()
+        else:
+            self.unpin()
+
+    def unpin(self) -> None:
+        with torch.cuda.device(self._device):
+            torch.cuda.cudart().cudaHostUnregister(self._address)
+
+
+# These have lost their owners, and stay pinned and mapped until the GPUs are known to be done.
+_ENDING: deque[Registration] = deque()
+
+
+def may_wait_for_gpus() -> bool:
+    """Waiting for a whole GPU ruins a graph that any thread is capturing on it, in any mode.
+
+    A thread sees only its own capture, so none but the main thread, in which trainers run, waits.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and not torch.cuda.is_current_stream_capturing()
+
+
+def wait_for_gpus() -> bool:
+    """Wait for all work on every stream of each GPU in use. Return False if this thread may not."""
+    if not may_wait_for_gpus():
+        return False
+    ending = []
+    while _ENDING:
+        ending.append(_ENDING.popleft())
+    is_in_use = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    try:
+        for index in filter(is_in_use, range(torch.cuda.device_count())):
+            torch.cuda.synchronize(index)
+    finally:  # After a CUDA error no copy runs any more.
+        for registration in ending:
+            registration.unpin()
+    return True
+
+
+class Pinner:
+    """Pins shared memory until that fails once. Pinning fills every page, so callers put it off."""
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices, self._has_failed = notices, False
+
+    def pin(self, address: int, size: int, memory: object) -> Registration | None:
+        """Pin a range of `memory` for all GPUs, through the current one."""
+        if self._has_failed:
+            return None
+        if not (status := int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))):
+            return Registration(address, memory)
+        self._has_failed = True
+        # The failure waits for the next kernel launch, which must not be the trainer's.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+        self._notices.add(
+            f"Shared memory cannot be pinned here (CUDA error {status}), so batches are copied "
+            "once more on their way to the GPU, which is slower. Check `ulimit -l` and the job's "
+            "memory. Some sandboxes forbid it.",
+            topic="pinning",
+        )
+        return None
+
+
+@functools.cache
+def _side_stream_of(device: torch.device) -> torch.cuda.Stream:
+    """torch caches GPU memory for each stream, so a new stream for each pass would hoard it."""
     with torch.cuda.device(device):
-        torch.cuda.cudart().cudaHostUnregister(address)
+        return torch.cuda.Stream(device)
+
+
+class SideStream:
+    """Runs copies beside the trainer's work, and makes the trainer's stream wait for them.
+
+    Plain "cuda" is the current GPU at each pass's start. Where that is 0, as in any new thread, it
+    is `first_index`: the one that was current when the dataset was made. `queued` has an event for
+    each of the last batches, which passes when the trainer's stream comes to that batch.
+    """
+
+    def __init__(
+        self, device: torch.device, first_index: int, queued: deque[torch.cuda.Event]
+    ) -> None:
+        self._asked, self.device, self._first_index = device, device, first_index
+        self.stream: torch.cuda.Stream | None = None
+        self._copies, self._queued = Copies(), queued
+
+    def bind(self) -> None:
+        """Choose the GPU for a pass. This starts CUDA."""
+        if self._asked.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device() or self._first_index)
+        self.stream = _side_stream_of(self.device)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make our GPU the current one. What is made here can be trained on in a later pass."""
+        with torch.inference_mode(False), torch.cuda.device(self.device):
+            yield
+
+    @contextlib.contextmanager
+    def keeping(self, memory: object) -> Iterator[torch.cuda.Event]:
+        """Keep `memory` until what is queued here on the current stream has ended."""
+        event = torch.cuda.Event(blocking=True)
+        if memory is not None:
+            self._copies.add(event, memory)
+        try:
+            yield event
+        finally:
+            event.record(torch.cuda.current_stream())
+
+    @contextlib.contextmanager
+    def copying(self, memory: object) -> Iterator[Upload]:
+        """Queue work on the side stream. The caller adds what it makes to the upload's tensors."""
+        assert self.stream is not None
+        with self.current(), torch.cuda.stream(self.stream), self.keeping(memory) as event:
+            yield Upload([], event, self.stream)
+
+    def join(self, upload: Upload) -> None:
+        """Make the upload's tensors safe to use on the trainer's stream."""
+        with self.current():
+            consumer = torch.cuda.current_stream()
+            consumer.wait_event(upload.event)
+            for tensor in upload.tensors:
+                tensor.record_stream(consumer)
+
+    def end_batch(self, most_copies: int) -> None:
+        """Wait if the trainer is too far ahead of its GPU, or more copies than these still run."""
+        with self.current():
+            reached = torch.cuda.Event(blocking=True)
+            reached.record(torch.cuda.current_stream())
+            self._queued.append(reached)
+            if len(self._queued) > QUEUED_BATCHES:
+                self._queued.popleft().synchronize()
+            self._copies.release(keep_at_most=most_copies)
+
+    def close(self) -> None:
+        """After a CUDA error no copy runs any more, so their memory goes in either case."""
+        copies, self._copies = self._copies, Copies()
+        if self.stream is not None:
+            with self.current():
+                copies.release(keep_at_most=0)
 
 
 class Uploader:
-    """Plain "cuda" is the current GPU at each pass's start. Where that is 0, as in any new thread,
-    it is `first_index`: the one that was current when the dataset was made.
-    """
+    """Brings the batches of a `ZmqDataset` to a GPU, and makes their floats there."""
 
     def __init__(
         self,
@@ -70,75 +233,44 @@ class Uploader:
         first_index: int,
         notices: Notices,
     ) -> None:
-        self._asked, self._device, self._first_index = device, device, first_index
-        self._dtype, self._channels_last, self._notices = dtype, channels_last, notices
-        self._stream: torch.cuda.Stream | None = None
-        self._copies = Copies()
-        self._handed_over: deque[torch.cuda.Event] = deque()
-        self._terms: dict[bytes, torch.Tensor] = {}
-        self._can_pin = True
+        self._side, self._pinner = SideStream(device, first_index, deque()), Pinner(notices)
+        self._dtype, self._channels_last = dtype, channels_last
+        self._terms: dict[tuple[torch.device, bytes], torch.Tensor] = {}
         self.copies = 0
 
     def bind(self) -> None:
-        device = self._asked
-        if device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device() or self._first_index)
-        if self._stream is None or device != self._device:
-            with torch.cuda.device(device):
-                self._device, self._stream, self._terms = device, torch.cuda.Stream(device), {}
+        self._side.bind()
 
     def allocate(self, size: int) -> np.ndarray:
-        with torch.cuda.device(self._device):
+        with self._side.current():
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def _pin(self, received: ReceivedBatch) -> bool:
-        """Pinning fills every page, so a slot is pinned only once it is used."""
         slots = received.slots
         if slots is None:
             return received.is_pinned
-        if received.slot not in slots.pinned and self._can_pin:
-            address = received.data.ctypes.data
-            status = int(torch.cuda.cudart().cudaHostRegister(address, slots.size, _PORTABLE))
-            if status == 0:
-                unpin = weakref.finalize(slots, _unpin, self._device, address, slots.memory)
-                unpin.atexit, slots.pinned[received.slot] = False, unpin
-            else:
-                self._give_up_pinning(status)
+        if received.slot not in slots.pinned:
+            with self._side.current():
+                pinned = self._pinner.pin(received.data.ctypes.data, slots.size, slots.memory)
+            if pinned is not None:
+                slots.pinned[received.slot] = pinned.end_with(slots)
         return received.slot in slots.pinned
 
-    def _give_up_pinning(self, status: int) -> None:
-        self._can_pin = False
-        # The failure waits for the next kernel launch, which must not be the trainer's.
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device=self._device)
-        self._notices.add(
-            f"Shared memory cannot be pinned here (CUDA error {status}), so batches are copied "
-            "once more on their way to the GPU, which is slower. Check `ulimit -l` and the job's "
-            "memory. Some sandboxes forbid it."
-        )
-
     def start(self, received: ReceivedBatch) -> Upload:
-        assert self._stream is not None
-        # The batch may be for a pass that trains, while this one runs under inference_mode.
-        with torch.inference_mode(False), torch.cuda.device(self._device):
-            if len(received.data) and not self._pin(received):
-                staged = self.allocate(len(received.data))
-                staged[:] = received.data
-                received = dataclasses.replace(received, data=staged, slots=None)
-                self.copies += 1
-            with torch.cuda.stream(self._stream):
-                event = torch.cuda.Event(blocking=True)
-                self._copies.add(event, received)
-                try:
-                    return Upload(self._upload(received), event, self._stream)
-                finally:
-                    event.record(self._stream)
+        if len(received.data) and not self._pin(received):
+            staged = self.allocate(len(received.data))
+            staged[:] = received.data
+            received = dataclasses.replace(received, data=staged, slots=None)
+            self.copies += 1
+        with self._side.copying(received) as upload:
+            upload.tensors.extend(self._upload(received))
+        return upload
 
     def _upload(self, received: ReceivedBatch) -> list[torch.Tensor]:
         tensors = []
         for array, field in received.layout:
             tensor = as_tensor(array, array.within(received.data)).to(
-                self._device, non_blocking=True
+                self._side.device, non_blocking=True
             )
             if needs_floats(array, field, self._dtype):
                 terms = channel_terms(array, received, self._channels_last)
@@ -149,35 +281,23 @@ class Uploader:
         return tensors
 
     def _on_device(self, terms: np.ndarray) -> torch.Tensor:
-        key = terms.tobytes()
+        key = self._side.device, terms.tobytes()
         if key not in self._terms:
-            self._terms[key] = torch.tensor(terms, device=self._device)
+            self._terms[key] = torch.tensor(terms, device=self._side.device)
         return self._terms[key]
 
     def finish(self, received: ReceivedBatch, started: Upload | None) -> list[torch.Tensor]:
-        if started is None or started.stream is not self._stream:
+        if started is None or started.stream is not self._side.stream:
             started = self.start(received)
-        with torch.cuda.device(self._device):
-            consumer, reached = torch.cuda.current_stream(), torch.cuda.Event(blocking=True)
-            consumer.wait_event(started.event)
-            for tensor in started.tensors:
-                tensor.record_stream(consumer)
-            reached.record(consumer)
-            self._handed_over.append(reached)
-            if len(self._handed_over) > QUEUED_BATCHES:
-                self._handed_over.popleft().synchronize()
-            self._copies.release(keep_at_most=max(received.spare_slots - 1, 0))
+        self._side.join(started)
+        self._side.end_batch(most_copies=max(received.spare_slots - 1, 0))
         return started.tensors
 
     def flags(self, values: np.ndarray) -> torch.Tensor:
         # A copy from pageable memory would wait for all that the trainer has queued.
-        with torch.cuda.device(self._device):
-            return torch.from_numpy(values).pin_memory().to(self._device, non_blocking=True)
+        with self._side.current():
+            return torch.from_numpy(values).pin_memory().to(self._side.device, non_blocking=True)
 
     def close(self) -> None:
-        """After a CUDA error no copy runs any more, so their memory goes in either case."""
-        copies, self._copies, self._terms = self._copies, Copies(), {}
-        self._handed_over.clear()
-        if self._stream is not None:
-            with torch.cuda.device(self._device):
-                copies.release(keep_at_most=0)
+        self._terms = {}
+        self._side.close()

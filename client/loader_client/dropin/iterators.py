@@ -2,93 +2,147 @@
 
 import contextlib
 import functools
+import weakref
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import dataloader
 
-from loader_client.delivery import forks
+from loader_client.delivery import cuda, forks
 from loader_client.dropin import devices, fetchers, parcels
 from loader_client.dropin.arena import Arena
 from loader_client.dropin.hooks import HOOKS
+from loader_client.dropin.ledger import Ledger
 
 if TYPE_CHECKING:
     from loader_client.dropin.loader import DataLoader
 
 # A worker's slots beyond its prefetched batches: for those that the trainer holds or has dropped.
 _SPARE_SLOTS = 4
+# Each loader's batches that its GPU has yet to come to. They outlast a pass, which may be short.
+_QUEUED: weakref.WeakKeyDictionary[Ledger, deque[torch.cuda.Event]] = weakref.WeakKeyDictionary()
 
 
 class _Settings:
     """A loader as torch's iterators see it, with some attributes replaced."""
 
-    def __init__(self, loader: "DataLoader", **replaced: object) -> None:
+    def __init__(self, loader: "DataLoader[Any]", **replaced: object) -> None:
         self._loader = loader
         vars(self).update(replaced, collate_fn=loader.collate_fn.function)
+        if loader._device.type != "cpu":
+            self.pin_memory = False  # What is to leave the host is pinned on its way, if at all.
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
 
 class _Opening:
-    def _prepare(self, loader: "DataLoader") -> fetchers.FetchOptions:
+    """What both iterators do with a parcel. `_side` is None unless batches go to a GPU."""
+
+    def _prepare(self, loader: "DataLoader[Any]") -> fetchers.FetchOptions:
         self._ledger, self._device = loader._ledger, loader._device
+        self._side = None
+        if self._device.type == "cuda":
+            queued = _QUEUED.setdefault(self._ledger, deque())
+            self._side = cuda.SideStream(self._device, 0, queued)
         HOOKS.search(again=True)
         ticket = self._ledger.ticket(loader.cache_bytes) if loader.cache else None
         self._uses_blocks = loader.cache == "blocks"
         return fetchers.FetchOptions(ticket, self._uses_blocks, self._device.type != "cpu")
 
     def _open(self, parcel: parcels.Parcel) -> Any:
+        # The batch is replaced in the parcel, so that `hand_over` sees what is left in the slot.
+        if self._side is not None:
+            parcel.batch = devices.uploaded(parcel.batch, parcel.slot, self._side)
+        elif self._device.type != "cpu":
+            parcel.batch = devices.moved(parcel.batch, self._device)
+        if parcel.slot is not None:
+            parcel.slot.hand_over()
         self._ledger.add(parcel.report, self._uses_blocks)
-        if self._device.type == "cpu":
-            return parcel.batch
-        return devices.moved(parcel.batch, self._device)
+        self._ledger._notices.give()
+        return parcel.batch
 
 
 class LocalIterator(_Opening, dataloader._SingleProcessDataLoaderIter):
-    def __init__(self, loader: "DataLoader") -> None:
+    """It fetches in the trainer's own process."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
         options = self._prepare(loader)
         super().__init__(_Settings(loader))
-        self._dataset_fetcher = fetchers.InterceptingFetcher(
+        self._dataset_fetcher: Any = fetchers.InterceptingFetcher(
             self._dataset_fetcher, options, parcels.LocalPacker()
         )
+        if self._side is not None:
+            self._side.bind()
 
     def _next_data(self) -> Any:
         return self._open(super()._next_data())
 
 
+def _arena_for(loader: "DataLoader[Any]") -> Arena | None:
+    """Return the loader's idle arena or a new one. Without one, batches travel as under torch."""
+    shape = loader.num_workers, (loader.prefetch_factor or 0) + _SPARE_SLOTS
+    with contextlib.suppress(IndexError):
+        arena: Arena = loader._idle_arenas.pop()
+        if (arena.workers, arena.slots_each) == shape and not arena.is_inherited:
+            arena.restart()
+            return arena
+    with contextlib.suppress(OSError):
+        return Arena(*shape)
+    return None
+
+
 class WorkerIterator(_Opening, dataloader._MultiProcessingDataLoaderIter):
+    """It has an arena to itself while its workers run, and then leaves that to the next pass."""
+
     _arena: Arena | None = None
     _shutdown = True  # It stays so if torch's constructor is never reached.
 
-    def __init__(self, loader: "DataLoader") -> None:
+    def __init__(self, loader: "DataLoader[Any]") -> None:
         options = self._prepare(loader)
-        shape = loader.num_workers, (loader.prefetch_factor or 0) + _SPARE_SLOTS
-        self._idle_arenas = loader._idle_arenas
-        arena = self._idle_arenas.pop() if self._idle_arenas else None
-        if arena is None or (arena.workers, arena.slots_each) != shape:
-            with contextlib.suppress(OSError):  # Batches then travel as under torch.
-                arena = None
-                arena = Arena(*shape)
+        self._idle_arenas, self._pinner = loader._idle_arenas, cuda.Pinner(self._ledger._notices)
+        self._arena = arena = _arena_for(loader)
         if arena is not None:
-            arena.restart()
-        self._arena = arena
+            arena.pinner = self._pinner if self._side is not None else None
         start = functools.partial(fetchers.start_worker, options, arena, loader.worker_init_fn)
         with forks.sharing() as self._inherited:
             super().__init__(_Settings(loader, worker_init_fn=start))
 
-    def _get_data(self) -> Any:
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """torch calls this at the start of each pass, when the workers have been forked."""
+        super()._reset(loader, first_iter)
+        if self._side is not None:
+            self._side.bind()
+
+    def _collect(self) -> None:
         if self._arena is not None:
             self._arena.collect()
+
+    def _get_data(self) -> Any:
+        self._collect()
         return super()._get_data()
 
     def _next_data(self) -> Any:
-        if self._arena is not None:
-            self._arena.collect()
-        return self._open(super()._next_data())
+        if self._arena is not None and self._pin_memory and torch.cuda.is_initialized():
+            # A thread that may not wait for the GPUs could never free a pinned slot that it lent.
+            self._arena.pinner = self._pinner if cuda.may_wait_for_gpus() else None
+        self._collect()
+        batch = self._open(super()._next_data())
+        self._collect()
+        return batch
 
     def _shutdown_workers(self) -> None:
         was_running = not self._shutdown
         super()._shutdown_workers()
-        if was_running and self._shutdown and not any(w.is_alive() for w in self._workers):
+        if not (was_running and self._shutdown):
+            return
+        self._task_info: dict[int, Any] = {}  # Batches that came early would keep their slots.
+        if self._side is not None:
+            try:
+                self._side.close()
+            except RuntimeError:  # The trainer's next call reports a CUDA error.
+                return
+        if not any(worker.is_alive() for worker in self._workers):
             self._idle_arenas[:] = [self._arena] if self._arena else []
             self._arena, self._inherited = None, []

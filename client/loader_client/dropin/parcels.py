@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from loader_client.dropin.arena import ARENAS, SlotWriter
+from loader_client.dropin.arena import ARENAS, HeldSlot, SlotWriter
 from loader_client.dropin.fetch import Allocate, Report
 from loader_client.dropin.tensors import new_tensor
 from loader_client.transport.slots import Recycler
@@ -26,14 +26,16 @@ _LARGE = 1 << 16
 
 @dataclasses.dataclass
 class Parcel:
-    """`slot` is the view of the slot that holds the batch's large values, if it has one."""
+    """A batch that has arrived. `slot` holds its large values, if it came with one."""
 
     batch: Any
     report: Report
-    slot: np.ndarray | None = None
+    slot: HeldSlot | None = None
 
     def pin_memory(self) -> "Parcel":
-        """torch's loader calls this when it is asked to pin."""
+        """torch's loader calls this when it is asked to pin. It copies what is not pinned yet."""
+        if self.slot is not None:
+            self.slot.pin()
         return Parcel(pin_memory(self.batch), self.report, self.slot)
 
 
@@ -52,7 +54,8 @@ def _storage_of(buffer: Any) -> torch.UntypedStorage:
 def _tensor_in(memory: np.ndarray | None, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     if memory is None:
         return new_tensor(shape, dtype)
-    return new_tensor((0,), dtype).set_(_storage_of(memory), 0, shape)
+    # A view would show the bytes as its `_base`.
+    return new_tensor((0,), dtype).set_(_storage_of(memory)).resize_(shape)
 
 
 class LocalPacker:
@@ -82,30 +85,28 @@ class _SlotPickler(ForkingPickler):
         super().__init__(file, 5, True, _Placer(writer, self.spans))
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
-            if not value.is_nested and torch._C._has_storage(value):
-                self._consider(value)
+        if isinstance(value, torch.Tensor):
+            if self._can_move(value):
+                self._movable.add(value.untyped_storage().data_ptr())
         elif type(value) is torch.UntypedStorage and value.data_ptr() in self._movable:
             data = new_tensor((0,), torch.uint8).set_(value).numpy()
-            return _storage_of, (pickle.PickleBuffer(data),)
+            return _storage_of, (pickle.PickleBuffer(data.data),)
+        elif type(value) is np.ndarray and not value.flags.writeable:
+            # torch's queue gives the trainer an array that it can write to.
+            return value.copy("K").__reduce_ex__(5)
         return NotImplemented
 
-    def _consider(self, tensor: torch.Tensor) -> None:
-        """A view of a far larger tensor goes torch's way, which shares that tensor only once."""
+    def _can_move(self, tensor: torch.Tensor) -> bool:
+        is_dense = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+        if not (is_dense and torch._C._has_storage(tensor)):
+            return False
         storage, writer = tensor.untyped_storage(), self._writer
-        size, address = storage.nbytes(), storage.data_ptr()
-        if not size or storage.is_shared():
-            return
-        if (
-            size < _LARGE
-            or writer
-            and (
-                writer.offset_of(address) is not None
-                or size <= 4 * tensor.nbytes
-                and writer.has_room()
-            )
-        ):
-            self._movable.add(address)
+        if not (size := storage.nbytes()) or storage.is_shared():
+            return False
+        if size < _LARGE or (writer and writer.offset_of(storage.data_ptr()) is not None):
+            return True
+        # A view of a far larger tensor goes torch's way, which shares that tensor only once.
+        return writer is not None and size <= 4 * tensor.nbytes and writer.has_room()
 
 
 @dataclasses.dataclass
@@ -129,6 +130,8 @@ class _Placer:
 
 @dataclasses.dataclass
 class _Packed:
+    """A parcel in torch's queue."""
+
     arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,9 +144,9 @@ def _unpack(
 ) -> Parcel:
     if not spans:
         return Parcel(pickle.loads(data), report)
-    view = ARENAS[arena].receive(slot, size)
+    held, view = ARENAS[arena].receive(slot, size)
     buffers = [view[start : start + length] for start, length in spans]
-    return Parcel(pickle.loads(data, buffers=buffers), report, view)
+    return Parcel(pickle.loads(data, buffers=buffers), report, held)
 
 
 class SharingPacker:
@@ -166,8 +169,5 @@ class SharingPacker:
         file, writer = io.BytesIO(), self._writer
         pickler = _SlotPickler(file, writer)
         pickler.dump(batch)
-        place: tuple[Any, ...] = 0, 0, 0
-        if writer is not None and pickler.spans:
-            writer.send()
-            place = writer.arena.number, writer.slot, writer.size
+        place = writer.send() if writer is not None and pickler.spans else (0, 0, 0)
         return _Packed((file.getvalue(), report, *place, pickler.spans))
