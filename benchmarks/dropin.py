@@ -1,4 +1,4 @@
-"""Our `DataLoader` beside torch's, on the same `Dataset`s. Whole epochs are timed, start included."""
+"""Our `DataLoader` beside torch's, on the same `Dataset`s. Whole epochs are timed."""
 
 import functools
 import multiprocessing
