@@ -44,7 +44,8 @@ def text_of(error):
 
 def leaves(value, place="batch"):
     """Yield all that a trainer can see of a value. Classes go by `id`, as a stand-in's is equal."""
-    yield Leaf(f"type({place})", (type(value).__name__, id(type(value))))
+    text = value if isinstance(value, str) else ""
+    yield Leaf(f"type({place})", (type(value).__name__, id(type(value)), text))
     if isinstance(value, torch.Tensor):
         strides = [step for step, size in zip(value.stride(), value.shape, strict=True) if size > 1]
         facts = value.dtype, tuple(value.shape), strides, value.requires_grad, list(vars(value))

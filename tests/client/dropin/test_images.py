@@ -1,6 +1,7 @@
 """Whatever the user's code does to a stand-in for an image, it gets what Pillow gives."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -107,7 +108,7 @@ USES = {
     "seek": lambda im: (im.convert("RGB"), im.seek(1), im.convert("RGB"), im.seek(0), im.copy()),
     "sequence": lambda im: [frame.convert("RGB") for frame in ImageSequence.Iterator(im)],
     "palette": lambda im: im.palette and (im.palette.mode, im.palette.tobytes(), im.palette.colors),
-    "loaded palette": lambda im: (im.load() and 0, im.palette and vars(im.palette).copy()),
+    "loaded palette": lambda im: (im.load() and 0, USES["palette"](im)),
     "putpalette": lambda im: (im.putpalette(range(96)), im.convert("RGB")),
     "palette in place": with_palette_changed_in_place,
     "transparency": lambda im: (im.info.update(transparency=1), im.convert("RGB"), im.copy()),
@@ -219,6 +220,10 @@ def test_no_file_stays_open(paths):
         with Image.open(path) as image:
             return image.size, Image.open(path).convert("RGB"), Image.open(path).size
 
-    loader = check(Mapped(sample, paths))
-    opened = {os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd")}
-    assert opened.isdisjoint(map(str, paths)) and counts(loader)["deferred"]
+    def open_files():
+        links = [os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd")]
+        return sorted(link for link in links if link.startswith(str(paths[0].parent)))
+
+    gc.collect()
+    before, loader = open_files(), check(Mapped(sample, paths))
+    assert open_files() == before and counts(loader)["deferred"]

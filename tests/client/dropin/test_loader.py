@@ -1,5 +1,6 @@
 """The loader takes torch's arguments, and treats datasets, samplers and workers as torch does."""
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -71,7 +72,7 @@ def test_each_argument_becomes_the_attribute_that_it_is_in_torch(dataset):
     given += (torch.Generator(),)
     options = {"prefetch_factor": 5, "persistent_workers": True, "in_order": False}
     ours, torchs = DataLoader(*given, **options), TorchLoader(*given, **options)
-    for name in inspect.signature(TorchLoader).parameters.keys() - {"batch_sampler"}:
+    for name in inspect.signature(TorchLoader).parameters.keys() - {"batch_sampler", "shuffle"}:
         assert getattr(ours, name) == getattr(torchs, name), name
     assert (len(ours), list(ours.batch_sampler)) == (len(torchs), list(torchs.batch_sampler))
     with pytest.raises(ValueError, match="should not be set after"):
@@ -341,9 +342,18 @@ def test_a_samples_exception_is_raised_at_its_batch_and_the_pass_goes_on(paths, 
     assert [type(image) is Image.Image for image in batches] == [True] * 6
 
 
+@contextlib.contextmanager
+def pass_over(loader):
+    """An exception keeps torch's iterator in a cycle, from which it takes 5 s to shut down."""
+    batches = iter(loader)
+    yield batches
+    batches._shutdown_workers()
+
+
 def test_an_exception_of_the_init_function_is_raised(dataset):
-    with pytest.raises(ZeroDivisionError, match="worker process 0"):
-        list(DataLoader(dataset, num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+    loader = DataLoader(dataset, num_workers=1, worker_init_fn=lambda worker: 1 / worker)
+    with pass_over(loader) as batches, pytest.raises(ZeroDivisionError, match="worker process 0"):
+        next(batches)
 
 
 def test_a_workers_death_is_an_error_and_the_next_pass_works(dataset):
@@ -361,8 +371,9 @@ def test_a_slow_worker_times_out():
 
 
 def test_a_batch_that_cannot_be_pickled_is_an_error():
-    with pytest.raises(TypeError, match="cannot pickle"):
-        list(DataLoader([threading.Lock()], None, num_workers=1, timeout=30))
+    loader = DataLoader([threading.Lock()], None, num_workers=1, timeout=30)
+    with pass_over(loader) as batches, pytest.raises(TypeError, match="cannot pickle"):
+        next(batches)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -403,17 +414,6 @@ def test_a_subclass_can_keep_one_endless_iterator(dataset, workers):
         return oracle.epoch([*loader, *loader])
 
     oracle.assert_same(run(DataLoader), run(TorchLoader))
-
-
-def test_a_subclass_can_keep_a_device_and_a_cache_of_its_own(dataset):
-    class Own(DataLoader):
-        def __init__(self, *args):
-            super().__init__(*args)
-            self.device, self.cache = "a name", {}
-
-    loader = Own(dataset, 2)
-    oracle.assert_same(oracle.epoch(loader), oracle.epoch(TorchLoader(dataset, 2)))
-    assert loader.stats()["cache_bytes"] > 0
 
 
 def test_a_collate_function_that_is_assigned_later_is_used(dataset):

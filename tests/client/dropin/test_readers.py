@@ -1,15 +1,16 @@
 """Files are read as their libraries read them, whether they are cached, damaged or changed."""
 
-import collections
 import io
 import os
 import shutil
 import sys
 import warnings
+from unittest import mock
 
 import cv2
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from PIL import Image, ImageFile
 from torchvision import io as vision
@@ -54,26 +55,22 @@ def paths(tmp_path_factory):
 
 
 def decodings_in(function):
-    """Count the calls of the libraries' decoders."""
-    calls = collections.Counter()
+    """Count the calls of the decoders of Pillow, simplejpeg, OpenCV and torchvision."""
+    calls = []
 
     def note(frame, event, callee):
-        if event == "c_call" and callee.__name__ in ("imread", "imdecode", "decode_jpeg"):
-            calls[callee.__name__] += 1
-        elif event == "call" and frame.f_code.co_name in ("_getdecoder", "decode_jpeg"):
-            calls[frame.f_code.co_name] += 1
-        elif event == "call" and "image.decode" in str(
-            frame.f_locals.get("self", "").__class__ is torch._ops.OpOverloadPacket
-            and frame.f_locals["self"]
-        ):
-            calls["torchvision"] += 1
+        if event == "c_call":
+            calls.append(callee.__name__ in ("imread", "imdecode", "decode_image"))
+        elif event == "call" and frame.f_code.co_name == "_getdecoder":
+            calls.append(frame.f_back.f_code.co_qualname == "ImageFile.load")
 
-    sys.setprofile(note)
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return calls.total()
+    with mock.patch.object(simplejpeg, "decode_jpeg", wraps=simplejpeg.decode_jpeg) as quick:
+        sys.setprofile(note)
+        try:
+            function()
+        finally:
+            sys.setprofile(None)
+    return sum(calls) + quick.call_count
 
 
 def test_each_reader_and_flag_gets_its_own_bytes_of_every_kind_of_file(tmp_path):
@@ -154,11 +151,14 @@ def test_a_damaged_file_raises_the_same_error_at_the_same_call(tmp_path, kind):
     content[len(content) * 3 // 4 : len(content) * 3 // 4 + 8] = b"\xff\xd3" * 4
     (spoilt := tmp_path / kind).write_bytes(content)
     paths = [spoilt, *(cut(whole, share) for share in (0, 0.004, 0.8, 0.9995))]
+    # torchvision can crash on damaged files of other formats.
+    names = ["imread", "imdecode"] + ["decode_image", "read_image"] * kind.endswith("jpg")
     image_files.settle()
 
     def sample(path):
         # OpenCV and torchvision may leave the missing pixels uninitialised.
-        others = [getattr(each, "shape", each) for each in read_by_all(path).values()]
+        others = [attempt(READERS[name], path) for name in names]
+        others = [getattr(each, "shape", each) for each in others]
         return {path.name: (steps_of(path), steps_of(io.BytesIO(path.read_bytes())), others)}
 
     check(Mapped(sample, paths))
@@ -197,7 +197,7 @@ def test_a_wrong_call_raises_the_same_error_even_if_the_file_is_cached(paths):
         lambda: to_tensor(path),
         lambda: transforms.functional.to_tensor(pic=Image.open(path)),
     ]
-    check(Mapped(attempt, calls))
+    check(Mapped(lambda call: {call.__code__.co_firstlineno: attempt(call)}, calls))
 
 
 def test_a_stream_that_is_closed_too_soon_raises_the_same_error(paths):
@@ -347,7 +347,7 @@ def test_blocks_take_far_less_room(photos, tmp_path, monkeypatch):
         list(loader := DataLoader(dataset, cache=cache))
         return loader.stats()["cache_bytes"]
 
-    copies = [shutil.copy(photos[0], tmp_path / f"{number}.jpg") for number in range(30)]
+    copies = [shutil.copy(photos[0], tmp_path / f"{number}.jpg") for number in range(60)]
     image_files.settle()
     assert 0 < size_with("blocks") < size_with("exact") / 3
 
