@@ -118,8 +118,8 @@ def assert_same(ours, torchs, nudged=None, name="ours"):
         error = np.abs(one.values.astype(float) - other.values)
         level = np.abs(moved.values.astype(float) - other.values) / _NUDGE
         message = (
-            f"{name}: {one.place} of {one.values.shape} is off by {error.mean():.3g} on average and "
-            f"{error.max():.3g} at most, where a grey level is {level.mean():.3g}"
+            f"{name}: {one.place} of {one.values.shape} is off by {error.mean():.3g} on average "
+            f"and {error.max():.3g} at most, where a grey level is {level.mean():.3g}"
         )
         assert level.any(), message
         # A few pixels say little about an average.
