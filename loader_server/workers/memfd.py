@@ -40,8 +40,12 @@ def anonymous_file(size: int) -> int:
             file.truncate(size)
             return os.dup(file.fileno())
     descriptor = _memfd()
-    os.fchmod(descriptor, 0o600)
-    os.ftruncate(descriptor, size)
-    # A client that could shrink it could kill the workers with SIGBUS.
-    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, size)
+        # A client that could shrink it could kill the workers with SIGBUS.
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor

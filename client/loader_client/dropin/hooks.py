@@ -13,6 +13,8 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from loader_client.dropin import conversions, images, readers, tensors
 from loader_client.dropin.fetch import THREAD
 
@@ -24,7 +26,8 @@ _HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("cv2", "imdecode"): readers.read_with_opencv,
     ("cv2", "imencode"): readers.encode,
     ("torch.utils.data._utils.collate", "collate_tensor_fn"): tensors.collate,
-    ("torch.utils.dlpack", "to_dlpack"): tensors.to_dlpack,
+    ("torch.utils.dlpack", "to_dlpack"): tensors.with_real_tensors,
+    ("torch.nn.parameter", "Parameter.__new__"): tensors.with_real_tensors,
     ("torchvision.io.image", "decode_image"): readers.read_with_torchvision,
     ("torchvision.io.image", "read_image"): readers.read_with_torchvision,
     ("torchvision.transforms.functional", "to_tensor"): conversions.to_tensor,
@@ -85,6 +88,13 @@ def _replace(places: Iterable[Place], is_on: bool) -> None:
             space[name] = ours if is_on else real
 
 
+# torch's tensors inherit these from C, so they are shadowed for a while.
+_TENSOR_METHODS = {
+    "as_subclass": _gated(tensors.with_real_tensors, torch.Tensor.as_subclass),
+    "_make_subclass": staticmethod(_gated(tensors.with_real_tensors, torch.Tensor._make_subclass)),
+}
+
+
 class _Hooks:
     def __init__(self) -> None:
         self._lock, self._users = threading.RLock(), 0
@@ -118,6 +128,7 @@ class _Hooks:
             owner, _, name = path.rpartition(".")
             space = _globals_of(sys.modules.get(module))
             function: Any = (vars(space[owner]) if owner in space else space).get(name)
+            function = getattr(function, "__func__", function)
             # A function that someone else has put there may do more than the library's own.
             if isinstance(function, types.BuiltinFunctionType):
                 self._builtins[id(function)] = function, _gated(handler, function)
@@ -135,23 +146,32 @@ class _Hooks:
         return [Place(space, name, *pair) for name, pair in pairs if pair]
 
     def places_of(self, dataset: object) -> list[Place]:
-        """Find attributes such as `loader=cv2.imread` in a dataset and in those that it wraps."""
+        """Search a dataset and those that it wraps: their attributes, and their code's globals.
+
+        In a spawned worker, the globals of the training script belong to no module.
+        """
         self.search()
-        places, waiting, seen = [], [dataset], set()
+        spaces, waiting = {}, [dataset]
         while waiting:
-            space = getattr(each := waiting.pop(), "__dict__", None)
-            if type(space) is dict and id(each) not in seen:
-                seen.add(id(each))
-                places += self._places_in(space)
-                parts = space.get("datasets")
-                waiting += space.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())
-        return places
+            own = getattr(each := waiting.pop(), "__dict__", None)
+            if type(own) is dict and id(own) not in spaces:
+                spaces[id(own)], parts = own, own.get("datasets")
+                waiting += own.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())
+                for member in (*own.values(), *vars(type(each)).values()):
+                    if type(member) is types.FunctionType:
+                        spaces[id(member.__globals__)] = member.__globals__
+        return [place for space in spaces.values() for place in self._places_in(space)]
 
     def _install(self, is_on: bool) -> None:
         for function, own, ours in self._codes:
             if function.__code__ is (own if is_on else ours):
                 function.__code__ = ours if is_on else own
         _replace(self._places.values(), is_on)
+        for name, method in _TENSOR_METHODS.items():
+            if is_on and name not in vars(torch.Tensor):
+                setattr(torch.Tensor, name, method)
+            elif not is_on and vars(torch.Tensor).get(name) is method:
+                delattr(torch.Tensor, name)
 
     @contextlib.contextmanager
     def installed(self, further: list[Place]) -> Iterator[None]:

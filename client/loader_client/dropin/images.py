@@ -23,7 +23,7 @@ _FILTERS = {None: "bicubic", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _MIRRORS = {0: (True, False), 1: (False, True), 3: (True, True)}
 _NUMBERS = int, float, np.integer, np.floating
 _BLANK = vars(Image.Image())
-_OUR_STATE = "_window", "_file", "_sighting", "_first_palette", "_is_loaded", "_has_exited"
+_OUR_STATE = "_window", "_file", "_sighting", "_is_loaded", "_has_exited"
 
 
 def _are(values: Any, count: int, kinds: Any) -> bool:
@@ -63,7 +63,6 @@ class DeferredImage(Image.Image):
     _window: Any
     _file: OpenedFile
     _sighting: Sighting
-    _first_palette: object = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -80,6 +79,16 @@ class DeferredImage(Image.Image):
     def im(self, core: Any) -> None:
         self._im = core
 
+    @property
+    def palette(self) -> Any:
+        if self._im is None and self._mode != "RGB" and self._file.header.palette:
+            self._make_real("palette")
+        return self.__dict__["palette"]
+
+    @palette.setter
+    def palette(self, palette: Any) -> None:
+        self._make_real("palette").palette = palette
+
     def _load(self, as_rgb: bool = False) -> bool:
         """Fetch the pixels that are needed, and return whether this is still a stand-in."""
         if self._window is None and (as_rgb or self._mode == "RGB"):
@@ -87,8 +96,11 @@ class DeferredImage(Image.Image):
         return True
 
     def _draw(self) -> None:
-        if self._load():
-            self._im = (self._drawn() if self._mode == "RGB" else self._file.own_image()).im
+        if self._load() and self._mode == "RGB":
+            self._im = self._drawn().im
+        elif isinstance(self, DeferredImage):
+            self._im = self._file.own_image().im
+            self.__dict__["palette"] = self._file.header.new_palette()
         self.load()
 
     def _drawn(self) -> Image.Image:
@@ -109,10 +121,13 @@ class DeferredImage(Image.Image):
         for name in _OUR_STATE:
             self.__dict__.pop(name, None)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        self._sighting.note_early("pickle")
+    def _make_real(self, name: str) -> Any:
+        self._sighting.note_early(f"Image.{name}")
         self._settle()
-        return self.__reduce_ex__(protocol)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._make_real("__reduce_ex__").__reduce_ex__(protocol)
 
     def pending(self) -> Window | None:
         """Return the window, if this is an RGB image that is yet to be drawn."""
@@ -126,9 +141,6 @@ class DeferredImage(Image.Image):
         image._window, image._file, image._sighting = window, self._file, self._sighting
         self._file.fetch.track(image)
         return image
-
-    def _is_as_opened(self) -> bool:
-        return self._im is None and self.palette is self._first_palette
 
     def _replay(self, name: str, *args: object) -> Image.Image:
         """Let Pillow itself do what a window cannot hold, and go on recording from its result."""
@@ -144,11 +156,10 @@ class DeferredImage(Image.Image):
     def copy(self) -> Image.Image:
         if window := self.pending():
             return self._derive(window)
-        if not (isinstance(self, DeferredImage) and self._is_as_opened() and self._load()):
+        if not (isinstance(self, DeferredImage) and self._im is None and self._load()):
             return Image.Image.copy(self)
         image: Any = self._derive(None)
         image._mode = self._mode
-        image.palette = image._first_palette = self._file.header.new_palette()
         return image
 
     __copy__ = copy
@@ -156,7 +167,7 @@ class DeferredImage(Image.Image):
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
         is_plain = self._mode == "RGB" or "transparency" not in self.info
         is_plain = is_plain and mode == "RGB" and not (args or kwargs)
-        if is_plain and self._is_as_opened() and self._load(as_rgb=True):
+        if is_plain and self._im is None and self._load(as_rgb=True):
             return self._derive(self._window)
         return Image.Image.convert(self, mode, *args, **kwargs)
 
@@ -203,7 +214,7 @@ class DeferredFile(DeferredImage):
     def _load(self, as_rgb: bool = False) -> bool:
         """Make sure that the file decodes. If not, become the real image and return False."""
         file = self._file
-        if not self._is_loaded and (self._has_exited or file.is_stream_closed):
+        if not self._is_loaded and (self._has_exited or not file.is_as_opened):
             self._settle()
             return False
         try:
@@ -232,32 +243,25 @@ class DeferredFile(DeferredImage):
             self._draw()
         has_exited = self._has_exited
         try:
-            real = vars(self._file.take_loaded() if self._is_loaded else self._file.take_unloaded())
+            real = vars(self._file.take_real(self._is_loaded))
         except OSError:
             if not self._is_loaded:
                 raise
             real = {"tile": [], "fp": None}  # The file is gone, and with it what its format adds.
         own = {name: value for name, value in self.__dict__.items() if value is not None}
-        if self._is_as_opened():
-            own.pop("palette", None)
         self.__dict__.update(real | own)
         self._become_real()
         if has_exited:
             self.__exit__(None, None, None)
 
-    def _reopen(self, name: str) -> "DeferredFile":
-        self._sighting.note_early(f"Image.{name}")
-        self._settle()
-        return self
-
     def __getattr__(self, name: str) -> Any:
         if f" {name} " in self._file.header.attributes:
-            return getattr(self._reopen(name), name)
+            return getattr(self._make_real(name), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def getexif(self) -> Image.Exif:
         if " tag_v2 " in self._file.header.attributes:  # A TIFF reads its EXIF from the file.
-            self._reopen("getexif")
+            self._make_real("getexif")
         return self._real_class.getexif(self) if isinstance(self, DeferredFile) else self.getexif()
 
     def __exit__(self, *error: object) -> None:
@@ -273,8 +277,8 @@ class DeferredFile(DeferredImage):
 
 def _reopening(name: str) -> property:
     return property(
-        lambda self: getattr(self._reopen(name), name),
-        lambda self, value: setattr(self._reopen(name), name, value),
+        lambda self: getattr(self._make_real(name), name),
+        lambda self, value: setattr(self._make_real(name), name, value),
     )
 
 
@@ -290,21 +294,20 @@ def _class_for(real: type) -> Any:
 _DERIVED = disguised(DeferredImage, Image.Image)
 
 
-def open_image(fetch: Fetch, real_open: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def open_image(
+    fetch: Fetch, real_open: Callable[..., Any], fp: Any, mode: str = "r", formats: Any = None
+) -> Any:
     """This runs in place of `PIL.Image.open`."""
-    source, *options = (*args, *kwargs.values()) or (None,)
-    is_path = isinstance(source, PATHS)
-    origin = None
-    if options in ([], ["r"], [None], ["r", None]):
-        origin = origins.of_file(source) if is_path else origins.of_stream(fetch, source)
+    is_path, origin = isinstance(fp, PATHS), None
+    if mode == "r" and formats is None:
+        origin = origins.of_file(fp) if is_path else origins.of_stream(fetch, fp)
     if origin is None or not fetch.can_draw():
-        return real_open(*args, **kwargs)
-    file = OpenedFile(fetch, origin, source, real_open)
+        return real_open(fp, mode, formats)
+    file = OpenedFile(fetch, origin, fp, real_open)
     image, header = object.__new__(_class_for(file.real_class)), file.header
     state = vars(image)
     state.update(_BLANK, _mode=header.mode, _size=header.size, info=header.info.copy())
-    state.update(_readonly=1, filename=os.fspath(source) if is_path else "", _window=None)
+    state.update(_readonly=1, filename=os.fspath(fp) if is_path else "", _window=None)
     state.update(_file=file, _sighting=fetch.count_opened())
-    state["palette"] = state["_first_palette"] = header.new_palette()
     fetch.track(image)
     return image

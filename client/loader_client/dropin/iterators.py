@@ -45,7 +45,7 @@ class _Opening:
         self._side = None
         if self._device.type == "cuda":
             queued = _QUEUED.setdefault(self._ledger, deque())
-            self._side = cuda.SideStream(self._device, 0, queued)
+            self._side = cuda.SideStream(self._device, loader._first_gpu, queued)
         HOOKS.search(again=True)
         ticket = self._ledger.ticket(loader.cache_bytes) if loader.cache else None
         self._uses_blocks = loader.cache == "blocks"
@@ -60,7 +60,7 @@ class _Opening:
         if parcel.slot is not None:
             parcel.slot.hand_over()
         self._ledger.add(parcel.report, self._uses_blocks)
-        self._ledger._notices.give()
+        self._ledger.notices.give()
         return parcel.batch
 
 
@@ -101,7 +101,7 @@ class WorkerIterator(_Opening, dataloader._MultiProcessingDataLoaderIter):
 
     def __init__(self, loader: "DataLoader[Any]") -> None:
         options = self._prepare(loader)
-        self._idle_arenas, self._pinner = loader._idle_arenas, cuda.Pinner(self._ledger._notices)
+        self._idle_arenas, self._pinner = loader._idle_arenas, cuda.Pinner(self._ledger.notices)
         self._arena = arena = _arena_for(loader)
         if arena is not None:
             arena.pinner = self._pinner if self._side is not None else None

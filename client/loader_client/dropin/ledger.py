@@ -15,7 +15,7 @@ class Ledger:
     """`place` is the file and line that made the loader. A copy of a ledger starts afresh."""
 
     def __init__(self, place: str) -> None:
-        self._place, self._total, self._notices = place, Report(), Notices()
+        self._place, self._total, self.notices = place, Report(), Notices()
         self._lease: Any = None
         self._lease_failure = ""
 
@@ -47,8 +47,7 @@ class Ledger:
             # Later workers inherit the kernels, and need not each load them in each epoch.
             drawing.load_kernels(uses_blocks)
         if total.failure:
-            self._notices.add(total.failure)
-            self._notices.give()
+            self.notices.add(total.failure)
 
     def stats(self) -> dict[str, int]:
         counts = {name: self._total.counts[name] for name in COUNTS}

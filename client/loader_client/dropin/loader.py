@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from loader_client import arguments
+from loader_client.delivery.cuda import device_in_use
 from loader_client.dropin import blame
 from loader_client.dropin.rebuilt import WarningCollate
 from loader_client.protocol.errors import LoaderError
@@ -73,6 +74,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
                 "20 * 2**30, or leave it out."
             )
         self.device, self._device, self.cache = device, arguments.device_of(device), cache
+        self._first_gpu = device_in_use(self._device)
         self.cache_bytes = None if cache_bytes is None else int(cache_bytes)
         self._place, self._idle_arenas = blame.cause_of().place, _IdleArenas()
         self._own_ledger: Ledger | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 from collections.abc import Callable
 from typing import Any
@@ -47,8 +48,10 @@ class OpenedFile:
     ) -> None:
         self.fetch, self._origin, self._real_open = fetch, origin, real_open
         self.stream = None if isinstance(source, PATHS) else source
-        self._reader = _reader(bool(ImageFile.LOAD_TRUNCATED_IMAGES))
+        self._loads_truncated = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        self._reader = _reader(self._loads_truncated)
         self._image: Any = None
+        self._own_stream: Any = None
         self._is_decoded = False
         self._entries: dict[bytes, Any] = {}
         self._stored: list[bytes] = []
@@ -77,25 +80,25 @@ class OpenedFile:
             self._origin.store(self.fetch, self._reader + form, facts, pixels)
 
     @property
-    def is_stream_closed(self) -> bool:
+    def _is_stream_closed(self) -> bool:
         return getattr(self.stream, "closed", False)
 
-    def take_unloaded(self) -> Any:
-        """Return the real image as `Image.open` gives it, and forget it."""
-        image, self._image = self._opened(), None
-        if self.is_stream_closed and image.fp:
-            image.fp.close()
-        return image
+    @property
+    def is_as_opened(self) -> bool:
+        """Whether Pillow would load the file now as it would have at its opening."""
+        is_same_reader = self._loads_truncated == bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        return is_same_reader and not self._is_stream_closed
 
-    def take_loaded(self) -> Any:
-        """Return the real image as `load` leaves it, and forget it. It may lack its pixels."""
-        if self.header.class_name == _JPEG:  # Decoding changes nothing else in a JPEG's state.
-            image = self._opened()
+    def take_real(self, is_loaded: bool) -> Any:
+        """Return the real image in the state that the user's would have. It may lack its pixels."""
+        is_jpeg = self.header.class_name == _JPEG
+        image = self._decoded() if is_loaded and not is_jpeg else self._opened()
+        self._image, self._is_decoded = None, False
+        if is_loaded and is_jpeg:  # Decoding changes nothing else in a JPEG's state.
             image.tile = []
             image.__exit__(None, None, None)
-        else:
-            image = self._decoded()
-        self._image, self._is_decoded = None, False
+        if self._is_stream_closed and self._own_stream is not None:
+            self._own_stream.close()
         return image
 
     def release(self) -> None:
@@ -106,8 +109,12 @@ class OpenedFile:
 
     def _opened(self) -> Any:
         if self._image is None:
-            self._image = self._real_open(self._origin.reopen())
-            self._image._exclusive_fp = True
+            self._own_stream = self._origin.reopen()
+            if self.stream is not None:  # Pillow leaves the user's stream open, and so this one.
+                with self._own_stream as file:
+                    self._own_stream = io.BytesIO(file.read())
+            self._image = self._real_open(self._own_stream)
+            self._image._exclusive_fp = self.stream is None
         return self._image
 
     def _decoded(self) -> Any:

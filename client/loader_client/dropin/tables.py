@@ -25,7 +25,7 @@ def key_of(value: Any) -> Any:
     """Return a value that is equal only for arguments that have the same effect."""
     kind = type(value)
     if kind in _PLAIN_TYPES or isinstance(value, np.number):
-        return kind, value
+        return kind, repr(value)  # 0.0 equals -0.0.
     if kind is tuple or kind is list:
         is_flat = _PLAIN_TYPES.issuperset(map(type, value))
         return kind, *(value if is_flat else map(key_of, value))

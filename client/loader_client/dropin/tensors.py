@@ -198,7 +198,7 @@ def record(tensor: Any, operation: Callable[[Any], object], *settings: object) -
         return None
     kind = tensor._real_class
     try:
-        key = kind, settings[0], *map(tables.key_of, settings[1:])
+        key = kind, torch.get_default_dtype(), settings[0], *map(tables.key_of, settings[1:])
     except tables.Unrecordable:
         return None
     steps: list[Any] = [table.after(key, operation, kind) for table in picture.tables]
@@ -291,10 +291,9 @@ def collate(fetch: Fetch, real: Callable[..., Any], batch: Any, **kwargs: Any) -
     return real(batch, **kwargs)
 
 
-def to_dlpack(
-    fetch: Fetch, real: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """torch's function reads a tensor's memory without asking its class."""
-    if isinstance(tensor, DeferredTensor):
-        tensor.make_real(real)
-    return real(tensor, *args, **kwargs)
+def with_real_tensors(fetch: Fetch, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """This runs in place of torch's functions that take a tensor without asking its class."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, DeferredTensor):
+            value.make_real(real)
+    return real(*args, **kwargs)
