@@ -1,5 +1,7 @@
 """Classes for stand-ins, which pass for the classes that they stand in for."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,6 +25,18 @@ def disguised(behaviour: type, real: type, **members: object) -> Any:
     kind = type("Disguised", (_Disguised, type(real)), {})
     members |= {"_real_class": real, "__module__": real.__module__}
     return kind(real.__name__, (behaviour, real), members)
+
+
+def while_disguised(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Python finds a method before it evaluates the arguments, which may make the object real."""
+
+    @functools.wraps(method)
+    def call(self: object, *args: object, **kwargs: object) -> object:
+        if isinstance(type(self), _Disguised):
+            return method(self, *args, **kwargs)
+        return getattr(self, method.__name__)(*args, **kwargs)
+
+    return call
 
 
 # This sets an object's true class, even where `__class__` is a property.

@@ -1,37 +1,20 @@
 """The state of the batch that this thread is fetching."""
 
-import dataclasses
 import gc
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 
 from loader_client.dropin import blame, drawing
+from loader_client.dropin.ledger import Report
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 # So many stand-ins may outlive a fetch as the batch itself, with no garbage among them.
 _FEW = 1
-
-
-@dataclasses.dataclass
-class Report:
-    """What happened in a batch, or in all of a loader's.
-
-    Attributes:
-        counts: The counts of `DataLoader.stats`.
-        causes: How many images each call has drawn early.
-        failure: Why the cache or the kernels are out of use, or "".
-    """
-
-    counts: Counter[str] = dataclasses.field(default_factory=Counter)
-    causes: Counter[blame.Cause] = dataclasses.field(default_factory=Counter)
-    failure: str = ""
-    has_drawn: bool = False
 
 
 class StandIn(Protocol):

@@ -20,7 +20,7 @@ from loader_client.dropin.fetch import THREAD
 
 # Each handler takes the fetch, the real function and that function's arguments.
 _HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("PIL.Image", "open"): images.open_image,
+    ("PIL.Image", "open"): images.open,
     ("PIL.Image", "Image.save"): readers.encode,
     ("cv2", "imread"): readers.read_with_opencv,
     ("cv2", "imdecode"): readers.read_with_opencv,

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from loader_client.dropin import drawing, origins
-from loader_client.dropin.disguise import disguised, set_class
+from loader_client.dropin.disguise import disguised, set_class, while_disguised
 from loader_client.dropin.fetch import Fetch, Sighting
 from loader_client.dropin.pillow_files import PATHS, OpenedFile
 from loader_client.dropin.windows import Pixels, Window
@@ -63,6 +63,7 @@ class DeferredImage(Image.Image):
     _window: Any
     _file: OpenedFile
     _sighting: Sighting
+    _is_loaded = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -82,7 +83,10 @@ class DeferredImage(Image.Image):
     @property
     def palette(self) -> Any:
         if self._im is None and self._mode != "RGB" and self._file.header.palette:
-            self._make_real("palette")
+            if self._is_loaded:
+                self.getim()
+            else:
+                self._make_real("palette")
         return self.__dict__["palette"]
 
     @palette.setter
@@ -150,9 +154,11 @@ class DeferredImage(Image.Image):
             return result
         return self._derive(Window.whole(Pixels.copy_of(np.asarray(result))))
 
+    @while_disguised
     def load(self) -> Any:
         return _PixelAccess(self) if self._im is None else Image.Image.load(self)
 
+    @while_disguised
     def copy(self) -> Image.Image:
         if window := self.pending():
             return self._derive(window)
@@ -164,6 +170,7 @@ class DeferredImage(Image.Image):
 
     __copy__ = copy
 
+    @while_disguised
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
         is_plain = self._mode == "RGB" or "transparency" not in self.info
         is_plain = is_plain and mode == "RGB" and not (args or kwargs)
@@ -171,6 +178,7 @@ class DeferredImage(Image.Image):
             return self._derive(self._window)
         return Image.Image.convert(self, mode, *args, **kwargs)
 
+    @while_disguised
     def crop(self, box: Any = None) -> Image.Image:
         if not (window := self.pending()):
             return Image.Image.crop(self, box)
@@ -180,6 +188,7 @@ class DeferredImage(Image.Image):
                 return self._derive(window.cropped(left, top, right, bottom))
         return self.copy() if box is None else self._replay("crop", box)
 
+    @while_disguised
     def resize(
         self, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
     ) -> Image.Image:
@@ -195,6 +204,7 @@ class DeferredImage(Image.Image):
             window = Window.whole(drawing.drawn(window))
         return self._derive(window.resized(size, filter))
 
+    @while_disguised
     def transpose(self, method: Any) -> Image.Image:
         if not (window := self.pending()):
             return Image.Image.transpose(self, method)
@@ -230,6 +240,7 @@ class DeferredFile(DeferredImage):
             self._is_loaded, self._readonly = True, 0
         return True
 
+    @while_disguised
     def load(self) -> Any:
         if self._im is None and not self._load():
             return self.load()
@@ -259,15 +270,18 @@ class DeferredFile(DeferredImage):
             return getattr(self._make_real(name), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    @while_disguised
     def getexif(self) -> Image.Exif:
         if " tag_v2 " in self._file.header.attributes:  # A TIFF reads its EXIF from the file.
-            self._make_real("getexif")
-        return self._real_class.getexif(self) if isinstance(self, DeferredFile) else self.getexif()
+            return self._make_real("getexif").getexif()
+        return self._real_class.getexif(self)
 
+    @while_disguised
     def __exit__(self, *error: object) -> None:
         self._has_exited = True
         self._file.release()
 
+    @while_disguised
     def close(self) -> None:
         self.__exit__()
         if self._file.stream is not None and not self._is_loaded:
@@ -294,10 +308,10 @@ def _class_for(real: type) -> Any:
 _DERIVED = disguised(DeferredImage, Image.Image)
 
 
-def open_image(
+def open(
     fetch: Fetch, real_open: Callable[..., Any], fp: Any, mode: str = "r", formats: Any = None
 ) -> Any:
-    """This runs in place of `PIL.Image.open`."""
+    """This runs in place of `PIL.Image.open`, and has its name for the error of a wrong call."""
     is_path, origin = isinstance(fp, PATHS), None
     if mode == "r" and formats is None:
         origin = origins.of_file(fp) if is_path else origins.of_stream(fetch, fp)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import dataloader
 
 from loader_client.delivery import cuda, forks
-from loader_client.dropin import devices, fetchers, parcels
+from loader_client.dropin import devices, drawing, fetchers, parcels
 from loader_client.dropin.arena import Arena
 from loader_client.dropin.hooks import HOOKS
 from loader_client.dropin.ledger import Ledger
@@ -59,7 +59,10 @@ class _Opening:
             parcel.batch = devices.moved(parcel.batch, self._device)
         if parcel.slot is not None:
             parcel.slot.hand_over()
-        self._ledger.add(parcel.report, self._uses_blocks)
+        if parcel.report.has_drawn:
+            # Later workers inherit the kernels, and need not each load them in each epoch.
+            drawing.load_kernels(self._uses_blocks)
+        self._ledger.add(parcel.report)
         self._ledger.notices.give()
         return parcel.batch
 

@@ -1,9 +1,10 @@
 """What a loader keeps from pass to pass: its lease on the image cache, and its counts."""
 
+import dataclasses
+from collections import Counter
 from typing import Any
 
-from loader_client.dropin import drawing
-from loader_client.dropin.fetch import Report
+from loader_client.dropin import blame
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.notices import Notices
 
@@ -11,12 +12,28 @@ COUNTS = "deferred", "drawn_early", "cached", "plain"
 _MOST_CAUSES = 5
 
 
+@dataclasses.dataclass
+class Report:
+    """What happened in a batch, or in all of a loader's.
+
+    Attributes:
+        counts: The counts of `DataLoader.stats`.
+        causes: How many images each call has drawn early.
+        failure: Why the cache or the kernels are out of use, or "".
+    """
+
+    counts: Counter[str] = dataclasses.field(default_factory=Counter)
+    causes: Counter[blame.Cause] = dataclasses.field(default_factory=Counter)
+    failure: str = ""
+    has_drawn: bool = False
+
+
 class Ledger:
     """`place` is the file and line that made the loader. A copy of a ledger starts afresh."""
 
     def __init__(self, place: str) -> None:
         self._place, self._total, self.notices = place, Report(), Notices()
-        self._lease: Any = None
+        self._leases: list[Any] = []
         self._lease_failure = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,15 +44,16 @@ class Ledger:
         from loader_server.image_cache.lease import Lease
 
         try:
-            self._lease = self._lease or Lease(cache_bytes)
+            if not self._leases:  # Should two threads each add one, both use the first.
+                self._leases.append(Lease(cache_bytes))
         except (OSError, LoaderError) as error:
             self._lease_failure = (
                 f"The image cache cannot be used ({printable(error)}), so each image is decoded "
                 "each time. Set XDG_CACHE_HOME to a folder that you can write to."
             )
-        return self._lease and self._lease.ticket
+        return self._leases[0].ticket if self._leases else None
 
-    def add(self, report: Report, uses_blocks: bool) -> None:
+    def add(self, report: Report) -> None:
         total = self._total
         total.counts.update(report.counts)
         total.causes.update(report.causes)
@@ -43,15 +61,12 @@ class Ledger:
         total.failure = (
             total.failure or report.failure or (self._lease_failure if has_images else "")
         )
-        if report.has_drawn:
-            # Later workers inherit the kernels, and need not each load them in each epoch.
-            drawing.load_kernels(uses_blocks)
         if total.failure:
             self.notices.add(total.failure)
 
     def stats(self) -> dict[str, int]:
         counts = {name: self._total.counts[name] for name in COUNTS}
-        return counts | {"cache_bytes": self._lease.cache_bytes() if self._lease else 0}
+        return counts | {"cache_bytes": self._leases[0].cache_bytes() if self._leases else 0}
 
     def describe(self) -> list[str]:
         stats = self.stats()

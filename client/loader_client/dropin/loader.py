@@ -1,18 +1,16 @@
 """torch's `DataLoader`, with images from a cache and batches in reused shared memory."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from loader_client import arguments
 from loader_client.delivery.cuda import device_in_use
 from loader_client.dropin import blame
+from loader_client.dropin.ledger import Ledger
 from loader_client.dropin.rebuilt import WarningCollate
 from loader_client.protocol.errors import LoaderError
-
-if TYPE_CHECKING:
-    from loader_client.dropin.ledger import Ledger
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -76,8 +74,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         self.device, self._device, self.cache = device, arguments.device_of(device), cache
         self._first_gpu = device_in_use(self._device)
         self.cache_bytes = None if cache_bytes is None else int(cache_bytes)
-        self._place, self._idle_arenas = blame.cause_of().place, _IdleArenas()
-        self._own_ledger: Ledger | None = None
+        self._ledger, self._idle_arenas = Ledger(blame.cause_of().place), _IdleArenas()
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
@@ -90,16 +87,9 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, WarningCollate(value) if name == "collate_fn" else value)
 
-    @property
-    def _ledger(self) -> "Ledger":
-        from loader_client.dropin.ledger import Ledger
-
-        self._own_ledger = self._own_ledger or Ledger(self._place)
-        return self._own_ledger
-
     def share_with(self, other: "DataLoader[Any]") -> None:
         """Count into the stats of the loader that this one was rebuilt from, and use its lease."""
-        self._own_ledger, self._idle_arenas = other._ledger, other._idle_arenas
+        self._ledger, self._idle_arenas = other._ledger, other._idle_arenas
 
     def _get_iterator(self) -> Any:
         from loader_client.dropin import iterators

@@ -16,7 +16,8 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from loader_client.dropin.arena import ARENAS, HeldSlot, SlotWriter
-from loader_client.dropin.fetch import Allocate, Report
+from loader_client.dropin.fetch import Allocate
+from loader_client.dropin.ledger import Report
 from loader_client.dropin.tensors import new_tensor
 from loader_client.transport.slots import Recycler
 

@@ -110,11 +110,13 @@ class OpenedFile:
     def _opened(self) -> Any:
         if self._image is None:
             self._own_stream = self._origin.reopen()
-            if self.stream is not None:  # Pillow leaves the user's stream open, and so this one.
+            # Pillow leaves the user's stream open, so its twin must need no closing.
+            is_twin = self.stream is not None and not self._is_stream_closed
+            if is_twin:
                 with self._own_stream as file:
                     self._own_stream = io.BytesIO(file.read())
             self._image = self._real_open(self._own_stream)
-            self._image._exclusive_fp = self.stream is None
+            self._image._exclusive_fp = not is_twin
         return self._image
 
     def _decoded(self) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch.utils import _pytree
 
 from loader_client.dropin import drawing, tables
-from loader_client.dropin.disguise import disguised, set_class
+from loader_client.dropin.disguise import disguised, set_class, while_disguised
 from loader_client.dropin.fetch import THREAD, Fetch, Sighting
 from loader_client.dropin.tables import Table
 from loader_client.dropin.windows import Window
@@ -156,6 +156,7 @@ class DeferredTensor:
         self.__dict__.pop("_picture", None)
         set_class(self, self._real_class)
 
+    @while_disguised
     def as_subclass(self, cls: Any) -> Any:
         cls = getattr(cls, "_real_class", cls)
         if (picture := picture_of(self)) and (cls is torch.Tensor or cls is _image_class()):
