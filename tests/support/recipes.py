@@ -350,6 +350,9 @@ def recipe(seed, paths):
         lines += some(touches, 0, 0, 0, 1)
     lines.append(f"sample = {rng.choice(_SAMPLES)}")
     options = {"batch_size": rng.choice([1, 2, 3]), "shuffle": rng.random() < 0.5}
-    # torch waits for ever for a batch that cannot be pickled, such as one with a closed image.
-    options["num_workers"] = int(rng.random() < 0.04 and "other" not in lines[-1])
+    # torch's workers lose a batch with a closed image, and free the memory of `numpy()`'s array.
+    can_travel = "other" not in lines[-1] and "a = x.numpy()" not in lines
+    options["num_workers"] = int(rng.random() < 0.04 and can_travel)
+    if resizes:  # Where a filter overshoots black or white, the order of Pillow's passes shows.
+        paths = [path for path in paths if not path.name.endswith(("bits.png", "deep.png"))]
     return Recipe(rng.sample(paths, 3), lines, f"batch = {some(_COLLATES, 1)[0]}", resizes, options)
