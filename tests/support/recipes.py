@@ -121,7 +121,8 @@ _RESIZES = [
 _GENTLE = [
     "im.paste(90, (0, 0, 3, 2))",
     "im.putpixel((0, 0), im.getpixel((im.width - 1, 0)))",
-    "im.load()[0, 0] = 70",
+    # Pillow may map these formats read-only. We accept the write that it then refuses.
+    "if im.format not in ('BMP', 'TIFF'): im.load()[0, 0] = 70",
     "im.paste(other, (1, 1))",
     "ImageDraw.Draw(im).line((0, 0, 9, 9), 120)",
     "im.info['mark'] = 1",
@@ -135,7 +136,8 @@ _GENTLE = [
     "a = np.asarray(im)",
     "im = Image.fromarray(a)",
     "a[:1] = 80",
-    "other.close()",
+    # Pillow goes on decoding a closed WebP, which adds to its `info`, before it raises.
+    "if other.format != 'WEBP': other.close()",
 ]
 _HARSH = [
     "im = im.convert({mode})",

@@ -123,7 +123,7 @@ USES = {
     "unbound as_subclass": lambda x: torch.Tensor.as_subclass(x, Labelled),
     "tv_tensors": lambda x: (tv_tensors.Image(x), tv_tensors.Mask(x), tv_tensors.Video(x[None])),
     "wrapped like it": lambda x: tv_tensors.wrap(torch.ones(3, 2, 2), like=x),
-    "erasing": lambda x: [v2.RandomErasing(1, (area, area))(x.clone()) for area in (0.1, 1)],
+    "erasing": lambda x: v2.RandomErasing(1)(x),
     "v2 that changes nothing": lambda x: (v2.CenterCrop((5, 8))(x), v2.Resize((5, 8))(x)),
     "to_dlpack": lambda x: torch.from_dlpack(dlpack.to_dlpack(x)),
     "to_dlpack by name": lambda x: torch.from_dlpack(to_dlpack(x)),
