@@ -90,8 +90,8 @@ def _replace(places: Iterable[Place], is_on: bool) -> None:
 
 # torch's tensors inherit these from C, so they are shadowed for a while.
 _TENSOR_METHODS = {
-    "as_subclass": _gated(tensors.with_real_tensors, torch.Tensor.as_subclass),
-    "_make_subclass": staticmethod(_gated(tensors.with_real_tensors, torch.Tensor._make_subclass)),
+    "as_subclass": tensors.taking_real_tensors(torch.Tensor.as_subclass),
+    "_make_subclass": staticmethod(tensors.taking_real_tensors(torch.Tensor._make_subclass)),
 }
 
 

@@ -30,7 +30,7 @@ class _Settings:
     def __init__(self, loader: "DataLoader[Any]", **replaced: object) -> None:
         self._loader = loader
         vars(self).update(replaced, collate_fn=loader.collate_fn.function)
-        if loader._device.type != "cpu":
+        if loader._target_device.type != "cpu":
             self.pin_memory = False  # What is to leave the host is pinned on its way, if at all.
 
     def __getattr__(self, name: str) -> object:
@@ -41,14 +41,15 @@ class _Opening:
     """What both iterators do with a parcel. `_side` is None unless batches go to a GPU."""
 
     def _prepare(self, loader: "DataLoader[Any]") -> fetchers.FetchOptions:
-        self._ledger, self._device = loader._ledger, loader._device
+        self._ledger, self._device = loader._ledger, loader._target_device
         self._side = None
         if self._device.type == "cuda":
             queued = _QUEUED.setdefault(self._ledger, deque())
             self._side = cuda.SideStream(self._device, loader._first_gpu, queued)
         HOOKS.search(again=True)
-        ticket = self._ledger.ticket(loader.cache_bytes) if loader.cache else None
-        self._uses_blocks = loader.cache == "blocks"
+        cache, bound = loader._keywords["cache"], loader._keywords["cache_bytes"]
+        ticket = self._ledger.ticket(bound) if cache else None
+        self._uses_blocks = cache == "blocks"
         return fetchers.FetchOptions(ticket, self._uses_blocks, self._device.type != "cpu")
 
     def _open(self, parcel: parcels.Parcel) -> Any:

@@ -71,9 +71,11 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
                 f"cache_bytes={cache_bytes!r} is not a size. Pass a number of bytes, such as "
                 "20 * 2**30, or leave it out."
             )
-        self.device, self._device, self.cache = device, arguments.device_of(device), cache
-        self._first_gpu = device_in_use(self._device)
-        self.cache_bytes = None if cache_bytes is None else int(cache_bytes)
+        target, bound = arguments.device_of(device), cache_bytes and int(cache_bytes)
+        self._keywords: dict[str, Any] = {"device": device, "cache": cache, "cache_bytes": bound}
+        self._target_device, self._first_gpu = target, device_in_use(target)
+        # Lightning reads them by name. A subclass may have uses of its own for these names.
+        vars(self).update(self._keywords | vars(self))
         self._ledger, self._idle_arenas = Ledger(blame.cause_of().place), _IdleArenas()
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
@@ -109,5 +111,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         return self._ledger.stats()
 
     def __str__(self) -> str:
-        title = f"DataLoader of {type(self.dataset).__name__}, with cache={self.cache!r}."
+        title = (
+            f"DataLoader of {type(self.dataset).__name__}, with cache={self._keywords['cache']!r}."
+        )
         return "\n".join([title, *self._ledger.describe()])

@@ -97,10 +97,10 @@ def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 class DeferredTensor:
-    """`_picture` is None in a real tensor that a caller has given this class."""
+    """What a stand-in adds to the class of tensor that it stands in for."""
 
     _real_class: Any
-    _picture: Picture | None = None
+    _picture: Picture
 
     @classmethod
     def __torch_function__(
@@ -132,8 +132,6 @@ class DeferredTensor:
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         def real_of(tensor: DeferredTensor) -> torch.Tensor:
-            if tensor._picture is None:
-                return tensor._own_values()
             tensor._picture.note_early(func)
             return tensor._picture.draw()
 
@@ -141,19 +139,12 @@ class DeferredTensor:
         return func(*args, **kwargs)
 
     def make_real(self, function: object) -> None:
-        if self._picture is None:
-            self._become(self._own_values())
-        else:
-            self._picture.note_early(function)
-            self._picture._settle()
-
-    def _own_values(self: Any) -> torch.Tensor:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
-            return torch.Tensor.detach(self)
+        self._picture.note_early(function)
+        self._picture._settle()
 
     def _become(self: Any, real: torch.Tensor) -> None:
         torch._C._swap_tensor_impl(self, real.detach())
-        self.__dict__.pop("_picture", None)
+        del self._picture
         set_class(self, self._real_class)
 
     @while_disguised
@@ -292,9 +283,20 @@ def collate(fetch: Fetch, real: Callable[..., Any], batch: Any, **kwargs: Any) -
     return real(batch, **kwargs)
 
 
-def with_real_tensors(fetch: Fetch, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """This runs in place of torch's functions that take a tensor without asking its class."""
-    for value in (*args, *kwargs.values()):
+def taking_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of torch's functions that takes a tensor, or gives it a class, without asking it."""
+
+    def real_of(value: Any) -> Any:
         if isinstance(value, DeferredTensor):
-            value.make_real(real)
-    return real(*args, **kwargs)
+            value.make_real(function)
+        return getattr(value, "_real_class", value) if isinstance(value, type) else value
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(real_of, args), **{key: real_of(kwargs[key]) for key in kwargs})
+
+    return call
+
+
+def with_real_tensors(fetch: Fetch, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return taking_real_tensors(real)(*args, **kwargs)

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
+from loader_client.dropin.disguise import set_class
 from loader_client.dropin.loader import DataLoader
 from loader_client.protocol.errors import LoaderError
-
-_KEYWORDS = ("device", "cache", "cache_bytes")
 
 
 def refuse_stateful(accelerator: Any) -> None:
@@ -44,7 +43,7 @@ def adopt(built: Any, source: Any, **keywords: Any) -> Any:
             "DataLoader and the library's own prepare or Trainer."
         )
     if isinstance(source, DataLoader):
-        keywords = {name: getattr(source, name) for name in _KEYWORDS}
+        keywords = source._keywords
     ours = DataLoader(plain.dataset, collate_fn=plain.collate_fn, **keywords)
     # Accelerate changes samplers after building, so the attributes are truer than any arguments.
     vars(ours).update(vars(plain), collate_fn=ours.collate_fn)
@@ -55,7 +54,7 @@ def adopt(built: Any, source: Any, **keywords: Any) -> Any:
     built.base_dataloader = ours
     # The wrapper hides `__class__` behind a property, so plain assignment would fail.
     wrapper: type = type(built)
-    vars(object)["__class__"].__set__(built, _printing(wrapper))
+    set_class(built, _printing(wrapper))
     return built
 
 

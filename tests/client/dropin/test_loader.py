@@ -451,3 +451,15 @@ def test_an_unusable_cache_gives_torchs_batches_and_one_warning(
     (text,) = [text for each in caught if "will create" not in (text := str(each.message))]
     assert "XDG_CACHE_HOME" in text and text in str(loader)
     assert loader.stats()["cache_bytes"] == 0
+
+
+def test_a_subclass_may_have_attributes_with_the_names_of_our_keywords(paths):
+    class Own(DataLoader):
+        def __init__(self, *args):
+            self.device = "mine"
+            super().__init__(*args)
+            self.cache = {}
+
+    loader = Own(Mapped(sample_of, paths), 4)
+    assert len(list(loader)) == 2 and loader.device == "mine"
+    assert loader.stats()["cache_bytes"] > sum(3 * 90 * 70 for _ in paths)
