@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 import warnings
@@ -106,6 +107,12 @@ def epoch(loader: torch.utils.data.DataLoader) -> tuple[float, float]:
     return first, time.perf_counter() - began
 
 
+def _seconds(loader: torch.utils.data.DataLoader) -> float:
+    if loader.persistent_workers and loader._iterator is None:
+        next(iter(loader))
+    return inputs.from_memory(epoch, loader)[1]
+
+
 def _decoded_bytes(dataset: Photos) -> int:
     return sum(3 * int(np.prod(Image.open(path).size)) for path in dataset.paths)
 
@@ -125,20 +132,23 @@ def race(work: str, file: Path, rounds: int, is_persistent: bool) -> dict:
         "ours": functools.partial(loader_client.DataLoader, dataset, **options, **keywords),
     }
     with tempfile.TemporaryDirectory(dir=file.parent) as os.environ["XDG_CACHE_HOME"]:
+        for each in file.parent.iterdir():
+            if each.is_file():
+                each.read_bytes()
         cold = makers["ours"](num_workers=cores)
         first_batch, first_epoch = epoch(cold)
         best = {}
         for name, make in makers.items():
             tried = [make(num_workers=count) for count in sorted({cores, cores + 1, 2 * cores})]
-            best[name] = min(tried, key=lambda loader: epoch(loader)[1])
-        turns = [{name: epoch(loader)[1] for name, loader in best.items()} for _ in range(rounds)]
+            best[name] = min(tried, key=_seconds)
+            del tried
+        turns = [{name: _seconds(loader) for name, loader in best.items()} for _ in range(rounds)]
         seconds = {name: statistics.median(turn[name] for turn in turns) for name in best}
         return {
             "torch": len(dataset) / seconds["torch"],
             "ours": len(dataset) / seconds["ours"],
             "first_batch": first_batch,
             "first_epoch": (first_epoch - first_batch) / seconds["torch"],
-            "description": str(best["ours"]),
         }
 
 
@@ -152,7 +162,9 @@ def in_new_process(function: object, *arguments: object) -> dict:
 def _rows(work: str, data: inputs.Inputs) -> list[tuple]:
     _, kind, target, _ = WORKS[work]
     flags = data.flags
-    result = in_new_process(race, work, data.list_of(kind), flags.rounds, flags.persistent)
+    file = data.list_of(kind)
+    subprocess.run([*inputs.COMMAND, "compile"], check=True, capture_output=True)  # It reads numba.
+    result = in_new_process(race, work, file, flags.rounds, flags.persistent)
     return [
         (f"{work}: torch, images/s", result["torch"], "", None),
         (f"{work}: ours, images/s", result["ours"], "", None),

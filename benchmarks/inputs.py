@@ -11,11 +11,12 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
+import psutil
 
 from examples.generate import generate
 from loader_client import ops
@@ -25,6 +26,7 @@ from loader_server.sources.lists import open_list
 from loader_server.sources.spec import ListSpec
 
 BATCH = 64
+_MOST_TRIES = 6
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _NORMALIZE, _FLIP = ops.Normalize(MEAN, STD), ops.RandomHorizontalFlip()
 _FACE = [ops.CropToLandmarks(128, 1.3), ops.RandomAffine(30, (0.05, 0.05), (0.9, 1.1)), _FLIP]
@@ -185,6 +187,15 @@ def rate(batches: Iterator, seconds: float, skip: int = 50) -> float:
         images[:, 0, 0, 0].sum().item()
         count += len(images)
     return count / elapsed
+
+
+def from_memory(measure: Callable, *arguments: object) -> object:
+    """A round is run again if the system had dropped some of the loader's files from its cache."""
+    for _ in range(_MOST_TRIES):
+        before, result = psutil.disk_io_counters(), measure(*arguments)
+        if not before or psutil.disk_io_counters().read_bytes - before.read_bytes < 4 << 20:
+            break
+    return result
 
 
 def report(rows: list[tuple[str, float, str, float | None]]) -> list[dict]:

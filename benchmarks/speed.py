@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -73,7 +72,6 @@ PARTS = {
         detection.scores,
     )
 }
-_MOST_TRIES = 6
 COLUMNS = {
     "images_per_second": ("Images/s", ",.0f"),
     "cpu_microseconds_an_image": ("CPU µs an image", ",.0f"),
@@ -152,15 +150,6 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     }
 
 
-def _from_memory(loader: Trial | Bare, seconds: float) -> dict:
-    """A round is run again if the system had dropped some of the loader's files from its cache."""
-    for _ in range(_MOST_TRIES):
-        before, result = psutil.disk_io_counters(), loader.measure(seconds)
-        if not before or psutil.disk_io_counters().read_bytes - before.read_bytes < 4 << 20:
-            break
-    return result
-
-
 def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, dict]:
     """All loaders stay alive and take turns. Each figure is the median of its rounds."""
     with contextlib.ExitStack() as stack:
@@ -170,7 +159,7 @@ def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, 
             running[name] = stack.enter_context(contextlib.closing(make()))
             running[name].measure(0.01)
         turns = [
-            {name: _from_memory(each, seconds) for name, each in running.items()}
+            {name: inputs.from_memory(each.measure, seconds) for name, each in running.items()}
             for _ in range(rounds)
         ]
     return {

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loader_client.dropin import drawing, tables, tensors
+from loader_client.dropin import crops, drawing, tables, tensors
 from loader_client.dropin.fetch import Fetch
 from loader_client.dropin.images import DeferredImage
 from loader_client.dropin.windows import Pixels, Window
@@ -71,6 +71,8 @@ def forward(fetch: Fetch, real: Callable[..., Any], transform: Any, *inputs: Any
         if names := _SETTINGS.get(kind.__name__):
             settings = [getattr(transform, name) for name in names]
             result = tensors.record(inputs[0], lambda ramp: real(transform, ramp), kind, *settings)
+        elif kind.__name__ == "RandomResizedCrop":
+            result = crops.resized_crop(fetch, real, transform, inputs[0])
         elif kind.__name__ == "ToImage" and isinstance(inputs[0], DeferredImage):
             result = _converted(fetch, inputs[0], lambda image: real(transform, image), kind)
     return real(transform, *inputs) if result is None else result

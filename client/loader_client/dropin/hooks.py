@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loader_client.dropin import conversions, images, readers, tensors
+from loader_client.dropin import conversions, crops, images, readers, tensors
 from loader_client.dropin.fetch import THREAD
 
 # Each handler takes the fetch, the real function and that function's arguments.
@@ -35,6 +35,7 @@ _HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torchvision.transforms.functional", "normalize"): conversions.pointwise,
     ("torchvision.transforms.v2.functional._misc", "normalize_image"): conversions.pointwise,
     ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): conversions.pointwise,
+    ("torchvision.transforms.transforms", "RandomResizedCrop.forward"): crops.resized_crop,
     ("torchvision.transforms.v2._transform", "Transform.forward"): conversions.forward,
 }
 

@@ -23,12 +23,13 @@ _FILTERS = {None: "bicubic", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _MIRRORS = {0: (True, False), 1: (False, True), 3: (True, True)}
 _NUMBERS = int, float, np.integer, np.floating
 _BLANK = vars(Image.Image())
+_BLANK_RGB = _BLANK | {"_mode": "RGB"} | dict.fromkeys(("_window", "_file", "_sighting"))
 _OUR_STATE = "_window", "_file", "_sighting", "_is_loaded", "_has_exited"
 
 
 def _are(values: Any, count: int, kinds: Any) -> bool:
-    is_sequence = isinstance(values, tuple | list) and len(values) == count
-    return is_sequence and all(isinstance(value, kinds) for value in values)
+    is_sequence = isinstance(values, (tuple, list)) and len(values) == count
+    return is_sequence and all(map(isinstance, values, (kinds,) * count))
 
 
 class _PixelAccess:
@@ -141,7 +142,8 @@ class DeferredImage(Image.Image):
     def _derive(self, window: Window | None) -> Image.Image:
         image = object.__new__(_DERIVED)
         size = window.part[2:] if window else self._size
-        vars(image).update(_BLANK, _mode="RGB", _size=size, info=self.info.copy())
+        image.__dict__ = _BLANK_RGB.copy()
+        image._size, image.info = size, self.info.copy()
         image._window, image._file, image._sighting = window, self._file, self._sighting
         self._file.fetch.track(image)
         return image
@@ -194,7 +196,7 @@ class DeferredImage(Image.Image):
     ) -> Image.Image:
         if not (window := self.pending()):
             return Image.Image.resize(self, size, resample, box, reducing_gap)
-        filter = _FILTERS.get(resample) if isinstance(resample, int | None) else None
+        filter = _FILTERS.get(resample) if resample is None or isinstance(resample, int) else None
         is_plain = box is None and reducing_gap is None and _are(size, 2, (int, np.integer))
         if not (filter and is_plain and min(size) > 0):
             return self._replay("resize", size, resample, box, reducing_gap)

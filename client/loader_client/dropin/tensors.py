@@ -38,6 +38,12 @@ _METADATA = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES} | {
 _CPU = torch.device("cpu")
 
 
+@functools.lru_cache
+def _strides(shape: tuple[int, ...], is_packed: bool) -> tuple[int, ...]:
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return (*strides[:-3], 1, 3 * shape[-1], 3) if is_packed else tuple(strides)
+
+
 class Picture:
     """The contents of a stand-in and its aliases: a window and a table for each image in it."""
 
@@ -55,15 +61,9 @@ class Picture:
         self._aliases: list[weakref.ref[Any]] = []
         fetch.track(self)
 
-    def _strides(self) -> list[int]:
-        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        if self.tables[0].is_packed:
-            strides[-3:] = 1, 3 * self.shape[-1], 3
-        return strides
-
     def stand_in(self, kind: type = torch.Tensor) -> Any:
         table = self.tables[0]
-        strides = self._strides() if table.is_packed else None
+        strides = _strides(self.shape, table.is_packed)
         tensor = torch.Tensor._make_wrapper_subclass(
             _class_for(kind), self.shape, strides, dtype=table.dtype, device=_CPU
         )
@@ -76,7 +76,7 @@ class Picture:
             is_batch = len(self.shape) > 3 and THREAD.fetch is self.fetch
             allocate = self.fetch.allocate if is_batch else new_tensor
             real = allocate(self.shape, self.tables[0].dtype)
-            real.as_strided_(self.shape, self._strides())
+            real.as_strided_(self.shape, _strides(self.shape, self.tables[0].is_packed))
             drawing.draw_into(real.view(-1, *self.shape[-3:]), self.windows, self.tables)
             self.real, self.windows = real, []
         return self.real
@@ -193,10 +193,12 @@ def record(tensor: Any, operation: Callable[[Any], object], *settings: object) -
         key = kind, torch.get_default_dtype(), settings[0], *map(tables.key_of, settings[1:])
     except tables.Unrecordable:
         return None
-    steps: list[Any] = [table.after(key, operation, kind) for table in picture.tables]
-    if None in steps:
-        return None
-    step, following = steps[0], [step.table for step in steps]
+    following = []
+    for table in picture.tables:
+        if (step := table.after(key, operation, kind)) is None:
+            return None
+        following.append(step.table)
+    assert step is not None
     if step.is_in_place:
         picture.tables = following
     else:

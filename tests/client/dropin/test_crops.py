@@ -1,0 +1,70 @@
+"""The shortcut through RandomResizedCrop gives the library's crops, or is not taken."""
+
+from unittest import mock
+
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+from torchvision.transforms import v2
+
+from loader_client import DataLoader
+from loader_client.dropin import crops
+from tests.support import image_files
+
+SIZES = [(64, 48), (200, 9), (7, 150), (1, 1), (33, 33)]
+SETTINGS = [{}, {"scale": (0.9, 1.0)}, {"scale": (2, 3)}, {"ratio": (0.2, 0.3)}, {"ratio": (1, 1)}]
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    made = (image_files.written(tmp_path_factory.mktemp("set"), ["colour.png"], s) for s in SIZES)
+    return [path for paths in made for path in paths] * 20
+
+
+class Cropped(torch.utils.data.Dataset):
+    def __init__(self, paths, transform):
+        self.paths, self.transform = paths, transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+
+
+def boxes_and_next_number(dataset):
+    """Return each box that the transform cuts out, and the trainer's next random number."""
+
+    def boxes(images):
+        return [image._window.box if hasattr(image, "_window") else None for image in images]
+
+    torch.manual_seed(3)
+    batches = list(DataLoader(dataset, 25, collate_fn=boxes))
+    return batches, torch.rand(1).item()
+
+
+@pytest.mark.parametrize("library", [transforms, v2])
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_it_cuts_the_librarys_boxes_and_leaves_the_generator_as_that_does(paths, library, settings):
+    dataset = Cropped(paths, library.RandomResizedCrop((31, 29), **settings))
+    with mock.patch.object(crops, "_is_stock", return_value=False):
+        expected = boxes_and_next_number(dataset)
+    with mock.patch.object(crops, "_shortcut", wraps=crops._shortcut) as shortcut:
+        assert boxes_and_next_number(dataset) == expected
+    assert shortcut.call_count == len(paths)
+
+
+def test_a_replaced_get_params_is_called_for_every_image(paths):
+    real = transforms.RandomResizedCrop.get_params
+    with mock.patch.object(transforms.RandomResizedCrop, "get_params", side_effect=real) as spy:
+        boxes_and_next_number(Cropped(paths, transforms.RandomResizedCrop(31)))
+    assert spy.call_count == len(paths)
+
+
+def test_a_library_that_draws_otherwise_is_followed(paths):
+    dataset, real = Cropped(paths, transforms.RandomResizedCrop(31)), torch.randint
+    with mock.patch.object(torch, "randint", lambda *args, **kw: 0 * real(*args, **kw)):
+        batches, _ = boxes_and_next_number(dataset)
+    # Each batch starts with the same file, on which the shortcut's corner is another.
+    assert {box[:2] for batch in batches for box in batch[::5]} == {(0, 0)}
