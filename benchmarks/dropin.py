@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -113,6 +114,11 @@ def _seconds(loader: torch.utils.data.DataLoader) -> float:
     return inputs.from_memory(epoch, loader)[1]
 
 
+def _best(make: Callable) -> torch.utils.data.DataLoader:
+    counts = sorted({usable_cores(), usable_cores() + 1, 2 * usable_cores()})
+    return min((make(num_workers=count) for count in counts), key=_seconds)
+
+
 def _decoded_bytes(dataset: Photos) -> int:
     return sum(3 * int(np.prod(Image.open(path).size)) for path in dataset.paths)
 
@@ -123,7 +129,7 @@ def race(work: str, file: Path, rounds: int, is_persistent: bool) -> dict:
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     kind, _, _, keywords = WORKS[work]
-    dataset, keywords, cores = kind(file), dict(keywords), usable_cores()
+    dataset, keywords = kind(file), dict(keywords)
     if share := keywords.pop("share", None):
         keywords["cache_bytes"] = int(share * _decoded_bytes(dataset))
     options = {"batch_size": BATCH, "shuffle": True, "persistent_workers": is_persistent}
@@ -132,16 +138,10 @@ def race(work: str, file: Path, rounds: int, is_persistent: bool) -> dict:
         "ours": functools.partial(loader_client.DataLoader, dataset, **options, **keywords),
     }
     with tempfile.TemporaryDirectory(dir=file.parent) as os.environ["XDG_CACHE_HOME"]:
-        for each in file.parent.iterdir():
-            if each.is_file():
-                each.read_bytes()
-        cold = makers["ours"](num_workers=cores)
+        best = {"torch": _best(makers["torch"])}
+        cold = makers["ours"](num_workers=usable_cores())
         first_batch, first_epoch = epoch(cold)
-        best = {}
-        for name, make in makers.items():
-            tried = [make(num_workers=count) for count in sorted({cores, cores + 1, 2 * cores})]
-            best[name] = min(tried, key=_seconds)
-            del tried
+        best["ours"] = _best(makers["ours"])
         turns = [{name: _seconds(loader) for name, loader in best.items()} for _ in range(rounds)]
         seconds = {name: statistics.median(turn[name] for turn in turns) for name in best}
         return {
@@ -152,10 +152,13 @@ def race(work: str, file: Path, rounds: int, is_persistent: bool) -> dict:
         }
 
 
+def _use_fork() -> None:
+    multiprocessing.set_start_method("fork", force=True)
+
+
 def in_new_process(function: object, *arguments: object) -> dict:
     """A new process has loaded no kernel yet. Its own workers are forked, as a trainer's are."""
-    spawn, fork = multiprocessing.get_context("spawn"), multiprocessing.set_start_method
-    with ProcessPoolExecutor(1, spawn, fork, ("fork", True)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_fork) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -35,7 +35,7 @@ def _without_rest(window: Window) -> Window:
 def _converted(fetch: Fetch, image: Any, convert: Callable[[Any], Any], name: object) -> Any:
     sightings = []
     if isinstance(image, DeferredImage) and (window := image.pending()):
-        sightings = [image._sighting]
+        sightings, window = [image._sighting], image.with_pixels(window)
         if window.pixels.is_private and window.size != window.pixels[1:3]:
             window = _without_rest(window)
     elif fetch.images and _is_rgb(image) and fetch.can_draw():

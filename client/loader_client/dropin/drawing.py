@@ -87,9 +87,9 @@ class _Pages:
         for pixels, (_, top, _, height), *_ in windows:
             if not pixels.is_private:
                 rows = UNIT_HEIGHT if pixels.unit else 1
-                start = pixels.address + top // rows * pixels.stride
+                start = pixels.address + int(top) // rows * pixels.stride
                 before = start % mmap.PAGESIZE
-                length = before + height // rows * pixels.stride
+                length = before + int(height) // rows * pixels.stride
                 self._advise(start - before, length, _MADV_POPULATE_READ)
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
         self._calls_to_skip = 8 if 4 * faults < len(windows) else 0

@@ -110,7 +110,7 @@ class DeferredImage(Image.Image):
 
     def _drawn(self) -> Image.Image:
         window = self._window
-        if window.pixels.unit and not window.filter:
+        if not window.pixels.address:
             window = window._replace(pixels=self._file.exact_rgb())
         levels = np.ascontiguousarray(drawing.levels_of(window))
         return Image.frombytes("RGB", window.size, levels.data)
@@ -138,6 +138,10 @@ class DeferredImage(Image.Image):
         """Return the window, if this is an RGB image that is yet to be drawn."""
         is_pending = self._im is None and self._mode == "RGB" and self._load()
         return self._window if is_pending else None
+
+    def with_pixels(self, window: Window) -> Window:
+        """Return the window as it is resized or becomes a tensor, for which blocks may serve."""
+        return window if window.pixels.address else self._file.with_blocks(window)
 
     def _derive(self, window: Window | None) -> Image.Image:
         image = object.__new__(_DERIVED)
@@ -204,7 +208,7 @@ class DeferredImage(Image.Image):
             return self._derive(window)
         if window.filter:
             window = Window.whole(drawing.drawn(window))
-        return self._derive(window.resized(size, filter))
+        return self._derive(self.with_pixels(window.resized(size, filter)))
 
     @while_disguised
     def transpose(self, method: Any) -> Image.Image:

@@ -32,7 +32,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
     Args:
         device: Where the tensors go. Left out, they stay on the CPU.
         cache: "exact" keeps decoded pixels. "blocks" keeps JPEGs that are deferred in a lossy code
-            of a fifth of that size. None keeps nothing.
+            of about a quarter of that size. None keeps nothing.
         cache_bytes: The most that the cache may take. Left out, it is half of the job's memory
             or half of the free disk, whichever is less.
     """

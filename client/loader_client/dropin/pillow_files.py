@@ -15,12 +15,14 @@ from PIL import Image, ImageFile, features
 from loader_client.dropin import drawing, headers
 from loader_client.dropin.fetch import THREAD, Fetch
 from loader_client.dropin.origins import Origin
-from loader_client.dropin.windows import Pixels
+from loader_client.dropin.windows import Pixels, Window
 from loader_server.kernels.records import SLACK
 from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 
-# The forms in which a file's pixels are kept: in the block code, as RGB rows, or in its own mode.
-_BLOCKS, _RGB, _OWN = b"b", b"r", b"o"
+# The forms in which a file's pixels are kept: in the block code, shrunk if the image is large; in
+# that code at a large image's full size; as RGB rows; and in the file's own mode.
+_BLOCKS, _LARGE_BLOCKS, _RGB, _OWN = _FORMS = b"b", b"l", b"r", b"o"
+_LONGEST_SIDE = 768
 # Only a class that this process has used is trusted, since a plugin may be missing here.
 _CLASSES: dict[str, Any] = {}
 _JPEG = "PIL.JpegImagePlugin.JpegImageFile"
@@ -54,9 +56,10 @@ class OpenedFile:
         self._own_stream: Any = None
         self._is_decoded = False
         self._entries: dict[bytes, Any] = {}
+        self._made: dict[bytes, Pixels] = {}
         self._stored: list[bytes] = []
         self._exact: Pixels | None = None
-        entry = fetch.uses_blocks and self._entry(_BLOCKS) or self._entry(_RGB) or self._entry(_OWN)
+        entry = next(filter(None, map(self._entry, _FORMS[0 if fetch.uses_blocks else 2 :])), None)
         self._is_known = entry is not None
         if entry:
             self.header = headers.unpacked(entry.facts)
@@ -149,16 +152,36 @@ class OpenedFile:
         return image.copy()
 
     def rgb(self) -> Pixels:
-        """Return the pixels to draw from. They are blocks if those are asked for and fit."""
+        """Return the pixels to draw from. If blocks may serve, their use has yet to choose them."""
         if not (self.fetch.uses_blocks and self.real_class.format in ("JPEG", "MPO")):
             return self.exact_rgb()
-        width, height = self.header.size
-        if entry := self._entry(_BLOCKS):
+        if not self._is_known:
+            self._plain_rows()
+        self.release()
+        return Pixels(0, *self.header.size, 0, None)
+
+    def with_blocks(self, window: Window) -> Window:
+        """Give a window its pixels in the block code. A shrunk copy is never enlarged."""
+        (width, height), (left, top, across, down) = self.header.size, window.box
+        scale = min(_LONGEST_SIDE / max(width, height), 1)
+        size = max(round(width * scale), 1), max(round(height * scale), 1)
+        x, y = size[0] / width, size[1] / height
+        if scale < 1 and (across * x < window.scaled[0] or down * y < window.scaled[1]):
+            return window._replace(pixels=self._blocks(_LARGE_BLOCKS, width, height))
+        box = left * x, top * y, across * x, down * y
+        return Window(self._blocks(_BLOCKS, *size), box, *window[2:])
+
+    def _blocks(self, form: bytes, width: int, height: int) -> Pixels:
+        if form in self._made:
+            return self._made[form]
+        if entry := self._entry(form):
             units = -(-width // UNIT_WIDTH) * -(-height // UNIT_HEIGHT)
-            self.release()
             return Pixels(entry.address, width, height, entry.size // units, entry)
-        blocks = drawing.blocks_of(self._plain_rows())
-        self._store(_BLOCKS, blocks.owner[:-SLACK])
+        rows = self._plain_rows()
+        if (width, height) != self.header.size:
+            rows = drawing.drawn(Window.whole(rows).resized((width, height), "bicubic"))
+        blocks = self._made[form] = drawing.blocks_of(rows)
+        self._store(form, blocks.owner[:-SLACK])
         return blocks
 
     def exact_rgb(self) -> Pixels:

@@ -14,6 +14,7 @@ class Pixels(NamedTuple):
     """An RGB image's pixels, which never change.
 
     Attributes:
+        address: Where they lie, or 0 while it is open which copy of them will serve.
         unit: The bytes in a unit of the block code, or 0 for plain rows.
         owner: An entry of the image cache, or an array of this process's own.
     """
@@ -54,14 +55,15 @@ class Window(NamedTuple):
     """A crop, at most one resize, a further crop and mirrors, in this order.
 
     Attributes:
-        box: The left, top, width and height of the pixels that are resized.
+        box: The left, top, width and height of the pixels that are resized. In a shrunk copy they
+            are fractions.
         filter: The name of the resize's filter, or "" if there is no resize.
         scaled: The size that `box` is resized to.
         part: The left, top, width and height of what is kept of that.
     """
 
     pixels: Pixels
-    box: Box
+    box: tuple[Any, ...]
     filter: str
     scaled: tuple[int, int]
     part: Box

@@ -463,3 +463,20 @@ def test_a_subclass_may_have_attributes_with_the_names_of_our_keywords(paths):
     loader = Own(Mapped(sample_of, paths), 4)
     assert len(list(loader)) == 2 and loader.device == "mine"
     assert loader.stats()["cache_bytes"] > sum(3 * 90 * 70 for _ in paths)
+
+
+@pytest.mark.parametrize(("side", "is_shrunk"), [(800, True), (300, False)])
+def test_blocks_shrink_a_large_photo_only_for_crops_that_stay_sharp(tmp_path, side, is_shrunk):
+    noise = np.random.default_rng(0).integers(256, size=(150, 200), dtype=np.uint8)
+    photo = Image.fromarray(noise).resize((2000, 1500), Image.Resampling.BICUBIC).convert("RGB")
+    photo.save(path := tmp_path / "large.jpg", quality=95)
+    time.sleep(0.03)
+
+    def sample(path):
+        box = Image.open(path).crop((501, 333, 501 + side, 333 + side)).transpose(0)
+        return transforms.functional.pil_to_tensor(box.resize((224, 224)))
+
+    loader = DataLoader(Mapped(sample, [path]), cache="blocks")
+    cold, warm = (next(iter(loader))[0] for _ in range(2))
+    assert torch.equal(cold, warm) and (cold - sample(path).float()).abs().mean() < 2
+    assert (loader.stats()["cache_bytes"] < 2000 * 1500 // 2) == is_shrunk
