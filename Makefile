@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST ?= .venv-oldest
 OLDEST_TOOLS := datasets flask flask-cors "moto[s3]" psutil pytest pytest-timeout pytest-xdist \
-	torchvision webdataset
+	timm torchvision webdataset
 OLDEST_TESTS := "tests/test_docs.py::test_a_pages_samples_run[README.md]" \
 	tests/client/delivery/test_kinds.py tests/codecs/test_encodings.py \
+	tests/client/dropin/test_crops.py tests/client/dropin/test_recipes.py \
+	tests/client/dropin/test_slots.py \
 	tests/sources/test_as_saved.py tests/sources/test_formats.py \
 	tests/storage/test_archives.py tests/storage/test_buckets.py tests/storage/test_web.py \
 	tests/shards/test_parquet.py tests/shards/test_same_batches.py \
