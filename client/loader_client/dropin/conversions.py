@@ -26,10 +26,8 @@ def _is_rgb(image: Any) -> bool:
 
 def _without_rest(window: Window) -> Window:
     """Let go of a freshly decoded photo, as a batch of them could fill the memory."""
-    if window.is_exact:
-        return Window.whole(Pixels.copy_of(window.view()))
     # The filter changes nothing at this size, and gives the very floats of a later hit.
-    return Window.whole(drawing.drawn(window), "bilinear")
+    return Window.whole(drawing.drawn(window), "" if window.is_exact else "bilinear")
 
 
 def _converted(fetch: Fetch, image: Any, convert: Callable[[Any], Any], name: object) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from loader_client.dropin.tables import Table, words_of
+from loader_client.dropin.tables import LEVELS, Table, words_of
 from loader_client.dropin.windows import Pixels, Window
 from loader_server import kernels
 from loader_server.kernels.records import SLACK, SOURCE
@@ -116,14 +116,19 @@ def _resample(windows: Sequence[Window], targets: Sequence[tuple]) -> None:
 
 
 def drawn(window: Window) -> Pixels:
-    """Return the levels of a window that is not exact, as plain rows of their own."""
+    """Return the window's levels as plain rows of their own."""
     pixels = Pixels.empty(*window.size)
-    _resample([window], [(pixels.address, *window.size, 3, kernels.emit.UINT8, 1, _AS_THEY_ARE)])
+    if window.is_exact:  # numpy is slow to copy mirrored pixels.
+        kernels.lookup.look_up(window.view(), LEVELS.words, pixels.rows().transpose(2, 0, 1))
+    else:
+        target = pixels.address, *window.size, 3, kernels.emit.UINT8, 1, _AS_THEY_ARE
+        _resample([window], [target])
     return pixels
 
 
 def levels_of(window: Window) -> np.ndarray:
-    return window.view() if window.is_exact else drawn(window).rows()
+    """Return the window's levels as [H, W, 3]. Each row is contiguous, and may be the cache's."""
+    return window.view() if window.is_exact and not window.flips_x else drawn(window).rows()
 
 
 def draw_into(out: torch.Tensor, windows: Sequence[Window], tables: Sequence[Table]) -> None:
@@ -132,14 +137,14 @@ def draw_into(out: torch.Tensor, windows: Sequence[Window], tables: Sequence[Tab
     direct: dict[str, list[tuple[Window, tuple]]] = defaultdict(list)
     words = words_of(out)
     for index, (window, table) in enumerate(zip(windows, tables, strict=True)):
-        if window.is_exact and table.keeps_levels and is_packed and not window.flips_x:
-            words[index].transpose(1, 2, 0)[:] = window.view()
-            continue
-        if window.is_exact or not (table.terms or table.keeps_levels):
-            kernels.lookup.look_up(levels_of(window), table.words, words[index])
-            continue
-        dtype = kernels.emit.FLOAT32 if table.terms else kernels.emit.UINT8
-        target = (*window.size, 3, dtype, is_packed, table.terms or _AS_THEY_ARE)
-        direct[window.filter].append((window, (start + index * step, *target)))
+        if window.is_exact and table.keeps_levels and is_packed:
+            words[index].transpose(1, 2, 0)[:] = levels_of(window)
+        elif window.is_exact or not (table.terms or table.keeps_levels):
+            levels = window.view() if window.is_exact else levels_of(window)
+            kernels.lookup.look_up(levels, table.words, words[index])
+        else:
+            dtype = kernels.emit.FLOAT32 if table.terms else kernels.emit.UINT8
+            target = (*window.size, 3, dtype, is_packed, table.terms or _AS_THEY_ARE)
+            direct[window.filter].append((window, (start + index * step, *target)))
     for pairs in direct.values():
         _resample(*zip(*pairs, strict=True))

@@ -38,14 +38,15 @@ class Fetch:
     Attributes:
         cache: An `ImageCache`, or None.
         allocate: Gives memory for one of the batch's tensors.
-        has_encoded: Whether this sample has encoded an image. Its bytes are then most likely an
-            augmentation, which is never seen again and would only crowd the cache.
+        encoded: The hashes of the images that this batch has encoded. Such bytes are most likely
+            an augmentation, which is never seen again and would only crowd the cache.
         shortcuts: Whether `crops` may stand in for each transform that this batch has met.
     """
 
     def __init__(self, cache: Any, uses_blocks: bool, allocate: Allocate) -> None:
         self.cache, self.uses_blocks, self.allocate = cache, uses_blocks, allocate
-        self.report, self.images, self.plain, self.has_encoded = Report(), 0, 0, False
+        self.report, self.images, self.plain = Report(), 0, 0
+        self.encoded: set[bytes] = set()
         self.shortcuts: dict[object, bool] = {}
         self._sightings: list[Sighting] = []
         self._stand_ins: list[weakref.ref[StandIn]] = []

@@ -56,7 +56,7 @@ class _Samples:
         """Where samples are read together or ahead, each image is taken for one sample's."""
         fetch = THREAD.fetch
         assert fetch is not None
-        before, fetch.has_encoded = fetch.images, False
+        before = fetch.images
         result = get(*args)
         spare = self._spare_images + fetch.images - before - count
         fetch.plain += max(-spare, 0)

@@ -108,12 +108,14 @@ class DeferredImage(Image.Image):
             self.__dict__["palette"] = self._file.header.new_palette()
         self.load()
 
-    def _drawn(self) -> Image.Image:
+    def _levels(self) -> np.ndarray:
         window = self._window
         if not window.pixels.address:
             window = window._replace(pixels=self._file.exact_rgb())
-        levels = np.ascontiguousarray(drawing.levels_of(window))
-        return Image.frombytes("RGB", window.size, levels.data)
+        return drawing.levels_of(window)
+
+    def _drawn(self) -> Image.Image:
+        return Image.frombytes("RGB", self._size, np.ascontiguousarray(self._levels()).data)
 
     def _settle(self) -> None:
         if isinstance(self, DeferredImage):
@@ -163,6 +165,14 @@ class DeferredImage(Image.Image):
     @while_disguised
     def load(self) -> Any:
         return _PixelAccess(self) if self._im is None else Image.Image.load(self)
+
+    @while_disguised
+    def tobytes(self, *args: Any, **kwargs: Any) -> bytes:
+        """numpy reads an image through this, and needs none of Pillow's own pixels for it."""
+        if args or kwargs or not self.pending():
+            return Image.Image.tobytes(self, *args, **kwargs)
+        self._sighting.note_early("numpy or Image.tobytes")
+        return self._levels().tobytes()
 
     @while_disguised
     def copy(self) -> Image.Image:
@@ -262,7 +272,7 @@ class DeferredFile(DeferredImage):
         try:
             real = vars(self._file.take_real(self._is_loaded))
         except OSError:
-            if not self._is_loaded:
+            if not (self._is_loaded or has_exited):
                 raise
             real = {"tile": [], "fp": None}  # The file is gone, and with it what its format adds.
         own = {name: value for name, value in self.__dict__.items() if value is not None}

@@ -79,7 +79,8 @@ def of_file(path: Any, descriptor: int | None = None) -> Origin | None:
 
 
 def of_bytes(fetch: Fetch, data: Any) -> Origin | None:
-    return None if fetch.has_encoded else Origin(xxhash.xxh3_128_digest(data), b"", data)
+    digest = xxhash.xxh3_128_digest(data)
+    return None if digest in fetch.encoded else Origin(digest, b"", data)
 
 
 def of_stream(fetch: Fetch, stream: Any) -> Origin | None:

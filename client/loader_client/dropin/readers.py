@@ -1,6 +1,7 @@
 """OpenCV's and torchvision's readers, served from the cache with the bytes that they would give."""
 
 import enum
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 import torch
+import xxhash
 
 from loader_client.dropin import origins
 from loader_client.dropin.fetch import Fetch
@@ -63,5 +65,10 @@ def read_with_torchvision(fetch: Fetch, real: Callable[..., Any], *args: Any, **
 
 
 def encode(fetch: Fetch, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    fetch.has_encoded = True
-    return real(*args, **kwargs)
+    """This runs in place of `cv2.imencode` and `Image.save`, and notes the bytes that they make."""
+    result = real(*args, **kwargs)
+    for made in (*args, *kwargs.values()) if result is None else result:
+        if isinstance(made, io.BytesIO | np.ndarray):
+            data: Any = made.getvalue() if isinstance(made, io.BytesIO) else made
+            fetch.encoded.add(xxhash.xxh3_128_digest(data))
+    return result

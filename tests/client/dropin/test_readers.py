@@ -363,3 +363,20 @@ def test_blocks_leave_all_else_exact(photos):
         lambda: Image.open(jpeg).convert("L"),
     ]
     assert counts(check(Mapped(lambda call: call(), calls), cache="blocks"))["cached"]
+
+
+@pytest.mark.parametrize("library", ["Pillow", "OpenCV"])
+def test_a_compression_augmentation_does_not_fill_the_cache(paths, library):
+    def sample(content):
+        image, quality = Image.open(io.BytesIO(content)).convert("RGB"), next(qualities)
+        if library == "OpenCV":
+            flags = cv2.IMWRITE_JPEG_QUALITY, quality
+            return cv2.imdecode(cv2.imencode(".jpg", np.asarray(image), flags)[1], 1)
+        image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+        return np.array(Image.open(buffer))
+
+    qualities = iter(range(10, 90))
+    loader = DataLoader(Mapped(sample, [paths[0].read_bytes()] * 40), 8)
+    list(loader)
+    stats = loader.stats()
+    assert (stats["drawn_early"], stats["deferred"], stats["cached"]) == (40, 0, 0)
