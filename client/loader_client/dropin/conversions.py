@@ -50,7 +50,10 @@ def _converted(fetch: Fetch, image: Any, convert: Callable[[Any], Any], name: ob
     if step is None:
         return convert(image)
     shape = 3, window.part[3], window.part[2]
-    return tensors.Picture(fetch, shape, [window], [step.table], sightings).stand_in(step.kind)
+    tensor = tensors.Picture(fetch, shape, [window], [step.table], sightings).stand_in(step.kind)
+    if tensors.Picture.meets_compiler:
+        tensor.make_real("compile")
+    return tensor
 
 
 def to_tensor(fetch: Fetch, real: Callable[..., Any], pic: Any) -> Any:

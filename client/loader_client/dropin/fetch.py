@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -43,7 +44,10 @@ class Fetch:
         shortcuts: Whether `crops` may stand in for each transform that this batch has met.
     """
 
-    def __init__(self, cache: Any, uses_blocks: bool, allocate: Allocate) -> None:
+    def __init__(
+        self, cache: Any, uses_blocks: bool, allocate: Allocate, on_first_image: Callable[[], None]
+    ) -> None:
+        self._on_first_image = on_first_image
         self.cache, self.uses_blocks, self.allocate = cache, uses_blocks, allocate
         self.report, self.images, self.plain = Report(), 0, 0
         self.encoded: set[bytes] = set()
@@ -57,14 +61,19 @@ class Fetch:
             self.report.has_drawn = not self.report.failure
         return self.report.has_drawn
 
-    def count_opened(self) -> Sighting:
+    def _count_image(self) -> None:
         self.images += 1
+        if self.images == 1:
+            self._on_first_image()
+
+    def count_opened(self) -> Sighting:
+        self._count_image()
         self._sightings.append(sighting := Sighting())
         return sighting
 
     def count_cached(self) -> None:
-        self.images += 1
-        self.report.counts["cached"] += 1
+        self._count_image()
+        self.report.counts["cached"] = self.report.counts.get("cached", 0) + 1
 
     def track(self, stand_in: StandIn) -> None:
         self._stand_ins.append(weakref.ref(stand_in))
@@ -78,10 +87,12 @@ class Fetch:
 
     def finish(self) -> None:
         """Count the images, and make real each stand-in that is alive, wherever it is kept."""
-        self.report.causes.update(each.cause for each in self._sightings if each.cause)
-        early = self.report.causes.total()
-        deferred = len(self._sightings) - early
-        self.report.counts.update(deferred=deferred, drawn_early=early, plain=self.plain)
+        self.report.counts["plain"] = self.plain
+        if not self.images:
+            return
+        causes = self.report.causes = Counter(each.cause for each in self._sightings if each.cause)
+        self.report.counts["drawn_early"] = causes.total()
+        self.report.counts["deferred"] = len(self._sightings) - causes.total()
         alive = [reference for reference in self._stand_ins if reference() is not None]
         if len(alive) > _FEW:
             gc.collect(1)  # torchvision's v2 leaves its inputs in reference cycles.

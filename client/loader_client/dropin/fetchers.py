@@ -11,10 +11,9 @@ from typing import Any
 
 from torch.utils.data import _DatasetKind
 
-from loader_client.dropin import devices, parcels
+from loader_client.dropin import devices, hooks, parcels
 from loader_client.dropin.arena import Arena, SlotWriter
 from loader_client.dropin.fetch import THREAD, Fetch
-from loader_client.dropin.hooks import HOOKS
 from loader_server import machine
 
 
@@ -78,26 +77,40 @@ class InterceptingFetcher:
 
     def __init__(self, fetcher: Any, options: FetchOptions, packer: parcels.Packer) -> None:
         self._fetcher, self._options, self._packer = fetcher, options, packer
-        self._places = HOOKS.places_of(fetcher.dataset)
-        if hasattr(fetcher, "dataset_iter"):
-            fetcher.dataset_iter = _Samples(fetcher.dataset_iter)
+        self._places = hooks.READERS.places_of(fetcher.dataset)
+        self._dataset, self._counter = fetcher.dataset, _Samples(fetcher.dataset)
+        self._is_map = not hasattr(fetcher, "dataset_iter")
+        if self._is_map:
+            fetcher.dataset = self._counter
         else:
-            fetcher.dataset = _Samples(fetcher.dataset)
+            fetcher.dataset_iter = _Samples(fetcher.dataset_iter)
+
+    def _get(self, indices: Any, fetch: Fetch) -> object:
+        """Samples are counted one by one only while they have images, which dwarf that cost."""
+        batch = self._fetcher.fetch(indices)
+        if self._is_map:
+            if self._fetcher.dataset is not self._counter:
+                count = operator.length_hint(indices) if self._fetcher.auto_collation else 1
+                fetch.plain = max(count - fetch.images, 0)
+            self._fetcher.dataset = self._counter if fetch.images else self._dataset
+        return devices.narrowed(batch) if self._options.sends_levels and fetch.images else batch
 
     def fetch(self, indices: object) -> object:
         cache, outer = self._options.cache, THREAD.fetch
-        fetch = Fetch(cache, self._options.uses_blocks, self._packer.begin())
-        with HOOKS.installed(self._places), cache.reading() if cache else contextlib.nullcontext():
+        fetch = Fetch(cache, self._options.uses_blocks, self._packer.begin(), hooks.TENSORS.acquire)
+        with cache.reading() if cache else contextlib.nullcontext():
             try:
+                hooks.READERS.acquire(self._places)
                 THREAD.fetch = fetch
-                batch = self._fetcher.fetch(indices)
-                if self._options.sends_levels:
-                    batch = devices.narrowed(batch)
+                batch = self._get(indices, fetch)
             finally:
                 try:
                     fetch.finish()
                 finally:
                     THREAD.fetch = outer
+                    hooks.READERS.release(self._places)
+                    if fetch.images:
+                        hooks.TENSORS.release()
         fetch.report.failure = fetch.report.failure or (cache.failure if cache else "")
         return self._packer.pack(batch, fetch.report)
 

@@ -4,13 +4,12 @@ A Python function gets other code, which reaches every name that it has. A funct
 replaced in each module that has imported it. In any other thread, both just call the original.
 """
 
-import contextlib
 import functools
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,47 +18,53 @@ from loader_client.dropin import conversions, crops, images, readers, tensors
 from loader_client.dropin.fetch import THREAD
 
 # Each handler takes the fetch, the real function and that function's arguments.
-_HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
+Handlers = dict[tuple[str, str], Callable[..., Any]]
+_FOR_ANY_BATCH: Handlers = {
     ("PIL.Image", "open"): images.open,
     ("PIL.Image", "Image.save"): readers.encode,
     ("cv2", "imread"): readers.read_with_opencv,
     ("cv2", "imdecode"): readers.read_with_opencv,
     ("cv2", "imencode"): readers.encode,
     ("torch.utils.data._utils.collate", "collate_tensor_fn"): tensors.collate,
-    ("torch.utils.dlpack", "to_dlpack"): tensors.with_real_tensors,
-    ("torch.nn.parameter", "Parameter.__new__"): tensors.with_real_tensors,
     ("torchvision.io.image", "decode_image"): readers.read_with_torchvision,
     ("torchvision.io.image", "read_image"): readers.read_with_torchvision,
+}
+_FOR_IMAGES: Handlers = {
+    ("torch.nn.parameter", "Parameter.__new__"): tensors.with_real_tensors,
+    ("torch.utils.dlpack", "to_dlpack"): tensors.with_real_tensors,
     ("torchvision.transforms.functional", "to_tensor"): conversions.to_tensor,
     ("torchvision.transforms.functional", "pil_to_tensor"): conversions.to_tensor,
     ("torchvision.transforms.functional", "normalize"): conversions.pointwise,
-    ("torchvision.transforms.v2.functional._misc", "normalize_image"): conversions.pointwise,
-    ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): conversions.pointwise,
     ("torchvision.transforms.transforms", "RandomResizedCrop.forward"): crops.resized_crop,
     ("torchvision.transforms.v2._transform", "Transform.forward"): conversions.forward,
+    ("torchvision.transforms.v2.functional._misc", "normalize_image"): conversions.pointwise,
+    ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): conversions.pointwise,
+}
+# torch's tensors inherit these from C, so they are shadowed for a while.
+_DATA: Any = torch.Tensor.data
+_TENSOR_MEMBERS = {
+    "as_subclass": tensors.taking_real_tensors(torch.Tensor.as_subclass),
+    "_make_subclass": staticmethod(tensors.taking_real_tensors(torch.Tensor._make_subclass)),
+    "data": property(_DATA.__get__, tensors.taking_real_tensors(_DATA.__set__)),
 }
 
 
 def _gated(handler: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def call(*args: object, **kwargs: object) -> object:
-        if (fetch := THREAD.fetch) is None:
+        if torch.compiler.is_dynamo_compiling() or (fetch := THREAD.fetch) is None:
             return real(*args, **kwargs)
         return handler(fetch, real, *args, **kwargs)
 
     return call
 
 
-def _code_that_calls(function: Callable[..., Any], model: types.CodeType) -> types.CodeType:
-    """The code runs with a library's globals, so it holds the function as a constant."""
-
-    def template(*args: object, **kwargs: object) -> object:
-        placeholder: Any = "function"
-        return placeholder(*args, **kwargs)
-
-    code = template.__code__
-    constants = tuple(function if each == "function" else each for each in code.co_consts)
-    return code.replace(co_consts=constants, co_name=model.co_name)
+def _code_that_calls(ours: Callable[..., Any], theirs: Any) -> types.CodeType:
+    """The code runs with the globals of the library's function, so ours gets a name there."""
+    name = f"_loader_client_{theirs.__qualname__.replace('.', '_')}"
+    theirs.__globals__[name] = ours
+    code = (lambda *args, **kwargs: _gated(*args, **kwargs)).__code__
+    return code.replace(co_names=(name,), co_name=theirs.__name__)
 
 
 def _copy_of(function: Any) -> Callable[..., Any]:
@@ -89,17 +94,14 @@ def _replace(places: Iterable[Place], is_on: bool) -> None:
             space[name] = ours if is_on else real
 
 
-# torch's tensors inherit these from C, so they are shadowed for a while.
-_TENSOR_METHODS = {
-    "as_subclass": tensors.taking_real_tensors(torch.Tensor.as_subclass),
-    "_make_subclass": staticmethod(tensors.taking_real_tensors(torch.Tensor._make_subclass)),
-}
-
-
 class _Hooks:
-    def __init__(self) -> None:
+    """A set of hooks, which stays in place for as long as any thread has acquired it."""
+
+    def __init__(self, handlers: Handlers, members: dict[str, Any]) -> None:
+        os.register_at_fork(after_in_child=self._after_fork)
+        self._members = members
         self._lock, self._users = threading.RLock(), 0
-        self._waiting = dict(_HANDLERS)
+        self._waiting = dict(handlers)
         # Each Python function, with its own code and ours.
         self._codes: list[tuple[Any, types.CodeType, types.CodeType]] = []
         # Each C function and ours by the former's id, and the places that hold one of them.
@@ -107,7 +109,7 @@ class _Hooks:
         self._places: dict[tuple[int, str], Place] = {}
         self._searched: set[str] = set()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
     def search(self, again: bool = False) -> None:
@@ -134,7 +136,7 @@ class _Hooks:
             if isinstance(function, types.BuiltinFunctionType):
                 self._builtins[id(function)] = function, _gated(handler, function)
             elif getattr(function, "__globals__", None) is space and not function.__closure__:
-                ours = _code_that_calls(_gated(handler, _copy_of(function)), function.__code__)
+                ours = _code_that_calls(_gated(handler, _copy_of(function)), function)
                 self._codes.append((function, function.__code__, ours))
             else:
                 continue
@@ -168,28 +170,27 @@ class _Hooks:
             if function.__code__ is (own if is_on else ours):
                 function.__code__ = ours if is_on else own
         _replace(self._places.values(), is_on)
-        for name, method in _TENSOR_METHODS.items():
+        for name, method in self._members.items():
             if is_on and name not in vars(torch.Tensor):
                 setattr(torch.Tensor, name, method)
             elif not is_on and vars(torch.Tensor).get(name) is method:
                 delattr(torch.Tensor, name)
 
-    @contextlib.contextmanager
-    def installed(self, further: list[Place]) -> Iterator[None]:
+    def acquire(self, further: Iterable[Place] = ()) -> None:
         with self._lock:
+            self._users += 1
             self.search()
             self._install(True)
-            self._users += 1
-        try:
             _replace(further, True)
-            yield
-        finally:
+
+    def release(self, further: Iterable[Place] = ()) -> None:
+        with self._lock:
             _replace(further, False)
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._install(False)
+            self._users = max(self._users - 1, 0)  # Ctrl-C may have cut `acquire` short.
+            if not self._users:
+                self._install(False)
 
 
-HOOKS = _Hooks()
-os.register_at_fork(after_in_child=HOOKS.after_fork)
+READERS = _Hooks(_FOR_ANY_BATCH, {})
+# These wait for a batch's first image, so that a dataset without any does not pay for them.
+TENSORS = _Hooks(_FOR_IMAGES, _TENSOR_MEMBERS)

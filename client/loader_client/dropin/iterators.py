@@ -10,9 +10,8 @@ import torch
 from torch.utils.data import dataloader
 
 from loader_client.delivery import cuda, forks
-from loader_client.dropin import devices, drawing, fetchers, parcels
+from loader_client.dropin import devices, drawing, fetchers, hooks, parcels
 from loader_client.dropin.arena import Arena
-from loader_client.dropin.hooks import HOOKS
 from loader_client.dropin.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -46,7 +45,8 @@ class _Opening:
         if self._device.type == "cuda":
             queued = _QUEUED.setdefault(self._ledger, deque())
             self._side = cuda.SideStream(self._device, loader._first_gpu, queued)
-        HOOKS.search(again=True)
+        hooks.READERS.search(again=True)
+        hooks.TENSORS.search(again=True)
         cache, bound = loader._keywords["cache"], loader._keywords["cache_bytes"]
         ticket = self._ledger.ticket(bound) if cache else None
         self._uses_blocks = cache == "blocks"

@@ -14,7 +14,7 @@ _MOST_CAUSES = 5
 
 @dataclasses.dataclass
 class Report:
-    """What happened in a batch, or in all of a loader's.
+    """What happened in one batch.
 
     Attributes:
         counts: The counts of `DataLoader.stats`.
@@ -22,8 +22,8 @@ class Report:
         failure: Why the cache or the kernels are out of use, or "".
     """
 
-    counts: Counter[str] = dataclasses.field(default_factory=Counter)
-    causes: Counter[blame.Cause] = dataclasses.field(default_factory=Counter)
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    causes: dict[blame.Cause, int] = dataclasses.field(default_factory=dict)
     failure: str = ""
     has_drawn: bool = False
 
@@ -32,9 +32,11 @@ class Ledger:
     """`place` is the file and line that made the loader. A copy of a ledger starts afresh."""
 
     def __init__(self, place: str) -> None:
-        self._place, self._total, self.notices = place, Report(), Notices()
+        self._place, self.notices = place, Notices()
+        self._counts = dict.fromkeys(COUNTS, 0)
+        self._causes: Counter[blame.Cause] = Counter()
         self._leases: list[Any] = []
-        self._lease_failure = ""
+        self._failure = self._lease_failure = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ledger, (self._place,)
@@ -54,19 +56,18 @@ class Ledger:
         return self._leases[0].ticket if self._leases else None
 
     def add(self, report: Report) -> None:
-        total = self._total
-        total.counts.update(report.counts)
-        total.causes.update(report.causes)
-        has_images = report.counts.total() > report.counts["plain"]
-        total.failure = (
-            total.failure or report.failure or (self._lease_failure if has_images else "")
-        )
-        if total.failure:
-            self.notices.add(total.failure)
+        for name, count in report.counts.items():
+            self._counts[name] += count
+        if report.causes:
+            self._causes.update(report.causes)
+        has_images = report.counts.keys() != {"plain"}
+        failure = report.failure or (self._lease_failure if has_images else "")
+        if failure and not self._failure:
+            self._failure = failure
+            self.notices.add(failure)
 
     def stats(self) -> dict[str, int]:
-        counts = {name: self._total.counts[name] for name in COUNTS}
-        return counts | {"cache_bytes": self._leases[0].cache_bytes() if self._leases else 0}
+        return self._counts | {"cache_bytes": self._leases[0].cache_bytes() if self._leases else 0}
 
     def describe(self) -> list[str]:
         stats = self.stats()
@@ -75,7 +76,7 @@ class Ledger:
             "Samples without one: {plain:,}.".format(**stats),
             f"The image cache takes {stats['cache_bytes'] / 1e6:,.0f} MB.",
         ]
-        for (call, place), count in self._total.causes.most_common(_MOST_CAUSES):
+        for (call, place), count in self._causes.most_common(_MOST_CAUSES):
             where = f"at {place}" if place else f"in the dataset of the loader at {self._place}"
             lines.append(f"Deferring ended for {count:,} by {call}, {where}.")
-        return [*lines, self._total.failure] if self._total.failure else lines
+        return [*lines, self._failure] if self._failure else lines

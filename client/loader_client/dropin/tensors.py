@@ -47,6 +47,9 @@ def _strides(shape: tuple[int, ...], is_packed: bool) -> tuple[int, ...]:
 class Picture:
     """The contents of a stand-in and its aliases: a window and a table for each image in it."""
 
+    # `torch.compile` would compile again for every stand-in, so after the first it gets none.
+    meets_compiler = False
+
     def __init__(
         self,
         fetch: Fetch,
@@ -82,7 +85,7 @@ class Picture:
         return self.real
 
     def note_early(self, function: object) -> None:
-        call = f"Tensor.{getattr(function, '__name__', function)}"
+        call = f"torch's {getattr(function, '__name__', function)}"
         for sighting in self.sightings:
             sighting.note_early(call)
 
@@ -107,6 +110,8 @@ class DeferredTensor:
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch._guards.CompileContext.try_get() is not None:
+            Picture.meets_compiler = True
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
@@ -270,6 +275,8 @@ def stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
 
 def collate(fetch: Fetch, real: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
     """This runs in place of torch's function that collates tensors into fresh shared memory."""
+    if not fetch.images and torch.utils.data.get_worker_info() is None:
+        return real(batch, **kwargs)
     if any(isinstance(tensor, DeferredTensor) for tensor in batch):
         if (result := stacked(batch)) is not None:
             return result

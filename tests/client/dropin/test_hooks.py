@@ -14,9 +14,11 @@ from cv2 import imread as imread_by_name
 from PIL.Image import open as open_by_name
 from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.io import decode_image, read_image
+from torchvision.transforms import v2
 from torchvision.transforms.functional import to_tensor
 
 from loader_client import DataLoader
+from loader_client.dropin import tensors
 from tests.support import image_files, oracle
 from tests.support.oracle import Mapped, check, counts
 
@@ -56,6 +58,7 @@ def test_a_reader_that_the_dataset_holds_is_covered_and_left_as_it_was(paths):
 def test_a_library_that_is_first_imported_by_a_sample_is_covered_from_the_next_batch(paths):
     code = f"""
 from loader_client import DataLoader
+from loader_client.dropin import tensors
 def read(path):
     import cv2
     return cv2.imread(path).shape
@@ -122,3 +125,13 @@ def test_the_users_own_wrapper_of_a_reader_stays_in_force(paths):
 def test_a_reader_that_a_sample_keeps_works_after_the_fetch(paths):
     (read,) = DataLoader([0], None, collate_fn=lambda _: cv2.imread)
     assert (read(paths[0]) == cv2.imread(paths[0])).all()
+
+
+def test_a_compiled_transform_gives_torchs_batches_and_is_not_compiled_again(paths, monkeypatch):
+    monkeypatch.setattr(tensors.Picture, "meets_compiler", False)
+    graphs, normalize = [], v2.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])
+    compiled = torch.compile(
+        lambda x: normalize(x).flip(-1), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    check(Mapped(lambda path: compiled(to_tensor(PIL.Image.open(path).convert("RGB"))), paths * 3))
+    assert 1 <= len(graphs) <= 3

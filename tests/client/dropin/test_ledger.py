@@ -135,7 +135,7 @@ EARLY = {
     "Image.rotate": lambda image: image.rotate(5),
     "ColorJitter": lambda image: JITTER(image),
     "GaussianBlur": lambda image: v2.GaussianBlur(3)(image),
-    "Tensor.mean": lambda image: v1.ToTensor()(image).mean(),
+    "torch's mean": lambda image: v1.ToTensor()(image).mean(),
 }
 
 

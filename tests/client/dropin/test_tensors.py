@@ -113,6 +113,7 @@ USES = {
     "torch.as_tensor": lambda x: (torch.as_tensor(x), torch.as_tensor(x, dtype=torch.float64)),
     "torch.asarray": torch.asarray,
     "torch.Tensor": lambda x: torch.Tensor(x),
+    "assigned as data": lambda x: (y := torch.zeros(1), setattr(y, "data", x), y + 1)[2],
     "FloatTensor": lambda x: torch.FloatTensor(x),
     "ByteTensor": lambda x: torch.ByteTensor(x),
     "FloatTensor in place": lambda x: torch.FloatTensor(x).mul_(2),
