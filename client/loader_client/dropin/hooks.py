@@ -63,6 +63,7 @@ def _code_that_calls(ours: Callable[..., Any], theirs: Any) -> types.CodeType:
     """The code runs with the globals of the library's function, so ours gets a name there."""
     name = f"_loader_client_{theirs.__qualname__.replace('.', '_')}"
     theirs.__globals__[name] = ours
+    # This calls one global, whose name is then replaced.
     code = (lambda *args, **kwargs: _gated(*args, **kwargs)).__code__
     return code.replace(co_names=(name,), co_name=theirs.__name__)
 
