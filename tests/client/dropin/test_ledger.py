@@ -15,6 +15,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from loader_client import DataLoader
+from loader_client.dropin import drawing
+from loader_server import kernels
 from tests.support import image_files
 from tests.support.oracle import Mapped, check, counts
 
@@ -153,3 +155,18 @@ def test_print_names_the_loaders_line_if_only_libraries_ran(paths):
     loader, line = DataLoader(ImageFolder(parent, JITTER), None), inspect.currentframe().f_lineno
     list(loader)
     assert f"by ColorJitter, in the dataset of the loader at {__file__}:{line}." in str(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_without_its_kernels_the_loader_is_torchs_and_says_so_once(paths, workers, monkeypatch):
+    def fail(names):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(kernels, "load", fail)
+    monkeypatch.setattr(drawing, "load_kernels", drawing.load_kernels.__wrapped__)
+    dataset = Mapped(lambda path: v1.ToTensor()(from_file(path).resize((9, 7))), paths)
+    loader = DataLoader(dataset, 2, num_workers=workers)
+    with pytest.warns(UserWarning, match="kernels cannot be loaded.*no compiler") as caught:
+        batches = [*loader, *loader]
+    assert len(caught) == 1
+    assert torch.equal(torch.cat(batches), torch.stack([dataset[at] for at in range(6)] * 2))
