@@ -201,8 +201,23 @@ def _growth(data: inputs.Inputs) -> list[tuple]:
     ]
 
 
+def _first_batch(file: Path, count: int) -> dict:
+    dataset = Photos(file)
+    dataset.rows *= -(-count // len(dataset))
+    with tempfile.TemporaryDirectory(dir=file.parent) as os.environ["XDG_CACHE_HOME"]:
+        began = time.perf_counter()
+        next(iter(loader_client.DataLoader(dataset, BATCH, True, num_workers=usable_cores())))
+        return {"seconds": time.perf_counter() - began}
+
+
+def _large_set(data: inputs.Inputs) -> list[tuple]:
+    seconds = in_new_process(_first_batch, data.list_of("photos"), 1_280_000)["seconds"]
+    return [("large: first batch of 1,280,000 samples with an empty cache, s", seconds, "<=", 4)]
+
+
 if __name__ == "__main__":
     parser = inputs.parser(__doc__)
     parser.add_argument("--persistent", action="store_true", help="keep the workers of both")
-    parts = {work: functools.partial(_rows, work) for work in WORKS} | {"growth": _growth}
+    parts = {work: functools.partial(_rows, work) for work in WORKS}
+    parts |= {"growth": _growth, "large": _large_set}
     inputs.run_parts("dropin", __doc__, parts, parser)
