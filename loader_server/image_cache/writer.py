@@ -15,6 +15,7 @@ from loader_server import locks
 from loader_server.image_cache import folders, lease
 from loader_server.image_cache.handles import GUARD, Handle
 from loader_server.image_cache.index import Index
+from loader_server.pages import MADV_POPULATE_READ, round_up
 from loader_server.store.values import put_value
 
 _PAGE = mmap.PAGESIZE
@@ -23,7 +24,6 @@ _HUGE_PAGE = 2 << 20
 _SPARE = 12 * _PAGE
 _SHARDS, _SMALLEST_CAP, _LARGEST_STEP = 32, 1 << 20, 16 << 20
 _INDEX_HEADROOM = 4 << 20
-_MADV_POPULATE_READ = 22
 # After finding no room, a writer does not look again for so many seconds.
 _PAUSE = 1.0
 
@@ -90,15 +90,15 @@ class Writer:
                 lease.claim(self._ticket, self._number)
             shard = self._shard
             before, end = shard.size(), _end_of(shard)
-            if (needed := _round_up(end + size, _PAGE)) > before:
+            if (needed := round_up(end + size, _PAGE)) > before:
                 wanted = needed + min(needed // 8, _LARGEST_STEP)
-                wanted = _round_up(wanted, _HUGE_PAGE if wanted > _HUGE_PAGE // 2 else _PAGE)
+                wanted = round_up(wanted, _HUGE_PAGE if wanted > _HUGE_PAGE // 2 else _PAGE)
                 # Only a shard that is full reaches the cap.
                 most = min(cap - 1, before + free - 2 * _PAGE) // _PAGE * _PAGE
                 _allocate(shard, before, max(needed, min(wanted, most)))
         self._room = shard.size() - end
         shard.database().set_mapsize(shard.size())
-        _ask_for_huge_pages(shard, _round_up(before, _HUGE_PAGE))
+        _ask_for_huge_pages(shard, round_up(before, _HUGE_PAGE))
 
     def _adopt(self, cap: int) -> Handle | None:
         """Take over a shard that has no writer, so that each epoch's workers add no files."""
@@ -122,10 +122,6 @@ class Writer:
             raise
         shard.seal()
         return shard
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def _end_of(shard: Handle) -> int:
@@ -153,7 +149,7 @@ def _ask_for_huge_pages(shard: Handle, start: int) -> None:
             contextlib.suppress(OSError, ValueError),
             mmap.mmap(shard.descriptor, size, prot=mmap.PROT_READ, offset=start) as room,
         ):
-            for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_RANDOM, _MADV_POPULATE_READ):
+            for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_RANDOM, MADV_POPULATE_READ):
                 room.madvise(advice)
 
 

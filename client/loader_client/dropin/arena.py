@@ -20,20 +20,16 @@ from typing import Any
 import numpy as np
 
 from loader_client.delivery import cuda, forks
+from loader_client.protocol.arrays import ALIGNMENT
+from loader_server.pages import MADV_POPULATE_READ, round_up
 from loader_server.workers.memfd import anonymous_file
 
 _LARGEST_SLOT = 1 << 36
-_ALIGNMENT = 64
-_MADV_POPULATE_READ = 22
 # Once a worker has this many slots that wait for the GPUs, the trainer waits for them too.
 _MOST_LENT = 2
 _NUMBERS = itertools.count()
 # The trainer's arenas, by number. A parcel names the one that it came through.
 ARENAS: weakref.WeakValueDictionary[int, "Arena"] = weakref.WeakValueDictionary()
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 class _Mapping:
@@ -52,9 +48,9 @@ class _Mapping:
     def populate(self, size: int) -> None:
         """Map the first bytes in one call, which takes a third of the time of a fault a page."""
         if size > (start := self._populated):
-            self._populated = _round_up(size, mmap.PAGESIZE)
+            self._populated = round_up(size, mmap.PAGESIZE)
             with contextlib.suppress(OSError):  # Linux before 5.14 lacks it.
-                self._memory.madvise(_MADV_POPULATE_READ, start, self._populated - start)
+                self._memory.madvise(MADV_POPULATE_READ, start, self._populated - start)
 
     def pin(self, pinner: cuda.Pinner) -> None:
         if self.registration is None:
@@ -114,7 +110,7 @@ class SlotFile:
     def map(self, mappings: dict[int, _Mapping], slot: int, size: int) -> _Mapping:
         """Return the slot's entry in `mappings`, which is replaced if it is too small."""
         if slot not in mappings or mappings[slot].size < size:
-            room = min(_round_up(size + size // 8, mmap.PAGESIZE), self.spacing)
+            room = min(round_up(size + size // 8, mmap.PAGESIZE), self.spacing)
             mappings[slot] = _Mapping(self._descriptor, (slot + 1) * self.spacing, room)
         return mappings[slot]
 
@@ -217,7 +213,7 @@ class SlotWriter:
 
     def take(self, size: int) -> np.ndarray | None:
         """Return bytes in the batch's slot, or None if there is no room."""
-        start = _round_up(self.size, _ALIGNMENT)
+        start = round_up(self.size, ALIGNMENT)
         if not self.has_room() or start + size > self._file.spacing:
             return None
         assert self._slot is not None

@@ -15,13 +15,13 @@ from loader_client.dropin.windows import Pixels, Window
 from loader_server import kernels
 from loader_server.kernels.records import SLACK, SOURCE
 from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+from loader_server.pages import MADV_POPULATE_READ
 
 _KERNELS = (
     *("resample.draw", "resample.draw_upright", "resample.filter_axes", "resample.draw_cut"),
     *("taps.fill_table", "bilinear.draw", "precise.draw", "emit.emit_row", "lookup.look_up"),
 )
 _BLOCK_KERNELS = "blocks.decode", "block_encoder.encode"
-_MADV_POPULATE_READ = 22
 _AS_THEY_ARE = 1.0, 1.0, 1.0, 0.0, 0.0, 0.0
 
 
@@ -90,7 +90,7 @@ class _Pages:
                 start = pixels.address + int(top) // rows * pixels.stride
                 before = start % mmap.PAGESIZE
                 length = before + int(height) // rows * pixels.stride
-                self._advise(start - before, length, _MADV_POPULATE_READ)
+                self._advise(start - before, length, MADV_POPULATE_READ)
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
         self._calls_to_skip = 8 if 4 * faults < len(windows) else 0
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import weakref
-from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,15 +10,12 @@ from torch.utils.data import dataloader
 from loader_client.delivery import cuda, forks
 from loader_client.dropin import devices, drawing, fetchers, hooks, parcels
 from loader_client.dropin.arena import Arena
-from loader_client.dropin.ledger import Ledger
 
 if TYPE_CHECKING:
     from loader_client.dropin.loader import DataLoader
 
 # A worker's slots beyond its prefetched batches: for those that the trainer holds or has dropped.
 _SPARE_SLOTS = 4
-# Each loader's batches that its GPU has yet to come to. They outlast a pass, which may be short.
-_QUEUED: weakref.WeakKeyDictionary[Ledger, deque[torch.cuda.Event]] = weakref.WeakKeyDictionary()
 
 
 class _Settings:
@@ -43,8 +38,7 @@ class _Opening:
         self._ledger, self._device = loader._ledger, loader._target_device
         self._side = None
         if self._device.type == "cuda":
-            queued = _QUEUED.setdefault(self._ledger, deque())
-            self._side = cuda.SideStream(self._device, loader._first_gpu, queued)
+            self._side = cuda.SideStream(self._device, loader._first_gpu, self._ledger.queued)
         hooks.READERS.search(again=True)
         hooks.TENSORS.search(again=True)
         cache, bound = loader._keywords["cache"], loader._keywords["cache_bytes"]
@@ -88,7 +82,7 @@ def _arena_for(loader: "DataLoader[Any]") -> Arena | None:
     """Return the loader's idle arena or a new one. Without one, batches travel as under torch."""
     shape = loader.num_workers, (loader.prefetch_factor or 0) + _SPARE_SLOTS
     with contextlib.suppress(IndexError):
-        arena: Arena = loader._idle_arenas.pop()
+        arena: Arena = loader._ledger.idle_arenas.pop()
         if (arena.workers, arena.slots_each) == shape and not arena.is_inherited:
             arena.restart()
             return arena
@@ -105,7 +99,7 @@ class WorkerIterator(_Opening, dataloader._MultiProcessingDataLoaderIter):
 
     def __init__(self, loader: "DataLoader[Any]") -> None:
         options = self._prepare(loader)
-        self._idle_arenas, self._pinner = loader._idle_arenas, cuda.Pinner(self._ledger.notices)
+        self._pinner = cuda.Pinner(self._ledger.notices)
         self._arena = arena = _arena_for(loader)
         if arena is not None:
             arena.pinner = self._pinner if self._side is not None else None
@@ -148,5 +142,5 @@ class WorkerIterator(_Opening, dataloader._MultiProcessingDataLoaderIter):
             except RuntimeError:  # The trainer's next call reports a CUDA error.
                 return
         if not any(worker.is_alive() for worker in self._workers):
-            self._idle_arenas[:] = [self._arena] if self._arena else []
+            self._ledger.idle_arenas[:] = [self._arena] if self._arena else []
             self._arena, self._inherited = None, []

@@ -1,7 +1,7 @@
-"""What a loader keeps from pass to pass: its lease on the image cache, and its counts."""
+"""What a loader keeps from pass to pass: its lease on the image cache, its slots and counts."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from loader_client.dropin import blame
@@ -29,10 +29,17 @@ class Report:
 
 
 class Ledger:
-    """`place` is the file and line that made the loader. A copy of a ledger starts afresh."""
+    """`place` is the file and line that made the loader. A copy of a ledger starts afresh.
+
+    Attributes:
+        idle_arenas: Shared memory that waits for the loader's next pass.
+        queued: An event for each batch that the loader's GPU has yet to come to.
+    """
 
     def __init__(self, place: str) -> None:
         self._place, self.notices = place, Notices()
+        self.idle_arenas: list[Any] = []
+        self.queued: deque[Any] = deque()
         self._counts = dict.fromkeys(COUNTS, 0)
         self._causes: Counter[blame.Cause] = Counter()
         self._leases: list[Any] = []

@@ -15,13 +15,6 @@ from loader_client.protocol.errors import LoaderError
 _Sample = TypeVar("_Sample", covariant=True)
 
 
-class _IdleArenas(list[Any]):
-    """Shared memory that waits for the loader's next pass. A copy of the loader gets none."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _IdleArenas, ()
-
-
 class DataLoader(torch.utils.data.DataLoader[_Sample]):
     """Gives the batches that torch's `DataLoader` gives for the same arguments and seed, sooner.
 
@@ -76,7 +69,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         self._target_device, self._first_gpu = target, device_in_use(target)
         # Lightning reads them by name. A subclass may have uses of its own for these names.
         vars(self).update(self._keywords | vars(self))
-        self._ledger, self._idle_arenas = Ledger(blame.cause_of().place), _IdleArenas()
+        self._ledger = Ledger(blame.cause_of().place)
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
@@ -91,7 +84,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     def share_with(self, other: "DataLoader[Any]") -> None:
         """Count into the stats of the loader that this one was rebuilt from, and use its lease."""
-        self._ledger, self._idle_arenas = other._ledger, other._idle_arenas
+        self._ledger = other._ledger
 
     def _get_iterator(self) -> Any:
         from loader_client.dropin import iterators

@@ -14,8 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-# The kernels write twice as fast into memory that is aligned to this.
-_CACHE_LINE = 64
+from loader_client.protocol.arrays import ALIGNMENT
 
 
 class _View(weakref.ref[np.ndarray]):
@@ -107,12 +106,13 @@ class Recycler:
 
     def take(self, size: int) -> np.ndarray:
         for _ in range(len(self._idle)):
-            if len(owner := self._idle.pop()) == size + _CACHE_LINE:
+            if len(owner := self._idle.pop()) == size + ALIGNMENT:
                 break
             self._idle.appendleft(owner)
         else:
-            owner = np.empty(size + _CACHE_LINE, np.uint8)
+            owner = np.empty(size + ALIGNMENT, np.uint8)
         # Through a memoryview, so that views of the array keep it alive, and not just its owner.
-        array = np.frombuffer(owner.data, np.uint8, size, -owner.ctypes.data % _CACHE_LINE)
+        # The kernels write twice as fast into memory that is aligned.
+        array = np.frombuffer(owner.data, np.uint8, size, -owner.ctypes.data % ALIGNMENT)
         weakref.finalize(array, self._idle.append, owner).atexit = False
         return array

@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 from loader_client import DataLoader
 from loader_client.dropin import crops
 from tests.support import image_files
+from tests.support.oracle import Mapped
 
 SIZES = [(64, 48), (200, 9), (7, 150), (1, 1), (33, 33)]
 SETTINGS = [{}, {"scale": (0.9, 1.0)}, {"scale": (2, 3)}, {"ratio": (0.2, 0.3)}, {"ratio": (1, 1)}]
@@ -22,15 +23,8 @@ def paths(tmp_path_factory):
     return [path for paths in made for path in paths] * 20
 
 
-class Cropped(torch.utils.data.Dataset):
-    def __init__(self, paths, transform):
-        self.paths, self.transform = paths, transform
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+def cropped(paths, transform):
+    return Mapped(lambda path: transform(Image.open(path).convert("RGB")), paths)
 
 
 def boxes_and_next_number(dataset):
@@ -47,7 +41,7 @@ def boxes_and_next_number(dataset):
 @pytest.mark.parametrize("library", [transforms, v2])
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_it_cuts_the_librarys_boxes_and_leaves_the_generator_as_that_does(paths, library, settings):
-    dataset = Cropped(paths, library.RandomResizedCrop((31, 29), **settings))
+    dataset = cropped(paths, library.RandomResizedCrop((31, 29), **settings))
     with mock.patch.object(crops, "_is_stock", return_value=False):
         expected = boxes_and_next_number(dataset)
     with mock.patch.object(crops, "_shortcut", wraps=crops._shortcut) as shortcut:
@@ -58,12 +52,12 @@ def test_it_cuts_the_librarys_boxes_and_leaves_the_generator_as_that_does(paths,
 def test_a_replaced_get_params_is_called_for_every_image(paths):
     real = transforms.RandomResizedCrop.get_params
     with mock.patch.object(transforms.RandomResizedCrop, "get_params", side_effect=real) as spy:
-        boxes_and_next_number(Cropped(paths, transforms.RandomResizedCrop(31)))
+        boxes_and_next_number(cropped(paths, transforms.RandomResizedCrop(31)))
     assert spy.call_count == len(paths)
 
 
 def test_a_library_that_draws_otherwise_is_followed(paths):
-    dataset, real = Cropped(paths, transforms.RandomResizedCrop(31)), torch.randint
+    dataset, real = cropped(paths, transforms.RandomResizedCrop(31)), torch.randint
     with mock.patch.object(torch, "randint", lambda *args, **kw: 0 * real(*args, **kw)):
         batches, _ = boxes_and_next_number(dataset)
     # Each batch starts with the same file, on which the shortcut's corner is another.
