@@ -13,11 +13,11 @@ from loader_client.protocol.fields import Field
 from loader_server.sources import stray_classes
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import yolo_yaml
+from loader_server.sources.column_names import listed
 from loader_server.sources.folders import walk
 from loader_server.sources.folders.names import may_be_split
 from loader_server.sources.formats import detect
 from loader_server.sources.request import Request
-from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roots import Root
 from loader_server.sources.rows import notation, text
 from loader_server.sources.rows.cells import unquoted

@@ -10,8 +10,8 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, Field
 from loader_server.fields.table import ROLES
 from loader_server.sources.boxes import gather
+from loader_server.sources.column_names import are_numbers, find, listed
 from loader_server.sources.like import NAMED_COLUMNS, Reading
-from loader_server.sources.roles.column_names import are_numbers, find, listed
 from loader_server.sources.table import FILE_KEYS, SECOND, Table
 
 _T = TypeVar("_T")

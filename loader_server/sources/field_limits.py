@@ -2,7 +2,7 @@
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.roles.column_names import listed
+from loader_server.sources.column_names import listed
 from loader_server.sources.table import Table, location
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.boxes import gather
+from loader_server.sources.column_names import names_path, says_only
 from loader_server.sources.like import NAMED_COLUMNS
 from loader_server.sources.roles import partitions
-from loader_server.sources.roles.column_names import names_path, says_only
 from loader_server.sources.roots import stem_of
 from loader_server.sources.rows.listing import lacks_ending
 from loader_server.sources.table import Table, location

@@ -15,9 +15,9 @@ from loader_server.fields import depth, mask
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import MASK_VALUES, ROLES, having
 from loader_server.sources import positions
+from loader_server.sources.column_names import words as words_of
 from loader_server.sources.like import Reading
 from loader_server.sources.readers import Reader
-from loader_server.sources.roles.column_names import words as words_of
 from loader_server.sources.table import SECOND, Table, location, schema_of, spread
 from loader_server.sources.watch import Watch
 

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from loader_server.sources.roles.column_names import tokens
+from loader_server.sources.column_names import tokens
 
 # Within a longer name. `dev` is not among them, as many a working folder is called so.
 SPLIT_WORD = re.compile(r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?")

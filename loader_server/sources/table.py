@@ -15,6 +15,9 @@ from loader_client.protocol.fields import BOX_LANDMARKS, BOXES, IMAGE, Field, Sc
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import NUMBERS, OBJECTS, RESERVED, ROLES, TEXT
+from loader_server.problems import Problem as Problem
+from loader_server.problems import as_utf8 as as_utf8
+from loader_server.problems import location as location
 from loader_server.sources.assumptions import Assumptions, confirm_or
 
 _T = TypeVar("_T")
@@ -31,23 +34,6 @@ NAMED_NUMBERS = 1 << 20
 
 class Unclear(LoaderError):
     """Several readings fit, and its advice names `--format`."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Why a sample is skipped. `cause` is a few words to count by; `line` is 0 if there is none."""
-
-    file: str
-    line: int
-    cause: str
-    message: str
-
-    def __post_init__(self) -> None:
-        # It is stored, and may quote a row whose URL has secrets.
-        object.__setattr__(self, "message", urls.public(self.message))
-
-    def __str__(self) -> str:
-        return f"{location(self.file, self.line)}: {printable(self.message, 600)}"
 
 
 @dataclass(frozen=True)
@@ -70,15 +56,6 @@ class Doubt:
 
     def warning(self, confirming: str) -> str:
         return f"{self.text} {confirm_or(confirming, self.otherwise)}"
-
-
-def location(file: str, line: int) -> str:
-    return printable(f"{file}:{line}" if line else file)
-
-
-def as_utf8(text: str) -> str:
-    """With surrogates spelled out, so that it can be stored and sent."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 @dataclass

@@ -8,8 +8,8 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.sources.boxes import gather, label_files, numbering
+from loader_server.sources.column_names import key_of, listed, words
 from loader_server.sources.like import NAMED_COLUMNS
-from loader_server.sources.roles.column_names import key_of, listed, words
 from loader_server.sources.roles.overrides import column_flag
 from loader_server.sources.table import Table
 

@@ -10,11 +10,11 @@ from loader_server.fields.table import ROLES
 from loader_server.sources import field_limits, positions
 from loader_server.sources.assumptions import Assumptions
 from loader_server.sources.boxes import rows
+from loader_server.sources.column_names import names_path, words
 from loader_server.sources.columns import located, quantities
 from loader_server.sources.columns.cell_reader import CellReader
 from loader_server.sources.conforming import only_flags
 from loader_server.sources.like import Reading
-from loader_server.sources.roles.column_names import names_path, words
 from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.layouts import FORMATS, LAYOUTS

@@ -6,9 +6,9 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources import positions
+from loader_server.sources.column_names import listed, tokens, words
 from loader_server.sources.columns.cell_reader import CellReader
 from loader_server.sources.roles import coordinates
-from loader_server.sources.roles.column_names import listed, tokens, words
 from loader_server.sources.roles.decide import Column
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.sheet import Sheet

@@ -7,9 +7,9 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.fields.table import RESERVED
+from loader_server.sources.column_names import key_of
 from loader_server.sources.columns.cell_reader import CellReader, whole_blank
 from loader_server.sources.like import Reading
-from loader_server.sources.roles.column_names import key_of
 from loader_server.sources.roles.decide import Column, Decision
 from loader_server.sources.roles.evidence import ID, NUMBERS
 from loader_server.sources.roles.overrides import Overrides, column_flag

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.column_names import listed
 from loader_server.sources.folders import doubts, pairs, walk
 from loader_server.sources.folders.doubts import AS_A_LIST
 from loader_server.sources.folders.names import folder_of, is_no_class, lie_in_splits
 from loader_server.sources.folders.pairs import Pairs, is_array
 from loader_server.sources.formats import foreign
-from loader_server.sources.roles.column_names import listed
 from loader_server.sources.table import SECOND, Table, as_utf8
 from loader_server.sources.watch import Watch
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.column_names import listed
 from loader_server.sources.folders import twins, walk
 from loader_server.sources.folders.names import holds_labels
 from loader_server.sources.folders.pairs import Pairs
-from loader_server.sources.roles.column_names import listed
 from loader_server.sources.rows import text
 from loader_server.sources.rows.listing import IMAGE_END
 from loader_server.sources.splits import is_split, split_in

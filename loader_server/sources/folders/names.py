@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from loader_server.sources.roles.column_names import tokens, words
+from loader_server.sources.column_names import tokens, words
 from loader_server.sources.roles.vocabulary import (
     IMAGE_WORDS,
     LABEL_FOLDER,

@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+from loader_server.sources.column_names import tokens
 from loader_server.sources.folders.names import folder_of, meaning
-from loader_server.sources.roles.column_names import tokens
 from loader_server.sources.roles.vocabulary import IMAGE_WORDS, MASK_ENDING, MASK_HINT, TARGET_WORDS
 from loader_server.sources.roots import stem_of
 from loader_server.sources.splits import SPLIT_WORD, split_in

@@ -10,13 +10,13 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.boxes.gather import around, known_points
+from loader_server.sources.column_names import listed
 from loader_server.sources.formats.objects import EachObject, Objects, add_element, objects_of
 from loader_server.sources.formats.skeletons import ALL
 from loader_server.sources.formats.xml_tree import Element
 from loader_server.sources.like import Reading
 from loader_server.sources.positions import missing_as_nan, upright
 from loader_server.sources.request import Request
-from loader_server.sources.roles.column_names import listed
 from loader_server.sources.splits import split_of
 from loader_server.sources.table import Table, location
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.column_names import listed
 from loader_server.sources.request import Request
-from loader_server.sources.roles.column_names import listed
 
 # The value of `--assume skeleton` that reads every category.
 ALL = "all"

@@ -1,10 +1,10 @@
 """A text list, with a header or without, and what is said of the rows above its samples."""
 
 from loader_client.protocol.errors import printable
+from loader_server.sources.column_names import key_of
 from loader_server.sources.columns.fill import read_columns
 from loader_server.sources.formats import headless
 from loader_server.sources.request import Request
-from loader_server.sources.roles.column_names import key_of
 from loader_server.sources.roles.decide import decide
 from loader_server.sources.rows.header import Header, find_header, only_counts, seems_title
 from loader_server.sources.rows.listing import Listing, clean_path

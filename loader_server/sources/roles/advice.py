@@ -3,7 +3,7 @@
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
-from loader_server.sources.roles.column_names import listed
+from loader_server.sources.column_names import listed
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Roles
 from loader_server.sources.roles.overrides import column_flags
 from loader_server.sources.table import FILE_KEYS, SECOND, Doubt

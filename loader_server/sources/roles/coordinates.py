@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from loader_server.sources.roles.column_names import tokens, words
+from loader_server.sources.column_names import tokens, words
 
 Names = Mapping[int, str]
 _AXES = (("x",), ("y",), ("visible",))

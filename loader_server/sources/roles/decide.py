@@ -7,9 +7,10 @@ from typing import NamedTuple
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
+from loader_server.sources import column_names
 from loader_server.sources.conforming import lacks
 from loader_server.sources.like import Reading
-from loader_server.sources.roles import column_names, files, geometry, guesses, layouts
+from loader_server.sources.roles import files, geometry, guesses, layouts
 from loader_server.sources.roles.advice import SINGLE, doubts_of
 from loader_server.sources.roles.evidence import OPTIONAL_TEXT, Origin, Roles, Verdict, Verdicts
 from loader_server.sources.roles.overrides import Overrides, column_flag

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from loader_server.sources.roles import column_names as names
+from loader_server.sources import column_names as names
 from loader_server.sources.roles import phrases
 from loader_server.sources.roles.advice import APART
 from loader_server.sources.roles.evidence import Profile, Verdict

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loader_client.protocol.urls import is_url
-from loader_server.sources.roles import column_names
+from loader_server.sources import column_names
 from loader_server.sources.roots import Root
 from loader_server.sources.rows import notation
 from loader_server.sources.rows.listing import ARRAY_END, IMAGE_END

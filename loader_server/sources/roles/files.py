@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources.roles.column_names import names_path
+from loader_server.sources.column_names import names_path
 from loader_server.sources.roles.evidence import OPTIONAL_TEXT, Profile, Verdict, Verdicts
 from loader_server.sources.roles.vocabulary import INPUT_WORDS, MASK_WORDS, TARGET_WORDS
 from loader_server.sources.roots import Root

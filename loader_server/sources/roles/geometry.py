@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from loader_server.sources.column_names import tokens
 from loader_server.sources.roles import coordinates
-from loader_server.sources.roles.column_names import tokens
 from loader_server.sources.roles.coordinates import Box
 from loader_server.sources.roles.evidence import (
     NUMBERS,

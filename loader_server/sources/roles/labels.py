@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from loader_server.sources.roles import column_names as names
+from loader_server.sources import column_names as names
 from loader_server.sources.roles import doubts, phrases
 from loader_server.sources.roles.evidence import (
     NUMBERS,

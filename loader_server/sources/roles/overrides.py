@@ -11,8 +11,8 @@ from decimal import Decimal
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES
 from loader_server.fields.table import ROLES
+from loader_server.sources.column_names import are_numbers, find, listed
 from loader_server.sources.like import Reading
-from loader_server.sources.roles.column_names import are_numbers, find, listed
 from loader_server.sources.table import Table
 
 COLUMN_ROLES = (*(key for key in ROLES if key != BOXES), "split", "tags", "text", "integer", "skip")

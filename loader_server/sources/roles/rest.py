@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from loader_server.fields.table import RESERVED
-from loader_server.sources.roles import column_names as names
+from loader_server.sources import column_names as names
 from loader_server.sources.roles import doubts
 from loader_server.sources.roles.evidence import (
     ID,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loader_client.protocol.fields import IMAGE
-from loader_server.sources.roles.column_names import names_class, names_path
+from loader_server.sources.column_names import names_class, names_path
 from loader_server.sources.rows import cells, notation
 from loader_server.sources.rows.cells import BLANKS
 from loader_server.sources.rows.listing import IMAGE_END, Listing, Row, bare, split_path

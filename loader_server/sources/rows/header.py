@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loader_server.sources.roles.column_names import is_known, names_path, says_only, words
+from loader_server.sources.column_names import is_known, names_path, says_only, words
 from loader_server.sources.roles.vocabulary import FILE_WORDS
 from loader_server.sources.rows import cells, notation
 from loader_server.sources.rows.dialects import Dialect, dialect_under

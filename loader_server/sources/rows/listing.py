@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.roles.column_names import is_known, names_path, words
+from loader_server.sources.column_names import is_known, names_path, words
 from loader_server.sources.roots import Root
 from loader_server.sources.rows import cells, notation, text
 from loader_server.sources.table import Problem, location

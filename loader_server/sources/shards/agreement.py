@@ -10,8 +10,8 @@ from loader_client.protocol.fields import Field, Schema
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.table import having
 from loader_server.sources import classes
+from loader_server.sources.column_names import listed
 from loader_server.sources.like import Reading
-from loader_server.sources.roles.column_names import listed
 from loader_server.sources.roles.decide import Column
 from loader_server.sources.roles.evidence import NUMBERS, OPTIONAL_TEXT
 from loader_server.sources.roles.overrides import ColumnFlag, column_flag

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.urls import DATASET
-from loader_server.sources.roles.column_names import listed
+from loader_server.sources.column_names import listed
 from loader_server.sources.roles.overrides import column_flag
 from loader_server.sources.shards.samples import FOLDER, SourceShard
 from loader_server.sources.table import Doubt

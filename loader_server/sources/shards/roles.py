@@ -5,7 +5,7 @@ import dataclasses
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.fields.table import RESERVED
-from loader_server.sources.roles import column_names as names
+from loader_server.sources import column_names as names
 from loader_server.sources.roles.decide import Column, Decision, decide
 from loader_server.sources.roles.evidence import ID, NUMBERS, OPTIONAL_TEXT, Verdict, Verdicts
 from loader_server.sources.roles.overrides import Overrides, column_flag

@@ -1,0 +1,1 @@
+"""From a reader's columns to samples: each column's role, and the arrays that it becomes."""

@@ -1,0 +1,76 @@
+"""Gather the objects of an annotation format, in any order, into one column for their images."""
+
+import array
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from loader_server.problems import as_utf8
+
+OBJECTS = "objects"
+_NO_BOX = (math.nan,) * 4
+
+
+class ObjectColumn:
+    """The column has a list of structs for each image.
+
+    A struct has `box`, `label`, `crowd` and `points`. Its `file` and `line` are for messages, and
+    its `number` counts the objects in the order in which they were added. The mapping drops bad
+    boxes and unknown classes, so a reader adds all that it can parse.
+    """
+
+    def __init__(self) -> None:
+        self._labels: dict[str | None, int] = {}
+        self._files: dict[str, int] = {}
+        self._wholes, self._corners = array.array("q"), array.array("d")
+        self._points = array.array("d")
+
+    def add(
+        self,
+        row: int,
+        file: str,
+        line: int,
+        box: Sequence[float] | None,
+        label: str | None = None,
+        is_crowd: bool = False,
+        points: Sequence[float] = (),
+    ) -> None:
+        """Add an object of the image in this row.
+
+        `box` is two corners on pixel edges. `label` is a name, or the digits of a number. `points`
+        has an x and a y for each point, which are NaN for a missing one.
+        """
+        self._corners.extend(_NO_BOX if box is None else box)
+        self._points.extend(points)
+        label_number = self._labels.setdefault(label, len(self._labels))
+        file_number = self._files.setdefault(file, len(self._files))
+        self._wholes.extend(
+            (row, box is None, label_number, is_crowd, len(points), file_number, line)
+        )
+
+    def finish(self, row_count: int) -> pa.Array:
+        wholes = np.frombuffer(self._wholes, np.int64).reshape(-1, 7)
+        rows, is_boxless, labels, crowds, point_counts, files, lines = wholes.T
+        corners, points = (pa.array(np.frombuffer(x)) for x in (self._corners, self._points))
+        fields = {
+            "box": pa.FixedSizeListArray.from_arrays(corners, 4, mask=pa.array(is_boxless > 0)),
+            "label": _texts(list(self._labels)).take(labels),
+            "crowd": pa.array(crowds > 0),
+            "points": _lists(point_counts, points),
+            "file": pa.DictionaryArray.from_arrays(files, _texts(list(self._files))),
+            "line": pa.array(lines),
+            "number": pa.array(np.arange(len(rows))),
+        }
+        objects = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+        by_image = objects.take(rows.argsort(kind="stable"))
+        return _lists(np.bincount(rows, minlength=row_count), by_image)
+
+
+def _texts(texts: Sequence[str | None]) -> pa.Array:
+    return pa.array([text and as_utf8(text) for text in texts], pa.string())
+
+
+def _lists(counts: np.ndarray, items: pa.Array) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), items)
