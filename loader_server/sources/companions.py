@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 
-from loader_server.sources.roots import names_in, stem_of
+from loader_server.sources.paths import names_in, stem_of
 from loader_server.sources.watch import Watch
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
