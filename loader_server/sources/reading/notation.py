@@ -1,0 +1,31 @@
+"""How people write a number, a blank or a path in a cell."""
+
+import re
+import unicodedata
+
+from loader_server.sources.watch import IMAGE_SUFFIXES
+
+BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+GROUPING = " '’"
+# These are the numbers that can have each decimal mark. Both Python and Arrow read the patterns.
+NUMBERS = {
+    name: (
+        rf"^[-+]?(((\d+|[1-9]\d{{0,2}}([{group}{GROUPING}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+        r"([eE][-+]?\d+)?|(?i:inf|infinity))$"
+    )
+    for name, mark, group in (("point", ".", ","), ("comma", ",", "."))
+}
+_FORMS = {name: re.compile(pattern) for name, pattern in NUMBERS.items()}
+SUFFIX = rf"\.(?i:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)}|npy|pfm)"
+PATH = re.compile(rf"{SUFFIX}([?#]\S*)?$")
+
+
+def decimal_marks(cell: str) -> list[str]:
+    """Return those of `point` and `comma` under which the cell is a number. `1,250` has both."""
+    cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    return [name for name, form in _FORMS.items() if form.match(cell)]
+
+
+def is_number(cell: str) -> bool:
+    return bool(decimal_marks(cell)) or cell.lower() == "nan"

@@ -1,0 +1,76 @@
+"""Turn JSON objects into typed Arrow columns."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.problems import as_utf8
+from loader_server.sources.reading.document import UNUSUAL
+from loader_server.sources.reading.rows import Hint
+
+MOST_KEYS = 16 * limits.FIELDS
+_DEEPEST = 8
+
+
+def table_of(
+    records: Sequence[Mapping[str, Any]], where: str = "The JSON"
+) -> tuple[pa.Table, dict[str, Hint]]:
+    """Return a column for each key, with a nested object's keys as `outer.inner`.
+
+    A key whose values fit no one type becomes written text. `where` is for a refusal.
+    """
+    columns: dict[str, pa.Array] = {}
+    hints = {}
+    for name, values in _values_by_key(records, "", where):
+        if name in columns or len(columns) == MOST_KEYS:
+            raise _too_many(where, name)
+        if (column := _typed(values)) is None:
+            column = pa.array(map(_written, values), pa.large_string())
+            hints[name] = Hint(is_written=True)
+        columns[name] = column
+    return pa.table(columns), hints
+
+
+def _values_by_key(
+    records: Sequence[Mapping[str, Any]], prefix: str, where: str
+) -> Iterator[tuple[str, list[Any]]]:
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    if len(keys) > MOST_KEYS:
+        raise _too_many(where, keys[MOST_KEYS])
+    for key in keys:
+        name, values = as_utf8(f"{prefix}{key}"), [record.get(key) for record in records]
+        if dict in map(type, values) and name.count(".") < _DEEPEST:
+            inner = [value if isinstance(value, dict) else {} for value in values]
+            yield from _values_by_key(inner, f"{name}.", where)
+            values = [None if isinstance(value, dict) else value for value in values]
+            if values.count(None) == len(values):
+                continue
+        yield name, values
+
+
+def _too_many(where: str, key: str) -> LoaderError:
+    return LoaderError(
+        f"{where}: the key {printable(key, 60)} is there twice, or is past the limit of "
+        f"{MOST_KEYS:,} keys. Give all samples the same keys. {UNUSUAL}"
+    )
+
+
+def _typed(values: list[Any]) -> pa.Array | None:
+    kinds = set(map(type, values)) - {type(None)}
+    try:
+        if kinds == {str}:
+            return pa.array([value and as_utf8(value) for value in values], pa.large_string())
+        # Arrow would take true for 1 beside a fraction, and a string for a list of its letters.
+        return pa.array(values) if len(kinds) < 2 or kinds == {int, float} else None
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        return None
+
+
+def _written(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return as_utf8(value or "")
+    return as_utf8(json.dumps(value, ensure_ascii=False, default=str))
