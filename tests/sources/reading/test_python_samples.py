@@ -1,0 +1,164 @@
+"""The reader of samples from Python."""
+
+import itertools
+import random
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from loader_client import LoaderError
+from loader_client.protocol import limits
+from loader_server.sources.reading import python_samples
+
+IMAGE = np.random.default_rng(0).integers(0, 256, (2, 4, 3), np.uint8)
+
+
+@pytest.fixture
+def read(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        yield lambda samples, has_classes=False: python_samples.read(samples, file, has_classes)
+
+
+def with_image(*samples):
+    return [{"image": IMAGE} | sample for sample in samples]
+
+
+class Mapped(torch.utils.data.Dataset):
+    def __init__(self, count, sample):
+        self.count, self.sample = count, sample
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.sample(index)
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    """It shuffles in each pass."""
+
+    def __init__(self, count, sample):
+        self.count, self.sample = count, sample
+
+    def __iter__(self):
+        return map(self.sample, random.Random().sample(range(self.count), self.count))
+
+
+def test_a_buffer_that_is_filled_again_keeps_each_samples_values(read):
+    def samples(buffer):
+        for buffer[0] in range(2):
+            yield {"image": IMAGE, "extra": buffer, "values": buffer}
+
+    table = read(samples(np.zeros(1))).table
+    assert table["extra"].to_pylist() == table["values"].to_pylist() == [[0], [1]]
+
+
+@pytest.mark.parametrize("count", [1, 100])
+@pytest.mark.parametrize("dataset", [Mapped, Streamed])
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda index: (transforms.RandomHorizontalFlip()(Image.fromarray(IMAGE)), index),
+        lambda index: {"image": IMAGE, "label": index, "caption": random.choice("ab")},
+        lambda _: (IMAGE, {"boxes": [[0, 0, 1 + np.random.rand(), 1]]}),
+    ],
+)
+def test_samples_that_change_are_refused(read, dataset, count, sample):
+    with pytest.raises(LoaderError, match=r"changes from one read.*a generator"):
+        read(dataset(count, sample))
+    assert len(read(map(sample, range(count)))) == count
+
+
+@pytest.mark.parametrize("dataset", [Mapped, Streamed])
+def test_reading_again_leaves_the_generators_as_one_pass_does(read, dataset):
+    def draw():
+        return random.random(), np.random.rand(), float(torch.rand(()))
+
+    def after(work):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        work()
+        return draw()
+
+    samples = dataset(50, lambda index: draw() and (IMAGE, index))
+    assert after(lambda: read(samples)) == after(lambda: [draw() for _ in range(50)])
+
+
+def test_an_iterable_that_can_be_read_once_loses_no_sample(read):
+    class Once:
+        stream = iter(with_image({"n": 0}, {"n": 1}))
+
+        def __iter__(self):
+            yield from self.stream
+
+    assert read(Once()).table["n"].to_pylist() == [0, 1]
+
+
+def test_a_pairs_text_is_a_class_only_with_classes(read):
+    with pytest.raises(LoaderError, match="Sample 0: .* Pass classes="):
+        read([(IMAGE, "cat")])
+    for rows in read([(IMAGE, "cat")], True), read(with_image({"label": "cat"})):
+        assert rows.table["label"].to_pylist() == ["cat"] and rows.hint("label").role == "label"
+
+
+@pytest.mark.parametrize(("key", "meant"), [("bbox", "box"), ("Keypoints", "landmarks")])
+def test_another_name_for_what_ops_move_is_refused(read, key, meant):
+    with pytest.raises(LoaderError, match=f"no op would move '{key}'.* '{meant}'.* 'raw_{key}'"):
+        read(with_image({key: [1, 1, 2, 2]}))
+    rows = read(with_image({meant: [1, 1, 2, 2], f"raw_{key}": [1, 1, 2, 2], key: 3}))
+    assert (rows.hint(meant).role, rows.hint(f"raw_{key}").role) == (meant, "array")
+
+
+@pytest.mark.parametrize(
+    ("samples", "words"),
+    [
+        ([{"a": [1]}, {"a": [1, 2]}], r"Sample 1: 'a' is int64 of shape \(2,\), .* \(1,\)"),
+        ([{"a": 1}, {"a": 0.5}], "Sample 1: 'a' is one float64, and in sample 0 it is one int64"),
+        ([{"a": 1}, {"a": "1"}], "Sample 1: 'a' is text"),
+        ([{"label": 1}, {}], "Sample 1: 'label' is missing"),
+        ([{}, {"a": 1}], "Sample 1: 'a' .* in sample 0 it is missing"),
+        *(
+            ([{"a": bad}], "Sample 0: 'a' .* no text, number")
+            for bad in (None, b"x", {}, ["x"], 1j, [[1], []], [])
+        ),
+        ([{"a": 2**63}], "'a' .* int64 cannot hold"),
+        ([{"index": 1}], "Sample 0: 'index' is a key that batches have"),
+        ([{3: 1}], "Sample 0: the key 3 is no name"),
+        ([{f"k{number}": 1 for number in range(256)}], "Sample 0: 257 fields .* limit of 256"),
+        ([{"mask": np.zeros((2, 4))}], "Sample 0: 'mask': .* whole numbers"),
+        ([{"label": float("inf")}], "label must be one whole number"),
+        ([{"landmarks": np.zeros((2, 3))}], "K x 2"),
+        ([{"boxes": [1, 2, 3, 4]}], "N x 4"),
+        ([{"boxes": [[1, 2, 3, 4]], "box_labels": [1, 2]}], "a value for each of the 1 boxes"),
+        ([{"boxes": [[1, 2, 3, 4]], "box_labels": [0.5]}], "whole number or name"),
+        ([{"box_labels": [1]}], "box_labels needs boxes"),
+        ([{"boxes": [[1, 2, 3, 4]] * 10_001}], "past the limit of 10000"),
+    ],
+)
+def test_a_bad_field_names_its_sample(read, samples, words):
+    with pytest.raises(LoaderError, match=words):
+        read(with_image(*samples))
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ({"boxes": [[0, 0, 1, 1]], "masks": np.ones((1, 2, 4))}, "Take 'masks' out"),
+        (np.ones((8, 8)), "may be pixels"),
+        (Image.new("P", (8, 8)), "may be pixels"),
+        ({"age": 3}, "has no 'boxes'"),
+        ([{"id": 3}], "not as torchvision gives it"),
+    ],
+)
+def test_a_target_that_would_be_lost_or_left_unmoved_is_refused(read, target, words):
+    with pytest.raises(LoaderError, match=words):
+        read([(IMAGE, target)])
+
+
+def test_a_text_past_the_limit_is_refused_at_once(read):
+    endless = itertools.repeat({"image": IMAGE, "a": "é" * limits.TEXT_BYTES})
+    with pytest.raises(LoaderError, match="Sample 0: 'a' .* 2097152 bytes, .* limit of 1048576"):
+        read(endless)
