@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.inputs import BATCH, MEAN, STD
-from loader_server.sources import mirror
+from loader_server.fields import mirror
 
 _MEAN, _STD = np.float32(MEAN), np.float32(STD)
 

@@ -11,10 +11,10 @@ import numpy as np
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, SPLITS, Schema, class_name
 from loader_server.fields.kind import PixelKind
+from loader_server.fields.mirror import SCHEMES
 from loader_server.fields.table import having
 from loader_server.sources.assumptions import assume_flag
 from loader_server.sources.column_names import are_numbers
-from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.roles.overrides import COLUMN_ROLES, column_flags
 from loader_server.sources.spec import ListSpec
 from loader_server.sources.table import Reason, Table

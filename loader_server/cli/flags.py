@@ -11,9 +11,9 @@ from typing import NoReturn
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, scheme_of
 from loader_server.cli import commands
+from loader_server.fields.mirror import SCHEMES
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
-from loader_server.sources.mirror import SCHEMES
 from loader_server.sources.roles.overrides import COLUMN_ROLES
 from loader_server.sources.spec import FORMATS, ListSpec
 from loader_server.storage import secrets

@@ -5,7 +5,6 @@ import contextlib
 from loader_server import plugins
 from loader_server.cli.build import store_of
 from loader_server.cli.listening import check_listening
-from loader_server.messages import say
 from loader_server.service import registry, server
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.launch import ForClients
@@ -23,8 +22,6 @@ def run(options: ServeOptions, for_clients: ForClients | None = None) -> None:
         store = store_of(data, fingerprint=for_clients.fingerprint if for_clients else None)
     try:
         catalogue = Catalogue(store, data.scheme_override, found)
-        if catalogue.mirror.note and data.scheme_override:
-            say(catalogue.mirror.note)
         options = options.with_plugin_files(found)
         name = for_clients.name if for_clients else registry.name_for(options)
         version = store.fingerprint, plugins.digest(found)

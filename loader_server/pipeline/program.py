@@ -12,11 +12,11 @@ from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Schema
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, kind_of
 from loader_server.pipeline import chance, fills, rules
 from loader_server.pipeline.filters import Sampling, default_of
 from loader_server.pipeline.operations.table import OUTPUTS
-from loader_server.sources.mirror import Mirror
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, PARTNERS, TEXT, Schema
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.objects import record_type
 from loader_server.fields.table import IS_PADDING, OBJECTS, having, num_points
 from loader_server.kernels import frames
@@ -26,7 +27,6 @@ from loader_server.pipeline.planner import Partners, Planner
 from loader_server.pipeline.program import Program, compile_views
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.view import View, ViewWriter
-from loader_server.sources.mirror import Mirror
 from loader_server.store.reader import Rows
 
 _AUGMENTATION = 3

@@ -7,10 +7,10 @@ from loader_client.ops._python import HandOver, PythonStep
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, Schema
 from loader_server import plugins
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import Points
 from loader_server.fields.table import kind_of, num_points
 from loader_server.pipeline.operations.geometry import template_of
-from loader_server.sources.mirror import Mirror
 
 
 def refusal_of(step: PythonStep) -> LoaderError:

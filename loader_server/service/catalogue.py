@@ -11,12 +11,13 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOXES, RENUMBER, Gap
 from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
+from loader_server.fields import mirror
 from loader_server.fields.points import LABELLED, Points
 from loader_server.fields.table import num_points
+from loader_server.problems import as_utf8
 from loader_server.service.greeting import Facts
 from loader_server.service.worker_messages import Setup
-from loader_server.sources import mirror
-from loader_server.sources.table import as_utf8
+from loader_server.storage import tree
 from loader_server.store.reader import Rows, Store, names_of
 
 _NUMBERED_CLASSES = 1 << 20
@@ -30,10 +31,7 @@ class Catalogue:
         self.store, self.plugins = store, loaded
         self.mirror = store.description.mirror
         if scheme and num_points(store.schema):
-            points, labelled = zip(*map(self._points, store.pieces()), strict=True)
-            self.mirror = mirror.choose(
-                scheme, np.concatenate(points), np.concatenate(labelled), []
-            )
+            self.mirror = mirror.from_flag(scheme, num_points(store.schema), tree.read)
         served = f"{store.fingerprint} {self.mirror.order} {plugins.digest(loaded)}"
         self.facts = Facts(
             fingerprint=hashlib.sha256(served.encode()).hexdigest()[:32],
@@ -68,11 +66,8 @@ class Catalogue:
         return any((self.store.boxes(rows).records["label"] == 0).any() for rows in pieces)
 
     def _warnings(self) -> list[str]:
-        # Pairs from a file are the user's own word, and no flag could confirm them further.
-        is_table = self.mirror.scheme in mirror.SCHEMES
-        of_pairs = [self.mirror.note] if is_table and self.mirror.note else []
         described = self.store.description
-        return [*described.notes, *of_pairs, *described.of_skipped, *self.store.notes_on_size()]
+        return [*described.notes, *described.of_skipped, *self.store.notes_on_size()]
 
     def _summary(self) -> Summary:
         described, schema = self.store.description, self.store.schema

@@ -4,8 +4,8 @@ import msgspec
 
 from loader_client.protocol.fields import Field
 from loader_client.protocol.messages import Error, Render, Rendered
+from loader_server.fields.mirror import Mirror
 from loader_server.plugins import Plugin
-from loader_server.sources.mirror import Mirror
 from loader_server.workers.channel import WithPayload
 
 

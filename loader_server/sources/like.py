@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from loader_client.protocol.fields import IMAGE_ID, TEXT, Field
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.sources.column_names import are_numbers
-from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import FILE_KEYS
 
 NAMED_COLUMNS = ("attributes", "values")

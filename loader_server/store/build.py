@@ -16,8 +16,8 @@ import numpy as np
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.codecs.settings import Settings
+from loader_server.fields.mirror import Mirror
 from loader_server.messages import Failure, megabytes
-from loader_server.sources.mirror import Mirror
 from loader_server.sources.source import Source
 from loader_server.sources.table import Table
 from loader_server.store import (

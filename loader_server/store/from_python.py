@@ -10,7 +10,7 @@ from typing import Literal
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server import machine
-from loader_server.sources.mirror import SCHEMES
+from loader_server.fields.mirror import SCHEMES
 from loader_server.sources.python.samples import Indexed, open_samples
 from loader_server.storage import snapshot
 from loader_server.store import build, pool

@@ -13,10 +13,10 @@ from loader_client.protocol.fields import Gap, Schema
 from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import OBJECTS, having, kind_of, num_points
 from loader_server.kernels.records import BLOB
 from loader_server.sources import gaps, mirror
-from loader_server.sources.mirror import Mirror
 from loader_server.sources.table import Problem, Table, as_utf8
 from loader_server.storage import secrets
 from loader_server.store import doubts, index_shards

@@ -8,7 +8,7 @@ import xxhash
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Gap
 from loader_server.codecs.settings import Settings
-from loader_server.sources.mirror import Mirror
+from loader_server.fields.mirror import Mirror
 
 # Format 3 only adds to format 2, so one reader serves both.
 FORMAT, _OLDEST_FORMAT = 3, 2

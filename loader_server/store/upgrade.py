@@ -22,11 +22,11 @@ from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.mask import THRESHOLDS
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.kernels.records import BLOB
 from loader_server.messages import say
 from loader_server.sources.formats import foreign
-from loader_server.sources.mirror import Mirror
 from loader_server.store import cache, disk, index_shards
 from loader_server.store.layout import RowLayout, extents, set_blobs
 from loader_server.store.manifest import Damaged, Description, Manifest, Shard

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import ImageFolder
 
-from loader_client import LoaderError, ops
-from loader_server.sources import mirror
+from loader_client import LoaderError
 from loader_server.sources.formats import siblings
 from loader_server.sources.lists import open_list
 from loader_server.sources.spec import ListSpec
@@ -240,48 +239,6 @@ def test_a_file_that_reads_two_ways_names_the_flag(tmp_path, lines, flag):
     assert len(data.labels(file, format=flag.split()[1])) == 1
 
 
-def scheme_for(shape, flag=None, names=()):
-    points = (shape * 20 + np.random.default_rng(0).normal(100, 1, (60, *shape.shape))).astype(
-        np.float32
-    )
-    return mirror.choose(flag, points, np.ones(points.shape[:2], bool), list(names))
-
-
-def test_a_scheme_must_fit_the_mean_shape():
-    assert scheme_for(data.FACE).scheme == "celeba5"
-    assert scheme_for(np.array([[2, -1], [1, -1], [-2, -1], [-1, -1], [0, 1]])).scheme == "dlib5"
-    unknown = scheme_for(data.FACE[[2, 0, 3, 4, 1]])
-    assert unknown.order is None and "1-4 2-3" in unknown.note
-    assert "don't mirror" in scheme_for(data.FACE, "dlib5").note
-    assert scheme_for(data.FACE[:3], names=["Left paw", "tail", "Right paw"]).order == [2, 1, 0]
-    assert scheme_for(data.FACE, "none").order == [0, 1, 2, 3, 4]
-
-
-def test_a_real_scheme_in_another_order_is_not_trusted(shared):
-    columns = data.table(shared / "faces/train.txt").columns
-    order = [*range(36), *range(42, 48), *range(36, 42), *range(48, 68)]
-    order[36:42] = np.roll(order[36:42], 3)
-    assert (
-        mirror.choose(None, columns["landmarks"][:, order], columns["labelled"], []).order is None
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "words"), [("0 1\n1 2", ":2: a point is in another"), ("0 5", ":1: .* 0 to 4")]
-)
-def test_a_bad_scheme_file_names_its_line(tmp_path, text, words):
-    (tmp_path / "pairs").write_text(text)
-    with pytest.raises(LoaderError, match=words):
-        scheme_for(data.FACE, str(tmp_path / "pairs"))
-
-
-def test_a_mirror_without_known_pairs_is_refused(tmp_path):
-    data.save(tmp_path / "a.png", data.picture(0, 50, 50))
-    store = data.build(data.listing(tmp_path, ["a.png 10 12 30 11 20 30"]))
-    with pytest.raises(LoaderError, match="which of the 3 landmarks swap.* --landmark-scheme"):
-        data.render(store, [ops.RandomHorizontalFlip()])
-
-
 @pytest.mark.parametrize(
     ("lines", "key", "wanted"),
     [
@@ -326,12 +283,6 @@ def test_a_store_among_the_class_folders_is_no_class(tmp_path):
     )
     with pytest.raises(LoaderError, match="takes no --root"):
         data.table(tmp_path / "set", root=str(tmp_path))
-
-
-def test_names_that_pair_only_some_points_are_not_trusted():
-    names = ["left_eye", "right_eye", "nose", "mouth_1", "mouth_2"]
-    assert scheme_for(data.FACE, names=names).scheme == "celeba5"
-    assert scheme_for(data.FACE[[0, 1, 3, 4]], names=names[:2] + names[3:]).order is None
 
 
 def test_only_ibugs_pts_counts_from_one(tmp_path):

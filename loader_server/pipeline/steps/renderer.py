@@ -16,6 +16,7 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_KEYS, IMAGE, TEXT, Field, Schema
+from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
 from loader_server.pipeline.pixels import Pixels
@@ -27,7 +28,6 @@ from loader_server.pipeline.steps.collector import Collector, Ending, TooLarge
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
 from loader_server.pipeline.steps.sample import IMAGES, POINTS, Sample, Turn
 from loader_server.pipeline.steps.starts import Starts
-from loader_server.sources.mirror import Mirror
 
 _PYTHON = 4
 # What a sample is taken to need, if the steps fail on all that are tried.

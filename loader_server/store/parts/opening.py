@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loader_client.protocol.fields import Schema
 from loader_server.codecs.settings import Settings
-from loader_server.sources.mirror import Mirror
+from loader_server.fields.mirror import Mirror
 from loader_server.sources.shards import agreement, reading, tables
 from loader_server.sources.shards.samples import Header, SourceShard
 from loader_server.sources.shards.tables import Asked, Pattern
