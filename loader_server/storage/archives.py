@@ -1,14 +1,19 @@
 """A zip or a tar as a folder. Its members are read where they lie, and nothing is unpacked."""
 
 import contextlib
+import functools
 import gzip
 import io
 import posixpath
+import re
+import shlex
+import struct
+import tarfile
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.storage import objects, tars
@@ -16,7 +21,10 @@ from loader_server.storage.remote import Look
 
 ENDINGS = (".zip", *tars.ENDINGS)
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_ENCRYPTED, _UTF8 = 1, 1 << 11
+_ENCRYPTED, _UTF8, _UNICODE_PATH = 1, 1 << 11, 0x7075
+# These are the Latin letters of code page 437. Its other signs come from a name in another page.
+_LATIN = re.compile(r"[\0-\x7fÄÅÆÇÉÑÖÜßà-ÿ]*")
+_MOST_LINKS = 40
 # Reading in a gzipped tar starts from one of so many points, which take 32 KiB each.
 _GZIP_POINTS, _LEAST_SPACING = 4096, 1 << 17
 
@@ -36,13 +44,15 @@ class Archive:
         refused: The names that lead out of it.
     """
 
-    def __init__(self, path: str, seen: Look) -> None:
+    def __init__(self, path: str, seen: Look, known: Iterable[objects.Block] = ()) -> None:
         self.path, self.seen = path, seen
         self.files: dict[str, Member] = {}
         self.folders: dict[str, dict[str, bool]] = {"": {}}
         self.refused: list[str] = []
+        self._links: dict[str, str] = {}
+        self._lost_folders: set[str] = set()
         self._lock = threading.Lock()
-        self._stream: IO[bytes] = io.BufferedReader(objects.Blocks(path, seen))
+        self._stream: IO[bytes] = io.BufferedReader(objects.Blocks(path, seen, known))
         with self._naming_damage():
             if path.lower().endswith(".zip"):
                 self._list_zip()
@@ -85,25 +95,23 @@ class Archive:
                     f"{printable(self.path)}: {printable(info.filename)} {how}. Unpack the zip, "
                     "or pack it again with `zip -r`."
                 )
-            name = info.filename
-            if not info.flag_bits & _UTF8:  # The bytes as they are, as `unzip` would write them.
-                name = name.encode("cp437").decode("utf-8", "surrogateescape")
+            name = _name_in_zip(self.path, info)
             self._add(name, None if name.endswith(("/", "\\")) else Member(info.file_size, info))
 
     def _list_tar(self) -> None:
         is_gzipped = self._stream.read(2) == tars.GZIP_MAGIC
         self._stream.seek(0)
         stream = gzip.GzipFile(fileobj=self._stream) if is_gzipped else self._stream
-        links = {}
         for member in tars.members(self.path, self.seen.size, stream):  # type: ignore[arg-type]
             place = member.offset_data if tars.is_plain(member) else None
-            self._add(member.name, None if member.isdir() else Member(member.size, place))
-            if member.islnk() or member.issym():
-                start = posixpath.dirname(member.name) if member.issym() else ""
-                links[member.name] = posixpath.normpath(posixpath.join(start, member.linkname))
-        for name, target in links.items():
-            if found := self.files.get(tars.inner_name(self.path, target) or ""):
-                self._add(name, found)
+            found = None if member.isdir() else Member(member.size, place)
+            if member.islnk():  # It is one more name for an earlier member.
+                target = tars.inner_name(self.path, member.linkname) or ""
+                found = self.files.get(target, found)
+            elif member.issym() and (name := tars.inner_name(self.path, member.name)):
+                self._links[name] = member.linkname
+            self._add(member.name, found)
+        self._mark_linked_folders()
         if is_gzipped:
             import indexed_gzip
 
@@ -115,6 +123,50 @@ class Archive:
                 readbuf_size=_LEAST_SPACING,
                 buffer_size=_LEAST_SPACING,
             )
+
+    def _mark_linked_folders(self) -> None:
+        """A link out of the archive is taken for a folder if its name has no ending."""
+        for name in self._links:
+            target = self.resolve(name)
+            if target in self._links and "." not in posixpath.basename(name):
+                self._lost_folders.add(name)
+        for name in self._lost_folders:
+            self.folders[name] = {}
+        for name in self._links:
+            if self.resolve(name) in self.folders:
+                self.files.pop(name, None)
+                folder, _, last = name.rpartition("/")
+                self.folders[folder][last] = True
+
+    def resolve(self, name: str) -> str:
+        """Return the name with its symbolic links followed. A link to nothing stays as it is."""
+        if not self._links:
+            return name
+        done: list[str] = []
+        left, followed = name.split("/")[::-1], 0
+        while left:
+            part = left.pop()
+            if part == ".." and done:
+                done.pop()
+            elif part not in ("", "."):
+                done.append(part)
+            if (target := self._links.get("/".join(done))) is not None:
+                if target.startswith("/") or (followed := followed + 1) > _MOST_LINKS:
+                    return name
+                left += [*target.split("/")[::-1], ".."]
+            if done[:1] == [".."]:
+                return name
+        real = "/".join(done)
+        return real if real in self.files or real in self.folders else name
+
+    def entries(self, folder: str) -> dict[str, bool] | None:
+        """Return what a folder holds, or None if there is no such folder."""
+        if folder in self._lost_folders:
+            raise LoaderError(
+                f"{printable(self.path)}: {printable(folder)} is a link to something that the tar "
+                "lacks. Pack it with `tar -h`, or leave the link out."
+            )
+        return self.folders.get(folder)
 
     @property
     def top(self) -> str:
@@ -142,3 +194,59 @@ class Archive:
             except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError):
                 objects.check_unchanged(self.path, self.seen)
                 raise OSError(0, "it is damaged in the archive") from None
+
+
+def _name_in_zip(path: str, info: zipfile.ZipInfo) -> str:
+    """Return a member's name in its stated encoding, or else in UTF-8 or code page 437."""
+    name = info.orig_filename
+    if info.flag_bits & _UTF8 or name.isascii():
+        return name
+    written, extra = name.encode("cp437"), info.extra
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<HH", extra)
+        data, extra = extra[4 : 4 + size], extra[4 + size :]
+        # The checksum shows that no tool has renamed the member since.
+        if kind == _UNICODE_PATH and data[:5] == struct.pack("<BI", 1, zlib.crc32(written)):
+            return data[5:].decode()
+    with contextlib.suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so.
+        return written.decode()
+    if _LATIN.fullmatch(name):
+        return name
+    raise LoaderError(
+        f"{printable(path)} does not state the encoding of its names, such as {printable(name)}. "
+        "Unpack it with the right one, such as gbk, shift_jis or cp866, and give that folder: "
+        f"python -m zipfile --metadata-encoding gbk -e {printable(shlex.quote(path))} FOLDER"
+    )
+
+
+def files_in_order(blocks: objects.Blocks) -> Iterator[tuple[str, Callable[[int], bytes | None]]]:
+    """Yield the name of each file in a tar, with a function that reads it until the next is asked.
+
+    That function takes a size, and returns None for a larger file. It raises OSError if the fault
+    is that of this member. The tar is read only once, unless a link is read.
+    """
+    archive = functools.cache(lambda: Archive(blocks.path, blocks.seen, blocks.known))
+
+    def read(member: tarfile.TarInfo, most: int) -> bytes | None:
+        if not tars.is_plain(member):
+            name = archive().resolve(tars.inner_name(blocks.path, member.name) or "")
+            if name not in archive().files:
+                raise OSError(0, "it is a link to a folder")
+            return archive().read(name) if archive().files[name].size <= most else None
+        if member.size > most:
+            return None
+        with tars.naming_damage(blocks.path):
+            if len(content := stream.read(member.size)) < member.size:
+                raise EOFError(f"it ends in {member.name}")
+        return content
+
+    buffered = io.BufferedReader(blocks, 1 << 16)
+    try:
+        is_gzipped = buffered.peek(2).startswith(tars.GZIP_MAGIC)
+        stream: Any = gzip.GzipFile(fileobj=buffered) if is_gzipped else buffered
+        for member in tars.members(blocks.path, blocks.seen.size, stream):
+            if not member.isdir():
+                yield member.name, functools.partial(read, member)
+    finally:
+        if not blocks.closed:
+            buffered.detach()

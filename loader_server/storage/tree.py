@@ -67,10 +67,10 @@ def archive_of(path: str) -> tuple[Archive, str] | None:
     own.in_use[container[0]] = container[1]
     archive, name = own.opened(*container), normal(path)[len(container[0]) + 1 :]
     is_whole = name.partition("/")[0] in archive.folders[""]
-    under_top = (archive.top + name).rstrip("/")
+    under_top = archive.resolve((archive.top + name).rstrip("/"))
     # In `data/data/a.jpg`, the path from the root is meant first.
     is_under = under_top in archive.files or under_top in archive.folders
-    return archive, name if is_whole and not is_under else under_top
+    return archive, archive.resolve(name) if is_whole and not is_under else under_top
 
 
 def archives_in_use() -> dict[str, Look]:
@@ -107,7 +107,7 @@ def exists(path: str) -> bool:
 def entries(folder: str) -> dict[str, bool]:
     """Its names, each with whether it is a folder. Raises OSError or ValueError if it is none."""
     if inside := archive_of(folder):
-        found = inside[0].folders.get(inside[1])
+        found = inside[0].entries(inside[1])
     elif scheme_of(folder):
         listed = remote.listing(normal(folder))
         found = None if listed is None else {name: x.is_folder for name, x in listed.items()}
@@ -121,7 +121,9 @@ def entries(folder: str) -> dict[str, bool]:
 
 def identity(folder: str) -> str:
     """The same for all ways to it."""
-    return os.path.realpath(folder) if is_here(folder) else normal(folder)
+    if inside := archive_of(folder):
+        return f"{inside[0].path}/{inside[1]}"
+    return normal(folder) if scheme_of(folder) else os.path.realpath(folder)
 
 
 def read(path: str, limit: int = -1) -> bytes:
