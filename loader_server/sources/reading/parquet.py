@@ -1,0 +1,147 @@
+"""Read a Parquet shard with its checksums compared, and without ever decoding much at once.
+
+Its footer does not tell how far it expands, as a dictionary or a shared prefix repeats a long
+value at no cost. So the footer only bounds one step of the reading, and the steps are counted.
+"""
+
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from loader_client.protocol import arrow_sizes, shortages
+from loader_client.protocol.arrow_sizes import VALUE_BYTES
+from loader_server.problems import as_utf8
+from loader_server.sources.reading import arrow
+from loader_server.sources.reading.rows import Hint, Rows
+from loader_server.storage import tars
+from loader_server.storage.objects import Blocks
+
+_MOST_ROWS, _ROWS_TO_MEASURE, _READ_BYTES = 64, 1 << 16, 1 << 20
+_LEAST_STEP, _MOST_STEP = 32 << 20, 128 << 20
+# In Thrift's compact form, a dictionary page starts with its type and then its expanded size.
+_DICTIONARY_PAGE = re.compile(rb"\x15\x04\x15([\x80-\xff]*[\x00-\x7f])")
+_CURE = "Shorten or drop its longest values, or write it without compression and dictionaries."
+_GROUP_CURE = "Shorten or drop its longest values, or write it with smaller row groups."
+_PARTITION, _NULL = re.compile(r"(\w+)=(.*)"), "__HIVE_DEFAULT_PARTITION__"
+
+
+def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows, float]]:
+    path, stream = blocks.path, io.BufferedReader(blocks)
+    try:
+        file = _File(path, blocks.seen.size, stream)
+        tables = arrow.batches_of(file.batches(), most_rows, most_bytes)
+        for rows, share in arrow.rows_in(
+            tables, path, "parquet", file.rows, os.path.basename(path)
+        ):
+            for name, cell in _partition(path, rows.table.column_names).items():
+                cells = pa.array([cell] * len(rows), pa.string())
+                rows = rows.with_column(name, cells, Hint(is_written=True))
+            yield rows, share
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise shortages.stated_by(error) or tars.Damaged(path, error) from None
+    finally:
+        if not blocks.closed:
+            stream.detach()
+
+
+def _partition(path: str, columns: list[str]) -> dict[str, str | None]:
+    """Return the cells that Spark and pyarrow keep only in folders' names, as in `label=cat/`."""
+    folders = map(_PARTITION.fullmatch, path.split("/")[-2::-1])
+    cells = {x[1]: as_utf8(unquote(x[2])) for x in itertools.takewhile(bool, folders) if x}
+    return {name: None if x == _NULL else x for name, x in cells.items() if name not in columns}
+
+
+class _File:
+    def __init__(self, path: str, size: int, stream: IO[bytes]) -> None:
+        self._path, self._size, self._stream = path, size, stream
+        self._file = self._open()
+        self.rows = range(self._file.metadata.num_rows)
+        self._leaves = list(self._file.schema)
+        self._step_bytes = min(_LEAST_STEP + _MOST_ROWS * size, _MOST_STEP)
+
+    def _open(self, **options: object) -> Any:
+        return pq.ParquetFile(
+            self._stream,
+            buffer_size=_READ_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            **options,
+        )
+
+    def batches(self) -> Iterator[Any]:
+        """Yield the rows, or refuse a file that expands too far before they are put to work.
+
+        Measuring decodes the file once more, so it waits for rows so large that a file full of
+        them would be past the limit. Each file that is past it has some, and few others have.
+        """
+        most, is_measured = tars.most_bytes(self._size), False
+        for batch in self._decoded(_MOST_ROWS):
+            if not is_measured and arrow_sizes.of_rows(batch).mean() * len(self.rows) > most:
+                sizes = (arrow_sizes.of_rows(x).sum() for x in self._decoded(_ROWS_TO_MEASURE))
+                for expanded in itertools.accumulate(sizes):
+                    tars.check_expansion(self._path, self._size, expanded, cure=_CURE)
+                is_measured = True
+            yield batch
+
+    def _decoded(self, most_rows: int) -> Iterator[Any]:
+        file = self._open(metadata=self._file.metadata)  # An open file has only one batch size.
+        for number in range(file.num_row_groups):
+            rows = min(max(self._step_bytes // self._row_bytes(number), 1), most_rows)
+            yield from file.iter_batches(rows, [number], use_threads=False)
+
+    def _row_bytes(self, number: int) -> int:
+        """Return how much a row of this group can take, or refuse the group.
+
+        A page or a list is decoded whole, and may be as large as its group.
+        """
+        # `column` aborts the process on a damaged footer, for which reading no rows raises.
+        next(self._file.reader.iter_batches(0, [number], use_threads=False), None)
+        group = self._file.metadata.row_group(number)
+        chunks = [(group.column(index), leaf) for index, leaf in enumerate(self._leaves)]
+        size, rows = sum(chunk.total_compressed_size for chunk, _ in chunks), group.num_rows
+        where, held = f"{self._path}, in row group {number + 1},", 0
+        for chunk, leaf in chunks:
+            listed = chunk.num_values if leaf.max_repetition_level else 0
+            held += max(chunk.total_uncompressed_size, listed * (VALUE_BYTES + leaf.length))
+        tars.check_expansion(where, size, held, tars.MEMBER_BYTES, _GROUP_CURE)
+        repeated = 0
+        for index, (chunk, leaf) in enumerate(chunks):
+            longest = max(self._longest_repeat(chunk), leaf.length)
+            longest *= max(chunk.num_values - rows + 1, 1)
+            may_be_long = leaf.max_repetition_level and longest * _MOST_ROWS > self._step_bytes
+            if may_be_long and _has_dictionary(chunk):
+                longest = self._longest_list(number, index)
+                tars.check_expansion(where, size, longest, tars.MEMBER_BYTES, _CURE)
+            repeated += longest
+        return int(1 + repeated + held // max(rows, 1))
+
+    def _longest_repeat(self, chunk: Any) -> int:
+        """Return a bound on the length of a value that a column chunk can repeat at no cost."""
+        whole: int = chunk.total_uncompressed_size
+        if not _has_dictionary(chunk):
+            return whole if "DELTA_BYTE_ARRAY" in chunk.encodings else 0
+        if whole * _MOST_ROWS < self._step_bytes:
+            return whole
+        self._stream.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+        if not (found := _DICTIONARY_PAGE.match(self._stream.read(8))):
+            return whole
+        return sum((byte & 127) << 7 * index for index, byte in enumerate(found[1])) // 2
+
+    def _longest_list(self, group: int, leaf: int) -> int:
+        """Measure a column of lists while their items are still numbers in its dictionary."""
+        file = self._open(metadata=self._file.metadata, read_dictionary=[leaf])
+        batches = file.reader.iter_batches(_ROWS_TO_MEASURE, [group], [leaf], use_threads=False)
+        return max((int(arrow_sizes.of_rows(batch).max()) for batch in batches), default=0)
+
+
+def _has_dictionary(chunk: Any) -> bool:
+    """Return whether its values are texts or bytes that can be read as numbers in a dictionary."""
+    names = " ".join(chunk.encodings)
+    return chunk.physical_type == "BYTE_ARRAY" and "DICTIONARY" in names and "DELTA" not in names
