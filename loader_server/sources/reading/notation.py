@@ -19,6 +19,8 @@ NUMBERS = {
 _FORMS = {name: re.compile(pattern) for name, pattern in NUMBERS.items()}
 SUFFIX = rf"\.(?i:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)}|npy|pfm)"
 PATH = re.compile(rf"{SUFFIX}([?#]\S*)?$")
+# This finds where a path ends within a row.
+PATH_END = re.compile(rf"""{SUFFIX}(?=["']?(?:[\s,;|]|$))""")
 
 
 def decimal_marks(cell: str) -> list[str]:
@@ -29,3 +31,14 @@ def decimal_marks(cell: str) -> list[str]:
 
 def is_number(cell: str) -> bool:
     return bool(decimal_marks(cell)) or cell.lower() == "nan"
+
+
+def numbers_in(line: str) -> list[float]:
+    """Return the numbers of a line, between whatever marks, or none if it holds anything else."""
+    line = line.partition("#")[0].replace('"', "").strip(" \t,;")
+    if re.search(r"[;\t]", line) or "." not in line and re.search(r"\d \d.*,|,.*\d \d", line):
+        line = line.replace(",", ".")
+    try:
+        return [float(word) for word in re.split(r"[\s,;]+", line.replace("_", "?"))]
+    except ValueError:
+        return []

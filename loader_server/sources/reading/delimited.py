@@ -1,0 +1,170 @@
+"""Any list with a sample in each row, whose cells stand between blanks or a delimiter."""
+
+import array
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.problems import Fault, location
+from loader_server.sources.assumptions import assume_flag
+from loader_server.sources.column_names import is_known, names_path, words
+from loader_server.sources.paths import Root, clean_path
+from loader_server.sources.reading import foreign
+from loader_server.sources.reading.dialect import (
+    BLANK,
+    MARKS,
+    Dialect,
+    delimiter_of,
+    dialect_of,
+    most_common,
+    rows_in,
+)
+from loader_server.sources.reading.document import UNUSUAL, Document
+from loader_server.sources.reading.header import Header, Line, filled_width, first_sample, header_of
+from loader_server.sources.reading.notation import PATH, PATH_END, decimal_marks, is_number
+from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
+
+_PROBE = 200
+_CELLS_AT_ONCE = 1 << 18
+_LENGTHS = {"mm", "cm", "m", "um", "µm", "inch", "in"}
+
+
+def claims(request: Request, source: Document) -> bool:
+    return True
+
+
+def read(request: Request, source: Document) -> Rows:
+    lines = rows_in(source.text)
+    above, dialect, samples = _survey(request, lines)
+    # This row has the usual width, and a cell wherever any such row has one.
+    usual = most_common(map(len, samples))
+    columns = zip(*(cells for cells in samples if len(cells) == usual), strict=True)
+    sample = [next(filter(None, column), "") for column in columns]
+    header = header_of(request, above, dialect, sample)
+    names = header.names or [str(number + 1) for number in range(filled_width(sample))]
+    repeated = {text for line, text in above if line <= header.end}
+    texts = _filled(request, lines, range(header.end, len(lines)), dialect)
+    # A row may end early where only texts are missing, or where an editor has trimmed its tabs.
+    numeric = [index + 1 for index, cell in enumerate(sample) if is_number(cell)]
+    least = 0 if dialect.delimiter == "\t" else max(numeric, default=0)
+    table, numbers, faults = _table(
+        (x for x in texts if x[1] not in repeated), dialect, names, least
+    )
+    if not header.names and len(faults) > max(2, len(numbers) / 4):
+        raise LoaderError(
+            f"{location(source.path, numbers[min(faults)])}: this row and many more don't have "
+            f"{len(names)} cells, as the others do. Write one class or box a row. {UNUSUAL}"
+        )
+    name = "celeba" if header.is_counted else "csv"
+    hints = _hints(request, header, names, samples, dialect.delimiter)
+    remarks = [
+        f"{location(source.path, line)}: '{printable(text, 60)}' is a title, or part of the header."
+        for line, text in header.titles
+    ]
+    return replace(rows_of(source.path, name, table, numbers, hints, faults), remarks=remarks)
+
+
+def _survey(request: Request, lines: list[str]) -> tuple[list[Line], Dialect, list[list[str]]]:
+    """Return the rows above the first path, the dialect, and the cells of rows from all over."""
+    top = list(itertools.islice(_filled(request, lines, range(len(lines))), _PROBE))
+    start = first_sample([text for _, text in top]) if top else 0
+    if start >= len(top):
+        raise LoaderError(f"{printable(request.path)} lists no samples. It needs one on each line.")
+    first, step = top[start][0], len(lines) // _PROBE + 1
+    above, where = top[:start] or _commented(lines, first), location(request.path, first)
+    probe = [text for _, text in _filled(request, lines, range(first - 1, len(lines), step))]
+    foreign.refuse_rows(probe, where)
+    dialect = dialect_of(request, probe, above[-1][1] if above else "", where)
+    return above, dialect, list(map(dialect.cells, probe))
+
+
+def _filled(
+    request: Request, lines: Sequence[str], indices: range, dialect: Dialect | None = None
+) -> Iterator[Line]:
+    """Yield those of these lines that are neither empty nor a comment."""
+    root = Root(request.root, request.watch)
+    for index in indices:
+        if (text := lines[index])[:1].isalnum():
+            yield index + 1, text
+        elif text.lstrip().startswith("#"):
+            if _is_hashed_sample(request, (index + 1, text.strip()), root, dialect):
+                yield index + 1, text
+        elif text.strip().strip(f'{MARKS} "'):
+            yield index + 1, text
+
+
+def _is_hashed_sample(request: Request, line: Line, root: Root, dialect: Dialect | None) -> bool:
+    number, text = line
+    if "hash" in request.assumed or not text[1:2].strip():
+        return request.assumed.get("hash") == "sample" and bool(text[1:2].strip())
+    first, *others = map(clean_path, (dialect or Dialect(delimiter_of(text))).cells(text))
+    if dialect and not PATH.search(first) and any(PATH.search(x) and root.knows(x) for x in others):
+        raise LoaderError(
+            f"{location(request.path, number)}: this row could be a sample or a comment. Pass "
+            f"{assume_flag('hash', 'sample')} or {assume_flag('hash', 'comment')}."
+        )
+    return root.knows(first)
+
+
+def _commented(lines: Sequence[str], first: int) -> list[Line]:
+    """Return the comment above the first sample if it names the columns, as numpy's does."""
+    text = lines[first - 2].strip().lstrip("# ") if first > 1 else ""
+    delimiter = delimiter_of(text)
+    names = Dialect(delimiter).cells(text)
+    are_names = any(map(names_path, names)) and (delimiter != BLANK or all(map(is_known, names)))
+    return [(first - 1, text)] if are_names and not PATH_END.search(text) else []
+
+
+def _table(
+    texts: Iterator[Line], dialect: Dialect, names: Sequence[str], least: int
+) -> tuple[pa.Table, np.ndarray, dict[int, Fault]]:
+    """Return the columns, each row's line, and the faults of rows with too few or many cells."""
+    numbers, faults, batches, width = array.array("q"), {}, [], len(names)
+    mark = None if dialect.delimiter == BLANK else dialect.delimiter
+    is_odd = re.compile(dialect.quote if mark else f"[#,;|{dialect.quote}]").search
+    while True:
+        held: list[str] = []
+        for number, text in itertools.islice(texts, _CELLS_AT_ONCE // width + 1):
+            # Nearly every row is this plain.
+            if len(cells := text.split(mark)) != width or is_odd(text):
+                cells = dialect.cells(text)
+            if len(cells) != width:
+                if len(cells) < least or filled_width(cells) > width:
+                    message = f"it has {len(cells)} cells, and the other rows {width}. Correct it."
+                    faults[len(numbers)] = "wrong number of fields", message
+                cells = (cells + [""] * width)[:width]
+            numbers.append(number)
+            held += cells
+        flat = pc.utf8_trim_whitespace(pa.array(held, pa.string()))
+        columns = [flat.take(np.arange(index, len(flat), width)) for index in range(width)]
+        batches.append(pa.record_batch(columns, names))
+        if not held:
+            return pa.Table.from_batches(batches), np.array(numbers), faults
+
+
+def _hints(
+    request: Request, header: Header, names: Sequence[str], samples: list[list[str]], delimiter: str
+) -> dict[str, Hint]:
+    """Return each column's hint. Its decimal mark is the one that all clear cells agree on."""
+    cells = {cell for row in samples for cell in row if not cell.isdigit()}
+    sure = {marks[0] for marks in map(decimal_marks, cells) if len(marks) == 1}
+    # Between commas, a cell such as "1,2" says nothing of the other columns.
+    is_clear = sure == {"point"} or sure == {"comma"} and delimiter != ","
+    written = Hint(is_written=True, decimal=sure.pop() if is_clear else "")
+    hints = dict.fromkeys(names, written)
+    for name, unit in zip(names, map(words, header.units), strict=False):
+        is_length = _LENGTHS.intersection(unit) and {"x", "y"}.intersection(words(name))
+        if is_length and "coordinates" not in request.assumed:
+            raise LoaderError(
+                f"{location(request.path, header.end)}: {printable(name)} is in {unit[0]}. Convert "
+                f"it to pixels, or pass {assume_flag('coordinates', 'pixels')}."
+            )
+        if {"%", "pct", "percent"}.intersection(unit):
+            hints[name] = Hint(is_written=True, decimal=written.decimal, unit="percent")
+    return hints

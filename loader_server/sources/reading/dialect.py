@@ -1,0 +1,192 @@
+"""How the rows of a list fall into cells. Quotes are left to the `csv` module."""
+
+import contextlib
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError
+from loader_server.sources.assumptions import assume_flag
+from loader_server.sources.paths import Root, clean_path
+from loader_server.sources.reading.notation import BLANKS, PATH, PATH_END, SUFFIX, is_number
+from loader_server.sources.reading.rows import Request
+from loader_server.sources.splits import is_split
+
+# The default would refuse a long text in quotes.
+csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
+
+BLANK, MARKS = " ", "\t;,|"
+_OPENING = 1 << 12
+_ANY_MARK = re.compile(r"[\s,;|]+")
+# `Room #1` is a name.
+_COMMENT = re.compile(r"(?<=\d)\s+#|\s#(?!\d)")
+# A spreadsheet that takes a whole row for one cell saves it in quotes.
+_WRAPPED = re.compile(rf'^"(?:[^"\n]|"")*{SUFFIX}[ \t,;](?:[^"\n]|"")*+"$', re.MULTILINE)
+_SWALLOWED = re.compile(rf"\n.*(\t|{SUFFIX}[,;])")
+_Value = TypeVar("_Value", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Between blanks, the path and one phrase behind it may hold blanks themselves.
+
+    Attributes:
+        lead: The number of cells before the path.
+        phrase: The numbers of cells before and behind the phrase, if there is one.
+        is_loose: Behind the path, any mark parts the cells.
+    """
+
+    delimiter: str
+    quote: str = '"'
+    lead: int = 0
+    phrase: tuple[int, int] | None = None
+    is_loose: bool = False
+
+    def reader(self, lines: Iterable[str], strict: bool = True) -> "csv._reader":
+        return csv.reader(
+            lines,
+            "excel",
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            skipinitialspace=True,
+            strict=strict,
+        )
+
+    def cells(self, row: str) -> list[str]:
+        if self.delimiter != BLANK:
+            return [cell.strip() for cell in self._split(row)]
+        *cells, rest = row.strip().split(None, self.lead) or [""]
+        if rest[:1] != self.quote and (end := PATH_END.search(rest)):
+            cells.append(rest[: end.end()])
+            rest = _COMMENT.split(rest[end.end() :])[0].strip(MARKS + BLANK)
+        cells += self._split(_ANY_MARK.sub(BLANK, rest) if self.is_loose else rest)
+        if self.phrase and len(cells) > sum(self.phrase):
+            start, stop = self.phrase[0], len(cells) - self.phrase[1]
+            cells[start:stop] = [BLANK.join(cells[start:stop])]
+        return cells
+
+    def _split(self, row: str) -> list[str]:
+        if self.quote in row:
+            line = row.strip().replace("\t", BLANK) if self.delimiter == BLANK else row
+            # Where tabs or blanks part the cells, quotes that break CSV's rules are text.
+            with contextlib.suppress(csv.Error):
+                return next(self.reader([line], strict=self.delimiter.isspace()))
+        return row.split(None if self.delimiter == BLANK else self.delimiter)
+
+
+def rows_in(text: str) -> list[str]:
+    """Return the lines. A quoted cell of several goes into its first, and empties the others."""
+    lines, searched = text.split("\n"), 0
+    if _WRAPPED.search(text, 0, _OPENING):
+        return [Dialect("\t").cells(line)[0] if line[:1] == '"' else line for line in lines]
+    for start, line in enumerate(lines if '"' in text else ()):
+        if line.count('"') % 2 == 0 or start < searched or line.startswith("# "):
+            continue
+        for delimiter in MARKS + BLANK if delimiter_of(line) == BLANK else MARKS:
+            reader = Dialect(delimiter).reader(f"{lines[x]}\n" for x in range(start, len(lines)))
+            with contextlib.suppress(csv.Error):
+                # Two stray quotes would swallow the samples between them.
+                if not any(map(_SWALLOWED.search, next(reader))) and (count := reader.line_num) > 1:
+                    row = "\n".join(lines[start : start + count])
+                    lines[start : start + count] = [row] + [""] * (count - 1)
+                    break
+            searched = max(searched, start + reader.line_num - 1)
+    return lines
+
+
+def most_common(values: Iterable[_Value]) -> _Value:
+    return Counter(values).most_common(1)[0][0]
+
+
+def delimiter_of(row: str) -> str:
+    """Return the mark behind the path, or else the first that stands outside of quotes."""
+    row = row.strip().rstrip(MARKS + BLANK)
+    if (end := PATH_END.search(row)) and (rest := row[end.end() :].lstrip("\"' ")):
+        is_quoted = row[end.end()] in "\"'"
+        return (
+            rest[0]
+            if rest[0] in MARKS and (is_quoted or row.count('"', 0, end.end()) % 2 == 0)
+            else BLANK
+        )
+    outside = "".join(row.split('"')[::2])
+    return next((mark for mark in MARKS if mark in outside), BLANK)
+
+
+def dialect_of(request: Request, probe: Sequence[str], above: str, where: str) -> Dialect:
+    """Return the dialect of these samples. `above` is the row before them, if there is one."""
+    root = Root(request.root, request.watch)
+    delimiter = most_common(map(delimiter_of, probe))
+    dialect = Dialect(delimiter, "'" if re.search(f"{SUFFIX}'", probe[0]) else '"')
+    heads = [row[: end.end()].strip() for row in probe if (end := PATH_END.search(row))]
+    if delimiter == BLANK and heads and heads[0][0] != dialect.quote:
+        dialect = replace(dialect, lead=_lead(heads, root))
+    is_named = delimiter != BLANK and delimiter in above.strip(MARKS + BLANK)
+    if not is_named and _has_mixed_marks(request, dialect, probe, where):
+        return Dialect(BLANK, dialect.quote, is_loose=True)
+    if delimiter != BLANK:
+        return dialect
+    rows = [dialect.cells(row) for row in probe]
+    return replace(dialect, phrase=_phrase(request, rows, dialect.lead + 1, above, root))
+
+
+def _lead(heads: list[str], root: Root) -> int:
+    """Return how many words stand before the path. Only the files tell `1 a.jpg` from a name."""
+    rows = [head.split() for head in heads]
+    if min(map(len, rows)) < 2 or any(root.knows(clean_path(head)) for head in heads[:8]):
+        return 0
+    numbers = min(len(list(itertools.takewhile(is_number, row))) for row in rows)
+    return numbers or (min(map(len, rows)) - 1 if root.knows(clean_path(rows[0][-1])) else 0)
+
+
+def _has_mixed_marks(request: Request, dialect: Dialect, probe: Sequence[str], where: str) -> bool:
+    """Return whether a path leads numbers between several marks, as in `a.jpg 1,2 3,4`."""
+    rows = [cells[1:] for cells in map(dialect.cells, probe) if PATH.search(cells[0])]
+    cells = [cell for row in rows for cell in row if cell]
+    parts = [part for cell in cells for part in _ANY_MARK.split(cell) if part]
+    if len(parts) == len(cells) or 10 * sum(map(is_number, parts)) < 9 * len(parts):
+        return False
+    if not all(map(is_number, cells)):
+        return 2 * sum(map(is_number, cells)) <= len(cells) or dialect.delimiter == BLANK
+    are_pairs = len(parts) == 2 * len(cells) and len(cells) > len(rows)
+    if dialect.delimiter != BLANK and not (dialect.delimiter == "\t" and are_pairs):
+        return False
+    if "decimal" not in request.assumed and request.format in (None, "csv"):
+        raise LoaderError(
+            f"{where}: the commas could be decimal marks, or stand between x and y. Pass "
+            f"{assume_flag('decimal', 'comma')}, or --format points if they stand between."
+        )
+    return request.assumed.get("decimal") != "comma"
+
+
+def _phrase(
+    request: Request, rows: list[list[str]], start: int, above: str, root: Root
+) -> tuple[int, int] | None:
+    """Return where the words behind the path are one cell, as a class's name or a caption is."""
+    before = start + _single_cells([row[start:] for row in rows])
+    behind = _single_cells([row[before:][::-1] for row in rows])
+    last = rows[0][-1]
+    if request.format == "class" and before + behind < start + 2:
+        return start, 0
+    if behind and PATH.search(last) and not root.knows(clean_path(last)):
+        return before, 0
+    widths, joined, names = {len(row) for row in rows}, before + behind + 1, len(above.split())
+    is_grid = len(widths) == 1 or names == most_common(map(len, rows))
+    is_phrase = max(widths) >= joined and (not is_grid or joined in (names, max(widths)))
+    return (before, behind) if is_phrase else None
+
+
+def _single_cells(rows: list[list[str]]) -> int:
+    """Return how many leading columns hold numbers, paths or splits, which have no blanks."""
+    count = 0
+    for column in itertools.zip_longest(*rows):
+        cells = [cell for cell in column if cell is not None and cell.lower() not in BLANKS]
+        words = [x for x in cells if not (is_number(x) or PATH.search(x) or is_split(x))]
+        if cells and 2 * len(words) >= len(cells):
+            break
+        count += 1
+    return count
