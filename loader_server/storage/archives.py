@@ -126,12 +126,9 @@ class Archive:
 
     def _mark_linked_folders(self) -> None:
         """A link out of the archive is taken for a folder if its name has no ending."""
-        for name in self._links:
-            target = self.resolve(name)
-            if target in self._links and "." not in posixpath.basename(name):
-                self._lost_folders.add(name)
-        for name in self._lost_folders:
-            self.folders[name] = {}
+        lost = [name for name in self._links if self.resolve(name) in self._links]
+        self._lost_folders = {name for name in lost if "." not in posixpath.basename(name)}
+        self.folders |= {name: {} for name in self._lost_folders}
         for name in self._links:
             if self.resolve(name) in self.folders:
                 self.files.pop(name, None)
@@ -199,7 +196,7 @@ class Archive:
 def _name_in_zip(path: str, info: zipfile.ZipInfo) -> str:
     """Return a member's name in its stated encoding, or else in UTF-8 or code page 437."""
     name = info.orig_filename
-    if info.flag_bits & _UTF8 or name.isascii():
+    if info.flag_bits & _UTF8:
         return name
     written, extra = name.encode("cp437"), info.extra
     while len(extra) >= 4:
