@@ -2,8 +2,7 @@
 
 import array
 import itertools
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +30,7 @@ from loader_server.sources.reading.notation import PATH, PATH_END, decimal_marks
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
 
 _PROBE = 200
-_CELLS_AT_ONCE = 1 << 18
+_CELLS_AT_ONCE = 1 << 16
 _LENGTHS = {"mm", "cm", "m", "um", "µm", "inch", "in"}
 
 
@@ -48,14 +47,12 @@ def read(request: Request, source: Document) -> Rows:
     sample = [next(filter(None, column), "") for column in columns]
     header = header_of(request, above, dialect, sample)
     names = header.names or [str(number + 1) for number in range(filled_width(sample))]
-    repeated = {text for line, text in above if line <= header.end}
-    texts = _filled(request, lines, range(header.end, len(lines)), dialect)
     # A row may end early where only texts are missing, or where an editor has trimmed its tabs.
     numeric = [index + 1 for index, cell in enumerate(sample) if is_number(cell)]
     least = 0 if dialect.delimiter == "\t" else max(numeric, default=0)
-    table, numbers, faults = _table(
-        (x for x in texts if x[1] not in repeated), dialect, names, least
-    )
+    repeated = {text for line, text in above if line <= header.end}
+    blocks = _blocks(request, lines, header.end, dialect, len(names), repeated)
+    table, numbers, faults = _table(blocks, names, least)
     if not header.names and len(faults) > max(2, len(numbers) / 4):
         raise LoaderError(
             f"{location(source.path, numbers[min(faults)])}: this row and many more don't have "
@@ -121,31 +118,38 @@ def _commented(lines: Sequence[str], first: int) -> list[Line]:
     return [(first - 1, text)] if are_names and not PATH_END.search(text) else []
 
 
+def _blocks(
+    request: Request, lines: list[str], start: int, dialect: Dialect, width: int, skipped: set[str]
+) -> Iterator[tuple[Sequence[int], pa.ListArray]]:
+    """Yield the lines and the cells of many rows at a time."""
+    step = _CELLS_AT_ONCE // width + 1
+    for first in range(start, len(lines), step):
+        texts = lines[first : first + step]
+        cells = dialect.plain_cells(texts, width) if skipped.isdisjoint(texts) else None
+        if cells is not None:
+            yield np.arange(len(texts)) + first + 1, cells
+        else:
+            filled = _filled(request, lines, range(first, first + len(texts)), dialect)
+            rows = {line: dialect.cells(text) for line, text in filled if text not in skipped}
+            yield list(rows), pa.array(rows.values(), pa.list_(pa.string()))
+
+
 def _table(
-    texts: Iterator[Line], dialect: Dialect, names: Sequence[str], least: int
+    blocks: Iterable[tuple[Sequence[int], pa.ListArray]], names: Sequence[str], least: int
 ) -> tuple[pa.Table, np.ndarray, dict[int, Fault]]:
     """Return the columns, each row's line, and the faults of rows with too few or many cells."""
     numbers, faults, batches, width = array.array("q"), {}, [], len(names)
-    mark = None if dialect.delimiter == BLANK else dialect.delimiter
-    is_odd = re.compile(dialect.quote if mark else f"[#,;|{dialect.quote}]").search
-    while True:
-        held: list[str] = []
-        for number, text in itertools.islice(texts, _CELLS_AT_ONCE // width + 1):
-            # Nearly every row is this plain.
-            if len(cells := text.split(mark)) != width or is_odd(text):
-                cells = dialect.cells(text)
-            if len(cells) != width:
-                if len(cells) < least or filled_width(cells) > width:
-                    message = f"it has {len(cells)} cells, and the other rows {width}. Correct it."
-                    faults[len(numbers)] = "wrong number of fields", message
-                cells = (cells + [""] * width)[:width]
-            numbers.append(number)
-            held += cells
-        flat = pc.utf8_trim_whitespace(pa.array(held, pa.string()))
-        columns = [flat.take(np.arange(index, len(flat), width)) for index in range(width)]
-        batches.append(pa.record_batch(columns, names))
-        if not held:
-            return pa.Table.from_batches(batches), np.array(numbers), faults
+    for lines, cells in blocks:
+        flat = pa.concat_arrays([pc.utf8_trim_whitespace(cells.values), pa.array([""])])
+        starts, counts = np.array(cells.offsets[:-1]), np.diff(cells.offsets)
+        for row in np.flatnonzero((counts < least) | (counts > width)).tolist():
+            if counts[row] < least or filled_width(cells[row].as_py()) > width:
+                message = f"it has {counts[row]} cells, and the other rows {width}. Correct it."
+                faults[len(numbers) + row] = "wrong number of fields", message
+        indices = (np.where(x < counts, starts + x, len(flat) - 1) for x in range(width))
+        batches.append(pa.record_batch(list(map(flat.take, indices)), names))
+        numbers.frombytes(np.array(lines, np.int64).tobytes())
+    return pa.Table.from_batches(batches), np.array(numbers), faults
 
 
 def _hints(

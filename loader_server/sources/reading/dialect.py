@@ -9,6 +9,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources.assumptions import assume_flag
@@ -64,11 +68,34 @@ class Dialect:
         if rest[:1] != self.quote and (end := PATH_END.search(rest)):
             cells.append(rest[: end.end()])
             rest = _COMMENT.split(rest[end.end() :])[0].strip(MARKS + BLANK)
-        cells += self._split(_ANY_MARK.sub(BLANK, rest) if self.is_loose else rest)
+        words = self._split(_ANY_MARK.sub(BLANK, rest) if self.is_loose else rest)
+        cells += [rest] if self.phrase == (len(cells), 0) and len(words) > 1 else words
         if self.phrase and len(cells) > sum(self.phrase):
             start, stop = self.phrase[0], len(cells) - self.phrase[1]
             cells[start:stop] = [BLANK.join(cells[start:stop])]
         return cells
+
+    def plain_cells(self, rows: list[str], width: int) -> pa.ListArray | None:
+        """Return the cells of many rows quickly, if each is a sample that has `width` of them."""
+        texts = pc.utf8_trim(pa.array(rows, pa.string()), BLANK)
+        marks = f"|[#,;|{self.quote}]" if self.delimiter == BLANK else ""
+        if pc.any(pc.match_substring_regex(texts, f'^[{MARKS} "]*$|^\\s*#{marks}')).as_py():
+            return None
+        if self.delimiter == BLANK:
+            cells = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(texts))
+            if width == 2 and len(cells.values) != 2 * len(rows):
+                pattern = rf"({SUFFIX})\s+({'.+' if self.phrase else '[^ ]+'})$"
+                cells = pc.split_pattern(
+                    pc.replace_substring_regex(texts, pattern, "\\1\n\\2"), "\n"
+                )
+        elif pc.any(pc.match_substring(texts, self.quote)).as_py():
+            try:
+                cells = pa.array(self.reader(rows), pa.list_(pa.string()))
+            except csv.Error:
+                return None
+        else:
+            cells = pc.split_pattern(texts, self.delimiter)
+        return cells if np.array_equal(cells.offsets, np.arange(len(rows) + 1) * width) else None
 
     def _split(self, row: str) -> list[str]:
         if self.quote in row:

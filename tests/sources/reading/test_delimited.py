@@ -36,6 +36,7 @@ def shown(rows):
         ("path label\na.jpg sea lion", ["path|label", "a.jpg|sea lion"]),
         ("a b.jpg my masks/a.png", ["1|2", "a b.jpg|my masks/a.png"]),
         ("a.jpg a dog, running\nb.jpg a cat", ["1|2", "a.jpg|a dog, running", "b.jpg|a cat"]),
+        ('a.jpg a "big" dog\nb.jpg "a cat"', ["1|2", 'a.jpg|a "big" dog', "b.jpg|a cat"]),
         ("1 my a.jpg\n2 b.jpg", ["1|2", "1|my a.jpg", "2|b.jpg"]),
         ("1 5\n2 7", ["1|2", "1|5", "2|7"]),
         ("id,label\na,cat", ["id|label", "a|cat"]),
