@@ -8,6 +8,7 @@ from loader_client.protocol.errors import LoaderError
 _EXTRAS = {
     "ray": "ray",
     "metrics": "prometheus-client",
+    "heic": "pillow-heif",
     "parquet": "pyarrow",
     "remote": "fsspec aiohttp",
     "s3": "s3fs",

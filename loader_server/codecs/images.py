@@ -1,7 +1,8 @@
 """Image files become upright RGB bytes, and mask files their exact values. Content decides."""
 
-import io
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cv2
@@ -10,13 +11,13 @@ import simplejpeg
 from PIL import Image, TiffImagePlugin
 
 from loader_client.protocol import limits, shortages
+from loader_client.protocol.errors import LoaderError
+from loader_server.codecs import formats
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding
 
 AS_TAGGED = Decoding()
 _ORIENTATION = 0x0112
-# Pillow would hand EPS to Ghostscript, so it is told which formats to try.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _END_OF_IMAGE = b"\xff\xd9"
 # The most that decoding takes.
 _DECODER_BYTES, _BYTES_A_PIXEL = 64 << 20, 16
@@ -43,34 +44,42 @@ class Header:
         return self.width, self.height
 
     @property
+    def stored_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation > 4 else self.size
+
+    @property
+    def is_grey(self) -> bool:
+        return self.mode == "L" or self.is_wide_grey
+
+    @property
     def is_wide_grey(self) -> bool:
         """Whether it has one channel of more than 8 bits."""
         return self.mode.startswith(("I", "F"))
 
 
-def _open(data: bytes) -> Image.Image:
-    Image.init()
-    # Our own limit applies in its place, and the caller may be the user's process.
-    users_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Open a file. Whatever then fails as it is decoded raises BadImage."""
+    pixels = 0
     try:
-        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
-    finally:
-        Image.MAX_IMAGE_PIXELS = users_limit
-    width, height = image.size
-    # Decoders and padding cost memory for each row and each column, so a side has a limit too.
-    if width * height > limits.IMAGE_PIXELS or max(width, height) > limits.IMAGE_SIDE:
-        raise BadImage(
-            "too large",
-            f"has {width} x {height} pixels, past the limit of 200 megapixels, or of "
-            f"{limits.IMAGE_SIDE:,} on a side. Shrink it.",
-        )
-    return image
+        with warnings.catch_warnings(action="ignore"), formats.open_image(data) as image:
+            pixels = image.width * image.height
+            # Decoders and padding cost memory for each row and column, so a side has a limit too.
+            if pixels > limits.IMAGE_PIXELS or max(image.size) > limits.IMAGE_SIDE:
+                raise BadImage(
+                    "too large",
+                    f"has {image.width} x {image.height} pixels, past the limit of 200 "
+                    f"megapixels, or of {limits.IMAGE_SIDE:,} on a side. Shrink it.",
+                )
+            yield image
+    except (BadImage, LoaderError):
+        raise
+    except Exception as error:  # Pillow's decoders raise errors of many types.
+        raise _unreadable(error, data, pixels) from None
 
 
-def _unreadable(error: Exception, data: bytes, pixels: int = 0) -> Exception:
+def _unreadable(error: Exception, data: bytes, pixels: int) -> Exception:
     """Decoders report a failed allocation as they do damage, so see if the image would fit."""
-    if isinstance(error, BadImage):
-        return error
     if shortage := shortages.stated_by(error):
         return shortage
     # WebP's decoder allocates the whole image before it tells its size.
@@ -108,15 +117,12 @@ def _has_16_bits(image: Image.Image, data: bytes) -> bool:
 
 
 def read_header(data: bytes, decoding: Decoding = AS_TAGGED) -> Header:
-    try:
-        with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation, (width, height) = _orientation(image, decoding), image.size
-            is_jpeg = image.format in ("JPEG", "MPO")
-            lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
-            lossy = is_jpeg or lossy_webp or image.format == "AVIF"
-            mode, has_16_bits = image.mode, _has_16_bits(image, data)
-    except Exception as error:  # Pillow's decoders raise errors of many types.
-        raise _unreadable(error, data) from None
+    with _opened(data) as image:
+        orientation, (width, height) = _orientation(image, decoding), image.size
+        is_jpeg = image.format in ("JPEG", "MPO")
+        lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
+        lossy = is_jpeg or lossy_webp or image.format in ("AVIF", "HEIF")
+        mode, has_16_bits = image.mode, _has_16_bits(image, data)
     if orientation > 4:
         width, height = height, width
     is_plain = is_jpeg and mode in ("RGB", "L")
@@ -168,38 +174,45 @@ def with_end_marker(data: bytes) -> bytes:
 
 
 def decode(data: bytes) -> np.ndarray:
-    """Any format, at full size. A file that is cut short is a BadImage."""
-    return decode_noting(data, AS_TAGGED)[0]
+    """Return a file of any format, upright and at full size. One that is cut is a BadImage."""
+    return upright(decode_noting(data)[0], read_header(data).orientation)
 
 
-def decode_noting(data: bytes, decoding: Decoding) -> tuple[np.ndarray, dict[str, int]]:
-    """With what is lost on the way: a further `band`, and of 16 bits those that are `used`."""
-    pixels = 0
-    try:
-        with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation, pixels = _orientation(image, decoding), image.width * image.height
-            if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
-                quick = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-                if quick is not None and quick.ndim == 3:
-                    return upright(cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), orientation), {}
-            rgb, facts = _as_rgb(image, data, decoding.bits)
-            return upright(rgb, orientation), facts | ({"band": 1} if _has_more(image) else {})
-    except Exception as error:
-        raise _unreadable(error, data, pixels) from None
+def decode_noting(data: bytes, bits: int = 16) -> tuple[np.ndarray, dict[str, int]]:
+    """Return RGB pixels as they are stored, and the facts of what RGB leaves out.
+
+    Those are the bits that are `used` of 16, a further `band`, and a picture that is `only_alpha`.
+    """
+    with _opened(data) as image:
+        if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
+            plain = np.frombuffer(formats.without_metadata(data), np.uint8)
+            quick = cv2.imdecode(plain, cv2.IMREAD_UNCHANGED)
+            if quick is not None and quick.ndim == 3:
+                return cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), {}
+        rgb, facts = _as_rgb(image, data, bits)
+        if image.has_transparency_data and _is_uniform(rgb) and not _is_uniform(_alpha(image)):
+            facts["only_alpha"] = 1
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            bands = image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+            if bands > len(image.getbands()) or image.is_animated:
+                facts["band"] = 1
+        return rgb, facts
 
 
-def _has_more(image: Image.Image) -> bool:
-    """Whether it has a band that RGB does not keep, and that is more than opaque."""
-    if image.mode in ("RGBA", "LA"):
-        return image.getchannel("A").getextrema() != (255, 255)
-    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode != "CMYK":
-        bands = image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-        return bands > min(len(image.getbands()), 3) or image.is_animated
-    return False
+def _is_uniform(pixels: np.ndarray) -> bool:
+    return all((part == pixels[0, 0]).all() for part in (pixels[::16, ::16], pixels))
+
+
+def _alpha(image: Image.Image) -> np.ndarray:
+    return np.asarray(image.convert("RGBA").getchannel("A"))
 
 
 def _stored(image: Image.Image, data: bytes) -> np.ndarray:
     """Pillow gets the sign of some TIFFs wrong, and the byte order of others. OpenCV does not."""
+    if data.startswith(formats.COLOUR_PFM):
+        start, dtype = image.tile[0].offset, "<f4" if data.split(None, 4)[3][:1] == b"-" else ">f4"
+        flat = np.frombuffer(data, dtype, image.width * image.height * 3, start)
+        return flat.reshape(image.height, image.width, 3)[::-1]
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         is_signed = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT) == (2,)
         if image.mode == "L" and is_signed:
@@ -215,7 +228,7 @@ def _stored(image: Image.Image, data: bytes) -> np.ndarray:
 def _as_rgb(image: Image.Image, data: bytes, bits: int) -> tuple[np.ndarray, dict[str, int]]:
     is_wide = _has_16_bits(image, data)
     if image.mode.startswith("I") or image.mode == "F":
-        levels = _stored(image, data)[..., None]
+        levels = np.atleast_3d(_stored(image, data))
     else:
         rgb = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         if not is_wide or bits == 16 and rgb.max() >= 64:
@@ -232,39 +245,33 @@ def _as_rgb(image: Image.Image, data: bytes, bits: int) -> tuple[np.ndarray, dic
     return rgb, {"used": int(levels.max()).bit_length()} if is_wide else {}
 
 
-def decode_alpha(data: bytes, decoding: Decoding) -> np.ndarray:
-    """Of a file that has been decoded once, and has that channel."""
-    with warnings.catch_warnings(action="ignore"), _open(data) as image:
-        return upright(np.asarray(image.getchannel("A")), _orientation(image, decoding))
+def decode_alpha(data: bytes) -> np.ndarray:
+    with _opened(data) as image:
+        return _alpha(image)
 
 
 def palette_of(data: bytes) -> np.ndarray:
-    """Each index's colour as 0xRRGGBB. Of a file that has been decoded once, and has a palette."""
-    with warnings.catch_warnings(action="ignore"), _open(data) as image:
+    """Return each index's colour as 0xRRGGBB."""
+    with _opened(data) as image:
         palette = image.getpalette() or []
     return np.array(palette + [0] * 768)[:768].reshape(256, 3) @ (1 << 16, 1 << 8, 1)
 
 
-def decode_values(data: bytes, white: int = 255, decoding: Decoding = AS_TAGGED) -> np.ndarray:
-    """A palette's indices, else stored values in their own type, with channels if they differ.
+def decode_values(data: bytes, white: int = 255) -> np.ndarray:
+    """Return a palette's indices, or else the stored values, with channels if those differ.
 
-    `white` is the value of a 1-bit file's set pixels.
+    No EXIF rotation is applied. `white` is the value of a 1-bit file's set pixels.
     """
-    pixels = 0
-    try:
-        with warnings.catch_warnings(action="ignore"), _open(data) as image:
-            orientation, pixels = _orientation(image, decoding), image.width * image.height
-            values = _stored(image, data)
-            values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
-            packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
-    except Exception as error:
-        raise _unreadable(error, data, pixels) from None
+    with _opened(data) as image:
+        values = _stored(image, data)
+        values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
+        packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
     if packed_grey:
         values = values // (255 // (2 ** data[24] - 1))
     if values.ndim == 3:
         colours = values[..., : 3 if values.shape[2] > 2 else 1]
         values = colours[..., 0] if (colours == colours[..., :1]).all() else colours
-    return upright(np.ascontiguousarray(values, values.dtype.newbyteorder("=")), orientation)
+    return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
 
 
 def are_whole(values: np.ndarray) -> bool:
@@ -273,9 +280,9 @@ def are_whole(values: np.ndarray) -> bool:
     return bool(fits) and not (values.dtype.kind == "f" and (values % 1).any())
 
 
-def decode_mask(data: bytes, white: int = 255, decoding: Decoding = AS_TAGGED) -> np.ndarray:
-    """As `decode_values`, in uint8 or int32."""
-    values = decode_values(data, white, decoding)
+def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
+    """Return what `decode_values` does, in uint8 or int32."""
+    values = decode_values(data, white)
     if not are_whole(values):
         raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
     return values if values.dtype == np.uint8 else values.astype(np.int32)

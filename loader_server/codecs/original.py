@@ -12,7 +12,6 @@ from loader_server.codecs.codec import (
     Window,
     placement_of,
 )
-from loader_server.codecs.settings import Decoding
 
 
 def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
@@ -39,8 +38,7 @@ def _decode_jpeg(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -
 
 def _decode_any(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
     # The blob has the orientation that the build applied, which may overrule the file's tag.
-    decoding = Decoding(exif="ignore" if blob.orientation == 1 else "apply")
-    pixels = images.decode_noting(data.tobytes(), decoding)[0]
+    pixels = images.upright(images.decode_noting(data.tobytes())[0], blob.orientation)
     return Decoded(_within(buffer.get(pixels.size), pixels), placement_of(blob))
 
 

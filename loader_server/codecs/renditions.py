@@ -48,8 +48,8 @@ def _decode(file: bytes, header: Header, shrink: float, decoding: Decoding) -> _
                 raise BadImage("unreadable image", "is cut short. Replace it.") from None
             if _HOLE.search(file):
                 raise BadImage("unreadable image", "has a hole of zeros. Replace it.") from None
-    pixels, facts = images.decode_noting(file, decoding)
-    return _Picture(file, pixels, facts=facts)
+    pixels, facts = images.decode_noting(file, decoding.bits)
+    return _Picture(file, images.upright(pixels, header.orientation), facts=facts)
 
 
 def of_picture(

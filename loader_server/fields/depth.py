@@ -2,21 +2,15 @@
 
 import io
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib import format as npy
 
 from loader_client.protocol.fields import Field
 from loader_server import kernels
-from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.settings import Settings
-from loader_server.fields.kind import Arrays, Doubt, Facts, PlaneKind, fitted, flags_of
-
-if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+from loader_server.codecs.settings import Decoding
+from loader_server.fields.kind import Facts, PlaneKind
 
 
 class Depth(PlaneKind):
@@ -26,22 +20,15 @@ class Depth(PlaneKind):
     mask_values = ("depth",)
     bytes_a_pixel, dtype, channels = 4, "float32", (1,)
 
-    def encode(
-        self, field: Field, file: bytes, image: "Header", settings: Settings
-    ) -> tuple[Rendition, Facts]:
-        from loader_server.codecs import renditions
-
-        values, orientation = (_of_npy(file), 1) if is_npy(file) else _of_image(file, settings)
-        values, facts = fitted(field, values, orientation, image)
-        facts["not_finite"] = int(not np.isfinite(values).all())
-        if settings.decoding.holes == "zero":
+    def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:
+        array, tag = (_of_npy(file), 1) if is_npy(file) else _of_image(file, decoding)
+        try:
+            values = plane_of(array)
+        except ValueError as error:
+            raise BadImage("bad depth", f"cannot be used: {error}. Save one channel.") from None
+        if decoding.holes == "zero":
             values = np.nan_to_num(values, posinf=0, neginf=0)
-        return renditions.of_plane(values.view(np.int32), image.size, settings), facts
-
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        text = "has depths that are NaN or infinite, which are served as they are"
-        holes = Doubt(flags_of(facts, "not_finite"), text, "holes=keep")
-        return [*super().doubts(field, columns, facts), holes]
+        return values.view(np.int32), tag, {}
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
@@ -54,7 +41,7 @@ def is_npy(file: bytes) -> bool:
 
 
 def plane_of(array: np.ndarray) -> np.ndarray:
-    """H x W float32. Raises ValueError if the array is no depth map."""
+    """Return the array as H x W float32. Raise ValueError if it is no depth map."""
     if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
         array = array[0] if array.shape[0] == 1 else array[..., 0]
     if array.ndim != 2 or array.dtype.kind not in "iuf" or not array.size:
@@ -71,26 +58,22 @@ def _of_npy(file: bytes) -> np.ndarray:
         read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
         shape, is_fortran, dtype = read(stream)
         flat = np.frombuffer(file, dtype, math.prod(shape), stream.tell())
-        array = flat.reshape(shape, order="F" if is_fortran else "C")
+        return flat.reshape(shape, order="F" if is_fortran else "C")
     except Exception:  # The header is Python's syntax, whose parser raises errors of many types.
         raise BadImage(
             "bad depth", "is cut short, or holds no plain array. Save an array of numbers."
         ) from None
-    try:
-        return plane_of(array)
-    except ValueError as error:
-        raise BadImage("bad depth", f"cannot be used: {error}. Save one channel.") from None
 
 
-def _of_image(file: bytes, settings: Settings) -> tuple[np.ndarray, int]:
+def _of_image(file: bytes, decoding: Decoding) -> tuple[np.ndarray, int]:
     from loader_server.codecs import images
 
-    header = images.read_header(file, settings.decoding)
+    header = images.read_header(file, decoding)
     # Pillow keeps only 8 bits of a file with several channels, even if they are equal.
-    if header.mode != "L" and not header.is_wide_grey:
+    if not header.is_grey:
         raise BadImage(
             "bad depth",
             "has colours or several channels, not one measurement for each pixel. Save one "
-            "channel as a 16-bit PNG, a TIFF or a .npy, or pass --mask-values image.",
+            "channel as a 16-bit PNG, a TIFF, a PFM or a .npy, or pass --mask-values image.",
         )
-    return plane_of(images.decode_values(file, decoding=settings.decoding)), header.orientation
+    return images.decode_values(file), header.orientation

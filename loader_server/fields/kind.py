@@ -3,15 +3,15 @@
 These modules load in every process, so they import OpenCV and the kernels only where they use them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from loader_client.protocol.fields import ANY_LENGTH, DTYPES, Field
+from loader_client.protocol.fields import ANY_LENGTH, DTYPES, IMAGE, Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.settings import Settings, Size
+from loader_server.codecs.settings import Decoding, Settings
 
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
@@ -34,17 +34,17 @@ class Geometry(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """A warning that follows a sample's name, and a flag for each sample that it holds for.
+    """A reason to refuse a build, with a flag for each sample that it holds for.
 
     Attributes:
-        assumed: The NAME=VALUE of `--assume` that says how it is read. That flag ends the doubt.
-        other: The value to advise beside it, if not all the others.
+        text: It follows the sample's name, and has no full stop at its end.
+        assumed: The NAME of the `--assume` that ends the doubt. Without one, the text names
+            another flag, under which the doubt is not raised.
     """
 
     samples: np.ndarray
     text: str
     assumed: str = ""
-    other: str = ""
 
 
 class Kind:
@@ -136,22 +136,39 @@ class PixelKind(Kind):
         """Raises BadImage for a file that does not fit the field, or the sample's `image`."""
         raise NotImplementedError
 
+    def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
+        """Return those of `encode`'s facts that are quick to find."""
+        raise NotImplementedError
+
     def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        rotated = (
-            f"has an EXIF rotation, and its {field.name} fits it without that, so both are rotated"
-        )
-        unclear = (
+        text = (
             f"and its {field.name} have different EXIF rotations, and their sizes don't tell "
-            "whether they fit as shown or as stored. Each is rotated by its own tag"
+            "whether they fit as shown or as stored. Pass --assume exif=apply for as shown, or "
+            "--assume exif=ignore for as stored"
         )
-        return [
-            Doubt(flags_of(facts, "rotated"), rotated, "exif=apply"),
-            Doubt(flags_of(facts, "tags_differ"), unclear, "exif=apply"),
-        ]
+        return [Doubt(flags_of(facts, "tags_differ"), text, "exif")]
 
 
 class PlaneKind(PixelKind):
     """One value for each pixel, which no filter may blend. Images are the other pixel kind."""
+
+    def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:
+        """Return the plane as it is stored, its file's EXIF orientation, and its facts."""
+        raise NotImplementedError
+
+    def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
+        plane, tag, facts = self.read(field, file, decoding)
+        return facts | orientation_on(image, field, plane.shape[::-1], tag)[1]
+
+    def encode(
+        self, field: Field, file: bytes, image: "Header", settings: Settings
+    ) -> tuple[Rendition, Facts]:
+        from loader_server.codecs import images, renditions
+
+        plane, tag, facts = self.read(field, file, settings.decoding)
+        orientation, tags = orientation_on(image, field, plane.shape[::-1], tag)
+        plane = images.upright(plane, orientation)
+        return renditions.of_plane(plane, image.size, settings), facts | tags
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
@@ -160,37 +177,29 @@ class PlaneKind(PixelKind):
         raise NotImplementedError
 
 
-def check_size(field: Field, own: Size, image: Size) -> None:
-    wanted = image[0] * field.scale, image[1] * field.scale
-    if own == wanted:
-        return
+def orientation_on(
+    image: "Header", field: Field, stored: tuple[int, ...], tag: int
+) -> tuple[int, Facts]:
+    """Return the orientation that lays a second file of this stored size on its upright image.
+
+    That is its own tag if it was made for the image as shown, and else the image's.
+    """
+    wanted = image.width * field.scale, image.height * field.scale
+    sizes = {turn: stored[::-1] if turn > 4 else stored for turn in (tag, image.orientation)}
+    if fitting := [turn for turn, size in sizes.items() if size == wanted]:
+        return fitting[0], {"tags_differ": 1} if len(fitting) > 1 else {}
+    width, height = sizes[tag]
     rule = "of the image's size" if field.scale == 1 else f"{field.scale} times the image's size"
+    cure = f"make it {wanted[0]} x {wanted[1]}"
+    if field.kind == IMAGE and width < image.width and height < image.height:
+        cure += ", or give the smaller file as the image"
     raise BadImage(
         "size differs from the image's",
-        f"is {own[0]} x {own[1]}, and its image is {image[0]} x {image[1]}. Every {field.name} "
-        f"of this set must be {rule}: make it {wanted[0]} x {wanted[1]}.",
+        f"is {width} x {height}, and its image is {image.width} x {image.height}. Every "
+        f"{field.name} of this set must be {rule}: {cure}.",
     )
 
 
-def fitted(
-    field: Field, plane: np.ndarray, orientation: int, image: "Header"
-) -> tuple[np.ndarray, Facts]:
-    """The plane as it lies on the upright image. `orientation` is that of the plane's own file."""
-    from loader_server.codecs import images
-
-    # If only the image's stored frame has the plane's size, that is what was labelled.
-    rotates = orientation == 1 and image.orientation > 4 and plane.shape[::-1] != image.size
-    if rotates:
-        plane = images.upright(plane, image.orientation)
-    check_size(field, (plane.shape[1], plane.shape[0]), image.size)
-    return plane, {"rotated": 1} if rotates else compared_tags(orientation, image)
-
-
-def compared_tags(orientation: int, image: "Header") -> Facts:
-    """Only a quarter rotation of an oblong shows in the sizes."""
-    is_shown = (orientation > 4) != (image.orientation > 4) and image.width != image.height
-    return {"tags_differ": 1} if orientation != image.orientation and not is_shown else {}
-
-
-def flags_of(facts: Sequence[Mapping[str, int]], name: str) -> np.ndarray:
-    return np.array([bool(each.get(name)) for each in facts], bool)
+def flags_of(facts: Sequence[Facts], *names: str) -> np.ndarray:
+    """Return for each file whether it has any of these facts."""
+    return np.array([any(map(noted.get, names)) for noted in facts], bool)

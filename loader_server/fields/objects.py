@@ -128,6 +128,5 @@ def doubts(boxes: BoxList, sizes: np.ndarray) -> list[Doubt]:
             boxes.any(is_tiny),
             "has a box within its first pixel, as one in fractions would be. It is read as pixels",
             "coordinates=pixels",
-            "fractions, once all boxes are in those",
         ),
     ]

@@ -47,6 +47,4 @@ class Points(LabelKind):
         text = (
             "has all its landmarks within one pixel, as fractions would be. They are read as pixels"
         )
-        return [
-            Doubt(is_tiny & columns[LABELLED].any(axis=1), text, "coordinates=pixels", "fractions")
-        ]
+        return [Doubt(is_tiny & columns[LABELLED].any(axis=1), text, "coordinates=pixels")]

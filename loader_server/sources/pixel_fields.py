@@ -67,8 +67,8 @@ def _doubt_binary(table: Table, key: str, reader: Reader) -> None:
     for row in spread(len(table), _LOOKED_AT):
         with contextlib.suppress(BadImage):
             data = reader.read(table.references[key][row])
-            facts = mask.read(data, "auto", table.assumed.decoding)[1]
-            if facts["low"] > facts["white"] / 8 and _looks_like(data, False) == "index":
+            facts = _mask_facts(data, table)
+            if "classes" in facts and _looks_like(data, False) == "index":
                 table.notes.append(
                     f"{location(table.file, int(table.lines[row]))}: "
                     f"{printable(table.files[key][row])} seems to hold classes, and is read as "
@@ -76,6 +76,11 @@ def _doubt_binary(table: Table, key: str, reader: Reader) -> None:
                     "is right, or else --mask-values index."
                 )
                 return
+
+
+def _mask_facts(data: bytes, table: Table) -> dict[str, int]:
+    kind = mask.Mask()
+    return kind.read(kind.field("mask", "", "auto"), data, table.assumed.decoding)[2]
 
 
 def _name_second(table: Table, reader: Reader, mask_values: str, like: Reading | None) -> None:
@@ -213,7 +218,7 @@ def mask_reading(table: Table, field: Field, reader: Reader, watch: Watch) -> st
     for reference in table.references[field.name]:
         watch.add(os.fsdecode(reference))
         with contextlib.suppress(BadImage):
-            facts.append(mask.read(reader.read(reference), "auto", table.assumed.decoding)[1])
+            facts.append(_mask_facts(reader.read(reference), table))
     return ROLES[field.name].kind.settled(field, {}, facts).reading
 
 

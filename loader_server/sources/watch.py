@@ -11,7 +11,8 @@ from loader_server.storage.asking import Denied
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".avif", ".heic", ".heif", ".hif", ".mpo"),
+    *(".apng", ".jp2", ".j2k", ".jpf", ".jpx"),
 )
 LABEL_SUFFIXES = (".txt", ".pts")
 _WATCHED = (*IMAGE_SUFFIXES, *LABEL_SUFFIXES, ".xml")

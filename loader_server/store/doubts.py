@@ -70,22 +70,20 @@ def of_labels(
             "has labels that lie mostly outside it. Look for swapped axes, another size of image, "
             "or boxes that need --assume box=cxcywh, xyxy or xywh. They are read as its pixels",
             "coordinates=pixels",
-            "percent, or correct the file",
         ),
         Doubt(
             differs & ~fits_before,
             "is not of the size that the annotation states. Check for a resize. Its labels are "
             "read as its own pixels",
             "coordinates=pixels",
-            "fractions, once you have divided them by the stated size",
         ),
     ]
     for field, kind in having(schema, LabelKind):
         doubts += kind.doubts(field, table.columns | {SIZES: sizes}, ())
     doubts += [] if table.boxes is None else objects.doubts(table.boxes, sizes)
     return {
-        text: Raised(sample_at(table, int(holds.argmax())), int(holds.sum()), text, assumed, other)
-        for holds, text, assumed, other in doubts
+        text: Raised(sample_at(table, int(holds.argmax())), int(holds.sum()), text, assumed, "")
+        for holds, text, assumed in doubts
         if holds.any()
     }
 

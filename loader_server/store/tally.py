@@ -118,11 +118,11 @@ class Tally(msgspec.Struct):
         raised = doubts.still_open(self.raised)
         for field, kind in having(schema, PixelKind):
             facts, starts = self._facts(field)
-            for holds, text, settling, other in kind.doubts(field, {}, facts):
+            for holds, text, settling in kind.doubts(field, {}, facts):
                 sorts = zip(self.sorts[field.name].values(), holds[starts], strict=True)
                 if own := [sort for sort, is_doubted in sorts if is_doubted]:
                     count = sum(sort.count for sort in own)
-                    raised.append(Raised(own[0].first, count, text, settling, other))
+                    raised.append(Raised(own[0].first, count, text, settling, ""))
         return doubts.as_warnings(raised, assumed)
 
 

@@ -98,21 +98,13 @@ def test_a_pair_of_16_bit_pictures_stays_one(tmp_path):
     assert "target_image" in data.render(data.build(file), [])
 
 
-def test_holes_are_kept_and_reported(tmp_path):
-    holed = np.where(MILLIMETRES % 5, METRES, np.nan)
-    store = data.build(pair(tmp_path, "d.npy", holed))
-    assert np.array_equal(data.render(store, [])["depth"][0, 0], holed, equal_nan=True)
-    assert any("NaN or infinite" in note for note in store.description.notes)
-
-
-@pytest.mark.parametrize(("told", "served"), [("keep", np.inf), ("zero", 0)])
-def test_the_flag_that_the_warning_names_settles_holes(tmp_path, told, served):
-    file = pair(tmp_path, "d.npy", np.where(MILLIMETRES % 5, METRES, np.inf), "image,depth")
-    assert f"--assume holes={told}" in str(*sources.store_of(file).description.notes)
-    store = sources.store_of(file, "--assume", f"holes={told}")
-    wanted = np.where(MILLIMETRES % 5, METRES, served)
-    assert np.array_equal(data.render(store, [])["depth"][0, 0], wanted)
-    assert not store.description.notes
+@pytest.mark.parametrize("hole", [np.nan, np.inf])
+def test_holes_are_served_as_they_are_unless_the_flag_says_zero(tmp_path, hole):
+    holed = np.where(MILLIMETRES % 5, METRES, hole)
+    file = pair(tmp_path, "d.npy", holed, "image,depth")
+    assert np.array_equal(data.render(data.build(file), [])["depth"][0, 0], holed, equal_nan=True)
+    zeroed = data.render(sources.store_of(file, "--assume", "holes=zero"), [])["depth"]
+    assert np.array_equal(zeroed[0, 0], np.where(MILLIMETRES % 5, METRES, 0))
 
 
 @pytest.mark.parametrize(

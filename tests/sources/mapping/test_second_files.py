@@ -1,0 +1,128 @@
+"""A pair's second file is what a flag, `--like`, its name or its content plainly says."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from loader_client import LoaderError
+from loader_client.protocol.fields import Schema
+from loader_server.codecs.settings import Decoding
+from loader_server.sources.mapping.second_files import Example, pixel_fields
+from loader_server.sources.reading.rows import SECOND
+from tests.support import data
+
+PHOTO = data.picture(0, 80, 60, 2)
+CLASSES = np.repeat(np.array([[0, 1, 2, 3]] * 60, np.uint8), 20, axis=1)
+WHITE = (CLASSES > 1) * np.uint8(255)
+MILLIMETRES = np.random.default_rng(0).integers(1, 65536, (60, 80)).astype(np.uint16)
+
+
+def encoded(pixels, suffix="PNG"):
+    file = io.BytesIO()
+    if suffix == "npy":
+        np.save(file, pixels)
+    else:
+        Image.fromarray(pixels).save(file, suffix)
+    return file.getvalue()
+
+
+def examples(*files, image=PHOTO):
+    contents = (file if isinstance(file, bytes) else encoded(file) for file in files)
+    return [
+        Example(f"l.txt:{line}", f"{line}.png", encoded(image), content)
+        for line, content in enumerate(contents, 1)
+    ]
+
+
+def fields_of(by_role, called="", flag="auto", like=()):
+    return pixel_fields(by_role, called, flag, Schema(like), Decoding(), ())
+
+
+def field_of(*files, image=PHOTO, **options):
+    return fields_of({SECOND: examples(*files, image=image)}, **options)[SECOND]
+
+
+@pytest.mark.parametrize(
+    ("files", "called", "key"),
+    [
+        ([CLASSES, CLASSES * 0], "", "mask"),
+        ([WHITE], "2", "mask"),
+        ([np.dstack([CLASSES] * 3)], "", "mask"),
+        ([CLASSES * np.uint16(200)], "", "mask"),
+        ([WHITE], "depth_mask", "mask"),
+        ([PHOTO] * 3 + [CLASSES], "", "target_image"),
+        ([PHOTO[..., 0]], "", "target_image"),
+        ([PHOTO], "depth", "target_image"),
+        ([WHITE], "conditioning_image", "target_image"),
+        ([CLASSES], "Depth map", "depth"),
+        ([encoded(MILLIMETRES, "npy")], "proj_depth", "depth"),
+        ([encoded(MILLIMETRES.astype(np.float32), "PPM")], "", "depth"),
+    ],
+    ids=range(12),
+)
+def test_plain_files_need_no_flag(files, called, key):
+    assert field_of(*files, called=called).name == key
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        [MILLIMETRES],
+        [encoded(CLASSES, "npy")],
+        [encoded(WHITE, "JPEG")],
+        [np.dstack([WHITE, CLASSES, CLASSES])],
+        [PHOTO, CLASSES],
+    ],
+    ids=range(5),
+)
+def test_other_files_are_refused_with_the_flag(files):
+    with pytest.raises(LoaderError, match=r"l.txt:\d: \d.png could be .* --mask-values"):
+        field_of(*files)
+
+
+def test_beside_a_16_bit_image_a_16_bit_file_is_a_picture():
+    assert field_of(MILLIMETRES, image=MILLIMETRES).name == "target_image"
+
+
+def test_the_flag_comes_before_like_and_like_before_the_name():
+    like = [field_of(MILLIMETRES, flag="depth")]
+    assert field_of(CLASSES, called="control", like=like).name == "depth"
+    flagged = field_of(CLASSES, called="depth", flag="index", like=like)
+    assert (flagged.name, flagged.reading) == ("mask", "index")
+
+
+def test_classes_are_not_made_binary_by_like_alone():
+    like = [field_of(WHITE, flag="binary")]
+    assert field_of(WHITE, like=like).reading == "binary"
+    with pytest.raises(LoaderError, match="l.txt:2: 2.png seems to hold classes.*--mask-values"):
+        field_of(WHITE, CLASSES, like=like)
+    assert field_of(WHITE, CLASSES, like=like, flag="binary").reading == "binary"
+
+
+def test_a_second_file_never_takes_the_key_of_another_column():
+    by_role = {"mask": examples(CLASSES), SECOND: examples(WHITE)}
+    with pytest.raises(LoaderError, match="Two columns give the mask"):
+        fields_of(by_role)
+    assert fields_of(by_role, flag="image")[SECOND].name == "target_image"
+
+
+def test_a_targets_scale_is_the_usual_one():
+    twice, thrice = (data.picture(0, 80 * scale, 60 * scale, 2) for scale in (2, 3))
+    assert field_of(twice, thrice, b"damaged", thrice).scale == 3
+
+
+def test_the_examples_raise_what_a_build_would():
+    with pytest.raises(LoaderError, match="l.txt:2: 2.png has a mask that .*--mask-values binary"):
+        field_of(WHITE, WHITE // 255)
+    with pytest.raises(LoaderError, match="l.txt:1: 1.png is 80 x 30, and its image is 80 x 60"):
+        field_of(CLASSES[:30], CLASSES[:20])
+
+
+@pytest.mark.parametrize("name", ["membrane", "voc", "camvid"])
+def test_real_masks_need_no_flag(shared, name):
+    folder = shared / "masks" / name
+    pairs = map(str.split, (folder / "pairs.txt").read_text().splitlines())
+    files = [Example("", b, (folder / a).read_bytes(), (folder / b).read_bytes()) for a, b in pairs]
+    assert fields_of({SECOND: files})[SECOND].name == "mask"
