@@ -1,6 +1,7 @@
 """Open the image formats that we read, and leave Pillow's settings and plugins as they are."""
 
 import io
+import re
 
 from PIL import Image
 
@@ -13,14 +14,14 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 # Pillow looks for an orientation in the chunks that start so. Neither is compressed.
 _PNG_ORIENTATIONS = (b"tEXtexif\0", b"iTXtXML:com.adobe.xmp\0\0")
-COLOUR_PFM = b"PF"
+COLOUR_PFM = re.compile(rb"PF\s+\d+\s+\d+\s+(?P<sign>-?)\S+\s")
 
 
 def open_image(data: bytes) -> Image.Image:
     """Return the image before it is decoded. Of a colour PFM, only the header may be used."""
     if data[4:8] == b"ftyp" and any(brand in data[8:40] for brand in _HEIC_BRANDS):
         return _open_heic(data)
-    data = b"Pf" + data[2:] if data.startswith(COLOUR_PFM) else without_metadata(data)
+    data = b"Pf" + data[2:] if COLOUR_PFM.match(data) else without_metadata(data)
     Image.init()
     # Our own limit applies in its place, and the caller may be the user's process.
     users_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None

@@ -209,9 +209,9 @@ def _alpha(image: Image.Image) -> np.ndarray:
 
 def _stored(image: Image.Image, data: bytes) -> np.ndarray:
     """Pillow gets the sign of some TIFFs wrong, and the byte order of others. OpenCV does not."""
-    if data.startswith(formats.COLOUR_PFM):
-        start, dtype = image.tile[0].offset, "<f4" if data.split(None, 4)[3][:1] == b"-" else ">f4"
-        flat = np.frombuffer(data, dtype, image.width * image.height * 3, start)
+    if header := formats.COLOUR_PFM.match(data):
+        dtype = "<f4" if header["sign"] else ">f4"
+        flat = np.frombuffer(data, dtype, image.width * image.height * 3, header.end())
         return flat.reshape(image.height, image.width, 3)[::-1]
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         is_signed = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT) == (2,)

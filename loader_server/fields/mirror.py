@@ -188,7 +188,7 @@ def _mean_shape(points: np.ndarray, labelled: np.ndarray) -> tuple[np.ndarray, i
     mean = shapes[0]
     for _ in range(3):
         mean = _turned_to(shapes, mean).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
-    return _normalized(mean, known.any(axis=0)), len(rows)
+    return _normalized(mean, known.sum(axis=0) > 0), len(rows)
 
 
 def _normalized(shapes: np.ndarray, known: np.ndarray) -> np.ndarray:
