@@ -20,19 +20,20 @@ class Reader(NamedTuple):
 _LAYOUTS = ("class", "images", "sibling", "pairs", "points", "wflw", "pfld", "mtfl", "cuhk")
 # The first reader that claims a source reads it. The last of each sort claims any.
 READERS = (
-    Reader("yolo_yaml", "text", ("yolo",)),
+    Reader("yolo_sources", "text", ("yolo",)),
+    Reader("voc_sources", "text", ("voc",)),
     Reader("retinaface", "text", ("retinaface",)),
     Reader("wider", "text", ("wider",)),
     Reader("delimited", "text", (*_LAYOUTS, "csv", "celeba", "yolo", "voc")),
     Reader("coco", "json", ("coco",)),
     Reader("jsonl", "json", ("jsonl",)),
     Reader("cvat", "xml", ("cvat",)),
-    Reader("voc", "xml", ("voc",)),
+    Reader("voc_sources", "xml", ("voc",)),
     Reader("dlib", "xml", ("dlib",)),
     Reader("metadata_folder", "folder", ("csv", "jsonl", "parquet")),
+    Reader("yolo_sources", "folder", ("yolo",)),
+    Reader("voc_sources", "folder", ("voc",)),
     Reader("coco_folder", "folder", ("coco",)),
-    Reader("yolo_folder", "folder", ("yolo",)),
-    Reader("voc_folder", "folder", ("voc",)),
     Reader("pair_folder", "folder", ("pairs",)),
     Reader("image_folder", "folder", ("folder", "splits", "images", "sibling")),
 )

@@ -1,0 +1,155 @@
+"""COCO's JSON of instances or keypoints."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.problems import as_utf8
+from loader_server.sources.paths import clean_path
+from loader_server.sources.reading import annotated
+from loader_server.sources.reading.annotated import MISSING_POINT, Box, ImageList
+from loader_server.sources.reading.document import UNUSUAL, Document
+from loader_server.sources.reading.notation import TRUTHS
+from loader_server.sources.reading.objects import OBJECTS
+from loader_server.sources.reading.rows import Hint, Request, Rows
+
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+_SHAPES = frozenset(("bbox", "segmentation", "keypoints"))
+
+
+def claims(request: Request, source: Document) -> bool:
+    is_coco = isinstance(source.json, dict) and {"images", "annotations"} & source.json.keys()
+    return request.format == "coco" or bool(is_coco)
+
+
+def read(request: Request, source: Document) -> Rows:
+    return read_content(request, source.path, source.json)
+
+
+def key_of(written_id: object) -> str:
+    """Return an id as a text. Converters write one as 7, 7.0 or "7", and not always alike."""
+    return str(written_id).removesuffix(".0")
+
+
+def entries_of(file: str, content: Any, name: str) -> list[dict[str, Any]]:
+    """Return one of the file's lists. Only that of the images must be there."""
+    entries = content.get(name) or [] if isinstance(content, dict) and "images" in content else None
+    if isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries):
+        return entries
+    raise LoaderError(
+        f"{printable(file)} is not COCO's JSON, which has 'images', 'annotations' and "
+        f"'categories' as lists of objects. {UNUSUAL}"
+    )
+
+
+def images_of(file: str, content: Any) -> tuple[ImageList, dict[str, int]]:
+    """Return the file's images, and the row of each by `key_of` its id."""
+    images, row_by_id = ImageList(file, "coco"), dict[str, int]()
+    for number, image in enumerate(entries_of(file, content, "images"), 1):
+        # LVIS has only an address, which ends in the folder and the name.
+        path = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])
+        if (first := row_by_id.get(key := key_of(image.get("id")))) is None:
+            row_by_id[key] = images.add(number, path, image, key)
+        elif clean_path(str(path)) != images.paths[first]:
+            raise LoaderError(
+                f"{printable(file)}: {printable(images.paths[first])} and {printable(path)} both "
+                f"have the id {printable(key)}. Give each image its own."
+            )
+    return images, row_by_id
+
+
+def usual_roots(file: str) -> list[str]:
+    """Return where the images are downloaded to: `train2017` for `instances_train2017.json`."""
+    part = os.path.splitext(os.path.basename(file))[0].rpartition("_")[2]
+    named = [f"{up}{folder}" for up in ("", "../") for folder in (part, f"images/{part}")]
+    return [*named, "images", "../images", "data", ".."]
+
+
+def read_content(request: Request, file: str, content: Any) -> Rows:
+    images, row_by_id = images_of(file, content)
+    annotations = entries_of(file, content, "annotations")
+    if annotations and all(map(_SHAPES.isdisjoint, annotations)):
+        raise LoaderError(
+            f"{printable(file)} is COCO's JSON in which no annotation has a bbox, a segmentation "
+            f"or keypoints. {UNUSUAL}"
+        )
+    categories = {key_of(x.get("id")): x for x in entries_of(file, content, "categories")}
+    names = {key: as_utf8(str(x.get("name") or key)) for key, x in categories.items()}
+    with_points = {_category_of(x) for x in annotations if x.get("keypoints")}
+    skeletons = _skeletons(categories, with_points)
+    differ = len(set(skeletons.values())) > 1
+    chosen = with_points and annotated.chosen_skeleton(
+        request, file, [names[key] for key in skeletons], differ
+    )
+    if chosen:
+        skeletons = {key: points for key, points in skeletons.items() if names[key] == chosen}
+        with_points = set(skeletons)
+    longest = max(map(len, skeletons.values()), default=0)
+    lacking = {key: longest - len(skeletons[key]) if key in skeletons else 0 for key in with_points}
+    are_numbered = all(key.isdecimal() and len(key) < 19 for key in names)
+    labels, form = {} if are_numbered else names, request.assumed.get("box", "xywh")
+    for number, annotation in enumerate(annotations, 1):
+        row = row_by_id.get(key_of(annotation.get("image_id")))
+        if row is None:
+            images.drop(row, number, f"annotation {number} needs the image_id of an image.")
+            continue
+        try:
+            category = _category_of(annotation)
+            points = _points(annotation, lacking[category]) if category in lacking else []
+            box, label = _box(annotation, points, form), labels.get(category, category)
+            images.objects.add(row, file, number, box, label, _is_crowd(annotation), points)
+        except _MALFORMED:
+            needs = "a bbox of 4 numbers or a polygon, and keypoints as x, y, v triples"
+            images.drop(row, number, f"annotation {number} needs {needs}.")
+    pointless = set(map(_category_of, annotations)) - with_points
+    is_mixed = any(not categories.get(key, {}).get("keypoints") for key in pointless)
+    hint = Hint(
+        role=OBJECTS,
+        classes={int(key): name for key, name in names.items()} if are_numbered else {},
+        names=next(iter(skeletons.values())) if len(set(skeletons.values())) == 1 else (),
+        unit="pixels",
+        is_exploded=bool(with_points) and (not is_mixed or "skeleton" in request.assumed),
+    )
+    return images.finish(hint, usual_roots(file))
+
+
+def _category_of(annotation: Mapping[str, Any]) -> str:
+    return key_of(annotation.get("category_id", 0))
+
+
+def _skeletons(categories: Mapping[str, Any], used: set[str]) -> dict[str, tuple[str, ...]]:
+    """Return the names of the points by category, for the categories whose points are used."""
+    declared = {
+        key: tuple(as_utf8(str(name)) for name in category["keypoints"])
+        for key, category in categories.items()
+        if used and category.get("keypoints") and isinstance(category["keypoints"], list)
+    }
+    return {key: names for key, names in declared.items() if key in used} or declared
+
+
+def _is_crowd(annotation: Mapping[str, Any]) -> bool:
+    flags = (str(flag).lower() for key in ("iscrowd", "ignore") if (flag := annotation.get(key)))
+    return any(float(TRUTHS.get(flag, flag)) for flag in flags)
+
+
+def _points(annotation: Mapping[str, Any], padding: int) -> list[float]:
+    numbers, points = list(map(float, annotation.get("keypoints") or ())), list[float]()
+    for x, y, visibility in zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True):
+        points += annotated.point_at(x, y) if visibility > 0 else MISSING_POINT
+    return points and [*points, *MISSING_POINT * padding]
+
+
+def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box | None:
+    outline = annotation.get("segmentation")
+    if annotation.get("bbox"):
+        box = annotated.corners_of(list(map(float, annotation["bbox"])), form)
+        # CVAT writes a turned box as it was before the turn, and without a polygon.
+        attributes = None if outline else annotation.get("attributes")
+        degrees = attributes.get("rotation") if isinstance(attributes, dict) else 0
+        return annotated.upright(box, degrees) if isinstance(degrees, int | float) else box
+    if isinstance(outline, list) and outline:
+        return annotated.box_around([float(value) for polygon in outline for value in polygon])
+    if not points:
+        raise ValueError("The annotation has no shape.")
+    return None

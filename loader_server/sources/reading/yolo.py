@@ -1,0 +1,121 @@
+"""YOLO's text file for each image, with a row of a class and fractions for each object."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from loader_client.protocol.errors import LoaderError
+from loader_server.problems import Problem, location
+from loader_server.sources.reading import label_files, yolo_rows, yolo_yaml
+from loader_server.sources.reading.document import lines_of, read_text
+from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
+from loader_server.sources.reading.rows import Hint, Request, Rows
+from loader_server.sources.reading.yolo_rows import LARGEST_FRACTION, LabelRow
+
+LAYOUT = label_files.Layout("yolo", ".txt", ("labels", "label", "annotations"))
+
+
+def _lines_in(request: Request, file: str) -> list[tuple[int, str]]:
+    request.watch.add(file)
+    lines = lines_of(read_text(file, request.assumed))
+    return [(number, line) for number, line in lines if line[0] != "#"]
+
+
+def is_label_file(request: Request, file: str, is_beside: bool) -> bool | None:
+    """Return whether a file has a row of YOLO's, or None if it is empty or broken."""
+    try:
+        rows = [yolo_rows.parse(line) for _, line in _lines_in(request, file)[:20]]
+    except LoaderError:
+        return None
+    return any(row and _is_object(*row, is_beside) for row in rows) if rows else None
+
+
+def _is_object(label: str, numbers: Sequence[float], is_beside: bool) -> bool:
+    if len(numbers) == 4:
+        return True
+    # Beside its image, a row of an even count may as well be that image's points.
+    may_be_points = is_beside and len(numbers) % 2 and not yolo_rows.has_visibilities(numbers)
+    return label.isdecimal() and max(numbers[:4]) <= LARGEST_FRACTION and not may_be_points
+
+
+def are_labels(request: Request, labelled: Iterable[tuple[str, str]]) -> bool:
+    """Return whether the label files of these images are YOLO's, by the first that tell."""
+    has_folder, others = False, 0
+    for image, label in labelled:
+        is_beside = os.path.dirname(image) == os.path.dirname(label)
+        if verdict := is_label_file(request, label, is_beside):
+            return True
+        has_folder, others = has_folder or not is_beside, others + (verdict is False)
+        if others == 5:
+            break
+    return has_folder and not others
+
+
+def has_labels(request: Request, images: Sequence[str]) -> bool:
+    return are_labels(request, label_files.labelled(request, LAYOUT, images))
+
+
+def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
+    """Add the objects of each row's image. An image without a label file is a background."""
+    labels = label_files.labels_of(request, LAYOUT, images)
+    label_files.refuse_no_labels(request, LAYOUT, labels)
+    folders = set(map(os.path.dirname, itertools.compress(images, labels)))
+    for image in images:
+        if os.path.dirname(image) not in folders and request.watch.add(image):
+            label_files.refuse_unlabelled(request, LAYOUT, image)
+    description = yolo_yaml.describe(request, os.path.dirname(next(filter(None, labels))))
+    faults, dropped, found = dict(rows.faults), list(rows.dropped), list[LabelRow]()
+    for image, label in enumerate(labels):
+        try:
+            found += _rows_in(request, image, label, dropped) if label else ()
+        except LoaderError as error:
+            faults[image] = "bad label file", str(error)
+    found = _without_pixels(request, found, dropped)
+    form = yolo_rows.form_of(found, description.kpt_shape, description.is_yaml, request.assumed)
+    objects, box_form = ObjectColumn(), request.assumed.get("box", "cxcywh")
+    for row in found:
+        if shape := form.shape_of(row.numbers, box_form):
+            objects.add(row.image, row.file, row.line, shape[0], row.label, points=shape[1])
+        else:
+            message = f"a row has {len(row.numbers)} numbers behind its class. Correct it."
+            dropped.append(Problem(row.file, row.line, "bad row", message))
+    mirror = description.mirror if form.point_count else ()
+    hint = Hint(role=OBJECTS, classes=description.classes, mirror=mirror, unit="fractions")
+    rows = rows.with_column(OBJECTS, objects.finish(len(rows)), hint)
+    return dataclasses.replace(rows, format="yolo", faults=faults, dropped=dropped)
+
+
+def _rows_in(request: Request, image: int, file: str, dropped: list[Problem]) -> Iterator[LabelRow]:
+    """Yield a file's rows, without repeated ones and without the numbers that flags leave out."""
+    is_box, trailing = request.assumed.get("yolo") == "box", int(request.assumed.get("trailing", 0))
+    seen = set()
+    for number, line in _lines_in(request, file):
+        if not (parsed := yolo_rows.parse(line)):
+            message = "a row needs a class, and then x, y, width and height as numbers. Correct it."
+            dropped.append(Problem(file, number, "bad row", message))
+        elif parsed not in seen:
+            seen.add(parsed)
+            label, numbers = parsed
+            count = 4 if is_box else max(4, len(numbers) - trailing)
+            yield LabelRow(image, file, number, label, numbers[:count])
+
+
+def _is_in_pixels(row: LabelRow) -> bool:
+    return max(row.numbers[:4]) > LARGEST_FRACTION
+
+
+def _without_pixels(
+    request: Request, rows: list[LabelRow], dropped: list[Problem]
+) -> list[LabelRow]:
+    """Drop the rows that hold pixels among those of fractions, and refuse a set of only such."""
+    if request.assumed.get("coordinates", "fractions") != "fractions":
+        return rows
+    if rows and all(map(_is_in_pixels, rows)):
+        raise LoaderError(
+            f"{location(rows[0].file, rows[0].line)}: YOLO's rows hold fractions from 0 to 1, and "
+            "these are larger. Pass --assume coordinates=pixels, or --assume coordinates=percent."
+        )
+    message = "a row seems to hold pixels, where fractions from 0 to 1 belong. Correct it."
+    dropped += [Problem(x.file, x.line, "box in pixels", message) for x in rows if _is_in_pixels(x)]
+    return [row for row in rows if not _is_in_pixels(row)]
