@@ -29,7 +29,10 @@ class Image(PixelKind):
         from loader_server.codecs import images
 
         header = images.read_header(file, decoding)
-        return orientation_on(image, field, header.stored_size, header.orientation)[1]
+        facts = orientation_on(image, field, header.stored_size, header.orientation)[1]
+        if header.has_16_bits or header.mode in ("RGBA", "LA", "P"):
+            facts |= images.decode_noting(file, decoding.bits)[1]
+        return facts
 
     def encode(
         self, field: Field, file: bytes, image: "Header", settings: Settings

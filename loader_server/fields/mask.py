@@ -152,7 +152,7 @@ def _is_unclear(facts: Sequence[Facts]) -> np.ndarray:
     Among those, 255 marks what to ignore, and a few masks may hold little else.
     """
     bright, others = flags_of(facts, "white", "unclear"), flags_of(facts, "ones", "classes")
-    is_mixed = flags_of(facts, "white").any() and not flags_of(facts, "classes").any()
+    is_mixed = bright.any() and not flags_of(facts, "classes").any()
     return flags_of(facts, *_NOT_WHITE) & (is_mixed or bright.sum() >= others.sum())
 
 

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
+
+import msgspec
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
@@ -24,7 +26,7 @@ _CONTROL_WORDS = {"conditioning", "condition", "cond", "control"}
 
 @dataclass(frozen=True)
 class Example:
-    """A sample's place as "list:line", its further file's name, and the bytes of both files."""
+    """One file of a sample, with its image. `where` is the sample's "list:line"."""
 
     where: str
     name: str
@@ -40,17 +42,16 @@ def pixel_fields(
     called: str,
     mask_values: str,
     like: Schema,
-    decoding: Decoding,
-    assumed: Container[str],
+    assumed: Mapping[str, str],
 ) -> dict[str, Field]:
     """Return each role's field, or raise the first doubt that no name in `assumed` settles."""
     liked = {field.name: field for field, _ in having(like, PixelKind) if field.name != IMAGE}
     flagged, fields = MASK_VALUES.get(mask_values), {}
     for role, files in examples.items():
-        key = flagged if flagged and len(examples) == 1 else role
+        key = flagged if flagged and examples.keys() - {IMAGE} == {role} else role
         if key == SECOND:
             free = [name for name in (flagged, *liked) if name and name not in examples]
-            key = free[0] if free else _key_of(files, set(words(called)), decoding)
+            key = free[0] if free else _key_of(files, set(words(called)), assumed)
             if key in examples:
                 raise LoaderError(f"Two columns give the {key}. Pass --column NAME=skip for one.")
         kind, reading, scale = cast(PixelKind, ROLES[key].kind), "", 1
@@ -60,12 +61,12 @@ def pixel_fields(
         elif key == _TARGET:
             scale = liked[key].scale if key in liked else _scale(files)
         fields[role] = kind.field(key, ROLES[key].drawn, reading, scale)
-        _check(fields[role], files, mask_values, decoding, assumed)
+        _check(fields[role], files, mask_values, assumed)
     return fields
 
 
-def _key_of(files: Sequence[Example], name: set[str], decoding: Decoding) -> str:
-    if decoding.alpha == "mask":
+def _key_of(files: Sequence[Example], name: set[str], assumed: Mapping[str, str]) -> str:
+    if assumed.get("alpha") == "mask":
         return _MASK
     keys: dict[Example, str] = {}
     for example in files:
@@ -110,9 +111,8 @@ def _scale(files: Sequence[Example]) -> int:
     return max(sorted(scales), key=scales.count, default=1)
 
 
-def _check(
-    field: Field, files: Sequence[Example], flag: str, decoding: Decoding, assumed: Container[str]
-) -> None:
+def _check(field: Field, files: Sequence[Example], flag: str, assumed: Mapping[str, str]) -> None:
+    decoding = msgspec.convert(assumed, Decoding, strict=False)
     kind, facts, errors = cast(PixelKind, kind_of(field)), {}, []
     for example in files:
         with contextlib.suppress(BadImage):

@@ -8,7 +8,6 @@ from PIL import Image
 
 from loader_client import LoaderError
 from loader_client.protocol.fields import Schema
-from loader_server.codecs.settings import Decoding
 from loader_server.sources.mapping.second_files import Example, pixel_fields
 from loader_server.sources.reading.rows import SECOND
 from tests.support import data
@@ -37,7 +36,7 @@ def examples(*files, image=PHOTO):
 
 
 def fields_of(by_role, called="", flag="auto", like=()):
-    return pixel_fields(by_role, called, flag, Schema(like), Decoding(), ())
+    return pixel_fields(by_role, called, flag, Schema(like), {})
 
 
 def field_of(*files, image=PHOTO, **options):
@@ -116,6 +115,9 @@ def test_a_targets_scale_is_the_usual_one():
 def test_the_examples_raise_what_a_build_would():
     with pytest.raises(LoaderError, match="l.txt:2: 2.png has a mask that .*--mask-values binary"):
         field_of(WHITE, WHITE // 255)
+    drawing = np.dstack([WHITE * 0, WHITE])
+    with pytest.raises(LoaderError, match="l.txt:1: 1.png is one colour without its alpha"):
+        fields_of({"image": examples(drawing, image=drawing)})
     with pytest.raises(LoaderError, match="l.txt:1: 1.png is 80 x 30, and its image is 80 x 60"):
         field_of(CLASSES[:30], CLASSES[:20])
 
