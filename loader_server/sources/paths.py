@@ -2,30 +2,42 @@
 
 import os
 import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from loader_client.protocol import shortages
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, scheme_of
+from loader_server.problems import Fault
+from loader_server.sources.assumptions import assume_flag
 from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
-from loader_server.storage import secrets, tree
+from loader_server.storage import objects, secrets, tree
 from loader_server.storage.asking import Denied
 from loader_server.storage.secrets import origin_of
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
-# `a.jpg#0` or `a.jpg?raw=1`.
-_TAIL = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})([^\w./][^/]*)$", re.IGNORECASE)
 _PROBE = 50
 # It stands for a URL of another host. No file can have this name.
 ELSEWHERE = "\0elsewhere"
-_USUAL_ENDINGS = ("", ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff", ".bmp", ".webp")
 
 
 class FilesNotFound(LoaderError):
     """None of a list's files is under the root."""
 
 
+@dataclass(frozen=True)
+class Resolved:
+    """A column's paths with any ending that was added, and where their files are, by row."""
+
+    names: list[str]
+    files: list[bytes]
+    faults: dict[int, Fault]
+    remarks: list[str]
+
+
 def stem_of(path: str) -> str:
-    """Without its image endings, of which there may be two."""
+    """Return the path without its image endings, of which there may be two."""
     while path.lower().endswith(IMAGE_SUFFIXES):
         path = path.rpartition(".")[0]
     return path
@@ -40,7 +52,7 @@ class Root:
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def file_of(self, path: str, drop: int | None = None) -> str:
-        """With `drop`, an absolute path loses that many leading folders, and starts here."""
+        """Return where a path leads. An absolute one loses `drop` folders, and starts here."""
         if ":/" in path:
             if is_url(path):
                 return ELSEWHERE if self.lacks_host_of(path) else secrets.admit_row(path)
@@ -61,43 +73,132 @@ class Root:
         return tree.is_file(file)
 
     def with_endings(self, path: str) -> list[str]:
-        """The images whose names differ from this one only in their endings."""
+        """Return the images whose names differ from this one only in their endings."""
         folder, slash, name = path.rpartition("/")
         if (listing := self._listings.get(folder + slash)) is None:
             listing = self._listings[folder + slash] = {}
             self._watch.add(inside := self.file_of(folder + slash))
-            for each in sorted(_hints(inside)):
-                if (stem := stem_of(each)) != each:
-                    listing.setdefault(stem, []).append(each)
-        return [folder + slash + each for each in listing.get(stem_of(name), ())]
+            for other in sorted(_entries(inside, Denied)):
+                if (stem := stem_of(other)) != other:
+                    listing.setdefault(stem, []).append(other)
+        return [folder + slash + other for other in listing.get(stem_of(name), ())]
 
     def knows(self, path: str) -> bool:
         return self.has(path) or bool(self.with_endings(path))
 
-    def best_drop(self, paths: list[str]) -> tuple[int, int | None]:
-        """How many of the paths are found at best, and with which `drop`."""
-        depth = max(
-            (path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)), default=0
-        )
-        drops = [None, *range(min(depth, 32))]
+    def best_drop(self, paths: Sequence[str]) -> tuple[int, int | None]:
+        """Return how many of the paths are found at best, and with which `drop`."""
+        depths = [path.strip("/").count("/") + 1 for path in paths if _ABSOLUTE.match(path)]
+        drops = [None, *range(min(max(depths, default=0), 32))]
         found = [sum(tree.is_file(self.file_of(path, drop)) for path in paths) for drop in drops]
         return max(found), drops[found.index(max(found))]
 
+    def count(self, paths: Sequence[str]) -> int:
+        """Return how many of the paths are found, if need be with other endings."""
+        return self.best_drop(paths)[0] or sum(bool(self.with_endings(path)) for path in paths)
 
-def _entries(folder: str) -> dict[str, bool]:
+
+def resolve(
+    listed: Sequence[str],
+    folders: Sequence[str],
+    where: str,
+    assumed: Mapping[str, str],
+    watch: Watch,
+) -> Resolved:
+    """Find a column's files in the first of the folders that has some. "" names no file."""
+    names, faults, remarks = list(listed), {}, []
+    present = list(filter(None, names))
+    probe = present[:: len(present) // _PROBE + 1]
+    root, *others = (Root(folder, watch) for folder in folders)
+    if others:
+        root = next((other for other in (root, *others) if other.count(probe)), root)
+    found, drop = root.best_drop(probe)
+    further = () if found or scheme_of(root.folder) else present
+    if present and not found and not any(tree.is_file(root.file_of(path)) for path in further):
+        if not any(map(root.with_endings, probe)):
+            fault = f"{where}: none of the {len(present)} images was found."
+            raise FilesNotFound(f"{fault} {_advice_on_root(root, probe)}")
+        faults = _mend_endings(names, root, where, assumed.get("ending", ""))
+    files = [reference_to(root.file_of(name, drop)) if name else b"" for name in names]
+    if drop:
+        _check_distinct(names, files, where)
+        first = printable(root.file_of(present[0], drop))
+        remarks.append(f"{printable(present[0])} is read as {first}, and so on.")
+    return Resolved(names, files, faults, remarks)
+
+
+def _mend_endings(names: list[str], root: Root, where: str, wanted: str) -> dict[int, Fault]:
+    """Give the names their files' endings, in place. Return the faults of those that fit two."""
+    faults = {}
+    for row, name in enumerate(names):
+        files = root.with_endings(name) if name else []
+        if not (files := [x for x in files if x.lower().endswith(wanted.lower())] or files):
+            continue
+        if len(files) > 1:
+            message = f"it could be {' or '.join(files)}. Pass {_ending_flag(files[0])}."
+            faults[row] = "several files of that name", message
+        elif wanted or files[0].lower().startswith(name.lower()) or name.startswith(files[0]):
+            names[row] = files[0]
+        else:
+            raise LoaderError(
+                f"{where}: {printable(name)} is missing, and {printable(files[0])} is there. Pass "
+                f"{_ending_flag(files[0])} to read such files, or else another --root."
+            )
+    return faults
+
+
+def _ending_flag(file: str) -> str:
+    return assume_flag("ending", os.path.splitext(file)[1])
+
+
+def _check_distinct(names: list[str], files: list[bytes], where: str) -> None:
+    """Refuse paths that name the same file once they have lost their leading folders."""
+    seen: dict[bytes, str] = {}
+    for name, file in zip(names, files, strict=True):
+        if seen.setdefault(file, name) != name:
+            raise LoaderError(
+                f"{where}: {printable(name)} and {printable(seen[file])} would both be read as "
+                f"{printable(os.fsdecode(file))}. Pass the --root that holds both folders."
+            )
+
+
+def _advice_on_root(root: Root, probe: list[str]) -> str:
+    if root.lacks_host_of(probe[0]):
+        host = printable(shlex.quote(origin_of(secrets.name_of(probe[0]))))
+        return f"They are on another host. To fetch them, pass --root {host}"
+    if scheme_of(root.folder):
+        objects.look(root.file_of(probe[0]))  # It raises if the file is denied, and not missing.
+    some = probe[:: len(probe) // 5 + 1]
+    counts = {folder: Root(folder, Watch()).count(some) for folder in _nearby(root.folder)}
+    # `train` and `test` often have files of the same names, so each good folder is offered.
+    folders = [folder for folder, count in counts.items() if 2 * count > max(counts.values())]
+    flags = " or ".join(f"--root {printable(shlex.quote(folder))}" for folder in folders[:4])
+    usual = "Pass --root DIR, the folder where the paths start, or --column NAME=image."
+    advice = f"They are there with {flags}" if flags else usual
+    return f"Tried {printable(root.file_of(probe[0]))}. {advice}"
+
+
+def _nearby(root: str) -> list[str]:
+    def inside(folder: str) -> list[str]:
+        found = _entries(folder, Denied)
+        return sorted(
+            os.path.join(folder, name) for name in found if found[name] and name[0] != "."
+        )
+
+    if scheme_of(root):  # Each look is a request, and what lies above may be denied.
+        return inside(root)[:10]
+    parent = os.path.dirname(root)
+    near = (inside(root) + inside(parent))[:100]
+    return [parent, os.path.dirname(parent), *near, *(x for y in near for x in inside(y)[:10])]
+
+
+def _entries(folder: str, *harmless: type[Exception]) -> dict[str, bool]:
+    """Return a folder's entries, or none if it is missing or raises a `harmless` error."""
     try:
         return tree.entries(folder)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, *harmless) as error:
         if shortages.stated_by(error):
             raise
-        return {}
-
-
-def _hints(folder: str) -> dict[str, bool]:
-    """Return a folder's entries for mending paths, which needs no right to list it."""
-    try:
-        return _entries(folder)
-    except Denied:
         return {}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 
 import xxhash
 
@@ -15,7 +16,14 @@ IMAGE_SUFFIXES = (
     *(".apng", ".jp2", ".j2k", ".jpf", ".jpx"),
 )
 LABEL_SUFFIXES = (".txt", ".pts")
-_WATCHED = (*IMAGE_SUFFIXES, *LABEL_SUFFIXES, ".xml")
+# These hold neither images nor labels: documents, checksums, code, checkpoints, logs and videos.
+_ASIDE = re.compile(
+    r"(readme|licen[cs]e|copying|citation|notice|changelog|requirements|(md5|sha\d+|check)sum"
+    r"|events\.out\.|slurm-|nohup\.|dataset_infos?\.json|thumbs\.db|makefile|dockerfile).*"
+    r"|.*(~|\.(md|rst|pdf|html?|bib|url|ini|md5|sha\d+|py|pyc|ipynb|sh|pt|pth|ckpt|safetensors|onnx"
+    r"|log|out|err|cache|lock|tmp|bak|dvc|mp4|mov|avi|mkv|aae|identifier))",
+    re.IGNORECASE | re.DOTALL,
+)
 # The version of what lies in an archive.
 COVERED = 1
 
@@ -44,12 +52,17 @@ def is_unchanged(path: str, then: int) -> bool:
         return False
 
 
+def is_aside(name: str) -> bool:
+    """Return whether a file's name tells that it holds neither an image nor labels."""
+    return not name.lower().endswith(IMAGE_SUFFIXES) and bool(_ASIDE.fullmatch(name))
+
+
 def _names(folder: str) -> list[str]:
     # Not the folder's own times: a checkpoint saved beside the images changes no sample.
     return sorted(
         name
         for name, is_folder in tree.entries(folder).items()
-        if not name.startswith(".") and (name.lower().endswith(_WATCHED) or is_folder)
+        if not name.startswith(".") and (is_folder or not is_aside(name))
     )
 
 

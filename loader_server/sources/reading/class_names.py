@@ -1,0 +1,43 @@
+"""Read the names that `--classes` gives, in the order of their numbers."""
+
+import re
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.problems import as_utf8, location
+from loader_server.sources.reading import notation, yolo_yaml
+from loader_server.sources.reading.document import lines_of, read_text
+from loader_server.sources.reading.folder import entries
+from loader_server.sources.reading.rows import Request
+from loader_server.sources.watch import Watch
+from loader_server.storage import tree
+
+_MOST_CLASSES = 1 << 20
+
+
+def read_class_names(path: str, watch: Watch) -> list[str] | None:
+    """Return the names, or None if the file is a list of images, which is read as a source."""
+    watch.add(path)
+    if tree.is_folder(path):
+        names = list(map(as_utf8, entries(path, watch)[0]))
+    elif path.lower().endswith(yolo_yaml.ENDINGS):
+        named = yolo_yaml.describe(Request(path, path, watch=watch), path).classes
+        count = max(named, default=-1) + 1
+        names = [named.get(x, str(x)) for x in range(count if count <= _MOST_CLASSES else 0)]
+    else:
+        lines = [line for line in lines_of(read_text(path)) if line[1][0] != "#"]
+        if any(notation.PATH_END.search(line) for _, line in lines[:20]):
+            return None
+        numbers: dict[str, int] = {}
+        for number, line in lines:
+            if (
+                numbers.setdefault(re.sub(r"""^(["'])(.+)\1$""", r"\2", line.rstrip(",;")), number)
+                != number
+            ):
+                raise LoaderError(f"{location(path, number)}: this class is named twice.")
+        names = list(numbers)
+    if not names:
+        raise LoaderError(
+            f"--classes {printable(path)} names no classes. Give a file with a name on each "
+            "line, or a folder of class folders."
+        )
+    return names
