@@ -18,8 +18,8 @@ IMAGE_SUFFIXES = (
 LABEL_SUFFIXES = (".txt", ".pts")
 # These hold neither images nor labels: documents, checksums, code, checkpoints, logs and videos.
 _ASIDE = re.compile(
-    r"(readme|licen[cs]e|copying|citation|notice|changelog|requirements|(md5|sha\d+|check)sum"
-    r"|events\.out\.|slurm-|nohup\.|dataset_infos?\.json|thumbs\.db|makefile|dockerfile).*"
+    r"(readme|events\.out\.).*|dataset_infos?\.json|thumbs\.db|makefile|dockerfile"
+    r"|(licen[cs]e|copying|citation|notice|changelog|requirements|(md5|sha\d+|check)sums?)(\.txt)?"
     r"|.*(~|\.(md|rst|pdf|html?|bib|url|ini|md5|sha\d+|py|pyc|ipynb|sh|pt|pth|ckpt|safetensors|onnx"
     r"|log|out|err|cache|lock|tmp|bak|dvc|mp4|mov|avi|mkv|aae|identifier))",
     re.IGNORECASE | re.DOTALL,

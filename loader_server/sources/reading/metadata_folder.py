@@ -71,7 +71,9 @@ def _read_part(request: Request, source: Folder, path: str) -> tuple[Rows, list[
     rows = _read_file(
         dataclasses.replace(request, path=f"{source.path}/{path}", root=root.folder, format=ending)
     )
-    table, named = rows.table, []
+    # The name of a lone column is taken for a title.
+    table = rows.table.rename_columns(["file_name"]) if rows.table.num_columns == 1 else rows.table
+    named: list[str] = []
     is_plain_list = not any(name.endswith("file_name") for name in table.column_names)
     if is_plain_list and not request.format and sum(x.count("/") == 1 for x in source.listing) > 1:
         raise LoaderError(

@@ -1,0 +1,221 @@
+"""A folder is read by its layout, or refused with a flag that works."""
+
+import importlib
+import json
+import os
+import random
+import re
+
+import numpy as np
+import pytest
+from torchvision.datasets import ImageFolder
+
+from loader_client import LoaderError
+from loader_server.sources.reading.folder import Folder, NoImages
+from loader_server.sources.reading.rows import Request
+from loader_server.sources.reading.table import READERS
+from loader_server.sources.watch import is_unchanged
+
+RECORD = json.dumps({"key": "0", "url": "http://example.org/0.jpg", "status": "success"})
+
+
+def lay_out(folder, names="", contents=None):
+    """Readers of folders open no image, so empty files will do."""
+    for name, content in {**dict.fromkeys(names.split(), ""), **(contents or {})}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return folder
+
+
+def read(folder, format_name=None, request=None):
+    request = request or Request(str(folder), str(folder), format_name)
+    source = Folder(request)
+    for reader in READERS:
+        if reader.takes == "folder" and format_name in (None, *reader.formats):
+            module = importlib.import_module(f"loader_server.sources.reading.{reader.module}")
+            if module.claims(request, source):
+                return module.read(request, source)
+    raise AssertionError("No reader claims the folder.")
+
+
+def cells(rows, name):
+    if name not in rows.table.column_names:
+        return None
+    found = rows.table[name].to_pylist()
+    return [x["path"] and os.fsdecode(x["path"]) if isinstance(x, dict) else x for x in found]
+
+
+def waived(folder, words):
+    """Return the rows under the first flag of a refusal that has these words."""
+    with pytest.raises(LoaderError, match=words) as raised:
+        read(folder)
+    return read(folder, re.search(r"--format (\w+)", str(raised.value))[1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_class_folders_are_those_of_imagefolder(tmp_path, seed):
+    rng = random.Random(seed)
+    names = rng.sample(["0", "10", "2", "a", "a-b", "a b", "B", "é", "train", "mask", "bus"], 5)
+    for number in range(30):
+        inner = rng.choice(["", "", f"x{number % 3}", "x0-1", "x0/y"]) if number % 5 == 1 else ""
+        file = tmp_path / names[number % 4] / inner / f"{number}{rng.choice(['.jpg', '.PNG'])}"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    (tmp_path / names[4]).mkdir()
+    theirs, rows = ImageFolder(tmp_path, allow_empty=True), read(tmp_path)
+    assert rows.hint("label").classes == dict(enumerate(theirs.classes))
+    assert list(zip(cells(rows, "image"), cells(rows, "label"), strict=True)) == [
+        (os.path.relpath(path, tmp_path), theirs.classes[label]) for path, label in theirs.samples
+    ]
+
+
+@pytest.mark.parametrize(
+    ("files", "labels", "splits"),
+    [
+        ("a.png b.HEIC README.md .hidden.txt", None, None),
+        ("images/a.png", "images", None),
+        ("train/a.png", None, "train"),
+        ("eval/a.png train/b.png", None, "test train"),
+        ("train/bus/a.png train/train/b.png val/bus/c.png", "bus train bus", "train train val"),
+        ("seg_test/seg_test/x/a.png seg_train/seg_train/y/b.png", "x y", "test train"),
+        ("data/Training/images/a.png data/Validation/images/a.png", None, "train val"),
+        ("train/image/a.png train/text/b.png", "image text", "train train"),
+        ("test_tube/a.png toy_train/a.png", "test_tube toy_train", None),
+        ("mask/1.png no_mask/1.png", "mask no_mask", None),
+        ("clean/1.png dirty/1.png", "clean dirty", None),
+        ("cat/a.png cat.zip dog/b.png best.ckpt train.log MD5SUMS", "cat dog", None),
+    ],
+)
+def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
+    rows = read(lay_out(tmp_path, files))
+    assert cells(rows, "image") == re.findall(r"\S+\.(?:png|HEIC)", files)
+    assert cells(rows, "label") == (labels and labels.split())
+    assert cells(rows, "split") == (splits and splits.split())
+
+
+@pytest.mark.parametrize(
+    ("files", "words", "count"),
+    [
+        ("cat/a.png dog/b.png labels.csv", "labels.csv may hold labels", 2),
+        ("cat/a.png dog/b.png dog/IMG_3", "IMG_3 may hold labels or an image", 2),
+        ("cat/a.png dog/b.png cover.png", "cover.png is in no sample", 2),
+        ("train/cat/a.png test/b.png", "b.png is in no sample", 1),
+        ("train/a.png val/b.png extra/c.png", "named like splits", 3),
+        ("pets/cat/a.png pets/dog/b.png", "has the folders cat, dog", 2),
+        ("rgb/1.5.png depth/2.4.png", "which make a pair", 2),
+        ("images/a.png masks/x.png", "which make a pair", 2),
+        ("A/1.png B/1.png label/1.png", "which make a pair", 3),
+        ("images/a.png masks/a.png depth/a.png", "depth/a.png is in no sample", 1),
+        ("a.png a_mask.png a_mask_1.png", "a_mask_1.png is in no sample", 1),
+        ("a.png a_depth.npy a_depth_mask.npy", "a_depth_mask.npy", 1),
+    ],
+)
+def test_a_doubt_is_refused_with_a_flag_that_works(tmp_path, files, words, count):
+    assert len(waived(lay_out(tmp_path, files), words)) == count
+
+
+@pytest.mark.parametrize(
+    ("image", "second", "name", "needs_flag"),
+    [
+        ("images/{}.jpg", "masks/{}.png", "mask", False),
+        ("JPEGImages/{}.jpg", "SegmentationClass/{}.png", "mask", False),
+        ("img/{}.jpg", "labels/{}_mask.png", "mask", False),
+        ("train/{}.jpg", "train_masks/{}_mask.png", "mask", False),
+        ("{}.jpg", "{}_mask.png", "mask", False),
+        ("rgb/{}.jpg", "depth/{}.npy", "depth", False),
+        ("low/{}.png", "high/{}.png", "target", True),
+        ("img_dir/val/{}.jpg", "ann_dir/val/{}.png", "mask", True),
+        ("SET-Image/{}.jpg", "SET-Mask/{}.png", "mask", True),
+        ("leftImg8bit/u_{}_leftImg8bit.png", "gtFine/u_{}_gtFine_labelIds.png", "mask", True),
+        ("images/{}_training.tif", "1st_manual/{}_manual1.png", "mask", True),
+        ("val/{}.png", "valannot/{}.png", "mask", True),
+        ("{}_sat.jpg", "{}_gt.png", "mask", True),
+        ("DIV2K_train_LR/{}x4.png", "DIV2K_train_HR/{}.png", "target", True),
+    ],
+)
+def test_pairs_go_by_their_names(tmp_path, image, second, name, needs_flag):
+    lay_out(tmp_path, " ".join([*map(image.format, "123"), *map(second.format, "13")]))
+    rows = waived(tmp_path, "pairs 2 of 3") if needs_flag else read(tmp_path)
+    assert cells(rows, "image") == list(map(image.format, "123")) and list(rows.faults) == [1]
+    assert cells(rows, name) == [second.format(1), None, second.format(3)]
+    assert not cells(rows, "label")
+
+
+def test_pairs_keep_their_splits_and_classes_and_count_a_lone_mask(tmp_path):
+    places = ["train/ill", "train/well", "val/ill"]
+    files = [f"{place}/{side}/a.png" for place in places for side in ("images", "masks")]
+    rows = read(lay_out(tmp_path, " ".join([*files, "val/ill/masks/b.png"])))
+    assert (cells(rows, "image"), cells(rows, "mask")) == (files[::2], files[1::2])
+    assert cells(rows, "label") == ["ill", "well", "ill"]
+    assert cells(rows, "split") == ["train", "train", "val"]
+    assert [problem.file for problem in rows.problems] == [f"{tmp_path}/val/ill/masks/b.png"]
+
+
+def test_captions_are_kept_as_written_in_class_folders_too(tmp_path):
+    texts = {"cat/a.txt": "A cat, 2 years old\n", "dog/b.txt": "12345"}
+    rows = read(lay_out(tmp_path, "cat/a.png dog/b.png dog/c.png", texts))
+    assert (cells(rows, "txt"), cells(rows, "label")[0]) == ([*texts.values(), None], "cat")
+    assert not cells(read(tmp_path, "folder"), "txt")
+
+
+def test_img2datasets_folders_are_no_classes(tmp_path):
+    contents = {f"0000{x}/{x}.{y}": z for x in "01" for y, z in (("txt", "A"), ("json", RECORD))}
+    lay_out(tmp_path, "00000/0.jpg 00001/1.jpg 00000.parquet 00001_stats.json", contents)
+    rows = read(tmp_path)
+    assert rows.table.column_names == ["image", "txt", "key", "url", "status"]
+    assert cells(rows, "status") == ["success"] * 2
+
+
+def test_points_beside_the_images(tmp_path):
+    contents = {
+        "a.pts": "version: 1\nn_points: 2\n{\n5 6\n-1 -1\n}",
+        "b.TXT": "2\n5 6 2\n7 8 0",
+        "c.txt": "5 6\n7 eight",
+        "d.pts": "n_points: 3\n5 6\n7 8",
+    }
+    rows = read(lay_out(tmp_path, "a.png b.png c.png d.png e.png", contents))
+    wanted = [[4, 5, np.nan, np.nan], [5, 6, np.nan, np.nan]]
+    np.testing.assert_array_equal(cells(rows, "landmarks")[:2], wanted)
+    assert "c.txt:2:" in rows.faults[2][1] and "states 3 points" in rows.faults[3][1]
+    assert (rows.format, rows.faults[4][0]) == ("sibling", "missing label file")
+
+
+def test_label_files_for_few_images_need_a_flag(tmp_path):
+    rows = waived(lay_out(tmp_path, "a.png b.png", {"b.txt": "1 2"}), "only 1 of 2")
+    assert (cells(rows, "landmarks"), list(rows.faults)) == ([None, [1, 2]], [0])
+
+
+@pytest.mark.parametrize(
+    ("label", "content", "words"),
+    [
+        ("{}.json", '{"shapes": []}', "LabelMe"),
+        ("{}.txt", "Car 0.00 0 -1.5 10 20 50 60 1.6 1.6 3.6 -0.6 1.7 46.7 -1.59", "KITTI"),
+        ("{}.txt", "377,117,463,117,465,130,378,130,Theatre", "may hold labels"),
+        ("{}.txt", "0 .5 .5 .2 .2 .4 .4 2", "may hold labels"),
+        ("{}.xml", "<annotation><object/></annotation>", "may hold labels"),
+    ],
+)
+def test_other_labels_beside_the_images_are_refused(tmp_path, label, content, words):
+    contents = {label.format(stem): content for stem in ("cat/a", "dog/b")}
+    rows = waived(lay_out(tmp_path, "cat/a.png dog/b.png", contents), words)
+    assert rows.table.column_names == ["image", "label"]
+
+
+@pytest.mark.parametrize(("name", "is_stale"), [("cat/last.ckpt", False), ("cat/a.json", True)])
+def test_a_new_file_that_would_be_refused_makes_the_store_stale(tmp_path, name, is_stale):
+    request = Request(str(lay_out(tmp_path, "cat/a.png")), str(tmp_path))
+    read(tmp_path, request=request)
+    lay_out(tmp_path, name)
+    assert all(is_unchanged(*stamp) for stamp in request.watch.stamps.items()) != is_stale
+
+
+def test_a_link_back_is_not_followed_and_a_store_is_no_class(tmp_path):
+    lay_out(tmp_path, "cat/a.png cache/loader-server.store")
+    (tmp_path / "cat/again").symlink_to(tmp_path)
+    rows = read(tmp_path)
+    assert (cells(rows, "image"), rows.hint("label").classes) == (["cat/a.png"], {0: "cat"})
+
+
+def test_a_folder_without_images_says_so(tmp_path):
+    with pytest.raises(NoImages, match="holds no images"):
+        read(lay_out(tmp_path, "notes.txt"))

@@ -1,0 +1,78 @@
+"""Hugging Face's image folders are read as `datasets` reads them."""
+
+import os
+import random
+
+import datasets
+import pandas as pd
+import pytest
+
+from loader_client import LoaderError
+from tests.sources.reading.test_folder_layouts import cells, lay_out, read, waived
+
+SPLIT_FOLDERS = {
+    "train": ["train", "training", "data/train", "my-train_2"],
+    "val": ["val", "validation", "data/dev", "valid2017"],
+    "test": ["test", "eval", "data/testing"],
+}
+
+
+def write_metadata(folder, records, ending):
+    lay_out(folder, " ".join(v for row in records for k, v in row.items() if "file_name" in k))
+    frame, file = pd.DataFrame(records), folder / f"metadata.{ending}"
+    if ending == "jsonl":
+        frame.to_json(file, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{ending}")(file, index=False)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_random_layouts_agree_with_datasets(tmp_path, seed):
+    rng, folder = random.Random(seed), tmp_path / "set"
+    splits = rng.sample(list(SPLIT_FOLDERS), rng.randint(0, 3))
+    for top in [rng.choice(SPLIT_FOLDERS[split]) for split in splits] or [""]:
+        for inner in rng.sample(["", "a", "b/c"], rng.randint(1, 2)):
+            records = [
+                {
+                    "file_name": f"{rng.choice(['', 'cat/', 'é/x/'])}{rng.getrandbits(30)}.png",
+                    "mask_file_name": f"masks/{rng.getrandbits(30)}.png",
+                    "text": f'A "thing", number {rng.random()}',
+                }
+                for _ in range(rng.randint(1, 4))
+            ]
+            write_metadata(folder / top / inner, records, ("jsonl", "csv", "parquet")[seed % 3])
+    loaded = datasets.load_dataset("imagefolder", data_dir=str(folder), cache_dir=str(tmp_path))
+    theirs = [
+        (
+            *(os.path.relpath(row[key]["path"], folder) for key in ("image", "mask")),
+            row["text"],
+            split.replace("validation", "val"),
+        )
+        for split, part in loaded.items()
+        for row in part.data.to_pylist()
+    ]
+    rows = read(folder)
+    columns = [cells(rows, name) for name in ("file_name", "mask_file_name", "text")]
+    ours = zip(*columns, cells(rows, "split") or ["train"] * len(rows), strict=True)
+    assert sorted(ours) == sorted(theirs) and not rows.remarks
+
+
+def test_metadata_above_the_splits_gives_each_image_its_folders_split(tmp_path):
+    write_metadata(tmp_path, [{"file_name": "test/a.png"}, {"file_name": "train/b.png"}], "csv")
+    assert cells(read(tmp_path), "split") == ["test", "train"]
+
+
+def test_what_the_metadata_does_not_name_is_told_of(tmp_path):
+    write_metadata(tmp_path, [{"file_name": "a.png"}], "jsonl")
+    assert "b.png" in read(lay_out(tmp_path, "b.png")).remarks[0]
+    assert len(waived(lay_out(tmp_path, "boxes.json"), "boxes.json")) == 1
+
+
+def test_other_metadata_beside_class_folders_is_refused(tmp_path):
+    lay_out(tmp_path, "cat/a.png dog/b.png", {"metadata.csv": "image,age\ncat/a.png,3\n"})
+    assert cells(waived(tmp_path, "no column file_name"), "label") == ["cat", "dog"]
+
+
+def test_damaged_parquet_is_refused(tmp_path):
+    with pytest.raises(LoaderError, match="metadata.parquet"):
+        read(lay_out(tmp_path, "a.png", {"metadata.parquet": "PAR1"}))
