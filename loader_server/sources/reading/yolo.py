@@ -66,11 +66,11 @@ def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
             label_files.refuse_unlabelled(request, LAYOUT, image)
     description = yolo_yaml.describe(request, os.path.dirname(next(filter(None, labels))))
     faults, dropped, found = dict(rows.faults), list(rows.dropped), list[LabelRow]()
-    for image, label in enumerate(labels):
+    for index, label in enumerate(labels):
         try:
-            found += _rows_in(request, image, label, dropped) if label else ()
+            found += _rows_in(request, index, label, dropped) if label else ()
         except LoaderError as error:
-            faults[image] = "bad label file", str(error)
+            faults[index] = "bad label file", str(error)
     found = _without_pixels(request, found, dropped)
     form = yolo_rows.form_of(found, description.kpt_shape, description.is_yaml, request.assumed)
     objects, box_form = ObjectColumn(), request.assumed.get("box", "cxcywh")
