@@ -196,7 +196,9 @@ def _entries(folder: str, *harmless: type[Exception]) -> dict[str, bool]:
     """Return a folder's entries, or none if it is missing or raises a `harmless` error."""
     try:
         return tree.entries(folder)
-    except (OSError, ValueError, *harmless) as error:
+    except harmless:
+        return {}
+    except (OSError, ValueError) as error:
         if shortages.stated_by(error):
             raise
         return {}

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -45,17 +46,16 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     """Return the rows with the columns that the files beside their images give, and those files."""
     if request.format in _WAIVERS:
         return rows, set()
-    texts, used = _files_beside(request, images, LABEL_SUFFIXES), set()
-    some = [file for file in texts if file][:_LOOKED_AT]
-    if some and not request.format and yolo.are_labels(request, ((x, x) for x in some)):
-        return rows, used
+    texts, used = _files_beside(request, images, LABEL_SUFFIXES), set[str]()
     read_one = functools.partial(read_points, assumed=request.assumed)
-    is_prose = bool(some) and not any(_BOX.search(read_bytes(file, 4096)) for file in some)
+    some = list(itertools.islice((x for x in texts if x and _can(_start_of, x)), _LOOKED_AT))
+    if not request.format and yolo.are_labels(request, ((file, file) for file in some)):
+        return rows, used
+    is_prose = bool(some) and not any(_BOX.search(_start_of(file)) for file in some)
     if any(_can(read_one, file) for file in some) or (request.format and not is_prose):
         rows, points = _read_all(request, rows, texts, read_one, is_needed=True)
-        rows = rows.with_column(
-            "landmarks", pa.array(points, pa.large_list(pa.float64())), Hint(role="landmarks")
-        )
+        column = pa.array(points, pa.large_list(pa.float64()))
+        rows = rows.with_column("landmarks", column, Hint(role="landmarks"))
         return dataclasses.replace(rows, format="sibling"), set(filter(None, texts))
     if is_prose:
         rows, captions = _read_all(request, rows, texts, _caption)
@@ -80,6 +80,10 @@ def _files_beside(
     if not any(finder.files_in(x) for parent in parents for x in finder.folders_for(parent)):
         return [None] * len(images)
     return [finder.label_of(image) if image else None for image in images]
+
+
+def _start_of(file: str) -> bytes:
+    return read_bytes(file, 4096).strip()
 
 
 def _can(read_one: Callable[[str], Any], file: str) -> bool:

@@ -83,7 +83,7 @@ def with_classes(rows: Rows, labels: Sequence[str], classes: Iterable[str]) -> R
     return rows.with_column("label", pa.array(list(map(as_utf8, labels)), pa.string()), hint)
 
 
-def with_splits(rows: Rows, splits: Sequence[str | None]) -> Rows:
+def with_splits(rows: Rows, splits: Sequence[str | None], name: str = "split") -> Rows:
     if not any(splits):
         return rows
-    return rows.with_column("split", pa.array(splits, pa.string()), Hint(role="split"))
+    return rows.with_column(name, pa.array(splits, pa.string()), Hint(role="split"))

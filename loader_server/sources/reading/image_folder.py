@@ -8,12 +8,7 @@ from loader_server.sources.foreign_stores import refuse_lmdb
 from loader_server.sources.reading import beside, folder_names
 from loader_server.sources.reading.annotated import image_rows
 from loader_server.sources.reading.folder import Folder, NoImages, entries, is_image
-from loader_server.sources.reading.folder_names import (
-    Place,
-    kind_of,
-    next_name,
-    split_named,
-)
+from loader_server.sources.reading.folder_names import Place, kind_of, next_name, split_named
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.storage import archives
