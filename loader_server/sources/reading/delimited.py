@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, location
@@ -120,7 +121,7 @@ def _commented(lines: Sequence[str], first: int) -> list[Line]:
 
 def _blocks(
     request: Request, lines: list[str], start: int, dialect: Dialect, width: int, skipped: set[str]
-) -> Iterator[tuple[Sequence[int], pa.ListArray]]:
+) -> Iterator[tuple[ArrayLike, pa.ListArray]]:
     """Yield the lines and the cells of many rows at a time."""
     step = _CELLS_AT_ONCE // width + 1
     for first in range(start, len(lines), step):
@@ -135,7 +136,7 @@ def _blocks(
 
 
 def _table(
-    blocks: Iterable[tuple[Sequence[int], pa.ListArray]], names: Sequence[str], least: int
+    blocks: Iterable[tuple[ArrayLike, pa.ListArray]], names: Sequence[str], least: int
 ) -> tuple[pa.Table, np.ndarray, dict[int, Fault]]:
     """Return the columns, each row's line, and the faults of rows with too few or many cells."""
     numbers, faults, batches, width = array.array("q"), {}, [], len(names)

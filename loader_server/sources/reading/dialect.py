@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -51,7 +51,7 @@ class Dialect:
     phrase: tuple[int, int] | None = None
     is_loose: bool = False
 
-    def reader(self, lines: Iterable[str], strict: bool = True) -> "csv._reader":
+    def reader(self, lines: Iterable[str], strict: bool = True) -> Any:
         return csv.reader(
             lines,
             "excel",

@@ -56,7 +56,8 @@ def header_of(request: Request, above: list[Line], dialect: Dialect, sample: lis
     found = {line: _names(row, sample, dialect, is_sure) for line, row in rows.items() if is_wanted}
     ranks = {x: (sum(map(is_known, row)), sum(map(bool, row))) for x, row in found.items() if row}
     best = max(ranks, key=ranks.__getitem__, default=0)
-    end, units = above[-1][0] if above else 0, []
+    end = above[-1][0] if above else 0
+    units: list[str] = []
     for line, row in rows.items():
         if line <= best:
             continue
@@ -129,7 +130,7 @@ def _stacked(above: Sequence[list[str]], names: list[str]) -> list[str]:
     for row in reversed(above):
         counts = Counter(filter(None, names))
         # A merged cell is saved in the first of its columns.
-        groups = itertools.accumulate(row, lambda left, cell: cell or left)
+        groups = itertools.accumulate(row, lambda left, cell: cell or str(left))
         names = [
             f"{group}_{name}" if counts[name] > 1 else name or cell
             for cell, group, name in zip(row, groups, names, strict=False)
