@@ -226,7 +226,7 @@ def _without_blanks(parts: pa.Array) -> pa.LargeListArray:
     items = pc.utf8_trim_whitespace(parts.flatten())
     is_kept = np.array(pc.binary_length(items)) > 0
     rows = np.array(pc.list_parent_indices(parts))[is_kept]
-    return _grouped(np.bincount(rows, minlength=len(parts)), items.filter(is_kept))
+    return _grouped(np.bincount(rows, minlength=len(parts)), items.filter(pa.array(is_kept)))
 
 
 def _grouped(counts: np.ndarray, items: pa.Array, like: pa.Array | None = None) -> pa.Array:
