@@ -23,7 +23,7 @@ from loader_server.service import logs, registry
 from loader_server.service.entries import Serving
 from loader_server.service.launch import RUNS_ALREADY, ForClients, Launch
 from loader_server.service.options import ServeOptions
-from loader_server.sources.shards import naming
+from loader_server.sources.shards import locate
 from loader_server.storage import remote, secrets
 from loader_server.store import folder as folders
 from loader_server.store import publishing
@@ -65,7 +65,7 @@ def _is_store(path: str) -> bool:
     if scheme_of(path) in ("", "file"):
         return folders.is_store(Path(path.removeprefix("file://")))
     url = secrets.admit(path)
-    if scheme_of(url) == DATASET or naming.is_pattern(url):
+    if scheme_of(url) == DATASET or locate.is_pattern(url):
         return False
     # A web server shows a folder as a page, so there a file is told by its ending too.
     has_ending = "." in url.rpartition("/")[2] and not url.endswith(".store")

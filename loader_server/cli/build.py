@@ -49,15 +49,15 @@ def _built(
     asked_at: float | None,
     on_ray: bool,
 ) -> Store:
-    encoder = builder = None
+    builder = None
     if on_ray:
-        from loader_server.service import ray_encoder, ray_parts
+        from loader_server.service import ray_parts
 
-        encoder, builder = ray_encoder.encode_on_ray, ray_parts.build_on_ray
+        builder = ray_parts.build_on_ray
     if url:
         publishing.claim(url)
     store = ensure_store(
-        spec, data.options, folder, data.worker_count, data.strict, asked_at, encoder, builder
+        spec, data.options, folder, data.worker_count, data.strict, asked_at, builder
     )
     try:
         if url:

@@ -1,7 +1,5 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
-import contextlib
-import dataclasses
 import functools
 import json
 import tempfile
@@ -17,20 +15,18 @@ from loader_server.cli.commands import CheckOptions
 from loader_server.cli.explanation import explain
 from loader_server.cli.report import Report, some
 from loader_server.fields.classes import Classes
+from loader_server.problems import Problem
 from loader_server.service.options import DataOptions
-from loader_server.sources.lists import read_labels
+from loader_server.sources import opening
+from loader_server.sources.opening import Source
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.table import Problem, Table, schema_of
 from loader_server.sources.watch import Watch
 from loader_server.storage import snapshot
-from loader_server.store import build, freshness, index, pool, progress, requests
-from loader_server.store.parts.build import ShardRequest, build_parts
-from loader_server.store.parts.opening import first_samples
+from loader_server.store import ensure, frames, freshness, progress
+from loader_server.store.build import Build, build
+from loader_server.store.describing import MostlyBad
 from loader_server.store.parts.pool import build_locally
 from loader_server.store.reader import Store
-from loader_server.store.results import Results
-from loader_server.store.tally import Piece
-from loader_server.store.tasks import Encoded
 
 
 def run(flags: CheckOptions) -> int:
@@ -54,68 +50,49 @@ def run(flags: CheckOptions) -> int:
     return 2 if report.errors or would_fail else 0
 
 
-def _add_table(
-    report: Report, spec: ListSpec, table: Table, schema: Schema, problems: list[Problem]
-) -> None:
+def _add_source(report: Report, source: Source, problems: list[Problem]) -> None:
+    """Report what the labels tell, where no store could be built."""
+    column_map, samples = source.column_map, source.samples
+    usable = samples.select(np.flatnonzero(samples.is_usable))
     report.add_labels(
-        *(table.format, len(table), schema, table.columns, table.splits),
-        *(problems, table.warnings, table.remarks),
+        *(column_map.format, len(usable), Schema(column_map.schema), usable.columns, usable.splits),
+        *(problems, [], list(source.remarks)),
     )
-    if table.boxes is not None:
-        report.add_boxes(table.boxes, table.dropped)
-    report.explanation = explain(table, spec)
+    if usable.boxes:
+        report.add_boxes(usable.boxes, samples.dropped)
+    report.explanation = explain(source, usable)
 
 
 @snapshot.taken()
 def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
-    encoder = functools.partial(pool.encode_locally, data.worker_count)
-    freshness.require_lists(spec)
-    try:
-        request = requests.request_for(spec, data.options)
-    except LoaderError:
-        # The labels may be readable, where the images are not.
-        with contextlib.suppress(LoaderError):
-            table = read_labels(spec, Watch(), requests.read_like(spec, data.options, Watch()))
-            _add_table(report, spec, table, schema_of(table), table.problems)
-        raise
-    if isinstance(request, ShardRequest):
-        return _check_shards(request, data.worker_count, report)
-    (table, work, settings, _), schema = build.prepare(request), request.source.schema
-    _add_table(report, spec, table, schema, table.problems)
-    sizes, size = [], 0
-
-    def take(piece: Piece, _: np.ndarray) -> None:
-        nonlocal size
-        sizes.append(piece.rows["size"].copy())
-        size += piece.rows.nbytes + sum(len(text) for texts in piece.texts for text in texts)
-
-    with contextlib.closing(Results(work)) as results:
-        tasks = np.arange(len(work))
-        for task, record, _ in build.encode("Checking", work, tasks, settings, encoder):
-            if isinstance(record, Encoded):
-                results.keep(task, record, 0)
-                size += record.length
-            else:
-                results.failures[task] = record
-        kept, problems = index.skipped(table, work, results.failures)
-        usable = table.select(kept)
-        _add_table(report, spec, usable, schema, problems)
-        if len(kept):
-            built = index.assemble(table, schema, work, settings, results, request.pairs, take)
-            report.add_pixels(built, np.concatenate(sizes), size)
-            report.explanation = explain(usable, spec, built)
-    index.check_enough(table.file, problems, len(kept))
-
-
-def _check_shards(request: ShardRequest, workers: int, report: Report) -> None:
     """All is read and encoded as in a build, and only the labels are written, for a moment."""
-    request = dataclasses.replace(request, keeps_pixels=False)
-    with tempfile.TemporaryDirectory() as folder:
-        store, size = build_parts(request, Path(folder), functools.partial(build_locally, workers))
-        with store:
-            _add_store(report, store, size + store.size())
-    first = first_samples(request.asked, request.shards.each[0])[1].table
-    report.explanation = explain(first, request.asked.spec, store.description)
+    freshness.require_lists(spec)
+    watch, options, source = Watch(), data.options, None
+    builder = functools.partial(build_locally, data.worker_count)
+    try:
+        source = opening.read_labels(spec, watch, ensure.read_like(spec, options, watch))
+        source = opening.with_files(source, spec)
+        source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
+        with tempfile.TemporaryDirectory() as folder:
+            store, size = build(Build(source, options, keeps_pixels=False), Path(folder), builder)
+            with store:
+                _add_store(report, store, size + store.size())
+                usable = source.samples.select(np.flatnonzero(source.samples.is_usable)[:1])
+                frames.place(
+                    usable,
+                    store.rows(np.zeros(1, int)).records["size"],
+                    source.column_map.flags.assumed,
+                )
+                report.explanation = explain(source, usable, store.description)
+    except LoaderError as error:
+        # The labels may be readable, where the images are not.
+        if source and not source.column_map.schema:
+            source.samples.references.clear()
+            source = opening.with_fields(source, options.mask_values, None)
+        if source:
+            skipped = error.problems if isinstance(error, MostlyBad) else source.samples.skipped()
+            _add_source(report, source, skipped)
+        raise
 
 
 def _add_store(report: Report, store: Store, size: int) -> None:

@@ -9,19 +9,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, SPLITS, Schema, class_name
+from loader_client.protocol.fields import BOX_LABELS, BOXES, SPLITS, Schema, class_name
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.mirror import SCHEMES
 from loader_server.fields.table import having
 from loader_server.sources.assumptions import assume_flag
+from loader_server.sources.column_flags import COLUMN_ROLES, ColumnFlag, column_flags
 from loader_server.sources.column_names import are_numbers
-from loader_server.sources.roles.overrides import COLUMN_ROLES, column_flags
-from loader_server.sources.spec import ListSpec
-from loader_server.sources.table import Reason, Table
+from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap
+from loader_server.sources.opening import Source
+from loader_server.sources.reading.objects import OBJECTS
+from loader_server.sources.reading.table import FORMATS
+from loader_server.sources.samples import Samples
 from loader_server.storage import secrets
 from loader_server.store.manifest import Description
 
 _SHOWN_IN_A_RUN = 4
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a column has its role, as `--column` spells that. `number` counts from 1."""
+
+    file: str
+    number: int
+    name: str
+    role: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -52,66 +66,75 @@ def _span(run: list[Reason]) -> str:
     return " to ".join(f"{each.number} {printable(each.name, 40)}".strip() for each in ends)
 
 
-def explain(table: Table, spec: ListSpec, built: Description | None = None) -> Explanation:
-    """`built` adds what only the images tell."""
-    flags = list(_reading_flags(table, len(spec.lists) > 1))
-    flags += ["--per-image"] if spec.per_image else []
-    flags += itertools.starmap(assume_flag, table.assumed.all().items())
+def explain(source: Source, usable: Samples, built: Description | None = None) -> Explanation:
+    """`usable` starts with the sample to show, and `built` adds what only the images tell."""
+    column_map = source.column_map
+    reasons = [
+        Reason(file, use.number, "" if use.name.isdigit() else use.name, use.flag_role, use.why)
+        for file, uses in zip(source.lists, column_map.lists, strict=True)
+        for use in uses
+        if use.origin != "format" or use.alias or use.name.isdigit()
+        if not use.name.startswith(f"{OBJECTS}.") or use.origin != "rule" or use.role != "skip"
+    ]
+    flags = list(_reading_flags(column_map))
+    flags += ["--per-image"] if column_map.flags.per_image else []
+    flags += itertools.starmap(assume_flag, column_map.flags.assumed.items())
     if built:
         seconds = list(having(Schema(built.schema[1:]), PixelKind))
         # Among several second files the columns tell the kinds, and only a mask has a choice.
-        chosen = [each for each in seconds if len(seconds) == 1 or each[0].reading]
+        chosen = [pair for pair in seconds if len(seconds) == 1 or pair[0].reading]
         flags += [f"--mask-values {kind.mask_value(field)}" for field, kind in chosen]
         if built.mirror.scheme in SCHEMES:
             flags.append(f"--landmark-scheme {built.mirror.scheme}")
-    return Explanation(table.reasons, _first_sample(table), shlex.split(" ".join(flags)))
+    return Explanation(reasons, _first_sample(usable), shlex.split(" ".join(flags)))
 
 
-def _reading_flags(table: Table, has_several: bool) -> Iterator[str]:
-    if table.format == "class" and table.reasons[1].role == "split" and not has_several:
-        yield column_flags([(1, "")], "split")
-        return
-    # Without a header, `csv` stands for the columns' roles.
-    is_by_number = table.format == "csv" and are_numbers(table.header)
-    if not is_by_number:
-        yield f"--format {table.format}"
-    roles: dict[str, set[str]] = {}
-    for reason in table.reasons:
-        roles.setdefault(reason.name.casefold(), set()).add(reason.role)
-    for role in COLUMN_ROLES if table.roles or is_by_number else ():
-        own = [reason for reason in table.reasons if reason.role == role]
-        named = [each for each in own if each.name and len(roles[each.name.casefold()]) == 1]
-        if has_several:
-            # A flag speaks to all lists, and a number means another column in each.
-            yield from dict.fromkeys(column_flags([(0, each.name)], role) for each in named)
-        elif own:
-            yield column_flags(
-                [(each.number - 1, each.name * (each in named)) for each in own], role
-            )
+def _reading_flags(column_map: ColumnMap) -> Iterator[str]:
+    """Yield the flags for the format, and for the roles that a rule or a flag has given."""
+    first, *joined = column_map.lists
+    is_by_number = are_numbers([use.name for use in first]) and column_map.format == "csv"
+    if column_map.format in FORMATS and not is_by_number:
+        yield f"--format {column_map.format}"
+    uses = [use for columns in column_map.lists for use in columns if use.origin != "format"]
+    # A flag speaks to all lists, and a number means another column in each.
+    uses = [
+        x
+        for x in uses
+        if not x.name.isdigit() or not joined and (is_by_number or x.origin == "flag")
+    ]
+    for role in COLUMN_ROLES:
+        kept = [use for use in uses if use.role in (role, CLASS_NAME if role == "label" else role)]
+        kept = [x for x in kept if all(y.role == x.role for y in uses if y.name == x.name)]
+        if joined:
+            yield from dict.fromkeys(str(ColumnFlag(use.name, role)) for use in kept)
+        elif kept:
+            yield column_flags([(use.number, use.name) for use in kept], role)
 
 
-def _first_sample(table: Table) -> dict[str, object]:
-    if not len(table):
+def _first_sample(samples: Samples) -> dict[str, object]:
+    if not len(samples):
         return {}
-    sample: dict[str, object] = {IMAGE: secrets.name_of(table.paths[0])}
-    sample |= {key: secrets.name_of(paths[0]) for key, paths in table.files.items()}
-    for key, column in table.columns.items():
+    sample: dict[str, object] = {key: secrets.name_of(x[0]) for key, x in samples.paths.items()}
+    for key, column in samples.columns.items():
         first = np.asarray(column[0])
         if first.dtype.kind == "f":
             # The shortest digits that give this float32. JSON has no NaN.
             first = np.where(np.isnan(first), np.array(None), first.astype(str).astype(float))
         sample[key] = first.tolist()
-        if key == "label" and 0 <= first < len(names := table.names.get(key, ())):
+        if key == "label" and 0 <= first < len(names := samples.item_names.get(key, ())):
             sample["label's name"] = names[int(first)]
-    sample |= {key: secrets.text_of(texts[0]) for key, texts in table.texts.items()}
-    if table.boxes is not None:
-        own, names = table.boxes.records[: table.boxes.counts[0]], table.names.get(BOXES, [])
+    sample |= {key: secrets.text_of(texts[0]) for key, texts in samples.texts.items()}
+    if samples.boxes is not None:
+        own, names = (
+            samples.boxes.records[: samples.boxes.counts[0]],
+            samples.item_names.get(BOXES, []),
+        )
         sample[BOXES], sample[BOX_LABELS] = (
             own["box"].astype(str).astype(float).tolist(),
             own["label"].tolist(),
         )
         if names:
             sample["box_labels' names"] = [class_name(names, at) for at in own["label"]]
-    if table.splits is not None and table.splits[0] >= 0:
-        sample["split"] = SPLITS[table.splits[0]]
+    if samples.splits is not None and samples.splits[0] >= 0:
+        sample["split"] = SPLITS[samples.splits[0]]
     return sample

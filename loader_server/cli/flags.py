@@ -14,8 +14,9 @@ from loader_server.cli import commands
 from loader_server.fields.mirror import SCHEMES
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
-from loader_server.sources.roles.overrides import COLUMN_ROLES
-from loader_server.sources.spec import FORMATS, ListSpec
+from loader_server.sources.column_flags import COLUMN_ROLES
+from loader_server.sources.reading.table import FORMATS
+from loader_server.sources.spec import ListSpec
 from loader_server.storage import secrets
 from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
 

@@ -25,12 +25,12 @@ from loader_server.fields.table import INDEX
 from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import DataOptions
-from loader_server.sources.formats import records
-from loader_server.sources.table import spread
-from loader_server.sources.watch import Watch
+from loader_server.sources.reading.document import read_json
+from loader_server.sources.samples import spread
 from loader_server.storage import snapshot
-from loader_server.store import build, freshness, pool, requests
-from loader_server.store.parts.opening import first_samples
+from loader_server.store import ensure, freshness
+from loader_server.store.build import Build, build
+from loader_server.store.parts.pool import build_locally
 from loader_server.store.reader import Store
 
 _SHOWN, _BUILT = 16, 64
@@ -43,7 +43,7 @@ def run(flags: PreviewOptions) -> None:
         raise LoaderError(f"{printable(flags.out)} exists and is no preview. Give another --out.")
     chain = None
     if flags.pipeline:
-        written = records.read_document(flags.pipeline)
+        written = read_json(flags.pipeline)
         try:
             chain = from_plain(written)
         except LoaderError as error:
@@ -78,26 +78,19 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
         with store_of(data) as store:
             yield store
         return
-    encoder = functools.partial(pool.encode_locally, data.worker_count)
     freshness.require_lists(data.source)
-    request = requests.request_for(data.source, data.options, data.strict)
-    if not isinstance(request, build.Request):
-        first, like = first_samples(request.asked, request.shards.each[0])[1], request.asked.like
-        request = build.Request(
-            first, data.options, data.strict, mirror=like.mirror if like else None
-        )
-    table = request.source.table
-    some = table.select(spread(len(table), _BUILT))
-    some.problems = some.problems if data.strict else []
-    request = dataclasses.replace(
-        request, source=dataclasses.replace(request.source, table=some, watch=Watch())
+    source = ensure.open_source(data.source, data.options)
+    rows = (
+        np.arange(len(source.samples)) if data.strict else np.flatnonzero(source.samples.is_usable)
     )
+    some = dataclasses.replace(source.samples.select(spread(rows, _BUILT)), problems=[])
+    asked = Build(dataclasses.replace(source, samples=some, start=None), data.options, data.strict)
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()):
-            store = build.build(request, Path(folder), encoder)
+            store, _ = build(
+                asked, Path(folder), functools.partial(build_locally, data.worker_count)
+            )
         with store:
-            for note in store.description.notes:
-                say(note)
             yield store
 
 
@@ -122,7 +115,7 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     schema = Schema(field for field in renderer.schema if field != INDEX)
     common = drawing.Traits(schema, mirror=tuple(mirror.order or ()), left=catalogue.facts.left)
     traits = drawing.for_views(common, chain, [each.level_terms for each in renderer.programs])
-    chosen = np.array(spread(len(store), _SHOWN), np.int64)
+    chosen = spread(range(len(store)), _SHOWN)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes
     cells, generator = [], np.random.default_rng(0)

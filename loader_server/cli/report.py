@@ -15,7 +15,7 @@ from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having, kind_of, num_points
 from loader_server.messages import megabytes
-from loader_server.sources.table import Problem
+from loader_server.problems import Problem
 from loader_server.store.manifest import Description
 
 _SHOWN_NAMES = 12
@@ -141,7 +141,7 @@ class Report:
             keeps_originals=described.settings.keeps_originals,
             store_bytes=store_bytes,
             fingerprint=described.fingerprint,
-            warnings=described.notes + [mirror.note] * bool(mirror.scheme and mirror.note),
+            warnings=described.notes,
         )
 
     def as_json(self) -> dict[str, object]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from loader_client.protocol.fields import Field
 from loader_server.fields.kind import Arrays, Facts, LabelKind
 
-_BY_NAME = "by name"
+BY_NAME = "by name"
 
 
 def _hashes(names: Sequence[str]) -> np.ndarray:
@@ -29,14 +29,14 @@ class Classes(LabelKind):
         count = len(field.names)
         is_named = lowest >= 0 and highest < count == len(np.unique(_hashes(field.names)))
         span = lowest, max(highest + 1, count, field.span[1])
-        return replace(field, span=span, reading=_BY_NAME if is_named else "")
+        return replace(field, span=span, reading=BY_NAME if is_named else "")
 
     def encode(self, field: Field, columns: Arrays) -> Arrays:
         numbers = columns[field.name]
         return {field.name: _hashes(field.names)[numbers] if field.reading else numbers}
 
     def decoder(self, field: Field) -> Callable[[np.ndarray], np.ndarray] | None:
-        if field.reading != _BY_NAME:
+        if field.reading != BY_NAME:
             return None
         hashes = _hashes(field.names)
         numbers = np.argsort(hashes)

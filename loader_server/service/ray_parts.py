@@ -1,7 +1,6 @@
-"""Build the parts of a source in shards with Ray's tasks, to the same bytes as on one machine."""
+"""Build the parts of a store with Ray's tasks, to the same bytes as on one machine."""
 
 import contextlib
-import dataclasses
 import io
 import tempfile
 from collections import deque
@@ -10,17 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.shortages import Resource, Shortage
 from loader_client.protocol.urls import scheme_of
 from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
+from loader_server.sources.files import Files
 from loader_server.storage import objects
 from loader_server.store import staging
+from loader_server.store.encode import Encoder, Loaded
 from loader_server.store.manifest import Shard
 from loader_server.store.parts import notes, pool
 from loader_server.store.parts.making import make_part
 from loader_server.store.parts.orders import Order, Part
+from loader_server.store.reuse import Donors
 
 # A larger file of this machine is built here, as its bytes would crowd Ray's memory.
 _LARGEST_CARRIED = 1 << 30
@@ -39,21 +43,33 @@ def _build(order: Order) -> Iterator[tuple[Shard, bytes] | Part | str]:
     yield part
 
 
-def _carried(order: Order) -> Order | None:
-    """A file of this machine goes with its task, so that the nodes need no shared disk."""
-    if scheme_of(order.shard.path):
+def _carried(order: Order, stage: Path) -> Order | None:
+    """Return the order with this machine's files in it, so that the nodes need no shared disk.
+
+    Return None for a part that is better made here: one that is huge, or that can reuse pixels.
+    """
+    if not (source := order.source):
+        references = (reference for task in order.tasks for reference in task.references)
+        files = Files({reference: order.files.fetch(reference) for reference in references})
+        encoder, donors = Encoder(order.plan.schema, order.plan.settings), Donors(stage)
+        loaded = (encoder.load(task, files) for task in (order.tasks if donors else ()))
+        if any(isinstance(x, Loaded) and donors.having(encoder.key_of(x)) for x in loaded):
+            return None
+        return replace(order, files=files)
+    path, seen = source.shard.path, source.shard.seen
+    if scheme_of(path):
         return order
-    if order.shard.seen.size > _LARGEST_CARRIED:
+    if seen.size > _LARGEST_CARRIED:
         return None
-    with io.BufferedReader(objects.Blocks(order.shard.path, order.shard.seen)) as file:
+    with io.BufferedReader(objects.Blocks(path, seen)) as file:
         content = file.read()
-    objects.check_unchanged(order.shard.path, order.shard.seen)
-    return dataclasses.replace(order, known=[(0, content)], is_carried=True)
+    objects.check_unchanged(path, seen)
+    return replace(order, source=replace(source, known=[(0, content)], is_carried=True))
 
 
 def build_on_ray(
     orders: Iterable[Order], folder: Path, report: Callable[[int], None]
-) -> Generator[int, None, None]:
+) -> Generator[Order, None, None]:
     ray = load_ray()
     build = ray.remote(max_retries=2)(_build)
     most, done = max(int(ray.cluster_resources().get("CPU", 1)), 1) + 1, 0
@@ -61,17 +77,20 @@ def build_on_ray(
     untaken = iter(orders)
     while True:
         while len(running) < most and (order := next(untaken, None)):
-            carried = _carried(order)
+            carried = _carried(order, folder)
             running.append((order, carried and build.remote(carried)))
         if not running:
             return
         order, results = running.popleft()
         if not results or not _receive(order, results, folder):
-            say(f"{printable(order.shard.path)} is built on this machine, as Ray cannot build it.")
+            if results or order.source:
+                say(
+                    f"{printable(order.name_of(0))} is built on this machine, as Ray cannot build it."
+                )
             list(pool.build_locally(1, [order], folder, lambda count: report(0)))
-        done += order.shard.seen.size
+        done += order.size
         report(done)
-        yield order.number
+        yield order
 
 
 def _receive(order: Order, results: Any, folder: Path) -> bool:
@@ -106,6 +125,8 @@ def _next(results: Any) -> Any:
     except ray.exceptions.WorkerCrashedError:
         raise
     except ray.exceptions.RayError as error:
+        if isinstance(error, ray.exceptions.OutOfMemoryError | MemoryError):
+            raise Shortage(Resource.MEMORY, "A build task failed on Ray.") from None
         raise Failure(
             f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
         ) from None

@@ -1,19 +1,18 @@
-"""`--assume`: what a file leaves open beyond its columns' roles, and what we guess in its place."""
+"""`--assume`, which says what a file leaves open beyond the roles of its columns."""
 
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.codecs.settings import Decoding
 
-# Each name's values. None stands for any.
-CHOICES: dict[str, tuple[str, ...] | None] = {
+# These are the values of each name. An empty tuple allows any.
+CHOICES: dict[str, tuple[str, ...]] = {
     "box": ("xyxy", "xywh", "cxcywh", "yxyx"),
     "points": ("xy", "xyv"),
     "coordinates": ("pixels", "fractions", "percent"),
     "zeros": ("missing", "points"),
-    "skeleton": None,
+    "skeleton": (),
     "yolo": ("pose", "polygon", "box"),
     "trailing": ("0", "1", "2"),
     "train": ("0", "1"),
@@ -24,22 +23,26 @@ CHOICES: dict[str, tuple[str, ...] | None] = {
     "decimal": ("point", "comma"),
     "hash": ("comment", "sample"),
     "skipped": ("renumber",),
-    "ending": None,
-    "encoding": None,
+    "ending": (),
+    "encoding": (),
 }
-# These speak of how one file was saved, so `--like` does not pass them on.
-_OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing", "skipped")
-_OF_ONE_MAKE = ("box", "coordinates")
+# These say how one file was saved, so `--like` does not pass them on.
+OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing", "skipped")
+# `--like` passes these on only to the same columns, or to the same format if that has none.
+OF_COORDINATES = ("box", "coordinates")
 
 
 def assume_flag(name: str, value: str) -> str:
-    """The flag as it must be typed into a shell."""
+    """Return the flag as it must be typed into a shell."""
     return f"--assume {printable(shlex.quote(f'{name}={value}'))}"
 
 
-def confirm_or(flags: str, otherwise: str) -> str:
-    """How every warning of a guess ends."""
-    return f"Pass {flags} if that is right{f', or else {otherwise}' if otherwise else ''}."
+def unsettled(doubt: str, name: str, *values: str) -> LoaderError:
+    """Return the refusal for a doubt that one of these values, or any of the name's, settles."""
+    if "--assume" in doubt or not name:
+        return LoaderError(f"{doubt}.")
+    flags = ", or ".join(assume_flag(name, value) for value in values or CHOICES[name])
+    return LoaderError(f"{doubt}. Pass {flags}.")
 
 
 def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
@@ -51,10 +54,10 @@ def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
                 f"--assume {printable(word)} must be NAME=VALUE. NAME is one of "
                 f"{', '.join(CHOICES)}."
             )
-        choices = CHOICES[name]
-        if choices and value not in choices:
+        if CHOICES[name] and value not in CHOICES[name]:
             raise LoaderError(
-                f"--assume {name} must be one of {', '.join(choices)}, not {printable(value)}."
+                f"--assume {name} must be one of {', '.join(CHOICES[name])}, not "
+                f"{printable(value)}."
             )
         given[name] = value
     try:
@@ -67,65 +70,10 @@ def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
     return given
 
 
-def passed_on(
-    own: Mapping[str, str], theirs: Mapping[str, str], their_format: str
-) -> "Assumptions":
-    """The flags' own, and those of `--like` that hold for data which is read like it."""
-    open_ones = {name: theirs[name] for name in theirs if name not in (*_OF_ONE_FILE, *own)}
-    inherited = {name: open_ones.pop(name) for name in _OF_ONE_MAKE if name in open_ones}
-    return Assumptions({**open_ones, **own}, inherited=inherited, their_format=their_format)
-
-
-@dataclass
-class Assumptions:
-    """Those of one source. Each guess leaves a warning that names its flag.
-
-    Attributes:
-        inherited: What `--like` says of the numbers of boxes and points. It counts only once a
-            reader adopts it, for a file of the same make: corners and pixels may be this one's.
-        their_format: That of `--like`.
-    """
-
-    given: Mapping[str, str] = field(default_factory=dict)
-    guessed: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    inherited: Mapping[str, str] = field(default_factory=dict)
-    their_format: str | None = None
-
-    def get(self, name: str) -> str | None:
-        return self.given.get(name)
-
-    def adopt(self) -> None:
-        self.given = {**self.inherited, **self.given}
-
-    def read_as(self, format_name: str | None) -> None:
-        """For a format whose columns have no names."""
-        if format_name == self.their_format:
-            self.adopt()
-
-    def settle(self, name: str, guess: str, doubt: str, other: str = "") -> str:
-        """The flag's value, or else the guess. `doubt` is a sentence that says how it is read."""
-        if name in self.given:
-            return self.given[name]
-        if self.guessed.get(name) != guess:
-            self.warnings.append(f"{doubt} {self.advice(name, guess, other)}")
-        return guess
-
-    def advice(self, name: str, guess: str, other: str = "") -> str:
-        """Note the guess, and say how to confirm or change it."""
-        self.guessed[name] = guess
-        other = other or " or ".join(each for each in CHOICES[name] or () if each != guess)
-        return confirm_or(assume_flag(name, guess), f"--assume {name}={other}")
-
-    @property
-    def decoding(self) -> Decoding:
-        given = self.given
-        exif, alpha, bits = (
-            given.get("exif", "apply"),
-            given.get("alpha", ""),
-            given.get("bits", 16),
-        )
-        return Decoding(exif, alpha, int(bits), given.get("holes", "keep"))
-
-    def all(self) -> dict[str, str]:
-        return {**self.guessed, **self.given}
+def decoding_of(assumed: Mapping[str, str]) -> Decoding:
+    return Decoding(
+        exif=assumed.get("exif", "apply"),
+        alpha=assumed.get("alpha", ""),
+        bits=int(assumed.get("bits", 16)),
+        holes=assumed.get("holes", "keep"),
+    )

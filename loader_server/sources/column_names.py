@@ -63,6 +63,12 @@ _ASIDES = re.compile(
     r"(source|.*url|link|note|remark|comment|licen[cs]e|author|annotator|photographer|date|time"
     r"|timestamp|created|updated|hash|md|sha)s?"
 )
+# These words call a file a mask, a target or an input, in the spelling that `words` gives.
+MASK_WORDS = frozenset(("mask", "label", "truth", "trimap", "matte"))
+TARGET_WORDS = frozenset(("target", "output", "clean", "clear", "sharp", "hr", "hq", "high"))
+INPUT_WORDS = frozenset(
+    ("input", "inputs", "source", "noisy", "blur", "blurry", "blurred", "degraded", "hazy")
+) | {"lr", "lq", "low"}
 
 
 def tokens(name: str) -> list[str]:

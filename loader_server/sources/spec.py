@@ -1,18 +1,19 @@
-"""The flags that name a source, and say how it is read."""
+"""The flags that name a source and say how it is read, and what `--like` adds to them."""
 
+import contextlib
+import math
 import os
 from dataclasses import dataclass
 
-from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOXES
-from loader_server.sources.assumptions import Assumptions, parse_assumptions, passed_on
-from loader_server.sources.formats import detect
-from loader_server.sources.like import Reading
-from loader_server.sources.roles.overrides import Overrides, parse_blank, parse_column
-from loader_server.storage import tree
+import msgspec
 
-SHARD_FORMATS = ("webdataset", "parquet")
-FORMATS = (*detect.FORMATS, *SHARD_FORMATS)
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Field
+from loader_server.fields.mirror import Mirror
+from loader_server.sources.assumptions import parse_assumptions
+from loader_server.sources.column_flags import parse_column
+from loader_server.sources.reading.table import FORMATS
+from loader_server.storage import tree
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class ListSpec:
     """The flags of the same names. Paths are absolute, or URLs without their secrets.
 
     Attributes:
-        format: That of the first list. The others are detected.
+        format: The format of the first list. The others are detected.
         columns: The words of `--column`, each NAME=ROLE.
         assume: The words of `--assume`, each NAME=VALUE.
     """
@@ -40,7 +41,12 @@ class ListSpec:
             raise LoaderError(
                 f"--format must be one of {', '.join(FORMATS)}, not {printable(self.format)}."
             )
-        self.overrides(None)
+        if self.blank is not None and not _is_blank_value(self.blank):
+            raise LoaderError(
+                f"--blank must be skip, nan or a finite number, not {printable(self.blank)}."
+            )
+        for word in self.columns:
+            parse_column(word)
         parse_assumptions(self.assume)
 
     @property
@@ -49,12 +55,26 @@ class ListSpec:
         first = self.lists[0]
         return self.root or (first if tree.is_folder(first) else os.path.dirname(first))
 
-    def overrides(self, like: Reading | None) -> Overrides:
-        columns = tuple(map(parse_column, self.columns))
-        knows_classes = bool(self.classes or like and like.names("label"))
-        per_image = self.per_image or bool(like and like.field(BOXES))
-        return Overrides(columns, parse_blank(self.blank), like, knows_classes, per_image)
 
-    def assumptions(self, like: Reading | None) -> Assumptions:
-        own = parse_assumptions(self.assume)
-        return passed_on(own, like.assumed, like.format) if like else Assumptions(own)
+def _is_blank_value(word: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return math.isnan(float(word)) or abs(float(word)) < 1e30
+    return word.lower() == "skip"
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """The part of a `ColumnMap` that a store keeps, and that `--like` applies to other data.
+
+    Attributes:
+        roles: Each column's role by its name. A store of format 1 has none.
+        assumed: The values of `--assume`.
+    """
+
+    format: str
+    roles: dict[str, str]
+    schema: tuple[Field, ...]
+    mirror: Mirror
+    assumed: dict[str, str] = {}
+
+    def field(self, name: str) -> Field | None:
+        return next((field for field in self.schema if field.name == name), None)

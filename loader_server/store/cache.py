@@ -13,7 +13,7 @@ from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.urls import scheme_of
 from loader_server import locks
-from loader_server.sources.shards import naming
+from loader_server.sources.shards import locate
 from loader_server.storage import tree
 from loader_server.store import freshness, layout, leases, staging, versions
 from loader_server.store.manifest import FORMAT, READING, Description, Manifest
@@ -121,7 +121,7 @@ def _is_gone(path: str) -> bool:
     """
     if scheme_of(path) or tree.container_of(path):
         return False
-    while naming.is_pattern(path):
+    while locate.is_pattern(path):
         path = os.path.dirname(path)
     try:
         os.stat(path)

@@ -54,7 +54,7 @@ class Copy:
     def commit(self) -> None:
         listing = manifests.decode(self._manifest, self._folder)
         for number, shard in enumerate(listing.shards):
-            if not self._stage.accept(self._drafts[number], shard):
+            if not staging.accept(self._drafts[number], shard):
                 raise manifests.Damaged("that is copied", f"{shard.file_name} fails its checksum")
         self._stage.commit_encoded(self._manifest).close()
 

@@ -1,11 +1,14 @@
 """Whether a store will fit its disk. Builds that did not finish give way to one that runs."""
 
 import contextlib
+import errno
+import resource
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from loader_client.protocol import shortages
 from loader_client.protocol.errors import printable
 from loader_server.messages import Failure, megabytes, say
 from loader_server.store import cache, staging
@@ -82,3 +85,31 @@ def require_room(folder: Path, size: float, by_encoding: Mapping[str, float] | N
         f"{megabytes(free)} free. Make room, or choose a larger disk: with --store for a list, or "
         f"with XDG_CACHE_HOME for the cache.{others}"
     )
+
+
+@contextlib.contextmanager
+def explaining_failures(folder: Path) -> Iterator[None]:
+    """LMDB's errors carry no number, so the cause is found by looking at the machine."""
+    import lmdb
+
+    try:
+        yield
+    except lmdb.MemoryError:
+        raise shortages.Shortage(shortages.Resource.MEMORY) from None
+    except (lmdb.Error, OSError) as error:
+        if shortage := shortages.behind(error):
+            raise shortage from None
+        largest, free = resource.getrlimit(resource.RLIMIT_FSIZE)[0], shutil.disk_usage(folder).free
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
+            cure = "Make the folder and its files writable, or pass another --store."
+        elif 0 <= largest < free:
+            cure = f"`ulimit -f` holds a file to {megabytes(largest)}. Raise it."
+        else:
+            cure = (
+                f"The disk has {megabytes(free)} free. Make room, or pass another --store or "
+                "--encoding jpeg."
+            )
+        raise Failure(
+            f"The store in {printable(folder)} cannot be written: {printable(error)}. {cure} The "
+            "next build goes on from here, and the previous store is whole."
+        ) from None

@@ -1,73 +1,107 @@
-"""Turn each task's files into blobs. Build workers run this."""
+"""Turn a task's files into blobs. Build workers run this."""
 
-import cv2
+from typing import NamedTuple
+
+import msgspec
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
-from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import Schema
-from loader_client.protocol.shortages import Resource, Shortage
+from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images, original, renditions
 from loader_server.codecs.codec import Blob, Rendition
 from loader_server.codecs.errors import BadImage
+from loader_server.codecs.images import Header
+from loader_server.codecs.settings import Settings, Subject
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import having
-from loader_server.store.tasks import Encoded, Failed, Job, Outcome, Task, digest_of
+from loader_server.sources.files import Files
+from loader_server.store.frames import Exif, judge_exif
+from loader_server.store.manifest import READING
+from loader_server.store.tasks import Encoded, Failed, Task
 
 _ALIGNMENT = 16
 _FILES = original.JPEG_FILE.number, original.IMAGE_FILE.number
 
 
-def encode_job(job: Job, progress: np.ndarray) -> Outcome:
-    """`progress[0]` follows the place of the task in hand."""
-    records: list[Encoded | Failed] = []
-    parts: list[bytes | memoryview] = []
-    start = 0
-    for at, task in enumerate(job.tasks):
-        progress[0] = at
+class Loaded(NamedTuple):
+    """A task's files, with the image's header and its subjects in pixels."""
+
+    files: list[bytes]
+    header: Header
+    exif: Exif
+    subjects: list[Subject]
+
+
+class Encoder:
+    """Encodes the tasks of a source whose pixel fields and settings these are."""
+
+    def __init__(self, schema: tuple[Field, ...], settings: Settings) -> None:
+        self.fields, self._settings = list(having(Schema(schema), PixelKind)), settings
+        self._as_stored = replace(settings, decoding=replace(settings.decoding, exif="ignore"))
+        kinds = [(field.kind, field.scale, field.reading) for field, _ in self.fields]
+        self.key = msgspec.msgpack.encode((settings, kinds, READING))
+
+    def load(self, task: Task, files: Files) -> Loaded | Failed:
+        contents: list[bytes] = []
         try:
-            record = _encode(task, job, start, parts)
-        except (cv2.error, MemoryError, Shortage) as error:
-            if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
-                raise
-            lacking = error.lacking if isinstance(error, Shortage) else Resource.MEMORY
-            raise Shortage(lacking, f"The build stops at {printable(task.name)}.") from None
-        records.append(record)
-        start += record.length if isinstance(record, Encoded) else 0
-    return Outcome(records, b"".join(parts))
+            image = files.read(task.references[0])
+            header = images.read_header(image, self._settings.decoding)
+            contents.append(image)
+            for reference in task.references[1:]:
+                contents.append(files.read(reference))
+        except BadImage as error:
+            return Failed(len(contents), error.cause, str(error))
+        if (exif := judge_exif(header.size, header.orientation, task.evidence)) == Exif.STORED:
+            header = images.read_header(image, self._as_stored.decoding)
+        subjects = task.subjects
+        if all(task.frame):
+            x, y = header.width / task.frame[0], header.height / task.frame[1]
+            subjects = [(a * x, b * y, c * x, d * y) for a, b, c, d in subjects]
+        return Loaded(contents, header, exif, subjects)
 
+    def key_of(self, loaded: Loaded) -> bytes:
+        """Return a hash of all that the task's blobs depend on, and of nothing else."""
+        digests = list(map(xxhash.xxh3_128_digest, loaded.files))
+        crops = [self._settings.subject_crop(x, loaded.header.size) for x in loaded.subjects]
+        own = msgspec.msgpack.encode((digests, crops, loaded.exif))
+        return xxhash.xxh3_128_digest(self.key + own)
 
-def _encode(task: Task, job: Job, start: int, parts: list[bytes | memoryview]) -> Encoded | Failed:
-    settings, number = job.settings, 0
-    try:
-        file = job.reader.read(task.references[0])
-        header, digests = images.read_header(file, settings.decoding), [digest_of(file)]
-        crops = [settings.subject_crop(subject, header.size) for subject in task.subjects]
-        copies = settings.copies(header.size, header.lossy)
-        wanted = [*filter(None, crops + copies)]
-        (whole, *quick), noted = renditions.of_picture(file, header, 1, wanted, settings)
-        others, facts = [], [noted]
-        for number, (field, kind) in enumerate(having(Schema(job.fields[1:]), PixelKind), 1):
-            file = job.reader.read(task.references[number])
-            rendition, noted = kind.encode(field, file, header, settings)
-            others.append(rendition)
+    def encode(self, loaded: Loaded) -> tuple[Encoded, bytes] | Failed:
+        """Return the record, and the bytes in which its blobs lie."""
+        files, header, exif, subjects = loaded
+        settings, facts = self._as_stored if exif == Exif.STORED else self._settings, []
+        try:
+            crops = [settings.subject_crop(subject, header.size) for subject in subjects]
+            copies = settings.copies(header.size, header.lossy)
+            wanted = [*filter(None, crops + copies)]
+            (whole, *quick), noted = renditions.of_picture(files[0], header, 1, wanted, settings)
+            others = []
             facts.append(noted)
-            digests.append(digest_of(file))
-    except BadImage as error:
-        return Failed(number, error.cause, str(error))
-    (*blobs, image), length = _lay_out([*others, *quick, whole], parts)
-    of_quick = iter(blobs[len(others) :])
-    return Encoded(
-        *(start, length, header.size, header.orientation, digests),
-        blobs=[image, *blobs[: len(others)]],
-        facts=facts,
-        crops=[None if crop is None else next(of_quick) for crop in crops],
-        copies=[None if copy is None else next(of_quick) for copy in copies],
-        original_length=length - image.offset if quick and image.codec in _FILES else 0,
-    )
+            for (field, kind), file in zip(self.fields[1:], files[1:], strict=True):
+                rendition, noted = kind.encode(field, file, header, settings)
+                others.append(rendition)
+                facts.append(noted)
+        except BadImage as error:
+            return Failed(len(facts), error.cause, str(error))
+        (*blobs, image), data = _lay_out([*others, *quick, whole])
+        of_quick = iter(blobs[len(others) :])
+        record = Encoded(
+            start=0,
+            length=len(data),
+            size=header.size,
+            blobs=[image, *blobs[: len(others)]],
+            facts=facts,
+            crops=[None if crop is None else next(of_quick) for crop in crops],
+            copies=[None if copy is None else next(of_quick) for copy in copies],
+            original_length=len(data) - image.offset if quick and image.codec in _FILES else 0,
+            exif=exif,
+        )
+        return record, data
 
 
-def _lay_out(encoded: list[Rendition], parts: list[bytes | memoryview]) -> tuple[list[Blob], int]:
+def _lay_out(encoded: list[Rendition]) -> tuple[list[Blob], bytes]:
+    parts: list[bytes | memoryview] = []
     blobs, length = [], 0
     for data, codec, width, height, placement, orientation in encoded:
         view = (data.data if isinstance(data, np.ndarray) else memoryview(data)).cast("B")
@@ -77,4 +111,4 @@ def _lay_out(encoded: list[Rendition], parts: list[bytes | memoryview]) -> tuple
         )
         parts += [view, padding]
         length += len(view) + len(padding)
-    return blobs, length
+    return blobs, b"".join(parts)

@@ -1,23 +1,38 @@
 """From a list and its flags to a store that is up to date."""
 
 import contextlib
+import dataclasses
 import functools
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import scheme_of
+from loader_server import machine
 from loader_server.messages import say
-from loader_server.sources.spec import ListSpec
+from loader_server.sources.shards import locate
+from loader_server.sources.spec import ListSpec, Reading
+from loader_server.sources.watch import Watch
 from loader_server.storage import secrets, snapshot
-from loader_server.store import cache, freshness, staging, versions
+from loader_server.store import (
+    cache,
+    freshness,
+    layout,
+    manifest,
+    publishing,
+    staging,
+    upgrade,
+    versions,
+)
 from loader_server.store import folder as folders
-from loader_server.store.manifest import READING
+from loader_server.store.manifest import READING, Description
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
-from loader_server.store.tasks import Encoder
 
 if TYPE_CHECKING:
+    from loader_server.sources.opening import Source
     from loader_server.store.parts.orders import Builder
 
 
@@ -29,7 +44,6 @@ def ensure_store(
     workers: int,
     strict: bool = False,
     asked_at: float | None = None,
-    encoder: Encoder | None = None,
     builder: "Builder | None" = None,
 ) -> Store:
     """The store for this list, built first if it is missing or stale."""
@@ -59,19 +73,56 @@ def ensure_store(
             return store
         if is_read_only:
             raise _read_only_error(folder, spec, folders.is_store(folder))
-        # OpenCV and LMDB load only when there is something to build.
-        from loader_server.store import build, pool, requests
-        from loader_server.store.parts.build import build_parts
+        # pyarrow, OpenCV and LMDB load only when there is something to build.
+        from loader_server.store.build import Build, build
         from loader_server.store.parts.pool import build_locally
 
-        known, request = secrets.count(), requests.request_for(spec, options, strict)
+        known, source = secrets.count(), open_source(spec, options)
         # Only the list's rows have the secrets with which their files can be looked at.
         if secrets.count() > known and (store := if_fresh()) is not None:
             return store
-        if isinstance(request, build.Request):
-            encoder = encoder or functools.partial(pool.encode_locally, workers)
-            return build.build(request, folder, encoder)
-        return build_parts(request, folder, builder or functools.partial(build_locally, workers))[0]
+        builder = builder or functools.partial(build_locally, workers)
+        return build(Build(source, options, strict, recipe), folder, builder)[0]
+
+
+def open_source(spec: ListSpec, options: Options) -> "Source":
+    """Open the source with all that its flags name."""
+    from loader_server.sources import opening
+
+    watch, scheme = Watch(), options.landmark_scheme
+    if scheme and os.path.isabs(scheme):
+        watch.add(scheme)
+    source = opening.read_labels(spec, watch, read_like(spec, options, watch))
+    return opening.with_fields(opening.with_files(source, spec), options.mask_values, scheme)
+
+
+def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
+    """Return how the list or the store of `--like` was read."""
+    from loader_server.sources import likeness
+
+    if (path := spec.like) is None:
+        return None
+    if scheme_of(path) and not locate.is_pattern(path) and publishing.is_store(path):
+        watch.add(f"{path}/{layout.MANIFEST}")
+        return _reading_of(manifest.decode(publishing.manifest_at(path), path).description)
+    if not freshness.may_exist(path):
+        raise LoaderError(f"--like {printable(path)} does not exist. Give a list or a store.")
+    if not scheme_of(path) and folders.is_store(folder := Path(path)):
+        for name in (layout.MANIFEST, upgrade.DATA):
+            watch.add(str(folder / name))
+        with folders.open_store(folder) as store:
+            return _reading_of(store.description)
+    if reading := likeness.reading_of_list(path, spec, options.mask_values, watch):
+        return reading
+    # Only all its shards tell its classes. With the same flags, training shares this store.
+    other = dataclasses.replace(spec, lists=(path,), like=None, format=None)
+    with ensure_store(other, options, None, machine.usable_cores()) as store:
+        watch.stamps |= {os.fsdecode(file): version for file, version in store.watched()}
+        return _reading_of(store.description)
+
+
+def _reading_of(other: Description) -> Reading:
+    return Reading(other.source_format, other.roles, other.schema, other.mirror, other.assumed)
 
 
 def _read_only_error(folder: Path, spec: ListSpec, has_store: bool) -> LoaderError:

@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import xxhash
+
 from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import locks
-from loader_server.messages import Failure
+from loader_server.messages import Failure, say
 from loader_server.store import cache, disk, layout, leases, staging, upgrade, versions
 from loader_server.store.manifest import Damaged, NewerStore
 from loader_server.store.reader import Store
@@ -66,10 +68,23 @@ def _open_current(folder: Path) -> Store:
     )
 
 
+def _open_copy(folder: Path) -> Store:
+    """Open the copy of a store of format 1, which is made first if the cache lacks it."""
+    header = upgrade.read_header(folder / upgrade.DATA)
+    copy = cache.home() / (cache.COPY + xxhash.xxh3_64_hexdigest(repr(header).encode()))
+    with locked(copy, lambda: None):
+        if (store := previous(copy)) is not None:
+            return store
+        say(f"{printable(folder)} has format 1, so it is copied to {printable(copy)} once.")
+        disk.require_room(copy, header.file_size)
+        with staged(copy) as (stage, _):
+            return stage.commit(upgrade.copy(folder / upgrade.DATA, header, stage))
+
+
 def open_store(folder: Path, fingerprint: str | None = None) -> Store:
     """The current version, or the one with this fingerprint."""
     if not (folder / layout.MANIFEST).exists() and (folder / upgrade.DATA).exists():
-        return upgrade.open_copy(folder)
+        return _open_copy(folder)
     if fingerprint is None:
         return _open_current(folder)
     for file in (folder / layout.MANIFEST, *leases.all_in(folder)):
@@ -144,3 +159,13 @@ def locked(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
             if os.fstat(marker.fileno()).st_nlink:
                 yield
                 return
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[tuple[staging.Stage, Store | None]]:
+    """Give a stage to commit from, and the version that it will replace."""
+    with contextlib.ExitStack() as stack:
+        if (old := previous(folder)) is not None:
+            stack.enter_context(old)
+        stack.enter_context(disk.explaining_failures(folder))
+        yield stack.enter_context(contextlib.closing(staging.Stage(folder))), old

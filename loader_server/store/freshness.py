@@ -11,7 +11,7 @@ from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, WEB, scheme_of
 from loader_server.sources import watch
-from loader_server.sources.shards import naming
+from loader_server.sources.shards import locate
 from loader_server.sources.spec import ListSpec
 from loader_server.storage import remote, tree
 from loader_server.store.manifest import Damaged
@@ -37,7 +37,7 @@ def lists_of(recipe: str) -> list[str]:
 
 def may_exist(word: str) -> bool:
     """No archive is opened for this, and no pattern is expanded."""
-    if scheme_of(word) == DATASET or naming.is_pattern(word) or tree.container_of(word):
+    if scheme_of(word) == DATASET or locate.is_pattern(word) or tree.container_of(word):
         return True
     return remote.look(word) is not None if scheme_of(word) else os.path.exists(word)
 
@@ -46,7 +46,7 @@ def require_lists(spec: ListSpec) -> None:
     for word in spec.lists:
         if not may_exist(word):
             raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
-        is_plain = scheme_of(word) in WEB and not naming.is_pattern(word)
+        is_plain = scheme_of(word) in WEB and not locate.is_pattern(word)
         if is_plain and not tree.container_of(word) and tree.is_folder(word):
             raise LoaderError(
                 f"{printable(word)} is a folder, and a web server cannot be listed. Give a list, "
@@ -55,8 +55,8 @@ def require_lists(spec: ListSpec) -> None:
 
 
 def _is_unchanged(reference: bytes, then: int) -> bool:
-    if reference.startswith(naming.WATCHED):
-        return naming.version_of(reference) == then
+    if reference.startswith(locate.WATCHED):
+        return locate.version_of(reference) == then
     return watch.is_unchanged(os.fsdecode(reference), then)
 
 

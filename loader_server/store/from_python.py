@@ -1,5 +1,6 @@
 """`build_store`: samples from Python are spooled to a file, and then built like any source."""
 
+import dataclasses
 import functools
 import os
 import tempfile
@@ -7,15 +8,27 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server import machine
 from loader_server.fields.mirror import SCHEMES
-from loader_server.sources.python.samples import Indexed, open_samples
+from loader_server.problems import as_utf8
+from loader_server.sources import finding, opening
+from loader_server.sources.assumptions import parse_assumptions
+from loader_server.sources.files import Files
+from loader_server.sources.mapping import deciding
+from loader_server.sources.mapping.column_map import Flags
+from loader_server.sources.reading import python_samples
+from loader_server.sources.reading.rereading import Indexed
+from loader_server.sources.reading.rows import Rows
+from loader_server.sources.watch import Watch
 from loader_server.storage import snapshot
-from loader_server.store import build, pool
 from loader_server.store import folder as folders
+from loader_server.store.build import Build, build
 from loader_server.store.options import Options
+from loader_server.store.parts.pool import build_locally
 
 
 def build_store(
@@ -81,9 +94,31 @@ def build_store(
     has_proc = os.path.isdir("/proc/self/fd")
     spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
     with snapshot.taken(), folders.locked(folder, lambda: None), spool(dir=folder) as file:
-        source = open_samples(
-            samples, file, mask_values, classes, attribute_names, value_names, assume
-        )
-        encoder = functools.partial(pool.encode_locally, workers or machine.usable_cores())
-        build.build(build.Request(source, options, bool(strict)), folder, encoder).close()
+        watch = Watch()
+        if isinstance(classes, str | os.PathLike):
+            names = opening.class_names(os.path.abspath(classes), watch)
+        else:
+            names = tuple(as_utf8(str(name)) for name in (() if classes is None else classes))
+        rows = python_samples.read(samples, file, classes is not None, mask_values)
+        rows = _with_names(rows, attributes=attribute_names, values=value_names)
+        assumed = parse_assumptions([assume] if isinstance(assume, str) else assume)
+        flags = Flags(assumed=assumed, blank="nan", classes=names)
+        column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
+        finding.find_spooled(mapped)
+        # A file without a name is reached through this process's descriptor.
+        name = f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else os.path.abspath(file.name)
+        source = opening.Source(column_map, mapped, rows, watch, files=Files({}, os.fsencode(name)))
+        source = opening.with_fields(source, mask_values, options.landmark_scheme)
+        builder = functools.partial(build_locally, workers or machine.usable_cores())
+        build(Build(source, options, bool(strict)), folder, builder)[0].close()
     return folder
+
+
+def _with_names(rows: Rows, **given: Sequence[object] | None) -> Rows:
+    hints = dict(rows.hints)
+    for key, names in given.items():
+        if names is not None:
+            if len(names) != len(rows.hint(key).names):
+                raise LoaderError(f"{key[:-1]}_names must name each of the samples' {key}.")
+            hints[key] = replace(hints[key], names=tuple(as_utf8(str(name)) for name in names))
+    return dataclasses.replace(rows, hints=hints)

@@ -1,83 +1,103 @@
-"""Put samples and their tasks' records together: each one's row, and the store's description."""
+"""Put samples and their tasks' records together, into rows of index shards."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import msgspec
 import numpy as np
-import xxhash
+from msgspec.structs import replace
 
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import Gap, Schema
 from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind
-from loader_server.fields.mirror import Mirror
-from loader_server.fields.table import OBJECTS, having, kind_of, num_points
+from loader_server.fields.table import OBJECTS, having
 from loader_server.kernels.records import BLOB
-from loader_server.sources import gaps, mirror
-from loader_server.sources.table import Problem, Table, as_utf8
+from loader_server.problems import Problem, as_utf8
+from loader_server.sources.samples import Samples
 from loader_server.storage import secrets
-from loader_server.store import doubts, index_shards
+from loader_server.store import frames, index_shards, shards
 from loader_server.store.layout import RowLayout, set_blobs
-from loader_server.store.manifest import READING, Description
-from loader_server.store.results import Results
+from loader_server.store.manifest import Shard
+from loader_server.store.parts.orders import Part, Plan
 from loader_server.store.tally import Piece, Tally
-from loader_server.store.tasks import Encoded, Failed, Work
+from loader_server.store.tasks import Encoded
 
 _ABSENT = Blob(0, 0, 0, 0, 1, 0, 0, 1.0, 1.0, 0.0, 0.0)
+_MOST_ROWS = 1 << 14
 
 
-def problem_of(table: Table, work: Work, row: int, failure: Failed) -> Problem:
-    listed = table.files[work.fields[failure.field].name] if failure.field else table.paths
-    return table.problem(row, failure.cause, f"{listed[row]} {failure.message}")
+def refuse_bad(skipped: Sequence[Problem], dropped: Sequence[Problem]) -> None:
+    """Stop at the first bad sample or box, as `--strict` asks."""
+    if skipped:
+        raise LoaderError(f"{skipped[0]} Without --strict, this sample is skipped.")
+    if dropped:
+        raise LoaderError(f"{dropped[0]} Without --strict, this box is dropped.")
 
 
-def skipped(
-    table: Table, work: Work, failures: Mapping[int, Failed]
-) -> tuple[np.ndarray, list[Problem]]:
-    """The rows that are kept, and every problem in line order."""
-    tasks = work.places[:, 0]
-    has_failed = np.isin(tasks, list(failures))
-    found = [
-        problem_of(table, work, row, failures[int(tasks[row])])
-        for row in np.flatnonzero(has_failed).tolist()
-    ]
-    return np.flatnonzero(~has_failed), sorted(table.problems + found, key=lambda each: each.line)
+class Indexer:
+    """Adds samples to a part. Their rows wait until their shards of pixels have names."""
+
+    def __init__(
+        self, part: Part, plan: Plan, write: Callable[[shards.Values, int], Shard]
+    ) -> None:
+        self._part, self._plan, self._write = part, plan, write
+        self._pieces: list[Piece] = []
+        self._homes: list[int] = []
+        self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._homes) >= _MOST_ROWS or self._bytes >= index_shards.MOST_BYTES
+
+    def add(
+        self, samples: Samples, subjects: np.ndarray, placed: Sequence[tuple[Encoded, int]]
+    ) -> None:
+        """`placed` has each usable sample's record, with the number of its shard of pixels."""
+        part, schema, usable = self._part, Schema(self._plan.schema), samples.is_usable
+        if samples.faults:
+            part.problems += (skipped := samples.skipped())
+            part.gap = part.gap or Gap(
+                part.tally.count + min(samples.faults), as_utf8(str(skipped[0]))
+            )
+            samples = samples.select(np.flatnonzero(usable))
+        if not placed:
+            return
+        records = [record for record, _ in placed]
+        frames.place(samples, np.array([record.size for record in records]), self._plan.assumed)
+        piece = _piece_of(samples, schema, self._plan.settings, records, subjects[usable])
+        part.tally.add(Tally.of(piece, samples, schema, records))
+        self._pieces.append(piece)
+        self._homes += [home for _, home in placed]
+        self._bytes += piece.rows.nbytes + sum(sum(map(len, texts)) for texts in piece.texts)
+
+    def flush(self, homes: Sequence[Shard]) -> None:
+        if not self._pieces:
+            return
+        rows = np.concatenate([piece.rows.view(np.uint8) for piece in self._pieces])
+        places = zip(*(piece.texts for piece in self._pieces), strict=True)
+        texts = [[text for texts in place for text in texts] for place in places]
+        whole = Piece(rows.view(self._pieces[0].rows.dtype), texts)
+        values = index_shards.of_rows(whole, np.array(self._homes), homes)
+        self._part.index.append(self._write(values, len(self._homes)))
+        self._pieces, self._homes, self._bytes = [], [], 0
 
 
-def check_enough(file: str, problems: list[Problem], kept: int) -> None:
-    if len(problems) > kept:
-        causes = Counter(problem.cause for problem in problems)
-        counts = ", ".join(f"{cause}: {count}" for cause, count in causes.most_common())
-        raise LoaderError(
-            f"{printable(file)}: {len(problems)} of {len(problems) + kept} samples would be "
-            f"skipped, which is more than half ({counts}). `loader-server check` lists them all. "
-            f"The first:\n" + "\n".join(map(str, problems[:3]))
-        )
-
-
-def strict_error(problem: Problem) -> LoaderError:
-    return LoaderError(f"{problem} Without --strict, this sample is skipped.")
-
-
-def with_settled_labels(schema: Schema, table: Table) -> Schema:
-    labels = {field.name for field, _ in having(schema, LabelKind)}
-    return Schema(
-        kind_of(field).settled(field, table.columns, ()) if field.name in labels else field
-        for field in schema
-    )
-
-
-def piece_of(
-    table: Table, schema: Schema, settings: Settings, records: list[Encoded], subjects: np.ndarray
+def _piece_of(
+    samples: Samples,
+    schema: Schema,
+    settings: Settings,
+    records: list[Encoded],
+    subjects: np.ndarray,
 ) -> Piece:
-    """Make the samples' rows, as yet without their spans of text. The labels are `settled`."""
+    """Make the samples' rows, as yet without their spans of text."""
     layout = RowLayout(schema, settings)
-    rows = np.zeros(len(table), layout.dtype)
+    # A class's hash is that of the name which its number has among these samples.
+    names = samples.item_names
+    schema = Schema(replace(x, names=tuple(names.get(x.name, x.names))) for x in schema)
+    rows = np.zeros(len(samples), layout.dtype)
     rows["size"] = [record.size for record in records]
-    rows["split"] = -1 if table.splits is None else table.splits
+    rows["split"] = -1 if samples.splits is None else samples.splits
     blobs = rows["blobs"]
     for place in layout.blobs.values():
         set_blobs(blobs[:, place], np.array([record.blobs[place] for record in records], BLOB))
@@ -95,81 +115,12 @@ def piece_of(
         if record.original_length:
             blobs["offset"][row, 0], blobs["shard"][row, 0] = record.original_start, 1
     for field, kind in having(schema, LabelKind):
-        for name, column in kind.encode(field, table.columns).items():
+        for name, column in kind.encode(field, samples.columns).items():
             rows["labels"][name] = column
-    texts = [[os.fsencode(secrets.name_of(path)) for path in table.paths]]
+    texts = [[os.fsencode(secrets.name_of(path)) for path in samples.names]]
     texts += [
-        [secrets.text_of(text).encode() for text in table.texts[name]] for name in layout.texts
+        [secrets.text_of(text).encode() for text in samples.texts[name]] for name in layout.texts
     ]
-    if table.boxes is not None:
-        texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], table.boxes))
+    if samples.boxes is not None:
+        texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], samples.boxes))
     return Piece(rows, texts)
-
-
-def assemble(
-    table: Table,
-    schema: Schema,
-    work: Work,
-    settings: Settings,
-    results: Results,
-    pairs: str | Mirror | None,
-    take: Callable[[Piece, np.ndarray], None],
-    recipe: str = "",
-) -> Description:
-    """`take` gets each index shard's samples, with the numbers of their shards of pixels."""
-    kept, problems = skipped(table, work, results.failures)
-    table, places = table.select(kept), work.places[kept]
-    schema, tally = with_settled_labels(schema, table), Tally()
-    for part in index_shards.cuts_of(table, RowLayout(schema, settings)):
-        own, (tasks, subjects) = table.select(np.arange(part.start, part.stop)), places[part].T
-        records = results.records(tasks)
-        piece = piece_of(own, schema, settings, records, subjects)
-        tally.add(Tally.of(piece, own, schema, records))
-        take(piece, results.homes[tasks])
-    pairs, gap = mirror_of(table, schema, pairs), gaps.first_gap(table, problems)
-    return describe(table, schema, settings, tally, pairs, problems, gap, recipe)
-
-
-def mirror_of(table: Table, schema: Schema, pairs: str | Mirror | None) -> Mirror:
-    """`pairs` is `--landmark-scheme`, or the mirror of the data that this is read like."""
-    if not num_points(schema):
-        return Mirror(None, None)
-    return pairs if isinstance(pairs, Mirror) else mirror.of_table(pairs, table)
-
-
-def describe(
-    reading: Table,
-    schema: Schema,
-    settings: Settings,
-    tally: Tally,
-    pairs: Mirror,
-    problems: Sequence[Problem],
-    gap: Gap | None,
-    recipe: str,
-) -> Description:
-    """Of `reading`, only what it says of the whole source counts, and none of its rows."""
-    notes = reading.warnings + tally.warnings(schema, reading.assumed)
-    fields = tuple(map(tally.settled, schema))
-    content = msgspec.msgpack.encode((fields, settings, pairs, tally.digest))
-    return Description(
-        fingerprint=xxhash.xxh3_128_hexdigest(content),
-        count=tally.count,
-        schema=fields,
-        settings=settings,
-        mirror=pairs,
-        has_splits=reading.splits is not None,
-        extremes=[at for _, at in tally.extents],
-        altered=tally.altered,
-        skipped=len(problems),
-        source_format=reading.format,
-        roles=reading.roles,
-        notes=list(map(as_utf8, notes)),
-        recipe=recipe,
-        remarks=list(map(as_utf8, reading.remarks)),
-        of_skipped=list(map(as_utf8, doubts.of_problems(problems, reading.dropped))),
-        assumed={name: as_utf8(value) for name, value in reading.assumed.all().items()},
-        reading=READING,
-        dropped=len(reading.dropped),
-        gap=gap,
-        has_given_classes=reading.has_given_classes,
-    )

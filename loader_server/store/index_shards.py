@@ -13,40 +13,44 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import xxhash
 
-from loader_server.sources.table import Problem, Table
+from loader_server.problems import Problem
+from loader_server.sources.samples import Samples
 from loader_server.store import shards
 from loader_server.store.layout import RowLayout
 from loader_server.store.manifest import Shard
-from loader_server.store.reader import DIGEST, Store
+from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
 from loader_server.store.tally import Piece
 from loader_server.store.versions import shard_file
 
-_LEAST, _MOST, _ONE_IN = 1024, 2048, 512
+_LEAST_ROWS = 1024
 MOST_BYTES = 32 << 20
 
 
-def _cuts(names: Iterable[bytes], sizes: np.ndarray) -> Iterator[slice]:
+def cuts(
+    names: Iterable[bytes], sizes: np.ndarray, least: int = _LEAST_ROWS
+) -> Iterator[np.ndarray]:
+    """Yield the numbers of each piece, which has from `least` to twice as many."""
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(sizes))
-    marks = np.append(np.flatnonzero(hashes % _ONE_IN == 0), len(sizes))
+    marks = np.append(np.flatnonzero(hashes % max(least // 4, 1) == 0), len(sizes))
     ends, start = np.cumsum(sizes), 0
     while start < len(sizes):
-        marked = marks[min(int(marks.searchsorted(start + _LEAST)), len(marks) - 1)]
+        marked = marks[min(int(marks.searchsorted(start + least)), len(marks) - 1)]
         full = ends.searchsorted(ends[start] + MOST_BYTES, "right")
-        stop = int(min(marked, full, start + _MOST))
-        yield slice(start, stop)
+        stop = int(min(marked, full, start + 2 * least))
+        yield np.arange(start, stop)
         start = stop
 
 
-def _lengths(strings: Sequence[str] | Sequence[bytes]) -> np.ndarray:
+def _lengths(strings: Sequence[bytes] | np.ndarray) -> np.ndarray:
     return np.fromiter(map(len, strings), np.int64, len(strings))
 
 
-def cuts_of(table: Table, layout: RowLayout) -> Iterator[slice]:
-    sizes = sum(map(_lengths, table.texts.values()), _lengths(table.paths) + layout.dtype.itemsize)
-    if table.boxes is not None:
-        sizes += table.boxes.counts * table.boxes.records.itemsize
-    return _cuts(map(os.fsencode, table.paths), sizes)
+def cuts_of(samples: Samples, layout: RowLayout) -> Iterator[np.ndarray]:
+    sizes = sum(map(_lengths, (samples.names, *samples.texts.values())), layout.dtype.itemsize)
+    if samples.boxes:
+        sizes += samples.boxes.counts * samples.boxes.records.itemsize
+    return cuts(map(os.fsencode, samples.names), np.asarray(sizes))
 
 
 class Writer:
@@ -71,8 +75,8 @@ class Writer:
         return self._stage.write(values, samples)
 
 
-def of_rows(piece: Piece, numbers: np.ndarray, homes: Mapping[int, Shard]) -> shards.Values:
-    """`numbers` are keys of `homes`, with one for each row or one for each of its blobs."""
+def of_rows(piece: Piece, numbers: np.ndarray, homes: Sequence[Shard]) -> shards.Values:
+    """`numbers` are places in `homes`, with one for each row or one for each of its blobs."""
     rows, (used, places) = piece.rows, np.unique(numbers, return_inverse=True)
     pairs = [(homes[at].id, (homes[at].originals or homes[at]).id) for at in used.tolist()]
     blobs = rows["blobs"]
@@ -83,20 +87,16 @@ def of_rows(piece: Piece, numbers: np.ndarray, homes: Mapping[int, Shard]) -> sh
     return {"rows": rows.view(np.uint8).data, "text": b"".join(map(b"".join, piece.texts))}
 
 
-def of_sources(
-    references: Sequence[bytes], versions: np.ndarray, digests: np.ndarray
-) -> Iterator[shards.Values]:
-    for part in _cuts(references, _lengths(references)):
-        yield {
-            "references": b"\0".join(references[part]),
-            "versions": versions[part].astype("<u8").tobytes(),
-            "digests": digests[part].tobytes(),
-        }
+def of_sources(references: Sequence[bytes], versions: Iterable[int]) -> Iterator[shards.Values]:
+    """Yield the values that say which files were read, and which versions they had."""
+    numbers = np.fromiter(versions, "<u8", len(references))
+    for rows in cuts(references, _lengths(references)):
+        names = references[rows[0] : rows[-1] + 1]
+        yield {"references": b"\0".join(names), "versions": numbers[rows].tobytes()}
 
 
 def of_watched(watched: Mapping[bytes, int]) -> Iterator[shards.Values]:
-    versions = np.array(list(watched.values()), np.uint64)
-    return of_sources(list(watched), versions, np.zeros(len(watched), DIGEST))
+    return of_sources(list(watched), watched.values())
 
 
 def packed(problems: Sequence[Problem]) -> bytes:

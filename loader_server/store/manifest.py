@@ -13,7 +13,7 @@ from loader_server.fields.mirror import Mirror
 # Format 3 only adds to format 2, so one reader serves both.
 FORMAT, _OLDEST_FORMAT = 3, 2
 # Raise it when a file is read otherwise than before, so that cached stores are corrected.
-READING = 3
+READING = 4
 _CURE = "Copy it again, or delete it and build it again."
 
 
@@ -40,14 +40,15 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         extremes: The samples with the largest, the widest and the tallest image.
         altered: Whether the whole images were `shrunk`, and whether `recompressed`.
         roles: What each named column of the list was read as.
-        notes: Doubts, of which the trainer is warned. `remarks` are only for a report.
+        notes: The warnings of an earlier release. `remarks` are only for a report.
         of_skipped: The trainer's warning of the skipped samples, if there are any.
         recipe: The flags that it was built with, as text to compare.
-        assumed: The values of `--assume` that were given or guessed.
+        assumed: The values of `--assume` that were given.
         reading: The `READING` of the code that built it.
         dropped: How many boxes were left out, whose images stay.
         gap: The first skipped row. A store of an earlier release may skip some and lack it.
         has_given_classes: Whether `--classes` or `--like` gave the classes their numbers.
+        blanks: For each field that has NaN for blank cells, a sentence on the first.
     """
 
     fingerprint: str
@@ -70,6 +71,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     dropped: int = 0
     gap: Gap | None = None
     has_given_classes: bool = False
+    blanks: dict[str, str] = {}
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):

@@ -1,49 +1,24 @@
 """Pack encoded tasks into shards of pixels, with the keys by which a later build finds them."""
 
-import os
-from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
-import numpy as np
-import xxhash
 from msgspec.structs import replace
 
 from loader_client.protocol import shortages
-from loader_client.protocol.fields import Field
-from loader_server.codecs.settings import Settings, Subject
-from loader_server.store import shards
-from loader_server.store.manifest import READING, Shard
+from loader_server.store import shards, staging
+from loader_server.store.manifest import Shard
 from loader_server.store.tasks import Encoded
 
 # Shards grow with the store, because a process can map only some 65,000 files.
-_LEAST_BYTES, _MOST_BYTES, _SHARE = 16 << 20, 256 << 20, 512
-_MOST_TASKS = 1 << 14
-# A task's key, and the hash of its first sample's name, which tells equal files apart.
-NAMED_KEY = np.dtype([("key", "S16"), ("name", "<u8")])
+_LEAST_BYTES, _MOST_BYTES, _SHARDS = 16 << 20, 256 << 20, 4096
+MOST_TASKS = 1 << 14
 
 
-class Keys:
-    """A task's key changes with all that its blobs depend on, and with nothing else."""
-
-    def __init__(self, fields: Sequence[Field], settings: Settings) -> None:
-        own = [(field.kind, field.scale, field.reading) for field in fields]
-        self._common = msgspec.msgpack.encode((settings, own, READING))
-
-    def __call__(self, digests: Sequence[bytes], subjects: Sequence[Subject]) -> bytes:
-        return xxhash.xxh3_128_digest(self._common + msgspec.msgpack.encode((digests, subjects)))
-
-
-def name_hash(name: str) -> int:
-    return xxhash.xxh3_64_intdigest(os.fsencode(name))
-
-
-def read_keys(file: Path, shard: Shard) -> np.ndarray:
-    keys, names = shards.read_values(file, shard, ("keys", "names"))
-    found = np.empty(len(names) // 8, NAMED_KEY)
-    found["key"], found["name"] = np.frombuffer(keys, "S16"), np.frombuffer(names, "<u8")
-    return found
+def usual_bytes(store_bytes: float) -> int:
+    """Return the size of a shard of pixels in a store of this size."""
+    return int(min(max(store_bytes / _SHARDS, _LEAST_BYTES), _MOST_BYTES))
 
 
 def read_records(file: Path, shard: Shard) -> list[Encoded]:
@@ -52,79 +27,62 @@ def read_records(file: Path, shard: Shard) -> list[Encoded]:
 
 
 class PixelShards:
-    """A thread writes one shard while the next one fills. `offer` hears of each that is written.
+    """Shards in the order of their tasks. A thread writes one into the stage while the next fills."""
 
-    Attributes:
-        homes: The shards by the numbers that `add` and `keep` gave. Whole after `finish`.
-    """
-
-    def __init__(
-        self,
-        write: Callable[[shards.Values], Shard],
-        expected_bytes: int = 0,
-        offer: Callable[[Shard], None] = lambda shard: None,
-    ) -> None:
-        self._write, self._expected, self._offer = write, expected_bytes, offer
-        self.homes: dict[int, Shard] = {}
-        self._filling, self._next, self._written = 0, 1, 0
+    def __init__(self, stage: Path, store_bytes: float) -> None:
+        self._stage, self._most_bytes = stage, 2 * usual_bytes(store_bytes)
+        self._homes: list[Shard] = []
         self._records: list[Encoded] = []
-        self._keys: list[bytes] = []
-        self._names: list[int] = []
-        self._pixels, self._originals = bytearray(), bytearray()
-        self._writing: tuple[int, Future[Shard]] | None = None
+        self._keys, self._pixels, self._originals = bytearray(), bytearray(), bytearray()
+        self._writing: Future[Shard] | None = None
         self._thread = ThreadPoolExecutor(1)
 
-    def keep(self, home: Shard) -> int:
-        """Number a shard that is there already."""
-        self.homes[self._next], self._next = home, self._next + 1
-        return self._next - 1
+    def keep(self, shard: Shard) -> int:
+        """Append a shard that is there already, and return its number."""
+        self.finish().append(shard)
+        return len(self._homes) - 1
 
-    def add(self, record: Encoded, data: memoryview, key: bytes, name: int) -> tuple[Encoded, int]:
-        """The record as it lies in its shard, and that shard's number."""
-        own = replace(record, start=len(self._pixels), original_start=len(self._originals))
-        placed, quick = (own, self._filling), record.length - record.original_length
-        self._records.append(own)
-        self._keys.append(key)
-        self._names.append(name)
-        self._pixels += data[:quick]
-        self._originals += data[quick:]
+    def add(self, record: Encoded, data: bytes | memoryview, key: bytes) -> tuple[Encoded, int]:
+        """Return the record as it lies in its shard, and that shard's number."""
+        record = replace(record, start=len(self._pixels), original_start=len(self._originals))
+        home, quick = len(self._homes) + bool(self._writing), record.length - record.original_length
+        self._records.append(record)
+        self._keys += key
+        self._pixels += memoryview(data)[:quick]
+        self._originals += memoryview(data)[quick:]
         size = len(self._pixels) + len(self._originals)
-        most = max(self._written // _SHARE, self._expected // (8 * _SHARE), _LEAST_BYTES)
-        if size >= min(most, _MOST_BYTES) or len(self._records) >= _MOST_TASKS:
+        if size >= self._most_bytes or len(self._records) >= MOST_TASKS:
             self._start_writing()
-        return placed
+        return record, home
 
     def _start_writing(self) -> None:
         self._wait()
-        values: shards.Values = {
-            "pixels": self._pixels,
-            "records": msgspec.msgpack.encode(self._records),
-            "keys": b"".join(self._keys),
-            "names": np.array(self._names, "<u8").tobytes(),
-        }
-        originals, self._originals = self._originals, bytearray()
-        self._written += len(self._pixels) + len(originals)
-        self._records, self._keys, self._names, self._pixels = [], [], [], bytearray()
+        records = msgspec.msgpack.encode(self._records)
+        values: shards.Values = {"pixels": self._pixels, "records": records, "keys": self._keys}
         try:
-            self._writing = self._filling, self._thread.submit(self._write_pair, values, originals)
+            self._writing = self._thread.submit(self._write, values, self._originals)
         except RuntimeError:
             raise shortages.Shortage(shortages.Resource.PROCESSES) from None
-        self._filling, self._next = self._next, self._next + 1
+        self._keys, self._pixels, self._originals = bytearray(), bytearray(), bytearray()
+        self._records = []
 
-    def _write_pair(self, values: shards.Values, originals: bytearray) -> Shard:
-        behind = self._write({"pixels": originals}) if originals else None
-        self._offer(shard := replace(self._write(values), originals=behind))
+    def _write(self, values: shards.Values, originals: bytearray) -> Shard:
+        behind = staging.write_into(self._stage, {"pixels": originals}) if originals else None
+        shard = replace(staging.write_into(self._stage, values), originals=behind)
+        staging.offer(self._stage, shard)
         return shard
 
     def _wait(self) -> None:
         if self._writing is not None:
-            (number, written), self._writing = self._writing, None
-            self.homes[number] = written.result()
+            written, self._writing = self._writing, None
+            self._homes.append(written.result())
 
-    def finish(self) -> None:
+    def finish(self) -> list[Shard]:
+        """Write what is left, and return the shards by their numbers."""
         if self._records:
             self._start_writing()
         self._wait()
+        return self._homes
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -59,8 +59,6 @@ def summarise(store: Store, seconds: float, reused: int) -> None:
     )
     for note in described.remarks + described.notes + store.notes_on_size():
         say(note)
-    if described.mirror.scheme and described.mirror.note:
-        say(described.mirror.note)
     for problem in problems[:_SHOWN]:
         say(f"{problem} Skipped.")
     if problems:

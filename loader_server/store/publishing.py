@@ -219,15 +219,15 @@ def _fetch_version(url: str, wanted: bytes, folder: Path, verifies: bool) -> Sto
         if store.manifest == wanted and trusted.issuperset(listed):
             return store
         store.close()
-    from loader_server.store.build import staged  # It loads OpenCV.
-
-    with staged(folder) as (stage, _):
+    with folders.staged(folder) as (stage, _):
         earlier = {shard: file for file, shard in staging.offered(folder)}
 
         def bring(shard: Shard) -> None:
             stage.renew()
             is_here = shards.is_whole(versions.shard_file(folder, shard), shard)
-            if not (is_here or shard in earlier and stage.adopt(earlier[shard], shard)):
+            if not (
+                is_here or shard in earlier and staging.adopt(stage.path, earlier[shard], shard)
+            ):
                 _copy(url, stage, shard)
             elif verifies:
                 _verify(url, shard, stage.renew)
@@ -244,7 +244,7 @@ def _copy(url: str, stage: Stage, shard: Shard, tries: int = _COPIES) -> None:
             file.writelines(_pieces(url, shard, stage.renew))
         staging.sync(draft)
         draft.replace(stage.path / shard.file_name)
-        stage.offer(shard)
+        staging.offer(stage.path, shard)
     except Damaged:
         if tries == 1:
             raise

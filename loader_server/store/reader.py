@@ -20,7 +20,7 @@ from loader_server.fields.kind import LabelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having
 from loader_server.messages import megabytes
-from loader_server.sources.table import Problem
+from loader_server.problems import Problem
 from loader_server.store import manifest as manifests
 from loader_server.store import shards, versions
 from loader_server.store.layout import RowLayout
@@ -29,7 +29,6 @@ from loader_server.store.manifest import Damaged, Manifest, Shard
 from loader_server.store.mapping import Mapping, check_count
 from loader_server.store.stamps import STAMP, Stamps
 
-DIGEST = np.dtype("V16")
 _ALWAYS_VERIFIED = 16 << 20
 _PIECE_BYTES = 1 << 19
 _SMALLER = {
@@ -235,20 +234,10 @@ class Store:
             return []
         return _read_problems(*self.values(self.listing.report, "dropped"))
 
-    def sources(self) -> Iterator[tuple[list[bytes], np.ndarray, np.ndarray]]:
-        """References with their versions, and the digests of those that are samples' files."""
-        for shard in self.listing.sources:
-            references, numbers, digests = self.values(shard, "references", "versions", "digests")
-            yield (
-                references.split(b"\0"),
-                np.frombuffer(numbers, "<u8"),
-                np.frombuffer(digests, DIGEST),
-            )
-
     def watched(self) -> Iterator[tuple[bytes, int]]:
         """Yield the references that it was built from, with the versions that they had."""
-        for references, numbers, _ in self.sources():
-            yield from zip(references, numbers.tolist(), strict=True)
+        for shard in self.listing.sources:
+            yield from watched_in(*self.values(shard, "references", "versions"))
 
     def damaged(self, what: str) -> Damaged:
         return Damaged(self.folder, what)
@@ -305,6 +294,10 @@ class Store:
 def names_of(store: Store, indices: Iterable[int]) -> list[bytes]:
     """The samples' paths, as they were listed."""
     return store.texts(store.rows_with_care(np.fromiter(indices, np.int64)), 0)
+
+
+def watched_in(references: bytes, versions: bytes) -> Iterator[tuple[bytes, int]]:
+    return zip(references.split(b"\0"), np.frombuffer(versions, "<u8").tolist(), strict=True)
 
 
 def _read_problems(data: bytes) -> list[Problem]:

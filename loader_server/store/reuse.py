@@ -3,145 +3,140 @@
 They come from the folder's previous version, from builds in it that did not finish, and, for a
 store in the cache, from the other stores there. A shard is kept only while all of it is in use, so
 that nothing of a removed sample stays. Otherwise the blobs in use are copied.
+
+The build writes a table of these donors into its stage, which its workers map.
 """
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from loader_server import plain_json
 from loader_server.codecs.settings import Settings
-from loader_server.sources.table import spread
 from loader_server.store import cache, pixel_shards, shards, staging, versions
-from loader_server.store.digests import Digests, places_in
 from loader_server.store.manifest import Shard, with_originals
-from loader_server.store.pixel_shards import NAMED_KEY, name_hash
 from loader_server.store.reader import Store
-from loader_server.store.results import Stored
-from loader_server.store.staging import Stage
-from loader_server.store.tasks import Encoded, Work
+from loader_server.store.tasks import Encoded
 
-_PROBES = 64
+_DONORS, _KEYS = "donors", "donors.npy"
+# Big-endian numbers behind the key let a row sort as its bytes do.
+_ROW = np.dtype([("key", "S16"), ("place", ">u4"), ("donor", ">u4")])
+_ROW_BYTES = f"S{_ROW.itemsize}"
 _UNUSABLE = (OSError, shards.BadShard)
+# Equal files may start many shards. So many of those are compared.
+_MOST_COMPARED = 8
 
 
-class _Donor(NamedTuple):
-    """`is_own` says that it belongs to the previous version, which the build has leased."""
+class Donor(NamedTuple):
+    """`is_leased` says that it belongs to the previous version, which the build keeps open."""
 
-    file: Path
+    file: str
     shard: Shard
-    keys: np.ndarray
-    is_own: bool
+    is_leased: bool = False
 
     def files(self) -> list[tuple[Path, Shard]]:
         """Return its shard of pixels, and then that of its originals if it has one."""
-        return [(self.file.with_name(x.file_name), x) for x in with_originals([self.shard])]
+        return [(Path(self.file).with_name(x.file_name), x) for x in with_originals([self.shard])]
 
-
-def _donors(found: Iterable[tuple[Path, Shard]], is_own: bool = False) -> Iterator[_Donor]:
-    for file, shard in found:
+    def keys(self) -> np.ndarray:
         with contextlib.suppress(*_UNUSABLE):
-            yield _Donor(file, shard, pixel_shards.read_keys(file, shard), is_own)
+            (keys,) = shards.read_values(Path(self.file), self.shard, ["keys"])
+            return np.frombuffer(keys, "S16")
+        return np.zeros(0, "S16")
 
 
-def _pixels_in(folder: Path, listed: list[Shard]) -> list[tuple[Path, Shard]]:
-    return [(versions.shard_file(folder, shard), shard) for shard in listed]
+def _of_version(folder: Path, listed: Iterable[Shard], is_leased: bool = False) -> list[Donor]:
+    return [Donor(str(versions.shard_file(folder, x)), x, is_leased) for x in listed]
 
 
-def reuse(
-    work: Work, settings: Settings, digests: Digests, old: Store | None, stage: Stage, found: Stored
-) -> Callable[[], None]:
-    """Give `found` the tasks that need no encoding.
-
-    Those that must be copied take room, so the returned function gives them.
-    """
-
-    def keys_of(tasks: np.ndarray) -> np.ndarray:
-        digests.learn(tasks)
-        keys = (
-            (found.keys(digests.of(task), work.subjects(task)), name_hash(work.name(task)))
-            for task in map(int, tasks)
-        )
-        return np.fromiter(keys, NAMED_KEY, len(tasks))
-
-    donors = list(_donors(staging.offered(stage.folder)))
+def write_donors(
+    stage: Path,
+    old: Store | None,
+    settings: Settings,
+    taken: Collection[Shard],
+    probes: list[bytes],
+) -> float:
+    """Write the table of all shards that are not `taken`, and return the share of `probes` in it."""
+    folder = stage.parents[1]
+    donors = [Donor(str(file), shard) for file, shard in staging.offered(folder)]
     if old is not None and old.description.settings == settings:
-        donors += _donors(_pixels_in(old.folder, old.listing.pixels), is_own=True)
-    for other, listing in cache.neighbours(stage.folder):
+        donors = _of_version(folder, old.listing.pixels, is_leased=True) + donors
+    keys = {donor: donor.keys() for donor in donors if donor.shard not in taken}
+    for other, listing in cache.neighbours(folder):
         if listing.description.settings == settings:
-            # A few files tell whether it has our data, before all are read for their digests.
-            probes = keys_of(np.array(spread(len(work), _PROBES)))["key"]
-            theirs = list(_donors(_pixels_in(other, listing.pixels)))
-            if any(np.isin(donor.keys["key"], probes).any() for donor in theirs):
-                donors += theirs
-    if not donors:
-        return lambda: None
-    places = _places(donors, keys_of(np.arange(len(work))))
-    order, starts = (
-        np.argsort(places, kind="stable"),
-        np.cumsum([0, *(len(x.keys) for x in donors)]),
-    )
-    ends = places.searchsorted(starts, sorter=order)
-
-    def give(may_copy: bool) -> None:
-        for at, donor in enumerate(donors):
-            tasks = order[ends[at] : ends[at + 1]]
-            if len(tasks := tasks[found.homes[tasks] < 0]):
-                own = zip(tasks.tolist(), (places[tasks] - starts[at]).tolist(), strict=True)
-                _take(donor, dict(own), stage, found, may_copy)
-
-    give(may_copy=False)
-    return lambda: give(may_copy=True)
+            theirs = {
+                x: x.keys() for x in _of_version(other, listing.pixels) if x.shard not in taken
+            }
+            # A few files tell whether it has our data.
+            if any(np.isin(probes, found).any() for found in theirs.values()):
+                keys |= theirs
+    if not keys:
+        return 0
+    table = np.empty(sum(map(len, keys.values())), _ROW)
+    table["key"] = np.concatenate(list(keys.values()))
+    table["place"] = np.concatenate([np.arange(len(found)) for found in keys.values()])
+    table["donor"] = np.repeat(np.arange(len(keys)), list(map(len, keys.values())))
+    table.view(_ROW_BYTES).sort()
+    np.save(stage / _KEYS, table)
+    (stage / _DONORS).write_text(plain_json.dumps(list(keys)))
+    return float(np.isin(probes, table["key"]).mean()) if probes else 0
 
 
-def _places(donors: list[_Donor], wanted: np.ndarray) -> np.ndarray:
-    """Where among all the donors' keys each one is, under its own name if it can, or else -1."""
-    known, whole = np.concatenate([donor.keys for donor in donors]), f"S{NAMED_KEY.itemsize}"
-    places = places_in(known.view(whole), wanted.view(whole))
-    places[places < 0] = places_in(known["key"], wanted["key"][places < 0])
-    return places
+class Donors:
+    """The table in a stage, which is empty if the build has written none."""
+
+    def __init__(self, stage: Path) -> None:
+        self._stage, self._table, self._donors = stage, np.zeros(0, _ROW), list[Donor]()
+        with contextlib.suppress(FileNotFoundError):
+            self._donors = plain_json.loads((stage / _DONORS).read_text(), list[Donor])
+            self._table = np.load(stage / _KEYS, "r")
+        self._records = functools.lru_cache(8)(pixel_shards.read_records)
+
+    def __bool__(self) -> bool:
+        return bool(self._donors)
+
+    def having(self, key: bytes) -> list[tuple[Donor, int]]:
+        """Return some donors of this key, each with its place there, from the lowest place on."""
+        start = int(self._table.view(_ROW_BYTES).searchsorted(key))
+        rows = self._table[start : start + _MOST_COMPARED]
+        found = rows[rows["key"] == np.array(key, "S16")].tolist()
+        return [(self._donors[donor], place) for _, place, donor in found]
+
+    def whole_shard(self, keys: Sequence[bytes]) -> tuple[Shard, list[Encoded]] | None:
+        """Take over a shard that holds exactly the first of these keys, in their order."""
+        for donor, place in self.having(keys[0]):
+            theirs = donor.keys() if place == 0 else ()
+            if len(theirs) and np.array_equal(theirs, np.array(keys[: len(theirs)], "S16")):
+                with contextlib.suppress(*_UNUSABLE):
+                    records = self._records(Path(donor.file), donor.shard)
+                    if donor.is_leased:
+                        return donor.shard, records
+                    if all(staging.adopt(self._stage, *pair) for pair in donor.files()):
+                        staging.offer(self._stage, donor.shard)
+                        return donor.shard, records
+        return None
+
+    def blobs(self, key: bytes) -> tuple[Encoded, bytes] | None:
+        """Return a task's record and its bytes. A damaged or vanished shard gives nothing."""
+        for donor, place in self.having(key):
+            with contextlib.suppress(*_UNUSABLE):
+                record = self._records(Path(donor.file), donor.shard)[place]
+                quick = record.start, record.length - record.original_length
+                spans = quick, (record.original_start, record.original_length)
+                data = b"".join(
+                    _read(*x, *span) for x, span in zip(donor.files(), spans, strict=False)
+                )
+                if record.is_intact(memoryview(data)):
+                    return record, data
+        return None
 
 
-def _take(
-    donor: _Donor, places: dict[int, int], stage: Stage, found: Stored, may_copy: bool
-) -> None:
-    """What a damaged or vanished shard cannot give is encoded again."""
-    keys = donor.keys["key"]
-    is_all_used = np.isin(keys, keys[list(places.values())]).all()
-    is_kept = is_all_used and (donor.is_own or all(stage.adopt(*x) for x in donor.files()))
-    if not is_kept and not may_copy:
-        return
-    try:
-        records = pixel_shards.read_records(donor.file, donor.shard)
-    except _UNUSABLE:
-        return
-    if is_kept:
-        if not donor.is_own:
-            stage.offer(donor.shard)
-        home = found.pixels.keep(donor.shard)
-        for task, place in places.items():
-            found.keep(task, records[place], home)
-        return
-    wanted = {task: records[place] for task, place in places.items()}
-    for task, data in _intact(donor, wanted):
-        found.add(task, wanted[task], data)
-
-
-def _intact(donor: _Donor, wanted: dict[int, Encoded]) -> Iterator[tuple[int, memoryview]]:
-    with contextlib.suppress(*_UNUSABLE), contextlib.ExitStack() as stack:
-        values = []
-        for file, shard in donor.files():
-            descriptor = stack.enter_context(file.open("rb")).fileno()
-            values.append((descriptor, shards.read_contents(descriptor, shard)["pixels"].offset))
-        for task, record in wanted.items():
-            quick = record.start, record.length - record.original_length
-            spans = quick, (record.original_start, record.original_length)
-            data = b"".join(
-                os.pread(descriptor, length, offset + start)
-                for (descriptor, offset), (start, length) in zip(values, spans, strict=False)
-            )
-            if record.is_intact(memoryview(data)):
-                yield task, memoryview(data)
+def _read(file: Path, shard: Shard, start: int, length: int) -> bytes:
+    with file.open("rb", 0) as opened:
+        offset = shards.read_contents(opened.fileno(), shard)["pixels"].offset
+        return os.pread(opened.fileno(), length, offset + start)

@@ -61,6 +61,31 @@ def write_into(folder: Path, values: shards.Values, samples: int = 0) -> Shard:
     return shard
 
 
+def offer(stage: Path, shard: Shard) -> None:
+    """Let later builds and copies find this shard."""
+    (stage / f"{shard.name}.json").write_bytes(msgspec.json.encode(shard))
+
+
+def adopt(stage: Path, file: Path, shard: Shard) -> bool:
+    """Take another folder's shard, if it is whole. A link takes no room."""
+    draft = _draft_in(stage)
+    try:
+        os.link(file, draft)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        shutil.copyfile(file, draft)
+    return accept(draft, shard)
+
+
+def accept(draft: Path, shard: Shard) -> bool:
+    if is_whole := shards.is_whole(draft, shard):
+        sync(draft)
+        draft.replace(draft.with_name(shard.file_name))
+    draft.unlink(missing_ok=True)
+    return is_whole
+
+
 class Stage:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / layout.BUILDING / leases.new_name()
@@ -70,31 +95,14 @@ class Stage:
     def draft(self) -> Path:
         return _draft_in(self.path)
 
+    def file_of(self, shard: Shard) -> Path:
+        """Return where the shard is: here, or in a version that we lease."""
+        file = self.path / shard.file_name
+        return file if file.exists() else versions.shard_file(self.folder, shard)
+
     def write(self, values: shards.Values, samples: int = 0) -> Shard:
         self.renew()
         return write_into(self.path, values, samples)
-
-    def offer(self, shard: Shard) -> None:
-        """Let later builds and copies find this shard."""
-        (self.path / f"{shard.name}.json").write_bytes(msgspec.json.encode(shard))
-
-    def adopt(self, file: Path, shard: Shard) -> bool:
-        """Take another folder's shard, if it is whole. A link takes no room."""
-        draft = self.draft()
-        try:
-            os.link(file, draft)
-        except FileNotFoundError:
-            return False
-        except OSError:
-            shutil.copyfile(file, draft)
-        return self.accept(draft, shard)
-
-    def accept(self, draft: Path, shard: Shard) -> bool:
-        if is_whole := shards.is_whole(draft, shard):
-            sync(draft)
-            draft.replace(self.path / shard.file_name)
-        draft.unlink(missing_ok=True)
-        return is_whole
 
     def commit(self, manifest: Manifest) -> Store:
         """Make it the current version. Its shards are here, or in a version that we lease."""

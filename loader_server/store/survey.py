@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from loader_client.protocol.fields import IMAGE, Field, Schema
@@ -16,12 +18,15 @@ from loader_server.codecs.images import Header
 from loader_server.codecs.settings import Decoding, Settings, Size, Subject
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.points import Points
-from loader_server.fields.table import ROLES, having, kind_of
-from loader_server.sources.table import spread
-from loader_server.store import disk
+from loader_server.fields.table import ROLES, kind_of
+from loader_server.sources.files import Files
+from loader_server.sources.opening import Source
+from loader_server.sources.samples import spread
+from loader_server.store import disk, frames
+from loader_server.store.encode import Encoder
 from loader_server.store.layout import RowLayout
 from loader_server.store.options import Options
-from loader_server.store.tasks import Work
+from loader_server.store.tasks import Failed, Task, Work
 
 RAW_BUDGET = 8 << 30
 # A few images are enough to tell that a store will be tiny. Otherwise more are read.
@@ -38,12 +43,14 @@ class Forecast:
     """The bytes that a source is expected to take.
 
     Attributes:
+        files: Its own files.
         quick: What training would read under the settings for a small set.
         small: The whole store under those settings.
         large: The whole store under the settings for a large set.
         by_encoding: The whole store under other values of `--encoding`.
     """
 
+    files: float
     quick: float
     small: float
     large: float
@@ -51,16 +58,21 @@ class Forecast:
 
     def times(self, factor: float) -> "Forecast":
         others = {name: size * factor for name, size in self.by_encoding.items()}
-        return Forecast(self.quick * factor, self.small * factor, self.large * factor, others)
+        sizes = self.files, self.quick, self.small, self.large
+        files, quick, small, large = (size * factor for size in sizes)
+        return Forecast(files, quick, small, large, others)
 
-    def settle(self, small: Settings) -> Settings:
+    @property
+    def size(self) -> float:
+        return self.large if self.quick >= RAW_BUDGET else self.small
+
+    def settings(self, small: Settings) -> Settings:
         return _once_large(small) if self.quick >= RAW_BUDGET else small
 
     def require_room(self, folder: Path, share: float) -> None:
         """Check the disk for the `share` of the source that cannot be reused."""
         if share:
-            size = self.large if self.quick >= RAW_BUDGET else self.small
-            disk.require_room(folder, size * share, self.by_encoding)
+            disk.require_room(folder, self.size * share, self.by_encoding)
 
 
 class _File(NamedTuple):
@@ -98,8 +110,12 @@ def _once_large(small: Settings) -> Settings:
     return replace(small, encoding="blocks") if small.automatic else small
 
 
-def forecast(schema: Schema, work: Work, options: Options, small: Settings) -> Forecast:
-    """Estimate from the headers of evenly spaced images, so that it depends on the data alone."""
+def forecast(source: Source, work: Work, options: Options, small: Settings) -> Forecast:
+    """Estimate from the headers of evenly spaced images, so that it depends on the data alone.
+
+    Labels that do not fit those images are refused here, before any pixel is encoded.
+    """
+    schema, encoder = Schema(source.column_map.schema), Encoder(source.column_map.schema, small)
     alternatives = {
         name: while_small(schema, dataclasses.replace(options, encoding=name), small.decoding)
         for name in _ALTERNATIVES
@@ -108,30 +124,37 @@ def forecast(schema: Schema, work: Work, options: Options, small: Settings) -> F
     rows = RowLayout(schema, small).dtype.itemsize * len(work.places)
 
     def from_some(count: int) -> Forecast:
-        tasks = [own for at in spread(len(work), count) if (own := _files(work, at, small))]
-        files, factor = [file for own in tasks for file in own], len(work) / max(len(tasks), 1)
+        numbers = spread(range(len(work)), count)
+        looked = (_files(encoder, task, source.files, small) for task in work.tasks(numbers))
+        tasks = {number: found for number, found in zip(numbers, looked, strict=True) if found}
+        sizes = np.reshape([found[0].header.size for found in tasks.values()], (-1, 2))
+        frames.place(
+            work.samples.select(work.firsts[list(tasks)]), sizes, source.column_map.flags.assumed
+        )
+        files, factor = list(itertools.chain(*tasks.values())), len(work) / max(len(tasks), 1)
 
         def total(settings: Settings, with_originals: bool = True) -> float:
             return rows + factor * sum(_bytes_of(x, settings, with_originals) for x in files)
 
         others = {name: total(settings) for name, settings in alternatives.items()}
-        return Forecast(total(small, False), total(small), total(_once_large(small)), others)
+        read = factor * sum(file.length for file in files)
+        return Forecast(read, total(small, False), total(small), total(_once_large(small)), others)
 
     rough = from_some(_FEW)
     return from_some(_MANY) if rough.small >= _TINY and len(work) > _FEW else rough
 
 
-def _files(work: Work, task: int, settings: Settings) -> list[_File]:
-    """Return nothing for a bad sample, which the encoder reports."""
-    files: list[_File] = []
-    fields = having(Schema(work.fields), PixelKind)
+def _files(encoder: Encoder, task: Task, files: Files, settings: Settings) -> list[_File]:
+    """Return nothing for a bad sample, which the build reports."""
+    if isinstance(loaded := encoder.load(task, files), Failed):
+        return []
+    found = []
     with contextlib.suppress(BadImage):
-        for (field, kind), reference in zip(fields, work.references(task), strict=True):
-            data, is_picture = work.reader.read(reference), field.kind == IMAGE
-            header = images.read_header(data, settings.decoding) if is_picture else files[0].header
-            files.append(_File(field, kind, len(data), header, work.subjects(task)))
-        return files
-    return []
+        for (field, kind), data in zip(encoder.fields, loaded.files, strict=True):
+            is_target = field.kind == IMAGE and field.name != IMAGE
+            header = images.read_header(data, settings.decoding) if is_target else loaded.header
+            found.append(_File(field, kind, len(data), header, loaded.subjects))
+    return found
 
 
 def _area(sizes: Iterable[Size]) -> int:

@@ -1,21 +1,22 @@
 """What a store's description needs of its samples, summed up piece by piece."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
-from loader_client.protocol.fields import Field, Schema
+from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, PixelKind
 from loader_server.fields.table import having, kind_of
-from loader_server.sources.assumptions import Assumptions
-from loader_server.sources.table import Table
-from loader_server.store import doubts
-from loader_server.store.doubts import Raised
+from loader_server.sources.assumptions import unsettled
+from loader_server.sources.class_slips import check_names
+from loader_server.sources.samples import Samples
+from loader_server.store.frames import Exif, unclear_exif
 from loader_server.store.layout import extents
 from loader_server.store.tasks import Encoded
 
@@ -43,11 +44,15 @@ class Piece(NamedTuple):
 
 
 class Tally(msgspec.Struct):
-    """
+    """The sums over some samples.
+
     Attributes:
-        digest: Of the samples' content alone: not of where their blobs lie, or their cuts.
+        digest: It depends on the samples' content alone, and not on where their blobs lie.
         extents: The largest area, width to height and height to width, each with its sample.
-        sorts: For each pixel field, by `sort_of` as text.
+        sorts: For each pixel field, its files by their facts as text.
+        spans: For each field of classes, the lowest class and the one past the highest.
+        names: For such a field, the numbers and names that its schema lacks.
+        exif: For each verdict on an EXIF rotation, the first sample that got it.
     """
 
     count: int = 0
@@ -55,51 +60,69 @@ class Tally(msgspec.Struct):
     extents: list[tuple[float, int]] = msgspec.field(default_factory=lambda: [(0.0, 0)] * 3)
     is_shrunk: bool = False
     is_lossy: bool = False
-    raised: dict[str, Raised] = {}
+    has_splits: bool = False
+    most_boxes: int = 0
     sorts: dict[str, dict[str, Sort]] = {}
+    spans: dict[str, tuple[int, int]] = {}
+    names: dict[str, list[tuple[int, str]]] = {}
+    blanks: dict[str, str] = {}
+    exif: dict[str, str] = {}
 
     @staticmethod
-    def of(piece: Piece, table: Table, schema: Schema, records: Sequence[Encoded]) -> "Tally":
+    def of(piece: Piece, samples: Samples, schema: Schema, records: Sequence[Encoded]) -> "Tally":
         rows, blobs = piece.rows, piece.rows["blobs"]
         lossy = [number for number, codec in CODECS.items() if codec.is_lossy]
-        orientations = np.array([record.orientation for record in records])
-        return Tally(
+        verdicts = {record.exif: row for row, record in reversed(list(enumerate(records)))}
+        tally = Tally(
             count=len(rows),
             digest=_digest_of(piece),
             extents=extents(rows["size"]),
             is_shrunk=bool((blobs["width"][:, 0] < rows["size"][:, 0]).any()),
             is_lossy=bool(np.isin(blobs["codec"][:, 0], lossy).any()),
-            raised=doubts.of_labels(table, schema, rows["size"], orientations),
+            has_splits=samples.splits is not None,
+            most_boxes=int(samples.boxes.counts.max()) if samples.boxes else 0,
             sorts={
-                field.name: _sorted(kind, table, (record.facts[at] for record in records))
-                for at, (field, kind) in enumerate(having(schema, PixelKind))
+                field.name: _sorted(samples, (record.facts[place] for record in records))
+                for place, (field, _) in enumerate(having(schema, PixelKind))
             },
+            blanks=samples.blanks,
+            exif={verdict.name: samples.where(row) for verdict, row in verdicts.items() if verdict},
         )
+        for field in (field for field in schema if field.name in ("label", BOXES)):
+            labels = samples.classes(field.name)
+            labels = np.append(labels, 0) if field.name == BOXES else labels
+            tally.spans[field.name] = int(labels.min()), int(labels.max()) + 1
+            if (names := tuple(samples.item_names.get(field.name, ()))) != field.names:
+                tally.names[field.name] = [
+                    (0 if field.reading else n, x) for n, x in enumerate(names)
+                ]
+        return tally
 
     def add(self, later: "Tally") -> None:
         self.extents = [
-            max(own, (value, self.count + at))
-            for own, (value, at) in zip(self.extents, later.extents, strict=True)
+            max(ours, (value, self.count + row))
+            for ours, (value, row) in zip(self.extents, later.extents, strict=True)
         ]
         self.count += later.count
         shifted = int(self.digest) * pow(_BASE, later.count, _PRIME)
         self.digest = str((shifted + int(later.digest)) % _PRIME)
         self.is_shrunk |= later.is_shrunk
         self.is_lossy |= later.is_lossy
-        for text, raised in later.raised.items():
-            blank = msgspec.structs.replace(raised, count=0)
-            self.raised.setdefault(text, blank).count += raised.count
+        self.has_splits |= later.has_splits
+        self.most_boxes = max(self.most_boxes, later.most_boxes)
+        self.blanks, self.exif = later.blanks | self.blanks, later.exif | self.exif
         for name, sorts in later.sorts.items():
-            own = self.sorts.setdefault(name, {})
+            ours = self.sorts.setdefault(name, {})
             for key, sort in sorts.items():
-                own.setdefault(key, Sort(sort.facts, sort.first)).count += sort.count
-
-    @property
-    def altered(self) -> list[str]:
-        return ["shrunk"] * self.is_shrunk + ["recompressed"] * self.is_lossy
+                ours.setdefault(key, Sort(sort.facts, sort.first)).count += sort.count
+        for name, (low, high) in later.spans.items():
+            earlier = self.spans.get(name, (low, high))
+            self.spans[name] = min(earlier[0], low), max(earlier[1], high)
+        for name, pairs in later.names.items():
+            self.names[name] = sorted({*self.names.get(name, ()), *pairs})
 
     def _facts(self, field: Field) -> tuple[list[Facts], list[int]]:
-        """Each sort's as often as it came, and where each starts."""
+        """Return each sort's facts as often as it came, and where each sort starts."""
         facts: list[Facts] = []
         starts, share = [], min(_MOST_FACTS / self.count, 1)
         for sort in self.sorts[field.name].values():
@@ -107,23 +130,37 @@ class Tally(msgspec.Struct):
             facts += [sort.facts] * math.ceil(sort.count * share)
         return facts, starts
 
-    def settled(self, field: Field) -> Field:
-        """A pixel field, with what only the whole set can tell. Others stay as they are."""
-        if field.name not in self.sorts:
+    def finished(self, field: Field, where: str) -> Field:
+        """Return the field with what only the whole set can tell."""
+        if field.name in self.sorts:
+            return kind_of(field).settled(field, {}, self._facts(field)[0])
+        if field.name not in self.spans:
             return field
-        return kind_of(field).settled(field, {}, self._facts(field)[0])
+        names, (low, high) = field.names, self.spans[field.name]
+        if (later := self.names.get(field.name)) and field.reading:
+            names = tuple(sorted({*names, *(name for _, name in later)}))
+            check_names(where, names)
+        elif later:
+            named = {n: name for n, name in (*later, *enumerate(names)) if name != str(n)}
+            names = tuple(named.get(n, str(n)) for n in range(max(named, default=-1) + 1))
+        shape = (self.most_boxes, *field.shape[1:]) if field.name == BOXES else field.shape
+        span = (
+            min(low, field.span[0]) if field.span[1] else low,
+            max(high, len(names), field.span[1]),
+        )
+        return replace(field, names=names, span=span, shape=shape)
 
-    def warnings(self, schema: Schema, assumed: Assumptions) -> list[str]:
-        """`schema` is not `settled`."""
-        raised = doubts.still_open(self.raised)
+    def refuse_doubts(self, schema: Schema, assumed: Mapping[str, str]) -> None:
+        """An image that shows how it was labelled speaks for others, unless a second one differs."""
+        is_settled = Exif.SHOWN.name in self.exif and Exif.STORED.name not in self.exif
+        if Exif.UNCLEAR.name in self.exif and not is_settled:
+            raise unclear_exif(self.exif[Exif.UNCLEAR.name])
         for field, kind in having(schema, PixelKind):
             facts, starts = self._facts(field)
-            for holds, text, settling in kind.doubts(field, {}, facts):
-                sorts = zip(self.sorts[field.name].values(), holds[starts], strict=True)
-                if own := [sort for sort, is_doubted in sorts if is_doubted]:
-                    count = sum(sort.count for sort in own)
-                    raised.append(Raised(own[0].first, count, text, settling, ""))
-        return doubts.as_warnings(raised, assumed)
+            for holds, text, name in kind.doubts(field, {}, facts):
+                if holds.any() and name not in assumed:
+                    first = list(self.sorts[field.name].values())[holds[starts].argmax()].first
+                    raise unsettled(f"{first} {text}", name)
 
 
 def _digest_of(piece: Piece) -> str:
@@ -137,10 +174,10 @@ def _digest_of(piece: Piece) -> str:
     return str(total)
 
 
-def _sorted(kind: PixelKind, table: Table, facts: Iterable[Facts]) -> dict[str, Sort]:
+def _sorted(samples: Samples, facts: Iterable[Facts]) -> dict[str, Sort]:
     sorts: dict[str, Sort] = {}
     for row, own in enumerate(facts):
-        if (key := str(kind.sort_of(own)) if own else "") not in sorts:
-            sorts[key] = Sort(own, doubts.sample_at(table, row))
+        if (key := str(own)) not in sorts:
+            sorts[key] = Sort(own, samples.where(row))
         sorts[key].count += 1
     return sorts

@@ -1,36 +1,39 @@
-"""What a build asks of its workers, and what they answer."""
+"""The distinct images of some samples, and what encoding each of them gives."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import msgspec
 import numpy as np
 import xxhash
 
-from loader_client.protocol.fields import Field, Schema
+from loader_client.protocol.fields import Schema
 from loader_server.codecs.codec import Blob
-from loader_server.codecs.settings import Settings, Size, Subject
+from loader_server.codecs.settings import Size, Subject
 from loader_server.fields.kind import Facts, LabelKind, PixelKind
 from loader_server.fields.table import having
-from loader_server.sources.readers import Reader
-from loader_server.sources.table import Table, as_utf8
-
-_TASKS_A_JOB = 16
+from loader_server.problems import as_utf8
+from loader_server.sources.samples import Samples
+from loader_server.store import frames
+from loader_server.store.frames import Evidence, Exif
 
 
 class Task(msgspec.Struct, array_like=True, gc=False):
-    """A reference for each pixel field, and the subjects of all samples that have these files.
+    """An image with its further files, for all the samples that have these files.
 
-    `name` is what an error calls the first of those samples.
+    Attributes:
+        references: There is one for each pixel field.
+        subjects: These are in a `frame` of that size, or in pixels if it is zero.
+        evidence: It is None if no label depends on the image's rotation.
     """
 
     references: tuple[bytes, ...]
-    subjects: list[Subject]
-    name: str
+    subjects: list[Subject] = []
+    frame: tuple[float, float] = (0, 0)
+    evidence: Evidence | None = None
 
 
 class Encoded(msgspec.Struct, array_like=True, tag=0, gc=False):
-    """A digest, a blob and facts for each pixel field, and the image's quick renditions.
+    """A blob and facts for each pixel field, and the image's quick renditions.
 
     The blobs' offsets count from `start`, in the bytes that come with it.
 
@@ -44,14 +47,13 @@ class Encoded(msgspec.Struct, array_like=True, tag=0, gc=False):
     start: int
     length: int
     size: Size
-    orientation: int
-    digests: list[bytes]
     blobs: list[Blob]
     facts: list[Facts]
     crops: list[Blob | None]
     copies: list[Blob | None] = []
     original_length: int = 0
     original_start: int = 0
+    exif: Exif = Exif.NO_MATTER
 
     def all_blobs(self) -> list[Blob]:
         return [*self.blobs, *filter(None, self.crops + self.copies)]
@@ -72,50 +74,43 @@ class Failed(msgspec.Struct, array_like=True, tag=1, gc=False):
     message: str
 
 
-class Job(msgspec.Struct):
-    tasks: list[Task]
-    fields: list[Field]
-    settings: Settings
-    reader: Reader
-
-
-class Outcome(NamedTuple):
-    """A record for each of a job's tasks, and the bytes that their blobs lie in."""
-
-    records: list[Encoded | Failed]
-    chunk: bytes | memoryview
-
-
-# Gives the jobs' outcomes in the jobs' order, so that the same data gives the same shards.
-Encoder = Callable[[Iterable[Job]], Generator[Outcome, None, None]]
-
-
 class Work:
-    """A table's distinct tasks, by number. Each is made when it is asked for.
+    """The tasks of the usable samples, by number. Each is made when it is asked for.
 
     Attributes:
-        places: Each sample's task, and its subject there or -1.
+        places: Each sample's task and its subject there, or -1 for none.
         firsts: Each task's first sample.
     """
 
-    def __init__(self, table: Table, schema: Schema, reader: Reader) -> None:
-        self.fields = [field for field, _ in having(schema, PixelKind)]
-        self.reader, self._table = reader, table
-        self._references = [table.references[field.name] for field in self.fields]
-        joined = map(b"\0".join, zip(*self._references, strict=True))
-        marks = np.fromiter(map(xxhash.xxh3_128_digest, joined), "S16", len(table))
+    def __init__(self, samples: Samples, schema: Schema, assumed: Mapping[str, str]) -> None:
+        self.samples, self._keys = samples, [field.name for field, _ in having(schema, PixelKind)]
+        usable = np.flatnonzero(samples.is_usable)
+        joined = map(
+            b"\0".join, zip(*(samples.references[x][usable] for x in self._keys), strict=True)
+        )
+        marks = np.fromiter(map(xxhash.xxh3_128_digest, joined), "S16", len(usable))
         _, firsts, tasks = np.unique(marks, return_index=True, return_inverse=True)
-        self.firsts = np.sort(firsts)
-        self.places = np.full((len(table), 2), -1, np.int32)
-        self.places[:, 0] = self.firsts.searchsorted(firsts)[tasks]
-        self._subjects, self._subject_ends = np.zeros((0, 4)), np.zeros(0, np.int64)
+        self.firsts = usable[np.sort(firsts)]
+        self.places = np.full((len(samples), 2), -1, np.int32)
+        self.places[usable, 0] = self.firsts.searchsorted(usable[firsts])[tasks]
+        self._subjects, self._subject_ends = np.zeros((0, 4)), np.zeros(len(self) + 1, np.int64)
+        self._frames = self._evidence = None
         for field, kind in having(schema, LabelKind):
-            if (boxes := kind.subjects(field, table.columns)) is not None:
+            if (boxes := kind.subjects(field, samples.columns)) is not None:
                 self._share_out(boxes)
+                self._frames = frames.stated_frames(samples, field.name, assumed)[self.firsts]
+        if samples.coordinates() and "exif" not in assumed:
+            reach = np.full((len(self), 2), np.nan)
+            np.fmax.at(reach, self.places[usable, 0], frames.reach_of(samples)[usable])
+            stated = (
+                reach * 0 if samples.stated_sizes is None else samples.stated_sizes[self.firsts]
+            )
+            # Where a size is stated, a corrected label then changes no task.
+            self._evidence = np.hstack([stated, reach * ~np.diff(stated).astype(bool)])
 
     def _share_out(self, boxes: np.ndarray) -> None:
         """Give each task the distinct subjects of its samples, in their order."""
-        rows = np.flatnonzero(boxes[:, 0] <= boxes[:, 2])
+        rows = np.flatnonzero((boxes[:, 0] <= boxes[:, 2]) & (self.places[:, 0] >= 0))
         tasks = self.places[rows, 0]
         pairs = np.column_stack([tasks, boxes[rows]])
         _, firsts, same = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
@@ -128,31 +123,26 @@ class Work:
         return len(self.firsts)
 
     def name(self, task: int) -> str:
-        return self._table.paths[self.firsts[task]]
+        return as_utf8(self.samples.where(self.firsts[task]))
 
-    def references(self, task: int) -> tuple[bytes, ...]:
-        row = self.firsts[task]
-        return tuple([each[row] for each in self._references])
+    def tasks(self, numbers: np.ndarray) -> list[Task]:
+        rows = self.firsts[numbers]
+        files = zip(*(self.samples.references[key][rows] for key in self._keys), strict=True)
+        tasks = list(map(Task, files))
+        if self._frames is not None:
+            for task, number in zip(tasks, numbers.tolist(), strict=True):
+                start, stop = self._subject_ends[number : number + 2]
+                task.subjects = list(map(tuple, self._subjects[start:stop].tolist()))
+                task.frame = tuple(self._frames[number].tolist())
+        if self._evidence is not None:
+            for task, evidence in zip(tasks, self._evidence[numbers].tolist(), strict=True):
+                task.evidence = None if np.isnan(evidence[2]) else tuple(evidence)
+        return tasks
 
-    def subjects(self, task: int) -> list[Subject]:
-        if not len(self._subjects):
-            return []
-        start, stop = self._subject_ends[task : task + 2]
-        return list(map(tuple, self._subjects[start:stop].tolist()))
-
-    def task(self, number: int) -> Task:
-        name = as_utf8(f"{self.name(number)} of {self._table.file}")
-        return Task(self.references(number), self.subjects(number), name)
-
-    def jobs(self, numbers: np.ndarray, settings: Settings) -> Iterator[Job]:
-        for at in range(0, len(numbers), _TASKS_A_JOB):
-            tasks = list(map(self.task, numbers[at : at + _TASKS_A_JOB].tolist()))
-            yield Job(tasks, self.fields, settings, self.reader)
-
-
-def crashed(how: str) -> Failed:
-    return Failed(0, "crash", f"stops the decoder ({how}). Replace it.")
-
-
-def digest_of(file: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(file)
+    def fail(self, failures: Mapping[int, Failed]) -> None:
+        """Give the samples of these tasks their faults."""
+        samples, tasks = self.samples, self.places[:, 0]
+        for row in np.flatnonzero(np.isin(tasks, list(failures))).tolist():
+            failure = failures[int(tasks[row])]
+            listed = samples.paths[self._keys[failure.field]][row]
+            samples.faults[row] = failure.cause, f"{listed} {failure.message}"

@@ -25,13 +25,11 @@ from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.kernels.records import BLOB
-from loader_server.messages import say
-from loader_server.sources.formats import foreign
-from loader_server.store import cache, disk, index_shards
+from loader_server.sources.foreign_stores import foreign_lmdb
+from loader_server.store import index_shards
 from loader_server.store.layout import RowLayout, extents, set_blobs
 from loader_server.store.manifest import Damaged, Description, Manifest, Shard
 from loader_server.store.pixel_shards import PixelShards
-from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
 from loader_server.store.tally import Piece
 from loader_server.store.tasks import Encoded
@@ -75,28 +73,11 @@ class _Header(msgspec.Struct):
 def is_ours(folder: Path) -> bool:
     """Whether the folder holds a store of format 1, even a damaged one."""
     with contextlib.suppress(LoaderError):
-        return bool((folder / _MARKER).exists() or _read_header(folder / DATA))
+        return bool((folder / _MARKER).exists() or read_header(folder / DATA))
     return False
 
 
-def open_copy(folder: Path) -> Store:
-    """Open this store's copy, which is made first if the cache lacks it."""
-    from loader_server.store import folder as folders
-
-    header = _read_header(folder / DATA)
-    copy = cache.home() / (cache.COPY + xxhash.xxh3_64_hexdigest(repr(header).encode()))
-    with folders.locked(copy, lambda: None):
-        if (store := folders.previous(copy)) is not None:
-            return store
-        from loader_server.store.build import staged  # It loads OpenCV.
-
-        say(f"{printable(folder)} has format 1, so it is copied to {printable(copy)} once.")
-        disk.require_room(copy, header.file_size)
-        with staged(copy) as (stage, _):
-            return stage.commit(_copy(folder / DATA, header, stage))
-
-
-def _read_header(file: Path) -> _Header:
+def read_header(file: Path) -> _Header:
     try:
         with open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as opened:
             end = os.fstat(opened.fileno()).st_size - _TRAILER.size
@@ -125,14 +106,14 @@ def _without_trailer(file: Path, size: int) -> LoaderError:
     with contextlib.suppress(lmdb.Error), lmdb.open(str(file), **options) as environment:
         # Only the first pages are read, as a cut file would end the process.
         if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] <= size:
-            return foreign.not_ours(str(file.parent))
+            return foreign_lmdb(str(file.parent))
     return LoaderError(
         f"The store {printable(file)} is damaged: it is cut short, or was not made by "
         "loader-server. Copy it again. Another tool's data goes through build_store."
     )
 
 
-def _copy(file: Path, header: _Header, stage: Stage) -> Manifest:
+def copy(file: Path, header: _Header, stage: Stage) -> Manifest:
     memory, arrays = np.memmap(file, mode="r").view(np.ndarray), {}
 
     def checked(offset: int, size: int, checksum: int) -> memoryview:
@@ -145,23 +126,23 @@ def _copy(file: Path, header: _Header, stage: Stage) -> Manifest:
         checked(offset, arrays[name].nbytes, checksum)
     blobs = arrays["blobs"] = arrays["blobs"].copy()
     numbers = np.empty(len(blobs), np.int64)
-    with contextlib.closing(PixelShards(stage.write)) as pixels:
+    with contextlib.closing(PixelShards(stage.path, header.file_size)) as pixels:
         for at in range(len(blobs)):
             blob = Blob._make(blobs.item(at))
             data = memoryview(bytes(checked(*blob[:3])) + bytes(-blob.size % 16))
-            record = Encoded(0, len(data), (0, 0), 1, [], [blob._replace(offset=0)], [], [])
-            record, numbers[at] = pixels.add(record, data, bytes(16), 0)
+            record = Encoded(0, len(data), (0, 0), [blob._replace(offset=0)], [], [])
+            record, numbers[at] = pixels.add(record, data, bytes(16))
             blobs["offset"][at] = record.start
-        pixels.finish()
+        homes = pixels.finish()
     description = _describe(header, arrays)
     layout = RowLayout(Schema(description.schema), description.settings)
     index: list[Shard] = []
     for start in range(0, description.count, _ROWS_A_SHARD):
         piece, used = _piece(layout, arrays, slice(start, start + _ROWS_A_SHARD))
-        values = index_shards.of_rows(piece, numbers[used], pixels.homes)
+        values = index_shards.of_rows(piece, numbers[used], homes)
         index.append(stage.write(values, len(used)))
     report = stage.write({"problems": arrays["problems"].tobytes()})
-    return Manifest(description, index, list(dict.fromkeys(pixels.homes.values())), [], report)
+    return Manifest(description, index, list(dict.fromkeys(homes)), [], report)
 
 
 def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[Piece, np.ndarray]:

@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-import os
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -13,11 +13,9 @@ from loader_client import ops
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.spec import Spec
-from loader_server.sources.lists import open_list, read_labels
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.watch import Watch
 from loader_server.store import folder as folders
-from loader_server.store.encode import encode_job
+from loader_server.store.encode import Encoder
 from loader_server.store.ensure import ensure_store
 from loader_server.store.options import Options
 from loader_server.store.parts import notes
@@ -76,48 +74,35 @@ def photos(folder, count):
     return listing(folder, [f"images/{at}.jpg {at % 5}" for at in range(count)])
 
 
-def labels(*files, **flags):
-    return read_labels(ListSpec(tuple(map(str, files)), **flags), Watch())
-
-
-def table(*files, **flags):
-    return open_list(ListSpec(tuple(map(str, files)), **flags)).table
-
-
-def encode_here(jobs):
-    for job in jobs:
-        yield encode_job(job, np.zeros(1, np.int64))
-
-
-def counting(done):
-    """An encoder that notes the name of each image that it is given."""
-
-    def encoder(jobs):
-        for job in jobs:
-            done.extend(Path(os.fsdecode(task.references[0])).name for task in job.tasks)
-            yield from encode_here([job])
-
-    return encoder
-
-
-def building_here(done):
-    """A builder of parts that notes the name of each shard that it is given."""
+def building_here(built, encoded):
+    """A builder that works in this process, and notes the shards and the images that it encodes."""
+    encode = Encoder.encode
 
     def builder(orders, folder, report):
         for order in orders:
-            done.append(Path(order.shard.path).name)
-            notes.put(folder, order.key, make_part(order, folder, np.zeros(1, np.int64), report))
-            yield order.number
+            built.extend([Path(order.source.shard.path).name] if order.source else [])
+            progress = np.zeros(1, np.int64)
+
+            def noting(self, loaded, order=order, progress=progress):
+                encoded.append(Path(order.name_of(int(progress[0]))).name)
+                return encode(self, loaded)
+
+            with mock.patch.object(Encoder, "encode", noting):
+                notes.put(folder, order.key, make_part(order, folder, progress, report))
+            yield order
 
     return builder
 
 
-def build(file, folder=None, encoder=encode_here, strict=False, built=None, **options):
-    """The store for a list, built in this process. `built` gets the shards that were read."""
+def build(file, folder=None, strict=False, built=None, encoded=None, **options):
+    """The store for a list, built in this process.
+
+    `built` gets the names of the shards that were read, and `encoded` those of the images.
+    """
     spec = file if isinstance(file, ListSpec) else ListSpec((str(file),))
     with contextlib.redirect_stderr(io.StringIO()):
-        builder = building_here([] if built is None else built)
-        return ensure_store(spec, Options(**options), folder, 1, strict, None, encoder, builder)
+        builder = building_here(*([] if x is None else x for x in (built, encoded)))
+        return ensure_store(spec, Options(**options), folder, 1, strict, builder=builder)
 
 
 def records(store):

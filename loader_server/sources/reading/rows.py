@@ -102,6 +102,12 @@ class Rows:
     def hint(self, name: str) -> Hint:
         return self.hints.get(name) or Hint()
 
+    def taking(self, indices: pa.Array, faults: Mapping[int, Fault]) -> "Rows":
+        """Return these rows, with other faults. A null index gives a row of nulls."""
+        rows = indices.fill_null(0).to_numpy()
+        places = {"files": self.files[rows], "lines": self.lines[rows]}
+        return dataclasses.replace(self, table=self.table.take(indices), faults=faults, **places)
+
     def with_column(self, name: str, column: pa.Array, hint: Hint) -> "Rows":
         table = self.table.append_column(name, column)
         return dataclasses.replace(self, table=table, hints={**self.hints, name: hint})

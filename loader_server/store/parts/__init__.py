@@ -1,1 +1,1 @@
-"""Build a source in shards. Each of its shards becomes one part of the store, on any worker."""
+"""A build is cut into parts, which any worker can make: a shard, or some of a list's images."""

@@ -1,176 +1,142 @@
-"""Read one source shard, and write its part of the store. Build workers run this."""
+"""Make one part of a store. Build workers run this."""
 
 import contextlib
 import functools
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import cv2
 import numpy as np
 
-from loader_client.protocol.fields import SPLITS, Schema
-from loader_server.sources import gaps
-from loader_server.sources.shards import agreement, reading, tables
-from loader_server.sources.shards.samples import Header
-from loader_server.sources.source import Source
-from loader_server.sources.table import Problem, Table
+from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import Schema
+from loader_client.protocol.shortages import Resource, Shortage
+from loader_server.sources.files import Files
 from loader_server.sources.watch import Watch
 from loader_server.storage import secrets, snapshot
 from loader_server.storage.objects import Blocks
 from loader_server.store import index, index_shards, staging
-from loader_server.store.encode import encode_job
-from loader_server.store.parts.orders import Order, Part
-from loader_server.store.pixel_shards import Keys, PixelShards, name_hash
-from loader_server.store.tally import Piece, Tally
-from loader_server.store.tasks import Encoded, Failed, Job, Work, crashed
+from loader_server.store.encode import Encoder, Loaded
+from loader_server.store.parts.orders import Order, Part, ShardOrder
+from loader_server.store.pixel_shards import PixelShards
+from loader_server.store.reuse import Donors
+from loader_server.store.tasks import Encoded, Failed, Task, Work
 from loader_server.workers.progress import preparing
 
-_MOST_ROWS, _MOST_NOTES = 1 << 14, 20
-_NO_PIXELS = memoryview(b"")
-
-
-def distinct(notes: Iterable[str]) -> list[str]:
-    """The first of those that differ only in their shard and their numbers."""
-    firsts: dict[str, str] = {}
-    for note in notes:
-        firsts.setdefault(re.sub(r"\d+", "", note.partition(": ")[2]), note)
-    return list(firsts.values())[:_MOST_NOTES]
+_MOST_WATCHED = 1 << 14
+# A task's record with the number of its shard of pixels, or why it has none.
+_Outcome = tuple[Encoded, int] | Failed
+_donors_in = functools.lru_cache(1)(Donors)
 
 
 @snapshot.taken()
 def make_part(
-    order: Order, folder: Path, progress: np.ndarray, report: Callable[[int], None]
+    order: Order, stage: Path, progress: np.ndarray, report: Callable[[int], None]
 ) -> Part:
-    """`progress[0]` follows the number of the sample in hand. `report` hears of bytes read."""
+    """`progress[0]` follows the number of the task in hand. `report` hears of bytes read."""
     secrets.take_over(order.secrets)
-    asked, pattern, header = order.plan.asked, order.plan.pattern, Header()
-    with contextlib.ExitStack() as stack:
-        blocks = stack.enter_context(Blocks(order.shard.path, order.shard.seen, order.known))
-        blocks.is_carried = order.is_carried
-        maker = stack.enter_context(contextlib.closing(_Maker(order, folder, progress)))
-        batches = reading.batches(asked, blocks, header)
-        stack.enter_context(contextlib.closing(batches))
-        while True:
-            with preparing():  # A slow network has its own bounds, and is no hang.
-                batch = next(batches, None)
-            if batch is None:
-                break
-            maker.add(tables.later(asked, pattern, order.shard, header, batch))
-            if len(header.watch.stamps) >= _MOST_ROWS:
-                maker.write_sources(header.watch)
-            report(int(header.share * order.shard.seen.size))
-        maker.flush()
-        maker.write_sources(header.watch)
-    if header.columns:
-        agreement.check_complete(order.shard, header.columns, pattern.columns)
-    maker.part.columns, maker.part.folders = list(header.columns), sorted(header.folders)
+    with contextlib.closing(_Maker(order, stage, progress)) as maker:
+        if order.source:
+            maker.add_shard(order.source, report)
+        else:
+            outcomes = enumerate(maker.add_tasks(order.tasks, order.files))
+            maker.part.failures = {task: x for task, x in outcomes if isinstance(x, Failed)}
+        with preparing():
+            maker.part.pixels = maker.pixels.finish()
     return maker.part
 
 
 class _Maker:
-    def __init__(self, order: Order, folder: Path, progress: np.ndarray) -> None:
-        self._order, self._progress, self.part = order, progress, Part()
-        self._write = functools.partial(staging.write_into, folder)
-        self._pixels = PixelShards(self._write, order.source_bytes)
-        self._pieces: list[Piece] = []
-        self._homes: list[int] = []
-        self._text_bytes = 0
-
-    def add(self, source: Source) -> None:
-        table, part, settings = source.table, self.part, self._order.plan.settings
-        part.notes = distinct(part.notes + table.warnings)
-        if not len(table):
-            self._report(table, table.problems)
-            return
-        work = Work(table, source.schema, source.reader)
-        records, failures = self._encode(work, table)
-        kept, problems = index.skipped(table, work, failures)
-        table = table.select(kept)
-        self._report(table, problems)
-        if not records:
-            return
-        schema = self._as_stored(source)
-        piece = index.piece_of(table, schema, settings, records, work.places[kept, 1])
-        part.tally.add(Tally.of(piece, table, schema, records))
-        self._note_labels(table)
-        self._pieces.append(piece)
-        self._text_bytes += piece.rows.nbytes + sum(sum(map(len, each)) for each in piece.texts)
-        if len(self._homes) >= _MOST_ROWS or self._text_bytes >= index_shards.MOST_BYTES:
-            self.flush()
-
-    def _report(self, kept: Table, problems: list[Problem]) -> None:
-        if problems and self._order.strict:
-            raise index.strict_error(min(problems, key=lambda problem: problem.line))
-        self.part.problems += problems
-        self.part.note_gap(gaps.first_gap(kept, problems))
-
-    def _as_stored(self, source: Source) -> Schema:
-        if self._order.plan.pattern.classes != "names":
-            return source.schema
-        return index.with_settled_labels(source.schema, source.table)
-
-    def _encode(self, work: Work, table: Table) -> tuple[list[Encoded], dict[int, Failed]]:
-        """No two samples share a task."""
-        order, settings, unused = self._order, self._order.plan.settings, np.zeros(1, np.int64)
-        keys, records, failures = Keys(work.fields, settings), [], {}
-        for row, number in enumerate(table.lines.tolist()):
-            if number in order.deadly:
-                failures[row] = crashed(order.deadly[number])
-                continue
-            self._progress[0], task = number, work.task(row)
-            (record,), data = encode_job(Job([task], work.fields, settings, work.reader), unused)
-            self._progress[0] = -1
-            if isinstance(record, Failed):
-                failures[row] = record
-                continue
-            self.part.pixel_bytes += len(data)
-            placed, home = self._pixels.add(
-                record,
-                memoryview(data) if order.keeps_pixels else _NO_PIXELS,
-                keys(record.digests, task.subjects),
-                name_hash(table.paths[row]),
-            )
-            records.append(placed)
-            self._homes.append(home)
-        return records, failures
-
-    def _note_labels(self, table: Table) -> None:
-        part, pattern = self.part, self._order.plan.pattern
-        part.has_splits |= table.splits is not None
-        if (labels := table.columns.get("label")) is None:
-            return
-        low, high = part.span or (int(labels[0]), 0)
-        part.span = min(low, int(labels.min())), max(high, int(labels.max()) + 1)
-        if pattern.classes == "names":
-            part.classes = sorted({*part.classes, *table.names["label"]})
-            return
-        is_test = False if table.splits is None else table.splits == SPLITS.index("test")
-        part.unlabelled += int(np.count_nonzero((labels == -1) & ~np.asarray(is_test)))
-        if not pattern.class_names:
-            part.numbered |= table.class_names
-
-    def flush(self) -> None:
-        """Write the rows so far, after the pixels that they point to."""
-        if not self._pieces:
-            return
-        with preparing():
-            self._pixels.finish()
-            rows = np.concatenate([each.rows.view(np.uint8) for each in self._pieces])
-            texts = zip(*(each.texts for each in self._pieces), strict=True)
-            whole = Piece(
-                rows.view(self._pieces[0].rows.dtype),
-                [[text for own in place for text in own] for place in texts],
-            )
-            values = index_shards.of_rows(whole, np.array(self._homes), self._pixels.homes)
-            self.part.index.append(self._write(values, len(self._homes)))
-        self.part.pixels = list(self._pixels.homes.values())
-        self._pieces, self._homes, self._text_bytes = [], [], 0
-
-    def write_sources(self, watch: Watch) -> None:
-        """Move the stamps into shards, so that no process has to hold them all."""
-        with preparing():
-            self.part.sources += map(self._write, index_shards.of_watched(watch.versions()))
-        watch.stamps.clear()
+    def __init__(self, order: Order, stage: Path, progress: np.ndarray) -> None:
+        self._order, self._stage, self._progress = order, stage, progress
+        self._encoder = Encoder(order.plan.schema, order.plan.settings)
+        self.part, self.pixels = Part(), PixelShards(stage, order.plan.store_bytes)
 
     def close(self) -> None:
-        self._pixels.close()
+        self.pixels.close()
+
+    def add_shard(self, source: ShardOrder, report: Callable[[int], None]) -> None:
+        from loader_server.sources.shards.first_rows import samples_in
+
+        plan, part, shard, watch = self._order.plan, self.part, source.shard, Watch()
+        write = functools.partial(staging.write_into, self._stage)
+        indexer = index.Indexer(part, plan, write)
+        with Blocks(shard.path, shard.seen, source.known) as blocks:
+            blocks.is_carried = source.is_carried
+            batches = samples_in(
+                blocks, shard, source.column_map, source.joined, source.folder, watch
+            )
+            while True:
+                with preparing():  # A slow network has its own bounds, and is no hang.
+                    batch = next(batches, None)
+                    if indexer.is_full or batch is None:
+                        indexer.flush(self.pixels.finish())
+                    if len(watch.stamps) >= _MOST_WATCHED or batch is None:
+                        part.sources += map(write, index_shards.of_watched(watch.versions()))
+                        watch.stamps.clear()
+                if batch is None:
+                    return
+                samples, files, share = batch
+                work = Work(samples, Schema(plan.schema), plan.assumed)
+                outcomes = self.add_tasks(work.tasks(np.arange(len(work))), files)
+                work.fail({task: x for task, x in enumerate(outcomes) if isinstance(x, Failed)})
+                if plan.strict:
+                    index.refuse_bad(samples.skipped() + samples.problems, samples.dropped)
+                part.problems += samples.problems
+                part.dropped += samples.dropped
+                placed = (outcomes[task] for task in work.places[samples.is_usable, 0])
+                indexer.add(samples, work.places[:, 1], [x for x in placed if isinstance(x, tuple)])
+                report(int(share * shard.seen.size))
+
+    def add_tasks(self, tasks: Sequence[Task], files: Files) -> list[_Outcome]:
+        """Put the tasks' pixels into shards. What a donor has is linked or copied, not encoded."""
+        donors, keys = _donors_in(self._stage), list[bytes]()
+        outcomes: list[_Outcome] = []
+        for place, task in enumerate(tasks if donors else ()):
+            with self._working_on(place):
+                loaded = self._load(place, task, files)
+                keys.append(b"" if isinstance(loaded, Failed) else self._encoder.key_of(loaded))
+        while (place := len(outcomes)) < len(tasks):
+            with preparing():
+                whole = donors.whole_shard(keys[place:]) if donors else None
+            if whole:
+                home = self.pixels.keep(whole[0])
+                outcomes += [(record, home) for record in whole[1]]
+                self.part.reused += len(whole[1])
+            elif donors and (found := donors.blobs(keys[place])):
+                outcomes.append(self.pixels.add(*found, keys[place]))
+                self.part.reused += 1
+            else:
+                outcomes.append(self._encoded(place, tasks[place], files))
+        self.part.tasks += len(tasks)
+        return outcomes
+
+    def _load(self, place: int, task: Task, files: Files) -> Loaded | Failed:
+        if how := self._order.deadly.get(self.part.tasks + place):
+            return Failed(0, "crash", f"stops the decoder ({how}). Replace it.")
+        return self._encoder.load(task, files)
+
+    def _encoded(self, place: int, task: Task, files: Files) -> _Outcome:
+        with self._working_on(place):
+            if isinstance(loaded := self._load(place, task, files), Failed):
+                return loaded
+            if isinstance(encoded := self._encoder.encode(loaded), Failed):
+                return encoded
+        record, data = encoded
+        self.part.pixel_bytes += len(data)
+        kept = data if self._order.plan.keeps_pixels else b""
+        return self.pixels.add(record, kept, self._encoder.key_of(loaded))
+
+    @contextlib.contextmanager
+    def _working_on(self, place: int) -> Iterator[None]:
+        """A crash in here is the task's fault. A lack of memory is not, and ends the build."""
+        self._progress[0] = number = self.part.tasks + place
+        try:
+            yield
+        except (cv2.error, MemoryError, Shortage) as error:
+            if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
+                raise
+            lacking = error.lacking if isinstance(error, Shortage) else Resource.MEMORY
+            name = printable(self._order.name_of(number))
+            raise Shortage(lacking, f"The build stops at {name}.") from None
+        self._progress[0] = -1

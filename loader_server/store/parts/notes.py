@@ -1,6 +1,6 @@
 """Notes of finished work, by key: in a stage as files, and in a version in one shard.
 
-They are what a killed build goes on from, and why an added shard builds only itself.
+They are what a killed build goes on from, and why an added shard or line builds only its part.
 """
 
 import contextlib
@@ -8,21 +8,19 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from loader_server import plain_json
 from loader_server.sources.watch import is_unchanged
 from loader_server.store import cache, layout, shards, staging, versions
 from loader_server.store.manifest import Manifest
-from loader_server.store.parts.opening import Opening
 from loader_server.store.parts.orders import Part
-from loader_server.store.reader import Store
+from loader_server.store.reader import Store, watched_in
 from loader_server.store.staging import Stage
 
-_T = TypeVar("_T", Opening, Part)
 _ENDING = ".note"
 
 
@@ -33,9 +31,9 @@ class _Found(NamedTuple):
     folder: Path | None
 
 
-def put(folder: Path, key: str, value: object) -> None:
+def put(folder: Path, key: str, part: Part) -> None:
     draft = folder / f"{secrets.token_hex(8)}.draft"
-    draft.write_text(plain_json.dumps(value))
+    draft.write_text(plain_json.dumps(part))
     draft.replace(folder / f"{key}{_ENDING}")
 
 
@@ -47,8 +45,9 @@ def is_current(part: Part, folder: Path) -> bool:
             references, numbers = shards.read_values(file, shard, ("references", "versions"))
         except (OSError, shards.BadShard):
             return False
-        paths = os.fsdecode(references).split("\0")
-        if not all(map(is_unchanged, paths, np.frombuffer(numbers, "<u8").tolist())):
+        if not all(
+            is_unchanged(os.fsdecode(x), then) for x, then in watched_in(references, numbers)
+        ):
             return False
     return True
 
@@ -84,32 +83,35 @@ class Notes:
             for key, note in _of_version(other, listing).items():
                 yield key, _Found(note, other / layout.SHARDS)
 
-    def recall(self, key: str, kind: type[_T]) -> _T | None:
-        """Return work whose files are unchanged. A part's shards are then ours to commit."""
+    def recall(self, key: str) -> Part | None:
+        """Return a part whose files are unchanged. Its shards are then ours to commit."""
         for note, folder in self._found.get(key, ()):
-            with contextlib.suppress(ValueError, msgspec.ValidationError):
-                value = plain_json.loads(os.fsdecode(note), kind)
-                if self._take_over(value, folder):
+            with contextlib.suppress(ValueError, OSError, shards.BadShard):
+                part = plain_json.loads(os.fsdecode(note), Part)
+                if self._take_over(part, folder):
                     self._used[key] = note
                     if folder:  # The stage that it came from may be deleted for room.
-                        put(self._stage.path, key, value)
-                    return value
+                        put(self._stage.path, key, part)
+                    return part
         return None
 
-    def _take_over(self, work: Opening | Part, folder: Path | None) -> bool:
+    def _take_over(self, part: Part, folder: Path | None) -> bool:
         self._stage.renew()
-        if isinstance(work, Opening):
-            return all(is_unchanged(path, then) for path, then in work.watched.items())
-        if not is_current(work, folder or self._stage.folder / layout.SHARDS):
+        home, stage = folder or self._stage.folder / layout.SHARDS, self._stage.path
+        if not is_current(part, home):
             return False
-        return not folder or all(self._stage.adopt(folder / x.file_name, x) for x in work.shards)
+        if folder:
+            return all(staging.adopt(stage, folder / x.file_name, x) for x in part.shards)
+        # A list's rows are yet to be made, from the records.
+        unindexed = () if part.index else part.pixels
+        return all(list(shards.read_values(home / x.file_name, x, ["records"])) for x in unindexed)
 
-    def take(self, key: str) -> None:
-        """Of work that was just noted in our stage."""
-        self._used[key] = (self._stage.path / f"{key}{_ENDING}").read_bytes()
-
-    def part(self, key: str) -> Part:
-        return plain_json.loads(os.fsdecode(self._used[key]), Part)
+    def take(self, key: str) -> Part:
+        """Return a part that was just noted in our stage."""
+        part = plain_json.loads((self._stage.path / f"{key}{_ENDING}").read_text(), Part)
+        # The same data gives the same note, whether its pixels were reused or not.
+        self._used[key] = plain_json.dumps(replace(part, reused=0, pixel_bytes=0)).encode()
+        return part
 
     def as_values(self) -> shards.Values:
         return {"notes": msgspec.msgpack.encode(dict(sorted(self._used.items())))}

@@ -1,106 +1,126 @@
-"""What a build asks of the worker that builds one source shard, and what that answers."""
+"""What a build asks of the worker that makes one part, and what that answers."""
 
-import dataclasses
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import xxhash
 
-from loader_client.protocol.fields import Gap
+from loader_client.protocol.fields import Field, Gap
 from loader_server import plain_json
 from loader_server.codecs.settings import Settings
-from loader_server.sources.shards.samples import SourceShard
-from loader_server.sources.shards.tables import Asked, Pattern
-from loader_server.sources.table import Problem
+from loader_server.problems import Problem
+from loader_server.sources.files import Files
+from loader_server.sources.shards.locate import SourceShard
 from loader_server.storage.objects import Block
 from loader_server.store.manifest import READING, Shard, with_originals
 from loader_server.store.tally import Tally
+from loader_server.store.tasks import Failed, Task
 
 
 def key_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(plain_json.dumps((READING, parts)).encode())
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that a part depends on, beside its source shard. Its `asked` names no list."""
+class Plan(msgspec.Struct, frozen=True):
+    """What all parts of a build have in common.
 
-    asked: Asked
-    pattern: Pattern
-    settings: Settings
-
-
-@dataclass(frozen=True)
-class Order:
-    """
     Attributes:
-        key: Names the part. It changes with the plan and with the shard's version.
-        number: The shard's place in the source.
-        source_bytes: Of all shards.
-        keeps_pixels: Otherwise the part is only good for a report.
-        known: Blocks of the shard that were read already.
+        store_bytes: The size that the store is expected to have.
+        keeps_pixels: Otherwise the store is only good for a report.
+    """
+
+    schema: tuple[Field, ...]
+    settings: Settings
+    assumed: dict[str, str]
+    store_bytes: float
+    strict: bool
+    keeps_pixels: bool
+
+
+class ShardOrder(msgspec.Struct, frozen=True):
+    """A source shard, and how it is read.
+
+    Attributes:
+        column_map: It is JSON, so that a worker which only encodes need not load the mapping.
+        folder: The paths in its cells start here.
+        known: These blocks of it were read already.
         is_carried: They are all of it, and the file is on another machine.
-        deadly: By their numbers, how samples have ended earlier workers.
+    """
+
+    shard: SourceShard
+    column_map: str
+    joined: tuple[str, ...]
+    folder: str
+    known: list[Block] = []
+    is_carried: bool = False
+
+
+class Order(msgspec.Struct, frozen=True):
+    """The order for one part: the pixels of some `tasks`, or the pixels and rows of a `source`.
+
+    Attributes:
+        key: It names the part, and changes with all that the part depends on.
+        size: A progress bar counts this many images, or bytes of the source, for it.
+        deadly: How tasks have ended earlier workers, by their numbers in the part.
     """
 
     key: str
-    plan: Plan
-    shard: SourceShard
     number: int
-    source_bytes: int
-    strict: bool
-    keeps_pixels: bool
-    secrets: list[str] = field(repr=False)
-    known: list[Block] = field(default_factory=list, repr=False)
-    is_carried: bool = False
-    deadly: dict[int, str] = field(default_factory=dict)
+    size: int
+    plan: Plan
+    tasks: list[Task] = []
+    files: Files = Files()
+    source: ShardOrder | None = None
+    secrets: list[str] = []
+    deadly: dict[int, str] = {}
 
-    def without_blocks(self) -> "Order":
-        return dataclasses.replace(self, known=[])
+    def __repr__(self) -> str:
+        return f"Order({self.key})"  # Its secrets and its files stay out of any log.
+
+    def name_of(self, task: int) -> str:
+        if self.source:
+            return f"{self.source.shard.path}:{task + 1}"
+        return self.tasks[task].references[0].decode(errors="surrogateescape")
 
 
-@dataclass
-class Part:
-    """A built shard.
+class Part(msgspec.Struct):
+    """What was built for an order, or for several.
 
     Attributes:
-        sources: These list the files outside the shard that it was made from, with their versions.
-        columns: All that it had.
-        folders: As in its `Header`.
-        classes: The names that its rows keep, if they keep any.
-        span: The lowest class, and one past the highest.
-        numbered: The names that it has for classes which are numbers.
-        unlabelled: How many samples outside the test split have the class -1.
-        gap: Its first skipped row, counted from its own first sample.
+        pixels: These shards hold the tasks that have not failed, in their order.
+        sources: These shards list the files that a source shard only names.
+        reused: So many tasks needed no encoding.
+        gap: The first skipped row, counted from the part's first sample.
     """
 
-    index: list[Shard] = field(default_factory=list)
-    pixels: list[Shard] = field(default_factory=list)
-    sources: list[Shard] = field(default_factory=list)
+    index: list[Shard] = []
+    pixels: list[Shard] = []
+    sources: list[Shard] = []
     pixel_bytes: int = 0
-    tally: Tally = field(default_factory=Tally)
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
-    has_splits: bool = False
-    classes: list[str] = field(default_factory=list)
-    span: tuple[int, int] | None = None
-    numbered: dict[str, str] = field(default_factory=dict)
-    unlabelled: int = 0
+    tasks: int = 0
+    reused: int = 0
+    failures: dict[int, Failed] = {}
+    tally: Tally = msgspec.field(default_factory=Tally)
+    problems: list[Problem] = []
+    dropped: list[Problem] = []
     gap: Gap | None = None
 
     @property
     def shards(self) -> list[Shard]:
         return with_originals(self.index + self.pixels + self.sources)
 
-    def note_gap(self, gap: Gap | None) -> None:
-        """Keep the first gap. Its number counts from the samples that are added next."""
-        if gap and not self.gap:
-            self.gap = Gap(self.tally.count + gap.number, gap.row)
+    def add(self, later: "Part") -> None:
+        if later.gap and not self.gap:
+            self.gap = Gap(self.tally.count + later.gap.number, later.gap.row)
+        self.failures |= {self.tasks + task: failure for task, failure in later.failures.items()}
+        self.tally.add(later.tally)
+        for name in ("index", "pixels", "sources", "problems", "dropped"):
+            getattr(self, name).extend(getattr(later, name))
+        self.pixel_bytes += later.pixel_bytes
+        self.tasks += later.tasks
 
 
-# Builds each order's part into a stage's folder, with its note, and then gives the order's number.
-# It calls its last argument with the bytes that it has read, whenever it likes.
-Builder = Callable[[Iterable[Order], Path, Callable[[int], None]], Generator[int, None, None]]
+# A builder makes each order's part in a stage's folder, with its note, and then yields the order.
+# It calls its last argument, whenever it likes, with how much of all orders' sizes is done.
+Builder = Callable[[Iterable[Order], Path, Callable[[int], None]], Generator[Order, None, None]]

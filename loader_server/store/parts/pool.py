@@ -1,7 +1,6 @@
 """Build parts on this machine's workers. Run as a module, this is one of them."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterable
@@ -10,13 +9,12 @@ from pathlib import Path
 import cv2
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.shortages import Shortage
-from loader_server import plain_json
 from loader_server.messages import Failure
-from loader_server.storage.objects import Block
-from loader_server.store.build import explaining_failures
+from loader_server.store.disk import explaining_failures
 from loader_server.store.parts import notes
 from loader_server.store.parts.making import make_part
 from loader_server.store.parts.orders import Order
@@ -24,16 +22,13 @@ from loader_server.workers.ordered import run_jobs
 from loader_server.workers.pool import Crash
 from loader_server.workers.worker import serve_jobs
 
-# Workers keep a word for each shard there, with the bytes that they have read of it.
+# Workers keep a word for each part there, which says how much of it is done.
 _METER = "read"
 
 
 class _Job(msgspec.Struct):
-    """The order is JSON, as its paths may be no UTF-8."""
-
-    order: str
-    known: list[Block]
-    folder: bytes
+    order: Order
+    stage: bytes
 
 
 class _Reply(msgspec.Struct):
@@ -43,10 +38,10 @@ class _Reply(msgspec.Struct):
 
 def build_locally(
     workers: int, orders: Iterable[Order], folder: Path, report: Callable[[int], None]
-) -> Generator[int, None, None]:
-    """A sample that kills or hangs its worker twice is skipped, and its shard is read again."""
+) -> Generator[Order, None, None]:
+    """A sample that kills or hangs its worker twice is skipped, and its part is made again."""
     given, sent = itertools.tee(orders)
-    jobs = (_Job(plain_json.dumps(x.without_blocks()), x.known, bytes(folder)) for x in sent)
+    jobs = (_Job(order, bytes(folder)) for order in sent)
     meter = folder / _METER
     meter.touch()
 
@@ -59,24 +54,23 @@ def build_locally(
             for reply, order in zip(replies, given, strict=True):
                 if isinstance(reply, Crash):
                     deadly = order.deadly | {reply.sample: reply.how}
-                    again = dataclasses.replace(order, deadly=deadly)
+                    again = replace(order, deadly=deadly)
                     yield from build_locally(1, [again], folder, report)
                     meter.touch()
                 elif reply.error:
                     raise (Failure if reply.is_failure else LoaderError)(reply.error)
                 else:
-                    yield order.number
+                    yield order
     finally:
         meter.unlink(missing_ok=True)
 
 
 def _name_of(job: _Job, number: int) -> str:
-    return printable(f"{plain_json.loads(job.order, Order).shard.path}:{max(number, 1)}")
+    return printable(job.order.name_of(number))
 
 
 def _build(job: _Job, progress: np.ndarray) -> _Reply:
-    order = dataclasses.replace(plain_json.loads(job.order, Order), known=job.known)
-    folder = Path(os.fsdecode(job.folder))
+    order, folder = job.order, Path(os.fsdecode(job.stage))
 
     def report(count: int) -> None:
         with contextlib.suppress(OSError), open(folder / _METER, "r+b", 0) as meter:
@@ -87,7 +81,7 @@ def _build(job: _Job, progress: np.ndarray) -> _Reply:
             notes.put(folder, order.key, make_part(order, folder, progress, report))
     except LoaderError as error:
         return _Reply(str(error), isinstance(error, Failure | Shortage))
-    report(order.shard.seen.size)
+    report(order.size)
     return _Reply()
 
 

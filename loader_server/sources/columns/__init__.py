@@ -1,1 +1,0 @@
-"""From cells with roles to a table's arrays."""

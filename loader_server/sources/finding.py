@@ -1,0 +1,101 @@
+"""Find the files of mapped samples, and look at some of them to tell their fields."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_server.codecs.errors import BadImage
+from loader_server.problems import location
+from loader_server.sources import paths
+from loader_server.sources.column_names import words
+from loader_server.sources.files import SPOOLED, Files
+from loader_server.sources.mapping.column_map import ColumnMap
+from loader_server.sources.mapping.second_files import Example, pixel_fields
+from loader_server.sources.reading.rows import SECOND
+from loader_server.sources.samples import Samples, object_array, spread
+from loader_server.sources.watch import Watch
+
+_LOOKED_AT = 24
+
+
+def find_listed(
+    samples: Samples, folders: Sequence[str], assumed: Mapping[str, str], watch: Watch
+) -> tuple[Samples, list[str]]:
+    """Give the samples of a list their references, and return them with any remarks."""
+    remarks, usable = [], samples.is_usable
+    where = location(samples.files[0], int(samples.lines[0]))
+    for role, listed in samples.paths.items():
+        found = paths.resolve(np.where(usable, listed, "").tolist(), folders, where, assumed, watch)
+        samples.references[role] = object_array(found.files)
+        listed[usable] = object_array(found.names)[usable]
+        for row, fault in found.faults.items():
+            samples.skip_row(row, *fault)
+        remarks += found.remarks
+    return samples, remarks
+
+
+def find_held(samples: Samples, folder: str, watch: Watch) -> Files:
+    """Give the samples of a shard their references. A file that is only named is watched."""
+    root, files = paths.Root(folder, watch), Files({})
+    for role, listed in samples.paths.items():
+        references = samples.references[role] = np.full(len(samples), b"", object)
+        contents = samples.contents.pop(role, np.full(len(samples), None))
+        for row in np.flatnonzero(samples.is_usable).tolist():
+            if contents[row] is not None:
+                references[row] = b"\0%s %d" % (role.encode(), samples.lines[row])
+                files.carried[references[row]] = contents[row]
+            elif root.lacks_host_of(listed[row]):
+                raise LoaderError(
+                    f"An image is only named, as {printable(listed[row])}. Pass that host as --root."
+                )
+            else:
+                watch.add(file := root.file_of(listed[row]))
+                references[row] = paths.reference_to(file)
+    return files
+
+
+def find_spooled(samples: Samples) -> None:
+    """Give samples from Python their references, which their cells hold already."""
+    for role, listed in samples.paths.items():
+        samples.references[role] = object_array(map(os.fsencode, listed))
+        for row in np.flatnonzero([x.startswith(SPOOLED) for x in samples.references[role]]):
+            name = samples.names[row]
+            listed[row] = name if role == IMAGE else f"the {role} of {name}"
+
+
+def fields_of_files(
+    samples: Samples, files: Files, column_map: ColumnMap, mask_values: str
+) -> dict[str, Field]:
+    """Return the field of each role of files, from a look at some samples."""
+    flags, examples = column_map.flags, {role: list[Example]() for role in samples.paths}
+    if flags.assumed.get("alpha") == "mask" and len(examples) == 1:
+        raise LoaderError(
+            f"{printable(samples.files[0])} gives no masks, so --assume alpha=mask reads none. Give "
+            "a list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
+        )
+    rows = spread(np.flatnonzero(samples.is_usable), _LOOKED_AT).tolist()
+    for row in rows:
+        with contextlib.suppress(BadImage):
+            data = {role: files.read(samples.references[role][row]) for role in examples}
+            where = location(samples.files[row], int(samples.lines[row]))
+            for role, found in examples.items():
+                found.append(Example(where, samples.paths[role][row], data[IMAGE], data[role]))
+    called = [use.name for uses in column_map.lists for use in uses if use.role == SECOND]
+    if called:
+        # The path may say what the file is too, where its image's does not.
+        second, image = (words(samples.paths[role][rows[0]]) for role in (SECOND, IMAGE))
+        called += set(second) - set(image)
+    like = Schema(flags.like.schema if flags.like else ())
+    return pixel_fields(examples, " ".join(called), mask_values, like, flags.assumed)
+
+
+def with_keys(samples: Samples, keys: Mapping[str, str]) -> Samples:
+    """Put the files of each role under the batch key that they turned out to have."""
+    listed = {keys[role]: column for role, column in samples.paths.items()}
+    references = {keys[role]: column for role, column in samples.references.items()}
+    return dataclasses.replace(samples, paths=listed, references=references)

@@ -1,1 +1,0 @@
-"""A folder as the source: classes, splits, or images beside their masks."""

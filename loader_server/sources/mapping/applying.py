@@ -1,0 +1,196 @@
+"""Apply a `ColumnMap` to rows, which gives their samples."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
+from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
+from loader_server.sources.mapping.column_map import (
+    FILE_ROLES,
+    OPTIONAL_TEXT,
+    ColumnMap,
+    ColumnRole,
+)
+from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
+from loader_server.sources.mapping.joins import JoinedList
+from loader_server.sources.reading.rows import Hint
+from loader_server.sources.samples import Samples, object_array
+from loader_server.sources.splits import split_of
+
+_SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
+_MAY_LACK = ("skip", TEXT, OPTIONAL_TEXT, IMAGE_ID, "values", "attributes", "tags")
+
+
+class Mapper:
+    """A map, with the lists that it joins to each batch of rows."""
+
+    def __init__(self, column_map: ColumnMap, joined: Sequence[list[Column]]) -> None:
+        self.column_map = column_map
+        self._joined = list(map(JoinedList, joined, column_map.joins))
+
+    def bind(self, columns: list[Column], must_have_all: bool = False) -> list[Bound]:
+        """Pair these columns, and the joined ones, with their roles. A lacking one is empty."""
+        flags, rows = self.column_map.flags, columns[0].rows
+        by_name, bound = {column.name: column for column in columns}, []
+        for use in self.column_map.lists[0]:
+            empty = Column(use.name, use.number, pa.nulls(len(rows)), Hint(), rows)
+            if must_have_all and use.name not in by_name and use.role not in _MAY_LACK:
+                fixes = "--list with only the shards that have it", "skip"
+                raise unclear([empty], "is lacking, so this differs from the first samples", *fixes)
+            bound.append(Bound(by_name.pop(use.name, empty), use))
+        for column in by_name.values():
+            is_skipped = any(x.role == "skip" and x.matched([column.name]) for x in flags.columns)
+            if not is_skipped and column.kind != "blank":
+                fixes = "skip", flags_for([column], TEXT)
+                raise unclear([column], "is new, so this differs from the first samples", *fixes)
+        first = [column for column, _ in bound]
+        for joined, uses in zip(self._joined, self.column_map.lists[1:], strict=True):
+            bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
+        boxes = having(bound, BOXES)
+        if boxes and boxes[0].column.hint.is_exploded and not flags.groups_boxes:
+            wants_class = bool(flags.classes or flags.like and flags.like.field("label"))
+            return objects.exploded(bound, wants_class)
+        return bound
+
+    def samples_of(self, bound: list[Bound]) -> Samples:
+        column_map, flags = self.column_map, self.column_map.flags
+        samples = _with_files(bound, column_map)
+        _add_texts(samples, bound)
+        quantities.add_quantities(samples, bound, column_map)
+        for column, _ in having(bound, "split"):
+            splits = _splits(samples, column, flags.assumed.get("train"))
+            samples = dataclasses.replace(samples, splits=splits)
+        if flags.groups_boxes and having(bound, "box") and not having(bound, BOXES):
+            samples = objects.with_boxes(
+                *objects.grouped_objects(samples, bound, column_map), column_map
+            )
+        else:
+            samples = _with_labels(samples, bound, column_map)
+        if flags.per_image and not samples.boxes:
+            raise LoaderError(
+                f"{printable(samples.files[0])} is read as {column_map.format}, and gives no boxes, "
+                "which --per-image asks for. Name their columns, as in --column 2-5=box, or leave "
+                "that flag out."
+            )
+        if flags.like:
+            samples = fitting.fit_like(samples, column_map, flags.like)
+        return fitting.fit_first(samples, column_map.schema)
+
+
+def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
+    """Of two columns that name the image, the one with paths stays."""
+    (image,), (other,) = having(bound, IMAGE), having(others, IMAGE)
+    has_paths = other.column.kind == "path" and image.column.kind not in ("path", "file")
+    if has_paths:
+        bound = [Bound(other.column, pair.use) if pair is image else pair for pair in bound]
+    others = [Bound(x, _skipped(use) if use.role == IMAGE else use) for x, use in others]
+    for _, use in others:
+        is_own = use.role in (TEXT, "integer")
+        rivals = [x for x in having(bound, use.role) if not is_own or x.use.name == use.name]
+        if rivals and (is_own or use.role in _SINGLE):
+            raise LoaderError(
+                f"{other.column.rows.where()} gives {printable(use.name if is_own else use.role)}, "
+                "which an earlier --list gives too. Lists are joined on the path, not put end to "
+                "end: leave one out, or merge the files."
+            )
+    return bound + others
+
+
+def _skipped(use: ColumnRole) -> ColumnRole:
+    return ColumnRole(use.name, use.number, "skip", use.why)
+
+
+def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
+    """Start the samples, with what they name as their files, and with their readers' faults."""
+    every_rows = list({id(column.rows): column.rows for column, _ in bound}.values())
+    paths = {use.role: object_array(column.paths()) for column, use in having(bound, *FILE_ROLES)}
+    named = [object_array(column.texts()) for column, _ in having(bound, "name")]
+    samples = Samples(
+        every_rows[0].files,
+        every_rows[0].lines,
+        named[0] if named else paths[IMAGE],
+        {IMAGE: paths[IMAGE]} | paths,
+        units=column_map.units,
+        faults={row: fault for rows in reversed(every_rows) for row, fault in rows.faults.items()},
+        problems=[problem for rows in every_rows for problem in rows.problems],
+        dropped=[problem for rows in every_rows for problem in rows.dropped],
+    )
+    for column, use in having(bound, *FILE_ROLES):
+        cause = "no image" if use.role == IMAGE else "bad field"
+        message = f"it has no {column.name if column.name.isalpha() else use.role}. Add that."
+        samples.skip(paths[use.role] == "", cause, message)
+        if pa.types.is_struct(column.array.type) and column.array.type.field(0).name == "bytes":
+            contents = column.array.field(0)
+            if contents.null_count < len(contents):
+                samples.contents[use.role] = contents.to_numpy(zero_copy_only=False)
+    return samples
+
+
+def _add_texts(samples: Samples, bound: list[Bound]) -> None:
+    for column, _ in having(bound, IMAGE_ID):
+        wholes, is_blank, is_bad = column.wholes
+        if column.kind == "number" and not is_bad.any():
+            samples.columns[IMAGE_ID] = np.where(is_blank, -1, wholes)
+        elif column.kind != "blank":
+            samples.texts[IMAGE_ID] = object_array(text or "-1" for text in column.texts())
+    for column, _ in having(bound, TEXT, OPTIONAL_TEXT):
+        texts = cells.texts(column.array)
+        is_long = np.asarray(pc.binary_length(texts)) > limits.TEXT_BYTES
+        message = f"its {column.name} is past the limit of 1 MiB for a text. Shorten it."
+        samples.skip(is_long, "too large", message)
+        samples.texts.setdefault(column.name, texts.to_numpy(zero_copy_only=False))
+
+
+def _splits(samples: Samples, column: Column, train: str | None) -> np.ndarray:
+    written, places = column.encoded
+    # CUB has 1 for train and 0 for test.
+    others = {"1": 0, "0": 2} if train == "1" else {}
+    found = [others.get(cell, split_of(cell.strip())) for cell in written]
+    for place, cell in enumerate(written):
+        if found[place] is None and (cell or not column.hint.role):
+            message = (
+                f"the split '{cell}' is not train, val, test, 0, 1 or 2. Correct it, or pass "
+                f"{flags_for([column], TEXT)}."
+            )
+            samples.skip(places == place, "bad field", message)
+    return np.array([-1 if split is None else split for split in found], np.int64)[places]
+
+
+def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> Samples:
+    """Add the class, and the points and boxes of a row that is a whole sample."""
+    assumed = column_map.flags.assumed
+    if points := having(bound, "landmarks"):
+        geometry.add_points(samples, points, assumed)
+        if column_map.format == "mtfl":  # It counts pixels from 1.
+            samples.columns["landmarks"][samples.columns["labelled"]] -= 1
+    if box := having(bound, "box"):
+        corners = geometry.box_corners(samples, box, assumed, may_drop=False)
+        message = "its box lacks a number. Fill it, or pass --per-image to keep images without one."
+        samples.skip(np.isnan(corners).any(axis=1), "not a number", message)
+        message = "its box ends before it starts. Correct it."
+        samples.skip((corners[:, 2:] < corners[:, :2]).any(axis=1), "inverted box", message)
+        samples.columns["box"] = corners.astype(np.float32)
+    if having(bound, BOXES):
+        if single := points + box:
+            cause = "belongs to the sample, and so cannot stand beside a list of boxes"
+            raise unclear([column for column, _ in single], cause, "skip")
+        listed = objects.listed_objects(samples, bound, column_map)
+        samples = objects.with_boxes(samples, listed, column_map)
+    if column := objects.class_column(bound, "label"):
+        # The names are those of the samples that are usable so far.
+        column = dataclasses.replace(
+            column, rows=dataclasses.replace(column.rows, faults=samples.faults)
+        )
+        labels, samples.item_names["label"], unknown = classes.numbered(
+            column, column_map.numbering
+        )
+        samples.columns["label"] = labels
+        for row, why in unknown.items():
+            samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
+    return dataclasses.replace(samples, stated_sizes=geometry.stated_sizes(samples, bound))

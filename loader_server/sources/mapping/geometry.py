@@ -1,0 +1,205 @@
+"""Map a sample's own points and box, and tell the unit of all its coordinates."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from loader_client.protocol.errors import printable
+from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
+from loader_server.sources.assumptions import unsettled
+from loader_server.sources.column_names import tokens, words
+from loader_server.sources.mapping import coordinates
+from loader_server.sources.mapping.columns import Bound, Column, having, unclear
+from loader_server.sources.mapping.quantities import numbers_of
+from loader_server.sources.samples import Samples
+
+# Fractions may reach a little past their image.
+_HIGHEST_FRACTION = 1.5
+_PERCENT = {"%", "pct", "percent"}
+_LENGTHS = {"mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"}
+
+
+def add_points(samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str]) -> None:
+    """Pair the columns by their names where those say the axis, and the others in their order."""
+    single = {
+        i: pair for i, pair in enumerate(bound) if pair.column.kind not in ("numbers", "lists")
+    }
+    named = coordinates.find_points({index: pair.use.meaning for index, pair in single.items()})
+    parts = [numbers_of(samples, [bound[i].column for i in x.columns])[:, None] for x in named]
+    names, first = [point.name for point in named], bound[0].column
+    paired = {index for point in named for index in point.columns}
+    if others := [pair for index, pair in enumerate(bound) if index not in paired]:
+        parts.append(_unnamed_points(samples, others, assumed))
+        names += first.hint.names or [pair.use.name for pair in others[:: parts[-1].shape[2]]]
+    points = np.concatenate([visible_points(part) for part in parts], axis=1)
+    x, y = points[..., 0], points[..., 1]
+    labelled = ~(np.isnan(x) & np.isnan(y))
+    # A format with a mark of its own for missing points needs none of these.
+    if not first.hint.role or first.rows.format == "sibling":
+        labelled &= ~((x == y) & ((x == -1) | (x <= -99)))
+        if any(part.shape[2] == 2 for part in parts):
+            labelled &= ~_missing_zeros(samples, labelled & (x == 0) & (y == 0), assumed)
+    is_partial = (labelled & np.isnan(x + y)).any(axis=1)
+    samples.skip(is_partial, "number not finite", "a point has only one of x and y. Correct it.")
+    samples.columns["landmarks"] = np.nan_to_num(points * labelled[..., None], nan=0).astype("f4")
+    samples.columns["labelled"] = labelled
+    is_named = not first.name.isdigit() and (first.hint.names or not first.hint.role)
+    if is_named and len(names) == points.shape[1]:
+        samples.item_names["landmarks"] = names
+
+
+def visible_points(points: np.ndarray) -> np.ndarray:
+    """Return x and y from `[..., 2]`, or from `[..., 3]` with NaN where the visibility is 0."""
+    return np.where((points[..., 2:] > 0).all(axis=-1, keepdims=True), points[..., :2], np.nan)
+
+
+def _unnamed_points(
+    samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str]
+) -> np.ndarray:
+    columns = [pair.column for pair in bound]
+    counts = columns[0].items()[0] if columns[0].kind in ("numbers", "lists") else None
+    if counts is not None and (usual := columns[0].parsed[0].shape[1]):
+        for row in np.flatnonzero(counts != usual).tolist():
+            message = f"it has {counts[row] // 2} points, and the other samples have {usual // 2}."
+            samples.skip_row(row, "wrong number of points", message)
+    numbers = numbers_of(samples, columns)
+    is_told = bound[0].use.origin == "flag" or bool(columns[0].hint.role)
+    size = numbers_a_point(columns, numbers[samples.is_usable], assumed, is_told)
+    return numbers.reshape(len(numbers), -1, size)
+
+
+def numbers_a_point(
+    columns: Sequence[Column], numbers: np.ndarray, assumed: Mapping[str, str], is_told: bool
+) -> int:
+    """Return 2 for rows of x y, and 3 for x y visibility. `is_told` says that they are pairs."""
+    count, form = numbers.shape[1], assumed.get("points")
+    if columns[0].hint.role:
+        return 2
+    if not form and count % 3 == 0 and not (is_told and count % 2 == 0):
+        triples = np.nan_to_num(numbers).reshape(-1, 3)
+        thirds, is_small = triples[:, 2], abs(triples[:, :2]).max(initial=0) <= 2
+        if np.isin(thirds, (-1, 0, 1, 2)).all() or not is_small and (abs(thirds) <= 1).all():
+            if count % 2 == 0:
+                doubt = "every third number could be a point's visibility"
+                fixes = "--assume points=xyv", "--assume points=xy"
+                raise unclear(columns, f"may be x y pairs, but {doubt}", *fixes)
+            form = "xyv"
+    if count % len(form or "xy"):
+        cause = f"have {count} numbers, which make no whole points"
+        raise unclear(
+            columns, cause, *(["--assume points=xyv"] if count % 3 == 0 else []), "values"
+        )
+    return len(form or "xy")
+
+
+def _missing_zeros(samples: Samples, is_zero: np.ndarray, assumed: Mapping[str, str]) -> np.ndarray:
+    rows = is_zero.any(axis=1) & samples.is_usable
+    if rows.any() and "zeros" not in assumed:
+        where = samples.where(int(rows.argmax()))
+        raise unsettled(f"{where} has a point at 0, 0, as tools write a missing one", "zeros")
+    return is_zero & (assumed.get("zeros") == "missing")
+
+
+def box_corners(
+    samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str], may_drop: bool
+) -> np.ndarray:
+    """Return each row's two corners. With `may_drop`, inverted boxes speak against no form."""
+    boxes = coordinates.find_boxes({index: pair.use.meaning for index, pair in enumerate(bound)})
+    box = next((box for box in boxes if len(box.columns) == len(bound)), None)
+    columns = [bound[index].column for index in (box.columns if box else range(len(bound)))]
+    numbers = numbers_of(samples, columns)
+    if not box and numbers.shape[1] != 4:
+        raise unclear(columns, f"have {numbers.shape[1]} numbers, and a box has 4", BOXES, "values")
+    form = box.form if box else spelled_form(bound[0])
+    if form == coordinates.HRNET:
+        reach = numbers[:, :1] * 100
+        return np.hstack([numbers[:, 1:] - reach, numbers[:, 1:] + reach])
+    if assumed.get("zeros") != "points":
+        message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
+        samples.skip((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
+    known = np.nan_to_num(numbers[samples.is_usable])
+    # In fractions, a bare x and y are as often the centre as the corner.
+    if box and box.slots == "x y w h" and known.max(initial=0) <= _HIGHEST_FRACTION:
+        form = ""
+    is_sure = columns[0].hint.role or may_drop and box
+    if form == "xyxy" and not is_sure and (known[:, 2:] < known[:, :2]).any():
+        form = ""
+    return corners(numbers, columns, form, assumed)
+
+
+def spelled_form(pair: Bound) -> str:
+    """Return the form of a box whose columns do not name its sides, if anything tells it."""
+    spelled = [form for form in ("cxcywh", "xywh", "xyxy") if form in tokens(pair.use.meaning)]
+    is_told = pair.column.hint.role or pair.use.role == "box" and pair.use.origin != "rule"
+    return spelled[0] if spelled else "xyxy" if is_told else ""
+
+
+def corners(
+    numbers: np.ndarray, columns: Sequence[Column], form: str, assumed: Mapping[str, str]
+) -> np.ndarray:
+    form = form if columns[0].hint.role else assumed.get("box", form)
+    if not form:
+        cause = "may be two corners, a corner and a size, or a centre and a size"
+        raise unclear(columns, cause, *(f"--assume box={x}" for x in ("xyxy", "xywh", "cxcywh")))
+    first, second = numbers[:, :2], numbers[:, 2:]
+    if form == "cxcywh":
+        first = first - second / 2
+    if form == "yxyx":
+        first, second = first[:, ::-1], second[:, ::-1]
+    return np.hstack([first, first + second if form.endswith("wh") else second])
+
+
+def units_of(
+    samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str]
+) -> dict[str, int]:
+    """Return the coordinates that are not in pixels, each with the number that spans an image."""
+    unit, arrays = assumed.get("coordinates"), samples.coordinates()
+    roles = {BOXES: (BOXES, "box"), BOX_LANDMARKS: (BOX_LANDMARKS, "landmarks")}
+    said = {key: _units_said(having(bound, *roles.get(key, (key,)))) for key in arrays}
+    small = [key for key, values in arrays.items() if _are_fractions(values)]
+    where = printable(samples.files[0])
+    if unit == "pixels":
+        return {}
+    if unit == "percent":
+        return dict.fromkeys([key for key in arrays if said[key] & _PERCENT] or arrays, 100)
+    fractions = [key for key in arrays if "fractions" in said[key]]
+    if unit:
+        return dict.fromkeys([*fractions, *small] or arrays, 1)
+    for key in arrays:
+        if said[key] & _PERCENT:
+            raise unsettled(
+                f"{where}: the {key} may be percent", "coordinates", "percent", "pixels"
+            )
+        if lengths := said[key] & _LENGTHS:
+            doubt = f"{where}: the {key} are in {min(lengths)}. Turn them into pixels"
+            raise unsettled(doubt, "coordinates", "pixels")
+        if key in small and key not in fractions:
+            doubt = f"{where}: the {key} would lie within one pixel, as fractions of the image do"
+            raise unsettled(doubt, "coordinates", "fractions", "pixels")
+    return dict.fromkeys(fractions, 1)
+
+
+def _units_said(bound: Sequence[Bound]) -> set[str]:
+    said = {word for column, use in bound[:1] for word in (*words(use.meaning), column.hint.unit)}
+    return said | {use.unit for _, use in bound[:1]}
+
+
+def _are_fractions(values: np.ndarray) -> bool:
+    """A few stray numbers do not make them pixels."""
+    known = abs(values[np.nan_to_num(values) != 0])
+    return bool(known.size and (known <= _HIGHEST_FRACTION).mean() > 0.95 and (known % 1).any())
+
+
+def stated_sizes(samples: Samples, bound: Sequence[Bound]) -> np.ndarray | None:
+    """Beside points or a box, `width` and `height` are the image's, unless they are the box's."""
+    sides = {frozenset(column.words) - {"image"}: column for column, _ in having(bound, "values")}
+    columns = [sides.get(frozenset([side])) for side in ("width", "height")]
+    if stated := having(bound, "stated_size"):
+        sizes = stated[0].column.parsed[0]
+    elif all(columns) and samples.columns.keys() & {"box", "landmarks"}:
+        sizes, box = np.hstack([x.parsed[0] for x in columns if x]), samples.columns.get("box")
+        if box is not None and np.allclose(box[:, 2:] - box[:, :2], sizes, atol=1.01):
+            return None
+    else:
+        return None
+    return np.nan_to_num(sizes).clip(0, 2**31).astype(np.int64) if sizes.shape[1] == 2 else None

@@ -1,0 +1,236 @@
+"""Map any number of boxes to a sample, or give each object a sample of its own."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from loader_client.protocol import limits
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES
+from loader_server.fields.objects import BoxList, record_type
+from loader_server.problems import Problem
+from loader_server.sources.mapping import cells, classes, geometry
+from loader_server.sources.mapping.column_map import ColumnMap
+from loader_server.sources.mapping.columns import Bound, Column, having
+from loader_server.sources.reading.objects import OBJECTS
+from loader_server.sources.reading.rows import Hint
+from loader_server.sources.samples import Samples
+
+_AS_SINGLE = {BOXES: "box", BOX_LANDMARKS: "landmarks", BOX_LABELS: "label"}
+
+
+class Objects(NamedTuple):
+    """Each array has a row for each box. `points` is `[N, K, 2]`, with NaN for missing ones."""
+
+    owners: np.ndarray
+    corners: np.ndarray
+    labels: Column | None
+    crowds: np.ndarray
+    points: np.ndarray
+    files: np.ndarray
+    lines: np.ndarray
+
+
+def items_of(column: Column) -> tuple[np.ndarray, Column]:
+    """Return how many items each cell lists, and a column of all of them."""
+    is_words = column.kind == "names" and column.hint.is_written
+    lists = (
+        cells.tags(column.array, column.hint)
+        if is_words
+        else cells.lists(column.array, column.hint)[0]
+    )
+    counts = np.asarray(lists.value_lengths().fill_null(0), np.int64)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    files, lines = column.rows.files[owners], column.rows.lines[owners]
+    rows = dataclasses.replace(column.rows, files=files, lines=lines, faults={})
+    return counts, dataclasses.replace(column, array=lists.flatten(), rows=rows)
+
+
+def _reader_part(bound: Sequence[Bound], name: str) -> np.ndarray | None:
+    """Return what a reader's `ObjectColumn` has under this name, for each object."""
+    for column, _ in bound:
+        if column.hint.role == OBJECTS and column.name.endswith(f".{name}"):
+            return np.asarray(column.array.flatten().to_numpy(zero_copy_only=False))
+    return None
+
+
+def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> Objects:
+    """Return the objects of columns that have a list in each cell."""
+    (boxes,), assumed = having(bound, BOXES), column_map.flags.assumed
+    counts, box_items = items_of(boxes.column)
+    items: dict[str, Column] = {}
+    for column, use in having(bound, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS):
+        lengths, items[use.role] = items_of(column)
+        message = f"its {column.name} must have an item for each of its boxes. Correct it."
+        samples.skip(lengths != counts, "wrong number of fields", message)
+        starts = np.repeat(lengths.cumsum() - lengths - (counts.cumsum() - counts), counts)
+        indices = pa.array(
+            starts + np.arange(len(starts)), mask=np.repeat(lengths != counts, counts)
+        )
+        items[use.role] = items[use.role].taking(indices, box_items.rows)
+    lengths, numbers, _ = box_items.items()
+    given = np.full((len(lengths), 4), np.nan)
+    given[lengths == 4] = numbers[np.repeat(lengths == 4, lengths)].reshape(-1, 4)
+    corners = geometry.corners(given, [boxes.column], geometry.spelled_form(boxes), assumed)
+    points = _padded_points(items.get(BOX_LANDMARKS), len(corners), column_map)
+    if points.size and (is_boxless := lengths == 0).any():
+        low, high = np.fmin.reduce(points, axis=1), np.fmax.reduce(points, axis=1)
+        # A pixel reaches one past its point, and a fraction does not.
+        corners[is_boxless] = np.hstack([low, high + (high.max(axis=1) > 1)[:, None]])[is_boxless]
+    crowds = items[BOX_CROWD].parsed[0][:, 0] > 0 if BOX_CROWD in items else lengths < 0
+    files, lines = _reader_part(bound, "file"), _reader_part(bound, "line")
+    if files is None or lines is None:
+        files, lines = box_items.rows.files, box_items.rows.lines
+    if points.shape[1] and boxes.column.hint.names:
+        samples.item_names[BOX_LANDMARKS] = list(boxes.column.hint.names)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return Objects(owners, corners, items.get(BOX_LABELS), crowds, points, files, lines)
+
+
+def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> np.ndarray:
+    """An object with fewer points than the others has the rest missing."""
+    if column is None or not len((found := column.items())[1]):
+        return np.empty((count, 0, 2))
+    lengths, numbers, _ = found
+    padded = np.full((count, lengths.max()), np.nan)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = numbers
+    size = geometry.numbers_a_point([column], padded, column_map.flags.assumed, is_told=False)
+    return geometry.visible_points(padded.reshape(count, -1, size))
+
+
+def first_rows(names: Sequence[str]) -> np.ndarray:
+    """Return, for each row, the first row that names the same image."""
+    firsts: dict[str, int] = {}
+    rows = (firsts.setdefault(os.path.normpath(name), row) for row, name in enumerate(names))
+    return np.fromiter(rows, np.int64, len(names))
+
+
+def grouped_objects(
+    samples: Samples, bound: Sequence[Bound], column_map: ColumnMap
+) -> tuple[Samples, Objects]:
+    """Return a sample for each image, from rows that each have one box or none."""
+    assumed, firsts = column_map.flags.assumed, first_rows(list(samples.names))
+    # A fault of a box leaves its image a sample. Any other fault skips the image.
+    rows = Samples(samples.files, samples.lines, samples.names)
+    corners = geometry.box_corners(rows, having(bound, "box"), assumed, may_drop=True)
+    points = np.empty((len(rows), 0, 2))
+    if own_points := having(bound, "landmarks"):
+        geometry.add_points(rows, own_points, assumed)
+        points = np.where(rows.columns["labelled"][..., None], rows.columns["landmarks"], np.nan)
+        samples.item_names[BOX_LANDMARKS] = rows.item_names.get("landmarks", [])
+    samples.dropped.extend(rows.skipped())
+    for row, fault in list(samples.faults.items()):
+        samples.faults.setdefault(int(firsts[row]), fault)
+    kept = np.flatnonzero(rows.is_usable & ~np.isnan(corners).all(axis=1))
+    crowds = np.zeros(len(rows), bool)
+    for column, _ in having(bound, BOX_CROWD):
+        crowds |= column.parsed[0][:, 0] > 0
+    labels = class_column(bound, "label")
+    images = np.unique(firsts)
+    objects = Objects(
+        images.searchsorted(firsts[kept]),
+        corners[kept],
+        labels and labels.taking(pa.array(kept), labels.rows.taking(pa.array(kept), {})),
+        *(crowds[kept], points[kept], rows.files[kept], rows.lines[kept]),
+    )
+    sizes = geometry.stated_sizes(dataclasses.replace(rows, columns={"box": corners}), bound)
+    return dataclasses.replace(samples, stated_sizes=sizes).select(images), objects
+
+
+def class_column(bound: Sequence[Bound], role: str) -> Column | None:
+    """Return the column of this role, with the names that another gives its numbers."""
+    if not (found := having(bound, role)):
+        return None
+    column = found[0].column
+    for names, _ in having(bound, "class name") if role == "label" else ():
+        numbers, is_blank, is_bad = column.wholes
+        pairs = zip(numbers.tolist(), names.texts(), is_blank | is_bad, strict=True)
+        stated = {number: name or str(number) for number, name, lacks in pairs if not lacks}
+        return dataclasses.replace(column, hint=replace(column.hint, classes=stated))
+    return column
+
+
+def with_boxes(samples: Samples, objects: Objects, column_map: ColumnMap) -> Samples:
+    """Give the samples their boxes. A bad box is dropped and counted, and its image stays."""
+    corners, count = objects.corners, len(objects.owners)
+    sizes, faults = corners[:, 2:] - corners[:, :2], {}
+    labels = np.zeros(count, np.int64)
+    if objects.labels and objects.labels.distinct:
+        labels, names, unknown = classes.numbered(objects.labels, column_map.box_numbering)
+        faults = {box: ("unknown class", f"a box has {why}") for box, why in unknown.items()}
+        for box in np.flatnonzero(labels < 0).tolist():
+            faults[box] = "unknown class", "a box has a class below 0."
+        samples.item_names[BOXES] = names
+    elif objects.labels:
+        samples.item_names[BOXES] = classes.numbered(objects.labels, column_map.box_numbering)[1]
+    for is_bad, cause, what in (
+        ((sizes == 0).any(axis=1), "empty box", "has no area"),
+        ((sizes < 0).any(axis=1), "inverted box", "ends before it starts"),
+        (~(abs(corners) < 1e30).all(axis=1), "box not finite", "lacks four finite numbers"),
+    ):
+        for box in np.flatnonzero(is_bad).tolist():
+            faults[box] = cause, f"a box {what} ({', '.join(f'{x:g}' for x in corners[box])})."
+    for box, (cause, why) in sorted(faults.items()):
+        message = f"{samples.names[objects.owners[box]]}: {why} Correct it, or remove it."
+        samples.dropped.append(Problem(objects.files[box], int(objects.lines[box]), cause, message))
+    kept = np.delete(np.arange(count), list(faults))
+    kept = kept[objects.owners[kept].argsort(kind="stable")]
+    records = np.zeros(len(kept), record_type(objects.points.shape[1]))
+    records["box"], records["label"] = corners[kept], labels[kept]
+    records["crowd"] = objects.crowds[kept]
+    records["labelled"] = (abs(objects.points[kept]) < 1e30).all(axis=2)
+    records["points"] = np.where(records["labelled"][..., None], objects.points[kept], 0)
+    counts = np.bincount(objects.owners[kept], minlength=len(samples))
+    if counts.max() > limits.BOXES:
+        raise LoaderError(
+            f"{samples.where(int(counts.argmax()))} has {counts.max()} boxes, past the limit of "
+            f"{limits.BOXES} an image. Cut it into tiles, or remove some."
+        )
+    return dataclasses.replace(samples, boxes=BoxList(records, counts))
+
+
+def exploded(bound: Sequence[Bound], wants_class: bool) -> list[Bound]:
+    """Return a row for each of a reader's objects, but for crowds and those that lack points."""
+    parts = {use.role: items_of(x)[1] for x, use in bound if x.hint.role == OBJECTS}
+    boxes, rows = having(bound, BOXES)[0].column, having(bound, BOXES)[0].column.rows
+    owners = np.repeat(np.arange(len(rows)), items_of(boxes)[0])
+    is_kept = ~np.isin(owners, list(rows.faults))
+    if BOX_CROWD in parts:
+        is_kept &= parts[BOX_CROWD].parsed[0][:, 0] == 0
+    has_points = parts[BOX_LANDMARKS].items()[0] > 0 if BOX_LANDMARKS in parts else is_kept & False
+    is_kept &= has_points | ~has_points.any()
+    numbers, files, lines = (np.asarray(_reader_part(bound, x)) for x in ("number", "file", "line"))
+    kept = np.flatnonzero(is_kept)[numbers[is_kept].argsort()]
+    # An image that could not be read stands for its objects, before all others.
+    bad = np.array(sorted(rows.faults), np.int64)
+    images = pa.array(np.append(bad, owners[kept]))
+    objects = pa.concat_arrays([pa.nulls(len(bad), pa.int64()), pa.array(kept)])
+    taken = dataclasses.replace(
+        rows.taking(images, {place: rows.faults[row] for place, row in enumerate(bad.tolist())}),
+        lines=np.append(rows.lines[bad], lines[kept]),
+        files=np.append(rows.files[bad], files[kept]),
+        problems=[*rows.problems, *rows.dropped],
+        dropped=(),
+    )
+    found = [Bound(x.taking(images, taken), use) for x, use in bound if x.hint.role != OBJECTS]
+    for _, use in having(bound, *_AS_SINGLE):
+        column, role = parts[use.role].taking(objects, taken), _AS_SINGLE[use.role]
+        if role == "label":
+            column = _by_name(column)
+        is_there = {"label": wants_class or column.distinct[1:]} if role == "label" else {}
+        if is_there.get(role, len(column.known) > 0) if column.kind != "blank" else False:
+            found.append(Bound(column, replace(use, role=role)))
+    return found
+
+
+def _by_name(labels: Column) -> Column:
+    """A sample's class is numbered in the order of the names, whatever ids the file has."""
+    names = {str(number): name for number, name in labels.hint.classes.items()}
+    written, places = labels.encoded
+    array = pa.array([names.get(cell, cell) for cell in written], pa.string()).take(places)
+    return dataclasses.replace(labels, array=array, hint=Hint(role="label"))

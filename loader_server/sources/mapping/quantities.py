@@ -1,0 +1,165 @@
+"""Map the numbers that no op moves: flags, tags, values, exact integers and arrays."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Field
+from loader_server.fields.table import RESERVED
+from loader_server.sources.mapping import cells
+from loader_server.sources.mapping.column_map import ColumnMap
+from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
+from loader_server.sources.samples import Samples
+
+_EXACT_IN_FLOAT32 = 1 << 24
+_MOST_TAG_FLAGS = 1 << 30
+
+
+def numbers_of(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
+    """Return the columns side by side, with NaN for blanks. A bad cell skips its sample."""
+    for column in columns:
+        numbers, is_bad = column.parsed
+        wanted = (
+            "a number" if numbers.shape[1] == 1 else f"{numbers.shape[1]} numbers, as others do"
+        )
+        for row in np.flatnonzero(is_bad).tolist():
+            cell = printable(cells.texts(column.array[row : row + 1])[0].as_py(), 60)
+            message = f"'{cell}' in the column {column.name} must hold {wanted}. Correct it."
+            samples.skip_row(row, "not a number", message)
+    numbers = np.hstack([column.parsed[0] for column in columns])
+    is_huge = (abs(numbers) >= 1e30).any(axis=1)
+    samples.skip(is_huge, "number not finite", "it has a number that is not finite. Correct it.")
+    numbers[is_huge] = np.nan
+    return numbers
+
+
+def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> None:
+    flags = column_map.flags
+    model = {x.name: x for x in column_map.schema or (flags.like.schema if flags.like else ())}
+    for key in ("attributes", "values"):
+        for pair in having(bound, key):
+            _append(samples, key, *_filled(samples, pair, flags.blank))
+    for column, _ in having(bound, "tags"):
+        _add_tags(samples, column, model.get("attributes"), column_map)
+    for column, use in having(bound, "integer", "values"):
+        if use.role == "integer" or column.name in model and column.name not in RESERVED:
+            samples.columns[column.name] = _integers(samples, column, flags.blank)
+        elif not use.alias and _is_rounded(column):
+            _add_exact_copy(samples, Bound(column, use), bool(model))
+    for column, _ in having(bound, "array"):
+        array, shape = column.array, [len(samples)]
+        while pa.types.is_fixed_size_list(array.type):
+            shape.append(array.type.list_size)
+            array = array.flatten()
+        samples.columns[column.name] = array.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _append(samples: Samples, key: str, numbers: np.ndarray, names: Sequence[str]) -> None:
+    earlier = samples.columns.get(key, numbers[:, :0])
+    samples.columns[key] = np.hstack([earlier, numbers])
+    samples.item_names.setdefault(key, []).extend(names)
+
+
+def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarray, Sequence[str]]:
+    """Return a column's numbers and their names. A blank that nobody has spoken of stays NaN."""
+    column, use = pair
+    numbers = numbers_of(samples, [column]).astype(np.float32)
+    if use.is_signed:
+        numbers[numbers == -1] = 0
+    is_flag = (use.role, use.origin) == ("attributes", "rule")
+    if is_flag and not column.holds_only(-1 if use.is_signed else 0, 1):
+        raise unclear([column], "holds only flags in the first samples, and not here", "values")
+    is_blank = np.isnan(numbers).any(axis=1) & samples.is_usable
+    if blank and blank.lower() != "skip":
+        numbers[np.isnan(numbers)] = float(blank)
+    elif blank or use.origin == "flag":
+        _skip_blanks(samples, column, is_blank, "--blank nan or --blank NUMBER")
+    elif is_blank.any():
+        note = f"{samples.where(int(is_blank.argmax()))}: {printable(column.name)} is empty."
+        samples.blanks.setdefault(use.role, note)
+    if column.kind not in ("numbers", "lists") and numbers.shape[1] == 1:
+        return numbers, [use.meaning]
+    return numbers, column.hint.names or [f"{use.meaning}_{n}" for n in range(numbers.shape[1])]
+
+
+def _skip_blanks(samples: Samples, column: Column, is_blank: np.ndarray, fills: str) -> None:
+    message = (
+        f"the column {column.name} holds no number. Fill it, or pass {fills}. If you don't need "
+        f"the column, pass {flags_for([column], 'skip')}."
+    )
+    samples.skip(is_blank, "empty number", message)
+
+
+def _integers(samples: Samples, column: Column, blank: str | None) -> np.ndarray:
+    wholes, is_blank, is_bad = column.wholes
+    message = f"the column {column.name} must hold a whole number of 64 bits. Correct it."
+    samples.skip(is_bad, "bad field", message)
+    if not blank or blank.lower() == "skip":
+        _skip_blanks(samples, column, is_blank, "--blank with a whole number")
+        return wholes
+    (fill,), *faults = cells.wholes(pa.array([blank]), column.hint)
+    if is_blank.any() and np.any(faults):
+        raise LoaderError(
+            f"{column.rows.where(int(is_blank.argmax()))}: the column {printable(column.name)} is "
+            f"empty, and --blank {blank} cannot be an integer. Pass a whole number, as in "
+            "--blank=-1, or --blank skip."
+        )
+    return np.where(is_blank, fill, wholes)
+
+
+def _is_rounded(column: Column) -> bool:
+    """Return whether it holds only whole numbers, and float32 would round some of them."""
+    known = column.known
+    if known.shape[1] > 1 or not (abs(known) > _EXACT_IN_FLOAT32).any() or (known % 1).any():
+        return False
+    wholes = column.wholes[0]
+    with np.errstate(invalid="ignore"):
+        return bool((wholes.astype(np.float32).astype(np.int64) != wholes).any())
+
+
+def _add_exact_copy(samples: Samples, pair: Bound, has_model: bool) -> None:
+    """Give such a column a field of its own, unless the fields are fixed or it has gaps."""
+    column, (wholes, is_blank, is_bad) = pair.column, pair.column.wholes
+    has_gaps = ((is_blank | is_bad) & samples.is_usable).any()
+    if not has_model and not has_gaps and column.name not in RESERVED:
+        samples.columns[column.name] = wholes
+    elif pair.use.origin != "flag":
+        cause = "holds whole numbers that float32 would round"
+        raise unclear([column], cause, "integer", "values", "text")
+
+
+def _add_tags(samples: Samples, column: Column, model: Field | None, column_map: ColumnMap) -> None:
+    """Add a flag for each name that the format, the model or the cells have."""
+    taken = samples.item_names.get("attributes", [])
+    known = [name for name in model.names if name not in taken] if model else []
+    tags, stated = cells.tags(column.array, column.hint, known), column.hint.classes
+    coded = tags.flatten().dictionary_encode()
+    spelled = {str(number): name for number, name in stated.items()}
+    written = [spelled.get(tag, tag) for tag in coded.dictionary.to_pylist()]
+    owners = np.repeat(np.arange(len(samples)), np.diff(tags.offsets))
+    used = itertools.compress(written, np.bincount(coded.indices, samples.is_usable[owners]))
+    names = known or list(stated.values()) or sorted(used, key=_tag_order)
+    if len(names) * len(samples) > _MOST_TAG_FLAGS:
+        raise unclear([column], f"would make more than {_MOST_TAG_FLAGS} flags, the limit", "text")
+    if twice := set(taken) & set(names):
+        raise unclear([column], f"has the tag {printable(min(twice))}, as another column", "text")
+    places = {name: place for place, name in enumerate(names)}
+    found = np.array([places.get(tag, -1) for tag in written], np.int64)[np.asarray(coded.indices)]
+    for item in np.flatnonzero(found < 0).tolist():
+        tag = written[coded.indices[item].as_py()]
+        if column_map.schema and not (stated or column_map.flags.like):
+            fix = "--like with a list that has all the tags"
+            raise unclear([column], f"has the new tag {printable(tag)}", "text", fix)
+        if not (stated and tag == "-1"):
+            samples.skip_row(owners[item], "unknown tag", f"'{tag}' is no known tag. Correct it.")
+    flags = np.zeros((len(samples), len(names)), np.float32)
+    flags[owners[found >= 0], found[found >= 0]] = 1
+    if names:
+        _append(samples, "attributes", flags, names)
+
+
+def _tag_order(tag: str) -> tuple[int, str]:
+    return len(tag) if tag.isdigit() else 1 << 30, tag

@@ -1,0 +1,186 @@
+"""Give each column its role: by `--column`, else by `--like`, else by the format, else by a rule."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOXES, IMAGE, TEXT
+from loader_client.protocol.urls import is_url
+from loader_server.fields.table import RESERVED, ROLES
+from loader_server.sources import column_names as names
+from loader_server.sources.mapping.column_map import (
+    CLASS_NAME,
+    FILE_ROLES,
+    OPTIONAL_TEXT,
+    ColumnRole,
+    Flags,
+)
+from loader_server.sources.mapping.columns import Column, flags_for, unclear
+from loader_server.sources.reading.objects import OBJECTS
+from loader_server.sources.reading.rows import SECOND
+from loader_server.sources.spec import Reading
+
+# Only one column of a list can have each of these roles.
+_SINGLE = (*FILE_ROLES, "label", "split", BOXES)
+_PATHS = ("path", "file")
+_PROBE = 200
+
+
+class Roles:
+    """One list's columns, and the roles that they have so far."""
+
+    def __init__(self, columns: list[Column], flags: Flags) -> None:
+        self.columns, self.flags = columns, flags
+        self.given: dict[Column, ColumnRole] = {}
+        unstated = [column.name for column in columns if not column.hint.role]
+        self.has_header = not names.are_numbers(unstated)
+
+    def give(self, columns: Iterable[Column], role: str, why: str, **more: object) -> None:
+        for column in list(columns):
+            self.given[column] = replace(ColumnRole(column.name, column.number, role, why), **more)
+
+    def free(self, *kinds: str) -> list[Column]:
+        """Return the columns without a role, or those of them that are of these kinds."""
+        free = (column for column in self.columns if column not in self.given)
+        return [column for column in free if not kinds or column.kind in kinds]
+
+    def having(self, *roles: str) -> list[Column]:
+        return [x for x in self.columns if x in self.given and self.given[x].role in roles]
+
+
+def give_explicit(roles: Roles, is_joined: bool) -> None:
+    """Give the roles that flags and the format state, and find the image."""
+    flags, titles = roles.flags, [column.name for column in roles.columns]
+    named = {roles.columns[i]: flag.role for flag in flags.columns for i in flag.named(titles)}
+    # The numbers of a joined list without a header mean other columns than those of `--like`.
+    liked = _liked(roles, flags.like) if flags.like and (roles.has_header or not is_joined) else {}
+    stated = {x: x.hint.role for x in roles.columns if x.hint.role not in ("", OBJECTS)}
+    sources = (
+        (named, "flag", "--column says so"),
+        (liked, "like", "--like says so"),
+        (stated, "format", "its format says so"),
+    )
+    for wishes, origin, why in sources:
+        taken = {role.role for role in roles.given.values()} & {*_SINGLE, "box"}
+        for column, role in wishes.items():
+            if column not in roles.given and (role not in taken or origin == "like"):
+                roles.give([column], "skip" if role in taken else role, why, origin=origin)
+    if not roles.having(IMAGE):
+        roles.give([_image(roles)], IMAGE, "it names the images")
+    # A glob leaves the image alone, so that '*=skip' means all the others.
+    kept = {*roles.having(IMAGE), *(x for x in roles.columns if x.hint.role in ("skip", "name"))}
+    for flag in flags.columns:
+        matched = (roles.columns[index] for index in flag.matched(titles))
+        others = [x for x in matched if x not in kept or flag.named([x.name]) and x in named]
+        roles.give(others, flag.role, "--column says so", origin="flag")
+
+
+def their_roles(like: Reading) -> dict[str, str]:
+    """Return the roles of its columns, or as many of them as its schema tells."""
+    if like.roles:
+        return like.roles
+    lists = (field for field in like.schema if field.name in ("attributes", "values"))
+    roles = {name: field.name for field in lists for name in field.names if not name.isdigit()}
+    return roles | {field.name: TEXT for field in like.schema if field.kind == TEXT}
+
+
+def _liked(roles: Roles, like: Reading) -> dict[Column, str]:
+    """A format's own columns, and those of a layout, get their roles as they did there."""
+    theirs = their_roles(like) if roles.has_header or like.format == "csv" else {}
+    spelled = {name.casefold(): name for name in theirs} | {name: name for name in theirs}
+    files = [field.name for field in like.schema[1:] if field.name in FILE_ROLES]
+    liked = {}
+    for column in roles.columns:
+        name = spelled.get(column.name) or spelled.get(column.name.casefold())
+        if name is None or column.hint.role and theirs[name] != "skip":
+            continue
+        field = like.field(name)
+        if theirs[name] == TEXT and field and field.is_optional:
+            liked[column] = OPTIONAL_TEXT
+        else:
+            # A lone second file stays open, so that `--mask-values` can overrule its kind.
+            liked[column] = SECOND if [theirs[name]] == files else theirs[name]
+    return liked
+
+
+def _is_second(column: Column) -> bool:
+    return not (names.MASK_WORDS | names.TARGET_WORDS | {"depth"}).isdisjoint(column.words)
+
+
+def _has_urls(column: Column) -> bool:
+    return any(map(is_url, column.paths(1)))
+
+
+def _image(roles: Roles) -> Column:
+    paths = roles.free("file") or roles.free("path")
+    paths = [column for column in paths if not _has_urls(column)] or paths
+    called = [column for column in paths if column.words == (IMAGE,)]
+    inputs = [column for column in paths if not names.INPUT_WORDS.isdisjoint(column.words)]
+    plain = [column for column in paths if not _is_second(column)] or paths
+    if plain and plain[0].kind == "path":
+        return plain[0]
+    # The order of a shard's members is often only that of the alphabet.
+    if len(found := called or inputs or plain) > 1:
+        raise unclear(found, "could each be the image", flags_for(found[:1], IMAGE))
+    ids = [column for column in roles.free("text", "number") if names.names_path(column.name)]
+    # Beside `image_id`, a bare `id` only numbers the rows.
+    found += sorted(ids, key=lambda column: (column.words == ("id",), column.kind != "text"))
+    found += [column for column in roles.free("text", "number") if column.number == 1]
+    if not found:
+        raise unclear(roles.columns, "are not known to name the images", "--column NAME=image")
+    return found[0]
+
+
+def give_files(roles: Roles) -> None:
+    """Give the roles of further files. What a lone one holds is left to a look at it."""
+    (image, *_), paths = roles.having(IMAGE), []
+    for column in roles.free(*_PATHS):
+        # A shard holds its files, so a path or a URL there only tells where one came from.
+        is_origin = column.kind == "path" and image.kind == "file" and not image.hint.role
+        if not is_origin and _has_urls(column) == _has_urls(image) and not _repeats(column, image):
+            paths.append(column)
+    depths = [column for column in paths if "depth" in column.words]
+    if len(depths) == 1 and (len(paths) > 1 or roles.having(*FILE_ROLES[1:])):
+        roles.give(depths, "depth", "its name says so")
+        paths.remove(depths[0])
+    is_alone = len(roles.free()) == 1 and not roles.having("mask", "target_image", SECOND)
+    if len(paths) == 1 and (is_alone or _is_second(paths[0]) or paths[0].kind == "file"):
+        roles.give(paths, SECOND, "it names a second file")
+    elif paths:
+        fixes = [flags_for(paths[:1], role) for role in ("mask", "target_image")]
+        raise unclear(paths, "may name masks, targets or other views", *fixes, "skip")
+
+
+def _repeats(column: Column, image: Column) -> bool:
+    if column.kind == "file" or _is_second(column):
+        return False
+    pairs = zip(column.paths(_PROBE), image.paths(_PROBE), strict=False)
+    return all(f"/{max(pair, key=len)}".endswith(f"/{min(pair, key=len)}") for pair in pairs)
+
+
+def finished(roles: Roles) -> tuple[ColumnRole, ...]:
+    """Check the roles against each other, and note which flags are signed."""
+    if len(labels := roles.having("label")) == 2 and (texts := _of_kind(labels, "text"))[1:] == []:
+        roles.given |= {x: replace(roles.given[x], role=CLASS_NAME) for x in texts}
+    for role in _SINGLE:
+        if len(rivals := roles.having(role)) > 1:
+            cause = f"all have the role {role}, and a sample has only one"
+            raise unclear(rivals, cause, flags_for(rivals[1:], "skip"))
+    for column in roles.having(TEXT, "integer", "array"):
+        if column.name in RESERVED:
+            raise LoaderError(
+                f"{column.rows.where()}: the column {printable(column.name)} would be a field under "
+                "its own name, which is a batch key. Rename it, or give it another role."
+            )
+    for column in roles.having(*FILE_ROLES[1:], *(role for role in ROLES if role != IMAGE)):
+        holds_files = column.kind == "file"
+        if column.kind == "other" or holds_files and roles.given[column].role not in FILE_ROLES:
+            raise unclear([column], f"cannot be read as {roles.given[column].role}", "skip")
+    for column in roles.having("attributes"):
+        roles.given[column] = replace(roles.given[column], is_signed=column.holds_only(-1, 1))
+    return tuple(roles.given[column] for column in roles.columns)
+
+
+def _of_kind(columns: Sequence[Column], kind: str) -> list[Column]:
+    return [column for column in columns if column.kind == kind]

@@ -1,1 +1,0 @@
-"""Samples that a program hands to `build_store`."""

@@ -1,0 +1,28 @@
+"""Give a file or a folder to the reader of its format."""
+
+import importlib
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.foreign_stores import refuse_lmdb
+from loader_server.sources.reading.document import Document
+from loader_server.sources.reading.folder import Folder
+from loader_server.sources.reading.rows import Request, Rows
+from loader_server.sources.reading.table import READERS
+from loader_server.storage import tree
+
+
+def read(request: Request) -> Rows:
+    refuse_lmdb(request.path)
+    source = Folder(request) if tree.is_folder(request.path) else Document(request)
+    readers = [
+        importlib.import_module(f"{__package__}.{reader.module}")
+        for reader in READERS
+        if reader.takes == source.syntax and request.format in (None, *reader.formats)
+    ]
+    if not readers:
+        raise LoaderError(
+            f"{printable(request.path)} cannot be read as --format {request.format}. Leave it out."
+        )
+    claiming = (reader for reader in readers[:-1] if reader.claims(request, source))
+    rows: Rows = next(claiming, readers[-1]).read(request, source)
+    return rows

@@ -1,1 +1,0 @@
-"""The one place that gives columns their roles, and keeps the reason for each."""

@@ -1,0 +1,82 @@
+"""Describe a store, once all of its parts are there."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+import xxhash
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import Schema
+from loader_server.problems import Problem, as_utf8
+from loader_server.sources.opening import Source
+from loader_server.store.manifest import READING, Description
+from loader_server.store.parts.orders import Part, Plan
+
+_SHOWN_CAUSES = 8
+
+
+class MostlyBad(LoaderError):
+    """More than half of a source's samples would be skipped."""
+
+    def __init__(self, problems: list[Problem], kept: int) -> None:
+        causes = Counter(problem.cause for problem in problems).most_common()
+        super().__init__(
+            f"{printable(problems[0].file)}: {len(problems)} of {len(problems) + kept} samples "
+            f"would be skipped, which is more than half ({', '.join(f'{x}: {n}' for x, n in causes)}). "
+            "`loader-server check` lists them all. The first:\n" + "\n".join(map(str, problems[:3]))
+        )
+        self.problems, self.kept = problems, kept
+
+
+def describe(source: Source, plan: Plan, whole: Part, recipe: str) -> Description:
+    """Return the description, or raise what only all the samples together can tell."""
+    column_map, tally = source.column_map, whole.tally
+    if len(whole.problems) > tally.count:
+        raise MostlyBad(whole.problems, tally.count)
+    tally.refuse_doubts(Schema(plan.schema), plan.assumed)
+    where = printable(source.samples.files[0])
+    fields = tuple(tally.finished(field, where) for field in plan.schema)
+    content = msgspec.msgpack.encode((fields, plan.settings, source.mirror, tally.digest))
+    altered = {"shrunk": tally.is_shrunk, "recompressed": tally.is_lossy}
+    return Description(
+        fingerprint=xxhash.xxh3_128_hexdigest(content),
+        count=tally.count,
+        schema=fields,
+        settings=plan.settings,
+        mirror=source.mirror,
+        has_splits=tally.has_splits,
+        extremes=[sample for _, sample in tally.extents],
+        altered=[word for word, holds in altered.items() if holds],
+        skipped=len(whole.problems),
+        source_format=column_map.format,
+        roles=column_map.roles,
+        notes=[],
+        recipe=recipe,
+        remarks=list(map(as_utf8, source.remarks)),
+        of_skipped=list(map(as_utf8, _warnings(whole.problems, whole.dropped))),
+        assumed={name: as_utf8(value) for name, value in plan.assumed.items()},
+        reading=READING,
+        dropped=len(whole.dropped),
+        gap=whole.gap,
+        has_given_classes=bool(column_map.flags.classes or column_map.flags.like),
+        blanks={key: as_utf8(note) for key, note in tally.blanks.items()},
+    )
+
+
+def _warnings(skipped: Sequence[Problem], dropped: Sequence[Problem]) -> list[str]:
+    """Return one warning for all skipped samples, and one for all dropped boxes."""
+    samples = "1 sample is" if len(skipped) == 1 else f"{len(skipped)} samples are"
+    boxes = "1 box is" if len(dropped) == 1 else f"{len(dropped)} boxes are"
+    fates = (f"{samples} skipped", skipped), (f"{boxes} dropped from images that stay", dropped)
+    return [
+        f"{fate}. `loader-server check` names each bad one.{_first_of_each_cause(problems)}"
+        for fate, problems in fates
+        if problems
+    ]
+
+
+def _first_of_each_cause(problems: Sequence[Problem]) -> str:
+    counts = Counter(problem.cause for problem in problems).most_common(_SHOWN_CAUSES)
+    firsts = {problem.cause: problem for problem in reversed(problems)}
+    return "".join(f"\n  {firsts[cause]} ({count} in all)" for cause, count in counts)

@@ -1,0 +1,128 @@
+"""Put labels into the pixels of their image as it is served, or refuse those that do not fit it.
+
+Labels were made on a frame: the image as it is shown or as it is stored, at its own size or at a
+stated one, or in fractions of it.
+"""
+
+import enum
+from collections.abc import Mapping
+
+import numpy as np
+
+from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
+from loader_server.codecs.settings import Size
+from loader_server.fields.boxes import Boxes
+from loader_server.sources.assumptions import unsettled
+from loader_server.sources.samples import Samples
+
+# An image's stated width and height, or zeros, and the largest x and y of its labels.
+Evidence = tuple[float, float, float, float]
+# Labels still fit a frame if they reach this far past it.
+_SLACK = 1.05
+
+
+class Exif(enum.IntEnum):
+    """How an image with an EXIF rotation was labelled."""
+
+    NO_MATTER, SHOWN, STORED, UNCLEAR = range(4)
+
+
+def judge_exif(shown: Size, orientation: int, evidence: Evidence | None) -> Exif:
+    """Only a quarter turn of an oblong shows in a stated size, or in how far labels reach."""
+    if orientation <= 1 or evidence is None:
+        return Exif.NO_MATTER
+    (width, height), (stated_width, stated_height, x, y) = shown, evidence
+    if orientation <= 4 or width == height:
+        return Exif.UNCLEAR
+    if stated_width and stated_height and stated_width != stated_height:
+        return Exif.SHOWN if (stated_width > stated_height) == (width > height) else Exif.STORED
+    fits_shown = x <= width * _SLACK and y <= height * _SLACK
+    fits_stored = x <= height * _SLACK and y <= width * _SLACK
+    return Exif.UNCLEAR if fits_shown == fits_stored else Exif.SHOWN if fits_shown else Exif.STORED
+
+
+def _owners(samples: Samples, key: str) -> np.ndarray:
+    is_listed = samples.boxes and key in (BOXES, BOX_LANDMARKS)
+    return samples.boxes.owners if samples.boxes and is_listed else np.arange(len(samples))
+
+
+def _pairs(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), int(np.prod(values.shape[1:])) // 2, 2)
+
+
+def reach_of(samples: Samples) -> np.ndarray:
+    """Return the largest x and y of each sample's labels in pixels, or NaN if it has no labels."""
+    reach = np.full((len(samples), 2), np.nan)
+    for key, values in samples.coordinates().items():
+        largest = _pairs(values).max(axis=1, initial=0) * (key not in samples.units)
+        np.fmax.at(reach, _owners(samples, key), largest)
+    return reach
+
+
+def stated_frames(samples: Samples, key: str, assumed: Mapping[str, str]) -> np.ndarray:
+    """Return the numbers that span each sample's image in these coordinates, or zeros for pixels."""
+    if key in samples.units:
+        return np.full((len(samples), 2), samples.units[key])
+    if samples.stated_sizes is None or assumed.get("coordinates") == "pixels":
+        return np.zeros((len(samples), 2))
+    return samples.stated_sizes * samples.stated_sizes.all(axis=1, keepdims=True)
+
+
+def place(samples: Samples, sizes: np.ndarray, assumed: Mapping[str, str]) -> None:
+    """Turn the coordinates into pixels of images of these sizes, in place, and check them."""
+    reach = np.nan_to_num(reach_of(samples))
+    for key, values in samples.coordinates().items():
+        frames = stated_frames(samples, key, assumed)
+        frames = np.where(frames > 0, frames, sizes)
+        if key not in samples.units and values.size:
+            is_turned = np.diff(frames)[:, 0] * np.diff(sizes)[:, 0] < 0
+            is_past = (frames != sizes).any(axis=1) & (reach > frames * _SLACK + 1).any(axis=1)
+            doubt = "is not of the size that its labels state, and they do not fit by scaling"
+            _refuse(
+                samples,
+                is_turned & (frames == sizes[:, ::-1]).all(axis=1) | is_past,
+                doubt,
+                "pixels",
+            )
+        scales = (sizes / frames)[_owners(samples, key)]
+        values[...] = (_pairs(values) * scales[:, None]).reshape(values.shape)
+    if "coordinates" in assumed:
+        return
+    doubt = (
+        "has labels that lie mostly outside it. Look for swapped axes, another size of image, or "
+        "boxes of another form. Pass --assume coordinates=pixels to read them as its pixels"
+    )
+    _refuse(samples, _share_inside(samples, sizes) < 0.5, doubt)
+    is_tiny = (reach > 0).any(axis=1) & (reach <= 1.5).all(axis=1) & (sizes.min(axis=1) > 2)
+    _refuse(
+        samples, is_tiny, "has all its labels within one pixel, as fractions would be", "pixels"
+    )
+
+
+def _share_inside(samples: Samples, sizes: np.ndarray) -> np.ndarray:
+    """Return the least share of a sample's points, box or boxes that lies on its image."""
+    least, arrays = np.ones(len(samples)), samples.coordinates()
+    if "landmarks" in arrays:
+        points, labelled = arrays["landmarks"], samples.columns["labelled"]
+        is_outside = ((points < -1) | (points > sizes[:, None])).any(axis=2) & labelled
+        least = 1 - is_outside.sum(axis=1) / np.maximum(labelled.sum(axis=1), 1)
+    for key in arrays.keys() & {"box", BOXES}:
+        owners = _owners(samples, key)
+        lost = np.bincount(owners, 1 - Boxes.shares(arrays[key], sizes[owners]), len(samples))
+        counts = np.bincount(owners, minlength=len(samples))
+        least = np.minimum(least, 1 - lost / np.maximum(counts, 1))
+    return least
+
+
+def _refuse(samples: Samples, holds: np.ndarray, doubt: str, *values: str) -> None:
+    if holds.any():
+        raise unsettled(f"{samples.where(int(holds.argmax()))} {doubt}", "coordinates", *values)
+
+
+def unclear_exif(where: str) -> LoaderError:
+    return LoaderError(
+        f"{where} has an EXIF rotation, and nothing tells whether it was labelled with that or "
+        "without. Pass --assume exif=apply for images as a viewer shows them, or --assume "
+        "exif=ignore for images as Pillow opens them."
+    )

@@ -1,0 +1,107 @@
+"""Cut a source into parts. A shard is one, and a list has one for each run of its images."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+
+import msgspec
+import numpy as np
+import xxhash
+
+from loader_server import plain_json
+from loader_server.problems import Fault
+from loader_server.sources.files import Files
+from loader_server.sources.opening import Source
+from loader_server.sources.shards.first_rows import Start
+from loader_server.sources.watch import COVERED
+from loader_server.storage import secrets, snapshot, tree
+from loader_server.store import index_shards, pixel_shards, shards
+from loader_server.store.encode import Encoder
+from loader_server.store.parts.orders import Order, Plan, ShardOrder, key_of
+from loader_server.store.survey import Forecast
+from loader_server.store.tasks import Work
+
+_THREADS = 16
+# A part has at least so many images, and tiny ones are cut as if a list had this many parts.
+_LEAST_TASKS, _USUAL_TASKS, _MOST_PARTS = 8, 1024, 4096
+
+
+class ShardParts:
+    """A part holds one shard's pixels and rows. Its key has the whole map, for the rows' sake."""
+
+    def __init__(self, source: Source, start: Start, plan: Plan) -> None:
+        self._start, self._plan = start, plan
+        self._column_map, shards = plain_json.dumps(source.column_map), start.shards
+        joined = [source.watch.stamps.get(path) for path in shards.joined]
+        common = key_of(self._column_map, plan.settings, plan.keeps_pixels, start.root, joined)
+        self.keys = [key_of(common, shard) for shard in shards.each]
+        self.sizes = [shard.seen.size for shard in shards.each]
+
+    def orders(self, numbers: Iterable[int]) -> Iterator[Order]:
+        start, shards = self._start, self._start.shards
+        for number in numbers:
+            shard, known = shards.each[number], [] if number else start.fetched
+            source = ShardOrder(
+                shard, self._column_map, shards.joined, start.folder_of(shard), known
+            )
+            yield Order(
+                *(self.keys[number], number, self.sizes[number], self._plan),
+                source=source,
+                secrets=secrets.for_worker(),
+            )
+
+
+class ListParts:
+    """A part holds the pixels of some tasks. Its key has no label but those that pixels depend on.
+
+    The files' versions are taken before any is read, so that an edit in between counts as one.
+    """
+
+    def __init__(self, work: Work, files: Files, plan: Plan, forecast: Forecast) -> None:
+        self._work, self._files, self._plan = work, files, plan
+        cost = max(forecast.size, forecast.files) / max(len(work), 1)
+        least = min(pixel_shards.usual_bytes(cost * len(work)) / 2 / max(cost, 1), _USUAL_TASKS)
+        # A power of two seldom changes, and so the cuts stay as a list grows.
+        least = 1 << int(np.log2(max(least, len(work) / _MOST_PARTS, _LEAST_TASKS)))
+        names = map(os.fsencode, work.samples.names[work.firsts])
+        self.cuts = list(index_shards.cuts(names, np.zeros(len(work)), least))
+        self.sizes = list(map(len, self.cuts))
+        archives = sorted(seen.version for seen in tree.archives_in_use().values())
+        common = Encoder(plan.schema, plan.settings).key, plan.keeps_pixels, archives
+        self.keys, self._versions = [], []
+        for numbers in self.cuts:
+            tasks = work.tasks(numbers)
+            versions = [files.version(x) for task in tasks for x in task.references]
+            self.keys.append(
+                xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode((common, tasks, versions)))
+            )
+            self._versions.append(np.array(versions, np.uint64))
+
+    def sources(self) -> Iterator[shards.Values]:
+        """Yield the values that list the files whose change makes the store stale."""
+        tasks = itertools.chain.from_iterable(map(self._work.tasks, self.cuts))
+        references = [reference for task in tasks for reference in task.references]
+        versions = np.concatenate(self._versions)
+        is_kept = (versions != COVERED) & [b"\0" not in reference for reference in references]
+        return index_shards.of_sources(
+            list(itertools.compress(references, is_kept)), versions[is_kept]
+        )
+
+    def orders(self, numbers: Iterable[int]) -> Iterator[Order]:
+        """Threads read files in archives and at URLs, while the workers encode earlier parts."""
+        ahead: deque[tuple[Order, dict[bytes, Future[bytes | Fault]]]] = deque()
+        with snapshot.Threads(_THREADS) as threads:
+            for number in numbers:
+                tasks = self._work.tasks(self.cuts[number])
+                far = self._files.far(x for task in tasks for x in task.references)
+                order = Order(self.keys[number], number, len(tasks), self._plan, tasks)
+                ahead.append((order, {x: threads.submit(self._files.fetch, x) for x in far}))
+                while len(ahead) > (2 if far else 0):
+                    yield self._carrying(*ahead.popleft())
+            yield from itertools.starmap(self._carrying, ahead)
+
+    def _carrying(self, order: Order, reads: dict[bytes, Future[bytes | Fault]]) -> Order:
+        carried = {reference: read.result() for reference, read in reads.items()}
+        return msgspec.structs.replace(order, files=Files(carried, self._files.spool))
