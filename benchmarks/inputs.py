@@ -17,12 +17,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 import psutil
+from loader_server.sources.lists import open_list
 
 from examples.generate import generate
 from loader_client import ops
 from loader_client.protocol import paths
 from loader_server.machine import usable_cores
-from loader_server.sources.lists import open_list
 from loader_server.sources.spec import ListSpec
 
 BATCH = 64

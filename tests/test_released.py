@@ -9,7 +9,7 @@ import torch
 
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.watch import Watch
+from loader_server.storage.watch import Watch
 from loader_server.store import cache, requests, upgrade
 from loader_server.store import folder as folders
 from loader_server.store.options import Options

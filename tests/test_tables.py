@@ -6,6 +6,7 @@ import pkgutil
 import typing
 
 import msgspec
+from loader_server.sources.python import spool
 
 from loader_client import ops
 from loader_client.ops._base import UNEXPORTED
@@ -19,7 +20,6 @@ from loader_server.fields.table import KINDS, ROLES
 from loader_server.kernels import taps
 from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
-from loader_server.sources.python import spool
 from loader_server.store.options import ENCODINGS
 from loader_server.store.tasks import Job
 

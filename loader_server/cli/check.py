@@ -20,8 +20,8 @@ from loader_server.service.options import DataOptions
 from loader_server.sources import opening
 from loader_server.sources.opening import Source
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.watch import Watch
 from loader_server.storage import snapshot
+from loader_server.storage.watch import Watch
 from loader_server.store import ensure, frames, freshness, progress
 from loader_server.store.build import Build, build
 from loader_server.store.describing import MostlyBad

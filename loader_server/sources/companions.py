@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from loader_server.sources.paths import names_in, stem_of
-from loader_server.sources.watch import Watch
+from loader_server.storage.watch import Watch
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
 

@@ -18,7 +18,7 @@ from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.second_files import Example, pixel_fields
 from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.samples import Samples, object_array, spread
-from loader_server.sources.watch import Watch
+from loader_server.storage.watch import Watch
 
 _LOOKED_AT = 24
 

@@ -13,8 +13,8 @@ from loader_server.sources import opening
 from loader_server.sources.assumptions import decoding_of
 from loader_server.sources.paths import FilesNotFound
 from loader_server.sources.spec import ListSpec, Reading
-from loader_server.sources.watch import Watch
 from loader_server.storage import tree
+from loader_server.storage.watch import Watch
 
 
 def reading_of_list(path: str, spec: ListSpec, mask_values: str, watch: Watch) -> Reading | None:

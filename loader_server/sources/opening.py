@@ -29,8 +29,8 @@ from loader_server.sources.samples import Samples
 from loader_server.sources.shards import first_rows, locate
 from loader_server.sources.shards.first_rows import Start
 from loader_server.sources.spec import ListSpec, Reading
-from loader_server.sources.watch import Watch
 from loader_server.storage import tars, tree
+from loader_server.storage.watch import Watch
 
 _READS_BESIDE = ("sibling", "yolo", "voc")
 

@@ -11,10 +11,10 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, scheme_of
 from loader_server.problems import Fault
 from loader_server.sources.assumptions import assume_flag
-from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 from loader_server.storage import objects, secrets, tree
 from loader_server.storage.asking import Denied
 from loader_server.storage.secrets import origin_of
+from loader_server.storage.watch import IMAGE_SUFFIXES, Watch
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _PROBE = 50

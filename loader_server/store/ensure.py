@@ -14,8 +14,8 @@ from loader_server import machine
 from loader_server.messages import say
 from loader_server.sources.shards import locate
 from loader_server.sources.spec import ListSpec, Reading
-from loader_server.sources.watch import Watch
 from loader_server.storage import secrets, snapshot
+from loader_server.storage.watch import Watch
 from loader_server.store import (
     cache,
     freshness,

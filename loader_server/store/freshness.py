@@ -10,10 +10,9 @@ import time
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, WEB, scheme_of
-from loader_server.sources import watch
 from loader_server.sources.shards import locate
 from loader_server.sources.spec import ListSpec
-from loader_server.storage import remote, tree
+from loader_server.storage import remote, tree, watch
 from loader_server.store.manifest import Damaged
 from loader_server.store.options import Options
 from loader_server.store.reader import Store

@@ -23,8 +23,8 @@ from loader_server.sources.mapping.column_map import Flags
 from loader_server.sources.reading import python_samples
 from loader_server.sources.reading.rereading import Indexed
 from loader_server.sources.reading.rows import Rows
-from loader_server.sources.watch import Watch
 from loader_server.storage import snapshot
+from loader_server.storage.watch import Watch
 from loader_server.store import folder as folders
 from loader_server.store.build import Build, build
 from loader_server.store.options import Options

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from loader_server.sources.shards.samples import Header
 
 from loader_client import LoaderError
 from loader_client.protocol import arrow_sizes
 from loader_server.sources.shards import parquet
-from loader_server.sources.shards.samples import Header
 from loader_server.storage import objects
 from tests.support import capped, data, packed, servers
 

@@ -7,10 +7,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-
-from loader_client import LoaderError
 from loader_server.sources.formats import siblings
 from loader_server.sources.formats.detect import FORMATS
+
+from loader_client import LoaderError
 from tests.support import data
 
 PATHS = ["images/a.jpg", "my photos/b 2.PNG", "照片/é.jpg"]

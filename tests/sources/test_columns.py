@@ -4,11 +4,11 @@ import random
 
 import numpy as np
 import pytest
+from loader_server.sources.table import schema_of
 
 from loader_client import LoaderError
 from loader_client.protocol import limits
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.table import schema_of
 from tests.support.sources import labels, lists, write
 
 

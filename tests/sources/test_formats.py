@@ -5,13 +5,13 @@ import xml.etree.ElementTree
 
 import numpy as np
 import pytest
+from loader_server.sources.formats import siblings
+from loader_server.sources.lists import open_list
+from loader_server.sources.table import SECOND
 from torchvision.datasets import ImageFolder
 
 from loader_client import LoaderError
-from loader_server.sources.formats import siblings
-from loader_server.sources.lists import open_list
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.table import SECOND
 from tests.support import data
 
 FORMAT_BY_PREFIX = {

@@ -5,12 +5,12 @@ import random
 import msgspec
 import numpy as np
 import pytest
+from loader_server.sources.like import Reading
+from loader_server.sources.table import schema_of
 from msgspec.structs import replace
 
 from loader_client import LoaderError, ops
-from loader_server.sources.like import Reading
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.table import schema_of
 from tests.support import data
 from tests.support.sources import labels, lists, noise, reading, save, source, write
 

@@ -7,7 +7,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server.sources.paths import FilesNotFound, resolve
-from loader_server.sources.watch import Watch
+from loader_server.storage.watch import Watch
 from tests.sources.reading.test_folder_layouts import lay_out
 
 

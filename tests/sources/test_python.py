@@ -6,11 +6,11 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+from loader_server.sources.python.samples import open_samples
 
 from loader_client import LoaderError
 from loader_client.protocol import limits
 from loader_server.codecs import images
-from loader_server.sources.python.samples import open_samples
 from tests.support.sources import noise
 
 IMAGE = noise(4, 2)

@@ -9,10 +9,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from loader_server.sources.lists import open_list
 
 from loader_client import LoaderError
 from loader_server.cli.explanation import explain
-from loader_server.sources.lists import open_list
 from tests.support import sources
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 400))

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from loader_server.store.requests import request_for
 
 from loader_server.store.options import Options
-from loader_server.store.requests import request_for
 from tests.sources.test_boxes import each, images, write
 from tests.support import data
 from tests.support.sources import confirming, spec_of, table_of

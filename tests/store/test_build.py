@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources import watch
 from loader_server.sources.spec import ListSpec
+from loader_server.storage import watch
 from loader_server.store import folder as folders
 from loader_server.store import freshness, pool, staging
 from loader_server.store.options import Options

@@ -5,12 +5,12 @@ import re
 import shlex
 
 import numpy as np
+from loader_server.sources.lists import open_list, read_labels, reading_of_list
 from PIL import Image
 
 from loader_server.cli import flags as command_line
-from loader_server.sources.lists import open_list, read_labels, reading_of_list
 from loader_server.sources.spec import ListSpec
-from loader_server.sources.watch import Watch
+from loader_server.storage.watch import Watch
 from tests.support import data
 
 

@@ -18,7 +18,7 @@ from loader_server.sources.reading.document import read_bytes, read_json
 from loader_server.sources.reading.points_file import read_points
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
-from loader_server.sources.watch import LABEL_SUFFIXES
+from loader_server.storage.watch import LABEL_SUFFIXES
 
 _WAIVERS = ("images", "folder", "splits")
 _LOOKED_AT = 16

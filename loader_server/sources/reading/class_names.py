@@ -8,8 +8,8 @@ from loader_server.sources.reading import notation, yolo_yaml
 from loader_server.sources.reading.document import lines_of, read_text
 from loader_server.sources.reading.folder import entries
 from loader_server.sources.reading.rows import Request
-from loader_server.sources.watch import Watch
 from loader_server.storage import tree
+from loader_server.storage.watch import Watch
 
 _MOST_CLASSES = 1 << 20
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.reading.rows import Request
-from loader_server.sources.watch import IMAGE_SUFFIXES, Watch
 from loader_server.storage import tars, tree
+from loader_server.storage.watch import IMAGE_SUFFIXES, Watch
 
 
 class NoImages(LoaderError):

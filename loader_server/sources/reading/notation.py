@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from loader_server.sources.watch import IMAGE_SUFFIXES
+from loader_server.storage.watch import IMAGE_SUFFIXES
 
 BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, Problem, location
-from loader_server.sources.watch import Watch
+from loader_server.storage.watch import Watch
 
 # A cell that holds a file has its bytes, or else only its path. A path need not be UTF-8.
 FILE = pa.struct([("bytes", pa.large_binary()), ("path", pa.binary())])

@@ -8,8 +8,8 @@ from loader_server.sources.reading import foreign
 from loader_server.sources.reading.document import UNUSUAL
 from loader_server.sources.reading.folder import is_image
 from loader_server.sources.reading.rows import Request
-from loader_server.sources.watch import is_aside
 from loader_server.storage import archives, tree
+from loader_server.storage.watch import is_aside
 
 _LISTS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".parquet")
 

@@ -17,9 +17,9 @@ from loader_server.problems import Fault, as_utf8
 from loader_server.sources.reading.arrow import UNREAD
 from loader_server.sources.reading.records import MOST_KEYS, table_of
 from loader_server.sources.reading.rows import Hint, Rows, file_column, rows_of
-from loader_server.sources.watch import IMAGE_SUFFIXES
 from loader_server.storage import archives, tars
 from loader_server.storage.objects import Blocks
+from loader_server.storage.watch import IMAGE_SUFFIXES
 
 # This column has the name of a sample's folder, or else that of its shard.
 FOLDER = "__folder__"

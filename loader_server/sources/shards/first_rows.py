@@ -27,8 +27,8 @@ from loader_server.sources.samples import Samples
 from loader_server.sources.shards import stream
 from loader_server.sources.shards.locate import Shards, SourceShard
 from loader_server.sources.splits import split_in
-from loader_server.sources.watch import Watch
 from loader_server.storage.objects import Block, Blocks
+from loader_server.storage.watch import Watch
 
 # ImageNet has a tar for each class. Other shards' names say nothing of their samples.
 _SYNSET = re.compile(r"n\d{8}")

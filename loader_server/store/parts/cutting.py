@@ -15,8 +15,8 @@ from loader_server.problems import Fault
 from loader_server.sources.files import Files
 from loader_server.sources.opening import Source
 from loader_server.sources.shards.first_rows import Start
-from loader_server.sources.watch import COVERED
 from loader_server.storage import secrets, snapshot, tree
+from loader_server.storage.watch import COVERED
 from loader_server.store import index_shards, pixel_shards, shards
 from loader_server.store.encode import Encoder
 from loader_server.store.parts.orders import Order, Plan, ShardOrder, key_of

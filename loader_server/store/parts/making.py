@@ -12,9 +12,9 @@ from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
 from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.sources.files import Files
-from loader_server.sources.watch import Watch
 from loader_server.storage import secrets, snapshot
 from loader_server.storage.objects import Blocks
+from loader_server.storage.watch import Watch
 from loader_server.store import index, index_shards, staging
 from loader_server.store.encode import Encoder, Loaded
 from loader_server.store.parts.orders import Order, Part, ShardOrder

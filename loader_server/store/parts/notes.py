@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loader_server import plain_json
-from loader_server.sources.watch import is_unchanged
+from loader_server.storage.watch import is_unchanged
 from loader_server.store import cache, layout, shards, staging, versions
 from loader_server.store.manifest import Manifest
 from loader_server.store.parts.orders import Part

@@ -14,7 +14,7 @@ from loader_client import LoaderError
 from loader_server.sources.reading.folder import Folder, NoImages
 from loader_server.sources.reading.rows import Request
 from loader_server.sources.reading.table import READERS
-from loader_server.sources.watch import is_unchanged
+from loader_server.storage.watch import is_unchanged
 
 RECORD = json.dumps({"key": "0", "url": "http://example.org/0.jpg", "status": "success"})
 
