@@ -43,7 +43,7 @@ HOSTILE = {
     "a:1: XML entities": f'<!DOCTYPE d [<!ENTITY e0 "x">{ENTITIES}]><dataset>&e9;</dataset>',
     "a:1: the XML nests past": "<dataset>" * 300 + "</dataset>" * 300,
     "a:2: this is not whole JSON": '[{"a":\n',
-    "the JSON is too deep": "[" * 100_000,
+    "the JSON is too deep": '{"a":' * 100_000,
     "a:2: this is not text": "a.jpg 1\n" + "\0" * 64,
 }
 
