@@ -1,20 +1,26 @@
-"""Small label files, their sources, and the advice that they get."""
+"""Small label files, the sources that a command line makes of them, and a refusal's advice."""
 
 import dataclasses
 import re
 import shlex
 
 import numpy as np
-from loader_server.sources.lists import open_list, read_labels, reading_of_list
+import pytest
 from PIL import Image
 
+from loader_client import LoaderError
 from loader_server.cli import flags as command_line
-from loader_server.sources.spec import ListSpec
+from loader_server.sources import opening
 from loader_server.storage.watch import Watch
+from loader_server.store.ensure import open_source, read_like
 from tests.support import data
+
+_VALUE = r"""(?:'[^']*'(?:"'"'[^']*')*|[^\s']*[^\s',.:;])"""
+_FLAG = rf"--(?:per-image|(?:column|assume|format|blank|mask-values)[ =](?!with ){_VALUE})"
 
 
 def write(folder, lines, name="train.csv"):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text("".join(f"{line}\n" for line in lines))
     return folder / name
 
@@ -29,8 +35,13 @@ def noise(width, height):
     return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
 
 
+def images(folder, names, width=100, height=80):
+    for name in names.split():
+        save(folder / name, noise(width, height))
+
+
 def options_of(file, *words):
-    """What these words of a command line say of the data."""
+    """Return what these words of a command line say of the data."""
     return command_line.parse(["check", "--list", str(file), *map(str, words)])[1].data
 
 
@@ -38,8 +49,17 @@ def spec_of(file, *words):
     return options_of(file, *words).source
 
 
-def table_of(file, *words):
-    return open_list(spec_of(file, *words)).table
+def labels_of(file, *words):
+    """Return the `Source`, with its `samples` and `column_map`. The images need not exist."""
+    asked, watch = options_of(file, *words), Watch()
+    like = read_like(asked.source, asked.options, watch)
+    return opening.read_labels(asked.source, watch, like)
+
+
+def source_of(file, *words):
+    """Return the `Source` as a build gets it, with its files found and its schema."""
+    asked = options_of(file, *words)
+    return open_source(asked.source, asked.options)
 
 
 def store_of(file, *words):
@@ -47,47 +67,28 @@ def store_of(file, *words):
     return data.build(asked.source, **dataclasses.asdict(asked.options))
 
 
-def confirming(warning):
-    """The words that it says to pass if the reading is right."""
-    return shlex.split(re.search(r"Pass (--.*?) if (that is right|they are one)", warning)[1])
+def lists(samples):
+    """Return the usable samples' labels, texts and splits as plain lists, to three decimals."""
+    usable = samples.select(np.flatnonzero(samples.is_usable))
+    arrays = usable.columns | ({} if usable.splits is None else {"split": usable.splits})
+    numbers = {key: np.round(x.tolist(), 3).tolist() for key, x in arrays.items()}
+    numbers.pop("labelled", None)
+    return numbers | {key: texts.tolist() for key, texts in usable.texts.items()}
 
 
-def images(folder, names, width=100, height=80):
-    for name in names.split():
-        save(folder / name, noise(width, height))
+def first(samples):
+    """Return the first usable sample of `lists`."""
+    return {key: values[0] for key, values in lists(samples).items()}
 
 
-def _spec_and_like(files, columns, like, mask_values, flags):
-    spec = ListSpec(tuple(map(str, files)), columns=tuple(columns.split()), **flags)
-    if like is not None and not hasattr(like, "schema"):
-        like = reading_of_list(str(like), spec, mask_values, Watch())
-    return spec, like
+def refusal(opener, file, *words):
+    """Return the text with which `labels_of`, `source_of` or `store_of` refuses this source."""
+    with pytest.raises(LoaderError) as caught:
+        opener(file, *words)
+    return str(caught.value)
 
 
-def labels(*files, columns="", like=None, **flags):
-    """`columns` are the words of --column, between blanks. `like` is a path or a Reading."""
-    spec, like = _spec_and_like(files, columns, like, "auto", flags)
-    return read_labels(spec, Watch(), like)
-
-
-def source(*files, columns="", like=None, mask_values="auto", **flags):
-    spec, like = _spec_and_like(files, columns, like, mask_values, flags)
-    return open_list(spec, mask_values, like)
-
-
-def reading(file, columns="", **flags):
-    return _spec_and_like([file], columns, file, "auto", flags)[1]
-
-
-def first(table):
-    """Its first sample's labels, and `split`."""
-    splits = {} if table.splits is None else {"split": table.splits}
-    columns = {key: each for key, each in (table.columns | splits).items() if key != "labelled"}
-    texts = {key: each[0] for key, each in table.texts.items() if key not in table.optional}
-    return {key: np.round(each[0].tolist(), 3).tolist() for key, each in columns.items()} | texts
-
-
-def lists(table):
-    """Its fields as plain lists, without the arrays that are in a batch only on request."""
-    keys = [key for key in table.columns if key not in table.optional]
-    return {key: table.columns[key].tolist() for key in keys} | table.texts
+def advice(message):
+    """Return the words of each run of flags that a refusal says to pass, in their order."""
+    runs = re.findall(rf"{_FLAG}(?: {_FLAG})*", re.split(r"\b[Pp]ass\b", message, maxsplit=1)[-1])
+    return [shlex.split(run) for run in runs]
