@@ -71,8 +71,8 @@ def lists(samples):
     """Return the usable samples' labels, texts and splits as plain lists, to three decimals."""
     usable = samples.select(np.flatnonzero(samples.is_usable))
     arrays = usable.columns | ({} if usable.splits is None else {"split": usable.splits})
-    numbers = {key: np.round(x.tolist(), 3).tolist() for key, x in arrays.items()}
-    numbers.pop("labelled", None)
+    arrays |= {key: x.astype(float).round(3) for key, x in arrays.items() if x.dtype.kind == "f"}
+    numbers = {key: array.tolist() for key, array in arrays.items() if key != "labelled"}
     return numbers | {key: texts.tolist() for key, texts in usable.texts.items()}
 
 
