@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import xxhash
-from msgspec.structs import replace
 
 from loader_client.protocol.fields import Field
-from loader_server.fields.kind import Arrays, Facts, LabelKind
+from loader_server.fields.kind import Arrays, LabelKind
 
 BY_NAME = "by name"
 
@@ -23,13 +22,6 @@ def _hashes(names: Sequence[str]) -> np.ndarray:
 
 class Classes(LabelKind):
     name = "class"
-
-    def settled(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> Field:
-        lowest, highest = int(columns[field.name].min()), int(columns[field.name].max())
-        count = len(field.names)
-        is_named = lowest >= 0 and highest < count == len(np.unique(_hashes(field.names)))
-        span = lowest, max(highest + 1, count, field.span[1])
-        return replace(field, span=span, reading=BY_NAME if is_named else "")
 
     def encode(self, field: Field, columns: Arrays) -> Arrays:
         numbers = columns[field.name]

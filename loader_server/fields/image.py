@@ -4,15 +4,21 @@ They are the one kind that filters and colour ops act on, which `pipeline.images
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.settings import Decoding, Settings
-from loader_server.fields.kind import Arrays, Doubt, Facts, PixelKind, flags_of, orientation_on
+from loader_server.fields.kind import (
+    Doubt,
+    Facts,
+    PixelKind,
+    Sort,
+    count_of,
+    orientation_on,
+    with_any,
+)
 
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
@@ -46,30 +52,29 @@ class Image(PixelKind):
         (whole,), facts = renditions.of_picture(file, header, field.scale, [], settings)
         return whole, facts | tags
 
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
+    def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
+        yield from super().doubts(field, sorts)
         subject = "" if field.name == IMAGE else f"has a {field.name} that "
-        used = np.array([noted.get("used", 0) for noted in facts], int)
-        is_dim = (used > 0) & (used <= _DIM_BITS)
-        most = int(used[is_dim].max(initial=8))
-        return [
-            *super().doubts(field, columns, facts),
-            Doubt(
-                flags_of(facts, "only_alpha"),
-                f"{subject}is one colour without its alpha channel, which an RGB image lacks. Save "
-                "it on a background, or pass --assume alpha=drop",
-                "alpha",
-            ),
-            Doubt(
-                flags_of(facts, "band"),
-                f"{subject}has further bands or pages, which an RGB image lacks. Save them as "
-                "files of their own, or pass --assume alpha=drop",
-                "alpha",
-            ),
-            # A hot pixel in a few files says nothing of the others.
-            Doubt(
-                is_dim & (is_dim.sum() >= 0.75 * np.count_nonzero(used)),
+        yield Doubt(
+            with_any(sorts, "only_alpha"),
+            f"{subject}is one colour without its alpha channel, which an RGB image lacks. Save it "
+            "on a background, or pass --assume alpha=drop",
+            "alpha",
+        )
+        yield Doubt(
+            with_any(sorts, "band"),
+            f"{subject}has further bands or pages, which an RGB image lacks. Save them as files of "
+            "their own, or pass --assume alpha=drop",
+            "alpha",
+        )
+        wide = with_any(sorts, "used")
+        dim = [sort for sort in wide if sort.facts["used"] <= _DIM_BITS]
+        # A hot pixel in a few files says nothing of the others.
+        if count_of(dim) >= 0.75 * count_of(wide):
+            most = max([8, *(sort.facts["used"] for sort in dim)])
+            yield Doubt(
+                dim,
                 f"{subject}has 16 bits, and most such files use at most {most} of them. Pass "
                 f"--assume bits={most + most % 2}, or --assume bits=16 to keep them dark",
                 "bits",
-            ),
-        ]
+            )

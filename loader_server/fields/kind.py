@@ -3,11 +3,13 @@
 These modules load in every process, so they import OpenCV and the kernels only where they use them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
+from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import ANY_LENGTH, DTYPES, IMAGE, Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 Arrays = dict[str, np.ndarray]
 # What a kind notes of one file as it encodes it, in order to judge the whole set.
 Facts = dict[str, int]
-SIZES = "image_size"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "bfloat16"}
 
 
@@ -33,16 +34,23 @@ class Geometry(NamedTuple):
     mirror: np.ndarray
 
 
+class Sort(msgspec.Struct, array_like=True):
+    """Files that have the same facts. `first` names the sample of the first, with its line."""
+
+    facts: Facts
+    first: str
+    count: int = 1
+
+
 class Doubt(NamedTuple):
-    """A reason to refuse a build, with a flag for each sample that it holds for.
+    """A reason to refuse a build, if there are any such files.
 
     Attributes:
-        text: It follows the sample's name, and has no full stop at its end.
-        assumed: The NAME of the `--assume` that ends the doubt. Without one, the text names
-            another flag, under which the doubt is not raised.
+        text: It follows the first sample's name, and names the flag that ends the doubt.
+        assumed: The NAME of that flag, if it is an `--assume`.
     """
 
-    samples: np.ndarray
+    sorts: Sequence[Sort]
     text: str
     assumed: str = ""
 
@@ -63,14 +71,6 @@ class Kind:
     def outputs(self, field: Field) -> tuple[Field, ...]:
         """The field's keys in a batch."""
         return (field,)
-
-    def settled(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> Field:
-        """The field, with what only the whole set can tell."""
-        return field
-
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        """A pixel kind goes by `facts`, and a label by `columns`, with the images' `SIZES`."""
-        return []
 
 
 class LabelKind(Kind):
@@ -99,10 +99,6 @@ class LabelKind(Kind):
         """For each sample, the box to preload a crop around. An inverted one stands for none."""
         return None
 
-    def share_inside(self, field: Field, columns: Arrays, sizes: np.ndarray) -> np.ndarray | None:
-        """For each sample, how much of it lies on an image of this size."""
-        return None
-
 
 class PixelKind(Kind):
     """A file for each sample, which a store keeps as a blob.
@@ -123,30 +119,35 @@ class PixelKind(Kind):
         return Field(name, self.name, self.dtype, shape, scale, drawn=drawn, reading=reading)
 
     def mask_value(self, field: Field) -> str:
-        """The word of `--mask-values` that reads other files as this field's were read."""
+        """Return the word of `--mask-values` that reads other files as this field's were read."""
         return self.mask_values[0]
-
-    def sort_of(self, facts: Facts) -> object:
-        """Equal for files that `settled` and `doubts` don't tell apart."""
-        return facts
 
     def encode(
         self, field: Field, file: bytes, image: "Header", settings: Settings
     ) -> tuple[Rendition, Facts]:
-        """Raises BadImage for a file that does not fit the field, or the sample's `image`."""
+        """Raise BadImage for a file that does not fit the field, or the sample's `image`."""
         raise NotImplementedError
 
     def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
         """Return those of `encode`'s facts that are quick to find."""
         raise NotImplementedError
 
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
+    def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
+        """Return the field with what only the whole set can tell."""
+        return field
+
+    def refuse_doubts(self, field: Field, sorts: Sequence[Sort], assumed: Container[str]) -> None:
+        for doubt in self.doubts(field, sorts):
+            if doubt.sorts and doubt.assumed not in assumed:
+                raise LoaderError(f"{doubt.sorts[0].first} {doubt.text}.")
+
+    def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         text = (
             f"and its {field.name} have different EXIF rotations, and their sizes don't tell "
             "whether they fit as shown or as stored. Pass --assume exif=apply for as shown, or "
             "--assume exif=ignore for as stored"
         )
-        return [Doubt(flags_of(facts, "tags_differ"), text, "exif")]
+        yield Doubt(with_any(sorts, "tags_differ"), text, "exif")
 
 
 class PlaneKind(PixelKind):
@@ -200,6 +201,9 @@ def orientation_on(
     )
 
 
-def flags_of(facts: Sequence[Facts], *names: str) -> np.ndarray:
-    """Return for each file whether it has any of these facts."""
-    return np.array([any(map(noted.get, names)) for noted in facts], bool)
+def with_any(sorts: Sequence[Sort], *facts: str) -> list[Sort]:
+    return [sort for sort in sorts if any(map(sort.facts.get, facts))]
+
+
+def count_of(sorts: Sequence[Sort]) -> int:
+    return sum(sort.count for sort in sorts)

@@ -1,6 +1,6 @@
 """A class for each pixel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from loader_client.protocol.fields import Field
 from loader_server import kernels
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding
-from loader_server.fields.kind import Arrays, Doubt, Facts, PlaneKind, flags_of
+from loader_server.fields.kind import Doubt, Facts, PlaneKind, Sort, count_of, with_any
 
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
@@ -19,8 +19,11 @@ if TYPE_CHECKING:
 THRESHOLDS = {"index": 0, "nonzero": 1, "binary": 128}
 # This reading is binary, where some masks have 1 for class 1, and others 255.
 MIXED = "mixed"
+# This reading is binary too, where only `--like` says so. A build settles it, as it does `auto`.
+_LIKE_BINARY = "like binary"
 # Palettes that are made for each file differ in their first indices already.
 _COMPARED, _WHITE = 4, 0xFFFFFF
+_PLAIN = [0], [_WHITE], [0, _WHITE]
 _NOT_WHITE = ("ones", "unclear", "classes")
 _CHOICE = "Pass --mask-values binary for the classes 0 and 1, or --mask-values index to keep values"
 _COLOURS = (
@@ -63,39 +66,36 @@ class Mask(PlaneKind):
             mask, facts["colours"] = mask.max(axis=2), 1
         return mask, header.orientation, facts | _describe(mask, header.lossy)
 
-    def settled(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> Field:
-        if field.reading != "binary":
-            is_index = field.reading == "index" or flags_of(facts, *_NOT_WHITE).any()
+    def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
+        if field.reading in ("index", "auto"):
+            is_index = field.reading == "index" or with_any(sorts, *_NOT_WHITE)
             return replace(field, reading="index" if is_index else "binary")
-        if not flags_of(facts, "bright").any():
+        if not with_any(sorts, "bright"):
             return replace(field, reading="nonzero")
-        return replace(field, reading=MIXED if flags_of(facts, "mostly_ones").any() else "binary")
+        return replace(field, reading=MIXED if with_any(sorts, "mostly_ones") else "binary")
 
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        text = (
+    def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
+        yield from super().doubts(field, sorts)
+        yield Doubt(
+            with_any(sorts, "alpha"),
             "has a mask that could lie in its alpha channel or in its colours. Pass --assume "
-            "alpha=mask for the first, or --assume alpha=drop for the second"
+            "alpha=mask for the first, or --assume alpha=drop for the second",
+            "alpha",
         )
-        doubts = [
-            *super().doubts(field, columns, facts),
-            Doubt(flags_of(facts, "alpha"), text, "alpha"),
-        ]
+        classes = with_any(sorts, "classes")
+        if field.reading == _LIKE_BINARY:
+            text = "has a mask that seems to hold classes, unlike the masks of --like"
+            yield Doubt(classes, f"{text}. {_CHOICE}")
         if field.reading != "auto":
-            return doubts
-        return [
-            *doubts,
-            Doubt(flags_of(facts, "colours"), f"has a mask that {_COLOURS}"),
-            Doubt(
-                _has_odd_palette(facts),
-                "has a mask whose palette starts with white, or differs from those of the other "
-                f"masks. {_CHOICE}",
-            ),
-            Doubt(
-                _is_unclear(facts),
-                "has a mask that is not just 0 and 255, in a set that could be black and white. "
-                f"{_CHOICE}",
-            ),
-        ]
+            return
+        yield Doubt(with_any(sorts, "colours"), f"has a mask that {_COLOURS}")
+        text = "has a mask whose palette starts with white, or differs from those of other masks"
+        yield Doubt(_with_odd_palettes(sorts), f"{text}. {_CHOICE}")
+        # Among class numbers, 255 marks what to ignore, and a few masks may hold little else.
+        bright, others = with_any(sorts, "white", "unclear"), with_any(sorts, "ones", "classes")
+        if bright and (not classes or count_of(bright) >= count_of(others)):
+            text = "has a mask that is not just 0 and 255, in a set that could be black and white"
+            yield Doubt(with_any(sorts, *_NOT_WHITE), f"{text}. {_CHOICE}")
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
@@ -105,6 +105,15 @@ class Mask(PlaneKind):
             has_ones = 2 * np.count_nonzero(plane == 1) > np.count_nonzero(plane)
             reading = "nonzero" if has_ones else "binary"
         kernels.planes.draw_plane(plane, stages, out, fill, THRESHOLDS[reading])
+
+
+def reading_of(flag: str, liked: Field | None) -> str:
+    """Return how masks are read: as `--mask-values` says, or else as those of `--like` are."""
+    if flag in Mask.mask_values:
+        return flag
+    if liked is None:
+        return "auto"
+    return "index" if liked.reading == "index" else _LIKE_BINARY
 
 
 def look_of(values: np.ndarray, header: "Header") -> Literal["classes", "picture", "unclear"]:
@@ -124,12 +133,6 @@ def look_of(values: np.ndarray, header: "Header") -> Literal["classes", "picture
     return "unclear" if is_flat else "picture"
 
 
-def unlike_binary(facts: Sequence[Facts]) -> Doubt:
-    """Return the doubt of masks that only `--like` says are black and white."""
-    text = f"seems to hold classes, and the masks of --like are black and white. {_CHOICE}"
-    return Doubt(flags_of(facts, "classes"), text)
-
-
 def _describe(mask: np.ndarray, is_lossy: bool) -> Facts:
     count, ones, bright, white = map(np.count_nonzero, (mask, mask == 1, mask >= 128, mask == 255))
     if not count:
@@ -146,30 +149,20 @@ def _describe(mask: np.ndarray, is_lossy: bool) -> Facts:
     return {values: 1, "bright": int(bright > 0), "mostly_ones": int(2 * ones > count)}
 
 
-def _is_unclear(facts: Sequence[Facts]) -> np.ndarray:
-    """Flag the masks that are not just white, unless the set plainly holds class numbers.
-
-    Among those, 255 marks what to ignore, and a few masks may hold little else.
-    """
-    bright, others = flags_of(facts, "white", "unclear"), flags_of(facts, "ones", "classes")
-    is_mixed = bright.any() and not flags_of(facts, "classes").any()
-    return flags_of(facts, *_NOT_WHITE) & (is_mixed or bright.sum() >= others.sum())
-
-
 def _by_palette(mask: np.ndarray, palette: np.ndarray, reading: str) -> tuple[np.ndarray, Facts]:
     """Apply a palette of black and white for `binary`. Else note its first colours."""
     used = np.flatnonzero(np.bincount(mask.ravel()))
     colours = palette[used].tolist()
-    if sorted(colours) in ([0], [_WHITE], [0, _WHITE]) and reading == "binary" and palette.any():
+    if reading in ("binary", _LIKE_BINARY) and sorted(colours) in _PLAIN and palette.any():
         return np.where(palette == _WHITE, 255, 0).astype(np.uint8)[mask], {}
     facts = {f"colour {index}": int(palette[index]) for index in used[used < _COMPARED].tolist()}
     return mask, facts | {"inverted": int(colours == [_WHITE, 0])}
 
 
-def _has_odd_palette(facts: Sequence[Facts]) -> np.ndarray:
-    differs = flags_of(facts, "inverted")
-    for index in range(_COMPARED):
-        colours = np.array([noted.get(f"colour {index}", -1) for noted in facts])
-        if (known := colours[colours >= 0]).size:
-            differs |= (colours >= 0) & (colours != known[0])
-    return differs
+def _with_odd_palettes(sorts: Sequence[Sort]) -> list[Sort]:
+    """Return those that start with white, or give an index another colour than the first does."""
+    keys = [f"colour {index}" for index in range(_COMPARED)]
+    first = {key: value for sort in reversed(sorts) for key, value in sort.facts.items()}
+    return with_any(sorts, "inverted") + [
+        sort for sort in sorts if any(sort.facts[x] != first[x] for x in keys if x in sort.facts)
+    ]

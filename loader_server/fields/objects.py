@@ -21,7 +21,7 @@ from loader_client.protocol.fields import (
 )
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
-from loader_server.fields.kind import Doubt, Kind
+from loader_server.fields.kind import Kind
 from loader_server.fields.numbers import Numbers
 from loader_server.fields.points import Points
 
@@ -60,10 +60,6 @@ class BoxList:
         counts = np.bincount(self.owners[is_kept], minlength=len(self.counts))
         return BoxList(self.records[is_kept], counts)
 
-    def any(self, holds: np.ndarray) -> np.ndarray:
-        """For each sample, whether this holds for one of its boxes."""
-        return np.bincount(self.owners[holds], minlength=len(self.counts)) > 0
-
     @staticmethod
     def concatenate(parts: Sequence["BoxList"]) -> "BoxList":
         records, counts = [part.records for part in parts], [part.counts for part in parts]
@@ -77,8 +73,7 @@ class Objects(Kind):
 
     def field(self, name: str, boxes: BoxList, classes: Sequence[str], drawn: str) -> Field:
         shape = int(boxes.counts.max(initial=0)), boxes.num_points
-        field = Field(name, self.name, shape=shape, names=tuple(classes), drawn=drawn)
-        return _CLASSES.settled(field, {name: np.append(boxes.records["label"], 0)}, ())
+        return Field(name, self.name, shape=shape, names=tuple(classes), drawn=drawn)
 
     def outputs(self, field: Field) -> tuple[Field, ...]:
         points = field.shape[1]
@@ -105,28 +100,3 @@ class Objects(Kind):
         dtype = record_type(field.shape[1])
         counts = np.array([len(each) // dtype.itemsize for each in samples], np.int64)
         return BoxList(np.frombuffer(bytearray().join(samples), dtype), counts)
-
-
-def share_inside(boxes: BoxList, sizes: np.ndarray) -> np.ndarray:
-    """For each sample, the mean of how much of each box lies on an image of this size."""
-    lost = np.bincount(boxes.owners, 1 - _shares(boxes, sizes), len(sizes))
-    return 1 - lost / np.maximum(boxes.counts, 1)
-
-
-def _shares(boxes: BoxList, sizes: np.ndarray) -> np.ndarray:
-    return Boxes.shares(boxes.records["box"], sizes[boxes.owners])
-
-
-def doubts(boxes: BoxList, sizes: np.ndarray) -> list[Doubt]:
-    is_tiny = (np.abs(boxes.records["box"]) <= 1).all(axis=1) & (sizes.min(axis=1) > 2)[
-        boxes.owners
-    ]
-    is_outside = boxes.any(_shares(boxes, sizes) == 0) & (share_inside(boxes, sizes) >= 0.5)
-    return [
-        Doubt(is_outside, "has a box that lies outside it, and is in no batch. Correct it"),
-        Doubt(
-            boxes.any(is_tiny),
-            "has a box within its first pixel, as one in fractions would be. It is read as pixels",
-            "coordinates=pixels",
-        ),
-    ]

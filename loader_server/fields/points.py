@@ -1,12 +1,10 @@
 """Landmarks: the same number of points for each sample, each labelled or not."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from loader_client.protocol.fields import Field
 from loader_server import kernels
-from loader_server.fields.kind import Arrays, Doubt, Facts, Geometry, LabelKind
+from loader_server.fields.kind import Arrays, Geometry, LabelKind
 
 LABELLED, VISIBLE = "labelled", "visible"
 
@@ -36,15 +34,3 @@ class Points(LabelKind):
         points, known = columns[field.name], columns[LABELLED][..., None]
         low, high = np.where(known, points, np.inf), np.where(known, points, -np.inf)
         return np.hstack([low.min(axis=1), high.max(axis=1)])
-
-    def share_inside(self, field: Field, columns: Arrays, sizes: np.ndarray) -> np.ndarray:
-        points, known = columns[field.name], columns[LABELLED]
-        outside = ((points < -1) | (points > sizes[:, None])).any(axis=2) & known
-        return 1 - outside.sum(axis=1) / np.maximum(known.sum(axis=1), 1)
-
-    def doubts(self, field: Field, columns: Arrays, facts: Sequence[Facts]) -> list[Doubt]:
-        is_tiny = np.abs(columns[field.name]).max(axis=(1, 2)) <= 1.5
-        text = (
-            "has all its landmarks within one pixel, as fractions would be. They are read as pixels"
-        )
-        return [Doubt(is_tiny & columns[LABELLED].any(axis=1), text, "coordinates=pixels")]

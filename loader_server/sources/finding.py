@@ -10,8 +10,10 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs.errors import BadImage
+from loader_server.codecs.images import read_header
 from loader_server.problems import location
 from loader_server.sources import paths
+from loader_server.sources.assumptions import decoding_of
 from loader_server.sources.column_names import words
 from loader_server.sources.files import SPOOLED, Files
 from loader_server.sources.mapping.column_map import ColumnMap
@@ -75,21 +77,23 @@ def fields_of_files(
     flags, examples = column_map.flags, {role: list[Example]() for role in samples.paths}
     if flags.assumed.get("alpha") == "mask" and len(examples) == 1:
         raise LoaderError(
-            f"{printable(samples.files[0])} gives no masks, so --assume alpha=mask reads none. Give "
-            "a list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
+            f"{printable(samples.files[0])} gives no masks, so --assume alpha=mask reads none. "
+            "Give a list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
         )
+    called = [use.name for uses in column_map.lists for use in uses if use.role == SECOND]
     rows = spread(np.flatnonzero(samples.is_usable), _LOOKED_AT).tolist()
+    if called and rows:
+        # The path may say what the file is too, where its image's does not.
+        second, first = (words(samples.paths[role][rows[0]]) for role in (SECOND, IMAGE))
+        called += set(second) - set(first)
     for row in rows:
         with contextlib.suppress(BadImage):
             data = {role: files.read(samples.references[role][row]) for role in examples}
+            image = read_header(data[IMAGE], decoding_of(flags.assumed))
             where = location(samples.files[row], int(samples.lines[row]))
             for role, found in examples.items():
-                found.append(Example(where, samples.paths[role][row], data[IMAGE], data[role]))
-    called = [use.name for uses in column_map.lists for use in uses if use.role == SECOND]
-    if called:
-        # The path may say what the file is too, where its image's does not.
-        second, image = (words(samples.paths[role][rows[0]]) for role in (SECOND, IMAGE))
-        called += set(second) - set(image)
+                name = f"{where}: {printable(samples.paths[role][row])}"
+                found.append(Example(samples.where(row), name, image, data[role]))
     like = Schema(flags.like.schema if flags.like else ())
     return pixel_fields(examples, " ".join(called), mask_values, like, flags.assumed)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import BOXES, Field
 from loader_server.codecs.errors import BadImage
+from loader_server.fields.kind import Sort
 from loader_server.fields.mask import Mask
 from loader_server.sources import opening
 from loader_server.sources.assumptions import decoding_of
@@ -52,9 +53,9 @@ def _finished(field: Field, source: opening.Source) -> Field:
         return replace(field, span=(int(labels.min(initial=0)), high))
     if field.reading != "auto":
         return field
-    facts = []
+    sorts = []
     for reference in samples.references[field.name][samples.is_usable]:
         source.watch.add(os.fsdecode(reference))
         with contextlib.suppress(BadImage):
-            facts.append(Mask().read(field, source.files.read(reference), decoding)[2])
-    return Mask().settled(field, {}, facts)
+            sorts.append(Sort(Mask().read(field, source.files.read(reference), decoding)[2], ""))
+    return Mask().settled(field, sorts)

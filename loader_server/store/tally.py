@@ -1,6 +1,5 @@
 """What a store's description needs of its samples, summed up piece by piece."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,26 +10,15 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.codecs.table import CODECS
-from loader_server.fields.kind import Facts, PixelKind
+from loader_server.fields.kind import Facts, PixelKind, Sort
 from loader_server.fields.table import having, kind_of
-from loader_server.sources.assumptions import unsettled
 from loader_server.sources.class_slips import check_names
 from loader_server.sources.samples import Samples
 from loader_server.store.frames import Exif, unclear_exif
 from loader_server.store.layout import extents
 from loader_server.store.tasks import Encoded
 
-# Of more files than this, their kind is shown a share of each sort.
-_MOST_FACTS = 100_000
 _PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835 >> 1
-
-
-class Sort(msgspec.Struct, array_like=True):
-    """Files that their kind does not tell apart: the facts and the sample of the first."""
-
-    facts: Facts
-    first: str
-    count: int = 0
 
 
 class Piece(NamedTuple):
@@ -114,26 +102,17 @@ class Tally(msgspec.Struct):
         for name, sorts in later.sorts.items():
             ours = self.sorts.setdefault(name, {})
             for key, sort in sorts.items():
-                ours.setdefault(key, Sort(sort.facts, sort.first)).count += sort.count
+                ours.setdefault(key, replace(sort, count=0)).count += sort.count
         for name, (low, high) in later.spans.items():
             earlier = self.spans.get(name, (low, high))
             self.spans[name] = min(earlier[0], low), max(earlier[1], high)
         for name, pairs in later.names.items():
             self.names[name] = sorted({*self.names.get(name, ()), *pairs})
 
-    def _facts(self, field: Field) -> tuple[list[Facts], list[int]]:
-        """Return each sort's facts as often as it came, and where each sort starts."""
-        facts: list[Facts] = []
-        starts, share = [], min(_MOST_FACTS / self.count, 1)
-        for sort in self.sorts[field.name].values():
-            starts.append(len(facts))
-            facts += [sort.facts] * math.ceil(sort.count * share)
-        return facts, starts
-
     def finished(self, field: Field, where: str) -> Field:
         """Return the field with what only the whole set can tell."""
-        if field.name in self.sorts:
-            return kind_of(field).settled(field, {}, self._facts(field)[0])
+        if isinstance(kind := kind_of(field), PixelKind):
+            return kind.settled(field, list(self.sorts[field.name].values()))
         if field.name not in self.spans:
             return field
         names, (low, high) = field.names, self.spans[field.name]
@@ -156,11 +135,7 @@ class Tally(msgspec.Struct):
         if Exif.UNCLEAR.name in self.exif and not is_settled:
             raise unclear_exif(self.exif[Exif.UNCLEAR.name])
         for field, kind in having(schema, PixelKind):
-            facts, starts = self._facts(field)
-            for holds, text, name in kind.doubts(field, {}, facts):
-                if holds.any() and name not in assumed:
-                    first = list(self.sorts[field.name].values())[holds[starts].argmax()].first
-                    raise unsettled(f"{first} {text}", name)
+            kind.refuse_doubts(field, list(self.sorts[field.name].values()), assumed)
 
 
 def _digest_of(piece: Piece) -> str:
@@ -176,8 +151,8 @@ def _digest_of(piece: Piece) -> str:
 
 def _sorted(samples: Samples, facts: Iterable[Facts]) -> dict[str, Sort]:
     sorts: dict[str, Sort] = {}
-    for row, own in enumerate(facts):
-        if (key := str(own)) not in sorts:
-            sorts[key] = Sort(own, samples.where(row))
+    for row, noted in enumerate(facts):
+        if (key := str(noted)) not in sorts:
+            sorts[key] = Sort(noted, samples.where(row), 0)
         sorts[key].count += 1
     return sorts

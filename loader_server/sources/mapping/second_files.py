@@ -1,22 +1,19 @@
-"""The fields of a sample's further files: their kind, their scale, and how a mask is read."""
+"""The fields of a sample's files: their kind, their scale, and how a mask is read."""
 
 import contextlib
-from collections import Counter
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import msgspec
-
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.settings import Decoding
-from loader_server.fields.depth import is_npy
-from loader_server.fields.kind import PixelKind
-from loader_server.fields.mask import look_of, unlike_binary
-from loader_server.fields.table import MASK_VALUES, ROLES, having, kind_of
+from loader_server.fields import depth, mask
+from loader_server.fields.kind import PixelKind, Sort
+from loader_server.fields.table import MASK_VALUES, ROLES, having
+from loader_server.sources.assumptions import decoding_of
 from loader_server.sources.column_names import words
 from loader_server.sources.reading.rows import SECOND
 
@@ -26,15 +23,12 @@ _CONTROL_WORDS = {"conditioning", "condition", "cond", "control"}
 
 @dataclass(frozen=True)
 class Example:
-    """One file of a sample, with its image. `where` is the sample's "list:line"."""
+    """One file of a sample, with its image's header. `sample` and `name` start with "list:line"."""
 
-    where: str
+    sample: str
     name: str
-    image: bytes
+    image: images.Header
     file: bytes
-
-    def refusal(self, text: object) -> LoaderError:
-        return LoaderError(f"{self.where}: {printable(self.name)} {text}")
 
 
 def pixel_fields(
@@ -44,48 +38,53 @@ def pixel_fields(
     like: Schema,
     assumed: Mapping[str, str],
 ) -> dict[str, Field]:
-    """Return each role's field, or raise the first doubt that no name in `assumed` settles."""
-    liked = {field.name: field for field, _ in having(like, PixelKind) if field.name != IMAGE}
-    flagged, fields = MASK_VALUES.get(mask_values), {}
+    """Return each role's field, or refuse what these examples show to be unclear."""
+    liked = {field.name: field for field, _ in having(like, PixelKind)}
+    flagged = MASK_VALUES.get(mask_values, _MASK if assumed.get("alpha") == "mask" else "")
+    fields = {}
     for role, files in examples.items():
         key = flagged if flagged and examples.keys() - {IMAGE} == {role} else role
         if key == SECOND:
             free = [name for name in (flagged, *liked) if name and name not in examples]
-            key = free[0] if free else _key_of(files, set(words(called)), assumed)
+            key = free[0] if free else _key_of(files, set(words(called)))
             if key in examples:
                 raise LoaderError(f"Two columns give the {key}. Pass --column NAME=skip for one.")
-        kind, reading, scale = cast(PixelKind, ROLES[key].kind), "", 1
-        if key == _MASK:
-            reading = kind.mask_value(liked[key]) if key in liked else "auto"
-            reading = mask_values if key == flagged else reading
-        elif key == _TARGET:
-            scale = liked[key].scale if key in liked else _scale(files)
-        fields[role] = kind.field(key, ROLES[key].drawn, reading, scale)
-        _check(fields[role], files, mask_values, assumed)
+        kind, scale = cast(PixelKind, ROLES[key].kind), _scale(files) if key == _TARGET else 1
+        reading = mask.reading_of(mask_values, liked.get(key)) if key == _MASK else ""
+        fields[role] = field = kind.field(key, ROLES[key].drawn, reading, scale)
+        sorts, errors = [], []
+        for example in files:
+            try:
+                facts = kind.inspect(field, example.file, example.image, decoding_of(assumed))
+                sorts.append(Sort(facts, example.sample))
+            except BadImage as error:
+                errors.append(f"{example.name} {error}")
+        if errors and not sorts:
+            raise LoaderError(errors[0])
+        kind.refuse_doubts(field, sorts, assumed)
     return fields
 
 
-def _key_of(files: Sequence[Example], name: set[str], assumed: Mapping[str, str]) -> str:
-    if assumed.get("alpha") == "mask":
-        return _MASK
-    keys: dict[Example, str] = {}
+def _key_of(files: Sequence[Example], name: set[str]) -> str:
+    keys: dict[str, str] = {}
     for example in files:
         with contextlib.suppress(BadImage):
             if (key := _plain_key(example, name)) is not None:
-                keys[example] = key
-    [(usual, count)] = Counter(keys.values()).most_common(1) or [(_MASK, 0)]
-    if usual and count >= 0.75 * len(keys):
+                keys[example.name] = key
+    usual = statistics.mode(keys.values() or [_MASK])
+    if usual and list(keys.values()).count(usual) >= 0.75 * len(keys):
         return usual
-    raise min(keys, key=keys.__getitem__).refusal(
-        "could be a mask or a picture. Pass --mask-values index for class numbers, binary for "
-        "black and white, image for a picture or a mask in colours, or depth for measurements."
+    raise LoaderError(
+        f"{min(keys, key=keys.__getitem__)} could be a mask or a picture. Pass --mask-values index "
+        "for class numbers, binary for black and white, image for a picture or a mask in colours, "
+        "or depth for measurements."
     )
 
 
 def _plain_key(example: Example, name: set[str]) -> str | None:
     """Return what one file plainly is, or `_UNCLEAR`. A file of one value gives None."""
     is_called_depth = "depth" in name and "mask" not in name
-    if is_npy(example.file):
+    if depth.is_npy(example.file):
         return _DEPTH if is_called_depth else _UNCLEAR
     header = images.read_header(example.file)
     if example.file.startswith(b"Pf") or is_called_depth and header.is_grey:
@@ -95,10 +94,10 @@ def _plain_key(example: Example, name: set[str]) -> str | None:
     values = images.decode_values(example.file)
     if values.min() == values.max():
         return None
-    look = look_of(values, header)
-    if look == "picture" and header.is_wide_grey:
-        return _TARGET if images.read_header(example.image).is_wide_grey else _UNCLEAR
-    return {"classes": _MASK, "picture": _TARGET}.get(look, _UNCLEAR)
+    look = mask.look_of(values, header)
+    if look == "picture" and (example.image.is_wide_grey or not header.is_wide_grey):
+        return _TARGET
+    return _MASK if look == "classes" else _UNCLEAR
 
 
 def _scale(files: Sequence[Example]) -> int:
@@ -106,25 +105,6 @@ def _scale(files: Sequence[Example]) -> int:
     scales = []
     for example in files:
         with contextlib.suppress(BadImage):
-            small, large = (max(images.read_header(x).size) for x in (example.image, example.file))
-            scales.append(max(round(large / small), 1))
-    return max(sorted(scales), key=scales.count, default=1)
-
-
-def _check(field: Field, files: Sequence[Example], flag: str, assumed: Mapping[str, str]) -> None:
-    decoding = msgspec.convert(assumed, Decoding, strict=False)
-    kind, facts, errors = cast(PixelKind, kind_of(field)), {}, []
-    for example in files:
-        with contextlib.suppress(BadImage):
-            image = images.read_header(example.image, decoding)
-            try:
-                facts[example] = kind.inspect(field, example.file, image, decoding)
-            except BadImage as error:
-                errors.append(example.refusal(error))
-    if errors and not facts:
-        raise errors[0]
-    noted = list(facts.values())
-    of_like = [unlike_binary(noted)] if field.reading == "binary" and flag != "binary" else []
-    for samples, text, name in kind.doubts(field, {}, noted) + of_like:
-        if samples.any() and name not in assumed:
-            raise list(facts)[samples.argmax()].refusal(f"{text}.")
+            side = max(images.read_header(example.file).size)
+            scales.append(max(round(side / max(example.image.size)), 1))
+    return statistics.mode(sorted(scales) or [1])

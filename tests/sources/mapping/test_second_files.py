@@ -8,6 +8,7 @@ from PIL import Image
 
 from loader_client import LoaderError
 from loader_client.protocol.fields import Schema
+from loader_server.codecs.images import read_header
 from loader_server.sources.mapping.second_files import Example, pixel_fields
 from loader_server.sources.reading.rows import SECOND
 from tests.support import data
@@ -30,13 +31,13 @@ def encoded(pixels, suffix="PNG"):
 def examples(*files, image=PHOTO):
     contents = (file if isinstance(file, bytes) else encoded(file) for file in files)
     return [
-        Example(f"l.txt:{line}", f"{line}.png", encoded(image), content)
+        Example(*[f"l.txt:{line}: {line}.png"] * 2, read_header(encoded(image)), content)
         for line, content in enumerate(contents, 1)
     ]
 
 
 def fields_of(by_role, called="", flag="auto", like=()):
-    return pixel_fields(by_role, called, flag, Schema(like), {})
+    return pixel_fields({"image": []} | by_role, called, flag, Schema(like), {})
 
 
 def field_of(*files, image=PHOTO, **options):
@@ -94,8 +95,10 @@ def test_the_flag_comes_before_like_and_like_before_the_name():
 
 def test_classes_are_not_made_binary_by_like_alone():
     like = [field_of(WHITE, flag="binary")]
-    assert field_of(WHITE, like=like).reading == "binary"
-    with pytest.raises(LoaderError, match="l.txt:2: 2.png seems to hold classes.*--mask-values"):
+    assert field_of(WHITE, like=like).name == "mask"
+    with pytest.raises(
+        LoaderError, match="l.txt:2: 2.png has a mask that seems to hold classes.*--mask-values"
+    ):
         field_of(WHITE, CLASSES, like=like)
     assert field_of(WHITE, CLASSES, like=like, flag="binary").reading == "binary"
 
@@ -124,7 +127,6 @@ def test_the_examples_raise_what_a_build_would():
 
 @pytest.mark.parametrize("name", ["membrane", "voc", "camvid"])
 def test_real_masks_need_no_flag(shared, name):
-    folder = shared / "masks" / name
-    pairs = map(str.split, (folder / "pairs.txt").read_text().splitlines())
-    files = [Example("", b, (folder / a).read_bytes(), (folder / b).read_bytes()) for a, b in pairs]
-    assert fields_of({SECOND: files})[SECOND].name == "mask"
+    store = data.build(shared / "masks" / name / "pairs.txt")
+    assert store.schema.get("mask").reading == ("binary" if name == "membrane" else "index")
+    assert not store.description.notes and not store.description.skipped
