@@ -1,5 +1,6 @@
 """Why a sample or a box was left out, as a build reports it and a store keeps it."""
 
+import os
 from dataclasses import dataclass
 
 from loader_client.protocol import urls
@@ -33,3 +34,11 @@ def location(file: str, line: int) -> str:
 def as_utf8(text: str) -> str:
     """Return the text with its surrogates spelled out, so that it can be stored and sent."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def encoded_path(path: str) -> bytes:
+    try:
+        return os.fsencode(path)
+    except UnicodeError:
+        # No file can have this name, so it will be reported as missing.
+        return path.encode(errors="backslashreplace")

@@ -1,8 +1,7 @@
-"""Find each image's own label file by its folder's listing, so that any letter case is found."""
+"""Find each image's label file by its folder's listing, so that any letter case is found."""
 
 import functools
 import os
-from collections.abc import Iterator
 
 from loader_server.sources.paths import names_in, stem_of
 from loader_server.storage.watch import Watch
@@ -11,33 +10,24 @@ IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
 
 
 class Companions:
-    """Files with one of the `endings`, of which the first wins.
+    """The first of `endings` wins. The files lie in one of `folders`, or else beside the images."""
 
-    They lie beside the images, or in one of the `folders` in the place of a folder of images.
-    """
-
-    def __init__(
-        self, endings: tuple[str, ...], folders: tuple[str, ...] = (), watch: Watch | None = None
-    ) -> None:
-        self._endings, self._folders, self._watch = endings, folders, watch
-        self.folders_for = functools.cache(lambda folder: list(self._folders_for(folder)))
+    def __init__(self, endings: tuple[str, ...], folders: tuple[str, ...], watch: Watch) -> None:
+        self._endings, self._watch = endings, watch
+        self._folders = [spelled for name in folders for spelled in (name, name.capitalize())]
+        self.folders_for = functools.cache(self._folders_for)
         self.files_in = functools.cache(self._files_in)
 
-    def _folders_for(self, folder: str) -> Iterator[str]:
-        """`labels/train` for `images/train`, and then the images' own."""
+    def _folders_for(self, folder: str) -> list[str]:
+        """Return `labels/train` for `images/train`, and then the images' own folder."""
         parts = folder.split("/")
-        named = [at for at, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS]
-        for at in named[::-1][:2]:
-            above = "/".join(parts[:at])
-            for name in self._folders:
-                for spelled in (name, name.capitalize()):
-                    yield "/".join([above, spelled, *parts[at + 1 :]])
-        yield folder
+        named = [index for index, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS]
+        others = ([*parts[:i], x, *parts[i + 1 :]] for i in named[::-1][:2] for x in self._folders)
+        return [*map("/".join, others), folder]
 
     def _files_in(self, folder: str) -> dict[str, str]:
-        """By their names without the ending."""
-        if self._watch:
-            self._watch.add(folder)
+        """Return a folder's label files by their names without the ending."""
+        self._watch.add(folder)
         names = [name for name in names_in(folder) if name[0] != "."]
         return {
             name[: -len(ending)]: os.path.join(folder, name)
@@ -47,10 +37,10 @@ class Companions:
         }
 
     def label_of(self, image: str) -> str | None:
-        folder, name = os.path.split(image)
-        # Some tools keep the image's ending: a.jpg.txt.
-        stems = os.path.splitext(name)[0], name, stem_of(name)
-        for files in map(self.files_in, self.folders_for(folder)):
-            if found := next(filter(None, map(files.get, stems)), None):
-                return found
+        folder, _, name = image.rpartition("/")
+        for files in filter(None, map(self.files_in, self.folders_for(folder))):
+            # Some tools keep the image's ending: a.jpg.txt.
+            for stem in os.path.splitext(name)[0], name, stem_of(name):
+                if stem in files:
+                    return files[stem]
         return None

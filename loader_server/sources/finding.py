@@ -11,7 +11,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import read_header
-from loader_server.problems import location
+from loader_server.problems import encoded_path, location
 from loader_server.sources import paths
 from loader_server.sources.assumptions import decoding_of
 from loader_server.sources.column_names import words
@@ -57,7 +57,7 @@ def find_held(samples: Samples, folder: str, watch: Watch) -> Files:
                 )
             else:
                 watch.add(file := root.file_of(listed[row]))
-                references[row] = paths.reference_to(file)
+                references[row] = encoded_path(file)
     return files
 
 

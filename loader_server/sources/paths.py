@@ -6,13 +6,11 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, scheme_of
-from loader_server.problems import Fault
+from loader_server.problems import Fault, encoded_path
 from loader_server.sources.assumptions import assume_flag
-from loader_server.storage import objects, secrets, tree
-from loader_server.storage.asking import Denied
+from loader_server.storage import objects, secrets, tree, walk
 from loader_server.storage.secrets import origin_of
 from loader_server.storage.watch import IMAGE_SUFFIXES, Watch
 
@@ -78,7 +76,7 @@ class Root:
         if (listing := self._listings.get(folder + slash)) is None:
             listing = self._listings[folder + slash] = {}
             self._watch.add(inside := self.file_of(folder + slash))
-            for other in sorted(_entries(inside, Denied)):
+            for other in sorted(walk.hints(inside)):
                 if (stem := stem_of(other)) != other:
                     listing.setdefault(stem, []).append(other)
         return [folder + slash + other for other in listing.get(stem_of(name), ())]
@@ -119,7 +117,7 @@ def resolve(
             fault = f"{where}: none of the {len(present)} images was found."
             raise FilesNotFound(f"{fault} {_advice_on_root(root, probe)}")
         faults = _mend_endings(names, root, where, assumed.get("ending", ""))
-    files = [reference_to(root.file_of(name, drop)) if name else b"" for name in names]
+    files = [encoded_path(root.file_of(name, drop)) if name else b"" for name in names]
     if drop:
         _check_distinct(names, files, where)
         first = printable(root.file_of(present[0], drop))
@@ -169,7 +167,7 @@ def _advice_on_root(root: Root, probe: list[str]) -> str:
     if scheme_of(root.folder):
         objects.look(root.file_of(probe[0]))  # It raises if the file is denied, and not missing.
     some = probe[:: len(probe) // 5 + 1]
-    counts = {folder: Root(folder, Watch()).count(some) for folder in _nearby(root.folder)}
+    counts = {folder: Root(folder, Watch()).count(some) for folder in walk.nearby(root.folder)}
     # `train` and `test` often have files of the same names, so each good folder is offered.
     folders = [folder for folder, count in counts.items() if 2 * count > max(counts.values())]
     flags = " or ".join(f"--root {printable(shlex.quote(folder))}" for folder in folders[:4])
@@ -178,42 +176,8 @@ def _advice_on_root(root: Root, probe: list[str]) -> str:
     return f"Tried {printable(root.file_of(probe[0]))}. {advice}"
 
 
-def _nearby(root: str) -> list[str]:
-    def inside(folder: str) -> list[str]:
-        found = _entries(folder, Denied)
-        return sorted(
-            os.path.join(folder, name) for name in found if found[name] and name[0] != "."
-        )
-
-    if scheme_of(root):  # Each look is a request, and what lies above may be denied.
-        return inside(root)[:10]
-    parent = os.path.dirname(root)
-    near = (inside(root) + inside(parent))[:100]
-    return [parent, os.path.dirname(parent), *near, *(x for y in near for x in inside(y)[:10])]
-
-
-def _entries(folder: str, *harmless: type[Exception]) -> dict[str, bool]:
-    """Return a folder's entries, or none if it is missing or raises a `harmless` error."""
-    try:
-        return tree.entries(folder)
-    except harmless:
-        return {}
-    except (OSError, ValueError) as error:
-        if shortages.stated_by(error):
-            raise
-        return {}
-
-
 def names_in(folder: str) -> list[str]:
-    return list(_entries(folder))
-
-
-def reference_to(path: str) -> bytes:
-    try:
-        return os.fsencode(path)
-    except UnicodeError:
-        # No file can have this name, so the reader will report it as missing.
-        return path.encode(errors="backslashreplace")
+    return list(walk.entries_if_any(folder))
 
 
 def clean_path(path: str) -> str:

@@ -34,3 +34,9 @@ def split_in(name: str) -> int | None:
     """`train`, `seg_train` or `val2017`."""
     found = {split_of(token) for token in tokens(name) if is_split(token)}
     return found.pop() if len(found) == 1 else None
+
+
+@functools.lru_cache(1 << 12)
+def folder_split(name: str) -> int | None:
+    """Return the split of a folder. To Hugging Face, one called `eval` holds the test set."""
+    return split_in(re.sub(r"(?<![a-z])eval(uation)?(?![a-z])", "test", name))

@@ -15,7 +15,6 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".avif", ".heic", ".heif", ".hif", ".mpo"),
     *(".apng", ".jp2", ".j2k", ".jpf", ".jpx"),
 )
-LABEL_SUFFIXES = (".txt", ".pts")
 # These hold neither images nor labels: documents, checksums, code, checkpoints, logs and videos.
 _ASIDE = re.compile(
     r"(readme|events\.out\.).*|dataset_infos?\.json|thumbs\.db|makefile|dockerfile"
@@ -52,9 +51,13 @@ def is_unchanged(path: str, then: int) -> bool:
         return False
 
 
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
 def is_aside(name: str) -> bool:
     """Return whether a file's name tells that it holds neither an image nor labels."""
-    return not name.lower().endswith(IMAGE_SUFFIXES) and bool(_ASIDE.fullmatch(name))
+    return not is_image(name) and bool(_ASIDE.fullmatch(name))
 
 
 def _names(folder: str) -> list[str]:

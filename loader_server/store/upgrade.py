@@ -25,7 +25,7 @@ from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.kernels.records import BLOB
-from loader_server.sources.foreign_stores import foreign_lmdb
+from loader_server.storage.foreign_stores import foreign_lmdb
 from loader_server.store import index_shards
 from loader_server.store.layout import RowLayout, extents, set_blobs
 from loader_server.store.manifest import Damaged, Description, Manifest, Shard

@@ -208,6 +208,7 @@ def _rest(roles: Roles) -> None:
         raise unclear(places, cause, "landmarks", "box", "values", "skip")
     for column in roles.free():
         is_caption = names.names_caption(column.name)
+        is_served = is_shard or column.hint.is_served
         if (
             is_lone
             and not is_shard
@@ -223,7 +224,7 @@ def _rest(roles: Roles) -> None:
             raise unclear([column], "may hold labels that we cannot read", "skip")
         elif column.name in RESERVED:
             roles.give([column], "skip", "it is empty")
-        elif is_shard or is_caption and (is_lone or not column.hint.is_written):
+        elif is_served or is_caption and (is_lone or not column.hint.is_written):
             roles.give([column], TEXT, "it holds text")
         else:
             roles.give([column], OPTIONAL_TEXT, "it holds text, which fields= can ask for")

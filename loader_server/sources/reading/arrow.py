@@ -13,8 +13,8 @@ from loader_client.protocol import arrow_sizes
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
-from loader_server.problems import as_utf8
-from loader_server.sources.reading.rows import FILE, Hint, Rows, encoded_path, rows_of
+from loader_server.problems import as_utf8, encoded_path
+from loader_server.sources.reading.rows import FILE, Hint, Rows, rows_of
 
 # This is the type of a column that we cannot read. Its cells are empty.
 UNREAD = pa.binary(0)

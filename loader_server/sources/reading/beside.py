@@ -6,38 +6,37 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.problems import location
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading import records, voc, yolo
-from loader_server.sources.reading.document import read_bytes, read_json
-from loader_server.sources.reading.points_file import read_points
+from loader_server.sources.reading.annotated import MISSING_POINT, point_at
+from loader_server.sources.reading.document import lines_of, read_bytes, read_json, read_text
+from loader_server.sources.reading.notation import numbers_in
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
-from loader_server.storage.watch import LABEL_SUFFIXES
 
 _WAIVERS = ("images", "folder", "splits")
+_ENDINGS = {".txt", ".pts", ".json", ".xml", ".csv", ".mat", ".npy", ".npz", ".caption"}
 _LOOKED_AT = 16
 # No caption has four numbers in a row, as the boxes of most tools do.
 _BOX = re.compile(rb"(?:(?<![^\s,;])-?[\d.]++(?:[\s,;]++|$)){4}")
-_OTHER_ENDINGS = (*LABEL_SUFFIXES, ".json", ".xml", ".csv", ".mat", ".npy", ".npz", ".caption")
-_LABEL_FOLDERS = ("labels", "label", "annotations")
+_IBUG = re.compile(r"^[ \t]*(version\s*:.*|n_points\s*:|\{)|\}", re.IGNORECASE | re.MULTILINE)
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
     """Give a list of bare paths the labels of its images, whose whole paths are `images`."""
-    if request.format in _WAIVERS:
-        return rows
     for name, reader in ("yolo", yolo), ("voc", voc):
         if request.format == name or (not request.format and reader.has_labels(request, images)):
             return reader.attach(request, rows, images)
     rows, used = read(request, rows, images)
-    others = tuple(set(_OTHER_ENDINGS) - {os.path.splitext(file)[1].lower() for file in used})
-    unread = [] if request.format else _files_beside(request, images, others, _LABEL_FOLDERS)
+    endings = tuple(_ENDINGS - {os.path.splitext(file)[1].lower() for file in used})
+    unread = map(Companions(endings, yolo.LAYOUT.folders, request.watch).label_of, images)
     refuse_unread(request, filter(None, unread), "sibling" if used else "images")
     return rows
 
@@ -46,40 +45,29 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     """Return the rows with the columns that the files beside their images give, and those files."""
     if request.format in _WAIVERS:
         return rows, set()
-    texts, used = _files_beside(request, images, LABEL_SUFFIXES), set[str]()
-    read_one = functools.partial(read_points, assumed=request.assumed)
+    texts = list(map(Companions((".txt", ".pts"), (), request.watch).label_of, images))
     some = list(itertools.islice((x for x in texts if x and _can(_start_of, x)), _LOOKED_AT))
     if not request.format and yolo.are_labels(request, ((file, file) for file in some)):
-        return rows, used
-    is_prose = bool(some) and not any(_BOX.search(_start_of(file)) for file in some)
-    if any(_can(read_one, file) for file in some) or (request.format and not is_prose):
-        rows, points = _read_all(request, rows, texts, read_one, is_needed=True)
-        column = pa.array(points, pa.large_list(pa.float64()))
-        rows = rows.with_column("landmarks", column, Hint(role="landmarks"))
+        return rows, set()
+    is_prose = some and not any(_BOX.search(_start_of(file)) for file in some)
+    points_in = functools.partial(read_points, assumed=request.assumed)
+    if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
+        rows, points = _read_all(request, rows, texts, points_in, is_needed=True)
+        rows = rows.with_column("landmarks", pa.array(points), Hint(role="landmarks"))
         return dataclasses.replace(rows, format="sibling"), set(filter(None, texts))
     if is_prose:
         rows, captions = _read_all(request, rows, texts, _caption)
         rows = rows.with_column("txt", pa.array(captions, pa.large_string()), Hint(role="text"))
-        used.update(filter(None, texts))
-    files = _files_beside(request, images, (".json",))
-    if any(_can(_record, file) for file in [file for file in files if file][:_LOOKED_AT]):
-        rows, values = _read_all(request, rows, files, _record)
-        table, hints = records.table_of([value or {} for value in values], rows.where())
-        for name in table.column_names:
-            key = f"json.{name}" if name in rows.table.column_names else name
-            rows = rows.with_column(key, table[name], hints.get(name, Hint()))
-        used.update(filter(None, files))
-    return rows, used
-
-
-def _files_beside(
-    request: Request, images: Sequence[str], endings: tuple[str, ...], folders: tuple[str, ...] = ()
-) -> list[str | None]:
-    finder = Companions(endings, folders, request.watch)
-    parents = {image.rpartition("/")[0] for image in images if image}
-    if not any(finder.files_in(x) for parent in parents for x in finder.folders_for(parent)):
-        return [None] * len(images)
-    return [finder.label_of(image) if image else None for image in images]
+    used = set(filter(None, texts if is_prose else ()))
+    files = list(map(Companions((".json",), (), request.watch).label_of, images))
+    if not any(_can(_record, x) for x in itertools.islice(filter(None, files), _LOOKED_AT)):
+        return rows, used
+    rows, values = _read_all(request, rows, files, _record)
+    table, hints = records.table_of([value or {} for value in values], rows.where())
+    for name in table.column_names:
+        key = f"json.{name}" if name in rows.table.column_names else name
+        rows = rows.with_column(key, table[name], hints.get(name, Hint(is_served=True)))
+    return rows, used.union(filter(None, files))
 
 
 def _start_of(file: str) -> bytes:
@@ -100,25 +88,44 @@ def _read_all(
     is_needed: bool = False,
 ) -> tuple[Rows, list[Any]]:
     """Return the rows with the faults of their files, and each file's value or None."""
-    count = len(files) - files.count(None)
-    if not request.format and 2 * count <= len(files):
+    if not request.format and 2 * files.count(None) >= len(files):
         raise LoaderError(
-            f"{rows.where()}: only {count} of {len(files)} images have a label file, such as "
-            f"{printable(next(filter(None, files)))}. Pass --format sibling to read those files, "
-            f"or --format {rows.format} to leave them out."
+            f"{rows.where()}: {files.count(None)} of {len(files)} images have no label file like "
+            f"{printable(next(filter(None, files)))}. Pass --format sibling to read those that "
+            f"are there, or --format {rows.format if rows.format in _WAIVERS else 'images'}."
         )
-    values: list[Any] = [None] * len(files)
-    faults = {}
+    values, faults = list[Any]([None] * len(files)), dict(rows.faults)
     for row, file in enumerate(files):
-        if file:
-            request.watch.add(file)
-            try:
+        try:
+            if file and request.watch.add(file):
                 values[row] = read_one(file)
-            except LoaderError as error:
-                faults[row] = "bad label file", str(error)
-        elif is_needed:
-            faults[row] = "missing label file", "it has no .txt or .pts of its name beside it."
-    return dataclasses.replace(rows, faults={**faults, **rows.faults}), values
+            elif is_needed:
+                faults.setdefault(row, ("missing label file", "it has no .txt or .pts beside it."))
+        except LoaderError as error:
+            faults[row] = "bad label file", str(error)
+    return dataclasses.replace(rows, faults=faults), values
+
+
+def read_points(file: str, assumed: Mapping[str, str]) -> list[float]:
+    """Return an x and a y for each point, from 0. iBUG's header or braces mean from 1."""
+    text, is_ibug = _IBUG.subn("", read_text(file, assumed))
+    rows: list[Sequence[float]] = []
+    for number, line in lines_of(text):
+        if len(row := numbers_in(line)) == 3 and row[2] in (0, 1, 2):
+            rows.append(row[:2] if row[2] else MISSING_POINT)
+        elif row:
+            rows.append(row)
+        elif line[0] != "#" and (rows or line[0].isdigit()):  # A title may come first.
+            raise LoaderError(f"{location(file, number)}: this is no row of numbers. Correct it.")
+    stated = rows.pop(0)[0] if len(rows) > 1 and len(rows[0]) == 1 else None
+    values = [value for row in rows for value in row]
+    is_regular = len(rows) == 1 or set(map(len, rows)) == {2}
+    if not is_regular or len(values) % 2 or stated not in (None, len(values) / 2):
+        points = f"its {stated:g} points" if stated else "its points"
+        raise LoaderError(f"{printable(file)} needs a line of x y for each of {points}.")
+    if not is_ibug:
+        return values
+    return [value - 1 for point in map(point_at, values[::2], values[1::2]) for value in point]
 
 
 def _caption(file: str) -> str:
@@ -130,8 +137,6 @@ def _caption(file: str) -> str:
 
 
 def _record(file: str) -> dict[str, Any]:
-    """Return what img2dataset says of an image."""
-    value = read_json(file)
-    if not isinstance(value, dict) or not {"key", "url", "status"} <= value.keys():
-        raise LoaderError(f"{printable(file)} lacks img2dataset's key, url or status. Correct it.")
-    return value
+    if isinstance(value := read_json(file), dict) and {"key", "url", "status"} <= value.keys():
+        return value
+    raise LoaderError(f"{printable(file)} lacks img2dataset's key, url or status. Correct it.")

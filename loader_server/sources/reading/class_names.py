@@ -2,13 +2,12 @@
 
 import re
 
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError
 from loader_server.problems import as_utf8, location
 from loader_server.sources.reading import notation, yolo_yaml
 from loader_server.sources.reading.document import lines_of, read_text
-from loader_server.sources.reading.folder import entries
 from loader_server.sources.reading.rows import Request
-from loader_server.storage import tree
+from loader_server.storage import tree, walk
 from loader_server.storage.watch import Watch
 
 _MOST_CLASSES = 1 << 20
@@ -18,7 +17,7 @@ def read_class_names(path: str, watch: Watch) -> list[str] | None:
     """Return the names, or None if the file is a list of images, which is read as a source."""
     watch.add(path)
     if tree.is_folder(path):
-        names = list(map(as_utf8, entries(path, watch)[0]))
+        names = list(map(as_utf8, walk.entries(path, watch)[0]))
     elif path.lower().endswith(yolo_yaml.ENDINGS):
         named = yolo_yaml.describe(Request(path, path, watch=watch), path).classes
         count = max(named, default=-1) + 1
@@ -35,9 +34,4 @@ def read_class_names(path: str, watch: Watch) -> list[str] | None:
             ):
                 raise LoaderError(f"{location(path, number)}: this class is named twice.")
         names = list(numbers)
-    if not names:
-        raise LoaderError(
-            f"--classes {printable(path)} names no classes. Give a file with a name on each "
-            "line, or a folder of class folders."
-        )
     return names

@@ -1,18 +1,25 @@
 """Read class folders, folders of splits with or without classes, and images alone."""
 
+import collections
 import re
+from collections.abc import Collection, Iterable, Sequence
+
+import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.column_names import listed
-from loader_server.sources.foreign_stores import refuse_lmdb
-from loader_server.sources.reading import beside, folder_names
-from loader_server.sources.reading.annotated import image_rows
-from loader_server.sources.reading.folder import Folder, NoImages, entries, is_image
-from loader_server.sources.reading.folder_names import Place, kind_of, next_name, split_named
-from loader_server.sources.reading.rows import Request, Rows
+from loader_server.problems import as_utf8
+from loader_server.sources.column_names import listed, says_only, words
+from loader_server.sources.reading import annotated, beside
+from loader_server.sources.reading.folder import Folder, NoImages
+from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
-from loader_server.storage import archives
+from loader_server.sources.splits import folder_split
+from loader_server.storage import walk
+from loader_server.storage.foreign_stores import refuse_lmdb
+from loader_server.storage.watch import is_image
 
+# These say no more than that the files are images.
+PLAIN_WORDS = ("image", "jpeg", "data", "rgb")
 # img2dataset writes these beside each of its numbered folders.
 _SHARD_NOTES = re.compile(r"(\d+)(?:\.parquet|_stats\.json)")
 
@@ -22,86 +29,109 @@ def claims(request: Request, source: Folder) -> bool:
 
 
 def read(request: Request, source: Folder) -> Rows:
-    rows, paths = _arranged(request, source)
-    files = [f"{source.path}/{path}" for path in paths]
-    waiver = rows.format
-    rows, labels = beside.read(request, rows, files)
+    arranged, paths = _arranged(request, source)
+    rows, labels = beside.read(request, arranged, [f"{source.path}/{path}" for path in paths])
     if not request.format:
-        used = {*paths, *(label[len(source.path) + 1 :] for label in labels)}
+        used = {*paths, *(label.removeprefix(f"{source.path}/") for label in labels)}
         unread = [x for x in source.files if x not in used and not _SHARD_NOTES.fullmatch(x)]
-        is_beside_read = labels and not any(map(is_image, unread))
-        refuse_unread(request, unread, "sibling" if is_beside_read else waiver)
+        keeps_labels = labels and not any(map(is_image, unread))
+        refuse_unread(request, unread, "sibling" if keeps_labels else arranged.format)
     return rows
 
 
 def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
     """Return the rows with what their folders say, and their paths."""
-    wanted, is_flat = request.format, request.format in ("images", "sibling")
-    if is_flat and (loose := list(filter(is_image, entries(source.path, request.watch)[1]))):
-        return image_rows(source.path, "images", loose), loose
-    images = {
-        x: found
-        for x, names in source.listing.items()
-        if x and (found := list(filter(is_image, names)))
-    }
-    if not source.images or (wanted == "folder" and not images):
-        raise _no_images(source)
-    shards = {f"{x[1]}/" for x in map(_SHARD_NOTES.fullmatch, source.listing[""]) if x}
-    if wanted == "images" or (wanted in (None, "sibling") and images.keys() <= shards):
-        return image_rows(source.path, "images", source.images), source.images
-    if wanted == "folder":
-        places = {folder: Place(None, next_name(folder, ""), "") for folder in images}
-    else:
-        places = folder_names.places_of(images, is_told=wanted == "splits")
-    starts = {place.start for place in places.values()}
-    if wanted == "splits" and not any(starts):
-        raise LoaderError(
-            f"{printable(source.path)}: --format splits needs every folder with images to be "
-            "called train, val or test. Rename or move the others, or give one as the source."
+    wanted, loose = request.format, walk.entries(source.path, request.watch)[1]
+    if wanted in ("images", "sibling") and (paths := list(filter(is_image, loose))):
+        return annotated.image_rows(source.path, "images", paths), paths
+    paths = [path for path in source.images if "/" in path]
+    if not (paths if wanted == "folder" else source.images):
+        for folder in list(source.listing)[:100]:
+            refuse_lmdb(f"{source.path}/{folder}".rstrip("/"))
+        raise NoImages(
+            f"{printable(source.path)} holds no images{' in folders' if source.images else ''}. "
+            "Give a folder of class folders or of images, a list, an archive, or a Dataset."
         )
-    if not wanted and not any(starts):
-        _check_classes(source, list(images))
-    # Where there are classes, an image that lies in none is no row.
-    labelled = {folder: names for folder, names in images.items() if places[folder].label}
-    kept = labelled or images
-    paths = [folder + name for folder, names in kept.items() for name in names]
-    splits, labels, _ = zip(*(places[x] for x, names in kept.items() for _ in names), strict=True)
-    rows = image_rows(source.path, "splits" if any(starts) else "folder", paths)
-    if labelled:
-        classes = {next_name(x, y) for y in starts for x in source.listing if x.startswith(y)}
-        rows = folder_names.with_classes(rows, labels, classes - {""})
-    return folder_names.with_splits(rows, splits), paths
+    folders = {_folder_of(path) for path in paths}
+    shards = {f"{notes[1]}/" for notes in map(_SHARD_NOTES.fullmatch, loose) if notes}
+    if wanted == "images" or (wanted in (None, "sibling") and folders <= shards):
+        return annotated.image_rows(source.path, "images", source.images), source.images
+    if wanted != "folder" and (places := _places_of(folders, is_told=wanted == "splits")):
+        # Where the splits have classes, an image that lies in none is no row.
+        paths = [path for path in paths if places[_folder_of(path)][1]] or paths
+        splits, labels = zip(*(places[_folder_of(path)] for path in paths), strict=True)
+        rows = with_classes(annotated.image_rows(source.path, "splits", paths), labels, labels)
+        return annotated.with_splits(rows, splits), paths
+    if wanted in (None, "splits") and (cause := _doubt(folders, wanted)):
+        raise LoaderError(
+            f"{printable(source.path)}: its folders may be neither classes nor splits, as {cause}. "
+            "Give one of them as the source, or pass --format folder for classes."
+        )
+    rows = annotated.image_rows(source.path, "folder", paths)
+    classes = map(first_name, filter(None, source.listing))
+    return with_classes(rows, list(map(first_name, paths)), classes), paths
 
 
-def _check_classes(source: Folder, folders: list[str]) -> None:
-    """Refuse top folders that are named like splits, or that all hold the same folders."""
-    inner: dict[str, set[str]] = {}
+def _doubt(folders: Collection[str], wanted: str | None) -> str:
+    """Return what speaks against taking the top folders for classes, or ""."""
+    inner = collections.defaultdict(set)
     for folder in folders:
-        top = next_name(folder, "")
-        inner.setdefault(top, set()).add(next_name(folder, f"{top}/"))
-    named = {(kind_of(top), split_named(top)) for top in inner if split_named(top)}
-    shared = sorted(set.intersection(*inner.values()) - {""})
-    if len({kind for kind, _ in named}) < len(named):
-        cause = "some are named like splits"
-    elif len(shared) > 1 and not all(map(str.isdigit, shared)):
-        cause = f"each has the folders {listed(shared[:3])}"
-    else:
-        return
-    raise LoaderError(
-        f"{printable(source.path)}: its folders, such as {listed(list(inner)[:4])}, may be no "
-        f"classes, as {cause}. Give one of them as the source, or pass --format folder."
-    )
+        inner[first_name(folder)].add(first_name(folder.partition("/")[2]))
+    named = {(_kind(top), folder_split(top)) for top in inner if folder_split(top) is not None}
+    if wanted == "splits" or len(dict(named)) < len(named):
+        return f"{listed(sorted(inner)[:4])} are not one folder for each of train, val and test"
+    shared = sorted(name for name in set.intersection(*inner.values()) if name.strip("0123456789"))
+    return f"each has the folders {listed(shared[:3])}" if len(shared) > 1 else ""
 
 
-def _no_images(source: Folder) -> NoImages:
-    for folder in list(source.listing)[:100]:
-        refuse_lmdb(f"{source.path}/{folder}".rstrip("/"))
-    names = source.listing[""]
-    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
-        advice = "Open it with datasets.load_from_disk, and give that Dataset as the source."
-    elif any(name.lower().endswith(archives.ENDINGS) for name in names):
-        advice = "Give an archive itself. One that lies in another must be unpacked from it."
-    else:
-        advice = "Give a folder of class folders, a folder of images, or a list."
-    lacking = "class folders with images" if source.images else "images"
-    return NoImages(f"{printable(source.path)} holds no {lacking}. {advice}")
+def _places_of(folders: Collection[str], is_told: bool) -> dict[str, tuple[int | None, str]]:
+    """Return each folder's split and its class or "", or nothing unless all lie in splits.
+
+    `toy_train` beside `test_tube` are no splits, unless a flag `is_told`.
+    """
+    top, groups = _common_start(folders, ""), collections.defaultdict(list)
+    for folder in folders:
+        groups[first_name(folder.removeprefix(top))].append(folder)
+    splits = set(map(folder_split, groups))
+    is_clear = len(splits) == len(groups) and len(set(map(_kind, groups))) == 1
+    if None in splits or not (is_told or is_clear):
+        return {}
+    starts = {name: _common_start(groups[name], f"{top}{name}/") for name in groups}
+    return {
+        folder: (folder_split(name), first_name(folder.removeprefix(start)))
+        for name, start in starts.items()
+        for folder in groups[name]
+    }
+
+
+def _common_start(folders: Collection[str], start: str) -> str:
+    """Extend `start` by what all the folders share, if it says only `images` or its split again."""
+    name, *others = {first_name(folder.removeprefix(start)) for folder in folders}
+    if others or not name or not (says_only(name, *PLAIN_WORDS) or name in start.split("/")):
+        return start
+    return _common_start(folders, f"{start}{name}/")
+
+
+def meaning(name: str) -> frozenset[str]:
+    """Return a name's words but for its split, so that `train_masks` and `val_masks` are alike."""
+    return frozenset(word for word in words(name) if folder_split(word) is None)
+
+
+def _kind(name: str) -> frozenset[str]:
+    return frozenset(word for word in meaning(name) if not word.isdigit())
+
+
+def first_name(path: str) -> str:
+    return path.partition("/")[0]
+
+
+def _folder_of(path: str) -> str:
+    return path[: path.rfind("/") + 1]
+
+
+def with_classes(rows: Rows, labels: Sequence[str], classes: Iterable[str]) -> Rows:
+    """Add each row's class, if all have one. They are numbered as `ImageFolder` numbers them."""
+    if not all(labels):
+        return rows
+    hint = Hint(role="label", classes=dict(enumerate(map(as_utf8, sorted(set(classes))))))
+    return rows.with_column("label", pa.array(map(as_utf8, labels), pa.string()), hint)

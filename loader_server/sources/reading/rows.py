@@ -1,7 +1,6 @@
 """What every reader is given, and what it gives back."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.problems import Fault, Problem, location
+from loader_server.problems import Fault, Problem, encoded_path, location
 from loader_server.storage.watch import Watch
 
 # A cell that holds a file has its bytes, or else only its path. A path need not be UTF-8.
@@ -52,6 +51,7 @@ class Hint(msgspec.Struct, frozen=True, omit_defaults=True):
         names: The names of its points, or of the items of its lists.
         mirror: For each point, the point that takes its place in a mirror.
         unit: `pixels` or `fractions`, for coordinates.
+        is_served: If it is text, it is in each batch, and does not wait for `fields=`.
         is_exploded: Each of its objects is a sample, unless the user asks for one an image.
     """
 
@@ -63,6 +63,7 @@ class Hint(msgspec.Struct, frozen=True, omit_defaults=True):
     mirror: tuple[int, ...] = ()
     unit: str = ""
     is_exploded: bool = False
+    is_served: bool = False
 
 
 @dataclass(frozen=True)
@@ -154,14 +155,6 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         [problem for part in parts for problem in part.dropped],
         list(dict.fromkeys(remark for part in parts for remark in part.remarks)),
     )
-
-
-def encoded_path(path: str) -> bytes:
-    try:
-        return os.fsencode(path)
-    except UnicodeError:
-        # No file can have this name, so it will be reported as missing.
-        return path.encode(errors="backslashreplace")
 
 
 def file_column(

@@ -3,12 +3,12 @@
 import importlib
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.foreign_stores import refuse_lmdb
 from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.sources.reading.table import READERS
 from loader_server.storage import tree
+from loader_server.storage.foreign_stores import refuse_lmdb
 
 
 def read(request: Request) -> Rows:

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from loader_client.protocol import limits
 from loader_server.fields import depth
-from loader_server.sources.reading.rows import encoded_path
+from loader_server.problems import encoded_path
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -19,7 +19,6 @@ def test_each_kind_of_file_gives_the_names_in_their_order(tmp_path):
     assert read_class_names(str(lay_out(tmp_path, "2/a.png 10/a.png")), Watch()) == ["10", "2"]
 
 
-@pytest.mark.parametrize(("content", "words"), [("a\nb\na", ":3: .* twice"), ("", "no classes")])
-def test_repeated_names_and_none_are_refused(tmp_path, content, words):
-    with pytest.raises(LoaderError, match=words):
-        names_in(tmp_path, "a.txt", content)
+def test_a_repeated_name_is_refused(tmp_path):
+    with pytest.raises(LoaderError, match=":3: .* twice"):
+        names_in(tmp_path, "a.txt", "a\nb\na")

@@ -83,7 +83,7 @@ def test_class_folders_are_those_of_imagefolder(tmp_path, seed):
         ("test_tube/a.png toy_train/a.png", "test_tube toy_train", None),
         ("mask/1.png no_mask/1.png", "mask no_mask", None),
         ("clean/1.png dirty/1.png", "clean dirty", None),
-        ("cat/a.png cat.zip dog/b.png best.ckpt train.log MD5SUMS", "cat dog", None),
+        ("cat/a.png dog/b.png best.ckpt train.log MD5SUMS", "cat dog", None),
     ],
 )
 def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
@@ -100,11 +100,11 @@ def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
         ("cat/a.png dog/b.png dog/IMG_3", "IMG_3 may hold labels or an image", 2),
         ("cat/a.png dog/b.png cover.png", "cover.png is in no sample", 2),
         ("train/cat/a.png test/b.png", "b.png is in no sample", 1),
-        ("train/a.png val/b.png extra/c.png", "named like splits", 3),
+        ("train/a.png val/b.png extra/c.png", "not one folder for each", 3),
         ("pets/cat/a.png pets/dog/b.png", "has the folders cat, dog", 2),
-        ("rgb/1.5.png depth/2.4.png", "which make a pair", 2),
-        ("images/a.png masks/x.png", "which make a pair", 2),
-        ("A/1.png B/1.png label/1.png", "which make a pair", 3),
+        ("rgb/1.5.png depth/2.4.png", "which files make a pair", 2),
+        ("images/a.png masks/x.png", "which files make a pair", 2),
+        ("A/1.png B/1.png label/1.png", "which files make a pair", 3),
         ("images/a.png masks/a.png depth/a.png", "depth/a.png is in no sample", 1),
         ("a.png a_mask.png a_mask_1.png", "a_mask_1.png is in no sample", 1),
         ("a.png a_depth.npy a_depth_mask.npy", "a_depth_mask.npy", 1),
@@ -135,7 +135,7 @@ def test_a_doubt_is_refused_with_a_flag_that_works(tmp_path, files, words, count
 )
 def test_pairs_go_by_their_names(tmp_path, image, second, name, needs_flag):
     lay_out(tmp_path, " ".join([*map(image.format, "123"), *map(second.format, "13")]))
-    rows = waived(tmp_path, "pairs 2 of 3") if needs_flag else read(tmp_path)
+    rows = waived(tmp_path, "pair 2 of 3") if needs_flag else read(tmp_path)
     assert cells(rows, "image") == list(map(image.format, "123")) and list(rows.faults) == [1]
     assert cells(rows, name) == [second.format(1), None, second.format(3)]
     assert not cells(rows, "label")
@@ -176,12 +176,12 @@ def test_points_beside_the_images(tmp_path):
     rows = read(lay_out(tmp_path, "a.png b.png c.png d.png e.png", contents))
     wanted = [[4, 5, np.nan, np.nan], [5, 6, np.nan, np.nan]]
     np.testing.assert_array_equal(cells(rows, "landmarks")[:2], wanted)
-    assert "c.txt:2:" in rows.faults[2][1] and "states 3 points" in rows.faults[3][1]
+    assert "c.txt:2:" in rows.faults[2][1] and "its 3 points" in rows.faults[3][1]
     assert (rows.format, rows.faults[4][0]) == ("sibling", "missing label file")
 
 
 def test_label_files_for_few_images_need_a_flag(tmp_path):
-    rows = waived(lay_out(tmp_path, "a.png b.png", {"b.txt": "1 2"}), "only 1 of 2")
+    rows = waived(lay_out(tmp_path, "a.png b.png", {"b.txt": "1 2"}), "1 of 2 images have no")
     assert (cells(rows, "landmarks"), list(rows.faults)) == ([None, [1, 2]], [0])
 
 

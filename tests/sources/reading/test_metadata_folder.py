@@ -53,13 +53,13 @@ def test_random_layouts_agree_with_datasets(tmp_path, seed):
     ]
     rows = read(folder)
     columns = [cells(rows, name) for name in ("file_name", "mask_file_name", "text")]
-    ours = zip(*columns, cells(rows, "__split__") or ["train"] * len(rows), strict=True)
+    ours = zip(*columns, cells(rows, "split") or ["train"] * len(rows), strict=True)
     assert sorted(ours) == sorted(theirs) and not rows.remarks
 
 
 def test_metadata_above_the_splits_gives_each_image_its_folders_split(tmp_path):
     write_metadata(tmp_path, [{"file_name": "test/a.png"}, {"file_name": "train/b.png"}], "csv")
-    assert cells(read(tmp_path), "__split__") == ["test", "train"]
+    assert cells(read(tmp_path), "split") == ["test", "train"]
 
 
 def test_what_the_metadata_does_not_name_is_told_of(tmp_path):
@@ -70,7 +70,7 @@ def test_what_the_metadata_does_not_name_is_told_of(tmp_path):
 
 def test_other_metadata_beside_class_folders_is_refused(tmp_path):
     lay_out(tmp_path, "cat/a.png dog/b.png", {"metadata.csv": "image,age\ncat/a.png,3\n"})
-    assert cells(waived(tmp_path, "no column file_name"), "label") == ["cat", "dog"]
+    assert cells(waived(tmp_path, "metadata.csv may hold labels"), "label") == ["cat", "dog"]
 
 
 def test_damaged_parquet_is_refused(tmp_path):
