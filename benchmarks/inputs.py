@@ -17,13 +17,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import psutil
-from loader_server.sources.lists import open_list
 
 from examples.generate import generate
 from loader_client import ops
 from loader_client.protocol import paths
 from loader_server.machine import usable_cores
 from loader_server.sources.spec import ListSpec
+from loader_server.store.ensure import open_source
+from loader_server.store.options import Options
 
 BATCH = 64
 _MOST_TRIES = 6
@@ -68,7 +69,8 @@ class Inputs:
         file = self.folder / kind / "train.txt"
         if file.exists():
             return file
-        table = open_list(ListSpec((self.source("faces" if kind == "faces" else "photos"),))).table
+        spec = ListSpec((self.source("faces" if kind == "faces" else "photos"),))
+        table = open_source(spec, Options()).samples
         file.parent.mkdir()
         lines, distinct = [], min(len(table), self.flags.samples)
         for number in range(self.flags.samples):

@@ -32,9 +32,9 @@ print(json.dumps([private(pid) for pid in ("self", server.pid, server.children()
 """
 PARSER = """
 import sys, time
-from loader_server.sources.lists import ListSpec, Watch, read_labels
+from loader_server.sources.opening import ListSpec, Watch, read_labels
 began = time.perf_counter()
-assert len(read_labels(ListSpec((sys.argv[1],)), Watch())) == int(sys.argv[2])
+assert len(read_labels(ListSpec((sys.argv[1],)), Watch()).samples) == int(sys.argv[2])
 print(time.perf_counter() - began)
 """
 SLEEPY = """

@@ -1,6 +1,7 @@
 """Imports run one way, and neither side loads the other's heavy libraries."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import loader_client
 import loader_server
+from tests.support import data, packed
 
 LAYERS = [
     "workers",
@@ -25,18 +27,55 @@ LAYERS = [
 ]
 
 
+def imports_of(layer):
+    """Each module of the layer with what it imports, in functions too."""
+    root = Path(loader_server.__path__[0])
+    for file in (root / layer).rglob("*.py"):
+        nodes = ast.walk(ast.parse(file.read_text()))
+        statements = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        names = {
+            f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+            for node in statements
+            for alias in node.names
+        }
+        yield ".".join(file.relative_to(root.parent).with_suffix("").parts), names
+
+
 def test_no_layer_imports_one_above_it():
     for depth, layer in enumerate(LAYERS):
-        for file in Path(loader_server.__path__[0], layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    names = [
-                        f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
-                        for alias in node.names
-                    ]
-                    above = tuple(f"loader_server.{each}" for each in LAYERS[depth + 1 :])
-                    barred = () if file.match("steps/loading.py") else ("pickle", "cloudpickle")
-                    assert not any(name.startswith(above + barred) for name in names), file
+        above = tuple(f"loader_server.{each}" for each in LAYERS[depth + 1 :])
+        for module, names in imports_of(layer):
+            barred = () if module.endswith("steps.loading") else ("pickle", "cloudpickle")
+            assert not any(name.startswith(above + barred) for name in names), module
+
+
+def test_sources_and_store_have_no_import_cycle():
+    graph = {
+        module: names | {name.rpartition(".")[0] for name in names}
+        for layer in ("sources", "store")
+        for module, names in imports_of(layer)
+    }
+    assert "loader_server.sources.opening" in graph["loader_server.store.ensure"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("kind", ["list", "shards"])
+def test_serving_a_store_that_is_up_to_date_loads_no_parser(tmp_path, kind):
+    source = data.photos(tmp_path, 2) if kind == "list" else packed.shards(tmp_path, 2, 2)
+    data.build(source).close()
+    code = f"""
+import sys
+from loader_server.cli import attach, flags, serve
+from loader_server.cli.build import store_of
+from loader_server.service import worker
+store_of(flags.parse(["--list", {str(source)!r}])[1].data).close()
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "loader_server.store.ensure" in loaded
+    assert not [
+        x for x in loaded if x == "pyarrow" or x.startswith("loader_server.sources.mapping")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_server.sources.spec import ListSpec
 from loader_server.storage.watch import Watch
-from loader_server.store import cache, requests, upgrade
+from loader_server.store import cache, ensure, upgrade
 from loader_server.store import folder as folders
 from loader_server.store.options import Options
 from tests.support import data, released, servers
@@ -82,8 +82,8 @@ def test_a_damaged_store_of_format_1_leaves_no_copy(tmp_path):
 
 def test_a_store_of_format_1_says_how_a_list_is_to_be_read(tmp_path):
     store = released.unpack(released.FORMAT_1[0], tmp_path / "store")
-    like = requests.read_like(ListSpec(("val.txt",), like=str(store)), Options(), Watch())
-    assert (like.names("label"), like.mirror.scheme) == (["a", "b"], "celeba5")
+    like = ensure.read_like(ListSpec(("val.txt",), like=str(store)), Options(), Watch())
+    assert (like.field("label").names, like.mirror.scheme) == (("a", "b"), "celeba5")
 
 
 def test_clean_deletes_the_cached_stores_of_earlier_releases(tmp_path):

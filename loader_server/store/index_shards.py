@@ -27,9 +27,7 @@ _LEAST_ROWS = 1024
 MOST_BYTES = 32 << 20
 
 
-def cuts(
-    names: Iterable[bytes], sizes: np.ndarray, least: int = _LEAST_ROWS
-) -> Iterator[np.ndarray]:
+def cuts(names: Iterable[bytes], sizes: np.ndarray, least: int) -> Iterator[np.ndarray]:
     """Yield the numbers of each piece, which has from `least` to twice as many."""
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(sizes))
     marks = np.append(np.flatnonzero(hashes % max(least // 4, 1) == 0), len(sizes))
@@ -50,7 +48,7 @@ def cuts_of(samples: Samples, layout: RowLayout) -> Iterator[np.ndarray]:
     sizes = sum(map(_lengths, (samples.names, *samples.texts.values())), layout.dtype.itemsize)
     if samples.boxes:
         sizes += samples.boxes.counts * samples.boxes.records.itemsize
-    return cuts(map(os.fsencode, samples.names), np.asarray(sizes))
+    return cuts(map(os.fsencode, samples.names), np.asarray(sizes), _LEAST_ROWS)
 
 
 class Writer:
@@ -90,7 +88,7 @@ def of_rows(piece: Piece, numbers: np.ndarray, homes: Sequence[Shard]) -> shards
 def of_sources(references: Sequence[bytes], versions: Iterable[int]) -> Iterator[shards.Values]:
     """Yield the values that say which files were read, and which versions they had."""
     numbers = np.fromiter(versions, "<u8", len(references))
-    for rows in cuts(references, _lengths(references)):
+    for rows in cuts(references, _lengths(references), _LEAST_ROWS):
         names = references[rows[0] : rows[-1] + 1]
         yield {"references": b"\0".join(names), "versions": numbers[rows].tobytes()}
 

@@ -61,11 +61,14 @@ def write_donors(
     taken: Collection[Shard],
     probes: list[bytes],
 ) -> float:
-    """Write the table of all shards that are not `taken`, and return the share of `probes` in it."""
+    """Write the table of all shards that are not `taken`.
+
+    Return the share of `probes` that will need no room. An unfinished build's shards do not count,
+    since they may be deleted to make some.
+    """
     folder = stage.parents[1]
-    donors = [Donor(str(file), shard) for file, shard in staging.offered(folder)]
-    if old is not None and old.description.settings == settings:
-        donors = _of_version(folder, old.listing.pixels, is_leased=True) + donors
+    is_alike = old and old.description.settings == settings
+    donors = _of_version(folder, old.listing.pixels, is_leased=True) if old and is_alike else []
     keys = {donor: donor.keys() for donor in donors if donor.shard not in taken}
     for other, listing in cache.neighbours(folder):
         if listing.description.settings == settings:
@@ -75,7 +78,9 @@ def write_donors(
             # A few files tell whether it has our data.
             if any(np.isin(probes, found).any() for found in theirs.values()):
                 keys |= theirs
-    if not keys:
+    is_found = np.any([np.isin(probes, found) for found in keys.values()], axis=0)
+    offered = (Donor(str(file), x) for file, x in staging.offered(folder) if x not in taken)
+    if not (keys := keys | {donor: donor.keys() for donor in offered}):
         return 0
     table = np.empty(sum(map(len, keys.values())), _ROW)
     table["key"] = np.concatenate(list(keys.values()))
@@ -84,7 +89,7 @@ def write_donors(
     table.view(_ROW_BYTES).sort()
     np.save(stage / _KEYS, table)
     (stage / _DONORS).write_text(plain_json.dumps(list(keys)))
-    return float(np.isin(probes, table["key"]).mean()) if probes else 0
+    return float(is_found.mean()) if probes else 0
 
 
 class Donors:

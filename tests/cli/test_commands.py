@@ -138,17 +138,10 @@ def test_check_explains_each_column_and_gives_flags_that_keep_the_reading(tmp_pa
     data.photos(tmp_path, 2)
     rows = ["file,kind,x,y", "images/0.jpg,val,.5,.25", "images/1.jpg,train,.1,.2"]
     file = data.listing(tmp_path, rows)
-    text = run("check", "--list", file).stdout
-    assert "2 kind: split, as its cells are train, val and test" in text
-    assert "landmarks = [[40.0, 15.0]]" in text and "Warning" in text
+    assert "--assume coordinates=fractions" in run("check", "--list", file).stderr
+    text = run("check", "--list", file, "--assume", "coordinates=fractions").stdout
+    assert "2 kind: split, as its" in text and "landmarks = [[40.0, 15.0]]" in text
     flags = shlex.split(re.search("To keep it (.*)", text)[1])
     told = json.loads(run("check", "--list", file, "--json", *flags).stdout)
     assert [each["role"] for each in told["columns"]] == ["image", "split", *["landmarks"] * 2]
     assert told["first_sample"]["landmarks"] == [[40, 15]] and not told["warnings"]
-
-
-def test_pairs_that_check_suggests_are_a_hint_and_no_warning(tmp_path):
-    Image.new("RGB", (100, 80)).save(tmp_path / "a.png")
-    (file := tmp_path / "train.txt").write_text("a.png 20 30 80 30 50 70\n")
-    report = json.loads(run("check", "--list", file, "--json").stdout)
-    assert report["mirror_hint"].endswith("pairs: 0-1.") and not report["warnings"]

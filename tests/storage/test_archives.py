@@ -90,7 +90,7 @@ def test_an_unchanged_archive_is_not_opened_and_a_changed_one_is_not_encoded_aga
         patch.delattr(zipfile, "ZipFile")
         data.build(file).close()
     packed.archive(file, members | {"dog/new.jpg": packed.photo(9)})
-    with data.build(file, encoder=data.counting(done)) as store:
+    with data.build(file, encoder=encoded=done) as store:
         assert (done, len(store)) == (["new.jpg"], 7)
 
 

@@ -160,7 +160,7 @@ def test_originals_are_reused_with_their_copies(tmp_path, is_large, count):
     first = data.build(classed(files))
     first.close()
     some = data.listing(tmp_path, [f"{at}.jpg 1" for at in range(9 - count, 9)], "some.txt")
-    store = data.build(some, None, data.counting(done))
+    store = data.build(some, None, encoded=done)
     shutil.rmtree(first.folder)
     store.verify_files()
     assert not done
@@ -193,7 +193,7 @@ def test_a_build_that_would_not_fit_is_refused_with_advice_that_works(
     leave(0.7 * size)
     done = []
     with pytest.raises(LoaderError, match="needs about .* --encoding jpeg would need"):
-        data.build(source(32), tmp_path / "other", data.counting(done), built=done)
+        data.build(source(32), tmp_path / "other", encoded=done, built=done)
     assert not done
     assert len(data.build(source(32), tmp_path / "other", encoding="jpeg")) == 32
     leave(size / 3)

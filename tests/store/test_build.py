@@ -14,7 +14,8 @@ from loader_client import LoaderError
 from loader_server.sources.spec import ListSpec
 from loader_server.storage import watch
 from loader_server.store import folder as folders
-from loader_server.store import freshness, pool, staging
+from loader_server.store import freshness, staging
+from loader_server.store.ensure import ensure_store
 from loader_server.store.options import Options
 from tests.support import data, servers
 
@@ -34,9 +35,7 @@ def test_bad_samples_are_skipped_and_reported_with_their_lines(tmp_path):
         (8, "number not finite"),
         (10, "missing label file"),
     ]
-    assert "train.txt:6: images/5.txt has 2 points, and the other samples have 5" in str(
-        store.problems()[2]
-    )
+    assert "train.txt:6: images/5.jpg: it has 2 points, and the other" in str(store.problems()[2])
     assert [*map(store.name_of, [0, 1, 6])] == ["images/0.jpg", "images/2.jpg", "images/11.jpg"]
     assert np.allclose(store.column("landmarks")[6], np.loadtxt(tmp_path / "images/11.txt"))
     with pytest.raises(LoaderError, match="train.txt:6: .* --strict"):
@@ -72,10 +71,10 @@ def test_ranks_that_ask_together_share_a_scan(tmp_path, monkeypatch):
 
 
 def test_the_same_content_gives_the_same_shards_with_any_workers(tmp_path):
-    file = data.faces(tmp_path / "a", 70)
+    file = large_photos(tmp_path / "a", 70)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    encoder = functools.partial(pool.encode_locally, 3)
-    pooled = data.build(tmp_path / "b/train.txt", tmp_path / "pooled", encoder)
+    spec = ListSpec((str(tmp_path / "b/train.txt"),))
+    pooled = ensure_store(spec, Options(), tmp_path / "pooled", workers=3)
     plain = data.build(file, tmp_path / "plain")
     assert plain.fingerprint == pooled.fingerprint
     assert (plain.listing.index, plain.listing.pixels) == (
@@ -101,13 +100,13 @@ def test_a_killed_build_leaves_the_previous_store_whole_and_is_continued(tmp_pat
     previous = data.build(data.listing(tmp_path, ["0.jpg 7"], "old.txt"), folder).fingerprint
     flags = ["build", "--list", str(file), "--store", str(folder), "--workers", "1"]
     with subprocess.Popen([*servers.COMMAND, *flags], stderr=subprocess.PIPE) as process:
-        servers.until(lambda: finished(folder) >= 2, "the build")
+        servers.until(lambda: finished(folder) >= 4, "the build")
         process.send_signal(fault)
         assert b"Traceback" not in process.stderr.read()
     assert servers.run("check", "--store", folder).returncode == 0
     assert folders.open_store(folder).fingerprint == previous
     done = []
-    store = data.build(file, folder, data.counting(done))
+    store = data.build(file, folder, encoded=done)
     assert store.fingerprint == data.build(file).fingerprint
     assert 0 < len(done) < 350 and not staging.stages(folder)
     store.verify_files()
@@ -135,8 +134,8 @@ def test_a_killed_build_worker_loses_no_sample(tmp_path):
 
 CRASHING = """
 import os, sys
-if "loader_server.store.pool" in sys.orig_argv:
-    from loader_server.sources.readers import Files
+if "loader_server.store.parts.pool" in sys.orig_argv:
+    from loader_server.sources.files import Files
     read = Files.read
     Files.read = lambda *given: os.kill(os.getpid(), 11) if b"/3.jpg" in given[1] else read(*given)
 """

@@ -8,6 +8,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server.store import disk, pixel_shards, staging
+from loader_server.store.parts import cutting
 from tests.support import data, packed
 from tests.support.disks import mounted
 
@@ -19,7 +20,8 @@ def small_disk(tmp_path, monkeypatch):
     """The cache is on it, and it holds two thirds of the raw store."""
     with mounted(tmp_path / "disk") as folder:
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
-        monkeypatch.setattr(pixel_shards, "_MOST_TASKS", 3)
+        monkeypatch.setattr(cutting, "_USUAL_TASKS", 2)
+        monkeypatch.setattr(cutting, "_LEAST_TASKS", 2)
         yield folder
 
 
@@ -70,9 +72,9 @@ def test_a_build_goes_on_after_a_refusal_and_a_second_failure(tmp_path, small_di
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(pixel_shards.PixelShards, "add", interrupt)
         data.build(source, folder, encoding="raw")
-    images, shards = [], []
-    with data.build(source, folder, data.counting(images), built=shards, encoding="raw") as built:
-        assert 0 < len(images) + 3 * len(shards) < 0.7 * _COUNT
+    images = []
+    with data.build(source, folder, encoded=images, encoding="raw") as built:
+        assert 0 < len(images) < 0.7 * _COUNT
         built.verify_files()
 
 

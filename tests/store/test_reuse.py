@@ -9,13 +9,14 @@ import pytest
 
 from loader_server.sources.spec import ListSpec
 from loader_server.store import index_shards, pixel_shards
+from loader_server.store.parts import cutting
 from tests.support import data
 
 
 def rebuilt(file, folder=None, **options):
     """The images that were encoded, and the fingerprint."""
     done = []
-    with data.build(file, folder, data.counting(done), **options) as store:
+    with data.build(file, folder, encoded=done, **options) as store:
         store.verify_files()
         return done, store.fingerprint
 
@@ -72,8 +73,9 @@ def test_a_damaged_shard_is_not_taken_from_another_store(tmp_path):
 def test_any_edits_give_the_batches_of_a_fresh_build_and_leave_no_shard_behind(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pixel_shards, "_MOST_TASKS", 9)
-    monkeypatch.setattr(index_shards, "_MOST", 5)
+    monkeypatch.setattr(pixel_shards, "MOST_TASKS", 9)
+    monkeypatch.setattr(index_shards, "_LEAST_ROWS", 3)
+    monkeypatch.setattr(cutting, "_USUAL_TASKS", 8)
     rng, rows = random.Random(0), [[at, "cat"] for at in range(30)]
     for at in range(40):
         data.save(tmp_path / f"{at}.png", data.picture(at % 33, 6, 5))
@@ -128,7 +130,7 @@ def test_nothing_stays_of_a_sample_that_is_gone(tmp_path, fate, store):
     images = rng.integers(0, 256, (20, 16, 16, 3), np.uint8)
     for at, image in enumerate(images):
         data.save(tmp_path / f"{at}.png", image)
-    lines = [f"{at}.png class{at}" for at in range(20)]
+    lines = [f"{at}.png {at}" for at in range(20)]
     file = data.listing(tmp_path, lines)
 
     def holding(built):
@@ -145,7 +147,7 @@ def test_nothing_stays_of_a_sample_that_is_gone(tmp_path, fate, store):
             tmp_path, lines[:5] + lines[6:], file.name if fate == "removed" else "b"
         )
     done = []
-    with data.build(file, folder, data.counting(done)) as new:
+    with data.build(file, folder, encoded=done) as new:
         assert set(done) <= {"5.png"} and holding(old)
         assert not set(holding(new)) & set(new.files())
         old.close()

@@ -17,8 +17,8 @@ from tests.support import data
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(pixel_shards, "_MOST_TASKS", 3)
-    monkeypatch.setattr(index_shards, "_MOST", 4)
+    monkeypatch.setattr(pixel_shards, "MOST_TASKS", 3)
+    monkeypatch.setattr(index_shards, "_LEAST_ROWS", 4)
 
 
 def test_lmdb_walks_every_shard_and_nothing_is_appended(photos):

@@ -10,8 +10,11 @@ import sys
 import pytest
 
 from loader_client import LoaderError, ZmqDataset
+from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
 from loader_server.store import leases, versions
+from loader_server.store.ensure import ensure_store
+from loader_server.store.options import Options
 from tests.support import data, servers
 from tests.support.servers import digests
 
@@ -82,13 +85,13 @@ def test_a_build_that_overtakes_another_damages_neither(tmp_path, monkeypatch, f
     quick = data.faces(tmp_path / "quick", 5)
     data.build(data.listing(slow.parent, ["images/0.jpg 0"], "first.txt"), folder).close()
 
-    def overtaken(jobs):
-        for outcome in data.encode_here(jobs):
-            yield outcome
+    def overtaken(*given):
+        for order in data.building_here([], [])(*given):
+            yield order
             with data.build(quick, folder) as store:
                 store.verify_files()
 
-    with data.build(slow, folder, overtaken) as store:
+    with ensure_store(ListSpec((str(slow),)), Options(), folder, 1, builder=overtaken) as store:
         assert store.fingerprint == data.build(slow).fingerprint
     assert has_only_the_current_version(folder)
 
@@ -114,6 +117,9 @@ def test_a_sweep_gives_back_a_shard_that_was_leased_meanwhile(tmp_path, monkeypa
 KILLED_AT_EACH_STEP = """
 import itertools, os, shutil, sys
 from pathlib import Path
+from loader_server.sources.spec import ListSpec
+from loader_server.store.ensure import ensure_store
+from loader_server.store.options import Options
 from tests.support import data
 file, folder = map(Path, sys.argv[1:])
 for last in itertools.count():

@@ -24,7 +24,7 @@ from loader_server.store.survey import Forecast
 from loader_server.store.tasks import Work
 
 _THREADS = 16
-# A part has at least so many images, and tiny ones are cut as if a list had this many parts.
+# A part has about as many images as fill a shard of pixels, within these bounds.
 _LEAST_TASKS, _USUAL_TASKS, _MOST_PARTS = 8, 1024, 4096
 
 
@@ -62,7 +62,7 @@ class ListParts:
     def __init__(self, work: Work, files: Files, plan: Plan, forecast: Forecast) -> None:
         self._work, self._files, self._plan = work, files, plan
         cost = max(forecast.size, forecast.files) / max(len(work), 1)
-        least = min(pixel_shards.usual_bytes(cost * len(work)) / 2 / max(cost, 1), _USUAL_TASKS)
+        least = min(pixel_shards.usual_bytes(cost * len(work)) / max(cost, 1), _USUAL_TASKS)
         # A power of two seldom changes, and so the cuts stay as a list grows.
         least = 1 << int(np.log2(max(least, len(work) / _MOST_PARTS, _LEAST_TASKS)))
         names = map(os.fsencode, work.samples.names[work.firsts])

@@ -14,8 +14,7 @@ from loader_client import LoaderError
 from loader_server.messages import megabytes
 from loader_server.storage import objects, remote
 from loader_server.store import folder as folders
-from loader_server.store import progress, reader, staging
-from loader_server.store.parts import making
+from loader_server.store import index, progress, reader, staging
 from tests.support import data, packed, servers
 
 
@@ -34,7 +33,7 @@ def test_an_added_shard_builds_only_itself(tmp_path, store):
     for name in ("part-003.tar", "part-.tar", "part-001.tar"):
         packed.shard(tmp_path / name, packed.samples(2, 50))
         assert rebuilt(source, folder) == ([name], rebuilt(source, tmp_path / f"for {name}")[1])
-    (tmp_path / "part-002.tar").unlink()
+    (tmp_path / "part-003.tar").unlink()
     assert rebuilt(source, folder) == ([], rebuilt(source, tmp_path / "fewer")[1])
     assert rebuilt(tmp_path / "part-{000..001}.tar", folder)[0] == []
 
@@ -52,7 +51,7 @@ def test_each_byte_is_read_once_and_in_order(tmp_path, monkeypatch):
         return read(blocks, start, stop)
 
     monkeypatch.setattr(objects.Blocks, "_read_here", noting)
-    monkeypatch.setattr(making, "_MOST_ROWS", 1000)
+    monkeypatch.setattr(index, "_MOST_ROWS", 1000)
     with data.build(tmp_path / "*.tar") as store:
         assert np.array_equal(data.levels(store, []), noise.reshape(-1, 12, 12, 3))
         assert len(store.listing.index) == 6
@@ -120,9 +119,9 @@ def test_a_build_that_a_cut_shard_stopped_keeps_the_others(tmp_path):
 CRASHING = """
 import os, sys
 if "loader_server.store.parts.pool" in sys.orig_argv:
-    from loader_server.sources.readers import Carried
-    read = Carried.read
-    Carried.read = lambda *given: os.kill(os.getpid(), 11) if given[1] == b"3 0" else read(*given)
+    from loader_server.sources.files import Files
+    read = Files.read
+    Files.read = lambda *given: os.kill(os.getpid(), 11) if given[1].endswith(b" 3") else read(*given)
 """
 
 
