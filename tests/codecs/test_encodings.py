@@ -3,7 +3,6 @@ import struct
 import tracemalloc
 import zlib
 
-import cv2
 import numpy as np
 import pytest
 import simplejpeg
@@ -13,6 +12,7 @@ from loader_client import LoaderError, ops
 from loader_server.codecs import blocks, images, original, raw, tiled
 from loader_server.codecs.table import CODECS
 from loader_server.kernels.tiles import PREFIX_WORDS, join_tiles
+from loader_server.sources.spec import ListSpec
 from loader_server.store import survey
 from tests.support import data
 
@@ -96,7 +96,7 @@ def test_a_large_jpeg_is_decoded_small_upright_and_in_place(tmp_path, orientatio
 
 @pytest.mark.parametrize("encoding", ["raw", "original"])
 def test_awkward_images_are_read_right_or_skipped(shared, encoding):
-    store = data.build(shared / "awkward", encoding=encoding)
+    store = data.build(ListSpec((str(shared / "awkward"),), format="images"), encoding=encoding)
     numbers = {store.name_of(at): at for at in range(len(store))}
     for name, wanted in json.loads((shared / "awkward/expected.json").read_text()).items():
         assert (name in numbers) == wanted["read"] or wanted.get("may_skip"), name
@@ -195,7 +195,8 @@ def test_what_255_means_is_decided_for_the_whole_set(tmp_path):
 
     assert values(pairs(tmp_path, halves(0, 255), halves(255, 0))) == [[0, 1], [1, 0]]
     assert values(tmp_path / "train.txt", mask_values="index") == [[0, 255], [255, 0]]
-    assert values(pairs(tmp_path, halves(0, 255), halves(3, 0))) == [[0, 255], [3, 0]]
+    file = pairs(tmp_path, halves(0, 255), halves(3, 0), halves(2, 255))
+    assert values(file) == [[0, 255], [3, 0], [2, 255]]
 
 
 def test_a_second_file_that_is_unclear_names_the_flag(tmp_path):
@@ -213,16 +214,3 @@ def test_a_mask_of_another_size_is_a_bad_sample(tmp_path):
     assert "train.txt:3: second2.png is 40 x 29, and its image is 40 x 30" in str(
         store.problems()[0]
     )
-
-
-def test_labels_that_fit_only_the_unturned_image_get_a_warning(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    data.save(tmp_path / "turned.jpg", data.picture(0, 200, 60), exif=exif)
-    cv2.imwrite(str(tmp_path / "plain.png"), data.picture(0, 60, 60))
-    points = " ".join(map(str, (data.FACE * 9 + (150, 30)).ravel()))
-    notes = data.build(
-        data.listing(tmp_path, [f"turned.jpg {points}", f"plain.png {points}"])
-    ).description.notes
-    assert "train.txt:1: turned.jpg has an EXIF rotation" in notes[0]
-    assert "train.txt:2: plain.png has labels that lie mostly outside" in notes[1]

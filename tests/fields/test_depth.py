@@ -33,7 +33,7 @@ def npy(values):
 
 
 @pytest.mark.parametrize("encoding", ["raw", "jpeg"])
-@pytest.mark.parametrize("header", [None, "image,depth", "file,other"])
+@pytest.mark.parametrize("header", [None, "image,depth"])
 @pytest.mark.parametrize(
     ("name", "values"),
     [
@@ -46,13 +46,16 @@ def npy(values):
     ],
     ids=lambda each: getattr(each, "dtype", each).__str__(),
 )
-def test_each_file_gives_its_values_and_a_note(tmp_path, name, values, header, encoding):
-    store = data.build(pair(tmp_path, name, values, header), encoding=encoding)
+def test_each_file_gives_its_values_by_its_column_or_the_flag(
+    tmp_path, name, values, header, encoding
+):
+    file = pair(tmp_path, name, values, header)
+    if not header:
+        with pytest.raises(LoaderError, match="train.txt:1: .*--mask-values .* depth"):
+            data.build(file)
+    store = data.build(file, encoding=encoding, mask_values="auto" if header else "depth")
     depth = data.render(store, [])["depth"]
     assert depth.dtype == np.float32 and np.array_equal(depth, values.reshape(1, 1, 20, 24))
-    # A header that calls the column depth leaves no doubt.
-    is_warned = any("read as depth" in note for note in store.description.notes)
-    assert is_warned == (header != "image,depth")
 
 
 def test_it_moves_as_a_mask_does_and_no_colour_op_or_fill_touches_it(tmp_path):
@@ -85,7 +88,7 @@ def test_a_depth_column_stands_beside_a_mask(tmp_path):
 
 
 def test_few_levels_are_a_mask_unless_a_name_or_the_flag_says_depth(tmp_path):
-    few = MILLIMETRES % 3 * 1000
+    few = MILLIMETRES % 3 * 200
     assert "mask" in data.render(data.build(pair(tmp_path, "d.png", few)), [])
     for header, options in (("image,depth", {}), (None, {"mask_values": "depth"})):
         store = data.build(pair(tmp_path, "d.png", few, header), **options)

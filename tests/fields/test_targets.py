@@ -72,7 +72,7 @@ def test_if_no_target_fits_the_advice_is_the_nearest_multiple(tmp_path):
         data.build(pairs(tmp_path, [(32, 24, 130, 97)]))
 
 
-def test_another_multiple_than_that_of_like_names_the_flag(tmp_path):
+def test_another_multiple_than_that_of_like_is_refused(tmp_path):
     train, val = pairs(tmp_path / "a", [(8, 8, 32, 32)]), pairs(tmp_path / "b", [(8, 8, 16, 16)])
-    with pytest.raises(LoaderError, match="is 2 times .* --like it is 4 times"):
+    with pytest.raises(LoaderError, match="is 16 x 16, .* must be 4 times"):
         data.build(ListSpec((str(val),), like=str(train)))

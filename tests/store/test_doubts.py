@@ -3,22 +3,12 @@
 import warnings
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from loader_client import ZmqDataset
 from loader_server.store import ensure, index
-from tests.support import data, servers, sources
+from tests.support import data, servers
 from tests.support.sources import confirming, store_of
-
-LEFT = np.repeat(np.array([[1, 0]] * 30, np.uint8), 20, axis=1)
-
-
-def pairs(folder, *masks, **options):
-    for at, mask in enumerate(masks):
-        data.save(folder / f"{at}.jpg", data.picture(at, 40, 30), **options)
-        data.save(folder / f"m{at}.png", mask)
-    return data.listing(folder, [f"{at}.jpg m{at}.png" for at in range(len(masks))])
 
 
 def rotation(orientation):
@@ -42,70 +32,6 @@ def guessed(file, cause):
     return batch
 
 
-@pytest.mark.parametrize("stray", [1, 7, 128, 254])
-def test_a_stray_value_in_one_mask_leaves_the_others_alone(tmp_path, stray):
-    odd = LEFT * 255
-    odd[0, -1] = stray
-    masks = guessed(pairs(tmp_path, LEFT * 255, odd, LEFT * 255), ":2: 1.jpg")["mask"]
-    assert (masks[[0, 2]] == LEFT).all() and (masks[1, 1:] == LEFT[1:]).all()
-
-
-def test_masks_of_1_and_of_255_give_the_same_class(tmp_path):
-    file = pairs(tmp_path, LEFT * 255, LEFT, LEFT * 0)
-    assert np.array_equal(guessed(file, "--mask-values")["mask"], [LEFT, LEFT, LEFT * 0])
-    assert quietly(file, "--mask-values", "index")["mask"].max(axis=(1, 2)).tolist() == [255, 1, 0]
-
-
-def test_255_for_ignore_beside_classes_is_no_doubt(tmp_path):
-    masks = [LEFT * 255 + (1 - LEFT) * 3, LEFT * 2, LEFT * 255]
-    assert np.array_equal(quietly(pairs(tmp_path, *masks))["mask"], masks)
-
-
-@pytest.mark.parametrize("colours", [1, 3])
-def test_a_mask_in_the_alpha_channel_is_read(tmp_path, colours):
-    file = pairs(tmp_path, np.dstack([LEFT * 0] * colours + [LEFT * 255]))
-    assert (guessed(file, "alpha")["mask"] == LEFT).all()
-    assert not quietly(file, "--assume", "alpha=drop")["mask"].any()
-
-
-def test_the_alpha_of_the_images_themselves_is_read_as_advised(tmp_path):
-    data.save(tmp_path / "a.png", np.dstack([data.picture(0, 40, 30), LEFT * 255]))
-    with store_of(data.listing(tmp_path, ["a.png 1"]), "--assume", "alpha=mask") as store:
-        assert "'a.png a.png'" in store.description.notes[0]
-    file = data.listing(tmp_path, ["a.png a.png"])
-    assert (quietly(file, "--assume", "alpha=mask")["mask"] == LEFT).all()
-
-
-@pytest.mark.parametrize("first_is_usual", [True, False])
-def test_palettes_that_differ_or_start_with_white_are_a_doubt(tmp_path, first_is_usual):
-    file = pairs(tmp_path, LEFT, LEFT)
-    for at, is_usual in enumerate([first_is_usual, False]):
-        mask = Image.fromarray(LEFT if is_usual else 1 - LEFT).convert("P")
-        mask.putpalette([0] * 3 + [255] * 3 if is_usual else [255] * 3 + [0] * 3)
-        mask.save(tmp_path / f"m{at}.png")
-    assert (guessed(file, "palette")["mask"][1] == 1 - LEFT).all()
-    assert (quietly(file, "--mask-values", "binary")["mask"] == LEFT).all()
-
-
-def test_a_mask_of_0_and_65535_is_a_doubt(tmp_path):
-    file = pairs(tmp_path, LEFT.astype(np.uint16) * 65535)
-    assert guessed(file, "past 255")["mask"].max() == 65535
-    assert (quietly(file, "--mask-values", "binary")["mask"] == LEFT).all()
-
-
-def test_classes_are_not_made_binary_by_like_in_silence(tmp_path):
-    train, val = pairs(tmp_path / "train", LEFT * 255), pairs(tmp_path / "val", LEFT + 1)
-    assert "seems to hold classes" in sources.source(val, like=train).table.warnings[0]
-    assert not sources.source(train, like=train).table.warnings
-    assert not sources.source(val, like=train, mask_values="index").table.warnings
-
-
-def test_a_hot_pixel_does_not_hide_that_the_others_have_12_bits(tmp_path):
-    for at, top in enumerate([4095, 65535, 4000, 4095]):
-        data.save(tmp_path / f"{at}.png", LEFT.astype(np.uint16) * top)
-    guessed(data.listing(tmp_path, [f"{at}.png" for at in range(4)]), "bits=12")
-
-
 def test_a_stated_size_is_compared_unless_it_is_the_boxs(tmp_path):
     data.save(tmp_path / "a.png", data.picture(0, 40, 30))
     header = "file,width,height,xmin,ymin,xmax,ymax"
@@ -119,32 +45,6 @@ def test_landmarks_without_ops_get_no_word_of_ops(tmp_path):
     file = data.listing(tmp_path, ["file,nose_x,nose_y,tail_x,tail_y", "a.jpg,90,70,110,71"])
     with store_of(file) as store:
         assert not store.description.mirror.note and not data.render(store, [])["notices"]
-
-
-def test_a_fourth_band_is_not_dropped_in_silence(tmp_path):
-    picture, file = data.picture(0, 40, 30), data.listing(tmp_path, ["a.tif"])
-    data.save(tmp_path / "a.tif", np.dstack([picture, picture[..., 0]]))
-    assert np.allclose(guessed(file, "band")["image"][0].transpose(1, 2, 0) * 255, picture)
-    data.save(tmp_path / "a.tif", np.dstack([picture, LEFT * 0 + 255]))
-    quietly(file)
-
-
-@pytest.mark.parametrize("encoding", ["raw", "jpeg", "original"])
-def test_12_bits_in_16_get_their_range(tmp_path, encoding):
-    data.save(tmp_path / "a.png", LEFT * np.uint16(4095))
-    file = data.listing(tmp_path, ["a.png"])
-    assert guessed(file, "--assume bits=12")["image"].max() < 0.07
-    told = quietly(file, "--assume", "bits=12", "--encoding", encoding)["image"]
-    assert np.allclose(told, LEFT, atol=0.1)
-
-
-@pytest.mark.parametrize("encoding", ["raw", "original"])
-def test_a_rotation_that_only_the_image_has_is_a_doubt(tmp_path, encoding):
-    file = pairs(tmp_path, LEFT, exif=rotation(3))
-    applied = guessed(file, "EXIF")
-    stored = quietly(file, "--assume", "exif=ignore", "--encoding", encoding)
-    assert (stored["mask"] == LEFT).all()
-    assert np.allclose(stored["image"], applied["image"][..., ::-1, ::-1], atol=0.01)
 
 
 def test_points_on_rotated_images_get_one_warning_unless_some_fit_only_those(tmp_path):

@@ -8,8 +8,8 @@ from typing import cast
 
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
-from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
+from loader_server.codecs.images import Header, decode_values, read_header
 from loader_server.fields import depth, mask
 from loader_server.fields.kind import PixelKind, Sort
 from loader_server.fields.table import MASK_VALUES, ROLES, having
@@ -27,7 +27,7 @@ class Example:
 
     sample: str
     name: str
-    image: images.Header
+    image: Header
     file: bytes
 
 
@@ -49,7 +49,8 @@ def pixel_fields(
             key = free[0] if free else _key_of(files, set(words(called)))
             if key in examples:
                 raise LoaderError(f"Two columns give the {key}. Pass --column NAME=skip for one.")
-        kind, scale = cast(PixelKind, ROLES[key].kind), _scale(files) if key == _TARGET else 1
+        kind = cast(PixelKind, ROLES[key].kind)
+        scale = liked[key].scale if key in liked else _scale(files) if key == _TARGET else 1
         reading = mask.reading_of(mask_values, liked.get(key)) if key == _MASK else ""
         fields[role] = field = kind.field(key, ROLES[key].drawn, reading, scale)
         sorts, errors = [], []
@@ -86,12 +87,12 @@ def _plain_key(example: Example, name: set[str]) -> str | None:
     is_called_depth = "depth" in name and "mask" not in name
     if depth.is_npy(example.file):
         return _DEPTH if is_called_depth else _UNCLEAR
-    header = images.read_header(example.file)
+    header = read_header(example.file)
     if example.file.startswith(b"Pf") or is_called_depth and header.is_grey:
         return _DEPTH
     if name & _CONTROL_WORDS:
         return _TARGET
-    values = images.decode_values(example.file)
+    values = decode_values(example.file)
     if values.min() == values.max():
         return None
     look = mask.look_of(values, header)
@@ -105,6 +106,5 @@ def _scale(files: Sequence[Example]) -> int:
     scales = []
     for example in files:
         with contextlib.suppress(BadImage):
-            side = max(images.read_header(example.file).size)
-            scales.append(max(round(side / max(example.image.size)), 1))
-    return statistics.mode(sorted(scales) or [1])
+            scales.append(round(max(read_header(example.file).size) / max(example.image.size)))
+    return statistics.mode(sorted(filter(None, scales)) or [1])
