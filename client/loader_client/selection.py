@@ -1,4 +1,4 @@
-"""Which of the store's samples a dataset uses, from its `indices` and its `split`."""
+"""Which of the store's samples a dataset uses, from its `indices`, `split` and `fields`."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from loader_client import arguments
 from loader_client.order import gaps
-from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import ALL_SPLITS, SPLITS, Gap
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import ALL_SPLITS, BLANK_IN, SPLITS, Gap
 from loader_client.transport.session import Session
 
 
@@ -51,7 +51,38 @@ def select(
         _refuse_mixed(column if part is None else column[part], has_indices=part is not None)
     if part is not None and not len(part):
         raise LoaderError("split and indices leave no samples.")
+    if session.blanks:
+        part, blank_gap = _without_blanks(session, part, has_indices=given is not None)
+        if blank_gap and not renumbers and (gap is None or blank_gap.number < gap.number):
+            gap = blank_gap
     return Selection(given, part, total if part is None else len(part), gap)
+
+
+def _without_blanks(
+    session: Session, part: np.ndarray | None, has_indices: bool
+) -> tuple[np.ndarray, Gap | None]:
+    """Leave out the samples that have a blank in a field of the batches, and tell the first."""
+    part = np.arange(session.greeting.count) if part is None else part
+    columns = [session.column(BLANK_IN + key) for key in session.blanks]
+    is_blank = np.any([column[part] for column in columns if column is not None], axis=0)
+    if not is_blank.any():
+        return part, None
+    first, keys = int(is_blank.argmax()), " and ".join(map(printable, session.blanks))
+    advice = (
+        f"The source's first is at {printable(next(iter(session.blanks.values())), 600)} To keep "
+        'such samples, pass --blank nan or --blank NUMBER, as in server_args=["--blank", "nan"], '
+        f"or pass fields= without {keys}."
+    )
+    cause = f"sample {part[first]} has a blank in {keys}. {advice}"
+    if has_indices:
+        raise LoaderError(f"indices cannot be served, as {cause}")
+    if is_blank.all():
+        raise LoaderError(f"No sample is left, as each has a blank in {keys}. {advice}")
+    session.notices.add(
+        f"{is_blank.sum()} of {len(part)} samples are left out for a blank in {keys}. {advice}"
+    )
+    session.notices.give()
+    return part[~is_blank], Gap(first, cause)
 
 
 def _refuse_mixed(column: np.ndarray, has_indices: bool) -> None:

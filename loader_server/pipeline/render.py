@@ -48,7 +48,7 @@ class Renderer:
 
     def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec) -> None:
         self.pixels, self.store, self.spec = pixels, pixels.store, spec
-        fields = Schema(filter(spec.takes, self.store.schema))
+        fields = spec.taken(self.store.schema, self.store.description.blanks)
         self.programs = compile_views(spec.chain, fields, mirror, spec.dtype)
         self.schema = Schema([*self.programs[0].served, IS_PADDING])
         spec.check_fields(list(dict.fromkeys([*self.schema.names, *self.store.schema.names])))

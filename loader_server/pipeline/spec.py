@@ -1,11 +1,11 @@
 """What a client asks for, and which of a store's fields that takes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from loader_client import ops
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field
+from loader_client.protocol.fields import Schema
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,18 @@ class Spec:
     def wants(self, key: str) -> bool:
         return self.fields is None or key in self.fields
 
-    def takes(self, field: Field) -> bool:
-        return not field.is_optional or field.name in (self.fields or ())
+    def taken(self, schema: Schema, with_blanks: Container[str]) -> Schema:
+        """Return the fields that ops and Python steps see.
+
+        A client that does not want a field also gets the samples in which it is blank, so nothing
+        may read it then.
+        """
+        return Schema(
+            field
+            for field in schema
+            if (not field.is_optional or field.name in (self.fields or ()))
+            and (field.name not in with_blanks or self.wants(field.name))
+        )
 
     def check_fields(self, keys: Sequence[str]) -> None:
         for name in self.fields or ():

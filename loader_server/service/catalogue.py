@@ -8,7 +8,7 @@ import numpy as np
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES, RENUMBER, Gap
+from loader_client.protocol.fields import BLANK_IN, BOXES, RENUMBER, Gap
 from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
 from loader_server.fields import mirror
@@ -41,6 +41,7 @@ class Catalogue:
             left=self._left_points(),
             altered=store.description.altered,
             gap=self._gap(),
+            blanks=store.description.blanks,
             has_given_classes=store.description.has_given_classes,
             has_box_class_0=self._has_box_class_0(),
             warnings=self._warnings(),
@@ -101,7 +102,7 @@ class Catalogue:
         return Setup(os.fsencode(self.store.folder), self.store.manifest, self.mirror, self.plugins)
 
     def column(self, request: AskColumn) -> Column:
-        """Classes, splits or sizes for all samples, or the paths of some."""
+        """Return the classes, splits, sizes or blanks of all samples, or the paths of some."""
         store, name = self.store, request.name
         if name == "paths":
             indices = np.frombuffer(request.indices[: len(request.indices) // 8 * 8], "<i8")
@@ -117,6 +118,9 @@ class Catalogue:
         if name == "size":
             sizes = b"".join(rows.records["size"].tobytes() for rows in store.pieces())
             return Column(id=request.id, values=sizes)
+        if name.startswith(BLANK_IN) and (key := name[len(BLANK_IN) :]) in self.facts.blanks:
+            flags = [np.isnan(rows.records["labels"][key]).any(axis=1) for rows in store.pieces()]
+            return Column(id=request.id, values=np.concatenate(flags).astype("<i8").tobytes())
         if name not in ("label", "split"):
             raise Malformed("there is no such column")
         # A field of the user's own may be called split too.

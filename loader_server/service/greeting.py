@@ -21,6 +21,7 @@ class Facts:
     altered: list[str]
     warnings: list[str]
     gap: Gap | None
+    blanks: dict[str, str]
     has_given_classes: bool
     has_box_class_0: bool
 
@@ -50,6 +51,7 @@ def greet(facts: Facts, description: Description, delivery: Delivery) -> Opened:
         altered=facts.altered,
         warnings=facts.warnings,
         gap=facts.gap,
+        blanks=facts.blanks,
         has_given_classes=facts.has_given_classes,
         has_box_class_0=facts.has_box_class_0,
         affines=description.affines,

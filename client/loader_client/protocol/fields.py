@@ -12,6 +12,8 @@ SPLITS = ("train", "val", "test")
 ALL_SPLITS = "all"
 # The word of `--assume` by which sample numbers count without the skipped samples.
 RENUMBER = "skipped=renumber"
+# With a field's name behind it, this is the column that is 1 where that field has a blank.
+BLANK_IN = "blank_"
 # The key of the id that an annotation file gives an image.
 IMAGE_ID = "image_id"
 # The kinds that a client treats apart: images become floats, and text is no array.

@@ -68,7 +68,7 @@ class SteppedRenderer:
             _rules.check_nesting(spec.chain)
         views = spec.chain[0]._branches() if spec.has_views else [spec.chain]
         self._parts = [parts_of(view, spec.dtype) for view in views]
-        fields = Schema(filter(spec.takes, self._store.schema))
+        fields = spec.taken(self._store.schema, self._store.description.blanks)
         programs = compile_views(self._as_chain("for_batch"), fields, mirror, spec.dtype)
         self._endings = [
             Ending(program, spec.keeps_type and parts.ends_in_python)

@@ -1,0 +1,88 @@
+"""A blank cell leaves its sample out only for a dataset whose batches have that field."""
+
+import pytest
+
+from loader_client import LoaderError, ZmqDataset, ops
+from loader_server import op
+from tests.support import data, servers
+from tests.support.sources import images, write
+
+ADVICE = r"train.csv:4: .*--blank nan.*fields= without"
+NO_AGE, NO_HAT = {2, 6}, {4}
+
+
+@pytest.fixture(scope="module")
+def listed(tmp_path_factory):
+    """A list of eight rows, of which the last three are for validation."""
+    folder = tmp_path_factory.mktemp("blanks")
+    images(folder, " ".join(f"{row}.png" for row in range(8)), 8, 8)
+    lines = ["file,label,age,hat,split"]
+    for row in range(8):
+        age, hat = "" if row in NO_AGE else row + 0.5, "" if row in NO_HAT else row % 2
+        lines.append(f"{row}.png,{row},{age},{hat},{'train' if row < 5 else 'val'}")
+    return write(folder, lines)
+
+
+@pytest.fixture(scope="module")
+def address(listed):
+    with (
+        data.build(listed, listed.parent / "store") as store,
+        servers.lasting("--store", store.folder, "--workers", 1) as server,
+    ):
+        yield server.address
+
+
+def served(address, *chain, fields=("label", "values"), split="all", **options):
+    with ZmqDataset(address, chain, fields=fields, split=split, **options) as ds:
+        batches = [batch if fields else (batch["label"], batch["values"]) for batch in ds]
+    assert not any(tensor.isnan().any() for batch in batches for tensor in batch)
+    return [label for batch in batches for label in batch[0].tolist()]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_fields_without_blanks_get_every_sample(address):
+    assert served(address, fields=["label"]) == list(range(8))
+    assert served(address, fields=["label"], indices=[6, 2]) == [6, 2]
+    assert served(address, indices=[7, 4]) == [7, 4]
+
+
+@pytest.mark.parametrize(
+    ("options", "kept", "count"),
+    [
+        ({}, [0, 1, 3, 4, 5, 7], "2 of 8"),
+        ({"fields": None}, [0, 1, 3, 5, 7], "3 of 8"),
+        ({"split": "val"}, [5, 7], "1 of 3"),
+    ],
+)
+def test_samples_with_a_blank_are_left_out_with_one_warning(address, options, kept, count):
+    with pytest.warns(UserWarning) as caught:
+        assert served(address, **options) == kept
+    (warning,) = [str(each.message) for each in caught if "blank" in str(each.message)]
+    assert warning.startswith(count) and "--blank nan" in warning and "fields=" in warning
+
+
+@pytest.mark.filterwarnings("ignore:.*left out for a blank")
+def test_numbers_that_reach_a_blank_are_refused(address):
+    with pytest.raises(LoaderError, match=f"sample 6 has a blank in values.*{ADVICE}"):
+        served(address, indices=[0, 6])
+    assert served(address, sampler=[1, 0]) == [1, 0]
+    with pytest.raises(LoaderError, match=f"(?s)sampler gave 2.*{ADVICE}"):
+        served(address, sampler=[0, 2])
+    assert served(address, sampler=[0, 2], server_args=["--assume", "skipped=renumber"]) == [0, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*left out for a blank")
+def test_no_step_or_mosaic_brings_a_blank_in(address):
+    @op
+    def doubled(sample, rng):
+        return sample | {"twice": 2 * sample.get("values", 0.0)}
+
+    assert len(served(address, doubled, fields=["label", "twice"])) == 8
+    assert len(served(address, doubled, fields=["label", "twice", "values"])) == 6
+    assert len(served(address, ops.Mosaic(8))) == 6
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_flag_keeps_the_blanks(listed):
+    with ZmqDataset(listed, split="all", server_args=["--blank", "nan", "--workers", "1"]) as ds:
+        assert next(iter(ds))["values"].isnan().nonzero()[:, 0].tolist() == sorted(NO_AGE)
