@@ -5,14 +5,11 @@ import inspect
 import pkgutil
 import typing
 
-import msgspec
-from loader_server.sources.python import spool
-
 from loader_client import ops
 from loader_client.ops._base import UNEXPORTED
 from loader_client.ops._types import Interpolation
 from loader_client.protocol import drawing
-from loader_server import codecs, fields, sources
+from loader_server import codecs, fields
 from loader_server.codecs.codec import Codec
 from loader_server.codecs.table import BY_ENCODING, CODECS
 from loader_server.fields.kind import Kind, PixelKind
@@ -20,8 +17,10 @@ from loader_server.fields.table import KINDS, ROLES
 from loader_server.kernels import taps
 from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
+from loader_server.sources import reading
+from loader_server.sources.reading import spool
+from loader_server.sources.reading.table import READERS
 from loader_server.store.options import ENCODINGS
-from loader_server.store.tasks import Job
 
 
 def members(package, holds):
@@ -34,14 +33,15 @@ def test_every_kind_has_a_line_a_style_and_a_way_from_python():
     classes = members(fields, lambda each: isinstance(each, type) and issubclass(each, Kind))
     assert {each for each in classes if hasattr(each, "name")} == set(map(type, KINDS.values()))
     assert {role.drawn for role in ROLES.values()} <= {"", *drawing.STYLES}
-    pixel_kinds = {name for name, kind in KINDS.items() if isinstance(kind, PixelKind)}
-    assert pixel_kinds == spool._CONVERSIONS.keys()
+    of_pixels = {key for key, role in ROLES.items() if isinstance(role.kind, PixelKind)}
+    assert of_pixels == spool.KEYS.keys()
 
 
-def test_every_reader_can_reach_a_worker():
-    structs = members(sources, lambda each: isinstance(each, msgspec.StructMeta))
-    readers = {each for each in structs if hasattr(each, "read")}
-    assert readers == set(typing.get_args(typing.get_type_hints(Job)["reader"]))
+def test_every_reader_has_a_line():
+    names = (module.name for module in pkgutil.iter_modules(reading.__path__))
+    modules = {name: importlib.import_module(f"{reading.__name__}.{name}") for name in names}
+    readers = {name for name, module in modules.items() if hasattr(module, "claims")}
+    assert readers == {reader.module for reader in READERS}
 
 
 def test_every_codec_has_a_line_and_every_encoding_a_codec():

@@ -70,8 +70,8 @@ def _without_blanks(
     first, keys = int(is_blank.argmax()), " and ".join(map(printable, session.blanks))
     advice = (
         f"The source's first is at {printable(next(iter(session.blanks.values())), 600)} To keep "
-        'such samples, pass --blank nan or --blank NUMBER, as in server_args=["--blank", "nan"], '
-        f"or pass fields= without {keys}."
+        f"such samples, pass fields= without {keys}, or build the store with --blank nan or "
+        '--blank NUMBER: server_args=["--blank", "nan"] for a list, or blank= for build_store.'
     )
     cause = f"sample {part[first]} has a blank in {keys}. {advice}"
     if has_indices:

@@ -1,7 +1,6 @@
 """The flags that name a source and say how it is read, and what `--like` adds to them."""
 
 import contextlib
-import math
 import os
 from dataclasses import dataclass
 
@@ -41,10 +40,7 @@ class ListSpec:
             raise LoaderError(
                 f"--format must be one of {', '.join(FORMATS)}, not {printable(self.format)}."
             )
-        if self.blank is not None and not _is_blank_value(self.blank):
-            raise LoaderError(
-                f"--blank must be skip, nan or a finite number, not {printable(self.blank)}."
-            )
+        check_blank(self.blank)
         for word in self.columns:
             parse_column(word)
         parse_assumptions(self.assume)
@@ -56,10 +52,11 @@ class ListSpec:
         return self.root or (first if tree.is_folder(first) else os.path.dirname(first))
 
 
-def _is_blank_value(word: str) -> bool:
+def check_blank(word: str | None) -> None:
     with contextlib.suppress(ValueError):
-        return math.isnan(float(word)) or abs(float(word)) < 1e30
-    return word.lower() == "skip"
+        if word is None or word.lower() == "skip" or not abs(float(word)) >= 1e30:
+            return
+    raise LoaderError(f"--blank must be skip, nan or a finite number, not {printable(word)}.")
 
 
 class Reading(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
@@ -21,14 +21,21 @@ from loader_server.sources.files import Files
 from loader_server.sources.mapping import deciding
 from loader_server.sources.mapping.column_map import Flags
 from loader_server.sources.reading import python_samples
-from loader_server.sources.reading.rereading import Indexed
 from loader_server.sources.reading.rows import Rows
+from loader_server.sources.spec import check_blank
 from loader_server.storage import snapshot
 from loader_server.storage.watch import Watch
 from loader_server.store import folder as folders
 from loader_server.store.build import Build, build
 from loader_server.store.options import Options
 from loader_server.store.parts.pool import build_locally
+
+
+class Indexed(Protocol):
+    """A map-style torch `Dataset`."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> object: ...
 
 
 def build_store(
@@ -45,6 +52,7 @@ def build_store(
     classes: str | os.PathLike[str] | Iterable[object] | None = None,
     attribute_names: Sequence[object] | None = None,
     value_names: Sequence[object] | None = None,
+    blank: str | float | None = None,
     assume: Sequence[str] = (),
     strict: bool = False,
     workers: int | None = None,
@@ -56,7 +64,8 @@ def build_store(
         samples: `(image, label)` pairs, torchvision's `(image, target)` pairs for detection, or
             dicts by batch key. An image is a path, a file's bytes, an array, a tensor or a PIL
             image. Any other key is a field under that name: a string, a number, or an array of one
-            shape and type.
+            shape and type. A pair's float target becomes the field `target`. Samples that change
+            from one read to the next, as with a random transform, are refused.
         path: The store's folder: a new one, an empty one, or a store to replace.
         encoding: How pixels are kept. The default keeps each original, beside quick copies.
         quality: Of `encoding="jpeg"`.
@@ -67,9 +76,11 @@ def build_store(
         subject_margin: That crop's side, in boxes around the landmarks.
         mask_values: What `mask` holds, as for `--mask-values`.
         landmark_scheme: Which points swap in a mirror: a table's name, a file of pairs, or "none".
-        classes: The class names in their order, or a file or folder that has them.
+        classes: The class names in their order, or a file or folder that has them. Pairs whose
+            target is a `str` need them.
         attribute_names: A name for each of `attributes`.
         value_names: A name for each of `values`.
+        blank: What a NaN in `values` or `attributes` gives, as for `--blank`.
         assume: Words such as "bits=12", as for `--assume`.
         strict: Stop at the first bad sample, where it would be skipped.
         workers: Processes that encode. By default, one for each usable core.
@@ -88,6 +99,8 @@ def build_store(
     options = Options(
         encoding, quality, max_side, subject_side, subject_margin, mask_values, scheme or None
     )
+    check_blank(blank := None if blank is None else str(blank))
+    assumed = parse_assumptions([assume] if isinstance(assume, str) else assume)
     if folders.is_read_only(folder):
         raise LoaderError(f"{printable(folder)} is read-only. Give a path that you can write to.")
     # It has no name where the workers can reach it without one, so no kill leaves it behind.
@@ -100,9 +113,8 @@ def build_store(
         else:
             names = tuple(as_utf8(str(name)) for name in (() if classes is None else classes))
         rows = python_samples.read(samples, file, classes is not None, mask_values)
-        rows = _with_names(rows, attributes=attribute_names, values=value_names)
-        assumed = parse_assumptions([assume] if isinstance(assume, str) else assume)
-        flags = Flags(assumed=assumed, blank="nan", classes=names)
+        rows = _with_names(rows, names, attributes=attribute_names, values=value_names)
+        flags = Flags(assumed=assumed, blank=blank, classes=names)
         column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
         finding.find_spooled(mapped)
         # A file without a name is reached through this process's descriptor.
@@ -114,8 +126,11 @@ def build_store(
     return folder
 
 
-def _with_names(rows: Rows, **given: Sequence[object] | None) -> Rows:
+def _with_names(rows: Rows, classes: Sequence[str], **given: Sequence[object] | None) -> Rows:
     hints = dict(rows.hints)
+    # A class that is given as a number keeps it, even if the names are digits too.
+    if "label" in hints and rows.table["label"].type == "int64":
+        hints["label"] = replace(hints["label"], classes=dict(enumerate(classes)))
     for key, names in given.items():
         if names is not None:
             if len(names) != len(rows.hint(key).names):

@@ -7,7 +7,8 @@ from loader_server import op
 from tests.support import data, servers
 from tests.support.sources import images, write
 
-ADVICE = r"train.csv:4: .*--blank nan.*fields= without"
+ADVICE = r"train.csv:4: .*fields= without .*--blank nan"
+ONE = ["--workers", "1"]
 NO_AGE, NO_HAT = {2, 6}, {4}
 
 
@@ -32,8 +33,8 @@ def address(listed):
         yield server.address
 
 
-def served(address, *chain, fields=("label", "values"), split="all", **options):
-    with ZmqDataset(address, chain, fields=fields, split=split, **options) as ds:
+def served(source, *chain, fields=("label", "values"), split="all", **options):
+    with ZmqDataset(source, chain, fields=fields, split=split, **options) as ds:
         batches = [batch if fields else (batch["label"], batch["values"]) for batch in ds]
     assert not any(tensor.isnan().any() for batch in batches for tensor in batch)
     return [label for batch in batches for label in batch[0].tolist()]
@@ -72,17 +73,17 @@ def test_numbers_that_reach_a_blank_are_refused(address):
 
 
 @pytest.mark.filterwarnings("ignore:.*left out for a blank")
-def test_no_step_or_mosaic_brings_a_blank_in(address):
+def test_no_step_or_mosaic_brings_a_blank_in(listed, address):
     @op
     def doubled(sample, rng):
         return sample | {"twice": 2 * sample.get("values", 0.0)}
 
-    assert len(served(address, doubled, fields=["label", "twice"])) == 8
-    assert len(served(address, doubled, fields=["label", "twice", "values"])) == 6
+    assert len(served(listed, doubled, fields=["label", "twice"], server_args=ONE)) == 8
+    assert len(served(listed, doubled, fields=["label", "twice", "values"], server_args=ONE)) == 6
     assert len(served(address, ops.Mosaic(8))) == 6
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_flag_keeps_the_blanks(listed):
-    with ZmqDataset(listed, split="all", server_args=["--blank", "nan", "--workers", "1"]) as ds:
+    with ZmqDataset(listed, split="all", server_args=["--blank", "nan", *ONE]) as ds:
         assert next(iter(ds))["values"].isnan().nonzero()[:, 0].tolist() == sorted(NO_AGE)

@@ -22,33 +22,36 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def add(file: IO[bytes], key: str, pixels: object) -> bytes:
-    """Return the path of these pixels, or write them and return their place in the file."""
+def savable(key: str, pixels: object) -> str | bytes | Image.Image:
+    """Return a path, a file's bytes or a loaded image, for what a sample has under this key."""
     if isinstance(pixels, str | os.PathLike):
-        return encoded_path(os.path.abspath(os.fsdecode(pixels)))
-    try:
-        is_encoded = isinstance(pixels, bytes | bytearray | memoryview)
-        data = bytes(pixels) if is_encoded else _lossless(key, pixels)  # type: ignore[call-overload]
-    except (ValueError, TypeError, OSError) as error:
-        raise ValueError(f"{key!r}: {error}") from None
-    offset = file.tell()
-    file.write(data)
-    return b"spool:%d %d %d" % (offset, len(data), xxhash.xxh3_64_intdigest(data))
-
-
-def _lossless(key: str, pixels: object) -> bytes:
+        return os.fsdecode(pixels)
+    if isinstance(pixels, bytes | bytearray | memoryview):
+        return bytes(pixels)
     is_pil = isinstance(pixels, Image.Image)
     given: Any = pixels if is_pil else KEYS[key](pixels)
     if max(size := given.size if is_pil else given.shape[1::-1]) > limits.IMAGE_SIDE:
         # Pillow may fail to save it. A header alone has it skipped, as a file of that size is.
         return b"P4 %d %d " % size
-    image = ImageOps.exif_transpose(given) if is_pil else Image.fromarray(given)
-    out = io.BytesIO()
-    if image.mode in ("1", "L", "P", "RGB", "RGBA", "LA"):
-        image.save(out, "PNG", compress_level=1)
-    else:
-        image.save(out, "TIFF", compression="tiff_adobe_deflate")
-    return out.getvalue()
+    if is_pil and given.mode in ("HSV", "I;16N", "La", "RGBa"):
+        raise ValueError(f"no file can hold the mode {given.mode}. Convert it to RGB")
+    return ImageOps.exif_transpose(given) if is_pil else Image.fromarray(given)
+
+
+def add(file: IO[bytes], pixels: str | bytes | Image.Image) -> bytes:
+    """Return the path of these pixels, or write them and return their place in the file."""
+    if isinstance(pixels, str):
+        return encoded_path(os.path.abspath(pixels))
+    if isinstance(pixels, Image.Image):
+        out = io.BytesIO()
+        if pixels.mode in ("1", "L", "P", "RGB", "RGBA", "LA"):
+            pixels.save(out, "PNG", compress_level=1)
+        else:
+            pixels.save(out, "TIFF", compression="tiff_adobe_deflate")
+        pixels = out.getvalue()
+    offset = file.tell()
+    file.write(pixels)
+    return b"spool:%d %d %d" % (offset, len(pixels), xxhash.xxh3_64_intdigest(pixels))
 
 
 def _mask_array(given: object) -> np.ndarray:

@@ -20,7 +20,9 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (2, 4, 3), np.uint8)
 @pytest.fixture
 def read(tmp_path):
     with tempfile.TemporaryFile(dir=tmp_path) as file:
-        yield lambda samples, has_classes=False: python_samples.read(samples, file, has_classes)
+        yield lambda samples, has_classes=False: python_samples.read(
+            samples, file, has_classes, "auto"
+        )
 
 
 def with_image(*samples):
@@ -68,7 +70,7 @@ def test_a_buffer_that_is_filled_again_keeps_each_samples_values(read):
     ],
 )
 def test_samples_that_change_are_refused(read, dataset, count, sample):
-    with pytest.raises(LoaderError, match=r"changes from one read.*a generator"):
+    with pytest.raises(LoaderError, match=r"change from one read.*a generator"):
         read(dataset(count, sample))
     assert len(read(map(sample, range(count)))) == count
 
@@ -106,7 +108,7 @@ def test_a_pairs_text_is_a_class_only_with_classes(read):
 
 @pytest.mark.parametrize(("key", "meant"), [("bbox", "box"), ("Keypoints", "landmarks")])
 def test_another_name_for_what_ops_move_is_refused(read, key, meant):
-    with pytest.raises(LoaderError, match=f"no op would move '{key}'.* '{meant}'.* 'raw_{key}'"):
+    with pytest.raises(LoaderError, match=f"'{key}': no op would move.* '{meant}'.* 'raw_{key}'"):
         read(with_image({key: [1, 1, 2, 2]}))
     rows = read(with_image({meant: [1, 1, 2, 2], f"raw_{key}": [1, 1, 2, 2], key: 3}))
     assert (rows.hint(meant).role, rows.hint(f"raw_{key}").role) == (meant, "array")
@@ -116,26 +118,31 @@ def test_another_name_for_what_ops_move_is_refused(read, key, meant):
     ("samples", "words"),
     [
         ([{"a": [1]}, {"a": [1, 2]}], r"Sample 1: 'a' is int64 of shape \(2,\), .* \(1,\)"),
-        ([{"a": 1}, {"a": 0.5}], "Sample 1: 'a' is one float64, and in sample 0 it is one int64"),
+        ([{"a": 1}, {"a": 0.5}], "Sample 1: 'a' is float64 .* in sample 0 it is int64"),
         ([{"a": 1}, {"a": "1"}], "Sample 1: 'a' is text"),
         ([{"label": 1}, {}], "Sample 1: 'label' is missing"),
         ([{}, {"a": 1}], "Sample 1: 'a' .* in sample 0 it is missing"),
         *(
-            ([{"a": bad}], "Sample 0: 'a' .* no text, number")
-            for bad in (None, b"x", {}, ["x"], 1j, [[1], []], [])
+            ([{"a": bad}], "Sample 0: 'a': it must be a str, a number")
+            for bad in (None, b"x", {}, ["x"], 1j, [], 2**63, 2**64, Image.new("L", (2, 2)))
         ),
-        ([{"a": 2**63}], "'a' .* int64 cannot hold"),
-        ([{"index": 1}], "Sample 0: 'index' is a key that batches have"),
-        ([{3: 1}], "Sample 0: the key 3 is no name"),
-        ([{f"k{number}": 1 for number in range(256)}], "Sample 0: 257 fields .* limit of 256"),
+        ([{"a": [[1], []]}], "Sample 0: 'a'"),
+        ([{"index": 1}], "Sample 0: 'index': .* another use"),
+        ([{3: 1}], "Sample 0: 3: this key is no valid name"),
+        ([{f"k{number}": 1 for number in range(256)}], "'k255': .* limit of 256"),
         ([{"mask": np.zeros((2, 4))}], "Sample 0: 'mask': .* whole numbers"),
-        ([{"label": float("inf")}], "label must be one whole number"),
+        ([{"image": Image.new("HSV", (2, 2))}], "Convert it to RGB"),
+        ([{"label": float("inf")}], "no whole number"),
+        ([{"label": [0, 1]}], "one whole number or name"),
+        ([{"split": "other"}], "train, val or test"),
+        ([{"box": [1, 2, 3]}], "x1, y1, x2, y2"),
         ([{"landmarks": np.zeros((2, 3))}], "K x 2"),
+        ([{"landmarks": np.zeros((2, 2)), "labelled": [1]}], "K flags"),
         ([{"boxes": [1, 2, 3, 4]}], "N x 4"),
-        ([{"boxes": [[1, 2, 3, 4]], "box_labels": [1, 2]}], "a value for each of the 1 boxes"),
-        ([{"boxes": [[1, 2, 3, 4]], "box_labels": [0.5]}], "whole number or name"),
-        ([{"box_labels": [1]}], "box_labels needs boxes"),
-        ([{"boxes": [[1, 2, 3, 4]] * 10_001}], "past the limit of 10000"),
+        ([{"boxes": [[1, 2, 3, 4]], "box_labels": [1, 2]}], "N box_labels"),
+        ([{"boxes": [[1, 2, 3, 4]], "keypoints": [[1, 2]]}], "N x K x 2"),
+        ([{"boxes": [[1, 2, 3, 4]], "box_labels": [0.5]}], "no whole number"),
+        ([{"box_labels": [1]}], "'box_labels': it needs 'boxes'"),
     ],
 )
 def test_a_bad_field_names_its_sample(read, samples, words):
@@ -160,5 +167,5 @@ def test_a_target_that_would_be_lost_or_left_unmoved_is_refused(read, target, wo
 
 def test_a_text_past_the_limit_is_refused_at_once(read):
     endless = itertools.repeat({"image": IMAGE, "a": "é" * limits.TEXT_BYTES})
-    with pytest.raises(LoaderError, match="Sample 0: 'a' .* 2097152 bytes, .* limit of 1048576"):
+    with pytest.raises(LoaderError, match="Sample 0: 'a': .* limit of 1048576"):
         read(endless)
