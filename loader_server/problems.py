@@ -38,7 +38,7 @@ def as_utf8(text: str) -> str:
 
 def encoded_path(path: str) -> bytes:
     try:
-        return os.fsencode(path)
+        return path.encode() if path.isascii() else os.fsencode(path)
     except UnicodeError:
         # No file can have this name, so it will be reported as missing.
         return path.encode(errors="backslashreplace")

@@ -59,7 +59,7 @@ class Root:
             path = path.lstrip("/").split("/", drop)[-1]
         if self._origin:  # A list at a URL never names a file of this machine, or of another host.
             return tree.normal(f"{self.folder}/{path}")
-        return path if path.startswith("/") else f"{self.folder}/{path}"
+        return path if path[:1] == "/" else f"{self.folder}/{path}"
 
     def lacks_host_of(self, path: str) -> bool:
         """Return whether this is a URL of another host, which is never asked."""
@@ -105,7 +105,7 @@ def resolve(
 ) -> Resolved:
     """Find a column's files in the first of the folders that has some. "" names no file."""
     names, faults, remarks = list(listed), {}, []
-    present = list(filter(None, names))
+    present = names if all(names) else list(filter(None, names))
     probe = present[:: len(present) // _PROBE + 1]
     root, *others = (Root(folder, watch) for folder in folders)
     if others:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
@@ -76,7 +77,7 @@ def _start_of(file: str) -> bytes:
 
 def _can(read_one: Callable[[str], Any], file: str) -> bool:
     with contextlib.suppress(LoaderError):
-        return bool(read_one(file))
+        return len(read_one(file)) > 0
     return False
 
 
@@ -106,7 +107,7 @@ def _read_all(
     return dataclasses.replace(rows, faults=faults), values
 
 
-def read_points(file: str, assumed: Mapping[str, str]) -> list[float]:
+def read_points(file: str, assumed: Mapping[str, str]) -> np.ndarray:
     """Return an x and a y for each point, from 0. iBUG's header or braces mean from 1."""
     text, is_ibug = _IBUG.subn("", read_text(file, assumed))
     rows: list[Sequence[float]] = []
@@ -123,9 +124,9 @@ def read_points(file: str, assumed: Mapping[str, str]) -> list[float]:
     if not is_regular or len(values) % 2 or stated not in (None, len(values) / 2):
         points = f"its {stated:g} points" if stated else "its points"
         raise LoaderError(f"{printable(file)} needs a line of x y for each of {points}.")
-    if not is_ibug:
-        return values
-    return [value - 1 for point in map(point_at, values[::2], values[1::2]) for value in point]
+    if is_ibug:
+        return np.ravel(list(map(point_at, values[::2], values[1::2]))) - 1
+    return np.array(values)
 
 
 def _caption(file: str) -> str:

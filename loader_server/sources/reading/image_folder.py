@@ -68,15 +68,15 @@ def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
             "Give one of them as the source, or pass --format folder for classes."
         )
     rows = annotated.image_rows(source.path, "folder", paths)
-    classes = map(first_name, filter(None, source.listing))
-    return with_classes(rows, list(map(first_name, paths)), classes), paths
+    classes = map(_first_name, filter(None, source.listing))
+    return with_classes(rows, list(map(_first_name, paths)), classes), paths
 
 
 def _doubt(folders: Collection[str], wanted: str | None) -> str:
     """Return what speaks against taking the top folders for classes, or ""."""
     inner = collections.defaultdict(set)
     for folder in folders:
-        inner[first_name(folder)].add(first_name(folder.partition("/")[2]))
+        inner[_first_name(folder)].add(_first_name(folder.partition("/")[2]))
     named = {(_kind(top), folder_split(top)) for top in inner if folder_split(top) is not None}
     if wanted == "splits" or len(dict(named)) < len(named):
         return f"{listed(sorted(inner)[:4])} are not one folder for each of train, val and test"
@@ -91,14 +91,14 @@ def _places_of(folders: Collection[str], is_told: bool) -> dict[str, tuple[int |
     """
     top, groups = _common_start(folders, ""), collections.defaultdict(list)
     for folder in folders:
-        groups[first_name(folder.removeprefix(top))].append(folder)
+        groups[_first_name(folder.removeprefix(top))].append(folder)
     splits = set(map(folder_split, groups))
     is_clear = len(splits) == len(groups) and len(set(map(_kind, groups))) == 1
     if None in splits or not (is_told or is_clear):
         return {}
     starts = {name: _common_start(groups[name], f"{top}{name}/") for name in groups}
     return {
-        folder: (folder_split(name), first_name(folder.removeprefix(start)))
+        folder: (folder_split(name), _first_name(folder.removeprefix(start)))
         for name, start in starts.items()
         for folder in groups[name]
     }
@@ -106,7 +106,7 @@ def _places_of(folders: Collection[str], is_told: bool) -> dict[str, tuple[int |
 
 def _common_start(folders: Collection[str], start: str) -> str:
     """Extend `start` by what all the folders share, if it says only `images` or its split again."""
-    name, *others = {first_name(folder.removeprefix(start)) for folder in folders}
+    name, *others = {_first_name(folder.removeprefix(start)) for folder in folders}
     if others or not name or not (says_only(name, *PLAIN_WORDS) or name in start.split("/")):
         return start
     return _common_start(folders, f"{start}{name}/")
@@ -121,7 +121,7 @@ def _kind(name: str) -> frozenset[str]:
     return frozenset(word for word in meaning(name) if not word.isdigit())
 
 
-def first_name(path: str) -> str:
+def _first_name(path: str) -> str:
     return path.partition("/")[0]
 
 

@@ -14,6 +14,7 @@ from loader_server.sources.paths import Root, clean_path, stem_of
 from loader_server.sources.reading import annotated, delimited, jsonl
 from loader_server.sources.reading.document import Document, read_bytes
 from loader_server.sources.reading.folder import Folder
+from loader_server.sources.reading.notation import PATH
 from loader_server.sources.reading.rows import Request, Rows, concatenate, rows_of
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split
@@ -67,7 +68,8 @@ def _read_part(request: Request, source: Folder, path: str) -> tuple[Rows, list[
         # The name of a lone column is taken for a title.
         name = "file_name" if rows.table.column_names == ["1"] else title
         first = next(filter(None, column[:200].to_pylist()), None)
-        if isinstance(first, str) and (name.endswith("file_name") or root.has(clean_path(first))):
+        is_path = isinstance(first, str) and PATH.search(first) and root.has(clean_path(first))
+        if is_path or (isinstance(first, str) and name.endswith("file_name")):
             paths = [cell and as_utf8(folder) + clean_path(cell) for cell in column.to_pylist()]
             column, named = pa.array(paths, pa.large_string()), [*named, *filter(None, paths)]
         role = "image" if name == "file_name" else ""

@@ -12,7 +12,7 @@ from loader_server.sources.column_names import INPUT_WORDS, MASK_WORDS, TARGET_W
 from loader_server.sources.paths import stem_of
 from loader_server.sources.reading import annotated, image_folder, label_files
 from loader_server.sources.reading.folder import Folder
-from loader_server.sources.reading.image_folder import PLAIN_WORDS, first_name, meaning
+from loader_server.sources.reading.image_folder import PLAIN_WORDS, meaning
 from loader_server.sources.reading.rows import SECOND, Hint, Request, Rows, file_column
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split
@@ -47,11 +47,11 @@ _KEYS: tuple[Callable[[_File], Hashable], ...] = (
 
 def claims(request: Request, source: Folder) -> bool:
     """Return whether some files make pairs, or whether a folder's name promises that."""
-    if request.format or not (seconds := [file for file in _files(source) if file.kind]):
-        return request.format == "pairs"
-    images = [file for file in _files(source) if not file.kind]
-    is_promised = any(_NO_CLASS.match(file.path) for file in seconds)
-    return bool(images and (is_promised or _match(images, seconds)[0]))
+    images = (file for file in _files(source) if not file.kind)
+    if request.format or any(_NO_CLASS.match(path) for path in source.images):
+        return request.format == "pairs" or (not request.format and any(images))
+    seconds = [file for file in _files(source) if file.kind]
+    return bool(seconds and _match(list(images), seconds)[0])
 
 
 def read(request: Request, source: Folder) -> Rows:
@@ -78,15 +78,20 @@ def read(request: Request, source: Folder) -> Rows:
     rows = annotated.image_rows(source.path, "pairs", [file.path for file in kept])
     column = file_column(pairs[file].path if file in pairs else None for file in kept)
     rows = rows.with_column(kind, column, Hint(role=SECOND))
-    labels = [first_name(file.place) if is_exact else "" for file in kept]
-    rows = image_folder.with_classes(rows, labels, labels)
+    splits = [file.split if is_even else None for file in kept]
+    labels = list(map(_class_of, (file.place if is_exact else "" for file in kept), splits))
+    rows = annotated.with_splits(image_folder.with_classes(rows, labels, labels), splits)
     fault = "missing file", f"no file of its name is called '{kind}', to make a pair."
     return dataclasses.replace(
-        annotated.with_splits(rows, [file.split for file in kept]),
+        rows,
         faults={row: fault for row, file in enumerate(kept) if file not in pairs},
         problems=[label_files.missing_image(f"{source.path}/{file.path}") for file in strays],
         remarks=[] if is_most else [f"{len(images) - len(kept)} images are in no pair."],
     )
+
+
+def _class_of(place: str, split: int | None) -> str:
+    return next(name for name in place.split("/") if split is None or folder_split(name) != split)
 
 
 @functools.lru_cache(1 << 12)
@@ -103,7 +108,7 @@ def _files(source: Folder) -> Iterator[_File]:
         kind = next(filter(None, map(_kind, reversed(parts))), "")
         for part in parts:
             split = folder_split(part.replace("annot", " ")) if split is None else split
-            place += "" if meaning(part) <= _KNOWN or folder_split(part) is not None else f"{part}/"
+            place += "" if meaning(part) and meaning(part) <= _KNOWN else f"{part}/"
         for name in names:
             stem, *suffix = _SUFFIX.split(stem_of(name.removesuffix(".npy")))
             if is_image(name) or (name.endswith(".npy") and (kind or suffix)):

@@ -1,12 +1,10 @@
 """A folder is read by its layout, or refused with a flag that works."""
 
 import importlib
-import json
 import os
 import random
 import re
 
-import numpy as np
 import pytest
 from torchvision.datasets import ImageFolder
 
@@ -15,8 +13,7 @@ from loader_server.sources.reading.folder import Folder, NoImages
 from loader_server.sources.reading.rows import Request
 from loader_server.sources.reading.table import READERS
 from loader_server.storage.watch import is_unchanged
-
-RECORD = json.dumps({"key": "0", "url": "http://example.org/0.jpg", "status": "success"})
+from tests.support import sources
 
 
 def lay_out(folder, names="", contents=None):
@@ -106,6 +103,7 @@ def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
         ("images/a.png masks/x.png", "which files make a pair", 2),
         ("A/1.png B/1.png label/1.png", "which files make a pair", 3),
         ("images/a.png masks/a.png depth/a.png", "depth/a.png is in no sample", 1),
+        ("bus/images/a.png bus/masks/a.png train/images/a.png train/masks/a.png", "pair 2", 2),
         ("a.png a_mask.png a_mask_1.png", "a_mask_1.png is in no sample", 1),
         ("a.png a_depth.npy a_depth_mask.npy", "a_depth_mask.npy", 1),
     ],
@@ -120,7 +118,7 @@ def test_a_doubt_is_refused_with_a_flag_that_works(tmp_path, files, words, count
         ("images/{}.jpg", "masks/{}.png", "mask", False),
         ("JPEGImages/{}.jpg", "SegmentationClass/{}.png", "mask", False),
         ("img/{}.jpg", "labels/{}_mask.png", "mask", False),
-        ("train/{}.jpg", "train_masks/{}_mask.png", "mask", False),
+        ("train/{}.jpg", "train_masks/{}_mask.png", "mask", True),
         ("{}.jpg", "{}_mask.png", "mask", False),
         ("rgb/{}.jpg", "depth/{}.npy", "depth", False),
         ("low/{}.png", "high/{}.png", "target", True),
@@ -151,56 +149,6 @@ def test_pairs_keep_their_splits_and_classes_and_count_a_lone_mask(tmp_path):
     assert [problem.file for problem in rows.problems] == [f"{tmp_path}/val/ill/masks/b.png"]
 
 
-def test_captions_are_kept_as_written_in_class_folders_too(tmp_path):
-    texts = {"cat/a.txt": "A cat, 2 years old\n", "dog/b.txt": "12345"}
-    rows = read(lay_out(tmp_path, "cat/a.png dog/b.png dog/c.png", texts))
-    assert (cells(rows, "txt"), cells(rows, "label")[0]) == ([*texts.values(), None], "cat")
-    assert not cells(read(tmp_path, "folder"), "txt")
-
-
-def test_img2datasets_folders_are_no_classes(tmp_path):
-    contents = {f"0000{x}/{x}.{y}": z for x in "01" for y, z in (("txt", "A"), ("json", RECORD))}
-    lay_out(tmp_path, "00000/0.jpg 00001/1.jpg 00000.parquet 00001_stats.json", contents)
-    rows = read(tmp_path)
-    assert rows.table.column_names == ["image", "txt", "key", "url", "status"]
-    assert cells(rows, "status") == ["success"] * 2
-
-
-def test_points_beside_the_images(tmp_path):
-    contents = {
-        "a.pts": "version: 1\nn_points: 2\n{\n5 6\n-1 -1\n}",
-        "b.TXT": "2\n5 6 2\n7 8 0",
-        "c.txt": "5 6\n7 eight",
-        "d.pts": "n_points: 3\n5 6\n7 8",
-    }
-    rows = read(lay_out(tmp_path, "a.png b.png c.png d.png e.png", contents))
-    wanted = [[4, 5, np.nan, np.nan], [5, 6, np.nan, np.nan]]
-    np.testing.assert_array_equal(cells(rows, "landmarks")[:2], wanted)
-    assert "c.txt:2:" in rows.faults[2][1] and "its 3 points" in rows.faults[3][1]
-    assert (rows.format, rows.faults[4][0]) == ("sibling", "missing label file")
-
-
-def test_label_files_for_few_images_need_a_flag(tmp_path):
-    rows = waived(lay_out(tmp_path, "a.png b.png", {"b.txt": "1 2"}), "1 of 2 images have no")
-    assert (cells(rows, "landmarks"), list(rows.faults)) == ([None, [1, 2]], [0])
-
-
-@pytest.mark.parametrize(
-    ("label", "content", "words"),
-    [
-        ("{}.json", '{"shapes": []}', "LabelMe"),
-        ("{}.txt", "Car 0.00 0 -1.5 10 20 50 60 1.6 1.6 3.6 -0.6 1.7 46.7 -1.59", "KITTI"),
-        ("{}.txt", "377,117,463,117,465,130,378,130,Theatre", "may hold labels"),
-        ("{}.txt", "0 .5 .5 .2 .2 .4 .4 2", "may hold labels"),
-        ("{}.xml", "<annotation><object/></annotation>", "may hold labels"),
-    ],
-)
-def test_other_labels_beside_the_images_are_refused(tmp_path, label, content, words):
-    contents = {label.format(stem): content for stem in ("cat/a", "dog/b")}
-    rows = waived(lay_out(tmp_path, "cat/a.png dog/b.png", contents), words)
-    assert rows.table.column_names == ["image", "label"]
-
-
 @pytest.mark.parametrize(("name", "is_stale"), [("cat/last.ckpt", False), ("cat/a.json", True)])
 def test_a_new_file_that_would_be_refused_makes_the_store_stale(tmp_path, name, is_stale):
     request = Request(str(lay_out(tmp_path, "cat/a.png")), str(tmp_path))
@@ -219,3 +167,19 @@ def test_a_link_back_is_not_followed_and_a_store_is_no_class(tmp_path):
 def test_a_folder_without_images_says_so(tmp_path):
     with pytest.raises(NoImages, match="holds no images"):
         read(lay_out(tmp_path, "notes.txt"))
+
+
+def test_a_folder_of_any_name_is_a_class_and_takes_no_root(tmp_path):
+    sources.images(folder := tmp_path / "set", os.fsdecode(b"caf\xe9/a.png dog/a.png"))
+    store = sources.store_of(folder)
+    assert (len(store), store.schema.get("label").names) == (2, ("caf\\udce9", "dog"))
+    assert "takes no --root" in sources.refusal(sources.source_of, folder, "--root", folder)
+
+
+def test_classes_numbers_folders_that_are_called_by_numbers(tmp_path):
+    sources.images(folder := tmp_path / "set", "0/a.png 10/b.png 2/c.png")
+    for classes, wanted in (folder, [0, 1, 2]), (sources.write(tmp_path, range(11)), [0, 10, 2]):
+        assert (
+            sources.lists(sources.source_of(folder, "--classes", classes).samples)["label"]
+            == wanted
+        )

@@ -9,6 +9,7 @@ import pytest
 
 from loader_client import LoaderError
 from tests.sources.reading.test_folder_layouts import cells, lay_out, read, waived
+from tests.support import sources
 
 SPLIT_FOLDERS = {
     "train": ["train", "training", "data/train", "my-train_2"],
@@ -76,3 +77,19 @@ def test_other_metadata_beside_class_folders_is_refused(tmp_path):
 def test_damaged_parquet_is_refused(tmp_path):
     with pytest.raises(LoaderError, match="metadata.parquet"):
         read(lay_out(tmp_path, "a.png", {"metadata.parquet": "PAR1"}))
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
+def test_its_texts_are_in_each_batch_beside_its_labels(tmp_path, ending):
+    records = [{"file_name": f"{x}.png", "label": x, "artist": f"Ann {x}"} for x in range(2)]
+    write_metadata(tmp_path / "train", records, ending)
+    sources.images(tmp_path / "train", "0.png 1.png")
+    opened = sources.source_of(tmp_path)
+    wanted = {"label": [0, 1], "split": [0, 0], "artist": ["Ann 0", "Ann 1"]}
+    assert sources.lists(opened.samples) == wanted
+    assert not any(field.is_optional for field in opened.column_map.schema)
+
+
+def test_a_format_whose_metadata_is_missing_is_refused(tmp_path):
+    message = sources.refusal(sources.source_of, lay_out(tmp_path, "a.png"), "--format", "csv")
+    assert "no metadata.csv" in message
