@@ -9,7 +9,6 @@ _EXTRAS = {
     "ray": "ray",
     "metrics": "prometheus-client",
     "heic": "pillow-heif",
-    "parquet": "pyarrow",
     "remote": "fsspec aiohttp",
     "s3": "s3fs",
 }

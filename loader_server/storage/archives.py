@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.messages import megabytes
+from loader_server.problems import Fault
 from loader_server.storage import objects, tars
 from loader_server.storage.remote import Look
 
@@ -216,24 +218,25 @@ def _name_in_zip(path: str, info: zipfile.ZipInfo) -> str:
     )
 
 
-def files_in_order(blocks: objects.Blocks) -> Iterator[tuple[str, Callable[[int], bytes | None]]]:
+def files_in_order(blocks: objects.Blocks) -> Iterator[tuple[str, Callable[[int], bytes | Fault]]]:
     """Yield the name of each file in a tar, with a function that reads it until the next is asked.
 
-    That function takes a size, and returns None for a larger file. It raises OSError if the fault
-    is that of this member. The tar is read only once, unless a link is read.
+    That function takes the largest size that is allowed. The tar is read once, unless a link is.
     """
     archive = functools.cache(lambda: Archive(blocks.path, blocks.seen, blocks.known))
 
-    def read(member: tarfile.TarInfo, most: int) -> bytes | None:
+    def read(member: tarfile.TarInfo, most: int) -> bytes | Fault:
+        size, target = member.size, None
         if not tars.is_plain(member):
-            name = archive().resolve(tars.inner_name(blocks.path, member.name) or "")
-            if name not in archive().files:
-                raise OSError(0, "it is a link to a folder")
-            return archive().read(name) if archive().files[name].size <= most else None
-        if member.size > most:
-            return None
+            target = archive().resolve(tars.inner_name(blocks.path, member.name) or "")
+            size, place = archive().files.get(target, Member(0, None))
+            if place is None:
+                message = "is a link out of the tar, or no plain file. Pack the file itself."
+                return "unreadable file", f"{member.name} {message}"
+        if size > most:
+            return "too large", f"{member.name} is past the limit of {megabytes(most)}. Shrink it."
         with tars.naming_damage(blocks.path):
-            if len(content := stream.read(member.size)) < member.size:
+            if len(content := archive().read(target) if target else stream.read(size)) < size:
                 raise EOFError(f"it ends in {member.name}")
         return content
 

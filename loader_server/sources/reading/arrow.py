@@ -1,9 +1,13 @@
-"""Turn the Arrow batches of Parquet or of a `Dataset` into rows, by Hugging Face's features."""
+"""Read the rows of Parquet or of a `Dataset`, by Hugging Face's features."""
 
 import contextlib
+import itertools
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +15,44 @@ import pyarrow.compute as pc
 
 from loader_client.protocol import arrow_sizes
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
-from loader_server.sources.reading.rows import FILE, Hint, Rows, rows_of
+from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Rows, rows_of
 
-# This is the type of a column that we cannot read. Its cells are empty.
-UNREAD = pa.binary(0)
 # Hugging Face keeps these as it keeps an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
 _BYTES = ("binary", "large_binary", "binary_view")
+_PARTITION = re.compile(r"(\w+)=(?:__HIVE_DEFAULT_PARTITION__|(.*))")
 
 
-def batches_of(
+def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows, float]]:
+    """Yield batches, each with the share that is done. An image without a path gets a name."""
+    path, done, is_dataset = blocks.path, 0, scheme_of(blocks.path) == DATASET
+    format_name, prefix = (DATASET, "row") if is_dataset else ("parquet", os.path.basename(path))
+    with (arrow_socket if is_dataset else parquet).opened(blocks) as (pieces, numbers):
+        for table in _batches(pieces, most_rows, most_bytes):
+            if len(set(table.column_names)) < table.num_columns:
+                raise LoaderError(f"{printable(path)} has two columns of one name. Rename one.")
+            if not done:
+                hints, is_image = _stated(table.schema)
+            lines = numbers.start + done + np.arange(1, len(table) + 1)
+            names = pa.array([encoded_path(f"{prefix}#{line - 1}") for line in lines.tolist()])
+            columns = {
+                key: _with_files(key, table[key].combine_chunks(), names, is_image)
+                for key in table.column_names
+            }
+            for key, cell in _partition(path).items():
+                if key not in columns:
+                    columns[key], hints[key] = pa.repeat(cell, len(table)), Hint(is_written=True)
+            done += len(table)
+            yield rows_of(path, format_name, columns, lines, hints), done / max(len(numbers), done)
+        if done != len(numbers):
+            raise EOFError(f"it gave {done} of its {len(numbers)} rows")
+
+
+def _batches(
     pieces: Iterable[pa.RecordBatch], most_rows: int, most_bytes: int
 ) -> Iterator[pa.Table]:
     """Yield the same rows in tables that end as soon as they reach a limit."""
@@ -40,65 +69,42 @@ def batches_of(
         yield pa.Table.from_batches(held)
 
 
-def rows_in(
-    tables: Iterable[pa.Table], path: str, format_name: str, numbers: range, name: str
-) -> Iterator[tuple[Rows, float]]:
-    """Yield rows with the share that is done. An image without a path is called `name#number`."""
-    done, is_image = 0, dict[str, bool]()
-    for table in tables:
-        if len(set(table.column_names)) < table.num_columns:
-            raise LoaderError(f"{printable(path)} has two columns of one name. Rename one.")
-        if len(batch := numbers[done : done + len(table)]) < len(table):
-            raise EOFError(f"it has more than its {len(numbers)} rows")
-        if not done:
-            features = _features(table.schema)
-            hints = _hints(features, table.column_names)
-            is_image |= {key: False for key, x, _ in features if x["_type"] in _OTHER_MEDIA}
-        names = pa.array([encoded_path(f"{name}#{number}") for number in batch], pa.binary())
-        columns = {}
-        for key, column in zip(table.column_names, table.columns, strict=True):
-            starts = np.cumsum([0, *map(len, column.chunks)])
-            chunks = zip(column.chunks, starts, strict=False)
-            columns[key] = pa.chunked_array(
-                [_with_files(key, x, names.slice(start, len(x)), is_image) for x, start in chunks]
-            )
-        done += len(table)
-        lines = np.arange(batch.start, batch.stop) + 1
-        yield rows_of(path, format_name, columns, lines, hints), done / len(numbers)
-    if done != len(numbers):
-        raise EOFError(f"it gave {done} of its {len(numbers)} rows")
+def _partition(path: str) -> dict[str, str]:
+    """Return the cells that Spark and pyarrow keep only in folders' names, as in `label=cat/`."""
+    folders = itertools.takewhile(bool, map(_PARTITION.fullmatch, path.split("/")[-2::-1]))
+    return {match[1]: as_utf8(unquote(match[2] or "")) for match in folders if match}
 
 
-def _features(schema: pa.Schema) -> list[tuple[str, dict[str, Any], bool]]:
-    """Return each innermost feature, with its flattened name and whether it is in a list."""
-
-    def leaves(name: str, feature: Any, is_listed: bool) -> Iterator[tuple[str, Any, bool]]:
-        if isinstance(feature, list):  # Older releases wrote a list so.
-            yield from leaves(name, feature[0], True)
-        elif not isinstance(feature.get("_type"), str):
-            for key, inner in feature.items():
-                yield from leaves(f"{name}.{key}" if name else key, inner, is_listed)
-        elif "feature" in feature:
-            yield from leaves(name, feature["feature"], True)
-        else:
-            yield name, feature, is_listed
-
+def _stated(schema: pa.Schema) -> tuple[dict[str, Hint], dict[str, bool]]:
+    """Return the hints of the features, and False for each column that only looks like images."""
+    features = []
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return list(leaves("", features, False))
-    return []
-
-
-def _hints(features: list[tuple[str, dict[str, Any], bool]], top: list[str]) -> dict[str, Hint]:
+        features = list(
+            _leaves("", json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+        )
+    top = schema.names
     hints = {name: Hint(role="skip") for name in top if name.startswith("__index_level_")}
-    classes = [entry for entry in features if entry[1]["_type"] == "ClassLabel"]
+    classes = [leaf for leaf in features if leaf[1]["_type"] == "ClassLabel"]
     single = [name for name, _, is_listed in classes if name in top and not is_listed]
     label = single[0] if len(single) == 1 else "label"
     for name, feature, is_listed in classes:
         role = "" if name not in top else "tags" if is_listed else "label" if name == label else ""
         names = [as_utf8(str(class_name)) for class_name in feature.get("names") or ()]
         hints[name] = Hint(role=role, classes=dict(enumerate(names)))
-    return hints
+    return hints, {name: False for name, feature, _ in features if feature["_type"] in _OTHER_MEDIA}
+
+
+def _leaves(name: str, feature: Any, is_listed: bool = False) -> Iterator[tuple[str, Any, bool]]:
+    """Yield each innermost feature, with its flattened name and whether it is in a list."""
+    if isinstance(feature, list):  # Older releases wrote a list so.
+        yield from _leaves(name, feature[0], True)
+    elif not isinstance(feature.get("_type"), str):
+        for key, inner in feature.items():
+            yield from _leaves(f"{name}.{key}" if name else key, inner, is_listed)
+    elif "feature" in feature:
+        yield from _leaves(name, feature["feature"], True)
+    else:
+        yield name, feature, is_listed
 
 
 def _with_files(key: str, array: pa.Array, names: pa.Array, is_image: dict[str, bool]) -> pa.Array:

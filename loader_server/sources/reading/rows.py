@@ -14,6 +14,8 @@ from loader_server.storage.watch import Watch
 
 # A cell that holds a file has its bytes, or else only its path. A path need not be UTF-8.
 FILE = pa.struct([("bytes", pa.large_binary()), ("path", pa.binary())])
+# A column that we cannot read has this type.
+UNREAD = pa.binary(0)
 # These are roles that only a reader can state. An image's id is a whole number or a text, and
 # its stated size is a list of the width and the height for which its labels were made.
 IMAGE_ID, STATED_SIZE = "image_id", "stated_size"

@@ -7,13 +7,13 @@ import pyarrow as pa
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET
 from loader_server.messages import Failure
-from loader_server.sources.reading import dataset, parquet, webdataset
+from loader_server.sources.reading import arrow, webdataset
 from loader_server.sources.reading.rows import Hint, Rows
 from loader_server.sources.reading.webdataset import FOLDER, shard_name
 from loader_server.storage import objects, tars
 
 # A new format of shards is a module in `reading` and a line here.
-_READERS = {"webdataset": webdataset.read, "parquet": parquet.read, DATASET: dataset.read}
+_READERS = {"webdataset": webdataset.read, "parquet": arrow.read, DATASET: arrow.read}
 _MOST_ROWS, _MOST_BYTES = 1024, 32 << 20
 _LFS_POINTER, _LONGEST_POINTER = b"version https://git-lfs", 1024
 

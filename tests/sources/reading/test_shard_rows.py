@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from loader_client import hugging_face
-from loader_server.sources.reading.arrow import UNREAD
-from loader_server.sources.reading.rows import Hint, concatenate
+from loader_server.sources.reading.rows import UNREAD, Hint, concatenate
 from loader_server.sources.shards import locate, stream
 from loader_server.storage import objects
 from tests.support import packed

@@ -1,4 +1,4 @@
-"""Read a Hugging Face `Dataset`, whose process hands out its rows as Arrow on a private socket.
+"""Fetch the Arrow of a Hugging Face `Dataset`, which its process hands out on a private socket.
 
 Its URL is `dataset://VERSION?socket=PATH`. As a query, the socket is no part of the recipe.
 """
@@ -13,11 +13,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 import xxhash
 
-from loader_client.protocol.urls import DATASET
+from loader_client.protocol.errors import LoaderError
 from loader_server.messages import Failure
-from loader_server.sources.reading import arrow
-from loader_server.sources.reading.rows import Rows
-from loader_server.sources.splits import split_of
 from loader_server.storage import secrets, tars
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
@@ -26,25 +23,28 @@ _LEAST_ROWS, _MOST_ROWS, _PARTS = 256, 1 << 14, 64
 _CURE = "Drop its longest columns, or repeat its rows with a sampler in place of `select`."
 
 
-def parts_of(url: str) -> Iterator[tuple[str, Look, int]]:
-    """Cut the rows into ranges, and yield the path, the look and the split of each."""
+def parts_of(url: str) -> tuple[dict[str, Look], str]:
+    """Return a path and a look for each range of its rows, and the name of its split."""
     with _asking(url, "") as reply:
         summary = json.load(reply)
-    count, split = summary["rows"], split_of(summary["split"])
+    if not (count := summary["rows"]):
+        raise LoaderError("The Dataset holds no samples.")
     tars.check_expansion("The Dataset", summary["stored"], summary["expanded"], cure=_CURE)
-    row_bytes = max(summary["expanded"] // max(count, 1), 1)
+    row_bytes = max(summary["expanded"] // count, 1)
     step = min(max(count // _PARTS, _LEAST_ROWS), _MOST_ROWS)
+    version, parts = xxhash.xxh3_64_intdigest(url.encode()), {}
     for start in range(0, count, step):
         stop = min(start + step, count)
-        seen = Look(False, row_bytes * (stop - start), xxhash.xxh3_64_intdigest(url.encode()))
-        yield f"{url}/{start}-{stop}", seen, -1 if split is None else split
+        parts[f"{url}/{start}-{stop}"] = Look(False, row_bytes * (stop - start), version)
+    return parts, summary["split"]
 
 
-def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows, float]]:
+@contextlib.contextmanager
+def opened(blocks: Blocks) -> Iterator[tuple[Iterator[pa.RecordBatch], range]]:
+    """Yield the batches of one range, and the numbers of its rows."""
     start, stop = map(int, blocks.path.rpartition("/")[2].split("-"))
     with _asking(blocks.path, f"{start} {stop}") as reply:
-        tables = arrow.batches_of(pa.ipc.open_stream(reply), most_rows, most_bytes)
-        yield from arrow.rows_in(tables, blocks.path, DATASET, range(start, stop), "row")
+        yield pa.ipc.open_stream(reply), range(start, stop)
 
 
 @contextlib.contextmanager

@@ -1,25 +1,21 @@
-"""Read a Parquet shard with its checksums compared, and without ever decoding much at once.
+"""Read a Parquet file with its checksums compared, and without ever decoding much at once.
 
 Its footer does not tell how far it expands, as a dictionary or a shared prefix repeats a long
 value at no cost. So the footer only bounds one step of the reading, and the steps are counted.
 """
 
+import contextlib
 import io
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from typing import IO, Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from loader_client.protocol import arrow_sizes, shortages
 from loader_client.protocol.arrow_sizes import VALUE_BYTES
-from loader_server.problems import as_utf8
-from loader_server.sources.reading import arrow
-from loader_server.sources.reading.rows import Hint, Rows
 from loader_server.storage import tars
 from loader_server.storage.objects import Blocks
 
@@ -29,33 +25,20 @@ _LEAST_STEP, _MOST_STEP = 32 << 20, 128 << 20
 _DICTIONARY_PAGE = re.compile(rb"\x15\x04\x15([\x80-\xff]*[\x00-\x7f])")
 _CURE = "Shorten or drop its longest values, or write it without compression and dictionaries."
 _GROUP_CURE = "Shorten or drop its longest values, or write it with smaller row groups."
-_PARTITION, _NULL = re.compile(r"(\w+)=(.*)"), "__HIVE_DEFAULT_PARTITION__"
 
 
-def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows, float]]:
-    path, stream = blocks.path, io.BufferedReader(blocks)
+@contextlib.contextmanager
+def opened(blocks: Blocks) -> Iterator[tuple[Iterator[pa.RecordBatch], range]]:
+    """Yield the file's batches and the numbers of its rows. Arrow's errors mean damage."""
+    stream = io.BufferedReader(blocks)
     try:
-        file = _File(path, blocks.seen.size, stream)
-        tables = arrow.batches_of(file.batches(), most_rows, most_bytes)
-        for rows, share in arrow.rows_in(
-            tables, path, "parquet", file.rows, os.path.basename(path)
-        ):
-            for name, cell in _partition(path, rows.table.column_names).items():
-                cells = pa.array([cell] * len(rows), pa.string())
-                rows = rows.with_column(name, cells, Hint(is_written=True))
-            yield rows, share
+        file = _File(blocks.path, blocks.seen.size, stream)
+        yield file.batches(), file.rows
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise shortages.stated_by(error) or tars.Damaged(path, error) from None
+        raise shortages.stated_by(error) or tars.Damaged(blocks.path, error) from None
     finally:
         if not blocks.closed:
             stream.detach()
-
-
-def _partition(path: str, columns: list[str]) -> dict[str, str | None]:
-    """Return the cells that Spark and pyarrow keep only in folders' names, as in `label=cat/`."""
-    folders = map(_PARTITION.fullmatch, path.split("/")[-2::-1])
-    cells = {x[1]: as_utf8(unquote(x[2])) for x in itertools.takewhile(bool, folders) if x}
-    return {name: None if x == _NULL else x for name, x in cells.items() if name not in columns}
 
 
 class _File:
