@@ -26,8 +26,8 @@ from loader_server.sources.reading.class_names import read_class_names
 from loader_server.sources.reading.folder import NoImages
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.sources.samples import Samples
-from loader_server.sources.shards import first_rows, locate
-from loader_server.sources.shards.first_rows import Start
+from loader_server.sources.shards import locate, stream
+from loader_server.sources.shards.stream import Start
 from loader_server.sources.spec import ListSpec, Reading
 from loader_server.storage import tars, tree
 from loader_server.storage.watch import Watch
@@ -89,14 +89,14 @@ def read_labels(
             if (shards := locate.find(spec, in_folders=True)) is None:
                 raise
     if shards is not None:
-        rows, start = first_rows.read(shards, spec.root, watch)
+        rows, start = stream.first_rows(shards, spec.root, watch)
         joined = shards.joined
     others = [source.read(dataclasses.replace(request, path=x, format=None)) for x in joined]
     column_map, samples = deciding.map_first([rows, *others], flags, start is None)
     if checks_flags:
         deciding.check_flags(column_map, rows, start is None)
     if shards is not None:
-        first_rows.check_folders(rows, column_map)
+        column_map = stream.with_folder(rows, column_map)
     remarks = [remark for part in (rows, *others) for remark in part.remarks]
     rows = dataclasses.replace(rows, table=rows.table.select([]))
     return Source(

@@ -26,7 +26,7 @@ def is_pattern(word: str) -> bool:
 def expand(word: str) -> tuple[list[str], list[str]]:
     """Return the files that a pattern or a folder names, and those that have a further ending.
 
-    A range keeps its order, and a glob or a folder is sorted. Hidden names never match.
+    A range keeps its order, and a glob or a folder is sorted and leaves out hidden files.
     """
     if not is_pattern(word):
         return _matches(word, ["**", "*"])
@@ -73,12 +73,11 @@ def _glob(pattern: str) -> tuple[list[str], list[str]]:
 
 
 def _matches(folder: str, parts: list[str]) -> tuple[list[str], list[str]]:
-    files = sorted(set(_walk(folder, parts)))
-    paths, longer = (
-        [file for file in files if fnmatch.fnmatchcase(os.path.basename(file), pattern)]
-        for pattern in (parts[-1], f"{parts[-1]}[._]*")
-    )
-    return paths, longer
+    names = {file: os.path.basename(file) for file in sorted(_walk(folder, parts))}
+    shown = (file for file, name in names.items() if name[0] != ".")
+    paths = [file for file in shown if fnmatch.fnmatchcase(names[file], parts[-1])]
+    longer = f"{parts[-1]}[._]*"
+    return paths, [x for x in names if fnmatch.fnmatchcase(names[x].removeprefix("."), longer)]
 
 
 def _walk(folder: str, parts: list[str], above: frozenset[str] = frozenset()) -> Iterator[str]:
@@ -99,12 +98,12 @@ def _walk(folder: str, parts: list[str], above: frozenset[str] = frozenset()) ->
     except OSError as error:
         raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
     for name, is_folder in entries.items():
-        # Spark's unfinished tries repeat the rows of its finished ones.
-        if name[0] == "." or name == "_temporary":
-            continue
-        if is_folder and part == "**":
-            yield from _walk(f"{folder}/{name}", parts, above | {real})
-        elif is_folder and rest and fnmatch.fnmatchcase(name, part):
-            yield from _walk(f"{folder}/{name}", rest)
-        elif not is_folder and not rest:
+        if not is_folder and not rest:
             yield f"{folder}/{name}"
+        # Spark's unfinished tries repeat the rows of its finished ones.
+        if not is_folder or name[0] == "." or name == "_temporary":
+            continue
+        if part == "**":
+            yield from _walk(f"{folder}/{name}", parts, above | {real})
+        elif rest and fnmatch.fnmatchcase(name, part):
+            yield from _walk(f"{folder}/{name}", rest)

@@ -9,7 +9,8 @@ from typing import IO, Any, Self
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.messages import megabytes
+from loader_server.messages import Failure, megabytes
+from loader_server.storage import objects
 
 ENDINGS = (".tar", ".tar.gz", ".tgz")
 GZIP_MAGIC = b"\x1f\x8b"
@@ -21,6 +22,7 @@ _UNPACKED = "If that is right, pack it without compression."
 _LONGEST_HEADER = 1 << 20
 # A writer fills its last record with zeros. These are the sizes that people give to `tar -b`.
 _RECORDS = [tarfile.BLOCKSIZE * blocks for blocks in (10, 20, 126, *(2**n for n in range(14)))]
+_LFS_POINTER, _LONGEST_POINTER = b"version https://git-lfs", 1024
 _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 
@@ -96,6 +98,29 @@ def naming_damage(path: str) -> Iterator[None]:
         yield
     except (EOFError, tarfile.TarError, gzip.BadGzipFile, zlib.error, RecursionError) as error:
         raise Damaged(path, error) from None
+
+
+@contextlib.contextmanager
+def checking(blocks: objects.Blocks) -> Iterator[None]:
+    """Refuse a file that changes during this block, and look for the cause of an error in it."""
+
+    def check_unchanged() -> None:
+        if not blocks.is_carried:
+            objects.check_unchanged(blocks.path, blocks.seen)
+
+    try:
+        with naming_damage(blocks.path):
+            yield
+    except Failure:
+        raise
+    except LoaderError:
+        check_unchanged()
+        blocks.seek(0)
+        if blocks.seen.size < _LONGEST_POINTER and blocks.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            message = "is only Git LFS's pointer to it. Run `git lfs pull`."
+            raise LoaderError(f"{printable(blocks.path)} {message}") from None
+        raise
+    check_unchanged()
 
 
 def members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:

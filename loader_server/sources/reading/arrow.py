@@ -20,6 +20,8 @@ from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
 from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Rows, rows_of
+from loader_server.storage import arrow_socket, parquet
+from loader_server.storage.objects import Blocks
 
 # Hugging Face keeps these as it keeps an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")

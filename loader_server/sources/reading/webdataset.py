@@ -54,17 +54,16 @@ def shard_name(path: str) -> str:
 def is_shard(blocks: Blocks) -> bool:
     """Return whether a lone tar has classes, or whether most of its images have companions."""
     groups = list(itertools.islice(_groups(blocks, reads_files=False), _LOOKED_AT))
-    if any(member.ending == "cls" for group in groups for member in group):
-        return True
-    # `cat.1.jpg` is no companion of `cat.0.jpg`, and rows of numbers are points or YOLO's boxes.
-    kinds = [[x.kind for x in group if x.kind and not x.column[:1].isdigit()] for group in groups]
-    texts = [x.content for group in groups for x in group if x.ending == "txt" and x.content]
-    are_numbers = bool(texts) and all(map(_has_numbers, texts))
-    return not are_numbers and 2 * sum("file" in x and len(x) > 1 for x in kinds) > len(groups)
+    has_classes = any(member.ending == "cls" for group in groups for member in group)
+    kinds = [[member.kind for member in group if _is_usual(member)] for group in groups]
+    return has_classes or 2 * sum("file" in x and len(x) > 1 for x in kinds) > len(groups)
 
 
-def _has_numbers(content: bytes | Fault) -> bool:
-    return isinstance(content, bytes) and len(numbers_in(content.decode(errors="replace"))) > 1
+def _is_usual(member: _Member) -> bool:
+    """`cat.1.jpg` is no companion of `cat.0.jpg`, and rows of numbers are points or boxes."""
+    if member.ending == "txt" and isinstance(member.content, bytes):
+        return bool(member.content) and len(numbers_in(member.content.decode("latin-1"))) < 2
+    return bool(member.kind) and not member.column[:1].isdigit()
 
 
 def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows, float]]:

@@ -13,7 +13,7 @@ from loader_server.sources.splits import SPLIT_WORD, split_in, split_of
 from loader_server.storage import patterns, tars
 
 _FORMATS = dict.fromkeys(tars.ENDINGS, "webdataset") | {".parquet": "parquet", ".pq": "parquet"}
-_STAND_IN = re.compile(rf"(.+(?:{'|'.join(map(re.escape, _FORMATS))}))[._][^/]+")
+_STAND_IN = re.compile(rf"(.*/)(?!\._)\.?([^/]+(?:{'|'.join(map(re.escape, _FORMATS))}))[._][^/]+")
 _SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORD.pattern})(?![a-z])")
 # Hugging Face names its shards as in train-00003-of-00128.parquet.
 _SERIES = re.compile(r"(.*)-\d+-of-(\d+)[^/]*")
@@ -28,7 +28,7 @@ def stand_ins(files: Sequence[str], others: Sequence[str]) -> list[str]:
     """Return the files such as `7.tar.part` whose shard is in neither list."""
     present = {*files, *others}
     matches = (_STAND_IN.fullmatch(file) for file in files if not format_of(file))
-    return [match[0] for match in matches if match and match[1] not in present]
+    return [match[0] for match in matches if match and match[1] + match[2] not in present]
 
 
 def doubts_of(word: str, paths: Sequence[str], stand_ins: Sequence[str]) -> Iterator[str]:

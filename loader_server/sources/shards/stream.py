@@ -1,49 +1,151 @@
-"""Read a shard's samples in batches that take little memory."""
+"""Read shards in batches: the first rows for the `ColumnMap`, and then each shard's samples."""
 
-from collections.abc import Generator
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOXES, IMAGE, SPLITS, TEXT
 from loader_client.protocol.urls import DATASET
-from loader_server.messages import Failure
-from loader_server.sources.reading import arrow, webdataset
-from loader_server.sources.reading.rows import Hint, Rows
+from loader_server import plain_json
+from loader_server.sources import finding
+from loader_server.sources.column_names import listed
+from loader_server.sources.files import Files
+from loader_server.sources.mapping.applying import Mapper
+from loader_server.sources.mapping.column_map import ColumnMap
+from loader_server.sources.mapping.columns import Column, columns_of, having
+from loader_server.sources.reading import arrow, source, webdataset
+from loader_server.sources.reading.rows import Hint, Request, Rows, concatenate
 from loader_server.sources.reading.webdataset import FOLDER, shard_name
-from loader_server.storage import objects, tars
+from loader_server.sources.samples import Samples
+from loader_server.sources.shards.locate import Shards, SourceShard
+from loader_server.sources.splits import split_in
+from loader_server.storage import tars
+from loader_server.storage.objects import Block, Blocks
+from loader_server.storage.watch import Watch
 
 # A new format of shards is a module in `reading` and a line here.
 _READERS = {"webdataset": webdataset.read, "parquet": arrow.read, DATASET: arrow.read}
 _MOST_ROWS, _MOST_BYTES = 1024, 32 << 20
-_LFS_POINTER, _LONGEST_POINTER = b"version https://git-lfs", 1024
+# ImageNet has a tar for each class. Other shards' names say nothing of their samples.
+_SYNSET = re.compile(r"n\d{8}")
 
 
-def batches(format_name: str, blocks: objects.Blocks) -> Generator[tuple[Rows, float], None, None]:
+@dataclass(frozen=True)
+class Start:
+    """The first samples are this `share` of the first shard, and `fetched` was read for them."""
+
+    shards: Shards
+    root: str | None
+    share: float
+    fetched: list[Block]
+
+    @property
+    def first(self) -> SourceShard:
+        return self.shards.each[0]
+
+    def folder_of(self, shard: SourceShard) -> str:
+        """Return the folder where the paths in a shard's cells start."""
+        is_file = self.shards.format != DATASET
+        return self.root or (os.path.dirname(shard.path) if is_file else os.getcwd())
+
+
+def batches(format_name: str, blocks: Blocks) -> Generator[tuple[Rows, float], None, None]:
     """Yield each batch with the share of the shard that has been read. A changed shard raises."""
-    is_file = format_name != DATASET
-    try:
-        with tars.naming_damage(blocks.path):
-            for rows, share in _READERS[format_name](blocks, _MOST_ROWS, _MOST_BYTES):
-                if FOLDER not in rows.table.column_names:
-                    folders = pa.repeat(shard_name(blocks.path), len(rows))
-                    rows = rows.with_column(FOLDER, folders, Hint(role="skip"))
-                yield rows, share
-    except LoaderError as error:
-        if is_file and not isinstance(error, Failure):
-            _check_unchanged(blocks)
-            _check_fetched(blocks)
-        raise
-    if is_file:
-        _check_unchanged(blocks)
+    with contextlib.nullcontext() if format_name == DATASET else tars.checking(blocks):
+        for rows, share in _READERS[format_name](blocks, _MOST_ROWS, _MOST_BYTES):
+            if FOLDER not in rows.table.column_names:
+                folders = pa.repeat(shard_name(blocks.path), len(rows))
+                rows = rows.with_column(FOLDER, folders, Hint(role="skip"))
+            yield rows, share
 
 
-def _check_unchanged(blocks: objects.Blocks) -> None:
-    if not blocks.is_carried:
-        objects.check_unchanged(blocks.path, blocks.seen)
+def first_rows(shards: Shards, root: str | None, watch: Watch) -> tuple[Rows, Start | None]:
+    """Return the first rows. Shards that hold no files are a list, so those give all their rows."""
+    watch.stamps |= {os.fsdecode(word): version for word, version in shards.watched.items()}
+    with Blocks(shards.each[0].path, shards.each[0].seen) as blocks:
+        blocks.fetched = fetched = list[Block]()
+        rows, share = next(batches(shards.format, blocks), (None, 0.0))
+    if rows is None:
+        raise LoaderError(f"{printable(shards.each[0].path)} holds no samples. Leave it out.")
+    start = Start(shards, root, share, fetched)
+    if shards.format == "webdataset" or any(x.kind == "file" for x in columns_of(rows, {})):
+        return rows, start
+    parts = []
+    for shard in shards.each:
+        with Blocks(shard.path, shard.seen, fetched if shard is start.first else ()) as blocks:
+            parts += [_with_split(x, shard) for x, _ in batches(shards.format, blocks)]
+    return dataclasses.replace(concatenate(parts), roots=[start.folder_of(start.first)]), None
 
 
-def _check_fetched(blocks: objects.Blocks) -> None:
-    blocks.seek(0)
-    if blocks.seen.size < _LONGEST_POINTER and blocks.read(len(_LFS_POINTER)) == _LFS_POINTER:
-        where = printable(blocks.path)
-        raise LoaderError(f"{where} is only Git LFS's pointer to it. Run `git lfs pull`.")
+def _with_split(rows: Rows, shard: SourceShard) -> Rows:
+    if shard.split is None or "split" in rows.table.column_names:
+        return rows
+    return rows.with_column("split", pa.repeat(SPLITS[shard.split], len(rows)), Hint(role="split"))
+
+
+def with_folder(rows: Rows, column_map: ColumnMap) -> ColumnMap:
+    """Note where a tar's samples without labels lie. Several folders could be their classes."""
+    has_labels = not {"label", TEXT, BOXES}.isdisjoint(column_map.roles.values())
+    if rows.format != "webdataset" or column_map.flags.format or has_labels:
+        return column_map
+    names = {x for x in rows.table[FOLDER].to_pylist() if split_in(x) is None}
+    is_synset = any(map(_SYNSET.fullmatch, names))
+    folders = sorted({*names, column_map.folder} - {"", shard_name(rows.files[0])})
+    if is_synset or folders[1:]:
+        raise LoaderError(
+            f"{rows.where()} has no classes, but its samples lie in {listed(folders or [*names])}. "
+            f"Pass --column {FOLDER}=label if those are the classes, or else --format webdataset."
+        )
+    return replace(column_map, folder="".join(folders))
+
+
+@functools.lru_cache(1)
+def _mapper(column_map_json: str, joined: tuple[str, ...]) -> Mapper:
+    """A worker reads the joined lists once for all of its shards."""
+    column_map = plain_json.loads(column_map_json, ColumnMap)
+    assumed = column_map.flags.assumed
+    lists = [source.read(Request(path, os.path.dirname(path), None, assumed)) for path in joined]
+    return Mapper(column_map, [columns_of(rows, assumed) for rows in lists])
+
+
+def samples_in(
+    blocks: Blocks,
+    shard: SourceShard,
+    column_map_json: str,
+    joined: tuple[str, ...],
+    folder: str,
+    watch: Watch,
+) -> Iterator[tuple[Samples, Files, float]]:
+    """Yield a shard's samples in batches, each with its files and the share that has been read."""
+    mapper = _mapper(column_map_json, joined)
+    column_map, names = mapper.column_map, set[str]()
+    for rows, share in batches(column_map.format, blocks):
+        with_folder(rows, column_map)
+        columns = columns_of(rows, column_map.flags.assumed)
+        bound = mapper.bind(columns, must_have_all=rows.lines[0] == 1)
+        if column_map.flags.groups_boxes and having(bound, "box"):
+            _check_unrepeated(having(bound, IMAGE)[0].column, names)
+        samples = mapper.samples_of(bound)
+        if samples.splits is None and shard.split is not None:
+            samples = dataclasses.replace(samples, splits=np.full(len(samples), shard.split))
+        yield samples, finding.find_held(samples, folder, watch), share
+
+
+def _check_unrepeated(images: Column, earlier: set[str]) -> None:
+    """The rows of one image cannot be gathered, as they could lie in several batches."""
+    for row, name in enumerate(images.paths()):
+        if name and name in earlier:
+            raise LoaderError(
+                f"{images.rows.where(row)}: {printable(name)} has several rows. Write one row for "
+                "each image, with a list of its boxes, or leave out --per-image."
+            )
+        earlier.add(name)

@@ -14,7 +14,7 @@ from loader_server import plain_json
 from loader_server.problems import Fault
 from loader_server.sources.files import Files
 from loader_server.sources.opening import Source
-from loader_server.sources.shards.first_rows import Start
+from loader_server.sources.shards.stream import Start
 from loader_server.storage import secrets, snapshot, tree
 from loader_server.storage.watch import COVERED
 from loader_server.store import index_shards, pixel_shards, shards

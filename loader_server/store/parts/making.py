@@ -56,7 +56,7 @@ class _Maker:
         self.pixels.close()
 
     def add_shard(self, source: ShardOrder, report: Callable[[int], None]) -> None:
-        from loader_server.sources.shards.first_rows import samples_in
+        from loader_server.sources.shards.stream import samples_in
 
         plan, part, shard, watch = self._order.plan, self.part, source.shard, Watch()
         write = functools.partial(staging.write_into, self._stage)
