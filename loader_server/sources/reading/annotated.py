@@ -3,30 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from xml.etree.ElementTree import Element
 
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import IMAGE_ID
 from loader_server.problems import Fault, Problem, as_utf8
 from loader_server.sources.column_names import listed
 from loader_server.sources.paths import clean_path
-from loader_server.sources.reading.document import line_of
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
-from loader_server.sources.reading.rows import (
-    IMAGE_ID,
-    STATED_SIZE,
-    Hint,
-    Request,
-    Rows,
-    file_column,
-    rows_of,
-)
+from loader_server.sources.reading.rows import Hint, Request, Rows, file_column, rows_of
 
 Box = Sequence[float]
+Size = tuple[float, float]
 MISSING_POINT = (math.nan, math.nan)
-# The value of `--assume skeleton` that reads every one.
-ALL_SKELETONS = "all"
 
 
 def corners_of(numbers: Sequence[float], form: str) -> Box:
@@ -65,7 +55,7 @@ def point_at(x: float, y: float) -> tuple[float, float]:
 def chosen_skeleton(request: Request, path: str, names: list[str], differ: bool) -> str | None:
     """Return the one of these classes whose points are read, or None for all of them."""
     wanted = request.assumed.get("skeleton")
-    if wanted in names or wanted == ALL_SKELETONS or not (wanted or differ):
+    if wanted in names or wanted == "all" or not (wanted or differ):
         return wanted if wanted in names else None
     cause = f"no skeleton {printable(wanted)}" if wanted else "skeletons with different points"
     raise LoaderError(
@@ -74,20 +64,16 @@ def chosen_skeleton(request: Request, path: str, names: list[str], differ: bool)
     )
 
 
-def with_splits(rows: Rows, splits: Sequence[int | None]) -> Rows:
-    """Add a column for these places in `SPLITS`, unless no row has one."""
-    if all(split is None for split in splits):
-        return rows
-    words = pa.array(["train", "val", "test"]).take(pa.array(splits, pa.int8()))
-    return rows.with_column("split", words, Hint(role="split"))
+def size_of(width: str | None, height: str | None) -> Size | None:
+    try:
+        return float(width or 0), float(height or 0)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
-def with_sizes(rows: Rows, sizes: Sequence[tuple[float, float] | None]) -> Rows:
-    stated = [size if size and all(0 < side < 2**31 for side in size) else None for size in sizes]
-    if not any(stated):
-        return rows
-    column = pa.array(stated, pa.list_(pa.float64()))
-    return rows.with_column(STATED_SIZE, column, Hint(role=STATED_SIZE))
+def with_sizes(rows: Rows, sizes: Sequence[Size | None]) -> Rows:
+    column = pa.array(sizes, pa.list_(pa.float64()))
+    return rows.with_column("stated_size", column, Hint(role="stated_size"))
 
 
 def image_rows(
@@ -105,28 +91,21 @@ class ImageList:
         self.paths: list[str | None] = []
         self.objects = ObjectColumn()
         self._lines: list[int] = []
-        self._sizes: list[tuple[float, float] | None] = []
+        self._sizes: list[Size | None] = []
         self._ids: list[str | None] = []
         self._faults: dict[int, Fault] = {}
         self._dropped: list[Problem] = []
 
     def add(self, line: int, path: object, fields: Mapping[str, str], image_id: str | None) -> int:
         """Add an image whose `fields` may state its width and height, and return its row."""
-        row, size = len(self.paths), None
-        try:
-            size = float(fields.get("width") or 0), float(fields.get("height") or 0)
-        except (TypeError, ValueError, OverflowError):
-            self._faults[row] = "bad annotation", "an image needs numbers as its size."
+        row = len(self.paths)
         if not path:
             self._faults[row] = "bad annotation", "an image needs the name of its file."
         self.paths.append(clean_path(str(path)) if path else None)
         self._lines.append(line)
-        self._sizes.append(size)
+        self._sizes.append(size_of(fields.get("width"), fields.get("height")))
         self._ids.append(image_id)
         return row
-
-    def add_element(self, image: Element, path_key: str) -> int:
-        return self.add(line_of(image), image.get(path_key), image.attrib, image.get("id"))
 
     def drop(self, row: int | None, line: int, cause: str) -> None:
         """Count an object that cannot be parsed."""

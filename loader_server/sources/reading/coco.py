@@ -1,5 +1,6 @@
 """COCO's JSON of instances or keypoints."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -19,8 +20,7 @@ _SHAPES = frozenset(("bbox", "segmentation", "keypoints"))
 
 
 def claims(request: Request, source: Document) -> bool:
-    is_coco = isinstance(source.json, dict) and {"images", "annotations"} & source.json.keys()
-    return request.format == "coco" or bool(is_coco)
+    return isinstance(source.json, dict) and bool({"images", "annotations"} & source.json.keys())
 
 
 def read(request: Request, source: Document) -> Rows:
@@ -69,47 +69,40 @@ def usual_roots(file: str) -> list[str]:
 def read_content(request: Request, file: str, content: Any) -> Rows:
     images, row_by_id = images_of(file, content)
     annotations = entries_of(file, content, "annotations")
-    if annotations and all(map(_SHAPES.isdisjoint, annotations)):
-        raise LoaderError(
-            f"{printable(file)} is COCO's JSON in which no annotation has a bbox, a segmentation "
-            f"or keypoints. {UNUSUAL}"
-        )
     categories = {key_of(x.get("id")): x for x in entries_of(file, content, "categories")}
+    if annotations and all(map(_SHAPES.isdisjoint, annotations)):
+        raise LoaderError(f"{printable(file)} is COCO's JSON without boxes or points. {UNUSUAL}")
+    if not all(key.isdecimal() and len(key) < 19 for key in categories):
+        raise LoaderError(f"{printable(file)}: a category's id is no whole number. Give each one.")
     names = {key: as_utf8(str(x.get("name") or key)) for key, x in categories.items()}
+    used, declared = set(map(_category_of, annotations)), _skeletons(categories)
     with_points = {_category_of(x) for x in annotations if x.get("keypoints")}
-    skeletons = _skeletons(categories, with_points)
+    skeletons = {names[key]: points for key, points in declared.items() if key in with_points}
     differ = len(set(skeletons.values())) > 1
-    chosen = with_points and annotated.chosen_skeleton(
-        request, file, [names[key] for key in skeletons], differ
-    )
-    if chosen:
-        skeletons = {key: points for key, points in skeletons.items() if names[key] == chosen}
-        with_points = set(skeletons)
-    longest = max(map(len, skeletons.values()), default=0)
-    lacking = {key: longest - len(skeletons[key]) if key in skeletons else 0 for key in with_points}
-    are_numbered = all(key.isdecimal() and len(key) < 19 for key in names)
-    labels, form = {} if are_numbered else names, request.assumed.get("box", "xywh")
+    if chosen := skeletons and annotated.chosen_skeleton(request, file, list(skeletons), differ):
+        skeletons, with_points = {chosen: skeletons[chosen]}, {x for x in names if names[x] == chosen}
+    longest, form = max(map(len, skeletons.values()), default=0), request.assumed.get("box", "xywh")
     for number, annotation in enumerate(annotations, 1):
-        row = row_by_id.get(key_of(annotation.get("image_id")))
-        if row is None:
-            images.drop(row, number, f"annotation {number} needs the image_id of an image.")
-            continue
+        row, category = None, _category_of(annotation)
         try:
-            category = _category_of(annotation)
-            points = _points(annotation, lacking[category]) if category in lacking else []
-            box, label = _box(annotation, points, form), labels.get(category, category)
-            images.objects.add(row, file, number, box, label, _is_crowd(annotation), points)
+            row = row_by_id[key_of(annotation["image_id"])]
+            points = _points(annotation) if category in with_points else []
+            known = [value for value in points if not math.isnan(value)]
+            if points and category in declared:
+                points += MISSING_POINT * (longest - len(declared[category]))
+            box, is_crowd = _box(annotation, known, form), _is_crowd(annotation)
+            images.objects.add(row, file, number, box, category, is_crowd, points, bool(known))
         except _MALFORMED:
-            needs = "a bbox of 4 numbers or a polygon, and keypoints as x, y, v triples"
+            needs = "the id of an image, a bbox or a polygon, and its keypoints as x, y, v triples"
             images.drop(row, number, f"annotation {number} needs {needs}.")
-    pointless = set(map(_category_of, annotations)) - with_points
-    is_mixed = any(not categories.get(key, {}).get("keypoints") for key in pointless)
+    sample_classes = tuple(sorted({names.get(key, key) for key in (*declared, *used)}))
     hint = Hint(
         role=OBJECTS,
-        classes={int(key): name for key, name in names.items()} if are_numbered else {},
-        names=next(iter(skeletons.values())) if len(set(skeletons.values())) == 1 else (),
+        classes={int(key): name for key, name in names.items()},
+        names=max(skeletons.values()) if len(set(skeletons.values())) == 1 else (),
         unit="pixels",
-        is_exploded=bool(with_points) and (not is_mixed or "skeleton" in request.assumed),
+        is_exploded=bool(chosen or with_points and used <= with_points | declared.keys()),
+        sample_classes=(chosen,) if chosen else sample_classes,
     )
     return images.finish(hint, usual_roots(file))
 
@@ -118,14 +111,13 @@ def _category_of(annotation: Mapping[str, Any]) -> str:
     return key_of(annotation.get("category_id", 0))
 
 
-def _skeletons(categories: Mapping[str, Any], used: set[str]) -> dict[str, tuple[str, ...]]:
-    """Return the names of the points by category, for the categories whose points are used."""
-    declared = {
+def _skeletons(categories: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    """Return the names of the points of each category that has some."""
+    return {
         key: tuple(as_utf8(str(name)) for name in category["keypoints"])
         for key, category in categories.items()
-        if used and category.get("keypoints") and isinstance(category["keypoints"], list)
+        if category.get("keypoints") and isinstance(category["keypoints"], list)
     }
-    return {key: names for key, names in declared.items() if key in used} or declared
 
 
 def _is_crowd(annotation: Mapping[str, Any]) -> bool:
@@ -133,14 +125,14 @@ def _is_crowd(annotation: Mapping[str, Any]) -> bool:
     return any(float(TRUTHS.get(flag, flag)) for flag in flags)
 
 
-def _points(annotation: Mapping[str, Any], padding: int) -> list[float]:
+def _points(annotation: Mapping[str, Any]) -> list[float]:
     numbers, points = list(map(float, annotation.get("keypoints") or ())), list[float]()
     for x, y, visibility in zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True):
         points += annotated.point_at(x, y) if visibility > 0 else MISSING_POINT
-    return points and [*points, *MISSING_POINT * padding]
+    return points
 
 
-def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box | None:
+def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box:
     outline = annotation.get("segmentation")
     if annotation.get("bbox"):
         box = annotated.corners_of(list(map(float, annotation["bbox"])), form)
@@ -150,6 +142,5 @@ def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box |
         return annotated.upright(box, degrees) if isinstance(degrees, int | float) else box
     if isinstance(outline, list) and outline:
         return annotated.box_around([float(value) for polygon in outline for value in polygon])
-    if not points:
-        raise ValueError("The annotation has no shape.")
-    return None
+    left, top, right, bottom = annotated.box_around(points)
+    return left, top, right + 1, bottom + 1  # A pixel reaches one past its point.

@@ -22,14 +22,14 @@ def read(request: Request, source: Document) -> Rows:
     if root.find(".//image[@file]") is None:
         kind = name_of(source.path) or f"XML of <{printable(root.tag, 40)}>"
         raise LoaderError(
-            f"{printable(source.path)} is {kind}. Of XML, we read only VOC's, dlib's and CVAT's "
-            f"for images. {UNUSUAL}"
+            f"{printable(source.path)} is {kind}. Of XML, we read dlib's, CVAT's for images, and "
+            f"a folder of VOC's. {UNUSUAL}"
         )
     names = _part_names(root)
     # An ignored box needs no label, and then counts as the first class.
     first_label = min(filter(None, map(_label, root.iter("box"))), default=None)
     for image in root.iter("image"):
-        row = images.add_element(image, "file")
+        row = images.add(line_of(image), image.get("file"), image.attrib, None)
         for box in image.iter("box"):
             is_crowd = box.get("ignore", "0") != "0"
             label = _label(box) or (first_label if is_crowd else None)

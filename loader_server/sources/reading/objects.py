@@ -17,8 +17,8 @@ class ObjectColumn:
     """The column has a list of structs for each image.
 
     A struct has `box`, `label`, `crowd` and `points`. Its `file` and `line` are for messages, and
-    its `number` counts the objects in the order in which they were added. The mapping drops bad
-    boxes and unknown classes, so a reader adds all that it can parse.
+    its `number` counts the objects in the order in which they were added, or is -1 for one that is
+    never a sample of its own. The mapping drops bad boxes, so a reader adds all that it can parse.
     """
 
     def __init__(self) -> None:
@@ -36,6 +36,7 @@ class ObjectColumn:
         label: str | None = None,
         is_crowd: bool = False,
         points: Sequence[float] = (),
+        is_sample: bool = True,
     ) -> None:
         """Add an object of the image in this row.
 
@@ -46,13 +47,14 @@ class ObjectColumn:
         self._points.extend(points)
         label_number = self._labels.setdefault(label, len(self._labels))
         file_number = self._files.setdefault(file, len(self._files))
+        number = len(self._corners) // 4 if is_sample and not is_crowd else -1
         self._wholes.extend(
-            (row, box is None, label_number, is_crowd, len(points), file_number, line)
+            (row, box is None, label_number, is_crowd, len(points), file_number, line, number)
         )
 
     def finish(self, row_count: int) -> pa.Array:
-        wholes = np.frombuffer(self._wholes, np.int64).reshape(-1, 7)
-        rows, is_boxless, labels, crowds, point_counts, files, lines = wholes.T
+        wholes = np.frombuffer(self._wholes, np.int64).reshape(-1, 8)
+        rows, is_boxless, labels, crowds, point_counts, files, lines, numbers = wholes.T
         corners, points = (pa.array(np.frombuffer(x)) for x in (self._corners, self._points))
         fields = {
             "box": pa.FixedSizeListArray.from_arrays(corners, 4, mask=pa.array(is_boxless > 0)),
@@ -61,7 +63,7 @@ class ObjectColumn:
             "points": _lists(point_counts, points),
             "file": pa.DictionaryArray.from_arrays(files, _texts(list(self._files))),
             "line": pa.array(lines),
-            "number": pa.array(np.arange(len(rows))),
+            "number": pa.array(numbers),
         }
         objects = pa.StructArray.from_arrays(list(fields.values()), list(fields))
         by_image = objects.take(rows.argsort(kind="stable"))

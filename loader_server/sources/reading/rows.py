@@ -55,6 +55,7 @@ class Hint(msgspec.Struct, frozen=True, omit_defaults=True):
         unit: `pixels` or `fractions`, for coordinates.
         is_served: If it is text, it is in each batch, and does not wait for `fields=`.
         is_exploded: Each of its objects is a sample, unless the user asks for one an image.
+        sample_classes: The classes of such samples, if they are not numbered as `classes` are.
     """
 
     role: str = ""
@@ -66,6 +67,7 @@ class Hint(msgspec.Struct, frozen=True, omit_defaults=True):
     unit: str = ""
     is_exploded: bool = False
     is_served: bool = False
+    sample_classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

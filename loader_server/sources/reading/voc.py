@@ -1,85 +1,130 @@
-"""Pascal VOC's XML file for each image."""
+"""Pascal VOC, given as its folder, as its `Annotations`, or as a list in `ImageSets/Main`."""
 
 import dataclasses
 import functools
 import math
 import os
+import re
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from loader_client.protocol.errors import LoaderError
-from loader_server.problems import Problem
-from loader_server.sources.paths import clean_path
-from loader_server.sources.reading import annotated, label_files
-from loader_server.sources.reading.annotated import Box
-from loader_server.sources.reading.document import line_of, read_bytes, read_xml
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server.problems import Problem, location
+from loader_server.sources.companions import Companions
+from loader_server.sources.paths import names_in, stem_of
+from loader_server.sources.reading import annotated, foreign, label_files
+from loader_server.sources.reading.annotated import Box, Size
+from loader_server.sources.reading.document import Document, line_of, lines_of, read_bytes, read_text, read_xml
+from loader_server.sources.reading.folder import Folder
+from loader_server.sources.reading.folder_names import split_named, with_splits
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
+from loader_server.sources.splits import is_split
+from loader_server.storage import tree
 
-LAYOUT = label_files.Layout(
-    "voc",
-    ".xml",
-    ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls"),
-)
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls")
+_ROOT = re.compile(rb"<annotation[\s>]")
 
 
-def is_voc(root: Element) -> bool:
-    parts = {child.tag.lower() for child in root}
-    return root.tag.lower() == "annotation" and bool(parts & {"object", "size", "filename"})
+def _finder(request: Request) -> Companions:
+    return Companions((".xml",), _FOLDERS, request.watch)
 
 
-def is_label_file(request: Request, file: str) -> bool:
-    try:
-        return is_voc(read_xml(file, request.assumed))
-    except LoaderError:
-        return b"<annotation" in read_bytes(file, 4096)
+def _is_voc(file: str | None) -> bool:
+    """Return whether the file has VOC's root element, whichever UTF it was saved in."""
+    return bool(file and _ROOT.search(read_bytes(file, 4096).replace(b"\0", b"")))
 
 
-def image_named(request: Request, file: str) -> str:
-    """Return the name of the image that a file states, or "" if it is broken or states none."""
-    try:
-        return os.path.basename(clean_path(_text(_parse(request, file), "filename")))
-    except LoaderError:
-        return ""
+def claims(request: Request, source: Folder | Document) -> bool:
+    if isinstance(source, Document):
+        is_set = os.path.dirname(source.path).lower().endswith("/imagesets/main")
+        return is_set and all(len(line.split()) == 1 for _, line in source.lines())
+    labels = (label for _, label in label_files.labelled_in(_finder(request), source))
+    others = iter(_finder(request).files_in(source.path).values())
+    return _is_voc(next(labels if source.images else others, None))
+
+
+def read(request: Request, source: Folder | Document) -> Rows:
+    finder = _finder(request)
+    if isinstance(source, Document):
+        listed = _ids_in(request, source.path)
+        lines, ids = [line for line, _ in listed], [name for _, name in listed]
+        rows = annotated.image_rows(source.path, "voc", ids, lines)
+        rows = dataclasses.replace(rows, roots=["../../JPEGImages", "../../images"])
+        top = tree.normal(f"{os.path.dirname(source.path)}/../..")
+        labels = [finder.label_of(f"{top}/JPEGImages/{name}.jpg") for name in ids]
+        return _with_objects(request, rows, [source.path] * len(ids), labels)
+    if not source.images:
+        files = dict(sorted(finder.files_in(source.path).items()))
+        rows = annotated.image_rows(source.path, "voc", list(files))
+        rows = dataclasses.replace(rows, roots=["../JPEGImages", "../images"])
+        return _with_objects(request, rows, list(files), list(files.values()))
+    rows, images = label_files.rows_in(source, "voc")
+    labels = list(map(finder.label_of, images))
+    strays = filter(_is_voc, label_files.without_images(finder, images))
+    rows = dataclasses.replace(rows, problems=list(map(label_files.missing_image, strays)))
+    if "split" not in rows.hints:
+        sets = functools.cache(functools.partial(_splits_in, request))
+        places = (os.path.split(label or "") for label in labels)
+        splits = [sets(folder).get(stem_of(name[:-4])) if name else None for folder, name in places]
+        rows = with_splits(rows, splits)
+    return _with_objects(request, rows, images, labels)
+
+
+def _ids_in(request: Request, file: str) -> list[tuple[int, str]]:
+    request.watch.add(file)
+    lines = lines_of(read_text(file, request.assumed))
+    return [(number, stem_of(line.strip(',;"'))) for number, line in lines if line[0] != "#"]
+
+
+def _splits_in(request: Request, annotations: str) -> dict[str, str | None]:
+    """Return the split of each id, by the lists in `ImageSets/Main` beside this folder."""
+    request.watch.add(folder := f"{os.path.dirname(annotations)}/ImageSets/Main")
+    splits, either = dict[str, str | None](), list[str]()
+    for name in sorted(names_in(folder)):
+        word, file = name.lower().removesuffix(".txt"), f"{folder}/{name}"
+        if word == "trainval":
+            either = [image for _, image in _ids_in(request, file)]
+        for line, image in _ids_in(request, file) if is_split(word) else ():
+            if splits.setdefault(image, split_named(word)) != split_named(word):
+                raise LoaderError(
+                    f"{location(file, line)}: {printable(image)} is in the list of "
+                    f"{splits[image]} too. Correct that, or give one list as the source."
+                )
+    return dict.fromkeys(either, "train") | splits
 
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:
-    first = next(label_files.labelled(request, LAYOUT, images), None)
-    return first is not None and is_label_file(request, first[1])
+    return _is_voc(next((x for _, x in label_files.labelled(_finder(request), images)), None))
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
-    return with_objects(request, rows, images, label_files.labels_of(request, LAYOUT, images))
+    labels = list(map(_finder(request).label_of, map(tree.normal, images)))
+    return _with_objects(request, rows, images, labels)
 
 
-def with_objects(
+def _with_objects(
     request: Request, rows: Rows, images: Sequence[str], labels: Sequence[str | None]
 ) -> Rows:
     """Add the objects of each row's label file. A broken file skips its image."""
-    label_files.refuse_no_labels(request, LAYOUT, labels)
+    bare = [image for image, label in zip(images, labels, strict=True) if not label]
+    label_files.refuse_unlabelled(request, "voc", bare, any(labels))
     objects, faults, dropped = ObjectColumn(), dict(rows.faults), list(rows.dropped)
-    sizes: list[tuple[float, float] | None] = [None] * len(rows)
-    has_label_map = functools.cache(lambda folder: request.watch.add(f"{folder}/labelmap.txt"))
-    for row, label in enumerate(labels):
-        if not label:
-            if row not in faults and request.watch.add(images[row]):
-                label_files.refuse_unlabelled(request, LAYOUT, images[row])
-            continue
+    sizes: list[Size | None] = [None] * len(rows)
+    for row, label in ((row, label) for row, label in enumerate(labels) if label):
+        request.watch.add(label)
         try:
-            root = _parse(request, label)
+            root = read_xml(label, request.assumed)
         except LoaderError as error:
             faults[row] = "bad label file", str(error)
             continue
-        sizes[row] = _stated_size(root)
-        # CVAT signs its files so, and its corners are on pixel edges. VOC's own count from 1.
-        is_cvat = _text(root, "source/annotation") == _text(root, "source/image") == "Unknown"
-        is_cvat = is_cvat or has_label_map(os.path.dirname(os.path.dirname(label)))
-        origin = 0 if is_cvat or request.assumed.get("coordinates", "pixels") != "pixels" else 1
+        sizes[row] = annotated.size_of(root.findtext("size/width"), root.findtext("size/height"))
+        origin = _origin(request, label, root)
         for element in root.findall("object"):
-            is_difficult = _text(element, "difficult").lower() in ("1", "true", "yes")
+            name = element.findtext("name", "").strip() or None
+            is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true", "yes")
             try:
-                box, name = _box(element, origin), _text(element, "name") or None
+                box = _box(label, element, origin)
                 objects.add(row, label, line_of(element), box, name, is_difficult)
             except ValueError:
                 message = "an object needs xmin, ymin, xmax and ymax as numbers. Correct it."
@@ -89,47 +134,27 @@ def with_objects(
     return dataclasses.replace(rows, format="voc", faults=faults, dropped=dropped)
 
 
-def _parse(request: Request, file: str) -> Element:
-    request.watch.add(file)
-    root = read_xml(file, request.assumed)
-    for element in root.iter():
-        element.tag = element.tag.lower()
-    return root
+def _origin(request: Request, file: str, root: Element) -> int:
+    """Return the number of the first pixel, which is 1 unless CVAT has exported the file."""
+    is_signed = root.findtext("source/annotation") == root.findtext("source/image") == "Unknown"
+    has_label_map = request.watch.add(f"{os.path.dirname(os.path.dirname(file))}/labelmap.txt")
+    is_in_pixels = request.assumed.get("coordinates", "pixels") == "pixels"
+    return int(is_in_pixels and not is_signed and not has_label_map)
 
 
-def _text(element: Element, path: str) -> str:
-    return element.findtext(path, "").strip()
+def _numbers(element: Element, tags: str) -> list[float]:
+    return [float(element.findtext(tag, "").replace(",", ".")) for tag in tags.split()]
 
 
-def _numbers(element: Element, parent: str, tags: Sequence[str]) -> list[float]:
-    child = element.find(parent)
-    return [_number("" if child is None else _text(child, tag)) for tag in tags]
-
-
-def _number(text: str | None) -> float:
-    return float((text or "").replace(",", "."))
-
-
-def _stated_size(root: Element) -> tuple[float, float] | None:
-    try:
-        width, height = _numbers(root, "size", ("width", "height"))
-    except ValueError:
-        return None
-    return width, height
-
-
-def _box(element: Element, origin: int) -> Box:
-    """Return an object's box. `origin` is the number of the first pixel."""
-    if element.find("robndbox") is not None:
-        *box, radians = _numbers(element, "robndbox", ("cx", "cy", "w", "h", "angle"))
+def _box(file: str, element: Element, origin: int) -> Box:
+    if (turned := element.find("robndbox")) is not None:
+        *box, radians = _numbers(turned, "cx cy w h angle")
         return annotated.upright(annotated.corners_of(box, "cxcywh"), math.degrees(radians))
-    if (polygon := element.find("polygon")) is not None and not _text(element, "bndbox/xmin"):
-        # Its points are <x1> and <y1>, or <x> and <y> in a <pt>.
-        outline = [_number(part.text) for part in polygon.iter() if part.tag[0] in "xy"]
-        left, top, right, bottom = annotated.box_around(outline)
-    else:
-        left, top, right, bottom = _numbers(element, "bndbox", _CORNERS)
+    if (corners := element.find("bndbox")) is None:
+        name = foreign.name_of(file) or "an <object> without a <bndbox>"
+        raise LoaderError(f"{location(file, line_of(element))}: this is {name}. {foreign.ADVICE}")
+    left, top, right, bottom = _numbers(corners, "xmin ymin xmax ymax")
     # Fractions are not shifted, so that they are known as such, and refused.
     shift = origin if max(right, bottom) > 1 or min(left, top) >= 1 else 0
-    degrees = _number(_text(element, "attributes/attribute[name='rotation']/value") or "0")
+    degrees = float(element.findtext("attributes/attribute[name='rotation']/value") or 0)
     return annotated.upright((left - shift, top - shift, right, bottom), degrees)

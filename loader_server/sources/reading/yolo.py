@@ -7,13 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.problems import Problem, location
+from loader_server.sources.companions import Companions
 from loader_server.sources.reading import label_files, yolo_rows, yolo_yaml
 from loader_server.sources.reading.document import lines_of, read_text
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.yolo_rows import LARGEST_FRACTION, LabelRow
+from loader_server.storage import tree
 
-LAYOUT = label_files.Layout("yolo", ".txt", ("labels", "label", "annotations"))
+
+def finder(request: Request) -> Companions:
+    return Companions((".txt",), ("labels", "label", "annotations"), request.watch)
 
 
 def _lines_in(request: Request, file: str) -> list[tuple[int, str]]:
@@ -53,18 +57,16 @@ def are_labels(request: Request, labelled: Iterable[tuple[str, str]]) -> bool:
 
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:
-    return are_labels(request, label_files.labelled(request, LAYOUT, images))
+    return are_labels(request, label_files.labelled(finder(request), images))
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
     """Add the objects of each row's image. An image without a label file is a background."""
-    labels = label_files.labels_of(request, LAYOUT, images)
-    label_files.refuse_no_labels(request, LAYOUT, labels)
+    labels = list(map(finder(request).label_of, map(tree.normal, images)))
     folders = set(map(os.path.dirname, itertools.compress(images, labels)))
-    for image in images:
-        if os.path.dirname(image) not in folders and request.watch.add(image):
-            label_files.refuse_unlabelled(request, LAYOUT, image)
-    description = yolo_yaml.describe(request, os.path.dirname(next(filter(None, labels))))
+    bare = [image for image in images if os.path.dirname(image) not in folders]
+    label_files.refuse_unlabelled(request, "yolo", bare, any(labels))
+    settings = yolo_yaml.settings_for(request, os.path.dirname(next(filter(None, labels))))
     faults, dropped, found = dict(rows.faults), list(rows.dropped), list[LabelRow]()
     for index, label in enumerate(labels):
         try:
@@ -72,7 +74,7 @@ def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
         except LoaderError as error:
             faults[index] = "bad label file", str(error)
     found = _without_pixels(request, found, dropped)
-    form = yolo_rows.form_of(found, description.kpt_shape, description.is_yaml, request.assumed)
+    form = yolo_rows.form_of(found, settings.kpt_shape, bool(settings.subsets), request.assumed)
     objects, box_form = ObjectColumn(), request.assumed.get("box", "cxcywh")
     for row in found:
         if shape := form.shape_of(row.numbers, box_form):
@@ -80,8 +82,8 @@ def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
         else:
             message = f"a row has {len(row.numbers)} numbers behind its class. Correct it."
             dropped.append(Problem(row.file, row.line, "bad row", message))
-    mirror = description.mirror if form.point_count else ()
-    hint = Hint(role=OBJECTS, classes=description.classes, mirror=mirror, unit="fractions")
+    mirror = settings.flip_idx if settings.kpt_shape and form.point_count else ()
+    hint = Hint(role=OBJECTS, classes=settings.classes, mirror=mirror, unit="fractions")
     rows = rows.with_column(OBJECTS, objects.finish(len(rows)), hint)
     return dataclasses.replace(rows, format="yolo", faults=faults, dropped=dropped)
 

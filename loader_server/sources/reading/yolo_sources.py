@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import SPLITS
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import annotated, label_files, yolo, yolo_yaml
 from loader_server.sources.reading.document import Document, lines_of, read_text
 from loader_server.sources.reading.folder import Folder
+from loader_server.sources.reading.folder_names import split_named, with_splits
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.storage import tree
 
@@ -17,9 +19,8 @@ from loader_server.storage import tree
 def claims(request: Request, source: Folder | Document) -> bool:
     if isinstance(source, Document):
         return source.path.lower().endswith(yolo_yaml.ENDINGS)
-    if request.format == "yolo" or _yaml_in(request, source):
-        return True
-    return yolo.are_labels(request, label_files.labelled_in(request, yolo.LAYOUT, source))
+    labelled = label_files.labelled_in(yolo.finder(request), source)
+    return bool(_yaml_in(request, source)) or yolo.are_labels(request, labelled)
 
 
 def read(request: Request, source: Folder | Document) -> Rows:
@@ -29,7 +30,7 @@ def read(request: Request, source: Folder | Document) -> Rows:
     else:
         request = dataclasses.replace(request, path=file)
         rows, images = _listed_in_yaml(request)
-    strays = label_files.without_images(request, yolo.LAYOUT, images)
+    strays = label_files.without_images(yolo.finder(request), images)
     problems = [
         label_files.missing_image(x) for x in strays if yolo.is_label_file(request, x, True)
     ]
@@ -51,29 +52,25 @@ def _yaml_in(request: Request, source: Folder) -> str:
 
 def _listed_in_yaml(request: Request) -> tuple[Rows, list[str]]:
     """Return the rows of each split's images, and their whole paths."""
-    settings, file = yolo_yaml.load(request, request.path), printable(request.path)
-    images, splits, missing = list[str](), list[int | None](), []
-    for key, split, place in settings.places():
-        candidates = _candidates(request.root, clean_path(settings.path), clean_path(place))
-        found = next(filter(request.watch.add, candidates), None)
-        listed = _images_at(request, found) if found else []
-        images += listed
-        splits += [split] * len(listed)
-        if not listed:
-            missing.append(f"'{printable(key)}: {printable(place)}'")
-    if not images and not missing:
-        raise LoaderError(f"{file} names no images. YOLO's data.yaml needs 'train: FOLDER'.")
-    if not images or missing and not request.format:
-        raise LoaderError(
-            f"{file}: no images were found for {missing[0]}. Correct it, pass --root DIR for the "
-            "folder where its paths start, or pass --format yolo to read the other splits."
-        )
-    start = f"{request.root}/"
-    paths = [
-        image[len(start) :] if image.startswith(start) else os.path.relpath(image, request.root)
-        for image in images
-    ]
-    return annotated.with_splits(annotated.image_rows(request.path, "yolo", paths), splits), images
+    settings, images, splits = yolo_yaml.load(request, request.path), [], []
+    order = [*SPLITS, None]
+    for key in sorted(settings.subsets, key=lambda key: order.index(split_named(key))):
+        for place in [value] if isinstance(value := settings.subsets[key], str) else value:
+            candidates = _candidates(request.root, clean_path(settings.path), clean_path(place))
+            found = next(filter(request.watch.add, candidates), None)
+            listed = _images_at(request, found) if found else []
+            if not listed and not request.format:
+                raise LoaderError(
+                    f"{printable(request.path)}: no images were found for '{printable(key)}: "
+                    f"{printable(place)}'. Correct it, or give --root DIR, the folder where its "
+                    "paths start. Pass --format yolo to read the other splits alone."
+                )
+            images += listed
+            splits += [split_named(key)] * len(listed)
+    if not images:
+        raise LoaderError(f"{printable(request.path)} names no images, as 'train: FOLDER' would.")
+    paths = [os.path.relpath(image, request.root) for image in images]
+    return with_splits(annotated.image_rows(request.path, "yolo", paths), splits), images
 
 
 def _candidates(root: str, base: str, place: str) -> Iterator[str]:
