@@ -54,8 +54,7 @@ class Mapper:
             bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
         boxes = having(bound, BOXES)
         if boxes and boxes[0].column.hint.is_exploded and not flags.groups_boxes:
-            wants_class = bool(flags.classes or flags.like and flags.like.field("label"))
-            return objects.exploded(bound, wants_class)
+            return objects.exploded(bound, flags)
         return bound
 
     def samples_of(self, bound: list[Bound]) -> Samples:

@@ -11,6 +11,7 @@ from loader_server.sources.column_names import tokens, words
 from loader_server.sources.mapping import coordinates
 from loader_server.sources.mapping.columns import Bound, Column, having, unclear
 from loader_server.sources.mapping.quantities import numbers_of
+from loader_server.sources.reading.annotated import corners_of
 from loader_server.sources.samples import Samples
 
 # Fractions may reach a little past their image.
@@ -141,12 +142,7 @@ def corners(
     if not form:
         cause = "may be two corners, a corner and a size, or a centre and a size"
         raise unclear(columns, cause, *(f"--assume box={x}" for x in ("xyxy", "xywh", "cxcywh")))
-    first, second = numbers[:, :2], numbers[:, 2:]
-    if form == "cxcywh":
-        first = first - second / 2
-    if form == "yxyx":
-        first, second = first[:, ::-1], second[:, ::-1]
-    return np.hstack([first, first + second if form.endswith("wh") else second])
+    return np.column_stack(corners_of(list(numbers.T), form))
 
 
 def units_of(

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES
 from loader_server.fields.objects import BoxList, record_type
-from loader_server.problems import Problem
+from loader_server.problems import Problem, location
 from loader_server.sources.mapping import cells, classes, geometry
-from loader_server.sources.mapping.column_map import ColumnMap
+from loader_server.sources.mapping.column_map import ColumnMap, Flags
 from loader_server.sources.mapping.columns import Bound, Column, having
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint
@@ -51,12 +52,10 @@ def items_of(column: Column) -> tuple[np.ndarray, Column]:
     return counts, dataclasses.replace(column, array=lists.flatten(), rows=rows)
 
 
-def _reader_part(bound: Sequence[Bound], name: str) -> np.ndarray | None:
-    """Return what a reader's `ObjectColumn` has under this name, for each object."""
-    for column, _ in bound:
-        if column.hint.role == OBJECTS and column.name.endswith(f".{name}"):
-            return np.asarray(column.array.flatten().to_numpy(zero_copy_only=False))
-    return None
+def _reader_part(boxes: Column, name: str) -> np.ndarray:
+    """Return what the `ObjectColumn` of these boxes has under this name, for each object."""
+    part = pc.struct_field(pc.list_flatten(boxes.rows.table[OBJECTS]), name)
+    return np.asarray(part.combine_chunks().to_numpy(zero_copy_only=False))
 
 
 def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> Objects:
@@ -83,9 +82,9 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
         # A pixel reaches one past its point, and a fraction does not.
         corners[is_boxless] = np.hstack([low, high + (high.max(axis=1) > 1)[:, None]])[is_boxless]
     crowds = items[BOX_CROWD].parsed[0][:, 0] > 0 if BOX_CROWD in items else lengths < 0
-    files, lines = _reader_part(bound, "file"), _reader_part(bound, "line")
-    if files is None or lines is None:
-        files, lines = box_items.rows.files, box_items.rows.lines
+    files, lines = box_items.rows.files, box_items.rows.lines
+    if boxes.column.hint.role == OBJECTS:
+        files, lines = _reader_part(boxes.column, "file"), _reader_part(boxes.column, "line")
     if points.shape[1] and boxes.column.hint.names:
         samples.item_names[BOX_LANDMARKS] = list(boxes.column.hint.names)
     owners = np.repeat(np.arange(len(counts)), counts)
@@ -160,14 +159,13 @@ def with_boxes(samples: Samples, objects: Objects, column_map: ColumnMap) -> Sam
     corners, count = objects.corners, len(objects.owners)
     sizes, faults = corners[:, 2:] - corners[:, :2], {}
     labels = np.zeros(count, np.int64)
-    if objects.labels and objects.labels.distinct:
-        labels, names, unknown = classes.numbered(objects.labels, column_map.box_numbering)
-        faults = {box: ("unknown class", f"a box has {why}") for box, why in unknown.items()}
-        for box in np.flatnonzero(labels < 0).tolist():
-            faults[box] = "unknown class", "a box has a class below 0."
+    if objects.labels:
+        numbers, names, unknown = classes.numbered(objects.labels, column_map.box_numbering)
         samples.item_names[BOXES] = names
-    elif objects.labels:
-        samples.item_names[BOXES] = classes.numbered(objects.labels, column_map.box_numbering)[1]
+        if objects.labels.distinct:
+            unknown |= dict.fromkeys(np.flatnonzero(numbers < 0).tolist(), "a class below 0.")
+            faults = {box: ("unknown class", f"a box has {why}") for box, why in unknown.items()}
+            labels = numbers
     for is_bad, cause, what in (
         ((sizes == 0).any(axis=1), "empty box", "has no area"),
         ((sizes < 0).any(axis=1), "inverted box", "ends before it starts"),
@@ -194,43 +192,48 @@ def with_boxes(samples: Samples, objects: Objects, column_map: ColumnMap) -> Sam
     return dataclasses.replace(samples, boxes=BoxList(records, counts))
 
 
-def exploded(bound: Sequence[Bound], wants_class: bool) -> list[Bound]:
-    """Return a row for each of a reader's objects, but for crowds and those that lack points."""
-    parts = {use.role: items_of(x)[1] for x, use in bound if x.hint.role == OBJECTS}
-    boxes, rows = having(bound, BOXES)[0].column, having(bound, BOXES)[0].column.rows
-    owners = np.repeat(np.arange(len(rows)), items_of(boxes)[0])
-    is_kept = ~np.isin(owners, list(rows.faults))
-    if BOX_CROWD in parts:
-        is_kept &= parts[BOX_CROWD].parsed[0][:, 0] == 0
-    has_points = parts[BOX_LANDMARKS].items()[0] > 0 if BOX_LANDMARKS in parts else is_kept & False
-    is_kept &= has_points | ~has_points.any()
-    numbers, files, lines = (np.asarray(_reader_part(bound, x)) for x in ("number", "file", "line"))
-    kept = np.flatnonzero(is_kept)[numbers[is_kept].argsort()]
-    # An image that could not be read stands for its objects, before all others.
-    bad = np.array(sorted(rows.faults), np.int64)
-    images = pa.array(np.append(bad, owners[kept]))
-    objects = pa.concat_arrays([pa.nulls(len(bad), pa.int64()), pa.array(kept)])
+def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
+    """Return a row for each of a reader's objects that is a sample, in the order of their file."""
+    boxes = having(bound, BOXES)[0].column
+    rows, others = boxes.rows, [pair for pair in bound if pair.column.hint.role != OBJECTS]
+    numbers, files, lines = (_reader_part(boxes, name) for name in ("number", "file", "line"))
+    is_waived = flags.format or "skeleton" in flags.assumed
+    if rows.format == "cvat" and (numbers < 0).any() and not is_waived:
+        raise LoaderError(
+            f"{location(files[0], lines[numbers.argmin()])}: a polygon is no sample of its own. "
+            "Pass --per-image to read its box, or --format cvat to leave polygons out."
+        )
+    if rows.format == "cvat" and (numbers < 0).all():
+        return others
+    owners = np.asarray(pc.list_parent_indices(boxes.array))
+    kept = np.flatnonzero(numbers >= 0)
+    kept = kept[np.lexsort((numbers[kept], pa.array(files[kept]).dictionary_encode().indices))]
+    bad = np.flatnonzero(np.isin(owners[kept], list(rows.faults))).tolist()
+    images, objects = pa.array(owners[kept]), pa.array(kept)
     taken = dataclasses.replace(
-        rows.taking(images, {place: rows.faults[row] for place, row in enumerate(bad.tolist())}),
-        lines=np.append(rows.lines[bad], lines[kept]),
-        files=np.append(rows.files[bad], files[kept]),
+        rows.taking(images, {place: rows.faults[owners[kept[place]]] for place in bad}),
+        lines=lines[kept],
+        files=files[kept],
         problems=[*rows.problems, *rows.dropped],
         dropped=(),
     )
-    found = [Bound(x.taking(images, taken), use) for x, use in bound if x.hint.role != OBJECTS]
-    for _, use in having(bound, *_AS_SINGLE):
-        column, role = parts[use.role].taking(objects, taken), _AS_SINGLE[use.role]
-        if role == "label":
-            column = _by_name(column)
-        is_there = {"label": wants_class or column.distinct[1:]} if role == "label" else {}
-        if is_there.get(role, len(column.known) > 0) if column.kind != "blank" else False:
-            found.append(Bound(column, replace(use, role=role)))
+    found = [Bound(column.taking(images, taken), use) for column, use in others]
+    for column, use in having(bound, *_AS_SINGLE):
+        items = dataclasses.replace(column, array=column.array.flatten()).taking(objects, taken)
+        if use.role == BOX_LABELS:
+            items = _sample_classes(items, flags, bool(having(found, "box")))
+        if items and (items.kind == "text" or len(items.array.flatten())):
+            found.append(Bound(items, replace(use, role=_AS_SINGLE[use.role])))
     return found
 
 
-def _by_name(labels: Column) -> Column:
-    """A sample's class is numbered in the order of the names, whatever ids the file has."""
+def _sample_classes(labels: Column, flags: Flags, has_boxes: bool) -> Column | None:
+    """Return the objects' classes by name. One class alone is none, but on an XML file's boxes."""
+    stated, (written, places) = labels.hint.sample_classes, labels.encoded
+    is_wanted = flags.classes or flags.like and flags.like.field("label")
+    if len(stated or labels.distinct) < 2 and not is_wanted and (stated or not has_boxes):
+        return None
     names = {str(number): name for number, name in labels.hint.classes.items()}
-    written, places = labels.encoded
-    array = pa.array([names.get(cell, cell) for cell in written], pa.string()).take(places)
-    return dataclasses.replace(labels, array=array, hint=Hint(role="label"))
+    array = pa.array([names.get(cell, cell) or None for cell in written], pa.string()).take(places)
+    hint = Hint(role="label", classes=dict(enumerate(stated)))
+    return dataclasses.replace(labels, array=array, hint=hint)

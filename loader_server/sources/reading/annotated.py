@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE_ID
+from loader_client.protocol.fields import IMAGE_ID, SPLITS
 from loader_server.problems import Fault, Problem, as_utf8
 from loader_server.sources.column_names import listed
 from loader_server.sources.paths import clean_path
@@ -62,6 +63,12 @@ def chosen_skeleton(request: Request, path: str, names: list[str], differ: bool)
         f"{printable(path)} has {cause}. Pass --assume skeleton=NAME for one of "
         f"{listed(names[:9])}, or --assume skeleton=all to pad them all to the longest."
     )
+
+
+def with_splits(rows: Rows, splits: Sequence[int | None]) -> Rows:
+    """Add a column for these places in `SPLITS`, unless no row has one."""
+    words = pa.array(SPLITS).take(pa.array(splits, pa.int8()))
+    return rows.with_column("split", words, Hint(role="split")) if words.drop_null() else rows
 
 
 def size_of(width: str | None, height: str | None) -> Size | None:
@@ -121,6 +128,7 @@ class ImageList:
         if any(self._ids):
             rows = rows.with_column(IMAGE_ID, _id_column(self._ids), Hint(role=IMAGE_ID))
         rows = with_sizes(rows, self._sizes)
+        roots = [f"{os.path.dirname(self.file)}/{root}" for root in roots]
         return dataclasses.replace(rows, faults=self._faults, dropped=self._dropped, roots=roots)
 
 

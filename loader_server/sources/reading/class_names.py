@@ -19,7 +19,7 @@ def read_class_names(path: str, watch: Watch) -> list[str] | None:
     if tree.is_folder(path):
         names = list(map(as_utf8, walk.entries(path, watch)[0]))
     elif path.lower().endswith(yolo_yaml.ENDINGS):
-        named = yolo_yaml.describe(Request(path, path, watch=watch), path).classes
+        named = yolo_yaml.load(Request(path, path, watch=watch), path).classes
         count = max(named, default=-1) + 1
         names = [named.get(x, str(x)) for x in range(count if count <= _MOST_CLASSES else 0)]
     else:

@@ -80,7 +80,10 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
     skeletons = {names[key]: points for key, points in declared.items() if key in with_points}
     differ = len(set(skeletons.values())) > 1
     if chosen := skeletons and annotated.chosen_skeleton(request, file, list(skeletons), differ):
-        skeletons, with_points = {chosen: skeletons[chosen]}, {x for x in names if names[x] == chosen}
+        skeletons, with_points = (
+            {chosen: skeletons[chosen]},
+            {x for x in names if names[x] == chosen},
+        )
     longest, form = max(map(len, skeletons.values()), default=0), request.assumed.get("box", "xywh")
     for number, annotation in enumerate(annotations, 1):
         row, category = None, _category_of(annotation)

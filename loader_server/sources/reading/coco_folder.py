@@ -6,12 +6,13 @@ import re
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.reading import coco
+from loader_server.sources.reading.annotated import with_splits
 from loader_server.sources.reading.document import read_json
 from loader_server.sources.reading.folder import Folder
-from loader_server.sources.reading.folder_names import split_named, with_splits
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Request, Rows, concatenate, file_column
 from loader_server.sources.reading.unread import refuse_unread
+from loader_server.sources.splits import split_in
 
 # The first of these that any file has gives the files that are read.
 _NAMES = (r"_annotations\.coco\.json", r"instances(_.*)?\.json", r"person_keypoints_.*\.json")
@@ -33,9 +34,11 @@ def read(request: Request, source: Folder) -> Rows:
     for file in files:
         request.watch.add(path := f"{source.path}/{file}")
         rows = coco.read_content(request, path, read_json(path, request.assumed))
-        if paths := _paths_in_folder(rows, os.path.dirname(file), present):
-            rows = dataclasses.replace(rows, table=rows.table.set_column(0, "image", file_column(paths)))
-            parts.append(with_splits(rows, [split_named(file)] * len(paths)))
+        if paths := _paths_in_folder(rows, file, present):
+            rows = dataclasses.replace(
+                rows, table=rows.table.set_column(0, "image", file_column(paths))
+            )
+            parts.append(with_splits(rows, [split_in(file)] * len(paths)))
             unread.difference_update(paths)
         else:
             unread.add(file)
@@ -53,11 +56,12 @@ def _meaning(rows: Rows) -> tuple[object, ...]:
     return frozenset(hint.classes.items()), hint.names
 
 
-def _paths_in_folder(rows: Rows, start: str, present: set[str]) -> list[str]:
+def _paths_in_folder(rows: Rows, file: str, present: set[str]) -> list[str]:
     """Return the paths of a file's images under the first of its roots that has any of them."""
     written = rows.table["image"].combine_chunks().field("path").fill_null(b"").to_pylist()
-    for root in ("", *rows.roots):
-        paths = [os.path.normpath(os.path.join(start, root, os.fsdecode(x))) for x in written]
+    for root in ("", *coco.usual_roots(file)):
+        start = os.path.join(os.path.dirname(file), root)
+        paths = [os.path.normpath(os.path.join(start, os.fsdecode(x))) for x in written]
         if not present.isdisjoint(paths):
             return paths
     return []

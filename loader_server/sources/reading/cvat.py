@@ -11,9 +11,9 @@ from loader_server.problems import location
 from loader_server.sources.reading import annotated
 from loader_server.sources.reading.annotated import MISSING_POINT, Box, ImageList
 from loader_server.sources.reading.document import Document, line_of
-from loader_server.sources.reading.folder_names import split_named, with_splits
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint, Request, Rows
+from loader_server.sources.splits import split_of
 
 _SHAPES = ("box", "polygon", "points", "skeleton")
 
@@ -49,7 +49,7 @@ def read(request: Request, source: Document) -> Rows:
     names = () if 0 in keys else tuple(map(str, keys))
     hint = Hint(role=OBJECTS, names=names, unit="pixels", is_exploded=True)
     rows = _with_tags(images.finish(hint if shapes else None, ["images"]), elements, shapes)
-    return with_splits(rows, [split_named(image.get("subset", "")) for image in elements])
+    return annotated.with_splits(rows, [split_of(image.get("subset", "")) for image in elements])
 
 
 def _refuse_unread(request: Request, file: str, images: list[Element]) -> None:
@@ -107,7 +107,11 @@ def _joined(shapes: list[_Shape], is_grouped: bool) -> list[_Shape]:
     if len(boxes) == len(sets) == 1:
         left, top, right, bottom = boxes[0].box or ()
         known = [point for point in sets[0].points.values() if not math.isnan(point[0])]
-        if is_grouped or not known or any(left <= x <= right and top <= y <= bottom for x, y in known):
+        if (
+            is_grouped
+            or not known
+            or any(left <= x <= right and top <= y <= bottom for x, y in known)
+        ):
             return [boxes[0]._replace(points=sets[0].points)]
     return boxes + sets
 

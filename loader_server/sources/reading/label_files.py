@@ -2,33 +2,30 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Problem
+from loader_server.sources.column_names import says_only, words
 from loader_server.sources.companions import Companions
 from loader_server.sources.paths import names_in, stem_of
-from loader_server.sources.reading.annotated import image_rows
+from loader_server.sources.reading.annotated import image_rows, with_splits
 from loader_server.sources.reading.folder import Folder
-from loader_server.sources.reading.folder_names import PLAIN_WORDS, meaning, split_named, with_splits
 from loader_server.sources.reading.rows import Request, Rows
+from loader_server.sources.splits import split_in
 from loader_server.storage import tree
 
 
-def labelled(finder: Companions, images: Sequence[str]) -> Iterator[tuple[str, str]]:
+def labelled(finder: Companions, images: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yield each image that has a label file, with that file."""
-    folders = {image.rpartition("/")[0] for image in images}
-    folders = {x for x in folders if any(map(finder.files_in, finder.folders_for(tree.normal(x))))}
-    for image in images if folders else ():
-        if image.rpartition("/")[0] in folders and (label := finder.label_of(tree.normal(image))):
-            yield tree.normal(image), label
+    return ((image, label) for image in images if (label := finder.label_of(image)))
 
 
 def labelled_in(finder: Companions, source: Folder) -> Iterator[tuple[str, str]]:
     """Yield those of a folder. Class folders stay classes, whatever lies beside or outside them."""
     folders = {path.rpartition("/")[0] for path in source.images}
     are_classes = sum(any(map(_may_be_class, folder.split("/"))) for folder in folders) > 1
-    for image, label in labelled(finder, [f"{source.path}/{path}" for path in source.images]):
+    for image, label in labelled(finder, (f"{source.path}/{path}" for path in source.images)):
         is_beside = os.path.dirname(label) == os.path.dirname(image)
         if not are_classes or not is_beside and label.startswith(f"{source.path}/"):
             yield image, label
@@ -36,16 +33,17 @@ def labelled_in(finder: Companions, source: Folder) -> Iterator[tuple[str, str]]
 
 def _may_be_class(name: str) -> bool:
     """CVAT calls the folder of a subset `obj_NAME_data`."""
-    return not (split_named(name) or name.startswith("obj_") or meaning(name) <= PLAIN_WORDS)
+    is_subset = split_in(name) is not None or name.startswith("obj_")
+    return bool(name) and not is_subset and not says_only(name, "image", "jpeg", "data", "rgb")
 
 
 def rows_in(source: Folder, format_name: str) -> tuple[Rows, list[str]]:
     """Return the rows of a folder's images, and their whole paths. VOC's masks are no samples."""
-    paths, splits = list[str](), list[str | None]()
+    paths, splits = list[str](), list[int | None]()
     for folder, images in itertools.groupby(source.images, os.path.dirname):
-        if "mask" not in meaning(folder):
+        if "mask" not in words(folder):
             paths += images
-            split = next(filter(None, map(split_named, folder.split("/"))), None)
+            split = next((x for x in map(split_in, folder.split("/")) if x is not None), None)
             splits += [split] * (len(paths) - len(splits))
     rows = with_splits(image_rows(source.path, format_name, paths), splits)
     return rows, [f"{source.path}/{path}" for path in paths]

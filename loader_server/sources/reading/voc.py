@@ -14,16 +14,22 @@ from loader_server.sources.companions import Companions
 from loader_server.sources.paths import names_in, stem_of
 from loader_server.sources.reading import annotated, foreign, label_files
 from loader_server.sources.reading.annotated import Box, Size
-from loader_server.sources.reading.document import Document, line_of, lines_of, read_bytes, read_text, read_xml
+from loader_server.sources.reading.document import (
+    Document,
+    line_of,
+    lines_of,
+    read_bytes,
+    read_text,
+    read_xml,
+)
 from loader_server.sources.reading.folder import Folder
-from loader_server.sources.reading.folder_names import split_named, with_splits
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
-from loader_server.sources.splits import is_split
+from loader_server.sources.splits import is_split, split_of
 from loader_server.storage import tree
 
 _FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls")
-_ROOT = re.compile(rb"<annotation[\s>]")
+_ROOT = re.compile(rb"<annotation[\s>]", re.IGNORECASE)
 
 
 def _finder(request: Request) -> Companions:
@@ -47,17 +53,19 @@ def claims(request: Request, source: Folder | Document) -> bool:
 def read(request: Request, source: Folder | Document) -> Rows:
     finder = _finder(request)
     if isinstance(source, Document):
-        listed = _ids_in(request, source.path)
+        listed, top = _ids_in(request, source.path), source.path.rsplit("/", 3)[0]
         lines, ids = [line for line, _ in listed], [name for _, name in listed]
         rows = annotated.image_rows(source.path, "voc", ids, lines)
-        rows = dataclasses.replace(rows, roots=["../../JPEGImages", "../../images"])
-        top = tree.normal(f"{os.path.dirname(source.path)}/../..")
+        rows = dataclasses.replace(rows, roots=[f"{top}/JPEGImages", f"{top}/images"])
         labels = [finder.label_of(f"{top}/JPEGImages/{name}.jpg") for name in ids]
         return _with_objects(request, rows, [source.path] * len(ids), labels)
     if not source.images:
         files = dict(sorted(finder.files_in(source.path).items()))
-        rows = annotated.image_rows(source.path, "voc", list(files))
-        rows = dataclasses.replace(rows, roots=["../JPEGImages", "../images"])
+        near = (
+            x for x in ("../JPEGImages/", "../images/") if tree.is_folder(f"{request.root}/{x}")
+        )
+        start = next(near, "")
+        rows = annotated.image_rows(source.path, "voc", [start + name for name in files])
         return _with_objects(request, rows, list(files), list(files.values()))
     rows, images = label_files.rows_in(source, "voc")
     labels = list(map(finder.label_of, images))
@@ -67,7 +75,7 @@ def read(request: Request, source: Folder | Document) -> Rows:
         sets = functools.cache(functools.partial(_splits_in, request))
         places = (os.path.split(label or "") for label in labels)
         splits = [sets(folder).get(stem_of(name[:-4])) if name else None for folder, name in places]
-        rows = with_splits(rows, splits)
+        rows = annotated.with_splits(rows, splits)
     return _with_objects(request, rows, images, labels)
 
 
@@ -77,25 +85,27 @@ def _ids_in(request: Request, file: str) -> list[tuple[int, str]]:
     return [(number, stem_of(line.strip(',;"'))) for number, line in lines if line[0] != "#"]
 
 
-def _splits_in(request: Request, annotations: str) -> dict[str, str | None]:
+def _splits_in(request: Request, annotations: str) -> dict[str, int | None]:
     """Return the split of each id, by the lists in `ImageSets/Main` beside this folder."""
     request.watch.add(folder := f"{os.path.dirname(annotations)}/ImageSets/Main")
-    splits, either = dict[str, str | None](), list[str]()
+    splits, either = dict[str, int | None](), list[str]()
     for name in sorted(names_in(folder)):
         word, file = name.lower().removesuffix(".txt"), f"{folder}/{name}"
         if word == "trainval":
             either = [image for _, image in _ids_in(request, file)]
         for line, image in _ids_in(request, file) if is_split(word) else ():
-            if splits.setdefault(image, split_named(word)) != split_named(word):
+            if splits.setdefault(image, split_of(word)) != split_of(word):
                 raise LoaderError(
-                    f"{location(file, line)}: {printable(image)} is in the list of "
-                    f"{splits[image]} too. Correct that, or give one list as the source."
+                    f"{location(file, line)}: {printable(image)} is in another split's list "
+                    "too. Correct that, or give one list as the source."
                 )
-    return dict.fromkeys(either, "train") | splits
+    return dict.fromkeys(either, 0) | splits
 
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:
-    return _is_voc(next((x for _, x in label_files.labelled(_finder(request), images)), None))
+    return _is_voc(
+        next((x for _, x in label_files.labelled(_finder(request), map(tree.normal, images))), None)
+    )
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
@@ -118,6 +128,8 @@ def _with_objects(
         except LoaderError as error:
             faults[row] = "bad label file", str(error)
             continue
+        for element in root.iter():
+            element.tag = element.tag.lower()
         sizes[row] = annotated.size_of(root.findtext("size/width"), root.findtext("size/height"))
         origin = _origin(request, label, root)
         for element in root.findall("object"):

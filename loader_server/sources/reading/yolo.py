@@ -57,7 +57,7 @@ def are_labels(request: Request, labelled: Iterable[tuple[str, str]]) -> bool:
 
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:
-    return are_labels(request, label_files.labelled(finder(request), images))
+    return are_labels(request, label_files.labelled(finder(request), map(tree.normal, images)))
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:

@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import SPLITS
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import annotated, label_files, yolo, yolo_yaml
 from loader_server.sources.reading.document import Document, lines_of, read_text
 from loader_server.sources.reading.folder import Folder
-from loader_server.sources.reading.folder_names import split_named, with_splits
 from loader_server.sources.reading.rows import Request, Rows
+from loader_server.sources.splits import split_in
 from loader_server.storage import tree
 
 
@@ -53,8 +52,7 @@ def _yaml_in(request: Request, source: Folder) -> str:
 def _listed_in_yaml(request: Request) -> tuple[Rows, list[str]]:
     """Return the rows of each split's images, and their whole paths."""
     settings, images, splits = yolo_yaml.load(request, request.path), [], []
-    order = [*SPLITS, None]
-    for key in sorted(settings.subsets, key=lambda key: order.index(split_named(key))):
+    for key in sorted(settings.subsets, key=lambda key: (0, 1, 2, None).index(split_in(key))):
         for place in [value] if isinstance(value := settings.subsets[key], str) else value:
             candidates = _candidates(request.root, clean_path(settings.path), clean_path(place))
             found = next(filter(request.watch.add, candidates), None)
@@ -66,11 +64,11 @@ def _listed_in_yaml(request: Request) -> tuple[Rows, list[str]]:
                     "paths start. Pass --format yolo to read the other splits alone."
                 )
             images += listed
-            splits += [split_named(key)] * len(listed)
+            splits += [split_in(key)] * len(listed)
     if not images:
         raise LoaderError(f"{printable(request.path)} names no images, as 'train: FOLDER' would.")
     paths = [os.path.relpath(image, request.root) for image in images]
-    return with_splits(annotated.image_rows(request.path, "yolo", paths), splits), images
+    return annotated.with_splits(annotated.image_rows(request.path, "yolo", paths), splits), images
 
 
 def _candidates(root: str, base: str, place: str) -> Iterator[str]:
