@@ -220,20 +220,26 @@ def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
     found = [Bound(column.taking(images, taken), use) for column, use in others]
     for column, use in having(bound, *_AS_SINGLE):
         items = dataclasses.replace(column, array=column.array.flatten()).taking(objects, taken)
-        if use.role == BOX_LABELS:
-            items = _sample_classes(items, flags, bool(having(found, "box")))
-        if items and (items.kind == "text" or len(items.array.flatten())):
+        if use.role != BOX_LABELS and len(items.array.flatten()):
             found.append(Bound(items, replace(use, role=_AS_SINGLE[use.role])))
+        elif use.role == BOX_LABELS and _has_classes(items, flags, bool(having(found, "box"))):
+            found.append(Bound(_by_name(items), replace(use, role="label")))
     return found
 
 
-def _sample_classes(labels: Column, flags: Flags, has_boxes: bool) -> Column | None:
-    """Return the objects' classes by name. One class alone is none, but on an XML file's boxes."""
-    stated, (written, places) = labels.hint.sample_classes, labels.encoded
-    is_wanted = flags.classes or flags.like and flags.like.field("label")
-    if len(stated or labels.distinct) < 2 and not is_wanted and (stated or not has_boxes):
-        return None
+def _has_classes(labels: Column, flags: Flags, has_boxes: bool) -> bool:
+    """Return whether the samples get a class. A single one counts only as a box's written name."""
+    stated = labels.hint.sample_classes
+    is_wanted = (
+        flags.classes or flags.like and flags.like.field("label") or has_boxes and not stated
+    )
+    return len(stated or labels.distinct) > (0 if is_wanted else 1)
+
+
+def _by_name(labels: Column) -> Column:
+    """Return the names of the classes, which samples number in sorted order, not by their ids."""
+    written, places = labels.encoded
     names = {str(number): name for number, name in labels.hint.classes.items()}
     array = pa.array([names.get(cell, cell) or None for cell in written], pa.string()).take(places)
-    hint = Hint(role="label", classes=dict(enumerate(stated)))
+    hint = Hint(role="label", classes=dict(enumerate(labels.hint.sample_classes)))
     return dataclasses.replace(labels, array=array, hint=hint)

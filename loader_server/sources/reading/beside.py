@@ -37,7 +37,7 @@ def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
             return reader.attach(request, rows, images)
     rows, used = read(request, rows, images)
     endings = tuple(_ENDINGS - {os.path.splitext(file)[1].lower() for file in used})
-    unread = map(Companions(endings, yolo.LAYOUT.folders, request.watch).label_of, images)
+    unread = map(Companions(endings, yolo.LABEL_FOLDERS, request.watch).label_of, images)
     refuse_unread(request, filter(None, unread), "sibling" if used else "images")
     return rows
 

@@ -72,40 +72,40 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
     categories = {key_of(x.get("id")): x for x in entries_of(file, content, "categories")}
     if annotations and all(map(_SHAPES.isdisjoint, annotations)):
         raise LoaderError(f"{printable(file)} is COCO's JSON without boxes or points. {UNUSUAL}")
-    if not all(key.isdecimal() and len(key) < 19 for key in categories):
-        raise LoaderError(f"{printable(file)}: a category's id is no whole number. Give each one.")
     names = {key: as_utf8(str(x.get("name") or key)) for key, x in categories.items()}
     used, declared = set(map(_category_of, annotations)), _skeletons(categories)
     with_points = {_category_of(x) for x in annotations if x.get("keypoints")}
     skeletons = {names[key]: points for key, points in declared.items() if key in with_points}
     differ = len(set(skeletons.values())) > 1
     if chosen := skeletons and annotated.chosen_skeleton(request, file, list(skeletons), differ):
-        skeletons, with_points = (
-            {chosen: skeletons[chosen]},
-            {x for x in names if names[x] == chosen},
-        )
+        skeletons = {chosen: skeletons[chosen]}
+        with_points = {key for key, name in names.items() if name == chosen}
+    are_numbered = all(key.isdecimal() and len(key) < 19 for key in names)
     longest, form = max(map(len, skeletons.values()), default=0), request.assumed.get("box", "xywh")
     for number, annotation in enumerate(annotations, 1):
         row, category = None, _category_of(annotation)
         try:
             row = row_by_id[key_of(annotation["image_id"])]
-            points = _points(annotation) if category in with_points else []
+            points = _points(annotation)
             known = [value for value in points if not math.isnan(value)]
-            if points and category in declared:
-                points += MISSING_POINT * (longest - len(declared[category]))
             box, is_crowd = _box(annotation, known, form), _is_crowd(annotation)
-            images.objects.add(row, file, number, box, category, is_crowd, points, bool(known))
+            if category not in with_points:
+                points = known = []
+            elif points and category in declared:
+                points += MISSING_POINT * (longest - len(declared[category]))
+            label = category if are_numbered else names.get(category)
+            images.objects.add(row, file, number, box, label, is_crowd, points, bool(known))
         except _MALFORMED:
             needs = "the id of an image, a bbox or a polygon, and its keypoints as x, y, v triples"
             images.drop(row, number, f"annotation {number} needs {needs}.")
-    sample_classes = tuple(sorted({names.get(key, key) for key in (*declared, *used)}))
+    sample_classes = {names[key] for key in (*declared, *used) if key in names} or used
     hint = Hint(
         role=OBJECTS,
-        classes={int(key): name for key, name in names.items()},
+        classes={int(key): name for key, name in names.items() if are_numbered},
         names=max(skeletons.values()) if len(set(skeletons.values())) == 1 else (),
         unit="pixels",
         is_exploded=bool(chosen or with_points and used <= with_points | declared.keys()),
-        sample_classes=(chosen,) if chosen else sample_classes,
+        sample_classes=(chosen,) if chosen else tuple(sorted(sample_classes)),
     )
     return images.finish(hint, usual_roots(file))
 

@@ -35,9 +35,8 @@ def read(request: Request, source: Folder) -> Rows:
         request.watch.add(path := f"{source.path}/{file}")
         rows = coco.read_content(request, path, read_json(path, request.assumed))
         if paths := _paths_in_folder(rows, file, present):
-            rows = dataclasses.replace(
-                rows, table=rows.table.set_column(0, "image", file_column(paths))
-            )
+            table = rows.table.set_column(0, "image", file_column(paths))
+            rows = dataclasses.replace(rows, table=table)
             parts.append(with_splits(rows, [split_in(file)] * len(paths)))
             unread.difference_update(paths)
         else:

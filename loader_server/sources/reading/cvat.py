@@ -107,11 +107,8 @@ def _joined(shapes: list[_Shape], is_grouped: bool) -> list[_Shape]:
     if len(boxes) == len(sets) == 1:
         left, top, right, bottom = boxes[0].box or ()
         known = [point for point in sets[0].points.values() if not math.isnan(point[0])]
-        if (
-            is_grouped
-            or not known
-            or any(left <= x <= right and top <= y <= bottom for x, y in known)
-        ):
+        holds_one = any(left <= x <= right and top <= y <= bottom for x, y in known)
+        if is_grouped or holds_one or not known:
             return [boxes[0]._replace(points=sets[0].points)]
     return boxes + sets
 

@@ -28,7 +28,7 @@ def read(request: Request, source: Document) -> Rows:
         elif images and len(numbers := numbers_in(text)) in (4, 19, 20):
             x, y, width, height = numbers[:4]
             box = x, y, x + width, y + height
-            objects.add(len(images) - 1, source.path, line, box, "0", points=_points(numbers))
+            objects.add(len(images) - 1, source.path, line, box, points=_points(numbers))
         elif not text.startswith("#") and (images or numbers_in(text)):
             message = "a face needs a line '# path' above it, and 4 or 20 numbers. Correct it."
             dropped.append(Problem(source.path, line, "wrong number of fields", message))

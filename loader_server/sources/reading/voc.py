@@ -61,10 +61,8 @@ def read(request: Request, source: Folder | Document) -> Rows:
         return _with_objects(request, rows, [source.path] * len(ids), labels)
     if not source.images:
         files = dict(sorted(finder.files_in(source.path).items()))
-        near = (
-            x for x in ("../JPEGImages/", "../images/") if tree.is_folder(f"{request.root}/{x}")
-        )
-        start = next(near, "")
+        near = "../JPEGImages/", "../images/"
+        start = next((x for x in near if tree.is_folder(f"{request.root}/{x}")), "")
         rows = annotated.image_rows(source.path, "voc", [start + name for name in files])
         return _with_objects(request, rows, list(files), list(files.values()))
     rows, images = label_files.rows_in(source, "voc")
@@ -103,9 +101,8 @@ def _splits_in(request: Request, annotations: str) -> dict[str, int | None]:
 
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:
-    return _is_voc(
-        next((x for _, x in label_files.labelled(_finder(request), map(tree.normal, images))), None)
-    )
+    labels = map(_finder(request).label_of, map(tree.normal, images))
+    return _is_voc(next(filter(None, labels), None))
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:

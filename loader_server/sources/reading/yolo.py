@@ -15,9 +15,11 @@ from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.yolo_rows import LARGEST_FRACTION, LabelRow
 from loader_server.storage import tree
 
+LABEL_FOLDERS = ("labels", "label", "annotations")
+
 
 def finder(request: Request) -> Companions:
-    return Companions((".txt",), ("labels", "label", "annotations"), request.watch)
+    return Companions((".txt",), LABEL_FOLDERS, request.watch)
 
 
 def _lines_in(request: Request, file: str) -> list[tuple[int, str]]:
