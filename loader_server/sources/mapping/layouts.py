@@ -1,125 +1,112 @@
 """The layouts of lists without a header: what follows the path, by the format's word."""
 
-from collections.abc import Callable
+import re
 
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources.mapping.columns import Column, flags_for, unclear
-from loader_server.sources.mapping.named import give_class, give_numbers
+from loader_server.sources.mapping.named import give_class
 from loader_server.sources.mapping.roles import Roles
 from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.splits import are_splits
 
-# A layout has a role and a name for each column, and is empty for a count that does not fit.
-_Layout = list[tuple[str, str]]
 _FACE_FLAGS = "pose expression illumination make-up occlusion blur"
+_FORMATS = ("class", "pairs", "points", "wflw", "pfld", "mtfl", "cuhk")
+_SEVERAL_NUMBERS = re.compile(r"[-\d.]+([ ,;]+[-\d.]+)+")
 # A column of whole numbers beside fractions is no chance in this many rows.
 _ENOUGH_ROWS = 4
 
 
-def _named(role: str, names: str) -> _Layout:
-    return [(role, name) for name in names.split()]
+def _layout(name: str, count: int) -> list[tuple[str, str]]:
+    """Return a role and a name for each of so many columns, or nothing if that count won't fit."""
 
+    def named(role: str, names: str) -> list[tuple[str, str]]:
+        return [(role, name) for name in names.split()]
 
-def _points(count: int) -> _Layout:
-    return [("landmarks", "")] * count
-
-
-def _wflw(count: int) -> _Layout:
-    rest = _named("box", "xmin ymin xmax ymax") + _named("attributes", _FACE_FLAGS)
-    if count in (206, 146):
-        return _points(count - 10) + rest
-    return _points(count) if count in (196, 136) else []
-
-
-def _pfld(count: int) -> _Layout:
-    rest = _named("attributes", _FACE_FLAGS) + _named("values", "pitch yaw roll")
-    return _points(count - 9) + rest if count >= 11 and count % 2 else []
-
-
-def _mtfl(count: int) -> _Layout:
-    points = [("landmarks", f"{axis}{number}") for axis in "xy" for number in range(5)]
-    return {10: points, 14: points + _named("attributes", "gender smile glasses pose")}.get(
-        count, []
-    )
-
-
-def _cuhk(count: int) -> _Layout:
-    return _named("box", "xmin xmax ymin ymax") + _points(10) if count == 14 else []
-
-
-_LAYOUTS: dict[str, Callable[[int], _Layout]] = {
-    "class": lambda count: [("label", "")] if count == 1 else [],
-    "pairs": lambda count: [(SECOND, "")] if count == 1 else [],
-    "points": _points,
-    "wflw": _wflw,
-    "pfld": _pfld,
-    "mtfl": _mtfl,
-    "cuhk": _cuhk,
-}
+    points, flags = [("landmarks", "")] * count, named("attributes", _FACE_FLAGS)
+    match name, count:
+        case "class" | "pairs", 1:
+            return [("label" if name == "class" else SECOND, "")]
+        case ("points", _) | ("wflw", 196 | 136):
+            return points
+        case "wflw", 206 | 146:
+            return points[10:] + named("box", "xmin ymin xmax ymax") + flags
+        case "pfld", _ if count >= 11 and count % 2:
+            return points[9:] + flags + named("values", "pitch yaw roll")
+        case "mtfl", 10 | 14:
+            by_axis = named("landmarks", "x0 x1 x2 x3 x4 y0 y1 y2 y3 y4")
+            return (by_axis + named("attributes", "gender smile glasses pose"))[:count]
+        case "cuhk", 14:
+            return named("box", "xmin xmax ymin ymax") + points[4:]
+    return []
 
 
 def give_by_layout(roles: Roles, wanted: str | None) -> str:
     """Give the free columns their roles, and return the word of `--format` that reads them so."""
     image, like = roles.having(IMAGE)[0], roles.flags.like
-    if image.number == 2 and (ids := [x for x in roles.free("number") if x.number == 1]):
-        roles.give(ids, "skip", "it is an id before the path")
-    roles.give((x for x in roles.free("blank") if not x.hint.role), "skip", "it is empty")
-    columns = [column for column in roles.columns if not column.hint.role and column is not image]
-    flagged = [x for x in columns if x in roles.given and roles.given[x].origin in ("flag", "like")]
-    columns = [column for column in columns if column in flagged or column not in roles.given]
-    name = wanted if wanted in _LAYOUTS else None
-    if not name and not flagged and like and like.format in _LAYOUTS and wanted is None:
-        name = like.format if _LAYOUTS[like.format](len(columns)) else None
-    if not name and (flagged or not columns):
+    unused = roles.free() if wanted in ("images", "sibling") else roles.free("blank")
+    ids = [column for column in roles.free("number") if (column.number, image.number) == (1, 2)]
+    roles.give((x for x in [*unused, *ids] if not x.hint.role), "skip", "it holds no label")
+    flagged = [x for x in roles.given if roles.given[x].origin in ("flag", "like")]
+    columns = [x for x in roles.columns if x in flagged or x not in roles.given]
+    columns = [column for column in columns if not column.hint.role and column is not image]
+    if wanted in _FORMATS:
+        name = wanted
+    elif not set(flagged).isdisjoint(columns) or not columns:
         if others := [column for column in columns if column not in flagged]:
             raise unclear(others, "have no role yet")
-        return "csv" if flagged or image.number == 2 else "images"
-    if not (name := name or _detected(roles, columns, image)):
-        return "csv"
-    if not (layout := _LAYOUTS[name](len(columns))):
+        return "csv" if columns or ids else "images"
+    elif like and not wanted and _layout(like.format, len(columns)):
+        name = like.format
+    else:
+        name = _detected(roles, columns, image)
+    if wanted in _FORMATS and not _layout(name, len(columns)):
         raise LoaderError(
             f"{image.rows.where()}: a row has {len(columns)} cells beside its path, which does not "
             f"fit --format {name}. Pass another, or give their roles by number with --column."
         )
-    unit = "fractions" if name == "pfld" else ""
-    for column, (role, alias) in zip(columns, layout, strict=True):
+    why, unit = f"the layout is {name}", "fractions" if name == "pfld" else ""
+    for column, (role, alias) in zip(columns, _layout(name, len(columns)), strict=False):
         if column not in roles.given:
-            roles.give(
-                [column], role, f"the layout is {name}", origin="format", alias=alias, unit=unit
-            )
+            roles.give([column], role, why, origin="format", alias=alias, unit=unit)
     return name
 
 
-def _detected(roles: Roles, columns: list[Column], image: Column) -> str | None:
-    """Return a layout's name, or None if the columns have been given roles that make none."""
-    first = columns[0]
-    if len(columns) == 1 and first.kind == "path":
-        return "pairs"
-    if len(columns) == 1 and first.distinct[1:] and are_splits(first.distinct):
-        roles.give(columns, "split", "its cells are train, val and test")
-        return "class"
-    if len(columns) == 1 and (first.kind != "number" or not (first.known % 1).any()):
-        give_class(roles, first, "it is all that follows the path")
+def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
+    """Return a layout's name. Columns that make none get their roles here, and are `csv`."""
+    first, count = columns[0], len(columns)
+    if count == 1 and (first.kind != "number" or not (first.known % 1).any()):
+        if first.kind == "path":
+            return "pairs"
+        if first.distinct[1:] and are_splits(first.distinct):
+            roles.give(columns, "split", "its cells are train, val and test")
+        elif first.kind == "text" and all(map(_SEVERAL_NUMBERS.fullmatch, first.distinct)):
+            raise unclear(columns, "holds several numbers", "landmarks", "box", "values", "tags")
+        else:
+            give_class(roles, first, "it is all that follows the path")
         return "class"
     if any(column.kind != "number" for column in columns):
-        raise unclear(columns, "fit no layout that we know")
+        cause = "fit no layout, unless they are the words of one name for --format class"
+        raise unclear(columns, cause)
     values = np.delete(np.hstack([x.parsed[0] for x in columns]), list(first.rows.faults), axis=0)
-    values, count = values[~np.isnan(values).any(axis=1)], len(columns)
+    is_whole = ~np.isnan(values).any(axis=1)
+    values = values[is_whole] if is_whole.any() else np.nan_to_num(values, nan=-1)
     if count == 1 or np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all():
         for number, column in enumerate(columns):
-            give_numbers(roles, column)
-            roles.give([column], roles.given[column].role, "it has numbers", alias=str(number))
-        return None
-    if image.number > count and _wflw(count):
+            role = "values" if count == 1 else "attributes"
+            roles.give([column], role, "it has only such numbers", alias=str(number))
+        return "csv"
+    if image.number > count and _layout("wflw", count):
         return "wflw"
     if count > 11 and count % 2 and np.isin(values[:, -9:-3], (0, 1)).all():
         return "pfld"
-    if count == 14 and np.isin(values[:, 10:], range(1, 6)).all() and _is_by_axis(values[:, :10]):
+    has_codes = count == 14 and np.isin(values[:, 10:], range(6)).all()
+    if has_codes and _is_face(values[:, :5], values[:, 5:10]):
         return "mtfl"
-    if count == 14 and _encloses(values[:, [0, 2, 1, 3]], values[:, 8:10]):
+    has_face = count == 14 and _is_face(values[:, 4::2], values[:, 5::2])
+    if has_face and _encloses(values[:, [0, 2, 1, 3]], values[:, 8:10]):
         return "cuhk"
     if "points" not in roles.flags.assumed and (doubt := _against_points(values)):
         box = [flags_for(columns[:4], "box")] if count >= 4 else []
@@ -128,35 +115,37 @@ def _detected(roles: Roles, columns: list[Column], image: Column) -> str | None:
 
 
 def _against_points(values: np.ndarray) -> str:
-    """Return why rows of numbers may be something else than x y pairs, or nothing."""
-    count = values.shape[1]
-    if count % 3 == 0 and count % 2 and np.isin(values[:, 2::3], (0, 1, 2)).all():
+    """Return why rows of numbers may be something else than points, or nothing."""
+    count, x, y = values.shape[1], values[:, 0::2], values[:, 1::2]
+    if count % 3 == 0 and count > 3 and np.isin(values[:, 2::3], (0, 1, 2)).all():
         return ""
     if count <= 4 or count % 2:
         return "could be several things"
-    is_small, is_whole = abs(values).max(axis=0, initial=0) <= 2, (values % 1 == 0).all(axis=0)
-    # A point that is missing in every row has two columns of that sort.
-    is_used = ~np.isin(values, (-1, 0)).all(axis=0).reshape(-1, 2).all(axis=1).repeat(2)
-    if (
-        np.ptp(is_small[is_used] * 1)
-        or len(values) >= _ENOUGH_ROWS
-        and np.ptp(is_whole[is_used] * 1)
-    ):
-        return "may hold a class, flags or visibilities beside points"
-    if count > 6 and (
-        _encloses(values[:, :4], values[:, 4:]) or _encloses(values[:, -4:], values[:, :-4])
-    ):
+    # A point that is missing in every row has two columns that look like flags.
+    used = values[:, ~((x == y) & (x <= 0)).all(axis=0).repeat(2)]
+    is_small, is_whole = (abs(used) <= 2).all(axis=0), (used % 1 == 0).all(axis=0)
+    if len(set(is_small)) > 1 or len(values) >= _ENOUGH_ROWS and len(set(is_whole)) > 1:
+        return "may hold a class or flags beside points"
+    ends = (values[:, :4], values[:, 4:]), (values[:, -4:], values[:, :-4])
+    has_face = count == 14 and (_is_face(x[:, :5], y[:, :5]) or _is_face(x[:, 2:], y[:, 2:]))
+    if has_face or count > 6 and any(_encloses(box, points) for box, points in ends):
         return "may hold a box beside points"
-    return "may be all x and then all y, as in --format mtfl" if _is_by_axis(values) else ""
+    halves = np.split(values, 2, axis=1)
+    if count == 10 and _is_face(*halves) and not _is_face(x, y) or 2 * _area(*halves) < _area(x, y):
+        return "may be all x and then all y, as in --format mtfl"
+    return ""
 
 
 def _encloses(corners: np.ndarray, points: np.ndarray) -> bool:
     pairs = points.reshape(len(points), -1, 2)
-    return bool(((corners[:, None, :2] < pairs) & (pairs < corners[:, None, 2:])).mean() > 0.95)
+    return bool(((corners[:, None, :2] < pairs) & (pairs < corners[:, None, 2:])).mean() > 0.9)
 
 
-def _is_by_axis(values: np.ndarray) -> bool:
-    """Return whether the points lie closer together if all x come before all y."""
-    paired = np.ptp(values.reshape(len(values), -1, 2), axis=1).prod(axis=1)
-    by_axis = np.ptp(values.reshape(len(values), 2, -1), axis=2).prod(axis=1)
-    return bool(by_axis.sum() < 0.7 * paired.sum())
+def _is_face(x: np.ndarray, y: np.ndarray) -> bool:
+    """Return whether five points are, on average, two eyes above a nose above a mouth's corners."""
+    x, y = x.mean(axis=0), y.mean(axis=0)
+    return bool(x[0] < x[1] and x[3] < x[4] and y[:2].max() < y[2] < y[3:].min())
+
+
+def _area(x: np.ndarray, y: np.ndarray) -> float:
+    return float((np.ptp(x, axis=1) * np.ptp(y, axis=1)).sum())

@@ -4,6 +4,7 @@ import array
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, location
-from loader_server.sources.assumptions import assume_flag
-from loader_server.sources.column_names import is_known, names_path, words
+from loader_server.sources.assumptions import unsettled
+from loader_server.sources.column_names import is_known, names_path, tokens
 from loader_server.sources.paths import Root, clean_path
 from loader_server.sources.reading import foreign
 from loader_server.sources.reading.dialect import (
@@ -22,17 +23,15 @@ from loader_server.sources.reading.dialect import (
     Dialect,
     delimiter_of,
     dialect_of,
-    most_common,
     rows_in,
 )
 from loader_server.sources.reading.document import UNUSUAL, Document
-from loader_server.sources.reading.header import Header, Line, filled_width, first_sample, header_of
+from loader_server.sources.reading.header import Line, filled_width, first_sample, header_of
 from loader_server.sources.reading.notation import PATH, PATH_END, decimal_marks, is_number
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
 
 _PROBE = 200
 _CELLS_AT_ONCE = 1 << 16
-_LENGTHS = {"mm", "cm", "m", "um", "µm", "inch", "in"}
 
 
 def claims(request: Request, source: Document) -> bool:
@@ -43,7 +42,7 @@ def read(request: Request, source: Document) -> Rows:
     lines = rows_in(source.text)
     above, dialect, samples = _survey(request, lines)
     # This row has the usual width, and a cell wherever any such row has one.
-    usual = most_common(map(len, samples))
+    usual = mode(map(len, samples))
     columns = zip(*(cells for cells in samples if len(cells) == usual), strict=True)
     sample = [next(filter(None, column), "") for column in columns]
     header = header_of(request, above, dialect, sample)
@@ -59,12 +58,13 @@ def read(request: Request, source: Document) -> Rows:
             f"{location(source.path, numbers[min(faults)])}: this row and many more don't have "
             f"{len(names)} cells, as the others do. Write one class or box a row. {UNUSUAL}"
         )
+    mark = _decimal_mark(samples, dialect.delimiter)
+    hints = {
+        name: Hint(is_written=True, decimal=mark, unit="".join(tokens(unit)[-1:]))
+        for name, unit in zip(names, [*header.units, *[""] * len(names)], strict=False)
+    }
     name = "celeba" if header.is_counted else "csv"
-    hints = _hints(request, header, names, samples, dialect.delimiter)
-    remarks = [
-        f"{location(source.path, line)}: '{printable(text, 60)}' is a title, or part of the header."
-        for line, text in header.titles
-    ]
+    remarks = [f"{location(source.path, line)} is taken for a title." for line in header.titles]
     return replace(rows_of(source.path, name, table, numbers, hints, faults), remarks=remarks)
 
 
@@ -103,10 +103,7 @@ def _is_hashed_sample(request: Request, line: Line, root: Root, dialect: Dialect
         return request.assumed.get("hash") == "sample" and bool(text[1:2].strip())
     first, *others = map(clean_path, (dialect or Dialect(delimiter_of(text))).cells(text))
     if dialect and not PATH.search(first) and any(PATH.search(x) and root.knows(x) for x in others):
-        raise LoaderError(
-            f"{location(request.path, number)}: this row could be a sample or a comment. Pass "
-            f"{assume_flag('hash', 'sample')} or {assume_flag('hash', 'comment')}."
-        )
+        raise unsettled(f"{location(request.path, number)}: this may be a comment", "hash")
     return root.knows(first)
 
 
@@ -153,23 +150,9 @@ def _table(
     return pa.Table.from_batches(batches), np.array(numbers), faults
 
 
-def _hints(
-    request: Request, header: Header, names: Sequence[str], samples: list[list[str]], delimiter: str
-) -> dict[str, Hint]:
-    """Return each column's hint. Its decimal mark is the one that all clear cells agree on."""
+def _decimal_mark(samples: list[list[str]], delimiter: str) -> str:
+    """Return the decimal mark that all clear cells agree on, if there is one."""
     cells = {cell for row in samples for cell in row if not cell.isdigit()}
     sure = {marks[0] for marks in map(decimal_marks, cells) if len(marks) == 1}
     # Between commas, a cell such as "1,2" says nothing of the other columns.
-    is_clear = sure == {"point"} or sure == {"comma"} and delimiter != ","
-    written = Hint(is_written=True, decimal=sure.pop() if is_clear else "")
-    hints = dict.fromkeys(names, written)
-    for name, unit in zip(names, map(words, header.units), strict=False):
-        is_length = _LENGTHS.intersection(unit) and {"x", "y"}.intersection(words(name))
-        if is_length and "coordinates" not in request.assumed:
-            raise LoaderError(
-                f"{location(request.path, header.end)}: {printable(name)} is in {unit[0]}. Convert "
-                f"it to pixels, or pass {assume_flag('coordinates', 'pixels')}."
-            )
-        if {"%", "pct", "percent"}.intersection(unit):
-            hints[name] = Hint(is_written=True, decimal=written.decimal, unit="percent")
-    return hints
+    return sure.pop() if sure == {"point"} or sure == {"comma"} and delimiter != "," else ""

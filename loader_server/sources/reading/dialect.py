@@ -4,18 +4,17 @@ import contextlib
 import csv
 import itertools
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from statistics import mode
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from loader_client.protocol import limits
-from loader_client.protocol.errors import LoaderError
-from loader_server.sources.assumptions import assume_flag
+from loader_server.sources.assumptions import unsettled
 from loader_server.sources.paths import Root, clean_path
 from loader_server.sources.reading.notation import BLANKS, PATH, PATH_END, SUFFIX, is_number
 from loader_server.sources.reading.rows import Request
@@ -25,14 +24,10 @@ from loader_server.sources.splits import is_split
 csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 BLANK, MARKS = " ", "\t;,|"
-_OPENING = 1 << 12
-_ANY_MARK = re.compile(r"[\s,;|]+")
 # `Room #1` is a name.
 _COMMENT = re.compile(r"(?<=\d)\s+#|\s#(?!\d)")
-# A spreadsheet that takes a whole row for one cell saves it in quotes.
-_WRAPPED = re.compile(rf'^"(?:[^"\n]|"")*{SUFFIX}[ \t,;](?:[^"\n]|"")*+"$', re.MULTILINE)
 _SWALLOWED = re.compile(rf"\n.*(\t|{SUFFIX}[,;])")
-_Value = TypeVar("_Value", bound=Hashable)
+_PAIRS = re.compile(rf"{SUFFIX}(( +-?\d+,-?\d+)+|(\t-?\d+,-?\d+){{2,}})\s*$")
 
 
 @dataclass(frozen=True)
@@ -42,24 +37,16 @@ class Dialect:
     Attributes:
         lead: The number of cells before the path.
         phrase: The numbers of cells before and behind the phrase, if there is one.
-        is_loose: Behind the path, any mark parts the cells.
     """
 
     delimiter: str
     quote: str = '"'
     lead: int = 0
     phrase: tuple[int, int] | None = None
-    is_loose: bool = False
 
     def reader(self, lines: Iterable[str], strict: bool = True) -> Any:
-        return csv.reader(
-            lines,
-            "excel",
-            delimiter=self.delimiter,
-            quotechar=self.quote,
-            skipinitialspace=True,
-            strict=strict,
-        )
+        marks: dict[str, Any] = {"delimiter": self.delimiter, "quotechar": self.quote}
+        return csv.reader(lines, skipinitialspace=True, strict=strict, **marks)
 
     def cells(self, row: str) -> list[str]:
         if self.delimiter != BLANK:
@@ -68,7 +55,7 @@ class Dialect:
         if rest[:1] != self.quote and (end := PATH_END.search(rest)):
             cells.append(rest[: end.end()])
             rest = _COMMENT.split(rest[end.end() :])[0].strip(MARKS + BLANK)
-        words = self._split(_ANY_MARK.sub(BLANK, rest) if self.is_loose else rest)
+        words = self._split(rest)
         cells += [rest] if self.phrase == (len(cells), 0) and len(words) > 1 else words
         if self.phrase and len(cells) > sum(self.phrase):
             start, stop = self.phrase[0], len(cells) - self.phrase[1]
@@ -85,9 +72,8 @@ class Dialect:
             cells = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(texts))
             if width == 2 and len(cells.values) != 2 * len(rows):
                 pattern = rf"({SUFFIX})\s+({'.+' if self.phrase else '[^ ]+'})$"
-                cells = pc.split_pattern(
-                    pc.replace_substring_regex(texts, pattern, "\\1\n\\2"), "\n"
-                )
+                texts = pc.replace_substring_regex(texts, pattern, "\\1\n\\2")
+                cells = pc.split_pattern(texts, "\n")
         elif pc.any(pc.match_substring(texts, self.quote)).as_py():
             try:
                 cells = pa.array(self.reader(rows), pa.list_(pa.string()))
@@ -109,8 +95,6 @@ class Dialect:
 def rows_in(text: str) -> list[str]:
     """Return the lines. A quoted cell of several goes into its first, and empties the others."""
     lines, searched = text.split("\n"), 0
-    if _WRAPPED.search(text, 0, _OPENING):
-        return [Dialect("\t").cells(line)[0] if line[:1] == '"' else line for line in lines]
     for start, line in enumerate(lines if '"' in text else ()):
         if line.count('"') % 2 == 0 or start < searched or line.startswith("# "):
             continue
@@ -126,37 +110,28 @@ def rows_in(text: str) -> list[str]:
     return lines
 
 
-def most_common(values: Iterable[_Value]) -> _Value:
-    return Counter(values).most_common(1)[0][0]
-
-
 def delimiter_of(row: str) -> str:
     """Return the mark behind the path, or else the first that stands outside of quotes."""
     row = row.strip().rstrip(MARKS + BLANK)
     if (end := PATH_END.search(row)) and (rest := row[end.end() :].lstrip("\"' ")):
-        is_quoted = row[end.end()] in "\"'"
-        return (
-            rest[0]
-            if rest[0] in MARKS and (is_quoted or row.count('"', 0, end.end()) % 2 == 0)
-            else BLANK
-        )
+        return rest[0] if rest[0] in MARKS else BLANK
     outside = "".join(row.split('"')[::2])
     return next((mark for mark in MARKS if mark in outside), BLANK)
 
 
 def dialect_of(request: Request, probe: Sequence[str], above: str, where: str) -> Dialect:
     """Return the dialect of these samples. `above` is the row before them, if there is one."""
-    root = Root(request.root, request.watch)
-    delimiter = most_common(map(delimiter_of, probe))
+    root, delimiter = Root(request.root, request.watch), mode(map(delimiter_of, probe))
     dialect = Dialect(delimiter, "'" if re.search(f"{SUFFIX}'", probe[0]) else '"')
-    heads = [row[: end.end()].strip() for row in probe if (end := PATH_END.search(row))]
-    if delimiter == BLANK and heads and heads[0][0] != dialect.quote:
-        dialect = replace(dialect, lead=_lead(heads, root))
-    is_named = delimiter != BLANK and delimiter in above.strip(MARKS + BLANK)
-    if not is_named and _has_mixed_marks(request, dialect, probe, where):
-        return Dialect(BLANK, dialect.quote, is_loose=True)
+    has_pairs = all(map(_PAIRS.search, probe)) and not above
+    if has_pairs and request.assumed.get("decimal") != "comma":
+        doubt = f"{where}: the commas could part x and y, which need blanks, or be decimal marks"
+        raise unsettled(doubt, "decimal", "comma")
     if delimiter != BLANK:
         return dialect
+    heads = [row[: end.end()].strip() for row in probe if (end := PATH_END.search(row))]
+    if heads and heads[0][0] != dialect.quote:
+        dialect = replace(dialect, lead=_lead(heads, root))
     rows = [dialect.cells(row) for row in probe]
     return replace(dialect, phrase=_phrase(request, rows, dialect.lead + 1, above, root))
 
@@ -168,26 +143,6 @@ def _lead(heads: list[str], root: Root) -> int:
         return 0
     numbers = min(len(list(itertools.takewhile(is_number, row))) for row in rows)
     return numbers or (min(map(len, rows)) - 1 if root.knows(clean_path(rows[0][-1])) else 0)
-
-
-def _has_mixed_marks(request: Request, dialect: Dialect, probe: Sequence[str], where: str) -> bool:
-    """Return whether a path leads numbers between several marks, as in `a.jpg 1,2 3,4`."""
-    rows = [cells[1:] for cells in map(dialect.cells, probe) if PATH.search(cells[0])]
-    cells = [cell for row in rows for cell in row if cell]
-    parts = [part for cell in cells for part in _ANY_MARK.split(cell) if part]
-    if len(parts) == len(cells) or 10 * sum(map(is_number, parts)) < 9 * len(parts):
-        return False
-    if not all(map(is_number, cells)):
-        return 2 * sum(map(is_number, cells)) <= len(cells) or dialect.delimiter == BLANK
-    are_pairs = len(parts) == 2 * len(cells) and len(cells) > len(rows)
-    if dialect.delimiter != BLANK and not (dialect.delimiter == "\t" and are_pairs):
-        return False
-    if "decimal" not in request.assumed and request.format in (None, "csv"):
-        raise LoaderError(
-            f"{where}: the commas could be decimal marks, or stand between x and y. Pass "
-            f"{assume_flag('decimal', 'comma')}, or --format points if they stand between."
-        )
-    return request.assumed.get("decimal") != "comma"
 
 
 def _phrase(
@@ -202,7 +157,7 @@ def _phrase(
     if behind and PATH.search(last) and not root.knows(clean_path(last)):
         return before, 0
     widths, joined, names = {len(row) for row in rows}, before + behind + 1, len(above.split())
-    is_grid = len(widths) == 1 or names == most_common(map(len, rows))
+    is_grid = len(widths) == 1 or names == mode(map(len, rows))
     is_phrase = max(widths) >= joined and (not is_grid or joined in (names, max(widths)))
     return (before, behind) if is_phrase else None
 

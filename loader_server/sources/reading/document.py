@@ -23,9 +23,7 @@ _UTFS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
     *("utf-32", "utf-32-le", "utf-32-be"),
 )
-_OPENING_BYTES = 1 << 16
-# The lines of a long file are checked in starts of these sizes, before all of it is held.
-_START_BYTES = 4 << 20, 32 << 20, 256 << 20
+_OPENING_BYTES = 2 * limits.LINE_BYTES
 _DEEPEST = 256
 # JSON has no comments, but a file with one should hear so.
 _JSON = re.compile(r"\s*+(?:(?://|#|```).*+\s++)*+(?:\{|\[\s*+[{\]])")
@@ -55,8 +53,9 @@ class Document:
 
     @functools.cached_property
     def text(self) -> str:
-        has_lines = self.syntax == "text" or self.syntax == "json" and _is_jsonl(self.opening)
-        return read_text(self.path, self._assumed, has_lines)
+        # A huge line is refused before all of the file is held.
+        _check_lengths(self.opening, self.path)
+        return read_text(self.path, self._assumed)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         return lines_of(self.text)
@@ -64,12 +63,7 @@ class Document:
     @functools.cached_property
     def json(self) -> Any:
         """Return the file's one value, or None if it is JSON Lines."""
-        text = vars(self).get("text")
-        if text is None and _is_jsonl(self.opening):
-            return None
-        # The text is not kept, as a large file's values take room enough.
-        text = text or read_text(self.path, self._assumed, has_lines=False)
-        return None if _is_jsonl(text) else _parse_json(text, self.path)
+        return None if _is_jsonl(self.opening) else read_json(self.path, self._assumed)
 
     @functools.cached_property
     def xml(self) -> ElementTree.Element:
@@ -85,17 +79,9 @@ def read_bytes(path: str, limit: int = -1) -> bytes:
         raise LoaderError(f"{printable(path)} cannot be read: {reason}. Check the path.") from None
 
 
-def read_text(path: str, assumed: Mapping[str, str] = {}, has_lines: bool = True) -> str:
-    """Return a file's text with `\\n` as its line ends. If it `has_lines`, refuse a huge one."""
-    encoding = assumed.get("encoding")
-    if not has_lines:
-        return _decode(read_bytes(path), path, encoding)
-    for size in (*_START_BYTES, -1):
-        data = read_bytes(path, size)
-        if len(data) != size:
-            break
-        _check_lengths(_decode(data, path, encoding, errors="replace"), path)
-    text = _decode(data, path, encoding)
+def read_text(path: str, assumed: Mapping[str, str] = {}) -> str:
+    """Return a file's text with `\\n` as its line ends. None of its lines is past the limit."""
+    text = _decode(read_bytes(path), path, assumed.get("encoding"))
     _check_lengths(text, path)
     return text
 
@@ -158,12 +144,8 @@ def _is_jsonl(text: str) -> bool:
 
 
 def read_json(path: str, assumed: Mapping[str, str] = {}) -> Any:
-    return _parse_json(read_text(path, assumed, has_lines=False), path)
-
-
-def _parse_json(text: str, path: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(_decode(read_bytes(path), path, assumed.get("encoding")))
     except json.JSONDecodeError as error:
         raise LoaderError(
             f"{location(path, error.lineno)}: this is not whole JSON ({error.msg}, column "
@@ -171,7 +153,7 @@ def _parse_json(text: str, path: str) -> Any:
         ) from None
     except (RecursionError, ValueError):
         raise LoaderError(
-            f"{printable(path)}: the JSON is too deep or its numbers too long."
+            f"{printable(path)}: the JSON is too deep, or a number too long."
         ) from None
 
 

@@ -16,8 +16,8 @@ from loader_server.sources.reading.rows import Request
 # A line's number, from 1, and its text.
 Line = tuple[int, str]
 # CelebA's first line counts the samples, and pandas counts the columns that have no names.
-_COUNT = re.compile(r"""[\s"']*\d+[\s,;"']*""")
-_NUMBERED = re.compile(r"\W*(0\W+1|1\W+2)(\W+\d+)*\W*")
+_COUNT = re.compile(r"\W*\d+\W*")
+_NO_NAMES = re.compile(r"\W*(\d+|(0\W+1|1\W+2)(\W+\d+)*)\W*")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Header:
     end: int
     names: Sequence[str]
     units: Sequence[str]
-    titles: Sequence[Line]
+    titles: Sequence[int]
     is_counted: bool
 
 
@@ -47,11 +47,9 @@ def header_of(request: Request, above: list[Line], dialect: Dialect, sample: lis
     """Return the header among the rows `above` the first path. `sample` is a usual row."""
     is_counted = any(_COUNT.fullmatch(text) for _, text in above)
     is_sure, width = is_counted or request.format is not None, filled_width(sample)
-    rows = {
-        line: _cells(text, dialect, is_counted)
-        for line, text in above
-        if not _COUNT.fullmatch(text) and not _NUMBERED.fullmatch(text)
-    }
+    split = Dialect(dialect.delimiter, dialect.quote).cells
+    texts = {line: text for line, text in above if not _NO_NAMES.fullmatch(text)}
+    rows = {line: [" ".join(cell.split()) for cell in split(text)] for line, text in texts.items()}
     is_wanted = request.format in (None, "csv", "celeba")
     found = {line: _names(row, sample, dialect, is_sure) for line, row in rows.items() if is_wanted}
     ranks = {x: (sum(map(is_known, row)), sum(map(bool, row))) for x, row in found.items() if row}
@@ -66,7 +64,7 @@ def header_of(request: Request, above: list[Line], dialect: Dialect, sample: lis
         elif best or _is_sample(row, sample):
             end = line - 1
             break
-        elif is_wanted and len(row) > 1 and (dialect.delimiter != BLANK or _are_known(row)):
+        elif is_wanted and (is_counted and len(rows) == 1 or not _is_title(texts[line], dialect)):
             raise LoaderError(
                 f"{location(request.path, line)}: this could be a title or the columns' names. "
                 f"Start a title with #. A header needs a name for each of the {width} cells of a "
@@ -74,7 +72,7 @@ def header_of(request: Request, above: list[Line], dialect: Dialect, sample: lis
             )
     upper = [row for line, row in rows.items() if line < best and len(row) >= len(found[best])]
     names = _distinct(_stacked(upper, found[best]), location(request.path, best)) if best else ()
-    titles = [(line, text) for line, text in above if line in rows and line < (best or end + 1)]
+    titles = [line for line in rows if line < (best or end + 1)]
     return Header(end, names, units, titles, is_counted)
 
 
@@ -82,18 +80,11 @@ def filled_width(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=1)
 
 
-def _cells(text: str, dialect: Dialect, is_counted: bool) -> list[str]:
-    """Return a row's cells. With another delimiter than the samples, only known names part."""
-    is_alike = dialect.delimiter in MARKS and dialect.delimiter in text
-    delimiter = dialect.delimiter if is_alike else delimiter_of(text)
-    cells = [" ".join(x.split()) for x in Dialect(delimiter, dialect.quote).cells(text)] or [""]
-    are_names = delimiter == dialect.delimiter or names_path(cells[0]) or _are_known(cells)
-    is_title = filled_width(cells) == 1 or not are_names and not (is_counted and len(cells) > 9)
-    return [text.strip(MARKS + BLANK)] if is_title else cells
-
-
-def _are_known(row: Sequence[str]) -> bool:
-    return 2 * sum(map(is_known, row)) >= len(row)
+def _is_title(text: str, dialect: Dialect) -> bool:
+    """Return whether a row has neither the samples' delimiter nor mostly names that we know."""
+    words = re.split(rf"[\s{MARKS}]+", text := text.strip(MARKS + BLANK))
+    is_parted = dialect.delimiter != BLANK and dialect.delimiter in text
+    return not is_parted and (len(words) < 2 or 2 * sum(map(is_known, words)) < len(words))
 
 
 def _names(row: list[str], sample: list[str], dialect: Dialect, is_sure: bool) -> list[str]:

@@ -25,9 +25,12 @@ def table_of(
     """
     columns: dict[str, pa.Array] = {}
     hints = {}
-    for name, values in _values_by_key(records, "", where):
+    for name, values in _values_by_key(records, ""):
         if name in columns or len(columns) == MOST_KEYS:
-            raise _too_many(where, name)
+            raise LoaderError(
+                f"{where}: the key {printable(name, 60)} is there twice, or is past the limit of "
+                f"{MOST_KEYS:,} keys. Give all samples the same keys. {UNUSUAL}"
+            )
         if (column := _typed(values)) is None:
             column = pa.array(map(_written, values), pa.large_string())
             hints[name] = Hint(is_written=True)
@@ -35,28 +38,16 @@ def table_of(
     return pa.table(columns), hints
 
 
-def _values_by_key(
-    records: Sequence[Mapping[str, Any]], prefix: str, where: str
-) -> Iterator[tuple[str, list[Any]]]:
-    keys = list(dict.fromkeys(key for record in records for key in record))
-    if len(keys) > MOST_KEYS:
-        raise _too_many(where, keys[MOST_KEYS])
-    for key in keys:
+def _values_by_key(records: Sequence[Mapping[str, Any]], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key in dict.fromkeys(key for record in records for key in record):
         name, values = as_utf8(f"{prefix}{key}"), [record.get(key) for record in records]
         if dict in map(type, values) and name.count(".") < _DEEPEST:
             inner = [value if isinstance(value, dict) else {} for value in values]
-            yield from _values_by_key(inner, f"{name}.", where)
+            yield from _values_by_key(inner, f"{name}.")
             values = [None if isinstance(value, dict) else value for value in values]
             if values.count(None) == len(values):
                 continue
         yield name, values
-
-
-def _too_many(where: str, key: str) -> LoaderError:
-    return LoaderError(
-        f"{where}: the key {printable(key, 60)} is there twice, or is past the limit of "
-        f"{MOST_KEYS:,} keys. Give all samples the same keys. {UNUSUAL}"
-    )
 
 
 def _typed(values: list[Any]) -> pa.Array | None:

@@ -17,7 +17,7 @@ _OPENING = re.compile(rf"""^\s*+"?#.*{SUFFIX}[\s,;"']*\n[-+\d\s.,;"e]{{7,}}$""",
 
 
 def claims(request: Request, source: Document) -> bool:
-    return bool(_OPENING.search(source.opening))
+    return bool(_OPENING.search(source.opening, 0, 1 << 16))
 
 
 def read(request: Request, source: Document) -> Rows:

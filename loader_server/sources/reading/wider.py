@@ -20,7 +20,7 @@ _AROUND = " \t,;\"'"
 
 def claims(request: Request, source: Document) -> bool:
     """Return whether the first path stands alone, above a lone count."""
-    texts = [text.strip(_AROUND) for _, text in lines_of(source.opening) if text[0] != "#"]
+    texts = [text.strip(_AROUND) for _, text in lines_of(source.opening[:4096]) if text[0] != "#"]
     following = (below for text, below in itertools.pairwise(texts[:20]) if PATH.search(text))
     return next(following, "").isdigit()
 

@@ -49,7 +49,7 @@ def load(request: Request, file: str) -> Settings:
     if len(read_bytes(file, _LARGEST + 1)) > _LARGEST:
         raise LoaderError(f"{printable(file)} is past the limit of 4 MiB for YOLO's data.yaml.")
     try:
-        content = _parse(read_text(file, request.assumed, has_lines=False))
+        content = _parse(read_text(file, request.assumed))
         # CVAT has a key for each of its subsets, which names a list of the same name.
         subsets = {key: x for key, x in content.items() if is_split(key) or x == f"{key}.txt"}
         return msgspec.convert({**content, "subsets": subsets}, Settings, strict=False)

@@ -40,11 +40,8 @@ def shown(rows):
         ("1 my a.jpg\n2 b.jpg", ["1|2", "1|my a.jpg", "2|b.jpg"]),
         ("1 5\n2 7", ["1|2", "1|5", "2|7"]),
         ("id,label\na,cat", ["id|label", "a|cat"]),
-        ("a.jpg\t1 2 3", ["1|2|3|4", "a.jpg|1|2|3"]),
-        ("a.jpg 1,2,3,4", ["1|2|3|4|5", "a.jpg|1|2|3|4"]),
         ("path,tags\na.jpg,1 2 3", ["path|tags", "a.jpg|1 2 3"]),
         ("'a, b.jpg','cat'", ["1|2", "a, b.jpg|cat"]),
-        ('"a.jpg,1"\n"b.jpg,2"', ["1|2", "a.jpg|1", "b.jpg|2"]),
         ('a.jpg\t"Hi, he said\nb.jpg\t12"', ["1|2", 'a.jpg|"Hi, he said', 'b.jpg|12"']),
         ("My cats\n\nfile;age\n;years\na.jpg;2,5;;\nfile;age", ["file|age", "a.jpg|2,5"]),
         ("file,age,note\na.jpg,1\nb.jpg,2", ["file|age|note", "a.jpg|1|", "b.jpg|2|"]),
@@ -89,19 +86,18 @@ def test_a_file_tells_its_name_from_an_id_or_a_comment(tmp_path):
     assert shown(read(tmp_path, "#b.jpg 6\n#c.jpg 7")) == ["1|2", "#b.jpg|6"]
 
 
-def test_the_hints_have_the_decimal_mark_and_percent(tmp_path):
+def test_the_hints_have_the_decimal_mark_and_the_units(tmp_path):
     hints = read(tmp_path, "file;x;y\n;%;px\na.jpg;1,5;1.250").hints
-    assert (hints["x"].unit, hints["y"].unit, hints["y"].decimal) == ("percent", "", "comma")
+    assert (hints["x"].unit, hints["y"].unit, hints["y"].decimal) == ("%", "px", "comma")
 
 
 @pytest.mark.parametrize(
     ("text", "words", "flags", "row"),
     [
         ("a.jpg 1,5 2,5", "1: .*decimal=comma", {"decimal": "comma"}, "a.jpg|1,5|2,5"),
-        ("a.jpg\t1,5\t2,5", "1: .*--format points", {"format_name": "points"}, "a.jpg|1|5|2|5"),
+        ("a.jpg\t1,5\t2,5", "1: .*decimal=comma", {"decimal": "comma"}, "a.jpg|1,5|2,5"),
         ("n,file\n1,a.jpg\n#2,a.jpg", "3: .*hash=sample", {"hash": "sample"}, "#2|a.jpg"),
         ("n,file\n1,a.jpg\n#2,a.jpg", "3: .*hash=comment", {"hash": "comment"}, "1|a.jpg"),
-        ("file,x,y\n,mm,mm\na.jpg,1,2", "2: .*=pixels", {"coordinates": "pixels"}, "a.jpg|1|2"),
         ("Cats and dogs, all\na.jpg,1", "1: .*--format csv", {"format_name": "csv"}, "a.jpg|1"),
     ],
 )
