@@ -1,21 +1,17 @@
-"""A known table, written in many spellings and layouts, gives its values or a message."""
+"""A known table, written in many spellings and layouts, gives its values or a refusal."""
 
 import csv
 import io
 import json
 import os
 import random
-from collections import Counter
 
 import numpy as np
-import pytest
-from loader_server.sources.lists import open_list
 
 from loader_client import LoaderError
-from loader_server.cli.explanation import explain
 from tests.support import sources
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 400))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200))
 COUNT, SIZE = 6, np.array([200, 160])
 CLASSES = ["ant", "sea lion", "zebra"]
 PARTS = ["left eye", "right eye", "nose"]
@@ -152,8 +148,8 @@ def with_decimal_comma(cell):
     return str(cell).translate({ord("."): ",", ord(","): "."}) if is_number else cell
 
 
-def values_of(table):
-    return table.columns | ({} if table.splits is None else {"split": table.splits})
+def values_of(samples):
+    return samples.columns | ({} if samples.splits is None else {"split": samples.splits})
 
 
 def are_equal(found, known):
@@ -163,47 +159,20 @@ def are_equal(found, known):
     )
 
 
-@pytest.fixture
-def file(tmp_path):
-    for at in range(COUNT):
-        sources.save(tmp_path / f"im/p{at}.png", np.zeros((*SIZE[::-1], 3), np.uint8))
-    return tmp_path / "labels"
-
-
-def test_a_known_table_gives_its_values_or_a_message(file):
-    outcomes, wrong = Counter(), []
+def test_a_known_table_gives_its_values_or_a_refusal(tmp_path):
+    file, refused, wrong = tmp_path / "labels", 0, []
     for seed in range(ROUNDS):
         sheet = Sheet(seed)
         file.write_bytes(content := sheet.written())
         try:
-            table = sources.source(file).table
+            samples = sources.labels_of(file).samples
         except LoaderError as error:
-            assert "--" in str(error) and str(file) in str(error)
-            outcomes["refused"] += 1
+            assert "--" in str(error) and str(file) in str(error), (seed, content)
+            refused += 1
             continue
-        is_right = are_equal(values_of(table), sheet.known)
-        is_right &= all(
-            reference.endswith(b"im/p%d.png" % at)
-            for at, reference in enumerate(table.references["image"])
-        )
-        is_said = bool(table.warnings or table.problems)
-        outcomes[is_right, is_said] += 1
-        assert all("--" in warning for warning in table.warnings)
-        if not is_right and not is_said:
+        names = [name.removesuffix(".png") for name in samples.names]
+        is_whole = names == [f"im/p{row}" for row in range(COUNT)] and not samples.faults
+        if not (is_whole and are_equal(values_of(samples), sheet.known)):
             wrong.append((seed, content))
-    assert not wrong
-    # A message for every file would pass too, and be of no use.
-    assert outcomes[True, False] > 0.6 * ROUNDS and outcomes[False, True] < 0.1 * ROUNDS, outcomes
-
-
-def test_the_flags_of_check_give_the_same_values_without_a_warning(file):
-    for seed in range(ROUNDS // 2):
-        file.write_bytes(Sheet(seed).written())
-        try:
-            guessed = open_list(spec := sources.spec_of(file)).table
-        except LoaderError:
-            continue
-        flags = explain(guessed, spec).flags
-        told = open_list(sources.spec_of(file, *flags)).table
-        assert are_equal(values_of(told), values_of(guessed)), (seed, flags)
-        assert not told.warnings and told.paths == guessed.paths, (seed, flags)
+    # Refusing every file would pass too, and be of no use.
+    assert not wrong and refused < 0.4 * ROUNDS

@@ -18,6 +18,8 @@ from loader_server.sources.reading.rows import Hint
 
 _PROBE = 300
 _BETWEEN_NUMBERS = r"[\s,;\[\]()]+"
+_BETWEEN_LISTS = r"[\s,;]*[\[\]()][\s,;\[\]()]*"
+_BARE_LIST = re.compile(r"(?=.*\.)(-?\d+(\.\d+)?( +|$)){2,}")
 _NESTED = r"^[\[(]\s*[\[(]"
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -46,8 +48,7 @@ def kind_of(column: pa.Array, hint: Hint) -> str:
 
 def _kind_of_type(kind: pa.DataType) -> str:
     if isinstance(kind, _LISTS):
-        item = kind.value_type
-        item = item.value_type if types.is_dictionary(item) else item
+        item = _decoded(pa.nulls(0, kind.value_type)).type
         inner = "text" if _is_string(item) else _kind_of_type(item)
         kinds = {"number": "numbers", "truth": "numbers", "numbers": "lists", "text": "names"}
         return "blank" if types.is_null(item) else kinds.get(inner, "other")
@@ -65,7 +66,7 @@ def _kind_of_cell(cell: str, is_written: bool) -> str:
         return "text"
     if notation.is_number(cell):
         return "number"
-    if cell[0] + cell[-1] not in ("[]", "()"):
+    if cell[0] + cell[-1] not in ("[]", "()") and not _BARE_LIST.fullmatch(cell):
         return "truth" if cell.lower() in notation.TRUTHS else "text"
     parts = [x for x in re.split(_BETWEEN_NUMBERS, cell) if x.lower() not in notation.BLANKS]
     if all(notation.is_number(part) or part.lower() in notation.TRUTHS for part in parts):
@@ -77,17 +78,13 @@ def _kind_of_cell(cell: str, is_written: bool) -> str:
 
 def numbers(column: pa.Array, hint: Hint) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers with NaN for blanks, and which cells are no number."""
-    column, is_bad = _decoded(column), np.zeros(len(column), bool)
-    if not _is_number(column.type):
-        column, is_bad = _spelled(column, hint)
+    column, is_bad = _spelled(_decoded(column), hint)
     return np.array(column.cast(pa.float64(), safe=False)), is_bad
 
 
 def wholes(column: pa.Array, hint: Hint) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the exact whole numbers, which cells are blank, and which are neither."""
-    column, is_bad = _decoded(column), np.zeros(len(column), bool)
-    if not _is_number(column.type):
-        column, is_bad = _spelled(column, hint)
+    column, is_bad = _spelled(_decoded(column), hint)
     is_blank = np.array(column.is_null(nan_is_null=True)) & ~is_bad
     try:
         exact = column.cast(pa.int64())
@@ -109,11 +106,11 @@ def _whole(cell: str | float | None) -> int | None:
 
 
 def _spelled(column: pa.Array, hint: Hint) -> tuple[pa.Array, np.ndarray]:
-    """Return the cells as Python writes numbers, or null, and which of them are no number."""
-    cells = _filled(column)
+    """Return the cells as numbers or as Python writes those, and which of them are no number."""
+    cells = column if _is_number(column.type) else _filled(column)
     with contextlib.suppress(pa.ArrowInvalid):
-        if hint.decimal != "comma":
-            cells.cast(pa.float64())
+        if cells is column or hint.decimal != "comma":
+            cells.cast(pa.float64(), safe=False)
             return cells, np.zeros(len(cells), bool)
     plain = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-").fill_null("")
     point, comma = (np.array(pc.match_substring_regex(plain, x)) for x in notation.NUMBERS.values())
@@ -135,18 +132,21 @@ def _spelled(column: pa.Array, hint: Hint) -> tuple[pa.Array, np.ndarray]:
 
 def lists(column: pa.Array, hint: Hint) -> tuple[pa.LargeListArray, np.ndarray]:
     """Return a list for each cell, or null for a blank, and which cells hold more than numbers."""
-    column = _decoded(column)
-    if isinstance(column.type, _LISTS):
-        counts = np.array(pc.list_value_length(column).fill_null(0))
-        return _grouped(counts, column.flatten(), column), np.zeros(len(column), bool)
-    cells = _filled(column)
-    if pc.any(pc.match_substring_regex(cells, _NESTED)).as_py():
-        parts = _split(cells, r"[\s,;]*[\[\]()][\s,;\[\]()]*")
-        items, is_bad = lists(parts.values, hint)
-    else:
-        parts = _split(cells, _BETWEEN_NUMBERS)
-        values, is_bad = numbers(parts.values, Hint(decimal="point"))
-        items = pa.array(values)
+    column, is_bad = _decoded(column), np.zeros(len(column), bool)
+    if not isinstance(column.type, _LISTS):
+        column, is_bad = _parsed(_filled(column))
+    counts, items = np.array(pc.list_value_length(column).fill_null(0)), column.flatten()
+    if isinstance(items.type, _LISTS) and 0 < items.null_count < len(items):
+        # A point that is null has as many missing numbers as another has numbers.
+        items = items.fill_null(pa.scalar([None] * len(items.drop_null()[0]), items.type))
+    return _grouped(counts, items, column), is_bad
+
+
+def _parsed(cells: pa.Array) -> tuple[pa.LargeListArray, np.ndarray]:
+    is_nested = pc.any(pc.match_substring_regex(cells, _NESTED)).as_py()
+    marks = _BETWEEN_LISTS if is_nested else _BETWEEN_NUMBERS
+    parts = _without_blanks(pc.split_pattern_regex(cells.fill_null(""), marks))
+    items, is_bad = (lists if is_nested else numbers)(parts.values, Hint(decimal="point"))
     bad_rows = np.array(pc.list_parent_indices(parts))[is_bad]
     found = _grouped(np.diff(parts.offsets), items, cells)
     return found, np.bincount(bad_rows, minlength=len(cells)) > 0
@@ -216,10 +216,6 @@ def _filled(column: pa.Array) -> pa.Array:
     cells = pc.utf8_trim_whitespace(texts(column))
     is_blank = pc.is_in(pc.ascii_lower(cells), pa.array(notation.BLANKS, cells.type))
     return pc.if_else(is_blank, None, cells)
-
-
-def _split(cells: pa.Array, marks: str) -> pa.LargeListArray:
-    return _without_blanks(pc.split_pattern_regex(cells.fill_null(""), marks))
 
 
 def _without_blanks(parts: pa.Array) -> pa.LargeListArray:

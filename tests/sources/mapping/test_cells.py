@@ -22,6 +22,7 @@ NAN = float("nan")
         (["1", "2,5", "", "x"], "number", "text"),
         (["Yes", "no"], "truth", "text"),
         (["[]", "[]", "[1, 2.5]"], "numbers", "text"),
+        (["0.25 0.75", "10 2.5"], "numbers", "text"),
         (["[[1, 2], [3, 4]]"], "lists", "text"),
         (["['a', 'b']"], "names", "text"),
         (['[{"a": 1}]'], "other", "text"),
@@ -104,6 +105,8 @@ def test_whole_numbers_are_exact(column, expected):
         (pa.array(["[1, 2]", "", "3 4;5", "[]"]), [[1, 2], None, [3, 4, 5], []], []),
         (pa.array(["[(1, 2), (3, 4)]", "[]", "NA"]), [[[1, 2], [3, 4]], [], None], []),
         (pa.array([[9], [1], None, [2]], pa.list_(pa.int8(), 1))[1:], [[1], None, [2]], []),
+        (pa.array([[[1, 2], None]]), [[[1, 2], [None, None]]], []),
+        (pa.array(["[None, [1, 2]]", "[[3, 4]]"]), [[[None, None], [1, 2]], [[3, 4]]], []),
         (pa.array(["[[1]]", "[[1], [x]]"]), None, [1]),
     ],
 )
