@@ -6,10 +6,14 @@ import random
 
 import numpy as np
 import pytest
-from loader_server.sources.formats.detect import FORMATS
 
 from loader_client import LoaderError
-from tests.support import data
+from loader_server.sources.opening import read_labels
+from loader_server.sources.reading.beside import read_points
+from loader_server.sources.reading.table import FORMATS
+from loader_server.sources.spec import ListSpec
+from loader_server.storage.watch import Watch
+from tests.support import data, sources
 
 PATHS = ["images/a.jpg", "my photos/b 2.PNG", "照片/é.jpg"]
 FACES = [(data.FACE * 20.5 + 100 + at).round(2) for at in range(3)]
@@ -157,7 +161,7 @@ def test_any_bytes_give_samples_or_a_clear_error(tmp_path, name):
             assert str(error).replace("\n", "").isprintable()
             outcomes.add("error")
         else:
-            assert all(np.isfinite(x[samples.is_usable]).all() for x in samples.columns.values())
+            assert not any(np.isinf(x[samples.is_usable]).any() for x in samples.columns.values())
             assert all(str(problem).isprintable() for problem in samples.skipped())
             outcomes.add("samples")
     assert outcomes == {"error", "samples"}

@@ -47,7 +47,7 @@ class Sheet:
 
     def __init__(self, seed):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.groups, self.known = [], {}
+        self.groups, self.known, self.is_json = [], {}, self.rng.random() < 0.15
         ending = self.rng.choice([".png", ".png", ".png", ""])
         name = self.rng.choice(["path", "image", "file name", "image path", "img", "image id"])
         self.add({name: [f"im/p{at}{ending}" for at in range(COUNT)]})
@@ -105,14 +105,15 @@ class Sheet:
     def flag(self):
         flags = self.rng.sample([0, 1] * 3, COUNT)
         self.known["attributes"] = np.array(flags)[:, None]
-        words = self.rng.choice([(0, 1), (-1, 1), (False, True), ("no", "yes"), ("FALSE", "TRUE")])
+        spellings = [(0, 1), (-1, 1), (False, True), ("no", "yes"), ("FALSE", "TRUE")]
+        words = self.rng.choice(spellings[:3] if self.is_json else spellings)
         self.add({"is blurred": [words[flag] for flag in flags]})
 
     def value(self):
         values = self.numbers.integers(10, 99999, COUNT) / self.rng.choice([1, 4])
         self.known["values"] = values[:, None]
         form = self.rng.choice(["{:.10g}", "{:,.2f}", "{:,.10g}"])
-        self.add({"price": list(map(form.format, values))})
+        self.add({"price": values.tolist() if self.is_json else list(map(form.format, values))})
 
     def split(self):
         splits = self.known["split"] = self.rng.sample([0, 1, 2] * 2, COUNT)
@@ -126,7 +127,7 @@ class Sheet:
         columns = [column for group in self.groups for column in group]
         names = [style(name.split()) for name, _ in columns]
         rows = list(zip(*(cells for _, cells in columns), strict=True))
-        if rng.random() < 0.15:
+        if self.is_json:
             objects = (dict(zip(names, row, strict=True)) for row in rows)
             return "".join(f"{json.dumps(each)}\n" for each in objects).encode()
         delimiter, out = rng.choice(",,;\t"), io.StringIO()

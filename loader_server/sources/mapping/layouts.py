@@ -47,8 +47,11 @@ def give_by_layout(roles: Roles, wanted: str | None) -> str:
     """Give the free columns their roles, and return the word of `--format` that reads them so."""
     image, like = roles.having(IMAGE)[0], roles.flags.like
     unused = roles.free() if wanted in ("images", "sibling") else roles.free("blank")
-    ids = [column for column in roles.free("number") if (column.number, image.number) == (1, 2)]
+    ids = [x for x in roles.free("number") if (x.number, image.number) == (1, 2) and _is_id(x)]
     roles.give((x for x in [*unused, *ids] if not x.hint.role), "skip", "it holds no label")
+    if wanted not in _FORMATS:
+        splits = (x for x in roles.free("text") if x.distinct[1:] and are_splits(x.distinct))
+        roles.give(splits, "split", "its cells are train, val and test")
     flagged = [x for x in roles.given if roles.given[x].origin in ("flag", "like")]
     columns = [x for x in roles.columns if x in flagged or x not in roles.given]
     columns = [column for column in columns if not column.hint.role and column is not image]
@@ -57,7 +60,7 @@ def give_by_layout(roles: Roles, wanted: str | None) -> str:
     elif not set(flagged).isdisjoint(columns) or not columns:
         if others := [column for column in columns if column not in flagged]:
             raise unclear(others, "have no role yet")
-        return "csv" if columns or ids else "images"
+        return "csv" if columns or ids or roles.having("split") else "images"
     elif like and not wanted and _layout(like.format, len(columns)):
         name = like.format
     else:
@@ -74,25 +77,28 @@ def give_by_layout(roles: Roles, wanted: str | None) -> str:
     return name
 
 
+def _is_id(column: Column) -> bool:
+    """Return whether its numbers count up. Others before a path may be classes."""
+    return bool((np.diff(column.known, axis=0) > 0).all())
+
+
 def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
     """Return a layout's name. Columns that make none get their roles here, and are `csv`."""
     first, count = columns[0], len(columns)
-    if count == 1 and (first.kind != "number" or not (first.known % 1).any()):
+    if count == 1 and (first.kind != "number" or (first.known == first.known.round()).all()):
         if first.kind == "path":
             return "pairs"
-        if first.distinct[1:] and are_splits(first.distinct):
-            roles.give(columns, "split", "its cells are train, val and test")
-        elif first.kind == "text" and all(map(_SEVERAL_NUMBERS.fullmatch, first.distinct)):
+        if first.kind == "text" and all(map(_SEVERAL_NUMBERS.fullmatch, first.distinct)):
             raise unclear(columns, "holds several numbers", "landmarks", "box", "values", "tags")
-        else:
-            give_class(roles, first, "it is all that follows the path")
+        give_class(roles, first, "it is all that follows the path")
         return "class"
     if any(column.kind != "number" for column in columns):
         cause = "fit no layout, unless they are the words of one name for --format class"
         raise unclear(columns, cause)
     values = np.delete(np.hstack([x.parsed[0] for x in columns]), list(first.rows.faults), axis=0)
-    is_whole = ~np.isnan(values).any(axis=1)
-    values = values[is_whole] if is_whole.any() else np.nan_to_num(values, nan=-1)
+    is_known = abs(values) < 1e30
+    is_full = is_known.all(axis=1)
+    values = values[is_full] if is_full.any() else np.where(is_known, values, -1)
     if count == 1 or np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all():
         for number, column in enumerate(columns):
             role = "values" if count == 1 else "attributes"

@@ -58,7 +58,7 @@ def read(request: Request, source: Document) -> Rows:
             f"{location(source.path, numbers[min(faults)])}: this row and many more don't have "
             f"{len(names)} cells, as the others do. Write one class or box a row. {UNUSUAL}"
         )
-    mark = _decimal_mark(samples, dialect.delimiter)
+    mark = _decimal_mark(request, samples, dialect.delimiter)
     hints = {
         name: Hint(is_written=True, decimal=mark, unit="".join(tokens(unit)[-1:]))
         for name, unit in zip(names, [*header.units, *[""] * len(names)], strict=False)
@@ -150,9 +150,14 @@ def _table(
     return pa.Table.from_batches(batches), np.array(numbers), faults
 
 
-def _decimal_mark(samples: list[list[str]], delimiter: str) -> str:
+def _decimal_mark(request: Request, samples: list[list[str]], delimiter: str) -> str:
     """Return the decimal mark that all clear cells agree on, if there is one."""
-    cells = {cell for row in samples for cell in row if not cell.isdigit()}
-    sure = {marks[0] for marks in map(decimal_marks, cells) if len(marks) == 1}
+    found = {x: decimal_marks(x) for row in samples for x in row if "." in x or "," in x}
+    sure = {marks[0] for marks in found.values() if len(marks) == 1}
+    unclear = [cell for cell, marks in found.items() if len(marks) == 2]
+    # Where semicolons part the cells, even a point may stand before thousands.
+    if delimiter == ";" and unclear and not sure and "decimal" not in request.assumed:
+        doubt = f"the mark in {printable(unclear[0])} could be a decimal one or separate thousands"
+        raise unsettled(f"{printable(request.path)}: {doubt}", "decimal")
     # Between commas, a cell such as "1,2" says nothing of the other columns.
     return sure.pop() if sure == {"point"} or sure == {"comma"} and delimiter != "," else ""

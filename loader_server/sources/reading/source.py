@@ -25,4 +25,8 @@ def read(request: Request) -> Rows:
         )
     claiming = (reader for reader in readers[:-1] if reader.claims(request, source))
     rows: Rows = next(claiming, readers[-1]).read(request, source)
+    if not len(rows):
+        raise LoaderError(
+            f"{printable(request.path)} lists no samples. Check the path and --format."
+        )
     return rows

@@ -98,6 +98,7 @@ def test_the_hints_have_the_decimal_mark_and_the_units(tmp_path):
         ("a.jpg\t1,5\t2,5", "1: .*decimal=comma", {"decimal": "comma"}, "a.jpg|1,5|2,5"),
         ("n,file\n1,a.jpg\n#2,a.jpg", "3: .*hash=sample", {"hash": "sample"}, "#2|a.jpg"),
         ("n,file\n1,a.jpg\n#2,a.jpg", "3: .*hash=comment", {"hash": "comment"}, "1|a.jpg"),
+        ("a.jpg;1.250", " .*decimal=comma", {"decimal": "comma"}, "a.jpg|1.250"),
         ("Cats and dogs, all\na.jpg,1", "1: .*--format csv", {"format_name": "csv"}, "a.jpg|1"),
     ],
 )
