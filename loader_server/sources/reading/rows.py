@@ -102,7 +102,7 @@ class Rows:
         return len(self.lines)
 
     def where(self, row: int = 0) -> str:
-        return location(self.files[row], int(self.lines[row]))
+        return location(self.files[row], int(self.lines[row])) if len(self) else "The source"
 
     def hint(self, name: str) -> Hint:
         return self.hints.get(name) or Hint()
