@@ -274,16 +274,11 @@ def decode_values(data: bytes, white: int = 255) -> np.ndarray:
     return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
 
 
-def are_whole(values: np.ndarray) -> bool:
-    """Whether int32 holds them all."""
-    fits = values.itemsize < 4 or values.min() >= -(2**31) and values.max() < 2**31
-    return bool(fits) and not (values.dtype.kind == "f" and (values % 1).any())
-
-
 def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
     """Return what `decode_values` does, in uint8 or int32."""
     values = decode_values(data, white)
-    if not are_whole(values):
+    fits = values.itemsize < 4 or values.min() >= -(2**31) and values.max() < 2**31
+    if not fits or values.dtype.kind == "f" and (values % 1).any():
         raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
     return values if values.dtype == np.uint8 else values.astype(np.int32)
 

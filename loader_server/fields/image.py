@@ -36,7 +36,8 @@ class Image(PixelKind):
 
         header = images.read_header(file, decoding)
         facts = orientation_on(image, field, header.stored_size, header.orientation)[1]
-        if header.has_16_bits or header.mode in ("RGBA", "LA", "P"):
+        # Only a small file is worth decoding twice for its alpha. A build checks all of them.
+        if header.has_16_bits or header.mode in ("RGBA", "LA", "P") and len(file) < 1 << 16:
             facts |= images.decode_noting(file, decoding.bits)[1]
         return facts
 

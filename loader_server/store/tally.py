@@ -130,7 +130,7 @@ class Tally(msgspec.Struct):
         return replace(field, names=names, span=span, shape=shape)
 
     def refuse_doubts(self, schema: Schema, assumed: Mapping[str, str]) -> None:
-        """An image that shows how it was labelled speaks for others, unless a second one differs."""
+        """An image that shows how it was labelled speaks for the rest, unless another differs."""
         is_settled = Exif.SHOWN.name in self.exif and Exif.STORED.name not in self.exif
         if Exif.UNCLEAR.name in self.exif and not is_settled:
             raise unclear_exif(self.exif[Exif.UNCLEAR.name])
