@@ -3,7 +3,8 @@
 import functools
 import os
 
-from loader_server.sources.paths import names_in, stem_of
+from loader_server.sources.paths import stem_of
+from loader_server.storage.walk import names_in
 from loader_server.storage.watch import Watch
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")

@@ -66,10 +66,6 @@ class Root:
         is_ours = self._origin and is_url(path) and origin_of(secrets.name_of(path)) == self._origin
         return is_url(path) and not is_ours
 
-    def has(self, path: str) -> bool:
-        self._watch.add(file := self.file_of(path))
-        return tree.is_file(file)
-
     def with_endings(self, path: str) -> list[str]:
         """Return the images whose names differ from this one only in their endings."""
         folder, slash, name = path.rpartition("/")
@@ -82,7 +78,8 @@ class Root:
         return [folder + slash + other for other in listing.get(stem_of(name), ())]
 
     def knows(self, path: str) -> bool:
-        return self.has(path) or bool(self.with_endings(path))
+        self._watch.add(file := self.file_of(path))
+        return tree.is_file(file) or bool(self.with_endings(path))
 
     def best_drop(self, paths: Sequence[str]) -> tuple[int, int | None]:
         """Return how many of the paths are found at best, and with which `drop`."""
@@ -132,21 +129,16 @@ def _mend_endings(names: list[str], root: Root, where: str, wanted: str) -> dict
         files = root.with_endings(name) if name else []
         if not (files := [x for x in files if x.lower().endswith(wanted.lower())] or files):
             continue
-        if len(files) > 1:
-            message = f"it could be {' or '.join(files)}. Pass {_ending_flag(files[0])}."
-            faults[row] = "several files of that name", message
-        elif wanted or files[0].lower().startswith(name.lower()) or name.startswith(files[0]):
-            names[row] = files[0]
-        else:
-            raise LoaderError(
-                f"{where}: {printable(name)} is missing, and {printable(files[0])} is there. Pass "
-                f"{_ending_flag(files[0])} to read such files, or else another --root."
-            )
+        found = files[0]
+        if len(files) == 1 and (wanted or name.lower() in found.lower() or found in name):
+            names[row] = found
+            continue
+        flag = assume_flag("ending", os.path.splitext(found)[1])
+        message = f"it could be {' or '.join(files)}. Pass {flag}."
+        if len(files) == 1:
+            raise LoaderError(f"{where}: {printable(name)} is missing, and {printable(message)}")
+        faults[row] = "several files of that name", message
     return faults
-
-
-def _ending_flag(file: str) -> str:
-    return assume_flag("ending", os.path.splitext(file)[1])
 
 
 def _check_distinct(names: list[str], files: list[bytes], where: str) -> None:
@@ -174,10 +166,6 @@ def _advice_on_root(root: Root, probe: list[str]) -> str:
     usual = "Pass --root DIR, the folder where the paths start, or --column NAME=image."
     advice = f"They are there with {flags}" if flags else usual
     return f"Tried {printable(root.file_of(probe[0]))}. {advice}"
-
-
-def names_in(folder: str) -> list[str]:
-    return list(walk.entries_if_any(folder))
 
 
 def clean_path(path: str) -> str:

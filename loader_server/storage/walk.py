@@ -56,18 +56,23 @@ def _is_store(folder: str) -> bool:
 def hints(folder: str) -> dict[str, bool]:
     """Return a folder's entries, or none if it is missing or may not be listed."""
     try:
-        return entries_if_any(folder)
+        return _entries_if_any(folder)
     except Denied:
         return {}
 
 
-def entries_if_any(folder: str) -> dict[str, bool]:
+def _entries_if_any(folder: str) -> dict[str, bool]:
     try:
         return tree.entries(folder)
     except (OSError, ValueError) as error:
         if shortages.stated_by(error):
             raise
         return {}
+
+
+def names_in(folder: str) -> list[str]:
+    """Return the names in a folder, or none if it is missing."""
+    return list(_entries_if_any(folder))
 
 
 def nearby(folder: str) -> list[str]:

@@ -17,21 +17,17 @@ def read_class_names(path: str, watch: Watch) -> list[str] | None:
     """Return the names, or None if the file is a list of images, which is read as a source."""
     watch.add(path)
     if tree.is_folder(path):
-        names = list(map(as_utf8, walk.entries(path, watch)[0]))
-    elif path.lower().endswith(yolo_yaml.ENDINGS):
+        return list(map(as_utf8, walk.entries(path, watch)[0]))
+    if path.lower().endswith(yolo_yaml.ENDINGS):
         named = yolo_yaml.load(Request(path, path, watch=watch), path).classes
         count = max(named, default=-1) + 1
-        names = [named.get(x, str(x)) for x in range(count if count <= _MOST_CLASSES else 0)]
-    else:
-        lines = [line for line in lines_of(read_text(path)) if line[1][0] != "#"]
-        if any(notation.PATH_END.search(line) for _, line in lines[:20]):
-            return None
-        numbers: dict[str, int] = {}
-        for number, line in lines:
-            if (
-                numbers.setdefault(re.sub(r"""^(["'])(.+)\1$""", r"\2", line.rstrip(",;")), number)
-                != number
-            ):
-                raise LoaderError(f"{location(path, number)}: this class is named twice.")
-        names = list(numbers)
-    return names
+        return [named.get(x, str(x)) for x in range(count if count <= _MOST_CLASSES else 0)]
+    lines = [(number, line) for number, line in lines_of(read_text(path)) if line[0] != "#"]
+    if any(notation.PATH_END.search(line) for _, line in lines[:20]):
+        return None
+    numbers: dict[str, int] = {}
+    for number, line in lines:
+        name = re.sub(r"""^(["'])(.+)\1$""", r"\2", line.rstrip(",;"))
+        if numbers.setdefault(name, number) != number:
+            raise LoaderError(f"{location(path, number)}: this class is named twice.")
+    return list(numbers)

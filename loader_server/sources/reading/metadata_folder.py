@@ -4,21 +4,21 @@ import dataclasses
 import os
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import as_utf8
 from loader_server.sources.column_names import names_split
 from loader_server.sources.paths import Root, clean_path, stem_of
-from loader_server.sources.reading import annotated, delimited, jsonl
+from loader_server.sources.reading import annotated, arrow, delimited, jsonl
 from loader_server.sources.reading.document import Document, read_bytes
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.notation import PATH
-from loader_server.sources.reading.rows import Request, Rows, concatenate, rows_of
+from loader_server.sources.reading.rows import Request, Rows, concatenate
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split
-from loader_server.storage import tars
+from loader_server.storage.objects import Blocks
+from loader_server.storage.remote import Look
 
 
 def claims(request: Request, source: Folder) -> bool:
@@ -36,12 +36,7 @@ def read(request: Request, source: Folder) -> Rows:
     if stems and (unnamed := [path for path in unread if path in images]):
         remark = f"{len(unnamed)} images are not in the metadata, such as {printable(unnamed[0])}."
         rows = dataclasses.replace(rows, remarks=[*rows.remarks, remark])
-    if "file_name" not in rows.table.column_names or any(map(names_split, rows.hints)):
-        return rows
-    splits = [_split_of(name or "") for name in rows.table["file_name"].to_pylist()]
-    # One of the class folders below the metadata may be called `train`.
-    is_split = None not in splits or any(_split_of(path) is not None for path in paths)
-    return annotated.with_splits(rows, splits) if is_split else rows
+    return rows
 
 
 def _metadata(request: Request, source: Folder) -> list[str]:
@@ -53,39 +48,43 @@ def _metadata(request: Request, source: Folder) -> list[str]:
     return []
 
 
-def _split_of(path: str) -> int | None:
-    return next((x for x in map(folder_split, path.split("/")[:-1]) if x is not None), None)
-
-
 def _read_part(request: Request, source: Folder, path: str) -> tuple[Rows, list[str]]:
     """Return a file's rows with their paths from the source's folder, and all those paths."""
     folder, ending = path[: path.rfind("/") + 1], path.rpartition(".")[2]
     root = Root(f"{request.root}/{folder}".rstrip("/"), request.watch)
     file = f"{source.path}/{path}"
     rows = _read_file(dataclasses.replace(request, path=file, root=root.folder, format=ending))
-    columns, hints, named = {}, {}, list[str]()
-    for title, column in zip(rows.table.column_names, rows.table.columns, strict=True):
-        # The name of a lone column is taken for a title.
-        name = "file_name" if rows.table.column_names == ["1"] else title
+    columns, hints, named = {}, {}, []
+    for name, column in zip(rows.table.column_names, rows.table.columns, strict=True):
         first = next(filter(None, column[:200].to_pylist()), None)
-        is_path = isinstance(first, str) and PATH.search(first) and root.has(clean_path(first))
+        is_path = isinstance(first, str) and PATH.search(first) and root.knows(clean_path(first))
         if is_path or (isinstance(first, str) and name.endswith("file_name")):
-            paths = [cell and as_utf8(folder) + clean_path(cell) for cell in column.to_pylist()]
-            column, named = pa.array(paths, pa.large_string()), [*named, *filter(None, paths)]
-        role = "image" if name == "file_name" else ""
-        columns[name], hints[name] = column, replace(rows.hint(title), role=role, is_served=True)
-    has_classes = sum(inner.count("/") == 1 for inner in source.listing) > 1
-    if has_classes and not request.format and not any(x.endswith("file_name") for x in columns):
+            named.append([x and as_utf8(folder) + clean_path(x) for x in column.to_pylist()])
+            column = pa.array(named[-1], pa.large_string())
+        role = "image" if name == "file_name" else rows.hint(name).role
+        columns[name], hints[name] = column, replace(rows.hint(name), role=role, is_served=True)
+    # Beside class folders, a table of another kind is not known to list the samples.
+    may_be_classes = _split_of(path) is None and sum(x.count("/") == 1 for x in source.listing) > 1
+    if may_be_classes and not any(name.endswith("file_name") for name in columns):
         refuse_unread(request, [path], "folder")
-    return dataclasses.replace(rows, table=pa.table(columns), hints=hints), named
+    rows = dataclasses.replace(rows, table=pa.table(columns), hints=hints)
+    # One of the class folders below the metadata may be called `train`, so all rows need a split.
+    splits = {name: _split_of(name) for names in named[:1] for name in names if name}
+    if splits and None not in splits.values() and not any(map(names_split, columns)):
+        rows = annotated.with_splits(rows, list(map(splits.get, named[0])))
+    return rows, [name for names in named for name in names if name]
+
+
+def _split_of(path: str) -> int | None:
+    return next((x for x in map(folder_split, path.split("/")[:-1]) if x is not None), None)
 
 
 def _read_file(request: Request) -> Rows:
     if request.format != "parquet":
         return (jsonl if request.format == "jsonl" else delimited).read(request, Document(request))
     request.watch.add(request.path)
-    try:
-        table = pq.ParquetFile(pa.BufferReader(read_bytes(request.path))).read()
-    except (pa.ArrowException, OSError) as error:
-        raise tars.Damaged(request.path, error) from None
-    return rows_of(request.path, "parquet", table, range(1, len(table) + 1))
+    data = read_bytes(request.path)
+    with Blocks(request.path, Look(False, len(data)), [(0, data)]) as blocks:
+        if not (batches := [rows for rows, _ in arrow.read(blocks, 1 << 16, 32 << 20)]):
+            raise LoaderError(f"{printable(request.path)} lists no samples. Remove it.")
+    return concatenate(batches)

@@ -22,7 +22,9 @@ _KINDS = {"mask": {*MASK_WORDS, "ground"}, "depth": {"depth"}, "target": {*TARGE
 _KNOWN = {*INPUT_WORDS, *PLAIN_WORDS, "raw", "original"}.union(*_KINDS.values())
 _SUFFIX = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|depth)(?:_\d+)?$", re.IGNORECASE)
 # Unlike `clean` or `high`, these words hardly name a class, wherever they stand in a name.
-_HINT = re.compile(r"mask|annot|truth|segmentation|trimap|\b(manual|label|gt|ann|seg|depth|hr)s?\b")
+_HINT = re.compile(
+    r"mask|annot|truth|segmentation|trimap|\b(manual|label|gt|ann|seg|depth|hr|pfm)s?\b"
+)
 _NO_CLASS = re.compile(r"(labels?|depths?|gt|ground.?truths?|annotations?|masks)/", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<![^\W_])\d+")
 
@@ -47,11 +49,10 @@ _KEYS: tuple[Callable[[_File], Hashable], ...] = (
 
 def claims(request: Request, source: Folder) -> bool:
     """Return whether some files make pairs, or whether a folder's name promises that."""
-    images = (file for file in _files(source) if not file.kind)
-    if request.format or any(_NO_CLASS.match(path) for path in source.images):
-        return request.format == "pairs" or (not request.format and any(images))
+    if request.format or len({bool(_NO_CLASS.match(path)) for path in source.images}) > 1:
+        return True
     seconds = [file for file in _files(source) if file.kind]
-    return bool(seconds and _match(list(images), seconds)[0])
+    return bool(seconds and _match([x for x in _files(source) if not x.kind], seconds)[0])
 
 
 def read(request: Request, source: Folder) -> Rows:
@@ -103,6 +104,7 @@ def _kind(name: str) -> str:
 
 
 def _files(source: Folder) -> Iterator[_File]:
+    """Yield the images and the second files. A PFM that pairs with an image is its depth."""
     for folder, names in source.listing.items():
         parts, place, split = folder.split("/")[:-1], "", None
         kind = next(filter(None, map(_kind, reversed(parts))), "")
@@ -111,8 +113,10 @@ def _files(source: Folder) -> Iterator[_File]:
             place += "" if meaning(part) and meaning(part) <= _KNOWN else f"{part}/"
         for name in names:
             stem, *suffix = _SUFFIX.split(stem_of(name.removesuffix(".npy")))
-            if is_image(name) or (name.endswith(".npy") and (kind or suffix)):
-                yield _File(folder + name, stem, split, place, _kind(suffix[0]) if suffix else kind)
+            called = _kind(suffix[0]) if suffix else kind
+            if is_image(name) or (called and name.endswith(".npy")):
+                called = called or ("depth" if name.endswith(".pfm") else "")
+                yield _File(folder + name, stem, split, place, called)
 
 
 def _match(images: list[_File], seconds: list[_File]) -> tuple[dict[_File, _File], bool]:

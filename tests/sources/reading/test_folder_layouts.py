@@ -121,6 +121,8 @@ def test_a_doubt_is_refused_with_a_flag_that_works(tmp_path, files, words, count
         ("train/{}.jpg", "train_masks/{}_mask.png", "mask", True),
         ("{}.jpg", "{}_mask.png", "mask", False),
         ("rgb/{}.jpg", "depth/{}.npy", "depth", False),
+        ("{}.png", "{}.pfm", "depth", False),
+        ("frames/{}.png", "disparity/{}.pfm", "depth", True),
         ("low/{}.png", "high/{}.png", "target", True),
         ("img_dir/val/{}.jpg", "ann_dir/val/{}.png", "mask", True),
         ("SET-Image/{}.jpg", "SET-Mask/{}.png", "mask", True),

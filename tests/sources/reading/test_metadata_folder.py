@@ -59,7 +59,8 @@ def test_random_layouts_agree_with_datasets(tmp_path, seed):
 
 
 def test_metadata_above_the_splits_gives_each_image_its_folders_split(tmp_path):
-    write_metadata(tmp_path, [{"file_name": "test/a.png"}, {"file_name": "train/b.png"}], "csv")
+    records = [{"file_name": f"{split}/a.png", "label": 1} for split in ("test", "train")]
+    write_metadata(tmp_path, records, "csv")
     assert cells(read(tmp_path), "split") == ["test", "train"]
 
 
@@ -69,8 +70,9 @@ def test_what_the_metadata_does_not_name_is_told_of(tmp_path):
     assert len(waived(lay_out(tmp_path, "boxes.json"), "boxes.json")) == 1
 
 
-def test_other_metadata_beside_class_folders_is_refused(tmp_path):
-    lay_out(tmp_path, "cat/a.png dog/b.png", {"metadata.csv": "image,age\ncat/a.png,3\n"})
+@pytest.mark.parametrize("file", ["metadata.csv", "cat/metadata.csv"])
+def test_other_metadata_beside_class_folders_is_refused(tmp_path, file):
+    lay_out(tmp_path, "cat/a.png dog/b.png", {file: "image,age\na.png,3\n"})
     assert cells(waived(tmp_path, "metadata.csv may hold labels"), "label") == ["cat", "dog"]
 
 
@@ -93,3 +95,10 @@ def test_its_texts_are_in_each_batch_beside_its_labels(tmp_path, ending):
 def test_a_format_whose_metadata_is_missing_is_refused(tmp_path):
     message = sources.refusal(sources.source_of, lay_out(tmp_path, "a.png"), "--format", "csv")
     assert "no metadata.csv" in message
+
+
+def test_a_header_of_any_spelling_keeps_the_splits(tmp_path):
+    contents = {f"{x}/metadata.csv": "File Name,text\na.png,A boat\n" for x in ("test", "train")}
+    rows = read(lay_out(tmp_path, "test/a.png train/a.png", contents))
+    assert cells(rows, "File Name") == ["test/a.png", "train/a.png"]
+    assert cells(rows, "split") == ["test", "train"]
