@@ -3,7 +3,7 @@
 import functools
 import os
 
-from loader_server.sources.paths import stem_of
+from loader_server.storage.roots import stem_of
 from loader_server.storage.walk import names_in
 from loader_server.storage.watch import Watch
 

@@ -8,8 +8,8 @@ import msgspec
 from loader_client.protocol import shortages
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import Fault
-from loader_server.sources.paths import ELSEWHERE
 from loader_server.storage import tree, watch
+from loader_server.storage.roots import ELSEWHERE
 
 # This starts a reference to pixels from Python. Their offset, size and checksum follow.
 SPOOLED = b"spool:"

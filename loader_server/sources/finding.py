@@ -20,6 +20,7 @@ from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.second_files import Example, pixel_fields
 from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.samples import Samples, object_array, spread
+from loader_server.storage.roots import Root
 from loader_server.storage.watch import Watch
 
 _LOOKED_AT = 24
@@ -43,7 +44,7 @@ def find_listed(
 
 def find_held(samples: Samples, folder: str, watch: Watch) -> Files:
     """Give the samples of a shard their references. A file that is only named is watched."""
-    root, files = paths.Root(folder, watch), Files({})
+    root, files = Root(folder, watch), Files({})
     for role, listed in samples.paths.items():
         references = samples.references[role] = np.full(len(samples), b"", object)
         contents = samples.contents.pop(role, np.full(len(samples), None))

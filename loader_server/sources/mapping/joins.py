@@ -14,7 +14,7 @@ from loader_server.sources.assumptions import unsettled
 from loader_server.sources.mapping.column_map import Join
 from loader_server.sources.mapping.columns import Column
 from loader_server.sources.mapping.roles import Roles
-from loader_server.sources.paths import stem_of
+from loader_server.storage.roots import stem_of
 
 # These are the ways to write an image's name, from the most exact one.
 _SPELLINGS: dict[str, Callable[[str], str]] = {

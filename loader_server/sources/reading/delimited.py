@@ -15,7 +15,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, location
 from loader_server.sources.assumptions import unsettled
 from loader_server.sources.column_names import is_known, names_path, tokens
-from loader_server.sources.paths import Root, clean_path
+from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import foreign
 from loader_server.sources.reading.dialect import (
     BLANK,
@@ -29,6 +29,7 @@ from loader_server.sources.reading.document import UNUSUAL, Document
 from loader_server.sources.reading.header import Line, filled_width, first_sample, header_of
 from loader_server.sources.reading.notation import PATH, PATH_END, decimal_marks, is_number
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
+from loader_server.storage.roots import Root
 
 _PROBE = 200
 _CELLS_AT_ONCE = 1 << 16

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 
 from loader_client.protocol import limits
 from loader_server.sources.assumptions import unsettled
-from loader_server.sources.paths import Root, clean_path
+from loader_server.sources.paths import clean_path
 from loader_server.sources.reading.notation import BLANKS, PATH, PATH_END, SUFFIX, is_number
 from loader_server.sources.reading.rows import Request
 from loader_server.sources.splits import is_split
+from loader_server.storage.roots import Root
 
 # The default would refuse a long text in quotes.
 csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))

@@ -8,12 +8,12 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Problem
 from loader_server.sources.column_names import says_only, words
 from loader_server.sources.companions import Companions
-from loader_server.sources.paths import stem_of
 from loader_server.sources.reading.annotated import image_rows, with_splits
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.sources.splits import split_in
 from loader_server.storage import tree
+from loader_server.storage.roots import stem_of
 from loader_server.storage.walk import names_in
 
 

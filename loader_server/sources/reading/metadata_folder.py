@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import as_utf8
 from loader_server.sources.column_names import names_split
-from loader_server.sources.paths import Root, clean_path, stem_of
+from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import annotated, arrow, delimited, jsonl
 from loader_server.sources.reading.document import Document, read_bytes
 from loader_server.sources.reading.folder import Folder
@@ -19,6 +19,7 @@ from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
+from loader_server.storage.roots import Root, stem_of
 
 
 def claims(request: Request, source: Folder) -> bool:

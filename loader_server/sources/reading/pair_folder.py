@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.column_names import INPUT_WORDS, MASK_WORDS, TARGET_WORDS, tokens
-from loader_server.sources.paths import stem_of
 from loader_server.sources.reading import annotated, image_folder, label_files
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.image_folder import PLAIN_WORDS, meaning
 from loader_server.sources.reading.rows import SECOND, Hint, Request, Rows, file_column
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split
+from loader_server.storage.roots import stem_of
 from loader_server.storage.watch import is_image
 
 _KINDS = {"mask": {*MASK_WORDS, "ground"}, "depth": {"depth"}, "target": {*TARGET_WORDS}}

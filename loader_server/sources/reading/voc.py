@@ -11,7 +11,6 @@ from xml.etree.ElementTree import Element
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Problem, location
 from loader_server.sources.companions import Companions
-from loader_server.sources.paths import stem_of
 from loader_server.sources.reading import annotated, foreign, label_files
 from loader_server.sources.reading.annotated import Box, Size
 from loader_server.sources.reading.document import (
@@ -27,6 +26,7 @@ from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.splits import is_split, split_of
 from loader_server.storage import tree
+from loader_server.storage.roots import stem_of
 from loader_server.storage.walk import names_in
 
 _FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls")
