@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.shards import webdataset
+from loader_server.sources.reading import webdataset
 from loader_server.storage import objects
 from tests.support import data, packed
 from tests.support.sources import store_of
@@ -34,9 +34,16 @@ def problems(source, *words):
         ({"x.jpg": packed.photo(0), "x.cls": b"cat"}, "x.jpg: the class 'cat' is not a whole"),
         ({"x.jpg": packed.photo(0), "x.cls": b"1", "x.json": b"{"}, "x.json is not whole JSON"),
         ({"x.jpg": packed.photo(0), "x.cls": b"\xff"}, "x.cls is not text in UTF-8"),
-        ({"x.jpg": packed.photo(0), "x.txt": bytes(2**20 + 1)}, "x.txt is past the limit of 1 MiB"),
+        (
+            {"x.jpg": packed.photo(0), "x.txt": bytes(2**20 + 1)},
+            "x.txt is past the limit of 1.0 MiB",
+        ),
         ({"../x.jpg": packed.photo(0), "../x.cls": b"1"}, "has '..' in its name"),
-        ([("x.jpg", packed.photo(0)), ("x.cls", b"1"), ("x.cls", b"2")], "x.cls is a second label"),
+        (
+            [("x.jpg", packed.photo(0)), ("x.cls", b"1"), ("x.cls", b"2")],
+            "x.cls is in its sample twice",
+        ),
+        ([("x.jpg", packed.photo(0)), ("x.cls", b"1")] * 2, "x.jpg is in its sample twice"),
     ],
 )
 def test_a_bad_sample_is_reported_with_its_shard_and_member(tmp_path, members, message):
@@ -57,7 +64,7 @@ def test_a_member_past_the_limit_is_passed_over_unread(tmp_path):
         file.seek(huge.size, 1)
         file.write(whole[: whole.rindex(b"7.cls") + 4 * tarfile.BLOCKSIZE])
     count, (problem,) = problems(tmp_path / "a.tar")
-    assert count == 8 and "big.jpg is past the limit of 2 GiB" in problem
+    assert count == 8 and "big.jpg is past the limit of 2.00 GiB" in problem
     count, (problem,) = problems(tmp_path / "a.tar", "--format", "images")
     assert count == 8 and "big.jpg is past the limit of 2 GiB" in problem
 
@@ -136,8 +143,8 @@ def test_null_cells_skip_their_samples(tmp_path):
         ("part-{000,{0..9999}{0..9999}{0..9999}}.tar", [], "more than 100000 shards"),
         ("part-{000..001}{.tar", [], r"part-000\{\.tar does not exist"),
         ("part-{000..001}-{1..a}.tar", [], r"part-000-\{1\.\.a\}\.tar does not exist"),
-        ("part-*.tar", ["--list", "labels.csv"], "labels.csv is no tar or Parquet"),
-        ("part-*.tar", ["--per-image"], "takes no --per-image"),
+        ("labels.csv", ["--list", "part-*.tar"], "labels.csv is no shard.*join behind them"),
+        ("part-*.tar", ["--per-image"], "gives no boxes"),
         ("part-*.tar", ["--column", "label=image"], "cannot be read as image"),
     ],
 )
@@ -155,7 +162,7 @@ def test_telling_a_lone_tar_s_kind_keeps_no_image(tmp_path):
     with objects.Blocks(file, objects.look(file)) as blocks:
         tracemalloc.start()
         try:
-            assert webdataset.seems_one(blocks) and tracemalloc.get_traced_memory()[1] < 10 << 20
+            assert webdataset.is_shard(blocks) and tracemalloc.get_traced_memory()[1] < 10 << 20
         finally:
             tracemalloc.stop()
 
@@ -173,25 +180,38 @@ def test_too_many_columns_get_advice_that_fits_the_format(tmp_path):
         assert store.column("values").shape == (1, 4096)
 
 
-def test_members_that_are_no_neighbours_are_explained(tmp_path):
-    with pytest.raises(LoaderError, match="tar --sort=name"):
-        store_of(packed.archive(tmp_path / "a.tar", GOOD[::2] + GOOD[1::2]))
-    with pytest.raises(LoaderError, match="tar --sort=name"):
-        store_of(packed.archive(tmp_path / "a.tar", GOOD[:2] + GOOD[2::2] + GOOD[3::2]))
+@pytest.mark.parametrize("first", [0, 2, 10])
+def test_members_that_are_no_neighbours_are_refused(tmp_path, first):
+    members = [(name.replace("cls", "txt"), content) for name, content in GOOD]
+    apart = members[:first] + members[first::2] + members[first + 1 :: 2]
+    with pytest.raises(LoaderError, match="txt is no neighbour.*tar --sort=name"):
+        store_of(packed.archive(tmp_path / "a.tar", apart), "--format", "webdataset")
 
 
-@pytest.mark.parametrize(
-    ("module", "source", "line"),
-    [
-        ("pyarrow", "a.parquet", "pip install pyarrow"),
-        ("fsspec", "s3://b/a.tar", "pip install s3fs"),
-    ],
-)
-def test_a_missing_library_gets_the_line_that_installs_it(tmp_path, module, source, line):
-    (tmp_path / "a.parquet").touch()
-    code = (
-        f"import sys; sys.modules['{module}'] = None; import loader_server.cli.main as m; m.run()"
-    )
-    command = [sys.executable, "-c", code, "build", "--list", source]
+def test_a_key_that_comes_again_later_is_a_further_sample_as_in_webdataset(tmp_path):
+    assert problems(packed.archive(tmp_path / "a.tar", GOOD * 2)) == (16, [])
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_links_in_a_shard_are_read_and_one_to_nothing_is_skipped(tmp_path, mode):
+    for name, content in GOOD:
+        (tmp_path / name).write_bytes(content)
+    for name in "1.jpg", "2.jpg", "3.jpg":
+        (tmp_path / name).unlink()
+    (tmp_path / "1.jpg").hardlink_to(tmp_path / "0.jpg")
+    (tmp_path / "2.jpg").symlink_to("7.jpg")
+    (tmp_path / "3.jpg").symlink_to("../7.jpg")
+    with tarfile.open(tmp_path / "a.tar", mode) as archive:
+        for name, _ in GOOD:
+            archive.add(tmp_path / name, name)
+    with store_of(tmp_path / "a.tar") as store:
+        pixels = data.render(store, [data.ops.Resize((8, 8))])["image"].tolist()
+        assert "a.tar:4: 3.jpg is a link out of the tar" in str(*store.problems())
+    assert [pixels.index(image) for image in pixels] == [0, 0, 2, 3, 4, 5, 2]
+
+
+def test_a_missing_library_gets_the_line_that_installs_it(tmp_path):
+    code = "import sys; sys.modules['fsspec'] = None; import loader_server.cli.main as m; m.run()"
+    command = [sys.executable, "-c", code, "build", "--list", "s3://b/a.tar"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert ended.returncode == 2 and ended.stderr.strip().endswith(line)
+    assert ended.returncode == 2 and ended.stderr.strip().endswith("pip install s3fs")
