@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from loader_server.sources.shards.samples import Header
 
 from loader_client import LoaderError
 from loader_client.protocol import arrow_sizes
-from loader_server.sources.shards import parquet
-from loader_server.storage import objects
+from loader_server.storage import objects, parquet
 from tests.support import capped, data, packed, servers
+from tests.support.sources import spec_of
 
 IMAGE, LONG = packed.encoded(np.zeros((4, 4, 3), np.uint8), "PNG"), "x" * 900_000
 
@@ -35,8 +34,11 @@ def write(file, column, name="caption", **options):
 
 
 def batches(file):
-    with open(file, "rb") as stream:
-        yield from parquet._File(str(file), file.stat().st_size, stream).batches()
+    with (
+        objects.Blocks(str(file), objects.look(str(file))) as blocks,
+        parquet.opened(blocks) as opened,
+    ):
+        yield from opened[0]
 
 
 @pytest.mark.parametrize("command", ["build", "check", "preview --out=a.png"])
@@ -60,13 +62,6 @@ def test_a_damaged_footer_is_an_error_and_no_abort(tmp_path):
     assert status == 2 and "a.parquet is cut short or damaged" in said, said
 
 
-def test_folders_that_pyarrow_would_skip_are_read(tmp_path):
-    for name in ("_background", "cats"):
-        packed.parquet(tmp_path / "data" / name / "a.parquet", packed.dataset(2))
-    with data.build(tmp_path / "data") as store:
-        assert len(store) == 4
-
-
 BOMBS = {
     "text": lambda file: write(file, repeated(LONG, 100_000)),
     "categories": lambda file: write(file, repeated(LONG, 100_000), store_schema=True),
@@ -88,12 +83,11 @@ def test_a_tiny_file_that_expands_too_far_is_refused_quickly(tmp_path, kind):
 def test_a_long_list_skips_its_sample_without_being_spelled_out(tmp_path):
     file = write(tmp_path / "a.parquet", one_list(pyarrow.nulls(5_000_000, pyarrow.date32())))
     tracemalloc.start()
-    with objects.Blocks(str(file), objects.look(str(file))) as blocks:
-        first, second = parquet.read(blocks, Header(), None)
+    with data.build(spec_of(file, "--column", "caption=text")) as store:
+        causes = [problem.cause for problem in store.problems()]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 30 << 20
-    assert first.fault[0] == "too large" and second.cells["caption"] == "[]"
+    assert peak < 30 << 20 and causes == ["too large"]
 
 
 def test_long_rows_behind_short_ones_are_refused_as_they_come(tmp_path):
@@ -163,10 +157,3 @@ def test_a_dataset_that_repeats_a_long_row_is_refused_quickly():
 def test_each_type_s_values_are_measured_in_a_slice(values, kind, extra):
     array = pyarrow.array(values * 2, kind).slice(len(values))
     assert (arrow_sizes.of_values(array) - arrow_sizes.VALUE_BYTES).tolist() == extra
-
-
-def test_spark_s_unfinished_tries_are_no_samples(tmp_path):
-    for name in ("part-0", "_temporary/0/attempt/part-0", "_more/part-1"):
-        packed.parquet(tmp_path / f"set/{name}.parquet", packed.dataset(3))
-    with data.build(tmp_path / "set") as store:
-        assert len(store) == 6

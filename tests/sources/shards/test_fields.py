@@ -8,7 +8,7 @@ import pytest
 
 from loader_client import LoaderError
 from tests.support import data, packed
-from tests.support.sources import confirming, store_of
+from tests.support.sources import advice, refusal, store_of
 
 
 def shards(folder, *extras):
@@ -59,10 +59,6 @@ def test_hugging_face_s_class_names_splits_and_unlabelled_tests(tmp_path):
     assert found["label"].tolist() == [-1, -1, 4, 0, 1, 1] and found["text"] == ["007", ""] * 3
     with store_of(tmp_path / "data/test-*", "--like", tmp_path / "data/train-*") as store:
         assert store.column("label").tolist() == [-1, -1]
-    with store_of(
-        packed.parquet(tmp_path / "a.parquet", packed.dataset(2, label=[0, -1]))
-    ) as store:
-        assert "1 samples outside the test split have the class -1" in store.description.notes[0]
 
 
 def tagged(file, labels, names=("sea", "sky", "oak, elm", "car")):
@@ -100,32 +96,18 @@ def test_a_pair_s_names_tell_which_is_the_image(tmp_path, image, target):
         assert store.name_of(0) == f"00000.{image}.png" and not store.description.notes
 
 
-def test_a_pair_whose_names_leave_it_open_gets_a_warning(tmp_path):
+def test_a_pair_whose_names_leave_it_open_is_refused(tmp_path):
     pair = {"day.jpg": SQUARE["jpg"], "night.jpg": SQUARE["jpg"], "jpg": None, "cls": None}
-    with store_of(source := shards(tmp_path, lambda at: pair)) as store:
-        (warning,) = store.description.notes
-    assert "--column day=target_image" in warning
-    for words, first in ((confirming(warning), "day"), (["--column", "day=target_image"], "night")):
+    confirming, *_ = advice(refusal(store_of, source := shards(tmp_path, lambda at: pair)))
+    for words, first in ((confirming, "day"), (["--column", "day=target_image"], "night")):
         with store_of(source, *words) as store:
-            assert store.name_of(0) == f"00000.{first}.jpg" and not store.description.notes
+            assert store.name_of(0) == f"00000.{first}.jpg"
 
 
-def test_a_list_whose_target_comes_first_gets_a_warning(tmp_path):
-    for name in ("a.jpg", "b.jpg"):
-        (tmp_path / name).write_bytes(SQUARE["jpg"])
-    file = data.listing(tmp_path, ["clean,noisy", "a.jpg,b.jpg"], "a.csv")
-    with store_of(file, "--format", "csv") as store:
-        assert store.name_of(0) == "a.jpg" and "clean=target_image" in store.description.notes[0]
-    with store_of(file, "--format", "csv", "--column", "clean=target_image") as store:
-        assert store.name_of(0) == "b.jpg" and not store.description.notes
-
-
-def test_lists_of_boxes_and_pandas_index_become_no_labels(tmp_path):
-    objects = [{"bbox": [[1.0, 2, 3, 4]] * count, "category": [count] * count} for count in (1, 2)]
-    rows = packed.dataset(2, objects=objects, __index_level_0__=[7, 9])
+def test_pandas_index_becomes_no_label(tmp_path):
+    rows = packed.dataset(2, __index_level_0__=[7, 9])
     with store_of(packed.parquet(tmp_path / "a.parquet", rows)) as store:
         assert store.schema.names == ["image", "label"]
-        assert "build_store" in store.description.notes[0]
 
 
 def test_classes_that_are_called_by_other_digits_keep_their_numbers(tmp_path):
@@ -154,12 +136,12 @@ def test_large_ids_stay_exact_in_shards_where_they_are_small(tmp_path):
         assert store.column("n").tolist() == [2**40, 2**40 + 1, 2**40 + 2, 3, 4, 5]
 
 
-def test_a_pickle_is_never_loaded_and_the_trainer_is_told(tmp_path):
+def test_a_pickle_is_never_loaded_and_is_refused_until_it_is_skipped(tmp_path):
     source = shards(tmp_path, lambda at: {"pyd": b"not even a pickle"})
-    with store_of(source) as store:
-        (warning,) = store.description.notes
-    with store_of(source, *confirming(warning)) as store:
-        assert "pyd" in warning and not store.description.notes
+    assert ["--column", "pyd=skip"] in advice(refusal(store_of, source))
+    with store_of(source, "--column", "pyd=skip") as store:
+        assert len(store) == 3
+    assert "cannot be read as text" in refusal(store_of, source, "--column", "pyd=text")
 
 
 def plain(at):
@@ -199,8 +181,6 @@ def test_a_text_that_only_later_shards_have_can_be_asked_for(tmp_path):
     source = shards(tmp_path, plain, lambda at: {"txt": "new"})
     with store_of(source, "--column", "txt=text") as store:
         assert data.render(store, data.PHOTO_OPS)["txt"] == [""] * 3 + ["new"] * 3
-    with store_of(source, "--column", "txt=text", "--column", "tpyo=skip") as store:
-        assert "no shard has the column tpyo" in store.description.notes[0]
 
 
 def test_other_classes_in_a_later_shard_are_refused(tmp_path):

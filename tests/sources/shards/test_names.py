@@ -1,36 +1,36 @@
 """What the names of shards, of their folders and of their members say, and leave in doubt."""
 
 import gzip
-import warnings
+import subprocess
+import sys
 
 import pytest
 
-from loader_client import LoaderError, ZmqDataset
+from loader_client import LoaderError
+from loader_server.sources.shards import locate
 from tests.support import packed
-from tests.support.sources import confirming, store_of
+from tests.support.sources import advice, refusal, spec_of, store_of
 
 
-def settled(source, cause):
-    """Its one warning, which the flag that it names ends."""
-    with store_of(source) as store:
-        (warning,) = store.description.notes
-    with store_of(source, *confirming(warning)) as store:
-        assert cause in warning and not store.description.notes
-    return warning
+def waived(source, cause):
+    """Return the store that the last flag of the source's refusal gives."""
+    message = refusal(store_of, source)
+    assert cause in message
+    return store_of(source, *advice(message)[-1])
 
 
-def test_a_series_that_lacks_a_shard_gets_a_warning_unless_a_range_names_it(tmp_path):
+def test_a_series_that_lacks_a_shard_is_refused_unless_a_range_names_it(tmp_path):
     for at in range(2):
         packed.parquet(
             tmp_path / f"data/train-0000{at}-of-00003-ab1{at}.parquet", packed.dataset(2)
         )
     for source in (tmp_path, tmp_path / "data/train-*"):
-        settled(source, "only 2 of the 3 shards")
+        waived(source, "Only 2 of the 3 shards").close()
     with store_of(tmp_path / "data/train-{00000..00001}-*") as store:
-        assert len(store) == 4 and not store.description.notes
+        assert len(store) == 4
     packed.parquet(tmp_path / "data/train-00002-of-00003-f.parquet", packed.dataset(2))
     with store_of(tmp_path) as store:
-        assert len(store) == 6 and not store.description.notes
+        assert len(store) == 6
 
 
 @pytest.mark.parametrize(
@@ -43,74 +43,85 @@ def test_a_series_that_lacks_a_shard_gets_a_warning_unless_a_range_names_it(tmp_
         ("n01440764 n01440767", None),
     ],
 )
-def test_a_gap_in_the_numbers_gets_a_warning(tmp_path, names, missing):
+def test_a_gap_in_the_numbers_is_refused(tmp_path, names, missing):
     for name in names.split():
         packed.shard(tmp_path / f"{name}.tar", packed.samples(1))
     if missing:
-        settled(tmp_path / "*.tar", f"lacks {tmp_path}/{missing}.tar")
+        waived(tmp_path / "*.tar", f"skip {tmp_path}/{missing}.tar").close()
     else:
         with store_of(tmp_path / "*.tar") as store:
-            assert not store.description.notes
+            assert len(store) == len(names.split())
 
 
 @pytest.mark.parametrize(
-    "name", ["a-1.tar.part", "a-1.tar.zst", "a-1.tar.aria2", "a-1.tar_.gstmp", ".a-1.tar.Xy12Ab"]
+    "name", ["a-1.tar.part", "a-1.tar.zst", "a-1.tar_.gstmp", ".a-1.tar.Xy12Ab"]
 )
-def test_a_file_in_a_shards_place_gets_a_warning_until_the_shard_is_there(tmp_path, name):
+def test_a_file_in_a_shards_place_is_refused_until_the_shard_is_there(tmp_path, name):
     packed.shard(tmp_path / "a-0.tar", packed.samples(1))
     for other in "a-0.tar.md5", ".a-0.tar.crc", "._a-0.tar.md5", "a-0.tar.part", "notes.txt.part":
         (tmp_path / other).write_bytes(b"x")
     (trace := tmp_path / name).write_bytes(b"x")
-    if name.endswith("aria2"):
-        packed.shard(tmp_path / "a-1.tar", packed.samples(1))
     for source in tmp_path, tmp_path / "a-*", tmp_path / "*.tar":
-        settled(source, f"{trace} is not read")
+        waived(source, f"{trace} stands in a shard's place").close()
     with store_of(tmp_path / "*0.tar") as store:
-        assert not store.description.notes
+        assert len(store) == 1
     trace.unlink()
     packed.shard(tmp_path / "a-1.tar", packed.samples(2))
     with store_of(tmp_path) as store:
-        assert len(store) == 3 and not store.description.notes
+        assert len(store) == 3
 
 
 @pytest.mark.parametrize("ending", ["tar", "tar.gz", "tgz", "parquet", "pq"])
 def test_an_unfinished_shard_of_any_kind_is_known(tmp_path, ending):
     (tmp_path / f"0.{ending}.part").write_bytes(b"x")
-    with pytest.raises(LoaderError, match="is no shard yet"):
+    with pytest.raises(LoaderError, match="Finish its download"):
         store_of(tmp_path)
 
 
-def test_a_cached_store_follows_an_unfinished_split(tmp_path):
-    def warned():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with ZmqDataset(tmp_path / "set", server_args=["--workers=1"]) as ds:
-                assert ds.num_samples == 2
-        return any("0.tar.part is not read" in str(each.message) for each in caught)
-
+def test_a_finished_store_follows_an_unfinished_split(tmp_path):
     packed.shard(tmp_path / "set/train/0.tar", packed.samples(2))
     (tmp_path / "set/val").mkdir()
-    assert not warned()
-    (trace := tmp_path / "set/val/0.tar.part").write_bytes(b"x")
-    assert warned()
-    trace.unlink()
-    assert not warned()
+    ((reference, version),) = locate.find(
+        spec_of(tmp_path / "set"), in_folders=True
+    ).watched.items()
+    assert locate.version_of(reference) == version
+    (tmp_path / "set/val/0.tar.part").write_bytes(b"x")
+    assert locate.version_of(reference) != version
 
 
-def test_labels_whose_tar_is_lost_and_a_tar_beside_its_gzip_get_a_warning(tmp_path):
+def test_a_version_is_found_without_pyarrow_or_a_reader(tmp_path):
+    code = (
+        "import sys; from loader_server.sources.shards import locate\n"
+        "locate.version_of(locate.WATCHED + sys.argv[1].encode())\n"
+        "print(*(name for name in sys.modules if 'arrow' in name or 'reading.' in name))"
+    )
+    command = [sys.executable, "-c", code, packed.shards(tmp_path, 2, 1)]
+    assert subprocess.check_output(command).split() == [b"loader_server.sources.reading.table"]
+
+
+def test_a_tar_beside_its_gzip_is_refused_and_img2dataset_s_parquet_is_no_shard(tmp_path):
     packed.shard(tmp_path / "0.tar", packed.samples(1))
+    packed.parquet(tmp_path / "0.parquet", packed.dataset(3))
     (tmp_path / "0.tar.gz").write_bytes(gzip.compress((tmp_path / "0.tar").read_bytes()))
-    settled(tmp_path, "samples may come twice")
-    for at in range(2):
-        packed.parquet(tmp_path / f"{at}.parquet", packed.dataset(1))
-    settled(tmp_path / "*.tar", "1.parquet is not read")
+    with waived(tmp_path, "may repeat the tar beside it") as store:
+        assert len(store) == 2
+
+
+def test_parquet_leaves_out_the_folders_that_pyarrow_does(tmp_path):
+    import pyarrow.parquet
+
+    for name in ("0", "more/0", "_temporary/0/attempt/0", "_old/0", ".hidden/0"):
+        packed.parquet(tmp_path / f"_set/{name}.parquet", packed.dataset(3))
+    for source in "_set", "_set/**/*.parquet":
+        with store_of(tmp_path / source) as store:
+            assert len(store) == pyarrow.parquet.read_table(tmp_path / "_set").num_rows == 6
 
 
 @pytest.mark.parametrize("source", ["", "*.tar", "*.zst", "{0..1}.tar.zst"])
 def test_shards_of_another_compression_are_refused_with_the_way(tmp_path, source):
     for at in range(2):
         (tmp_path / f"{at}.tar.zst").write_bytes(b"x")
-    with pytest.raises(LoaderError, match=r"\.tar\.zst is no shard yet.*unpack it"):
+    with pytest.raises(LoaderError, match=r"\.tar\.zst.*([Uu]npack|may be gzipped)"):
         store_of(tmp_path / source)
 
 
@@ -121,26 +132,24 @@ def test_shards_of_another_compression_are_refused_with_the_way(tmp_path, source
         ("train/a/0 train/b/0 val/a/0", [0, 0, 1], ""),
         ("train2017/0 val2017/0", [0, 1], ""),
         ("test/train-0 test/val-0", [0, 1], ""),
-        ("train/cat train/test_tube", [0, 0], "tell different splits"),
-        ("test/test-0 train/train-0 train/val-0", [2, 0, 1], "tell different splits"),
-        ("cat test_tube", [-1, 2], "tell no split"),
+        ("train/cat train/test_tube", [0, 0], ""),
+        ("test/test-0 train/train-0 train/val-0", [2, 0, 1], ""),
+        ("cat test_tube", [-1, 2], "tells none"),
         ("bullet_train/0 cat/0", None, ""),
     ],
 )
 def test_a_split_is_that_of_the_folder_or_the_name_or_in_doubt(tmp_path, names, splits, cause):
     for name in names.split():
         packed.shard(tmp_path / f"{name}.tar", packed.samples(1))
-    with store_of(tmp_path) as store:
+    with waived(tmp_path, cause) if cause else store_of(tmp_path) as store:
         found = store.splits()
         assert (found if found is None else found.tolist()) == splits
-        assert bool(store.description.notes) == bool(cause)
-    if cause:
-        settled(tmp_path, cause)
 
 
-def test_a_class_of_minus_one_in_a_tar_gets_a_warning(tmp_path):
-    own = [each | {"cls": at - 1} for at, each in enumerate(packed.samples(3))]
-    settled(packed.shard(tmp_path / "a.tar", own), "1 samples outside the test split")
+def test_a_class_of_minus_one_in_a_tar_stays(tmp_path):
+    samples = [sample | {"cls": row - 1} for row, sample in enumerate(packed.samples(3))]
+    with store_of(packed.shard(tmp_path / "a.tar", samples)) as store:
+        assert store.column("label").tolist() == [-1, 0, 1]
 
 
 @pytest.mark.parametrize("unlabelled", ["test-0.tar", "val-0.tar", "test-0.parquet"])
@@ -158,12 +167,12 @@ def test_a_split_without_labels_gets_advice_that_keeps_the_others(tmp_path, unla
         assert store.column("label").tolist() == [0, 1]
 
 
-def test_a_folder_of_several_configurations_gets_a_warning(tmp_path):
+def test_a_folder_of_several_configurations_is_refused(tmp_path):
     for name in ("full/train", "full/test", "cropped/train"):
         packed.parquet(tmp_path / f"{name}-00000-of-00001.parquet", packed.dataset(2))
-    settled(tmp_path, "versions of one set")
+    waived(tmp_path, "versions of one set").close()
     with store_of(tmp_path / "full") as store:
-        assert not store.description.notes
+        assert len(store) == 4
 
 
 @pytest.mark.parametrize("inner", ["{name}/{at}.jpg", "{at}.jpg"])
@@ -172,9 +181,11 @@ def test_classes_may_be_the_names_of_folders_or_of_imagenet_s_tars(tmp_path, inn
     for number, name in enumerate(names):
         members = {inner.format(name=name, at=at): packed.photo(at) for at in range(2)}
         packed.archive(tmp_path / f"{name if inner == '{at}.jpg' else number}.tar", members)
-    assert "--column __folder__=label" in settled(tmp_path / "*.tar", ", ".join(names))
+    assert advice(refusal(store_of, tmp_path / "*.tar"))[0] == ["--column", "__folder__=label"]
+    with waived(tmp_path / "*.tar", "has no classes") as store:
+        assert store.schema.names == ["image"]
     with store_of(tmp_path / "*.tar", "--column", "__folder__=label") as store:
-        assert list(store.schema.get("label").names) == names and not store.description.notes
+        assert list(store.schema.get("label").names) == names
         assert store.column("label").tolist() == [0, 0, 1, 1]
 
 
@@ -184,7 +195,7 @@ def test_shards_of_images_alone_are_quiet(tmp_path):
             tmp_path / f"{name}.tar", {f"{name}/0.jpg": packed.photo(0), "1.jpg": packed.photo(1)}
         )
     with store_of(tmp_path / "*.tar") as store:
-        assert store.schema.names == ["image"] and not store.description.notes
+        assert store.schema.names == ["image"]
 
 
 def test_partition_folders_are_columns(tmp_path):

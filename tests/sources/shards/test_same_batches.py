@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ZmqDataset
-from loader_server.sources.shards import reading
+from loader_server.sources.shards import stream
 from loader_server.store.reader import names_of
 from tests.support import data, packed
 from tests.support.data import PHOTO_OPS
@@ -61,7 +61,7 @@ def test_any_cut_into_shards_and_batches_gives_the_same_store(tmp_path, monkeypa
     cuts = [0, *sorted(rng.sample(range(1, count), 4)), count]
     for at in range(5):
         packed.shard(tmp_path / f"{at}.part.tar", rows[cuts[at] : cuts[at + 1]])
-    monkeypatch.setattr(reading, "_MOST_SAMPLES", rng.randrange(2, 9))
+    monkeypatch.setattr(stream, "_MOST_ROWS", rng.randrange(2, 9))
     with store_of(tmp_path / "*.part.tar") as store:
         found, classes = data.render(store, PHOTO_OPS), store.schema.get("label").names
         assert store.fingerprint == wanted and classes == tuple(sorted(set(names)))
