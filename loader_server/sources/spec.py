@@ -8,6 +8,7 @@ import msgspec
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field
+from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.fields.mirror import Mirror
 from loader_server.sources.assumptions import parse_assumptions
 from loader_server.sources.column_flags import parse_column
@@ -48,7 +49,7 @@ class ListSpec:
     @property
     def start(self) -> str:
         """The folder where relative paths start."""
-        first = self.lists[0]
+        first = os.getcwd() if scheme_of(self.lists[0]) == DATASET else self.lists[0]
         return self.root or (first if tree.is_folder(first) else os.path.dirname(first))
 
 

@@ -81,7 +81,10 @@ def test_a_tiny_file_that_expands_too_far_is_refused_quickly(tmp_path, kind):
 
 
 def test_a_long_list_skips_its_sample_without_being_spelled_out(tmp_path):
-    file = write(tmp_path / "a.parquet", one_list(pyarrow.nulls(5_000_000, pyarrow.date32())))
+    dates = pyarrow.nulls(5_000_000, pyarrow.date32())
+    file = write(
+        tmp_path / "a.parquet", pyarrow.ListArray.from_arrays([0, 1, 2, len(dates)], dates)
+    )
     tracemalloc.start()
     with data.build(spec_of(file, "--column", "caption=text")) as store:
         causes = [problem.cause for problem in store.problems()]

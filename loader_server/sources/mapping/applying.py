@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loader_client.protocol import limits
+from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
@@ -139,8 +139,11 @@ def _add_texts(samples: Samples, bound: list[Bound]) -> None:
         elif column.kind != "blank":
             samples.texts[IMAGE_ID] = object_array(text or "-1" for text in column.texts())
     for column, _ in having(bound, TEXT, OPTIONAL_TEXT):
-        texts = cells.texts(column.array)
-        is_long = np.asarray(pc.binary_length(texts)) > limits.TEXT_BYTES
+        # A list that is far too long is never written out. An item counts 8 bytes, and takes 3.
+        is_long = np.full(len(samples), arrow_sizes.of_values(column.array) > 3 * limits.TEXT_BYTES)
+        rows = pa.array(np.arange(len(samples)), mask=is_long)
+        texts = cells.texts(column.array.take(rows) if is_long.any() else column.array)
+        is_long |= np.asarray(pc.binary_length(texts)) > limits.TEXT_BYTES
         message = f"its {column.name} is past the limit of 1 MiB for a text. Shorten it."
         samples.skip(is_long, "too large", message)
         samples.texts.setdefault(column.name, texts.to_numpy(zero_copy_only=False))

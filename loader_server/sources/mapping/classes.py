@@ -11,7 +11,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.class_slips import ADVICE, refuse_twins
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import Flags, Numbering
-from loader_server.sources.mapping.columns import Column
+from loader_server.sources.mapping.columns import Column, unclear
 from loader_server.sources.reading.rows import Hint
 
 # Past this number, a class has no name.
@@ -72,8 +72,8 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, is_told: boo
     if _is_folder(column):
         return Numbering("name", _names_by_number(stated))
     if are_numbers or stated:
-        refuse_twins(where, {x: str(n) for x, n in numbers.items() if x.isdigit()})
-        return Numbering("number")
+        refuse_twins(where, {x: str(numbers[x]) for x in written if x.isdigit() and x in numbers})
+        return Numbering("number", _names_by_number(stated))
     if 2 * len(numbers) >= len(written) > 2 or len(written) == 2 and numbers:
         word = next(cell for cell in written if cell not in numbers)
         raise LoaderError(f"{where}: '{printable(word, 60)}' stands among numbers. {ADVICE}")
@@ -84,6 +84,9 @@ def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str
     """Return each row's number, the names of all numbers, and what unknown rows have instead."""
     (written, places), stated = column.encoded, column.hint.classes
     numbers, names = _numbers(column), numbering.names
+    if names and stated and not numbering.giver and names != _names_by_number(stated):
+        cause = "has other names for its classes than the first samples"
+        raise unclear([column], cause, "--classes with a file of all the names", "values")
     if numbering.by == "order":
         names = tuple(sorted(set(map(_plain, column.distinct))))
     known = {_plain(name): number for number, name in enumerate(names)}

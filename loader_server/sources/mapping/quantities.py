@@ -136,6 +136,8 @@ def _add_tags(samples: Samples, column: Column, model: Field | None, column_map:
     taken = samples.item_names.get("attributes", [])
     known = [name for name in model.names if name not in taken] if model else []
     tags, stated = cells.tags(column.array, column.hint, known), column.hint.classes
+    if stated:
+        samples.skip(np.array(column.array.is_null()), "bad field", f"its {column.name} is null.")
     coded = tags.flatten().dictionary_encode()
     spelled = {str(number): name for number, name in stated.items()}
     written = [spelled.get(tag, tag) for tag in coded.dictionary.to_pylist()]

@@ -18,7 +18,7 @@ from loader_server.sources.mapping.column_map import (
 )
 from loader_server.sources.mapping.columns import Column, flags_for, unclear
 from loader_server.sources.reading.objects import OBJECTS
-from loader_server.sources.reading.rows import SECOND
+from loader_server.sources.reading.rows import SECOND, UNREAD
 from loader_server.sources.spec import Reading
 
 # Only one column of a list can have each of these roles.
@@ -177,6 +177,9 @@ def finished(roles: Roles) -> tuple[ColumnRole, ...]:
         holds_files = column.kind == "file"
         if column.kind == "other" or holds_files and roles.given[column].role not in FILE_ROLES:
             raise unclear([column], f"cannot be read as {roles.given[column].role}", "skip")
+    for column in roles.having(TEXT):
+        if column.kind == "file" or column.array.type == UNREAD:
+            raise unclear([column], "cannot be read as text", "skip")
     for column in roles.having("attributes"):
         roles.given[column] = replace(roles.given[column], is_signed=column.holds_only(-1, 1))
     return tuple(roles.given[column] for column in roles.columns)

@@ -19,6 +19,7 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
+from loader_server.sources.reading.records import MOST_KEYS
 from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Rows, rows_of
 from loader_server.storage import arrow_socket, parquet
 from loader_server.storage.objects import Blocks
@@ -35,8 +36,9 @@ def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows
     format_name, prefix = (DATASET, "row") if is_dataset else ("parquet", os.path.basename(path))
     with (arrow_socket if is_dataset else parquet).opened(blocks) as (pieces, numbers):
         for table in _batches(pieces, most_rows, most_bytes):
-            if len(set(table.column_names)) < table.num_columns:
-                raise LoaderError(f"{printable(path)} has two columns of one name. Rename one.")
+            if table.num_columns > min(len(set(table.column_names)), MOST_KEYS):
+                cure = f"Write it with at most {MOST_KEYS} columns, which have different names."
+                raise LoaderError(f"{printable(path)} has {table.num_columns} columns. {cure}")
             if not done:
                 hints, is_image = _stated(table.schema)
             lines = numbers.start + done + np.arange(1, len(table) + 1)

@@ -148,7 +148,8 @@ def _cells(group: list[_Member]) -> _Cells | Fault:
         except (ValueError, RecursionError):
             wanted = "whole JSON" if kind == "json" else "text in UTF-8"
             return "bad field", f"{name} is not {wanted}. Correct it."
-    return cells
+    has_image = any(member.kind == "file" for member in group)
+    return cells if has_image else ("no image", f"{name} has no image. Add it, or remove this.")
 
 
 def _value(name: str, kind: str, content: bytes) -> Any:

@@ -135,6 +135,12 @@ def samples_in(
         if column_map.flags.groups_boxes and having(bound, "box"):
             _check_unrepeated(having(bound, IMAGE)[0].column, names)
         samples = mapper.samples_of(bound)
+        causes = [cause for cause, _ in samples.faults.values()]
+        if rows.lines[0] == 1 and causes.count("unknown class") == len(samples) > 1:
+            raise LoaderError(
+                f"{samples.skipped()[0]} So it is with all of its first samples. Name only "
+                "the other shards, as in 'train-*', or pass --classes with a file of all names."
+            )
         if samples.splits is None and shard.split is not None:
             samples = dataclasses.replace(samples, splits=np.full(len(samples), shard.split))
         yield samples, finding.find_held(samples, folder, watch), share

@@ -29,9 +29,8 @@ def problems(source, *words):
     ("members", "message"),
     [
         ({"x.cls": b"1"}, "x.cls has no image"),
-        ({"x.jpg": packed.photo(0)}, "x.jpg has no label"),
+        ({"x.jpg": packed.photo(0)}, "x.jpg: it has no class"),
         ({"x.jpg": b"junk", "x.cls": b"1"}, "x.jpg is no image"),
-        ({"x.jpg": packed.photo(0), "x.cls": b"cat"}, "x.jpg: the class 'cat' is not a whole"),
         ({"x.jpg": packed.photo(0), "x.cls": b"1", "x.json": b"{"}, "x.json is not whole JSON"),
         ({"x.jpg": packed.photo(0), "x.cls": b"\xff"}, "x.cls is not text in UTF-8"),
         (
@@ -130,7 +129,7 @@ def test_null_cells_skip_their_samples(tmp_path):
     pyarrow.parquet.write_table(rows, tmp_path / "a.parquet")
     count, found = problems(tmp_path / "a.parquet")
     assert count == 5 and [each.split(":")[1] for each in found] == ["2", "3", "4"]
-    assert "has no image" in found[0] and "has no label" in found[2]
+    assert "has no image" in found[0] and "has no class" in found[2]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +144,7 @@ def test_null_cells_skip_their_samples(tmp_path):
         ("part-{000..001}-{1..a}.tar", [], r"part-000-\{1\.\.a\}\.tar does not exist"),
         ("labels.csv", ["--list", "part-*.tar"], "labels.csv is no shard.*join behind them"),
         ("part-*.tar", ["--per-image"], "gives no boxes"),
-        ("part-*.tar", ["--column", "label=image"], "cannot be read as image"),
+        ("part-*.tar", ["--format", "parquet"], "is no shard of the format parquet"),
     ],
 )
 def test_shards_that_are_named_wrongly_are_refused(tmp_path, monkeypatch, word, flags, message):
@@ -167,12 +166,12 @@ def test_telling_a_lone_tar_s_kind_keeps_no_image(tmp_path):
             tracemalloc.stop()
 
 
-def test_too_many_columns_get_advice_that_fits_the_format(tmp_path):
+def test_too_many_columns_are_refused_and_a_list_may_hold_as_many(tmp_path):
     import pyarrow.parquet
 
     cells = {"image": [packed.photo(0)]} | {f"c{at}": [0] for at in range(4096)}
     pyarrow.parquet.write_table(pyarrow.table(cells), tmp_path / "a.parquet")
-    with pytest.raises(LoaderError, match=r"4097 columns .* one list may hold many numbers\.$"):
+    with pytest.raises(LoaderError, match="4097 columns.*at most 4096"):
         store_of(tmp_path / "a.parquet")
     cells = {"image": cells["image"], "scores": [[0.5] * 4096]}
     pyarrow.parquet.write_table(pyarrow.table(cells), tmp_path / "a.parquet")

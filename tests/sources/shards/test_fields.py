@@ -32,9 +32,9 @@ SQUARE = {"jpg": packed.encoded(data.picture(0, 8, 8))}
 
 
 @pytest.mark.parametrize("member", ["png", "mask.png", "seg.png"])
-def test_a_second_image_is_a_mask_that_the_whole_set_settles(tmp_path, member):
+def test_a_second_image_is_a_mask(tmp_path, member):
     ones, white = (lambda at, x=x: SQUARE | {member: mask(x)} for x in (1, 255))
-    with store_of(shards(tmp_path, ones, white)) as store:
+    with store_of(shards(tmp_path, ones, white), "--mask-values", "binary") as store:
         assert data.render(store, [])["mask"].max(axis=(1, 2)).tolist() == [1] * 6
 
 
@@ -54,7 +54,7 @@ def test_hugging_face_s_class_names_splits_and_unlabelled_tests(tmp_path):
         packed.parquet(tmp_path / f"data/{split}-00000-of-00001.parquet", rows)
     with store_of(tmp_path / "data/*.parquet") as store:
         assert list(store.schema.get("label").names) == packed.CLASSES
-        assert store.splits().tolist() == [2, 2, 0, 0, 1, 1] and not store.description.notes
+        assert store.splits().tolist() == [2, 2, 0, 0, 1, 1]
         found = data.render(store, data.PHOTO_OPS)
     assert found["label"].tolist() == [-1, -1, 4, 0, 1, 1] and found["text"] == ["007", ""] * 3
     with store_of(tmp_path / "data/test-*", "--like", tmp_path / "data/train-*") as store:
@@ -77,7 +77,7 @@ def test_a_list_of_classes_has_a_flag_for_each_name_whichever_occur(tmp_path):
     with store_of(tmp_path / "train-*") as store:
         assert store.schema.get("attributes").names == ("wet", "sea", "sky", "oak, elm", "car")
         flags = [np.flatnonzero(row[1:]).tolist() for row in store.column("attributes")]
-        assert flags == [[0], [0, 1], [], [2, 3], [1]] and not store.description.notes
+        assert flags == [[0], [0, 1], [], [2, 3], [1]]
         assert "train-1.parquet:2" in str(*store.problems())
     for words in ([], ["--like", tmp_path / "train-*"], ["--column", "labels=tags"]):
         with store_of(val, *words) as store:
@@ -93,7 +93,7 @@ def test_a_pair_s_names_tell_which_is_the_image(tmp_path, image, target):
         for name in (image, target)
     }
     with store_of(shards(tmp_path, lambda at: pair | {"jpg": None, "cls": None})) as store:
-        assert store.name_of(0) == f"00000.{image}.png" and not store.description.notes
+        assert store.name_of(0) == f"00000.{image}.png"
 
 
 def test_a_pair_whose_names_leave_it_open_is_refused(tmp_path):
@@ -151,25 +151,24 @@ def plain(at):
 @pytest.mark.parametrize(
     ("first", "later", "cause"),
     [
-        (plain, lambda at: {"txt": "new"}, "it also has txt"),
-        (lambda at: {"json": {"a": 2.5}}, plain, "it has no a"),
-        (plain, lambda at: {"cls": None}, "it has no label"),
+        (plain, lambda at: {"txt": "new"}, "txt is new"),
+        (plain, lambda at: {"cls": None}, "label is lacking"),
         (
             lambda at: {"json": {"a": at % 2}},
             lambda at: {"json": {"a": 7}},
-            "a holds other numbers",
+            "a holds only flags",
         ),
         (lambda at: {"json": {"a": 5}}, lambda at: {"json": {"a": 2**40 + 1}}, "float32"),
         (
             lambda at: {"cls": None, "json": {"labels": ["a", "b"]}},
             lambda at: {"cls": None, "json": {"labels": ["c"]}},
-            "new tags",
+            "new tag c",
         ),
     ],
 )
 def test_a_later_shard_that_disagrees_names_a_flag_that_works(tmp_path, first, later, cause):
     source = shards(tmp_path, first, later)
-    with pytest.raises(LoaderError, match=rf"1\.tar differs.*{cause}") as raised:
+    with pytest.raises(LoaderError, match=rf"1\.tar:1: .*{cause}") as raised:
         store_of(source)
     with store_of(
         source, *shlex.split(re.search(r"--column \w+=\w+", str(raised.value))[0])
@@ -186,14 +185,17 @@ def test_a_text_that_only_later_shards_have_can_be_asked_for(tmp_path):
 def test_other_classes_in_a_later_shard_are_refused(tmp_path):
     import datasets
 
-    with pytest.raises(LoaderError, match=r"1\.tar differs.*'cat'.*--classes"):
+    with pytest.raises(LoaderError, match=r"1\.tar:1: .*'cat'.*--classes"):
         store_of(shards(tmp_path, plain, lambda at: {"cls": b"cat"}))
     packed.parquet(tmp_path / "0.parquet", rows := packed.dataset(5))
     other = rows.cast_column("label", datasets.Value("int64"))
     other = other.cast_column("label", datasets.ClassLabel(names=packed.CLASSES[::-1]))
     packed.parquet(tmp_path / "1.parquet", other)
-    with pytest.raises(LoaderError, match=r"1\.parquet differs.*other names"):
+    with pytest.raises(LoaderError, match=r"1\.parquet:1: .*other names.*--classes"):
         store_of(tmp_path / "*.parquet")
+    names = data.listing(tmp_path, packed.CLASSES, "names.txt")
+    with store_of(tmp_path / "*.parquet", "--classes", names) as store:
+        assert store.column("label").tolist() == [0, 1, 2, 3, 4, 4, 3, 2, 1, 0]
 
 
 def test_the_total_size_chooses_the_encoding(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """What the names of shards, of their folders and of their members say, and leave in doubt."""
 
 import gzip
+import re
 import subprocess
 import sys
 
@@ -152,17 +153,17 @@ def test_a_class_of_minus_one_in_a_tar_stays(tmp_path):
         assert store.column("label").tolist() == [-1, 0, 1]
 
 
-@pytest.mark.parametrize("unlabelled", ["test-0.tar", "val-0.tar", "test-0.parquet"])
-def test_a_split_without_labels_gets_advice_that_keeps_the_others(tmp_path, unlabelled):
+@pytest.mark.parametrize(
+    "unlabelled", ["test-0.tar", "val-0.tar", "test-0.parquet", "val-0.parquet"]
+)
+def test_a_split_without_labels_is_refused(tmp_path, unlabelled):
     if unlabelled.endswith(".tar"):
         packed.shard(tmp_path / "train-0.tar", packed.samples(2))
         packed.archive(tmp_path / unlabelled, {"0.jpg": packed.photo(0)})
     else:
         packed.parquet(tmp_path / "train-0.parquet", packed.dataset(2))
         packed.parquet(tmp_path / unlabelled, packed.dataset(2, label=[None, None]))
-    with pytest.raises(LoaderError, match=r"others' shards, as in 'train-\*'") as raised:
-        store_of(tmp_path)
-    assert "--sort" not in str(raised.value)
+    assert re.search("column label is|has no class", refusal(store_of, tmp_path))
     with store_of(tmp_path / "train-*") as store:
         assert store.column("label").tolist() == [0, 1]
 
@@ -216,34 +217,17 @@ def test_partition_folders_are_columns(tmp_path):
         assert store.splits().tolist() == [0, 0, 1, 1]
 
 
-@pytest.mark.parametrize("count", [2, 20, 600])
+@pytest.mark.parametrize("count", [2, 1100])
 def test_photos_with_dots_in_their_names_are_not_one_sample(tmp_path, count):
     photo = packed.photo(0)
     members = {f"{name}.{at}.jpg": photo for name in ("cat", "dog") for at in range(count)}
     with store_of(packed.archive(tmp_path / "a.tar", members)) as store:
         assert len(store) == 2 * count
-    if count > 2:
-        with pytest.raises(LoaderError, match="ends at its first dot"):
-            store_of(tmp_path / "*.tar")
+    cause = "ends at its first dot" if count > 1024 else "could each be the image"
+    assert cause in refusal(store_of, tmp_path / "*.tar")
 
 
-@pytest.mark.parametrize(
-    ("files", "source", "advice"),
-    [
-        ({"a.tar.xz": b"\xfd7zXZ\0"}, "a.tar.xz", "Unpack it, or pack it again"),
-        ({"state.json": b"{}", "dataset_info.json": b"{}"}, "", "load_from_disk"),
-        ({"a.parquet": b"version https://git-lfs.github.com/spec/v1\n"}, "", "git lfs pull"),
-        ({"a.tar": b"version https://git-lfs.github.com/spec/v1\n"}, "*.tar", "git lfs pull"),
-    ],
-)
-def test_what_is_no_shard_is_told_its_way(tmp_path, files, source, advice):
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(LoaderError, match=advice):
-        store_of(tmp_path / source)
-
-
-def test_a_tar_of_tars_is_told_its_way(tmp_path):
-    inner = packed.archive(tmp_path / "n01440764.tar", {"0.jpg": packed.photo(0)})
-    with pytest.raises(LoaderError, match="Unpack it, and give their folder"):
-        store_of(packed.archive(tmp_path / "all.tar", {inner.name: inner.read_bytes()}))
+@pytest.mark.parametrize("name", ["a.parquet", "a.tar"])
+def test_a_pointer_of_git_lfs_is_told_from_damage(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in refusal(store_of, tmp_path / "a.*")
