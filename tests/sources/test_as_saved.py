@@ -112,7 +112,7 @@ def test_each_way_of_saving_a_list_gives_the_clean_samples(tmp_path, name):
 def test_each_way_of_saving_points_gives_the_clean_points(tmp_path, rows):
     for way, saved in WAYS.items():
         file = write(tmp_path / "a.txt", saved(rows))
-        assert read_points(str(file), {}) == FACES[0].ravel().tolist(), way
+        assert np.ravel(read_points(str(file), {})).tolist() == FACES[0].ravel().tolist(), way
 
 
 DOCUMENTS = {

@@ -41,6 +41,7 @@ def claims(request: Request, source: Document) -> bool:
 
 def read(request: Request, source: Document) -> Rows:
     lines = rows_in(source.text)
+    foreign.refuse(source.path)
     above, dialect, samples = _survey(request, lines)
     # This row has the usual width, and a cell wherever any such row has one.
     usual = mode(map(len, samples))
@@ -78,7 +79,6 @@ def _survey(request: Request, lines: list[str]) -> tuple[list[Line], Dialect, li
     first, step = top[start][0], len(lines) // _PROBE + 1
     above, where = top[:start] or _commented(lines, first), location(request.path, first)
     probe = [text for _, text in _filled(request, lines, range(first - 1, len(lines), step))]
-    foreign.refuse_rows(probe, where)
     dialect = dialect_of(request, probe, above[-1][1] if above else "", where)
     return above, dialect, list(map(dialect.cells, probe))
 

@@ -33,17 +33,15 @@ _PAIRS = re.compile(rf"{SUFFIX}(( +-?\d+,-?\d+)+|(\t-?\d+,-?\d+){{2,}})\s*$")
 
 @dataclass(frozen=True)
 class Dialect:
-    """Between blanks, the path and one phrase behind it may hold blanks themselves.
+    """Between blanks, the path may hold blanks itself, and `lead` cells stand before it.
 
-    Attributes:
-        lead: The number of cells before the path.
-        phrase: The numbers of cells before and behind the phrase, if there is one.
+    If the list `has_phrase`, all that follows the path is one cell, as a name or a caption is.
     """
 
     delimiter: str
     quote: str = '"'
     lead: int = 0
-    phrase: tuple[int, int] | None = None
+    has_phrase: bool = False
 
     def reader(self, lines: Iterable[str], strict: bool = True) -> Any:
         marks: dict[str, Any] = {"delimiter": self.delimiter, "quotechar": self.quote}
@@ -56,12 +54,10 @@ class Dialect:
         if rest[:1] != self.quote and (end := PATH_END.search(rest)):
             cells.append(rest[: end.end()])
             rest = _COMMENT.split(rest[end.end() :])[0].strip(MARKS + BLANK)
+        elif self.has_phrase and (words := self._split(rest)) and rest.startswith(words[0]):
+            cells, rest = words[:1], rest.removeprefix(words[0]).strip()
         words = self._split(rest)
-        cells += [rest] if self.phrase == (len(cells), 0) and len(words) > 1 else words
-        if self.phrase and len(cells) > sum(self.phrase):
-            start, stop = self.phrase[0], len(cells) - self.phrase[1]
-            cells[start:stop] = [BLANK.join(cells[start:stop])]
-        return cells
+        return cells + ([rest] if self.has_phrase and cells and len(words) > 1 else words)
 
     def plain_cells(self, rows: list[str], width: int) -> pa.ListArray | None:
         """Return the cells of many rows quickly, if each is a sample that has `width` of them."""
@@ -72,7 +68,7 @@ class Dialect:
         if self.delimiter == BLANK:
             cells = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(texts))
             if width == 2 and len(cells.values) != 2 * len(rows):
-                pattern = rf"({SUFFIX})\s+({'.+' if self.phrase else '[^ ]+'})$"
+                pattern = rf"({SUFFIX})\s+({'.+' if self.has_phrase else '[^ ]+'})$"
                 texts = pc.replace_substring_regex(texts, pattern, "\\1\n\\2")
                 cells = pc.split_pattern(texts, "\n")
         elif pc.any(pc.match_substring(texts, self.quote)).as_py():
@@ -133,8 +129,8 @@ def dialect_of(request: Request, probe: Sequence[str], above: str, where: str) -
     heads = [row[: end.end()].strip() for row in probe if (end := PATH_END.search(row))]
     if heads and heads[0][0] != dialect.quote:
         dialect = replace(dialect, lead=_lead(heads, root))
-    rows = [dialect.cells(row) for row in probe]
-    return replace(dialect, phrase=_phrase(request, rows, dialect.lead + 1, above, root))
+    tails = [dialect.cells(row)[dialect.lead + 1 :] or [""] for row in probe]
+    return replace(dialect, has_phrase=_is_phrase(request, tails, above, dialect.lead, root))
 
 
 def _lead(heads: list[str], root: Root) -> int:
@@ -146,30 +142,18 @@ def _lead(heads: list[str], root: Root) -> int:
     return numbers or (min(map(len, rows)) - 1 if root.knows(clean_path(rows[0][-1])) else 0)
 
 
-def _phrase(
-    request: Request, rows: list[list[str]], start: int, above: str, root: Root
-) -> tuple[int, int] | None:
-    """Return where the words behind the path are one cell, as a class's name or a caption is."""
-    before = start + _single_cells([row[start:] for row in rows])
-    behind = _single_cells([row[before:][::-1] for row in rows])
-    last = rows[0][-1]
-    if request.format == "class" and before + behind < start + 2:
-        return start, 0
-    if behind and PATH.search(last) and not root.knows(clean_path(last)):
-        return before, 0
-    widths, joined, names = {len(row) for row in rows}, before + behind + 1, len(above.split())
-    is_grid = len(widths) == 1 or names == mode(map(len, rows))
-    is_phrase = max(widths) >= joined and (not is_grid or joined in (names, max(widths)))
-    return (before, behind) if is_phrase else None
+def _is_phrase(request: Request, tails: list[list[str]], above: str, lead: int, root: Root) -> bool:
+    """Return whether the words behind the paths are one cell, and not columns."""
+    first, last = (mode(_sort_of(tail[end]) for tail in tails) for end in (0, -1))
+    if request.format == "class":
+        return mode(sum(map(is_number, tail)) for tail in tails) < 2
+    if last == "path":
+        return first == "word" and not root.knows(clean_path(tails[0][-1]))
+    names, widths = len(above.split()) - lead - 1, list(map(len, tails))
+    is_grid = mode(widths) > 1 and names != 1 and (len(set(widths)) == 1 or names == mode(widths))
+    return first == last == "word" and not is_grid
 
 
-def _single_cells(rows: list[list[str]]) -> int:
-    """Return how many leading columns hold numbers, paths or splits, which have no blanks."""
-    count = 0
-    for column in itertools.zip_longest(*rows):
-        cells = [cell for cell in column if cell is not None and cell.lower() not in BLANKS]
-        words = [x for x in cells if not (is_number(x) or PATH.search(x) or is_split(x))]
-        if cells and 2 * len(words) >= len(cells):
-            break
-        count += 1
-    return count
+def _sort_of(cell: str) -> str:
+    is_value = is_number(cell) or is_split(cell) or cell.lower() in BLANKS
+    return "path" if PATH.search(cell) else "value" if is_value else "word"

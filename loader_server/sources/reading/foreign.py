@@ -1,9 +1,8 @@
 """Know the label files of other tools, so that they are refused by name."""
 
 import re
-from collections.abc import Sequence
 
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.reading.document import UNUSUAL, read_bytes
 
 _OPENING_BYTES = 1 << 16
@@ -28,14 +27,10 @@ ADVICE = f"Export the labels as COCO, YOLO or VOC, or as CSV with one box a row.
 
 def name_of(path: str) -> str | None:
     """Return the name of this file's format if it is another tool's, such as `LabelMe's JSON`."""
-    return name_in(read_bytes(path, _OPENING_BYTES).decode(errors="replace"))
-
-
-def name_in(text: str) -> str | None:
-    text = text[:_OPENING_BYTES]
+    text = read_bytes(path, _OPENING_BYTES).decode(errors="replace")
     return next((x for x, sign in _TOOLS.items() if re.search(sign, text, re.MULTILINE)), None)
 
 
-def refuse_rows(rows: Sequence[str], where: str) -> None:
-    if name := name_in("\n".join(rows)):
-        raise LoaderError(f"{where}: this is {name}, which we don't read. {ADVICE}")
+def refuse(path: str) -> None:
+    if name := name_of(path):
+        raise LoaderError(f"{printable(path)} is {name}, which we don't read. {ADVICE}")

@@ -99,7 +99,8 @@ def _names(row: list[str], sample: list[str], dialect: Dialect, is_sure: bool) -
     if not is_sure or filled < 2 or any(map(is_number, row)) and not has_known:
         return []
     # R and CelebA leave the first column without a name.
-    if filled == width - 1 and len(row) < len(sample) and not names_path(row[0]):
+    names_first = names_path(row[0]) and PATH_END.search(sample[0])
+    if filled == width - 1 and len(row) < len(sample) and not names_first:
         return ["", *row[:filled]]
     return row[: max(filled, width)] if fits else []
 

@@ -21,7 +21,7 @@ def read(request: Request, source: Document) -> Rows:
         lines, values = zip(*((n, _parsed(text)) for n, text in source.lines()), strict=True)
     else:
         if request.format is None:
-            foreign.refuse_rows([source.opening], where)
+            foreign.refuse(source.path)
         # A lone object is a sample only if it could name a file.
         is_sample = isinstance(values, dict) and str in map(type, values.values())
         values = values if isinstance(values, list) else [values] if is_sample else []

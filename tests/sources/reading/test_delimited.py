@@ -28,10 +28,8 @@ def shown(rows):
     ("text", "expected"),
     [
         ("my a.jpg sea lion\nb.jpg cat # sure", ["1|2", "my a.jpg|sea lion", "b.jpg|cat"]),
-        (
-            "a.jpg sea lion 3 val\nb.jpg cat 4 test",
-            ["1|2|3|4", "a.jpg|sea lion|3|val", "b.jpg|cat|4|test"],
-        ),
+        ("a.jpg cat 3 val\nb.jpg ant 4 test", ["1|2|3|4", "a.jpg|cat|3|val", "b.jpg|ant|4|test"]),
+        ("a sea lion\nb cat", ["1|2", "a|sea lion", "b|cat"]),
         ("a.jpg cat red\nb.jpg dog tan", ["1|2|3", "a.jpg|cat|red", "b.jpg|dog|tan"]),
         ("path label\na.jpg sea lion", ["path|label", "a.jpg|sea lion"]),
         ("a b.jpg my masks/a.png", ["1|2", "a b.jpg|my masks/a.png"]),
@@ -48,6 +46,7 @@ def shown(rows):
         ("file,label\n,cat\nb.jpg,dog", ["file|label", "|cat", "b.jpg|dog"]),
         ("a.xyz 1\nb.jpg 2", ["1|2", "a.xyz|1", "b.jpg|2"]),
         ("# path,age\na.jpg,3\n#b.jpg,4", ["path|age", "a.jpg|3"]),
+        ('"file" "n"\n"1" "a.jpg" 3', ["Unnamed: 0|file|n", "1|a.jpg|3"]),
         ("0,1\na.jpg,3", ["1|2", "a.jpg|3"]),
         ("2\nBald Young\na.jpg -1  1", ["Unnamed: 0|Bald|Young", "a.jpg|-1|1"]),
         (
