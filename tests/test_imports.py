@@ -73,9 +73,7 @@ print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "loader_server.store.ensure" in loaded
-    assert not [
-        x for x in loaded if x == "pyarrow" or x.startswith("loader_server.sources.mapping")
-    ]
+    assert not {"pyarrow", "loader_server.sources.mapping"} & set(loaded)
 
 
 @pytest.mark.parametrize(

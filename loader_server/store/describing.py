@@ -20,13 +20,12 @@ class MostlyBad(LoaderError):
     """More than half of a source's samples would be skipped."""
 
     def __init__(self, problems: list[Problem], kept: int) -> None:
-        causes = Counter(problem.cause for problem in problems).most_common()
         super().__init__(
             f"{printable(problems[0].file)}: {len(problems)} of {len(problems) + kept} samples "
-            f"would be skipped, which is more than half ({', '.join(f'{x}: {n}' for x, n in causes)}). "
-            "`loader-server check` lists them all. The first:\n" + "\n".join(map(str, problems[:3]))
+            "would be skipped, which is more than half. `loader-server check` names each bad one."
+            + _first_of_each_cause(problems)
         )
-        self.problems, self.kept = problems, kept
+        self.problems = problems
 
 
 def describe(source: Source, plan: Plan, whole: Part, recipe: str) -> Description:

@@ -1,8 +1,10 @@
 """Put samples and their tasks' records together, into rows of index shards."""
 
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -20,8 +22,9 @@ from loader_server.store import frames, index_shards, shards
 from loader_server.store.layout import RowLayout, set_blobs
 from loader_server.store.manifest import Shard
 from loader_server.store.parts.orders import Part, Plan
+from loader_server.store.staging import Stage
 from loader_server.store.tally import Piece, Tally
-from loader_server.store.tasks import Encoded
+from loader_server.store.tasks import Encoded, Work
 
 _ABSENT = Blob(0, 0, 0, 0, 1, 0, 0, 1.0, 1.0, 0.0, 0.0)
 _MOST_ROWS = 1 << 14
@@ -81,6 +84,32 @@ class Indexer:
         values = index_shards.of_rows(whole, np.array(self._homes), homes)
         self._part.index.append(self._write(values, len(self._homes)))
         self._pieces, self._homes, self._bytes = [], [], 0
+
+
+def add_list(whole: Part, work: Work, plan: Plan, stage: Stage, write: index_shards.Writer) -> None:
+    """Write a list's rows. The records wait in a file, since rows far apart may share a task."""
+    samples, decode = work.samples, msgspec.msgpack.Decoder(Encoded).decode
+    work.fail(whole.failures)
+    indexer, of_shards = Indexer(whole, plan, write), [np.zeros(0, np.int64)]
+    # A task's record has the place that the task has among those that have not failed.
+    places = np.cumsum(~np.isin(np.arange(len(work)), list(whole.failures))) - 1
+    with tempfile.TemporaryFile(dir=stage.path) as file:
+        for shard in whole.pixels:
+            (packed,) = shards.read_values(stage.file_of(shard), shard, ["records"])
+            records = msgspec.msgpack.decode(packed, type=list[msgspec.Raw])
+            of_shards.append(np.fromiter(map(file.write, records), np.int64))
+        file.flush()
+        lengths = np.concatenate(of_shards)
+        homes = np.repeat(np.arange(len(whole.pixels)), list(map(len, of_shards[1:])))
+        spans = np.column_stack([lengths, lengths.cumsum() - lengths, homes])
+        for rows in index_shards.cuts_of(samples, RowLayout(Schema(plan.schema), plan.settings)):
+            some = samples.select(rows)
+            found = spans[places[work.places[rows[some.is_usable], 0]]].tolist()
+            placed = [(decode(os.pread(file.fileno(), n, start)), home) for n, start, home in found]
+            indexer.add(some, work.places[rows, 1], placed)
+            indexer.flush(whole.pixels)
+    whole.problems += samples.problems
+    whole.dropped += samples.dropped
 
 
 def _piece_of(

@@ -27,7 +27,7 @@ def read_records(file: Path, shard: Shard) -> list[Encoded]:
 
 
 class PixelShards:
-    """Shards in the order of their tasks. A thread writes one into the stage while the next fills."""
+    """Shards in the order of their tasks. A thread writes one while the next one fills."""
 
     def __init__(self, stage: Path, store_bytes: float) -> None:
         self._stage, self._most_bytes = stage, 2 * usual_bytes(store_bytes)

@@ -139,9 +139,9 @@ class Work:
                 task.evidence = None if np.isnan(evidence[2]) else tuple(evidence)
         return tasks
 
-    def fail(self, failures: Mapping[int, Failed]) -> None:
-        """Give the samples of these tasks their faults."""
-        samples, tasks = self.samples, self.places[:, 0]
+    def fail(self, failures: Mapping[int, Failed], first: int = 0) -> None:
+        """Give the samples of these tasks their faults. The tasks count from `first`."""
+        samples, tasks = self.samples, self.places[:, 0] - first
         for row in np.flatnonzero(np.isin(tasks, list(failures))).tolist():
             failure = failures[int(tasks[row])]
             listed = samples.paths[self._keys[failure.field]][row]

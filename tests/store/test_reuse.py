@@ -10,7 +10,7 @@ import pytest
 from loader_server.sources.spec import ListSpec
 from loader_server.store import index_shards, pixel_shards
 from loader_server.store.parts import cutting
-from tests.support import data
+from tests.support import data, packed
 
 
 def rebuilt(file, folder=None, **options):
@@ -153,3 +153,33 @@ def test_nothing_stays_of_a_sample_that_is_gone(tmp_path, fate, store):
         old.close()
         assert not holding(new)
         assert np.array_equal(data.levels(new, [], [0, len(new) - 1]), images[[0, -1]])
+
+
+def test_a_corrected_label_makes_no_part_of_a_list_again(tmp_path, monkeypatch):
+    file = data.photos(tmp_path, 40)
+    first = rebuilt(file)[1]
+    file.write_text(file.read_text().replace(" 0\n", " 7\n"))
+    monkeypatch.setattr(data, "make_part", None)
+    assert rebuilt(file)[1] != first
+
+
+def test_a_corrected_label_in_a_shard_encodes_no_image_again(tmp_path):
+    samples = packed.samples(6)
+    packed.shard(file := tmp_path / "0.tar", samples)
+    assert len(rebuilt(file)[0]) == 6
+    packed.shard(file, [samples[0] | {"cls": 3}, *samples[1:]])
+    assert rebuilt(file) == ([], anew(file, tmp_path))
+    with data.build(file) as store:
+        assert store.column("label")[0] == 3
+
+
+def test_an_image_of_rows_far_apart_is_encoded_and_stored_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(cutting, "_USUAL_TASKS", 8)
+    images = np.random.default_rng(0).integers(0, 256, (30, 4, 4, 3), np.uint8)
+    for number, image in enumerate(images):
+        data.save(tmp_path / f"{number}.png", image)
+    order = np.random.default_rng(1).permutation(150) % 30
+    file, encoded = data.listing(tmp_path, [f"{n}.png {row}" for row, n in enumerate(order)]), []
+    with data.build(file, encoded=encoded) as store:
+        assert len(encoded) == 30 and len(store.listing.pixels) > 1
+        assert np.array_equal(data.levels(store, []), images[order])

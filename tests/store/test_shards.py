@@ -11,13 +11,15 @@ import pytest
 from loader_client import LoaderError
 from loader_server import build_store
 from loader_server.store import folder as folders
-from loader_server.store import index_shards, pixel_shards, shards
+from loader_server.store import index_shards, shards
+from loader_server.store.parts import cutting
 from tests.support import data
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(pixel_shards, "MOST_TASKS", 3)
+    monkeypatch.setattr(cutting, "_USUAL_TASKS", 2)
+    monkeypatch.setattr(cutting, "_LEAST_TASKS", 2)
     monkeypatch.setattr(index_shards, "_LEAST_ROWS", 4)
 
 
@@ -56,7 +58,7 @@ def test_many_shards_give_the_same_samples_as_few_and_keep_no_descriptor(tmp_pat
     many = build_store(samples, tmp_path / "many", workers=1)
     before = len(os.listdir("/proc/self/fd"))
     with folders.open_store(many) as store:
-        assert len(store.listing.index) == 11 and len(store.listing.pixels) == 14
+        assert len(store.listing.index) == 11 and len(store.listing.pixels) == 21
         assert len(os.listdir("/proc/self/fd")) == before + 1
         assert store.fingerprint == folders.open_store(few).fingerprint
     order = np.random.default_rng(0).permutation(41)

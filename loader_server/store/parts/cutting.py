@@ -31,13 +31,17 @@ _LEAST_TASKS, _USUAL_TASKS, _MOST_PARTS = 8, 1024, 4096
 class ShardParts:
     """A part holds one shard's pixels and rows. Its key has the whole map, for the rows' sake."""
 
-    def __init__(self, source: Source, start: Start, plan: Plan) -> None:
-        self._start, self._plan = start, plan
+    def __init__(self, source: Source, start: Start, work: Work, plan: Plan) -> None:
+        self._start, self._work, self._plan = start, work, plan
         self._column_map, shards = plain_json.dumps(source.column_map), start.shards
         joined = [source.watch.stamps.get(path) for path in shards.joined]
         common = key_of(self._column_map, plan.settings, plan.keeps_pixels, start.root, joined)
         self.keys = [key_of(common, shard) for shard in shards.each]
         self.sizes = [shard.seen.size for shard in shards.each]
+
+    def known_tasks(self, numbers: Iterable[int]) -> np.ndarray:
+        """Return the tasks that stand for these parts. Only those of the first samples are known."""
+        return np.arange(len(self._work))
 
     def orders(self, numbers: Iterable[int]) -> Iterator[Order]:
         start, shards = self._start, self._start.shards
@@ -66,12 +70,12 @@ class ListParts:
         # A power of two seldom changes, and so the cuts stay as a list grows.
         least = 1 << int(np.log2(max(least, len(work) / _MOST_PARTS, _LEAST_TASKS)))
         names = map(os.fsencode, work.samples.names[work.firsts])
-        self.cuts = list(index_shards.cuts(names, np.zeros(len(work)), least))
-        self.sizes = list(map(len, self.cuts))
+        self._cuts = list(index_shards.cuts(names, np.zeros(len(work)), least))
+        self.sizes = list(map(len, self._cuts))
         archives = sorted(seen.version for seen in tree.archives_in_use().values())
         common = Encoder(plan.schema, plan.settings).key, plan.keeps_pixels, archives
         self.keys, self._versions = [], []
-        for numbers in self.cuts:
+        for numbers in self._cuts:
             tasks = work.tasks(numbers)
             versions = [files.version(x) for task in tasks for x in task.references]
             self.keys.append(
@@ -79,9 +83,12 @@ class ListParts:
             )
             self._versions.append(np.array(versions, np.uint64))
 
+    def known_tasks(self, numbers: Iterable[int]) -> np.ndarray:
+        return np.concatenate([self._cuts[number] for number in numbers])
+
     def sources(self) -> Iterator[shards.Values]:
         """Yield the values that list the files whose change makes the store stale."""
-        tasks = itertools.chain.from_iterable(map(self._work.tasks, self.cuts))
+        tasks = itertools.chain.from_iterable(map(self._work.tasks, self._cuts))
         references = [reference for task in tasks for reference in task.references]
         versions = np.concatenate(self._versions)
         is_kept = (versions != COVERED) & [b"\0" not in reference for reference in references]
@@ -94,7 +101,7 @@ class ListParts:
         ahead: deque[tuple[Order, dict[bytes, Future[bytes | Fault]]]] = deque()
         with snapshot.Threads(_THREADS) as threads:
             for number in numbers:
-                tasks = self._work.tasks(self.cuts[number])
+                tasks = self._work.tasks(self._cuts[number])
                 far = self._files.far(x for task in tasks for x in task.references)
                 order = Order(self.keys[number], number, len(tasks), self._plan, tasks)
                 ahead.append((order, {x: threads.submit(self._files.fetch, x) for x in far}))
@@ -105,3 +112,9 @@ class ListParts:
     def _carrying(self, order: Order, reads: dict[bytes, Future[bytes | Fault]]) -> Order:
         carried = {reference: read.result() for reference, read in reads.items()}
         return msgspec.structs.replace(order, files=Files(carried, self._files.spool))
+
+
+def cut(source: Source, work: Work, plan: Plan, forecast: Forecast) -> ShardParts | ListParts:
+    if source.start:
+        return ShardParts(source, source.start, work, plan)
+    return ListParts(work, source.files, plan, forecast)

@@ -92,7 +92,7 @@ class Notes:
                     self._used[key] = note
                     if folder:  # The stage that it came from may be deleted for room.
                         put(self._stage.path, key, part)
-                    return part
+                    return replace(part, reused=part.tasks - len(part.failures))
         return None
 
     def _take_over(self, part: Part, folder: Path | None) -> bool:

@@ -119,6 +119,7 @@ class Part(msgspec.Struct):
             getattr(self, name).extend(getattr(later, name))
         self.pixel_bytes += later.pixel_bytes
         self.tasks += later.tasks
+        self.reused += later.reused
 
 
 # A builder makes each order's part in a stage's folder, with its note, and then yields the order.
