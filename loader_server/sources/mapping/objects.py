@@ -54,7 +54,8 @@ def items_of(column: Column) -> tuple[np.ndarray, Column]:
 
 def _reader_part(boxes: Column, name: str) -> np.ndarray:
     """Return what the `ObjectColumn` of these boxes has under this name, for each object."""
-    part = pc.struct_field(pc.list_flatten(boxes.rows.table[OBJECTS]), name)
+    objects = boxes.rows.table[boxes.name.rpartition(".")[0]]
+    part = pc.struct_field(pc.list_flatten(objects), name)
     return np.asarray(part.combine_chunks().to_numpy(zero_copy_only=False))
 
 

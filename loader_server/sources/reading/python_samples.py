@@ -40,7 +40,7 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         raise LoaderError("build_store got no samples.")
     spool_file.flush()
     columns = {"path": (pa.array(names, pa.large_string()), Hint("name"))}
-    columns |= {key: _column(key, values) for key, values in cells.items()}
+    columns |= {key: _column(key, cells.pop(key)) for key in list(cells)}
     if BOXES in first:
         columns[BOXES] = objects.finish(len(names)), Hint(OBJECTS)
     if any(image_id is not None for image_id in ids):
@@ -66,7 +66,8 @@ def _column(key: str, values: list[Any]) -> tuple[pa.Array, Hint]:
     if isinstance(values[0], str):
         return pa.array(values, pa.large_string()), Hint(key if has_role else "text")
     if key == "landmarks":
-        return pa.array(values, pa.large_list(pa.float64())), Hint(key)
+        offsets = np.cumsum([0, *map(len, values)])
+        return pa.LargeListArray.from_arrays(offsets, np.concatenate(values)), Hint(key)
     column = pa.array(np.array(values).ravel())
     for size in reversed(values[0].shape):
         column = pa.FixedSizeListArray.from_arrays(column, size)

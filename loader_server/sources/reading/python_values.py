@@ -70,7 +70,8 @@ def _converted(key: str, values: Mapping[str, Any]) -> object:
     if key == "label":
         return _plain(class_of(value))
     if key in ROLES:
-        return _floats(key, as_array(value).astype(np.float64), values.get("labelled"))
+        with np.errstate(over="ignore"):
+            return _floats(key, as_array(value).astype(np.float32), values.get("labelled"))
     if not isinstance(key, str) or not key or as_utf8(key) != key or key in RESERVED:
         raise ValueError("this key is no valid name, or batches have it for another use. Rename it")
     plain, meant = _plain(value), _SYNONYMS.get(key.lower())
