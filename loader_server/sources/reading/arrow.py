@@ -19,10 +19,20 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
+from loader_server.sources.reading.document import read_bytes
 from loader_server.sources.reading.records import MOST_KEYS
-from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Rows, rows_of
+from loader_server.sources.reading.rows import (
+    FILE,
+    UNREAD,
+    Hint,
+    Request,
+    Rows,
+    concatenate,
+    rows_of,
+)
 from loader_server.storage import arrow_socket, parquet
 from loader_server.storage.objects import Blocks
+from loader_server.storage.remote import Look
 
 # Hugging Face keeps these as it keeps an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
@@ -54,6 +64,16 @@ def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows
             yield rows_of(path, format_name, columns, lines, hints), done / max(len(numbers), done)
         if done != len(numbers):
             raise EOFError(f"it gave {done} of its {len(numbers)} rows")
+
+
+def read_whole(request: Request) -> Rows:
+    """Read a Parquet file as a list. It may lie in an archive."""
+    request.watch.add(request.path)
+    data = read_bytes(request.path)
+    with Blocks(request.path, Look(False, len(data)), [(0, data)]) as blocks:
+        if not (batches := [rows for rows, _ in read(blocks, 1 << 16, 32 << 20)]):
+            raise LoaderError(f"{printable(request.path)} lists no samples. Leave it out.")
+    return concatenate(batches)
 
 
 def _batches(

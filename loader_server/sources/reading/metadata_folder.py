@@ -11,14 +11,12 @@ from loader_server.problems import as_utf8
 from loader_server.sources.column_names import names_split
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import annotated, arrow, delimited, jsonl
-from loader_server.sources.reading.document import Document, read_bytes
+from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.notation import PATH
 from loader_server.sources.reading.rows import Request, Rows, concatenate
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split
-from loader_server.storage.objects import Blocks
-from loader_server.storage.remote import Look
 from loader_server.storage.roots import Root, stem_of
 
 
@@ -81,11 +79,6 @@ def _split_of(path: str) -> int | None:
 
 
 def _read_file(request: Request) -> Rows:
-    if request.format != "parquet":
-        return (jsonl if request.format == "jsonl" else delimited).read(request, Document(request))
-    request.watch.add(request.path)
-    data = read_bytes(request.path)
-    with Blocks(request.path, Look(False, len(data)), [(0, data)]) as blocks:
-        if not (batches := [rows for rows, _ in arrow.read(blocks, 1 << 16, 32 << 20)]):
-            raise LoaderError(f"{printable(request.path)} lists no samples. Remove it.")
-    return concatenate(batches)
+    if request.format == "parquet":
+        return arrow.read_whole(request)
+    return (jsonl if request.format == "jsonl" else delimited).read(request, Document(request))

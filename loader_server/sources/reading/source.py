@@ -3,6 +3,7 @@
 import importlib
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.sources.reading import arrow
 from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.rows import Request, Rows
@@ -13,6 +14,8 @@ from loader_server.storage.foreign_stores import refuse_lmdb
 
 def read(request: Request) -> Rows:
     refuse_lmdb(request.path)
+    if request.path.endswith(".parquet") and not tree.is_folder(request.path):
+        return arrow.read_whole(request)
     source = Folder(request) if tree.is_folder(request.path) else Document(request)
     readers = [
         importlib.import_module(f"{__package__}.{reader.module}")

@@ -109,8 +109,8 @@ def with_folder(rows: Rows, column_map: ColumnMap) -> ColumnMap:
 
 
 @functools.lru_cache(1)
-def _mapper(column_map_json: str, joined: tuple[str, ...]) -> Mapper:
-    """A worker reads the joined lists once for all of its shards."""
+def mapper_of(column_map_json: str, joined: tuple[str, ...], _version: str) -> Mapper:
+    """Return the mapper, for which a worker reads each version of the joined lists once."""
     column_map = plain_json.loads(column_map_json, ColumnMap)
     assumed = column_map.flags.assumed
     lists = [source.read(Request(path, os.path.dirname(path), None, assumed)) for path in joined]
@@ -118,15 +118,9 @@ def _mapper(column_map_json: str, joined: tuple[str, ...]) -> Mapper:
 
 
 def samples_in(
-    blocks: Blocks,
-    shard: SourceShard,
-    column_map_json: str,
-    joined: tuple[str, ...],
-    folder: str,
-    watch: Watch,
+    blocks: Blocks, shard: SourceShard, mapper: Mapper, folder: str, watch: Watch
 ) -> Iterator[tuple[Samples, Files, float]]:
     """Yield a shard's samples in batches, each with its files and the share that has been read."""
-    mapper = _mapper(column_map_json, joined)
     column_map, names = mapper.column_map, set[str]()
     for rows, share in batches(column_map.format, blocks):
         with_folder(rows, column_map)

@@ -34,7 +34,8 @@ class ShardParts:
     def __init__(self, source: Source, start: Start, work: Work, plan: Plan) -> None:
         self._start, self._work, self._plan = start, work, plan
         self._column_map, shards = plain_json.dumps(source.column_map), start.shards
-        joined = [source.watch.stamps.get(path) for path in shards.joined]
+        others = [x for x in source.watch.versions().items() if x[0] not in shards.watched]
+        self._joined = joined = key_of(ascii(others if shards.joined else []))
         common = key_of(self._column_map, plan.settings, plan.keeps_pixels, start.root, joined)
         self.keys = [key_of(common, shard) for shard in shards.each]
         self.sizes = [shard.seen.size for shard in shards.each]
@@ -48,7 +49,7 @@ class ShardParts:
         for number in numbers:
             shard, known = shards.each[number], [] if number else start.fetched
             source = ShardOrder(
-                shard, self._column_map, shards.joined, start.folder_of(shard), known
+                shard, self._column_map, shards.joined, self._joined, start.folder_of(shard), known
             )
             yield Order(
                 *(self.keys[number], number, self.sizes[number], self._plan),

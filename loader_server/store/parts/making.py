@@ -56,16 +56,16 @@ class _Maker:
         self.pixels.close()
 
     def add_shard(self, source: ShardOrder, report: Callable[[int], None]) -> None:
-        from loader_server.sources.shards.stream import samples_in
+        from loader_server.sources.shards.stream import mapper_of, samples_in
 
         plan, part, shard, watch = self._order.plan, self.part, source.shard, Watch()
         write = functools.partial(staging.write_into, self._stage)
         indexer = index.Indexer(part, plan, write)
+        with preparing():
+            mapper = mapper_of(source.column_map, source.joined, source.joined_version)
         with Blocks(shard.path, shard.seen, source.known) as blocks:
             blocks.is_carried = source.is_carried
-            batches = samples_in(
-                blocks, shard, source.column_map, source.joined, source.folder, watch
-            )
+            batches = samples_in(blocks, shard, mapper, source.folder, watch)
             while True:
                 with preparing():  # A slow network has its own bounds, and is no hang.
                     batch = next(batches, None)

@@ -43,6 +43,7 @@ class ShardOrder(msgspec.Struct, frozen=True):
 
     Attributes:
         column_map: It is JSON, so that a worker which only encodes need not load the mapping.
+        joined_version: It changes with any file that the `joined` lists were read from.
         folder: The paths in its cells start here.
         known: These blocks of it were read already.
         is_carried: They are all of it, and the file is on another machine.
@@ -51,6 +52,7 @@ class ShardOrder(msgspec.Struct, frozen=True):
     shard: SourceShard
     column_map: str
     joined: tuple[str, ...]
+    joined_version: str
     folder: str
     known: list[Block] = []
     is_carried: bool = False

@@ -52,17 +52,14 @@ def dataset_with(objects, as_structs=False):
 
 
 def objects_in(batch):
-    return [
-        {"bbox": boxes[valid].tolist(), "category": labels[valid].tolist()}
-        for boxes, labels, valid in zip(
-            batch["boxes"], batch["box_labels"], batch["box_valid"], strict=True
-        )
-    ]
+    """Return the objects of a batch of one sample."""
+    boxes, labels = batch["boxes"][0], batch["box_labels"][0]
+    return {"bbox": boxes[labels >= 0].tolist(), "category": labels[labels >= 0].tolist()}
 
 
 def served(store):
     """Return the objects of each sample, at its own size."""
-    return [objects_in(data.render(store, [], [row]))[0] for row in range(len(store))]
+    return [objects_in(data.render(store, [], [row])) for row in range(len(store))]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -87,7 +84,7 @@ def test_random_boxes_come_back_from_shards(tmp_path, way, seed):
 def test_a_dataset_gives_the_objects_that_it_gives_itself():
     rows = dataset_with(random_objects(2))
     with ZmqDataset(rows, batch_size=1, server_args=["--workers=1", "--assume", "box=xyxy"]) as ds:
-        assert [objects_in(batch)[0] for batch in ds] == [row["objects"] for row in rows]
+        assert list(map(objects_in, ds)) == [row["objects"] for row in rows]
 
 
 def test_per_image_makes_a_row_s_box_a_list_and_refuses_several_rows_for_an_image(tmp_path):
@@ -114,11 +111,10 @@ def photos_in_shards(folder, ending):
 )
 def test_a_joined_list_labels_the_samples_and_follows_an_edit(tmp_path, ending, listed):
     source, file = photos_in_shards(tmp_path, ending), tmp_path / f"labels.{listed}"
-    for seed in range(2):
-        rng = random.Random(seed)
-        labels = {
-            f"{row:05}.jpg": rng.choice(packed.CLASSES) for row in rng.sample(range(COUNT), 11)
-        }
+    rows = random.Random(0).sample(range(COUNT), COUNT - 1)
+    labels = {f"{row:05}.jpg": packed.CLASSES[row % 5] for row in rows}
+    for edit in ({}, {"00009.jpg": "ant"}):
+        labels |= edit
         if listed == "csv":
             write(tmp_path, ["file,label", *map(",".join, labels.items())], file.name)
         else:
@@ -144,6 +140,10 @@ def test_coco_is_joined_to_tars(tmp_path):
     file = write(tmp_path, [json.dumps(document)], "coco.json")
     with store_of(photos_in_shards(tmp_path, "tar"), "--list", file, "--per-image") as store:
         assert served(store) == objects
+    with store_of(tmp_path / "*.tar", "--list", file) as store:
+        owners = [f"{row:05}.jpg" for row, found in enumerate(objects) for _ in found["bbox"]]
+        assert list(map(store.name_of, range(len(store)))) == owners
+        assert store.column("box").tolist() == [box for found in objects for box in found["bbox"]]
 
 
 def test_parquet_of_paths_is_the_list_that_it_holds(tmp_path):
