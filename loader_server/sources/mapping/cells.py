@@ -38,12 +38,17 @@ def kind_of(column: pa.Array, hint: Hint) -> str:
     column = _decoded(column)
     if not _is_string(column.type):
         return "blank" if column.null_count == len(column) else _kind_of_type(column.type)
-    filled = _filled(column).drop_null()
-    spread = filled.take(np.arange(0, len(filled), len(filled) // _PROBE + 1))
-    probe = [*filled[:_PROBE].to_pylist(), *spread.to_pylist()]
+    # Only a column that is mostly blank is searched whole.
+    probe = _filled(_probe(column)).drop_null()
+    probe = (probe if len(probe) > _PROBE else _probe(_filled(column).drop_null())).to_pylist()
     counts = Counter(_kind_of_cell(cell, hint.is_written) for cell in probe)
     del counts["blank"]
     return counts.most_common(1)[0][0] if counts else "blank"
+
+
+def _probe(column: pa.Array) -> pa.Array:
+    spread = column.take(np.arange(0, len(column), len(column) // _PROBE + 1))
+    return pa.concat_arrays([column[:_PROBE], spread])
 
 
 def _kind_of_type(kind: pa.DataType) -> str:

@@ -91,7 +91,7 @@ class Dialect:
 
 def rows_in(text: str) -> list[str]:
     """Return the lines. A quoted cell of several goes into its first, and empties the others."""
-    lines, searched = text.split("\n"), 0
+    lines, searched = text.rstrip("\n").split("\n"), 0
     for start, line in enumerate(lines if '"' in text else ()):
         if line.count('"') % 2 == 0 or start < searched or line.startswith("# "):
             continue

@@ -30,7 +30,7 @@ def decimal_marks(cell: str) -> list[str]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(decimal_marks(cell)) or cell.lower() == "nan"
+    return bool(_FORMS["point"].match(cell) or decimal_marks(cell)) or cell.lower() == "nan"
 
 
 def numbers_in(line: str) -> list[float]:
