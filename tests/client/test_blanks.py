@@ -4,6 +4,7 @@ import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_server import op
+from loader_server.sources.spec import ListSpec
 from tests.support import data, servers
 from tests.support.sources import images, write
 
@@ -26,8 +27,9 @@ def listed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(listed):
+    spec = ListSpec((str(listed),), columns=("age=values",))
     with (
-        data.build(listed, listed.parent / "store") as store,
+        data.build(spec, listed.parent / "store") as store,
         servers.lasting("--store", store.folder, "--workers", 1) as server,
     ):
         yield server.address

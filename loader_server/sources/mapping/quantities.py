@@ -75,7 +75,7 @@ def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarra
     is_blank = np.isnan(numbers).any(axis=1) & samples.is_usable
     if blank and blank.lower() != "skip":
         numbers[np.isnan(numbers)] = float(blank)
-    elif blank or use.origin == "flag":
+    elif blank:
         _skip_blanks(samples, column, is_blank, "--blank nan or --blank NUMBER")
     elif is_blank.any():
         note = f"{samples.where(int(is_blank.argmax()))}: {printable(column.name)} is empty."
