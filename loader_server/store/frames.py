@@ -43,8 +43,9 @@ def judge_exif(shown: Size, orientation: int, evidence: Evidence | None) -> Exif
 
 
 def _owners(samples: Samples, key: str) -> np.ndarray:
-    is_listed = samples.boxes and key in (BOXES, BOX_LANDMARKS)
-    return samples.boxes.owners if samples.boxes and is_listed else np.arange(len(samples))
+    if samples.boxes and key in (BOXES, BOX_LANDMARKS):
+        return samples.boxes.owners
+    return np.arange(len(samples))
 
 
 def _pairs(values: np.ndarray) -> np.ndarray:
@@ -61,7 +62,7 @@ def reach_of(samples: Samples) -> np.ndarray:
 
 
 def stated_frames(samples: Samples, key: str, assumed: Mapping[str, str]) -> np.ndarray:
-    """Return the numbers that span each sample's image in these coordinates, or zeros for pixels."""
+    """Return the numbers that span each sample's image in these coordinates, or 0 for pixels."""
     if key in samples.units:
         return np.full((len(samples), 2), samples.units[key])
     if samples.stated_sizes is None or assumed.get("coordinates") == "pixels":
@@ -75,44 +76,34 @@ def place(samples: Samples, sizes: np.ndarray, assumed: Mapping[str, str]) -> No
     for key, values in samples.coordinates().items():
         frames = stated_frames(samples, key, assumed)
         frames = np.where(frames > 0, frames, sizes)
-        if key not in samples.units and values.size:
+        if key not in samples.units:
             is_turned = np.diff(frames)[:, 0] * np.diff(sizes)[:, 0] < 0
             is_past = (frames != sizes).any(axis=1) & (reach > frames * _SLACK + 1).any(axis=1)
             doubt = "is not of the size that its labels state, and they do not fit by scaling"
-            _refuse(
-                samples,
-                is_turned & (frames == sizes[:, ::-1]).all(axis=1) | is_past,
-                doubt,
-                "pixels",
-            )
+            _refuse(samples, (is_turned | is_past) & reach.any(axis=1), doubt, "pixels")
         scales = (sizes / frames)[_owners(samples, key)]
         values[...] = (_pairs(values) * scales[:, None]).reshape(values.shape)
-    if "coordinates" in assumed:
-        return
-    doubt = (
-        "has labels that lie mostly outside it. Look for swapped axes, another size of image, or "
-        "boxes of another form. Pass --assume coordinates=pixels to read them as its pixels"
-    )
-    _refuse(samples, _share_inside(samples, sizes) < 0.5, doubt)
-    is_tiny = (reach > 0).any(axis=1) & (reach <= 1.5).all(axis=1) & (sizes.min(axis=1) > 2)
-    _refuse(
-        samples, is_tiny, "has all its labels within one pixel, as fractions would be", "pixels"
-    )
+    if "coordinates" not in assumed:
+        doubt = "has labels mostly outside it, as if their axes, scale or form of box were others"
+        unit = "fractions" if samples.units else "pixels"
+        _refuse(samples, _lie_outside(samples, sizes), doubt, unit)
+        is_tiny = reach.any(axis=1) & (reach <= 1.5).all(axis=1) & (sizes.min(axis=1) > 2)
+        _refuse(samples, is_tiny, "has all its labels within one pixel, as fractions are", "pixels")
 
 
-def _share_inside(samples: Samples, sizes: np.ndarray) -> np.ndarray:
-    """Return the least share of a sample's points, box or boxes that lies on its image."""
-    least, arrays = np.ones(len(samples)), samples.coordinates()
-    if "landmarks" in arrays:
-        points, labelled = arrays["landmarks"], samples.columns["labelled"]
-        is_outside = ((points < -1) | (points > sizes[:, None])).any(axis=2) & labelled
-        least = 1 - is_outside.sum(axis=1) / np.maximum(labelled.sum(axis=1), 1)
-    for key in arrays.keys() & {"box", BOXES}:
+def _lie_outside(samples: Samples, sizes: np.ndarray) -> np.ndarray:
+    """Return for each sample whether over half of its points, or of its boxes' area, is off it."""
+    found = np.zeros(len(samples), bool)
+    for key, values in samples.coordinates().items():
         owners = _owners(samples, key)
-        lost = np.bincount(owners, 1 - Boxes.shares(arrays[key], sizes[owners]), len(samples))
-        counts = np.bincount(owners, minlength=len(samples))
-        least = np.minimum(least, 1 - lost / np.maximum(counts, 1))
-    return least
+        if key in ("box", BOXES):
+            lost, counts = 1 - Boxes.shares(values, sizes[owners]), np.ones(len(values))
+        else:
+            # A missing point is 0, 0.
+            lost = ((values < -1) | (values > sizes[owners, None])).any(axis=2).sum(axis=1)
+            counts = values.any(axis=2).sum(axis=1)
+        found |= np.bincount(owners, 2 * lost - counts, len(samples)) > 0
+    return found
 
 
 def _refuse(samples: Samples, holds: np.ndarray, doubt: str, *values: str) -> None:

@@ -82,7 +82,9 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
         low, high = np.fmin.reduce(points, axis=1), np.fmax.reduce(points, axis=1)
         # A pixel reaches one past its point, and a fraction does not.
         corners[is_boxless] = np.hstack([low, high + (high.max(axis=1) > 1)[:, None]])[is_boxless]
-    crowds = items[BOX_CROWD].parsed[0][:, 0] > 0 if BOX_CROWD in items else lengths < 0
+    crowds = (
+        items[BOX_CROWD].parsed[0][:, 0] > 0 if BOX_CROWD in items else np.zeros(len(given), bool)
+    )
     files, lines = box_items.rows.files, box_items.rows.lines
     if boxes.column.hint.role == OBJECTS:
         files, lines = _reader_part(boxes.column, "file"), _reader_part(boxes.column, "line")
@@ -211,8 +213,9 @@ def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
     kept = kept[np.lexsort((numbers[kept], pa.array(files[kept]).dictionary_encode().indices))]
     bad = np.flatnonzero(np.isin(owners[kept], list(rows.faults))).tolist()
     images, objects = pa.array(owners[kept]), pa.array(kept)
+    plain = dataclasses.replace(rows, table=rows.table.drop_columns([OBJECTS]))
     taken = dataclasses.replace(
-        rows.taking(images, {place: rows.faults[owners[kept[place]]] for place in bad}),
+        plain.taking(images, {place: rows.faults[owners[kept[place]]] for place in bad}),
         lines=lines[kept],
         files=files[kept],
         problems=[*rows.problems, *rows.dropped],

@@ -73,7 +73,7 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
     if annotations and all(map(_SHAPES.isdisjoint, annotations)):
         raise LoaderError(f"{printable(file)} is COCO's JSON without boxes or points. {UNUSUAL}")
     names = {key: as_utf8(str(x.get("name") or key)) for key, x in categories.items()}
-    used, declared = set(map(_category_of, annotations)), _skeletons(categories)
+    used, declared = set[str](), _skeletons(categories)
     with_points = {_category_of(x) for x in annotations if x.get("keypoints")}
     skeletons = {names[key]: points for key, points in declared.items() if key in with_points}
     differ = len(set(skeletons.values())) > 1
@@ -82,19 +82,21 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
         with_points = {key for key, name in names.items() if name == chosen}
     are_numbered = all(key.isdecimal() and len(key) < 19 for key in names)
     longest, form = max(map(len, skeletons.values()), default=0), request.assumed.get("box", "xywh")
-    for number, annotation in enumerate(annotations, 1):
-        row, category = None, _category_of(annotation)
+    annotations.reverse()
+    for number in range(1, len(annotations) + 1):
+        # Each is let go once it is read, as a large file's annotations fill the memory.
+        row, annotation = None, annotations.pop()
+        used.add(category := _category_of(annotation))
         try:
-            row = row_by_id[key_of(annotation["image_id"])]
-            points = _points(annotation)
-            known = [value for value in points if not math.isnan(value)]
-            box, is_crowd = _box(annotation, known, form), _is_crowd(annotation)
+            row, points = row_by_id[key_of(annotation["image_id"])], _points(annotation)
+            box, is_crowd = _box(annotation, points, form), _is_crowd(annotation)
             if category not in with_points:
-                points = known = []
+                points = []
             elif points and category in declared:
                 points += MISSING_POINT * (longest - len(declared[category]))
+            is_sample = not all(map(math.isnan, points))
             label = category if are_numbered else names.get(category)
-            images.objects.add(row, file, number, box, label, is_crowd, points, bool(known))
+            images.objects.add(row, file, number, box, label, is_crowd, points, is_sample)
         except _MALFORMED:
             needs = "the id of an image, a bbox or a polygon, and its keypoints as x, y, v triples"
             images.drop(row, number, f"annotation {number} needs {needs}.")
@@ -124,12 +126,16 @@ def _skeletons(categories: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
 
 
 def _is_crowd(annotation: Mapping[str, Any]) -> bool:
-    flags = (str(flag).lower() for key in ("iscrowd", "ignore") if (flag := annotation.get(key)))
-    return any(float(TRUTHS.get(flag, flag)) for flag in flags)
+    for key in "iscrowd", "ignore":
+        if (flag := annotation.get(key)) and float(TRUTHS.get(str(flag).lower(), flag)):
+            return True
+    return False
 
 
 def _points(annotation: Mapping[str, Any]) -> list[float]:
-    numbers, points = list(map(float, annotation.get("keypoints") or ())), list[float]()
+    if not annotation.get("keypoints"):
+        return []
+    numbers, points = list(map(float, annotation["keypoints"])), list[float]()
     for x, y, visibility in zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True):
         points += annotated.point_at(x, y) if visibility > 0 else MISSING_POINT
     return points
@@ -145,5 +151,5 @@ def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box:
         return annotated.upright(box, degrees) if isinstance(degrees, int | float) else box
     if isinstance(outline, list) and outline:
         return annotated.box_around([float(value) for polygon in outline for value in polygon])
-    left, top, right, bottom = annotated.box_around(points)
+    left, top, right, bottom = annotated.box_around([x for x in points if not math.isnan(x)])
     return left, top, right + 1, bottom + 1  # A pixel reaches one past its point.

@@ -59,7 +59,7 @@ class ObjectColumn:
         fields = {
             "box": pa.FixedSizeListArray.from_arrays(corners, 4, mask=pa.array(is_boxless > 0)),
             "label": _texts(list(self._labels)).take(labels),
-            "crowd": pa.array(crowds > 0),
+            "crowd": pa.array(crowds),
             "points": _lists(point_counts, points),
             "file": pa.DictionaryArray.from_arrays(files, _texts(list(self._files))),
             "line": pa.array(lines),
