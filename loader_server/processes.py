@@ -39,6 +39,29 @@ def start_child(module: str, *descriptors: int) -> tuple["subprocess.Popen[bytes
     return process, ours
 
 
+class _WithoutPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def load_arrow() -> None:
+    """Load pyarrow for a build, unless the user's code has loaded it or pandas in this process.
+
+    Its first array would import pandas, for 40 MiB, and its own allocator keeps what is freed.
+    """
+    if "pyarrow" in sys.modules or "pandas" in sys.modules:
+        return
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    import pyarrow
+
+    sys.meta_path.insert(0, finder := _WithoutPandas())
+    try:
+        pyarrow.array([0])
+    finally:
+        sys.meta_path.remove(finder)
+
+
 def describe(status: int) -> str:
     return f"exit status {status}" if status >= 0 else signal.Signals(-status).name
 

@@ -80,9 +80,11 @@ def read_labels(
 ) -> Source:
     """Return what the label files say, without a look at any image that they only name."""
     flags = flags_of(spec, like, watch)
-    request = Request(spec.lists[0], spec.start, spec.format, flags.assumed, watch)
-    start, joined = None, spec.lists[1:]
-    if (shards := locate.find(spec)) is None:
+    start, joined, shards = None, spec.lists[1:], locate.find(spec)
+    # To learn where its paths start, a tar would be read through.
+    root = os.path.dirname(spec.lists[-1]) if shards else spec.start
+    request = Request(spec.lists[0], root, spec.format, flags.assumed, watch)
+    if shards is None:
         try:
             rows = _with_files_beside(request, source.read(request))
         except NoImages:

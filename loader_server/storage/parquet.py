@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from loader_client.protocol import arrow_sizes, shortages
 from loader_client.protocol.arrow_sizes import VALUE_BYTES
@@ -50,6 +49,8 @@ class _File:
         self._step_bytes = min(_LEAST_STEP + _MOST_ROWS * size, _MOST_STEP)
 
     def _open(self, **options: object) -> Any:
+        import pyarrow.parquet as pq  # It takes 17 MiB, which a build from tars can spare.
+
         return pq.ParquetFile(
             self._stream,
             buffer_size=_READ_BYTES,

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ _LONGEST_HEADER = 1 << 20
 # A writer fills its last record with zeros. These are the sizes that people give to `tar -b`.
 _RECORDS = [tarfile.BLOCKSIZE * blocks for blocks in (10, 20, 126, *(2**n for n in range(14)))]
 _LFS_POINTER, _LONGEST_POINTER = b"version https://git-lfs", 1024
+# It has a name, a size and a checksum, the type 0, and no prefix for its name.
+_PLAIN_HEADER = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})\0.{12}([0-7]{6})\0 0.{188}\0.{166}")
 _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 
@@ -76,6 +79,17 @@ def inner_name(path: str, name: str) -> str | None:
 
 class _Member(tarfile.TarInfo):
     """`tarfile` would take a missing or bad header for the end, and read a name of any length."""
+
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Self:
+        """Take only the name and the size from a plain file's header, which is much quicker."""
+        found = _PLAIN_HEADER.fullmatch(buf)
+        # The checksum counts its own eight bytes as blanks.
+        if not found or int(found[3], 8) != sum(buf) - sum(buf[148:156]) + 8 * ord(" "):
+            return super().frombuf(buf, encoding, errors)
+        member = cls(found[1].partition(b"\0")[0].decode(encoding, errors))
+        member.size = int(found[2], 8)
+        return member
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:

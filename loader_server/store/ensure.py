@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
-from loader_server import machine
+from loader_server import machine, processes
 from loader_server.messages import say
 from loader_server.sources.shards import locate
 from loader_server.sources.spec import ListSpec, Reading
@@ -74,6 +74,7 @@ def ensure_store(
         if is_read_only:
             raise _read_only_error(folder, spec, folders.is_store(folder))
         # pyarrow, OpenCV and LMDB load only when there is something to build.
+        processes.load_arrow()
         from loader_server.store.build import Build, build
         from loader_server.store.parts.pool import build_locally
 
@@ -87,6 +88,7 @@ def ensure_store(
 
 def open_source(spec: ListSpec, options: Options) -> "Source":
     """Open the source with all that its flags name."""
+    processes.load_arrow()
     from loader_server.sources import opening
 
     watch, scheme = Watch(), options.landmark_scheme

@@ -1,5 +1,6 @@
 """A tar's links read as those of its folder, and a zip's names in the encoding that it states."""
 
+import io
 import os
 import shlex
 import struct
@@ -98,3 +99,16 @@ def test_names_in_another_code_page_are_refused_with_a_command_that_works(tmp_pa
     words = shlex.split(str(raised.value).partition(": python ")[2])
     subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
     assert os.listdir(tmp_path / "FOLDER") == ["狗.jpg"]
+
+
+@pytest.mark.parametrize("kind", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_s_names_of_any_length_come_back(tmp_path, kind):
+    files = {
+        f"{'é' * (length // 2)}/{length:03}.jpg": os.urandom(length) for length in range(2, 150)
+    }
+    with tarfile.open(tmp_path / "a.tar", "w", format=kind, encoding="utf-8") as archive:
+        for name, content in files.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    with snapshot.taken():
+        assert files_under(str(tmp_path / "a.tar")) == files

@@ -149,7 +149,8 @@ def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
     """Return the columns, with the parts of structs as columns called `outer.inner`."""
     found: list[Column] = []
     for outer, whole in zip(rows.table.column_names, rows.table.columns, strict=True):
-        for name, array in _parts(outer, whole.combine_chunks()):
+        joined = whole.chunk(0) if whole.num_chunks == 1 else whole.combine_chunks()
+        for name, array in _parts(outer, joined):
             hint = rows.hints.get(name) or rows.hint(outer)
             hint = replace(hint, decimal=assumed.get("decimal", hint.decimal))
             found.append(Column(name, len(found) + 1, array, hint, rows))

@@ -34,7 +34,8 @@ from loader_server.storage.watch import Watch
 
 # A new format of shards is a module in `reading` and a line here.
 _READERS = {"webdataset": webdataset.read, "parquet": arrow.read, DATASET: arrow.read}
-_MOST_ROWS, _MOST_BYTES = 1024, 32 << 20
+# The first batch sets the fields. Later ones are smaller, as several copies of each are held.
+_MOST_ROWS, _FIRST_BYTES, _LATER_BYTES = 1024, 32 << 20, 4 << 20
 # ImageNet has a tar for each class. Other shards' names say nothing of their samples.
 _SYNSET = re.compile(r"n\d{8}")
 
@@ -58,10 +59,12 @@ class Start:
         return self.root or (os.path.dirname(shard.path) if is_file else os.getcwd())
 
 
-def batches(format_name: str, blocks: Blocks) -> Generator[tuple[Rows, float], None, None]:
+def batches(
+    format_name: str, blocks: Blocks, most_bytes: int = _LATER_BYTES
+) -> Generator[tuple[Rows, float], None, None]:
     """Yield each batch with the share of the shard that has been read. A changed shard raises."""
     with contextlib.nullcontext() if format_name == DATASET else tars.checking(blocks):
-        for rows, share in _READERS[format_name](blocks, _MOST_ROWS, _MOST_BYTES):
+        for rows, share in _READERS[format_name](blocks, _MOST_ROWS, most_bytes):
             if FOLDER not in rows.table.column_names:
                 folders = pa.repeat(shard_name(blocks.path), len(rows))
                 rows = rows.with_column(FOLDER, folders, Hint(role="skip"))
@@ -73,7 +76,7 @@ def first_rows(shards: Shards, root: str | None, watch: Watch) -> tuple[Rows, St
     watch.stamps |= {os.fsdecode(word): version for word, version in shards.watched.items()}
     with Blocks(shards.each[0].path, shards.each[0].seen) as blocks:
         blocks.fetched = fetched = list[Block]()
-        rows, share = next(batches(shards.format, blocks), (None, 0.0))
+        rows, share = next(batches(shards.format, blocks, _FIRST_BYTES), (None, 0.0))
     if rows is None:
         raise LoaderError(f"{printable(shards.each[0].path)} holds no samples. Leave it out.")
     start = Start(shards, root, share, fetched)

@@ -11,6 +11,7 @@ import numpy as np
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import Schema
 from loader_client.protocol.shortages import Resource, Shortage
+from loader_server import processes
 from loader_server.sources.files import Files
 from loader_server.storage import secrets, snapshot
 from loader_server.storage.objects import Blocks
@@ -56,6 +57,7 @@ class _Maker:
         self.pixels.close()
 
     def add_shard(self, source: ShardOrder, report: Callable[[int], None]) -> None:
+        processes.load_arrow()
         from loader_server.sources.shards.stream import mapper_of, samples_in
 
         plan, part, shard, watch = self._order.plan, self.part, source.shard, Watch()

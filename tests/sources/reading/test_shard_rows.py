@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,11 +17,11 @@ from tests.support import packed
 from tests.support.sources import spec_of
 
 
-def batches(source):
+def batches(source, *most_bytes):
     shards = locate.find(spec_of(source))
     for shard in shards.each:
         with objects.Blocks(shard.path, shard.seen) as blocks:
-            yield from stream.batches(shards.format, blocks)
+            yield from stream.batches(shards.format, blocks, *most_bytes)
 
 
 def rows_of(source):
@@ -98,11 +100,19 @@ def test_audio_and_bytes_that_are_no_image_are_not_files(tmp_path):
 
 
 @pytest.mark.parametrize(("most_bytes", "lengths"), [(1 << 20, [1024, 76]), (1, [1] * 1100)])
-def test_a_batch_ends_at_its_rows_or_its_bytes(tmp_path, monkeypatch, most_bytes, lengths):
-    monkeypatch.setattr(stream, "_MOST_BYTES", most_bytes)
+def test_a_batch_ends_at_its_rows_or_its_bytes(tmp_path, most_bytes, lengths):
     pq.write_table(pa.table({"label": range(1100)}), tmp_path / "a.parquet", row_group_size=300)
-    tar = packed.archive(tmp_path / "a.tar", {f"{number}.cls": b"1" for number in range(1100)})
+    tar = packed.archive(tmp_path / "a.tar", {f"{number}.jpg": b"1" for number in range(1100)})
     for file in tmp_path / "a.parquet", tar:
-        found, shares = zip(*batches(file), strict=True)
+        found, shares = zip(*batches(file, most_bytes), strict=True)
         assert list(map(len, found)) == lengths and list(shares) == sorted(shares)
         assert concatenate(found).lines.tolist() == list(range(1, 1101)) and shares[-1] == 1
+
+
+def test_a_build_spares_pandas_which_can_still_be_imported():
+    code = (
+        "import sys; from loader_server.processes import load_arrow; load_arrow()\n"
+        "import pyarrow; array = pyarrow.array([1.5]); print('pandas' in sys.modules)\n"
+        "print(array.to_pandas().sum())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"False", b"1.5"]

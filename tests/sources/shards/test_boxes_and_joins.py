@@ -141,9 +141,7 @@ def test_coco_is_joined_to_tars(tmp_path):
     with store_of(photos_in_shards(tmp_path, "tar"), "--list", file, "--per-image") as store:
         assert served(store) == objects
     with store_of(tmp_path / "*.tar", "--list", file) as store:
-        owners = [f"{row:05}.jpg" for row, found in enumerate(objects) for _ in found["bbox"]]
-        assert list(map(store.name_of, range(len(store)))) == owners
-        assert store.column("box").tolist() == [box for found in objects for box in found["bbox"]]
+        assert served(store) == objects
 
 
 def test_parquet_of_paths_is_the_list_that_it_holds(tmp_path):
