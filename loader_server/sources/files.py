@@ -52,7 +52,7 @@ class Files(msgspec.Struct, frozen=True):
             return "unreadable file", f"cannot be read: {error.strerror}."
 
     def version(self, reference: bytes) -> int:
-        """Return a number that changes with the bytes, or `watch.COVERED` if another file's does."""
+        """Return a number that changes with the bytes, or `COVERED` if another file's does."""
         if reference in self.carried or reference.startswith(SPOOLED):
             return watch.COVERED
         return watch.stamp(os.fsdecode(reference))

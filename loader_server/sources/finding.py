@@ -54,7 +54,7 @@ def find_held(samples: Samples, folder: str, watch: Watch) -> Files:
                 files.carried[references[row]] = contents[row]
             elif root.lacks_host_of(listed[row]):
                 raise LoaderError(
-                    f"{printable(listed[row])} is only named in its shard. Pass its host as --root."
+                    f"{printable(listed[row])} is not in its shard. Pass its host as --root."
                 )
             else:
                 watch.add(file := root.file_of(listed[row]))

@@ -75,27 +75,35 @@ def ensure_store(
             raise _read_only_error(folder, spec, folders.is_store(folder))
         # pyarrow, OpenCV and LMDB load only when there is something to build.
         processes.load_arrow()
+        from loader_server.sources import opening
         from loader_server.store.build import Build, build
         from loader_server.store.parts.pool import build_locally
 
-        known, source = secrets.count(), open_source(spec, options)
+        known, source = secrets.count(), _read(spec, options)
         # Only the list's rows have the secrets with which their files can be looked at.
         if secrets.count() > known and (store := if_fresh()) is not None:
             return store
+        source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
         builder = builder or functools.partial(build_locally, workers)
         return build(Build(source, options, strict, recipe), folder, builder)[0]
 
 
 def open_source(spec: ListSpec, options: Options) -> "Source":
-    """Open the source with all that its flags name."""
+    """Return the source as a build gets it."""
     processes.load_arrow()
+    from loader_server.sources import opening
+
+    return opening.with_fields(_read(spec, options), options.mask_values, options.landmark_scheme)
+
+
+def _read(spec: ListSpec, options: Options) -> "Source":
     from loader_server.sources import opening
 
     watch, scheme = Watch(), options.landmark_scheme
     if scheme and os.path.isabs(scheme):
         watch.add(scheme)
     source = opening.read_labels(spec, watch, read_like(spec, options, watch))
-    return opening.with_fields(opening.with_files(source, spec), options.mask_values, scheme)
+    return opening.with_files(source, spec)
 
 
 def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:

@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 from loader_client import LoaderError, ZmqDataset, ops, to_targets
 from loader_server import build_store
 from tests.support import data
-from tests.support.sources import images, noise, source, store_of, write
+from tests.support.sources import images, noise, source_of, store_of, write
 
 ONE = ["--workers", "1"]
 IDS = [2**40 + 1, 785, 7]
@@ -62,7 +62,7 @@ def test_other_formats_give_their_ids(tmp_path):
     box = '<box label="a" xtl="1" ytl="1" xbr="9" ybr="9"/>'
     listed = (f'<image id="{5 - at}" name="{at}.png">{box}</image>' for at in range(2))
     cvat = write(tmp_path, ["<annotations>", *listed, "</annotations>"], "a.xml")
-    assert source(cvat, per_image=True).table.columns["image_id"].tolist() == [5, 4]
+    assert source_of(cvat, "--per-image").samples.columns["image_id"].tolist() == [5, 4]
     for ids in ([9, 2**40 + 1], ["b7", "a7"]):
         lines = (f"{at}.png,{ids[at]},1,1,9,9" for at in (0, 0, 1))
         file = write(tmp_path, ["file,image_id,xmin,ymin,xmax,ymax", *lines])

@@ -110,7 +110,7 @@ def test_a_part_from_a_node_that_saw_other_files_is_built_again_here(tmp_path):
         packed.parquet(tmp_path / f"{at}.parquet", packed.dataset(3, image=images))
     flags = ["--list", tmp_path / "*.parquet", "--store", tmp_path / "store", "--ray", "local"]
     ended = servers.run("build", *flags)
-    assert ended.returncode == 0 and "1.parquet is built on this machine" in ended.stderr
+    assert ended.returncode == 0 and "1.parquet:1 is built on this machine" in ended.stderr
     assert "0.parquet is built" not in ended.stderr
     with folders.open_store(tmp_path / "store") as store:
         assert bytes(tmp_path / "missing.jpg") in dict(store.watched())

@@ -26,6 +26,10 @@ _HINT = re.compile(
     r"mask|annot|truth|segmentation|trimap|\b(manual|label|gt|ann|seg|depth|hr|pfm)s?\b"
 )
 _NO_CLASS = re.compile(r"(labels?|depths?|gt|ground.?truths?|annotations?|masks)/", re.IGNORECASE)
+# The masks are the labels, so a text at the top matters only if its name speaks of more.
+_NOTE = re.compile(
+    r"(?i)(?!.*(label|annot|instance|caption|train|val|test|split))[^/]*\.(txt|json)"
+)
 _NUMBER = re.compile(r"(?<![^\W_])\d+")
 
 
@@ -73,7 +77,8 @@ def read(request: Request, source: Folder) -> Rows:
     strays = [x for x in seconds if x.stem not in stems and dirname(x.path) in folders]
     strays = [file for file in strays if is_exact and is_image(file.path)]
     known = {file.path for file in (*images, *pairs.values(), *strays)}
-    refuse_unread(request, (path for path in source.files if path not in known), "pairs")
+    unread = (path for path in source.files if path not in known and not _NOTE.fullmatch(path))
+    refuse_unread(request, unread, "pairs")
     # Where few images have a second file, the others are no fault.
     kept = images if is_most else list(pairs)
     rows = annotated.image_rows(source.path, "pairs", [file.path for file in kept])

@@ -41,7 +41,7 @@ class ShardParts:
         self.sizes = [shard.seen.size for shard in shards.each]
 
     def known_tasks(self, numbers: Iterable[int]) -> np.ndarray:
-        """Return the tasks that stand for these parts. Only those of the first samples are known."""
+        """Return the tasks that stand for these parts, which are those of the first samples."""
         return np.arange(len(self._work))
 
     def orders(self, numbers: Iterable[int]) -> Iterator[Order]:
