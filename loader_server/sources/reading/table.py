@@ -25,6 +25,7 @@ READERS = (
     Reader("retinaface", "text", ("retinaface",)),
     Reader("wider", "text", ("wider",)),
     Reader("delimited", "text", (*_LAYOUTS, "csv", "celeba", "yolo", "voc")),
+    Reader("coco_captions", "json", ("coco",)),
     Reader("coco", "json", ("coco",)),
     Reader("jsonl", "json", ("jsonl",)),
     Reader("cvat", "xml", ("cvat",)),
