@@ -115,15 +115,17 @@ def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
     if has_face and _encloses(values[:, [0, 2, 1, 3]], values[:, 8:10]):
         return "cuhk"
     if "points" not in roles.flags.assumed and (doubt := _against_points(values)):
+        triples = ["--assume points=xyv"] if count % 3 == 0 else []
         box = [flags_for(columns[:4], "box")] if count >= 4 else []
-        raise unclear(columns, doubt, "--format points", *box, "values")
+        pairs = [] if count % 2 else ["--format points"]
+        raise unclear(columns, doubt, *pairs, *triples, *box, "values")
     return "points"
 
 
 def _against_points(values: np.ndarray) -> str:
     """Return why rows of numbers may be something else than points, or nothing."""
     count, x, y = values.shape[1], values[:, 0::2], values[:, 1::2]
-    if count % 3 == 0 and count > 3 and np.isin(values[:, 2::3], (0, 1, 2)).all():
+    if count % 6 == 3 and count > 3 and np.isin(values[:, 2::3], (0, 1, 2)).all():
         return ""
     if count <= 4 or count % 2:
         return "could be several things"
@@ -131,7 +133,7 @@ def _against_points(values: np.ndarray) -> str:
     used = values[:, ~((x == y) & (x <= 0)).all(axis=0).repeat(2)]
     is_small, is_whole = (abs(used) <= 2).all(axis=0), (used % 1 == 0).all(axis=0)
     if len(set(is_small)) > 1 or len(values) >= _ENOUGH_ROWS and len(set(is_whole)) > 1:
-        return "may hold a class or flags beside points"
+        return "may hold a class, flags or visibilities beside points"
     ends = (values[:, :4], values[:, 4:]), (values[:, -4:], values[:, :-4])
     has_face = count == 14 and (_is_face(x[:, :5], y[:, :5]) or _is_face(x[:, 2:], y[:, 2:]))
     if has_face or count > 6 and any(_encloses(box, points) for box, points in ends):

@@ -32,6 +32,7 @@ from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
 from loader_server.storage.roots import Root
 
 _PROBE = 200
+_MOST_COLUMNS = 1 << 15
 _CELLS_AT_ONCE = 1 << 16
 
 
@@ -49,6 +50,9 @@ def read(request: Request, source: Document) -> Rows:
     sample = [next(filter(None, column), "") for column in columns]
     header = header_of(request, above, dialect, sample)
     names = header.names or [str(number + 1) for number in range(filled_width(sample))]
+    if len(names) > _MOST_COLUMNS:
+        count = f"{len(names):,} columns, past the limit of {_MOST_COLUMNS:,}"
+        raise LoaderError(f"{printable(source.path)} has {count}. {UNUSUAL}")
     # A row may end early where only texts are missing, or where an editor has trimmed its tabs.
     numeric = [index + 1 for index, cell in enumerate(sample) if is_number(cell)]
     least = 0 if dialect.delimiter == "\t" else max(numeric, default=0)

@@ -13,7 +13,7 @@ from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
 
 _IMAGE = re.compile(rf"""["']?#[\s,;"']*+(.*{SUFFIX})[\s,;"']*$""")
-_OPENING = re.compile(rf"""^\s*+"?#.*{SUFFIX}[\s,;"']*\n[-+\d\s.,;"e]{{7,}}$""", re.MULTILINE)
+_OPENING = re.compile(rf"""^[ \t"]*+#.*{SUFFIX}[\s,;"']*\n[-+\d\s.,;"e]{{7,}}$""", re.MULTILINE)
 
 
 def claims(request: Request, source: Document) -> bool:

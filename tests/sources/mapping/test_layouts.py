@@ -105,7 +105,8 @@ def test_few_cells_go_by_what_they_hold(tmp_path, lines, flags, expected):
         ("80 120 100 84 116 78 78 102 122 122", "--format mtfl"),
         ("20 18 60 50 30 30 70 31 50 50 35 70 66 71", "a box beside points"),
         ("5 6 90 91 30 31 70 32", "a box beside points"),
-        ("1 30 31 70 32 50", "a class or flags"),
+        ("1 30 31 70 32 50", "a class, flags"),
+        ("5 6 2 20 6 2 8 15 2 17 15 1", "--assume points=xyv"),
         ("10,20,30,40,50,70", "several numbers"),
     ],
 )

@@ -113,6 +113,7 @@ def test_a_doubt_names_the_flag_that_settles_it(tmp_path, text, words, flags, ro
     [
         ("# nothing\n,,", "no samples"),
         ("file,label", "no samples"),
+        pytest.param("a.jpg" + " 1" * 40_000, "40,001 columns, past the limit", id="wide"),
         ("file,x,x\na.jpg,1,2", "list:1: two columns are called x"),
         ("file,x,y\na.jpg,1,2,3,4", "list:1: .*a name for each of the 5"),
         ("a.jpg 1,2,3,4,0 5,6,7,8,1", "keras-yolo3"),
