@@ -115,10 +115,10 @@ def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
     if has_face and _encloses(values[:, [0, 2, 1, 3]], values[:, 8:10]):
         return "cuhk"
     if "points" not in roles.flags.assumed and (doubt := _against_points(values)):
-        triples = ["--assume points=xyv"] if count % 3 == 0 else []
+        forms = [form for form in ("xy", "xyv") if count % len(form) == 0]
+        points = [f"--assume points={form}" for form in forms]
         box = [flags_for(columns[:4], "box")] if count >= 4 else []
-        pairs = [] if count % 2 else ["--format points"]
-        raise unclear(columns, doubt, *pairs, *triples, *box, "values")
+        raise unclear(columns, doubt, *points, *box, "values")
     return "points"
 
 
@@ -131,8 +131,11 @@ def _against_points(values: np.ndarray) -> str:
         return "could be several things"
     # A point that is missing in every row has two columns that look like flags.
     used = values[:, ~((x == y) & (x <= 0)).all(axis=0).repeat(2)]
+    if not used.size:
+        return ""
     is_small, is_whole = (abs(used) <= 2).all(axis=0), (used % 1 == 0).all(axis=0)
-    if len(set(is_small)) > 1 or len(values) >= _ENOUGH_ROWS and len(set(is_whole)) > 1:
+    has_rows = len(values) >= _ENOUGH_ROWS
+    if is_small.any() != is_small.all() or has_rows and is_whole.any() != is_whole.all():
         return "may hold a class, flags or visibilities beside points"
     ends = (values[:, :4], values[:, 4:]), (values[:, -4:], values[:, :-4])
     has_face = count == 14 and (_is_face(x[:, :5], y[:, :5]) or _is_face(x[:, 2:], y[:, 2:]))

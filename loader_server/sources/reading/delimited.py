@@ -55,7 +55,7 @@ def read(request: Request, source: Document) -> Rows:
         raise LoaderError(f"{printable(source.path)} has {count}. {UNUSUAL}")
     # A row may end early where only texts are missing, or where an editor has trimmed its tabs.
     numeric = [index + 1 for index, cell in enumerate(sample) if is_number(cell)]
-    least = 0 if dialect.delimiter == "\t" else max(numeric, default=0)
+    least = 0 if dialect.delimiter == "\t" and header.names else max(numeric, default=0)
     repeated = {text for line, text in above if line <= header.end}
     blocks = _blocks(request, lines, header.end, dialect, len(names), repeated)
     table, numbers, faults = _table(blocks, names, least)
