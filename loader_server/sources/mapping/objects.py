@@ -160,7 +160,7 @@ def class_column(bound: Sequence[Bound], role: str) -> Column | None:
 def with_boxes(samples: Samples, objects: Objects, column_map: ColumnMap) -> Samples:
     """Give the samples their boxes. A bad box is dropped and counted, and its image stays."""
     corners, count = objects.corners, len(objects.owners)
-    sizes, faults = corners[:, 2:] - corners[:, :2], {}
+    first, second, faults = corners[:, :2], corners[:, 2:], {}
     labels = np.zeros(count, np.int64)
     if objects.labels:
         numbers, names, unknown = classes.numbered(objects.labels, column_map.box_numbering)
@@ -170,8 +170,8 @@ def with_boxes(samples: Samples, objects: Objects, column_map: ColumnMap) -> Sam
             faults = {box: ("unknown class", f"a box has {why}") for box, why in unknown.items()}
             labels = numbers
     for is_bad, cause, what in (
-        ((sizes == 0).any(axis=1), "empty box", "has no area"),
-        ((sizes < 0).any(axis=1), "inverted box", "ends before it starts"),
+        ((second == first).any(axis=1), "empty box", "has no area"),
+        ((second < first).any(axis=1), "inverted box", "ends before it starts"),
         (~(abs(corners) < 1e30).all(axis=1), "box not finite", "lacks four finite numbers"),
     ):
         for box in np.flatnonzero(is_bad).tolist():

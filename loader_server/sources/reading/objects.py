@@ -1,7 +1,6 @@
 """Gather the objects of an annotation format, in any order, into one column for their images."""
 
 import array
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,14 +9,13 @@ import pyarrow as pa
 from loader_server.problems import as_utf8
 
 OBJECTS = "objects"
-_NO_BOX = (math.nan,) * 4
 
 
 class ObjectColumn:
     """The column has a list of structs for each image.
 
     A struct has `box`, `label`, `crowd` and `points`. Its `file` and `line` are for messages, and
-    its `number` counts the objects in the order in which they were added, or is -1 for one that is
+    its `number` rises in the order in which the objects were added, or is -1 for one that is
     never a sample of its own. The mapping drops bad boxes, so a reader adds all that it can parse.
     """
 
@@ -43,21 +41,21 @@ class ObjectColumn:
         `box` is two corners on pixel edges. `label` is a name, or the digits of a number. `points`
         has an x and a y for each point, which are NaN for a missing one.
         """
-        self._corners.extend(_NO_BOX if box is None else box)
+        self._corners.extend(() if box is None else box)
         self._points.extend(points)
         label_number = self._labels.setdefault(label, len(self._labels))
         file_number = self._files.setdefault(file, len(self._files))
-        number = len(self._corners) // 4 if is_sample and not is_crowd else -1
+        number = len(self._wholes) if is_sample and not is_crowd else -1
         self._wholes.extend(
-            (row, box is None, label_number, is_crowd, len(points), file_number, line, number)
+            (row, box is not None, label_number, is_crowd, len(points), file_number, line, number)
         )
 
     def finish(self, row_count: int) -> pa.Array:
         wholes = np.frombuffer(self._wholes, np.int64).reshape(-1, 8)
-        rows, is_boxless, labels, crowds, point_counts, files, lines, numbers = wholes.T
+        rows, has_box, labels, crowds, point_counts, files, lines, numbers = wholes.T
         corners, points = (pa.array(np.frombuffer(x)) for x in (self._corners, self._points))
         fields = {
-            "box": pa.FixedSizeListArray.from_arrays(corners, 4, mask=pa.array(is_boxless > 0)),
+            "box": _lists(4 * has_box, corners),
             "label": _texts(list(self._labels)).take(labels),
             "crowd": pa.array(crowds),
             "points": _lists(point_counts, points),

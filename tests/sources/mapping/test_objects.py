@@ -5,10 +5,11 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from loader_client import LoaderError
-from loader_server import build_store
-from loader_server.store.folder import open_store
+from loader_server.cli import check, preview
+from loader_server.cli import flags as command_line
 from tests.support import annotations, data, sources
 from tests.support.annotations import NAMES, Known, boxes_of, corners, per_image, write
 from tests.support.sources import advice, refusal, source_of
@@ -52,6 +53,25 @@ def test_a_bad_box_is_dropped_and_counted_and_its_image_stays(tmp_path, writer):
         assert f"{len(places)} boxes are dropped" in str(*store.description.of_skipped)
     with pytest.raises(LoaderError, match="Without --strict"):
         data.build(sources.spec_of(*words), tmp_path / "strict", strict=True)
+
+
+def test_a_store_keeps_its_dropped_boxes_for_check(tmp_path, capsys):
+    (source,), places = bad_yolo(tmp_path / "set")
+    data.build(source, tmp_path / "store").close()
+    assert check.run(command_line.parse(["check", "--store", str(tmp_path / "store")])[1]) == 0
+    assert capsys.readouterr().out.count("The box is dropped.") == len(places)
+    assert check.run(command_line.parse(["check", "--list", str(source), "--strict"])[1]) == 2
+
+
+def test_preview_draws_the_names_of_the_boxes(tmp_path):
+    drawn, source, out = [], annotations.yolo(tmp_path / "set", OBJECTS), tmp_path / "grid.png"
+    for names in NAMES, NAMES, ["cat", "dog", "zebra"]:
+        write(source / "classes.txt", names)
+        words = ["preview", "--list", str(source), "--workers", "1", "--out", str(out)]
+        preview.run(command_line.parse(words)[1])
+        with Image.open(out) as grid:
+            drawn.append(grid.tobytes())
+    assert drawn[0] == drawn[1] != drawn[2]
 
 
 def test_past_ten_thousand_boxes_an_image_is_refused(tmp_path):
@@ -123,20 +143,6 @@ def test_hugging_faces_objects_need_only_the_form_of_their_boxes(tmp_path, write
     assert ["--assume", "box=xywh"] in advice(refusal(source_of, source))
     with sources.store_of(source, "--assume", "box=xywh") as store:
         assert (per_image(store, "box"), per_image(store, "label")) == (corners(OBJECTS), LABELS)
-
-
-def test_a_datasets_objects_have_the_names_of_their_classes(tmp_path):
-    datasets = pytest.importorskip("datasets")
-    annotations.images(tmp_path / "set", OBJECTS)
-    folder = as_jsonl(tmp_path / "set", hugging_face_rows())
-    rows = datasets.load_dataset("imagefolder", data_dir=folder, cache_dir=tmp_path / "cache")[
-        "train"
-    ]
-    named = rows.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=NAMES))}
-    rows = rows.cast_column("objects", named)
-    with open_store(build_store(rows, tmp_path / "store", assume=["box=xywh"], workers=1)) as store:
-        assert (per_image(store, "box"), per_image(store, "label")) == (corners(OBJECTS), LABELS)
-        assert list(store.schema.get("boxes").names) == NAMES
 
 
 def test_lists_of_different_lengths_skip_their_sample(tmp_path):

@@ -182,7 +182,7 @@ def test_objects_with_points_are_samples_or_an_images_list(tmp_path, layout, see
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.filterwarnings("error")
 def test_a_damaged_file_gives_sound_boxes_or_a_clear_error(tmp_path, layout):
-    (writer, _, needs_flag), rng = LAYOUTS[layout], random.Random(layout)
+    writer, rng = LAYOUTS[layout][0], random.Random(layout)
     source, read = writer(tmp_path / "set", random_objects(0, point_count=2)), 0
     pieces = [b"", b"-", b"nan", b"inf", b"1e999", b"9" * 30, b'"', b"\n", b"null", b"[]", b"\xff"]
     for _ in range(int(os.environ.get("FUZZ_ROUNDS", 25))):
@@ -190,7 +190,7 @@ def test_a_damaged_file_gives_sound_boxes_or_a_clear_error(tmp_path, layout):
         word = rng.choice([*re.finditer(rb"[\w.]+|\W|$", clean)])
         file.write_bytes(clean[: word.start()] + rng.choice(pieces) + clean[word.end() :])
         try:
-            boxes = sources.source_of(source, *["--per-image"] if needs_flag else []).samples.boxes
+            boxes = sources.source_of(source, "--per-image").samples.boxes
         except LoaderError as error:
             assert str(tmp_path) in str(error)
         else:

@@ -90,7 +90,7 @@ def test_dlibs_parts_sort_as_numbers_and_a_missing_one_holds_its_place(tmp_path)
     [
         ("<annotations><track id='0'/></annotations>", "Tracks of a video"),
         ("<?xml version='1.0'?><svg/>", "XML of <svg>.*DataLoader"),
-        ("<annotation><object><polygon><pt/></polygon></object></annotation>", "LabelMe"),
+        ("<annotation><object><polygon><pt></pt></polygon></object></annotation>", "LabelMe"),
     ],
 )
 def test_other_xml_is_refused_by_its_name(tmp_path, text, said):
