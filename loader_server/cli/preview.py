@@ -25,9 +25,9 @@ from loader_server.fields.table import INDEX
 from loader_server.messages import say
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import DataOptions
-from loader_server.sources.reading.document import read_json
 from loader_server.sources.samples import spread
 from loader_server.storage import snapshot
+from loader_server.storage.texts import read_json
 from loader_server.store import ensure, freshness
 from loader_server.store.build import Build, build
 from loader_server.store.parts.pool import build_locally

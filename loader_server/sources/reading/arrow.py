@@ -19,7 +19,6 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
-from loader_server.sources.reading.document import read_bytes
 from loader_server.sources.reading.records import MOST_KEYS
 from loader_server.sources.reading.rows import (
     FILE,
@@ -33,6 +32,7 @@ from loader_server.sources.reading.rows import (
 from loader_server.storage import arrow_socket, parquet
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
+from loader_server.storage.texts import read_bytes
 
 # Hugging Face keeps these as it keeps an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")

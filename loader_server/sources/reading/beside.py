@@ -17,10 +17,10 @@ from loader_server.problems import location
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading import records, voc, yolo
 from loader_server.sources.reading.annotated import MISSING_POINT, point_at
-from loader_server.sources.reading.document import lines_of, read_bytes, read_json, read_text
 from loader_server.sources.reading.notation import numbers_in
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
+from loader_server.storage.texts import lines_of, read_bytes, read_json, read_text
 
 _WAIVERS = ("images", "folder", "splits")
 _ENDINGS = {".txt", ".pts", ".json", ".xml", ".csv", ".mat", ".npy", ".npz", ".caption"}

@@ -5,9 +5,9 @@ import re
 from loader_client.protocol.errors import LoaderError
 from loader_server.problems import as_utf8, location
 from loader_server.sources.reading import notation, yolo_yaml
-from loader_server.sources.reading.document import lines_of, read_text
 from loader_server.sources.reading.rows import Request
 from loader_server.storage import tree, walk
+from loader_server.storage.texts import lines_of, read_text
 from loader_server.storage.watch import Watch
 
 _MOST_CLASSES = 1 << 20

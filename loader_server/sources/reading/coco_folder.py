@@ -7,12 +7,12 @@ import re
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.reading import coco
 from loader_server.sources.reading.annotated import with_splits
-from loader_server.sources.reading.document import read_json
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Request, Rows, concatenate, file_column
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import split_in
+from loader_server.storage.texts import read_json
 
 # The first of these that any file has gives the files that are read.
 _NAMES = (r"_annotations\.coco\.json", r"instances(_.*)?\.json", r"person_keypoints_.*\.json")

@@ -10,10 +10,11 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import location
 from loader_server.sources.reading import annotated
 from loader_server.sources.reading.annotated import MISSING_POINT, Box, ImageList
-from loader_server.sources.reading.document import Document, line_of
+from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.splits import split_of
+from loader_server.storage.texts import line_of
 
 _SHAPES = ("box", "polygon", "points", "skeleton")
 

@@ -5,10 +5,11 @@ from xml.etree.ElementTree import Element
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.reading import annotated
-from loader_server.sources.reading.document import UNUSUAL, Document, line_of
+from loader_server.sources.reading.document import UNUSUAL, Document
 from loader_server.sources.reading.foreign import name_of
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint, Request, Rows
+from loader_server.storage.texts import line_of
 
 _NUMBER = re.compile("[0-9]{1,3}")
 

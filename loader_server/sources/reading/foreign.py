@@ -3,7 +3,8 @@
 import re
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.reading.document import UNUSUAL, read_bytes
+from loader_server.sources.reading.document import UNUSUAL
+from loader_server.storage.texts import read_bytes
 
 _OPENING_BYTES = 1 << 16
 _NUMBER = r"-?\d[\d.e+-]*"

@@ -13,20 +13,14 @@ from loader_server.problems import Problem, location
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading import annotated, foreign, label_files
 from loader_server.sources.reading.annotated import Box, Size
-from loader_server.sources.reading.document import (
-    Document,
-    line_of,
-    lines_of,
-    read_bytes,
-    read_text,
-    read_xml,
-)
+from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.splits import is_split, split_of
 from loader_server.storage import tree
 from loader_server.storage.roots import stem_of
+from loader_server.storage.texts import line_of, lines_of, read_bytes, read_text, read_xml
 from loader_server.storage.walk import names_in
 
 _FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls")

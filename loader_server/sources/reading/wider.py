@@ -8,10 +8,11 @@ import re
 import pyarrow as pa
 
 from loader_server.problems import Problem
-from loader_server.sources.reading.document import Document, lines_of
+from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.notation import PATH, numbers_in
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
+from loader_server.storage.texts import lines_of
 
 # After x, y, width and height come blur, expression, illumination, invalid, occlusion and pose.
 _INVALID = 7

@@ -9,11 +9,11 @@ from loader_client.protocol.errors import LoaderError
 from loader_server.problems import Problem, location
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading import label_files, yolo_rows, yolo_yaml
-from loader_server.sources.reading.document import lines_of, read_text
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.yolo_rows import LARGEST_FRACTION, LabelRow
 from loader_server.storage import tree
+from loader_server.storage.texts import lines_of, read_text
 
 LABEL_FOLDERS = ("labels", "label", "annotations")
 

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import annotated, label_files, yolo, yolo_yaml
-from loader_server.sources.reading.document import Document, lines_of, read_text
+from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.sources.splits import split_in
 from loader_server.storage import tree
+from loader_server.storage.texts import lines_of, read_text
 
 
 def claims(request: Request, source: Folder | Document) -> bool:

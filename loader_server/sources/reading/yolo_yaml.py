@@ -9,10 +9,10 @@ from msgspec import Meta
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import as_utf8, location
-from loader_server.sources.reading.document import lines_of, read_bytes, read_text
 from loader_server.sources.reading.rows import Request
 from loader_server.sources.splits import is_split
 from loader_server.storage import tree
+from loader_server.storage.texts import lines_of, read_bytes, read_text
 
 ENDINGS = (".yaml", ".yml")
 USUAL_NAMES = [f"{stem}{ending}" for stem in ("data", "dataset") for ending in ENDINGS]

@@ -5,8 +5,9 @@ import tracemalloc
 import pytest
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources.reading.document import Document, line_of
+from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.rows import Request
+from loader_server.storage.texts import line_of
 
 
 def document(folder, content, **assumed):
