@@ -6,17 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
-from loader_server.sources.mapping.column_map import (
-    FILE_ROLES,
-    OPTIONAL_TEXT,
-    ColumnMap,
-    ColumnRole,
-)
+from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
 from loader_server.sources.mapping.joins import JoinedList
 from loader_server.sources.reading.rows import Hint
@@ -41,14 +37,12 @@ class Mapper:
         for use in self.column_map.lists[0]:
             empty = Column(use.name, use.number, pa.nulls(len(rows)), Hint(), rows)
             if must_have_all and use.name not in by_name and use.role not in _MAY_LACK:
-                fixes = "--list with only the shards that have it", "skip"
-                raise unclear([empty], "is lacking, so this differs from the first samples", *fixes)
+                raise unclear([empty], "are lacking, unlike in the first samples", "skip")
             bound.append(Bound(by_name.pop(use.name, empty), use))
-        for column in by_name.values():
-            is_skipped = any(x.role == "skip" and x.matched([column.name]) for x in flags.columns)
-            if not is_skipped and column.kind != "blank":
-                fixes = "skip", flags_for([column], TEXT)
-                raise unclear([column], "is new, so this differs from the first samples", *fixes)
+        skips = [flag for flag in flags.columns if flag.role == "skip" and not flag.name.isdigit()]
+        new = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
+        if new := [column for column in new if column.kind != "blank"][:1]:
+            raise unclear(new, "are new, as the first samples have none", "skip", TEXT)
         first = [column for column, _ in bound]
         for joined, uses in zip(self._joined, self.column_map.lists[1:], strict=True):
             bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
@@ -73,22 +67,20 @@ class Mapper:
             samples = _with_labels(samples, bound, column_map)
         if flags.per_image and not samples.boxes:
             raise LoaderError(
-                f"{printable(samples.files[0])} is read as {column_map.format}, and gives no boxes, "
-                "which --per-image asks for. Name their columns, as in --column 2-5=box, or leave "
-                "that flag out."
+                f"{printable(samples.files[0])} gives no boxes, which --per-image asks for. Name "
+                "their columns, as in --column 2-5=box, or leave that flag out."
             )
         if flags.like:
-            samples = fitting.fit_like(samples, column_map, flags.like)
+            samples = fitting.fit_like(samples, bound, column_map, flags.like)
         return fitting.fit_first(samples, column_map.schema)
 
 
 def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
     """Of two columns that name the image, the one with paths stays."""
     (image,), (other,) = having(bound, IMAGE), having(others, IMAGE)
-    has_paths = other.column.kind == "path" and image.column.kind not in ("path", "file")
-    if has_paths:
+    if other.column.kind == "path" and image.column.kind not in ("path", "file"):
         bound = [Bound(other.column, pair.use) if pair is image else pair for pair in bound]
-    others = [Bound(x, _skipped(use) if use.role == IMAGE else use) for x, use in others]
+    others = [pair for pair in others if pair is not other]
     for _, use in others:
         is_own = use.role in (TEXT, "integer")
         rivals = [x for x in having(bound, use.role) if not is_own or x.use.name == use.name]
@@ -98,11 +90,7 @@ def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
                 "which an earlier --list gives too. Lists are joined on the path, not put end to "
                 "end: leave one out, or merge the files."
             )
-    return bound + others
-
-
-def _skipped(use: ColumnRole) -> ColumnRole:
-    return ColumnRole(use.name, use.number, "skip", use.why)
+    return [*bound, *others, Bound(other.column, replace(other.use, role="skip"))]
 
 
 def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
@@ -180,7 +168,7 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         samples.columns["box"] = corners.astype(np.float32)
     if having(bound, BOXES):
         if single := points + box:
-            cause = "belongs to the sample, and so cannot stand beside a list of boxes"
+            cause = "cannot stand beside a list of boxes"
             raise unclear([column for column, _ in single], cause, "skip")
         listed = objects.listed_objects(samples, bound, column_map)
         samples = objects.with_boxes(samples, listed, column_map)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.class_slips import ADVICE, refuse_twins
+from loader_client.protocol.errors import printable
+from loader_server.sources.class_slips import refuse_twins, slip
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import Flags, Numbering
 from loader_server.sources.mapping.columns import Column, unclear
@@ -19,27 +19,21 @@ _MOST_NAMES = 1 << 20
 
 
 def _plain(name: str) -> str:
-    """Return the name with plain blanks, and with its accents joined as all but macOS write them."""
+    """Return the name with plain blanks, and with the accents joined that macOS writes apart."""
     return unicodedata.normalize("NFC", re.sub(r"[^\S\t\n]", " ", name).strip())
 
 
-def _is_folder(column: Column) -> bool:
-    """Return whether its cells are the names that its hint numbers, even if they are digits."""
+def _holds_names(column: Column) -> bool:
+    """Return whether its cells are the names that its hint numbers, as those of folders are."""
     hint = column.hint
-    return (
-        hint.role == "label"
-        and not hint.is_written
-        and column.kind == "text"
-        and bool(hint.classes)
-    )
+    is_named = hint.role == "label" and not hint.is_written and bool(hint.classes)
+    return is_named and column.kind == "text"
 
 
 def _numbers(column: Column) -> dict[str, int]:
     """Return the number that each distinct cell spells, or that the format gives to its name."""
     stated = {name: number for number, name in column.hint.classes.items()}
-    if _is_folder(column):
-        return stated
-    written = column.encoded[0]
+    written = [] if _holds_names(column) else column.encoded[0]
     wholes, is_blank, is_bad = cells.wholes(pa.array(written, pa.string()), Hint(decimal="point"))
     spelled = zip(written, wholes.tolist(), is_blank | is_bad, strict=True)
     return stated | {cell: n for cell, n, lacks in spelled if not lacks and not cell[0].isalpha()}
@@ -54,59 +48,63 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, is_told: boo
     """Decide from the cells, the format and `--like`, and from `--classes` if it `is_told`."""
     told, theirs = flags.classes if is_told else (), flags.like and flags.like.field(key)
     known = tuple(map(_plain, told or (theirs.names if theirs else ())))
+    giver = "--classes" if told else "--like" if theirs else ""
     if column is None:
         return Numbering("number", known)
     written, stated, numbers = column.distinct, column.hint.classes, _numbers(column)
-    where, are_numbers = column.rows.where(), all(cell in numbers for cell in written)
-    if told or theirs:
-        giver = "--classes" if told else "--like"
-        names = {_plain(stated.get(numbers.get(cell, -1), cell)) for cell in written}
-        # Bare numbers are names only if all of them are among the known ones.
-        are_known = not names.isdisjoint(known) if stated or not told else names <= set(known)
-        if known and (are_known or not are_numbers or _is_folder(column)):
-            return Numbering("name", known, giver=giver)
-        if told or not theirs:
-            return Numbering("number", known, giver=giver)
+    word_count = sum(cell not in numbers for cell in written)
+    names = {_plain(stated.get(numbers.get(cell, -1), cell)) for cell in written}
+    # Bare numbers are the names of `--classes` only if it has all of them.
+    are_known = not names.isdisjoint(known) if stated or not told else names <= set(known)
+    if known and (are_known or word_count or _holds_names(column)):
+        return Numbering("name", known, giver=giver)
+    if theirs and not told:
         span = min(theirs.span[0], 0), max(theirs.span[1], len(known))
         return Numbering("number", known, span, giver)
-    if _is_folder(column):
+    if _holds_names(column):
         return Numbering("name", _names_by_number(stated))
-    if are_numbers or stated:
-        refuse_twins(where, {x: str(numbers[x]) for x in written if x.isdigit() and x in numbers})
-        return Numbering("number", _names_by_number(stated))
-    if 2 * len(numbers) >= len(written) > 2 or len(written) == 2 and numbers:
-        word = next(cell for cell in written if cell not in numbers)
-        raise LoaderError(f"{where}: '{printable(word, 60)}' stands among numbers. {ADVICE}")
-    return Numbering("order")
+    if 2 * word_count > len(written) and not stated:
+        return Numbering("order")
+    return Numbering("number", known or _names_by_number(stated), giver=giver)
+
+
+def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str, ...]) -> None:
+    """Refuse classes that keep their numbers, if some have no number or share one."""
+    where, stated = column.rows.where(), column.hint.classes
+    for number, name in enumerate(names):
+        if name != str(number) and stated.get(number, name) not in (name, str(number)):
+            cause = "have other names for the classes than the first samples"
+            raise unclear([column], cause, "--classes with a file of all the names", "values")
+    if not stated:
+        refuse_twins(where, {x: str(number) for x, number in numbers.items() if x.isdigit()})
+        if word := next((cell for cell in column.distinct if cell not in numbers), None):
+            row = int((column.encoded[1] == column.encoded[0].index(word)).argmax())
+            raise slip(f"{column.rows.where(row)}: '{printable(word, 60)}' stands among numbers")
 
 
 def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str], dict[int, str]]:
     """Return each row's number, the names of all numbers, and what unknown rows have instead."""
     (written, places), stated = column.encoded, column.hint.classes
     numbers, names = _numbers(column), numbering.names
-    if names and stated and not numbering.giver and names != _names_by_number(stated):
-        cause = "has other names for its classes than the first samples"
-        raise unclear([column], cause, "--classes with a file of all the names", "values")
     if numbering.by == "order":
-        names = tuple(sorted(set(map(_plain, column.distinct))))
+        numbers, names = {}, tuple(sorted(set(map(_plain, column.distinct))))
+    elif numbering.by == "number" and not numbering.giver:
+        _check_numbers(column, numbers, names)
+        names = _names_by_number(stated) or names
     known = {_plain(name): number for number, name in enumerate(names)}
 
     def label_of(cell: str) -> int | None:
         number = numbers.get(cell)
-        if numbering.by == "order":
-            return known.get(_plain(cell))
         if number == -1 and (stated or numbering.by == "number"):
             return number  # It is the usual mark of a sample without a class.
-        if numbering.by == "name":
-            name = _plain(cell if number is None else stated.get(number, str(number)))
-            return known.get(_plain(cell)) if name not in known and not stated else known.get(name)
+        if numbering.by != "number":
+            return known.get(_plain(cell if number is None else stated.get(number, cell)))
         is_known = number is not None and numbering.span[0] <= number < numbering.span[1]
         return number if is_known and (not stated or number in stated) else None
 
-    labels = list(map(label_of, written))
-    among = f"those of {numbering.giver or 'the source'}"
-    whys = [f"the class '{x}', which is not among {among}." if x else "no class." for x in written]
-    rows = np.flatnonzero(np.array([label is None for label in labels], bool)[places])
-    unknown = {row: whys[places[row]] for row in rows.tolist()}
+    labels, unknown = list(map(label_of, written)), {}
+    for row in np.flatnonzero(np.array([x is None for x in labels], bool)[places]).tolist():
+        cell, giver = written[places[row]], numbering.giver or "the source"
+        unknown[row] = f"the class '{cell}', which {giver} lacks." if cell else "no class."
     found = np.array([label or 0 for label in labels], np.int64)[places]
     return found, list(names or _names_by_number(stated)), unknown

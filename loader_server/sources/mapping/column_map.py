@@ -42,6 +42,7 @@ class ColumnRole(msgspec.Struct, frozen=True):
         alias: The name that a layout gives a column without one.
         unit: The unit that a layout gives its coordinates.
         is_signed: It holds flags of -1 and 1, which become 0 and 1.
+        is_exact: Beside `values`, its whole numbers also get a field of their own.
     """
 
     name: str
@@ -52,6 +53,7 @@ class ColumnRole(msgspec.Struct, frozen=True):
     alias: str = ""
     unit: str = ""
     is_signed: bool = False
+    is_exact: bool = False
 
     @property
     def meaning(self) -> str:

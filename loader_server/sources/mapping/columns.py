@@ -1,14 +1,15 @@
 """A reader's columns one by one, and the refusal of those whose role is not clear."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
@@ -18,10 +19,14 @@ from loader_server.sources.column_flags import COLUMN_ROLES, column_flags
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import ColumnRole
 from loader_server.sources.paths import clean_path
+from loader_server.sources.reading.document import UNUSUAL
 from loader_server.sources.reading.rows import Hint, Rows
 
-_SHOWN_COLUMNS = 12
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+LISTS = ("numbers", "lists", "names")
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_SEVERAL_NUMBERS = re.compile(r"[-\d.e]+([ ,;]+[-\d.e]+)+")
+_SINGULARS = {"are": "is", "have": "has", "hold": "holds", "fit": "fits", "differ": "differs"}
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +41,12 @@ class Column:
 
     @functools.cached_property
     def kind(self) -> str:
-        return cells.kind_of(self.array, self.hint)
+        """What `cells.kind_of` says, but that written lists of numbers need no brackets."""
+        kind = cells.kind_of(self.array, self.hint)
+        probe = (
+            list(filter(None, self.texts(100))) if kind == "text" and self.hint.is_written else []
+        )
+        return "numbers" if probe and all(map(_SEVERAL_NUMBERS.fullmatch, probe)) else kind
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -48,9 +58,8 @@ class Column:
 
         A cell of a column of lists is bad unless it is as long as most are.
         """
-        if self.kind not in ("numbers", "lists") and not (self.kind == "text" and self.has_digits):
-            with self._explaining_marks():
-                numbers, is_bad = cells.numbers(self.array, self.hint)
+        if self.kind not in ("numbers", "lists"):
+            numbers, is_bad = self._converted(cells.numbers)
             return numbers[:, None], is_bad
         counts, items, is_bad = self.items()
         width = int(np.bincount(counts[counts > 0], minlength=2)[1:].argmax()) + 1
@@ -61,14 +70,7 @@ class Column:
     @functools.cached_property
     def wholes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its exact whole numbers, which cells are blank, and which are neither."""
-        with self._explaining_marks():
-            return cells.wholes(self.array, self.hint)
-
-    @property
-    def has_digits(self) -> bool:
-        """Whether its first cell has several numbers without brackets around them."""
-        lists, is_bad = cells.lists(self.array.drop_null()[:1], self.hint)
-        return len(lists.flatten()) > 1 and not is_bad.any()
+        return self._converted(cells.wholes)
 
     def items(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return how many numbers each cell holds, all of them end to end, and the bad cells."""
@@ -79,11 +81,32 @@ class Column:
     @functools.cached_property
     def known(self) -> np.ndarray:
         """Its numbers in the usable rows, without blanks."""
-        numbers = np.delete(self.parsed[0], list(self.rows.faults), axis=0)
-        return numbers[~np.isnan(numbers).any(axis=1)]
+        is_known = ~np.isnan(self.parsed[0]).any(axis=1)
+        is_known[list(self.rows.faults)] = False
+        return self.parsed[0] if is_known.all() else self.parsed[0][is_known]
 
     def holds_only(self, *values: int) -> bool:
         return bool(np.isin(self.known, values).all())
+
+    @property
+    def has_fractions(self) -> bool:
+        return bool((self.known != np.floor(self.known)).any())
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it holds only whole numbers, and float32 would round some of them."""
+        if self.known.shape[1] > 1 or not (abs(self.known) > 1 << 24).any() or self.has_fractions:
+            return False
+        wholes = self.wholes[0]
+        return bool(
+            (abs(self.known) > 2**62).any() or (wholes.astype("f4").astype(int) != wholes).any()
+        )
+
+    @property
+    def has_separators(self) -> bool:
+        """Whether a written cell has a blank, or a comma that the file does not use as a mark."""
+        marks = " " if self.hint.decimal == "comma" else "[ ,;]"
+        return self.hint.is_written and any(re.search(marks, x.strip()) for x in self.distinct)
 
     @functools.cached_property
     def encoded(self) -> tuple[list[str], np.ndarray]:
@@ -99,7 +122,7 @@ class Column:
         return [texts[place] for place in used.tolist() if texts[place].strip()]
 
     def texts(self, most: int | None = None) -> list[str]:
-        return list(cells.texts(self.array[:most]).to_numpy(zero_copy_only=False))
+        return cells.texts(self.array[:most]).to_numpy(zero_copy_only=False).tolist()
 
     def paths(self, most: int | None = None) -> list[str]:
         """Return the files that its cells name, or "" where one names none."""
@@ -112,10 +135,9 @@ class Column:
     def taking(self, indices: pa.Array, rows: Rows) -> "Column":
         return dataclasses.replace(self, array=self.array.take(indices), rows=rows)
 
-    @contextlib.contextmanager
-    def _explaining_marks(self) -> Iterator[None]:
+    def _converted(self, convert: Callable[[pa.Array, Hint], _T]) -> _T:
         try:
-            yield
+            return convert(self.array, self.hint)
         except cells.AmbiguousMark as error:
             doubt = (
                 f"{self.rows.where(error.row)}: in '{printable(error.cell)}' of the column "
@@ -138,9 +160,13 @@ def having(bound: Iterable[Bound], *roles: str) -> list[Bound]:
 def flattened(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Return how many items each list holds at any depth, and all of them end to end."""
     counts = np.asarray(lists.value_lengths().fill_null(0), np.int64)
-    if not isinstance(lists.type.value_type, _LISTS):
+    if not isinstance(lists.type.value_type, _LIST_TYPES):
         return counts, lists.flatten()
-    inner, items = flattened(cells.lists(lists.flatten(), Hint())[0])
+    parts = cells.lists(lists.flatten(), Hint())[0]
+    if parts.null_count:  # A null among points stands for one whose numbers are all missing.
+        gap = [None] * (pc.max(parts.value_lengths()).as_py() or 0)
+        parts = parts.fill_null(pa.scalar(gap, parts.type))
+    inner, items = flattened(parts)
     owners = np.repeat(np.arange(len(counts)), counts)
     return np.bincount(owners, inner, len(counts)).astype(np.int64), items
 
@@ -158,7 +184,7 @@ def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
 
 
 def _parts(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    is_list = isinstance(array.type, _LISTS)
+    is_list = isinstance(array.type, _LIST_TYPES)
     structs = array.flatten() if is_list else array
     if not pa.types.is_struct(structs.type) or cells.kind_of(structs, Hint()) == "file":
         yield name, array
@@ -177,25 +203,25 @@ def flags_for(columns: Sequence[Column], role: str) -> str:
 def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     """Return the one refusal for columns that fit no rule.
 
-    `cause` follows their names. A fix is a role for all of them, or whole flags.
+    `cause` follows their names, and starts with a verb in the plural. A fix is a role for all of
+    them, or whole flags.
     """
     rows, names = columns[0].rows, [column.name for column in columns]
+    verb, _, rest = cause.partition(" ")
     shown = f"{names[0]} to {names[-1]}" if len(names) > 6 else ", ".join(names)
+    subject = (
+        f"columns {shown} {verb}" if names[1:] else f"column {shown} {_SINGULARS.get(verb, verb)}"
+    )
     flags = [fix if fix.startswith("--") else flags_for(columns, fix) for fix in fixes]
     roles = f"{flags_for(columns, 'ROLE')}, where ROLE is one of {', '.join(COLUMN_ROLES)}"
     row = next((row for row in range(len(rows)) if row not in rows.faults), 0)
-    example = ", ".join(
-        f"{printable(column.name, 40)}={_shown(column, row)}"
-        for column in columns_of(rows, {})[:_SHOWN_COLUMNS]
-        if column.hint.role != "skip"
-    )
+    example = {
+        x.name: "..." if x.kind in ("file", "other") else cells.texts(x.array[row : row + 1])[0]
+        for x in [*columns_of(rows, {})[:8], *columns[:4]]
+        if x.hint.role not in ("skip", "objects")
+    }
+    cut = ", ".join(f"{printable(name, 40)}={printable(x, 40)}" for name, x in example.items())
     return LoaderError(
-        f"{rows.where(row)}: the column{'s' if names[1:] else ''} {printable(shown)} {cause}. "
-        f"Pass {', or '.join(flags) or roles}. This row has {example}. For data that no role "
-        "fits, keep your own Dataset and give it to loader_client.DataLoader."
+        f"{rows.where(row)}: the {printable(subject)} {rest}. Pass {', or '.join(flags) or roles}. "
+        f"This row has {cut}. {UNUSUAL}"
     )
-
-
-def _shown(column: Column, row: int) -> str:
-    is_plain = column.kind not in ("file", "other")
-    return printable(cells.texts(column.array[row : row + 1])[0].as_py(), 40) if is_plain else "..."

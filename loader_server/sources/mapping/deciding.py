@@ -14,14 +14,13 @@ from loader_server.sources.assumptions import OF_COORDINATES, OF_ONE_FILE
 from loader_server.sources.mapping import classes, geometry, joins, layouts, named, objects
 from loader_server.sources.mapping import roles as rules
 from loader_server.sources.mapping.applying import Mapper
-from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap, Flags
-from loader_server.sources.mapping.columns import Column, columns_of, having, unclear
+from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT, ColumnMap, Flags
+from loader_server.sources.mapping.columns import Column, columns_of, flags_for, having, unclear
 from loader_server.sources.mapping.roles import Roles
 from loader_server.sources.reading.rows import Hint, Rows
 from loader_server.sources.samples import Samples
 
 _OF_A_BOX = ("box", "landmarks", "label", CLASS_NAME, BOX_CROWD, IMAGE, "skip")
-_NO_CLASS = {"width", "height", "area", "occluded", "truncated", "occlusion", "truncation", "is"}
 
 
 def map_first(lists: Sequence[Rows], flags: Flags, is_whole: bool) -> tuple[ColumnMap, Samples]:
@@ -101,11 +100,8 @@ def _with_inherited(flags: Flags, format_name: str, tables: list[list[Column]]) 
         return flags
     located = {name for name, role in like.roles.items() if role in ("box", "landmarks", BOXES)}
     names = [column.name for table in tables for column in table]
-    is_alike = (
-        not located.isdisjoint(names)
-        or not located
-        and (like.format == format_name or column_names.are_numbers(names))
-    )
+    is_same_format = like.format == format_name or column_names.are_numbers(names)
+    is_alike = not located.isdisjoint(names) if located else is_same_format
     kept_back = OF_ONE_FILE if is_alike else (*OF_ONE_FILE, *OF_COORDINATES)
     inherited = {name: value for name, value in like.assumed.items() if name not in kept_back}
     return replace(flags, assumed=inherited | flags.assumed)
@@ -115,12 +111,10 @@ def _give_roles(roles: Roles, is_joined: bool) -> str:
     """Give every column of one list its role, and return the list's format."""
     rules.give_explicit(roles, is_joined)
     format_name = roles.columns[0].rows.format
-    if roles.has_header:
-        named.give_by_names(roles)
-    else:
+    if not roles.has_header:
         layout = layouts.give_by_layout(roles, roles.flags.format)
-        named.give_by_names(roles)
         format_name = layout if format_name == "csv" else format_name
+    named.give_by_names(roles)
     if roles.flags.groups_boxes and roles.having("box"):
         _skip_varying(roles)
     return format_name
@@ -129,14 +123,14 @@ def _give_roles(roles: Roles, is_joined: bool) -> str:
 def _skip_varying(roles: Roles) -> None:
     """With a row for each box, another column is the image's only if all its rows agree on it."""
     firsts = objects.first_rows(roles.having(IMAGE)[0].paths())
-    for column, use in list(roles.given.items()):
-        if use.role in _OF_A_BOX or column.kind == "file":
-            continue
-        if np.array_equal(places := column.encoded[1], places[firsts]):
-            continue
-        is_whole = column.kind != "number" or not (column.known % 1).any()
-        may_be_class = is_whole and _NO_CLASS.isdisjoint(column.words) and not roles.having("label")
-        if use.origin == "flag" or use.role in ("split", "tags") or may_be_class:
-            cause = "differs among the rows of one image, and a box has only a class and points"
-            raise unclear([column], cause, "label", "skip")
-        roles.give([column], "skip", "it is not the same in all rows of an image")
+    sizes = (x for x in roles.having("values") if column_names.says_only(x.name, "box", "area"))
+    roles.give(sizes, "skip", "the box says the same")
+    others = [x for x, use in roles.given.items() if use.role not in _OF_A_BOX and x.kind != "file"]
+    varying = [x for x in others if not np.array_equal(x.encoded[1], x.encoded[1][firsts])]
+    cause = "differ among the rows of one image, and a box has only a class and points"
+    if varying and not roles.having("label"):
+        first = f"{flags_for(varying[:1], 'label')} {flags_for(varying[1:], 'skip')}"
+        raise unclear(varying, cause, "skip", first.strip())
+    if labels := [column for column in varying if roles.given[column].role != OPTIONAL_TEXT]:
+        raise unclear(labels, cause, "skip")
+    roles.give(varying, "skip", "it is not the same in all rows of an image")

@@ -10,22 +10,23 @@ from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
 from loader_server.sources.mapping import coordinates
 from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT
-from loader_server.sources.mapping.columns import Column, flags_for, unclear
+from loader_server.sources.mapping.columns import LISTS, Column, flags_for, unclear
 from loader_server.sources.mapping.roles import Roles, give_files
+from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.sources.splits import are_splits, split_of
 
-_CROWD = re.compile(r"(is_?)?(crowd|difficult|group_?of)|ignore")
-_LISTS = ("numbers", "lists", "names")
+_CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
+_PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
+_OTHER_FILE = re.compile(r"(?i)\.(txt|json|xml|csv|pts|mat|npz|pkl|pth?|h5|nii|gz|dcm|exr|flo)$")
 # A name with one of the first words holds coordinates, unless it also has one of the second.
 _PLACES = {"x", "y", "box", "left", "top", "right", "bottom", "centre", "point", "polygon", "coord"}
 _ABOUT_PLACES = {"id", "size", "area", "score", "scores", "conf", "confidence", "label", "count"}
-_NOT_THE_CLASS = {"is", "has", "n", "id", "pred", "predicted", "prediction", "count"}
+_CORNER = re.compile(r"(?:\b|_)(b?box|m(in|ax)|start|end|tl|br|(top|upper)_left)(?:\b|_)")
+_PREFIXED_CLASS = re.compile(r"(?!(is|has|n|id|count|pred\w*) ).* label( (id|name|text|str))?")
 # Fewer names than this are classes even if they do not repeat, as in a short list.
 _FEW_CLASSES = 12
-# With this many rows, a point that is never past a width shows that the width is the image's.
-_MANY_ROWS = 20
 
 
 def give_by_names(roles: Roles) -> None:
@@ -34,211 +35,222 @@ def give_by_names(roles: Roles) -> None:
 
 
 def _objects(roles: Roles) -> None:
-    """A list of boxes, and the lists beside it that say more of each box."""
-    listed = [x for x in roles.free("lists", "blank") if "box" in names.words(_leaf(x))]
-    stated = [x for x in roles.free() if x.hint.role == OBJECTS and _leaf(x) == "box"]
-    listed = [column for column in listed if column.kind == "lists" or "." in column.name]
-    roles.give(stated or listed, BOXES, "it holds a list of boxes")
+    """Find a list of boxes, and the lists beside it that say more of each box."""
+    called = [x for x in roles.free() if "box" in names.words(x.name.rpartition(".")[2])]
+    listed = [x for x in called if x.kind == "lists" or x.kind == "blank" and "." in x.name]
+    roles.give(listed or [x for x in called if x.hint.role == OBJECTS], BOXES, "it lists boxes")
     for boxes in roles.having(BOXES):
-        prefix = boxes.name.removesuffix(_leaf(boxes))
-        for column in roles.free(*(() if prefix else _LISTS)):
+        prefix = boxes.name[: boxes.name.rfind(".") + 1]
+        flagged = [column for column in roles.having("label") if column.kind in LISTS]
+        roles.give(flagged, BOX_LABELS, "it has a class for each box", origin="flag")
+        for column in roles.free(*(() if prefix else LISTS)):
             if column.name.startswith(prefix):
                 roles.give([column], _role_beside_boxes(column), "it belongs to a list of boxes")
 
 
-def _leaf(column: Column) -> str:
-    return column.name.rpartition(".")[2]
-
-
 def _role_beside_boxes(column: Column) -> str:
-    name, words = _leaf(column), names.words(_leaf(column))
-    if names.names_class(name) or words == ("name",):
+    name = column.name.rpartition(".")[2]
+    if names.names_class(name) or names.says_only(name, "name"):
         return BOX_LABELS
-    if _CROWD.fullmatch(names.key_of(name)):
+    if _CROWD.fullmatch(name):
         return BOX_CROWD
-    if words == ("point",):
+    if names.says_only(name, "point"):
         return BOX_LANDMARKS
-    if column.hint.role == OBJECTS or words in (("id",), ("area",), ("mask",)):
+    if column.hint.role == OBJECTS or names.says_only(name, "id", "area", "mask"):
         return "skip"
-    raise unclear([column], "says more of each box than its class and points", "skip", BOX_LABELS)
+    raise unclear([column], "may say more of each box than we read", "skip", BOX_LABELS)
 
 
 def _box(roles: Roles) -> None:
-    if roles.having("box", BOXES):
-        return
-    numeric = {column.number: column for column in roles.free("number")}
-    for box in coordinates.find_boxes({number: x.name for number, x in numeric.items()}):
-        columns = [numeric[number] for number in box.columns]
-        if _is_box(roles, box, columns):
-            roles.give(columns, "box", f"the names say {box.slots.replace(' ', ', ')}")
-            if box.form == coordinates.HRNET:
-                repeated = (column for column in roles.free() if column.words == ("box", "size"))
-                roles.give(repeated, "skip", "HRNet's scale says the same")
-            return
-    called = [column for column in numeric.values() if "box" in column.words]
-    listed = [column for column in roles.free("numbers") if "box" in column.words]
-    if len(called) == 4 or (called := [x for x in listed if x.parsed[0].shape[1] == 4][:1]):
-        roles.give(called, "box", "its name says so")
-
-
-def _is_box(roles: Roles, box: coordinates.Box, columns: list[Column]) -> bool:
-    if any({"top", "right", "x"} <= set(column.words) for column in roles.free("number")):
-        return False  # These are four corners, which are points.
-    if roles.flags.groups_boxes or all("box" in column.words for column in columns):
-        return True
-    if box.is_numbered:
-        if not roles.flags.format:
-            raise unclear(columns, "could be a box or two points", "box", "landmarks")
-        return False
-    x, y, width, height = (column.parsed[0] for column in (*columns, columns[0])[:4])
-    is_size_first = box.slots == "x y w h" and columns[2].number < columns[0].number
-    if not is_size_first or ((x > width) | (y > height)).any():
-        return True
-    if len(x) < _MANY_ROWS and (np.ptp(width) or np.ptp(height)):
-        point = f"{flags_for(columns[:2], 'landmarks')} {flags_for(columns[2:], 'values')}"
-        raise unclear(columns, "could be a box, or a point and the image's size", "box", point)
-    return False
+    """Find a box among the columns that share a prefix, or else in a list of four numbers."""
+    groups: dict[tuple[str, ...], dict[int, str]] = {}
+    for index, column in enumerate(roles.columns):
+        if column not in roles.given and column.kind == "number":
+            groups.setdefault(coordinates.split_name(column.name)[0], {})[index] = column.name
+    for prefix in sorted(groups, key=lambda prefix: ("box" not in prefix, len(prefix))):
+        box = next(coordinates.find_boxes(groups[prefix]), None)
+        if not box or roles.having("box", BOXES):
+            continue
+        columns = [roles.columns[index] for index in box.columns]
+        is_numbered = re.search(r"\d", box.slots)
+        others = {index: name for index, name in groups[prefix].items() if index not in box.columns}
+        if is_numbered and any(re.search(r"\d", x.name) for x in coordinates.find_points(others)):
+            continue  # These are the first of more points.
+        if "box" not in prefix and not roles.flags.groups_boxes:
+            if not box.slots or is_numbered and box.form == "xyxy" and roles.flags.format:
+                continue
+            if is_numbered and box.form == "xyxy":
+                raise unclear(columns, "could be a box or two points", "box", "landmarks")
+            if box.slots == "x y w h" and box.columns[2] < box.columns[0]:
+                point = f"{flags_for(columns[:2], 'landmarks')} {flags_for(columns[2:], 'values')}"
+                raise unclear(columns, "could be a box, or a point and a size", "box", point)
+        roles.give(columns, "box", "the names say so")
+        if box.form == coordinates.HRNET:
+            repeated = [column for column in roles.free() if column.words == ("box", "size")]
+            roles.give(repeated, "skip", "HRNet's scale says the same")
+    listed = [x for x in roles.free("numbers") if "box" in x.words and x.parsed[0].shape[1] == 4]
+    if not roles.having("box", BOXES):
+        roles.give(listed[:1], "box", "its name says so")
 
 
 def _points(roles: Roles) -> None:
-    """A column that a flag calls landmarks brings its partner along."""
-    columns = {x.number: x for x in roles.free("number", "truth", "blank")}
-    columns |= {column.number: column for column in roles.having("landmarks")}
-    found = []
+    """Find pairs of x and y, or else a list of points. A flagged x brings its y along."""
+    candidates = roles.free("number", "truth", "blank") + roles.having("landmarks")
+    columns, found = {column.number: column for column in candidates}, []
+    sizes = {"_".join(names.tokens(x.name)[:-1]) for x in candidates if "width" in x.words[-1:]}
     for point in coordinates.find_points({number: x.name for number, x in columns.items()}):
-        # `dx` and `dy` are no point.
-        if "x" in columns[point.x].words or len(point.name.rstrip("_0123456789")) > 2:
-            found += [columns[number] for number in point.columns]
+        axes = [columns[number] for number in point.columns]
+        is_plain = "x" in names.tokens(axes[0].name) and not _CORNER.search(point.name)
+        is_doubted = not is_plain or point.name and point.name in sizes
+        if not is_doubted or not roles.given.keys().isdisjoint(axes):
+            found += axes
     if any(column.kind == "number" for column in found):
-        free = (column for column in found if column not in roles.given)
-        roles.give(free, "landmarks", "the names differ in x and y")
+        roles.give((x for x in found if x not in roles.given), "landmarks", "the names say x and y")
     elif not roles.having("landmarks", BOXES):
         called = [x for x in roles.free("numbers", "lists") if _is_place(x) and "point" in x.words]
         roles.give(called[:1], "landmarks", "it is a list that is called points")
 
 
 def _is_place(column: Column) -> bool:
-    words = set(column.words)
-    return bool(words & _PLACES) and words.isdisjoint({*_ABOUT_PLACES, "visible"})
+    is_about = not _ABOUT_PLACES.isdisjoint(column.words) or "vis" in column.name.lower()
+    return not _PLACES.isdisjoint(column.words) and not is_about
 
 
 def _split(roles: Roles) -> None:
-    for column in roles.free("text", "number") if not roles.having("split") else ():
+    for column in roles.free("text", "number"):
         is_called = names.names_split(column.name)
-        if is_called and all(split_of(cell.strip()) is None for cell in column.distinct):
-            raise unclear([column], "holds other splits than train, val and test", TEXT, "skip")
         # A train may be a class, but not the only one.
         is_worded = column.kind == "text" and are_splits(column.distinct)
-        if is_called or is_worded and (column.distinct[1:] or not names.names_class(column.name)):
+        is_worded = is_worded and (len(column.distinct) > 1 or not names.names_class(column.name))
+        if (is_called or is_worded) and not roles.having("split"):
+            if all(split_of(cell.strip()) is None for cell in column.distinct):
+                raise unclear([column], "hold other splits than train, val and test", TEXT, "skip")
             roles.give([column], "split", "its name or its cells say so")
-            return
-
-
-def _stem(column: Column) -> tuple[str, ...]:
-    return tuple(word for word in column.words if word not in ("id", "name", "text", "str"))
 
 
 def _class(roles: Roles) -> None:
-    if roles.having("label"):
-        return
-    usable = roles.free("text", "truth", *_LISTS)
-    usable += [column for column in roles.free("number") if not (column.known % 1).any()]
-    usable.sort(key=lambda column: column.number)
-    # These are names such as `fine_label`, but not `num_classes` or `predicted_class`.
-    prefixed = [x for x in usable if _stem(x)[-1:] == ("label",) and x.words[0] != "id"]
-    prefixed = [column for column in prefixed if _NOT_THE_CLASS.isdisjoint(_stem(column))]
-    found = [column for column in usable if names.names_class(column.name)] or prefixed
-    texts = [x for x in usable if x.kind == "text" and (x in found or x.words == ("name",))]
+    """Find the column that is called a class, with any other that names its numbers."""
+    free = [] if roles.having("label") else roles.free("text", "truth", "number", *LISTS)
+    found = [column for column in free if names.names_class(column.name)]
+    found = found or [x for x in free if _PREFIXED_CLASS.fullmatch(" ".join(x.words))]
     numbers = [column for column in found if column.kind == "number"]
+    texts = [x for x in free if x.kind == "text" and (x in found or x.words == ("name",))]
     if len(numbers) == 1 and texts and {*found} <= {*numbers, texts[0]}:
         pairs = set(zip(numbers[0].texts(), texts[0].texts(), strict=True))
         named = [number for number, name in pairs if number and name]
-        if len(named) == len(set(named)):
+        if len(named) == len(set(named)) and not numbers[0].has_fractions:
             roles.give(numbers, "label", "its name says so")
             roles.give(texts[:1], CLASS_NAME, f"it names each number of {numbers[0].name}")
             return
-    if len(found) > 1 and not all(x.kind == "number" and x.holds_only(0, 1) for x in found):
-        others = f"{flags_for(found[:1], 'label')} {flags_for(found[1:], 'skip')}"
-        raise unclear(found, "could each be the class", others)
     if len(found) == 1:
         give_class(roles, found[0], "its name says so")
+    elif not all(x in numbers and (x.holds_only(0, 1) or x.has_fractions) for x in found):
+        first = f"{flags_for(found[:1], 'label')} {flags_for(found[1:], 'skip')}"
+        raise unclear(found, "could each be the class", first)
 
 
 def give_class(roles: Roles, column: Column, why: str) -> None:
     """Give a column that holds a sample's classes the role that fits its cells."""
     flags, role = roles.flags, "label"
-    fixes = ("label", "tags", TEXT) if roles.has_header else ("--format class", "tags", TEXT)
-    if column.kind == "numbers":
-        numbers, is_ragged = column.known, column.parsed[1].any()
-        has_fractions = np.nan_to_num(column.items()[1] % 1).any()
-        if has_fractions and (is_ragged or not np.allclose(numbers.sum(axis=1), 1, atol=0.02)):
-            raise unclear([column], "holds lists with fractions", "values", "tags")
-        is_flags = not is_ragged and numbers.shape[1] > 1 and column.holds_only(0, 1)
-        role = "values" if has_fractions else "attributes" if is_flags else "tags"
-    elif column.kind == "names":
-        role = "tags"
-    elif column.kind == "lists":
-        raise unclear([column], "holds lists of lists")
-    elif column.kind == "text" and not (flags.classes or flags.like or flags.format == "class"):
-        marks = r"[|;,\s]" if names.is_plural(column.name) else r"[|;\t]|,\S"
-        if any(re.search(marks, cell.strip()) for cell in column.distinct):
-            raise unclear([column], "may hold several names in a cell", *fixes)
-        is_short = all(len(cell.split()) < 4 for cell in column.distinct)
-        if not _repeats(column) and not (is_short and len(column.distinct) < _FEW_CLASSES):
-            raise unclear([column], "hardly repeats, so it may be no class", *fixes)
+    keep = "label" if roles.has_header else "--format class"
+    if column.kind in LISTS:
+        role = _role_of_classes(column)
+    elif column.kind == "number" and column.has_fractions and not column.has_separators:
+        role = "values"
+    elif not (flags.classes or flags.like or flags.format == "class"):
+        if column.kind == "number" and column.holds_only(-1, 1) and column.distinct[1:]:
+            raise unclear([column], "may be a flag, or a class with gaps", "attributes", keep)
+        if doubt := _against_classes(column):
+            raise unclear([column], doubt, "tags", TEXT, *([keep] if column.kind == "text" else []))
     roles.give([column], role, why)
 
 
-def _repeats(column: Column) -> bool:
-    return 2 * len(column.distinct) <= len(column.rows)
+def _role_of_classes(column: Column) -> str:
+    if column.kind == "names":
+        return "tags"
+    if column.kind == "lists":
+        raise unclear([column], "hold lists of lists", "skip", TEXT)
+    is_even, has_fractions = not column.parsed[1].any(), np.nan_to_num(column.items()[1] % 1).any()
+    if has_fractions and is_even and np.allclose(column.known.sum(axis=1), 1, atol=0.02):
+        return "values"
+    if has_fractions or column.has_separators and not column.distinct[0].startswith(("[", "(")):
+        raise unclear([column], "hold several numbers in a cell", "tags", "values")
+    is_flags = is_even and column.known.shape[1] > 1 and column.holds_only(0, 1)
+    return "attributes" if is_flags else "tags"
+
+
+def _against_classes(column: Column) -> str:
+    """Return why a column's cells may not be one class each, or nothing."""
+    is_text, cells = column.kind == "text", column.distinct
+    marks = r"[|;\t]|,\S" if is_text and not _PLURAL.search(column.name) else r"[|;,\s]"
+    if any(re.search(marks, cell.strip()) for cell in cells):
+        return "may hold several names in a cell"
+    if is_text and (any(map(PATH_END.search, cells)) or "file" in column.words):
+        return "may name files"
+    is_short = len(cells) < _FEW_CLASSES and all(len(cell.split()) < 4 for cell in cells)
+    is_rare = is_text and 2 * len(cells) > len(column.rows) and not is_short
+    return "may be no class, as its cells hardly repeat" if is_rare else ""
+
+
+def _refuse_places(roles: Roles) -> None:
+    """Refuse numbers that no rule has taken, if their names say that they may be coordinates."""
+    numbers = [x for x in roles.free("number") if not x.holds_only(-1, 0, 1)]
+    pairs = coordinates.find_points(dict(enumerate(column.name for column in numbers)))
+    paired = {numbers[index] for point in pairs for index in point.columns}
+    series = [x for x in numbers if x.name[-1:].isdigit() and x.known.max(initial=0) > 1]
+    paired |= set(series) if len(series) >= 4 else set()
+    places = [column for column in numbers if column in paired or _is_place(column)]
+    is_located = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
+    places = places if places[1:] or is_located else []
+    if places := places or [x for x in roles.free("numbers", "lists") if _is_place(x)][:1]:
+        count = sum(column.parsed[0].shape[1] for column in places)
+        fits = {"box": count == 4 and not roles.having("box"), "landmarks": count % 2 == 0}
+        fixes = [role for role in fits if fits[role] and not roles.having(BOXES)]
+        raise unclear(places, "may hold coordinates, which no op would move", *fixes, "values")
 
 
 def _rest(roles: Roles) -> None:
-    """Numbers are flags or values. Text is in a shard's batches, and waits for `fields=` in a list."""
-    format_name, used = roles.columns[0].rows.format, len(roles.given) - len(roles.having("skip"))
-    is_shard = format_name in (*SHARD_FORMATS, DATASET)
-    unnamed = (x for x in roles.free() if re.fullmatch(r"(?i)unnamed\b.*|", x.name.strip()))
+    """Numbers are flags or values. A list's text is in a batch only if `fields=` asks for it."""
+    unnamed = (x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip()))
     roles.give(unnamed, "skip", "it has no name")
-    is_lone = used == 1 and len(roles.free()) - len(roles.free("blank")) == 1
-    places = [x for x in roles.free("number") if _is_place(x) and not x.holds_only(-1, 0, 1)]
-    is_located = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
-    places = places if places[1:] or is_located else []
-    if places := places or [x for x in roles.free("numbers", "lists") if _is_place(x)]:
-        cause = "may hold coordinates, which no op would move"
-        raise unclear(places, cause, "landmarks", "box", "values", "skip")
+    _refuse_places(roles)
+    is_shard = roles.columns[0].rows.format in (*SHARD_FORMATS, DATASET)
+    filled = [x for x in roles.columns if x.kind != "blank" and x not in roles.having("skip")]
     for column in roles.free():
-        is_caption = names.names_caption(column.name)
-        is_served = is_shard or column.hint.is_served
-        if (
-            is_lone
-            and not is_shard
-            and not is_caption
-            and column.kind in ("text", "truth", "names")
-        ):
+        is_caption, is_lone = names.names_caption(column.name), len(filled) == 2
+        is_part = column.kind in LISTS and column.name not in column.rows.table.column_names
+        if is_part or column.kind in ("other", "lists"):
+            raise unclear([column], "may hold labels that we cannot read", "skip")
+        if column.kind == "text" and not is_shard and all(map(_OTHER_FILE.search, column.distinct)):
+            raise unclear([column], "may name label files, which we do not read", "skip", TEXT)
+        if is_lone and not (is_shard or is_caption) and column.kind in ("text", "truth", "names"):
             give_class(roles, column, "it is the only label")
         elif column.kind in ("number", "truth", "numbers"):
-            give_numbers(roles, column)
-        elif (
-            column.kind in ("other", "lists") or column.name in RESERVED and column.kind != "blank"
-        ):
-            raise unclear([column], "may hold labels that we cannot read", "skip")
+            _give_numbers(roles, column)
         elif column.name in RESERVED:
+            if column.kind != "blank":
+                raise unclear([column], "cannot be served under the name of a batch key", "skip")
             roles.give([column], "skip", "it is empty")
-        elif is_served or is_caption and (is_lone or not column.hint.is_written):
+        elif is_shard or column.hint.is_served or is_caption and is_lone:
             roles.give([column], TEXT, "it holds text")
+        elif is_caption and not column.hint.is_written:
+            roles.give([column], TEXT, "it holds captions")
         else:
             roles.give([column], OPTIONAL_TEXT, "it holds text, which fields= can ask for")
 
 
-def give_numbers(roles: Roles, column: Column) -> None:
-    key = names.key_of(column.name)
-    if key in ("id", "index"):
-        is_large = key == "id" and (abs(column.known) > 2**24).any() and not roles.flags.like
-        roles.give([column], "integer" if is_large else "skip", "it numbers the rows")
-    elif roles.flags.groups_boxes and roles.having("box") and _CROWD.fullmatch(key):
+def _give_numbers(roles: Roles, column: Column) -> None:
+    name = column.name.strip().lower()
+    if name in ("id", "index"):
+        is_large = name == "id" and (abs(column.known) > 2**24).any() and not roles.flags.like
+        exact = TEXT if column.wholes[1].any() or column.wholes[2].any() else "integer"
+        roles.give([column], exact if is_large else "skip", "it numbers the rows")
+    elif roles.flags.groups_boxes and roles.having("box") and _CROWD.fullmatch(name):
         roles.give([column], BOX_CROWD, "its name says so")
-    elif names.names_caption(key.rpartition("_")[2]) and column.hint.is_written:
-        raise unclear([column], "is called a text, and holds numbers", TEXT, "values")
+    elif column.hint.is_written and names.names_caption("".join(column.words[-1:])):
+        raise unclear([column], "are called a text, but the cells are numbers", TEXT, "values")
+    elif column.kind == "numbers" and column.parsed[1].any():
+        raise unclear([column], "hold lists of several lengths", "tags", TEXT, "skip")
     elif column.holds_only(0, 1) or column.holds_only(-1, 1):
         roles.give([column], "attributes", "its cells are flags")
     else:

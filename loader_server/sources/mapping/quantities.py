@@ -7,14 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field
-from loader_server.fields.table import RESERVED
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
 from loader_server.sources.samples import Samples
 
-_EXACT_IN_FLOAT32 = 1 << 24
 _MOST_TAG_FLAGS = 1 << 30
 
 
@@ -22,9 +19,7 @@ def numbers_of(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
     """Return the columns side by side, with NaN for blanks. A bad cell skips its sample."""
     for column in columns:
         numbers, is_bad = column.parsed
-        wanted = (
-            "a number" if numbers.shape[1] == 1 else f"{numbers.shape[1]} numbers, as others do"
-        )
+        wanted = "a number" if numbers.shape[1] == 1 else f"{numbers.shape[1]} numbers"
         for row in np.flatnonzero(is_bad).tolist():
             cell = printable(cells.texts(column.array[row : row + 1])[0].as_py(), 60)
             message = f"'{cell}' in the column {column.name} must hold {wanted}. Correct it."
@@ -38,17 +33,30 @@ def numbers_of(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
 
 def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> None:
     flags = column_map.flags
-    model = {x.name: x for x in column_map.schema or (flags.like.schema if flags.like else ())}
+    model = column_map.schema or (flags.like.schema if flags.like else ())
     for key in ("attributes", "values"):
-        for pair in having(bound, key):
-            _append(samples, key, *_filled(samples, pair, flags.blank))
-    for column, _ in having(bound, "tags"):
-        _add_tags(samples, column, model.get("attributes"), column_map)
+        parts = [_filled(samples, pair, flags.blank) for pair in having(bound, key)]
+        names = [name for _, part in parts for name in part]
+        for column, _ in having(bound, "tags") if key == "attributes" else ():
+            known = [
+                x for field in model if field.name == key for x in field.names if x not in names
+            ]
+            parts.append(_tags(samples, column, known, column_map))
+            if twice := set(names).intersection(parts[-1][1]):
+                raise unclear(
+                    [column], f"have the tag {printable(min(twice))}, as another has", "text"
+                )
+            names += parts[-1][1]
+        if names:
+            samples.columns[key] = np.hstack([numbers for numbers, _ in parts])
+            samples.item_names[key] = names
     for column, use in having(bound, "integer", "values"):
-        if use.role == "integer" or column.name in model and column.name not in RESERVED:
+        if use.role == "integer" or use.is_exact:
             samples.columns[column.name] = _integers(samples, column, flags.blank)
-        elif not use.alias and _is_rounded(column):
-            _add_exact_copy(samples, Bound(column, use), bool(model))
+        elif use.origin in ("rule", "like") and not use.alias and column.is_rounded:
+            raise unclear(
+                [column], "hold whole numbers that float32 would round", "text", "integer", "values"
+            )
     for column, _ in having(bound, "array"):
         array, shape = column.array, [len(samples)]
         while pa.types.is_fixed_size_list(array.type):
@@ -57,21 +65,16 @@ def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
         samples.columns[column.name] = array.to_numpy(zero_copy_only=False).reshape(shape)
 
 
-def _append(samples: Samples, key: str, numbers: np.ndarray, names: Sequence[str]) -> None:
-    earlier = samples.columns.get(key, numbers[:, :0])
-    samples.columns[key] = np.hstack([earlier, numbers])
-    samples.item_names.setdefault(key, []).extend(names)
-
-
 def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarray, Sequence[str]]:
     """Return a column's numbers and their names. A blank that nobody has spoken of stays NaN."""
     column, use = pair
     numbers = numbers_of(samples, [column]).astype(np.float32)
-    if use.is_signed:
-        numbers[numbers == -1] = 0
-    is_flag = (use.role, use.origin) == ("attributes", "rule")
+    is_flag = use.is_signed or use.role == "attributes" and use.origin in ("rule", "like")
     if is_flag and not column.holds_only(-1 if use.is_signed else 0, 1):
-        raise unclear([column], "holds only flags in the first samples, and not here", "values")
+        fix = "attributes" if use.origin == "like" else "values"
+        raise unclear([column], "hold other numbers than the flags that were expected", fix)
+    if use.is_signed:
+        numbers = np.maximum(numbers, 0)
     is_blank = np.isnan(numbers).any(axis=1) & samples.is_usable
     if blank and blank.lower() != "skip":
         numbers[np.isnan(numbers)] = float(blank)
@@ -80,7 +83,7 @@ def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarra
     elif is_blank.any():
         note = f"{samples.where(int(is_blank.argmax()))}: {printable(column.name)} is empty."
         samples.blanks.setdefault(use.role, note)
-    if column.kind not in ("numbers", "lists") and numbers.shape[1] == 1:
+    if column.kind not in ("numbers", "lists"):
         return numbers, [use.meaning]
     return numbers, column.hint.names or [f"{use.meaning}_{n}" for n in range(numbers.shape[1])]
 
@@ -110,31 +113,10 @@ def _integers(samples: Samples, column: Column, blank: str | None) -> np.ndarray
     return np.where(is_blank, fill, wholes)
 
 
-def _is_rounded(column: Column) -> bool:
-    """Return whether it holds only whole numbers, and float32 would round some of them."""
-    known = column.known
-    if known.shape[1] > 1 or not (abs(known) > _EXACT_IN_FLOAT32).any() or (known % 1).any():
-        return False
-    wholes = column.wholes[0]
-    with np.errstate(invalid="ignore"):
-        return bool((wholes.astype(np.float32).astype(np.int64) != wholes).any())
-
-
-def _add_exact_copy(samples: Samples, pair: Bound, has_model: bool) -> None:
-    """Give such a column a field of its own, unless the fields are fixed or it has gaps."""
-    column, (wholes, is_blank, is_bad) = pair.column, pair.column.wholes
-    has_gaps = ((is_blank | is_bad) & samples.is_usable).any()
-    if not has_model and not has_gaps and column.name not in RESERVED:
-        samples.columns[column.name] = wholes
-    elif pair.use.origin != "flag":
-        cause = "holds whole numbers that float32 would round"
-        raise unclear([column], cause, "integer", "values", "text")
-
-
-def _add_tags(samples: Samples, column: Column, model: Field | None, column_map: ColumnMap) -> None:
-    """Add a flag for each name that the format, the model or the cells have."""
-    taken = samples.item_names.get("attributes", [])
-    known = [name for name in model.names if name not in taken] if model else []
+def _tags(
+    samples: Samples, column: Column, known: Sequence[str], column_map: ColumnMap
+) -> tuple[np.ndarray, Sequence[str]]:
+    """Return a flag for each name that is known already, or that the format or the cells have."""
     tags, stated = cells.tags(column.array, column.hint, known), column.hint.classes
     if stated:
         samples.skip(np.array(column.array.is_null()), "bad field", f"its {column.name} is null.")
@@ -146,21 +128,18 @@ def _add_tags(samples: Samples, column: Column, model: Field | None, column_map:
     names = known or list(stated.values()) or sorted(used, key=_tag_order)
     if len(names) * len(samples) > _MOST_TAG_FLAGS:
         raise unclear([column], f"would make more than {_MOST_TAG_FLAGS} flags, the limit", "text")
-    if twice := set(taken) & set(names):
-        raise unclear([column], f"has the tag {printable(min(twice))}, as another column", "text")
     places = {name: place for place, name in enumerate(names)}
     found = np.array([places.get(tag, -1) for tag in written], np.int64)[np.asarray(coded.indices)]
     for item in np.flatnonzero(found < 0).tolist():
         tag = written[coded.indices[item].as_py()]
         if column_map.schema and not (stated or column_map.flags.like):
-            fix = "--like with a list that has all the tags"
-            raise unclear([column], f"has the new tag {printable(tag)}", "text", fix)
+            cause = f"have the tag {printable(tag)}, which the first samples lack"
+            raise unclear([column], cause, "text", "--like with a list that has all the tags")
         if not (stated and tag == "-1"):
             samples.skip_row(owners[item], "unknown tag", f"'{tag}' is no known tag. Correct it.")
     flags = np.zeros((len(samples), len(names)), np.float32)
     flags[owners[found >= 0], found[found >= 0]] = 1
-    if names:
-        _append(samples, "attributes", flags, names)
+    return flags, names
 
 
 def _tag_order(tag: str) -> tuple[int, str]:

@@ -1,10 +1,9 @@
-"""Give each column its role: by `--column`, else by `--like`, else by the format, else by a rule."""
+"""Give columns the roles that `--column`, `--like` or the format state, and those of files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, TEXT
 from loader_client.protocol.urls import is_url
 from loader_server.fields.table import RESERVED, ROLES
@@ -18,13 +17,11 @@ from loader_server.sources.mapping.column_map import (
 )
 from loader_server.sources.mapping.columns import Column, flags_for, unclear
 from loader_server.sources.reading.objects import OBJECTS
-from loader_server.sources.reading.rows import SECOND, UNREAD
+from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.spec import Reading
 
 # Only one column of a list can have each of these roles.
 _SINGLE = (*FILE_ROLES, "label", "split", BOXES)
-_PATHS = ("path", "file")
-_PROBE = 200
 
 
 class Roles:
@@ -52,7 +49,11 @@ class Roles:
 def give_explicit(roles: Roles, is_joined: bool) -> None:
     """Give the roles that flags and the format state, and find the image."""
     flags, titles = roles.flags, [column.name for column in roles.columns]
-    named = {roles.columns[i]: flag.role for flag in flags.columns for i in flag.named(titles)}
+    named = {
+        roles.columns[index]: flag.role
+        for flag in flags.columns
+        for index in (flag.matched if flag.role == IMAGE else flag.named)(titles)
+    }
     # The numbers of a joined list without a header mean other columns than those of `--like`.
     liked = _liked(roles, flags.like) if flags.like and (roles.has_header or not is_joined) else {}
     stated = {x: x.hint.role for x in roles.columns if x.hint.role not in ("", OBJECTS)}
@@ -72,8 +73,7 @@ def give_explicit(roles: Roles, is_joined: bool) -> None:
     kept = {*roles.having(IMAGE), *(x for x in roles.columns if x.hint.role in ("skip", "name"))}
     for flag in flags.columns:
         matched = (roles.columns[index] for index in flag.matched(titles))
-        others = [x for x in matched if x not in kept or flag.named([x.name]) and x in named]
-        roles.give(others, flag.role, "--column says so", origin="flag")
+        roles.give((x for x in matched if x not in kept), flag.role, sources[0][2], origin="flag")
 
 
 def their_roles(like: Reading) -> dict[str, str]:
@@ -86,7 +86,7 @@ def their_roles(like: Reading) -> dict[str, str]:
 
 
 def _liked(roles: Roles, like: Reading) -> dict[Column, str]:
-    """A format's own columns, and those of a layout, get their roles as they did there."""
+    """Return the roles of the other's columns. A format or a layout gives its own again."""
     theirs = their_roles(like) if roles.has_header or like.format == "csv" else {}
     spelled = {name.casefold(): name for name in theirs} | {name: name for name in theirs}
     files = [field.name for field in like.schema[1:] if field.name in FILE_ROLES]
@@ -128,14 +128,16 @@ def _image(roles: Roles) -> Column:
     found += sorted(ids, key=lambda column: (column.words == ("id",), column.kind != "text"))
     found += [column for column in roles.free("text", "number") if column.number == 1]
     if not found:
-        raise unclear(roles.columns, "are not known to name the images", "--column NAME=image")
+        raise unclear(
+            roles.columns, "are not known to name the images", flags_for(roles.columns[:1], IMAGE)
+        )
     return found[0]
 
 
 def give_files(roles: Roles) -> None:
     """Give the roles of further files. What a lone one holds is left to a look at it."""
     (image, *_), paths = roles.having(IMAGE), []
-    for column in roles.free(*_PATHS):
+    for column in roles.free("path", "file"):
         # A shard holds its files, so a path or a URL there only tells where one came from.
         is_origin = column.kind == "path" and image.kind == "file" and not image.hint.role
         if not is_origin and _has_urls(column) == _has_urls(image) and not _repeats(column, image):
@@ -148,42 +150,45 @@ def give_files(roles: Roles) -> None:
     if len(paths) == 1 and (is_alone or _is_second(paths[0]) or paths[0].kind == "file"):
         roles.give(paths, SECOND, "it names a second file")
     elif paths:
-        fixes = [flags_for(paths[:1], role) for role in ("mask", "target_image")]
-        raise unclear(paths, "may name masks, targets or other views", *fixes, "skip")
+        fixes = [
+            flags_for(paths[:1], role)
+            for role in ("mask", "target_image")
+            if not roles.having(role)
+        ]
+        others = f" {flags_for(paths[1:], 'skip')}".rstrip()
+        raise unclear(paths, "may name masks or targets", *(x + others for x in fixes), "skip")
 
 
 def _repeats(column: Column, image: Column) -> bool:
-    if column.kind == "file" or _is_second(column):
-        return False
-    pairs = zip(column.paths(_PROBE), image.paths(_PROBE), strict=False)
-    return all(f"/{max(pair, key=len)}".endswith(f"/{min(pair, key=len)}") for pair in pairs)
+    """Return whether it names the image again, with or without the folder."""
+    pairs = (sorted(x, key=len) for x in zip(column.paths(200), image.paths(200), strict=False))
+    is_called = column.kind == "path" and names.names_path(column.name)
+    return is_called and all(f"/{long}".endswith(f"/{short}") for short, long in pairs)
 
 
 def finished(roles: Roles) -> tuple[ColumnRole, ...]:
-    """Check the roles against each other, and note which flags are signed."""
-    if len(labels := roles.having("label")) == 2 and (texts := _of_kind(labels, "text"))[1:] == []:
-        roles.given |= {x: replace(roles.given[x], role=CLASS_NAME) for x in texts}
+    """Check the roles against each other and against the cells, and note what those tell."""
+    labels, like = roles.having("label"), roles.flags.like
+    if sorted(column.kind for column in labels) == ["number", "text"]:
+        roles.given |= {
+            x: replace(roles.given[x], role=CLASS_NAME) for x in labels if x.kind == "text"
+        }
     for role in _SINGLE:
         if len(rivals := roles.having(role)) > 1:
-            cause = f"all have the role {role}, and a sample has only one"
+            cause = f"have the role {role}, which only one can have"
             raise unclear(rivals, cause, flags_for(rivals[1:], "skip"))
-    for column in roles.having(TEXT, "integer", "array"):
-        if column.name in RESERVED:
-            raise LoaderError(
-                f"{column.rows.where()}: the column {printable(column.name)} would be a field under "
-                "its own name, which is a batch key. Rename it, or give it another role."
-            )
-    for column in roles.having(*FILE_ROLES[1:], *(role for role in ROLES if role != IMAGE)):
-        holds_files = column.kind == "file"
-        if column.kind == "other" or holds_files and roles.given[column].role not in FILE_ROLES:
-            raise unclear([column], f"cannot be read as {roles.given[column].role}", "skip")
-    for column in roles.having(TEXT):
-        if column.kind == "file" or column.array.type == UNREAD:
-            raise unclear([column], "cannot be read as text", "skip")
-    for column in roles.having("attributes"):
-        roles.given[column] = replace(roles.given[column], is_signed=column.holds_only(-1, 1))
-    return tuple(roles.given[column] for column in roles.columns)
-
-
-def _of_kind(columns: Sequence[Column], kind: str) -> list[Column]:
-    return [column for column in columns if column.kind == kind]
+    uses = []
+    for column in roles.columns:
+        use, is_reserved = roles.given[column], column.name in RESERVED
+        if use.role in (TEXT, "integer", "array") and is_reserved:
+            raise unclear([column], "are called like a batch key, and need another name", "skip")
+        is_file = column.kind == "file" and use.role not in FILE_ROLES
+        if use.role in ROLES and (is_file or column.kind == "other"):
+            raise unclear([column], f"cannot be read as {use.role}", "skip")
+        if use.role == "attributes":
+            use = replace(use, is_signed=column.holds_only(-1, 1) and not column.holds_only(1))
+        elif use.role == "values" and not is_reserved and not use.alias:
+            is_whole = column.is_rounded and not any(x.any() for x in column.wholes[1:])
+            use = replace(use, is_exact=bool(like.field(column.name)) if like else is_whole)
+        uses.append(use)
+    return tuple(uses)
