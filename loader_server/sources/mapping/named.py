@@ -174,7 +174,7 @@ def _role_of_classes(column: Column) -> str:
     if has_fractions and is_even and np.allclose(column.known.sum(axis=1), 1, atol=0.02):
         return "values"
     if has_fractions or column.has_separators and not column.distinct[0].startswith(("[", "(")):
-        raise unclear([column], "hold several numbers in a cell", "tags", "values")
+        raise unclear([column], "hold several numbers", *_roles_of_numbers([column]), "tags")
     is_flags = is_even and column.known.shape[1] > 1 and column.holds_only(0, 1)
     return "attributes" if is_flags else "tags"
 
@@ -203,10 +203,14 @@ def _refuse_places(roles: Roles) -> None:
     is_located = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
     places = places if places[1:] or is_located else []
     if places := places or [x for x in roles.free("numbers", "lists") if _is_place(x)][:1]:
-        count = sum(column.parsed[0].shape[1] for column in places)
-        fits = {"box": count == 4 and not roles.having("box"), "landmarks": count % 2 == 0}
-        fixes = [role for role in fits if fits[role] and not roles.having(BOXES)]
-        raise unclear(places, "may hold coordinates, which no op would move", *fixes, "values")
+        cause = "may hold coordinates, which no op would move"
+        raise unclear(places, cause, *_roles_of_numbers(places))
+
+
+def _roles_of_numbers(columns: list[Column]) -> list[str]:
+    count = sum(column.parsed[0].shape[1] for column in columns)
+    fits = {"box": count == 4, "landmarks": count % 2 == 0, "values": True}
+    return [role for role in fits if fits[role]]
 
 
 def _rest(roles: Roles) -> None:
