@@ -1,6 +1,7 @@
 """`--column NAME=ROLE`: which columns a flag names, and how a message spells one."""
 
 import fnmatch
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -52,14 +53,9 @@ def _is_within(name: str, outer: str) -> bool:
 
 def column_flags(columns: Sequence[tuple[int, str]], role: str) -> str:
     """Return the flags for columns by number and name. A long or nameless run becomes a range."""
-    runs: list[list[tuple[int, str]]] = []
-    for column in sorted(columns):
-        if runs and runs[-1][-1][0] == column[0] - 1:
-            runs[-1].append(column)
-        else:
-            runs.append([column])
     names = []
-    for run in runs:
+    for _, group in itertools.groupby(enumerate(sorted(columns)), lambda x: x[1][0] - x[0]):
+        run = [column for _, column in group]
         if len(run) > 4 or len(run) > 1 and are_numbers([name for _, name in run]):
             names.append(f"{run[0][0]}-{run[-1][0]}")
         else:

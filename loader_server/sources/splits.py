@@ -6,22 +6,22 @@ from collections.abc import Iterable
 
 from loader_server.sources.column_names import tokens
 
-# Within a longer name. `dev` is not among them, as many a working folder is called so.
+# This finds a split within a longer name. It leaves out `dev`, a usual name of working folders.
 SPLIT_WORD = re.compile(r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?")
 _SPLITS = {
-    word: at
-    for at, words in enumerate(("train training", "val valid validation dev", "test testing"))
-    for word in (str(at), *words.split())
+    word: index
+    for index, words in enumerate(("train training", "val valid validation dev", "test testing"))
+    for word in (str(index), *words.split())
 }
 
 
 def split_of(word: str) -> int | None:
-    """The index in `SPLITS` that a word stands for."""
+    """Return the index in `SPLITS` that a word stands for."""
     return _SPLITS.get(word.lower())
 
 
 def is_split(word: str) -> bool:
-    """Not 0, 1 or 2, which may be anything."""
+    """Return whether it names a split in letters. A 0, 1 or 2 may be anything."""
     return split_of(word) is not None and not word.isdigit()
 
 
@@ -31,7 +31,7 @@ def are_splits(words: Iterable[str]) -> bool:
 
 @functools.lru_cache(1 << 12)
 def split_in(name: str) -> int | None:
-    """`train`, `seg_train` or `val2017`."""
+    """Return the one split that a name such as `seg_train` or `val2017` speaks of."""
     found = {split_of(token) for token in tokens(name) if is_split(token)}
     return found.pop() if len(found) == 1 else None
 

@@ -12,7 +12,7 @@ from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, PixelKind, Sort
 from loader_server.fields.table import having, kind_of
-from loader_server.sources.class_slips import check_names
+from loader_server.sources.mapping.classes import check_names
 from loader_server.sources.samples import Samples
 from loader_server.store.frames import Exif, unclear_exif
 from loader_server.store.layout import extents

@@ -60,9 +60,8 @@ class Mapper:
             splits = _splits(samples, column, flags.assumed.get("train"))
             samples = dataclasses.replace(samples, splits=splits)
         if flags.groups_boxes and having(bound, "box") and not having(bound, BOXES):
-            samples = objects.with_boxes(
-                *objects.grouped_objects(samples, bound, column_map), column_map
-            )
+            samples, grouped = objects.grouped_objects(samples, bound, column_map)
+            samples = objects.with_boxes(samples, grouped, column_map)
         else:
             samples = _with_labels(samples, bound, column_map)
         if flags.per_image and not samples.boxes:
@@ -71,8 +70,9 @@ class Mapper:
                 "their columns, as in --column 2-5=box, or leave that flag out."
             )
         if flags.like:
-            samples = fitting.fit_like(samples, bound, column_map, flags.like)
-        return fitting.fit_first(samples, column_map.schema)
+            fitting.fit_like(samples, bound, flags, flags.like)
+        fitting.check_shapes(samples, column_map.schema, "the first shard")
+        return samples
 
 
 def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
@@ -174,13 +174,10 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         samples = objects.with_boxes(samples, listed, column_map)
     if column := objects.class_column(bound, "label"):
         # The names are those of the samples that are usable so far.
-        column = dataclasses.replace(
-            column, rows=dataclasses.replace(column.rows, faults=samples.faults)
-        )
-        labels, samples.item_names["label"], unknown = classes.numbered(
-            column, column_map.numbering
-        )
-        samples.columns["label"] = labels
+        rows = dataclasses.replace(column.rows, faults=samples.faults)
+        column = dataclasses.replace(column, rows=rows)
+        labels, names, unknown = classes.numbered(column, column_map.numbering)
+        samples.columns["label"], samples.item_names["label"] = labels, names
         for row, why in unknown.items():
             samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
     return dataclasses.replace(samples, stated_sizes=geometry.stated_sizes(samples, bound))

@@ -19,7 +19,7 @@ from loader_server.sources.reading.rows import Hint
 _PROBE = 300
 _BETWEEN_NUMBERS = r"[\s,;\[\]()]+"
 _BETWEEN_LISTS = r"[\s,;]*[\[\]()][\s,;\[\]()]*"
-_BARE_LIST = re.compile(r"(?=.*\.)(-?\d+(\.\d+)?( +|$)){2,}")
+_BARE_LIST = re.compile(r"-?[\d.]++([ ,;]++-?[\d.]++)++")
 _NESTED = r"^[\[(]\s*[\[(]"
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)

@@ -2,13 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from loader_client.protocol.errors import printable
-from loader_server.sources.class_slips import refuse_twins, slip
+from loader_client.protocol.errors import LoaderError, printable
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import Flags, Numbering
 from loader_server.sources.mapping.columns import Column, unclear
@@ -16,6 +15,26 @@ from loader_server.sources.reading.rows import Hint
 
 # Past this number, a class has no name.
 _MOST_NAMES = 1 << 20
+_NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
+# These are quotes, and characters without width.
+_UNSEEN = re.compile("[\"'`\u00ad\u200b-\u200f\u2018-\u201f\u2060\ufeff]")
+_ADVICE = "Correct that, or pass --classes with a file that has each class's name on a line."
+
+
+def check_names(where: str, names: Sequence[str]) -> None:
+    """Refuse names that may be slips, since one class too many shifts the others' numbers."""
+    if word := next((name for name in names if name.lower() in _NO_CLASS), None):
+        raise LoaderError(f"{where}: '{word}' may be a class, or stand for none. {_ADVICE}")
+    folded = {x: _UNSEEN.sub("", unicodedata.normalize("NFKC", x)).casefold() for x in names}
+    _refuse_twins(where, {name: key.strip(" .") for name, key in folded.items() if key[1:]})
+
+
+def _refuse_twins(where: str, keys: Mapping[str, object]) -> None:
+    first: dict[object, str] = {}
+    for name, key in keys.items():
+        if first.setdefault(key, name) != name:
+            pair = f"'{printable(first[key], 60)}' and '{printable(name, 60)}'"
+            raise LoaderError(f"{where}: {pair} could be one class or two. {_ADVICE}")
 
 
 def _plain(name: str) -> str:
@@ -70,16 +89,15 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, is_told: boo
 
 def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str, ...]) -> None:
     """Refuse classes that keep their numbers, if some have no number or share one."""
-    where, stated = column.rows.where(), column.hint.classes
-    for number, name in enumerate(names):
-        if name != str(number) and stated.get(number, name) not in (name, str(number)):
-            cause = "have other names for the classes than the first samples"
-            raise unclear([column], cause, "--classes with a file of all the names", "values")
+    (written, places), stated = column.encoded, column.hint.classes
+    if any(name not in (str(n), stated.get(n, name)) for n, name in enumerate(names)):
+        cause = "have other names for the classes than the first samples"
+        raise unclear([column], cause, "--classes with a file of all the names", "values")
     if not stated:
-        refuse_twins(where, {x: str(number) for x, number in numbers.items() if x.isdigit()})
+        _refuse_twins(column.rows.where(), {x: n for x, n in numbers.items() if x.isdigit()})
         if word := next((cell for cell in column.distinct if cell not in numbers), None):
-            row = int((column.encoded[1] == column.encoded[0].index(word)).argmax())
-            raise slip(f"{column.rows.where(row)}: '{printable(word, 60)}' stands among numbers")
+            where = column.rows.where(int((places == written.index(word)).argmax()))
+            raise LoaderError(f"{where}: '{printable(word, 60)}' stands among numbers. {_ADVICE}")
 
 
 def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str], dict[int, str]]:

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
@@ -24,7 +22,6 @@ from loader_server.sources.reading.rows import Hint, Rows
 
 LISTS = ("numbers", "lists", "names")
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_SEVERAL_NUMBERS = re.compile(r"[-\d.e]+([ ,;]+[-\d.e]+)+")
 _SINGULARS = {"are": "is", "have": "has", "hold": "holds", "fit": "fits", "differ": "differs"}
 _T = TypeVar("_T")
 
@@ -41,12 +38,7 @@ class Column:
 
     @functools.cached_property
     def kind(self) -> str:
-        """What `cells.kind_of` says, but that written lists of numbers need no brackets."""
-        kind = cells.kind_of(self.array, self.hint)
-        probe = (
-            list(filter(None, self.texts(100))) if kind == "text" and self.hint.is_written else []
-        )
-        return "numbers" if probe and all(map(_SEVERAL_NUMBERS.fullmatch, probe)) else kind
+        return cells.kind_of(self.array, self.hint)
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -74,8 +66,12 @@ class Column:
 
     def items(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return how many numbers each cell holds, all of them end to end, and the bad cells."""
-        lists, is_bad = cells.lists(self.array, self.hint)
-        counts, items = flattened(lists)
+        items, is_bad = cells.lists(self.array, self.hint)
+        owners = np.arange(len(items))
+        while isinstance(items.type, _LIST_TYPES):
+            lengths = np.asarray(items.value_lengths().fill_null(0))
+            owners, items = owners.repeat(lengths), items.flatten()
+        counts = np.bincount(owners, minlength=len(is_bad))
         return counts, cells.numbers(items, Hint())[0], is_bad
 
     @functools.cached_property
@@ -95,18 +91,9 @@ class Column:
     @property
     def is_rounded(self) -> bool:
         """Whether it holds only whole numbers, and float32 would round some of them."""
-        if self.known.shape[1] > 1 or not (abs(self.known) > 1 << 24).any() or self.has_fractions:
-            return False
-        wholes = self.wholes[0]
-        return bool(
-            (abs(self.known) > 2**62).any() or (wholes.astype("f4").astype(int) != wholes).any()
-        )
-
-    @property
-    def has_separators(self) -> bool:
-        """Whether a written cell has a blank, or a comma that the file does not use as a mark."""
-        marks = " " if self.hint.decimal == "comma" else "[ ,;]"
-        return self.hint.is_written and any(re.search(marks, x.strip()) for x in self.distinct)
+        numbers = self.known.clip(-(2**53) - 2, 2**53 + 2)
+        is_lossy = ((numbers.astype(np.float32) != numbers) | (abs(numbers) == 2**53)).any()
+        return bool(is_lossy) and numbers.shape[1] == 1 and not self.has_fractions
 
     @functools.cached_property
     def encoded(self) -> tuple[list[str], np.ndarray]:
@@ -127,7 +114,7 @@ class Column:
     def paths(self, most: int | None = None) -> list[str]:
         """Return the files that its cells name, or "" where one names none."""
         if not pa.types.is_struct(self.array.type):
-            return list(map(clean_path, self.texts(most))) if self.kind != "file" else []
+            return list(map(clean_path, self.texts(most)))
         names = self.array[:most].flatten()[self.array.type.get_field_index("path")]
         encoded = names.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
         return [(name or b"").decode(errors="surrogateescape") for name in encoded]
@@ -155,20 +142,6 @@ class Bound(NamedTuple):
 
 def having(bound: Iterable[Bound], *roles: str) -> list[Bound]:
     return [pair for pair in bound if pair.use.role in roles]
-
-
-def flattened(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Return how many items each list holds at any depth, and all of them end to end."""
-    counts = np.asarray(lists.value_lengths().fill_null(0), np.int64)
-    if not isinstance(lists.type.value_type, _LIST_TYPES):
-        return counts, lists.flatten()
-    parts = cells.lists(lists.flatten(), Hint())[0]
-    if parts.null_count:  # A null among points stands for one whose numbers are all missing.
-        gap = [None] * (pc.max(parts.value_lengths()).as_py() or 0)
-        parts = parts.fill_null(pa.scalar(gap, parts.type))
-    inner, items = flattened(parts)
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return np.bincount(owners, inner, len(counts)).astype(np.int64), items
 
 
 def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
@@ -200,6 +173,11 @@ def flags_for(columns: Sequence[Column], role: str) -> str:
     return column_flags([(column.number, column.name) for column in columns], role)
 
 
+def first_as(columns: Sequence[Column], role: str) -> str:
+    """Return the flags that give the first column this role, and skip the others."""
+    return f"{flags_for(columns[:1], role)} {flags_for(columns[1:], 'skip')}".strip()
+
+
 def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     """Return the one refusal for columns that fit no rule.
 
@@ -209,9 +187,7 @@ def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     rows, names = columns[0].rows, [column.name for column in columns]
     verb, _, rest = cause.partition(" ")
     shown = f"{names[0]} to {names[-1]}" if len(names) > 6 else ", ".join(names)
-    subject = (
-        f"columns {shown} {verb}" if names[1:] else f"column {shown} {_SINGULARS.get(verb, verb)}"
-    )
+    noun, verb = ("columns", verb) if names[1:] else ("column", _SINGULARS.get(verb, verb))
     flags = [fix if fix.startswith("--") else flags_for(columns, fix) for fix in fixes]
     roles = f"{flags_for(columns, 'ROLE')}, where ROLE is one of {', '.join(COLUMN_ROLES)}"
     row = next((row for row in range(len(rows)) if row not in rows.faults), 0)
@@ -222,6 +198,6 @@ def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     }
     cut = ", ".join(f"{printable(name, 40)}={printable(x, 40)}" for name, x in example.items())
     return LoaderError(
-        f"{rows.where(row)}: the {printable(subject)} {rest}. Pass {', or '.join(flags) or roles}. "
-        f"This row has {cut}. {UNUSUAL}"
+        f"{rows.where(row)}: the {noun} {printable(shown)} {verb} {rest}. Pass "
+        f"{', or '.join(flags) or roles}. This row has {cut}. {UNUSUAL}"
     )

@@ -15,7 +15,7 @@ from loader_server.sources.mapping import classes, geometry, joins, layouts, nam
 from loader_server.sources.mapping import roles as rules
 from loader_server.sources.mapping.applying import Mapper
 from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT, ColumnMap, Flags
-from loader_server.sources.mapping.columns import Column, columns_of, flags_for, having, unclear
+from loader_server.sources.mapping.columns import Column, columns_of, first_as, having, unclear
 from loader_server.sources.mapping.roles import Roles
 from loader_server.sources.reading.rows import Hint, Rows
 from loader_server.sources.samples import Samples
@@ -129,8 +129,7 @@ def _skip_varying(roles: Roles) -> None:
     varying = [x for x in others if not np.array_equal(x.encoded[1], x.encoded[1][firsts])]
     cause = "differ among the rows of one image, and a box has only a class and points"
     if varying and not roles.having("label"):
-        first = f"{flags_for(varying[:1], 'label')} {flags_for(varying[1:], 'skip')}"
-        raise unclear(varying, cause, "skip", first.strip())
+        raise unclear(varying, cause, "skip", first_as(varying, "label"))
     if labels := [column for column in varying if roles.given[column].role != OPTIONAL_TEXT]:
         raise unclear(labels, cause, "skip")
     roles.give(varying, "skip", "it is not the same in all rows of an image")

@@ -1,18 +1,14 @@
 """Make samples fit the fields of `--like`, or those of a source's first samples."""
 
-import dataclasses
 from collections.abc import Sequence
-
-import numpy as np
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE_ID, Field
-from loader_server.fields.objects import BoxList, record_type
-from loader_server.fields.table import RESERVED, ROLES
+from loader_server.fields.table import ROLES
 from loader_server.sources.column_flags import ColumnFlag
 from loader_server.sources.column_names import are_numbers, listed
-from loader_server.sources.mapping.column_map import OPTIONAL_TEXT, ColumnMap
-from loader_server.sources.mapping.columns import Bound, having, unclear
+from loader_server.sources.mapping.column_map import Flags
+from loader_server.sources.mapping.columns import Bound, unclear
 from loader_server.sources.mapping.roles import their_roles
 from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.samples import Samples
@@ -22,17 +18,16 @@ from loader_server.sources.spec import Reading
 _OTHER_KEYS = {"tags": "attributes", "box": BOXES}
 
 
-def fit_like(samples: Samples, bound: list[Bound], column_map: ColumnMap, like: Reading) -> Samples:
+def fit_like(samples: Samples, bound: list[Bound], flags: Flags, like: Reading) -> None:
     """Give the samples the other's fields, except where `--column` has the last word."""
-    flags, theirs, where = column_map.flags, their_roles(like), printable(samples.files[0])
+    theirs, where = their_roles(like), printable(samples.files[0])
     names = list(dict.fromkeys([*theirs, *(field.name for field in like.schema)]))
     flagged = {names[index] for flag in flags.columns for index in flag.matched(names)}
     flagged |= {use.name for _, use in bound if use.origin == "flag"}
     asked = [use.role for _, use in bound if use.origin == "flag"]
     asked += [theirs[name] for name in flagged & theirs.keys()]
     exempt = {*flagged, *asked, *(_OTHER_KEYS.get(role, role) for role in asked)}
-    labels = [key for key in samples.columns if key in ROLES or key not in RESERVED]
-    keys = [*samples.paths, *labels, *samples.texts, *([BOXES] if samples.boxes else [])]
+    keys = [*samples.paths, *samples.columns, *samples.texts, *([BOXES] if samples.boxes else [])]
     lacking = [x for x in like.schema if x.name not in (*keys, *exempt, IMAGE_ID)]
     # The second file stands for the first of the other's files that is lacking.
     second = next((field for field in lacking if field.scale and SECOND in keys), None)
@@ -42,21 +37,10 @@ def fit_like(samples: Samples, bound: list[Bound], column_map: ColumnMap, like: 
     for field in like.schema:
         if field.name in ("landmarks", "attributes", "values") and field.name in samples.columns:
             extras += _reorder(samples, field, flagged)
-    spare = {IMAGE_ID, *(use.name for _, use in having(bound, OPTIONAL_TEXT))}
-    if (unspared := [key for key in extras if key not in spare]) and not flags.format:
-        ruled = [pair for pair in bound if pair.use.origin == "rule" and not pair.column.hint.role]
-        if columns := [x for x, use in ruled if {use.name, use.role} & {*unspared}]:
-            raise unclear(columns, "are not in the data of --like", "skip")
-        raise LoaderError(
-            f"{where} has {listed(unspared)}, which the data of --like lacks. To leave that out, "
-            f"pass --format {column_map.format}."
-        )
-    for key in extras:
-        for name in (key, *(ROLES[key].kind.other_keys if key in ROLES else ())):
-            for values in (samples.paths, samples.columns, samples.texts, samples.blanks):
-                values.pop(name, None)
-    samples = dataclasses.replace(samples, boxes=None) if BOXES in extras else samples
-    return fit_first(samples, [x for x in like.schema if x.name == BOXES], "the data of --like")
+    ruled = [(x, use) for x, use in bound if use.origin == "rule" and not x.hint.role]
+    if columns := [column for column, use in ruled if not {use.name, use.role}.isdisjoint(extras)]:
+        raise unclear(columns, "are not in the data of --like", "skip")
+    check_shapes(samples, [x for x in like.schema if x.name == BOXES], "the data of --like")
 
 
 def _lacks(where: str, names: Sequence[str], other_cure: str = "") -> LoaderError:
@@ -87,27 +71,21 @@ def _reorder(samples: Samples, field: Field, flagged: set[str]) -> list[str]:
     if missing and key not in flagged and not (key == "landmarks" and flagged):
         raise _lacks(where, missing)
     extras = [name for name in ours if name not in field.names]
-    kept = [name for name in extras if name in flagged or key == "landmarks" and flagged]
-    samples.item_names[key] = [name for name in field.names if name in ours] + kept
+    samples.item_names[key] = [name for name in field.names if name in ours] + extras
     order = list(map(ours.index, samples.item_names[key]))
     for name in {key, *ROLES[key].kind.other_keys} & samples.columns.keys():
         samples.columns[name] = samples.columns[name].take(order, axis=1)
-    return [name for name in extras if name not in kept]
+    return [key] if extras and key == "landmarks" else extras
 
 
-def fit_first(samples: Samples, schema: Sequence[Field], whose: str = "the first shard") -> Samples:
-    """Refuse labels of other shapes than these fields'. Boxes without points get missing ones."""
+def check_shapes(samples: Samples, schema: Sequence[Field], whose: str) -> None:
+    """Refuse labels of other shapes than these fields have."""
     shapes = {key: column.shape[1:] for key, column in samples.columns.items()}
     for field in schema:
-        boxes, shape = samples.boxes if field.name == BOXES else None, field.shape
-        if boxes and shape[1] and not boxes.num_points:
-            records = np.zeros(len(boxes.records), record_type(shape[1]))
-            for name in ("box", "label", "crowd"):
-                records[name] = boxes.records[name]
-            samples = dataclasses.replace(samples, boxes=BoxList(records, boxes.counts))
-        elif boxes and boxes.num_points != shape[1] or shapes.get(field.name, shape) != shape:
+        if field.name == BOXES and samples.boxes:
+            shapes[BOXES] = (field.shape[0], samples.boxes.num_points)
+        if shapes.get(field.name, field.shape) != field.shape and samples.is_usable.any():
             raise LoaderError(
-                f"{printable(samples.files[0])} has another count of numbers in its "
+                f"{printable(samples.files[0])} has another count of points or numbers in its "
                 f"{printable(field.name)} than {whose}. Correct it, or leave it out."
             )
-    return samples

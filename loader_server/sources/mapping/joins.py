@@ -20,7 +20,6 @@ from loader_server.storage.roots import stem_of
 _SPELLINGS: dict[str, Callable[[str], str]] = {
     "path": os.path.normpath,
     "stem": lambda path: stem_of(os.path.normpath(path)),
-    "name": lambda path: stem_of(os.path.basename(path)),
 }
 
 
@@ -37,11 +36,6 @@ def _candidates(first: Roles, joined: Roles) -> Iterator[tuple[Column, Column, s
     yield from ((column, other, "path") for column in _ids(first))
     yield from ((image, column, "path") for column in _ids(joined))
     yield image, other, "stem"
-    # One list may leave out the folders, as long as the names alone tell the images apart.
-    paths = image.paths()
-    is_bare = "/" not in paths[0] or "/" not in other.paths(1)[0]
-    if is_bare and len(set(map(_SPELLINGS["name"], paths))) == len(set(paths)):
-        yield image, other, "name"
 
 
 def find_join(first: Roles, joined: Roles) -> Join:

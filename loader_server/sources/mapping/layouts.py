@@ -1,7 +1,5 @@
 """The layouts of lists without a header: what follows the path, by the format's word."""
 
-import re
-
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
@@ -14,7 +12,6 @@ from loader_server.sources.splits import are_splits
 
 _FACE_FLAGS = "pose expression illumination make-up occlusion blur"
 _FORMATS = ("class", "pairs", "points", "wflw", "pfld", "mtfl", "cuhk")
-_SEVERAL_NUMBERS = re.compile(r"[-\d.]+([ ,;]+[-\d.]+)+")
 # A column of whole numbers beside fractions is no chance in this many rows.
 _ENOUGH_ROWS = 4
 
@@ -88,8 +85,6 @@ def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
     if count == 1 and (first.kind != "number" or (first.known == first.known.round()).all()):
         if first.kind == "path":
             return "pairs"
-        if first.kind == "text" and all(map(_SEVERAL_NUMBERS.fullmatch, first.distinct)):
-            raise unclear(columns, "holds several numbers", "landmarks", "box", "values", "tags")
         give_class(roles, first, "it is all that follows the path")
         return "class"
     if any(column.kind != "number" for column in columns):

@@ -3,19 +3,21 @@
 import re
 
 import numpy as np
+import pyarrow.compute as pc
 
 from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES, TEXT
 from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
-from loader_server.sources.mapping import coordinates
+from loader_server.sources.mapping import cells, coordinates
 from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT
-from loader_server.sources.mapping.columns import LISTS, Column, flags_for, unclear
+from loader_server.sources.mapping.columns import LISTS, Column, first_as, flags_for, unclear
 from loader_server.sources.mapping.roles import Roles, give_files
 from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
+from loader_server.sources.reading.rows import Hint
 from loader_server.sources.reading.table import SHARD_FORMATS
-from loader_server.sources.splits import are_splits, split_of
+from loader_server.sources.splits import are_splits
 
 _CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
@@ -23,7 +25,7 @@ _OTHER_FILE = re.compile(r"(?i)\.(txt|json|xml|csv|pts|mat|npz|pkl|pth?|h5|nii|g
 # A name with one of the first words holds coordinates, unless it also has one of the second.
 _PLACES = {"x", "y", "box", "left", "top", "right", "bottom", "centre", "point", "polygon", "coord"}
 _ABOUT_PLACES = {"id", "size", "area", "score", "scores", "conf", "confidence", "label", "count"}
-_CORNER = re.compile(r"(?:\b|_)(b?box|m(in|ax)|start|end|tl|br|(top|upper)_left)(?:\b|_)")
+_CORNER = re.compile(r"(?:\b|_)(b?box|m(in|ax)|start|end|tl|br|(top|bottom)_(left|right))(?:\b|_)")
 _PREFIXED_CLASS = re.compile(r"(?!(is|has|n|id|count|pred\w*) ).* label( (id|name|text|str))?")
 # Fewer names than this are classes even if they do not repeat, as in a short list.
 _FEW_CLASSES = 12
@@ -123,8 +125,6 @@ def _split(roles: Roles) -> None:
         is_worded = column.kind == "text" and are_splits(column.distinct)
         is_worded = is_worded and (len(column.distinct) > 1 or not names.names_class(column.name))
         if (is_called or is_worded) and not roles.having("split"):
-            if all(split_of(cell.strip()) is None for cell in column.distinct):
-                raise unclear([column], "hold other splits than train, val and test", TEXT, "skip")
             roles.give([column], "split", "its name or its cells say so")
 
 
@@ -145,8 +145,7 @@ def _class(roles: Roles) -> None:
     if len(found) == 1:
         give_class(roles, found[0], "its name says so")
     elif not all(x in numbers and (x.holds_only(0, 1) or x.has_fractions) for x in found):
-        first = f"{flags_for(found[:1], 'label')} {flags_for(found[1:], 'skip')}"
-        raise unclear(found, "could each be the class", first)
+        raise unclear(found, "could each be the class", first_as(found, "label"))
 
 
 def give_class(roles: Roles, column: Column, why: str) -> None:
@@ -155,7 +154,7 @@ def give_class(roles: Roles, column: Column, why: str) -> None:
     keep = "label" if roles.has_header else "--format class"
     if column.kind in LISTS:
         role = _role_of_classes(column)
-    elif column.kind == "number" and column.has_fractions and not column.has_separators:
+    elif column.kind == "number" and column.has_fractions and not _has_marks(column, "[ ,]"):
         role = "values"
     elif not (flags.classes or flags.like or flags.format == "class"):
         if column.kind == "number" and column.holds_only(-1, 1) and column.distinct[1:]:
@@ -165,15 +164,21 @@ def give_class(roles: Roles, column: Column, why: str) -> None:
     roles.give([column], role, why)
 
 
+def _has_marks(column: Column, pattern: str) -> bool:
+    """Return whether a number is written with such marks, unless the file has decimal commas."""
+    is_open = column.hint.is_written and column.hint.decimal != "comma"
+    return is_open and pc.any(pc.match_substring_regex(column.array, rf"\d{pattern}\d")).as_py()
+
+
 def _role_of_classes(column: Column) -> str:
     if column.kind == "names":
         return "tags"
-    if column.kind == "lists":
-        raise unclear([column], "hold lists of lists", "skip", TEXT)
     is_even, has_fractions = not column.parsed[1].any(), np.nan_to_num(column.items()[1] % 1).any()
     if has_fractions and is_even and np.allclose(column.known.sum(axis=1), 1, atol=0.02):
         return "values"
-    if has_fractions or column.has_separators and not column.distinct[0].startswith(("[", "(")):
+    if column.kind == "lists":
+        raise unclear([column], "hold lists of lists", "skip")
+    if has_fractions or column.hint.is_written and column.distinct[0][0] not in "[(":
         raise unclear([column], "hold several numbers", *_roles_of_numbers([column]), "tags")
     is_flags = is_even and column.known.shape[1] > 1 and column.holds_only(0, 1)
     return "attributes" if is_flags else "tags"
@@ -181,14 +186,14 @@ def _role_of_classes(column: Column) -> str:
 
 def _against_classes(column: Column) -> str:
     """Return why a column's cells may not be one class each, or nothing."""
-    is_text, cells = column.kind == "text", column.distinct
+    is_text, written = column.kind == "text", column.distinct
     marks = r"[|;\t]|,\S" if is_text and not _PLURAL.search(column.name) else r"[|;,\s]"
-    if any(re.search(marks, cell.strip()) for cell in cells):
+    if any(re.search(marks, cell.strip()) for cell in written):
         return "may hold several names in a cell"
-    if is_text and (any(map(PATH_END.search, cells)) or "file" in column.words):
+    if is_text and (any(map(PATH_END.search, written)) or "file" in column.words):
         return "may name files"
-    is_short = len(cells) < _FEW_CLASSES and all(len(cell.split()) < 4 for cell in cells)
-    is_rare = is_text and 2 * len(cells) > len(column.rows) and not is_short
+    is_short = len(written) < _FEW_CLASSES and all(len(cell.split()) < 4 for cell in written)
+    is_rare = is_text and 2 * len(written) > len(column.rows) and not is_short
     return "may be no class, as its cells hardly repeat" if is_rare else ""
 
 
@@ -215,13 +220,14 @@ def _roles_of_numbers(columns: list[Column]) -> list[str]:
 
 def _rest(roles: Roles) -> None:
     """Numbers are flags or values. A list's text is in a batch only if `fields=` asks for it."""
-    unnamed = (x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip()))
-    roles.give(unnamed, "skip", "it has no name")
+    unnamed = [x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip())]
+    empty = [column for column in roles.free("blank") if column.name in RESERVED]
+    roles.give(unnamed + empty, "skip", "it has no name, or no cells")
     _refuse_places(roles)
     is_shard = roles.columns[0].rows.format in (*SHARD_FORMATS, DATASET)
-    filled = [x for x in roles.columns if x.kind != "blank" and x not in roles.having("skip")]
+    is_lone = len({*roles.columns} - {*roles.free("blank"), *roles.having("skip")}) == 2
     for column in roles.free():
-        is_caption, is_lone = names.names_caption(column.name), len(filled) == 2
+        is_caption = names.names_caption(column.name)
         is_part = column.kind in LISTS and column.name not in column.rows.table.column_names
         if is_part or column.kind in ("other", "lists"):
             raise unclear([column], "may hold labels that we cannot read", "skip")
@@ -231,16 +237,18 @@ def _rest(roles: Roles) -> None:
             give_class(roles, column, "it is the only label")
         elif column.kind in ("number", "truth", "numbers"):
             _give_numbers(roles, column)
-        elif column.name in RESERVED:
-            if column.kind != "blank":
-                raise unclear([column], "cannot be served under the name of a batch key", "skip")
-            roles.give([column], "skip", "it is empty")
-        elif is_shard or column.hint.is_served or is_caption and is_lone:
+        elif (
+            is_shard
+            or column.hint.is_served
+            or is_caption
+            and (is_lone or not column.hint.is_written)
+        ):
             roles.give([column], TEXT, "it holds text")
-        elif is_caption and not column.hint.is_written:
-            roles.give([column], TEXT, "it holds captions")
+        elif cells.kind_of(column.array, Hint(is_written=True)) in ("number", "truth"):
+            raise unclear([column], "hold numbers as strings", "values", TEXT, "skip")
         else:
-            roles.give([column], OPTIONAL_TEXT, "it holds text, which fields= can ask for")
+            role = "skip" if roles.flags.like else OPTIONAL_TEXT
+            roles.give([column], role, "it holds text that no flag asks for")
 
 
 def _give_numbers(roles: Roles, column: Column) -> None:
@@ -257,5 +265,7 @@ def _give_numbers(roles: Roles, column: Column) -> None:
         raise unclear([column], "hold lists of several lengths", "tags", TEXT, "skip")
     elif column.holds_only(0, 1) or column.holds_only(-1, 1):
         roles.give([column], "attributes", "its cells are flags")
+    elif column.kind == "number" and _has_marks(column, " "):
+        raise unclear([column], "may hold several numbers in a cell", "values", TEXT)
     else:
         roles.give([column], "values", "its cells are numbers")

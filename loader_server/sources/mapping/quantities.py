@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import printable
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
@@ -33,19 +33,11 @@ def numbers_of(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
 
 def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> None:
     flags = column_map.flags
-    model = column_map.schema or (flags.like.schema if flags.like else ())
     for key in ("attributes", "values"):
         parts = [_filled(samples, pair, flags.blank) for pair in having(bound, key)]
         names = [name for _, part in parts for name in part]
         for column, _ in having(bound, "tags") if key == "attributes" else ():
-            known = [
-                x for field in model if field.name == key for x in field.names if x not in names
-            ]
-            parts.append(_tags(samples, column, known, column_map))
-            if twice := set(names).intersection(parts[-1][1]):
-                raise unclear(
-                    [column], f"have the tag {printable(min(twice))}, as another has", "text"
-                )
+            parts.append(_tags(samples, column, names, column_map))
             names += parts[-1][1]
         if names:
             samples.columns[key] = np.hstack([numbers for numbers, _ in parts])
@@ -54,9 +46,8 @@ def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
         if use.role == "integer" or use.is_exact:
             samples.columns[column.name] = _integers(samples, column, flags.blank)
         elif use.origin in ("rule", "like") and not use.alias and column.is_rounded:
-            raise unclear(
-                [column], "hold whole numbers that float32 would round", "text", "integer", "values"
-            )
+            cause = "hold whole numbers that float32 would round"
+            raise unclear([column], cause, "text", "integer", "values")
     for column, _ in having(bound, "array"):
         array, shape = column.array, [len(samples)]
         while pa.types.is_fixed_size_list(array.type):
@@ -100,23 +91,18 @@ def _integers(samples: Samples, column: Column, blank: str | None) -> np.ndarray
     wholes, is_blank, is_bad = column.wholes
     message = f"the column {column.name} must hold a whole number of 64 bits. Correct it."
     samples.skip(is_bad, "bad field", message)
-    if not blank or blank.lower() == "skip":
-        _skip_blanks(samples, column, is_blank, "--blank with a whole number")
-        return wholes
-    (fill,), *faults = cells.wholes(pa.array([blank]), column.hint)
-    if is_blank.any() and np.any(faults):
-        raise LoaderError(
-            f"{column.rows.where(int(is_blank.argmax()))}: the column {printable(column.name)} is "
-            f"empty, and --blank {blank} cannot be an integer. Pass a whole number, as in "
-            "--blank=-1, or --blank skip."
-        )
+    (fill,), *faults = cells.wholes(pa.array([blank or ""]), column.hint)
+    _skip_blanks(samples, column, is_blank & np.any(faults), "--blank with a whole number")
     return np.where(is_blank, fill, wholes)
 
 
 def _tags(
-    samples: Samples, column: Column, known: Sequence[str], column_map: ColumnMap
+    samples: Samples, column: Column, taken: Sequence[str], column_map: ColumnMap
 ) -> tuple[np.ndarray, Sequence[str]]:
     """Return a flag for each name that is known already, or that the format or the cells have."""
+    like = column_map.flags.like
+    model = {field.name: field.names for field in column_map.schema or like and like.schema or ()}
+    known = [name for name in model.get("attributes", ()) if name not in taken]
     tags, stated = cells.tags(column.array, column.hint, known), column.hint.classes
     if stated:
         samples.skip(np.array(column.array.is_null()), "bad field", f"its {column.name} is null.")
@@ -125,14 +111,20 @@ def _tags(
     written = [spelled.get(tag, tag) for tag in coded.dictionary.to_pylist()]
     owners = np.repeat(np.arange(len(samples)), np.diff(tags.offsets))
     used = itertools.compress(written, np.bincount(coded.indices, samples.is_usable[owners]))
-    names = known or list(stated.values()) or sorted(used, key=_tag_order)
+    names = (
+        known
+        or list(stated.values())
+        or sorted(used, key=lambda x: (len(x) if x.isdigit() else np.inf, x))
+    )
     if len(names) * len(samples) > _MOST_TAG_FLAGS:
         raise unclear([column], f"would make more than {_MOST_TAG_FLAGS} flags, the limit", "text")
+    if twice := set(taken) & set(names):
+        raise unclear([column], f"have the tag {printable(min(twice))}, as another has", "text")
     places = {name: place for place, name in enumerate(names)}
     found = np.array([places.get(tag, -1) for tag in written], np.int64)[np.asarray(coded.indices)]
     for item in np.flatnonzero(found < 0).tolist():
         tag = written[coded.indices[item].as_py()]
-        if column_map.schema and not (stated or column_map.flags.like):
+        if column_map.schema and not (stated or like):
             cause = f"have the tag {printable(tag)}, which the first samples lack"
             raise unclear([column], cause, "text", "--like with a list that has all the tags")
         if not (stated and tag == "-1"):
@@ -140,7 +132,3 @@ def _tags(
     flags = np.zeros((len(samples), len(names)), np.float32)
     flags[owners[found >= 0], found[found >= 0]] = 1
     return flags, names
-
-
-def _tag_order(tag: str) -> tuple[int, str]:
-    return len(tag) if tag.isdigit() else 1 << 30, tag

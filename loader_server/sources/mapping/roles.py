@@ -15,7 +15,7 @@ from loader_server.sources.mapping.column_map import (
     ColumnRole,
     Flags,
 )
-from loader_server.sources.mapping.columns import Column, flags_for, unclear
+from loader_server.sources.mapping.columns import Column, first_as, flags_for, unclear
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.spec import Reading
@@ -117,62 +117,47 @@ def _image(roles: Roles) -> Column:
     paths = [column for column in paths if not _has_urls(column)] or paths
     called = [column for column in paths if column.words == (IMAGE,)]
     inputs = [column for column in paths if not names.INPUT_WORDS.isdisjoint(column.words)]
-    plain = [column for column in paths if not _is_second(column)] or paths
-    if plain and plain[0].kind == "path":
-        return plain[0]
+    found = [column for column in paths if not _is_second(column)] or paths
     # The order of a shard's members is often only that of the alphabet.
-    if len(found := called or inputs or plain) > 1:
+    if roles.free("file") and len(found := called or inputs or found) > 1:
         raise unclear(found, "could each be the image", flags_for(found[:1], IMAGE))
     ids = [column for column in roles.free("text", "number") if names.names_path(column.name)]
     # Beside `image_id`, a bare `id` only numbers the rows.
     found += sorted(ids, key=lambda column: (column.words == ("id",), column.kind != "text"))
     found += [column for column in roles.free("text", "number") if column.number == 1]
     if not found:
-        raise unclear(
-            roles.columns, "are not known to name the images", flags_for(roles.columns[:1], IMAGE)
-        )
+        raise unclear(roles.columns, "may name no images", "--column NAME=image")
     return found[0]
 
 
 def give_files(roles: Roles) -> None:
     """Give the roles of further files. What a lone one holds is left to a look at it."""
-    (image, *_), paths = roles.having(IMAGE), []
-    for column in roles.free("path", "file"):
-        # A shard holds its files, so a path or a URL there only tells where one came from.
-        is_origin = column.kind == "path" and image.kind == "file" and not image.hint.role
-        if not is_origin and _has_urls(column) == _has_urls(image) and not _repeats(column, image):
-            paths.append(column)
+    image = roles.having(IMAGE)[0]
+    # A shard holds its files, so a path or a URL there only tells where one came from.
+    kinds = ["file"] if image.kind == "file" and not image.hint.role else ["file", "path"]
+    paths = [column for column in roles.free(*kinds) if _has_urls(column) == _has_urls(image)]
     depths = [column for column in paths if "depth" in column.words]
     if len(depths) == 1 and (len(paths) > 1 or roles.having(*FILE_ROLES[1:])):
         roles.give(depths, "depth", "its name says so")
         paths.remove(depths[0])
-    is_alone = len(roles.free()) == 1 and not roles.having("mask", "target_image", SECOND)
+    open_roles = [role for role in ("mask", "target_image") if not roles.having(role, SECOND)]
+    # A column such as `path` beside `filename` may name the image again.
+    is_alone = open_roles[1:] and all(
+        x in paths and not names.names_path(x.name) for x in roles.free()
+    )
     if len(paths) == 1 and (is_alone or _is_second(paths[0]) or paths[0].kind == "file"):
         roles.give(paths, SECOND, "it names a second file")
     elif paths:
-        fixes = [
-            flags_for(paths[:1], role)
-            for role in ("mask", "target_image")
-            if not roles.having(role)
-        ]
-        others = f" {flags_for(paths[1:], 'skip')}".rstrip()
-        raise unclear(paths, "may name masks or targets", *(x + others for x in fixes), "skip")
-
-
-def _repeats(column: Column, image: Column) -> bool:
-    """Return whether it names the image again, with or without the folder."""
-    pairs = (sorted(x, key=len) for x in zip(column.paths(200), image.paths(200), strict=False))
-    is_called = column.kind == "path" and names.names_path(column.name)
-    return is_called and all(f"/{long}".endswith(f"/{short}") for short, long in pairs)
+        fixes = (first_as(paths, role) for role in open_roles)
+        raise unclear(paths, "may name masks or targets", *fixes, "skip")
 
 
 def finished(roles: Roles) -> tuple[ColumnRole, ...]:
     """Check the roles against each other and against the cells, and note what those tell."""
     labels, like = roles.having("label"), roles.flags.like
     if sorted(column.kind for column in labels) == ["number", "text"]:
-        roles.given |= {
-            x: replace(roles.given[x], role=CLASS_NAME) for x in labels if x.kind == "text"
-        }
+        texts = [column for column in labels if column.kind == "text"]
+        roles.give(texts, CLASS_NAME, "it names the classes", origin=roles.given[texts[0]].origin)
     for role in _SINGLE:
         if len(rivals := roles.having(role)) > 1:
             cause = f"have the role {role}, which only one can have"
@@ -180,8 +165,8 @@ def finished(roles: Roles) -> tuple[ColumnRole, ...]:
     uses = []
     for column in roles.columns:
         use, is_reserved = roles.given[column], column.name in RESERVED
-        if use.role in (TEXT, "integer", "array") and is_reserved:
-            raise unclear([column], "are called like a batch key, and need another name", "skip")
+        if use.role in (TEXT, OPTIONAL_TEXT, "integer", "array") and is_reserved:
+            raise unclear([column], "cannot be served under the name of a batch key", "skip")
         is_file = column.kind == "file" and use.role not in FILE_ROLES
         if use.role in ROLES and (is_file or column.kind == "other"):
             raise unclear([column], f"cannot be read as {use.role}", "skip")

@@ -13,7 +13,7 @@ from loader_server.fields.classes import BY_NAME
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import NUMBERS, OBJECTS, RESERVED, ROLES, TEXT
-from loader_server.sources.class_slips import check_names
+from loader_server.sources.mapping.classes import check_names
 from loader_server.sources.mapping.column_map import OPTIONAL_TEXT, ColumnMap
 from loader_server.sources.reading.rows import Rows
 from loader_server.sources.samples import Samples
