@@ -94,7 +94,9 @@ def test_rows_of_one_image_are_grouped_wherever_they_stand(tmp_path):
     annotations.images(tmp_path, "ab")
     rows = ["a.png,dog,1,2,3,4,0.5,7", "b.png,cat,1,1,9,9,0.2,8", "./a.png,cat,5,6,7,8,0.1,7"]
     file = write(tmp_path / "boxes.csv", ["file,class,xmin,ymin,xmax,ymax,score,weight", *rows])
-    with sources.store_of(file, "--per-image") as store:
+    (words,) = sources.advice(sources.refusal(sources.store_of, file, "--per-image"))
+    assert words == ["--column", "score=skip"]
+    with sources.store_of(file, "--per-image", *words) as store:
         assert per_image(store, "label") == [[1, 0], [0]]
         assert store.column("values").tolist() == [[7], [8]]
 

@@ -156,13 +156,13 @@ def plain(at):
         (
             lambda at: {"json": {"a": at % 2}},
             lambda at: {"json": {"a": 7}},
-            "a holds only flags",
+            "a holds other numbers",
         ),
         (lambda at: {"json": {"a": 5}}, lambda at: {"json": {"a": 2**40 + 1}}, "float32"),
         (
             lambda at: {"cls": None, "json": {"labels": ["a", "b"]}},
             lambda at: {"cls": None, "json": {"labels": ["c"]}},
-            "new tag c",
+            "has the tag c",
         ),
     ],
 )
