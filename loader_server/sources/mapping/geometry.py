@@ -32,7 +32,7 @@ def add_points(samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, s
     if others := [pair for index, pair in enumerate(bound) if index not in paired]:
         parts.append(_unnamed_points(samples, others, assumed))
         names += first.hint.names or [pair.use.name for pair in others[:: parts[-1].shape[2]]]
-    points = np.concatenate([visible_points(part) for part in parts], axis=1)
+    points = np.concatenate(list(map(visible_points, parts)), axis=1, dtype=np.float32)
     x, y = points[..., 0], points[..., 1]
     labelled = ~(np.isnan(x) & np.isnan(y))
     # A format with a mark of its own for missing points needs none of these.
@@ -42,8 +42,8 @@ def add_points(samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, s
             labelled &= ~_missing_zeros(samples, labelled & (x == 0) & (y == 0), assumed)
     is_partial = (labelled & np.isnan(x + y)).any(axis=1)
     samples.skip(is_partial, "number not finite", "a point has only one of x and y. Correct it.")
-    samples.columns["landmarks"] = np.nan_to_num(points * labelled[..., None], nan=0).astype("f4")
-    samples.columns["labelled"] = labelled
+    points[~labelled | is_partial[:, None]] = 0
+    samples.columns["landmarks"], samples.columns["labelled"] = points, labelled
     is_named = not first.name.isdigit() and (first.hint.names or not first.hint.role)
     if is_named and len(names) == points.shape[1]:
         samples.item_names["landmarks"] = names
@@ -51,7 +51,9 @@ def add_points(samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, s
 
 def visible_points(points: np.ndarray) -> np.ndarray:
     """Return x and y from `[..., 2]`, or from `[..., 3]` with NaN where the visibility is 0."""
-    return np.where((points[..., 2:] > 0).all(axis=-1, keepdims=True), points[..., :2], np.nan)
+    if points.shape[-1] == 2:
+        return points
+    return np.where(points[..., 2:] > 0, points[..., :2], np.nan)
 
 
 def _unnamed_points(
@@ -87,9 +89,7 @@ def numbers_a_point(
             form = "xyv"
     if count % len(form or "xy"):
         cause = f"have {count} numbers, which make no whole points"
-        raise unclear(
-            columns, cause, *(["--assume points=xyv"] if count % 3 == 0 else []), "values"
-        )
+        raise unclear(columns, cause, "--assume points=xyv" if count % 3 == 0 else "values")
     return len(form or "xy")
 
 
@@ -162,13 +162,9 @@ def units_of(
     if unit:
         return dict.fromkeys([*fractions, *small] or arrays, 1)
     for key in arrays:
-        if said[key] & _PERCENT:
-            raise unsettled(
-                f"{where}: the {key} may be percent", "coordinates", "percent", "pixels"
-            )
-        if lengths := said[key] & _LENGTHS:
-            doubt = f"{where}: the {key} are in {min(lengths)}. Turn them into pixels"
-            raise unsettled(doubt, "coordinates", "pixels")
+        if other := said[key] & (_PERCENT | _LENGTHS):
+            values = ("percent", "pixels") if other & _PERCENT else ("pixels",)
+            raise unsettled(f"{where}: the {key} may be in {min(other)}", "coordinates", *values)
         if key in small and key not in fractions:
             doubt = f"{where}: the {key} would lie within one pixel, as fractions of the image do"
             raise unsettled(doubt, "coordinates", "fractions", "pixels")
@@ -181,13 +177,14 @@ def _units_said(bound: Sequence[Bound]) -> set[str]:
 
 
 def _are_fractions(values: np.ndarray) -> bool:
-    """A few stray numbers do not make them pixels."""
-    known = abs(values[np.nan_to_num(values) != 0])
-    return bool(known.size and (known <= _HIGHEST_FRACTION).mean() > 0.95 and (known % 1).any())
+    """Return whether nearly all numbers lie within one pixel. A few stray ones do not count."""
+    is_small = (values != 0) & (abs(values) <= _HIGHEST_FRACTION)
+    count = np.count_nonzero(values) - np.isnan(values).sum()
+    return bool(is_small.sum() > 0.95 * count and (values[is_small] % 1).any())
 
 
 def stated_sizes(samples: Samples, bound: Sequence[Bound]) -> np.ndarray | None:
-    """Beside points or a box, `width` and `height` are the image's, unless they are the box's."""
+    """Return a reader's sizes, or the columns `width` and `height` unless those are the box's."""
     sides = {frozenset(column.words) - {"image"}: column for column, _ in having(bound, "values")}
     columns = [sides.get(frozenset([side])) for side in ("width", "height")]
     if stated := having(bound, "stated_size"):

@@ -39,12 +39,10 @@ class Objects(NamedTuple):
 
 def items_of(column: Column) -> tuple[np.ndarray, Column]:
     """Return how many items each cell lists, and a column of all of them."""
-    is_words = column.kind == "names" and column.hint.is_written
-    lists = (
-        cells.tags(column.array, column.hint)
-        if is_words
-        else cells.lists(column.array, column.hint)[0]
-    )
+    if column.kind == "names" and column.hint.is_written:
+        lists = cells.tags(column.array, column.hint)
+    else:
+        lists = cells.lists(column.array, column.hint)[0]
     counts = np.asarray(lists.value_lengths().fill_null(0), np.int64)
     owners = np.repeat(np.arange(len(counts)), counts)
     files, lines = column.rows.files[owners], column.rows.lines[owners]
@@ -67,11 +65,9 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
     for column, use in having(bound, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS):
         lengths, items[use.role] = items_of(column)
         message = f"its {column.name} must have an item for each of its boxes. Correct it."
-        samples.skip(lengths != counts, "wrong number of fields", message)
+        samples.skip(is_odd := lengths != counts, "wrong number of fields", message)
         starts = np.repeat(lengths.cumsum() - lengths - (counts.cumsum() - counts), counts)
-        indices = pa.array(
-            starts + np.arange(len(starts)), mask=np.repeat(lengths != counts, counts)
-        )
+        indices = pa.array(starts + np.arange(len(starts)), mask=np.repeat(is_odd, counts))
         items[use.role] = items[use.role].taking(indices, box_items.rows)
     lengths, numbers, _ = box_items.items()
     given = np.full((len(lengths), 4), np.nan)
@@ -82,9 +78,7 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
         low, high = np.fmin.reduce(points, axis=1), np.fmax.reduce(points, axis=1)
         # A pixel reaches one past its point, and a fraction does not.
         corners[is_boxless] = np.hstack([low, high + (high.max(axis=1) > 1)[:, None]])[is_boxless]
-    crowds = (
-        items[BOX_CROWD].parsed[0][:, 0] > 0 if BOX_CROWD in items else np.zeros(len(given), bool)
-    )
+    crowds = items[BOX_CROWD].parsed[0][:, 0] > 0 if BOX_CROWD in items else np.zeros_like(lengths)
     files, lines = box_items.rows.files, box_items.rows.lines
     if boxes.column.hint.role == OBJECTS:
         files, lines = _reader_part(boxes.column, "file"), _reader_part(boxes.column, "line")
@@ -95,7 +89,7 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
 
 
 def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> np.ndarray:
-    """An object with fewer points than the others has the rest missing."""
+    """Return each object's points. One with fewer than the others has the rest missing."""
     if column is None or not len((found := column.items())[1]):
         return np.empty((count, 0, 2))
     lengths, numbers, _ = found
@@ -234,10 +228,8 @@ def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
 def _has_classes(labels: Column, flags: Flags, has_boxes: bool) -> bool:
     """Return whether the samples get a class. A single one counts only as a box's written name."""
     stated = labels.hint.sample_classes
-    is_wanted = (
-        flags.classes or flags.like and flags.like.field("label") or has_boxes and not stated
-    )
-    return len(stated or labels.distinct) > (0 if is_wanted else 1)
+    is_asked = flags.classes or flags.like and flags.like.field("label")
+    return len(stated or labels.distinct) > (0 if is_asked or has_boxes and not stated else 1)
 
 
 def _by_name(labels: Column) -> Column:

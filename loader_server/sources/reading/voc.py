@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import re
@@ -25,15 +26,16 @@ from loader_server.storage.walk import names_in
 
 _FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls")
 _ROOT = re.compile(rb"<annotation[\s>]", re.IGNORECASE)
+_LOOKED_AT = 5
 
 
 def _finder(request: Request) -> Companions:
     return Companions((".xml",), _FOLDERS, request.watch)
 
 
-def _is_voc(file: str | None) -> bool:
+def _is_voc(file: str) -> bool:
     """Return whether the file has VOC's root element, whichever UTF it was saved in."""
-    return bool(file and _ROOT.search(read_bytes(file, 4096).replace(b"\0", b"")))
+    return bool(_ROOT.search(read_bytes(file, 4096).replace(b"\0", b"")))
 
 
 def claims(request: Request, source: Folder | Document) -> bool:
@@ -41,8 +43,8 @@ def claims(request: Request, source: Folder | Document) -> bool:
         is_set = os.path.dirname(source.path).lower().endswith("/imagesets/main")
         return is_set and all(len(line.split()) == 1 for _, line in source.lines())
     labels = (label for _, label in label_files.labelled_in(_finder(request), source))
-    others = iter(_finder(request).files_in(source.path).values())
-    return _is_voc(next(labels if source.images else others, None))
+    others = _finder(request).files_in(source.path).values()
+    return any(map(_is_voc, itertools.islice(labels if source.images else others, _LOOKED_AT)))
 
 
 def read(request: Request, source: Folder | Document) -> Rows:
@@ -97,7 +99,7 @@ def _splits_in(request: Request, annotations: str) -> dict[str, int | None]:
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:
     labels = map(_finder(request).label_of, map(tree.normal, images))
-    return _is_voc(next(filter(None, labels), None))
+    return any(map(_is_voc, itertools.islice(filter(None, labels), _LOOKED_AT)))
 
 
 def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:

@@ -77,7 +77,7 @@ def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
             faults[index] = "bad label file", str(error)
     found = _without_pixels(request, found, dropped)
     form = yolo_rows.form_of(found, settings.kpt_shape, bool(settings.subsets), request.assumed)
-    objects, box_form = ObjectColumn(), request.assumed.get("box", "cxcywh")
+    objects, box_form = ObjectColumn(), yolo_rows.box_form_of(found, request.assumed)
     for row in found:
         if shape := form.shape_of(row.numbers, box_form):
             objects.add(row.image, row.file, row.line, shape[0], row.label, points=shape[1])

@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from loader_client.protocol.errors import LoaderError
 from loader_server.problems import location
+from loader_server.sources.assumptions import unsettled
 from loader_server.sources.reading import annotated
 from loader_server.sources.reading.annotated import MISSING_POINT, Box
 
 # Fractions may lie a little outside their image.
 LARGEST_FRACTION = 1.5
+_BOX_FORMS = ("cxcywh", "xyxy", "xywh")
 
 
 class LabelRow(NamedTuple):
@@ -109,13 +113,26 @@ def form_of(
             return RowForm(extra // size, size)
     if not kpt_shape and not kind and _are_polygons(long, has_yaml):
         return RowForm()
-    advice = "--assume yolo=pose (with --assume points=xy or xyv), --assume yolo=polygon"
     raise LoaderError(
         f"{location(long[0].file, long[0].line)}: the row has {len(long[0].numbers)} numbers "
         "behind its class, and no kpt_shape in a data.yaml says what follows the first four. "
-        f"Pass {advice}, or --assume yolo=box to read those four alone. For a score or an id at "
-        "the end, add --assume trailing=1 or 2."
+        "Pass --assume yolo=pose, or --assume yolo=polygon, or --assume yolo=box to read those "
+        "four alone. A pose may need --assume points=xy or xyv, and a score or an id at the end "
+        "needs --assume trailing=1 or 2."
     )
+
+
+def box_form_of(rows: Sequence[LabelRow], assumed: Mapping[str, str]) -> str:
+    """Return YOLO's own form, unless many boxes overhang in it, and all would fit in another."""
+    numbers = np.reshape([row.numbers for row in rows if len(row.numbers) == 4], (-1, 4))
+    if "box" in assumed or len(numbers) < 2 or not (abs(numbers) <= LARGEST_FRACTION).all():
+        return assumed.get("box", "cxcywh")
+    corners = (np.array(annotated.corners_of(list(numbers.T), form)) for form in _BOX_FORMS)
+    own, *others = (((abs(x - 0.5) < 0.52).all(0) & (x[:2] < x[2:]).all(0)).mean() for x in corners)
+    if own < 0.75 and max(others) == 1:
+        doubt = "as a centre and a size, many boxes reach past their images"
+        raise unsettled(f"{location(rows[0].file, rows[0].line)}: {doubt}", "box", *_BOX_FORMS)
+    return "cxcywh"
 
 
 def _point_size(rows: Sequence[LabelRow], is_pose: bool, assumed: Mapping[str, str]) -> int | None:

@@ -71,9 +71,9 @@ def test_an_image_without_a_file_is_refused_until_it_is_waived(tmp_path):
 
 def test_a_broken_file_and_one_without_an_image_are_counted(tmp_path):
     write(voc(tmp_path, OBJECTS) / "Annotations/e.xml", voc_lines([]))
-    write(tmp_path / "Annotations/a.xml", ["<annotation><object>"])
+    write(tmp_path / "Annotations/a.xml", [])
     samples = source_of(tmp_path).samples
-    assert "a.xml:2" in str(*samples.skipped()) and "e.xml" in str(*samples.problems)
+    assert "a.xml:1" in str(*samples.skipped()) and "e.xml" in str(*samples.problems)
 
 
 def test_an_edit_of_a_label_file_reaches_the_cached_store(tmp_path):

@@ -108,6 +108,11 @@ def test_rows_in_pixels_are_refused_until_a_flag_says_so(tmp_path):
     assert boxes_of(tmp_path, *advice(message)[0]) == [[[25, 20, 75, 60]]]
 
 
+def test_corners_where_a_centre_and_a_size_belong_are_refused_until_a_flag_says_so(tmp_path):
+    message = refusal(source_of, with_rows(tmp_path, ["0 .1 .25 .5 .75", "0 0 0 .9 .1"]))
+    assert boxes_of(tmp_path, *advice(message)[1]) == [[[10, 20, 50, 60], [0, 0, 90, 8]]]
+
+
 def test_points_in_pixels_beside_a_box_in_fractions_are_refused(tmp_path):
     with_rows(tmp_path, ["0 .5 .5 .4 .4 40 30 2 60 30 2"])
     assert "a.png has labels mostly outside" in refusal(sources.store_of, tmp_path)
