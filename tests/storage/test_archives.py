@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError
+from loader_server.store.ensure import ensure_store
+from loader_server.store.options import Options
 from loader_server.store.reader import names_of
 from tests.support import data, packed
-from tests.support.sources import store_of
+from tests.support.sources import spec_of, store_of
 
 
 def class_folders(folder):
@@ -90,7 +92,7 @@ def test_an_unchanged_archive_is_not_opened_and_a_changed_one_is_not_encoded_aga
         patch.delattr(zipfile, "ZipFile")
         data.build(file).close()
     packed.archive(file, members | {"dog/new.jpg": packed.photo(9)})
-    with data.build(file, encoder=encoded=done) as store:
+    with data.build(file, encoded=done) as store:
         assert (done, len(store)) == (["new.jpg"], 7)
 
 
@@ -113,9 +115,9 @@ def test_bad_members_are_reported_and_nothing_is_written(tmp_path):
 def test_an_archive_that_changes_during_the_build_is_an_error(tmp_path):
     file = packed.archive(tmp_path / "a.zip", {"0.jpg": packed.photo(0)})
 
-    def encoder(jobs):
-        yield from data.encode_here(jobs)
+    def builder(*arguments):
+        yield from data.building_here([], [])(*arguments)
         packed.archive(file, {"0.jpg": packed.photo(1)})
 
     with pytest.raises(LoaderError, match="a.zip changed while it was being read"):
-        data.build(file, encoder=encoder)
+        ensure_store(spec_of(file), Options(), None, 1, builder=builder)
