@@ -97,8 +97,6 @@ def read_labels(
     column_map, samples = deciding.map_first([rows, *others], flags, start is None)
     if checks_flags:
         deciding.check_flags(column_map, rows, start is None)
-    if shards is not None:
-        column_map = stream.with_folder(rows, column_map)
     remarks = [remark for part in (rows, *others) for remark in part.remarks]
     rows = dataclasses.replace(rows, table=rows.table.select([]))
     return Source(

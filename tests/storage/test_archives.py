@@ -78,7 +78,9 @@ def test_the_advice_on_a_list_inside_works(tmp_path):
     packed.files(tmp_path / "set/images", 3).unlink()
     data.listing(tmp_path / "set", [f"images/{at:05}.jpg,{at}" for at in range(3)], "train.csv")
     file = packed.archive(tmp_path / "a.zip", packed.contents(tmp_path / "set"))
-    with pytest.raises(LoaderError, match=f"If {file}/train.csv holds the labels"):
+    with pytest.raises(
+        LoaderError, match=f"{file}/train.csv may hold labels.*give it as the source"
+    ):
         store_of(file)
     with store_of(file / "train.csv") as store:
         assert store.column("label").tolist() == [0, 1, 2]

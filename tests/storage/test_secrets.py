@@ -136,7 +136,7 @@ def test_a_further_column_of_urls_keeps_no_secret(site, shown, tmp_path):
         site.folder, ["image,label", *(f"{at}.png,{urls[at]}" for at in range(3))], "b.csv"
     )
     with pytest.raises(LoaderError, match="would name a class") as refusal:
-        data.build(site.folder / "b.csv")
+        store_of(site.folder / "b.csv", "--column", "label=label")
     shown += [
         str(refusal.value),
         output("check", "--list", site.folder / "b.csv", "--json", status=2),

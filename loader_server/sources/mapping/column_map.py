@@ -95,7 +95,6 @@ class ColumnMap(msgspec.Struct, frozen=True):
     Attributes:
         lists: The roles of the first list's columns, and then those of each joined one's.
         units: As in `Samples`.
-        folder: The one folder of a tar's samples, if they have no labels.
         schema: The fields. It is empty only while the first rows are being mapped.
     """
 
@@ -106,7 +105,6 @@ class ColumnMap(msgspec.Struct, frozen=True):
     numbering: Numbering = Numbering()
     box_numbering: Numbering = Numbering()
     units: dict[str, int] = {}
-    folder: str = ""
     schema: tuple[Field, ...] = ()
 
     def numbering_of(self, key: str) -> Numbering:

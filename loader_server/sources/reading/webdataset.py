@@ -62,7 +62,9 @@ def is_shard(blocks: Blocks) -> bool:
 def _is_usual(member: _Member) -> bool:
     """`cat.1.jpg` is no companion of `cat.0.jpg`, and rows of numbers are points or boxes."""
     if member.ending == "txt" and isinstance(member.content, bytes):
-        return bool(member.content) and len(numbers_in(member.content.decode("latin-1"))) < 2
+        return (
+            bool(member.content) and len(numbers_in(member.content.decode("latin-1").strip())) < 2
+        )
     return bool(member.kind) and not member.column[:1].isdigit()
 
 

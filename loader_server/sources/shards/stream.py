@@ -4,20 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOXES, IMAGE, SPLITS, TEXT
+from loader_client.protocol.fields import IMAGE, SPLITS
 from loader_client.protocol.urls import DATASET
 from loader_server import plain_json
 from loader_server.sources import finding
-from loader_server.sources.column_names import listed
 from loader_server.sources.files import Files
 from loader_server.sources.mapping.applying import Mapper
 from loader_server.sources.mapping.column_map import ColumnMap
@@ -27,7 +24,6 @@ from loader_server.sources.reading.rows import Hint, Request, Rows, concatenate
 from loader_server.sources.reading.webdataset import FOLDER, shard_name
 from loader_server.sources.samples import Samples
 from loader_server.sources.shards.locate import Shards, SourceShard
-from loader_server.sources.splits import split_in
 from loader_server.storage import tars
 from loader_server.storage.objects import Block, Blocks
 from loader_server.storage.watch import Watch
@@ -36,8 +32,6 @@ from loader_server.storage.watch import Watch
 _READERS = {"webdataset": webdataset.read, "parquet": arrow.read, DATASET: arrow.read}
 # The first batch sets the fields. Later ones are smaller, as several copies of each are held.
 _MOST_ROWS, _FIRST_BYTES, _LATER_BYTES = 1024, 32 << 20, 4 << 20
-# ImageNet has a tar for each class. Other shards' names say nothing of their samples.
-_SYNSET = re.compile(r"n\d{8}")
 
 
 @dataclass(frozen=True)
@@ -95,22 +89,6 @@ def _with_split(rows: Rows, shard: SourceShard) -> Rows:
     return rows.with_column("split", pa.repeat(SPLITS[shard.split], len(rows)), Hint(role="split"))
 
 
-def with_folder(rows: Rows, column_map: ColumnMap) -> ColumnMap:
-    """Note where a tar's samples without labels lie. Several folders could be their classes."""
-    has_labels = not {"label", TEXT, BOXES}.isdisjoint(column_map.roles.values())
-    if rows.format != "webdataset" or column_map.flags.format or has_labels:
-        return column_map
-    names = {x for x in rows.table[FOLDER].to_pylist() if split_in(x) is None}
-    is_synset = any(map(_SYNSET.fullmatch, names))
-    folders = sorted({*names, column_map.folder} - {"", shard_name(rows.files[0])})
-    if is_synset or folders[1:]:
-        raise LoaderError(
-            f"{rows.where()} has no classes, but its samples lie in {listed(folders or [*names])}. "
-            f"Pass --column {FOLDER}=label if those are the classes, or else --format webdataset."
-        )
-    return replace(column_map, folder="".join(folders))
-
-
 @functools.lru_cache(1)
 def mapper_of(column_map_json: str, joined: tuple[str, ...], _version: str) -> Mapper:
     """Return the mapper, for which a worker reads each version of the joined lists once."""
@@ -126,7 +104,6 @@ def samples_in(
     """Yield a shard's samples in batches, each with its files and the share that has been read."""
     column_map, names = mapper.column_map, set[str]()
     for rows, share in batches(column_map.format, blocks):
-        with_folder(rows, column_map)
         columns = columns_of(rows, column_map.flags.assumed)
         bound = mapper.bind(columns, must_have_all=rows.lines[0] == 1)
         if column_map.flags.groups_boxes and having(bound, "box"):

@@ -102,8 +102,8 @@ def test_audio_and_bytes_that_are_no_image_are_not_files(tmp_path):
 @pytest.mark.parametrize(("most_bytes", "lengths"), [(1 << 20, [1024, 76]), (1, [1] * 1100)])
 def test_a_batch_ends_at_its_rows_or_its_bytes(tmp_path, most_bytes, lengths):
     pq.write_table(pa.table({"label": range(1100)}), tmp_path / "a.parquet", row_group_size=300)
-    tar = packed.archive(tmp_path / "a.tar", {f"{number}.jpg": b"1" for number in range(1100)})
-    for file in tmp_path / "a.parquet", tar:
+    packed.archive(tmp_path / "a.tar", {f"{number}.jpg": b"1" for number in range(1100)})
+    for file in tmp_path / "a.parquet", tmp_path / "*.tar":
         found, shares = zip(*batches(file, most_bytes), strict=True)
         assert list(map(len, found)) == lengths and list(shares) == sorted(shares)
         assert concatenate(found).lines.tolist() == list(range(1, 1101)) and shares[-1] == 1

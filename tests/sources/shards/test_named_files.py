@@ -172,5 +172,5 @@ def test_like_watches_the_files_that_its_shards_name(tmp_path, shards):
 
 
 def test_a_dataset_that_names_urls_is_told_their_root():
-    with pytest.raises(LoaderError, match="Pass that host as --root"):
+    with pytest.raises(LoaderError, match="host as --root"):
         ZmqDataset(named(image=["https://images.invalid/0.png"]))

@@ -182,21 +182,11 @@ def test_classes_may_be_the_names_of_folders_or_of_imagenet_s_tars(tmp_path, inn
     for number, name in enumerate(names):
         members = {inner.format(name=name, at=at): packed.photo(at) for at in range(2)}
         packed.archive(tmp_path / f"{name if inner == '{at}.jpg' else number}.tar", members)
-    assert advice(refusal(store_of, tmp_path / "*.tar"))[0] == ["--column", "__folder__=label"]
-    with waived(tmp_path / "*.tar", "has no classes") as store:
+    with store_of(tmp_path / "*.tar") as store:
         assert store.schema.names == ["image"]
     with store_of(tmp_path / "*.tar", "--column", "__folder__=label") as store:
         assert list(store.schema.get("label").names) == names
         assert store.column("label").tolist() == [0, 0, 1, 1]
-
-
-def test_shards_of_images_alone_are_quiet(tmp_path):
-    for name in ("a", "b"):
-        packed.archive(
-            tmp_path / f"{name}.tar", {f"{name}/0.jpg": packed.photo(0), "1.jpg": packed.photo(1)}
-        )
-    with store_of(tmp_path / "*.tar") as store:
-        assert store.schema.names == ["image"]
 
 
 def test_partition_folders_are_columns(tmp_path):
