@@ -16,7 +16,7 @@ from loader_client import LoaderError
 from loader_server import build_store
 from loader_server.store.folder import open_store
 from tests.support import capped, data, packed
-from tests.support.sources import store_of, table_of
+from tests.support.sources import labels_of, store_of
 
 MIB = 1 << 20
 PHOTOS = {f"c{at % 2}/{at}.jpg": packed.photo(at) for at in range(4)}
@@ -80,7 +80,7 @@ def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
     for depth in [*near, 100_000]:
         (tmp_path / name).write_text(form % f"{opener * depth}1{closer * depth}")
         try:
-            table_of(tmp_path / name)
+            labels_of(tmp_path / name)
             assert depth in near
         except LoaderError as error:
             assert name in str(error) and re.search("too deep|limit of 256", str(error))
@@ -172,7 +172,7 @@ def test_a_long_list_is_read_whole_whatever_its_start_is_cut_at(tmp_path):
     (tmp_path / "0.jpg").write_bytes(packed.photo(0))
     file = data.listing(tmp_path, ["image,caption", *["0.jpg," + "猫" * 300_000] * 6], "a.csv")
     for flags in ([], ["--assume", "encoding=utf-8"]):
-        assert len(table_of(file, "--column", "caption=text", *flags)) == 6
+        assert len(labels_of(file, "--column", "caption=text", *flags).samples) == 6
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from loader_client.protocol import paths
 from loader_server.store import folder as folders
 from tests.support import data, packed, servers, web
 from tests.support.data import PHOTO_OPS
+from tests.support.sources import store_of
 
 LOGIN, QUERY = "me@PLANTED.org:p@PLANTED", "token=PLANTED"
 
