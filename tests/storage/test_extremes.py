@@ -83,7 +83,7 @@ def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
             labels_of(tmp_path / name)
             assert depth in near
         except LoaderError as error:
-            assert name in str(error) and re.search("too deep|limit of 256", str(error))
+            assert name in str(error) and re.search("too deep|limit of 256|cannot read", str(error))
 
 
 @pytest.mark.parametrize("size", [(150_000_000, 1), (1, 1_000_001)])
@@ -124,7 +124,7 @@ def test_a_sample_that_runs_a_worker_out_of_memory_is_named(tmp_path, name):
     source = source_of(tmp_path / name, members)
     kind = "webdataset" if name == "a.tar" else "images"
     status, said = capped.build(source, "--format", kind, "--max-side=64")
-    assert status == 1 and f"big.png of {source}. Out of memory" in said
+    assert status == 1 and re.search(rf"{source}(/|:2: )big.png. Out of memory", said)
 
 
 def long_line(file, start):

@@ -103,9 +103,8 @@ def _stated(schema: pa.Schema) -> tuple[dict[str, Hint], dict[str, bool]]:
     """Return the hints of the features, and False for each column that only looks like images."""
     features = []
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        features = list(
-            _leaves("", json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-        )
+        info = json.loads(schema.metadata[b"huggingface"])["info"]
+        features = list(_leaves("", info["features"]))
     top = schema.names
     hints = {name: Hint(role="skip") for name in top if name.startswith("__index_level_")}
     classes = [leaf for leaf in features if leaf[1]["_type"] == "ClassLabel"]

@@ -20,7 +20,7 @@ from loader_server.storage.objects import Blocks
 from loader_server.storage.watch import IMAGE_SUFFIXES
 
 # This column has the name of a sample's folder, or else that of its shard.
-FOLDER = "__folder__"
+_FOLDER = "__folder__"
 _KINDS = {
     **dict.fromkeys((suffix[1:] for suffix in IMAGE_SUFFIXES), "file"),
     **dict.fromkeys(("cls", "cls2", "class", "index", "inx", "id"), "number"),
@@ -47,10 +47,6 @@ class _Member(NamedTuple):
 _Cells = dict[tuple[str, str], Any]
 
 
-def shard_name(path: str) -> str:
-    return as_utf8(path.rpartition("/")[2].partition(".")[0])
-
-
 def is_shard(blocks: Blocks) -> bool:
     """Return whether a lone tar has classes, or whether most of its images have companions."""
     groups = list(itertools.islice(_groups(blocks, reads_files=False), _LOOKED_AT))
@@ -62,9 +58,8 @@ def is_shard(blocks: Blocks) -> bool:
 def _is_usual(member: _Member) -> bool:
     """`cat.1.jpg` is no companion of `cat.0.jpg`, and rows of numbers are points or boxes."""
     if member.ending == "txt" and isinstance(member.content, bytes):
-        return (
-            bool(member.content) and len(numbers_in(member.content.decode("latin-1").strip())) < 2
-        )
+        text = member.content.decode(errors="replace").strip()
+        return bool(text) and len(numbers_in(text)) < 2
     return bool(member.kind) and not member.column[:1].isdigit()
 
 
@@ -87,9 +82,8 @@ def _meaning(ending: str) -> tuple[str, str]:
     name, _, last = as_utf8(ending).rpartition(".")
     last = last.lower()
     kind = "file" if last == "npy" and "depth" in name.lower() else _KINDS.get(last, "")
-    if kind == "file":
-        return name, kind
-    return (name or ("label" if last == "cls" else last)) if kind else as_utf8(ending), kind
+    unnamed = "" if kind == "file" else "label" if last == "cls" else last
+    return (name or unnamed) if kind else as_utf8(ending), kind
 
 
 def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
@@ -150,8 +144,9 @@ def _cells(group: list[_Member]) -> _Cells | Fault:
         except (ValueError, RecursionError):
             wanted = "whole JSON" if kind == "json" else "text in UTF-8"
             return "bad field", f"{name} is not {wanted}. Correct it."
-    has_image = any(member.kind == "file" for member in group)
-    return cells if has_image else ("no image", f"{name} has no image. Add it, or remove this.")
+    if all(member.kind != "file" for member in group):
+        return "no image", f"{name} has no image beside it. Add it, or pack with `tar --sort=name`."
+    return cells
 
 
 def _value(name: str, kind: str, content: bytes) -> Any:
@@ -170,7 +165,7 @@ def _rows(path: str, groups: list[list[_Member]], done: int) -> Rows:
     faults = {row: fault for row, fault in enumerate(parsed) if isinstance(fault, tuple)}
     samples = [cells if isinstance(cells, dict) else {} for cells in parsed]
     keys = dict.fromkeys(key for sample in samples for key in sample)
-    columns, hints = {}, {FOLDER: Hint(role="skip")}
+    columns, hints = {}, {_FOLDER: Hint(role="skip")}
     for column, kind in sorted(keys, key=lambda key: key != ("image", "file")):
         values = [sample.get((column, kind)) for sample in samples]
         name = f"{column}.{kind}" if column in columns else column
@@ -183,7 +178,8 @@ def _rows(path: str, groups: list[list[_Member]], done: int) -> Rows:
     table, json_hints = table_of([_record(x, columns) for x in samples], printable(path))
     columns |= dict(zip(table.column_names, table.columns, strict=True))
     folders = (group[0].key.rpartition("/")[0].rpartition("/")[2] for group in groups)
-    columns[FOLDER] = pa.array([as_utf8(folder) or shard_name(path) for folder in folders])
+    shard = path.rpartition("/")[2].partition(".")[0]
+    columns[_FOLDER] = pa.array([as_utf8(folder or shard) for folder in folders])
     lines = range(done + 1, done + len(samples) + 1)
     return rows_of(path, "webdataset", columns, lines, json_hints | hints, faults)
 

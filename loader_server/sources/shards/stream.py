@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,6 @@ from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.columns import Column, columns_of, having
 from loader_server.sources.reading import arrow, source, webdataset
 from loader_server.sources.reading.rows import Hint, Request, Rows, concatenate
-from loader_server.sources.reading.webdataset import FOLDER, shard_name
 from loader_server.sources.samples import Samples
 from loader_server.sources.shards.locate import Shards, SourceShard
 from loader_server.storage import tars
@@ -53,16 +52,10 @@ class Start:
         return self.root or (os.path.dirname(shard.path) if is_file else os.getcwd())
 
 
-def batches(
-    format_name: str, blocks: Blocks, most_bytes: int = _LATER_BYTES
-) -> Generator[tuple[Rows, float], None, None]:
+def batches(format_name: str, blocks: Blocks, most_bytes: int) -> Iterator[tuple[Rows, float]]:
     """Yield each batch with the share of the shard that has been read. A changed shard raises."""
     with contextlib.nullcontext() if format_name == DATASET else tars.checking(blocks):
-        for rows, share in _READERS[format_name](blocks, _MOST_ROWS, most_bytes):
-            if FOLDER not in rows.table.column_names:
-                folders = pa.repeat(shard_name(blocks.path), len(rows))
-                rows = rows.with_column(FOLDER, folders, Hint(role="skip"))
-            yield rows, share
+        yield from _READERS[format_name](blocks, _MOST_ROWS, most_bytes)
 
 
 def first_rows(shards: Shards, root: str | None, watch: Watch) -> tuple[Rows, Start | None]:
@@ -79,7 +72,8 @@ def first_rows(shards: Shards, root: str | None, watch: Watch) -> tuple[Rows, St
     parts = []
     for shard in shards.each:
         with Blocks(shard.path, shard.seen, fetched if shard is start.first else ()) as blocks:
-            parts += [_with_split(x, shard) for x, _ in batches(shards.format, blocks)]
+            found = batches(shards.format, blocks, _LATER_BYTES)
+            parts += [_with_split(rows, shard) for rows, _ in found]
     return dataclasses.replace(concatenate(parts), roots=[start.folder_of(start.first)]), None
 
 
@@ -103,14 +97,14 @@ def samples_in(
 ) -> Iterator[tuple[Samples, Files, float]]:
     """Yield a shard's samples in batches, each with its files and the share that has been read."""
     column_map, names = mapper.column_map, set[str]()
-    for rows, share in batches(column_map.format, blocks):
-        columns = columns_of(rows, column_map.flags.assumed)
-        bound = mapper.bind(columns, must_have_all=rows.lines[0] == 1)
+    for rows, share in batches(column_map.format, blocks, _LATER_BYTES):
+        is_first = rows.lines[0] == 1 and len(rows.faults) < len(rows)
+        bound = mapper.bind(columns_of(rows, column_map.flags.assumed), must_have_all=is_first)
         if column_map.flags.groups_boxes and having(bound, "box"):
             _check_unrepeated(having(bound, IMAGE)[0].column, names)
         samples = mapper.samples_of(bound)
         causes = [cause for cause, _ in samples.faults.values()]
-        if rows.lines[0] == 1 and causes.count("unknown class") == len(samples) > 1:
+        if is_first and causes.count("unknown class") == len(samples) > 1:
             raise LoaderError(
                 f"{samples.skipped()[0]} So it is with all of its first samples. Name only "
                 "the other shards, as in 'train-*', or pass --classes with a file of all names."

@@ -51,6 +51,8 @@ class _Maker:
     def __init__(self, order: Order, stage: Path, progress: np.ndarray) -> None:
         self._order, self._stage, self._progress = order, stage, progress
         self._encoder = Encoder(order.plan.schema, order.plan.settings)
+        # This is the batch of a shard that is in hand.
+        self._work: Work | None = None
         self.part, self.pixels = Part(), PixelShards(stage, order.plan.store_bytes)
 
     def close(self) -> None:
@@ -79,7 +81,7 @@ class _Maker:
                 if batch is None:
                     return
                 samples, files, share = batch
-                work = Work(samples, Schema(plan.schema), plan.assumed)
+                self._work = work = Work(samples, Schema(plan.schema), plan.assumed)
                 outcomes = self.add_tasks(work.tasks(np.arange(len(work))), files)
                 work.fail({task: x for task, x in enumerate(outcomes) if isinstance(x, Failed)})
                 if plan.strict:
@@ -139,6 +141,9 @@ class _Maker:
             if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
                 raise
             lacking = error.lacking if isinstance(error, Shortage) else Resource.MEMORY
-            name = printable(self._order.name_of(number))
-            raise Shortage(lacking, f"The build stops at {name}.") from None
+            name = self._order.name_of(number)
+            if self._work is not None:
+                row = self._work.firsts[place]
+                name = f"{self._work.samples.where(row)}: {self._work.samples.names[row]}"
+            raise Shortage(lacking, f"The build stops at {printable(name)}.") from None
         self._progress[0] = -1

@@ -17,11 +17,11 @@ from tests.support import packed
 from tests.support.sources import spec_of
 
 
-def batches(source, *most_bytes):
+def batches(source, most_bytes=1 << 20):
     shards = locate.find(spec_of(source))
     for shard in shards.each:
         with objects.Blocks(shard.path, shard.seen) as blocks:
-            yield from stream.batches(shards.format, blocks, *most_bytes)
+            yield from stream.batches(shards.format, blocks, most_bytes)
 
 
 def rows_of(source):
@@ -86,7 +86,6 @@ def test_features_become_hints_in_parquet_and_in_a_dataset(tmp_path):
             "kind": Hint(role="label", classes=classes),
             "seen": Hint(role="tags", classes=classes),
             "objects.category": Hint(classes=classes),
-            "__folder__": Hint(role="skip"),
         }
 
 

@@ -187,6 +187,13 @@ def test_members_that_are_no_neighbours_are_refused(tmp_path, first):
         store_of(packed.archive(tmp_path / "a.tar", apart), "--format", "webdataset")
 
 
+def test_a_duplicate_key_skips_one_sample_even_alone_in_a_later_shard(tmp_path):
+    packed.archive(tmp_path / "0.tar", GOOD)
+    packed.archive(tmp_path / "1.tar", GOOD[:2] * 2)
+    count, (problem,) = problems(tmp_path / "*.tar")
+    assert count == 8 and "1.tar:1: 0.jpg is in its sample twice" in problem
+
+
 def test_a_key_that_comes_again_later_is_a_further_sample_as_in_webdataset(tmp_path):
     assert problems(packed.archive(tmp_path / "a.tar", GOOD * 2)) == (16, [])
 
