@@ -11,6 +11,7 @@ from loader_server.sources.companions import Companions
 from loader_server.sources.reading.annotated import image_rows, with_splits
 from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.rows import Request, Rows
+from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import split_in
 from loader_server.storage import tree
 from loader_server.storage.roots import stem_of
@@ -38,7 +39,7 @@ def _may_be_class(name: str) -> bool:
     return bool(name) and not is_subset and not says_only(name, "image", "jpeg", "data", "rgb")
 
 
-def rows_in(source: Folder, format_name: str) -> tuple[Rows, list[str]]:
+def rows_in(request: Request, source: Folder, format_name: str) -> tuple[Rows, list[str]]:
     """Return the rows of a folder's images, and their whole paths. VOC's masks are no samples."""
     paths, splits = list[str](), list[int | None]()
     for folder, images in itertools.groupby(source.images, os.path.dirname):
@@ -46,6 +47,8 @@ def rows_in(source: Folder, format_name: str) -> tuple[Rows, list[str]]:
             paths += images
             split = next((x for x in map(split_in, folder.split("/")) if x is not None), None)
             splits += [split] * (len(paths) - len(splits))
+        elif not folder.endswith(("SegmentationClass", "SegmentationObject")):
+            refuse_unread(request, images, format_name)
     rows = with_splits(image_rows(source.path, format_name, paths), splits)
     return rows, [f"{source.path}/{path}" for path in paths]
 

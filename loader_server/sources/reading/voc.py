@@ -62,7 +62,7 @@ def read(request: Request, source: Folder | Document) -> Rows:
         start = next((x for x in near if tree.is_folder(f"{request.root}/{x}")), "")
         rows = annotated.image_rows(source.path, "voc", [start + name for name in files])
         return _with_objects(request, rows, list(files), list(files.values()))
-    rows, images = label_files.rows_in(source, "voc")
+    rows, images = label_files.rows_in(request, source, "voc")
     labels = list(map(finder.label_of, images))
     strays = filter(_is_voc, label_files.without_images(finder, images))
     rows = dataclasses.replace(rows, problems=list(map(label_files.missing_image, strays)))

@@ -26,7 +26,7 @@ def claims(request: Request, source: Folder | Document) -> bool:
 def read(request: Request, source: Folder | Document) -> Rows:
     file = source.path if isinstance(source, Document) else _yaml_in(request, source)
     if isinstance(source, Folder) and not file:
-        rows, images = label_files.rows_in(source, "yolo")
+        rows, images = label_files.rows_in(request, source, "yolo")
     else:
         request = dataclasses.replace(request, path=file)
         rows, images = _listed_in_yaml(request)

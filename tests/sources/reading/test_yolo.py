@@ -113,6 +113,12 @@ def test_corners_where_a_centre_and_a_size_belong_are_refused_until_a_flag_says_
     assert boxes_of(tmp_path, *advice(message)[1]) == [[[10, 20, 50, 60], [0, 0, 90, 8]]]
 
 
+def test_masks_beside_the_labels_must_be_waived(tmp_path):
+    annotations.images(yolo(tmp_path, OBJECTS) / "masks", OBJECTS)
+    message = refusal(source_of, tmp_path)
+    assert "masks/a.png" in message and boxes_of(tmp_path, *advice(message)[0]) == corners(OBJECTS)
+
+
 def test_points_in_pixels_beside_a_box_in_fractions_are_refused(tmp_path):
     with_rows(tmp_path, ["0 .5 .5 .4 .4 40 30 2 60 30 2"])
     assert "a.png has labels mostly outside" in refusal(sources.store_of, tmp_path)
