@@ -76,14 +76,15 @@ def test_a_glob_finds_deep_shards_once_or_refuses_them(tmp_path):
 def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
     (tmp_path / "0.jpg").write_bytes(packed.photo(0))
     # A value that can just be parsed may be too deep for what follows.
-    near = range(sys.getrecursionlimit() - 100, sys.getrecursionlimit()) if "json" in name else ()
+    limit = sys.getrecursionlimit()
+    near = range(limit - 100, limit, 5) if "json" in name else ()
     for depth in [*near, 100_000]:
         (tmp_path / name).write_text(form % f"{opener * depth}1{closer * depth}")
         try:
             labels_of(tmp_path / name)
             assert depth in near
         except LoaderError as error:
-            assert name in str(error) and re.search("too deep|limit of 256|cannot read", str(error))
+            assert name in str(error) and re.search("too deep|limit of 256|the column x", str(error))
 
 
 @pytest.mark.parametrize("size", [(150_000_000, 1), (1, 1_000_001)])

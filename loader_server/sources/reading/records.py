@@ -32,7 +32,12 @@ def table_of(
                 f"{MOST_KEYS:,} keys. Give all samples the same keys. {UNUSUAL}"
             )
         if (column := _typed(values)) is None:
-            column = pa.array(map(_written, values), pa.large_string())
+            try:
+                column = pa.array(map(_written, values), pa.large_string())
+            except RecursionError:
+                raise LoaderError(
+                    f"{where}: {printable(name, 60)} is too deep. {UNUSUAL}"
+                ) from None
             hints[name] = Hint(is_written=True)
         columns[name] = column
     return pa.table(columns), hints
@@ -56,9 +61,15 @@ def _typed(values: list[Any]) -> pa.Array | None:
         if kinds == {str}:
             return pa.array([value and as_utf8(value) for value in values], pa.large_string())
         # Arrow would take true for 1 beside a fraction, and a string for a list of its letters.
-        return pa.array(values) if len(kinds) < 2 or kinds == {int, float} else None
+        column = pa.array(values) if len(kinds) < 2 or kinds == {int, float} else None
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
         return None
+    return None if column is None or _nests_past(column.type, _DEEPEST) else column
+
+
+def _nests_past(kind: pa.DataType, depth: int) -> bool:
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return depth < 0 or any(_nests_past(part, depth - 1) for part in inner)
 
 
 def _written(value: object) -> str:

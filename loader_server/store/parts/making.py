@@ -141,9 +141,8 @@ class _Maker:
             if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
                 raise
             lacking = error.lacking if isinstance(error, Shortage) else Resource.MEMORY
-            name = self._order.name_of(number)
+            name = printable(self._order.name_of(number))
             if self._work is not None:
-                row = self._work.firsts[place]
-                name = f"{self._work.samples.where(row)}: {self._work.samples.names[row]}"
-            raise Shortage(lacking, f"The build stops at {printable(name)}.") from None
+                name = self._work.samples.where(self._work.firsts[place])
+            raise Shortage(lacking, f"The build stops at {name}.") from None
         self._progress[0] = -1
