@@ -23,7 +23,7 @@ _SPELLINGS = {
     "point": "points landmark landmarks keypoint keypoints kp kps kpt kpts pt pts lm joint joints",
     "width": "w",
     "height": "h",
-    "centre": "center",
+    "centre": "center mid",
     **dict.fromkeys(("min", "max", "x", "y"), ""),
 }
 _MEANINGS = {x: word for word, others in _SPELLINGS.items() for x in (word, *others.split())}

@@ -59,6 +59,8 @@ def _kind_of_type(kind: pa.DataType) -> str:
         return "blank" if types.is_null(item) else kinds.get(inner, "other")
     if types.is_struct(kind):
         return "file" if {"bytes", "path"} & {field.name for field in kind} else "other"
+    if types.is_temporal(kind):
+        return "text"
     if types.is_binary(kind) or types.is_large_binary(kind):
         return "file"
     return "truth" if types.is_boolean(kind) else "number" if _is_number(kind) else "other"

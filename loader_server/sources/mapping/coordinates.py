@@ -18,6 +18,7 @@ _BOXES = {
 _AXIS_WORDS = ("x", "y", "v", "vis", "visible", "visibility")
 _AXES = {"col": "x", "column": "x", "row": "y"}
 _CENTRES = {"cx": "x centre", "cy": "y centre", "xc": "x centre", "yc": "y centre"}
+_LETTERS = {"l": "left", "t": "top", "r": "right", "b": "bottom"}
 _SIDE = re.compile(r"[xy]|min|max|left|top|right|bottom|centre|width|height|scale|\d+")
 
 
@@ -53,7 +54,9 @@ def find_points(names: Mapping[int, str]) -> list[Point]:
 
 def split_name(name: str) -> tuple[tuple[str, ...], frozenset[str]]:
     """Return the words that say which box a column belongs to, and those that say its side."""
-    parts = " ".join(_CENTRES.get(word, word) for word in words(name)).split()
+    parts = " ".join(
+        _CENTRES.get(word, word) for word in words(_LETTERS.get(name.lower(), name))
+    ).split()
     sides = frozenset(filter(_SIDE.fullmatch, parts))
     return tuple(part for part in parts if part not in sides), sides
 

@@ -63,7 +63,7 @@ def give_partitions(lists: Sequence[Roles]) -> None:
         is_called = re.search("partition|split|eval", os.path.basename(file), re.IGNORECASE)
         if not is_called and roles in (lists[0], of_classes):
             continue
-        is_clear = is_called and set(labels[0].distinct) != {"0", "1"}
+        is_clear = (is_called or of_classes.having("label")) and "2" in labels[0].distinct
         if not is_clear and "train" not in roles.flags.assumed:
             doubt = (
                 f"{printable(file)} may be a partition, in which 0 is usually train, but 1 is in "

@@ -66,46 +66,46 @@ def _role_beside_boxes(column: Column) -> str:
 def _box(roles: Roles) -> None:
     """Find a box among the columns that share a prefix, or else in a list of four numbers."""
     groups: dict[tuple[str, ...], dict[int, str]] = {}
-    for index, column in enumerate(roles.columns):
-        if column not in roles.given and column.kind == "number":
-            groups.setdefault(coordinates.split_name(column.name)[0], {})[index] = column.name
+    for column in roles.free("number"):
+        prefix = coordinates.split_name(column.name)[0]
+        groups.setdefault(prefix, {})[roles.columns.index(column)] = column.name
     for prefix in sorted(groups, key=lambda prefix: ("box" not in prefix, len(prefix))):
-        box = next(coordinates.find_boxes(groups[prefix]), None)
-        if not box or roles.having("box", BOXES):
-            continue
-        columns = [roles.columns[index] for index in box.columns]
-        is_numbered = re.search(r"\d", box.slots)
-        others = {index: name for index, name in groups[prefix].items() if index not in box.columns}
-        if is_numbered and any(re.search(r"\d", x.name) for x in coordinates.find_points(others)):
-            continue  # These are the first of more points.
-        if "box" not in prefix and not roles.flags.groups_boxes:
-            if not box.slots or is_numbered and box.form == "xyxy" and roles.flags.format:
+        is_told = "box" in prefix or roles.flags.groups_boxes
+        has_many = sum(x.name[-1:].isdigit() for x in coordinates.find_points(groups[prefix])) > 2
+        for box in coordinates.find_boxes(groups[prefix]):
+            columns, is_numbered = (
+                [roles.columns[x] for x in box.columns],
+                re.search(r"\d", box.slots),
+            )
+            is_size_first = box.slots == "x y w h" and box.columns[2] < box.columns[0]
+            if roles.having("box", BOXES) or is_numbered and has_many:
                 continue
-            if is_numbered and box.form == "xyxy":
+            if is_numbered and box.form == "xyxy" and not is_told:
+                if roles.flags.format:
+                    break
                 raise unclear(columns, "could be a box or two points", "box", "landmarks")
-            if box.slots == "x y w h" and box.columns[2] < box.columns[0]:
-                point = f"{flags_for(columns[:2], 'landmarks')} {flags_for(columns[2:], 'values')}"
-                raise unclear(columns, "could be a box, or a point and a size", "box", point)
-        roles.give(columns, "box", "the names say so")
-        if box.form == coordinates.HRNET:
-            repeated = [column for column in roles.free() if column.words == ("box", "size")]
-            roles.give(repeated, "skip", "HRNet's scale says the same")
+            if is_told or box.slots and not is_size_first:
+                roles.give(columns, "box", "the names say so")
+    if any(column.words == ("scale",) for column in roles.having("box")):
+        repeated = [column for column in roles.free() if column.words == ("box", "size")]
+        roles.give(repeated, "skip", "HRNet's scale says the same")
     listed = [x for x in roles.free("numbers") if "box" in x.words and x.parsed[0].shape[1] == 4]
-    if not roles.having("box", BOXES):
-        roles.give(listed[:1], "box", "its name says so")
+    roles.give([] if roles.having("box", BOXES) else listed[:1], "box", "its name says so")
 
 
 def _points(roles: Roles) -> None:
     """Find pairs of x and y, or else a list of points. A flagged x brings its y along."""
-    candidates = roles.free("number", "truth", "blank") + roles.having("landmarks")
-    columns, found = {column.number: column for column in candidates}, []
-    sizes = {"_".join(names.tokens(x.name)[:-1]) for x in candidates if "width" in x.words[-1:]}
-    for point in coordinates.find_points({number: x.name for number, x in columns.items()}):
-        axes = [columns[number] for number in point.columns]
+    columns = roles.free("number", "truth", "blank") + roles.having("landmarks")
+    sizes = [x for x in roles.free("number") if x.words[-1:] in (("width",), ("height",))]
+    sizes, paired, found = [column for column in sizes if "image" not in column.words], [], []
+    for point in coordinates.find_points(dict(enumerate(column.name for column in columns))):
+        paired += (axes := [columns[index] for index in point.columns])
         is_plain = "x" in names.tokens(axes[0].name) and not _CORNER.search(point.name)
-        is_doubted = not is_plain or point.name and point.name in sizes
-        if not is_doubted or not roles.given.keys().isdisjoint(axes):
-            found += axes
+        found += axes if is_plain or not roles.given.keys().isdisjoint(axes) else []
+    if paired and len(paired) == len(sizes) and not roles.having("box", "landmarks"):
+        as_points = f"{flags_for(paired, 'landmarks')} {flags_for(sizes, 'values')}"
+        box = ["box"] if len(paired) == 2 else []
+        raise unclear(paired + sizes, "could be boxes, or points and sizes", *box, as_points)
     if any(column.kind == "number" for column in found):
         roles.give((x for x in found if x not in roles.given), "landmarks", "the names say x and y")
     elif not roles.having("landmarks", BOXES):
@@ -190,7 +190,8 @@ def _against_classes(column: Column) -> str:
     marks = r"[|;\t]|,\S" if is_text and not _PLURAL.search(column.name) else r"[|;,\s]"
     if any(re.search(marks, cell.strip()) for cell in written):
         return "may hold several names in a cell"
-    if is_text and (any(map(PATH_END.search, written)) or "file" in column.words):
+    has_paths = is_text and any(PATH_END.search(x) or _OTHER_FILE.search(x) for x in written)
+    if has_paths or is_text and "file" in column.words:
         return "may name files"
     is_short = len(written) < _FEW_CLASSES and all(len(cell.split()) < 4 for cell in written)
     is_rare = is_text and 2 * len(written) > len(column.rows) and not is_short
@@ -199,12 +200,12 @@ def _against_classes(column: Column) -> str:
 
 def _refuse_places(roles: Roles) -> None:
     """Refuse numbers that no rule has taken, if their names say that they may be coordinates."""
-    numbers = [x for x in roles.free("number") if not x.holds_only(-1, 0, 1)]
+    numbers = roles.free("number")
     pairs = coordinates.find_points(dict(enumerate(column.name for column in numbers)))
-    paired = {numbers[index] for point in pairs for index in point.columns}
-    series = [x for x in numbers if x.name[-1:].isdigit() and x.known.max(initial=0) > 1]
-    paired |= set(series) if len(series) >= 4 else set()
-    places = [column for column in numbers if column in paired or _is_place(column)]
+    series = [x for x in numbers if x.name[-1:].isdigit()]
+    doubted = {numbers[index] for point in pairs for index in point.columns}
+    doubted |= set(series) if sum(x.known.max(initial=0) > 10 for x in series) >= 4 else set()
+    places = [x for x in numbers if x in doubted or _is_place(x) and not x.holds_only(-1, 0, 1)]
     is_located = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
     places = places if places[1:] or is_located else []
     if places := places or [x for x in roles.free("numbers", "lists") if _is_place(x)][:1]:
@@ -228,6 +229,7 @@ def _rest(roles: Roles) -> None:
     is_lone = len({*roles.columns} - {*roles.free("blank"), *roles.having("skip")}) == 2
     for column in roles.free():
         is_caption = names.names_caption(column.name)
+        spelled = cells.kind_of(column.array[:1000], Hint(is_written=True))
         is_part = column.kind in LISTS and column.name not in column.rows.table.column_names
         if is_part or column.kind in ("other", "lists"):
             raise unclear([column], "may hold labels that we cannot read", "skip")
@@ -244,7 +246,7 @@ def _rest(roles: Roles) -> None:
             and (is_lone or not column.hint.is_written)
         ):
             roles.give([column], TEXT, "it holds text")
-        elif cells.kind_of(column.array, Hint(is_written=True)) in ("number", "truth"):
+        elif spelled in ("number", "truth") and not names.names_path(column.name):
             raise unclear([column], "hold numbers as strings", "values", TEXT, "skip")
         else:
             role = "skip" if roles.flags.like else OPTIONAL_TEXT

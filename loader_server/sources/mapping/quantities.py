@@ -47,7 +47,8 @@ def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
             samples.columns[column.name] = _integers(samples, column, flags.blank)
         elif use.origin in ("rule", "like") and not use.alias and column.is_rounded:
             cause = "hold whole numbers that float32 would round"
-            raise unclear([column], cause, "text", "integer", "values")
+            exact = "text" if column.wholes[2].any() else "integer"
+            raise unclear([column], cause, exact, "values")
     for column, _ in having(bound, "array"):
         array, shape = column.array, [len(samples)]
         while pa.types.is_fixed_size_list(array.type):

@@ -76,5 +76,5 @@ def test_the_flag_ends_the_gap_and_encodes_nothing_again(tmp_path):
     for source in (packed.shard(tmp_path / "0.tar", samples), listed):
         data.build(source).close()
         done, spec = [], spec_of(source, "--assume", "skipped=renumber")
-        with data.build(spec, encoder=data.counting(done), built=done) as store:
+        with data.build(spec, encoded=done, built=done) as store:
             assert set(done) <= {"1.jpg"} and Catalogue(store, None, []).facts.gap is None
