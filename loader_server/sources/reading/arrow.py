@@ -45,7 +45,7 @@ def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows
     path, done, is_dataset = blocks.path, 0, scheme_of(blocks.path) == DATASET
     format_name, prefix = (DATASET, "row") if is_dataset else ("parquet", os.path.basename(path))
     with (arrow_socket if is_dataset else parquet).opened(blocks) as (pieces, numbers):
-        for table in _batches(pieces, most_rows, most_bytes):
+        for table in _tables(pieces, most_rows, most_bytes):
             if table.num_columns > min(len(set(table.column_names)), MOST_KEYS):
                 cure = f"Write it with at most {MOST_KEYS} columns, which have different names."
                 raise LoaderError(f"{printable(path)} has {table.num_columns} columns. {cure}")
@@ -76,7 +76,7 @@ def read_whole(request: Request) -> Rows:
     return concatenate(batches)
 
 
-def _batches(
+def _tables(
     pieces: Iterable[pa.RecordBatch], most_rows: int, most_bytes: int
 ) -> Iterator[pa.Table]:
     """Yield the same rows in tables that end as soon as they reach a limit."""

@@ -70,7 +70,7 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
     if not (not tree.container_of(first) and any(_look(first)) if in_folders else _is_meant(spec)):
         return None
     seen: dict[str, Look] = {}
-    watched, joined, doubts = {}, [], []
+    watched, joined, doubts = {}, [], list[str]()
     for word in spec.lists:
         if seen and _is_joined(word, format_of(next(iter(seen)))):
             joined.append(word)
