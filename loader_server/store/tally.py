@@ -12,7 +12,6 @@ from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, PixelKind, Sort
 from loader_server.fields.table import having, kind_of
-from loader_server.sources.mapping.classes import check_names
 from loader_server.sources.samples import Samples
 from loader_server.store.frames import Exif, unclear_exif
 from loader_server.store.layout import extents
@@ -117,6 +116,9 @@ class Tally(msgspec.Struct):
             return field
         names, (low, high) = field.names, self.spans[field.name]
         if (later := self.names.get(field.name)) and field.reading:
+            # Serving imports this module, and must load no parser.
+            from loader_server.sources.mapping.classes import check_names
+
             names = tuple(sorted({*names, *(name for _, name in later)}))
             check_names(where, names)
         elif later:
