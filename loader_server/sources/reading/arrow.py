@@ -20,19 +20,12 @@ from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
 from loader_server.sources.reading.records import MOST_KEYS
-from loader_server.sources.reading.rows import (
-    FILE,
-    UNREAD,
-    Hint,
-    Request,
-    Rows,
-    concatenate,
-    rows_of,
-)
+from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Rows, concatenate, rows_of
 from loader_server.storage import arrow_socket, parquet
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
 from loader_server.storage.texts import read_bytes
+from loader_server.storage.watch import Watch
 
 # Hugging Face keeps these as it keeps an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
@@ -66,13 +59,13 @@ def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows
             raise EOFError(f"it gave {done} of its {len(numbers)} rows")
 
 
-def read_whole(request: Request) -> Rows:
+def read_whole(path: str, watch: Watch) -> Rows:
     """Read a Parquet file as a list. It may lie in an archive."""
-    request.watch.add(request.path)
-    data = read_bytes(request.path)
-    with Blocks(request.path, Look(False, len(data)), [(0, data)]) as blocks:
+    watch.add(path)
+    data = read_bytes(path)
+    with Blocks(path, Look(False, len(data)), [(0, data)]) as blocks:
         if not (batches := [rows for rows, _ in read(blocks, 1 << 16, 32 << 20)]):
-            raise LoaderError(f"{printable(request.path)} lists no samples. Leave it out.")
+            raise LoaderError(f"{printable(path)} lists no samples. Leave it out.")
     return concatenate(batches)
 
 

@@ -80,5 +80,5 @@ def _split_of(path: str) -> int | None:
 
 def _read_file(request: Request) -> Rows:
     if request.format == "parquet":
-        return arrow.read_whole(request)
+        return arrow.read_whole(request.path, request.watch)
     return (jsonl if request.format == "jsonl" else delimited).read(request, Document(request))

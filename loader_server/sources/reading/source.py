@@ -15,7 +15,7 @@ from loader_server.storage.foreign_stores import refuse_lmdb
 def read(request: Request) -> Rows:
     refuse_lmdb(request.path)
     if request.path.endswith(".parquet") and not tree.is_folder(request.path):
-        return arrow.read_whole(request)
+        return arrow.read_whole(request.path, request.watch)
     source = Folder(request) if tree.is_folder(request.path) else Document(request)
     readers = [
         importlib.import_module(f"{__package__}.{reader.module}")
