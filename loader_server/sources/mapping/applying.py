@@ -76,19 +76,18 @@ class Mapper:
 
 
 def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
-    """Of two columns that name the image, the one with paths stays."""
+    """Return both lists' columns. Of the two that name the image, the one with paths stays."""
     (image,), (other,) = having(bound, IMAGE), having(others, IMAGE)
     if other.column.kind == "path" and image.column.kind not in ("path", "file"):
         bound = [Bound(other.column, pair.use) if pair is image else pair for pair in bound]
     others = [pair for pair in others if pair is not other]
     for _, use in others:
-        is_own = use.role in (TEXT, "integer")
-        rivals = [x for x in having(bound, use.role) if not is_own or x.use.name == use.name]
-        if rivals and (is_own or use.role in _SINGLE):
+        key = use.name if use.role in (TEXT, "integer") else use.role
+        rivals = [x for _, x in having(bound, use.role) if key in (x.name, *_SINGLE)]
+        if rivals and (key in _SINGLE or use.role in (TEXT, "integer")):
             raise LoaderError(
-                f"{other.column.rows.where()} gives {printable(use.name if is_own else use.role)}, "
-                "which an earlier --list gives too. Lists are joined on the path, not put end to "
-                "end: leave one out, or merge the files."
+                f"{other.column.rows.where()} gives {printable(key)}, as an earlier --list does. "
+                "Lists are joined, not put end to end: leave one out, or merge the files."
             )
     return [*bound, *others, Bound(other.column, replace(other.use, role="skip"))]
 

@@ -63,21 +63,21 @@ def _names_by_number(stated: Mapping[int, str]) -> tuple[str, ...]:
     return tuple(stated.get(n, str(n)) for n in range(count if count <= _MOST_NAMES else 0))
 
 
-def choose_numbering(column: Column | None, flags: Flags, key: str, is_told: bool) -> Numbering:
-    """Decide from the cells, the format and `--like`, and from `--classes` if it `is_told`."""
-    told, theirs = flags.classes if is_told else (), flags.like and flags.like.field(key)
-    known = tuple(map(_plain, told or (theirs.names if theirs else ())))
-    giver = "--classes" if told else "--like" if theirs else ""
+def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: bool) -> Numbering:
+    """Decide from the cells, the format and `--like`, and with `takes_flag` from `--classes`."""
+    listed, theirs = flags.classes if takes_flag else (), flags.like and flags.like.field(key)
+    known = tuple(map(_plain, listed or (theirs.names if theirs else ())))
+    giver = "--classes" if listed else "--like" if theirs else ""
     if column is None:
         return Numbering("number", known)
     written, stated, numbers = column.distinct, column.hint.classes, _numbers(column)
     word_count = sum(cell not in numbers for cell in written)
     names = {_plain(stated.get(numbers.get(cell, -1), cell)) for cell in written}
     # Bare numbers are the names of `--classes` only if it has all of them.
-    are_known = not names.isdisjoint(known) if stated or not told else names <= set(known)
+    are_known = not names.isdisjoint(known) if stated or not listed else names <= set(known)
     if known and (are_known or word_count or _holds_names(column)):
         return Numbering("name", known, giver=giver)
-    if theirs and not told:
+    if theirs and not listed:
         span = min(theirs.span[0], 0), max(theirs.span[1], len(known))
         return Numbering("number", known, span, giver)
     if _holds_names(column):

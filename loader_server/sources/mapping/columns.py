@@ -11,6 +11,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names
 from loader_server.sources.assumptions import unsettled
 from loader_server.sources.column_flags import COLUMN_ROLES, column_flags
@@ -148,7 +149,10 @@ def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
     """Return the columns, with the parts of structs as columns called `outer.inner`."""
     found: list[Column] = []
     for outer, whole in zip(rows.table.column_names, rows.table.columns, strict=True):
-        joined = whole.chunk(0) if whole.num_chunks == 1 else whole.combine_chunks()
+        joined = whole.chunk(0) if whole.num_chunks == 1 else whole
+        # Written cells stay in their chunks, as a copy of them all would double a list's memory.
+        if joined is whole and not rows.hint(outer).is_written:
+            joined = whole.combine_chunks()
         for name, array in _parts(outer, joined):
             hint = rows.hints.get(name) or rows.hint(outer)
             hint = replace(hint, decimal=assumed.get("decimal", hint.decimal))
@@ -188,7 +192,9 @@ def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     verb, _, rest = cause.partition(" ")
     shown = f"{names[0]} to {names[-1]}" if len(names) > 6 else ", ".join(names)
     noun, verb = ("columns", verb) if names[1:] else ("column", _SINGULARS.get(verb, verb))
-    flags = [fix if fix.startswith("--") else flags_for(columns, fix) for fix in fixes]
+    # These two roles would make a field under the column's own name.
+    barred = () if RESERVED.isdisjoint(names) else ("text", "integer")
+    flags = [x if x.startswith("--") else flags_for(columns, x) for x in fixes if x not in barred]
     roles = f"{flags_for(columns, 'ROLE')}, where ROLE is one of {', '.join(COLUMN_ROLES)}"
     row = next((row for row in range(len(rows)) if row not in rows.faults), 0)
     example = {

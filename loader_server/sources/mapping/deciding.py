@@ -34,7 +34,13 @@ def map_first(lists: Sequence[Rows], flags: Flags, is_whole: bool) -> tuple[Colu
         tables[0] += _expected(tables, flags)
     flags = _with_inherited(flags, lists[0].format, tables)
     every = [Roles(x, replace(flags, format=None) if x is not tables[0] else flags) for x in tables]
-    format_name, *_ = [_give_roles(roles, roles is not every[0]) for roles in every]
+    format_name = _give_roles(every[0], is_joined=False)
+    for roles in every[1:]:
+        try:
+            _give_roles(roles, is_joined=True)
+        except LoaderError as error:
+            note = " A number in --column counts in every list, so give this one a header row."
+            raise LoaderError(f"{error}{'' if roles.has_header else note}") from None
     if every[1:]:
         joins.give_partitions(every)
     found = tuple(joins.find_join(every[0], roles) for roles in every[1:])

@@ -32,26 +32,30 @@ def fit_like(samples: Samples, bound: list[Bound], flags: Flags, like: Reading) 
     # The second file stands for the first of the other's files that is lacking.
     second = next((field for field in lacking if field.scale and SECOND in keys), None)
     if lacks := [x.name for x in lacking if x is not second and not x.is_optional]:
-        raise _lacks(where, lacks, ", or read both with --per-image" if samples.boxes else "")
+        raise _lacks(
+            where, lacks, lacks, ", or read both with --per-image" if samples.boxes else ""
+        )
     extras = [x for x in keys if not (like.field(x) or x in exempt or x == SECOND and second)]
     for field in like.schema:
         if field.name in ("landmarks", "attributes", "values") and field.name in samples.columns:
-            extras += _reorder(samples, field, flagged)
+            extras += _reorder(samples, field, flagged, names)
     ruled = [(x, use) for x, use in bound if use.origin == "rule" and not x.hint.role]
     if columns := [column for column, use in ruled if not {use.name, use.role}.isdisjoint(extras)]:
         raise unclear(columns, "are not in the data of --like", "skip")
     check_shapes(samples, [x for x in like.schema if x.name == BOXES], "the data of --like")
 
 
-def _lacks(where: str, names: Sequence[str], other_cure: str = "") -> LoaderError:
+def _lacks(
+    where: str, what: Sequence[str], names: Sequence[str], other_cure: str = ""
+) -> LoaderError:
     waivers = " ".join(str(ColumnFlag(name, "skip")) for name in names)
     return LoaderError(
-        f"{where} lacks {listed(names)}, which the data of --like has. Add that, or give a column "
+        f"{where} lacks {listed(what)}, which the data of --like has. Add that, or give a column "
         f"its role with --column{other_cure}. To do without it, pass {waivers}."
     )
 
 
-def _reorder(samples: Samples, field: Field, flagged: set[str]) -> list[str]:
+def _reorder(samples: Samples, field: Field, flagged: set[str], columns: list[str]) -> list[str]:
     """Put a field's columns or points into the other's order, and return those that it lacks."""
     key, where = field.name, printable(samples.files[0])
     names, count = samples.item_names.get(key, []), samples.columns[key].shape[1]
@@ -69,7 +73,8 @@ def _reorder(samples: Samples, field: Field, flagged: set[str]) -> list[str]:
     ours = [x if x in field.names else spelled.get(x.casefold().replace("_", ""), x) for x in names]
     missing = [name for name in field.names if name not in ours and name not in flagged]
     if missing and key not in flagged and not (key == "landmarks" and flagged):
-        raise _lacks(where, missing)
+        # A flag cannot name a point, a tag or an item of a list, but only their field.
+        raise _lacks(where, missing, missing if set(missing) <= set(columns) else [key])
     extras = [name for name in ours if name not in field.names]
     samples.item_names[key] = [name for name in field.names if name in ours] + extras
     order = list(map(ours.index, samples.item_names[key]))

@@ -57,13 +57,13 @@ def give_partitions(lists: Sequence[Roles]) -> None:
     of_classes = lists[1] if _ids(lists[0]) and not lists[0].having("label") else lists[0]
     for roles in lists:
         labels = [x for x in roles.having("label") if roles.given[x].origin != "flag"]
-        if roles.has_header or not labels or not set(labels[0].distinct) <= {"0", "1", "2"}:
+        if roles.has_header or not labels or (written := {*labels[0].distinct}) - {"0", "1", "2"}:
             continue
         file = labels[0].rows.files[0]
         is_called = re.search("partition|split|eval", os.path.basename(file), re.IGNORECASE)
         if not is_called and roles in (lists[0], of_classes):
             continue
-        is_clear = (is_called or of_classes.having("label")) and "2" in labels[0].distinct
+        is_clear = (is_called or of_classes.having("label")) and written != {"0", "1"}
         if not is_clear and "train" not in roles.flags.assumed:
             doubt = (
                 f"{printable(file)} may be a partition, in which 0 is usually train, but 1 is in "

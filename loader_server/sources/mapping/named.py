@@ -9,9 +9,15 @@ from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, 
 from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
-from loader_server.sources.mapping import cells, coordinates
+from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT
-from loader_server.sources.mapping.columns import LISTS, Column, first_as, flags_for, unclear
+from loader_server.sources.mapping.columns import LISTS, Column, first_as, unclear
+from loader_server.sources.mapping.coordinates import (
+    fitting_roles,
+    give_box,
+    give_points,
+    refuse_others,
+)
 from loader_server.sources.mapping.roles import Roles, give_files
 from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
@@ -22,24 +28,21 @@ from loader_server.sources.splits import are_splits
 _CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
 _OTHER_FILE = re.compile(r"(?i)\.(txt|json|xml|csv|pts|mat|npz|pkl|pth?|h5|nii|gz|dcm|exr|flo)$")
-# A name with one of the first words holds coordinates, unless it also has one of the second.
-_PLACES = {"x", "y", "box", "left", "top", "right", "bottom", "centre", "point", "polygon", "coord"}
-_ABOUT_PLACES = {"id", "size", "area", "score", "scores", "conf", "confidence", "label", "count"}
-_CORNER = re.compile(r"(?:\b|_)(b?box|m(in|ax)|start|end|tl|br|(top|bottom)_(left|right))(?:\b|_)")
 _PREFIXED_CLASS = re.compile(r"(?!(is|has|n|id|count|pred\w*) ).* label( (id|name|text|str))?")
 # Fewer names than this are classes even if they do not repeat, as in a short list.
 _FEW_CLASSES = 12
 
 
 def give_by_names(roles: Roles) -> None:
-    for rule in (_objects, give_files, _box, _points, _split, _class, _rest):
+    for rule in (_objects, give_files, give_box, give_points, _split, _class, refuse_others, _rest):
         rule(roles)
 
 
 def _objects(roles: Roles) -> None:
     """Find a list of boxes, and the lists beside it that say more of each box."""
     called = [x for x in roles.free() if "box" in names.words(x.name.rpartition(".")[2])]
-    listed = [x for x in called if x.kind == "lists" or x.kind == "blank" and "." in x.name]
+    empty = [x for x in called if x.kind == "blank" and x.array.type.num_fields and "." in x.name]
+    listed = [column for column in called if column.kind == "lists"] + empty
     roles.give(listed or [x for x in called if x.hint.role == OBJECTS], BOXES, "it lists boxes")
     for boxes in roles.having(BOXES):
         prefix = boxes.name[: boxes.name.rfind(".") + 1]
@@ -63,68 +66,12 @@ def _role_beside_boxes(column: Column) -> str:
     raise unclear([column], "may say more of each box than we read", "skip", BOX_LABELS)
 
 
-def _box(roles: Roles) -> None:
-    """Find a box among the columns that share a prefix, or else in a list of four numbers."""
-    groups: dict[tuple[str, ...], dict[int, str]] = {}
-    for column in roles.free("number"):
-        prefix = coordinates.split_name(column.name)[0]
-        groups.setdefault(prefix, {})[roles.columns.index(column)] = column.name
-    for prefix in sorted(groups, key=lambda prefix: ("box" not in prefix, len(prefix))):
-        is_told = "box" in prefix or roles.flags.groups_boxes
-        has_many = sum(x.name[-1:].isdigit() for x in coordinates.find_points(groups[prefix])) > 2
-        for box in coordinates.find_boxes(groups[prefix]):
-            columns, is_numbered = (
-                [roles.columns[x] for x in box.columns],
-                re.search(r"\d", box.slots),
-            )
-            is_size_first = box.slots == "x y w h" and box.columns[2] < box.columns[0]
-            if roles.having("box", BOXES) or is_numbered and has_many:
-                continue
-            if is_numbered and box.form == "xyxy" and not is_told:
-                if roles.flags.format:
-                    break
-                raise unclear(columns, "could be a box or two points", "box", "landmarks")
-            if is_told or box.slots and not is_size_first:
-                roles.give(columns, "box", "the names say so")
-    if any(column.words == ("scale",) for column in roles.having("box")):
-        repeated = [column for column in roles.free() if column.words == ("box", "size")]
-        roles.give(repeated, "skip", "HRNet's scale says the same")
-    listed = [x for x in roles.free("numbers") if "box" in x.words and x.parsed[0].shape[1] == 4]
-    roles.give([] if roles.having("box", BOXES) else listed[:1], "box", "its name says so")
-
-
-def _points(roles: Roles) -> None:
-    """Find pairs of x and y, or else a list of points. A flagged x brings its y along."""
-    columns = roles.free("number", "truth", "blank") + roles.having("landmarks")
-    sizes = [x for x in roles.free("number") if x.words[-1:] in (("width",), ("height",))]
-    sizes, paired, found = [column for column in sizes if "image" not in column.words], [], []
-    for point in coordinates.find_points(dict(enumerate(column.name for column in columns))):
-        paired += (axes := [columns[index] for index in point.columns])
-        is_plain = "x" in names.tokens(axes[0].name) and not _CORNER.search(point.name)
-        found += axes if is_plain or not roles.given.keys().isdisjoint(axes) else []
-    if paired and len(paired) == len(sizes) and not roles.having("box", "landmarks"):
-        as_points = f"{flags_for(paired, 'landmarks')} {flags_for(sizes, 'values')}"
-        box = ["box"] if len(paired) == 2 else []
-        raise unclear(paired + sizes, "could be boxes, or points and sizes", *box, as_points)
-    if any(column.kind == "number" for column in found):
-        roles.give((x for x in found if x not in roles.given), "landmarks", "the names say x and y")
-    elif not roles.having("landmarks", BOXES):
-        called = [x for x in roles.free("numbers", "lists") if _is_place(x) and "point" in x.words]
-        roles.give(called[:1], "landmarks", "it is a list that is called points")
-
-
-def _is_place(column: Column) -> bool:
-    is_about = not _ABOUT_PLACES.isdisjoint(column.words) or "vis" in column.name.lower()
-    return not _PLACES.isdisjoint(column.words) and not is_about
-
-
 def _split(roles: Roles) -> None:
     for column in roles.free("text", "number"):
-        is_called = names.names_split(column.name)
         # A train may be a class, but not the only one.
-        is_worded = column.kind == "text" and are_splits(column.distinct)
+        is_worded = are_splits(filter(None, column.texts(20))) and are_splits(column.distinct)
         is_worded = is_worded and (len(column.distinct) > 1 or not names.names_class(column.name))
-        if (is_called or is_worded) and not roles.having("split"):
+        if (names.names_split(column.name) or is_worded) and not roles.having("split"):
             roles.give([column], "split", "its name or its cells say so")
 
 
@@ -151,16 +98,17 @@ def _class(roles: Roles) -> None:
 def give_class(roles: Roles, column: Column, why: str) -> None:
     """Give a column that holds a sample's classes the role that fits its cells."""
     flags, role = roles.flags, "label"
-    keep = "label" if roles.has_header else "--format class"
     if column.kind in LISTS:
         role = _role_of_classes(column)
     elif column.kind == "number" and column.has_fractions and not _has_marks(column, "[ ,]"):
         role = "values"
     elif not (flags.classes or flags.like or flags.format == "class"):
         if column.kind == "number" and column.holds_only(-1, 1) and column.distinct[1:]:
-            raise unclear([column], "may be a flag, or a class with gaps", "attributes", keep)
+            raise unclear([column], "may be a flag, or a class with gaps", "attributes", "label")
         if doubt := _against_classes(column):
-            raise unclear([column], doubt, "tags", TEXT, *([keep] if column.kind == "text" else []))
+            raise unclear(
+                [column], doubt, "tags", TEXT, "label" if column.kind == "text" else "skip"
+            )
     roles.give([column], role, why)
 
 
@@ -173,13 +121,13 @@ def _has_marks(column: Column, pattern: str) -> bool:
 def _role_of_classes(column: Column) -> str:
     if column.kind == "names":
         return "tags"
-    is_even, has_fractions = not column.parsed[1].any(), np.nan_to_num(column.items()[1] % 1).any()
+    is_even, has_fractions = not column.parsed[1].any(), (np.modf(column.items()[1])[0] > 0).any()
     if has_fractions and is_even and np.allclose(column.known.sum(axis=1), 1, atol=0.02):
         return "values"
     if column.kind == "lists":
         raise unclear([column], "hold lists of lists", "skip")
     if has_fractions or column.hint.is_written and column.distinct[0][0] not in "[(":
-        raise unclear([column], "hold several numbers", *_roles_of_numbers([column]), "tags")
+        raise unclear([column], "hold several numbers", *fitting_roles([column]), "tags")
     is_flags = is_even and column.known.shape[1] > 1 and column.holds_only(0, 1)
     return "attributes" if is_flags else "tags"
 
@@ -198,59 +146,39 @@ def _against_classes(column: Column) -> str:
     return "may be no class, as its cells hardly repeat" if is_rare else ""
 
 
-def _refuse_places(roles: Roles) -> None:
-    """Refuse numbers that no rule has taken, if their names say that they may be coordinates."""
-    numbers = roles.free("number")
-    pairs = coordinates.find_points(dict(enumerate(column.name for column in numbers)))
-    series = [x for x in numbers if x.name[-1:].isdigit()]
-    doubted = {numbers[index] for point in pairs for index in point.columns}
-    doubted |= set(series) if sum(x.known.max(initial=0) > 10 for x in series) >= 4 else set()
-    places = [x for x in numbers if x in doubted or _is_place(x) and not x.holds_only(-1, 0, 1)]
-    is_located = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
-    places = places if places[1:] or is_located else []
-    if places := places or [x for x in roles.free("numbers", "lists") if _is_place(x)][:1]:
-        cause = "may hold coordinates, which no op would move"
-        raise unclear(places, cause, *_roles_of_numbers(places))
-
-
-def _roles_of_numbers(columns: list[Column]) -> list[str]:
-    count = sum(column.parsed[0].shape[1] for column in columns)
-    fits = {"box": count == 4, "landmarks": count % 2 == 0, "values": True}
-    return [role for role in fits if fits[role]]
-
-
 def _rest(roles: Roles) -> None:
     """Numbers are flags or values. A list's text is in a batch only if `fields=` asks for it."""
     unnamed = [x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip())]
     empty = [column for column in roles.free("blank") if column.name in RESERVED]
     roles.give(unnamed + empty, "skip", "it has no name, or no cells")
-    _refuse_places(roles)
     is_shard = roles.columns[0].rows.format in (*SHARD_FORMATS, DATASET)
     is_lone = len({*roles.columns} - {*roles.free("blank"), *roles.having("skip")}) == 2
     for column in roles.free():
         is_caption = names.names_caption(column.name)
-        spelled = cells.kind_of(column.array[:1000], Hint(is_written=True))
         is_part = column.kind in LISTS and column.name not in column.rows.table.column_names
         if is_part or column.kind in ("other", "lists"):
             raise unclear([column], "may hold labels that we cannot read", "skip")
-        if column.kind == "text" and not is_shard and all(map(_OTHER_FILE.search, column.distinct)):
-            raise unclear([column], "may name label files, which we do not read", "skip", TEXT)
         if is_lone and not (is_shard or is_caption) and column.kind in ("text", "truth", "names"):
             give_class(roles, column, "it is the only label")
         elif column.kind in ("number", "truth", "numbers"):
             _give_numbers(roles, column)
-        elif (
-            is_shard
-            or column.hint.is_served
-            or is_caption
-            and (is_lone or not column.hint.is_written)
-        ):
+        elif is_shard or is_caption and (is_lone or not column.hint.is_written):
             roles.give([column], TEXT, "it holds text")
-        elif spelled in ("number", "truth") and not names.names_path(column.name):
-            raise unclear([column], "hold numbers as strings", "values", TEXT, "skip")
         else:
-            role = "skip" if roles.flags.like else OPTIONAL_TEXT
-            roles.give([column], role, "it holds text that no flag asks for")
+            _give_text(roles, column)
+
+
+def _give_text(roles: Roles, column: Column) -> None:
+    if column.kind == "text" and any(map(_OTHER_FILE.search, column.texts(20))):
+        raise unclear([column], "may name label files, which we do not read", "skip", TEXT)
+    is_number = cells.kind_of(column.array, Hint(is_written=True)) in ("number", "truth")
+    if column.hint.is_served:
+        roles.give([column], TEXT, "it holds text")
+    elif is_number and not names.names_path(column.name):
+        raise unclear([column], "hold numbers as strings", "values", TEXT, "skip")
+    else:
+        why = "it holds other text, which fields= or --column can ask for"
+        roles.give([column], "skip" if roles.flags.like else OPTIONAL_TEXT, why)
 
 
 def _give_numbers(roles: Roles, column: Column) -> None:

@@ -49,7 +49,7 @@ def test_only_written_strings_are_more_than_text(values, written, typed):
         (pa.array([b"a"]), "file"),
         (pa.array([{"path": b"a"}], FILE), "file"),
         (pa.array(["a.png"]).dictionary_encode(), "path"),
-        (pa.array([datetime.date(2020, 1, 1)]), "other"),
+        (pa.array([datetime.date(2020, 1, 1)]), "text"),
     ],
 )
 def test_typed_columns_go_by_their_type(column, kind):

@@ -76,6 +76,14 @@ def test_other_columns_are_refused_with_a_flag_that_works(tmp_path, val, cause):
     assert cause in message and lists(labels_of(*words, *flags).samples)["visit"] == [1]
 
 
+def test_a_lacking_point_is_named_and_can_be_waived(tmp_path):
+    train = ["file,ear_x,ear_y,paw_x,paw_y", "a.jpg,5,6,7,8"]
+    words = liking(tmp_path, train, ["file,paw_x,paw_y", "a.jpg,3,4"])
+    (flags,) = advice(message := refusal(labels_of, *words))
+    assert "lacks ear" in message
+    assert lists(labels_of(*words, *flags).samples) == {"landmarks": [[[3, 4]]]}
+
+
 def test_a_schema_without_roles_is_enough(tmp_path):
     train = write(tmp_path, ["path,label,b,a", "a.jpg,cat,2,3", "b.jpg,dog,2,3"])
     spec = sources.spec_of(write(tmp_path, ["path,a,b,class", "a.jpg,0,1,dog"], "val.csv"))

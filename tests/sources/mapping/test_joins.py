@@ -43,8 +43,9 @@ def test_a_row_that_the_other_list_lacks_is_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("other", "cause"),
     [
-        ("a.jpg 7", "which an earlier --list gives too"),
+        ("a.jpg 7", "as an earlier --list does"),
         ("path,age / a.jpg,3 / a.jpg,4", "other.txt:3: a.jpg is listed twice"),
+        ("a.jpg 5 6 30 40", "give this one a header row"),
         ("path,age / c.jpg,3", "name none of the images"),
     ],
 )

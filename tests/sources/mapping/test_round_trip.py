@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from loader_client import LoaderError
+from loader_server.cli.explanation import explain
 from tests.support import data, packed, sources
 
 COUNT = 8
@@ -96,6 +97,13 @@ def test_each_format_gives_the_labels_that_were_written(tmp_path, seed, kind):
         assert data.render(store, [])["caption"] == columns["caption"]
 
 
+def test_a_list_that_is_read_in_several_blocks_gives_the_same(tmp_path):
+    columns, known = random_labels(1, is_plain=True)
+    file = write(tmp_path, {name: cells * 4000 for name, cells in columns.items()}, "csv")
+    found = sources.lists(sources.labels_of(file, *FLAGS).samples)
+    assert found == {key: x * 4000 for key, x in (known | {"caption": columns["caption"]}).items()}
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_any_spelling_is_read_right_or_refused_with_advice_that_opens_it(tmp_path, seed):
     columns, known = random_labels(seed)
@@ -103,13 +111,19 @@ def test_any_spelling_is_read_right_or_refused_with_advice_that_opens_it(tmp_pat
     file = write(tmp_path, {style(name.split()): x for name, x in columns.items()}, "csv")
 
     def readings(words):
-        """Return what the source gives under each line of advice, followed to its end."""
+        """Return what the source gives under each line of advice, followed to its end.
+
+        The flags that `check` prints must give that too.
+        """
         try:
-            return [sources.lists(sources.labels_of(file, *words).samples)]
+            source = sources.labels_of(file, *words)
         except LoaderError as error:
             pieces = sources.advice(str(error))
             assert pieces and len(words) < 60, error
             return [found for piece in pieces for found in readings(words + piece)]
+        kept = sources.labels_of(file, *explain(source, source.samples).flags)
+        assert sources.lists(kept.samples) == sources.lists(source.samples)
+        return [sources.lists(source.samples)]
 
     found = readings(FLAGS)
     assert len(found) > 1 or known.items() <= found[0].items()
