@@ -127,7 +127,8 @@ def _add_texts(samples: Samples, bound: list[Bound]) -> None:
             samples.texts[IMAGE_ID] = object_array(text or "-1" for text in column.texts())
     for column, _ in having(bound, TEXT, OPTIONAL_TEXT):
         # A list that is far too long is never written out. An item counts 8 bytes, and takes 3.
-        is_long = np.full(len(samples), arrow_sizes.of_values(column.array) > 3 * limits.TEXT_BYTES)
+        sizes = 0 if column.hint.is_written else arrow_sizes.of_values(column.array)
+        is_long = np.full(len(samples), sizes > 3 * limits.TEXT_BYTES)
         rows = pa.array(np.arange(len(samples)), mask=is_long)
         texts = cells.texts(column.array.take(rows) if is_long.any() else column.array)
         is_long |= np.asarray(pc.binary_length(texts)) > limits.TEXT_BYTES
