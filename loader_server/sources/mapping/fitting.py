@@ -22,7 +22,8 @@ def fit_like(samples: Samples, bound: list[Bound], flags: Flags, like: Reading) 
     """Give the samples the other's fields, except where `--column` has the last word."""
     theirs, where = their_roles(like), printable(samples.files[0])
     names = list(dict.fromkeys([*theirs, *(field.name for field in like.schema)]))
-    flagged = {names[index] for flag in flags.columns for index in flag.matched(names)}
+    waivers = [flag for flag in flags.columns if flag.role == "skip"]
+    flagged = {names[index] for flag in waivers for index in flag.matched(names)}
     flagged |= {use.name for _, use in bound if use.origin == "flag"}
     asked = [use.role for _, use in bound if use.origin == "flag"]
     asked += [theirs[name] for name in flagged & theirs.keys()]
@@ -32,37 +33,38 @@ def fit_like(samples: Samples, bound: list[Bound], flags: Flags, like: Reading) 
     # The second file stands for the first of the other's files that is lacking.
     second = next((field for field in lacking if field.scale and SECOND in keys), None)
     if lacks := [x.name for x in lacking if x is not second and not x.is_optional]:
-        raise _lacks(
-            where, lacks, lacks, ", or read both with --per-image" if samples.boxes else ""
-        )
+        raise _lacks(where, lacks, lacks)
     extras = [x for x in keys if not (like.field(x) or x in exempt or x == SECOND and second)]
     for field in like.schema:
         if field.name in ("landmarks", "attributes", "values") and field.name in samples.columns:
-            extras += _reorder(samples, field, flagged, names)
+            extras += _reorder(samples, field, flagged, field.name in exempt, names)
     ruled = [(x, use) for x, use in bound if use.origin == "rule" and not x.hint.role]
     if columns := [column for column, use in ruled if not {use.name, use.role}.isdisjoint(extras)]:
         raise unclear(columns, "are not in the data of --like", "skip")
     check_shapes(samples, [x for x in like.schema if x.name == BOXES], "the data of --like")
 
 
-def _lacks(
-    where: str, what: Sequence[str], names: Sequence[str], other_cure: str = ""
-) -> LoaderError:
-    waivers = " ".join(str(ColumnFlag(name, "skip")) for name in names)
+def _lacks(where: str, what: Sequence[str], columns: Sequence[str]) -> LoaderError:
+    waivers = " ".join(str(ColumnFlag(name, "skip")) for name in columns)
     return LoaderError(
-        f"{where} lacks {listed(what)}, which the data of --like has. Add that, or give a column "
-        f"its role with --column{other_cure}. To do without it, pass {waivers}."
+        f"{where} lacks {listed(what)}, which the data of --like has. Add that, name its role with "
+        f"--column, or read both alike with --per-image. To do without it, pass {waivers}."
     )
 
 
-def _reorder(samples: Samples, field: Field, flagged: set[str], columns: list[str]) -> list[str]:
-    """Put a field's columns or points into the other's order, and return those that it lacks."""
+def _reorder(
+    samples: Samples, field: Field, flagged: set[str], is_changed: bool, columns: list[str]
+) -> list[str]:
+    """Put a field's columns or points into the other's order, and return those that it lacks.
+
+    `--column` names the `flagged` columns, and the field `is_changed` if one of them is in it.
+    """
     key, where = field.name, printable(samples.files[0])
     names, count = samples.item_names.get(key, []), samples.columns[key].shape[1]
     if not names or not field.names or are_numbers(names) or are_numbers(field.names):
         if count == field.shape[0]:
             samples.item_names[key] = list(field.names)
-        elif not flagged:
+        elif not is_changed:
             raise LoaderError(
                 f"{where} has {count} {key}, and the data of --like has {field.shape[0]}. Give "
                 f"data with the same {key}, or leave out --like."
@@ -72,12 +74,13 @@ def _reorder(samples: Samples, field: Field, flagged: set[str], columns: list[st
     spelled = {name.casefold().replace("_", ""): name for name in field.names}
     ours = [x if x in field.names else spelled.get(x.casefold().replace("_", ""), x) for x in names]
     missing = [name for name in field.names if name not in ours and name not in flagged]
-    if missing and key not in flagged and not (key == "landmarks" and flagged):
+    if missing and key not in flagged and not (key == "landmarks" and is_changed):
         # A flag cannot name a point, a tag or an item of a list, but only their field.
         raise _lacks(where, missing, missing if set(missing) <= set(columns) else [key])
     extras = [name for name in ours if name not in field.names]
-    samples.item_names[key] = [name for name in field.names if name in ours] + extras
-    order = list(map(ours.index, samples.item_names[key]))
+    ranks = {name: rank for rank, name in enumerate(field.names)}
+    order = sorted(range(count), key=lambda index: ranks.get(ours[index], len(field.names)))
+    samples.item_names[key] = [ours[index] for index in order]
     for name in {key, *ROLES[key].kind.other_keys} & samples.columns.keys():
         samples.columns[name] = samples.columns[name].take(order, axis=1)
     return [key] if extras and key == "landmarks" else extras

@@ -52,7 +52,7 @@ def find_join(first: Roles, joined: Roles) -> Join:
 
 
 def give_partitions(lists: Sequence[Roles]) -> None:
-    """A joined list of 0, 1 and 2 without a header may hold splits in place of classes."""
+    """Read a headerless list of 0, 1 and 2 as splits, where it would not be the classes."""
     # Beside a list of ids and paths, the first that is joined gives the classes.
     of_classes = lists[1] if _ids(lists[0]) and not lists[0].having("label") else lists[0]
     for roles in lists:

@@ -147,7 +147,7 @@ def _against_classes(column: Column) -> str:
 
 
 def _rest(roles: Roles) -> None:
-    """Numbers are flags or values. A list's text is in a batch only if `fields=` asks for it."""
+    """Make numbers flags or values. A list's text is in a batch only if `fields=` asks for it."""
     unnamed = [x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip())]
     empty = [column for column in roles.free("blank") if column.name in RESERVED]
     roles.give(unnamed + empty, "skip", "it has no name, or no cells")

@@ -79,7 +79,7 @@ def test_other_columns_are_refused_with_a_flag_that_works(tmp_path, val, cause):
 def test_a_lacking_point_is_named_and_can_be_waived(tmp_path):
     train = ["file,ear_x,ear_y,paw_x,paw_y", "a.jpg,5,6,7,8"]
     words = liking(tmp_path, train, ["file,paw_x,paw_y", "a.jpg,3,4"])
-    (flags,) = advice(message := refusal(labels_of, *words))
+    (flags,) = advice(message := refusal(labels_of, *words, "--column", "file=image"))
     assert "lacks ear" in message
     assert lists(labels_of(*words, *flags).samples) == {"landmarks": [[[3, 4]]]}
 
