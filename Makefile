@@ -7,7 +7,7 @@ OLDEST_TESTS := "tests/test_docs.py::test_a_pages_samples_run[README.md]" \
 	tests/client/delivery/test_kinds.py tests/codecs/test_encodings.py \
 	tests/client/dropin/test_crops.py tests/client/dropin/test_recipes.py \
 	tests/client/dropin/test_slots.py \
-	tests/sources/test_as_saved.py tests/sources/test_formats.py \
+	tests/sources/test_as_saved.py tests/sources/mapping/test_round_trip.py \
 	tests/storage/test_archives.py tests/storage/test_buckets.py tests/storage/test_web.py \
 	tests/storage/test_parquet.py tests/sources/shards/test_same_batches.py \
 	tests/service/test_steps.py::test_two_datasets_that_share_a_class_keep_their_own_generators \

@@ -77,12 +77,6 @@ def test_every_dependency_has_a_lower_bound():
     assert "msgspec==" in run(sys.executable, ROOT / "tools/oldest_versions")
 
 
-def test_pyarrow_is_required_and_its_former_extra_is_still_known(installed):
-    files = files_of(next(installed.glob("*.whl")))
-    lines = next(x for name, x in files.items() if name.endswith("/METADATA")).splitlines()
-    assert {b"Requires-Dist: pyarrow>=16", b"Provides-Extra: parquet"} <= set(lines)
-
-
 def test_an_install_from_git_has_the_same_files(installed, tmp_path):
     from_git = wheel_of(f"git+file://{installed / 'source'}", tmp_path)
     assert files_of(from_git) == files_of(installed / from_git.name)

@@ -45,6 +45,9 @@ def select(
                 'server_args=["--list", FILE], or pass indices.'
             )
         chosen = column == SPLITS.index(split)
+        if not chosen.any():
+            present = ", ".join(name for at, name in enumerate(SPLITS) if at in column) or "none"
+            raise LoaderError(f'This source has no split "{split}". It has: {present}.')
         part = np.flatnonzero(chosen) if part is None else part[chosen[part]]
         gap = gap and Gap(int(part.searchsorted(gap.number)), gap.row)
     elif column is not None:

@@ -98,9 +98,13 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
 def _add_store(report: Report, store: Store, size: int) -> None:
     described, schema = store.description, store.schema
     classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
+    blanks = [
+        f"{note} Batches with {key} leave such samples out."
+        for key, note in described.blanks.items()
+    ]
     report.add_labels(
         *(described.source_format, len(store), schema, classes, store.splits()),
-        *(store.problems(), described.notes, described.remarks),
+        *(store.problems(), described.notes, [*described.remarks, *blanks]),
     )
     if store.layout.boxes:
         report.add_boxes(store.all_boxes(), store.dropped_boxes())

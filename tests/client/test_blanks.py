@@ -89,3 +89,14 @@ def test_no_step_or_mosaic_brings_a_blank_in(listed, address):
 def test_the_flag_keeps_the_blanks(listed):
     with ZmqDataset(listed, split="all", server_args=["--blank", "nan", *ONE]) as ds:
         assert next(iter(ds))["values"].isnan().nonzero()[:, 0].tolist() == sorted(NO_AGE)
+
+
+def test_check_names_the_first_blank_of_each_field(listed):
+    report = servers.run("check", "--list", listed, "--workers", 1).stdout
+    notes = [line for line in report.splitlines() if "leave such samples" in line]
+    assert sorted("train.csv:4" in note for note in notes) == [False, True]
+
+
+def test_a_split_that_the_source_lacks_is_named_beside_those_that_it_has(address):
+    with pytest.raises(LoaderError, match='no split "test". It has: train, val'):
+        served(address, split="test")

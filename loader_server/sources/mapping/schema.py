@@ -51,7 +51,7 @@ def schema_of(
     if len(fields) > limits.FIELDS:
         raise LoaderError(
             f"{where}: {len(fields)} fields are past the limit of {limits.FIELDS}, from "
-            f"{printable(fields[limits.FIELDS].name)} on. Give some columns the role values or skip."
+            f"{printable(fields[limits.FIELDS].name)} on. Give some the role values or skip."
         )
     return tuple(fields)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -51,7 +50,14 @@ def unchanging(samples: Any, parse: Callable[[int, object], Sample]) -> Iterator
 
 
 def _digest(sample: Sample) -> int:
-    return hash(frozenset((key, pickle.dumps(value)) for key, value in sample.fields.items()))
+    return hash(frozenset((key, _content(value)) for key, value in sample.fields.items()))
+
+
+def _content(value: Any) -> object:
+    """Return a hashable form of a text, a file, an array, an image or a list of boxes."""
+    if hasattr(value, "tobytes"):
+        return value.size, value.tobytes()
+    return repr(value) if isinstance(value, list) else value
 
 
 @contextlib.contextmanager

@@ -25,8 +25,10 @@ def format_of(path: str) -> str:
 
 
 def stand_ins(files: Sequence[str], others: Sequence[str]) -> list[str]:
-    """Return the files such as `7.tar.part` whose shard is in neither list."""
-    present = {*files, *others}
+    """Return the files such as `7.tar.part` whose shard is in neither list, or is unfinished."""
+    # aria2 gives a file its full size at once, and keeps this one beside it until it is whole.
+    unfinished = {file.removesuffix(".aria2") for file in files if file.endswith(".aria2")}
+    present = {*files, *others} - unfinished
     matches = (_STAND_IN.fullmatch(file) for file in files if not format_of(file))
     return [match[0] for match in matches if match and match[1] + match[2] not in present]
 

@@ -79,6 +79,13 @@ def test_an_unfinished_shard_of_any_kind_is_known(tmp_path, ending):
         store_of(tmp_path)
 
 
+def test_a_shard_that_aria2_is_still_filling_is_refused(tmp_path):
+    for name in "0.tar", "1.tar":
+        packed.shard(tmp_path / name, packed.samples(1))
+    (tmp_path / "1.tar.aria2").write_bytes(b"x")
+    waived(tmp_path, "Finish its download").close()
+
+
 def test_a_finished_store_follows_an_unfinished_split(tmp_path):
     packed.shard(tmp_path / "set/train/0.tar", packed.samples(2))
     (tmp_path / "set/val").mkdir()
