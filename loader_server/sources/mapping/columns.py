@@ -77,8 +77,8 @@ class Column:
 
     @functools.cached_property
     def known(self) -> np.ndarray:
-        """Its numbers in the usable rows, without blanks."""
-        is_known = ~np.isnan(self.parsed[0]).any(axis=1)
+        """Its finite numbers in the usable rows."""
+        is_known = np.isfinite(self.parsed[0]).all(axis=1)
         is_known[list(self.rows.faults)] = False
         return self.parsed[0] if is_known.all() else self.parsed[0][is_known]
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOXES, IMAGE
 from loader_server.problems import as_utf8
-from loader_server.sources.reading import python_values, rereading, spool
+from loader_server.sources.reading import python_values, records, rereading, spool
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import FILE, IMAGE_ID, Hint, Rows, rows_of
 
@@ -40,6 +40,9 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         raise LoaderError("build_store got no samples.")
     spool_file.flush()
     columns = {"path": (pa.array(names, pa.large_string()), Hint("name"))}
+    if isinstance(cells.get(OBJECTS, [None])[0], dict):
+        table, _ = records.table_of([{OBJECTS: value} for value in cells.pop(OBJECTS)], "samples")
+        columns |= {name: (table[name].combine_chunks(), Hint()) for name in table.column_names}
     columns |= {key: _column(key, cells.pop(key)) for key in list(cells)}
     if BOXES in first:
         columns[BOXES] = objects.finish(len(names)), Hint(OBJECTS)
@@ -54,7 +57,7 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
 
 def _type_of(key: str, value: Any) -> str:
     """Describe what must be the same in every sample. The mapping counts the landmarks."""
-    if key in (*spool.KEYS, BOXES, "landmarks"):
+    if key in (*spool.KEYS, BOXES, "landmarks") or isinstance(value, dict):
         return "given"
     return "text" if isinstance(value, str) else f"{value.dtype} of shape {value.shape}"
 

@@ -11,6 +11,7 @@ from loader_client.protocol.fields import BOX_KEYS, BOXES, DTYPES, IMAGE, IMAGE_
 from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
 from loader_server.problems import as_utf8
 from loader_server.sources.reading import python_targets, spool
+from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.python_targets import class_of
 from loader_server.sources.reading.spool import as_array
 
@@ -63,6 +64,8 @@ def _converted(key: str, values: Mapping[str, Any]) -> object:
         return spool.savable(key, value)
     if key == BOXES:
         return python_targets.boxes_of(values)
+    if key == OBJECTS and isinstance(value, Mapping):  # This is how Hugging Face lists boxes.
+        return {name: x.tolist() if hasattr(x, "tolist") else x for name, x in value.items()}
     if key == "split" and value not in SPLITS:
         raise ValueError("it must be train, val or test")
     if key in ("split", "path"):

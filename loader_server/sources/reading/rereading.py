@@ -57,7 +57,7 @@ def _content(value: Any) -> object:
     """Return a hashable form of a text, a file, an array, an image or a list of boxes."""
     if hasattr(value, "tobytes"):
         return value.size, value.tobytes()
-    return repr(value) if isinstance(value, list) else value
+    return repr(value) if isinstance(value, list | dict) else value
 
 
 @contextlib.contextmanager

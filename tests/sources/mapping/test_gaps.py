@@ -62,6 +62,12 @@ def test_shards(tmp_path):
         assert store.description.gap.number == 6 and "1.tar:3:" in store.description.gap.row
 
 
+def test_an_infinite_number_skips_its_row_and_decides_no_role(tmp_path):
+    images(tmp_path, " ".join(NAMES[:3]), 8, 8)
+    gap = gap_of(write(tmp_path, ["file,age", "0.png,2", "1.png,inf", "2.png,3"]))
+    assert gap.number == 1 and "not finite" in gap.row
+
+
 def test_samples_from_python(tmp_path):
     samples = [(b"no image" if at == 3 else noise(8, 8), "a") for at in range(6)]
     with open_store(build_store(samples, tmp_path / "store", classes=["a", "b"])) as store:

@@ -64,6 +64,13 @@ def test_a_flag_gives_the_form_of_the_boxes(tmp_path):
     assert boxes_of(coco(tmp_path, content), "--assume", "box=xyxy") == corners(OBJECTS)
 
 
+def test_categories_without_ids_are_refused(tmp_path):
+    content = coco_content(OBJECTS)
+    for category in content["categories"]:
+        del category["id"]
+    assert "no category has the id" in refusal(source_of, coco(tmp_path, content))
+
+
 def test_two_images_of_one_id_are_refused(tmp_path):
     content = coco_content(OBJECTS)
     content["images"][2]["id"] = 7
