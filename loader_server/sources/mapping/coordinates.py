@@ -151,7 +151,7 @@ def refuse_others(roles: Roles) -> None:
     series = [column for column in numbers if column.name[-1:].isdigit()]
     if sum(column.known.max(initial=0) > 10 for column in series) >= 4:
         doubted.update(series)
-    places = [x for x in numbers if x in doubted or _is_place(x) and not x.holds_only(-1, 0, 1)]
+    places = [x for x in numbers if (x in doubted or _is_place(x)) and not x.holds_only(-1, 0, 1)]
     # One number is no place, unless it is an axis that the points or the box have left over.
     is_left_over = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
     if len(places) < 2 and not is_left_over:

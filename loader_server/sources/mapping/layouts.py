@@ -14,6 +14,8 @@ _FACE_FLAGS = "pose expression illumination make-up occlusion blur"
 _FORMATS = ("class", "pairs", "points", "wflw", "pfld", "mtfl", "cuhk")
 # A column of whole numbers beside fractions is no chance in this many rows.
 _ENOUGH_ROWS = 4
+# At most so many rows, from all over a list, tell its layout.
+_PROBED_ROWS = 10_000
 
 
 def _layout(name: str, count: int) -> list[tuple[str, str]]:
@@ -90,11 +92,12 @@ def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
     if any(column.kind != "number" for column in columns):
         cause = "fit no layout, unless they are the words of one name for --format class"
         raise unclear(columns, cause)
-    values = np.delete(np.hstack([x.parsed[0] for x in columns]), list(first.rows.faults), axis=0)
+    rows = np.delete(np.arange(len(first.rows)), list(first.rows.faults))
+    values = np.hstack([x.parsed[0][rows[:: len(rows) // _PROBED_ROWS + 1]] for x in columns])
     is_known = abs(values) < 1e30
     is_full = is_known.all(axis=1)
     values = values[is_full] if is_full.any() else np.where(is_known, values, -1)
-    if count == 1 or np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all():
+    if count == 1 or any(all(x.holds_only(low, 1) for x in columns) for low in (0, -1)):
         for number, column in enumerate(columns):
             role = "values" if count == 1 else "attributes"
             roles.give([column], role, "it has only such numbers", alias=str(number))

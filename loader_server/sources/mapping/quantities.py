@@ -17,15 +17,16 @@ _MOST_TAG_FLAGS = 1 << 30
 
 def numbers_of(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
     """Return the columns side by side, with NaN for blanks. A bad cell skips its sample."""
+    is_huge = np.zeros(len(samples), bool)
     for column in columns:
         numbers, is_bad = column.parsed
+        is_huge |= (abs(numbers) >= 1e30).any(axis=1)
         wanted = "a number" if numbers.shape[1] == 1 else f"{numbers.shape[1]} numbers"
         for row in np.flatnonzero(is_bad).tolist():
             cell = printable(cells.texts(column.array[row : row + 1])[0].as_py(), 60)
             message = f"'{cell}' in the column {column.name} must hold {wanted}. Correct it."
             samples.skip_row(row, "not a number", message)
     numbers = np.hstack([column.parsed[0] for column in columns])
-    is_huge = (abs(numbers) >= 1e30).any(axis=1)
     samples.skip(is_huge, "number not finite", "it has a number that is not finite. Correct it.")
     numbers[is_huge] = np.nan
     return numbers

@@ -42,6 +42,7 @@ def claims(request: Request, source: Document) -> bool:
 
 def read(request: Request, source: Document) -> Rows:
     lines = rows_in(source.text)
+    del source.text
     foreign.refuse(source.path)
     above, dialect, samples = _survey(request, lines)
     # This row has the usual width, and a cell wherever any such row has one.
@@ -141,7 +142,9 @@ def _table(
     blocks: Iterable[tuple[ArrayLike, pa.ListArray]], names: Sequence[str], least: int
 ) -> tuple[pa.Table, np.ndarray, dict[int, Fault]]:
     """Return the columns, each row's line, and the faults of rows with too few or many cells."""
-    numbers, faults, batches, width = array.array("q"), {}, [], len(names)
+    numbers, faults, width = array.array("q"), {}, len(names)
+    # Growing buffers hold each cell once. Joining a column's pieces would take twice the memory.
+    buffers = {name: (array.array("q", [0]), bytearray()) for name in names}
     for lines, cells in blocks:
         flat = pa.concat_arrays([pc.utf8_trim_whitespace(cells.values), pa.array([""])])
         starts, counts = np.array(cells.offsets[:-1]), np.diff(cells.offsets)
@@ -149,10 +152,17 @@ def _table(
             if counts[row] < least or filled_width(cells[row].as_py()) > width:
                 message = f"it has {counts[row]} cells, and the other rows {width}. Correct it."
                 faults[len(numbers) + row] = "wrong number of fields", message
-        indices = (np.where(x < counts, starts + x, len(flat) - 1) for x in range(width))
-        batches.append(pa.record_batch(list(map(flat.take, indices)), names))
+        for place, (ends, text) in enumerate(buffers.values()):
+            column = flat.take(np.where(place < counts, starts + place, len(flat) - 1))
+            offsets = np.frombuffer(column.buffers()[1], np.int32, len(column) + 1)
+            ends.frombytes(np.add(offsets[1:], len(text), dtype=np.int64).tobytes())
+            text += column.buffers()[2][: offsets[-1]]
         numbers.frombytes(np.array(lines, np.int64).tobytes())
-    return pa.Table.from_batches(batches), np.array(numbers), faults
+    columns = {
+        name: pa.LargeStringArray.from_buffers(len(numbers), *map(pa.py_buffer, parts))
+        for name, parts in buffers.items()
+    }
+    return pa.table(columns), np.array(numbers), faults
 
 
 def _decimal_mark(request: Request, samples: list[list[str]], delimiter: str) -> str:
