@@ -108,8 +108,10 @@ def _find(request: _Request) -> _Found:
                 f"The data or a plugin has changed since the server with pid {by_hand.pid} "
                 "started, so a fresh one with the same flags serves this dataset."
             )
+        # The same samples may lie among other skipped rows, which the server tells its clients of.
+        told = store.description.notes, store.description.of_skipped, store.description.gap
         # Python steps need workers of the trainer's own environment.
-        alike = options.with_plugin_files(found), version, store.description.notes, sys.prefix
+        alike = options.with_plugin_files(found), version, told, sys.prefix
         name = registry.name_for(*alike)
         options = dataclasses.replace(options, data=options.data.once_built(str(store.folder)))
         restart = _Restart(options, ForClients(name, store.fingerprint), os.getcwd())
