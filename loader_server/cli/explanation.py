@@ -10,6 +10,7 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LABELS, BOXES, SPLITS, Schema, class_name
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.mirror import SCHEMES
 from loader_server.fields.table import having
@@ -18,7 +19,6 @@ from loader_server.sources.column_flags import COLUMN_ROLES, ColumnFlag, column_
 from loader_server.sources.column_names import are_numbers
 from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap
 from loader_server.sources.opening import Source
-from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.table import FORMATS
 from loader_server.sources.samples import Samples
 from loader_server.storage import secrets
@@ -74,7 +74,6 @@ def explain(source: Source, usable: Samples, built: Description | None = None) -
         for file, uses in zip(source.lists, column_map.lists, strict=True)
         for use in uses
         if use.origin != "format" or use.alias or use.name.isdigit()
-        if not use.name.startswith(f"{OBJECTS}.") or use.origin != "rule" or use.role != "skip"
     ]
     flags = list(_reading_flags(column_map))
     flags += ["--per-image"] if column_map.flags.per_image else []
@@ -120,7 +119,7 @@ def _first_sample(samples: Samples) -> dict[str, object]:
         if first.dtype.kind == "f":
             # The shortest digits that give this float32. JSON has no NaN.
             first = np.where(np.isnan(first), np.array(None), first.astype(str).astype(float))
-        sample[key] = first.tolist()
+        sample[key] = None if key == "label" and first == BLANK_CLASS else first.tolist()
         if key == "label" and 0 <= first < len(names := samples.item_names.get(key, ())):
             sample["label's name"] = names[int(first)]
     sample |= {key: secrets.text_of(texts[0]) for key, texts in samples.texts.items()}

@@ -124,7 +124,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="a sample for each image, with all its boxes",
     )
-    add("--blank", metavar="skip|nan|NUMBER", help="what an empty number gives (skip)")
+    add("--blank", metavar="skip|nan|NUMBER", help="what an empty number gives")
     add(
         "--assume",
         action="append",

@@ -10,7 +10,7 @@ import numpy as np
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schema, class_name
 from loader_server.cli.explanation import Explanation
-from loader_server.fields.classes import Classes
+from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having, kind_of, num_points
@@ -187,7 +187,7 @@ class Report:
 def _counted(own: Field, labels: np.ndarray) -> dict[str, int]:
     return {
         class_name(own.names, label): count
-        for label, count in sorted(Counter(labels.tolist()).items())
+        for label, count in sorted(Counter(labels[labels != BLANK_CLASS].tolist()).items())
     }
 
 

@@ -13,6 +13,8 @@ from loader_client.protocol.fields import Field
 from loader_server.fields.kind import Arrays, LabelKind
 
 BY_NAME = "by name"
+# A sample whose class is blank has this number, which is never served.
+BLANK_CLASS = np.iinfo(np.int64).min
 
 
 def _hashes(names: Sequence[str]) -> np.ndarray:
@@ -25,12 +27,14 @@ class Classes(LabelKind):
 
     def encode(self, field: Field, columns: Arrays) -> Arrays:
         numbers = columns[field.name]
-        return {field.name: _hashes(field.names)[numbers] if field.reading else numbers}
+        if field.reading:
+            numbers = np.append(_hashes(field.names), BLANK_CLASS)[np.maximum(numbers, -1)]
+        return {field.name: numbers}
 
     def decoder(self, field: Field) -> Callable[[np.ndarray], np.ndarray] | None:
         if field.reading != BY_NAME:
             return None
-        hashes = _hashes(field.names)
-        numbers = np.argsort(hashes)
-        ordered = hashes[numbers]
+        hashes = np.append(_hashes(field.names), BLANK_CLASS)
+        order = np.argsort(hashes)
+        ordered, numbers = hashes[order], np.where(order < len(field.names), order, BLANK_CLASS)
         return lambda stored: numbers.take(ordered.searchsorted(stored), mode="clip")

@@ -12,6 +12,7 @@ from loader_client.protocol.fields import BLANK_IN, BOXES, RENUMBER, Gap
 from loader_client.protocol.messages import AskColumn, Column, Malformed, Summary
 from loader_server import plugins
 from loader_server.fields import mirror
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.fields.points import LABELLED, Points
 from loader_server.fields.table import num_points
 from loader_server.problems import as_utf8
@@ -119,7 +120,8 @@ class Catalogue:
             sizes = b"".join(rows.records["size"].tobytes() for rows in store.pieces())
             return Column(id=request.id, values=sizes)
         if name.startswith(BLANK_IN) and (key := name[len(BLANK_IN) :]) in self.facts.blanks:
-            flags = [np.isnan(rows.records["labels"][key]).any(axis=1) for rows in store.pieces()]
+            cells = (rows.records["labels"][key] for rows in store.pieces())
+            flags = [x == BLANK_CLASS if key == "label" else np.isnan(x).any(axis=1) for x in cells]
             return Column(id=request.id, values=np.concatenate(flags).astype("<i8").tobytes())
         if name not in ("label", "split"):
             raise Malformed("there is no such column")
@@ -128,4 +130,5 @@ class Catalogue:
             column = store.splits()
         else:
             column = store.column(name) if name in store.schema.names else None
+            column = None if column is None else np.where(column == BLANK_CLASS, -1, column)
         return Column(id=request.id, values=None if column is None else column.tobytes())

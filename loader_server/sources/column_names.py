@@ -38,6 +38,7 @@ _CAPTION = re.compile(
 # These words call a file a mask, a target or an input, in the spelling that `words` gives.
 MASK_WORDS = frozenset(("mask", "label", "truth", "trimap", "matte"))
 TARGET_WORDS = frozenset(("target", "output", "clean", "clear", "sharp", "hr", "hq", "high"))
+CONTROL_WORDS = frozenset(("conditioning", "condition", "cond", "control"))
 INPUT_WORDS = frozenset(
     ("input", "inputs", "source", "noisy", "blur", "blurry", "blurred", "degraded", "hazy")
 ) | {"lr", "lq", "low"}

@@ -8,6 +8,7 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.fields.objects import BoxList
 from loader_server.problems import Fault, Problem, location
 
@@ -31,7 +32,7 @@ class Samples:
         splits: An index of `SPLITS`, or -1 for a sample in none.
         stated_sizes: The width and height for which the labels were made, or zeros.
         units: For coordinates that are not in pixels, the number that spans the image.
-        blanks: For a field whose blank cells are kept as NaN, a sentence on the first.
+        blanks: For each field whose blank cells are kept, a sentence on the first.
         problems: Bad files that are no sample.
         dropped: Bad boxes, whose images stay.
     """
@@ -82,8 +83,9 @@ class Samples:
         return found
 
     def classes(self, key: str) -> np.ndarray:
-        """Return the samples' classes, or for `boxes` those of all their boxes."""
-        return self.boxes.records["label"] if self.boxes and key == BOXES else self.columns[key]
+        """Return the samples' classes, or for `boxes` those of all boxes, without blanks."""
+        found = self.boxes.records["label"] if self.boxes and key == BOXES else self.columns[key]
+        return found[found != BLANK_CLASS]
 
     def where(self, row: int) -> str:
         return f"{location(self.files[row], int(self.lines[row]))}: {printable(self.names[row])}"

@@ -48,7 +48,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         dropped: How many boxes were left out, whose images stay.
         gap: The first skipped row. A store of an earlier release may skip some and lack it.
         has_given_classes: Whether `--classes` or `--like` gave the classes their numbers.
-        blanks: For each field that has NaN for blank cells, a sentence on the first.
+        blanks: For each field that has blank cells, a sentence on the first.
     """
 
     fingerprint: str

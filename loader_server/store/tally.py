@@ -78,7 +78,8 @@ class Tally(msgspec.Struct):
         for field in (field for field in schema if field.name in ("label", BOXES)):
             labels = samples.classes(field.name)
             labels = np.append(labels, 0) if field.name == BOXES else labels
-            tally.spans[field.name] = int(labels.min()), int(labels.max()) + 1
+            if labels.size:
+                tally.spans[field.name] = int(labels.min()), int(labels.max()) + 1
             if (names := tuple(samples.item_names.get(field.name, ()))) != field.names:
                 tally.names[field.name] = [
                     (0 if field.reading else n, x) for n, x in enumerate(names)

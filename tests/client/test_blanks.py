@@ -4,6 +4,7 @@ import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_server import op
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.spec import ListSpec
 from tests.support import data, servers
 from tests.support.sources import images, write
@@ -100,3 +101,20 @@ def test_check_names_the_first_blank_of_each_field(listed):
 def test_a_split_that_the_source_lacks_is_named_beside_those_that_it_has(address):
     with pytest.raises(LoaderError, match='no split "test". It has: train, val'):
         served(address, split="test")
+
+
+@pytest.mark.parametrize("classes", ["3 5", "ant bee"])
+def test_a_blank_class_costs_no_sample_in_batches_without_classes(tmp_path, classes):
+    images(tmp_path, "0.png 1.png 2.png", 8, 8)
+    low, high = classes.split()
+    lines = ["file,label,split", "0.png,,test", f"1.png,{high},val", f"2.png,{low},val"]
+    file = write(tmp_path, lines)
+    wanted = [5, 3] if low.isdigit() else [1, 0]
+    with ZmqDataset(file, fields=["index"], split="all", server_args=ONE) as ds:
+        assert next(iter(ds))[0].tolist() == [0, 1, 2] and ds.labels().tolist() == [-1, *wanted]
+        assert served(file, fields=["label"], split="val", server_args=ONE) == wanted
+        with pytest.warns(UserWarning, match="1 of 3 .*train.csv:2"):
+            assert served(file, fields=["label"], server_args=ONE) == wanted
+        with pytest.raises(LoaderError, match="fields= without label"):
+            served(file, fields=["label"], split="test", server_args=ONE)
+    assert str(BLANK_CLASS) not in servers.run("check", "--list", file, *ONE).stdout

@@ -107,6 +107,23 @@ def test_one_image_in_fractions_among_pixels_is_refused(tmp_path):
 
 def test_a_lists_width_and_height_scale_its_points(tmp_path):
     painted(tmp_path)
-    file = sources.write(tmp_path, ["file,width,height,nose_x,nose_y", "a.jpg,192,96,40,24"])
+    file = sources.write(tmp_path, ["file,width,height,a_x,a_y,b_x,b_y", "a.jpg,192,96,40,24,8,6"])
     with store_of(file) as store:
-        assert store.column("landmarks").tolist() == [[[20, 12]]]
+        assert store.column("landmarks").tolist() == [[[20, 12], [4, 3]]]
+
+
+def test_a_width_and_a_height_that_are_the_boxs_scale_nothing(tmp_path):
+    painted(tmp_path)
+    lines = ["file,width,height,xmin,ymin,xmax,ymax", "a.jpg,18,22,2,3,20,25"]
+    with store_of(sources.write(tmp_path, lines)) as store:
+        assert store.column("box").tolist() == [[2, 3, 20, 25]]
+
+
+def test_hugging_faces_width_and_height_scale_its_objects_and_its_ids_stay_ids(tmp_path):
+    painted(tmp_path)
+    row = {"file_name": "a.jpg", "image_id": 7, "width": 192, "height": 96}
+    row["objects"] = {"bbox": [[2, 4, 20, 24]], "category": [0]}
+    sources.write(tmp_path, [json.dumps(row)], "metadata.jsonl")
+    with store_of(tmp_path, "--assume", "box=xyxy") as store:
+        assert store.all_boxes().records["box"].tolist() == [[1, 2, 10, 12]]
+        assert store.column("image_id").tolist() == [7]

@@ -189,7 +189,7 @@ def test_torchvisions_datasets_for_detection(tmp_path):
         data.save(voc / f"JPEGImages/{name}.jpg", IMAGE)
     sides = "<xmin>3</xmin><ymin>5</ymin><xmax>30</xmax><ymax>50</ymax>"
     cat = f"<object><name>cat</name><difficult>1</difficult><bndbox>{sides}</bndbox></object>"
-    person = {"id": 1, "image_id": 0, "category_id": 0, "bbox": [2, 4, 28, 46], "iscrowd": 1}
+    person = {"id": 1, "image_id": 0, "category_id": 0, "bbox": [2, 4, 28, 46], "ignore": 1}
     listed = [{"id": number, "file_name": f"{name}.jpg"} for number, name in enumerate("ab")]
     coco = {"images": listed, "annotations": [person | {"keypoints": [9, 8, 2, 7, 6, 0]}]}
     files = {

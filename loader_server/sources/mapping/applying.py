@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
 from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
@@ -178,6 +179,12 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         column = dataclasses.replace(column, rows=rows)
         labels, names, unknown = classes.numbered(column, column_map.numbering)
         samples.columns["label"], samples.item_names["label"] = labels, names
+        written, places = column.encoded
         for row, why in unknown.items():
-            samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
+            if written[places[row]].strip() or column_map.flags.blank:
+                samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
+            elif row not in samples.faults:
+                labels[row] = BLANK_CLASS
+                if "label" not in samples.blanks:
+                    samples.blanks["label"] = f"{samples.where(row)}: it has no class."
     return dataclasses.replace(samples, stated_sizes=geometry.stated_sizes(samples, bound))

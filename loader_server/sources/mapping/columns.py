@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
@@ -94,7 +95,10 @@ class Column:
         """Whether it holds only whole numbers, and float32 would round some of them."""
         numbers = self.known.clip(-(2**53) - 2, 2**53 + 2)
         is_lossy = ((numbers.astype(np.float32) != numbers) | (abs(numbers) == 2**53)).any()
-        return bool(is_lossy) and numbers.shape[1] == 1 and not self.has_fractions
+        if not is_lossy or numbers.shape[1] > 1 or self.has_fractions:
+            return False
+        # A number with an exponent is a measure, and no id.
+        return not pc.any(pc.match_substring_regex(cells.texts(self.array), r"\d[eE]")).as_py()
 
     @functools.cached_property
     def encoded(self) -> tuple[list[str], np.ndarray]:

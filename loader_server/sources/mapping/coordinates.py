@@ -165,5 +165,7 @@ def refuse_others(roles: Roles) -> None:
 def fitting_roles(columns: list[Column]) -> list[str]:
     """Return the roles that so many numbers could have."""
     count = sum(column.parsed[0].shape[1] for column in columns)
+    if any(column.parsed[1].any() and column.kind != "number" for column in columns):
+        return ["skip"]  # Its cells differ in length.
     fits = {"box": count == 4, "landmarks": count % 2 == 0, "values": True}
     return [role for role in fits if fits[role]]

@@ -14,7 +14,7 @@ from loader_server.sources.assumptions import OF_COORDINATES, OF_ONE_FILE
 from loader_server.sources.mapping import classes, geometry, joins, layouts, named, objects
 from loader_server.sources.mapping import roles as rules
 from loader_server.sources.mapping.applying import Mapper
-from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT, ColumnMap, Flags
+from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap, Flags
 from loader_server.sources.mapping.columns import Column, columns_of, first_as, having, unclear
 from loader_server.sources.mapping.roles import Roles
 from loader_server.sources.reading.rows import Hint, Rows
@@ -131,11 +131,13 @@ def _skip_varying(roles: Roles) -> None:
     firsts = objects.first_rows(roles.having(IMAGE)[0].paths())
     sizes = (x for x in roles.having("values") if column_names.says_only(x.name, "box", "area"))
     roles.give(sizes, "skip", "the box says the same")
+    numbers = roles.having("attributes", "values")
+    roles.give((x for x in numbers if named.CROWD.fullmatch(x.name)), BOX_CROWD, "its name says so")
     others = [x for x, use in roles.given.items() if use.role not in _OF_A_BOX and x.kind != "file"]
     varying = [x for x in others if not np.array_equal(x.encoded[1], x.encoded[1][firsts])]
     cause = "differ among the rows of one image, and a box has only a class and points"
     if varying and not roles.having("label"):
         raise unclear(varying, cause, "skip", first_as(varying, "label"))
-    if labels := [column for column in varying if roles.given[column].role != OPTIONAL_TEXT]:
-        raise unclear(labels, cause, "skip")
+    if asked := [column for column in varying if roles.given[column].origin == "flag"]:
+        raise unclear(asked, cause, "skip")
     roles.give(varying, "skip", "it is not the same in all rows of an image")

@@ -189,7 +189,7 @@ def stated_sizes(samples: Samples, bound: Sequence[Bound]) -> np.ndarray | None:
     columns = [sides.get(frozenset([side])) for side in ("width", "height")]
     if stated := having(bound, "stated_size"):
         sizes = stated[0].column.parsed[0]
-    elif all(columns) and samples.columns.keys() & {"box", "landmarks"}:
+    elif all(columns) and samples.coordinates():
         sizes, box = np.hstack([x.parsed[0] for x in columns if x]), samples.columns.get("box")
         if box is not None and np.allclose(box[:, 2:] - box[:, :2], sizes, atol=1.01):
             return None

@@ -4,14 +4,23 @@ import re
 
 import numpy as np
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
-from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES, TEXT
+from loader_client.protocol.fields import (
+    BOX_CROWD,
+    BOX_LABELS,
+    BOX_LANDMARKS,
+    BOXES,
+    IMAGE,
+    IMAGE_ID,
+    TEXT,
+)
 from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT
-from loader_server.sources.mapping.columns import LISTS, Column, first_as, unclear
+from loader_server.sources.mapping.columns import LISTS, Column, first_as, flags_for, unclear
 from loader_server.sources.mapping.coordinates import (
     fitting_roles,
     give_box,
@@ -25,16 +34,22 @@ from loader_server.sources.reading.rows import Hint
 from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.sources.splits import are_splits
 
-_CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
+CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
 _OTHER_FILE = re.compile(r"(?i)\.(txt|json|xml|csv|pts|mat|npz|pkl|pth?|h5|nii|gz|dcm|exr|flo)$")
 _PREFIXED_CLASS = re.compile(r"(?!(is|has|n|id|count|pred\w*) ).* label( (id|name|text|str))?")
+_ASIDE = re.compile(
+    r"(?i)source|url|link|note|remark|comment|licen|author|annotator|photogr|date|time|created|"
+    r"updated|hash|md5|sha\d|(\b|_)id\b"
+)
+_NO_LABELS = (IMAGE, "skip", "split", "values", OPTIONAL_TEXT)
 # Fewer names than this are classes even if they do not repeat, as in a short list.
 _FEW_CLASSES = 12
 
 
 def give_by_names(roles: Roles) -> None:
-    for rule in (_objects, give_files, give_box, give_points, _split, _class, refuse_others, _rest):
+    rules = _objects, give_files, give_box, give_points, _image_id, _split, _class
+    for rule in (*rules, refuse_others, _rest, _refuse_unlabelled):
         rule(roles)
 
 
@@ -51,13 +66,22 @@ def _objects(roles: Roles) -> None:
         for column in roles.free(*(() if prefix else LISTS)):
             if column.name.startswith(prefix):
                 roles.give([column], _role_beside_boxes(column), "it belongs to a list of boxes")
+    for column, use in roles.given.items():
+        if column.hint.role == OBJECTS and use.origin == "rule":
+            roles.given[column] = replace(use, origin="format")
+
+
+def _image_id(roles: Roles) -> None:
+    if roles.having(BOXES) or roles.flags.groups_boxes:
+        ids = (column for column in roles.free("number", "text") if column.name == IMAGE_ID)
+        roles.give(ids, IMAGE_ID, "a detector's targets have it")
 
 
 def _role_beside_boxes(column: Column) -> str:
     name = column.name.rpartition(".")[2]
     if names.names_class(name) or names.says_only(name, "name"):
         return BOX_LABELS
-    if _CROWD.fullmatch(name):
+    if CROWD.fullmatch(name):
         return BOX_CROWD
     if names.says_only(name, "point"):
         return BOX_LANDMARKS
@@ -158,7 +182,8 @@ def _rest(roles: Roles) -> None:
         is_part = column.kind in LISTS and column.name not in column.rows.table.column_names
         if is_part or column.kind in ("other", "lists"):
             raise unclear([column], "may hold labels that we cannot read", "skip")
-        if is_lone and not (is_shard or is_caption) and column.kind in ("text", "truth", "names"):
+        is_text = is_shard or is_caption or column.hint.is_served and column.kind == "text"
+        if is_lone and not is_text and column.kind in ("text", "truth", "names"):
             give_class(roles, column, "it is the only label")
         elif column.kind in ("number", "truth", "numbers"):
             _give_numbers(roles, column)
@@ -166,6 +191,14 @@ def _rest(roles: Roles) -> None:
             roles.give([column], TEXT, "it holds text")
         else:
             _give_text(roles, column)
+
+
+def _refuse_unlabelled(roles: Roles) -> None:
+    """Refuse a list that gives nothing to train on but numbers, beside words that repeat."""
+    if all(use.role in _NO_LABELS for use in roles.given.values()):
+        texts = (x for x in roles.having(OPTIONAL_TEXT) if not _ASIDE.search(x.name))
+        if found := [x for x in texts if 1 < len(x.distinct) < len(x.rows)]:
+            raise unclear(found, "may hold the class", flags_for(found[:1], "label"), "skip")
 
 
 def _give_text(roles: Roles, column: Column) -> None:
@@ -187,8 +220,6 @@ def _give_numbers(roles: Roles, column: Column) -> None:
         is_large = name == "id" and (abs(column.known) > 2**24).any() and not roles.flags.like
         exact = TEXT if column.wholes[1].any() or column.wholes[2].any() else "integer"
         roles.give([column], exact if is_large else "skip", "it numbers the rows")
-    elif roles.flags.groups_boxes and roles.having("box") and _CROWD.fullmatch(name):
-        roles.give([column], BOX_CROWD, "its name says so")
     elif column.hint.is_written and names.names_caption("".join(column.words[-1:])):
         raise unclear([column], "are called a text, but the cells are numbers", TEXT, "values")
     elif column.kind == "numbers" and column.parsed[1].any():

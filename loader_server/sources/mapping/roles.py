@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from loader_client.protocol.fields import BOXES, IMAGE, TEXT
+from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_client.protocol.urls import is_url
 from loader_server.fields.table import RESERVED, ROLES
 from loader_server.sources import column_names as names
@@ -93,7 +93,7 @@ def _liked(roles: Roles, like: Reading) -> dict[Column, str]:
     liked = {}
     for column in roles.columns:
         name = spelled.get(column.name) or spelled.get(column.name.casefold())
-        if name is None or column.hint.role and theirs[name] != "skip":
+        if name is None or theirs[name] == IMAGE_ID or column.hint.role and theirs[name] != "skip":
             continue
         field = like.field(name)
         if theirs[name] == TEXT and field and field.is_optional:
@@ -105,7 +105,8 @@ def _liked(roles: Roles, like: Reading) -> dict[Column, str]:
 
 
 def _is_second(column: Column) -> bool:
-    return not (names.MASK_WORDS | names.TARGET_WORDS | {"depth"}).isdisjoint(column.words)
+    words = names.MASK_WORDS | names.TARGET_WORDS | names.CONTROL_WORDS | {"depth"}
+    return not words.isdisjoint(column.words)
 
 
 def _has_urls(column: Column) -> bool:

@@ -14,11 +14,10 @@ from loader_server.fields import depth, mask
 from loader_server.fields.kind import PixelKind, Sort
 from loader_server.fields.table import MASK_VALUES, ROLES, having
 from loader_server.sources.assumptions import decoding_of
-from loader_server.sources.column_names import words
+from loader_server.sources.column_names import CONTROL_WORDS, words
 from loader_server.sources.reading.rows import SECOND
 
 _MASK, _TARGET, _DEPTH, _UNCLEAR = "mask", "target_image", "depth", ""
-_CONTROL_WORDS = {"conditioning", "condition", "cond", "control"}
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def _plain_key(example: Example, name: set[str]) -> str | None:
     header = read_header(example.file)
     if example.file.startswith(b"Pf") or is_called_depth and header.is_grey:
         return _DEPTH
-    if name & _CONTROL_WORDS:
+    if name & CONTROL_WORDS:
         return _TARGET
     values = decode_values(example.file)
     if values.min() == values.max():

@@ -100,7 +100,7 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
         except _MALFORMED:
             needs = "the id of an image, a bbox or a polygon, and its keypoints as x, y, v triples"
             images.drop(row, number, f"annotation {number} needs {needs}.")
-    if used and not are_numbered and used.isdisjoint(names):
+    if used - {"0"} and not are_numbered and used.isdisjoint(names):
         raise LoaderError(
             f"{printable(file)}: no category has the id {printable(min(used))}, which an "
             "annotation names. Give each category its id."

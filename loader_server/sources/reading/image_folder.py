@@ -65,7 +65,8 @@ def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
     if wanted in (None, "splits") and (cause := _doubt(folders, wanted)):
         raise LoaderError(
             f"{printable(source.path)}: its folders may be neither classes nor splits, as {cause}. "
-            "Give one of them as the source, or pass --format folder for classes."
+            "Give one of them as the source, or pass --format folder to take the names of the top "
+            f"folders, such as {printable(_first_name(paths[0]))}, for classes."
         )
     rows = annotated.image_rows(source.path, "folder", paths)
     classes = map(_first_name, filter(None, source.listing))

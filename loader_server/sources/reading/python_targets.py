@@ -57,7 +57,7 @@ def _from_coco(items: list[Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "boxes": [corners_of(item["bbox"], "xywh") for item in items],
         "box_labels": [item["category_id"] for item in items],
-        "box_crowd": [item.get("iscrowd", 0) for item in items],
+        "box_crowd": [item.get("iscrowd") or item.get("ignore", 0) for item in items],
         "box_landmarks": [np.reshape(item["keypoints"], (-1, 3)) for item in items if has_points],
         IMAGE_ID: items[0].get(IMAGE_ID) if items else None,
     }

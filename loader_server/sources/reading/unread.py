@@ -19,12 +19,14 @@ def refuse_unread(request: Request, paths: Iterable[str], format_name: str) -> N
     if request.format or not (unread := [x for x in files if not is_aside(os.path.basename(x))]):
         return
     file = min(unread, key=lambda path: (is_image(path), not path.endswith(".csv"), path))
-    cause, advice = "may hold labels or an image", "If it lists the images, give it as the source."
+    waiver = f"Pass --format {format_name} to leave out such files ({len(unread)} in all)"
+    if format_name == "folder":
+        waiver += ", and take the folders' names for classes"
     if is_image(file):
-        cause, advice = "is in no sample", "For a folder's loose images, pass --format images."
+        cause, advice = "is in no sample", f"{waiver}. For loose images, pass --format images."
     elif name := foreign.name_of(file):
-        cause, advice = f"is {name}", "Or export the labels as COCO, YOLO or VOC."
-    raise LoaderError(
-        f"{printable(file)} {cause}, and is not read. Pass --format {format_name} to leave out "
-        f"such files ({len(unread)} in all). {advice} {UNUSUAL}"
-    )
+        cause, advice = f"is {name}", f"Export the labels as COCO, YOLO or VOC. {waiver}."
+    else:
+        cause = "may hold labels or an image"
+        advice = f"If it lists the images, give it as the source. {waiver}."
+    raise LoaderError(f"{printable(file)} {cause}, and is not read. {advice} {UNUSUAL}")

@@ -105,7 +105,20 @@ def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
 
 def _groups(blocks: Blocks, reads_files: bool = True) -> Iterator[list[_Member]]:
     for _, members in itertools.groupby(_members(blocks, reads_files), lambda member: member.key):
-        yield list(itertools.islice(members, _MOST_ENDINGS + 1))
+        group = list(itertools.islice(members, _MOST_ENDINGS + 1))
+        endings = [member.ending for member in group]
+        size = len(set(endings))
+        # Only where whole samples follow each other is it clear which members belong together.
+        if size == len(group) or endings != endings[:size] * (len(group) // size):
+            yield group
+            continue
+        yield group[:size]
+        for later in group[size::size]:
+            yield [later._replace(content=_twice(later.name))]
+
+
+def _twice(name: str) -> Fault:
+    return "member twice", f"{name} is in its sample twice. Give each sample its own key."
 
 
 def _checked_groups(blocks: Blocks) -> Iterator[list[_Member]]:
@@ -138,7 +151,7 @@ def _cells(group: list[_Member]) -> _Cells | Fault:
         if not isinstance(content, bytes):
             return content
         if (column, kind) in cells or endings.count(ending) > 1:
-            return "member twice", f"{name} is in its sample twice. Give each sample its own key."
+            return _twice(name)
         try:
             cells[column, kind] = _value(name, kind, content)
         except (ValueError, RecursionError):

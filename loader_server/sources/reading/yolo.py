@@ -118,7 +118,8 @@ def _without_pixels(
     if rows and all(map(_is_in_pixels, rows)):
         raise LoaderError(
             f"{location(rows[0].file, rows[0].line)}: YOLO's rows hold fractions from 0 to 1, and "
-            "these are larger. Pass --assume coordinates=pixels, or --assume coordinates=percent."
+            "these are larger. Pass --assume coordinates=pixels, or --assume coordinates=percent. "
+            "They are read as a centre and a size, unless `--assume box` says otherwise."
         )
     message = "a row seems to hold pixels, where fractions from 0 to 1 belong. Correct it."
     dropped += [Problem(x.file, x.line, "box in pixels", message) for x in rows if _is_in_pixels(x)]

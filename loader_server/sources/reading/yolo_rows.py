@@ -125,13 +125,21 @@ def form_of(
 def box_form_of(rows: Sequence[LabelRow], assumed: Mapping[str, str]) -> str:
     """Return YOLO's own form, unless many boxes overhang in it, and all would fit in another."""
     numbers = np.reshape([row.numbers for row in rows if len(row.numbers) == 4], (-1, 4))
-    if "box" in assumed or len(numbers) < 2 or not (abs(numbers) <= LARGEST_FRACTION).all():
+    if "box" in assumed or not len(numbers):
         return assumed.get("box", "cxcywh")
+    where, are_fractions = (
+        location(rows[0].file, rows[0].line),
+        abs(numbers).max() <= LARGEST_FRACTION,
+    )
+    if not are_fractions and (numbers[:, :2] < numbers[:, 2:]).all():
+        raise unsettled(f"{where}: each box could be two corners", "box", *_BOX_FORMS)
+    if len(numbers) < 2 or not are_fractions:
+        return "cxcywh"
     corners = (np.array(annotated.corners_of(list(numbers.T), form)) for form in _BOX_FORMS)
     own, *others = (((abs(x - 0.5) < 0.52).all(0) & (x[:2] < x[2:]).all(0)).mean() for x in corners)
     if own < 0.75 and max(others) == 1:
         doubt = "as a centre and a size, many boxes reach past their images"
-        raise unsettled(f"{location(rows[0].file, rows[0].line)}: {doubt}", "box", *_BOX_FORMS)
+        raise unsettled(f"{where}: {doubt}", "box", *_BOX_FORMS)
     return "cxcywh"
 
 

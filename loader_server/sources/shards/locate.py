@@ -4,7 +4,6 @@ Each opening of a finished store calls `version_of`, so only `find` may load a r
 """
 
 import os
-import re
 from dataclasses import dataclass
 
 import xxhash
@@ -22,7 +21,6 @@ from loader_server.storage.remote import Look
 
 # This stands before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
-_PRIVATE_FOLDER = re.compile(r"/_[^/]*/")
 
 
 @dataclass(frozen=True)
@@ -116,16 +114,11 @@ def _look(word: str) -> tuple[dict[str, Look], list[str]]:
     if not is_pattern(word) and (format_of(word) or not tree.is_folder(word)):
         return patterns.look_at_all([word]), []
     paths, longer = patterns.expand(word)
-    # img2dataset repeats each tar's labels in Parquet, and pyarrow skips folders such as `_old`.
+    # img2dataset repeats each tar's labels in Parquet.
     twins = {f"{path[:-4]}.parquet" for path in paths if path.endswith(".tar")}
     shards = [path for path in paths if format_of(path) and path not in twins]
-    shards = [x for x in shards if format_of(x) != "parquet" or not _is_private(x, word)]
     kept = paths if is_pattern(word) and not any(map(format_of, paths)) else shards
     return patterns.look_at_all(kept), names.stand_ins(longer, paths)
-
-
-def _is_private(path: str, word: str) -> bool:
-    return bool(_PRIVATE_FOLDER.search(path, len(os.path.commonprefix([word, path])) - 1))
 
 
 def _version(looks: dict[str, Look], stand_ins: list[str]) -> int:

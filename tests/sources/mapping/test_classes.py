@@ -17,7 +17,7 @@ def listing(folder, cells):
         (["3", "-1", "3.0"], "", [3, -1, 3], []),
         (["dog", "C++", "C#"], "", [2, 1, 0], ["C#", "C++", "dog"]),
         (["sea\xa0lion", "sea lion", "cafe\u0301", "café"], "", [1, 1, 0, 0], ["café", "sea lion"]),
-        (["dog", "yak", "", "ant"], "dog ant", [0, 1], ["dog", "ant"]),
+        (["dog", "yak", "ant"], "dog ant", [0, 1], ["dog", "ant"]),
         (["1", "0"], "dog ant", [1, 0], ["dog", "ant"]),
         (["007", "7"], "007 7", [0, 1], ["007", "7"]),
     ],

@@ -94,9 +94,7 @@ def test_rows_of_one_image_are_grouped_wherever_they_stand(tmp_path):
     annotations.images(tmp_path, "ab")
     rows = ["a.png,dog,1,2,3,4,0.5,7", "b.png,cat,1,1,9,9,0.2,8", "./a.png,cat,5,6,7,8,0.1,7"]
     file = write(tmp_path / "boxes.csv", ["file,class,xmin,ymin,xmax,ymax,score,weight", *rows])
-    (words,) = sources.advice(sources.refusal(sources.store_of, file, "--per-image"))
-    assert words == ["--column", "score=skip"]
-    with sources.store_of(file, "--per-image", *words) as store:
+    with sources.store_of(file, "--per-image") as store:
         assert per_image(store, "label") == [[1, 0], [0]]
         assert store.column("values").tolist() == [[7], [8]]
 
@@ -153,3 +151,14 @@ def test_lists_of_different_lengths_skip_their_sample(tmp_path):
     rows[0]["objects"]["category"].pop()
     with sources.store_of(as_jsonl(tmp_path, rows), "--assume", "box=xywh") as store:
         assert per_image(store, "label") == LABELS[1:] and store.description.skipped == 1
+
+
+@pytest.mark.parametrize("words", [[], ["--column", "iscrowd=attributes"]])
+def test_a_column_that_differs_among_an_images_boxes_is_left_out_unless_asked_for(tmp_path, words):
+    annotations.images(tmp_path, "a")
+    rows = ["a.png,cat,1,2,5,6,1,.5,7", "a.png,dog,1,2,8,9,0,.9,7"]
+    file = write(tmp_path / "a.csv", ["file,class,xmin,ymin,xmax,ymax,iscrowd,score,age", *rows])
+    with sources.store_of(file, "--per-image", *words) as store:
+        assert per_image(store, "crowd") == [[True, False]]
+        assert store.column("values").tolist() == [[7]]
+    assert "score differs" in refusal(source_of, file, "--per-image", "--column", "score=values")

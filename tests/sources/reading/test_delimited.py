@@ -10,6 +10,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_server.sources.reading import delimited
 from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.rows import Request
+from tests.support.sources import labels_of, refusal, write
 
 
 def read(folder, text, format_name=None, **assumed):
@@ -129,3 +130,8 @@ def test_other_lists_are_refused(tmp_path, text, words):
 def test_the_format_class_joins_words_but_no_numbers(tmp_path):
     assert shown(read(tmp_path, "a.jpg Boeing 747", "class"))[1] == "a.jpg|Boeing 747"
     assert shown(read(tmp_path, "a.jpg cat 1 2", "class"))[1] == "a.jpg|cat|1|2"
+
+
+def test_vias_csv_is_refused_by_its_name(tmp_path):
+    lines = ["filename,region_count,region_shape_attributes", "a.jpg,1,{}"]
+    assert "VIA's CSV" in refusal(labels_of, write(tmp_path, lines))

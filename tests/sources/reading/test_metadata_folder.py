@@ -92,6 +92,15 @@ def test_its_texts_are_in_each_batch_beside_its_labels(tmp_path, ending):
     assert not any(field.is_optional for field in opened.column_map.schema)
 
 
+def test_a_lone_text_is_no_class_and_a_conditioning_image_is_the_target(tmp_path):
+    records = [{"file_name": f"{x}.png", "kind": "yes"} for x in range(2)]
+    write_metadata(tmp_path, records, "jsonl")
+    assert sources.lists(sources.source_of(tmp_path).samples) == {"kind": ["yes", "yes"]}
+    write_metadata(tmp_path, [x | {"conditioning_file_name": "0.png"} for x in records], "jsonl")
+    sources.images(tmp_path, "0.png 1.png")
+    assert list(sources.source_of(tmp_path).samples.paths) == ["image", "target_image"]
+
+
 def test_a_format_whose_metadata_is_missing_is_refused(tmp_path):
     message = sources.refusal(sources.source_of, lay_out(tmp_path, "a.png"), "--format", "csv")
     assert "no metadata.csv" in message

@@ -108,6 +108,12 @@ def test_rows_in_pixels_are_refused_until_a_flag_says_so(tmp_path):
     assert boxes_of(tmp_path, *advice(message)[0]) == [[[25, 20, 75, 60]]]
 
 
+def test_pixels_that_could_all_be_corners_are_refused_until_a_flag_says_so(tmp_path):
+    pixels = "--assume", "coordinates=pixels"
+    message = refusal(source_of, with_rows(tmp_path, ["apple 1 2 20 22"]), *pixels)
+    assert boxes_of(tmp_path, *pixels, *advice(message)[1]) == [[[1, 2, 20, 22]]]
+
+
 def test_corners_where_a_centre_and_a_size_belong_are_refused_until_a_flag_says_so(tmp_path):
     message = refusal(source_of, with_rows(tmp_path, ["0 .1 .25 .5 .75", "0 0 0 .9 .1"]))
     assert boxes_of(tmp_path, *advice(message)[1]) == [[[10, 20, 50, 60], [0, 0, 90, 8]]]

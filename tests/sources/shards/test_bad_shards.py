@@ -29,7 +29,6 @@ def problems(source, *words):
     ("members", "message"),
     [
         ({"x.cls": b"1"}, "x.cls has no image"),
-        ({"x.jpg": packed.photo(0)}, "x.jpg: it has no class"),
         ({"x.jpg": b"junk", "x.cls": b"1"}, "x.jpg is no image"),
         ({"x.jpg": packed.photo(0), "x.cls": b"1", "x.json": b"{"}, "x.json is not whole JSON"),
         ({"x.jpg": packed.photo(0), "x.cls": b"\xff"}, "x.cls is not text in UTF-8"),
@@ -42,7 +41,6 @@ def problems(source, *words):
             [("x.jpg", packed.photo(0)), ("x.cls", b"1"), ("x.cls", b"2")],
             "x.cls is in its sample twice",
         ),
-        ([("x.jpg", packed.photo(0)), ("x.cls", b"1")] * 2, "x.jpg is in its sample twice"),
     ],
 )
 def test_a_bad_sample_is_reported_with_its_shard_and_member(tmp_path, members, message):
@@ -127,7 +125,7 @@ def test_null_cells_skip_their_samples(tmp_path):
     images[1:3] = [None, {"bytes": None, "path": None}]
     rows = pyarrow.table({"image": images, "label": [0, 1, 2, None, 4, 5, 6, 7]})
     pyarrow.parquet.write_table(rows, tmp_path / "a.parquet")
-    count, found = problems(tmp_path / "a.parquet")
+    count, found = problems(tmp_path / "a.parquet", "--blank", "skip")
     assert count == 5 and [each.split(":")[1] for each in found] == ["2", "3", "4"]
     assert "has no image" in found[0] and "has no class" in found[2]
 
@@ -187,11 +185,11 @@ def test_members_that_are_no_neighbours_are_refused(tmp_path, first):
         store_of(packed.archive(tmp_path / "a.tar", apart), "--format", "webdataset")
 
 
-def test_a_duplicate_key_skips_one_sample_even_alone_in_a_later_shard(tmp_path):
+def test_a_duplicate_key_skips_only_the_later_samples_even_alone_in_a_later_shard(tmp_path):
     packed.archive(tmp_path / "0.tar", GOOD)
-    packed.archive(tmp_path / "1.tar", GOOD[:2] * 2)
-    count, (problem,) = problems(tmp_path / "*.tar")
-    assert count == 8 and "1.tar:1: 0.jpg is in its sample twice" in problem
+    packed.archive(tmp_path / "1.tar", GOOD[:2] * 3)
+    count, found = problems(tmp_path / "*.tar")
+    assert count == 9 and len(found) == 2 and "1.tar:2: 0.jpg is in its sample twice" in found[0]
 
 
 def test_a_key_that_comes_again_later_is_a_further_sample_as_in_webdataset(tmp_path):

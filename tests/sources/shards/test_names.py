@@ -1,13 +1,13 @@
 """What the names of shards, of their folders and of their members say, and leave in doubt."""
 
 import gzip
-import re
 import subprocess
 import sys
 
 import pytest
 
 from loader_client import LoaderError
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.shards import locate
 from tests.support import packed
 from tests.support.sources import advice, refusal, spec_of, store_of
@@ -115,14 +115,12 @@ def test_a_tar_beside_its_gzip_is_refused_and_img2dataset_s_parquet_is_no_shard(
         assert len(store) == 2
 
 
-def test_parquet_leaves_out_the_folders_that_pyarrow_does(tmp_path):
-    import pyarrow.parquet
-
-    for name in ("0", "more/0", "_temporary/0/attempt/0", "_old/0", ".hidden/0"):
+def test_parquet_leaves_out_only_hidden_folders_and_sparks_unfinished_tries(tmp_path):
+    for name in ("0", "_background/0", "_temporary/0/attempt/0", ".hidden/0"):
         packed.parquet(tmp_path / f"_set/{name}.parquet", packed.dataset(3))
     for source in "_set", "_set/**/*.parquet":
         with store_of(tmp_path / source) as store:
-            assert len(store) == pyarrow.parquet.read_table(tmp_path / "_set").num_rows == 6
+            assert len(store) == 6
 
 
 @pytest.mark.parametrize("source", ["", "*.tar", "*.zst", "{0..1}.tar.zst"])
@@ -160,19 +158,22 @@ def test_a_class_of_minus_one_in_a_tar_stays(tmp_path):
         assert store.column("label").tolist() == [-1, 0, 1]
 
 
-@pytest.mark.parametrize(
-    "unlabelled", ["test-0.tar", "val-0.tar", "test-0.parquet", "val-0.parquet"]
-)
-def test_a_split_without_labels_is_refused(tmp_path, unlabelled):
-    if unlabelled.endswith(".tar"):
-        packed.shard(tmp_path / "train-0.tar", packed.samples(2))
-        packed.archive(tmp_path / unlabelled, {"0.jpg": packed.photo(0)})
-    else:
-        packed.parquet(tmp_path / "train-0.parquet", packed.dataset(2))
-        packed.parquet(tmp_path / unlabelled, packed.dataset(2, label=[None, None]))
-    assert re.search("column label is|has no class", refusal(store_of, tmp_path))
+@pytest.mark.parametrize("unlabelled", ["test-0.tar", "val-0.tar"])
+def test_a_split_without_a_column_of_labels_is_refused(tmp_path, unlabelled):
+    packed.shard(tmp_path / "train-0.tar", packed.samples(2))
+    packed.archive(tmp_path / unlabelled, {"0.jpg": packed.photo(0)})
+    assert "column label is" in refusal(store_of, tmp_path)
     with store_of(tmp_path / "train-*") as store:
         assert store.column("label").tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("unlabelled", ["test-0.parquet", "val-0.parquet"])
+def test_a_split_whose_labels_are_null_has_blanks(tmp_path, unlabelled):
+    packed.parquet(tmp_path / "train-0.parquet", packed.dataset(2))
+    packed.parquet(tmp_path / unlabelled, packed.dataset(2, label=[None, None]))
+    with store_of(tmp_path) as store:
+        assert sorted(store.column("label").tolist()) == [BLANK_CLASS, BLANK_CLASS, 0, 1]
+        assert f"{unlabelled}:1" in store.description.blanks["label"]
 
 
 def test_a_folder_of_several_configurations_is_refused(tmp_path):
