@@ -127,7 +127,7 @@ def give_class(roles: Roles, column: Column, why: str) -> None:
     elif column.kind == "number" and column.has_fractions and not _has_marks(column, "[ ,]"):
         role = "values"
     elif not (flags.classes or flags.like or flags.format == "class"):
-        if column.kind == "number" and column.holds_only(-1, 1) and column.distinct[1:]:
+        if column.kind == "number" and np.unique(column.known).tolist() == [-1, 1]:
             raise unclear([column], "may be a flag, or a class with gaps", "attributes", "label")
         if doubt := _against_classes(column):
             raise unclear(
