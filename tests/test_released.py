@@ -13,7 +13,7 @@ from loader_server.storage.watch import Watch
 from loader_server.store import cache, ensure, upgrade
 from loader_server.store import folder as folders
 from loader_server.store.options import Options
-from tests.support import data, released, servers
+from tests.support import data, released, servers, sources
 
 
 def summary(store):
@@ -84,6 +84,18 @@ def test_a_store_of_format_1_says_how_a_list_is_to_be_read(tmp_path):
     store = released.unpack(released.FORMAT_1[0], tmp_path / "store")
     like = ensure.read_like(ListSpec(("val.txt",), like=str(store)), Options(), Watch())
     assert (like.field("label").names, like.mirror.scheme) == (("a", "b"), "celeba5")
+
+
+@pytest.mark.parametrize(
+    ("name", "label"), [("format1-jpeg.mdb.gz", "b"), ("format2-blocks.zip", "dog")]
+)
+def test_a_released_store_numbers_the_classes_of_another_list(tmp_path, name, label):
+    store = released.unpack(released.FOLDER / name, tmp_path / "store")
+    sources.images(tmp_path, "a.png")
+    file = sources.write(tmp_path, ["image,label", f"a.png,{label}"])
+    *_, waivers = sources.advice(sources.refusal(sources.store_of, file, "--like", store))
+    with sources.store_of(file, "--like", store, *waivers) as built:
+        assert built.column("label").tolist() == [1]
 
 
 def test_clean_deletes_the_cached_stores_of_earlier_releases(tmp_path):

@@ -68,7 +68,7 @@ class Cached:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether an earlier release built it, so that its list would be built again."""
+        """Return whether an earlier release built it, so that its list would be built again."""
         is_copy = self.folder.name.startswith(COPY)
         return not is_copy and self.description is not None and self.description.reading < READING
 
@@ -106,7 +106,7 @@ def own_bytes(sizes: dict[Path, os.stat_result]) -> int:
 
 @contextlib.contextmanager
 def keeping_builders_out(folder: Path) -> Iterator[bool]:
-    """Whether nobody builds there. If so, nobody starts to meanwhile, as far as `flock` works."""
+    """Yield whether nobody builds there. If so, nobody starts to, as far as `flock` works."""
     with contextlib.ExitStack() as stack:
         markers = folder.glob(_MARKERS)
         opened = [stack.enter_context(open(locks.open_to_lock(each), "rb", 0)) for each in markers]

@@ -46,7 +46,7 @@ def ensure_store(
     asked_at: float | None = None,
     builder: "Builder | None" = None,
 ) -> Store:
-    """The store for this list, built first if it is missing or stale."""
+    """Return the store for this list, and build it first if it is missing or stale."""
     asked_at = asked_at or time.time()
     freshness.require_lists(spec)
     recipe = freshness.recipe(spec, options)

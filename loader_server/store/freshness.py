@@ -60,7 +60,7 @@ def _is_unchanged(reference: bytes, then: int) -> bool:
 
 
 def is_fresh(store: Store, wanted: str, asked_at: float) -> bool:
-    """Whether nothing that it was built from has changed.
+    """Return whether nothing that it was built from has changed.
 
     A scan that began after the question was asked answers it, so ranks that ask together share.
     """

@@ -22,7 +22,7 @@ _SECONDS_A_LINE = 5.0
 def progress_bar(
     action: str, total: int, in_bytes: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Show a bar on a terminal, and a line now and then in a log."""
     console, done, due, before = Console(stderr=True), 0, time.monotonic() + 1, remote.received()
 
     def state() -> str:

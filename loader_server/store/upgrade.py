@@ -71,7 +71,7 @@ class _Header(msgspec.Struct):
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether the folder holds a store of format 1, even a damaged one."""
+    """Return whether the folder holds a store of format 1, even a damaged one."""
     with contextlib.suppress(LoaderError):
         return bool((folder / _MARKER).exists() or read_header(folder / DATA))
     return False

@@ -92,7 +92,7 @@ class Column:
 
     @property
     def is_rounded(self) -> bool:
-        """Whether it holds only whole numbers, and float32 would round some of them."""
+        """Return whether it holds only whole numbers, and float32 would round some of them."""
         numbers = self.known.clip(-(2**53) - 2, 2**53 + 2)
         is_lossy = ((numbers.astype(np.float32) != numbers) | (abs(numbers) == 2**53)).any()
         if not is_lossy or numbers.shape[1] > 1 or self.has_fractions:

@@ -38,7 +38,7 @@ def put(folder: Path, key: str, part: Part) -> None:
 
 
 def is_current(part: Part, folder: Path) -> bool:
-    """Whether this machine sees the files that the part was made from. `folder` has its shards."""
+    """Return whether this machine sees the part's source files. `folder` has its shards."""
     for shard in part.sources:
         try:
             file = folder / shard.file_name
