@@ -73,9 +73,13 @@ def _without_blanks(
     first, keys = int(is_blank.argmax()), " and ".join(map(printable, session.blanks))
     advice = (
         f"The source's first is at {printable(next(iter(session.blanks.values())), 600)} To keep "
-        f"such samples, pass fields= without {keys}. A blank number can be filled with --blank nan "
-        'or --blank NUMBER: server_args=["--blank", "nan"] for a list, or blank= for build_store.'
+        f"such samples, pass fields= without {keys}."
     )
+    if session.blanks.keys() - {"label"}:
+        advice += (
+            " A blank number can be filled with --blank nan or --blank NUMBER: "
+            'server_args=["--blank", "nan"] for a list, or blank= for build_store.'
+        )
     cause = f"sample {part[first]} has a blank in {keys}. {advice}"
     if has_indices:
         raise LoaderError(f"indices cannot be served, as {cause}")

@@ -46,7 +46,8 @@ def run(flags: CheckOptions) -> int:
     else:
         print(report.as_text(report.labels))
     labels = report.labels if data.source else None
-    would_fail = labels and (labels.skipped or data.strict and labels.dropped_boxes)
+    fails_strictly = labels and (labels.dropped_boxes or report.has_blanks)
+    would_fail = labels and labels.skipped or data.strict and fails_strictly
     return 2 if report.errors or would_fail else 0
 
 
@@ -98,6 +99,7 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
 def _add_store(report: Report, store: Store, size: int) -> None:
     described, schema = store.description, store.schema
     classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
+    report.has_blanks = bool(described.blanks)
     blanks = [
         f"{note} Batches with {key} leave such samples out."
         for key, note in described.blanks.items()

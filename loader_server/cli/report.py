@@ -68,6 +68,7 @@ class Report:
     explanation: Explanation | None = None
     damaged: list[str] | None = None
     errors: list[str] = field(default_factory=list)
+    has_blanks: bool = False
 
     def add_labels(
         self,

@@ -8,7 +8,8 @@ from loader_server.storage import secrets, tree, walk
 from loader_server.storage.secrets import origin_of
 from loader_server.storage.watch import IMAGE_SUFFIXES, Watch
 
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+# Darknet's `data/obj…` starts in that program's own folder, so it counts as absolute too.
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|data/obj[_/]")
 # It stands for a URL of another host. No file can have this name.
 ELSEWHERE = "\0elsewhere"
 

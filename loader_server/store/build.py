@@ -61,14 +61,14 @@ def build(asked: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
             made[order.number] = part = notes.take(order.key)
             if asked.strict and part.failures:
                 work.fail(part.failures, first=sum(parts.sizes[: order.number]))
-                index.refuse_bad(source.samples.skipped(), [])
+                index.refuse_bad(source.samples.skipped(), [], {})
         for part in filter(None, made):
             whole.add(part)
         if isinstance(parts, ListParts):
             index.add_list(whole, work, plan, stage, write)
             whole.sources += map(write, parts.sources())
         if asked.strict:
-            index.refuse_bad(whole.problems, whole.dropped)
+            index.refuse_bad(whole.problems, whole.dropped, whole.tally.blanks)
         watched = map(write, index_shards.of_watched(_watched(source)))
         manifest = Manifest(
             describe(source, plan, whole, asked.recipe),
@@ -87,7 +87,8 @@ def build(asked: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
 def _plan(asked: Build) -> tuple[Work, Plan, survey.Forecast]:
     source, options = asked.source, asked.options
     if asked.strict:
-        index.refuse_bad(source.samples.skipped() + source.samples.problems, source.samples.dropped)
+        samples = source.samples
+        index.refuse_bad(samples.skipped() + samples.problems, samples.dropped, samples.blanks)
     schema, assumed = Schema(source.column_map.schema), source.column_map.flags.assumed
     work = Work(source.samples, schema, assumed)
     small = survey.while_small(schema, options, decoding_of(assumed))

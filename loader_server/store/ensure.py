@@ -60,7 +60,8 @@ def ensure_store(
         if (store := folders.previous(folder)) is not None:
             # An earlier release may have misread the list.
             is_usable = is_read_only or store.description.reading == READING
-            is_usable &= not (strict and (store.description.skipped or store.description.dropped))
+            told = store.description
+            is_usable &= not (strict and (told.skipped or told.dropped or told.blanks))
             if is_usable and freshness.is_fresh(store, recipe, asked_at):
                 versions.sweep(folder)
                 return store

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -30,12 +30,16 @@ _ABSENT = Blob(0, 0, 0, 0, 1, 0, 0, 1.0, 1.0, 0.0, 0.0)
 _MOST_ROWS = 1 << 14
 
 
-def refuse_bad(skipped: Sequence[Problem], dropped: Sequence[Problem]) -> None:
-    """Stop at the first bad sample or box, as `--strict` asks."""
+def refuse_bad(
+    skipped: Sequence[Problem], dropped: Sequence[Problem], blanks: Mapping[str, str]
+) -> None:
+    """Stop at the first bad sample, box or blank cell, as `--strict` asks."""
     if skipped:
         raise LoaderError(f"{skipped[0]} Without --strict, this sample is skipped.")
     if dropped:
         raise LoaderError(f"{dropped[0]} Without --strict, this box is dropped.")
+    for key, note in blanks.items():
+        raise LoaderError(f"{note} Without --strict, batches with {key} leave this sample out.")
 
 
 class Indexer:

@@ -118,3 +118,10 @@ def test_a_blank_class_costs_no_sample_in_batches_without_classes(tmp_path, clas
         with pytest.raises(LoaderError, match="fields= without label"):
             served(file, fields=["label"], split="test", server_args=ONE)
     assert str(BLANK_CLASS) not in servers.run("check", "--list", file, *ONE).stdout
+
+
+def test_strict_refuses_a_blank_even_in_a_finished_store(listed):
+    data.build(listed).close()
+    with pytest.raises(LoaderError, match="Without --strict"):
+        data.build(listed, strict=True)
+    assert servers.run("check", "--list", listed, "--strict", *ONE).returncode == 2

@@ -174,13 +174,13 @@ def test_bounding_boxes_state_their_format(tmp_path, form):
 
 def test_hugging_faces_objects_are_boxes_once_their_form_is_told(tmp_path):
     lists = {"bbox": np.array([[2, 4, 10, 20]]), "category": [3]}, {"bbox": [], "category": []}
-    samples = [{"image": IMAGE, "objects": objects} for objects in lists]
+    samples = [{"image": IMAGE, "objects": x, "width": 200, "height": 160} for x in lists]
     with pytest.raises(LoaderError, match="--assume box=xywh"):
         build_store(samples, tmp_path, workers=1)
     with open_store(build_store(samples, tmp_path, workers=1, assume="box=xywh")) as store:
         found = store.all_boxes()
     assert found.counts.tolist() == [1, 0] and found.records["label"].tolist() == [3]
-    assert found.records["box"].tolist() == [[2, 4, 12, 24]]
+    assert found.records["box"].tolist() == [[1, 2, 6, 12]]
 
 
 def test_torchvisions_datasets_for_detection(tmp_path):

@@ -26,7 +26,7 @@ def check(gap: Gap | None, giver: str, number: int) -> None:
         raise LoaderError(
             f"{giver} {number}, which may not be the row that you mean, because this one is "
             f"skipped and later samples move up:\n  {printable(gap.row, 800)}\nMend or remove "
-            "it. If your numbers count without the skipped samples, as range(ds.num_samples) and "
-            f'batch["index"] do, pass --assume {RENUMBER}: server_args=["--assume", '
+            "it. If your numbers count without the skipped samples, as range(ds.num_samples) "
+            f'does, pass --assume {RENUMBER}: server_args=["--assume", '
             f'"{RENUMBER}"].'
         )

@@ -13,7 +13,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
-from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
+from loader_server.sources.mapping.column_map import FILE_ROLES, NO_CELLS, OPTIONAL_TEXT, ColumnMap
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
 from loader_server.sources.mapping.joins import JoinedList
 from loader_server.sources.reading.rows import Hint
@@ -21,7 +21,7 @@ from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.splits import split_of
 
 _SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
-_MAY_LACK = ("skip", TEXT, OPTIONAL_TEXT, IMAGE_ID, "values", "attributes", "tags")
+_MAY_LACK = ("skip", TEXT, OPTIONAL_TEXT, IMAGE_ID, "label", "values", "attributes", "tags")
 
 
 class Mapper:
@@ -39,11 +39,14 @@ class Mapper:
             empty = Column(use.name, use.number, pa.nulls(len(rows)), Hint(), rows)
             if must_have_all and use.name not in by_name and use.role not in _MAY_LACK:
                 raise unclear([empty], "are lacking, unlike in the first samples", "skip")
-            bound.append(Bound(by_name.pop(use.name, empty), use))
+            bound.append(Bound(column := by_name.pop(use.name, empty), use))
+            if use.why == NO_CELLS and column.kind != "blank":
+                raise unclear([column], "have cells, unlike in the first samples", "skip")
         skips = [flag for flag in flags.columns if flag.role == "skip" and not flag.name.isdigit()]
         new = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
         if new := [column for column in new if column.kind != "blank"][:1]:
-            raise unclear(new, "are new, as the first samples have none", "skip", TEXT)
+            role = "label" if new[0].name == "label" else TEXT
+            raise unclear(new, "are new, as the first samples have none", role, "skip")
         first = [column for column, _ in bound]
         for joined, uses in zip(self._joined, self.column_map.lists[1:], strict=True):
             bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
@@ -181,7 +184,7 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         samples.columns["label"], samples.item_names["label"] = labels, names
         written, places = column.encoded
         for row, why in unknown.items():
-            if written[places[row]].strip() or column_map.flags.blank:
+            if written[places[row]].strip() or str(column_map.flags.blank).lower() == "skip":
                 samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
             elif row not in samples.faults:
                 labels[row] = BLANK_CLASS

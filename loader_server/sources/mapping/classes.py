@@ -82,7 +82,9 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: 
         return Numbering("number", known, span, giver)
     if _holds_names(column):
         return Numbering("name", _names_by_number(stated))
-    if 2 * word_count > len(written) and not stated:
+    # Where all cells are blank, only their type tells.
+    is_typed_text = column.array.type in (pa.string(), pa.large_string()) and not written
+    if not stated and (2 * word_count > len(written) or is_typed_text):
         return Numbering("order")
     return Numbering("number", known or _names_by_number(stated), giver=giver)
 

@@ -14,6 +14,8 @@ from loader_server.sources.spec import Reading
 FILE_ROLES = (*(key for key, role in ROLES.items() if isinstance(role.kind, PixelKind)), SECOND)
 # Only a rule gives these roles. Optional text is in a batch only if `fields=` names it.
 OPTIONAL_TEXT, CLASS_NAME = "optional text", "class name"
+# This is why a column is skipped whose name is a batch key.
+NO_CELLS = "it has no cells"
 # A store keeps such a role as `--column` spells it.
 _AS_FLAG = {OPTIONAL_TEXT: "text", CLASS_NAME: "label"}
 

@@ -19,7 +19,7 @@ from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
 from loader_server.sources.mapping import cells
-from loader_server.sources.mapping.column_map import CLASS_NAME, OPTIONAL_TEXT
+from loader_server.sources.mapping.column_map import CLASS_NAME, NO_CELLS, OPTIONAL_TEXT
 from loader_server.sources.mapping.columns import LISTS, Column, first_as, flags_for, unclear
 from loader_server.sources.mapping.coordinates import (
     fitting_roles,
@@ -51,6 +51,10 @@ def give_by_names(roles: Roles) -> None:
     rules = _objects, give_files, give_box, give_points, _image_id, _split, _class
     for rule in (*rules, refuse_others, _rest, _refuse_unlabelled):
         rule(roles)
+
+
+def _is_shard(roles: Roles) -> bool:
+    return roles.columns[0].rows.format in (*SHARD_FORMATS, DATASET)
 
 
 def _objects(roles: Roles) -> None:
@@ -101,7 +105,9 @@ def _split(roles: Roles) -> None:
 
 def _class(roles: Roles) -> None:
     """Find the column that is called a class, with any other that names its numbers."""
-    free = [] if roles.having("label") else roles.free("text", "truth", "number", *LISTS)
+    # The first samples of shards may be those of a split without labels.
+    kinds = ("text", "truth", "number", *LISTS, *(["blank"] if _is_shard(roles) else []))
+    free = [] if roles.having("label") else roles.free(*kinds)
     found = [column for column in free if names.names_class(column.name)]
     found = found or [x for x in free if _PREFIXED_CLASS.fullmatch(" ".join(x.words))]
     numbers = [column for column in found if column.kind == "number"]
@@ -174,8 +180,9 @@ def _rest(roles: Roles) -> None:
     """Make numbers flags or values. A list's text is in a batch only if `fields=` asks for it."""
     unnamed = [x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip())]
     empty = [column for column in roles.free("blank") if column.name in RESERVED]
-    roles.give(unnamed + empty, "skip", "it has no name, or no cells")
-    is_shard = roles.columns[0].rows.format in (*SHARD_FORMATS, DATASET)
+    roles.give(unnamed, "skip", "it has no name")
+    roles.give(empty, "skip", NO_CELLS)
+    is_shard = _is_shard(roles)
     is_lone = len({*roles.columns} - {*roles.free("blank"), *roles.having("skip")}) == 2
     for column in roles.free():
         is_caption = names.names_caption(column.name)

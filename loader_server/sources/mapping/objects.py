@@ -146,7 +146,9 @@ def class_column(bound: Sequence[Bound], role: str) -> Column | None:
     for names, _ in having(bound, "class name") if role == "label" else ():
         numbers, is_blank, is_bad = column.wholes
         pairs = zip(numbers.tolist(), names.texts(), is_blank | is_bad, strict=True)
-        stated = {number: name or str(number) for number, name, lacks in pairs if not lacks}
+        stated: dict[int, str] = {}
+        for number, name, _ in (pair for pair in pairs if not pair[2]):
+            stated[number] = name or stated.get(number, str(number))
         return dataclasses.replace(column, hint=replace(column.hint, classes=stated))
     return column
 

@@ -119,6 +119,9 @@ def delimiter_of(row: str) -> str:
 def dialect_of(request: Request, probe: Sequence[str], above: str, where: str) -> Dialect:
     """Return the dialect of these samples. `above` is the row before them, if there is one."""
     root, delimiter = Root(request.root, request.watch), mode(map(delimiter_of, probe))
+    # Rows whose cells behind the path are empty show the header's delimiter only at their ends.
+    if delimiter == BLANK and any(row.rstrip(BLANK).endswith(delimiter_of(above)) for row in probe):
+        delimiter = delimiter_of(above)
     dialect = Dialect(delimiter, "'" if re.search(f"{SUFFIX}'", probe[0]) else '"')
     has_pairs = all(map(_PAIRS.search, probe)) and not above
     if has_pairs and request.assumed.get("decimal") != "comma":

@@ -43,6 +43,9 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
     if isinstance(cells.get(OBJECTS, [None])[0], dict):
         table, _ = records.table_of([{OBJECTS: value} for value in cells.pop(OBJECTS)], "samples")
         columns |= {name: (table[name].combine_chunks(), Hint()) for name in table.column_names}
+        # Beside Hugging Face's objects, these go by their names, as they do in its files.
+        for key in (key for key in ("width", "height", IMAGE_ID) if key in cells):
+            columns[key] = _column(key, cells.pop(key))[0], Hint()
     columns |= {key: _column(key, cells.pop(key)) for key in list(cells)}
     if BOXES in first:
         columns[BOXES] = objects.finish(len(names)), Hint(OBJECTS)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from loader_server.fields.classes import BLANK_CLASS
 from tests.support import sources
 from tests.support.sources import labels_of, lists, refusal, source_of, write
 
@@ -47,3 +48,14 @@ def test_a_class_keeps_its_id_and_gets_its_name(tmp_path):
 def test_classes_may_come_from_another_list(tmp_path):
     train = write(tmp_path, ["a.png ant", "b.png dog"], "train.txt")
     assert lists(labels_of(listing(tmp_path, ["dog"]), "--classes", train).samples)["label"] == [1]
+
+
+@pytest.mark.parametrize("words", [[], ["--blank", "nan"]])
+def test_most_classes_may_be_blank(tmp_path, words):
+    file = write(tmp_path, ["file,label", "a.png,", "b.png,", "c.png,", "d.png,4"])
+    assert lists(labels_of(file, *words).samples)["label"] == [BLANK_CLASS] * 3 + [4]
+
+
+def test_a_blank_name_erases_no_name(tmp_path):
+    file = write(tmp_path, ["file,class_id,class_name", "a.png,0,cat", "b.png,1,dog", "c.png,1,"])
+    assert labels_of(file).samples.item_names["label"] == ["cat", "dog"]

@@ -182,3 +182,10 @@ def test_an_image_without_a_file_is_a_background_but_a_folder_of_them_is_refused
 def test_another_tools_rows_are_refused_by_its_name(tmp_path, row, name):
     (with_rows(tmp_path, [row]) / "data.yaml").unlink()
     assert name in refusal(source_of, tmp_path)
+
+
+def test_cvats_list_of_darknet_paths_is_a_source_of_its_own(tmp_path):
+    annotations.images(tmp_path / "obj_train_data", "a")
+    write(tmp_path / "obj_train_data/a.txt", ["0 .5 .5 .5 .5"])
+    file = write(tmp_path / "train.txt", ["data/obj_train_data/a.png"])
+    assert boxes_of(file) == [[[25, 20, 75, 60]]]

@@ -152,7 +152,6 @@ def plain(at):
     ("first", "later", "cause"),
     [
         (plain, lambda at: {"txt": "new"}, "txt is new"),
-        (plain, lambda at: {"cls": None}, "label is lacking"),
         (
             lambda at: {"json": {"a": at % 2}},
             lambda at: {"json": {"a": 7}},

@@ -4,6 +4,7 @@ import gzip
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 
 from loader_client import LoaderError
@@ -158,22 +159,34 @@ def test_a_class_of_minus_one_in_a_tar_stays(tmp_path):
         assert store.column("label").tolist() == [-1, 0, 1]
 
 
-@pytest.mark.parametrize("unlabelled", ["test-0.tar", "val-0.tar"])
-def test_a_split_without_a_column_of_labels_is_refused(tmp_path, unlabelled):
+def labels_in(source, *words):
+    with store_of(source, *words) as store:
+        assert store.description.blanks.keys() == {"label"}
+        return sorted(store.column("label").tolist())
+
+
+def test_tars_without_classes_have_blanks_and_need_a_flag_if_they_come_first(tmp_path):
     packed.shard(tmp_path / "train-0.tar", packed.samples(2))
-    packed.archive(tmp_path / unlabelled, {"0.jpg": packed.photo(0)})
-    assert "column label is" in refusal(store_of, tmp_path)
-    with store_of(tmp_path / "train-*") as store:
-        assert store.column("label").tolist() == [0, 1]
+    unlabelled = packed.archive(tmp_path / "val-0.tar", {"0.jpg": packed.photo(0)})
+    assert labels_in(tmp_path) == [BLANK_CLASS, 0, 1]
+    unlabelled.rename(tmp_path / "test-0.tar")
+    assert labels_in(tmp_path, *advice(refusal(store_of, tmp_path))[0]) == [BLANK_CLASS, 0, 1]
 
 
-@pytest.mark.parametrize("unlabelled", ["test-0.parquet", "val-0.parquet"])
-def test_a_split_whose_labels_are_null_has_blanks(tmp_path, unlabelled):
-    packed.parquet(tmp_path / "train-0.parquet", packed.dataset(2))
-    packed.parquet(tmp_path / unlabelled, packed.dataset(2, label=[None, None]))
-    with store_of(tmp_path) as store:
-        assert sorted(store.column("label").tolist()) == [BLANK_CLASS, BLANK_CLASS, 0, 1]
-        assert f"{unlabelled}:1" in store.description.blanks["label"]
+@pytest.mark.parametrize("unlabelled", ["test", "val"])
+@pytest.mark.parametrize("classes", [[1, 0], ["dog", "cat"]])
+def test_a_split_whose_classes_are_null_has_blanks(tmp_path, unlabelled, classes):
+    table = pyarrow.table({"image": [packed.photo(0)] * 3, "label": [None, *classes]})
+    pyarrow.parquet.write_table(table[:1], tmp_path / f"{unlabelled}-0.parquet")
+    pyarrow.parquet.write_table(table[1:], tmp_path / "train-0.parquet")
+    assert labels_in(tmp_path) == [BLANK_CLASS, 0, 1]
+
+
+def test_a_batch_keys_column_that_only_later_shards_fill_is_refused(tmp_path):
+    table = pyarrow.table({"image": [packed.photo(0)] * 2, "box": [None, [1, 2, 3, 4]]})
+    for number in range(2):
+        pyarrow.parquet.write_table(table[number : number + 1], tmp_path / f"{number}.parquet")
+    assert "box has cells, unlike in the first samples" in refusal(store_of, tmp_path)
 
 
 def test_a_folder_of_several_configurations_is_refused(tmp_path):
