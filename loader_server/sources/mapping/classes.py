@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOXES
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import Flags, Numbering
 from loader_server.sources.mapping.columns import Column, unclear
@@ -82,9 +83,9 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: 
         return Numbering("number", known, span, giver)
     if _holds_names(column):
         return Numbering("name", _names_by_number(stated))
-    # Where all cells are blank, only their type tells.
-    is_typed_text = column.array.type in (pa.string(), pa.large_string()) and not written
-    if not stated and (2 * word_count > len(written) or is_typed_text):
+    # Where a sample's classes are all blank so far, only their type tells. Boxes then have class 0.
+    is_text = column.array.type in (pa.string(), pa.large_string())
+    if not stated and (2 * word_count > len(written) or is_text and not written and key != BOXES):
         return Numbering("order")
     return Numbering("number", known or _names_by_number(stated), giver=giver)
 

@@ -69,7 +69,8 @@ def usual_roots(file: str) -> list[str]:
 def read_content(request: Request, file: str, content: Any) -> Rows:
     images, row_by_id = images_of(file, content)
     annotations = entries_of(file, content, "annotations")
-    categories = {key_of(x.get("id")): x for x in entries_of(file, content, "categories")}
+    listed = entries_of(file, content, "categories")
+    categories = {key_of(category.get("id", 0)): category for category in listed}
     if annotations and all(map(_SHAPES.isdisjoint, annotations)):
         raise LoaderError(f"{printable(file)} is COCO's JSON without boxes or points. {UNUSUAL}")
     names = {key: as_utf8(str(x.get("name") or key)) for key, x in categories.items()}
@@ -100,10 +101,11 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
         except _MALFORMED:
             needs = "the id of an image, a bbox or a polygon, and its keypoints as x, y, v triples"
             images.drop(row, number, f"annotation {number} needs {needs}.")
-    if used - {"0"} and not are_numbered and used.isdisjoint(names):
+    lacks_ids = len(listed) > 1 and any("id" not in category for category in listed)
+    if lacks_ids or names and used - {"0"} and used.isdisjoint(names):
         raise LoaderError(
-            f"{printable(file)}: no category has the id {printable(min(used))}, which an "
-            "annotation names. Give each category its id."
+            f"{printable(file)}: its categories lack the ids that its annotations name. Give each "
+            "category its id."
         )
     sample_classes = {names[key] for key in (*declared, *used) if key in names} or used
     hint = Hint(

@@ -162,3 +162,11 @@ def test_a_column_that_differs_among_an_images_boxes_is_left_out_unless_asked_fo
         assert per_image(store, "crowd") == [[True, False]]
         assert store.column("values").tolist() == [[7]]
     assert "score differs" in refusal(source_of, file, "--per-image", "--column", "score=values")
+
+
+def test_boxes_without_any_class_have_class_0(tmp_path):
+    annotations.images(tmp_path, "a")
+    image = "<image file='a.png'><box left='1' top='2' width='3' height='4'/></image>"
+    file = write(tmp_path / "a.xml", [f"<dataset><images>{image}</images></dataset>"])
+    with sources.store_of(file, "--per-image") as store:
+        assert per_image(store, "label") == [[0]]

@@ -68,7 +68,7 @@ def test_categories_without_ids_are_refused(tmp_path):
     content = coco_content(OBJECTS)
     for category in content["categories"]:
         del category["id"]
-    assert "no category has the id" in refusal(source_of, coco(tmp_path, content))
+    assert "lack the ids" in refusal(source_of, coco(tmp_path, content))
 
 
 def test_two_images_of_one_id_are_refused(tmp_path):
