@@ -36,6 +36,8 @@ _CAPTION = re.compile(
     r"|transcript|transcription|report|alt)s?"
 )
 # These words call a file a mask, a target or an input, in the spelling that `words` gives.
+# These say no more of a folder than that its files are images.
+PLAIN_WORDS = ("image", "jpeg", "data", "rgb")
 MASK_WORDS = frozenset(("mask", "label", "truth", "trimap", "matte"))
 TARGET_WORDS = frozenset(("target", "output", "clean", "clear", "sharp", "hr", "hq", "high"))
 CONTROL_WORDS = frozenset(("conditioning", "condition", "cond", "control"))

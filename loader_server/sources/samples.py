@@ -12,6 +12,8 @@ from loader_server.fields.classes import BLANK_CLASS
 from loader_server.fields.objects import BoxList
 from loader_server.problems import Fault, Problem, location
 
+# Coordinates up to this may be fractions, which can lie a little outside their image.
+LARGEST_FRACTION = 1.5
 _BY_ROW = ("files", "lines", "names", "splits", "stated_sizes")
 _BY_KEY = ("paths", "contents", "references", "columns", "texts")
 

@@ -87,8 +87,7 @@ def build(asked: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
 def _plan(asked: Build) -> tuple[Work, Plan, survey.Forecast]:
     source, options = asked.source, asked.options
     if asked.strict:
-        samples = source.samples
-        index.refuse_bad(samples.skipped() + samples.problems, samples.dropped, samples.blanks)
+        index.refuse_bad_samples(source.samples)
     schema, assumed = Schema(source.column_map.schema), source.column_map.flags.assumed
     work = Work(source.samples, schema, assumed)
     small = survey.while_small(schema, options, decoding_of(assumed))

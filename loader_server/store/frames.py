@@ -14,7 +14,7 @@ from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.codecs.settings import Size
 from loader_server.fields.boxes import Boxes
 from loader_server.sources.assumptions import unsettled
-from loader_server.sources.samples import Samples
+from loader_server.sources.samples import LARGEST_FRACTION, Samples
 
 # An image's stated width and height, or zeros, and the largest x and y of its labels.
 Evidence = tuple[float, float, float, float]
@@ -87,7 +87,9 @@ def place(samples: Samples, sizes: np.ndarray, assumed: Mapping[str, str]) -> No
         doubt = "has labels mostly outside it, as if their axes, scale or form of box were others"
         unit = "fractions" if samples.units else "pixels"
         _refuse(samples, _lie_outside(samples, sizes), doubt, unit)
-        is_tiny = reach.any(axis=1) & (reach <= 1.5).all(axis=1) & (sizes.min(axis=1) > 2)
+        is_tiny = (
+            reach.any(axis=1) & (reach <= LARGEST_FRACTION).all(axis=1) & (sizes.min(axis=1) > 2)
+        )
         _refuse(samples, is_tiny, "has all its labels within one pixel, as fractions are", "pixels")
 
 

@@ -42,6 +42,10 @@ def refuse_bad(
         raise LoaderError(f"{note} Without --strict, batches with {key} leave this sample out.")
 
 
+def refuse_bad_samples(samples: Samples) -> None:
+    refuse_bad(samples.skipped() + samples.problems, samples.dropped, samples.blanks)
+
+
 class Indexer:
     """Adds samples to a part. Their rows wait until their shards of pixels have names."""
 

@@ -22,7 +22,7 @@ _BETWEEN_LISTS = r"[\s,;]*[\[\]()][\s,;\[\]()]*"
 _BARE_LIST = re.compile(r"-?[\d.]++([ ,;]++-?[\d.]++)++")
 _NESTED = r"^[\[(]\s*[\[(]"
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 class AmbiguousMark(ValueError):
@@ -52,7 +52,7 @@ def _probe(column: pa.Array) -> pa.Array:
 
 
 def _kind_of_type(kind: pa.DataType) -> str:
-    if isinstance(kind, _LISTS):
+    if isinstance(kind, LIST_TYPES):
         item = _decoded(pa.nulls(0, kind.value_type)).type
         inner = "text" if _is_string(item) else _kind_of_type(item)
         kinds = {"number": "numbers", "truth": "numbers", "numbers": "lists", "text": "names"}
@@ -140,10 +140,10 @@ def _spelled(column: pa.Array, hint: Hint) -> tuple[pa.Array, np.ndarray]:
 def lists(column: pa.Array, hint: Hint) -> tuple[pa.LargeListArray, np.ndarray]:
     """Return a list for each cell, or null for a blank, and which cells hold more than numbers."""
     column, is_bad = _decoded(column), np.zeros(len(column), bool)
-    if not isinstance(column.type, _LISTS):
+    if not isinstance(column.type, LIST_TYPES):
         column, is_bad = _parsed(_filled(column))
     counts, items = np.array(pc.list_value_length(column).fill_null(0)), column.flatten()
-    if isinstance(items.type, _LISTS) and 0 < items.null_count < len(items):
+    if isinstance(items.type, LIST_TYPES) and 0 < items.null_count < len(items):
         # A point that is null has as many missing numbers as another has numbers.
         items = items.fill_null(pa.scalar([None] * len(items.drop_null()[0]), items.type))
     return _grouped(counts, items, column), is_bad
@@ -161,7 +161,7 @@ def _parsed(cells: pa.Array) -> tuple[pa.LargeListArray, np.ndarray]:
 
 def tags(column: pa.Array, hint: Hint, known: Iterable[str] = ()) -> pa.LargeListArray:
     """Return the names in each cell. Blanks part them only if no mark does, nor a `known` name."""
-    if isinstance(_decoded(column).type, _LISTS):
+    if isinstance(_decoded(column).type, LIST_TYPES):
         listed = lists(column, hint)[0]
         return _without_blanks(_grouped(np.diff(listed.offsets), texts(listed.values)))
     cells = pc.utf8_trim_whitespace(texts(column)).dictionary_encode()

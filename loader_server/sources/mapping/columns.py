@@ -20,10 +20,10 @@ from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import ColumnRole
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading.document import UNUSUAL
+from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint, Rows
 
 LISTS = ("numbers", "lists", "names")
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _SINGULARS = {"are": "is", "have": "has", "hold": "holds", "fit": "fits", "differ": "differs"}
 _T = TypeVar("_T")
 
@@ -70,7 +70,7 @@ class Column:
         """Return how many numbers each cell holds, all of them end to end, and the bad cells."""
         items, is_bad = cells.lists(self.array, self.hint)
         owners = np.arange(len(items))
-        while isinstance(items.type, _LIST_TYPES):
+        while isinstance(items.type, cells.LIST_TYPES):
             lengths = np.asarray(items.value_lengths().fill_null(0))
             owners, items = owners.repeat(lengths), items.flatten()
         counts = np.bincount(owners, minlength=len(is_bad))
@@ -165,7 +165,7 @@ def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
 
 
 def _parts(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    is_list = isinstance(array.type, _LIST_TYPES)
+    is_list = isinstance(array.type, cells.LIST_TYPES)
     structs = array.flatten() if is_list else array
     if not pa.types.is_struct(structs.type) or cells.kind_of(structs, Hint()) == "file":
         yield name, array
@@ -204,7 +204,7 @@ def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     example = {
         x.name: "..." if x.kind in ("file", "other") else cells.texts(x.array[row : row + 1])[0]
         for x in [*columns_of(rows, {})[:8], *columns[:4]]
-        if x.hint.role not in ("skip", "objects")
+        if x.hint.role not in ("skip", OBJECTS)
     }
     cut = ", ".join(f"{printable(name, 40)}={printable(x, 40)}" for name, x in example.items())
     return LoaderError(

@@ -12,10 +12,9 @@ from loader_server.sources.mapping import coordinates
 from loader_server.sources.mapping.columns import Bound, Column, having, unclear
 from loader_server.sources.mapping.quantities import numbers_of
 from loader_server.sources.reading.annotated import corners_of
-from loader_server.sources.samples import Samples
+from loader_server.sources.reading.rows import STATED_SIZE
+from loader_server.sources.samples import LARGEST_FRACTION, Samples
 
-# Fractions may reach a little past their image.
-_HIGHEST_FRACTION = 1.5
 _PERCENT = {"%", "pct", "percent"}
 _LENGTHS = {"mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"}
 
@@ -120,7 +119,7 @@ def box_corners(
         samples.skip((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
     known = np.nan_to_num(numbers[samples.is_usable])
     # In fractions, a bare x and y are as often the centre as the corner.
-    if box and box.slots == "x y w h" and known.max(initial=0) <= _HIGHEST_FRACTION:
+    if box and box.slots == "x y w h" and known.max(initial=0) <= LARGEST_FRACTION:
         form = ""
     is_sure = columns[0].hint.role or may_drop and box
     if form == "xyxy" and not is_sure and (known[:, 2:] < known[:, :2]).any():
@@ -178,7 +177,7 @@ def _units_said(bound: Sequence[Bound]) -> set[str]:
 
 def _are_fractions(values: np.ndarray) -> bool:
     """Return whether nearly all numbers lie within one pixel. A few stray ones do not count."""
-    is_small = (values != 0) & (abs(values) <= _HIGHEST_FRACTION)
+    is_small = (values != 0) & (abs(values) <= LARGEST_FRACTION)
     count = np.count_nonzero(values) - np.isnan(values).sum()
     return bool(is_small.sum() > 0.95 * count and (values[is_small] % 1).any())
 
@@ -187,7 +186,7 @@ def stated_sizes(samples: Samples, bound: Sequence[Bound]) -> np.ndarray | None:
     """Return a reader's sizes, or the columns `width` and `height` unless those are the box's."""
     sides = {frozenset(column.words) - {"image"}: column for column, _ in having(bound, "values")}
     columns = [sides.get(frozenset([side])) for side in ("width", "height")]
-    if stated := having(bound, "stated_size"):
+    if stated := having(bound, STATED_SIZE):
         sizes = stated[0].column.parsed[0]
     elif all(columns) and samples.coordinates():
         sizes, box = np.hstack([x.parsed[0] for x in columns if x]), samples.columns.get("box")

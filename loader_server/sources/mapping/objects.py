@@ -16,7 +16,7 @@ from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, 
 from loader_server.fields.objects import BoxList, record_type
 from loader_server.problems import Problem, location
 from loader_server.sources.mapping import cells, classes, geometry
-from loader_server.sources.mapping.column_map import ColumnMap, Flags
+from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap, Flags
 from loader_server.sources.mapping.columns import Bound, Column, having
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint
@@ -143,7 +143,7 @@ def class_column(bound: Sequence[Bound], role: str) -> Column | None:
     if not (found := having(bound, role)):
         return None
     column = found[0].column
-    for names, _ in having(bound, "class name") if role == "label" else ():
+    for names, _ in having(bound, CLASS_NAME) if role == "label" else ():
         numbers, is_blank, is_bad = column.wholes
         pairs = zip(numbers.tolist(), names.texts(), is_blank | is_bad, strict=True)
         stated: dict[int, str] = {}

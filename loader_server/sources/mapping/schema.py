@@ -15,6 +15,7 @@ from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import NUMBERS, OBJECTS, RESERVED, ROLES, TEXT
 from loader_server.sources.mapping.classes import check_names
 from loader_server.sources.mapping.column_map import OPTIONAL_TEXT, ColumnMap
+from loader_server.sources.reading import objects
 from loader_server.sources.reading.rows import Rows
 from loader_server.sources.samples import Samples
 from loader_server.storage import tree
@@ -91,7 +92,9 @@ def mirror_of(samples: Samples, first: Rows, column_map: ColumnMap, flag: str | 
     else:
         return Mirror(None, None)
     flags, hints = column_map.flags, first.hints.values()
-    names = samples.item_names.get(key) or next((x.names for x in hints if x.role == "objects"), ())
+    names = samples.item_names.get(key) or next(
+        (x.names for x in hints if x.role == objects.OBJECTS), ()
+    )
     if flag is None and flags.like:
         return flags.like.mirror
     if flag is None and (stated := [hint.mirror for hint in hints if hint.mirror]):

@@ -13,7 +13,14 @@ from loader_server.problems import Fault, Problem, as_utf8
 from loader_server.sources.column_names import listed
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
-from loader_server.sources.reading.rows import Hint, Request, Rows, file_column, rows_of
+from loader_server.sources.reading.rows import (
+    STATED_SIZE,
+    Hint,
+    Request,
+    Rows,
+    file_column,
+    rows_of,
+)
 
 Box = Sequence[float]
 Size = tuple[float, float]
@@ -80,7 +87,7 @@ def size_of(width: str | None, height: str | None) -> Size | None:
 
 def with_sizes(rows: Rows, sizes: Sequence[Size | None]) -> Rows:
     column = pa.array(sizes, pa.list_(pa.float64()))
-    return rows.with_column("stated_size", column, Hint(role="stated_size"))
+    return rows.with_column(STATED_SIZE, column, Hint(role=STATED_SIZE))
 
 
 def image_rows(

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import as_utf8
-from loader_server.sources.column_names import listed, says_only, words
+from loader_server.sources.column_names import PLAIN_WORDS, listed, says_only, words
 from loader_server.sources.reading import annotated, beside
 from loader_server.sources.reading.folder import Folder, NoImages
 from loader_server.sources.reading.rows import Hint, Request, Rows
@@ -18,8 +18,6 @@ from loader_server.storage import walk
 from loader_server.storage.foreign_stores import refuse_lmdb
 from loader_server.storage.watch import is_image
 
-# These say no more than that the files are images.
-PLAIN_WORDS = ("image", "jpeg", "data", "rgb")
 # img2dataset writes these beside each of its numbered folders.
 _SHARD_NOTES = re.compile(r"(\d+)(?:\.parquet|_stats\.json)")
 

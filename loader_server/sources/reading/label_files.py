@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Problem
-from loader_server.sources.column_names import says_only, words
+from loader_server.sources.column_names import PLAIN_WORDS, says_only, words
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading.annotated import image_rows, with_splits
 from loader_server.sources.reading.folder import Folder
@@ -36,7 +36,7 @@ def labelled_in(finder: Companions, source: Folder) -> Iterator[tuple[str, str]]
 def _may_be_class(name: str) -> bool:
     """CVAT calls the folder of a subset `obj_NAME_data`."""
     is_subset = split_in(name) is not None or name.startswith("obj_")
-    return bool(name) and not is_subset and not says_only(name, "image", "jpeg", "data", "rgb")
+    return bool(name) and not is_subset and not says_only(name, *PLAIN_WORDS)
 
 
 def rows_in(request: Request, source: Folder, format_name: str) -> tuple[Rows, list[str]]:

@@ -8,10 +8,16 @@ from os.path import dirname
 from typing import NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.sources.column_names import INPUT_WORDS, MASK_WORDS, TARGET_WORDS, tokens
+from loader_server.sources.column_names import (
+    INPUT_WORDS,
+    MASK_WORDS,
+    PLAIN_WORDS,
+    TARGET_WORDS,
+    tokens,
+)
 from loader_server.sources.reading import annotated, image_folder, label_files
 from loader_server.sources.reading.folder import Folder
-from loader_server.sources.reading.image_folder import PLAIN_WORDS, meaning
+from loader_server.sources.reading.image_folder import meaning
 from loader_server.sources.reading.rows import SECOND, Hint, Request, Rows, file_column
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.sources.splits import folder_split

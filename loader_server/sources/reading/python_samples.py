@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES, IMAGE
+from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID
 from loader_server.problems import as_utf8
 from loader_server.sources.reading import python_values, records, rereading, spool
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
-from loader_server.sources.reading.rows import FILE, IMAGE_ID, Hint, Rows, rows_of
+from loader_server.sources.reading.rows import FILE, Hint, Rows, rows_of
 
 
 def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values: str) -> Rows:

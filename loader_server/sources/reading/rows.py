@@ -16,9 +16,8 @@ from loader_server.storage.watch import Watch
 FILE = pa.struct([("bytes", pa.large_binary()), ("path", pa.binary())])
 # A column that we cannot read has this type.
 UNREAD = pa.binary(0)
-# These are roles that only a reader can state. An image's id is a whole number or a text, and
-# its stated size is a list of the width and the height for which its labels were made.
-IMAGE_ID, STATED_SIZE = "image_id", "stated_size"
+# Only a reader can state this role: the width and the height for which labels were made.
+STATED_SIZE = "stated_size"
 # This role is for a mask, a target or a depth map, until a flag or the files have told which.
 SECOND = "second file"
 

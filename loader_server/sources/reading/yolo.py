@@ -11,7 +11,8 @@ from loader_server.sources.companions import Companions
 from loader_server.sources.reading import label_files, yolo_rows, yolo_yaml
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
 from loader_server.sources.reading.rows import Hint, Request, Rows
-from loader_server.sources.reading.yolo_rows import LARGEST_FRACTION, LabelRow
+from loader_server.sources.reading.yolo_rows import LabelRow
+from loader_server.sources.samples import LARGEST_FRACTION
 from loader_server.storage import tree
 from loader_server.storage.texts import lines_of, read_text
 

@@ -12,9 +12,8 @@ from loader_server.problems import location
 from loader_server.sources.assumptions import unsettled
 from loader_server.sources.reading import annotated
 from loader_server.sources.reading.annotated import MISSING_POINT, Box
+from loader_server.sources.samples import LARGEST_FRACTION
 
-# Fractions may lie a little outside their image.
-LARGEST_FRACTION = 1.5
 _BOX_FORMS = ("cxcywh", "xyxy", "xywh")
 
 

@@ -85,9 +85,7 @@ class _Maker:
                 outcomes = self.add_tasks(work.tasks(np.arange(len(work))), files)
                 work.fail({task: x for task, x in enumerate(outcomes) if isinstance(x, Failed)})
                 if plan.strict:
-                    index.refuse_bad(
-                        samples.skipped() + samples.problems, samples.dropped, samples.blanks
-                    )
+                    index.refuse_bad_samples(samples)
                 part.problems += samples.problems
                 part.dropped += samples.dropped
                 placed = (outcomes[task] for task in work.places[samples.is_usable, 0])
