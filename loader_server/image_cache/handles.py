@@ -3,7 +3,9 @@
 A child would else keep its parent's locks alive, and LMDB forbids it the parent's environments.
 """
 
+import contextlib
 import os
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -16,6 +18,7 @@ GUARD = threading.RLock()
 # write is under way, that its writer was killed, or that another program has changed the file.
 SEALED = 10**18
 _OPEN: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_DATABASES: "weakref.WeakValueDictionary[Path, lmdb.Environment]" = weakref.WeakValueDictionary()
 
 
 class Handle:
@@ -38,9 +41,13 @@ class Handle:
         """
         if self._database is None:
             room = 2 * self.size() + (1 << 30)
-            self._database = lmdb.open(
-                bytes(self.path), room, subdir=False, lock=False, sync=False, lib_version=0
-            )
+            with GUARD:
+                # LMDB allows no second one, and another thread may be just letting go of the last.
+                if (last := _DATABASES.get(self.path)) is not None:
+                    last.close()
+                self._database = _DATABASES[self.path] = lmdb.open(
+                    bytes(self.path), room, subdir=False, lock=False, sync=False, lib_version=0
+                )
         return self._database
 
     def is_current(self) -> bool:
@@ -60,11 +67,13 @@ class Handle:
         os.utime(self.descriptor, ns=(SEALED, SEALED))
 
     def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        if descriptor >= 0:
-            if self._database is not None:
-                self._database.close()
-            os.close(descriptor)
+        # As Python ends, it stops other threads where they are, even with the guard in hand.
+        with contextlib.nullcontext() if sys.is_finalizing() else GUARD:
+            descriptor, self.descriptor = self.descriptor, -1
+            if descriptor >= 0:
+                if self._database is not None:
+                    self._database.close()
+                os.close(descriptor)
 
     __del__ = close
 
@@ -73,6 +82,8 @@ def _close_inherited() -> None:
     GUARD.release()
     for handle in list(_OPEN):
         handle.close()
+    for database in list(_DATABASES.values()):
+        database.close()
 
 
 os.register_at_fork(

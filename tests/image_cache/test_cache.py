@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import lmdb
@@ -16,6 +17,7 @@ import pytest
 from loader_server.image_cache import cache as cache_module
 from loader_server.image_cache import folders, upkeep
 from loader_server.image_cache.cache import ImageCache
+from loader_server.image_cache.index import Index
 from loader_server.image_cache.lease import Lease
 from loader_server.kernels.records import SLACK
 from tests.support import servers
@@ -136,6 +138,20 @@ def test_threads_with_a_loader_each_share_the_cache_while_the_process_forks():
         for reader in readers:
             reader.result()
     assert len(healthy_epoch(lease, range(900), size=500)) == 900
+
+
+def test_the_cache_opens_while_another_thread_is_still_letting_go_of_its_index():
+    healthy_epoch(lease := Lease(None), range(5))
+    index = Index.of(folders.current())
+    index.check()
+    # A thread that drops the last loader frees the index first, and then closes this file.
+    file, gone = index._file, weakref.ref(index)
+    del index
+    gc.collect()
+    assert gone() is None
+    assert len(healthy_epoch(lease, range(5))) == 5
+    file.close()
+    assert len(healthy_epoch(lease, range(5))) == 5
 
 
 def test_a_batch_in_progress_holds_nobody_up():
