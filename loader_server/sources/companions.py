@@ -5,7 +5,7 @@ import os
 
 from loader_server.storage.roots import stem_of
 from loader_server.storage.walk import names_in
-from loader_server.storage.watch import Watch
+from loader_server.storage.watch import Watch, is_hidden
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
 
@@ -29,7 +29,7 @@ class Companions:
     def _files_in(self, folder: str) -> dict[str, str]:
         """Return a folder's label files by their names without the ending."""
         self._watch.add(folder)
-        names = [name for name in names_in(folder) if name[0] != "."]
+        names = [name for name in names_in(folder) if not is_hidden(name)]
         return {
             name[: -len(ending)]: os.path.join(folder, name)
             for ending in reversed(self._endings)

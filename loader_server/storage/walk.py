@@ -8,7 +8,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server.storage import tars, tree
 from loader_server.storage.asking import Denied
-from loader_server.storage.watch import Watch
+from loader_server.storage.watch import Watch, is_hidden
 
 
 def listing(top: str, watch: Watch) -> dict[str, list[str]]:
@@ -40,7 +40,7 @@ def entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
         found = tree.entries(folder)
     except OSError as error:
         raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
-    names = sorted(name for name in found if name[0] != "." and name != "__MACOSX")
+    names = sorted(name for name in found if not is_hidden(name, found[name]))
     folders = [name for name in names if found[name] and not _is_store(f"{folder}/{name}")]
     return folders, [name for name in names if not found[name]]
 

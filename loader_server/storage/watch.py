@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".avif", ".heic", ".heif", ".hif", ".mpo"),
     *(".apng", ".jp2", ".j2k", ".jpf", ".jpx"),
 )
+_OF_ONE_SAMPLE = (*IMAGE_SUFFIXES, ".txt", ".pts", ".xml", ".json", ".npy")
 # These hold neither images nor labels: documents, checksums, code, checkpoints, logs and videos.
 _ASIDE = re.compile(
     r"(readme|events\.out\.).*|dataset_infos?\.json|thumbs\.db|makefile|dockerfile"
@@ -60,12 +61,18 @@ def is_aside(name: str) -> bool:
     return not is_image(name) and bool(_ASIDE.fullmatch(name))
 
 
+def is_hidden(name: str, is_folder: bool = False) -> bool:
+    """Return whether a dot hides this name. It hides no image, nor an image's label file."""
+    is_data = not is_folder and name.lower().endswith(_OF_ONE_SAMPLE)
+    return name.startswith("._" if is_data else ".") or name == "__MACOSX"
+
+
 def _names(folder: str) -> list[str]:
     # Not the folder's own times: a checkpoint saved beside the images changes no sample.
     return sorted(
         name
         for name, is_folder in tree.entries(folder).items()
-        if not name.startswith(".") and (is_folder or not is_aside(name))
+        if not is_hidden(name, is_folder) and (is_folder or not is_aside(name))
     )
 
 

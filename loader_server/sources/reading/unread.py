@@ -10,13 +10,17 @@ from loader_server.sources.reading.rows import Request
 from loader_server.storage.watch import is_aside, is_image
 
 
+def _may_matter(name: str) -> bool:
+    return is_image(name) or not (is_aside(name) or name.startswith("."))
+
+
 def refuse_unread(request: Request, paths: Iterable[str], format_name: str) -> None:
     """Raise if any of these files may matter, unless the user has named a format.
 
     The paths are whole, or start at the request's folder. `format_name` waives them.
     """
     files = (path if "://" in path else os.path.join(request.path, path) for path in paths)
-    if request.format or not (unread := [x for x in files if not is_aside(os.path.basename(x))]):
+    if request.format or not (unread := [x for x in files if _may_matter(os.path.basename(x))]):
         return
     file = min(unread, key=lambda path: (is_image(path), not path.endswith(".csv"), path))
     waiver = f"Pass --format {format_name} to leave out such files ({len(unread)} in all)"

@@ -55,7 +55,8 @@ def test_class_folders_are_those_of_imagefolder(tmp_path, seed):
     names = rng.sample(["0", "10", "2", "a", "a-b", "a b", "B", "é", "train", "mask", "bus"], 5)
     for number in range(30):
         inner = rng.choice(["", "", f"x{number % 3}", "x0-1", "x0/y"]) if number % 5 == 1 else ""
-        file = tmp_path / names[number % 4] / inner / f"{number}{rng.choice(['.jpg', '.PNG'])}"
+        name = f"{rng.choice(['', '', '.', '...'])}{number}{rng.choice(['.jpg', '.PNG'])}"
+        file = tmp_path / names[number % 4] / inner / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
     (tmp_path / names[4]).mkdir()
@@ -64,6 +65,19 @@ def test_class_folders_are_those_of_imagefolder(tmp_path, seed):
     assert list(zip(cells(rows, "image"), cells(rows, "label"), strict=True)) == [
         (os.path.relpath(path, tmp_path), theirs.classes[label]) for path, label in theirs.samples
     ]
+
+
+def test_a_dot_hides_the_files_of_tools_but_no_image_or_its_labels(tmp_path):
+    tools = ".DS_Store images/._a.png images/.ipynb_checkpoints/a-checkpoint.png labels/._a.txt"
+    row = "0 0.5 0.5 0.5 0.5"
+    lay_out(tmp_path, f"images/.a.png images/b.png {tools}", {"labels/b.txt": row})
+    for added in "labels/.a.txt", "images/.c.png":
+        read(tmp_path, request=(request := Request(str(tmp_path), str(tmp_path))))
+        lay_out(tmp_path, contents={added: row})
+        assert not all(map(is_unchanged, request.watch.stamps, request.watch.stamps.values()))
+    rows = read(tmp_path)
+    assert cells(rows, "image") == ["images/.a.png", "images/.c.png", "images/b.png"]
+    assert list(map(len, cells(rows, "objects"))) == [1, 0, 1]
 
 
 @pytest.mark.parametrize(
