@@ -108,6 +108,8 @@ def build_store(
     spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
     with snapshot.taken(), folders.locked(folder, lambda: None), spool(dir=folder) as file:
         watch = Watch()
+        if classes is None and isinstance(features := getattr(samples, "features", None), dict):
+            classes = getattr(features.get("label"), "names", None)  # Hugging Face states them.
         if isinstance(classes, str | os.PathLike):
             names = opening.class_names(os.path.abspath(classes), watch)
         else:

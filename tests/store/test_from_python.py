@@ -183,6 +183,27 @@ def test_hugging_faces_objects_are_boxes_once_their_form_is_told(tmp_path):
     assert found.records["box"].tolist() == [[1, 2, 6, 12]]
 
 
+@pytest.mark.parametrize("labels", [[None, 0, 1], [None, "zebra", "ant"]])
+def test_a_class_or_a_text_may_be_none(tmp_path, labels):
+    pairs = zip(labels, ["one", None, "three"], strict=True)
+    samples = [{"image": IMAGE, "label": label, "caption": text} for label, text in pairs]
+    store = build_store(samples, tmp_path / "store", classes=["zebra", "ant"], workers=1)
+    with ZmqDataset(store, fields=["caption"]) as ds:
+        assert [list(batch[0]) for batch in ds] == [["one", "", "three"]]
+    with pytest.warns(UserWarning, match="1 of 3"), ZmqDataset(store, fields=["label"]) as ds:
+        assert [batch[0].tolist() for batch in ds] == [[0, 1]]
+
+
+def test_a_hugging_face_dataset_brings_the_names_of_its_classes(tmp_path):
+    theirs = pytest.importorskip("datasets")
+    features = theirs.Features(image=theirs.Image(), label=theirs.ClassLabel(names=["z", "7", "a"]))
+    columns = {"image": [Image.fromarray(IMAGE)] * 3, "label": [2, 0, -1]}
+    store = build_store(theirs.Dataset.from_dict(columns, features), tmp_path / "store", workers=1)
+    with ZmqDataset(store) as ds:
+        assert list(ds.info.classes) == ["z", "7", "a"]
+        assert next(iter(ds))["label"].tolist() == [2, 0, -1]
+
+
 def test_torchvisions_datasets_for_detection(tmp_path):
     voc = tmp_path / "VOCdevkit/VOC2012"
     for name in "ab":

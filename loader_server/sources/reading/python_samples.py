@@ -20,18 +20,12 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
     parse = functools.partial(python_values.parse, has_classes=has_classes, mask_values=mask_values)
     cells: dict[str, list[Any]] = defaultdict(list)
     objects, names, ids = ObjectColumn(), [], []
-    first: dict[str, str] = {}
+    types: dict[str, str] = {}
     for number, (fields, image_id) in enumerate(rereading.unchanging(samples, parse)):
         name = fields[IMAGE] if isinstance(fields[IMAGE], str) else f"sample {number}"
         names.append(as_utf8(fields.pop("path", name)))
         ids.append(image_id)
-        types = {key: _type_of(key, value) for key, value in fields.items()}
-        if types != (first := first or types):
-            key = min(types.items() ^ first.items())[0]
-            raise LoaderError(
-                f"Sample {number}: {key!r} is {types.get(key, 'missing')}, and in sample 0 it is "
-                f"{first.get(key, 'missing')}. Give all samples the same keys, types and shapes."
-            )
+        _check_types(number, fields, types)
         for box in fields.pop(BOXES, ()):
             objects.add(number, "samples", number + 1, *box)
         for key, value in fields.items():
@@ -47,7 +41,7 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         for key in (key for key in ("width", "height", IMAGE_ID) if key in cells):
             columns[key] = _column(key, cells.pop(key))[0], Hint()
     columns |= {key: _column(key, cells.pop(key)) for key in list(cells)}
-    if BOXES in first:
+    if BOXES in types:
         columns[BOXES] = objects.finish(len(names)), Hint(OBJECTS)
     if any(image_id is not None for image_id in ids):
         if any(isinstance(image_id, str) for image_id in ids):
@@ -58,8 +52,25 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
     return rows_of("samples", "python", arrays, np.arange(len(names)) + 1, hints)
 
 
+def _check_types(number: int, fields: dict[str, Any], known: dict[str, str]) -> None:
+    """Note the types of a sample's values, and refuse those that differ from earlier ones."""
+    for key in {**known, **fields}:
+        found = _type_of(key, fields[key]) if key in fields else "missing"
+        earlier = known.setdefault(key, "missing" if number else found)
+        others = {earlier, found} - {"None"}
+        may_be_blank = others <= {"text"} or key == "label" and "missing" not in others
+        if earlier != found and (len(others) > 1 or not may_be_blank):
+            raise LoaderError(
+                f"Sample {number}: {key!r} is {found}, and in earlier samples it is {earlier}. "
+                "Give all samples the same keys, types and shapes. A blank number is NaN."
+            )
+        known[key] = min(others, default="None")
+
+
 def _type_of(key: str, value: Any) -> str:
     """Describe what must be the same in every sample. The mapping counts the landmarks."""
+    if value is None:
+        return "None"
     if key in (*spool.KEYS, BOXES, "landmarks") or isinstance(value, dict):
         return "given"
     return "text" if isinstance(value, str) else f"{value.dtype} of shape {value.shape}"
@@ -69,7 +80,9 @@ def _column(key: str, values: list[Any]) -> tuple[pa.Array, Hint]:
     has_role = key in python_values.KEYS
     if key in spool.KEYS:
         return pa.array([(None, reference) for reference in values], FILE), Hint(key)
-    if isinstance(values[0], str):
+    if key == "label":
+        return pa.array([x.item() if isinstance(x, np.ndarray) else x for x in values]), Hint(key)
+    if values[0] is None or isinstance(values[0], str):
         return pa.array(values, pa.large_string()), Hint(key if has_role else "text")
     if key == "landmarks":
         offsets = np.cumsum([0, *map(len, values)])

@@ -68,6 +68,8 @@ def _converted(key: str, values: Mapping[str, Any]) -> object:
         return {name: x.tolist() if hasattr(x, "tolist") else x for name, x in value.items()}
     if key == "split" and value not in SPLITS:
         raise ValueError("it must be train, val or test")
+    if value is None and (key == "label" or key not in (*RESERVED, *KEYS)):
+        return None
     if key in ("split", "path"):
         return str(value)
     if key == "label":

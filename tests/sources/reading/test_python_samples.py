@@ -118,13 +118,16 @@ def test_another_name_for_what_ops_move_is_refused(read, key, meant):
     ("samples", "words"),
     [
         ([{"a": [1]}, {"a": [1, 2]}], r"Sample 1: 'a' is int64 of shape \(2,\), .* \(1,\)"),
-        ([{"a": 1}, {"a": 0.5}], "Sample 1: 'a' is float64 .* in sample 0 it is int64"),
+        ([{"a": 1}, {"a": 0.5}], "Sample 1: 'a' is float64 .* earlier samples it is int64"),
+        ([{"a": None}, {"a": 1}], "Sample 1: 'a' .* A blank number is NaN"),
+        ([{"label": None}, {"label": 1}, {"label": "x"}], "Sample 2: 'label' is text"),
+        ([{"label": None}, {}], "Sample 1: 'label' is missing"),
         ([{"a": 1}, {"a": "1"}], "Sample 1: 'a' is text"),
         ([{"label": 1}, {}], "Sample 1: 'label' is missing"),
-        ([{}, {"a": 1}], "Sample 1: 'a' .* in sample 0 it is missing"),
+        ([{}, {"a": 1}], "Sample 1: 'a' .* earlier samples it is missing"),
         *(
             ([{"a": bad}], "Sample 0: 'a': it must be a str, a number")
-            for bad in (None, b"x", {}, ["x"], 1j, [], 2**63, 2**64, Image.new("L", (2, 2)))
+            for bad in (b"x", {}, ["x"], 1j, [], 2**63, 2**64, Image.new("L", (2, 2)))
         ),
         ([{"a": [[1], []]}], "Sample 0: 'a'"),
         ([{"index": 1}], "Sample 0: 'index': .* another use"),
