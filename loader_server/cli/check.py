@@ -1,6 +1,5 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
-import functools
 import json
 import tempfile
 from pathlib import Path
@@ -25,7 +24,7 @@ from loader_server.storage.watch import Watch
 from loader_server.store import ensure, frames, freshness, progress
 from loader_server.store.build import Build, build
 from loader_server.store.describing import MostlyBad
-from loader_server.store.parts.pool import build_locally
+from loader_server.store.parts.pool import local_builder
 from loader_server.store.reader import Store
 
 
@@ -69,12 +68,11 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
     """All is read and encoded as in a build, and only the labels are written, for a moment."""
     freshness.require_lists(spec)
     watch, options, source = Watch(), data.options, None
-    builder = functools.partial(build_locally, data.worker_count)
     try:
         source = opening.read_labels(spec, watch, ensure.read_like(spec, options, watch))
         source = opening.with_files(source, spec)
         source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, local_builder(data.worker_count) as builder:
             store, size = build(Build(source, options, keeps_pixels=False), Path(folder), builder)
             with store:
                 _add_store(report, store, size + store.size())

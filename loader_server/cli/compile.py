@@ -10,7 +10,7 @@ from loader_server import kernels, machine
 from loader_server.cli.commands import CompileOptions
 from loader_server.kernels import cache
 from loader_server.messages import Failure, say
-from loader_server.workers.ordered import run_jobs
+from loader_server.workers.ordered import Runner
 from loader_server.workers.worker import serve_jobs
 
 # Each one takes a compiler's memory, and more gain little.
@@ -20,7 +20,8 @@ _MOST_WORKERS = 8
 def run(options: CompileOptions) -> None:
     began, names, folder = time.monotonic(), kernels.names(), printable(cache.FOLDER, 1000)
     workers = options.workers or min(machine.usable_cores(), _MOST_WORKERS)
-    replies = run_jobs(__name__, [names] * workers, list[str], workers, lambda *_: "the kernels")
+    runner = Runner[list[str], list[str]](__name__, list[str], workers, lambda *_: "the kernels")
+    replies = runner.run([names] * workers)
     with contextlib.closing(replies):
         for troubles in replies:
             if isinstance(troubles, list) and troubles:

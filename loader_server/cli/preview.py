@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import io
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -30,7 +29,7 @@ from loader_server.storage import snapshot
 from loader_server.storage.texts import read_json
 from loader_server.store import ensure, freshness
 from loader_server.store.build import Build, build
-from loader_server.store.parts.pool import build_locally
+from loader_server.store.parts.pool import local_builder
 from loader_server.store.reader import Store
 
 _SHOWN, _BUILT = 16, 64
@@ -86,10 +85,8 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
     some = dataclasses.replace(source.samples.select(spread(rows, _BUILT)), problems=[])
     asked = Build(dataclasses.replace(source, samples=some, start=None), data.options, data.strict)
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stderr(io.StringIO()):
-            store, _ = build(
-                asked, Path(folder), functools.partial(build_locally, data.worker_count)
-            )
+        with contextlib.redirect_stderr(io.StringIO()), local_builder(data.worker_count) as builder:
+            store, _ = build(asked, Path(folder), builder)
         with store:
             yield store
 

@@ -85,7 +85,8 @@ def build_on_ray(
         if not results or not _receive(order, results, folder):
             if results or order.source:
                 say(f"{printable(order.name_of(0))} is built on this machine, as Ray failed at it.")
-            list(pool.build_locally(1, [order], folder, lambda count: report(0)))
+            with pool.local_builder(1) as builder:
+                list(builder([order], folder, lambda count: report(0)))
         done += order.size
         report(done)
         yield order

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import time
 from pathlib import Path
@@ -75,18 +74,19 @@ def ensure_store(
         if is_read_only:
             raise _read_only_error(folder, spec, folders.is_store(folder))
         # pyarrow, OpenCV and LMDB load only when there is something to build.
-        processes.load_arrow()
-        from loader_server.sources import opening
-        from loader_server.store.build import Build, build
-        from loader_server.store.parts.pool import build_locally
+        from loader_server.store.parts.pool import local_builder
 
-        known, source = secrets.count(), _read(spec, options)
-        # Only the list's rows have the secrets with which their files can be looked at.
-        if secrets.count() > known and (store := if_fresh()) is not None:
-            return store
-        source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
-        builder = builder or functools.partial(build_locally, workers)
-        return build(Build(source, options, strict, recipe), folder, builder)[0]
+        with contextlib.nullcontext(builder) if builder else local_builder(workers) as chosen:
+            processes.load_arrow()
+            from loader_server.sources import opening
+            from loader_server.store.build import Build, build
+
+            known, source = secrets.count(), _read(spec, options)
+            # Only the list's rows have the secrets with which their files can be looked at.
+            if secrets.count() > known and (store := if_fresh()) is not None:
+                return store
+            source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
+            return build(Build(source, options, strict, recipe), folder, chosen)[0]
 
 
 def open_source(spec: ListSpec, options: Options) -> "Source":

@@ -1,7 +1,6 @@
 """`build_store`: samples from Python are spooled to a file, and then built like any source."""
 
 import dataclasses
-import functools
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -28,7 +27,7 @@ from loader_server.storage.watch import Watch
 from loader_server.store import folder as folders
 from loader_server.store.build import Build, build
 from loader_server.store.options import Options
-from loader_server.store.parts.pool import build_locally
+from loader_server.store.parts.pool import local_builder
 
 
 class Indexed(Protocol):
@@ -117,14 +116,15 @@ def build_store(
         rows = python_samples.read(samples, file, classes is not None, mask_values)
         rows = _with_names(rows, names, attributes=attribute_names, values=value_names)
         flags = Flags(assumed=assumed, blank=blank, classes=names)
-        column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
-        finding.find_spooled(mapped)
         # A file without a name is reached through this process's descriptor.
         name = f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else os.path.abspath(file.name)
-        source = opening.Source(column_map, mapped, rows, watch, files=Files({}, os.fsencode(name)))
-        source = opening.with_fields(source, mask_values, options.landmark_scheme)
-        builder = functools.partial(build_locally, workers or machine.usable_cores())
-        build(Build(source, options, bool(strict)), folder, builder)[0].close()
+        with local_builder(workers or machine.usable_cores()) as builder:
+            column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
+            finding.find_spooled(mapped)
+            files = Files({}, os.fsencode(name))
+            source = opening.Source(column_map, mapped, rows, watch, files=files)
+            source = opening.with_fields(source, mask_values, options.landmark_scheme)
+            build(Build(source, options, bool(strict)), folder, builder)[0].close()
     return folder
 
 

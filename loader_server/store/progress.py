@@ -2,12 +2,10 @@
 
 import contextlib
 import shlex
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-
-import rich.progress
-from rich.console import Console
 
 from loader_client.protocol.errors import printable
 from loader_server.messages import megabytes, say
@@ -23,31 +21,34 @@ def progress_bar(
     action: str, total: int, in_bytes: bool = False
 ) -> Iterator[Callable[[int], None]]:
     """Show a bar on a terminal, and a line now and then in a log."""
-    console, done, due, before = Console(stderr=True), 0, time.monotonic() + 1, remote.received()
+    done, due, before = 0, time.monotonic() + 1, remote.received()
 
-    def state() -> str:
+    def state_after(count: int) -> str:
+        nonlocal done
+        done += count
         if in_bytes:
             return f"{megabytes(done)} of {megabytes(total)}"
         fetched = remote.received() - before
-        return f"{done} of {total}" + f", {megabytes(fetched)} fetched" * bool(fetched)
+        return f"{done} of {total}" + (f", {megabytes(fetched)} fetched" if fetched else "")
 
-    def advance(count: int) -> None:
-        nonlocal done, due
-        done += count
-        if console.is_terminal:
-            bar.update(task, completed=done, state=state())
-        elif time.monotonic() > due:
+    def log(count: int) -> None:
+        nonlocal due
+        state = state_after(count)
+        if time.monotonic() > due:
             due = time.monotonic() + _SECONDS_A_LINE
-            say(f"{action}: {state()}")
+            say(f"{action}: {state}")
 
-    columns = (
-        *rich.progress.Progress.get_default_columns(),
-        rich.progress.TextColumn("{task.fields[state]}"),
-    )
-    bar = rich.progress.Progress(*columns, console=console, transient=True)
-    task = bar.add_task(action, total=total, state="")
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield advance
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield log
+        return
+    # It loads only here, as each opening of a store would wait for it.
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    columns = *Progress.get_default_columns(), TextColumn("{task.fields[state]}")
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(action, total=total, state="")
+        yield lambda count: bar.update(task, advance=count, state=state_after(count))
 
 
 def summarise(store: Store, seconds: float, reused: int) -> None:

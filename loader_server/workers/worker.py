@@ -38,7 +38,7 @@ def join_pool() -> Parent:
 
 
 def serve_jobs(job_type: type[_Job], handler: Callable[[_Job, np.ndarray], object]) -> None:
-    """Answer the jobs of `run_jobs`. The handler sets `progress[0]` before each sample."""
+    """Answer the jobs of a `Runner`. The handler sets `progress[0]` before each sample."""
     parent, jobs = join_pool(), Reader(job_type)
 
     def answer(job: _Job) -> object:

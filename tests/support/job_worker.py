@@ -1,4 +1,4 @@
-"""A worker for `run_jobs` whose samples are orders: sleep, die, hang, or do nothing."""
+"""A worker for a `Runner` whose samples are orders: sleep, die, hang, or do nothing."""
 
 import os
 import signal

@@ -8,7 +8,7 @@ import pytest
 
 from loader_client.protocol.shortages import Shortage
 from loader_server.messages import Failure
-from loader_server.workers.ordered import run_jobs
+from loader_server.workers.ordered import Runner
 from loader_server.workers.pool import Crash
 from tests.support.job_worker import Job, Reply
 
@@ -20,7 +20,7 @@ def _workers_find_their_module(monkeypatch):
 
 def run(jobs, workers=1, **options):
     module = "tests.support.job_worker"
-    return run_jobs(module, jobs, Reply, workers, lambda _, at: f"sample {at}", **options)
+    return Runner(module, Reply, workers, lambda _, at: f"sample {at}", **options).run(jobs)
 
 
 def test_replies_come_in_order_and_jobs_are_taken_only_a_little_ahead():

@@ -1,9 +1,10 @@
 """Build parts on this machine's workers. Run as a module, this is one of them."""
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 import cv2
@@ -17,8 +18,8 @@ from loader_server.messages import Failure
 from loader_server.store.disk import explaining_failures
 from loader_server.store.parts import notes
 from loader_server.store.parts.making import make_part
-from loader_server.store.parts.orders import Order
-from loader_server.workers.ordered import run_jobs
+from loader_server.store.parts.orders import Builder, Order
+from loader_server.workers.ordered import Runner
 from loader_server.workers.pool import Crash
 from loader_server.workers.worker import serve_jobs
 
@@ -36,8 +37,18 @@ class _Reply(msgspec.Struct):
     is_failure: bool = False
 
 
-def build_locally(
-    workers: int, orders: Iterable[Order], folder: Path, report: Callable[[int], None]
+@contextlib.contextmanager
+def local_builder(workers: int) -> Iterator[Builder]:
+    """Give a builder for one build, whose first worker starts while the source is being read."""
+    with contextlib.closing(Runner(__name__, _Reply, workers, _name_of)) as runner:
+        yield functools.partial(_build_all, runner)
+
+
+def _build_all(
+    runner: Runner[_Job, _Reply],
+    orders: Iterable[Order],
+    folder: Path,
+    report: Callable[[int], None],
 ) -> Generator[Order, None, None]:
     """A sample that kills or hangs its worker twice is skipped, and its part is made again."""
     given, sent = itertools.tee(orders)
@@ -49,13 +60,12 @@ def build_locally(
         report(int(np.fromfile(meter, np.int64).sum()))
 
     try:
-        replies = run_jobs(__name__, jobs, _Reply, workers, _name_of, tick=tick)
-        with contextlib.closing(replies):
+        with contextlib.closing(runner.run(jobs, tick)) as replies:
             for reply, order in zip(replies, given, strict=True):
                 if isinstance(reply, Crash):
                     deadly = order.deadly | {reply.sample: reply.how}
-                    again = replace(order, deadly=deadly)
-                    yield from build_locally(1, [again], folder, report)
+                    with local_builder(1) as builder:
+                        yield from builder([replace(order, deadly=deadly)], folder, report)
                     meter.touch()
                 elif reply.error:
                     raise (Failure if reply.is_failure else LoaderError)(reply.error)
