@@ -50,11 +50,14 @@ class Column:
     def parsed(self) -> tuple[np.ndarray, np.ndarray]:
         """Its numbers as a row for each cell, with NaN for blanks, and which cells are bad.
 
-        A cell of a column of lists is bad unless it is as long as most are.
+        A cell of a column of lists is bad unless it is as long as most are. The numbers are
+        float32 where that is exact, which halves what a wide list of flags takes.
         """
         if self.kind not in ("numbers", "lists"):
             numbers, is_bad = self._converted(cells.numbers)
-            return numbers[:, None], is_bad
+            narrow = numbers.clip(-1e30, 1e30).astype(np.float32)
+            is_exact = np.array_equal(narrow, numbers, equal_nan=True)
+            return (narrow if is_exact else numbers)[:, None], is_bad
         counts, items, is_bad = self.items()
         width = int(np.bincount(counts[counts > 0], minlength=2)[1:].argmax()) + 1
         numbers = np.full((len(counts), width), np.nan)
@@ -93,7 +96,7 @@ class Column:
     @property
     def is_rounded(self) -> bool:
         """Return whether it holds only whole numbers, and float32 would round some of them."""
-        numbers = self.known.clip(-(2**53) - 2, 2**53 + 2)
+        numbers = self.known.astype(float).clip(-(2**53) - 2, 2**53 + 2)
         is_lossy = ((numbers.astype(np.float32) != numbers) | (abs(numbers) == 2**53)).any()
         if not is_lossy or numbers.shape[1] > 1 or self.has_fractions:
             return False

@@ -93,7 +93,8 @@ def _detected(roles: Roles, columns: list[Column], image: Column) -> str:
         cause = "fit no layout, unless they are the words of one name for --format class"
         raise unclear(columns, cause)
     rows = np.delete(np.arange(len(first.rows)), list(first.rows.faults))
-    values = np.hstack([x.parsed[0][rows[:: len(rows) // _PROBED_ROWS + 1]] for x in columns])
+    probed = rows[:: len(rows) // _PROBED_ROWS + 1]
+    values = np.hstack([column.parsed[0][probed] for column in columns], dtype=float)
     is_known = abs(values) < 1e30
     is_full = is_known.all(axis=1)
     values = values[is_full] if is_full.any() else np.where(is_known, values, -1)

@@ -26,7 +26,7 @@ def numbers_of(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
             cell = printable(cells.texts(column.array[row : row + 1])[0].as_py(), 60)
             message = f"'{cell}' in the column {column.name} must hold {wanted}. Correct it."
             samples.skip_row(row, "not a number", message)
-    numbers = np.hstack([column.parsed[0] for column in columns])
+    numbers = np.hstack([column.parsed[0] for column in columns], dtype=float)
     samples.skip(is_huge, "number not finite", "it has a number that is not finite. Correct it.")
     numbers[is_huge] = np.nan
     return numbers

@@ -59,7 +59,8 @@ def read(request: Request, source: Document) -> Rows:
     least = 0 if dialect.delimiter == "\t" and header.names else max(numeric, default=0)
     repeated = {text for line, text in above if line <= header.end}
     blocks = _blocks(request, lines, header.end, dialect, len(names), repeated)
-    table, numbers, faults = _table(blocks, names, least)
+    # A character takes up to four bytes.
+    table, numbers, faults = _table(blocks, names, least, is_large=sum(map(len, lines)) >= 1 << 29)
     if not header.names and len(faults) > max(2, len(numbers) / 4):
         raise LoaderError(
             f"{location(source.path, numbers[min(faults)])}: this row and many more don't have "
@@ -139,12 +140,16 @@ def _blocks(
 
 
 def _table(
-    blocks: Iterable[tuple[ArrayLike, pa.ListArray]], names: Sequence[str], least: int
+    blocks: Iterable[tuple[ArrayLike, pa.ListArray]],
+    names: Sequence[str],
+    least: int,
+    is_large: bool,
 ) -> tuple[pa.Table, np.ndarray, dict[int, Fault]]:
     """Return the columns, each row's line, and the faults of rows with too few or many cells."""
     numbers, faults, width = array.array("q"), {}, len(names)
     # Growing buffers hold each cell once. Joining a column's pieces would take twice the memory.
-    buffers = {name: (array.array("q", [0]), bytearray()) for name in names}
+    code, kind = ("q", pa.LargeStringArray) if is_large else ("i", pa.StringArray)
+    buffers = {name: (array.array(code, [0]), bytearray()) for name in names}
     for lines, cells in blocks:
         flat = pa.concat_arrays([pc.utf8_trim_whitespace(cells.values), pa.array([""])])
         starts, counts = np.array(cells.offsets[:-1]), np.diff(cells.offsets)
@@ -155,11 +160,11 @@ def _table(
         for place, (ends, text) in enumerate(buffers.values()):
             column = flat.take(np.where(place < counts, starts + place, len(flat) - 1))
             offsets = np.frombuffer(column.buffers()[1], np.int32, len(column) + 1)
-            ends.frombytes(np.add(offsets[1:], len(text), dtype=np.int64).tobytes())
+            ends.frombytes(np.add(offsets[1:], len(text), dtype=code).tobytes())
             text += column.buffers()[2][: offsets[-1]]
         numbers.frombytes(np.array(lines, np.int64).tobytes())
     columns = {
-        name: pa.LargeStringArray.from_buffers(len(numbers), *map(pa.py_buffer, parts))
+        name: kind.from_buffers(len(numbers), *map(pa.py_buffer, parts))
         for name, parts in buffers.items()
     }
     return pa.table(columns), np.array(numbers), faults
