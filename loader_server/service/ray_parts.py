@@ -23,14 +23,14 @@ from loader_server.store.encode import Encoder, Loaded
 from loader_server.store.manifest import Shard
 from loader_server.store.parts import notes, pool
 from loader_server.store.parts.making import make_part
-from loader_server.store.parts.orders import Order, Part
+from loader_server.store.parts.orders import Part, PartOrder
 from loader_server.store.reuse import Donors
 
 # A larger file of this machine is built here, as its bytes would crowd Ray's memory.
 _LARGEST_CARRIED = 1 << 30
 
 
-def _build(order: Order) -> Iterator[tuple[Shard, bytes] | Part | str]:
+def _build(order: PartOrder) -> Iterator[tuple[Shard, bytes] | Part | str]:
     """Each of the part's shards with its bytes, and then the part. Or else an error's text."""
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -43,7 +43,7 @@ def _build(order: Order) -> Iterator[tuple[Shard, bytes] | Part | str]:
     yield part
 
 
-def _carried(order: Order, stage: Path) -> Order | None:
+def _carried(order: PartOrder, stage: Path) -> PartOrder | None:
     """Return the order with this machine's files in it, so that the nodes need no shared disk.
 
     Return None for a part that is better made here: one that is huge, or that can reuse pixels.
@@ -68,12 +68,12 @@ def _carried(order: Order, stage: Path) -> Order | None:
 
 
 def build_on_ray(
-    orders: Iterable[Order], folder: Path, report: Callable[[int], None]
-) -> Generator[Order, None, None]:
+    orders: Iterable[PartOrder], folder: Path, report: Callable[[int], None]
+) -> Generator[PartOrder, None, None]:
     ray = load_ray()
     build = ray.remote(max_retries=2)(_build)
     most, done = max(int(ray.cluster_resources().get("CPU", 1)), 1) + 1, 0
-    running: deque[tuple[Order, Any]] = deque()
+    running: deque[tuple[PartOrder, Any]] = deque()
     untaken = iter(orders)
     while True:
         while len(running) < most and (order := next(untaken, None)):
@@ -92,7 +92,7 @@ def build_on_ray(
         yield order
 
 
-def _receive(order: Order, results: Any, folder: Path) -> bool:
+def _receive(order: PartOrder, results: Any, folder: Path) -> bool:
     """False if only this machine can build it.
 
     Ray does not say which sample ended a worker, and a node may lack a file that a shard names,

@@ -48,7 +48,7 @@ from loader_server.service.worker_messages import (
     Setup,
 )
 from loader_server.store import stamps
-from loader_server.store.folder import open_in_worker
+from loader_server.store.reader import Store
 from loader_server.workers import progress
 from loader_server.workers.channel import Channel, Frame, Reader
 from loader_server.workers.forks import Fork
@@ -60,8 +60,8 @@ _CLOSED = Done(0.0, Error(error="The stream has closed."))
 
 
 def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
-    lease, *of_sentry = descriptors
-    store = open_in_worker(Path(os.fsdecode(setup.folder)), setup.manifest, lease)
+    _, *of_sentry = descriptors  # The first keeps the server's version for as long as we run.
+    store = Store(Path(os.fsdecode(setup.folder)), setup.manifest, None)
     store.verified = stamps.join(store.stamps, *of_sentry)
     return Pixels(store)
 

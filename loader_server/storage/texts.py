@@ -53,6 +53,11 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
             yield number, line.strip()
 
 
+def data_lines(text: str) -> list[tuple[int, str]]:
+    """Return those of `lines_of` that are no comment."""
+    return [(number, line) for number, line in lines_of(text) if line[0] != "#"]
+
+
 def _decode(
     data: bytes, path: str, encoding: str | None, errors: str = "strict", declared: str = "utf-8"
 ) -> str:

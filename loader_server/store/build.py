@@ -23,7 +23,7 @@ from loader_server.store.manifest import Manifest
 from loader_server.store.options import Options
 from loader_server.store.parts.cutting import ListParts, cut
 from loader_server.store.parts.notes import Notes
-from loader_server.store.parts.orders import Builder, Order, Part, Plan
+from loader_server.store.parts.orders import Builder, BuildPlan, Part, PartOrder
 from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
 from loader_server.store.tasks import Task, Work
@@ -48,7 +48,7 @@ def build(asked: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
     work, plan, forecast = _plan(asked)
     parts = cut(source, work, plan, forecast)
     with folders.staged(folder) as (stage, old):
-        notes, write, whole = Notes(stage, old), index_shards.Writer(stage, old), Part()
+        notes, write, whole = Notes(stage, old), index_shards.ShardWriter(stage, old), Part()
         made = list(map(notes.recall, parts.keys))
         missing = [number for number, part in enumerate(made) if part is None]
         size = sum(parts.sizes[number] for number in missing)
@@ -84,7 +84,7 @@ def build(asked: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
     return store, whole.pixel_bytes
 
 
-def _plan(asked: Build) -> tuple[Work, Plan, survey.Forecast]:
+def _plan(asked: Build) -> tuple[Work, BuildPlan, survey.Forecast]:
     source, options = asked.source, asked.options
     if asked.strict:
         index.refuse_bad_samples(source.samples)
@@ -95,11 +95,13 @@ def _plan(asked: Build) -> tuple[Work, Plan, survey.Forecast]:
     if start := source.start:
         forecast = forecast.times(start.shards.size / (start.share * start.first.seen.size))
     settings = forecast.settings(small)
-    plan = Plan(tuple(schema), settings, assumed, forecast.size, asked.strict, asked.keeps_pixels)
+    plan = BuildPlan(
+        tuple(schema), settings, assumed, forecast.size, asked.strict, asked.keeps_pixels
+    )
     return work, plan, forecast
 
 
-def _probes(source: Source, tasks: list[Task], plan: Plan) -> list[bytes]:
+def _probes(source: Source, tasks: list[Task], plan: BuildPlan) -> list[bytes]:
     """Return the keys by which an earlier build would have these tasks."""
     encoder = Encoder(plan.schema, plan.settings)
     loaded = (encoder.load(task, source.files) for task in tasks)
@@ -107,8 +109,13 @@ def _probes(source: Source, tasks: list[Task], plan: Plan) -> list[bytes]:
 
 
 def _run(
-    builder: Builder, orders: Iterator[Order], stage: Stage, plan: Plan, size: int, in_bytes: bool
-) -> Iterator[Order]:
+    builder: Builder,
+    orders: Iterator[PartOrder],
+    stage: Stage,
+    plan: BuildPlan,
+    size: int,
+    in_bytes: bool,
+) -> Iterator[PartOrder]:
     shown, action = 0, "Building" if plan.keeps_pixels else "Checking"
     with progress.progress_bar(action, size, in_bytes) as advance:
 

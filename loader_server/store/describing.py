@@ -11,7 +11,7 @@ from loader_client.protocol.fields import Schema
 from loader_server.problems import Problem, as_utf8
 from loader_server.sources.opening import Source
 from loader_server.store.manifest import READING, Description
-from loader_server.store.parts.orders import Part, Plan
+from loader_server.store.parts.orders import BuildPlan, Part
 
 _SHOWN_CAUSES = 8
 
@@ -28,7 +28,7 @@ class MostlyBad(LoaderError):
         self.problems = problems
 
 
-def describe(source: Source, plan: Plan, whole: Part, recipe: str) -> Description:
+def describe(source: Source, plan: BuildPlan, whole: Part, recipe: str) -> Description:
     """Return the description, or raise what only all the samples together can tell."""
     column_map, tally = source.column_map, whole.tally
     if len(whole.problems) > tally.count:

@@ -99,11 +99,6 @@ def open_store(folder: Path, fingerprint: str | None = None) -> Store:
     raise LoaderError(f"{printable(folder)} no longer holds the version that this job reads.")
 
 
-def open_in_worker(folder: Path, manifest: bytes, descriptor: int) -> Store:
-    """Open the version that the server has open. The worker's `descriptor` keeps it."""
-    return Store(folder, manifest, None)
-
-
 def previous(folder: Path) -> Store | None:
     """The current version, unless there is none or it is damaged."""
     store = None

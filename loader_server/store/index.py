@@ -21,9 +21,9 @@ from loader_server.storage import secrets
 from loader_server.store import frames, index_shards, shards
 from loader_server.store.layout import RowLayout, set_blobs
 from loader_server.store.manifest import Shard
-from loader_server.store.parts.orders import Part, Plan
+from loader_server.store.parts.orders import BuildPlan, Part
 from loader_server.store.staging import Stage
-from loader_server.store.tally import Piece, Tally
+from loader_server.store.tally import RowPiece, Tally
 from loader_server.store.tasks import Encoded, Work
 
 _ABSENT = Blob(0, 0, 0, 0, 1, 0, 0, 1.0, 1.0, 0.0, 0.0)
@@ -50,10 +50,10 @@ class Indexer:
     """Adds samples to a part. Their rows wait until their shards of pixels have names."""
 
     def __init__(
-        self, part: Part, plan: Plan, write: Callable[[shards.Values, int], Shard]
+        self, part: Part, plan: BuildPlan, write: Callable[[shards.Values, int], Shard]
     ) -> None:
         self._part, self._plan, self._write = part, plan, write
-        self._pieces: list[Piece] = []
+        self._pieces: list[RowPiece] = []
         self._homes: list[int] = []
         self._bytes = 0
 
@@ -88,13 +88,15 @@ class Indexer:
         rows = np.concatenate([piece.rows.view(np.uint8) for piece in self._pieces])
         places = zip(*(piece.texts for piece in self._pieces), strict=True)
         texts = [[text for texts in place for text in texts] for place in places]
-        whole = Piece(rows.view(self._pieces[0].rows.dtype), texts)
+        whole = RowPiece(rows.view(self._pieces[0].rows.dtype), texts)
         values = index_shards.of_rows(whole, np.array(self._homes), homes)
         self._part.index.append(self._write(values, len(self._homes)))
         self._pieces, self._homes, self._bytes = [], [], 0
 
 
-def add_list(whole: Part, work: Work, plan: Plan, stage: Stage, write: index_shards.Writer) -> None:
+def add_list(
+    whole: Part, work: Work, plan: BuildPlan, stage: Stage, write: index_shards.ShardWriter
+) -> None:
     """Write a list's rows. The records wait in a file, since rows far apart may share a task."""
     samples, decode = work.samples, msgspec.msgpack.Decoder(Encoded).decode
     work.fail(whole.failures)
@@ -126,7 +128,7 @@ def _piece_of(
     settings: Settings,
     records: list[Encoded],
     subjects: np.ndarray,
-) -> Piece:
+) -> RowPiece:
     """Make the samples' rows, as yet without their spans of text."""
     layout = RowLayout(schema, settings)
     # A class's hash is that of the name which its number has among these samples.
@@ -160,4 +162,4 @@ def _piece_of(
     ]
     if samples.boxes is not None:
         texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], samples.boxes))
-    return Piece(rows, texts)
+    return RowPiece(rows, texts)

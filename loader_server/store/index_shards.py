@@ -20,7 +20,7 @@ from loader_server.store.layout import RowLayout
 from loader_server.store.manifest import Shard
 from loader_server.store.reader import Store
 from loader_server.store.staging import Stage
-from loader_server.store.tally import Piece
+from loader_server.store.tally import RowPiece
 from loader_server.store.versions import shard_file
 
 _LEAST_ROWS = 1024
@@ -51,7 +51,7 @@ def cuts_of(samples: Samples, layout: RowLayout) -> Iterator[np.ndarray]:
     return cuts(map(os.fsencode, samples.names), np.asarray(sizes), _LEAST_ROWS)
 
 
-class Writer:
+class ShardWriter:
     """Writes a shard, unless the previous version has one with the same values."""
 
     def __init__(self, stage: Stage, old: Store | None) -> None:
@@ -73,7 +73,7 @@ class Writer:
         return self._stage.write(values, samples)
 
 
-def of_rows(piece: Piece, numbers: np.ndarray, homes: Sequence[Shard]) -> shards.Values:
+def of_rows(piece: RowPiece, numbers: np.ndarray, homes: Sequence[Shard]) -> shards.Values:
     """`numbers` are places in `homes`, with one for each row or one for each of its blobs."""
     rows, (used, places) = piece.rows, np.unique(numbers, return_inverse=True)
     pairs = [(homes[at].id, (homes[at].originals or homes[at]).id) for at in used.tolist()]
@@ -97,9 +97,9 @@ def of_watched(watched: Mapping[bytes, int]) -> Iterator[shards.Values]:
     return of_sources(list(watched), watched.values())
 
 
-def packed(problems: Sequence[Problem]) -> bytes:
+def _packed(problems: Sequence[Problem]) -> bytes:
     return json.dumps(list(map(dataclasses.astuple, problems))).encode()
 
 
 def of_report(problems: Sequence[Problem], dropped: Sequence[Problem] = ()) -> shards.Values:
-    return {"problems": packed(problems)} | ({"dropped": packed(dropped)} if dropped else {})
+    return {"problems": _packed(problems)} | ({"dropped": _packed(dropped)} if dropped else {})

@@ -20,7 +20,7 @@ from loader_server.store.tasks import Encoded
 _PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835 >> 1
 
 
-class Piece(NamedTuple):
+class RowPiece(NamedTuple):
     """Samples as a shard keeps them. `texts` has their strings for each place in a row.
 
     Until the piece is written, a blob's `shard` is 1 if it lies among the originals, and else 0.
@@ -56,7 +56,9 @@ class Tally(msgspec.Struct):
     exif: dict[str, str] = {}
 
     @staticmethod
-    def of(piece: Piece, samples: Samples, schema: Schema, records: Sequence[Encoded]) -> "Tally":
+    def of(
+        piece: RowPiece, samples: Samples, schema: Schema, records: Sequence[Encoded]
+    ) -> "Tally":
         rows, blobs = piece.rows, piece.rows["blobs"]
         lossy = [number for number, codec in CODECS.items() if codec.is_lossy]
         verdicts = {record.exif: row for row, record in reversed(list(enumerate(records)))}
@@ -141,7 +143,7 @@ class Tally(msgspec.Struct):
             kind.refuse_doubts(field, list(self.sorts[field.name].values()), assumed)
 
 
-def _digest_of(piece: Piece) -> str:
+def _digest_of(piece: RowPiece) -> str:
     """A polynomial in the samples' hashes, so that those of pieces add up to the whole's."""
     placeless = piece.rows.view(np.uint8).copy()
     placeless.view(piece.rows.dtype)["blobs"]["offset"] = 0

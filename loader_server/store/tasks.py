@@ -11,7 +11,6 @@ from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Size, Subject
 from loader_server.fields.kind import Facts, LabelKind, PixelKind
 from loader_server.fields.table import having
-from loader_server.problems import as_utf8
 from loader_server.sources.samples import Samples
 from loader_server.store import frames
 from loader_server.store.frames import Evidence, Exif
@@ -121,9 +120,6 @@ class Work:
 
     def __len__(self) -> int:
         return len(self.firsts)
-
-    def name(self, task: int) -> str:
-        return as_utf8(self.samples.where(self.firsts[task]))
 
     def tasks(self, numbers: np.ndarray) -> list[Task]:
         rows = self.firsts[numbers]

@@ -31,7 +31,7 @@ from loader_server.store.layout import RowLayout, extents, set_blobs
 from loader_server.store.manifest import Damaged, Description, Manifest, Shard
 from loader_server.store.pixel_shards import PixelShards
 from loader_server.store.staging import Stage
-from loader_server.store.tally import Piece
+from loader_server.store.tally import RowPiece
 from loader_server.store.tasks import Encoded
 
 DATA, _MARKER = "data.mdb", "loader-server.store"
@@ -145,7 +145,7 @@ def copy(file: Path, header: _Header, stage: Stage) -> Manifest:
     return Manifest(description, index, list(dict.fromkeys(homes)), [], report)
 
 
-def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[Piece, np.ndarray]:
+def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[RowPiece, np.ndarray]:
     """Return these samples, and the numbers of their blobs."""
     samples = arrays["samples"][part]
     rows = np.zeros(len(samples), layout.dtype)
@@ -160,7 +160,7 @@ def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[Piece, np.n
     ends = arrays["path_ends"][part].tolist()
     starts = [int(arrays["path_ends"][part.start - 1]) if part.start else 0, *ends[:-1]]
     names = [arrays["path_text"][a:b].tobytes() for a, b in zip(starts, ends, strict=True)]
-    return Piece(rows, [names]), used
+    return RowPiece(rows, [names]), used
 
 
 def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:

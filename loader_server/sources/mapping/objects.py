@@ -25,7 +25,7 @@ from loader_server.sources.samples import Samples
 _AS_SINGLE = {BOXES: "box", BOX_LANDMARKS: "landmarks", BOX_LABELS: "label"}
 
 
-class Objects(NamedTuple):
+class ObjectArrays(NamedTuple):
     """Each array has a row for each box. `points` is `[N, K, 2]`, with NaN for missing ones."""
 
     owners: np.ndarray
@@ -57,7 +57,7 @@ def _reader_part(boxes: Column, name: str) -> np.ndarray:
     return np.asarray(part.combine_chunks().to_numpy(zero_copy_only=False))
 
 
-def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> Objects:
+def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnMap) -> ObjectArrays:
     """Return the objects of columns that have a list in each cell."""
     (boxes,), assumed = having(bound, BOXES), column_map.flags.assumed
     counts, box_items = items_of(boxes.column)
@@ -85,7 +85,7 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
     if points.shape[1] and boxes.column.hint.names:
         samples.item_names[BOX_LANDMARKS] = list(boxes.column.hint.names)
     owners = np.repeat(np.arange(len(counts)), counts)
-    return Objects(owners, corners, items.get(BOX_LABELS), crowds, points, files, lines)
+    return ObjectArrays(owners, corners, items.get(BOX_LABELS), crowds, points, files, lines)
 
 
 def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> np.ndarray:
@@ -108,7 +108,7 @@ def first_rows(names: Sequence[str]) -> np.ndarray:
 
 def grouped_objects(
     samples: Samples, bound: Sequence[Bound], column_map: ColumnMap
-) -> tuple[Samples, Objects]:
+) -> tuple[Samples, ObjectArrays]:
     """Return a sample for each image, from rows that each have one box or none."""
     assumed, firsts = column_map.flags.assumed, first_rows(list(samples.names))
     # A fault of a box leaves its image a sample. Any other fault skips the image.
@@ -128,7 +128,7 @@ def grouped_objects(
         crowds |= column.parsed[0][:, 0] > 0
     labels = class_column(bound, "label")
     images = np.unique(firsts)
-    objects = Objects(
+    objects = ObjectArrays(
         images.searchsorted(firsts[kept]),
         corners[kept],
         labels and labels.taking(pa.array(kept), labels.rows.taking(pa.array(kept), {})),
@@ -153,7 +153,7 @@ def class_column(bound: Sequence[Bound], role: str) -> Column | None:
     return column
 
 
-def with_boxes(samples: Samples, objects: Objects, column_map: ColumnMap) -> Samples:
+def with_boxes(samples: Samples, objects: ObjectArrays, column_map: ColumnMap) -> Samples:
     """Give the samples their boxes. A bad box is dropped and counted, and its image stays."""
     corners, count = objects.corners, len(objects.owners)
     first, second, faults = corners[:, :2], corners[:, 2:], {}

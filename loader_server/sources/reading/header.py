@@ -21,7 +21,7 @@ _NO_NAMES = re.compile(r"\W*(\d+|(0\W+1|1\W+2)(\W+\d+)*)\W*")
 
 
 @dataclass(frozen=True)
-class Header:
+class HeaderRows:
     """The samples start behind the line `end`. A list without a header has no `names`."""
 
     end: int
@@ -43,7 +43,9 @@ def first_sample(rows: Sequence[str]) -> int:
     return int(are_worded[:2] == [True, False] and "/" not in rows[0])
 
 
-def header_of(request: Request, above: list[Line], dialect: Dialect, sample: list[str]) -> Header:
+def header_of(
+    request: Request, above: list[Line], dialect: Dialect, sample: list[str]
+) -> HeaderRows:
     """Return the header among the rows `above` the first path. `sample` is a usual row."""
     is_counted = any(_COUNT.fullmatch(text) for _, text in above)
     is_sure, width = is_counted or request.format is not None, filled_width(sample)
@@ -73,7 +75,7 @@ def header_of(request: Request, above: list[Line], dialect: Dialect, sample: lis
     upper = [row for line, row in rows.items() if line < best and len(row) >= len(found[best])]
     names = _distinct(_stacked(upper, found[best]), location(request.path, best)) if best else ()
     titles = [line for line in rows if line < (best or end + 1)]
-    return Header(end, names, units, titles, is_counted)
+    return HeaderRows(end, names, units, titles, is_counted)
 
 
 def filled_width(cells: Sequence[str]) -> int:

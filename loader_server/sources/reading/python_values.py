@@ -25,14 +25,14 @@ _SYNONYMS = {
 }
 
 
-class Sample(NamedTuple):
+class ParsedSample(NamedTuple):
     """Its arrays are copies, but for its pixels. `image_id` is that of a pair's target."""
 
     fields: dict[str, Any]
     image_id: str | int | None
 
 
-def parse(number: int, sample: object, has_classes: bool, mask_values: str) -> Sample:
+def parse(number: int, sample: object, has_classes: bool, mask_values: str) -> ParsedSample:
     fields, image_id, where = {}, None, f"Sample {number}"
     try:
         if isinstance(sample, tuple | list) and len(sample) == 2:
@@ -55,7 +55,7 @@ def parse(number: int, sample: object, has_classes: bool, mask_values: str) -> S
                 raise ValueError(f"it is past the limit of {limits.FIELDS} fields. Leave some out")
     except (ValueError, TypeError, OverflowError, OSError, RuntimeError) as error:
         raise LoaderError(f"{where}: {printable(error, 600)}.") from None
-    return Sample(fields, image_id)
+    return ParsedSample(fields, image_id)
 
 
 def _converted(key: str, values: Mapping[str, Any]) -> object:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources.reading.python_values import Sample
+from loader_server.sources.reading.python_values import ParsedSample
 
 # A flip with p=0.5 passes so many further reads once in 2**32 builds.
 _READS = 32
@@ -21,7 +21,9 @@ _CHANGES = (
 )
 
 
-def unchanging(samples: Any, parse: Callable[[int, object], Sample]) -> Iterator[Sample]:
+def unchanging(
+    samples: Any, parse: Callable[[int, object], ParsedSample]
+) -> Iterator[ParsedSample]:
     """Yield each sample once, and read some again wherever that is possible."""
     if isinstance(samples, Iterator | list | tuple):
         yield from itertools.starmap(parse, enumerate(samples))
@@ -49,7 +51,7 @@ def unchanging(samples: Any, parse: Callable[[int, object], Sample]) -> Iterator
         raise LoaderError("build_store needs an iterable or a torch Dataset of samples.")
 
 
-def _digest(sample: Sample) -> int:
+def _digest(sample: ParsedSample) -> int:
     return hash(frozenset((key, _content(value)) for key, value in sample.fields.items()))
 
 

@@ -1,12 +1,12 @@
 """RetinaFace's labels: a line `# path`, and then a row for each face."""
 
 import dataclasses
-import math
 import re
 
 import pyarrow as pa
 
 from loader_server.problems import Problem
+from loader_server.sources.reading.annotated import MISSING_POINT, corners_of
 from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.notation import SUFFIX, numbers_in
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
@@ -26,8 +26,7 @@ def read(request: Request, source: Document) -> Rows:
         if image := _IMAGE.match(text):
             images[line] = image[1]
         elif images and len(numbers := numbers_in(text)) in (4, 19, 20):
-            x, y, width, height = numbers[:4]
-            box = x, y, x + width, y + height
+            box = corners_of(numbers[:4], "xywh")
             objects.add(len(images) - 1, source.path, line, box, points=_points(numbers))
         elif not text.startswith("#") and (images or numbers_in(text)):
             message = "a face needs a line '# path' above it, and 4 or 20 numbers. Correct it."
@@ -44,4 +43,4 @@ def read(request: Request, source: Document) -> Rows:
 def _points(numbers: list[float]) -> list[float]:
     """Return the five points, of which one at -1 is missing. A flag follows each in the row."""
     points = zip(numbers[4:19:3], numbers[5:19:3], strict=True)
-    return [x for point in points for x in (point if point != (-1, -1) else (math.nan,) * 2)]
+    return [x for point in points for x in (point if point != (-1, -1) else MISSING_POINT)]

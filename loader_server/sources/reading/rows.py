@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, Problem, encoded_path, location
+from loader_server.storage.texts import data_lines, read_text
 from loader_server.storage.watch import Watch
 
 # A cell that holds a file has its bytes, or else only its path. A path need not be UTF-8.
@@ -39,6 +40,11 @@ class Request:
     format: str | None = None
     assumed: Mapping[str, str] = field(default_factory=dict)
     watch: Watch = field(default_factory=Watch)
+
+    def lines_in(self, file: str) -> list[tuple[int, str]]:
+        """Watch a further file of the source, and return its lines of data with their numbers."""
+        self.watch.add(file)
+        return data_lines(read_text(file, self.assumed))
 
 
 class Hint(msgspec.Struct, frozen=True, omit_defaults=True):

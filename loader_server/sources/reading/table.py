@@ -8,8 +8,8 @@ A module has `claims(request, source)`, which says whether a source is of its fo
 from typing import Literal, NamedTuple
 
 
-class Reader(NamedTuple):
-    """`formats` are the words of `--format` that it reads."""
+class Format(NamedTuple):
+    """A reader's module, the sort of source that it takes, and its words of `--format`."""
 
     module: str
     takes: Literal["folder", "json", "xml", "text"]
@@ -20,22 +20,22 @@ class Reader(NamedTuple):
 _LAYOUTS = ("class", "images", "sibling", "pairs", "points", "wflw", "pfld", "mtfl", "cuhk")
 # The first reader that claims a source reads it. The last of each sort claims any.
 READERS = (
-    Reader("yolo_sources", "text", ("yolo",)),
-    Reader("voc", "text", ("voc",)),
-    Reader("retinaface", "text", ("retinaface",)),
-    Reader("wider", "text", ("wider",)),
-    Reader("delimited", "text", (*_LAYOUTS, "csv", "celeba", "yolo", "voc")),
-    Reader("coco_captions", "json", ("coco",)),
-    Reader("coco", "json", ("coco",)),
-    Reader("jsonl", "json", ("jsonl",)),
-    Reader("cvat", "xml", ("cvat",)),
-    Reader("dlib", "xml", ("dlib",)),
-    Reader("metadata_folder", "folder", ("csv", "jsonl", "parquet")),
-    Reader("yolo_sources", "folder", ("yolo",)),
-    Reader("voc", "folder", ("voc",)),
-    Reader("coco_folder", "folder", ("coco",)),
-    Reader("pair_folder", "folder", ("pairs",)),
-    Reader("image_folder", "folder", ("folder", "splits", "images", "sibling")),
+    Format("yolo_sources", "text", ("yolo",)),
+    Format("voc", "text", ("voc",)),
+    Format("retinaface", "text", ("retinaface",)),
+    Format("wider", "text", ("wider",)),
+    Format("delimited", "text", (*_LAYOUTS, "csv", "celeba", "yolo", "voc")),
+    Format("coco_captions", "json", ("coco",)),
+    Format("coco", "json", ("coco",)),
+    Format("jsonl", "json", ("jsonl",)),
+    Format("cvat", "xml", ("cvat",)),
+    Format("dlib", "xml", ("dlib",)),
+    Format("metadata_folder", "folder", ("csv", "jsonl", "parquet")),
+    Format("yolo_sources", "folder", ("yolo",)),
+    Format("voc", "folder", ("voc",)),
+    Format("coco_folder", "folder", ("coco",)),
+    Format("pair_folder", "folder", ("pairs",)),
+    Format("image_folder", "folder", ("folder", "splits", "images", "sibling")),
 )
 # The readers of shards, by their word of `--format`, are in `shards/stream.py`.
 SHARD_FORMATS = ("webdataset", "parquet")

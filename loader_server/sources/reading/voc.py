@@ -21,7 +21,7 @@ from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.splits import is_split, split_of
 from loader_server.storage import tree
 from loader_server.storage.roots import stem_of
-from loader_server.storage.texts import line_of, lines_of, read_bytes, read_text, read_xml
+from loader_server.storage.texts import line_of, read_bytes, read_xml
 from loader_server.storage.walk import names_in
 
 _FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "annots", "annotations/xmls")
@@ -75,9 +75,7 @@ def read(request: Request, source: Folder | Document) -> Rows:
 
 
 def _ids_in(request: Request, file: str) -> list[tuple[int, str]]:
-    request.watch.add(file)
-    lines = lines_of(read_text(file, request.assumed))
-    return [(number, stem_of(line.strip(',;"'))) for number, line in lines if line[0] != "#"]
+    return [(number, stem_of(line.strip(',;"'))) for number, line in request.lines_in(file)]
 
 
 def _splits_in(request: Request, annotations: str) -> dict[str, int | None]:

@@ -14,7 +14,6 @@ from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.yolo_rows import LabelRow
 from loader_server.sources.samples import LARGEST_FRACTION
 from loader_server.storage import tree
-from loader_server.storage.texts import lines_of, read_text
 
 LABEL_FOLDERS = ("labels", "label", "annotations")
 
@@ -23,16 +22,10 @@ def finder(request: Request) -> Companions:
     return Companions((".txt",), LABEL_FOLDERS, request.watch)
 
 
-def _lines_in(request: Request, file: str) -> list[tuple[int, str]]:
-    request.watch.add(file)
-    lines = lines_of(read_text(file, request.assumed))
-    return [(number, line) for number, line in lines if line[0] != "#"]
-
-
 def is_label_file(request: Request, file: str, is_beside: bool) -> bool | None:
     """Return whether a file has a row of YOLO's, or None if it is empty or broken."""
     try:
-        rows = [yolo_rows.parse(line) for _, line in _lines_in(request, file)[:20]]
+        rows = [yolo_rows.parse(line) for _, line in request.lines_in(file)[:20]]
     except LoaderError:
         return None
     return any(row and _is_object(*row, is_beside) for row in rows) if rows else None
@@ -95,7 +88,7 @@ def _rows_in(request: Request, image: int, file: str, dropped: list[Problem]) ->
     """Yield a file's rows, without repeated ones and without the numbers that flags leave out."""
     is_box, trailing = request.assumed.get("yolo") == "box", int(request.assumed.get("trailing", 0))
     seen = set()
-    for number, line in _lines_in(request, file):
+    for number, line in request.lines_in(file):
         if not (parsed := yolo_rows.parse(line)):
             message = "a row needs a class, and then x, y, width and height as numbers. Correct it."
             dropped.append(Problem(file, number, "bad row", message))

@@ -13,7 +13,6 @@ from loader_server.sources.reading.folder import Folder
 from loader_server.sources.reading.rows import Request, Rows
 from loader_server.sources.splits import split_in
 from loader_server.storage import tree
-from loader_server.storage.texts import lines_of, read_text
 
 
 def claims(request: Request, source: Folder | Document) -> bool:
@@ -87,8 +86,7 @@ def _images_at(request: Request, place: str) -> list[str]:
         folder = Folder(dataclasses.replace(request, path=place))
         # A folder's own images come before those of the folders in it.
         return [f"{place}/{path}" for path in sorted(folder.images, key=os.path.dirname)]
-    lines = lines_of(read_text(place, request.assumed))
-    written = [clean_path(line.strip('"')) for _, line in lines if line[0] != "#"]
+    written = [clean_path(line.strip('"')) for _, line in request.lines_in(place)]
     # CVAT writes `data/` before each path, as Darknet wants it, and has no such folder.
     shortened = [path.removeprefix("data/") for path in written]
     starts = os.path.dirname(place), request.root

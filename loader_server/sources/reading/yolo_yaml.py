@@ -22,7 +22,7 @@ _QUOTE = "Correct it, and put quotes around a name that starts with a sign."
 _Name = Annotated[str, Meta(min_length=1)]
 
 
-class Settings(msgspec.Struct):
+class DataYaml(msgspec.Struct):
     """The keys of a `data.yaml`. `subsets` has those that say where images lie."""
 
     subsets: dict[str, str | list[str]] = {}
@@ -44,7 +44,7 @@ class Settings(msgspec.Struct):
         return {number: as_utf8(name) for number, name in pairs}
 
 
-def load(request: Request, file: str) -> Settings:
+def load(request: Request, file: str) -> DataYaml:
     request.watch.add(file)
     if len(read_bytes(file, _LARGEST + 1)) > _LARGEST:
         raise LoaderError(f"{printable(file)} is past the limit of 4 MiB for YOLO's data.yaml.")
@@ -52,7 +52,7 @@ def load(request: Request, file: str) -> Settings:
         content = _parse(read_text(file, request.assumed))
         # CVAT has a key for each of its subsets, which names a list of the same name.
         subsets = {key: x for key, x in content.items() if is_split(key) or x == f"{key}.txt"}
-        return msgspec.convert({**content, "subsets": subsets}, Settings, strict=False)
+        return msgspec.convert({**content, "subsets": subsets}, DataYaml, strict=False)
     except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", -1) + 1
         problem = printable(getattr(error, "problem", "") or "it cannot be read, or nests too deep")
@@ -79,7 +79,7 @@ def _parse(text: str) -> dict[str, Any]:
     return {key: value for key, value in pairs if value not in ("", "null", "~")}
 
 
-def settings_for(request: Request, labels: str) -> Settings:
+def settings_for(request: Request, labels: str) -> DataYaml:
     """Return what the source states, or else a file near it or near this folder of label files."""
     top = request.path if tree.is_folder(request.path) else os.path.dirname(request.path)
     folders = [top, labels]
@@ -92,4 +92,4 @@ def settings_for(request: Request, labels: str) -> Settings:
     if file.lower().endswith(ENDINGS):
         return load(request, file)
     lines = lines_of(read_text(file, request.assumed)) if file else ()
-    return Settings(names=[line.strip('"') or line for _, line in lines])
+    return DataYaml(names=[line.strip('"') or line for _, line in lines])

@@ -19,7 +19,7 @@ from loader_server.storage import secrets, snapshot, tree
 from loader_server.storage.watch import COVERED
 from loader_server.store import index_shards, pixel_shards, shards
 from loader_server.store.encode import Encoder
-from loader_server.store.parts.orders import Order, Plan, ShardOrder, key_of
+from loader_server.store.parts.orders import BuildPlan, PartOrder, ShardOrder, key_of
 from loader_server.store.survey import Forecast
 from loader_server.store.tasks import Work
 
@@ -31,7 +31,7 @@ _LEAST_TASKS, _USUAL_TASKS, _MOST_PARTS = 8, 1024, 4096
 class ShardParts:
     """A part holds one shard's pixels and rows. Its key has the whole map, for the rows' sake."""
 
-    def __init__(self, source: Source, start: Start, work: Work, plan: Plan) -> None:
+    def __init__(self, source: Source, start: Start, work: Work, plan: BuildPlan) -> None:
         self._start, self._work, self._plan = start, work, plan
         self._column_map, shards = plain_json.dumps(source.column_map), start.shards
         others = [x for x in source.watch.versions().items() if x[0] not in shards.watched]
@@ -44,14 +44,14 @@ class ShardParts:
         """Return the tasks that stand for these parts, which are those of the first samples."""
         return np.arange(len(self._work))
 
-    def orders(self, numbers: Iterable[int]) -> Iterator[Order]:
+    def orders(self, numbers: Iterable[int]) -> Iterator[PartOrder]:
         start, shards = self._start, self._start.shards
         for number in numbers:
             shard, known = shards.each[number], [] if number else start.fetched
             source = ShardOrder(
                 shard, self._column_map, shards.joined, self._joined, start.folder_of(shard), known
             )
-            yield Order(
+            yield PartOrder(
                 *(self.keys[number], number, self.sizes[number], self._plan),
                 source=source,
                 secrets=secrets.for_worker(),
@@ -64,7 +64,7 @@ class ListParts:
     The files' versions are taken before any is read, so that an edit in between counts as one.
     """
 
-    def __init__(self, work: Work, files: Files, plan: Plan, forecast: Forecast) -> None:
+    def __init__(self, work: Work, files: Files, plan: BuildPlan, forecast: Forecast) -> None:
         self._work, self._files, self._plan = work, files, plan
         cost = max(forecast.size, forecast.files) / max(len(work), 1)
         least = min(pixel_shards.usual_bytes(cost * len(work)) / max(cost, 1), _USUAL_TASKS)
@@ -97,25 +97,25 @@ class ListParts:
             list(itertools.compress(references, is_kept)), versions[is_kept]
         )
 
-    def orders(self, numbers: Iterable[int]) -> Iterator[Order]:
+    def orders(self, numbers: Iterable[int]) -> Iterator[PartOrder]:
         """Threads read files in archives and at URLs, while the workers encode earlier parts."""
-        ahead: deque[tuple[Order, dict[bytes, Future[bytes | Fault]]]] = deque()
+        ahead: deque[tuple[PartOrder, dict[bytes, Future[bytes | Fault]]]] = deque()
         with snapshot.Threads(_THREADS) as threads:
             for number in numbers:
                 tasks = self._work.tasks(self._cuts[number])
                 far = self._files.far(x for task in tasks for x in task.references)
-                order = Order(self.keys[number], number, len(tasks), self._plan, tasks)
+                order = PartOrder(self.keys[number], number, len(tasks), self._plan, tasks)
                 ahead.append((order, {x: threads.submit(self._files.fetch, x) for x in far}))
                 while len(ahead) > (2 if far else 0):
                     yield self._carrying(*ahead.popleft())
             yield from itertools.starmap(self._carrying, ahead)
 
-    def _carrying(self, order: Order, reads: dict[bytes, Future[bytes | Fault]]) -> Order:
+    def _carrying(self, order: PartOrder, reads: dict[bytes, Future[bytes | Fault]]) -> PartOrder:
         carried = {reference: read.result() for reference, read in reads.items()}
         return msgspec.structs.replace(order, files=Files(carried, self._files.spool))
 
 
-def cut(source: Source, work: Work, plan: Plan, forecast: Forecast) -> ShardParts | ListParts:
+def cut(source: Source, work: Work, plan: BuildPlan, forecast: Forecast) -> ShardParts | ListParts:
     if source.start:
         return ShardParts(source, source.start, work, plan)
     return ListParts(work, source.files, plan, forecast)

@@ -18,7 +18,7 @@ from loader_server.storage.objects import Blocks
 from loader_server.storage.watch import Watch
 from loader_server.store import index, index_shards, staging
 from loader_server.store.encode import Encoder, Loaded
-from loader_server.store.parts.orders import Order, Part, ShardOrder
+from loader_server.store.parts.orders import Part, PartOrder, ShardOrder
 from loader_server.store.pixel_shards import PixelShards
 from loader_server.store.reuse import Donors
 from loader_server.store.tasks import Encoded, Failed, Task, Work
@@ -32,7 +32,7 @@ _donors_in = functools.lru_cache(1)(Donors)
 
 @snapshot.taken()
 def make_part(
-    order: Order, stage: Path, progress: np.ndarray, report: Callable[[int], None]
+    order: PartOrder, stage: Path, progress: np.ndarray, report: Callable[[int], None]
 ) -> Part:
     """`progress[0]` follows the number of the task in hand. `report` hears of bytes read."""
     secrets.take_over(order.secrets)
@@ -48,7 +48,7 @@ def make_part(
 
 
 class _Maker:
-    def __init__(self, order: Order, stage: Path, progress: np.ndarray) -> None:
+    def __init__(self, order: PartOrder, stage: Path, progress: np.ndarray) -> None:
         self._order, self._stage, self._progress = order, stage, progress
         self._encoder = Encoder(order.plan.schema, order.plan.settings)
         # This is the batch of a shard that is in hand.

@@ -22,7 +22,7 @@ def key_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(plain_json.dumps((READING, parts)).encode())
 
 
-class Plan(msgspec.Struct, frozen=True):
+class BuildPlan(msgspec.Struct, frozen=True):
     """What all parts of a build have in common.
 
     Attributes:
@@ -58,7 +58,7 @@ class ShardOrder(msgspec.Struct, frozen=True):
     is_carried: bool = False
 
 
-class Order(msgspec.Struct, frozen=True):
+class PartOrder(msgspec.Struct, frozen=True):
     """The order for one part: the pixels of some `tasks`, or the pixels and rows of a `source`.
 
     Attributes:
@@ -70,7 +70,7 @@ class Order(msgspec.Struct, frozen=True):
     key: str
     number: int
     size: int
-    plan: Plan
+    plan: BuildPlan
     tasks: list[Task] = []
     files: Files = Files()
     source: ShardOrder | None = None
@@ -78,7 +78,7 @@ class Order(msgspec.Struct, frozen=True):
     deadly: dict[int, str] = {}
 
     def __repr__(self) -> str:
-        return f"Order({self.key})"  # Its secrets and its files stay out of any log.
+        return f"PartOrder({self.key})"  # Its secrets and its files stay out of any log.
 
     def name_of(self, task: int) -> str:
         if self.source:
@@ -126,4 +126,6 @@ class Part(msgspec.Struct):
 
 # A builder makes each order's part in a stage's folder, with its note, and then yields the order.
 # It calls its last argument, whenever it likes, with how much of all orders' sizes is done.
-Builder = Callable[[Iterable[Order], Path, Callable[[int], None]], Generator[Order, None, None]]
+Builder = Callable[
+    [Iterable[PartOrder], Path, Callable[[int], None]], Generator[PartOrder, None, None]
+]

@@ -18,7 +18,7 @@ from loader_server.messages import Failure
 from loader_server.store.disk import explaining_failures
 from loader_server.store.parts import notes
 from loader_server.store.parts.making import make_part
-from loader_server.store.parts.orders import Builder, Order
+from loader_server.store.parts.orders import Builder, PartOrder
 from loader_server.workers.ordered import Runner
 from loader_server.workers.pool import Crash
 from loader_server.workers.worker import serve_jobs
@@ -28,7 +28,7 @@ _METER = "read"
 
 
 class _Job(msgspec.Struct):
-    order: Order
+    order: PartOrder
     stage: bytes
 
 
@@ -46,10 +46,10 @@ def local_builder(workers: int) -> Iterator[Builder]:
 
 def _build_all(
     runner: Runner[_Job, _Reply],
-    orders: Iterable[Order],
+    orders: Iterable[PartOrder],
     folder: Path,
     report: Callable[[int], None],
-) -> Generator[Order, None, None]:
+) -> Generator[PartOrder, None, None]:
     """A sample that kills or hangs its worker twice is skipped, and its part is made again."""
     given, sent = itertools.tee(orders)
     jobs = (_Job(order, bytes(folder)) for order in sent)
