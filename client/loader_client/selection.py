@@ -54,7 +54,7 @@ def select(
         _refuse_mixed(column if part is None else column[part], has_indices=part is not None)
     if part is not None and not len(part):
         raise LoaderError("split and indices leave no samples.")
-    if session.blanks:
+    if session.greeting.blanks:
         part, blank_gap = _without_blanks(session, part, has_indices=given is not None)
         if blank_gap and not renumbers and (gap is None or blank_gap.number < gap.number):
             gap = blank_gap
@@ -66,27 +66,29 @@ def _without_blanks(
 ) -> tuple[np.ndarray, Gap | None]:
     """Leave out the samples that have a blank in a field of the batches, and tell the first."""
     part = np.arange(session.greeting.count) if part is None else part
-    columns = [session.column(BLANK_IN + key) for key in session.blanks]
-    is_blank = np.any([column[part] for column in columns if column is not None], axis=0)
-    if not is_blank.any():
+    notes = session.greeting.blanks
+    columns = {key: session.column(BLANK_IN + key) for key in notes}
+    flags = {key: x[part] > 0 for key, x in columns.items() if x is not None and x[part].any()}
+    if not flags:
         return part, None
-    first, keys = int(is_blank.argmax()), " and ".join(map(printable, session.blanks))
-    advice = (
-        f"The source's first is at {printable(next(iter(session.blanks.values())), 600)} To keep "
-        f"such samples, pass fields= without {keys}."
+    is_blank = np.any(list(flags.values()), axis=0)
+    first, keys = int(is_blank.argmax()), " or ".join(map(printable, flags))
+    key = next(key for key in flags if flags[key][first])
+    cause = (
+        f"sample {part[first]} has a blank in {printable(key)}. The source's first such blank is "
+        f"at {printable(notes[key], 600)} To keep such samples, pass fields= without {keys}."
     )
-    if session.blanks.keys() - {"label"}:
-        advice += (
+    if flags.keys() & {"values", "attributes"}:
+        cause += (
             " A blank number can be filled with --blank nan or --blank NUMBER: "
             'server_args=["--blank", "nan"] for a list, or blank= for build_store.'
         )
-    cause = f"sample {part[first]} has a blank in {keys}. {advice}"
     if has_indices:
         raise LoaderError(f"indices cannot be served, as {cause}")
     if is_blank.all():
-        raise LoaderError(f"No sample is left, as each has a blank in {keys}. {advice}")
+        raise LoaderError(f"No sample is left, as each has a blank in {keys}: {cause}")
     session.notices.add(
-        f"{is_blank.sum()} of {len(part)} samples are left out for a blank in {keys}. {advice}"
+        f"{is_blank.sum()} of {len(part)} samples are left out for a blank in {keys}: {cause}"
     )
     session.notices.give()
     return part[~is_blank], Gap(first, cause)

@@ -119,7 +119,9 @@ def _first_sample(samples: Samples) -> dict[str, object]:
         if first.dtype.kind == "f":
             # The shortest digits that give this float32. JSON has no NaN.
             first = np.where(np.isnan(first), np.array(None), first.astype(str).astype(float))
-        sample[key] = None if key == "label" and first == BLANK_CLASS else first.tolist()
+        sample[key] = (
+            None if first.dtype == np.int64 and np.all(first == BLANK_CLASS) else first.tolist()
+        )
         if key == "label" and 0 <= first < len(names := samples.item_names.get(key, ())):
             sample["label's name"] = names[int(first)]
     sample |= {key: secrets.text_of(texts[0]) for key, texts in samples.texts.items()}

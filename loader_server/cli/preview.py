@@ -112,14 +112,17 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     schema = Schema(field for field in renderer.schema if field != INDEX)
     common = drawing.Traits(schema, mirror=tuple(mirror.order or ()), left=catalogue.facts.left)
     traits = drawing.for_views(common, chain, [each.level_terms for each in renderer.programs])
-    chosen = spread(range(len(store)), _SHOWN)
+    is_blank = np.any([np.zeros(len(store), bool), *map(store.blanks_in, renderer.blanks)], axis=0)
+    if not len(filled := np.flatnonzero(~is_blank)):
+        note = store.description.blanks[renderer.blanks[0]]
+        raise LoaderError(f"Each sample has a blank, as at {note} Pass --column NAME=skip for it.")
+    chosen = spread(filled, _SHOWN)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes
     cells, generator = [], np.random.default_rng(0)
     for indices in [chosen] if mixes else np.split(chosen, len(chosen)):
-        batch = renderer.prepare(
-            0, 0, indices, indices, generator.integers(len(store), size=(len(indices), PARTNERS))
-        )
+        partners = generator.choice(filled, (len(indices), PARTNERS))
+        batch = renderer.prepare(0, 0, indices, indices, partners)
         out = np.zeros(batch.arrangement.size, np.uint8)
         texts = renderer.render(batch, out, np.zeros(1, np.int64))
         for at, index in enumerate(indices.tolist()):

@@ -13,7 +13,7 @@ from loader_client.protocol.fields import Field
 from loader_server.fields.kind import Arrays, LabelKind
 
 BY_NAME = "by name"
-# A sample whose class is blank has this number, which is never served.
+# A sample whose class or integer is blank has this number, which is never served.
 BLANK_CLASS = np.iinfo(np.int64).min
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from loader_client.ops import _rules
 from loader_client.protocol import hashing, limits
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, PARTNERS, TEXT, Schema
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
 from loader_server.fields.mirror import Mirror
@@ -49,6 +49,7 @@ class Renderer:
     def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec) -> None:
         self.pixels, self.store, self.spec = pixels, pixels.store, spec
         fields = spec.taken(self.store.schema, self.store.description.blanks)
+        self.blanks = [key for key in self.store.description.blanks if fields.get(key)]
         self.programs = compile_views(spec.chain, fields, mirror, spec.dtype)
         self.schema = Schema([*self.programs[0].served, IS_PADDING])
         spec.check_fields(list(dict.fromkeys([*self.schema.names, *self.store.schema.names])))
@@ -103,6 +104,17 @@ class Renderer:
         theirs = self.store.rows(asked.ravel())
         sizes = theirs.records["size"].T.astype(np.float64, order="C")
         return Partners(theirs.indices, sizes, self._scene_of(theirs))
+
+    def _filled_rows(self, indices: np.ndarray) -> Rows:
+        rows = self.store.rows(indices)
+        for key in self.blanks:
+            if (is_blank := self.store.is_blank(rows, key)).any():
+                name = self.store.name_of(indices[is_blank.argmax()])
+                raise LoaderError(
+                    f"{name} has a blank in {printable(key)}, which these ops or fields need. "
+                    "Leave that sample out, or open a new dataset with them."
+                )
+        return rows
 
     def _namer(self, rows: Rows) -> Callable[[int], str]:
         return lambda sample: self.store.name_of(rows.indices[sample])
@@ -183,7 +195,7 @@ class Renderer:
         indices: np.ndarray,
         partners: np.ndarray | None,
     ) -> tuple[list[Plan], Rows, Arrays]:
-        rows = self.store.rows(indices)
+        rows = self._filled_rows(indices)
         labels = self._labels_of(rows)
         planners = self._planners(seed, epoch, positions, rows, labels, False, partners)
         return [planner.finish(indices) for planner in planners], rows, labels

@@ -4,8 +4,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from loader_client import ops
+from loader_client.ops import _rules
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import BOXES, Schema
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,17 @@ class Spec:
     def taken(self, schema: Schema, with_blanks: Container[str]) -> Schema:
         """Return the fields that ops and Python steps see.
 
-        A client that does not want a field also gets the samples in which it is blank, so nothing
-        may read it then.
+        If neither the client nor an op needs a field, the client also gets the samples in which it
+        is blank, so nothing may read it then.
         """
+        needed = {op._effect.needs for op in _rules.flatten(self.chain)}
+        if needed & {BOXES, "landmarks"}:
+            needed.add("box")  # It stands in for those.
         return Schema(
             field
             for field in schema
             if (not field.is_optional or field.name in (self.fields or ()))
-            and (field.name not in with_blanks or self.wants(field.name))
+            and (field.name not in with_blanks or self.wants(field.name) or field.name in needed)
         )
 
     def check_fields(self, keys: Sequence[str]) -> None:

@@ -120,9 +120,7 @@ class Catalogue:
             sizes = b"".join(rows.records["size"].tobytes() for rows in store.pieces())
             return Column(id=request.id, values=sizes)
         if name.startswith(BLANK_IN) and (key := name[len(BLANK_IN) :]) in self.facts.blanks:
-            cells = (rows.records["labels"][key] for rows in store.pieces())
-            flags = [x == BLANK_CLASS if key == "label" else np.isnan(x).any(axis=1) for x in cells]
-            return Column(id=request.id, values=np.concatenate(flags).astype("<i8").tobytes())
+            return Column(id=request.id, values=store.blanks_in(key).astype("<i8").tobytes())
         if name not in ("label", "split"):
             raise Malformed("there is no such column")
         # A field of the user's own may be called split too.

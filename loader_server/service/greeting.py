@@ -51,7 +51,7 @@ def greet(facts: Facts, description: Description, delivery: Delivery) -> Opened:
         altered=facts.altered,
         warnings=facts.warnings,
         gap=facts.gap,
-        blanks=facts.blanks,
+        blanks={key: facts.blanks[key] for key in description.blanks},
         has_given_classes=facts.has_given_classes,
         has_box_class_0=facts.has_box_class_0,
         affines=description.affines,

@@ -262,6 +262,7 @@ class _Worker:
                     affines=affines,
                     probe=None,
                     schema=tuple(schema),
+                    blanks=renderer.blanks,
                     as_written=as_written,
                 ),
             )
@@ -277,6 +278,7 @@ class _Worker:
             affines=[list(map(float, program.level_terms)) for program in renderer.programs],
             probe=probe,
             schema=tuple(renderer.schema),
+            blanks=renderer.blanks,
         )
         return Done(0.0, description)
 

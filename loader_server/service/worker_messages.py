@@ -71,12 +71,16 @@ class Instruction(msgspec.Struct, array_like=True):
 
 
 class Description(msgspec.Struct, tag=True, frozen=True, kw_only=True):
-    """The batches that a stream's ops give. All but `batch_bytes` is as in `Opened`."""
+    """The batches that a stream's ops give. All but `batch_bytes` is as in `Opened`.
+
+    `blanks` has only the keys.
+    """
 
     batch_bytes: int
     affines: list[list[float]]
     probe: str | None
     schema: tuple[Field, ...]
+    blanks: list[str]
     as_written: list[int] = []
 
 

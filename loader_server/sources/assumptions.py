@@ -1,5 +1,6 @@
 """`--assume`, which says what a file leaves open beyond the roles of its columns."""
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 
@@ -25,9 +26,10 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "skipped": ("renumber",),
     "ending": (),
     "encoding": (),
+    "fields": (),
 }
 # These say how one file was saved, so `--like` does not pass them on.
-OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing", "skipped")
+OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing", "skipped", "fields")
 # `--like` passes these on only to the same columns, or to the same format if that has none.
 OF_COORDINATES = ("box", "coordinates")
 
@@ -67,6 +69,8 @@ def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
             f"--assume encoding must be a name such as cp1252, shift_jis or gbk, not "
             f"{printable(given['encoding'])}."
         ) from None
+    if not re.fullmatch(r"(?s).+:[0-9]{1,18}", given.get("fields", "any:1")):
+        raise LoaderError("--assume fields must be a shard's name and a row, as in 7.tar:1051.")
     return given
 
 

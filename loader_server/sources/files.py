@@ -53,7 +53,7 @@ class Files(msgspec.Struct, frozen=True):
 
     def version(self, reference: bytes) -> int:
         """Return a number that changes with the bytes, or `COVERED` if another file's does."""
-        if reference in self.carried or reference.startswith(SPOOLED):
+        if not reference or reference in self.carried or reference.startswith(SPOOLED):
             return watch.COVERED
         return watch.stamp(os.fsdecode(reference))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -52,6 +53,8 @@ def find_held(samples: Samples, folder: str, watch: Watch) -> Files:
             if contents[row] is not None:
                 references[row] = b"\0%s %d" % (role.encode(), samples.lines[row])
                 files.carried[references[row]] = contents[row]
+            elif not listed[row]:
+                continue
             elif root.lacks_host_of(listed[row]):
                 raise LoaderError(
                     f"{printable(listed[row])} is not in its shard. Pass its host as --root."
@@ -82,19 +85,28 @@ def fields_of_files(
             "Give a list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
         )
     called = [use.name for uses in column_map.lists for use in uses if use.role == SECOND]
-    rows = spread(np.flatnonzero(samples.is_usable), _LOOKED_AT).tolist()
-    if called and rows:
-        # The path may say what the file is too, where its image's does not.
-        second, first = (words(samples.paths[role][rows[0]]) for role in (SECOND, IMAGE))
-        called += set(second) - set(first)
-    for row in rows:
-        with contextlib.suppress(BadImage):
-            data = {role: files.read(samples.references[role][row]) for role in examples}
-            image = read_header(data[IMAGE], decoding_of(flags.assumed))
-            where = location(samples.files[row], int(samples.lines[row]))
-            for role, found in examples.items():
+    read = functools.cache(files.read)
+    for role, references in samples.references.items():
+        rows = spread(np.flatnonzero(samples.is_usable & (references != b"")), _LOOKED_AT).tolist()
+        if not rows and role in samples.blanks:
+            raise LoaderError(
+                f"{samples.blanks[role]} Nor has any other of the first samples, which set the "
+                "fields. Pass --assume fields=SHARD:ROW for a row with one, or --column NAME=skip."
+            )
+        if role == SECOND and rows:
+            # The path may say what the file is too, where its image's does not.
+            second, first = (words(samples.paths[key][rows[0]]) for key in (SECOND, IMAGE))
+            called += set(second) - set(first)
+        for row in rows:
+            with contextlib.suppress(BadImage):
+                image = read_header(
+                    read(samples.references[IMAGE][row]), decoding_of(flags.assumed)
+                )
+                where = location(samples.files[row], int(samples.lines[row]))
                 name = f"{where}: {printable(samples.paths[role][row])}"
-                found.append(Example(samples.where(row), name, image, data[role]))
+                examples[role].append(
+                    Example(samples.where(row), name, image, read(references[row]))
+                )
     like = Schema(flags.like.schema if flags.like else ())
     return pixel_fields(examples, " ".join(called), mask_values, like, flags.assumed)
 
@@ -103,4 +115,5 @@ def with_keys(samples: Samples, keys: Mapping[str, str]) -> Samples:
     """Put the files of each role under the batch key that they turned out to have."""
     listed = {keys[role]: column for role, column in samples.paths.items()}
     references = {keys[role]: column for role, column in samples.references.items()}
-    return dataclasses.replace(samples, paths=listed, references=references)
+    blanks = {keys.get(key, key): note for key, note in samples.blanks.items()}
+    return dataclasses.replace(samples, paths=listed, references=references, blanks=blanks)

@@ -54,7 +54,7 @@ def _finished(field: Field, source: opening.Source) -> Field:
     if field.reading != "auto":
         return field
     sorts = []
-    for reference in samples.references[field.name][samples.is_usable]:
+    for reference in filter(None, samples.references[field.name][samples.is_usable]):
         source.watch.add(os.fsdecode(reference))
         with contextlib.suppress(BadImage):
             sorts.append(Sort(Mask().read(field, source.files.read(reference), decoding)[2], ""))

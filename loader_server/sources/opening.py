@@ -91,7 +91,7 @@ def read_labels(
             if (shards := locate.find(spec, in_folders=True)) is None:
                 raise
     if shards is not None:
-        rows, start = stream.first_rows(shards, spec.root, watch)
+        rows, start = stream.first_rows(shards, spec.root, flags.assumed, watch)
         joined = shards.joined
     others = [source.read(dataclasses.replace(request, path=x, format=None)) for x in joined]
     column_map, samples = deciding.map_first([rows, *others], flags, start is None)

@@ -104,6 +104,13 @@ class Samples:
         for row in np.flatnonzero(is_bad).tolist():
             self.skip_row(row, cause, message)
 
+    def note_blanks(self, key: str, is_blank: np.ndarray, message: str, flag: str | None) -> None:
+        """Note the first usable sample with a blank in this field, or skip each if `flag` asks."""
+        if str(flag).lower() == "skip":
+            self.skip(is_blank, "blank", f"{message} Fill that in, or leave out --blank skip.")
+        elif key not in self.blanks and (is_blank := is_blank & self.is_usable).any():
+            self.blanks[key] = f"{self.where(int(is_blank.argmax()))}: {printable(message, 600)}"
+
     def skip_row(self, row: int, cause: str, message: str) -> None:
         name = self.names[row]
         self.faults.setdefault(int(row), (cause, f"{name}: {message}" if name else message))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images, original, renditions
-from loader_server.codecs.codec import Blob, Rendition
+from loader_server.codecs.codec import Blob, Placement, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
 from loader_server.codecs.settings import Settings, Subject
@@ -21,13 +21,15 @@ from loader_server.store.manifest import READING
 from loader_server.store.tasks import Encoded, Failed, Task
 
 _ALIGNMENT = 16
+_BLANK = Rendition(b"", 0, 0, 0, Placement())
 _FILES = original.JPEG_FILE.number, original.IMAGE_FILE.number
 
 
 class Loaded(NamedTuple):
-    """A task's files, with the image's header and its subjects in pixels."""
+    """A task's files, with None for a blank, and the image's header and its subjects in pixels."""
 
-    files: list[bytes]
+    image: bytes
+    others: list[bytes | None]
     header: Header
     exif: Exif
     subjects: list[Subject]
@@ -43,13 +45,13 @@ class Encoder:
         self.key = msgspec.msgpack.encode((settings, kinds, READING))
 
     def load(self, task: Task, files: Files) -> Loaded | Failed:
-        contents: list[bytes] = []
+        contents: list[bytes | None] = []
         try:
             image = files.read(task.references[0])
             header = images.read_header(image, self._settings.decoding)
             contents.append(image)
             for reference in task.references[1:]:
-                contents.append(files.read(reference))
+                contents.append(files.read(reference) if reference else None)
         except BadImage as error:
             return Failed(len(contents), error.cause, str(error))
         if (exif := judge_exif(header.size, header.orientation, task.evidence)) == Exif.STORED:
@@ -58,28 +60,30 @@ class Encoder:
         if all(task.frame):
             x, y = header.width / task.frame[0], header.height / task.frame[1]
             subjects = [(a * x, b * y, c * x, d * y) for a, b, c, d in subjects]
-        return Loaded(contents, header, exif, subjects)
+        return Loaded(image, contents[1:], header, exif, subjects)
 
     def key_of(self, loaded: Loaded) -> bytes:
         """Return a hash of all that the task's blobs depend on, and of nothing else."""
-        digests = list(map(xxhash.xxh3_128_digest, loaded.files))
+        digests = [x and xxhash.xxh3_128_digest(x) for x in (loaded.image, *loaded.others)]
         crops = [self._settings.subject_crop(x, loaded.header.size) for x in loaded.subjects]
         own = msgspec.msgpack.encode((digests, crops, loaded.exif))
         return xxhash.xxh3_128_digest(self.key + own)
 
     def encode(self, loaded: Loaded) -> tuple[Encoded, bytes] | Failed:
         """Return the record, and the bytes in which its blobs lie."""
-        files, header, exif, subjects = loaded
+        picture, files, header, exif, subjects = loaded
         settings, facts = self._as_stored if exif == Exif.STORED else self._settings, []
         try:
             crops = [settings.subject_crop(subject, header.size) for subject in subjects]
             copies = settings.copies(header.size, header.lossy)
             wanted = [*filter(None, crops + copies)]
-            (whole, *quick), noted = renditions.of_picture(files[0], header, 1, wanted, settings)
+            (whole, *quick), noted = renditions.of_picture(picture, header, 1, wanted, settings)
             others = []
             facts.append(noted)
-            for (field, kind), file in zip(self.fields[1:], files[1:], strict=True):
-                rendition, noted = kind.encode(field, file, header, settings)
+            for (field, kind), file in zip(self.fields[1:], files, strict=True):
+                rendition, noted = (
+                    (_BLANK, {}) if file is None else kind.encode(field, file, header, settings)
+                )
                 others.append(rendition)
                 facts.append(noted)
         except BadImage as error:

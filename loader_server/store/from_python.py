@@ -107,14 +107,14 @@ def build_store(
     spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
     with snapshot.taken(), folders.locked(folder, lambda: None), spool(dir=folder) as file:
         watch = Watch()
-        if classes is None and isinstance(features := getattr(samples, "features", None), dict):
-            classes = getattr(features.get("label"), "names", None)  # Hugging Face states them.
         if isinstance(classes, str | os.PathLike):
             names = opening.class_names(os.path.abspath(classes), watch)
         else:
             names = tuple(as_utf8(str(name)) for name in (() if classes is None else classes))
         rows = python_samples.read(samples, file, classes is not None, mask_values)
-        rows = _with_names(rows, names, attributes=attribute_names, values=value_names)
+        rows = _with_names(
+            rows, _stated_classes(samples) or names, attributes=attribute_names, values=value_names
+        )
         flags = Flags(assumed=assumed, blank=blank, classes=names)
         # A file without a name is reached through this process's descriptor.
         name = f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else os.path.abspath(file.name)
@@ -126,6 +126,12 @@ def build_store(
             source = opening.with_fields(source, mask_values, options.landmark_scheme)
             build(Build(source, options, bool(strict)), folder, builder)[0].close()
     return folder
+
+
+def _stated_classes(samples: object) -> Sequence[str]:
+    """Return the names that a Hugging Face `Dataset` has for the numbers of its `label`."""
+    features = getattr(samples, "features", None)
+    return getattr(features.get("label"), "names", ()) if isinstance(features, dict) else ()
 
 
 def _with_names(rows: Rows, classes: Sequence[str], **given: Sequence[object] | None) -> Rows:

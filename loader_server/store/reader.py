@@ -15,7 +15,7 @@ from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Schema
 from loader_server import machine
-from loader_server.fields.classes import Classes
+from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having
@@ -263,6 +263,16 @@ class Store:
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([rows.records["labels"][name].copy() for rows in self.pieces()])
+
+    def is_blank(self, rows: Rows, key: str) -> np.ndarray:
+        """Return which of these samples have a blank in a field that `Description.blanks` names."""
+        if key in self.layout.blobs:
+            return np.asarray(rows.records["blobs"]["size"][:, self.layout.blobs[key]] == 0)
+        cells = rows.records["labels"][key].reshape(len(rows.indices), -1)
+        return np.any(np.isnan(cells) if cells.dtype.kind == "f" else cells == BLANK_CLASS, axis=1)
+
+    def blanks_in(self, key: str) -> np.ndarray:
+        return np.concatenate([self.is_blank(rows, key) for rows in self.pieces()])
 
     def boxes(self, rows: Rows) -> BoxList:
         """Only of a store that has them."""

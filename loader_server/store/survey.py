@@ -150,7 +150,9 @@ def _files(encoder: Encoder, task: Task, files: Files, settings: Settings) -> li
         return []
     found = []
     with contextlib.suppress(BadImage):
-        for (field, kind), data in zip(encoder.fields, loaded.files, strict=True):
+        for (field, kind), data in zip(encoder.fields, (loaded.image, *loaded.others), strict=True):
+            if data is None:
+                continue
             is_target = field.kind == IMAGE and field.name != IMAGE
             header = images.read_header(data, settings.decoding) if is_target else loaded.header
             found.append(_File(field, kind, len(data), header, loaded.subjects))

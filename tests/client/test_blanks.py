@@ -1,5 +1,6 @@
 """A blank cell leaves its sample out only for a dataset whose batches have that field."""
 
+import numpy as np
 import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
@@ -7,7 +8,7 @@ from loader_server import op
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.spec import ListSpec
 from tests.support import data, servers
-from tests.support.sources import images, write
+from tests.support.sources import images, save, store_of, write
 
 ADVICE = r"train.csv:4: .*fields= without .*--blank nan"
 ONE = ["--workers", "1"]
@@ -67,6 +68,8 @@ def test_samples_with_a_blank_are_left_out_with_one_warning(address, options, ke
 
 @pytest.mark.filterwarnings("ignore:.*left out for a blank")
 def test_numbers_that_reach_a_blank_are_refused(address):
+    with pytest.raises(LoaderError, match=r"sample 4 has a blank in attributes\. .*train.csv:6"):
+        served(address, fields=None, indices=[4])
     with pytest.raises(LoaderError, match=f"sample 6 has a blank in values.*{ADVICE}"):
         served(address, indices=[0, 6])
     assert served(address, sampler=[1, 0]) == [1, 0]
@@ -118,6 +121,47 @@ def test_a_blank_class_costs_no_sample_in_batches_without_classes(tmp_path, clas
         with pytest.raises(LoaderError, match="fields= without label"):
             served(file, fields=["label"], split="test", server_args=ONE)
     assert str(BLANK_CLASS) not in servers.run("check", "--list", file, *ONE).stdout
+
+
+@pytest.mark.parametrize(
+    ("key", "header", "cells", "flags"),
+    [
+        ("box", "xmin,ymin,xmax,ymax", "1,2,6,7", []),
+        ("mask", "mask", "m.png", []),
+        ("depth", "depth", "m.png", []),
+        ("target_image", "target", "0.png", ["--encoding", "jpeg"]),
+        ("uid", "uid", "7", ["--column", "uid=integer"]),
+    ],
+)
+def test_a_blank_of_any_field_costs_only_the_batches_that_need_it(
+    tmp_path, key, header, cells, flags
+):
+    images(tmp_path, "0.png 1.png 2.png", 8, 8)
+    save(tmp_path / "m.png", np.eye(8, dtype=np.uint8))
+    rows = [f"0.png,0,{',' * cells.count(',')}", f"1.png,1,{cells}", f"2.png,2,{cells}"]
+    file, words = write(tmp_path, [f"file,label,{header}", *rows]), [*flags, *ONE]
+    with ZmqDataset(file, [ops.Resize(4)], fields=["label", "image"], server_args=words) as ds:
+        assert next(iter(ds))[0].tolist() == [0, 1, 2] and not ds.info.skipped
+        with pytest.warns(UserWarning, match=f"1 of 3 .* blank in {key}.*train.csv:2"):
+            assert served(file, fields=["label", key], server_args=words) == [1, 2]
+        if key == "box":
+            with pytest.warns(UserWarning, match="1 of 3"):
+                assert served(file, ops.CropToBox(4), fields=["label"], server_args=words) == [1, 2]
+    with store_of(file, *flags) as store, pytest.raises(LoaderError, match="0.png has a blank"):
+        data.render(store, [], [0])
+    with store_of(file, *flags, "--blank", "skip") as store:
+        assert len(store) == 2 and not store.description.blanks
+    assert not servers.run(
+        "preview", "--list", file, *words, "--out", tmp_path / "a.png"
+    ).returncode
+
+
+def test_a_blank_split_is_none_and_na_among_numbers_is_no_class(tmp_path):
+    images(tmp_path, "0.png 1.png 2.png", 8, 8)
+    file = write(tmp_path, ["file,label,split", "0.png,4,", "1.png,NA,val", "2.png,5,val"])
+    with store_of(file) as store:
+        assert store.splits().tolist() == [-1, 1, 1]
+        assert store.column("label").tolist() == [4, BLANK_CLASS, 5]
 
 
 def test_strict_refuses_a_blank_even_in_a_finished_store(listed):

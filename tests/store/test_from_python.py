@@ -202,6 +202,8 @@ def test_a_hugging_face_dataset_brings_the_names_of_its_classes(tmp_path):
     with ZmqDataset(store) as ds:
         assert list(ds.info.classes) == ["z", "7", "a"]
         assert next(iter(ds))["label"].tolist() == [2, 0, -1]
+    build_store(theirs.Dataset.from_dict(columns, features), store, classes=["a", "z"], workers=1)
+    assert data.render(store, [])["label"].tolist() == [0, 1, -1]
 
 
 def test_torchvisions_datasets_for_detection(tmp_path):

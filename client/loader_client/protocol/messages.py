@@ -119,7 +119,7 @@ class Opened(_Reply, tag="opened", kw_only=True):
     `as_written` has the views whose native end runs in Python after all. `gap` is the first
     skipped row, unless the data was read with `--assume skipped=renumber`. `has_given_classes`
     says that a flag numbered the classes, and `has_box_class_0` that some box is of class 0.
-    `blanks` names the first blank cell of each field that has any.
+    `blanks` names the first blank cell of each field that has any, and that the stream needs.
     """
 
     version: int

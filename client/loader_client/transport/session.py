@@ -181,12 +181,6 @@ class Session:
         """As in the greeting, if that was for these ops."""
         return self.greeting.as_written if self._request.ops == to_plain(chain) else []
 
-    @property
-    def blanks(self) -> dict[str, str]:
-        """The first blank cell of each field that has any, and that is in the batches."""
-        fields, blanks = self._request.fields, self.greeting.blanks
-        return {key: cell for key, cell in blanks.items() if fields is None or key in fields}
-
     def column(self, name: str) -> np.ndarray | None:
         """A whole number for each sample of the store, or None if it has no such column."""
         count = self.greeting.count

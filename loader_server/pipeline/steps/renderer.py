@@ -69,6 +69,7 @@ class SteppedRenderer:
         views = spec.chain[0]._branches() if spec.has_views else [spec.chain]
         self._parts = [parts_of(view, spec.dtype) for view in views]
         fields = spec.taken(self._store.schema, self._store.description.blanks)
+        self.blanks = [key for key in self._store.description.blanks if fields.get(key)]
         programs = compile_views(self._as_chain("for_batch"), fields, mirror, spec.dtype)
         self._endings = [
             Ending(program, spec.keeps_type and parts.ends_in_python)

@@ -10,18 +10,35 @@ from msgspec.structs import replace
 
 from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
+from loader_client.protocol.fields import BOX_LABELS, BOX_LANDMARKS, BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.fields.classes import BLANK_CLASS
+from loader_server.sources.column_names import names_split
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
-from loader_server.sources.mapping.column_map import FILE_ROLES, NO_CELLS, OPTIONAL_TEXT, ColumnMap
-from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
+from loader_server.sources.mapping.column_map import (
+    FILE_ROLES,
+    NO_CELLS,
+    OPTIONAL_TEXT,
+    ColumnMap,
+    ColumnRole,
+    Numbering,
+)
+from loader_server.sources.mapping.columns import (
+    LISTS,
+    Bound,
+    Column,
+    flags_for,
+    having,
+    unclear,
+    unlike_first,
+)
 from loader_server.sources.mapping.joins import JoinedList
 from loader_server.sources.reading.rows import Hint
 from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.splits import split_of
 
 _SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
-_MAY_LACK = ("skip", TEXT, OPTIONAL_TEXT, IMAGE_ID, "label", "values", "attributes", "tags")
+# A shard that lacks such a column would pass for one whose images show nothing.
+_NEEDED = (IMAGE, BOXES, BOX_LABELS, BOX_LANDMARKS, "landmarks", "split")
 
 
 class Mapper:
@@ -37,16 +54,17 @@ class Mapper:
         by_name, bound = {column.name: column for column in columns}, []
         for use in self.column_map.lists[0]:
             empty = Column(use.name, use.number, pa.nulls(len(rows)), Hint(), rows)
-            if must_have_all and use.name not in by_name and use.role not in _MAY_LACK:
-                raise unclear([empty], "are lacking, unlike in the first samples", "skip")
-            bound.append(Bound(column := by_name.pop(use.name, empty), use))
-            if use.why == NO_CELLS and column.kind != "blank":
-                raise unclear([column], "have cells, unlike in the first samples", "skip")
+            is_there = use.name in by_name or use.name.partition(".")[0] in rows.table.column_names
+            if must_have_all and not is_there and use.role in _NEEDED:
+                cause = "are lacking here, unlike in the first samples"
+                raise unclear([empty], cause, "--list with only the other shards", "skip")
+            bound.append(Bound(by_name.pop(use.name, empty).widened(use.width), use))
         skips = [flag for flag in flags.columns if flag.role == "skip" and not flag.name.isdigit()]
         new = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
-        if new := [column for column in new if column.kind != "blank"][:1]:
-            role = "label" if new[0].name == "label" else TEXT
-            raise unclear(new, "are new, as the first samples have none", role, "skip")
+        new += [x for x, use in bound if use.is_blank and not self._keeps_role(x, use)]
+        if new := [column for column in new if not column.is_empty]:
+            are_texts = all(column.kind == "text" and column.name != "label" for column in new)
+            raise unlike_first(new, *([TEXT] if are_texts else []))
         first = [column for column, _ in bound]
         for joined, uses in zip(self._joined, self.column_map.lists[1:], strict=True):
             bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
@@ -54,6 +72,16 @@ class Mapper:
         if boxes and boxes[0].column.hint.is_exploded and not flags.groups_boxes:
             return objects.exploded(bound, flags)
         return bound
+
+    def _keeps_role(self, column: Column, use: ColumnRole) -> bool:
+        """Return whether these cells fit the role that their column got while it was blank."""
+        if use.role in (TEXT, OPTIONAL_TEXT) and use.origin == "rule":
+            return column.kind in ("text", "path") and not names_split(column.name)
+        if use.role in ("label", BOX_LABELS):
+            numbering = self.column_map.numbering_of("label" if use.role == "label" else BOXES)
+            has_new_names = column.kind in ("text", "names") and numbering == Numbering()
+            return (column.kind in LISTS) == (use.role == BOX_LABELS) and not has_new_names
+        return use.why != NO_CELLS and use.role != BOX_LANDMARKS
 
     def samples_of(self, bound: list[Bound]) -> Samples:
         column_map, flags = self.column_map, self.column_map.flags
@@ -112,9 +140,11 @@ def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
         dropped=[problem for rows in every_rows for problem in rows.dropped],
     )
     for column, use in having(bound, *FILE_ROLES):
-        cause = "no image" if use.role == IMAGE else "bad field"
-        message = f"it has no {column.name if column.name.isalpha() else use.role}. Add that."
-        samples.skip(paths[use.role] == "", cause, message)
+        message = f"it has no {column.name if column.name.isalpha() else use.role}."
+        if use.role == IMAGE:
+            samples.skip(paths[IMAGE] == "", "no image", f"{message} Add that.")
+        else:
+            samples.note_blanks(use.role, paths[use.role] == "", message, column_map.flags.blank)
         if pa.types.is_struct(column.array.type) and column.array.type.field(0).name == "bytes":
             contents = column.array.field(0)
             if contents.null_count < len(contents):
@@ -147,7 +177,7 @@ def _splits(samples: Samples, column: Column, train: str | None) -> np.ndarray:
     others = {"1": 0, "0": 2} if train == "1" else {}
     found = [others.get(cell, split_of(cell.strip())) for cell in written]
     for place, cell in enumerate(written):
-        if found[place] is None and (cell or not column.hint.role):
+        if found[place] is None and cell.strip():
             message = (
                 f"the split '{cell}' is not train, val, test, 0, 1 or 2. Correct it, or pass "
                 f"{flags_for([column], TEXT)}."
@@ -158,15 +188,17 @@ def _splits(samples: Samples, column: Column, train: str | None) -> np.ndarray:
 
 def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> Samples:
     """Add the class, and the points and boxes of a row that is a whole sample."""
-    assumed = column_map.flags.assumed
+    assumed, blank = column_map.flags.assumed, column_map.flags.blank
     if points := having(bound, "landmarks"):
         geometry.add_points(samples, points, assumed)
         if column_map.format == "mtfl":  # It counts pixels from 1.
             samples.columns["landmarks"][samples.columns["labelled"]] -= 1
     if box := having(bound, "box"):
         corners = geometry.box_corners(samples, box, assumed, may_drop=False)
-        message = "its box lacks a number. Fill it, or pass --per-image to keep images without one."
-        samples.skip(np.isnan(corners).any(axis=1), "not a number", message)
+        is_blank = np.all([np.isnan(column.parsed[0]).all(axis=1) for column, _ in box], axis=0)
+        message = "its box lacks a number. Fill it in."
+        samples.skip(np.isnan(corners).any(axis=1) & ~is_blank, "not a number", message)
+        samples.note_blanks("box", is_blank, "it has no box, which --per-image allows.", blank)
         message = "its box ends before it starts. Correct it."
         samples.skip((corners[:, 2:] < corners[:, :2]).any(axis=1), "inverted box", message)
         samples.columns["box"] = corners.astype(np.float32)
@@ -184,10 +216,9 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         samples.columns["label"], samples.item_names["label"] = labels, names
         written, places = column.encoded
         for row, why in unknown.items():
-            if written[places[row]].strip() or str(column_map.flags.blank).lower() == "skip":
-                samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
-            elif row not in samples.faults:
+            if classes.is_blank(written[places[row]]):
                 labels[row] = BLANK_CLASS
-                if "label" not in samples.blanks:
-                    samples.blanks["label"] = f"{samples.where(row)}: it has no class."
+            else:
+                samples.skip_row(row, "unknown class", f"it has {why} Correct it.")
+        samples.note_blanks("label", labels == BLANK_CLASS, "it has no class.", blank)
     return dataclasses.replace(samples, stated_sizes=geometry.stated_sizes(samples, bound))

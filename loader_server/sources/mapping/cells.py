@@ -37,13 +37,24 @@ def kind_of(column: pa.Array, hint: Hint) -> str:
     """Return blank, number, truth, numbers, lists, names, path, file, text or other."""
     column = _decoded(column)
     if not _is_string(column.type):
-        return "blank" if column.null_count == len(column) else _kind_of_type(column.type)
+        kind = _kind_of_type(column.type)
+        is_empty = kind == "numbers" and not is_filled(column).any()
+        return "blank" if is_empty or column.null_count == len(column) else kind
     # Only a column that is mostly blank is searched whole.
     probe = _filled(_probe(column)).drop_null()
     probe = (probe if len(probe) > _PROBE else _probe(_filled(column).drop_null())).to_pylist()
     counts = Counter(_kind_of_cell(cell, hint.is_written) for cell in probe)
     del counts["blank"]
     return counts.most_common(1)[0][0] if counts else "blank"
+
+
+def is_filled(column: pa.Array) -> np.ndarray:
+    """Return which cells are neither blank nor an empty list."""
+    column = _decoded(column)
+    if isinstance(column.type, LIST_TYPES):
+        return np.array(pc.list_value_length(column).fill_null(0)) > 0
+    is_file = types.is_struct(column.type)
+    return np.array((column.field("path") if is_file else _filled(column)).is_valid())
 
 
 def _probe(column: pa.Array) -> pa.Array:

@@ -11,7 +11,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import Flags, Numbering
-from loader_server.sources.mapping.columns import Column, unclear
+from loader_server.sources.mapping.columns import Column, flags_for, unclear
 from loader_server.sources.reading.rows import Hint
 
 # Past this number, a class has no name.
@@ -19,13 +19,24 @@ _MOST_NAMES = 1 << 20
 _NO_CLASS = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 # These are quotes, and characters without width.
 _UNSEEN = re.compile("[\"'`\u00ad\u200b-\u200f\u2018-\u201f\u2060\ufeff]")
+_LIST = re.compile(r"""\[(["'\d-].*)?\]""")
 _ADVICE = "Correct that, or pass --classes with a file that has each class's name on a line."
+
+
+def is_blank(cell: str) -> bool:
+    """Return whether a cell that names no known class stands for none."""
+    return cell.strip().lower() in ("", *_NO_CLASS)
 
 
 def check_names(where: str, names: Sequence[str]) -> None:
     """Refuse names that may be slips, since one class too many shifts the others' numbers."""
     if word := next((name for name in names if name.lower() in _NO_CLASS), None):
         raise LoaderError(f"{where}: '{word}' may be a class, or stand for none. {_ADVICE}")
+    if listed := next(filter(_LIST.fullmatch, names), None):
+        raise LoaderError(
+            f"{where}: the class {printable(listed, 60)} is a list. Write one class a sample, "
+            "or pass --column NAME=tags for the column that has them."
+        )
     folded = {x: _UNSEEN.sub("", unicodedata.normalize("NFKC", x)).casefold() for x in names}
     _refuse_twins(where, {name: key.strip(" .") for name, key in folded.items() if key[1:]})
 
@@ -85,7 +96,8 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: 
         return Numbering("name", _names_by_number(stated))
     # Where a sample's classes are all blank so far, only their type tells. Boxes then have class 0.
     is_text = column.array.type in (pa.string(), pa.large_string())
-    if not stated and (2 * word_count > len(written) or is_text and not written and key != BOXES):
+    is_unseen = is_text and not written and (key != BOXES or not len(column.rows))
+    if not stated and (2 * word_count > len(written) or is_unseen):
         return Numbering("order")
     return Numbering("number", known or _names_by_number(stated), giver=giver)
 
@@ -98,9 +110,12 @@ def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str,
         raise unclear([column], cause, "--classes with a file of all the names", "values")
     if not stated:
         _refuse_twins(column.rows.where(), {x: n for x, n in numbers.items() if x.isdigit()})
-        if word := next((cell for cell in column.distinct if cell not in numbers), None):
+        if word := next((x for x in column.distinct if x not in numbers and not is_blank(x)), None):
             where = column.rows.where(int((places == written.index(word)).argmax()))
-            raise LoaderError(f"{where}: '{printable(word, 60)}' stands among numbers. {_ADVICE}")
+            raise LoaderError(
+                f"{where}: '{printable(word, 60)}' stands among whole numbers. {_ADVICE} If they "
+                f"are measurements, pass {flags_for([column], 'values')}."
+            )
 
 
 def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str], dict[int, str]]:

@@ -44,6 +44,8 @@ class ColumnRole(msgspec.Struct, frozen=True):
         alias: The name that a layout gives a column without one.
         unit: The unit that a layout gives its coordinates.
         is_signed: It holds flags of -1 and 1, which become 0 and 1.
+        width: How many numbers each of its cells holds, if they are lists of one length.
+        is_blank: It had no cells in the first rows, so only its name has spoken for it.
         is_exact: Beside `values`, its whole numbers also get a field of their own.
     """
 
@@ -55,6 +57,8 @@ class ColumnRole(msgspec.Struct, frozen=True):
     alias: str = ""
     unit: str = ""
     is_signed: bool = False
+    width: int = 0
+    is_blank: bool = False
     is_exact: bool = False
 
     @property

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names
-from loader_server.sources.assumptions import unsettled
+from loader_server.sources.assumptions import assume_flag, unsettled
 from loader_server.sources.column_flags import COLUMN_ROLES, column_flags
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import ColumnRole
@@ -41,6 +42,11 @@ class Column:
     @functools.cached_property
     def kind(self) -> str:
         return cells.kind_of(self.array, self.hint)
+
+    @property
+    def is_empty(self) -> bool:
+        """Return whether each cell is blank, or an empty list."""
+        return self.kind == "blank" or self.kind in LISTS and not cells.is_filled(self.array).any()
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -127,6 +133,13 @@ class Column:
         encoded = names.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
         return [(name or b"").decode(errors="surrogateescape") for name in encoded]
 
+    def widened(self, width: int) -> "Column":
+        """Return it with lists of so many blanks, if no cell tells how long its lists are."""
+        if not width or not self.is_empty:
+            return self
+        blanks = pa.array(np.full(len(self.array) * width, np.nan))
+        return dataclasses.replace(self, array=pa.FixedSizeListArray.from_arrays(blanks, width))
+
     def taking(self, indices: pa.Array, rows: Rows) -> "Column":
         return dataclasses.replace(self, array=self.array.take(indices), rows=rows)
 
@@ -184,12 +197,21 @@ def flags_for(columns: Sequence[Column], role: str) -> str:
     return column_flags([(column.number, column.name) for column in columns], role)
 
 
+def unlike_first(columns: Sequence[Column], *fixes: str) -> LoaderError:
+    """Return the refusal for columns of a shard that the first samples gave no idea of."""
+    rows, row = columns[0].rows, int(cells.is_filled(columns[0].array).argmax())
+    name = "/".join(rows.files[row].split("/")[-1 if rows.format == DATASET else -2 :])
+    flag = assume_flag("fields", f"{name}:{rows.lines[row]}")
+    cause = "have cells, unlike in the first samples, which set the fields"
+    return unclear(columns, cause, f"{flag} to set them from here", *fixes, "skip", row=row)
+
+
 def first_as(columns: Sequence[Column], role: str) -> str:
     """Return the flags that give the first column this role, and skip the others."""
     return f"{flags_for(columns[:1], role)} {flags_for(columns[1:], 'skip')}".strip()
 
 
-def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
+def unclear(columns: Sequence[Column], cause: str, *fixes: str, row: int = 0) -> LoaderError:
     """Return the one refusal for columns that fit no rule.
 
     `cause` follows their names, and starts with a verb in the plural. A fix is a role for all of
@@ -203,7 +225,7 @@ def unclear(columns: Sequence[Column], cause: str, *fixes: str) -> LoaderError:
     barred = () if RESERVED.isdisjoint(names) else ("text", "integer")
     flags = [x if x.startswith("--") else flags_for(columns, x) for x in fixes if x not in barred]
     roles = f"{flags_for(columns, 'ROLE')}, where ROLE is one of {', '.join(COLUMN_ROLES)}"
-    row = next((row for row in range(len(rows)) if row not in rows.faults), 0)
+    row = next((index for index in range(row, len(rows)) if index not in rows.faults), row)
     example = {
         x.name: "..." if x.kind in ("file", "other") else cells.texts(x.array[row : row + 1])[0]
         for x in [*columns_of(rows, {})[:8], *columns[:4]]

@@ -80,10 +80,9 @@ def _no_samples(format_name: str, reasons: Sequence[str]) -> LoaderError:
 
 
 def _expected(tables: list[list[Column]], flags: Flags) -> list[Column]:
-    """Return an empty column for each text or class that a flag names, and these rows lack."""
+    """Return an empty column for each text that a flag names, and these rows lack."""
     names, first = [column.name for table in tables for column in table], tables[0][0]
-    named = (x for x in flags.columns if x.role == TEXT or x.name == x.role == "label")
-    lacking = [flag.name for flag in named if not flag.matched(names)]
+    lacking = [x.name for x in flags.columns if x.role == TEXT and not x.matched(names)]
     empty = pa.nulls(len(first.rows))
     return [Column(name, 0, empty, Hint(), first.rows) for name in dict.fromkeys(lacking)]
 

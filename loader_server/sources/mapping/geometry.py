@@ -61,7 +61,8 @@ def _unnamed_points(
     columns = [pair.column for pair in bound]
     counts = columns[0].items()[0] if columns[0].kind in ("numbers", "lists") else None
     if counts is not None and (usual := columns[0].parsed[0].shape[1]):
-        for row in np.flatnonzero(counts != usual).tolist():
+        # An empty cell has no labelled points.
+        for row in np.flatnonzero((counts != usual) & (counts > 0)).tolist():
             message = f"it has {counts[row] // 2} points, and the other samples have {usual // 2}."
             samples.skip_row(row, "wrong number of points", message)
     numbers = numbers_of(samples, columns)
@@ -81,11 +82,12 @@ def numbers_a_point(
         triples = np.nan_to_num(numbers).reshape(-1, 3)
         thirds, is_small = triples[:, 2], abs(triples[:, :2]).max(initial=0) <= 2
         if np.isin(thirds, (-1, 0, 1, 2)).all() or not is_small and (abs(thirds) <= 1).all():
-            if count % 2 == 0:
+            if count % 2:
+                form = "xyv"
+            elif triples.any():
                 doubt = "every third number could be a point's visibility"
                 fixes = "--assume points=xyv", "--assume points=xy"
                 raise unclear(columns, f"may be x y pairs, but {doubt}", *fixes)
-            form = "xyv"
     if count % len(form or "xy"):
         cause = f"have {count} numbers, which make no whole points"
         raise unclear(columns, cause, "--assume points=xyv" if count % 3 == 0 else "values")
@@ -119,7 +121,7 @@ def box_corners(
         samples.skip((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
     known = np.nan_to_num(numbers[samples.is_usable])
     # In fractions, a bare x and y are as often the centre as the corner.
-    if box and box.slots == "x y w h" and known.max(initial=0) <= LARGEST_FRACTION:
+    if box and box.slots == "x y w h" and 0 < known.max(initial=0) <= LARGEST_FRACTION:
         form = ""
     is_sure = columns[0].hint.role or may_drop and box
     if form == "xyxy" and not is_sure and (known[:, 2:] < known[:, :2]).any():
@@ -190,7 +192,7 @@ def stated_sizes(samples: Samples, bound: Sequence[Bound]) -> np.ndarray | None:
         sizes = stated[0].column.parsed[0]
     elif all(columns) and samples.coordinates():
         sizes, box = np.hstack([x.parsed[0] for x in columns if x]), samples.columns.get("box")
-        if box is not None and np.allclose(box[:, 2:] - box[:, :2], sizes, atol=1.01):
+        if box is not None and not (abs(box[:, 2:] - box[:, :2] - sizes) > 1.01).any():
             return None
     else:
         return None

@@ -106,8 +106,8 @@ def _split(roles: Roles) -> None:
 def _class(roles: Roles) -> None:
     """Find the column that is called a class, with any other that names its numbers."""
     # The first samples of shards may be those of a split without labels.
-    kinds = ("text", "truth", "number", *LISTS, *(["blank"] if _is_shard(roles) else []))
-    free = [] if roles.having("label") else roles.free(*kinds)
+    blank = [x for x in roles.free("blank") if _is_shard(roles) and not x.array.type.num_fields]
+    free = [] if roles.having("label") else roles.free("text", "truth", "number", *LISTS) + blank
     found = [column for column in free if names.names_class(column.name)]
     found = found or [x for x in free if _PREFIXED_CLASS.fullmatch(" ".join(x.words))]
     numbers = [column for column in found if column.kind == "number"]

@@ -65,7 +65,13 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
     for column, use in having(bound, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS):
         lengths, items[use.role] = items_of(column)
         message = f"its {column.name} must have an item for each of its boxes. Correct it."
-        samples.skip(is_odd := lengths != counts, "wrong number of fields", message)
+        is_odd = lengths != counts
+        # An image without crowds often lacks their list.
+        samples.skip(
+            is_odd & (lengths > 0 if use.role == BOX_CROWD else True),
+            "wrong number of fields",
+            message,
+        )
         starts = np.repeat(lengths.cumsum() - lengths - (counts.cumsum() - counts), counts)
         indices = pa.array(starts + np.arange(len(starts)), mask=np.repeat(is_odd, counts))
         items[use.role] = items[use.role].taking(indices, box_items.rows)
@@ -91,7 +97,8 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
 def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> np.ndarray:
     """Return each object's points. One with fewer than the others has the rest missing."""
     if column is None or not len((found := column.items())[1]):
-        return np.empty((count, 0, 2))
+        known = next((x.shape[1] for x in column_map.schema if x.name == BOXES), 0)
+        return np.full((count, known, 2), np.nan)
     lengths, numbers, _ = found
     padded = np.full((count, lengths.max()), np.nan)
     padded[np.arange(padded.shape[1]) < lengths[:, None]] = numbers

@@ -7,9 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import printable
+from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.mapping import cells
 from loader_server.sources.mapping.column_map import ColumnMap
-from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
+from loader_server.sources.mapping.columns import (
+    Bound,
+    Column,
+    flags_for,
+    having,
+    unclear,
+    unlike_first,
+)
 from loader_server.sources.samples import Samples
 
 _MOST_TAG_FLAGS = 1 << 30
@@ -68,14 +76,13 @@ def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarra
         raise unclear([column], "hold other numbers than the flags that were expected", fix)
     if use.is_signed:
         numbers = np.maximum(numbers, 0)
-    is_blank = np.isnan(numbers).any(axis=1) & samples.is_usable
+    is_blank = np.any(np.isnan(numbers), axis=1)
     if blank and blank.lower() != "skip":
         numbers[np.isnan(numbers)] = float(blank)
     elif blank:
         _skip_blanks(samples, column, is_blank, "--blank nan or --blank NUMBER")
-    elif is_blank.any():
-        note = f"{samples.where(int(is_blank.argmax()))}: {printable(column.name)} is empty."
-        samples.blanks.setdefault(use.role, note)
+    else:
+        samples.note_blanks(use.role, is_blank, f"{column.name} is empty.", blank)
     if column.kind not in ("numbers", "lists"):
         return numbers, [use.meaning]
     return numbers, column.hint.names or [f"{use.meaning}_{n}" for n in range(numbers.shape[1])]
@@ -93,7 +100,10 @@ def _integers(samples: Samples, column: Column, blank: str | None) -> np.ndarray
     wholes, is_blank, is_bad = column.wholes
     message = f"the column {column.name} must hold a whole number of 64 bits. Correct it."
     samples.skip(is_bad, "bad field", message)
-    (fill,), *faults = cells.wholes(pa.array([blank or ""]), column.hint)
+    if blank is None:
+        samples.note_blanks(column.name, is_blank, f"{column.name} is empty.", blank)
+        return np.where(is_blank, BLANK_CLASS, wholes)
+    (fill,), *faults = cells.wholes(pa.array([blank]), column.hint)
     _skip_blanks(samples, column, is_blank & np.any(faults), "--blank with a whole number")
     return np.where(is_blank, fill, wholes)
 
@@ -106,18 +116,15 @@ def _tags(
     model = {field.name: field.names for field in column_map.schema or like and like.schema or ()}
     known = [name for name in model.get("attributes", ()) if name not in taken]
     tags, stated = cells.tags(column.array, column.hint, known), column.hint.classes
-    if stated:
-        samples.skip(np.array(column.array.is_null()), "bad field", f"its {column.name} is null.")
     coded = tags.flatten().dictionary_encode()
     spelled = {str(number): name for number, name in stated.items()}
     written = [spelled.get(tag, tag) for tag in coded.dictionary.to_pylist()]
     owners = np.repeat(np.arange(len(samples)), np.diff(tags.offsets))
     used = itertools.compress(written, np.bincount(coded.indices, samples.is_usable[owners]))
-    names = (
-        known
-        or list(stated.values())
-        or sorted(used, key=lambda x: (len(x) if x.isdigit() else np.inf, x))
-    )
+    names = known or list(stated.values())
+    if not names and written and column_map.schema:
+        raise unlike_first([column], "text")
+    names = names or sorted(used, key=lambda x: (len(x) if x.isdigit() else np.inf, x))
     if len(names) * len(samples) > _MOST_TAG_FLAGS:
         raise unclear([column], f"would make more than {_MOST_TAG_FLAGS} flags, the limit", "text")
     if twice := set(taken) & set(names):
@@ -133,4 +140,9 @@ def _tags(
             samples.skip_row(owners[item], "unknown tag", f"'{tag}' is no known tag. Correct it.")
     flags = np.zeros((len(samples), len(names)), np.float32)
     flags[owners[found >= 0], found[found >= 0]] = 1
+    if stated:  # Hugging Face has an empty list for none of the classes, and null for no answer.
+        flags[is_blank := np.array(column.array.is_null())] = np.nan
+        samples.note_blanks(
+            "attributes", is_blank, f"{column.name} is null.", column_map.flags.blank
+        )
     return flags, names

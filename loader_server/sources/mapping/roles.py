@@ -22,6 +22,7 @@ from loader_server.sources.spec import Reading
 
 # Only one column of a list can have each of these roles.
 _SINGLE = (*FILE_ROLES, "label", "split", BOXES)
+_OF_ONE_WIDTH = ("landmarks", "box", "values", "attributes")
 
 
 class Roles:
@@ -177,5 +178,7 @@ def finished(roles: Roles) -> tuple[ColumnRole, ...]:
         elif use.role == "values" and not is_reserved and not use.alias:
             is_whole = column.is_rounded and not any(x.any() for x in column.wholes[1:])
             use = replace(use, is_exact=bool(like.field(column.name)) if like else is_whole)
-        uses.append(use)
+        if use.role in _OF_ONE_WIDTH and column.kind in ("numbers", "lists"):
+            use = replace(use, width=column.parsed[0].shape[1])
+        uses.append(replace(use, is_blank=use.role != IMAGE and column.is_empty))
     return tuple(uses)

@@ -17,7 +17,7 @@ from loader_server.problems import location
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading import records, voc, yolo
 from loader_server.sources.reading.annotated import MISSING_POINT, point_at
-from loader_server.sources.reading.notation import numbers_in
+from loader_server.sources.reading.notation import BOX, numbers_in
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
 from loader_server.storage.texts import lines_of, read_bytes, read_json, read_text
@@ -25,8 +25,6 @@ from loader_server.storage.texts import lines_of, read_bytes, read_json, read_te
 _WAIVERS = ("images", "folder", "splits")
 _ENDINGS = {".txt", ".pts", ".json", ".xml", ".csv", ".mat", ".npy", ".npz", ".caption"}
 _LOOKED_AT = 16
-# No caption has four numbers in a row, as the boxes of most tools do.
-_BOX = re.compile(rb"(?:(?<![^\s,;])-?[\d.]++(?:[\s,;]++|$)){4}")
 _IBUG = re.compile(r"^[ \t]*(version\s*:.*|n_points\s*:|\{)|\}", re.IGNORECASE | re.MULTILINE)
 
 
@@ -50,7 +48,7 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     some = list(itertools.islice((x for x in texts if x and _can(_start_of, x)), _LOOKED_AT))
     if not request.format and yolo.are_labels(request, ((file, file) for file in some)):
         return rows, set()
-    is_prose = some and not any(_BOX.search(_start_of(file)) for file in some)
+    is_prose = some and not any(BOX.search(_start_of(file)) for file in some)
     points_in = functools.partial(read_points, assumed=request.assumed)
     if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
         rows, points = _read_all(request, rows, texts, points_in, is_needed=True)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, as_utf8
-from loader_server.sources.reading.notation import numbers_in
+from loader_server.sources.reading.notation import BOX, numbers_in
 from loader_server.sources.reading.records import table_of
 from loader_server.sources.reading.rows import UNREAD, Hint, Rows, file_column, rows_of
 from loader_server.storage import archives, tars
@@ -59,7 +59,7 @@ def _is_usual(member: _Member) -> bool:
     """`cat.1.jpg` is no companion of `cat.0.jpg`, and rows of numbers are points or boxes."""
     if member.ending == "txt" and isinstance(member.content, bytes):
         text = member.content.decode(errors="replace").strip()
-        return bool(text) and len(numbers_in(text)) < 2
+        return bool(text) and len(numbers_in(text)) < 2 and not BOX.search(member.content)
     return bool(member.kind) and not member.column[:1].isdigit()
 
 

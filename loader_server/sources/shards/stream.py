@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,16 +35,16 @@ _MOST_ROWS, _FIRST_BYTES, _LATER_BYTES = 1024, 32 << 20, 4 << 20
 
 @dataclass(frozen=True)
 class Start:
-    """The first samples are this `share` of the first shard, and `fetched` was read for them."""
+    """The samples that set the fields are this `share` of the shard `first`.
+
+    `fetched` was read for them, if they are at its start.
+    """
 
     shards: Shards
+    first: SourceShard
     root: str | None
     share: float
     fetched: list[Block]
-
-    @property
-    def first(self) -> SourceShard:
-        return self.shards.each[0]
 
     def folder_of(self, shard: SourceShard) -> str:
         """Return the folder where the paths in a shard's cells start."""
@@ -58,15 +58,34 @@ def batches(format_name: str, blocks: Blocks, most_bytes: int) -> Iterator[tuple
         yield from _READERS[format_name](blocks, _MOST_ROWS, most_bytes)
 
 
-def first_rows(shards: Shards, root: str | None, watch: Watch) -> tuple[Rows, Start | None]:
+def _first_place(shards: Shards, asked: str) -> tuple[SourceShard, int]:
+    """Return the shard and the row of `--assume fields`, or else the start of the train split.
+
+    Test shards often sort before those, and have no labels.
+    """
+    name, _, row = asked.rpartition(":")
+    for shard in shards.each if name else ():
+        if f"/{shard.path}".endswith(f"/{name}"):
+            return shard, int(row)
+    return next((shard for shard in shards.each if shard.split == 0), shards.each[0]), 0
+
+
+def first_rows(
+    shards: Shards, root: str | None, assumed: Mapping[str, str], watch: Watch
+) -> tuple[Rows, Start | None]:
     """Return the first rows. Shards that hold no files are a list, so those give all their rows."""
     watch.stamps |= {os.fsdecode(word): version for word, version in shards.watched.items()}
-    with Blocks(shards.each[0].path, shards.each[0].seen) as blocks:
-        blocks.fetched = fetched = list[Block]()
-        rows, share = next(batches(shards.format, blocks, _FIRST_BYTES), (None, 0.0))
+    first, row = _first_place(shards, assumed.get("fields", ""))
+    rows, fetched, before, share = None, list[Block](), 0.0, 0.0
+    with Blocks(first.path, first.seen) as blocks:
+        blocks.fetched = None if row else fetched
+        for rows, done in batches(shards.format, blocks, _FIRST_BYTES):
+            before, share = done, done - before or share
+            if rows.lines[-1] >= row:
+                break
     if rows is None:
-        raise LoaderError(f"{printable(shards.each[0].path)} holds no samples. Leave it out.")
-    start = Start(shards, root, share, fetched)
+        raise LoaderError(f"{printable(first.path)} holds no samples. Leave it out.")
+    start = Start(shards, first, root, share, fetched)
     if shards.format == "webdataset" or any(x.kind == "file" for x in columns_of(rows, {})):
         return rows, start
     parts = []

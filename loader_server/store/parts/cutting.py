@@ -47,7 +47,8 @@ class ShardParts:
     def orders(self, numbers: Iterable[int]) -> Iterator[PartOrder]:
         start, shards = self._start, self._start.shards
         for number in numbers:
-            shard, known = shards.each[number], [] if number else start.fetched
+            shard = shards.each[number]
+            known = start.fetched if shard is start.first else []
             source = ShardOrder(
                 shard, self._column_map, shards.joined, self._joined, start.folder_of(shard), known
             )

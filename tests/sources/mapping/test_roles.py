@@ -95,7 +95,7 @@ def test_flags_give_the_known_samples_whatever_the_columns_are_called(tmp_path, 
     assert source.column_map.roles == dict(zip(names, roles, strict=True))
 
 
-@pytest.mark.parametrize("cell", ["1.5", "2.02E+11", str(2**63), "1e999999999", "x", ""])
+@pytest.mark.parametrize("cell", ["1.5", "2.02E+11", str(2**63), "1e999999999", "x"])
 def test_an_integer_is_exact_or_its_sample_is_skipped(tmp_path, cell):
     file = write(tmp_path, ["path,n", "a.jpg,-3", f"b.jpg,{cell}"])
     samples = labels_of(file, "--column", "n=integer").samples

@@ -76,9 +76,10 @@ def test_a_list_of_classes_has_a_flag_for_each_name_whichever_occur(tmp_path):
     val = tagged(tmp_path / "val.parquet", [[2], [-1]])
     with store_of(tmp_path / "train-*") as store:
         assert store.schema.get("attributes").names == ("wet", "sea", "sky", "oak, elm", "car")
-        flags = [np.flatnonzero(row[1:]).tolist() for row in store.column("attributes")]
-        assert flags == [[0], [0, 1], [], [2, 3], [1]]
-        assert "train-1.parquet:2" in str(*store.problems())
+        flags = [np.flatnonzero(row[1:] == 1).tolist() for row in store.column("attributes")]
+        assert flags == [[0], [0, 1], [], [2, 3], [], [1]]
+        assert store.blanks_in("attributes").nonzero()[0].tolist() == [4]
+        assert "train-1.parquet:2" in store.description.blanks["attributes"]
     for words in ([], ["--like", tmp_path / "train-*"], ["--column", "labels=tags"]):
         with store_of(val, *words) as store:
             assert store.column("attributes").tolist() == [[0, 0, 0, 1, 0], [1, 0, 0, 0, 0]]
@@ -151,7 +152,7 @@ def plain(at):
 @pytest.mark.parametrize(
     ("first", "later", "cause"),
     [
-        (plain, lambda at: {"txt": "new"}, "txt is new"),
+        (plain, lambda at: {"txt": "new"}, "txt has cells"),
         (
             lambda at: {"json": {"a": at % 2}},
             lambda at: {"json": {"a": 7}},

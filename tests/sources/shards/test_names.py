@@ -165,12 +165,12 @@ def labels_in(source, *words):
         return sorted(store.column("label").tolist())
 
 
-def test_tars_without_classes_have_blanks_and_need_a_flag_if_they_come_first(tmp_path):
+def test_tars_without_classes_have_blanks_wherever_they_sort(tmp_path):
     packed.shard(tmp_path / "train-0.tar", packed.samples(2))
     unlabelled = packed.archive(tmp_path / "val-0.tar", {"0.jpg": packed.photo(0)})
     assert labels_in(tmp_path) == [BLANK_CLASS, 0, 1]
     unlabelled.rename(tmp_path / "test-0.tar")
-    assert labels_in(tmp_path, *advice(refusal(store_of, tmp_path))[0]) == [BLANK_CLASS, 0, 1]
+    assert labels_in(tmp_path) == [BLANK_CLASS, 0, 1]
 
 
 @pytest.mark.parametrize("unlabelled", ["test", "val"])

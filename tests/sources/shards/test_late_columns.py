@@ -1,0 +1,106 @@
+"""Labels that the first rows lack are read as they would be alone, or refused with a flag."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from loader_client import LoaderError, ZmqDataset, ops
+from loader_server.sources.shards import stream
+from tests.support import data, packed
+from tests.support.sources import advice, refusal, store_of
+
+BOX = [[1, 2, 15, 15]]
+# Each entry has a sample's labels, and then how a sample without them is written.
+LABELS = {
+    "class": ({"label": "cat"}, {"label": None}),
+    "tags": ({"labels": ["a", "b"]}, {"labels": []}),
+    "numbered tags": ({"labels": [3, 5]}, {"labels": None}),
+    "number": ({"age": 3.5}, {"age": None}),
+    "new number": ({"age": 3.5}, {}),
+    "point": ({"nose_x": 5.0, "nose_y": 6.5}, {"nose_x": None, "nose_y": None}),
+    "points": ({"keypoints": [3.0, 4.0, 10.0, 12.0]}, {"keypoints": None}),
+    "six numbers": ({"keypoints": [3.0, 4.0, 10.0, 12.0, 5.0, 5.0]}, {"keypoints": []}),
+    "embedding": ({"embedding": [0.5, 1.5, 2.5]}, {"embedding": None}),
+    "sides": ({"x": 2, "y": 2, "w": 9, "h": 9}, dict.fromkeys("xywh")),
+    "poses": (
+        {"objects": {"bbox": BOX, "keypoints": [[3.0, 4.0, 10.0, 12.0]]}},
+        {"objects": {"bbox": [], "keypoints": []}},
+    ),
+    "box": ({"bbox": [1.0, 2.0, 15.0, 15.0]}, {"bbox": None}),
+    "boxes": ({"bbox": BOX, "labels": [3]}, {"bbox": [], "labels": []}),
+    "objects": ({"objects": [{"bbox": BOX[0], "category": "dog"}]}, {"objects": []}),
+    "crowds": (
+        {"objects": {"bbox": BOX, "category": [1], "iscrowd": [1]}},
+        {"objects": {"bbox": BOX, "category": [1]}},
+    ),
+}
+
+
+def write(file, records):
+    file.parent.mkdir(exist_ok=True)
+    if file.suffix == ".parquet":
+        keys = dict.fromkeys(key for record in records for key in record)
+        columns = {key: [record.get(key) for record in records] for key in keys}
+        pq.write_table(pa.table({"image": [packed.photo(0)] * len(records)} | columns), file)
+        return
+    members = {}
+    for row, record in enumerate(records):
+        members |= {f"{row}.jpg": packed.photo(0), f"{row}.json": json.dumps(record).encode()}
+    packed.archive(file, members)
+
+
+def last_sample(source, *words):
+    with store_of(source, "--assume", "box=xyxy", *words) as store:
+        assert not store.problems() and not store.dropped_boxes()
+        batch = data.render(store, [ops.Resize((60, 80))], [len(store) - 1])
+        names = {field.name: field.names for field in store.schema}
+    return names, {key: batch[key].tolist() for key in batch.keys() - {"index", "notices"}}
+
+
+@pytest.mark.parametrize("ending", ["tar", "parquet"])
+@pytest.mark.parametrize("place", ["test-0", "train-0", "train-1"])
+@pytest.mark.parametrize("kind", LABELS)
+def test_late_labels_are_those_of_their_shard_alone(tmp_path, monkeypatch, kind, place, ending):
+    monkeypatch.setattr(stream, "_MOST_ROWS", 2)
+    filled, blank = LABELS[kind]
+    write(alone := tmp_path / "alone" / f"0.{ending}", [filled] * 2)
+    shards = {place: [blank] * 2}
+    shards["train-1"] = shards.get("train-1", []) + [filled] * 2
+    for name, records in shards.items():
+        write(tmp_path / "set" / f"{name}.{ending}", records)
+    try:
+        found = last_sample(tmp_path / "set" / "*")
+    except LoaderError as error:
+        assert place != "test-0", error
+        row = len(shards["train-1"]) - 1
+        words = ["--assume", f"fields=set/train-1.{ending}:{row}"]
+        assert words[1] in str(error)
+        found = last_sample(tmp_path / "set" / "*", *words)
+    assert found == last_sample(alone)
+
+
+def test_a_dataset_s_late_labels_are_read_with_the_flag():
+    rows = packed.dataset(1).remove_columns("label").select([0] * 1100)
+    rows = rows.add_column("age", [None] * 1099 + [3.5])
+    with pytest.raises(LoaderError, match="age has cells") as raised:
+        ZmqDataset(rows, server_args=["--workers", "1"])
+    words = [*advice(str(raised.value))[0], "--workers", "1"]
+    with ZmqDataset(rows, fields=["values"], indices=[1099], server_args=words) as ds:
+        assert next(iter(ds))[0].tolist() == [[3.5]]
+
+
+def test_a_list_among_classes_is_no_class(tmp_path):
+    write(tmp_path / "0.tar", [{"label": "cat"}] * 2 + [{"label": ["cat"]}])
+    assert '["cat"] is a list' in refusal(store_of, tmp_path)
+
+
+def test_a_lone_tar_of_images_and_rows_of_boxes_is_read_as_its_folder(tmp_path):
+    def tar_with(row):
+        return packed.archive(tmp_path / "a.tar", {"a.jpg": packed.photo(0), "a.txt": row})
+
+    kitti = b"Car 0.00 0 -1.58 5.01 3.33 14.12 20.12 1.65 1.67 3.64 -0.65 1.71 46.70 -1.59\n"
+    assert "KITTI" in refusal(store_of, tar_with(kitti))
+    with store_of(tar_with(b"car 0.5 0.5 0.5 0.5\n")) as store:
+        assert store.all_boxes().records["box"].tolist() == [[10, 7.5, 30, 22.5]]
