@@ -76,9 +76,10 @@ def _without_blanks(
     key = next(key for key in flags if flags[key][first])
     cause = (
         f"sample {part[first]} has a blank in {printable(key)}. The source's first such blank is "
-        f"at {printable(notes[key], 600)} To keep such samples, pass fields= without {keys}."
+        f"at {printable(notes[key], 600)} To keep such samples, pass fields= without {keys}, "
+        "and use no op that reads it."
     )
-    if flags.keys() & {"values", "attributes"}:
+    if flags.keys() <= {"values", "attributes"}:
         cause += (
             " A blank number can be filled with --blank nan or --blank NUMBER: "
             'server_args=["--blank", "nan"] for a list, or blank= for build_store.'

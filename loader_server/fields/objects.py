@@ -26,6 +26,8 @@ from loader_server.fields.numbers import Numbers
 from loader_server.fields.points import Points
 
 _CLASSES = Classes()
+# This stands in place of the records of a sample whose boxes are unknown.
+BLANK_BOXES = b"?"
 
 
 @functools.cache
@@ -36,10 +38,14 @@ def record_type(points: int) -> np.dtype:
 
 @dataclass(frozen=True)
 class BoxList:
-    """Samples' boxes end to end. `records` have the fields of `record_type`, and perhaps more."""
+    """Samples' boxes end to end. `records` have the fields of `record_type`, and perhaps more.
+
+    In a build, `is_blank` may mark the samples whose boxes are unknown.
+    """
 
     records: np.ndarray
     counts: np.ndarray
+    is_blank: np.ndarray | None = None
 
     @property
     def owners(self) -> np.ndarray:
@@ -53,7 +59,8 @@ class BoxList:
     def select(self, samples: np.ndarray) -> "BoxList":
         starts, counts = (self.counts.cumsum() - self.counts)[samples], self.counts[samples]
         shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
-        return BoxList(self.records[np.arange(len(shifts)) + shifts], counts)
+        is_blank = None if self.is_blank is None else self.is_blank[samples]
+        return BoxList(self.records[np.arange(len(shifts)) + shifts], counts, is_blank)
 
     def keeping(self, is_kept: np.ndarray) -> "BoxList":
         """The same samples, with only these of their boxes."""
@@ -93,10 +100,15 @@ class Objects(Kind):
             records[name] = boxes.records[name]
         records["label"] = _CLASSES.encode(field, {field.name: records["label"]})[field.name]
         data, ends = records.tobytes(), (boxes.counts.cumsum() * records.itemsize).tolist()
-        return [data[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
+        samples = [data[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
+        for row in () if boxes.is_blank is None else np.flatnonzero(boxes.is_blank):
+            samples[row] = BLANK_BOXES
+        return samples
 
     def decode(self, field: Field, samples: Sequence[bytes]) -> BoxList:
         """With the classes as they are stored: see `Classes.decoder`."""
         dtype = record_type(field.shape[1])
         counts = np.array([len(each) // dtype.itemsize for each in samples], np.int64)
-        return BoxList(np.frombuffer(bytearray().join(samples), dtype), counts)
+        return BoxList(
+            np.frombuffer(bytearray().join(x for x in samples if x != BLANK_BOXES), dtype), counts
+        )

@@ -148,5 +148,6 @@ def _mixed_classes(flat: list[ops.Op], schema: Schema) -> int:
         raise LoaderError(
             f"{name_of(mixes[0])} needs one num_classes and classes from 0 up to it. The "
             f"data's run from {lowest} to {stop - 1}."
+            + (" If only other splits have -1, give this one alone." if lowest < 0 else "")
         )
     return min(counts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from loader_client import ops
 from loader_client.ops import _rules
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOXES, Schema
+from loader_client.protocol.fields import BOX_KEYS, BOXES, Schema
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Spec:
         needed = {op._effect.needs for op in _rules.flatten(self.chain)}
         if needed & {BOXES, "landmarks"}:
             needed.add("box")  # It stands in for those.
+        if any(map(self.wants, BOX_KEYS)):
+            needed.add(BOXES)
         return Schema(
             field
             for field in schema

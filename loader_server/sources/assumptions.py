@@ -32,6 +32,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
 OF_ONE_FILE = ("decimal", "hash", "ending", "encoding", "trailing", "skipped", "fields")
 # `--like` passes these on only to the same columns, or to the same format if that has none.
 OF_COORDINATES = ("box", "coordinates")
+# `--assume fields` has one or more of these: a shard's name and a row.
+PLACE = re.compile(r"(?s)(.+?):([0-9]{1,18})(?:,|$)")
 
 
 def assume_flag(name: str, value: str) -> str:
@@ -69,8 +71,8 @@ def parse_assumptions(words: Iterable[str]) -> dict[str, str]:
             f"--assume encoding must be a name such as cp1252, shift_jis or gbk, not "
             f"{printable(given['encoding'])}."
         ) from None
-    if not re.fullmatch(r"(?s).+:[0-9]{1,18}", given.get("fields", "any:1")):
-        raise LoaderError("--assume fields must be a shard's name and a row, as in 7.tar:1051.")
+    if PLACE.sub("", given.get("fields", "")):
+        raise LoaderError("--assume fields must name shards and rows, as in 7.tar:1051,9.tar:1.")
     return given
 
 

@@ -51,7 +51,7 @@ def find_held(samples: Samples, folder: str, watch: Watch) -> Files:
         contents = samples.contents.pop(role, np.full(len(samples), None))
         for row in np.flatnonzero(samples.is_usable).tolist():
             if contents[row] is not None:
-                references[row] = b"\0%s %d" % (role.encode(), samples.lines[row])
+                references[row] = b"\0%s %d" % (role.encode(), row)
                 files.carried[references[row]] = contents[row]
             elif not listed[row]:
                 continue
@@ -88,11 +88,6 @@ def fields_of_files(
     read = functools.cache(files.read)
     for role, references in samples.references.items():
         rows = spread(np.flatnonzero(samples.is_usable & (references != b"")), _LOOKED_AT).tolist()
-        if not rows and role in samples.blanks:
-            raise LoaderError(
-                f"{samples.blanks[role]} Nor has any other of the first samples, which set the "
-                "fields. Pass --assume fields=SHARD:ROW for a row with one, or --column NAME=skip."
-            )
         if role == SECOND and rows:
             # The path may say what the file is too, where its image's does not.
             second, first = (words(samples.paths[key][rows[0]]) for key in (SECOND, IMAGE))

@@ -93,7 +93,7 @@ def _plan(asked: Build) -> tuple[Work, BuildPlan, survey.Forecast]:
     small = survey.while_small(schema, options, decoding_of(assumed))
     forecast = survey.forecast(source, work, options, small)
     if start := source.start:
-        forecast = forecast.times(start.shards.size / (start.share * start.first.seen.size))
+        forecast = forecast.times(start.shards.size / start.size)
     settings = forecast.settings(small)
     plan = BuildPlan(
         tuple(schema), settings, assumed, forecast.size, asked.strict, asked.keeps_pixels

@@ -13,11 +13,11 @@ import xxhash
 
 from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import BOXES, Schema
 from loader_server import machine
 from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind
-from loader_server.fields.objects import BoxList
+from loader_server.fields.objects import BLANK_BOXES, BoxList
 from loader_server.fields.table import OBJECTS, having
 from loader_server.messages import megabytes
 from loader_server.problems import Problem
@@ -268,6 +268,10 @@ class Store:
         """Return which of these samples have a blank in a field that `Description.blanks` names."""
         if key in self.layout.blobs:
             return np.asarray(rows.records["blobs"]["size"][:, self.layout.blobs[key]] == 0)
+        if key == BOXES:
+            return np.diff(rows.records["texts"][:, self.layout.boxes or 0])[:, 0] == len(
+                BLANK_BOXES
+            )
         cells = rows.records["labels"][key].reshape(len(rows.indices), -1)
         return np.any(np.isnan(cells) if cells.dtype.kind == "f" else cells == BLANK_CLASS, axis=1)
 

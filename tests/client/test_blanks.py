@@ -156,6 +156,18 @@ def test_a_blank_of_any_field_costs_only_the_batches_that_need_it(
     ).returncode
 
 
+def test_na_is_a_blank_among_tags_and_masks_and_half_a_box_settles_no_form(tmp_path):
+    images(tmp_path, "0.png 1.png 2.png 3.png", 8, 8)
+    save(tmp_path / "m.png", np.eye(8, dtype=np.uint8))
+    rows = ["0.png,NA,m.png,1,2,6,7", "1.png,a|b,NA,1,2,6,7", "2.png,,m.png,1,2,6,7"]
+    file = write(tmp_path, ["file,t,mask,xmin,ymin,xmax,ymax", *rows, "3.png,a,m.png,1,2,,7"])
+    with store_of(file, "--column", "t=tags") as store:
+        assert store.schema.get("attributes").names == ("a", "b")
+        assert store.blanks_in("attributes").tolist() == [True, False, False]
+        assert store.blanks_in("mask").tolist() == [False, True, False]
+        assert "train.csv:5" in str(*store.problems())
+
+
 def test_a_blank_split_is_none_and_na_among_numbers_is_no_class(tmp_path):
     images(tmp_path, "0.png 1.png 2.png", 8, 8)
     file = write(tmp_path, ["file,label,split", "0.png,4,", "1.png,NA,val", "2.png,5,val"])

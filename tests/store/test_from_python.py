@@ -194,6 +194,18 @@ def test_a_class_or_a_text_may_be_none(tmp_path, labels):
         assert [batch[0].tolist() for batch in ds] == [[0, 1]]
 
 
+def test_any_label_of_ours_may_be_none(tmp_path):
+    labels = {"box": [1, 2, 30, 40], "landmarks": [[5, 6]], "values": [1.5, 2], "split": "val"}
+    labels |= {"mask": np.eye(80, 100, dtype=np.uint8)}
+    samples = [{"image": IMAGE, "depth": None} | x for x in (dict.fromkeys(labels), labels)]
+    with open_store(build_store(samples, tmp_path / "store", workers=1)) as store:
+        assert store.description.blanks.keys() == {"box", "values", "mask"}
+        assert store.column("labelled").tolist() == [[False], [True]]
+        assert store.splits().tolist() == [-1, 1]
+        batch = data.render(store, [], [1])
+    assert batch["values"].tolist() == [[1.5, 2]] and batch["mask"].sum() == 80
+
+
 def test_a_hugging_face_dataset_brings_the_names_of_its_classes(tmp_path):
     theirs = pytest.importorskip("datasets")
     features = theirs.Features(image=theirs.Image(), label=theirs.ClassLabel(names=["z", "7", "a"]))

@@ -121,7 +121,7 @@ import os, sys
 if "loader_server.store.parts.pool" in sys.orig_argv:
     from loader_server.sources.files import Files
     read = Files.read
-    Files.read = lambda *x: os.kill(os.getpid(), 11) if x[1].endswith(b" 3") else read(*x)
+    Files.read = lambda *x: os.kill(os.getpid(), 11) if x[1].endswith(b" 2") else read(*x)
 """
 
 

@@ -32,13 +32,12 @@ from loader_server.sources.mapping.columns import (
     unlike_first,
 )
 from loader_server.sources.mapping.joins import JoinedList
+from loader_server.sources.mapping.named import has_several_names
 from loader_server.sources.reading.rows import Hint
 from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.splits import split_of
 
 _SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
-# A shard that lacks such a column would pass for one whose images show nothing.
-_NEEDED = (IMAGE, BOXES, BOX_LABELS, BOX_LANDMARKS, "landmarks", "split")
 
 
 class Mapper:
@@ -50,21 +49,29 @@ class Mapper:
 
     def bind(self, columns: list[Column], must_have_all: bool = False) -> list[Bound]:
         """Pair these columns, and the joined ones, with their roles. A lacking one is empty."""
-        flags, rows = self.column_map.flags, columns[0].rows
+        flags = self.column_map.flags
         by_name, bound = {column.name: column for column in columns}, []
         for use in self.column_map.lists[0]:
-            empty = Column(use.name, use.number, pa.nulls(len(rows)), Hint(), rows)
-            is_there = use.name in by_name or use.name.partition(".")[0] in rows.table.column_names
-            if must_have_all and not is_there and use.role in _NEEDED:
-                cause = "are lacking here, unlike in the first samples"
-                raise unclear([empty], cause, "--list with only the other shards", "skip")
-            bound.append(Bound(by_name.pop(use.name, empty).widened(use.width), use))
+            column = by_name.pop(use.name, None) or _lacking(use, columns)
+            if must_have_all and use.role in (IMAGE, "split") and column not in columns:
+                raise unclear(
+                    [column],
+                    "are lacking here, unlike in the first samples",
+                    "--list with only the other shards",
+                    "skip",
+                )
+            bound.append(Bound(column.widened(use.width), use))
         skips = [flag for flag in flags.columns if flag.role == "skip" and not flag.name.isdigit()]
         new = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
         new += [x for x, use in bound if use.is_blank and not self._keeps_role(x, use)]
         if new := [column for column in new if not column.is_empty]:
             are_texts = all(column.kind == "text" and column.name != "label" for column in new)
-            raise unlike_first(new, *([TEXT] if are_texts else []))
+            raise unlike_first(new, flags.assumed, *([TEXT] if are_texts else []))
+        ruled = (x for x, use in having(bound, "label") if use.origin == "rule")
+        if self.column_map.numbering.by == "order" and (
+            odd := list(filter(has_several_names, ruled))
+        ):
+            raise unclear(odd, "may hold several names in a cell", "label", TEXT, "skip")
         first = [column for column, _ in bound]
         for joined, uses in zip(self._joined, self.column_map.lists[1:], strict=True):
             bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
@@ -81,12 +88,12 @@ class Mapper:
             numbering = self.column_map.numbering_of("label" if use.role == "label" else BOXES)
             has_new_names = column.kind in ("text", "names") and numbering == Numbering()
             return (column.kind in LISTS) == (use.role == BOX_LABELS) and not has_new_names
-        return use.why != NO_CELLS and use.role != BOX_LANDMARKS
+        return use.why != NO_CELLS and use.role not in (BOX_LANDMARKS, IMAGE_ID)
 
     def samples_of(self, bound: list[Bound]) -> Samples:
         column_map, flags = self.column_map, self.column_map.flags
         samples = _with_files(bound, column_map)
-        _add_texts(samples, bound)
+        _add_texts(samples, bound, column_map)
         quantities.add_quantities(samples, bound, column_map)
         for column, _ in having(bound, "split"):
             splits = _splits(samples, column, flags.assumed.get("train"))
@@ -105,6 +112,13 @@ class Mapper:
             fitting.fit_like(samples, bound, flags, flags.like)
         fitting.check_shapes(samples, column_map.schema, "the first shard")
         return samples
+
+
+def _lacking(use: ColumnRole, columns: list[Column]) -> Column:
+    """Return blanks in place of a column. Each part of empty lists is empty lists too."""
+    rows, outer = columns[0].rows, use.name.rpartition(".")[0]
+    lists = (x.array for x in columns if x.name == outer and x.is_empty)
+    return Column(use.name, use.number, next(lists, pa.nulls(len(rows))), Hint(), rows)
 
 
 def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
@@ -144,6 +158,7 @@ def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
         if use.role == IMAGE:
             samples.skip(paths[IMAGE] == "", "no image", f"{message} Add that.")
         else:
+            paths[use.role][~cells.is_filled(column.array)] = ""
             samples.note_blanks(use.role, paths[use.role] == "", message, column_map.flags.blank)
         if pa.types.is_struct(column.array.type) and column.array.type.field(0).name == "bytes":
             contents = column.array.field(0)
@@ -152,12 +167,16 @@ def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
     return samples
 
 
-def _add_texts(samples: Samples, bound: list[Bound]) -> None:
+def _add_texts(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> None:
     for column, _ in having(bound, IMAGE_ID):
         wholes, is_blank, is_bad = column.wholes
-        if column.kind == "number" and not is_bad.any():
+        known = [field.kind for field in column_map.schema if field.name == IMAGE_ID]
+        is_number = TEXT not in known if known else column.kind == "number" and not is_bad.any()
+        if is_number:
+            if is_bad.any():
+                raise unclear([column], "hold other ids than the first samples' numbers", TEXT)
             samples.columns[IMAGE_ID] = np.where(is_blank, -1, wholes)
-        elif column.kind != "blank":
+        elif known or column.kind != "blank":
             samples.texts[IMAGE_ID] = object_array(text or "-1" for text in column.texts())
     for column, _ in having(bound, TEXT, OPTIONAL_TEXT):
         # A list that is far too long is never written out. An item counts 8 bytes, and takes 3.
@@ -208,6 +227,12 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
             raise unclear([column for column, _ in single], cause, "skip")
         listed = objects.listed_objects(samples, bound, column_map)
         samples = objects.with_boxes(samples, listed, column_map)
+        if samples.boxes and (blank or "skip").lower() == "skip":
+            is_blank = np.array(having(bound, BOXES)[0].column.array.is_null())
+            message = "its boxes are null, where [] is none. --blank nan reads both alike."
+            samples.note_blanks(BOXES, is_blank, message, blank)
+            boxes = dataclasses.replace(samples.boxes, is_blank=is_blank)
+            samples = dataclasses.replace(samples, boxes=boxes)
     if column := objects.class_column(bound, "label"):
         # The names are those of the samples that are usable so far.
         rows = dataclasses.replace(column.rows, faults=samples.faults)
@@ -216,7 +241,7 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         samples.columns["label"], samples.item_names["label"] = labels, names
         written, places = column.encoded
         for row, why in unknown.items():
-            if classes.is_blank(written[places[row]]):
+            if classes.is_no_class(written[places[row]]):
                 labels[row] = BLANK_CLASS
             else:
                 samples.skip_row(row, "unknown class", f"it has {why} Correct it.")

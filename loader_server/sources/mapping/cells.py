@@ -37,8 +37,8 @@ def kind_of(column: pa.Array, hint: Hint) -> str:
     """Return blank, number, truth, numbers, lists, names, path, file, text or other."""
     column = _decoded(column)
     if not _is_string(column.type):
-        kind = _kind_of_type(column.type)
-        is_empty = kind == "numbers" and not is_filled(column).any()
+        kind = kind_of_type(column.type)
+        is_empty = kind in ("number", "numbers", "file") and not is_filled(column).any()
         return "blank" if is_empty or column.null_count == len(column) else kind
     # Only a column that is mostly blank is searched whole.
     probe = _filled(_probe(column)).drop_null()
@@ -53,8 +53,11 @@ def is_filled(column: pa.Array) -> np.ndarray:
     column = _decoded(column)
     if isinstance(column.type, LIST_TYPES):
         return np.array(pc.list_value_length(column).fill_null(0)) > 0
-    is_file = types.is_struct(column.type)
-    return np.array((column.field("path") if is_file else _filled(column)).is_valid())
+    if types.is_struct(column.type):
+        return np.any([part.is_valid() for part in column.flatten()], axis=0)
+    return ~np.array(
+        (_filled(column) if _is_string(column.type) else column).is_null(nan_is_null=True)
+    )
 
 
 def _probe(column: pa.Array) -> pa.Array:
@@ -62,10 +65,10 @@ def _probe(column: pa.Array) -> pa.Array:
     return pa.concat_arrays([column[:_PROBE], spread])
 
 
-def _kind_of_type(kind: pa.DataType) -> str:
+def kind_of_type(kind: pa.DataType) -> str:
     if isinstance(kind, LIST_TYPES):
         item = _decoded(pa.nulls(0, kind.value_type)).type
-        inner = "text" if _is_string(item) else _kind_of_type(item)
+        inner = "text" if _is_string(item) else kind_of_type(item)
         kinds = {"number": "numbers", "truth": "numbers", "numbers": "lists", "text": "names"}
         return "blank" if types.is_null(item) else kinds.get(inner, "other")
     if types.is_struct(kind):

@@ -23,7 +23,7 @@ _LIST = re.compile(r"""\[(["'\d-].*)?\]""")
 _ADVICE = "Correct that, or pass --classes with a file that has each class's name on a line."
 
 
-def is_blank(cell: str) -> bool:
+def is_no_class(cell: str) -> bool:
     """Return whether a cell that names no known class stands for none."""
     return cell.strip().lower() in ("", *_NO_CLASS)
 
@@ -110,7 +110,9 @@ def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str,
         raise unclear([column], cause, "--classes with a file of all the names", "values")
     if not stated:
         _refuse_twins(column.rows.where(), {x: n for x, n in numbers.items() if x.isdigit()})
-        if word := next((x for x in column.distinct if x not in numbers and not is_blank(x)), None):
+        if word := next(
+            (x for x in column.distinct if x not in numbers and not is_no_class(x)), None
+        ):
             where = column.rows.where(int((places == written.index(word)).argmax()))
             raise LoaderError(
                 f"{where}: '{printable(word, 60)}' stands among whole numbers. {_ADVICE} If they "

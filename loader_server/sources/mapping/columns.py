@@ -183,13 +183,15 @@ def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
 def _parts(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     is_list = isinstance(array.type, cells.LIST_TYPES)
     structs = array.flatten() if is_list else array
-    if not pa.types.is_struct(structs.type) or cells.kind_of(structs, Hint()) == "file":
+    if not pa.types.is_struct(structs.type) or cells.kind_of_type(structs.type) == "file":
         yield name, array
         return
     if is_list:
         offsets = np.append(0, np.asarray(array.value_lengths().fill_null(0), np.int64).cumsum())
     for field, part in zip(structs.type, structs.flatten(), strict=True):
-        inner = pa.LargeListArray.from_arrays(offsets, part) if is_list else part
+        inner = (
+            pa.LargeListArray.from_arrays(offsets, part, mask=array.is_null()) if is_list else part
+        )
         yield from _parts(f"{name}.{field.name}", inner)
 
 
@@ -197,13 +199,14 @@ def flags_for(columns: Sequence[Column], role: str) -> str:
     return column_flags([(column.number, column.name) for column in columns], role)
 
 
-def unlike_first(columns: Sequence[Column], *fixes: str) -> LoaderError:
+def unlike_first(columns: Sequence[Column], assumed: Mapping[str, str], *fixes: str) -> LoaderError:
     """Return the refusal for columns of a shard that the first samples gave no idea of."""
     rows, row = columns[0].rows, int(cells.is_filled(columns[0].array).argmax())
     name = "/".join(rows.files[row].split("/")[-1 if rows.format == DATASET else -2 :])
-    flag = assume_flag("fields", f"{name}:{rows.lines[row]}")
+    places = filter(None, (assumed.get("fields"), f"{name}:{rows.lines[row]}"))
+    flag = assume_flag("fields", ",".join(places))
     cause = "have cells, unlike in the first samples, which set the fields"
-    return unclear(columns, cause, f"{flag} to set them from here", *fixes, "skip", row=row)
+    return unclear(columns, cause, f"{flag} to add this row to those", *fixes, "skip", row=row)
 
 
 def first_as(columns: Sequence[Column], role: str) -> str:

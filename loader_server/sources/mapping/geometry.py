@@ -119,7 +119,7 @@ def box_corners(
     if assumed.get("zeros") != "points":
         message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
         samples.skip((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
-    known = np.nan_to_num(numbers[samples.is_usable])
+    known = numbers[samples.is_usable & ~np.isnan(numbers).any(axis=1)]
     # In fractions, a bare x and y are as often the centre as the corner.
     if box and box.slots == "x y w h" and 0 < known.max(initial=0) <= LARGEST_FRACTION:
         form = ""

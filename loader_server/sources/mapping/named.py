@@ -30,7 +30,7 @@ from loader_server.sources.mapping.coordinates import (
 from loader_server.sources.mapping.roles import Roles, give_files
 from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
-from loader_server.sources.reading.rows import Hint
+from loader_server.sources.reading.rows import FILE, Hint
 from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.sources.splits import are_splits
 
@@ -98,7 +98,9 @@ def _split(roles: Roles) -> None:
     for column in roles.free("text", "number"):
         # A train may be a class, but not the only one.
         is_worded = are_splits(filter(None, column.texts(20))) and are_splits(column.distinct)
-        is_worded = is_worded and (len(column.distinct) > 1 or not names.names_class(column.name))
+        is_worded = is_worded and len(column.distinct) > (
+            1 if names.names_class(column.name) else 0
+        )
         if (names.names_split(column.name) or is_worded) and not roles.having("split"):
             roles.give([column], "split", "its name or its cells say so")
 
@@ -162,11 +164,16 @@ def _role_of_classes(column: Column) -> str:
     return "attributes" if is_flags else "tags"
 
 
+def has_several_names(column: Column) -> bool:
+    is_single = column.kind == "text" and not _PLURAL.search(column.name)
+    marks = re.compile(r"[|;\t]|,\S" if is_single else r"[|;,\s]")
+    return any(marks.search(cell.strip()) for cell in column.distinct)
+
+
 def _against_classes(column: Column) -> str:
     """Return why a column's cells may not be one class each, or nothing."""
     is_text, written = column.kind == "text", column.distinct
-    marks = r"[|;\t]|,\S" if is_text and not _PLURAL.search(column.name) else r"[|;,\s]"
-    if any(re.search(marks, cell.strip()) for cell in written):
+    if has_several_names(column):
         return "may hold several names in a cell"
     has_paths = is_text and any(PATH_END.search(x) or _OTHER_FILE.search(x) for x in written)
     if has_paths or is_text and "file" in column.words:
@@ -179,7 +186,7 @@ def _against_classes(column: Column) -> str:
 def _rest(roles: Roles) -> None:
     """Make numbers flags or values. A list's text is in a batch only if `fields=` asks for it."""
     unnamed = [x for x in roles.free() if re.fullmatch(r"(?i)(unnamed\b.*)?", x.name.strip())]
-    empty = [column for column in roles.free("blank") if column.name in RESERVED]
+    empty = [x for x in roles.free("blank") if x.name in RESERVED or x.array.type == FILE]
     roles.give(unnamed, "skip", "it has no name")
     roles.give(empty, "skip", NO_CELLS)
     is_shard = _is_shard(roles)

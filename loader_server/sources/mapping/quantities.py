@@ -9,8 +9,10 @@ import pyarrow as pa
 from loader_client.protocol.errors import printable
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.mapping import cells
+from loader_server.sources.mapping.classes import is_no_class
 from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.columns import (
+    LISTS,
     Bound,
     Column,
     flags_for,
@@ -67,7 +69,7 @@ def add_quantities(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
 
 
 def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarray, Sequence[str]]:
-    """Return a column's numbers and their names. A blank that nobody has spoken of stays NaN."""
+    """Return a column's numbers and their names."""
     column, use = pair
     numbers = numbers_of(samples, [column]).astype(np.float32)
     is_flag = use.is_signed or use.role == "attributes" and use.origin in ("rule", "like")
@@ -76,16 +78,23 @@ def _filled(samples: Samples, pair: Bound, blank: str | None) -> tuple[np.ndarra
         raise unclear([column], "hold other numbers than the flags that were expected", fix)
     if use.is_signed:
         numbers = np.maximum(numbers, 0)
+    _settle_blanks(samples, use.role, column, numbers, blank)
+    if column.kind not in ("numbers", "lists"):
+        return numbers, [use.meaning]
+    return numbers, column.hint.names or [f"{use.meaning}_{n}" for n in range(numbers.shape[1])]
+
+
+def _settle_blanks(
+    samples: Samples, key: str, column: Column, numbers: np.ndarray, blank: str | None
+) -> None:
+    """Fill the NaNs in place, skip their samples or note them, as `--blank` says."""
     is_blank = np.any(np.isnan(numbers), axis=1)
     if blank and blank.lower() != "skip":
         numbers[np.isnan(numbers)] = float(blank)
     elif blank:
         _skip_blanks(samples, column, is_blank, "--blank nan or --blank NUMBER")
     else:
-        samples.note_blanks(use.role, is_blank, f"{column.name} is empty.", blank)
-    if column.kind not in ("numbers", "lists"):
-        return numbers, [use.meaning]
-    return numbers, column.hint.names or [f"{use.meaning}_{n}" for n in range(numbers.shape[1])]
+        samples.note_blanks(key, is_blank, f"{column.name} is empty.", blank)
 
 
 def _skip_blanks(samples: Samples, column: Column, is_blank: np.ndarray, fills: str) -> None:
@@ -115,7 +124,14 @@ def _tags(
     like = column_map.flags.like
     model = {field.name: field.names for field in column_map.schema or like and like.schema or ()}
     known = [name for name in model.get("attributes", ()) if name not in taken]
-    tags, stated = cells.tags(column.array, column.hint, known), column.hint.classes
+    # An empty list or cell has none of the tags. A null or an NA gives no answer.
+    is_blank = np.array(column.array.is_null())
+    if column.kind not in LISTS and (
+        blanks := [x for x in column.distinct if is_no_class(x) and x not in known]
+    ):
+        is_blank |= np.isin(column.texts(), blanks)
+    cell_rows = pa.array(np.arange(len(samples)), mask=is_blank)
+    tags, stated = cells.tags(column.array.take(cell_rows), column.hint, known), column.hint.classes
     coded = tags.flatten().dictionary_encode()
     spelled = {str(number): name for number, name in stated.items()}
     written = [spelled.get(tag, tag) for tag in coded.dictionary.to_pylist()]
@@ -123,7 +139,7 @@ def _tags(
     used = itertools.compress(written, np.bincount(coded.indices, samples.is_usable[owners]))
     names = known or list(stated.values())
     if not names and written and column_map.schema:
-        raise unlike_first([column], "text")
+        raise unlike_first([column], column_map.flags.assumed, "text")
     names = names or sorted(used, key=lambda x: (len(x) if x.isdigit() else np.inf, x))
     if len(names) * len(samples) > _MOST_TAG_FLAGS:
         raise unclear([column], f"would make more than {_MOST_TAG_FLAGS} flags, the limit", "text")
@@ -140,9 +156,6 @@ def _tags(
             samples.skip_row(owners[item], "unknown tag", f"'{tag}' is no known tag. Correct it.")
     flags = np.zeros((len(samples), len(names)), np.float32)
     flags[owners[found >= 0], found[found >= 0]] = 1
-    if stated:  # Hugging Face has an empty list for none of the classes, and null for no answer.
-        flags[is_blank := np.array(column.array.is_null())] = np.nan
-        samples.note_blanks(
-            "attributes", is_blank, f"{column.name} is null.", column_map.flags.blank
-        )
+    flags[is_blank] = np.nan
+    _settle_blanks(samples, "attributes", column, flags, column_map.flags.blank)
     return flags, names

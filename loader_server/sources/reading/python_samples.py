@@ -29,7 +29,9 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         for box in fields.pop(BOXES, ()):
             objects.add(number, "samples", number + 1, *box)
         for key, value in fields.items():
-            cells[key].append(spool.add(spool_file, value) if key in spool.KEYS else value)
+            cells[key].append(
+                spool.add(spool_file, value) if key in spool.KEYS and value is not None else value
+            )
     if not names:
         raise LoaderError("build_store got no samples.")
     spool_file.flush()
@@ -40,7 +42,8 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         # Beside Hugging Face's objects, these go by their names, as they do in its files.
         for key in (key for key in ("width", "height", IMAGE_ID) if key in cells):
             columns[key] = _column(key, cells.pop(key))[0], Hint()
-    columns |= {key: _column(key, cells.pop(key)) for key in list(cells)}
+    filled = [key for key in cells if types[key] != "None"]
+    columns |= {key: _column(key, cells.pop(key)) for key in filled}
     if BOXES in types:
         columns[BOXES] = objects.finish(len(names)), Hint(OBJECTS)
     if any(image_id is not None for image_id in ids):
@@ -58,11 +61,12 @@ def _check_types(number: int, fields: dict[str, Any], known: dict[str, str]) -> 
         found = _type_of(key, fields[key]) if key in fields else "missing"
         earlier = known.setdefault(key, "missing" if number else found)
         others = {earlier, found} - {"None"}
-        may_be_blank = others <= {"text"} or key == "label" and "missing" not in others
+        may_be_blank = others <= {"text"} or key in python_values.KEYS and "missing" not in others
         if earlier != found and (len(others) > 1 or not may_be_blank):
             raise LoaderError(
                 f"Sample {number}: {key!r} is {found}, and in earlier samples it is {earlier}. "
-                "Give all samples the same keys, types and shapes. A blank number is NaN."
+                "Give all samples the same keys, types and shapes. Under a key of your own, "
+                "a blank number is NaN."
             )
         known[key] = min(others, default="None")
 
@@ -82,8 +86,10 @@ def _column(key: str, values: list[Any]) -> tuple[pa.Array, Hint]:
         return pa.array([(None, reference) for reference in values], FILE), Hint(key)
     if key == "label":
         return pa.array([x.item() if isinstance(x, np.ndarray) else x for x in values]), Hint(key)
-    if values[0] is None or isinstance(values[0], str):
+    model = next((value for value in values if value is not None), "")
+    if isinstance(model, str):
         return pa.array(values, pa.large_string()), Hint(key if has_role else "text")
+    values = [np.full_like(model, np.nan) if value is None else value for value in values]
     if key == "landmarks":
         offsets = np.cumsum([0, *map(len, values)])
         return pa.LargeListArray.from_arrays(offsets, np.concatenate(values)), Hint(key)

@@ -60,6 +60,8 @@ def parse(number: int, sample: object, has_classes: bool, mask_values: str) -> P
 
 def _converted(key: str, values: Mapping[str, Any]) -> object:
     value = values[key]
+    if value is None and key not in (IMAGE, BOXES, "path") and (key in KEYS or key not in RESERVED):
+        return None
     if key in spool.KEYS:
         return spool.savable(key, value)
     if key == BOXES:
@@ -68,8 +70,6 @@ def _converted(key: str, values: Mapping[str, Any]) -> object:
         return {name: x.tolist() if hasattr(x, "tolist") else x for name, x in value.items()}
     if key == "split" and value not in SPLITS:
         raise ValueError("it must be train, val or test")
-    if value is None and (key == "label" or key not in (*RESERVED, *KEYS)):
-        return None
     if key in ("split", "path"):
         return str(value)
     if key == "label":

@@ -15,6 +15,7 @@ from loader_client.protocol.fields import IMAGE, SPLITS
 from loader_client.protocol.urls import DATASET
 from loader_server import plain_json
 from loader_server.sources import finding
+from loader_server.sources.assumptions import PLACE
 from loader_server.sources.files import Files
 from loader_server.sources.mapping.applying import Mapper
 from loader_server.sources.mapping.column_map import ColumnMap
@@ -35,15 +36,12 @@ _MOST_ROWS, _FIRST_BYTES, _LATER_BYTES = 1024, 32 << 20, 4 << 20
 
 @dataclass(frozen=True)
 class Start:
-    """The samples that set the fields are this `share` of the shard `first`.
-
-    `fetched` was read for them, if they are at its start.
-    """
+    """The first samples take `size` bytes of their shards, and `fetched` was read of `first`."""
 
     shards: Shards
     first: SourceShard
     root: str | None
-    share: float
+    size: float
     fetched: list[Block]
 
     def folder_of(self, shard: SourceShard) -> str:
@@ -58,41 +56,45 @@ def batches(format_name: str, blocks: Blocks, most_bytes: int) -> Iterator[tuple
         yield from _READERS[format_name](blocks, _MOST_ROWS, most_bytes)
 
 
-def _first_place(shards: Shards, asked: str) -> tuple[SourceShard, int]:
-    """Return the shard and the row of `--assume fields`, or else the start of the train split.
-
-    Test shards often sort before those, and have no labels.
-    """
-    name, _, row = asked.rpartition(":")
-    for shard in shards.each if name else ():
-        if f"/{shard.path}".endswith(f"/{name}"):
-            return shard, int(row)
-    return next((shard for shard in shards.each if shard.split == 0), shards.each[0]), 0
+def _batch_at(
+    format_name: str, shard: SourceShard, row: int, fetched: list[Block] | None
+) -> tuple[Rows, float]:
+    """Return the batch that has this row, or else the last, and its bytes in the shard."""
+    rows, before, share = None, 0.0, 0.0
+    with Blocks(shard.path, shard.seen) as blocks:
+        blocks.fetched = fetched
+        for rows, done in batches(format_name, blocks, _FIRST_BYTES):
+            before, share = done, done - before or share
+            if rows.lines[-1] >= row:
+                break
+    if rows is None:
+        raise LoaderError(f"{printable(shard.path)} holds no samples. Leave it out.")
+    return rows, share * shard.seen.size
 
 
 def first_rows(
     shards: Shards, root: str | None, assumed: Mapping[str, str], watch: Watch
 ) -> tuple[Rows, Start | None]:
-    """Return the first rows. Shards that hold no files are a list, so those give all their rows."""
+    """Return the rows that set the fields. Shards without files are a list, and give all rows.
+
+    They are the first of the train split, as test shards often have no labels, and those around
+    each row of `--assume fields`.
+    """
     watch.stamps |= {os.fsdecode(word): version for word, version in shards.watched.items()}
-    first, row = _first_place(shards, assumed.get("fields", ""))
-    rows, fetched, before, share = None, list[Block](), 0.0, 0.0
-    with Blocks(first.path, first.seen) as blocks:
-        blocks.fetched = None if row else fetched
-        for rows, done in batches(shards.format, blocks, _FIRST_BYTES):
-            before, share = done, done - before or share
-            if rows.lines[-1] >= row:
-                break
-    if rows is None:
-        raise LoaderError(f"{printable(first.path)} holds no samples. Leave it out.")
-    start = Start(shards, first, root, share, fetched)
+    first = next((shard for shard in shards.each if shard.split == 0), shards.each[0])
+    found = [_batch_at(shards.format, first, 0, fetched := list[Block]())]
+    for name, row in PLACE.findall(assumed.get("fields", "")):
+        named = [shard for shard in shards.each if f"/{shard.path}".endswith(f"/{name}")]
+        found += [_batch_at(shards.format, shard, int(row), None) for shard in named[:1]]
+    rows = concatenate([rows for rows, _ in found]) if found[1:] else found[0][0]
+    start = Start(shards, first, root, sum(size for _, size in found), fetched)
     if shards.format == "webdataset" or any(x.kind == "file" for x in columns_of(rows, {})):
         return rows, start
     parts = []
     for shard in shards.each:
         with Blocks(shard.path, shard.seen, fetched if shard is start.first else ()) as blocks:
-            found = batches(shards.format, blocks, _LATER_BYTES)
-            parts += [_with_split(rows, shard) for rows, _ in found]
+            whole = batches(shards.format, blocks, _LATER_BYTES)
+            parts += [_with_split(rows, shard) for rows, _ in whole]
     return dataclasses.replace(concatenate(parts), roots=[start.folder_of(start.first)]), None
 
 

@@ -119,7 +119,7 @@ def test_another_name_for_what_ops_move_is_refused(read, key, meant):
     [
         ([{"a": [1]}, {"a": [1, 2]}], r"Sample 1: 'a' is int64 of shape \(2,\), .* \(1,\)"),
         ([{"a": 1}, {"a": 0.5}], "Sample 1: 'a' is float64 .* earlier samples it is int64"),
-        ([{"a": None}, {"a": 1}], "Sample 1: 'a' .* A blank number is NaN"),
+        ([{"a": None}, {"a": 1}], "Sample 1: 'a' .* a blank number is NaN"),
         ([{"label": None}, {"label": 1}, {"label": "x"}], "Sample 2: 'label' is text"),
         ([{"label": None}, {}], "Sample 1: 'label' is missing"),
         ([{"a": 1}, {"a": "1"}], "Sample 1: 'a' is text"),

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -18,6 +19,9 @@ LABELS = {
     "tags": ({"labels": ["a", "b"]}, {"labels": []}),
     "numbered tags": ({"labels": [3, 5]}, {"labels": None}),
     "number": ({"age": 3.5}, {"age": None}),
+    "nan": ({"defect": 1.0}, {"defect": float("nan")}),
+    "lacking points": ({"keypoints": [3.0, 4.0, 10.0, 12.0]}, {}),
+    "lacking objects": ({"objects": {"bbox": BOX, "category": [1]}, "image_id": 7}, {}),
     "new number": ({"age": 3.5}, {}),
     "point": ({"nose_x": 5.0, "nose_y": 6.5}, {"nose_x": None, "nose_y": None}),
     "points": ({"keypoints": [3.0, 4.0, 10.0, 12.0]}, {"keypoints": None}),
@@ -81,6 +85,49 @@ def test_late_labels_are_those_of_their_shard_alone(tmp_path, monkeypatch, kind,
     assert found == last_sample(alone)
 
 
+def test_labels_that_are_late_in_several_shards_are_all_kept(tmp_path):
+    for number, record in enumerate([{"label": 1}, {"score": 2.5}, {"x": 3.0, "y": 4.0}]):
+        write(tmp_path / f"{number}.tar", [record] * 2)
+    words = advice(refusal(store_of, tmp_path))[0]
+    with store_of(tmp_path, *advice(refusal(store_of, tmp_path, *words))[0]) as store:
+        assert store.schema.names == ["image", "landmarks", "label", "values"]
+        assert store.blanks_in("values").tolist() == [True, True, False, False, True, True]
+        assert store.column("landmarks")[4].tolist() == [[3, 4]]
+
+
+@pytest.mark.parametrize("ending", ["tar", "parquet"])
+@pytest.mark.parametrize(
+    ("key", "column", "filled", "empty"),
+    [
+        ("attributes", "labels", ["a"], []),
+        ("boxes", "objects", [{"bbox": BOX[0]}], []),
+        ("boxes", "objects", {"bbox": BOX}, {"bbox": []}),
+    ],
+)
+def test_an_empty_list_is_none_and_a_null_is_a_blank(tmp_path, ending, key, column, filled, empty):
+    for name, cells in {"test": [None], "train": [filled, None, empty], "val": [empty]}.items():
+        write(tmp_path / f"{name}.{ending}", [{column: cell} for cell in cells])
+    with store_of(tmp_path, "--assume", "box=xyxy") as store:
+        assert store.blanks_in(key).tolist() == [True, False, True, False, False]
+        assert len(data.render(store, [], [1, 3, 4])[key]) == 3
+        assert len(data.render(store, [], fields=["image"])["image"]) == 5
+        if key == "boxes":
+            assert store.all_boxes().counts.tolist() == [0, 1, 0, 0, 0]
+    with store_of(tmp_path, "--assume", "box=xyxy", "--blank", "0") as store:
+        assert not store.description.blanks and len(store) == 5
+
+
+def test_masks_that_the_first_samples_lack_are_left_alone_or_found_with_the_flag(tmp_path):
+    mask = {"bytes": packed.encoded(np.eye(30, 40, dtype=np.uint8), "PNG"), "path": "m.png"}
+    table = pa.table({"image": [packed.photo(0)] * 2, "seg": [None, mask]})
+    pq.write_table(table[:1], tmp_path / "0.parquet")
+    with store_of(tmp_path) as store:
+        assert store.schema.names == ["image"]
+    pq.write_table(table[1:], tmp_path / "1.parquet")
+    with store_of(tmp_path, *advice(refusal(store_of, tmp_path))[0]) as store:
+        assert data.render(store, [], [1])["mask"].sum() == 30
+
+
 def test_a_dataset_s_late_labels_are_read_with_the_flag():
     rows = packed.dataset(1).remove_columns("label").select([0] * 1100)
     rows = rows.add_column("age", [None] * 1099 + [3.5])
@@ -91,7 +138,11 @@ def test_a_dataset_s_late_labels_are_read_with_the_flag():
         assert next(iter(ds))[0].tolist() == [[3.5]]
 
 
-def test_a_list_among_classes_is_no_class(tmp_path):
+def test_several_names_among_classes_are_no_class(tmp_path):
+    write(tmp_path / "0.tar", [{"label": "cat"}] * 2)
+    write(tmp_path / "1.tar", [{"label": "cat|dog"}] * 2)
+    assert "1.tar:1: the column label may hold several names" in refusal(store_of, tmp_path)
+    (tmp_path / "1.tar").unlink()
     write(tmp_path / "0.tar", [{"label": "cat"}] * 2 + [{"label": ["cat"]}])
     assert '["cat"] is a list' in refusal(store_of, tmp_path)
 
