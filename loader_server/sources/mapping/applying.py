@@ -10,30 +10,13 @@ from msgspec.structs import replace
 
 from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOX_LABELS, BOX_LANDMARKS, BOXES, IMAGE, IMAGE_ID, TEXT
+from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.fields.classes import BLANK_CLASS
-from loader_server.sources.column_names import names_split
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
-from loader_server.sources.mapping.column_map import (
-    FILE_ROLES,
-    NO_CELLS,
-    OPTIONAL_TEXT,
-    ColumnMap,
-    ColumnRole,
-    Numbering,
-)
-from loader_server.sources.mapping.columns import (
-    LISTS,
-    Bound,
-    Column,
-    flags_for,
-    having,
-    unclear,
-    unlike_first,
-)
+from loader_server.sources.mapping.aligning import aligned
+from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
+from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
 from loader_server.sources.mapping.joins import JoinedList
-from loader_server.sources.mapping.named import has_several_names
-from loader_server.sources.reading.rows import Hint
 from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.splits import split_of
 
@@ -47,31 +30,9 @@ class Mapper:
         self.column_map = column_map
         self._joined = list(map(JoinedList, joined, column_map.joins))
 
-    def bind(self, columns: list[Column], must_have_all: bool = False) -> list[Bound]:
-        """Pair these columns, and the joined ones, with their roles. A lacking one is empty."""
-        flags = self.column_map.flags
-        by_name, bound = {column.name: column for column in columns}, []
-        for use in self.column_map.lists[0]:
-            column = by_name.pop(use.name, None) or _lacking(use, columns)
-            if must_have_all and use.role in (IMAGE, "split") and column not in columns:
-                raise unclear(
-                    [column],
-                    "are lacking here, unlike in the first samples",
-                    "--list with only the other shards",
-                    "skip",
-                )
-            bound.append(Bound(column.widened(use.width), use))
-        skips = [flag for flag in flags.columns if flag.role == "skip" and not flag.name.isdigit()]
-        new = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
-        new += [x for x, use in bound if use.is_blank and not self._keeps_role(x, use)]
-        if new := [column for column in new if not column.is_empty]:
-            are_texts = all(column.kind == "text" and column.name != "label" for column in new)
-            raise unlike_first(new, flags.assumed, *([TEXT] if are_texts else []))
-        ruled = (x for x, use in having(bound, "label") if use.origin == "rule")
-        if self.column_map.numbering.by == "order" and (
-            odd := list(filter(has_several_names, ruled))
-        ):
-            raise unclear(odd, "may hold several names in a cell", "label", TEXT, "skip")
+    def bind(self, columns: list[Column], starts_shard: bool = False) -> list[Bound]:
+        """Pair these columns, and the joined ones, with their roles."""
+        flags, bound = self.column_map.flags, aligned(self.column_map, columns, starts_shard)
         first = [column for column, _ in bound]
         for joined, uses in zip(self._joined, self.column_map.lists[1:], strict=True):
             bound = _joined(bound, list(map(Bound, joined.beside(first), uses)))
@@ -79,16 +40,6 @@ class Mapper:
         if boxes and boxes[0].column.hint.is_exploded and not flags.groups_boxes:
             return objects.exploded(bound, flags)
         return bound
-
-    def _keeps_role(self, column: Column, use: ColumnRole) -> bool:
-        """Return whether these cells fit the role that their column got while it was blank."""
-        if use.role in (TEXT, OPTIONAL_TEXT) and use.origin == "rule":
-            return column.kind in ("text", "path") and not names_split(column.name)
-        if use.role in ("label", BOX_LABELS):
-            numbering = self.column_map.numbering_of("label" if use.role == "label" else BOXES)
-            has_new_names = column.kind in ("text", "names") and numbering == Numbering()
-            return (column.kind in LISTS) == (use.role == BOX_LABELS) and not has_new_names
-        return use.why != NO_CELLS and use.role not in (BOX_LANDMARKS, IMAGE_ID)
 
     def samples_of(self, bound: list[Bound]) -> Samples:
         column_map, flags = self.column_map, self.column_map.flags
@@ -112,13 +63,6 @@ class Mapper:
             fitting.fit_like(samples, bound, flags, flags.like)
         fitting.check_shapes(samples, column_map.schema, "the first shard")
         return samples
-
-
-def _lacking(use: ColumnRole, columns: list[Column]) -> Column:
-    """Return blanks in place of a column. Each part of empty lists is empty lists too."""
-    rows, outer = columns[0].rows, use.name.rpartition(".")[0]
-    lists = (x.array for x in columns if x.name == outer and x.is_empty)
-    return Column(use.name, use.number, next(lists, pa.nulls(len(rows))), Hint(), rows)
 
 
 def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
@@ -229,7 +173,7 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
         samples = objects.with_boxes(samples, listed, column_map)
         if samples.boxes and (blank or "skip").lower() == "skip":
             is_blank = np.array(having(bound, BOXES)[0].column.array.is_null())
-            message = "its boxes are null, where [] is none. --blank nan reads both alike."
+            message = "its boxes are null, where [] is none. --blank 0 reads both alike."
             samples.note_blanks(BOXES, is_blank, message, blank)
             boxes = dataclasses.replace(samples.boxes, is_blank=is_blank)
             samples = dataclasses.replace(samples, boxes=boxes)

@@ -15,7 +15,6 @@ from loader_server.sources.mapping.columns import (
     LISTS,
     Bound,
     Column,
-    flags_for,
     having,
     unclear,
     unlike_first,
@@ -88,32 +87,21 @@ def _settle_blanks(
     samples: Samples, key: str, column: Column, numbers: np.ndarray, blank: str | None
 ) -> None:
     """Fill the NaNs in place, skip their samples or note them, as `--blank` says."""
-    is_blank = np.any(np.isnan(numbers), axis=1)
     if blank and blank.lower() != "skip":
         numbers[np.isnan(numbers)] = float(blank)
-    elif blank:
-        _skip_blanks(samples, column, is_blank, "--blank nan or --blank NUMBER")
     else:
+        is_blank = np.any(np.isnan(numbers), axis=1)
         samples.note_blanks(key, is_blank, f"{column.name} is empty.", blank)
-
-
-def _skip_blanks(samples: Samples, column: Column, is_blank: np.ndarray, fills: str) -> None:
-    message = (
-        f"the column {column.name} holds no number. Fill it, or pass {fills}. If you don't need "
-        f"the column, pass {flags_for([column], 'skip')}."
-    )
-    samples.skip(is_blank, "empty number", message)
 
 
 def _integers(samples: Samples, column: Column, blank: str | None) -> np.ndarray:
     wholes, is_blank, is_bad = column.wholes
     message = f"the column {column.name} must hold a whole number of 64 bits. Correct it."
     samples.skip(is_bad, "bad field", message)
-    if blank is None:
+    (fill,), *faults = cells.wholes(pa.array([blank or ""]), column.hint)
+    if np.any(faults):  # Only a whole number can fill these.
+        fill = BLANK_CLASS
         samples.note_blanks(column.name, is_blank, f"{column.name} is empty.", blank)
-        return np.where(is_blank, BLANK_CLASS, wholes)
-    (fill,), *faults = cells.wholes(pa.array([blank]), column.hint)
-    _skip_blanks(samples, column, is_blank & np.any(faults), "--blank with a whole number")
     return np.where(is_blank, fill, wholes)
 
 
@@ -126,10 +114,11 @@ def _tags(
     known = [name for name in model.get("attributes", ()) if name not in taken]
     # An empty list or cell has none of the tags. A null or an NA gives no answer.
     is_blank = np.array(column.array.is_null())
-    if column.kind not in LISTS and (
-        blanks := [x for x in column.distinct if is_no_class(x) and x not in known]
-    ):
-        is_blank |= np.isin(column.texts(), blanks)
+    if column.kind not in LISTS:
+        texts, text_rows = column.encoded
+        is_blank |= np.array([bool(x) and is_no_class(x) and x not in known for x in texts])[
+            text_rows
+        ]
     cell_rows = pa.array(np.arange(len(samples)), mask=is_blank)
     tags, stated = cells.tags(column.array.take(cell_rows), column.hint, known), column.hint.classes
     coded = tags.flatten().dictionary_encode()

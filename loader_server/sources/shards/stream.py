@@ -120,7 +120,7 @@ def samples_in(
     column_map, names = mapper.column_map, set[str]()
     for rows, share in batches(column_map.format, blocks, _LATER_BYTES):
         is_first = rows.lines[0] == 1 and len(rows.faults) < len(rows)
-        bound = mapper.bind(columns_of(rows, column_map.flags.assumed), must_have_all=is_first)
+        bound = mapper.bind(columns_of(rows, column_map.flags.assumed), starts_shard=is_first)
         if column_map.flags.groups_boxes and having(bound, "box"):
             _check_unrepeated(having(bound, IMAGE)[0].column, names)
         samples = mapper.samples_of(bound)
