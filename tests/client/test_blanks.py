@@ -8,7 +8,7 @@ from loader_server import op
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.spec import ListSpec
 from tests.support import data, servers
-from tests.support.sources import images, save, store_of, write
+from tests.support.sources import images, refusal, save, store_of, write
 
 ADVICE = r"train.csv:4: .*fields= without .*--blank nan"
 ONE = ["--workers", "1"]
@@ -166,6 +166,32 @@ def test_na_is_a_blank_among_tags_and_masks_and_half_a_box_settles_no_form(tmp_p
         assert store.blanks_in("attributes").tolist() == [True, False, False]
         assert store.blanks_in("mask").tolist() == [False, True, False]
         assert "train.csv:5" in str(*store.problems())
+
+
+def test_an_empty_cell_beside_empty_lists_is_a_blank(tmp_path):
+    images(tmp_path, "0.png 1.png 2.png", 8, 8)
+    file = write(tmp_path, ["file,labels", "0.png,['a']", "1.png,[]", "2.png,"])
+    with store_of(file) as store:
+        assert store.blanks_in("attributes").tolist() == [False, False, True]
+
+
+def test_a_split_without_masks_has_blanks_and_a_lone_missing_mask_is_named(tmp_path):
+    images(
+        tmp_path, " ".join(f"train/images/{n}.png" for n in range(4)) + " test/images/9.png", 8, 8
+    )
+    for number in range(3):
+        save(tmp_path / f"train/masks/{number}.png", np.eye(8, dtype=np.uint8))
+    with store_of(tmp_path) as store:
+        assert store.blanks_in("mask").tolist() == [True, False, False, False]
+        assert "train/images/3.png: no file" in str(*store.problems())
+
+
+def test_the_rows_of_one_image_must_agree_on_its_split(tmp_path):
+    images(tmp_path, "0.png", 8, 8)
+    rows = ["file,label,xmin,ymin,xmax,ymax,split", "0.png,a,1,1,5,5,val", "0.png,a,2,2,6,6,"]
+    assert "train.csv:3: the column split differs" in refusal(
+        store_of, write(tmp_path, rows), "--per-image"
+    )
 
 
 def test_a_blank_split_is_none_and_na_among_numbers_is_no_class(tmp_path):

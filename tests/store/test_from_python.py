@@ -206,6 +206,12 @@ def test_any_label_of_ours_may_be_none(tmp_path):
     assert batch["values"].tolist() == [[1.5, 2]] and batch["mask"].sum() == 80
 
 
+def test_hugging_face_s_objects_may_be_none(tmp_path):
+    samples = [{"image": IMAGE, "objects": x} for x in (None, {"bbox": [[1, 2, 30, 40]]})]
+    with open_store(build_store(samples, tmp_path / "s", assume=["box=xyxy"], workers=1)) as store:
+        assert store.blanks_in("boxes").tolist() == [True, False]
+
+
 def test_a_hugging_face_dataset_brings_the_names_of_its_classes(tmp_path):
     theirs = pytest.importorskip("datasets")
     features = theirs.Features(image=theirs.Image(), label=theirs.ClassLabel(names=["z", "7", "a"]))

@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from loader_client.protocol.fields import BOX_LABELS, BOX_LANDMARKS, BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.sources.column_names import names_split
+from loader_server.sources.mapping.classes import is_no_class
 from loader_server.sources.mapping.column_map import (
     NO_CELLS,
     OPTIONAL_TEXT,
@@ -28,24 +29,35 @@ def aligned(column_map: ColumnMap, columns: list[Column], starts_shard: bool) ->
     flags, by_name, bound = column_map.flags, {column.name: column for column in columns}, []
     for use in column_map.lists[0]:
         column = by_name.pop(use.name, None) or _lacking(use, columns)
-        if starts_shard and use.role in (IMAGE, "split") and column not in columns:
+        if (
+            starts_shard
+            and use.role in (IMAGE, "split")
+            and not use.has_rival
+            and column not in columns
+        ):
             cause = "are lacking here, unlike in the first samples"
             raise unclear([column], cause, "--list with only the other shards", "skip")
         bound.append(Bound(column.widened(use.width), use))
     skips = [flag for flag in flags.columns if flag.role == "skip" and not flag.name.isdigit()]
     late = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
-    late += [x for x, use in bound if use.is_blank and not _keeps_role(column_map, x, use)]
+    late += [x for x, use in bound if use.kind == "blank" and not _keeps_role(column_map, x, use)]
     if late := [column for column in late if not column.is_empty]:
         are_texts = all(column.kind == "text" and column.name != "label" for column in late)
         raise unlike_first(late, flags.assumed, *([TEXT] if are_texts else []))
-    for column, use in having(bound, "label"):
-        if (
-            use.origin == "rule"
-            and column_map.numbering.by == "order"
-            and has_several_names(column)
-        ):
-            raise unclear([column], "may hold several names in a cell", "label", "skip")
+    for column, use in having(bound, "label", BOX_LABELS):
+        if column_map.numbering_of("label" if use.role == "label" else BOXES).by == "order":
+            _check_names(column, use)
     return bound
+
+
+def _check_names(column: Column, use: ColumnRole) -> None:
+    """Refuse cells that would become further classes, although they are no names."""
+    is_other = use.kind not in ("blank", column.kind) and not column.is_empty
+    if is_other and not all(map(is_no_class, column.distinct)):
+        cause = "have another type than the names of the first samples"
+        raise unclear([column], cause, "--classes with a file of the names in their order", "skip")
+    if use.role == "label" and use.origin == "rule" and has_several_names(column):
+        raise unclear([column], "may hold several names in a cell", "label", "skip")
 
 
 def _lacking(use: ColumnRole, columns: list[Column]) -> Column:

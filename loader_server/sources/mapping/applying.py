@@ -15,10 +15,10 @@ from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
 from loader_server.sources.mapping.aligning import aligned
 from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
-from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
+from loader_server.sources.mapping.columns import Bound, Column, having, unclear
 from loader_server.sources.mapping.joins import JoinedList
+from loader_server.sources.mapping.splitting import splits_of
 from loader_server.sources.samples import Samples, object_array
-from loader_server.sources.splits import split_of
 
 _SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
 
@@ -46,9 +46,7 @@ class Mapper:
         samples = _with_files(bound, column_map)
         _add_texts(samples, bound, column_map)
         quantities.add_quantities(samples, bound, column_map)
-        for column, _ in having(bound, "split"):
-            splits = _splits(samples, column, flags.assumed.get("train"))
-            samples = dataclasses.replace(samples, splits=splits)
+        samples = dataclasses.replace(samples, splits=splits_of(samples, bound, flags.assumed))
         if flags.groups_boxes and having(bound, "box") and not having(bound, BOXES):
             samples, grouped = objects.grouped_objects(samples, bound, column_map)
             samples = objects.with_boxes(samples, grouped, column_map)
@@ -132,21 +130,6 @@ def _add_texts(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> N
         message = f"its {column.name} is past the limit of 1 MiB for a text. Shorten it."
         samples.skip(is_long, "too large", message)
         samples.texts.setdefault(column.name, texts.to_numpy(zero_copy_only=False))
-
-
-def _splits(samples: Samples, column: Column, train: str | None) -> np.ndarray:
-    written, places = column.encoded
-    # CUB has 1 for train and 0 for test.
-    others = {"1": 0, "0": 2} if train == "1" else {}
-    found = [others.get(cell, split_of(cell.strip())) for cell in written]
-    for place, cell in enumerate(written):
-        if found[place] is None and cell.strip():
-            message = (
-                f"the split '{cell}' is not train, val, test, 0, 1 or 2. Correct it, or pass "
-                f"{flags_for([column], TEXT)}."
-            )
-            samples.skip(places == place, "bad field", message)
-    return np.array([-1 if split is None else split for split in found], np.int64)[places]
 
 
 def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> Samples:

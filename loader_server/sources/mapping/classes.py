@@ -25,7 +25,7 @@ _ADVICE = "Correct that, or pass --classes with a file that has each class's nam
 
 def is_no_class(cell: str) -> bool:
     """Return whether a cell that names no known class stands for none."""
-    return cell.strip().lower() in ("", *_NO_CLASS)
+    return cell.strip().lower() in ("", "-1", *_NO_CLASS)
 
 
 def check_names(where: str, names: Sequence[str]) -> None:
@@ -105,7 +105,8 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: 
 def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str, ...]) -> None:
     """Refuse classes that keep their numbers, if some have no number or share one."""
     (written, places), stated = column.encoded, column.hint.classes
-    if any(name not in (str(n), stated.get(n, name)) for n, name in enumerate(names)):
+    # A class without a name goes by its number.
+    if any(len({name, stated.get(n, name)} - {str(n)}) > 1 for n, name in enumerate(names)):
         cause = "have other names for the classes than the first samples"
         raise unclear([column], cause, "--classes with a file of all the names", "values")
     if not stated:
@@ -125,19 +126,28 @@ def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str
     (written, places), stated = column.encoded, column.hint.classes
     numbers, names = _numbers(column), numbering.names
     if numbering.by == "order":
-        numbers, names = {}, tuple(sorted(set(map(_plain, column.distinct))))
+        numbers, names = {}, tuple(sorted(set(map(_plain, column.distinct)) - {"-1"}))
     elif numbering.by == "number" and not numbering.giver:
         _check_numbers(column, numbers, names)
         names = _names_by_number(stated) or names
     known = {_plain(name): number for number, name in enumerate(names)}
+    # Some shards may have the numbers of the names that others spell out.
+    are_places = (
+        numbering.by == "name"
+        and numbering.giver == "--classes"
+        and column.kind == "number"
+        and not stated
+        and not any(map(str.isdigit, names))
+    )
 
     def label_of(cell: str) -> int | None:
         number = numbers.get(cell)
         if number == -1 and (stated or numbering.by == "number"):
             return number  # It is the usual mark of a sample without a class.
-        if numbering.by != "number":
+        if number is None or numbering.by != "number" and not are_places:
             return known.get(_plain(cell if number is None else stated.get(number, cell)))
-        is_known = number is not None and numbering.span[0] <= number < numbering.span[1]
+        low, high = (0, len(names)) if are_places else numbering.span
+        is_known = low <= number < high
         return number if is_known and (not stated or number in stated) else None
 
     labels, unknown = list(map(label_of, written)), {}

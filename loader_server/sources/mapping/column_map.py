@@ -45,7 +45,8 @@ class ColumnRole(msgspec.Struct, frozen=True):
         unit: The unit that a layout gives its coordinates.
         is_signed: It holds flags of -1 and 1, which become 0 and 1.
         width: How many numbers each of its cells holds, if they are lists of one length.
-        is_blank: It had no cells in the first rows, so only its name has spoken for it.
+        kind: What its cells were in the first rows, or `blank` if only its name has spoken for it.
+        has_rival: It gives the splits, and the paths of the source's files tell several too.
         is_exact: Beside `values`, its whole numbers also get a field of their own.
     """
 
@@ -58,7 +59,8 @@ class ColumnRole(msgspec.Struct, frozen=True):
     unit: str = ""
     is_signed: bool = False
     width: int = 0
-    is_blank: bool = False
+    kind: str = ""
+    has_rival: bool = False
     is_exact: bool = False
 
     @property

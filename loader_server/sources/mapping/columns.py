@@ -199,14 +199,20 @@ def flags_for(columns: Sequence[Column], role: str) -> str:
     return column_flags([(column.number, column.name) for column in columns], role)
 
 
-def unlike_first(columns: Sequence[Column], assumed: Mapping[str, str], *fixes: str) -> LoaderError:
-    """Return the refusal for columns of a shard that the first samples gave no idea of."""
-    rows, row = columns[0].rows, int(cells.is_filled(columns[0].array).argmax())
+def fields_flag(rows: Rows, row: int, assumed: Mapping[str, str]) -> str:
+    """Return the advice that adds this row of a shard to the samples which set the fields."""
     name = "/".join(rows.files[row].split("/")[-1 if rows.format == DATASET else -2 :])
     places = filter(None, (assumed.get("fields"), f"{name}:{rows.lines[row]}"))
-    flag = assume_flag("fields", ",".join(places))
+    return f"{assume_flag('fields', ','.join(places))} to add this row to those"
+
+
+def unlike_first(columns: Sequence[Column], assumed: Mapping[str, str], *fixes: str) -> LoaderError:
+    """Return the refusal for columns of a shard that the first samples gave no idea of."""
+    row = int(cells.is_filled(columns[0].array).argmax())
     cause = "have cells, unlike in the first samples, which set the fields"
-    return unclear(columns, cause, f"{flag} to add this row to those", *fixes, "skip", row=row)
+    return unclear(
+        columns, cause, fields_flag(columns[0].rows, row, assumed), *fixes, "skip", row=row
+    )
 
 
 def first_as(columns: Sequence[Column], role: str) -> str:

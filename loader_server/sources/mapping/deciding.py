@@ -138,6 +138,8 @@ def _skip_varying(roles: Roles) -> None:
     cause = "differ among the rows of one image, and a box has only a class and points"
     if varying and not roles.having("label"):
         raise unclear(varying, cause, "skip", first_as(varying, "label"))
-    if asked := [column for column in varying if roles.given[column].origin == "flag"]:
-        raise unclear(asked, cause, "skip")
+    for column in varying:
+        if roles.given[column].origin == "flag" or roles.given[column].role == "split":
+            row = int((column.encoded[1] != column.encoded[1][firsts]).argmax())
+            raise unclear([column], cause, "skip", row=row)
     roles.give(varying, "skip", "it is not the same in all rows of an image")

@@ -15,9 +15,9 @@ from loader_server.sources.mapping.columns import (
     LISTS,
     Bound,
     Column,
+    fields_flag,
     having,
     unclear,
-    unlike_first,
 )
 from loader_server.sources.samples import Samples
 
@@ -114,11 +114,11 @@ def _tags(
     known = [name for name in model.get("attributes", ()) if name not in taken]
     # An empty list or cell has none of the tags. A null or an NA gives no answer.
     is_blank = np.array(column.array.is_null())
-    if column.kind not in LISTS:
+    if column.kind not in LISTS or column.hint.is_written:
         texts, text_rows = column.encoded
-        is_blank |= np.array([bool(x) and is_no_class(x) and x not in known for x in texts])[
-            text_rows
-        ]
+        # Where none is written as [], an empty cell is a null.
+        nulls = [is_no_class(x) and x not in known and (x != "" or "[]" in texts) for x in texts]
+        is_blank |= np.array(nulls)[text_rows]
     cell_rows = pa.array(np.arange(len(samples)), mask=is_blank)
     tags, stated = cells.tags(column.array.take(cell_rows), column.hint, known), column.hint.classes
     coded = tags.flatten().dictionary_encode()
@@ -127,9 +127,8 @@ def _tags(
     owners = np.repeat(np.arange(len(samples)), np.diff(tags.offsets))
     used = itertools.compress(written, np.bincount(coded.indices, samples.is_usable[owners]))
     names = known or list(stated.values())
-    if not names and written and column_map.schema:
-        raise unlike_first([column], column_map.flags.assumed, "text")
-    names = names or sorted(used, key=lambda x: (len(x) if x.isdigit() else np.inf, x))
+    if not names and not column_map.schema:
+        names = sorted(used, key=lambda x: (len(x) if x.isdigit() else np.inf, x))
     if len(names) * len(samples) > _MOST_TAG_FLAGS:
         raise unclear([column], f"would make more than {_MOST_TAG_FLAGS} flags, the limit", "text")
     if twice := set(taken) & set(names):
@@ -140,7 +139,10 @@ def _tags(
         tag = written[coded.indices[item].as_py()]
         if column_map.schema and not (stated or like):
             cause = f"have the tag {printable(tag)}, which the first samples lack"
-            raise unclear([column], cause, "text", "--like with a list that has all the tags")
+            flag = fields_flag(column.rows, row := int(owners[item]), column_map.flags.assumed)
+            raise unclear(
+                [column], cause, flag, "text", "--like with a list that has all the tags", row=row
+            )
         if not (stated and tag == "-1"):
             samples.skip_row(owners[item], "unknown tag", f"'{tag}' is no known tag. Correct it.")
     flags = np.zeros((len(samples), len(names)), np.float32)

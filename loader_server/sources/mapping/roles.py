@@ -11,6 +11,7 @@ from loader_server.sources import column_names as names
 from loader_server.sources.mapping.column_map import (
     CLASS_NAME,
     FILE_ROLES,
+    NO_CELLS,
     OPTIONAL_TEXT,
     ColumnRole,
     Flags,
@@ -180,5 +181,9 @@ def finished(roles: Roles) -> tuple[ColumnRole, ...]:
             use = replace(use, is_exact=bool(like.field(column.name)) if like else is_whole)
         if use.role in _OF_ONE_WIDTH and column.kind in ("numbers", "lists"):
             use = replace(use, width=column.parsed[0].shape[1])
-        uses.append(replace(use, is_blank=use.role != IMAGE and column.is_empty))
+        if use.role == "split":
+            use = replace(use, has_rival=len(set(column.rows.named_splits.values())) > 1)
+        if use.role not in (IMAGE, "skip") or use.why == NO_CELLS:
+            use = replace(use, kind="blank" if column.is_empty else column.kind)
+        uses.append(use)
     return tuple(uses)

@@ -59,8 +59,8 @@ def refuse_unlabelled(request: Request, name: str, images: Sequence[str], has_an
     if not has_any or image and not request.format:
         raise LoaderError(
             f"{printable(image or request.path)} has no label file of its name, beside it or in a "
-            "folder labels or Annotations beside its folder of images. Move the files there. If "
-            f"only some images have none, pass --format {name} to read those without boxes."
+            "folder labels or Annotations beside its folder of images. Move the files there."
+            + (f" To read such images without boxes, pass --format {name}." if has_any else "")
         )
 
 

@@ -66,7 +66,10 @@ def _read_part(request: Request, source: Folder, path: str) -> tuple[Rows, list[
     may_be_classes = _split_of(path) is None and sum(x.count("/") == 1 for x in source.listing) > 1
     if may_be_classes and not any(name.endswith("file_name") for name in columns):
         refuse_unread(request, [path], "folder")
-    rows = dataclasses.replace(rows, table=pa.table(columns), hints=hints)
+    named_splits = {} if (split := _split_of(path)) is None else {file: split}
+    rows = dataclasses.replace(
+        rows, table=pa.table(columns), hints=hints, named_splits=named_splits
+    )
     # One of the class folders below the metadata may be called `train`, so all rows need a split.
     splits = {name: _split_of(name) for names in named[:1] for name in names if name}
     if splits and None not in splits.values() and not any(map(names_split, columns)):

@@ -93,10 +93,13 @@ def read(request: Request, source: Folder) -> Rows:
     splits = [file.split if is_even else None for file in kept]
     labels = list(map(_class_of, (file.place if is_exact else "" for file in kept), splits))
     rows = annotated.with_splits(image_folder.with_classes(rows, labels, labels), splits)
-    fault = "missing file", f"no file of its name is called '{kind}', to make a pair."
+    # A split without any second files is unlabelled, which makes them blanks.
+    labelled = {file.split for file in pairs}
+    lacking = {row: x.path for row, x in enumerate(kept) if x not in pairs and x.split in labelled}
+    cause = f"no file of its name is called '{kind}', to make a pair."
     return dataclasses.replace(
         rows,
-        faults={row: fault for row, file in enumerate(kept) if file not in pairs},
+        faults={row: ("missing file", f"{path}: {cause}") for row, path in lacking.items()},
         problems=[label_files.missing_image(f"{source.path}/{file.path}") for file in strays],
         remarks=[] if is_most else [f"{len(images) - len(kept)} images are in no pair."],
     )

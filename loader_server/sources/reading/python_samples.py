@@ -36,7 +36,7 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         raise LoaderError("build_store got no samples.")
     spool_file.flush()
     columns = {"path": (pa.array(names, pa.large_string()), Hint("name"))}
-    if isinstance(cells.get(OBJECTS, [None])[0], dict):
+    if any(isinstance(value, dict) for value in cells.get(OBJECTS, ())):
         table, _ = records.table_of([{OBJECTS: value} for value in cells.pop(OBJECTS)], "samples")
         columns |= {name: (table[name].combine_chunks(), Hint()) for name in table.column_names}
         # Beside Hugging Face's objects, these go by their names, as they do in its files.
@@ -61,11 +61,13 @@ def _check_types(number: int, fields: dict[str, Any], known: dict[str, str]) -> 
         found = _type_of(key, fields[key]) if key in fields else "missing"
         earlier = known.setdefault(key, "missing" if number else found)
         others = {earlier, found} - {"None"}
-        may_be_blank = others <= {"text"} or key in python_values.KEYS and "missing" not in others
+        may_be_blank = (
+            others <= {"text"} or key in (*python_values.KEYS, OBJECTS) and "missing" not in others
+        )
         if earlier != found and (len(others) > 1 or not may_be_blank):
             raise LoaderError(
                 f"Sample {number}: {key!r} is {found}, and in earlier samples it is {earlier}. "
-                "Give all samples the same keys, types and shapes. Under a key of your own, "
+                "Give all samples the same keys, types and shapes. Under other keys than ours, "
                 "a blank number is NaN."
             )
         known[key] = min(others, default="None")

@@ -90,6 +90,7 @@ class Rows:
         problems: Bad files that are no row, such as a label file without an image.
         dropped: Objects that could not be read, whose images stay.
         remarks: What is sure, and still worth a line in a report.
+        named_splits: The index in `SPLITS` that the path of each of the source's files tells.
     """
 
     format: str
@@ -102,6 +103,7 @@ class Rows:
     problems: Sequence[Problem] = ()
     dropped: Sequence[Problem] = ()
     remarks: Sequence[str] = ()
+    named_splits: Mapping[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -163,6 +165,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         [problem for part in parts for problem in part.problems],
         [problem for part in parts for problem in part.dropped],
         list(dict.fromkeys(remark for part in parts for remark in part.remarks)),
+        {file: split for part in parts for file, split in part.named_splits.items()},
     )
 
 

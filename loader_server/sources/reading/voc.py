@@ -68,8 +68,11 @@ def read(request: Request, source: Folder | Document) -> Rows:
     rows = dataclasses.replace(rows, problems=list(map(label_files.missing_image, strays)))
     if "split" not in rows.hints:
         sets = functools.cache(functools.partial(_splits_in, request))
-        places = (os.path.split(label or "") for label in labels)
-        splits = [sets(folder).get(stem_of(name[:-4])) if name else None for folder, name in places]
+        # An image without a label file, as of a test split, goes by the lists of the others.
+        usual = next(filter(None, labels), "")
+        folders = (os.path.dirname(label or usual) for label in labels)
+        stems = (stem_of(os.path.basename(image)) for image in images)
+        splits = [sets(x).get(name) if x else None for x, name in zip(folders, stems, strict=True)]
         rows = annotated.with_splits(rows, splits)
     return _with_objects(request, rows, images, labels)
 

@@ -4,14 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-import pyarrow as pa
-
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, SPLITS
+from loader_client.protocol.fields import IMAGE
 from loader_client.protocol.urls import DATASET
 from loader_server import plain_json
 from loader_server.sources import finding
@@ -21,7 +18,7 @@ from loader_server.sources.mapping.applying import Mapper
 from loader_server.sources.mapping.column_map import ColumnMap
 from loader_server.sources.mapping.columns import Column, columns_of, having
 from loader_server.sources.reading import arrow, source, webdataset
-from loader_server.sources.reading.rows import Hint, Request, Rows, concatenate
+from loader_server.sources.reading.rows import Request, Rows, concatenate
 from loader_server.sources.samples import Samples
 from loader_server.sources.shards.locate import Shards, SourceShard
 from loader_server.storage import tars
@@ -84,24 +81,23 @@ def first_rows(
     first = next((shard for shard in shards.each if shard.split == 0), shards.each[0])
     found = [_batch_at(shards.format, first, 0, fetched := list[Block]())]
     for name, row in PLACE.findall(assumed.get("fields", "")):
-        named = [shard for shard in shards.each if f"/{shard.path}".endswith(f"/{name}")]
-        found += [_batch_at(shards.format, shard, int(row), None) for shard in named[:1]]
+        meant = [shard for shard in shards.each if f"/{shard.path}".endswith(f"/{name}")]
+        found += [_batch_at(shards.format, shard, int(row), None) for shard in meant[:1]]
     rows = concatenate([rows for rows, _ in found]) if found[1:] else found[0][0]
     start = Start(shards, first, root, sum(size for _, size in found), fetched)
+    named = _named_splits(shards.each)
     if shards.format == "webdataset" or any(x.kind == "file" for x in columns_of(rows, {})):
-        return rows, start
+        return dataclasses.replace(rows, named_splits=named), start
     parts = []
     for shard in shards.each:
-        with Blocks(shard.path, shard.seen, fetched if shard is start.first else ()) as blocks:
-            whole = batches(shards.format, blocks, _LATER_BYTES)
-            parts += [_with_split(rows, shard) for rows, _ in whole]
-    return dataclasses.replace(concatenate(parts), roots=[start.folder_of(start.first)]), None
+        with Blocks(shard.path, shard.seen, fetched if shard is first else ()) as blocks:
+            parts += [rows for rows, _ in batches(shards.format, blocks, _LATER_BYTES)]
+    whole = concatenate(parts)
+    return dataclasses.replace(whole, roots=[start.folder_of(first)], named_splits=named), None
 
 
-def _with_split(rows: Rows, shard: SourceShard) -> Rows:
-    if shard.split is None or "split" in rows.table.column_names:
-        return rows
-    return rows.with_column("split", pa.repeat(SPLITS[shard.split], len(rows)), Hint(role="split"))
+def _named_splits(shards: Iterable[SourceShard]) -> dict[str, int]:
+    return {shard.path: shard.split for shard in shards if shard.split is not None}
 
 
 @functools.lru_cache(1)
@@ -119,6 +115,7 @@ def samples_in(
     """Yield a shard's samples in batches, each with its files and the share that has been read."""
     column_map, names = mapper.column_map, set[str]()
     for rows, share in batches(column_map.format, blocks, _LATER_BYTES):
+        rows = dataclasses.replace(rows, named_splits=_named_splits([shard]))
         is_first = rows.lines[0] == 1 and len(rows.faults) < len(rows)
         bound = mapper.bind(columns_of(rows, column_map.flags.assumed), starts_shard=is_first)
         if column_map.flags.groups_boxes and having(bound, "box"):
@@ -130,8 +127,6 @@ def samples_in(
                 f"{samples.skipped()[0]} So it is with all of its first samples. Name only "
                 "the other shards, as in 'train-*', or pass --classes with a file of all names."
             )
-        if samples.splits is None and shard.split is not None:
-            samples = dataclasses.replace(samples, splits=np.full(len(samples), shard.split))
         yield samples, finding.find_held(samples, folder, watch), share
 
 

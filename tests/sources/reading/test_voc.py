@@ -25,6 +25,14 @@ def test_the_lists_of_imagesets_are_the_splits(tmp_path, lists, splits):
     assert source_of(voc(tmp_path, OBJECTS)).samples.splits.tolist() == splits
 
 
+def test_an_image_without_a_label_file_keeps_its_split(tmp_path):
+    write(voc(tmp_path, OBJECTS) / "ImageSets/Main/train.txt", "ab")
+    write(tmp_path / "ImageSets/Main/test.txt", "c")
+    (tmp_path / "Annotations/c.xml").unlink()
+    words = advice(refusal(source_of, tmp_path))[0]
+    assert source_of(tmp_path, *words).samples.splits.tolist() == [0, 0, 2]
+
+
 def test_an_image_in_two_splits_is_refused(tmp_path):
     write(voc(tmp_path, OBJECTS) / "ImageSets/Main/train.txt", "ab")
     file = write(tmp_path / "ImageSets/Main/val.txt", "cb")

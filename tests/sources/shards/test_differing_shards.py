@@ -1,4 +1,4 @@
-"""Labels that the first rows lack are read as they would be alone, or refused with a flag."""
+"""Shards whose columns differ give what each would give alone, or are refused with a flag."""
 
 import json
 
@@ -155,3 +155,58 @@ def test_a_lone_tar_of_images_and_rows_of_boxes_is_read_as_its_folder(tmp_path):
     assert "KITTI" in refusal(store_of, tar_with(kitti))
     with store_of(tar_with(b"car 0.5 0.5 0.5 0.5\n")) as store:
         assert store.all_boxes().records["box"].tolist() == [[10, 7.5, 30, 22.5]]
+
+
+def splits_in(source, *words):
+    with store_of(source, *words) as store:
+        return store.splits().tolist()
+
+
+@pytest.mark.parametrize("name", ["split", "source"])
+@pytest.mark.parametrize("form", ["tar", "parquet", "paths", "metadata"])
+def test_a_column_that_contradicts_the_named_splits_is_refused(tmp_path, form, name):
+    def lay_out(cells):
+        for split, words in cells.items():
+            records = [{name: word} for word in words]
+            (tmp_path / "set" / split).mkdir(parents=True, exist_ok=True)
+            if form in ("tar", "parquet"):
+                write(tmp_path / "set" / split / f"0.{form}", records)
+                continue
+            (image := tmp_path / "set" / split / "a.jpg").write_bytes(packed.photo(0))
+            path = str(image) if form == "paths" else "a.jpg"
+            table = pa.table({"file_name": [path] * len(words), name: words})
+            pq.write_table(table, image.with_name(f"{form}.parquet"))
+        return tmp_path / "set" / ("*/*.parquet" if form == "paths" else "")
+
+    if name == "split" or form != "metadata":  # There, only a column's name makes it a split.
+        assert splits_in(lay_out({"train": ["train", "val"]})) == [0, 1]
+    assert splits_in(lay_out({"train": ["train", None], "test": ["test"]})) == [2, 0, 0]
+    source = lay_out({"test": ["train"]})
+    if name == "source" and form == "metadata":
+        assert splits_in(source) == [2, 0, 0]
+        return
+    by_path, by_column = advice(refusal(store_of, source))
+    assert splits_in(source, *by_path) == [2, 0, 0]
+    assert splits_in(source, *by_column) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_names_and_numbers_of_classes_mix_only_by_the_flag(tmp_path, order):
+    for number, labels in enumerate([["dog", "cat"], [1, 0]][::order]):
+        write(tmp_path / f"{number}.parquet", [{"label": label} for label in labels])
+    assert "--classes" in refusal(store_of, tmp_path / "*.parquet")
+    (tmp_path / "names.txt").write_text("cat\ndog\n")
+    with store_of(tmp_path / "*.parquet", "--classes", tmp_path / "names.txt") as store:
+        assert store.column("label").tolist() == [1, 0, 1, 0]
+
+
+def test_minus_one_beside_names_and_a_number_without_its_name_are_no_new_classes(tmp_path):
+    write(tmp_path / "a/train.parquet", [{"label": "dog"}, {"label": "cat"}])
+    write(tmp_path / "a/test.parquet", [{"label": -1}])
+    write(tmp_path / "b/train.parquet", [{"label": n, "label_name": "ab"[n]} for n in (0, 1)])
+    write(tmp_path / "b/val.parquet", [{"label": 1}])
+    with store_of(tmp_path / "a") as first, store_of(tmp_path / "b") as second:
+        assert first.schema.get("label").names == ("cat", "dog")
+        assert first.blanks_in("label").tolist() == [True, False, False]
+        assert second.schema.get("label").names == ("a", "b")
+        assert second.column("label").tolist() == [0, 1, 1]
