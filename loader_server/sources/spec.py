@@ -60,6 +60,11 @@ def check_blank(word: str | None) -> None:
     raise LoaderError(f"--blank must be skip, nan or a finite number, not {printable(word)}.")
 
 
+def filling(blank: str | None) -> float | None:
+    """Return the number that `--blank` puts in place of a blank, if it gives one."""
+    return None if blank is None or blank.lower() == "skip" else float(blank)
+
+
 class Reading(msgspec.Struct, frozen=True):
     """The part of a `ColumnMap` that a store keeps, and that `--like` applies to other data.
 

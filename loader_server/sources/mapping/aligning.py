@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from loader_client.protocol.fields import BOX_LABELS, BOX_LANDMARKS, BOXES, IMAGE, IMAGE_ID, TEXT
+from loader_client.protocol.fields import BOX_LABELS, BOX_LANDMARKS, IMAGE, IMAGE_ID, TEXT
 from loader_server.sources.column_names import names_split
 from loader_server.sources.mapping.classes import is_no_class
 from loader_server.sources.mapping.column_map import (
@@ -45,7 +45,7 @@ def aligned(column_map: ColumnMap, columns: list[Column], starts_shard: bool) ->
         are_texts = all(column.kind == "text" and column.name != "label" for column in late)
         raise unlike_first(late, flags.assumed, *([TEXT] if are_texts else []))
     for column, use in having(bound, "label", BOX_LABELS):
-        if column_map.numbering_of("label" if use.role == "label" else BOXES).by == "order":
+        if column_map.numbering_of(use.role).by == "order":
             _check_names(column, use)
     return bound
 
@@ -72,7 +72,7 @@ def _keeps_role(column_map: ColumnMap, column: Column, use: ColumnRole) -> bool:
     if use.role in (TEXT, OPTIONAL_TEXT) and use.origin == "rule":
         return column.kind in ("text", "path") and not names_split(column.name)
     if use.role in ("label", BOX_LABELS):
-        numbering = column_map.numbering_of("label" if use.role == "label" else BOXES)
+        numbering = column_map.numbering_of(use.role)
         has_new_names = column.kind in ("text", "names") and numbering == Numbering()
         return (column.kind in LISTS) == (use.role == BOX_LABELS) and not has_new_names
     return use.why != NO_CELLS and use.role not in (BOX_LANDMARKS, IMAGE_ID)

@@ -19,6 +19,7 @@ from loader_server.sources.mapping.columns import Bound, Column, having, unclear
 from loader_server.sources.mapping.joins import JoinedList
 from loader_server.sources.mapping.splitting import splits_of
 from loader_server.sources.samples import Samples, object_array
+from loader_server.sources.spec import filling
 
 _SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
 
@@ -154,7 +155,7 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
             raise unclear([column for column, _ in single], cause, "skip")
         listed = objects.listed_objects(samples, bound, column_map)
         samples = objects.with_boxes(samples, listed, column_map)
-        if samples.boxes and (blank or "skip").lower() == "skip":
+        if samples.boxes and filling(blank) is None:
             is_blank = np.array(having(bound, BOXES)[0].column.array.is_null())
             message = "its boxes are null, where [] is none. --blank 0 reads both alike."
             samples.note_blanks(BOXES, is_blank, message, blank)

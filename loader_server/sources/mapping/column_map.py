@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from loader_client.protocol.fields import BOXES, IMAGE, Field
+from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, Field
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import ROLES
 from loader_server.sources.column_flags import ColumnFlag
@@ -116,7 +116,7 @@ class ColumnMap(msgspec.Struct, frozen=True):
     schema: tuple[Field, ...] = ()
 
     def numbering_of(self, key: str) -> Numbering:
-        return self.box_numbering if key == BOXES else self.numbering
+        return self.box_numbering if key in (BOXES, BOX_LABELS) else self.numbering
 
     @property
     def roles(self) -> dict[str, str]:

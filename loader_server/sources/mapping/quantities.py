@@ -20,6 +20,7 @@ from loader_server.sources.mapping.columns import (
     unclear,
 )
 from loader_server.sources.samples import Samples
+from loader_server.sources.spec import filling
 
 _MOST_TAG_FLAGS = 1 << 30
 
@@ -87,8 +88,8 @@ def _settle_blanks(
     samples: Samples, key: str, column: Column, numbers: np.ndarray, blank: str | None
 ) -> None:
     """Fill the NaNs in place, skip their samples or note them, as `--blank` says."""
-    if blank and blank.lower() != "skip":
-        numbers[np.isnan(numbers)] = float(blank)
+    if (fill := filling(blank)) is not None:
+        numbers[np.isnan(numbers)] = fill
     else:
         is_blank = np.any(np.isnan(numbers), axis=1)
         samples.note_blanks(key, is_blank, f"{column.name} is empty.", blank)

@@ -62,11 +62,12 @@ def _read_part(request: Request, source: Folder, path: str) -> tuple[Rows, list[
             column = pa.array(named[-1], pa.large_string())
         role = "image" if name == "file_name" else rows.hint(name).role
         columns[name], hints[name] = column, replace(rows.hint(name), role=role, is_served=True)
+    split = _split_of(path)
     # Beside class folders, a table of another kind is not known to list the samples.
-    may_be_classes = _split_of(path) is None and sum(x.count("/") == 1 for x in source.listing) > 1
+    may_be_classes = split is None and sum(x.count("/") == 1 for x in source.listing) > 1
     if may_be_classes and not any(name.endswith("file_name") for name in columns):
         refuse_unread(request, [path], "folder")
-    named_splits = {} if (split := _split_of(path)) is None else {file: split}
+    named_splits = {} if split is None else {file: split}
     rows = dataclasses.replace(
         rows, table=pa.table(columns), hints=hints, named_splits=named_splits
     )
