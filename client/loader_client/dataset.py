@@ -63,7 +63,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             1 turns splitting off.
         fields: Batch keys. Batches are then tuples of these, and other keys are not rendered. It
             may also name a list's text column that is not in a batch by default. A sample is left
-            out for a blank class or number only if the batches have its key.
+            out for a blank only if the batches have that key, or an op reads it.
         device: Where the tensors go. Left out, they stay on the CPU.
         dtype: Of images: `torch.float32`, `float16`, `bfloat16` or `uint8`. Left out, it is
             uint8 if the transform ends in that, the type of the tensor or array that a last Python
