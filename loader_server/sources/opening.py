@@ -21,7 +21,7 @@ from loader_server.sources.files import Files
 from loader_server.sources.mapping import deciding, schema
 from loader_server.sources.mapping.column_map import ColumnMap, Flags
 from loader_server.sources.mapping.columns import columns_of
-from loader_server.sources.reading import beside, source
+from loader_server.sources.reading import beside, foreign, source
 from loader_server.sources.reading.class_names import read_class_names
 from loader_server.sources.reading.folder import NoImages
 from loader_server.sources.reading.rows import Request, Rows
@@ -80,6 +80,11 @@ def read_labels(
 ) -> Source:
     """Return what the label files say, without a look at any image that they only name."""
     flags = flags_of(spec, like, watch)
+    with foreign.naming(spec.lists):
+        return _read(spec, flags, watch, checks_flags)
+
+
+def _read(spec: ListSpec, flags: Flags, watch: Watch, checks_flags: bool) -> Source:
     start, joined, shards = None, spec.lists[1:], locate.find(spec)
     # To learn where its paths start, a tar would be read through.
     root = os.path.dirname(spec.lists[-1]) if shards else spec.start

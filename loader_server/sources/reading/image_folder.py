@@ -9,7 +9,7 @@ import pyarrow as pa
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import as_utf8
 from loader_server.sources.column_names import PLAIN_WORDS, listed, says_only, words
-from loader_server.sources.reading import annotated, beside
+from loader_server.sources.reading import annotated, beside, foreign
 from loader_server.sources.reading.folder import Folder, NoImages
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.reading.unread import refuse_unread
@@ -47,7 +47,8 @@ def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
         for folder in list(source.listing)[:100]:
             refuse_lmdb(f"{source.path}/{folder}".rstrip("/"))
         raise NoImages(
-            f"{printable(source.path)} holds no images{' in folders' if source.images else ''}. "
+            foreign.container_among(f"{source.path}/{path}" for path in source.files[:100])
+            or f"{printable(source.path)} holds no images{' in folders' if source.images else ''}. "
             "Give a folder of class folders or of images, a list, an archive, or a Dataset."
         )
     folders = {_folder_of(path) for path in paths}
