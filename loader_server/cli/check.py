@@ -99,7 +99,7 @@ def _add_store(report: Report, store: Store, size: int) -> None:
     classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
     report.has_blanks = bool(described.blanks)
     blanks = [
-        f"{note} Batches with {key} leave such samples out."
+        f"{note} Batches with {key} leave such samples out: {store.blanks_in(key).sum()} in all."
         for key, note in described.blanks.items()
     ]
     report.add_labels(

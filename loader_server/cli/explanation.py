@@ -124,7 +124,7 @@ def _first_sample(samples: Samples) -> dict[str, object]:
         )
         if key == "label" and 0 <= first < len(names := samples.item_names.get(key, ())):
             sample["label's name"] = names[int(first)]
-    sample |= {key: secrets.text_of(texts[0]) for key, texts in samples.texts.items()}
+    sample |= {key: x[0] and secrets.text_of(x[0]) for key, x in samples.texts.items()}
     if samples.boxes is not None:
         own, names = (
             samples.boxes.records[: samples.boxes.counts[0]],

@@ -24,10 +24,9 @@ from loader_server.fields.classes import Classes
 from loader_server.fields.kind import Kind
 from loader_server.fields.numbers import Numbers
 from loader_server.fields.points import Points
+from loader_server.fields.text import BLANK_BYTES
 
 _CLASSES = Classes()
-# This stands in place of the records of a sample whose boxes are unknown.
-BLANK_BOXES = b"?"
 
 
 @functools.cache
@@ -102,7 +101,7 @@ class Objects(Kind):
         data, ends = records.tobytes(), (boxes.counts.cumsum() * records.itemsize).tolist()
         samples = [data[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
         for row in () if boxes.is_blank is None else np.flatnonzero(boxes.is_blank):
-            samples[row] = BLANK_BOXES
+            samples[row] = BLANK_BYTES
         return samples
 
     def decode(self, field: Field, samples: Sequence[bytes]) -> BoxList:
@@ -110,5 +109,5 @@ class Objects(Kind):
         dtype = record_type(field.shape[1])
         counts = np.array([len(each) // dtype.itemsize for each in samples], np.int64)
         return BoxList(
-            np.frombuffer(bytearray().join(x for x in samples if x != BLANK_BOXES), dtype), counts
+            np.frombuffer(bytearray().join(x for x in samples if x != BLANK_BYTES), dtype), counts
         )

@@ -3,6 +3,9 @@
 from loader_client.protocol.fields import TEXT, Field
 from loader_server.fields.kind import Kind
 
+# This is neither UTF-8 nor a whole record, so it stands for a blank text or blank boxes.
+BLANK_BYTES = b"\xff"
+
 
 class Text(Kind):
     name = TEXT

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from loader_client import ops
 from loader_client.ops import _rules
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOX_KEYS, BOXES, Schema
+from loader_client.protocol.fields import BOXES, Schema
+from loader_server.fields.table import kind_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class Spec:
         needed = {op._effect.needs for op in _rules.flatten(self.chain)}
         if needed & {BOXES, "landmarks"}:
             needed.add("box")  # It stands in for those.
-        if any(map(self.wants, BOX_KEYS)):
-            needed.add(BOXES)
+        needed |= {x.name for x in schema if any(map(self.wants, kind_of(x).other_keys))}
         return Schema(
             field
             for field in schema

@@ -1,8 +1,9 @@
 """Samples as arrays by batch key. The mapping makes them, and a build stores them."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from loader_server.problems import Fault, Problem, location
 LARGEST_FRACTION = 1.5
 _BY_ROW = ("files", "lines", "names", "splits", "stated_sizes")
 _BY_KEY = ("paths", "contents", "references", "columns", "texts")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Samples:
         stated_sizes: The width and height for which the labels were made, or zeros.
         units: For coordinates that are not in pixels, the number that spans the image.
         blanks: For each field whose blank cells are kept, a sentence on the first.
+        lacking: The samples that a joined list does not have, each with a sentence that says so.
+        texts: A blank is None.
         problems: Bad files that are no sample.
         dropped: Bad boxes, whose images stay.
     """
@@ -53,6 +57,7 @@ class Samples:
     stated_sizes: np.ndarray | None = None
     units: dict[str, int] = field(default_factory=dict)
     blanks: dict[str, str] = field(default_factory=dict)
+    lacking: dict[int, str] = field(default_factory=dict)
     faults: dict[int, Fault] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     dropped: list[Problem] = field(default_factory=list)
@@ -72,10 +77,9 @@ class Samples:
         changes = {name: array[rows] for name, array in arrays.items() if array is not None}
         for name in _BY_KEY:
             changes[name] = {key: array[rows] for key, array in getattr(self, name).items()}
-        places = enumerate(rows.tolist() if self.faults else ())
-        faults = {place: self.faults[row] for place, row in places if row in self.faults}
+        faults, lacking = renumbered(self.faults, rows), renumbered(self.lacking, rows)
         boxes = self.boxes and self.boxes.select(rows)
-        return dataclasses.replace(self, boxes=boxes, faults=faults, **changes)
+        return dataclasses.replace(self, boxes=boxes, faults=faults, lacking=lacking, **changes)
 
     def coordinates(self) -> dict[str, np.ndarray]:
         """Return the arrays of x and y by batch key. Those of `boxes` have a row for each box."""
@@ -107,13 +111,25 @@ class Samples:
     def note_blanks(self, key: str, is_blank: np.ndarray, message: str, flag: str | None) -> None:
         """Note the first usable sample with a blank in this field, or skip each if `flag` asks."""
         if str(flag).lower() == "skip":
-            self.skip(is_blank, "blank", f"{message} Fill that in, or leave out --blank skip.")
+            self.skip(is_blank, "blank", f"{message} Fill that in.")
         elif key not in self.blanks and (is_blank := is_blank & self.is_usable).any():
-            self.blanks[key] = f"{self.where(int(is_blank.argmax()))}: {printable(message, 600)}"
+            row = int(is_blank.argmax())
+            self.blanks[key] = (
+                f"{self.where(row)}: {printable(self._with_cause(row, message), 600)}"
+            )
 
     def skip_row(self, row: int, cause: str, message: str) -> None:
-        name = self.names[row]
+        name, message = self.names[row], self._with_cause(row, message)
         self.faults.setdefault(int(row), (cause, f"{name}: {message}" if name else message))
+
+    def _with_cause(self, row: int, message: str) -> str:
+        return f"{message} {self.lacking[row]}" if row in self.lacking else message
+
+
+def renumbered(by_row: Mapping[int, _T], rows: np.ndarray) -> dict[int, _T]:
+    """Return the entries of these rows, each under its row's place among them."""
+    places = np.flatnonzero(np.isin(rows, list(by_row))).tolist()
+    return {place: by_row[int(rows[place])] for place in places}
 
 
 def object_array(values: Iterable[object]) -> np.ndarray:

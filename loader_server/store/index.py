@@ -14,6 +14,7 @@ from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.table import OBJECTS, having
+from loader_server.fields.text import BLANK_BYTES
 from loader_server.kernels.records import BLOB
 from loader_server.problems import Problem, as_utf8
 from loader_server.sources.samples import Samples
@@ -158,7 +159,8 @@ def _piece_of(
             rows["labels"][name] = column
     texts = [[os.fsencode(secrets.name_of(path)) for path in samples.names]]
     texts += [
-        [secrets.text_of(text).encode() for text in samples.texts[name]] for name in layout.texts
+        [BLANK_BYTES if x is None else secrets.text_of(x).encode() for x in samples.texts[name]]
+        for name in layout.texts
     ]
     if samples.boxes is not None:
         texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], samples.boxes))

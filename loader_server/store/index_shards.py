@@ -7,6 +7,7 @@ only the shards around it.
 import contextlib
 import dataclasses
 import json
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -41,7 +42,8 @@ def cuts(names: Iterable[bytes], sizes: np.ndarray, least: int) -> Iterator[np.n
 
 
 def _lengths(strings: Sequence[bytes] | np.ndarray) -> np.ndarray:
-    return np.fromiter(map(len, strings), np.int64, len(strings))
+    """A blank text, which is None, counts 0."""
+    return np.fromiter(map(operator.length_hint, strings), np.int64, len(strings))
 
 
 def cuts_of(samples: Samples, layout: RowLayout) -> Iterator[np.ndarray]:

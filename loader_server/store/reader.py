@@ -17,8 +17,9 @@ from loader_client.protocol.fields import BOXES, Schema
 from loader_server import machine
 from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind
-from loader_server.fields.objects import BLANK_BOXES, BoxList
+from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having
+from loader_server.fields.text import BLANK_BYTES
 from loader_server.messages import megabytes
 from loader_server.problems import Problem
 from loader_server.store import manifest as manifests
@@ -268,10 +269,13 @@ class Store:
         """Return which of these samples have a blank in a field that `Description.blanks` names."""
         if key in self.layout.blobs:
             return np.asarray(rows.records["blobs"]["size"][:, self.layout.blobs[key]] == 0)
-        if key == BOXES:
-            return np.diff(rows.records["texts"][:, self.layout.boxes or 0])[:, 0] == len(
-                BLANK_BOXES
+        if place := self.layout.boxes if key == BOXES else self.layout.texts.get(key):
+            starts, stops = self.spans(rows, place).T
+            is_blank = (stops - starts == 1) & (
+                self.memory.take(starts, mode="clip") == BLANK_BYTES[0]
             )
+            self._check_index(rows.shards[:, 0])
+            return np.asarray(is_blank)
         cells = rows.records["labels"][key].reshape(len(rows.indices), -1)
         return np.any(np.isnan(cells) if cells.dtype.kind == "f" else cells == BLANK_CLASS, axis=1)
 

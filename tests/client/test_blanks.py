@@ -1,10 +1,12 @@
 """A blank cell leaves its sample out only for a dataset whose batches have that field."""
 
+import json
+
 import numpy as np
 import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
-from loader_server import op
+from loader_server import build_store, op
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.spec import ListSpec
 from tests.support import data, servers
@@ -95,10 +97,11 @@ def test_the_flag_keeps_the_blanks(listed):
         assert next(iter(ds))["values"].isnan().nonzero()[:, 0].tolist() == sorted(NO_AGE)
 
 
-def test_check_names_the_first_blank_of_each_field(listed):
+def test_check_counts_each_fields_blanks_and_names_the_first(listed):
     report = servers.run("check", "--list", listed, "--workers", 1).stdout
     notes = [line for line in report.splitlines() if "leave such samples" in line]
-    assert sorted("train.csv:4" in note for note in notes) == [False, True]
+    found = sorted(("train.csv:4" in note, note.split(": ")[-1]) for note in notes)
+    assert found == [(False, "1 in all."), (True, "2 in all.")]
 
 
 def test_a_split_that_the_source_lacks_is_named_beside_those_that_it_has(address):
@@ -156,6 +159,76 @@ def test_a_blank_of_any_field_costs_only_the_batches_that_need_it(
     ).returncode
 
 
+def _objects(**parts):
+    whole = {"bbox": [[1, 2, 6, 7]], "category": [1]}
+    rows = [{"file": f"{row}.png", "uid": 0.5, "objects": whole} for row in range(3)]
+    return " / ".join(map(json.dumps, [rows[0] | {"objects": whole | parts}, *rows[1:]]))
+
+
+def _listed(header, first, other):
+    return f"file,{header} / 0.png{first} / 1.png,{other} / 2.png,{other}"
+
+
+BOX, NOSE, XYXY = "xmin,ymin,xmax,ymax", "nose_x,nose_y", ["--assume", "box=xyxy"]
+BARE = "file,age / 0.png,.5 / 1.png,.5 / 2.png,.5"
+
+
+@pytest.mark.parametrize(
+    ("key", "lists", "flags"),
+    [
+        ("box", [_listed(BOX, ",1,2,,7", "1,2,6,7")], []),
+        ("box", [_listed(BOX, ",-1,-1,-1,-1", "1,2,6,7")], []),
+        ("box", [_listed(BOX, "", "1,2,6,7")], []),
+        ("boxes", [_listed(BOX, "", "1,2,6,7")], ["--per-image"]),
+        ("box_labels", [_objects(category=None)], XYXY),
+        ("landmarks", [_listed(NOSE, ",3,", "3,4")], []),
+        ("visible", [_listed("keypoints", ",", '"[3, 4, 5, 6]"')], []),
+        ("landmarks", ["0.png / 1.png 3 4 5 6 7 3 / 2.png 3 4 5 6 7 3"], ["--format", "points"]),
+        ("label", ["0.png / 1.png 4 / 2.png 5"], []),
+        ("label", [BARE, "file,label / 2.png,a / 1.png,b"], []),
+        ("labelled", [BARE, f"file,{NOSE} / 2.png,3,4 / 1.png,,"], []),
+        ("caption", [BARE, "file,caption / 2.png,A boat / 1.png,"], []),
+        ("caption", [BARE, '{"file": "2.png", "caption": "A boat"} / {"file": "1.png"}'], []),
+        ("boxes", [BARE, f"file,{BOX} / 2.png,1,2,6,7 / 1.png,,,,"], ["--per-image"]),
+    ],
+)
+def test_whatever_is_missing_is_a_blank_in_its_own_field(tmp_path, key, lists, flags):
+    images(tmp_path, "0.png 1.png 2.png", 8, 8)
+    file, *others = (write(tmp_path, x.split(" / "), f"{n}.list") for n, x in enumerate(lists))
+    words = [*flags, *(f"--list={other}" for other in others)]
+    options = {"server_args": [*words, *ONE]}
+    with ZmqDataset(file, [ops.Resize(4)], fields=["index", "image"], **options) as ds:
+        assert next(iter(ds))[0].tolist() == [0, 1, 2] and not ds.info.skipped
+        with pytest.warns(UserWarning, match="1 of 3 .*0.list.*0.png") as caught:
+            with_key = ZmqDataset(file, fields=["index", key], **options)
+        with with_key:
+            assert next(iter(with_key))[0].tolist() == [1, 2]
+        assert all(str(other) in str(caught[0].message) for other in others)
+    with store_of(file, *words, "--blank", "skip") as store:
+        assert len(store) == 2 and not store.description.blanks
+    assert not servers.run("check", "--list", file, *words, *ONE).returncode
+
+
+def test_points_that_are_none_or_have_no_file_are_blank(tmp_path):
+    images(tmp_path, "set/0.png set/1.png set/2.png", 8, 8)
+    for number in 1, 2:
+        write(tmp_path, ["3 4", "5 6"], f"set/{number}.txt")
+    points = [None, np.full((2, 2), np.nan), np.full((2, 2), 3.0)]
+    samples = [{"image": tmp_path / "set/0.png", "landmarks": each} for each in points]
+    build_store(samples, tmp_path / "store", workers=1)
+    for source in tmp_path / "set", tmp_path / "store":
+        with pytest.warns(UserWarning, match="1 of 3 .*no points"):
+            ds = ZmqDataset(source, server_args=ONE)
+        with ds:
+            assert next(iter(ds))["index"].tolist() == [1, 2]
+
+
+def test_a_row_that_lacks_only_some_cells_is_bad(tmp_path):
+    images(tmp_path, "0.png 1.png 2.png", 8, 8)
+    with store_of(write(tmp_path, _listed("age,size", ",.5", ".5,.7").split(" / "))) as store:
+        assert len(store) == 2 and "2 cells" in str(*store.problems())
+
+
 def test_na_is_a_blank_among_tags_and_masks_and_half_a_box_settles_no_form(tmp_path):
     images(tmp_path, "0.png 1.png 2.png 3.png", 8, 8)
     save(tmp_path / "m.png", np.eye(8, dtype=np.uint8))
@@ -163,9 +236,9 @@ def test_na_is_a_blank_among_tags_and_masks_and_half_a_box_settles_no_form(tmp_p
     file = write(tmp_path, ["file,t,mask,xmin,ymin,xmax,ymax", *rows, "3.png,a,m.png,1,2,,7"])
     with store_of(file, "--column", "t=tags") as store:
         assert store.schema.get("attributes").names == ("a", "b")
-        assert store.blanks_in("attributes").tolist() == [True, False, False]
-        assert store.blanks_in("mask").tolist() == [False, True, False]
-        assert "train.csv:5" in str(*store.problems())
+        assert store.blanks_in("attributes").tolist() == [True, False, False, False]
+        assert store.blanks_in("mask").tolist() == [False, True, False, False]
+        assert store.blanks_in("box").tolist() == [False, False, False, True]
 
 
 def test_an_empty_cell_beside_empty_lists_is_a_blank(tmp_path):
@@ -175,15 +248,14 @@ def test_an_empty_cell_beside_empty_lists_is_a_blank(tmp_path):
         assert store.blanks_in("attributes").tolist() == [False, False, True]
 
 
-def test_a_split_without_masks_has_blanks_and_a_lone_missing_mask_is_named(tmp_path):
+def test_an_image_without_its_mask_has_a_blank(tmp_path):
     images(
         tmp_path, " ".join(f"train/images/{n}.png" for n in range(4)) + " test/images/9.png", 8, 8
     )
     for number in range(3):
         save(tmp_path / f"train/masks/{number}.png", np.eye(8, dtype=np.uint8))
     with store_of(tmp_path) as store:
-        assert store.blanks_in("mask").tolist() == [True, False, False, False]
-        assert "train/images/3.png: no file" in str(*store.problems())
+        assert store.blanks_in("mask").tolist() == [True, False, False, False, True]
 
 
 def test_the_rows_of_one_image_must_agree_on_its_split(tmp_path):

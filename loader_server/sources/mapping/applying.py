@@ -15,11 +15,17 @@ from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
 from loader_server.sources.mapping.aligning import aligned
 from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
-from loader_server.sources.mapping.columns import Bound, Column, having, unclear
+from loader_server.sources.mapping.columns import (
+    Bound,
+    Column,
+    flaws_of,
+    having,
+    rows_among,
+    unclear,
+)
 from loader_server.sources.mapping.joins import JoinedList
 from loader_server.sources.mapping.splitting import splits_of
 from loader_server.sources.samples import Samples, object_array
-from loader_server.sources.spec import filling
 
 _SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
 
@@ -29,7 +35,7 @@ class Mapper:
 
     def __init__(self, column_map: ColumnMap, joined: Sequence[list[Column]]) -> None:
         self.column_map = column_map
-        self._joined = list(map(JoinedList, joined, column_map.joins))
+        self._joined = list(map(JoinedList, joined, column_map.joins, column_map.lists[1:]))
 
     def bind(self, columns: list[Column], starts_shard: bool = False) -> list[Bound]:
         """Pair these columns, and the joined ones, with their roles."""
@@ -83,7 +89,7 @@ def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
 
 def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
     """Start the samples, with what they name as their files, and with their readers' faults."""
-    every_rows = list({id(column.rows): column.rows for column, _ in bound}.values())
+    every_rows, (faults, lacking) = rows_among(bound), flaws_of(bound)
     paths = {use.role: object_array(column.paths()) for column, use in having(bound, *FILE_ROLES)}
     named = [object_array(column.texts()) for column, _ in having(bound, "name")]
     samples = Samples(
@@ -92,7 +98,8 @@ def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
         named[0] if named else paths[IMAGE],
         {IMAGE: paths[IMAGE]} | paths,
         units=column_map.units,
-        faults={row: fault for rows in reversed(every_rows) for row, fault in rows.faults.items()},
+        faults=faults,
+        lacking=lacking,
         problems=[problem for rows in every_rows for problem in rows.problems],
         dropped=[problem for rows in every_rows for problem in rows.dropped],
     )
@@ -130,22 +137,24 @@ def _add_texts(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> N
         is_long |= np.asarray(pc.binary_length(texts)) > limits.TEXT_BYTES
         message = f"its {column.name} is past the limit of 1 MiB for a text. Shorten it."
         samples.skip(is_long, "too large", message)
-        samples.texts.setdefault(column.name, texts.to_numpy(zero_copy_only=False))
+        if column.name not in samples.texts:
+            samples.texts[column.name] = texts.to_numpy(zero_copy_only=False)
+            samples.texts[column.name][is_blank := column.is_lacking] = None
+            message = f"it has no {column.name}."
+            samples.note_blanks(column.name, is_blank, message, column_map.flags.blank)
 
 
 def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) -> Samples:
     """Add the class, and the points and boxes of a row that is a whole sample."""
     assumed, blank = column_map.flags.assumed, column_map.flags.blank
     if points := having(bound, "landmarks"):
-        geometry.add_points(samples, points, assumed)
+        geometry.add_points(samples, points, assumed, blank)
         if column_map.format == "mtfl":  # It counts pixels from 1.
             samples.columns["landmarks"][samples.columns["labelled"]] -= 1
     if box := having(bound, "box"):
-        corners = geometry.box_corners(samples, box, assumed, may_drop=False)
-        is_blank = np.all([np.isnan(column.parsed[0]).all(axis=1) for column, _ in box], axis=0)
-        message = "its box lacks a number. Fill it in."
-        samples.skip(np.isnan(corners).any(axis=1) & ~is_blank, "not a number", message)
-        samples.note_blanks("box", is_blank, "it has no box, which --per-image allows.", blank)
+        corners = geometry.box_corners(samples, box, assumed, blank, may_drop=False)
+        corners[is_blank := np.isnan(corners).any(axis=1)] = np.nan
+        samples.note_blanks("box", is_blank, "it has no whole box.", blank)
         message = "its box ends before it starts. Correct it."
         samples.skip((corners[:, 2:] < corners[:, :2]).any(axis=1), "inverted box", message)
         samples.columns["box"] = corners.astype(np.float32)
@@ -155,12 +164,6 @@ def _with_labels(samples: Samples, bound: list[Bound], column_map: ColumnMap) ->
             raise unclear([column for column, _ in single], cause, "skip")
         listed = objects.listed_objects(samples, bound, column_map)
         samples = objects.with_boxes(samples, listed, column_map)
-        if samples.boxes and filling(blank) is None:
-            is_blank = np.array(having(bound, BOXES)[0].column.array.is_null())
-            message = "its boxes are null, where [] is none. --blank 0 reads both alike."
-            samples.note_blanks(BOXES, is_blank, message, blank)
-            boxes = dataclasses.replace(samples.boxes, is_blank=is_blank)
-            samples = dataclasses.replace(samples, boxes=boxes)
     if column := objects.class_column(bound, "label"):
         # The names are those of the samples that are usable so far.
         rows = dataclasses.replace(column.rows, faults=samples.faults)

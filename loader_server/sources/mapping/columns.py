@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
+from loader_server.problems import Fault
 from loader_server.sources import column_names
 from loader_server.sources.assumptions import assume_flag, unsettled
 from loader_server.sources.column_flags import COLUMN_ROLES, column_flags
@@ -31,17 +32,29 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """A column of `rows`, whose `number` counts from 1. Each conversion is made once."""
+    """A column of `rows`, whose `number` counts from 1. Each conversion is made once.
+
+    A `width` says how long its lists are, where none of its cells tells that.
+    """
 
     name: str
     number: int
     array: pa.Array
     hint: Hint
     rows: Rows
+    width: int = 0
 
     @functools.cached_property
     def kind(self) -> str:
-        return cells.kind_of(self.array, self.hint)
+        return "numbers" if self.width else cells.kind_of(self.array, self.hint)
+
+    @property
+    def is_lacking(self) -> np.ndarray:
+        """Return which rows have no such cell at all, not even an empty one."""
+        is_null = np.array(self.array.is_null())
+        if self.hint.is_written:
+            return is_null
+        return is_null & np.isin(np.arange(len(is_null)), list(self.rows.lacking))
 
     @property
     def is_empty(self) -> bool:
@@ -65,7 +78,7 @@ class Column:
             is_exact = np.array_equal(narrow, numbers, equal_nan=True)
             return (narrow if is_exact else numbers)[:, None], is_bad
         counts, items, is_bad = self.items()
-        width = int(np.bincount(counts[counts > 0], minlength=2)[1:].argmax()) + 1
+        width = self.width or int(np.bincount(counts[counts > 0], minlength=2)[1:].argmax()) + 1
         numbers = np.full((len(counts), width), np.nan)
         numbers[counts == width] = items[np.repeat(counts == width, counts)].reshape(-1, width)
         return numbers, is_bad | (counts != width) & (counts > 0)
@@ -134,11 +147,7 @@ class Column:
         return [(name or b"").decode(errors="surrogateescape") for name in encoded]
 
     def widened(self, width: int) -> "Column":
-        """Return it with lists of so many blanks, if no cell tells how long its lists are."""
-        if not width or not self.is_empty:
-            return self
-        blanks = pa.array(np.full(len(self.array) * width, np.nan))
-        return dataclasses.replace(self, array=pa.FixedSizeListArray.from_arrays(blanks, width))
+        return dataclasses.replace(self, width=width) if width and self.is_empty else self
 
     def taking(self, indices: pa.Array, rows: Rows) -> "Column":
         return dataclasses.replace(self, array=self.array.take(indices), rows=rows)
@@ -163,6 +172,18 @@ class Bound(NamedTuple):
 
 def having(bound: Iterable[Bound], *roles: str) -> list[Bound]:
     return [pair for pair in bound if pair.use.role in roles]
+
+
+def rows_among(bound: Iterable[Bound]) -> list[Rows]:
+    """Return the rows of each list that these columns come from."""
+    return list({id(column.rows): column.rows for column, _ in bound}.values())
+
+
+def flaws_of(bound: Iterable[Bound]) -> tuple[dict[int, Fault], dict[int, str]]:
+    """Return the `faults` and the `lacking` of all those rows. An earlier list speaks first."""
+    lists = rows_among(bound)[::-1]
+    faults = {row: fault for rows in lists for row, fault in rows.faults.items()}
+    return faults, {row: why for rows in lists for row, why in rows.lacking.items()}
 
 
 def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:

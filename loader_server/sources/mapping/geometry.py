@@ -8,7 +8,7 @@ from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.sources.assumptions import unsettled
 from loader_server.sources.column_names import tokens, words
-from loader_server.sources.mapping import coordinates
+from loader_server.sources.mapping import cells, coordinates
 from loader_server.sources.mapping.columns import Bound, Column, having, unclear
 from loader_server.sources.mapping.quantities import numbers_of
 from loader_server.sources.reading.annotated import corners_of
@@ -19,8 +19,13 @@ _PERCENT = {"%", "pct", "percent"}
 _LENGTHS = {"mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"}
 
 
-def add_points(samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str]) -> None:
-    """Pair the columns by their names where those say the axis, and the others in their order."""
+def add_points(
+    samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str], blank: str | None
+) -> None:
+    """Pair the columns by their names where those say the axis, and the others in their order.
+
+    A point whose cells are empty is not labelled. Half a point makes all of them a blank.
+    """
     single = {
         i: pair for i, pair in enumerate(bound) if pair.column.kind not in ("numbers", "lists")
     }
@@ -40,12 +45,26 @@ def add_points(samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, s
         if any(part.shape[2] == 2 for part in parts):
             labelled &= ~_missing_zeros(samples, labelled & (x == 0) & (y == 0), assumed)
     is_partial = (labelled & np.isnan(x + y)).any(axis=1)
-    samples.skip(is_partial, "number not finite", "a point has only one of x and y. Correct it.")
-    points[~labelled | is_partial[:, None]] = 0
+    is_absent = np.any([_lacks_points(column) for column, _ in bound], axis=0)
+    samples.note_blanks("landmarks", is_partial, "a point has only one of x and y.", blank)
+    samples.note_blanks("landmarks", is_absent, "it has no points.", blank)
+    points[~labelled] = 0
+    points[is_partial | is_absent], labelled[is_partial | is_absent] = np.nan, False
     samples.columns["landmarks"], samples.columns["labelled"] = points, labelled
     is_named = not first.name.isdigit() and (first.hint.names or not first.hint.role)
     if is_named and len(names) == points.shape[1]:
         samples.item_names["landmarks"] = names
+
+
+def _lacks_points(column: Column) -> np.ndarray:
+    """Return which rows lack the column, or have no list where the others list their points."""
+    if column.kind not in ("numbers", "lists"):
+        return column.is_lacking
+    return (
+        ~cells.is_filled(column.array)
+        if column.hint.is_written
+        else np.array(column.array.is_null())
+    )
 
 
 def visible_points(points: np.ndarray) -> np.ndarray:
@@ -61,7 +80,7 @@ def _unnamed_points(
     columns = [pair.column for pair in bound]
     counts = columns[0].items()[0] if columns[0].kind in ("numbers", "lists") else None
     if counts is not None and (usual := columns[0].parsed[0].shape[1]):
-        # An empty cell has no labelled points.
+        # An empty list has no labelled points.
         for row in np.flatnonzero((counts != usual) & (counts > 0)).tolist():
             message = f"it has {counts[row] // 2} points, and the other samples have {usual // 2}."
             samples.skip_row(row, "wrong number of points", message)
@@ -103,7 +122,11 @@ def _missing_zeros(samples: Samples, is_zero: np.ndarray, assumed: Mapping[str, 
 
 
 def box_corners(
-    samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str], may_drop: bool
+    samples: Samples,
+    bound: Sequence[Bound],
+    assumed: Mapping[str, str],
+    blank: str | None,
+    may_drop: bool,
 ) -> np.ndarray:
     """Return each row's two corners. With `may_drop`, inverted boxes speak against no form."""
     boxes = coordinates.find_boxes({index: pair.use.meaning for index, pair in enumerate(bound)})
@@ -117,8 +140,10 @@ def box_corners(
         reach = numbers[:, :1] * 100
         return np.hstack([numbers[:, 1:] - reach, numbers[:, 1:] + reach])
     if assumed.get("zeros") != "points":
-        message = "its box is all 0 or -1, so it has none. Pass --assume zeros=points to keep it."
-        samples.skip((numbers == 0).all(axis=1) | (numbers == -1).all(axis=1), "no box", message)
+        is_none = (numbers == 0).all(axis=1) | (numbers == -1).all(axis=1)
+        message = "its box is all 0 or -1, so it has none. --assume zeros=points keeps it."
+        samples.note_blanks("box", is_none, message, blank)
+        numbers[is_none] = np.nan
     known = numbers[samples.is_usable & ~np.isnan(numbers).any(axis=1)]
     # In fractions, a bare x and y are as often the centre as the corner.
     if box and box.slots == "x y w h" and 0 < known.max(initial=0) <= LARGEST_FRACTION:

@@ -1,5 +1,6 @@
 """Join further lists to the first, on the image's path or on an id."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_server.sources import column_names
 from loader_server.sources.assumptions import unsettled
-from loader_server.sources.mapping.column_map import Join
+from loader_server.sources.mapping.column_map import ColumnRole, Join
 from loader_server.sources.mapping.columns import Column
 from loader_server.sources.mapping.roles import Roles
 from loader_server.storage.roots import stem_of
@@ -74,9 +75,14 @@ def give_partitions(lists: Sequence[Roles]) -> None:
 
 
 class JoinedList:
-    """A further list, with its rows by their keys."""
+    """A further list, with its rows by their keys.
 
-    def __init__(self, columns: list[Column], join: Join) -> None:
+    A sample that it lacks has blanks in its fields. If the list chooses samples, by their splits or
+    by naming nothing but them, such a sample is skipped instead.
+    """
+
+    def __init__(self, columns: list[Column], join: Join, uses: Sequence[ColumnRole]) -> None:
+        self._chooses = len(uses) == 1 or any(use.role == "split" for use in uses)
         self._columns, self._join, self._spell = columns, join, _SPELLINGS[join.spelling]
         key = next(column for column in columns if column.name == join.joined_column)
         self._rows = key.rows
@@ -89,15 +95,18 @@ class JoinedList:
                 )
 
     def beside(self, first: list[Column]) -> list[Column]:
-        """Return its columns in the order of the first list's rows. A lacking row is a fault."""
+        """Return its columns in the order of the first list's rows."""
         paths = next(x for x in first if x.name == self._join.first_column).paths()
         matches = np.array([self._places.get(self._spell(path), -1) for path in paths], np.int64)
-        faults, rows = {}, self._rows
+        faults, lacking, rows = {}, {}, self._rows
         for row in np.flatnonzero((matches < 0) | np.isin(matches, list(rows.faults))).tolist():
             match = int(matches[row])
-            why = f" {rows.where(match)}: {rows.faults[match][1]}" if match >= 0 else ""
-            message = f"{paths[row]} has no usable row in {rows.files[0]}.{why}"
-            faults[row] = "not in a joined list", message
+            if match < 0 and not self._chooses:
+                lacking[row] = f"It has no row in {rows.files[0]}."
+            else:
+                why = f" {rows.where(match)}: {rows.faults[match][1]}" if match >= 0 else ""
+                message = f"{paths[row]} has no usable row in {rows.files[0]}.{why}"
+                faults[row] = "not in a joined list", message
         indices = pa.array(matches, mask=matches < 0)
-        taken = rows.taking(indices, faults)
+        taken = dataclasses.replace(rows.taking(indices, faults), lacking=lacking)
         return [column.taking(indices, taken) for column in self._columns]

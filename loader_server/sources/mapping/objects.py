@@ -17,16 +17,20 @@ from loader_server.fields.objects import BoxList, record_type
 from loader_server.problems import Problem, location
 from loader_server.sources.mapping import cells, classes, geometry
 from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap, Flags
-from loader_server.sources.mapping.columns import Bound, Column, having
+from loader_server.sources.mapping.columns import Bound, Column, flaws_of, having
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint
-from loader_server.sources.samples import Samples
+from loader_server.sources.samples import Samples, renumbered
+from loader_server.sources.spec import filling
 
 _AS_SINGLE = {BOXES: "box", BOX_LANDMARKS: "landmarks", BOX_LABELS: "label"}
 
 
 class ObjectArrays(NamedTuple):
-    """Each array has a row for each box. `points` is `[N, K, 2]`, with NaN for missing ones."""
+    """Each array has a row for each box, but `is_blank` has one for each sample.
+
+    `points` is `[N, K, 2]`, with NaN for missing ones.
+    """
 
     owners: np.ndarray
     corners: np.ndarray
@@ -35,6 +39,7 @@ class ObjectArrays(NamedTuple):
     points: np.ndarray
     files: np.ndarray
     lines: np.ndarray
+    is_blank: np.ndarray
 
 
 def items_of(column: Column) -> tuple[np.ndarray, Column]:
@@ -61,17 +66,20 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
     """Return the objects of columns that have a list in each cell."""
     (boxes,), assumed = having(bound, BOXES), column_map.flags.assumed
     counts, box_items = items_of(boxes.column)
-    items: dict[str, Column] = {}
+    blank, items = column_map.flags.blank, dict[str, Column]()
+    is_blank = np.array(boxes.column.array.is_null()) & (filling(blank) is None)
+    message = "its boxes are null, where [] is none. --blank 0 reads both alike."
+    samples.note_blanks(BOXES, is_blank, message, blank)
     for column, use in having(bound, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS):
         lengths, items[use.role] = items_of(column)
         message = f"its {column.name} must have an item for each of its boxes. Correct it."
         is_odd = lengths != counts
-        # An image without crowds often lacks their list.
-        samples.skip(
-            is_odd & (lengths > 0 if use.role == BOX_CROWD else True),
-            "wrong number of fields",
-            message,
-        )
+        samples.skip(is_odd & (lengths > 0) & ~is_blank, "wrong number of fields", message)
+        # Without their list, the boxes are no crowds and have no points. A class has no default.
+        if use.role == BOX_LABELS:
+            is_bare = is_odd & (lengths == 0)
+            samples.note_blanks(BOXES, is_bare, f"its boxes have no {column.name}.", blank)
+            is_blank |= is_bare
         starts = np.repeat(lengths.cumsum() - lengths - (counts.cumsum() - counts), counts)
         indices = pa.array(starts + np.arange(len(starts)), mask=np.repeat(is_odd, counts))
         items[use.role] = items[use.role].taking(indices, box_items.rows)
@@ -91,7 +99,8 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
     if points.shape[1] and boxes.column.hint.names:
         samples.item_names[BOX_LANDMARKS] = list(boxes.column.hint.names)
     owners = np.repeat(np.arange(len(counts)), counts)
-    return ObjectArrays(owners, corners, items.get(BOX_LABELS), crowds, points, files, lines)
+    labels = items.get(BOX_LABELS)
+    return ObjectArrays(owners, corners, labels, crowds, points, files, lines, is_blank)
 
 
 def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> np.ndarray:
@@ -120,10 +129,10 @@ def grouped_objects(
     assumed, firsts = column_map.flags.assumed, first_rows(list(samples.names))
     # A fault of a box leaves its image a sample. Any other fault skips the image.
     rows = Samples(samples.files, samples.lines, samples.names)
-    corners = geometry.box_corners(rows, having(bound, "box"), assumed, may_drop=True)
+    corners = geometry.box_corners(rows, having(bound, "box"), assumed, "skip", may_drop=True)
     points = np.empty((len(rows), 0, 2))
     if own_points := having(bound, "landmarks"):
-        geometry.add_points(rows, own_points, assumed)
+        geometry.add_points(rows, own_points, assumed, "skip")
         points = np.where(rows.columns["labelled"][..., None], rows.columns["landmarks"], np.nan)
         samples.item_names[BOX_LANDMARKS] = rows.item_names.get("landmarks", [])
     samples.dropped.extend(rows.skipped())
@@ -134,12 +143,16 @@ def grouped_objects(
     for column, _ in having(bound, BOX_CROWD):
         crowds |= column.parsed[0][:, 0] > 0
     labels = class_column(bound, "label")
-    images = np.unique(firsts)
+    images, blank = np.unique(firsts), column_map.flags.blank
+    is_lacking = having(bound, "box")[0].column.is_lacking & (filling(blank) is None)
+    is_blank = np.bincount(firsts, is_lacking, len(rows)) > 0
+    message = "it has no cells for a box, where empty ones are none. --blank 0 reads both alike."
+    samples.note_blanks(BOXES, is_blank, message, blank)
     objects = ObjectArrays(
         images.searchsorted(firsts[kept]),
         corners[kept],
         labels and labels.taking(pa.array(kept), labels.rows.taking(pa.array(kept), {})),
-        *(crowds[kept], points[kept], rows.files[kept], rows.lines[kept]),
+        *(crowds[kept], points[kept], rows.files[kept], rows.lines[kept], is_blank[images]),
     )
     sizes = geometry.stated_sizes(dataclasses.replace(rows, columns={"box": corners}), bound)
     return dataclasses.replace(samples, stated_sizes=sizes).select(images), objects
@@ -179,10 +192,11 @@ def with_boxes(samples: Samples, objects: ObjectArrays, column_map: ColumnMap) -
     ):
         for box in np.flatnonzero(is_bad).tolist():
             faults[box] = cause, f"a box {what} ({', '.join(f'{x:g}' for x in corners[box])})."
-    for box, (cause, why) in sorted(faults.items()):
+    is_unknown = objects.is_blank[objects.owners]
+    for box, (cause, why) in sorted(x for x in faults.items() if not is_unknown[x[0]]):
         message = f"{samples.names[objects.owners[box]]}: {why} Correct it, or remove it."
         samples.dropped.append(Problem(objects.files[box], int(objects.lines[box]), cause, message))
-    kept = np.delete(np.arange(count), list(faults))
+    kept = np.delete(np.arange(count), [*faults, *np.flatnonzero(is_unknown)])
     kept = kept[objects.owners[kept].argsort(kind="stable")]
     records = np.zeros(len(kept), record_type(objects.points.shape[1]))
     records["box"], records["label"] = corners[kept], labels[kept]
@@ -195,7 +209,7 @@ def with_boxes(samples: Samples, objects: ObjectArrays, column_map: ColumnMap) -
             f"{samples.where(int(counts.argmax()))} has {counts.max()} boxes, past the limit of "
             f"{limits.BOXES} an image. Cut it into tiles, or remove some."
         )
-    return dataclasses.replace(samples, boxes=BoxList(records, counts))
+    return dataclasses.replace(samples, boxes=BoxList(records, counts, objects.is_blank))
 
 
 def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
@@ -214,11 +228,12 @@ def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
     owners = np.asarray(pc.list_parent_indices(boxes.array))
     kept = np.flatnonzero(numbers >= 0)
     kept = kept[np.lexsort((numbers[kept], pa.array(files[kept]).dictionary_encode().indices))]
-    bad = np.flatnonzero(np.isin(owners[kept], list(rows.faults))).tolist()
+    faults, lacking = flaws_of(bound)
     images, objects = pa.array(owners[kept]), pa.array(kept)
     plain = dataclasses.replace(rows, table=rows.table.drop_columns([OBJECTS]))
     taken = dataclasses.replace(
-        plain.taking(images, {place: rows.faults[owners[kept[place]]] for place in bad}),
+        plain.taking(images, renumbered(faults, owners[kept])),
+        lacking=renumbered(lacking, owners[kept]),
         lines=lines[kept],
         files=files[kept],
         problems=[*rows.problems, *rows.dropped],

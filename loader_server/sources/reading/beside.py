@@ -51,7 +51,7 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     is_prose = some and not any(BOX.search(_start_of(file)) for file in some)
     points_in = functools.partial(read_points, assumed=request.assumed)
     if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
-        rows, points = _read_all(request, rows, texts, points_in, is_needed=True)
+        rows, points = _read_all(request, rows, texts, points_in)
         rows = rows.with_column("landmarks", pa.array(points), Hint(role="landmarks"))
         return dataclasses.replace(rows, format="sibling"), set(filter(None, texts))
     if is_prose:
@@ -80,11 +80,7 @@ def _can(read_one: Callable[[str], Any], file: str) -> bool:
 
 
 def _read_all(
-    request: Request,
-    rows: Rows,
-    files: list[str | None],
-    read_one: Callable[[str], Any],
-    is_needed: bool = False,
+    request: Request, rows: Rows, files: list[str | None], read_one: Callable[[str], Any]
 ) -> tuple[Rows, list[Any]]:
     """Return the rows with the faults of their files, and each file's value or None."""
     if not request.format and 2 * files.count(None) >= len(files):
@@ -98,8 +94,6 @@ def _read_all(
         try:
             if file and request.watch.add(file):
                 values[row] = read_one(file)
-            elif is_needed:
-                faults.setdefault(row, ("missing label file", "it has no .txt or .pts beside it."))
         except LoaderError as error:
             faults[row] = "bad label file", str(error)
     return dataclasses.replace(rows, faults=faults), values

@@ -60,7 +60,9 @@ def read(request: Request, source: Document) -> Rows:
     repeated = {text for line, text in above if line <= header.end}
     blocks = _blocks(request, lines, header.end, dialect, len(names), repeated)
     # A character takes up to four bytes.
-    table, numbers, faults = _table(blocks, names, least, is_large=sum(map(len, lines)) >= 1 << 29)
+    is_large = sum(map(len, lines)) >= 1 << 29
+    bare = next((index + 1 for index, cell in enumerate(sample) if PATH.search(cell)), 1)
+    table, numbers, faults = _table(blocks, names, least, bare, is_large)
     if not header.names and len(faults) > max(2, len(numbers) / 4):
         raise LoaderError(
             f"{location(source.path, numbers[min(faults)])}: this row and many more don't have "
@@ -143,10 +145,15 @@ def _table(
     blocks: Iterable[tuple[ArrayLike, pa.ListArray]],
     names: Sequence[str],
     least: int,
+    bare: int,
     is_large: bool,
 ) -> tuple[pa.Table, np.ndarray, dict[int, Fault]]:
-    """Return the columns, each row's line, and the faults of rows with too few or many cells."""
-    numbers, faults, width = array.array("q"), {}, len(names)
+    """Return the columns, each row's line, and the faults of rows with too few or many cells.
+
+    A row of `bare` cells ends with its path, so the rest of it is null. In any other short row,
+    nothing tells which cell is missing.
+    """
+    numbers, faults, unlabelled, width = array.array("q"), {}, [], len(names)
     # Growing buffers hold each cell once. Joining a column's pieces would take twice the memory.
     code, kind = ("q", pa.LargeStringArray) if is_large else ("i", pa.StringArray)
     buffers = {name: (array.array(code, [0]), bytearray()) for name in names}
@@ -154,7 +161,9 @@ def _table(
         flat = pa.concat_arrays([pc.utf8_trim_whitespace(cells.values), pa.array([""])])
         starts, counts = np.array(cells.offsets[:-1]), np.diff(cells.offsets)
         for row in np.flatnonzero((counts < least) | (counts > width)).tolist():
-            if counts[row] < least or filled_width(cells[row].as_py()) > width:
+            if counts[row] == bare:
+                unlabelled.append(len(numbers) + row)
+            elif counts[row] < least or filled_width(cells[row].as_py()) > width:
                 message = f"it has {counts[row]} cells, and the other rows {width}. Correct it."
                 faults[len(numbers) + row] = "wrong number of fields", message
         for place, (ends, text) in enumerate(buffers.values()):
@@ -167,6 +176,9 @@ def _table(
         name: kind.from_buffers(len(numbers), *map(pa.py_buffer, parts))
         for name, parts in buffers.items()
     }
+    if unlabelled:
+        is_null = np.isin(np.arange(len(numbers)), unlabelled)
+        columns |= {name: pc.if_else(is_null, None, columns[name]) for name in names[bare:]}
     return pa.table(columns), np.array(numbers), faults
 
 

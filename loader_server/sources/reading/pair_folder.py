@@ -85,7 +85,7 @@ def read(request: Request, source: Folder) -> Rows:
     known = {file.path for file in (*images, *pairs.values(), *strays)}
     unread = (path for path in source.files if path not in known and not _NOTE.fullmatch(path))
     refuse_unread(request, unread, "pairs")
-    # Where few images have a second file, the others are no fault.
+    # Where few images have a second file, those few are the set, as VOC's segmentation is.
     kept = images if is_most else list(pairs)
     rows = annotated.image_rows(source.path, "pairs", [file.path for file in kept])
     column = file_column(pairs[file].path if file in pairs else None for file in kept)
@@ -93,13 +93,8 @@ def read(request: Request, source: Folder) -> Rows:
     splits = [file.split if is_even else None for file in kept]
     labels = list(map(_class_of, (file.place if is_exact else "" for file in kept), splits))
     rows = annotated.with_splits(image_folder.with_classes(rows, labels, labels), splits)
-    # A split without any second files is unlabelled, which makes them blanks.
-    labelled = {file.split for file in pairs}
-    lacking = {row: x.path for row, x in enumerate(kept) if x not in pairs and x.split in labelled}
-    cause = f"no file of its name is called '{kind}', to make a pair."
     return dataclasses.replace(
         rows,
-        faults={row: ("missing file", f"{path}: {cause}") for row, path in lacking.items()},
         problems=[label_files.missing_image(f"{source.path}/{file.path}") for file in strays],
         remarks=[] if is_most else [f"{len(images) - len(kept)} images are in no pair."],
     )

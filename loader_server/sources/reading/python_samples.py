@@ -91,10 +91,11 @@ def _column(key: str, values: list[Any]) -> tuple[pa.Array, Hint]:
     model = next((value for value in values if value is not None), "")
     if isinstance(model, str):
         return pa.array(values, pa.large_string()), Hint(key if has_role else "text")
+    is_null = pa.array([value is None for value in values])
     values = [np.full_like(model, np.nan) if value is None else value for value in values]
     if key == "landmarks":
-        offsets = np.cumsum([0, *map(len, values)])
-        return pa.LargeListArray.from_arrays(offsets, np.concatenate(values)), Hint(key)
+        offsets, numbers = np.cumsum([0, *map(len, values)]), np.concatenate(values)
+        return pa.LargeListArray.from_arrays(offsets, numbers, mask=is_null), Hint(key)
     column = pa.array(np.array(values).ravel())
     for size in reversed(values[0].shape):
         column = pa.FixedSizeListArray.from_arrays(column, size)

@@ -86,6 +86,7 @@ class Rows:
         table: Its columns have different names. Without a header, those are "1", "2" and so on.
         files: Each row's file, as an array of objects.
         lines: Each row's line or number there, from 1, or 0.
+        lacking: The rows that a joined list does not have, each with a sentence that says so.
         roots: Other folders where its format keeps the images. The first that has them counts.
         problems: Bad files that are no row, such as a label file without an image.
         dropped: Objects that could not be read, whose images stay.
@@ -104,6 +105,7 @@ class Rows:
     dropped: Sequence[Problem] = ()
     remarks: Sequence[str] = ()
     named_splits: Mapping[str, int] = field(default_factory=dict)
+    lacking: Mapping[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)

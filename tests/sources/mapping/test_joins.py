@@ -34,10 +34,10 @@ def test_a_partition_of_0_and_1_is_refused_until_train_is_named(tmp_path):
     assert found == [{"label": [0, 1], "split": [1, 0]}, {"label": [0, 1], "split": [0, 2]}]
 
 
-def test_a_row_that_the_other_list_lacks_is_skipped(tmp_path):
-    words = joined(tmp_path, first="a.jpg 5 / b.jpg 6", other="path,n / b.jpg,7")
-    samples = labels_of(*words, "--column", "n=integer").samples
-    assert lists(samples) == {"label": [6], "n": [7]} and "other.txt" in str(*samples.skipped())
+@pytest.mark.parametrize("other", ["b.jpg", "path,split,n / b.jpg,val,7"])
+def test_a_row_is_skipped_if_a_list_that_chooses_samples_lacks_it(tmp_path, other):
+    samples = labels_of(*joined(tmp_path, first="a.jpg 5 / b.jpg 6", other=other)).samples
+    assert lists(samples)["label"] == [6] and "other.txt" in str(*samples.skipped())
 
 
 @pytest.mark.parametrize(

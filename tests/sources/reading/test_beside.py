@@ -109,12 +109,12 @@ def test_points_beside_the_images(tmp_path):
     wanted = [[4, 5, np.nan, np.nan], [5, 6, np.nan, np.nan]]
     np.testing.assert_array_equal(cells(rows, "landmarks")[:2], wanted)
     assert "c.txt:2:" in rows.faults[2][1] and "its 3 points" in rows.faults[3][1]
-    assert (rows.format, rows.faults[4][0]) == ("sibling", "missing label file")
+    assert (rows.format, cells(rows, "landmarks")[4], len(rows.faults)) == ("sibling", None, 2)
 
 
 def test_label_files_for_few_images_need_a_flag(tmp_path):
     rows = waived(lay_out(tmp_path, "a.png b.png", {"b.txt": "1 2"}), "1 of 2 images have no")
-    assert (cells(rows, "landmarks"), list(rows.faults)) == ([None, [1, 2]], [0])
+    assert (cells(rows, "landmarks"), list(rows.faults)) == ([None, [1, 2]], [])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_label_files_for_few_images_need_a_flag(tmp_path):
     [
         ("{}.json", '{"shapes": []}', "LabelMe"),
         ("{}.txt", "Car 0.00 0 -1.5 10 20 50 60 1.6 1.6 3.6 -0.6 1.7 46.7 -1.59", "KITTI"),
-        ("{}.txt", "377,117,463,117,465,130,378,130,Theatre", "may hold labels"),
+        ("{}.txt", "377,117,463,117,465,130,378,130,Theatre", "ICDAR"),
         ("{}.txt", "0 .5 .5 .2 .2 .4 .4 2", "may hold labels"),
         ("{}.xml", "<annotation><object/></annotation>", "may hold labels"),
     ],

@@ -150,7 +150,7 @@ def test_a_doubt_is_refused_with_a_flag_that_works(tmp_path, files, words, count
 def test_pairs_go_by_their_names(tmp_path, image, second, name, needs_flag):
     lay_out(tmp_path, " ".join([*map(image.format, "123"), *map(second.format, "13")]))
     rows = waived(tmp_path, "pair 2 of 3") if needs_flag else read(tmp_path)
-    assert cells(rows, "image") == list(map(image.format, "123")) and list(rows.faults) == [1]
+    assert cells(rows, "image") == list(map(image.format, "123")) and not rows.faults
     assert cells(rows, name) == [second.format(1), None, second.format(3)]
     assert not cells(rows, "label")
 

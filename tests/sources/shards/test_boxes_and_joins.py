@@ -121,10 +121,9 @@ def test_a_joined_list_labels_the_samples_and_follows_an_edit(tmp_path, ending, 
             pq.write_table(pa.table({"file": list(labels), "label": list(labels.values())}), file)
         with store_of(source, "--list", file) as store:
             names = store.schema.get("label").names
-            found = {store.name_of(row): names[x] for row, x in enumerate(store.column("label"))}
-            assert found == labels and [x.cause for x in store.problems()] == [
-                "not in a joined list"
-            ]
+            numbers = enumerate(store.column("label"))
+            found = {store.name_of(row): names[x] for row, x in numbers if x >= 0}
+            assert found == labels and store.blanks_in("label").sum() == COUNT - len(labels)
 
 
 def test_coco_is_joined_to_tars(tmp_path):
