@@ -52,6 +52,11 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     points_in = functools.partial(read_points, assumed=request.assumed)
     if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
         rows, points = _read_all(request, rows, texts, points_in)
+        if all(each is None for each in points):
+            bare = dict.fromkeys(
+                range(len(rows)), ("no points", "it has no .txt or .pts beside it.")
+            )
+            rows = dataclasses.replace(rows, faults={**bare, **rows.faults})
         rows = rows.with_column("landmarks", pa.array(points), Hint(role="landmarks"))
         return dataclasses.replace(rows, format="sibling"), set(filter(None, texts))
     if is_prose:

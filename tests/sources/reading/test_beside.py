@@ -112,6 +112,10 @@ def test_points_beside_the_images(tmp_path):
     assert (rows.format, cells(rows, "landmarks")[4], len(rows.faults)) == ("sibling", None, 2)
 
 
+def test_points_that_no_image_has_are_refused(tmp_path):
+    assert "no .txt or .pts" in refusal(source_of, lay_out(tmp_path, "a.png"), "--format=sibling")
+
+
 def test_label_files_for_few_images_need_a_flag(tmp_path):
     rows = waived(lay_out(tmp_path, "a.png b.png", {"b.txt": "1 2"}), "1 of 2 images have no")
     assert (cells(rows, "landmarks"), list(rows.faults)) == ([None, [1, 2]], [])
