@@ -37,7 +37,7 @@ class Samples:
         stated_sizes: The width and height for which the labels were made, or zeros.
         units: For coordinates that are not in pixels, the number that spans the image.
         blanks: For each field whose blank cells are kept, a sentence on the first.
-        lacking: The samples that a joined list does not have, each with a sentence that says so.
+        lacking: As in `Rows`, a sentence on why a sample has blanks.
         texts: A blank is None.
         problems: Bad files that are no sample.
         dropped: Bad boxes, whose images stay.

@@ -10,7 +10,7 @@ from loader_server import build_store, op
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.sources.spec import ListSpec
 from tests.support import data, servers
-from tests.support.sources import images, refusal, save, store_of, write
+from tests.support.sources import images, labels_of, refusal, save, store_of, write
 
 ADVICE = r"train.csv:4: .*fields= without .*--blank nan"
 ONE = ["--workers", "1"]
@@ -221,6 +221,11 @@ def test_points_that_are_none_or_have_no_file_are_blank(tmp_path):
             ds = ZmqDataset(source, server_args=ONE)
         with ds:
             assert next(iter(ds))["index"].tolist() == [1, 2]
+
+
+def test_empty_cells_do_not_make_a_text_look_like_a_class(tmp_path):
+    file = write(tmp_path, ["file,age,caption", "0.png,.5,A boat", "1.png,.5,A van", "2.png,.5,"])
+    assert labels_of(file).samples.texts["caption"].tolist() == ["A boat", "A van", ""]
 
 
 def test_a_row_that_lacks_only_some_cells_is_bad(tmp_path):

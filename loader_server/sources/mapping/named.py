@@ -211,7 +211,7 @@ def _refuse_unlabelled(roles: Roles) -> None:
     """Refuse a list that gives nothing to train on but numbers, beside words that repeat."""
     if all(use.role in _NO_LABELS for use in roles.given.values()):
         texts = (x for x in roles.having(OPTIONAL_TEXT) if not _ASIDE.search(x.name))
-        if found := [x for x in texts if 1 < len(x.distinct) < len(x.rows)]:
+        if found := [x for x in texts if 1 < len(x.distinct) < cells.is_filled(x.array).sum()]:
             raise unclear(found, "may hold the class", flags_for(found[:1], "label"), "skip")
 
 

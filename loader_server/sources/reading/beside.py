@@ -80,7 +80,7 @@ def _start_of(file: str) -> bytes:
 
 def _can(read_one: Callable[[str], Any], file: str) -> bool:
     with contextlib.suppress(LoaderError):
-        return len(read_one(file)) > 0
+        return (value := read_one(file)) is not None and len(value) > 0
     return False
 
 
@@ -104,9 +104,11 @@ def _read_all(
     return dataclasses.replace(rows, faults=faults), values
 
 
-def read_points(file: str, assumed: Mapping[str, str]) -> np.ndarray:
+def read_points(file: str, assumed: Mapping[str, str]) -> np.ndarray | None:
     """Return an x and a y for each point, from 0. iBUG's header or braces mean from 1."""
-    text, is_ibug = _IBUG.subn("", read_text(file, assumed))
+    if not (text := read_text(file, assumed)).strip():
+        return None
+    text, is_ibug = _IBUG.subn("", text)
     rows: list[Sequence[float]] = []
     for number, line in lines_of(text):
         if len(row := numbers_in(line)) == 3 and row[2] in (0, 1, 2):

@@ -24,14 +24,16 @@ def read(request: Request, source: Document) -> Rows:
     rows = images.finish(None, coco.usual_roots(source.path))
     annotations = coco.entries_of(source.path, source.json, "annotations")
     owners = [row_by_id.get(coco.key_of(x.get("image_id"))) for x in annotations]
-    captions, faults = [x.get("caption", 0) for x in annotations], {}
+    captions, faults = [x.get("caption") for x in annotations], {}
     for place, (owner, caption) in enumerate(zip(owners, captions, strict=True)):
-        if owner is None or not isinstance(caption, str):
+        if owner is None or not isinstance(caption, str | None):
             message = f"annotation {place + 1} needs the id of an image, and a text as its caption."
             faults[place], captions[place] = ("bad annotation", message), ""
     # An image without a caption is a sample too, with an empty one.
     owners += sorted(set(range(len(rows))).difference(owners))
     captions += [""] * (len(owners) - len(captions))
     rows = rows.taking(pa.array(owners, pa.int64()), faults)
-    rows = dataclasses.replace(rows, lines=np.arange(1, len(rows) + 1))
-    return rows.with_column("caption", pa.array(map(as_utf8, captions)), Hint(role="text"))
+    lacking = {row: "Add one to its annotation." for row, x in enumerate(captions) if x is None}
+    rows = dataclasses.replace(rows, lines=np.arange(1, len(rows) + 1), lacking=lacking)
+    texts = pa.array([caption and as_utf8(caption) for caption in captions], pa.string())
+    return rows.with_column("caption", texts, Hint(role="text"))

@@ -86,7 +86,8 @@ class Rows:
         table: Its columns have different names. Without a header, those are "1", "2" and so on.
         files: Each row's file, as an array of objects.
         lines: Each row's line or number there, from 1, or 0.
-        lacking: The rows that a joined list does not have, each with a sentence that says so.
+        lacking: The rows in which even a null text or point is a blank, as where a joined list
+            does not have the row. Each has a sentence on the cause.
         roots: Other folders where its format keeps the images. The first that has them counts.
         problems: Bad files that are no row, such as a label file without an image.
         dropped: Objects that could not be read, whose images stay.

@@ -104,12 +104,17 @@ def test_points_beside_the_images(tmp_path):
         "b.TXT": "2\n5 6 2\n7 8 0",
         "c.txt": "5 6\n7 eight",
         "d.pts": "n_points: 3\n5 6\n7 8",
+        "f.pts": "\n",
     }
-    rows = read(lay_out(tmp_path, "a.png b.png c.png d.png e.png", contents))
+    rows = read(lay_out(tmp_path, "a.png b.png c.png d.png e.png f.png", contents))
     wanted = [[4, 5, np.nan, np.nan], [5, 6, np.nan, np.nan]]
     np.testing.assert_array_equal(cells(rows, "landmarks")[:2], wanted)
     assert "c.txt:2:" in rows.faults[2][1] and "its 3 points" in rows.faults[3][1]
-    assert (rows.format, cells(rows, "landmarks")[4], len(rows.faults)) == ("sibling", None, 2)
+    assert (rows.format, cells(rows, "landmarks")[4:], len(rows.faults)) == (
+        "sibling",
+        [None] * 2,
+        2,
+    )
 
 
 def test_points_that_no_image_has_are_refused(tmp_path):

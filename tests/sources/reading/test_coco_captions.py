@@ -31,7 +31,13 @@ def test_each_caption_is_a_sample_as_pycocotools_has_it(tmp_path):
 
 def test_a_caption_without_an_image_or_a_text_is_skipped_and_named(tmp_path):
     good = [{"image_id": 10 + n, "caption": "A boat"} for n in range(2)]
-    bad = [{"image_id": 99, "caption": "A dog"}, {"image_id": 10}]
+    bad = [{"image_id": 99, "caption": "A dog"}, {"image_id": 10, "caption": 7}]
     with store_of(captions_file(tmp_path, good + bad)) as store:
         assert [problem.line for problem in store.problems()] == [3, 4]
         assert data.render(store, [])["caption"] == ["A boat", "A boat", ""]
+
+
+def test_an_annotation_without_a_caption_has_a_blank(tmp_path):
+    annotations = [{"image_id": 10}, {"image_id": 11, "caption": "A boat"}]
+    with store_of(captions_file(tmp_path, annotations)) as store:
+        assert store.blanks_in("caption").tolist() == [True, False, False]
