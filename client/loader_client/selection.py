@@ -50,14 +50,14 @@ def select(
             raise LoaderError(f'This source has no split "{split}". It has: {present}.')
         part = np.flatnonzero(chosen) if part is None else part[chosen[part]]
         gap = gap and Gap(int(part.searchsorted(gap.number)), gap.row)
-    elif column is not None:
-        _refuse_mixed(column if part is None else column[part], has_indices=part is not None)
     if part is not None and not len(part):
         raise LoaderError("split and indices leave no samples.")
     if session.greeting.blanks:
         part, blank_gap = _without_blanks(session, part, has_indices=given is not None)
         if blank_gap and not renumbers and (gap is None or blank_gap.number < gap.number):
             gap = blank_gap
+    if column is not None and split not in SPLITS:
+        _refuse_mixed(column if part is None else column[part], has_indices=given is not None)
     return Selection(given, part, total if part is None else len(part), gap)
 
 

@@ -46,7 +46,7 @@ class Explanation:
     first_sample: dict[str, object]
     flags: list[str]
 
-    def rows(self) -> Iterator[tuple[str, str]]:
+    def rows(self, is_usable: bool) -> Iterator[tuple[str, str]]:
         has_several = len({reason.file for reason in self.columns}) > 1
         runs = itertools.groupby(self.columns, lambda each: (each.file, each.role, each.why))
         for (file, role, why), run in runs:
@@ -58,7 +58,8 @@ class Explanation:
         for key, value in self.first_sample.items():
             shown = json.dumps(value, ensure_ascii=False)
             yield "First sample", f"{printable(key, 60)} = {printable(shown, 100)}"
-        yield "To keep it", printable(shlex.join(self.flags), 1 << 20)
+        if is_usable:
+            yield "To keep it", printable(shlex.join(self.flags), 1 << 20)
 
 
 def _span(run: list[Reason]) -> str:

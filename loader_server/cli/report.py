@@ -175,7 +175,7 @@ class Report:
                 ("Image areas", ", ".join(sizes)),
                 ("Store", f"{megabytes(pixels.store_bytes)}, {pixels.encoding}{kept}"),
             ]
-        rows += self.explanation.rows() if self.explanation else ()
+        rows += self.explanation.rows(is_usable=not self.errors) if self.explanation else ()
         rows += [("Checksums", "all right")] * (self.damaged == [] and not self.errors)
         lines = [f"{name:13}{value}" for name, value in rows if value]
         lines += [f"Note: {remark}" for remark in labels.remarks]

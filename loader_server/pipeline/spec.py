@@ -41,7 +41,7 @@ class Spec:
         is blank, so nothing may read it then.
         """
         needed = {op._effect.needs for op in _rules.flatten(self.chain)}
-        if needed & {BOXES, "landmarks"}:
+        if BOXES in needed:
             needed.add("box")  # It stands in for those.
         needed |= {x.name for x in schema if any(map(self.wants, kind_of(x).other_keys))}
         return Schema(

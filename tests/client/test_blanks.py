@@ -182,6 +182,7 @@ BARE = "file,age / 0.png,.5 / 1.png,.5 / 2.png,.5"
         ("boxes", [_listed(BOX, "", "1,2,6,7")], ["--per-image"]),
         ("box_labels", [_objects(category=None)], XYXY),
         ("landmarks", [_listed(NOSE, ",3,", "3,4")], []),
+        ("landmarks", [_listed(f"{NOSE},nose_v", ",3,4,", "3,4,2")], []),
         ("visible", [_listed("keypoints", ",", '"[3, 4, 5, 6]"')], []),
         ("landmarks", ["0.png / 1.png 3 4 5 6 7 3 / 2.png 3 4 5 6 7 3"], ["--format", "points"]),
         ("label", ["0.png / 1.png 4 / 2.png 5"], []),
@@ -226,6 +227,39 @@ def test_points_that_are_none_or_have_no_file_are_blank(tmp_path):
 def test_empty_cells_do_not_make_a_text_look_like_a_class(tmp_path):
     file = write(tmp_path, ["file,age,caption", "0.png,.5,A boat", "1.png,.5,A van", "2.png,.5,"])
     assert labels_of(file).samples.texts["caption"].tolist() == ["A boat", "A van", ""]
+
+
+@pytest.mark.parametrize(("header", "cell"), [([], " 7"), (["file,label"], ",7")])
+def test_most_rows_may_end_with_their_path(tmp_path, header, cell):
+    rows = [f"{row}.png{cell * (row > 6)}" for row in range(9)]
+    samples = labels_of(write(tmp_path, header + rows)).samples
+    assert samples.columns["label"].tolist() == [BLANK_CLASS] * 7 + [7, 7] and not samples.faults
+
+
+@pytest.mark.parametrize(
+    ("key", "labelled"),
+    [("label", "train/cat/0.png train/dog/1.png"), ("mask", "train/0.png train/1.png")],
+)
+def test_a_large_split_without_labels_is_served_without_them(tmp_path, key, labelled):
+    images(tmp_path, f"{labelled} test/2.png test/3.png test/4.png", 8, 8)
+    for number in range(2) if key == "mask" else ():
+        save(tmp_path / f"train/{number}_mask.png", np.eye(8, dtype=np.uint8))
+    with ZmqDataset(tmp_path, fields=["image"], split="test", server_args=ONE) as ds:
+        assert ds.num_samples == 3
+        with pytest.warns(UserWarning, match=f"3 of 5 .* {key}"):
+            ZmqDataset(tmp_path, server_args=ONE).close()
+
+
+def test_a_crop_to_the_points_takes_a_box_only_where_there_is_one(tmp_path):
+    images(tmp_path, "0.png", 16, 16)
+    rows = ["0.png,3,4,9,9,,,,", "0.png,,,,,2,2,6,6", "0.png,,,,,,,,", "0.png,,,,,0,0,16,16"]
+    header = f"file,{NOSE},chin_x,chin_y,{BOX}"
+    found = []
+    for name, first, third in ("a.csv", *rows[::2]), ("b.csv", "0.png,3,4,9,9,1,1,5,5", rows[3]):
+        file = write(tmp_path, [header, first, rows[1], third], name)
+        with ZmqDataset(file, [ops.CropToLandmarks(8)], fields=["image"], server_args=ONE) as ds:
+            found.append(next(iter(ds))[0].tolist())
+    assert len(found[0]) == 3 and found[0][:2] == found[1][:2] and found[0][1] != found[0][2]
 
 
 def test_a_row_that_lacks_only_some_cells_is_bad(tmp_path):

@@ -199,7 +199,7 @@ def test_any_label_of_ours_may_be_none(tmp_path):
     labels |= {"mask": np.eye(80, 100, dtype=np.uint8)}
     samples = [{"image": IMAGE, "depth": None} | x for x in (dict.fromkeys(labels), labels)]
     with open_store(build_store(samples, tmp_path / "store", workers=1)) as store:
-        assert store.description.blanks.keys() == {"box", "values", "mask"}
+        assert store.description.blanks.keys() == {"box", "landmarks", "values", "mask"}
         assert store.column("labelled").tolist() == [[False], [True]]
         assert store.splits().tolist() == [-1, 1]
         batch = data.render(store, [], [1])

@@ -237,7 +237,8 @@ def flip_down(op: ops.RandomVerticalFlip, plan: Planner, active: np.ndarray) -> 
 
 
 def _box_bounds(plan: Planner) -> np.ndarray:
-    corners = plan.labels["box"][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) - np.float32(0.5)
+    boxes = np.nan_to_num(plan.labels["box"])  # A blank box has no extent.
+    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) - np.float32(0.5)
     return frames.bounds(
         plan.matrices, np.ascontiguousarray(corners), np.ones((plan.count, 4), bool)
     )

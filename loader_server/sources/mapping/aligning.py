@@ -6,6 +6,7 @@ from loader_client.protocol.fields import BOX_LABELS, BOX_LANDMARKS, IMAGE, IMAG
 from loader_server.sources.column_names import names_split
 from loader_server.sources.mapping.classes import is_no_class
 from loader_server.sources.mapping.column_map import (
+    FILE_ROLES,
     NO_CELLS,
     OPTIONAL_TEXT,
     ColumnMap,
@@ -44,6 +45,10 @@ def aligned(column_map: ColumnMap, columns: list[Column], starts_shard: bool) ->
     if late := [column for column in late if not column.is_empty]:
         are_texts = all(column.kind == "text" and column.name != "label" for column in late)
         raise unlike_first(late, flags.assumed, *([TEXT] if are_texts else []))
+    for column, use in bound:
+        if column.holds_bytes and use.role not in (*FILE_ROLES, "name", "skip"):
+            cause = "hold bytes, unlike in the first samples"
+            raise unclear([column], cause, "--list with only the other shards", "skip")
     for column, use in having(bound, "label", BOX_LABELS):
         if column_map.numbering_of(use.role).by == "order":
             _check_names(column, use)

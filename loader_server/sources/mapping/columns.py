@@ -23,7 +23,7 @@ from loader_server.sources.mapping.column_map import ColumnRole
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading.document import UNUSUAL
 from loader_server.sources.reading.objects import OBJECTS
-from loader_server.sources.reading.rows import Hint, Rows
+from loader_server.sources.reading.rows import UNREAD, Hint, Rows
 
 LISTS = ("numbers", "lists", "names")
 _SINGULARS = {"are": "is", "have": "has", "hold": "holds", "fit": "fits", "differ": "differs"}
@@ -62,6 +62,10 @@ class Column:
         return self.kind == "blank" or self.kind in LISTS and not cells.is_filled(self.array).any()
 
     @property
+    def holds_bytes(self) -> bool:
+        return self.kind == "file" or self.array.type == UNREAD
+
+    @property
     def words(self) -> tuple[str, ...]:
         return column_names.words(self.name)
 
@@ -97,6 +101,14 @@ class Column:
             owners, items = owners.repeat(lengths), items.flatten()
         counts = np.bincount(owners, minlength=len(is_bad))
         return counts, cells.numbers(items, Hint())[0], is_bad
+
+    @property
+    def innermost(self) -> int:
+        """Return how many numbers its lists within lists have, or 0 if that is not one count."""
+        if self.kind != "lists":
+            return 0
+        lengths = cells.lists(self.array, self.hint)[0].flatten().value_lengths().unique()
+        return int(lengths[0].as_py() or 0) if len(lengths) == 1 else 0
 
     @functools.cached_property
     def known(self) -> np.ndarray:

@@ -46,7 +46,9 @@ def add_points(
             labelled &= ~_missing_zeros(samples, labelled & (x == 0) & (y == 0), assumed)
     is_partial = (labelled & np.isnan(x + y)).any(axis=1)
     is_absent = np.any([_lacks_points(column) for column, _ in bound], axis=0)
-    samples.note_blanks("landmarks", is_partial, "a point has only one of x and y.", blank)
+    samples.note_blanks(
+        "landmarks", is_partial, "a point lacks its x, its y or its visibility.", blank
+    )
     samples.note_blanks("landmarks", is_absent, "it has no points.", blank)
     points[~labelled] = 0
     points[is_partial | is_absent], labelled[is_partial | is_absent] = np.nan, False
@@ -71,7 +73,9 @@ def visible_points(points: np.ndarray) -> np.ndarray:
     """Return x and y from `[..., 2]`, or from `[..., 3]` with NaN where the visibility is 0."""
     if points.shape[-1] == 2:
         return points
-    return np.where(points[..., 2:] > 0, points[..., :2], np.nan)
+    # Without its visibility, a point is only half there.
+    is_kept = np.concatenate([~(points[..., 2:] <= 0), points[..., 2:] > 0], axis=-1)
+    return np.where(is_kept, points[..., :2], np.nan)
 
 
 def _unnamed_points(
@@ -95,8 +99,13 @@ def numbers_a_point(
 ) -> int:
     """Return 2 for rows of x y, and 3 for x y visibility. `is_told` says that they are pairs."""
     count, form = numbers.shape[1], assumed.get("points")
-    if columns[0].hint.role:
+    if columns[0].hint.role or (nested := columns[0].innermost) == 2:
         return 2
+    if nested == 3:
+        if form != "xyv" and not np.isin(np.nan_to_num(numbers[:, 2::3]), (0, 1, 2)).all():
+            cause = "have a third number for each point, which may be no visibility"
+            raise unclear(columns, cause, "--assume points=xyv", "values")
+        return 3
     if not form and count % 3 == 0 and not (is_told and count % 2 == 0):
         triples = np.nan_to_num(numbers).reshape(-1, 3)
         thirds, is_small = triples[:, 2], abs(triples[:, :2]).max(initial=0) <= 2

@@ -18,7 +18,7 @@ from loader_server.sources.mapping.column_map import (
 )
 from loader_server.sources.mapping.columns import Column, first_as, flags_for, unclear
 from loader_server.sources.reading.objects import OBJECTS
-from loader_server.sources.reading.rows import SECOND, UNREAD
+from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.spec import Reading
 
 # Only one column of a list can have each of these roles.
@@ -170,8 +170,7 @@ def finished(roles: Roles) -> tuple[ColumnRole, ...]:
         use, is_reserved = roles.given[column], column.name in RESERVED
         if use.role in (TEXT, OPTIONAL_TEXT, "integer", "array") and is_reserved:
             raise unclear([column], "cannot be served under the name of a batch key", "skip")
-        is_opaque = column.kind == "file" or column.array.type == UNREAD
-        is_opaque = is_opaque or column.kind == "other" and use.role in ROLES
+        is_opaque = column.holds_bytes or column.kind == "other" and use.role in ROLES
         if is_opaque and use.role not in ("skip", *(FILE_ROLES if column.kind == "file" else ())):
             raise unclear([column], f"cannot be read as {use.role}", "skip")
         if use.role == "attributes":

@@ -14,8 +14,9 @@ import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import location
+from loader_server.sources.assumptions import unsettled
 from loader_server.sources.companions import Companions
-from loader_server.sources.reading import records, voc, yolo
+from loader_server.sources.reading import foreign, records, voc, yolo
 from loader_server.sources.reading.annotated import MISSING_POINT, point_at
 from loader_server.sources.reading.notation import BOX, numbers_in
 from loader_server.sources.reading.rows import Hint, Request, Rows
@@ -48,7 +49,14 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     some = list(itertools.islice((x for x in texts if x and _can(_start_of, x)), _LOOKED_AT))
     if not request.format and yolo.are_labels(request, ((file, file) for file in some)):
         return rows, set()
-    is_prose = some and not any(BOX.search(_start_of(file)) for file in some)
+    is_prose = 2 * sum(bool(BOX.search(_start_of(file))) for file in some) < len(some)
+    if some and not (request.format or is_prose or "points" in request.assumed):
+        if all(map(foreign.name_of, some)):
+            return rows, set()
+        if all(map(_is_one_box, some)):
+            raise unsettled(
+                f"{printable(some[0])} may hold a box, and not two points", "points", "xy"
+            )
     points_in = functools.partial(read_points, assumed=request.assumed)
     if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
         rows, points = _read_all(request, rows, texts, points_in)
@@ -76,6 +84,11 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
 
 def _start_of(file: str) -> bytes:
     return read_bytes(file, 4096).strip()
+
+
+def _is_one_box(file: str) -> bool:
+    text = _start_of(file).decode(errors="replace")
+    return "\n" not in text and len(numbers_in(text)) == 4
 
 
 def _can(read_one: Callable[[str], Any], file: str) -> bool:

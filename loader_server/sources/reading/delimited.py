@@ -87,6 +87,10 @@ def _survey(request: Request, lines: list[str]) -> tuple[list[Line], Dialect, li
     first, step = top[start][0], len(lines) // _PROBE + 1
     above, where = top[:start] or _commented(lines, first), location(request.path, first)
     probe = [text for _, text in _filled(request, lines, range(first - 1, len(lines), step))]
+    # Rows that end with their path say nothing of the others, however many they are.
+    ends = [(text, end.end()) for text in probe if (end := PATH_END.search(text))]
+    labelled = [text for text, end in ends if text[end:].strip("\"' ")]
+    probe = labelled if 1 < len(labelled) < len(ends) else probe
     dialect = dialect_of(request, probe, above[-1][1] if above else "", where)
     return above, dialect, list(map(dialect.cells, probe))
 

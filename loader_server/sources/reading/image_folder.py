@@ -33,7 +33,10 @@ def read(request: Request, source: Folder) -> Rows:
         used = {*paths, *(label.removeprefix(f"{source.path}/") for label in labels)}
         unread = [x for x in source.files if x not in used and not _SHARD_NOTES.fullmatch(x)]
         keeps_labels = labels and not any(map(is_image, unread))
-        refuse_unread(request, unread, "sibling" if keeps_labels else arranged.format)
+        # A folder such as `images` is no class, where the labels lie in a folder beside it.
+        is_bare = len({_folder_of(path).split("/")[-2:][0] for path in paths}) == 1
+        waiver = "images" if is_bare and not any(map(is_image, unread)) else arranged.format
+        refuse_unread(request, unread, "sibling" if keeps_labels else waiver)
     return rows
 
 
@@ -56,10 +59,13 @@ def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
     if wanted == "images" or (wanted in (None, "sibling") and folders <= shards):
         return annotated.image_rows(source.path, "images", source.images), source.images
     if wanted != "folder" and (places := _places_of(folders, is_told=wanted == "splits")):
-        # Where the splits have classes, an image that lies in none is no row.
-        paths = [path for path in paths if places[_folder_of(path)][1]] or paths
+        # Where a split has classes, an image of it that lies in none is no row.
+        labelled = {split for split, label in places.values() if label}
+        kept = {x for x, (split, label) in places.items() if label or split not in labelled}
+        paths = [path for path in paths if _folder_of(path) in kept]
         splits, labels = zip(*(places[_folder_of(path)] for path in paths), strict=True)
-        rows = with_classes(annotated.image_rows(source.path, "splits", paths), labels, labels)
+        rows = annotated.image_rows(source.path, "splits", paths)
+        rows = with_classes(rows, labels, filter(None, labels)) if labelled else rows
         return annotated.with_splits(rows, splits), paths
     if wanted in (None, "splits") and (cause := _doubt(folders, wanted)):
         raise LoaderError(
@@ -130,8 +136,6 @@ def _folder_of(path: str) -> str:
 
 
 def with_classes(rows: Rows, labels: Sequence[str], classes: Iterable[str]) -> Rows:
-    """Add each row's class, if all have one. They are numbered as `ImageFolder` numbers them."""
-    if not all(labels):
-        return rows
+    """Add each row's class or "". They are numbered as `ImageFolder` numbers them."""
     hint = Hint(role="label", classes=dict(enumerate(map(as_utf8, sorted(set(classes))))))
     return rows.with_column("label", pa.array(map(as_utf8, labels), pa.string()), hint)

@@ -21,8 +21,8 @@ SUFFIX = rf"\.(?i:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)}|npy|pfm)"
 PATH = re.compile(rf"{SUFFIX}([?#]\S*)?$")
 # This finds where a path ends within a row.
 PATH_END = re.compile(rf"""{SUFFIX}(?=["']?(?:[\s,;|]|$))""")
-# No caption has four numbers in a row, as the boxes of most tools do.
-BOX = re.compile(rb"(?:(?<![^\s,;])-?[\d.]++(?:[\s,;]++|$)){4}")
+# Few captions have four numbers in a row, as the boxes of most tools do.
+BOX = re.compile(rb"(?:(?<![^\s,;(\[])-?[\d.]++(?:[\s,;()\[\]]++(?:- \()?|$)){4}")
 
 
 def decimal_marks(cell: str) -> list[str]:

@@ -69,7 +69,10 @@ def read(request: Request, source: Folder) -> Rows:
     files = list(_files(source))
     images, seconds = [x for x in files if not x.kind], [x for x in files if x.kind]
     pairs, is_exact = _match(images, seconds)
-    kind, is_most = next((x.kind for x in pairs.values()), ""), 2 * len(pairs) > len(images)
+    # A split without any second files is unlabelled, and says nothing against the pairs.
+    labelled = {file.split for file in pairs}
+    is_most = 2 * len(pairs) > sum(file.split in labelled for file in images)
+    kind = next((file.kind for file in pairs.values()), "")
     is_even = len({file.split is None for file in images}) == 1
     if not pairs or not (request.format or (is_exact and is_most and is_even and kind != "target")):
         pair = printable(" with ".join(file.path for file in next(iter(pairs.items()), ())))
@@ -92,7 +95,8 @@ def read(request: Request, source: Folder) -> Rows:
     rows = rows.with_column(kind, column, Hint(role=SECOND))
     splits = [file.split if is_even else None for file in kept]
     labels = list(map(_class_of, (file.place if is_exact else "" for file in kept), splits))
-    rows = annotated.with_splits(image_folder.with_classes(rows, labels, labels), splits)
+    rows = image_folder.with_classes(rows, labels, labels) if all(labels) else rows
+    rows = annotated.with_splits(rows, splits)
     return dataclasses.replace(
         rows,
         problems=[label_files.missing_image(f"{source.path}/{file.path}") for file in strays],

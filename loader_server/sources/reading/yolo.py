@@ -40,16 +40,20 @@ def _is_object(label: str, numbers: Sequence[float], is_beside: bool) -> bool:
 
 
 def are_labels(request: Request, labelled: Iterable[tuple[str, str]]) -> bool:
-    """Return whether the label files of these images are YOLO's, by the first that tell."""
-    has_folder, others = False, 0
+    """Return whether the label files of these images are YOLO's, by the first that tell.
+
+    Beside its image, a lone one may be a caption such as `Gate 5 2019 10 12`.
+    """
+    has_folder, verdicts = False, list[bool]()
     for image, label in labelled:
         is_beside = os.path.dirname(image) == os.path.dirname(label)
-        if verdict := is_label_file(request, label, is_beside):
-            return True
-        has_folder, others = has_folder or not is_beside, others + (verdict is False)
-        if others == 5:
+        verdict, has_folder = is_label_file(request, label, is_beside), has_folder or not is_beside
+        verdicts += [] if verdict is None else [verdict]
+        if len(verdicts) == 5:
             break
-    return has_folder and not others
+    if has_folder:
+        return any(verdicts) or not verdicts
+    return 2 * sum(verdicts) >= len(verdicts) > 0
 
 
 def has_labels(request: Request, images: Sequence[str]) -> bool:

@@ -117,6 +117,18 @@ def test_points_beside_the_images(tmp_path):
     )
 
 
+def test_four_numbers_in_a_row_may_be_a_box(tmp_path):
+    sources.images(tmp_path, "a.png")
+    sources.write(tmp_path, ["2 3 20 19"], "a.txt")
+    (flags,) = advice(refusal(source_of, tmp_path))
+    assert lists(source_of(tmp_path, *flags).samples) == {"landmarks": [[[2, 3], [20, 19]]]}
+
+
+def test_one_caption_with_numbers_is_a_caption(tmp_path):
+    texts = {"a.txt": "A plane", "b.txt": "Gate 5 2019 10 12", "c.txt": "A boat"}
+    assert cells(read(lay_out(tmp_path, "a.png b.png c.png", texts)), "txt") == [*texts.values()]
+
+
 def test_points_that_no_image_has_are_refused(tmp_path):
     assert "no .txt or .pts" in refusal(source_of, lay_out(tmp_path, "a.png"), "--format=sibling")
 
@@ -132,6 +144,10 @@ def test_label_files_for_few_images_need_a_flag(tmp_path):
         ("{}.json", '{"shapes": []}', "LabelMe"),
         ("{}.txt", "Car 0.00 0 -1.5 10 20 50 60 1.6 1.6 3.6 -0.6 1.7 46.7 -1.59", "KITTI"),
         ("{}.txt", "377,117,463,117,465,130,378,130,Theatre", "ICDAR"),
+        ("{}.txt", "2,2,10,9,1,4,1,1", "VisDrone"),
+        ("{}.txt", "(2,2),(20,19),1", "may hold labels"),
+        ("{}.txt", "Object 1: (16, 18) - (30, 43)", "may hold labels"),
+        ("{}.txt", '[{"label": "cat", "bbox": [2, 2, 9, 9]}]', "may hold labels"),
         ("{}.txt", "0 .5 .5 .2 .2 .4 .4 2", "may hold labels"),
         ("{}.xml", "<annotation><object/></annotation>", "may hold labels"),
     ],

@@ -110,7 +110,7 @@ def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
         ("cat/a.png dog/b.png labels.csv", "labels.csv may hold labels", 2),
         ("cat/a.png dog/b.png dog/IMG_3", "IMG_3 may hold labels or an image", 2),
         ("cat/a.png dog/b.png cover.png", "cover.png is in no sample", 2),
-        ("train/cat/a.png test/b.png", "b.png is in no sample", 1),
+        ("train/cat/a.png train/b.png", "b.png is in no sample", 1),
         ("train/a.png val/b.png extra/c.png", "not one folder for each", 3),
         ("pets/cat/a.png pets/dog/b.png", "has the folders cat, dog", 2),
         ("rgb/1.5.png depth/2.4.png", "which files make a pair", 2),

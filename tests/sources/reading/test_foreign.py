@@ -29,6 +29,12 @@ def test_a_label_file_is_named_as_a_list_and_in_a_folder(tmp_path, text, name):
     assert name in refusal(source_of, file) and name in refusal(source_of, tmp_path)
 
 
+def test_the_advised_flag_makes_no_class_of_the_images_folder(tmp_path):
+    images(tmp_path, "images/a.jpg")
+    write(tmp_path, ["2 2 20 2 20 9 2 9 plane 0"], "labelTxt/a.txt")
+    assert not source_of(tmp_path, *advice(refusal(source_of, tmp_path))[0]).samples.columns
+
+
 def test_flags_still_read_a_list_that_only_looks_foreign(tmp_path):
     file = write(tmp_path, ["file,label,rle", "a.jpg,1,1 3 10 5", "b.jpg,0,4 3"])
     assert labels_of(file, *advice(refusal(labels_of, file))[-1]).samples.is_usable.all()

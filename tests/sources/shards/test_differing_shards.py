@@ -210,3 +210,35 @@ def test_minus_one_beside_names_and_a_number_without_its_name_are_no_new_classes
         assert first.blanks_in("label").tolist() == [True, False, False]
         assert second.schema.get("label").names == ("a", "b")
         assert second.column("label").tolist() == [0, 1, 1]
+
+
+def test_bytes_in_place_of_a_text_are_refused(tmp_path):
+    write(tmp_path / "a-0.parquet", [{"caption": "A boat"}])
+    write(tmp_path / "a-1.parquet", [{"caption": b"A dog"}])
+    assert "a-1.parquet:1: the column caption holds bytes" in refusal(store_of, tmp_path / "a-*")
+
+
+@pytest.mark.parametrize(
+    ("points", "wanted"),
+    [
+        ([[5, 6], [1, 11], [12, 2]], [[5, 6], [1, 11], [12, 2]]),
+        ([[5, 6, 2], [10, 11, 1]], [[5, 6], [10, 11]]),
+        ([[5, 6, 7.5], [10, 11, 9]], None),
+    ],
+)
+def test_lists_within_a_list_tell_how_many_numbers_a_point_has(tmp_path, points, wanted):
+    write(file := tmp_path / "a.parquet", [{"keypoints": points}])
+    if wanted is None:
+        assert "may be no visibility" in refusal(store_of, file)
+    else:
+        with store_of(file) as store:
+            assert store.column("landmarks").tolist() == [wanted]
+
+
+def test_a_list_of_a_later_shard_is_joined_once_that_shard_is_named(tmp_path):
+    files = packed.shards(tmp_path, 2, 2)
+    (ages := tmp_path / "ages.csv").write_text("file,age\n00002.jpg,1.5\n00003.jpg,2.5\n")
+    assert "--assume fields=SHARD:ROW" in refusal(store_of, files, "--list", ages)
+    flag = f"fields={max(tmp_path.rglob('*.tar')).name}:1"
+    with store_of(files, "--list", ages, "--assume", flag) as store:
+        assert store.blanks_in("values").tolist() == [True, True, False, False]
