@@ -42,7 +42,7 @@ class Spec:
         """
         needed = {op._effect.needs for op in _rules.flatten(self.chain)}
         if BOXES in needed:
-            needed.add("box")  # It stands in for those.
+            needed.add("box")  # It stands in for them.
         needed |= {x.name for x in schema if any(map(self.wants, kind_of(x).other_keys))}
         return Schema(
             field

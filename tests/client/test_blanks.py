@@ -262,6 +262,14 @@ def test_a_crop_to_the_points_takes_a_box_only_where_there_is_one(tmp_path):
     assert len(found[0]) == 3 and found[0][:2] == found[1][:2] and found[0][1] != found[0][2]
 
 
+def test_one_null_among_the_lists_of_single_points_is_an_unlabelled_point(tmp_path):
+    rows = [{"file": f"{n}.png", "nose": [3, 4], "chin": [5, 6] if n else None} for n in range(2)]
+    flags = "--column", "nose=landmarks", "--column", "chin=landmarks"
+    samples = labels_of(write(tmp_path, map(json.dumps, rows)), *flags).samples
+    assert samples.columns["labelled"].tolist() == [[True, False], [True, True]]
+    assert not samples.blanks
+
+
 def test_a_row_that_lacks_only_some_cells_is_bad(tmp_path):
     images(tmp_path, "0.png 1.png 2.png", 8, 8)
     with store_of(write(tmp_path, _listed("age,size", ",.5", ".5,.7").split(" / "))) as store:

@@ -45,10 +45,8 @@ def add_points(
         if any(part.shape[2] == 2 for part in parts):
             labelled &= ~_missing_zeros(samples, labelled & (x == 0) & (y == 0), assumed)
     is_partial = (labelled & np.isnan(x + y)).any(axis=1)
-    is_absent = np.any([_lacks_points(column) for column, _ in bound], axis=0)
-    samples.note_blanks(
-        "landmarks", is_partial, "a point lacks its x, its y or its visibility.", blank
-    )
+    is_absent = np.all([_lacks_points(column) for column, _ in bound], axis=0)
+    samples.note_blanks("landmarks", is_partial, "a point lacks its x, y or visibility.", blank)
     samples.note_blanks("landmarks", is_absent, "it has no points.", blank)
     points[~labelled] = 0
     points[is_partial | is_absent], labelled[is_partial | is_absent] = np.nan, False
@@ -62,11 +60,9 @@ def _lacks_points(column: Column) -> np.ndarray:
     """Return which rows lack the column, or have no list where the others list their points."""
     if column.kind not in ("numbers", "lists"):
         return column.is_lacking
-    return (
-        ~cells.is_filled(column.array)
-        if column.hint.is_written
-        else np.array(column.array.is_null())
-    )
+    if column.hint.is_written:
+        return ~cells.is_filled(column.array)
+    return np.array(column.array.is_null())
 
 
 def visible_points(points: np.ndarray) -> np.ndarray:
