@@ -116,6 +116,8 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
     if not len(filled := np.flatnonzero(~is_blank)):
         note = store.description.blanks[renderer.blanks[0]]
         raise LoaderError(f"Each sample has a blank, as at {note} Pass --column NAME=skip for it.")
+    if is_blank.any():
+        say(f"Samples with a blank in {printable(' or '.join(renderer.blanks))} are not shown.")
     chosen = spread(filled, _SHOWN)
     # One at a time, they may differ in size. Only mixing needs them together.
     mixes = renderer.programs[0].mixed_classes

@@ -47,7 +47,8 @@ def check_data(op: ops.Op, schema: Schema, mirror: Mirror) -> None:
             )
     if effect.is_mix and any(kind_of(field).is_moved for field in schema[1:]):
         raise LoaderError(
-            f"{name_of(op)} blends classes, and cannot blend this data's other labels."
+            f"{name_of(op)} blends classes, and cannot blend this data's other labels. "
+            "Leave those out of the store, as with --column NAME=skip."
         )
     if isinstance(op, ops.Custom) and op.name not in plugins.LOADED:
         raise LoaderError(

@@ -10,7 +10,7 @@ from loader_server.codecs.settings import Decoding
 # These are the values of each name. An empty tuple allows any.
 CHOICES: dict[str, tuple[str, ...]] = {
     "box": ("xyxy", "xywh", "cxcywh", "yxyx"),
-    "points": ("xy", "xyv"),
+    "points": ("xy", "xyv", "xyz"),
     "coordinates": ("pixels", "fractions", "percent"),
     "zeros": ("missing", "points"),
     "skeleton": (),

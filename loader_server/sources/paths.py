@@ -97,7 +97,12 @@ def _advice_on_root(root: Root, probe: list[str]) -> str:
     if scheme_of(root.folder):
         objects.look(root.file_of(probe[0]))  # It raises if the file is denied, and not missing.
     some = probe[:: len(probe) // 5 + 1]
-    counts = {folder: Root(folder, Watch()).count(some) for folder in walk.nearby(root.folder)}
+    roots = [Root(folder, Watch()) for folder in walk.nearby(root.folder)]
+    held = {each.folder: {path for path in some if each.count([path])} for each in roots}
+    counts = {folder: len(paths) for folder, paths in held.items()}
+    if len(set().union(*held.values())) > max(counts.values(), default=0):
+        first, second, *_ = map(printable, filter(held.get, held))
+        return f"They lie in several folders, such as {first} and {second}. Add those to the paths."
     # `train` and `test` often have files of the same names, so each good folder is offered.
     folders = [folder for folder, count in counts.items() if 2 * count > max(counts.values())]
     flags = " or ".join(f"--root {printable(shlex.quote(folder))}" for folder in folders[:4])

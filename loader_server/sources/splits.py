@@ -33,10 +33,12 @@ def are_splits(words: Iterable[str]) -> bool:
 def split_in(name: str) -> int | None:
     """Return the one split that a name such as `seg_train` or `val2017` speaks of."""
     found = {split_of(token) for token in tokens(name) if is_split(token)}
-    return found.pop() if len(found) == 1 else None
+    is_denied = not {"no", "non", "not"}.isdisjoint(tokens(name))
+    return found.pop() if len(found) == 1 and not is_denied else None
 
 
 @functools.lru_cache(1 << 12)
 def folder_split(name: str) -> int | None:
     """Return the split of a folder. To Hugging Face, one called `eval` holds the test set."""
-    return split_in(re.sub(r"(?<![a-z])eval(uation)?(?![a-z])", "test", name))
+    parted = re.sub(r"(?i)^(train|val|test)set$", r"\1", name)
+    return split_in(re.sub(r"(?<![a-z])eval(uation)?(?![a-z])", "test", parted))

@@ -46,3 +46,9 @@ def test_each_folder_that_has_the_files_is_offered_as_the_root(tmp_path, listed)
     offered = re.findall(r"--root (\S+)", str(raised.value))
     assert offered == [f"{folder}/one", f"{folder}/two"]
     assert all(map(os.path.isfile, resolved(listed, offered[0]).files))
+
+
+def test_no_root_is_advised_that_holds_only_some_images(tmp_path):
+    lay_out(tmp_path, "set/c0/a.png set/c1/b.png")
+    with pytest.raises(FilesNotFound, match="They lie in several folders"):
+        resolve(["a.png", "b.png"], [f"{tmp_path}/set"], "list", {}, Watch())

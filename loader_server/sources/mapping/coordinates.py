@@ -118,7 +118,8 @@ def _box_among(roles: Roles, names: Mapping[int, str], is_called: bool) -> list[
 
 def give_points(roles: Roles) -> None:
     """Find pairs of x and y, or else a list of points. A flagged x brings its y along."""
-    columns = roles.free("number", "truth", "blank") + roles.having("landmarks")
+    listed = [column for column in roles.free("numbers") if "point" in column.words]
+    columns = roles.free("number", "truth", "blank") + listed + roles.having("landmarks")
     paired, found = [], []
     for point in find_points(dict(enumerate(column.name for column in columns))):
         axes = [columns[index] for index in point.columns]
@@ -131,7 +132,7 @@ def give_points(roles: Roles) -> None:
         as_points = f"{flags_for(paired, 'landmarks')} {flags_for(sizes, 'values')}"
         as_box = ["box"] if len(paired) == 2 else []
         raise unclear(paired + sizes, "could be boxes, or points and sizes", *as_box, as_points)
-    if any(column.kind == "number" for column in found):
+    if any(column.kind in ("number", "numbers") for column in found):
         roles.give((x for x in found if x not in roles.given), "landmarks", "the names say x and y")
     elif not roles.having("landmarks", BOXES):
         called = [x for x in roles.free("numbers", "lists") if _is_place(x) and "point" in x.words]
@@ -140,7 +141,7 @@ def give_points(roles: Roles) -> None:
 
 def _is_place(column: Column) -> bool:
     is_about = not _ABOUT_PLACES.isdisjoint(column.words) or "vis" in column.name.lower()
-    return not _PLACES.isdisjoint(column.words) and not is_about
+    return not _PLACES.isdisjoint(column.words) and not is_about and "z" not in column.words
 
 
 def refuse_others(roles: Roles) -> None:

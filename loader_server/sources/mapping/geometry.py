@@ -16,6 +16,7 @@ from loader_server.sources.reading.rows import STATED_SIZE
 from loader_server.sources.samples import LARGEST_FRACTION, Samples
 
 _PERCENT = {"%", "pct", "percent"}
+_ONE_AXIS = (("x",), ("y",), ("z",))
 _LENGTHS = {"mm", "cm", "um", "µm", "μm", "nm", "microns", "inches"}
 
 
@@ -26,11 +27,8 @@ def add_points(
 
     A point whose cells are empty is not labelled. Half a point makes all of them a blank.
     """
-    single = {
-        i: pair for i, pair in enumerate(bound) if pair.column.kind not in ("numbers", "lists")
-    }
-    named = coordinates.find_points({index: pair.use.meaning for index, pair in single.items()})
-    parts = [numbers_of(samples, [bound[i].column for i in x.columns])[:, None] for x in named]
+    named = coordinates.find_points({index: pair.use.meaning for index, pair in enumerate(bound)})
+    parts = [_by_axes(samples, [bound[i].column for i in point.columns]) for point in named]
     names, first = [point.name for point in named], bound[0].column
     paired = {index for point in named for index in point.columns}
     if others := [pair for index, pair in enumerate(bound) if index not in paired]:
@@ -56,6 +54,13 @@ def add_points(
         samples.item_names["landmarks"] = names
 
 
+def _by_axes(samples: Samples, columns: Sequence[Column]) -> np.ndarray:
+    """Return the points of a column for each axis. A cell has one point's number, or lists many."""
+    if len({column.parsed[0].shape[1] for column in columns}) > 1:
+        raise unclear(columns, "hold the axes of points, but differ in length", "values", "skip")
+    return numbers_of(samples, columns).reshape(len(samples), len(columns), -1).swapaxes(1, 2)
+
+
 def _lacks_points(column: Column) -> np.ndarray:
     """Return which rows lack the column, or have no list where the others list their points."""
     if column.kind not in ("numbers", "lists"):
@@ -78,6 +83,8 @@ def _unnamed_points(
     samples: Samples, bound: Sequence[Bound], assumed: Mapping[str, str]
 ) -> np.ndarray:
     columns = [pair.column for pair in bound]
+    if axes := [x for x in columns if x.kind == "numbers" and x.words[-1:] in _ONE_AXIS]:
+        raise unclear(axes, "hold one axis, and points need an x and a y", "values", "skip")
     counts = columns[0].items()[0] if columns[0].kind in ("numbers", "lists") else None
     if counts is not None and (usual := columns[0].parsed[0].shape[1]):
         # An empty list has no labelled points.
@@ -87,7 +94,13 @@ def _unnamed_points(
     numbers = numbers_of(samples, columns)
     is_told = bound[0].use.origin == "flag" or bool(columns[0].hint.role)
     size = numbers_a_point(columns, numbers[samples.is_usable], assumed, is_told)
-    return numbers.reshape(len(numbers), -1, size)
+    return as_points(numbers, size, assumed)
+
+
+def as_points(numbers: np.ndarray, size: int, assumed: Mapping[str, str]) -> np.ndarray:
+    """Cut rows of numbers into points of this size, without a third number that is a depth."""
+    points = numbers.reshape(len(numbers), -1, size)
+    return points[..., :2] if assumed.get("points") == "xyz" else points
 
 
 def numbers_a_point(
@@ -98,9 +111,12 @@ def numbers_a_point(
     if columns[0].hint.role or (nested := columns[0].innermost) == 2:
         return 2
     if nested == 3:
-        if form != "xyv" and not np.isin(np.nan_to_num(numbers[:, 2::3]), (0, 1, 2)).all():
+        filled = np.nan_to_num(numbers)
+        thirds = filled[:, 2::3]
+        are_flags = np.isin(thirds, (0, 1, 2)).all() and (thirds.any() or not filled.any())
+        if form not in ("xyv", "xyz") and not are_flags:
             cause = "have a third number for each point, which may be no visibility"
-            raise unclear(columns, cause, "--assume points=xyv", "values")
+            raise unclear(columns, cause, "--assume points=xyz", "--assume points=xyv", "values")
         return 3
     if not form and count % 3 == 0 and not (is_told and count % 2 == 0):
         triples = np.nan_to_num(numbers).reshape(-1, 3)

@@ -32,7 +32,7 @@ from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import FILE, Hint
 from loader_server.sources.reading.table import SHARD_FORMATS
-from loader_server.sources.splits import are_splits
+from loader_server.sources.splits import are_splits, is_split, split_in
 
 CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
@@ -96,13 +96,23 @@ def _role_beside_boxes(column: Column) -> str:
 
 def _split(roles: Roles) -> None:
     for column in roles.free("text", "number"):
-        # A train may be a class, but not the only one.
-        is_worded = are_splits(filter(None, column.texts(20))) and are_splits(column.distinct)
-        is_worded = is_worded and len(column.distinct) > (
-            1 if names.names_class(column.name) else 0
-        )
-        if (names.names_split(column.name) or is_worded) and not roles.having("split"):
+        if (names.names_split(column.name) or _holds_splits(column)) and not roles.having("split"):
             roles.give([column], "split", "its name or its cells say so")
+    for column in [] if roles.having("split") else roles.free("truth", "number"):
+        is_called = names.tokens(column.name)[:1] == ["is"] and split_in(column.name) is not None
+        if is_called and column.holds_only(0, 1) and len(column.distinct) > 1:
+            raise unclear([column], "may tell the split", "split", "attributes")
+
+
+def _holds_splits(column: Column) -> bool:
+    """Return whether its cells are splits. One of them must be a plain word, such as `val`."""
+    if None in map(split_in, filter(None, column.texts(20))):
+        return False
+    written = column.distinct
+    if names.names_class(column.name):  # A train may be a class, but not the only one.
+        return are_splits(written) and len(written) > 1
+    may_be_longer = not column.name.isdigit() and None not in map(split_in, written)
+    return any(map(is_split, written)) and (may_be_longer or are_splits(written))
 
 
 def _class(roles: Roles) -> None:
@@ -209,7 +219,9 @@ def _rest(roles: Roles) -> None:
 
 def _refuse_unlabelled(roles: Roles) -> None:
     """Refuse a list that gives nothing to train on but numbers, beside words that repeat."""
-    if all(use.role in _NO_LABELS for use in roles.given.values()):
+    # A flag that never changes, such as an annotator's number, is nothing to train on.
+    constant = [x for x in roles.having("attributes") if x.holds_only(0) or x.holds_only(1)]
+    if all(use.role in _NO_LABELS or x in constant for x, use in roles.given.items()):
         texts = (x for x in roles.having(OPTIONAL_TEXT) if not _ASIDE.search(x.name))
         if found := [x for x in texts if 1 < len(x.distinct) < cells.is_filled(x.array).sum()]:
             raise unclear(found, "may hold the class", flags_for(found[:1], "label"), "skip")

@@ -112,7 +112,7 @@ def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> 
     padded = np.full((count, lengths.max()), np.nan)
     padded[np.arange(padded.shape[1]) < lengths[:, None]] = numbers
     size = geometry.numbers_a_point([column], padded, column_map.flags.assumed, is_told=False)
-    return geometry.visible_points(padded.reshape(count, -1, size))
+    return geometry.visible_points(geometry.as_points(padded, size, column_map.flags.assumed))
 
 
 def first_rows(names: Sequence[str]) -> np.ndarray:

@@ -6,8 +6,9 @@ import numpy as np
 
 from loader_client.protocol.fields import SPLITS, TEXT
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
+from loader_server.sources.reading.notation import TRUTHS
 from loader_server.sources.samples import Samples
-from loader_server.sources.splits import split_of
+from loader_server.sources.splits import split_in, split_of
 
 
 def splits_of(
@@ -36,7 +37,12 @@ def _written(samples: Samples, column: Column, train: str | None) -> np.ndarray:
     written, places = column.encoded
     # CUB has 1 for train and 0 for test.
     others = {"1": 0, "0": 2} if train == "1" else {}
-    found = [others.get(cell, split_of(cell.strip())) for cell in written]
+    if train is None and (called := split_in(column.name)) is not None and column.holds_only(0, 1):
+        # A flag such as `is_valid` or `is_train` is true for the split of its name.
+        others = {"1": called, "0": 0 if called else 2}
+    others |= {word: others[digit] for word, digit in TRUTHS.items() if others}
+    cells = [cell.strip() for cell in written]
+    found = [others.get(x.lower(), split_of(x) if x.isdigit() else split_in(x)) for x in cells]
     for place, cell in enumerate(written):
         if found[place] is None and cell.strip():
             message = (

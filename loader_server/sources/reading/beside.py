@@ -45,7 +45,7 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
     """Return the rows with the columns that the files beside their images give, and those files."""
     if request.format in _WAIVERS:
         return rows, set()
-    texts = list(map(Companions((".txt", ".pts"), (), request.watch).label_of, images))
+    texts = list(map(Companions((".txt", ".pts", ".caption"), (), request.watch).label_of, images))
     some = list(itertools.islice((x for x in texts if x and _can(_start_of, x)), _LOOKED_AT))
     if not request.format and yolo.are_labels(request, ((file, file) for file in some)):
         return rows, set()
@@ -54,17 +54,17 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
         if all(map(foreign.name_of, some)):
             return rows, set()
         if all(map(_is_one_box, some)):
-            raise unsettled(
-                f"{printable(some[0])} may hold a box, and not two points", "points", "xy"
-            )
+            doubt = f"{printable(some[0])} may hold a box, and not two points"
+            raise unsettled(doubt, "points", "xy")
     points_in = functools.partial(read_points, assumed=request.assumed)
     if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
         rows, points = _read_all(request, rows, texts, points_in)
         if all(each is None for each in points):
-            bare = dict.fromkeys(
-                range(len(rows)), ("no points", "it has no .txt or .pts beside it.")
+            fault = next((why for _, why in rows.faults.values()), "Add them, or leave that out.")
+            raise LoaderError(
+                f"{rows.where()}: no .txt or .pts beside an image has points for --format sibling. "
+                f"{printable(fault, 600)}"
             )
-            rows = dataclasses.replace(rows, faults={**bare, **rows.faults})
         rows = rows.with_column("landmarks", pa.array(points), Hint(role="landmarks"))
         return dataclasses.replace(rows, format="sibling"), set(filter(None, texts))
     if is_prose:

@@ -14,6 +14,7 @@ from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint, Request, Rows
 from loader_server.sources.splits import split_of
+from loader_server.storage import tree
 from loader_server.storage.texts import line_of
 
 _SHAPES = ("box", "polygon", "points", "skeleton")
@@ -37,6 +38,9 @@ def claims(request: Request, source: Document) -> bool:
 def read(request: Request, source: Document) -> Rows:
     elements, images = source.xml.findall("image"), ImageList(source.path, "cvat")
     _refuse_unread(request, source.path, elements)
+    if _are_in_subsets(request, elements):
+        for element in (x for x in elements if x.get("subset") and x.get("name")):
+            element.set("name", f"{element.get('subset')}/{element.get('name')}")
     shapes = [shape for element in elements for shape in _objects_in(element, images)]
     sizes = {len(shape.points) for shape in shapes if 0 in shape.points}
     labels = sorted({shape.label for shape in shapes if shape.label})
@@ -51,6 +55,14 @@ def read(request: Request, source: Document) -> Rows:
     hint = Hint(role=OBJECTS, names=names, unit="pixels", is_exploded=True)
     rows = _with_tags(images.finish(hint if shapes else None, ["images"]), elements, shapes)
     return annotated.with_splits(rows, [split_of(image.get("subset", "")) for image in elements])
+
+
+def _are_in_subsets(request: Request, images: list[Element]) -> bool:
+    """Return whether each subset has a folder, as in a project's export. Names may repeat then."""
+    places = {(image.get("subset"), image.get("name")) for image in images}
+    first = f"{images[0].get('subset')}/{images[0].get('name')}"
+    is_there = any(tree.is_file(f"{request.root}/{folder}{first}") for folder in ("", "images/"))
+    return is_there or len({name for _, name in places}) < len(places)
 
 
 def _refuse_unread(request: Request, file: str, images: list[Element]) -> None:

@@ -36,6 +36,8 @@ _LOOKALIKES = {
     "Kaggle's run-length masks": r"\A.*[,;_](?i:EncodedPixels|rle)(\b|_)",
     "MOTChallenge's format": rf"\A\d+,-?\d+(,{_NUMBER}){{7,8}}\s*$",
     "FDDB's list": rf"^\d+\s*\n({_NUMBER} +){{5}}1\s*$",
+    "Label Studio's JSON": r'"annotations"\s*:\s*\[\s*\{\s*"result"',
+    "Karpathy's captions": r'"sentids"\s*:',
     "CrowdHuman's ODGT": r'"gtboxes"\s*:',
     "TuSimple's JSON": r'"h_samples"\s*:',
     "SageMaker's manifest": r'"source-ref"\s*:',

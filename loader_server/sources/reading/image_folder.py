@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -34,7 +34,8 @@ def read(request: Request, source: Folder) -> Rows:
         unread = [x for x in source.files if x not in used and not _SHARD_NOTES.fullmatch(x)]
         keeps_labels = labels and not any(map(is_image, unread))
         # A folder such as `images` is no class, where the labels lie in a folder beside it.
-        is_bare = len({_folder_of(path).split("/")[-2:][0] for path in paths}) == 1
+        labels_found = arranged.table["label"].unique() if "label" in arranged.hints else ()
+        is_bare = len(labels_found) == 1
         waiver = "images" if is_bare and not any(map(is_image, unread)) else arranged.format
         refuse_unread(request, unread, "sibling" if keeps_labels else waiver)
     return rows
@@ -68,10 +69,11 @@ def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
         rows = with_classes(rows, labels, filter(None, labels)) if labelled else rows
         return annotated.with_splits(rows, splits), paths
     if wanted in (None, "splits") and (cause := _doubt(folders, wanted)):
+        as_splits = "--format splits to take them for splits, or " * bool(_places_of(folders, True))
         raise LoaderError(
             f"{printable(source.path)}: its folders may be neither classes nor splits, as {cause}. "
-            "Give one of them as the source, or pass --format folder to take the names of the top "
-            f"folders, such as {printable(_first_name(paths[0]))}, for classes."
+            f"Give one of them as the source, or pass {as_splits}--format folder to take the "
+            f"names of the top folders, such as {printable(_first_name(paths[0]))}, for classes."
         )
     rows = annotated.image_rows(source.path, "folder", paths)
     classes = map(_first_name, filter(None, source.listing))
@@ -87,7 +89,25 @@ def _doubt(folders: Collection[str], wanted: str | None) -> str:
     if wanted == "splits" or len(dict(named)) < len(named):
         return f"{listed(sorted(inner)[:4])} are not one folder for each of train, val and test"
     shared = sorted(name for name in set.intersection(*inner.values()) if name.strip("0123456789"))
-    return f"each has the folders {listed(shared[:3])}" if len(shared) > 1 else ""
+    if len(shared) > 1:
+        return f"each has the folders {listed(shared[:3])}"
+    return next((f"{printable(x)} may be a split" for x in _splits_among(folders)), "")
+
+
+def _splits_among(folders: Collection[str]) -> Iterator[str]:
+    """Yield each folder that is called only a split, and has classes or another split beside it.
+
+    Among many others, `train` and `test_tube` are classes.
+    """
+    children = collections.defaultdict(set)
+    for parts in (folder.split("/")[:-1] for folder in folders):
+        for depth, name in enumerate(parts):
+            children["".join(f"{x}/" for x in parts[:depth])].add(name)
+    for parent, names in sorted(children.items()):
+        splits = {name: x for name in sorted(names) if (x := folder_split(name)) is not None}
+        has_classes = not parent and any(len(children.get(f"{x}/", ())) > 1 for x in names)
+        if 2 * len(splits) >= len(names) and (has_classes or len(set(splits.values())) > 1):
+            yield from (parent + name for name in splits if not _kind(name))
 
 
 def _places_of(folders: Collection[str], is_told: bool) -> dict[str, tuple[int | None, str]]:
@@ -103,11 +123,16 @@ def _places_of(folders: Collection[str], is_told: bool) -> dict[str, tuple[int |
     if None in splits or not (is_told or is_clear):
         return {}
     starts = {name: _common_start(groups[name], f"{top}{name}/") for name in groups}
-    return {
-        folder: (folder_split(name), _first_name(folder.removeprefix(start)))
-        for name, start in starts.items()
-        for folder in groups[name]
-    }
+    found = {x: {f: _first_name(f.removeprefix(starts[x])) for f in groups[x]} for x in groups}
+    counts = collections.Counter(label for x in found.values() for label in set(x.values()))
+    has_classes = any(len(set(labels.values())) > 1 for labels in found.values())
+    places: dict[str, tuple[int | None, str]] = {}
+    for name, labels in found.items():
+        # `test/unknown` is there only because `ImageFolder` wants a class.
+        lone, *others = set(labels.values())
+        is_dummy = has_classes and not others and counts[lone] == 1 and folder_split(name) == 2
+        places |= {f: (folder_split(name), "" if is_dummy else x) for f, x in labels.items()}
+    return places
 
 
 def _common_start(folders: Collection[str], start: str) -> str:

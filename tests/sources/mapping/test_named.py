@@ -129,3 +129,9 @@ def test_a_date_is_text(tmp_path):
     columns = {"file": ["a.png"], "label": [1], "taken": [datetime.date(2020, 1, 2)]}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
     assert first(labels_of(tmp_path / "a.parquet").samples) == {"label": 1, "taken": "2020-01-02"}
+
+
+def test_a_constant_flag_does_not_hide_a_class(tmp_path):
+    rows = (f"{row}.png,{name},1" for row, name in enumerate(["Cat", "Dog", "Cat"]))
+    file = sources.write(tmp_path, ["file,choice,by", *rows])
+    assert "choice may hold" in refusal(labels_of, file)

@@ -25,6 +25,16 @@ def test_boxes_are_samples_with_their_classes(tmp_path):
     assert lists_of(file, "--assume", "skeleton=dog") == {"box": [[10, 20, 40, 60]], "label": [0]}
 
 
+def test_a_projects_subsets_have_their_own_folders(tmp_path):
+    sources.images(tmp_path, "images/Train/a.jpg images/Test/a.jpg")
+    image = "<image name='a.jpg' subset='{}'>" + BOX.format("cat", "") + "</image>"
+    lines = ["<annotations>", *map(image.format, ("Train", "Test")), "</annotations>"]
+    samples = source_of(file := sources.write(tmp_path, lines, "annotations.xml")).samples
+    assert samples.names.tolist() == ["Train/a.jpg", "Test/a.jpg"]
+    assert samples.splits.tolist() == [0, 2] and samples.is_usable.all()
+    assert "none of the 2" in refusal(source_of, file, "--root", tmp_path / "images/Train")
+
+
 def test_a_skeletons_points_go_by_their_names(tmp_path):
     def skeleton(*points):
         parts = ("<points label='{}' points='{}' outside='{}'/>".format(*x) for x in points)

@@ -112,6 +112,9 @@ def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
         ("cat/a.png dog/b.png cover.png", "cover.png is in no sample", 2),
         ("train/cat/a.png train/b.png", "b.png is in no sample", 1),
         ("train/a.png val/b.png extra/c.png", "not one folder for each", 3),
+        ("train/cat/a.png train/dog/b.png test_stg1/c.png", "for splits", 3),
+        ("train/cat/a.png train/dog/b.png unlabeled/c.png", "train may be a split", 3),
+        ("afw/a.png helen/trainset/b.png helen/testset/c.png", "helen/testset may be", 3),
         ("pets/cat/a.png pets/dog/b.png", "has the folders cat, dog", 2),
         ("rgb/1.5.png depth/2.4.png", "which files make a pair", 2),
         ("images/a.png masks/x.png", "which files make a pair", 2),
@@ -124,6 +127,17 @@ def test_folders_give_classes_and_splits(tmp_path, files, labels, splits):
 )
 def test_a_doubt_is_refused_with_a_flag_that_works(tmp_path, files, words, count):
     assert len(waived(lay_out(tmp_path, files), words)) == count
+
+
+def test_a_test_splits_only_folder_is_no_class(tmp_path):
+    rows = read(lay_out(tmp_path, "train/ant/a.png train/wasp/b.png test/unknown/c.png"))
+    assert cells(rows, "label") == ["", "ant", "wasp"]
+    assert rows.hint("label").classes == {0: "ant", 1: "wasp"}
+
+
+def test_the_waiver_for_splits_keeps_their_classes(tmp_path):
+    files = "train/n1/images/a.png train/n2/images/b.png val/images/c.png words.txt"
+    assert cells(waived(lay_out(tmp_path, files), "words.txt"), "label") == ["n1", "n2", ""]
 
 
 @pytest.mark.parametrize(

@@ -223,16 +223,21 @@ def test_bytes_in_place_of_a_text_are_refused(tmp_path):
     [
         ([[5, 6], [1, 11], [12, 2]], [[5, 6], [1, 11], [12, 2]]),
         ([[5, 6, 2], [10, 11, 1]], [[5, 6], [10, 11]]),
-        ([[5, 6, 7.5], [10, 11, 9]], None),
+        ([{"x": 5, "y": 6}, {"x": 10, "y": 11}], [[5, 6], [10, 11]]),
+        ([[5, 6, -7.5], [10, 11, 9]], None),
+        ([[5, 6, 0], [10, 11, 0]], None),
     ],
 )
 def test_lists_within_a_list_tell_how_many_numbers_a_point_has(tmp_path, points, wanted):
     write(file := tmp_path / "a.parquet", [{"keypoints": points}])
-    if wanted is None:
-        assert "may be no visibility" in refusal(store_of, file)
-    else:
-        with store_of(file) as store:
-            assert store.column("landmarks").tolist() == [wanted]
+    flags = [] if wanted else advice(refusal(store_of, file))[0]
+    with store_of(file, *flags) as store:
+        assert store.column("landmarks").tolist() == [wanted or [[5, 6], [10, 11]]]
+
+
+def test_a_list_of_one_axis_is_no_points(tmp_path):
+    write(file := tmp_path / "a.parquet", [{"keypoints": [{"x": 5, "y": 6}, {"x": 9, "y": 8}]}])
+    assert "holds one axis" in refusal(store_of, file, "--column", "keypoints.y=skip")
 
 
 def test_a_list_of_a_later_shard_is_joined_once_that_shard_is_named(tmp_path):
