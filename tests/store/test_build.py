@@ -25,15 +25,15 @@ def test_bad_samples_are_skipped_and_reported_with_their_lines(tmp_path):
     (tmp_path / "images/1.jpg").unlink()
     (tmp_path / "images/3.jpg").write_text("<html>")
     (tmp_path / "images/5.txt").write_text("1 2\n3 4\n")
-    (tmp_path / "images/7.txt").write_text("1 nan\n" * 5)
-    (tmp_path / "images/9.txt").unlink()
+    (tmp_path / "images/7.txt").write_text("1 inf\n" * 5)
+    (tmp_path / "images/9.txt").write_text("1 two\n")
     store = data.build(file)
     assert [(problem.line, problem.cause) for problem in store.problems()] == [
         (2, "missing file"),
         (4, "unreadable image"),
         (6, "wrong number of points"),
         (8, "number not finite"),
-        (10, "missing label file"),
+        (10, "bad label file"),
     ]
     assert "train.txt:6: images/5.jpg: it has 2 points, and the other" in str(store.problems()[2])
     assert [*map(store.name_of, [0, 1, 6])] == ["images/0.jpg", "images/2.jpg", "images/11.jpg"]
@@ -54,9 +54,9 @@ def test_a_file_that_appears_makes_the_store_stale(tmp_path):
     assert len(data.build(tmp_path / "set")) == 4
     file = data.faces(tmp_path, 4)
     (tmp_path / "images/0.txt").rename(tmp_path / "kept")
-    assert len(data.build(file)) == 3
+    assert data.build(file).blanks_in("landmarks").sum() == 1
     (tmp_path / "kept").rename(tmp_path / "images/0.TXT")
-    assert len(data.build(file)) == 4
+    assert data.build(file).blanks_in("landmarks").sum() == 0
 
 
 def test_ranks_that_ask_together_share_a_scan(tmp_path, monkeypatch):
