@@ -97,7 +97,9 @@ def _without_blanks(
 
 def _refuse_mixed(column: np.ndarray, has_indices: bool) -> None:
     counts = {name: np.count_nonzero(column == at) for at, name in enumerate(SPLITS)}
-    present = [name for name in SPLITS if counts[name]]
+    # Beside val or test, the samples without a split are most likely those to train on.
+    counts["no split"] = np.count_nonzero((column < 0) & (counts["train"] == 0))
+    present = [name for name in counts if counts[name]]
     if len(present) > 1:
         listed = ", ".join(f"{counts[name]} of {name}" for name in present)
         raise LoaderError(

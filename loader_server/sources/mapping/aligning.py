@@ -22,6 +22,7 @@ from loader_server.sources.mapping.columns import (
     unlike_first,
 )
 from loader_server.sources.mapping.named import has_several_names
+from loader_server.sources.mapping.splitting import holds_splits
 from loader_server.sources.reading.rows import Hint
 
 
@@ -75,7 +76,8 @@ def _lacking(use: ColumnRole, columns: list[Column]) -> Column:
 def _keeps_role(column_map: ColumnMap, column: Column, use: ColumnRole) -> bool:
     """Return whether these cells fit the role that their column got while it was blank."""
     if use.role in (TEXT, OPTIONAL_TEXT) and use.origin == "rule":
-        return column.kind in ("text", "path") and not names_split(column.name)
+        is_split = names_split(column.name) or holds_splits(column)
+        return column.kind in ("text", "path") and not is_split
     if use.role in ("label", BOX_LABELS):
         numbering = column_map.numbering_of(use.role)
         has_new_names = column.kind in ("text", "names") and numbering == Numbering()

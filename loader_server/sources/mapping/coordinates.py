@@ -19,6 +19,7 @@ _BOXES = {
     HRNET: "scale center_w center_h",
 }
 _AXIS_WORDS = ("x", "y", "v", "vis", "visible", "visibility")
+_VISIBILITIES = [[word] for word in _AXIS_WORDS[2:]]
 _AXES = {"col": "x", "column": "x", "row": "y"}
 _CENTRES = {"cx": "x centre", "cy": "y centre", "xc": "x centre", "yc": "y centre"}
 _LETTERS = {"l": "left", "t": "top", "r": "right", "b": "bottom"}
@@ -156,11 +157,23 @@ def refuse_others(roles: Roles) -> None:
     # One number is no place, unless it is an axis that the points or the box have left over.
     is_left_over = roles.having("box", "landmarks") and any({"x", "y"} & {*x.words} for x in places)
     if len(places) < 2 and not is_left_over:
-        places = [column for column in roles.free("numbers", "lists") if _is_place(column)][:1]
+        places = _listed_places(roles)
     if places:
         raise unclear(
             places, "may hold coordinates, which no op would move", *fitting_roles(places)
         )
+    seen = [x for x in roles.free("numbers", "lists") if tokens(x.name)[-1:] in _VISIBILITIES]
+    if seen and roles.having("landmarks"):
+        cause = "may say which points are visible, which we read only as each point's third number"
+        raise unclear(seen, cause, "skip", "values")
+
+
+def _listed_places(roles: Roles) -> list[Column]:
+    """Return lists of x and of y, or else the first list that is called a place."""
+    lists = roles.free("numbers", "lists")
+    for point in find_points(dict(enumerate(column.name for column in lists))):
+        return [lists[index] for index in point.columns]
+    return [column for column in lists if _is_place(column)][:1]
 
 
 def fitting_roles(columns: list[Column]) -> list[str]:

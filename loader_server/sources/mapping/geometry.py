@@ -118,6 +118,9 @@ def numbers_a_point(
             cause = "have a third number for each point, which may be no visibility"
             raise unclear(columns, cause, "--assume points=xyz", "--assume points=xyv", "values")
         return 3
+    if 3 < nested < count and not form:
+        cause = f"have lists of {nested} numbers, where a point has 2 or 3"
+        raise unclear(columns, cause, "values", "--assume points=xy if each holds x y pairs")
     if not form and count % 3 == 0 and not (is_told and count % 2 == 0):
         triples = np.nan_to_num(numbers).reshape(-1, 3)
         thirds, is_small = triples[:, 2], abs(triples[:, :2]).max(initial=0) <= 2

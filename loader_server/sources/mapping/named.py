@@ -28,11 +28,11 @@ from loader_server.sources.mapping.coordinates import (
     refuse_others,
 )
 from loader_server.sources.mapping.roles import Roles, give_files
+from loader_server.sources.mapping.splitting import give_split
 from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import FILE, Hint
 from loader_server.sources.reading.table import SHARD_FORMATS
-from loader_server.sources.splits import are_splits, is_split, split_in
 
 CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
@@ -48,7 +48,7 @@ _FEW_CLASSES = 12
 
 
 def give_by_names(roles: Roles) -> None:
-    rules = _objects, give_files, give_box, give_points, _image_id, _split, _class
+    rules = _objects, give_files, give_box, give_points, _image_id, give_split, _class
     for rule in (*rules, refuse_others, _rest, _refuse_unlabelled):
         rule(roles)
 
@@ -92,27 +92,6 @@ def _role_beside_boxes(column: Column) -> str:
     if column.hint.role == OBJECTS or names.says_only(name, "id", "area", "mask"):
         return "skip"
     raise unclear([column], "may say more of each box than we read", "skip", BOX_LABELS)
-
-
-def _split(roles: Roles) -> None:
-    for column in roles.free("text", "number"):
-        if (names.names_split(column.name) or _holds_splits(column)) and not roles.having("split"):
-            roles.give([column], "split", "its name or its cells say so")
-    for column in [] if roles.having("split") else roles.free("truth", "number"):
-        is_called = names.tokens(column.name)[:1] == ["is"] and split_in(column.name) is not None
-        if is_called and column.holds_only(0, 1) and len(column.distinct) > 1:
-            raise unclear([column], "may tell the split", "split", "attributes")
-
-
-def _holds_splits(column: Column) -> bool:
-    """Return whether its cells are splits. One of them must be a plain word, such as `val`."""
-    if None in map(split_in, filter(None, column.texts(20))):
-        return False
-    written = column.distinct
-    if names.names_class(column.name):  # A train may be a class, but not the only one.
-        return are_splits(written) and len(written) > 1
-    may_be_longer = not column.name.isdigit() and None not in map(split_in, written)
-    return any(map(is_split, written)) and (may_be_longer or are_splits(written))
 
 
 def _class(roles: Roles) -> None:

@@ -57,7 +57,8 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
             doubt = f"{printable(some[0])} may hold a box, and not two points"
             raise unsettled(doubt, "points", "xy")
     points_in = functools.partial(read_points, assumed=request.assumed)
-    if any(_can(points_in, file) for file in some) or (request.format and not is_prose):
+    with_points = sum(_can(points_in, file) for file in some)
+    if 2 * with_points >= len(some) if is_prose else with_points or request.format:
         rows, points = _read_all(request, rows, texts, points_in)
         if all(each is None for each in points):
             fault = next((why for _, why in rows.faults.values()), "Add them, or leave that out.")

@@ -124,8 +124,9 @@ def test_four_numbers_in_a_row_may_be_a_box(tmp_path):
     assert lists(source_of(tmp_path, *flags).samples) == {"landmarks": [[[2, 3], [20, 19]]]}
 
 
-def test_one_caption_with_numbers_is_a_caption(tmp_path):
-    texts = {"a.txt": "A plane", "b.txt": "Gate 5 2019 10 12", "c.txt": "A boat"}
+@pytest.mark.parametrize("caption", ["Gate 5 2019 10 12", "7 11"])
+def test_one_caption_with_numbers_is_a_caption(tmp_path, caption):
+    texts = {"a.txt": "A plane", "b.txt": caption, "c.txt": "A boat"}
     assert cells(read(lay_out(tmp_path, "a.png b.png c.png", texts)), "txt") == [*texts.values()]
 
 

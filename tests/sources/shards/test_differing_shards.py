@@ -235,6 +235,19 @@ def test_lists_within_a_list_tell_how_many_numbers_a_point_has(tmp_path, points,
         assert store.column("landmarks").tolist() == [wanted or [[5, 6], [10, 11]]]
 
 
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"keypoints": [[3, 4, 5, 6], [7, 8, 9, 10]]}, "lists of 4 numbers"),
+        ({"joints": [[3, 4], [5, 6]], "joints_vis": [1, 0]}, "which points are visible"),
+        ({"xs": [3, 4, 5], "ys": [6, 7, 8]}, "xs=landmarks --column ys=landmarks"),
+    ],
+)
+def test_other_lists_that_belong_to_points_are_refused(tmp_path, record, words):
+    write(file := tmp_path / "a.parquet", [record])
+    assert words in refusal(store_of, file)
+
+
 def test_a_list_of_one_axis_is_no_points(tmp_path):
     write(file := tmp_path / "a.parquet", [{"keypoints": [{"x": 5, "y": 6}, {"x": 9, "y": 8}]}])
     assert "holds one axis" in refusal(store_of, file, "--column", "keypoints.y=skip")
