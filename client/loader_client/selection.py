@@ -106,4 +106,6 @@ def _refuse_mixed(column: np.ndarray, has_indices: bool) -> None:
             f"{'These indices have' if has_indices else 'This source has'} samples of several "
             f'splits: {listed}. Choose one, as in split="{present[0]}", or pass '
             f'split="{ALL_SPLITS}" to mix them.'
+            + " To choose those of no split, call them train in the source."
+            * ("no split" in present)
         )

@@ -181,5 +181,5 @@ def fitting_roles(columns: list[Column]) -> list[str]:
     count = sum(column.parsed[0].shape[1] for column in columns)
     if any(column.parsed[1].any() and column.kind != "number" for column in columns):
         return ["skip"]  # Its cells differ in length.
-    fits = {"box": count == 4, "landmarks": count % 2 == 0, "values": True}
+    fits = {"box": count == 4 and len(columns) != 2, "landmarks": count % 2 == 0, "values": True}
     return [role for role in fits if fits[role]]

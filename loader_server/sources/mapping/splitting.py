@@ -29,7 +29,7 @@ def give_split(roles: Roles) -> None:
     flags = [x for x in roles.free("truth", "number") if _may_be_split(x) and x.holds_only(0, 1)]
     if len({split_in(column.name) for column in given + flags}) > 1:
         cause = "may each tell a split. If so, write one column of train, val and test instead"
-        raise unclear(flags, cause, "attributes")
+        raise unclear(flags or given, cause, "attributes")
     for column in flags:
         is_varied = len(column.distinct) > 1 or column.rows.format in SHARD_FORMATS
         if is_varied and not given and _OF_A_SPLIT.intersection(column_names.tokens(column.name)):

@@ -39,6 +39,7 @@ def test_other_flags_that_may_tell_the_split_are_refused(tmp_path, name, cells):
 def test_a_second_flag_is_refused_beside_one_that_is_the_split(tmp_path):
     file = listed(tmp_path, "is_val,is_test", "1,0 0,1")
     assert "is_test may each tell" in refusal(labels_of, file, "--column", "is_val=split")
+    assert "may each tell" in refusal(labels_of, file, "--column", "3-4=split")
 
 
 def test_a_train_among_flags_is_a_vehicle(tmp_path):
