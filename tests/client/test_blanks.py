@@ -231,9 +231,14 @@ def test_empty_cells_do_not_make_a_text_look_like_a_class(tmp_path):
 
 @pytest.mark.parametrize(("header", "cell"), [([], " 7"), (["file,label"], ",7")])
 def test_most_rows_may_end_with_their_path(tmp_path, header, cell):
-    rows = [f"{row}.png{cell * (row > 6)}" for row in range(9)]
+    rows = [f"{row}.png{cell * (row > 998)}" for row in range(1001)]
     samples = labels_of(write(tmp_path, header + rows)).samples
-    assert samples.columns["label"].tolist() == [BLANK_CLASS] * 7 + [7, 7] and not samples.faults
+    assert samples.columns["label"].tolist() == [BLANK_CLASS] * 999 + [7, 7] and not samples.faults
+
+
+def test_stray_names_with_two_endings_make_no_list_of_pairs(tmp_path):
+    rows = [f"{row}.png{' (1).png' * (row > 998)}" for row in range(1001)]
+    assert not labels_of(write(tmp_path, rows)).samples.blanks
 
 
 @pytest.mark.parametrize(

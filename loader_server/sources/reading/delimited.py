@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import mode
@@ -27,13 +28,16 @@ from loader_server.sources.reading.dialect import (
 )
 from loader_server.sources.reading.document import UNUSUAL, Document
 from loader_server.sources.reading.header import Line, filled_width, first_sample, header_of
-from loader_server.sources.reading.notation import PATH, PATH_END, decimal_marks, is_number
+from loader_server.sources.reading.notation import PATH, PATH_END, SUFFIX, decimal_marks, is_number
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
 from loader_server.storage.roots import Root
+from loader_server.storage.watch import IMAGE_SUFFIXES
 
 _PROBE = 200
 _MOST_COLUMNS = 1 << 15
 _CELLS_AT_ONCE = 1 << 16
+# Such a row goes on behind a path.
+_LABELLED = re.compile(rf"""{SUFFIX}["']?(?:[\t,;|]| +[^\s"'])""")
 
 
 def claims(request: Request, source: Document) -> bool:
@@ -88,9 +92,15 @@ def _survey(request: Request, lines: list[str]) -> tuple[list[Line], Dialect, li
     above, where = top[:start] or _commented(lines, first), location(request.path, first)
     probe = [text for _, text in _filled(request, lines, range(first - 1, len(lines), step))]
     # Rows that end with their path say nothing of the others, however many they are.
-    ends = [(text, end.end()) for text in probe if (end := PATH_END.search(text))]
-    labelled = [text for text, end in ends if text[end:].strip("\"' ")]
-    probe = labelled if 1 < len(labelled) < len(ends) else probe
+    labelled = list(filter(_LABELLED.search, probe))
+    if len(labelled) < sum(1 for text in probe if PATH_END.search(text)):
+        if len(labelled) < 2:
+            # Among so many paths, a stray `a.jpg (1).jpg` is a name and no pair.
+            rows = (
+                x for x in lines[first - 1 :] if not x.endswith(IMAGE_SUFFIXES) and x[:1] != "#"
+            )
+            labelled = list(itertools.islice(filter(_LABELLED.search, rows), _PROBE))
+        probe = labelled if len(labelled) > 1 else probe
     dialect = dialect_of(request, probe, above[-1][1] if above else "", where)
     return above, dialect, list(map(dialect.cells, probe))
 
