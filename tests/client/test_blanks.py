@@ -237,7 +237,7 @@ def test_most_rows_may_end_with_their_path(tmp_path, header, cell):
 
 
 def test_stray_names_with_two_endings_make_no_list_of_pairs(tmp_path):
-    rows = [f"{row}.png{' (1).png' * (row > 998)}" for row in range(1001)]
+    rows = [f"{row}.png{' (1).PNG' * (row > 998)}" for row in range(1001)]
     assert not labels_of(write(tmp_path, rows)).samples.blanks
 
 

@@ -31,7 +31,7 @@ from loader_server.sources.reading.header import Line, filled_width, first_sampl
 from loader_server.sources.reading.notation import PATH, PATH_END, SUFFIX, decimal_marks, is_number
 from loader_server.sources.reading.rows import Hint, Request, Rows, rows_of
 from loader_server.storage.roots import Root
-from loader_server.storage.watch import IMAGE_SUFFIXES
+from loader_server.storage.watch import is_image
 
 _PROBE = 200
 _MOST_COLUMNS = 1 << 15
@@ -91,18 +91,21 @@ def _survey(request: Request, lines: list[str]) -> tuple[list[Line], Dialect, li
     first, step = top[start][0], len(lines) // _PROBE + 1
     above, where = top[:start] or _commented(lines, first), location(request.path, first)
     probe = [text for _, text in _filled(request, lines, range(first - 1, len(lines), step))]
-    # Rows that end with their path say nothing of the others, however many they are.
-    labelled = list(filter(_LABELLED.search, probe))
-    if len(labelled) < sum(1 for text in probe if PATH_END.search(text)):
-        if len(labelled) < 2:
-            # Among so many paths, a stray `a.jpg (1).jpg` is a name and no pair.
-            rows = (
-                x for x in lines[first - 1 :] if not x.endswith(IMAGE_SUFFIXES) and x[:1] != "#"
-            )
-            labelled = list(itertools.islice(filter(_LABELLED.search, rows), _PROBE))
-        probe = labelled if len(labelled) > 1 else probe
+    probe = _labelled(probe, itertools.islice(lines, first - 1, None))
     dialect = dialect_of(request, probe, above[-1][1] if above else "", where)
     return above, dialect, list(map(dialect.cells, probe))
+
+
+def _labelled(probe: list[str], every: Iterable[str]) -> list[str]:
+    """Leave out rows that end with their path. However many, they say nothing of the others."""
+    found = list(filter(_LABELLED.search, probe))
+    if len(found) == sum(1 for text in probe if PATH_END.search(text)):
+        return probe
+    if len(found) < 2:
+        # Among so many paths, a stray `a.jpg (1).jpg` is a name and no pair.
+        rows = (text for text in every if not is_image(text) and text[:1] != "#")
+        found = list(itertools.islice(filter(_LABELLED.search, rows), _PROBE))
+    return found if len(found) > 1 else probe
 
 
 def _filled(
