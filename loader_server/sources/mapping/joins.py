@@ -15,7 +15,6 @@ from loader_server.sources.assumptions import unsettled
 from loader_server.sources.mapping.column_map import ColumnRole, Join
 from loader_server.sources.mapping.columns import Column
 from loader_server.sources.mapping.roles import Roles
-from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.storage.roots import stem_of
 
 # These are the ways to write an image's name, from the most exact one.
@@ -46,12 +45,12 @@ def find_join(first: Roles, joined: Roles) -> Join:
         if not set(map(spell, column.paths())).isdisjoint(map(spell, other.paths())):
             return Join(column.name, other.name, spelling)
     image, other = first.having(IMAGE)[0], joined.having(IMAGE)[0]
-    is_shard = image.rows.format in SHARD_FORMATS
     later = " If they name a later shard's, pass --assume fields=SHARD:ROW with one of those."
     raise LoaderError(
         f"{other.rows.where()}: {printable(other.paths(1)[0])} and the rows below name none of the "
         f"images of {image.rows.where()}, such as {printable(image.paths(1)[0])}. Joined lists "
-        f"must write their paths alike, or share a column of ids.{later * is_shard}"
+        "must write their paths alike, or share a column of ids."
+        + (later if image.rows.is_shard else "")
     )
 
 

@@ -15,7 +15,6 @@ from loader_client.protocol.fields import (
     IMAGE_ID,
     TEXT,
 )
-from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.sources import column_names as names
 from loader_server.sources.mapping import cells
@@ -32,7 +31,6 @@ from loader_server.sources.mapping.splitting import give_split
 from loader_server.sources.reading.notation import PATH_END
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import FILE, Hint
-from loader_server.sources.reading.table import SHARD_FORMATS
 
 CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
@@ -51,10 +49,6 @@ def give_by_names(roles: Roles) -> None:
     rules = _objects, give_files, give_box, give_points, _image_id, give_split, _class
     for rule in (*rules, refuse_others, _rest, _refuse_unlabelled):
         rule(roles)
-
-
-def _is_shard(roles: Roles) -> bool:
-    return roles.columns[0].rows.format in (*SHARD_FORMATS, DATASET)
 
 
 def _objects(roles: Roles) -> None:
@@ -97,7 +91,7 @@ def _role_beside_boxes(column: Column) -> str:
 def _class(roles: Roles) -> None:
     """Find the column that is called a class, with any other that names its numbers."""
     # The first samples of shards may be those of a split without labels.
-    blank = [x for x in roles.free("blank") if _is_shard(roles) and not x.array.type.num_fields]
+    blank = [x for x in roles.free("blank") if x.rows.is_shard and not x.array.type.num_fields]
     free = [] if roles.having("label") else roles.free("text", "truth", "number", *LISTS) + blank
     found = [column for column in free if names.names_class(column.name)]
     found = found or [x for x in free if _PREFIXED_CLASS.fullmatch(" ".join(x.words))]
@@ -178,7 +172,7 @@ def _rest(roles: Roles) -> None:
     empty = [x for x in roles.free("blank") if x.name in RESERVED or x.array.type == FILE]
     roles.give(unnamed, "skip", "it has no name")
     roles.give(empty, "skip", NO_CELLS)
-    is_shard = _is_shard(roles)
+    is_shard = roles.columns[0].rows.is_shard
     is_lone = len({*roles.columns} - {*roles.free("blank"), *roles.having("skip")}) == 2
     for column in roles.free():
         is_caption = names.names_caption(column.name)

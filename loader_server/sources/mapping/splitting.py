@@ -9,7 +9,6 @@ from loader_server.sources import column_names
 from loader_server.sources.mapping.columns import Bound, Column, flags_for, having, unclear
 from loader_server.sources.mapping.roles import Roles
 from loader_server.sources.reading.notation import BLANKS, TRUTHS
-from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.sources.samples import Samples
 from loader_server.sources.splits import are_splits, is_split, split_in, split_of
 
@@ -31,7 +30,7 @@ def give_split(roles: Roles) -> None:
         cause = "may each tell a split. If so, write one column of train, val and test instead"
         raise unclear(flags or given, cause, "attributes")
     for column in flags:
-        is_varied = len(column.distinct) > 1 or column.rows.format in SHARD_FORMATS
+        is_varied = len(column.distinct) > 1 or column.rows.is_shard
         if is_varied and not given and _OF_A_SPLIT.intersection(column_names.tokens(column.name)):
             fixes = ["split"] * (split_in(column.name) is not None)
             raise unclear([column], "may tell the split", *fixes, "attributes")

@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.urls import DATASET
 from loader_server.problems import Fault, Problem, encoded_path, location
+from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.storage.texts import data_lines, read_text
 from loader_server.storage.watch import Watch
 
@@ -110,6 +112,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @property
+    def is_shard(self) -> bool:
+        """Return whether its format is read in batches, so that later rows may differ."""
+        return self.format in (*SHARD_FORMATS, DATASET)
 
     def where(self, row: int = 0) -> str:
         return location(self.files[row], int(self.lines[row])) if len(self) else "The source"

@@ -1,5 +1,6 @@
 """A column that tells the split is read as such or refused, so no test row passes for train."""
 
+import datasets
 import pytest
 
 from loader_client import LoaderError, ZmqDataset
@@ -52,6 +53,14 @@ def test_a_split_that_only_a_later_shard_shows_is_refused(tmp_path, records):
     for number, cell in enumerate(cells):
         write_shard(tmp_path / f"a-{number}.parquet", [{"label": 1, name: cell}])
     assert name in refusal(store_of, tmp_path / "a-*")
+
+
+def test_a_flag_is_refused_where_a_datasets_first_rows_all_agree(tmp_path):
+    images(tmp_path, "0.png", 8, 8)
+    cells = {"image": [str(tmp_path / "0.png")] * 1100, "is_test": [False] * 1099 + [True]}
+    dataset = datasets.Dataset.from_dict(cells).cast_column("image", datasets.Image())
+    with pytest.raises(LoaderError, match="is_test may tell the split"):
+        ZmqDataset(dataset, server_args=["--workers", "1"])
 
 
 def test_odd_cells_do_not_hide_a_column_of_splits(tmp_path):
