@@ -102,10 +102,9 @@ def _refuse_mixed(column: np.ndarray, has_indices: bool) -> None:
     present = [name for name in counts if counts[name]]
     if len(present) > 1:
         listed = ", ".join(f"{counts[name]} of {name}" for name in present)
+        unmarked = " To choose those of no split, call them train in the source."
         raise LoaderError(
             f"{'These indices have' if has_indices else 'This source has'} samples of several "
             f'splits: {listed}. Choose one, as in split="{present[0]}", or pass '
-            f'split="{ALL_SPLITS}" to mix them.'
-            + " To choose those of no split, call them train in the source."
-            * ("no split" in present)
+            f'split="{ALL_SPLITS}" to mix them.' + (unmarked if "no split" in present else "")
         )

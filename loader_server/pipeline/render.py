@@ -62,7 +62,8 @@ class Renderer:
         self._labels = list(having(fields, LabelKind))
         self._columns = [each.name for field, kind in self._labels for each in kind.columns(field)]
         # A crop around too few points takes the box, even where that is left out for its blanks.
-        self._columns += ["box"] * bool(self.store.schema.get("box") and not fields.get("box"))
+        if self.store.schema.get("box") and not fields.get("box"):
+            self._columns.append("box")
         # A plugin sees every field.
         has_plugins = any(program.has_plugins for program in self.programs)
         read = Schema(field for field in fields if has_plugins or spec.wants(field.name))

@@ -114,9 +114,8 @@ class Samples:
             self.skip(is_blank, "blank", f"{message} Fill that in.")
         elif key not in self.blanks and (is_blank := is_blank & self.is_usable).any():
             row = int(is_blank.argmax())
-            self.blanks[key] = (
-                f"{self.where(row)}: {printable(self._with_cause(row, message), 600)}"
-            )
+            note = printable(self._with_cause(row, message), 600)
+            self.blanks[key] = f"{self.where(row)}: {note}"
 
     def skip_row(self, row: int, cause: str, message: str) -> None:
         name, message = self.names[row], self._with_cause(row, message)

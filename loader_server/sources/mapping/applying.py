@@ -89,7 +89,8 @@ def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
 
 def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
     """Start the samples, with what they name as their files, and with their readers' faults."""
-    every_rows, (faults, lacking) = rows_among(bound), flaws_of(bound)
+    every_rows = rows_among(bound)
+    faults, lacking = flaws_of(every_rows)
     paths = {use.role: object_array(column.paths()) for column, use in having(bound, *FILE_ROLES)}
     named = [object_array(column.texts()) for column, _ in having(bound, "name")]
     samples = Samples(

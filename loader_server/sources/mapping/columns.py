@@ -191,11 +191,10 @@ def rows_among(bound: Iterable[Bound]) -> list[Rows]:
     return list({id(column.rows): column.rows for column, _ in bound}.values())
 
 
-def flaws_of(bound: Iterable[Bound]) -> tuple[dict[int, Fault], dict[int, str]]:
-    """Return the `faults` and the `lacking` of all those rows. An earlier list speaks first."""
-    lists = rows_among(bound)[::-1]
-    faults = {row: fault for rows in lists for row, fault in rows.faults.items()}
-    return faults, {row: why for rows in lists for row, why in rows.lacking.items()}
+def flaws_of(lists: Sequence[Rows]) -> tuple[dict[int, Fault], dict[int, str]]:
+    """Return the `faults` and the `lacking` of joined lists. An earlier list speaks first."""
+    faults = {row: fault for rows in reversed(lists) for row, fault in rows.faults.items()}
+    return faults, {row: why for rows in reversed(lists) for row, why in rows.lacking.items()}
 
 
 def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:

@@ -17,7 +17,7 @@ from loader_server.fields.objects import BoxList, record_type
 from loader_server.problems import Problem, location
 from loader_server.sources.mapping import cells, classes, geometry
 from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap, Flags
-from loader_server.sources.mapping.columns import Bound, Column, flaws_of, having
+from loader_server.sources.mapping.columns import Bound, Column, flaws_of, having, rows_among
 from loader_server.sources.reading.objects import OBJECTS
 from loader_server.sources.reading.rows import Hint
 from loader_server.sources.samples import Samples, renumbered
@@ -228,7 +228,7 @@ def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
     owners = np.asarray(pc.list_parent_indices(boxes.array))
     kept = np.flatnonzero(numbers >= 0)
     kept = kept[np.lexsort((numbers[kept], pa.array(files[kept]).dictionary_encode().indices))]
-    faults, lacking = flaws_of(bound)
+    faults, lacking = flaws_of(rows_among(bound))
     images, objects = pa.array(owners[kept]), pa.array(kept)
     plain = dataclasses.replace(rows, table=rows.table.drop_columns([OBJECTS]))
     taken = dataclasses.replace(

@@ -32,7 +32,7 @@ def give_split(roles: Roles) -> None:
     for column in flags:
         is_varied = len(column.distinct) > 1 or column.rows.is_shard
         if is_varied and not given and _OF_A_SPLIT.intersection(column_names.tokens(column.name)):
-            fixes = ["split"] * (split_in(column.name) is not None)
+            fixes = [] if split_in(column.name) is None else ["split"]
             raise unclear([column], "may tell the split", *fixes, "attributes")
 
 

@@ -58,7 +58,9 @@ def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set
             raise unsettled(doubt, "points", "xy")
     points_in = functools.partial(read_points, assumed=request.assumed)
     with_points = sum(_can(points_in, file) for file in some)
-    if 2 * with_points >= len(some) if is_prose else with_points or request.format:
+    # Among captions, a few such as `7 11` read as points too.
+    are_points = 2 * with_points >= len(some) if is_prose else with_points or request.format
+    if are_points:
         rows, points = _read_all(request, rows, texts, points_in)
         if all(each is None for each in points):
             fault = next((why for _, why in rows.faults.values()), "Add them, or leave that out.")

@@ -69,7 +69,8 @@ def _arranged(request: Request, source: Folder) -> tuple[Rows, list[str]]:
         rows = with_classes(rows, labels, filter(None, labels)) if labelled else rows
         return annotated.with_splits(rows, splits), paths
     if wanted in (None, "splits") and (cause := _doubt(folders, wanted)):
-        as_splits = "--format splits to take them for splits, or " * bool(_places_of(folders, True))
+        may_be_splits = _places_of(folders, is_told=True)
+        as_splits = "--format splits to take them for splits, or " if may_be_splits else ""
         raise LoaderError(
             f"{printable(source.path)}: its folders may be neither classes nor splits, as {cause}. "
             f"Give one of them as the source, or pass {as_splits}--format folder to take the "
