@@ -42,3 +42,11 @@ def encoded_path(path: str) -> bytes:
     except UnicodeError:
         # No file can have this name, so it will be reported as missing.
         return path.encode(errors="backslashreplace")
+
+
+BAD_MASK = "bad instance mask"
+
+
+def lost_with(dropped: Problem) -> str:
+    """Return what a problem costs that leaves its image a sample."""
+    return "mask" if dropped.cause == BAD_MASK else "box"

@@ -12,8 +12,9 @@ from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LABELS, BOXES, SPLITS, Schema, class_name
 from loader_server.fields.classes import BLANK_CLASS
 from loader_server.fields.kind import PixelKind
+from loader_server.fields.mask import Mask
 from loader_server.fields.mirror import SCHEMES
-from loader_server.fields.table import having
+from loader_server.fields.table import EXTRA_ROLES, having
 from loader_server.sources.assumptions import assume_flag
 from loader_server.sources.column_flags import COLUMN_ROLES, ColumnFlag, column_flags
 from loader_server.sources.column_names import are_numbers
@@ -80,10 +81,13 @@ def explain(source: Source, usable: Samples, built: Description | None = None) -
     flags += ["--per-image"] if column_map.flags.per_image else []
     flags += itertools.starmap(assume_flag, column_map.flags.assumed.items())
     if built:
-        seconds = list(having(Schema(built.schema[1:]), PixelKind))
+        own = Schema(x for x in built.schema[1:] if built.roles.get(x.name) not in EXTRA_ROLES)
+        seconds = list(having(own, PixelKind))
         # Among several second files the columns tell the kinds, and only a mask has a choice.
-        chosen = [pair for pair in seconds if len(seconds) == 1 or pair[0].reading]
-        flags += [f"--mask-values {kind.mask_value(field)}" for field, kind in chosen]
+        # The flag would speak for extra masks too, which may be read in another way.
+        chosen = [pair for pair in seconds if len(seconds) == 1 or isinstance(pair[1], Mask)]
+        if len(Schema(built.schema).of_kind(Mask.name)) <= len(own.of_kind(Mask.name)):
+            flags += [f"--mask-values {kind.mask_value(field)}" for field, kind in chosen]
         if built.mirror.scheme in SCHEMES:
             flags.append(f"--landmark-scheme {built.mirror.scheme}")
     return Explanation(reasons, _first_sample(usable), shlex.split(" ".join(flags)))

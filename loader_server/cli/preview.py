@@ -97,7 +97,8 @@ def _showing_subject(schema: Schema) -> Sequence[ops.Op]:
         return [ops.CropToLandmarks(side, scale=1.8)]
     if schema.of_kind(Boxes.name):
         return [ops.CropToBox(side, scale=1.8)]
-    return [ops.Resize(None, max_size=side)]
+    masks = [ops.InstanceMasks()] if any(field.has_masks for field in schema) else []
+    return [ops.Resize(None, max_size=side), *masks]
 
 
 def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
@@ -130,7 +131,7 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
         for at, index in enumerate(indices.tolist()):
             for view, own in enumerate(traits):
                 arrays = (each for each in batch.arrangement.arrays if each.view in (view, -1))
-                sample = {array.key: array.within(out)[at] for array in arrays}
+                sample = {array.key: array.values(out)[at] for array in arrays}
                 sample |= {name: np.asarray(strings[at]) for name, strings in texts.items()}
                 cells.append(drawing.cell(sample, own, Path(store.name_of(index)).name))
     return cells

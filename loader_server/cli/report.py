@@ -15,7 +15,7 @@ from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having, kind_of, num_points
 from loader_server.messages import megabytes
-from loader_server.problems import Problem
+from loader_server.problems import Problem, lost_with
 from loader_server.store.manifest import Description
 
 _SHOWN_NAMES = 12
@@ -181,7 +181,9 @@ class Report:
         lines += [f"Note: {remark}" for remark in labels.remarks]
         lines += [f"Warning: {note}" for note in (pixels or labels).warnings]
         lines += [f"{problem} Skipped." for problem in labels.problems]
-        lines += [f"{problem} The box is dropped." for problem in labels.dropped_boxes]
+        lines += [
+            f"{problem} The {lost_with(problem)} is dropped." for problem in labels.dropped_boxes
+        ]
         return "\n".join(lines + [f"Error: {error}" for error in self.errors])
 
 

@@ -63,10 +63,14 @@ class Window(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """At least the window's pixels. An image's are RGB rows, with `SLACK` after them."""
+    """At least the window's pixels. An image's are RGB rows, with `SLACK` after them.
+
+    Bands are C x H x W, and `top` is their value that is served as 1.
+    """
 
     pixels: np.ndarray
     placement: Placement
+    top: float = 255.0
 
 
 class Buffer:

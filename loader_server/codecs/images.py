@@ -1,6 +1,7 @@
-"""Image files become upright RGB bytes, and mask files their exact values. Content decides."""
+"""Image files become RGB bytes or their exact values. Their content decides how."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,17 +9,19 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image, TiffImagePlugin
+from PIL import Image
 
 from loader_client.protocol import limits, shortages
 from loader_client.protocol.errors import LoaderError
-from loader_server.codecs import formats
+from loader_server.codecs import arrays, bands, formats
+from loader_server.codecs.arrays import ArrayFile
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding
 
 AS_TAGGED = Decoding()
 _ORIENTATION = 0x0112
 _END_OF_IMAGE = b"\xff\xd9"
+_AS_RGB = ("P", "PA", "CMYK", "YCbCr", "LAB", "RGBX")
 # The most that decoding takes.
 _DECODER_BYTES, _BYTES_A_PIXEL = 64 << 20, 16
 
@@ -28,7 +31,8 @@ class Header:
     """What a file says of itself.
 
     `width` and `height` are as the image is shown. `plain_jpeg` is one that simplejpeg reads, and
-    `mode` is Pillow's. `has_16_bits` speaks of each channel.
+    `mode` is Pillow's, or empty for an `ArrayFile`. `depth` is the bytes of a value, or 0 for an
+    ordinary picture of 8 bits. `bands` counts the `alphas` too.
     """
 
     width: int
@@ -37,7 +41,10 @@ class Header:
     lossy: bool
     plain_jpeg: bool
     mode: str
-    has_16_bits: bool
+    depth: int
+    bands: int
+    alphas: tuple[int, ...]
+    pages: int = 1
 
     @property
     def size(self) -> tuple[int, int]:
@@ -48,34 +55,55 @@ class Header:
         return (self.height, self.width) if self.orientation > 4 else self.size
 
     @property
-    def is_grey(self) -> bool:
-        return self.mode == "L" or self.is_wide_grey
+    def colours(self) -> int:
+        return self.bands - len(self.alphas)
 
     @property
     def is_wide_grey(self) -> bool:
         """Whether it has one channel of more than 8 bits."""
-        return self.mode.startswith(("I", "F"))
+        return self.bands == 1 < self.depth
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _opened(data: bytes, decoding: Decoding = AS_TAGGED) -> Iterator[Image.Image | ArrayFile]:
     """Open a file. Whatever then fails as it is decoded raises BadImage."""
     pixels = 0
     try:
-        with warnings.catch_warnings(action="ignore"), formats.open_image(data) as image:
-            pixels = image.width * image.height
-            # Decoders and padding cost memory for each row and column, so a side has a limit too.
-            if pixels > limits.IMAGE_PIXELS or max(image.size) > limits.IMAGE_SIDE:
-                raise BadImage(
-                    "too large",
-                    f"has {image.width} x {image.height} pixels, past the limit of 200 "
-                    f"megapixels, or of {limits.IMAGE_SIDE:,} on a side. Shrink it.",
-                )
-            yield image
+        with warnings.catch_warnings(action="ignore"):
+            if array := arrays.open_array(data, decoding):
+                _check_size(array.shape[0], array.shape[1], array.shape[2], array.pages)
+                if array.dtype.kind not in "biuf":
+                    raise BadImage("unreadable image", f"holds {array.dtype}. Save real numbers.")
+                pixels = math.prod(array.shape) * array.pages
+                yield array
+                return
+            with formats.open_image(data) as image:
+                pixels = image.width * image.height
+                _check_size(image.height, image.width)
+                yield image
     except (BadImage, LoaderError):
         raise
-    except Exception as error:  # Pillow's decoders raise errors of many types.
+    except Exception as error:  # The decoders raise errors of many types.
         raise _unreadable(error, data, pixels) from None
+
+
+def _check_size(height: int, width: int, band_count: int = 3, pages: int = 1) -> None:
+    # Decoders and padding cost memory for each row and column, so a side has a limit too.
+    if width * height > limits.IMAGE_PIXELS or max(width, height) > limits.IMAGE_SIDE:
+        raise BadImage(
+            "too large",
+            f"has {width} x {height} pixels, past the limit of 200 megapixels, or of "
+            f"{limits.IMAGE_SIDE:,} on a side. Shrink it.",
+        )
+    if band_count > limits.BANDS:
+        raise BadImage(
+            "too large", f"has {band_count} bands, past the limit of {limits.BANDS}. Save fewer."
+        )
+    if (count := width * height * band_count * pages) > limits.IMAGE_VALUES:
+        raise BadImage(
+            "too large",
+            f"has {count:,} values, past the limit of {limits.IMAGE_VALUES:,}. Cut it into tiles.",
+        )
 
 
 def _unreadable(error: Exception, data: bytes, pixels: int) -> Exception:
@@ -91,9 +119,6 @@ def _unreadable(error: Exception, data: bytes, pixels: int) -> Exception:
         reason = "is no image that can be read" if data else "is empty"
         if data.startswith(b"\xff\xd8"):
             reason = "is a JPEG that cannot be read: damaged, or of 12 bits"
-        elif data[:2] in (b"II", b"MM"):
-            reason = "is a TIFF that cannot be read: damaged, or of numbers such as float64"
-            return BadImage("unreadable image", f"{reason}. Save it as float32 or uint16.")
     else:
         reason = f"is cut short or damaged ({error})"
     return BadImage("unreadable image", f"{reason}. Replace it.")
@@ -110,23 +135,35 @@ def _orientation(image: Image.Image, decoding: Decoding) -> int:
     return tag if type(tag) is int and 1 <= tag <= 8 else 1
 
 
-def _has_16_bits(image: Image.Image, data: bytes) -> bool:
-    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("RGB"):
-        return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
-    return image.mode.startswith("I") or image.format == "PNG" and data[24] == 16
+def _depth(image: Image.Image, data: bytes) -> int:
+    if image.mode == "F":
+        return 4
+    return 2 if image.mode.startswith("I") or image.format == "PNG" and data[24] == 16 else 0
+
+
+def _bands(image: Image.Image, data: bytes) -> int:
+    """Return how many bands `_stored` gives, where palettes and CMYK count as RGB."""
+    if image.format == "PNG" and data[24:26] == b"\x10\x04":  # Pillow opens it as RGBA.
+        return 2
+    if formats.COLOUR_PFM.match(data) or image.mode in _AS_RGB:
+        return 3
+    return len(image.getbands())
 
 
 def read_header(data: bytes, decoding: Decoding = AS_TAGGED) -> Header:
-    with _opened(data) as image:
+    with _opened(data, decoding) as image:
+        if isinstance(image, ArrayFile):
+            (height, width, count), dtype, alphas, pages, _ = image
+            return Header(width, height, 1, False, False, "", dtype.itemsize, count, alphas, pages)
         orientation, (width, height) = _orientation(image, decoding), image.size
         is_jpeg = image.format in ("JPEG", "MPO")
         lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
         lossy = is_jpeg or lossy_webp or image.format in ("AVIF", "HEIF")
-        mode, has_16_bits = image.mode, _has_16_bits(image, data)
+        mode, depth, count = image.mode, _depth(image, data), _bands(image, data)
     if orientation > 4:
         width, height = height, width
-    is_plain = is_jpeg and mode in ("RGB", "L")
-    return Header(width, height, orientation, lossy, is_plain, mode, has_16_bits)
+    is_plain, alphas = is_jpeg and mode in ("RGB", "L"), (count - 1,) if count in (2, 4) else ()
+    return Header(width, height, orientation, lossy, is_plain, mode, depth, count, alphas)
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -178,81 +215,60 @@ def decode(data: bytes) -> np.ndarray:
     return upright(decode_noting(data)[0], read_header(data).orientation)
 
 
-def decode_noting(data: bytes, bits: int = 16) -> tuple[np.ndarray, dict[str, int]]:
-    """Return RGB pixels as they are stored, and the facts of what RGB leaves out.
+def decode_noting(data: bytes) -> tuple[np.ndarray, dict[str, int]]:
+    """Return 8-bit RGB pixels as they are stored, and the facts of what those leave out.
 
-    Those are the bits that are `used` of 16, a further `band`, and a picture that is `only_alpha`.
+    The facts are further `pages`, and a picture that is `only_alpha`.
     """
     with _opened(data) as image:
+        if isinstance(image, ArrayFile) or image.mode.startswith(("I", "F")):
+            return bands.rounded_to_rgb(_stored(image, data)), {}
         if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
             plain = np.frombuffer(formats.without_metadata(data), np.uint8)
             quick = cv2.imdecode(plain, cv2.IMREAD_UNCHANGED)
             if quick is not None and quick.ndim == 3:
                 return cv2.cvtColor(quick, cv2.COLOR_BGR2RGB), {}
-        rgb, facts = _as_rgb(image, data, bits)
-        if image.has_transparency_data and _is_uniform(rgb) and not _is_uniform(_alpha(image)):
-            facts["only_alpha"] = 1
-        if isinstance(image, TiffImagePlugin.TiffImageFile):
-            bands = image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-            if bands > len(image.getbands()) or image.is_animated:
-                facts["band"] = 1
+        rgb, facts = np.asarray(image if image.mode == "RGB" else image.convert("RGB")), {}
+        if image.has_transparency_data and is_uniform(rgb):
+            facts["only_alpha"] = int(not is_uniform(np.asarray(image.convert("RGBA"))))
+        if image.format == "TIFF" and getattr(image, "is_animated", False):
+            facts["pages"] = 1
         return rgb, facts
 
 
-def _is_uniform(pixels: np.ndarray) -> bool:
+def is_uniform(pixels: np.ndarray) -> bool:
     return all((part == pixels[0, 0]).all() for part in (pixels[::16, ::16], pixels))
 
 
-def _alpha(image: Image.Image) -> np.ndarray:
-    return np.asarray(image.convert("RGBA").getchannel("A"))
-
-
-def _stored(image: Image.Image, data: bytes) -> np.ndarray:
-    """Pillow gets the sign of some TIFFs wrong, and the byte order of others. OpenCV does not."""
-    if header := formats.COLOUR_PFM.match(data):
+def _stored(image: Image.Image | ArrayFile, data: bytes) -> np.ndarray:
+    """Return the values as H x W x C, in this machine's byte order. A palette is not applied."""
+    if isinstance(image, ArrayFile):
+        values = image.load()
+    elif header := formats.COLOUR_PFM.match(data):
         dtype = "<f4" if header["sign"] else ">f4"
         flat = np.frombuffer(data, dtype, image.width * image.height * 3, header.end())
-        return flat.reshape(image.height, image.width, 3)[::-1]
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        is_signed = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT) == (2,)
-        if image.mode == "L" and is_signed:
-            return np.asarray(image).view(np.int8)
-        if image.mode in ("I", "F"):
-            values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-            if values is None or values.shape != (image.height, image.width):
-                raise ValueError("its values cannot be decoded")
-            return values
-    return np.asarray(image)
-
-
-def _as_rgb(image: Image.Image, data: bytes, bits: int) -> tuple[np.ndarray, dict[str, int]]:
-    is_wide = _has_16_bits(image, data)
-    if image.mode.startswith("I") or image.mode == "F":
-        levels = np.atleast_3d(_stored(image, data))
+        values = flat.reshape(image.height, image.width, 3)[::-1]
+    elif image.mode.startswith("RGB") and _depth(image, data):
+        image.load()  # Pillow tells of damage, but keeps only the upper 8 bits of colours.
+        plain = np.frombuffer(formats.without_metadata(data), np.uint8)
+        order = [0, 3] if _bands(image, data) == 2 else [2, 1, 0, 3][: len(image.mode)]
+        values = np.asarray(cv2.imdecode(plain, cv2.IMREAD_UNCHANGED))[..., order]
     else:
-        rgb = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-        if not is_wide or bits == 16 and rgb.max() >= 64:
-            return rgb, {"used": 16} if is_wide else {}
-        # Pillow keeps only the upper 8 bits of colours.
-        levels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)[..., 2::-1]
-        if bits == 16:
-            return rgb, {"used": int(levels.max()).bit_length()}
-    top = 2.0**bits - 1 if is_wide else 1.0
-    if not (levels.min() >= 0 and levels.max() <= top):
-        cure = "Scale it" if bits == 16 or not is_wide else "Raise --assume bits"
-        raise BadImage("unreadable image", f"has values outside 0 to {top:g}. {cure}.")
-    rgb = np.rint(levels * (255 / top)).astype(np.uint8).repeat(3 // levels.shape[2], axis=2)
-    return rgb, {"used": int(levels.max()).bit_length()} if is_wide else {}
+        values = np.atleast_3d(np.asarray(image, np.uint16 if image.mode == "I" else None))
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-def decode_alpha(data: bytes) -> np.ndarray:
-    with _opened(data) as image:
-        return _alpha(image)
+def decode_bands(data: bytes, decoding: Decoding) -> np.ndarray:
+    """Return all bands as H x W x C, in their own type. No EXIF rotation is applied."""
+    with _opened(data, decoding) as image:
+        if isinstance(image, Image.Image) and image.mode in (*_AS_RGB, "1"):
+            return np.atleast_3d(np.asarray(image.convert("L" if image.mode == "1" else "RGB")))
+        return _stored(image, data)
 
 
 def palette_of(data: bytes) -> np.ndarray:
     """Return each index's colour as 0xRRGGBB."""
-    with _opened(data) as image:
+    with formats.open_image(data) as image:
         palette = image.getpalette() or []
     return np.array(palette + [0] * 768)[:768].reshape(256, 3) @ (1 << 16, 1 << 8, 1)
 
@@ -264,14 +280,16 @@ def decode_values(data: bytes, white: int = 255) -> np.ndarray:
     """
     with _opened(data) as image:
         values = _stored(image, data)
-        values = np.where(values, white, 0).astype(np.uint8) if image.mode == "1" else values
-        packed_grey = image.format == "PNG" and image.mode == "L" and data[24] in (2, 4)
-    if packed_grey:
-        values = values // (255 // (2 ** data[24] - 1))
-    if values.ndim == 3:
-        colours = values[..., : 3 if values.shape[2] > 2 else 1]
-        values = colours[..., 0] if (colours == colours[..., :1]).all() else colours
-    return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+        if isinstance(image, ArrayFile):
+            values = np.delete(values, image.alphas, axis=2)
+        else:
+            values = values[..., : 3 if values.shape[2] > 2 else 1]
+            if image.format == "PNG" and image.mode == "L" and data[24] in (2, 4):
+                values = values // (255 // (2 ** data[24] - 1))
+    if values.dtype == bool:
+        values = np.where(values, white, 0).astype(np.uint8)
+    is_plane = values.shape[2] == 1 or (values == values[..., :1]).all()
+    return np.ascontiguousarray(values[..., 0] if is_plane else values)
 
 
 def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
@@ -280,7 +298,8 @@ def decode_mask(data: bytes, white: int = 255) -> np.ndarray:
     fits = values.itemsize < 4 or values.min() >= -(2**31) and values.max() < 2**31
     if not fits or values.dtype.kind == "f" and (values % 1).any():
         raise BadImage("bad mask", "has values that are no whole numbers. Save class indices.")
-    return values if values.dtype == np.uint8 else values.astype(np.int32)
+    is_narrow = values.dtype == np.uint8 or values.min() >= 0 and values.max() < 256
+    return values.astype(np.uint8 if is_narrow else np.int32, copy=False)
 
 
 def is_grey(pixels: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from loader_server.codecs import images, original, planes, table
+from loader_server.codecs import arrays, bands, images, original, planes, table
 from loader_server.codecs.codec import Placement, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
@@ -33,7 +33,7 @@ class _Picture:
     facts: dict[str, int] = field(default_factory=dict)
 
 
-def _decode(file: bytes, header: Header, shrink: float, decoding: Decoding) -> _Picture:
+def _decode(file: bytes, header: Header, shrink: float) -> _Picture:
     if header.plain_jpeg:
         ended = images.with_end_marker(file)
         reduction = 8 if math.isinf(shrink) else images.reduction_for(shrink)
@@ -48,8 +48,29 @@ def _decode(file: bytes, header: Header, shrink: float, decoding: Decoding) -> _
                 raise BadImage("unreadable image", "is cut short. Replace it.") from None
             if _HOLE.search(file):
                 raise BadImage("unreadable image", "has a hole of zeros. Replace it.") from None
-    pixels, facts = images.decode_noting(file, decoding.bits)
+    pixels, facts = images.decode_noting(file)
     return _Picture(file, images.upright(pixels, header.orientation), facts=facts)
+
+
+def _of_array(file: bytes, header: Header, decoding: Decoding) -> _Picture:
+    """Return the bands that are not alpha. They are `deep` unless 8-bit RGB holds them."""
+    stored = arrays.turned(images.decode_bands(file, decoding), header.orientation)
+    values = np.delete(stored, header.alphas, axis=2) if header.alphas else stored
+    low, high, top = values.min(), values.max(), bands.top_of(values.dtype, decoding.bits)
+    if values.dtype == np.uint16 and high > top:
+        raise BadImage("unreadable image", f"has values outside 0 to {top:g}. Raise --assume bits.")
+    is_hidden = header.alphas and images.is_uniform(values) and not images.is_uniform(stored)
+    facts = {
+        "only_alpha": int(bool(is_hidden)),
+        "pages": int(header.pages > 1),
+        "unscaled": int(values.dtype not in (np.uint8, np.uint16)),
+    }
+    if decoding.pixels == "rgb":
+        return _Picture(file, bands.rounded_to_rgb(values, decoding.bits), facts=facts)
+    if (levels := bands.as_levels(values)) is not None:
+        return _Picture(file, levels, facts=facts)
+    facts |= {"deep": 1, "unbounded": int(not (low >= 0 and high <= top))}
+    return _Picture(file, values, facts=facts)
 
 
 def of_picture(
@@ -57,18 +78,20 @@ def of_picture(
 ) -> tuple[list[Rendition], dict[str, int]]:
     """The whole picture and then each crop, and what decoding noted.
 
-    The picture is `scale` times as large as the sample's image.
+    The picture is `scale` times as large as the sample's image. Deep pixels get no crops.
     """
     size = header.width // scale, header.height // scale
     width, height = settings.whole_size(size)
     encoding = settings.whole_encoding(size, header.lossy, bool(crops))
-    # A worker would read such a file as 16 bits.
-    is_overruled = header.has_16_bits and settings.decoding.bits < 16
     shrinks = [crop.shrink for crop in crops]
     if encoding != "original":
         shrinks.append(max(size) / max(width, height))
-    picture = _decode(file, header, min(shrinks, default=math.inf), settings.decoding)
-    if encoding == "original" and not is_overruled:
+    if not header.depth:
+        picture = _decode(file, header, min(shrinks, default=math.inf))
+    elif (picture := _of_array(file, header, settings.decoding)).facts.get("deep"):
+        top = bands.top_of(picture.pixels.dtype, settings.decoding.bits)
+        return [of_bands(picture.pixels, top, size, settings)], picture.facts
+    if encoding == "original" and not header.depth:
         codec = original.JPEG_FILE if picture.is_plain_jpeg else original.IMAGE_FILE
         data = codec.encode(picture.pixels, picture.file, settings.quality)
         whole = Rendition(
@@ -106,15 +129,27 @@ def _of_crop(picture: _Picture, crop: Crop, scale: int, encoding: str, quality: 
     return Rendition(data, codec.number, *crop.size, placement)
 
 
+def of_bands(values: np.ndarray, top: float, size: Size, settings: Settings) -> Rendition:
+    """H x W x C values of an image of this size, which only `--max-side` changes."""
+    scale = values.shape[1] // size[0]
+    kept = [side * scale for side in settings.whole_size(size)]
+    if kept != [*values.shape[1::-1]]:
+        floats = np.ascontiguousarray(values.transpose(2, 0, 1), np.float32)
+        values = np.dstack([cv2.resize(x, kept, interpolation=cv2.INTER_AREA) for x in floats])
+    placement = Placement(kept[0] / size[0], kept[1] / size[1])
+    return Rendition(bands.packed(values, top), bands.BANDS.number, kept[0], kept[1], placement)
+
+
 def of_plane(values: np.ndarray, size: Size, settings: Settings) -> Rendition:
     """Exact values of 1 or 4 bytes, which shrink with their image by the nearest pixel."""
-    kept = settings.whole_size(size)
-    if kept != size:
-        columns, rows = (
+    width, height = (side * (values.shape[1] // size[0]) for side in settings.whole_size(size))
+    if (height, width) != values.shape:
+        rows, columns = (
             ((np.arange(new) + 0.5) * (old / new)).astype(np.intp)
-            for new, old in zip(kept, size, strict=True)
+            for new, old in zip((height, width), values.shape, strict=True)
         )
         values = values[rows][:, columns]
     codec = planes.codec_for(values, is_packed=settings.encoding != "raw")
     data = codec.encode(np.ascontiguousarray(values), b"", settings.quality)
-    return Rendition(data, codec.number, *kept, Placement(kept[0] / size[0], kept[1] / size[1]))
+    placement = Placement(width / size[0], height / size[1])
+    return Rendition(data, codec.number, width, height, placement)

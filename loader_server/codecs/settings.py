@@ -27,6 +27,8 @@ class Decoding(msgspec.Struct, frozen=True):
     alpha: str = ""
     bits: int = 16
     holes: str = "keep"
+    bands: str = ""
+    pixels: str = ""
 
 
 class Settings(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from loader_server.codecs import blocks, original, planes, raw, tiled
+from loader_server.codecs import bands, blocks, original, planes, raw, tiled
 from loader_server.codecs.codec import Codec
 
 CODECS = {
@@ -20,6 +20,7 @@ CODECS = {
         planes.PACKED_32,
         blocks.COLOUR,
         blocks.GREY,
+        bands.BANDS,
     )
 }
 # The codec that each `--encoding` gives to decoded pixels. `original` keeps the file instead.

@@ -1,4 +1,4 @@
-"""A box for each sample: x1, y1, x2, y2 on pixel edges."""
+"""A box for each sample or object: x1, y1, x2, y2 on pixel edges."""
 
 import numpy as np
 
@@ -12,9 +12,14 @@ class Boxes(LabelKind):
     is_moved = True
 
     def write(self, field: Field, columns: Arrays, geometry: Geometry, out: Arrays) -> None:
-        kernels.frames.move_boxes(
-            geometry.matrices, geometry.fences, geometry.sizes, columns[field.name], out[field.name]
-        )
+        out[field.name][:] = self.moved(columns[field.name], geometry)[0]
+
+    @staticmethod
+    def moved(boxes: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+        """Return the boxes in their outputs, and the share that is left of each."""
+        out, shares = np.empty_like(boxes), np.empty(len(boxes))
+        kernels.frames.move_boxes(*geometry[:3], boxes, out, shares)
+        return out, shares
 
     @staticmethod
     def shares(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -1,20 +1,24 @@
-"""RGB pixels: the sample's image, and a target that is a whole multiple of it.
+"""Pictures: the sample's image, further images that are augmented with it, and targets.
 
-They are the one kind that filters and colour ops act on, which `pipeline.images` carries out.
+A field of ordinary pictures is an `Image`, which `pipeline.images` draws. If any of its files has
+more than 8 bits, or other bands than RGB, it is of the kind `Bands`, which `pipeline.bands` draws.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field
+from msgspec.structs import replace
+
+from loader_client.protocol.fields import ANY_LENGTH, BANDS, IMAGE, Field
 from loader_server.codecs.codec import Rendition
-from loader_server.codecs.settings import Decoding, Settings
+from loader_server.codecs.settings import Crop, Decoding, Settings
 from loader_server.fields.kind import (
     Doubt,
     Facts,
     PixelKind,
     Sort,
+    check_bands,
     count_of,
     orientation_on,
     with_any,
@@ -23,13 +27,26 @@ from loader_server.fields.kind import (
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
 
-_DIM_BITS = 14
+# These are the readings of deep pictures. The first two run from 0 to 1.
+UNSIGNED, FRACTIONS, UNBOUNDED = "unsigned", "fractions", "unbounded"
+AS_RGB = "--assume pixels=rgb"
+
+
+def bands_of(field: Field) -> int:
+    """Return how many bands a picture or a raster has before any op."""
+    return 3 if field.shape[0] == ANY_LENGTH else field.shape[0]
 
 
 class Image(PixelKind):
     name = IMAGE
-    mask_values = ("image",)
-    bytes_a_pixel, dtype, channels = 3, "float32", (ANY_LENGTH,)
+    mask_values: tuple[str, ...] = ("image",)
+    dtype, channels = "float32", (ANY_LENGTH,)
+
+    def bands_in(self, header: "Header", decoding: Decoding) -> int:
+        return 3 if header.colours == 1 or decoding.pixels == "rgb" else header.colours
+
+    def with_bands(self, field: Field, count: int) -> Field:
+        return field if count == 3 else replace(field, kind=BANDS, shape=(count, *field.shape[1:]))
 
     def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
         from loader_server.codecs import images
@@ -37,45 +54,73 @@ class Image(PixelKind):
         header = images.read_header(file, decoding)
         facts = orientation_on(image, field, header.stored_size, header.orientation)[1]
         # Only a small file is worth decoding twice for its alpha. A build checks all of them.
-        if header.has_16_bits or header.mode in ("RGBA", "LA", "P") and len(file) < 1 << 16:
-            facts |= images.decode_noting(file, decoding.bits)[1]
+        if header.mode in ("RGBA", "LA", "P") and len(file) < 1 << 16:
+            facts |= images.decode_noting(file)[1]
         return facts
 
     def encode(
         self, field: Field, file: bytes, image: "Header", settings: Settings
     ) -> tuple[Rendition, Facts]:
-        from loader_server.codecs import images, renditions
+        from loader_server.codecs import images
 
         header = images.read_header(file, settings.decoding)
         orientation, tags = orientation_on(image, field, header.stored_size, header.orientation)
         width, height = (side * field.scale for side in image.size)
         header = dataclasses.replace(header, width=width, height=height, orientation=orientation)
-        (whole,), facts = renditions.of_picture(file, header, field.scale, [], settings)
+        (whole,), facts = self.renditions(field, file, header, [], settings)
         return whole, facts | tags
+
+    def renditions(
+        self, field: Field, file: bytes, header: "Header", crops: list[Crop], settings: Settings
+    ) -> tuple[list[Rendition], Facts]:
+        """Return the whole picture and then each crop, unless it is deep."""
+        from loader_server.codecs import renditions
+
+        check_bands(field, self.bands_in(header, settings.decoding), bands_of(field))
+        return renditions.of_picture(file, header, field.scale, crops, settings)
+
+    def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
+        if not with_any(sorts, "deep"):
+            return field
+        reading = FRACTIONS if with_any(sorts, "unscaled") else UNSIGNED
+        reading = UNBOUNDED if with_any(sorts, "unbounded") else reading
+        return replace(field, kind=BANDS, reading=reading)
+
+    def warnings(self, field: Field, sorts: Sequence[Sort]) -> list[str]:
+        deep = with_any(sorts, "deep")
+        if not 0 < 100 * count_of(deep) < count_of(sorts):
+            return []
+        return [
+            f"Only {count_of(deep)} of {count_of(sorts)} files have more than 8 bits, such as "
+            f"{deep[0].first}. For their sake each {field.name} is drawn in floats, which is "
+            f"slower. Pass {AS_RGB} to round those to 8 bits."
+        ]
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         yield from super().doubts(field, sorts)
         subject = "" if field.name == IMAGE else f"has a {field.name} that "
         yield Doubt(
             with_any(sorts, "only_alpha"),
-            f"{subject}is one colour without its alpha channel, which an RGB image lacks. Save it "
-            "on a background, or pass --assume alpha=drop",
+            f"{subject}is one colour without its alpha channel, which an image lacks. Save it on a "
+            "background, or pass --assume alpha=drop",
             "alpha",
         )
-        yield Doubt(
-            with_any(sorts, "band"),
-            f"{subject}has further bands or pages, which an RGB image lacks. Save them as files of "
-            "their own, or pass --assume alpha=drop",
-            "alpha",
-        )
-        wide = with_any(sorts, "used")
-        dim = [sort for sort in wide if sort.facts["used"] <= _DIM_BITS]
-        # A hot pixel in a few files says nothing of the others.
-        if count_of(dim) >= 0.75 * count_of(wide):
-            most = max([8, *(sort.facts["used"] for sort in dim)])
+        yield Doubt(with_any(sorts, "pages"), f"{subject}{FURTHER_PAGES}", "alpha")
+        if count_of(with_any(sorts, "unscaled", "blank")) < count_of(sorts):
             yield Doubt(
-                dim,
-                f"{subject}has 16 bits, and most such files use at most {most} of them. Pass "
-                f"--assume bits={most + most % 2}, or --assume bits=16 to keep them dark",
-                "bits",
+                with_any(sorts, "unbounded"),
+                f"{subject}has values outside 0 to 1, which are served as they are, while other "
+                "files have unsigned ones, which run from 0 to 1. Save all in one type, or pass "
+                f"--assume pixels=mixed to serve both, or {AS_RGB} to skip such files",
+                "pixels",
             )
+
+
+class Bands(Image):
+    name = BANDS
+
+
+FURTHER_PAGES = (
+    "has further pages that are not marked as bands. Save them as bands or as files of their own, "
+    "or pass --assume alpha=drop to read the first"
+)

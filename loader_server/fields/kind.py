@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import ANY_LENGTH, DTYPES, IMAGE, Field
+from loader_client.protocol.fields import DTYPES, Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding, Settings
@@ -32,6 +32,10 @@ class Geometry(NamedTuple):
     fences: np.ndarray
     sizes: np.ndarray
     mirror: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Geometry":
+        sizes = self.sizes.take(rows, axis=1)
+        return Geometry(self.matrices[rows], self.fences[rows], sizes, self.mirror)
 
 
 class Sort(msgspec.Struct, array_like=True):
@@ -105,18 +109,24 @@ class PixelKind(Kind):
 
     Attributes:
         mask_values: The words of `--mask-values` that give a second file this kind.
-        bytes_a_pixel: As it is stored without compression.
     """
 
     is_moved = True
     mask_values: tuple[str, ...] = ()
-    bytes_a_pixel: int
     dtype: str
     channels: tuple[int, ...]
 
-    def field(self, name: str, drawn: str, reading: str = "", scale: int = 1) -> Field:
-        shape = (*self.channels, ANY_LENGTH, ANY_LENGTH)
-        return Field(name, self.name, self.dtype, shape, scale, drawn=drawn, reading=reading)
+    def bands_in(self, header: "Header", decoding: Decoding) -> int:
+        """Return how many bands this file would give, or 0 if the kind has no choice."""
+        return 0
+
+    def with_bands(self, field: Field, count: int) -> Field:
+        """Return the field for files that have so many bands."""
+        return field
+
+    def raw_bytes(self, header: "Header") -> int:
+        """Return what a pixel of this file takes if it is stored without compression."""
+        return header.bands * min(max(header.depth, 1), 4)
 
     def mask_value(self, field: Field) -> str:
         """Return the word of `--mask-values` that reads other files as this field's were read."""
@@ -136,6 +146,10 @@ class PixelKind(Kind):
         """Return the field with what only the whole set can tell."""
         return field
 
+    def warnings(self, field: Field, sorts: Sequence[Sort]) -> list[str]:
+        """Return what a trainer should hear of the whole set's speed."""
+        return []
+
     def refuse_doubts(self, field: Field, sorts: Sequence[Sort], assumed: Container[str]) -> None:
         for doubt in self.doubts(field, sorts):
             if doubt.sorts and doubt.assumed not in assumed:
@@ -151,7 +165,7 @@ class PixelKind(Kind):
 
 
 class PlaneKind(PixelKind):
-    """One value for each pixel, which no filter may blend. Images are the other pixel kind."""
+    """One value for each pixel, which no filter may blend."""
 
     def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:
         """Return the plane as it is stored, its file's EXIF orientation, and its facts."""
@@ -192,13 +206,22 @@ def orientation_on(
     width, height = sizes[tag]
     rule = "of the image's size" if field.scale == 1 else f"{field.scale} times the image's size"
     cure = f"make it {wanted[0]} x {wanted[1]}"
-    if field.kind == IMAGE and width < image.width and height < image.height:
+    if field.is_picture and width < image.width and height < image.height:
         cure += ", or give the smaller file as the image"
     raise BadImage(
         "size differs from the image's",
         f"is {width} x {height}, and its image is {image.width} x {image.height}. Every "
         f"{field.name} of this set must be {rule}: {cure}.",
     )
+
+
+def check_bands(field: Field, found: int, wanted: int) -> None:
+    if found != wanted:
+        raise BadImage(
+            "number of bands differs",
+            f"has {found} {'band' if found == 1 else 'bands'}, and every {field.name} of this set "
+            f"must have {wanted}. Save it with those.",
+        )
 
 
 def with_any(sorts: Sequence[Sort], *facts: str) -> list[Sort]:

@@ -41,21 +41,25 @@ class Mask(PlaneKind):
 
     name = "mask"
     mask_values = ("index", "binary")
-    bytes_a_pixel, dtype, channels = 1, "int64", ()
+    dtype, channels = "int64", ()
 
     def mask_value(self, field: Field) -> str:
         return "index" if field.reading == "index" else "binary"
 
+    def raw_bytes(self, header: "Header") -> int:
+        return 1
+
     def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:
-        from loader_server.codecs import images
+        from loader_server.codecs import bands, images
 
         header = images.read_header(file, decoding)
         mask = images.decode_mask(file, 1 if field.reading == "index" else 255)
         facts: Facts = {}
         if header.mode == "P":
             mask, facts = _by_palette(mask, images.palette_of(file), field.reading)
-        if header.mode in ("RGBA", "LA") and decoding.alpha != "drop":
-            alpha, is_set = images.decode_alpha(file), np.atleast_3d(mask).any(axis=2)
+        if header.alphas and decoding.alpha != "drop":
+            alpha = bands.rounded_to_rgb(images.decode_bands(file, decoding)[..., -1:])[..., 0]
+            is_set = np.atleast_3d(mask).any(axis=2)
             if decoding.alpha == "mask":
                 mask = alpha
             elif alpha.min() < 255 and (is_set.all() or (is_set != (alpha != 0)).any()):
@@ -121,6 +125,8 @@ def look_of(values: np.ndarray, header: "Header") -> Literal["classes", "picture
     sample = values[:: len(values) // 256 + 1, :: values.shape[1] // 256 + 1]
     is_flat = values.shape[1] == 1 or (values[:, 1:] == values[:, :-1]).mean() > 0.8
     if values.ndim == 3:
+        if values.shape[2] != 3:
+            return "unclear"
         has_few_colours = len(np.unique(sample @ (1, 256, 65536))) <= 64
         return "unclear" if has_few_colours and is_flat and not header.lossy else "picture"
     if header.lossy:

@@ -1,7 +1,8 @@
-"""Any number of boxes for each sample, each with its class, its crowd flag and its points.
+"""Any number of objects for each sample. One object has a schema of its own, its `members`.
 
-The field's shape is the most boxes in a sample and the points of each, and its names are those of
-the classes. A store keeps a sample's records end to end, as it does a text's bytes.
+The field's shape is the most objects in a sample and the points of each, and its names are those
+of the classes. A store keeps a sample's records end to end, as it does a text's bytes, and its
+masks as a further text.
 """
 
 import functools
@@ -9,24 +10,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from loader_client.protocol.fields import (
     ANY_COUNT,
+    ANY_LENGTH,
+    BITS,
     BOX_CROWD,
     BOX_KEYS,
     BOX_LABELS,
     BOX_LANDMARKS,
-    BOX_VISIBLE,
+    BOX_MASKS,
+    BOXES,
     Field,
+    Schema,
 )
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
-from loader_server.fields.kind import Kind
+from loader_server.fields.kind import Arrays, Kind
 from loader_server.fields.numbers import Numbers
-from loader_server.fields.points import Points
+from loader_server.fields.points import LABELLED, Points
 from loader_server.fields.text import BLANK_BYTES
 
 _CLASSES = Classes()
+_KINDS = {kind.name: kind for kind in (Boxes(), _CLASSES, Numbers(), Points())}
+# A record has these names for the columns of an object's members.
+_IN_RECORD = {BOXES: "box", BOX_LABELS: "label", BOX_CROWD: "crowd", BOX_LANDMARKS: "points"}
+MASKS = Field(BOX_MASKS, "instance masks", BITS, (ANY_COUNT, ANY_LENGTH, ANY_LENGTH), drawn="tints")
+
+
+def key_of(name: str) -> str:
+    """Return the batch key of what a member's kind writes under this name."""
+    return name if name in BOX_KEYS else f"box_{name}"
 
 
 @functools.cache
@@ -39,12 +54,14 @@ def record_type(points: int) -> np.dtype:
 class BoxList:
     """Samples' boxes end to end. `records` have the fields of `record_type`, and perhaps more.
 
-    In a build, `is_blank` may mark the samples whose boxes are unknown.
+    In a build, `is_blank` may mark the samples whose boxes are unknown. `masks` has an entry for
+    each box, or None: a `Segmentation` in a source, and an `InstanceMask` in a store.
     """
 
     records: np.ndarray
     counts: np.ndarray
     is_blank: np.ndarray | None = None
+    masks: np.ndarray | None = None
 
     @property
     def owners(self) -> np.ndarray:
@@ -59,12 +76,9 @@ class BoxList:
         starts, counts = (self.counts.cumsum() - self.counts)[samples], self.counts[samples]
         shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
         is_blank = None if self.is_blank is None else self.is_blank[samples]
-        return BoxList(self.records[np.arange(len(shifts)) + shifts], counts, is_blank)
-
-    def keeping(self, is_kept: np.ndarray) -> "BoxList":
-        """The same samples, with only these of their boxes."""
-        counts = np.bincount(self.owners[is_kept], minlength=len(self.counts))
-        return BoxList(self.records[is_kept], counts)
+        boxes = np.arange(len(shifts)) + shifts
+        masks = None if self.masks is None else self.masks[boxes]
+        return BoxList(self.records[boxes], counts, is_blank, masks)
 
     @staticmethod
     def concatenate(parts: Sequence["BoxList"]) -> "BoxList":
@@ -79,18 +93,33 @@ class Objects(Kind):
 
     def field(self, name: str, boxes: BoxList, classes: Sequence[str], drawn: str) -> Field:
         shape = int(boxes.counts.max(initial=0)), boxes.num_points
-        return Field(name, self.name, shape=shape, names=tuple(classes), drawn=drawn)
+        field = Field(name, self.name, shape=shape, names=tuple(classes), drawn=drawn)
+        return replace(field, has_masks=boxes.masks is not None)
+
+    def members(self, field: Field) -> Schema:
+        """Return the fields of one object. The first is its box."""
+        points = Field(BOX_LANDMARKS, Points.name, shape=(field.shape[1], 2))
+        members = (
+            Field(BOXES, Boxes.name, shape=(4,), drawn=field.drawn),
+            Field(BOX_LABELS, Classes.name, "int64", names=field.names),
+            Field(BOX_CROWD, Numbers.name, "bool"),
+        )
+        return Schema([*members, points] if field.shape[1] else members)
+
+    def columns(self, field: Field, boxes: BoxList) -> Arrays:
+        """Return what the members' kinds read, with a row for each object."""
+        names = {key: _IN_RECORD[key] for key in self.members(field).names}
+        names |= {LABELLED: LABELLED} if field.shape[1] else {}
+        return {key: boxes.records[name].copy() for key, name in names.items()}
 
     def outputs(self, field: Field) -> tuple[Field, ...]:
-        points = field.shape[1]
-        keys = (
-            Field(field.name, Boxes.name, shape=(ANY_COUNT, 4), drawn=field.drawn),
-            Field(BOX_LABELS, Classes.name, "int64", (ANY_COUNT,), names=field.names),
-            Field(BOX_CROWD, Numbers.name, "bool", (ANY_COUNT,)),
-            Field(BOX_LANDMARKS, Points.name, shape=(ANY_COUNT, points, 2)),
-            Field(BOX_VISIBLE, Numbers.name, "bool", (ANY_COUNT, points)),
+        written = (
+            key for member in self.members(field) for key in _KINDS[member.kind].outputs(member)
         )
-        return keys if points else keys[:3]
+        keys = [
+            replace(key, name=key_of(key.name), shape=(ANY_COUNT, *key.shape)) for key in written
+        ]
+        return *(key for key in keys if key.name in BOX_KEYS), *([MASKS] if field.has_masks else [])
 
     def encode(self, field: Field, boxes: BoxList) -> list[bytes]:
         """Each sample's records."""

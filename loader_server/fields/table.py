@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field, Schema
+from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field, Schema
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
 from loader_server.fields.depth import Depth
-from loader_server.fields.image import Image
+from loader_server.fields.image import Bands, Image
 from loader_server.fields.kind import Kind, PixelKind
 from loader_server.fields.mask import Mask
 from loader_server.fields.numbers import Numbers
 from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
+from loader_server.fields.raster import Raster
 from loader_server.fields.text import Text
 
 _K = TypeVar("_K", bound=Kind)
@@ -25,13 +28,20 @@ class Role(NamedTuple):
     kind: Kind
     drawn: str = ""
     classifies: bool = False
+    is_target: bool = False
+
+    def pixel_field(self, name: str, reading: str = "", scale: int = 1) -> Field:
+        assert isinstance(self.kind, PixelKind)
+        shape = *self.kind.channels, ANY_LENGTH, ANY_LENGTH
+        field = Field(name, self.kind.name, self.kind.dtype, shape, scale, reading=reading)
+        return replace(field, drawn=self.drawn, is_target=self.is_target)
 
 
 OBJECTS = Objects()
 # In the order of a batch's keys. The first is the sample's image, which every schema has.
 ROLES = {
     "image": Role(Image(), "picture"),
-    "target_image": Role(Image(), "beside"),
+    "target_image": Role(Image(), "beside", is_target=True),
     "landmarks": Role(Points(), "dots"),
     "label": Role(Classes(), "class", classifies=True),
     "attributes": Role(Numbers(), "flags", classifies=True),
@@ -41,21 +51,32 @@ ROLES = {
     "mask": Role(Mask(), "tint"),
     "depth": Role(Depth(), "beside"),
 }
-# The kinds of a field under a name of its own.
+# A sample may have any number of these, each under a name of its own.
+EXTRA_ROLES = {
+    "extra_image": Role(Image(), "beside"),
+    "extra_mask": Role(Mask(), "tinted"),
+    "raster": Role(Raster(), "beside"),
+}
+PIXEL_ROLES = {key: x for key, x in (ROLES | EXTRA_ROLES).items() if isinstance(x.kind, PixelKind)}
+# These are the other kinds of a field under a name of its own.
 NUMBERS, TEXT = Numbers(), Text()
-KINDS = {kind.name: kind for kind in (*(role.kind for role in ROLES.values()), NUMBERS, TEXT)}
+_OF_ROLES = (role.kind for role in (ROLES | EXTRA_ROLES).values())
+KINDS = {kind.name: kind for kind in (*_OF_ROLES, Bands(), NUMBERS, TEXT)}
 
 # What every batch has beside its fields.
 INDEX = Field("index", NUMBERS.name, "int64", drawn="number")
 AFFINE = Field("affine", NUMBERS.name, "float32", (2, 3))
 IS_PADDING = Field("is_padding", NUMBERS.name, "bool")
 IMAGE_SIZE = Field("image_size", NUMBERS.name, "int64", (2,))
+HEATMAPS, HEATMAP_WEIGHTS = "heatmaps", "heatmap_weights"
 # No field may take these names. The last ones are those of ops.
 RESERVED = frozenset(
     [*ROLES, *(key for kind in KINDS.values() for key in kind.other_keys)]
     + [field.name for field in (INDEX, AFFINE, IS_PADDING)]
-    + ["heatmaps", IMAGE_SIZE.name]
+    + [HEATMAPS, HEATMAP_WEIGHTS, IMAGE_SIZE.name]
 )
+# A field of an extra role may take a name that only says what a second file usually is.
+BARRED_TO_EXTRAS = RESERVED - PIXEL_ROLES.keys() | {IMAGE}
 # For each word of `--mask-values`, the field that it makes of a pair's second file.
 MASK_VALUES = {
     word: key

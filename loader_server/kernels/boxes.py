@@ -1,4 +1,4 @@
-"""Lists of boxes under a plan's matrices and fences, and SSD's search for a crop among them."""
+"""The pixels that a mosaic's layers cover, and SSD's search for a crop among boxes."""
 
 import math
 
@@ -8,14 +8,12 @@ from numba import types
 from loader_server.kernels.compiler import helper, kernel
 from loader_server.kernels.frames import (
     GOLDEN,
-    SLIVER,
     Box,
     around,
     as_box,
     cut,
     inverse,
     mix,
-    moved_box,
     product,
 )
 from loader_server.kernels.stages import CUT, HEIGHT, MODE, OPEN, STAGES, WIDTH
@@ -24,25 +22,6 @@ _TABLE, _NUMBERS = types.float64[:, ::1], types.int64[::1]
 _BOXES = types.float32[:, ::1]
 # torchvision draws overlaps until one is met, which may be never.
 _MOST_OVERLAPS = 100
-
-
-@kernel(_BOXES(_TABLE, STAGES, _TABLE, _NUMBERS, _BOXES))
-def place(
-    matrices: np.ndarray,
-    fences: np.ndarray,
-    sizes: np.ndarray,
-    owners: np.ndarray,
-    boxes: np.ndarray,
-) -> np.ndarray:
-    """Return each box in its output's frame, or zeros if it is gone."""
-    out = np.zeros((len(boxes), 4), np.float32)
-    for at in range(len(boxes)):
-        sample = owners[at]
-        width, height = sizes[0, sample], sizes[1, sample]
-        box = moved_box(as_box(boxes[at]), matrices[sample], fences[sample], width, height)
-        if min(box[2] - box[0], box[3] - box[1]) > SLIVER:
-            out[at, 0], out[at, 1], out[at, 2], out[at, 3] = box
-    return out
 
 
 @kernel(types.int64[:, ::1](_TABLE, STAGES, types.int64[:, ::1]))

@@ -6,11 +6,12 @@ import numpy as np
 
 from loader_server.kernels.compiler import allocating, helper
 from loader_server.kernels.emit import copy_bytes
-from loader_server.kernels.frames import Box, around, cut, product
+from loader_server.kernels.frames import Box, Matrix, around, cut, product
 from loader_server.kernels.records import SLACK
 from loader_server.kernels.stages import CONSTANT, CUT, HEIGHT, MODE, WIDTH
 
 _ROUNDING = 1e-3
+WholeBox = tuple[int, int, int, int]
 
 
 @helper
@@ -23,9 +24,38 @@ def place_of(stages: np.ndarray) -> int:
 
 
 @helper
-def _whole_pixels(box: Box) -> tuple[int, int, int, int]:
+def _whole_pixels(box: Box) -> WholeBox:
     left, top = math.floor(box[0] + _ROUNDING), math.floor(box[1] + _ROUNDING)
     return left, top, math.ceil(box[2] - _ROUNDING), math.ceil(box[3] - _ROUNDING)
+
+
+@helper
+def extents(stages: np.ndarray, first: int, placement: Matrix) -> tuple[Matrix, WholeBox, WholeBox]:
+    """Return the matrix from this stage's frame into a source, the frame there, and its image.
+
+    The later stages only crop, mirror and fill. Where they leave no image, that box is empty.
+    """
+    frame = seen = 0.0, 0.0, stages[first, WIDTH], stages[first, HEIGHT]
+    back, is_empty = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0), False
+    for stage in range(first + 1, len(stages)):
+        m = stages[stage]
+        back = product(m, back)
+        seen = cut(around(m, seen), (0.0, 0.0, m[WIDTH], m[HEIGHT]))
+        is_empty |= seen[0] >= seen[2] or seen[1] >= seen[3]
+    back = product(placement, back)
+    image = (0, 0, 0, 0) if is_empty else _whole_pixels(around(placement, seen))
+    return back, _whole_pixels(around(back, frame)), image
+
+
+@helper
+def smoothing(shrink: float, size: int, pieces: np.ndarray) -> tuple[float, float]:
+    """Return the step between a smoothed copy's pixels along one axis, and their filter's reach."""
+    shrink = min(shrink, size)
+    if pieces.shape[1] > 1:
+        return max(shrink, 1.0), max(shrink, 1.0)
+    # With the samples' own triangle, it is as wide as one triangle of the whole shrink.
+    step = max(shrink / 2, 1.0)
+    return step, math.sqrt(max(shrink * shrink - step * step, 1.0))
 
 
 @allocating
@@ -34,22 +64,15 @@ def framed(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Describe the resampled frame in `out`. Return the stages into it, and its memory.
 
-    The later stages only crop, mirror and fill. A cropped frame is a view of the source.
-    A padded one is a copy, with only as much fill as the filter can tell: `across` and `down`.
+    A cropped frame is a view of the source. A padded one is a copy, with only as much fill as the
+    filter can tell: `across` and `down`.
     """
     first = place_of(stages)
-    frame = seen = 0.0, 0.0, stages[first, WIDTH], stages[first, HEIGHT]
-    back = 1.0, 0.0, 0.0, 0.0, 1.0, 0.0
-    for stage in range(first + 1, len(stages)):
-        m = stages[stage]
-        back = product(m, back)
-        seen = cut(around(m, seen), (0.0, 0.0, m[WIDTH], m[HEIGHT]))
     placement = source["scale_x"], 0.0, source["shift_x"], 0.0, source["scale_y"], source["shift_y"]
-    back = product(placement, back)
-    whole, image = _whole_pixels(around(back, frame)), _whole_pixels(around(placement, seen))
+    back, whole, image = extents(stages, first, placement)
     left, top = max(image[0], 0), max(image[1], 0)
     right, bottom = min(image[2], source["width"]), min(image[3], source["height"])
-    is_empty = left >= right or top >= bottom or seen[0] >= seen[2] or seen[1] >= seen[3]
+    is_empty = left >= right or top >= bottom
     if is_empty:  # Every point lies outside, so any one pixel will do.
         left, top, right, bottom = 0, 0, 1, 1
     start = source["address"] + top * source["stride"] + 3 * left

@@ -25,6 +25,7 @@ SLIVER = 1e-3
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _TABLE = types.float64[:, ::1]
 _POINTS, _FLAGS = types.float32[:, :, ::1], types.boolean[:, ::1]
+_BOXES = types.float32[:, ::1]
 Matrix = tuple[float, float, float, float, float, float]
 Box = tuple[float, float, float, float]
 
@@ -87,26 +88,6 @@ def cut(box: Box, to: Box) -> Box:
 @helper
 def as_box(own: np.ndarray) -> Box:
     return np.float64(own[0]), np.float64(own[1]), np.float64(own[2]), np.float64(own[3])
-
-
-@helper
-def moved_box(box: Box, matrix: np.ndarray, fences: np.ndarray, width: float, height: float) -> Box:
-    """Take a box from frame to frame, as torchvision does: around its corners, and then clamped.
-
-    A box that has left a frame ends with no width or no height.
-    """
-    back, is_gone = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0), False
-    for stage in range(len(fences) - 1, -2, -1):
-        m = fences[stage] if stage >= 0 else matrix
-        if stage >= 0 and m[MODE] == OPEN:
-            continue
-        right, bottom = (m[WIDTH], m[HEIGHT]) if stage >= 0 else (width, height)
-        x1, y1, x2, y2 = around(product(m, back), box)
-        x1, y1 = min(max(x1, 0.0), right), min(max(y1, 0.0), bottom)
-        x2, y2 = min(max(x2, x1), right), min(max(y2, y1), bottom)
-        box, back = (x1, y1, x1, y1) if is_gone else (x1, y1, x2, y2), inverse(m)
-        is_gone |= min(x2 - x1, y2 - y1) <= SLIVER
-    return box
 
 
 @kernel(types.void(_TABLE, _TABLE, types.boolean[::1]))
@@ -204,13 +185,34 @@ def move_landmarks(
             out_visible[sample, point] = seen
 
 
-@kernel(types.void(_TABLE, STAGES, _TABLE, types.float32[:, ::1], types.float32[:, ::1]))
+@kernel(types.void(_TABLE, STAGES, _TABLE, _BOXES, _BOXES, types.float64[::1]))
 def move_boxes(
-    matrices: np.ndarray, fences: np.ndarray, sizes: np.ndarray, boxes: np.ndarray, out: np.ndarray
+    matrices: np.ndarray,
+    fences: np.ndarray,
+    sizes: np.ndarray,
+    boxes: np.ndarray,
+    out: np.ndarray,
+    shares: np.ndarray,
 ) -> None:
+    """Take boxes from frame to frame, as torchvision does: around their corners, and then clamped.
+
+    `shares` gets how much of each is left. One that has left a frame has no width or no height.
+    """
     for at in range(len(boxes)):
-        box = moved_box(as_box(boxes[at]), matrices[at], fences[at], sizes[0, at], sizes[1, at])
+        box, back, share = as_box(boxes[at]), (1.0, 0.0, 0.0, 0.0, 1.0, 0.0), 1.0
+        for stage in range(fences.shape[1] - 1, -2, -1):
+            m = fences[at, stage] if stage >= 0 else matrices[at]
+            if stage >= 0 and m[MODE] == OPEN:
+                continue
+            right, bottom = (m[WIDTH], m[HEIGHT]) if stage >= 0 else (sizes[0, at], sizes[1, at])
+            x1, y1, x2, y2 = around(product(m, back), box)
+            area = (x2 - x1) * (y2 - y1)
+            x1, y1 = min(max(x1, 0.0), right), min(max(y1, 0.0), bottom)
+            x2, y2 = min(max(x2, x1), right), min(max(y2, y1), bottom)
+            box, back = (x1, y1, x2, y2) if share else (x1, y1, x1, y1), inverse(m)
+            share = share * (x2 - x1) * (y2 - y1) / area if min(x2 - x1, y2 - y1) > SLIVER else 0.0
         out[at, 0], out[at, 1], out[at, 2], out[at, 3] = box
+        shares[at] = share
 
 
 @kernel(types.void(_TABLE, types.float32[:, :, ::1]))

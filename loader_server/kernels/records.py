@@ -6,6 +6,9 @@ import numpy as np
 SLACK = 64
 # The largest shrink for `bilinear`, past which its 7 bits drift from Pillow on fine stripes.
 QUICK_REACH = 3
+# The types in which deep pixels are kept. A store has their places here.
+BAND_TYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
+
 _PLACEMENT = ("scale_x", "scale_y", "shift_x", "shift_y")
 
 # A point x of the original image lies at `x * scale_x + shift_x` in these pixels. They are RGB rows

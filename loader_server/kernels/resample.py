@@ -92,17 +92,6 @@ def draw_upright(
     keep(pixels), keep(narrow)
 
 
-@helper
-def _smoothing(shrink: float, size: int, pieces: np.ndarray) -> tuple[float, float]:
-    """The step between a copy's pixels along one axis, and the reach of their filter."""
-    shrink = min(shrink, size)
-    if pieces.shape[1] > 1:
-        return max(shrink, 1.0), max(shrink, 1.0)
-    # With the samples' own triangle, it is as wide as one triangle of the whole shrink.
-    step = max(shrink / 2, 1.0)
-    return step, math.sqrt(max(shrink * shrink - step * step, 1.0))
-
-
 @part(SOURCE_TYPE, OWN_STAGES, _FLOAT, _FLOAT, PIECES, _INT, TARGET_TYPE, _INT, _INT, AHEAD)
 def draw_smoothed(
     source: np.void,
@@ -117,8 +106,8 @@ def draw_smoothed(
     ahead: Ahead,
 ) -> None:
     """Rotate a copy of the window that samples can read without aliasing."""
-    step_x, reach_x = _smoothing(shrink_x, source["width"], pieces)
-    step_y, reach_y = _smoothing(shrink_y, source["height"], pieces)
+    step_x, reach_x = cuts.smoothing(shrink_x, source["width"], pieces)
+    step_y, reach_y = cuts.smoothing(shrink_y, source["height"], pieces)
     margin_x, margin_y = (2 * step_x, 2 * step_y) if sampler == rotated.BICUBIC else (1.0, 1.0)
     x, y, right, bottom = window(source, stages, target, margin_x, margin_y)
     columns = np.empty(math.ceil((right - x) / step_x))

@@ -1,5 +1,6 @@
 """The arrays that a batch has, and where they lie in its slot."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import msgspec
 from loader_client.protocol import limits
 from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, IMAGE, TEXT, Field
+from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BITS, IMAGE, TEXT, Field
+from loader_server.fields.image import bands_of
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, kind_of
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
@@ -35,18 +37,27 @@ def pixel_type(spec: Spec, program: Program) -> str:
     return "uint8" if spec.as_levels and not program.on_floats else spec.dtype
 
 
+def type_of(field: Field, spec: Spec, program: Program) -> str:
+    if field.kind == IMAGE:
+        return pixel_type(spec, program)
+    return spec.dtype if field.is_picture else field.dtype
+
+
 def shape_of(
     field: Field, spec: Spec, program: Program, size: Size, boxes: int = 0
 ) -> tuple[int, ...]:
     """For one sample, in an output of this width and height with room for so many boxes."""
+    if field.dtype == BITS:
+        return boxes, *(-(-side // program.mask_stride) for side in size[::-1])
     if ANY_COUNT in field.shape:
         return boxes, *field.shape[1:]
     if ANY_LENGTH not in field.shape:
         return field.shape
     sides = size[1] * field.scale, size[0] * field.scale
-    if field.kind != IMAGE:
+    if not field.is_picture:
         return *field.shape[:-2], *sides
-    return (*sides, program.channels) if spec.channels_last else (program.channels, *sides)
+    channels = program.channels if bands_of(field) == 3 else bands_of(field)
+    return (*sides, channels) if spec.channels_last else (channels, *sides)
 
 
 def arrange(
@@ -58,7 +69,7 @@ def arrange(
         for field in program.served:
             is_shared = field.name in shared or not spec.has_views
             if field.kind != TEXT and spec.wants(field.name) and not (is_shared and view):
-                dtype = pixel_type(spec, program) if field.kind == IMAGE else field.dtype
+                dtype = type_of(field, spec, program)
                 shape = count, *shape_of(field, spec, program, *room)
                 arrays.append(Array(field.name, -1 if is_shared else view, dtype, shape, end))
                 end = -(-arrays[-1].end // ALIGNMENT) * ALIGNMENT
@@ -71,6 +82,16 @@ def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:
         key.name for each in fields if kind_of(each).is_moved for key in kind_of(each).outputs(each)
     }
     return frozenset(program.written.names) - moved - {AFFINE.name, IMAGE_SIZE.name}
+
+
+def check_masks(arrays: Sequence[Array]) -> None:
+    """Instance masks travel as bits, and the trainer gets a byte for each."""
+    for array in arrays:
+        if array.dtype == BITS and (size := math.prod(array.shape)) > limits.BATCH_BYTES:
+            raise LoaderError(
+                f"A batch's {array.key} would take {size / 2**30:.1f} GiB, past the limit of "
+                "2 GiB. Use a smaller batch_size, or InstanceMasks(stride=4)."
+            )
 
 
 def check_size(size: int) -> None:

@@ -1,95 +1,115 @@
-"""A batch's boxes, from the store through a plan into their padded arrays."""
+"""A batch's objects, from the store through a plan into their padded arrays.
+
+Each member of an object is moved by its own kind, as a sample's field of that kind is.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from loader_client.protocol.fields import BOX_KEYS, BOX_LABELS
-from loader_server.fields.kind import Arrays, Geometry
-from loader_server.fields.objects import BoxList
-from loader_server.kernels import boxes, frames
+from loader_client.protocol.fields import BOX_LABELS, BOX_MASKS, BOXES, DTYPES, Schema
+from loader_server.fields import objects
+from loader_server.fields.boxes import Boxes
+from loader_server.fields.kind import Arrays, Geometry, LabelKind
+from loader_server.fields.table import having
+from loader_server.kernels.frames import SLIVER
+from loader_server.pipeline.instances import Bits, Routes
 
 
 class Scene(NamedTuple):
-    """Boxes in the order of their outputs, in the pixels of those outputs' own originals.
+    """Objects in the order of their outputs. Each array has a row for each object.
 
-    They are cut to their images already, so the image's own fence does not apply to them: a
-    mosaic's partners lie outside it. `inside` marks the labelled points that lie on their image.
+    Attributes:
+        members: The schema of one object.
+        owners: Each one's output.
+        layers: Its layer of the plan, in whose original its coordinates count.
+        columns: What the members' kinds read, and the masks if those are asked for.
     """
 
+    members: Schema
     owners: np.ndarray
-    corners: np.ndarray
-    labels: np.ndarray
-    crowds: np.ndarray
-    points: np.ndarray
-    labelled: np.ndarray
-    inside: np.ndarray
+    layers: np.ndarray
+    columns: Arrays
 
     def take(self, which: np.ndarray) -> "Scene":
-        return Scene._make(part[which] for part in self)
-
-    def moved(self, scales: np.ndarray, shifts: np.ndarray) -> "Scene":
-        """Both have a row of x and y for each box."""
-        corners = self.corners * np.tile(scales, 2) + np.tile(shifts, 2)
-        points = (self.points + 0.5) * scales[:, None] + shifts[:, None] - 0.5
-        return self._replace(corners=corners.astype(np.float32), points=points.astype(np.float32))
-
-    def placed(self, matrices: np.ndarray, fences: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Each box in its output's frame, or zeros."""
-        return boxes.place(matrices, fences[:, :-1].copy(), sizes, self.owners, self.corners)
-
-
-def scene_of(stored: BoxList, sizes: np.ndarray) -> Scene:
-    """`sizes` has each sample's width and height."""
-    records, owners = stored.records, stored.owners
-    limits, points = sizes[owners].astype(np.float32), records["points"].copy()
-    inside = ((points >= -0.5) & (points <= limits[:, None] - 0.5)).all(axis=2)
-    corners, labelled = records["box"].clip(0, np.tile(limits, 2)), records["labelled"].copy()
-    flags = labelled, inside & labelled
-    return Scene(owners, corners, records["label"], records["crowd"], points, *flags)
+        columns = {name: column[which] for name, column in self.columns.items()}
+        return Scene(self.members, self.owners[which], self.layers[which], columns)
 
 
 def joined(scenes: Sequence[Scene]) -> Scene:
-    """An output's boxes keep the order of the scenes."""
-    whole = Scene._make(map(np.concatenate, zip(*scenes, strict=True)))
+    """An output's objects keep the order of the scenes."""
+    members, owners, layers, parts = zip(*scenes, strict=True)
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    whole = Scene(members[0], np.concatenate(owners), np.concatenate(layers), columns)
     return whole.take(whole.owners.argsort(kind="stable"))
 
 
-class Placed(NamedTuple):
-    """The boxes that are left in the outputs. `values` has an array for each of `BOX_KEYS`."""
+class MovedBoxes(NamedTuple):
+    """A scene's boxes in a frame. One that is gone is zeros.
 
-    owners: np.ndarray
+    Attributes:
+        shares: How much of each is left.
+        masks: Those of the masks that had to be drawn for their boxes, and else None.
+    """
+
+    corners: np.ndarray
+    shares: np.ndarray
+    masks: np.ndarray
+
+
+def move(scene: Scene, geometry: Geometry, routes: Routes | None) -> MovedBoxes:
+    """`geometry` is by layer. After a rotation or a crop, a box with a mask is that mask's box."""
+    corners, shares = Boxes.moved(scene.columns[BOXES], geometry.take(scene.layers))
+    masks = np.full(len(corners), None)
+    if routes is not None:
+        is_refitted = routes.are_reframed(geometry)[scene.owners] & (shares > 0)
+        for at in np.flatnonzero(is_refitted).tolist():
+            mask = scene.columns[BOX_MASKS][at]
+            masks[at] = drawn = routes.draw(mask, scene.owners[at], scene.layers[at])
+            corners[at] = drawn.box
+    corners[~((corners[:, 2:] - corners[:, :2]).min(axis=1) > SLIVER)] = 0
+    return MovedBoxes(corners, shares, masks)
+
+
+class Placed(NamedTuple):
+    """The objects that are left in the outputs. `values` has their arrays by batch key."""
+
+    scene: Scene
     values: Arrays
+    routes: Routes | None
 
     @property
     def most(self) -> int:
-        return int(np.bincount(self.owners).max(initial=0))
+        return int(np.bincount(self.scene.owners).max(initial=0))
 
-    def write(self, out: Arrays) -> None:
-        places = np.arange(len(self.owners)) - self.owners.searchsorted(self.owners)
+    def write(self, out: Arrays, mask_stride: int) -> None:
+        owners = self.scene.owners
+        places = np.arange(len(owners)) - owners.searchsorted(owners)
         for key in out.keys() & self.values.keys():
             out[key][...] = -1 if key == BOX_LABELS else 0
-            out[key][self.owners, places] = self.values[key]
+            if key != BOX_MASKS:
+                out[key][owners, places] = self.values[key]
+                continue
+            for at, (owner, place) in enumerate(zip(owners.tolist(), places.tolist(), strict=True)):
+                self._mask(at, mask_stride).paste(out[key][owner, place])
+
+    def _mask(self, at: int, stride: int) -> Bits:
+        scene, drawn = self.scene, self.values[BOX_MASKS][at]
+        assert self.routes is not None
+        if drawn is not None and stride == 1:
+            return drawn
+        mask = scene.columns[BOX_MASKS][at]
+        return self.routes.draw(mask, scene.owners[at], scene.layers[at], stride)
 
 
-def place(scene: Scene, geometry: Geometry) -> Placed:
-    corners = scene.placed(*geometry[:3])
-    is_left = (corners[:, 2:] - corners[:, :2]).min(axis=1) > 0
-    scene = scene.take(is_left)
-    values = [corners[is_left], scene.labels, scene.crowds]
-    if scene.points.shape[1]:
-        owners = scene.owners
-        fences = np.ascontiguousarray(geometry.fences[owners, :-1])
-        own = (
-            geometry.matrices[owners],
-            fences,
-            geometry.sizes.take(owners, axis=1),
-            geometry.mirror,
-        )
-        points, unused = np.empty_like(scene.points), np.empty_like(scene.points)
-        visible, flags = np.empty_like(scene.inside), np.empty_like(scene.inside)
-        frames.move_landmarks(*own, scene.points, scene.labelled, points, flags, visible)
-        frames.move_landmarks(*own, scene.points, scene.inside, unused, flags, visible)
-        values += [points, visible]
-    return Placed(scene.owners, dict(zip(BOX_KEYS, values, strict=False)))
+def place(scene: Scene, geometry: Geometry, routes: Routes | None) -> Placed:
+    boxes = move(scene, geometry, routes)
+    is_left = np.flatnonzero(boxes.corners.any(axis=1))
+    scene, values = scene.take(is_left), {BOXES: boxes.corners[is_left]}
+    own, count = geometry.take(scene.layers), len(scene.owners)
+    for member, kind in having(Schema(scene.members[1:]), LabelKind):
+        out = {x.name: np.empty((count, *x.shape), DTYPES[x.dtype]) for x in kind.outputs(member)}
+        kind.write(member, scene.columns, own, out)
+        values |= {objects.key_of(name): array for name, array in out.items()}
+    return Placed(scene, values | ({BOX_MASKS: boxes.masks[is_left]} if routes else {}), routes)

@@ -6,7 +6,6 @@ import numpy as np
 
 from loader_client.protocol.fields import Field
 from loader_server.codecs.codec import Buffer
-from loader_server.fields.kind import PlaneKind
 from loader_server.kernels import boxes, emit, frames, patches, planes, resample
 from loader_server.kernels.records import SLACK
 from loader_server.pipeline.images import UNWATCHED, ImageWriter
@@ -14,7 +13,7 @@ from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Pixels, as_source
 from loader_server.pipeline.plan import Layers
 
-_EVERYWHERE = np.frombuffer(b"\1", np.uint8).reshape(1, 1)
+_EVERYWHERE = np.ones((1, 1), np.int32)
 _BAND_BYTES = 1 << 18
 _PATCHES = Buffer()
 
@@ -53,17 +52,22 @@ class Composition:
         windows = frames.needs(self.stages[is_further], sizes, first.samplings[0].support)
         rows = pixels.store.rows(self.layers.samples[is_further])
         self.inputs = pixels.choose(rows, windows, fields, may_approximate)
-        further = seen[is_further]
-        self._plane_stages = frames.to_stages(layers.matrices[further], layers.clips[further])
+        self._further = layers.matrices[seen[is_further]], layers.clips[seen[is_further]]
 
-    def draw_plane(self, field: Field, kind: PlaneKind, below: np.ndarray, output: int) -> None:
-        """The further layers, over the output's own."""
+    def overlays(
+        self, below: np.ndarray, output: int, scale: int
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield each further layer's place in `inputs`, its stages, and an array to draw it into.
+
+        What the layer covers of that array is then copied over the output's own.
+        """
         origins = self.origins[self.starts[output] : self.starts[output + 1]]
-        above, covered = np.empty_like(below), np.empty(below.shape[-2:], np.int64)
+        above, covered = np.empty_like(below), np.empty(below.shape[-2:], np.int32)
         for layer in origins[origins >= 0].tolist():
-            decoded = self.pixels.decode(self.inputs, field, layer, use=1)
-            kind.write(field, decoded.pixels, self._plane_stages[layer], 0, above)
-            planes.draw_plane(_EVERYWHERE, self._plane_stages[layer], covered, 0, 0)
+            matrices, clips = (part[layer : layer + 1] for part in self._further)
+            (stages,) = frames.to_stages(matrices * scale, clips)
+            yield layer, stages, above
+            planes.draw_plane(_EVERYWHERE, stages, covered, 0, 0)
             np.copyto(below, above, where=covered == 1)
 
 
@@ -73,7 +77,7 @@ class Composer:
     def __init__(self, composition: Composition, writer: ImageWriter, use: int) -> None:
         self._composition, self._writer, self._use = composition, writer, use
         self._field = field = writer.field
-        self._fill = composition.first.fills[0].of(field.name)
+        self._fill = composition.first.fills[0].get(field.name, 0)
         self._sampling = composition.first.samplings[0].arguments
         layers = composition.layers
         self._stages = frames.to_stages(layers.matrices * field.scale, layers.clips)

@@ -1,52 +1,83 @@
 """What stands outside a frame, for each op and each field."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from loader_client import ops
 from loader_client.ops._base import name_of
 from loader_client.ops._rules import fills_frame
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_server.fields.depth import Depth
+from loader_server.fields.image import UNBOUNDED, bands_of
+from loader_server.fields.mask import Mask
+
+# Each field's fill by its name, unless it is 0. It is a colour that is packed as RGBX, a class,
+# the bits of a depth, or a float for each band.
+Fills: TypeAlias = dict[str, Any]
+# In a dict of fills, these keys stand for all fields of their sort that it does not name.
+_TARGETS, _MASKS = "target_image", "mask"
 
 
-class Fills(NamedTuple):
-    """A value for each batch key that `fill` can name. Colours are packed as RGBX."""
-
-    image: int = 0
-    target_image: int = 0
-    mask: int = 0
-
-    def of(self, key: str) -> int:
-        return self[self._fields.index(key)] if key in self._fields else 0
-
-
-def _packed(op: ops.Op, colour: int | Sequence[int], normalize: ops.Normalize | None) -> int:
-    levels = np.broadcast_to(colour, 3)
-    if normalize is not None:
-        levels = np.rint((levels * normalize.std + normalize.mean) * 255 / normalize.scale)
-        if not 0 <= levels.min() <= levels.max() <= 255:
-            raise LoaderError(
-                f"After Normalize, the fill of {name_of(op)} counts in its units, and {colour} is "
-                f"no colour there. Write {name_of(op)} before Normalize."
-            )
-    return int(levels @ (1, 1 << 8, 1 << 16))
-
-
-def fills_of(op: ops.Op, normalize: ops.Normalize | None = None) -> Fills:
-    """`normalize` is the one before the op, if there is one."""
+def _given(op: ops.Op, field: Field) -> Any:
     fill = getattr(op, "fill", None) or 0
-    if not isinstance(fill, dict):
-        # A mosaic's grey is no class of a mask.
-        is_class = isinstance(fill, int) and not isinstance(op, ops.Mosaic)
-        fill = {"image": fill, "mask": fill if is_class else 0}
-    image = fill.get("image", 0)
-    colours = (_packed(op, each, normalize) for each in (image, fill.get("target_image", image)))
-    return Fills(next(colours), next(colours), fill.get("mask", 0))
+    if isinstance(fill, dict):
+        shared = [_TARGETS, IMAGE] if field.is_target else [IMAGE] if field.is_picture else []
+        keys = [field.name, *([_MASKS] if field.kind == Mask.name else shared)]
+        return next((fill[key] for key in keys if key in fill), 0)
+    if field.reading == UNBOUNDED and np.any(fill):
+        raise LoaderError(
+            f"The fill of {name_of(op)} is a grey level, and the values of {printable(field.name)} "
+            f"do not run from 0 to 1. Pass fill=0, or one of its values as in fill={{'image': -1}}."
+        )
+    # A mosaic's grey is no class of a mask.
+    is_class = field.kind == Mask.name and isinstance(fill, int) and not isinstance(op, ops.Mosaic)
+    return fill if is_class or field.is_picture else 0
 
 
-def of_chain(flat: Sequence[ops.Op]) -> dict[int, Fills]:
+def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
+    given, name = _given(op, field), name_of(op)
+    values, count = (
+        np.array(given, float).ravel(),
+        1 if field.kind == Mask.name else bands_of(field),
+    )
+    if len(values) not in (1, count) or field.kind == Mask.name and values[0] % 1:
+        wanted = "one whole number" if field.kind == Mask.name else f"one number, or {count}"
+        raise LoaderError(f"The fill of {name} for {printable(field.name)} must be {wanted}.")
+    if field.kind in (Mask.name, Depth.name):
+        return int(values[0] if field.kind == Mask.name else np.float32(values[0]).view(np.int32))
+    if normalize is not None and field.is_picture:
+        values = (values * normalize.std + normalize.mean) / normalize.scale
+    elif field.is_picture and field.reading != UNBOUNDED:
+        values = values / 255
+    if field.kind != IMAGE:
+        return tuple(values.tolist()) if values.any() else 0
+    levels = np.rint(np.broadcast_to(values, 3) * 255)
+    if 0 <= levels.min() <= levels.max() <= 255:
+        return int(levels @ (1, 1 << 8, 1 << 16))
+    if normalize is None:
+        raise LoaderError(f"The fill of {name} must be grey levels from 0 to 255, not {given}.")
+    raise LoaderError(
+        f"After Normalize, the fill of {name} counts in its units, and {given} is no colour there. "
+        f"Write {name} before Normalize."
+    )
+
+
+def fills_of(op: ops.Op, schema: Schema, normalize: ops.Normalize | None = None) -> Fills:
+    """`normalize` is the one before the op, if there is one."""
+    fields, fill = Schema(field for field in schema if field.scale), getattr(op, "fill", None)
+    known = dict.fromkeys([IMAGE, _TARGETS, _MASKS, *fields.names])
+    if isinstance(fill, dict) and (unknown := fill.keys() - known):
+        raise LoaderError(
+            f"The fill of {name_of(op)} names {printable(min(unknown), 60)}. Its keys may be "
+            f"{printable(', '.join(known))}."
+        )
+    return {field.name: value for field in fields if (value := _fill_of(op, field, normalize))}
+
+
+def of_chain(flat: Sequence[ops.Op], schema: Schema) -> dict[int, Fills]:
     """Return each op's fills by its `id`. Our own ops without that argument take the first op's."""
     found: dict[int, Fills] = {}
     normalize, first = None, None
@@ -54,10 +85,10 @@ def of_chain(flat: Sequence[ops.Op]) -> dict[int, Fills]:
         normalize = op if isinstance(op, ops.Normalize) else normalize
         if not fills_frame(op) and not isinstance(op, ops.CenterCrop):
             continue
-        own = fills_of(op, normalize)
+        own = fills_of(op, schema, normalize)
         if isinstance(flat[0], ops.Mosaic) and first and not (normalize or op._effect.warps):
-            own = Fills._make(mine or mosaics for mine, mosaics in zip(own, first, strict=True))
+            own = first | own
         if first is None and fills_frame(op) and not (normalize or op._effect.warps):
             first = own
         found[id(op)] = own
-    return {id(op): found.get(id(op), first or Fills()) for op in flat}
+    return {id(op): found.get(id(op), first or {}) for op in flat}

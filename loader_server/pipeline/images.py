@@ -76,7 +76,7 @@ class ImageWriter:
         progress: np.ndarray,
     ) -> None:
         arrays = sources, own.stages(self.field.scale), self._drawn[id(own)]
-        fill, sampling = own.fills[start].of(self.field.name), own.samplings[start]
+        fill, sampling = own.fills[start].get(self.field.name, 0), own.samplings[start]
         resample.draw(*arrays, start, stop, canvas, fill, *sampling.arguments, progress)
 
     def draw(

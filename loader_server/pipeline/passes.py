@@ -49,6 +49,7 @@ class Pass:
     samplings: list[Sampling]
     fills: list[Fills]
     _scaled: dict[int, np.ndarray] = field(default_factory=dict)
+    _nearest: dict[int, np.ndarray] = field(default_factory=dict)
 
     @functools.cached_property
     def is_uniform(self) -> bool:
@@ -70,10 +71,12 @@ class Pass:
             self._scaled[scale] = made
         return self._scaled[scale]
 
-    @functools.cached_property
-    def plane_stages(self) -> np.ndarray:
-        _nudge(made := frames.to_stages(self.matrices, self.clips), self.nudges + _TIE)
-        return made
+    def plane_stages(self, scale: int) -> np.ndarray:
+        """Return the same for a field that always takes the nearest pixel."""
+        if scale not in self._nearest:
+            made = self._nearest[scale] = frames.to_stages(self.matrices * scale, self.clips)
+            _nudge(made, self.nudges / scale + _TIE)
+        return self._nearest[scale]
 
 
 def _nudge(made: np.ndarray, nudges: np.ndarray) -> None:
@@ -95,7 +98,7 @@ class Passes:
         self._matrices[:] = IDENTITY
         self._default, self._nudges = default, np.zeros((2, count))
         # A sample's sampling and fills are places in these lists, and `_NONE` until it has any.
-        self._samplings, self._fills = [Sampling(), default], [Fills()]
+        self._samplings, self._fills = [Sampling(), default], list[Fills]([{}])
         self._sampling, self._fill, self._number = np.zeros((3, count), np.int64)
         flags = np.zeros((5, count), bool)
         self.is_open, self.is_coloured, self._is_reframed, self._repeats, self._is_turned = flags

@@ -8,15 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loader_client.protocol import limits
 from loader_client.protocol.fields import IMAGE, Field
-from loader_server.codecs.codec import Blob, Buffer, Decoded, Window
+from loader_server.codecs.bands import BANDS
+from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, Window
 from loader_server.codecs.table import CODECS
-from loader_server.kernels import crops
+from loader_server.kernels import canvases, crops
+from loader_server.kernels.emit import TARGET
 from loader_server.kernels.records import SOURCE
 from loader_server.store.reader import Rows, Store
 
 _ADVICE_BYTES = 1 << 17
 _ALL = slice(None)
+_WHOLE = Window(0, 0, limits.IMAGE_SIDE, limits.IMAGE_SIDE, 1, 1, 1)
+# A kernel that copies a whole source reads neither its stages nor its target.
+_NO_WINDOW, _CANVAS = (np.zeros((1, 1, 9)), np.zeros(1, TARGET)), Buffer()
 # The `unit` of each codec that the kernels read in place, and -1 for the others.
 _UNITS = np.full(256, -1)
 _UNITS[list(CODECS)] = [-1 if codec.decode else codec.unit for codec in CODECS.values()]
@@ -85,13 +91,15 @@ class Pixels:
         notices = [
             text
             for text, count in zip(_NOTICES, counts, strict=True)
-            if not layout.copies and 8 * count >= len(stored) > 0
+            if self.store.schema[0].kind == IMAGE
+            and not layout.copies
+            and 8 * count >= len(stored) > 0
         ]
         inputs = Inputs(rows, windows, {}, {}, {}, notices, may_approximate)
         samples = np.arange(len(stored))
         firsts = self.store.first_blob + rows.indices * layout.blobs_a_row
         for field in fields:
-            places = layout.blobs[field.name] or of_image
+            places = layout.blobs[field.name] or (of_image if field.kind == IMAGE else 0)
             inputs.blobs[field.name] = stored[samples, places]
             inputs.flags[field.name] = firsts + places
             inputs.shards[field.name] = rows.shards[samples, 1 + places]
@@ -143,12 +151,26 @@ class Pixels:
         blob = Blob._make(inputs.blobs[field.name].item(sample)[:-1])
         left, top, right, bottom, step_x, step_y, support = inputs.windows[sample].tolist()
         steps = step_x / field.scale, step_y / field.scale
-        may_approximate = inputs.may_approximate and field.name == IMAGE
+        may_approximate = inputs.may_approximate and not self.store.layout.blobs[field.name]
         window = Window(left, top, right, bottom, *steps, support, may_approximate)
         data = self.store.memory[blob.offset : blob.offset + blob.size]
         decode = CODECS[blob.codec].decode
         assert decode is not None
         return decode(data, blob, window, self._buffers[field.name, use])
+
+    def decode_bands(self, inputs: Inputs, field: Field, sample: int, use: int = 0) -> Decoded:
+        """Return all of a sample's planes. Among deep pictures, some may be ordinary ones."""
+        blobs = inputs.blobs[field.name][sample : sample + 1]
+        blob, source = Blob._make(blobs.item()[:-1]), self.sources(blobs, field, use)
+        if decode := CODECS[blob.codec].decode:
+            data = self.store.memory[blob.offset : blob.offset + blob.size]
+            decoded = decode(data, blob, _WHOLE, self._buffers[field.name, use])
+            if blob.codec == BANDS.number:
+                return decoded
+            source[0] = as_source(decoded)
+        room = _CANVAS.get(blob.height * blob.width * 4).reshape(blob.height, blob.width, 4)
+        canvases.from_source(source, *_NO_WINDOW, 0, 0, True, room.ctypes.data)
+        return Decoded(room[..., :3].transpose(2, 0, 1).copy(), Placement())
 
 
 def _contiguous(blobs: np.ndarray) -> np.ndarray:

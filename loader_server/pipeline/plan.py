@@ -1,6 +1,6 @@
 """What one view of one batch will be. It is plain data, so any back end could carry it out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from loader_server.fields.kind import Arrays, Geometry
 from loader_server.pipeline.boxes import Scene
+from loader_server.pipeline.instances import Routes
 from loader_server.pipeline.passes import Pass
 
 
@@ -44,7 +45,9 @@ class Outputs:
         final: The arrays that the client gets.
         work: The fields as their kinds write them: those same arrays, unless an op reshapes them.
         texts: The text fields' strings.
-        level_terms: Three factors and three offsets that take grey levels to floats.
+        level_terms: Factors and then offsets, for at least three bands, from grey levels to floats.
+        inputs: The scale of each picture that is augmented, by its name. The first is the image.
+        mask_stride: That of `InstanceMasks`.
     """
 
     final: Arrays
@@ -53,16 +56,18 @@ class Outputs:
     size: tuple[int, int]
     level_terms: tuple[float, ...]
     name_of: Callable[[int], str]
+    inputs: Mapping[str, int]
+    mask_stride: int = 1
 
 
 class CanvasStep(Protocol):
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
-        """Change one sample's RGBX canvases, which are by field. The first is the image's."""
+        """Change one sample's canvases, which are by field: RGBX levels, or floats with bands."""
 
 
 class FloatStep(Protocol):
-    def apply(self, images: np.ndarray, outputs: Outputs) -> None:
-        """Change the float images, which are [B, C, H, W]."""
+    def apply(self, images: Arrays, outputs: Outputs) -> None:
+        """Change the floats of the wanted `inputs`, which are [B, C, H, W] by field."""
 
 
 class LabelStep(Protocol):
@@ -75,18 +80,18 @@ class Plan(NamedTuple):
     Attributes:
         sizes: A row of the outputs' widths, and one of their heights.
         samples: The outputs' own samples.
-        matrices: From their originals to the outputs. Labels move by these and by `clips`.
+        geometry: How the labels of each layer move. The outputs' own come first.
         first: The pass that reads the store. Any further ones stand among `canvas_steps`.
         layers: What that pass draws, if its outputs are put together from several samples.
         of_sources: The colour changes that come before all geometry.
         scene: The outputs' boxes, of all their layers.
+        routes: The ways of the scene's masks, if it has any.
         unpadded: The `sizes` before `PadToBatch`.
     """
 
     sizes: np.ndarray
     samples: np.ndarray
-    matrices: np.ndarray
-    clips: np.ndarray
+    geometry: Geometry
     first: Pass
     layers: Layers | None
     of_sources: Changes | None
@@ -94,14 +99,17 @@ class Plan(NamedTuple):
     float_steps: tuple[FloatStep, ...]
     label_steps: tuple[LabelStep, ...]
     scene: Scene | None
+    routes: Routes | None
     unpadded: np.ndarray | None
 
     @property
     def later(self) -> list[Pass]:
         return [step for step in self.canvas_steps if isinstance(step, Pass)]
 
-    def geometry(self, mirror: np.ndarray) -> Geometry:
-        return Geometry(self.matrices, self.clips, self.sizes, mirror)
+    @property
+    def own_geometry(self) -> Geometry:
+        """How the labels of the outputs' own samples move."""
+        return self.geometry.take(np.arange(len(self.samples))) if self.layers else self.geometry
 
 
 def generator(seeds: np.ndarray, sample: int) -> np.random.Generator:

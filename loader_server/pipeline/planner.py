@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.fields.kind import Arrays
+from loader_client.protocol.fields import BOX_MASKS
+from loader_server.fields.kind import Arrays, Geometry
 from loader_server.kernels import frames, stages
-from loader_server.pipeline.boxes import Scene
+from loader_server.pipeline import boxes
+from loader_server.pipeline.boxes import MovedBoxes, Scene
 from loader_server.pipeline.fills import Fills
 from loader_server.pipeline.filters import Sampling
+from loader_server.pipeline.instances import Routes
 from loader_server.pipeline.passes import IDENTITY, Pass, Passes, fence
 from loader_server.pipeline.plan import CanvasStep, Changes, FloatStep, LabelStep, Layers, Plan
 
@@ -180,10 +183,28 @@ class Planner:
         own_fences = fence(IDENTITY, sizes, stages.CONSTANT)
         self._further = Layers(outputs, samples, into_own, own_fences)
 
-    def placed_boxes(self) -> np.ndarray:
-        """Those of `scene` in the present frame, with zeros for the ones that are gone."""
-        assert self.scene is not None
-        return self.scene.placed(self.matrices, self._clips(), self.sizes)
+    def moved_boxes(self, scene: Scene) -> MovedBoxes:
+        """Return a scene's boxes in the present frame."""
+        has_masks = BOX_MASKS in scene.columns
+        routes = self._routes(self._passes.finish(self.sizes)) if has_masks else None
+        return boxes.move(scene, self._geometry(), routes)
+
+    def _geometry(self) -> Geometry:
+        matrices, clips, sizes = self.matrices, self._clips(), self.sizes
+        if layers := self._layers(self._positions, matrices, clips):
+            matrices, clips, sizes = (
+                layers.matrices,
+                layers.clips,
+                sizes.take(layers.outputs, axis=1),
+            )
+        return Geometry(matrices, clips, sizes, np.asarray(self.mirror, np.int64))
+
+    def _routes(self, passes: Sequence[Pass]) -> Routes:
+        first, own = passes[0], passes[0].plane_stages(1)
+        if layers := self._layers(self._positions, first.matrices, first.clips):
+            further = frames.to_stages(layers.matrices[self.count :], layers.clips[self.count :])
+            own = np.concatenate([own, further])
+        return Routes(own, passes[1:], self.sizes)
 
     def _clips(self) -> np.ndarray:
         return np.concatenate(self._fences[::-1], axis=1)
@@ -201,11 +222,11 @@ class Planner:
         steps: list[CanvasStep | Pass] = list(self.canvas_steps)
         for start, each in reversed(list(zip(self._starts, later, strict=True))):
             steps.insert(start, each)
+        has_masks = self.scene is not None and BOX_MASKS in self.scene.columns
         return Plan(
             sizes=self.sizes,
             samples=samples,
-            matrices=self.matrices,
-            clips=self._clips(),
+            geometry=self._geometry(),
             first=first,
             layers=self._layers(samples, first.matrices, first.clips),
             of_sources=self.of_sources,
@@ -213,6 +234,7 @@ class Planner:
             float_steps=tuple(self.float_steps),
             label_steps=tuple(self.label_steps),
             scene=self.scene,
+            routes=self._routes([first, *later]) if has_masks else None,
             unpadded=self.unpadded,
         )
 

@@ -1,5 +1,7 @@
 """What holds for all batches of one view: worked out once, from its ops and the data."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from loader_client.ops._python import HandOver
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Schema
 from loader_server.fields.mirror import Mirror
+from loader_server.fields.objects import MASKS
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, kind_of
 from loader_server.pipeline import chance, fills, rules
 from loader_server.pipeline.filters import Sampling, default_of
@@ -30,7 +33,9 @@ class Program:
         sampling: That of the ops which name no filter.
         on_sources: How many of its first ops can change the colours of the stored pixels.
         pads_floats: `PadToBatch` follows `Normalize`, and so pads with zeros.
-        level_terms: Three factors and three offsets that take grey levels to floats.
+        normalize: The op that gives the floats their scale.
+        inputs: The scale of each picture that is augmented, by its name.
+        mask_stride: That of `InstanceMasks`, or 0 without it.
         on_floats: An op acts on the floats, so they cannot be left to the client.
         may_approximate: It resamples at a random scale or angle, so a store's quick copy will do.
         starts_stored: The first frame is the stored image's, and not the original's.
@@ -44,12 +49,24 @@ class Program:
     on_sources: int
     pads_floats: bool
     channels: int
-    level_terms: tuple[float, ...]
+    normalize: ops.Normalize
+    inputs: dict[str, int]
+    mask_stride: int
     on_floats: bool
     mixed_classes: int
     has_plugins: bool
     starts_stored: bool
     may_approximate: bool
+
+    @functools.cached_property
+    def level_terms(self) -> tuple[float, ...]:
+        """Three factors and three offsets that take grey levels to floats."""
+        return level_terms_of(self.normalize, 3)
+
+    @functools.cached_property
+    def band_terms(self) -> tuple[float, ...]:
+        """The same for all the bands that `normalize` has values for."""
+        return level_terms_of(self.normalize, max(_rules.count_of_values(self.normalize), 3))
 
 
 def compile_views(
@@ -62,7 +79,9 @@ def compile_views(
         raise LoaderError("MixUp and CutMix cannot stand in Views, whose views share a label.")
     programs = [_compile(view, schema, mirror, dtype) for view in views]
     if len({tuple(program.served.names) for program in programs}) > 1:
-        raise LoaderError("Heatmaps and PadToBatch must stand in every view of Views, or in none.")
+        raise LoaderError(
+            "Heatmaps, InstanceMasks and PadToBatch must stand in every view of Views, or in none."
+        )
     return programs
 
 
@@ -80,6 +99,8 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
             "floats gives. Leave those out, or use a float dtype."
         )
     keys = [key for each in schema for key in kind_of(each).outputs(each)]
+    stride = next((op.stride for op in chain if isinstance(op, ops.InstanceMasks)), 0)
+    keys = [key for key in keys if stride or key != MASKS]
     keys += [IMAGE_SIZE for op in chain if isinstance(op, ops.PadToBatch)]
     written = Schema([*keys, INDEX, AFFINE])
     mixed_classes = _mixed_classes(flat, schema)
@@ -87,12 +108,14 @@ def _compile(chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str
         chain=chain,
         written=written,
         served=_served(written, flat, mixed_classes),
-        fills=fills.of_chain(flat),
+        fills=fills.of_chain(flat, schema),
         sampling=default_of(flat),
-        on_sources=_on_sources(chain) if len(schema.of_kind(IMAGE)) == 1 else 0,
+        on_sources=_on_sources(chain) if [x.kind for x in schema.pictures] == [IMAGE] else 0,
         pads_floats=_rules.pads_floats(flat),
         channels=_rules.channels_of(chain),
-        level_terms=level_terms_of(normalize or ops.Normalize(0, 1)),
+        normalize=normalize or ops.Normalize(0, 1),
+        inputs={field.name: field.scale for field in schema.inputs},
+        mask_stride=stride,
         on_floats=on_floats,
         mixed_classes=mixed_classes,
         has_plugins=any(isinstance(op, ops.Custom) for op in flat),
@@ -123,16 +146,15 @@ def _served(written: Schema, flat: list[ops.Op], mixed_classes: int) -> Schema:
     fields = {field.name: field for field in written}
     for op in flat:
         if output := OUTPUTS.get(type(op)):
-            field = output(op, fields[op._effect.needs])
-            fields[field.name] = field
+            fields |= {field.name: field for field in output(op, fields[op._effect.needs])}
         elif op._effect.is_mix:
             label = fields[op._effect.needs]
             fields[label.name] = replace(label, dtype="float32", shape=(mixed_classes,))
     return Schema(fields.values())
 
 
-def level_terms_of(op: ops.Normalize) -> tuple[float, ...]:
-    mean, std = (values * (3 // len(values)) for values in (op.mean, op.std))
+def level_terms_of(op: ops.Normalize, bands: int = 3) -> tuple[float, ...]:
+    mean, std = (list(itertools.islice(itertools.cycle(x), bands)) for x in (op.mean, op.std))
     factors = [op.scale / 255 / each for each in std]
     return *factors, *(0.0 - centre / each for centre, each in zip(mean, std, strict=True))
 

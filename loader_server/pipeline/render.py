@@ -1,5 +1,6 @@
 """The pure function at the server's heart: store, ops, seed, epoch and positions give a batch."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,13 +9,16 @@ import numpy as np
 from loader_client.ops import _rules
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, PARTNERS, TEXT, Schema
+from loader_client.protocol.fields import BANDS, BOX_MASKS, IMAGE, PARTNERS, TEXT, Schema
+from loader_server.codecs.codec import Decoded
+from loader_server.fields.image import bands_of
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.objects import record_type
+from loader_server.fields.raster import Raster
 from loader_server.fields.table import IS_PADDING, OBJECTS, having, num_points
 from loader_server.kernels import frames
-from loader_server.pipeline import arrangement, boxes, workspace
+from loader_server.pipeline import arrangement, boxes, rules, workspace
 from loader_server.pipeline.arrangement import Arrangement, Room, Size
 from loader_server.pipeline.composition import Composition
 from loader_server.pipeline.filters import Sampling
@@ -69,12 +73,21 @@ class Renderer:
         read = Schema(field for field in fields if has_plugins or spec.wants(field.name))
         self._pixel_fields = [field for field, _ in having(read, PixelKind)]
         self._images, self._planes = read.of_kind(IMAGE), list(having(read, PlaneKind))
+        self._of_bands = read.of_kind(BANDS) + read.of_kind(Raster.name)
+        self._check_pixels(read)
         self._texts = {
             field.name: self.store.layout.texts[field.name] for field in read.of_kind(TEXT)
         }
         self._may_approximate = all(program.may_approximate for program in self.programs)
         self._largest_scale = max([1, *(field.scale for field in read)])
         self._arranged: tuple[object, Arrangement] | None = None
+
+    def _check_pixels(self, read: Schema) -> None:
+        for program, field in itertools.product(self.programs, read.pictures):
+            for op in _rules.flatten(program.chain):
+                rules.check_pixels(op, field, bands_of(field))
+        if self.spec.dtype == "uint8":
+            rules.check_levels(read)
 
     def _arrange(self, rooms: list[Room], count: int) -> Arrangement:
         if self._arranged is None or self._arranged[0] != (rooms, count):
@@ -93,12 +106,19 @@ class Renderer:
         each = sum(record_type(field.shape[1]).itemsize for field in self._objects)
         return each * self.most_boxes * len(self.programs)
 
-    def _scene_of(self, rows: Rows) -> boxes.Scene | None:
+    def _scene_of(self, rows: Rows, is_trial: bool) -> boxes.Scene | None:
+        """With `InstanceMasks`, it lacks the boxes that have no mask."""
         if not self._objects:
             return None
-        return boxes.scene_of(self.store.boxes(rows), rows.records["size"])
+        stored, field = self.store.boxes(rows), self._objects[0]
+        columns, owners = OBJECTS.columns(field, stored), stored.owners
+        scene = boxes.Scene(OBJECTS.members(field), owners, owners, columns)
+        if is_trial or not self.programs[0].mask_stride:
+            return scene
+        columns[BOX_MASKS] = self.store.masks(rows)
+        return scene.take(columns[BOX_MASKS].astype(bool))
 
-    def _partners_of(self, rows: Rows, asked: np.ndarray | None) -> Partners | None:
+    def _partners_of(self, rows: Rows, asked: np.ndarray | None, is_trial: bool) -> Partners | None:
         """Where nobody has chosen any, they are the next samples of the batch."""
         if not self._has_mosaic:
             return None
@@ -106,7 +126,7 @@ class Renderer:
             asked = np.stack([np.roll(rows.indices, -1 - at) for at in range(PARTNERS)], axis=1)
         theirs = self.store.rows(asked.ravel())
         sizes = theirs.records["size"].T.astype(np.float64, order="C")
-        return Partners(theirs.indices, sizes, self._scene_of(theirs))
+        return Partners(theirs.indices, sizes, self._scene_of(theirs, is_trial))
 
     def _filled_rows(self, indices: np.ndarray) -> Rows:
         rows = self.store.rows(indices)
@@ -138,7 +158,7 @@ class Renderer:
     ) -> list[Planner]:
         originals = rows.records["size"].T.astype(np.float64, order="C")
         name_of, planners = None if is_trial else self._namer(rows), []
-        scene, others = self._scene_of(rows), self._partners_of(rows, partners)
+        scene, others = self._scene_of(rows, is_trial), self._partners_of(rows, partners, is_trial)
         for view, program in enumerate(self.programs):
             key = hashing.key(_AUGMENTATION, seed, epoch, view)
             forms = program.mixed_classes, program.channels
@@ -177,7 +197,8 @@ class Renderer:
             rooms.append(Room((width, height), self.most_boxes))
         size = self._arrange(rooms, self.spec.batch_size).size
         if is_fixed and not self.spec.is_bucketed:
-            arrangement.check_size(size)
+            least = [room._replace(boxes=0) for room in rooms]
+            arrangement.check_size(self._arrange(least, self.spec.batch_size).size)
         return min(size, limits.BATCH_BYTES)
 
     def prepare(
@@ -215,6 +236,9 @@ class Renderer:
         arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
         windows = joint_windows(views)
         inputs = self.pixels.choose(rows, windows, self._pixel_fields, self._may_approximate)
+        if self.programs[0].mask_stride:
+            arrangement.check_masks(arranged.arrays)
+            inputs.notices.extend(filter(None, [self.store.description.maskless]))
         return Batch(inputs, labels, views, arranged)
 
     def _view(
@@ -227,7 +251,7 @@ class Renderer:
             composition = Composition(
                 self.pixels, plan.first, plan.layers, self._pixel_fields, self._may_approximate
             )
-        placed = boxes.place(plan.scene, plan.geometry(self._mirror)) if plan.scene else None
+        placed = boxes.place(plan.scene, plan.geometry, plan.routes) if plan.scene else None
         return View(program, plan, size, composition, placed)
 
     def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
@@ -261,11 +285,11 @@ class Renderer:
         own = (array for array in batch.arrangement.arrays if array.view in (number, -1))
         final = {array.key: array.within(out) for array in own}
         work = workspace.allocate(self.spec, view.program, view.room, len(rows.indices), final)
-        outputs = Outputs(
-            final, work, texts, view.size, view.program.level_terms, self._namer(rows)
-        )
-        writer = ViewWriter(self.spec, view, self._images, outputs, number)
-        writer.write_labels(self._labels, batch.labels, self._mirror)
+        program = view.program
+        forms = program.band_terms, self._namer(rows), program.inputs, program.mask_stride
+        outputs = Outputs(final, work, texts, view.size, *forms)
+        writer = ViewWriter(self.spec, view, self._images + self._of_bands, outputs, number)
+        writer.write_labels(self._labels, batch.labels)
         return writer
 
     def _write_pixels(
@@ -281,26 +305,32 @@ class Renderer:
         is_direct, start = len(writers) == 1 and writers[0].is_direct, 0
         for sample in _packed(addresses) if is_direct else range(count):
             if start < sample:
-                writers[0].write_images(sources, start, sample, progress)
+                writers[0].write_images(sources, start, sample, progress, {})
             progress[0], start = sample, sample + 1
             for field, own in zip(self._images, addresses, strict=True):
                 if not own[sample]:
                     sources[field.name][sample] = as_source(pixels.decode(inputs, field, sample))
-            if not is_direct:
-                self._write_planes(inputs, writers, sample)
+            decoded = {} if is_direct else self._write_planes(inputs, writers, sample)
             for writer in writers:
-                writer.write_images(sources, sample, start, progress)
+                writer.write_images(sources, sample, start, progress, decoded)
         if start < count:
-            writers[0].write_images(sources, start, count, progress)
-        for sample in range(count) if is_direct and self._planes else ():
+            writers[0].write_images(sources, start, count, progress, {})
+        for sample in range(count) if is_direct and (self._planes or self._of_bands) else ():
             progress[0] = sample
             self._write_planes(inputs, writers, sample)
 
-    def _write_planes(self, inputs: Inputs, writers: list[ViewWriter], sample: int) -> None:
+    def _write_planes(
+        self, inputs: Inputs, writers: list[ViewWriter], sample: int
+    ) -> dict[str, Decoded]:
+        """Write all pixels that need no canvas of levels, and return the sample's bands."""
         for field, kind in self._planes:
             plane = self.pixels.decode(inputs, field, sample).pixels
             for writer in writers:
                 writer.write_plane(field, kind, plane, sample)
+        decoded = {x.name: self.pixels.decode_bands(inputs, x, sample) for x in self._of_bands}
+        for writer in writers if decoded else ():
+            writer.write_bands(decoded, sample)
+        return decoded
 
 
 def _shrink_as_stored(plan: Planner, rows: Rows) -> None:
@@ -347,7 +377,7 @@ def _windows(plan: Plan) -> np.ndarray:
         np.minimum(windows[:, 4:6], 1, out=windows[:, 4:6], where=np.array(picks)[:, None])
     if plan.of_sources is not None:
         is_whole = need_whole(plan.of_sources)
-        windows[is_whole, :2], windows[is_whole, 2:4] = 0, plan.clips[is_whole, -1, 6:8]
+        windows[is_whole, :2], windows[is_whole, 2:4] = 0, plan.first.clips[is_whole, -1, 6:8]
     return windows
 
 

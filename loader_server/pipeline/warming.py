@@ -9,9 +9,11 @@ from loader_client import ops
 from loader_client.ops._base import walk
 from loader_client.ops._effects import Stage
 from loader_server.fields.boxes import Boxes
+from loader_server.fields.image import Bands
 from loader_server.fields.kind import PlaneKind
 from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
+from loader_server.fields.raster import Raster
 from loader_server.fields.table import having
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.render import Renderer
@@ -25,7 +27,8 @@ _BY_ENCODING = {"blocks": ["blocks.decode"], "jpeg": ["tiles.join_tiles"]}
 _BY_KIND = {
     Points.name: ["frames.move_landmarks", "frames.bounds"],
     Boxes.name: ["frames.move_boxes"],
-    Objects.name: ["boxes.place"],
+    **{name: ["bands.draw", "bands.filter_axes"] for name in (Bands.name, Raster.name)},
+    Objects.name: ["frames.move_boxes"],
 }
 
 
@@ -33,6 +36,8 @@ def _of_program(program: Program) -> Iterator[str]:
     flat = [op for op, _ in walk(program.chain)]
     if any(Stage.COLOUR in op._effect.stage for op in flat):
         yield from ("colour.adjust", "emit.emit", "canvases.to_source")
+    if program.mask_stride:
+        yield from ("instances.draw", "instances.runs_of", "instances.bounds")
     if program.on_sources:
         yield "canvases.from_source"
     if any(isinstance(op, ops.Mosaic) for op in flat):

@@ -20,6 +20,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "exif": ("apply", "ignore"),
     "alpha": ("drop", "mask"),
     "bits": tuple(map(str, range(1, 17))),
+    "bands": ("first", "last"),
+    "pixels": ("rgb", "mixed"),
     "holes": ("keep", "zero"),
     "decimal": ("point", "comma"),
     "hash": ("comment", "sample"),
@@ -82,4 +84,6 @@ def decoding_of(assumed: Mapping[str, str]) -> Decoding:
         alpha=assumed.get("alpha", ""),
         bits=int(assumed.get("bits", 16)),
         holes=assumed.get("holes", "keep"),
+        bands=assumed.get("bands", ""),
+        pixels=assumed.get("pixels", ""),
     )

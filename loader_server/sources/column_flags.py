@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS
-from loader_server.fields.table import ROLES
+from loader_server.fields.table import EXTRA_ROLES, ROLES
 from loader_server.sources.column_names import are_numbers
 
 COLUMN_ROLES = (
-    *(*ROLES, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS),
+    *(*ROLES, *EXTRA_ROLES, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS),
     *("split", "tags", "text", "integer", "skip"),
 )
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")

@@ -12,6 +12,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import read_header
+from loader_server.fields.table import EXTRA_ROLES
 from loader_server.problems import encoded_path, location
 from loader_server.sources import paths
 from loader_server.sources.assumptions import decoding_of
@@ -79,12 +80,13 @@ def fields_of_files(
 ) -> dict[str, Field]:
     """Return the field of each role of files, from a look at some samples."""
     flags, examples = column_map.flags, {role: list[Example]() for role in samples.paths}
+    uses = [use for columns in column_map.lists for use in columns]
     if flags.assumed.get("alpha") == "mask" and len(examples) == 1:
         raise LoaderError(
             f"{printable(samples.files[0])} gives no masks, so --assume alpha=mask reads none. "
             "Give a list that names each file twice, as 'a.png a.png', or pass --assume alpha=drop."
         )
-    called = [use.name for uses in column_map.lists for use in uses if use.role == SECOND]
+    called = [use.name for use in uses if use.role == SECOND]
     read = functools.cache(files.read)
     for role, references in samples.references.items():
         rows = spread(np.flatnonzero(samples.is_usable & (references != b"")), _LOOKED_AT).tolist()
@@ -103,7 +105,8 @@ def fields_of_files(
                     Example(samples.where(row), name, image, read(references[row]))
                 )
     like = Schema(flags.like.schema if flags.like else ())
-    return pixel_fields(examples, " ".join(called), mask_values, like, flags.assumed)
+    extras = {use.name: use.role for use in uses if use.role in EXTRA_ROLES}
+    return pixel_fields(examples, " ".join(called), mask_values, like, flags.assumed, extras)
 
 
 def with_keys(samples: Samples, keys: Mapping[str, str]) -> Samples:

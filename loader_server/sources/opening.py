@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, RENUMBER, Field
-from loader_server.fields.image import Image
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.problems import Problem
@@ -149,7 +148,7 @@ def with_files(opened: Source, spec: ListSpec) -> Source:
 def with_fields(opened: Source, mask_values: str, scheme: str | None) -> Source:
     """Finish the source's map with its schema. Without references, no file is looked at."""
     column_map, samples = opened.column_map, opened.samples
-    fields: dict[str, Field] = {IMAGE: Image().field(IMAGE, ROLES[IMAGE].drawn)}
+    fields: dict[str, Field] = {IMAGE: ROLES[IMAGE].pixel_field(IMAGE)}
     if samples.references:
         fields = finding.fields_of_files(samples, opened.files, column_map, mask_values)
         keys = {role: field.name for role, field in fields.items()}

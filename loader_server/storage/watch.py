@@ -52,6 +52,10 @@ def is_unchanged(path: str, then: int) -> bool:
         return False
 
 
+def is_array(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 

@@ -8,7 +8,7 @@ import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Schema
-from loader_server.problems import Problem, as_utf8
+from loader_server.problems import BAD_MASK, Problem, as_utf8
 from loader_server.sources.opening import Source
 from loader_server.store.manifest import READING, Description
 from loader_server.store.parts.orders import BuildPlan, Part
@@ -50,13 +50,14 @@ def describe(source: Source, plan: BuildPlan, whole: Part, recipe: str) -> Descr
         skipped=len(whole.problems),
         source_format=column_map.format,
         roles=column_map.roles,
-        notes=[],
+        notes=list(map(as_utf8, tally.warnings(Schema(plan.schema)))),
         recipe=recipe,
         remarks=list(map(as_utf8, source.remarks)),
         of_skipped=list(map(as_utf8, _warnings(whole.problems, whole.dropped))),
         assumed={name: as_utf8(value) for name, value in plan.assumed.items()},
         reading=READING,
         dropped=len(whole.dropped),
+        maskless=tally.maskless_note(),
         gap=whole.gap,
         has_given_classes=bool(column_map.flags.classes or column_map.flags.like),
         blanks={key: as_utf8(note) for key, note in tally.blanks.items()},
@@ -64,15 +65,26 @@ def describe(source: Source, plan: BuildPlan, whole: Part, recipe: str) -> Descr
 
 
 def _warnings(skipped: Sequence[Problem], dropped: Sequence[Problem]) -> list[str]:
-    """Return one warning for all skipped samples, and one for all dropped boxes."""
-    samples = "1 sample is" if len(skipped) == 1 else f"{len(skipped)} samples are"
-    boxes = "1 box is" if len(dropped) == 1 else f"{len(dropped)} boxes are"
-    fates = (f"{samples} skipped", skipped), (f"{boxes} dropped from images that stay", dropped)
+    """Return one warning each for the skipped samples, the dropped boxes and the dropped masks."""
+    masks = [problem for problem in dropped if problem.cause == BAD_MASK]
+    boxes = [problem for problem in dropped if problem.cause != BAD_MASK]
+    fates = (
+        (f"{_counted(skipped, 'sample', 'samples')} skipped", skipped),
+        (f"{_counted(boxes, 'box', 'boxes')} dropped from images that stay", boxes),
+        (
+            f"{_counted(masks, 'mask', 'masks')} dropped, in whole or in part",
+            masks,
+        ),
+    )
     return [
         f"{fate}. `loader-server check` names each bad one.{_first_of_each_cause(problems)}"
         for fate, problems in fates
         if problems
     ]
+
+
+def _counted(problems: Sequence[Problem], one: str, several: str) -> str:
+    return f"1 {one} is" if len(problems) == 1 else f"{len(problems)} {several} are"
 
 
 def _first_of_each_cause(problems: Sequence[Problem]) -> str:

@@ -8,11 +8,12 @@ import xxhash
 from msgspec.structs import replace
 
 from loader_client.protocol.fields import Field, Schema
-from loader_server.codecs import images, original, renditions
+from loader_server.codecs import images, original
 from loader_server.codecs.codec import Blob, Placement, Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
 from loader_server.codecs.settings import Settings, Subject
+from loader_server.fields.image import Image
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.table import having
 from loader_server.sources.files import Files
@@ -21,7 +22,7 @@ from loader_server.store.manifest import READING
 from loader_server.store.tasks import Encoded, Failed, Task
 
 _ALIGNMENT = 16
-_BLANK = Rendition(b"", 0, 0, 0, Placement())
+_BLANK = Rendition(b"", 0, 0, 0, Placement()), {"blank": 1}
 _FILES = original.JPEG_FILE.number, original.IMAGE_FILE.number
 
 
@@ -41,7 +42,7 @@ class Encoder:
     def __init__(self, schema: tuple[Field, ...], settings: Settings) -> None:
         self.fields, self._settings = list(having(Schema(schema), PixelKind)), settings
         self._as_stored = replace(settings, decoding=replace(settings.decoding, exif="ignore"))
-        kinds = [(field.kind, field.scale, field.reading) for field, _ in self.fields]
+        kinds = [(field.kind, field.shape, field.scale, field.reading) for field, _ in self.fields]
         self.key = msgspec.msgpack.encode((settings, kinds, READING))
 
     def load(self, task: Task, files: Files) -> Loaded | Failed:
@@ -77,12 +78,13 @@ class Encoder:
             crops = [settings.subject_crop(subject, header.size) for subject in subjects]
             copies = settings.copies(header.size, header.lossy)
             wanted = [*filter(None, crops + copies)]
-            (whole, *quick), noted = renditions.of_picture(picture, header, 1, wanted, settings)
+            first = self.fields[0][0]
+            (whole, *quick), noted = Image().renditions(first, picture, header, wanted, settings)
             others = []
             facts.append(noted)
             for (field, kind), file in zip(self.fields[1:], files, strict=True):
                 rendition, noted = (
-                    (_BLANK, {}) if file is None else kind.encode(field, file, header, settings)
+                    _BLANK if file is None else kind.encode(field, file, header, settings)
                 )
                 others.append(rendition)
                 facts.append(noted)
@@ -96,8 +98,8 @@ class Encoder:
             size=header.size,
             blobs=[image, *blobs[: len(others)]],
             facts=facts,
-            crops=[None if crop is None else next(of_quick) for crop in crops],
-            copies=[None if copy is None else next(of_quick) for copy in copies],
+            crops=[None if crop is None else next(of_quick, None) for crop in crops],
+            copies=[None if copy is None else next(of_quick, None) for copy in copies],
             original_length=len(data) - image.offset if quick and image.codec in _FILES else 0,
             exif=exif,
         )

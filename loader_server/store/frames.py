@@ -12,7 +12,9 @@ import numpy as np
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.codecs.settings import Size
+from loader_server.fields import instances
 from loader_server.fields.boxes import Boxes
+from loader_server.problems import Problem
 from loader_server.sources.assumptions import unsettled
 from loader_server.sources.samples import LARGEST_FRACTION, Samples
 
@@ -91,6 +93,22 @@ def place(samples: Samples, sizes: np.ndarray, assumed: Mapping[str, str]) -> No
             reach.any(axis=1) & (reach <= LARGEST_FRACTION).all(axis=1) & (sizes.min(axis=1) > 2)
         )
         _refuse(samples, is_tiny, "has all its labels within one pixel, as fractions are", "pixels")
+
+
+def place_masks(samples: Samples, sizes: np.ndarray, assumed: Mapping[str, str]) -> list[Problem]:
+    """Turn the boxes' masks into those of a store, in place. Return the problems of bad ones."""
+    if not samples.boxes or (masks := samples.boxes.masks) is None:
+        return []
+    frames = stated_frames(samples, BOXES, assumed)
+    pairs = list(zip(sizes.tolist(), np.where(frames > 0, frames, sizes).tolist(), strict=True))
+    problems = []
+    for box, row in enumerate(samples.boxes.owners.tolist()):
+        try:
+            masks[box] = masks[box] and instances.stored(masks[box], *pairs[row])
+        except ValueError as error:
+            masks[box], fault = None, instances.fault_of(samples.names[row], str(error))
+            problems.append(samples.problem(row, fault))
+    return problems
 
 
 def _lie_outside(samples: Samples, sizes: np.ndarray) -> np.ndarray:

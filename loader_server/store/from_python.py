@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -13,6 +13,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server import machine
 from loader_server.fields.mirror import SCHEMES
+from loader_server.fields.table import BARRED_TO_EXTRAS, EXTRA_ROLES
 from loader_server.problems import as_utf8
 from loader_server.sources import finding, opening
 from loader_server.sources.assumptions import parse_assumptions
@@ -20,6 +21,7 @@ from loader_server.sources.files import Files
 from loader_server.sources.mapping import deciding
 from loader_server.sources.mapping.column_map import Flags
 from loader_server.sources.reading import python_samples
+from loader_server.sources.reading.python_values import Rules
 from loader_server.sources.reading.rows import Rows
 from loader_server.sources.spec import check_blank
 from loader_server.storage import snapshot
@@ -46,6 +48,7 @@ def build_store(
     max_side: int | None = None,
     subject_side: int | None = None,
     subject_margin: float = 2.5,
+    kinds: Mapping[str, str] | None = None,
     mask_values: str = "auto",
     landmark_scheme: str | os.PathLike[str] | None = None,
     classes: str | os.PathLike[str] | Iterable[object] | None = None,
@@ -73,6 +76,7 @@ def build_store(
             attributes. Those are shrunk to 512.
         subject_side: The largest side of the preloaded crop around landmarks, or 0 for none.
         subject_margin: That crop's side, in boxes around the landmarks.
+        kinds: For each further key that holds pixels, "extra_image", "extra_mask" or "raster".
         mask_values: What `mask` holds, as for `--mask-values`.
         landmark_scheme: Which points swap in a mirror: a table's name, a file of pairs, or "none".
         classes: The class names in their order, or a file or folder that has them. Pairs whose
@@ -100,6 +104,7 @@ def build_store(
     )
     check_blank(blank := None if blank is None else str(blank))
     assumed = parse_assumptions([assume] if isinstance(assume, str) else assume)
+    _check_kinds({} if kinds is None else kinds)
     if folders.is_read_only(folder):
         raise LoaderError(f"{printable(folder)} is read-only. Give a path that you can write to.")
     # It has no name where the workers can reach it without one, so no kill leaves it behind.
@@ -111,7 +116,8 @@ def build_store(
             names = opening.class_names(os.path.abspath(classes), watch)
         else:
             names = tuple(as_utf8(str(name)) for name in (() if classes is None else classes))
-        rows = python_samples.read(samples, file, classes is not None, mask_values)
+        rules = Rules(classes is not None, mask_values, kinds or {}, assumed.get("bands", ""))
+        rows = python_samples.read(samples, file, rules)
         rows = _with_names(
             rows, _stated_classes(samples) or names, attributes=attribute_names, values=value_names
         )
@@ -126,6 +132,21 @@ def build_store(
             source = opening.with_fields(source, mask_values, options.landmark_scheme)
             build(Build(source, options, bool(strict)), folder, builder)[0].close()
     return folder
+
+
+def _check_kinds(kinds: object) -> None:
+    if not isinstance(kinds, Mapping) or not all(role in [*EXTRA_ROLES] for role in kinds.values()):
+        raise LoaderError(
+            f"kinds must give each key one of {', '.join(EXTRA_ROLES)}, as in "
+            "kinds={'right': 'extra_image'}."
+        )
+    for key in kinds:
+        is_name = isinstance(key, str) and key and as_utf8(key) == key
+        if not is_name or key in (*BARRED_TO_EXTRAS, "split", "path"):
+            raise LoaderError(
+                f"kinds names {printable(repr(key))}, which is no valid name, or has another use "
+                "in a batch. Rename it."
+            )
 
 
 def _stated_classes(samples: object) -> Sequence[str]:

@@ -12,11 +12,12 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import Gap, Schema
 from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
+from loader_server.fields import instances
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.table import OBJECTS, having
 from loader_server.fields.text import BLANK_BYTES
 from loader_server.kernels.records import BLOB
-from loader_server.problems import Problem, as_utf8
+from loader_server.problems import Problem, as_utf8, lost_with
 from loader_server.sources.samples import Samples
 from loader_server.storage import secrets
 from loader_server.store import frames, index_shards, shards
@@ -38,7 +39,9 @@ def refuse_bad(
     if skipped:
         raise LoaderError(f"{skipped[0]} Without --strict, this sample is skipped.")
     if dropped:
-        raise LoaderError(f"{dropped[0]} Without --strict, this box is dropped.")
+        raise LoaderError(
+            f"{dropped[0]} Without --strict, this {lost_with(dropped[0])} is dropped."
+        )
     for key, note in blanks.items():
         raise LoaderError(f"{note} Without --strict, batches with {key} leave this sample out.")
 
@@ -76,7 +79,9 @@ class Indexer:
         if not placed:
             return
         records = [record for record, _ in placed]
-        frames.place(samples, np.array([record.size for record in records]), self._plan.assumed)
+        sizes = np.array([record.size for record in records])
+        frames.place(samples, sizes, self._plan.assumed)
+        part.dropped += frames.place_masks(samples, sizes, self._plan.assumed)
         piece = _piece_of(samples, schema, self._plan.settings, records, subjects[usable])
         part.tally.add(Tally.of(piece, samples, schema, records))
         self._pieces.append(piece)
@@ -164,4 +169,7 @@ def _piece_of(
     ]
     if samples.boxes is not None:
         texts.append(OBJECTS.encode(schema.of_kind(OBJECTS.name)[0], samples.boxes))
+        if (masks := samples.boxes.masks) is not None:
+            of_samples = np.split(masks, samples.boxes.counts.cumsum()[:-1])
+            texts.append([instances.encode(own.tolist()) for own in of_samples])
     return RowPiece(rows, texts)

@@ -50,6 +50,9 @@ def cuts_of(samples: Samples, layout: RowLayout) -> Iterator[np.ndarray]:
     sizes = sum(map(_lengths, (samples.names, *samples.texts.values())), layout.dtype.itemsize)
     if samples.boxes:
         sizes += samples.boxes.counts * samples.boxes.records.itemsize
+    if samples.boxes and samples.boxes.masks is not None:
+        lengths = [8 * x.point_count + len(x.runs) if x else 0 for x in samples.boxes.masks]
+        sizes += np.bincount(samples.boxes.owners, lengths, len(samples)).astype(np.int64)
     return cuts(map(os.fsencode, samples.names), np.asarray(sizes), _LEAST_ROWS)
 
 

@@ -31,6 +31,7 @@ class RowLayout:
         copies: Those of the quick copies, smallest first. They are the last.
         texts: The place in `row["texts"]` of each text field. The sample's name has place 0.
         boxes: The place there of the records of its boxes, if it has any.
+        masks: The place there of those boxes' masks, if they have any.
     """
 
     def __init__(self, schema: Schema, settings: Settings) -> None:
@@ -41,6 +42,7 @@ class RowLayout:
         self.copies = range(first_copy, self.blobs_a_row)
         self.texts = {field.name: at for at, field in enumerate(schema.of_kind(TEXT), 1)}
         self.boxes = len(self.texts) + 1 if schema.of_kind(OBJECTS.name) else None
+        self.masks = len(self.texts) + 2 if any(field.has_masks for field in schema) else None
         labels = [
             (column.name, DTYPES[column.dtype], column.shape)
             for field, kind in having(schema, LabelKind)
@@ -51,7 +53,7 @@ class RowLayout:
             [
                 ("size", "<i4", (2,)),
                 ("blobs", STORED_BLOB, (self.blobs_a_row,)),
-                ("texts", "<i8", ((self.boxes or len(self.texts)) + 1, 2)),
+                ("texts", "<i8", ((self.masks or self.boxes or len(self.texts)) + 1, 2)),
                 ("split", "<i8"),
                 ("labels", labels),
             ],

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Gap
@@ -13,7 +14,7 @@ from loader_server.fields.mirror import Mirror
 # Format 3 only adds to format 2, so one reader serves both.
 FORMAT, _OLDEST_FORMAT = 3, 2
 # Raise it when a file is read otherwise than before, so that cached stores are corrected.
-READING = 4
+READING = 5
 _CURE = "Copy it again, or delete it and build it again."
 
 
@@ -40,12 +41,13 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         extremes: The samples with the largest, the widest and the tallest image.
         altered: Whether the whole images were `shrunk`, and whether `recompressed`.
         roles: What each named column of the list was read as.
-        notes: The warnings of an earlier release. `remarks` are only for a report.
+        notes: Warnings for the trainer. `remarks` are only for a report.
         of_skipped: The trainer's warning of the skipped samples, if there are any.
         recipe: The flags that it was built with, as text to compare.
         assumed: The values of `--assume` that were given.
         reading: The `READING` of the code that built it.
-        dropped: How many boxes were left out, whose images stay.
+        dropped: How many boxes and masks were left out, whose images stay.
+        maskless: The warning for a stream with instance masks, if some boxes have none.
         gap: The first skipped row. A store of an earlier release may skip some and lack it.
         has_given_classes: Whether `--classes` or `--like` gave the classes their numbers.
         blanks: For each field that has blank cells, a sentence on the first.
@@ -69,6 +71,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     assumed: dict[str, str] = {}
     reading: int = 0
     dropped: int = 0
+    maskless: str = ""
     gap: Gap | None = None
     has_given_classes: bool = False
     blanks: dict[str, str] = {}
@@ -136,6 +139,13 @@ def encode(manifest: Manifest) -> bytes:
     return msgspec.json.encode(_File(FORMAT, xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body)))
 
 
+def _with_targets(manifest: Manifest) -> Manifest:
+    """In format 2, each picture but the first is a target."""
+    first, *others = manifest.description.schema
+    schema = first, *(replace(field, is_target=field.is_picture) for field in others)
+    return replace(manifest, description=replace(manifest.description, schema=schema))
+
+
 def decode(data: bytes, store: object) -> Manifest:
     try:
         file = msgspec.json.decode(data, type=_File)
@@ -144,6 +154,7 @@ def decode(data: bytes, store: object) -> Manifest:
         checksum = xxhash.xxh3_64_hexdigest(bytes(file.store))
         if file.format < _OLDEST_FORMAT or checksum != file.checksum:
             raise Damaged(store, "its manifest fails its checksum")
-        return msgspec.json.decode(file.store, type=Manifest)
+        manifest = msgspec.json.decode(file.store, type=Manifest)
+        return _with_targets(manifest) if file.format == _OLDEST_FORMAT else manifest
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise Damaged(store, "its manifest is cut short or was changed") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,7 @@ from loader_client.protocol import paths, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, Schema
 from loader_server import machine
+from loader_server.fields import instances
 from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind
 from loader_server.fields.objects import BoxList
@@ -289,6 +291,11 @@ class Store:
         if self._number_box_classes:
             boxes.records["label"] = self._number_box_classes(boxes.records["label"])
         return boxes
+
+    def masks(self, rows: Rows) -> np.ndarray:
+        """Return the mask of each of these samples' boxes, or None where a box has none."""
+        samples = map(instances.decode_masks, self.texts(rows, self.layout.masks or 0))
+        return np.fromiter(itertools.chain.from_iterable(samples), object)
 
     @functools.cached_property
     def _number_box_classes(self) -> Callable[[np.ndarray], np.ndarray] | None:

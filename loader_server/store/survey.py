@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from loader_client.protocol.fields import IMAGE, Field, Schema
+from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.images import Header
 from loader_server.codecs.settings import Decoding, Settings, Size, Subject
-from loader_server.fields.kind import PixelKind
+from loader_server.fields.kind import PixelKind, PlaneKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, kind_of
 from loader_server.sources.files import Files
@@ -76,10 +76,11 @@ class Forecast:
 
 
 class _File(NamedTuple):
-    """One file of a task. A plane's `header` is that of its image."""
+    """One file of a task. The first one is the sample's image."""
 
     field: Field
     kind: PixelKind
+    is_first: bool
     length: int
     header: Header
     subjects: list[Subject]
@@ -148,14 +149,13 @@ def _files(encoder: Encoder, task: Task, files: Files, settings: Settings) -> li
     """Return nothing for a bad sample, which the build reports."""
     if isinstance(loaded := encoder.load(task, files), Failed):
         return []
-    found = []
+    found: list[_File] = []
     with contextlib.suppress(BadImage):
         for (field, kind), data in zip(encoder.fields, (loaded.image, *loaded.others), strict=True):
             if data is None:
                 continue
-            is_target = field.kind == IMAGE and field.name != IMAGE
-            header = images.read_header(data, settings.decoding) if is_target else loaded.header
-            found.append(_File(field, kind, len(data), header, loaded.subjects))
+            header = images.read_header(data, settings.decoding) if found else loaded.header
+            found.append(_File(field, kind, not found, len(data), header, loaded.subjects))
     return found
 
 
@@ -165,13 +165,14 @@ def _area(sizes: Iterable[Size]) -> int:
 
 def _bytes_of(file: _File, settings: Settings, with_originals: bool) -> float:
     header, scale = file.header, file.field.scale
-    size = header.width // scale, header.height // scale
+    size = max(header.width // scale, 1), max(header.height // scale, 1)
     area = _area([settings.whole_size(size)]) * scale**2
-    if file.field.kind != IMAGE:
-        plain = area * file.kind.bytes_a_pixel
-        return plain if settings.encoding == "raw" else min(plain, file.length)
+    if header.depth or not file.field.is_picture:
+        plain = area * file.kind.raw_bytes(header)
+        is_packed = isinstance(file.kind, PlaneKind) and settings.encoding != "raw"
+        return min(plain, file.length) if is_packed else plain
     quick = 0.0
-    if file.field.name == IMAGE:
+    if file.is_first:
         crops = [settings.subject_crop(subject, size) for subject in file.subjects]
         kept = filter(None, crops + settings.copies(size, header.lossy))
         quick = _area(x.size for x in kept) * _BYTES_A_PIXEL[settings.crop_encoding(header.lossy)]

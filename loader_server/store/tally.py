@@ -12,6 +12,7 @@ from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.codecs.table import CODECS
 from loader_server.fields.kind import Facts, PixelKind, Sort
 from loader_server.fields.table import having, kind_of
+from loader_server.problems import as_utf8
 from loader_server.sources.samples import Samples
 from loader_server.store.frames import Exif, unclear_exif
 from loader_server.store.layout import extents
@@ -39,6 +40,7 @@ class Tally(msgspec.Struct):
         sorts: For each pixel field, its files by their facts as text.
         spans: For each field of classes, the lowest class and the one past the highest.
         names: For such a field, the numbers and names that its schema lacks.
+        maskless: How many boxes lack the mask that others have, and the sample of the first.
         exif: For each verdict on an EXIF rotation, the first sample that got it.
     """
 
@@ -49,6 +51,7 @@ class Tally(msgspec.Struct):
     is_lossy: bool = False
     has_splits: bool = False
     most_boxes: int = 0
+    maskless: tuple[int, str] = (0, "")
     sorts: dict[str, dict[str, Sort]] = {}
     spans: dict[str, tuple[int, int]] = {}
     names: dict[str, list[tuple[int, str]]] = {}
@@ -77,6 +80,9 @@ class Tally(msgspec.Struct):
             blanks=samples.blanks,
             exif={verdict.name: samples.where(row) for verdict, row in verdicts.items() if verdict},
         )
+        if samples.boxes and samples.boxes.masks is not None:
+            rows = samples.boxes.owners[[mask is None for mask in samples.boxes.masks]]
+            tally.maskless = len(rows), as_utf8(samples.where(rows[0])) if len(rows) else ""
         for field in (field for field in schema if field.name in ("label", BOXES)):
             labels = samples.classes(field.name)
             labels = np.append(labels, 0) if field.name == BOXES else labels
@@ -100,6 +106,7 @@ class Tally(msgspec.Struct):
         self.is_lossy |= later.is_lossy
         self.has_splits |= later.has_splits
         self.most_boxes = max(self.most_boxes, later.most_boxes)
+        self.maskless = self.maskless[0] + later.maskless[0], self.maskless[1] or later.maskless[1]
         self.blanks, self.exif = later.blanks | self.blanks, later.exif | self.exif
         for name, sorts in later.sorts.items():
             ours = self.sorts.setdefault(name, {})
@@ -133,6 +140,20 @@ class Tally(msgspec.Struct):
             max(high, len(names), field.span[1]),
         )
         return replace(field, names=names, span=span, shape=shape)
+
+    def maskless_note(self) -> str:
+        count, first = self.maskless
+        return first and (
+            f"InstanceMasks leaves out the boxes that have no mask: {count} in all, and the first "
+            f"is in {first}."
+        )
+
+    def warnings(self, schema: Schema) -> list[str]:
+        return [
+            text
+            for field, kind in having(schema, PixelKind)
+            for text in kind.warnings(field, list(self.sorts[field.name].values()))
+        ]
 
     def refuse_doubts(self, schema: Schema, assumed: Mapping[str, str]) -> None:
         """An image that shows how it was labelled speaks for the rest, unless another differs."""

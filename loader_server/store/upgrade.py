@@ -166,16 +166,16 @@ def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[RowPiece, n
 def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:
     readings = {threshold: reading for reading, threshold in THRESHOLDS.items()}
     kept = "whole", header.settings["second"]
-    for name, (kind, drawn, _) in ROLES.items():
-        if isinstance(kind, LabelKind) and name in arrays:
+    for name, role in ROLES.items():
+        if isinstance(kind := role.kind, LabelKind) and name in arrays:
             names = header.names.get(_NAMES.get(name, ""), [])
             names = [each.encode(errors="backslashreplace").decode() for each in names]
-            field = kind.field(name, arrays[name], names, drawn)
+            field = kind.field(name, arrays[name], names, role.drawn)
             if name == "label":
                 field = replace(field, span=(int(arrays[name].min()), header.num_classes))
             yield field
         elif isinstance(kind, PixelKind) and _PIXELS.get(name, "") in kept:
-            yield kind.field(name, drawn, readings[header.mask_threshold] if name == "mask" else "")
+            yield role.pixel_field(name, readings[header.mask_threshold] if name == "mask" else "")
 
 
 def _describe(header: _Header, arrays: _Arrays) -> Description:

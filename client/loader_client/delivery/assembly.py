@@ -6,7 +6,6 @@ import torch
 
 from loader_client.delivery.batch import Batch, Value
 from loader_client.protocol.drawing import Traits
-from loader_client.protocol.fields import IMAGE
 from loader_client.protocol.messages import Malformed, Open
 from loader_client.transport.received import ReceivedBatch
 
@@ -25,7 +24,7 @@ def assemble(
     batch.traits = traits
     views: dict[str, list[torch.Tensor]] = {}
     for (array, field), tensor in zip(received.layout, tensors, strict=True):
-        if request.channels_last and field.kind == IMAGE and tensor.ndim == 4:
+        if request.channels_last and field.is_picture and tensor.ndim == 4:
             tensor = tensor.permute(0, 3, 1, 2)
         if array.view < 0:
             batch[array.key] = tensor

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from loader_client.protocol import drawing
+from loader_client.protocol.box_forms import BoxForm
 from loader_client.protocol.drawing import Traits
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import (
@@ -18,6 +19,7 @@ from loader_client.protocol.fields import (
     BOX_KEYS,
     BOX_LABELS,
     BOX_LANDMARKS,
+    BOX_MASKS,
     BOX_VISIBLE,
     BOXES,
     IMAGE_ID,
@@ -81,12 +83,12 @@ def to_original(
 
     Args:
         points: `[B, K, 2]` in the units of `batch["landmarks"]`, boxes as `[B, N, 4]` or `[B, 4]`,
-            or the points of boxes as `[B, N, K, 2]`.
+            in the format of the batch's, or the points of boxes as `[B, N, K, 2]`.
         batch: As the dataset gave it, made without `fields=`.
         view: Which view they lie in, after `ops.Views`.
 
     Returns:
-        Floats of the same shape, on the device of `points`.
+        Floats of the same shape, on the device of `points`. Boxes are x1, y1, x2, y2.
     """
     affine = _tensor_of(batch, "affine", view) if isinstance(batch, Mapping) else None
     if affine is None:
@@ -113,9 +115,31 @@ def to_original(
     points = points.to(torch.promote_types(points.dtype, torch.float32))
     if points.shape[-1] == 2:
         return _original_points(points, affine, batch, view)
+    points = _as_corners(points, batch, view)
     corners = points[..., [0, 1, 2, 1, 2, 3, 0, 3]].unflatten(-1, (4, 2))
     corners = _undone(corners - 0.5, affine) + 0.5
     return torch.cat([corners.amin(-2), corners.amax(-2)], -1) * points.any(-1, keepdim=True)
+
+
+def _as_corners(boxes: torch.Tensor, batch: Mapping[str, object], view: int) -> torch.Tensor:
+    """Return boxes in the batch's format as corners in pixels."""
+    candidates = _candidates(batch, view)
+    with_boxes = [each for each in candidates if each.schema.of_kind("boxes")]
+    if len(forms := {each.box_form for each in with_boxes} or {BoxForm()}) > 1:
+        raise LoaderError(
+            "The open datasets give boxes in several formats, so the batch must be as ZmqDataset "
+            "gave it, or copy.copy of it."
+        )
+    if (form := forms.pop()) == BoxForm():
+        return boxes
+    if (sizes := _tensor_of(batch, "image_size", view)) is not None:
+        sizes = sizes.flip(-1).reshape(-1, *[1] * (boxes.ndim - 2), 2).to(boxes.device)
+    elif (image := _tensor_of(batch, "image", view)) is not None:
+        sizes = boxes.new_tensor(image.shape[:-3:-1])
+    elif form.is_normalized:
+        raise LoaderError("After NormalizeBoxes, the batch must have its 'image' too.")
+    form.undo(corners := boxes.clone(), sizes)
+    return corners
 
 
 def _undone(points: torch.Tensor, affine: torch.Tensor) -> torch.Tensor:
@@ -161,7 +185,8 @@ def to_targets(
         Each image without the padding of `PadToBatch`, as floats from 0 to 1 if it was uint8. For
         each a dict of `boxes`, `labels`, `iscrowd`, `area` and `image_id`. That is the annotation
         file's id, as a tensor or a string, and else the sample's `index`. Where boxes have points,
-        `keypoints` has x and y from the image's corner, and 1 if visible.
+        `keypoints` has x and y from the image's corner, and 1 if visible. After `InstanceMasks`,
+        `masks` has each box's mask. `boxes` keep the batch's format, and `area` is in pixels.
     """
     keys = "image", "index", "image_size", IMAGE_ID, *BOX_KEYS
     found = (
@@ -176,10 +201,11 @@ def to_targets(
     images, boxes = own["image"], own[BOXES]
     images = images / 255 if images.dtype == torch.uint8 else images
     sizes = own["image_size"].tolist() if "image_size" in own else [images.shape[-2:]] * len(images)
+    corners = _as_corners(boxes, batch, view)
     parts = {
         "boxes": boxes,
         "labels": own[BOX_LABELS] + _offset_for(batch, own[BOX_LABELS], label_offset),
-        "area": (boxes[..., 2:] - boxes[..., :2]).prod(-1),
+        "area": (corners[..., 2:] - corners[..., :2]).prod(-1),
     }
     if BOX_CROWD in own:
         parts["iscrowd"] = own[BOX_CROWD].long()
@@ -190,6 +216,11 @@ def to_targets(
     targets = [
         {key: part[at, :count] for key, part in parts.items()} for at, count in enumerate(counts)
     ]
+    if (masks := own.get(BOX_MASKS)) is not None:
+        stride = -(-images.shape[-1] // masks.shape[-1])
+        for target, padded, count, size in zip(targets, masks, counts, sizes, strict=True):
+            height, width = (-(-side // stride) for side in size)
+            target["masks"] = padded[:count, :height, :width]
     ids: Any = own.get(IMAGE_ID, batch.get(IMAGE_ID, own.get("index", ())))
     for target, image_id in zip(targets, ids, strict=False):
         target[IMAGE_ID] = image_id

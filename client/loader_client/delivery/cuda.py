@@ -19,12 +19,14 @@ import numpy as np
 import torch
 
 from loader_client.delivery.host import as_tensor, channel_terms, needs_floats
+from loader_client.protocol.fields import BITS
 from loader_client.protocol.notices import Notices
 from loader_client.transport.received import ReceivedBatch
 
 # Batches that the trainer has taken and its GPU has yet to come to. Each takes GPU memory.
 QUEUED_BATCHES = 3
 _PORTABLE = 1
+_BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 
 
 def device_in_use(device: torch.device) -> int:
@@ -277,6 +279,9 @@ class Uploader:
                 factor, offset = self._on_device(terms)
                 # Two kernels, so that nothing fuses the multiplication with the addition.
                 tensor = tensor.float().mul_(factor).add_(offset).to(self._dtype)
+            elif array.dtype == BITS:
+                flags = (tensor[..., None] & self._on_device(_BIT_VALUES)).bool()
+                tensor = flags.flatten(-2)[..., : array.shape[-1]].contiguous()
             tensors.append(tensor)
         return tensors
 

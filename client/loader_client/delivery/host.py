@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from loader_client.delivery import forks
-from loader_client.protocol.arrays import Array
+from loader_client.protocol.arrays import Array, unpacked
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import IMAGE, Field
+from loader_client.protocol.fields import BITS, IMAGE, Field
 from loader_client.transport.received import ReceivedBatch
 from loader_client.transport.slots import Recycler
 
@@ -32,6 +32,14 @@ def channel_terms(array: Array, received: ReceivedBatch, channels_last: bool) ->
     of_view = received.level_terms[max(array.view, 0)]
     terms = np.array(of_view, np.float32).reshape(2, 3)[:, :channels]
     return terms.reshape((2, 1, 1, -1) if channels_last else (2, -1, 1, 1))
+
+
+def _flags(bits: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Most rows of masks are empty, and memory that is never written costs nothing."""
+    flags = np.zeros(shape, bool)
+    rows = np.nonzero(bits.max(axis=-1, initial=0))
+    flags[rows] = unpacked(bits[rows], shape[-1])
+    return flags
 
 
 class Host:
@@ -62,6 +70,8 @@ class Host:
                 tensor = self._floats(
                     array, values, channel_terms(array, received, self._channels_last)
                 )
+            elif array.dtype == BITS:
+                tensor = torch.from_numpy(_flags(values, array.shape))
             elif not field.is_large:
                 # A trainer that collects labels must keep no slot.
                 tensor = as_tensor(array, values.copy())

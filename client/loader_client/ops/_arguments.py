@@ -9,7 +9,6 @@ from loader_client.ops._types import Colour, Fill, Interpolation, Interval, Json
 from loader_client.protocol import limits
 from loader_client.protocol.integers import whole_number
 
-FILL_KEYS = ("image", "target_image", "mask")
 _T = TypeVar("_T")
 
 
@@ -77,6 +76,12 @@ def floats(value: object, low: float, high: float, *counts: int) -> tuple[float,
     return tuple(number(item, low, high) for item in items)
 
 
+def bands(value: object, low: float, high: float) -> tuple[float, ...]:
+    if not 0 < len(items := _items(value)) <= limits.BANDS:
+        raise ValueError(f"must be one number, or one for each of at most {limits.BANDS} bands")
+    return tuple(number(item, low, high) for item in items)
+
+
 def each(value: object, check: Callable[[object], _T]) -> tuple[_T, ...]:
     items = list(value) if isinstance(value, range) else _items(value)
     if not 0 < len(items) <= limits.OUTPUT_SIDE:
@@ -140,13 +145,16 @@ def fill(value: object) -> Fill:
     if value is None:
         return None
     if isinstance(value, Mapping):
-        if not all(key in FILL_KEYS for key in value):
-            raise ValueError(f"must have keys from {', '.join(FILL_KEYS)}")
-        return {
-            key: integer(item, -(2**31), 2**31 - 1) if key == "mask" else _colour(item)
-            for key, item in value.items()
-        }
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError("must have the batch's keys, such as 'image' and 'mask'")
+        return {key: _of_one_field(item) for key, item in value.items()}
     return _colour(value)
+
+
+def _of_one_field(value: object) -> float | tuple[float, ...]:
+    """The server checks it against its field."""
+    found = [int(item) if item % 1 == 0 else item for item in bands(value, -(2**31), 2**31 - 1)]
+    return found[0] if len(found) == 1 else tuple(found)
 
 
 def _colour(value: object) -> Colour:

@@ -39,6 +39,7 @@ Quirk: TypeAlias = Literal[
     "whole_hues",  # It turns hues by whole 255ths.
     "floats",  # It blends colours without cutting them to levels.
     "cut_grey",  # It cuts the grey levels that Pillow rounds.
+    "unscaled",  # It is given floats that hold the file's own numbers.
 ]
 
 

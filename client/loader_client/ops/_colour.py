@@ -142,7 +142,7 @@ class RandomErasing(Op):
         if isinstance(value, str):
             self._set("value", value, must.one_of, "random")
         else:
-            self._set("value", value, must.floats, -1e6, 1e6, 1, 3)
+            self._set("value", value, must.bands, -1e6, 1e6)
 
 
 @op

@@ -195,22 +195,64 @@ class SanitizeBoundingBoxes(Op):
         min_size: The least width and height, in pixels.
         min_area: The least area.
         labels_getter: As torchvision takes it. It is not needed, as a box's labels go with it.
+        min_visibility: The least share of a box that must be left within the frames so far.
     """
 
     _effect = Effect(needs=BOXES)
     min_size: float
     min_area: float
     labels_getter: Literal["default"]
+    min_visibility: float
 
     def __init__(
         self,
         min_size: float = 1.0,
         min_area: float = 1.0,
         labels_getter: str | Callable[..., object] | None = "default",
+        min_visibility: float = 0.0,
     ) -> None:
         self._set("min_size", min_size, must.number, 0)
         self._set("min_area", min_area, must.number, 0, 1e9)
         self._set("labels_getter", labels_getter, lambda _: "default")
+        self._set("min_visibility", min_visibility, must.number, 0, 1)
+
+
+@op
+class InstanceMasks(Op):
+    """Add `box_masks`, a mask for each box. After a rotation or a crop, a box is its mask's box.
+
+    Args:
+        stride: A mask has one cell for so many pixels along each side, and takes the middle one.
+    """
+
+    _effect = Effect(Stage.LABELS, BOXES, is_once=True)
+    stride: int
+
+    def __init__(self, stride: int = 1) -> None:
+        self._set("stride", stride, must.integer, 1, limits.OUTPUT_SIDE)
+
+
+@op
+class ConvertBoundingBoxFormat(Op):
+    """Serve the boxes in another format. If several of these stand in a chain, the last counts.
+
+    Args:
+        format: "XYXY", "XYWH" or "CXCYWH", or torchvision's `BoundingBoxFormat` of that name.
+    """
+
+    _effect = Effect(Stage.LABELS, BOXES)
+    format: Literal["XYXY", "XYWH", "CXCYWH"]
+
+    def __init__(self, format: object) -> None:
+        name = str(getattr(format, "name", format)).upper()
+        self._set("format", name, must.one_of, "XYXY", "XYWH", "CXCYWH")
+
+
+@op
+class NormalizeBoxes(Op):
+    """Serve the boxes as fractions of their image, without the padding of `PadToBatch`."""
+
+    _effect = Effect(Stage.LABELS, BOXES, is_once=True)
 
 
 @op

@@ -10,6 +10,7 @@ from loader_client.ops._types import (
     OneOrMoreIntegers,
     OneOrMoreNumbers,
 )
+from loader_client.protocol.errors import LoaderError
 
 
 @op
@@ -17,8 +18,8 @@ class Normalize(Op):
     """`(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`.
 
     Args:
-        mean: One number, or one for each channel.
-        std: One number above 0, or one for each channel.
+        mean: One number, or one for each band.
+        std: One number above 0, or one for each band.
         inplace: Taken as in torchvision. It changes nothing.
         scale: The value of white in the units of `mean` and `std`: 255 for Caffe's means.
     """
@@ -38,8 +39,10 @@ class Normalize(Op):
         *,
         scale: float = 1.0,
     ) -> None:
-        self._set("mean", mean, must.floats, -1e6, 1e6, 1, 3)
-        self._set("std", std, must.floats, 1e-6, 1e6, 1, 3)
+        self._set("mean", mean, must.bands, -1e9, 1e9)
+        self._set("std", std, must.bands, 1e-6, 1e9)
+        if 1 < len(self.mean) != len(self.std) > 1:
+            raise LoaderError(f"Normalize has {len(self.mean)} means and {len(self.std)} of std.")
         self._set("inplace", inplace, must.flag)
         self._set("scale", scale, must.number, 1e-6, 1e6)
 
@@ -59,17 +62,29 @@ class Heatmaps(Op):
         size: A heatmap's side, or `(height, width)`.
         sigma: The Gaussian's standard deviation, in heatmap pixels.
         rounded: Whether the peak moves to the nearest whole pixel, where it is exactly 1.
+        convention: "msra" gives HRNet's targets, and "udp" those of mmpose's UDP codec. Both add
+            `heatmap_weights`.
     """
 
     _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
     size: tuple[int, int]
     sigma: float
     rounded: bool
+    convention: Literal["msra", "udp"] | None
 
-    def __init__(self, size: OneOrMoreIntegers, sigma: float, rounded: bool = False) -> None:
+    def __init__(
+        self,
+        size: OneOrMoreIntegers,
+        sigma: float,
+        rounded: bool = False,
+        convention: Literal["msra", "udp"] | None = None,
+    ) -> None:
         self._set("size", size, must.size)
         self._set("sigma", sigma, must.number, 1e-3, 1e4)
         self._set("rounded", rounded, must.flag)
+        self._set("convention", convention, must.one_of, None, "msra", "udp")
+        if rounded and convention == "udp":
+            raise LoaderError("Heatmaps: the convention 'udp' does not round. Leave out rounded.")
 
 
 @op

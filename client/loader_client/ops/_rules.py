@@ -34,7 +34,7 @@ def check_nesting(chain: Sequence[Op]) -> None:
         raise LoaderError("Views must be the only op. Put the other ops into each view.")
     for op, depth in walk(chain):
         narrows = isinstance(op, ops.Grayscale) and op.num_output_channels == 1
-        if depth > 1 and (op._effect.is_once or narrows):
+        if depth > 1 and (op._effect.is_once or op._effect.stage is Stage.LABELS or narrows):
             raise LoaderError(
                 f"{name_of(op)} must apply to every sample. Move it out of RandomApply and "
                 "RandomChoice."
@@ -98,12 +98,18 @@ def check_order(flat: Sequence[Op]) -> bool:
     return on_floats
 
 
+def count_of_values(op: Op) -> int:
+    """Return for how many channels it has values, or 1 if it has one for all."""
+    given = (vars(op)[name] for name in op._effect.per_channel)
+    return max((len(values) for values in given if isinstance(values, tuple)), default=1)
+
+
 def channels_of(chain: Sequence[Op]) -> int:
     greys = [op.num_output_channels for op in chain if isinstance(op, ops.Grayscale)]
     channels = greys[-1] if greys else 3
     for op in flatten(chain) if channels == 1 else ():
-        if any(len(vars(op)[name]) == 3 for name in op._effect.per_channel):
+        if (count := count_of_values(op)) > 1:
             raise LoaderError(
-                f"{name_of(op)} has 3 values, and Grayscale leaves 1 channel. Give 1."
+                f"{name_of(op)} has {count} values, and Grayscale leaves 1 channel. Give 1."
             )
     return channels

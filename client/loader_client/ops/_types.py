@@ -22,7 +22,7 @@ Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 InterpolationLike: TypeAlias = Interpolation | Literal["nearest-exact"] | Enum | int
 
 Colour: TypeAlias = int | tuple[int, ...]
-Fill: TypeAlias = Colour | dict[str, Colour] | None
+Fill: TypeAlias = Colour | dict[str, float | tuple[float, ...]] | None
 FillLike: TypeAlias = OneOrMoreNumbers | Mapping[str, OneOrMoreNumbers] | None
 
 Json: TypeAlias = int | float | str | list["Json"] | dict[str, "Json"] | None

@@ -5,13 +5,16 @@ import math
 import msgspec
 import numpy as np
 
-from loader_client.protocol.fields import DTYPES
+from loader_client.protocol.fields import BITS, DTYPES
 
 ALIGNMENT = 64
 
 
 class Array(msgspec.Struct, frozen=True, array_like=True):
-    """One array of a batch. `view` is -1 unless the key is a list with an entry for each view."""
+    """One array of a batch. `view` is -1 unless the key is a list with an entry for each view.
+
+    An array of `BITS` has the shape of its flags, and lies there as bytes.
+    """
 
     key: str
     view: int
@@ -20,8 +23,25 @@ class Array(msgspec.Struct, frozen=True, array_like=True):
     offset: int
 
     @property
+    def stored(self) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and the type in which it lies in its slot."""
+        if self.dtype == BITS:
+            return (*self.shape[:-1], -(-self.shape[-1] // 8)), DTYPES["uint8"]
+        return self.shape, DTYPES[self.dtype]
+
+    @property
     def end(self) -> int:
-        return self.offset + math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        shape, dtype = self.stored
+        return self.offset + math.prod(shape) * dtype.itemsize
 
     def within(self, buffer: np.ndarray) -> np.ndarray:
-        return np.ndarray(self.shape, DTYPES[self.dtype], buffer, self.offset)
+        return np.ndarray(*self.stored, buffer, self.offset)
+
+    def values(self, buffer: np.ndarray) -> np.ndarray:
+        """Return what `within` does, but bits as a copy with a byte for each."""
+        stored = self.within(buffer)
+        return unpacked(stored, self.shape[-1]) if self.dtype == BITS else stored
+
+
+def unpacked(bits: np.ndarray, width: int) -> np.ndarray:
+    return np.unpackbits(bits, axis=-1, count=width).view(bool)

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
+from loader_client.protocol.box_forms import BoxForm
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import (
     BOX_LABELS,
@@ -55,6 +56,7 @@ class Traits:
     Attributes:
         level_terms: Three factors and three offsets that took grey levels to floats.
         fractions: Points are fractions of the output.
+        box_form: What label ops have made of the boxes.
         left: The points that belong on the image's left.
         has_box_class_0: Some box of the source is of class 0.
     """
@@ -63,6 +65,7 @@ class Traits:
     level_terms: tuple[float, ...] = (1 / 255,) * 3 + (0.0,) * 3
     is_bgr: bool = False
     fractions: bool = False
+    box_form: BoxForm = BoxForm()
     num_landmarks: int = 0
     mirror: tuple[int, ...] | None = None
     left: Sequence[int] = ()
@@ -90,6 +93,7 @@ def for_views(
             level_terms=tuple(terms),
             is_bgr=ops.ToBGR() in view,
             fractions=ops.NormalizeLandmarks() in view,
+            box_form=BoxForm.of(view),
         )
         for view, terms in zip(views, level_terms, strict=False)
     ]
@@ -119,40 +123,60 @@ def _colours(image: np.ndarray, traits: Traits) -> np.ndarray:
     return np.array(pixels[..., ::-1] if traits.is_bgr else pixels, np.uint8)
 
 
-def _greys(planes: np.ndarray) -> np.ndarray:
-    """From black at the lowest finite value to white at the highest."""
-    values = planes.reshape(-1, *planes.shape[-2:])[0].astype(np.float64)
+def _stretched(planes: np.ndarray) -> np.ndarray:
+    """Draw three bands, or else the first, from the lowest finite value to the highest."""
+    planes = planes.reshape(-1, *planes.shape[-2:])
+    values = planes[: 3 if len(planes) > 2 else 1].transpose(1, 2, 0).astype(np.float64)
     is_finite = np.isfinite(values)
     low, high = (values[is_finite].min(), values[is_finite].max()) if is_finite.any() else (0, 0)
     levels = (np.where(is_finite, values, low) - low) * (255 / ((high - low) or 1))
-    return np.repeat(np.rint(levels).astype(np.uint8)[..., None], 3, axis=2)
+    return np.rint(levels).astype(np.uint8).repeat(3 // values.shape[2], axis=2)
 
 
 def _panel(cell: _Cell, field: Field, value: np.ndarray) -> None:
-    cell.panels.append(_colours(value, cell.traits) if field.kind == IMAGE else _greys(value))
+    cell.panels.append(_colours(value, cell.traits) if field.kind == IMAGE else _stretched(value))
 
 
-def _tint(cell: _Cell, field: Field, classes: np.ndarray) -> None:
-    pixels = cell.panels[0]
+def _paint(pixels: np.ndarray, region: np.ndarray, number: int) -> None:
+    """A region of another size is stretched, as when a model's output has replaced the image."""
+    if region.shape != pixels.shape[:2]:
+        region = np.asarray(Image.fromarray(region).resize(pixels.shape[1::-1], 0))
+    hue = colorsys.hsv_to_rgb(number * 0.618 % 1, 0 if number == 255 else 1, 255)
+    pixels[region] = pixels[region] * 0.5 + np.multiply(hue, 0.5)
+
+
+def _tint(cell: _Cell, field: Field, classes: np.ndarray, panel: int = 0) -> None:
     if classes.ndim == 3:
         classes = np.where(classes.any(axis=0), classes.argmax(axis=0), 255)
-    if classes.shape != pixels.shape[:2]:  # The image was replaced, as by a model's output.
-        resized = Image.fromarray(classes.astype(np.int32)).resize(pixels.shape[1::-1], 0)
-        classes = np.asarray(resized)
     for value in np.unique(classes[classes != 0]).tolist():
-        hue = colorsys.hsv_to_rgb(value * 0.618 % 1, 0 if value == 255 else 1, 255)
-        pixels[classes == value] = pixels[classes == value] * 0.5 + np.multiply(hue, 0.5)
+        _paint(cell.panels[panel], classes == value, value)
+
+
+def _tinted(cell: _Cell, field: Field, classes: np.ndarray) -> None:
+    cell.panels.append(np.zeros_like(cell.panels[0]))
+    _tint(cell, field, classes, -1)
+
+
+def _tints(cell: _Cell, field: Field, masks: np.ndarray) -> None:
+    for number, mask in enumerate(masks, 1):
+        _paint(cell.panels[0], mask > 0.5, number)
+
+
+def _corners(cell: _Cell, boxes: np.ndarray) -> np.ndarray:
+    height, width = cell.sample.get("image_size", cell.panels[0].shape[:2])
+    cell.traits.box_form.undo(corners := boxes.astype(np.float64), np.array([width, height]))
+    return corners
 
 
 def _outline(cell: _Cell, field: Field, box: np.ndarray) -> None:
-    cell.boxes.append((box, "", BOX))
+    cell.boxes.append((_corners(cell, box), "", BOX))
 
 
 def _outlines(cell: _Cell, field: Field, boxes: np.ndarray) -> None:
     """Each in its class's colour, with its name and its points."""
     sample, classes = cell.sample, cell.traits.schema.get(BOX_LABELS)
     names, labels = classes.names if classes else (), sample.get(BOX_LABELS, ())
-    for at, box in enumerate(boxes):
+    for at, box in enumerate(_corners(cell, boxes)):
         label = int(labels[at]) if len(labels) == len(boxes) else None
         if not (box[2:] > box[:2]).all() or label == -1:
             continue
@@ -199,6 +223,8 @@ STYLES: dict[str, Callable[[_Cell, Field, np.ndarray], None]] = {
     "picture": _panel,
     "beside": _panel,
     "tint": _tint,
+    "tinted": _tinted,
+    "tints": _tints,
     "outline": _outline,
     "outlines": _outlines,
     "dots": _dots,

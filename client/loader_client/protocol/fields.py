@@ -16,16 +16,17 @@ RENUMBER = "skipped=renumber"
 BLANK_IN = "blank_"
 # The key of the id that an annotation file gives an image.
 IMAGE_ID = "image_id"
-# The kinds that a client treats apart: images become floats, and text is no array.
-IMAGE, TEXT = "image", "text"
+# The kinds that a client treats apart. An image of 8 bits becomes floats there, one of `BANDS`
+# comes as floats, and text is no array.
+IMAGE, BANDS, TEXT = "image", "bands", "text"
 # In a shape, a length that the ops decide.
 ANY_LENGTH = -1
 # In a shape, the most boxes that a sample of the batch has.
 ANY_COUNT = -2
-# The keys of a sample's boxes. The last two are there only where boxes have points.
+# The keys of a sample's boxes. Only some have points, and only an op adds their masks.
 BOXES, BOX_LABELS, BOX_CROWD = "boxes", "box_labels", "box_crowd"
-BOX_LANDMARKS, BOX_VISIBLE = "box_landmarks", "box_visible"
-BOX_KEYS = (BOXES, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS, BOX_VISIBLE)
+BOX_LANDMARKS, BOX_VISIBLE, BOX_MASKS = "box_landmarks", "box_visible", "box_masks"
+BOX_KEYS = (BOXES, BOX_LABELS, BOX_CROWD, BOX_LANDMARKS, BOX_VISIBLE, BOX_MASKS)
 # The further samples of a mosaic.
 PARTNERS = 3
 
@@ -35,6 +36,8 @@ DTYPES: dict[str, np.dtype] = {
     **{f"{u}int{bits}": np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
     "bfloat16": np.dtype("int16"),
 }
+# In place of a dtype: flags of which eight share a byte along the last axis, from its top bit.
+BITS = "bits"
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,6 +56,9 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         span: The lowest value and the one past the highest, where its kind keeps them.
         is_final: It is an image as Python steps left it: of any shape and type, and not to be
             converted. Such a stream's batches may have keys that its schema lacks.
+        is_target: It is a picture that gets the geometry and the conversions, but no augmentation
+            of its colours.
+        has_masks: Its objects have instance masks.
     """
 
     name: str
@@ -66,6 +72,12 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     reading: str = ""
     span: tuple[int, int] = (0, 0)
     is_final: bool = False
+    is_target: bool = False
+    has_masks: bool = False
+
+    @property
+    def is_picture(self) -> bool:
+        return self.kind in (IMAGE, BANDS)
 
     @property
     def is_large(self) -> bool:
@@ -103,6 +115,15 @@ class Schema(tuple[Field, ...]):
     @property
     def is_open_ended(self) -> bool:
         return any(field.is_final for field in self)
+
+    @property
+    def pictures(self) -> list[Field]:
+        return [field for field in self if field.is_picture]
+
+    @property
+    def inputs(self) -> list[Field]:
+        """The pictures that are augmented. The first is the sample's image."""
+        return [field for field in self if field.is_picture and not field.is_target]
 
     def get(self, name: str) -> Field | None:
         return next((field for field in self if field.name == name), None)

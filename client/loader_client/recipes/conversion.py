@@ -37,6 +37,7 @@ class Conversion:
     channels: int = 3
     normalized: Normalize | None = None
     is_surely_pil: bool = False
+    box_format: str = "XYXY"
 
 
 def library_of(item: object) -> str:

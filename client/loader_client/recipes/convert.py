@@ -29,7 +29,9 @@ class _Piece(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return isinstance(self.item, Op) and not self.why
+        """Whether it is native wherever it stands."""
+        is_of_labels = bool(self.ops) and all(op._effect.stage is Stage.LABELS for op in self.ops)
+        return (isinstance(self.item, Op) or is_of_labels) and not self.why
 
     @property
     def mixes(self) -> bool:
@@ -124,8 +126,19 @@ def _split_at_mixing(pieces: Sequence[_Piece]) -> tuple[Sequence[_Piece], Sequen
     return pieces[:at], _pieces([piece.item for piece in pieces[at:]], _on_floats())
 
 
+def _check_box_formats(pieces: Sequence[_Piece]) -> None:
+    """Our op converts the boxes last, so the user's own code would get another format."""
+    for piece in pieces:
+        if piece.why and piece.before.box_format != "XYXY":
+            raise LoaderError(
+                f"{callables.name_of(piece.item)} runs in Python, where boxes are x1, y1, x2, y2. "
+                "Write ConvertBoundingBoxFormat after it. ops.NormalizeBoxes() gives fractions."
+            )
+
+
 def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
     pieces, for_batch = _split_at_mixing(pieces)
+    _check_box_formats(pieces)
     start, before = _joined(pieces[:first]), pieces[first].before
     as_floats = before.floats or any(isinstance(op, ops.Normalize) for op in start)
     as_floats |= _rules.check_order(_rules.flatten(start))
@@ -134,7 +147,7 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
     stop = max(at for at, piece in enumerate(pieces) if not piece.is_ours) + 1
     ends = ((at, _native_end(pieces[at:stop])) for at in range(first + 1, stop))
     last, end = next(((at, end) for at, end in ends if end), (stop, None))
-    middle = callables.as_written([piece.item for piece in pieces[first:last]])
+    middle = callables.as_written([x.ops if x.is_ours else x.item for x in pieces[first:last]])
     rest = *middle, *filter(None, [end]), *_joined(pieces[stop:]), *_joined(for_batch)
     name = callables.name_of(pieces[first].item)
     _check_after_python(rest, name)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from loader_client import ops
 from loader_client.ops import Normalize, Op
-from loader_client.ops._base import BY_NAME
+from loader_client.ops._base import BY_NAME, with_quirk
 from loader_client.recipes.conversion import Conversion, NotNative, Theirs
 
 # The library and the class of an image in each form.
@@ -32,7 +32,7 @@ def keep_range(chain: tuple[Op, ...]) -> tuple[Op, ...]:
     rest = tuple(item for item in chain if not isinstance(item, _Unscaled))
     if len(rest) == len(chain) or any(isinstance(item, Normalize) for item in rest):
         return rest
-    return (*rest, Normalize(0, 1, scale=255))
+    return (*rest, with_quirk(Normalize(0, 1, scale=255), "unscaled"))
 
 
 def _same_name(item: object, conversion: Conversion, **overrides: object) -> tuple[Op, ...]:
@@ -178,15 +178,15 @@ def _iou_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
 
 
 def _box_format(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    if str(getattr(item.format, "name", item.format)).upper() != "XYXY":
-        raise NotNative("a batch has its boxes as x1, y1, x2, y2")
-    return ()
+    made = ops.ConvertBoundingBoxFormat(item.format)
+    before, conversion.box_format = conversion.box_format, made.format
+    return () if made.format == before else (made,)
 
 
 def _normalize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
     scale = conversion.white if conversion.floats else 1.0
     conversion.normalized = Normalize(item.mean, item.std, item.inplace, scale=scale)
-    return (conversion.normalized,)
+    return (with_quirk(conversion.normalized, "unscaled" if scale != 1 else ""),)
 
 
 def _random_erasing(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import DTYPES, IMAGE, PIXEL_TYPES, TEXT, Field, Schema
+from loader_client.protocol.fields import BITS, DTYPES, IMAGE, PIXEL_TYPES, TEXT, Field, Schema
 from loader_client.protocol.messages import LevelTerms, Malformed
 from loader_client.transport.slots import Slots
 
@@ -63,7 +63,8 @@ def read_layout(packed: bytes, size: int, samples: int, schema: Schema, views: i
 
 def _fits(array: Array, field: Field, size: int, samples: int) -> bool:
     shape = array.shape
-    if array.dtype not in DTYPES or shape[:1] != (samples,) or len(shape) > _MOST_DIMENSIONS:
+    is_known = array.dtype in DTYPES or array.dtype == BITS and len(shape) > 1
+    if not is_known or shape[:1] != (samples,) or len(shape) > _MOST_DIMENSIONS:
         return False
     is_drawn = field.kind == IMAGE and not field.is_final
     if is_drawn and (len(shape) != 4 or 0 in shape or array.dtype not in PIXEL_TYPES):

@@ -1,6 +1,7 @@
 """Each colour op as steps on the canvas."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from loader_client import ops
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import blur, colour
+from loader_server.pipeline.operations import deep_colour
 from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Number, Planner, between
 
@@ -30,6 +32,10 @@ SOMETIMES: dict[type[ops.Op], tuple[int, str]] = {
 }
 
 
+def _adjuster(canvas: np.ndarray) -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], None]:
+    return colour.adjust if canvas.itemsize == 1 else deep_colour.adjust
+
+
 @dataclass(frozen=True)
 class Adjust:
     """Changes in a row for `colour.adjust`: a row for each, and a column for each sample."""
@@ -38,20 +44,21 @@ class Adjust:
     amounts: np.ndarray
 
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
-        if (canvas := canvases.get("image")) is not None:
-            colour.adjust(canvas, self.changes, self.amounts, sample)
+        for name, canvas in canvases.items():
+            if name in outputs.inputs:
+                _adjuster(canvas)(canvas, self.changes, self.amounts, sample)
 
 
 @dataclass(frozen=True)
 class AdjustTargets:
-    """The same change to every sample of the images other than the sample's own."""
+    """The same change to every sample of the targets."""
 
     change: int
 
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
         for name, canvas in canvases.items():
-            if name != "image":
-                colour.adjust(canvas, np.array([[self.change]]), np.zeros((1, 1)), 0)
+            if name not in outputs.inputs:
+                _adjuster(canvas)(canvas, np.array([[self.change]]), np.zeros((1, 1)), 0)
 
 
 @dataclass(frozen=True)
@@ -61,11 +68,12 @@ class Blur:
     kernel_size: tuple[int, int]
 
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
-        if self.active[sample] and (canvas := canvases.get("image")) is not None:
+        for name in canvases.keys() & outputs.inputs.keys() if self.active[sample] else ():
             # Taps beyond four sigma weigh less than a tenth of a grey level.
             sigma, (width, height) = self.sigmas[sample], self.kernel_size
-            reach = int(4 * sigma + 1)
-            blur.blur(canvas, sigma, min(width // 2, reach), min(height // 2, reach))
+            reach, canvas = int(4 * sigma + 1), canvases[name]
+            apply = blur.blur if canvas.itemsize == 1 else deep_colour.blur
+            apply(canvas, sigma, min(width // 2, reach), min(height // 2, reach))
 
 
 def is_pixelwise(step: object) -> bool:

@@ -11,7 +11,9 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.protocol import limits
+from loader_client.protocol.arrays import unpacked
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import BOX_MASKS
 from loader_server import plugins
 from loader_server.fields.kind import Arrays
 from loader_server.fields.table import RESERVED
@@ -43,8 +45,11 @@ class Call:
         if not self.active[sample]:
             return
         homes = {key: array[sample, ...] for key, array in outputs.work.items()}
-        homes |= {key: canvas[..., : self.target_channels] for key, canvas in canvases.items()}
-        homes["image"] = canvases["image"][..., : self.channels]
+        for key, canvas in canvases.items():
+            channels = self.channels if key in outputs.inputs else self.target_channels
+            homes[key] = canvas[..., :channels] if canvas.itemsize == 1 or channels == 1 else canvas
+        if (bits := homes.get(BOX_MASKS)) is not None:
+            homes[BOX_MASKS] = unpacked(bits, -(-outputs.size[0] // outputs.mask_stride))
         texts = {key: strings[sample] for key, strings in outputs.texts.items()}
         where = f"The plugin op {printable(self.name)}, on {outputs.name_of(sample)},"
         had_torch = "torch" in sys.modules
@@ -65,8 +70,10 @@ class Call:
                 outputs.texts[key][sample] = checked_text(value, key, where)
             else:
                 homes[key][...] = _checked_array(value, homes[key], key, where)
-        if self.channels == 1:
-            canvases["image"][..., 1:3] = canvases["image"][..., :1]
+        if bits is not None:
+            bits[...] = np.packbits(homes[BOX_MASKS], axis=-1)
+        for key in outputs.inputs if self.channels == 1 else ():
+            canvases[key][..., 1:3] = canvases[key][..., :1]
 
     def _seeded_call(self, homes: Arrays, texts: dict[str, str], sample: int) -> object:
         seed_libraries(int(self.library_seeds[sample]))

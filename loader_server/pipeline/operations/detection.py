@@ -3,9 +3,9 @@
 import numpy as np
 
 from loader_client import ops
-from loader_client.protocol.fields import PARTNERS
+from loader_client.protocol.fields import BOXES, PARTNERS, Schema
 from loader_server.kernels import boxes
-from loader_server.pipeline.boxes import joined
+from loader_server.pipeline.boxes import MovedBoxes, Scene, joined
 from loader_server.pipeline.operations.geometry import as_column, crop, pad_sides, scale
 from loader_server.pipeline.planner import Planner, between
 
@@ -37,16 +37,16 @@ def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
     plan.add_layers(used // PARTNERS, partners.samples[used], partners.sizes[:, used], into_own)
     if plan.scene is not None and partners.scene is not None:
         theirs = partners.scene.take(is_drawn[partners.scene.owners // PARTNERS])
-        theirs = theirs.moved(scales.T[theirs.owners], shifts.T[theirs.owners])
-        plan.scene = joined([plan.scene, theirs._replace(owners=theirs.owners // PARTNERS)])
+        layers = plan.count + used.searchsorted(theirs.owners)
+        theirs = theirs._replace(owners=theirs.owners // PARTNERS, layers=layers)
+        plan.scene = joined([plan.scene, theirs])
 
 
-def _boxes_in_frame(plan: Planner) -> tuple[np.ndarray, np.ndarray]:
-    """With their samples. Data with one `box` for each sample gives that."""
-    if plan.scene is not None:
-        return plan.placed_boxes(), plan.scene.owners
-    owners, no_fences = np.arange(plan.count), np.empty((plan.count, 0, 9))
-    return boxes.place(plan.matrices, no_fences, plan.sizes, owners, plan.labels["box"]), owners
+def _boxes_in_frame(plan: Planner) -> tuple[MovedBoxes, np.ndarray]:
+    """Return them with their samples. A sample's one `box` counts as a list of one."""
+    samples = np.arange(plan.count)
+    scene = plan.scene or Scene(Schema(), samples, samples, {BOXES: plan.labels["box"]})
+    return plan.moved_boxes(scene), scene.owners
 
 
 def _drop(plan: Planner, is_dropped: np.ndarray) -> None:
@@ -58,7 +58,7 @@ def _drop(plan: Planner, is_dropped: np.ndarray) -> None:
 
 
 def iou_crop(op: ops.RandomIoUCrop, plan: Planner, active: np.ndarray) -> None:
-    corners, owners = _boxes_in_frame(plan)
+    (corners, *_), owners = _boxes_in_frame(plan)
     bounds = np.array([op.min_scale, op.max_scale, op.min_aspect_ratio, op.max_aspect_ratio])
     starts, seeds = owners.searchsorted(np.arange(plan.count + 1)), plan.uniform(1)[0]
     options = np.array(op.sampler_options)
@@ -76,8 +76,9 @@ def are_too_small(op: ops.SanitizeBoundingBoxes, corners: np.ndarray) -> np.ndar
 
 
 def sanitize(op: ops.SanitizeBoundingBoxes, plan: Planner, active: np.ndarray) -> None:
-    corners, owners = _boxes_in_frame(plan)
-    _drop(plan, active[owners] & are_too_small(op, corners))
+    (corners, shares, _), owners = _boxes_in_frame(plan)
+    is_hidden = shares < op.min_visibility - 1e-6
+    _drop(plan, active[owners] & (are_too_small(op, corners) | is_hidden))
 
 
 def zoom_out(op: ops.RandomZoomOut, plan: Planner, active: np.ndarray) -> None:

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from loader_client import ops
-from loader_client.protocol.fields import Field
-from loader_server.fields.points import LABELLED, VISIBLE
-from loader_server.fields.table import NUMBERS
+from loader_client.protocol.box_forms import BoxForm
+from loader_client.protocol.fields import BOXES, Field
+from loader_server.fields.points import LABELLED
+from loader_server.fields.table import IMAGE_SIZE
 from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Planner
 
@@ -30,8 +31,8 @@ def one_hot_mask(op: ops.OneHotMask, plan: Planner, active: np.ndarray) -> None:
     plan.label_steps.append(SplitMask())
 
 
-def one_hot_field(op: ops.OneHotMask, mask: Field) -> Field:
-    return replace(mask, dtype="float32", shape=(op.num_classes, *mask.shape))
+def one_hot_field(op: ops.OneHotMask, mask: Field) -> list[Field]:
+    return [replace(mask, dtype="float32", shape=(op.num_classes, *mask.shape))]
 
 
 @dataclass(frozen=True)
@@ -46,28 +47,22 @@ def normalize_landmarks(op: ops.NormalizeLandmarks, plan: Planner, active: np.nd
 
 
 @dataclass(frozen=True)
-class DrawHeatmaps:
-    sigma: float
-    rounded: bool
+class ReformBoxes:
+    form: BoxForm
 
     def apply(self, outputs: Outputs) -> None:
-        if (out := outputs.final.get("heatmaps")) is None:
-            return
-        profiles, size = [], np.array(outputs.size, np.float32)
-        for axis, side in enumerate(out.shape[:1:-1]):
-            peaks = (outputs.work["landmarks"][..., axis, None] + 0.5) * (side / size[axis]) - 0.5
-            peaks = np.floor(peaks + 0.5).clip(0, side - 1) if self.rounded else peaks
-            exponents = ((np.arange(side, dtype=np.float32) - peaks) / self.sigma) ** 2 / -2
-            # Beyond this, products would be subnormal, and a hundred times as slow.
-            profiles.append(np.exp(np.maximum(exponents, -40)) * (exponents > -40))
-        across, down = profiles[0], profiles[1] * outputs.work[VISIBLE][..., None]
-        np.multiply(down[..., None], across[..., None, :], out=out)
+        unpadded = outputs.work.get(IMAGE_SIZE.name)
+        sizes = np.array(outputs.size if unpadded is None else unpadded[:, ::-1], np.float32)
+        for key in outputs.work.keys() & {"box", BOXES}:
+            boxes = outputs.work[key]
+            self.form.apply(boxes[:, None] if boxes.ndim == 2 else boxes, sizes.reshape(-1, 1, 2))
 
 
-def heatmaps(op: ops.Heatmaps, plan: Planner, active: np.ndarray) -> None:
-    # It needs the landmarks in pixels, so it goes before NormalizeLandmarks.
-    plan.label_steps.insert(0, DrawHeatmaps(op.sigma, op.rounded))
-
-
-def heatmaps_field(op: ops.Heatmaps, landmarks: Field) -> Field:
-    return Field("heatmaps", NUMBERS.name, "float32", (landmarks.shape[0], *op.size), scale=1)
+def reform_boxes(
+    op: ops.ConvertBoundingBoxFormat | ops.NormalizeBoxes, plan: Planner, active: np.ndarray
+) -> None:
+    """All of these ops make one step."""
+    earlier = [step for step in plan.label_steps if isinstance(step, ReformBoxes)]
+    form = earlier[0].form if earlier else BoxForm()
+    plan.label_steps = [step for step in plan.label_steps if step not in earlier]
+    plan.label_steps.append(ReformBoxes(form.after(op)))

@@ -21,12 +21,16 @@ from loader_server.pipeline.planner import Planner, tried_rectangles
 class EraseLevels:
     active: np.ndarray
     boxes: np.ndarray
-    levels: np.ndarray
+    values: np.ndarray
 
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
-        if self.active[sample] and "image" in canvases:
-            left, top, right, bottom = self.boxes[sample].tolist()
-            canvases["image"][top:bottom, left:right, :3] = self.levels
+        for name in canvases.keys() & outputs.inputs.keys() if self.active[sample] else ():
+            left, top, right, bottom = (self.boxes[sample] * outputs.inputs[name]).tolist()
+            patch = canvases[name][top:bottom, left:right]
+            if patch.itemsize == 1:
+                patch[..., :3] = np.rint(self.values * 255)
+            else:
+                patch[...] = self.values
 
 
 @functools.cache
@@ -52,12 +56,15 @@ class EraseFloats:
     is_flat: bool
     is_normalized: bool
 
-    def apply(self, images: np.ndarray, outputs: Outputs) -> None:
-        for sample in np.flatnonzero(self.active).tolist():
-            self.erase(images[sample], sample, outputs.level_terms)
+    def apply(self, images: Arrays, outputs: Outputs) -> None:
+        for name, batch in images.items():
+            for sample in np.flatnonzero(self.active).tolist():
+                self.erase(batch[sample], sample, outputs.level_terms, outputs.inputs[name])
 
-    def erase(self, image: np.ndarray, sample: int, level_terms: tuple[float, ...]) -> None:
-        left, top, right, bottom = self.boxes[sample].tolist()
+    def erase(
+        self, image: np.ndarray, sample: int, level_terms: tuple[float, ...], scale: int = 1
+    ) -> None:
+        left, top, right, bottom = (self.boxes[sample] * scale).tolist()
         patch, values = image[:, top:bottom, left:right], self.values
         if values is None:
             rng = generator(self.seeds, sample)
@@ -67,7 +74,9 @@ class EraseFloats:
                 else _noise(rng, patch.shape)
             )
         if not self.is_normalized:
-            factors, offsets = np.reshape(level_terms, (2, 3, 1, 1))[:, : len(image)]
+            factors, offsets = (
+                np.resize(terms, (len(image), 1, 1)) for terms in np.reshape(level_terms, (2, -1))
+            )
             values = values * 255 * factors + offsets
         patch[:] = values
 
@@ -78,7 +87,11 @@ class Rescale:
 
     op: ops.Normalize
 
-    def apply(self, images: np.ndarray, outputs: Outputs) -> None:
+    def apply(self, images: Arrays, outputs: Outputs) -> None:
+        for batch in images.values():
+            self.rescale(batch)
+
+    def rescale(self, images: np.ndarray) -> None:
         if self.op.scale != 1:
             images *= np.float32(self.op.scale)
         images -= np.array(self.op.mean, np.float32)[:, None, None]
@@ -94,7 +107,7 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
     boxes = np.concatenate([corner, corner + extent]).T.astype(np.int64)
     chosen = active & fits.any(axis=0) & (uniform[2] < op.p)
     if not erases_floats(op, plan.is_normalized or bool(plan.float_steps)):
-        plan.colour(chosen, EraseLevels(chosen, boxes, np.rint(np.multiply(op.value, 255))))
+        plan.colour(chosen, EraseLevels(chosen, boxes, np.array(op.value)))
         return
     values = None if op.value == "random" else np.array(op.value, np.float32).reshape(-1, 1, 1)
     is_flat = isinstance(op, TimmFlatErasing)
@@ -110,36 +123,41 @@ class _Mix:
     classes: int
     seeds: np.ndarray
 
-    def apply(self, images: np.ndarray, outputs: Outputs) -> None:
+    def apply(self, images: Arrays, outputs: Outputs) -> None:
         labels = outputs.work["label"]
         if labels.ndim == 1:
             shares = outputs.final.get("label", np.empty((len(labels), self.classes), np.float32))
             one_hot(labels, shares)
             labels = outputs.work["label"] = shares
         if self.is_active:
-            own = self._mix(images, generator(self.seeds, 0))
+            own = self._mix(images, outputs, generator(self.seeds, 0))
             labels[:] = np.roll(labels, 1, axis=0) * np.float32(1 - own) + labels * np.float32(own)
 
-    def _mix(self, images: np.ndarray, rng: np.random.Generator) -> float:
+    def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
         """Returns the share that each image keeps of itself."""
         raise NotImplementedError
 
 
 class Blend(_Mix):
-    def _mix(self, images: np.ndarray, rng: np.random.Generator) -> float:
+    def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
         own = rng.beta(self.alpha, self.alpha)
-        mixing.mix_up(images.ravel("K").reshape(len(images), -1), own, 1 - own)
+        for batch in images.values():
+            mixing.mix_up(batch.ravel("K").reshape(len(batch), -1), own, 1 - own)
         return own
 
 
 class Paste(_Mix):
-    def _mix(self, images: np.ndarray, rng: np.random.Generator) -> float:
+    def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
         reach = math.sqrt(1 - rng.beta(self.alpha, self.alpha)) / 2
-        spans = [(int(rng.integers(side)), int(reach * side)) for side in images.shape[2:]]
-        rows, columns = (slice(max(centre - half, 0), centre + half) for centre, half in spans)
-        patches = images[:, :, rows, columns]
-        patches[:] = np.roll(patches, 1, axis=0)
-        return 1 - patches.size / images.size
+        width, height = outputs.size
+        spans = [(int(rng.integers(side)), int(reach * side)) for side in (height, width)]
+        ends = np.array([[centre - half, centre + half] for centre, half in spans])
+        ends = ends.clip(0, [[height], [width]])
+        for name, batch in images.items():
+            (top, bottom), (left, right) = (ends * outputs.inputs[name]).tolist()
+            patches = batch[:, :, top:bottom, left:right]
+            patches[:] = np.roll(patches, 1, axis=0)
+        return 1 - int(np.diff(ends).prod()) / (width * height)
 
 
 def mix_up(op: ops.MixUp, plan: Planner, active: np.ndarray) -> None:

@@ -14,6 +14,7 @@ from loader_server.pipeline.operations import (
     custom,
     detection,
     geometry,
+    heatmaps,
     labels,
     patches,
     policies,
@@ -48,8 +49,8 @@ def _random_choice(op: ops.RandomChoice, plan: Planner, active: np.ndarray) -> N
         follow(chain, plan, active & (choices == number))
 
 
-def _hand_over(op: HandOver, plan: Planner, active: np.ndarray) -> None:
-    """It chooses the first frame and the pixels' type: see `Program`."""
+def _in_program(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
+    """It chooses what holds for all batches, such as the pixels' type: see `Program`."""
 
 
 # Each adds an op of its class to a plan, for the samples that are active. `Views` has no line, as
@@ -93,7 +94,10 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.MixUp: patches.mix_up,
     ops.CutMix: patches.cut_mix,
     ops.NormalizeLandmarks: labels.normalize_landmarks,
-    ops.Heatmaps: labels.heatmaps,
+    ops.Heatmaps: heatmaps.heatmaps,
+    ops.ConvertBoundingBoxFormat: labels.reform_boxes,
+    ops.NormalizeBoxes: labels.reform_boxes,
+    ops.InstanceMasks: _in_program,
     ops.OneHotMask: labels.one_hot_mask,
     ops.RandomApply: _random_apply,
     ops.RandomChoice: _random_choice,
@@ -102,10 +106,10 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     _timm.TimmCenterCrop: geometry.center_crop,
     _timm.TimmFlatErasing: patches.random_erasing,
     _timm.TimmPolicy: policies.timm_policy,
-    HandOver: _hand_over,
+    HandOver: _in_program,
 }
-# From the field that an op needs to the one that it serves, in its place or beside it.
-OUTPUTS: dict[type[ops.Op], Callable[[Any, Field], Field]] = {
-    ops.Heatmaps: labels.heatmaps_field,
+# From the field that an op needs to those that it serves, in its place or beside it.
+OUTPUTS: dict[type[ops.Op], Callable[[Any, Field], list[Field]]] = {
+    ops.Heatmaps: heatmaps.fields_of,
     ops.OneHotMask: labels.one_hot_field,
 }

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from loader_client.ops._python import PythonStep
-from loader_client.protocol.fields import BOX_LANDMARKS, BOX_VISIBLE, BOXES
+from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
 from loader_server.fields.points import VISIBLE
 from loader_server.pipeline.steps import box_lists, pictures, points
 from loader_server.pipeline.steps.calls import Call, Misfit
-from loader_server.pipeline.steps.sample import IMAGES, PLANES, Sample
+from loader_server.pipeline.steps.sample import PixelKeys, Sample
 
-# Albumentations' name for each of our keys that must follow the pixels.
-_TARGETS = {"mask": "mask", "depth": "mask", "landmarks": "keypoints", "box": "bboxes"}
-_TARGETS |= {BOXES: "bboxes", BOX_LANDMARKS: "keypoints"}
-_FURTHER_TARGETS = {"target_image": "image", "depth": "mask"}
+# Albumentations' name for each of our labels that must follow the pixels.
+_TARGETS = {"landmarks": "keypoints", "box": "bboxes", BOXES: "bboxes", BOX_LANDMARKS: "keypoints"}
+_TARGETS |= {BOX_MASKS: "mask"}
+# It gives these keywords a meaning of their own.
+_THEIR_KEYS = ("images", "masks", "keypoints", "bboxes", "volume", "volumes", "mask3d", "masks3d")
 # The arguments of `BboxParams` that say which boxes to drop.
 _FILTERS = (
     "min_area",
@@ -53,8 +54,8 @@ def _mask_fills(part: object) -> list[float]:
     return [value for each in given if each is not None for value in np.ravel(each).tolist()]
 
 
-def _check_labels_follow(part: object, keys: Sequence[str]) -> None:
-    kinds = {key: _TARGETS[key] for key in keys if key in _TARGETS}
+def _check_labels_follow(part: object, kinds: Mapping[str, str]) -> None:
+    """`kinds` has Albumentations' name for each key that must follow the pixels."""
     given = _lambda_targets(part) or set()
     if "image" in given and (left := [key for key, kind in kinds.items() if kind not in given]):
         raise Misfit(
@@ -69,9 +70,14 @@ def _check_labels_follow(part: object, keys: Sequence[str]) -> None:
         )
 
 
-def _move_depth(move: Callable[..., Any], depth: np.ndarray, **params: object) -> np.ndarray:
-    """Depth moves as a mask does, but is 0 wherever a mask gets its fill."""
-    return np.where(move(np.zeros_like(depth), **params), 0, move(depth, **params))
+def _move_plane(move: Callable[..., Any], plane: np.ndarray, **params: object) -> np.ndarray:
+    """What holds no classes moves as a mask does, but is 0 wherever a mask gets its fill."""
+    return np.where(move(np.zeros_like(plane), **params), 0, move(plane, **params))
+
+
+def _move_each(move: Callable[..., Any], masks: np.ndarray, **params: object) -> np.ndarray:
+    """OpenCV takes only a few channels at once, so instance masks move one by one."""
+    return np.stack([move(mask, **params) for mask in masks])
 
 
 @dataclass
@@ -119,13 +125,16 @@ def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
     return rows
 
 
-def _adapt(part: Any) -> None:
-    """Put our functions for depth and for keypoints around those of one transform."""
+def _adapt(part: Any, classless: Sequence[str]) -> None:
+    """Put our functions around one transform's, for keypoints and for planes without classes."""
     functions, given = getattr(part, "_key2func", {}), _lambda_targets(part)
-    if "depth" in functions and given is not None and "image" not in given:
-        del functions["depth"]  # It moves nothing, so its function is for the mask's classes.
-    elif "depth" in functions and any(_mask_fills(part)):
-        functions["depth"] = functools.partial(_move_depth, part.targets["mask"])
+    for key in functions.keys() & set(classless):
+        move = part.targets["mask"]
+        if given is not None and "image" not in given or type(part).__name__ == "ToTensorV2":
+            del functions[key]  # It moves nothing, so its function is for a mask's classes.
+            continue
+        move = functools.partial(_move_plane, move) if any(_mask_fills(part)) else move
+        functions[key] = functools.partial(_move_each, move) if key == BOX_MASKS else move
     if "keypoints" in functions:
         move = part.targets["keypoints"]
         functions["keypoints"] = functools.partial(
@@ -136,7 +145,8 @@ def _adapt(part: Any) -> None:
 class AlbumentationsCall(Call):
     """The transform stands in a `Compose` of ours, whose formats take the place of its own.
 
-    `keys` are those that the samples have.
+    `keys` are those that the samples have. A field that it names in `additional_targets` is moved
+    as it says there. Otherwise pictures are images to it, and all planes are masks.
     """
 
     def __init__(
@@ -145,21 +155,30 @@ class AlbumentationsCall(Call):
         function: Callable[..., Any],
         mirror: Sequence[int] | None,
         keys: Sequence[str],
+        pixel_keys: PixelKeys,
     ) -> None:
         import albumentations
 
         parts, moved = list(_parts(function)), keys if step.moves_pixels else ()
-        for part in parts:
-            _check_labels_follow(part, moved)
+        kinds = {key: _TARGETS[key] for key in keys if key in _TARGETS}
+        further = dict.fromkeys(pixel_keys.pictures, "image") | dict.fromkeys(
+            pixel_keys.planes, "mask"
+        )
+        self._unmoved = set(_THEIR_KEYS) & further.keys()
+        for name, kind in (
+            x for part in parts for x in getattr(part, "additional_targets", {}).items()
+        ):
+            if name in pixel_keys.rasters and kind == "image":
+                further[name] = kind
+            elif kind != further.get(name):
+                self._unmoved.add(name)
+        further |= {BOX_MASKS: "mask"} if BOX_MASKS in moved else {}
+        kinds |= {key: kind for key, kind in further.items() if kind == "mask"}
+        for part in parts if moved else ():
+            _check_labels_follow(part, kinds)
         self._moves_points = not {"landmarks", BOX_LANDMARKS}.isdisjoint(moved)
         self._box_key = next((key for key in (BOXES, "box") if key in moved), None)
         self._mask_fills = [fill for part in parts for fill in _mask_fills(part)]
-        self._unmoved = {
-            name
-            for part in parts
-            for name, kind in getattr(part, "additional_targets", {}).items()
-            if kind != _FURTHER_TARGETS.get(name)
-        }
         self._check_further_targets(keys)
         processors = vars(function).get("processors", {})
         own = getattr(processors.get("bboxes"), "params", None)
@@ -170,14 +189,15 @@ class AlbumentationsCall(Call):
             if self._moves_points
             else None,
             bbox_params={"format": "pascal_voc", "clip": True} | filters if self._box_key else None,
-            additional_targets={
-                key: kind for key, kind in _FURTHER_TARGETS.items() if key not in self._unmoved
-            },
+            additional_targets={key: kind for key, kind in further.items() if key != kind},
             is_check_shapes=False,
         )
         super().__init__(step, whole, mirror)
+        classless = [
+            x for x, kind in further.items() if kind == "mask" and x not in pixel_keys.masks
+        ]
         for part in parts:
-            _adapt(part)
+            _adapt(part, classless)
             if "keypoints" in processors:  # It tells a dropout whether to drop the points it hides.
                 part.processors = whole.processors | {"keypoints": processors["keypoints"]}
         if self._moves_points:
@@ -186,9 +206,10 @@ class AlbumentationsCall(Call):
     def _check_further_targets(self, keys: Sequence[str]) -> None:
         if names := sorted(self._unmoved.intersection(keys)):
             raise Misfit(
-                f"names {' and '.join(names)} in additional_targets, where we can follow only "
-                "target_image as an image and depth as a mask. Store it under one of these names, "
-                "or call the Compose from an @op function that stands before all geometry."
+                f"would take {' and '.join(names)} for what it is not. In additional_targets, a "
+                "picture is an 'image', a mask or a depth is a 'mask', and a raster may be either. "
+                "Give the field the role extra_image, extra_mask or raster, under a name that "
+                "Albumentations has no use for, or call the Compose from an @op function."
             )
 
     def run(self, sample: Sample) -> None:
@@ -203,11 +224,16 @@ class AlbumentationsCall(Call):
             result = self.function(**given)
         finally:
             _RUNNING.clear()
-        for key in result.keys() & set(IMAGES):
+        for key in result.keys() & set(sample.keys.pictures):
             if not pictures.is_tensor(result[key]):
                 result[key] = pictures.Rows(pictures.as_rows(result[key]))
-        if "depth" in given:
-            result["depth"] = pictures.as_numpy(result["depth"])[None]
+        for key in (*sample.keys.depths, *sample.keys.rasters):
+            plane = pictures.as_numpy(result[key])
+            is_planar = pictures.is_tensor(result[key])
+            result[key] = plane if is_planar else np.atleast_3d(plane).transpose(2, 0, 1)
+        masks = values.get(BOX_MASKS)
+        if BOX_MASKS in given:
+            result[BOX_MASKS] = result[BOX_MASKS][: len(values[BOXES])]
         self.take_pixels(sample, result)
         if before is not None:
             self._take_points(sample, trail, np.reshape(result["keypoints"], (-1, 3)))
@@ -216,6 +242,7 @@ class AlbumentationsCall(Call):
             if self._box_key == BOXES:
                 box_lists.keep(values, _numbers(boxes))
                 values[BOXES] = boxes[:, :4]
+                box_lists.fit_to_masks(values, None if masks is None else masks[_numbers(boxes)])
             else:
                 _check_once(boxes, "box")
                 values["box"] = boxes[0, :4] if len(boxes) else np.zeros(4, np.float32)
@@ -235,18 +262,18 @@ class AlbumentationsCall(Call):
 
     def _given(self, sample: Sample) -> dict[str, np.ndarray]:
         values = sample.values
-        given = {
-            key: np.ascontiguousarray(pictures.as_rows(values[key]))
-            for key in IMAGES
-            if key in values
-        }
-        given |= {key: values[key] for key in PLANES if key in values}
-        if "mask" in given:  # OpenCV takes no int64.
-            held = given["mask"].min(), given["mask"].max(), *self._mask_fills
+        keys = sample.keys
+        given = {key: np.ascontiguousarray(pictures.as_rows(values[key])) for key in keys.pictures}
+        for key in keys.masks:  # OpenCV takes no int64.
+            held = values[key].min(), values[key].max(), *self._mask_fills
             fits = 0 <= min(held) <= max(held) < 256
-            given["mask"] = given["mask"].astype(np.uint8 if fits else np.float32)
-        if "depth" in given:
-            given["depth"] = given["depth"][0]
+            given[key] = values[key].astype(np.uint8 if fits else np.float32)
+        given |= {key: values[key][0] for key in keys.depths}
+        given |= {key: values[key].transpose(1, 2, 0).copy() for key in keys.rasters}
+        if BOX_MASKS in values and self._box_key is not None:
+            # An empty one stands in for none, so that the frame's new size is known.
+            masks = values[BOX_MASKS].view(np.uint8)
+            given[BOX_MASKS] = masks if len(masks) else np.zeros((1, *masks.shape[1:]), np.uint8)
         if self._box_key is not None:
             boxes = _numbered(values[self._box_key].reshape(-1, 4))
             given["bboxes"] = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)]

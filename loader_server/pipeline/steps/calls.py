@@ -7,17 +7,19 @@ import numpy as np
 
 from loader_client.ops._python import PythonStep
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import BOXES
+from loader_client.protocol.fields import BOX_MASKS, BOXES, Field
+from loader_server.fields.image import UNSIGNED
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import RESERVED
 from loader_server.pipeline.steps import box_lists, pictures, points
-from loader_server.pipeline.steps.sample import IMAGES, PLANES, Sample
+from loader_server.pipeline.steps.sample import PixelKeys, Sample
 
 CONVERT_BOXES = (
-    "A batch has boxes as x1, y1, x2, y2 in pixels. For another format, leave that step out and "
-    "call torchvision.ops.box_convert on the batch."
+    "Steps have boxes as x1, y1, x2, y2 in pixels. For another format, leave that step out and "
+    "add ops.ConvertBoundingBoxFormat."
 )
 _TAKE_ARRAYS = ("ToTensor", "ToPILImage")
+_TO_TENSORS = ("ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor")
 
 
 class Misfit(Exception):
@@ -33,9 +35,14 @@ class Call:
         self.step, self.name, self.function, self.mirror = step, step.name, function, mirror
 
     def run(self, sample: Sample) -> None:
-        values = sample.values
-        for key in (key for key in IMAGES if key in values):
-            if key == IMAGES[0] or self.step.convention == "each_image":
+        values, keys = sample.values, sample.keys
+        for key in keys.pictures:
+            if key not in keys.inputs and self.step.convention != "each_image":
+                values[key] = values[key] if key in keys.deep else pictures.as_users(values[key])
+                continue
+            if len(keys.inputs) > 1:
+                sample.repeat_draws(is_first=key == keys.pictures[0])
+            if key not in keys.deep or not self._only_converts(keys.deep[key]):
                 values[key] = self.function(self._as_taken_by_step(values[key]))
             else:
                 values[key] = pictures.as_users(values[key])
@@ -46,6 +53,16 @@ class Call:
         else:
             _check_size_is_kept(sample, pictures.has_size(values["image"], sample.size))
 
+    def _only_converts(self, field: Field) -> bool:
+        """Return whether the step would only make a tensor of a deep picture, which is floats."""
+        name = self.name if self.step.is_stock else ""
+        if name == "ToDtype" and not vars(self.function)["scale"] and field.reading == UNSIGNED:
+            raise Misfit(
+                f"would keep the file's own numbers, and a step gets {printable(field.name)} from "
+                "0 to 1. Pass scale=True, and give later transforms values for that range."
+            )
+        return name in _TO_TENSORS
+
     def _as_taken_by_step(self, picture: pictures.Picture) -> pictures.Picture:
         """An array stays one, but for those of torchvision's transforms that take none."""
         is_theirs = self.step.is_stock or self.step.convention == "tv_tensors"
@@ -54,11 +71,11 @@ class Call:
         return pictures.as_users(picture)
 
     def take_pixels(self, sample: Sample, result: dict[str, Any]) -> None:
-        """Store the images, the mask and the depth among a library's results."""
-        values = sample.values
-        values.update({key: result[key] for key in IMAGES if key in result})
+        """Store the pictures and the planes among a library's results."""
+        values, keys = sample.values, sample.keys
+        values.update({key: result[key] for key in keys.pictures if key in result})
         size = pictures.size_of(values["image"])
-        for key in (key for key in PLANES if key in result):
+        for key in (key for key in (*keys.planes, BOX_MASKS) if key in result):
             plane = pictures.as_numpy(result[key])
             if not pictures.has_size(plane, size):
                 raise Misfit(
@@ -66,10 +83,14 @@ class Call:
                     f"{pictures.described(plane)}. Let it move both alike. torchvision's own "
                     "transforms do so after ToImage."
                 )
-            if key == "mask" and plane.dtype.kind == "f" and (plane != np.rint(plane)).any():
+            if (
+                key in (*keys.masks, BOX_MASKS)
+                and plane.dtype.kind == "f"
+                and (plane != np.rint(plane)).any()
+            ):
                 raise Misfit(
-                    "leaves fractions in the mask, which holds classes. Resample it by the nearest "
-                    "pixel, and make any soft mask from the batch."
+                    f"leaves fractions in the {key}, which holds classes. Resample it by the "
+                    "nearest pixel, and give any soft mask the role raster."
                 )
             values[key] = plane.astype(values[key].dtype, copy=False)
 
@@ -109,7 +130,8 @@ class Call:
 
 
 def has_moved_labels(sample: Sample) -> bool:
-    return any(key in sample.values for key in (*IMAGES[1:], *PLANES, "landmarks", "box", BOXES))
+    has_pixels = bool(sample.keys.pictures[1:] or sample.keys.planes)
+    return has_pixels or any(key in sample.values for key in ("landmarks", "box", BOXES))
 
 
 def _check_size_is_kept(sample: Sample, is_kept: bool) -> None:
@@ -125,15 +147,21 @@ class SampleCall(Call):
 
     def run(self, sample: Sample) -> None:
         values = sample.values
-        given = {key: _as_given(key, value) for key, value in values.items()}
+        given = {key: _as_given(x, key in sample.keys.pictures) for key, x in values.items()}
         result = self.function(dict(given), np.random.default_rng(np.random.randint(2**63, size=2)))
-        if not isinstance(result, dict) or not values.keys() & RESERVED <= result.keys():
+        needed = values.keys() & {*RESERVED, *sample.keys.pictures, *sample.keys.planes}
+        if not isinstance(result, dict) or not needed <= result.keys():
             raise Misfit(f"must return the sample, with its keys: {printable(', '.join(values))}.")
         was_visible, before, sample.has_chosen_types = values.get(VISIBLE), dict(values), True
         values.update(
-            {key: _as_taken(key, value, values.get(key)) for key, value in result.items()}
+            {
+                key: _as_taken(key, value, before.get(key), sample.keys)
+                for key, value in result.items()
+            }
         )
-        if BOXES in before and (misfit := box_lists.misfit_of(values, before)):
+        image = values["image"]
+        size = pictures.size_of(image[0] if isinstance(image, list) else image)
+        if BOXES in before and (misfit := box_lists.misfit_of(values, before, size)):
             raise Misfit(misfit)
         if was_visible is not None and self.step.moves_pixels:
             if not values["landmarks"].shape == (*values[LABELLED].shape, 2):
@@ -141,24 +169,23 @@ class SampleCall(Call):
             is_own = not np.array_equal(was_visible, values[VISIBLE])
             is_own &= values[VISIBLE].shape == values[LABELLED].shape
             values[VISIBLE] = values[VISIBLE] if is_own else values[LABELLED]
-        image = values["image"]
-        self.finish(sample, pictures.size_of(image[0] if isinstance(image, list) else image))
+        self.finish(sample, size)
 
 
-def _as_given(key: str, value: Any) -> Any:
-    if key in IMAGES:
+def _as_given(value: Any, is_picture: bool) -> Any:
+    if is_picture:
         if isinstance(value, list | tuple):
-            return [_as_given(key, each) for each in value]
+            return [_as_given(each, True) for each in value]
         return np.ascontiguousarray(pictures.as_rows(value))
     return value if isinstance(value, str) else np.array(value)
 
 
-def _as_taken(key: object, value: Any, before: Any) -> Any:
+def _as_taken(key: object, value: Any, before: Any, keys: PixelKeys) -> Any:
     if not isinstance(key, str) or key == "is_padding":
         raise Misfit(f"added the key {printable(repr(key), 60)}. Give it another name.")
-    if key in IMAGES:
+    if key in keys.pictures:
         if isinstance(value, list | tuple):
-            return [_as_taken(key, each, None) for each in value]
+            return [_as_taken(key, each, None, keys) for each in value]
         is_rows = isinstance(value, np.ndarray) and value.ndim in (2, 3)
         return pictures.Rows(pictures.as_rows(value)) if is_rows else value
     if isinstance(value, str):
@@ -169,7 +196,7 @@ def _as_taken(key: object, value: Any, before: Any) -> Any:
             f"returned {printable(key, 60)} as {pictures.described(value)}. A batch holds numbers, "
             "arrays, tensors and strings."
         )
-    keeps_type = key in RESERVED and isinstance(before, np.ndarray)
+    keeps_type = (key in RESERVED or key in keys.planes) and isinstance(before, np.ndarray)
     if keeps_type and np.can_cast(array.dtype, before.dtype, "same_kind"):
         return array.astype(before.dtype, copy=False)
     return array

@@ -8,7 +8,7 @@ import numpy as np
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import ALIGNMENT, Array
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOX_KEYS, DTYPES
+from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_MASKS, DTYPES, IMAGE
 from loader_server.fields.kind import Arrays
 from loader_server.messages import megabytes
 from loader_server.pipeline import arrangement
@@ -20,7 +20,7 @@ from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import box_lists, pictures, values
 from loader_server.pipeline.steps.calls import Misfit
-from loader_server.pipeline.steps.sample import IMAGES, Sample, Turn
+from loader_server.pipeline.steps.sample import PixelKeys, Sample, Turn
 from loader_server.pipeline.steps.values import Value
 
 _FOR_BATCH = 6
@@ -50,7 +50,9 @@ class Collector:
         turn: Turn,
         slot: np.ndarray,
         name_of: Callable[[int], str],
+        keys: PixelKeys,
     ) -> None:
+        self._pictures, self._inputs = keys.pictures, keys.inputs
         self._spec, self._endings, self._shared = spec, endings, shared
         self._turn, self._name_of, self._count = turn, name_of, len(turn.positions)
         self.out, self.size = slot, 0
@@ -86,7 +88,7 @@ class Collector:
         """Refuse a batch of `count` such samples by their shapes, before anything is copied."""
         itemsize = DTYPES[self._spec.dtype].itemsize
         size = sum(
-            pictures.least_bytes(value, itemsize, ending.keeps_type or key not in IMAGES)
+            pictures.least_bytes(value, itemsize, ending.keeps_type or key not in self._pictures)
             for sample, ending in zip(views, self._endings, strict=True)
             for key, value in sample.values.items()
             if self._spec.wants(key)
@@ -107,8 +109,10 @@ class Collector:
                 is_shared = key in self._shared or isinstance(value, str)
                 place = key, number if has_views and not is_shared else -1
                 if key in BOX_KEYS and ending.program.written.get(key):
+                    if key == BOX_MASKS:
+                        value = box_lists.strided(value, ending.program.mask_stride)
                     self._of_boxes.setdefault(place, []).append(value)
-                elif key not in IMAGES:
+                elif key not in self._pictures:
                     found.setdefault(place, values.of_label(value))
                 elif not isinstance(value, list | tuple):
                     found[place] = values.of_picture(value, dtype, ending.keeps_type)
@@ -137,18 +141,18 @@ class Collector:
 
     def _compare_targets(self) -> None:
         for (key, view), target in self._first.items():
-            image = self._first.get((IMAGES[0], view))
-            if key != IMAGES[1] or image is None:
+            image = self._first.get((IMAGE, view))
+            if key not in self._pictures or image is None:
                 continue
             if ("float" in image.dtype) != ("float" in target.dtype):
                 raise LoaderError(
                     f"{self._name_of(0)}: the steps leave the image as {image.dtype} and its "
-                    f"target as {target.dtype}, so their scales differ. Convert both with "
-                    "torchvision's ToTensor or ToDtype, or in an @op function."
+                    f"{printable(key, 60)} as {target.dtype}, so their scales differ. Convert both "
+                    "with torchvision's ToTensor or ToDtype, or in an @op function."
                 )
 
     def _is_packed(self, key: str, value: Value) -> bool:
-        return self._spec.channels_last and key in IMAGES and len(value.shape) == 3
+        return self._spec.channels_last and key in self._pictures and len(value.shape) == 3
 
     def _served(self) -> dict[_Place, tuple[tuple[int, ...], str]]:
         """Each array's shape and type, after the ops for the batch."""
@@ -158,9 +162,9 @@ class Collector:
             field = program.served.get(key)
             if field is not None and field is not program.written.get(key):
                 shape, dtype = (field.shape[0], *shape), field.dtype
-            if key == "landmarks" and (maps := program.served.get("heatmaps")):
-                served[maps.name, view] = (shape[0], *maps.shape[1:]), maps.dtype
-            if key in IMAGES and program.on_floats:
+            for added in program.served[len(program.written) :] if key == "landmarks" else ():
+                served[added.name, view] = (shape[0], *added.shape[1:]), added.dtype
+            if key in self._pictures and program.on_floats:
                 dtype = self._spec.dtype
             if not value.is_text:
                 is_packed = self._is_packed(key, value)
@@ -215,39 +219,49 @@ class Collector:
         for (key, view), samples in self._of_boxes.items():
             if self._spec.wants(key):
                 shape = max(map(len, samples)), *samples[0].shape[1:]
-                added.append((self._append(key, view, samples[0].dtype.name, shape), samples))
+                dtype = BITS if key == BOX_MASKS else samples[0].dtype.name
+                added.append((self._append(key, view, dtype, shape), samples))
         arrangement.check_size(self.size)
+        arrangement.check_masks(self.arrays)
         if self.size > len(self.out):
             self.out = np.pad(self.out[:written], (0, self.size - written))
+        for array in self.arrays:
+            place, within = (array.key, array.view), array.within(self.out)
+            if self._work.get(place) is self._final.get(place) is not None:
+                self._work[place] = within
+            self._final[place] = within
         for array, samples in added:
+            self._work[array.key, array.view] = self._final[array.key, array.view]
             box_lists.pad(samples, array.key, array.within(self.out))
 
     def finish(self) -> None:
         """Run the ops for the whole batch."""
+        self._add_boxes()
         for number, ending in enumerate(self._endings):
             if ending.program.chain:
                 self._finish_view(number, ending.program)
-        self._add_boxes()
 
     def _finish_view(self, number: int, program: Program) -> None:
         def own(arrays: dict[_Place, np.ndarray]) -> Arrays:
             return {key: array for (key, view), array in arrays.items() if view in (-1, number)}
 
         turn, work, final, size = self._turn, own(self._work), own(self._final), self._sizes[number]
-        images = work[IMAGES[0]]
+        images = {key: work[key] for key in self._inputs if program.on_floats and key in work}
         if program.on_floats:
-            if images.ndim != 4 or (IMAGES[0], -1) not in self._work:
+            if work[IMAGE].ndim != 4 or (IMAGE, -1) not in self._work:
                 raise LoaderError("MixUp and CutMix need steps that give one image, as C x H x W.")
-            images = images.transpose(0, 3, 1, 2) if self._spec.channels_last else images
-            size = images.shape[3], images.shape[2]
+            if self._spec.channels_last:
+                images = {key: floats.transpose(0, 3, 1, 2) for key, floats in images.items()}
+            size = images[IMAGE].shape[3], images[IMAGE].shape[2]
         sizes = np.repeat(np.array(size, float)[:, None], self._count, axis=1)
         key = hashing.key(_FOR_BATCH, turn.seed, turn.epoch, number)
         plan = Planner(key, turn.positions, sizes, {}, program.mixed_classes, 3, None, (), True)
         follow(program.chain, plan, plan.everyone)
-        outputs = Outputs(final, work, {}, size, pictures.UNIT_TERMS, self._name_of)
+        outputs = Outputs(final, work, {}, size, pictures.UNIT_TERMS, self._name_of, program.inputs)
         for float_step in plan.float_steps:
             float_step.apply(images, outputs)
         for label_step in plan.label_steps:
             label_step.apply(outputs)
-        if final.get(IMAGES[0], floats := work[IMAGES[0]]) is not floats:
-            values.write(Value(floats, (), self._spec.dtype), final[IMAGES[0]], is_packed=False)
+        for name in work.keys() & set(self._pictures):
+            if final.get(name, floats := work[name]) is not floats:
+                values.write(Value(floats, (), self._spec.dtype), final[name], is_packed=False)

@@ -18,18 +18,18 @@ from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, PythonStep, TakeBack
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOXES, Field
+from loader_client.protocol.fields import BOX_MASKS, BOXES, Field
 from loader_server import plugins
 from loader_server.pipeline.operations.detection import are_too_small
 from loader_server.pipeline.steps import box_lists, pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
 from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall
-from loader_server.pipeline.steps.sample import IMAGES, Sample
+from loader_server.pipeline.steps.sample import PixelKeys, Sample
 from loader_server.pipeline.steps.seeding import Generators
 from loader_server.pipeline.steps.segments import Segment
-from loader_server.pipeline.steps.torchvision_call import TorchvisionCall, fill_depth_with_zeros
+from loader_server.pipeline.steps.torchvision_call import TorchvisionCall, fill_with_zeros
 
-_MOST_VALUES = 4 * limits.IMAGE_PIXELS
+_MOST_VALUES = limits.IMAGE_VALUES
 
 
 class Parts(NamedTuple):
@@ -60,7 +60,11 @@ def parts_of(chain: Sequence[ops.Op], dtype: str) -> Parts:
     stop = next((at for at, op in enumerate(rest) if _mixes(op)), len(rest))
     if stop < start or _rules.has_stage(rest[start:], Stage.GEOMETRY):
         raise LoaderError("Geometry stands before Python steps, and MixUp and CutMix after them.")
-    return Parts(rest[:start], rest[start:stop], [*rest[stop:], *of_labels])
+    # The steps get instance masks in full, and their stride comes last.
+    masks = [ops.InstanceMasks() for op in of_labels if isinstance(op, ops.InstanceMasks)]
+    return Parts(
+        [*rest[: start - 1], *masks, rest[start - 1]], rest[start:stop], [*rest[stop:], *of_labels]
+    )
 
 
 @dataclass
@@ -98,8 +102,8 @@ def _shuffled(count: int, sample: Sample) -> list[int]:
 def _take_back(takes: Callable[[object], bool], sample: Sample) -> list[int]:
     """Levels go onto a canvas at once, as the native way may have no op that would do that."""
     values = sample.values
-    is_taken = takes(values["image"])
-    for key in IMAGES if is_taken else ():
+    is_taken = all(takes(values[key]) for key in (*sample.keys.inputs, *sample.keys.deep))
+    for key in sample.keys.pictures if is_taken else ():
         if pictures.is_8_bit_rgb(values.get(key)):
             values[key] = pictures.as_canvas(values[key])
     sample.is_taken_back &= is_taken
@@ -125,12 +129,13 @@ class Middles:
         mirror: Sequence[int] | None,
         keys: Sequence[str],
         moved: Sequence[Field],
+        pixel_keys: PixelKeys,
     ) -> None:
         self._functions, self._numbers = iter(functions), itertools.count()
-        self._generators, self._mirror = Generators(objects), mirror
-        self._keys, self._moved = keys, moved
-        if "depth" in self._keys:
-            fill_depth_with_zeros(objects)
+        self.generators, self._mirror = Generators(objects), mirror
+        self._keys, self._moved, self._pixel_keys = keys, moved, pixel_keys
+        if pixel_keys.depths or pixel_keys.rasters or BOX_MASKS in keys:
+            fill_with_zeros(objects)
         self.seconds: dict[str, float] = defaultdict(float)
         self._views = [self._nodes_of(chain) for chain in chains]
 
@@ -154,6 +159,11 @@ class Middles:
             ways = [self._nodes_of(chain) for chain in function]
             return _Fork(ways, functools.partial(_shuffled, len(ways)))
         if isinstance(op, ops.SanitizeBoundingBoxes):
+            if op.min_visibility:
+                raise LoaderError(
+                    "After a Python step, nothing tells how much of a box is left. Write "
+                    "SanitizeBoundingBoxes with its min_visibility before the first step."
+                )
             return _Sanitize(op)
         if isinstance(op, ops.Custom):
             step = PythonStep(op.name, "sample", moves_pixels=False, is_stock=False)
@@ -178,7 +188,7 @@ class Middles:
             kinds = {"sample": SampleCall, "tv_tensors": TorchvisionCall}
             return kinds.get(step.convention, Call)(step, function, self._mirror)
         try:
-            call = AlbumentationsCall(step, function, self._mirror, self._keys)
+            call = AlbumentationsCall(step, function, self._mirror, self._keys, self._pixel_keys)
         except Misfit as error:
             raise LoaderError(f"The Python step {step.name} {error}") from None
         except Exception as error:
@@ -186,12 +196,12 @@ class Middles:
                 f"The Python step {step.name} cannot take this data's labels:\n"
                 f"{plugins.traceback_of(error)}"
             ) from None
-        self._generators.adopt(call.function)
+        self.generators.adopt(call.function)
         return call
 
     def run(self, view: int, sample: Sample, name_of: Callable[[int], str]) -> None:
         if nodes := self._views[view]:
-            self._generators.seed(sample.key)
+            self.generators.seed(sample.key)
             self._run(nodes, sample, name_of)
 
     def _run(self, nodes: Sequence[_Node], sample: Sample, name_of: Callable[[int], str]) -> None:
@@ -229,7 +239,7 @@ def _check_labels_follow(step: PythonStep, moved: Sequence[Field]) -> None:
         )
     if step.convention != "sample" and max(each.scale for each in moved) > 1:
         raise LoaderError(
-            f"The Python step {step.name} would move the image and its larger target by the "
+            f"The Python step {step.name} would move the image and a larger field by the "
             "same pixels. Move them with ops before any Python step, or in an @op function."
         )
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,9 +13,9 @@ from loader_client import ops
 from loader_client.ops import _rules
 from loader_client.ops._python import HandOver, python_steps
 from loader_client.protocol import hashing, limits
-from loader_client.protocol.arrays import Array
+from loader_client.protocol.arrays import Array, unpacked
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOX_KEYS, IMAGE, TEXT, Field, Schema
+from loader_client.protocol.fields import BOX_KEYS, BOX_MASKS, IMAGE, TEXT, Field, Schema
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
@@ -26,7 +26,7 @@ from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import box_lists, loading, pictures
 from loader_server.pipeline.steps.collector import Collector, Ending, TooLarge
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
-from loader_server.pipeline.steps.sample import IMAGES, POINTS, Sample, Turn
+from loader_server.pipeline.steps.sample import POINTS, PixelKeys, Sample, Turn
 from loader_server.pipeline.steps.starts import Starts
 
 _PYTHON = 4
@@ -83,7 +83,12 @@ class SteppedRenderer:
         starts = compile_views(self._as_chain("start"), fields, mirror, "float32")
         keys = self._keys(starts[0].written, middle)
         self._padded_sizes = [IMAGE_SIZE] if IMAGE_SIZE in starts[0].written else []
-        self._start_keys = keys
+        self._start_keys, self._pixel_keys = (
+            keys,
+            PixelKeys(Schema(x for x in fields if x.name in keys)),
+        )
+        if spec.dtype == "uint8" and not spec.keeps_type:
+            rules.check_levels(Schema(self._pixel_keys.deep.values()))
         self._moved = [each for each in fields[1:] if each.name in keys and kind_of(each).is_moved]
         # As rows of pixels for Pillow and for arrays, and as planes for tensors.
         self._is_packed = all(_handing(parts).form == "pil" for parts in self._parts)
@@ -106,9 +111,8 @@ class SteppedRenderer:
             names = [step.name for step in python_steps(self.spec.chain)]
             chains = [parts.middle for parts in self._parts]
             functions, objects = loading.load(self.digest, names)
-            self._middles = Middles(
-                chains, functions, objects, self._mirror.order, self._start_keys, self._moved
-            )
+            keys = self._start_keys, self._moved, self._pixel_keys
+            self._middles = Middles(chains, functions, objects, self._mirror.order, *keys)
         return self._middles
 
     def _as_chain(self, part: str) -> Sequence[ops.Op]:
@@ -123,8 +127,9 @@ class SteppedRenderer:
         ):
             return written.names
         for_batch = _rules.flatten([op for parts in self._parts for op in parts.for_batch])
-        needed = {IMAGES[0], *filter(spec.wants, written.names)}
+        needed = {IMAGE, *filter(spec.wants, written.names)}
         needed |= {op._effect.needs for op in for_batch if not isinstance(op, ops.OneHotMask)}
+        needed |= {IMAGE_SIZE.name} if ops.NormalizeBoxes() in for_batch else set()
         needed |= set(POINTS) if needed & set(POINTS) else set()
         needed |= set(BOX_KEYS) if needed & set(BOX_KEYS) else set()
         return [name for name in written.names if name in needed]
@@ -157,7 +162,7 @@ class SteppedRenderer:
                 if isinstance(error, TooLarge):  # Each further try would take as long.
                     break
         served = [*self._endings[0].program.served, *self._padded_sizes]
-        fields = {each.name: replace(each, is_final=each.kind == IMAGE) for each in served}
+        fields = {each.name: replace(each, is_final=each.is_picture) for each in served}
         for batch in tried:
             added = [
                 Field(each.key, NUMBERS.name, each.dtype, each.shape[1:]) for each in batch.arrays
@@ -190,7 +195,9 @@ class SteppedRenderer:
             return self._store.name_of(indices[place])
 
         turn, as_written, began = Turn(seed, epoch, positions, partners), set(), time.perf_counter()
-        collector = Collector(self.spec, self._endings, self._shared, turn, slot, name_of)
+        collector = Collector(
+            self.spec, self._endings, self._shared, turn, slot, name_of, self._pixel_keys
+        )
         middles = self.load()
         for views in self._started(turn, indices, progress):
             for number, sample in enumerate(views):
@@ -210,20 +217,26 @@ class SteppedRenderer:
         self, turn: Turn, indices: np.ndarray, progress: np.ndarray
     ) -> Iterator[list[Sample]]:
         """Each sample's views, as the first step gets them."""
+        seed = self.load().generators.seed
         for place, started in enumerate(self.start.each(turn, indices, progress)):
             progress[0], position, views = place, int(turn.positions[place]), []
             for number, (values, size) in enumerate(started):
                 own = {key: self._handed(key, value, number) for key, value in values.items()}
                 box_lists.unpad(own)
+                if BOX_MASKS in own:
+                    own[BOX_MASKS] = unpacked(own[BOX_MASKS], size[0])
                 key = hashing.key(_PYTHON, turn.seed, turn.epoch, number, position)
-                views.append(Sample(own, size, place, key, turn))
+                views.append(Sample(own, size, place, key, turn, self._pixel_keys, seed))
             yield views
 
-    def _handed(self, key: str, array: np.ndarray | str, view: int) -> object:
-        if isinstance(array, str) or key not in IMAGES:
+    def _handed(self, key: str, array: np.ndarray | str, view: int) -> Any:
+        if isinstance(array, str) or key not in self._pixel_keys.pictures:
             return copy.copy(array)
         rows = array if self._is_packed else array.transpose(1, 2, 0)
-        return pictures.in_form(rows, _handing(self._parts[view]).form)
+        form = _handing(self._parts[view]).form
+        # No PIL image holds deep pixels, so a step that would get one gets an array.
+        is_array = form == "pil" and key in self._pixel_keys.deep
+        return pictures.Rows(rows.copy()) if is_array else pictures.in_form(rows, form)
 
 
 def _handing(parts: Parts) -> HandOver:

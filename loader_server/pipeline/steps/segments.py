@@ -4,12 +4,16 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from loader_client import ops
 from loader_client.ops import _rules
 from loader_client.ops._base import name_of
 from loader_client.ops._effects import Stage
 from loader_client.protocol import hashing
+from loader_client.protocol.errors import LoaderError
+from loader_server.fields.image import FRACTIONS, UNBOUNDED
+from loader_server.pipeline import rules
 from loader_server.pipeline.operations.patches import EraseFloats, Rescale
 from loader_server.pipeline.operations.table import follow
 from loader_server.pipeline.plan import Outputs
@@ -18,10 +22,9 @@ from loader_server.pipeline.program import level_terms_of
 from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.calls import Misfit
 from loader_server.pipeline.steps.pictures import UNIT_TERMS, Canvas, Picture
-from loader_server.pipeline.steps.sample import IMAGES, Sample
+from loader_server.pipeline.steps.sample import Sample
 
 _SEGMENT = 5
-_NO_OUTPUTS = Outputs({}, {}, {}, (0, 0), UNIT_TERMS, str)
 
 
 class Segment:
@@ -37,12 +40,13 @@ class Segment:
         self._terms = level_terms_of(self._normalize) if self._normalize else None
 
     def run(self, sample: Sample) -> None:
-        for key in IMAGES if self._chain else ():
-            if key in sample.values:
-                try:
-                    sample.values[key] = self._changed(sample.values[key], key, sample, ())
-                except ValueError as error:
-                    raise Misfit(f"cannot act on what it is given: {error}.") from None
+        for key in sample.keys.pictures if self._chain else ():
+            try:
+                sample.values[key] = self._changed(sample.values[key], key, sample, ())
+            except ValueError as error:
+                raise Misfit(f"cannot act on what it is given: {error}.") from None
+            except LoaderError as error:
+                raise Misfit(f"cannot act on what it is given. {error}") from None
 
     def _changed(
         self, picture: Picture, key: str, sample: Sample, part: tuple[int, ...]
@@ -54,21 +58,39 @@ class Segment:
         if is_stack or isinstance(picture, list | tuple):
             each = [self._changed(one, key, sample, (*part, at)) for at, one in enumerate(picture)]
             return torch.stack(pictures.as_users(each)) if is_stack else each
-        if not self._needs_levels and not pictures.is_8_bit_rgb(picture):
+        outputs = _outputs_for(key, sample)
+        if (key in sample.keys.deep or not self._needs_levels) and not pictures.is_8_bit_rgb(
+            picture
+        ):
             pixels = pictures.as_rows(picture)
             if pixels.dtype.kind == "f":
-                floats = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-                plan = self._plan(sample, part, floats.shape, has_floats=True)
-                for change in _float_changes(plan, key, sample, UNIT_TERMS):
-                    change(floats)
-                return torch.from_numpy(floats)
+                return torch.from_numpy(self._on_floats(pixels, key, sample, part))
         canvas = pictures.as_canvas(picture)
         plan = self._plan(sample, part, canvas.shape, has_floats=False)
         for step in plan.canvas_steps:
-            step.apply({key: canvas.pixels}, sample.place, _NO_OUTPUTS)
+            step.apply({key: canvas.pixels}, sample.place, outputs)
         terms = self._terms or (UNIT_TERMS if plan.float_steps else canvas.level_terms)
         changes = _float_changes(plan, key, sample, terms or UNIT_TERMS)
         return Canvas(canvas.pixels, plan.channels, canvas.form, terms, changes)
+
+    def _on_floats(
+        self, pixels: np.ndarray, key: str, sample: Sample, part: tuple[int, ...]
+    ) -> np.ndarray:
+        floats = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+        if field := sample.keys.deep.get(key):
+            if self._needs_levels and len(floats) == 1:
+                floats = floats.repeat(3, axis=0)
+            is_bounded = not self._needs_levels or 0 <= floats.min() <= floats.max() <= 1.001
+            field = replace(field, reading=FRACTIONS if is_bounded else UNBOUNDED)
+            for op in _rules.flatten(self._chain):
+                rules.check_pixels(op, field, len(floats))
+        plan = self._plan(sample, part, pixels.shape[2:] + pixels.shape[:2], has_floats=True)
+        for step in plan.canvas_steps:
+            step.apply({key: floats.transpose(1, 2, 0)}, sample.place, _outputs_for(key, sample))
+        floats = floats[: plan.channels]
+        for change in _float_changes(plan, key, sample, UNIT_TERMS):
+            change(floats)
+        return floats
 
     def _plan(
         self, sample: Sample, part: tuple[int, ...], shape: tuple[int, ...], has_floats: bool
@@ -81,12 +103,18 @@ class Segment:
             plan = Planner(key, turn.positions, sizes, {}, 0, shape[0], None, (), has_floats)
             plan.channels = shape[0]
             follow(self._chain, plan, plan.everyone)
-            if self._normalize and max(
-                map(len, (self._normalize.mean, self._normalize.std))
-            ) not in (1, plan.channels):
-                raise ValueError(f"Normalize has 3 values, and the image {plan.channels} channels")
+            count = _rules.count_of_values(self._normalize) if self._normalize else 1
+            if count not in (1, plan.channels):
+                raise ValueError(
+                    f"Normalize has {count} values, and the image {plan.channels} channels"
+                )
             turn.plans[which] = plan
         return plan
+
+
+def _outputs_for(key: str, sample: Sample) -> Outputs:
+    inputs = {key: 1} if key in sample.keys.inputs else {}
+    return Outputs({}, {}, {}, (0, 0), UNIT_TERMS, str, inputs)
 
 
 def _float_changes(
@@ -95,8 +123,12 @@ def _float_changes(
     changes = []
     for step in plan.float_steps:
         if isinstance(step, Rescale):
-            changes.append(functools.partial(step.apply, outputs=_NO_OUTPUTS))
-        elif isinstance(step, EraseFloats) and key == IMAGES[0] and step.active[sample.place]:
+            changes.append(functools.partial(step.rescale))
+        elif (
+            isinstance(step, EraseFloats)
+            and key in sample.keys.inputs
+            and step.active[sample.place]
+        ):
             changes.append(
                 functools.partial(step.erase, sample=sample.place, level_terms=level_terms)
             )

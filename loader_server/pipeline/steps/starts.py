@@ -44,6 +44,7 @@ class Starts(Renderer):
             yield from self._together(self.prepare_plans(plans, rows, labels), turn, progress)
             return
         is_plain = not (first.canvas_steps or first.float_steps) and first.layers is None
+        is_plain &= not (self._of_bands or first.routes)
         if len(plans) == 1 and is_plain and sizes.max() * self._largest_scale <= limits.OUTPUT_SIDE:
             yield from self._ragged(first, rows, labels, turn, progress)
             return
@@ -87,8 +88,10 @@ class Starts(Renderer):
         shapes = {each: shape_of(each, self.spec, program, *view.room) for each in small}
         work = {each.name: np.empty((count, *shapes[each]), DTYPES[each.dtype]) for each in small}
         texts = self._texts_of(rows)
-        outputs = Outputs(work, work, texts, view.size, program.level_terms, name_of)
-        ViewWriter(self.spec, view, [], outputs).write_labels(self._labels, labels, self._mirror)
+        outputs = Outputs(
+            work, work, texts, view.size, program.level_terms, name_of, program.inputs
+        )
+        ViewWriter(self.spec, view, [], outputs).write_labels(self._labels, labels)
         wanted = [field for field in program.written if self.spec.wants(field.name)]
         writers = [
             ImageWriter(

@@ -7,29 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES
+from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOX_MASKS, BOXES
 from loader_server.pipeline.steps import box_lists, pictures, points
 from loader_server.pipeline.steps.calls import CONVERT_BOXES, Call, Misfit, has_moved_labels
-from loader_server.pipeline.steps.sample import IMAGES, PLANES, Sample
+from loader_server.pipeline.steps.sample import Sample
 
 # torchvision counts points from the image's corner. These count from a pixel's centre, as we do.
 _FROM_CENTRES = {"RandomHorizontalFlip", "RandomVerticalFlip", "ElasticTransform", "ClampKeyPoints"}
 
 
 @functools.cache
-def _depth_type() -> Any:
-    """Depth moves as a mask does. It has a type of its own, as fills are looked up by type."""
+def _zero_filled() -> tuple[Any, ...]:
+    """Return the types of depth, of instance masks and of rasters, by which fills are looked up."""
     from torchvision import tv_tensors
 
-    return type("Depth", (tv_tensors.Mask,), {})
+    bases = {"Depth": tv_tensors.Mask, "Instances": tv_tensors.Mask, "Raster": tv_tensors.Image}
+    return tuple(type(name, (base,), {}) for name, base in bases.items())
 
 
-def fill_depth_with_zeros(objects: Sequence[Any]) -> None:
-    """Give each of torchvision's transforms among these objects a fill of 0 for depth."""
+def fill_with_zeros(objects: Sequence[Any]) -> None:
+    """Give torchvision's transforms among these objects a fill of 0 for those types."""
     for each in objects:
         is_v2 = any(".transforms.v2." in str(kind.__module__) for kind in type(each).__mro__)
         if is_v2 and isinstance(fills := vars(each).get("_fill"), dict):
-            fills[_depth_type()] = 0
+            fills |= dict.fromkeys(_zero_filled(), 0)
 
 
 def _check_points_are_kept() -> None:
@@ -65,8 +66,10 @@ class TorchvisionCall(Call):
             values["box"] = boxes[0] if len(boxes) else np.zeros(4, np.float32)
         if before is not None:
             self._take_points(sample, before, pictures.as_numpy(taken["landmarks"]))
-        if "target" in taken:
-            self._take_target(values, taken["target"])
+        if BOXES in taken:
+            masks = values.get(BOX_MASKS)
+            self._take_target(sample, taken[BOXES])
+            box_lists.fit_to_masks(values, masks)
         self.finish(sample, pictures.size_of(values["image"]))
 
     def _take_points(self, sample: Sample, before: points.Points, result: np.ndarray) -> None:
@@ -83,11 +86,12 @@ class TorchvisionCall(Call):
             move = points.read_own_move(before, after)
         self.take_points(sample, before, after[:count], *move)
 
-    def _take_target(self, values: dict[str, Any], target: Any) -> None:
+    def _take_target(self, sample: Sample, target: Any) -> None:
         """A library's own transform was given each box's number as its label."""
         if not isinstance(target, dict) or not target.keys() >= {"boxes", "labels"}:
             raise Misfit("must return the target that it is given, with boxes and labels.")
-        boxes, given = _corners(target["boxes"]), values[BOXES]
+        values, boxes = sample.values, _corners(target["boxes"])
+        given, has_masks = values[BOXES], BOX_MASKS in values
         labels = pictures.as_numpy(target["labels"]).astype(np.int64).ravel()
         if len(labels) != len(boxes) or (labels < 0).any():
             raise Misfit(f"must return a label from 0 for each of its {len(boxes)} boxes.")
@@ -103,6 +107,10 @@ class TorchvisionCall(Call):
         else:
             values[BOX_LABELS], values[BOX_CROWD] = labels, np.zeros(len(boxes), bool)
         values[BOXES] = boxes
+        if has_masks:
+            if len(target.get("masks", ())) != len(boxes):
+                raise Misfit(f"must return one of its masks for each of its {len(boxes)} boxes.")
+            self.take_pixels(sample, {BOX_MASKS: target["masks"]})
 
     @functools.cached_property
     def _offset(self) -> np.float32:
@@ -115,14 +123,16 @@ class TorchvisionCall(Call):
         from torchvision import tv_tensors
 
         values, canvas = sample.values, sample.size[::-1]
-        keys = [key for key in (IMAGES if self.step.moves_pixels else IMAGES[:1]) if key in values]
+        keys = sample.keys.pictures if self.step.moves_pixels else sample.keys.inputs
+        depth_type, instances_type, raster_type = _zero_filled()
+        rasters = sample.keys.rasters if self.step.moves_pixels else []
         given = {key: pictures.as_users(values[key]) for key in keys}
         given |= {  # torchvision would leave an array as it is, and move only its labels.
             key: pictures.in_form(pictures.as_rows(each), "pil")
             for key, each in given.items()
             if isinstance(each, np.ndarray)
         }
-        if len(keys) > 1 or not self.step.is_stock:  # Only a first plain tensor counts as an image.
+        if keys[1:] or rasters or not self.step.is_stock:  # Else a plain tensor is no image.
             given |= {
                 key: tv_tensors.Image(each)
                 for key, each in given.items()
@@ -134,10 +144,12 @@ class TorchvisionCall(Call):
             )
             labels = np.arange(len(boxes)) if self.step.is_stock else values[BOX_LABELS]
             target = {"boxes": boxes, "labels": torch.from_numpy(labels)}
-            given = {"image": given["image"], "target": target} | given
-        for key, kind in zip(PLANES, (tv_tensors.Mask, _depth_type()), strict=True):
-            if key in values:
-                given[key] = kind(values[key])
+            if BOX_MASKS in values:
+                target["masks"] = instances_type(values[BOX_MASKS].view(np.uint8))
+            given = {"image": given["image"], BOXES: target} | given
+        given |= {key: tv_tensors.Mask(values[key]) for key in sample.keys.masks}
+        given |= {key: depth_type(values[key]) for key in sample.keys.depths}
+        given |= {key: raster_type(values[key]) for key in rasters}
         if "box" in values:
             box = values["box"][None]
             given["box"] = tv_tensors.BoundingBoxes(box, format="XYXY", canvas_size=canvas)

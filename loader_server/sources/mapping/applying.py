@@ -12,9 +12,15 @@ from loader_client.protocol import arrow_sizes, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_server.fields.classes import BLANK_CLASS
+from loader_server.fields.table import EXTRA_ROLES
 from loader_server.sources.mapping import cells, classes, fitting, geometry, objects, quantities
 from loader_server.sources.mapping.aligning import aligned
-from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
+from loader_server.sources.mapping.column_map import (
+    FILE_ROLES,
+    OPTIONAL_TEXT,
+    SINGLE_FILE_ROLES,
+    ColumnMap,
+)
 from loader_server.sources.mapping.columns import (
     Bound,
     Column,
@@ -27,7 +33,7 @@ from loader_server.sources.mapping.joins import JoinedList
 from loader_server.sources.mapping.splitting import splits_of
 from loader_server.sources.samples import Samples, object_array
 
-_SINGLE = (*FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
+_SINGLE = (*SINGLE_FILE_ROLES[1:], "label", "split", BOXES, "box", "landmarks")
 
 
 class Mapper:
@@ -77,9 +83,10 @@ def _joined(bound: list[Bound], others: list[Bound]) -> list[Bound]:
         bound = [Bound(other.column, pair.use) if pair is image else pair for pair in bound]
     others = [pair for pair in others if pair is not other]
     for _, use in others:
-        key = use.name if use.role in (TEXT, "integer") else use.role
+        is_named = use.role in (TEXT, "integer", *EXTRA_ROLES)
+        key = use.name if is_named else use.role
         rivals = [x for _, x in having(bound, use.role) if key in (x.name, *_SINGLE)]
-        if rivals and (key in _SINGLE or use.role in (TEXT, "integer")):
+        if rivals and (key in _SINGLE or is_named):
             raise LoaderError(
                 f"{other.column.rows.where()} gives {printable(key)}, as an earlier --list does. "
                 "Lists are joined, not put end to end: leave one out, or merge the files."
@@ -91,7 +98,7 @@ def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
     """Start the samples, with what they name as their files, and with their readers' faults."""
     every_rows = rows_among(bound)
     faults, lacking = flaws_of(every_rows)
-    paths = {use.role: object_array(column.paths()) for column, use in having(bound, *FILE_ROLES)}
+    paths = {use.key: object_array(column.paths()) for column, use in having(bound, *FILE_ROLES)}
     named = [object_array(column.texts()) for column, _ in having(bound, "name")]
     samples = Samples(
         every_rows[0].files,
@@ -105,16 +112,16 @@ def _with_files(bound: list[Bound], column_map: ColumnMap) -> Samples:
         dropped=[problem for rows in every_rows for problem in rows.dropped],
     )
     for column, use in having(bound, *FILE_ROLES):
-        message = f"it has no {column.name if column.name.isalpha() else use.role}."
+        message = f"it has no {column.name if column.name.isalpha() else use.key}."
         if use.role == IMAGE:
             samples.skip(paths[IMAGE] == "", "no image", f"{message} Add that.")
         else:
-            paths[use.role][~cells.is_filled(column.array)] = ""
-            samples.note_blanks(use.role, paths[use.role] == "", message, column_map.flags.blank)
+            paths[use.key][~cells.is_filled(column.array)] = ""
+            samples.note_blanks(use.key, paths[use.key] == "", message, column_map.flags.blank)
         if pa.types.is_struct(column.array.type) and column.array.type.field(0).name == "bytes":
             contents = column.array.field(0)
             if contents.null_count < len(contents):
-                samples.contents[use.role] = contents.to_numpy(zero_copy_only=False)
+                samples.contents[use.key] = contents.to_numpy(zero_copy_only=False)
     return samples
 
 

@@ -5,13 +5,14 @@ from typing import Literal
 import msgspec
 
 from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, Field
-from loader_server.fields.kind import PixelKind
-from loader_server.fields.table import ROLES
+from loader_server.fields.table import EXTRA_ROLES, PIXEL_ROLES
 from loader_server.sources.column_flags import ColumnFlag
 from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.spec import Reading
 
-FILE_ROLES = (*(key for key, role in ROLES.items() if isinstance(role.kind, PixelKind)), SECOND)
+FILE_ROLES = (*PIXEL_ROLES, SECOND)
+# A sample has at most one file in each of these roles.
+SINGLE_FILE_ROLES = tuple(role for role in FILE_ROLES if role not in EXTRA_ROLES)
 # Only a rule gives these roles. Optional text is in a batch only if `fields=` names it.
 OPTIONAL_TEXT, CLASS_NAME = "optional text", "class name"
 # This is why a column is skipped whose name is a batch key.
@@ -66,6 +67,11 @@ class ColumnRole(msgspec.Struct, frozen=True):
     @property
     def meaning(self) -> str:
         return self.alias or self.name
+
+    @property
+    def key(self) -> str:
+        """The name of its field, if it holds files."""
+        return self.name if self.role in EXTRA_ROLES else self.role
 
     @property
     def flag_role(self) -> str:

@@ -10,6 +10,7 @@ from loader_client.protocol.fields import (
     BOX_CROWD,
     BOX_LABELS,
     BOX_LANDMARKS,
+    BOX_MASKS,
     BOXES,
     IMAGE,
     IMAGE_ID,
@@ -83,6 +84,8 @@ def _role_beside_boxes(column: Column) -> str:
         return BOX_CROWD
     if names.says_only(name, "point"):
         return BOX_LANDMARKS
+    if column.hint.role == OBJECTS and name == "mask":
+        return BOX_MASKS
     if column.hint.role == OBJECTS or names.says_only(name, "id", "area", "mask"):
         return "skip"
     raise unclear([column], "may say more of each box than we read", "skip", BOX_LABELS)

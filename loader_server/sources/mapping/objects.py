@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOXES
+from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOX_MASKS, BOXES
+from loader_server.fields import instances
 from loader_server.fields.objects import BoxList, record_type
 from loader_server.problems import Problem, location
 from loader_server.sources.mapping import cells, classes, geometry
@@ -29,7 +30,8 @@ _AS_SINGLE = {BOXES: "box", BOX_LANDMARKS: "landmarks", BOX_LABELS: "label"}
 class ObjectArrays(NamedTuple):
     """Each array has a row for each box, but `is_blank` has one for each sample.
 
-    `points` is `[N, K, 2]`, with NaN for missing ones.
+    `points` is `[N, K, 2]`, with NaN for missing ones. `masks` has the bytes of a `Segmentation`,
+    or None.
     """
 
     owners: np.ndarray
@@ -40,6 +42,7 @@ class ObjectArrays(NamedTuple):
     files: np.ndarray
     lines: np.ndarray
     is_blank: np.ndarray
+    masks: np.ndarray | None = None
 
 
 def items_of(column: Column) -> tuple[np.ndarray, Column]:
@@ -100,7 +103,8 @@ def listed_objects(samples: Samples, bound: Sequence[Bound], column_map: ColumnM
         samples.item_names[BOX_LANDMARKS] = list(boxes.column.hint.names)
     owners = np.repeat(np.arange(len(counts)), counts)
     labels = items.get(BOX_LABELS)
-    return ObjectArrays(owners, corners, labels, crowds, points, files, lines, is_blank)
+    masks = _reader_part(boxes.column, "mask") if having(bound, BOX_MASKS) else None
+    return ObjectArrays(owners, corners, labels, crowds, points, files, lines, is_blank, masks)
 
 
 def _padded_points(column: Column | None, count: int, column_map: ColumnMap) -> np.ndarray:
@@ -209,7 +213,29 @@ def with_boxes(samples: Samples, objects: ObjectArrays, column_map: ColumnMap) -
             f"{samples.where(int(counts.argmax()))} has {counts.max()} boxes, past the limit of "
             f"{limits.BOXES} an image. Cut it into tiles, or remove some."
         )
-    return dataclasses.replace(samples, boxes=BoxList(records, counts, objects.is_blank))
+    masks = None if objects.masks is None else _masks_of(samples, objects, objects.masks, kept)
+    return dataclasses.replace(samples, boxes=BoxList(records, counts, objects.is_blank, masks))
+
+
+def _masks_of(
+    samples: Samples, objects: ObjectArrays, encoded: np.ndarray, kept: np.ndarray
+) -> np.ndarray:
+    """Return the masks of these boxes. A bad one is counted, and its box stays."""
+    masks, points = np.full(len(kept), None), np.zeros(len(samples), np.int64)
+    for place, box in enumerate(kept.tolist()):
+        if encoded[box]:
+            masks[place] = mask = instances.decode_segmentation(encoded[box])
+            points[objects.owners[box]] += mask.point_count
+            if mask.fault:
+                fault = instances.fault_of(samples.names[objects.owners[box]], mask.fault)
+                samples.dropped.append(Problem(objects.files[box], int(objects.lines[box]), *fault))
+    if points.max() > limits.POLYGON_POINTS:
+        raise LoaderError(
+            f"{samples.where(int(points.argmax()))} has {points.max():,} polygon points, past the "
+            f"limit of {limits.POLYGON_POINTS:,} an image. Simplify its polygons, or pass --column "
+            f"{OBJECTS}.mask=skip to read only the boxes."
+        )
+    return masks
 
 
 def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:

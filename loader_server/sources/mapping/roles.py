@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_client.protocol.urls import is_url
-from loader_server.fields.table import RESERVED, ROLES
+from loader_server.fields.table import BARRED_TO_EXTRAS, EXTRA_ROLES, RESERVED, ROLES
 from loader_server.sources import column_names as names
 from loader_server.sources.mapping.column_map import (
     CLASS_NAME,
     FILE_ROLES,
     NO_CELLS,
     OPTIONAL_TEXT,
+    SINGLE_FILE_ROLES,
     ColumnRole,
     Flags,
 )
@@ -22,7 +23,7 @@ from loader_server.sources.reading.rows import SECOND
 from loader_server.sources.spec import Reading
 
 # Only one column of a list can have each of these roles.
-_SINGLE = (*FILE_ROLES, "label", "split", BOXES)
+_SINGLE = (*SINGLE_FILE_ROLES, "label", "split", BOXES)
 _OF_ONE_WIDTH = ("landmarks", "box", "values", "attributes")
 
 
@@ -91,7 +92,7 @@ def _liked(roles: Roles, like: Reading) -> dict[Column, str]:
     """Return the roles of the other's columns. A format or a layout gives its own again."""
     theirs = their_roles(like) if roles.has_header or like.format == "csv" else {}
     spelled = {name.casefold(): name for name in theirs} | {name: name for name in theirs}
-    files = [field.name for field in like.schema[1:] if field.name in FILE_ROLES]
+    files = [x.name for x in like.schema[1:] if x.scale and theirs.get(x.name) not in EXTRA_ROLES]
     liked = {}
     for column in roles.columns:
         name = spelled.get(column.name) or spelled.get(column.name.casefold())
@@ -152,7 +153,7 @@ def give_files(roles: Roles) -> None:
         roles.give(paths, SECOND, "it names a second file")
     elif paths:
         fixes = (first_as(paths, role) for role in open_roles)
-        raise unclear(paths, "may name masks or targets", *fixes, "skip")
+        raise unclear(paths, "may name further pixels", *fixes, *EXTRA_ROLES, "skip")
 
 
 def finished(roles: Roles) -> tuple[ColumnRole, ...]:
@@ -164,11 +165,17 @@ def finished(roles: Roles) -> tuple[ColumnRole, ...]:
     for role in _SINGLE:
         if len(rivals := roles.having(role)) > 1:
             cause = f"have the role {role}, which only one can have"
-            raise unclear(rivals, cause, flags_for(rivals[1:], "skip"))
+            others = [*EXTRA_ROLES, "skip"] if role in FILE_ROLES else ["skip"]
+            raise unclear(rivals, cause, *(flags_for(rivals[1:], other) for other in others))
     uses = []
     for column in roles.columns:
         use, is_reserved = roles.given[column], column.name in RESERVED
-        if use.role in (TEXT, OPTIONAL_TEXT, "integer", "array") and is_reserved:
+        is_barred = use.role in EXTRA_ROLES and (
+            column.name in (*BARRED_TO_EXTRAS, SECOND)
+            or column.name in RESERVED
+            and roles.having(column.name)
+        )
+        if use.role in (TEXT, OPTIONAL_TEXT, "integer", "array") and is_reserved or is_barred:
             raise unclear([column], "cannot be served under the name of a batch key", "skip")
         is_opaque = column.holds_bytes or column.kind == "other" and use.role in ROLES
         if is_opaque and use.role not in ("skip", *(FILE_ROLES if column.kind == "file" else ())):

@@ -38,6 +38,7 @@ def schema_of(
             fields.append(OBJECTS.field(key, samples.boxes, names, role.drawn))
         if key in ("label", BOXES) and fields[-1].name == key:
             fields[-1] = _of_classes(fields[-1], column_map, samples, is_whole)
+    fields += [field for key, field in of_files.items() if key not in ROLES]
     uses = itertools.chain(*column_map.lists)
     # Only batches with boxes have the id unasked, since `to_targets` finds it there.
     optional = {x.name for x in uses if x.role == OPTIONAL_TEXT or x.role == IMAGE_ID}

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.fields import instances
+from loader_server.fields.instances import Segmentation
 from loader_server.problems import as_utf8
 from loader_server.sources.paths import clean_path
 from loader_server.sources.reading import annotated
@@ -90,14 +92,15 @@ def read_content(request: Request, file: str, content: Any) -> Rows:
         used.add(category := _category_of(annotation))
         try:
             row, points = row_by_id[key_of(annotation["image_id"])], _points(annotation)
-            box, is_crowd = _box(annotation, points, form), _is_crowd(annotation)
+            mask = instances.segmentation_of(annotation.get("segmentation"))
+            box, is_crowd = _box(annotation, points, mask, form), _is_crowd(annotation)
             if category not in with_points:
                 points = []
             elif points and category in declared:
                 points += MISSING_POINT * (longest - len(declared[category]))
             is_sample = not all(map(math.isnan, points))
             label = category if are_numbered else names.get(category)
-            images.objects.add(row, file, number, box, label, is_crowd, points, is_sample)
+            images.objects.add(row, file, number, box, label, is_crowd, points, is_sample, mask)
         except _MALFORMED:
             needs = "the id of an image, a bbox or a polygon, and its keypoints as x, y, v triples"
             images.drop(row, number, f"annotation {number} needs {needs}.")
@@ -148,7 +151,9 @@ def _points(annotation: Mapping[str, Any]) -> list[float]:
     return points
 
 
-def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box:
+def _box(
+    annotation: Mapping[str, Any], points: list[float], mask: Segmentation | None, form: str
+) -> Box:
     outline = annotation.get("segmentation")
     if annotation.get("bbox"):
         box = annotated.corners_of(list(map(float, annotation["bbox"])), form)
@@ -156,7 +161,7 @@ def _box(annotation: Mapping[str, Any], points: list[float], form: str) -> Box:
         attributes = None if outline else annotation.get("attributes")
         degrees = attributes.get("rotation") if isinstance(attributes, dict) else 0
         return annotated.upright(box, degrees) if isinstance(degrees, int | float) else box
-    if isinstance(outline, list) and outline:
-        return annotated.box_around([float(value) for polygon in outline for value in polygon])
+    if mask and (mask.runs or mask.polygons):
+        return instances.box_of(mask)
     left, top, right, bottom = annotated.box_around([x for x in points if not math.isnan(x)])
     return left, top, right + 1, bottom + 1  # A pixel reaches one past its point.

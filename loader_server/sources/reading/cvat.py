@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server.fields.instances import Segmentation, segmentation_of
 from loader_server.problems import location
 from loader_server.sources.reading import annotated
 from loader_server.sources.reading.annotated import MISSING_POINT, Box, ImageList
@@ -29,6 +30,7 @@ class _Shape(NamedTuple):
     label: str
     box: Box | None
     points: dict[str | int, tuple[float, float]]
+    mask: Segmentation | None = None
 
 
 def claims(request: Request, source: Document) -> bool:
@@ -47,10 +49,12 @@ def read(request: Request, source: Document) -> Rows:
     if chosen := annotated.chosen_skeleton(request, source.path, labels, len(sizes) > 1):
         shapes = [x if x.label == chosen else x._replace(points={}) for x in shapes]
     keys = list(dict.fromkeys(key for shape in shapes for key in shape.points))
-    for row, line, kind, label, box, named in (x for x in shapes if x.box or x.points):
+    for row, line, kind, label, box, named, mask in (x for x in shapes if x.box or x.points):
         points = [value for key in keys if named for value in named.get(key, MISSING_POINT)]
         is_sample = kind != "polygon" and chosen in (None, label)
-        images.objects.add(row, source.path, line, box, label or None, False, points, is_sample)
+        images.objects.add(
+            row, source.path, line, box, label or None, False, points, is_sample, mask
+        )
     names = () if 0 in keys else tuple(map(str, keys))
     hint = Hint(role=OBJECTS, names=names, unit="pixels", is_exploded=True)
     rows = _with_tags(images.finish(hint if shapes else None, ["images"]), elements, shapes)
@@ -103,7 +107,8 @@ def _parse(row: int, element: Element) -> _Shape:
     written = (pair.split(",") for pair in element.attrib["points"].split(";"))
     pairs = [(float(x), float(y)) for x, y in written]
     if element.tag == "polygon":
-        return shape._replace(box=annotated.box_around([x for pair in pairs for x in pair]))
+        corners = [value for pair in pairs for value in pair]
+        return shape._replace(box=annotated.box_around(corners), mask=segmentation_of([corners]))
     is_outside = element.get("outside", "0") != "0"
     points = [MISSING_POINT if is_outside else annotated.point_at(*pair) for pair in pairs]
     if len(points) == 1:

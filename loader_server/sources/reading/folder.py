@@ -5,7 +5,7 @@ import functools
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources.reading.rows import Request
 from loader_server.storage import walk
-from loader_server.storage.watch import is_image
+from loader_server.storage.watch import is_array, is_image
 
 
 class NoImages(LoaderError):
@@ -30,4 +30,5 @@ class Folder:
 
     @functools.cached_property
     def images(self) -> list[str]:
-        return list(filter(is_image, self.files))
+        """Arrays count only where there are no other images, as beside those they are labels."""
+        return list(filter(is_image, self.files)) or list(filter(is_array, self.files))

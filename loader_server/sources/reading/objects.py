@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from loader_server.fields.instances import Segmentation, encode
 from loader_server.problems import as_utf8
 
 OBJECTS = "objects"
@@ -14,9 +15,10 @@ OBJECTS = "objects"
 class ObjectColumn:
     """The column has a list of structs for each image.
 
-    A struct has `box`, `label`, `crowd` and `points`. Its `file` and `line` are for messages, and
-    its `number` rises in the order in which the objects were added, or is -1 for one that is
-    never a sample of its own. The mapping drops bad boxes, so a reader adds all that it can parse.
+    A struct has `box`, `label`, `crowd` and `points`, and `mask` if any object has one. Its `file`
+    and `line` are for messages, and its `number` rises in the order in which the objects were
+    added, or is -1 for one that is never a sample of its own. The mapping drops bad boxes and
+    masks, so a reader adds all that it can parse.
     """
 
     def __init__(self) -> None:
@@ -24,6 +26,7 @@ class ObjectColumn:
         self._files: dict[str, int] = {}
         self._wholes, self._corners = array.array("q"), array.array("d")
         self._points = array.array("d")
+        self._masks: list[bytes | None] = []
 
     def add(
         self,
@@ -35,6 +38,7 @@ class ObjectColumn:
         is_crowd: bool = False,
         points: Sequence[float] = (),
         is_sample: bool = True,
+        mask: Segmentation | None = None,
     ) -> None:
         """Add an object of the image in this row.
 
@@ -43,6 +47,7 @@ class ObjectColumn:
         """
         self._corners.extend(() if box is None else box)
         self._points.extend(points)
+        self._masks.append(encode(mask) if mask else None)
         label_number = self._labels.setdefault(label, len(self._labels))
         file_number = self._files.setdefault(file, len(self._files))
         number = len(self._wholes) if is_sample and not is_crowd else -1
@@ -63,6 +68,8 @@ class ObjectColumn:
             "line": pa.array(lines),
             "number": pa.array(numbers),
         }
+        if any(self._masks):
+            fields["mask"], self._masks = pa.array(self._masks, pa.large_binary()), []
         objects = pa.StructArray.from_arrays(list(fields.values()), list(fields))
         by_image = objects.take(rows.argsort(kind="stable"))
         return _lists(np.bincount(rows, minlength=row_count), by_image)

@@ -7,17 +7,18 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID
 from loader_server.problems import as_utf8
 from loader_server.sources.reading import python_values, records, rereading, spool
 from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
+from loader_server.sources.reading.python_values import Rules
 from loader_server.sources.reading.rows import FILE, Hint, Rows, rows_of
 
 
-def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values: str) -> Rows:
+def read(samples: object, spool_file: IO[bytes], rules: Rules) -> Rows:
     """Read all the samples. Their pixels go to `spool_file`, which must outlive the rows."""
-    parse = functools.partial(python_values.parse, has_classes=has_classes, mask_values=mask_values)
+    parse = functools.partial(python_values.parse, rules=rules)
     cells: dict[str, list[Any]] = defaultdict(list)
     objects, names, ids = ObjectColumn(), [], []
     types: dict[str, str] = {}
@@ -25,15 +26,19 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         name = fields[IMAGE] if isinstance(fields[IMAGE], str) else f"sample {number}"
         names.append(as_utf8(fields.pop("path", name)))
         ids.append(image_id)
-        _check_types(number, fields, types)
+        _check_types(number, fields, types, rules)
         for box in fields.pop(BOXES, ()):
             objects.add(number, "samples", number + 1, *box)
         for key, value in fields.items():
             cells[key].append(
-                spool.add(spool_file, value) if key in spool.KEYS and value is not None else value
+                spool.add(spool_file, value)
+                if rules.pixel_role(key) and value is not None
+                else value
             )
     if not names:
         raise LoaderError("build_store got no samples.")
+    if absent := rules.kinds.keys() - types.keys():
+        raise LoaderError(f"kinds names {printable(repr(min(absent)))}, which the samples lack.")
     spool_file.flush()
     columns = {"path": (pa.array(names, pa.large_string()), Hint("name"))}
     if any(isinstance(value, dict) for value in cells.get(OBJECTS, ())):
@@ -43,7 +48,12 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
         for key in (key for key in ("width", "height", IMAGE_ID) if key in cells):
             columns[key] = _column(key, cells.pop(key))[0], Hint()
     filled = [key for key in cells if types[key] != "None"]
-    columns |= {key: _column(key, cells.pop(key)) for key in filled}
+    for key in filled:
+        values = cells.pop(key)
+        if role := rules.pixel_role(key):
+            columns[key] = pa.array([(None, place) for place in values], FILE), Hint(role)
+        else:
+            columns[key] = _column(key, values)
     if BOXES in types:
         columns[BOXES] = objects.finish(len(names)), Hint(OBJECTS)
     if any(image_id is not None for image_id in ids):
@@ -55,37 +65,37 @@ def read(samples: object, spool_file: IO[bytes], has_classes: bool, mask_values:
     return rows_of("samples", "python", arrays, np.arange(len(names)) + 1, hints)
 
 
-def _check_types(number: int, fields: dict[str, Any], known: dict[str, str]) -> None:
+def _check_types(number: int, fields: dict[str, Any], known: dict[str, str], rules: Rules) -> None:
     """Note the types of a sample's values, and refuse those that differ from earlier ones."""
     for key in {**known, **fields}:
-        found = _type_of(key, fields[key]) if key in fields else "missing"
+        found = _type_of(key, fields[key], rules) if key in fields else "missing"
         earlier = known.setdefault(key, "missing" if number else found)
         others = {earlier, found} - {"None"}
         may_be_blank = (
-            others <= {"text"} or key in (*python_values.KEYS, OBJECTS) and "missing" not in others
+            others <= {"text"}
+            or key in (*python_values.KEYS, *rules.kinds, OBJECTS)
+            and "missing" not in others
         )
         if earlier != found and (len(others) > 1 or not may_be_blank):
             raise LoaderError(
                 f"Sample {number}: {key!r} is {found}, and in earlier samples it is {earlier}. "
                 "Give all samples the same keys, types and shapes. Under other keys than ours, "
-                "a blank number is NaN."
+                "a blank number is NaN, and pixels need kinds=."
             )
         known[key] = min(others, default="None")
 
 
-def _type_of(key: str, value: Any) -> str:
+def _type_of(key: str, value: Any, rules: Rules) -> str:
     """Describe what must be the same in every sample. The mapping counts the landmarks."""
     if value is None:
         return "None"
-    if key in (*spool.KEYS, BOXES, "landmarks") or isinstance(value, dict):
+    if rules.pixel_role(key) or key in (BOXES, "landmarks") or isinstance(value, dict):
         return "given"
     return "text" if isinstance(value, str) else f"{value.dtype} of shape {value.shape}"
 
 
 def _column(key: str, values: list[Any]) -> tuple[pa.Array, Hint]:
     has_role = key in python_values.KEYS
-    if key in spool.KEYS:
-        return pa.array([(None, reference) for reference in values], FILE), Hint(key)
     if key == "label":
         return pa.array([x.item() if isinstance(x, np.ndarray) else x for x in values]), Hint(key)
     model = next((value for value in values if value is not None), "")

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.protocol.fields import BOX_KEYS, IMAGE_ID
+from loader_client.protocol.fields import BOX_KEYS, BOX_MASKS, IMAGE_ID
+from loader_server.fields.instances import Segmentation, box_of, segmentation_of
 from loader_server.problems import as_utf8
 from loader_server.sources.reading.annotated import corners_of
 from loader_server.sources.reading.spool import as_array
 
 _THEIR_KEYS = {"labels": "box_labels", "iscrowd": "box_crowd", "keypoints": "box_landmarks"}
+_THEIR_KEYS |= {"masks": BOX_MASKS}
 # A target with two longer axes may be pixels. Points, boxes and matrices have a shorter one.
 _LONGEST_SECOND_AXIS = 4
 
@@ -27,7 +29,9 @@ def class_of(value: object) -> str | int:
 def renamed(sample: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy in which the keys that v2 has beside `boxes` are called as ours are."""
     names = {theirs: ours for theirs, ours in _THEIR_KEYS.items() if ours not in sample}
-    return {names.get(key, key) if "boxes" in sample else key: sample[key] for key in sample}
+    if "boxes" not in sample and BOX_MASKS not in sample:
+        return dict(sample)
+    return {"boxes": None} | {names.get(key, key): sample[key] for key in sample}
 
 
 def by_our_keys(target: Any, has_classes: bool) -> dict[str, Any]:
@@ -59,6 +63,7 @@ def _from_coco(items: list[Mapping[str, Any]]) -> dict[str, Any]:
         "box_labels": [item["category_id"] for item in items],
         "box_crowd": [item.get("iscrowd") or item.get("ignore", 0) for item in items],
         "box_landmarks": [np.reshape(item["keypoints"], (-1, 3)) for item in items if has_points],
+        BOX_MASKS: [item.get("segmentation") for item in items],
         IMAGE_ID: items[0].get(IMAGE_ID) if items else None,
     }
 
@@ -73,38 +78,61 @@ def _from_dict(target: Mapping[str, Any]) -> dict[str, Any]:
             "box_labels": [item["name"] for item in items],
             "box_crowd": [item.get("difficult") == "1" for item in items],
         }
-    if "masks" in target:
-        raise ValueError("instance masks are not supported. Take 'masks' out of the targets")
     if "bbox" in target and "boxes" not in target:
         rows = as_array(target["bbox"]).reshape(-1, 4).tolist()
         return {"boxes": [corners_of(row, "xywh") for row in rows], IMAGE_ID: target.get(IMAGE_ID)}
-    if not target.keys() & {"boxes", IMAGE_ID}:
+    if not target.keys() & {"boxes", "masks", IMAGE_ID}:
         raise ValueError("its target has no 'boxes'. Give other labels in one dict with 'image'")
-    values = renamed({"boxes": [], **target})
+    values = renamed({"boxes": None if "masks" in target else [], **target})
     return {key: values[key] for key in (*BOX_KEYS, IMAGE_ID) if key in values}
 
 
+def _masks_of(given: Any) -> list[Segmentation | None]:
+    """Read N x H x W flags, or a list that has an H x W array or COCO's segmentation for each."""
+    masks = []
+    for item in given if isinstance(given, list | tuple) else as_array(given):
+        if not isinstance(item, list | tuple | Mapping | None):
+            item = as_array(item)
+            if item.ndim != 2 or not item.size or item.dtype != bool and not _is_binary(item):
+                raise ValueError(
+                    "its masks must be N x H x W, with one value beside 0 in each. A mask of class "
+                    "numbers goes under 'mask'"
+                )
+            item = item != 0
+        masks.append(segmentation_of(item))
+    return masks
+
+
+def _is_binary(mask: np.ndarray) -> bool:
+    return np.count_nonzero(mask) == np.count_nonzero(mask == (mask.max() or 1))
+
+
 def boxes_of(values: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-    """Return each box's corners, class, crowd flag and points, as `ObjectColumn.add` takes them."""
+    """Return each box's arguments for `ObjectColumn.add`. Without boxes, the masks give them."""
     # torchvision's `BoundingBoxes` state their format.
     form = getattr(getattr(values["boxes"], "format", None), "name", "xyxy").lower()
-    boxes = as_array(values["boxes"]).astype(float)
+    masks, given = _masks_of(values[BOX_MASKS]) if BOX_MASKS in values else None, values["boxes"]
+    if given is None and masks is not None:
+        given = [box_of(x) if x and (x.runs or x.polygons) else (np.nan,) * 4 for x in masks]
+    boxes = as_array(given).astype(float)
     count = boxes.size // 4
+    masks = [None] * count if masks is None else masks
     labels, crowds = (as_array(values.get(key, [0] * count)) for key in ("box_labels", "box_crowd"))
     points = as_array(values.get("box_landmarks", [])).astype(float)
     points = points if points.size else np.empty((count, 0, 2))
     flags = as_array(values.get("box_visible", 1)) if points.size else np.array(1)
-    fits = labels.shape == crowds.shape == points.shape[:-2] == (count,)
+    fits = labels.shape == crowds.shape == points.shape[:-2] == (count,) == (len(masks),)
     fits &= points.shape[-1] in (2, 3) and flags.shape in ((), points.shape[:2])
     if not fits or boxes.size and boxes.shape != (count, 4):
         raise ValueError(
-            "it must be N x 4, with N box_labels, N box_crowd, N x K x 2 box_landmarks and N x K "
-            "box_visible, as far as those are given"
+            "it must be N x 4, with N box_labels, N box_crowd, N x K x 2 box_landmarks, N x K "
+            "box_visible and N box_masks, as far as those are given"
         )
     points[~((flags > 0) & (points[..., 2:] > 0).all(axis=2))] = np.nan
+    pairs = points[..., :2].reshape(count, 2 * points.shape[1])
     return [
-        (corners_of(box, form), str(class_of(label)), bool(crowd > 0), xy.ravel().tolist())
-        for box, label, crowd, xy in zip(
-            boxes.reshape(-1, 4).tolist(), labels, crowds, points[..., :2], strict=True
+        (corners_of(box, form), str(class_of(label)), bool(crowd > 0), xy.tolist(), True, mask)
+        for box, label, crowd, xy, mask in zip(
+            boxes.reshape(-1, 4).tolist(), labels, crowds, pairs, masks, strict=True
         )
     ]

@@ -8,7 +8,7 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_KEYS, BOXES, DTYPES, IMAGE, IMAGE_ID, SPLITS
-from loader_server.fields.table import MASK_VALUES, RESERVED, ROLES
+from loader_server.fields.table import MASK_VALUES, PIXEL_ROLES, RESERVED, ROLES
 from loader_server.problems import as_utf8
 from loader_server.sources.reading import python_targets, spool
 from loader_server.sources.reading.objects import OBJECTS
@@ -32,23 +32,36 @@ class ParsedSample(NamedTuple):
     image_id: str | int | None
 
 
-def parse(number: int, sample: object, has_classes: bool, mask_values: str) -> ParsedSample:
+class Rules(NamedTuple):
+    """What the options of `build_store` say of the samples. `bands` is that of `--assume`."""
+
+    has_classes: bool = False
+    mask_values: str = "auto"
+    kinds: Mapping[str, str] = {}
+    bands: str = ""
+
+    def pixel_role(self, key: str) -> str | None:
+        return self.kinds.get(key, key if key in PIXEL_ROLES and key in ROLES else None)
+
+
+def parse(number: int, sample: object, rules: Rules) -> ParsedSample:
     fields, image_id, where = {}, None, f"Sample {number}"
     try:
         if isinstance(sample, tuple | list) and len(sample) == 2:
-            values = {IMAGE: sample[0]} | python_targets.by_our_keys(sample[1], has_classes)
+            values = {IMAGE: sample[0]} | python_targets.by_our_keys(sample[1], rules.has_classes)
             if (given := values.pop(IMAGE_ID, None)) is not None:
                 image_id = np.asarray(_plain(class_of(given))).item()
         elif isinstance(sample, Mapping) and IMAGE in sample:
             values = python_targets.renamed(sample)
         else:
             raise ValueError("it must be an (image, label) pair, or a dict with 'image'")
-        if (kind := MASK_VALUES.get(mask_values)) and "mask" in values and kind not in values:
+        kind = None if "mask" in rules.kinds else MASK_VALUES.get(rules.mask_values)
+        if kind and "mask" in values and kind not in values:
             values[kind] = values.pop("mask")
         for key in values:
             where = f"Sample {number}: {printable(repr(key))}"
             if key not in (*BOX_KEYS[1:], "labelled"):
-                fields[key] = _converted(key, values)
+                fields[key] = _converted(key, values, rules)
             elif (owner := BOXES if key in BOX_KEYS else "landmarks") not in values:
                 raise ValueError(f"it needs {owner!r}")
             if len(fields) > limits.FIELDS:
@@ -58,12 +71,12 @@ def parse(number: int, sample: object, has_classes: bool, mask_values: str) -> P
     return ParsedSample(fields, image_id)
 
 
-def _converted(key: str, values: Mapping[str, Any]) -> object:
+def _converted(key: str, values: Mapping[str, Any], rules: Rules) -> object:
     value = values[key]
     if value is None and key not in (IMAGE, BOXES, "path") and (key in KEYS or key not in RESERVED):
         return None
-    if key in spool.KEYS:
-        return spool.savable(key, value)
+    if role := rules.pixel_role(key):
+        return spool.savable(role, value, rules.bands)
     if key == BOXES:
         return python_targets.boxes_of(values)
     if key == OBJECTS and isinstance(value, Mapping):  # This is how Hugging Face lists boxes.
@@ -110,5 +123,8 @@ def _plain(value: object) -> str | np.ndarray:
         return array.astype(np.int64)
     is_whole = not array.ndim and array.dtype.kind == "u"
     if is_whole or array.dtype.name not in DTYPES or not array.size or hasattr(value, "getpixel"):
-        raise ValueError("it must be a str, a number of 64 bits, or an array with some numbers")
+        raise ValueError(
+            "it must be a str, a number of 64 bits, or an array with some numbers. For further "
+            "pixels, pass kinds= with extra_image, extra_mask or raster"
+        )
     return array.astype(array.dtype.name)

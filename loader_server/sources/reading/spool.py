@@ -10,7 +10,8 @@ import xxhash
 from PIL import Image, ImageOps
 
 from loader_client.protocol import limits
-from loader_server.fields import depth
+from loader_server.codecs import arrays, bands
+from loader_server.fields.table import PIXEL_ROLES
 from loader_server.problems import encoded_path
 
 
@@ -22,20 +23,30 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def savable(key: str, pixels: object) -> str | bytes | Image.Image:
-    """Return a path, a file's bytes or a loaded image, for what a sample has under this key."""
+def savable(role: str, pixels: object, assumed_bands: str) -> str | bytes | Image.Image:
+    """Return a path, a file's bytes or a loaded image, for what a sample has in this role."""
     if isinstance(pixels, str | os.PathLike):
         return os.fsdecode(pixels)
     if isinstance(pixels, bytes | bytearray | memoryview):
         return bytes(pixels)
-    is_pil = isinstance(pixels, Image.Image)
-    given: Any = pixels if is_pil else KEYS[key](pixels)
+    is_pil, kind = isinstance(pixels, Image.Image), PIXEL_ROLES[role].kind
+    given: Any = pixels if is_pil else _ARRAYS[kind.name](pixels, assumed_bands)
     if max(size := given.size if is_pil else given.shape[1::-1]) > limits.IMAGE_SIDE:
         # Pillow may fail to save it. A header alone has it skipped, as a file of that size is.
         return b"P4 %d %d " % size
     if is_pil and given.mode in ("HSV", "I;16N", "La", "RGBa"):
         raise ValueError(f"no file can hold the mode {given.mode}. Convert it to RGB")
-    return ImageOps.exif_transpose(given) if is_pil else Image.fromarray(given)
+    if is_pil:
+        return ImageOps.exif_transpose(given)
+    if given.dtype == np.uint8 and given.shape[2] in (1, 3):
+        return Image.fromarray(given[..., 0] if given.shape[2] == 1 else given)
+    import tifffile
+
+    # Unlike a .npy, a TIFF says which axis has the bands.
+    values = given if given.shape[2] > 1 else given[..., 0]
+    layout, out = "contig" if given.shape[2] > 1 else None, io.BytesIO()
+    tifffile.imwrite(out, values, photometric="minisblack", planarconfig=layout, metadata=None)
+    return out.getvalue()
 
 
 def add(file: IO[bytes], pixels: str | bytes | Image.Image) -> bytes:
@@ -54,37 +65,46 @@ def add(file: IO[bytes], pixels: str | bytes | Image.Image) -> bytes:
     return b"spool:%d %d %d" % (offset, len(pixels), xxhash.xxh3_64_intdigest(pixels))
 
 
-def _mask_array(given: object) -> np.ndarray:
+def _plane(given: object, what: str, kinds: str) -> np.ndarray:
     array = as_array(given)
     if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
         array = array[0] if array.shape[0] == 1 else array[..., 0]
-    if array.ndim != 2 or array.dtype.kind not in "biu" or not array.size:
-        raise ValueError(f"a mask must be H x W whole numbers, not {array.shape} {array.dtype}")
-    return array.astype(np.uint8 if array.min() >= 0 and array.max() < 256 else np.int32)
+    if array.ndim != 2 or array.dtype.kind not in kinds or not array.size:
+        raise ValueError(f"{what}, not {array.shape} {array.dtype}")
+    return array[..., None]
 
 
-def _image_array(given: object) -> np.ndarray:
+def _mask_array(given: object) -> np.ndarray:
+    array = _plane(given, "a mask must be H x W whole numbers", "biu")
+    return array.astype(np.uint8) if array.min() >= 0 and array.max() < 256 else array
+
+
+def _bands(given: object, assumed: str) -> np.ndarray:
+    """A tensor has its bands first, unless only its last axis is as short as colours are."""
     array = as_array(given)
-    is_tensor = not isinstance(given, np.ndarray)
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and (is_tensor or array.shape[2] > 4):
-        array = array.transpose(1, 2, 0)
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if not array.size or array.ndim != 2 and array.shape[2:] not in ((3,), (4,)):
-        raise ValueError(f"an image must be H x W, H x W x C or C x H x W, not {array.shape}")
-    if array.dtype == np.uint16:
-        return np.rint(array / 257).astype(np.uint8)
-    if array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
-        return np.rint(array * 255.0).astype(np.uint8)
-    if array.dtype != np.uint8:
-        raise ValueError("an image must be uint8, uint16, or floats from 0 to 1 (not normalised)")
-    return array
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"pixels must be H x W, H x W x C or C x H x W numbers, not {array.shape} {array.dtype}"
+        )
+    if array.ndim == 3:
+        is_planar = hasattr(given, "detach") and not array.shape[2] <= 4 < array.shape[0]
+        if arrays.band_axis(array.shape, "first" if is_planar else assumed) == 0:
+            array = array.transpose(1, 2, 0)
+    return np.atleast_3d(array * np.uint8(255) if array.dtype == bool else array)
 
 
-# Each key that holds pixels has a function that makes an array which Pillow saves without loss.
-KEYS: dict[str, Callable[[object], np.ndarray]] = {
-    "image": _image_array,
-    "target_image": _image_array,
-    "mask": _mask_array,
-    "depth": lambda given: depth.plane_of(as_array(given)),
+def _picture(given: object, assumed: str) -> np.ndarray:
+    """Floats that hold whole levels take a quarter of the room as those."""
+    array = _bands(given, assumed)
+    levels = bands.as_levels(array) if array.dtype.kind == "f" else None
+    # Black and white alone may as well be a tile among others of any floats.
+    return levels if levels is not None and (levels % 255).any() else array
+
+
+# For each kind of pixels, this makes an H x W x C array of a value and of `--assume bands`.
+_ARRAYS: dict[str, Callable[[object, str], np.ndarray]] = {
+    "image": _picture,
+    "raster": _bands,
+    "mask": lambda given, _: _mask_array(given),
+    "depth": lambda given, _: _plane(given, "a depth map must be H x W numbers", "iuf"),
 }

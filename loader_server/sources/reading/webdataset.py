@@ -25,6 +25,7 @@ _KINDS = {
     **dict.fromkeys((suffix[1:] for suffix in IMAGE_SUFFIXES), "file"),
     **dict.fromkeys(("cls", "cls2", "class", "index", "inx", "id"), "number"),
     **dict.fromkeys(("txt", "text", "transcript"), "text"),
+    "npy": "file",
     "json": "json",
 }
 # Of two images without names, the one with such an ending is the photo.
@@ -81,7 +82,7 @@ def _meaning(ending: str) -> tuple[str, str]:
     """Return a member's column, which is empty for an image without a name, and its kind."""
     name, _, last = as_utf8(ending).rpartition(".")
     last = last.lower()
-    kind = "file" if last == "npy" and "depth" in name.lower() else _KINDS.get(last, "")
+    kind = _KINDS.get(last, "")
     unnamed = "" if kind == "file" else "label" if last == "cls" else last
     return (name or unnamed) if kind else as_utf8(ending), kind
 
@@ -142,10 +143,15 @@ def _checked_groups(blocks: Blocks) -> Iterator[list[_Member]]:
         yield group
 
 
+def _rank(member: _Member) -> tuple[bool, bool]:
+    """Of the files without a name, the first is the image: a photo, and least of all an array."""
+    return member.ending.lower() not in _PHOTOS, member.ending.lower() == "npy"
+
+
 def _cells(group: list[_Member]) -> _Cells | Fault:
     cells: _Cells = {}
     endings = [member.ending for member in group]
-    for member in sorted(group, key=lambda member: member.ending.lower() not in _PHOTOS):
+    for member in sorted(group, key=_rank):
         name, _, ending, column, kind, content = member
         column = column or (ending.lower() if ("image", kind) in cells else "image")
         if not isinstance(content, bytes):

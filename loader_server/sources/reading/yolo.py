@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from loader_client.protocol.errors import LoaderError
+from loader_server.fields.instances import segmentation_of
 from loader_server.problems import Problem, location
 from loader_server.sources.companions import Companions
 from loader_server.sources.reading import label_files, yolo_rows, yolo_yaml
@@ -78,7 +79,9 @@ def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
     objects, box_form = ObjectColumn(), yolo_rows.box_form_of(found, request.assumed)
     for row in found:
         if shape := form.shape_of(row.numbers, box_form):
-            objects.add(row.image, row.file, row.line, shape[0], row.label, points=shape[1])
+            box, points = shape
+            mask = segmentation_of([row.numbers]) if row.numbers[4:] and not points else None
+            objects.add(row.image, row.file, row.line, box, row.label, points=points, mask=mask)
         else:
             message = f"a row has {len(row.numbers)} numbers behind its class. Correct it."
             dropped.append(Problem(row.file, row.line, "bad row", message))

@@ -1,0 +1,289 @@
+"""Draw planes of any depth through an image's stages, in floats.
+
+It weighs the same pixels as `resample` does. A plane's coordinates lie on its pixels' edges.
+"""
+
+import math
+
+import numpy as np
+from numba import types
+
+from loader_server.kernels import cuts, rotated
+from loader_server.kernels.compiler import allocating, helper, kernel, part
+from loader_server.kernels.frames import around, cut, product
+from loader_server.kernels.stages import (
+    HEIGHT,
+    MODE,
+    OWN_STAGES,
+    WIDTH,
+    fenced,
+    is_upright,
+    own_stages,
+    region,
+    steps,
+    trace_axis,
+)
+from loader_server.kernels.taps import CENTRES, NEAREST, PIECES
+
+_INT, _FLOAT = types.int64, types.float64
+_BYTES, _PLANES = types.Array(types.uint8, 1, "C", readonly=True), types.float32[:, :, ::1]
+_SHAPE, _BOX = types.UniTuple(_INT, 4), types.UniTuple(_INT, 4)
+# A column for each band of the output, and these rows.
+_TERMS = types.float32[:, ::1]
+TOP, FILL, MEAN, STD = range(4)
+_ROUNDING = 1e-6
+
+
+@helper
+def _weight(distance: float, pieces: np.ndarray) -> float:
+    piece, total = int(distance), 0.0
+    for degree in range(len(pieces) if piece < pieces.shape[1] else 0):
+        total = total * (distance - piece) + pieces[degree, piece]
+    return total
+
+
+@allocating
+def _taps(
+    centres: np.ndarray,
+    frame: tuple[int, int],
+    seen: tuple[int, int],
+    reach: float,
+    pieces: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return each centre's first pixel, its count of pixels, their weights, and the image's share.
+
+    The filter weighs the pixels of the `frame`. Those outside of `seen` are fill.
+    """
+    width, count = max(reach, 1.0), len(centres)
+    support = width * pieces.shape[1]
+    firsts, counts = np.full(count, seen[0]), np.zeros(count, np.int64)
+    weights = np.zeros((count, min(int(2 * support) + 2, max(seen[1] - seen[0], 1))), np.float32)
+    shares = np.zeros(count, np.float32)
+    for at in range(count):
+        if math.isnan(centres[at]):
+            continue
+        centre = min(max(centres[at], frame[0] + 1e-3), frame[1] - 1e-3)
+        low = max(math.floor(centre - support + 0.5 + _ROUNDING), frame[0])
+        high = min(math.ceil(centre + support - 0.5 - _ROUNDING), frame[1])
+        is_centred = width < 1 + _ROUNDING and abs(centre % 1 - 0.5) < _ROUNDING
+        if reach == NEAREST or is_centred:
+            low, high, centre = math.floor(centre), math.floor(centre) + 1, np.floor(centre) + 0.5
+        first, stop, total, own = max(low, seen[0]), min(high, seen[1]), 0.0, 0.0
+        for pixel in range(low, high):
+            total += _weight(abs(pixel + 0.5 - centre) / width, pieces)
+        for pixel in range(first, stop):
+            weight = _weight(abs(pixel + 0.5 - centre) / width, pieces)
+            weights[at, pixel - first], own = weight / total, own + weight
+        if first < stop:
+            firsts[at], counts[at], shares[at] = first, stop - first, own / total
+    return firsts, counts, weights, shares
+
+
+@helper
+def _weigh_rows(
+    out: np.ndarray, values: np.ndarray, start: int, stride: int, weights: np.ndarray
+) -> None:
+    """Set `out` to the weighted sum of the rows from `start` on."""
+    for tap in range(len(weights)):
+        first, weight = np.uint64(start + tap * stride), weights[tap]
+        if tap:
+            for x in range(len(out)):
+                out[x] += weight * np.float32(values[first + np.uint64(x)])
+        else:
+            for x in range(len(out)):
+                out[x] = weight * np.float32(values[first + np.uint64(x)])
+
+
+@part(_BYTES, _SHAPE, CENTRES, CENTRES, _BOX, _BOX, _FLOAT, _FLOAT, PIECES, _TERMS, _PLANES)
+def filter_axes(
+    data: np.ndarray,
+    shape: tuple[int, int, int, int],
+    columns: np.ndarray,
+    lines: np.ndarray,
+    frame: tuple[int, int, int, int],
+    seen: tuple[int, int, int, int],
+    reach_x: float,
+    reach_y: float,
+    pieces: np.ndarray,
+    terms: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`columns` and `lines` are where the output's lie in the planes. NaN means fill."""
+    kind, bands, height, width = shape
+    xs, across, weights_x, shares_x = _taps(columns, frame[::2], seen[::2], reach_x, pieces)
+    ys, down, weights_y, shares_y = _taps(lines, frame[1::2], seen[1::2], reach_y, pieces)
+    left, right, most = width, 0, 1
+    for x in range(len(xs)):
+        if across[x]:
+            left, right, most = (
+                min(left, xs[x]),
+                max(right, xs[x] + across[x]),
+                max(most, across[x]),
+            )
+    left = min(left, right)
+    # A tap without a weight repeats a pixel of its own, so that no other pixel's NaN reaches it.
+    places, weights = np.empty((most, len(xs)), np.uint32), np.empty((most, len(xs)), np.float32)
+    for x in range(len(xs)):
+        for tap in range(most):
+            places[tap, x] = xs[x] + min(tap, across[x] - 1) - left if across[x] else right - left
+            weights[tap, x] = weights_x[x, tap]
+    row, sums = np.zeros(right - left + 1, np.float32), np.empty(len(xs), np.float32)
+    words = data[: len(data) & -4]
+    as_unsigned, as_signed = (
+        data[: len(data) & -2].view(np.uint16),
+        data[: len(data) & -2].view(np.int16),
+    )
+    as_floats, read = words.view(np.float32), row[:-1]
+    for band in range(len(out)):
+        top, fill, mean, std = (
+            terms[TOP, band],
+            terms[FILL, band],
+            terms[MEAN, band],
+            terms[STD, band],
+        )
+        for y in range(len(ys)):
+            start, own = (
+                (min(band, bands - 1) * height + ys[y]) * width + left,
+                weights_y[y, : down[y]],
+            )
+            if not down[y]:
+                read[:] = 0
+            elif kind == 0:
+                _weigh_rows(read, data, start, width, own)
+            elif kind == 1:
+                _weigh_rows(read, as_unsigned, start, width, own)
+            elif kind == 2:
+                _weigh_rows(read, as_signed, start, width, own)
+            else:
+                _weigh_rows(read, as_floats, start, width, own)
+            _weigh_columns(sums, row, places, weights)
+            line, share = out[band, y], shares_y[y]
+            for x in range(len(line)):
+                rest = np.float32(1) - shares_x[x] * share
+                line[x] = (sums[x] / top + rest * fill - mean) / std
+
+
+@helper
+def _weigh_columns(
+    out: np.ndarray, row: np.ndarray, places: np.ndarray, weights: np.ndarray
+) -> None:
+    for x in range(len(out)):
+        out[x] = weights[0, x] * row[places[0, x]]
+    for tap in range(1, len(places)):
+        for x in range(len(out)):
+            out[x] += weights[tap, x] * row[places[tap, x]]
+
+
+@helper
+def _spread(point: float, size: int, sampler: int, places: np.ndarray, weights: np.ndarray) -> None:
+    """Set the pixels around a point on one axis, and their weights. The cubic has a = -1."""
+    if sampler == rotated.NEAREST:
+        places[0], weights[0] = min(max(math.floor(point), 0), size - 1), 1
+        return
+    first = math.floor(point - 0.5 + _ROUNDING)
+    t = point - 0.5 - first
+    t = t if t > _ROUNDING else 0.0
+    if sampler == rotated.BICUBIC:
+        weights[0], weights[1] = t * (t * (2 - t) - 1), 1 + t * t * (t - 2)
+        weights[2], weights[3], first = t * (1 + t * (1 - t)), t * t * (t - 1), first - 1
+    else:
+        weights[0], weights[1] = 1 - t, t
+    for tap in range(len(places)):
+        places[tap] = min(max(first + tap, 0), size - 1)
+
+
+@part(_PLANES, OWN_STAGES, types.UniTuple(_FLOAT, 6), _INT, _TERMS, _PLANES)
+def sample_points(
+    planes: np.ndarray,
+    stages: np.ndarray,
+    into: tuple[float, float, float, float, float, float],
+    sampler: int,
+    terms: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Take one sample for each pixel. `into` leads from the last stage's frame into the planes."""
+    count = 1 if sampler == rotated.NEAREST else 4 if sampler == rotated.BICUBIC else 2
+    xs, ys = np.empty(count, np.int64), np.empty(count, np.int64)
+    across, down, width = np.empty(count), np.empty(count), out.shape[2]
+    places = np.zeros((count * count, width), np.uint32)
+    weights, is_inside = np.zeros((count * count, width), np.float32), np.empty(width, np.bool_)
+    flat, sums = planes.reshape(len(planes), -1), np.empty(width, np.float32)
+    for y in range(out.shape[1]):
+        for x in range(width):
+            u, v = x + 0.5, y + 0.5
+            for stage in range(len(stages)):
+                m = stages[stage]
+                u, v = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+                u, v = fenced(u, m[WIDTH], m[MODE]), fenced(v, m[HEIGHT], m[MODE])
+            is_inside[x] = not math.isnan(u + v)
+            if is_inside[x]:
+                _spread(into[0] * u + into[2], planes.shape[2], sampler, xs, across)
+                _spread(into[4] * v + into[5], planes.shape[1], sampler, ys, down)
+                for line in range(count):
+                    for tap in range(count):
+                        places[line * count + tap, x] = ys[line] * planes.shape[2] + xs[tap]
+                        weights[line * count + tap, x] = down[line] * across[tap]
+        for band in range(len(out)):
+            _weigh_columns(sums, flat[band], places, weights)
+            fill, mean, std, row = (
+                terms[FILL, band],
+                terms[MEAN, band],
+                terms[STD, band],
+                out[band, y],
+            )
+            for x in range(width):
+                row[x] = ((sums[x] if is_inside[x] else fill) - mean) / std
+
+
+@kernel(types.void(_BYTES, _SHAPE, OWN_STAGES, PIECES, _INT, _FLOAT, _TERMS, _PLANES))
+def draw(
+    data: np.ndarray,
+    shape: tuple[int, int, int, int],
+    stages: np.ndarray,
+    pieces: np.ndarray,
+    sampler: int,
+    filter_from: float,
+    terms: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Fill `out` with `(value / top - mean) / std`. A lone plane serves all of its bands.
+
+    `shape` is the values' place in `BAND_TYPES`, and then the bands, the height and the width.
+    `pieces`, `sampler` and `filter_from` are those of `pipeline.filters.Sampling`.
+    """
+    stages, (height, width) = own_stages(stages), shape[2:]
+    placement = width / stages[-1, WIDTH], 0.0, 0.0, 0.0, height / stages[-1, HEIGHT], 0.0
+    step_x, step_y = steps(stages)
+    x, y = step_x * placement[0], step_y * placement[4]
+    if filter_from == math.inf:
+        x = y = NEAREST if sampler == rotated.NEAREST else 1.0
+    last = cuts.place_of(stages) % len(stages)
+    outer, (into, frame, seen) = stages[: last + 1], cuts.extents(stages, last, placement)
+    seen = max(seen[0], 0), max(seen[1], 0), min(seen[2], width), min(seen[3], height)
+    if is_upright(stages):
+        columns, lines = np.empty(out.shape[2]), np.empty(out.shape[1])
+        trace_axis(outer, 0, into[0], into[2], columns)
+        trace_axis(outer, 1, into[4], into[5], lines)
+        filter_axes(data, shape, columns, lines, frame, seen, x, y, pieces, terms, out)
+        return
+    # The samples are taken from a copy in floats, which is smoothed where it shrinks much.
+    is_smoothed = max(x, y) > filter_from
+    step_x, reach_x = cuts.smoothing(x if is_smoothed else 1.0, width, pieces)
+    step_y, reach_y = cuts.smoothing(y if is_smoothed else 1.0, height, pieces)
+    left, top, right, bottom = around(into, region(outer, out.shape[2], out.shape[1]))
+    left, top, right, bottom = cut(
+        (
+            np.floor(left - 3 * step_x),
+            np.floor(top - 3 * step_y),
+            right + 3 * step_x,
+            bottom + 3 * step_y,
+        ),
+        (float(frame[0]), float(frame[1]), float(frame[2]), float(frame[3])),
+    )
+    columns = left + (np.arange(max(math.ceil((right - left) / step_x), 1)) + 0.5) * step_x
+    lines = top + (np.arange(max(math.ceil((bottom - top) / step_y), 1)) + 0.5) * step_y
+    copy, plain = np.empty((len(out), len(lines), len(columns)), np.float32), terms.copy()
+    plain[MEAN], plain[STD] = 0, 1
+    filter_axes(data, shape, columns, lines, frame, seen, reach_x, reach_y, pieces, plain, copy)
+    into = product((1 / step_x, 0.0, -left / step_x, 0.0, 1 / step_y, -top / step_y), into)
+    sample_points(copy, outer, into, sampler, terms, out)
