@@ -87,12 +87,12 @@ class Inputs:
         file.write_text("\n".join(lines))
         return file
 
-    def store(self, kind: str, *flags: str) -> Path:
+    def store(self, kind: str, *flags: str, file: Path | None = None) -> Path:
         name = " ".join([kind, *flags])
         folder = self.folder / name.replace(" ", "_")
         folder = folder.with_suffix(".store")
         if not folder.exists():
-            self.build_seconds[name] = build(self.list_of(kind), folder, *flags)
+            self.build_seconds[name] = build(file or self.list_of(kind), folder, *flags)
         return folder
 
     def save(self, name: str, results: dict) -> None:

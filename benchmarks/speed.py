@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import detection, fidelity, inputs, peers, recipes, stores
+from benchmarks import detection, fidelity, inputs, peers, recipes, richer, stores
 from benchmarks.bare import Bare
 from benchmarks.trial import Trial
 from loader_server.machine import usable_cores
@@ -58,6 +58,10 @@ TARGETS = [
     ("yolo", "ours, blocks", "DataLoader, OpenCV, cached", 4.5),
     ("ssd", "ours, blocks", "DataLoader, v2 on Pillow", 25),
     ("ssd", "ours, blocks", "DataLoader, v2 on tensors", 25),
+    ("instances", "ours", "DataLoader", 10),
+    ("stereo", "ours", "DataLoader", 15),
+    ("tiles", "ours", "DataLoader", 5),
+    ("flipped_tiles", "ours", "DataLoader", 5),
 ]
 PARTS = {
     part.__name__: part
@@ -95,9 +99,20 @@ def _of_detection(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     }
 
 
+def _of_richer(work: str, data: inputs.Inputs) -> dict[str, Callable]:
+    baseline, kind, flags = richer.WORKS[work]
+    file = richer.list_of(kind, data)
+    return {
+        "ours": lambda: Trial("ours", data.store(kind, *flags, file=file), work),
+        "DataLoader": lambda: Trial(baseline, file),
+    }
+
+
 def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
     if work in detection.OURS:
         return _of_detection(work, data)
+    if work in richer.WORKS:
+        return _of_richer(work, data)
     cores, file = usable_cores(), data.list_of(work if work in ("faces", "pairs") else "photos")
 
     def ours(store: str, ops: str = "photos") -> Trial:
@@ -237,7 +252,7 @@ def chart(results: dict, file: Path) -> None:
 
 def main() -> None:
     parser = inputs.parser(__doc__)
-    works = ["faces", "photos", "pairs", "recipe", *recipes.OURS, *detection.OURS]
+    works = ["faces", "photos", "pairs", "recipe", *recipes.OURS, *detection.OURS, *richer.WORKS]
     parser.add_argument("--only", nargs="+", choices=[*works, *PARTS], default=[*works, *PARTS])
     parser.add_argument(
         "--matching", default="", help="only loaders whose name matches this pattern"

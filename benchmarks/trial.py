@@ -44,9 +44,9 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
         own = f"--hang-timeout={os.getpid()}"  # Flags of its own give it a server of its own.
         options = {"batch_size": BATCH, "shuffle": True}
         if (transform := OPS.get(details[0])) is None:
-            from benchmarks import detection, recipes
+            from benchmarks import detection, recipes, richer
 
-            transform = (recipes.OURS | detection.OURS)[details[0]]()
+            transform = (recipes.OURS | detection.OURS | richer.OURS)[details[0]]()
         if details[0] == "yolo":
             import torch
 
@@ -66,9 +66,10 @@ def _maker(kind: str, path: Path, details: list) -> Callable[[int], object]:
 
         dataset = recipes.Transformed(path, *details)
     else:
-        from benchmarks import detection
+        from benchmarks import detection, richer
 
-        dataset = (vars(baselines) | vars(torchvision_baselines) | vars(detection))[kind](path)
+        modules = baselines, torchvision_baselines, detection, richer
+        dataset = next(vars(module)[kind] for module in modules if kind in vars(module))(path)
     return lambda workers: baselines.loader(dataset, workers)
 
 

@@ -12,8 +12,8 @@ from loader_client.protocol import drawing
 from loader_server import codecs, fields
 from loader_server.codecs.codec import Codec
 from loader_server.codecs.table import BY_ENCODING, CODECS
-from loader_server.fields.kind import Kind, PixelKind
-from loader_server.fields.table import KINDS, ROLES
+from loader_server.fields.kind import Kind
+from loader_server.fields.table import KINDS, PIXEL_ROLES, ROLES
 from loader_server.kernels import taps
 from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
@@ -32,9 +32,8 @@ def members(package, holds):
 def test_every_kind_has_a_line_a_style_and_a_way_from_python():
     classes = members(fields, lambda each: isinstance(each, type) and issubclass(each, Kind))
     assert {each for each in classes if hasattr(each, "name")} == set(map(type, KINDS.values()))
-    assert {role.drawn for role in ROLES.values()} <= {"", *drawing.STYLES}
-    of_pixels = {key for key, role in ROLES.items() if isinstance(role.kind, PixelKind)}
-    assert of_pixels == spool.KEYS.keys()
+    assert {role.drawn for role in (ROLES | PIXEL_ROLES).values()} <= {"", *drawing.STYLES}
+    assert {role.kind.name for role in PIXEL_ROLES.values()} == spool.ARRAYS.keys()
 
 
 def test_every_reader_has_a_line():

@@ -53,7 +53,9 @@ class InstanceMask(msgspec.Struct, array_like=True, gc=False):
         if not self.runs:
             from pycocotools import mask as coco
 
-            corners: Any = [np.frombuffer(polygon, "<i4") / _FIFTHS for polygon in self.polygons]
+            # It adds a half and rounds towards zero, which gives these numbers back.
+            fifths = (np.frombuffer(polygon, "<i4") for polygon in self.polygons)
+            corners: Any = [(numbers - (numbers < 0)) / _FIFTHS for numbers in fifths]
             parts: Any = coco.frPyObjects(corners, self.height, self.width)
             self.runs = _text_of(coco.merge(parts) if parts[1:] else parts[0])
         return kernels.instances.runs_of(np.frombuffer(self.runs, np.uint8))
@@ -148,7 +150,7 @@ def stored(found: Segmentation, size: Sequence[int], frame: Sequence[float]) -> 
                 f"has corners that are not finite, or edges past the limit of {_LONGEST_OUTLINE:,} "
                 "pixels"
             )
-        polygons.append(np.floor(corners * _FIFTHS + 0.5).astype("<i4").tobytes())
+        polygons.append((corners * _FIFTHS + 0.5).astype("<i4").tobytes())
     return InstanceMask(size[0], size[1], polygons, b"") if polygons else None
 
 

@@ -28,9 +28,9 @@ from loader_server.kernels.taps import CENTRES, NEAREST, PIECES
 _INT, _FLOAT = types.int64, types.float64
 _BYTES, _PLANES = types.Array(types.uint8, 1, "C", readonly=True), types.float32[:, :, ::1]
 _SHAPE, _BOX = types.UniTuple(_INT, 4), types.UniTuple(_INT, 4)
-# A column for each band of the output, and these rows.
+# The terms have a row for each band of the output, and these columns.
 _TERMS = types.float32[:, ::1]
-TOP, FILL, MEAN, STD = range(4)
+TOP, FILL, LOW, HIGH, MEAN, STD = range(6)
 _ROUNDING = 1e-6
 
 
@@ -94,6 +94,31 @@ def _weigh_rows(
                 out[x] = weight * np.float32(values[first + np.uint64(x)])
 
 
+@helper
+def _weigh_columns(
+    out: np.ndarray, row: np.ndarray, places: np.ndarray, weights: np.ndarray
+) -> None:
+    """A pixel without a weight is left out, even if it is not finite."""
+    zero = np.float32(0)
+    for tap in range(len(places)):
+        own_places, own_weights = places[tap], weights[tap]
+        for x in range(len(out)):
+            term = own_weights[x] * row[own_places[x]]
+            out[x] = (out[x] if tap else zero) + (term if own_weights[x] != 0 else zero)
+
+
+@helper
+def _finish(
+    out: np.ndarray, sums: np.ndarray, shares: np.ndarray, share: np.float32, terms: np.ndarray
+) -> None:
+    """Write one band's row, of which the image has `shares` times `share`, and fill the rest."""
+    top, fill, low, high = terms[TOP], terms[FILL], terms[LOW], terms[HIGH]
+    mean, std = terms[MEAN], terms[STD]
+    for x in range(len(out)):
+        value = sums[x] / top + (np.float32(1) - shares[x] * share) * fill
+        out[x] = ((low if value < low else high if value > high else value) - mean) / std
+
+
 @part(_BYTES, _SHAPE, CENTRES, CENTRES, _BOX, _BOX, _FLOAT, _FLOAT, PIECES, _TERMS, _PLANES)
 def filter_axes(
     data: np.ndarray,
@@ -112,66 +137,34 @@ def filter_axes(
     kind, bands, height, width = shape
     xs, across, weights_x, shares_x = _taps(columns, frame[::2], seen[::2], reach_x, pieces)
     ys, down, weights_y, shares_y = _taps(lines, frame[1::2], seen[1::2], reach_y, pieces)
-    left, right, most = width, 0, 1
+    left, right, most = width, 0, 0
     for x in range(len(xs)):
-        if across[x]:
-            left, right, most = (
-                min(left, xs[x]),
-                max(right, xs[x] + across[x]),
-                max(most, across[x]),
-            )
-    left = min(left, right)
-    # A tap without a weight repeats a pixel of its own, so that no other pixel's NaN reaches it.
-    places, weights = np.empty((most, len(xs)), np.uint32), np.empty((most, len(xs)), np.float32)
+        if count := across[x]:
+            left, right, most = min(left, xs[x]), max(right, xs[x] + count), max(most, count)
+    places, weights = np.zeros((most, len(xs)), np.uint32), weights_x.T[:most].copy()
     for x in range(len(xs)):
-        for tap in range(most):
-            places[tap, x] = xs[x] + min(tap, across[x] - 1) - left if across[x] else right - left
-            weights[tap, x] = weights_x[x, tap]
-    row, sums = np.zeros(right - left + 1, np.float32), np.empty(len(xs), np.float32)
-    words = data[: len(data) & -4]
-    as_unsigned, as_signed = (
-        data[: len(data) & -2].view(np.uint16),
-        data[: len(data) & -2].view(np.int16),
-    )
-    as_floats, read = words.view(np.float32), row[:-1]
+        for tap in range(across[x]):
+            places[tap, x] = xs[x] + tap - left
+    row, sums = np.empty(max(right - left, 0), np.float32), np.zeros(len(xs), np.float32)
+    halves, floats = data[: len(data) & -2], data[: len(data) & -4].view(np.float32)
+    unsigned, signed = halves.view(np.uint16), halves.view(np.int16)
     for band in range(len(out)):
-        top, fill, mean, std = (
-            terms[TOP, band],
-            terms[FILL, band],
-            terms[MEAN, band],
-            terms[STD, band],
-        )
         for y in range(len(ys)):
-            start, own = (
-                (min(band, bands - 1) * height + ys[y]) * width + left,
-                weights_y[y, : down[y]],
-            )
-            if not down[y]:
-                read[:] = 0
-            elif kind == 0:
-                _weigh_rows(read, data, start, width, own)
+            start = (min(band, bands - 1) * height + ys[y]) * width + left
+            own = weights_y[y, : down[y]]
+            if kind == 0:
+                _weigh_rows(row, data, start, width, own)
             elif kind == 1:
-                _weigh_rows(read, as_unsigned, start, width, own)
+                _weigh_rows(row, unsigned, start, width, own)
             elif kind == 2:
-                _weigh_rows(read, as_signed, start, width, own)
+                _weigh_rows(row, signed, start, width, own)
             else:
-                _weigh_rows(read, as_floats, start, width, own)
-            _weigh_columns(sums, row, places, weights)
-            line, share = out[band, y], shares_y[y]
-            for x in range(len(line)):
-                rest = np.float32(1) - shares_x[x] * share
-                line[x] = (sums[x] / top + rest * fill - mean) / std
-
-
-@helper
-def _weigh_columns(
-    out: np.ndarray, row: np.ndarray, places: np.ndarray, weights: np.ndarray
-) -> None:
-    for x in range(len(out)):
-        out[x] = weights[0, x] * row[places[0, x]]
-    for tap in range(1, len(places)):
-        for x in range(len(out)):
-            out[x] += weights[tap, x] * row[places[tap, x]]
+                _weigh_rows(row, floats, start, width, own)
+            if down[y]:
+                _weigh_columns(sums, row, places, weights)
+            else:
+                sums[:] = 0
+            _finish(out[band, y], sums, shares_x, shares_y[y], terms[band])
 
 
 @helper
@@ -206,7 +199,7 @@ def sample_points(
     xs, ys = np.empty(count, np.int64), np.empty(count, np.int64)
     across, down, width = np.empty(count), np.empty(count), out.shape[2]
     places = np.zeros((count * count, width), np.uint32)
-    weights, is_inside = np.zeros((count * count, width), np.float32), np.empty(width, np.bool_)
+    weights, shares = np.zeros((count * count, width), np.float32), np.empty(width, np.float32)
     flat, sums = planes.reshape(len(planes), -1), np.empty(width, np.float32)
     for y in range(out.shape[1]):
         for x in range(width):
@@ -215,8 +208,10 @@ def sample_points(
                 m = stages[stage]
                 u, v = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
                 u, v = fenced(u, m[WIDTH], m[MODE]), fenced(v, m[HEIGHT], m[MODE])
-            is_inside[x] = not math.isnan(u + v)
-            if is_inside[x]:
+            shares[x] = not math.isnan(u + v)
+            if not shares[x]:
+                weights[:, x] = 0
+            else:
                 _spread(into[0] * u + into[2], planes.shape[2], sampler, xs, across)
                 _spread(into[4] * v + into[5], planes.shape[1], sampler, ys, down)
                 for line in range(count):
@@ -225,14 +220,7 @@ def sample_points(
                         weights[line * count + tap, x] = down[line] * across[tap]
         for band in range(len(out)):
             _weigh_columns(sums, flat[band], places, weights)
-            fill, mean, std, row = (
-                terms[FILL, band],
-                terms[MEAN, band],
-                terms[STD, band],
-                out[band, y],
-            )
-            for x in range(width):
-                row[x] = ((sums[x] if is_inside[x] else fill) - mean) / std
+            _finish(out[band, y], sums, shares, np.float32(1), terms[band])
 
 
 @kernel(types.void(_BYTES, _SHAPE, OWN_STAGES, PIECES, _INT, _FLOAT, _TERMS, _PLANES))
@@ -246,10 +234,10 @@ def draw(
     terms: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Fill `out` with `(value / top - mean) / std`. A lone plane serves all of its bands.
+    """Fill `out` with `(value / top - mean) / std`, where the quotient stays from low to high.
 
-    `shape` is the values' place in `BAND_TYPES`, and then the bands, the height and the width.
-    `pieces`, `sampler` and `filter_from` are those of `pipeline.filters.Sampling`.
+    A lone plane serves all bands. `shape` is the values' place in `BAND_TYPES`, and then the bands,
+    the height and the width. `pieces`, `sampler` and `filter_from` are those of a `Sampling`.
     """
     stages, (height, width) = own_stages(stages), shape[2:]
     placement = width / stages[-1, WIDTH], 0.0, 0.0, 0.0, height / stages[-1, HEIGHT], 0.0
@@ -283,7 +271,10 @@ def draw(
     columns = left + (np.arange(max(math.ceil((right - left) / step_x), 1)) + 0.5) * step_x
     lines = top + (np.arange(max(math.ceil((bottom - top) / step_y), 1)) + 0.5) * step_y
     copy, plain = np.empty((len(out), len(lines), len(columns)), np.float32), terms.copy()
-    plain[MEAN], plain[STD] = 0, 1
+    for band in range(len(out)):
+        plain[band, MEAN], plain[band, STD] = 0, 1
     filter_axes(data, shape, columns, lines, frame, seen, reach_x, reach_y, pieces, plain, copy)
     into = product((1 / step_x, 0.0, -left / step_x, 0.0, 1 / step_y, -top / step_y), into)
-    sample_points(copy, outer, into, sampler, terms, out)
+    final = terms.copy()
+    final[:, TOP] = 1
+    sample_points(copy, outer, into, sampler, final, out)

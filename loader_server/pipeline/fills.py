@@ -7,7 +7,7 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.ops._base import name_of
-from loader_client.ops._rules import fills_frame
+from loader_client.ops._rules import fills_frame, has_mosaic
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.depth import Depth
@@ -86,7 +86,7 @@ def of_chain(flat: Sequence[ops.Op], schema: Schema) -> dict[int, Fills]:
         if not fills_frame(op) and not isinstance(op, ops.CenterCrop):
             continue
         own = fills_of(op, schema, normalize)
-        if isinstance(flat[0], ops.Mosaic) and first and not (normalize or op._effect.warps):
+        if has_mosaic(flat) and first and not (normalize or op._effect.warps):
             own = first | own
         if first is None and fills_frame(op) and not (normalize or op._effect.warps):
             first = own

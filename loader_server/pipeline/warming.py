@@ -9,12 +9,12 @@ from loader_client import ops
 from loader_client.ops._base import walk
 from loader_client.ops._effects import Stage
 from loader_server.fields.boxes import Boxes
+from loader_server.fields.depth import Depth
 from loader_server.fields.image import Bands
-from loader_server.fields.kind import PlaneKind
+from loader_server.fields.mask import Mask
 from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
 from loader_server.fields.raster import Raster
-from loader_server.fields.table import having
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.steps.renderer import SteppedRenderer
@@ -27,6 +27,7 @@ _BY_ENCODING = {"blocks": ["blocks.decode"], "jpeg": ["tiles.join_tiles"]}
 _BY_KIND = {
     Points.name: ["frames.move_landmarks", "frames.bounds"],
     Boxes.name: ["frames.move_boxes"],
+    **{name: ["planes.draw_plane"] for name in (Mask.name, Depth.name)},
     **{name: ["bands.draw", "bands.filter_axes"] for name in (Bands.name, Raster.name)},
     Objects.name: ["frames.move_boxes"],
 }
@@ -69,8 +70,7 @@ def kernels_of(renderer: Renderer | SteppedRenderer) -> list[str]:
     """Roughly the slowest to compile first."""
     if isinstance(renderer, SteppedRenderer):
         return list(dict.fromkeys([*kernels_of(renderer.start), "emit.emit"]))
-    schema, encoding = renderer.schema, renderer.store.description.settings.encoding
-    names = ["planes.draw_plane" for _ in having(schema, PlaneKind)]
+    encoding, names = renderer.store.description.settings.encoding, list[str]()
     names += [name for program in renderer.programs for name in _of_program(program)]
     names += _BY_ENCODING.get(encoding, [])
     names += [name for field in renderer.store.schema for name in _BY_KIND.get(field.kind, [])]

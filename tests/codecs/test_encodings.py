@@ -101,9 +101,11 @@ def test_awkward_images_are_read_right_or_skipped(shared, encoding):
     for name, wanted in json.loads((shared / "awkward/expected.json").read_text()).items():
         assert (name in numbers) == wanted["read"] or wanted.get("may_skip"), name
         if name in numbers:
-            image = data.levels(store, [], [numbers[name]])[0]
+            image = data.render(store, [], [numbers[name]], channels_last=True)["image"][0] * 255
             assert image.shape[:2] == (wanted["height"], wanted["width"])
-            assert np.allclose(image.mean(axis=(0, 1)), wanted["mean_rgb"], atol=1), name
+            assert np.allclose(image.mean(axis=(0, 1), dtype=float), wanted["mean_rgb"], atol=1), (
+                name
+            )
             if quarter := wanted.get("top_left_quarter_mean_rgb"):
                 assert np.allclose(image[:100, :150].mean(axis=(0, 1)), quarter, atol=1)
 

@@ -15,17 +15,13 @@ def tiff(values, **options):
     return out.getvalue()
 
 
-@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("compression", [None, "zlib", "lzw"])
 @pytest.mark.parametrize("order", "<>")
-@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "f4"])
-def test_values_are_exact_or_refused(dtype, order, compression):
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "f4", "f8"])
+def test_values_are_exact(dtype, order, compression):
     values = np.frombuffer(np.random.default_rng(0).bytes(48 * int(dtype[1])), dtype).reshape(6, 8)
     file = tiff(values, byteorder=order, compression=compression)
-    if order + dtype == ">u4":
-        with pytest.raises(BadImage, match="Save it as float32 or uint16"):
-            images.decode_values(file)
-    else:
-        assert np.array_equal(images.decode_values(file), values, equal_nan=True)
+    assert np.array_equal(images.decode_values(file), values, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", ["u2", "i2", "f4"])
@@ -33,14 +29,14 @@ def test_values_are_exact_or_refused(dtype, order, compression):
 def test_masks_and_images_are_read_alike_and_upright(dtype, orientation):
     values = np.random.default_rng(0).integers(0, 2, (6, 8))
     options = {"byteorder": ">", "compression": "zlib", "extratags": [(274, "H", 1, orientation)]}
-    shown, top = np.rot90(values, {1: 0, 3: 2, 6: 3}[orientation]), 1 if dtype == "f4" else 257
+    shown, top = np.rot90(values, {1: 0, 3: 2, 6: 3}[orientation]), 257 if dtype == "u2" else 1
     assert np.array_equal(images.decode_mask(tiff(values.astype(dtype), **options)), shown)
     picture = images.decode(tiff((values * top).astype(dtype), **options))
-    assert np.array_equal(picture[..., 0], shown * (255 if dtype == "f4" else 1))
+    assert np.array_equal(picture[..., 0], shown * (1 if dtype == "u2" else 255))
 
 
 def test_what_cannot_be_held_is_refused_with_a_way_out():
-    with pytest.raises(BadImage, match="float64. Save it as float32"):
-        images.decode_values(tiff(np.zeros((6, 8))))
+    with pytest.raises(BadImage, match="complex64. Save real numbers"):
+        images.decode_values(tiff(np.zeros((6, 8), "c8")))
     with pytest.raises(BadImage, match="Save class indices"):
         images.decode_mask(tiff(np.full((6, 8), 2**31, "u4")))

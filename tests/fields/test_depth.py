@@ -117,7 +117,7 @@ def test_holes_are_served_as_they_are_unless_the_flag_says_zero(tmp_path, hole):
         (npy(METRES)[:30], "is cut short"),
         (npy(METRES).replace(b"(20, 24), }" + b" " * 9, b"(20, 24000000000), }"), "is cut short"),
         (npy(np.array([{}], object)), "holds no plain array"),
-        (npy(np.stack([METRES] * 2)), r"H x W numbers, not \(2, 20, 24\)"),
+        (npy(np.stack([METRES] * 2)), "several channels"),
         (npy(METRES.T), "is 20 x 24, and its image is 24 x 20. Every depth"),
         (cv2.imencode(".png", np.dstack([MILLIMETRES] * 3))[1].tobytes(), "several channels"),
     ],

@@ -129,27 +129,20 @@ def test_a_drawing_that_is_only_alpha_is_refused(tmp_path, mode):
     assert not batches["alpha=drop"]["image"].any()
 
 
-def test_a_fourth_band_that_is_no_alpha_is_refused(tmp_path):
+def test_a_fourth_band_that_is_no_alpha_stays_unless_it_is_dropped(tmp_path):
     bands = np.dstack([PICTURE, WHITE])
     tifffile.imwrite(tmp_path / "a.tif", bands, photometric="rgb", extrasamples=["unspecified"])
-    image = advised(data.listing(tmp_path, ["a.tif"]), "further bands")["alpha=drop"]["image"][0]
-    assert np.allclose(image.transpose(1, 2, 0) * 255, PICTURE)
+    for flags, wanted in ([], bands), (["--assume", "alpha=drop"], PICTURE):
+        image = served(data.listing(tmp_path, ["a.tif"]), *flags)["image"][0]
+        assert np.allclose(image.transpose(1, 2, 0) * 255, wanted)
 
 
-@pytest.mark.parametrize("encoding", ["raw", "jpeg", "original"])
-def test_12_bits_in_16_are_refused(tmp_path, encoding):
-    data.save(tmp_path / "a.png", LEFT * np.uint16(4095))
-    batches = advised(data.listing(tmp_path, ["a.png"]), "16 bits", "--encoding", encoding)
-    assert np.allclose(batches["bits=12"]["image"], LEFT, atol=0.1)
-    assert batches["bits=16"]["image"].max() < 0.07
-
-
-def test_a_hot_pixel_does_not_hide_that_the_others_have_12_bits(tmp_path):
-    for index, top in enumerate([4095, 65535, 4000, 4095]):
-        data.save(tmp_path / f"{index}.png", LEFT.astype(np.uint16) * top)
-    with pytest.raises(LoaderError, match="--assume bits=12"):
-        store_of(data.listing(tmp_path, [f"{index}.png" for index in range(4)]))
-    served(data.listing(tmp_path, ["0.png", "1.png"]))
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_further_pages_are_refused(tmp_path, dtype):
+    pages = np.stack([LEFT, 1 - LEFT] * 3).astype(dtype) * np.iinfo(dtype).max
+    tifffile.imwrite(tmp_path / "a.tif", pages, metadata=None)
+    image = advised(data.listing(tmp_path, ["a.tif"]), "further pages")["alpha=drop"]["image"]
+    assert np.allclose(image, LEFT)
 
 
 @pytest.mark.parametrize("encoding", ["raw", "original"])

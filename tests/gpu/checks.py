@@ -9,6 +9,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import tempfile
 import traceback
 import warnings
 
@@ -17,6 +18,7 @@ import torch
 
 from loader_client import ZmqDataset, ops
 from loader_client.delivery.cuda import QUEUED_BATCHES
+from loader_server import build_store
 
 CHAIN = [ops.RandomResizedCrop(64), ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 SMALL = {"batch_size": 2, "indices": range(40), "shuffle": True}
@@ -109,6 +111,24 @@ def batches_equal_those_on_the_cpu(local, remote):
             # Without pinning all 40 are copies. With it, only one that fills the last free slot is:
             # the last of a window that arrives at once, as it does on a busy machine.
             assert ds.stats()["copied_batches"] <= 20, (address, chain, ds.stats())
+
+
+@check
+def instance_masks_and_deep_pixels_equal_those_on_the_cpu(local, remote):
+    rng = np.random.default_rng(0)
+    samples = [
+        {
+            "image": rng.integers(65536, size=(30, 41, 5), dtype=np.uint16),
+            "right": rng.integers(256, size=(30, 41, 3), dtype=np.uint8),
+            "box_masks": rng.random((number % 3, 30, 41)) < 0.5,
+        }
+        for number in range(40)
+    ]
+    chain = [ops.RandomCrop((24, 37)), ops.InstanceMasks()]
+    with tempfile.TemporaryDirectory() as folder:
+        store = build_store(samples, folder, kinds={"right": "extra_image"}, workers=1)
+        with ZmqDataset(store, chain, device="cuda", **SMALL) as ds:
+            _equals_the_cpus(ds, store, chain)
 
 
 @check

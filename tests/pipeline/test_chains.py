@@ -13,8 +13,10 @@ from torchvision.transforms import v2
 
 from loader_client import ops
 from loader_client.ops._base import from_plain, to_plain
+from loader_client.protocol.fields import Schema
 from loader_client.recipes.convert import as_ops
 from loader_server import build_store
+from loader_server.fields.table import ROLES
 from loader_server.pipeline import chance, fills
 from tests.support import chains, data, stepping
 from tests.support.statistics import assert_same_distribution, features
@@ -207,7 +209,8 @@ def test_a_recipe_that_needs_a_tensor_is_taken_to_get_one():
     resize = v2.Resize(8, antialias=False)
     for last, fill, antialias in ((v2.ToDtype(torch.float32), 9, False), (v2.ToImage(), 0, True)):
         padding, resizing, *_ = as_ops([pad, resize, last])
-        assert (fills.fills_of(padding).image & 255, resizing.antialias) == (fill, antialias)
+        found = fills.fills_of(padding, Schema([ROLES["image"].pixel_field("image")]))
+        assert (found.get("image", 0) & 255, resizing.antialias) == (fill, antialias)
 
 
 def test_an_unknown_version_or_argument_runs_in_python(monkeypatch):

@@ -185,7 +185,9 @@ def test_an_image_and_its_target_end_on_one_scale_or_are_refused(pairs):
         batch = render(pairs, [A.VerticalFlip(p=1), last])
         assert np.allclose(batch["image"], batch["target_image"]) and not batch["notices"]
     levels = ops.Python(np.array, moves_pixels=False)
-    with pytest.raises(LoaderError, match="image as uint8 and its target as float32.*ToTensor"):
+    with pytest.raises(
+        LoaderError, match="image as uint8 and its target_image as float32.*ToTensor"
+    ):
         render(pairs, levels)
     batch = render(pairs, [levels, v1.ToTensor()])
     assert np.allclose(batch["image"], batch["target_image"])
@@ -220,8 +222,8 @@ def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
 @pytest.mark.parametrize(
     ("step", "words"),
     [
-        (v2.ConvertBoundingBoxFormat("CXCYWH"), "box as CXCYWH.*box_convert"),
-        (on_labels(tv_tensors.BoundingBoxes, to_centres), "ends before it starts.*box_convert"),
+        (ops.Python(v2.ConvertBoundingBoxFormat("CXCYWH")), "box as CXCYWH.*ops.Convert"),
+        (on_labels(tv_tensors.BoundingBoxes, to_centres), "ends before it starts.*ops.Convert"),
         (op(lambda sample, rng: sample | {"box": sample["box"][::-1]}), "ends before it starts"),
         (on_labels(tv_tensors.Mask, lambda mask: mask / 2), "fractions in the mask"),
         (on_labels(tv_tensors.Mask, lambda mask: mask[..., 1:]), "its mask as .*both alike"),
@@ -281,7 +283,7 @@ def test_a_further_target_is_refused_with_advice_that_works(tmp_path):
     picture = data.picture(0, 20, 20)
     store = build_store([{"image": picture, "post": picture}], tmp_path / "store", workers=1)
     flip = A.Compose([A.HorizontalFlip(p=1)], additional_targets={"post": "image"})
-    with pytest.raises(LoaderError, match="names post in additional_targets.*@op"):
+    with pytest.raises(LoaderError, match="would take post for what it is not.*extra_image.*@op"):
         render(store, flip)
     both = op(lambda sample, rng: sample | flip(image=sample["image"], post=sample["post"]))
     batch = render(store, both)

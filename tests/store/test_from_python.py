@@ -49,7 +49,7 @@ def test_build_store_takes_every_kind_of_image(tmp_path):
     [
         ({"img": 1}, {}, "Sample 0: .* 'image'"),
         ({"image": b"", "index": 1}, {}, "Sample 0: 'index': .* another use"),
-        ((np.full((4, 4, 3), -1.0), 0), {}, "not normalised"),
+        ((np.zeros((2, 4, 4, 3)), 0), {}, "pixels must be H x W, H x W x C or C x H x W"),
         ({"image": b"", "label": 0.5}, {}, "values"),
         ({"image": b"", "values": [1]}, {"value_names": "ab"}, "must name each"),
         (

@@ -142,9 +142,9 @@ def rendered(maker, batch):
     result["drift"] = drift_of(batch.views[0].plan)
     for array in batch.arrangement.arrays:
         if array.view < 0:
-            result[array.key] = array.within(out)
+            result[array.key] = array.values(out)
         else:
-            result.setdefault(array.key, []).append(array.within(out))
+            result.setdefault(array.key, []).append(array.values(out))
     return result
 
 

@@ -38,9 +38,9 @@ def render(store, transform, indices=None, positions=None, **spec):
     result = batch.texts | {"notices": batch.notices, "as_written": batch.as_written}
     for array in batch.arrays:
         if array.view < 0:
-            result[array.key] = array.within(batch.out)
+            result[array.key] = array.values(batch.out)
         else:
-            result.setdefault(array.key, []).append(array.within(batch.out))
+            result.setdefault(array.key, []).append(array.values(batch.out))
     return result
 
 

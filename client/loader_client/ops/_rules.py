@@ -32,6 +32,7 @@ def check(chain: Sequence[Op]) -> None:
 def check_nesting(chain: Sequence[Op]) -> None:
     if any(isinstance(op, ops.Views) for op in flatten(chain)):
         raise LoaderError("Views must be the only op. Put the other ops into each view.")
+    first = next((op for op in chain if op._effect.stage is not Stage.LABELS), None)
     for op, depth in walk(chain):
         narrows = isinstance(op, ops.Grayscale) and op.num_output_channels == 1
         if depth > 1 and (op._effect.is_once or op._effect.stage is Stage.LABELS or narrows):
@@ -39,8 +40,8 @@ def check_nesting(chain: Sequence[Op]) -> None:
                 f"{name_of(op)} must apply to every sample. Move it out of RandomApply and "
                 "RandomChoice."
             )
-        if isinstance(op, ops.Mosaic) and op is not chain[0]:
-            raise LoaderError(f"Mosaic is the first op, so write it before {name_of(chain[0])}.")
+        if isinstance(op, ops.Mosaic) and first and op is not first:
+            raise LoaderError(f"Mosaic is the first op, so write it before {name_of(first)}.")
         if op._effect.is_once and sum(type(other) is type(op) for other in chain) > 1:
             raise LoaderError(f"{name_of(op)} stands twice in the ops. Keep one.")
         if len({each._effect.is_mix for each in flatten([op]) if not each._branches()}) > 1:

@@ -128,13 +128,13 @@ def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
 def _adapt(part: Any, classless: Sequence[str]) -> None:
     """Put our functions around one transform's, for keypoints and for planes without classes."""
     functions, given = getattr(part, "_key2func", {}), _lambda_targets(part)
-    for key in functions.keys() & set(classless):
+    for key in [*classless, "masks"] if "mask" in functions else ():
         move = part.targets["mask"]
         if given is not None and "image" not in given or type(part).__name__ == "ToTensorV2":
-            del functions[key]  # It moves nothing, so its function is for a mask's classes.
+            functions.pop(key, None)  # It moves nothing, so its function is for a mask's classes.
             continue
         move = functools.partial(_move_plane, move) if any(_mask_fills(part)) else move
-        functions[key] = functools.partial(_move_each, move) if key == BOX_MASKS else move
+        functions[key] = functools.partial(_move_each, move) if key == "masks" else move
     if "keypoints" in functions:
         move = part.targets["keypoints"]
         functions["keypoints"] = functools.partial(
@@ -172,7 +172,6 @@ class AlbumentationsCall(Call):
                 further[name] = kind
             elif kind != further.get(name):
                 self._unmoved.add(name)
-        further |= {BOX_MASKS: "mask"} if BOX_MASKS in moved else {}
         kinds |= {key: kind for key, kind in further.items() if kind == "mask"}
         for part in parts if moved else ():
             _check_labels_follow(part, kinds)
@@ -232,8 +231,8 @@ class AlbumentationsCall(Call):
             is_planar = pictures.is_tensor(result[key])
             result[key] = plane if is_planar else np.atleast_3d(plane).transpose(2, 0, 1)
         masks = values.get(BOX_MASKS)
-        if BOX_MASKS in given:
-            result[BOX_MASKS] = result[BOX_MASKS][: len(values[BOXES])]
+        if "masks" in given:
+            result[BOX_MASKS] = result["masks"][: len(values[BOXES])]
         self.take_pixels(sample, result)
         if before is not None:
             self._take_points(sample, trail, np.reshape(result["keypoints"], (-1, 3)))
@@ -273,7 +272,7 @@ class AlbumentationsCall(Call):
         if BOX_MASKS in values and self._box_key is not None:
             # An empty one stands in for none, so that the frame's new size is known.
             masks = values[BOX_MASKS].view(np.uint8)
-            given[BOX_MASKS] = masks if len(masks) else np.zeros((1, *masks.shape[1:]), np.uint8)
+            given["masks"] = masks if len(masks) else np.zeros((1, *masks.shape[1:]), np.uint8)
         if self._box_key is not None:
             boxes = _numbered(values[self._box_key].reshape(-1, 4))
             given["bboxes"] = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)]

@@ -42,7 +42,7 @@ class Call:
                 continue
             if len(keys.inputs) > 1:
                 sample.repeat_draws(is_first=key == keys.pictures[0])
-            if key not in keys.deep or not self._only_converts(keys.deep[key]):
+            if key not in keys.deep or not self._only_converts(values[key], keys.deep[key]):
                 values[key] = self.function(self._as_taken_by_step(values[key]))
             else:
                 values[key] = pictures.as_users(values[key])
@@ -53,7 +53,7 @@ class Call:
         else:
             _check_size_is_kept(sample, pictures.has_size(values["image"], sample.size))
 
-    def _only_converts(self, field: Field) -> bool:
+    def _only_converts(self, picture: pictures.Picture, field: Field) -> bool:
         """Return whether the step would only make a tensor of a deep picture, which is floats."""
         name = self.name if self.step.is_stock else ""
         if name == "ToDtype" and not vars(self.function)["scale"] and field.reading == UNSIGNED:
@@ -61,7 +61,9 @@ class Call:
                 f"would keep the file's own numbers, and a step gets {printable(field.name)} from "
                 "0 to 1. Pass scale=True, and give later transforms values for that range."
             )
-        return name in _TO_TENSORS
+        pixels = picture.pixels if isinstance(picture, pictures.Rows) else picture
+        is_handed = pixels is not picture or pictures.is_tensor(pixels)
+        return name in _TO_TENSORS and is_handed and "float" in str(pixels.dtype)
 
     def _as_taken_by_step(self, picture: pictures.Picture) -> pictures.Picture:
         """An array stays one, but for those of torchvision's transforms that take none."""

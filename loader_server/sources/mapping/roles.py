@@ -153,7 +153,9 @@ def give_files(roles: Roles) -> None:
         roles.give(paths, SECOND, "it names a second file")
     elif paths:
         fixes = (first_as(paths, role) for role in open_roles)
-        raise unclear(paths, "may name further pixels", *fixes, *EXTRA_ROLES, "skip")
+        raise unclear(
+            paths, "may name masks, targets or other pixels", *fixes, *EXTRA_ROLES, "skip"
+        )
 
 
 def finished(roles: Roles) -> tuple[ColumnRole, ...]:

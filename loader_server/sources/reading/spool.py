@@ -30,7 +30,7 @@ def savable(role: str, pixels: object, assumed_bands: str) -> str | bytes | Imag
     if isinstance(pixels, bytes | bytearray | memoryview):
         return bytes(pixels)
     is_pil, kind = isinstance(pixels, Image.Image), PIXEL_ROLES[role].kind
-    given: Any = pixels if is_pil else _ARRAYS[kind.name](pixels, assumed_bands)
+    given: Any = pixels if is_pil else ARRAYS[kind.name](pixels, assumed_bands)
     if max(size := given.size if is_pil else given.shape[1::-1]) > limits.IMAGE_SIDE:
         # Pillow may fail to save it. A header alone has it skipped, as a file of that size is.
         return b"P4 %d %d " % size
@@ -102,7 +102,7 @@ def _picture(given: object, assumed: str) -> np.ndarray:
 
 
 # For each kind of pixels, this makes an H x W x C array of a value and of `--assume bands`.
-_ARRAYS: dict[str, Callable[[object, str], np.ndarray]] = {
+ARRAYS: dict[str, Callable[[object, str], np.ndarray]] = {
     "image": _picture,
     "raster": _bands,
     "mask": lambda given, _: _mask_array(given),

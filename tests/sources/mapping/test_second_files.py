@@ -37,7 +37,7 @@ def examples(*files, image=PHOTO):
 
 
 def fields_of(by_role, called="", flag="auto", like=()):
-    return pixel_fields({"image": []} | by_role, called, flag, Schema(like), {})
+    return pixel_fields({"image": []} | by_role, called, flag, Schema(like), {}, {})
 
 
 def field_of(*files, image=PHOTO, **options):

@@ -13,6 +13,7 @@ from torchvision import transforms
 from loader_client import LoaderError
 from loader_client.protocol import limits
 from loader_server.sources.reading import python_samples
+from loader_server.sources.reading.python_values import Rules
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (2, 4, 3), np.uint8)
 
@@ -21,7 +22,7 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (2, 4, 3), np.uint8)
 def read(tmp_path):
     with tempfile.TemporaryFile(dir=tmp_path) as file:
         yield lambda samples, has_classes=False: python_samples.read(
-            samples, file, has_classes, "auto"
+            samples, file, Rules(has_classes)
         )
 
 
@@ -156,7 +157,7 @@ def test_a_bad_field_names_its_sample(read, samples, words):
 @pytest.mark.parametrize(
     ("target", "words"),
     [
-        ({"boxes": [[0, 0, 1, 1]], "masks": np.ones((1, 2, 4))}, "Take 'masks' out"),
+        ({"boxes": [[0, 0, 1, 1]], "masks": np.ones((2, 2, 4))}, "N box_masks"),
         (np.ones((8, 8)), "may be pixels"),
         (Image.new("P", (8, 8)), "may be pixels"),
         ({"age": 3}, "has no 'boxes'"),
