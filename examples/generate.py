@@ -4,13 +4,16 @@ faces: a list with five landmarks beside each image. photos: shapes in class fol
 masks, pairs: lists of a photo with its mask, or of a noisy photo with the clean one.
 x4: a list of a photo at a quarter of its size, with the whole one.
 boxes: photos of up to five shapes, in YOLO's layout with a data.yaml.
+instances: photos of shapes that may overlap, with their masks in COCO's train.json and val.json.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import cv2
 import numpy as np
+from pycocotools import mask as rle
 
 FACE = np.array([[-0.4, -0.3], [0.4, -0.3], [0, 0.15], [-0.35, 0.55], [0.35, 0.55]])
 SHAPES = {"disc": 40, "square": 4, "triangle": 3}
@@ -38,6 +41,15 @@ def paint(image, corners, colour):
     cv2.fillPoly(image, [np.rint(corners * 16).astype(np.int32)], colour, shift=4)
 
 
+def save_photo(path, image):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    cv2.imwrite(str(path), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
+
+
+def split_of(number):
+    return "val" if number % 5 == 4 else "train"
+
+
 def face(rng):
     image = backdrop(rng, 448, 448)
     size, angle, centre = rng.uniform(70, 120), rng.uniform(-0.3, 0.3), rng.uniform(190, 260, 2)
@@ -58,15 +70,20 @@ def photo(rng, label):
     return image, mask
 
 
+def add_shape(rng, image, label, centre, radii):
+    """Paint a shape whose radius lies between the two `radii`, and return its corners."""
+    corners = outline(list(SHAPES.values())[label], rng.uniform(*radii), rng.uniform(0, 6), centre)
+    paint(image, corners, (np.eye(3)[label] * 160 + rng.uniform(0, 80, 3)).tolist())
+    return corners
+
+
 def scene(rng):
     """A photo, and YOLO's row for each of its shapes."""
     size = rng.integers((280, 200), (400, 300))
     image, rows = backdrop(rng, *size), []
     for cell in rng.permutation(6)[: rng.integers(6)]:
         label, centre = rng.integers(3), (np.divmod(cell, 2) + rng.uniform(0.4, 0.6, 2)) / (3, 2)
-        sides = list(SHAPES.values())[label]
-        corners = outline(sides, rng.uniform(22, 40), rng.uniform(0, 6), centre * size)
-        paint(image, corners, (np.eye(3)[label] * 160 + rng.uniform(0, 80, 3)).tolist())
+        corners = add_shape(rng, image, label, centre * size, (22, 40))
         low, high = (corners.min(axis=0) + 0.5) / size, (corners.max(axis=0) + 0.5) / size
         rows.append([label, *(low + high) / 2, *(high - low)])
     return image, np.reshape(rows, (-1, 5))
@@ -75,21 +92,58 @@ def scene(rng):
 def generate_boxes(folder, count):
     rng = np.random.default_rng(0)
     for number in range(count):
-        name = f"{'val' if number % 5 == 4 else 'train'}/{number}"
-        for part in "images", "labels":
-            (folder / part / name).parent.mkdir(parents=True, exist_ok=True)
+        name = f"{split_of(number)}/{number}"
+        (folder / "labels" / name).parent.mkdir(parents=True, exist_ok=True)
         image, rows = scene(rng)
-        cv2.imwrite(str(folder / f"images/{name}.jpg"), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
+        save_photo(folder / f"images/{name}.jpg", image)
         np.savetxt(folder / f"labels/{name}.txt", rows, "%d %.5f %.5f %.5f %.5f")
     text = f"train: images/train\nval: images/val\nnames: [{', '.join(SHAPES)}]\n"
     (folder / "data.yaml").write_text(text)
     return folder / "data.yaml"
 
 
+def add_instance(rng, image):
+    """Paint a shape, and return its COCO annotation without the ids of itself and its image."""
+    height, width = image.shape[:2]
+    label, centre = int(rng.integers(3)), rng.uniform(0.2, 0.8, 2) * (width, height)
+    polygons = [(add_shape(rng, image, label, centre, (35, 60)) + 0.5).round(2).ravel().tolist()]
+    [runs] = rle.frPyObjects(polygons, height, width)
+    # COCO has two ways to write a mask, so one shape in ten has run lengths instead of a polygon.
+    is_polygon = rng.random() > 0.1
+    return {
+        "category_id": label + 1,
+        "segmentation": polygons if is_polygon else runs | {"counts": runs["counts"].decode()},
+        "bbox": rle.toBbox(runs).tolist(),
+        "area": int(rle.area(runs)),
+        "iscrowd": 0,
+    }
+
+
+def generate_instances(folder, count):
+    rng = np.random.default_rng(0)
+    categories = [{"id": number, "name": name} for number, name in enumerate(SHAPES, 1)]
+    splits = {"train": ([], []), "val": ([], [])}
+    for number in range(count):
+        images, annotations = splits[split_of(number)]
+        width, height = rng.integers((280, 200), (400, 300)).tolist()
+        image, name = backdrop(rng, width, height), f"images/{number}.jpg"
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
+        for _ in range(rng.integers(2, 5)):
+            ids = {"id": len(annotations) + 1, "image_id": number}
+            annotations.append(ids | add_instance(rng, image))
+        save_photo(folder / name, image)
+    for split, (images, annotations) in splits.items():
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        (folder / f"{split}.json").write_text(json.dumps(content))
+    return folder / "train.json"
+
+
 def generate(kind, folder, count):
     """Returns the list's path."""
     if kind == "boxes":
         return generate_boxes(folder, count)
+    if kind == "instances":
+        return generate_instances(folder, count)
     rng, lines = np.random.default_rng(0), []
     for number in range(count):
         label = number % len(SHAPES)
@@ -107,7 +161,7 @@ def generate(kind, folder, count):
             image = (image + rng.normal(0, 25, image.shape)).clip(0, 255).astype(np.uint8)
         elif kind == "x4":
             image = cv2.resize(image, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
-        cv2.imwrite(str(folder / f"{name}.jpg"), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
+        save_photo(folder / f"{name}.jpg", image)
         lines.append(f"{name}.jpg{rest}\n")
     (folder / "train.txt").write_text("".join(lines))
     return folder / "train.txt"
@@ -115,7 +169,8 @@ def generate(kind, folder, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["faces", "photos", "masks", "pairs", "x4", "boxes"])
+    kinds = ["faces", "photos", "masks", "pairs", "x4", "boxes", "instances"]
+    parser.add_argument("kind", choices=kinds)
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--count", type=int, default=400)
     flags = parser.parse_args()

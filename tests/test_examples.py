@@ -98,3 +98,18 @@ def test_detect_learns(tmp_path, loader, epochs, least):
     flags = "--loader", loader, "--size", 64, "--epochs", epochs
     said = run("detect.py", generate("boxes", tmp_path, 100), *flags)
     assert float(re.findall(r"is ([\d.]+)", said)[-1]) > least
+
+
+def mask_precision(folder, count, *flags):
+    """Train instances.py on so many drawn photos, and return the score of its masks."""
+    train = generate("instances", folder, count)
+    said = run("instances.py", train, train.with_name("val.json"), *flags)
+    return float(re.search(r"mask mAP is ([\d.]+)", said)[1])
+
+
+def test_instances_learns_masks(tmp_path):
+    assert mask_precision(tmp_path, 200, "--epochs", 10) > 0.3
+
+
+def test_instances_runs_with_a_dataloader(tmp_path):
+    assert 0 <= mask_precision(tmp_path, 20, "--loader", "dataloader", "--epochs", 1) <= 1
