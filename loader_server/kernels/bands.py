@@ -139,8 +139,9 @@ def filter_axes(
     ys, down, weights_y, shares_y = _taps(lines, frame[1::2], seen[1::2], reach_y, pieces)
     left, right, most = width, 0, 0
     for x in range(len(xs)):
-        if count := across[x]:
-            left, right, most = min(left, xs[x]), max(right, xs[x] + count), max(most, count)
+        if across[x]:
+            left, right = min(left, xs[x]), max(right, xs[x] + across[x])
+            most = max(most, across[x])
     places, weights = np.zeros((most, len(xs)), np.uint32), weights_x.T[:most].copy()
     for x in range(len(xs)):
         for tap in range(across[x]):

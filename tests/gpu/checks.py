@@ -74,7 +74,7 @@ def bytes_of(batch):
         key: (
             tensor.dtype,
             tensor.shape,
-            tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes(),
+            tensor.numel() and tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes(),
         )
         for key, tensor in batch.items()
     }

@@ -52,7 +52,7 @@ class Collector:
         name_of: Callable[[int], str],
         keys: PixelKeys,
     ) -> None:
-        self._pictures, self._inputs = keys.pictures, keys.inputs
+        self._pictures, self._inputs, self._deep = keys.pictures, keys.inputs, set(keys.deep)
         self._spec, self._endings, self._shared = spec, endings, shared
         self._turn, self._name_of, self._count = turn, name_of, len(turn.positions)
         self.out, self.size = slot, 0
@@ -142,7 +142,7 @@ class Collector:
     def _compare_targets(self) -> None:
         for (key, view), target in self._first.items():
             image = self._first.get((IMAGE, view))
-            if key not in self._pictures or image is None:
+            if key not in self._pictures or image is None or {key, IMAGE} & self._deep:
                 continue
             if ("float" in image.dtype) != ("float" in target.dtype):
                 raise LoaderError(
