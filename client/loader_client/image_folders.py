@@ -15,7 +15,7 @@ from loader_client.protocol.errors import LoaderError, printable
 
 _MODULE = "torchvision.datasets.folder"
 # An ImageFolder applies no EXIF rotation, drops alpha, and keeps the upper half of 16-bit colours.
-FLAGS = ("--assume", "exif=ignore", "--assume", "alpha=drop", "--assume", "bits=16")
+FLAGS = ("--assume", "exif=ignore", "--assume", "alpha=drop", "--assume", "pixels=rgb")
 _THROUGH_A_STORE = (
     "Our DataLoader runs it unchanged:\n"
     "  from loader_client import DataLoader\n"

@@ -44,11 +44,13 @@ def is_npy(data: bytes) -> bool:
     return data.startswith(npy.MAGIC_PREFIX)
 
 
+def may_hold_one(data: bytes) -> bool:
+    return data.startswith((npy.MAGIC_PREFIX, *_TIFFS))
+
+
 def open_array(data: bytes, decoding: Decoding) -> ArrayFile | None:
-    """Return None for a file that is left to Pillow, such as an ordinary TIFF of 8 bits."""
-    if is_npy(data):
-        return _open_npy(data, decoding)
-    return _open_tiff(data, decoding) if data.startswith(_TIFFS) else None
+    """Return None for an ordinary TIFF of 8 bits, which is left to Pillow."""
+    return _open_npy(data, decoding) if is_npy(data) else _open_tiff(data, decoding)
 
 
 def band_axis(shape: tuple[int, ...], assumed: str) -> int:

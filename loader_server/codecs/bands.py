@@ -24,17 +24,17 @@ def as_levels(values: np.ndarray) -> np.ndarray | None:
     if values.shape[2] not in (1, 3) or values.dtype.kind == "i":
         return None
     if values.dtype.kind != "f":
-        return rounded_to_rgb(values) if values.itemsize == 1 else None
+        return as_rgb(values) if values.itemsize == 1 else None
     # Floats that were made from levels, as by `ToTensor`, are as near to them as their type allows.
     for part in (values[::16, ::16], values):
         with np.errstate(all="ignore"):
             errors = np.abs(part - np.rint(part.clip(0, 1) * 255) / 255)
         if not (errors <= np.abs(part) * 2.0**-22).all():
             return None
-    return rounded_to_rgb(values)
+    return as_rgb(values)
 
 
-def rounded_to_rgb(values: np.ndarray, bits: int = 16) -> np.ndarray:
+def as_rgb(values: np.ndarray, bits: int = 16) -> np.ndarray:
     """Return the first three bands, or else the first, as RGB of 8 bits."""
     top, colours = top_of(values.dtype, bits), values[..., : 3 if values.shape[2] > 2 else 1]
     if not (colours.min() >= 0 and colours.max() <= top):
@@ -42,6 +42,8 @@ def rounded_to_rgb(values: np.ndarray, bits: int = 16) -> np.ndarray:
             "unreadable image",
             f"has values outside 0 to {top:g}. Scale it, or leave out --assume pixels=rgb.",
         )
+    if top == 65535 and colours.shape[2] == 3:  # Pillow takes the upper half of colours.
+        return (colours >> 8).astype(np.uint8)
     return np.rint(colours * (255 / top)).astype(np.uint8).repeat(3 // colours.shape[2], axis=2)
 
 

@@ -65,26 +65,41 @@ class Header:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, decoding: Decoding = AS_TAGGED) -> Iterator[Image.Image | ArrayFile]:
-    """Open a file. Whatever then fails as it is decoded raises BadImage."""
-    pixels = 0
+def _decoding(data: bytes, pixels: int = 0) -> Iterator[None]:
+    """Turn whatever fails as a file is read into a BadImage."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            if array := arrays.open_array(data, decoding):
-                _check_size(array.shape[0], array.shape[1], array.shape[2], array.pages)
-                if array.dtype.kind not in "biuf":
-                    raise BadImage("unreadable image", f"holds {array.dtype}. Save real numbers.")
-                pixels = math.prod(array.shape) * array.pages
-                yield array
-                return
-            with formats.open_image(data) as image:
-                pixels = image.width * image.height
-                _check_size(image.height, image.width)
-                yield image
+            yield
     except (BadImage, LoaderError):
         raise
     except Exception as error:  # The decoders raise errors of many types.
         raise _unreadable(error, data, pixels) from None
+
+
+@contextlib.contextmanager
+def _in_pillow(data: bytes) -> Iterator[Image.Image]:
+    with _decoding(data):
+        image = formats.open_image(data)
+    with image, _decoding(data, image.width * image.height):
+        _check_size(image.height, image.width)
+        yield image
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, decoding: Decoding = AS_TAGGED) -> Iterator[Image.Image | ArrayFile]:
+    array = None
+    if arrays.may_hold_one(data):
+        with _decoding(data):
+            array = arrays.open_array(data, decoding)
+    if array is None:
+        with _in_pillow(data) as image:
+            yield image
+        return
+    _check_size(array.shape[0], array.shape[1], array.shape[2], array.pages)
+    if array.dtype.kind not in "biuf":
+        raise BadImage("unreadable image", f"holds {array.dtype}. Save real numbers.")
+    with _decoding(data, math.prod(array.shape) * array.pages):
+        yield array
 
 
 def _check_size(height: int, width: int, band_count: int = 3, pages: int = 1) -> None:
@@ -220,9 +235,10 @@ def decode_noting(data: bytes) -> tuple[np.ndarray, dict[str, int]]:
 
     The facts are further `pages`, and a picture that is `only_alpha`.
     """
-    with _opened(data) as image:
-        if isinstance(image, ArrayFile) or image.mode.startswith(("I", "F")):
-            return bands.rounded_to_rgb(_stored(image, data)), {}
+    with _in_pillow(data) as image:
+        if image.mode.startswith(("I", "F")):  # A store of format 2 may have kept such a file.
+            values = decode_bands(data, AS_TAGGED)
+            return bands.as_rgb(values if image.mode == "F" else values.astype("u2")), {}
         if image.format == "PNG" and image.mode == "RGB" and data[24] == 8:
             plain = np.frombuffer(formats.without_metadata(data), np.uint8)
             quick = cv2.imdecode(plain, cv2.IMREAD_UNCHANGED)
@@ -268,7 +284,7 @@ def decode_bands(data: bytes, decoding: Decoding) -> np.ndarray:
 
 def palette_of(data: bytes) -> np.ndarray:
     """Return each index's colour as 0xRRGGBB."""
-    with formats.open_image(data) as image:
+    with _in_pillow(data) as image:
         palette = image.getpalette() or []
     return np.array(palette + [0] * 768)[:768].reshape(256, 3) @ (1 << 16, 1 << 8, 1)
 

@@ -66,7 +66,7 @@ def _of_array(file: bytes, header: Header, decoding: Decoding) -> _Picture:
         "unscaled": int(values.dtype not in (np.uint8, np.uint16)),
     }
     if decoding.pixels == "rgb":
-        return _Picture(file, bands.rounded_to_rgb(values, decoding.bits), facts=facts)
+        return _Picture(file, bands.as_rgb(values, decoding.bits), facts=facts)
     if (levels := bands.as_levels(values)) is not None:
         return _Picture(file, levels, facts=facts)
     facts |= {"deep": 1, "unbounded": int(not (low >= 0 and high <= top))}

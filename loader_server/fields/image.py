@@ -93,7 +93,7 @@ class Image(PixelKind):
         return [
             f"Only {count_of(deep)} of {count_of(sorts)} files have more than 8 bits, such as "
             f"{deep[0].first}. For their sake each {field.name} is drawn in floats, which is "
-            f"slower. Pass {AS_RGB} to round those to 8 bits."
+            f"slower. Pass {AS_RGB} to cut those to 8 bits."
         ]
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:

@@ -58,7 +58,7 @@ class Mask(PlaneKind):
         if header.mode == "P":
             mask, facts = _by_palette(mask, images.palette_of(file), field.reading)
         if header.alphas and decoding.alpha != "drop":
-            alpha = bands.rounded_to_rgb(images.decode_bands(file, decoding)[..., -1:])[..., 0]
+            alpha = bands.as_rgb(images.decode_bands(file, decoding)[..., -1:])[..., 0]
             is_set = np.atleast_3d(mask).any(axis=2)
             if decoding.alpha == "mask":
                 mask = alpha

@@ -29,10 +29,10 @@ def test_values_are_exact(dtype, order, compression):
 def test_masks_and_images_are_read_alike_and_upright(dtype, orientation):
     values = np.random.default_rng(0).integers(0, 2, (6, 8))
     options = {"byteorder": ">", "compression": "zlib", "extratags": [(274, "H", 1, orientation)]}
-    shown, top = np.rot90(values, {1: 0, 3: 2, 6: 3}[orientation]), 257 if dtype == "u2" else 1
+    shown, top = np.rot90(values, {1: 0, 3: 2, 6: 3}[orientation]), 1 if dtype == "f4" else 257
     assert np.array_equal(images.decode_mask(tiff(values.astype(dtype), **options)), shown)
     picture = images.decode(tiff((values * top).astype(dtype), **options))
-    assert np.array_equal(picture[..., 0], shown * (1 if dtype == "u2" else 255))
+    assert np.array_equal(picture[..., 0], shown * (255 if dtype == "f4" else 1))
 
 
 def test_what_cannot_be_held_is_refused_with_a_way_out():
