@@ -113,10 +113,10 @@ def _finish(
 ) -> None:
     """Write one band's row, of which the image has `shares` times `share`, and fill the rest."""
     top, fill, low, high = terms[TOP], terms[FILL], terms[LOW], terms[HIGH]
-    mean, std = terms[MEAN], terms[STD]
+    mean, factor = terms[MEAN], np.float32(1) / terms[STD]
     for x in range(len(out)):
         value = sums[x] / top + (np.float32(1) - shares[x] * share) * fill
-        out[x] = ((low if value < low else high if value > high else value) - mean) / std
+        out[x] = ((low if value < low else high if value > high else value) - mean) * factor
 
 
 @part(_BYTES, _SHAPE, CENTRES, CENTRES, _BOX, _BOX, _FLOAT, _FLOAT, PIECES, _TERMS, _PLANES)
@@ -146,6 +146,11 @@ def filter_axes(
     for x in range(len(xs)):
         for tap in range(across[x]):
             places[tap, x] = xs[x] + tap - left
+    # After a crop or a mirror alone, the columns are neighbours and need no weighing.
+    step = (1 if xs[0] == left else -1) if most == 1 and right - left == len(xs) else 0
+    for x in range(len(xs)):
+        if step and (weights[0, x] != 1 or xs[x] != xs[0] + step * x):
+            step = 0
     row, sums = np.empty(max(right - left, 0), np.float32), np.zeros(len(xs), np.float32)
     halves, floats = data[: len(data) & -2], data[: len(data) & -4].view(np.float32)
     unsigned, signed = halves.view(np.uint16), halves.view(np.int16)
@@ -161,11 +166,14 @@ def filter_axes(
                 _weigh_rows(row, signed, start, width, own)
             else:
                 _weigh_rows(row, floats, start, width, own)
-            if down[y]:
+            if not down[y]:
+                row[:] = 0
+            if step < 0:
+                for x in range(len(sums)):
+                    sums[x] = row[np.uint64(len(sums) - 1 - x)]
+            elif not step:
                 _weigh_columns(sums, row, places, weights)
-            else:
-                sums[:] = 0
-            _finish(out[band, y], sums, shares_x, shares_y[y], terms[band])
+            _finish(out[band, y], row if step > 0 else sums, shares_x, shares_y[y], terms[band])
 
 
 @helper
@@ -219,8 +227,11 @@ def sample_points(
                     for tap in range(count):
                         places[line * count + tap, x] = ys[line] * planes.shape[2] + xs[tap]
                         weights[line * count + tap, x] = down[line] * across[tap]
+        used = len(weights)
+        while used > 1 and not weights[used - 1].any():  # A right angle needs one tap.
+            used -= 1
         for band in range(len(out)):
-            _weigh_columns(sums, flat[band], places, weights)
+            _weigh_columns(sums, flat[band], places[:used], weights[:used])
             _finish(out[band, y], sums, shares, np.float32(1), terms[band])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.ops._base import name_of
-from loader_client.ops._rules import fills_frame, has_mosaic
+from loader_client.ops._rules import count_of_values, fills_frame, has_mosaic
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.depth import Depth
@@ -49,6 +49,8 @@ def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
     if field.kind in (Mask.name, Depth.name):
         return int(values[0] if field.kind == Mask.name else np.float32(values[0]).view(np.int32))
     if normalize is not None and field.is_picture:
+        if count_of_values(normalize) not in (1, count):
+            return 0  # `rules.check_pixels` refuses it, if the field is served.
         values = (values * normalize.std + normalize.mean) / normalize.scale
     elif field.is_picture and field.reading != UNBOUNDED:
         values = values / 255

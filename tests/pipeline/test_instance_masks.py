@@ -241,7 +241,7 @@ def test_cvats_polygons_are_masks(tmp_path):
     assert np.array_equal(mask, richer.filled([[10, 10, 90, 20, 40, 70]], 100, 80))
 
 
-@pytest.mark.parametrize("form", ["ours", "v2", "without boxes", "CocoDetection"])
+@pytest.mark.parametrize("form", ["ours", "v2", "without boxes", "lists", "CocoDetection"])
 def test_build_store_takes_arrays_and_torchvisions_targets(scenes, tmp_path, form):
     _, file, masks = scenes
     theirs = datasets.CocoDetection(file.parent, file)
@@ -254,6 +254,10 @@ def test_build_store_takes_arrays_and_torchvisions_targets(scenes, tmp_path, for
         "v2": datasets.wrap_dataset_for_transforms_v2(theirs, ["boxes", "masks", "labels"]),
         "without boxes": (
             (x[0], {"masks": torch.tensor(np.array(y))}) for x, y in zip(theirs, masks, strict=True)
+        ),
+        "lists": (
+            {"image": x[0], "box_masks": np.array(y, int).tolist()}
+            for x, y in zip(theirs, masks, strict=True)
         ),
         "CocoDetection": theirs,
     }

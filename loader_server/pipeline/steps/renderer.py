@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from loader_client.ops._python import HandOver, python_steps
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array, unpacked
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BOX_KEYS, BOX_MASKS, IMAGE, TEXT, Field, Schema
+from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_MASKS, IMAGE, TEXT, Field, Schema
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
@@ -173,7 +174,10 @@ class SteppedRenderer:
         if tried and self.spec.fields is not None:
             self.spec.check_fields([*fields, IS_PADDING.name])
         size = max((batch.size for batch in tried), default=_USUAL_BYTES)
-        size = (size + self.start.most_box_bytes) * self.spec.batch_size
+        masks = [x for batch in tried for x in batch.arrays if x.dtype == BITS]
+        mask_bytes = max((math.prod(array.stored[0][2:]) for array in masks), default=0)
+        size += self.start.most_box_bytes + mask_bytes * self.start.most_boxes * len(self._parts)
+        size *= self.spec.batch_size
         as_written = sorted({view for batch in tried for view in batch.as_written})
         schema = Schema([*fields.values(), IS_PADDING])
         return Outlook(min(size, limits.BATCH_BYTES), schema, as_written)

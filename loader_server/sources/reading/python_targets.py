@@ -91,7 +91,7 @@ def _masks_of(given: Any) -> list[Segmentation | None]:
     """Read N x H x W flags, or a list that has an H x W array or COCO's segmentation for each."""
     masks = []
     for item in given if isinstance(given, list | tuple) else as_array(given):
-        if not isinstance(item, list | tuple | Mapping | None):
+        if not isinstance(item, list | tuple | Mapping | None) or _are_rows(item):
             item = as_array(item)
             if item.ndim != 2 or not item.size or item.dtype != bool and not _is_binary(item):
                 raise ValueError(
@@ -101,6 +101,13 @@ def _masks_of(given: Any) -> list[Segmentation | None]:
             item = item != 0
         masks.append(segmentation_of(item))
     return masks
+
+
+def _are_rows(item: object) -> bool:
+    """Return whether nested lists are an array's rows, as `tolist` gives them, and no polygons."""
+    rows = item if isinstance(item, list | tuple) else ()
+    is_even = len({len(row) if isinstance(row, list | tuple) else 0 for row in rows}) == 1
+    return is_even and len(rows) > 1 and np.ndim(rows) == 2 and _is_binary(np.array(rows))
 
 
 def _is_binary(mask: np.ndarray) -> bool:
