@@ -13,15 +13,14 @@ from loader_server.kernels.compiler import allocating, helper, kernel, part
 from loader_server.kernels.frames import around, cut, product
 from loader_server.kernels.stages import (
     HEIGHT,
-    MODE,
     OWN_STAGES,
     WIDTH,
-    fenced,
     is_upright,
     own_stages,
     region,
     steps,
     trace_axis,
+    trace_points,
 )
 from loader_server.kernels.taps import CENTRES, NEAREST, PIECES
 
@@ -210,13 +209,14 @@ def sample_points(
     places = np.zeros((count * count, width), np.uint32)
     weights, shares = np.zeros((count * count, width), np.float32), np.empty(width, np.float32)
     flat, sums = planes.reshape(len(planes), -1), np.empty(width, np.float32)
+    us, vs = np.empty(width), np.empty(width)
     for y in range(out.shape[1]):
         for x in range(width):
-            u, v = x + 0.5, y + 0.5
-            for stage in range(len(stages)):
-                m = stages[stage]
-                u, v = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
-                u, v = fenced(u, m[WIDTH], m[MODE]), fenced(v, m[HEIGHT], m[MODE])
+            us[x], vs[x] = x + 0.5, y + 0.5
+        for stage in range(len(stages)):
+            trace_points(stages[stage], us, vs)
+        for x in range(width):
+            u, v = us[x], vs[x]
             shares[x] = not math.isnan(u + v)
             if not shares[x]:
                 weights[:, x] = 0

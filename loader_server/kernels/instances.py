@@ -1,13 +1,20 @@
 """Instance masks: from COCO's run lengths to a bitmap, and from there through stages into bits."""
 
-import math
-
 import numpy as np
 from numba import types
 
 from loader_server.kernels.compiler import allocating, helper, kernel
 from loader_server.kernels.frames import around, cut, inverse
-from loader_server.kernels.stages import CUT, HEIGHT, MODE, OWN_STAGES, WIDTH, fenced, is_upright
+from loader_server.kernels.stages import (
+    CUT,
+    HEIGHT,
+    MODE,
+    OWN_STAGES,
+    WIDTH,
+    fence_all,
+    is_upright,
+    trace_points,
+)
 
 _RUNS, _BITS = types.int64[::1], types.uint8[:, ::1]
 _FAR = 1e12
@@ -67,15 +74,35 @@ def _painted(runs: np.ndarray, height: int) -> tuple[np.ndarray, int, int]:
 
 
 @helper
-def _passed(point: float, size: float, mode: float, snaps: bool) -> float:
-    point = fenced(point, size, mode)
-    return min(np.floor(point), size - 1) + 0.5 if snaps and not math.isnan(point) else point
+def _snap(points: np.ndarray, size: float) -> None:
+    for at in range(len(points)):
+        pixel = np.floor(points[at])
+        points[at] = (size - 1 if pixel > size - 1 else pixel) + 0.5
+
+
+@helper
+def _trace(
+    stages: np.ndarray, snaps: np.ndarray, upright: bool, us: np.ndarray, vs: np.ndarray
+) -> None:
+    for stage in range(len(stages)):
+        m = stages[stage]
+        if upright:
+            for axis, points in enumerate((us, vs)):
+                for at in range(len(points)):
+                    points[at] = m[4 * axis] * points[at] + m[2 + 3 * axis]
+                fence_all(points, m[WIDTH + axis], m[MODE])
+        else:
+            trace_points(m, us, vs)
+        if snaps[stage]:
+            _snap(us, m[WIDTH])
+            _snap(vs, m[HEIGHT])
 
 
 @helper
 def _place(point: float, size: int, corner: int, length: int) -> int:
     """Return a coordinate's place in the bitmap. Whatever lies outside gets the empty border."""
-    return 0 if math.isnan(point) else min(max(min(int(point), size - 1) - corner, 0), length - 1)
+    pixel = int(point if point >= 0 else -2.0)
+    return min(max(min(pixel, size - 1) - corner, 0), length - 1)
 
 
 @kernel(
@@ -116,22 +143,20 @@ def draw(
     bits = np.zeros((max(bottom - top, 0), max(((right + 7) >> 3) - first, 0)), np.uint8)
     count, upright = min(8 * bits.shape[1], width - 8 * first), is_upright(stages)
     places, flat = np.zeros(8 * bits.shape[1], np.uint32), bitmap.ravel()
+    us, vs = np.empty(max(count, 0)), np.empty(len(bits) if upright else max(count, 0))
     for y in range(len(bits)):
-        # Without a rotation, the first row's columns serve all, and one point tells each row.
-        start = 0
-        for x in range(min(count, 1) if upright and y else count):
-            u, v = 8 * first + x + 0.5, top + y + 0.5
-            for stage in range(len(stages)):
-                m = stages[stage]
-                if upright:
-                    u, v = m[0] * u + m[2], m[4] * v + m[5]
-                else:
-                    u, v = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
-                u = _passed(u, m[WIDTH], m[MODE], snaps[stage])
-                v = _passed(v, m[HEIGHT], m[MODE], snaps[stage])
-            line = _place(v * scale_y, grid_height, y0, rows) * columns
-            places[x] = _place(u * scale_x, grid_width, x0, columns) + (0 if upright else line)
-            start = line if upright else 0
+        # Without a rotation, the axes are traced once, and the first row's columns serve all.
+        if not (upright and y):
+            for x in range(len(us)):
+                us[x] = 8 * first + x + 0.5
+            for at in range(len(vs)):
+                vs[at] = top + (at if upright else y) + 0.5
+            _trace(stages, snaps, upright, us, vs)
+            for x in range(len(us)):
+                places[x] = _place(us[x] * scale_x, grid_width, x0, columns)
+            for x in range(0 if upright else len(us)):
+                places[x] += _place(vs[x] * scale_y, grid_height, y0, rows) * columns
+        start = _place(vs[y] * scale_y, grid_height, y0, rows) * columns if upright else 0
         source, out = flat[start:], bits[y]
         for byte in range(len(out)):
             value = 0

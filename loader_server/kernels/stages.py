@@ -43,6 +43,26 @@ def fenced(point: float, size: float, mode: float) -> float:
 
 
 @helper
+def fence_all(points: np.ndarray, size: float, mode: float) -> None:
+    if mode <= CUT:  # The usual mode gets a loop of its own, which the compiler vectorises.
+        for at in range(len(points)):
+            points[at] = math.nan if (points[at] < 0) | (points[at] > size) else points[at]
+    else:
+        for at in range(len(points)):
+            points[at] = fenced(points[at], size, mode)
+
+
+@helper
+def trace_points(stage: np.ndarray, us: np.ndarray, vs: np.ndarray) -> None:
+    """Lead points through one stage, in place."""
+    a, b, c, d, e, f = stage[0], stage[1], stage[2], stage[3], stage[4], stage[5]
+    for at in range(len(us)):
+        us[at], vs[at] = a * us[at] + b * vs[at] + c, d * us[at] + e * vs[at] + f
+    fence_all(us, stage[WIDTH], stage[MODE])
+    fence_all(vs, stage[HEIGHT], stage[MODE])
+
+
+@helper
 def is_upright(stages: np.ndarray) -> bool:
     for stage in range(len(stages)):  # noqa: SIM110
         if stages[stage, 1] != 0 or stages[stage, 3] != 0:

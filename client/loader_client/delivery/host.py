@@ -1,5 +1,7 @@
 """A received batch's bytes become tensors in host memory, and grey levels become floats."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -34,14 +36,6 @@ def channel_terms(array: Array, received: ReceivedBatch, channels_last: bool) ->
     return terms.reshape((2, 1, 1, -1) if channels_last else (2, -1, 1, 1))
 
 
-def _flags(bits: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Most rows of masks are empty, and memory that is never written costs nothing."""
-    flags = np.zeros(shape, bool)
-    rows = np.nonzero(bits.max(axis=-1, initial=0))
-    flags[rows] = unpacked(bits[rows], shape[-1])
-    return flags
-
-
 class Host:
     """Hands out views of the slot while slots are plentiful, and copies once they run low."""
 
@@ -71,7 +65,7 @@ class Host:
                     array, values, channel_terms(array, received, self._channels_last)
                 )
             elif array.dtype == BITS:
-                tensor = torch.from_numpy(_flags(values, array.shape))
+                tensor = torch.from_numpy(self._unpacked(values, array.shape))
             elif not field.is_large:
                 # A trainer that collects labels must keep no slot.
                 tensor = as_tensor(array, values.copy())
@@ -88,6 +82,16 @@ class Host:
         copy = self._recycler.take(values.nbytes).view(values.dtype).reshape(values.shape)
         copy[:] = values
         return copy
+
+    def _unpacked(self, bits: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The count of masks changes with each batch, so the buffers' sizes are powers of two."""
+        size = math.prod(shape)
+        flags = self._recycler.take(1 << size.bit_length())[:size].view(bool).reshape(shape)
+        is_empty = bits.max(axis=(-2, -1), initial=0) == 0
+        flags[is_empty] = False
+        for mask in zip(*np.nonzero(~is_empty), strict=True):
+            flags[mask] = unpacked(bits[mask], shape[-1])
+        return flags
 
     def _floats(self, array: Array, levels: np.ndarray, terms: np.ndarray) -> torch.Tensor:
         factor, offset = terms
