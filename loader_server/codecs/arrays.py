@@ -5,7 +5,7 @@ import io
 import logging
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -13,6 +13,9 @@ from numpy.lib import format as npy
 from loader_client.protocol import limits
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding
+
+if TYPE_CHECKING:
+    import tifffile
 
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION = 274
@@ -138,6 +141,7 @@ def _open_tiff(data: bytes, decoding: Decoding) -> ArrayFile | None:
     extras = enumerate(page.extrasamples, colours)
     alphas = tuple(band for band, kind in extras if kind in _ALPHAS or is_dropped)
     is_ordinary = shape[2] == page.samplesperpixel == colours + len(alphas) <= colours + 1
+    is_ordinary &= not (file.is_bigtiff and file.byteorder == ">")  # Pillow opens no such file.
     if is_ordinary and series.dtype in (np.uint8, bool) and page.planarconfig == 1:
         return None
     if errors:
@@ -147,8 +151,21 @@ def _open_tiff(data: bytes, decoding: Decoding) -> ArrayFile | None:
         with _complaints():
             return shown(series.asarray(maxworkers=1))
 
-    pages = math.prod(series.shape) // math.prod(shape) + len(file.series) - 1
+    pages = math.prod(series.shape) // math.prod(shape) + _further(file)
     return ArrayFile(shape, series.dtype, alphas or _alphas(shape[2], decoding), pages, load)
+
+
+def _further(file: "tifffile.TiffFile") -> int:
+    """Count the series after the first that are no overviews or masks of it."""
+    return sum(not (each.keyframe.is_reduced or each.keyframe.is_mask) for each in file.series[1:])
+
+
+def has_further_pages(data: bytes) -> bool:
+    import tifffile
+
+    with _complaints():
+        file = tifffile.TiffFile(io.BytesIO(data))
+        return len(file.series[0].pages) + _further(file) > 1
 
 
 @contextlib.contextmanager

@@ -14,6 +14,9 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 # Pillow looks for an orientation in the chunks that start so. Neither is compressed.
 _PNG_ORIENTATIONS = (b"tEXtexif\0", b"iTXtXML:com.adobe.xmp\0\0")
+# A JPEG 2000's codestream starts so, and tells its first band's bits 42 bytes later.
+_CODESTREAM = b"\xff\x4f\xff\x51"
+_COLOUR_PPM = re.compile(rb"P[36](?:(?:\s|#[^\n]*\n)++(?P<top>\d{1,9})){3}")
 COLOUR_PFM = re.compile(rb"PF\s+\d+\s+\d+\s+(?P<sign>-?)\S+\s")
 
 
@@ -29,6 +32,16 @@ def open_image(data: bytes) -> Image.Image:
         return Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     finally:
         Image.MAX_IMAGE_PIXELS = users_limit
+
+
+def top_of(image: Image.Image, data: bytes) -> int:
+    """Return the greatest value that a PNG, a PPM or a JPEG 2000 may hold, and else 255."""
+    if image.format == "PNG":
+        return (1 << data[24]) - 1
+    if image.format == "JPEG2000":
+        return (2 << (data[data.index(_CODESTREAM) + 42] & 127)) - 1
+    found = _COLOUR_PPM.match(data)
+    return int(found["top"]) if found else 255
 
 
 def _open_heic(data: bytes) -> Image.Image:

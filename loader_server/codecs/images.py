@@ -153,7 +153,7 @@ def _orientation(image: Image.Image, decoding: Decoding) -> int:
 def _depth(image: Image.Image, data: bytes) -> int:
     if image.mode == "F":
         return 4
-    return 2 if image.mode.startswith("I") or image.format == "PNG" and data[24] == 16 else 0
+    return 2 if image.mode.startswith("I") or formats.top_of(image, data) > 255 else 0
 
 
 def _bands(image: Image.Image, data: bytes) -> int:
@@ -248,12 +248,27 @@ def decode_noting(data: bytes) -> tuple[np.ndarray, dict[str, int]]:
         if image.has_transparency_data and is_uniform(rgb):
             facts["only_alpha"] = int(not is_uniform(np.asarray(image.convert("RGBA"))))
         if image.format == "TIFF" and getattr(image, "is_animated", False):
-            facts["pages"] = 1
+            facts["pages"] = int(arrays.has_further_pages(data))
         return rgb, facts
 
 
 def is_uniform(pixels: np.ndarray) -> bool:
     return all((part == pixels[0, 0]).all() for part in (pixels[::16, ::16], pixels))
+
+
+def _deep_colours(image: Image.Image, data: bytes) -> np.ndarray:
+    """Pillow keeps only 8 bits of colours. Fewer than 16 are scaled up, as it does with grey."""
+    top = formats.top_of(image, data)
+    if image.format == "JPEG2000":
+        from imagecodecs import jpeg2k_decode
+
+        return np.asarray(jpeg2k_decode(data)) * (65536 // (top + 1))
+    if image.format == "PNG":
+        image.load()  # Pillow tells of damage.
+    plain = np.frombuffer(formats.without_metadata(data), np.uint8)
+    order = [0, 3] if _bands(image, data) == 2 else [2, 1, 0, 3][: len(image.mode)]
+    values = np.asarray(cv2.imdecode(plain, cv2.IMREAD_UNCHANGED))[..., order]
+    return values if top == 65535 else np.rint(values * (65535 / top)).astype(np.uint16)
 
 
 def _stored(image: Image.Image | ArrayFile, data: bytes) -> np.ndarray:
@@ -264,11 +279,8 @@ def _stored(image: Image.Image | ArrayFile, data: bytes) -> np.ndarray:
         dtype = "<f4" if header["sign"] else ">f4"
         flat = np.frombuffer(data, dtype, image.width * image.height * 3, header.end())
         values = flat.reshape(image.height, image.width, 3)[::-1]
-    elif image.mode.startswith("RGB") and _depth(image, data):
-        image.load()  # Pillow tells of damage, but keeps only the upper 8 bits of colours.
-        plain = np.frombuffer(formats.without_metadata(data), np.uint8)
-        order = [0, 3] if _bands(image, data) == 2 else [2, 1, 0, 3][: len(image.mode)]
-        values = np.asarray(cv2.imdecode(plain, cv2.IMREAD_UNCHANGED))[..., order]
+    elif len(image.getbands()) > 1 and _depth(image, data):
+        values = _deep_colours(image, data)
     else:
         values = np.atleast_3d(np.asarray(image, np.uint16 if image.mode == "I" else None))
     return values.astype(values.dtype.newbyteorder("="), copy=False)

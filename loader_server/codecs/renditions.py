@@ -56,21 +56,27 @@ def _of_array(file: bytes, header: Header, decoding: Decoding) -> _Picture:
     """Return the bands that are not alpha. They are `deep` unless 8-bit RGB holds them."""
     stored = arrays.turned(images.decode_bands(file, decoding), header.orientation)
     values = np.delete(stored, header.alphas, axis=2) if header.alphas else stored
-    low, high, top = values.min(), values.max(), bands.top_of(values.dtype, decoding.bits)
-    if values.dtype == np.uint16 and high > top:
+    top = bands.top_of(values.dtype, decoding.bits)
+    if values.dtype == np.uint16 and values.max() > top:
         raise BadImage("unreadable image", f"has values outside 0 to {top:g}. Raise --assume bits.")
-    is_hidden = header.alphas and images.is_uniform(values) and not images.is_uniform(stored)
-    facts = {
-        "only_alpha": int(bool(is_hidden)),
-        "pages": int(header.pages > 1),
-        "unscaled": int(values.dtype not in (np.uint8, np.uint16)),
-    }
+    facts = range_facts(values) | {"pages": int(header.pages > 1)}
+    alphas = stored[..., header.alphas]
+    if decoding.alpha != "drop" and alphas.size and not images.is_uniform(alphas):
+        # Programs that write TIFFs mark any fourth band as alpha, unless they are told not to.
+        facts["only_alpha"] = int(images.is_uniform(values))
+        facts["odd_alpha"] = range_facts(alphas)["unbounded"]
+        facts["busy_alpha"] = int(not header.mode and len(np.unique(alphas[::4, ::4])) > 2)
     if decoding.pixels == "rgb":
-        return _Picture(file, bands.as_rgb(values, decoding.bits), facts=facts)
+        return _Picture(file, bands.as_rgb(values, decoding.bits), facts=facts | {"unbounded": 0})
     if (levels := bands.as_levels(values)) is not None:
         return _Picture(file, levels, facts=facts)
-    facts |= {"deep": 1, "unbounded": int(not (low >= 0 and high <= top))}
-    return _Picture(file, values, facts=facts)
+    return _Picture(file, values, facts=facts | {"deep": 1, "wide": int(top > 255)})
+
+
+def range_facts(values: np.ndarray) -> dict[str, int]:
+    is_unscaled = values.dtype not in (np.uint8, np.uint16)
+    is_unbounded = is_unscaled and not (values.min() >= 0 and values.max() <= 1)
+    return {"unscaled": int(is_unscaled), "unbounded": int(is_unbounded)}
 
 
 def of_picture(

@@ -27,8 +27,9 @@ from loader_server.fields.kind import (
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
 
-# These are the readings of deep pictures. The first two run from 0 to 1.
-UNSIGNED, FRACTIONS, UNBOUNDED = "unsigned", "fractions", "unbounded"
+# These are the readings of deep pictures. All but the last run from 0 to 1. The first two have only
+# unsigned files: of one type, or of both 8 and 16 bits.
+UNSIGNED, MIXED, FRACTIONS, UNBOUNDED = "unsigned", "mixed", "fractions", "unbounded"
 AS_RGB = "--assume pixels=rgb"
 
 
@@ -82,19 +83,26 @@ class Image(PixelKind):
     def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
         if not with_any(sorts, "deep"):
             return field
-        reading = FRACTIONS if with_any(sorts, "unscaled") else UNSIGNED
+        is_mixed = 0 < count_of(with_any(sorts, "wide")) < count_of(_present(sorts))
+        reading = FRACTIONS if with_any(sorts, "unscaled") else MIXED if is_mixed else UNSIGNED
         reading = UNBOUNDED if with_any(sorts, "unbounded") else reading
         return replace(field, kind=BANDS, reading=reading)
 
     def warnings(self, field: Field, sorts: Sequence[Sort]) -> list[str]:
-        deep = with_any(sorts, "deep")
-        if not 0 < 100 * count_of(deep) < count_of(sorts):
-            return []
-        return [
-            f"Only {count_of(deep)} of {count_of(sorts)} files have more than 8 bits, such as "
-            f"{deep[0].first}. For their sake each {field.name} is drawn in floats, which is "
-            f"slower. Pass {AS_RGB} to cut those to 8 bits."
-        ]
+        deep, notes = with_any(sorts, "deep"), []
+        if 0 < 100 * count_of(deep) < count_of(sorts):
+            notes.append(
+                f"Only {count_of(deep)} of {count_of(sorts)} files have more than 8 bits, such as "
+                f"{deep[0].first}. For their sake each {field.name} is drawn in floats, which is "
+                f"slower. Pass {AS_RGB} to cut those to 8 bits."
+            )
+        if lost := with_any(sorts, "busy_alpha"):
+            notes.append(
+                f"{lost[0].first} has a band that varies, and is left out as it is marked as "
+                "alpha. If it is data, save it as a band, as with tifffile's "
+                "photometric='minisblack'."
+            )
+        return notes
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         yield from super().doubts(field, sorts)
@@ -106,14 +114,28 @@ class Image(PixelKind):
             "alpha",
         )
         yield Doubt(with_any(sorts, "pages"), f"{subject}{FURTHER_PAGES}", "alpha")
-        if count_of(with_any(sorts, "unscaled", "blank")) < count_of(sorts):
-            yield Doubt(
-                with_any(sorts, "unbounded"),
-                f"{subject}has values outside 0 to 1, which are served as they are, while other "
-                "files have unsigned ones, which run from 0 to 1. Save all in one type, or pass "
-                f"--assume pixels=mixed to serve both, or {AS_RGB} to skip such files",
-                "pixels",
-            )
+        yield Doubt(
+            with_any(sorts, "odd_alpha"),
+            f"{subject}has a band that is marked as alpha, with values outside 0 to 1. Save it as "
+            "a band, as with tifffile's photometric='minisblack', or pass --assume alpha=drop",
+            "alpha",
+        )
+        yield of_scales(sorts, subject, f", or {AS_RGB} to skip such files")
+
+
+def _present(sorts: Sequence[Sort]) -> list[Sort]:
+    return [sort for sort in sorts if not sort.facts.get("blank")]
+
+
+def of_scales(sorts: Sequence[Sort], subject: str, cure: str = "") -> Doubt:
+    has_unsigned = count_of(with_any(sorts, "unscaled")) < count_of(_present(sorts))
+    return Doubt(
+        with_any(sorts, "unbounded") if has_unsigned else [],
+        f"{subject}has values outside 0 to 1, which are served as they are, while other files have "
+        "unsigned ones, which run from 0 to 1. Save all in one type, or pass "
+        f"--assume pixels=mixed to serve both{cure}",
+        "pixels",
+    )
 
 
 class Bands(Image):

@@ -5,6 +5,7 @@ give. Ops then move it as they move any mask.
 """
 
 import array
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from loader_server.problems import BAD_MASK, Fault
 _FIFTHS = 5
 # It takes memory for each fifth along a polygon's edges.
 _LONGEST_OUTLINE = 2_000_000
+# A build fills only polygons that may well be empty: shorter ones, and those that start outside.
+_SHORT_OUTLINE = 16
 
 
 class Segmentation(msgspec.Struct, array_like=True, gc=False):
@@ -49,7 +52,8 @@ class InstanceMask(msgspec.Struct, array_like=True, gc=False):
     polygons: list[bytes]
     runs: bytes
 
-    def run_lengths(self) -> np.ndarray:
+    def text(self) -> bytes:
+        """Return COCO's compressed run lengths."""
         if not self.runs:
             from pycocotools import mask as coco
 
@@ -58,7 +62,10 @@ class InstanceMask(msgspec.Struct, array_like=True, gc=False):
             corners: Any = [(numbers - (numbers < 0)) / _FIFTHS for numbers in fifths]
             parts: Any = coco.frPyObjects(corners, self.height, self.width)
             self.runs = _text_of(coco.merge(parts) if parts[1:] else parts[0])
-        return kernels.instances.runs_of(np.frombuffer(self.runs, np.uint8))
+        return self.runs
+
+    def run_lengths(self) -> np.ndarray:
+        return kernels.instances.runs_of(np.frombuffer(self.text(), np.uint8))
 
 
 def _text_of(encoded: Any) -> bytes:
@@ -74,7 +81,8 @@ def segmentation_of(given: object) -> Segmentation | None:
             return _of_runs(given["counts"], *map(int, given["size"]))
         if not isinstance(given, list | tuple | None):
             raise TypeError
-        return _of_polygons(given) if given and any(part != [] for part in given) else None
+        parts = [part.tolist() if hasattr(part, "tolist") else part for part in given or ()]
+        return _of_polygons(parts) if any(part != [] for part in parts) else None
     except (KeyError, TypeError, ValueError, OverflowError):
         return Segmentation(fault="is neither a list of polygons nor run lengths with their size")
 
@@ -139,19 +147,32 @@ def stored(found: Segmentation, size: Sequence[int], frame: Sequence[float]) -> 
             raise ValueError(
                 f"is {found.size[0]} x {found.size[1]}, and its image is {size[0]} x {size[1]}"
             )
-        return InstanceMask(*found.size, [], found.runs)
+        return _unless_empty(InstanceMask(*found.size, [], found.runs))
     polygons, length, scales = [], 0.0, (size[0] / frame[0], size[1] / frame[1])
+    is_plainly_seen = False
     for polygon in found.polygons:
         corners = np.frombuffer(polygon).reshape(-1, 2)
         corners = corners if scales == (1, 1) else corners * scales
-        length += abs(corners[0, 0]) + abs(corners[0, 1]) + abs(corners[1:] - corners[:-1]).sum()
+        (x, y), outline = corners[0].tolist(), abs(corners[1:] - corners[:-1]).sum()
+        is_plainly_seen |= outline > _SHORT_OUTLINE and 0 <= x < size[0] and 0 <= y < size[1]
+        length += abs(x) + abs(y) + outline
         if not length <= _LONGEST_OUTLINE:
             raise ValueError(
                 f"has corners that are not finite, or edges past the limit of {_LONGEST_OUTLINE:,} "
                 "pixels"
             )
         polygons.append((corners * _FIFTHS + 0.5).astype("<i4").tobytes())
-    return InstanceMask(size[0], size[1], polygons, b"") if polygons else None
+    mask = InstanceMask(size[0], size[1], polygons, b"") if polygons else None
+    return mask if mask is None or is_plainly_seen else _unless_empty(mask)
+
+
+def _unless_empty(mask: InstanceMask) -> InstanceMask:
+    from pycocotools import mask as coco
+
+    encoded: Any = {"counts": copy.copy(mask).text(), "size": [mask.height, mask.width]}
+    if not coco.area(encoded):
+        raise ValueError("covers no pixel of its image")
+    return mask
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loader_client.protocol.fields import Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.settings import Decoding, Settings
-from loader_server.fields.image import FURTHER_PAGES
+from loader_server.fields.image import FURTHER_PAGES, of_scales
 from loader_server.fields.kind import (
     Doubt,
     Facts,
@@ -51,8 +51,9 @@ class Raster(PixelKind):
         check_bands(field, header.bands, field.shape[0])
         values = arrays.turned(images.decode_bands(file, settings.decoding), orientation)
         rendition = renditions.of_bands(values, bands.top_of(values.dtype), image.size, settings)
-        return rendition, tags | {"pages": int(header.pages > 1)}
+        return rendition, tags | renditions.range_facts(values) | {"pages": int(header.pages > 1)}
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         yield from super().doubts(field, sorts)
         yield Doubt(with_any(sorts, "pages"), f"has a {field.name} that {FURTHER_PAGES}", "alpha")
+        yield of_scales(sorts, f"has a {field.name} that ")

@@ -21,13 +21,17 @@ Fills: TypeAlias = dict[str, Any]
 _TARGETS, _MASKS = "target_image", "mask"
 
 
+def _takes_levels(op: ops.Op, field: Field) -> bool:
+    return field.reading != UNBOUNDED or op._quirk == "floats"
+
+
 def _given(op: ops.Op, field: Field) -> Any:
     fill = getattr(op, "fill", None) or 0
     if isinstance(fill, dict):
         shared = [_TARGETS, IMAGE] if field.is_target else [IMAGE] if field.is_picture else []
         keys = [field.name, *([_MASKS] if field.kind == Mask.name else shared)]
         return next((fill[key] for key in keys if key in fill), 0)
-    if field.reading == UNBOUNDED and np.any(fill):
+    if not _takes_levels(op, field) and field.is_picture and np.any(fill):
         raise LoaderError(
             f"The fill of {name_of(op)} is a grey level, and the values of {printable(field.name)} "
             f"do not run from 0 to 1. Pass fill=0, or one of its values as in fill={{'image': -1}}."
@@ -52,7 +56,7 @@ def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
         if count_of_values(normalize) not in (1, count):
             return 0  # `rules.check_pixels` refuses it, if the field is served.
         values = (values * normalize.std + normalize.mean) / normalize.scale
-    elif field.is_picture and field.reading != UNBOUNDED:
+    elif field.is_picture and _takes_levels(op, field):
         values = values / 255
     if field.kind != IMAGE:
         return tuple(values.tolist()) if values.any() else 0

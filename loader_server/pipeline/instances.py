@@ -42,11 +42,13 @@ class Routes:
         self._routes: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
 
     def are_reframed(self, geometry: Geometry) -> np.ndarray:
-        """Return for each output whether it is rotated, cropped or a mosaic."""
+        """Return for each output whether it is rotated, cropped, reflected or a mosaic."""
         count, matrices = len(self._sizes), geometry.matrices
         whole = np.zeros((len(matrices), 4), np.float32)
         whole[:, 2:] = geometry.fences[:, -1, stages.WIDTH : stages.MODE]
         is_cut = Boxes.moved(whole, geometry)[1] < 1 - 1e-6
+        for own in self._first, *(each.plane_stages(1) for each in self._later):
+            is_cut[:count] |= (own[:count, :, stages.MODE] > stages.CUT).any(axis=1)
         return (is_cut | matrices[:, [1, 3]].any(axis=1))[:count] | (len(matrices) > count)
 
     def draw(self, mask: InstanceMask, output: int, layer: int, stride: int = 1) -> Bits:

@@ -158,6 +158,11 @@ class Pixels:
         assert decode is not None
         return decode(data, blob, window, self._buffers[field.name, use])
 
+    def top_of(self, inputs: Inputs, field: Field, sample: int) -> float:
+        """Return the number in a picture's file that stands for 1."""
+        is_deep = inputs.blobs[field.name]["codec"][sample] == BANDS.number
+        return self.decode_bands(inputs, field, sample).top if is_deep else 255.0
+
     def decode_bands(self, inputs: Inputs, field: Field, sample: int, use: int = 0) -> Decoded:
         """Return all of a sample's planes. Among deep pictures, some may be ordinary ones."""
         blobs = inputs.blobs[field.name][sample : sample + 1]

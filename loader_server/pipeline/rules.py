@@ -77,7 +77,7 @@ def check_data(op: ops.Op, schema: Schema, mirror: Mirror) -> None:
         )
     if isinstance(op, ops.InstanceMasks) and not any(field.has_masks for field in schema):
         raise LoaderError(
-            "InstanceMasks needs a mask for each box, and this data has none. They come from "
+            "InstanceMasks needs a mask for each box, and none were read. They come from "
             "COCO's segmentation, YOLO's or CVAT's polygons, and build_store's box_masks. Where "
             "each object is a sample of its own, pass --per-image. Build an older store again."
         )
@@ -93,10 +93,12 @@ def check_data(op: ops.Op, schema: Schema, mirror: Mirror) -> None:
                 f"AlignToLandmarks has a template of {len(template_of(op))} points, and the data "
                 f"has {points.shape[0]} landmarks. Give an (x, y) for each of them."
             )
-    if effect.is_mix and any(kind_of(x).is_moved and x not in schema.inputs for x in schema):
+    moved = [x.name for x in schema if kind_of(x).is_moved and x not in schema.inputs]
+    if effect.is_mix and moved:
         raise LoaderError(
-            f"{name_of(op)} blends classes, and cannot blend this data's other labels. "
-            "Leave those out of the store, as with --column NAME=skip."
+            f"{name_of(op)} blends classes, and cannot blend this data's other labels: "
+            f"{printable(', '.join(moved))}. Leave those out of the store, as with "
+            "--column NAME=skip."
         )
     if isinstance(op, ops.Custom) and op.name not in plugins.LOADED:
         raise LoaderError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from loader_client import ops
 from loader_client.ops import _rules
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOXES, Schema
+from loader_client.protocol.fields import BOX_MASKS, BOXES, Schema
 from loader_server.fields.table import kind_of
 
 
@@ -53,6 +53,8 @@ class Spec:
 
     def check_fields(self, keys: Sequence[str]) -> None:
         for name in self.fields or ():
+            if name == BOX_MASKS and name not in keys:
+                raise LoaderError(f"fields asks for '{name}'. Add ops.InstanceMasks() to give it.")
             if name not in keys:
                 raise LoaderError(
                     f"fields asks for '{printable(name, 60)}', and these batches have only "

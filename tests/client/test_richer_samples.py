@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torchvision.ops import masks_to_boxes
 
-from loader_client import ZmqDataset, ops, show, to_original, to_targets
+from loader_client import LoaderError, ZmqDataset, ops, show, to_original, to_targets
 from tests.support import data, richer, servers
 
 CHAIN = [
@@ -91,6 +91,17 @@ def test_targets_have_their_masks_without_any_padding(store):
     assert to_targets(converted)[1][3]["boxes"].max() <= 1
     restored = (to_original(each["boxes"], each)[:8] for each in (batch, converted))
     assert torch.allclose(*restored, atol=1e-3)
+
+
+def test_targets_refuse_masks_with_a_stride(store):
+    chain = [ops.Resize((32, 32)), ops.InstanceMasks(4)]
+    with ZmqDataset(store, chain) as ds, pytest.raises(LoaderError, match="without a stride"):
+        to_targets(next(iter(ds)))
+
+
+def test_check_tells_of_each_field(store):
+    printed = servers.run("check", "--store", store).stdout
+    assert ": raster" in printed and "masks for ops.InstanceMasks()" in printed
 
 
 def test_show_draws_them(store):

@@ -5,6 +5,7 @@ import tarfile
 
 import albumentations as A
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -13,6 +14,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
+from loader_server.store.folder import open_store
 from tests.support import data, richer, sources, stepping
 
 
@@ -196,8 +198,8 @@ def test_floats_that_torchvision_does_not_scale_hold_the_files_numbers(tiles):
     recipe = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([900] * 13, [2])])
     ours = data.render(tiles[0], stepping.as_ops(recipe))["image"]
     assert np.array_equal(ours, (np.rint(tiles[1] * 65535.0) - 900) / 2)
-    with pytest.raises(LoaderError, match="ToDtype.*Pass scale=True"):
-        stepping.render(tiles[0], [ops.Python(v2.Identity()), recipe])
+    stepped = stepping.render(tiles[0], [ops.Python(v2.Identity()), recipe])["image"]
+    assert np.array_equal(stepped, ours)
 
 
 def test_mixup_blends_all_bands(tiles):
@@ -216,7 +218,7 @@ def test_mixup_blends_all_bands(tiles):
         [v1.ToTensor(), lambda tensor: tensor.flip(2)],
     ],
 )
-def test_python_steps_get_floats(tiles, steps):
+def test_after_python_steps_they_run_from_0_to_1(tiles, steps):
     assert np.array_equal(stepping.render(tiles[0], steps)["image"], tiles[1][..., ::-1])
 
 
@@ -337,3 +339,85 @@ def test_a_shard_may_hold_arrays(tmp_path):
                 tar.addfile(member, io.BytesIO(held))
     with sources.store_of(tmp_path / "train-0.tar") as store:
         assert np.array_equal(data.render(store, [])["image"], [*map(served, arrays)])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_step_counts_in_the_numbers_of_the_files(tmp_path, dtype):
+    array = values(dtype, 5)
+    store, planes = richer.store(tmp_path, [{"image": array}]), array.transpose(2, 0, 1)
+    normalize = A.Normalize(0.4, 0.2, max_pixel_value=float(np.iinfo(dtype).max))
+    wanted = normalize(image=array)["image"].transpose(2, 0, 1)
+    for steps in [normalize], [A.NoOp(), ops.GaussianBlur(1), normalize]:
+        assert np.allclose(stepping.render(store, steps)["image"][0], wanted, atol=1e-5)
+    scaled = stepping.render(store, [v1.PILToTensor(), lambda tensor: tensor.float() / 100])
+    assert np.allclose(scaled["image"][0], planes / 100)
+    padded = stepping.render(store, [ops.Python(v2.Pad(1, fill=114))])["image"][0]
+    assert np.array_equal(padded, served(np.pad(array, [[1], [1], [0]], constant_values=114)))
+
+
+def test_steps_move_files_of_8_and_16_bits_but_may_not_scale_both(tmp_path):
+    arrays = [values("u1", 3), values("u2", 3)]
+    store, wanted = richer.store(tmp_path, [{"image": x} for x in arrays]), [*map(served, arrays)]
+    for steps in (
+        [A.NoOp()],
+        [ops.Python(v2.Identity()), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)],
+        [ops.Normalize(0, 1), A.Normalize(0, 1, max_pixel_value=1)],
+    ):
+        assert np.allclose(stepping.render(store, steps)["image"], wanted, atol=1e-7)
+    with pytest.raises(LoaderError, match=r"files of 8 bits and of 16.*ops.Normalize\(0, 1\)"):
+        stepping.render(store, [A.Normalize()])
+
+
+def test_a_library_may_not_cut_a_scan_to_the_range_of_colours(tmp_path):
+    store = richer.store(tmp_path, [{"image": values("i2", 1)}])
+    for step in ops.Python(v2.ColorJitter(0.2)), A.Compose([A.RandomBrightnessContrast(p=1)]):
+        with pytest.raises(LoaderError, match="(Jitter|Contrast).* needs values from 0 to 1"):
+            stepping.render(store, [step])
+    windowed = [A.Normalize(normalization="min_max"), A.RandomBrightnessContrast(p=1)]
+    assert len(np.unique(stepping.render(store, [A.Compose(windowed)])["image"])) > 100
+
+
+@pytest.mark.parametrize("fill", [1, -1024])
+def test_a_fill_after_the_conversion_to_floats_is_a_value_of_the_scan(tmp_path, fill):
+    store = richer.store(tmp_path, [{"image": values("f4", 1)}])
+    recipe = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Pad(1, fill=fill)]
+    assert data.render(store, stepping.as_ops(recipe))["image"][0, 0, 0, 0] == fill
+
+
+@pytest.mark.parametrize(
+    ("name", "bands", "encode"),
+    [
+        ("a.jp2", 3, lambda array: imagecodecs.jpeg2k_encode(array, level=0, codecformat="jp2")),
+        ("a.jp2", 2, lambda array: imagecodecs.jpeg2k_encode(array, level=0, codecformat="jp2")),
+        ("a.ppm", 3, lambda array: b"P6\n# 255\n30 24\n65535\n" + array.astype(">u2").tobytes()),
+    ],
+)
+def test_colours_of_16_bits_keep_them_in_other_formats(tmp_path, name, bands, encode):
+    (file := tmp_path / name).write_bytes(encode(array := values("u2", bands)))
+    store = richer.store(tmp_path / "store", [{"image": file, "r": file}], kinds={"r": "raster"})
+    assert np.array_equal(data.render(store, [])["r"][0], served(array))
+
+
+@pytest.mark.parametrize("options", [{}, {"bigtiff": True, "byteorder": ">"}])
+def test_overviews_are_no_further_pages(tmp_path, options):
+    array = values("u1", 3)
+    with tifffile.TiffWriter(tmp_path / "a.tif", **options) as file:
+        file.write(array, metadata=None)
+        file.write(array[::2, ::2], metadata=None, subfiletype=1)
+    store = richer.store(tmp_path / "store", [{"image": tmp_path / "a.tif"}])
+    assert np.allclose(data.render(store, [])["image"][0], served(array), atol=1e-6)
+
+
+def test_a_fourth_band_that_is_marked_as_alpha_is_not_lost_in_silence(tmp_path):
+    for dtype in "f4", "u2":
+        tifffile.imwrite(tmp_path / f"{dtype}.tif", values(dtype, 4), photometric="rgb")
+    with pytest.raises(LoaderError, match="f4.tif has a band that is marked as alpha"):
+        richer.store(tmp_path / "floats", [{"image": tmp_path / "f4.tif"}])
+    with open_store(richer.store(tmp_path / "wholes", [{"image": tmp_path / "u2.tif"}])) as store:
+        assert "u2.tif has a band that varies" in store.description.notes[0]
+
+
+def test_rasters_of_two_scales_are_refused(tmp_path):
+    samples = [{"image": values("u1", 3), "r": values(dtype, 1)} for dtype in ("u2", "i2")]
+    with pytest.raises(LoaderError, match="has a r that has values outside 0 to 1"):
+        richer.store(tmp_path, samples, kinds={"r": "raster"})

@@ -208,3 +208,24 @@ def test_a_raster_keeps_every_band_of_an_ordinary_picture(tmp_path):
 def test_bad_kinds_are_refused(tmp_path, kinds, said):
     with pytest.raises(LoaderError, match=said):
         richer.store(tmp_path, [{"image": data.picture(0, 8, 8), "right": 1}], kinds=kinds)
+
+
+def test_a_v2_step_resamples_a_raster_but_leaves_its_values(store):
+    class Jitter(v2.ColorJitter):
+        def extra_repr(self):
+            return ""
+
+    resize = v2.Resize((40, 40))
+    batch = stepping.render(store, [Jitter(0.9), ops.Python(resize)], [0])
+    wanted = resize(torch.from_numpy(data.render(store, [], [0])["hint"]))
+    assert np.allclose(batch["hint"], wanted, atol=1e-6)
+
+
+def test_a_blur_counts_in_the_pixels_of_the_image(tmp_path):
+    edge = np.zeros((32, 32, 3), np.uint8)
+    edge[:, 16:] = 255
+    sample = {"image": edge, "large": edge.repeat(4, 0).repeat(4, 1)}
+    store = richer.store(tmp_path, [sample], kinds={"large": "extra_image"})
+    batch = data.render(store, [ops.GaussianBlur(9, 2)])
+    shrunk = batch["large"].reshape(1, 3, 32, 4, 32, 4).mean(axis=(3, 5))
+    assert np.abs(shrunk - batch["image"]).max() < 0.02

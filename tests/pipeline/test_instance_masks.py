@@ -94,6 +94,7 @@ def test_each_moves_exactly_as_a_mask_of_classes_does(scenes, tmp_path):
     "chain",
     [
         [ops.RandomCrop(50)],
+        [ops.Resize((64, 64)), ops.Pad(30, padding_mode="reflect")],
         [ops.RandomRotation((30, 60), expand=True), ops.Resize((64, 64))],
         [ops.Mosaic(48), ops.RandomAffine(10), ops.CenterCrop(64)],
         [ops.RandomIoUCrop(sampler_options=[0]), ops.Resize((64, 64))],
@@ -103,6 +104,29 @@ def test_after_a_rotation_or_a_crop_a_box_is_that_of_its_mask(scenes, chain):
     batch = data.render(scenes[0], [MASKS, *chain])
     check_boxes(batch)
     assert not np.array_equal(batch["boxes"], data.render(scenes[0], chain)["boxes"])
+
+
+def test_a_resize_leaves_a_box_as_it_was_given(scenes):
+    chain = [ops.Resize((77, 91)), ops.RandomHorizontalFlip(), ops.Pad(3)]
+    boxes = [data.render(scenes[0], [*chain, *masks])["boxes"] for masks in ([], [MASKS])]
+    assert np.array_equal(*boxes)
+
+
+def test_a_step_that_repeats_an_object_is_refused(scenes):
+    with pytest.raises(LoaderError, match="repeats the boxes of instance masks.*BORDER_CONSTANT"):
+        stepping.render(scenes[0], [A.PadIfNeeded(300, 300, border_mode=cv2.BORDER_REFLECT), MASKS])
+
+
+def test_masks_may_be_none_or_empty_and_polygons_may_be_arrays(tmp_path):
+    image, polygon = data.picture(0, 30, 20), np.array([2.0, 2, 20, 2, 9, 15])
+    given = [None, np.zeros((1, 20, 30), bool), [[polygon]]]
+    samples = [{"image": image, "boxes": [[2, 2, 20, 15]], "box_masks": x} for x in given]
+    store = richer.store(tmp_path, samples)
+    batch = data.render(store, [MASKS])
+    assert batch["box_labels"].tolist() == [[-1], [-1], [0]]
+    assert np.array_equal(batch["box_masks"][2, 0], richer.filled([polygon.tolist()], 30, 20))
+    with pytest.raises(LoaderError, match=r"Add ops.InstanceMasks\(\)"):
+        data.render(store, [], fields=("box_masks",))
 
 
 def test_a_mask_goes_with_its_box_by_the_size_of_that_mask(scenes):
@@ -285,6 +309,8 @@ BAD = {
     "do not add up to 8 x 4": {"counts": "é~" + "o" * 40, "size": [4, 8]},
     "is 5 x 4, and its image is": {"counts": [3, 4, 13], "size": [4, 5]},
     "has run lengths for 99999 x 99999": {"counts": [1], "size": [99999, 99999]},
+    "covers no pixel": [[0.2, 0.2, 0.5, 0.2, 0.5, 0.4]],
+    "covers no pixel of": [[900, 900, 990, 900, 990, 990]],
     "is neither a list of polygons": {"counts": [1.5]},
 }
 

@@ -217,10 +217,13 @@ def to_targets(
         {key: part[at, :count] for key, part in parts.items()} for at, count in enumerate(counts)
     ]
     if (masks := own.get(BOX_MASKS)) is not None:
-        stride = -(-images.shape[-1] // masks.shape[-1])
+        if masks.shape[-2:] != images.shape[-2:]:
+            raise LoaderError(
+                "torchvision's detectors need masks of their image's size, so to_targets needs "
+                "InstanceMasks without a stride. Take smaller ones from the batch's box_masks."
+            )
         for target, padded, count, size in zip(targets, masks, counts, sizes, strict=True):
-            height, width = (-(-side // stride) for side in size)
-            target["masks"] = padded[:count, :height, :width]
+            target["masks"] = padded[:count, : size[0], : size[1]]
     ids: Any = own.get(IMAGE_ID, batch.get(IMAGE_ID, own.get("index", ())))
     for target, image_id in zip(targets, ids, strict=False):
         target[IMAGE_ID] = image_id

@@ -73,4 +73,8 @@ def as_library(op: Op, image: Conversion, is_v2: bool) -> Op:
         quirk = "floats" if image.floats else "whole_hues" if image.form == "pil" else "cut_grey"
     elif isinstance(op, ops.Grayscale | ops.RandomGrayscale) and image.form != "pil":
         quirk = "" if image.floats or image.channels == 1 else "cut_grey"
+    if image.floats and image.white == 1 and _rules.fills_frame(op) and vars(op)["fill"]:
+        if quirk:
+            raise NotNative("its fill is a float")
+        quirk = "floats"
     return with_quirk(op, quirk)

@@ -70,10 +70,10 @@ class Blur:
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
         for name in canvases.keys() & outputs.inputs.keys() if self.active[sample] else ():
             # Taps beyond four sigma weigh less than a tenth of a grey level.
-            sigma, (width, height) = self.sigmas[sample], self.kernel_size
-            reach, canvas = int(4 * sigma + 1), canvases[name]
-            apply = blur.blur if canvas.itemsize == 1 else deep_colour.blur
-            apply(canvas, sigma, min(width // 2, reach), min(height // 2, reach))
+            scale, canvas = outputs.inputs[name], canvases[name]
+            sigma = self.sigmas[sample] * scale
+            reaches = (min(side * scale // 2, int(4 * sigma + 1)) for side in self.kernel_size)
+            (blur.blur if canvas.itemsize == 1 else deep_colour.blur)(canvas, sigma, *reaches)
 
 
 def is_pixelwise(step: object) -> bool:

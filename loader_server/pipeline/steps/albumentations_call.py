@@ -9,9 +9,10 @@ import numpy as np
 
 from loader_client.ops._python import PythonStep
 from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
+from loader_server.fields.image import UNBOUNDED
 from loader_server.fields.points import VISIBLE
-from loader_server.pipeline.steps import box_lists, pictures, points
-from loader_server.pipeline.steps.calls import Call, Misfit
+from loader_server.pipeline.steps import box_lists, depths, pictures, points
+from loader_server.pipeline.steps.calls import Call, Misfit, clamping
 from loader_server.pipeline.steps.sample import PixelKeys, Sample
 
 # Albumentations' name for each of our labels that must follow the pixels.
@@ -30,6 +31,7 @@ _FILTERS = (
 )
 # The arguments of transforms that hold a value to write into masks.
 _MASK_FILLS = ("fill_mask", "mask_drop_value")
+_RESCALING = ("Normalize", "ToFloat")
 
 
 def _parts(transform: object) -> Iterator[Any]:
@@ -125,9 +127,18 @@ def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
     return rows
 
 
-def _adapt(part: Any, classless: Sequence[str]) -> None:
-    """Put our functions around one transform's, for keypoints and for planes without classes."""
+def _unless_clamped(part: Any, key: str, pixels: np.ndarray, **params: object) -> np.ndarray:
+    if depths.was_clamped(pixels, result := part.targets["image"](pixels, **params)):
+        raise clamping(key, type(part).__name__)
+    return result
+
+
+def _adapt(part: Any, classless: Sequence[str], unbounded: Sequence[str]) -> None:
+    """Put our functions around one transform's, for points and for what has no classes or range."""
     functions, given = getattr(part, "_key2func", {}), _lambda_targets(part)
+    if _is_theirs(part) and "mask" not in functions and type(part).__name__ not in _RESCALING:
+        for key in functions.keys() & set(unbounded):
+            functions[key] = functools.partial(_unless_clamped, part, key)
     for key in [*classless, "masks"] if "mask" in functions else ():
         move = part.targets["mask"]
         if given is not None and "image" not in given or type(part).__name__ == "ToTensorV2":
@@ -196,7 +207,7 @@ class AlbumentationsCall(Call):
             x for x, kind in further.items() if kind == "mask" and x not in pixel_keys.masks
         ]
         for part in parts:
-            _adapt(part, classless)
+            _adapt(part, classless, pixel_keys.deep_of(UNBOUNDED))
             if "keypoints" in processors:  # It tells a dropout whether to drop the points it hides.
                 part.processors = whole.processors | {"keypoints": processors["keypoints"]}
         if self._moves_points:
@@ -238,12 +249,13 @@ class AlbumentationsCall(Call):
             self._take_points(sample, trail, np.reshape(result["keypoints"], (-1, 3)))
         if self._box_key is not None:
             boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+            if self._box_key != BOXES or masks is not None:
+                _check_once(boxes, "box" if masks is None else "boxes of instance masks")
             if self._box_key == BOXES:
                 box_lists.keep(values, _numbers(boxes))
                 values[BOXES] = boxes[:, :4]
                 box_lists.fit_to_masks(values, None if masks is None else masks[_numbers(boxes)])
             else:
-                _check_once(boxes, "box")
                 values["box"] = boxes[0, :4] if len(boxes) else np.zeros(4, np.float32)
         self.finish(sample, pictures.size_of(values["image"]))
 

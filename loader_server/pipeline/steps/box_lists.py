@@ -69,7 +69,8 @@ def misfit_of(values: Values, before: Values, size: tuple[int, int]) -> str | No
             return (
                 f"returned {key} as {list(values[key].shape)} {values[key].dtype}, where "
                 f"{list(wanted)} {before[key].dtype} is needed. Drop or add a box in all of "
-                f"{', '.join(each for each in BOX_KEYS if each in values)} alike."
+                f"{', '.join(each for each in BOX_KEYS if each in values)} alike"
+                f"{', and move the masks with the image' * (key == BOX_MASKS)}."
             )
     return "returned a class below 0 in box_labels." if (values[BOX_LABELS] < 0).any() else None
 

@@ -8,10 +8,10 @@ import numpy as np
 from loader_client.ops._python import PythonStep
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_MASKS, BOXES, Field
-from loader_server.fields.image import UNSIGNED
+from loader_server.fields.image import UNBOUNDED
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import RESERVED
-from loader_server.pipeline.steps import box_lists, pictures, points
+from loader_server.pipeline.steps import box_lists, depths, pictures, points
 from loader_server.pipeline.steps.sample import PixelKeys, Sample
 
 CONVERT_BOXES = (
@@ -20,10 +20,18 @@ CONVERT_BOXES = (
 )
 _TAKE_ARRAYS = ("ToTensor", "ToPILImage")
 _TO_TENSORS = ("ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor")
+_SCALING = ("ToTensor", "MaybeToTensor", "ConvertImageDtype")
 
 
 class Misfit(Exception):
     """A step's result cannot be used. The text goes on from the step's name and the sample's."""
+
+
+def clamping(key: str, part: str = "") -> Misfit:
+    return Misfit(
+        f"{part and f'holds {part}, which '}needs values from 0 to 1, and would cut those of "
+        f"{printable(key, 60)} to that range. Leave it out, or scale them to that range first."
+    )
 
 
 class Call:
@@ -42,10 +50,10 @@ class Call:
                 continue
             if len(keys.inputs) > 1:
                 sample.repeat_draws(is_first=key == keys.pictures[0])
-            if key not in keys.deep or not self._only_converts(values[key], keys.deep[key]):
-                values[key] = self.function(self._as_taken_by_step(values[key]))
+            if key in keys.deep:
+                values[key] = self._on_deep(values[key], keys.deep[key], keys.bits)
             else:
-                values[key] = pictures.as_users(values[key])
+                values[key] = self.function(self._as_taken_by_step(values[key]))
         if values["image"] is None:
             raise Misfit("returned None. Let it return the image.")
         if self.step.moves_pixels:
@@ -53,17 +61,20 @@ class Call:
         else:
             _check_size_is_kept(sample, pictures.has_size(values["image"], sample.size))
 
-    def _only_converts(self, picture: pictures.Picture, field: Field) -> bool:
-        """Return whether the step would only make a tensor of a deep picture, which is floats."""
+    def _on_deep(self, picture: pictures.Picture, field: Field, bits: int) -> pictures.Picture:
+        """torchvision's conversions do here what they do natively, though some take only 8 bits."""
         name = self.name if self.step.is_stock else ""
-        if name == "ToDtype" and not vars(self.function)["scale"] and field.reading == UNSIGNED:
-            raise Misfit(
-                f"would keep the file's own numbers, and a step gets {printable(field.name)} from "
-                "0 to 1. Pass scale=True, and give later transforms values for that range."
-            )
-        pixels = picture.pixels if isinstance(picture, pictures.Rows) else picture
-        is_handed = pixels is not picture or pictures.is_tensor(pixels)
-        return name in _TO_TENSORS and is_handed and "float" in str(pixels.dtype)
+        if name in _SCALING or name == "ToDtype" and vars(self.function)["scale"]:
+            picture = depths.as_fractions(picture, bits)
+        if name in _TO_TENSORS and isinstance(picture, pictures.Rows):
+            return pictures.in_form(picture.pixels, "tensor")
+        if name in _TO_TENSORS and pictures.is_tensor(picture):
+            return picture
+        result = self.function(given := self._as_taken_by_step(picture))
+        is_of_colours = name and self.step.convention == "image" and not self.step.moves_pixels
+        if is_of_colours and field.reading == UNBOUNDED and depths.was_clamped(given, result):
+            raise clamping(field.name)
+        return result
 
     def _as_taken_by_step(self, picture: pictures.Picture) -> pictures.Picture:
         """An array stays one, but for those of torchvision's transforms that take none."""

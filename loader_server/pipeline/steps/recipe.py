@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,11 +17,12 @@ from loader_client.ops._base import name_of
 from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, PythonStep, TakeBack
 from loader_client.protocol import hashing, limits
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_MASKS, BOXES, Field
 from loader_server import plugins
+from loader_server.fields.image import AS_RGB, MIXED
 from loader_server.pipeline.operations.detection import are_too_small
-from loader_server.pipeline.steps import box_lists, pictures
+from loader_server.pipeline.steps import box_lists, depths, pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
 from loader_server.pipeline.steps.calls import Call, Misfit, SampleCall
 from loader_server.pipeline.steps.sample import PixelKeys, Sample
@@ -134,6 +135,7 @@ class Middles:
         self._functions, self._numbers = iter(functions), itertools.count()
         self.generators, self._mirror = Generators(objects), mirror
         self._keys, self._moved, self._pixel_keys = keys, moved, pixel_keys
+        self._mixed = pixel_keys.deep_of(MIXED)
         if pixel_keys.depths or pixel_keys.rasters or BOX_MASKS in keys:
             fill_with_zeros(objects)
         self.seconds: dict[str, float] = defaultdict(float)
@@ -203,6 +205,8 @@ class Middles:
         if nodes := self._views[view]:
             self.generators.seed(sample.key)
             self._run(nodes, sample, name_of)
+        for key in sample.keys.deep:
+            sample.values[key] = depths.as_fractions(sample.values[key], sample.keys.bits)
 
     def _run(self, nodes: Sequence[_Node], sample: Sample, name_of: Callable[[int], str]) -> None:
         for node in nodes:
@@ -212,7 +216,15 @@ class Middles:
                 continue
             began = time.perf_counter()
             try:
+                is_own = isinstance(node, Call) and not node.step.is_stock
+                unsigned = _unsigned(sample, self._mixed if is_own else ())
                 node.run(sample)
+                if scaled := unsigned - _unsigned(sample, unsigned):
+                    raise Misfit(
+                        f"makes floats of {printable(min(scaled), 60)}, which has files of 8 bits "
+                        "and of 16, so no one scale fits. Put ops.Normalize(0, 1) before the steps "
+                        f"to give them all from 0 to 1, or pass {AS_RGB} to read all as 8 bits."
+                    )
                 # What follows would copy it, and a view may have cost the step nothing.
                 if (count := pictures.least_bytes(sample.values["image"], 1, False)) > _MOST_VALUES:
                     raise Misfit(
@@ -225,6 +237,10 @@ class Middles:
                 raise LoaderError(f"{what}, on {name_of(sample.place)}, {trouble}") from None
             if isinstance(node, Call):
                 self.seconds[node.name] += time.perf_counter() - began
+
+
+def _unsigned(sample: Sample, keys: Iterable[str]) -> set[str]:
+    return {key for key in keys if depths.top_in(sample.values[key], sample.keys.bits) > 1}
 
 
 def _check_labels_follow(step: PythonStep, moved: Sequence[Field]) -> None:

@@ -24,7 +24,7 @@ from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.program import compile_views, level_terms_of
 from loader_server.pipeline.render import Texts
 from loader_server.pipeline.spec import Spec
-from loader_server.pipeline.steps import box_lists, loading, pictures
+from loader_server.pipeline.steps import box_lists, depths, loading, pictures
 from loader_server.pipeline.steps.collector import Collector, Ending, TooLarge
 from loader_server.pipeline.steps.recipe import Middles, Parts, parts_of
 from loader_server.pipeline.steps.sample import POINTS, PixelKeys, Sample, Turn
@@ -84,9 +84,10 @@ class SteppedRenderer:
         starts = compile_views(self._as_chain("start"), fields, mirror, "float32")
         keys = self._keys(starts[0].written, middle)
         self._padded_sizes = [IMAGE_SIZE] if IMAGE_SIZE in starts[0].written else []
+        bits = self._store.description.settings.decoding.bits
         self._start_keys, self._pixel_keys = (
             keys,
-            PixelKeys(Schema(x for x in fields if x.name in keys)),
+            PixelKeys(Schema(x for x in fields if x.name in keys), bits),
         )
         if spec.dtype == "uint8" and not spec.keeps_type:
             rules.check_levels(Schema(self._pixel_keys.deep.values()))
@@ -224,8 +225,8 @@ class SteppedRenderer:
         seed = self.load().generators.seed
         for place, started in enumerate(self.start.each(turn, indices, progress)):
             progress[0], position, views = place, int(turn.positions[place]), []
-            for number, (values, size) in enumerate(started):
-                own = {key: self._handed(key, value, number) for key, value in values.items()}
+            for number, (values, size, tops) in enumerate(started):
+                own = {key: self._handed(key, x, number, tops) for key, x in values.items()}
                 box_lists.unpad(own)
                 if BOX_MASKS in own:
                     own[BOX_MASKS] = unpacked(own[BOX_MASKS], size[0])
@@ -233,11 +234,13 @@ class SteppedRenderer:
                 views.append(Sample(own, size, place, key, turn, self._pixel_keys, seed))
             yield views
 
-    def _handed(self, key: str, array: np.ndarray | str, view: int) -> Any:
+    def _handed(self, key: str, array: np.ndarray | str, view: int, tops: dict[str, float]) -> Any:
         if isinstance(array, str) or key not in self._pixel_keys.pictures:
             return copy.copy(array)
         rows = array if self._is_packed else array.transpose(1, 2, 0)
-        form = _handing(self._parts[view]).form
+        form = (handing := _handing(self._parts[view])).form
+        if key in tops and not handing.as_floats:
+            rows = depths.as_numbers(rows, tops[key])
         # No PIL image holds deep pixels, so a step that would get one gets an array.
         is_array = form == "pil" and key in self._pixel_keys.deep
         return pictures.Rows(rows.copy()) if is_array else pictures.in_form(rows, form)

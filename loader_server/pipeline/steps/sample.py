@@ -22,20 +22,25 @@ class PixelKeys:
     """The names of the pixel fields that the steps get, by what happens to them.
 
     Attributes:
-        inputs: The pictures that are augmented. The first is the image.
+        inputs: The pictures that are augmented, with their scales. The first is the image.
         pictures: Those and the targets.
         planes: All others, which only follow the geometry.
         deep: The fields of the pictures that have other bands or bits than 8-bit RGB.
+        bits: How many of its 16 bits such a picture uses.
     """
 
-    def __init__(self, schema: Schema) -> None:
-        self.inputs = [field.name for field in schema.inputs]
+    def __init__(self, schema: Schema, bits: int) -> None:
+        self.bits = bits
+        self.inputs = {field.name: field.scale for field in schema.inputs}
         self.pictures = [field.name for field in schema.pictures]
         self.masks, self.depths, self.rasters = (
             [field.name for field in schema.of_kind(kind.name)] for kind in (Mask, Depth, Raster)
         )
         self.planes = [*self.masks, *self.depths, *self.rasters]
         self.deep = {field.name: field for field in schema.of_kind(BANDS)}
+
+    def deep_of(self, reading: str) -> list[str]:
+        return [name for name, field in self.deep.items() if field.reading == reading]
 
 
 @dataclass

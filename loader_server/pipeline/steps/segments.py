@@ -19,7 +19,7 @@ from loader_server.pipeline.operations.table import follow
 from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Planner
 from loader_server.pipeline.program import level_terms_of
-from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps import depths, pictures
 from loader_server.pipeline.steps.calls import Misfit
 from loader_server.pipeline.steps.pictures import UNIT_TERMS, Canvas, Picture
 from loader_server.pipeline.steps.sample import Sample
@@ -37,6 +37,7 @@ class Segment:
         self.name = name_of(chain[0]) if chain else ""
         self._needs_levels = _rules.has_stage(flat, Stage.COLOUR)
         self._normalize = next((op for op in chain if isinstance(op, ops.Normalize)), None)
+        self._gives_floats = bool(self._normalize) or _rules.check_order(flat)
         self._terms = level_terms_of(self._normalize) if self._normalize else None
 
     def run(self, sample: Sample) -> None:
@@ -59,9 +60,12 @@ class Segment:
             each = [self._changed(one, key, sample, (*part, at)) for at, one in enumerate(picture)]
             return torch.stack(pictures.as_users(each)) if is_stack else each
         outputs = _outputs_for(key, sample)
-        if (key in sample.keys.deep or not self._needs_levels) and not pictures.is_8_bit_rgb(
-            picture
-        ):
+        if key in sample.keys.deep:
+            top = depths.top_in(picture, sample.keys.bits)
+            floats = self._on_floats(pictures.as_rows(picture) / np.float32(top), key, sample, part)
+            keeps_numbers = top > 1 and not self._gives_floats
+            return torch.from_numpy(depths.as_numbers(floats, top) if keeps_numbers else floats)
+        if not (self._needs_levels or pictures.is_8_bit_rgb(picture)):
             pixels = pictures.as_rows(picture)
             if pixels.dtype.kind == "f":
                 return torch.from_numpy(self._on_floats(pixels, key, sample, part))
@@ -113,7 +117,7 @@ class Segment:
 
 
 def _outputs_for(key: str, sample: Sample) -> Outputs:
-    inputs = {key: 1} if key in sample.keys.inputs else {}
+    inputs = {key: sample.keys.inputs[key]} if key in sample.keys.inputs else {}
     return Outputs({}, {}, {}, (0, 0), UNIT_TERMS, str, inputs)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.fields import DTYPES, TEXT
 from loader_server.codecs.codec import Buffer
+from loader_server.fields.image import MIXED, UNSIGNED
 from loader_server.fields.kind import Arrays
 from loader_server.pipeline.arrangement import Size, pixel_type, shape_of
 from loader_server.pipeline.images import UNWATCHED, ImageWriter
@@ -24,10 +25,14 @@ _ROOM = Buffer()
 
 
 class Started(NamedTuple):
-    """One view of one sample. Its arrays last until the next sample is asked for."""
+    """One view of one sample. Its arrays last until the next sample is asked for.
+
+    `tops` has, for each deep picture of unsigned files, the number that stands for 1.
+    """
 
     values: dict[str, Any]
     size: Size
+    tops: dict[str, float]
 
 
 class Starts(Renderer):
@@ -67,10 +72,12 @@ class Starts(Renderer):
             }
             for number in range(len(batch.views))
         ]
+        unsigned = [field for field in self._of_bands if field.reading in (UNSIGNED, MIXED)]
         for at in range(len(batch.inputs.rows.indices)):
             strings = {key: each[at] for key, each in texts.items()}
+            tops = {x.name: self.pixels.top_of(batch.inputs, x, at) for x in unsigned}
             yield [
-                Started({key: array[at, ...] for key, array in arrays.items()} | strings, view.size)
+                Started({key: x[at, ...] for key, x in arrays.items()} | strings, view.size, tops)
                 for arrays, view in zip(views, batch.views, strict=True)
             ]
 
@@ -110,7 +117,7 @@ class Starts(Renderer):
                 plane = self.pixels.decode(inputs, field, at).pixels
                 write_plane(view, field, kind, plane, at, own[field.name])
             self.pixels.confirm(inputs, slice(at, at + 1))
-            yield [Started({field.name: own[field.name] for field in wanted}, size)]
+            yield [Started({field.name: own[field.name] for field in wanted}, size, {})]
 
     def _image(
         self, writer: ImageWriter, view: View, inputs: Inputs, at: int, size: Size

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,29 @@ from loader_server.pipeline.steps.sample import Sample
 
 # torchvision counts points from the image's corner. These count from a pixel's centre, as we do.
 _FROM_CENTRES = {"RandomHorizontalFlip", "RandomVerticalFlip", "ElasticTransform", "ClampKeyPoints"}
+_RESAMPLING = ("resize", "resized_crop", "affine", "rotate", "perspective", "elastic")
 
 
 @functools.cache
 def _zero_filled() -> tuple[Any, ...]:
-    """Return the types of depth, of instance masks and of rasters, by which fills are looked up."""
+    """Return the types of depth, of instance masks and of rasters, by which fills are looked up.
+
+    All are masks, so that no transform changes their values. A raster is resampled as an image.
+    """
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2 import functional
+
+    kinds = tuple(type(name, (tv_tensors.Mask,), {}) for name in ("Depth", "Instances", "Raster"))
+    for name in _RESAMPLING:
+        move = functools.partial(_as_image, getattr(functional, name))
+        functional.register_kernel(name, kinds[-1])(move)
+    return kinds
+
+
+def _as_image(move: Callable[..., Any], raster: Any, *arguments: Any, **options: Any) -> Any:
     from torchvision import tv_tensors
 
-    bases = {"Depth": tv_tensors.Mask, "Instances": tv_tensors.Mask, "Raster": tv_tensors.Image}
-    return tuple(type(name, (base,), {}) for name, base in bases.items())
+    return type(raster)(move(tv_tensors.Image(raster), *arguments, **options))
 
 
 def fill_with_zeros(objects: Sequence[Any]) -> None:
@@ -125,14 +139,13 @@ class TorchvisionCall(Call):
         values, canvas = sample.values, sample.size[::-1]
         keys = sample.keys.pictures if self.step.moves_pixels else sample.keys.inputs
         depth_type, instances_type, raster_type = _zero_filled()
-        rasters = sample.keys.rasters if self.step.moves_pixels else []
         given = {key: pictures.as_users(values[key]) for key in keys}
         given |= {  # torchvision would leave an array as it is, and move only its labels.
             key: pictures.in_form(pictures.as_rows(each), "pil")
             for key, each in given.items()
             if isinstance(each, np.ndarray)
         }
-        if keys[1:] or rasters or not self.step.is_stock:  # Else a plain tensor is no image.
+        if len(keys) > 1 or not self.step.is_stock:  # Else a plain tensor is no image.
             given |= {
                 key: tv_tensors.Image(each)
                 for key, each in given.items()
@@ -149,7 +162,7 @@ class TorchvisionCall(Call):
             given = {"image": given["image"], BOXES: target} | given
         given |= {key: tv_tensors.Mask(values[key]) for key in sample.keys.masks}
         given |= {key: depth_type(values[key]) for key in sample.keys.depths}
-        given |= {key: raster_type(values[key]) for key in rasters}
+        given |= {key: raster_type(values[key]) for key in sample.keys.rasters}
         if "box" in values:
             box = values["box"][None]
             given["box"] = tv_tensors.BoundingBoxes(box, format="XYXY", canvas_size=canvas)

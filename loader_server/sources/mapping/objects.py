@@ -247,7 +247,7 @@ def exploded(bound: Sequence[Bound], flags: Flags) -> list[Bound]:
     if rows.format == "cvat" and (numbers < 0).any() and not is_waived:
         raise LoaderError(
             f"{location(files[0], lines[numbers.argmin()])}: a polygon is no sample of its own. "
-            "Pass --per-image to read its box, or --format cvat to leave polygons out."
+            "Pass --per-image to read its box and mask, or --format cvat to leave polygons out."
         )
     if rows.format == "cvat" and (numbers < 0).all():
         return others

@@ -118,7 +118,8 @@ def boxes_of(values: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     """Return each box's arguments for `ObjectColumn.add`. Without boxes, the masks give them."""
     # torchvision's `BoundingBoxes` state their format.
     form = getattr(getattr(values["boxes"], "format", None), "name", "xyxy").lower()
-    masks, given = _masks_of(values[BOX_MASKS]) if BOX_MASKS in values else None, values["boxes"]
+    masks, given = values.get(BOX_MASKS), values["boxes"]
+    masks = None if masks is None else _masks_of(masks)
     if given is None and masks is not None:
         given = [box_of(x) if x and (x.runs or x.polygons) else (np.nan,) * 4 for x in masks]
     boxes = as_array(given).astype(float)

@@ -112,8 +112,9 @@ def form_of(
             return RowForm(extra // size, size)
     if not kpt_shape and not kind and _are_polygons(long, has_yaml):
         return RowForm()
+    row = max(long, key=lambda row: len(row.numbers) % 2)  # No polygon has an odd count.
     raise LoaderError(
-        f"{location(long[0].file, long[0].line)}: the row has {len(long[0].numbers)} numbers "
+        f"{location(row.file, row.line)}: the row has {len(row.numbers)} numbers "
         "behind its class, and no kpt_shape in a data.yaml says what follows the first four. "
         "Pass --assume yolo=pose, or --assume yolo=polygon, or --assume yolo=box to read those "
         "four alone. A pose may need --assume points=xy or xyv, and a score or an id at the end "
