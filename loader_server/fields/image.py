@@ -27,9 +27,9 @@ from loader_server.fields.kind import (
 if TYPE_CHECKING:
     from loader_server.codecs.images import Header
 
-# These are the readings of deep pictures. All but the last run from 0 to 1. The first two have only
-# unsigned files: of one type, or of both 8 and 16 bits.
-UNSIGNED, MIXED, FRACTIONS, UNBOUNDED = "unsigned", "mixed", "fractions", "unbounded"
+# These are the readings of deep pictures. All but the last run from 0 to 1. The first three have
+# only unsigned files.
+NARROW, WIDE, MIXED, FRACTIONS, UNBOUNDED = "8 bits", "16 bits", "mixed", "fractions", "unbounded"
 AS_RGB = "--assume pixels=rgb"
 
 
@@ -83,8 +83,9 @@ class Image(PixelKind):
     def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
         if not with_any(sorts, "deep"):
             return field
-        is_mixed = 0 < count_of(with_any(sorts, "wide")) < count_of(_present(sorts))
-        reading = FRACTIONS if with_any(sorts, "unscaled") else MIXED if is_mixed else UNSIGNED
+        wide = count_of(with_any(sorts, "wide"))
+        reading = WIDE if wide == count_of(_present(sorts)) else MIXED if wide else NARROW
+        reading = FRACTIONS if with_any(sorts, "unscaled") else reading
         reading = UNBOUNDED if with_any(sorts, "unbounded") else reading
         return replace(field, kind=BANDS, reading=reading)
 

@@ -34,7 +34,8 @@ def _given(op: ops.Op, field: Field) -> Any:
     if not _takes_levels(op, field) and field.is_picture and np.any(fill):
         raise LoaderError(
             f"The fill of {name_of(op)} is a grey level, and the values of {printable(field.name)} "
-            f"do not run from 0 to 1. Pass fill=0, or one of its values as in fill={{'image': -1}}."
+            f"do not run from 0 to 1. Pass fill=0, or use ops.{name_of(op)} with one of its "
+            "values, as in fill={'image': -1}."
         )
     # A mosaic's grey is no class of a mask.
     is_class = field.kind == Mask.name and isinstance(fill, int) and not isinstance(op, ops.Mosaic)

@@ -1,5 +1,7 @@
 """Refuse an op that does not fit the data. `ops._rules` has the rules that hold for any data."""
 
+from collections.abc import Sequence
+
 from loader_client import ops
 from loader_client.ops._base import name_of
 from loader_client.ops._effects import Stage
@@ -52,13 +54,30 @@ def check_pixels(op: ops.Op, field: Field, bands: int) -> None:
     raise LoaderError(f"{name} {why}. Leave it out.{cure}")
 
 
+def check_scale_is_plain(chain: Sequence[ops.Op], key: str) -> None:
+    """Refuse own code between ToTensor and Normalize, for a picture whose files have 16 bits."""
+    is_doubtful = False
+    for op in chain:
+        is_stock = isinstance(op, PythonStep) and op.is_stock
+        name = op.name if isinstance(op, PythonStep) else name_of(op)
+        if is_doubtful and isinstance(op, PythonStep) and not is_stock:
+            raise LoaderError(
+                f"The Python step {name} follows ToTensor, which scales 8 bits but not the 16 of "
+                f"{printable(key, 60)}, so it is not plain which numbers the step expects. Write "
+                "PILToTensor() for the files' own, or v2.ToImage() and "
+                "v2.ToDtype(torch.float32, scale=True) for 0 to 1."
+            )
+        is_doubtful |= op._quirk == "to_tensor" or is_stock and name == "ToTensor"
+        is_doubtful &= name != "Normalize"
+
+
 def check_levels(schema: Schema) -> None:
     """Refuse to serve deep pictures as uint8."""
     for field in schema.of_kind(BANDS):
         raise LoaderError(
             f"The batches would be uint8, which cannot hold the bands or the bits of "
-            f"{printable(field.name, 60)}. Pass dtype=torch.float32, or {AS_RGB} to read all as "
-            "8-bit RGB."
+            f"{printable(field.name, 60)}. They are so under that dtype, and after a recipe that "
+            f"makes no floats. Pass dtype=torch.float32, or {AS_RGB} to read all as 8-bit RGB."
         )
 
 

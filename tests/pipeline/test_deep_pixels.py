@@ -215,7 +215,8 @@ def test_mixup_blends_all_bands(tiles):
         [ops.Python(v2.RandomHorizontalFlip(1)), v2.ToImage(), v2.ToDtype(torch.float32, True)],
         [ops.Python(v1.RandomHorizontalFlip(1)), v1.ToTensor()],
         [lambda array: array[:, ::-1].copy(), v1.ToTensor()],
-        [v1.ToTensor(), lambda tensor: tensor.flip(2)],
+        [v1.PILToTensor(), lambda tensor: tensor.flip(2)],
+        [v1.ToTensor(), v1.Normalize(0, 1), lambda tensor: tensor.flip(2)],
     ],
 )
 def test_after_python_steps_they_run_from_0_to_1(tiles, steps):
@@ -355,6 +356,12 @@ def test_a_step_counts_in_the_numbers_of_the_files(tmp_path, dtype):
     assert np.array_equal(padded, served(np.pad(array, [[1], [1], [0]], constant_values=114)))
 
 
+@pytest.mark.parametrize("first", [[], [A.NoOp()]])
+def test_own_code_after_to_tensor_could_expect_either_scale(tiles, first):
+    with pytest.raises(LoaderError, match="follows ToTensor.*PILToTensor"):
+        stepping.render(tiles[0], [*first, v1.ToTensor(), lambda tensor: tensor.float() / 10_000])
+
+
 def test_steps_move_files_of_8_and_16_bits_but_may_not_scale_both(tmp_path):
     arrays = [values("u1", 3), values("u2", 3)]
     store, wanted = richer.store(tmp_path, [{"image": x} for x in arrays]), [*map(served, arrays)]
@@ -373,6 +380,8 @@ def test_a_library_may_not_cut_a_scan_to_the_range_of_colours(tmp_path):
     for step in ops.Python(v2.ColorJitter(0.2)), A.Compose([A.RandomBrightnessContrast(p=1)]):
         with pytest.raises(LoaderError, match="(Jitter|Contrast).* needs values from 0 to 1"):
             stepping.render(store, [step])
+    with pytest.raises(LoaderError, match=r"ToFloat.*Normalize\(0, 1, max_pixel_value=2000\)"):
+        stepping.render(store, [A.ToFloat(2000)])
     windowed = [A.Normalize(normalization="min_max"), A.RandomBrightnessContrast(p=1)]
     assert len(np.unique(stepping.render(store, [A.Compose(windowed)])["image"])) > 100
 

@@ -229,3 +229,14 @@ def test_a_blur_counts_in_the_pixels_of_the_image(tmp_path):
     batch = data.render(store, [ops.GaussianBlur(9, 2)])
     shrunk = batch["large"].reshape(1, 3, 32, 4, 32, 4).mean(axis=(3, 5))
     assert np.abs(shrunk - batch["image"]).max() < 0.02
+
+
+def test_albumentations_colours_a_larger_image_but_does_not_cut_a_raster(tmp_path):
+    image, height = data.picture(0, 16, 16), np.full((16, 16), 37.5, np.float32)
+    sample = {"image": image, "large": image.repeat(2, 0).repeat(2, 1), "height": height}
+    store = richer.store(tmp_path, [sample], kinds={"large": "extra_image", "height": "raster"})
+    batch = stepping.render(store, [A.Compose([A.Normalize(0.5, 0.25)])])
+    assert np.allclose(batch["large"][..., ::2, ::2], batch["image"])
+    step = A.Compose([A.RandomBrightnessContrast(p=1)], additional_targets={"height": "image"})
+    with pytest.raises(LoaderError, match="would cut those of height"):
+        stepping.render(store, [step])

@@ -40,6 +40,7 @@ Quirk: TypeAlias = Literal[
     "floats",  # It blends colours without cutting them to levels, or its fill was a 255th of ours.
     "cut_grey",  # It cuts the grey levels that Pillow rounds.
     "unscaled",  # It is given floats that hold the file's own numbers.
+    "to_tensor",  # Its floats are those of ToTensor, which scales only files of 8 bits.
 ]
 
 

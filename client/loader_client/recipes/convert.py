@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loader_client import ops
 from loader_client.ops import _rules
-from loader_client.ops._base import Op, Transform, name_of
+from loader_client.ops._base import Op, Transform, name_of, with_quirk
 from loader_client.ops._effects import Stage
 from loader_client.ops._python import HandOver, TakeBack, python_steps
 from loader_client.protocol.errors import LoaderError
@@ -156,7 +156,11 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
     for at, piece in enumerate(pieces[first:last], first):
         if not piece.is_ours:
             steps[at] = piece.step(why if at == first else piece.why or f"it follows {name}")
-    return Chain((*start, HandOver(form, as_floats), *rest)).made_from(steps, range(last, stop))
+    is_plain = not before.normalized and any(
+        natives.is_plain(piece.item, "torchvision", "ToTensor") for piece in pieces[:first]
+    )
+    handing = with_quirk(HandOver(form, as_floats), "to_tensor" if is_plain else "")
+    return Chain((*start, handing, *rest)).made_from(steps, range(last, stop))
 
 
 def as_ops(transform: Transform) -> tuple[Op, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from loader_client.ops._python import PythonStep
+from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
 from loader_server.fields.image import UNBOUNDED
 from loader_server.fields.points import VISIBLE
@@ -31,7 +32,6 @@ _FILTERS = (
 )
 # The arguments of transforms that hold a value to write into masks.
 _MASK_FILLS = ("fill_mask", "mask_drop_value")
-_RESCALING = ("Normalize", "ToFloat")
 
 
 def _parts(transform: object) -> Iterator[Any]:
@@ -128,6 +128,11 @@ def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
 
 
 def _unless_clamped(part: Any, key: str, pixels: np.ndarray, **params: object) -> np.ndarray:
+    if type(part).__name__ == "ToFloat" and part.max_value not in (None, 1):
+        raise Misfit(
+            f"holds ToFloat, which would not scale {printable(key, 60)}, as it comes in floats. "
+            f"Write Normalize(0, 1, max_pixel_value={part.max_value:g})."
+        )
     if depths.was_clamped(pixels, result := part.targets["image"](pixels, **params)):
         raise clamping(key, type(part).__name__)
     return result
@@ -136,7 +141,7 @@ def _unless_clamped(part: Any, key: str, pixels: np.ndarray, **params: object) -
 def _adapt(part: Any, classless: Sequence[str], unbounded: Sequence[str]) -> None:
     """Put our functions around one transform's, for points and for what has no classes or range."""
     functions, given = getattr(part, "_key2func", {}), _lambda_targets(part)
-    if _is_theirs(part) and "mask" not in functions and type(part).__name__ not in _RESCALING:
+    if _is_theirs(part) and "mask" not in functions and type(part).__name__ != "Normalize":
         for key in functions.keys() & set(unbounded):
             functions[key] = functools.partial(_unless_clamped, part, key)
     for key in [*classless, "masks"] if "mask" in functions else ():
@@ -206,8 +211,11 @@ class AlbumentationsCall(Call):
         classless = [
             x for x, kind in further.items() if kind == "mask" and x not in pixel_keys.masks
         ]
+        unbounded = [key for key in pixel_keys.rasters if further[key] == "image"]
         for part in parts:
-            _adapt(part, classless, pixel_keys.deep_of(UNBOUNDED))
+            _adapt(part, classless, unbounded + pixel_keys.deep_of(UNBOUNDED))
+            if hasattr(part, "is_check_shapes"):  # A field may be a multiple of its image's size.
+                part.is_check_shapes = False
             if "keypoints" in processors:  # It tells a dropout whether to drop the points it hides.
                 part.processors = whole.processors | {"keypoints": processors["keypoints"]}
         if self._moves_points:
@@ -299,5 +307,5 @@ def _check_once(rows: np.ndarray, what: str) -> None:
     if len(np.unique(rows[:, -1])) < len(rows):
         raise Misfit(
             f"repeats the {what}, as a reflecting border does, and a sample has room for one "
-            "copy. Use border_mode=cv2.BORDER_CONSTANT."
+            "copy. Use border_mode=cv2.BORDER_CONSTANT, or leave out the transform that repeats."
         )

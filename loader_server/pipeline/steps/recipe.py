@@ -223,7 +223,8 @@ class Middles:
                     raise Misfit(
                         f"makes floats of {printable(min(scaled), 60)}, which has files of 8 bits "
                         "and of 16, so no one scale fits. Put ops.Normalize(0, 1) before the steps "
-                        f"to give them all from 0 to 1, or pass {AS_RGB} to read all as 8 bits."
+                        "to give them tensors from 0 to 1, for which A.Normalize needs "
+                        f"max_pixel_value=1. Or pass {AS_RGB} to read all as 8 bits."
                     )
                 # What follows would copy it, and a view may have cost the step nothing.
                 if (count := pictures.least_bytes(sample.values["image"], 1, False)) > _MOST_VALUES:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array, unpacked
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_MASKS, IMAGE, TEXT, Field, Schema
+from loader_server.fields.image import WIDE
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
@@ -91,6 +93,8 @@ class SteppedRenderer:
         )
         if spec.dtype == "uint8" and not spec.keeps_type:
             rules.check_levels(Schema(self._pixel_keys.deep.values()))
+        for key, parts in itertools.product(self._pixel_keys.deep_of(WIDE), self._parts):
+            rules.check_scale_is_plain(_rules.flatten([*parts.start, *parts.middle]), key)
         self._moved = [each for each in fields[1:] if each.name in keys and kind_of(each).is_moved]
         # As rows of pixels for Pillow and for arrays, and as planes for tensors.
         self._is_packed = all(_handing(parts).form == "pil" for parts in self._parts)

@@ -8,7 +8,7 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.fields import DTYPES, TEXT
 from loader_server.codecs.codec import Buffer
-from loader_server.fields.image import MIXED, UNSIGNED
+from loader_server.fields.image import MIXED, NARROW, WIDE
 from loader_server.fields.kind import Arrays
 from loader_server.pipeline.arrangement import Size, pixel_type, shape_of
 from loader_server.pipeline.images import UNWATCHED, ImageWriter
@@ -72,7 +72,7 @@ class Starts(Renderer):
             }
             for number in range(len(batch.views))
         ]
-        unsigned = [field for field in self._of_bands if field.reading in (UNSIGNED, MIXED)]
+        unsigned = [x for x in self._of_bands if x.reading in (NARROW, WIDE, MIXED)]
         for at in range(len(batch.inputs.rows.indices)):
             strings = {key: each[at] for key, each in texts.items()}
             tops = {x.name: self.pixels.top_of(batch.inputs, x, at) for x in unsigned}
