@@ -9,7 +9,6 @@ import pytest
 from loader_client import LoaderError
 from loader_server.codecs import images, renditions
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.settings import Decoding
 from tests.support import packed
 from tests.support.sources import store_of
 
@@ -93,7 +92,7 @@ def test_a_zeroed_label_is_no_label(tmp_path, ending):
 
 def test_a_hole_in_a_jpeg_is_told_from_padding():
     def decode(file):
-        return renditions._decode(file, images.read_header(file), 1, Decoding()).pixels
+        return renditions._decode(file, images.read_header(file), 1).pixels
 
     noise = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
     whole = packed.encoded(noise)

@@ -1,6 +1,7 @@
 """The ops of detectors' recipes. Those that need no boxes serve any data."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Literal
 
 from loader_client.ops import _arguments as must
@@ -243,7 +244,7 @@ class ConvertBoundingBoxFormat(Op):
     _effect = Effect(Stage.LABELS, BOXES)
     format: Literal["XYXY", "XYWH", "CXCYWH"]
 
-    def __init__(self, format: object) -> None:
+    def __init__(self, format: str | Enum) -> None:
         name = str(getattr(format, "name", format)).upper()
         self._set("format", name, must.one_of, "XYXY", "XYWH", "CXCYWH")
 

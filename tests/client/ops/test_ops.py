@@ -71,6 +71,7 @@ EVERY_OP = [
     *(ops.Mosaic(8), ops.RandomIoUCrop(), ops.RandomZoomOut(), ops.ScaleJitter((3, 4))),
     *(ops.RandomShortestSize([3, 4]), ops.PadToBatch(), ops.SanitizeBoundingBoxes(2, 4, None)),
     *(ops.RandomPhotometricDistort(), ops.RandomHSV()),
+    *(ops.InstanceMasks(4), ops.ConvertBoundingBoxFormat("XYWH"), ops.NormalizeBoxes()),
     *(ops.RandomChoice([ops.Pad(1), [ops.Pad(2), ops.Pad(3)]]), ops.Views([[ops.Pad(1)], []])),
 ]
 
