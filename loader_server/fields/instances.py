@@ -100,7 +100,9 @@ def _of_runs(counts: Any, height: int, width: int) -> Segmentation:
     if is_text := isinstance(counts, str | bytes):
         text = counts.encode() if isinstance(counts, str) else counts
         counts = kernels.instances.runs_of(np.frombuffer(text, np.uint8))
-    lengths, area = np.frombuffer(array.array("q", counts), np.int64), width * height
+    else:
+        counts = array.array("q", [int(x) if isinstance(x, str) else x for x in counts])
+    lengths, area = np.asarray(counts), width * height
     if min(width, height) < 1 or area > limits.IMAGE_PIXELS:
         return Segmentation(fault=f"has run lengths for {width} x {height} pixels")
     if ((lengths < 0) | (lengths > area)).any() or lengths.sum() != area:
@@ -115,7 +117,7 @@ def _of_polygons(given: Sequence[Any]) -> Segmentation:
     found = Segmentation([])
     # Some exports write a lone polygon without the list around it.
     for polygon in given if isinstance(given[0], list | tuple) else [given]:
-        numbers = array.array("d", polygon)
+        numbers = np.fromiter(polygon, float, len(polygon))
         if len(numbers) < 6 or len(numbers) % 2:
             found.fault = f"has a polygon of {len(numbers)} numbers, where three points need 6"
             found.fault += " and each further one 2" if len(numbers) > 6 else ""

@@ -331,6 +331,13 @@ def test_a_bad_mask_is_named_and_costs_nothing_else(tmp_path, said):
         data.build(file, tmp_path / "strict", strict=True)
 
 
+def test_numbers_in_quotes_give_the_same_masks(tmp_path):
+    file, masks = richer.scenes(tmp_path, 1)
+    file.write_text(json.dumps(json.loads(file.read_text(), parse_int=str, parse_float=str)))
+    with data.build(file) as store:
+        assert np.array_equal(data.render(store, [MASKS])["box_masks"][0], masks[0])
+
+
 def test_the_good_polygons_of_an_object_stay(tmp_path):
     file, masks = richer.scenes(tmp_path, 1)
     content = json.loads(file.read_text())
