@@ -152,6 +152,18 @@ def bounds(matrices: np.ndarray, points: np.ndarray, labelled: np.ndarray) -> np
     return out
 
 
+@helper
+def _as_matrix(row: np.ndarray) -> Matrix:
+    return row[0], row[1], row[2], row[3], row[4], row[5]
+
+
+@helper
+def _moved(m: Matrix, x: float, y: float) -> tuple[float, float]:
+    """Take a landmark, which counts from a pixel's centre, to a place that counts from an edge."""
+    u, v = x + 0.5, y + 0.5
+    return m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+
+
 @kernel(
     types.void(_TABLE, STAGES, _TABLE, types.int64[::1], _POINTS, _FLAGS, _POINTS, _FLAGS, _FLAGS)
 )
@@ -167,22 +179,21 @@ def move_landmarks(
     out_visible: np.ndarray,
 ) -> None:
     for sample in range(len(points)):
-        m = matrices[sample]
+        m, width, height = _as_matrix(matrices[sample]), sizes[0, sample], sizes[1, sample]
         mirrored = m[0] * m[4] < m[1] * m[3]
         for point in range(points.shape[1]):
-            origin = mirror[point] if mirrored else point
+            origin = np.uint64(mirror[point] if mirrored else point)
             known = out_labelled[sample, point] = labelled[sample, origin]
-            u, v = points[sample, origin, 0] + 0.5, points[sample, origin, 1] + 0.5
-            x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
+            x, y = _moved(m, points[sample, origin, 0], points[sample, origin, 1])
             out[sample, point, 0] = x - 0.5 if known else 0.0
             out[sample, point, 1] = y - 0.5 if known else 0.0
-            seen = known & (x >= 0) & (x <= sizes[0, sample]) & (y >= 0) & (y <= sizes[1, sample])
-            for stage in range(fences.shape[1]):
-                f = fences[sample, stage]
-                x, y = f[0] * u + f[1] * v + f[2], f[3] * u + f[4] * v + f[5]
-                within = (x >= 0) & (x <= f[WIDTH]) & (y >= 0) & (y <= f[HEIGHT])
-                seen &= within | (f[MODE] == OPEN)
-            out_visible[sample, point] = seen
+            out_visible[sample, point] = known & (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
+        for fence in fences[sample]:
+            m, width, height = _as_matrix(fence), fence[WIDTH], fence[HEIGHT]
+            for point in range(0 if fence[MODE] == OPEN else points.shape[1]):
+                origin = np.uint64(mirror[point] if mirrored else point)
+                x, y = _moved(m, points[sample, origin, 0], points[sample, origin, 1])
+                out_visible[sample, point] &= (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
 
 
 @kernel(types.void(_TABLE, STAGES, _TABLE, _BOXES, _BOXES, types.float64[::1]))
