@@ -71,10 +71,7 @@ def _warnings(skipped: Sequence[Problem], dropped: Sequence[Problem]) -> list[st
     fates = (
         (f"{_counted(skipped, 'sample', 'samples')} skipped", skipped),
         (f"{_counted(boxes, 'box', 'boxes')} dropped from images that stay", boxes),
-        (
-            f"{_counted(masks, 'mask', 'masks')} dropped, in whole or in part",
-            masks,
-        ),
+        (f"{_counted(masks, 'mask', 'masks')} dropped, in whole or in part", masks),
     )
     return [
         f"{fate}. `loader-server check` names each bad one.{_first_of_each_cause(problems)}"

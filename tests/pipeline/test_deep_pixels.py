@@ -389,8 +389,9 @@ def test_a_library_may_not_cut_a_scan_to_the_range_of_colours(tmp_path):
 @pytest.mark.parametrize("fill", [1, -1024])
 def test_a_fill_after_the_conversion_to_floats_is_a_value_of_the_scan(tmp_path, fill):
     store = richer.store(tmp_path, [{"image": values("f4", 1)}])
-    recipe = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Pad(1, fill=fill)]
-    assert data.render(store, stepping.as_ops(recipe))["image"][0, 0, 0, 0] == fill
+    for last in v2.Pad(1, fill=fill), v2.RandomRotation((40, 41), fill=fill):
+        recipe = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), last]
+        assert data.render(store, stepping.as_ops(recipe))["image"][0, 0, 0, 0] == fill
 
 
 @pytest.mark.parametrize(

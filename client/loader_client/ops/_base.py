@@ -37,7 +37,7 @@ Quirk: TypeAlias = Literal[
     "soft_edges",  # It blends the edge of a warped frame with the fill.
     "own_nearest",  # Its nearest is a default, which says nothing of other ops.
     "whole_hues",  # It turns hues by whole 255ths.
-    "floats",  # It blends colours without cutting them to levels, or its fill was a 255th of ours.
+    "floats",  # It blends colours without cutting them to levels, or its fill was one of floats.
     "cut_grey",  # It cuts the grey levels that Pillow rounds.
     "unscaled",  # It is given floats that hold the file's own numbers.
     "to_tensor",  # Its floats are those of ToTensor, which scales only files of 8 bits.

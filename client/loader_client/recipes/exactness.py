@@ -74,7 +74,5 @@ def as_library(op: Op, image: Conversion, is_v2: bool) -> Op:
     elif isinstance(op, ops.Grayscale | ops.RandomGrayscale) and image.form != "pil":
         quirk = "" if image.floats or image.channels == 1 else "cut_grey"
     if image.floats and image.white == 1 and _rules.fills_frame(op) and vars(op)["fill"]:
-        if quirk:
-            raise NotNative("its fill is a float")
-        quirk = "floats"
+        quirk = "floats"  # For a rotation, any quirk also means "own_nearest".
     return with_quirk(op, quirk)
