@@ -90,7 +90,8 @@ def check_masks(arrays: Sequence[Array]) -> None:
         if array.dtype == BITS and (size := math.prod(array.shape)) > limits.BATCH_BYTES:
             raise LoaderError(
                 f"A batch's {array.key} would take {size / 2**30:.1f} GiB, past the limit of "
-                "2 GiB. Use a smaller batch_size, or InstanceMasks(stride=4)."
+                "2 GiB. Use a smaller batch_size, or InstanceMasks(stride=4) if your model takes "
+                "masks that are smaller than their image."
             )
 
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torchvision.ops import masks_to_boxes
 
-from loader_client import LoaderError, ZmqDataset, ops, show, to_original, to_targets
+from loader_client import ZmqDataset, ops, show, to_original, to_targets
 from tests.support import data, richer, servers
 
 CHAIN = [
@@ -93,10 +93,11 @@ def test_targets_have_their_masks_without_any_padding(store):
     assert torch.allclose(*restored, atol=1e-3)
 
 
-def test_targets_refuse_masks_with_a_stride(store):
-    chain = [ops.Resize((32, 32)), ops.InstanceMasks(4)]
-    with ZmqDataset(store, chain) as ds, pytest.raises(LoaderError, match="without a stride"):
-        to_targets(next(iter(ds)))
+def test_targets_keep_the_stride_of_their_masks(store):
+    with ZmqDataset(store, [ops.Resize((32, 30)), ops.InstanceMasks(4)]) as ds:
+        batch = next(iter(ds))
+    masks = to_targets(batch)[1][0]["masks"]
+    assert masks.shape[1:] == (8, 8) and torch.equal(masks, batch["box_masks"][0, : len(masks)])
 
 
 def test_check_tells_of_each_field(store):

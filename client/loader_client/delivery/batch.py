@@ -186,7 +186,8 @@ def to_targets(
         each a dict of `boxes`, `labels`, `iscrowd`, `area` and `image_id`. That is the annotation
         file's id, as a tensor or a string, and else the sample's `index`. Where boxes have points,
         `keypoints` has x and y from the image's corner, and 1 if visible. After `InstanceMasks`,
-        `masks` has each box's mask. `boxes` keep the batch's format, and `area` is in pixels.
+        `masks` has each box's mask, under its stride, which Mask R-CNN needs to be 1. `boxes` keep
+        the batch's format, and `area` is in pixels.
     """
     keys = "image", "index", "image_size", IMAGE_ID, *BOX_KEYS
     found = (
@@ -217,13 +218,10 @@ def to_targets(
         {key: part[at, :count] for key, part in parts.items()} for at, count in enumerate(counts)
     ]
     if (masks := own.get(BOX_MASKS)) is not None:
-        if masks.shape[-2:] != images.shape[-2:]:
-            raise LoaderError(
-                "torchvision's detectors need masks of their image's size, so to_targets needs "
-                "InstanceMasks without a stride. Take smaller ones from the batch's box_masks."
-            )
+        stride = -(-images.shape[-1] // masks.shape[-1])
         for target, padded, count, size in zip(targets, masks, counts, sizes, strict=True):
-            target["masks"] = padded[:count, : size[0], : size[1]]
+            height, width = (-(-side // stride) for side in size)
+            target["masks"] = padded[:count, :height, :width]
     ids: Any = own.get(IMAGE_ID, batch.get(IMAGE_ID, own.get("index", ())))
     for target, image_id in zip(targets, ids, strict=False):
         target[IMAGE_ID] = image_id
