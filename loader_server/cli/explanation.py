@@ -14,7 +14,7 @@ from loader_server.fields.classes import BLANK_CLASS
 from loader_server.fields.kind import PixelKind
 from loader_server.fields.mask import Mask
 from loader_server.fields.mirror import SCHEMES
-from loader_server.fields.table import EXTRA_ROLES, having
+from loader_server.fields.table import having, second_files
 from loader_server.sources.assumptions import assume_flag
 from loader_server.sources.column_flags import COLUMN_ROLES, ColumnFlag, column_flags
 from loader_server.sources.column_names import are_numbers
@@ -81,7 +81,7 @@ def explain(source: Source, usable: Samples, built: Description | None = None) -
     flags += ["--per-image"] if column_map.flags.per_image else []
     flags += itertools.starmap(assume_flag, column_map.flags.assumed.items())
     if built:
-        own = Schema(x for x in built.schema[1:] if built.roles.get(x.name) not in EXTRA_ROLES)
+        own = second_files(built.schema, built.roles)
         seconds = list(having(own, PixelKind))
         # Among several second files the columns tell the kinds, and only a mask has a choice.
         # The flag would speak for extra masks too, which may be read in another way.

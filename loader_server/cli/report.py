@@ -13,7 +13,7 @@ from loader_server.cli.explanation import Explanation
 from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.objects import BoxList
-from loader_server.fields.table import EXTRA_ROLES, OBJECTS, having, kind_of, num_points
+from loader_server.fields.table import OBJECTS, having, kind_of, num_points, second_files
 from loader_server.messages import megabytes
 from loader_server.problems import Problem, lost_with
 from loader_server.store.manifest import Description
@@ -130,7 +130,7 @@ class Report:
         ranked = np.argsort(sizes.prod(axis=1, dtype=np.int64))
         picks = {"smallest": ranked[0], "median": ranked[len(ranked) // 2], "largest": ranked[-1]}
         self.schema = Schema(described.schema)
-        own = Schema(x for x in self.schema[1:] if described.roles.get(x.name) not in EXTRA_ROLES)
+        own = second_files(self.schema, described.roles)
         others = [kind.mask_value(each) for each, kind in having(own, PixelKind)]
         mirror = described.mirror
         self.pixels = Pixels(

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import tifffile
 
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ORIENTATION = 274
+ORIENTATION = 0x0112
 # These are TIFF's numbers for grey and RGB, and for the two kinds of alpha.
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
 _ALPHAS = (1, 2)
@@ -130,7 +130,7 @@ def _open_tiff(data: bytes, decoding: Decoding) -> ArrayFile | None:
     # tifffile saves a bare array as pages, and notes its shape. Axes without a name are Q.
     is_bare = "Q" in series.axes and "S" not in series.axes
     axes = _axes_of(series.shape, decoding) if is_bare else series.axes
-    orientation = int(page.tags.valueof(_ORIENTATION, 1))
+    orientation = int(page.tags.valueof(ORIENTATION, 1))
 
     def shown(values: np.ndarray) -> np.ndarray:
         return turned(_as_rows(values.reshape(series.shape), axes), orientation)

@@ -19,7 +19,6 @@ from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding
 
 AS_TAGGED = Decoding()
-_ORIENTATION = 0x0112
 _END_OF_IMAGE = b"\xff\xd9"
 _AS_RGB = ("P", "PA", "CMYK", "YCbCr", "LAB", "RGBX")
 # The most that decoding takes.
@@ -144,7 +143,7 @@ def _orientation(image: Image.Image, decoding: Decoding) -> int:
     if image.format == "TIFF" or "exif" not in image.info or decoding.exif == "ignore":
         return 1
     try:
-        tag = image.getexif().get(_ORIENTATION)
+        tag = image.getexif().get(arrays.ORIENTATION)
     except Exception:  # Damaged metadata leaves the pixels good.
         return 1
     return tag if type(tag) is int and 1 <= tag <= 8 else 1

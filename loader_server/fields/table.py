@@ -1,6 +1,6 @@
 """The table of kinds, and the batch keys whose meaning is fixed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -100,6 +100,11 @@ def having(schema: Schema, base: type[_K]) -> Iterator[tuple[Field, _K]]:
     for field in schema:
         if isinstance(kind := kind_of(field), base):
             yield field, kind
+
+
+def second_files(schema: Sequence[Field], roles: Mapping[str, str]) -> Schema:
+    """Return the pixel fields beside the image that have no extra role among these by name."""
+    return Schema(x for x in schema[1:] if x.scale and roles.get(x.name) not in EXTRA_ROLES)
 
 
 def num_points(schema: Schema) -> int:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import BOXES, IMAGE, IMAGE_ID, TEXT
 from loader_client.protocol.urls import is_url
-from loader_server.fields.table import BARRED_TO_EXTRAS, EXTRA_ROLES, RESERVED, ROLES
+from loader_server.fields.table import BARRED_TO_EXTRAS, EXTRA_ROLES, RESERVED, ROLES, second_files
 from loader_server.sources import column_names as names
 from loader_server.sources.mapping.column_map import (
     CLASS_NAME,
@@ -92,7 +92,7 @@ def _liked(roles: Roles, like: Reading) -> dict[Column, str]:
     """Return the roles of the other's columns. A format or a layout gives its own again."""
     theirs = their_roles(like) if roles.has_header or like.format == "csv" else {}
     spelled = {name.casefold(): name for name in theirs} | {name: name for name in theirs}
-    files = [x.name for x in like.schema[1:] if x.scale and theirs.get(x.name) not in EXTRA_ROLES]
+    files = list(second_files(like.schema, theirs).names)
     liked = {}
     for column in roles.columns:
         name = spelled.get(column.name) or spelled.get(column.name.casefold())
