@@ -19,7 +19,7 @@ from loader_client.delivery.info import Info
 from loader_client.ops import _rules
 from loader_client.order import gaps, trainers
 from loader_client.order.epochs import Epochs
-from loader_client.order.passes import Pass
+from loader_client.order.passes import EpochIterator
 from loader_client.order.permutations import Order
 from loader_client.order.sampler_view import SamplerView
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
@@ -191,7 +191,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """A pass through the next epoch. It begins at its first `next`."""
-        return Pass(self._session, self._epochs, self._prepare_pass)
+        return EpochIterator(self._session, self._epochs, self._prepare_pass)
 
     def __len__(self) -> int:
         """Batches in this rank's whole epoch."""

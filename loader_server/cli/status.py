@@ -175,7 +175,7 @@ def _print_stores(stores: list[_Stored]) -> None:
     _table(["Store", "Size", "Samples", "Old versions in use", "List"], rows)
 
 
-def _print_image_caches(caches: list[upkeep.Summary]) -> None:
+def _print_image_caches(caches: list[upkeep.CacheSummary]) -> None:
     print(
         "\nDataLoaders keep decoded images here. `loader-server clean --all` deletes those that no "
         "running loader has used."

@@ -15,11 +15,11 @@ import xxhash
 from loader_client.protocol.errors import printable
 from loader_server.image_cache import folders, lease
 from loader_server.image_cache.handles import SEALED
-from loader_server.image_cache.index import ROW, Damaged, Index, Row
+from loader_server.image_cache.index import ROW, DamagedCache, Index, Row
 from loader_server.image_cache.writer import Writer, shrink
 from loader_server.kernels.records import SLACK
 
-_FAULTS = (OSError, lmdb.Error, Damaged)
+_FAULTS = (OSError, lmdb.Error, DamagedCache)
 _BAD_INDEX = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError)
 # After a fault, what failed is not tried again for so many seconds.
 _PAUSE = 20.0
@@ -104,7 +104,7 @@ class ImageCache:
                 ):
                     facts = mapped.data[offset + size : end]
                     return Entry(facts, mapped.address + offset, size, mapped.memory)
-                self._report(Damaged())
+                self._report(DamagedCache())
             if key in self._fresh:
                 self._commit()
             self._dropped[key] = Row.unpack(data)
@@ -153,7 +153,7 @@ class ImageCache:
             self._index = self._index or Index.of(self._folder)
             try:
                 self._index.check()
-            except Damaged as error:  # It has been started afresh.
+            except DamagedCache as error:  # It has been started afresh.
                 self._report(error)
             if not self._is_tidied:
                 folders.delete_outlived()
@@ -207,8 +207,8 @@ class ImageCache:
         if isinstance(error, _BAD_INDEX):
             with contextlib.suppress(OSError):  # Without its seal, it is started afresh.
                 os.utime(self._folder / folders.INDEX)
-        # What raised `Damaged` has mended it.
-        return 0.0 if isinstance(error, Damaged) else time.monotonic() + _PAUSE
+        # What raised `DamagedCache` has mended it.
+        return 0.0 if isinstance(error, DamagedCache) else time.monotonic() + _PAUSE
 
     def _report(self, error: Exception) -> None:
         self.failure = self.failure or (
@@ -222,7 +222,7 @@ def _checksum(key: bytes, version: bytes, value: bytes | memoryview) -> int:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, (Damaged, *_BAD_INDEX)):
+    if isinstance(error, (DamagedCache, *_BAD_INDEX)):
         return (
             "was damaged, so some images are decoded again: if this recurs, set XDG_CACHE_HOME "
             "to a folder that no other program changes"

@@ -22,7 +22,7 @@ from loader_server.image_cache.handles import GUARD, Handle
 
 # The numbers of a `Row`, which its version follows.
 ROW = struct.Struct("<6Q")
-# A shard's number and its `Tally`. The number alone is the key.
+# A shard's number and its `ShardUsage`. The number alone is the key.
 _TALLY, _NUMBER = struct.Struct("<3q"), struct.Struct("<q")
 # The key under which the purge notes how far it has come.
 _PURGED = b"purged"
@@ -54,14 +54,14 @@ class Row(NamedTuple):
         return self.shard == other.shard and self.offset == other.offset
 
 
-class Tally(NamedTuple):
+class ShardUsage(NamedTuple):
     """The entries of a shard that rows lead to, and about how many bytes the others take."""
 
     images: int = 0
     dead_bytes: int = 0
 
 
-class Damaged(Exception):
+class DamagedCache(Exception):
     """A file of the cache is not as the cache wrote it."""
 
 
@@ -127,7 +127,7 @@ class Index:
             if self._lock.size() != _WRITING:
                 file.close()
                 self.start_afresh()
-                raise Damaged
+                raise DamagedCache
             self._seal(file)
         file.database()
         self._file = file
@@ -158,7 +158,7 @@ class Index:
             finally:
                 fcntl.flock(self._lock.descriptor, fcntl.LOCK_UN)
 
-    def tallies(self, shards: Iterable[int]) -> dict[int, Tally]:
+    def tallies(self, shards: Iterable[int]) -> dict[int, ShardUsage]:
         """Return the tally of each shard. The lock must be exclusive."""
         with self._open().database().begin() as transaction:
             return {shard: _tally(transaction, shard) for shard in shards}
@@ -180,9 +180,9 @@ class Index:
 _INDEXES: "weakref.WeakValueDictionary[Path, Index]" = weakref.WeakValueDictionary()
 
 
-def _tally(transaction: lmdb.Transaction, shard: int) -> Tally:
+def _tally(transaction: lmdb.Transaction, shard: int) -> ShardUsage:
     data = transaction.get(_NUMBER.pack(shard))
-    return Tally(*_TALLY.unpack(data)[1:]) if data else Tally()
+    return ShardUsage(*_TALLY.unpack(data)[1:]) if data else ShardUsage()
 
 
 def _change(

@@ -41,7 +41,7 @@ class Claims:
     shards: set[int]
 
 
-class Lease:
+class CacheLease:
     """It ends with `close`, with garbage collection, or with the process that made it."""
 
     def __init__(self, cache_bytes: int | None) -> None:

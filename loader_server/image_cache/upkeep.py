@@ -8,11 +8,11 @@ from pathlib import Path
 import lmdb
 
 from loader_server.image_cache import folders, lease
-from loader_server.image_cache.index import Damaged, Index
+from loader_server.image_cache.index import DamagedCache, Index
 
 
 @dataclass(frozen=True)
-class Summary:
+class CacheSummary:
     """A count is None if it cannot be had, as from another machine's cache."""
 
     path: str
@@ -22,23 +22,23 @@ class Summary:
     owner: str
 
 
-def describe() -> list[Summary]:
+def describe() -> list[CacheSummary]:
     """Return a summary of each cache that takes any room."""
     return [_describe(folder) for folder in folders.existing() if folders.size(folder)]
 
 
-def _describe(folder: Path) -> Summary:
+def _describe(folder: Path) -> CacheSummary:
     images = loaders = None
     if folder == folders.current():
         owner = "this boot"
-        with contextlib.suppress(OSError, lmdb.Error, Damaged):
+        with contextlib.suppress(OSError, lmdb.Error, DamagedCache):
             loaders = lease.claims(folder).loaders
             with (index := Index.of(folder)).locked():
                 tallies = index.tallies(folders.shard_sizes(folder))
             images = sum(tally.images for tally in tallies.values())
     else:
         owner = "an earlier boot" if folders.is_outlived(folder) else "another machine"
-    return Summary(str(folder), folders.size(folder), images, loaders, owner)
+    return CacheSummary(str(folder), folders.size(folder), images, loaders, owner)
 
 
 def delete_unused(folder: Path) -> tuple[int, bool]:

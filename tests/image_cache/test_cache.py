@@ -18,7 +18,7 @@ from loader_server.image_cache import cache as cache_module
 from loader_server.image_cache import folders, upkeep
 from loader_server.image_cache.cache import ImageCache
 from loader_server.image_cache.index import Index
-from loader_server.image_cache.lease import Lease
+from loader_server.image_cache.lease import CacheLease
 from loader_server.kernels.records import SLACK
 from tests.support import servers
 from tests.support.entries import MB, epoch, files, finish, healthy_epoch, hit, key, start, truth
@@ -26,7 +26,7 @@ from tests.support.entries import MB, epoch, files, finish, healthy_epoch, hit, 
 
 @pytest.mark.parametrize("shape", [(0, 3), (100,), (4080,), (4096,), (375, 500, 3), (40 * MB,)])
 def test_an_entry_is_read_in_place_and_outlives_the_cache(shape):
-    lease = Lease(None)
+    lease = CacheLease(None)
     cache = ImageCache(lease.ticket)
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     with cache.reading():
@@ -43,7 +43,7 @@ def test_an_entry_is_read_in_place_and_outlives_the_cache(shape):
 
 
 def test_a_shard_is_a_plain_lmdb_database():
-    healthy_epoch(lease := Lease(None), range(5))
+    healthy_epoch(lease := CacheLease(None), range(5))
     with (
         lmdb.open(str(*files(lease)), subdir=False, lock=False, readonly=True) as database,
         database.begin() as transaction,
@@ -57,13 +57,13 @@ def test_random_use_agrees_with_a_dict(seed):
     """Under the small bound a get may miss, and under the large one it may not."""
     chance, is_tight = random.Random(seed), seed % 2
     bound = 3 * MB if is_tight else 2000 * MB
-    leases = [Lease(bound), Lease(bound)]
+    leases = [CacheLease(bound), CacheLease(bound)]
     caches = [ImageCache(lease.ticket) for lease in leases]
     model, hits = {}, 0
     for _ in range(200):
         which = chance.randrange(2)
         if is_new := chance.random() < 0.1:
-            leases[which] = Lease(bound)
+            leases[which] = CacheLease(bound)
         if is_new or chance.random() < 0.2:
             caches[which] = ImageCache(leases[which].ticket)
         cache = caches[which]
@@ -90,7 +90,7 @@ def test_random_use_agrees_with_a_dict(seed):
 
 
 def test_a_new_interpreter_reads_with_a_pickled_ticket_and_no_heavy_library():
-    healthy_epoch(lease := Lease(None), range(20))
+    healthy_epoch(lease := CacheLease(None), range(20))
     code = """
 import pickle, sys
 from tests.support.entries import ImageCache, epoch
@@ -102,7 +102,7 @@ print(len(hits), *{"numba", "cv2", "torch"} & sys.modules.keys())
 
 
 def test_workers_that_miss_the_same_files_agree_and_add_no_shards_in_later_epochs():
-    lease = Lease(None)
+    lease = CacheLease(None)
     for first in range(0, 200, 40):
         finish(*(start(healthy_epoch, lease, range(first, first + 40)) for _ in range(3)))
     assert len(healthy_epoch(lease, range(200))) == upkeep.describe()[0].images == 200
@@ -110,7 +110,7 @@ def test_workers_that_miss_the_same_files_agree_and_add_no_shards_in_later_epoch
 
 
 def test_a_child_that_is_forked_in_a_batch_uses_its_parents_cache():
-    cache = ImageCache((lease := Lease(None)).ticket)
+    cache = ImageCache((lease := CacheLease(None)).ticket)
 
     def child():
         epoch(cache, range(1, 20))
@@ -127,11 +127,11 @@ def test_a_child_that_is_forked_in_a_batch_uses_its_parents_cache():
 
 def test_threads_with_a_loader_each_share_the_cache_while_the_process_forks():
     def read(first):
-        lease = Lease(None)
+        lease = CacheLease(None)
         for step in range(first, first + 300, 20):
             healthy_epoch(lease, range(step, step + 20), size=500)
 
-    lease = Lease(None)
+    lease = CacheLease(None)
     with ThreadPoolExecutor(3) as pool:
         readers = [pool.submit(read, first) for first in (0, 300, 600)]
         finish(*(start(healthy_epoch, lease, range(n, 900, 9), size=500) for n in range(4)))
@@ -141,7 +141,7 @@ def test_threads_with_a_loader_each_share_the_cache_while_the_process_forks():
 
 
 def test_the_cache_opens_while_another_thread_is_still_letting_go_of_its_index():
-    healthy_epoch(lease := Lease(None), range(5))
+    healthy_epoch(lease := CacheLease(None), range(5))
     index = Index.of(folders.current())
     index.check()
     # A thread that drops the last loader frees the index first, and then closes this file.
@@ -155,7 +155,7 @@ def test_the_cache_opens_while_another_thread_is_still_letting_go_of_its_index()
 
 
 def test_a_batch_in_progress_holds_nobody_up():
-    cache = ImageCache((lease := Lease(None)).ticket)
+    cache = ImageCache((lease := CacheLease(None)).ticket)
     epoch(cache, [0])
     with cache.reading():
         assert hit(cache, 0)
@@ -165,11 +165,11 @@ def test_a_batch_in_progress_holds_nobody_up():
 
 
 def test_each_loader_verifies_an_entry_once_unless_it_wrote_it(monkeypatch):
-    healthy_epoch(first := Lease(None), range(30))
+    healthy_epoch(first := CacheLease(None), range(30))
     sums, checksum = [], cache_module._checksum
     monkeypatch.setattr(cache_module, "_checksum", lambda *all: sums.append(1) or checksum(*all))
     assert len(healthy_epoch(first, range(30))) == 30 and not sums
-    second = Lease(None)
+    second = CacheLease(None)
     for _ in range(2):
         assert len(healthy_epoch(second, range(30))) == len(sums) == 30
 
@@ -183,7 +183,7 @@ def test_private_memory_does_not_grow_with_the_set():
         found = psutil.Process().memory_info()
         return sys.getallocatedblocks(), found.rss - found.shared
 
-    cache, pixels = ImageCache((lease := Lease(None)).ticket), np.zeros(100, np.uint8)
+    cache, pixels = ImageCache((lease := CacheLease(None)).ticket), np.zeros(100, np.uint8)
     with cache.reading():  # An iterable dataset may make one batch of them all.
         objects, private = np.diff([fill(range(3000)), fill(range(3000, 15_000))], axis=0)[0]
     assert objects < 3000 and private < 24 * MB < lease.cache_bytes()

@@ -13,13 +13,13 @@ from loader_server.image_cache import folders, index, upkeep
 from loader_server.image_cache.cache import ImageCache
 from loader_server.image_cache.handles import Handle
 from loader_server.image_cache.index import Index
-from loader_server.image_cache.lease import Lease
+from loader_server.image_cache.lease import CacheLease
 from tests.support.disks import mounted
 from tests.support.entries import MB, epoch, files, finish, healthy_epoch, key, start, truth
 
 
 def assert_next_loader_is_served(numbers):
-    epoch(ImageCache((lease := Lease(None)).ticket), numbers)
+    epoch(ImageCache((lease := CacheLease(None)).ticket), numbers)
     assert len(healthy_epoch(lease, numbers)) == len(numbers)
 
 
@@ -27,10 +27,10 @@ def test_kills_at_random_moments_do_no_harm():
     def job(seed):
         chance = random.Random(seed)
         while True:
-            lease, version = Lease(6 * MB), b"%d" % chance.randrange(2)
+            lease, version = CacheLease(6 * MB), b"%d" % chance.randrange(2)
             healthy_epoch(lease, chance.sample(range(100, 2000), 40), version=version, size=9000)
 
-    keeper = Lease(6 * MB)
+    keeper = CacheLease(6 * MB)
     healthy_epoch(keeper, range(12))
     chance, jobs, hits = random.Random(0), [start(job, seed) for seed in range(2)], 0
     try:
@@ -42,7 +42,7 @@ def test_kills_at_random_moments_do_no_harm():
             assert victim.exitcode == -signal.SIGKILL
             jobs.append(start(job, seed))
             numbers = chance.sample(range(100, 2000), 40)
-            hits += len(healthy_epoch(Lease(1), numbers, version=b"0", size=9000, fill=False))
+            hits += len(healthy_epoch(CacheLease(1), numbers, version=b"0", size=9000, fill=False))
             assert keeper.cache_bytes() <= 6 * MB
     finally:
         for victim in jobs:
@@ -62,7 +62,7 @@ def test_a_kill_between_a_write_and_its_seal_loses_only_that_batch(name):
         seal, Handle.seal = Handle.seal, seal_or_die
         healthy_epoch(lease, range(20, 28))
 
-    healthy_epoch(lease := Lease(None), range(20))
+    healthy_epoch(lease := CacheLease(None), range(20))
     (process := start(worker)).join()
     assert process.exitcode == -signal.SIGKILL
     assert healthy_epoch(lease, range(40)) >= set(range(20))
@@ -75,7 +75,7 @@ def test_a_stopped_job_that_holds_the_lock_is_not_waited_for(monkeypatch):
             os.kill(os.getpid(), signal.SIGSTOP)
 
     monkeypatch.setattr(index, "_PATIENCE", 0.05)
-    healthy_epoch(lease := Lease(None), range(20))
+    healthy_epoch(lease := CacheLease(None), range(20))
     os.waitpid((process := start(stop)).pid, os.WUNTRACED)
     try:
         assert not epoch(cache := ImageCache(lease.ticket), range(20))
@@ -116,13 +116,13 @@ def speckle_with_an_old_time(file):
 )
 def test_a_damaged_file_is_a_miss_and_is_healed(harm, pattern, is_running):
     def scenario():  # In a child, so that a SIGBUS fails only this test.
-        cache = ImageCache((lease := Lease(None)).ticket)
+        cache = ImageCache((lease := CacheLease(None)).ticket)
         epoch(cache, range(30))
         assert len(epoch(cache, range(30))) == 30
         for file in files(lease, pattern):
             harm(file)
         if not is_running:
-            cache = ImageCache((lease := Lease(None)).ticket)
+            cache = ImageCache((lease := CacheLease(None)).ticket)
         epoch(cache, range(30, 40))  # A write must not hide the damage.
         assert len(epoch(cache, range(30))) < 30
         # Nothing tells a deleted shard or index from one that `clean` took.
@@ -133,19 +133,19 @@ def test_a_damaged_file_is_a_miss_and_is_healed(harm, pattern, is_running):
 
 
 def test_a_flipped_bit_that_left_no_trace_is_found_by_the_next_loader():
-    healthy_epoch(lease := Lease(None), range(10))
+    healthy_epoch(lease := CacheLease(None), range(10))
     (shard,) = files(lease)
     data, before = bytearray(shard.read_bytes()), shard.stat()
     data[data.index(truth(4)[1].tobytes()) + 30_000] ^= 1
     shard.write_bytes(data)
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-    cache = ImageCache((lease := Lease(None)).ticket)
+    cache = ImageCache((lease := CacheLease(None)).ticket)
     assert epoch(cache, range(10)) == set(range(10)) - {4} and "was damaged" in cache.failure
     assert len(healthy_epoch(lease, range(10))) == 10
 
 
 def test_an_index_that_lmdb_refuses_is_started_afresh():
-    healthy_epoch(lease := Lease(None), range(10))
+    healthy_epoch(lease := CacheLease(None), range(10))
     (file,) = files(lease, folders.INDEX)
     before = file.stat()
     overwrite(file)
@@ -156,7 +156,7 @@ def test_an_index_that_lmdb_refuses_is_started_afresh():
 
 
 def test_a_folder_that_is_deleted_in_a_batch_is_reported_and_made_again():
-    cache = ImageCache((lease := Lease(None)).ticket)
+    cache = ImageCache((lease := CacheLease(None)).ticket)
     with cache.reading():
         cache.put(key(0), b"", *truth(0))
         shutil.rmtree(folders.current())
@@ -175,7 +175,7 @@ def test_writes_that_fail_are_reported_and_leave_the_cache_usable(limit):
         assert "make room" in cache.failure
         assert bool(epoch(cache, range(30))) == (limit > 100_000)
 
-    lease = Lease(None)
+    lease = CacheLease(None)
     finish(start(worker))
     assert_next_loader_is_served(range(30))
 
@@ -194,18 +194,18 @@ def fill_up(disk):
 
 @pytest.mark.parametrize(("cache_bytes", "share"), [(None, 0.5), (100 * MB, 0.9)])
 def test_the_cache_leaves_room_on_its_disk(disk, cache_bytes, share):
-    healthy_epoch(lease := Lease(cache_bytes), range(200))
+    healthy_epoch(lease := CacheLease(cache_bytes), range(200))
     assert 0.75 * share < lease.cache_bytes() / (8 * MB) <= share
 
 
 def test_a_disk_that_fills_up_still_serves_what_is_stored(disk):
-    healthy_epoch(lease := Lease(None), range(20))
+    healthy_epoch(lease := CacheLease(None), range(20))
     fill_up(disk)
     cache = ImageCache(lease.ticket)
     for _ in range(2):
         assert epoch(cache, range(60)) >= set(range(20))
     assert "No space left" in cache.failure
-    assert epoch(ImageCache((second := Lease(None)).ticket), range(60)) >= set(range(20))
+    assert epoch(ImageCache((second := CacheLease(None)).ticket), range(60)) >= set(range(20))
     second.close()
     (disk / "filler").unlink()
     assert_next_loader_is_served(range(40))
@@ -213,7 +213,7 @@ def test_a_disk_that_fills_up_still_serves_what_is_stored(disk):
 
 def test_a_disk_that_is_full_from_the_start_is_reported(disk):
     fill_up(disk)
-    cache = ImageCache((lease := Lease(None)).ticket)
+    cache = ImageCache((lease := CacheLease(None)).ticket)
     assert not epoch(cache, [*range(10)] * 2) and "XDG_CACHE_HOME" in cache.failure
     (disk / "filler").unlink()
     assert_next_loader_is_served(range(10))

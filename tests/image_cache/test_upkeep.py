@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from loader_server.image_cache import folders
-from loader_server.image_cache.lease import Lease
+from loader_server.image_cache.lease import CacheLease
 from tests.support.entries import MB, healthy_epoch
 from tests.support.servers import run
 
@@ -22,7 +22,7 @@ def other_cache(monkeypatch):
             folder = folders.current().with_name(f"images-1-{boot}")
             patch.setattr(folders, "current", lambda: folder)
             patch.setattr(folders, "delete_outlived", lambda: None)
-            healthy_epoch(lease := Lease(None), range(3))
+            healthy_epoch(lease := CacheLease(None), range(3))
         lease.close()
         if is_leased:
             lease.ticket.file.touch()
@@ -34,12 +34,12 @@ def other_cache(monkeypatch):
 def test_a_loader_deletes_only_this_machines_earlier_boots(other_cache):
     other_cache("earlier", is_leased=True)
     foreign = other_cache("foreign", "another-host")
-    healthy_epoch(Lease(None), [0])
+    healthy_epoch(CacheLease(None), [0])
     assert set(folders.existing()) == {foreign, folders.current()}
 
 
 def test_status_shows_each_cache(other_cache):
-    healthy_epoch(lease := Lease(None), range(17))
+    healthy_epoch(lease := CacheLease(None), range(17))
     earlier = other_cache("earlier")
     found = {
         row.pop("path"): row for row in json.loads(run("status", "--json").stdout)["image_caches"]
@@ -52,8 +52,8 @@ def test_status_shows_each_cache(other_cache):
 
 
 def test_clean_deletes_earlier_boots_and_with_all_what_no_running_loader_holds(other_cache):
-    healthy_epoch(Lease(8 * MB), range(40))
-    healthy_epoch(lease := Lease(8 * MB), range(100, 110))
+    healthy_epoch(CacheLease(8 * MB), range(40))
+    healthy_epoch(lease := CacheLease(8 * MB), range(100, 110))
     other_cache("earlier")
     idle, busy = other_cache("idle", "another-host"), other_cache("busy", "a-third", is_leased=True)
     before = lease.cache_bytes()
@@ -67,4 +67,4 @@ def test_clean_deletes_earlier_boots_and_with_all_what_no_running_loader_holds(o
 
     lease.close()
     assert run("clean", "--all").returncode == 0 and lease.cache_bytes() == 0
-    assert not healthy_epoch(Lease(None), range(100, 110))
+    assert not healthy_epoch(CacheLease(None), range(100, 110))

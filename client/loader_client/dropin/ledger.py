@@ -50,11 +50,11 @@ class Ledger:
 
     def ticket(self, cache_bytes: int | None) -> Any:
         """Return the ticket to the image cache, or None if that cannot be used."""
-        from loader_server.image_cache.lease import Lease
+        from loader_server.image_cache.lease import CacheLease
 
         try:
             if not self._leases:  # Should two threads each add one, both use the first.
-                self._leases.append(Lease(cache_bytes))
+                self._leases.append(CacheLease(cache_bytes))
         except (OSError, LoaderError) as error:
             self._lease_failure = (
                 f"The image cache cannot be used ({printable(error)}), so each image is decoded "

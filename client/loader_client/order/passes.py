@@ -7,7 +7,7 @@ from loader_client.order.epochs import Course, Epochs
 from loader_client.transport.session import Session, Stream
 
 
-class Pass(Iterator[Assembled]):
+class EpochIterator(Iterator[Assembled]):
     """It starts at its first `next`, as Lightning sets the epoch after `iter`. Threads may share
     it. An exception ends it, as it would a generator.
 
