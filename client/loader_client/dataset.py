@@ -17,16 +17,15 @@ from loader_client.dataset_view import DatasetView
 from loader_client.delivery import batch
 from loader_client.delivery.info import Info
 from loader_client.ops import _rules
-from loader_client.order import gaps, trainers
-from loader_client.order.epochs import Epochs
+from loader_client.order import trainers
+from loader_client.order.epochs import Epochs, SamplerView
 from loader_client.order.passes import EpochIterator
 from loader_client.order.permutations import Order
-from loader_client.order.sampler_view import SamplerView
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.fields import Schema
 from loader_client.recipes import report
 from loader_client.recipes.convert import Transform
-from loader_client.selection import select
+from loader_client.selection import select, take_renumber_flag
 from loader_client.transport import servers
 from loader_client.transport.session import Session, Stream
 
@@ -128,7 +127,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
                     "drop_last, sampler and weights."
                 )
             vars(self)["batch_sampler"], batch_size = batch_sampler, 1
-        flags, self._renumbers = gaps.take_flag(arguments.flags_of(server_args))
+        flags, self._renumbers = take_renumber_flag(arguments.flags_of(server_args))
         if image_folders.is_dataset(source) and not hugging_face.is_theirs(source):
             self._folder, source = source, image_folders.list_of(source)
             flags = [*image_folders.FLAGS, *flags]

@@ -1,41 +1,48 @@
 """Which of the store's samples a dataset uses, from its `indices`, `split` and `fields`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from loader_client import arguments
-from loader_client.order import gaps
+from loader_client.order.permutations import check_gap
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import ALL_SPLITS, BLANK_IN, SPLITS, Gap
+from loader_client.protocol.fields import ALL_SPLITS, BLANK_IN, RENUMBER, SPLITS, Gap
 from loader_client.transport.session import Session
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples in use.
-
-    Attributes:
-        given: The indices as an array, or None without any.
-        part: The store's numbers of the `count` samples in use, or None for all.
-        gap: The first skipped row as a sampler would meet it, by its place among those in use.
-    """
-
-    given: np.ndarray | None
-    part: np.ndarray | None
+    given: np.ndarray | None  # The user's `indices`.
+    part: np.ndarray | None  # The store's numbers of the `count` samples in use, or None for all.
     count: int
-    gap: Gap | None
+    gap: Gap | None  # The first skipped row, by its place among the samples in use.
+
+
+def take_renumber_flag(flags: Sequence[str]) -> tuple[list[str], bool]:
+    """Return the flags without `--assume skipped=renumber`, and whether it was among them.
+
+    The dataset heeds that flag itself, so it needs no other store and works with any source.
+    """
+    rest: list[str] = []
+    for word in flags:
+        if word == RENUMBER and rest[-1:] == ["--assume"]:
+            rest.pop()
+        elif word != f"--assume={RENUMBER}":
+            rest.append(word)
+    return rest, len(rest) < len(flags)
 
 
 def select(
     session: Session, indices: arguments.Indices | None, split: str | None, renumbers: bool
 ) -> Selection:
-    """With `renumbers`, the user has said that numbers count without the skipped samples."""
+    """Return the samples in use. With `renumbers`, numbers count without the skipped samples."""
     total, gap = session.greeting.count, None if renumbers else session.greeting.gap
     part = given = None
     if indices is not None:
         given = arguments.whole_numbers("indices", indices)
-        gaps.check(gap, "indices holds", int(given.max(initial=-1)))
+        check_gap(gap, "indices holds", int(given.max(initial=-1)))
         part, gap = arguments.sample_numbers("indices", given, total), None
     column = None if split == ALL_SPLITS else session.column("split")
     if split in SPLITS:
@@ -46,8 +53,8 @@ def select(
             )
         chosen = column == SPLITS.index(split)
         if not chosen.any():
-            present = ", ".join(name for at, name in enumerate(SPLITS) if at in column) or "none"
-            raise LoaderError(f'This source has no split "{split}". It has: {present}.')
+            present = ", ".join(name for code, name in enumerate(SPLITS) if code in column)
+            raise LoaderError(f'This source has no split "{split}". It has: {present or "none"}.')
         part = np.flatnonzero(chosen) if part is None else part[chosen[part]]
         gap = gap and Gap(int(part.searchsorted(gap.number)), gap.row)
     if part is not None and not len(part):
@@ -64,7 +71,7 @@ def select(
 def _without_blanks(
     session: Session, part: np.ndarray | None, has_indices: bool
 ) -> tuple[np.ndarray, Gap | None]:
-    """Leave out the samples that have a blank in a field of the batches, and tell the first."""
+    """Return the samples that have no blank in a field of the batches, and the first gap."""
     part = np.arange(session.greeting.count) if part is None else part
     notes = session.greeting.blanks
     columns = {key: session.column(BLANK_IN + key) for key in notes}
@@ -96,7 +103,7 @@ def _without_blanks(
 
 
 def _refuse_mixed(column: np.ndarray, has_indices: bool) -> None:
-    counts = {name: np.count_nonzero(column == at) for at, name in enumerate(SPLITS)}
+    counts = {name: np.count_nonzero(column == code) for code, name in enumerate(SPLITS)}
     # Beside val or test, the samples without a split are most likely those to train on.
     counts["no split"] = np.count_nonzero((column < 0) & (counts["train"] == 0))
     present = [name for name in counts if counts[name]]

@@ -1,42 +1,35 @@
 """Where a dataset stands in its epochs, and that position as a `state_dict`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from loader_client.order import sampler_state
-from loader_client.order.sampler_state import SamplerState
 from loader_client.protocol.errors import LoaderError, printable
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class OrderDescription:
-    """What must stay the same for an epoch to go on in its middle. These are a state's keys."""
-
-    num_samples: int
-    order: str
+# A part of a `state_dict`, as JSON can hold it. It is never changed in place.
+State = Mapping[str, Any]
 
 
 class Mark(NamedTuple):
-    """`saved` and `coming` are (epoch, positions consumed over all ranks).
+    """A dataset's position. `saved` and `coming` are (epoch, positions consumed over all ranks).
 
     `saved` follows the last batch yielded. `coming` is where the next pass starts: after a break
     that is the next epoch, while a checkpoint still resumes in this one. In mid-epoch, `order`
-    describes the order that was begun, and `sampler` how a sampler came to give it.
+    describes the order that was begun, and `draw` is what lets a sampler repeat it.
     """
 
     saved: tuple[int, int] = (0, 0)
     coming: tuple[int, int] = (0, 0)
-    order: OrderDescription | None = None
-    sampler: SamplerState | None = None
+    order: State = {}
+    draw: State = {}
 
 
 @dataclass
 class Cursor:
-    """`mark` is replaced whole, so no thread or interrupt sees half a change. `loads` counts
-    states loaded, for a pass under way to notice.
+    """Holds the mark, which is replaced whole, so that no thread or interrupt sees half a change.
+
+    `loads` counts the states that were loaded, so that a pass under way notices a new one.
     """
 
     seed: int
@@ -48,16 +41,18 @@ class Cursor:
         if epoch != mark.coming[0] or mark.saved != mark.coming:
             self.mark = Mark((epoch, 0), (epoch, 0))
 
-    def state(self, order: OrderDescription, sampler: SamplerState | None) -> dict[str, object]:
-        """`order` and `sampler` are those of an epoch that has yet to begin."""
+    def state(self, order: State, draw: State) -> dict[str, object]:
+        """Return the `state_dict`. The arguments apply to an epoch that has yet to begin."""
         mark = self.mark
         epoch, consumed = mark.saved
-        state = {"format": FORMAT, "epoch": epoch, "consumed": consumed, "seed": self.seed}
-        sampler = mark.sampler or (None if consumed else sampler)
-        of_sampler = {} if sampler is None else {"draw": sampler_state.to_plain(sampler)}
-        return {**state, **asdict(mark.order or order), **of_sampler}
+        state: dict[str, object] = {"format": FORMAT, "epoch": epoch, "consumed": consumed}
+        state.update(seed=self.seed, **(mark.order or order))
+        if draw := mark.draw or ({} if consumed else draw):
+            state["draw"] = dict(draw)
+        return state
 
-    def load(self, state: object, order: OrderDescription) -> None:
+    def load(self, state: object, order: State) -> None:
+        """Move to a `state_dict`'s position. In mid-epoch, it must have the same `order`."""
         numbers = ("format", "epoch", "consumed", "seed")
         if not isinstance(state, Mapping) or type(state.get("format")) is not int:
             raise LoaderError("load_state_dict needs what ZmqDataset.state_dict() returned.")
@@ -65,17 +60,15 @@ class Cursor:
             raise LoaderError(f"This state has format {state['format']}. Upgrade loader-server.")
         if not all(type(state.get(key)) is int and 0 <= state[key] < 2**64 for key in numbers):
             raise LoaderError(f"This state is damaged: {', '.join(numbers)} must be whole numbers.")
-        for key, own in asdict(order).items():
-            # At an epoch's start, no order has been begun.
-            if state["consumed"] and state.get(key) != own:
+        for key, value in order.items():
+            if state["consumed"] and state.get(key) != value:
                 raise LoaderError(
                     f"The state was saved in mid-epoch with {key}={printable(state.get(key), 40)}, "
-                    f"and this dataset has {own}. Make it as it was, or start the epoch anew with "
-                    f"set_epoch({state['epoch']})."
+                    f"and this dataset has {value}. Make it as it was, or start the epoch anew "
+                    f"with set_epoch({state['epoch']})."
                 )
-        if not isinstance(plain := state.get("draw", {}), Mapping):
+        if not isinstance(draw := state.get("draw", {}), Mapping):
             raise LoaderError("This state is damaged: draw must be a dict.")
-        sampler = sampler_state.from_plain(plain) if plain else None
-        at = state["epoch"], state["consumed"]
-        self.seed, self.mark = state["seed"], Mark(at, at, order if at[1] else None, sampler)
-        self.loads += 1
+        position = state["epoch"], state["consumed"]
+        mark = Mark(position, position, order if state["consumed"] else {}, dict(draw))
+        self.seed, self.mark, self.loads = state["seed"], mark, self.loads + 1

@@ -2,128 +2,54 @@
 
 import copy
 import dataclasses
-import functools
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import TypedDict, Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any
 
-import numpy as np
-
-from loader_client.order import batch_samplers, partners, trainers
-from loader_client.order.cursor import Cursor, Mark, OrderDescription
-from loader_client.order.peers import Peers
-from loader_client.order.permutations import Order, Sampler, Step, is_distributed
-from loader_client.order.sampler_state import SamplerState
-from loader_client.order.samplers import UsersSampler
-from loader_client.protocol.fields import Gap
+from loader_client.order import trainers
+from loader_client.order.cursor import Cursor, Mark, State
+from loader_client.order.permutations import Order, Step
+from loader_client.order.samplers import UsersSampler, is_distributed
 from loader_client.protocol.notices import Notices
 
 # Ranks are compared at a pass's end, and at these steps, since a pass may be long or never end.
 _COMPARED_AT = (2, 4, 32)
 
 
-class _Settings(TypedDict, total=False):
-    """The fields of an `Order` that can change between passes."""
-
-    count: int
-    part: np.ndarray | None
-    seed: int
-    batch_size: int
-    rank: int
-    world_size: int
-    has_partners: bool
-    gap: Gap | None
-
-
-@dataclasses.dataclass(eq=False)
-class Course:
-    """One pass's way through one epoch. `sampled` has a sampler's steps from `position` on.
-
-    `longest` is the most samples in one of a batch sampler's batches, as far as they are known.
-    """
-
-    order: Order
-    described: OrderDescription
-    epoch: int
-    position: int
-    loads: int
-    sampled: Iterator[Step] | None = None
-    sampler_state: SamplerState | None = None
-    peers: Peers | None = None
-    taken: int = 0
-    longest: int = 0
-    is_over: bool = False
-
-    @property
-    def has_begun(self) -> bool:
-        return self.taken > 0
-
-    @property
-    def plan(self) -> object:
-        """Passes with the same plan can use the batches that were fetched for each other."""
-        return self.order if self.sampled is None else self
-
-    def steps(self) -> Iterator[Step]:
-        if self.sampled is None:
-            return self.order.endless(self.epoch, self.position)
-        # A sampler is read once, however often the fetcher starts over.
-        self.sampled, ahead = itertools.tee(self.sampled)
-        return ahead
-
-    def compare_ranks(self, step: Step, notices: Notices) -> None:
-        if self.peers is not None and (step.last or self.taken + 1 in _COMPARED_AT):
-            self.peers.compare(self.epoch, step.stop, notices)
-
-    def advance(self, step: Step | None, mark: Mark) -> Mark:
-        """The mark after this step. None stands for a loaded epoch that has nothing left."""
-        coming = mark.coming if self.has_begun else (self.epoch + 1, 0)
-        self.taken, self.is_over = self.taken + 1, step is None or step.last
-        if step is None or step.last:
-            return Mark(coming, coming)
-        self.position = step.stop
-        if self.sampled is not None and self.sampler_state is not None:
-            next(self.sampled)
-            crc = zlib.crc32(step.indices.tobytes(), self.sampler_state.crc or 0)
-            self.sampler_state = dataclasses.replace(self.sampler_state, crc=crc)
-        return Mark((step.epoch, step.stop), coming, self.described, self.sampler_state)
-
-
 class Epochs:
-    """`data` names the store. `ranks` are the rank and world size given, each of them or None."""
+    """A dataset's order over all its passes.
+
+    `data` names the store, and `ranks` are the rank and the world size that the user gave, if any.
+    """
 
     def __init__(
         self,
         order: Order,
         data: str,
         ranks: tuple[int | None, int | None],
-        sampler: Sampler | None,
+        sampler: Iterable[int] | None,
         batches: Iterable[Sequence[int]] | None = None,
     ) -> None:
-        self.cursor = Cursor(order.seed)
-        self.settings, self._data, self._ranks = order, data, ranks
-        self._batches, self.is_batched = batches, batches is not None
-        sampler = sampler if batches is None else batch_samplers.leader_of(batches)
-        self.sampler = None if sampler is None else UsersSampler(sampler, self.cursor)
+        self.settings, self.data, self._ranks = order, data, ranks
+        self.cursor, self.is_batched = Cursor(order.seed), batches is not None
+        given = batches if self.is_batched else sampler
+        self.sampler = None if given is None else UsersSampler(given, self.is_batched, self.cursor)
         self._has_ranks = False
 
     def __copy__(self) -> "Epochs":
-        """A copy has its own cursor, and shares the user's sampler."""
-        users = self.sampler and self.sampler.sampler
-        return copy.deepcopy(
-            self, {id(each): each for each in (self.settings, users, self._batches)}
-        )
+        """Return a copy that has its own cursor, and shares the user's sampler."""
+        shared = self.settings, self.sampler and self.sampler.source
+        return copy.deepcopy(self, {id(value): value for value in shared})
 
-    def change(self, **settings: Unpack[_Settings]) -> None:
+    def change(self, **settings: Any) -> None:
         self.settings = dataclasses.replace(self.settings, **settings)
 
     def order(self) -> Order:
-        """The settings with the present seed and ranks. It is the same object until one changes.
-
-        Trainers start their process group late, and may end it before their last look at us.
-        """
+        """Return the settings with the present seed and ranks, as one object until those change."""
         order = self.settings
         rank, world_size = order.rank, order.world_size
+        # Trainers start their process group late, and may end it before their last look at us.
         if trainers.has_group() or not self._has_ranks:
             rank, world_size = trainers.ranks(*self._ranks)
             self._has_ranks = True
@@ -132,74 +58,134 @@ class Epochs:
         return self.settings
 
     def length(self) -> int:
+        """Return the batches in this rank's whole epoch."""
+        order = self.order()
         if self.sampler is None:
-            return self.order().length()
-        users = self._batches if self.is_batched else self.sampler.sampler
-        if not isinstance(users, Sized):
+            return order.length(order.count)
+        if not isinstance(source := self.sampler.source, Sized):
             raise TypeError("This ZmqDataset has no length, because its sampler has none.")
-        return len(users) if self.is_batched else self.order().length(users)
+        return len(source) if self.is_batched else order.length(len(source) * order.world_size)
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
-        if self.sampler is not None:
+        if self.sampler:
             self.sampler.set_epoch(epoch)
 
-    def _described(self) -> OrderDescription:
+    def description(self) -> State:
+        """Return what must stay the same for an epoch to be resumed in its middle."""
         kind = "shuffled" if self.settings.shuffle else "listed"
-        if self.settings.cumulative_weights is not None:
+        if self.sampler:
+            name = "batch sampler" if self.is_batched else "sampler"
+            kind = f"a {name} with world_size {self.order().world_size}"
+        elif self.settings.cumulative_weights is not None:
             kind = "weighted"
-        if self.sampler is not None:
-            kind = (
-                f"a {'batch ' * self.is_batched}sampler with world_size {self.order().world_size}"
-            )
-        return OrderDescription(self.settings.count, kind)
+        return {"num_samples": self.settings.count, "order": kind}
 
     def state(self) -> dict[str, object]:
-        sampler = self.sampler.state_between_epochs(self.order().rank) if self.sampler else None
-        return self.cursor.state(self._described(), sampler)
+        draw = self.sampler.draw_between_epochs(self.order().rank) if self.sampler else {}
+        return self.cursor.state(self.description(), draw)
 
     def load(self, state: object) -> None:
-        if self.sampler is not None:
-            self.sampler.look()
-        self.cursor.load(state, self._described())
+        if self.sampler:
+            self.sampler.follow()
+        self.cursor.load(state, self.description())
 
-    def begin(self, notices: Notices) -> Course:
-        if self.sampler is not None:
-            self.sampler.look()
-        order, described, mark = self.order(), self._described(), self.cursor.mark
-        epoch, start = mark.coming
-        saved = mark.sampler if mark.saved == mark.coming else None
-        if start and mark.order != described:
+
+class Course:
+    """One pass's way through one epoch, from the cursor's position.
+
+    `longest` is the size of a sampler's longest batch, as far as its batches are known.
+    """
+
+    def __init__(self, epochs: Epochs, notices: Notices) -> None:
+        if sampler := epochs.sampler:
+            sampler.follow()
+        self.order, self._description = epochs.order(), epochs.description()
+        mark, self.loads = epochs.cursor.mark, epochs.cursor.loads
+        self.epoch, self.position = mark.coming
+        self._notices, self._taken, self.longest, self.is_over = notices, 0, 0, False
+        self._draw = mark.draw if mark.saved == mark.coming else {}
+        if self.position and mark.order != self._description:
             notices.add(
-                f"The samples in use have changed since the state was loaded, so epoch {epoch} "
-                "starts anew. To go on in its middle, keep them as they were until it ends."
+                "The samples in use have changed since the state was loaded, so epoch "
+                f"{self.epoch} starts anew. To go on in its middle, keep them until it ends."
             )
-            start, saved = 0, None
-        course = Course(order, described, epoch, start, self.cursor.loads)
-        if self.sampler is not None:
-            course.sampled, course.sampler_state = self.sampler.read(
-                order, epoch, start, saved, notices, functools.partial(self._read, course)
+            self.position, self._draw = 0, {}
+        self._sampled: Iterator[Step] | None = None
+        # Ranks that split one permutation need one seed. Weighted samples are independent.
+        is_split = self.order.shuffle and self.order.cumulative_weights is None
+        seed: object = self.order.seed if is_split else None
+        if sampler:
+            self._sampled, self._draw, self.longest = sampler.read(
+                self.order, self.epoch, self.position, self._draw, notices
             )
-        if order.world_size > 1 and isinstance(seed := self._shared_seed(order), int):
-            course.peers = Peers(f"{self._data}/{order.count}", seed, order)
-            course.peers.announce(epoch, mark.saved if mark.saved != mark.coming else None)
-        return course
+            if is_distributed(sampler.leader) and getattr(sampler.leader, "shuffle", False):
+                seed = getattr(sampler.leader, "seed", None)
+        self._peers = None
+        if self.order.world_size > 1 and isinstance(seed, int):
+            self._peers = trainers.Peers(f"{epochs.data}/{self.order.count}", seed, self.order)
+            self._peers.announce(self.epoch, mark.saved if mark.saved != mark.coming else None)
 
-    def _read(self, course: Course) -> tuple[np.ndarray, Iterator[Step]]:
-        assert self.sampler is not None
-        order, place = course.order, (course.epoch, course.position)
-        if self._batches is None:
-            skipped, steps = order.sampled(self.sampler.sampler, *place)
-        else:
-            skipped, steps, course.longest = batch_samplers.read(self._batches, order, *place)
-        if order.has_partners:
-            has_end = isinstance(self._batches if self.is_batched else self.sampler.sampler, Sized)
-            steps = partners.added(steps, skipped, order, has_end)
-        return skipped, steps
+    @property
+    def has_begun(self) -> bool:
+        return self._taken > 0
 
-    def _shared_seed(self, order: Order) -> object:
-        """Ranks that split one permutation need one seed. Weighted samples are independent."""
-        users = self.sampler and self.sampler.sampler
-        if is_distributed(users) and getattr(users, "shuffle", False):
-            return getattr(users, "seed", None)
-        return order.seed if order.shuffle and order.cumulative_weights is None else None
+    @property
+    def plan(self) -> object:
+        """Passes with the same plan can use the batches that were fetched for each other."""
+        return self.order if self._sampled is None else self
+
+    def steps(self) -> Iterator[Step]:
+        """Return the steps from `position` on. A sampler is read once, however often this runs."""
+        if self._sampled is None:
+            return self.order.endless(self.epoch, self.position)
+        self._sampled, ahead = itertools.tee(self._sampled)
+        return ahead
+
+    def compare_ranks(self, step: Step) -> None:
+        if self._peers and (step.last or self._taken + 1 in _COMPARED_AT):
+            self._peers.compare(self.epoch, step.stop, self._notices)
+
+    def advance(self, step: Step | None, mark: Mark) -> Mark:
+        """Return the mark after this step. None stands for a loaded epoch that has nothing left."""
+        coming = mark.coming if self.has_begun else (self.epoch + 1, 0)
+        self._taken, self.is_over = self._taken + 1, step is None or step.last
+        if step is None or step.last:
+            return Mark(coming, coming)
+        self.position, draw = step.stop, {}
+        if self._sampled is not None:
+            next(self._sampled)
+            crc = zlib.crc32(step.indices.tobytes(), self._draw["crc"])
+            draw = self._draw = {**self._draw, "crc": crc}
+        return Mark((step.epoch, step.stop), coming, self._description, draw)
+
+
+class SamplerView:
+    """`ds.sampler`: this rank's numbers among the samples in use, for the next pass's epoch.
+
+    With `sampler=`, all but `set_epoch` is that sampler's.
+    """
+
+    def __init__(self, set_epoch: Callable[[int], None], epochs: Epochs) -> None:
+        self.set_epoch, self._epochs = set_epoch, epochs
+
+    def __len__(self) -> int:
+        if self._epochs.sampler:
+            return len(self._epochs.sampler.leader)
+        order = self._epochs.order()
+        return -(-order.count // order.world_size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[int]:
+        if self._epochs.sampler:
+            return iter(self._epochs.sampler.leader)
+        order = dataclasses.replace(self._epochs.order(), part=None, drop_last=False)
+        steps = order.steps(self._epochs.cursor.mark.coming[0], 0)
+        return (number for step in steps for number in step.indices.tolist())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._epochs.sampler is None:
+            raise AttributeError(f"ZmqDataset's sampler has no {name!r}.")
+        return getattr(self._epochs.sampler.leader, name)

@@ -8,10 +8,10 @@ from loader_client.transport.session import Session, Stream
 
 
 class EpochIterator(Iterator[Assembled]):
-    """It starts at its first `next`, as Lightning sets the epoch after `iter`. Threads may share
-    it. An exception ends it, as it would a generator.
+    """A pass that starts at its first `next`, since Lightning sets the epoch after `iter`.
 
-    `prepare` is the dataset's method, and so keeps the dataset alive until the pass ends.
+    Threads may share it, and an exception ends it, as it would a generator. `prepare` is the
+    dataset's method, and so keeps the dataset alive until the pass ends.
     """
 
     def __init__(self, session: Session, epochs: Epochs, prepare: Callable[[int], Stream]) -> None:
@@ -29,10 +29,9 @@ class EpochIterator(Iterator[Assembled]):
                     self._session.notices.give()
                     if course.position:
                         cursor.mark = course.advance(None, cursor.mark)
-                    course.is_over = True
                     raise StopIteration
                 step, batch = taken
-                course.compare_ranks(step, self._session.notices)
+                course.compare_ranks(step)
                 self._session.notices.give()
                 before = cursor.mark
                 cursor.mark = course.advance(step, before)
@@ -49,7 +48,7 @@ class EpochIterator(Iterator[Assembled]):
             raise StopIteration
         if running is None or running[0].loads != self._epochs.cursor.loads:
             stream = prepare(0)
-            course = self._epochs.begin(self._session.notices)
+            course = Course(self._epochs, self._session.notices)
             if course.longest > stream.request.batch_size:
                 stream = prepare(course.longest)
             running = self._running = course, stream

@@ -5,35 +5,25 @@ and resuming needs only a count. Saved `state_dict`s rely on these exact orders.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from loader_client.order import gaps
 from loader_client.protocol import hashing
-from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import PARTNERS, Gap
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import PARTNERS, RENUMBER, Gap
 
 _SHUFFLE, _WEIGHTS, _PARTNERS = 1, 2, 7
 _SORTED_UP_TO = 1 << 14
 _BLOCK = 1 << 13
 
 
-class Sampler(Protocol):
-    """Gives one rank's sample numbers for an epoch, as torch's samplers do.
-
-    Its `__len__`, `set_epoch`, `epoch` and `generator` are used where it has them.
-    """
-
-    def __iter__(self) -> Iterator[int]: ...
-
-
 @dataclass(frozen=True)
 class Step:
-    """One batch of one rank. `start` and `stop` count positions over all ranks.
+    """One batch of one rank.
 
+    `start` and `stop` count positions over all ranks, or batches under a batch sampler.
     `partners` has a row of further samples for each of `indices`, if the ops make mosaics.
     """
 
@@ -49,9 +39,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """`part` holds the store's numbers of the `count` samples in use; None means all.
+    """The settings that decide a rank's batches.
 
-    A sampler must stay before `gap`.
+    `part` holds the store's numbers of the `count` samples in use, or is None for all of them.
+    A sampler's numbers must stay below `gap`.
     """
 
     count: int
@@ -66,9 +57,8 @@ class Order:
     has_partners: bool = False
     gap: Gap | None = None
 
-    def length(self, sampler: Sized | None = None) -> int:
-        """Steps in a whole epoch."""
-        total = self.count if sampler is None else len(sampler) * self.world_size
+    def length(self, total: int) -> int:
+        """Return the steps in an epoch that has `total` samples over all ranks."""
         return -(-self._end(total, 0) // (self.batch_size * self.world_size))
 
     def _end(self, total: int, start: int) -> int:
@@ -78,116 +68,69 @@ class Order:
         return start + left + -left % self.world_size
 
     def steps(self, epoch: int, start: int) -> Iterator[Step]:
-        """The rest of an epoch from position `start`."""
-        end = self._end(self.count, start)
-        stride = self.batch_size * self.world_size
+        """Yield the rest of an epoch from position `start`."""
+        end, stride = self._end(self.count, start), self.batch_size * self.world_size
         block = stride * max(_BLOCK // self.batch_size, 1)
         for first in range(start, end, block):
             positions = np.arange(first + self.rank, min(first + block, end), self.world_size)
             indices = self.in_store(self._samples_at(epoch, positions % self.count))
-            is_padding = positions >= self.count
-            partners = self._partners_at(epoch, positions) if self.has_partners else None
-            for number, at in enumerate(range(first, min(first + block, end), stride)):
-                own = slice(number * self.batch_size, (number + 1) * self.batch_size)
-                stop = min(at + stride, end)
-                rows = positions[own], indices[own], is_padding[own]
-                yield Step(
-                    epoch, at, stop, *rows, stop == end, None if partners is None else partners[own]
-                )
-
-    def partner_draws(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        """For each position, a number from 0 up to 1 for each partner."""
-        places = positions[:, None] * PARTNERS + np.arange(PARTNERS)
-        return _uniform(hashing.key(_PARTNERS, self.seed, epoch), places)
-
-    def _partners_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        """Any of the samples in use, each as often as an epoch has it."""
-        draws = self.partner_draws(epoch, positions)
-        if (weights := self.cumulative_weights) is not None:
-            return self.in_store(_weighted(weights, draws))
-        return self.in_store((draws * self.count).astype(np.int64))
+            is_padding, partners = positions >= self.count, None
+            if self.has_partners:
+                partners = self.in_store(self._chosen_by(self.partner_draws(epoch, positions)))
+            for number, begin in enumerate(range(first, min(first + block, end), stride)):
+                rows = slice(number * self.batch_size, (number + 1) * self.batch_size)
+                stop = min(begin + stride, end)
+                columns = positions[rows], indices[rows], is_padding[rows]
+                further = None if partners is None else partners[rows]
+                yield Step(epoch, begin, stop, *columns, stop == end, further)
 
     def endless(self, epoch: int, start: int) -> Iterator[Step]:
-        """That, and then every later epoch, so that requests run ahead across an epoch's end."""
+        """Yield the rest of an epoch and all later ones, so that requests run ahead of its end."""
         yield from self.steps(epoch, start)
-        if self.length():
+        if self.length(self.count):
             for later in itertools.count(epoch + 1):
                 yield from self.steps(later, 0)
 
-    def sampled(
-        self, sampler: Sampler, epoch: int, start: int
-    ) -> tuple[np.ndarray, Iterator[Step]]:
-        """The samples before `start` and the steps after it, as a torch sampler gives them.
-
-        The sampler is read now if it has an end.
-        """
-        taken, numbers, size = start // self.world_size, iter(sampler), self.batch_size
-        skipped = self.in_store(self.read(itertools.islice(numbers, taken)))
-        if isinstance(sampler, Sized):
-            whole = self.read(numbers)
-            batches: Iterator[np.ndarray] = (
-                whole[i : i + size] for i in range(0, len(whole), size)
-            )
-        else:
-            batches = (self.read(itertools.islice(numbers, size)) for _ in itertools.count())
-        return skipped, self._sampler_steps(batches, epoch, taken, is_distributed(sampler))
-
-    def _sampler_steps(
-        self, batches: Iterator[np.ndarray], epoch: int, taken: int, pads: bool
-    ) -> Iterator[Step]:
-        least = self.batch_size if self.drop_last else 1
-        kept = itertools.takewhile(lambda batch: len(batch) >= least, batches)
-        for batch, following in itertools.pairwise(itertools.chain(kept, [None])):
-            assert batch is not None
-            positions = np.arange(taken, taken + len(batch)) * self.world_size + self.rank
-            start, taken = taken * self.world_size, taken + len(batch)
-            is_padding = (positions >= self.count) & pads
-            stop, indices = taken * self.world_size, self.in_store(batch)
-            yield Step(epoch, start, stop, positions, indices, is_padding, following is None)
-
-    def read(self, numbers: Iterable[int]) -> np.ndarray:
-        return np.fromiter(map(self._sample_number, numbers), np.int64)
-
-    def _sample_number(self, item: int) -> int:
-        if not hasattr(item, "__index__"):
-            raise LoaderError(
-                f"The sampler gave a {type(item).__name__}, not a sample number. "
-                "Pass a BatchSampler as batch_sampler=."
-            )
-        gaps.check(self.gap, "The sampler gave", item)
-        if not 0 <= item < self.count:
-            raise LoaderError(
-                f"The sampler gave {item}, and there are {self.count} samples. "
-                "Make it over range(ds.num_samples), which leaves out skipped samples."
-            )
-        return int(item)
+    def partner_draws(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Return a random number from 0 up to 1 for each partner of each position."""
+        places = positions[:, None] * PARTNERS + np.arange(PARTNERS)
+        return _uniform(hashing.key(_PARTNERS, self.seed, epoch), places)
 
     def in_store(self, numbers: np.ndarray) -> np.ndarray:
+        """Turn numbers among the samples in use into the store's numbers."""
         return numbers if self.part is None else self.part[numbers].astype(np.int64)
+
+    def _chosen_by(self, draws: np.ndarray) -> np.ndarray:
+        """Turn random numbers from 0 up to 1 into samples, by their weights if they have any."""
+        if (weights := self.cumulative_weights) is None:
+            return (draws * self.count).astype(np.int64)
+        return np.searchsorted(weights, draws * weights[-1], side="right")
 
     def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.cumulative_weights is not None:
-            draws = _uniform(hashing.key(_WEIGHTS, self.seed, epoch), positions)
-            return _weighted(self.cumulative_weights, draws)
+            return self._chosen_by(_uniform(hashing.key(_WEIGHTS, self.seed, epoch), positions))
         if self.shuffle:
             return permuted(positions, self.count, hashing.key(_SHUFFLE, self.seed, epoch))
         return positions
+
+
+def check_gap(gap: Gap | None, subject: str, number: int) -> None:
+    """Refuse a number at or past a skipped row, since the user may have counted that row."""
+    if gap is not None and number >= gap.number:
+        raise LoaderError(
+            f"{subject} {number}, which may not be the row that you mean, because this one is "
+            f"skipped and later samples move up:\n  {printable(gap.row, 800)}\nMend or remove "
+            "it. If your numbers count without the skipped samples, as range(ds.num_samples) "
+            f'does, pass --assume {RENUMBER}: server_args=["--assume", "{RENUMBER}"].'
+        )
 
 
 def _uniform(key: int, positions: np.ndarray) -> np.ndarray:
     return (hashing.hashed(key, positions) >> np.uint64(11)) * 2.0**-53
 
 
-def _weighted(cumulative: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    return np.searchsorted(cumulative, draws * cumulative[-1], side="right")
-
-
-def is_distributed(sampler: object) -> bool:
-    return any(kind.__name__ == "DistributedSampler" for kind in type(sampler).__mro__)
-
-
 def permuted(positions: np.ndarray, count: int, key: int) -> np.ndarray:
-    """The entries at `positions` of the key's permutation of `range(count)`."""
+    """Return the entries at `positions` of the key's permutation of `range(count)`."""
     if count <= _SORTED_UP_TO:
         return np.argsort(hashing.hashed(key, np.arange(count)))[positions]
     # A Feistel network permutes the next power of two; what lands past the end goes round again.

@@ -39,7 +39,7 @@ def test_ranks_share_what_is_left_exactly_once_in_equal_steps():
             list(order(count, size, rank, world, drop).steps(3, start)) for rank in range(world)
         ]
         assert len({tuple(len(step.indices) for step in steps) for steps in ranks}) == 1
-        assert start or len(ranks[0]) == order(count, size, 0, world, drop).length()
+        assert start or len(ranks[0]) == order(count, size, 0, world, drop).length(count)
         real = []
         for rank, steps in enumerate(ranks):
             for step in steps:
