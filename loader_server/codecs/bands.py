@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Window, placement_of
+from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, SourceWindow, placement_of
 from loader_server.codecs.errors import BadImage
 from loader_server.kernels.records import BAND_TYPES
 
@@ -58,7 +58,7 @@ def packed(values: np.ndarray, top: float) -> np.ndarray:
     return blob
 
 
-def _decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+def _decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
     kind, count, top = _HEADER.unpack_from(data.data)
     planes = data[_HEADER.size :].view(BAND_TYPES[kind]).reshape(count, blob.height, blob.width)
     return Decoded(planes, placement_of(blob), top)

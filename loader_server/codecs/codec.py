@@ -45,7 +45,7 @@ class Blob(NamedTuple):
     shift_y: float
 
 
-class Window(NamedTuple):
+class SourceWindow(NamedTuple):
     """The part of the original image that is read, and its pixels to one pixel of the output.
 
     The filter reaches `support` times as far past it as a bilinear one would. With
@@ -100,7 +100,7 @@ class Codec:
 
     number: int
     encode: Callable[[np.ndarray, bytes, int], bytes | np.ndarray]
-    decode: Callable[[np.ndarray, Blob, Window, Buffer], Decoded] | None
+    decode: Callable[[np.ndarray, Blob, SourceWindow, Buffer], Decoded] | None
     is_lossy: bool = False
     unit: int = 0
 

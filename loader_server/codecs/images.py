@@ -26,7 +26,7 @@ _DECODER_BYTES, _BYTES_A_PIXEL = 64 << 20, 16
 
 
 @dataclass(frozen=True)
-class Header:
+class ImageHeader:
     """What a file says of itself.
 
     `width` and `height` are as the image is shown. `plain_jpeg` is one that simplejpeg reads, and
@@ -164,11 +164,13 @@ def _bands(image: Image.Image, data: bytes) -> int:
     return len(image.getbands())
 
 
-def read_header(data: bytes, decoding: Decoding = AS_TAGGED) -> Header:
+def read_header(data: bytes, decoding: Decoding = AS_TAGGED) -> ImageHeader:
     with _opened(data, decoding) as image:
         if isinstance(image, ArrayFile):
             (height, width, count), dtype, alphas, pages, _ = image
-            return Header(width, height, 1, False, False, "", dtype.itemsize, count, alphas, pages)
+            return ImageHeader(
+                width, height, 1, False, False, "", dtype.itemsize, count, alphas, pages
+            )
         orientation, (width, height) = _orientation(image, decoding), image.size
         is_jpeg = image.format in ("JPEG", "MPO")
         lossy_webp = image.format == "WEBP" and b"VP8L" not in data[:64]
@@ -177,7 +179,7 @@ def read_header(data: bytes, decoding: Decoding = AS_TAGGED) -> Header:
     if orientation > 4:
         width, height = height, width
     is_plain, alphas = is_jpeg and mode in ("RGB", "L"), (count - 1,) if count in (2, 4) else ()
-    return Header(width, height, orientation, lossy, is_plain, mode, depth, count, alphas)
+    return ImageHeader(width, height, orientation, lossy, is_plain, mode, depth, count, alphas)
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

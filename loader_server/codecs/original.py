@@ -9,7 +9,7 @@ from loader_server.codecs.codec import (
     Codec,
     Decoded,
     Placement,
-    Window,
+    SourceWindow,
     placement_of,
 )
 
@@ -25,7 +25,7 @@ def _within(room: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     return own
 
 
-def _decode_jpeg(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+def _decode_jpeg(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
     room = buffer.get(blob.width * blob.height * 3)
     shrink = min(window.step_x, window.step_y) * blob.scale_x
     reduction = images.reduction_for(shrink) if window.may_approximate else 1
@@ -36,7 +36,7 @@ def _decode_jpeg(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -
     return Decoded(_within(room, pixels), placement)
 
 
-def _decode_any(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+def _decode_any(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
     # The blob has the orientation that the build applied, which may overrule the file's tag.
     pixels = images.upright(images.decode_noting(data.tobytes())[0], blob.orientation)
     return Decoded(_within(buffer.get(pixels.size), pixels), placement_of(blob))

@@ -4,14 +4,14 @@ import zlib
 
 import numpy as np
 
-from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Window, placement_of
+from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, SourceWindow, placement_of
 
 
 def _codec(number: int, dtype: type[np.integer], is_packed: bool) -> Codec:
     def encode(values: np.ndarray, file: bytes, quality: int) -> bytes | np.ndarray:
         return zlib.compress(values.data, 3) if is_packed else values
 
-    def decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+    def decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
         values = np.frombuffer(zlib.decompress(data.data) if is_packed else data.data, dtype)
         return Decoded(values.reshape(blob.height, blob.width), placement_of(blob))
 

@@ -10,7 +10,7 @@ import numpy as np
 from loader_server.codecs import arrays, bands, images, original, planes, table
 from loader_server.codecs.codec import Placement, Rendition
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.images import Header
+from loader_server.codecs.images import ImageHeader
 from loader_server.codecs.settings import Crop, Decoding, Settings, Size
 
 # This finds a sector of zeros in a JPEG's coded data, other than padding before the end marker. A
@@ -33,7 +33,7 @@ class _Picture:
     facts: dict[str, int] = field(default_factory=dict)
 
 
-def _decode(file: bytes, header: Header, shrink: float) -> _Picture:
+def _decode(file: bytes, header: ImageHeader, shrink: float) -> _Picture:
     if header.plain_jpeg:
         ended = images.with_end_marker(file)
         reduction = 8 if math.isinf(shrink) else images.reduction_for(shrink)
@@ -52,7 +52,7 @@ def _decode(file: bytes, header: Header, shrink: float) -> _Picture:
     return _Picture(file, images.upright(pixels, header.orientation), facts=facts)
 
 
-def _of_array(file: bytes, header: Header, decoding: Decoding) -> _Picture:
+def _of_array(file: bytes, header: ImageHeader, decoding: Decoding) -> _Picture:
     """Return the bands that are not alpha. They are `deep` unless 8-bit RGB holds them."""
     stored = arrays.turned(images.decode_bands(file, decoding), header.orientation)
     values = np.delete(stored, header.alphas, axis=2) if header.alphas else stored
@@ -80,7 +80,7 @@ def range_facts(values: np.ndarray) -> dict[str, int]:
 
 
 def of_picture(
-    file: bytes, header: Header, scale: int, crops: list[Crop], settings: Settings
+    file: bytes, header: ImageHeader, scale: int, crops: list[Crop], settings: Settings
 ) -> tuple[list[Rendition], dict[str, int]]:
     """The whole picture and then each crop, and what decoding noted.
 

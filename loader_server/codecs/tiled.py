@@ -11,7 +11,7 @@ import simplejpeg
 
 from loader_server import kernels
 from loader_server.codecs import images, raw
-from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Placement, Window
+from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, Placement, SourceWindow
 
 _MAX_SIDE = 65_000
 _TILE_WIDTH = 32
@@ -50,7 +50,7 @@ def _encode(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
     return words.astype("<u4").tobytes() + jpeg.tobytes()
 
 
-def _decode(data: np.ndarray, blob: Blob, window: Window, buffer: Buffer) -> Decoded:
+def _decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
     width, height, scale_x, scale_y, shift_x, shift_y = blob[-6:]
     margin_x = window.support * (1.5 * window.step_x * scale_x + 1)
     margin_y = window.support * (1.5 * window.step_y * scale_y + 1)

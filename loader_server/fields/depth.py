@@ -11,7 +11,7 @@ from loader_server.codecs.settings import Decoding
 from loader_server.fields.kind import Facts, PlaneKind
 
 if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+    from loader_server.codecs.images import ImageHeader
 
 
 class Depth(PlaneKind):
@@ -21,7 +21,7 @@ class Depth(PlaneKind):
     mask_values = ("depth",)
     dtype, channels = "float32", (1,)
 
-    def raw_bytes(self, header: "Header") -> int:
+    def raw_bytes(self, header: "ImageHeader") -> int:
         return 4
 
     def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:

@@ -25,7 +25,7 @@ from loader_server.fields.kind import (
 )
 
 if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+    from loader_server.codecs.images import ImageHeader
 
 # These are the readings of deep pictures. All but the last run from 0 to 1. The first three have
 # only unsigned files.
@@ -43,13 +43,13 @@ class Image(PixelKind):
     mask_values: tuple[str, ...] = ("image",)
     dtype, channels = "float32", (ANY_LENGTH,)
 
-    def bands_in(self, header: "Header", decoding: Decoding) -> int:
+    def bands_in(self, header: "ImageHeader", decoding: Decoding) -> int:
         return 3 if header.colours == 1 or decoding.pixels == "rgb" else header.colours
 
     def with_bands(self, field: Field, count: int) -> Field:
         return field if count == 3 else replace(field, kind=BANDS, shape=(count, *field.shape[1:]))
 
-    def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
+    def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         from loader_server.codecs import images
 
         header = images.read_header(file, decoding)
@@ -60,7 +60,7 @@ class Image(PixelKind):
         return facts
 
     def encode(
-        self, field: Field, file: bytes, image: "Header", settings: Settings
+        self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
         from loader_server.codecs import images
 
@@ -72,7 +72,12 @@ class Image(PixelKind):
         return whole, facts | tags
 
     def renditions(
-        self, field: Field, file: bytes, header: "Header", crops: list[Crop], settings: Settings
+        self,
+        field: Field,
+        file: bytes,
+        header: "ImageHeader",
+        crops: list[Crop],
+        settings: Settings,
     ) -> tuple[list[Rendition], Facts]:
         """Return the whole picture and then each crop, unless it is deep."""
         from loader_server.codecs import renditions

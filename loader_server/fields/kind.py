@@ -16,7 +16,7 @@ from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding, Settings
 
 if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+    from loader_server.codecs.images import ImageHeader
 
 # Arrays by name, with a row for each sample.
 Arrays = dict[str, np.ndarray]
@@ -116,7 +116,7 @@ class PixelKind(Kind):
     dtype: str
     channels: tuple[int, ...]
 
-    def bands_in(self, header: "Header", decoding: Decoding) -> int:
+    def bands_in(self, header: "ImageHeader", decoding: Decoding) -> int:
         """Return how many bands this file would give, or 0 if the kind has no choice."""
         return 0
 
@@ -124,7 +124,7 @@ class PixelKind(Kind):
         """Return the field for files that have so many bands."""
         return field
 
-    def raw_bytes(self, header: "Header") -> int:
+    def raw_bytes(self, header: "ImageHeader") -> int:
         """Return what a pixel of this file takes if it is stored without compression."""
         return header.bands * min(max(header.depth, 1), 4)
 
@@ -133,12 +133,12 @@ class PixelKind(Kind):
         return self.mask_values[0]
 
     def encode(
-        self, field: Field, file: bytes, image: "Header", settings: Settings
+        self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
         """Raise BadImage for a file that does not fit the field, or the sample's `image`."""
         raise NotImplementedError
 
-    def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
+    def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         """Return those of `encode`'s facts that are quick to find."""
         raise NotImplementedError
 
@@ -171,12 +171,12 @@ class PlaneKind(PixelKind):
         """Return the plane as it is stored, its file's EXIF orientation, and its facts."""
         raise NotImplementedError
 
-    def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
+    def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         plane, tag, facts = self.read(field, file, decoding)
         return facts | orientation_on(image, field, plane.shape[::-1], tag)[1]
 
     def encode(
-        self, field: Field, file: bytes, image: "Header", settings: Settings
+        self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
         from loader_server.codecs import images, renditions
 
@@ -193,7 +193,7 @@ class PlaneKind(PixelKind):
 
 
 def orientation_on(
-    image: "Header", field: Field, stored: tuple[int, ...], tag: int
+    image: "ImageHeader", field: Field, stored: tuple[int, ...], tag: int
 ) -> tuple[int, Facts]:
     """Return the orientation that lays a second file of this stored size on its upright image.
 

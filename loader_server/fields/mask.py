@@ -13,7 +13,7 @@ from loader_server.codecs.settings import Decoding
 from loader_server.fields.kind import Doubt, Facts, PlaneKind, Sort, count_of, with_any
 
 if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+    from loader_server.codecs.images import ImageHeader
 
 # A settled field's reading, and the value from which a pixel is class 1. 0 keeps the values.
 THRESHOLDS = {"index": 0, "nonzero": 1, "binary": 128}
@@ -46,7 +46,7 @@ class Mask(PlaneKind):
     def mask_value(self, field: Field) -> str:
         return "index" if field.reading == "index" else "binary"
 
-    def raw_bytes(self, header: "Header") -> int:
+    def raw_bytes(self, header: "ImageHeader") -> int:
         return 1
 
     def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:
@@ -120,7 +120,7 @@ def reading_of(flag: str, liked: Field | None) -> str:
     return "index" if liked.reading == "index" else _LIKE_BINARY
 
 
-def look_of(values: np.ndarray, header: "Header") -> Literal["classes", "picture", "unclear"]:
+def look_of(values: np.ndarray, header: "ImageHeader") -> Literal["classes", "picture", "unclear"]:
     """Return what a file plainly holds. Class numbers have few levels, or flat areas."""
     sample = values[:: len(values) // 256 + 1, :: values.shape[1] // 256 + 1]
     is_flat = values.shape[1] == 1 or (values[:, 1:] == values[:, :-1]).mean() > 0.8

@@ -20,7 +20,7 @@ from loader_server.fields.kind import (
 )
 
 if TYPE_CHECKING:
-    from loader_server.codecs.images import Header
+    from loader_server.codecs.images import ImageHeader
 
 
 class Raster(PixelKind):
@@ -29,20 +29,20 @@ class Raster(PixelKind):
     name = "raster"
     dtype, channels = "float32", (1,)
 
-    def bands_in(self, header: "Header", decoding: Decoding) -> int:
+    def bands_in(self, header: "ImageHeader", decoding: Decoding) -> int:
         return header.bands
 
     def with_bands(self, field: Field, count: int) -> Field:
         return replace(field, shape=(count, *field.shape[1:]))
 
-    def inspect(self, field: Field, file: bytes, image: "Header", decoding: Decoding) -> Facts:
+    def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         from loader_server.codecs import images
 
         header = images.read_header(file, decoding)
         return orientation_on(image, field, header.stored_size, header.orientation)[1]
 
     def encode(
-        self, field: Field, file: bytes, image: "Header", settings: Settings
+        self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
         from loader_server.codecs import arrays, bands, images, renditions
 

@@ -11,16 +11,16 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.fields import IMAGE, Field
 from loader_server.codecs.bands import BANDS
-from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, Window
+from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, SourceWindow
 from loader_server.codecs.table import CODECS
 from loader_server.kernels import canvases, crops
 from loader_server.kernels.emit import TARGET
 from loader_server.kernels.records import SOURCE
-from loader_server.store.reader import Rows, Store
+from loader_server.store.reader import Store, StoredRows
 
 _ADVICE_BYTES = 1 << 17
 _ALL = slice(None)
-_WHOLE = Window(0, 0, limits.IMAGE_SIDE, limits.IMAGE_SIDE, 1, 1, 1)
+_WHOLE = SourceWindow(0, 0, limits.IMAGE_SIDE, limits.IMAGE_SIDE, 1, 1, 1)
 # A kernel that copies a whole source reads neither its stages nor its target.
 _NO_WINDOW, _CANVAS = (np.zeros((1, 1, 9)), np.zeros(1, TARGET)), Buffer()
 # The `unit` of each codec that the kernels read in place, and -1 for the others.
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     """What some samples are drawn from.
 
     Attributes:
-        windows: For each sample, the numbers of a `Window`.
+        windows: For each sample, the numbers of a `SourceWindow`.
         blobs: For each wanted pixel field, a blob for each sample.
         flags: The same blobs' places in the store's `verified`.
         shards: The numbers of their shards.
@@ -52,7 +52,7 @@ class Inputs(NamedTuple):
         may_approximate: A JPEG file of the image may be decoded at a smaller scale.
     """
 
-    rows: Rows
+    rows: StoredRows
     windows: np.ndarray
     blobs: dict[str, np.ndarray]
     flags: dict[str, np.ndarray]
@@ -74,7 +74,7 @@ class Pixels:
         store.map.madvise(mmap.MADV_RANDOM)
 
     def choose(
-        self, rows: Rows, windows: np.ndarray, fields: Sequence[Field], may_approximate: bool
+        self, rows: StoredRows, windows: np.ndarray, fields: Sequence[Field], may_approximate: bool
     ) -> Inputs:
         """Choose each sample's blobs, and have the kernel start to read them.
 
@@ -152,7 +152,7 @@ class Pixels:
         left, top, right, bottom, step_x, step_y, support = inputs.windows[sample].tolist()
         steps = step_x / field.scale, step_y / field.scale
         may_approximate = inputs.may_approximate and not self.store.layout.blobs[field.name]
-        window = Window(left, top, right, bottom, *steps, support, may_approximate)
+        window = SourceWindow(left, top, right, bottom, *steps, support, may_approximate)
         data = self.store.memory[blob.offset : blob.offset + blob.size]
         decode = CODECS[blob.codec].decode
         assert decode is not None

@@ -31,7 +31,7 @@ from loader_server.pipeline.planner import Partners, Planner
 from loader_server.pipeline.program import Program, compile_views
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.view import View, ViewWriter
-from loader_server.store.reader import Rows
+from loader_server.store.reader import StoredRows
 
 _AUGMENTATION = 3
 _TRIED = 256
@@ -106,7 +106,7 @@ class Renderer:
         each = sum(record_type(field.shape[1]).itemsize for field in self._objects)
         return each * self.most_boxes * len(self.programs)
 
-    def _scene_of(self, rows: Rows, is_trial: bool) -> boxes.Scene | None:
+    def _scene_of(self, rows: StoredRows, is_trial: bool) -> boxes.Scene | None:
         """With `InstanceMasks`, it lacks the boxes that have no mask."""
         if not self._objects:
             return None
@@ -118,7 +118,9 @@ class Renderer:
         columns[BOX_MASKS] = self.store.masks(rows)
         return scene.take(columns[BOX_MASKS].astype(bool))
 
-    def _partners_of(self, rows: Rows, asked: np.ndarray | None, is_trial: bool) -> Partners | None:
+    def _partners_of(
+        self, rows: StoredRows, asked: np.ndarray | None, is_trial: bool
+    ) -> Partners | None:
         """Where nobody has chosen any, they are the next samples of the batch."""
         if not self._has_mosaic:
             return None
@@ -128,7 +130,7 @@ class Renderer:
         sizes = theirs.records["size"].T.astype(np.float64, order="C")
         return Partners(theirs.indices, sizes, self._scene_of(theirs, is_trial))
 
-    def _filled_rows(self, indices: np.ndarray) -> Rows:
+    def _filled_rows(self, indices: np.ndarray) -> StoredRows:
         rows = self.store.rows(indices)
         for key in self.blanks:
             if (is_blank := self.store.is_blank(rows, key)).any():
@@ -139,10 +141,10 @@ class Renderer:
                 )
         return rows
 
-    def _namer(self, rows: Rows) -> Callable[[int], str]:
+    def _namer(self, rows: StoredRows) -> Callable[[int], str]:
         return lambda sample: self.store.name_of(rows.indices[sample])
 
-    def _labels_of(self, rows: Rows) -> Arrays:
+    def _labels_of(self, rows: StoredRows) -> Arrays:
         stored = rows.records["labels"]
         return {name: stored[name].copy() for name in self._columns}
 
@@ -151,7 +153,7 @@ class Renderer:
         seed: int,
         epoch: int,
         positions: np.ndarray,
-        rows: Rows,
+        rows: StoredRows,
         labels: Arrays,
         is_trial: bool,
         partners: np.ndarray | None = None,
@@ -218,13 +220,13 @@ class Renderer:
         positions: np.ndarray,
         indices: np.ndarray,
         partners: np.ndarray | None,
-    ) -> tuple[list[Plan], Rows, Arrays]:
+    ) -> tuple[list[Plan], StoredRows, Arrays]:
         rows = self._filled_rows(indices)
         labels = self._labels_of(rows)
         planners = self._planners(seed, epoch, positions, rows, labels, False, partners)
         return [planner.finish(indices) for planner in planners], rows, labels
 
-    def prepare_plans(self, plans: list[Plan], rows: Rows, labels: Arrays) -> Batch:
+    def prepare_plans(self, plans: list[Plan], rows: StoredRows, labels: Arrays) -> Batch:
         """A plan for each view. `rows` and `labels` are those of the outputs' own samples."""
         count, name_of = len(rows.indices), self._namer(rows)
         views = [
@@ -274,7 +276,7 @@ class Renderer:
                 self.pixels.confirm(inputs)
         return {name: strings for name, strings in texts.items() if self.spec.wants(name)}
 
-    def _texts_of(self, rows: Rows) -> Texts:
+    def _texts_of(self, rows: StoredRows) -> Texts:
         return {
             name: [text.decode(errors="replace") for text in self.store.texts(rows, place)]
             for name, place in self._texts.items()
@@ -333,7 +335,7 @@ class Renderer:
         return decoded
 
 
-def _shrink_as_stored(plan: Planner, rows: Rows) -> None:
+def _shrink_as_stored(plan: Planner, rows: StoredRows) -> None:
     whole = rows.records["blobs"][:, 0]
     size = np.maximum(np.rint(plan.sizes * [whole["scale_x"], whole["scale_y"]]), 1)
     across, down = size / plan.sizes

@@ -19,7 +19,7 @@ from loader_server.problems import as_utf8
 from loader_server.service.greeting import Facts
 from loader_server.service.worker_messages import Setup
 from loader_server.storage import tree
-from loader_server.store.reader import Rows, Store, names_of
+from loader_server.store.reader import Store, StoredRows, names_of
 
 _NUMBERED_CLASSES = 1 << 20
 _SAMPLES_FOR_SIDES = 1000
@@ -48,7 +48,7 @@ class Catalogue:
             warnings=self._warnings(),
         )
 
-    def _points(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def _points(self, rows: StoredRows) -> tuple[np.ndarray, np.ndarray]:
         """These samples' or their boxes', with which of them are labelled."""
         for field in self.store.schema.of_kind(Points.name):
             return rows.records["labels"][field.name], rows.records["labels"][LABELLED]

@@ -42,7 +42,7 @@ class Files(msgspec.Struct, frozen=True):
             return "another host", "is on another host than --root. Download it."
         try:
             return tree.read(path)
-        except tree.TooLarge:
+        except tree.FileTooLarge:
             return "too large", "is past the limit of 2 GiB for a file. Shrink it."
         except (FileNotFoundError, ValueError):
             return "missing file", "does not exist. Correct the path."

@@ -18,7 +18,7 @@ from loader_server.storage.tars import LARGEST_FILE
 _ARCHIVE = re.compile(rf"(?:{'|'.join(map(re.escape, archives.ENDINGS))})(?=/|$)", re.IGNORECASE)
 
 
-class TooLarge(OSError):
+class FileTooLarge(OSError):
     def __init__(self) -> None:
         super().__init__(errno.EFBIG, "it is past the limit of 2 GiB for a file")
 
@@ -151,4 +151,4 @@ def read(path: str, limit: int = -1) -> bytes:
 
 def _check_size(size: int, limit: int) -> None:
     if size > LARGEST_FILE and limit < 0:
-        raise TooLarge
+        raise FileTooLarge

@@ -25,7 +25,7 @@ from loader_server.store.parts.cutting import ListParts, cut
 from loader_server.store.parts.notes import Notes
 from loader_server.store.parts.orders import Builder, BuildPlan, Part, PartOrder
 from loader_server.store.reader import Store
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 from loader_server.store.tasks import Task, Work
 
 _PROBES = 32
@@ -111,7 +111,7 @@ def _probes(source: Source, tasks: list[Task], plan: BuildPlan) -> list[bytes]:
 def _run(
     builder: Builder,
     orders: Iterator[PartOrder],
-    stage: Stage,
+    stage: BuildStage,
     plan: BuildPlan,
     size: int,
     in_bytes: bool,

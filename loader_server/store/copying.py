@@ -36,7 +36,7 @@ class Copy:
         self._folder, self._manifest = folder, manifest
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(folders.locked(folder, lambda: None))
-        self._stage = self._stack.enter_context(contextlib.closing(staging.Stage(folder)))
+        self._stage = self._stack.enter_context(contextlib.closing(staging.BuildStage(folder)))
         self._drafts: dict[int, Path] = {}
 
     def is_needed(self) -> bool:

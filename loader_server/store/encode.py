@@ -11,7 +11,7 @@ from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images, original
 from loader_server.codecs.codec import Blob, Placement, Rendition
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.images import Header
+from loader_server.codecs.images import ImageHeader
 from loader_server.codecs.settings import Settings, Subject
 from loader_server.fields.image import Image
 from loader_server.fields.kind import PixelKind
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
 
     image: bytes
     others: list[bytes | None]
-    header: Header
+    header: ImageHeader
     exif: Exif
     subjects: list[Subject]
 

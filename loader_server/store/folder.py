@@ -157,10 +157,10 @@ def locked(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[tuple[staging.Stage, Store | None]]:
+def staged(folder: Path) -> Iterator[tuple[staging.BuildStage, Store | None]]:
     """Give a stage to commit from, and the version that it will replace."""
     with contextlib.ExitStack() as stack:
         if (old := previous(folder)) is not None:
             stack.enter_context(old)
         stack.enter_context(disk.explaining_failures(folder))
-        yield stack.enter_context(contextlib.closing(staging.Stage(folder))), old
+        yield stack.enter_context(contextlib.closing(staging.BuildStage(folder))), old

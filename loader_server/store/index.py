@@ -24,7 +24,7 @@ from loader_server.store import frames, index_shards, shards
 from loader_server.store.layout import RowLayout, set_blobs
 from loader_server.store.manifest import Shard
 from loader_server.store.parts.orders import BuildPlan, Part
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 from loader_server.store.tally import RowPiece, Tally
 from loader_server.store.tasks import Encoded, Work
 
@@ -101,7 +101,7 @@ class Indexer:
 
 
 def add_list(
-    whole: Part, work: Work, plan: BuildPlan, stage: Stage, write: index_shards.ShardWriter
+    whole: Part, work: Work, plan: BuildPlan, stage: BuildStage, write: index_shards.ShardWriter
 ) -> None:
     """Write a list's rows. The records wait in a file, since rows far apart may share a task."""
     samples, decode = work.samples, msgspec.msgpack.Decoder(Encoded).decode

@@ -20,7 +20,7 @@ from loader_server.store import shards
 from loader_server.store.layout import RowLayout
 from loader_server.store.manifest import Shard
 from loader_server.store.reader import Store
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 from loader_server.store.tally import RowPiece
 from loader_server.store.versions import shard_file
 
@@ -59,7 +59,7 @@ def cuts_of(samples: Samples, layout: RowLayout) -> Iterator[np.ndarray]:
 class ShardWriter:
     """Writes a shard, unless the previous version has one with the same values."""
 
-    def __init__(self, stage: Stage, old: Store | None) -> None:
+    def __init__(self, stage: BuildStage, old: Store | None) -> None:
         self._stage = stage
         self._known: dict[object, Shard] = {}
         if old is not None:

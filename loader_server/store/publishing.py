@@ -20,7 +20,7 @@ from loader_server.store import folder as folders
 from loader_server.store import manifest as manifests
 from loader_server.store.manifest import Damaged, Shard
 from loader_server.store.reader import Store
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 
 _THREADS, _PIECE_BYTES, _COPIES = 4, 32 << 20, 2
 _MEND = "Publish it again. If that uploads nothing, delete that file there first."
@@ -237,7 +237,7 @@ def _fetch_version(url: str, wanted: bytes, folder: Path, verifies: bool) -> Sto
         return stage.commit_encoded(wanted)
 
 
-def _copy(url: str, stage: Stage, shard: Shard, tries: int = _COPIES) -> None:
+def _copy(url: str, stage: BuildStage, shard: Shard, tries: int = _COPIES) -> None:
     draft = stage.draft()
     try:
         with draft.open("wb") as file:

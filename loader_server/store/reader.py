@@ -41,7 +41,7 @@ _SMALLER = {
 }
 
 
-class Rows(NamedTuple):
+class StoredRows(NamedTuple):
     """Some samples. Blobs' offsets count in `Store.memory`. `shards` are those that they touch."""
 
     indices: np.ndarray
@@ -146,7 +146,7 @@ class Store:
         if self._lease is not None:
             self._lease.renew()
 
-    def rows(self, indices: np.ndarray) -> Rows:
+    def rows(self, indices: np.ndarray) -> StoredRows:
         touched = np.empty((len(indices), 1 + self.layout.blobs_a_row), np.int64)
         touched[:, 0] = own = self._ends.searchsorted(indices, "right")
         places = self._bases.take(own) + indices * self.layout.dtype.itemsize
@@ -157,9 +157,9 @@ class Store:
         blobs["offset"] += self._starts.take(homes, mode="clip")
         for name, decode in self._decoders:
             records["labels"][name] = decode(records["labels"][name])
-        return Rows(indices, records, touched)
+        return StoredRows(indices, records, touched)
 
-    def spans(self, rows: Rows, place: int) -> np.ndarray:
+    def spans(self, rows: StoredRows, place: int) -> np.ndarray:
         """Return where in `memory` each row's text at this place starts and stops."""
         return rows.records["texts"][:, place] + self._text_starts.take(rows.shards[:, :1])
 
@@ -185,12 +185,12 @@ class Store:
                 raise self.stamps.damaged(number)
             self.verified[number] = stamps[number]
 
-    def rows_with_care(self, indices: np.ndarray) -> Rows:
+    def rows_with_care(self, indices: np.ndarray) -> StoredRows:
         """Look at the shards first too, since touching a cut one would end the server itself."""
         self.stamps.renew(self._ends.searchsorted(indices, "right"))
         return self.rows(indices)
 
-    def texts(self, rows: Rows, place: int) -> list[bytes]:
+    def texts(self, rows: StoredRows, place: int) -> list[bytes]:
         texts = [self.map[start:stop] for start, stop in self.spans(rows, place).tolist()]
         self._check_index(rows.shards[:, 0])
         return texts
@@ -258,7 +258,7 @@ class Store:
             f"of memory, so every epoch reads from the disk. If the trainer waits for it: {cure}"
         ]
 
-    def pieces(self) -> Iterator[Rows]:
+    def pieces(self) -> Iterator[StoredRows]:
         """All rows, a few at a time, so that memory stays flat."""
         step = max(_PIECE_BYTES // self.layout.dtype.itemsize, 1)
         for start in range(0, len(self), step):
@@ -267,7 +267,7 @@ class Store:
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([rows.records["labels"][name].copy() for rows in self.pieces()])
 
-    def is_blank(self, rows: Rows, key: str) -> np.ndarray:
+    def is_blank(self, rows: StoredRows, key: str) -> np.ndarray:
         """Return which of these samples have a blank in a field that `Description.blanks` names."""
         if key in self.layout.blobs:
             return np.asarray(rows.records["blobs"]["size"][:, self.layout.blobs[key]] == 0)
@@ -284,7 +284,7 @@ class Store:
     def blanks_in(self, key: str) -> np.ndarray:
         return np.concatenate([self.is_blank(rows, key) for rows in self.pieces()])
 
-    def boxes(self, rows: Rows) -> BoxList:
+    def boxes(self, rows: StoredRows) -> BoxList:
         """Only of a store that has them."""
         (field,) = self.schema.of_kind(OBJECTS.name)
         boxes = OBJECTS.decode(field, self.texts(rows, self.layout.boxes or 0))
@@ -292,7 +292,7 @@ class Store:
             boxes.records["label"] = self._number_box_classes(boxes.records["label"])
         return boxes
 
-    def masks(self, rows: Rows) -> np.ndarray:
+    def masks(self, rows: StoredRows) -> np.ndarray:
         """Return the mask of each of these samples' boxes, or None where a box has none."""
         samples = map(instances.decode_masks, self.texts(rows, self.layout.masks or 0))
         return np.fromiter(itertools.chain.from_iterable(samples), object)

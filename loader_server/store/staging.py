@@ -86,7 +86,7 @@ def accept(draft: Path, shard: Shard) -> bool:
     return is_whole
 
 
-class Stage:
+class BuildStage:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / layout.BUILDING / leases.new_name()
         self.path.mkdir(parents=True)

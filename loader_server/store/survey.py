@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.images import Header
+from loader_server.codecs.images import ImageHeader
 from loader_server.codecs.settings import Decoding, Settings, Size, Subject
 from loader_server.fields.kind import PixelKind, PlaneKind
 from loader_server.fields.points import Points
@@ -82,7 +82,7 @@ class _File(NamedTuple):
     kind: PixelKind
     is_first: bool
     length: int
-    header: Header
+    header: ImageHeader
     subjects: list[Subject]
 
 

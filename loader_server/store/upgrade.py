@@ -30,7 +30,7 @@ from loader_server.store import index_shards
 from loader_server.store.layout import RowLayout, extents, set_blobs
 from loader_server.store.manifest import Damaged, Description, Manifest, Shard
 from loader_server.store.pixel_shards import PixelShards
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 from loader_server.store.tally import RowPiece
 from loader_server.store.tasks import Encoded
 
@@ -113,7 +113,7 @@ def _without_trailer(file: Path, size: int) -> LoaderError:
     )
 
 
-def copy(file: Path, header: _Header, stage: Stage) -> Manifest:
+def copy(file: Path, header: _Header, stage: BuildStage) -> Manifest:
     memory, arrays = np.memmap(file, mode="r").view(np.ndarray), {}
 
     def checked(offset: int, size: int, checksum: int) -> memoryview:

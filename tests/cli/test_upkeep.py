@@ -12,7 +12,7 @@ from loader_client.protocol import paths
 from loader_server.kernels import cache_prefix
 from loader_server.service import registry
 from loader_server.store import folder as folders
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 from tests.support import data
 from tests.support.servers import COMMAND, free_address, over_tcp, run, until
 
@@ -48,7 +48,7 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     notes.write_text("mine")
     unfinished = paths.cache_home() / "stores/unfinished"
     folders.claim(unfinished)
-    stage = Stage(unfinished)
+    stage = BuildStage(unfinished)
     stage.draft().write_bytes(b"half")
     stage.close()
     old, other_cpu = (paths.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))

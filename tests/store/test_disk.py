@@ -81,7 +81,7 @@ def test_a_build_goes_on_after_a_refusal_and_a_second_failure(tmp_path, small_di
 def test_another_unfinished_build_stays_while_there_is_room(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: (1 << 40, 0, 1 << 39))
     with data.build(data.photos(tmp_path / "a", 2)) as other:
-        stage = staging.Stage(other.folder)
+        stage = staging.BuildStage(other.folder)
     stage.write({"pixels": b"half"})
     stage.close()
     data.build(data.photos(tmp_path / "b", 3)).close()

@@ -17,7 +17,7 @@ from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.render import Batch, Renderer, joint_windows
 from loader_server.pipeline.steps.sample import Turn
 from loader_server.pipeline.view import View, ViewWriter, write_plane
-from loader_server.store.reader import Rows
+from loader_server.store.reader import StoredRows
 
 # A batch of more is drawn one sample at a time.
 _MOST_PIXELS = 1 << 24
@@ -82,7 +82,7 @@ class Starts(Renderer):
             ]
 
     def _ragged(
-        self, plan: Plan, rows: Rows, labels: Arrays, turn: Turn, progress: np.ndarray
+        self, plan: Plan, rows: StoredRows, labels: Arrays, turn: Turn, progress: np.ndarray
     ) -> Iterator[list[Started]]:
         """One view without steps: planned once, where a batch for each sample would be slow."""
         (program,), count, name_of = self.programs, len(rows.indices), self._namer(rows)

@@ -12,7 +12,7 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.codecs.arrays import is_npy
 from loader_server.codecs.errors import BadImage
-from loader_server.codecs.images import Header, decode_values, read_header
+from loader_server.codecs.images import ImageHeader, decode_values, read_header
 from loader_server.codecs.settings import Decoding
 from loader_server.fields import mask
 from loader_server.fields.image import bands_of
@@ -31,7 +31,7 @@ class Example:
 
     sample: str
     name: str
-    image: Header
+    image: ImageHeader
     file: bytes
 
 

@@ -19,7 +19,7 @@ from loader_server.store import cache, layout, shards, staging, versions
 from loader_server.store.manifest import Manifest
 from loader_server.store.parts.orders import Part
 from loader_server.store.reader import Store, watched_in
-from loader_server.store.staging import Stage
+from loader_server.store.staging import BuildStage
 
 _ENDING = ".note"
 
@@ -64,7 +64,7 @@ def _of_version(folder: Path, listing: Manifest) -> dict[str, bytes]:
 class Notes:
     """Those of the previous version, of builds that did not finish, and of the cache's stores."""
 
-    def __init__(self, stage: Stage, old: Store | None) -> None:
+    def __init__(self, stage: BuildStage, old: Store | None) -> None:
         self._stage = stage
         self._found: dict[str, list[_Found]] = {}
         for key, found in self._all(old):
