@@ -1,9 +1,9 @@
 """Classification from class folders, in the shape of PyTorch's ImageNet example.
 
-    python examples/classify.py TRAIN VAL [--loader dataloader]
-    torchrun --standalone --nproc-per-node 8 examples/classify.py TRAIN VAL
+    python examples/classify.py shapes/train shapes/val [--loader dataloader]
+    torchrun --standalone --nproc-per-node 8 examples/classify.py shapes/train shapes/val
 
-Run it again to resume from the checkpoint: with loader-server, from the very step.
+Run it again to resume from the checkpoint. With a ZmqDataset, it resumes in mid-epoch too.
 """
 
 import argparse
@@ -33,9 +33,9 @@ def with_loader_server(flags, device):
     train = ZmqDataset(
         flags.train, augment, shuffle=True, drop_last=True, fields=("image", "label"), **common
     )
-    exact = ["--encoding", "original", "--classes", flags.train]
+    same_classes = ["--classes", flags.train]
     val = ZmqDataset(
-        flags.val, crop, fields=("image", "label", "is_padding"), server_args=exact, **common
+        flags.val, crop, fields=("image", "label", "is_padding"), server_args=same_classes, **common
     )
     return train, val, len(train.info.classes)
 
@@ -60,7 +60,7 @@ def with_dataloader(flags, rank, world_size):
 
 @torch.no_grad()
 def validate(model, batches, device):
-    """How many are right, and how many there are: each sample counts once, over all ranks."""
+    """Return how many samples are right and how many there are, over all ranks."""
     model.eval()
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     for images, labels, *is_padding in batches:

@@ -29,7 +29,7 @@ OVERLAPS = torch.linspace(0.5, 0.95, 10)
 
 
 def transforms(size):
-    """For training, and for scoring."""
+    """Return the transforms for training, and those for scoring."""
     last = [v2.Resize((size, size)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     augment = [
         v2.ColorJitter(brightness=0.2),
@@ -42,7 +42,7 @@ def transforms(size):
 
 
 class FromServer:
-    """`train` gives images and targets. `val` also gives the way back to the originals."""
+    """Batches of images and targets. `val` adds a function that maps boxes to the originals."""
 
     def __init__(self, flags, device):
         training, scoring = transforms(flags.size)
@@ -60,7 +60,7 @@ class FromServer:
 
             def restored(boxes, batch=batch):
                 padded = to_original(pad_sequence(boxes, batch_first=True), batch)
-                return [each[: len(own)] for each, own in zip(padded, boxes, strict=True)]
+                return [rows[: len(real)] for rows, real in zip(padded, boxes, strict=True)]
 
             images, targets = to_targets(batch, label_offset=OFFSET)
             for target, boxes in zip(targets, restored([x["boxes"] for x in targets]), strict=True):
@@ -112,7 +112,7 @@ class FromDataLoader:
 
 
 def detector(classes, size):
-    """Small enough to learn on a CPU. Any of torchvision's takes the same batches."""
+    """Build a detector that is small enough to learn on a CPU."""
     layers = []
     for before, after, stride in ((3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 64, 1)):
         layers += [nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU()]
@@ -126,7 +126,7 @@ def detector(classes, size):
 
 
 def matches(found, target):
-    """For each found box, best first: its class, its score, and at which overlaps it is a hit."""
+    """Yield each found box's class, its score, and the overlaps at which it is a hit."""
     overlaps = box_iou(found["boxes"], target["boxes"])
     overlaps *= found["labels"][:, None] == target["labels"]
     is_free = torch.ones(len(target["boxes"]), len(OVERLAPS), dtype=torch.bool)
@@ -143,14 +143,14 @@ def mean_average_precision(model, batches):
     rows, truths = [], []
     for images, targets, restored in batches:
         found = model(images)
-        in_originals = restored([each["boxes"] for each in found])
-        for own, boxes, target in zip(found, in_originals, targets, strict=True):
-            rows += matches(own | {"boxes": boxes}, target)
+        in_originals = restored([result["boxes"] for result in found])
+        for result, boxes, target in zip(found, in_originals, targets, strict=True):
+            rows += matches(result | {"boxes": boxes}, target)
             truths += target["labels"].tolist()
     rows.sort(key=lambda row: -row[1])
     precisions = []
     for label in set(truths):
-        hits = torch.tensor([own for each, _, own in rows if each == label])
+        hits = torch.tensor([is_hit for found, _, is_hit in rows if found == label])
         hits = hits.reshape(-1, len(OVERLAPS)).float()
         so_far = hits.cumsum(0) / torch.arange(1, len(hits) + 1)[:, None]
         precisions.append(float((so_far * hits).sum(0).mean()) / truths.count(label))

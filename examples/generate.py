@@ -1,6 +1,8 @@
 """Draw small data sets to try things on: python examples/generate.py faces data/faces
 
-faces: a list with five landmarks beside each image. photos: shapes in class folders, and a list.
+faces: a list with five landmarks beside each image.
+shapes: photos of one shape each, in class folders under train and val.
+photos: the same photos without splits, in class folders and in a list.
 masks, pairs: lists of a photo with its mask, or of a noisy photo with the clean one.
 x4: a list of a photo at a quarter of its size, with the whole one.
 boxes: photos of up to five shapes, in YOLO's layout with a data.yaml.
@@ -20,7 +22,7 @@ SHAPES = {"disc": 40, "square": 4, "triangle": 3}
 
 
 def backdrop(rng, width, height):
-    """Detail at every scale, so that it takes about as long to decode as a photo."""
+    """Return noise with detail at every scale, which takes as long to decode as a photo."""
     image = np.full((height, width, 3), 128, np.float32)
     for grain, strength in ((100, 35), (20, 14), (5, 8), (2, 5)):
         noise = rng.standard_normal((height // grain + 2, width // grain + 2, 3), np.float32)
@@ -78,7 +80,7 @@ def add_shape(rng, image, label, centre, radii):
 
 
 def scene(rng):
-    """A photo, and YOLO's row for each of its shapes."""
+    """Return a photo, and YOLO's row for each of its shapes."""
     size = rng.integers((280, 200), (400, 300))
     image, rows = backdrop(rng, *size), []
     for cell in rng.permutation(6)[: rng.integers(6)]:
@@ -138,8 +140,19 @@ def generate_instances(folder, count):
     return folder / "train.json"
 
 
+def generate_shapes(folder, count):
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        label = number % len(SHAPES)
+        path = folder / split_of(number) / list(SHAPES)[label] / f"{number}.jpg"
+        save_photo(path, photo(rng, label)[0])
+    return folder
+
+
 def generate(kind, folder, count):
-    """Returns the list's path."""
+    """Draw so many samples into the folder, and return the path to give as a source."""
+    if kind == "shapes":
+        return generate_shapes(folder, count)
     if kind == "boxes":
         return generate_boxes(folder, count)
     if kind == "instances":
@@ -169,7 +182,7 @@ def generate(kind, folder, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = ["faces", "photos", "masks", "pairs", "x4", "boxes", "instances"]
+    kinds = ["faces", "shapes", "photos", "masks", "pairs", "x4", "boxes", "instances"]
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--count", type=int, default=400)

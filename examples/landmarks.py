@@ -28,7 +28,7 @@ def make_model(points):
 
 
 def distances(model, batch):
-    """From each labelled point to its prediction, in pixels of the crop."""
+    """Return each labelled point's distance from its prediction, in pixels of the crop."""
     misses = model(batch["image"]).float() - batch["landmarks"]
     return misses[batch["labelled"]].norm(dim=1) * SIDE
 
@@ -40,7 +40,7 @@ def error(model, batches):
 
 
 def train(model, batches, epochs, mixed=False):
-    """Yields each epoch's mean loss."""
+    """Train the model, and yield each epoch's mean loss."""
     device = next(model.parameters()).device.type
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, epochs * len(batches))
