@@ -106,7 +106,7 @@ def several(data: inputs.Inputs) -> list[tuple]:
 
 
 def sizing(data: inputs.Inputs) -> list[tuple]:
-    """What docs/scaling.md calculates from: the server's CPU time for an image sent over TCP."""
+    """What docs/servers.md calculates from: the server's CPU time for an image sent over TCP."""
     rows, folder = [], data.folder / "sizing-keys"
     keys.generate(folder)
     for work, store in (

@@ -84,7 +84,9 @@ def test_links_lead_somewhere():
 
 def test_the_files_that_the_manual_and_the_code_name_exist():
     modules = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
-    missing = [x for x in modules if not (ROOT / x).exists() | (ROOT / "loader_server" / x).exists()]
+    missing = [
+        x for x in modules if not (ROOT / x).exists() | (ROOT / "loader_server" / x).exists()
+    ]
     for folder in ("loader_server", "client", "benchmarks", "examples", "tests"):
         for file in (ROOT / folder).rglob("*.py"):
             pages = re.findall(r"docs/[\w-]+\.md", file.read_text())
@@ -101,6 +103,8 @@ def test_every_public_name_is_in_the_reference():
     names |= {*loader_client.__all__, *ops.__all__} - {"Op"}
     for function in (ZmqDataset, build_store):
         parameters = inspect.signature(function).parameters.values()
-        names |= {parameter.name for parameter in parameters if parameter.kind.name == "KEYWORD_ONLY"}
+        names |= {
+            parameter.name for parameter in parameters if parameter.kind.name == "KEYWORD_ONLY"
+        }
     code = " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text()))
     assert len(choices) >= 3 and names - set(re.findall(r"[\w-]+", code)) == set()

@@ -1,4 +1,4 @@
-"""A version of a store: what it holds, and in which shards. See docs/store.md."""
+"""A version of a store: what it holds, and in which shards. See docs/architecture.md."""
 
 from collections.abc import Iterable
 

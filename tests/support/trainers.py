@@ -52,7 +52,7 @@ def with_accelerate(resumes):
 
 
 def learning_rates():
-    """As docs/switching.md says."""
+    """As docs/training.md says."""
     accelerator, ds, rates = Accelerator(cpu=True), dataset(), []
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
     steps = EPOCHS * len(ds) * accelerator.num_processes
@@ -67,7 +67,7 @@ def learning_rates():
 
 
 def gathered():
-    """As docs/switching.md says."""
+    """As docs/training.md says."""
     accelerator, indices = Accelerator(cpu=True), []
     for batch in dataset(indices=range(23)):
         scores, is_padding = accelerator.gather_for_metrics((batch["index"], batch["is_padding"]))

@@ -1,4 +1,4 @@
-"""The ops that a `ZmqDataset` sends to its server. Each is plain data: see docs/ops.md."""
+"""The ops that a `ZmqDataset` sends to its server. Each is plain data: see docs/reference.md."""
 
 from loader_client.ops._base import Op
 from loader_client.ops._choice import RandomApply, RandomChoice, Views

@@ -1,4 +1,4 @@
-"""The limits that client and server share. docs/server.md lists them."""
+"""The limits that client and server share. docs/reference.md lists them."""
 
 LINE_BYTES = 1 << 20
 FOLDER_DEPTH = 256

@@ -1,4 +1,4 @@
-"""The wire's messages: msgpack maps, and at most one frame of arrays. See docs/wire.md."""
+"""The wire's messages: msgpack maps, and at most one frame of arrays. See docs/architecture.md."""
 
 from typing import Annotated, get_args
 
