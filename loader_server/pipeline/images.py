@@ -8,6 +8,7 @@ from loader_client.protocol.fields import PIXEL_TYPES, Field
 from loader_server.codecs.codec import Buffer
 from loader_server.kernels import canvases, colour, emit, resample
 from loader_server.kernels.records import SOURCE
+from loader_server.kernels.stages import MODE, OPEN
 from loader_server.pipeline.arrangement import pixel_type
 from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.plan import Changes, Plan
@@ -92,6 +93,14 @@ class ImageWriter:
             if changes is not None and self._is_coloured[at]:
                 progress[0], own = at, self._coloured(sources, changes, at)
             self._draw(first, own, at, at + 1, canvas, progress)
+
+    def recipe(self, blobs: np.ndarray, sample: int) -> bytes:
+        """Return all that a sample's first pass depends on, which is not where its blob lies."""
+        first, stages = self._plan.first, self._plan.first.stages(self.field.scale)[sample]
+        fill, size = first.fills[sample].get(self.field.name), self.canvas(first, sample).shape
+        changes = [part[:, sample].tolist() for part in self._plan.of_sources or ()]
+        facts = blobs.item(sample)[1:-1], size, first.samplings[sample], fill, changes
+        return repr(facts).encode() + stages[(stages[:, MODE] != OPEN).argmax() :].tobytes()
 
     def _coloured(self, sources: np.ndarray, changes: Changes, at: int) -> np.ndarray:
         """Return sources in which this sample's is a copy with the changes made."""

@@ -87,6 +87,7 @@ class Plan(NamedTuple):
         scene: The outputs' boxes, of all their layers.
         routes: The ways of the scene's masks, if it has any.
         unpadded: The `sizes` before `PadToBatch`.
+        is_fixed: No op drew a random number, and no sample depends on the rest of its batch.
     """
 
     sizes: np.ndarray
@@ -101,6 +102,7 @@ class Plan(NamedTuple):
     scene: Scene | None
     routes: Routes | None
     unpadded: np.ndarray | None
+    is_fixed: bool
 
     @property
     def later(self) -> list[Pass]:

@@ -236,6 +236,7 @@ class Planner:
             scene=self.scene,
             routes=self._routes([first, *later]) if has_masks else None,
             unpadded=self.unpadded,
+            is_fixed=not self._streams and self.unpadded is None,
         )
 
     def _layers(

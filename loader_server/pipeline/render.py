@@ -9,7 +9,7 @@ import numpy as np
 from loader_client.ops import _rules
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BANDS, BOX_MASKS, IMAGE, PARTNERS, TEXT, Schema
+from loader_client.protocol.fields import BANDS, BOX_MASKS, IMAGE, PARTNERS, TEXT, Field, Schema
 from loader_server.codecs.codec import Decoded
 from loader_server.fields.image import bands_of
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
@@ -18,7 +18,7 @@ from loader_server.fields.objects import record_type
 from loader_server.fields.raster import Raster
 from loader_server.fields.table import IS_PADDING, OBJECTS, having, num_points
 from loader_server.kernels import frames
-from loader_server.pipeline import arrangement, boxes, rules, workspace
+from loader_server.pipeline import arrangement, boxes, results, rules, workspace
 from loader_server.pipeline.arrangement import Arrangement, Room, Size
 from loader_server.pipeline.composition import Composition
 from loader_server.pipeline.filters import Sampling
@@ -80,6 +80,7 @@ class Renderer:
         }
         self._may_approximate = all(program.may_approximate for program in self.programs)
         self._largest_scale = max([1, *(field.scale for field in read)])
+        self._kept: results.ResultCache | None = None
         self._arranged: tuple[object, Arrangement] | None = None
 
     def _check_pixels(self, read: Schema) -> None:
@@ -241,6 +242,8 @@ class Renderer:
         if self.programs[0].mask_stride:
             arrangement.check_masks(arranged.arrays)
             inputs.notices.extend(filter(None, [self.store.description.maskless]))
+        if self._kept and self._kept.failure:
+            inputs.notices.append(self._kept.failure)
         return Batch(inputs, labels, views, arranged)
 
     def _view(
@@ -268,7 +271,10 @@ class Renderer:
         texts = self._texts_of(rows)
         writers = [self._writer(batch, view, out, texts) for view in range(len(batch.views))]
         try:
-            self._write_pixels(batch.inputs, writers, progress)
+            if self._is_kept(batch):
+                self._write_kept(batch.inputs, writers, progress)
+            else:
+                self._write_pixels(batch.inputs, writers, progress)
             for writer in writers:
                 writer.finish()
         finally:  # A changed shard may be why a decoder has failed.
@@ -320,6 +326,31 @@ class Renderer:
         for sample in range(count) if is_direct and (self._planes or self._of_bands) else ():
             progress[0] = sample
             self._write_planes(inputs, writers, sample)
+
+    def _is_kept(self, batch: Batch) -> bool:
+        if self.spec.cache_bytes == 0 or self._of_bands or not self._images:
+            return False
+        blobs = batch.inputs.blobs[self._images[0].name]
+        return all(
+            view.plan.is_fixed and results.are_worth_keeping(blobs, view.plan.first.sizes).any()
+            for view in batch.views
+        )
+
+    def _write_kept(self, inputs: Inputs, writers: list[ViewWriter], progress: np.ndarray) -> None:
+        def read(field: Field) -> np.ndarray:
+            sources = self.pixels.sources(inputs.blobs[field.name], field)
+            if not sources["address"][sample]:
+                sources[sample] = as_source(self.pixels.decode(inputs, field, sample))
+            self.pixels.confirm(inputs, slice(sample, sample + 1))
+            return sources
+
+        self._kept = kept = self._kept or results.ResultCache(self.spec.cache_bytes)
+        with kept.reading():
+            for sample in range(len(inputs.rows.indices)):
+                progress[0] = sample
+                self._write_planes(inputs, writers, sample)
+                for writer in writers:
+                    writer.write_kept(kept, inputs, sample, read)
 
     def _write_planes(
         self, inputs: Inputs, writers: list[ViewWriter], sample: int

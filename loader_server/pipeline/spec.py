@@ -16,6 +16,7 @@ class Spec:
 
     `is_bucketed` says that a batch sampler chooses each batch's length, and perhaps its size.
     With `keeps_type`, what a last Python step returns is not made `dtype`.
+    `cache_bytes` bounds the image cache. None is its default bound, and 0 leaves it unused.
     """
 
     chain: Sequence[ops.Op]
@@ -26,6 +27,7 @@ class Spec:
     as_levels: bool = False
     is_bucketed: bool = False
     keeps_type: bool = False
+    cache_bytes: int | None = 0
 
     @property
     def has_views(self) -> bool:

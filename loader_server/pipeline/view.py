@@ -1,6 +1,7 @@
 """Carry out one view's plan: each field's kind writes its arrays, and then the steps run."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,13 @@ from loader_server.pipeline.arrangement import Room, Size, pixel_type
 from loader_server.pipeline.bands import BandWriter
 from loader_server.pipeline.boxes import Placed
 from loader_server.pipeline.composition import Composer, Composition
-from loader_server.pipeline.images import ImageWriter
+from loader_server.pipeline.images import UNWATCHED, ImageWriter
 from loader_server.pipeline.operations.colour import is_pixelwise
 from loader_server.pipeline.passes import Pass
+from loader_server.pipeline.pixels import Inputs
 from loader_server.pipeline.plan import Outputs, Plan
 from loader_server.pipeline.program import Program
+from loader_server.pipeline.results import ResultCache, are_worth_keeping
 from loader_server.pipeline.spec import Spec
 
 _SMALL = 128 * 128
@@ -161,6 +164,27 @@ class ViewWriter:
             if plan.unpadded is not None and self._view.program.has_plugins:
                 self._restore_padding(name, canvas, start)
             self._writer_of(name).emit(canvas, start)
+
+    def write_kept(
+        self, kept: ResultCache, inputs: Inputs, sample: int, read: Callable[[Field], np.ndarray]
+    ) -> None:
+        """Write a sample's images from the cache. For a miss, `read` decodes a field's source."""
+
+        def draw(writer: ImageWriter, canvas: np.ndarray) -> None:
+            writer.draw(read(writer.field), sample, sample + 1, UNWATCHED, canvas.ctypes.data)
+
+        canvases = {}
+        for name, writer in self._writers.items():
+            canvas = canvases[name] = writer.canvas(self._view.plan.first, sample)
+            blobs, sizes = inputs.blobs[name], self._view.plan.first.sizes
+            if are_worth_keeping(blobs[sample, ...], sizes[:, sample]):
+                recipe = writer.recipe(blobs, sample)
+                kept.fill(canvas, recipe, functools.partial(draw, writer, canvas))
+            else:
+                draw(writer, canvas)
+        self._run_steps(canvases, sample)
+        for name, canvas in canvases.items():
+            self._writers[name].emit(canvas, sample)
 
     def _writer_of(self, name: str) -> ImageWriter | BandWriter:
         return self._writers.get(name) or self._of_bands[name]

@@ -77,6 +77,7 @@ def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer |
         as_levels=request.levels or not opening.is_shared,
         is_bucketed=request.bucketed,
         keeps_type=request.keeps_type,
+        cache_bytes=None,
     )
     if python_steps(spec.chain):
         digest = request.steps if opening.may_have_steps else ""
@@ -161,6 +162,7 @@ class _Worker:
 
     def _forget(self, number: int) -> None:
         if stream := self._streams.pop(number, None):
+            stream.renderer = stream.slots = None  # `run` may still refer to the stream.
             stream.close_ring()
             if stream.fork is not None:
                 stream.fork.end()

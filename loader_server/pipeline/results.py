@@ -1,0 +1,79 @@
+"""Keep what a chain without random numbers draws from an original file, in the image cache.
+
+An entry holds the 8-bit pixels of a sample's first pass, which is the only one that reads the
+store. Its key is a hash of all that those depend on: the file's checksum, the pass as it is planned
+for that sample, and the code that decodes and draws. So no entry can go stale, and stores, servers
+and chains share those that they have in common.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from importlib import metadata
+
+import cv2
+import numpy as np
+import PIL
+import simplejpeg
+import xxhash
+
+from loader_client.protocol.errors import LoaderError, printable
+from loader_server import kernels
+from loader_server.codecs import original
+from loader_server.image_cache.cache import ImageCache
+from loader_server.image_cache.lease import CacheLease
+
+_ORIGINALS = original.JPEG_FILE.number, original.IMAGE_FILE.number
+# A result that is more than so many times its file's pixels is not worth its room.
+_MOST_GROWTH = 4
+
+
+@functools.cache
+def _release() -> bytes:
+    libraries = (library.__version__ for library in (cv2, PIL, simplejpeg))
+    return " ".join(
+        [metadata.version("loader-server"), kernels.cache_prefix(), *libraries]
+    ).encode()
+
+
+def are_worth_keeping(blobs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return which of these blobs' results, of these widths and heights, belong in the cache."""
+    is_small = sizes[0] * sizes[1] / _MOST_GROWTH <= blobs["width"] * blobs["height"]
+    return (blobs["codec"][..., None] == _ORIGINALS).any(axis=-1) & is_small
+
+
+class ResultCache:
+    """One stream's use of the cache in one worker. Its entries are not evicted while it exists."""
+
+    def __init__(self, cache_bytes: int | None) -> None:
+        self._cache: ImageCache | None = None
+        self._failure = ""
+        try:
+            self._lease = CacheLease(cache_bytes)
+            self._cache = ImageCache(self._lease.ticket)
+        except (OSError, LoaderError) as error:
+            self._failure = (
+                f"The image cache cannot be used ({printable(error)}), so each image is decoded "
+                "each time. Set the server's XDG_CACHE_HOME to a folder that it can write to."
+            )
+
+    @property
+    def failure(self) -> str:
+        """The warning that says why the cache does not work, or an empty string."""
+        return self._cache.failure if self._cache else self._failure
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Surround one batch's calls of `fill`."""
+        with self._cache.reading() if self._cache else contextlib.nullcontext():
+            yield
+
+    def fill(self, canvas: np.ndarray, recipe: bytes, draw: Callable[[], None]) -> None:
+        """Fill an RGBX canvas from the cache, or else with `draw`, whose work `recipe` defines."""
+        key = xxhash.xxh3_128_digest(_release() + recipe)
+        if self._cache and (entry := self._cache.get(key, b"")):
+            cv2.cvtColor(entry.pixels().reshape(*canvas.shape[:2], 3), cv2.COLOR_RGB2RGBA, canvas)
+            return
+        draw()
+        if self._cache:
+            self._cache.put(key, b"", b"", cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB))
