@@ -13,52 +13,24 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import lmdb
 
 from loader_server.image_cache import folders
-from loader_server.image_cache.handles import GUARD, Handle
+from loader_server.image_cache.folders import GUARD, Handle
 
-# The numbers of a `Row`, which its version follows.
+# An entry's row: its shard, its offset there, the sizes of its pixels and of the facts that follow
+# them, its checksum, and when that was last compared, in ns since 1970. Its version comes last.
 ROW = struct.Struct("<6Q")
-# A shard's number and its `ShardUsage`. The number alone is the key.
-_TALLY, _NUMBER = struct.Struct("<3q"), struct.Struct("<q")
+# A shard's usage: its number, which is also the key, its live entries, and the others' bytes.
+_USAGE, _NUMBER = struct.Struct("<3q"), struct.Struct("<q")
 # The key under which the purge notes how far it has come.
 _PURGED = b"purged"
 _PURGES_FOR_A_ROW = 4
 _PATIENCE = 2.0
 # The size of the lock's file while the index is written. It is 0 otherwise.
 _WRITING = 7
-
-
-class Row(NamedTuple):
-    """An entry's pixels lie at `offset`, and its facts follow. `checked` is in ns since 1970."""
-
-    shard: int
-    offset: int
-    size: int
-    facts_size: int
-    checksum: int
-    checked: int
-    version: bytes
-
-    @classmethod
-    def unpack(cls, data: bytes | memoryview) -> "Row":
-        return cls._make((*ROW.unpack_from(data), bytes(data[ROW.size :])))
-
-    def pack(self) -> bytes:
-        return ROW.pack(*self[:-1]) + self.version
-
-    def is_at(self, other: "Row") -> bool:
-        return self.shard == other.shard and self.offset == other.offset
-
-
-class ShardUsage(NamedTuple):
-    """The entries of a shard that rows lead to, and about how many bytes the others take."""
-
-    images: int = 0
-    dead_bytes: int = 0
+_INDEXES: "weakref.WeakValueDictionary[Path, Index]" = weakref.WeakValueDictionary()
 
 
 class DamagedCache(Exception):
@@ -66,19 +38,17 @@ class DamagedCache(Exception):
 
 
 class Index:
-    """Threads share it, and it opens its files again after a fork or their replacement."""
+    """A folder's index. Threads share it, and it opens its files again after a fork."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._lock = Handle(folder / folders.LOCK)
+        self.folder, self._lock = folder, Handle(folder / folders.LOCK)
         self._file: Handle | None = None
 
     @staticmethod
     def of(folder: Path) -> "Index":
         """Return this process's one index of the folder, since LMDB allows no second."""
         with GUARD:
-            index = _INDEXES[folder] = _INDEXES.get(folder) or Index(folder)
-            return index
+            return _INDEXES.get(folder) or _INDEXES.setdefault(folder, Index(folder))
 
     def _acquire(self, kind: int) -> None:
         """Take the lock, but never wait for good: its holder may have been stopped with Ctrl-Z."""
@@ -89,8 +59,7 @@ class Index:
             except BlockingIOError:
                 if waited > _PATIENCE:
                     raise
-            pause = min(waited / 4 + 5e-5, 0.005)
-            time.sleep(pause)
+            time.sleep(pause := min(waited / 4 + 5e-5, 0.005))
             waited += pause
 
     @contextlib.contextmanager
@@ -114,14 +83,11 @@ class Index:
 
     def _open(self) -> Handle:
         """Return the checked file. The lock must be exclusive."""
-        path = self.folder / folders.INDEX
         file, self._file = self._file, None
         if not (file and file.is_current()):
-            if file:
-                file.close()
-            if not path.exists():
+            if not (self.folder / folders.INDEX).exists():
                 self.start_afresh()
-            file = Handle(path)
+            file = Handle(self.folder / folders.INDEX)
         if not file.is_sealed():
             # A commit that was cut short leaves the index whole, and its mark on the lock.
             if self._lock.size() != _WRITING:
@@ -136,18 +102,17 @@ class Index:
     def start_afresh(self) -> None:
         """Delete all entries. The lock must be exclusive."""
         folders.delete_images(self.folder)
-        draft = self.folder / "draft"
-        with contextlib.closing(Handle(draft, os.O_CREAT | os.O_TRUNC)) as file:
-            file.database()
-            self._seal(file)
-        draft.rename(self.folder / folders.INDEX)
+        with contextlib.closing(Handle(self.folder / "draft", os.O_CREAT | os.O_TRUNC)) as draft:
+            draft.database()
+            self._seal(draft)
+        draft.path.rename(self.folder / folders.INDEX)
 
     def _seal(self, file: Handle) -> None:
         file.seal()
         os.ftruncate(self._lock.descriptor, 0)
 
     def find(self, key: bytes) -> bytes | None:
-        """Return a packed `Row`. This spells out `locked`, which would double its time."""
+        """Return an entry's row. This spells out `locked`, which would double its time."""
         with GUARD:
             if not self._file or self._file.descriptor < 0:
                 return None
@@ -158,53 +123,40 @@ class Index:
             finally:
                 fcntl.flock(self._lock.descriptor, fcntl.LOCK_UN)
 
-    def tallies(self, shards: Iterable[int]) -> dict[int, ShardUsage]:
-        """Return the tally of each shard. The lock must be exclusive."""
+    def usage(self, shards: Iterable[int]) -> dict[int, tuple[int, int]]:
+        """Return each shard's live entries and dead bytes. The lock must be exclusive."""
         with self._open().database().begin() as transaction:
-            return {shard: _tally(transaction, shard) for shard in shards}
+            return {shard: _usage(transaction, shard) for shard in shards}
 
-    def commit(self, fresh: Mapping[bytes, Row], dropped: Mapping[bytes, Row]) -> None:
-        """Delete the rows that are `dropped`, and write those that are new or newly checked."""
+    def commit(self, rows: Mapping[bytes, bytes]) -> None:
+        """Write these rows. An empty one deletes its entry."""
         with self.locked():
             file = self._open()
             shards = {name.removesuffix(folders.SHARD) for name in os.listdir(self.folder)}
             os.ftruncate(self._lock.descriptor, _WRITING)
             try:
                 with file.database().begin(write=True) as transaction:
-                    _change(transaction, fresh, dropped)
-                    _purge(transaction, _PURGES_FOR_A_ROW * len(fresh), shards)
+                    for key, row in rows.items():
+                        _replace(transaction, key, row)
+                    _purge(transaction, _PURGES_FOR_A_ROW * len(rows), shards)
             finally:
                 self._seal(file)
 
 
-_INDEXES: "weakref.WeakValueDictionary[Path, Index]" = weakref.WeakValueDictionary()
+def _usage(transaction: lmdb.Transaction, shard: int) -> tuple[int, int]:
+    return _USAGE.unpack(transaction.get(_NUMBER.pack(shard)) or bytes(_USAGE.size))[1:]
 
 
-def _tally(transaction: lmdb.Transaction, shard: int) -> ShardUsage:
-    data = transaction.get(_NUMBER.pack(shard))
-    return ShardUsage(*_TALLY.unpack(data)[1:]) if data else ShardUsage()
-
-
-def _change(
-    transaction: lmdb.Transaction, fresh: Mapping[bytes, Row], dropped: Mapping[bytes, Row]
-) -> None:
-    def count(row: Row, change: int) -> None:
-        images, dead = _tally(transaction, row.shard)
-        if change < 0:
-            dead += max(row.size + row.facts_size, mmap.PAGESIZE)
-        transaction.put(_NUMBER.pack(row.shard), _TALLY.pack(row.shard, images + change, dead))
-
-    for key, row in dropped.items():
-        if (data := transaction.get(key)) and Row.unpack(data).is_at(row):
-            transaction.delete(key)
-            count(row, -1)
-    for key, row in fresh.items():
-        data = transaction.replace(key, row.pack())
-        if not data:
-            count(row, 1)
-        elif not (old := Row.unpack(data)).is_at(row):
-            count(row, 1)
-            count(old, -1)
+def _replace(transaction: lmdb.Transaction, key: bytes, row: bytes) -> None:
+    """Write or delete a row, and keep the usage of the shards in step."""
+    old = (transaction.replace(key, row) if row else transaction.pop(key)) or b""
+    has_moved = old[: 2 * _NUMBER.size] != row[: 2 * _NUMBER.size]
+    for data, change in (row, 1), (old, -1):
+        if data and has_moved:
+            shard, _, size, facts_size, *_ = ROW.unpack_from(data)
+            images, dead = _usage(transaction, shard)
+            dead += max(size + facts_size, mmap.PAGESIZE) if change < 0 else 0
+            transaction.put(_NUMBER.pack(shard), _USAGE.pack(shard, images + change, dead))
 
 
 def _purge(transaction: lmdb.Transaction, count: int, shards: set[str]) -> None:

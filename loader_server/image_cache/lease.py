@@ -11,29 +11,27 @@ import os
 import shutil
 import time
 import weakref
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import locks, machine
 from loader_server.image_cache import folders
-from loader_server.image_cache.handles import Handle
+from loader_server.image_cache.folders import Handle
 
 # The share of the disk that the cache may take, of what is free or the cache's already. Even a
 # bound that the user gives leaves some, since a full disk would fail the job's checkpoints.
 _DEFAULT_PERCENT, _MOST_PERCENT = 50, 90
 
 
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(NamedTuple):
     """What a process needs to read the cache for a loader. `began` is in ns since 1970."""
 
     file: Path
     began: int
 
 
-@dataclass(frozen=True)
-class Claims:
+class Claims(NamedTuple):
     """What all running loaders ask for together."""
 
     loaders: int
@@ -42,20 +40,19 @@ class Claims:
 
 
 class CacheLease:
-    """It ends with `close`, with garbage collection, or with the process that made it."""
+    """A lease, which ends with `close`, with garbage collection, or with its process."""
 
     def __init__(self, cache_bytes: int | None) -> None:
         folder = folders.make()
-        if cache_bytes is None:
-            ending = f"{machine.usable_memory() // 2}_{_DEFAULT_PERCENT}{folders.LEASE}"
-        else:
-            ending = f"{int(cache_bytes)}_{_MOST_PERCENT}{folders.LEASE}"
+        bound = machine.usable_memory() // 2 if cache_bytes is None else int(cache_bytes)
+        percent = _DEFAULT_PERCENT if cache_bytes is None else _MOST_PERCENT
+        ending = f"{bound}_{percent}{folders.LEASE}"
         while True:  # Until it is locked, another process may take it for a dead loader's.
             handle = Handle(folder / f"{os.urandom(8).hex()}_{ending}", os.O_CREAT)
-            self._end = weakref.finalize(self, _end, handle)
+            self.close = weakref.finalize(self, _end, handle)
             with contextlib.suppress(BlockingIOError):
                 if not locks.lock(handle.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    self._end()
+                    self.close()
                     raise LoaderError(
                         f"The image cache in {printable(folder)} needs file locks, which its file "
                         "system lacks. Set XDG_CACHE_HOME to a folder on a local disk."
@@ -63,9 +60,6 @@ class CacheLease:
                 if handle.is_current():
                     break
         self.ticket = Ticket(handle.path, time.time_ns())
-
-    def close(self) -> None:
-        self._end()
 
     def cache_bytes(self) -> int:
         return folders.size(self.ticket.file.parent)
@@ -90,16 +84,8 @@ def claim(ticket: Ticket, shard: int) -> None:
             file.write(b" %d" % shard)
 
 
-def _is_running(file: Path) -> bool:
-    """Return whether a lease's loader runs, and delete the file if it does not."""
-    with contextlib.closing(Handle(file)) as handle:
-        if not locks.try_lock(handle.descriptor, fcntl.LOCK_SH):
-            return True
-        file.unlink()
-    return False
-
-
 def claims(folder: Path) -> Claims:
+    """Return the running loaders' claims, and delete the leases of those that have ended."""
     total, _, free = shutil.disk_usage(folder)
     # Some network file systems report no size.
     disk = free + folders.size(folder) if total else math.inf
@@ -107,7 +93,10 @@ def claims(folder: Path) -> Claims:
     for file in folders.leases(folder):
         with contextlib.suppress(FileNotFoundError, ValueError):
             _, bound, percent = file.stem.split("_")
-            if _is_running(file):
-                shards |= shards_of(file)
-                bounds.append(min(int(bound), disk * int(percent) / 100))
+            with contextlib.closing(Handle(file)) as handle:
+                if locks.try_lock(handle.descriptor, fcntl.LOCK_SH):
+                    file.unlink()
+                    continue
+            shards |= shards_of(file)
+            bounds.append(min(int(bound), disk * int(percent) / 100))
     return Claims(len(bounds), int(max(bounds, default=0)), shards)

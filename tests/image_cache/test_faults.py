@@ -11,7 +11,7 @@ import pytest
 
 from loader_server.image_cache import folders, index, upkeep
 from loader_server.image_cache.cache import ImageCache
-from loader_server.image_cache.handles import Handle
+from loader_server.image_cache.folders import Handle
 from loader_server.image_cache.index import Index
 from loader_server.image_cache.lease import CacheLease
 from tests.support.disks import mounted

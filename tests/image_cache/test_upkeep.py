@@ -21,7 +21,7 @@ def other_cache(monkeypatch):
                 patch.setattr(socket, "gethostname", lambda: host)
             folder = folders.current().with_name(f"images-1-{boot}")
             patch.setattr(folders, "current", lambda: folder)
-            patch.setattr(folders, "delete_outlived", lambda: None)
+            patch.setattr(folders, "is_outlived", lambda _: False)
             healthy_epoch(lease := CacheLease(None), range(3))
         lease.close()
         if is_leased:
