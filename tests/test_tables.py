@@ -5,9 +5,8 @@ import inspect
 import pkgutil
 import typing
 
-from loader_client import ops
-from loader_client.ops._base import UNEXPORTED
-from loader_client.ops._types import Interpolation
+from loader_client.ops._base import BY_NAME
+from loader_client.ops.contract import Interpolation
 from loader_client.protocol import drawing
 from loader_server import codecs, fields
 from loader_server.codecs.codec import Codec
@@ -49,8 +48,8 @@ def test_every_codec_has_a_line_and_every_encoding_a_codec():
 
 
 def test_every_op_has_a_line():
-    run_apart = {"Op", "Views", "Python", "PythonStep", "TakeBack"}
-    assert {op.__name__ for op in OPERATIONS} == {*ops.__all__, *UNEXPORTED} - run_apart
+    run_apart = {"Views", "PythonStep", "TakeBack"}
+    assert {op.__name__ for op in OPERATIONS} == BY_NAME.keys() - run_apart
 
 
 def test_every_interpolation_has_a_filter_that_the_kernels_can_hold():

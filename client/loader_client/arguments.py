@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from loader_client.ops._base import Op, check_limits, to_plain
+from loader_client.ops import Op
+from loader_client.ops.contract import check_limits, to_plain
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import ALL_SPLITS, PIXEL_TYPES, SPLITS, PixelType

@@ -206,7 +206,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         lines = "".join(f"\n  {line}" for line in report.lines_of(ZmqDataset.steps(self)))
         return f"{type(self).__name__}({self.num_samples} samples, {size}){lines}"
 
-    def steps(self) -> list[report.Step]:
+    def steps(self) -> list[report.StepReport]:
         """The transform as it will run: each step has `name`, `is_native` and `why`."""
         chain = arguments.chain_of(self._transform) if self._may_change else self._chain
         return report.steps_of(chain, self._session.as_written(chain))

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from loader_client import ops
-from loader_client.ops._base import from_plain
+from loader_client.ops.contract import from_plain
 from loader_client.protocol import drawing
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import PARTNERS, Schema

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from loader_client import ops
 from loader_client.ops import _rules
-from loader_client.ops._timm import TimmCrop, TimmResize
+from loader_client.ops.converted import TimmCrop, TimmResize
 
 # These change the frame's size at random, so a resize after them has a random scale.
 _RANDOM_FRAMES = (ops.RandomIoUCrop, ops.RandomZoomOut)

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops._base import name_of
 from loader_client.ops._rules import count_of_values, fills_frame, has_mosaic
+from loader_client.ops.contract import name_of
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.depth import Depth

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from loader_client import ops
 from loader_client.ops import _rules
-from loader_client.ops._base import name_of
-from loader_client.ops._effects import Stage
-from loader_client.ops._python import HandOver
+from loader_client.ops.contract import Stage, name_of
+from loader_client.ops.converted import HandOver
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import IMAGE, Schema
 from loader_server.fields.mirror import Mirror

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from loader_client import ops
-from loader_client.ops._base import name_of
-from loader_client.ops._effects import Stage
-from loader_client.ops._python import HandOver, PythonStep
 from loader_client.ops._rules import count_of_values
+from loader_client.ops.contract import Stage, name_of
+from loader_client.ops.converted import HandOver, PythonStep
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BANDS, BOXES, Field, Schema
 from loader_server import plugins

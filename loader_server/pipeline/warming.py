@@ -6,8 +6,7 @@ One that is missing here is compiled when a sample first needs it.
 from collections.abc import Iterator, Sequence
 
 from loader_client import ops
-from loader_client.ops._base import walk
-from loader_client.ops._effects import Stage
+from loader_client.ops.contract import Stage, walk
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.depth import Depth
 from loader_server.fields.image import Bands

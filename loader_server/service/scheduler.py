@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from loader_client.ops._base import from_plain
-from loader_client.ops._python import python_steps
+from loader_client.ops.contract import from_plain, python_steps
 from loader_client.protocol.messages import Error
 from loader_server import machine, processes
 from loader_server.service.streams import FairQueue, Job, Stream

@@ -21,8 +21,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from loader_client.ops._base import from_plain
-from loader_client.ops._python import python_steps
+from loader_client.ops.contract import from_plain, python_steps
 from loader_client.protocol import messages, shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import PARTNERS

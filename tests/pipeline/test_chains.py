@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import ops
-from loader_client.ops._base import from_plain, to_plain
+from loader_client.ops.contract import from_plain, to_plain
 from loader_client.protocol.fields import Schema
 from loader_client.recipes.convert import as_ops
 from loader_server import build_store

@@ -15,8 +15,8 @@ from torchvision.models import EfficientNet_B0_Weights, ResNet50_Weights
 from torchvision.transforms import v2
 
 from loader_client import ops
-from loader_client.ops._base import from_plain, to_plain
-from loader_client.ops._timm import CHANGES
+from loader_client.ops.contract import from_plain, to_plain
+from loader_client.ops.converted import CHANGES
 from loader_client.recipes.convert import as_ops
 from loader_server import build_store
 from loader_server.pipeline.operations.learned import POLICIES

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from loader_client import ZmqDataset
-from loader_client.ops._base import from_plain, to_plain
+from loader_client.ops.contract import from_plain, to_plain
 from loader_client.protocol import steps
 from loader_client.recipes import shipping
 from loader_client.recipes.convert import as_ops

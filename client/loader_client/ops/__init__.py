@@ -1,11 +1,15 @@
-"""The ops that a `ZmqDataset` sends to its server. Each is plain data: see docs/reference.md."""
+"""The ops that a `ZmqDataset` sends to its server. Each is plain data: see docs/reference.md.
+
+`contract` and `converted` are what the server knows beside these. The other modules are private.
+"""
 
 from loader_client.ops._base import Op
-from loader_client.ops._choice import RandomApply, RandomChoice, Views
 from loader_client.ops._colour import (
+    AutoAugment,
     ColorJitter,
     GaussianBlur,
     Grayscale,
+    RandAugment,
     RandomAdjustSharpness,
     RandomAutocontrast,
     RandomEqualize,
@@ -15,6 +19,7 @@ from loader_client.ops._colour import (
     RandomPosterize,
     RandomSolarize,
     ToBGR,
+    TrivialAugmentWide,
 )
 from loader_client.ops._detection import (
     ConvertBoundingBoxFormat,
@@ -46,6 +51,7 @@ from loader_client.ops._geometry import (
     RandomVerticalFlip,
     Resize,
 )
+from loader_client.ops._nesting import Custom, Python, RandomApply, RandomChoice, Views
 from loader_client.ops._output import (
     CutMix,
     Heatmaps,
@@ -54,8 +60,6 @@ from loader_client.ops._output import (
     NormalizeLandmarks,
     OneHotMask,
 )
-from loader_client.ops._policies import AutoAugment, RandAugment, TrivialAugmentWide
-from loader_client.ops._python import Custom, Python
 
 __all__ = [
     "AlignToLandmarks",

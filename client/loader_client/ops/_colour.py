@@ -1,17 +1,24 @@
-"""Ops that change pixel values."""
+"""Ops that change pixel values, and the policies that choose among such changes."""
 
-from typing import Literal
+from enum import Enum
+from typing import Literal, TypeAlias, get_args
 
 from loader_client.ops import _arguments as must
-from loader_client.ops._base import Op, op
-from loader_client.ops._effects import Effect, Stage
-from loader_client.ops._types import (
-    Interval,
+from loader_client.ops._arguments import (
+    FillLike,
+    FilterLike,
+    FilterOrNone,
+    Loose,
     Numbers,
-    OneOrMoreIntegers,
-    OneOrMoreNumbers,
+    PairLike,
+    PairOrNone,
+    SizeLike,
 )
+from loader_client.ops._base import Effect, Op, Stage, argument, op
 from loader_client.protocol.errors import LoaderError
+
+_Patch: TypeAlias = Loose[Numbers | Literal["random"], tuple[float, ...] | Literal["random"]]
+Policy: TypeAlias = Literal["imagenet", "cifar10", "svhn"]
 
 
 @op
@@ -28,22 +35,10 @@ class ColorJitter(Op):
     """
 
     _effect = Effect(Stage.COLOUR)
-    brightness: Interval | None
-    contrast: Interval | None
-    saturation: Interval | None
-    hue: Interval | None
-
-    def __init__(
-        self,
-        brightness: OneOrMoreNumbers | None = None,
-        contrast: OneOrMoreNumbers | None = None,
-        saturation: OneOrMoreNumbers | None = None,
-        hue: OneOrMoreNumbers | None = None,
-    ) -> None:
-        self._set_optional("brightness", brightness, must.around, 1, 0, 1e3)
-        self._set_optional("contrast", contrast, must.around, 1, 0, 1e3)
-        self._set_optional("saturation", saturation, must.around, 1, 0, 1e3)
-        self._set_optional("hue", hue, must.around, 0, -0.5, 0.5)
+    brightness: PairOrNone = argument(must.around, 1, 0, 1e3, default=None)
+    contrast: PairOrNone = argument(must.around, 1, 0, 1e3, default=None)
+    saturation: PairOrNone = argument(must.around, 1, 0, 1e3, default=None)
+    hue: PairOrNone = argument(must.around, 0, -0.5, 0.5, default=None)
 
 
 @op
@@ -55,11 +50,7 @@ class Grayscale(Op):
     """
 
     _effect = Effect(Stage.COLOUR)
-    num_output_channels: int
-
-    def __init__(self, num_output_channels: int = 1) -> None:
-        self._set("num_output_channels", num_output_channels, must.integer, 1, 3)
-        self._set("num_output_channels", self.num_output_channels, must.one_of, 1, 3)
+    num_output_channels: int = argument(must.one_of, 1, 3, default=1)
 
 
 @op
@@ -71,10 +62,7 @@ class RandomGrayscale(Op):
     """
 
     _effect = Effect(Stage.COLOUR)
-    p: float
-
-    def __init__(self, p: float = 0.1) -> None:
-        self._set("p", p, must.number, 0, 1)
+    p: float = argument(must.fraction, default=0.1)
 
 
 @op
@@ -94,15 +82,11 @@ class GaussianBlur(Op):
     """
 
     _effect = Effect(Stage.COLOUR, is_local=True)
-    kernel_size: tuple[int, int]
-    sigma: Interval
+    kernel_size: SizeLike = argument(must.size)
+    sigma: PairLike = argument(must.floats, 1e-6, 1e3, 1, 2, default=(0.1, 2.0))
 
-    def __init__(
-        self, kernel_size: OneOrMoreIntegers, sigma: OneOrMoreNumbers = (0.1, 2.0)
-    ) -> None:
-        self._set("kernel_size", kernel_size, must.size)
-        self._set("sigma", sigma, must.floats, 1e-6, 1e3, 1, 2)
-        self._set("sigma", (self.sigma[0], self.sigma[-1]), must.interval, 1e-6, 1e3)
+    def _validate(self) -> None:
+        self._convert("sigma", lambda sigma: must.interval((sigma[0], sigma[-1]), 1e-6, 1e3))
         if not all(side % 2 for side in self.kernel_size):
             raise LoaderError(f"GaussianBlur: kernel_size must be odd, not {self.kernel_size}.")
 
@@ -121,28 +105,11 @@ class RandomErasing(Op):
     """
 
     _effect = Effect(Stage.FLOATS, is_local=True, per_channel=("value",))
-    p: float
-    scale: Interval
-    ratio: Interval
-    value: tuple[float, ...] | Literal["random"]
-    inplace: bool
-
-    def __init__(
-        self,
-        p: float = 0.5,
-        scale: Numbers = (0.02, 0.33),
-        ratio: Numbers = (0.3, 3.3),
-        value: OneOrMoreNumbers | Literal["random"] = 0.0,
-        inplace: bool = False,
-    ) -> None:
-        self._set("p", p, must.number, 0, 1)
-        self._set("scale", scale, must.interval, 0, 1)
-        self._set("ratio", ratio, must.interval, 1e-3, 1e3)
-        self._set("inplace", inplace, must.flag)
-        if isinstance(value, str):
-            self._set("value", value, must.one_of, "random")
-        else:
-            self._set("value", value, must.bands, -1e6, 1e6)
+    p: float = argument(must.fraction, default=0.5)
+    scale: PairLike = argument(must.interval, 0, 1, default=(0.02, 0.33))
+    ratio: PairLike = argument(must.interval, 1e-3, 1e3, default=(0.3, 3.3))
+    value: _Patch = argument(must.word_or, "random", must.bands, -1e6, 1e6, default=0.0)
+    inplace: bool = argument(must.flag, default=False)
 
 
 @op
@@ -155,12 +122,8 @@ class RandomSolarize(Op):
     """
 
     _effect = Effect(Stage.COLOUR, is_local=True)
-    threshold: float
-    p: float
-
-    def __init__(self, threshold: float, p: float = 0.5) -> None:
-        self._set("threshold", threshold, must.number, 0, 256)
-        self._set("p", p, must.number, 0, 1)
+    threshold: float = argument(must.number, 0, 256)
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
@@ -173,12 +136,8 @@ class RandomPosterize(Op):
     """
 
     _effect = Effect(Stage.COLOUR, is_local=True)
-    bits: int
-    p: float
-
-    def __init__(self, bits: int, p: float = 0.5) -> None:
-        self._set("bits", bits, must.integer, 0, 8)
-        self._set("p", p, must.number, 0, 1)
+    bits: int = argument(must.integer, 0, 8)
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
@@ -191,21 +150,14 @@ class RandomAdjustSharpness(Op):
     """
 
     _effect = Effect(Stage.COLOUR, is_local=True)
-    sharpness_factor: float
-    p: float
-
-    def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
-        self._set("sharpness_factor", sharpness_factor, must.number, 0, 1e3)
-        self._set("p", p, must.number, 0, 1)
+    sharpness_factor: float = argument(must.number, 0, 1e3)
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
 class _Sometimes(Op):
     _effect = Effect(Stage.COLOUR, is_local=True)
-    p: float = 0.5
-
-    def __init__(self, p: float = 0.5) -> None:
-        self._set("p", p, must.number, 0, 1)
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
@@ -233,3 +185,63 @@ class RandomAutocontrast(_Sometimes):
     Args:
         p: The probability that a sample gets it.
     """
+
+
+@op
+class RandAugment(Op):
+    """Make `num_ops` random changes of one strength. Its geometry moves the labels too.
+
+    Args:
+        num_ops: How many changes each sample gets.
+        magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
+        num_magnitude_bins: How many strengths there are, from none to full.
+        interpolation: "bilinear", "bicubic" or "nearest". None takes that of the other ops.
+        fill: The grey level or RGB of the corners, or a dict with a fill for each batch key.
+            None follows the other ops, or else is 0.
+    """
+
+    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True)
+    num_ops: int = argument(must.integer, 0, 16, default=2)
+    magnitude: int = 9
+    num_magnitude_bins: int = argument(must.integer, 2, 1000, default=31)
+    interpolation: FilterOrNone = argument(must.interpolation, default=None)
+    fill: FillLike = argument(must.fill, default=None)
+
+    def _validate(self) -> None:
+        self._convert("magnitude", must.integer, 0, self.num_magnitude_bins - 1)
+
+
+@op
+class TrivialAugmentWide(Op):
+    """Make one random change of a random strength. Its geometry moves the labels too.
+
+    Args:
+        num_magnitude_bins: How many strengths there are, from none to full.
+        interpolation: "bilinear", "bicubic" or "nearest". None takes that of the other ops.
+        fill: The grey level or RGB of the corners, or a dict with a fill for each batch key.
+            None follows the other ops, or else is 0.
+    """
+
+    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True)
+    num_magnitude_bins: int = argument(must.integer, 2, 1000, default=31)
+    interpolation: FilterOrNone = argument(must.interpolation, default=None)
+    fill: FillLike = argument(must.fill, default=None)
+
+
+@op
+class AutoAugment(Op):
+    """Make a random pair of changes from a learned policy. Its geometry moves the labels too.
+
+    Args:
+        policy: "imagenet", "cifar10" or "svhn", or torchvision's `AutoAugmentPolicy`.
+        interpolation: "nearest", "bilinear" or "bicubic", for this op alone.
+        fill: The grey level or RGB of the corners, or a dict with a fill for each batch key.
+            None is 0.
+    """
+
+    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)
+    policy: Loose[Policy | Enum, Policy] = argument(
+        must.one_of, *get_args(Policy), default="imagenet"
+    )
+    interpolation: FilterLike = argument(must.interpolation, default="nearest")
+    fill: FillLike = argument(must.fill, default=None)

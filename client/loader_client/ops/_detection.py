@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 from loader_client.ops import _arguments as must
-from loader_client.ops._base import Op, op
-from loader_client.ops._effects import Effect, Stage
-from loader_client.ops._types import (
-    Fill,
+from loader_client.ops._arguments import (
     FillLike,
-    Interpolation,
-    InterpolationLike,
-    Interval,
+    FilterLike,
+    Integers,
+    Loose,
     Numbers,
-    OneOrMoreIntegers,
+    PairLike,
+    SizeLike,
 )
-from loader_client.protocol import limits
+from loader_client.ops._base import Effect, Op, Stage, argument, op
 from loader_client.protocol.fields import BOXES
 
+_BoxFormat: TypeAlias = Literal["XYXY", "XYWH", "CXCYWH"]
 _SSD_OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
+
+
+def _box_format(value: object) -> _BoxFormat:
+    return must.one_of(str(getattr(value, "name", value)).upper(), *get_args(_BoxFormat))
 
 
 @op
@@ -36,19 +39,14 @@ class Mosaic(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, is_once=True)
-    size: tuple[int, int]
-    p: float
-    fill: Fill
-
-    def __init__(self, size: OneOrMoreIntegers, p: float = 1.0, fill: FillLike = 114) -> None:
-        self._set("size", size, must.size)
-        self._set("p", p, must.number, 0, 1)
-        self._set("fill", fill, must.fill)
+    size: SizeLike = argument(must.size)
+    p: float = argument(must.fraction, default=1.0)
+    fill: FillLike = argument(must.fill, default=114)
 
 
 @op
 class RandomIoUCrop(Op):
-    """SSD's crop: a window that overlaps a box enough. Boxes whose centres lie outside it go.
+    """Crop to a window that overlaps a box enough, as SSD does. Boxes centred outside it go.
 
     Args:
         min_scale: The least length of the window's sides, as a fraction of the frame's.
@@ -60,29 +58,19 @@ class RandomIoUCrop(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, needs=BOXES)
-    min_scale: float
-    max_scale: float
-    min_aspect_ratio: float
-    max_aspect_ratio: float
-    sampler_options: tuple[float, ...]
-    trials: int
+    min_scale: float = argument(must.fraction, default=0.3)
+    max_scale: float = 1.0
+    min_aspect_ratio: float = argument(must.number, 0, default=0.5)
+    max_aspect_ratio: float = 2.0
+    sampler_options: Loose[Numbers | None, tuple[float, ...]] = argument(
+        must.several, must.number, 0, default=None
+    )
+    trials: int = argument(must.integer, 1, 1000, default=40)
 
-    def __init__(
-        self,
-        min_scale: float = 0.3,
-        max_scale: float = 1.0,
-        min_aspect_ratio: float = 0.5,
-        max_aspect_ratio: float = 2.0,
-        sampler_options: Numbers | None = None,
-        trials: int = 40,
-    ) -> None:
-        self._set("min_scale", min_scale, must.number, 0, 1)
-        self._set("max_scale", max_scale, must.number, self.min_scale, 1)
-        self._set("min_aspect_ratio", min_aspect_ratio, must.number, 0)
-        self._set("max_aspect_ratio", max_aspect_ratio, must.number, self.min_aspect_ratio)
-        options = _SSD_OVERLAPS if sampler_options is None else sampler_options
-        self._set("sampler_options", options, must.each, lambda value: must.number(value, 0))
-        self._set("trials", trials, must.integer, 1, 1000)
+    def _validate(self) -> None:
+        self._convert("max_scale", must.number, self.min_scale, 1)
+        self._convert("max_aspect_ratio", must.number, self.min_aspect_ratio)
+        self._convert("sampler_options", lambda options: options or _SSD_OVERLAPS)
 
 
 @op
@@ -97,16 +85,9 @@ class RandomZoomOut(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    fill: Fill
-    side_range: Interval
-    p: float
-
-    def __init__(
-        self, fill: FillLike = 0, side_range: Numbers = (1.0, 4.0), p: float = 0.5
-    ) -> None:
-        self._set("fill", fill, must.fill)
-        self._set("side_range", side_range, must.interval, 1, 1e3)
-        self._set("p", p, must.number, 0, 1)
+    fill: FillLike = argument(must.fill, default=0)
+    side_range: PairLike = argument(must.interval, 1, 1e3, default=(1.0, 4.0))
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
@@ -116,28 +97,15 @@ class ScaleJitter(Op):
     Args:
         target_size: Two sides. As in torchvision, the first bounds the width.
         scale_range: The `(min, max)` of the factor.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
-            name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    target_size: tuple[int, int]
-    scale_range: Interval
-    interpolation: Interpolation
-    antialias: bool
-
-    def __init__(
-        self,
-        target_size: OneOrMoreIntegers,
-        scale_range: Numbers = (0.1, 2.0),
-        interpolation: InterpolationLike = "bilinear",
-        antialias: bool = True,
-    ) -> None:
-        self._set("target_size", target_size, must.size)
-        self._set("scale_range", scale_range, must.interval, 1e-3, 1e3)
-        self._set("interpolation", interpolation, must.interpolation)
-        self._set("antialias", antialias, must.flag)
+    target_size: SizeLike = argument(must.size)
+    scale_range: PairLike = argument(must.interval, 1e-3, 1e3, default=(0.1, 2.0))
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    antialias: bool = argument(must.flag, default=True)
 
 
 @op
@@ -147,28 +115,15 @@ class RandomShortestSize(Op):
     Args:
         min_size: A length, or the lengths to draw from.
         max_size: The most that the long side may be. The short side then stays shorter.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
-            name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    min_size: tuple[int, ...]
-    max_size: int | None
-    interpolation: Interpolation
-    antialias: bool
-
-    def __init__(
-        self,
-        min_size: OneOrMoreIntegers,
-        max_size: int | None = None,
-        interpolation: InterpolationLike = "bilinear",
-        antialias: bool = True,
-    ) -> None:
-        self._set("min_size", min_size, must.each, must.side)
-        self._set_optional("max_size", max_size, must.side)
-        self._set("interpolation", interpolation, must.interpolation)
-        self._set("antialias", antialias, must.flag)
+    min_size: Loose[Integers, tuple[int, ...]] = argument(must.several, must.side)
+    max_size: int | None = argument(must.side, default=None)
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    antialias: bool = argument(must.flag, default=True)
 
 
 @op
@@ -182,10 +137,7 @@ class PadToBatch(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, is_once=True)
-    multiple: int
-
-    def __init__(self, multiple: int = 32) -> None:
-        self._set("multiple", multiple, must.integer, 1, limits.OUTPUT_SIDE)
+    multiple: int = argument(must.side, default=32)
 
 
 @op
@@ -200,22 +152,10 @@ class SanitizeBoundingBoxes(Op):
     """
 
     _effect = Effect(needs=BOXES)
-    min_size: float
-    min_area: float
-    labels_getter: Literal["default"]
-    min_visibility: float
-
-    def __init__(
-        self,
-        min_size: float = 1.0,
-        min_area: float = 1.0,
-        labels_getter: str | Callable[..., object] | None = "default",
-        min_visibility: float = 0.0,
-    ) -> None:
-        self._set("min_size", min_size, must.number, 0)
-        self._set("min_area", min_area, must.number, 0, 1e9)
-        self._set("labels_getter", labels_getter, lambda _: "default")
-        self._set("min_visibility", min_visibility, must.number, 0, 1)
+    min_size: float = argument(must.number, 0, default=1.0)
+    min_area: float = argument(must.number, 0, 1e9, default=1.0)
+    labels_getter: str | Callable | None = argument(lambda _: "default", default="default")
+    min_visibility: float = argument(must.fraction, default=0.0)
 
 
 @op
@@ -227,10 +167,7 @@ class InstanceMasks(Op):
     """
 
     _effect = Effect(Stage.LABELS, BOXES, is_once=True)
-    stride: int
-
-    def __init__(self, stride: int = 1) -> None:
-        self._set("stride", stride, must.integer, 1, limits.OUTPUT_SIDE)
+    stride: int = argument(must.side, default=1)
 
 
 @op
@@ -242,11 +179,7 @@ class ConvertBoundingBoxFormat(Op):
     """
 
     _effect = Effect(Stage.LABELS, BOXES)
-    format: Literal["XYXY", "XYWH", "CXCYWH"]
-
-    def __init__(self, format: str | Enum) -> None:
-        name = str(getattr(format, "name", format)).upper()
-        self._set("format", name, must.one_of, "XYXY", "XYWH", "CXCYWH")
+    format: Loose[str | Enum, _BoxFormat] = argument(_box_format)
 
 
 @op
@@ -258,7 +191,7 @@ class NormalizeBoxes(Op):
 
 @op
 class RandomPhotometricDistort(Op):
-    """SSD's colours: brightness, contrast, saturation, hue and the channels' order, each by chance.
+    """Change brightness, contrast, saturation, hue and the channels' order, each by chance.
 
     Args:
         brightness: The factor's `(min, max)`.
@@ -269,43 +202,24 @@ class RandomPhotometricDistort(Op):
     """
 
     _effect = Effect(Stage.COLOUR)
-    brightness: Interval
-    contrast: Interval
-    saturation: Interval
-    hue: Interval
-    p: float
-
-    def __init__(
-        self,
-        brightness: Numbers = (0.875, 1.125),
-        contrast: Numbers = (0.5, 1.5),
-        saturation: Numbers = (0.5, 1.5),
-        hue: Numbers = (-0.05, 0.05),
-        p: float = 0.5,
-    ) -> None:
-        self._set("brightness", brightness, must.interval, 0, 1e3)
-        self._set("contrast", contrast, must.interval, 0, 1e3)
-        self._set("saturation", saturation, must.interval, 0, 1e3)
-        self._set("hue", hue, must.interval, -0.5, 0.5)
-        self._set("p", p, must.number, 0, 1)
+    brightness: PairLike = argument(must.interval, 0, 1e3, default=(0.875, 1.125))
+    contrast: PairLike = argument(must.interval, 0, 1e3, default=(0.5, 1.5))
+    saturation: PairLike = argument(must.interval, 0, 1e3, default=(0.5, 1.5))
+    hue: PairLike = argument(must.interval, -0.5, 0.5, default=(-0.05, 0.05))
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
 class RandomHSV(Op):
-    """YOLO's colours: multiply hue, saturation and value, each by a factor from 1 - x to 1 + x.
+    """Multiply hue, saturation and value, each by a factor from 1 - x to 1 + x, as YOLO does.
 
     Args:
         h: The gain x of the hue, which counts from red.
-        s: That of the saturation.
-        v: That of the value.
+        s: The gain of the saturation.
+        v: The gain of the value.
     """
 
     _effect = Effect(Stage.COLOUR)
-    h: float
-    s: float
-    v: float
-
-    def __init__(self, h: float = 0.015, s: float = 0.7, v: float = 0.4) -> None:
-        self._set("h", h, must.number, 0, 1)
-        self._set("s", s, must.number, 0, 1)
-        self._set("v", v, must.number, 0, 1)
+    h: float = argument(must.fraction, default=0.015)
+    s: float = argument(must.fraction, default=0.7)
+    v: float = argument(must.fraction, default=0.4)

@@ -1,24 +1,29 @@
 """Ops that move pixels. The server folds them into one matrix for each sample."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 from loader_client.ops import _arguments as must
-from loader_client.ops._base import Op, op
-from loader_client.ops._effects import Effect, Stage
-from loader_client.ops._types import (
-    Array,
-    Fill,
+from loader_client.ops._arguments import (
     FillLike,
-    Interpolation,
-    InterpolationLike,
-    Interval,
+    FilterLike,
+    FilterOrNone,
+    FloatsOrNone,
+    Integers,
+    Loose,
     Numbers,
-    OneOrMoreIntegers,
-    OneOrMoreNumbers,
     PaddingMode,
+    PairLike,
+    PairOrNone,
+    SizeLike,
 )
+from loader_client.ops._base import Effect, Op, Stage, argument, op
 from loader_client.protocol.errors import LoaderError
+
+_Sides: TypeAlias = tuple[int, int, int, int]
+_Template: TypeAlias = Loose[
+    Sequence[Numbers] | Numbers | Literal["arcface"], tuple[tuple[float, ...], ...] | str
+]
 
 
 @op
@@ -27,35 +32,24 @@ class Resize(Op):
 
     Args:
         size: The short side, or `(height, width)`. None scales the long side to `max_size`.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
-            name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
         max_size: The most that the long side may be. The short side then falls below `size`.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    size: int | tuple[int, int] | None
-    interpolation: Interpolation
-    max_size: int | None
-    antialias: bool
+    size: Loose[Integers | None, int | tuple[int, int] | None] = argument(must.side_or_size)
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    max_size: int | None = argument(must.side, default=None)
+    antialias: bool = argument(must.flag, default=True)
 
-    def __init__(
-        self,
-        size: OneOrMoreIntegers | None,
-        interpolation: InterpolationLike = "bilinear",
-        max_size: int | None = None,
-        antialias: bool = True,
-    ) -> None:
-        self._set_optional("size", size, must.side_or_size)
-        self._set_optional("max_size", max_size, must.side)
-        self._set("interpolation", interpolation, must.interpolation)
-        self._set("antialias", antialias, must.flag)
+    def _validate(self) -> None:
         if self.size is None and self.max_size is None:
             raise LoaderError("Resize needs size or max_size.")
-        if self.max_size and self.size:
-            if not isinstance(self.size, int):
+        if self.max_size and (size := self.size):
+            if not isinstance(size, int):
                 raise LoaderError("Resize: with max_size, size must be one number.")
-            if self.max_size <= self.size:
+            if self.max_size <= size:
                 raise LoaderError("Resize: max_size must be larger than size.")
 
 
@@ -66,28 +60,17 @@ class RandomResize(Op):
     Args:
         min_size: The least length of the short side.
         max_size: One more than its greatest length.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
-            name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    min_size: int
-    max_size: int
-    interpolation: Interpolation
-    antialias: bool
+    min_size: int = argument(must.side)
+    max_size: int = argument(must.side)
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    antialias: bool = argument(must.flag, default=True)
 
-    def __init__(
-        self,
-        min_size: int,
-        max_size: int,
-        interpolation: InterpolationLike = "bilinear",
-        antialias: bool = True,
-    ) -> None:
-        self._set("min_size", min_size, must.side)
-        self._set("max_size", max_size, must.side)
-        self._set("interpolation", interpolation, must.interpolation)
-        self._set("antialias", antialias, must.flag)
+    def _validate(self) -> None:
         if self.min_size >= self.max_size:
             raise LoaderError("RandomResize: min_size must be smaller than max_size.")
 
@@ -101,10 +84,7 @@ class CenterCrop(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    size: tuple[int, int]
-
-    def __init__(self, size: OneOrMoreIntegers) -> None:
-        self._set("size", size, must.size)
+    size: SizeLike = argument(must.size)
 
 
 @op
@@ -115,32 +95,17 @@ class RandomCrop(Op):
         size: The output's side, or `(height, width)`.
         padding: One width, `(horizontal, vertical)` or `(left, top, right, bottom)`, in pixels.
         pad_if_needed: Whether an image that is smaller than `size` is padded, or is an error.
-        fill: The grey level or RGB of the padding, from 0 to 255. A dict gives each key its own:
-            `{"image": 0, "mask": 255}`.
+        fill: The grey level or RGB of the padding, or a dict such as `{"image": 0, "mask": 255}`.
         padding_mode: "constant" uses `fill`, and "edge" repeats the outermost pixels. "reflect"
             mirrors the image without those, and "symmetric" with them.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    size: tuple[int, int]
-    padding: tuple[int, int, int, int] | None
-    pad_if_needed: bool
-    fill: Fill
-    padding_mode: PaddingMode
-
-    def __init__(
-        self,
-        size: OneOrMoreIntegers,
-        padding: OneOrMoreIntegers | None = None,
-        pad_if_needed: bool = False,
-        fill: FillLike = 0,
-        padding_mode: PaddingMode = "constant",
-    ) -> None:
-        self._set("size", size, must.size)
-        self._set_optional("padding", padding, must.padding)
-        self._set("pad_if_needed", pad_if_needed, must.flag)
-        self._set("fill", fill, must.fill)
-        self._set("padding_mode", padding_mode, must.padding_mode)
+    size: SizeLike = argument(must.size)
+    padding: Loose[Integers | None, _Sides | None] = argument(must.padding, default=None)
+    pad_if_needed: bool = argument(must.flag, default=False)
+    fill: FillLike = argument(must.fill, default=0)
+    padding_mode: PaddingMode = argument(must.one_of, *get_args(PaddingMode), default="constant")
 
 
 @op
@@ -151,31 +116,16 @@ class RandomResizedCrop(Op):
         size: The output's side, or `(height, width)`.
         scale: The `(min, max)` of the window's area, as a fraction of the image's.
         ratio: The `(min, max)` of the window's width over its height.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's
-            name for one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    size: tuple[int, int]
-    scale: Interval
-    ratio: Interval
-    interpolation: Interpolation
-    antialias: bool
-
-    def __init__(
-        self,
-        size: OneOrMoreIntegers,
-        scale: Numbers = (0.08, 1.0),
-        ratio: Numbers = (3 / 4, 4 / 3),
-        interpolation: InterpolationLike = "bilinear",
-        antialias: bool = True,
-    ) -> None:
-        self._set("size", size, must.size)
-        self._set("scale", scale, must.interval, 0, 100)
-        self._set("ratio", ratio, must.interval, 1e-3, 1e3)
-        self._set("interpolation", interpolation, must.interpolation)
-        self._set("antialias", antialias, must.flag)
+    size: SizeLike = argument(must.size)
+    scale: PairLike = argument(must.interval, 0, 100, default=(0.08, 1.0))
+    ratio: PairLike = argument(must.interval, 1e-3, 1e3, default=(3 / 4, 4 / 3))
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    antialias: bool = argument(must.flag, default=True)
 
 
 @op
@@ -184,23 +134,15 @@ class Pad(Op):
 
     Args:
         padding: One width, `(horizontal, vertical)` or `(left, top, right, bottom)`, in pixels.
-        fill: The grey level or RGB of the border, from 0 to 255. A dict gives each key its own:
-            `{"image": 0, "mask": 255}`.
+        fill: The grey level or RGB of the border, or a dict such as `{"image": 0, "mask": 255}`.
         padding_mode: "constant" uses `fill`, and "edge" repeats the outermost pixels. "reflect"
             mirrors the image without those, and "symmetric" with them.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    padding: tuple[int, int, int, int]
-    fill: Fill
-    padding_mode: PaddingMode
-
-    def __init__(
-        self, padding: OneOrMoreIntegers, fill: FillLike = 0, padding_mode: PaddingMode = "constant"
-    ) -> None:
-        self._set("padding", padding, must.padding)
-        self._set("fill", fill, must.fill)
-        self._set("padding_mode", padding_mode, must.padding_mode)
+    padding: Loose[Integers, _Sides] = argument(must.padding)
+    fill: FillLike = argument(must.fill, default=0)
+    padding_mode: PaddingMode = argument(must.one_of, *get_args(PaddingMode), default="constant")
 
 
 @op
@@ -209,17 +151,12 @@ class Letterbox(Op):
 
     Args:
         size: The output's side, or `(height, width)`.
-        fill: The grey level or RGB of the bars, from 0 to 255. A dict gives each key its own:
-            `{"image": 0, "mask": 255}`.
+        fill: The grey level or RGB of the bars, or a dict such as `{"image": 0, "mask": 255}`.
     """
 
     _effect = Effect(Stage.GEOMETRY)
-    size: tuple[int, int]
-    fill: Fill
-
-    def __init__(self, size: OneOrMoreIntegers, fill: FillLike = 0) -> None:
-        self._set("size", size, must.size)
-        self._set("fill", fill, must.fill)
+    size: SizeLike = argument(must.size)
+    fill: FillLike = argument(must.fill, default=0)
 
 
 @op
@@ -231,39 +168,19 @@ class RandomAffine(Op):
         translate: The largest shift in `(x, y)`, as fractions of the width and the height.
         scale: The `(min, max)` of the zoom factor.
         shear: Degrees along x, in the forms of `degrees`, or `(x min, x max, y min, y max)`.
-        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
-            bilinear.
-        fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
-            key its own: `{"image": 0, "mask": 255}`.
+        interpolation: "bilinear", "bicubic" or "nearest". None takes that of the other ops.
+        fill: The grey level or RGB of the corners, or a dict with a fill for each batch key.
         center: The `(x, y)` to rotate around, in pixels. None is the middle.
     """
 
     _effect = Effect(Stage.GEOMETRY, can_rotate=True)
-    degrees: Interval
-    translate: tuple[float, float] | None
-    scale: Interval | None
-    shear: tuple[float, float, float, float] | None
-    interpolation: Interpolation | None
-    fill: Fill
-    center: tuple[float, float] | None
-
-    def __init__(
-        self,
-        degrees: OneOrMoreNumbers,
-        translate: Numbers | None = None,
-        scale: Numbers | None = None,
-        shear: OneOrMoreNumbers | None = None,
-        interpolation: InterpolationLike | None = None,
-        fill: FillLike = 0,
-        center: Numbers | None = None,
-    ) -> None:
-        self._set("degrees", degrees, must.around, 0, -3600, 3600)
-        self._set_optional("interpolation", interpolation, must.interpolation)
-        self._set("fill", fill, must.fill)
-        self._set_optional("center", center, must.floats, -1e6, 1e6, 2)
-        self._set_optional("translate", translate, must.floats, 0, 1, 2)
-        self._set_optional("scale", scale, must.interval, 1e-2, 1e2)
-        self._set_optional("shear", shear, must.shear)
+    degrees: PairLike = argument(must.around, 0, -3600, 3600)
+    translate: PairOrNone = argument(must.floats, 0, 1, 2, default=None)
+    scale: PairOrNone = argument(must.interval, 1e-2, 1e2, default=None)
+    shear: FloatsOrNone = argument(must.shear, default=None)
+    interpolation: FilterOrNone = argument(must.interpolation, default=None)
+    fill: FillLike = argument(must.fill, default=0)
+    center: PairOrNone = argument(must.floats, -1e6, 1e6, 2, default=None)
 
 
 @op
@@ -272,34 +189,18 @@ class RandomRotation(Op):
 
     Args:
         degrees: The angle's `(min, max)`, or one number `d` for `(-d, d)`.
-        interpolation: "bilinear", "bicubic" or "nearest". None follows the other ops, or else is
-            bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest". None takes that of the other ops.
         expand: Whether the frame grows to hold the whole rotated image.
         center: The `(x, y)` to rotate around, in pixels. None is the middle.
-        fill: The grey level or RGB of what lies outside the image, from 0 to 255. A dict gives each
-            key its own: `{"image": 0, "mask": 255}`.
+        fill: The grey level or RGB of the corners, or a dict with a fill for each batch key.
     """
 
     _effect = Effect(Stage.GEOMETRY, can_rotate=True)
-    degrees: Interval
-    interpolation: Interpolation | None
-    expand: bool
-    center: tuple[float, float] | None
-    fill: Fill
-
-    def __init__(
-        self,
-        degrees: OneOrMoreNumbers,
-        interpolation: InterpolationLike | None = None,
-        expand: bool = False,
-        center: Numbers | None = None,
-        fill: FillLike = 0,
-    ) -> None:
-        self._set("degrees", degrees, must.around, 0, -3600, 3600)
-        self._set_optional("interpolation", interpolation, must.interpolation)
-        self._set("fill", fill, must.fill)
-        self._set_optional("center", center, must.floats, -1e6, 1e6, 2)
-        self._set("expand", expand, must.flag)
+    degrees: PairLike = argument(must.around, 0, -3600, 3600)
+    interpolation: FilterOrNone = argument(must.interpolation, default=None)
+    expand: bool = argument(must.flag, default=False)
+    center: PairOrNone = argument(must.floats, -1e6, 1e6, 2, default=None)
+    fill: FillLike = argument(must.fill, default=0)
 
 
 @op
@@ -311,10 +212,7 @@ class RandomHorizontalFlip(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, is_mirror=True)
-    p: float
-
-    def __init__(self, p: float = 0.5) -> None:
-        self._set("p", p, must.number, 0, 1)
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
@@ -326,10 +224,7 @@ class RandomVerticalFlip(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, is_mirror=True)
-    p: float
-
-    def __init__(self, p: float = 0.5) -> None:
-        self._set("p", p, must.number, 0, 1)
+    p: float = argument(must.fraction, default=0.5)
 
 
 @op
@@ -342,12 +237,8 @@ class CropToLandmarks(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, "landmarks")
-    size: tuple[int, int]
-    scale: float
-
-    def __init__(self, size: OneOrMoreIntegers, scale: float = 1.25) -> None:
-        self._set("size", size, must.size)
-        self._set("scale", scale, must.number, 1e-2, 1e2)
+    size: SizeLike = argument(must.size)
+    scale: float = argument(must.number, 1e-2, 1e2, default=1.25)
 
 
 @op
@@ -360,12 +251,8 @@ class CropToBox(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, "box")
-    size: tuple[int, int]
-    scale: float
-
-    def __init__(self, size: OneOrMoreIntegers, scale: float = 1.25) -> None:
-        self._set("size", size, must.size)
-        self._set("scale", scale, must.number, 1e-2, 1e2)
+    size: SizeLike = argument(must.size)
+    scale: float = argument(must.number, 1e-2, 1e2, default=1.25)
 
 
 @op
@@ -379,14 +266,5 @@ class AlignToLandmarks(Op):
     """
 
     _effect = Effect(Stage.GEOMETRY, "landmarks", can_rotate=True)
-    template: tuple[tuple[float, float], ...] | Literal["arcface"]
-    size: tuple[int, int]
-
-    def __init__(
-        self, template: Sequence[Numbers] | Array | Literal["arcface"], size: OneOrMoreIntegers
-    ) -> None:
-        if isinstance(template, str):
-            self._set("template", template, must.one_of, "arcface")
-        else:
-            self._set("template", template, must.points)
-        self._set("size", size, must.size)
+    template: _Template = argument(must.word_or, "arcface", must.points)
+    size: SizeLike = argument(must.size)

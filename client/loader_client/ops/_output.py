@@ -4,18 +4,14 @@ from dataclasses import KW_ONLY
 from typing import Literal
 
 from loader_client.ops import _arguments as must
-from loader_client.ops._base import Op, op
-from loader_client.ops._effects import Effect, Stage
-from loader_client.ops._types import (
-    OneOrMoreIntegers,
-    OneOrMoreNumbers,
-)
+from loader_client.ops._arguments import FloatsLike, SizeLike
+from loader_client.ops._base import Effect, Op, Stage, argument, op
 from loader_client.protocol.errors import LoaderError
 
 
 @op
 class Normalize(Op):
-    """`(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`.
+    """Compute `(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`.
 
     Args:
         mean: One number, or one for each band.
@@ -25,31 +21,20 @@ class Normalize(Op):
     """
 
     _effect = Effect(Stage.FLOATS, is_once=True, per_channel=("mean", "std"))
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    inplace: bool
+    mean: FloatsLike = argument(must.bands, -1e9, 1e9)
+    std: FloatsLike = argument(must.bands, 1e-6, 1e9)
+    inplace: bool = argument(must.flag, default=False)
     _: KW_ONLY
-    scale: float
+    scale: float = argument(must.number, 1e-6, 1e6, default=1.0)
 
-    def __init__(
-        self,
-        mean: OneOrMoreNumbers,
-        std: OneOrMoreNumbers,
-        inplace: bool = False,
-        *,
-        scale: float = 1.0,
-    ) -> None:
-        self._set("mean", mean, must.bands, -1e9, 1e9)
-        self._set("std", std, must.bands, 1e-6, 1e9)
+    def _validate(self) -> None:
         if 1 < len(self.mean) != len(self.std) > 1:
             raise LoaderError(f"Normalize has {len(self.mean)} means and {len(self.std)} of std.")
-        self._set("inplace", inplace, must.flag)
-        self._set("scale", scale, must.number, 1e-6, 1e6)
 
 
 @op
 class NormalizeLandmarks(Op):
-    """Landmarks as fractions of the output: `(x + 0.5) / W` and `(y + 0.5) / H`."""
+    """Serve landmarks as fractions of the output: `(x + 0.5) / W` and `(y + 0.5) / H`."""
 
     _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
 
@@ -67,59 +52,34 @@ class Heatmaps(Op):
     """
 
     _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
-    size: tuple[int, int]
-    sigma: float
-    rounded: bool
-    convention: Literal["msra", "udp"] | None
+    size: SizeLike = argument(must.size)
+    sigma: float = argument(must.number, 1e-3, 1e4)
+    rounded: bool = argument(must.flag, default=False)
+    convention: Literal["msra", "udp"] | None = argument(must.one_of, "msra", "udp", default=None)
 
-    def __init__(
-        self,
-        size: OneOrMoreIntegers,
-        sigma: float,
-        rounded: bool = False,
-        convention: Literal["msra", "udp"] | None = None,
-    ) -> None:
-        self._set("size", size, must.size)
-        self._set("sigma", sigma, must.number, 1e-3, 1e4)
-        self._set("rounded", rounded, must.flag)
-        self._set("convention", convention, must.one_of, None, "msra", "udp")
-        if rounded and convention == "udp":
+    def _validate(self) -> None:
+        if self.rounded and self.convention == "udp":
             raise LoaderError("Heatmaps: the convention 'udp' does not round. Leave out rounded.")
 
 
 @op
 class OneHotMask(Op):
-    """`mask` as a float plane for each class. Other values, such as 255, are in no plane.
+    """Serve `mask` as a float plane for each class. Other values, such as 255, are in no plane.
 
     Args:
         num_classes: How many planes there are, for the values from 0 to `num_classes - 1`.
     """
 
     _effect = Effect(Stage.LABELS, "mask", is_once=True)
-    num_classes: int
-
-    def __init__(self, num_classes: int) -> None:
-        self._set("num_classes", num_classes, must.integer, 1, 65536)
+    num_classes: int = argument(must.integer, 1, 65536)
 
 
 @op
 class _Mix(Op):
     _: KW_ONLY
-    # Type checkers make the subclasses' signatures from these fields, so they have the defaults.
-    alpha: float = 1.0
-    num_classes: int | None = None
-    labels_getter: Literal["default"] = "default"
-
-    def __init__(
-        self,
-        *,
-        alpha: float = 1.0,
-        num_classes: int | None = None,
-        labels_getter: Literal["default"] = "default",
-    ) -> None:
-        self._set("alpha", alpha, must.number, 1e-3, 1e3)
-        self._set_optional("num_classes", num_classes, must.integer, 1, 2**24)
-        self._set("labels_getter", labels_getter, must.one_of, "default")
+    alpha: float = argument(must.number, 1e-3, 1e3, default=1.0)
+    num_classes: int | None = argument(must.integer, 1, 2**24, default=None)
+    labels_getter: Literal["default"] = argument(must.one_of, "default", default="default")
 
 
 @op

@@ -1,16 +1,16 @@
-"""A user's callable as a Python step: its name, what it is called with, and what it may do."""
+"""Make a Python step of a user's callable: its name, what it is called with, and what it may do."""
 
 import functools
 import inspect
 from collections.abc import Iterator
 
 from loader_client import ops
-from loader_client.ops import Op
-from loader_client.ops._python import Convention, PythonStep
+from loader_client.ops import Op, contract
+from loader_client.ops._nesting import Unconverted
+from loader_client.ops.converted import Convention, PythonStep
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.steps import OP_MARK
-from loader_client.recipes import natives
-from loader_client.recipes.conversion import Theirs, is_altered, library_of
+from loader_client.recipes.conversion import Theirs, flattened, is_altered, library_of
 
 # The transforms of torchvision and timm that leave each pixel in its place. A target gets the
 # conversions, and not the augmentations.
@@ -24,6 +24,12 @@ _CONVERTING |= {"ToPILImage", "ToPureTensor", "ToTensor"}
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 _LABEL_TYPES = {"Mask", "BoundingBoxes", "KeyPoints"}
 _V2 = "torchvision.transforms.v2"
+
+
+def is_all_ops(item: object) -> bool:
+    """Return whether it is one of our ops, and holds no transform of the user's."""
+    parts = contract.flatten([item]) if isinstance(item, Op) else []
+    return bool(parts) and not any(isinstance(part, Unconverted | ops.Python) for part in parts)
 
 
 def _unwrapped(item: Theirs) -> Theirs:
@@ -54,18 +60,18 @@ def _stock_name(item: object) -> str | None:
     for kind in type(item).__mro__:
         if kind.__module__.startswith(("torchvision.", "timm.")):
             return kind.__name__ if kind.__name__ not in ("Lambda", "Transform") else None
-        own = {name for name in vars(kind) if not name.startswith("__") or name == "__call__"}
-        if own - {"get_params"}:  # torchvision sets that one on each subclass.
+        defined = {name for name in vars(kind) if not name.startswith("__") or name == "__call__"}
+        if defined - {"get_params"}:  # torchvision sets that one on each subclass.
             break
     return None
 
 
 def _parts(item: Theirs) -> Iterator[object]:
-    """It, and all that it holds if it is a library's container."""
+    """Yield the transform, and all that it holds if it is a library's container."""
     yield item
     if _stock_name(item) in _CONTAINERS or _derives(item, "albumentations", "BaseCompose"):
-        for each in item.transforms:
-            yield from _parts(each)
+        for part in item.transforms:
+            yield from _parts(part)
 
 
 def _takes_labels(item: Theirs) -> bool:
@@ -75,11 +81,11 @@ def _takes_labels(item: Theirs) -> bool:
     if not _derives(item, _V2, "Transform"):
         return False
     taken = inspect.signature(item.forward).parameters.values()
-    return len(taken) > 1 or any(each.kind is each.VAR_POSITIONAL for each in taken)
+    return len(taken) > 1 or any(argument.kind is argument.VAR_POSITIONAL for argument in taken)
 
 
 def _moves_nothing(part: object) -> bool:
-    """For a part of an Albumentations transform."""
+    """Return whether this part of an Albumentations transform leaves each pixel in its place."""
     kinds = "BaseCompose", "ToTensorV2"
     is_stock = library_of(part) == "albumentations" and _derives(part, "albumentations", *kinds)
     return is_stock or _derives(part, "albumentations", "ImageOnlyTransform")
@@ -111,7 +117,11 @@ def _step(item: Theirs) -> PythonStep:
     elif _derives(function, "albumentations", "BaseCompose", "BasicTransform"):
         convention, may_move = "keywords", may_move and not all(map(_moves_nothing, parts))
     elif stock in _CONTAINERS and (may_move or all(map(_in_place, leaves))):
-        convention, function = "nested", _opened(function)
+        if stock == "RandomOrder":
+            ways = function.transforms
+        else:
+            ways = [function.transforms if stock == "Compose" else function]
+        convention, function = "nested", [as_written(way) for way in ways]
     elif in_place := _in_place(function):
         convention, may_move = in_place, False
     elif _takes_labels(function) and (may_move or stock is None):
@@ -119,27 +129,20 @@ def _step(item: Theirs) -> PythonStep:
     return PythonStep(name_of(item), convention, may_move, stock is not None).calling(function)
 
 
-def _opened(container: Theirs) -> list[tuple[Op, ...]]:
-    """Return the chains that a container runs in a random order. Most have only one."""
-    if (name := _stock_name(container)) == "RandomOrder":
-        return [as_written(each) for each in container.transforms]
-    return [as_written(list(container.transforms) if name == "Compose" else container)]
-
-
 def as_written(transform: object) -> tuple[Op, ...]:
-    """Each of the user's transforms as a step. A choice becomes ours, so that each of its branches
-    is called in its own way.
+    """Return a step for each of the user's transforms.
+
+    A choice becomes ours, so that each of its branches is called in its own way.
     """
     chain: list[Op] = []
-    item: Theirs
-    for item in natives.flattened(transform):
+    for item in flattened(transform):
         stock = _stock_name(item)
-        if isinstance(item, Op) and not isinstance(item, ops.Python):
+        if is_all_ops(item):
             chain.append(item)
-        elif stock == "RandomApply":
+        elif stock == "RandomApply" or isinstance(item, ops.RandomApply):
             chain.append(ops.RandomApply(as_written(item.transforms), item.p))
-        elif stock == "RandomChoice":
-            chain.append(ops.RandomChoice([as_written(each) for each in item.transforms], item.p))
+        elif stock == "RandomChoice" or isinstance(item, ops.RandomChoice):
+            chain.append(ops.RandomChoice([as_written(way) for way in item.transforms], item.p))
         elif _stock_name(inner := _unwrapped(item)) == "SanitizeBoundingBoxes":
             chain.append(ops.SanitizeBoundingBoxes(inner.min_size, getattr(inner, "min_area", 1)))
         else:

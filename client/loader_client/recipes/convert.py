@@ -1,87 +1,106 @@
 """Cut what users pass as `transform` into a native start, a Python middle and a native end."""
 
 import copy
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from loader_client import ops
-from loader_client.ops import _rules
-from loader_client.ops._base import Op, Transform, name_of, with_quirk
-from loader_client.ops._effects import Stage
-from loader_client.ops._python import HandOver, TakeBack, python_steps
+from loader_client.ops import Op, contract
+from loader_client.ops._base import Stage, name_of, with_quirk
+from loader_client.ops._base import Transform as Transform
+from loader_client.ops.converted import HandOver, TakeBack
 from loader_client.protocol.errors import LoaderError
 from loader_client.recipes import callables, natives
-from loader_client.recipes.conversion import Conversion, NotNative
-from loader_client.recipes.from_torchvision import keep_range
-from loader_client.recipes.report import Chain, Step
-
-__all__ = ["Transform", "as_branch", "as_ops"]
+from loader_client.recipes.conversion import ImageState, NotNative, flattened, is_plain
+from loader_client.recipes.report import Chain, StepReport
 
 
 class _Piece(NamedTuple):
-    """One transform. It has `ops` unless there is a `why`. `before` is what it would be given."""
+    """One transform, and the image that it would be given. `why` is why it has no `ops`."""
 
     item: object
-    ops: tuple[Op, ...]
+    name: str
+    ops: list[Op]
     why: str
-    before: Conversion
+    before: ImageState
 
     @property
     def is_ours(self) -> bool:
         """Whether it is native wherever it stands."""
         is_of_labels = bool(self.ops) and all(op._effect.stage is Stage.LABELS for op in self.ops)
-        return (isinstance(self.item, Op) or is_of_labels) and not self.why
-
-    @property
-    def mixes(self) -> bool:
-        return any(op._effect.is_mix for op in _rules.flatten(self.ops))
-
-    def step(self, why: str = "") -> Step:
-        return Step(callables.name_of(self.item), not why, why)
+        return callables.is_all_ops(self.item) or is_of_labels or contract.has_mix(self.ops)
 
 
-def _on_floats() -> Conversion:
-    """For ops that take whatever floats they are given."""
-    return Conversion(natives.to_ops, "tensor", floats=True, white=1.0)
+def as_ops(transform: Transform) -> Chain:
+    """Return one flat chain for None, an op, any callable, or a list or `Compose` of these."""
+    if isinstance(transform, Chain):
+        return transform
+    items = list(flattened(transform))
+    if len(items) == 1 and isinstance(items[0], ops.Views):
+        views = [_of_one_view(list(flattened(view))) for view in items[0].views]
+        chain = Chain([ops.Views(views)])
+        chain.views = views
+        return chain
+    return _of_one_view(items)
 
 
-def _pieces(items: Sequence[object], conversion: Conversion) -> list[_Piece]:
+def _of_one_view(items: Sequence[object]) -> Chain:
+    held = contract.flatten([item for item in items if isinstance(item, Op)])
+    contract.check_nesting([op for op in held if isinstance(op, ops.Views)])
+    pieces = _pieces(items, after := natives.first_state(items))
+    if found := _first_in_python(pieces):
+        return _cut(pieces, *found)
+    chain = Chain(_joined(pieces, after))
+    chain.steps = [StepReport(piece.name, True) for piece in pieces]
+    has_floats = after.floats or any(map(_gives_floats, contract.flatten(chain)))
+    chain.ends_in_levels = after.form != "pil" and not has_floats
+    return chain
+
+
+def _gives_floats(op: Op) -> bool:
+    if isinstance(op, ops.RandomErasing):
+        return contract.erases_floats(op, is_late=False)
+    return bool(op._effect.stage & Stage.FLOATS)
+
+
+def _pieces(items: Sequence[object], image: ImageState) -> list[_Piece]:
+    """Convert each transform, and leave `image` as the last one leaves it."""
     pieces = []
     for item in items:
-        before = copy.copy(conversion)
+        before, name = copy.copy(image), callables.name_of(item)
         try:
-            own = natives.to_ops(item, conversion)
-            if steps := python_steps(own):
-                raise NotNative(f"it holds {steps[0].name}, which runs in Python")
-            pieces.append(_Piece(item, own, "", before))
+            pieces.append(_Piece(item, name, natives.to_ops(item, image), "", before))
         except NotNative as why:
-            pieces.append(_Piece(item, (), str(why), before))
+            pieces.append(_Piece(item, name, [], str(why), before))
     return pieces
 
 
-def _joined(pieces: Sequence[_Piece]) -> tuple[Op, ...]:
-    return keep_range(tuple(op for piece in pieces for op in piece.ops))
+def _joined(pieces: Sequence[_Piece], after: ImageState | None = None) -> tuple[Op, ...]:
+    """Return the pieces' ops. Floats that torchvision would not scale run to 255 here too."""
+    chain = tuple(op for piece in pieces for op in piece.ops)
+    if after and after.floats and after.white != 1 and not after.normalized:
+        return *chain, with_quirk(ops.Normalize(0, 1, scale=255), "unscaled")
+    return chain
 
 
 def _first_in_python(pieces: Sequence[_Piece]) -> tuple[int, str] | None:
-    """Its place, and why. None leaves a native chain to the server, which may refuse it."""
-    for at, piece in enumerate(pieces):
+    """Return the first piece that is not native, and why. The server may refuse the others."""
+    for index, piece in enumerate(pieces):
         if piece.why:
-            return at, piece.why
+            return index, piece.why
         try:
-            _rules.check([op for each in pieces[: at + 1] for op in each.ops])
+            contract.check(_joined(pieces[: index + 1]))
         except LoaderError as error:
-            if not piece.is_ours and not piece.mixes:
-                return at, f"no op can follow the steps before it. {error}".rstrip(".")
-            if any(each.why for each in pieces):
+            if not piece.is_ours:
+                return index, f"no op can follow the steps before it. {error}".rstrip(".")
+            if any(later.why for later in pieces):
                 raise
             break
     return None
 
 
 def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
-    """These transforms of the user's, if ops can do the same to an image that is drawn already."""
+    """Return these transforms of the user's, if ops can do the same to an image that is drawn."""
     items = [piece.item for piece in pieces]
     if any(piece.why or piece.is_ours for piece in pieces):
         return None
@@ -90,107 +109,60 @@ def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
     )
     if pieces[0].before.floats and not take_floats:
         return None
-    after = _on_floats() if take_floats else Conversion(natives.to_ops)
-    native = _joined(again := _pieces(items, after))
+    after = ImageState("tensor", floats=True, white=1.0) if take_floats else ImageState()
+    native = _joined(again := _pieces(items, after), after)
     if not after.floats and not after.normalized:  # Only as written do levels keep their type.
         return None
-    if _first_in_python(again) or _rules.has_stage(native, Stage.GEOMETRY):
+    if _first_in_python(again) or contract.has_stage(native, Stage.GEOMETRY):
         return None
     return TakeBack((native, callables.as_written(items)), take_floats)
 
 
-def _check_after_python(chain: Sequence[Op], first: str) -> None:
-    for op in _rules.flatten(chain):
-        if isinstance(op, ops.PadToBatch):
+def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
+    mix = next((i for i, piece in enumerate(pieces) if contract.has_mix(piece.ops)), len(pieces))
+    for index, piece in enumerate(pieces[mix:], mix):
+        is_of_pixels = contract.has_stage(piece.ops, Stage.GEOMETRY | Stage.COLOUR)
+        if piece.why or is_of_pixels or index == first:
             raise LoaderError(
-                f"Our geometric ops run before any Python step, so write PadToBatch before "
-                f"{first}. If that varies the size, put an op such as RandomShortestSize before "
-                "both in its place."
+                f"{pieces[mix].name} acts on a whole batch, so write {piece.name} before it."
             )
+    for piece in pieces:
+        if piece.why and piece.before.box_format != "XYXY":  # Our op converts the boxes last.
+            raise LoaderError(
+                f"{piece.name} runs in Python, where boxes are x1, y1, x2, y2. "
+                "Write ConvertBoundingBoxFormat after it. ops.NormalizeBoxes() gives fractions."
+            )
+    # The middle runs from `first` to `last`, and the user's transforms end at `stop`.
+    stop = max(index for index in range(mix) if not pieces[index].is_ours) + 1
+    ends = ((index, _native_end(pieces[index:stop])) for index in range(first + 1, stop))
+    last, end = next(((index, [end]) for index, end in ends if end), (stop, []))
+    middle = [piece.ops if piece.is_ours else piece.item for piece in pieces[first:last]]
+    floats = ImageState("tensor", floats=True, white=1.0)
+    for_batch = _pieces([piece.item for piece in pieces[mix:]], floats)
+    rest = *callables.as_written(middle), *end, *_joined([*pieces[stop:mix], *for_batch])
+    name = pieces[first].name
+    for op in contract.flatten(rest):
         if op._effect.stage & Stage.GEOMETRY:
             raise LoaderError(
                 f"Our geometric ops run before any Python step, so write {name_of(op)} before "
-                f"{first}. One of torchvision's own transforms may stand anywhere."
+                f"{name}. One of torchvision's own transforms may stand anywhere."
             )
-
-
-def _split_at_mixing(pieces: Sequence[_Piece]) -> tuple[Sequence[_Piece], Sequence[_Piece]]:
-    """Those for one sample, and those for the whole batch."""
-    at = next((at for at, piece in enumerate(pieces) if piece.mixes), len(pieces))
-    for piece in pieces[at:]:
-        if piece.why or _rules.has_stage(piece.ops, Stage.GEOMETRY | Stage.COLOUR):
-            raise LoaderError(
-                f"{callables.name_of(pieces[at].item)} acts on a whole batch, so write "
-                f"{callables.name_of(piece.item)} before it."
-            )
-    return pieces[:at], _pieces([piece.item for piece in pieces[at:]], _on_floats())
-
-
-def _check_box_formats(pieces: Sequence[_Piece]) -> None:
-    """Our op converts the boxes last, so the user's own code would get another format."""
-    for piece in pieces:
-        if piece.why and piece.before.box_format != "XYXY":
-            raise LoaderError(
-                f"{callables.name_of(piece.item)} runs in Python, where boxes are x1, y1, x2, y2. "
-                "Write ConvertBoundingBoxFormat after it. ops.NormalizeBoxes() gives fractions."
-            )
-
-
-def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
-    pieces, for_batch = _split_at_mixing(pieces)
-    _check_box_formats(pieces)
-    start, before = _joined(pieces[:first]), pieces[first].before
-    as_floats = before.floats or any(isinstance(op, ops.Normalize) for op in start)
-    as_floats |= _rules.check_order(_rules.flatten(start))
-    form = "tensor" if as_floats and before.form == "pil" else before.form
-
-    stop = max(at for at, piece in enumerate(pieces) if not piece.is_ours) + 1
-    ends = ((at, _native_end(pieces[at:stop])) for at in range(first + 1, stop))
-    last, end = next(((at, end) for at, end in ends if end), (stop, None))
-    middle = callables.as_written([x.ops if x.is_ours else x.item for x in pieces[first:last]])
-    rest = *middle, *filter(None, [end]), *_joined(pieces[stop:]), *_joined(for_batch)
-    name = callables.name_of(pieces[first].item)
-    _check_after_python(rest, name)
-
-    steps = [piece.step() for piece in itertools.chain(pieces, for_batch)]
-    for at, piece in enumerate(pieces[first:last], first):
+    chain = Chain((*_start(pieces[:first], pieces[first].before), *rest))
+    chain.steps = [StepReport(piece.name, True) for piece in pieces]
+    for index, piece in enumerate(pieces[first:last], first):
         if not piece.is_ours:
-            steps[at] = piece.step(why if at == first else piece.why or f"it follows {name}")
-    is_plain = not before.normalized and any(
-        natives.is_plain(piece.item, "torchvision", "ToTensor") for piece in pieces[:first]
-    )
-    handing = with_quirk(HandOver(form, as_floats), "to_tensor" if is_plain else "")
-    return Chain((*start, handing, *rest)).made_from(steps, range(last, stop))
+            reason = why if index == first else piece.why or f"it follows {name}"
+            chain.steps[index] = StepReport(piece.name, False, reason)
+    chain.taken_back = range(last, stop)
+    return chain
 
 
-def as_ops(transform: Transform) -> tuple[Op, ...]:
-    """One flat chain, from None, an op, any callable, or a list or `Compose` of these."""
-    items = list(natives.flattened(transform))
-    is_whole = len(items) == 1 and isinstance(items[0], ops.Views)
-    if is_whole or any(isinstance(item, HandOver) for item in items):  # It is cut already.
-        return transform if isinstance(transform, Chain) else Chain(_only_ops(items))
-    pieces = _pieces(items, after := natives.first_conversion(items))
-    if any(isinstance(item, ops.Views) for item in items):
-        _rules.check_nesting(_only_ops(items))
-    if (found := _first_in_python(pieces)) is None:
-        chain = Chain(_joined(pieces)).made_from(piece.step() for piece in pieces)
-        has_floats = after.floats or any(map(_gives_floats, _rules.flatten(chain)))
-        chain.ends_in_levels = after.form != "pil" and not has_floats
-        return chain
-    return _cut(pieces, *found)
-
-
-def _gives_floats(op: Op) -> bool:
-    if isinstance(op, ops.RandomErasing):
-        return _rules.erases_floats(op, is_late=False)
-    return bool(op._effect.stage & Stage.FLOATS)
-
-
-def _only_ops(items: Sequence[object]) -> list[Op]:
-    return [item for item in items if isinstance(item, Op)]
-
-
-def as_branch(transform: Transform) -> tuple[Op, ...]:
-    """For a choice: native if all of it can be, and else as it is written."""
-    pieces = _pieces(list(natives.flattened(transform)), Conversion(natives.to_ops))
-    return callables.as_written(transform) if any(each.why for each in pieces) else _joined(pieces)
+def _start(pieces: Sequence[_Piece], after: ImageState) -> tuple[Op, ...]:
+    """Return the native start, with the `HandOver` that gives the first step its image."""
+    start = _joined(pieces, after)
+    as_floats = bool(after.floats or after.normalized)
+    as_floats |= contract.check_order(contract.flatten(start))
+    hand_over = HandOver("tensor" if as_floats and after.form == "pil" else after.form, as_floats)
+    if not after.normalized and any(is_plain(x.item, "torchvision", "ToTensor") for x in pieces):
+        with_quirk(hand_over, "to_tensor")
+    return *start, hand_over

@@ -1,66 +1,111 @@
-"""torchvision's transforms, v1 or v2, as ops.
+"""Convert torchvision's transforms, v1 or v2. Most become the op of the same name."""
 
-A transform becomes the op of the same name, unless `_SPECIAL_CASES` says otherwise.
-"""
-
-import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from loader_client import ops
-from loader_client.ops import Normalize, Op
-from loader_client.ops._base import BY_NAME, with_quirk
-from loader_client.recipes.conversion import Conversion, NotNative, Theirs
+from loader_client.ops import Op
+from loader_client.ops._base import with_quirk
+from loader_client.recipes.conversion import ImageState, NotNative, Theirs
 
 # The library and the class of an image in each form.
 _TYPES = {"pil": "PIL.Image", "tensor": "torch.Tensor", "tv_image": "torchvision.Image"}
 
 
-class _Unscaled(Op):
-    """Stands for ToDtype(scale=False) until the chain shows whether a Normalize follows."""
+def to_ops(item: Theirs, image: ImageState) -> list[Op]:
+    """Return the ops for one transform, and update `image`. A change of its form needs no op."""
+    match name := type(item).__name__:
+        case "Identity" | "ClampBoundingBoxes":
+            pass
+        case "PILToTensor" | "ToImage":
+            image.form = "tv_image" if name == "ToImage" else "tensor"
+        case "ToPureTensor":
+            image.form = "pil" if image.form == "pil" else "tensor"
+        case "ToPILImage":
+            is_unscaled = image.floats and image.white != 1
+            if image.normalized or is_unscaled or item.mode not in (None, "RGB"):
+                raise NotNative("it would not give the same pixels back")
+            image.form, image.floats, image.white = "pil", False, 255.0
+        case "ConvertImageDtype" | "ToDtype" | "ToTensor":
+            to_floats(item, image)
+        case "RGB":
+            return [ops.Grayscale(3)] if image.channels == 1 else []
+        case "ConvertBoundingBoxFormat":
+            made = ops.ConvertBoundingBoxFormat(item.format)
+            before, image.box_format = image.box_format, made.format
+            return [] if made.format == before else [made]
+        case "ImageClassification":  # This is what `weights.transforms()` gives for a classifier.
+            antialias = image.form == "pil" or bool(item.antialias)
+            resize = ops.Resize(item.resize_size, item.interpolation, antialias=antialias)
+            to_floats(None, image)
+            normalize = ops.Normalize(item.mean, item.std, scale=image.white)
+            return [resize, ops.CenterCrop(item.crop_size), normalize]
+        case "Normalize":
+            scale = image.white if image.floats else 1.0
+            normalize = ops.Normalize(item.mean, item.std, item.inplace, scale=scale)
+            return [with_quirk(normalize, "unscaled" if scale != 1 else "")]
+        case _:
+            return [namesake(item, image, **_changed_arguments(item, image))]
+    return []
 
 
-def to_ops(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    name = type(item).__name__
-    if name not in _SPECIAL_CASES and name not in BY_NAME:
+def _changed_arguments(item: Theirs, image: ImageState) -> dict[str, object]:
+    """Return the arguments that the transform keeps otherwise than our op takes them."""
+    match type(item).__name__:
+        case "RandomSolarize":
+            return {"threshold": item.threshold * 255 / image.white}
+        case "RandomPosterize" if image.floats:
+            raise NotNative("it gives other values on floats")
+        case "AutoAugment":
+            fresh = vars(type(item)(item.policy))
+            if any(vars(item).get(name) != fresh.get(name) for name in ("policies", "_policies")):
+                raise NotNative("its policy was changed")
+        case "RandomCrop" if ".v2." in type(item).__module__ and item.padding:
+            left, right, top, bottom = item.padding
+            return {"padding": (left, top, right, bottom)}
+        case "RandomIoUCrop":
+            return {"sampler_options": item.options}
+        case "RandomErasing" if item.value is None or isinstance(item.value, str):
+            return {"value": "random"}
+        case "RandomErasing" if not image.normalized:
+            values = item.value if isinstance(item.value, list | tuple) else [item.value]
+            return {"value": [level / image.white for level in values]}
+        case "SanitizeBoundingBoxes":
+            return {"labels_getter": "default"}
+        case "CutMix" | "MixUp":
+            getter = item._labels_getter.__name__
+            return {"labels_getter": "default" if "default_heuristic" in getter else getter}
+    return {}
+
+
+def namesake(item: object, image: ImageState, **changed: object) -> Op:
+    """Return our op of this name. It must take every argument that the transform's class takes."""
+    if (name := type(item).__name__) not in ops.__all__:
         raise NotNative("there is no op for it")
-    return _SPECIAL_CASES.get(name, _same_name)(item, conversion)
-
-
-def keep_range(chain: tuple[Op, ...]) -> tuple[Op, ...]:
-    """Finish a whole chain: floats that torchvision would not scale must run to 255 here too."""
-    rest = tuple(item for item in chain if not isinstance(item, _Unscaled))
-    if len(rest) == len(chain) or any(isinstance(item, Normalize) for item in rest):
-        return rest
-    return (*rest, with_quirk(Normalize(0, 1, scale=255), "unscaled"))
-
-
-def _same_name(item: object, conversion: Conversion, **overrides: object) -> tuple[Op, ...]:
-    """Every argument of their class must be one of our op's, and be found as an attribute."""
-    target, names = BY_NAME[type(item).__name__], inspect.signature(type(item)).parameters
+    target, names = getattr(ops, name), inspect.signature(type(item)).parameters
     if unknown := names.keys() - inspect.signature(target).parameters.keys():
         raise NotNative(f"its op has no argument {min(unknown)}")
-    given = {name: getattr(item, name) for name in names.keys() - overrides.keys()} | overrides
+    given = {name: getattr(item, name) for name in names.keys() - changed.keys()} | changed
     if "antialias" in given:  # Pillow always filters.
-        given["antialias"] = conversion.form == "pil" or bool(given["antialias"])
+        given["antialias"] = image.form == "pil" or bool(given["antialias"])
     if "fill" in given:
-        given["fill"] = _fill(getattr(item, "_fill", given["fill"]), conversion)
-    return (target(**given),)
+        given["fill"] = _fill(getattr(item, "_fill", given["fill"]), image)
+    return target(**given)
 
 
-def _fill(fill: object, conversion: Conversion) -> object:
-    types = [_TYPES[conversion.form]]
-    if conversion.form == "pil" and not conversion.is_surely_pil:  # The fill's keys tell, then.
+def _fill(fill: object, image: ImageState) -> object:
+    types = [_TYPES[image.form]]
+    if image.form == "pil" and not image.is_surely_pil:  # The fill's keys tell the form, then.
         types.append(_TYPES["tv_image"])
-    image, mask = _by_type(fill, *types), _by_type(fill, "torchvision.Mask")
-    if image is not None and conversion.white != 255:
-        is_colour = isinstance(image, list | tuple)
-        image = [round(level * 255) for level in image] if is_colour else round(image * 255)
+    colour, mask = _by_type(fill, *types), _by_type(fill, "torchvision.Mask")
+    if colour is not None and image.white != 255:
+        is_rgb = isinstance(colour, list | tuple)
+        colour = [round(level * 255) for level in colour] if is_rgb else round(colour * 255)
     if isinstance(mask, list | tuple):  # A colour is no class.
         mask = mask[0] if len(mask) == 1 else None
-    if image == mask or mask is None and isinstance(image, list | tuple):
-        return image
-    by_key = {"image": image, "mask": int(mask) if isinstance(mask, float) else mask}
+    if colour == mask or (mask is None and isinstance(colour, list | tuple)):
+        return colour
+    by_key = {"image": colour, "mask": int(mask) if isinstance(mask, float) else mask}
     return {key: value for key, value in by_key.items() if value is not None}
 
 
@@ -73,164 +118,18 @@ def _by_type(value: object, *names: str) -> Theirs:
     return next((named[name] for name in names if name in named), value.get("others"))
 
 
-def _implied(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    """The server does what these transforms do anyway."""
-    return ()
-
-
-def _to_rgb(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    return (ops.Grayscale(3),) if conversion.channels == 1 else ()
-
-
-def to_tensor(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    conversion.form = "tv_image" if type(item).__name__ == "ToImage" else "tensor"
-    return ()
-
-
-def _to_pure(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    return () if conversion.form == "pil" else to_tensor(item, conversion)
-
-
-def _to_pil(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    if (
-        conversion.normalized
-        or conversion.floats
-        and conversion.white != 1
-        or item.mode not in (None, "RGB")
-    ):
-        raise NotNative("it would not give the same pixels back")
-    conversion.form, conversion.floats, conversion.white = "pil", False, 255.0
-    return ()
-
-
-def to_floats(item: object, conversion: Conversion) -> tuple[Op, ...]:
-    if hasattr(item, "dtype") and conversion.form == "pil" and conversion.is_surely_pil:
-        return ()  # v2 passes a PIL image through.
-    dtype: object = getattr(item, "dtype", "torch.float32")
-    dtype = _by_type(dtype, _TYPES["tv_image" if conversion.form == "pil" else conversion.form])
-    if dtype is None or str(dtype) == "torch.uint8":
-        if dtype is not None and conversion.white == 1 and getattr(item, "scale", True):
-            conversion.floats, conversion.white = False, 255.0
-        return ()
-    if str(dtype) != "torch.float32":
+def to_floats(item: object, image: ImageState) -> None:
+    """Update `image` for `ToTensor`, or for a transform that has a `dtype`."""
+    if hasattr(item, "dtype") and image.form == "pil" and image.is_surely_pil:
+        return  # v2 passes a PIL image through.
+    dtype, scales = getattr(item, "dtype", "torch.float32"), getattr(item, "scale", True)
+    dtype = _by_type(dtype, _TYPES["tv_image" if image.form == "pil" else image.form])
+    if str(dtype) == "torch.float32":
+        image.form = "tensor" if image.form == "pil" else image.form
+        image.white = 1.0 if scales and not image.floats else image.white
+        image.floats = True
+    elif str(dtype) == "torch.uint8":
+        if image.white == 1 and scales:
+            image.floats, image.white = False, 255.0
+    elif dtype is not None:
         raise NotNative(f"only ZmqDataset's dtype={dtype} converts to that type natively")
-    conversion.form = "tensor" if conversion.form == "pil" else conversion.form
-    if conversion.floats:
-        return ()
-    conversion.floats = True
-    if getattr(item, "scale", True):
-        conversion.white = 1.0
-        return ()
-    return (_Unscaled(),)
-
-
-def _preset(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    """What `weights.transforms()` gives for a classifier."""
-    antialias = conversion.form == "pil" or bool(item.antialias)
-    resize = ops.Resize(item.resize_size, item.interpolation, antialias=antialias)
-    to_floats(None, conversion)
-    conversion.normalized = Normalize(item.mean, item.std, scale=conversion.white)
-    return resize, ops.CenterCrop(item.crop_size), conversion.normalized
-
-
-def _solarize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return _same_name(item, conversion, threshold=item.threshold * 255 / conversion.white)
-
-
-def _on_levels(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    if conversion.floats:
-        raise NotNative("it gives other values on floats")
-    return _same_name(item, conversion)
-
-
-def _auto_augment(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    fresh = vars(type(item)(item.policy))
-    if any(vars(item).get(name) != fresh.get(name) for name in ("policies", "_policies")):
-        raise NotNative("its policy was changed")
-    return _same_name(item, conversion)
-
-
-def _branch(transforms: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    chain = conversion.convert(transforms, after := copy.copy(conversion))
-    if after != conversion:
-        raise NotNative("it changes the image's type by chance")
-    return chain
-
-
-def _random_apply(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return _same_name(item, conversion, transforms=_branch(item.transforms, conversion))
-
-
-def _random_choice(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    choices = [_branch(each, conversion) for each in item.transforms]
-    return _same_name(item, conversion, transforms=choices)
-
-
-def _random_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    if ".v2." not in type(item).__module__ or not item.padding:
-        return _same_name(item, conversion)
-    left, right, top, bottom = item.padding  # v2 keeps the sides in another order than it takes.
-    return _same_name(item, conversion, padding=(left, top, right, bottom))
-
-
-def _iou_crop(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return _same_name(item, conversion, sampler_options=item.options)
-
-
-def _box_format(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    made = ops.ConvertBoundingBoxFormat(item.format)
-    before, conversion.box_format = conversion.box_format, made.format
-    return () if made.format == before else (made,)
-
-
-def _normalize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    scale = conversion.white if conversion.floats else 1.0
-    conversion.normalized = Normalize(item.mean, item.std, item.inplace, scale=scale)
-    return (with_quirk(conversion.normalized, "unscaled" if scale != 1 else ""),)
-
-
-def _random_erasing(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    if item.value is None or isinstance(item.value, str):
-        return _same_name(item, conversion, value="random")
-    values = item.value if isinstance(item.value, list | tuple) else [item.value]
-    if not conversion.normalized:
-        values = [level / conversion.white for level in values]
-    return _same_name(item, conversion, value=values)
-
-
-def _sanitize(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    return _same_name(item, conversion, labels_getter="default")
-
-
-def _mix(item: Theirs, conversion: Conversion) -> tuple[Op, ...]:
-    getter = item._labels_getter.__name__
-    is_default = "default_heuristic" in getter
-    return _same_name(item, conversion, labels_getter="default" if is_default else getter)
-
-
-_SPECIAL_CASES: dict[str, Callable[[object, Conversion], tuple[Op, ...]]] = {
-    "Identity": _implied,
-    "ClampBoundingBoxes": _implied,
-    "ConvertBoundingBoxFormat": _box_format,
-    "SanitizeBoundingBoxes": _sanitize,
-    "RandomIoUCrop": _iou_crop,
-    "PILToTensor": to_tensor,
-    "RGB": _to_rgb,
-    "ToImage": to_tensor,
-    "ToPILImage": _to_pil,
-    "ToPureTensor": _to_pure,
-    "ConvertImageDtype": to_floats,
-    "ToDtype": to_floats,
-    "ToTensor": to_floats,
-    "ImageClassification": _preset,
-    "RandomSolarize": _solarize,
-    "RandomPosterize": _on_levels,
-    "AutoAugment": _auto_augment,
-    "RandomApply": _random_apply,
-    "RandomChoice": _random_choice,
-    "RandomCrop": _random_crop,
-    "Normalize": _normalize,
-    "RandomErasing": _random_erasing,
-    "CutMix": _mix,
-    "MixUp": _mix,
-}

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from loader_client.ops._base import Op
-from loader_client.ops._python import python_steps
+from loader_client.ops import Op
+from loader_client.ops.contract import python_steps
 from loader_client.protocol import limits, paths, steps
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.recipes.pickling import Unpicklable, pickled

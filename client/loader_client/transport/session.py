@@ -20,7 +20,8 @@ from loader_client.delivery.assembly import Assembled, assemble
 from loader_client.delivery.cuda import Uploader, device_in_use
 from loader_client.delivery.host import Host
 from loader_client.delivery.info import Info, info_of
-from loader_client.ops._base import Op, to_plain
+from loader_client.ops import Op
+from loader_client.ops.contract import to_plain
 from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
 from loader_client.protocol import drawing, shortages, steps

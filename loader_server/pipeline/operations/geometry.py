@@ -3,7 +3,7 @@
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops._timm import TimmCenterCrop, TimmCrop, TimmResize
+from loader_client.ops.converted import TimmCenterCrop, TimmCrop, TimmResize
 from loader_server.fields.points import LABELLED
 from loader_server.kernels import frames, stages
 from loader_server.pipeline import filters

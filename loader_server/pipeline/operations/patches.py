@@ -9,7 +9,7 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.ops._rules import erases_floats
-from loader_client.ops._timm import TimmFlatErasing
+from loader_client.ops.converted import TimmFlatErasing
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import mixing
 from loader_server.pipeline.operations.labels import one_hot

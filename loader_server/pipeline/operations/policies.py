@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops._timm import TimmPolicy
+from loader_client.ops.converted import TimmPolicy
 from loader_server.kernels import colour
 from loader_server.pipeline.operations import geometry, learned
 from loader_server.pipeline.operations.colour import adjust

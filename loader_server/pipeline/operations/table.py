@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops import _timm
-from loader_client.ops._python import HandOver
+from loader_client.ops import converted
+from loader_client.ops.converted import HandOver
 from loader_client.protocol.fields import Field
 from loader_server.pipeline.operations import (
     colour,
@@ -101,11 +101,11 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.OneHotMask: labels.one_hot_mask,
     ops.RandomApply: _random_apply,
     ops.RandomChoice: _random_choice,
-    _timm.TimmCrop: geometry.timm_crop,
-    _timm.TimmResize: geometry.timm_resize,
-    _timm.TimmCenterCrop: geometry.center_crop,
-    _timm.TimmFlatErasing: patches.random_erasing,
-    _timm.TimmPolicy: policies.timm_policy,
+    converted.TimmCrop: geometry.timm_crop,
+    converted.TimmResize: geometry.timm_resize,
+    converted.TimmCenterCrop: geometry.center_crop,
+    converted.TimmFlatErasing: patches.random_erasing,
+    converted.TimmPolicy: policies.timm_policy,
     HandOver: _in_program,
 }
 # From the field that an op needs to those that it serves, in its place or beside it.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.ops._python import PythonStep
+from loader_client.ops.converted import PythonStep
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
 from loader_server.fields.image import UNBOUNDED

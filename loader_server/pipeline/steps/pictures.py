@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from loader_client.ops._python import Form
+from loader_client.ops.converted import Form
 from loader_client.protocol.fields import PIXEL_TYPES
 from loader_server.kernels import emit
 from loader_server.kernels.records import SLACK

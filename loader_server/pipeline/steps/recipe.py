@@ -13,9 +13,8 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.ops import _rules
-from loader_client.ops._base import name_of
-from loader_client.ops._effects import Stage
-from loader_client.ops._python import HandOver, PythonStep, TakeBack
+from loader_client.ops.contract import Stage, name_of
+from loader_client.ops.converted import HandOver, PythonStep, TakeBack
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_MASKS, BOXES, Field

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from loader_client import ops
 from loader_client.ops import _rules
-from loader_client.ops._python import HandOver, python_steps
+from loader_client.ops.contract import python_steps
+from loader_client.ops.converted import HandOver
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import Array, unpacked
 from loader_client.protocol.errors import LoaderError

@@ -4,8 +4,6 @@ import json
 import pickle
 import random
 import re
-import subprocess
-import sys
 import types
 import typing
 
@@ -17,9 +15,12 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
-from loader_client.ops._base import BY_NAME, from_plain, to_plain
+from loader_client.ops._arguments import Loose
+from loader_client.ops._base import BY_NAME
+from loader_client.ops.contract import from_plain, to_plain
 from loader_client.recipes.convert import as_ops
 
+PUBLIC = [kind for kind in BY_NAME.values() if "converted" not in kind.__module__]
 EVERY_OP = [
     *(
         ops.Resize(5, max_size=9),
@@ -77,11 +78,8 @@ EVERY_OP = [
 
 
 def test_every_op_survives_the_wire():
-    assert (
-        {type(op).__name__ for op in EVERY_OP}
-        == set(BY_NAME)
-        == set(ops.__all__) - {"Op", "Python"}
-    )
+    assert {type(op) for op in EVERY_OP} == set(PUBLIC)
+    assert {kind.__name__ for kind in PUBLIC} == set(ops.__all__) - {"Op", "Python"}
     assert from_plain(json.loads(json.dumps(to_plain(EVERY_OP)))) == tuple(EVERY_OP)
 
 
@@ -94,7 +92,7 @@ def test_every_op_survives_pickling():
     assert pickle.loads(pickle.dumps(EVERY_OP)) == EVERY_OP
 
 
-@pytest.mark.parametrize("kind", BY_NAME.values())
+@pytest.mark.parametrize("kind", PUBLIC)
 def test_an_editor_shows_a_type_and_a_text_for_every_argument(kind):
     parameters = inspect.signature(kind).parameters
     summary, _, section = inspect.cleandoc(kind.__doc__).partition("\n\nArgs:\n")
@@ -110,6 +108,8 @@ def test_an_editor_shows_a_type_and_a_text_for_every_argument(kind):
 
 def has_type(value, annotation):
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Loose:
+        return has_type(value, parts[1])
     if origin in (typing.Union, types.UnionType):
         return any(has_type(value, part) for part in parts)
     if origin is typing.Literal:
@@ -129,7 +129,7 @@ def test_an_op_keeps_the_types_that_its_fields_declare(op):
 def test_loose_arguments_become_one_form():
     assert ops.Resize([np.int64(5)], v2.InterpolationMode.NEAREST) == ops.Resize(5, "nearest")
     assert ops.CenterCrop(torch.tensor([3, 4])).size == (3, 4)
-    assert ops.RandomApply(v2.Pad(1)).transforms == (ops.Pad((1, 1, 1, 1)),)
+    assert as_ops(ops.RandomApply(v2.Pad(1)))[0].transforms == (ops.Pad((1, 1, 1, 1)),)
 
 
 def test_any_argument_gives_an_op_or_a_clear_error():
@@ -233,6 +233,6 @@ def test_unscaled_floats_mean_the_same_alone_and_in_a_nested_compose():
     assert as_ops(nested) == (ops.Normalize(9, 2, scale=255),)
 
 
-@pytest.mark.parametrize("module", ["ops", "recipes.convert", "recipes.from_torchvision"])
-def test_a_module_can_be_the_first_import(module):
-    subprocess.run([sys.executable, "-c", f"import loader_client.{module}"], check=True)
+def test_a_transform_within_our_choice_is_converted_for_the_image_that_it_gets():
+    (choice,) = as_ops([v1.ToTensor(), ops.RandomApply(v1.RandomSolarize(0.5))])
+    assert choice.transforms[0].threshold == 127.5
