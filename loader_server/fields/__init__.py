@@ -1,1 +1,1 @@
-"""The kinds of field. Each says how it is stored, shaped in a batch, moved and drawn."""
+"""The kinds of field. Each says how it is stored, shaped in a batch, and moved."""

@@ -23,7 +23,7 @@ class Boxes(LabelKind):
 
     @staticmethod
     def shares(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """How much of each box lies on an image of its size."""
+        """Return how much of each box lies on an image of its size."""
         box = boxes.astype(np.float64)
         cut = np.clip(box[:, 2:], 0, sizes) - np.clip(box[:, :2], 0, sizes)
         area = (box[:, 2:] - box[:, :2]).prod(axis=1)

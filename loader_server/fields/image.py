@@ -1,10 +1,9 @@
-"""Pictures: the sample's image, further images that are augmented with it, and targets.
+"""Pictures, which are the sample's image, further images and targets, and rasters.
 
-A field of ordinary pictures is an `Image`, which `pipeline.images` draws. If any of its files has
-more than 8 bits, or other bands than RGB, it is of the kind `Bands`, which `pipeline.bands` draws.
+A field of ordinary pictures is an `Image`. If any of its files has more than 8 bits, or other bands
+than RGB, it is of the kind `Bands`, which is drawn in floats, as a `Raster` is.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,17 +11,9 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import ANY_LENGTH, BANDS, IMAGE, Field
 from loader_server.codecs.codec import Rendition
+from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Crop, Decoding, Settings
-from loader_server.fields.kind import (
-    Doubt,
-    Facts,
-    PixelKind,
-    Sort,
-    check_bands,
-    count_of,
-    orientation_on,
-    with_any,
-)
+from loader_server.fields.kind import Doubt, Facts, PixelKind, Sort, count_of, header_on, with_any
 
 if TYPE_CHECKING:
     from loader_server.codecs.images import ImageHeader
@@ -31,6 +22,15 @@ if TYPE_CHECKING:
 # only unsigned files.
 NARROW, WIDE, MIXED, FRACTIONS, UNBOUNDED = "8 bits", "16 bits", "mixed", "fractions", "unbounded"
 AS_RGB = "--assume pixels=rgb"
+# `--assume alpha` ends the doubts that these facts raise.
+_LOST_BANDS = {
+    "only_alpha": "is one colour without its alpha channel, which an image lacks. Save it on a "
+    "background, or pass --assume alpha=drop",
+    "pages": "has further pages that are not marked as bands. Save them as bands or as files of "
+    "their own, or pass --assume alpha=drop to read the first",
+    "odd_alpha": "has a band that is marked as alpha, with values outside 0 to 1. Save it as a "
+    "band, as with tifffile's photometric='minisblack', or pass --assume alpha=drop",
+}
 
 
 def bands_of(field: Field) -> int:
@@ -52,8 +52,7 @@ class Image(PixelKind):
     def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         from loader_server.codecs import images
 
-        header = images.read_header(file, decoding)
-        facts = orientation_on(image, field, header.stored_size, header.orientation)[1]
+        header, facts = header_on(image, field, file, decoding)
         # Only a small file is worth decoding twice for its alpha. A build checks all of them.
         if header.mode in ("RGBA", "LA", "P") and len(file) < 1 << 16:
             facts |= images.decode_noting(file)[1]
@@ -62,12 +61,7 @@ class Image(PixelKind):
     def encode(
         self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
-        from loader_server.codecs import images
-
-        header = images.read_header(file, settings.decoding)
-        orientation, tags = orientation_on(image, field, header.stored_size, header.orientation)
-        width, height = (side * field.scale for side in image.size)
-        header = dataclasses.replace(header, width=width, height=height, orientation=orientation)
+        header, tags = header_on(image, field, file, settings.decoding)
         (whole,), facts = self.renditions(field, file, header, [], settings)
         return whole, facts | tags
 
@@ -82,14 +76,14 @@ class Image(PixelKind):
         """Return the whole picture and then each crop, unless it is deep."""
         from loader_server.codecs import renditions
 
-        check_bands(field, self.bands_in(header, settings.decoding), bands_of(field))
+        _check_bands(field, self.bands_in(header, settings.decoding))
         return renditions.of_picture(file, header, field.scale, crops, settings)
 
     def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
         if not with_any(sorts, "deep"):
             return field
         wide = count_of(with_any(sorts, "wide"))
-        reading = WIDE if wide == count_of(_present(sorts)) else MIXED if wide else NARROW
+        reading = WIDE if wide == _count_present(sorts) else MIXED if wide else NARROW
         reading = FRACTIONS if with_any(sorts, "unscaled") else reading
         reading = UNBOUNDED if with_any(sorts, "unbounded") else reading
         return replace(field, kind=BANDS, reading=reading)
@@ -112,43 +106,62 @@ class Image(PixelKind):
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         yield from super().doubts(field, sorts)
-        subject = "" if field.name == IMAGE else f"has a {field.name} that "
-        yield Doubt(
-            with_any(sorts, "only_alpha"),
-            f"{subject}is one colour without its alpha channel, which an image lacks. Save it on a "
-            "background, or pass --assume alpha=drop",
-            "alpha",
-        )
-        yield Doubt(with_any(sorts, "pages"), f"{subject}{FURTHER_PAGES}", "alpha")
-        yield Doubt(
-            with_any(sorts, "odd_alpha"),
-            f"{subject}has a band that is marked as alpha, with values outside 0 to 1. Save it as "
-            "a band, as with tifffile's photometric='minisblack', or pass --assume alpha=drop",
-            "alpha",
-        )
-        yield of_scales(sorts, subject, f", or {AS_RGB} to skip such files")
-
-
-def _present(sorts: Sequence[Sort]) -> list[Sort]:
-    return [sort for sort in sorts if not sort.facts.get("blank")]
-
-
-def of_scales(sorts: Sequence[Sort], subject: str, cure: str = "") -> Doubt:
-    has_unsigned = count_of(with_any(sorts, "unscaled")) < count_of(_present(sorts))
-    return Doubt(
-        with_any(sorts, "unbounded") if has_unsigned else [],
-        f"{subject}has values outside 0 to 1, which are served as they are, while other files have "
-        "unsigned ones, which run from 0 to 1. Save all in one type, or pass "
-        f"--assume pixels=mixed to serve both{cure}",
-        "pixels",
-    )
+        yield from _band_doubts(field, sorts, f", or {AS_RGB} to skip such files")
 
 
 class Bands(Image):
     name = BANDS
 
 
-FURTHER_PAGES = (
-    "has further pages that are not marked as bands. Save them as bands or as files of their own, "
-    "or pass --assume alpha=drop to read the first"
-)
+class Raster(PixelKind):
+    """It keeps every band of its file, alpha too, and gets its image's geometry and filter."""
+
+    name = "raster"
+    dtype, channels = "float32", (1,)
+
+    def bands_in(self, header: "ImageHeader", decoding: Decoding) -> int:
+        return header.bands
+
+    def with_bands(self, field: Field, count: int) -> Field:
+        return replace(field, shape=(count, *field.shape[1:]))
+
+    def encode(
+        self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
+    ) -> tuple[Rendition, Facts]:
+        from loader_server.codecs import arrays, bands, images, renditions
+
+        header, tags = header_on(image, field, file, settings.decoding)
+        _check_bands(field, header.bands)
+        values = arrays.turned(images.decode_bands(file, settings.decoding), header.orientation)
+        rendition = renditions.of_bands(values, bands.top_of(values.dtype), image.size, settings)
+        return rendition, tags | renditions.range_facts(values) | {"pages": int(header.pages > 1)}
+
+    def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
+        yield from super().doubts(field, sorts)
+        yield from _band_doubts(field, sorts)
+
+
+def _check_bands(field: Field, found: int) -> None:
+    if found != bands_of(field):
+        raise BadImage(
+            "number of bands differs",
+            f"has {found} {'band' if found == 1 else 'bands'}, and every {field.name} of this set "
+            f"must have {bands_of(field)}. Save it with those.",
+        )
+
+
+def _count_present(sorts: Sequence[Sort]) -> int:
+    return count_of(sorts) - count_of(with_any(sorts, "blank"))
+
+
+def _band_doubts(field: Field, sorts: Sequence[Sort], other_cure: str = "") -> Iterator[Doubt]:
+    subject = "" if field.name == IMAGE else f"has a {field.name} that "
+    for fact, text in _LOST_BANDS.items():
+        yield with_any(sorts, fact), subject + text, "alpha"
+    if count_of(with_any(sorts, "unscaled")) < _count_present(sorts):
+        text = (
+            "has values outside 0 to 1, which are served as they are, while other files have "
+            "unsigned ones, which run from 0 to 1. Save all in one type, or pass "
+            f"--assume pixels=mixed to serve both{other_cure}"
+        )
+        yield with_any(sorts, "unbounded"), subject + text, "pixels"

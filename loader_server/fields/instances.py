@@ -6,6 +6,8 @@ give. Ops then move it as they move any mask.
 
 import array
 import copy
+import functools
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,28 +57,28 @@ class InstanceMask(msgspec.Struct, array_like=True, gc=False):
     def text(self) -> bytes:
         """Return COCO's compressed run lengths."""
         if not self.runs:
-            from pycocotools import mask as coco
-
-            # It adds a half and rounds towards zero, which gives these numbers back.
+            # pycocotools adds a half and rounds towards zero, which gives these numbers back.
             fifths = (np.frombuffer(polygon, "<i4") for polygon in self.polygons)
-            corners: Any = [(numbers - (numbers < 0)) / _FIFTHS for numbers in fifths]
-            parts: Any = coco.frPyObjects(corners, self.height, self.width)
-            self.runs = _text_of(coco.merge(parts) if parts[1:] else parts[0])
+            corners = [(numbers - (numbers < 0)) / _FIFTHS for numbers in fifths]
+            parts = _coco().frPyObjects(corners, self.height, self.width)
+            self.runs = (_coco().merge(parts) if parts[1:] else parts[0])["counts"]
         return self.runs
 
     def run_lengths(self) -> np.ndarray:
         return kernels.instances.runs_of(np.frombuffer(self.text(), np.uint8))
 
 
-def _text_of(encoded: Any) -> bytes:
-    return encoded["counts"]
+@functools.cache
+def _coco() -> Any:
+    return importlib.import_module("pycocotools.mask")
 
 
 def segmentation_of(given: object) -> Segmentation | None:
     """Read COCO's polygons or run lengths, or an H x W array. Return None if there is nothing."""
     try:
         if isinstance(given, np.ndarray):
-            return _of_array(given)
+            runs = _coco().encode(np.asfortranarray(given, np.uint8))["counts"]
+            return Segmentation(runs=runs, size=(given.shape[1], given.shape[0]))
         if isinstance(given, Mapping):
             return _of_runs(given["counts"], *map(int, given["size"]))
         if not isinstance(given, list | tuple | None):
@@ -87,16 +89,7 @@ def segmentation_of(given: object) -> Segmentation | None:
         return Segmentation(fault="is neither a list of polygons nor run lengths with their size")
 
 
-def _of_array(mask: np.ndarray) -> Segmentation:
-    from pycocotools import mask as coco
-
-    runs = _text_of(coco.encode(np.asfortranarray(mask, np.uint8)))
-    return Segmentation(runs=runs, size=(mask.shape[1], mask.shape[0]))
-
-
 def _of_runs(counts: Any, height: int, width: int) -> Segmentation:
-    from pycocotools import mask as coco
-
     if is_text := isinstance(counts, str | bytes):
         text = counts.encode() if isinstance(counts, str) else counts
         counts = kernels.instances.runs_of(np.frombuffer(text, np.uint8))
@@ -108,8 +101,8 @@ def _of_runs(counts: Any, height: int, width: int) -> Segmentation:
     if ((lengths < 0) | (lengths > area)).any() or lengths.sum() != area:
         return Segmentation(fault=f"has run lengths that do not add up to {width} x {height}")
     if not is_text:
-        plain: Any = {"counts": lengths.tolist(), "size": [height, width]}
-        text = _text_of(coco.frPyObjects(plain, height, width))
+        plain = {"counts": lengths.tolist(), "size": [height, width]}
+        text = _coco().frPyObjects(plain, height, width)["counts"]
     return Segmentation(runs=text, size=(width, height))
 
 
@@ -132,14 +125,11 @@ def fault_of(sample: str, what: str) -> Fault:
 
 def box_of(found: Segmentation) -> tuple[float, ...]:
     """Return the corners around a mask that has polygons or run lengths."""
-    from pycocotools import mask as coco
-
     if found.polygons:
         corners = np.frombuffer(b"".join(found.polygons)).reshape(-1, 2)
         return *corners.min(axis=0).tolist(), *corners.max(axis=0).tolist()
-    encoded: Any = {"counts": found.runs, "size": found.size[::-1]}
-    left, top, width, height = coco.toBbox(encoded).tolist()
-    return left, top, left + width, top + height
+    left, top, width, height = _coco().toBbox({"counts": found.runs, "size": found.size[::-1]})
+    return float(left), float(top), float(left + width), float(top + height)
 
 
 def stored(found: Segmentation, size: Sequence[int], frame: Sequence[float]) -> InstanceMask | None:
@@ -169,10 +159,7 @@ def stored(found: Segmentation, size: Sequence[int], frame: Sequence[float]) -> 
 
 
 def _unless_empty(mask: InstanceMask) -> InstanceMask:
-    from pycocotools import mask as coco
-
-    encoded: Any = {"counts": copy.copy(mask).text(), "size": [mask.height, mask.width]}
-    if not coco.area(encoded):
+    if not _coco().area({"counts": copy.copy(mask).text(), "size": [mask.height, mask.width]}):
         raise ValueError("covers no pixel of its image")
     return mask
 

@@ -1,8 +1,9 @@
-"""What a kind of field says. Each kind is a subclass in a module of its own.
+"""What a kind of field must say, and the two kinds that no op changes.
 
 These modules load in every process, so they import OpenCV and the kernels only where they use them.
 """
 
+import dataclasses
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +11,7 @@ import msgspec
 import numpy as np
 
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import DTYPES, Field
+from loader_client.protocol.fields import DTYPES, TEXT, Field
 from loader_server.codecs.codec import Rendition
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding, Settings
@@ -18,10 +19,12 @@ from loader_server.codecs.settings import Decoding, Settings
 if TYPE_CHECKING:
     from loader_server.codecs.images import ImageHeader
 
-# Arrays by name, with a row for each sample.
+# These are arrays by name, with a row for each sample.
 Arrays = dict[str, np.ndarray]
-# What a kind notes of one file as it encodes it, in order to judge the whole set.
+# A kind notes these of each file that it encodes, in order to judge the whole set.
 Facts = dict[str, int]
+# This is neither UTF-8 nor a whole record, so it stands for a blank text or blank boxes.
+BLANK_BYTES = b"\xff"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "bfloat16"}
 
 
@@ -46,35 +49,30 @@ class Sort(msgspec.Struct, array_like=True):
     count: int = 1
 
 
-class Doubt(NamedTuple):
-    """A reason to refuse a build, if there are any such files.
-
-    Attributes:
-        text: It follows the first sample's name, and names the flag that ends the doubt.
-        assumed: The NAME of that flag, if it is an `--assume`.
-    """
-
-    sorts: Sequence[Sort]
-    text: str
-    assumed: str = ""
+# A doubt refuses a build if it has any files. Its text follows the first one's name, and gives the
+# flag that ends it. If that flag is an `--assume`, the last string is its NAME.
+Doubt = tuple[Sequence[Sort], str, str]
 
 
 class Kind:
-    """What all kinds say.
-
-    Attributes:
-        name: As `Field.kind` and `info.fields` have it.
-        other_keys: The batch keys that it adds beside the field's own.
-        is_moved: Ops change it, so each view has its own.
-    """
+    """`other_keys` are the batch keys beside the field's own. If ops change it, it `is_moved`."""
 
     name: str
     other_keys: tuple[str, ...] = ()
     is_moved = False
 
     def outputs(self, field: Field) -> tuple[Field, ...]:
-        """The field's keys in a batch."""
+        """Return the field's keys in a batch."""
         return (field,)
+
+
+class Text(Kind):
+    """A string for each sample. A store keeps their UTF-8 end to end, and a batch has a list."""
+
+    name = TEXT
+
+    def field(self, name: str, is_optional: bool) -> Field:
+        return Field(name, self.name, "uint8", drawn="words", is_optional=is_optional)
 
 
 class LabelKind(Kind):
@@ -85,14 +83,14 @@ class LabelKind(Kind):
         return Field(name, self.name, dtype, column.shape[1:], names=tuple(names), drawn=drawn)
 
     def columns(self, field: Field) -> tuple[Field, ...]:
-        """What is stored."""
+        """Return the columns that a store keeps."""
         return (field,)
 
     def encode(self, field: Field, columns: Arrays) -> Arrays:
-        return {each.name: columns[each.name] for each in self.columns(field)}
+        return {column.name: columns[column.name] for column in self.columns(field)}
 
     def decoder(self, field: Field) -> Callable[[np.ndarray], np.ndarray] | None:
-        """What undoes `encode` for the field's own column, if that changed it."""
+        """Return the function that undoes `encode` for the field's column, if it changes that."""
         return None
 
     def write(self, field: Field, columns: Arrays, geometry: Geometry, out: Arrays) -> None:
@@ -100,16 +98,18 @@ class LabelKind(Kind):
         out[field.name][:] = columns[field.name]
 
     def subjects(self, field: Field, columns: Arrays) -> np.ndarray | None:
-        """For each sample, the box to preload a crop around. An inverted one stands for none."""
+        """Return each sample's box to preload a crop around. An inverted one stands for none."""
         return None
 
 
-class PixelKind(Kind):
-    """A file for each sample, which a store keeps as a blob.
+class Numbers(LabelKind):
+    """Flags, measurements, ids, and arrays of one shape."""
 
-    Attributes:
-        mask_values: The words of `--mask-values` that give a second file this kind.
-    """
+    name = "numbers"
+
+
+class PixelKind(Kind):
+    """A file for each sample, kept as a blob. `mask_values` are its words for `--mask-values`."""
 
     is_moved = True
     mask_values: tuple[str, ...] = ()
@@ -135,12 +135,12 @@ class PixelKind(Kind):
     def encode(
         self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
-        """Raise BadImage for a file that does not fit the field, or the sample's `image`."""
+        """Encode a file, or raise BadImage if it does not fit the field or its `image`."""
         raise NotImplementedError
 
     def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         """Return those of `encode`'s facts that are quick to find."""
-        raise NotImplementedError
+        return header_on(image, field, file, decoding)[1]
 
     def settled(self, field: Field, sorts: Sequence[Sort]) -> Field:
         """Return the field with what only the whole set can tell."""
@@ -151,9 +151,9 @@ class PixelKind(Kind):
         return []
 
     def refuse_doubts(self, field: Field, sorts: Sequence[Sort], assumed: Container[str]) -> None:
-        for doubt in self.doubts(field, sorts):
-            if doubt.sorts and doubt.assumed not in assumed:
-                raise LoaderError(f"{doubt.sorts[0].first} {doubt.text}.")
+        for doubted, text, flag in self.doubts(field, sorts):
+            if doubted and flag not in assumed:
+                raise LoaderError(f"{doubted[0].first} {text}.")
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         text = (
@@ -161,7 +161,7 @@ class PixelKind(Kind):
             "whether they fit as shown or as stored. Pass --assume exif=apply for as shown, or "
             "--assume exif=ignore for as stored"
         )
-        yield Doubt(with_any(sorts, "tags_differ"), text, "exif")
+        yield with_any(sorts, "tags_differ"), text, "exif"
 
 
 class PlaneKind(PixelKind):
@@ -173,7 +173,7 @@ class PlaneKind(PixelKind):
 
     def inspect(self, field: Field, file: bytes, image: "ImageHeader", decoding: Decoding) -> Facts:
         plane, tag, facts = self.read(field, file, decoding)
-        return facts | orientation_on(image, field, plane.shape[::-1], tag)[1]
+        return facts | _orientation_on(image, field, plane.shape[::-1], tag)[1]
 
     def encode(
         self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
@@ -181,7 +181,7 @@ class PlaneKind(PixelKind):
         from loader_server.codecs import images, renditions
 
         plane, tag, facts = self.read(field, file, settings.decoding)
-        orientation, tags = orientation_on(image, field, plane.shape[::-1], tag)
+        orientation, tags = _orientation_on(image, field, plane.shape[::-1], tag)
         plane = images.upright(plane, orientation)
         return renditions.of_plane(plane, image.size, settings), facts | tags
 
@@ -192,7 +192,7 @@ class PlaneKind(PixelKind):
         raise NotImplementedError
 
 
-def orientation_on(
+def _orientation_on(
     image: "ImageHeader", field: Field, stored: tuple[int, ...], tag: int
 ) -> tuple[int, Facts]:
     """Return the orientation that lays a second file of this stored size on its upright image.
@@ -215,13 +215,16 @@ def orientation_on(
     )
 
 
-def check_bands(field: Field, found: int, wanted: int) -> None:
-    if found != wanted:
-        raise BadImage(
-            "number of bands differs",
-            f"has {found} {'band' if found == 1 else 'bands'}, and every {field.name} of this set "
-            f"must have {wanted}. Save it with those.",
-        )
+def header_on(
+    image: "ImageHeader", field: Field, file: bytes, decoding: Decoding
+) -> tuple["ImageHeader", Facts]:
+    """Return the header of a second file as it lies on its upright image, and the facts of that."""
+    from loader_server.codecs import images
+
+    header = images.read_header(file, decoding)
+    orientation, facts = _orientation_on(image, field, header.stored_size, header.orientation)
+    width, height = (side * field.scale for side in image.size)
+    return dataclasses.replace(header, width=width, height=height, orientation=orientation), facts
 
 
 def with_any(sorts: Sequence[Sort], *facts: str) -> list[Sort]:

@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""Masks and depth maps, which have one exact value for each pixel."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -15,7 +15,7 @@ from loader_server.fields.kind import Doubt, Facts, PlaneKind, Sort, count_of, w
 if TYPE_CHECKING:
     from loader_server.codecs.images import ImageHeader
 
-# A settled field's reading, and the value from which a pixel is class 1. 0 keeps the values.
+# For each reading of a built field, a pixel is class 1 from this value on. 0 keeps the values.
 THRESHOLDS = {"index": 0, "nonzero": 1, "binary": 128}
 # This reading is binary, where some masks have 1 for class 1, and others 255.
 MIXED = "mixed"
@@ -33,7 +33,7 @@ _COLOURS = (
 
 
 class Mask(PlaneKind):
-    """Unless it is empty, a mask has one of these facts, which tells its values.
+    """A class for each pixel. Unless a mask is empty, one of four facts tells its values.
 
     `white` is 0 and 255, and `ones` is 0 and 1. `unclear` is nearly `white`, or from a lossy file,
     or only values past 255. `classes` is all else.
@@ -80,26 +80,25 @@ class Mask(PlaneKind):
 
     def doubts(self, field: Field, sorts: Sequence[Sort]) -> Iterator[Doubt]:
         yield from super().doubts(field, sorts)
-        yield Doubt(
-            with_any(sorts, "alpha"),
+        text = (
             "has a mask that could lie in its alpha channel or in its colours. Pass --assume "
-            "alpha=mask for the first, or --assume alpha=drop for the second",
-            "alpha",
+            "alpha=mask for the first, or --assume alpha=drop for the second"
         )
+        yield with_any(sorts, "alpha"), text, "alpha"
         classes = with_any(sorts, "classes")
         if field.reading == _LIKE_BINARY:
             text = "has a mask that seems to hold classes, unlike the masks of --like"
-            yield Doubt(classes, f"{text}. {_CHOICE}")
+            yield classes, f"{text}. {_CHOICE}", ""
         if field.reading != "auto":
             return
-        yield Doubt(with_any(sorts, "colours"), f"has a mask that {_COLOURS}")
+        yield with_any(sorts, "colours"), f"has a mask that {_COLOURS}", ""
         text = "has a mask whose palette starts with white, or differs from those of other masks"
-        yield Doubt(_with_odd_palettes(sorts), f"{text}. {_CHOICE}")
+        yield _with_odd_palettes(sorts), f"{text}. {_CHOICE}", ""
         # Among class numbers, 255 marks what to ignore, and a few masks may hold little else.
         bright, others = with_any(sorts, "white", "unclear"), with_any(sorts, "ones", "classes")
         if bright and (not classes or count_of(bright) >= count_of(others)):
             text = "has a mask that is not just 0 and 255, in a set that could be black and white"
-            yield Doubt(with_any(sorts, *_NOT_WHITE), f"{text}. {_CHOICE}")
+            yield with_any(sorts, *_NOT_WHITE), f"{text}. {_CHOICE}", ""
 
     def write(
         self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
@@ -109,6 +108,38 @@ class Mask(PlaneKind):
             has_ones = 2 * np.count_nonzero(plane == 1) > np.count_nonzero(plane)
             reading = "nonzero" if has_ones else "binary"
         kernels.planes.draw_plane(plane, stages, out, fill, THRESHOLDS[reading])
+
+
+class Depth(PlaneKind):
+    """A measurement for each pixel. Its float32 is handled as bits, so that it arrives exactly."""
+
+    name = "depth"
+    mask_values = ("depth",)
+    dtype, channels = "float32", (1,)
+
+    def raw_bytes(self, header: "ImageHeader") -> int:
+        return 4
+
+    def read(self, field: Field, file: bytes, decoding: Decoding) -> tuple[np.ndarray, int, Facts]:
+        from loader_server.codecs import images
+
+        header = images.read_header(file, decoding)
+        if header.bands > 1 or header.mode == "1":
+            raise BadImage(
+                "bad depth",
+                "has colours or several channels, not one measurement for each pixel. Save one "
+                "channel as a 16-bit PNG, a TIFF, a PFM or a .npy, or pass --mask-values image.",
+            )
+        with np.errstate(over="ignore"):
+            values = images.decode_values(file, 1).astype(np.float32, copy=False)
+        if decoding.holes == "zero":
+            values = np.nan_to_num(values, posinf=0, neginf=0)
+        return values.view(np.int32), header.orientation, {}
+
+    def write(
+        self, field: Field, plane: np.ndarray, stages: np.ndarray, fill: int, out: np.ndarray
+    ) -> None:
+        kernels.planes.draw_plane(plane, stages, out[0].view(np.int32), fill, 0)
 
 
 def reading_of(flag: str, liked: Field | None) -> str:
@@ -166,7 +197,7 @@ def _by_palette(mask: np.ndarray, palette: np.ndarray, reading: str) -> tuple[np
 
 
 def _with_odd_palettes(sorts: Sequence[Sort]) -> list[Sort]:
-    """Return those that start with white, or give an index another colour than the first does."""
+    """Return the files whose palettes start with white, or differ from the first file's."""
     keys = [f"colour {index}" for index in range(_COMPARED)]
     first = {key: value for sort in reversed(sorts) for key, value in sort.facts.items()}
     return with_any(sorts, "inverted") + [

@@ -57,16 +57,12 @@ class Mirror:
     note: str = ""
 
 
-def _read_local(path: str) -> bytes:
-    return Path(path).read_bytes()
-
-
 def choose(
     flag: str | None,
     points: np.ndarray,
     labelled: np.ndarray,
     names: Sequence[str],
-    read: Callable[[str], bytes] = _read_local,
+    read: Callable[[str], bytes] = lambda path: Path(path).read_bytes(),
 ) -> Mirror:
     """Return the pairs of the flag, or else of the names, or else of the table that fits."""
     count = points.shape[1]

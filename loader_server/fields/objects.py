@@ -12,31 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from loader_client.protocol.fields import (
-    ANY_COUNT,
-    ANY_LENGTH,
-    BITS,
-    BOX_CROWD,
-    BOX_KEYS,
-    BOX_LABELS,
-    BOX_LANDMARKS,
-    BOX_MASKS,
-    BOXES,
-    Field,
-    Schema,
-)
+from loader_client.protocol import fields as keys
+from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BITS, BOX_KEYS, Field, Schema
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
-from loader_server.fields.kind import Arrays, Kind
-from loader_server.fields.numbers import Numbers
-from loader_server.fields.points import LABELLED, Points
-from loader_server.fields.text import BLANK_BYTES
+from loader_server.fields.kind import BLANK_BYTES, Arrays, Kind, Numbers
+from loader_server.fields.points import Points
 
 _CLASSES = Classes()
 _KINDS = {kind.name: kind for kind in (Boxes(), _CLASSES, Numbers(), Points())}
-# A record has these names for the columns of an object's members.
-_IN_RECORD = {BOXES: "box", BOX_LABELS: "label", BOX_CROWD: "crowd", BOX_LANDMARKS: "points"}
-MASKS = Field(BOX_MASKS, "instance masks", BITS, (ANY_COUNT, ANY_LENGTH, ANY_LENGTH), drawn="tints")
+_MASKS_SHAPE = ANY_COUNT, ANY_LENGTH, ANY_LENGTH
+MASKS = Field(keys.BOX_MASKS, "instance masks", BITS, _MASKS_SHAPE, drawn="tints")
 
 
 def key_of(name: str) -> str:
@@ -65,7 +51,7 @@ class BoxList:
 
     @property
     def owners(self) -> np.ndarray:
-        """Each box's sample."""
+        """The number of each box's sample."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     @property
@@ -98,31 +84,27 @@ class Objects(Kind):
 
     def members(self, field: Field) -> Schema:
         """Return the fields of one object. The first is its box."""
-        points = Field(BOX_LANDMARKS, Points.name, shape=(field.shape[1], 2))
+        points = Field(keys.BOX_LANDMARKS, Points.name, shape=(field.shape[1], 2))
         members = (
-            Field(BOXES, Boxes.name, shape=(4,), drawn=field.drawn),
-            Field(BOX_LABELS, Classes.name, "int64", names=field.names),
-            Field(BOX_CROWD, Numbers.name, "bool"),
+            Field(keys.BOXES, Boxes.name, shape=(4,), drawn=field.drawn),
+            Field(keys.BOX_LABELS, Classes.name, "int64", names=field.names),
+            Field(keys.BOX_CROWD, Numbers.name, "bool"),
         )
         return Schema([*members, points] if field.shape[1] else members)
 
     def columns(self, field: Field, boxes: BoxList) -> Arrays:
-        """Return what the members' kinds read, with a row for each object."""
-        names = {key: _IN_RECORD[key] for key in self.members(field).names}
-        names |= {LABELLED: LABELLED} if field.shape[1] else {}
-        return {key: boxes.records[name].copy() for key, name in names.items()}
+        """Return what the members' kinds read. Their columns are in the order of a record's."""
+        names = [x.name for one in self.members(field) for x in _KINDS[one.kind].columns(one)]
+        in_record = zip(names, record_type(field.shape[1]).names or (), strict=False)
+        return {name: boxes.records[part].copy() for name, part in in_record}
 
     def outputs(self, field: Field) -> tuple[Field, ...]:
-        written = (
-            key for member in self.members(field) for key in _KINDS[member.kind].outputs(member)
-        )
-        keys = [
-            replace(key, name=key_of(key.name), shape=(ANY_COUNT, *key.shape)) for key in written
-        ]
-        return *(key for key in keys if key.name in BOX_KEYS), *([MASKS] if field.has_masks else [])
+        written = [x for member in self.members(field) for x in _KINDS[member.kind].outputs(member)]
+        listed = [replace(x, name=key_of(x.name), shape=(ANY_COUNT, *x.shape)) for x in written]
+        return *(x for x in listed if x.name in BOX_KEYS), *([MASKS] if field.has_masks else [])
 
     def encode(self, field: Field, boxes: BoxList) -> list[bytes]:
-        """Each sample's records."""
+        """Return each sample's records as bytes."""
         records = np.empty(len(boxes.records), record_type(field.shape[1]))
         for name in records.dtype.names or ():
             records[name] = boxes.records[name]
@@ -134,9 +116,8 @@ class Objects(Kind):
         return samples
 
     def decode(self, field: Field, samples: Sequence[bytes]) -> BoxList:
-        """With the classes as they are stored: see `Classes.decoder`."""
+        """Undo `encode`, but leave the classes as they are stored: see `Classes.decoder`."""
         dtype = record_type(field.shape[1])
-        counts = np.array([len(each) // dtype.itemsize for each in samples], np.int64)
-        return BoxList(
-            np.frombuffer(bytearray().join(x for x in samples if x != BLANK_BYTES), dtype), counts
-        )
+        counts = np.array([len(data) // dtype.itemsize for data in samples], np.int64)
+        records = bytearray().join(data for data in samples if data != BLANK_BYTES)
+        return BoxList(np.frombuffer(records, dtype), counts)

@@ -9,15 +9,11 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field, Schema
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
-from loader_server.fields.depth import Depth
-from loader_server.fields.image import Bands, Image
-from loader_server.fields.kind import Kind, PixelKind
-from loader_server.fields.mask import Mask
-from loader_server.fields.numbers import Numbers
+from loader_server.fields.image import Bands, Image, Raster
+from loader_server.fields.kind import Kind, Numbers, PixelKind, Text
+from loader_server.fields.mask import Depth, Mask
 from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
-from loader_server.fields.raster import Raster
-from loader_server.fields.text import Text
 
 _K = TypeVar("_K", bound=Kind)
 
@@ -38,7 +34,7 @@ class Role(NamedTuple):
 
 
 OBJECTS = Objects()
-# In the order of a batch's keys. The first is the sample's image, which every schema has.
+# These are in the order of a batch's keys. Every schema has the first.
 ROLES = {
     "image": Role(Image(), "picture"),
     "target_image": Role(Image(), "beside", is_target=True),
@@ -63,7 +59,7 @@ NUMBERS, TEXT = Numbers(), Text()
 _OF_ROLES = (role.kind for role in (ROLES | EXTRA_ROLES).values())
 KINDS = {kind.name: kind for kind in (*_OF_ROLES, Bands(), NUMBERS, TEXT)}
 
-# What every batch has beside its fields.
+# A batch has these keys beside its fields.
 INDEX = Field("index", NUMBERS.name, "int64", drawn="number")
 AFFINE = Field("affine", NUMBERS.name, "float32", (2, 3))
 IS_PADDING = Field("is_padding", NUMBERS.name, "bool")
@@ -77,7 +73,7 @@ RESERVED = frozenset(
 )
 # A field of an extra role may take a name that only says what a second file usually is.
 BARRED_TO_EXTRAS = RESERVED - PIXEL_ROLES.keys() | {IMAGE}
-# For each word of `--mask-values`, the field that it makes of a pair's second file.
+# Each word of `--mask-values` makes this field of a pair's second file.
 MASK_VALUES = {
     word: key
     for key, role in list(ROLES.items())[1:]
@@ -96,18 +92,18 @@ def kind_of(field: Field) -> Kind:
 
 
 def having(schema: Schema, base: type[_K]) -> Iterator[tuple[Field, _K]]:
-    """The fields whose kind is a subclass of `base`, each with its kind."""
+    """Yield the fields whose kind is a subclass of `base`, each with its kind."""
     for field in schema:
         if isinstance(kind := kind_of(field), base):
             yield field, kind
 
 
 def second_files(schema: Sequence[Field], roles: Mapping[str, str]) -> Schema:
-    """Return the pixel fields beside the image that have no extra role among these by name."""
+    """Return the pixel fields beside the image that `roles` gives no extra role."""
     return Schema(x for x in schema[1:] if x.scale and roles.get(x.name) not in EXTRA_ROLES)
 
 
 def num_points(schema: Schema) -> int:
-    """Of each sample, or of each of its boxes. No data has both."""
+    """Return how many points each sample or each box has. No data has both."""
     counts = [field.shape[0] for field in schema.of_kind(Points.name)]
     return sum(counts + [field.shape[1] for field in schema.of_kind(Objects.name)])

@@ -10,9 +10,8 @@ from loader_client.ops._rules import count_of_values, fills_frame, has_mosaic
 from loader_client.ops.contract import name_of
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
-from loader_server.fields.depth import Depth
 from loader_server.fields.image import UNBOUNDED, bands_of
-from loader_server.fields.mask import Mask
+from loader_server.fields.mask import Depth, Mask
 
 # Each field's fill by its name, unless it is 0. It is a colour that is packed as RGBX, a class,
 # the bits of a depth, or a float for each band.

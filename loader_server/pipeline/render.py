@@ -11,11 +11,10 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BANDS, BOX_MASKS, IMAGE, PARTNERS, TEXT, Field, Schema
 from loader_server.codecs.codec import Decoded
-from loader_server.fields.image import bands_of
+from loader_server.fields.image import Raster, bands_of
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.objects import record_type
-from loader_server.fields.raster import Raster
 from loader_server.fields.table import IS_PADDING, OBJECTS, having, num_points
 from loader_server.kernels import frames
 from loader_server.pipeline import arrangement, boxes, results, rules, workspace

@@ -8,12 +8,10 @@ from collections.abc import Iterator, Sequence
 from loader_client import ops
 from loader_client.ops.contract import Stage, walk
 from loader_server.fields.boxes import Boxes
-from loader_server.fields.depth import Depth
-from loader_server.fields.image import Bands
-from loader_server.fields.mask import Mask
+from loader_server.fields.image import Bands, Raster
+from loader_server.fields.mask import Depth, Mask
 from loader_server.fields.objects import Objects
 from loader_server.fields.points import Points
-from loader_server.fields.raster import Raster
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.steps.renderer import SteppedRenderer

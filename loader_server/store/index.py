@@ -13,9 +13,8 @@ from loader_client.protocol.fields import Gap, Schema
 from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
 from loader_server.fields import instances
-from loader_server.fields.kind import LabelKind
+from loader_server.fields.kind import BLANK_BYTES, LabelKind
 from loader_server.fields.table import OBJECTS, having
-from loader_server.fields.text import BLANK_BYTES
 from loader_server.kernels.records import BLOB
 from loader_server.problems import Problem, as_utf8, lost_with
 from loader_server.sources.samples import Samples

@@ -18,10 +18,9 @@ from loader_client.protocol.fields import BOXES, Schema
 from loader_server import machine
 from loader_server.fields import instances
 from loader_server.fields.classes import BLANK_CLASS, Classes
-from loader_server.fields.kind import LabelKind
+from loader_server.fields.kind import BLANK_BYTES, LabelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having
-from loader_server.fields.text import BLANK_BYTES
 from loader_server.messages import megabytes
 from loader_server.problems import Problem
 from loader_server.store import manifest as manifests

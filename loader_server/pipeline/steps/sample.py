@@ -8,10 +8,9 @@ import numpy as np
 
 from loader_client.protocol import hashing
 from loader_client.protocol.fields import BANDS, Schema
-from loader_server.fields.depth import Depth
-from loader_server.fields.mask import Mask
+from loader_server.fields.image import Raster
+from loader_server.fields.mask import Depth, Mask
 from loader_server.fields.points import LABELLED, VISIBLE
-from loader_server.fields.raster import Raster
 from loader_server.fields.table import IMAGE_SIZE
 from loader_server.pipeline.steps import box_lists
 
