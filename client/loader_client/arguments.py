@@ -141,6 +141,7 @@ def open_request(
         levels=device.type == "cuda",
         keeps_type=dtype is None,
         bucketed=is_bucketed,
+        narrow=True,
     )
 
 

@@ -22,6 +22,11 @@ PLANE_8, PLANE_32 = _codec(4, np.uint8, False), _codec(5, np.int32, False)
 PACKED_8, PACKED_32 = _codec(6, np.uint8, True), _codec(7, np.int32, True)
 
 
+def are_bytes(codecs: np.ndarray) -> bool:
+    """Return whether all of these codec numbers stand for planes of 8 bits."""
+    return {PLANE_8.number, PACKED_8.number}.issuperset(codecs.tolist())
+
+
 def codec_for(values: np.ndarray, is_packed: bool) -> Codec:
     if values.itemsize == 1:
         return PACKED_8 if is_packed else PLANE_8

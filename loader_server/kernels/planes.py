@@ -26,7 +26,9 @@ _SIGNATURES = [
     )
     for stored, out in (
         (types.uint8, types.int64),
+        (types.uint8, types.uint8),
         (types.int32, types.int64),
+        (types.int32, types.uint8),
         (types.int32, types.int32),  # The bits of any 4-byte values.
     )
 ]

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from loader_client.protocol import limits
-from loader_client.protocol.arrays import ALIGNMENT, Array
+from loader_client.protocol.arrays import Array, aligned
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BITS, IMAGE, TEXT, Field
 from loader_server.fields.image import bands_of
@@ -16,6 +17,7 @@ from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 
 Size = tuple[int, int]
+_WHOLE_TYPES = "uint8", "int16", "int32", "int64"
 
 
 class Room(NamedTuple):
@@ -34,7 +36,7 @@ class Arrangement(NamedTuple):
 
 
 def pixel_type(spec: Spec, program: Program) -> str:
-    return "uint8" if spec.as_levels and not program.on_floats else spec.dtype
+    return "uint8" if spec.is_narrow or spec.as_levels and not program.on_floats else spec.dtype
 
 
 def type_of(field: Field, spec: Spec, program: Program) -> str:
@@ -61,9 +63,17 @@ def shape_of(
 
 
 def arrange(
-    spec: Spec, shared: frozenset[str], programs: list[Program], rooms: Sequence[Room], count: int
+    spec: Spec,
+    shared: frozenset[str],
+    programs: list[Program],
+    rooms: Sequence[Room],
+    count: int,
+    as_bytes: Sequence[str],
 ) -> Arrangement:
-    """The wanted arrays one after another, each on a cache line. `shared` keys stand once."""
+    """Lay the wanted arrays one after another, each on a cache line.
+
+    `shared` keys stand once for all views. Those of `as_bytes` travel as uint8.
+    """
     arrays, end = [], 0
     for view, (program, room) in enumerate(zip(programs, rooms, strict=True)):
         for field in program.served:
@@ -71,9 +81,32 @@ def arrange(
             if field.kind != TEXT and spec.wants(field.name) and not (is_shared and view):
                 dtype = type_of(field, spec, program)
                 shape = count, *shape_of(field, spec, program, *room)
-                arrays.append(Array(field.name, -1 if is_shared else view, dtype, shape, end))
-                end = -(-arrays[-1].end // ALIGNMENT) * ALIGNMENT
+                array = Array(field.name, -1 if is_shared else view, dtype, shape, end)
+                arrays.append(array.sent_as("uint8") if field.name in as_bytes else array)
+                end = aligned(arrays[-1].end)
     return Arrangement(arrays, end, msgspec.msgpack.encode(arrays))
+
+
+def _is_wide_map(array: Array) -> bool:
+    return array.dtype == "int64" and len(array.shape) > 2 and 0 not in array.shape
+
+
+def narrowed(arranged: Arrangement, out: np.ndarray) -> Arrangement:
+    """Give each finished map of int64 the smallest type that holds it, and close the gaps."""
+    if not any(map(_is_wide_map, arranged.arrays)):
+        return arranged
+    moved, end = [], 0
+    for array in arranged.arrays:
+        values, new = array.within(out), msgspec.structs.replace(array, offset=end)
+        if _is_wide_map(array):
+            low, high = values.min(), values.max()
+            fits = (x for x in _WHOLE_TYPES if np.iinfo(x).min <= low and high <= np.iinfo(x).max)
+            new = new.sent_as(next(fits))
+        if new != array:
+            new.within(out)[...] = values.astype(new.stored[1])
+        moved.append(new)
+        end = aligned(new.end)
+    return Arrangement(moved, end, msgspec.msgpack.encode(moved))
 
 
 def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:

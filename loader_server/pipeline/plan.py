@@ -1,11 +1,12 @@
 """What one view of one batch will be. It is plain data, so any back end could carry it out."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from loader_client.protocol.changes import NUMPY, Change
 from loader_server.fields.kind import Arrays, Geometry
 from loader_server.pipeline.boxes import Scene
 from loader_server.pipeline.instances import Routes
@@ -48,6 +49,7 @@ class Outputs:
         level_terms: Factors and then offsets, for at least three bands, from grey levels to floats.
         inputs: The scale of each picture that is augmented, by its name. The first is the image.
         mask_stride: That of `InstanceMasks`.
+        deferred: The changes that are left to the client, for each picture.
     """
 
     final: Arrays
@@ -58,6 +60,14 @@ class Outputs:
     name_of: Callable[[int], str]
     inputs: Mapping[str, int]
     mask_stride: int = 1
+    deferred: dict[str, list[Change]] = field(default_factory=dict)
+
+    def change(self, name: str, images: np.ndarray, change: Change) -> None:
+        """Change a picture's floats, or leave that to the client if it is to make them."""
+        if images.dtype == np.uint8:
+            self.deferred.setdefault(name, []).append(change)
+        else:
+            change.apply(images, NUMPY)
 
 
 class CanvasStep(Protocol):

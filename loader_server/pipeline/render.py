@@ -1,18 +1,21 @@
 """The pure function at the server's heart: store, ops, seed, epoch and positions give a batch."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from loader_client.ops import _rules
 from loader_client.protocol import hashing, limits
+from loader_client.protocol.changes import Change
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BANDS, BOX_MASKS, IMAGE, PARTNERS, TEXT, Field, Schema
+from loader_server.codecs import planes
 from loader_server.codecs.codec import Decoded
 from loader_server.fields.image import Raster, bands_of
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind, PlaneKind
+from loader_server.fields.mask import Mask
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.objects import record_type
 from loader_server.fields.table import IS_PADDING, OBJECTS, having, num_points
@@ -38,12 +41,16 @@ Texts = dict[str, list[str]]
 
 
 class Batch(NamedTuple):
-    """A batch that is planned, and whose blobs the kernel has been told of."""
+    """A batch that is planned, and whose blobs the kernel has been told of.
+
+    Rendering fills `changes` with what the client is to apply, by the number of each array.
+    """
 
     inputs: Inputs
     labels: Arrays
     views: list[View]
     arrangement: Arrangement
+    changes: dict[int, list[Change]]
 
 
 class Renderer:
@@ -80,6 +87,12 @@ class Renderer:
         self._may_approximate = all(program.may_approximate for program in self.programs)
         self._largest_scale = max([1, *(field.scale for field in read)])
         self._kept: results.ResultCache | None = None
+        fills = [each for program in self.programs for each in program.fills.values()]
+        self._narrow_masks = [
+            field.name
+            for field in (read.of_kind(Mask.name) if spec.is_narrow and not has_plugins else ())
+            if all(0 <= each.get(field.name, 0) <= 255 for each in fills)
+        ]
         self._arranged: tuple[object, Arrangement] | None = None
 
     def _check_pixels(self, read: Schema) -> None:
@@ -89,11 +102,20 @@ class Renderer:
         if self.spec.dtype == "uint8":
             rules.check_levels(read)
 
-    def _arrange(self, rooms: list[Room], count: int) -> Arrangement:
-        if self._arranged is None or self._arranged[0] != (rooms, count):
-            made = arrangement.arrange(self.spec, self._shared, self.programs, rooms, count)
-            self._arranged = (rooms, count), made
+    def _arrange(self, rooms: list[Room], count: int, as_bytes: Sequence[str] = ()) -> Arrangement:
+        asked = rooms, count, as_bytes
+        if self._arranged is None or self._arranged[0] != asked:
+            made = arrangement.arrange(self.spec, self._shared, self.programs, *asked)
+            self._arranged = asked, made
         return self._arranged[1]
+
+    def _masks_in_bytes(self, read: list[Inputs]) -> list[str]:
+        """Return the masks that can be drawn as uint8: their planes and their fills all fit."""
+        return [
+            name
+            for name in self._narrow_masks
+            if all(planes.are_bytes(inputs.blobs[name]["codec"]) for inputs in read)
+        ]
 
     @property
     def most_boxes(self) -> int:
@@ -233,17 +255,18 @@ class Renderer:
             self._view(program, plan, _one_size(plan, self._largest_scale, name_of), name_of)
             for program, plan in zip(self.programs, plans, strict=True)
         ]
-        arranged = self._arrange([view.room for view in views], count)
-        spans = (self.store.spans(rows, place) for place in self._texts.values())
-        arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
         windows = joint_windows(views)
         inputs = self.pixels.choose(rows, windows, self._pixel_fields, self._may_approximate)
+        as_bytes = self._masks_in_bytes(_all_inputs(inputs, views))
+        arranged = self._arrange([view.room for view in views], count, as_bytes)
+        spans = (self.store.spans(rows, place) for place in self._texts.values())
+        arrangement.check_size(arranged.size + sum(int(np.diff(each).sum()) for each in spans))
         if self.programs[0].mask_stride:
             arrangement.check_masks(arranged.arrays)
             inputs.notices.extend(filter(None, [self.store.description.maskless]))
         if self._kept and self._kept.failure:
             inputs.notices.append(self._kept.failure)
-        return Batch(inputs, labels, views, arranged)
+        return Batch(inputs, labels, views, arranged, {})
 
     def _view(
         self, program: Program, plan: Plan, size: Size, name_of: Callable[[int], str]
@@ -260,11 +283,7 @@ class Renderer:
 
     def render(self, batch: Batch, out: np.ndarray, progress: np.ndarray) -> Texts:
         """Fill `out`, and return the wanted texts. `progress[0]` follows the sample in hand."""
-        rows = batch.inputs.rows
-        read = [
-            batch.inputs,
-            *(view.composition.inputs for view in batch.views if view.composition),
-        ]
+        rows, read = batch.inputs.rows, _all_inputs(batch.inputs, batch.views)
         for inputs in read:
             self.pixels.verify(inputs)
         texts = self._texts_of(rows)
@@ -274,11 +293,13 @@ class Renderer:
                 self._write_kept(batch.inputs, writers, progress)
             else:
                 self._write_pixels(batch.inputs, writers, progress)
-            for writer in writers:
-                writer.finish()
+            deferred = [writer.finish() for writer in writers]
         finally:  # A changed shard may be why a decoder has failed.
             for inputs in read:
                 self.pixels.confirm(inputs)
+        for number, array in enumerate(batch.arrangement.arrays if any(deferred) else ()):
+            if changes := deferred[max(array.view, 0)].get(array.key):
+                batch.changes[number] = changes
         return {name: strings for name, strings in texts.items() if self.spec.wants(name)}
 
     def _texts_of(self, rows: StoredRows) -> Texts:
@@ -363,6 +384,11 @@ class Renderer:
         for writer in writers if decoded else ():
             writer.write_bands(decoded, sample)
         return decoded
+
+
+def _all_inputs(inputs: Inputs, views: list[View]) -> list[Inputs]:
+    """Return the inputs of the samples themselves, and those of their partners in a mosaic."""
+    return [inputs, *(view.composition.inputs for view in views if view.composition)]
 
 
 def _shrink_as_stored(plan: Planner, rows: StoredRows) -> None:

@@ -14,6 +14,8 @@ from loader_server.fields.table import kind_of
 class Spec:
     """With `as_levels`, images stay uint8 where they can, and the client makes the floats.
 
+    With `is_narrow`, the client also applies the changes to those floats, and widens masks.
+
     `is_bucketed` says that a batch sampler chooses each batch's length, and perhaps its size.
     With `keeps_type`, what a last Python step returns is not made `dtype`.
     `cache_bytes` bounds the image cache. None is its default bound, and 0 leaves it unused.
@@ -28,6 +30,7 @@ class Spec:
     is_bucketed: bool = False
     keeps_type: bool = False
     cache_bytes: int | None = 0
+    is_narrow: bool = False
 
     @property
     def has_views(self) -> bool:

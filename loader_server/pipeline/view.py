@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_client import ops
+from loader_client.protocol.changes import Change, Erase, Patch, Rectangle
 from loader_client.protocol.fields import IMAGE, Field
 from loader_server.codecs.codec import Decoded
 from loader_server.fields.kind import Arrays, LabelKind, PlaneKind
@@ -44,7 +45,8 @@ class View(NamedTuple):
 
 
 def _bits(plane: np.ndarray) -> np.ndarray:
-    return plane.reshape(plane.shape[-2:]).view(f"i{plane.itemsize}")
+    plane = plane.reshape(plane.shape[-2:])
+    return plane.view(np.int32) if plane.dtype == np.float32 else plane
 
 
 def write_plane(
@@ -197,24 +199,30 @@ class ViewWriter:
                 for name, canvas in canvases.items():
                     canvases[name] = self._writer_of(name).redraw(step, canvas, sample)
 
-    def _fill_padding(self, name: str, rows: np.ndarray, sample: int, fill: object) -> None:
+    def _padding(self, name: str, sample: int) -> list[Rectangle]:
+        """Return what `PadToBatch` has added below a picture, and to its right."""
         assert (unpadded := self._view.plan.unpadded) is not None
-        width, height = unpadded[:, sample].astype(int) * self._writer_of(name).field.scale
-        rows[height:] = rows[:, width:] = fill
+        sizes = np.array([unpadded[:, sample], self._view.size], int)
+        (width, height), (right, bottom) = (sizes * self._writer_of(name).field.scale).tolist()
+        sides = (0, height, right, bottom), (width, 0, right, height)
+        return [side for side in sides if side[0] < side[2] and side[1] < side[3]]
 
     def _restore_padding(self, name: str, canvas: np.ndarray, sample: int) -> None:
         """A plugin and the steps after it act on the padded canvas."""
         program = self._view.program
         pad = next(op for op in program.chain if isinstance(op, ops.PadToBatch))
         rows = canvas.view(np.int32) if canvas.itemsize == 1 else canvas
-        self._fill_padding(name, rows, sample, program.fills[id(pad)].get(name, 0))
+        for left, top, right, bottom in self._padding(name, sample):
+            rows[top:bottom, left:right] = program.fills[id(pad)].get(name, 0)
 
-    def finish(self) -> None:
+    def finish(self) -> dict[str, list[Change]]:
+        """Run the steps for the whole batch, and return the changes that are left to the client."""
         plan, program, outputs = self._view.plan, self._view.program, self._outputs
         names = [field.name for field in self._pictures]
         for name in names if program.pads_floats else ():
-            for sample, image in enumerate(self._planar(name)):
-                self._fill_padding(name, image.transpose(1, 2, 0), sample, 0)
+            samples = range(len(plan.samples))
+            patches = [Patch(x, side) for x in samples for side in self._padding(name, x)]
+            outputs.change(name, self._planar(name), Erase(patches, offsets=(0.0,)))
         for float_step in plan.float_steps:
             float_step.apply({x: self._planar(x) for x in names if x in program.inputs}, outputs)
         for name in names:
@@ -222,3 +230,4 @@ class ViewWriter:
                 workspace.narrow(floats, outputs.final[name], self._spec.dtype)
         for label_step in plan.label_steps:
             label_step.apply(outputs)
+        return outputs.deferred

@@ -25,7 +25,8 @@ def allocate(spec: Spec, program: Program, room: Room, count: int, final: Arrays
         if field.kind == TEXT or field.is_large and not is_wanted and not program.has_plugins:
             continue
         dtype = type_of(field, spec, program)
-        needs_floats = field.kind == BANDS or program.on_floats and name in program.inputs
+        is_changed = program.on_floats and name in program.inputs and not spec.is_narrow
+        needs_floats = field.kind == BANDS or is_changed
         if is_wanted and field is served and (dtype == "float32" or not needs_floats):
             work[name] = final[name]
             continue

@@ -15,6 +15,7 @@ import traceback
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import msgspec
@@ -29,6 +30,7 @@ from loader_client.protocol.messages import Error, Open, Rendered
 from loader_server import kernels, plugins
 from loader_server.kernels import cache
 from loader_server.pipeline import warming
+from loader_server.pipeline.arrangement import Arrangement, narrowed
 from loader_server.pipeline.pixels import Pixels
 from loader_server.pipeline.render import Batch, Renderer, Texts
 from loader_server.pipeline.spec import Spec
@@ -67,16 +69,18 @@ def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
 
 def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer | SteppedRenderer:
     request = _request_of(opening)
+    as_levels = request.levels or not opening.is_shared
     spec = Spec(
         chain=from_plain(request.ops),
         batch_size=request.batch_size,
         dtype=request.dtype,
         channels_last=request.channels_last,
         fields=request.fields,
-        as_levels=request.levels or not opening.is_shared,
+        as_levels=as_levels,
         is_bucketed=request.bucketed,
         keeps_type=request.keeps_type,
         cache_bytes=None,
+        is_narrow=as_levels and request.narrow,
     )
     if python_steps(spec.chain):
         digest = request.steps if opening.may_have_steps else ""
@@ -304,34 +308,17 @@ class _Worker:
     def _render_steps(self, job: RenderBatch, renderer: SteppedRenderer, slot: np.ndarray) -> Done:
         seed, epoch, positions, indices, partners = self._asked(job)
         batch = renderer.render(seed, epoch, positions, indices, slot, self._progress, partners)
-        rendered = Rendered(
-            id=job.request.id,
-            size=batch.size,
-            seconds=0.0,
-            notices=batch.notices + cache.TROUBLES,
-            arrays=msgspec.msgpack.encode(batch.arrays),
-            texts=batch.texts,
-            slow_step=renderer.slow_step,
-        )
-        return (
-            Done(0.0, rendered)
-            if batch.out is slot
-            else Done(0.0, rendered, payload=batch.out.data)
-        )
+        arranged = Arrangement(batch.arrays, batch.size, msgspec.msgpack.encode(batch.arrays))
+        fields = {"texts": batch.texts, "slow_step": renderer.slow_step}
+        return _reply(job, renderer.spec, arranged, batch.out, slot, batch.notices, **fields)
 
     def _render(self, job: RenderBatch, renderer: Renderer, batch: Batch, slot: np.ndarray) -> Done:
         if self._pixels.is_cold:
             self._look_ahead()
-        _, size, arrays = batch.arrangement
-        notices = batch.inputs.notices + cache.TROUBLES
-        rendered = Rendered(
-            id=job.request.id, size=size, seconds=0.0, notices=notices, arrays=arrays
-        )
-        if size > len(slot):
-            payload, rendered.texts = self._inline(renderer, batch)
-            return Done(0.0, rendered, payload=payload)
-        rendered.texts = renderer.render(batch, slot, self._progress)
-        return Done(0.0, rendered)
+        arranged = batch.arrangement
+        out = slot if arranged.size <= len(slot) else np.zeros(arranged.size, np.uint8)
+        fields = {"texts": renderer.render(batch, out, self._progress), "changes": batch.changes}
+        return _reply(job, renderer.spec, arranged, out, slot, batch.inputs.notices, **fields)
 
     def _look_ahead(self) -> None:
         """Plan the next job now, so that the disk reads its samples while this one renders."""
@@ -340,6 +327,24 @@ class _Worker:
             with contextlib.suppress(LoaderError):  # It is raised again in its turn.
                 if isinstance(renderer := self._streams[job.stream].renderer, Renderer):
                     self._planned = renderer.prepare(*self._asked(job))
+
+
+def _reply(
+    job: RenderBatch,
+    spec: Spec,
+    arranged: Arrangement,
+    out: np.ndarray,
+    slot: np.ndarray,
+    notices: list[str],
+    **fields: Any,
+) -> Done:
+    """Describe a batch that lies in `out`. Unless that is its slot, the reply carries its bytes."""
+    _, size, arrays = narrowed(arranged, out) if spec.is_narrow else arranged
+    notices = notices + cache.TROUBLES
+    rendered = Rendered(
+        id=job.request.id, size=size, seconds=0.0, notices=notices, arrays=arrays, **fields
+    )
+    return Done(0.0, rendered) if out is slot else Done(0.0, rendered, payload=out[:size].data)
 
 
 def _main() -> None:

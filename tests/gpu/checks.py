@@ -21,6 +21,12 @@ from loader_client.delivery.cuda import QUEUED_BATCHES
 from loader_server import build_store
 
 CHAIN = [ops.RandomResizedCrop(64), ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+MIXED = [
+    *CHAIN,
+    ops.RandomErasing(value="random"),
+    ops.RandomErasing(value=(1, 2, 3)),
+    ops.RandomChoice([ops.MixUp(), ops.CutMix()]),
+]
 SMALL = {"batch_size": 2, "indices": range(40), "shuffle": True}
 BUSY_CYCLES = 4_000_000
 _PATIENCE = 60
@@ -103,23 +109,40 @@ def batches_equal_those_on_the_cpu(local, remote):
             (CHAIN, {}),
             (CHAIN, {"dtype": torch.bfloat16, "memory_format": torch.channels_last}),
             (CHAIN[:1], {"dtype": torch.uint8}),
-            ([*CHAIN, ops.MixUp()], {"dtype": torch.float16}),
+            (MIXED, {"dtype": torch.float16}),
+            (MIXED, {"memory_format": torch.channels_last}),
+            ([CHAIN[0], ops.RandomErasing(value="random"), CHAIN[1]], {}),
         ],
     ):
         with ZmqDataset(address, chain, device="cuda", **SMALL, **options) as ds:
             _equals_the_cpus(ds, local, chain, **options)
-            # Without pinning all 40 are copies. With it, only one that fills the last free slot is:
-            # the last of a window that arrives at once, as it does on a busy machine.
-            assert ds.stats()["copied_batches"] <= 20, (address, chain, ds.stats())
+            assert ds.stats()["copied_batches"] == 0, (address, chain, ds.stats())
 
 
 @check
-def instance_masks_and_deep_pixels_equal_those_on_the_cpu(local, remote):
+def no_batch_is_copied_when_passes_are_left_early(local, remote):
+    with ZmqDataset(local, CHAIN, device="cuda", prefetch=3, **SMALL) as ds:
+        for _ in range(4):
+            for _ in itertools.islice(ds, 4):
+                torch.cuda._sleep(BUSY_CYCLES)
+                _wait_for_the_window(ds)
+        assert ds.stats()["copied_batches"] == 0, ds.stats()
+
+
+def _wait_for_the_window(ds):
+    while ds._session.fetcher.connection.links[0].asks:
+        with ds._session.lock:
+            ds._session.fetcher.connection.wait(0.01)
+
+
+@check
+def masks_and_deep_pixels_equal_those_on_the_cpu(local, remote):
     rng = np.random.default_rng(0)
     samples = [
         {
             "image": rng.integers(65536, size=(30, 41, 5), dtype=np.uint16),
             "right": rng.integers(256, size=(30, 41, 3), dtype=np.uint8),
+            "mask": rng.integers(300 if number < 4 else 256, size=(30, 41)),
             "box_masks": rng.random((number % 3, 30, 41)) < 0.5,
         }
         for number in range(40)
@@ -133,7 +156,7 @@ def instance_masks_and_deep_pixels_equal_those_on_the_cpu(local, remote):
 
 @check
 def a_quarter_of_the_bytes_travel(local, remote):
-    with ZmqDataset(local, CHAIN, device="cuda") as ds, ZmqDataset(local, CHAIN) as plain:
+    with ZmqDataset(local, MIXED, device="cuda") as ds, ZmqDataset(local, MIXED) as plain:
         assert next(iter(ds))["image"].dtype == torch.float32
         assert _slots(ds).size < _slots(plain).size / 3.9
 

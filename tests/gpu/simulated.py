@@ -23,6 +23,12 @@ def _read(address, size):
         return memory.read(size)
 
 
+def _addcmul(offset, first, second, *, value=1, out):
+    """Round as torch's CUDA kernel does, which fuses the product only if `value` is 1."""
+    product = first.double() * second.double() if value == 1 else (first * second).double()
+    return out.copy_((offset.double() + value * product).float())
+
+
 class Stream:
     """Work is numbered. `waits` holds (own number, other stream, its number)."""
 
@@ -232,7 +238,7 @@ class Gpus(TorchFunctionMode):
         if name == "cpu":
             stream.run_to(stream.queue())
             return first.clone()
-        return self._launch(stream, function, arguments, options)
+        return self._launch(stream, _addcmul if name == "addcmul" else function, arguments, options)
 
     def _launch(self, stream, function, arguments, options):
         number = stream.queue()

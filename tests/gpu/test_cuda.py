@@ -3,13 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from loader_client import ZmqDataset, ops
+from loader_server import build_store
 from tests.gpu import checks, dropin_checks
 from tests.gpu.simulated import Gpus
-from tests.support import painted, servers
+from tests.support import data, painted, servers
 from tests.support.rewriting import captions, new_arrays, rewriting, with_new_fields
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +59,21 @@ def test_boxes_go_to_a_simulated_gpu_also_where_a_batch_has_none(tmp_path, serve
 
     server = serve("--store", painted.store(tmp_path / "store", 3), "--workers=1")
     outcome = checks.run(check, server.address, within=Gpus)
+    assert outcome == "passed", outcome
+
+
+def test_a_mask_goes_to_a_simulated_gpu_as_bytes_after_a_python_step_too(tmp_path):
+    mask = np.random.default_rng(0).integers(256, size=(64, 64))
+    store = build_store([{"image": data.picture(0, 64, 64), "mask": mask}], tmp_path, workers=1)
+
+    def check():
+        step = ops.Python(lambda image: image, moves_pixels=False)
+        with Gpus() as gpus, ZmqDataset(store, step, fields=["mask"], device="cuda") as ds:
+            ((masks,),) = ds
+            assert masks.dtype == torch.int64 and masks.cpu().tolist() == [mask.tolist()]
+            assert mask.size <= gpus.uploaded_bytes < 3 * mask.size
+
+    outcome = checks.run(check)
     assert outcome == "passed", outcome
 
 

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from loader_client.delivery.host import as_tensor, channel_terms, needs_floats
+from loader_client.protocol.changes import Change, normal_noise
 from loader_client.protocol.fields import BITS
 from loader_client.protocol.notices import Notices
 from loader_client.transport.received import ReceivedBatch
@@ -214,6 +215,11 @@ class SideStream:
             self._queued.append(reached)
             if len(self._queued) > QUEUED_BATCHES:
                 self._queued.popleft().synchronize()
+        self.release(most_copies)
+
+    def release(self, most_copies: int) -> None:
+        """Let go of the memory of copies that have ended, and wait while more than these run."""
+        with self.current():
             self._copies.release(keep_at_most=most_copies)
 
     def close(self) -> None:
@@ -222,6 +228,36 @@ class SideStream:
         if self.stream is not None:
             with self.current():
                 copies.release(keep_at_most=0)
+
+
+class _Torch:
+    """The `Backend` for images on a GPU. It uploads each constant once, with a copy that blocks."""
+
+    def __init__(self, side: SideStream) -> None:
+        self._side = side
+        self._kept: dict[tuple[torch.device, object], torch.Tensor] = {}
+
+    def _once(self, name: object, values: Callable[[], np.ndarray]) -> torch.Tensor:
+        if (key := (self._side.device, name)) not in self._kept:
+            self._kept[key] = torch.tensor(values(), device=self._side.device)
+        return self._kept[key]
+
+    def constant(self, values: np.ndarray) -> torch.Tensor:
+        return self._once((values.shape, values.tobytes()), lambda: values)
+
+    def noise(self, count: int) -> torch.Tensor:
+        return self._once(count, lambda: normal_noise(count))
+
+    def previous(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.cat([images[-1:], images[:-1]])
+
+    def strips(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return [images]
+
+
+def _most_copies(received: ReceivedBatch) -> int:
+    """Leave a slot over, or the batch that arrives in the last one would have to be copied out."""
+    return max(received.spare_slots - 1, 0)
 
 
 class Uploader:
@@ -237,7 +273,7 @@ class Uploader:
     ) -> None:
         self._side, self._pinner = SideStream(device, first_index, deque()), Pinner(notices)
         self._dtype, self._channels_last = dtype, channels_last
-        self._terms: dict[tuple[torch.device, bytes], torch.Tensor] = {}
+        self._backend = _Torch(self._side)
         self.copies = 0
 
     def bind(self) -> None:
@@ -266,36 +302,42 @@ class Uploader:
             self.copies += 1
         with self._side.copying(received) as upload:
             upload.tensors.extend(self._upload(received))
+        # A batch that is started ahead counts too, since a pass that is left early drops it.
+        self._side.release(_most_copies(received))
         return upload
 
     def _upload(self, received: ReceivedBatch) -> list[torch.Tensor]:
-        tensors = []
-        for array, field in received.layout:
-            tensor = as_tensor(array, array.within(received.data)).to(
-                self._side.device, non_blocking=True
-            )
+        device, tensors = self._side.device, []
+        for number, (array, field) in enumerate(received.layout):
+            tensor = as_tensor(array, array.within(received.data)).to(device, non_blocking=True)
             if needs_floats(array, field, self._dtype):
                 terms = channel_terms(array, received, self._channels_last)
-                factor, offset = self._on_device(terms)
-                # Two kernels, so that nothing fuses the multiplication with the addition.
-                tensor = tensor.float().mul_(factor).add_(offset).to(self._dtype)
+                tensor = self._floats(tensor, terms, received.changes.get(number, []))
+            elif array.widened:
+                tensor = tensor.to(getattr(torch, array.widened))
             elif array.dtype == BITS:
-                flags = (tensor[..., None] & self._on_device(_BIT_VALUES)).bool()
+                flags = (tensor[..., None] & self._backend.constant(_BIT_VALUES)).bool()
                 tensor = flags.flatten(-2)[..., : array.shape[-1]].contiguous()
             tensors.append(tensor)
         return tensors
 
-    def _on_device(self, terms: np.ndarray) -> torch.Tensor:
-        key = self._side.device, terms.tobytes()
-        if key not in self._terms:
-            self._terms[key] = torch.tensor(terms, device=self._side.device)
-        return self._terms[key]
+    def _floats(
+        self, levels: torch.Tensor, terms: np.ndarray, changes: list[Change]
+    ) -> torch.Tensor:
+        """Convert the levels in one pass, and apply the changes, which need float32."""
+        floats = torch.empty_like(levels, dtype=torch.float32 if changes else self._dtype)
+        # With a value of 1, CUDA would fuse the product and the sum, and so differ from the CPU.
+        negated, offset = (self._backend.constant(term) for term in (-terms[0], terms[1]))
+        torch.addcmul(offset, levels, negated, value=-1, out=floats)
+        for change in changes:
+            change.apply(floats.movedim(3, 1) if self._channels_last else floats, self._backend)
+        return floats.to(self._dtype)
 
     def finish(self, received: ReceivedBatch, started: Upload | None) -> list[torch.Tensor]:
         if started is None or started.stream is not self._side.stream:
             started = self.start(received)
         self._side.join(started)
-        self._side.end_batch(most_copies=max(received.spare_slots - 1, 0))
+        self._side.end_batch(_most_copies(received))
         return started.tensors
 
     def flags(self, values: np.ndarray) -> torch.Tensor:
@@ -304,5 +346,5 @@ class Uploader:
             return torch.from_numpy(values).pin_memory().to(self._side.device, non_blocking=True)
 
     def close(self) -> None:
-        self._terms = {}
+        self._backend = _Torch(self._side)
         self._side.close()

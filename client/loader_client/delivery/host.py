@@ -7,8 +7,9 @@ import torch
 
 from loader_client.delivery import forks
 from loader_client.protocol.arrays import Array, unpacked
+from loader_client.protocol.changes import NUMPY
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BITS, IMAGE, Field
+from loader_client.protocol.fields import BITS, DTYPES, IMAGE, Field
 from loader_client.transport.received import ReceivedBatch
 from loader_client.transport.slots import Recycler
 
@@ -58,19 +59,23 @@ class Host:
             forks.protect(received.data)
         self.copies += slots is not None and not may_view
         tensors = []
-        for array, field in received.layout:
+        for number, (array, field) in enumerate(received.layout):
             values = array.within(received.data)
             if needs_floats(array, field, self._dtype):
-                tensor = self._floats(
-                    array, values, channel_terms(array, received, self._channels_last)
-                )
+                floats = self._floats(values, channel_terms(array, received, self._channels_last))
+                planar = floats.transpose(0, 3, 1, 2) if self._channels_last else floats
+                for change in received.changes.get(number, ()):
+                    change.apply(planar, NUMPY)
+                tensor = torch.from_numpy(floats).to(self._dtype)
+            elif array.widened:
+                tensor = torch.from_numpy(self._copy(values, DTYPES[array.widened]))
             elif array.dtype == BITS:
                 tensor = torch.from_numpy(self._unpacked(values, array.shape))
             elif not field.is_large:
                 # A trainer that collects labels must keep no slot.
                 tensor = as_tensor(array, values.copy())
             else:
-                tensor = as_tensor(array, values if may_view else self._copy(values))
+                tensor = as_tensor(array, values if may_view else self._copy(values, values.dtype))
             tensors.append(tensor if self._on_cpu else tensor.to(self._device))
         return tensors
 
@@ -78,8 +83,11 @@ class Host:
         flags = torch.from_numpy(values.copy())
         return flags if self._on_cpu else flags.to(self._device)
 
-    def _copy(self, values: np.ndarray) -> np.ndarray:
-        copy = self._recycler.take(values.nbytes).view(values.dtype).reshape(values.shape)
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return self._recycler.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def _copy(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        copy = self._empty(values.shape, dtype)
         copy[:] = values
         return copy
 
@@ -93,21 +101,19 @@ class Host:
             flags[mask] = unpacked(bits[mask], shape[-1])
         return flags
 
-    def _floats(self, array: Array, levels: np.ndarray, terms: np.ndarray) -> torch.Tensor:
+    def _floats(self, levels: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        floats = out = self._empty(levels.shape, DTYPES["float32"])
         factor, offset = terms
-        if self._channels_last:
-            factor, offset = (
-                np.tile(term, (1, array.shape[2], 1)).ravel() for term in (factor, offset)
-            )
-            levels = levels.reshape(*array.shape[:2], -1)
-        out = self._recycler.take(4 * levels.size).view(np.float32).reshape(levels.shape)
+        if self._channels_last:  # numpy is slow along an axis of three.
+            factor, offset = (np.tile(term.ravel(), levels.shape[2]) for term in terms)
+            levels, out = (each.reshape(*levels.shape[:2], -1) for each in (levels, out))
         step = max(_PIECE // max(levels[0].size, 1), 1)
-        for at in range(0, len(levels), step):
-            piece = out[at : at + step]
-            piece[:] = levels[at : at + step]
+        for start in range(0, len(levels), step):
+            piece = out[start : start + step]
+            piece[:] = levels[start : start + step]
             piece *= factor
             piece += offset
-        return torch.from_numpy(out.reshape(array.shape)).to(self._dtype)
+        return floats
 
     def close(self) -> None:
         self._recycler = Recycler()

@@ -10,10 +10,11 @@ from loader_client.protocol.fields import BITS, DTYPES
 ALIGNMENT = 64
 
 
-class Array(msgspec.Struct, frozen=True, array_like=True):
+class Array(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """One array of a batch. `view` is -1 unless the key is a list with an entry for each view.
 
-    An array of `BITS` has the shape of its flags, and lies there as bytes.
+    An array of `BITS` has the shape of its flags, and lies there as bytes. If `widened` is set,
+    the client converts the array to that type.
     """
 
     key: str
@@ -21,6 +22,12 @@ class Array(msgspec.Struct, frozen=True, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    widened: str = ""
+
+    def sent_as(self, dtype: str) -> "Array":
+        """Return this array as it travels in a smaller type that holds its values."""
+        widened = "" if dtype == self.dtype else self.dtype
+        return msgspec.structs.replace(self, dtype=dtype, widened=widened)
 
     @property
     def stored(self) -> tuple[tuple[int, ...], np.dtype]:
@@ -41,6 +48,10 @@ class Array(msgspec.Struct, frozen=True, array_like=True):
         """Return what `within` does, but bits as a copy with a byte for each."""
         stored = self.within(buffer)
         return unpacked(stored, self.shape[-1]) if self.dtype == BITS else stored
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
 def unpacked(bits: np.ndarray, width: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import zmq
 from msgspec import Meta
 
 from loader_client.protocol import limits
+from loader_client.protocol.changes import Change
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Gap, PixelType
 
@@ -41,7 +42,7 @@ class Open(_Request, tag="open", kw_only=True):
     """`ops` are as `to_plain` writes them.
 
     `steps` is the digest of the Python steps' file. With `bucketed`, a request may be longer than
-    `batch_size`.
+    `batch_size`. With `narrow`, the client applies a batch's `changes`, and widens its arrays.
     """
 
     ops: list[dict[str, object]]
@@ -59,6 +60,7 @@ class Open(_Request, tag="open", kw_only=True):
     steps: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
     keeps_type: bool = False
     bucketed: bool = False
+    narrow: bool = False
 
 
 class Render(_Request, tag="render", kw_only=True):
@@ -156,7 +158,8 @@ class Opened(_Reply, tag="opened", kw_only=True):
 class Rendered(_Reply, tag="batch", kw_only=True):
     """`arrays` is a packed list of `Array`. `texts` has each text field's strings.
 
-    `slow_step` names a Python step, if those take most of the worker's time.
+    `changes` are for the floats that the client makes, by the number of their array. `slow_step`
+    names a Python step, if those take most of the worker's time.
     """
 
     id: int
@@ -165,6 +168,7 @@ class Rendered(_Reply, tag="batch", kw_only=True):
     notices: list[str]
     arrays: bytes
     texts: dict[str, list[str]] = {}
+    changes: dict[int, list[Change]] = {}
     slow_step: str = ""
 
 

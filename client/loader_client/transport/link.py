@@ -256,7 +256,7 @@ class Link:
         if described != self._last_layout[0]:
             self._last_layout = described, read_layout(*described, self._schema, len(level_terms))
         check_texts(reply.texts, samples, self._schema)
-        contents = self._last_layout[1], reply.texts, level_terms
+        contents = self._last_layout[1], reply.texts, level_terms, reply.changes
         if has_frame:
             data, is_pinned = self._read_frame(size)
             return ReceivedBatch(data, *contents, is_pinned=is_pinned)

@@ -8,6 +8,7 @@ import numpy as np
 
 from loader_client.protocol import limits
 from loader_client.protocol.arrays import ALIGNMENT, Array
+from loader_client.protocol.changes import Change
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BITS, DTYPES, IMAGE, PIXEL_TYPES, TEXT, Field, Schema
 from loader_client.protocol.messages import LevelTerms, Malformed
@@ -31,6 +32,7 @@ class ReceivedBatch:
     layout: Layout
     texts: dict[str, list[str]]
     level_terms: list[LevelTerms]
+    changes: dict[int, list[Change]]
     slots: Slots | None = None
     slot: int = -1
     spare_slots: int = limits.HELD_SLOTS
@@ -65,6 +67,8 @@ def _fits(array: Array, field: Field, size: int, samples: int) -> bool:
     shape = array.shape
     is_known = array.dtype in DTYPES or array.dtype == BITS and len(shape) > 1
     if not is_known or shape[:1] != (samples,) or len(shape) > _MOST_DIMENSIONS:
+        return False
+    if array.widened and not (array.widened in DTYPES and array.dtype in DTYPES):
         return False
     is_drawn = field.kind == IMAGE and not field.is_final
     if is_drawn and (len(shape) != 4 or 0 in shape or array.dtype not in PIXEL_TYPES):

@@ -1,8 +1,6 @@
 """Ops that overwrite parts of the finished images: erasing, MixUp and CutMix."""
 
-import functools
 import math
-import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +8,8 @@ import numpy as np
 from loader_client import ops
 from loader_client.ops._rules import erases_floats
 from loader_client.ops.converted import TimmFlatErasing
+from loader_client.protocol.changes import NOISE_STARTS, NUMPY, Blend, Erase, Paste, Patch
 from loader_server.fields.kind import Arrays
-from loader_server.kernels import mixing
 from loader_server.pipeline.operations.labels import one_hot
 from loader_server.pipeline.plan import Outputs, generator
 from loader_server.pipeline.planner import Planner, tried_rectangles
@@ -19,6 +17,8 @@ from loader_server.pipeline.planner import Planner, tried_rectangles
 
 @dataclass(frozen=True)
 class EraseLevels:
+    """Erasing with a colour, which is done on the canvas."""
+
     active: np.ndarray
     boxes: np.ndarray
     values: np.ndarray
@@ -33,52 +33,41 @@ class EraseLevels:
                 patch[...] = self.values
 
 
-@functools.cache
-def _normal_quantiles() -> np.ndarray:
-    quantile = statistics.NormalDist().inv_cdf
-    return np.array([quantile((at + 0.5) / 2**16) for at in range(2**16)], np.float32)
-
-
-def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    count = math.prod(shape)
-    places = np.asarray(rng.bit_generator.random_raw(count // 4 + 1)).view(np.uint16)[:count]
-    return _normal_quantiles().take(places, mode="wrap").reshape(shape)
-
-
 @dataclass(frozen=True)
 class EraseFloats:
-    """Without `values` it is noise. They count as the floats do if `is_normalized`, else to 1."""
+    """Erasing with `values`, or with noise if there are none.
+
+    They are in the units of the floats if `is_normalized`, and else run from 0 to 1.
+    """
 
     active: np.ndarray
     boxes: np.ndarray
-    values: np.ndarray | None
-    seeds: np.ndarray
+    values: tuple[float, ...] | None
+    starts: np.ndarray
     is_flat: bool
     is_normalized: bool
 
     def apply(self, images: Arrays, outputs: Outputs) -> None:
-        for name, batch in images.items():
-            for sample in np.flatnonzero(self.active).tolist():
-                self.erase(batch[sample], sample, outputs.level_terms, outputs.inputs[name])
+        samples = np.flatnonzero(self.active).tolist()
+        for name, batch in images.items() if samples else ():
+            patches = [self._patch(sample, sample, outputs.inputs[name]) for sample in samples]
+            outputs.change(name, batch, self._change(patches, outputs.level_terms))
 
-    def erase(
-        self, image: np.ndarray, sample: int, level_terms: tuple[float, ...], scale: int = 1
-    ) -> None:
-        left, top, right, bottom = (self.boxes[sample] * scale).tolist()
-        patch, values = image[:, top:bottom, left:right], self.values
-        if values is None:
-            rng = generator(self.seeds, sample)
-            values = (
-                rng.standard_normal((len(patch), 1, 1), np.float32)
-                if self.is_flat
-                else _noise(rng, patch.shape)
-            )
-        if not self.is_normalized:
-            factors, offsets = (
-                np.resize(terms, (len(image), 1, 1)) for terms in np.reshape(level_terms, (2, -1))
-            )
-            values = values * 255 * factors + offsets
-        patch[:] = values
+    def erase(self, image: np.ndarray, sample: int, level_terms: tuple[float, ...]) -> None:
+        """Erase one sample's image, which stands alone."""
+        self._change([self._patch(sample, 0, 1)], level_terms).apply(image[None], NUMPY)
+
+    def _patch(self, sample: int, place: int, scale: int) -> Patch:
+        return Patch(place, tuple((self.boxes[sample] * scale).tolist()), int(self.starts[sample]))
+
+    def _change(self, patches: list[Patch], level_terms: tuple[float, ...]) -> Erase:
+        terms = np.reshape(level_terms, (2, -1)) * [[255], [1]]
+        factors, offsets = np.array([[1.0], [0.0]]) if self.is_normalized else terms
+        if self.values is None:
+            return Erase(patches, tuple(offsets.tolist()), tuple(factors.tolist()), self.is_flat)
+        count = max(len(self.values), len(factors))
+        values = np.resize(self.values, count) * np.resize(factors, count)
+        return Erase(patches, tuple((values + np.resize(offsets, count)).tolist()))
 
 
 @dataclass(frozen=True)
@@ -109,14 +98,14 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
     if not erases_floats(op, plan.is_normalized or bool(plan.float_steps)):
         plan.colour(chosen, EraseLevels(chosen, boxes, np.array(op.value)))
         return
-    values = None if op.value == "random" else np.array(op.value, np.float32).reshape(-1, 1, 1)
-    is_flat = isinstance(op, TimmFlatErasing)
-    plan.float_steps.append(EraseFloats(chosen, boxes, values, seeds, is_flat, plan.is_normalized))
+    values = None if op.value == "random" else op.value
+    starts, is_flat = seeds[0].astype(np.int64) % NOISE_STARTS, isinstance(op, TimmFlatErasing)
+    plan.float_steps.append(EraseFloats(chosen, boxes, values, starts, is_flat, plan.is_normalized))
 
 
 @dataclass(frozen=True)
-class _Mix:
-    """It is drawn once for the batch. The label becomes a share for each class in any case."""
+class _Mixing:
+    """A mix is drawn once for the batch. Labels become shares of classes even if it is inactive."""
 
     is_active: bool
     alpha: float
@@ -130,23 +119,22 @@ class _Mix:
             one_hot(labels, shares)
             labels = outputs.work["label"] = shares
         if self.is_active:
-            own = self._mix(images, outputs, generator(self.seeds, 0))
-            labels[:] = np.roll(labels, 1, axis=0) * np.float32(1 - own) + labels * np.float32(own)
+            Blend(self._mix(images, outputs, generator(self.seeds, 0))).apply(labels, NUMPY)
 
     def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
-        """Returns the share that each image keeps of itself."""
+        """Mix the images, and return the share that each keeps of itself."""
         raise NotImplementedError
 
 
-class Blend(_Mix):
+class Blending(_Mixing):
     def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
-        own = rng.beta(self.alpha, self.alpha)
-        for batch in images.values():
-            mixing.mix_up(batch.ravel("K").reshape(len(batch), -1), own, 1 - own)
-        return own
+        share = float(rng.beta(self.alpha, self.alpha))
+        for name, batch in images.items():
+            outputs.change(name, batch, Blend(share))
+        return share
 
 
-class Paste(_Mix):
+class Pasting(_Mixing):
     def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
         reach = math.sqrt(1 - rng.beta(self.alpha, self.alpha)) / 2
         width, height = outputs.size
@@ -155,17 +143,16 @@ class Paste(_Mix):
         ends = ends.clip(0, [[height], [width]])
         for name, batch in images.items():
             (top, bottom), (left, right) = (ends * outputs.inputs[name]).tolist()
-            patches = batch[:, :, top:bottom, left:right]
-            patches[:] = np.roll(patches, 1, axis=0)
+            outputs.change(name, batch, Paste((left, top, right, bottom)))
         return 1 - int(np.diff(ends).prod()) / (width * height)
 
 
 def mix_up(op: ops.MixUp, plan: Planner, active: np.ndarray) -> None:
-    plan.float_steps.append(Blend(bool(active[0]), op.alpha, plan.mixed_classes, plan.seeds()))
+    plan.float_steps.append(Blending(bool(active[0]), op.alpha, plan.mixed_classes, plan.seeds()))
 
 
 def cut_mix(op: ops.CutMix, plan: Planner, active: np.ndarray) -> None:
-    plan.float_steps.append(Paste(bool(active[0]), op.alpha, plan.mixed_classes, plan.seeds()))
+    plan.float_steps.append(Pasting(bool(active[0]), op.alpha, plan.mixed_classes, plan.seeds()))
 
 
 def normalize(op: ops.Normalize, plan: Planner, active: np.ndarray) -> None:

@@ -104,6 +104,7 @@ class SteppedRenderer:
             chain=self._as_chain("start"),
             dtype="float32",
             as_levels=True,
+            is_narrow=False,
             channels_last=self._is_packed,
             fields=keys,
         )
