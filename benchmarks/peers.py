@@ -56,23 +56,28 @@ def ffcv_loader(store: Path, workers: int):
     return Loader(str(store), BATCH, workers, order=OrderOption.RANDOM, pipelines=pipelines)
 
 
+def dali_pipeline(file: Path, workers: int, batch: int = BATCH, gpu: int | None = None):
+    """Return DALI's pipeline. With a GPU, it decodes there too."""
+    from nvidia.dali import fn, pipeline_def
+
+    photos = _Photos(file)
+
+    @pipeline_def(batch_size=batch, num_threads=workers, device_id=gpu)
+    def work():
+        data, label = fn.readers.file(files=photos.files, labels=photos.labels, random_shuffle=True)
+        crop = fn.decoders.image_random_crop(data, device="cpu" if gpu is None else "mixed")
+        image = fn.resize(crop, size=(224, 224))
+        terms = {"mean": _MEAN.tolist(), "std": _STD.tolist(), "mirror": fn.random.coin_flip()}
+        return fn.crop_mirror_normalize(image, output_layout="CHW", **terms), label
+
+    pipeline = work()
+    pipeline.build()
+    return pipeline
+
+
 class Dali:
     def __init__(self, file: Path, workers: int) -> None:
-        from nvidia.dali import fn, pipeline_def
-
-        photos = _Photos(file)
-
-        @pipeline_def(batch_size=BATCH, num_threads=workers, device_id=None)
-        def work():
-            data, label = fn.readers.file(
-                files=photos.files, labels=photos.labels, random_shuffle=True
-            )
-            image = fn.resize(fn.decoders.image_random_crop(data), size=(224, 224))
-            terms = {"mean": _MEAN.tolist(), "std": _STD.tolist(), "mirror": fn.random.coin_flip()}
-            return fn.crop_mirror_normalize(image, output_layout="CHW", **terms), label
-
-        self._pipeline, self._steps = work(), len(photos) // BATCH
-        self._pipeline.build()
+        self._pipeline, self._steps = dali_pipeline(file, workers), len(_Photos(file)) // BATCH
 
     def __iter__(self) -> Iterator[tuple]:
         for _ in range(self._steps):

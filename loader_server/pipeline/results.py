@@ -9,7 +9,6 @@ and chains share those that they have in common.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from importlib import metadata
 
 import cv2
 import numpy as np
@@ -18,6 +17,7 @@ import simplejpeg
 import xxhash
 
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import RELEASE
 from loader_server import kernels
 from loader_server.codecs import original
 from loader_server.image_cache.cache import ImageCache
@@ -31,9 +31,7 @@ _MOST_GROWTH = 4
 @functools.cache
 def _release() -> bytes:
     libraries = (library.__version__ for library in (cv2, PIL, simplejpeg))
-    return " ".join(
-        [metadata.version("loader-server"), kernels.cache_prefix(), *libraries]
-    ).encode()
+    return " ".join([RELEASE, kernels.cache_prefix(), *libraries]).encode()
 
 
 def are_worth_keeping(blobs: np.ndarray, sizes: np.ndarray) -> np.ndarray:

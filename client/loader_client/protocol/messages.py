@@ -11,6 +11,8 @@ from loader_client.protocol.changes import Change
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Gap, PixelType
 
+RELEASE = "3.0.0"
+# That of the protocol.
 VERSION = 2
 _READ = int(zmq.POLLIN)
 
