@@ -19,7 +19,7 @@ import xxhash
 from benchmarks import inputs
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_server.cli.status import ask
-from loader_server.service import entries, registry
+from loader_server.service import registry
 
 JOB = """
 import sys, torch
@@ -61,7 +61,7 @@ def digest(batch: dict) -> int:
     return xxhash.xxh3_64_intdigest(b"".join(batch[key].numpy().tobytes() for key in sorted(batch)))
 
 
-def server_of(store) -> entries.Serving | None:
+def server_of(store) -> registry.Serving | None:
     return next(
         (each for each in registry.serving() if each.options.data.store == str(store)),
         None,

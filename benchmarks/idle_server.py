@@ -11,19 +11,17 @@ if sys.argv[1].startswith("--"):
 else:
     from loader_client.protocol.messages import Rendered
     from loader_server.service import worker_messages as said
-    from loader_server.workers.channel import Reader
-    from loader_server.workers.pool import Started
+    from loader_server.workers.channel import decode
     from loader_server.workers.worker import join_pool
 
-    channel, instructions = join_pool().channel, Reader(said.Instruction)
+    channel, *_ = join_pool()
     results = {
-        said.Describe: said.Description(batch_bytes=64, affines=[[1.0] * 6], probe=None),
+        said.Describe: said.Outline(slot_bytes=64, affines=[[1.0] * 6], schema=(), blanks={}),
         said.RenderBatch: Rendered(id=0, size=0, seconds=1e-5, notices=[], arrays=b"\x90"),
     }
-    while not channel.receive():  # The setup, and perhaps a `Prepare`.
-        pass
-    channel.send(Started())
+    channel.receive()  # The setup, and perhaps a `Prepare`.
+    channel.send(None)
     while True:
         for frame in channel.receive():
-            if result := results.get(type(instructions.read(frame).action)):
+            if result := results.get(type(decode(frame, said.Instruction))):
                 channel.send(said.Done(1e-5, result))

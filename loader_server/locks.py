@@ -17,7 +17,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
-    """Wait for the lock. False if the file system has none."""
+    """Wait for the lock. Return False if the file system has no locks."""
     try:
         fcntl.flock(descriptor, kind)
     except OSError as error:
@@ -28,7 +28,7 @@ def lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
 
 
 def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
-    """False only if somebody is known to hold it."""
+    """Take the lock without waiting. Return False only if somebody is known to hold it."""
     try:
         lock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -37,12 +37,12 @@ def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
 
 
 def open_to_lock(file: Path) -> int:
-    """On NFS, an exclusive lock needs a descriptor that can write."""
+    """Open a file for writing if we may, since an exclusive lock on NFS needs that."""
     return os.open(file, os.O_RDWR if os.access(file, os.W_OK) else os.O_RDONLY)
 
 
 def is_locked(file: Path) -> bool:
-    """A file that we cannot ask about counts as locked."""
+    """Return whether somebody holds the lock. A file that we cannot ask about counts as locked."""
     try:
         with open(open_to_lock(file), "rb", 0) as opened:
             return not try_lock(opened.fileno())
@@ -50,18 +50,25 @@ def is_locked(file: Path) -> bool:
         return not isinstance(error, FileNotFoundError)
 
 
+def pid_namespace() -> str | None:
+    """Return the name of our container's pids, which mean nothing outside it."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
+
+
 @functools.cache
 def _machine() -> str:
-    """A name for all processes whose ids mean the same as ours: one boot, one container."""
+    """Return a name for all processes whose ids mean the same as ours: one boot, one container."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
-        parts += [Path("/proc/sys/kernel/random/boot_id").read_text()]
-        parts += [os.readlink("/proc/self/ns/pid")]
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), pid_namespace() or ""]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def _name_of(pid: str) -> str | None:
-    """With its start time, since ids are used again. None if it has ended."""
+    """Return a running process's name. It has the start time, since ids are used again."""
     try:
         state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -70,12 +77,12 @@ def _name_of(pid: str) -> str | None:
 
 
 def own_name() -> str:
-    """This process, as part of a file's name."""
+    """Return a name for this process that can be part of a file's name."""
     return _name_of(str(os.getpid())) or f"unknown-{os.getpid()}-0"
 
 
 def is_running(owner: str) -> bool | None:
-    """Whether the process with this `own_name` runs. None if it belongs to another machine."""
+    """Return whether the process with this `own_name` runs, or None if it is another machine's."""
     machine, _, rest = owner.partition("-")
     pid = rest.partition("-")[0]
     if machine != _machine() or not pid.isdecimal():

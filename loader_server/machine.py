@@ -11,15 +11,15 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _cgroup_folders(controller: str, membership: Path, root: Path) -> Iterator[Path]:
-    """Our own cgroup and all above it, in either version. Slurm sets its limits on any of them."""
+    """Yield our cgroup and all above it, in either version. Slurm may set limits on any."""
     yield from (root, root / controller)
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
+                group = Path(path.lstrip("/"))
                 base = root / controller if controllers else root
-                yield from (base / part for part in (own, *own.parents))
+                yield from (base / part for part in (group, *group.parents))
 
 
 def cpu_quota(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> float:
@@ -35,7 +35,7 @@ def cpu_quota(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> float:
 
 
 def usable_memory(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int:
-    """The machine's memory in bytes, or less under a cgroup's limit."""
+    """Return the machine's memory in bytes, or less under a cgroup's limit."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for folder in _cgroup_folders("memory", membership, root):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -50,7 +50,7 @@ def own_cores() -> set[int]:
 
 
 def usable_cores() -> int:
-    """The cores of our affinity mask, or fewer under a cgroup's quota."""
+    """Return the number of cores in our affinity mask, or fewer under a cgroup's quota."""
     return max(math.ceil(min(len(own_cores()), cpu_quota())), 1)
 
 
@@ -63,7 +63,7 @@ def keep_freed_memory() -> None:
 
 
 def wait_for_turns() -> None:
-    """Where all cores are busy, let this thread and its later ones interrupt nobody as they wake.
+    """Keep this thread and its later ones from interrupting a busy core when they wake.
 
     They then run after a time slice, and handle what has gathered in one go. Each wake-up finds
     the CPU's caches full of pixels, and so costs more than its work.

@@ -1,65 +1,124 @@
-"""Child processes that end with their parent."""
+"""Start child processes that end with their parent.
 
+Run as a module with `MODULE ARGUMENTS...`, this file is such a child. If the child runs out of a
+resource, even in an import, its exit status tells the parent which one.
+"""
+
+import contextlib
 import ctypes
 import gc
 import os
+import runpy
 import signal
-import socket
 import subprocess
 import sys
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.shortages import Resource, Shortage
 from loader_server.messages import Failure
 
+COMMAND = (sys.executable, "-P", "-m", "loader_server.processes")
 _PR_SET_PDEATHSIG = 1
 
 
-def start_child(module: str, *descriptors: int) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Run a module that calls `join_parent`, and return it with our end of a socket to it.
+class Child(NamedTuple):
+    """A child process. `wait` reaps it, and returns its exit status."""
+
+    pid: int
+    wait: Callable[[], int]
+
+
+def fork(run: Callable[[], object]) -> Child:
+    """Call `run` in a copy of this process, which ends without running our exit handlers."""
+    parent = os.getpid()
+    sys.stdout.flush()
+    try:
+        pid = os.fork()
+    except BlockingIOError:
+        raise Shortage(Resource.PROCESSES) from None
+    if pid:
+        return Child(pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    try:
+        die_with(parent)
+        gc.freeze()  # A collection would copy every page that the two processes share.
+        run()
+    except (ConnectionError, SystemExit):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def is_safe_to_fork() -> bool:
+    """Return whether a fork of this process would be as good as a fresh child.
+
+    It would not be if we have other threads, or hold the memory of a build.
+    """
+    has_one_thread = sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+    return has_one_thread and "pyarrow" not in sys.modules
+
+
+def start_child(module: str, descriptors: tuple[int, ...], as_fork: bool) -> Child:
+    """Run a module as `__main__`. Its arguments are our pid and the descriptors that it inherits.
 
     The child has its own process group, so Ctrl-C reaches only the parent, which ends it.
     """
-    ours, theirs = socket.socketpair()
-    with theirs:
-        shared = (theirs.fileno(), *descriptors)
-        arguments = [module, str(os.getpid()), *map(str, shared)]
-        try:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "loader_server.child", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                pass_fds=shared,
-                process_group=0,
-            )
-        except BlockingIOError:
-            ours.close()
-            raise Shortage(Resource.PROCESSES) from None
-    return process, ours
-
-
-class _WithoutPandas:
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
-def load_arrow() -> None:
-    """Load pyarrow for a build, unless the user's code has loaded it or pandas in this process.
-
-    Its first array would import pandas, for 40 MiB, and its own allocator keeps what is freed.
-    """
-    if "pyarrow" in sys.modules or "pandas" in sys.modules:
-        return
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    import pyarrow
-
-    sys.meta_path.insert(0, finder := _WithoutPandas())
+    arguments = [module, str(os.getpid()), *map(str, descriptors)]
+    if as_fork:
+        return fork(lambda: _run_as_if_fresh(arguments, descriptors))
     try:
-        pyarrow.array([0])
-    finally:
-        sys.meta_path.remove(finder)
+        process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            pass_fds=descriptors,
+            process_group=0,
+        )
+    except BlockingIOError:
+        raise Shortage(Resource.PROCESSES) from None
+    return Child(process.pid, process.wait)
+
+
+def _run_as_if_fresh(arguments: list[str], descriptors: tuple[int, ...]) -> None:
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    # The objects that own these are never freed, since a fork does not return to its caller.
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *descriptors}:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    _run_module(arguments)
+
+
+def _run_module(arguments: list[str]) -> None:
+    # Each library would start a thread for each core, which counts against the job's limits.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[name] = "1"
+    sys.argv[:] = arguments
+    gc.disable()  # It would take a sixth of the imports' time. The module turns it on again.
+    try:
+        shortages.require(memory=shortages.IMPORT_BYTES)
+        runpy.run_module(arguments[0], run_name="__main__")
+    except Exception as error:
+        if shortage := shortages.behind(error):
+            os._exit(shortage.lacking)
+        raise
+
+
+def die_with(parent: int) -> None:
+    """Have the kernel kill this process when its parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(0)
 
 
 def describe(status: int) -> str:
@@ -67,13 +126,10 @@ def describe(status: int) -> str:
 
 
 def shortage_behind(status: int, context: str) -> Shortage | None:
-    """The shortage that ended a child, if its status says so.
-
-    The kernel ends a process with SIGKILL when its job is out of memory.
-    """
+    """Return the shortage that ended a child, if its exit status names one."""
     if status in list(Resource):
         return Shortage(Resource(status), f"{context}.")
-    if status == -signal.SIGKILL:
+    if status == -signal.SIGKILL:  # That is how the kernel ends a job that is out of memory.
         return Shortage(Resource.MEMORY, f"{context} (SIGKILL).")
     return None
 
@@ -87,28 +143,29 @@ def failure_to_start(status: int) -> LoaderError:
     return Failure(f"{context} ({describe(status)}). Their errors are above.")
 
 
-def die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit(0)
+class _WithoutPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
 
 
-def join_parent() -> tuple[socket.socket, list[int]]:
-    """In a child: the socket to the parent, and the descriptors that it passed."""
-    parent, channel, *descriptors = map(int, sys.argv[1:])
-    die_with(parent)
-    gc.freeze()
-    gc.enable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Outside the terminal's foreground group, a write to it could stop the process.
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    # The original stays open until the exit status is set. A parent that saw the socket end
-    # before that would kill us, and take its own signal for the kernel's.
-    return socket.socket(fileno=os.dup(channel)), descriptors
+def load_arrow() -> None:
+    """Load pyarrow for a build, unless the user's code has loaded it or pandas in this process.
+
+    Its first array would import pandas, which takes 40 MiB, and its default allocator keeps what
+    is freed. Both are avoided here.
+    """
+    if "pyarrow" in sys.modules or "pandas" in sys.modules:
+        return
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    import pyarrow
+
+    sys.meta_path.insert(0, finder := _WithoutPandas())
+    try:
+        pyarrow.array([0])
+    finally:
+        sys.meta_path.remove(finder)
 
 
 if __name__ == "__main__":
-    # PARENT ARGUMENTS...: become Python with these arguments, and end when that parent does.
-    die_with(int(sys.argv[1]))
-    os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
+    _run_module(sys.argv[1:])

@@ -45,6 +45,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in long)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the imported libraries, while they load and afterwards."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_sessionstart(session):
     """Compile once, before the test processes start and before any test's clock runs."""
     if not hasattr(session.config, "workerinput"):
@@ -57,14 +68,16 @@ def _leaves_nothing(tmp_path, monkeypatch):
     runtime = tempfile.mkdtemp(prefix="ls-", dir="/tmp")
     monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    before = _shared_descriptors()
+    before, older = _shared_descriptors(), servers.all_pids()
     yield
     servers.stop_started_by_clients()
     try:
-        servers.until(lambda: not servers.processes_of(runtime), "every process to end")
-    finally:
+        servers.until(lambda: not servers.processes_of(runtime, older), "every process to end")
+    except AssertionError:
         for process in servers.processes_of(runtime):
             process.kill()
+        raise
+    finally:
         shutil.rmtree(runtime)
     if _shared_descriptors() - before:
         gc.collect()

@@ -1,23 +1,29 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
+import dataclasses
 import json
 import tempfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from loader_client.protocol import shortages
-from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schema, class_name
 from loader_server.cli.build import store_of
-from loader_server.cli.commands import CheckOptions
-from loader_server.cli.explanation import explain
-from loader_server.cli.report import Report, some
-from loader_server.fields.classes import Classes
-from loader_server.problems import Problem
+from loader_server.cli.explanation import Explanation, explain
+from loader_server.fields.classes import BLANK_CLASS, Classes
+from loader_server.fields.kind import LabelKind, PixelKind
+from loader_server.fields.objects import BoxList
+from loader_server.fields.table import OBJECTS, having, kind_of, num_points, second_files
+from loader_server.messages import megabytes
+from loader_server.problems import lost_with
 from loader_server.service.options import DataOptions
 from loader_server.sources import opening
-from loader_server.sources.opening import Source
 from loader_server.sources.spec import ListSpec
 from loader_server.storage import snapshot
 from loader_server.storage.watch import Watch
@@ -27,45 +33,57 @@ from loader_server.store.describing import MostlyBad
 from loader_server.store.parts.pool import local_builder
 from loader_server.store.reader import Store
 
+_SHOWN_NAMES = 12
 
-def run(flags: CheckOptions) -> int:
-    report, data = Report(), flags.data
+
+@dataclasses.dataclass
+class _Findings:
+    """What the check has found so far: `facts` for `--json`, and `rows` for the text."""
+
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    rows: list[tuple[str, object]] = dataclasses.field(default_factory=list)
+    explanation: Explanation | None = None
+    has_blanks: bool = False
+
+
+def run(flags: Namespace) -> int:
+    found, data, errors = _Findings(), flags.data, []
     try:
         if data.source:
-            _check_list(data.source, data, report)
+            _check_list(data.source, data, found)
         if data.store:
             with store_of(DataOptions(store=data.store), verifies=True) as store:
-                _check_store(store, report)
+                _check_store(store, found)
     except LoaderError as error:
-        if report.labels is None and not flags.json or shortages.stated_by(error):
+        if not found.facts and not flags.json or shortages.stated_by(error):
             raise
-        report.errors.append(str(error))
-    if flags.json or report.labels is None:
-        print(json.dumps(report.as_json(), indent=2))
+        errors.append(str(error))
+    facts = {"errors": errors} | found.facts
+    if flags.json:
+        facts |= dataclasses.asdict(found.explanation) if found.explanation else {}
+        print(json.dumps(facts, indent=2, default=dataclasses.asdict))
     else:
-        print(report.as_text(report.labels))
-    labels = report.labels if data.source else None
-    fails_strictly = labels and (labels.dropped_boxes or report.has_blanks)
-    would_fail = labels and labels.skipped or data.strict and fails_strictly
-    return 2 if report.errors or would_fail else 0
+        _print_text(found, errors)
+    fails_strictly = data.strict and (facts.get("dropped_boxes") or found.has_blanks)
+    return 2 if errors or data.source and (facts["skipped"] or fails_strictly) else 0
 
 
-def _add_source(report: Report, source: Source, problems: list[Problem]) -> None:
-    """Report what the labels tell, where no store could be built."""
-    column_map, samples = source.column_map, source.samples
-    usable = samples.select(np.flatnonzero(samples.is_usable))
-    report.add_labels(
-        *(column_map.format, len(usable), Schema(column_map.schema), usable.columns, usable.splits),
-        *(problems, [], list(source.remarks)),
-    )
-    if usable.boxes:
-        report.add_boxes(usable.boxes, samples.dropped)
-    report.explanation = explain(source, usable)
+def _print_text(found: _Findings, errors: list[str]) -> None:
+    facts, rows = found.facts, found.rows
+    rows += found.explanation.rows(is_usable=not errors) if found.explanation else []
+    if "damaged" in facts and not errors:
+        rows.append(("Checksums", "all right"))
+    lines = [f"{name:13}{value}" for name, value in rows if value]
+    lines += [f"Note: {remark}" for remark in facts["remarks"]]
+    lines += [f"Warning: {note}" for note in facts["warnings"]]
+    lines += [f"{problem} Skipped." for problem in facts["problems"]]
+    lines += [f"{box} The {lost_with(box)} is dropped." for box in facts["dropped_boxes"]]
+    print(*lines, *(f"Error: {error}" for error in errors), sep="\n")
 
 
 @snapshot.taken()
-def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
-    """All is read and encoded as in a build, and only the labels are written, for a moment."""
+def _check_list(spec: ListSpec, data: DataOptions, found: _Findings) -> None:
+    """Read and encode everything as a build does, but write only the labels, and only briefly."""
     freshness.require_lists(spec)
     watch, options, source = Watch(), data.options, None
     try:
@@ -75,53 +93,165 @@ def _check_list(spec: ListSpec, data: DataOptions, report: Report) -> None:
         with tempfile.TemporaryDirectory() as folder, local_builder(data.worker_count) as builder:
             store, size = build(Build(source, options, keeps_pixels=False), Path(folder), builder)
             with store:
-                _add_store(report, store, size + store.size())
+                _add_store(found, store, size + store.size())
                 usable = source.samples.select(np.flatnonzero(source.samples.is_usable)[:1])
-                frames.place(
-                    usable,
-                    store.rows(np.zeros(1, int)).records["size"],
-                    source.column_map.flags.assumed,
-                )
-                report.explanation = explain(source, usable, store.description)
+                sizes = store.rows(np.zeros(1, int)).records["size"]
+                frames.place(usable, sizes, source.column_map.flags.assumed)
+                found.explanation = explain(source, usable, store.description)
     except LoaderError as error:
+        if source is None:
+            raise
         # The labels may be readable, where the images are not.
-        if source and not source.column_map.schema:
+        if not source.column_map.schema:
             source.samples.references.clear()
             source = opening.with_fields(source, options.mask_values, None)
-        if source:
-            skipped = error.problems if isinstance(error, MostlyBad) else source.samples.skipped()
-            _add_source(report, source, skipped)
+        samples, schema = source.samples, Schema(source.column_map.schema)
+        usable = samples.select(np.flatnonzero(samples.is_usable))
+        found.facts = {
+            "format": source.column_map.format,
+            "samples": len(usable),
+            "problems": error.problems if isinstance(error, MostlyBad) else samples.skipped(),
+            "dropped_boxes": samples.dropped if usable.boxes else [],
+            "warnings": [],
+            "remarks": list(source.remarks),
+        }
+        _add_labels(found, schema, usable.columns, usable.splits, usable.boxes)
+        found.explanation = explain(source, usable)
         raise
 
 
-def _add_store(report: Report, store: Store, size: int) -> None:
-    described, schema = store.description, store.schema
-    classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
-    report.has_blanks = bool(described.blanks)
-    blanks = [
-        f"{note} Batches with {key} leave such samples out: {store.blanks_in(key).sum()} in all."
-        for key, note in described.blanks.items()
-    ]
-    report.add_labels(
-        *(described.source_format, len(store), schema, classes, store.splits()),
-        *(store.problems(), described.notes, [*described.remarks, *blanks]),
-    )
-    if store.layout.boxes:
-        report.add_boxes(store.all_boxes(), store.dropped_boxes())
-    sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
-    report.add_pixels(described, sizes, size)
-
-
-def _check_store(store: Store, report: Report) -> None:
-    if report.labels is None:
-        _add_store(report, store, store.size())
-    report.damaged = []
+def _check_store(store: Store, found: _Findings) -> None:
+    if not found.facts:
+        _add_store(found, store, store.size())
+    damaged = found.facts["damaged"] = []
     with progress.progress_bar("Verifying", len(store)) as advance:
         for rows in store.pieces():
             for sample, blobs in zip(rows.indices, rows.records["blobs"].tolist(), strict=True):
                 if not all(store.is_intact(*blob[:3]) for blob in blobs if blob[1]):
-                    report.damaged.append(store.name_of(sample))
+                    damaged.append(store.name_of(sample))
             advance(len(rows.indices))
-    if report.damaged:
-        raise store.damaged(f"samples' pixels fail their checksums ({some(report.damaged)})")
+    if damaged:
+        raise store.damaged(f"samples' pixels fail their checksums ({_some(damaged)})")
     store.verify_files()
+
+
+def _add_store(found: _Findings, store: Store, size: int) -> None:
+    """Start the findings from a store of `size` bytes, which tells of the images too."""
+    described, schema, has_boxes = store.description, store.schema, store.layout.boxes
+    mirror, settings, found.has_blanks = (
+        described.mirror,
+        described.settings,
+        bool(described.blanks),
+    )
+    blanks = [
+        f"{note} Batches with {key} leave such samples out: {store.blanks_in(key).sum()} in all."
+        for key, note in described.blanks.items()
+    ]
+    sizes = np.concatenate([rows.records["size"].copy() for rows in store.pieces()])
+    ranked = sizes[np.argsort(sizes.prod(axis=1, dtype=np.int64))]
+    picks = {"smallest": ranked[0], "median": ranked[len(ranked) // 2], "largest": ranked[-1]}
+    seconds = having(second_files(schema, described.roles), PixelKind)
+    facts = found.facts = {
+        "format": described.source_format,
+        "samples": len(store),
+        "problems": store.problems(),
+        "dropped_boxes": store.dropped_boxes() if has_boxes else [],
+        "warnings": described.notes,
+        "remarks": [*described.remarks, *blanks],
+        "image_sizes": {name: pick.tolist() for name, pick in picks.items()},
+        "landmark_scheme": mirror.scheme,
+        "mirror_hint": "" if mirror.scheme else mirror.note,
+        "mask_values": ", ".join(kind.mask_value(field) for field, kind in seconds) or None,
+        "encoding": settings.encoding,
+        "max_side": settings.max_side,
+        "keeps_originals": settings.keeps_originals,
+        "store_bytes": size,
+        "fingerprint": described.fingerprint,
+    }
+    classes = {field.name: store.column(field.name) for field in schema.of_kind(Classes.name)}
+    _add_labels(found, schema, classes, store.splits(), store.all_boxes() if has_boxes else None)
+    unknown = "unknown, so flips need --landmark-scheme" if num_points(schema) else ""
+    shrunk = f", at most {settings.max_side} px" if settings.max_side else ""
+    kept = ", with exact originals" if settings.keeps_originals else shrunk
+    found.rows += [
+        ("Mirror", mirror.scheme or unknown),
+        ("Mirror hint", facts["mirror_hint"]),
+        ("Mask values", facts["mask_values"]),
+        ("Image areas", _listed({name: f"{pick[0]} x {pick[1]}" for name, pick in picks.items()})),
+        ("Store", f"{megabytes(size)}, {settings.encoding}{kept}"),
+    ]
+
+
+def _add_labels(
+    found: _Findings,
+    schema: Schema,
+    columns: Mapping[str, np.ndarray],
+    splits: np.ndarray | None,
+    boxes: BoxList | None,
+) -> None:
+    """Add what the labels tell, and start the rows. `columns` has each field of classes."""
+    facts, names = found.facts, {field.name: list(field.names) for field in schema}
+    facts |= {
+        "skipped": len(facts["problems"]),
+        "fields": {field.name: kind_of(field).outputs(field)[0].kind for field in schema},
+        "labels": [field.name for field, _ in having(schema, LabelKind)],
+        "classes": {},
+        "num_landmarks": num_points(schema),
+        "attribute_names": names.get("attributes", []),
+        "value_names": names.get("values", []),
+        "splits": None,
+        "boxes": None,
+    }
+    for field in schema.of_kind(Classes.name):
+        facts["classes"] |= _class_counts(field, columns[field.name])
+    if splits is not None:
+        facts["splits"] = {name: int((splits == code).sum()) for code, name in enumerate(SPLITS)}
+    if boxes:
+        (field,) = schema.of_kind(OBJECTS.name)
+        facts["labels"].append(field.name)
+        facts["classes"] = _class_counts(field, boxes.records["label"])
+        facts["boxes"] = {
+            "in all": len(boxes.records),
+            "crowds": int(boxes.records["crowd"].sum()),
+            "most in an image": field.shape[0],
+            "images with none": int((boxes.counts == 0).sum()),
+        }
+    found.rows = [
+        ("Format", facts["format"]),
+        ("Samples", f"{facts['samples']}, and {facts['skipped']} skipped"),
+        *(("Field", _describe(field)) for field in schema),
+        ("Boxes", _listed(facts["boxes"] or {})),
+        ("Classes", _some([f"{name} ({count})" for name, count in facts["classes"].items()])),
+        ("Attributes", _some(facts["attribute_names"])),
+        ("Values", _some(facts["value_names"])),
+        ("Splits", _listed(facts["splits"] or {})),
+        ("Landmarks", facts["num_landmarks"]),
+    ]
+
+
+def _class_counts(field: Field, labels: np.ndarray) -> dict[str, int]:
+    counts = Counter(labels[labels != BLANK_CLASS].tolist())
+    return {class_name(field.names, label): counts[label] for label in sorted(counts)}
+
+
+def _describe(field: Field) -> str:
+    words = [field.kind]
+    if field.kind == OBJECTS.name:
+        words = ["boxes, each with its class and crowd flag"]
+        words += ["and masks for ops.InstanceMasks()"] if field.has_masks else []
+    elif field.kind != TEXT and ANY_LENGTH not in field.shape:
+        words.append(f"{field.dtype}{list(field.shape) or ''}")
+    if field.scale > 1:
+        words.append(f"{field.scale} times the image's size")
+    if field.is_optional:
+        words.append("in a batch if fields= names it")
+    return f"{printable(field.name, 60)}: {', '.join(words)}"
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(printable(name, 40) for name in names[:_SHOWN_NAMES])
+    return f"{len(names)}: {shown}{', ...' if names[_SHOWN_NAMES:] else ''}" if names else ""

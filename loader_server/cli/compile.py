@@ -1,13 +1,12 @@
 """`loader-server compile`. Run as a module, this is one of its workers."""
 
-import contextlib
 import time
+from argparse import Namespace
 
 import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_server import kernels, machine
-from loader_server.cli.commands import CompileOptions
 from loader_server.kernels import cache
 from loader_server.messages import Failure, say
 from loader_server.workers.ordered import Runner
@@ -17,15 +16,13 @@ from loader_server.workers.worker import serve_jobs
 _MOST_WORKERS = 8
 
 
-def run(options: CompileOptions) -> None:
+def run(flags: Namespace) -> None:
     began, names, folder = time.monotonic(), kernels.names(), printable(cache.FOLDER, 1000)
-    workers = options.workers or min(machine.usable_cores(), _MOST_WORKERS)
+    workers = flags.workers or min(machine.usable_cores(), _MOST_WORKERS)
     runner = Runner[list[str], list[str]](__name__, list[str], workers, lambda *_: "the kernels")
-    replies = runner.run([names] * workers)
-    with contextlib.closing(replies):
-        for troubles in replies:
-            if isinstance(troubles, list) and troubles:
-                raise Failure(troubles[0])
+    for troubles in runner.run([names] * workers):
+        if isinstance(troubles, list) and troubles:
+            raise Failure(troubles[0])
     say(f"{len(names)} kernels are ready in {folder}, after {time.monotonic() - began:.1f} s.")
 
 

@@ -1,7 +1,8 @@
-"""The command line, parsed once into each command's options."""
+"""The command line's flags, and the checks that need no data."""
 
 import argparse
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from typing import NoReturn
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, scheme_of
-from loader_server.cli import commands
 from loader_server.fields.mirror import SCHEMES
 from loader_server.service.options import DataOptions, ServeOptions
 from loader_server.sources.assumptions import CHOICES
@@ -31,7 +31,8 @@ COMMANDS = {
     "compile": "Compile all kernels for this CPU now, so that no job waits for them.",
     "keygen": "Write the keys for serving over TCP.",
 }
-_OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
+_SOCKET_PATH_BYTES = 103
+_Add = Callable[..., object]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,7 +67,7 @@ def _positive(kind: Callable[[str], float], most: float) -> Callable[[str], floa
 
 
 def _path(text: str) -> str:
-    """Links in the folders are resolved, so that two ways to one list name one store."""
+    """Return a path with the links in its folders resolved, so that one list names one store."""
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(text)))
     return os.path.join(os.path.realpath(folder), name)
 
@@ -81,245 +82,184 @@ def _scheme(text: str) -> str:
     return text if text in (*SCHEMES, "none") or not os.path.exists(text) else _path(text)
 
 
+def _is_host_and_port(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and port.isdecimal() and int(port) < 65536
+
+
+def _address(text: str) -> str:
+    kind, _, rest = text.partition("://")
+    if kind == "ipc" and rest and not rest.startswith("@") and "*" not in rest:
+        if len(os.fsencode(rest)) > _SOCKET_PATH_BYTES:
+            raise LoaderError(f"--bind {printable(text)} is too long for a socket. Shorten it.")
+    elif kind != "tcp" or not _is_host_and_port(rest.replace(":*", ":0")):
+        raise LoaderError(f"--bind {printable(text)} must be ipc://PATH or tcp://HOST:PORT.")
+    return text
+
+
+def _adder(add_argument: _Add) -> _Add:
+    """Return a function that adds a flag from its usage and its help.
+
+    A usage such as "--json" is a switch, "--out FILE" takes a value, and "--bind ADDRESS..." may
+    be repeated.
+    """
+
+    def add(usage: str, text: str, **options: object) -> None:
+        flag, _, value = usage.partition(" ")
+        if value.endswith("..."):
+            options["action"], text = "append", f"{text}; repeatable"
+        options |= {"metavar": value.removesuffix("...")} if value else {"action": "store_true"}
+        add_argument(flag, help=text, **options)
+
+    return add
+
+
 def _add_data_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("data").add_argument
-    add(
-        "--list",
-        action="append",
-        type=_path_or_url,
-        metavar="PATH",
-        help="a list, an annotation file, a folder, an archive, or shards as a quoted glob or "
-        "{000..127} range; any of them as a URL; repeat it to join label files",
+    add = _adder(parser.add_argument_group("data").add_argument)
+    add_path = functools.partial(add, type=_path_or_url)
+    add_path(
+        "--list PATH...",
+        "a list, an annotation file, a folder, an archive, or shards as a quoted glob or "
+        "{000..127} range; any of them as a URL; further label files are joined",
     )
+    add_path("--root DIR", "where relative paths start (the list's folder)")
+    add("--format NAME", f"{', '.join(FORMATS)} (detected)", choices=FORMATS)
+    add_path("--classes FILE|FOLDER", "number class names as they are here")
+    schemes = f"which points swap in a mirror: {', '.join(SCHEMES)} (detected)"
+    add("--landmark-scheme NAME|FILE|none", schemes, type=_scheme)
     add(
-        "--root",
-        type=_path_or_url,
-        metavar="DIR",
-        help="where relative paths start (the list's folder)",
+        "--column NAME=ROLE...",
+        "say what a column is; NAME is a header, a glob, or a number or range from 1; ROLE is one "
+        f"of {', '.join(COLUMN_ROLES)}",
     )
-    add("--format", choices=FORMATS, metavar="NAME", help=f"{', '.join(FORMATS)} (detected)")
-    add(
-        "--classes",
-        type=_path_or_url,
-        metavar="FILE|FOLDER",
-        help="number class names as they are here",
-    )
-    add(
-        "--landmark-scheme",
-        type=_scheme,
-        metavar="NAME|FILE|none",
-        help=f"which points swap in a mirror: {', '.join(SCHEMES)} (detected)",
-    )
-    add(
-        "--column",
-        action="append",
-        metavar="NAME=ROLE",
-        help="say what a column is; NAME is a header, a glob, or a number or range from 1; ROLE is "
-        f"one of {', '.join(COLUMN_ROLES)}; repeatable",
-    )
-    add("--like", type=_path_or_url, metavar="PATH", help="read as this list or store was read")
-    add(
-        "--per-image",
-        action="store_true",
-        default=None,
-        help="a sample for each image, with all its boxes",
-    )
-    add("--blank", metavar="skip|nan|NUMBER", help="what an empty number gives")
-    add(
-        "--assume",
-        action="append",
-        metavar="NAME=VALUE",
-        help=f"settle a warning's doubt; NAME is one of {', '.join(CHOICES)}; repeatable",
-    )
-    add("--mask-values", choices=MASK_VALUES, help="what the second file of a pair is (auto)")
-    add("--strict", action="store_true", help="stop at the first bad sample")
-    add = parser.add_argument_group("store").add_argument
-    add("--store", type=_path_or_url, metavar="DIR|URL", help="the store (in the cache)")
-    add("--encoding", choices=ENCODINGS, help="how pixels are kept (auto)")
-    add("--quality", type=int, metavar="N", help="of --encoding jpeg (90)")
-    add(
-        "--max-side",
-        type=int,
-        metavar="N",
-        help="shrink images to this long side (0: keep; 512 for classes under a named --encoding)",
-    )
-    add(
-        "--subject-side",
-        type=int,
-        metavar="N",
-        help="largest side of the crop around landmarks; 0 for none (320)",
-    )
-    add("--subject-margin", type=float, metavar="X", help="that crop, in landmark boxes (2.5)")
-    add(
-        "--workers",
-        type=_positive(int, 1024),
-        metavar="N",
-        help="worker processes (the usable cores)",
-    )
+    add_path("--like PATH", "read as this list or store was read")
+    add("--per-image", "a sample for each image, with all its boxes", default=None)
+    add("--blank skip|nan|NUMBER", "what an empty number gives")
+    add("--assume NAME=VALUE...", f"settle a doubt; NAME is one of {', '.join(CHOICES)}")
+    masks = f"what the second file of a pair is: {', '.join(MASK_VALUES)} (auto)"
+    add("--mask-values NAME", masks, choices=MASK_VALUES)
+    add("--strict", "stop at the first bad sample")
+    add = _adder(parser.add_argument_group("store").add_argument)
+    add("--store DIR|URL", "the store (in the cache)", type=_path_or_url)
+    add("--encoding NAME", f"how pixels are kept: {', '.join(ENCODINGS)} (auto)", choices=ENCODINGS)
+    add("--quality N", "of --encoding jpeg (90)", type=int)
+    sides = "shrink images to this long side (0: keep; 512 for classes under a named --encoding)"
+    add("--max-side N", sides, type=int)
+    add("--subject-side N", "largest side of the crop around landmarks; 0 for none (320)", type=int)
+    add("--subject-margin X", "that crop, in landmark boxes (2.5)", type=float)
+    add("--workers N", "worker processes (the usable cores)", type=_positive(int, 1024))
 
 
-def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("serving").add_argument
-    add(
-        "--bind",
-        action="append",
-        metavar="ADDRESS",
-        help="ipc://PATH or tcp://HOST:PORT, beside the private local socket; repeatable",
-    )
-    add("--keys", type=_path, metavar="DIR", help="CURVE keys from `loader-server keygen`")
-    add("--insecure", action="store_true", help="allow TCP without keys")
-    add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics")
-    add(
-        "--hang-timeout",
-        type=_positive(float, 1e9),
-        default=ServeOptions.hang_timeout,
-        metavar="SECONDS",
-        help="replace a worker that spends this long on one sample (30)",
-    )
-    add("--ray", metavar="ADDRESS", help="build and serve on this Ray cluster, or 'local'")
-    add("--replicas", type=_positive(int, 4096), metavar="N", help="servers on Ray (1)")
+def _add_serving_flags(add: _Add) -> None:
+    binds = "ipc://PATH or tcp://HOST:PORT, beside the private local socket"
+    add("--bind ADDRESS...", binds, type=_address, default=[])
+    add("--keys DIR", "CURVE keys from `loader-server keygen`", type=_path)
+    add("--insecure", "allow TCP without keys")
+    add("--metrics HOST:PORT", "serve Prometheus metrics")
+    hangs = "replace a worker that spends this long on one sample (30)"
+    add("--hang-timeout SECONDS", hangs, type=_positive(float, 1e9), default=30.0)
+    add("--ray ADDRESS", "build and serve on this Ray cluster, or 'local'")
+    add("--replicas N", "servers on Ray (1)", type=_positive(int, 4096))
 
 
-def _parser_of(command: str) -> argparse.ArgumentParser:
-    """Without a command, it is that of `serve`, and its help lists the others."""
-    others = "".join(f"  {name:9}{text}\n" for name, text in COMMANDS.items())
+def _add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    add, add_argument = _adder(parser.add_argument), parser.add_argument
+    add_argument("--version", action=_Version, nargs=0, help="print the version")
+    if command in ("serve", "build", "check", "preview"):
+        parser.usage = "%(prog)s [flags]"
+        _add_data_flags(parser)
+    if command in ("serve", "preview"):
+        add("--plugin MODULE|FILE...", "load your own ops", default=[])
+    if command in ("check", "status"):
+        add("--json", "print JSON")
+    match command:
+        case "serve":
+            _add_serving_flags(_adder(parser.add_argument_group("serving").add_argument))
+        case "build":
+            add("--ray ADDRESS", "build on this Ray cluster, or 'local'")
+        case "preview":
+            add("--out FILE", "the PNG to write", type=Path, required=True)
+            add("--pipeline FILE", 'a JSON list of ops: [{"op": "Resize", "size": 256}]')
+        case "status":
+            add_argument("address", nargs="?", help="one server (all of yours on this machine)")
+            add("--keys DIR", "CURVE keys for that address", type=Path)
+        case "stop":
+            add_argument("address", nargs="?", help="any of its addresses (the only one that runs)")
+        case "clean":
+            add("--all", "also every store and image that nobody reads")
+        case "compile":
+            add("--workers N", "processes (the cores, up to 8)", type=_positive(int, 64))
+        case "keygen":
+            add_argument("folder", type=Path, metavar="DIR")
+
+
+def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    """Return the command's name, which is that of its module too, and its flags.
+
+    A command that reads data also gets `DataOptions` as `data`, and `serve` gets `serving`.
+    """
+    named = words[0] if words and words[0] in COMMANDS else ""
+    command, listed = named or "serve", (f"  {name:9}{text}" for name, text in COMMANDS.items())
     parser = _Parser(
-        prog=f"loader-server {command}".strip(),
-        usage="%(prog)s [flags]" if command not in ("status", "stop", "keygen") else None,
-        description=COMMANDS[command] if command else f"commands:\n{others}",
+        prog=f"loader-server {named}".strip(),
+        description=COMMANDS[named] if named else "\n".join(["commands:", *listed]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    command = command or "serve"
-    add = parser.add_argument
-    add("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version")
-    if command in ("serve", "build", "check", "preview"):
-        _add_data_flags(parser)
-    if command in ("serve", "preview"):
-        add(
-            "--plugin",
-            action="append",
-            default=[],
-            metavar="MODULE|FILE",
-            help="load your own ops; repeatable",
-        )
+    _add_flags(parser, command)
+    flags = parser.parse_args(words[1:] if named else words)
+    if "list" in flags:
+        if not flags.list and (command == "build" or not flags.store):
+            parser.error(f"Give --list FILE{'' if command == 'build' else ' or --store DIR'}")
+        flags.data = _data_options(flags)
     if command == "serve":
-        _add_serving_flags(parser)
-    if command == "build":
-        add("--ray", metavar="ADDRESS", help="build on this Ray cluster, or 'local'")
-    if command in ("check", "status"):
-        add("--json", action="store_true", help="print JSON")
-    if command == "preview":
-        add("--out", type=Path, required=True, metavar="FILE", help="the PNG to write")
-        add(
-            "--pipeline", metavar="FILE", help='a JSON list of ops: [{"op": "Resize", "size": 256}]'
-        )
-    if command == "status":
-        add("address", nargs="?", help="one server (all of yours on this machine)")
-        add("--keys", type=Path, metavar="DIR", help="CURVE keys for that address")
-    if command == "stop":
-        add("address", nargs="?", help="any of its addresses (the only server that runs)")
-    if command == "clean":
-        add("--all", action="store_true", help="also every store and image that nobody reads")
-    if command == "compile":
-        add(
-            "--workers", type=_positive(int, 64), metavar="N", help="processes (the cores, up to 8)"
-        )
-    if command == "keygen":
-        add("folder", type=Path, metavar="DIR")
-    return parser
+        flags.serving = _serve_options(flags)
+    return command, flags
 
 
-def parse(words: Sequence[str]) -> tuple[str, commands.CommandOptions]:
-    """The command's name, which is that of its module too, and its options."""
-    command = words[0] if words and words[0] in COMMANDS else ""
-    parser = _parser_of(command)
-    flags = parser.parse_args(words[bool(command) :])
-    return command or "serve", _options_of(command, flags, parser)
+def _data_options(flags: argparse.Namespace) -> DataOptions:
+    def given(*names: str) -> dict:
+        values = {name: value for name in names if (value := getattr(flags, name)) is not None}
+        if not flags.list and (refused := values.keys() - {"landmark_scheme"}):
+            flag = min(refused).replace("_", "-")
+            raise LoaderError(f"--{flag} needs --list: a finished store cannot change.")
+        return {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
 
-
-def parse_serving(words: Sequence[str]) -> ServeOptions:
-    parser = _parser_of("serve")
-    return _serve_options(parser.parse_args(words), parser)
-
-
-def _options_of(
-    command: str, flags: argparse.Namespace, parser: argparse.ArgumentParser
-) -> commands.CommandOptions:
-    match command:
-        case "build":
-            if not flags.list:
-                parser.error("Give --list FILE")
-            return commands.BuildOptions(_data_options(flags, parser), flags.ray)
-        case "check":
-            return commands.CheckOptions(_data_options(flags, parser), flags.json)
-        case "preview":
-            data = _data_options(flags, parser)
-            return commands.PreviewOptions(data, tuple(flags.plugin), flags.out, flags.pipeline)
-        case "status":
-            return commands.StatusOptions(flags.address, flags.keys, flags.json)
-        case "stop":
-            return commands.StopOptions(flags.address)
-        case "clean":
-            return commands.CleanOptions(flags.all)
-        case "compile":
-            return commands.CompileOptions(flags.workers)
-        case "keygen":
-            return commands.KeygenOptions(flags.folder)
-    return _serve_options(flags, parser)
-
-
-def _data_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> DataOptions:
-    if not flags.list and not flags.store:
-        parser.error("Give --list FILE or --store DIR")
-    for name in (
-        *_OPTION_NAMES,
-        "root",
-        "format",
-        "classes",
-        "column",
-        "like",
-        "blank",
-        "assume",
-        "per_image",
-    ):
-        if not flags.list and name != "landmark_scheme" and getattr(flags, name) is not None:
-            parser.error(f"--{name.replace('_', '-')} needs --list: a finished store cannot change")
-    source = None
-    if flags.list:
-        source = ListSpec(
-            lists=tuple(flags.list),
-            root=flags.root,
-            format=flags.format,
-            classes=flags.classes,
-            columns=tuple(flags.column or ()),
-            like=flags.like,
-            blank=flags.blank,
-            assume=tuple(flags.assume or ()),
-            per_image=bool(flags.per_image),
-        )
-    given = {name: getattr(flags, name) for name in _OPTION_NAMES}
+    options = Options(**given(*(field.name for field in dataclasses.fields(Options))))
+    reading = given("root", "format", "classes", "column", "like", "blank", "assume", "per_image")
+    columns = reading.pop("column", ())
     return DataOptions(
-        source=source,
-        options=Options(**{name: value for name, value in given.items() if value is not None}),
+        source=ListSpec(tuple(flags.list), columns=columns, **reading) if flags.list else None,
+        options=options,
         store=flags.store,
         strict=flags.strict,
         workers=flags.workers,
     )
 
 
-def _serve_options(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> ServeOptions:
-    data = _data_options(flags, parser)
+def _serve_options(flags: argparse.Namespace) -> ServeOptions:
+    """Refuse what cannot be served, before any time goes into a build."""
     if flags.replicas and not flags.ray:
-        parser.error("--replicas needs --ray")
+        raise LoaderError("--replicas needs --ray.")
+    if flags.metrics and not _is_host_and_port(flags.metrics):
+        raise LoaderError(f"--metrics {printable(flags.metrics)} must be HOST:PORT.")
+    uses_tcp = flags.ray or any(address.startswith("tcp://") for address in flags.bind)
+    if uses_tcp and not (flags.keys or flags.insecure):
+        raise LoaderError(
+            f"{'--ray' if flags.ray else '--bind'} serves over TCP, which lets all who reach the "
+            "port read the data: on loopback, every user of the machine. Pass --keys DIR (from "
+            "`loader-server keygen DIR`), or --insecure if you trust them all."
+        )
+    if flags.keys:
+        from loader_client.protocol import keys  # It loads ZeroMQ.
+
+        keys.read_pair(Path(flags.keys), "server")
+        keys.read_admitted(Path(flags.keys))
     return ServeOptions(
-        data=data,
+        data=flags.data,
         plugins=tuple(flags.plugin),
-        binds=tuple(flags.bind or ()),
+        binds=tuple(flags.bind),
         keys=flags.keys,
-        insecure=flags.insecure,
         metrics=flags.metrics,
         hang_timeout=flags.hang_timeout,
-        ray=flags.ray,
-        replicas=flags.replicas,
     )

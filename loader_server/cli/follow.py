@@ -5,28 +5,16 @@ It is a process of its own so that the trainer, which may use Ray itself, never 
 
 import os
 import time
-from dataclasses import dataclass
 
 from loader_server.cli import helper
-from loader_server.service import cluster, entries, registry
+from loader_server.service import cluster, registry
 
 _POLL_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class _Request:
-    name: str
-
-
-@dataclass(frozen=True)
-class _Replicas:
-    addresses: list[str]
-
-
-def _follow(request: _Request, tell: helper.Tell) -> None:
-    name = request.name
-    on_ray = [entry for entry in registry.running() if isinstance(entry, entries.OnRay)]
-    near = [entry.cluster for entry in on_ray if entry.ray == name]
+def _follow(source: str, tell: helper.Tell) -> None:
+    on_ray = [entry for entry in registry.running() if isinstance(entry, registry.OnRay)]
+    near = [entry.cluster for entry in on_ray if source in entry.addresses]
     address = os.environ.get("RAY_ADDRESS") or (near[0] if near else "auto")
     if address.startswith("127."):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -36,8 +24,8 @@ def _follow(request: _Request, tell: helper.Tell) -> None:
     found: dict[str, str] = {}
     with cluster.joined(address) as ray:
         while True:
-            before = dict(found)
-            actors = [each for each in ray.util.list_named_actors() if each.startswith(f"{name}/")]
+            before, prefix = dict(found), f"{source.removeprefix('ray:')}/"
+            actors = [actor for actor in ray.util.list_named_actors() if actor.startswith(prefix)]
             for actor in actors:
                 try:
                     if actor not in asked:
@@ -48,9 +36,9 @@ def _follow(request: _Request, tell: helper.Tell) -> None:
                     found[actor] = ""
             found = {actor: found[actor] for actor in actors if found.get(actor)}
             if found != before:
-                tell(_Replicas(sorted(found.values())))
+                tell({"addresses": sorted(found.values())})
             time.sleep(_POLL_SECONDS)
 
 
 if __name__ == "__main__":
-    helper.run(_Request, _follow)
+    helper.run(str, _follow)

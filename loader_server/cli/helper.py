@@ -1,4 +1,4 @@
-"""The frame of a command that a client runs: a line of JSON to it, and lines of JSON back.
+"""Run a command for a client, which sends it one line of JSON and gets lines of JSON back.
 
 The request may hold a URL's secrets, so it comes on standard input, which no other user sees.
 """
@@ -16,13 +16,14 @@ from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server import plain_json
 
-_Request = TypeVar("_Request")
+_Given = TypeVar("_Given")
 Tell = Callable[[object], None]
 _HEARTBEAT_SECONDS = 0.5
 
 
-def run(kind: type[_Request], work: Callable[[_Request, Tell], None]) -> None:
-    """Gives signs of life while `work` runs, and ends at once when the client has gone."""
+def run(kind: type[_Given], work: Callable[[_Given, Tell], None]) -> None:
+    """Run `work` on the request, give signs of life, and end at once if the client has gone."""
+    gc.freeze()
     gc.enable()
     if not (request := sys.stdin.readline()).endswith("\n"):
         os._exit(0)

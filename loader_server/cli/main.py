@@ -1,25 +1,36 @@
 """The entry point: run a command, and turn its end into a message and an exit status."""
 
+import gc
 import importlib
 import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
 from loader_client.protocol import shortages, urls
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.cli import interrupts
 from loader_server.messages import Failure, say
 
 _WORDS = "LOADER_SERVER_WORDS"
+_SIGNALS: list[int] = []
 
 
-def _status_of(command: Callable[[], int]) -> int:
-    interrupts.raise_on_signals()
-    # numpy would start a thread for each core, which counts against the job's limits.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+def raise_on_signals() -> None:
+    """Let SIGINT and SIGTERM both unwind the command, which then exits with 128 + the signal."""
+
+    def interrupt(number: int, _: object) -> None:
+        _SIGNALS.append(number)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+
+
+def status_of(command: Callable[[], int]) -> int:
+    """Run a command, report its error if it is one that we expect, and return its exit status."""
     try:
         shortages.require(memory=shortages.IMPORT_BYTES)
         return command()
@@ -28,9 +39,9 @@ def _status_of(command: Callable[[], int]) -> int:
         return 1
     except (KeyboardInterrupt, Exception) as error:
         # An interrupt inside an import or a library can arrive as an error of another type.
-        if interrupts.received:
+        if _SIGNALS:
             say("Stopped.")
-            return 128 + interrupts.received[0]
+            return 128 + _SIGNALS[0]
         if shortage := shortages.behind(error):
             say(f"loader-server: {shortage}")
             return 1
@@ -41,33 +52,35 @@ def _status_of(command: Callable[[], int]) -> int:
 
 
 def exit_after(command: Callable[[], int]) -> NoReturn:
-    """The command imports its libraries itself, so that a shortage in an import is named too."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(_status_of(command))
+    raise_on_signals()
+    status = status_of(command)
+    gc.freeze()  # Python's last collections would only delay the exit.
+    sys.exit(status)
 
 
 def _run_command_line() -> int:
+    """Import only what the command needs, and do it here, so that a shortage is named."""
+    # numpy would start a thread for each core, which counts against the job's limits.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # It would take a sixth of the imports' time.
     from loader_server.cli.flags import parse
 
-    name, options = parse(sys.argv[1:])
-    # Each command imports only what it needs, so that a server is quick to start.
-    return int(importlib.import_module(f"loader_server.cli.{name}").run(options) or 0)
+    name, flags = parse(sys.argv[1:])
+    command = importlib.import_module(f"loader_server.cli.{name}")
+    gc.freeze()
+    gc.enable()
+    return command.run(flags) or 0
 
 
-def _hide_secrets() -> None:
-    """Every user sees a command line, so start again with a clean one if it has a URL's secrets.
-
-    The words pass through the environment, which only its owner can read.
-    """
+def run() -> None:
+    # Every user sees a command line, so we start again with a clean one if it has a URL's secrets.
+    # The real words pass through the environment, which only its owner can read.
     words = sys.argv[1:]
     if _WORDS in os.environ:
         sys.argv[1:] = json.loads(os.environ.pop(_WORDS))
     elif (shown := list(map(urls.public, words))) != words:
         command = [sys.executable, *sys.orig_argv[1 : -len(words)], *shown]
         os.execve(sys.executable, command, os.environ | {_WORDS: json.dumps(words)})
-
-
-def run() -> None:
-    _hide_secrets()
     exit_after(_run_command_line)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import tempfile
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import PARTNERS, Schema
 from loader_server import plugins
 from loader_server.cli.build import store_of
-from loader_server.cli.commands import PreviewOptions
 from loader_server.fields.boxes import Boxes
 from loader_server.fields.points import Points
 from loader_server.fields.table import INDEX
@@ -37,7 +37,7 @@ _SOFTWARE = "loader-server preview"
 
 
 @snapshot.taken()
-def run(flags: PreviewOptions) -> None:
+def run(flags: Namespace) -> None:
     if flags.out.exists() and not _is_ours(flags.out):
         raise LoaderError(f"{printable(flags.out)} exists and is no preview. Give another --out.")
     chain = None
@@ -47,7 +47,7 @@ def run(flags: PreviewOptions) -> None:
             chain = from_plain(written)
         except LoaderError as error:
             raise LoaderError(f"{printable(flags.pipeline)}: {error}") from None
-    found = plugins.find_all(flags.plugins)
+    found = plugins.find_all(flags.plugin)
     for plugin in found:
         plugins.load(plugin)
     with _some_samples(flags.data) as store:
@@ -72,16 +72,14 @@ def _is_ours(file: Path) -> bool:
 
 @contextlib.contextmanager
 def _some_samples(data: DataOptions) -> Iterator[Store]:
-    """The store, or a small one from all over the list, or from the start of its shards."""
+    """Give the store, or a small one from all over the list, or from the start of its shards."""
     if data.store or not data.source:
         with store_of(data) as store:
             yield store
         return
     freshness.require_lists(data.source)
     source = ensure.open_source(data.source, data.options)
-    rows = (
-        np.arange(len(source.samples)) if data.strict else np.flatnonzero(source.samples.is_usable)
-    )
+    rows = np.flatnonzero(source.samples.is_usable | data.strict)
     some = dataclasses.replace(source.samples.select(spread(rows, _BUILT)), problems=[])
     asked = Build(dataclasses.replace(source, samples=some, start=None), data.options, data.strict)
     with tempfile.TemporaryDirectory() as folder:
@@ -128,10 +126,10 @@ def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
         batch = renderer.prepare(0, 0, indices, indices, partners)
         out = np.zeros(batch.arrangement.size, np.uint8)
         texts = renderer.render(batch, out, np.zeros(1, np.int64))
-        for at, index in enumerate(indices.tolist()):
-            for view, own in enumerate(traits):
-                arrays = (each for each in batch.arrangement.arrays if each.view in (view, -1))
-                sample = {array.key: array.values(out)[at] for array in arrays}
-                sample |= {name: np.asarray(strings[at]) for name, strings in texts.items()}
-                cells.append(drawing.cell(sample, own, Path(store.name_of(index)).name))
+        for place, index in enumerate(indices.tolist()):
+            for view, of_view in enumerate(traits):
+                arrays = (array for array in batch.arrangement.arrays if array.view in (view, -1))
+                sample = {array.key: array.values(out)[place] for array in arrays}
+                sample |= {name: np.asarray(strings[place]) for name, strings in texts.items()}
+                cells.append(drawing.cell(sample, of_view, Path(store.name_of(index)).name))
     return cells

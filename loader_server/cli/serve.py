@@ -1,30 +1,55 @@
-"""`loader-server`: build if need be, then serve."""
+"""`loader-server`: build if need be, then serve. Run as a module, it takes a `Launch` as JSON."""
 
 import contextlib
+import os
+import sys
+from argparse import Namespace
 
-from loader_server import plugins
+from loader_server import locks, plain_json, plugins, processes
+from loader_server.cli import main
 from loader_server.cli.build import store_of
-from loader_server.cli.listening import check_listening
+from loader_server.messages import say
 from loader_server.service import registry, server
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.launch import ForClients
-from loader_server.service.options import ServeOptions
+from loader_server.service.launch import RUNS_ALREADY, Launch
 
 
-def run(options: ServeOptions, for_clients: ForClients | None = None) -> None:
-    check_listening(options)
-    if options.ray:
+def run(flags: Namespace) -> None:
+    if flags.ray:
         from loader_server.cli import on_ray
 
-        return on_ray.run(options.ray, options)
-    data, found = options.data, plugins.find_all(options.plugins)
-    with registry.building(data.path, options.binds) if data.source else contextlib.nullcontext():
-        store = store_of(data, fingerprint=for_clients.fingerprint if for_clients else None)
-    try:
+        return on_ray.run(flags.ray, flags.replicas or 1, flags.serving)
+    _serve(Launch(flags.serving, os.curdir))
+
+
+def _serve(launch: Launch) -> None:
+    data, found = launch.options.data, plugins.find_all(launch.options.plugins)
+    with contextlib.ExitStack() as stack:
+        if data.source:  # While it builds, `status` and `stop` must know of it.
+            name = registry.name_for("building", locks.own_name())
+            file = stack.enter_context(registry.hold(name, wait=True))
+            registry.publish(
+                file, registry.Building(path=data.path, addresses=launch.options.binds)
+            )
+        store = store_of(data, fingerprint=launch.fingerprint)
+    with store:
         catalogue = Catalogue(store, data.scheme_override, found)
-        options = options.with_plugin_files(found)
-        name = for_clients.name if for_clients else registry.name_for(options)
-        version = store.fingerprint, plugins.digest(found)
-        server.serve(catalogue, options, name, version, for_clients is not None)
-    finally:
-        store.close()
+        options = launch.options.with_plugin_files(found)
+        name = launch.name or registry.name_for(options)
+        server.serve(catalogue, options, name, for_clients=launch.name is not None)
+
+
+def _serve_as_launched() -> int:
+    launch = plain_json.loads(sys.argv[1], Launch)
+    if launch.parent:
+        processes.die_with(launch.parent)
+    try:
+        _serve(launch)
+    except registry.Taken as error:
+        say(f"loader-server: {error}")
+        return RUNS_ALREADY
+    return 0
+
+
+if __name__ == "__main__":
+    main.exit_after(_serve_as_launched)

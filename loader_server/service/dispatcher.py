@@ -1,31 +1,24 @@
 """The server's one loop: requests in, jobs to workers, replies out. It touches no pixel."""
 
-import dataclasses
+import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import zmq
+from msgspec.structs import asdict, replace
 
 from loader_client.protocol import limits, messages, shortages
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import PARTNERS
-from loader_client.protocol.messages import Error, Malformed, Rendered, Reply, Request
-from loader_server.service import memory, windows, wire
+from loader_client.protocol.messages import Error, Malformed, Opened, Rendered, Reply, Request
+from loader_server.service import memory
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.endpoints import Endpoints
-from loader_server.service.greeting import Delivery, greet
+from loader_server.service.endpoints import Endpoints, Peer, receive, send
 from loader_server.service.lifelines import Lifelines
-from loader_server.service.scheduler import Scheduler, Staffing
-from loader_server.service.streams import Job, Stream
-from loader_server.service.wire import Peer
-from loader_server.service.worker_messages import (
-    Description,
-    Done,
-    Instruction,
-    Opening,
-    RenderBatch,
-)
+from loader_server.service.scheduler import Scheduler
+from loader_server.service.streams import ClientStream, Job
+from loader_server.service.worker_messages import Done, Opening, Outline, RenderBatch
 from loader_server.workers import memfd
 
 _TICK = 0.1
@@ -34,60 +27,53 @@ _BURST = 32
 _SLOTS_FOR_DELAY = 40
 # Descriptors for one more stream, for replacing a worker, and for refusing the next client.
 _SPARE_FILES = 12
-_READ = int(zmq.POLLIN)
 
 
 class Dispatcher:
-    """`runs_steps` says that local clients may have Python steps."""
+    """A server `for_clients` was started by a dataset. It runs Python steps and follows cores."""
 
     def __init__(
-        self, catalogue: Catalogue, endpoints: Endpoints, staffing: Staffing, runs_steps: bool
+        self, catalogue: Catalogue, endpoints: Endpoints, pool: Scheduler, for_clients: bool
     ) -> None:
-        self._catalogue, self._endpoints, self._runs_steps = catalogue, endpoints, runs_steps
-        store, setup = catalogue.store, catalogue.worker_setup()
-        self._folder = store.folder
-        self._scheduler = Scheduler(store, setup, staffing, self._finished)
-        self.pool = self._scheduler.pool
-        self._poller = zmq.Poller()
-        for each in (endpoints.local, endpoints.remote, endpoints.gate, self.pool.fileno()):
-            if each is not None:
-                self._poller.register(each, _READ)
-        self._lifelines = Lifelines(endpoints.lifelines, self._poller, store.descriptor, self._drop)
-        self.streams: dict[Peer, Stream] = {}
+        self._catalogue, self._endpoints, self._pool = catalogue, endpoints, pool
+        self._for_clients, self._poller = for_clients, zmq.Poller()
+        for source in (endpoints.local, endpoints.remote, endpoints.gate, pool.selector.fileno()):
+            self._poller.register(source, zmq.POLLIN)
+        self._lifelines = Lifelines(endpoints.lifelines, self._poller, catalogue.store.descriptor)
+        self.streams: dict[Peer, ClientStream] = {}
         self.opened = self._samples = 0
-        self._budget = memory.budget()
 
-    def run(self, goes_on: Callable[[], bool]) -> None:
-        """Serve until `goes_on`, which is asked at each tick, says no."""
-        self._scheduler.start()
-        endpoints, workers, ticked = self._endpoints, self.pool.fileno(), time.monotonic()
+    def ticks(self) -> Iterator[float]:
+        """Serve, and yield the time ten times a second, and as soon as a worker is ready."""
+        endpoints, pool, ticked = self._endpoints, self._pool, time.monotonic()
         while True:
+            had_served = pool.has_served
             for source, _ in self._poller.poll(int(_TICK * 1000)):
                 if source is endpoints.local or source is endpoints.remote:
                     self._receive(source)
                 elif source is endpoints.gate:
                     endpoints.answer_gate()
-                elif source == workers:
+                elif source == pool.selector.fileno():
                     self._attend_workers()
-                else:
-                    self._lifelines.attend(source)
+                elif stream := self._lifelines.attend(source):
+                    self._drop(stream)
             now = time.monotonic()
-            if now - ticked >= _TICK:
+            if now - ticked >= _TICK or pool.has_served != had_served:
                 # While this process was suspended, the workers had no chance either.
-                self.pool.check(min(now - ticked, 2 * _TICK))
+                pool.check(min(now - ticked, 2 * _TICK))
+                pool.sentry.tend()
                 self._tend_streams(now)
-                self._scheduler.sentry.tend()
                 self._share_slots()
-                ticked = now
-                if not goes_on():
-                    return
-            self._scheduler.feed()
+                yield (ticked := now)
+            while pool.replies:
+                self._finished(*pool.replies.pop(0))
+            pool.feed()
 
     def _attend_workers(self) -> None:
-        """A cut shard kills its readers, and no new worker can start. Clients hear why we end."""
         try:
-            self.pool.attend()
+            self._pool.attend()
         except LoaderError:
+            # If a cut shard keeps new workers from starting, the clients hear why we end.
             try:
                 self._catalogue.store.look_at_all()
             except LoaderError as damage:
@@ -96,25 +82,13 @@ class Dispatcher:
                 time.sleep(_TICK)  # Closing the sockets drops what they have not sent.
             raise
 
-    def close(self) -> None:
-        self._scheduler.close()
-        for stream in list(self.streams.values()):
-            self._release(stream)
-        self._lifelines.close()
-
     def _receive(self, router: zmq.Socket[bytes]) -> None:
         for _ in range(_BURST):
-            peer, data = wire.receive(router)
-            reply: Reply | None
-            if data is None:
-                reply = Error(error="A request is one frame, within the limit of 16 MiB.")
-            elif isinstance(request := wire.read(data), Error):
-                reply = request
-            else:
-                try:
-                    reply = self._answer(peer, request, data)
-                except LoaderError as error:
-                    reply = Error(error=str(error), id=getattr(request, "id", None))
+            peer, data, request = receive(router)
+            try:
+                reply = request if isinstance(request, Error) else self._answer(peer, request, data)
+            except LoaderError as error:
+                reply = Error(error=str(error), id=getattr(request, "id", None))
             if reply is not None:
                 self._reply(peer, reply)
             if not messages.has_more(router):
@@ -123,31 +97,31 @@ class Dispatcher:
     def _answer(self, peer: Peer, request: Request, data: bytes) -> Reply | None:
         stream = self.streams.get(peer)
         match request:
-            case messages.Render() if stream is not None and stream.ring is not None:
+            case messages.Render() if stream and stream.ring:
                 self._render(stream, stream.ring.slots, request)
-            case messages.Ping() if stream is not None:
+            case messages.Ping() if stream:
                 return messages.Alive()
             case messages.Render() | messages.Ping():
                 return messages.Unknown()
             case messages.Open():
                 self._open(peer, request, data)
-            case messages.Close() if stream is not None:
+            case messages.Close() if stream:
                 self._drop(stream)
-            case messages.ConfirmWindow() if stream is not None and stream.window is not None:
+            case messages.ConfirmWindow() if stream and stream.window:
                 stream.window.confirm(request.grant)
                 self._share_slots()
             case messages.AskColumn():
-                return self._catalogue.column(request)
+                return messages.Column(id=request.id, values=self._catalogue.column(request))
             case messages.AskStatus():
                 return self.status(self._is_local(peer))
         return None
 
     def _is_local(self, peer: Peer) -> bool:
-        return peer.router is self._endpoints.local
+        return peer[0] is self._endpoints.local
 
     def _reply(self, peer: Peer, reply: Reply, frame: memoryview | None = None) -> None:
         # If a client that could not be reached returns, it opens anew.
-        if not wire.send(peer, reply, frame) and peer in self.streams:
+        if not send(peer, reply, frame) and peer in self.streams:
             self._drop(self.streams[peer])
 
     def _open(self, peer: Peer, request: messages.Open, data: bytes) -> None:
@@ -158,27 +132,27 @@ class Dispatcher:
         shortages.require(files=_SPARE_FILES, context="The server can take no more clients.")
         is_local = self._is_local(peer)
         is_shared = request.shared and is_local and memfd.can_share()
-        opening = Opening(data, is_shared, may_have_steps=is_local and self._runs_steps)
+        opening = Opening(data, is_shared, may_have_steps=is_local and self._for_clients)
         self.opened += 1
-        stream = self.streams[peer] = Stream(self.opened, peer, request, opening)
+        stream = self.streams[peer] = ClientStream(self.opened, peer, request, opening)
         self._follow_cores()
-        self._scheduler.describe(stream)
+        self._pool.describe(stream)
 
     def _follow_cores(self) -> None:
-        self._scheduler.follow_cores(
-            stream.request.cores for peer, stream in self.streams.items() if self._is_local(peer)
-        )
+        if self._for_clients:  # Whoever starts a server by hand has chosen its cores.
+            local = (stream for peer, stream in self.streams.items() if self._is_local(peer))
+            self._pool.follow_cores(stream.request.cores for stream in local)
 
     def _room(self) -> int:
-        return self._budget - sum(stream.held_bytes for stream in self.streams.values())
+        return memory.budget() - sum(stream.held_bytes for stream in self.streams.values())
 
     def _share_slots(self) -> None:
-        owners = {stream.window: stream for stream in self.streams.values() if stream.window}
-        for window in list(windows.share(owners, self.pool.size, self._room(), time.monotonic())):
+        peers = {stream.window: peer for peer, stream in self.streams.items() if stream.window}
+        for window in list(memory.share(peers, self._pool.size, self._room(), time.monotonic())):
             resize = messages.ResizeWindow(window=window.size, grant=window.grant)
-            self._reply(owners[window].peer, resize)
+            self._reply(peers[window], resize)
 
-    def _render(self, stream: Stream, slots: int, request: messages.Render) -> None:
+    def _render(self, stream: ClientStream, slots: int, request: messages.Render) -> None:
         slot, size = request.slot, len(request.indices)
         if slot >= slots:
             raise Malformed(f"slot is {slot}, past the limit of 0 to {slots - 1}")
@@ -193,106 +167,93 @@ class Dispatcher:
             stream.trainer_waited += request.waited
         stream.lent_slots.add(slot)
         stream.heard_at = time.monotonic()
-        self._scheduler.queue.add(Job(stream, Instruction(RenderBatch(stream.number, request))))
-        if stream.window is not None and stream.window.note(len(stream.lent_slots)):
+        self._pool.queue.add(Job(RenderBatch(stream.number, request), stream))
+        if stream.window and stream.window.note(len(stream.lent_slots)):
             self._share_slots()
 
     def _finished(self, job: Job, done: Done) -> None:
-        stream, action, result = job.stream, job.message.action, done.result
+        stream, result, frame = job.stream, done.result, done.payload
         if stream.closed:
             return
-        stream.told_at = time.monotonic()
-        if isinstance(result, Description):
-            self._greet(stream, result)
-        elif isinstance(action, RenderBatch):
-            self._deliver(stream, action.request, result, done.payload)
+        stream.answered_at = time.monotonic()
+        if isinstance(result, Outline):
+            try:
+                self._reply(stream.peer, self._greeting(stream, result))
+            except (LoaderError, OSError) as error:
+                self._finished(
+                    job, Done(0.0, Error(error=str(shortages.stated_by(error) or error)))
+                )
+        elif isinstance(job.message, RenderBatch):
+            request = job.message.request
+            stream.lent_slots.remove(request.slot)
+            result.id = request.id
+            if isinstance(result, Rendered):
+                stream.samples += len(request.indices) // 8
+                self._samples += len(request.indices) // 8
+                if frame is None and stream.mapped and stream.ring:
+                    frame = stream.mapped[request.slot * stream.ring.slot_bytes :][: result.size]
+            self._reply(stream.peer, result, frame)
         else:
             self._reply(stream.peer, result)
             self._drop(stream)
 
-    def _deliver(
-        self, stream: Stream, request: messages.Render, result: Rendered | Error, inline: memoryview
-    ) -> None:
-        stream.lent_slots.remove(request.slot)
-        result.id, frame = request.id, inline or None
-        if isinstance(result, Rendered):
-            count = len(request.indices) // 8
-            stream.samples += count
-            self._samples += count
-            if frame is None and stream.ring and not stream.opening.is_shared:
-                frame = stream.ring.frame(request.slot, result.size)
-        self._reply(stream.peer, result, frame)
-
-    def _greet(self, stream: Stream, description: Description) -> None:
-        try:
-            delivery = self._allot(stream, description.batch_bytes)
-        except (LoaderError, OSError) as error:
-            self._reply(stream.peer, Error(error=str(shortages.stated_by(error) or error)))
-            self._drop(stream)
-            return
-        if self._is_local(stream.peer):
-            delivery = dataclasses.replace(
-                delivery,
-                lifeline=os.fsencode(self._endpoints.lifeline_path),
-                token=self._lifelines.expect(stream),
-                store=os.fsencode(self._folder),
-            )
-        facts = self._catalogue.facts
-        self._reply(stream.peer, greet(facts, description, delivery))
-
-    def _allot(self, stream: Stream, batch_bytes: int) -> Delivery:
-        """Give the stream its ring and its window."""
+    def _greeting(self, stream: ClientStream, outline: Outline) -> Opened:
+        """Give the stream its ring and its window, and return the reply to its `Open`."""
         is_shared, asked = stream.opening.is_shared, stream.request.prefetch
-        window = asked or 2 * self.pool.size + 1
+        window = asked or 2 * self._pool.size + 1
         spare = limits.HELD_SLOTS if is_shared else 0 if asked else _SLOTS_FOR_DELAY
-        ring = stream.ring = memory.Ring.make(window + spare, batch_bytes, self._room())
-        if not is_shared:
-            ring.map()
+        ring = stream.ring = memory.Ring(window + spare, outline.slot_bytes, self._room())
+        if not is_shared:  # Each frame that is sent from the mapping keeps it alive.
+            stream.mapped = memoryview(mmap.mmap(ring.file.fileno(), 0, prot=mmap.PROT_READ))
         elif not asked and stream.request.windows:
-            stream.window = windows.Window.open(min(window, ring.slots - 1), ring.slot_bytes)
-            window = stream.window.size
-        return Delivery(ring, is_shared, self.pool.size, window, stream.window is not None)
+            stream.window = memory.RequestWindow.open(min(window, ring.slots - 1), ring.slot_bytes)
+        opened = replace(self._catalogue.facts, **asdict(outline))
+        opened.slots, opened.slot_bytes, opened.shared = ring.slots, ring.slot_bytes, is_shared
+        opened.window = stream.window.size if stream.window else window
+        opened.windows, opened.workers = stream.window is not None, self._pool.size
+        if self._is_local(stream.peer):
+            opened.lifeline = os.fsencode(self._endpoints.lifelines.getsockname())
+            opened.token = self._lifelines.expect(stream)
+            opened.store = os.fsencode(self._catalogue.store.folder)
+        return opened
 
-    def _drop(self, stream: Stream) -> None:
+    def _drop(self, stream: ClientStream) -> None:
         if not stream.closed:
-            self._release(stream)
+            stream.closed, stream.mapped = True, None
+            del self.streams[stream.peer]
+            self._pool.forget(stream)
+            self._lifelines.release(stream)
+            if stream.ring:
+                stream.ring.file.close()
             self._follow_cores()
-
-    def _release(self, stream: Stream) -> None:
-        stream.closed = True
-        del self.streams[stream.peer]
-        self._scheduler.forget(stream)
-        self._lifelines.release(stream)
-        if stream.ring is not None:
-            stream.ring.close()
 
     def _tend_streams(self, now: float) -> None:
         """Show clients that wait that we live, and find remote ones that have gone."""
         for stream in list(self.streams.values()):
             stream.measure(now)
-            if stream.window is not None:
+            if stream.window:
                 stream.window.age(len(stream.lent_slots), now)
             is_waiting = stream.lent_slots or stream.ring is None
             if not is_waiting and stream.lifeline is not None:
                 continue
             if not is_waiting and now - stream.heard_at > limits.FORGET_SECONDS:
                 self._drop(stream)
-            elif now - stream.told_at > (_ALIVE_SECONDS if is_waiting else _PROBE_SECONDS):
-                stream.told_at = now
+            elif now - stream.answered_at > (_ALIVE_SECONDS if is_waiting else _PROBE_SECONDS):
+                stream.answered_at = now
                 self._reply(stream.peer, messages.Alive())
 
     def status(self, is_local: bool = True) -> messages.Status:
-        """The thread that serves metrics calls this too, so it copies what it loops over."""
+        """Return the status. The thread for metrics calls this too, so it loops over copies."""
         return messages.Status(
             pid=os.getpid(),
             addresses=self._endpoints.addresses if is_local else [],
-            store=str(self._folder) if is_local else None,
+            store=str(self._catalogue.store.folder) if is_local else None,
             fingerprint=self._catalogue.facts.fingerprint,
             samples_served=self._samples,
-            worker_restarts=self.pool.restarts,
+            worker_restarts=self._pool.restarts,
             workers=[
-                messages.WorkerStatus(each.process.pid, each.is_ready, bool(each.jobs))
-                for each in list(self.pool.workers)
+                messages.WorkerStatus(worker.process.pid, worker.is_ready, bool(worker.jobs))
+                for worker in list(self._pool.workers)
             ],
             clients=[stream.status() for stream in list(self.streams.values())],
         )

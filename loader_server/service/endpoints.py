@@ -1,96 +1,73 @@
-"""The sockets that a server listens on, and who may connect to them."""
+"""The sockets that a server listens on, who may connect to them, and the frames that they carry."""
 
 import contextlib
 import os
 import socket
 import stat
-from collections.abc import Iterator
+import typing
+from collections.abc import Callable
 from pathlib import Path
 
 import zmq
 from zmq.utils import z85
 
-from loader_client.protocol import keys, limits
+from loader_client.protocol import keys, limits, messages
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Error, Malformed, Reply, Request
 from loader_server.messages import say
 from loader_server.service import registry
+from loader_server.service.options import ServeOptions
+from loader_server.workers.channel import pack_with_surrogates
 
-_SOCKET_PATH_BYTES = 103
 _REFUSALS_LOGGED = 1000
-# A request past the limit still arrives, to be answered with an error. Past this, it is cut off.
-_FRAME_BYTES = 4 * limits.REQUEST_BYTES
+_NOW, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_REQUEST_TYPES = {kind.__struct_config__.tag for kind in typing.get_args(Request)}
 
-
-def check_address(address: str) -> None:
-    """Refuse what cannot be served, before any time goes into a build."""
-    kind, _, rest = address.partition("://")
-    if kind == "ipc" and rest and not rest.startswith("@") and "*" not in rest:
-        if len(os.fsencode(rest)) > _SOCKET_PATH_BYTES:
-            raise LoaderError(f"--bind {printable(address)} is too long for a socket. Shorten it.")
-        return
-    host, _, port = rest.rpartition(":")
-    if kind != "tcp" or not host or not (port == "*" or port.isdecimal() and int(port) < 65536):
-        raise LoaderError(f"--bind {printable(address)} must be ipc://PATH or tcp://HOST:PORT.")
-
-
-@contextlib.contextmanager
-def _private() -> Iterator[None]:
-    before = os.umask(0o177)
-    try:
-        yield
-    finally:
-        os.umask(before)
+# A client is the ROUTER socket that it talks to, and its identity there.
+Peer = tuple[zmq.Socket[bytes], bytes]
 
 
 class Endpoints:
-    """Owns a ROUTER for local clients, one for TCP, the lifeline listener, and their files."""
+    """A ROUTER for local clients, one for TCP, and the lifelines' listener. `stack` closes them."""
 
-    def __init__(
-        self, context: zmq.Context[zmq.Socket[bytes]], name: str, key_folder: Path | None
-    ) -> None:
-        self._context, self._key_folder = context, key_folder
-        self._files = contextlib.ExitStack()
+    def __init__(self, stack: contextlib.ExitStack, name: str, options: ServeOptions) -> None:
+        self._files = stack.enter_context(contextlib.ExitStack())
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        stack.callback(self._context.destroy, 0)
         self.local, self.remote = self._router(), self._router()
-        self.addresses: list[str] = []
-        self.gate: zmq.Socket[bytes] | None = None
-        self.lifeline_path = registry.file_of(name, "life")
-        self.lifelines = socket.socket(socket.AF_UNIX)
-        self._take(self.lifeline_path)
-        with _private():
-            self.lifelines.bind(str(self.lifeline_path))
+        self.lifelines = stack.enter_context(socket.socket(socket.AF_UNIX))
+        self._bind_file(registry.file_of(name, "life"), self.lifelines.bind)
         self.lifelines.listen(limits.CLIENTS)
         self.lifelines.setblocking(False)
-        if key_folder is not None:
-            self._guard(key_folder)
+        self.gate = self._context.socket(zmq.REP)
+        if options.keys:
+            self._require_keys(Path(options.keys))
+        self.addresses = list(map(self._bind, (*options.binds, registry.address_of(name))))
 
     def _router(self) -> zmq.Socket[bytes]:
         router = self._context.socket(zmq.ROUTER)
         router.linger, router.router_mandatory, router.router_handover = 0, 1, 1
-        router.maxmsgsize, router.backlog = _FRAME_BYTES, 2 * limits.CLIENTS
+        # A request somewhat past the limit still arrives, to be answered with an error.
+        router.maxmsgsize, router.backlog = 4 * limits.REQUEST_BYTES, 2 * limits.CLIENTS
         router.sndhwm, router.rcvhwm = 4 * limits.SLOTS, 64
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
         return router
 
-    def _guard(self, folder: Path) -> None:
+    def _require_keys(self, folder: Path) -> None:
         self.remote.curve_publickey, self.remote.curve_secretkey = keys.read_pair(folder, "server")
         self.remote.curve_server, self.remote.zap_domain = True, b"loader-server"
-        self._admitted, self._refused = keys.read_admitted(folder), set[tuple[bytes, bytes]]()
+        self._key_folder, self._admitted = folder, keys.read_admitted(folder)
+        self._refused: set[tuple[bytes, bytes]] = set()
         # Without a handler here, CURVE would let in any client's key.
-        self.gate = self._context.socket(zmq.REP)
-        self.gate.linger = 0
         self.gate.bind("inproc://zeromq.zap.01")
 
     def answer_gate(self) -> None:
-        assert self.gate is not None
+        """Tell ZeroMQ whether a client's key is let in. Log a refusal once, as clients retry."""
         version, request, _, host, _, mechanism, *credentials = self.gate.recv_multipart()
-        admitted = mechanism == b"CURVE" and credentials[0] in self._admitted
+        key = b"".join(credentials)
+        admitted = mechanism == b"CURVE" and key in self._admitted
         self.gate.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
-        if not admitted:
-            self._log_refusal(host, b"".join(credentials))
-
-    def _log_refusal(self, host: bytes, key: bytes) -> None:
-        """Once for each, since a refused client tries again and again."""
-        if (host, key) not in self._refused and len(self._refused) < _REFUSALS_LOGGED:
+        if not (admitted or (host, key) in self._refused or len(self._refused) >= _REFUSALS_LOGGED):
             self._refused.add((host, key))
             say(
                 f"Refused the key {z85.encode(key).decode()} from "
@@ -98,45 +75,81 @@ class Endpoints:
                 f"into {printable(self._key_folder)}/clients and start the server again."
             )
 
-    def _take(self, path: Path) -> None:
-        """Make way for our socket, if what is there is the socket of a server that has died."""
-        with contextlib.suppress(FileNotFoundError):
+    def _bind_file(self, path: Path, bind: Callable[[str], object]) -> None:
+        """Make a socket that is closed to other users. It may replace that of a dead server."""
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
             if not stat.S_ISSOCK(path.lstat().st_mode):
-                raise LoaderError(
-                    f"{printable(path)} exists and is no socket. Pass another --bind."
-                )
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.settimeout(1)
-                if probe.connect_ex(str(path)) == 0:
-                    raise LoaderError(f"Another program listens on {printable(path)}.")
+                raise LoaderError(f"{printable(path)} is no socket. Pass another --bind.")
+            probe.settimeout(1)
+            if probe.connect_ex(str(path)) == 0:
+                raise LoaderError(f"Another program listens on {printable(path)}.")
             path.unlink()
         self._files.callback(path.unlink, missing_ok=True)
+        before = os.umask(0o177)
+        try:
+            bind(str(path))
+        finally:
+            os.umask(before)
 
-    def bind(self, address: str) -> None:
+    def _bind(self, address: str) -> str:
+        """Listen on an address, and return it in full."""
         try:
             if address.startswith("ipc://"):
-                path = Path(os.path.abspath(address.removeprefix("ipc://")))
-                self._files.enter_context(registry.hold(registry.name_for("address", str(path))))
-                self._take(path)
-                with _private():
-                    self.local.bind(f"ipc://{path}")
-                self.addresses.append(f"ipc://{path}")
-            else:
-                self.remote.ipv6 = "[" in address
-                self.remote.bind(address.replace("//localhost:", "//127.0.0.1:"))
-                bound = self.remote.getsockopt_string(zmq.LAST_ENDPOINT)
-                self.addresses.append(bound)
+                path = os.path.abspath(address.removeprefix("ipc://"))
+                self._files.enter_context(registry.hold(registry.name_for("address", path)))
+                self._bind_file(Path(path), lambda path: self.local.bind(f"ipc://{path}"))
+                return f"ipc://{path}"
+            self.remote.ipv6 = "[" in address
+            self.remote.bind(address.replace("//localhost:", "//127.0.0.1:"))
+            return self.remote.getsockopt_string(zmq.LAST_ENDPOINT)
         except registry.Taken:
-            raise LoaderError(
-                f"Another server has {printable(address)}. Stop it, or use it."
-            ) from None
+            reason = f"Another server has {printable(address)}. Stop it, or use it."
         except (zmq.ZMQError, OSError) as error:
-            raise LoaderError(
-                f"--bind {printable(address)} failed: {error.strerror}. Pass another address."
-            ) from None
+            reason = f"--bind {printable(address)} failed: {error.strerror}. Pass another address."
+        raise LoaderError(reason)
 
-    def close(self) -> None:
-        for each in (self.local, self.remote, self.gate, self.lifelines):
-            if each is not None:
-                each.close()
-        self._files.close()
+
+def receive(router: zmq.Socket[bytes]) -> tuple[Peer, bytes, Request | Error]:
+    """Return the next message's sender, its bytes, and its request or the reply that refuses it."""
+    # A frame knows whether more follow. Asking the socket costs more than the rest.
+    peer, first = (router, router.recv()), router.recv(copy=False)
+    last = first
+    while last.more:
+        last = router.recv(copy=False)
+    if last is not first or len(first) > limits.REQUEST_BYTES:
+        return peer, b"", Error(error="A request is one frame, within the limit of 16 MiB.")
+    try:
+        request = messages.read_request(data := first.bytes)
+    except Malformed as error:
+        return peer, data, _refusal(data, str(error))
+    return peer, data, request if request.version == messages.VERSION else _refusal(data, "")
+
+
+def _refusal(data: bytes, reason: str) -> Error:
+    """Return the error for a request. Another version or an unknown type goes before `reason`."""
+    try:
+        envelope = messages.read_envelope(data)
+    except Malformed as error:
+        return Error(error=str(error))
+    if isinstance(envelope.version, int) and envelope.version != messages.VERSION:
+        reason = messages.other_release(envelope.version, messages.VERSION)
+    elif envelope.type not in _REQUEST_TYPES:
+        reason = f"There is no request {printable(envelope.type, 40)}."
+    return Error(error=reason, id=envelope.id if type(envelope.id) is int else None)
+
+
+def send(peer: Peer, reply: Reply, frame: memoryview | None) -> bool:
+    """Send a reply. Return False if the client has gone, or has thousands of replies unread."""
+    try:
+        data = messages.encode(reply)
+    except UnicodeEncodeError:
+        data = pack_with_surrogates(reply, "backslashreplace")
+    router, identity = peer
+    try:
+        router.send(identity, _NOW | _MORE)
+        router.send(data, _NOW if frame is None else _NOW | _MORE)
+        if frame is not None:
+            router.send(frame, _NOW, copy=False)
+    except zmq.ZMQError:
+        return False
+    return True

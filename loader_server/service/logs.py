@@ -17,7 +17,7 @@ _START = b"\n--- A server starts. ---\n"
 
 
 class Log:
-    """Takes what is written to `pipe`, until all who have that have closed it."""
+    """A log file that gets all that is written to `pipe`, until every writer has closed that."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -48,7 +48,7 @@ class Log:
 
 
 def _append(path: Path, data: bytes) -> None:
-    """A full log keeps its newer half. A full disk is no reason for a step's `print` to fail."""
+    """Append to the log, which drops its older half when full. A full disk is no error here."""
     with contextlib.suppress(OSError), path.open("a+b") as file:
         if file.tell() + len(data) > BYTES:
             file.seek(-BYTES // 2, os.SEEK_END)

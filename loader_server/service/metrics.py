@@ -7,13 +7,6 @@ from loader_client.protocol.messages import Status
 from loader_server.messages import lacking_extra
 
 
-def parse_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise LoaderError(f"--metrics {printable(address)} must be HOST:PORT.")
-    return host.strip("[]"), int(port)
-
-
 def serve(address: str, status: Callable[[], Status]) -> Callable[[], None]:
     """Start answering in a thread, and return the function that stops it."""
     try:
@@ -25,11 +18,9 @@ def serve(address: str, status: Callable[[], Status]) -> Callable[[], None]:
     class Collector:
         def collect(self) -> Iterator[Metric]:
             now = status()
-            busy = sum(worker.busy for worker in now.workers)
+            busy, restarts = sum(worker.busy for worker in now.workers), now.worker_restarts
             yield CounterMetricFamily("loader_samples", "Samples served", now.samples_served)
-            yield CounterMetricFamily(
-                "loader_worker_restarts", "Workers replaced", now.worker_restarts
-            )
+            yield CounterMetricFamily("loader_worker_restarts", "Workers replaced", restarts)
             yield GaugeMetricFamily("loader_workers", "Worker processes", len(now.workers))
             yield GaugeMetricFamily("loader_workers_busy", "Workers with a job", busy)
             yield GaugeMetricFamily("loader_clients", "Connected clients", len(now.clients))
@@ -44,9 +35,9 @@ def serve(address: str, status: Callable[[], Status]) -> Callable[[], None]:
 
     collectors = prometheus_client.CollectorRegistry()
     collectors.register(Collector())
-    host, port = parse_address(address)
+    host, _, port = address.rpartition(":")
     try:
-        server, _ = prometheus_client.start_http_server(port, host, collectors)
+        server, _ = prometheus_client.start_http_server(int(port), host.strip("[]"), collectors)
     except OSError as error:
         raise LoaderError(f"--metrics {printable(address)} failed: {error.strerror}.") from None
     return server.server_close

@@ -11,7 +11,7 @@ from loader_server.store.options import Options
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """Without a `source`, `store` is a finished store. Without a `store`, it is in the cache."""
+    """The data: a `source` to build from, a finished `store`, or a source and its store."""
 
     source: ListSpec | None = None
     options: Options = Options()
@@ -34,7 +34,7 @@ class DataOptions:
         return None if self.source else self.options.landmark_scheme
 
     def once_built(self, store: str) -> "DataOptions":
-        """What still matters when the data is in this store."""
+        """Return the options that still matter once the data is in this store."""
         options = Options(landmark_scheme=self.scheme_override)
         return DataOptions(options=options, store=store, workers=self.workers)
 
@@ -47,12 +47,9 @@ class ServeOptions:
     plugins: tuple[str, ...] = ()
     binds: tuple[str, ...] = ()
     keys: str | None = None
-    insecure: bool = False
     metrics: str | None = None
     hang_timeout: float = 30.0
-    ray: str | None = None
-    replicas: int | None = None
 
     def with_plugin_files(self, found: list[Plugin]) -> "ServeOptions":
-        """The options in a form that means the same in any working folder."""
+        """Return the options in a form that means the same in any working folder."""
         return dataclasses.replace(self, plugins=tuple(plugin.file for plugin in found))

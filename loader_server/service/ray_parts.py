@@ -1,6 +1,5 @@
 """Build the parts of a store with Ray's tasks, to the same bytes as on one machine."""
 
-import contextlib
 import io
 import tempfile
 from collections import deque
@@ -31,7 +30,7 @@ _LARGEST_CARRIED = 1 << 30
 
 
 def _build(order: PartOrder) -> Iterator[tuple[Shard, bytes] | Part | str]:
-    """Each of the part's shards with its bytes, and then the part. Or else an error's text."""
+    """Yield each of the part's shards with its bytes and then the part, or an error's text."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             part = make_part(order, Path(folder), np.zeros(1, np.int64), lambda count: None)
@@ -93,39 +92,29 @@ def build_on_ray(
 
 
 def _receive(order: PartOrder, results: Any, folder: Path) -> bool:
-    """False if only this machine can build it.
+    """Write what Ray has built of a part. Return False if only this machine can build it.
 
     Ray does not say which sample ended a worker, and a node may lack a file that a shard names,
     or have another in its place.
     """
     ray = load_ray()
-    with contextlib.suppress(ray.exceptions.WorkerCrashedError):
+    try:
         while True:
             while not ray.wait([results], timeout=60)[0]:
                 say("Waiting for Ray to run the build's tasks. Has it free CPUs?")
-            result = _next(results)
-            if isinstance(result, str):
-                return False
-            if isinstance(result, Part):
-                if not notes.is_current(result, folder):
-                    return False
-                notes.put(folder, order.key, result)
-                return True
+            if not isinstance(result := ray.get(next(results)), tuple):
+                break
             shard, content = result
             (file := folder / shard.file_name).write_bytes(content)
             staging.sync(file)
-    return False
-
-
-def _next(results: Any) -> Any:
-    ray = load_ray()
-    try:
-        return ray.get(next(results))
     except ray.exceptions.WorkerCrashedError:
-        raise
+        return False
     except ray.exceptions.RayError as error:
         if isinstance(error, ray.exceptions.OutOfMemoryError | MemoryError):
             raise Shortage(Resource.MEMORY, "A build task failed on Ray.") from None
         raise Failure(
             f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
         ) from None
+    if is_built := isinstance(result, Part) and notes.is_current(result, folder):
+        notes.put(folder, order.key, result)
+    return is_built

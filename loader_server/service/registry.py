@@ -12,7 +12,7 @@ import json
 import os
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -21,13 +21,46 @@ import msgspec
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError
 from loader_server import locks, plain_json
-from loader_server.service import entries
+from loader_server.service.options import ServeOptions
 
 _PATIENCE, _PAUSE = 0.3, 0.02
 _UNREADABLE = (OSError, ValueError, msgspec.ValidationError, LoaderError)
 
 
-class Taken(Exception):
+class _Entry(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """What a server says of itself. `path` names its data, and `publish` fills in the process."""
+
+    path: str
+    addresses: tuple[str, ...]
+    pid: int = 0
+    namespace: str | None = None
+    owner: str = ""
+
+
+class Serving(_Entry, frozen=True, kw_only=True, tag="serving"):
+    """A server that runs. `version` is the store's fingerprint and the plugins' digest."""
+
+    address: str
+    options: ServeOptions
+    for_clients: bool
+    version: tuple[str, str]
+
+
+class Building(_Entry, frozen=True, kw_only=True, tag="building"):
+    """A server that has yet to finish its store."""
+
+
+class OnRay(_Entry, frozen=True, kw_only=True, tag="ray"):
+    """The command that keeps replicas alive on a Ray cluster."""
+
+    cluster: str
+    needs_token: bool
+
+
+Entry = Serving | Building | OnRay
+
+
+class Taken(LoaderError):
     """Another process holds the name."""
 
 
@@ -46,28 +79,23 @@ def address_of(name: str) -> str:
 
 @contextlib.contextmanager
 def hold(name: str, wait: bool = False) -> Iterator[IO[str]]:
-    """Have a name, and the file for its entry. Without `wait`, raises `Taken` if another has it."""
+    """Hold a name, and give the file for its entry. Without `wait`, this may raise `Taken`."""
     path, deadline = file_of(name, "lock"), time.monotonic() + _PATIENCE
     while True:
-        with path.open("a+") as file:
+        with path.open("a+") as file, contextlib.ExitStack() as stack:
             if wait:
                 locks.lock(file.fileno())
             if (wait or locks.try_lock(file.fileno())) and (claim := _claim(name)):
-                try:
-                    # Its last holder may have deleted it since we opened it.
-                    if _is_at(path, file):
-                        try:
-                            file.truncate(0)
-                            yield file
-                            return
-                        finally:
-                            path.unlink(missing_ok=True)
-                finally:
-                    claim.unlink(missing_ok=True)
-                continue
+                stack.callback(claim.unlink, missing_ok=True)
+                if not _is_at(path, file):  # Its last holder has deleted it since we opened it.
+                    continue
+                stack.callback(path.unlink, missing_ok=True)
+                file.truncate(0)
+                yield file
+                return
         # Someone who only looks holds the lock for a moment, and two claims may have met.
         if not wait and time.monotonic() > deadline:
-            raise Taken(name)
+            raise Taken(f"A server with these flags is running already, at {address_of(name)}.")
         time.sleep(random.uniform(0, _PAUSE))
 
 
@@ -79,19 +107,19 @@ def _is_at(path: Path, file: IO[str]) -> bool:
 
 
 def _claim(name: str) -> Path | None:
-    """Our claim to the name, or None if there is another."""
+    """Make and return our claim to the name, unless there is another."""
     if _living_claims(name):
         return None
-    own = file_of(name, f"{locks.own_name()}.claim")
-    own.touch()
-    if _living_claims(name) - {own}:
-        own.unlink(missing_ok=True)
+    claim = file_of(name, f"{locks.own_name()}.claim")
+    claim.touch()
+    if _living_claims(name) - {claim}:
+        claim.unlink(missing_ok=True)
         return None
-    return own
+    return claim
 
 
 def _living_claims(name: str) -> set[Path]:
-    """Those of other containers cannot be judged, and are left to `flock`."""
+    """Return the claims whose owners run, and delete the rest. `flock` covers other containers."""
     living = set()
     for claim in paths.runtime_folder().glob(f"{name}.*.claim"):
         if locks.is_running(claim.name.split(".")[-2]):
@@ -101,40 +129,23 @@ def _living_claims(name: str) -> set[Path]:
     return living
 
 
-def pid_namespace() -> str | None:
-    """Containers can share the runtime folder, and a pid means nothing outside its own."""
-    try:
-        return os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return None
-
-
-def publish(file: IO[str], entry: entries.Entry) -> None:
+def publish(file: IO[str], entry: Entry) -> None:
     signed = msgspec.structs.replace(
-        entry, pid=os.getpid(), namespace=pid_namespace(), owner=locks.own_name()
+        entry, pid=os.getpid(), namespace=locks.pid_namespace(), owner=locks.own_name()
     )
-    file.write(plain_json.dumps(signed))
-    file.flush()
+    print(plain_json.dumps(signed), file=file, flush=True)
 
 
-@contextlib.contextmanager
-def building(path: str, binds: Sequence[str]) -> Iterator[None]:
-    """List a server that has yet to finish its store, so that `status` and `stop` know of it."""
-    with hold(name_for("building", os.getpid(), pid_namespace()), wait=True) as file:
-        publish(file, entries.Building(path=path, addresses=tuple(binds)))
-        yield
-
-
-def running() -> list[entries.Entry]:
+def running() -> list[Entry]:
     found = []
     for path in sorted(paths.runtime_folder().glob("*.lock")):
         # Locks on other things hold no entry, and a server may end while we look.
         with contextlib.suppress(*_UNREADABLE), path.open() as file:
-            entry = entries.read(file.read())
+            entry = msgspec.convert(json.loads(file.read()), Entry)
             if locks.is_running(entry.owner) or not locks.try_lock(file.fileno(), fcntl.LOCK_SH):
                 found.append(entry)
     return found
 
 
-def serving() -> list[entries.Serving]:
-    return [entry for entry in running() if isinstance(entry, entries.Serving)]
+def serving() -> list[Serving]:
+    return [entry for entry in running() if isinstance(entry, Serving)]

@@ -1,22 +1,23 @@
-"""A Ray actor that keeps a copy of a store on its node's disk, and a plain server over it."""
+"""Ray actors that each keep a copy of a store on their node's disk, and a plain server over it."""
 
 import dataclasses
 import os
+import select
 import subprocess
-import sys
+import threading
 from dataclasses import dataclass
-from multiprocessing.connection import wait
 from pathlib import Path
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.service import logs, registry
+from loader_server.service.cluster import load_ray
 from loader_server.service.launch import Launch
 from loader_server.service.options import ServeOptions
-from loader_server.store import cache, layout
-from loader_server.store.copying import Copy, Piece
+from loader_server.store import cache, copying, layout
 from loader_server.store.options import Options
+from loader_server.store.reader import Store
 
-NAMESPACE = "loader-server"
+_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,38 +30,33 @@ class Shipment:
 
 
 class Replica:
-    """Ray restarts it empty. The command that made it notices, and sets it up again."""
+    """The actor. Ray restarts it empty, and its `Keeper` then sets it up again."""
 
     def __init__(self, fingerprint: str) -> None:
-        self._host = ""
         self._folder = cache.home() / f"replica-{fingerprint}"
-        self._copy: Copy | None = None
+        self._host = load_ray().util.get_node_ip_address()
+        self._copy: copying.Copy | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._address: str | None = None
+        self._address = ""
 
     def needs_store(self, manifest: bytes) -> bool:
-        """If so, `write` it and `keep` it. Replicas on one node take turns, and share the copy."""
+        """Return whether to `write` the store. Replicas on one node take turns, and share it."""
         if self._copy is None:
-            self._copy = Copy(self._folder, manifest)
+            self._copy = copying.Copy(self._folder, manifest)
             if not self._copy.is_needed():
-                self._end_copy()
+                self._copy.close()
+                self._copy = None
         return self._copy is not None
 
-    def _running_copy(self) -> Copy:
+    def write(self, piece: copying.Piece | None) -> None:
+        """Write a piece of the store. None follows the last one."""
         if self._copy is None:
             raise ConnectionError("the replica was restarted during the copy")
-        return self._copy
-
-    def _end_copy(self) -> None:
-        self._running_copy().close()
+        if piece is not None:
+            return self._copy.write(piece)
+        self._copy.commit()
+        self._copy.close()
         self._copy = None
-
-    def write(self, piece: Piece) -> None:
-        self._running_copy().write(piece)
-
-    def keep(self) -> None:
-        self._running_copy().commit()
-        self._end_copy()
 
     def _save(self, name: str, data: bytes) -> str:
         folder = self._folder / layout.CARRIED_FILES / registry.name_for(data.hex())
@@ -72,45 +68,73 @@ class Replica:
         return str(path)
 
     def start(self, shipment: Shipment) -> None:
-        import ray
-
         data = shipment.options.data.once_built(str(self._folder))
         if shipment.pairs is not None:
             scheme = self._save("pairs.txt", shipment.pairs)
             data = dataclasses.replace(data, options=Options(landmark_scheme=scheme))
-        host = ray.util.get_node_ip_address()
-        binds = shipment.options.binds or (f"tcp://{f'[{host}]' if ':' in host else host}:*",)
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        name = f"replica-{os.getpid()}"
         options = dataclasses.replace(
             shipment.options,
             data=data,
             plugins=tuple(self._save(*plugin) for plugin in shipment.plugins),
-            binds=(*binds, registry.address_of(f"replica-{os.getpid()}")),
+            binds=(*(shipment.options.binds or [f"tcp://{host}:*"]), registry.address_of(name)),
         )
-        self._host = host
-        self._log = logs.Log(registry.file_of(f"replica-{os.getpid()}", "log"))
-        with self._log.pipe as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "loader_server.processes", str(os.getpid())]
-                + Launch(options).command()[1:],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-            )
+        self._log, self._address = logs.Log(registry.file_of(name, "log")), ""
+        self._process = Launch(options, os.getcwd(), parent=os.getpid()).start(self._log)
 
     def address(self) -> str | None:
-        """Where the server listens, "" while it starts, or None if there is none."""
-        process = self._process
-        if process is None or process.stdout is None or process.poll() is not None:
+        """Return where the server listens, "" while it starts, or None if it must be started."""
+        if self._process is None or self._process.stdout is None:
             return None
-        if self._address is None and wait([process.stdout.fileno()], 0):
-            line = process.stdout.readline().decode().strip().removeprefix("ready ")
-            self._address = line.replace("//0.0.0.0:", f"//{self._host}:")
-        return self._address or ""
-
-    def clear(self) -> None:
-        """Forget a server that has ended. Raises its reason, if it refused to start."""
-        process, self._process, self._address = self._process, None, None
-        if process is not None and process.stdout is not None:
-            process.stdout.close()
-            if process.wait() > 0:
+        if (status := self._process.poll()) is not None:
+            if status > 0:
                 raise LoaderError(self._log.last_words())
+            return None
+        if not self._address and select.select([self._process.stdout], [], [], 0)[0]:
+            line = self._process.stdout.readline().decode().strip().removeprefix("ready ")
+            self._address = line.replace("//0.0.0.0:", f"//{self._host}:")
+        return self._address
+
+
+class Keeper(threading.Thread):
+    """A thread that owns one replica, and sets it up whenever it is found without a server."""
+
+    def __init__(self, name: str, store: Store, cpus: int, shipment: Shipment) -> None:
+        super().__init__(daemon=True)
+        self._ray, self._store, self._shipment = load_ray(), store, shipment
+        actor = self._ray.remote(Replica).options(
+            name=name, num_cpus=cpus, max_restarts=-1, scheduling_strategy="SPREAD"
+        )
+        self._replica = actor.remote(store.fingerprint)
+        self.is_serving = False
+        self.error: str | None = None
+        self.stopping = threading.Event()
+
+    def _call(self, method: str, *arguments: object) -> object:
+        pending = getattr(self._replica, method).remote(*arguments)
+        while not self._ray.wait([pending], timeout=_POLL_SECONDS)[0]:
+            if self.stopping.is_set():
+                raise ConnectionError("the command is ending")
+        return self._ray.get(pending)
+
+    def run(self) -> None:
+        errors = self._ray.exceptions
+        while not self.stopping.wait(_POLL_SECONDS):
+            try:
+                address = self._call("address")
+                self.is_serving = bool(address)
+                if address is None:
+                    if self._call("needs_store", self._store.manifest):
+                        for piece in copying.pieces(self._store):
+                            self._call("write", piece)
+                        self._call("write", None)
+                    self._call("start", self._shipment)
+            except (ConnectionError, errors.ActorUnavailableError):
+                self.is_serving = False
+            except errors.RayError as error:
+                self.is_serving = False
+                lost = isinstance(error, errors.RayActorError) and not error.actor_init_failed
+                if not lost:
+                    self.error = str(getattr(error, "cause", None) or error)
+                    return

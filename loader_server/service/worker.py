@@ -36,14 +36,15 @@ from loader_server.pipeline.render import Batch, Renderer, Texts
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import loading
 from loader_server.pipeline.steps.renderer import SteppedRenderer
+from loader_server.problems import as_utf8
 from loader_server.service.worker_messages import (
     Attach,
     Describe,
-    Description,
     Done,
     Forget,
     Instruction,
     Opening,
+    Outline,
     Prepare,
     RenderBatch,
     Setup,
@@ -51,12 +52,10 @@ from loader_server.service.worker_messages import (
 from loader_server.store import stamps
 from loader_server.store.reader import Store
 from loader_server.workers import progress
-from loader_server.workers.channel import Channel, Frame, Reader
+from loader_server.workers.channel import Channel, decode
 from loader_server.workers.forks import Fork
-from loader_server.workers.pool import Started
-from loader_server.workers.worker import Parent, join_pool
+from loader_server.workers.worker import join_pool
 
-_INSTRUCTIONS, _REPLIES = Reader(Instruction), Reader(Done)
 _CLOSED = Done(0.0, Error(error="The stream has closed."))
 
 
@@ -128,13 +127,15 @@ class _Stream:
 
 
 class _Worker:
-    def __init__(self, parent: Parent, setup: Setup, early: list[Frame]) -> None:
-        self._channel, self._progress, self._setup = parent.channel, parent.progress, setup
-        self._pixels = _open_pixels(setup, parent.descriptors)
+    def __init__(self, channel: Channel, words: np.ndarray, descriptors: list[int]) -> None:
+        first, *early = channel.receive()
+        setup: Setup = decode(first, Setup)
+        self._channel, self._progress, self._setup = channel, words, setup
+        self._pixels = _open_pixels(setup, descriptors)
         for plugin in setup.plugins:
             plugins.load(plugin)
         self._streams: dict[int, _Stream] = {}
-        self._inbox = deque(_INSTRUCTIONS.read(frame).action for frame in early)
+        self._inbox = deque(decode(frame, Instruction) for frame in early)
         # The batch of the job at the head of the inbox, if it is planned already.
         self._planned: Batch | None = None
 
@@ -156,7 +157,7 @@ class _Worker:
 
     def _receive(self, wait: bool) -> None:
         for frame in self._channel.receive(wait):
-            self._inbox.append(_INSTRUCTIONS.read(frame).action)
+            self._inbox.append(decode(frame, Instruction))
 
     def _stream_of(self, action: Attach | Prepare | Describe | RenderBatch) -> _Stream:
         if isinstance(action, RenderBatch):
@@ -206,9 +207,9 @@ class _Worker:
         fork.follow_cores()
         if stream.ring is not None:
             attach = Attach(job.stream, stream.opening, stream.slot_count)
-            fork.channel.send(Instruction(attach), stream.ring)
+            fork.channel.send(attach, stream.ring)
             stream.close_ring()
-        fork.channel.send(Instruction(job))
+        fork.channel.send(job)
         either = select.poll()
         for channel in (self._channel, fork.channel):
             either.register(channel.socket, select.POLLIN)
@@ -216,7 +217,7 @@ class _Worker:
             try:
                 if frames := fork.channel.receive(wait=False):
                     stream.is_loaded = True
-                    return _REPLIES.read(frames[0])
+                    return decode(frames[0], Done)
             except ConnectionError:
                 fork.share_its_end()
             either.poll()
@@ -256,18 +257,19 @@ class _Worker:
         return self._render(job, renderer, batch, stream.mapped()[job.request.slot])
 
     def _describe(self, job: Describe, renderer: Renderer | SteppedRenderer) -> Done:
-        probe = None
+        probe, notes = None, self._pixels.store.description.blanks
+        blanks = {key: notes[key] for key in renderer.blanks}
         if isinstance(renderer, SteppedRenderer):
             size, schema, as_written = renderer.outlook(self._progress, job.may_try)
             affines = [list(terms) for terms in renderer.level_terms]
             return Done(
                 0.0,
-                Description(
-                    batch_bytes=size,
+                Outline(
+                    slot_bytes=size,
                     affines=affines,
                     probe=None,
                     schema=tuple(schema),
-                    blanks=renderer.blanks,
+                    blanks=blanks,
                     as_written=as_written,
                 ),
             )
@@ -278,12 +280,12 @@ class _Worker:
                 probe = xxhash.xxh3_64_hexdigest(
                     self._inline(renderer, renderer.prepare(0, 0, first, first))[0]
                 )
-        description = Description(
-            batch_bytes=renderer.slot_bytes(),
+        description = Outline(
+            slot_bytes=renderer.slot_bytes(),
             affines=[list(map(float, program.level_terms)) for program in renderer.programs],
             probe=probe,
             schema=tuple(renderer.schema),
-            blanks=renderer.blanks,
+            blanks=blanks,
         )
         return Done(0.0, description)
 
@@ -348,20 +350,17 @@ def _reply(
 
 
 def _main() -> None:
-    parent = join_pool()
+    channel, words, descriptors = join_pool()
     cv2.setNumThreads(0)
     with contextlib.suppress(ConnectionError):
-        frames: list[Frame] = []
-        while not frames:
-            frames = parent.channel.receive()
         try:
-            worker = _Worker(parent, Reader(Setup).read(frames[0]), frames[1:])
+            worker = _Worker(channel, words, descriptors)
         except LoaderError as error:
             if shortages.stated_by(error):
                 raise
-            parent.channel.send(Started(error=str(error)))
+            channel.send(as_utf8(str(error)))
             sys.exit(2)
-        parent.channel.send(Started())
+        channel.send(None)
         worker.run()
 
 

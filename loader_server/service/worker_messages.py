@@ -6,11 +6,10 @@ from loader_client.protocol.fields import Field
 from loader_client.protocol.messages import Error, Render, Rendered
 from loader_server.fields.mirror import Mirror
 from loader_server.plugins import Plugin
-from loader_server.workers.channel import WithPayload
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """The first message. The worker inherits the store's descriptor."""
+    """The first message, which says what the worker serves."""
 
     folder: bytes
     manifest: bytes
@@ -27,65 +26,60 @@ class Opening(msgspec.Struct, frozen=True):
 
     request: bytes
     is_shared: bool
-    may_have_steps: bool = False
+    may_have_steps: bool
 
 
-class Describe(msgspec.Struct, tag=True):
-    """With `may_try`, Python steps are run on a few samples to see what they give."""
-
+class _Instruction(msgspec.Struct, tag=True, array_like=True):
     stream: int
+
+
+class Describe(_Instruction):
+    """Reply with an `Outline`. With `may_try`, Python steps run on a few samples to find it."""
+
     opening: Opening
     may_try: bool = True
 
 
-class Prepare(msgspec.Struct, tag=True):
-    """Help to compile this stream's kernels, and begin to load its steps. It gets no reply."""
+class RenderBatch(_Instruction):
+    """Reply with the batch that the client has asked for."""
 
-    stream: int
+    request: Render
+
+
+class Prepare(_Instruction):
+    """Help to compile this stream's kernels, and begin to load its steps."""
+
     opening: Opening
 
 
-class Attach(msgspec.Struct, tag=True):
-    """It comes with the descriptor of the stream's ring, and gets no reply."""
+class Attach(_Instruction):
+    """Take the stream's ring, whose descriptor comes with this message."""
 
-    stream: int
     opening: Opening
     slots: int
 
 
-class Forget(msgspec.Struct, tag=True):
-    """The stream has closed. Every worker is told, and none replies."""
-
-    stream: int
+class Forget(_Instruction):
+    """Free all that belongs to a stream that has closed."""
 
 
-class RenderBatch(msgspec.Struct, tag=True):
-    stream: int
-    request: Render
+Instruction = Describe | RenderBatch | Prepare | Attach | Forget
 
 
-class Instruction(msgspec.Struct, array_like=True):
-    """Any message after `Setup`."""
+class Outline(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    """What a stream's batches will look like. The fields take the place of those in `Opened`."""
 
-    action: Describe | Prepare | Attach | Forget | RenderBatch
-
-
-class Description(msgspec.Struct, tag=True, frozen=True, kw_only=True):
-    """The batches that a stream's ops give. All but `batch_bytes` is as in `Opened`.
-
-    `blanks` has only the keys.
-    """
-
-    batch_bytes: int
+    slot_bytes: int
     affines: list[list[float]]
-    probe: str | None
     schema: tuple[Field, ...]
-    blanks: list[str]
+    blanks: dict[str, str]
+    probe: str | None = None
     as_written: list[int] = []
 
 
-class Done(WithPayload):
-    """The reply to `Describe` and `RenderBatch`. The payload is a batch that outgrew its slot."""
+class Done(msgspec.Struct, array_like=True):
+    """A worker's reply. `payload` holds a batch that outgrew its slot."""
 
     seconds: float
-    result: Description | Rendered | Error
+    result: Outline | Rendered | Error
+    payload: memoryview | None = None

@@ -23,7 +23,7 @@ def _memfd() -> int:
 
 @functools.cache
 def can_share() -> bool:
-    """False on other systems than Linux, and in sandboxes that forbid the call."""
+    """Return False on other systems than Linux, and in sandboxes that forbid `memfd_create`."""
     try:
         os.close(_memfd())
     except OSError as error:
@@ -34,7 +34,7 @@ def can_share() -> bool:
 
 
 def anonymous_file(size: int) -> int:
-    """A descriptor of `size` zero bytes, which take memory only once they are written."""
+    """Return a descriptor of `size` zero bytes, which take memory only once they are written."""
     if not can_share():
         with tempfile.TemporaryFile() as file:
             file.truncate(size)

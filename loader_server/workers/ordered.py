@@ -5,35 +5,34 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from loader_server import processes
 from loader_server.messages import Failure
-from loader_server.workers.pool import Crash, Program, WorkerPool
+from loader_server.workers.pool import Crash, PoolJob, WorkerPool
 
 _Job = TypeVar("_Job")
 _Reply = TypeVar("_Reply")
 _TICK = 0.1
-_DEATHS_ON_A_SAMPLE = 2
-# Jobs that are taken and not yet given back, for each worker. Their replies wait in memory.
+# So many jobs for each worker may be taken and not yet yielded. Their replies wait in memory.
 _READ_AHEAD = 3
 
 
 @dataclass(eq=False)
-class _Pending(Generic[_Job, _Reply]):
-    message: _Job
-    deaths: list[int] = field(default_factory=list)
-    outcome: _Reply | Crash | None = None
+class _OrderedJob(PoolJob):
+    outcome: Any = None
 
 
-class Runner(Generic[_Job, _Reply]):
+class Runner(WorkerPool[_OrderedJob], Generic[_Job, _Reply]):
     """Workers for one run of jobs. The first starts at once, while the caller prepares the jobs.
 
-    `module` calls `worker.serve_jobs`. A shortage, or an exception in a worker, is no fault of a
-    sample and is raised: which samples a store has must not depend on the machine. That error
-    names the sample through `name_of(job, place)`.
+    `module` calls `worker.serve_jobs`. A shortage, or an exception in a worker, is raised and not
+    blamed on a sample: which samples a store has must not depend on the machine. That error names
+    the sample through `name_of(job, place)`.
     """
+
+    deaths_on_a_sample = 2
 
     def __init__(
         self,
@@ -43,19 +42,18 @@ class Runner(Generic[_Job, _Reply]):
         name_of: Callable[[_Job, int], str],
         hang_seconds: float = 120.0,
     ) -> None:
-        self._count, self._name_of = workers, name_of
-        self._waiting: deque[_Pending[_Job, _Reply]] = deque()
-        program = Program(module, hang_seconds, _DEATHS_ON_A_SAMPLE)
-        self._pool = WorkerPool[_Pending[_Job, _Reply], _Reply](program, reply_type, self)
-        self._pool.grow(1)
+        super().__init__(module, reply_type, hang_seconds)
+        self._most_workers, self._name_of = workers, name_of
+        self._waiting: deque[_OrderedJob] = deque()
+        self.grow(1)
 
-    def finished(self, job: _Pending[_Job, _Reply], reply: _Reply) -> None:
+    def finished(self, job: _OrderedJob, reply: _Reply) -> None:
         job.outcome = reply
 
-    def put_back(self, job: _Pending[_Job, _Reply]) -> None:
+    def put_back(self, job: _OrderedJob) -> None:
         self._waiting.appendleft(job)
 
-    def crashed(self, job: _Pending[_Job, _Reply], crash: Crash) -> None:
+    def crashed(self, job: _OrderedJob, crash: Crash) -> None:
         name, status = self._name_of(job.message, max(crash.sample, 0)), crash.status
         name = name if crash.sample >= 0 else f"the samples that start with {name}"
         if status and (shortage := processes.shortage_behind(status, f"A worker ends on {name}")):
@@ -67,11 +65,11 @@ class Runner(Generic[_Job, _Reply]):
         job.outcome = crash
 
     def _feed(self) -> None:
-        pool, waiting = self._pool, self._waiting
-        pool.grow(min(self._count, len(waiting) + sum(len(each.jobs) for each in pool.workers)))
-        for worker in pool.workers:
-            if waiting and worker.is_ready and not worker.jobs and not worker.is_stopped:
-                pool.assign(worker, waiting.popleft())
+        unfinished = len(self._waiting) + sum(len(worker.jobs) for worker in self.workers)
+        self.grow(min(self._most_workers, unfinished))
+        for worker in self.workers:
+            if self._waiting and worker.is_ready and not worker.jobs and not worker.is_stopped:
+                self.assign(worker, self._waiting.popleft())
 
     def run(
         self, jobs: Iterable[_Job], tick: Callable[[], None] = lambda: None
@@ -80,27 +78,23 @@ class Runner(Generic[_Job, _Reply]):
 
         `tick` is called ten times a second while it waits. The workers end with the generator.
         """
-        taken: deque[_Pending[_Job, _Reply]] = deque()
+        taken: deque[_OrderedJob] = deque()
         untaken, ticked = iter(jobs), time.monotonic()
         with contextlib.closing(self):
             while True:
-                for job in itertools.islice(untaken, _READ_AHEAD * self._count - len(taken)):
-                    taken.append(_Pending(job))
+                for job in itertools.islice(untaken, _READ_AHEAD * self._most_workers - len(taken)):
+                    taken.append(_OrderedJob(job))
                     self._waiting.append(taken[-1])
                     self._feed()
                 if not taken:
                     return
-                self._pool.attend(_TICK if taken[0].outcome is None else 0.0)
+                self.attend(_TICK if taken[0].outcome is None else 0.0)
                 now = time.monotonic()
                 if now - ticked >= _TICK:
                     # While the caller was busy or suspended, no worker could deliver.
-                    self._pool.check(min(now - ticked, 2 * _TICK))
+                    self.check(min(now - ticked, 2 * _TICK))
                     ticked = now
                     tick()
                 self._feed()
-                if (outcome := taken[0].outcome) is not None:
-                    taken.popleft()
-                    yield outcome
-
-    def close(self) -> None:
-        self._pool.close()
+                if taken[0].outcome is not None:
+                    yield taken.popleft().outcome

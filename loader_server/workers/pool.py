@@ -3,69 +3,39 @@
 A dead worker's jobs are handed back only after it was reaped, so no slot ever has two writers.
 """
 
+import abc
 import contextlib
 import mmap
 import os
 import selectors
 import signal
-import subprocess
+import socket
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
-
-import msgspec
+from typing import Any, Generic, TypeVar
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
 from loader_server import processes
 from loader_server.messages import say
 from loader_server.workers import memfd, progress
-from loader_server.workers.channel import Channel, Reader
+from loader_server.workers.channel import Channel, decode
 
 _STOPPED_SECONDS = 0.5
 _FORKS_END_SECONDS = 1.0
 _START_SECONDS = 600.0
 _DEATHS_ON_A_JOB = 8
-# Workers lost in a row, before any has been ready and after. Someone may just be killing them.
+# So many workers may be lost in a row, before any has been ready and after.
 _LOSSES_AT_FIRST, _LOSSES_LATER = 5, 20
-
-
-class Started(msgspec.Struct):
-    """A worker's first message. `error` says why no worker can start."""
-
-    error: str | None = None
-
-
-_STARTED = Reader(Started)
-
-
-@dataclass(frozen=True)
-class Program:
-    """What a pool's workers run.
-
-    Attributes:
-        module: It calls `worker.join_pool`, sends `Started`, and then answers each job in turn.
-        hang_seconds: A worker that spends longer on one sample is replaced.
-        deaths_on_a_sample: A job is given up when one sample has ended so many workers.
-        setup: A message that each worker gets first, if any.
-        descriptors: Each worker inherits them.
-    """
-
-    module: str
-    hang_seconds: float
-    deaths_on_a_sample: int
-    setup: msgspec.Struct | None = None
-    descriptors: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Crash:
-    """A job keeps ending its worker.
+    """How a job keeps ending its worker.
 
     Attributes:
-        sample: The place in the job of the sample in hand, -1 if there was none, or
-            `progress.LOADING`.
-        how: In words, such as "SIGSEGV".
+        sample: The place in the job of the sample in hand, -1 for none, or `progress.LOADING`.
+        how: The cause in words, such as "SIGSEGV".
         status: The last worker's exit status, or None if it hung.
     """
 
@@ -74,176 +44,163 @@ class Crash:
     status: int | None
 
 
-class _Job(Protocol):
-    """`deaths` holds, for each worker that died on it, the place of the sample in hand, or -1."""
+@dataclass(eq=False)
+class PoolJob:
+    """A message for a worker. `deaths` has the sample in hand of each worker that died on it."""
 
-    deaths: list[int]
-
-    @property
-    def message(self) -> object: ...
-
-
-Job = TypeVar("Job", bound=_Job)
-Reply = TypeVar("Reply")
-_GivenJob = TypeVar("_GivenJob", contravariant=True)
-_GivenReply = TypeVar("_GivenReply", contravariant=True)
+    message: Any
+    deaths: list[int] = field(default_factory=list, kw_only=True)
 
 
-class Owner(Protocol[_GivenJob, _GivenReply]):
-    """Whoever chooses the jobs. Each one that it assigns comes back through one of these."""
-
-    def finished(self, job: _GivenJob, reply: _GivenReply) -> None: ...
-
-    def crashed(self, job: _GivenJob, crash: Crash) -> None: ...
-
-    def put_back(self, job: _GivenJob) -> None:
-        """Its worker has gone. It goes before the jobs that wait."""
+_Job = TypeVar("_Job", bound=PoolJob)
 
 
 @dataclass(eq=False)
-class Worker(Generic[Job]):
-    """`progress` has the words of `workers.progress`."""
+class Worker(Generic[_Job]):
+    """A worker as its pool sees it. `stalled` is the seconds since its `progress` last changed."""
 
-    process: "subprocess.Popen[bytes]"
+    process: processes.Child
     channel: Channel
     progress: memoryview
-    is_ready: bool = False
-    jobs: deque[Job] = field(default_factory=deque)
-    finished: int = 0
-    seen: tuple[int, ...] = ()
+    jobs: deque[_Job] = field(default_factory=deque)
+    last_progress: bytes = b""
     stalled: float = 0.0
+    is_ready: bool = False
     is_stopped: bool = False
     awaits_room: bool = False
 
 
-class WorkerPool(Generic[Job, Reply]):
-    """It starts empty. Its owner calls `attend` when `fileno` is readable, and `check` often."""
+class WorkerPool(abc.ABC, Generic[_Job]):
+    """Workers, for which a subclass chooses the jobs. The pool starts empty.
 
-    def __init__(self, program: Program, reply_type: type[Reply], owner: Owner[Job, Reply]) -> None:
-        self._program, self._replies, self._owner = program, Reader(reply_type), owner
-        self._selector = selectors.DefaultSelector()
-        self._losses, self._has_served, self._has_shrunk = 0, False, False
-        self.workers: list[Worker[Job]] = []
+    Its user calls `attend` when `selector` is readable, and `check` often.
+
+    Args:
+        module: What the workers run. It calls `worker.join_pool`. Its first message is None, or
+            the reason why no worker can start. Then it answers each job in turn.
+        reply_type: The type of those answers.
+        hang_seconds: A worker that spends longer on one sample is replaced.
+        descriptors: Each worker inherits these.
+        setup: A message that each worker gets first.
+    """
+
+    # A job is given up when one of its samples has ended so many workers.
+    deaths_on_a_sample: int
+
+    def __init__(
+        self,
+        module: str,
+        reply_type: type,
+        hang_seconds: float,
+        descriptors: tuple[int, ...] = (),
+        setup: object = None,
+    ) -> None:
+        self._module, self._reply_type, self._hang_seconds = module, reply_type, hang_seconds
+        self._descriptors, self._setup = descriptors, setup
+        self._losses, self._has_shrunk = 0, False
+        self.selector = selectors.DefaultSelector()
+        self.workers: list[Worker[_Job]] = []
         self.size = self.restarts = 0
+        self.has_served = False
 
-    @property
-    def is_ready(self) -> bool:
-        return any(worker.is_ready for worker in self.workers)
+    @abc.abstractmethod
+    def finished(self, job: _Job, reply: Any) -> None: ...
 
-    def fileno(self) -> int:
-        return self._selector.fileno()
+    @abc.abstractmethod
+    def crashed(self, job: _Job, crash: Crash) -> None: ...
 
-    def grow(self, size: int) -> None:
+    @abc.abstractmethod
+    def put_back(self, job: _Job) -> None:
+        """Queue a job whose worker has gone, before those that wait."""
+
+    def grow(self, size: int, as_forks: bool = False) -> None:
         """Have at least so many workers, unless the machine has proved too small for more."""
-        if size > self.size and not self._has_shrunk:
-            self.size = size
-            self._fill()
-
-    def _fill(self) -> None:
+        if not self._has_shrunk:
+            self.size = max(size, self.size)
         while len(self.workers) < self.size:
             try:
-                self._start()
+                self._start(as_forks)
             except (OSError, shortages.Shortage) as error:
                 shortage = shortages.stated_by(error)
-                if shortage is None or not self._has_served or not self.workers:
+                if shortage is None or not self.has_served or not self.workers:
                     raise
                 self._shrink(len(self.workers), shortage)
 
-    def _start(self) -> None:
-        program, descriptor = self._program, memfd.anonymous_file(progress.BYTES)
-        try:
-            words = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+    def _start(self, as_fork: bool) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, open(memfd.anonymous_file(progress.BYTES), "rb", 0) as shared:
+            words = memoryview(mmap.mmap(shared.fileno(), 0)).cast("q")
             words[progress.SAMPLE] = -1
-            process, connection = processes.start_child(
-                program.module, descriptor, *program.descriptors
-            )
-        finally:
-            os.close(descriptor)
-        connection.setblocking(False)
-        worker: Worker[Job] = Worker(process, Channel(connection), words)
-        self._selector.register(connection, selectors.EVENT_READ, worker)
+            descriptors = theirs.fileno(), shared.fileno(), *self._descriptors
+            process = processes.start_child(self._module, descriptors, as_fork)
+        ours.setblocking(False)
+        worker: Worker[_Job] = Worker(process, Channel(ours), words)
+        self.selector.register(ours, selectors.EVENT_READ, worker)
         self.workers.append(worker)
-        if program.setup is not None:
-            self.send(worker, program.setup)
+        if self._setup is not None:
+            self.send(worker, self._setup)
 
-    def assign(self, worker: Worker[Job], job: Job) -> None:
+    def assign(self, worker: Worker[_Job], job: _Job) -> None:
         worker.jobs.append(job)
         self.send(worker, job.message)
 
-    def send(self, worker: Worker[Job], message: object, descriptor: int | None = None) -> None:
+    def send(self, worker: Worker[_Job], message: object, descriptor: int | None = None) -> None:
         worker.channel.send(message, descriptor)
-        self._await_room(worker)
+        if worker.channel.unsent:
+            self._await_room(worker, True)
 
-    def _await_room(self, worker: Worker[Job]) -> None:
-        if worker.channel.has_unsent != worker.awaits_room:
-            worker.awaits_room = worker.channel.has_unsent
-            events = selectors.EVENT_READ | selectors.EVENT_WRITE * worker.awaits_room
-            self._selector.modify(worker.channel.socket, events, worker)
+    def _await_room(self, worker: Worker[_Job], awaits_room: bool) -> None:
+        worker.awaits_room = awaits_room
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if awaits_room else 0)
+        self.selector.modify(worker.channel.socket, events, worker)
 
     def attend(self, seconds: float = 0.0) -> None:
         """Take in the replies that have arrived, or that arrive within `seconds`."""
-        for key, _ in self._selector.select(seconds):
-            worker: Worker[Job] = key.data
-            if worker.channel.socket.fileno() >= 0:  # The pool may have shrunk meanwhile.
-                self._attend(worker)
-
-    def _attend(self, worker: Worker[Job]) -> None:
-        if worker.awaits_room:
-            worker.channel.flush()
-            self._await_room(worker)
-        try:
-            frames = worker.channel.receive()
-        except ConnectionError:
-            self._replace(worker)
-            return
-        worker.stalled = 0.0
-        for frame in frames:
-            if worker.is_ready:
-                worker.finished += 1
-                self._owner.finished(worker.jobs.popleft(), self._replies.read(frame))
-            else:
-                self._welcome(worker, _STARTED.read(frame))
-
-    def _welcome(self, worker: Worker[Job], started: Started) -> None:
-        if started.error is not None:
-            raise LoaderError(started.error)
-        worker.is_ready = self._has_served = True
-        if all(each.is_ready for each in self.workers):
-            self._losses = 0
+        for key, _ in self.selector.select(seconds):
+            worker: Worker[_Job] = key.data
+            if worker.channel.socket.fileno() < 0:  # The pool has shrunk meanwhile.
+                continue
+            if worker.awaits_room:
+                worker.channel.flush()
+                self._await_room(worker, bool(worker.channel.unsent))
+            try:
+                frames = worker.channel.receive()
+            except ConnectionError:
+                self._replace(worker)
+                continue
+            worker.stalled = 0.0
+            for frame in frames:
+                if worker.is_ready:
+                    self.finished(worker.jobs.popleft(), decode(frame, self._reply_type))
+                elif refusal := decode(frame, str | None):
+                    raise LoaderError(refusal)
+                else:
+                    worker.is_ready = self.has_served = True
+                    if all(other.is_ready for other in self.workers):
+                        self._losses = 0
 
     def check(self, elapsed: float) -> None:
-        """Find workers that were stopped, or that have spent too long on one sample."""
+        """Replace the workers that have ended, were stopped, or spend too long on one sample."""
         for worker in list(self.workers):
             if worker not in self.workers:  # The pool has shrunk meanwhile.
                 continue
-            self._note_stops(worker)
-            seen = worker.finished, *worker.progress
+            state, words = _state_of(worker.process.pid), bytes(worker.progress)
+            was_stopped, worker.is_stopped = worker.is_stopped, state == os.CLD_STOPPED
             is_idle = worker.is_ready and not worker.jobs and not worker.is_stopped
-            worker.stalled = 0.0 if is_idle or seen != worker.seen else worker.stalled + elapsed
-            worker.seen = seen
+            has_moved = words != worker.last_progress or was_stopped != worker.is_stopped
+            worker.stalled = 0.0 if is_idle or has_moved else worker.stalled + elapsed
+            worker.last_progress = words
             is_starting = not worker.is_ready or worker.progress[progress.PREPARING]
-            limit = _START_SECONDS if is_starting else self._program.hang_seconds
-            if worker.process.poll() is not None:
+            limit = _START_SECONDS if is_starting else self._hang_seconds
+            if state and not worker.is_stopped:
                 self._replace(worker)
             elif worker.stalled > (_STOPPED_SECONDS if worker.is_stopped else limit):
                 self._replace(worker, hung=True)
 
-    def _note_stops(self, worker: Worker[Job]) -> None:
-        if hasattr(os, "waitid") and worker.process.returncode is None:
-            try:
-                change = os.waitid(
-                    os.P_PID, worker.process.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG
-                )
-            except ChildProcessError:  # It has exited.
-                return
-            if change:
-                worker.is_stopped, worker.stalled = change.si_code != os.CLD_CONTINUED, 0.0
-
-    def _end(self, worker: Worker[Job]) -> int:
+    def _end(self, worker: Worker[_Job]) -> int:
         self.workers.remove(worker)
-        self._selector.unregister(worker.channel.socket)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.process.pid, signal.SIGKILL)
+        self.selector.unregister(worker.channel.socket)
+        _kill(worker)
         # Its forks hold the socket too, so at its end none of them can write to a slot any more.
         worker.channel.socket.settimeout(_FORKS_END_SECONDS)
         with contextlib.suppress(OSError):
@@ -252,35 +209,33 @@ class WorkerPool(Generic[Job, Reply]):
         worker.channel.close()
         return worker.process.wait()
 
-    def _replace(self, worker: Worker[Job], hung: bool = False) -> None:
-        program, status = self._program, self._end(worker)
+    def _replace(self, worker: Worker[_Job], hung: bool = False) -> None:
+        status, jobs = self._end(worker), worker.jobs
         how = processes.describe(status)
         if hung:
-            how = "stopped" if worker.is_stopped else f"no progress for {program.hang_seconds:g} s"
+            how = "stopped" if worker.is_stopped else f"no progress for {self._hang_seconds:g} s"
         say(f"Worker {worker.process.pid} is replaced ({how}).")
         self.restarts += 1
-        # Where memory is short, a worker that starts has one that was ready killed in its place.
+        # Where memory is short, each worker that starts gets another one killed.
         if not worker.is_ready or status == -signal.SIGKILL and not hung:
             self._count_loss(status)
-        jobs = worker.jobs
         if jobs and not worker.is_stopped:
             sample, deaths = worker.progress[progress.SAMPLE], jobs[0].deaths
             deaths.append(sample)
-            is_deadly = sample != -1 and deaths.count(sample) >= program.deaths_on_a_sample
-            is_deadly |= hung and sample == progress.LOADING
-            if is_deadly or len(deaths) >= _DEATHS_ON_A_JOB:
-                self._owner.crashed(jobs.popleft(), Crash(sample, how, None if hung else status))
+            is_deadly = sample != -1 and deaths.count(sample) >= self.deaths_on_a_sample
+            if is_deadly or hung and sample == progress.LOADING or len(deaths) >= _DEATHS_ON_A_JOB:
+                self.crashed(jobs.popleft(), Crash(sample, how, None if hung else status))
         for job in reversed(jobs):
-            self._owner.put_back(job)
-        self._fill()
+            self.put_back(job)
+        self.grow(self.size)
 
     def _count_loss(self, status: int) -> None:
-        """If the pool never becomes whole, go on with fewer workers, or end."""
+        """Go on with fewer workers, or raise, if the pool keeps losing them as they start."""
         self._losses += 1
-        if self._losses < max(_LOSSES_LATER if self._has_served else _LOSSES_AT_FIRST, self.size):
+        if self._losses < max(_LOSSES_LATER if self.has_served else _LOSSES_AT_FIRST, self.size):
             return
         failure = processes.failure_to_start(status)
-        if not self._has_served or self.size == 1:
+        if not self.has_served or self.size == 1:
             raise failure
         ready = sum(worker.is_ready for worker in self.workers)
         self._shrink(max(ready, self.size // 2), failure)
@@ -294,7 +249,23 @@ class WorkerPool(Generic[Job, Reply]):
 
     def close(self) -> None:
         for worker in self.workers:
-            worker.process.kill()
+            _kill(worker)
         for worker in list(self.workers):
             self._end(worker)
-        self._selector.close()
+        self.selector.close()
+
+
+def _kill(worker: Worker[_Job]) -> None:
+    """Kill a worker and its forks. One that has only just been forked has no group yet."""
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(worker.process.pid, signal.SIGKILL)
+
+
+def _state_of(pid: int) -> int:
+    """Return the `CLD_` code of a child that has ended or is stopped, or else 0. Reap none."""
+    try:
+        found = os.waitid(os.P_PID, pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+    except (ChildProcessError, AttributeError):  # Its socket's end then tells that it has ended.
+        return 0
+    return found.si_code if found else 0

@@ -1,4 +1,4 @@
-"""The words through which a worker's pool follows it."""
+"""The words of shared memory through which a pool sees that a worker makes progress."""
 
 import contextlib
 import sys
@@ -10,17 +10,17 @@ SAMPLE, PREPARING, IMPORTS = range(3)
 BYTES = 24
 # This stands in place of a sample while the user's code is being loaded.
 LOADING = -2
-_own = memoryview(bytearray(BYTES)).cast("q")
+_words = memoryview(bytearray(BYTES)).cast("q")
 
 
 def share(words: memoryview) -> None:
-    global _own
-    _own = words.cast("q")
+    global _words
+    _words = words.cast("q")
 
 
 class _ImportCounter:
     def find_spec(self, *_: object) -> None:
-        _own[IMPORTS] += 1
+        _words[IMPORTS] += 1
 
 
 def count_imports() -> None:
@@ -30,9 +30,9 @@ def count_imports() -> None:
 
 @contextlib.contextmanager
 def preparing() -> Iterator[None]:
-    """The time that passes here is no sample's, and so no hang."""
-    _own[PREPARING] = 1
+    """Mark work that belongs to no sample, so that its time does not count as a hang."""
+    _words[PREPARING] = 1
     try:
         yield
     finally:
-        _own[PREPARING] = 0
+        _words[PREPARING] = 0

@@ -1,53 +1,47 @@
 """A worker's side of the pool."""
 
 import contextlib
+import gc
 import mmap
+import os
+import signal
+import socket
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from loader_server import processes
 from loader_server.workers import progress
-from loader_server.workers.channel import Channel, Reader
-from loader_server.workers.pool import Started
+from loader_server.workers.channel import Channel, decode
 
 _Job = TypeVar("_Job")
 
 
-@dataclass(frozen=True)
-class Parent:
-    """What a worker shares with its pool.
-
-    Attributes:
-        progress: `progress[0]` follows the place in its job of the sample in hand. The pool reads
-            it to notice a hang, and to name the sample that ended the worker.
-        descriptors: Those of the pool's `Program`.
-    """
-
-    channel: Channel
-    progress: np.ndarray
-    descriptors: list[int]
-
-
-def join_pool() -> Parent:
-    connection, (words, *descriptors) = processes.join_parent()
+def join_pool() -> tuple[Channel, np.ndarray, list[int]]:
+    """Return the channel to the pool, the words of `progress`, and the pool's other descriptors."""
+    parent, connection, words, *descriptors = map(int, sys.argv[1:])
+    processes.die_with(parent)
+    gc.freeze()
+    gc.enable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Outside the terminal's foreground group, a write to it could stop the process.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     progress.share(shared := memoryview(mmap.mmap(words, 0)))
-    return Parent(Channel(connection), np.frombuffer(shared, np.int64), descriptors)
+    # The original stays open until the exit status is set. A parent that saw the socket end
+    # before that would kill us, and take its own signal for the kernel's.
+    channel = Channel(socket.socket(fileno=os.dup(connection)))
+    return channel, np.frombuffer(shared, np.int64), descriptors
 
 
 def serve_jobs(job_type: type[_Job], handler: Callable[[_Job, np.ndarray], object]) -> None:
     """Answer the jobs of a `Runner`. The handler sets `progress[0]` before each sample."""
-    parent, jobs = join_pool(), Reader(job_type)
-
-    def answer(job: _Job) -> object:
-        reply = handler(job, parent.progress)
-        parent.progress[0] = -1
-        return reply
-
-    parent.channel.send(Started())
+    channel, words, _ = join_pool()
+    channel.send(None)
     with contextlib.suppress(ConnectionError):
         while True:
-            for frame in parent.channel.receive():
-                parent.channel.send(answer(jobs.read(frame)))
+            for frame in channel.receive():
+                reply = handler(decode(frame, job_type), words)
+                words[progress.SAMPLE] = -1
+                channel.send(reply)

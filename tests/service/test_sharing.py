@@ -14,7 +14,7 @@ import zmq
 
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_client.protocol import limits, paths
-from loader_server.service.streams import FairQueue, Job, Stream
+from loader_server.service.streams import ClientStream, FairQueue, Job
 from tests.support import servers
 from tests.support.data import PHOTO_OPS
 from tests.support.servers import digest, until
@@ -74,18 +74,18 @@ def test_jobs_have_their_own_ops_and_memory(serve, photos, dial):
 
 
 def test_workers_time_is_shared_evenly_between_a_greedy_and_a_modest_stream():
-    queue, greedy, modest = FairQueue(), Stream(1, None, None, None), Stream(2, None, None, None)
+    queue, (greedy, modest) = FairQueue(), (ClientStream(n, None, None, None) for n in (1, 2))
     for _ in range(1000):
-        queue.add(Job(greedy, None))
-    queue.add(Job(modest, None))
+        queue.add(Job(None, greedy))
+    queue.add(Job(None, modest))
     used = {greedy: 0.0, modest: 0.0}
     for _ in range(2000):
         job = queue.take()
         seconds = 0.1 if job.stream is greedy else 0.01
-        queue.settle(job, seconds)
+        queue.charge(job, seconds)
         used[job.stream] += seconds
         if job.stream is modest:
-            queue.add(Job(modest, None))
+            queue.add(Job(None, modest))
     assert used[modest] == pytest.approx(used[greedy], rel=0.02)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_client.protocol.limits import HELD_SLOTS
-from loader_server.service import windows
+from loader_server.service import memory
 from loader_server.service.memory import Ring
 from tests.support.servers import digest, digests, slots_held, until
 
@@ -85,7 +85,7 @@ def test_windows_keep_the_bound_whatever_clients_do(seed):
     for _ in range(300):
         action, window = rng.random(), rng.choice(streams) if streams else None
         if window is None or action < 0.05:
-            streams.append(windows.Window.open(2 * workers + 1, 4096))
+            streams.append(memory.RequestWindow.open(2 * workers + 1, 4096))
         elif action < 0.08:
             streams.remove(window)
         elif action < 0.5:
@@ -94,31 +94,33 @@ def test_windows_keep_the_bound_whatever_clients_do(seed):
             window.age(0, now + 1000 * rng.random())
         else:
             window.confirm(window.grant - (action < 0.7))
-        list(windows.share(streams, workers, 1 << 40, now))
-        assert all(min(windows.LEAST, each.most) <= each.size <= each.reserved for each in streams)
+        list(memory.share(streams, workers, 1 << 40, now))
+        assert all(
+            min(memory.LEAST_WINDOW, each.most) <= each.size <= each.reserved for each in streams
+        )
         assert sum(each.reserved + HELD_SLOTS for each in streams) <= 2 * workers + 6 * len(streams)
 
     for _ in range(10):  # Streams that keep their windows full leave no worker without work.
         for window in streams:
             window.confirm(window.grant)
             window.note(window.size)
-        list(windows.share(streams, workers, 1 << 40, now))
+        list(memory.share(streams, workers, 1 << 40, now))
     sizes = [window.size for window in streams]
     assert not sizes or sum(sizes) > 2 * workers
 
 
 def test_a_window_grows_only_into_memory_that_is_left():
-    window = windows.Window.open(33, 1 << 20)
+    window = memory.RequestWindow.open(33, 1 << 20)
     window.note(33)
-    assert not list(windows.share([window], 16, 1 << 20, 0.0))
-    assert [each.size for each in windows.share([window], 16, 10 << 20, 0.0)] == [8]
+    assert not list(memory.share([window], 16, 1 << 20, 0.0))
+    assert [each.size for each in memory.share([window], 16, 10 << 20, 0.0)] == [8]
 
 
 def test_slots_stay_within_their_share_of_memory():
     room, rings = 1000 << 20, []
     with pytest.raises(LoaderError, match="half of the machine's memory"):
         while True:
-            rings.append(Ring.make(40, 10 << 20, room - sum(ring.size for ring in rings)))
+            rings.append(Ring(40, 10 << 20, room - sum(ring.size for ring in rings)))
     assert len(rings) > 4 and sum(ring.size for ring in rings) <= room
     for ring in rings:
-        ring.close()
+        ring.file.close()

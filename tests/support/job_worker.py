@@ -6,7 +6,6 @@ import time
 
 import msgspec
 
-from loader_server.workers.channel import WithPayload
 from loader_server.workers.worker import serve_jobs
 
 
@@ -15,9 +14,10 @@ class Job(msgspec.Struct):
     size: int = 0
 
 
-class Reply(WithPayload):
+class Reply(msgspec.Struct):
     samples: list[str]
     pid: int
+    payload: bytes
 
 
 def _obey(order, argument=""):
@@ -37,7 +37,7 @@ def _answer(job, progress):
     for place, sample in enumerate(job.samples):
         progress[0] = place
         _obey(*sample.split(" ", 1))
-    return Reply(job.samples, os.getpid(), payload=memoryview(bytes(range(251)) * job.size))
+    return Reply(job.samples, os.getpid(), payload=bytes(range(251)) * job.size)
 
 
 if __name__ == "__main__":

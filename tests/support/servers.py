@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import hashlib
+import importlib
+import io
 import mmap
 import os
 import socket
@@ -15,8 +17,9 @@ from multiprocessing.connection import wait
 import msgspec
 import numpy as np
 import psutil
-import torch
 
+from loader_server.cli import flags as command_line
+from loader_server.cli import main
 from loader_server.cli.status import ask
 from loader_server.service import registry
 
@@ -35,6 +38,21 @@ def run(*flags, **options):
     return subprocess.run(
         [*COMMAND, *map(str, flags)], capture_output=True, text=True, timeout=200, **options
     )
+
+
+def call(*flags):
+    """Run a command in this process, which is quicker than `run`, and return the same."""
+
+    def command():
+        name, parsed = command_line.parse(list(map(str, flags)))
+        return importlib.import_module(f"loader_server.cli.{name}").run(parsed) or 0
+
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        status = main.status_of(command)
+    return subprocess.CompletedProcess(flags, status, out.getvalue(), err.getvalue())
 
 
 def python(code, *arguments, **options):
@@ -64,10 +82,14 @@ def is_running(pid):
         return False
 
 
-def processes_of(runtime):
+def all_pids():
+    return set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+
+
+def processes_of(runtime, older=frozenset()):
     """The processes that one test started: they alone have its runtime folder."""
     found = []
-    for pid in set(psutil.pids()) - {os.getpid()}:
+    for pid in all_pids() - older - {os.getpid()}:
         with contextlib.suppress(psutil.Error, OSError), open(f"/proc/{pid}/environ", "rb") as file:
             if f"XDG_RUNTIME_DIR={runtime}".encode() in file.read().split(b"\0"):
                 found.append(psutil.Process(pid))
@@ -85,6 +107,8 @@ def stop_started_by_clients():
 
 
 def digest(batch):
+    import torch  # The process that only hands out the tests does without it.
+
     hashed = hashlib.sha256()
     for key in sorted(batch):
         if isinstance(batch[key], list):

@@ -41,8 +41,8 @@ class _Line(msgspec.Struct, frozen=True):
 class _Helper:
     """It ends when its standard input closes, so it never outlives us."""
 
-    def __init__(self, module: str, request: dict[str, object]) -> None:
-        command = [sys.executable, "-P", "-m", "loader_server.child", f"loader_server.cli.{module}"]
+    def __init__(self, module: str, request: object) -> None:
+        command = [sys.executable, "-P", "-m", "loader_server.processes", module]
         try:
             self._process = subprocess.Popen(
                 command,
@@ -130,7 +130,7 @@ class _Local(Servers):
 
     def _attach(self, request: dict[str, object]) -> tuple[str, _Line]:
         """The server's address, and the line that gave it."""
-        helper = _Helper("attach", request)
+        helper = _Helper("loader_server.cli.attach", request)
         try:
             # Python's own start is not the server's silence.
             while lines := helper.lines(max(self._timeout, 10)):
@@ -155,7 +155,7 @@ class _Replicas(Servers):
         self.advice = "Start it with loader-server --ray, and set RAY_ADDRESS if Ray is elsewhere."
 
     def addresses(self) -> list[str]:
-        self._helper = self._helper or _Helper("follow", {"name": self.name.removeprefix("ray:")})
+        self._helper = self._helper or _Helper("loader_server.cli.follow", self.name)
         try:
             for line in self._helper.lines(0):
                 if line.addresses is not None:
