@@ -53,14 +53,14 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _positive(kind: Callable[[str], float], most: float) -> Callable[[str], float]:
+def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
     def read(text: str) -> float:
         try:
             value = kind(text)
         except ValueError:
             value = math.nan
-        if not 0 < value <= most:
-            raise argparse.ArgumentTypeError(f"must be a number above 0, up to {most:g}")
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"must be a number from {least:g} to {most:g}")
         return value
 
     return read
@@ -147,7 +147,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-side N", sides, type=int)
     add("--subject-side N", "largest side of the crop around landmarks; 0 for none (320)", type=int)
     add("--subject-margin X", "that crop, in landmark boxes (2.5)", type=float)
-    add("--workers N", "worker processes (the usable cores)", type=_positive(int, 1024))
+    add("--workers N", "worker processes (the usable cores)", type=_number(int, 1, 1024))
 
 
 def _add_serving_flags(add: _Add) -> None:
@@ -157,9 +157,11 @@ def _add_serving_flags(add: _Add) -> None:
     add("--insecure", "allow TCP without keys")
     add("--metrics HOST:PORT", "serve Prometheus metrics")
     hangs = "replace a worker that spends this long on one sample (30)"
-    add("--hang-timeout SECONDS", hangs, type=_positive(float, 1e9), default=30.0)
+    add("--hang-timeout SECONDS", hangs, type=_number(float, 0.001, 1e9), default=30.0)
+    kept = "the most that fixed chains' results may take in the image cache; 0 for none"
+    add("--cache-bytes N", kept, type=_number(int, 0, 2**62))
     add("--ray ADDRESS", "build and serve on this Ray cluster, or 'local'")
-    add("--replicas N", "servers on Ray (1)", type=_positive(int, 4096))
+    add("--replicas N", "servers on Ray (1)", type=_number(int, 1, 4096))
 
 
 def _add_flags(parser: argparse.ArgumentParser, command: str) -> None:
@@ -188,7 +190,7 @@ def _add_flags(parser: argparse.ArgumentParser, command: str) -> None:
         case "clean":
             add("--all", "also every store and image that nobody reads")
         case "compile":
-            add("--workers N", "processes (the cores, up to 8)", type=_positive(int, 64))
+            add("--workers N", "processes (the cores, up to 8)", type=_number(int, 1, 64))
         case "keygen":
             add_argument("folder", type=Path, metavar="DIR")
 
@@ -262,4 +264,5 @@ def _serve_options(flags: argparse.Namespace) -> ServeOptions:
         keys=flags.keys,
         metrics=flags.metrics,
         hang_timeout=flags.hang_timeout,
+        cache_bytes=flags.cache_bytes,
     )

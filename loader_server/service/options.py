@@ -49,6 +49,7 @@ class ServeOptions:
     keys: str | None = None
     metrics: str | None = None
     hang_timeout: float = 30.0
+    cache_bytes: int | None = None
 
     def with_plugin_files(self, found: list[Plugin]) -> "ServeOptions":
         """Return the options in a form that means the same in any working folder."""

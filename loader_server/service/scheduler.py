@@ -32,9 +32,8 @@ class Scheduler(WorkerPool[Job]):
         self._store = store = catalogue.store
         self._data, self._first_cores = options.data, machine.own_cores()
         self.sentry = Sentry(store.stamps, store.verified, store.first_blob)
-        setup = messages.Setup(
-            os.fsencode(store.folder), store.manifest, catalogue.mirror, catalogue.plugins
-        )
+        folder, mirror, plugins = os.fsencode(store.folder), catalogue.mirror, catalogue.plugins
+        setup = messages.Setup(folder, store.manifest, mirror, plugins, options.cache_bytes)
         descriptors = store.descriptor, *self.sentry.descriptors
         super().__init__(WORKER_MODULE, Done, options.hang_timeout, descriptors, setup)
         self.queue = FairQueue()

@@ -78,7 +78,7 @@ def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer |
         as_levels=as_levels,
         is_bucketed=request.bucketed,
         keeps_type=request.keeps_type,
-        cache_bytes=None,
+        cache_bytes=setup.cache_bytes,
         is_narrow=as_levels and request.narrow,
     )
     if python_steps(spec.chain):

@@ -15,6 +15,7 @@ class Setup(msgspec.Struct, frozen=True):
     manifest: bytes
     mirror: Mirror
     plugins: list[Plugin]
+    cache_bytes: int | None
 
 
 class Opening(msgspec.Struct, frozen=True):

@@ -29,7 +29,7 @@ def decode(frame: memoryview, kind: Any) -> Any:
     """Return the message in a frame, which is of this type or union of types."""
     try:
         return _decoder_of(kind).decode(frame)
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, msgspec.DecodeError):  # Which one depends on msgspec's version.
         plain = msgpack.unpackb(frame, unicode_errors="surrogatepass", strict_map_key=False)
         return msgspec.convert(plain, kind, builtin_types=_BUFFERS)
 
