@@ -14,14 +14,11 @@ if TYPE_CHECKING:
 __all__ = ["DataLoader", "LoaderError", "ZmqDataset", "ops", "show", "to_original", "to_targets"]
 
 # These load on first use, because the server imports this package and must not import torch.
-_HOMES = {"DataLoader": "dropin.loader", "ZmqDataset": "dataset"} | dict.fromkeys(
-    ("show", "to_original", "to_targets"), "delivery.batch"
-)
+_HOMES = {"DataLoader": "dropin.loader", "ZmqDataset": "dataset", "ops": "ops"}
 
 
 def __getattr__(name: str) -> object:
-    if name == "ops":
-        return importlib.import_module("loader_client.ops")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"loader_client.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'loader_client' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'loader_client' has no attribute {name!r}")
+    module = importlib.import_module(f"loader_client.{_HOMES.get(name, 'delivery.batch')}")
+    return module if name == "ops" else getattr(module, name)

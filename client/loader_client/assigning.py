@@ -23,12 +23,12 @@ _FIXED = frozenset(
 
 
 def is_only_stored(name: str, is_initialised: bool) -> bool:
-    """Whether the value goes into the instance's dict, past any property of that name."""
+    """Return whether the value goes into the instance's dict, past any property of that name."""
     return name in _FIXED or name == "dataset" or name in _ASSIGNABLE and not is_initialised
 
 
 def has_changed(transform: Transform, chain: Sequence[Op]) -> bool:
-    """Whether a transform that a `DataLoader` would follow no longer gives this chain."""
+    """Return whether a transform that a `DataLoader` would follow no longer gives this chain."""
     try:
         return callable(transform) and as_ops(transform) != chain
     except LoaderError:
@@ -36,7 +36,7 @@ def has_changed(transform: Transform, chain: Sequence[Op]) -> bool:
 
 
 def warn_if_in_vain(name: str) -> None:
-    """For `__setattr__` to call."""
+    """Warn the caller of `__setattr__` if assigning this attribute changes no batch."""
     if name == "epoch":
         warnings.warn("Assigning epoch changes no batch. Call set_epoch.", stacklevel=3)
     elif name in _FIXED:

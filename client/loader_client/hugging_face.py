@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from loader_client.protocol import arrow_sizes, paths, urls
 from loader_client.protocol.errors import LoaderError, printable
@@ -41,7 +42,7 @@ def _check(dataset: Any) -> None:
 
 
 class _Handler(socketserver.StreamRequestHandler):
-    """A request is a line: empty for a summary, or else the first row and the one past the last."""
+    """Answers a line that is empty, for a summary, or has a first row and one past the last."""
 
     server: "_Rows"
 
@@ -52,16 +53,16 @@ class _Handler(socketserver.StreamRequestHandler):
         with contextlib.suppress(ConnectionError):
             if not words:
                 stored, expanded = rows.data.table.get_total_buffer_size(), self.server.sizes.sum()
-                told = {"rows": len(rows), "split": str(rows.split), "stored": stored}
-                self.wfile.write(json.dumps(told | {"expanded": int(expanded)}).encode())
+                summary = {"rows": len(rows), "split": str(rows.split), "stored": stored}
+                self.wfile.write(json.dumps(summary | {"expanded": int(expanded)}).encode())
                 return
             start, stop = map(int, words)
             schema = rows[:0].schema.with_metadata(rows.features.arrow_schema.metadata)
             longest = int(self.server.sizes[start:stop].max(initial=1))
             step = min(max(_BYTES_AT_ONCE // longest, 1), _ROWS_AT_ONCE)
             with pyarrow.ipc.new_stream(self.wfile, schema) as stream:
-                for at in range(start, stop, step):
-                    stream.write_table(rows[at : min(at + step, stop)].combine_chunks())
+                for first in range(start, stop, step):
+                    stream.write_table(rows[first : min(first + step, stop)].combine_chunks())
 
 
 class _Rows(socketserver.ThreadingUnixStreamServer):
@@ -87,24 +88,20 @@ class _Digest:
     closed = False
 
     def __init__(self, files: list[str]) -> None:
-        import xxhash
-
         self.hash = xxhash.xxh3_128()
         # Rows may repeat a buffer. It is kept, so that no other one gets its address.
         self._hashed: dict[tuple[int, int], tuple[bytes, object]] = {}
         self._maps: list[tuple[int, int, int, str]] = [(0, 0, 0, "")]
-        own = {os.fsencode(os.path.realpath(file)) for file in files}
+        real = {os.fsencode(os.path.realpath(file)) for file in files}
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
             for line in maps:
                 span, _, offset, _, inode, *path = line.rstrip(b"\n").split(None, 5)
-                if own.intersection(path) and (found := os.stat(path[0])).st_ino == int(inode):
+                if real.intersection(path) and (found := os.stat(path[0])).st_ino == int(inode):
                     start, stop = (int(address, 16) for address in span.split(b"-"))
                     stamp = f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
                     self._maps.append((start, stop, int(offset, 16), stamp))
 
     def write(self, data: Any) -> None:
-        import xxhash
-
         address = getattr(data, "address", 0)
         start, stop, offset, stamp = self._maps[bisect.bisect(self._maps, (address + 1,)) - 1]
         if address < stop:
@@ -123,7 +120,7 @@ def _version(dataset: Any, has_root: bool) -> str:
     """
     import pyarrow
 
-    digest = _Digest([each["filename"] for each in dataset.cache_files])
+    digest = _Digest([file["filename"] for file in dataset.cache_files])
     for table in (dataset.data, dataset._indices):
         if table is not None:
             with pyarrow.ipc.new_stream(digest, table.schema) as stream:
@@ -135,26 +132,24 @@ def _version(dataset: Any, has_root: bool) -> str:
 
 
 def _has_relative_paths(table: Any) -> bool:
-    """Whether an image without bytes is looked for in the working directory."""
-    import pyarrow.compute
+    """Return whether an image without bytes is looked for in the working directory."""
+    from pyarrow import compute, types
 
-    while any(map(pyarrow.types.is_struct, table.schema.types)):
+    while any(map(types.is_struct, table.schema.types)):
         table = table.flatten()
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for name, names in columns.items():
         contents = columns.get(f"{name[:-4]}bytes") if name.endswith(".path") else None
         if contents is not None and contents.null_count:
             named = names.filter(contents.is_null()).cast("large_string")
-            if not pyarrow.compute.all(
-                pyarrow.compute.starts_with(named, "/"), min_count=0
-            ).as_py():
+            if not compute.all(compute.starts_with(named, "/"), min_count=0).as_py():
                 return True
     return False
 
 
 @contextlib.contextmanager
 def offered(dataset: Any, flags: list[str]) -> Iterator[str]:
-    """Yield the URL under which a server on this machine, with these flags, finds it meanwhile."""
+    """Serve the dataset's rows, and yield their URL for a local server with these flags."""
     _check(dataset)
     address = paths.runtime_folder() / f"rows-{secrets.token_hex(8)}"
     name = _version(dataset, any(flag.partition("=")[0] == "--root" for flag in flags))

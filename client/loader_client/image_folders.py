@@ -28,31 +28,25 @@ _THROUGH_A_STORE = (
 
 
 def is_dataset(source: object) -> bool:
-    kinds = {kind.__name__ for kind in type(source).__mro__}
     is_indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    return (
-        "Dataset" in kinds
-        or is_indexed
-        and not isinstance(source, str | bytes | list | tuple | dict)
-    )
+    is_plain = isinstance(source, str | bytes | list | tuple | dict)
+    return is_indexed and not is_plain or "Dataset" in {k.__name__ for k in type(source).__mro__}
+
+
+def _loads_with_pillow(dataset: Any) -> bool:
+    return getattr(dataset.loader, "__module__", None) == _MODULE
 
 
 def _check(dataset: Any) -> None:
     kind, name = type(dataset), type(dataset).__name__
-    if not any(
-        each.__module__ == _MODULE and each.__name__ == "ImageFolder" for each in kind.__mro__
-    ):
-        of_subset = "For part of an ImageFolder, pass that, and indices=. "
-        advice = of_subset + _THROUGH_A_STORE if name == "Subset" else _THROUGH_A_STORE
+    if (_MODULE, "ImageFolder") not in {(base.__module__, base.__name__) for base in kind.__mro__}:
+        advice = "For part of an ImageFolder, pass that, and indices=. " if name == "Subset" else ""
         raise LoaderError(
             f"source is a {name}, and we read the files only of an ImageFolder or a Hugging Face "
-            f"Dataset. "
-            f"{advice}"
+            f"Dataset. {advice}{_THROUGH_A_STORE}"
         )
-    reads_otherwise = getattr(dataset.loader, "__module__", None) != _MODULE and getattr(
-        dataset.loader, "__name__", None
-    ) not in ("decode_image", "read_image")
-    if kind.__getitem__.__module__ != _MODULE or reads_otherwise:
+    is_decoder = getattr(dataset.loader, "__name__", None) in ("decode_image", "read_image")
+    if kind.__getitem__.__module__ != _MODULE or not (is_decoder or _loads_with_pillow(dataset)):
         raise LoaderError(
             f"This {name} has a __getitem__ or a loader of its own. {_THROUGH_A_STORE}"
         )
@@ -63,19 +57,15 @@ def _check(dataset: Any) -> None:
         )
 
 
-def _loads_with_pillow(dataset: Any) -> bool:
-    return bool(dataset.loader.__module__ == _MODULE)
-
-
-def _mode_of(path: str) -> str | None:
-    """Return Pillow's mode of a file, or None for a damaged one, which the build reports."""
+def _mode_of(path: str) -> str:
+    """Return Pillow's mode of a file, or "RGB" for a damaged one, which the build reports."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             # Pillow calls 16-bit colours RGB too, and only their raw mode tells.
             is_deep = image.mode == "RGB" and any(";16B" in str(tile[3]) for tile in image.tile)
             return "RGB;16" if is_deep else image.mode
     except Exception:  # Pillow's readers raise errors of many types.
-        return None
+        return "RGB"
 
 
 def _check_pixels(dataset: Any) -> None:
@@ -84,7 +74,7 @@ def _check_pixels(dataset: Any) -> None:
     for path, _ in dataset.samples:
         if with_pillow and str(path).lower().endswith((".jpg", ".jpeg")):
             continue
-        mode = _mode_of(path) or "RGB"
+        mode = _mode_of(path)
         if with_pillow and mode.startswith(("I", "F")):
             raise LoaderError(
                 f"{printable(path)} has more than 8 bits of grey, and an ImageFolder turns every "
@@ -101,7 +91,7 @@ def _check_pixels(dataset: Any) -> None:
 
 
 def transform_of(dataset: Any) -> Any:
-    """What its transform is given is a tensor, if its loader is one of torchvision's decoders."""
+    """Return the dataset's transform. Under torchvision's decoders, that is given a tensor."""
     if _loads_with_pillow(dataset):
         return dataset.transform
     from torchvision.transforms import PILToTensor
@@ -110,9 +100,9 @@ def transform_of(dataset: Any) -> Any:
 
 
 def list_of(dataset: Any) -> Path:
-    """It is named after its content and never rewritten, so its store stays fresh.
+    """Return a list of the dataset's files, which is never rewritten, so its store stays fresh.
 
-    The files are checked before it is written, so its name also depends on the loader.
+    It is named after its content, and after the loader, for which the files were checked.
     """
     _check(dataset)
     content = "".join(

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from loader_client.delivery.cuda import SideStream
 from loader_client.dropin import tables, tensors
-from loader_client.dropin.arena import HeldSlot
+from loader_client.dropin.parcels import HeldSlot
 
 # The most copies that may still run, each of which keeps a slot from its worker.
 _RUNNING_COPIES = 2
@@ -26,15 +26,10 @@ _Move = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Levels:
-    """Images as uint8, which become floats on the device.
+    """Images as uint8, which become floats on the device."""
 
-    Attributes:
-        levels: The images, contiguous. The channels are the last axis if `is_packed`.
-        values: The value of each level in each channel, as [3, 256].
-    """
-
-    levels: torch.Tensor
-    values: torch.Tensor
+    levels: torch.Tensor  # It is contiguous. The channels are the last axis if `is_packed`.
+    values: torch.Tensor  # The value of each level in each channel, as [3, 256].
     is_packed: bool
 
     def to(self, device: torch.device) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Draw windows with the server's kernels. They load on first use, as numba is slow to import."""
+"""What is recorded of an image, and how the server's kernels draw it.
+
+The kernels load on first use, as numba is slow to import.
+"""
 
 import ctypes
 import functools
@@ -6,12 +9,12 @@ import mmap
 import resource
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from loader_client.dropin.tables import LEVELS, Table, words_of
-from loader_client.dropin.windows import Pixels, Window
 from loader_server import kernels
 from loader_server.kernels.records import SLACK, SOURCE
 from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
@@ -25,14 +28,99 @@ _BLOCK_KERNELS = "blocks.decode", "block_encoder.encode"
 _AS_THEY_ARE = 1.0, 1.0, 1.0, 0.0, 0.0, 0.0
 
 
+class RgbPixels(NamedTuple):
+    """An RGB image's pixels, which never change."""
+
+    address: int  # It is 0 until a use of the image has chosen between its copies.
+    width: int
+    height: int
+    unit: int  # The bytes in a unit of the block code, or 0 for plain rows.
+    owner: Any  # An entry of the image cache, or an array of this process's own.
+
+    @classmethod
+    def empty(cls, width: int, height: int) -> "RgbPixels":
+        memory = np.empty(3 * width * height + SLACK, np.uint8)
+        return cls(memory.ctypes.data, width, height, 0, memory)
+
+    @classmethod
+    def copy_of(cls, rows: np.ndarray) -> "RgbPixels":
+        pixels = cls.empty(rows.shape[1], rows.shape[0])
+        pixels.rows()[:] = rows
+        return pixels
+
+    @property
+    def is_private(self) -> bool:
+        return isinstance(self.owner, np.ndarray)
+
+    @property
+    def stride(self) -> int:
+        """The bytes in a row of pixels, or in a row of units."""
+        return -(-self.width // UNIT_WIDTH) * self.unit or 3 * self.width
+
+    def rows(self) -> np.ndarray:
+        """Return plain rows as an array of [H, W, 3]."""
+        memory = self.owner if self.is_private else self.owner.pixels()
+        return memory[: 3 * self.width * self.height].reshape(self.height, self.width, 3)
+
+
+class Window(NamedTuple):
+    """A crop, at most one resize, a further crop and mirrors, in this order.
+
+    `box` is resized to the size `scaled`, and `part` of that is kept. Both are a left, a top, a
+    width and a height. In a shrunk copy, those of `box` are fractions.
+    """
+
+    pixels: RgbPixels
+    box: tuple[Any, ...]
+    filter: str  # It is "" if there is no resize.
+    scaled: tuple[int, int]
+    part: tuple[int, int, int, int]
+    flips_x: bool
+    flips_y: bool
+
+    @classmethod
+    def whole(cls, pixels: RgbPixels, filter: str = "") -> "Window":
+        box = 0, 0, pixels.width, pixels.height
+        return cls(pixels, box, filter, box[2:], box, False, False)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.part[2:]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the window shows plain rows as they are."""
+        return not (self.filter or self.pixels.unit)
+
+    def cropped(self, left: int, top: int, right: int, bottom: int) -> "Window":
+        """Return a part of the window. The box must lie within it."""
+        x, y, width, height = self.part
+        x += width - right if self.flips_x else left
+        y += height - bottom if self.flips_y else top
+        return Window(*self[:4], (x, y, right - left, bottom - top), *self[5:])
+
+    def resized(self, size: tuple[int, int], filter: str) -> "Window":
+        """Add the window's one resize. Filters are symmetric, so the mirrors may stay last."""
+        return Window(self.pixels, self.part, filter, size, (0, 0, *size), *self[5:])
+
+    def mirrored(self, across: bool, down: bool) -> "Window":
+        return Window(*self[:5], self.flips_x != across, self.flips_y != down)
+
+    def view(self) -> np.ndarray:
+        """Return an exact window's levels as an array of [H, W, 3], without a copy."""
+        x, y, width, height = self.part
+        rows = self.pixels.rows()[y : y + height, x : x + width]
+        return rows[:: -1 if self.flips_y else 1, :: -1 if self.flips_x else 1]
+
+
 @functools.cache
 def load_kernels(with_blocks: bool) -> str:
     """Load the kernels into this process. Return why that failed, or "" if it did not."""
     try:
-        kernels.load(_KERNELS + _BLOCK_KERNELS * with_blocks)
+        kernels.load(_KERNELS + _BLOCK_KERNELS if with_blocks else _KERNELS)
         _filter_arguments("bilinear")
         if with_blocks:
-            blocks_of(Pixels.copy_of(np.zeros((1, 1, 3), np.uint8)))
+            blocks_of(RgbPixels.copy_of(np.zeros((1, 1, 3), np.uint8)))
     except Exception as error:
         return (
             f"The loader's compiled kernels cannot be loaded ({type(error).__name__}: {error}), so "
@@ -48,12 +136,12 @@ def _filter_arguments(name: str) -> tuple[np.ndarray, int, float]:
     return filters.of_resize(name).arguments
 
 
-def blocks_of(pixels: Pixels) -> Pixels:
+def blocks_of(pixels: RgbPixels) -> RgbPixels:
     from loader_server.codecs import blocks
 
     codec = blocks.codec_for(rows := pixels.rows())
     memory = np.append(codec.encode(rows, b"", 0), np.zeros(SLACK, np.uint8))
-    return Pixels(memory.ctypes.data, pixels.width, pixels.height, codec.unit, memory)
+    return RgbPixels(memory.ctypes.data, pixels.width, pixels.height, codec.unit, memory)
 
 
 def _stages(window: Window) -> tuple[float, ...]:
@@ -68,10 +156,10 @@ def _stages(window: Window) -> tuple[float, ...]:
     )
 
 
-class _Pages:
+class _PageMapper:
     """Maps the cache's pages ahead of the kernels, while this process still lacks many of them.
 
-    A new worker would else stop at a fault every 64 kB, and the kernels' prefetching would be lost.
+    A new worker would otherwise stop at a fault every 64 kB, and lose the kernels' prefetching.
     """
 
     def __init__(self) -> None:
@@ -95,11 +183,11 @@ class _Pages:
         self._calls_to_skip = 8 if 4 * faults < len(windows) else 0
 
 
-_PAGES = _Pages()
+_PAGES = _PageMapper()
 
 
 def _resample(windows: Sequence[Window], targets: Sequence[tuple]) -> None:
-    """The windows share a filter. Each target is a row of `kernels.emit.TARGET`."""
+    """Draw windows that share a filter. Each target is a row of `kernels.emit.TARGET`."""
     _PAGES.map_in(windows)
     coded = [window.pixels for window in windows if window.pixels.unit]
     area = max(((p.width + UNIT_WIDTH) * (p.height + UNIT_HEIGHT) for p in coded), default=0)
@@ -115,9 +203,9 @@ def _resample(windows: Sequence[Window], targets: Sequence[tuple]) -> None:
     )
 
 
-def drawn(window: Window) -> Pixels:
+def drawn(window: Window) -> RgbPixels:
     """Return the window's levels as plain rows of their own."""
-    pixels = Pixels.empty(*window.size)
+    pixels = RgbPixels.empty(*window.size)
     if window.is_exact:  # numpy is slow to copy mirrored pixels.
         kernels.lookup.look_up(window.view(), LEVELS.words, pixels.rows().transpose(2, 0, 1))
     else:

@@ -1,82 +1,81 @@
-"""The state of the batch that this thread is fetching."""
+"""The batch that this thread is fetching, and the disguise that its stand-ins wear meanwhile."""
 
+import functools
 import gc
+import inspect
+import math
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import torch
 
-from loader_client.dropin import blame, drawing
-from loader_client.dropin.ledger import Report
+from loader_client.dropin import drawing
+from loader_client.dropin.ledger import BatchReport, Cause, cause_of
 
-Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
-# So many stand-ins may outlive a fetch as the batch itself, with no garbage among them.
-_FEW = 1
-
-
-class StandIn(Protocol):
-    def _settle(self) -> None:
-        """Become the real object, in place."""
+# A smaller value takes no reused memory, so that a trainer which collects labels holds no slot.
+LARGE = 1 << 16
+CPU = torch.device("cpu")
+# This sets an object's true class, even where `__class__` is a property.
+set_class = vars(object)["__class__"].__set__
 
 
 class Sighting:
     """One opened image. All that is made from it shares this, so that it is counted once."""
 
-    cause: blame.Cause | None = None
+    cause: Cause | None = None
 
     def note_early(self, call: str = "") -> None:
-        if self.cause is None:
-            self.cause = blame.cause_of(call)
+        self.cause = self.cause or cause_of(call)
 
 
 class Fetch:
-    """The hooks act only while their thread has one of these.
+    """The state of one batch. The hooks act only while their thread has one of these.
 
-    Attributes:
-        cache: An `ImageCache`, or None.
-        allocate: Gives memory for one of the batch's tensors.
-        encoded: The hashes of the images that this batch has encoded. Such bytes are most likely
-            an augmentation, which is never seen again and would only crowd the cache.
-        shortcuts: Whether `crops` may stand in for each transform that this batch has met.
+    `cache` is an `ImageCache` or None, and `take` gives reused memory of some size, or None.
     """
 
     def __init__(
-        self, cache: Any, uses_blocks: bool, allocate: Allocate, on_first_image: Callable[[], None]
+        self,
+        cache: Any,
+        uses_blocks: bool,
+        take: Callable[[int], np.ndarray | None],
+        on_first_image: Callable[[], None],
     ) -> None:
-        self._on_first_image = on_first_image
-        self.cache, self.uses_blocks, self.allocate = cache, uses_blocks, allocate
-        self.report, self.images, self.plain = Report(), 0, 0
+        self.cache, self.uses_blocks, self._take = cache, uses_blocks, take
+        self.images, self.plain, self._on_first_image = 0, 0, on_first_image
+        self._has_kernels, self._failure = False, ""
+        # The hashes of the images that this batch has encoded. Such bytes are most likely an
+        # augmentation, which is never seen again and would only crowd the cache.
         self.encoded: set[bytes] = set()
-        self.shortcuts: dict[object, bool] = {}
+        self.crop_shortcuts: dict[object, Any] = {}
+        self.stand_ins: list[weakref.ref[Any]] = []
         self._sightings: list[Sighting] = []
-        self._stand_ins: list[weakref.ref[StandIn]] = []
 
     def can_draw(self) -> bool:
-        if not self.report.has_drawn:
-            self.report.failure = drawing.load_kernels(self.uses_blocks)
-            self.report.has_drawn = not self.report.failure
-        return self.report.has_drawn
+        if not self._has_kernels:
+            self._failure = drawing.load_kernels(self.uses_blocks)
+            self._has_kernels = not self._failure
+        return self._has_kernels
 
-    def _count_image(self) -> None:
+    def count_image(self, sighting: Sighting | None = None) -> None:
+        """Count an image that Pillow has opened or, without a sighting, another reader has read."""
         self.images += 1
         if self.images == 1:
             self._on_first_image()
+        if sighting:
+            self._sightings.append(sighting)
 
-    def count_opened(self) -> Sighting:
-        self._count_image()
-        self._sightings.append(sighting := Sighting())
-        return sighting
-
-    def count_cached(self) -> None:
-        self._count_image()
-        self.report.counts["cached"] = self.report.counts.get("cached", 0) + 1
-
-    def track(self, stand_in: StandIn) -> None:
-        self._stand_ins.append(weakref.ref(stand_in))
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return one of the batch's tensors, in reused memory if it is large and there is some."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < LARGE or THREAD.fetch is not self or (memory := self._take(size)) is None:
+            return new_tensor(shape, dtype)
+        # A view would show the bytes as its `_base`.
+        return new_tensor((0,), dtype).set_(storage_of(memory)).resize_(shape)
 
     def unhooked(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         THREAD.fetch = None
@@ -86,19 +85,19 @@ class Fetch:
             THREAD.fetch = self
 
     def finish(self) -> None:
-        """Count the images, and make real each stand-in that is alive, wherever it is kept."""
-        self.report.counts["plain"] = self.plain
-        if not self.images:
-            return
-        causes = self.report.causes = Counter(each.cause for each in self._sightings if each.cause)
-        self.report.counts["drawn_early"] = causes.total()
-        self.report.counts["deferred"] = len(self._sightings) - causes.total()
-        alive = [reference for reference in self._stand_ins if reference() is not None]
-        if len(alive) > _FEW:
+        """Make real each stand-in that is still alive, wherever it is kept."""
+        alive = [reference for reference in self.stand_ins if reference() is not None]
+        if len(alive) > 1:  # One is most likely the batch itself.
             gc.collect(1)  # torchvision's v2 leaves its inputs in reference cycles.
         for reference in alive:
-            if settle := getattr(reference(), "_settle", None):  # It may be real by now.
-                settle()
+            if realize := getattr(reference(), "_realize", None):  # It may be real by now.
+                realize()
+
+    def report(self) -> BatchReport:
+        causes = [sighting.cause for sighting in self._sightings if sighting.cause]
+        deferred, cached = len(self._sightings) - len(causes), self.images - len(self._sightings)
+        failure = self._failure or getattr(self.cache, "failure", "")
+        return BatchReport(deferred, cached, self.plain, causes, failure, self._has_kernels)
 
 
 class _Thread(threading.local):
@@ -107,3 +106,48 @@ class _Thread(threading.local):
 
 THREAD = _Thread()
 os.register_at_fork(after_in_child=lambda: setattr(THREAD, "fetch", None))
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=CPU)
+
+
+def storage_of(buffer: Any) -> torch.UntypedStorage:
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+class _Disguised(type):
+    """A class of this kind equals its real class, as torchvision looks up fills by `type(x)`."""
+
+    _real_class: type
+
+    def __eq__(cls, other: object) -> bool:
+        return cls._real_class is getattr(other, "_real_class", other)
+
+    def __hash__(cls) -> int:
+        return hash(cls._real_class)
+
+    def __call__(cls, *args: object, **kwargs: object) -> object:
+        return cls._real_class(*args, **kwargs)
+
+
+def disguised(behaviour: type, real: type, **members: object) -> Any:
+    """Return a subclass of `real`, under its name, in which `behaviour` goes first."""
+    for name, method in inspect.getmembers(behaviour, inspect.isfunction):
+        if method.__module__ == behaviour.__module__ and hasattr(real, name):
+            members[name] = _while_disguised(method)
+    kind = type("Disguised", (_Disguised, type(real)), {})
+    members |= {"_real_class": real, "__module__": real.__module__}
+    return kind(real.__name__, (behaviour, real), members)
+
+
+def _while_disguised(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Guard a stand-in's method, as evaluating a call's arguments may make the object real."""
+
+    @functools.wraps(method)
+    def call(self: object, *args: object, **kwargs: object) -> object:
+        if isinstance(type(self), _Disguised):
+            return method(self, *args, **kwargs)
+        return getattr(self, method.__name__)(*args, **kwargs)
+
+    return call

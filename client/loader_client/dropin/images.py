@@ -6,28 +6,28 @@ here draws the image by reading that, and goes on as usual.
 
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from loader_client.dropin import drawing, origins
-from loader_client.dropin.disguise import disguised, set_class, while_disguised
-from loader_client.dropin.fetch import Fetch, Sighting
+from loader_client.dropin import drawing, readers
+from loader_client.dropin.drawing import RgbPixels, Window
+from loader_client.dropin.fetch import Fetch, Sighting, disguised, set_class
 from loader_client.dropin.pillow_files import PATHS, OpenedFile
-from loader_client.dropin.windows import Pixels, Window
 
 _FILTERS = {None: "bicubic", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 # Pillow's numbers for the mirrors and the half turn, and whether each flips across and down.
 _MIRRORS = {0: (True, False), 1: (False, True), 3: (True, True)}
 _NUMBERS = int, float, np.integer, np.floating
-_BLANK = vars(Image.Image())
-_BLANK_RGB = _BLANK | {"_mode": "RGB"} | dict.fromkeys(("_window", "_file", "_sighting"))
+_BLANK = vars(Image.Image()) | {"_mode": "RGB", "_window": None, "_file": None, "_sighting": None}
 _OUR_STATE = "_window", "_file", "_sighting", "_is_loaded", "_has_exited"
 
 
 def _are(values: Any, count: int, kinds: Any) -> bool:
+    """Return whether `values` is a tuple or a list of `count` instances of `kinds`."""
     is_sequence = isinstance(values, (tuple, list)) and len(values) == count
     return is_sequence and all(map(isinstance, values, (kinds,) * count))
 
@@ -117,7 +117,7 @@ class DeferredImage(Image.Image):
     def _drawn(self) -> Image.Image:
         return Image.frombytes("RGB", self._size, np.ascontiguousarray(self._levels()).data)
 
-    def _settle(self) -> None:
+    def _realize(self) -> None:
         if isinstance(self, DeferredImage):
             if self._im is None:
                 self._draw()
@@ -130,7 +130,7 @@ class DeferredImage(Image.Image):
 
     def _make_real(self, name: str) -> Any:
         self._sighting.note_early(f"Image.{name}")
-        self._settle()
+        self._realize()
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -147,11 +147,10 @@ class DeferredImage(Image.Image):
 
     def _derive(self, window: Window | None) -> Image.Image:
         image = object.__new__(_DERIVED)
-        size = window.part[2:] if window else self._size
-        image.__dict__ = _BLANK_RGB.copy()
-        image._size, image.info = size, self.info.copy()
+        image.__dict__ = _BLANK.copy()
+        image._size, image.info = window.part[2:] if window else self._size, self.info.copy()
         image._window, image._file, image._sighting = window, self._file, self._sighting
-        self._file.fetch.track(image)
+        self._file.fetch.stand_ins.append(weakref.ref(image))
         return image
 
     def _replay(self, name: str, *args: object) -> Image.Image:
@@ -160,21 +159,18 @@ class DeferredImage(Image.Image):
         if 0 in result.size:
             result.info = self.info.copy()
             return result
-        return self._derive(Window.whole(Pixels.copy_of(np.asarray(result))))
+        return self._derive(Window.whole(RgbPixels.copy_of(np.asarray(result))))
 
-    @while_disguised
     def load(self) -> Any:
         return _PixelAccess(self) if self._im is None else Image.Image.load(self)
 
-    @while_disguised
     def tobytes(self, *args: Any, **kwargs: Any) -> bytes:
-        """numpy reads an image through this, and needs none of Pillow's own pixels for it."""
+        """Give numpy, which reads an image through this, the levels without a copy by Pillow."""
         if args or kwargs or not self.pending():
             return Image.Image.tobytes(self, *args, **kwargs)
         self._sighting.note_early("numpy or Image.tobytes")
         return self._levels().tobytes()
 
-    @while_disguised
     def copy(self) -> Image.Image:
         if window := self.pending():
             return self._derive(window)
@@ -186,7 +182,6 @@ class DeferredImage(Image.Image):
 
     __copy__ = copy
 
-    @while_disguised
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
         is_plain = self._mode == "RGB" or "transparency" not in self.info
         is_plain = is_plain and mode == "RGB" and not (args or kwargs)
@@ -194,7 +189,6 @@ class DeferredImage(Image.Image):
             return self._derive(self._window)
         return Image.Image.convert(self, mode, *args, **kwargs)
 
-    @while_disguised
     def crop(self, box: Any = None) -> Image.Image:
         if not (window := self.pending()):
             return Image.Image.crop(self, box)
@@ -204,7 +198,6 @@ class DeferredImage(Image.Image):
                 return self._derive(window.cropped(left, top, right, bottom))
         return self.copy() if box is None else self._replay("crop", box)
 
-    @while_disguised
     def resize(
         self, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
     ) -> Image.Image:
@@ -214,13 +207,15 @@ class DeferredImage(Image.Image):
         is_plain = box is None and reducing_gap is None and _are(size, 2, (int, np.integer))
         if not (filter and is_plain and min(size) > 0):
             return self._replay("resize", size, resample, box, reducing_gap)
-        if (size := (int(size[0]), int(size[1]))) == self._size:
+        return self._resized(window, size, filter)
+
+    def _resized(self, window: Window, size: Any, filter: str) -> Image.Image:
+        if (size := (int(size[0]), int(size[1]))) == window.size:
             return self._derive(window)
         if window.filter:
             window = Window.whole(drawing.drawn(window))
         return self._derive(self.with_pixels(window.resized(size, filter)))
 
-    @while_disguised
     def transpose(self, method: Any) -> Image.Image:
         if not (window := self.pending()):
             return Image.Image.transpose(self, method)
@@ -240,8 +235,8 @@ class DeferredFile(DeferredImage):
     def _load(self, as_rgb: bool = False) -> bool:
         """Make sure that the file decodes. If not, become the real image and return False."""
         file = self._file
-        if not self._is_loaded and (self._has_exited or not file.is_as_opened):
-            self._settle()
+        if not self._is_loaded and (self._has_exited or not file.is_as_opened()):
+            self._realize()
             return False
         try:
             super()._load(as_rgb)
@@ -249,21 +244,20 @@ class DeferredFile(DeferredImage):
                 file.check()
         except Exception:  # The real image then raises the same from the user's own call.
             self._sighting.note_early("a file that does not decode as its header says")
-            self._settle()
+            self._realize()
             return False
         if not self._is_loaded:
             self.info.update(file.header.late_info)
             self._is_loaded, self._readonly = True, 0
         return True
 
-    @while_disguised
     def load(self) -> Any:
         if self._im is None and not self._load():
             return self.load()
         return super().load()
 
-    def _settle(self) -> None:
-        """Take over the state of the real image. Pixels that were loaded remain ours."""
+    def _realize(self) -> None:
+        """Take over the state of the real image. RgbPixels that were loaded remain ours."""
         if not isinstance(self, DeferredFile):
             return
         if self._is_loaded and self._im is None:
@@ -275,8 +269,8 @@ class DeferredFile(DeferredImage):
             if not (self._is_loaded or has_exited):
                 raise
             real = {"tile": [], "fp": None}  # The file is gone, and with it what its format adds.
-        own = {name: value for name, value in self.__dict__.items() if value is not None}
-        self.__dict__.update(real | own)
+        ours = {name: value for name, value in self.__dict__.items() if value is not None}
+        self.__dict__.update(real | ours)
         self._become_real()
         if has_exited:
             self.__exit__(None, None, None)
@@ -286,18 +280,15 @@ class DeferredFile(DeferredImage):
             return getattr(self._make_real(name), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    @while_disguised
     def getexif(self) -> Image.Exif:
         if " tag_v2 " in self._file.header.attributes:  # A TIFF reads its EXIF from the file.
             return self._make_real("getexif").getexif()
         return self._real_class.getexif(self)
 
-    @while_disguised
     def __exit__(self, *error: object) -> None:
         self._has_exited = True
         self._file.release()
 
-    @while_disguised
     def close(self) -> None:
         self.__exit__()
         if self._file.stream is not None and not self._is_loaded:
@@ -314,8 +305,8 @@ def _reopening(name: str) -> property:
 
 @functools.cache
 def _class_for(real: type) -> Any:
-    """Whatever a format adds to `Image`, such as `seek` or `draft`, needs the real file."""
-    added = {name for each in real.__mro__[:-2] for name in vars(each)}
+    """Return a format's stand-in, which reopens its file for what the format adds, as `seek`."""
+    added = {name for base in real.__mro__[:-2] for name in vars(base)}
     kept = {"format", "format_description", "_abc_impl", *vars(DeferredImage), *vars(DeferredFile)}
     names = [name for name in added - kept if not name.startswith("__")]
     return disguised(DeferredFile, real, **{name: _reopening(name) for name in names})
@@ -327,17 +318,18 @@ _DERIVED = disguised(DeferredImage, Image.Image)
 def open(
     fetch: Fetch, real_open: Callable[..., Any], fp: Any, mode: str = "r", formats: Any = None
 ) -> Any:
-    """This runs in place of `PIL.Image.open`, and has its name for the error of a wrong call."""
+    """Run in place of `PIL.Image.open`, under its name for the error of a wrong call."""
     is_path, origin = isinstance(fp, PATHS), None
     if mode == "r" and formats is None:
-        origin = origins.of_file(fp) if is_path else origins.of_stream(fetch, fp)
+        origin = readers.of_file(fp) if is_path else readers.of_stream(fetch, fp)
     if origin is None or not fetch.can_draw():
         return real_open(fp, mode, formats)
     file = OpenedFile(fetch, origin, fp, real_open)
     image, header = object.__new__(_class_for(file.real_class)), file.header
-    state = vars(image)
-    state.update(_BLANK, _mode=header.mode, _size=header.size, info=header.info.copy())
-    state.update(_readonly=1, filename=os.fspath(fp) if is_path else "", _window=None)
-    state.update(_file=file, _sighting=fetch.count_opened())
-    fetch.track(image)
+    image.__dict__ = _BLANK.copy()
+    image._mode, image._size, image.info = header.mode, header.size, header.info.copy()
+    image._readonly, image.filename = 1, os.fspath(fp) if is_path else ""
+    image._file, image._sighting = file, Sighting()
+    fetch.count_image(image._sighting)
+    fetch.stand_ins.append(weakref.ref(image))
     return image

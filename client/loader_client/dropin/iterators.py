@@ -1,52 +1,133 @@
-"""torch's two iterators, with our fetcher inside. They open each parcel for the trainer."""
+"""torch's two iterators and its fetcher, which run with our hooks in place and carry parcels."""
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
 import torch
-from torch.utils.data import dataloader
+from torch.utils.data import _DatasetKind, dataloader
 
 from loader_client.delivery import cuda, forks
-from loader_client.dropin import devices, drawing, fetchers, hooks, parcels
-from loader_client.dropin.arena import Arena
-
-if TYPE_CHECKING:
-    from loader_client.dropin.loader import DataLoader
+from loader_client.dropin import devices, drawing, hooks
+from loader_client.dropin.fetch import THREAD, Fetch
+from loader_client.dropin.parcels import Arena, Parcel, SlotWriter
+from loader_client.transport.slots import Recycler
+from loader_server import machine
 
 # A worker's slots beyond its prefetched batches: for those that the trainer holds or has dropped.
 _SPARE_SLOTS = 4
 
 
-class _Settings:
+class InterceptingFetcher:
+    """Gives a `Parcel` for each batch of the fetcher that it wraps.
+
+    `ticket` is that of the loader's lease on the image cache, or None for no cache. With
+    `sends_levels`, deferred floats travel as uint8, to be finished on a device.
+    """
+
+    _writer: SlotWriter | None = None
+
+    def __init__(self, ticket: Any, uses_blocks: bool, sends_levels: bool) -> None:
+        self._ticket, self._uses_blocks, self._sends_levels = ticket, uses_blocks, sends_levels
+        self._take: Callable[[int], Any] = Recycler().take
+
+    @functools.cached_property
+    def _cache(self) -> Any:
+        from loader_server.image_cache.cache import ImageCache
+
+        return self._ticket and ImageCache(self._ticket)
+
+    def wrap(self, fetcher: Any) -> Self:
+        self._fetcher, self._places = fetcher, hooks.READERS.places_of(fetcher.dataset)
+        self._is_iterable, self._spare_images = hasattr(fetcher, "dataset_iter"), 0
+        return self
+
+    def start_worker(self, arena: Arena | None, user_init: Any, worker: int) -> None:
+        """Make torch's worker loop fetch through this object. This is the `worker_init_fn`."""
+        machine.keep_freed_memory()
+        gc.freeze()  # A full collection would copy every page of objects that the fork has shared.
+        create, self._writer = _DatasetKind.create_fetcher, SlotWriter(arena, worker)
+        self._take = self._writer.take
+
+        def create_ours(*args: Any) -> object:
+            # The user's dataset may run loaders of its own.
+            is_ours = sys._getframe(1).f_code.co_name == "_worker_loop"
+            return self.wrap(create(*args)) if is_ours else create(*args)
+
+        _DatasetKind.create_fetcher = staticmethod(create_ours)  # type: ignore[method-assign]
+        if user_init is not None:
+            user_init(worker)
+
+    def _counting(self, indices: Iterable[object], fetch: Fetch) -> Iterator[object]:
+        """Yield the indices, and count the samples in which no image is read."""
+        for index in indices:
+            before = fetch.images
+            yield index
+            # An iterable dataset may read ahead, so its further images count for later samples.
+            spare = self._spare_images + fetch.images - before - 1
+            fetch.plain += spare < 0
+            self._spare_images = spare if spare > 0 and self._is_iterable else 0
+
+    def _get(self, indices: Any, fetch: Fetch) -> object:
+        fetcher = self._fetcher
+        if fetcher.auto_collation and not getattr(fetcher.dataset, "__getitems__", None):
+            batch = fetcher.fetch(self._counting(indices, fetch))
+        else:  # The samples are read in one call, so each image is taken for one sample's.
+            batch = fetcher.fetch(indices)
+            fetch.plain = max((len(indices) if fetcher.auto_collation else 1) - fetch.images, 0)
+        return devices.narrowed(batch) if self._sends_levels and fetch.images else batch
+
+    def fetch(self, indices: object) -> object:
+        cache, writer, outer = self._cache, self._writer, THREAD.fetch
+        if writer:
+            writer.begin()
+        fetch = Fetch(cache, self._uses_blocks, self._take, hooks.TENSORS.acquire)
+        with cache.reading() if cache else contextlib.nullcontext():
+            try:
+                hooks.READERS.acquire(self._places)
+                THREAD.fetch = fetch
+                batch = self._get(indices, fetch)
+            finally:
+                try:
+                    fetch.finish()
+                finally:
+                    THREAD.fetch = outer
+                    hooks.READERS.release(self._places)
+                    if fetch.images:
+                        hooks.TENSORS.release()
+        return (writer.pack if writer else Parcel)(batch, fetch.report())
+
+
+class _LoaderView:
     """A loader as torch's iterators see it, with some attributes replaced."""
 
-    def __init__(self, loader: "DataLoader[Any]", **replaced: object) -> None:
-        self._loader = loader
-        vars(self).update(replaced, collate_fn=loader.collate_fn.function)
+    def __init__(self, loader: Any, **replaced: object) -> None:
+        vars(self).update(replaced, _loader=loader, collate_fn=loader.collate_fn.function)
         if loader._target_device.type != "cpu":
             self.pin_memory = False  # What is to leave the host is pinned on its way, if at all.
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
 
 class _Opening:
     """What both iterators do with a parcel. `_side` is None unless batches go to a GPU."""
 
-    def _prepare(self, loader: "DataLoader[Any]") -> fetchers.FetchOptions:
-        self._ledger, self._device = loader._ledger, loader._target_device
-        self._side = None
+    def _prepare(self, loader: Any) -> InterceptingFetcher:
+        self._ledger, self._device, self._side = loader._ledger, loader._target_device, None
         if self._device.type == "cuda":
             self._side = cuda.SideStream(self._device, loader._first_gpu, self._ledger.queued)
         hooks.READERS.search(again=True)
         hooks.TENSORS.search(again=True)
         cache, bound = loader._keywords["cache"], loader._keywords["cache_bytes"]
-        ticket = self._ledger.ticket(bound) if cache else None
-        self._uses_blocks = cache == "blocks"
-        return fetchers.FetchOptions(ticket, self._uses_blocks, self._device.type != "cpu")
+        ticket, self._uses_blocks = cache and self._ledger.ticket(bound), cache == "blocks"
+        return InterceptingFetcher(ticket, self._uses_blocks, self._device.type != "cpu")
 
-    def _open(self, parcel: parcels.Parcel) -> Any:
+    def _open(self, parcel: Parcel) -> Any:
         # The batch is replaced in the parcel, so that `hand_over` sees what is left in the slot.
         if self._side is not None:
             parcel.batch = devices.uploaded(parcel.batch, parcel.slot, self._side)
@@ -58,19 +139,16 @@ class _Opening:
             # Later workers inherit the kernels, and need not each load them in each epoch.
             drawing.load_kernels(self._uses_blocks)
         self._ledger.add(parcel.report)
-        self._ledger.notices.give()
         return parcel.batch
 
 
 class LocalIterator(_Opening, dataloader._SingleProcessDataLoaderIter):
-    """It fetches in the trainer's own process."""
+    """Fetches in the trainer's own process."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        options = self._prepare(loader)
-        super().__init__(_Settings(loader))
-        self._dataset_fetcher: Any = fetchers.InterceptingFetcher(
-            self._dataset_fetcher, options, parcels.LocalPacker()
-        )
+    def __init__(self, loader: Any) -> None:
+        fetcher = self._prepare(loader)
+        super().__init__(_LoaderView(loader))
+        self._dataset_fetcher: Any = fetcher.wrap(self._dataset_fetcher)
         if self._side is not None:
             self._side.bind()
 
@@ -78,12 +156,12 @@ class LocalIterator(_Opening, dataloader._SingleProcessDataLoaderIter):
         return self._open(super()._next_data())
 
 
-def _arena_for(loader: "DataLoader[Any]") -> Arena | None:
+def _arena_for(loader: Any) -> Arena | None:
     """Return the loader's idle arena or a new one. Without one, batches travel as under torch."""
     shape = loader.num_workers, (loader.prefetch_factor or 0) + _SPARE_SLOTS
     with contextlib.suppress(IndexError):
         arena: Arena = loader._ledger.idle_arenas.pop()
-        if (arena.workers, arena.slots_each) == shape and not arena.is_inherited:
+        if arena.shape == shape and arena.owner == os.getpid():
             arena.restart()
             return arena
     with contextlib.suppress(OSError):
@@ -92,23 +170,22 @@ def _arena_for(loader: "DataLoader[Any]") -> Arena | None:
 
 
 class WorkerIterator(_Opening, dataloader._MultiProcessingDataLoaderIter):
-    """It has an arena to itself while its workers run, and then leaves that to the next pass."""
+    """Has an arena to itself while its workers run, and then leaves that to the next pass."""
 
     _arena: Arena | None = None
     _shutdown = True  # It stays so if torch's constructor is never reached.
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        options = self._prepare(loader)
-        self._pinner = cuda.Pinner(self._ledger.notices)
+    def __init__(self, loader: Any) -> None:
+        fetcher, self._pinner = self._prepare(loader), cuda.Pinner(self._ledger.notices)
         self._arena = arena = _arena_for(loader)
         if arena is not None:
             arena.pinner = self._pinner if self._side is not None else None
-        start = functools.partial(fetchers.start_worker, options, arena, loader.worker_init_fn)
+        start = functools.partial(fetcher.start_worker, arena, loader.worker_init_fn)
         with forks.sharing() as self._inherited:
-            super().__init__(_Settings(loader, worker_init_fn=start))
+            super().__init__(_LoaderView(loader, worker_init_fn=start))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """torch calls this at the start of each pass, when the workers have been forked."""
+        """Start a pass. torch calls this when the workers have been forked."""
         super()._reset(loader, first_iter)
         if self._side is not None:
             self._side.bind()

@@ -1,47 +1,66 @@
-"""What a loader keeps from pass to pass: its lease on the image cache, its slots and counts."""
+"""What a loader keeps from pass to pass: its lease on the image cache, its slots and its counts."""
 
-import dataclasses
+import functools
+import os
+import sys
+import sysconfig
 from collections import Counter, deque
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
-from loader_client.dropin import blame
+import torch
+
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.notices import Notices
 
-COUNTS = "deferred", "drawn_early", "cached", "plain"
+# A call that ended deferring, and the user's file and line, or "" if only libraries were running.
+Cause = tuple[str, str]
 _MOST_CAUSES = 5
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = _OURS, sysconfig.get_path("stdlib") + os.sep, os.path.dirname(torch.__file__) + os.sep
+_TRANSFORM_METHODS = "forward", "__call__", "transform"
+_NOT_TRANSFORMS = "Compose", "Module", "Transform", "_RandomApplyTransform", "Image", ""
 
 
-@dataclasses.dataclass
-class Report:
-    """What happened in one batch.
+@functools.cache
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "-packages" + os.sep in file
 
-    Attributes:
-        counts: The counts of `DataLoader.stats`.
-        causes: How many images each call has drawn early.
-        failure: Why the cache or the kernels are out of use, or "".
-    """
 
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)
-    causes: dict[blame.Cause, int] = dataclasses.field(default_factory=dict)
-    failure: str = ""
-    has_drawn: bool = False
+def cause_of(call: str = "") -> Cause:
+    """Name the innermost running transform, or else the library's function that the user called."""
+    transform = ""
+    frame: FrameType | None = sys._getframe()
+    while frame and (code := frame.f_code).co_qualname != "InterceptingFetcher.fetch":
+        if not _is_library(code.co_filename):
+            return transform or call, f"{code.co_filename}:{frame.f_lineno}"
+        owner, _, method = code.co_qualname.rpartition(".")
+        if method in _TRANSFORM_METHODS and owner not in _NOT_TRANSFORMS:
+            transform = transform or owner
+        elif not code.co_filename.startswith(_OURS) and not method.startswith(("_", "<")):
+            call = code.co_qualname
+        frame = frame.f_back
+    return transform or call, ""
+
+
+class BatchReport(NamedTuple):
+    deferred: int
+    cached: int
+    plain: int
+    causes: list[Cause]  # One for each image that was drawn early.
+    failure: str  # Why the cache or the kernels are out of use, or "".
+    has_drawn: bool
 
 
 class Ledger:
-    """`place` is the file and line that made the loader. A copy of a ledger starts afresh.
-
-    Attributes:
-        idle_arenas: Shared memory that waits for the loader's next pass.
-        queued: An event for each batch that the loader's GPU has yet to come to.
-    """
+    """Adds up the reports of a loader that was made at `place`. A copy of it starts afresh."""
 
     def __init__(self, place: str) -> None:
         self._place, self.notices = place, Notices()
-        self.idle_arenas: list[Any] = []
-        self.queued: deque[Any] = deque()
-        self._counts = dict.fromkeys(COUNTS, 0)
-        self._causes: Counter[blame.Cause] = Counter()
+        self.idle_arenas: list[Any] = []  # Shared memory that waits for the loader's next pass.
+        self.queued: deque[Any] = deque()  # An event for each batch that the GPU has yet to reach.
+        self._counts = dict.fromkeys(("deferred", "drawn_early", "cached", "plain"), 0)
+        self._causes: Counter[Cause] = Counter()
         self._leases: list[Any] = []
         self._failure = self._lease_failure = ""
 
@@ -62,16 +81,20 @@ class Ledger:
             )
         return self._leases[0].ticket if self._leases else None
 
-    def add(self, report: Report) -> None:
-        for name, count in report.counts.items():
-            self._counts[name] += count
-        if report.causes:
-            self._causes.update(report.causes)
-        has_images = report.counts.keys() != {"plain"}
-        failure = report.failure or (self._lease_failure if has_images else "")
+    def add(self, report: BatchReport) -> None:
+        """Count a batch that the trainer gets, and warn of the first failure."""
+        deferred, cached, plain, causes, failure, _ = report
+        self._counts["plain"] += plain
+        if deferred or cached or causes:
+            self._counts["deferred"] += deferred
+            self._counts["drawn_early"] += len(causes)
+            self._counts["cached"] += cached
+            self._causes.update(causes)
+            failure = failure or self._lease_failure
         if failure and not self._failure:
             self._failure = failure
             self.notices.add(failure)
+        self.notices.give()
 
     def stats(self) -> dict[str, int]:
         return self._counts | {"cache_bytes": self._leases[0].cache_bytes() if self._leases else 0}

@@ -1,5 +1,9 @@
 """torch's `DataLoader`, with images from a cache and batches in reused shared memory."""
 
+import ctypes
+import multiprocessing
+import sys
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -7,12 +11,61 @@ import torch
 
 from loader_client import arguments
 from loader_client.delivery.cuda import device_in_use
-from loader_client.dropin import blame
-from loader_client.dropin.ledger import Ledger
-from loader_client.dropin.rebuilt import WarningCollate
+from loader_client.dropin.ledger import Ledger, cause_of
 from loader_client.protocol.errors import LoaderError
 
 _Sample = TypeVar("_Sample", covariant=True)
+_REBUILT = (
+    "A loader_client.DataLoader was rebuilt as torch's DataLoader, so it gives the same batches at "
+    "torch's speed. With Accelerate, use loader_client.integrations.accelerate.prepare and "
+    "loader_client.integrations.accelerate.skip_first_batches. With Hugging Face's Trainer, use "
+    "loader_client.integrations.transformers.Trainer."
+)
+
+
+class WarningCollate:
+    """A `collate_fn` that stands for `function`, and warns once if torch's own loader calls it.
+
+    Our loader calls `function` directly. Attributes are read and written on `function`, because
+    trainers keep state on their collators.
+    """
+
+    __slots__ = ("__weakref__", "_warned", "function")
+
+    def __init__(self, function: Any, warned: ctypes.c_bool | None = None) -> None:
+        self.function = function.function if isinstance(function, WarningCollate) else function
+        # The flag is in shared memory, since each epoch's workers are new processes.
+        self._warned = multiprocessing.RawValue(ctypes.c_bool) if warned is None else warned
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        if caller == "torch.utils.data._utils.fetch" and not self._warned.value:
+            self._warned.value = True
+            warnings.warn_explicit(_REBUILT, UserWarning, "loader_client", 0)
+        return self.function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.function, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return self.function == (other.function if isinstance(other, WarningCollate) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Shared memory can be pickled only for a process that is being started.
+        is_starting = multiprocessing.context.get_spawning_popen()
+        return WarningCollate, (self.function, self._warned if is_starting else None)
 
 
 class DataLoader(torch.utils.data.DataLoader[_Sample]):
@@ -69,7 +122,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         self._target_device, self._first_gpu = target, device_in_use(target)
         # Lightning reads them by name. A subclass may have uses of its own for these names.
         vars(self).update(self._keywords | vars(self))
-        self._ledger = Ledger(blame.cause_of().place)
+        self._ledger = Ledger(cause_of()[1])
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
@@ -81,10 +134,6 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, WarningCollate(value) if name == "collate_fn" else value)
-
-    def share_with(self, other: "DataLoader[Any]") -> None:
-        """Count into the stats of the loader that this one was rebuilt from, and use its lease."""
-        self._ledger = other._ledger
 
     def _get_iterator(self) -> Any:
         from loader_client.dropin import iterators
@@ -104,7 +153,5 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         return self._ledger.stats()
 
     def __str__(self) -> str:
-        title = (
-            f"DataLoader of {type(self.dataset).__name__}, with cache={self._keywords['cache']!r}."
-        )
-        return "\n".join([title, *self._ledger.describe()])
+        name, cache = type(self.dataset).__name__, self._keywords["cache"]
+        return "\n".join([f"DataLoader of {name}, with cache={cache!r}.", *self._ledger.describe()])

@@ -1,28 +1,92 @@
-"""A batch on its way from the fetcher to the trainer, with the report on it.
+"""A batch on its way from a worker to the trainer, and the slots of shared memory that it uses.
 
-torch's own queue carries a parcel. Large arrays and tensors go beside it in a slot, wherever they
-lie in the batch: pickling finds them all.
+torch's own queue carries the pickled batch. Large arrays and tensors go beside it in a slot,
+wherever they lie in the batch: pickling finds them all. Without a free slot they go torch's way.
+
+Each worker has a few slots, which lie far apart in one sparse file, so a slot grows to fit its
+batches. The file starts with a flag for each slot. The worker sets it when it sends the slot, and
+the trainer clears it when no view of the slot is left and no GPU can still be reading it. A worker
+writes a slot only while its flag is clear and the worker has no earlier view of it either.
 """
 
+import contextlib
 import dataclasses
 import io
-import math
+import itertools
+import mmap
+import os
 import pickle
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, Protocol
+import resource
+import weakref
+from collections import Counter
+from multiprocessing import reduction
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from loader_client.dropin.arena import ARENAS, HeldSlot, SlotWriter
-from loader_client.dropin.fetch import Allocate
-from loader_client.dropin.ledger import Report
-from loader_client.dropin.tensors import new_tensor
-from loader_client.transport.slots import Recycler
+from loader_client.delivery import cuda, forks
+from loader_client.dropin.fetch import LARGE, new_tensor, storage_of
+from loader_client.dropin.ledger import BatchReport
+from loader_client.protocol.arrays import ALIGNMENT
+from loader_server.pages import MADV_POPULATE_READ, round_up
+from loader_server.workers.memfd import anonymous_file
 
-# Less than this travels inside the parcel, so that a trainer which collects labels holds no slot.
-_LARGE = 1 << 16
+_LARGEST_SLOT = 1 << 36
+# Once a worker has this many slots that wait for the GPUs, the trainer waits for them too.
+_MOST_LENT = 2
+_NUMBERS = itertools.count()
+# The trainer's arenas, by number. A parcel names the one that it came through.
+_ARENAS: weakref.WeakValueDictionary[int, "Arena"] = weakref.WeakValueDictionary()
+
+
+class _Mapping:
+    """One process's mapping of a slot. It lasts, and stays pinned, as long as any view of it."""
+
+    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+        self.size, self._memory = size, mmap.mmap(descriptor, size, offset=offset)
+        self._whole, self._populated = np.frombuffer(self._memory, np.uint8), 0
+        self.registration: cuda.Registration | None = None
+
+    def view(self, start: int, size: int) -> np.ndarray:
+        # Through a memoryview, so that slices of the view keep it alive, and not just the whole.
+        return np.frombuffer(self._whole.data, np.uint8, size, start)
+
+    def populate(self, size: int) -> None:
+        """Map the first bytes in one call, which takes a third of the time of a fault a page."""
+        if size > (start := self._populated):
+            self._populated = round_up(size, mmap.PAGESIZE)
+            with contextlib.suppress(OSError):  # Linux before 5.14 lacks it.
+                self._memory.madvise(MADV_POPULATE_READ, start, self._populated - start)
+
+    def pin(self, pinner: cuda.Pinner) -> None:
+        if self.registration is None:
+            self.registration = pinner.pin(self._whole.ctypes.data, self.size, self._memory)
+            if self.registration is not None:
+                self.registration.end_with(self._whole)
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldSlot:
+    """A slot that has come. It is held as long as this object lives, or any value inside it."""
+
+    arena: "Arena"
+    mapping: _Mapping
+    keeper: np.ndarray  # The view whose end frees the slot.
+    contents: weakref.ref[np.ndarray]  # The view of `keeper` on which the values are built.
+
+    def pin(self) -> None:
+        """Pin the slot through the current GPU, unless it is pinned or the pass pins none."""
+        if (pinner := self.arena.pinner) is not None:
+            self.mapping.pin(pinner)
+
+    def hand_over(self) -> None:
+        """Guard what the trainer is about to get of the slot, against forks and its own copies."""
+        if (view := self.contents()) is not None:
+            forks.protect(view)
+            if self.mapping.registration is not None:
+                self.mapping.registration.is_lent = True
 
 
 @dataclasses.dataclass
@@ -30,68 +94,174 @@ class Parcel:
     """A batch that has arrived. `slot` holds its large values, if it came with one."""
 
     batch: Any
-    report: Report
+    report: BatchReport
     slot: HeldSlot | None = None
 
     def pin_memory(self) -> "Parcel":
-        """torch's loader calls this when it is asked to pin. It copies what is not pinned yet."""
+        """Copy what is not pinned yet. torch's loader calls this when it is asked to pin."""
         if self.slot is not None:
             self.slot.pin()
         return Parcel(pin_memory(self.batch), self.report, self.slot)
 
 
-class Packer(Protocol):
-    def begin(self) -> Allocate:
-        """Start a batch, and return what gives memory for its tensors."""
+class SlotFile:
+    """The file and its flags, as one process sees them. It can be sent to a spawned worker."""
 
-    def pack(self, batch: object, report: Report) -> object:
-        """Return what arrives as a `Parcel`."""
+    def __init__(self, number: int, shape: tuple[int, int], spacing: int, descriptor: Any) -> None:
+        self.number, self.shape, self.spacing = number, shape, spacing
+        self._descriptor = descriptor if isinstance(descriptor, int) else descriptor.detach()
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.is_away = np.frombuffer(mmap.mmap(self._descriptor, shape[0] * shape[1]), np.uint8)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SlotFile, (self.number, self.shape, self.spacing, reduction.DupFd(self._descriptor))
 
-def _storage_of(buffer: Any) -> torch.UntypedStorage:
-    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-
-
-def _tensor_in(memory: np.ndarray | None, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    if memory is None:
-        return new_tensor(shape, dtype)
-    # A view would show the bytes as its `_base`.
-    return new_tensor((0,), dtype).set_(_storage_of(memory)).resize_(shape)
-
-
-class LocalPacker:
-    """It serves a loader without workers, whose batches need not travel."""
-
-    def __init__(self) -> None:
-        self._recycler = Recycler()
-
-    def begin(self) -> Allocate:
-        return self._allocate
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        return _tensor_in(self._recycler.take(size) if size >= _LARGE else None, shape, dtype)
-
-    def pack(self, batch: object, report: Report) -> Parcel:
-        return Parcel(batch, report)
+    def map(self, mappings: dict[int, _Mapping], slot: int, size: int) -> _Mapping:
+        """Return the slot's entry in `mappings`, which is replaced if it is too small."""
+        if slot not in mappings or mappings[slot].size < size:
+            room = min(round_up(size + size // 8, mmap.PAGESIZE), self.spacing)
+            mappings[slot] = _Mapping(self._descriptor, (slot + 1) * self.spacing, room)
+        return mappings[slot]
 
 
-class _SlotPickler(ForkingPickler):
-    """It leaves out of the pickle what it can put into the slot, and lists those `spans`."""
+class Arena(SlotFile):
+    """The trainer's end. It outlives a pass, since fresh pages cost more than drawing into them."""
 
-    def __init__(self, file: io.BytesIO, writer: SlotWriter | None) -> None:
-        self._writer = writer
-        self._movable: set[int] = set()
-        self.spans: list[tuple[int, int]] = []
-        super().__init__(file, 5, True, _Placer(writer, self.spans))
+    pinner: cuda.Pinner | None = None  # It pins the slots that come, if they are to be pinned.
+
+    def __init__(self, workers: int, slots_each: int) -> None:
+        parts, spacing = workers * slots_each + 1, _LARGEST_SLOT
+        # A sparse file counts in full against `ulimit -f`.
+        if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+            spacing = min(spacing, limit // parts // mmap.PAGESIZE * mmap.PAGESIZE)
+        if spacing < parts:
+            raise OSError("the limit on file sizes leaves no room for slots")
+        descriptor = anonymous_file(parts * spacing)
+        super().__init__(next(_NUMBERS), (workers, slots_each), spacing, descriptor)
+        self.owner = os.getpid()  # A forked child cannot see which slots this process holds.
+        self._mappings: dict[int, _Mapping] = {}
+        self._held: dict[int, weakref.ref[np.ndarray]] = {}
+        _ARENAS[self.number] = self
+
+    def receive(self, slot: int, size: int) -> tuple[HeldSlot, np.ndarray]:
+        """Return a slot that has come, and the view on which to build the batch's values."""
+        mapping = self.map(self._mappings, slot, size)
+        keeper = mapping.view(0, size)
+        self._held[slot], contents = weakref.ref(keeper), np.frombuffer(keeper.data, np.uint8)
+        return HeldSlot(self, mapping, keeper, weakref.ref(contents)), contents
+
+    def collect(self, most_lent: int = _MOST_LENT) -> None:
+        """Give the workers the slots whose views are gone, and which no GPU can be reading."""
+        if not self._held or self.owner != os.getpid():
+            return
+        lent = {}
+        for slot in [slot for slot, keeper in self._held.copy().items() if keeper() is None]:
+            if (registration := self._mappings[slot].registration) and registration.is_lent:
+                lent[slot] = registration
+            else:
+                self._free(slot)
+        is_due = lent and max(Counter(slot // self.shape[1] for slot in lent).values()) >= most_lent
+        if is_due and cuda.wait_for_gpus():
+            for slot, registration in lent.items():
+                registration.is_lent = False
+                self._free(slot)
+
+    def _free(self, slot: int) -> None:
+        del self._held[slot]
+        self.is_away[slot] = 0
+
+    def restart(self) -> None:
+        """Forget the batches that earlier workers, which have ended, left on their way."""
+        self.collect(most_lent=1)
+        self.is_away[:] = [slot in self._held for slot in range(len(self.is_away))]
+
+
+class SlotWriter:
+    """A worker's end, which has no slots without a `file`. A batch takes one once it needs room."""
+
+    def __init__(self, file: Any, worker: int) -> None:
+        self._file, count = file, file.shape[1] if file else 0
+        self._mappings: dict[int, _Mapping] = {}
+        slots = range(worker * count, (worker + 1) * count)
+        self._views: dict[int, list[weakref.ref[np.ndarray]]] = {slot: [] for slot in slots}
+        self.begin()
+
+    def begin(self) -> None:
+        self._slot: Any = None
+        self._size = 0
+        # The batch's pieces, with their addresses and offsets. They are kept, since the addresses
+        # of a mapping that is outgrown would pass to other memory, and mislead `offset_of`.
+        self._pieces: list[tuple[np.ndarray, int, int]] = []
+        self._spans: list[slice] = []
+
+    def _is_free(self, slot: int) -> bool:
+        return not self._file.is_away[slot] and all(view() is None for view in self._views[slot])
+
+    def has_room(self) -> bool:
+        """Return whether the batch has a slot. The lowest is taken, so that few are ever filled."""
+        if self._slot is None:
+            self._slot = next(filter(self._is_free, self._views), None)
+            self._views.get(self._slot, []).clear()
+        return self._slot is not None
+
+    def take(self, size: int) -> np.ndarray | None:
+        """Return bytes in the batch's slot, or None if there is no room."""
+        start = round_up(self._size, ALIGNMENT)
+        if not self.has_room() or start + size > self._file.spacing:
+            return None
+        try:
+            mapping = self._file.map(self._mappings, self._slot, start + size)
+        except OSError:  # Addresses or descriptors have run out.
+            return None
+        self._size, piece = start + size, mapping.view(start, size)
+        mapping.populate(self._size)
+        self._views[self._slot].append(weakref.ref(piece))
+        self._pieces.append((piece, piece.ctypes.data, start))
+        return piece
+
+    def offset_of(self, address: int) -> int | None:
+        """Return where this address lies in the batch's slot, if it does."""
+        for piece, first, start in self._pieces:
+            if first <= address < first + len(piece):
+                return start + address - first
+        return None
+
+    def _stays_in_pickle(self, buffer: pickle.PickleBuffer) -> bool:
+        """Put a large buffer into the slot, unless it is there already or there is no room."""
+        if len(data := np.frombuffer(buffer.raw(), np.uint8)) < LARGE:
+            return True
+        if (offset := self.offset_of(data.ctypes.data)) is None:
+            if (piece := self.take(len(data))) is None:
+                return True
+            piece[:], offset = data, self._size - len(data)
+        self._spans.append(slice(offset, offset + len(data)))
+        return False
+
+    def pack(self, batch: object, report: BatchReport) -> "_Packed":
+        """Give the slot to the trainer, and return what arrives there as a `Parcel`."""
+        pickler = _SlotPickler(file := io.BytesIO(), 5, True, self._stays_in_pickle)
+        pickler.writer, pickler.movable = self, set()
+        pickler.dump(batch)
+        if not self._spans:
+            return _Packed((file.getvalue(), tuple(report), None, []))
+        self._file.is_away[self._slot] = 1
+        place = self._file.number, self._slot, self._size
+        return _Packed((file.getvalue(), tuple(report), place, self._spans))
+
+
+class _SlotPickler(reduction.ForkingPickler):
+    """Offers a tensor's storage as a plain buffer, where that is quicker than torch's sharing."""
+
+    writer: SlotWriter
+    movable: set[int]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if self._can_move(value):
-                self._movable.add(value.untyped_storage().data_ptr())
-        elif type(value) is torch.UntypedStorage and value.data_ptr() in self._movable:
+                self.movable.add(value.untyped_storage().data_ptr())
+        elif type(value) is torch.UntypedStorage and value.data_ptr() in self.movable:
             data = new_tensor((0,), torch.uint8).set_(value).numpy()
-            return _storage_of, (pickle.PickleBuffer(data.data),)
+            return storage_of, (pickle.PickleBuffer(data.data),)
         elif type(value) is np.ndarray and not value.flags.writeable:
             # torch's queue gives the trainer an array that it can write to.
             return value.copy("K").__reduce_ex__(5)
@@ -101,74 +271,23 @@ class _SlotPickler(ForkingPickler):
         is_dense = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
         if not (is_dense and torch._C._has_storage(tensor)):
             return False
-        storage, writer = tensor.untyped_storage(), self._writer
+        storage = tensor.untyped_storage()
         if not (size := storage.nbytes()) or storage.is_shared():
             return False
-        if size < _LARGE or (writer and writer.offset_of(storage.data_ptr()) is not None):
+        if size < LARGE or self.writer.offset_of(storage.data_ptr()) is not None:
             return True
         # A view of a far larger tensor goes torch's way, which shares that tensor only once.
-        return writer is not None and size <= 4 * tensor.nbytes and writer.has_room()
+        return size <= 4 * tensor.nbytes and self.writer.has_room()
 
 
-@dataclasses.dataclass
-class _Placer:
-    """Pickle asks this of each buffer. It returns True for one that stays in the pickle."""
-
-    writer: SlotWriter | None
-    spans: list[tuple[int, int]]
-
-    def __call__(self, buffer: pickle.PickleBuffer) -> bool:
-        data = np.frombuffer(buffer.raw(), np.uint8)
-        if self.writer is None or len(data) < _LARGE:
-            return True
-        if (offset := self.writer.offset_of(data.ctypes.data)) is None:
-            if (piece := self.writer.take(len(data))) is None:
-                return True
-            piece[:], offset = data, self.writer.size - len(data)
-        self.spans.append((offset, len(data)))
-        return False
-
-
-@dataclasses.dataclass
-class _Packed:
-    """A parcel in torch's queue."""
-
-    arguments: tuple[Any, ...]
+class _Packed(tuple[Any, ...]):
+    """A parcel in torch's queue. It opens on leaving, while its worker still has its files."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Open the parcel as it leaves the queue, while its worker still has its descriptors."""
-        return _unpack, self.arguments
+        return _unpack, tuple(self)
 
 
-def _unpack(
-    data: bytes, report: Report, arena: int, slot: int, size: int, spans: list[tuple[int, int]]
-) -> Parcel:
-    if not spans:
-        return Parcel(pickle.loads(data), report)
-    held, view = ARENAS[arena].receive(slot, size)
-    buffers = [view[start : start + length] for start, length in spans]
-    return Parcel(pickle.loads(data, buffers=buffers), report, held)
-
-
-class SharingPacker:
-    """It serves a worker. Without a writer or a free slot, tensors travel as under torch."""
-
-    def __init__(self, writer: SlotWriter | None) -> None:
-        self._writer = writer
-
-    def begin(self) -> Allocate:
-        if self._writer is not None:
-            self._writer.begin()
-        return self._allocate
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        memory = self._writer.take(size) if self._writer and size >= _LARGE else None
-        return _tensor_in(memory, shape, dtype)
-
-    def pack(self, batch: object, report: Report) -> _Packed:
-        file, writer = io.BytesIO(), self._writer
-        pickler = _SlotPickler(file, writer)
-        pickler.dump(batch)
-        place = writer.send() if writer is not None and pickler.spans else (0, 0, 0)
-        return _Packed((file.getvalue(), report, *place, pickler.spans))
+def _unpack(data: bytes, report: tuple[Any, ...], place: Any, spans: list[slice]) -> Parcel:
+    held, view = _ARENAS[place[0]].receive(*place[1:]) if place else (None, b"")
+    batch = pickle.loads(data, buffers=[view[span] for span in spans])
+    return Parcel(batch, BatchReport(*report), held)

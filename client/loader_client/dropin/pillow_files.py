@@ -5,20 +5,22 @@ import functools
 import io
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 import PIL
 import simplejpeg
-from PIL import Image, ImageFile, features
+from PIL import Image, ImageFile, ImagePalette, PngImagePlugin, TiffImagePlugin, features
 
-from loader_client.dropin import drawing, headers
+from loader_client.dropin import drawing
+from loader_client.dropin.drawing import RgbPixels, Window
 from loader_client.dropin.fetch import THREAD, Fetch
-from loader_client.dropin.origins import Origin
-from loader_client.dropin.windows import Pixels, Window
+from loader_client.dropin.readers import Origin
 from loader_server.kernels.records import SLACK
 from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 
+PATHS = str, bytes, os.PathLike
 # The forms in which a file's pixels are kept: in the block code, shrunk if the image is large; in
 # that code at a large image's full size; as RGB rows; and in the file's own mode.
 _BLOCKS, _LARGE_BLOCKS, _RGB, _OWN = _FORMS = b"b", b"l", b"r", b"o"
@@ -26,48 +28,88 @@ _LONGEST_SIDE = 768
 # Only a class that this process has used is trusted, since a plugin may be missing here.
 _CLASSES: dict[str, Any] = {}
 _JPEG = "PIL.JpegImagePlugin.JpegImageFile"
-PATHS = str, bytes, os.PathLike
+# The classes of Pillow's that a header's `info` may hold, by their codes in the cache.
+_RATIONAL, _TEXT = _INFO_CLASSES = TiffImagePlugin.IFDRational, PngImagePlugin.iTXt
+_has_libjpeg_turbo = functools.cache(lambda: features.check_feature("libjpeg_turbo"))
 
 
 @functools.cache
 def _reader(loads_truncated: bool) -> bytes:
-    """What decodes only under `LOAD_TRUNCATED_IMAGES` must never reach a reader without it."""
+    """Name the reader, since what decodes only under `LOAD_TRUNCATED_IMAGES` serves no other."""
     return f"Pillow {PIL.__version__} {features.version('jpg')} {loads_truncated} ".encode()
 
 
-_has_libjpeg_turbo = functools.cache(lambda: features.check_feature("libjpeg_turbo"))
+class Header(NamedTuple):
+    """What Pillow knows of a file before it decodes it. The cache keeps it with the pixels."""
+
+    class_name: str
+    attributes: str  # The names of all the image's attributes, with a space around each.
+    mode: str
+    size: tuple[int, int]
+    palette: tuple[str, str | None, bytes] | None
+    info: dict[Any, Any]
+    late_info: dict[Any, Any]  # What decoding adds to `info`, such as a PNG's last chunks.
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "Header":
+        kind, names, colours = type(image), f" {' '.join(vars(image))} ", image.palette
+        palette = (colours.mode, colours.rawmode, bytes(colours.palette)) if colours else None
+        class_name = f"{kind.__module__}.{kind.__qualname__}"
+        return cls(class_name, names, image.mode, image.size, palette, image.info.copy(), {})
+
+    def new_palette(self) -> ImagePalette.ImagePalette | None:
+        if self.palette is None:
+            return None
+        palette = ImagePalette.ImagePalette(self.palette[0], self.palette[2])
+        palette.rawmode, palette.dirty = self.palette[1], 1
+        return palette
 
 
-class ChangedByDecoding(Exception):
-    """The image's mode or size is not what its header said."""
+def _extension_of(value: Any) -> Any:
+    if type(value) is _RATIONAL:
+        return msgpack.ExtType(0, _pack((value.numerator, value.denominator)))
+    if type(value) is _TEXT:
+        return msgpack.ExtType(1, _pack((str(value), value.lang, value.tkey)))
+    if type(value) in (tuple, Header):
+        return list(value)
+    raise TypeError
+
+
+def _value_of(code: int, data: bytes) -> Any:
+    return _INFO_CLASSES[code](*_unpack(data))
+
+
+_pack = functools.partial(msgpack.packb, default=_extension_of, strict_types=True)
+_unpack = functools.partial(msgpack.unpackb, ext_hook=_value_of, use_list=False, strict_map_key=0)
 
 
 class OpenedFile:
-    """`source` is the path or stream that the user gave to `Image.open`, which is `real_open`."""
+    """The path or stream `source`, which the user gave to `Image.open`, which is `real_open`."""
+
+    _image: Any = None  # The real image, while it is open.
+    _own_stream: Any = None
+    _is_decoded = False
 
     def __init__(
         self, fetch: Fetch, origin: Origin, source: Any, real_open: Callable[..., Any]
     ) -> None:
         self.fetch, self._origin, self._real_open = fetch, origin, real_open
         self.stream = None if isinstance(source, PATHS) else source
-        self._loads_truncated = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
-        self._reader = _reader(self._loads_truncated)
-        self._image: Any = None
-        self._own_stream: Any = None
-        self._is_decoded = False
+        self._reader = _reader(bool(ImageFile.LOAD_TRUNCATED_IMAGES))
+        # The forms that were looked up in the cache, those in hand, and those offered to the cache.
         self._entries: dict[bytes, Any] = {}
-        self._made: dict[bytes, Pixels] = {}
+        self._pixels: dict[bytes, RgbPixels] = {}
         self._stored: list[bytes] = []
-        self._exact: Pixels | None = None
-        entry = next(filter(None, map(self._entry, _FORMS[0 if fetch.uses_blocks else 2 :])), None)
-        self._is_known = entry is not None
-        if entry:
-            self.header = headers.unpacked(entry.facts)
+        for form in _FORMS if fetch.uses_blocks else (_RGB, _OWN):
+            if entry := self._entry(form):
+                self.header = Header._make(_unpack(entry.facts))
+                break
+        self._is_known_to_decode = entry is not None
         if entry and self.header.class_name in _CLASSES:
             Image._decompression_bomb_check(self.header.size)
         else:
             self._image = real_open(source)
-            self.header = self.header if entry else headers.Header.of(self._image)
+            self.header = self.header if entry else Header.of(self._image)
             _CLASSES[self.header.class_name] = type(self._image)
         self.real_class = _CLASSES[self.header.class_name]
 
@@ -77,20 +119,17 @@ class OpenedFile:
         return self._entries.get(form)
 
     def _store(self, form: bytes, pixels: np.ndarray) -> None:
-        is_ours = THREAD.fetch is self.fetch and self.fetch.cache is not None
-        if is_ours and form not in self._stored and (facts := headers.packed(self.header)):
+        """Offer pixels to the cache, unless their header would not come back as it is."""
+        if THREAD.fetch is self.fetch and self.fetch.cache and form not in self._stored:
             self._stored.append(form)
-            self._origin.store(self.fetch, self._reader + form, facts, pixels)
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                if _unpack(facts := _pack(self.header)) == self.header:
+                    self._origin.store(self.fetch, self._reader + form, facts, pixels)
 
-    @property
-    def _is_stream_closed(self) -> bool:
-        return getattr(self.stream, "closed", False)
-
-    @property
     def is_as_opened(self) -> bool:
-        """Whether Pillow would load the file now as it would have at its opening."""
-        is_same_reader = self._loads_truncated == bool(ImageFile.LOAD_TRUNCATED_IMAGES)
-        return is_same_reader and not self._is_stream_closed
+        """Return whether Pillow would load the file now as it would have at its opening."""
+        is_same_reader = self._reader == _reader(bool(ImageFile.LOAD_TRUNCATED_IMAGES))
+        return is_same_reader and not getattr(self.stream, "closed", False)
 
     def take_real(self, is_loaded: bool) -> Any:
         """Return the real image in the state that the user's would have. It may lack its pixels."""
@@ -100,7 +139,7 @@ class OpenedFile:
         if is_loaded and is_jpeg:  # Decoding changes nothing else in a JPEG's state.
             image.tile = []
             image.__exit__(None, None, None)
-        if self._is_stream_closed and self._own_stream is not None:
+        if getattr(self.stream, "closed", False) and self._own_stream is not None:
             self._own_stream.close()
         return image
 
@@ -114,8 +153,7 @@ class OpenedFile:
         if self._image is None:
             self._own_stream = self._origin.reopen()
             # Pillow leaves the user's stream open, so its twin must need no closing.
-            is_twin = self.stream is not None and not self._is_stream_closed
-            if is_twin:
+            if is_twin := self.stream is not None and not getattr(self.stream, "closed", False):
                 with self._own_stream as file:
                     self._own_stream = io.BytesIO(file.read())
             self._image = self._real_open(self._own_stream)
@@ -128,7 +166,7 @@ class OpenedFile:
             try:
                 image.load()
                 if (image.mode, image.size) != (self.header.mode, self.header.size):
-                    raise ChangedByDecoding
+                    raise ValueError("the image's mode or size is not what its header says")
             except BaseException:
                 self.release()
                 raise
@@ -139,7 +177,7 @@ class OpenedFile:
 
     def check(self) -> None:
         """Raise unless the file is known to decode."""
-        if not self._is_known:
+        if not self._is_known_to_decode:
             self._decoded()
         self.release()
 
@@ -151,14 +189,14 @@ class OpenedFile:
         self._store(_OWN, np.frombuffer(image.tobytes(), np.uint8))
         return image.copy()
 
-    def rgb(self) -> Pixels:
+    def rgb(self) -> RgbPixels:
         """Return the pixels to draw from. If blocks may serve, their use has yet to choose them."""
         if not (self.fetch.uses_blocks and self.real_class.format in ("JPEG", "MPO")):
             return self.exact_rgb()
-        if not self._is_known:
+        if not self._is_known_to_decode:
             self._plain_rows()
         self.release()
-        return Pixels(0, *self.header.size, 0, None)
+        return RgbPixels(0, *self.header.size, 0, None)
 
     def with_blocks(self, window: Window) -> Window:
         """Give a window its pixels in the block code. A shrunk copy is never enlarged."""
@@ -171,46 +209,42 @@ class OpenedFile:
         box = left * x, top * y, across * x, down * y
         return Window(self._blocks(_BLOCKS, *size), box, *window[2:])
 
-    def _blocks(self, form: bytes, width: int, height: int) -> Pixels:
-        if form in self._made:
-            return self._made[form]
+    def _blocks(self, form: bytes, width: int, height: int) -> RgbPixels:
         if entry := self._entry(form):
             units = -(-width // UNIT_WIDTH) * -(-height // UNIT_HEIGHT)
-            return Pixels(entry.address, width, height, entry.size // units, entry)
-        rows = self._plain_rows()
-        if (width, height) != self.header.size:
-            rows = drawing.drawn(Window.whole(rows).resized((width, height), "bicubic"))
-        blocks = self._made[form] = drawing.blocks_of(rows)
-        self._store(form, blocks.owner[:-SLACK])
-        return blocks
+            return RgbPixels(entry.address, width, height, entry.size // units, entry)
+        if form not in self._pixels:
+            rows = self._plain_rows()
+            if (width, height) != self.header.size:
+                rows = drawing.drawn(Window.whole(rows).resized((width, height), "bicubic"))
+            self._pixels[form] = drawing.blocks_of(rows)
+            self._store(form, self._pixels[form].owner[:-SLACK])
+        return self._pixels[form]
 
-    def exact_rgb(self) -> Pixels:
-        pixels = self._plain_rows()
-        if pixels.is_private:
+    def exact_rgb(self) -> RgbPixels:
+        if (pixels := self._plain_rows()).is_private:
             self._store(_RGB, pixels.rows())
         return pixels
 
-    def _plain_rows(self) -> Pixels:
+    def _plain_rows(self) -> RgbPixels:
         if entry := self._entry(_RGB):
-            self._exact = Pixels(entry.address, *self.header.size, 0, entry)
-        elif self._exact is None:
-            self._exact = self._decode_jpeg() or Pixels.copy_of(np.asarray(self._as_rgb()))
-        self._is_known = True
+            self._pixels[_RGB] = RgbPixels(entry.address, *self.header.size, 0, entry)
+        elif _RGB not in self._pixels:
+            self._pixels[_RGB] = self._decode_rgb()
+        self._is_known_to_decode = True
         self.release()
-        return self._exact
+        return self._pixels[_RGB]
 
-    def _as_rgb(self) -> Image.Image:
-        image = self._decoded()
-        return image if image.mode == "RGB" else image.convert("RGB")
-
-    def _decode_jpeg(self) -> Pixels | None:
-        """Decode a flawless JPEG with simplejpeg, which has the same library and is quicker."""
+    def _decode_rgb(self) -> RgbPixels:
+        """Decode the file. For a flawless JPEG, simplejpeg has the same library and is quicker."""
         is_plain = self.header.class_name == _JPEG and self.header.mode in ("RGB", "L")
         if is_plain and _has_libjpeg_turbo() and not self._is_decoded:
-            pixels, stream = Pixels.empty(*self.header.size), self._opened().fp
+            pixels, stream = RgbPixels.empty(*self.header.size), self._opened().fp
             with contextlib.suppress(ValueError):
                 stream.seek(0)
                 self._origin = self._origin._replace(data=stream.read())
                 rows = simplejpeg.decode_jpeg(self._origin.data, buffer=pixels.owner, strict=True)
-                return pixels if rows.shape[1::-1] == self.header.size else None
-        return None
+                if rows.shape[1::-1] == self.header.size:
+                    return pixels
+        image = self._decoded()
+        return RgbPixels.copy_of(np.asarray(image if image.mode == "RGB" else image.convert("RGB")))

@@ -35,31 +35,25 @@ def key_of(value: Any) -> Any:
     raise Unrecordable
 
 
-class Step(NamedTuple):
-    """What an operation gives.
-
-    Attributes:
-        kind: The class of its result.
-        is_in_place: Whether the result has its input's memory.
-        is_input: Whether the result is the very object that it was given.
-    """
+class TableStep(NamedTuple):
+    """What an operation gives."""
 
     table: "Table"
-    kind: type
-    is_in_place: bool
-    is_input: bool
+    kind: type  # The class of the result.
+    is_in_place: bool  # The result has its input's memory.
+    is_input: bool  # The result is the very object that the operation was given.
 
 
 class Table:
-    """`ramp` is the small image so far. It has the type, rank and memory order of the real one."""
+    """The small image after some operations, with the real one's type, rank and memory order."""
 
     def __init__(self, ramp: torch.Tensor) -> None:
         self.ramp, self.dtype, self.is_packed = ramp, ramp.dtype, not ramp.is_contiguous()
-        self._steps: dict[Hashable, Step | None] = {}
+        self._steps: dict[Hashable, TableStep | None] = {}
 
     def after(
         self, key: Hashable, operation: Callable[[Any], object], kind: type = torch.Tensor
-    ) -> Step | None:
+    ) -> TableStep | None:
         """Return what the operation gives for a tensor of this class, or None if it cannot tell."""
         try:
             return self._steps[key]
@@ -69,7 +63,7 @@ class Table:
             step = self._steps[key] = self._try(operation, self.ramp.clone().as_subclass(kind))
             return step
 
-    def _try(self, operation: Callable[[Any], object], ramp: torch.Tensor) -> Step | None:
+    def _try(self, operation: Callable[[Any], object], ramp: torch.Tensor) -> TableStep | None:
         try:
             result = operation(ramp)
         except Exception:  # The operation then runs on real pixels, and raises its own error.
@@ -79,7 +73,7 @@ class Table:
         if not result.is_cpu or result.is_complex() or result.layout != torch.strided:
             return None
         is_in_place, table = result.data_ptr() == ramp.data_ptr(), result.as_subclass(torch.Tensor)
-        return Step(Table(table), type(result), is_in_place, result is ramp)
+        return TableStep(Table(table), type(result), is_in_place, result is ramp)
 
     @cached_property
     def stacked(self) -> "Table":

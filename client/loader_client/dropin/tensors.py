@@ -16,10 +16,9 @@ import torch
 from torch.utils import _pytree
 
 from loader_client.dropin import drawing, tables
-from loader_client.dropin.disguise import disguised, set_class, while_disguised
-from loader_client.dropin.fetch import THREAD, Fetch, Sighting
+from loader_client.dropin.drawing import Window
+from loader_client.dropin.fetch import CPU, Fetch, Sighting, disguised, new_tensor, set_class
 from loader_client.dropin.tables import Table
-from loader_client.dropin.windows import Window
 
 _ARITHMETIC = "add", "sub", "mul", "div", "true_divide", "truediv", "neg", "clamp", "clip"
 _CONVERSIONS = "to", "type", "float", "double", "half", "bfloat16", "cpu", "contiguous", "clone"
@@ -35,7 +34,6 @@ _METADATA = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES} | {
     *(getattr(torch.Tensor, name) for name in (*_QUESTIONS, "__len__")),
     *(torch.is_floating_point, torch.numel),
 }
-_CPU = torch.device("cpu")
 
 
 @functools.lru_cache
@@ -62,13 +60,13 @@ class Picture:
         self.windows, self.tables, self.sightings = windows, tables, sightings
         self.real: torch.Tensor | None = None
         self._aliases: list[weakref.ref[Any]] = []
-        fetch.track(self)
+        fetch.stand_ins.append(weakref.ref(self))
 
     def stand_in(self, kind: type = torch.Tensor) -> Any:
         table = self.tables[0]
         strides = _strides(self.shape, table.is_packed)
         tensor = torch.Tensor._make_wrapper_subclass(
-            _class_for(kind), self.shape, strides, dtype=table.dtype, device=_CPU
+            _class_for(kind), self.shape, strides, dtype=table.dtype, device=CPU
         )
         tensor._picture = self
         self._aliases.append(weakref.ref(tensor))
@@ -76,8 +74,7 @@ class Picture:
 
     def draw(self) -> torch.Tensor:
         if self.real is None:
-            is_batch = len(self.shape) > 3 and THREAD.fetch is self.fetch
-            allocate = self.fetch.allocate if is_batch else new_tensor
+            allocate = self.fetch.allocate if len(self.shape) > 3 else new_tensor
             real = allocate(self.shape, self.tables[0].dtype)
             real.as_strided_(self.shape, _strides(self.shape, self.tables[0].is_packed))
             drawing.draw_into(real.view(-1, *self.shape[-3:]), self.windows, self.tables)
@@ -89,14 +86,12 @@ class Picture:
         for sighting in self.sightings:
             sighting.note_early(call)
 
-    def _settle(self) -> None:
+    def _realize(self) -> None:
         for reference in self._aliases:
             if isinstance(tensor := reference(), DeferredTensor):
-                tensor._become(self.draw())
-
-
-def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device=_CPU)
+                torch._C._swap_tensor_impl(tensor, self.draw().detach())
+                del tensor._picture
+                set_class(tensor, tensor._real_class)
 
 
 class DeferredTensor:
@@ -118,10 +113,9 @@ class DeferredTensor:
         if func in _POINTWISE and (result := record_call(func, args, kwargs)) is not None:
             return result
         is_stack = func is torch.stack and args and kwargs.keys() <= {"dim"}
-        if is_stack and not any([*args[1:], *kwargs.values()]):
-            result = stacked(args[0])
-            if result is not None:
-                return result
+        is_first_axis = is_stack and not any([*args[1:], *kwargs.values()])
+        if is_first_axis and (result := _stacked(args[0])) is not None:
+            return result
         given, has_changed = [*args, *kwargs.values()], False
         while given:
             if isinstance(value := given.pop(), list | tuple):
@@ -145,17 +139,12 @@ class DeferredTensor:
 
     def make_real(self, function: object) -> None:
         self._picture.note_early(function)
-        self._picture._settle()
+        self._picture._realize()
 
-    def _become(self: Any, real: torch.Tensor) -> None:
-        torch._C._swap_tensor_impl(self, real.detach())
-        del self._picture
-        set_class(self, self._real_class)
-
-    @while_disguised
     def as_subclass(self, cls: Any) -> Any:
         cls = getattr(cls, "_real_class", cls)
-        if (picture := picture_of(self)) and (cls is torch.Tensor or cls is _image_class()):
+        image_class = getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+        if (picture := picture_of(self)) and (cls is torch.Tensor or cls is image_class):
             return picture.stand_in(cls)
         self.make_real("as_subclass")
         return self.as_subclass(cls)
@@ -168,15 +157,7 @@ class DeferredTensor:
         return self.__reduce_ex__(protocol)
 
 
-def _image_class() -> Any:
-    return getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
-
-
-@functools.cache
-def _class_for(real: type) -> Any:
-    return disguised(DeferredTensor, real)
-
-
+_class_for = functools.cache(functools.partial(disguised, DeferredTensor))
 _PLAIN = _class_for(torch.Tensor)
 
 
@@ -214,53 +195,40 @@ def record(tensor: Any, operation: Callable[[Any], object], *settings: object) -
 
 
 def record_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A subclass is left out, as a global setting decides the class of its results."""
+    """Record a call on a plain stand-in. A global setting decides what a subclass's gives."""
     if not args or type(args[0]) is not _PLAIN:
         return None
-    rest = args[1:]
-    return record(
-        args[0],
-        lambda ramp: function(ramp, *rest, **kwargs),
-        function,
-        *rest,
-        *kwargs,
-        *kwargs.values(),
-    )
+    settings = function, *args[1:], *kwargs, *kwargs.values()
+    return record(args[0], lambda ramp: function(ramp, *args[1:], **kwargs), *settings)
 
 
-def gives_plain_stack(kinds: set[Any]) -> bool:
-    """Whether `torch.stack` makes a plain tensor of tensors of these classes."""
-    if kinds == {torch.Tensor}:
-        return True
-    reals = [getattr(kind, "_real_class", kind) for kind in kinds]
-    if len(reals) > 1 or not reals[0].__module__.startswith("torchvision.tv_tensors"):
+def _stacks_plainly(tensors: Sequence[Any]) -> bool:
+    """Return whether `torch.stack` would give a plain, contiguous tensor of the first's type."""
+    kind, *others = {getattr(kind, "_real_class", kind) for kind in set(map(type, tensors))}
+    if others or not (kind is torch.Tensor or kind.__module__.startswith("torchvision.tv_tensors")):
         return False
-    return type(torch.stack([new_tensor((1,), torch.uint8).as_subclass(reals[0])])) is torch.Tensor
+    probe = None if kind is torch.Tensor else new_tensor((1,), torch.uint8).as_subclass(kind)
+    if probe is not None and type(torch.stack([probe])) is not torch.Tensor:
+        return False
+    with torch._C.DisableTorchFunctionSubclass():  # Stand-ins answer these without their hook.
+        first = tensors[0]
+        if first.layout != torch.strided or first.is_nested or first.is_quantized:
+            return False
+        is_alike = all(t.dtype == first.dtype and t.is_cpu and not t.requires_grad for t in tensors)
+        # From rank 4, torch may keep channels-last.
+        return is_alike and (first.ndim < 4 or all(tensor.is_contiguous() for tensor in tensors))
 
 
-def _stack_is_contiguous(tensors: Sequence[Any]) -> bool:
-    """From rank 4, torch may keep channels-last."""
-    return tensors[0].ndim < 4 or all(tensor.is_contiguous() for tensor in tensors)
-
-
-def stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
+def _stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
     """Stack tensors of one shape and type, of which some are stand-ins, or return None."""
-    if not gives_plain_stack(set(map(type, tensors))):
+    pictures = list(map(picture_of, tensors))
+    if not ((pending := list(filter(None, pictures))) and _stacks_plainly(tensors)):
         return None
-    pictures = [picture_of(tensor) for tensor in tensors]
-    pending = [picture for picture in pictures if picture]
-    others = [tensor for tensor, picture in zip(tensors, pictures, strict=True) if not picture]
-    kinds = {(picture.shape, picture.tables[0].dtype) for picture in pending}
-    kinds |= {(tuple(tensor.shape), tensor.dtype) for tensor in others}
-    if len(kinds) > 1 or not pending or any(t.requires_grad or not t.is_cpu for t in others):
+    shape, fetch = pending[0].shape, pending[0].fetch
+    if any((picture or t).shape != shape for t, picture in zip(tensors, pictures, strict=True)):
         return None
-    (shape, dtype), fetch = kinds.pop(), pending[0].fetch
-    if not _stack_is_contiguous(tensors):
-        return None
-    if others:
-        out = (fetch.allocate if THREAD.fetch is fetch else new_tensor)(
-            (len(tensors), *shape), dtype
-        )
+    if len(pending) < len(tensors):
+        out = fetch.allocate((len(tensors), *shape), pending[0].tables[0].dtype)
         for place, tensor, picture in zip(out, tensors, pictures, strict=True):
             if picture:
                 drawing.draw_into(place.view(-1, *shape[-3:]), picture.windows, picture.tables)
@@ -274,21 +242,17 @@ def stacked(tensors: Sequence[Any]) -> torch.Tensor | None:
 
 
 def collate(fetch: Fetch, real: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
-    """This runs in place of torch's function that collates tensors into fresh shared memory."""
+    """Run in place of torch's function that collates tensors into fresh shared memory."""
     if not fetch.images and torch.utils.data.get_worker_info() is None:
         return real(batch, **kwargs)
     if any(isinstance(tensor, DeferredTensor) for tensor in batch):
-        if (result := stacked(batch)) is not None:
+        if (result := _stacked(batch)) is not None:
             return result
         for tensor in batch:
             if isinstance(tensor, DeferredTensor):
                 tensor.make_real("stack")
-    first = batch[0]
-    if gives_plain_stack(set(map(type, batch))) and first.is_cpu and not first.is_nested:
-        is_alike = all(t.dtype == first.dtype and not t.requires_grad for t in batch)
-        is_dense = first.layout == torch.strided and not first.is_quantized
-        if is_alike and is_dense and _stack_is_contiguous(batch):
-            return torch.stack(batch, out=fetch.allocate((len(batch), *first.shape), first.dtype))
+    if _stacks_plainly(batch):
+        return torch.stack(batch, out=fetch.allocate((len(batch), *batch[0].shape), batch[0].dtype))
     return real(batch, **kwargs)
 
 

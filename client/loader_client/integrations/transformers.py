@@ -3,17 +3,13 @@
 import functools
 from typing import Any
 
-from loader_client.integrations._adopting import adopt, refuse_stateful
-
 try:
     import transformers.trainer
 except ModuleNotFoundError as error:
     error.add_note(f"{__name__} needs Transformers. Run: pip install 'transformers[torch]'")
     raise
 
-from loader_client.integrations.accelerate import skip_first_batches
-
-__all__ = ["Trainer"]
+from loader_client.integrations.accelerate import adopt, refuse_stateful, skip_first_batches
 
 
 class Trainer(transformers.trainer.Trainer):

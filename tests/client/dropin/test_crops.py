@@ -9,7 +9,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from loader_client import DataLoader
-from loader_client.dropin import crops
+from loader_client.dropin import transforms as crops
 from tests.support import image_files
 from tests.support.oracle import Mapped
 

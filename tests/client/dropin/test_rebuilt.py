@@ -9,7 +9,7 @@ import warnings
 import pytest
 from torch.utils.data import DataLoader
 
-from loader_client.dropin.rebuilt import WarningCollate
+from loader_client.dropin.loader import WarningCollate
 
 
 def test_torchs_loader_gets_its_batches_and_one_warning_that_names_the_integrations():
@@ -25,7 +25,7 @@ def test_torchs_loader_gets_its_batches_and_one_warning_that_names_the_integrati
 def test_workers_and_epochs_share_the_one_warning(method):
     code = f"""
 from torch.utils.data import DataLoader
-from loader_client.dropin.rebuilt import WarningCollate
+from loader_client.dropin.loader import WarningCollate
 options = dict(num_workers={2 if method == "fork" else 1}, multiprocessing_context="{method}")
 loader = DataLoader(range(5), 2, collate_fn=WarningCollate(sum), **options)
 print(*loader, *loader)

@@ -8,7 +8,7 @@ import os
 import pytest
 
 from loader_client.dropin import drawing
-from loader_client.dropin.windows import Window
+from loader_client.dropin.drawing import Window
 from tests.support import oracle, recipes
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from loader_client import DataLoader
-from loader_client.dropin.arena import Arena, SlotWriter
+from loader_client.dropin.parcels import Arena, SlotWriter
 from tests.gpu.checks import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
