@@ -5,9 +5,9 @@ import inspect
 import pkgutil
 import typing
 
+from loader_client.delivery import drawing
 from loader_client.ops._base import BY_NAME
 from loader_client.ops.contract import Interpolation
-from loader_client.protocol import drawing
 from loader_server import codecs, fields
 from loader_server.codecs.codec import Codec
 from loader_server.codecs.table import BY_ENCODING, CODECS

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from loader_client import ops
+from loader_client.delivery import drawing
 from loader_client.ops.contract import from_plain
-from loader_client.protocol import drawing
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import PARTNERS, Schema
 from loader_server import plugins

@@ -19,7 +19,7 @@ _K = TypeVar("_K", bound=Kind)
 
 
 class Role(NamedTuple):
-    """`drawn` is a style of `protocol.drawing`. Data that `classifies` is stored smaller."""
+    """`drawn` is a style of `delivery.drawing`. Data that `classifies` is stored smaller."""
 
     kind: Kind
     drawn: str = ""

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from loader_client.protocol import drawing, paths
+from loader_client.delivery import drawing
+from loader_client.protocol import paths
 from loader_server.store import folder as folders
 from tests.support import data
 from tests.support.servers import run

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from loader_client import LoaderError, ZmqDataset, ops, show, to_original
-from loader_client.protocol import drawing
+from loader_client.delivery import drawing
 from tests.support import data, servers
 from tests.support.data import FACE_OPS, PHOTO_OPS
 from tests.support.servers import digest, digests, numbers

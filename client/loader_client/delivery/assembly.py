@@ -1,11 +1,11 @@
-"""A received batch's tensors and texts become the dict or the tuple that the trainer gets."""
+"""Put a received batch's tensors and texts into the dict or the tuple that the trainer gets."""
 
 from collections.abc import Sequence
 
 import torch
 
 from loader_client.delivery.batch import Batch, Value
-from loader_client.protocol.drawing import Traits
+from loader_client.delivery.drawing import Traits
 from loader_client.protocol.messages import Malformed, Open
 from loader_client.transport.received import ReceivedBatch
 
@@ -19,7 +19,7 @@ def assemble(
     request: Open,
     traits: Sequence[Traits],
 ) -> Assembled:
-    """`tensors` has one for each array of the layout."""
+    """Return the batch. `tensors` has a tensor for each array of its layout."""
     batch = Batch()
     batch.traits = traits
     views: dict[str, list[torch.Tensor]] = {}

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from loader_client.protocol import drawing
-from loader_client.protocol.box_forms import BoxForm
-from loader_client.protocol.drawing import Traits
+from loader_client.delivery import drawing
+from loader_client.delivery.drawing import Traits
+from loader_client.ops.box_forms import BoxForm
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import (
     BOX_CROWD,
@@ -56,15 +56,16 @@ class Batch(dict[str, Value]):
 
 
 def _candidates(batch: object, view: int) -> list[Traits]:
-    own = getattr(batch, "traits", ())
-    found = [own] if own else list(IN_USE.values())
+    """Return the batch's own traits, or those of each open dataset if it has lost them."""
+    traits = getattr(batch, "traits", ())
+    found = [traits] if traits else list(IN_USE.values())
     # The views that a Python step returns share their traits.
     shared = [each[0] for each in found if len(each) == 1 <= view and each[0].schema.is_open_ended]
     return [each[view] for each in found if view < len(each)] + shared
 
 
 def _tensor_of(batch: Mapping[str, object], key: str, view: int) -> torch.Tensor | None:
-    """This view's tensor under the key. Users may have put anything there."""
+    """Return this view's tensor under the key, or None if the user has put something else there."""
     value = batch.get(key)
     if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
         if not -len(value) <= view < len(value):
@@ -173,7 +174,7 @@ def _original_points(
 def to_targets(
     batch: Mapping[str, object], *, view: int = 0, label_offset: int | None = None
 ) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
-    """The `(images, targets)` that torchvision's detectors take.
+    """Return the `(images, targets)` that torchvision's detectors take.
 
     Args:
         batch: As the dataset gave it, made without `fields=`.
@@ -193,36 +194,42 @@ def to_targets(
     found = (
         {key: _tensor_of(batch, key, view) for key in keys} if isinstance(batch, Mapping) else {}
     )
-    own = {key: tensor for key, tensor in found.items() if tensor is not None}
-    if not own.keys() >= {"image", BOXES, BOX_LABELS}:
+    tensors = {key: tensor for key, tensor in found.items() if tensor is not None}
+    if not tensors.keys() >= {"image", BOXES, BOX_LABELS}:
         raise LoaderError(
             "to_targets needs a batch as a dict with image, boxes and box_labels. Make the dataset "
             "without fields=, and for a list with a row for each box pass --per-image."
         )
-    images, boxes = own["image"], own[BOXES]
+    images, boxes = tensors["image"], tensors[BOXES]
     images = images / 255 if images.dtype == torch.uint8 else images
-    sizes = own["image_size"].tolist() if "image_size" in own else [images.shape[-2:]] * len(images)
+    sizes = (
+        tensors["image_size"].tolist()
+        if "image_size" in tensors
+        else [images.shape[-2:]] * len(images)
+    )
     corners = _as_corners(boxes, batch, view)
     parts = {
         "boxes": boxes,
-        "labels": own[BOX_LABELS] + _offset_for(batch, own[BOX_LABELS], label_offset),
+        "labels": tensors[BOX_LABELS] + _offset_for(batch, tensors[BOX_LABELS], label_offset),
         "area": (corners[..., 2:] - corners[..., :2]).prod(-1),
     }
-    if BOX_CROWD in own:
-        parts["iscrowd"] = own[BOX_CROWD].long()
-    if own.keys() >= {BOX_LANDMARKS, BOX_VISIBLE}:
-        is_visible = own[BOX_VISIBLE][..., None]
-        parts["keypoints"] = torch.cat([(own[BOX_LANDMARKS] + 0.5) * is_visible, is_visible], -1)
-    counts = (own[BOX_LABELS] >= 0).sum(dim=1).tolist()
+    if BOX_CROWD in tensors:
+        parts["iscrowd"] = tensors[BOX_CROWD].long()
+    if tensors.keys() >= {BOX_LANDMARKS, BOX_VISIBLE}:
+        is_visible = tensors[BOX_VISIBLE][..., None]
+        parts["keypoints"] = torch.cat(
+            [(tensors[BOX_LANDMARKS] + 0.5) * is_visible, is_visible], -1
+        )
+    counts = (tensors[BOX_LABELS] >= 0).sum(dim=1).tolist()
     targets = [
-        {key: part[at, :count] for key, part in parts.items()} for at, count in enumerate(counts)
+        {key: part[row, :count] for key, part in parts.items()} for row, count in enumerate(counts)
     ]
-    if (masks := own.get(BOX_MASKS)) is not None:
+    if (masks := tensors.get(BOX_MASKS)) is not None:
         stride = -(-images.shape[-1] // masks.shape[-1])
         for target, padded, count, size in zip(targets, masks, counts, sizes, strict=True):
             height, width = (-(-side // stride) for side in size)
             target["masks"] = padded[:count, :height, :width]
-    ids: Any = own.get(IMAGE_ID, batch.get(IMAGE_ID, own.get("index", ())))
+    ids: Any = tensors.get(IMAGE_ID, batch.get(IMAGE_ID, tensors.get("index", ())))
     for target, image_id in zip(targets, ids, strict=False):
         target[IMAGE_ID] = image_id
     return [

@@ -31,7 +31,7 @@ _BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 
 
 def device_in_use(device: torch.device) -> int:
-    """The current GPU, if the trainer has started CUDA."""
+    """Return the current GPU's index if the trainer has started CUDA, and else 0."""
     is_started = device.type == "cuda" and torch.cuda.is_initialized()
     return torch.cuda.current_device() if is_started else 0
 
@@ -53,6 +53,8 @@ class Copies:
 
 
 class Upload(NamedTuple):
+    """Tensors that a side stream makes, and the event after which they are ready."""
+
     tensors: list[torch.Tensor]
     event: torch.cuda.Event
     stream: torch.cuda.Stream
@@ -97,7 +99,7 @@ _ENDING: deque[Registration] = deque()
 
 
 def may_wait_for_gpus() -> bool:
-    """Waiting for a whole GPU ruins a graph that any thread is capturing on it, in any mode.
+    """Return whether this thread may wait for a whole GPU, which ruins any graph capture on it.
 
     A thread sees only its own capture, so none but the main thread, in which trainers run, waits.
     """
@@ -149,7 +151,7 @@ class Pinner:
 
 @functools.cache
 def _side_stream_of(device: torch.device) -> torch.cuda.Stream:
-    """torch caches GPU memory for each stream, so a new stream for each pass would hoard it."""
+    """Return the GPU's one side stream. More would hoard memory, which torch caches by stream."""
     with torch.cuda.device(device):
         return torch.cuda.Stream(device)
 
@@ -223,7 +225,7 @@ class SideStream:
             self._copies.release(keep_at_most=most_copies)
 
     def close(self) -> None:
-        """After a CUDA error no copy runs any more, so their memory goes in either case."""
+        """Wait for the copies, and free their memory even if CUDA raises, as none runs then."""
         copies, self._copies = self._copies, Copies()
         if self.stream is not None:
             with self.current():

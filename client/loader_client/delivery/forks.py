@@ -21,7 +21,7 @@ _forking = threading.local()
 
 
 def protect(view: np.ndarray) -> None:
-    """`view` starts a slot, and has the slot's pages to itself."""
+    """Have forks copy this view, which must start a slot and have its pages to itself."""
     with _VIEWS_LOCK:
         _VIEWS[:] = [*(each for each in _VIEWS if each() is not None), weakref.ref(view)]
 

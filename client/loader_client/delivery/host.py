@@ -1,4 +1,4 @@
-"""A received batch's bytes become tensors in host memory, and grey levels become floats."""
+"""Turn a received batch's bytes into tensors in host memory, and its grey levels into floats."""
 
 import math
 
@@ -28,7 +28,7 @@ def needs_floats(array: Array, field: Field, dtype: torch.dtype) -> bool:
 
 
 def channel_terms(array: Array, received: ReceivedBatch, channels_last: bool) -> np.ndarray:
-    """Each channel's factor and offset, shaped for one image. The server uses the same numbers."""
+    """Return each channel's factor and offset, shaped for one image."""
     channels = array.shape[3 if channels_last else 1]
     if channels not in (1, 3):
         raise LoaderError(f"The server broke the protocol: an image has {channels} channels.")
@@ -47,10 +47,10 @@ class Host:
         self.copies = 0
 
     def bind(self) -> None:
-        """The device is fixed."""
+        """Do nothing: only a GPU is chosen anew for each pass."""
 
     def start(self, received: ReceivedBatch) -> None:
-        """Nothing is gained by starting early."""
+        """Do nothing: only a copy to a GPU gains by starting early."""
 
     def finish(self, received: ReceivedBatch, started: object) -> list[torch.Tensor]:
         slots = received.slots
@@ -92,7 +92,7 @@ class Host:
         return copy
 
     def _unpacked(self, bits: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """The count of masks changes with each batch, so the buffers' sizes are powers of two."""
+        """Return masks with a byte for each bit. Their count varies, so buffers double."""
         size = math.prod(shape)
         flags = self._recycler.take(1 << size.bit_length())[:size].view(bool).reshape(shape)
         is_empty = bits.max(axis=(-2, -1), initial=0) == 0

@@ -31,7 +31,7 @@ class Array(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
     @property
     def stored(self) -> tuple[tuple[int, ...], np.dtype]:
-        """The shape and the type in which it lies in its slot."""
+        """The shape and the type of its bytes in the slot."""
         if self.dtype == BITS:
             return (*self.shape[:-1], -(-self.shape[-1] // 8)), DTYPES["uint8"]
         return self.shape, DTYPES[self.dtype]
@@ -45,7 +45,7 @@ class Array(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         return np.ndarray(*self.stored, buffer, self.offset)
 
     def values(self, buffer: np.ndarray) -> np.ndarray:
-        """Return what `within` does, but bits as a copy with a byte for each."""
+        """Return the array that lies in the buffer, with any bits unpacked to a byte each."""
         stored = self.within(buffer)
         return unpacked(stored, self.shape[-1]) if self.dtype == BITS else stored
 

@@ -86,7 +86,7 @@ class Erase(msgspec.Struct, frozen=True, tag="erase"):
 
     def apply(self, images: Any, backend: Backend) -> None:
         def per_channel(values: tuple[float, ...]) -> Any:
-            return backend.constant(np.resize(np.float32(values), (images.shape[1], 1, 1)))
+            return backend.constant(np.resize(values, (images.shape[1], 1, 1)).astype(np.float32))
 
         offsets, factors = per_channel(self.offsets), self.factors and per_channel(self.factors)
         is_standard = not any(self.offsets) and set(self.factors or ()) == {1}

@@ -1,4 +1,4 @@
-"""One ZeroMQ socket to one server, and what can be told when its handshake fails."""
+"""A ZeroMQ socket to one server, which explains a handshake that fails."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _NOW = int(zmq.DONTWAIT)
 
 
 def _as_builtin(value: object) -> object:
-    """Users' arguments may be of subclasses, such as numpy's, which msgspec does not take."""
+    """Convert a subclass of a plain type, such as one of numpy's, which msgspec does not take."""
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
@@ -73,7 +73,7 @@ class Dealer:
             return  # Nothing is connected. The silence that follows is dealt with.
 
     def refusal(self) -> str | None:
-        """Read the monitor. Returns the reason once it is clear that we won't be let in."""
+        """Read the monitor, and return the reason once it is clear that we won't be let in."""
         assert self.monitor is not None
         event = recv_monitor_message(self.monitor)["event"]
         # A server hangs up on a wrong server key, and so does one that is killed just then.

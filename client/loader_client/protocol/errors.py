@@ -8,7 +8,7 @@ class LoaderError(Exception):
 
 
 def printable(text: object, limit: int = 400) -> str:
-    """Text from a file or a peer, with control characters spelled out and its length bounded.
+    """Return text from a file or a peer with its control characters spelled out, cut to a limit.
 
     A URL in it loses its password and its query.
     """
@@ -19,5 +19,5 @@ def printable(text: object, limit: int = 400) -> str:
 
 
 def printable_lines(text: object) -> str:
-    """As `printable`, for a message that has several lines of its own."""
+    """Return a message of several lines with `printable` applied to each."""
     return "\n".join(printable(line, 2000) for line in str(text).split("\n")[:200])

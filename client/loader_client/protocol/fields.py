@@ -45,11 +45,11 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     Attributes:
         name: Its batch key.
-        kind: Its line in the server's table of kinds.
+        kind: The name of its kind in the server's table.
         dtype: A key of `DTYPES`. An image's is that of the stream.
-        shape: For one sample.
+        shape: Its shape for one sample.
         scale: Its pixels for each of the image's, along a side. 0 if it is not made of pixels.
-        names: Of its classes, columns or points.
+        names: The names of its classes, columns or points.
         drawn: How `show` draws it: a key of `drawing.STYLES`, or nothing.
         is_optional: It is in a batch only if `fields=` names it.
         reading: How its kind reads the source's values, where there is a choice.
@@ -98,7 +98,7 @@ class Gap(msgspec.Struct, frozen=True):
 
 
 def class_name(names: Sequence[str], label: int) -> str:
-    """Its number, where it has no name."""
+    """Return the class's name, or its number if it has none."""
     return names[label] if 0 <= label < len(names) else str(label)
 
 

@@ -11,7 +11,7 @@ MIX_1, MIX_2 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def key(*parts: int) -> int:
-    """One 64-bit key for a tuple such as (purpose, seed, epoch)."""
+    """Return one 64-bit key for a tuple such as (purpose, seed, epoch)."""
     state = 0
     for part in parts:
         state = ((state ^ part) + GOLDEN) & _MASK
@@ -22,7 +22,7 @@ def key(*parts: int) -> int:
 
 
 def hashed(base: int, counters: np.ndarray) -> np.ndarray:
-    """SplitMix64's output at each counter, as uint64."""
+    """Return SplitMix64's output at each counter, as uint64."""
     state = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GOLDEN) + np.uint64(base)
     state = (state ^ state >> np.uint64(30)) * np.uint64(MIX_1)
     state = (state ^ state >> np.uint64(27)) * np.uint64(MIX_2)

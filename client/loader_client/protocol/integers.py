@@ -5,7 +5,7 @@ from typing import SupportsIndex
 
 
 def whole_number(value: object, low: int, high: int) -> int | None:
-    """An integer of Python's, numpy's or torch's from `low` to `high` as an int, or else None."""
+    """Return Python's, numpy's or torch's integer as an int, or None unless it is in this range."""
     if isinstance(value, bool) or not isinstance(value, int | SupportsIndex):
         return None
     try:

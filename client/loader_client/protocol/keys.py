@@ -55,7 +55,7 @@ def read_server_key(folder: Path) -> bytes:
 
 
 def read_admitted(folder: Path) -> set[bytes]:
-    """The clients' public keys, as raw bytes."""
+    """Return the clients' public keys, as raw bytes."""
     files = sorted((folder / "clients").glob("*.key"))
     if not files:
         raise LoaderError(

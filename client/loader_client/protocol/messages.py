@@ -12,7 +12,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Field, Gap, PixelType
 
 RELEASE = "3.0.0"
-# That of the protocol.
+# The version of the protocol.
 VERSION = 2
 _READ = int(zmq.POLLIN)
 
@@ -29,7 +29,7 @@ class Malformed(LoaderError):
 
 
 class Envelope(msgspec.Struct):
-    """What can be told of a message that fits no struct, in order to answer it."""
+    """The few fields that are needed to answer a message which cannot be read in full."""
 
     type: str
     version: object = None
@@ -41,7 +41,7 @@ class _Request(msgspec.Struct, tag_field="type", kw_only=True):
 
 
 class Open(_Request, tag="open", kw_only=True):
-    """`ops` are as `to_plain` writes them.
+    """A request for a stream. `ops` are as `to_plain` writes them.
 
     `steps` is the digest of the Python steps' file. With `bucketed`, a request may be longer than
     `batch_size`. With `narrow`, the client applies a batch's `changes`, and widens its arrays.
@@ -66,7 +66,7 @@ class Open(_Request, tag="open", kw_only=True):
 
 
 class Render(_Request, tag="render", kw_only=True):
-    """`partners` has three more sample numbers for each of `indices`, for `Mosaic`."""
+    """A request for a batch. For `Mosaic`, `partners` has three more samples for each index."""
 
     id: Count
     slot: Count
@@ -158,7 +158,7 @@ class Opened(_Reply, tag="opened", kw_only=True):
 
 
 class Rendered(_Reply, tag="batch", kw_only=True):
-    """`arrays` is a packed list of `Array`. `texts` has each text field's strings.
+    """A finished batch. `arrays` is a packed list of `Array`, and `texts` has each field's strings.
 
     `changes` are for the floats that the client makes, by the number of their array. `slow_step`
     names a Python step, if those take most of the worker's time.

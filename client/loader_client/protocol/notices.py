@@ -7,14 +7,14 @@ _MOST = 1000
 
 
 class Notices:
-    """Any thread may add one. They are given within the trainer's own calls."""
+    """A queue of warnings. Any thread may add one, and the trainer's own calls give them."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
         self._waiting: deque[str] = deque()
 
     def add(self, text: str, topic: str = "") -> None:
-        """Of the texts on one `topic`, only the first is given."""
+        """Queue a warning, unless one with this text or on this `topic` came before."""
         if (topic or text) not in self._known and len(self._known) < _MOST:
             self._known.add(topic or text)
             self._waiting.append(text)

@@ -31,7 +31,7 @@ def make_private(folder: Path) -> None:
 
 
 def runtime_folder() -> Path:
-    """The user's own folder for sockets, locks and logs. Its path is short enough for a socket."""
+    """Return the user's folder for sockets, locks and logs. Its path fits a socket's address."""
     base = os.environ.get("XDG_RUNTIME_DIR", "")
     if base and len(os.fsencode(base)) < 56 and os.access(base, os.W_OK):
         folder = Path(base) / "loader-server"

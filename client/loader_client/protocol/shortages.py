@@ -23,7 +23,7 @@ _STACK_BYTES = 16 << 20
 
 
 class Resource(enum.IntEnum):
-    """The value is the exit status of a child process that ran out of it."""
+    """What a process can run out of. Each value is the exit status of a child that did."""
 
     MEMORY = 80
     FILES = 81
@@ -54,7 +54,7 @@ def _limit(kind: int) -> int | None:
 
 
 def memory_ulimit() -> str | None:
-    """The limit on this process's memory as a shell would set it, if there is one."""
+    """Return the limit on this process's memory as a shell would set it, if there is one."""
     for flag, kind in (("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA)):
         if (limit := _limit(kind)) is not None:
             return f"`ulimit {flag}` is {limit >> 10} ({limit >> 20} MiB)"
@@ -126,7 +126,7 @@ def _probe(memory: int, files: int, threads: int) -> Resource | None:
 
 
 def require(memory: int = 0, files: int = 0, threads: int = 0, context: str = "") -> None:
-    """Refuse now what a library would end the process for."""
+    """Raise a `Shortage` unless this much is left, since a library would abort for lack of it."""
     if lacking := _probe(memory, files, threads):
         raise Shortage(lacking, context)
 
@@ -138,7 +138,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def stated_by(error: BaseException) -> Shortage | None:
-    """The shortage that this error or one behind it names, by its type or its number."""
+    """Return the shortage that this error or one behind it names, by its type or its number."""
     for each in _chain(error):
         if isinstance(each, Shortage):
             return each
@@ -150,7 +150,7 @@ def stated_by(error: BaseException) -> Shortage | None:
 
 
 def behind(error: BaseException) -> Shortage | None:
-    """As `stated_by`. For an error that nobody expected, also try what is left of each resource."""
+    """Return the shortage that an error states, or that a probe finds after an unexpected one."""
     if (stated := stated_by(error)) or isinstance(error, LoaderError):
         return stated
     lacking = _probe(_LIBRARY_BYTES, files=8, threads=2)
@@ -159,5 +159,5 @@ def behind(error: BaseException) -> Shortage | None:
 
 
 def of_status(status: int) -> Shortage | None:
-    """What a child's exit status says that it ran out of."""
+    """Return the shortage that a child's exit status stands for, if any."""
     return Shortage(Resource(status)) if status in list(Resource) else None

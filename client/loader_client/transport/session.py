@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 import torch
 
+from loader_client.delivery import drawing
 from loader_client.delivery.assembly import Assembled, assemble
 from loader_client.delivery.cuda import Uploader, device_in_use
 from loader_client.delivery.host import Host
@@ -24,7 +25,7 @@ from loader_client.ops import Op
 from loader_client.ops.contract import to_plain
 from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
-from loader_client.protocol import drawing, shortages, steps
+from loader_client.protocol import shortages, steps
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Malformed, Open, Opened
 from loader_client.protocol.notices import Notices

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from loader_client import ops
-from loader_client.protocol.box_forms import BoxForm
+from loader_client.ops.box_forms import BoxForm
 from loader_client.protocol.fields import BOXES, Field
 from loader_server.fields.points import LABELLED
 from loader_server.fields.table import IMAGE_SIZE

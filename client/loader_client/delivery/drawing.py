@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
-from loader_client.protocol.box_forms import BoxForm
+from loader_client.ops.box_forms import BoxForm
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import (
     BOX_LABELS,
@@ -100,7 +100,7 @@ def for_views(
 
 
 class _Cell:
-    """One sample's picture in the making. `panels` stand side by side; the first has the marks."""
+    """The parts of one sample's picture. `panels` stand in a row, and the first gets the marks."""
 
     def __init__(self, sample: Sample, traits: Traits) -> None:
         self.sample, self.traits = sample, traits
@@ -138,7 +138,7 @@ def _panel(cell: _Cell, field: Field, value: np.ndarray) -> None:
 
 
 def _paint(pixels: np.ndarray, region: np.ndarray, number: int) -> None:
-    """A region of another size is stretched, as when a model's output has replaced the image."""
+    """Tint a region. It is stretched if a model's output of another size has replaced the image."""
     if region.shape != pixels.shape[:2]:
         region = np.asarray(Image.fromarray(region).resize(pixels.shape[1::-1], 0))
     hue = colorsys.hsv_to_rgb(number * 0.618 % 1, 0 if number == 255 else 1, 255)
@@ -173,7 +173,7 @@ def _outline(cell: _Cell, field: Field, box: np.ndarray) -> None:
 
 
 def _outlines(cell: _Cell, field: Field, boxes: np.ndarray) -> None:
-    """Each in its class's colour, with its name and its points."""
+    """Outline each box in its class's colour, with its name and its points."""
     sample, classes = cell.sample, cell.traits.schema.get(BOX_LABELS)
     names, labels = classes.names if classes else (), sample.get(BOX_LABELS, ())
     for at, box in enumerate(_corners(cell, boxes)):
@@ -251,7 +251,7 @@ def arrange(cells: list[Image.Image]) -> Image.Image:
 
 
 def cell(sample: Sample, traits: Traits, name: str = "") -> Image.Image:
-    """One sample, with its other pictures beside it and a caption below."""
+    """Draw one sample, with its other pictures beside it and a caption below."""
     drawn = _Cell(sample, traits)
     for field in traits.schema:
         if field.name in sample and field.drawn in STYLES:

@@ -8,7 +8,7 @@ from loader_client import ops
 
 
 class BoxForm(NamedTuple):
-    """`is_normalized` says that the numbers are fractions of the image without its padding."""
+    """A format of boxes. If `is_normalized`, they are fractions of the unpadded image."""
 
     format: str = "XYXY"
     is_normalized: bool = False
