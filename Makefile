@@ -43,7 +43,7 @@ kernels: .venv/dev.installed
 
 # make bench ARGS="--faces faces/train.txt --photos photos/train.txt"
 bench: .venv/bench.installed
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.page $(ARGS)
 
 # It installs nothing: PYTHON, or .venv by default, must have torch and our dependencies.
 gpu-check:

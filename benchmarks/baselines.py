@@ -100,8 +100,10 @@ class Tuned(Listed):
         return torch.from_numpy(out), int(self.rows[index][1])
 
 
-def loader(dataset: Dataset, workers: int, **options: object) -> DataLoader:
+def loader(
+    dataset: Dataset, workers: int, kind: type = DataLoader, **options: object
+) -> DataLoader:
     cv2.setNumThreads(0)
     options = {"batch_size": BATCH, "shuffle": True, "persistent_workers": workers > 0} | options
     collate = getattr(dataset, "collate", None)
-    return DataLoader(dataset, num_workers=workers, collate_fn=collate, **options)
+    return kind(dataset, num_workers=workers, collate_fn=collate, **options)

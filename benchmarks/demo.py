@@ -7,6 +7,7 @@ import torch
 
 import loader_client
 from benchmarks import dropin, inputs
+from benchmarks.torchvision_baselines import Photos
 from benchmarks.trial import Trial
 from examples import landmarks
 from loader_client import ZmqDataset
@@ -15,7 +16,7 @@ from loader_server.machine import usable_cores
 
 def change_one_import(data: inputs.Inputs) -> None:
     print("\nOne Dataset, with Image.open and torchvision's transforms, under two imports:")
-    dataset, speeds, firsts = dropin.Photos(data.list_of("photos")), [], []
+    dataset, speeds, firsts = Photos(data.list_of("photos")), [], []
     for module in (torch.utils.data, loader_client):
         torch.manual_seed(0)
         loader = module.DataLoader(

@@ -1,9 +1,5 @@
-"""YOLO's and SSD's recipes, for us and for their `DataLoader`s, and a detector's score."""
+"""YOLO's and SSD's recipes, for us and for their `DataLoader`s."""
 
-import re
-import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import cv2
@@ -13,11 +9,10 @@ from PIL import Image
 from torchvision import io, tv_tensors
 from torchvision.transforms import v2
 
-from benchmarks import baselines, inputs
-from examples import generate
+from benchmarks import baselines
 from loader_client import ops
 
-_SIDE, _GAINS, _SEEDS = 640, (0.015, 0.7, 0.4), 5
+_SIDE, _GAINS = 640, (0.015, 0.7, 0.4)
 
 
 def _yolo() -> list[ops.Op]:
@@ -74,14 +69,14 @@ class Yolo(_Boxed):
     def _mosaic(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         frame, labels = np.full((2 * _SIDE, 2 * _SIDE, 3), 114, np.uint8), []
         meeting = np.random.randint(_SIDE // 2, 3 * _SIDE // 2, 2)
-        for tile, own in enumerate([index, *np.random.randint(len(self), size=3)]):
-            image = self.fitted(own)
+        for tile, source in enumerate([index, *np.random.randint(len(self), size=3)]):
+            image = self.fitted(source)
             size = np.array(image.shape[1::-1])
             corner = meeting - size * (tile % 2 == 0, tile < 2)
             (left, top), (right, bottom) = corner.clip(0), (corner + size).clip(0, 2 * _SIDE)
             x, y = corner
             frame[top:bottom, left:right] = image[top - y : bottom - y, left - x : right - x]
-            labels.append(self.labels[own] * (1, *size, *size) + (0, *corner, *corner))
+            labels.append(self.labels[source] * (1, *size, *size) + (0, *corner, *corner))
         return frame, np.concatenate(labels)
 
     def __getitem__(self, index: int) -> tuple:
@@ -137,32 +132,3 @@ class Ssd(_Boxed):
 class SsdOnTensors(Ssd):
     def image(self, index: int) -> object:
         return tv_tensors.Image(io.decode_image(self.path(index), io.ImageReadMode.RGB))
-
-
-def scores(data: inputs.Inputs) -> list[tuple]:
-    """`examples/detect.py` with each loader, from several seeds."""
-    source = generate.generate("boxes", data.folder / "scenes", 400)
-    example, found = Path(generate.__file__).with_name("detect.py"), {}
-    for loader in "server", "dataloader":
-        commands = (
-            [sys.executable, example, source, f"--loader={loader}", f"--seed={seed}"]
-            for seed in range(_SEEDS)
-        )
-        said = (subprocess.check_output(command, text=True) for command in commands)
-        found[loader] = [100 * float(re.findall(r"is ([\d.]+)", each)[-1]) for each in said]
-    means = {loader: statistics.mean(own) for loader, own in found.items()}
-    spread = max(found["dataloader"]) - min(found["dataloader"])
-    rows = [
-        (
-            f"detect.py's mAP with the {loader}, % ({min(own):.1f} to {max(own):.1f})",
-            means[loader],
-            ">=",
-            None,
-        )
-        for loader, own in found.items()
-    ]
-    apart = abs(means["server"] - means["dataloader"])
-    return [
-        *rows,
-        ("The two means lie apart, against the DataLoader's spread", apart, "<=", spread),
-    ]

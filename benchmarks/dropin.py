@@ -20,33 +20,10 @@ from PIL import Image
 from torchvision import transforms
 
 import loader_client
-from benchmarks import baselines, inputs, torchvision_baselines
-from benchmarks.inputs import BATCH, MEAN, STD
+from benchmarks import baselines, inputs
+from benchmarks.inputs import BATCH
+from benchmarks.torchvision_baselines import CROP, FLOATS, Photos, Torchvision
 from loader_server.machine import usable_cores
-
-
-class Photos(baselines.Listed):
-    """The `Dataset` of most image classifiers."""
-
-    def __init__(self, file: Path) -> None:
-        super().__init__(file)
-        crop, flip = transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()
-        floats = transforms.ToTensor(), transforms.Normalize(MEAN, STD)
-        self.transform = transforms.Compose([crop, flip, *floats])
-
-    def __getitem__(self, index: int) -> tuple:
-        path, label = self.paths[index], int(self.rows[index][1])
-        return self.transform(Image.open(path).convert("RGB")), label
-
-    @functools.cached_property
-    def paths(self) -> list[str]:
-        return [f"{self.folder}/{row[0]}" for row in self.rows]
-
-
-class PhotosV2(Photos):
-    def __init__(self, file: Path) -> None:
-        super().__init__(file)
-        self.transform = torchvision_baselines.Torchvision.transform
 
 
 class Timm(Photos):
@@ -80,7 +57,7 @@ class InMemory(Photos):
         super().__init__(file)
         self.rows *= 4
         self.data = np.random.default_rng(0).integers(256, size=(len(self), 32, 32, 3), dtype="u1")
-        self.transform.transforms[0] = transforms.RandomCrop(32, padding=4)
+        self.transform = transforms.Compose([transforms.RandomCrop(32, 4), CROP[1], *FLOATS])
 
     def __getitem__(self, index: int) -> tuple:
         return self.transform(Image.fromarray(self.data[index])), int(self.rows[index][1])
@@ -89,7 +66,7 @@ class InMemory(Photos):
 # Each work's Dataset, data, target and keywords. A `share` is of the set's decoded size.
 WORKS = {
     "v1": (Photos, "photos", 20, {}),
-    "v2": (PhotosV2, "photos", 20, {}),
+    "v2": (Torchvision, "photos", 20, {}),
     "quarter": (Photos, "photos", 2.5, {"share": 0.25}),
     "blocks": (Photos, "photos", 20, {"share": 0.25, "cache": "blocks"}),
     "timm": (Timm, "photos", 2.5, {}),

@@ -26,23 +26,23 @@ def _decibels(image: np.ndarray, wanted: np.ndarray) -> float:
     return 10 * np.log10(255**2 / max(error, 1e-4))
 
 
-def _psnr(data: inputs.Inputs, store: Path, side: int, name: str = "bilinear") -> float:
-    """Of `Resize(side)`, and a `CenterCrop` of seven eighths of that."""
+def psnr(data: inputs.Inputs, store: Path, side: int, name: str = "bilinear") -> float:
+    """Return the median PSNR of `Resize(side)` and a `CenterCrop` of seven eighths of that."""
     files, scores = baselines.Listed(data.list_of("photos")), []
     chain = v2.Compose([v2.Resize(side, InterpolationMode(name)), v2.CenterCrop(side * 7 // 8)])
     some = range(min(len(files), _MOST))
     with ZmqDataset(store, chain, batch_size=32, indices=some, dtype=torch.uint8) as ds:
-        for at, image in enumerate(image for batch in ds for image in batch["image"]):
-            wanted = np.asarray(chain(Image.open(files.path(at)).convert("RGB")), float)
+        for index, image in enumerate(image for batch in ds for image in batch["image"]):
+            wanted = np.asarray(chain(Image.open(files.path(index)).convert("RGB")), float)
             scores.append(_decibels(image.permute(1, 2, 0).numpy(), wanted))
     return statistics.median(scores)
 
 
-def _small_crops(file: Path) -> float:
-    """Of crops of 8 to 10% of the area, from a large default store against the full raw pixels."""
+def _small_crops(data: inputs.Inputs, file: Path) -> float:
+    """Return the median PSNR of small crops from a large default store, against raw pixels."""
     exact, crops = file.parent.with_suffix(".exact"), []
     inputs.build(file, exact, "--encoding=raw", "--max-side=0")
-    for store in (stores.as_large(file), exact):
+    for store in (stores.as_large(file, data), exact):
         chain = [ops.RandomResizedCrop(224, scale=(0.08, 0.1))]
         with ZmqDataset(store, chain, batch_size=1, seed=0, dtype=torch.uint8) as ds:
             crops.append([batch["image"].numpy().copy() for _ in range(8) for batch in ds])
@@ -58,9 +58,12 @@ def default_store(data: inputs.Inputs) -> list[tuple]:
     lists = {"12-megapixel collages": stores.collages(data, 8)}
     lists |= {f"{len(large)} photos of over 900 px": folder / "train.txt"} if large else {}
     return [
-        ("PSNR, the default store, dB", _psnr(data, data.store("photos"), 256), ">=", 50),
-        ("... of a large set", _psnr(data, stores.as_large(file), 256), ">=", 50),
-        *((f"... small crops of {x}", _small_crops(own), ">=", 42) for x, own in lists.items()),
+        ("PSNR, the default store, dB", psnr(data, data.store("photos"), 256), ">=", 50),
+        ("... of a large set", psnr(data, stores.as_large(file, data), 256), ">=", 50),
+        *(
+            (f"... small crops of {x}", _small_crops(data, path), ">=", 42)
+            for x, path in lists.items()
+        ),
     ]
 
 
@@ -72,10 +75,10 @@ def predictions(data: inputs.Inputs) -> list[tuple]:
     chain = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     files = baselines.Listed(file := data.list_of("photos"))
     some = range(min(len(files), _MOST))
-    images = [chain(Image.open(files.path(at)).convert("RGB")) for at in some]
+    images = [chain(Image.open(files.path(index)).convert("RGB")) for index in some]
     with (
         torch.no_grad(),
-        ZmqDataset(stores.as_large(file), chain, batch_size=32, indices=some) as ds,
+        ZmqDataset(stores.as_large(file, data), chain, batch_size=32, indices=some) as ds,
     ):
         ours = torch.cat([model(batch["image"]).argmax(1) for batch in ds])
         batches = torch.utils.data.DataLoader(images, batch_size=32)
@@ -88,11 +91,11 @@ def fidelity(data: inputs.Inputs) -> list[tuple]:
     whole = data.store("photos", "--encoding=raw", "--max-side=0")
     return [
         *(
-            (f"PSNR, {' '.join(x)}, dB", _psnr(data, data.store("photos", *x), 256), ">=", least)
+            (f"PSNR, {' '.join(x)}, dB", psnr(data, data.store("photos", *x), 256), ">=", least)
             for x, least in _STORES.items()
         ),
         *(
-            (f"PSNR, {name} to {side} px, dB", _psnr(data, whole, side, name), ">=", 50)
+            (f"PSNR, {name} to {side} px, dB", psnr(data, whole, side, name), ">=", 50)
             for name in ("bilinear", "bicubic", "lanczos")
             for side in (96, 256, 640)
         ),
@@ -100,5 +103,5 @@ def fidelity(data: inputs.Inputs) -> list[tuple]:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (fidelity, default_store, predictions)}
+    parts = {part.__name__: part for part in (fidelity, default_store, predictions)}
     inputs.run_parts("fidelity", __doc__, parts, on_request=["predictions"])

@@ -27,7 +27,7 @@ from loader_server.store.ensure import open_source
 from loader_server.store.options import Options
 
 BATCH = 64
-_MOST_TRIES = 6
+_MOST_TRIES = 3
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _NORMALIZE, _FLIP = ops.Normalize(MEAN, STD), ops.RandomHorizontalFlip()
 _FACE = [ops.CropToLandmarks(128, 1.3), ops.RandomAffine(30, (0.05, 0.05), (0.9, 1.1)), _FLIP]
@@ -40,6 +40,7 @@ OPS = {
     "recipe": [*_CROP, ops.TrivialAugmentWide(), _NORMALIZE, ops.RandomErasing(), ops.MixUp()],
 }
 COMMAND = [sys.executable, "-m", "loader_server"]
+TCP = "--bind=tcp://127.0.0.1:*", "--insecure"  # Keys apply all the same, where they are given.
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -56,7 +57,7 @@ def parser(description: str) -> argparse.ArgumentParser:
 class Inputs:
     def __init__(self, flags: argparse.Namespace, folder: Path) -> None:
         self.flags, self.folder = flags, folder
-        self.build_seconds: dict[str, float] = {}
+        self.build_seconds: dict[Path, float] = {}
 
     def source(self, kind: str) -> str:
         generated = self.folder / f"drawn-{kind}"
@@ -65,7 +66,7 @@ class Inputs:
         return os.path.abspath(getattr(self.flags, kind) or generated / "train.txt")
 
     def list_of(self, kind: str) -> Path:
-        """faces, photos, or photos at 256 px (small), with a mask (pairs) or with boxes."""
+        """Return a list of faces, photos, or photos that are small, in pairs or with boxes."""
         file = self.folder / kind / "train.txt"
         if file.exists():
             return file
@@ -92,24 +93,26 @@ class Inputs:
         folder = self.folder / name.replace(" ", "_")
         folder = folder.with_suffix(".store")
         if not folder.exists():
-            self.build_seconds[name] = build(file or self.list_of(kind), folder, *flags)
+            self.build_seconds[folder] = build(file or self.list_of(kind), folder, *flags)
         return folder
 
     def save(self, name: str, results: dict) -> None:
-        models = (
-            line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
-        )
-        machine = {"cpu": next(models, platform.machine()).split(": ")[-1], "cores": usable_cores()}
+        machine = {"cpu": cpu_name(), "cores": usable_cores()}
         self.flags.out.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"machine": machine, "samples": self.flags.samples} | results, indent=2)
         (self.flags.out / f"{name}.json").write_text(text)
 
 
-def build(file: Path, store: Path, *flags: str) -> float:
-    """Returns the seconds that it took."""
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((x for x in lines if "model name" in x), platform.machine()).split(": ")[-1]
+
+
+def build(file: Path, store: Path, *flags: str, command: list[str] = COMMAND) -> float:
+    """Build a store with the command, and return the seconds that it took."""
     os.sync()
     began, words = time.perf_counter(), ["build", "--list", file, "--store", store, *flags]
-    subprocess.run([*COMMAND, *words], check=True)
+    subprocess.run([*command, *words], check=True)
     return time.perf_counter() - began
 
 
@@ -118,7 +121,7 @@ def tiny_image(rng: np.random.Generator) -> bytes:
 
 
 def tiny_list(folder: Path, count: int) -> Path:
-    """Each sample has its own path and blob: 1,000 files under 1,000 linked folders."""
+    """Write a list of distinct paths, which lead to 1,000 files under 1,000 linked folders."""
     if not (files := folder / "tiny-files").exists():
         files.mkdir()
         for at in range(1000):
@@ -149,7 +152,7 @@ def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:
 
 @contextlib.contextmanager
 def prepared(flags: argparse.Namespace) -> Iterator[Inputs]:
-    """Also compiles the kernels, and keeps the stores out of the user's cache."""
+    """Compile the kernels, and yield inputs whose stores stay out of the user's cache."""
     subprocess.run([*COMMAND, "compile"], check=True)
     warnings.filterwarnings("ignore", "These ops")
     with tempfile.TemporaryDirectory(prefix="loader-bench-") as folder:
@@ -180,7 +183,7 @@ def forever(batches) -> Iterator:
 
 
 def rate(batches: Iterator, seconds: float, skip: int = 50) -> float:
-    """Images a second from an endless stream of dicts, once what lay ready is used up."""
+    """Return the images a second of an endless stream, after the batches that lay ready."""
     for _ in range(skip):
         next(batches)
     count, began = 0, time.perf_counter()
@@ -192,7 +195,7 @@ def rate(batches: Iterator, seconds: float, skip: int = 50) -> float:
 
 
 def from_memory(measure: Callable, *arguments: object) -> object:
-    """A round is run again if the system had dropped some of the loader's files from its cache."""
+    """Run a measurement, and repeat it if it had to read the disk."""
     for _ in range(_MOST_TRIES):
         before, result = psutil.disk_io_counters(), measure(*arguments)
         if not before or psutil.disk_io_counters().read_bytes - before.read_bytes < 4 << 20:

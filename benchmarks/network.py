@@ -10,10 +10,10 @@ import psutil
 import torch
 
 from benchmarks import inputs
+from benchmarks.inputs import TCP
 from loader_client import ZmqDataset
 from loader_client.protocol import keys
 
-TCP = "--bind=tcp://127.0.0.1:*", "--insecure"  # Keys apply all the same, where they are given.
 RELAY = """
 import sys
 from benchmarks.relay import Relay
@@ -57,7 +57,7 @@ def transport(data: inputs.Inputs) -> list[tuple]:
         )
     return [
         ("faces, local, images/s", rates[0], ">=", None),
-        ("faces over TCP / local", rates[1] / rates[0], ">=", 0.5),
+        ("faces over TCP / local", rates[1] / rates[0], ">=", 0.7),
         ("... without the client's conversion to floats", rates[2] / rates[0], ">=", None),
         ("faces over TCP with CURVE / without", rates[3] / rates[1], ">=", None),
     ]
@@ -106,7 +106,7 @@ def several(data: inputs.Inputs) -> list[tuple]:
 
 
 def sizing(data: inputs.Inputs) -> list[tuple]:
-    """What docs/servers.md calculates from: the server's CPU time for an image sent over TCP."""
+    """Measure the CPU time of server and client for an image that is sent over TCP."""
     rows, folder = [], data.folder / "sizing-keys"
     keys.generate(folder)
     for work, store in (

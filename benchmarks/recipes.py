@@ -1,35 +1,36 @@
 """Recipes as their users write them, for us and for a `DataLoader`."""
 
 import random
+from pathlib import Path
 
-import timm
 from PIL import Image, ImageFilter, ImageOps
 from torchvision import transforms as T
 
-from benchmarks import baselines
-from benchmarks.inputs import MEAN, STD
+from benchmarks.torchvision_baselines import CROP, FLOATS, Photos
 from loader_client import ops
-
-_FLOATS = [T.ToTensor(), T.Normalize(MEAN, STD)]
 
 
 def _timm() -> T.Compose:
+    import timm  # It takes seconds to import.
+
     options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
     return timm.data.create_transform(224, True, interpolation="bicubic", **options)
 
 
+def _validation() -> T.Compose:
+    return T.Compose([T.Resize(256), T.CenterCrop(224), *FLOATS])
+
+
 def _trivial() -> T.Compose:
-    crop = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
-    return T.Compose([*crop, T.TrivialAugmentWide(), *_FLOATS])
+    return T.Compose([*CROP, T.TrivialAugmentWide(), *FLOATS])
 
 
 def _lambda() -> T.Compose:
-    return T.Compose([T.RandomResizedCrop(224), T.Lambda(lambda x: x.convert("RGB")), *_FLOATS])
+    return T.Compose([T.RandomResizedCrop(224), T.Lambda(lambda x: x.convert("RGB")), *FLOATS])
 
 
 def _opaque() -> object:
-    whole = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *_FLOATS])
-    return lambda image: whole(image)
+    return lambda image: Photos.transform(image)
 
 
 def _pillows_blur(image: Image.Image) -> Image.Image:
@@ -40,13 +41,11 @@ def _dino_views(blur: object, solarize: object) -> list[T.Compose]:
     def view(size: int, scale: tuple, blurred: float, solarized: float = 0) -> T.Compose:
         crop = T.RandomResizedCrop(size, scale, interpolation=T.InterpolationMode.BICUBIC)
         jitter = T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8)
-        last = [
-            T.RandomApply([blur], blurred),
-            *[T.RandomApply([solarize], solarized)] * bool(solarized),
-        ]
-        return T.Compose(
-            [crop, T.RandomHorizontalFlip(), jitter, T.RandomGrayscale(0.2), *last, *_FLOATS]
-        )
+        steps = [crop, T.RandomHorizontalFlip(), jitter, T.RandomGrayscale(0.2)]
+        steps.append(T.RandomApply([blur], blurred))
+        if solarized:
+            steps.append(T.RandomApply([solarize], solarized))
+        return T.Compose([*steps, *FLOATS])
 
     return [
         view(224, (0.4, 1), 1),
@@ -65,14 +64,18 @@ def _dinos_own() -> object:
     return lambda image: [view(image) for view in views]
 
 
-OURS = {"trivial": _trivial, "timm": _timm, "dino": _dino, "lambda": _lambda, "opaque": _opaque}
+OURS = {
+    "validation": _validation,
+    "trivial": _trivial,
+    "timm": _timm,
+    "dino": _dino,
+    "lambda": _lambda,
+    "opaque": _opaque,
+}
 _THEIRS = OURS | {"dino": _dinos_own}
 
 
-class Transformed(baselines.Listed):
-    def __init__(self, file: object, transform: object) -> None:
+class Transformed(Photos):
+    def __init__(self, file: Path, recipe: str) -> None:
         super().__init__(file)
-        self.transform = _THEIRS[transform]() if isinstance(transform, str) else transform
-
-    def __getitem__(self, index: int) -> tuple:
-        return self.transform(Image.open(self.path(index)).convert("RGB")), int(self.rows[index][1])
+        self.transform = _THEIRS[recipe]()

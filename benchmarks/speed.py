@@ -1,4 +1,4 @@
-"""`make bench`: our speed beside the `DataLoader`s, FFCV and DALI, in one run on the same cores."""
+"""Our speed beside the `DataLoader`s, FFCV and DALI, in one run on the same cores."""
 
 import contextlib
 import functools
@@ -6,12 +6,11 @@ import re
 import statistics
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import detection, fidelity, inputs, peers, recipes, richer, stores
+from benchmarks import detection, inputs, peers, recipes, richer, stores
 from benchmarks.bare import Bare
 from benchmarks.trial import Trial
 from loader_server.machine import usable_cores
@@ -36,7 +35,7 @@ TARGETS = [
     ("photos", "ours, blocks 512", "DALI", None),
     ("photos", "ours, blocks 512, bicubic", "ours, blocks 512", 0.7),
     ("photos", "ours, original", "DataLoader, decode_image", None),
-    ("photos", "ours, original", "DALI", None),
+    ("photos", "ours, original", "DALI", 2),
     ("photos", "ours, JPEG 512", "DataLoader, torchvision", 7),
     ("photos", "ours, JPEG 512", "FFCV, JPEG 512", 3),
     ("photos", "ours, JPEG 512", "DALI", 4),
@@ -49,6 +48,7 @@ TARGETS = [
     ),
     ("pairs", "ours", "DataLoader, torchvision", 4),
     ("recipe", "ours, blocks 512", "DataLoader, torchvision", 4),
+    ("validation", "ours, large", "DataLoader", 15),
     ("trivial", "ours, blocks 512", "DataLoader", 15),
     ("timm", "ours, blocks 512", "DataLoader", 12),
     ("dino", "ours, blocks 512", "DataLoader", 14),
@@ -63,25 +63,11 @@ TARGETS = [
     ("tiles", "ours", "DataLoader", 5),
     ("flipped_tiles", "ours", "DataLoader", 5),
 ]
-PARTS = {
-    part.__name__: part
-    for part in (
-        stores.builds,
-        stores.start,
-        stores.reading,
-        fidelity.fidelity,
-        stores.large_photos,
-        fidelity.default_store,
-        fidelity.predictions,
-        detection.scores,
-    )
-}
 COLUMNS = {
     "images_per_second": ("Images/s", ",.0f"),
     "cpu_microseconds_an_image": ("CPU µs an image", ",.0f"),
     "pss_mib": ("PSS, MiB", ",.0f"),
     "first_batch_seconds": ("First batch, s", ".1f"),
-    "epoch_start_ms": ("Epoch start, ms", ",.0f"),
     "workers": ("Workers", ".0f"),
 }
 
@@ -134,6 +120,11 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
             "ours": lambda: Trial("ours", data.store("pairs"), "photos"),
             "DataLoader, torchvision": lambda: Trial("Pairs", file),
         }
+    if work == "validation":
+        return {
+            "ours, large": lambda: Trial("ours", stores.as_large(file, data), work),
+            "DataLoader": lambda: Trial("Transformed", file, work),
+        }
     if work in recipes.OURS:
         store = "original" if work == "opaque" else "blocks 512"
         return {
@@ -166,29 +157,27 @@ def loaders(work: str, data: inputs.Inputs) -> dict[str, Callable]:
 
 
 def race(makers: dict[str, Callable], rounds: int, seconds: float) -> dict[str, dict]:
-    """All loaders stay alive and take turns. Each figure is the median of its rounds."""
+    """Return each loader's median figures over the rounds. All stay alive, and take turns."""
     with contextlib.ExitStack() as stack:
         running = {}
         for name, make in makers.items():
             print(f"Warming up {name}", file=sys.stderr)
             running[name] = stack.enter_context(contextlib.closing(make()))
-            running[name].measure(0.01)
         turns = [
-            {name: inputs.from_memory(each.measure, seconds) for name, each in running.items()}
+            {name: inputs.from_memory(run.measure, seconds) for name, run in running.items()}
             for _ in range(rounds)
         ]
     return {
         name: {key: statistics.median(turn[name][key] for turn in turns) for key in last}
         | {"rounds": [turn[name]["images_per_second"] for turn in turns]}
-        | {key: last[key] for key in last.keys() & {"epoch_start_ms"}}
         for name, last in turns[-1].items()
     }
 
 
 def _caveat(ours: str, peer: str) -> str:
-    """Where our store is shrunk and the peer's files are not, the two read different work."""
+    """Return a note if our store is shrunk and the peer's files are not."""
     reads_files = peer.startswith(("DALI", "DataLoader")) and "256-px" not in peer
-    return " (it reads the full files)" * (reads_files and bool(re.search("256|512", ours)))
+    return " (it reads the full files)" if reads_files and re.search("256|512", ours) else ""
 
 
 def targets(results: dict, data: inputs.Inputs) -> list[tuple]:
@@ -206,54 +195,23 @@ def targets(results: dict, data: inputs.Inputs) -> list[tuple]:
         if {ours, peer} <= results.get(work, {}).keys()
     ]
     for work, name in (("faces", "ours"), ("photos", "ours, raw 256")):
-        if own := results.get(work, {}).get(name):
-            rows.append((f"{work}: first batch, s", own["first_batch_seconds"], "<=", 3))
+        if ours := results.get(work, {}).get(name):
+            rows.append((f"{work}: first batch, s", ours["first_batch_seconds"], "<=", 3))
             rows.append(
-                (f"{work}: trainer's CPU a batch, ms", own["trainer_cpu_ms_a_batch"], "<=", 0.5)
+                (f"{work}: trainer's CPU a batch, ms", ours["trainer_cpu_ms_a_batch"], "<=", 0.5)
             )
     plain = {"faces": "DataLoader, plain", "photos": "DataLoader, torchvision"}
-    for name, seconds in data.build_seconds.items():
-        if (work := name.split()[0]) in plain and plain[work] in results.get(work, ()):
+    for store, seconds in data.build_seconds.items():
+        if (work := store.stem.split("_")[0]) in plain and plain[work] in results.get(work, ()):
             epochs = seconds * speed(work, plain[work]) / data.flags.samples
-            rows.append((f"build {name}, in epochs of the DataLoader", epochs, "<=", 2))
+            rows.append((f"build {store.name}, in epochs of the DataLoader", epochs, "<=", 2))
     return rows
-
-
-def chart(results: dict, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    shown = {
-        work: {
-            name: row["images_per_second"]
-            for name, row in rows.items()
-            if not name.startswith("bare")
-        }
-        for work, rows in results.items()
-        if rows and (work in ("faces", "photos") or len(results) == 1)
-    }
-    if not shown:
-        return
-    heights = [len(speeds) + 1 for speeds in shown.values()]
-    figure = Figure((8, 0.3 * sum(heights) + 0.6), layout="constrained")
-    panels = figure.subplots(len(shown), height_ratios=heights, squeeze=False)[:, 0]
-    for panel, (work, speeds) in zip(panels, shown.items(), strict=True):
-        names = sorted(speeds, key=speeds.__getitem__)
-        colours = ["#1668b8" if name.startswith("ours") else "#a8adb3" for name in names]
-        panel.bar_label(
-            panel.barh(names, [speeds[name] for name in names], color=colours),
-            fmt="{:,.0f}",
-            padding=3,
-        )
-        panel.set_title(f"{work}: images a second on {usable_cores()} cores", loc="left")
-        panel.set(xticks=[], xlim=(0, 1.12 * max(speeds.values())))
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(file, dpi=110)
 
 
 def main() -> None:
     parser = inputs.parser(__doc__)
     works = ["faces", "photos", "pairs", "recipe", *recipes.OURS, *detection.OURS, *richer.WORKS]
-    parser.add_argument("--only", nargs="+", choices=[*works, *PARTS], default=[*works, *PARTS])
+    parser.add_argument("--only", nargs="+", choices=works, default=works)
     parser.add_argument(
         "--matching", default="", help="only loaders whose name matches this pattern"
     )
@@ -262,7 +220,7 @@ def main() -> None:
         parser.error("--samples must be at least 1024, or a pass is all start")
     with inputs.prepared(flags) as data:
         results = {}
-        for work in (name for name in flags.only if name in works):
+        for work in flags.only:
             makers = {
                 name: make
                 for name, make in loaders(work, data).items()
@@ -279,11 +237,8 @@ def main() -> None:
                     ),
                 )
             Console(width=140).print(table)
-        rows = targets(results, data)
-        rows += [row for name in flags.only if name in PARTS for row in PARTS[name](data)]
-        checked = inputs.report(rows)
-        data.save("speed", {"loaders": results, "targets": checked, "builds": data.build_seconds})
-        chart(results, flags.out / "speed.png")
+        checked = inputs.report(targets(results, data))
+        data.save("speed", {"loaders": results, "targets": checked})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What stores cost: their builds, the very first start, and reading them from beyond the caches."""
 
+import multiprocessing
 import os
 import random
 import shutil
@@ -10,11 +11,13 @@ import time
 from pathlib import Path
 
 import psutil
+import simplejpeg
 import torch
 from PIL import Image
-from torchvision import datasets, transforms
+from torchvision import datasets
 
 from benchmarks import baselines, inputs
+from benchmarks.torchvision_baselines import Photos
 from loader_client import ZmqDataset
 from loader_server.machine import usable_cores
 
@@ -22,44 +25,66 @@ ENCODINGS = ("blocks", "jpeg")
 FIRST_START = """
 import sys, time
 from benchmarks.inputs import BATCH, OPS
+from benchmarks.torchvision_baselines import Photos
 from loader_client import ZmqDataset
 began = time.perf_counter()
 with ZmqDataset(sys.argv[1], OPS["faces"], batch_size=BATCH, shuffle=True) as ds:
     next(iter(ds))
     print(time.perf_counter() - began)
 """
-# This is the command line, for which every set is large.
+# This runs the command line so that every set counts as large.
 _AS_LARGE = """
+from unittest import mock
 from loader_server.cli import main
-from loader_server.store import survey
-survey.RAW_BUDGET = 0
-main.run()
+with mock.patch("loader_server.store.survey.RAW_BUDGET", 0):
+    main.run()
 """
 
 
-def as_large(file: Path) -> Path:
+def as_large(file: Path, data: inputs.Inputs) -> Path:
     """Return the default store that this list would get as a part of a large set."""
     if not (store := file.parent.with_suffix(".large")).exists():
-        words = ["build", "--list", file, "--store", store]
-        subprocess.run([sys.executable, "-c", _AS_LARGE, *words], check=True)
+        command = [sys.executable, "-c", _AS_LARGE]
+        data.build_seconds[store] = inputs.build(file, store, command=command)
     return store
 
 
-def builds(data: inputs.Inputs) -> list[tuple]:
-    """In turns, each from nothing."""
-    seconds, folder = {name: [] for name in ENCODINGS}, data.folder / "built"
-    for _ in range(data.flags.rounds):
-        for name in ENCODINGS:
-            seconds[name].append(inputs.build(data.list_of("photos"), folder, f"--encoding={name}"))
-            shutil.rmtree(folder)
-    blocks, jpeg = map(statistics.median, seconds.values())
-    sizes = {
-        name: inputs.served_bytes(data.store("photos", f"--encoding={name}")) / data.flags.samples
-        for name in ("auto", "raw", *ENCODINGS, "original")
-    }
+def _decode(path: str) -> None:
+    content = Path(path).read_bytes()
+    if simplejpeg.is_jpeg(content):
+        simplejpeg.decode_jpeg(content)
+    else:
+        Image.open(path).load()
+
+
+def blocks_build(data: inputs.Inputs) -> list[tuple]:
+    """Time the command that builds blocks, in turns with only decoding its files on all cores."""
+    file, store, built, decoded = data.list_of("photos"), data.folder / "built", [], []
+    with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
+        for _ in range(data.flags.rounds):
+            built.append(inputs.build(file, store, "--encoding=blocks"))
+            shutil.rmtree(store)
+            began = time.perf_counter()
+            pool.map(_decode, Photos(file).paths, 16)
+            decoded.append(time.perf_counter() - began)
+    (few := file.with_name("few.txt")).write_text("\n".join(file.read_text().splitlines()[:8]))
+    start = inputs.build(few, store, "--encoding=blocks")
+    shutil.rmtree(store)
+    blocks, decoding = statistics.median(built), statistics.median(decoded)
     return [
-        ("a blocks build, s", blocks, "<=", None),
-        ("... / a JPEG build", blocks / jpeg, "<=", 1),
+        ("a build of blocks, s", blocks, "<=", None),
+        ("... of which the command's start, as a build of 8 photos, s", start, "<=", None),
+        ("a build of blocks / only decoding the same files", blocks / decoding, "<=", 1.5),
+    ]
+
+
+def builds(data: inputs.Inputs) -> list[tuple]:
+    names = "auto", "raw", *ENCODINGS, "original"
+    built = {name: data.store("photos", f"--encoding={name}") for name in names}
+    sizes = {name: inputs.served_bytes(store) / data.flags.samples for name, store in built.items()}
+    blocks, jpeg = (data.build_seconds[built[name]] for name in ENCODINGS)
+    return [
+        ("a build of blocks / one of JPEG", blocks / jpeg, "<=", 1),
         *(
             (f"kB a photo, {name}", size / 1000, "<=", 130 if name == "blocks" else None)
             for name, size in sizes.items()
@@ -77,7 +102,7 @@ def _first_start(data: inputs.Inputs, file: object) -> float:
 
 
 def start(data: inputs.Inputs) -> list[tuple]:
-    """From the list of faces to the first batch, with no store and no compiled kernel."""
+    """Time the first batch of a list, with no store and no compiled kernel."""
     return [
         (f"very first batch of {name}, s", _first_start(data, file), "<=", most)
         for name, file, most in (
@@ -119,7 +144,7 @@ def _reading(data: inputs.Inputs, encoding: str) -> list[tuple]:
         rounds = [
             (_speed_of_pass(ds), _speed_of_pass(cached)) for _ in range(3 * data.flags.rounds)
         ]
-    warm = statistics.median(own for own, _ in rounds)
+    warm = statistics.median(speed for speed, _ in rounds)
     return [
         (f"{encoding}: the store / the CPU's largest cache", size / _largest_cache(), ">=", 4),
         ("... from memory, images/s", warm, ">=", None),
@@ -158,21 +183,14 @@ def collages(data: inputs.Inputs, count: int) -> Path:
 def large_photos(data: inputs.Inputs) -> list[tuple]:
     """Train on 12-megapixel photos from a default store, beside torchvision's DataLoader."""
     file, count = collages(data, 64), 64
-    chain = transforms.Compose(
-        [
-            transforms.RandomResizedCrop(224),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize(inputs.MEAN, inputs.STD),
-        ]
-    )
+    chain = Photos.transform
     folder, draws = datasets.ImageFolder(file.parent, chain), list(range(count))
     loader = torch.utils.data.DataLoader(folder, 8, sampler=draws * 3, num_workers=usable_cores())
     began = time.perf_counter()
     theirs = sum(len(images) for images, _ in loader) / (time.perf_counter() - began)
     inputs.build(file, small := file.parent.with_suffix(".store"))
     rows = [("12-megapixel photos: torchvision, images/s", theirs, ">=", None)]
-    for name, store in (("small", small), ("large", as_large(file))):
+    for name, store in (("small", small), ("large", as_large(file, data))):
         with ZmqDataset(store, chain, batch_size=inputs.BATCH, sampler=draws * 100) as ds:
             ours = inputs.rate(inputs.forever(ds), data.flags.seconds)
         rows += [
@@ -183,5 +201,5 @@ def large_photos(data: inputs.Inputs) -> list[tuple]:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (builds, start, reading, large_photos)}
+    parts = {part.__name__: part for part in (blocks_build, builds, start, reading, large_photos)}
     inputs.run_parts("stores", __doc__, parts)

@@ -1,7 +1,11 @@
 """What a trainer sees: whether it learns the same, and how long it waits."""
 
+import re
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -9,7 +13,7 @@ import torch
 from torch.utils.data import Subset
 
 from benchmarks import baselines, inputs
-from examples import landmarks
+from examples import generate, landmarks
 from loader_client import ZmqDataset
 
 
@@ -64,6 +68,35 @@ def learning(data: inputs.Inputs) -> list[tuple]:
     ]
 
 
+def detection(data: inputs.Inputs) -> list[tuple]:
+    """Score `examples/detect.py` with each loader, from five seeds."""
+    source = generate.generate("boxes", data.folder / "scenes", 400)
+    example, found = Path(generate.__file__).with_name("detect.py"), {}
+    for loader in "server", "dataloader":
+        commands = (
+            [sys.executable, example, source, f"--loader={loader}", f"--seed={seed}"]
+            for seed in range(5)
+        )
+        outputs = (subprocess.check_output(command, text=True) for command in commands)
+        found[loader] = [100 * float(re.findall(r"is ([\d.]+)", text)[-1]) for text in outputs]
+    means = {loader: statistics.mean(maps) for loader, maps in found.items()}
+    spread = max(found["dataloader"]) - min(found["dataloader"])
+    rows = [
+        (
+            f"detect.py's mAP with the {loader}, % ({min(maps):.1f} to {max(maps):.1f})",
+            means[loader],
+            ">=",
+            None,
+        )
+        for loader, maps in found.items()
+    ]
+    apart = abs(means["server"] - means["dataloader"])
+    return [
+        *rows,
+        ("The two means lie apart, against the DataLoader's spread", apart, "<=", spread),
+    ]
+
+
 def waiting(data: inputs.Inputs) -> list[tuple]:
     rows = []
     for work, store in (
@@ -100,7 +133,7 @@ def main() -> None:
     inputs.run_parts(
         "training",
         __doc__,
-        {part.__name__: part for part in (waiting, learning)},
+        {part.__name__: part for part in (waiting, learning, detection)},
         flags,
     )
 
