@@ -14,13 +14,13 @@ _loop = None
 
 
 def _start(store: Path, work: str, workers: int) -> None:
-    from loader_server.pipeline.pixels import Pixels
+    from loader_server.pipeline.pixels import BlobReader
     from loader_server.pipeline.render import Renderer
     from loader_server.pipeline.spec import Spec
     from loader_server.store.folder import open_store
 
     opened = open_store(store)
-    pixels = Pixels(opened)
+    pixels = BlobReader(opened)
     renderer = Renderer(pixels, opened.description.mirror, Spec(OPS[work], BATCH))
     # The service writes to its window of slots, and to the two that the trainer holds.
     ring = [

@@ -7,7 +7,7 @@ import typing
 
 from loader_client.delivery import drawing
 from loader_client.ops._base import BY_NAME
-from loader_client.ops.contract import Interpolation
+from loader_client.ops.contract import Interpolation, Stage
 from loader_server import codecs, fields
 from loader_server.codecs.codec import Codec
 from loader_server.codecs.table import BY_ENCODING, CODECS
@@ -48,7 +48,8 @@ def test_every_codec_has_a_line_and_every_encoding_a_codec():
 
 
 def test_every_op_has_a_line():
-    run_apart = {"Views", "PythonStep", "TakeBack"}
+    run_apart = {"Views", "PythonStep", "TakeBack", "HandOver"}
+    run_apart |= {name for name, op in BY_NAME.items() if op._effect.stage is Stage.LABELS}
     assert {op.__name__ for op in OPERATIONS} == BY_NAME.keys() - run_apart
 
 

@@ -100,12 +100,12 @@ def _showing_subject(schema: Schema) -> Sequence[ops.Op]:
 
 
 def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
-    from loader_server.pipeline.pixels import Pixels
+    from loader_server.pipeline.pixels import BlobReader
     from loader_server.pipeline.render import Renderer
     from loader_server.pipeline.spec import Spec
 
     store, mirror = catalogue.store, catalogue.mirror
-    pixels = Pixels(store)
+    pixels = BlobReader(store)
     renderer = Renderer(pixels, mirror, Spec(chain, _SHOWN))
     # A sample's number in a small store would mislead.
     schema = Schema(field for field in renderer.schema if field != INDEX)

@@ -10,9 +10,11 @@ import numpy as np
 from loader_client.protocol import limits
 from loader_client.protocol.arrays import Array, aligned
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BITS, IMAGE, TEXT, Field
+from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BANDS, BITS, IMAGE, TEXT, Field
 from loader_server.fields.image import bands_of
+from loader_server.fields.kind import Arrays
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, kind_of
+from loader_server.kernels.records import SLACK
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 
@@ -28,27 +30,23 @@ class Room(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """`packed` is `arrays` as the wire has them."""
+    """A batch's arrays and their bytes in all. `packed` is `arrays` as the wire has them."""
 
     arrays: list[Array]
     size: int
     packed: bytes
 
 
-def pixel_type(spec: Spec, program: Program) -> str:
-    return "uint8" if spec.is_narrow or spec.as_levels and not program.on_floats else spec.dtype
-
-
 def type_of(field: Field, spec: Spec, program: Program) -> str:
-    if field.kind == IMAGE:
-        return pixel_type(spec, program)
+    if field.kind == IMAGE and (spec.is_narrow or spec.as_levels and not program.on_floats):
+        return "uint8"
     return spec.dtype if field.is_picture else field.dtype
 
 
 def shape_of(
     field: Field, spec: Spec, program: Program, size: Size, boxes: int = 0
 ) -> tuple[int, ...]:
-    """For one sample, in an output of this width and height with room for so many boxes."""
+    """Return one sample's shape, in an output of this size with room for so many boxes."""
     if field.dtype == BITS:
         return boxes, *(-(-side // program.mask_stride) for side in size[::-1])
     if ANY_COUNT in field.shape:
@@ -87,6 +85,26 @@ def arrange(
     return Arrangement(arrays, end, msgspec.msgpack.encode(arrays))
 
 
+def workspace(spec: Spec, program: Program, room: Room, count: int, final: Arrays) -> Arrays:
+    """Return an array for each key as its kind writes it.
+
+    It is the client's own, unless that is not wanted, an op changes its form, or it is a picture
+    that is made in float32. Pixels that neither the client nor a plugin sees have none.
+    """
+    work = {}
+    for field, served in zip(program.written, program.served, strict=False):
+        name, dtype = field.name, type_of(field, spec, program)
+        is_changed = program.on_floats and name in program.inputs and not spec.is_narrow
+        made_as = "float32" if field.kind == BANDS or is_changed else dtype
+        if name in final and field is served and made_as == dtype:
+            work[name] = final[name]
+        elif field.kind != TEXT and (name in final or program.has_plugins or not field.is_large):
+            array = Array(name, -1, made_as, (count, *shape_of(field, spec, program, *room)), 0)
+            # The kernels read in whole vectors.
+            work[name] = array.within(np.empty(array.end + SLACK, np.uint8))
+    return work
+
+
 def _is_wide_map(array: Array) -> bool:
     return array.dtype == "int64" and len(array.shape) > 2 and 0 not in array.shape
 
@@ -110,15 +128,14 @@ def narrowed(arranged: Arrangement, out: np.ndarray) -> Arrangement:
 
 
 def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:
-    """The keys that no op moves."""
-    moved = {
-        key.name for each in fields if kind_of(each).is_moved for key in kind_of(each).outputs(each)
-    }
+    """Return the keys that no op moves."""
+    kinds = ((field, kind_of(field)) for field in fields)
+    moved = {key.name for field, kind in kinds if kind.is_moved for key in kind.outputs(field)}
     return frozenset(program.written.names) - moved - {AFFINE.name, IMAGE_SIZE.name}
 
 
 def check_masks(arrays: Sequence[Array]) -> None:
-    """Instance masks travel as bits, and the trainer gets a byte for each."""
+    """Refuse instance masks that are too large once the trainer has a byte for each bit."""
     for array in arrays:
         if array.dtype == BITS and (size := math.prod(array.shape)) > limits.BATCH_BYTES:
             raise LoaderError(

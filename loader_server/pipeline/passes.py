@@ -9,25 +9,31 @@ joins its resampling, and so sees past the window.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from loader_server.kernels import frames, rotated, stages
+from loader_server.kernels import frames, rotated
+from loader_server.kernels.stages import CONSTANT, CUT, MODE
 from loader_server.pipeline.fills import Fills
 from loader_server.pipeline.filters import Sampling
 
+# A number is the same for all samples, or a row with one for each. Numbers are several of those.
+Number = float | np.ndarray
+Numbers = Sequence[Number] | np.ndarray
 IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])
 # The nearest pixel to a point on the edge between two is the later one.
 _TIE = 1e-6
-_NONE = 0
+_UNSET = 0
 
 
-def fence(matrices: np.ndarray, sizes: np.ndarray, modes: float | np.ndarray) -> np.ndarray:
+def fence(matrices: np.ndarray, sizes: np.ndarray, modes: Number) -> np.ndarray:
     """Return a frame for each sample: the matrix into it, its size, and what lies outside it."""
-    made = np.empty((sizes.shape[1], 1, 9))
-    made[:, 0, :6], made[:, 0, 6:8], made[:, 0, 8] = matrices, sizes.T, modes
-    return made
+    fences = np.empty((sizes.shape[1], 1, 9))
+    fences[:, 0, :6], fences[:, 0, 6:8], fences[:, 0, 8] = matrices, sizes.T, modes
+    return fences
 
 
 @dataclass
@@ -36,207 +42,220 @@ class Pass:
 
     Attributes:
         sizes: A row of the drawn widths, and one of the heights.
-        matrices: From the original, or from the canvas before, to the drawn frame.
-        clips: The fences, from the last to that of what is read.
-        nudges: How far a nearest pixel is looked for from its point, across and down.
+        matrices: They lead from the original, or from the canvas before, to the drawn frame.
+        fences: The frames outside which there is padding, from the last to that of what is read.
+        nudges: How far from its point a mask's nearest pixel is looked for, across and down.
     """
 
     active: np.ndarray
     sizes: np.ndarray
     matrices: np.ndarray
-    clips: np.ndarray
+    fences: np.ndarray
     nudges: np.ndarray
     samplings: list[Sampling]
     fills: list[Fills]
-    _scaled: dict[int, np.ndarray] = field(default_factory=dict)
-    _nearest: dict[int, np.ndarray] = field(default_factory=dict)
+    _stages: dict[tuple[int, bool], np.ndarray] = field(default_factory=dict)
 
     @functools.cached_property
     def is_uniform(self) -> bool:
         """Whether all samples have the same sampling and fills."""
-        return (
-            self.samplings.count(self.samplings[0])
-            == self.fills.count(self.fills[0])
-            == len(self.fills)
-        )
+        return all(items.count(items[0]) == len(items) for items in (self.samplings, self.fills))
 
-    def stages(self, scale: int = 1) -> np.ndarray:
-        """Return the stages for an image that has `scale` pixels for each of the frame's."""
-        if scale not in self._scaled:
-            made = frames.to_stages(self.matrices * scale, self.clips)
-            distinct = self.samplings[:1] if self.is_uniform else set(self.samplings)
-            if any(each.sampler == rotated.NEAREST for each in distinct):
-                is_nearest = [each.sampler == rotated.NEAREST for each in self.samplings]
-                _nudge(made, np.full((2, 1), _TIE) * is_nearest)
-            self._scaled[scale] = made
-        return self._scaled[scale]
-
-    def plane_stages(self, scale: int) -> np.ndarray:
-        """Return the same for a field that always takes the nearest pixel."""
-        if scale not in self._nearest:
-            made = self._nearest[scale] = frames.to_stages(self.matrices * scale, self.clips)
-            _nudge(made, self.nudges / scale + _TIE)
-        return self._nearest[scale]
+    def stages(self, scale: int = 1, for_masks: bool = False) -> np.ndarray:
+        """Return the kernels' stages for a field with `scale` pixels for each of the frame's."""
+        if (stages := self._stages.get((scale, for_masks))) is not None:
+            return stages
+        stages = frames.to_stages(self.matrices * scale, self.fences)
+        samplings = self.samplings[:1] if self.is_uniform else self.samplings
+        is_nearest = [sampling.sampler == rotated.NEAREST for sampling in samplings]
+        if for_masks or any(is_nearest):
+            nudges = self.nudges / scale + _TIE if for_masks else np.array([is_nearest]) * _TIE
+            is_cut = stages[..., MODE] == CUT
+            resampled = np.where(is_cut.any(axis=1), is_cut.argmax(axis=1), -1)
+            stages[np.arange(len(stages))[:, None], resampled[:, None], [2, 5]] += nudges.T
+        self._stages[scale, for_masks] = stages
+        return stages
 
 
-def _nudge(made: np.ndarray, nudges: np.ndarray) -> None:
-    """Shift the points within the frame that is resampled."""
-    is_cut = made[..., stages.MODE] == stages.CUT
-    rows = np.where(is_cut.any(axis=1), is_cut.argmax(axis=1), -1)
-    made[np.arange(len(made))[:, None], rows[:, None], [2, 5]] += nudges.T
+def _place_in(items: list[Any], item: object) -> int:
+    """Return an item's place in a list whose first stands for `_UNSET`, and add it if need be."""
+    if item not in items[1:]:
+        items.append(item)
+    return items.index(item, 1)
 
 
-class Passes:
-    """The passes in the making. Each sample has one that is still being added to.
+class Framing:
+    """A batch's geometry so far. Each method changes it for the samples that are `active`.
 
-    A method that may start a pass takes the present frames' `sizes`.
+    Attributes:
+        matrices: They lead from each original image to its present frame.
+        sizes: A row of those frames' widths, and one of their heights.
+        default: The sampling of the ops that name no filter.
+        label_fences: The frames outside which labels are cut off, from the first to the last.
     """
 
     def __init__(self, sizes: np.ndarray, default: Sampling) -> None:
-        count = sizes.shape[1]
-        self._matrices = np.empty((count, 6))
-        self._matrices[:] = IDENTITY
-        self._default, self._nudges = default, np.zeros((2, count))
-        # A sample's sampling and fills are places in these lists, and `_NONE` until it has any.
+        self.sizes, self.default, self.count = sizes, default, sizes.shape[1]
+        self.everyone = np.ones(self.count, bool)
+        self.matrices, self._pass_matrices = np.full((2, self.count, 6), IDENTITY)
+        self.label_fences, self._has_moved = [fence(IDENTITY, sizes, CONSTANT)], False
+        # The rest describes each sample's latest pass, whose sampling and fills are in these lists.
         self._samplings, self._fills = [Sampling(), default], list[Fills]([{}])
-        self._sampling, self._fill, self._number = np.zeros((3, count), np.int64)
-        flags = np.zeros((5, count), bool)
-        self.is_open, self.is_coloured, self._is_reframed, self._repeats, self._is_turned = flags
-        self._flags = flags
-        self._fences = [(fence(self._matrices, sizes, stages.CONSTANT), self._number.copy())]
-        # For each pass, the samples that have ended it, with what they had then.
+        self._sampling, self._fill, self._number = np.zeros((3, self.count), np.int64)
+        self._nudges = np.zeros((2, self.count))
+        self._flags = flags = np.zeros((5, self.count), bool)
+        self._is_open, self._is_coloured, self._is_reframed, self._repeats, self._is_turned = flags
+        self._pass_fences = [(self.label_fences[0], self._number.copy())]
+        # For each pass, this has the samples that have ended it, with their `_state` at that time.
         self._ended: list[list[tuple[np.ndarray, ...]]] = [[]]
 
-    def __len__(self) -> int:
-        return len(self._ended)
+    def move(self, active: np.ndarray, matrix: Numbers, size: Numbers | None = None) -> None:
+        """Apply a matrix of six numbers within the latest pass, as a mirror or a window does."""
+        moves = np.empty((self.count, 6))
+        for column, values in enumerate(matrix):
+            moves[:, column] = values
+        frames.follow(self.matrices, moves, active)
+        frames.follow(self._pass_matrices, moves, active)
+        self._has_moved = True
+        if size is not None:
+            sizes = np.empty_like(self.sizes)
+            sizes[0], sizes[1] = size
+            self.sizes = sizes if active is self.everyone else np.where(active, sizes, self.sizes)
 
-    def move(self, moves: np.ndarray, active: np.ndarray) -> None:
-        frames.follow(self._matrices, moves, active)
+    def zoom(self, active: np.ndarray, corner: Numbers, extent: Numbers, size: Numbers) -> None:
+        """Move the window at `corner` into a frame of `size`. All three are an x and a y."""
+        across, down = size[0] / extent[0], size[1] / extent[1]
+        self.move(active, (across, 0, -corner[0] * across, 0, down, -corner[1] * down), size)
 
-    def _fence(self, sizes: np.ndarray, modes: np.ndarray, margin: int = 0) -> None:
-        if modes.any():
-            made = fence(self._matrices, sizes, modes)
-            if margin:
-                made[:, 0, [2, 5, 6, 7]] += margin, margin, 2 * margin, 2 * margin
-            self._fences.append((made, self._number.copy()))
+    def close(self, active: np.ndarray) -> None:
+        """Keep later ops from seeing past the present frame."""
+        self._is_open &= ~active
 
-    def _state(self, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
-        return sizes.T, self._matrices, self._nudges.T, self._sampling, self._fill
-
-    def _start_anew(self, which: np.ndarray, sizes: np.ndarray) -> None:
-        if not which.any():
-            return
-        state = [part.copy() for part in self._state(sizes)]
-        for number in set(self._number[which].tolist()):
-            self._ended[number].append((which & (self._number == number), *state))
-        self._number[which] = len(self._ended)
-        self._ended.append([])
-        self._matrices[which], self._nudges[:, which], self._flags[:, which] = IDENTITY, 0, False
-        self._sampling[which] = self._fill[which] = _NONE
-        self._fence(sizes, which * stages.CONSTANT)
-
-    def _place_of(self, fills: Fills) -> int:
-        if fills not in self._fills[1:]:
-            self._fills.append(fills)
-        return self._fills.index(fills, 1)
-
-    def _fills_otherwise(self, place: int) -> np.ndarray:
-        return (self._fill != _NONE) & (self._fill != place)
-
-    def _resample(self, which: np.ndarray, sampling: Sampling) -> None:
-        if sampling not in self._samplings[1:]:
-            self._samplings.append(sampling)
-        self._sampling[which] = self._samplings.index(sampling, 1)
-
-    def crop(self, active: np.ndarray, sizes: np.ndarray) -> None:
-        self._start_anew(active & self.is_coloured, sizes)
+    def crop(self, active: np.ndarray, corner: Numbers, size: Numbers) -> None:
+        self.close(active)
+        active = active & ((self.sizes[0] != size[0]) | (self.sizes[1] != size[1]))
+        self._start_pass(active & self._is_coloured)
         self._is_reframed |= active
+        self.move(active, (1, 0, -corner[0], 0, 1, -corner[1]), size)
 
-    def pad(self, active: np.ndarray, sizes: np.ndarray, mode: int, fills: Fills) -> None:
-        if mode == stages.CONSTANT:
-            place = self._place_of(fills)
-            self._start_anew(active & (self.is_coloured | self._fills_otherwise(place)), sizes)
-            self._fill[active] = place
+    def pad(self, active: np.ndarray, widths: np.ndarray, mode: int, fills: Fills) -> None:
+        """Add the `widths` on the left, at the top, on the right and at the bottom."""
+        self._fence_labels(active)
+        if mode == CONSTANT:
+            self._start_pass(active & self._cannot_fill(fills))
+            self._fill[active] = _place_in(self._fills, fills)
         else:
-            self._start_anew(active & self.is_coloured, sizes)
+            self._start_pass(active & self._is_coloured)
             self._repeats |= active
-        self._fence(sizes, active * mode)
+        self._fence_pixels(active * mode)
         self._is_reframed |= active
-
-    def _cut(self, which: np.ndarray, sizes: np.ndarray, is_blocked: np.ndarray) -> np.ndarray:
-        """Get these samples ready for a resampling. Return those whose frame needs a fence."""
-        self._start_anew(which & (is_blocked | self._repeats | (self._sampling != _NONE)), sizes)
-        is_mirrored = (self._matrices[:, 0] < 0) | (self._matrices[:, 4] < 0)
-        return which & (self._is_reframed | is_mirrored)
+        self.move(active, (1, 0, widths[0], 0, 1, widths[1]), self.sizes + widths[:2] + widths[2:])
 
     def resize(
-        self, active: np.ndarray, sizes: np.ndarray, sampling: Sampling, nudges: np.ndarray | float
+        self, active: np.ndarray, size: Numbers, sampling: Sampling, at_corners: bool = False
     ) -> None:
-        """These samples must not be open."""
-        self._fence(sizes, self._cut(active, sizes, self.is_coloured) * stages.CUT)
-        self._resample(active, sampling)
-        np.copyto(self._nudges, nudges, where=active)
-
-    def stay_open(self, active: np.ndarray, sampling: Sampling, fills: Fills | None) -> None:
-        """Close the windows that cannot take in a resize or, with `fills`, a rotation."""
-        default, closes = self._default, self.is_coloured
-        if fills is None:
-            fits = sampling._replace(sampler=default.sampler) == default
-        else:
-            fits = sampling.sampler == default.sampler
-            closes = closes | self._fills_otherwise(self._place_of(fills))
-        self.is_open &= ~(active & closes if fits else active)
+        """Resize the frame. With `at_corners`, masks are sampled at a new pixel's corner."""
+        steps = self.sizes / np.array(size).reshape(2, -1)
+        closed = active = active & (steps != 1).any(axis=0)
+        if self._is_open.any():
+            differs = sampling._replace(sampler=self.default.sampler) != self.default
+            self.close(active & ((steps < 1).any(axis=0) | self._is_coloured | differs))
+            closed = active & ~self._is_open
+        self._fence_labels(closed)
+        self._fence_pixels(self._start_resampling(closed, self._is_coloured, sampling) * CUT)
+        np.copyto(self._nudges, steps / -2 if at_corners else 0.0, where=closed)
+        self.zoom(active, (0, 0), self.sizes, size)
 
     def warp(
-        self, active: np.ndarray, sizes: np.ndarray, sampling: Sampling, fills: Fills, is_soft: bool
+        self, active: np.ndarray, matrix: Numbers, sampling: Sampling, fills: Fills, is_soft: bool
     ) -> None:
-        """These samples must not be open. With `is_soft`, the filter blends the edge with fill."""
-        place = self._place_of(fills)
-        is_fenced = self._cut(active, sizes, self.is_coloured | self._fills_otherwise(place))
-        if is_soft:
-            self._fence(sizes, active * stages.CONSTANT)
-        elif sampling.sampler == rotated.BILINEAR:
-            sampling = sampling._replace(sampler=rotated.CUT_BILINEAR)
-        self._fence(sizes, (active if is_soft else is_fenced) * stages.CUT, margin=int(is_soft))
-        self._resample(active, sampling)
-        self._fill[active] = place
-        self._is_turned |= active
+        """Apply an affine map within the frame. With `is_soft`, its edge is blended with fill."""
+        is_blocked = self._cannot_fill(fills)
+        self.close(active & (is_blocked | (sampling.sampler != self.default.sampler)))
+        if (closed := active & ~self._is_open).any():
+            self._fence_labels(closed)
+            if sampling.sampler == rotated.BILINEAR and not is_soft:
+                sampling = sampling._replace(sampler=rotated.CUT_BILINEAR)
+            needs_fence = self._start_resampling(closed, is_blocked, sampling)
+            if is_soft:
+                self._fence_pixels(closed * CONSTANT)
+            self._fence_pixels((closed if is_soft else needs_fence) * CUT, margin=int(is_soft))
+            self._fill[closed] = _place_in(self._fills, fills)
+            self._is_turned |= closed
+        self.move(active, matrix)
 
-    def open(self, active: np.ndarray, sizes: np.ndarray, fills: Fills) -> None:
+    def open(self, active: np.ndarray, fills: Fills) -> None:
         """Start a window that may reach past the frame. It joins a rotation before it."""
-        place, was_open = self._place_of(fills), self.is_open.copy()
-        is_resized = (self._sampling != _NONE) & ~(self._is_turned | was_open)
-        is_blocked = self.is_coloured | self._repeats | self._fills_otherwise(place) | is_resized
-        self._start_anew(active & is_blocked, sizes)
-        is_fenced = active & ~self.is_open & (self._is_reframed | self._is_turned)
-        self._fence(sizes, is_fenced * np.where(self._sampling, stages.CONSTANT, stages.CUT))
-        self._resample(active, self._default)
-        self._fill[active] = place
-        self.is_open |= active
+        self._fence_labels(active & ~(self._is_open & ~self._is_coloured))
+        is_resized = (self._sampling != _UNSET) & ~(self._is_turned | self._is_open)
+        self._start_pass(active & (self._cannot_fill(fills) | self._repeats | is_resized))
+        needs_fence = active & ~self._is_open & (self._is_reframed | self._is_turned)
+        self._fence_pixels(needs_fence * np.where(self._sampling, CONSTANT, CUT))
+        self._sampling[active] = _place_in(self._samplings, self.default)
+        self._fill[active] = _place_in(self._fills, fills)
+        self._is_open |= active
 
-    def fence_frame(self, active: np.ndarray, sizes: np.ndarray) -> None:
-        """Fill outside the present frame, though its window is open."""
-        self._fence(sizes, active * stages.CONSTANT)
+    def fence_window(self, active: np.ndarray) -> None:
+        """Leave only fill beyond the present frame, although its window stays open."""
+        self._fence_labels(active)
+        self._fence_pixels(active * CONSTANT)
 
-    def finish(self, sizes: np.ndarray) -> list[Pass]:
-        return [self._finished(number, sizes) for number in range(len(self))]
+    def _fence_labels(self, active: np.ndarray) -> None:
+        if self._has_moved and active.any():
+            self.label_fences.append(fence(self.matrices, self.sizes, active * CONSTANT))
 
-    def _finished(self, number: int, sizes: np.ndarray) -> Pass:
-        active, state = self._number == number, self._state(sizes)
-        clips = np.concatenate([made for made, _ in self._fences[::-1]], axis=1)
-        if len(self) > 1:
-            state = tuple(part.copy() for part in state)
-            for which, *ended in self._ended[number]:
-                active |= which
-                for part, then in zip(state, ended, strict=True):
-                    part[which] = then[which]
-            clips[..., stages.MODE] *= (
-                np.transpose([own for _, own in self._fences[::-1]]) == number
-            )
-            clips = clips.compress(clips[..., stages.MODE].any(axis=0), axis=1)
-        drawn, matrices, nudges, samplings, fills = state
-        return Pass(
-            *(active, np.ascontiguousarray(drawn.T), matrices, clips, nudges.T),
-            [self._samplings[place] for place in samplings.tolist()],
-            [self._fills[place] for place in fills.tolist()],
-        )
+    def _fence_pixels(self, modes: np.ndarray, margin: int = 0) -> None:
+        if modes.any():
+            fences = fence(self._pass_matrices, self.sizes, modes)
+            if margin:
+                fences[:, 0, [2, 5, 6, 7]] += margin, margin, 2 * margin, 2 * margin
+            self._pass_fences.append((fences, self._number.copy()))
+
+    def _cannot_fill(self, fills: Fills) -> np.ndarray:
+        """Return which samples' passes have other fills, or colour steps that would change them."""
+        has_others = (self._fill != _UNSET) & (self._fill != _place_in(self._fills, fills))
+        return self._is_coloured | has_others
+
+    def _start_resampling(
+        self, active: np.ndarray, is_blocked: np.ndarray, sampling: Sampling
+    ) -> np.ndarray:
+        """Give these samples a pass with this sampling. Return those whose frame needs a fence."""
+        self._start_pass(active & (is_blocked | self._repeats | (self._sampling != _UNSET)))
+        self._sampling[active] = _place_in(self._samplings, sampling)
+        is_mirrored = (self._pass_matrices[:, 0] < 0) | (self._pass_matrices[:, 4] < 0)
+        return active & (self._is_reframed | is_mirrored)
+
+    def _state(self) -> list[np.ndarray]:
+        return [self.sizes.T, self._pass_matrices, self._nudges.T, self._sampling, self._fill]
+
+    def _start_pass(self, active: np.ndarray) -> None:
+        if not active.any():
+            return
+        state = [part.copy() for part in self._state()]
+        for number in set(self._number[active].tolist()):
+            self._ended[number].append((active & (self._number == number), *state))
+        self._number[active] = len(self._ended)
+        self._ended.append([])
+        self._pass_matrices[active], self._flags[:, active] = IDENTITY, False
+        self._nudges[:, active] = self._sampling[active] = self._fill[active] = _UNSET
+        self._fence_pixels(active * CONSTANT)
+
+    def passes(self) -> list[Pass]:
+        return [self._pass(number) for number in range(len(self._ended))]
+
+    def _pass(self, number: int) -> Pass:
+        active, state = self._number == number, self._state()
+        all_fences, numbers = zip(*self._pass_fences[::-1], strict=True)
+        fences = np.concatenate(all_fences, axis=1)
+        if len(self._ended) > 1:
+            state = [part.copy() for part in state]
+            for samples, *ended in self._ended[number]:
+                active |= samples
+                for part, earlier in zip(state, ended, strict=True):
+                    part[samples] = earlier[samples]
+            fences[..., MODE] *= np.transpose(numbers) == number
+            fences = fences.compress(fences[..., MODE].any(axis=0), axis=1)
+        sizes, matrices, nudges, sampling, fill = state
+        samplings = [self._samplings[place] for place in sampling.tolist()]
+        fills = [self._fills[place] for place in fill.tolist()]
+        return Pass(active, sizes.T.copy(), matrices, fences, nudges.T, samplings, fills)

@@ -1,6 +1,6 @@
 """What one view of one batch will be. It is plain data, so any back end could carry it out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -8,34 +8,24 @@ import numpy as np
 
 from loader_client.protocol.changes import NUMPY, Change
 from loader_server.fields.kind import Arrays, Geometry
-from loader_server.pipeline.boxes import Scene
-from loader_server.pipeline.instances import Routes
+from loader_server.pipeline.objects import Routes, Scene
 from loader_server.pipeline.passes import Pass
+
+# These are the changes and the amounts that `colour.adjust` takes.
+Adjustments = tuple[np.ndarray, np.ndarray]
 
 
 class Layers(NamedTuple):
     """Each layer is a stored sample, drawn into one output over the layers before it.
 
-    Layer i is output i's own sample, whose labels the output has. Any further layers follow those.
-
-    Attributes:
-        outputs: The output of each.
-        samples: Its number in the store.
-        matrices: From its original to the first pass's frame, both counted on pixel edges.
-        clips: Its fences, from the last to the image's own: frames outside which it is padding.
+    Layer i is output i's own sample. `samples` has the store's numbers of the further layers.
+    `matrices` and `fences` are as in a `Pass`.
     """
 
     outputs: np.ndarray
     samples: np.ndarray
     matrices: np.ndarray
-    clips: np.ndarray
-
-
-class Changes(NamedTuple):
-    """Colour changes for `colour.adjust`: a row for each, and a column for each sample."""
-
-    kinds: np.ndarray
-    amounts: np.ndarray
+    fences: np.ndarray
 
 
 @dataclass
@@ -45,10 +35,8 @@ class Outputs:
     Attributes:
         final: The arrays that the client gets.
         work: The fields as their kinds write them: those same arrays, unless an op reshapes them.
-        texts: The text fields' strings.
         level_terms: Factors and then offsets, for at least three bands, from grey levels to floats.
         inputs: The scale of each picture that is augmented, by its name. The first is the image.
-        mask_stride: That of `InstanceMasks`.
         deferred: The changes that are left to the client, for each picture.
     """
 
@@ -80,50 +68,36 @@ class FloatStep(Protocol):
         """Change the floats of the wanted `inputs`, which are [B, C, H, W] by field."""
 
 
-class LabelStep(Protocol):
-    def apply(self, outputs: Outputs) -> None: ...
-
-
 class Plan(NamedTuple):
-    """Steps are values.
+    """A finished `Planner`.
 
     Attributes:
         sizes: A row of the outputs' widths, and one of their heights.
-        samples: The outputs' own samples.
         geometry: How the labels of each layer move. The outputs' own come first.
         first: The pass that reads the store. Any further ones stand among `canvas_steps`.
         layers: What that pass draws, if its outputs are put together from several samples.
         of_sources: The colour changes that come before all geometry.
-        scene: The outputs' boxes, of all their layers.
-        routes: The ways of the scene's masks, if it has any.
         unpadded: The `sizes` before `PadToBatch`.
         is_fixed: No op drew a random number, and no sample depends on the rest of its batch.
     """
 
     sizes: np.ndarray
-    samples: np.ndarray
     geometry: Geometry
     first: Pass
     layers: Layers | None
-    of_sources: Changes | None
-    canvas_steps: tuple[CanvasStep | Pass, ...]
-    float_steps: tuple[FloatStep, ...]
-    label_steps: tuple[LabelStep, ...]
+    of_sources: Adjustments | None
+    canvas_steps: Sequence[CanvasStep | Pass]
+    float_steps: Sequence[FloatStep]
     scene: Scene | None
     routes: Routes | None
     unpadded: np.ndarray | None
     is_fixed: bool
 
     @property
-    def later(self) -> list[Pass]:
-        return [step for step in self.canvas_steps if isinstance(step, Pass)]
-
-    @property
-    def own_geometry(self) -> Geometry:
-        """How the labels of the outputs' own samples move."""
-        return self.geometry.take(np.arange(len(self.samples))) if self.layers else self.geometry
+    def passes(self) -> list[Pass]:
+        return [self.first, *(step for step in self.canvas_steps if isinstance(step, Pass))]
 
 
 def generator(seeds: np.ndarray, sample: int) -> np.random.Generator:
-    """For the few steps that need more numbers than can be drawn ahead: see `Planner.seeds`."""
+    """Return a sample's generator, for a step that needs more numbers than can be drawn ahead."""
     return np.random.default_rng(seeds[:, sample].astype(np.uint64))

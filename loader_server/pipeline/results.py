@@ -8,7 +8,6 @@ and chains share those that they have in common.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
 
 import cv2
 import numpy as np
@@ -34,44 +33,45 @@ def _release() -> bytes:
     return " ".join([RELEASE, kernels.cache_prefix(), *libraries]).encode()
 
 
-def are_worth_keeping(blobs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Return which of these blobs' results, of these widths and heights, belong in the cache."""
-    is_small = sizes[0] * sizes[1] / _MOST_GROWTH <= blobs["width"] * blobs["height"]
-    return (blobs["codec"][..., None] == _ORIGINALS).any(axis=-1) & is_small
-
-
 class ResultCache:
     """One stream's use of the cache in one worker. Its entries are not evicted while it exists."""
 
     def __init__(self, cache_bytes: int | None) -> None:
+        self._cache_bytes, self._failure = cache_bytes, ""
         self._cache: ImageCache | None = None
-        self._failure = ""
-        try:
-            self._lease = CacheLease(cache_bytes)
-            self._cache = ImageCache(self._lease.ticket)
-        except (OSError, LoaderError) as error:
-            self._failure = (
-                f"The image cache cannot be used ({printable(error)}), so each image is decoded "
-                "each time. Set the server's XDG_CACHE_HOME to a folder that it can write to."
-            )
 
     @property
     def failure(self) -> str:
         """The warning that says why the cache does not work, or an empty string."""
         return self._cache.failure if self._cache else self._failure
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Surround one batch's calls of `fill`."""
-        with self._cache.reading() if self._cache else contextlib.nullcontext():
-            yield
+    def keeps(self, blobs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return which blobs' results, of these widths and heights, belong in the cache."""
+        is_small = sizes[0] * sizes[1] / _MOST_GROWTH <= blobs["width"] * blobs["height"]
+        is_kept = (blobs["codec"][:, None] == _ORIGINALS).any(axis=1) & is_small
+        if is_kept.any() and self._cache_bytes != 0 and not (self._cache or self._failure):
+            try:
+                self._lease = CacheLease(self._cache_bytes)
+                self._cache = ImageCache(self._lease.ticket)
+            except (OSError, LoaderError) as error:
+                self._failure = (
+                    f"The image cache cannot be used ({printable(error)}), so images are decoded "
+                    "each time. Set the server's XDG_CACHE_HOME to a folder that it can write to."
+                )
+        return is_kept & (self._cache is not None)
 
-    def fill(self, canvas: np.ndarray, recipe: bytes, draw: Callable[[], None]) -> None:
-        """Fill an RGBX canvas from the cache, or else with `draw`, whose work `recipe` defines."""
-        key = xxhash.xxh3_128_digest(_release() + recipe)
-        if self._cache and (entry := self._cache.get(key, b"")):
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context for one batch's calls of `load` and `save`, which follow `keeps`."""
+        return self._cache.reading() if self._cache else contextlib.nullcontext()
+
+    def load(self, recipe: bytes, canvas: np.ndarray) -> bool:
+        """Fill an RGBX canvas with the result that `recipe` defines, if the cache has that."""
+        entry = self._cache and self._cache.get(xxhash.xxh3_128_digest(_release() + recipe), b"")
+        if entry:
             cv2.cvtColor(entry.pixels().reshape(*canvas.shape[:2], 3), cv2.COLOR_RGB2RGBA, canvas)
-            return
-        draw()
+        return bool(entry)
+
+    def save(self, recipe: bytes, canvas: np.ndarray) -> None:
         if self._cache:
-            self._cache.put(key, b"", b"", cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB))
+            pixels = cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB)
+            self._cache.put(xxhash.xxh3_128_digest(_release() + recipe), b"", b"", pixels)

@@ -12,13 +12,14 @@ from loader_server.fields.table import kind_of
 
 @dataclass(frozen=True)
 class Spec:
-    """With `as_levels`, images stay uint8 where they can, and the client makes the floats.
+    """What a stream's batches shall be.
 
-    With `is_narrow`, the client also applies the changes to those floats, and widens masks.
-
-    `is_bucketed` says that a batch sampler chooses each batch's length, and perhaps its size.
-    With `keeps_type`, what a last Python step returns is not made `dtype`.
-    `cache_bytes` bounds the image cache. None is its default bound, and 0 leaves it unused.
+    Attributes:
+        as_levels: Images stay uint8 where they can, and the client makes the floats.
+        is_narrow: The client also applies the changes to those floats, and widens masks.
+        is_bucketed: A batch sampler chooses each batch's length, and perhaps its size.
+        keeps_type: What a last Python step returns is not made `dtype`.
+        cache_bytes: The image cache's bound. None is its default, and 0 leaves it unused.
     """
 
     chain: Sequence[ops.Op]

@@ -31,8 +31,8 @@ from loader_server import kernels, plugins
 from loader_server.kernels import cache
 from loader_server.pipeline import warming
 from loader_server.pipeline.arrangement import Arrangement, narrowed
-from loader_server.pipeline.pixels import Pixels
-from loader_server.pipeline.render import Batch, Renderer, Texts
+from loader_server.pipeline.pixels import BlobReader
+from loader_server.pipeline.render import PlannedBatch, Renderer, Texts
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import loading
 from loader_server.pipeline.steps.renderer import SteppedRenderer
@@ -59,14 +59,16 @@ from loader_server.workers.worker import join_pool
 _CLOSED = Done(0.0, Error(error="The stream has closed."))
 
 
-def _open_pixels(setup: Setup, descriptors: list[int]) -> Pixels:
+def _open_pixels(setup: Setup, descriptors: list[int]) -> BlobReader:
     _, *of_sentry = descriptors  # The first keeps the server's version for as long as we run.
     store = Store(Path(os.fsdecode(setup.folder)), setup.manifest, None)
     store.verified = stamps.join(store.stamps, *of_sentry)
-    return Pixels(store)
+    return BlobReader(store)
 
 
-def _make_renderer(pixels: Pixels, setup: Setup, opening: Opening) -> Renderer | SteppedRenderer:
+def _make_renderer(
+    pixels: BlobReader, setup: Setup, opening: Opening
+) -> Renderer | SteppedRenderer:
     request = _request_of(opening)
     as_levels = request.levels or not opening.is_shared
     spec = Spec(
@@ -137,7 +139,7 @@ class _Worker:
         self._streams: dict[int, _Stream] = {}
         self._inbox = deque(decode(frame, Instruction) for frame in early)
         # The batch of the job at the head of the inbox, if it is planned already.
-        self._planned: Batch | None = None
+        self._planned: PlannedBatch | None = None
 
     def run(self) -> None:
         while True:
@@ -289,7 +291,7 @@ class _Worker:
         )
         return Done(0.0, description)
 
-    def _inline(self, renderer: Renderer, batch: Batch) -> tuple[memoryview, Texts]:
+    def _inline(self, renderer: Renderer, batch: PlannedBatch) -> tuple[memoryview, Texts]:
         out = np.zeros(batch.arrangement.size, np.uint8)
         return out.data, renderer.render(batch, out, self._progress)
 
@@ -314,7 +316,9 @@ class _Worker:
         fields = {"texts": batch.texts, "slow_step": renderer.slow_step}
         return _reply(job, renderer.spec, arranged, batch.out, slot, batch.notices, **fields)
 
-    def _render(self, job: RenderBatch, renderer: Renderer, batch: Batch, slot: np.ndarray) -> Done:
+    def _render(
+        self, job: RenderBatch, renderer: Renderer, batch: PlannedBatch, slot: np.ndarray
+    ) -> Done:
         if self._pixels.is_cold:
             self._look_ahead()
         arranged = batch.arrangement

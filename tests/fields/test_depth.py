@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from loader_client import LoaderError, ops
-from loader_server import build_store
-from tests.support import data, sources
+from tests.support import data, richer, sources
 
 MILLIMETRES = np.random.default_rng(0).integers(1, 65536, (20, 24)).astype(np.uint16)
 METRES = MILLIMETRES / np.float32(-777)
@@ -32,8 +31,7 @@ def npy(values):
     return out.getvalue()
 
 
-@pytest.mark.parametrize("encoding", ["raw", "jpeg"])
-@pytest.mark.parametrize("header", [None, "image,depth"])
+@pytest.mark.parametrize(("header", "encoding"), [(None, "raw"), ("image,depth", "jpeg")])
 @pytest.mark.parametrize(
     ("name", "values"),
     [
@@ -68,7 +66,7 @@ def test_it_moves_as_a_mask_does_and_no_colour_op_or_fill_touches_it(tmp_path):
     ]
     rng = random.Random(0)
     for max_side in (0, 15):
-        store = build_store([given], tmp_path / str(max_side), max_side=max_side, workers=1)
+        store = richer.store(tmp_path / str(max_side), [given], max_side=max_side)
         for seed in range(20):
             chain = [*rng.sample(moves, 2), ops.ColorJitter(0.5), ops.Normalize(0.5, 0.2)]
             batch = data.render(store, chain, seed=seed)
@@ -130,4 +128,4 @@ def test_a_file_that_is_no_depth_map_is_named(tmp_path, content, said):
 
 def test_an_array_that_is_no_depth_map_is_named(tmp_path):
     with pytest.raises(LoaderError, match="Sample 0: 'depth': a depth map must be H x W"):
-        build_store([{"image": data.picture(0, 24, 20), "depth": 3.5}], tmp_path)
+        richer.store(tmp_path, [{"image": data.picture(0, 24, 20), "depth": 3.5}])

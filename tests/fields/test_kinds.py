@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from loader_client import LoaderError, ZmqDataset, ops, show
-from loader_server import build_store, plugins
-from tests.support import data, servers
+from loader_server import plugins
+from tests.support import data, richer, servers
 
 CHAIN = [ops.RandomCrop(8), ops.RandomHorizontalFlip()]
 SMALL = {"batch_size": 3, "shuffle": True}
@@ -32,7 +32,7 @@ def sample(at):
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    return build_store(map(sample, range(14)), tmp_path_factory.mktemp("kinds"), workers=1)
+    return richer.store(tmp_path_factory.mktemp("kinds"), map(sample, range(14)))
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +138,6 @@ def test_a_plugin_may_change_a_text_and_leave_out_new_keys(store, monkeypatch):
 
 def test_a_mask_and_a_target_can_stand_together(tmp_path):
     given = sample(0) | {"mask": np.arange(132).reshape(11, 12)}
-    batch = data.render(build_store([given], tmp_path, workers=1), [], dtype="uint8")
+    batch = data.render(richer.store(tmp_path, [given]), [], dtype="uint8")
     assert np.array_equal(batch["mask"][0], given["mask"])
     assert np.array_equal(batch["target_image"][0].transpose(1, 2, 0), given["target_image"])

@@ -5,7 +5,7 @@ import pytest
 
 from loader_client import LoaderError, ops
 from loader_server.fields import mirror
-from tests.support import data
+from tests.support import data, sources
 
 
 def scheme_for(shape, flag=None, names=()):
@@ -29,7 +29,7 @@ def test_names_give_the_pairs_unless_some_hide_one():
 
 
 def test_a_real_scheme_in_another_order_is_not_trusted(shared):
-    points = data.build(shared / "faces/train.txt").column("landmarks")
+    points = sources.labels_of(shared / "faces/train.txt").samples.columns["landmarks"]
     labelled = np.ones(points.shape[:2], bool)
     order = [*range(36), *np.roll(range(42, 48), 3), *range(36, 42), *range(48, 68)]
     assert mirror.choose(None, points, labelled, []).scheme == "ibug68"

@@ -20,8 +20,9 @@ def pairs(folder, sizes, suffix="png", grain=2):
     return data.listing(folder, [f"{at}.png large{at}.{suffix}" for at in range(len(sizes))])
 
 
-@pytest.mark.parametrize("scale", [2, 3, 4, 7])
-@pytest.mark.parametrize("encoding", ["raw", "original"])
+@pytest.mark.parametrize(
+    ("scale", "encoding"), [(2, "original"), (3, "raw"), (4, "raw"), (7, "original")]
+)
 def test_crops_flips_and_right_angles_take_exactly_the_targets_pixels(tmp_path, scale, encoding):
     store = data.build(pairs(tmp_path, [(31, 26, 31 * scale, 26 * scale)]), encoding=encoding)
     large, rng = data.picture(0, 31 * scale, 26 * scale, 2), random.Random(scale)

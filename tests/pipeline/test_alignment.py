@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ops
-from loader_server import build_store
-from tests.support import data
+from tests.support import data, richer
 
 ARCFACE = [
     (38.2946, 51.6963),
@@ -46,7 +45,7 @@ def test_alignment_uses_the_labelled_points_alone(tmp_path):
     points = data.FACE * 10 + 40
     sample = {"image": data.picture(0, 90, 90), "landmarks": points}
     samples = [sample | {"labelled": np.arange(5) < count} for count in (3, 1)]
-    batch = data.render(build_store(samples, tmp_path / "s"), [ops.AlignToLandmarks(ARCFACE, 112)])
+    batch = data.render(richer.store(tmp_path / "s", samples), [ops.AlignToLandmarks(ARCFACE, 112)])
     assert np.allclose(batch["landmarks"][0, :3], least_squares(points[:3], ARCFACE[:3]), atol=1e-2)
     assert np.allclose(batch["affine"][1, :, :2], np.eye(2) * 112 / 90 / 1.25)
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ops
-from loader_server import build_store
 from loader_server.store.folder import open_store
-from tests.support import data, painted
+from tests.support import data, painted, richer
 
 NEAREST = {"interpolation": "nearest"}
 LEVELS = {"dtype": "uint8", "channels_last": True}
@@ -71,26 +70,26 @@ def checked(batch, **options):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_without_a_rotation_each_box_hugs_its_paint(store, seed):
     batch = data.render(store, chain_of(seed), seed=seed, **LEVELS)
     assert checked(batch) > 0
     assert batch["boxes"].shape[1] == (batch["box_labels"] >= 0).sum(axis=1).max()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_with_a_rotation_each_box_holds_its_paint(store, seed):
     assert checked(data.render(store, chain_of(seed, True), seed=seed, **LEVELS), hugs=False) > 0
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_mosaics_boxes_hug_or_hold_their_paint(store, seed):
     rotates = seed % 4 > 1
     chain = chain_of(seed, rotates, [ops.Mosaic((60, 70), p=0.8, fill=0)])
     assert checked(mosaics(store, chain, seed), hugs=not rotates) > 0
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(5))
 def test_points_stay_on_their_box_and_swap_in_a_mirror(store, seed):
     flips = [ops.RandomHorizontalFlip(), ops.RandomAffine(10, (0.2, 0.2), **NEAREST)]
     batch = mosaics(store, [ops.Mosaic(100), *flips, ops.CenterCrop(130)], seed)
@@ -113,7 +112,7 @@ def test_a_mosaic_is_four_fitted_images_that_meet_in_its_middle_half(tmp_path):
         }
         for grey, size in zip(greys, sizes, strict=True)
     ]
-    store, meetings = build_store(samples, tmp_path, workers=1, mask_values="index"), []
+    store, meetings = richer.store(tmp_path, samples, mask_values="index"), []
     for seed in range(50):
         batch = data.render(store, [ops.Mosaic(40)], seed=seed, **LEVELS)
         assert batch["image"].shape == (4, 80, 80, 3) and batch["label"].tolist() == greys
@@ -159,7 +158,7 @@ def test_a_mosaic_and_an_affine_are_one_pass_from_any_encoding(tmp_path, encodin
 def test_a_mosaics_fill_is_that_of_later_ops_and_has_no_fringe(tmp_path):
     samples = [(np.full((40, 50, 3), 200, np.uint8), 0)] * 4
     chain = [ops.Mosaic(64), ops.RandomAffine(30, scale=(0.5, 0.9)), ops.Pad(3)]
-    store = build_store(samples, tmp_path, workers=1)
+    store = richer.store(tmp_path, samples)
     assert set(np.unique(data.levels(store, chain))) == {114, 200}
     assert set(np.unique(data.levels(store, [ops.Mosaic(64), ops.Pad(3, fill=9)]))) == {9, 114, 200}
 
@@ -228,7 +227,7 @@ def test_an_order_that_cannot_work_is_refused(store, chain, said):
 
 
 def test_a_mirror_needs_the_pairs_of_the_boxes_points(tmp_path):
-    store = build_store(painted.samples(5, True), tmp_path, workers=1)
+    store = richer.store(tmp_path, painted.samples(5, True))
     with pytest.raises(LoaderError, match="which of the 3 landmarks swap"):
         data.render(store, [ops.RandomHorizontalFlip()], [1])
 

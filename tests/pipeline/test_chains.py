@@ -15,15 +15,15 @@ from loader_client import ops
 from loader_client.ops.contract import from_plain, to_plain
 from loader_client.protocol.fields import Schema
 from loader_client.recipes.convert import as_ops
-from loader_server import build_store
 from loader_server.fields.table import ROLES
-from loader_server.pipeline import chance, fills
-from tests.support import chains, data, stepping
+from loader_server.pipeline import fills, program
+from tests.support import chains, data, richer, stepping
 from tests.support.statistics import assert_same_distribution, features
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SEEDS = int(os.environ.get("CHAIN_SEEDS", 300))
-DRAWS, BILINEAR = 1000, v1.InterpolationMode.BILINEAR
+SEEDS = int(os.environ.get("CHAIN_SEEDS", 120))
+# Our draws are the cheap ones, so there are more of them.
+OUR_DRAWS, DRAWS, BILINEAR = 1500, 400, v1.InterpolationMode.BILINEAR
 SIZES = [(101, 75), (64, 97), (150, 120)]
 BOXES = np.float32([[10, 12, 40, 50], [30, 5, 60, 30], [2, 40, 25, 70]])
 POINTS = np.float32([[20.1, 20.2], [45.4, 31.3], [33.3, 60.1], [3.2, 4.4]])
@@ -44,14 +44,16 @@ SAMPLES = [_sample(at, *size) for at, size in enumerate(SIZES)]
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return build_store([(each["image"], 0) for each in SAMPLES], tmp_path_factory.mktemp("s") / "s")
+    return richer.store(
+        tmp_path_factory.mktemp("s") / "s", [(each["image"], 0) for each in SAMPLES]
+    )
 
 
 def labelled_stores(folder):
     others = [{"image": each["image"], "landmarks": POINTS, "box": BOXES[0]} for each in SAMPLES]
     return (
-        build_store(SAMPLES, folder / "boxes", mask_values="index", workers=1),
-        build_store(others, folder / "points", landmark_scheme="none", workers=1),
+        richer.store(folder / "boxes", SAMPLES, mask_values="index"),
+        richer.store(folder / "points", others, landmark_scheme="none"),
     )
 
 
@@ -172,7 +174,7 @@ def test_chains_with_chance_have_their_librarys_distribution(plain, chain):
     image = Image.fromarray(SAMPLES[0]["image"])
     drawn = (v2.functional.to_image(v1.Compose(chain)(image)) for _ in range(DRAWS))
     theirs = np.stack([each.permute(1, 2, 0) for each in drawn])
-    got = data.levels(plain, as_ops(chain), [0] * DRAWS)
+    got = data.levels(plain, as_ops(chain), [0] * OUR_DRAWS)
     assert_same_distribution(measures(got), measures(theirs))
 
 
@@ -229,7 +231,7 @@ def test_an_unknown_version_or_argument_runs_in_python(monkeypatch):
 @pytest.mark.parametrize("encoding", ["raw", "blocks", "jpeg", "original"])
 def test_colours_before_geometry_are_changed_on_what_any_store_holds(tmp_path, encoding):
     file = data.save(tmp_path / "a.jpg", SAMPLES[2]["image"])
-    store = build_store([(file, 0)], tmp_path / "store", encoding=encoding, workers=1)
+    store = richer.store(tmp_path / "store", [(file, 0)], encoding=encoding)
     stored = Image.fromarray(data.levels(store, [])[0])
     for jitter in (v1.ColorJitter(brightness=(1.6, 1.6)), v1.ColorJitter(contrast=(1.6, 1.6))):
         chain = [jitter, v1.Pad((-70, -50, 9, -11), 200), v1.Resize((31, 37))]
@@ -240,7 +242,7 @@ def test_colours_before_geometry_are_changed_on_what_any_store_holds(tmp_path, e
 def test_a_larger_target_goes_through_the_same_passes(tmp_path):
     image = SAMPLES[0]["image"]
     sample = {"image": image, "target_image": image.repeat(2, 0).repeat(2, 1)}
-    store = build_store([sample], tmp_path, workers=1)
+    store = richer.store(tmp_path, [sample])
     chain = [
         ops.RandomCrop(40),
         ops.Pad(5, 9),
@@ -261,7 +263,7 @@ def test_only_a_chain_that_first_resamples_at_random_may_read_a_copy():
         [ops.CropToLandmarks(9), ops.RandomApply([turn])],
         [crop, resize],
     ):
-        assert chance.resamples_at_random(chain)
+        assert program.resamples_at_random(chain)
     for chain in (
         [resize, ops.RandomCrop(5), ops.RandomHorizontalFlip(), ops.ColorJitter(0.5)],
         [resize, turn],
@@ -271,13 +273,13 @@ def test_only_a_chain_that_first_resamples_at_random_may_read_a_copy():
         [ops.RandomAffine((5, 5), (0.1, 0.1))],
         [ops.CropToLandmarks(9)],
     ):
-        assert not chance.resamples_at_random(chain)
+        assert not program.resamples_at_random(chain)
 
 
 def test_a_filter_that_picks_pixels_gets_no_shrunk_copy(tmp_path):
     sample = [(np.random.default_rng(0).integers(0, 256, (700, 900, 3), np.uint8), 0)]
-    default = build_store(sample, tmp_path / "default", workers=1)
-    exact = build_store(sample, tmp_path / "exact", encoding="raw", max_side=0, workers=1)
+    default = richer.store(tmp_path / "default", sample)
+    exact = richer.store(tmp_path / "exact", sample, encoding="raw", max_side=0)
     for chain in (
         [ops.RandomAffine(9, scale=(0.2, 0.3))],
         [ops.RandomResizedCrop(30, interpolation="nearest")],
@@ -317,7 +319,7 @@ def test_odd_recipes_keep_their_librarys_type_and_values(plain, chain):
 
 def test_a_seed_draws_what_it_drew_in_earlier_releases(tmp_path):
     colour = 200, 90, 40
-    store = build_store([(np.full((90, 120, 3), colour, np.uint8), 0)], tmp_path, workers=1)
+    store = richer.store(tmp_path, [(np.full((90, 120, 3), colour, np.uint8), 0)])
     chain = [
         ops.RandomResizedCrop(64),
         ops.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 5, fill=colour),

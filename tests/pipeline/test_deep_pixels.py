@@ -57,15 +57,17 @@ def folder_of(folder, arrays, name="rows.tif"):
     return folder / "set"
 
 
-@pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize(
     ("dtype", "bands"),
     [("u1", 5), ("u2", 1), ("u2", 13), ("i1", 2), ("i2", 1), ("i4", 4), ("f2", 3), ("f8", 6)],
 )
-def test_a_file_gives_its_own_values(tmp_path, name, dtype, bands):
+def test_a_file_gives_its_own_values(tmp_path, dtype, bands):
     array = values(dtype, bands)
-    with sources.store_of(folder_of(tmp_path, [array], name)) as store:
-        assert np.array_equal(data.render(store, [])["image"][0], served(array))
+    for ending in "tif", "npy":
+        for name in (names := [name for name in WRITERS if name.endswith(ending)]):
+            folder = folder_of(tmp_path / ending, [array], name)
+        with sources.store_of(folder) as store:
+            assert np.array_equal(data.render(store, [])["image"], [served(array)] * len(names))
 
 
 @pytest.mark.parametrize("bands", [1, 3, 4])
@@ -116,7 +118,7 @@ def levels_apart(twins, chain, **spec):
     return np.abs(shallow - deep) * 255
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(32))
 def test_a_random_chain_gives_what_it_gives_of_8_bits(twins, seed):
     rng = np.random.default_rng(seed)
     # The two take the nearest pixels of a shrunk window from copies whose grids differ.

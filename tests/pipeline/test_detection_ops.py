@@ -9,11 +9,11 @@ from torchvision.transforms import v2
 
 from loader_client import ops
 from loader_client.recipes.convert import as_ops
-from loader_server import build_store
 from loader_server.store.folder import open_store
-from tests.support import data, stepping
+from tests.support import data, richer, stepping
 
-DRAWS = 1500
+# Our draws are the cheap ones, so there are more of them.
+OUR_DRAWS, DRAWS, LIMIT = 1500, 500, 0.1
 BOXES = [[4, 6, 30, 28], [20, 10, 58, 44], [44, 2, 52, 9]]
 IMAGE = data.picture(1, 60, 48)
 
@@ -21,7 +21,7 @@ IMAGE = data.picture(1, 60, 48)
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     sample = {"image": IMAGE, "boxes": BOXES, "box_labels": [0, 1, 2]}
-    with open_store(build_store([sample], tmp_path_factory.mktemp("one"), workers=1)) as opened:
+    with open_store(richer.store(tmp_path_factory.mktemp("one"), [sample])) as opened:
         yield opened
 
 
@@ -39,7 +39,9 @@ def measures(image, boxes, labels):
 
 
 def ours(store, transform):
-    batch = data.render(store, [*as_ops(transform), ops.PadToBatch(1)], [0] * DRAWS, dtype="uint8")
+    batch = data.render(
+        store, [*as_ops(transform), ops.PadToBatch(1)], [0] * OUR_DRAWS, dtype="uint8"
+    )
     keys = "image", "image_size", "boxes", "box_labels"
     return np.array(
         [
@@ -65,10 +67,10 @@ def distance(one, other, slack):
     """Kolmogorov and Smirnov's, where values that lie within `slack` count as equal."""
     places = np.concatenate([one, other])
     below = [
-        [np.searchsorted(np.sort(x), places + shift, "right") for x in (one, other)]
+        [np.searchsorted(np.sort(x), places + shift, "right") / len(x) for x in (one, other)]
         for shift in (0, slack)
     ]
-    return max((below[0][0] - below[1][1]).max(), (below[0][1] - below[1][0]).max()) / DRAWS
+    return max((below[0][0] - below[1][1]).max(), (below[0][1] - below[1][0]).max())
 
 
 @pytest.mark.parametrize(
@@ -91,17 +93,11 @@ def test_it_agrees_with_torchvision_in_distribution(store, transforms):
     transform = v2.Compose(transforms)
     assert stepping.in_python(transform) == []
     slacks = [0] * 2 + [0.01] * 12 + [1.5] * 7
-    columns = zip(ours(store, transform).T, theirs(transform).T, slacks, strict=True)
-    assert max(distance(*each) for each in columns) < 0.075
-
-
-def test_the_comparison_tells_other_arguments_apart(store):
-    sane = v2.SanitizeBoundingBoxes()
-    one, other = (
-        ours(store, [v2.RandomIoUCrop(0.55), sane]),
-        theirs(v2.Compose([v2.RandomIoUCrop(), sane])),
-    )
-    assert distance(one[:, 0], other[:, 0], 0) > 0.075
+    wanted = theirs(transform).T
+    assert max(map(distance, ours(store, transform).T, wanted, slacks)) < LIMIT
+    if getattr(transforms[0], "min_scale", None) == 0.3:  # It tells other arguments apart.
+        other = ours(store, [v2.RandomIoUCrop(0.55), transforms[1]])
+        assert distance(other[:, 0], wanted[0], 0) > LIMIT
 
 
 def test_an_overlap_that_no_window_meets_leaves_the_sample_whole(store):

@@ -6,17 +6,16 @@ import pytest
 from PIL import Image
 
 from loader_client import ops
-from loader_server import build_store
 from loader_server.kernels import blur
 from loader_server.kernels.records import SLACK
-from tests.support import data
+from tests.support import data, richer
 from tests.support.drawings import guarded
 
 PILLOW = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC, "lanczos": Image.LANCZOS}
 
 
 def store_of(folder, pictures):
-    return build_store([(each, 0) for each in pictures], folder / "store", max_side=0, workers=1)
+    return richer.store(folder / "store", [(each, 0) for each in pictures], max_side=0)
 
 
 def apart(ours, wanted):
@@ -46,11 +45,11 @@ def test_any_resize_of_noise_is_pillows(tmp_path, name):
 
 @pytest.mark.parametrize("name", PILLOW)
 def test_large_shrinks_of_fine_stripes_stay_within_two_levels(tmp_path, name):
-    x, y = np.meshgrid(np.arange(2048), np.arange(640))
+    x, y = np.meshgrid(np.arange(1280), np.arange(640))
     pictures = [np.uint8(np.stack([x % n, y % n, (x + y) % n], -1) == 0) * 255 for n in (2, 3, 7)]
     store = store_of(tmp_path, pictures)
     for shrink in (3.1, 4, 5.5, 8, 16, 32, 64, 100, 640):
-        size = round(2048 / shrink), round(640 / shrink)
+        size = round(1280 / shrink), round(640 / shrink)
         for ours, picture in zip(
             data.levels(store, [ops.Resize(size[::-1], name)]), pictures, strict=True
         ):

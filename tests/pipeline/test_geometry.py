@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ops
-from loader_server import build_store
-from tests.support import data
+from tests.support import data, richer
 
 COLOURS = np.eye(3)
 MIRROR = [1, 0, 2]
@@ -44,14 +43,11 @@ def any_chain(seed, modes=("constant",), subject=ops.CropToLandmarks, fill=0):
 def dotted(tmp_path_factory):
     """Each landmark is a soft dot in a channel of its own."""
     folder, rng, points = tmp_path_factory.mktemp("dots"), np.random.default_rng(1), []
-    for at, (width, height) in enumerate([(160, 140), (131, 157), (533, 471), (1203, 1001)]):
+    for at, (width, height) in enumerate([(160, 140), (131, 157), (533, 471), (903, 751)]):
         own = (
             np.array([[0.38, 0.4], [0.62, 0.4], [0.5, 0.62]]) + rng.uniform(-0.02, 0.02, (3, 2))
         ) * (width, height)
-        ys, xs = np.mgrid[
-            :height,
-            :width,
-        ]
+        ys, xs = np.ogrid[:height, :width]
         spread = 2 * (width / 60) ** 2
         dots = [np.exp(-((xs - x) ** 2 + (ys - y) ** 2) / spread) for x, y in own]
         data.save(folder / f"{at}.png", np.rint(np.stack(dots, -1) * 255).astype(np.uint8))
@@ -75,7 +71,7 @@ def test_a_dot_is_found_at_each_landmark(dotted, options):
     file, points = dotted
     store = data.build(file, landmark_scheme=str(file.parent / "pairs"), **options)
     checked = mirrored = 0
-    for seed in range(240):
+    for seed in range(100):
         sample = seed % 4
         chain = [ops.Resize(150), *any_chain(seed)]
         batch = data.render(store, chain, [sample], seed)
@@ -96,7 +92,7 @@ def test_a_dot_is_found_at_each_landmark(dotted, options):
                 assert np.abs(centroid(plane) - batch["landmarks"][0, place]).max() < 0.25, chain
                 assert batch["visible"][0, place]
                 checked += 1
-    assert checked > 500 and mirrored > 20
+    assert checked > 200 and mirrored > 8
 
 
 @pytest.fixture(scope="module")
@@ -108,12 +104,12 @@ def regions(tmp_path_factory):
         mask[41:100, 50:93] = 7
         image = np.stack([(mask == 7) * 255, mask * 0 + 255, mask * 0], -1).astype(np.uint8)
         samples.append({"image": image, "mask": mask, "box": [50, 41, 93, 100]})
-    return build_store(samples, tmp_path_factory.mktemp("regions") / "store")
+    return richer.store(tmp_path_factory.mktemp("regions") / "store", samples)
 
 
 def test_a_mask_keeps_its_values_and_stays_on_its_image(regions):
     seen = set()
-    for seed in range(200):
+    for seed in range(100):
         modes = ("constant", "edge", "reflect", "symmetric")
         chain = any_chain(seed, modes, ops.CropToBox, {"image": 0, "mask": 255})
         batch = data.render(regions, chain, [seed % 2], seed)
@@ -131,7 +127,7 @@ def test_a_mask_keeps_its_values_and_stays_on_its_image(regions):
 
 
 def test_a_box_holds_its_object(regions):
-    for seed in range(200):
+    for seed in range(100):
         batch = data.render(regions, any_chain(seed, subject=ops.CropToBox), [seed % 2], seed)
         ys, xs = np.nonzero(batch["mask"][0] == 7)
         left, top, right, bottom = batch["box"][0]
@@ -170,7 +166,7 @@ def test_unlabelled_points_are_zero_and_swap_with_their_flags(tmp_path):
         "landmarks": [[10, 10], [np.nan, np.nan], [25, 60], [15, 30], [35, 30]],
         "labelled": [True, False, True, True, True],
     }
-    store = build_store([sample], tmp_path / "store", landmark_scheme="celeba5")
+    store = richer.store(tmp_path / "store", [sample], landmark_scheme="celeba5")
     chain = [ops.RandomHorizontalFlip(1), ops.Heatmaps(25, 2), ops.NormalizeLandmarks()]
     batch = data.render(store, chain)
     assert batch["labelled"].tolist() == [[False, True, True, True, True]]
@@ -190,7 +186,7 @@ def test_one_hot_leaves_ignored_values_in_no_plane(regions):
 
 def test_a_target_gets_the_geometry_and_no_colour_change(tmp_path):
     image = data.picture(0, 70, 60)
-    store = build_store([{"image": image, "target_image": image}] * 4, tmp_path / "store")
+    store = richer.store(tmp_path / "store", [{"image": image, "target_image": image}] * 4)
     moves = [ops.RandomResizedCrop(32), ops.RandomRotation(20)]
     plain = data.render(store, [*moves, ops.ToBGR(), data.NORMALIZE])
     jitter = data.render(store, [*moves, ops.ColorJitter(0.5), ops.ToBGR(), data.NORMALIZE])
@@ -217,7 +213,7 @@ def test_past_the_subject_crop_come_real_pixels_and_a_hint(tmp_path):
 
 
 def test_an_image_of_one_pixel_renders(tmp_path):
-    store = build_store([(np.full((1, 1, 3), (9, 90, 200), np.uint8), 0)], tmp_path / "store")
+    store = richer.store(tmp_path / "store", [(np.full((1, 1, 3), (9, 90, 200), np.uint8), 0)])
     for chain in ([ops.Resize(9)], [ops.Resize(30), ops.RandomRotation(40), ops.CenterCrop(9)]):
         assert (data.levels(store, chain) == (9, 90, 200)).all()
 

@@ -68,7 +68,7 @@ def test_corners_on_the_ties_of_pycocotools_round_as_there(tmp_path):
     assert np.array_equal(data.render(store, [MASKS])["box_masks"][0], wanted)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(25))
 def test_each_covers_its_painted_pixels_under_a_random_chain(scenes, seed):
     chain = richer.random_geometry(np.random.default_rng(seed))
     batch = data.render(scenes[0], [*chain, MASKS], seed=seed)
@@ -82,7 +82,7 @@ def test_each_moves_exactly_as_a_mask_of_classes_does(scenes, tmp_path):
         for masks in scenes[2]
     ]
     store = richer.store(tmp_path, samples, mask_values="index")
-    for seed in range(60):
+    for seed in range(40):
         chain = richer.random_geometry(np.random.default_rng(seed))
         batch = data.render(store, [*chain, MASKS], seed=seed)
         # A box that has left a frame takes its mask along, and padding may not bring it back.

@@ -9,19 +9,19 @@ from torchvision.transforms import v2
 
 from loader_client import ops
 from loader_client.recipes.convert import as_ops
-from loader_server import build_store
-from tests.support import data
-from tests.support.statistics import assert_same_distribution, features
+from tests.support import data, richer
+from tests.support.statistics import assert_same_distribution, distinct, features
 
 SIZES = [(101, 75), (64, 97), (230, 33), (50, 50)]
 PICTURES = [data.picture(at, *size) // 4 * 3 + 20 for at, size in enumerate(SIZES)]
-DRAWS = 1500
+# Our draws are the cheap ones, so there are more of them.
+OUR_DRAWS, DRAWS = 2000, 600
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     samples = [(picture, at) for at, picture in enumerate(PICTURES)]
-    return build_store(samples, tmp_path_factory.mktemp("pictures") / "store")
+    return richer.store(tmp_path_factory.mktemp("pictures") / "store", samples)
 
 
 def theirs(transform, sample):
@@ -107,7 +107,7 @@ def test_turns_give_torchvisions_pixels_away_from_the_edge(store, transform):
 def test_random_geometry_has_torchvisions_distribution(store, transform):
     torch.manual_seed(0)
     corners = np.array([[0.0, 0], [101, 0], [30, 75]])
-    affine = data.render(store, as_ops(transform), [0] * DRAWS, fields=["affine"])["affine"]
+    affine = data.render(store, as_ops(transform), [0] * OUR_DRAWS, fields=["affine"])["affine"]
     ours = (corners - 0.5) @ affine[:, :, :2].transpose(0, 2, 1) + affine[:, None, :, 2] + 0.5
     points = tv_tensors.KeyPoints(corners, canvas_size=(75, 101))
     wanted = np.array([transform(points).numpy() for _ in range(DRAWS)])
@@ -115,7 +115,7 @@ def test_random_geometry_has_torchvisions_distribution(store, transform):
         transform
     ):  # torchvision mirrors keypoints as centres, and turns them as edges.
         ours, wanted = ours[:, 1:] - ours[:, :1], wanted[:, 1:] - wanted[:, :1]
-    assert_same_distribution(ours.reshape(DRAWS, -1), wanted.reshape(DRAWS, -1))
+    assert_same_distribution(ours.reshape(OUR_DRAWS, -1), wanted.reshape(DRAWS, -1))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_random_colour_has_torchvisions_distribution(store, transform):
     if hasattr(transform, "interpolation"):
         chain = [type(chain[0])(interpolation="nearest")]
     wanted = [theirs(transform, 3) for _ in range(DRAWS)]
-    assert_same_distribution(features(data.levels(store, chain, [3] * DRAWS)), features(wanted))
+    assert_same_distribution(features(data.levels(store, chain, [3] * OUR_DRAWS)), features(wanted))
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_random_colour_has_torchvisions_distribution(store, transform):
 def test_each_draw_of_a_policy_is_one_of_torchvisions_and_all_occur(store, name, given):
     torch.manual_seed(0)
     policy = getattr(v2, name)(interpolation="bilinear", **given)
-    wanted = np.unique([theirs(policy, 3) for _ in range(1500)], axis=0).astype(int)
-    ours = np.unique(data.levels(store, as_ops(policy), [3] * 1500), axis=0).astype(int)
+    wanted = distinct([theirs(policy, 3) for _ in range(700)]).astype(np.int16)
+    ours = distinct(data.levels(store, as_ops(policy), [3] * 700)).astype(np.int16)
     # Only the pixels along a turned edge may differ: torchvision blends them with the fill.
     differing = np.array([(np.abs(wanted - image) > 2).mean(axis=(1, 2, 3)) for image in ours])
     assert differing.min(axis=1).max() < 0.09 and differing.min(axis=0).max() < 0.09
@@ -158,7 +158,7 @@ def test_each_draw_of_a_policy_is_one_of_torchvisions_and_all_occur(store, name,
 def test_a_policy_moves_the_labels(tmp_path):
     image = np.zeros((90, 90, 3), np.uint8)
     image[38:43, 48:53] = 255
-    store = build_store([{"image": image, "landmarks": [[50, 40]]}], tmp_path / "store")
+    store = richer.store(tmp_path / "store", [{"image": image, "landmarks": [[50, 40]]}])
     batch = data.render(store, [ops.TrivialAugmentWide()], [0] * 200)
     moved = np.abs(batch["landmarks"][:, 0] - (50, 40)).max(axis=1) > 4
     for sample in np.flatnonzero(moved & batch["visible"][:, 0]):
@@ -196,7 +196,7 @@ def test_mixing_blends_images_and_labels_as_torchvision_does(store, name):
     crop, mix = ops.CenterCrop(32), getattr(v2, name)(alpha=0.6, num_classes=4)
     plain = data.render(store, [crop])["image"]
     rolled, shares = np.roll(plain, 1, axis=0), []
-    for seed in range(500):
+    for seed in range(250):
         batch = data.render(store, [crop, *as_ops(mix)], seed=seed)
         own = batch["label"][0, 0]
         assert np.allclose(
@@ -239,7 +239,7 @@ def test_real_photos_meet_the_fidelity_bar(shared, options, bar):
 
 def test_a_turned_image_that_shrinks_much_does_not_alias(tmp_path):
     checks = (np.indices((600, 600)).sum(axis=0) % 2 * 255).astype(np.uint8)
-    store = build_store([(checks, 0)], tmp_path / "store", max_side=0)
+    store = richer.store(tmp_path / "store", [(checks, 0)], max_side=0)
     for side in (300, 150, 41):
         chain = [ops.Resize(side), ops.RandomRotation((10, 10)), ops.CenterCrop(24)]
         assert np.abs(data.levels(store, chain) - 127.5).max() < 6

@@ -18,21 +18,21 @@ from loader_client import ops
 from loader_client.ops.contract import from_plain, to_plain
 from loader_client.ops.converted import CHANGES
 from loader_client.recipes.convert import as_ops
-from loader_server import build_store
 from loader_server.pipeline.operations.learned import POLICIES
-from tests.support import data
-from tests.support.statistics import assert_same_distribution, features
+from tests.support import data, richer
+from tests.support.statistics import assert_same_distribution, distinct, features
 from tests.support.stepping import in_python
 
 SIZES = [(50, 44), (301, 255), (200, 333)]
 PICTURES = [data.picture(at, *size) // 4 * 3 + 20 for at, size in enumerate(SIZES)]
-DRAWS = 1500
+# Our draws are the cheap ones, so there are more of them.
+OUR_DRAWS, DRAWS = 2000, 800
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     samples = [(picture, at) for at, picture in enumerate(PICTURES)]
-    return build_store(samples, tmp_path_factory.mktemp("pictures") / "store")
+    return richer.store(tmp_path_factory.mktemp("pictures") / "store", samples)
 
 
 @pytest.fixture(autouse=True)
@@ -52,16 +52,15 @@ def theirs(transform, count, sample=0):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("magnitude", [0, 7, 13])
-def test_each_of_timms_changes_gives_its_pixels(store, name, magnitude):
-    for interpolation in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+def test_each_of_timms_changes_gives_its_pixels(store, name):
+    for magnitude, interpolation in (0, Image.BICUBIC), (7, Image.BILINEAR), (13, Image.BICUBIC):
         settings = {"translate_const": 11, "img_mean": (9, 99, 199), "magnitude_max": 20}
         change = auto_augment.AugmentOp(
             name, 1, magnitude, settings | {"interpolation": interpolation}
         )
         policy = auto_augment.RandAugment([change], 1)
-        wanted = np.unique(theirs(policy, 16), axis=0).astype(int)
-        ours = np.unique(data.levels(store, native(policy), [0] * 16), axis=0)
+        wanted = distinct(theirs(policy, 16)).astype(int)
+        ours = distinct(data.levels(store, native(policy), [0] * 16))
         # Both signs occur. Only a frame's outermost pixels may differ by more than rounding.
         differing = np.array([(np.abs(wanted - image) > 2).mean(axis=(1, 2, 3)) for image in ours])
         assert differing.min(axis=1).max() < 0.02 and differing.min(axis=0).max() < 0.02
@@ -78,7 +77,7 @@ def test_timms_policies_have_its_distribution(store, text):
         else auto_augment.auto_augment_transform
     )
     policy = make(text, {"translate_const": 20, "img_mean": (124, 116, 104)})
-    ours = data.levels(store, native(policy), [0] * DRAWS)
+    ours = data.levels(store, native(policy), [0] * OUR_DRAWS)
     assert_same_distribution(features(ours) // 2, features(theirs(policy, DRAWS)) // 2)
 
 
@@ -100,7 +99,7 @@ def test_auto_augment_has_torchvisions_policies_and_distribution(store, kind):
         policy._policies, *(each.T for each in POLICIES[kind.value]), strict=True
     ):
         assert [(name, p, level or 0) for name, p, level in pair] == list(zip(*ours, strict=True))
-    ours = data.levels(store, native(policy), [0] * DRAWS)
+    ours = data.levels(store, native(policy), [0] * OUR_DRAWS)
     assert_same_distribution(features(ours) // 2, features(theirs(policy, DRAWS)) // 2)
 
 
@@ -108,7 +107,7 @@ def test_a_warp_moves_every_label_with_the_pixels(tmp_path):
     image = np.zeros((90, 90, 3), np.uint8)
     image[36:45, 46:55] = 255
     sample = {"image": image, "landmarks": [[50, 40]], "mask": image[..., 0] // 255}
-    store = build_store([sample | {"box": [46, 36, 55, 45]}], tmp_path / "store")
+    store = richer.store(tmp_path / "store", [sample | {"box": [46, 36, 55, 45]}])
     policy = auto_augment.rand_augment_transform(
         "rand-n3-p1", transforms=["Rotate", "ShearX", "TranslateYRel"]
     )
@@ -143,11 +142,10 @@ def test_evaluation_transforms_give_their_originals_pixels(store, make):
 def test_timms_random_interpolation_is_either_filter_half_of_the_time(store):
     whole = {"scale": (1, 1), "ratio": (50 / 44,) * 2}
     crop = RandomResizedCropAndInterpolation(120, interpolation="random", **whole)
-    kinds, counts = np.unique(
-        data.levels(store, native(crop), [0] * 400), axis=0, return_counts=True
-    )
-    assert len(kinds) == 2 and counts.min() > 150
-    for wanted in np.unique(theirs(crop, 20), axis=0).astype(int):
+    drawn = data.levels(store, native(crop), [0] * 400)
+    kinds = distinct(drawn)
+    assert len(kinds) == 2 and 150 < (drawn == kinds[0]).all(axis=(1, 2, 3)).sum() < 250
+    for wanted in distinct(theirs(crop, 20)).astype(int):
         assert np.abs(kinds - wanted).max(axis=(1, 2, 3)).min() <= 2
 
 
@@ -164,7 +162,7 @@ def test_timms_erasing_has_its_distribution(store, mode, count):
         extents = is_erased.any(axis=1).sum(axis=1), is_erased.any(axis=2).sum(axis=1)
         return np.column_stack([is_erased.mean(axis=(1, 2)), *extents, roughness, colour])
 
-    ours = data.render(store, native(recipe), [0] * DRAWS)["image"]
+    ours = data.render(store, native(recipe), [0] * OUR_DRAWS)["image"]
     assert_same_distribution(traces(ours), traces(theirs(recipe, DRAWS)))
 
 

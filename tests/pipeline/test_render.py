@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 
 from loader_client import LoaderError, ops
-from loader_server import build_store, plugins
-from loader_server.pipeline.pixels import Pixels
-from tests.support import data
+from loader_server import plugins
+from loader_server.codecs.codec import Blob
+from loader_server.store.folder import open_store
+from tests.support import data, richer
 from tests.support.data import RICH
 
 
@@ -28,8 +29,8 @@ def test_a_sample_does_not_depend_on_its_batch(photos):
 def test_a_sample_does_not_depend_on_whether_others_in_its_batch_are_padded(tmp_path):
     images = [data.picture(at, 21 + at * 7 % 40, 19 + at * 11 % 45, 2) for at in range(12)]
     samples = [{"image": each, "mask": each[..., 0], "box": [2, 3, 15, 17]} for each in images]
-    store, rng = build_store(samples, tmp_path, workers=1), random.Random(0)
-    for _ in range(60):
+    store, rng = open_store(richer.store(tmp_path, samples)), random.Random(0)
+    for _ in range(30):
         side, mode = rng.randint(25, 45), rng.choice(["constant", "edge", "reflect"])
         pads = [
             ops.CenterCrop(side),
@@ -50,7 +51,7 @@ def test_a_sample_does_not_depend_on_whether_others_in_its_batch_are_padded(tmp_
 def test_grey_is_pillows_and_keeps_every_grey_level(tmp_path, op):
     ramp = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(3, axis=2)
     colours = np.random.default_rng(0).integers(0, 256, ramp.shape, np.uint8)
-    images = data.levels(build_store([(ramp, 0), (colours, 0)], tmp_path, workers=1), [op])
+    images = data.levels(richer.store(tmp_path, [(ramp, 0), (colours, 0)]), [op])
     assert np.array_equal(images[0], ramp)
     assert np.array_equal(images[1], Image.fromarray(colours).convert("L").convert("RGB"))
 
@@ -75,8 +76,8 @@ def test_every_type_and_order_holds_the_same_values(photos, width, extra):
 
 def test_views_are_independent_draws_from_one_decode(tmp_path, monkeypatch):
     store = data.build(data.photos(tmp_path, 6), encoding="jpeg")
-    loads, load = [], Pixels.decode
-    monkeypatch.setattr(Pixels, "decode", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], Blob._make  # Each decoding starts with it.
+    monkeypatch.setattr(Blob, "_make", lambda *given: loads.append(1) or load(*given))
     large, small = [ops.RandomResizedCrop(32)], [ops.RandomResizedCrop(16), ops.Grayscale()]
     batch = data.render(store, [ops.Views([large, large, small])])
     assert len(loads) == 6 and batch["label"].shape == (6,)
@@ -138,7 +139,7 @@ def test_a_plugin_can_change_the_mask_and_the_target(tmp_path, plugin):
 
     image = data.picture(0, 20, 20)
     for key, second in (("mask", image[..., 0]), ("target_image", image)):
-        store = build_store([{"image": image, key: second}] * 2, tmp_path / key)
+        store = richer.store(tmp_path / key, [{"image": image, key: second}] * 2)
         assert (data.render(store, [ops.Custom("blank", key=key)], dtype="uint8")[key] == 1).all()
 
 

@@ -11,7 +11,7 @@ from torchvision.transforms import Resize
 
 from loader_client import LoaderError, ZmqDataset
 from loader_server import build_store
-from loader_server.pipeline.steps.starts import Starts
+from loader_server.pipeline.writers import ImageWriter
 from loader_server.store import folder as folders
 from loader_server.store import shards, stamps
 from tests.support import data, stepping
@@ -59,14 +59,14 @@ def test_a_change_between_two_samples_of_a_python_step_is_an_error(tmp_path, mon
     samples = [(data.picture(at, 40, 40 + at), at) for at in range(2)]
     folder = build_store(samples, tmp_path / "store", encoding="raw", workers=1)
     file, offset = place_of(folder, "pixels")
-    draw, calls = Starts._image, []
+    draw, calls = ImageWriter.write, []
 
     def changing(*given):
         if not calls:
             calls.append(flip(file, offset + 40 * 40 * 3))
         return draw(*given)
 
-    monkeypatch.setattr(Starts, "_image", changing)
+    monkeypatch.setattr(ImageWriter, "write", changing)
     with pytest.raises(LoaderError, match="damaged"):
         stepping.render(folder, [lambda image: image, Resize((8, 8))])
 

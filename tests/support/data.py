@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from loader_client import ops
-from loader_server.pipeline.pixels import Pixels
+from loader_server.pipeline.pixels import BlobReader
 from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.spec import Spec
 from loader_server.sources.spec import ListSpec
@@ -111,7 +111,7 @@ def records(store):
 
 
 def renderer(store, chain, batch_size, **spec):
-    pixels = Pixels(store)
+    pixels = BlobReader(store)
     return Renderer(pixels, store.description.mirror, Spec(chain, batch_size, **spec))
 
 
@@ -128,8 +128,8 @@ def render(store, chain, indices=None, seed=0, positions=None, **spec):
 
 def drift_of(plan):
     """How far the nearest pixels of all passes can take a sample's edges, in output pixels."""
-    drift = np.zeros(len(plan.samples))
-    for each in (plan.first, *plan.later):
+    drift = np.zeros(plan.sizes.shape[1])
+    for each in plan.passes:
         zoom = np.abs(each.matrices[:, [[0, 1], [3, 4]]]).sum(axis=2).max(axis=1)
         drift = np.where(each.active, drift * zoom + 0.5, drift)
     return drift

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loader_server import build_store
+from tests.support import richer
 
 BACKGROUND = (7, 7, 7)
 
@@ -38,7 +38,7 @@ def store(folder, count=20, with_points=False, **options):
     scheme = folder.parent / f"{folder.name}-pairs.txt"
     scheme.write_text("0 1\n")
     options |= {"landmark_scheme": scheme} if with_points else {}
-    return build_store(samples(count, with_points), folder, workers=1, **options)
+    return richer.store(folder, samples(count, with_points), **options)
 
 
 def paint_of(image):

@@ -3,18 +3,29 @@
 import contextlib
 import io
 import json
+from unittest import mock
 
 import numpy as np
 from pycocotools import mask as coco
 
 from loader_client import ops
-from loader_server import build_store
+from loader_server.store import from_python
+from loader_server.store.parts import pool
 from tests.support import data
 
 
 def store(folder, samples, **options):
-    with contextlib.redirect_stderr(io.StringIO()):
-        return build_store(samples, folder, workers=1, **options)
+    """Do what `build_store` does, but in this process."""
+
+    def here(workers):
+        return contextlib.nullcontext(data.building_here([], []))
+
+    with (
+        contextlib.redirect_stderr(io.StringIO()),
+        mock.patch.object(pool, "local_builder", here),
+        mock.patch.object(from_python, "local_builder", here, create=True),
+    ):
+        return from_python.build_store(samples, folder, **options)
 
 
 def star(rng, width, height):

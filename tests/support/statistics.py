@@ -9,10 +9,9 @@ def assert_same_distribution(ours, others):
         points = np.concatenate([one, other])
         slack = 1e-3 * np.ptp(points) + 1e-4
         for first, second in ((one, other), (other, one)):
-            lead = np.searchsorted(np.sort(first), points) - np.searchsorted(
-                np.sort(second), points + slack
-            )
-            assert lead.max() / len(one) < 2.7 * np.sqrt(2 / len(one))
+            shares = np.searchsorted(np.sort(first), points) / len(first)
+            lead = shares - np.searchsorted(np.sort(second), points + slack) / len(second)
+            assert lead.max() < 2.7 * np.sqrt(1 / len(one) + 1 / len(other))
 
 
 def features(images):
@@ -21,3 +20,8 @@ def features(images):
     return np.rint(
         np.column_stack([images.mean(axis=(1, 2)), images.std(axis=(1, 2, 3)), *halves]) / 4
     )
+
+
+def distinct(images):
+    """Do what `np.unique(images, axis=0)` does, but quickly and in any order."""
+    return np.array(list({image.tobytes(): image for image in images}.values()))

@@ -12,7 +12,7 @@ from loader_client.ops.contract import from_plain, to_plain
 from loader_client.protocol import steps
 from loader_client.recipes import shipping
 from loader_client.recipes.convert import as_ops
-from loader_server.pipeline.pixels import Pixels
+from loader_server.pipeline.pixels import BlobReader
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps.renderer import SteppedRenderer
 from loader_server.store.folder import open_store
@@ -29,7 +29,7 @@ def render(store, transform, indices=None, positions=None, **spec):
         indices = np.array(range(len(opened)) if indices is None else indices)
         positions = np.arange(len(indices)) if positions is None else np.array(positions)
         renderer = SteppedRenderer(
-            Pixels(opened),
+            BlobReader(opened),
             opened.description.mirror,
             Spec(from_plain(to_plain(chain)), len(indices), **spec),
             steps.digest_of(content),

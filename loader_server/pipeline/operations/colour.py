@@ -1,8 +1,7 @@
 """Each colour op as steps on the canvas."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +9,9 @@ from loader_client import ops
 from loader_server.fields.kind import Arrays
 from loader_server.kernels import blur, colour
 from loader_server.pipeline.operations import deep_colour
+from loader_server.pipeline.passes import Number
 from loader_server.pipeline.plan import Outputs
-from loader_server.pipeline.planner import Number, Planner, between
+from loader_server.pipeline.planner import Planner, between
 
 _JITTERS = {
     "brightness": colour.BRIGHTNESS,
@@ -19,9 +19,9 @@ _JITTERS = {
     "saturation": colour.SATURATION,
     "hue": colour.HUE,
 }
-_WAYS = {"floats": colour.ROUNDED, "cut_grey": colour.OF_TENSORS}
+_ROUNDINGS = {"floats": colour.ROUNDED, "cut_grey": colour.OF_TENSORS}
 _CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3)))) @ (1, 3, 9)
-# The ops that make one change with a probability, and the argument that has its amount.
+# These ops make one change with a probability. The string names the argument with its amount.
 SOMETIMES: dict[type[ops.Op], tuple[int, str]] = {
     ops.RandomSolarize: (colour.SOLARIZE, "threshold"),
     ops.RandomPosterize: (colour.POSTERIZE, "bits"),
@@ -32,75 +32,54 @@ SOMETIMES: dict[type[ops.Op], tuple[int, str]] = {
 }
 
 
-def _adjuster(canvas: np.ndarray) -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], None]:
-    return colour.adjust if canvas.itemsize == 1 else deep_colour.adjust
+class Adjust(NamedTuple):
+    """Changes for `colour.adjust`, with a row for each and a column for each sample.
 
-
-@dataclass(frozen=True)
-class Adjust:
-    """Changes in a row for `colour.adjust`: a row for each, and a column for each sample."""
+    They apply to the pictures that are augmented or, if `of_targets`, to the others.
+    """
 
     changes: np.ndarray
     amounts: np.ndarray
+    of_targets: bool = False
 
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
         for name, canvas in canvases.items():
-            if name in outputs.inputs:
-                _adjuster(canvas)(canvas, self.changes, self.amounts, sample)
+            if (name in outputs.inputs) != self.of_targets:
+                change = colour.adjust if canvas.itemsize == 1 else deep_colour.adjust
+                change(canvas, self.changes, self.amounts, sample)
 
 
-@dataclass(frozen=True)
-class AdjustTargets:
-    """The same change to every sample of the targets."""
-
-    change: int
-
-    def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
-        for name, canvas in canvases.items():
-            if name not in outputs.inputs:
-                _adjuster(canvas)(canvas, np.array([[self.change]]), np.zeros((1, 1)), 0)
-
-
-@dataclass(frozen=True)
-class Blur:
+class Blur(NamedTuple):
     active: np.ndarray
     sigmas: np.ndarray
     kernel_size: tuple[int, int]
 
     def apply(self, canvases: Arrays, sample: int, outputs: Outputs) -> None:
         for name in canvases.keys() & outputs.inputs.keys() if self.active[sample] else ():
-            # Taps beyond four sigma weigh less than a tenth of a grey level.
             scale, canvas = outputs.inputs[name], canvases[name]
             sigma = self.sigmas[sample] * scale
+            # Taps beyond four sigma weigh less than a tenth of a grey level.
             reaches = (min(side * scale // 2, int(4 * sigma + 1)) for side in self.kernel_size)
             (blur.blur if canvas.itemsize == 1 else deep_colour.blur)(canvas, sigma, *reaches)
-
-
-def is_pixelwise(step: object) -> bool:
-    """Whether it gives the same on a part of a canvas."""
-    changes = step.changes % colour.ROUNDED if isinstance(step, Adjust) else None
-    return changes is not None and not np.isin(changes, colour.OF_SEVERAL_PIXELS).any()
 
 
 def adjust(
     plan: Planner, active: np.ndarray, changes: int | np.ndarray, amounts: Number = 0.0
 ) -> None:
-    """Adjustments in a row become one step, which is one call for each sample."""
+    """Add changes of colour. Those in a row become one step."""
     rows = np.atleast_2d(active * changes)
     step, steps = Adjust(rows, np.zeros(rows.shape) + amounts), plan.canvas_steps
-    last = steps[-1] if len(steps) > plan.pass_start else None
-    if isinstance(last, Adjust):
-        step = Adjust(
-            np.concatenate([last.changes, step.changes]),
-            np.concatenate([last.amounts, step.amounts]),
-        )
-    plan.colour(rows.max(axis=0) > 0, step, replaces_last=isinstance(last, Adjust))
+    if steps and isinstance(last := steps[-1], Adjust):
+        steps.pop()
+        step = Adjust(np.vstack([last.changes, rows]), np.vstack([last.amounts, step.amounts]))
+    plan.colour(rows.any(axis=0), step)
 
 
 def _adjust_targets(plan: Planner, change: int) -> None:
-    """These come first on their canvas, so that a plugin sees a target as it will be served."""
-    earlier = sum(isinstance(each, AdjustTargets) for each in plan.canvas_steps[plan.pass_start :])
-    plan.canvas_steps.insert(plan.pass_start + earlier, AdjustTargets(change))
+    """Change the targets before all other steps, so that a plugin sees them as they are served."""
+    earlier = sum(isinstance(step, Adjust) and step.of_targets for step in plan.canvas_steps)
+    changes = np.full((1, plan.count), change)
+    plan.canvas_steps.insert(earlier, Adjust(changes, np.zeros(changes.shape), of_targets=True))
 
 
 def _jitter(op: ops.Op, name: str, uniform: np.ndarray) -> tuple[int, np.ndarray]:
@@ -108,7 +87,7 @@ def _jitter(op: ops.Op, name: str, uniform: np.ndarray) -> tuple[int, np.ndarray
     change, amounts = _JITTERS[name], between(uniform, getattr(op, name))
     if change == colour.HUE:
         return change, np.trunc(amounts * 255) / 255 if op._quirk == "whole_hues" else amounts
-    return change + _WAYS.get(op._quirk, 0), amounts
+    return change + _ROUNDINGS.get(op._quirk, 0), amounts
 
 
 def color_jitter(op: ops.ColorJitter, plan: Planner, active: np.ndarray) -> None:
@@ -142,14 +121,14 @@ def random_hsv(op: ops.RandomHSV, plan: Planner, active: np.ndarray) -> None:
 
 
 def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
-    adjust(plan, active, colour.GREY + _WAYS.get(op._quirk, 0))
+    adjust(plan, active, colour.GREY + _ROUNDINGS.get(op._quirk, 0))
     if active is plan.everyone:
         _adjust_targets(plan, colour.GREY)
         plan.channels = op.num_output_channels
 
 
 def random_grayscale(op: ops.RandomGrayscale, plan: Planner, active: np.ndarray) -> None:
-    adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY + _WAYS.get(op._quirk, 0))
+    adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY + _ROUNDINGS.get(op._quirk, 0))
 
 
 def sometimes(op: ops.Op, plan: Planner, active: np.ndarray) -> None:

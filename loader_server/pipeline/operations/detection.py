@@ -4,14 +4,16 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.protocol.fields import BOXES, PARTNERS, Schema
-from loader_server.kernels import boxes
-from loader_server.pipeline.boxes import MovedBoxes, Scene, joined
-from loader_server.pipeline.operations.geometry import as_column, crop, pad_sides, scale
+from loader_server.kernels import boxes, stages
+from loader_server.pipeline.objects import Scene, move_boxes
+from loader_server.pipeline.operations.geometry import as_column, pad_sides, scale
+from loader_server.pipeline.passes import IDENTITY, fence
+from loader_server.pipeline.plan import Layers
 from loader_server.pipeline.planner import Planner, between
 
 
 def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
-    """Arrays here are [x and y, sample, tile]. Tile 0 is the sample's own."""
+    """Lay four tiles around a point. Arrays are [x and y, sample, tile], the sample's own first."""
     partners = plan.partners
     assert partners is not None
     uniform, size = plan.uniform(4), as_column(op.size)[..., None]
@@ -34,37 +36,37 @@ def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
     used = np.flatnonzero(is_drawn.repeat(PARTNERS))
     into_own = np.zeros((len(used), 6))
     into_own[:, [0, 4]], into_own[:, [2, 5]] = scales.T[used], shifts.T[used]
-    plan.add_layers(used // PARTNERS, partners.samples[used], partners.sizes[:, used], into_own)
+    fences = fence(IDENTITY, partners.sizes[:, used], stages.CONSTANT)
+    plan.further_layers = Layers(used // PARTNERS, partners.samples[used], into_own, fences)
     if plan.scene is not None and partners.scene is not None:
         theirs = partners.scene.take(is_drawn[partners.scene.owners // PARTNERS])
         layers = plan.count + used.searchsorted(theirs.owners)
         theirs = theirs._replace(owners=theirs.owners // PARTNERS, layers=layers)
-        plan.scene = joined([plan.scene, theirs])
+        plan.scene = plan.scene.join(theirs)
 
 
-def _boxes_in_frame(plan: Planner) -> tuple[MovedBoxes, np.ndarray]:
-    """Return them with their samples. A sample's one `box` counts as a list of one."""
+def _boxes_in_frame(plan: Planner) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the boxes, their visible shares and their samples. One `box` counts as a list."""
     samples = np.arange(plan.count)
     scene = plan.scene or Scene(Schema(), samples, samples, {BOXES: plan.labels["box"]})
-    return plan.moved_boxes(scene), scene.owners
+    return *move_boxes(scene, plan.geometry(), plan.routes())[:2], scene.owners
 
 
 def _drop(plan: Planner, is_dropped: np.ndarray) -> None:
-    """Closing the window keeps later ops from bringing their objects back into view."""
+    """Drop boxes, and close their windows so that no later op brings their objects back."""
     if plan.scene is not None and is_dropped.any():
-        has_lost = np.bincount(plan.scene.owners[is_dropped], minlength=plan.count) > 0
-        plan.close(has_lost)
+        plan.close(np.bincount(plan.scene.owners[is_dropped], minlength=plan.count) > 0)
         plan.scene = plan.scene.take(~is_dropped)
 
 
 def iou_crop(op: ops.RandomIoUCrop, plan: Planner, active: np.ndarray) -> None:
-    (corners, *_), owners = _boxes_in_frame(plan)
+    corners, _, owners = _boxes_in_frame(plan)
     bounds = np.array([op.min_scale, op.max_scale, op.min_aspect_ratio, op.max_aspect_ratio])
     starts, seeds = owners.searchsorted(np.arange(plan.count + 1)), plan.uniform(1)[0]
     options = np.array(op.sampler_options)
     found = boxes.iou_windows(plan.sizes, corners, starts, seeds, bounds, options, op.trials)
     is_cropped, extent = active & (found[2] > 0), np.maximum(found[2:], 1)
-    crop(plan, is_cropped, found[:2], extent)
+    plan.crop(is_cropped, found[:2], extent)
     centres = (corners[:, :2] + corners[:, 2:].astype(np.float64)) / 2 - found[:2].T[owners]
     is_within = ((centres > 0) & (centres < extent.T[owners])).all(axis=1)
     _drop(plan, is_cropped[owners] & ~is_within)
@@ -76,7 +78,7 @@ def are_too_small(op: ops.SanitizeBoundingBoxes, corners: np.ndarray) -> np.ndar
 
 
 def sanitize(op: ops.SanitizeBoundingBoxes, plan: Planner, active: np.ndarray) -> None:
-    (corners, shares, _), owners = _boxes_in_frame(plan)
+    corners, shares, owners = _boxes_in_frame(plan)
     is_hidden = shares < op.min_visibility - 1e-6
     _drop(plan, active[owners] & (are_too_small(op, corners) | is_hidden))
 
@@ -89,21 +91,18 @@ def zoom_out(op: ops.RandomZoomOut, plan: Planner, active: np.ndarray) -> None:
     pad_sides(plan, active, (*before, *added - before), plan.fills[id(op)])
 
 
-def _scale(op: ops.Op, plan: Planner, active: np.ndarray, size: np.ndarray) -> None:
-    scale(op, plan, active, np.maximum(np.floor(size, dtype=float), 1))
-
-
 def scale_jitter(op: ops.ScaleJitter, plan: Planner, active: np.ndarray) -> None:
     fit = (np.array(op.target_size)[:, None] / plan.sizes).min(axis=0)
     # torchvision works this out in float32, which now and then decides a pixel.
     factor = fit.astype(np.float32) * between(plan.uniform(1)[0], op.scale_range).astype(np.float32)
-    _scale(op, plan, active, plan.sizes.astype(np.float32) * factor)
+    scale(op, plan, active, np.floor(plan.sizes.astype(np.float32) * factor, dtype=float).clip(1))
 
 
 def shortest_size(op: ops.RandomShortestSize, plan: Planner, active: np.ndarray) -> None:
     sides = np.take(op.min_size, (plan.uniform(1)[0] * len(op.min_size)).astype(np.int64))
     most = (op.max_size or np.inf) / plan.sizes.max(axis=0)
-    _scale(op, plan, active, plan.sizes * np.minimum(sides / plan.sizes.min(axis=0), most))
+    factor = np.minimum(sides / plan.sizes.min(axis=0), most)
+    scale(op, plan, active, np.floor(plan.sizes * factor).clip(1))
 
 
 def pad_to_batch(op: ops.PadToBatch, plan: Planner, active: np.ndarray) -> None:

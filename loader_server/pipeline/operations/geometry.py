@@ -9,61 +9,34 @@ from loader_server.kernels import frames, stages
 from loader_server.pipeline import filters
 from loader_server.pipeline.fills import Fills
 from loader_server.pipeline.filters import Sampling
-from loader_server.pipeline.planner import Number, Numbers, Planner, between, tried_rectangles
+from loader_server.pipeline.passes import Number, Numbers
+from loader_server.pipeline.planner import Planner, between, tried_rectangles
 
-_MODES = {
-    "constant": stages.CONSTANT,
-    "edge": stages.EDGE,
-    "reflect": stages.REFLECT,
-    "symmetric": stages.SYMMETRIC,
-}
-# InsightFace's eyes, nose and mouth corners, in a crop of 112 pixels.
+# InsightFace puts the eyes, the nose and the mouth's corners here, in a crop of 112 pixels.
 _ARCFACE = np.array(
     [[38.2946, 73.5318, 56.0252, 41.5493, 70.7299], [51.6963, 51.5014, 71.7366, 92.3655, 92.2041]]
 ).T
-
-
-def window(
-    plan: Planner, active: np.ndarray, corner: Numbers, extent: Numbers, size: Numbers
-) -> None:
-    """Scale the window at `corner` of the frame to `size`. All three are (x, y)."""
-    across, down = size[0] / extent[0], size[1] / extent[1]
-    plan.move(active, (across, 0, -corner[0] * across, 0, down, -corner[1] * down), size)
-
-
-def crop(plan: Planner, active: np.ndarray, corner: Numbers, size: Numbers) -> None:
-    plan.close(active)
-    is_smaller = active & ((plan.sizes[0] != size[0]) | (plan.sizes[1] != size[1]))
-    plan.crop(is_smaller)
-    plan.move(is_smaller, (1, 0, -corner[0], 0, 1, -corner[1]), size)
 
 
 def scale(
     op: ops.Op, plan: Planner, active: np.ndarray, size: Numbers, sampling: Sampling | None = None
 ) -> None:
     """Resize the whole frame, with the op's own filter unless `sampling` is given."""
-    own = vars(op)
-    sampling = sampling or filters.of_resize(own["interpolation"], own.get("antialias", True))
-    steps = plan.sizes / np.array(size).reshape(2, -1)
-    active = active & (steps != 1).any(axis=0)
-    # torch's nearest takes the pixel at a new pixel's corner, and not at its centre.
-    nudges = steps / -2 if op._quirk == "corner_masks" else 0.0
-    plan.resize(active, sampling, (steps < 1).any(axis=0), nudges)
-    window(plan, active, (0, 0), plan.sizes, size)
+    given = vars(op)
+    sampling = sampling or filters.of_resize(given["interpolation"], given.get("antialias", True))
+    plan.resize(active, size, sampling, at_corners=op._quirk == "corner_masks")
 
 
 def _with_short_side(plan: Planner, side: Number | None, most: int | None = None) -> Numbers:
+    """Return the sizes that have this short side, but a long one of at most `most`."""
     short, long = plan.sizes.min(axis=0), plan.sizes.max(axis=0)
-    if side is None:
-        new_long = np.full(plan.count, most, float)
-        new_short = np.floor(new_long * short / long)
-    else:
-        new_long = np.floor(side * long / short)
-        new_short = (
-            np.where(new_long > most, np.floor(most * side / new_long), side) if most else side
-        )
-        new_long = np.minimum(new_long, most or np.inf)
-    is_tall, new_short = plan.sizes[0] <= plan.sizes[1], np.maximum(new_short, 1)
+    is_free, side = side is None, short if side is None else side
+    new_long = np.floor(side * long / short)
+    if most:
+        is_limited = is_free | (new_long > most)
+        side = np.where(is_limited, np.floor(most * side / new_long), side)
+        new_long = np.where(is_limited, most, new_long)
+    is_tall, new_short = plan.sizes[0] <= plan.sizes[1], np.maximum(side, 1)
     return np.where(is_tall, new_short, new_long), np.where(is_tall, new_long, new_short)
 
 
@@ -87,20 +60,17 @@ def random_resize(op: ops.RandomResize, plan: Planner, active: np.ndarray) -> No
 def pad_sides(
     plan: Planner, active: np.ndarray, sides: Numbers, fills: Fills, mode: str = "constant"
 ) -> None:
-    """`sides` are left, top, right and bottom. A negative one crops, before the others pad."""
+    """Pad the left, top, right and bottom sides. A negative width crops, before the others pad."""
     widths = np.array(sides).reshape(4, -1)
     plan.close(active)
     if widths.min() < 0:
-        cropped = np.maximum(-widths, 0)
+        cropped, widths = np.maximum(-widths, 0), np.maximum(widths, 0)
         size = plan.sizes - cropped[:2] - cropped[2:]
-        plan.refuse(
-            active & (size < 1).any(axis=0), lambda _: "the negative padding leaves no pixels."
-        )
-        crop(plan, active, cropped[:2], np.maximum(size, 1))
-        widths = np.maximum(widths, 0)
+        is_empty = active & (size < 1).any(axis=0)
+        plan.refuse(is_empty, lambda _: "the negative padding leaves no pixels.")
+        plan.crop(active, cropped[:2], np.maximum(size, 1))
     if (padded := active & widths.any(axis=0)).any():
-        plan.pad(padded, _MODES[mode], fills)
-        plan.move(padded, (1, 0, widths[0], 0, 1, widths[1]), plan.sizes + widths[:2] + widths[2:])
+        plan.pad(padded, widths, getattr(stages, mode.upper()), fills)
 
 
 def pad(op: ops.Pad, plan: Planner, active: np.ndarray) -> None:
@@ -113,14 +83,14 @@ def _centre_in(op: ops.Op, plan: Planner, active: np.ndarray, size: np.ndarray) 
 
 
 def as_column(size: tuple[int, int]) -> np.ndarray:
-    """An op's height and width as a column of x and y."""
+    """Return an op's height and width as a column of x and y."""
     return np.array([[size[1]], [size[0]]], float)
 
 
 def center_crop(op: ops.CenterCrop | TimmCenterCrop, plan: Planner, active: np.ndarray) -> None:
     size = as_column(op.size)
     _centre_in(op, plan, active, size)
-    crop(plan, active, np.rint((plan.sizes - size) / 2), size)
+    plan.crop(active, np.rint((plan.sizes - size) / 2), size)
 
 
 def letterbox(op: ops.Letterbox, plan: Planner, active: np.ndarray) -> None:
@@ -141,15 +111,14 @@ def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
         active & (plan.sizes < size).any(axis=0),
         lambda sample: (
             f"RandomCrop of {op.size[1]} x {op.size[0]} is larger than the image, "
-            f"{plan.size_text(sample)}. Pass pad_if_needed=True, or resize first."
+            f"{plan.sizes[0, sample]:.0f} x {plan.sizes[1, sample]:.0f}. Pass pad_if_needed=True, "
+            "or resize first."
         ),
     )
-    crop(plan, active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size)
+    plan.crop(active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size)
 
 
-def _crop_at_random(
-    op: ops.RandomResizedCrop | TimmCrop, plan: Planner, active: np.ndarray
-) -> None:
+def resized_crop(op: ops.RandomResizedCrop | TimmCrop, plan: Planner, active: np.ndarray) -> None:
     tries = tried_rectangles(plan, op.scale, op.ratio)
     fits = ((tries > 0) & (tries <= plan.sizes[:, None])).all(axis=0)
     extent = tries[:, fits.argmax(axis=0), np.arange(plan.count)]
@@ -159,16 +128,10 @@ def _crop_at_random(
         central = np.minimum(plan.sizes, np.rint([height * op.ratio[1], width / op.ratio[0]]))
         extent = np.where(found, extent, np.maximum(central, 1))
         corner = np.where(found, corner, (plan.sizes - extent) // 2)
-    crop(plan, active, corner, extent)
-
-
-def random_resized_crop(op: ops.RandomResizedCrop, plan: Planner, active: np.ndarray) -> None:
-    _crop_at_random(op, plan, active)
-    scale(op, plan, active, op.size[::-1])
-
-
-def timm_crop(op: TimmCrop, plan: Planner, active: np.ndarray) -> None:
-    _crop_at_random(op, plan, active)
+    plan.crop(active, corner, extent)
+    if not isinstance(op, TimmCrop):
+        scale(op, plan, active, op.size[::-1])
+        return
     is_bilinear = plan.uniform(1)[0] < 0.5
     for name, chosen in (("bilinear", is_bilinear), ("bicubic", ~is_bilinear)):
         scale(op, plan, active & chosen, op.size[::-1], filters.of_resize(name))
@@ -177,12 +140,11 @@ def timm_crop(op: TimmCrop, plan: Planner, active: np.ndarray) -> None:
 def warp(
     op: ops.Op, plan: Planner, active: np.ndarray, matrix: Numbers, name: str | None = None
 ) -> None:
-    """Follow with an affine map within the frame. `name` takes the place of the op's filter."""
+    """Apply an affine map within the frame. `name` takes the place of the op's filter."""
     a, b, c, d, e, f = matrix
     active = active & ((a != 1) | (e != 1) | (np.abs(b) + np.abs(c) + np.abs(d) + np.abs(f) > 0))
     sampling = filters.of_warp(name or vars(op)["interpolation"] or plan.default.filter)
-    plan.warp(active, sampling, plan.fills[id(op)], is_soft=op._quirk == "soft_edges")
-    plan.move(active, matrix)
+    plan.warp(active, matrix, sampling, plan.fills[id(op)], is_soft=op._quirk == "soft_edges")
 
 
 def about(centre: Numbers, linear: Numbers, shift: Numbers = (0, 0)) -> Numbers:
@@ -192,7 +154,7 @@ def about(centre: Numbers, linear: Numbers, shift: Numbers = (0, 0)) -> Numbers:
 
 
 def rotation(degrees: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Clockwise. Right angles are exact."""
+    """Return the 2 x 2 matrix of a clockwise turn. Right angles are exact."""
     radians = degrees * (np.pi / 180)
     cos, sin = (np.rint(part(radians) * 2.0**40) * 2.0**-40 for part in (np.cos, np.sin))
     return cos, -sin, sin, cos
@@ -202,9 +164,8 @@ def random_affine(op: ops.RandomAffine, plan: Planner, active: np.ndarray) -> No
     uniform = plan.uniform(6)
     a, b, d, e = rotation(between(uniform[0], op.degrees))
     if op.shear:
-        slant_x, slant_y = (
-            np.tan(np.radians(between(uniform[4 + axis], op.shear[2 * axis :]))) for axis in (0, 1)
-        )
+        shears = between(uniform[4], op.shear[:2]), between(uniform[5], op.shear[2:])
+        slant_x, slant_y = np.tan(np.radians(shears))
         a, d = a - b * slant_y, d - e * slant_y
         b, e = b - a * slant_x, e - d * slant_x
     if op.scale:
@@ -225,7 +186,7 @@ def random_rotation(op: ops.RandomRotation, plan: Planner, active: np.ndarray) -
         reach = (plan.sizes * cos + plan.sizes[::-1] * sin) / 2
         size = np.ceil(plan.sizes / 2 + reach - 1e-4) - np.floor(plan.sizes / 2 - reach + 1e-4)
         size = np.where(cos * sin == 0, 2 * reach, size)
-        window(plan, active, (plan.sizes - size) / 2, size, size)
+        plan.zoom(active, (plan.sizes - size) / 2, size, size)
 
 
 def flip_across(op: ops.RandomHorizontalFlip, plan: Planner, active: np.ndarray) -> None:
@@ -236,46 +197,35 @@ def flip_down(op: ops.RandomVerticalFlip, plan: Planner, active: np.ndarray) -> 
     plan.move(active & (plan.uniform(1)[0] < op.p), (1, 0, 0, 0, -1, plan.sizes[1]))
 
 
-def _box_bounds(plan: Planner) -> np.ndarray:
-    boxes = np.nan_to_num(plan.labels["box"])  # A blank box has no extent.
-    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) - np.float32(0.5)
-    return frames.bounds(
-        plan.matrices, np.ascontiguousarray(corners), np.ones((plan.count, 4), bool)
-    )
+def _bounds(plan: Planner, key: str) -> np.ndarray:
+    """Return rows of left, top, right and bottom around the box or the landmarks, in the frame."""
+    if key == "landmarks":
+        return frames.bounds(plan.matrices, plan.labels[key], plan.labels[LABELLED])
+    boxes = np.nan_to_num(plan.labels[key])  # A blank box has no extent.
+    corners = boxes.take([[0, 1], [2, 1], [2, 3], [0, 3]], axis=1) - np.float32(0.5)
+    return frames.bounds(plan.matrices, corners, np.ones((plan.count, 4), bool))
 
 
 def _has_extent(bounds: np.ndarray) -> np.ndarray:
     return np.maximum(bounds[2] - bounds[0], bounds[3] - bounds[1]) > 1e-3
 
 
-def _crop_to(
+def crop_to_subject(
     op: ops.CropToLandmarks | ops.CropToBox | ops.AlignToLandmarks,
     plan: Planner,
     active: np.ndarray,
-    bounds: np.ndarray,
-    scale: float,
 ) -> None:
-    """A sample without a subject, or with a single point, takes its box, or else its frame."""
+    """Crop around the points or the box. Without an extent, take the box, or else the frame."""
+    bounds = _bounds(plan, op._effect.needs)
     if not (usable := _has_extent(bounds)).all():
         if "box" in plan.labels:
-            bounds = np.where(usable, bounds, _box_bounds(plan))
+            bounds = np.where(usable, bounds, _bounds(plan, "box"))
         bounds = np.where(_has_extent(bounds), bounds, [*plan.sizes * 0, *plan.sizes])
+    margin = ops.CropToLandmarks(1).scale if isinstance(op, ops.AlignToLandmarks) else op.scale
     size, spans = as_column(op.size), bounds[2:] - bounds[:2]
-    extent = size * (np.maximum(spans[0] / size[0], spans[1] / size[1]) * scale)
+    extent = size * (np.maximum(spans[0] / size[0], spans[1] / size[1]) * margin)
     plan.open(active, plan.fills[id(op)])
-    window(plan, active, (bounds[:2] + bounds[2:] - extent) / 2, extent, size)
-
-
-def _point_bounds(plan: Planner) -> np.ndarray:
-    return frames.bounds(plan.matrices, plan.labels["landmarks"], plan.labels[LABELLED])
-
-
-def crop_to_landmarks(op: ops.CropToLandmarks, plan: Planner, active: np.ndarray) -> None:
-    _crop_to(op, plan, active, _point_bounds(plan), op.scale)
-
-
-def crop_to_box(op: ops.CropToBox, plan: Planner, active: np.ndarray) -> None:
-    _crop_to(op, plan, active, _box_bounds(plan), op.scale)
+    plan.zoom(active, (bounds[:2] + bounds[2:] - extent) / 2, extent, size)
 
 
 def template_of(op: ops.AlignToLandmarks) -> np.ndarray:
@@ -286,21 +236,21 @@ def template_of(op: ops.AlignToLandmarks) -> np.ndarray:
 
 
 def align_to_landmarks(op: ops.AlignToLandmarks, plan: Planner, active: np.ndarray) -> None:
-    """With points as complex numbers, a similarity is a factor and a summand."""
+    """Fit a similarity to the template. With points as complex numbers, it is a linear function."""
     a, b, c, d, e, f = plan.matrices.T[..., None]
     u, v = plan.labels["landmarks"].transpose(2, 0, 1) + 0.5
-    own, known = a * u + b * v + c + 1j * (d * u + e * v + f), plan.labels[LABELLED]
-    wanted = np.broadcast_to((template_of(op) + 0.5) @ (1, 1j), own.shape)
+    points, known = a * u + b * v + c + 1j * (d * u + e * v + f), plan.labels[LABELLED]
+    wanted = np.broadcast_to((template_of(op) + 0.5) @ (1, 1j), points.shape)
     # After a mirror, each point will stand in its partner's place.
-    own, known = (np.where(a * e < b * d, each[:, plan.mirror], each) for each in (own, known))
+    points, known = (np.where(a * e < b * d, x[:, plan.mirror], x) for x in (points, known))
     count = np.maximum(known.sum(axis=1), 1)
-    own_centre, centre = (np.where(known, each, 0).sum(axis=1) / count for each in (own, wanted))
-    spokes = np.where(known, own - own_centre[:, None], 0)
+    centre, goal = (np.where(known, x, 0).sum(axis=1) / count for x in (points, wanted))
+    spokes = np.where(known, points - centre[:, None], 0)
     spread = (spokes * spokes.conj()).real.sum(axis=1)
-    factor = (spokes.conj() * (wanted - centre[:, None])).sum(axis=1) / np.maximum(spread, 1e-6)
-    fits, shift = (spread > 1e-6) & (np.abs(factor) > 1e-9), centre - factor * own_centre
+    factor = (spokes.conj() * (wanted - goal[:, None])).sum(axis=1) / np.maximum(spread, 1e-6)
+    fits, shift = (spread > 1e-6) & (np.abs(factor) > 1e-9), goal - factor * centre
     matrix = factor.real, -factor.imag, shift.real, factor.imag, factor.real, shift.imag
     plan.open(active & fits, plan.fills[id(op)])
     plan.move(active & fits, matrix, op.size[::-1])
     if not fits.all():
-        _crop_to(op, plan, active & ~fits, _point_bounds(plan), ops.CropToLandmarks(1).scale)
+        crop_to_subject(op, plan, active & ~fits)

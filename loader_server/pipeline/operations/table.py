@@ -1,4 +1,4 @@
-"""The table of ops: how each is planned, and which keys it changes."""
+"""The table of ops: how each is added to a plan."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,33 +7,22 @@ import numpy as np
 
 from loader_client import ops
 from loader_client.ops import converted
-from loader_client.ops.converted import HandOver
-from loader_client.protocol.fields import Field
-from loader_server.pipeline.operations import (
-    colour,
-    custom,
-    detection,
-    geometry,
-    heatmaps,
-    labels,
-    patches,
-    policies,
-)
-from loader_server.pipeline.plan import Changes
+from loader_client.ops.contract import Stage
+from loader_server.pipeline.operations import colour, custom, detection, geometry, patches, policies
 from loader_server.pipeline.planner import Planner
 
 
 def follow(chain: Sequence[ops.Op], plan: Planner, active: np.ndarray) -> None:
     for op in chain:
-        OPERATIONS[type(op)](op, plan, active)
+        if op._effect.stage is not Stage.LABELS and not isinstance(op, converted.HandOver):
+            OPERATIONS[type(op)](op, plan, active)
 
 
 def follow_all(chain: Sequence[ops.Op], plan: Planner, on_sources: int = 0) -> None:
     """Follow a view's whole chain, whose first `on_sources` ops colour the stored pixels."""
     follow(chain[:on_sources], plan, plan.everyone)
-    for step in plan.canvas_steps:
-        if isinstance(step, colour.Adjust):
-            plan.colour_sources(Changes(step.changes, step.amounts))
+    if plan.canvas_steps and isinstance(step := plan.canvas_steps[-1], colour.Adjust):
+        plan.colour_sources((step.changes, step.amounts))
     follow(chain[on_sources:], plan, plan.everyone)
     plan.end_geometry()
 
@@ -49,26 +38,23 @@ def _random_choice(op: ops.RandomChoice, plan: Planner, active: np.ndarray) -> N
         follow(chain, plan, active & (choices == number))
 
 
-def _in_program(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
-    """It chooses what holds for all batches, such as the pixels' type: see `Program`."""
-
-
 # Each adds an op of its class to a plan, for the samples that are active. `Views` has no line, as
-# each view is a chain of its own, and `pipeline.steps` runs what follows a `HandOver`.
+# each view is a chain of its own. `labels.finish` applies the label ops, and `pipeline.steps` runs
+# what follows a `HandOver`.
 OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.Resize: geometry.resize,
     ops.RandomResize: geometry.random_resize,
     ops.CenterCrop: geometry.center_crop,
     ops.RandomCrop: geometry.random_crop,
-    ops.RandomResizedCrop: geometry.random_resized_crop,
+    ops.RandomResizedCrop: geometry.resized_crop,
     ops.Pad: geometry.pad,
     ops.Letterbox: geometry.letterbox,
     ops.RandomAffine: geometry.random_affine,
     ops.RandomRotation: geometry.random_rotation,
     ops.RandomHorizontalFlip: geometry.flip_across,
     ops.RandomVerticalFlip: geometry.flip_down,
-    ops.CropToLandmarks: geometry.crop_to_landmarks,
-    ops.CropToBox: geometry.crop_to_box,
+    ops.CropToLandmarks: geometry.crop_to_subject,
+    ops.CropToBox: geometry.crop_to_subject,
     ops.AlignToLandmarks: geometry.align_to_landmarks,
     ops.Mosaic: detection.mosaic,
     ops.RandomIoUCrop: detection.iou_crop,
@@ -93,23 +79,11 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.RandomErasing: patches.random_erasing,
     ops.MixUp: patches.mix_up,
     ops.CutMix: patches.cut_mix,
-    ops.NormalizeLandmarks: labels.normalize_landmarks,
-    ops.Heatmaps: heatmaps.heatmaps,
-    ops.ConvertBoundingBoxFormat: labels.reform_boxes,
-    ops.NormalizeBoxes: labels.reform_boxes,
-    ops.InstanceMasks: _in_program,
-    ops.OneHotMask: labels.one_hot_mask,
     ops.RandomApply: _random_apply,
     ops.RandomChoice: _random_choice,
-    converted.TimmCrop: geometry.timm_crop,
+    converted.TimmCrop: geometry.resized_crop,
     converted.TimmResize: geometry.timm_resize,
     converted.TimmCenterCrop: geometry.center_crop,
     converted.TimmFlatErasing: patches.random_erasing,
     converted.TimmPolicy: policies.timm_policy,
-    HandOver: _in_program,
-}
-# From the field that an op needs to those that it serves, in its place or beside it.
-OUTPUTS: dict[type[ops.Op], Callable[[Any, Field], list[Field]]] = {
-    ops.Heatmaps: heatmaps.fields_of,
-    ops.OneHotMask: labels.one_hot_field,
 }

@@ -12,6 +12,7 @@ from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_MASKS, DTYPES, IMA
 from loader_server.fields.kind import Arrays
 from loader_server.messages import megabytes
 from loader_server.pipeline import arrangement
+from loader_server.pipeline.operations import labels
 from loader_server.pipeline.operations.custom import checked_text
 from loader_server.pipeline.operations.table import follow
 from loader_server.pipeline.plan import Outputs
@@ -260,8 +261,7 @@ class Collector:
         outputs = Outputs(final, work, {}, size, pictures.UNIT_TERMS, self._name_of, program.inputs)
         for float_step in plan.float_steps:
             float_step.apply(images, outputs)
-        for label_step in plan.label_steps:
-            label_step.apply(outputs)
+        labels.finish(program.chain, outputs)
         for name in work.keys() & set(self._pictures):
             if final.get(name, floats := work[name]) is not floats:
                 values.write(Value(floats, (), self._spec.dtype), final[name], is_packed=False)

@@ -23,7 +23,7 @@ from loader_server.fields.image import WIDE
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS, kind_of
 from loader_server.pipeline import arrangement, rules
-from loader_server.pipeline.pixels import Pixels
+from loader_server.pipeline.pixels import BlobReader
 from loader_server.pipeline.program import compile_views, level_terms_of
 from loader_server.pipeline.render import Texts
 from loader_server.pipeline.spec import Spec
@@ -64,7 +64,7 @@ class SteppedRenderer:
     Making one runs none of the user's code. `load` does, so it belongs in a process of its own.
     """
 
-    def __init__(self, pixels: Pixels, mirror: Mirror, spec: Spec, digest: str) -> None:
+    def __init__(self, pixels: BlobReader, mirror: Mirror, spec: Spec, digest: str) -> None:
         self.spec, self._store, steps = spec, pixels.store, python_steps(spec.chain)
         if not digest:
             raise rules.refusal_of(steps[0])
