@@ -11,7 +11,7 @@ from loader_server.cli import main
 from loader_server.messages import say
 from loader_server.service.options import DataOptions
 from loader_server.store import folder as folders
-from loader_server.store import layout, publishing
+from loader_server.store import publishing, versions
 from loader_server.store.ensure import ensure_store
 from loader_server.store.reader import Store
 
@@ -56,7 +56,7 @@ def run(flags: Namespace) -> None:
             stack.enter_context(cluster.joined(flags.ray))
             main.raise_on_signals()  # Ray has set its own.
         store = stack.enter_context(store_of(flags.data, on_ray=bool(flags.ray)))
-        if (store.folder / layout.MANIFEST).stat().st_mtime < began:
+        if (store.folder / versions.MANIFEST).stat().st_mtime < began:
             say(f"{printable(store.folder)} is up to date: {len(store)} samples.")
         # Servers publish too, but many may do so at once, so they delete nothing.
         if target and scheme_of(target):

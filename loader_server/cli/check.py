@@ -27,10 +27,9 @@ from loader_server.sources import opening
 from loader_server.sources.spec import ListSpec
 from loader_server.storage import snapshot
 from loader_server.storage.watch import Watch
-from loader_server.store import ensure, frames, freshness, progress
-from loader_server.store.build import Build, build
-from loader_server.store.describing import MostlyBad
-from loader_server.store.parts.pool import local_builder
+from loader_server.store import ensure, frames, progress
+from loader_server.store.build import Build, MostlyBad, build
+from loader_server.store.pool import local_builder
 from loader_server.store.reader import Store
 
 _SHOWN_NAMES = 12
@@ -84,7 +83,7 @@ def _print_text(found: _Findings, errors: list[str]) -> None:
 @snapshot.taken()
 def _check_list(spec: ListSpec, data: DataOptions, found: _Findings) -> None:
     """Read and encode everything as a build does, but write only the labels, and only briefly."""
-    freshness.require_lists(spec)
+    ensure.require_lists(spec)
     watch, options, source = Watch(), data.options, None
     try:
         source = opening.read_labels(spec, watch, ensure.read_like(spec, options, watch))

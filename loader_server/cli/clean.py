@@ -10,7 +10,7 @@ from loader_client.protocol.errors import printable
 from loader_server.image_cache import folders, upkeep
 from loader_server.kernels import cache_prefix
 from loader_server.messages import megabytes, say
-from loader_server.store import cache, staging, versions
+from loader_server.store import cache, versions
 
 # Cleaning a folder yields the bytes that it freed and the reason, if it deleted anything.
 _Freed = Iterator[tuple[int, str]]
@@ -79,7 +79,7 @@ def _clean_store(folder: Path, take_all: bool) -> _Freed:
                 say(f"Kept {printable(folder)}: a job reads it.")
             unfinished = " and unfinished builds" if store.unfinished() else ""
             why = f"only its superseded versions{unfinished}"
-            staging.delete_abandoned(folder)
+            versions.delete_abandoned(folder)
             versions.sweep(folder)
     if gone := {file: found for file, found in sizes.items() if not file.exists()}:
         yield cache.own_bytes(gone), why

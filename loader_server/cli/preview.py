@@ -27,9 +27,9 @@ from loader_server.service.options import DataOptions
 from loader_server.sources.samples import spread
 from loader_server.storage import snapshot
 from loader_server.storage.texts import read_json
-from loader_server.store import ensure, freshness
+from loader_server.store import ensure
 from loader_server.store.build import Build, build
-from loader_server.store.parts.pool import local_builder
+from loader_server.store.pool import local_builder
 from loader_server.store.reader import Store
 
 _SHOWN, _BUILT = 16, 64
@@ -77,7 +77,7 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
         with store_of(data) as store:
             yield store
         return
-    freshness.require_lists(data.source)
+    ensure.require_lists(data.source)
     source = ensure.open_source(data.source, data.options)
     rows = np.flatnonzero(source.samples.is_usable | data.strict)
     some = dataclasses.replace(source.samples.select(spread(rows, _BUILT)), problems=[])

@@ -1,11 +1,11 @@
-"""Files that hold arrays of any type, with any number of bands: `.npy`, and most TIFFs."""
+"""Read files that hold arrays of any type, with any number of bands: `.npy`, and most TIFFs."""
 
 import contextlib
 import io
 import logging
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -13,9 +13,6 @@ from numpy.lib import format as npy
 from loader_client.protocol import limits
 from loader_server.codecs.errors import BadImage
 from loader_server.codecs.settings import Decoding
-
-if TYPE_CHECKING:
-    import tifffile
 
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION = 0x0112
@@ -47,13 +44,11 @@ def is_npy(data: bytes) -> bool:
     return data.startswith(npy.MAGIC_PREFIX)
 
 
-def may_hold_one(data: bytes) -> bool:
-    return data.startswith((npy.MAGIC_PREFIX, *_TIFFS))
-
-
 def open_array(data: bytes, decoding: Decoding) -> ArrayFile | None:
-    """Return None for an ordinary TIFF of 8 bits, which is left to Pillow."""
-    return _open_npy(data, decoding) if is_npy(data) else _open_tiff(data, decoding)
+    """Return None for any other format and for an ordinary TIFF of 8 bits, which Pillow reads."""
+    if is_npy(data):
+        return _open_npy(data, decoding)
+    return _open_tiff(data, decoding) if data.startswith(_TIFFS) else None
 
 
 def band_axis(shape: tuple[int, ...], assumed: str) -> int:
@@ -78,12 +73,10 @@ def band_axis(shape: tuple[int, ...], assumed: str) -> int:
 def _axes_of(shape: tuple[int, ...], decoding: Decoding) -> str:
     """Name the axes of a bare array as tifffile would. Leading ones are those of further pages."""
     try:
-        if len(shape) > 2:
-            axes = "YXS" if band_axis(shape[-3:], decoding.bands) else "SYX"
-            return axes.rjust(len(shape), "I")
+        is_band_first = len(shape) > 2 and not band_axis(shape[-3:], decoding.bands)
     except ValueError as error:
         raise BadImage("unclear bands", f"{error}.") from None
-    return "YX"
+    return "YX" if len(shape) < 3 else ("SYX" if is_band_first else "YXS").rjust(len(shape), "I")
 
 
 def _as_rows(values: np.ndarray, axes: str) -> np.ndarray:
@@ -99,7 +92,7 @@ def _alphas(bands: int, decoding: Decoding) -> tuple[int, ...]:
 
 
 def _open_npy(data: bytes, decoding: Decoding) -> ArrayFile:
-    """Unlike `np.load`, this allocates nothing on the header's word."""
+    """Unlike `np.load`, this allocates nothing for a size that only the header states."""
     stream = io.BytesIO(data)
     try:
         is_old = npy.read_magic(stream) == (1, 0)
@@ -108,23 +101,18 @@ def _open_npy(data: bytes, decoding: Decoding) -> ArrayFile:
         flat = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
         values = flat.reshape(shape, order="F" if is_fortran else "C")
     except Exception:  # The header is Python's syntax, whose parser raises errors of many types.
-        raise BadImage(
-            "unreadable image", "is cut short, or holds no plain array. Save an array of numbers."
-        ) from None
+        message = "is cut short, or holds no plain array. Save an array of numbers."
+        raise BadImage("unreadable image", message) from None
     if values.ndim < 2 or not values.size or math.prod(shape[:-3]) > 1:
-        raise BadImage(
-            "unreadable image", f"has the shape {shape}. Save H x W, H x W x C or C x H x W."
-        )
+        message = f"has the shape {shape}. Save H x W, H x W x C or C x H x W."
+        raise BadImage("unreadable image", message)
     rows = _as_rows(values, _axes_of(shape, decoding))
     return ArrayFile(rows.shape, dtype, _alphas(rows.shape[2], decoding), 1, lambda: rows)
 
 
 def _open_tiff(data: bytes, decoding: Decoding) -> ArrayFile | None:
-    import tifffile
-
-    with _complaints() as errors:
-        file = tifffile.TiffFile(io.BytesIO(data))
-        series, page = file.series[0], file.series[0].keyframe
+    file, further, errors = _parse_tiff(data)
+    series, page = file.series[0], file.series[0].keyframe
     if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
         return None
     # tifffile saves a bare array as pages, and notes its shape. Axes without a name are Q.
@@ -151,21 +139,23 @@ def _open_tiff(data: bytes, decoding: Decoding) -> ArrayFile | None:
         with _complaints():
             return shown(series.asarray(maxworkers=1))
 
-    pages = math.prod(series.shape) // math.prod(shape) + _further(file)
+    pages = math.prod(series.shape) // math.prod(shape) + further
     return ArrayFile(shape, series.dtype, alphas or _alphas(shape[2], decoding), pages, load)
 
 
-def _further(file: "tifffile.TiffFile") -> int:
-    """Count the series after the first that are no overviews or masks of it."""
-    return sum(not (each.keyframe.is_reduced or each.keyframe.is_mask) for each in file.series[1:])
+def _parse_tiff(data: bytes) -> tuple[Any, int, list[str]]:
+    """Return the file, its further series that are no overviews or masks, and its errors."""
+    import tifffile
+
+    with _complaints() as errors:
+        file = tifffile.TiffFile(io.BytesIO(data))
+        pages = [series.keyframe for series in file.series[1:]]
+    return file, sum(not (page.is_reduced or page.is_mask) for page in pages), errors
 
 
 def has_further_pages(data: bytes) -> bool:
-    import tifffile
-
-    with _complaints():
-        file = tifffile.TiffFile(io.BytesIO(data))
-        return len(file.series[0].pages) + _further(file) > 1
+    file, further, _ = _parse_tiff(data)
+    return len(file.series[0].pages) + further > 1
 
 
 @contextlib.contextmanager

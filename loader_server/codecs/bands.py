@@ -5,9 +5,10 @@ A blob starts with the type of its values, the count of its bands, and the value
 
 import struct
 
+import cv2
 import numpy as np
 
-from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, SourceWindow, placement_of
+from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, SourceWindow
 from loader_server.codecs.errors import BadImage
 from loader_server.kernels.records import BAND_TYPES
 
@@ -17,6 +18,14 @@ _HEADER = struct.Struct("<IId")
 def top_of(dtype: np.dtype, bits: int = 16) -> float:
     """Return the value that is served as 1. Only 8 and 16 unsigned bits are scaled."""
     return {"uint8": 255.0, "uint16": 2.0**bits - 1}.get(dtype.name, 1.0)
+
+
+def is_grey(pixels: np.ndarray) -> bool:
+    """Return whether RGB pixels have no colour. A few of them usually tell."""
+    if not np.array_equal(pixels[::64, ::64, :2], pixels[::64, ::64, 1:]):
+        return False
+    greens = cv2.cvtColor(cv2.extractChannel(pixels, 1), cv2.COLOR_GRAY2RGB)
+    return not cv2.norm(pixels, greens, cv2.NORM_INF)
 
 
 def as_levels(values: np.ndarray) -> np.ndarray | None:
@@ -61,7 +70,7 @@ def packed(values: np.ndarray, top: float) -> np.ndarray:
 def _decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
     kind, count, top = _HEADER.unpack_from(data.data)
     planes = data[_HEADER.size :].view(BAND_TYPES[kind]).reshape(count, blob.height, blob.width)
-    return Decoded(planes, placement_of(blob), top)
+    return Decoded(planes, blob.placement, top)
 
 
 BANDS = Codec(10, lambda pixels, file, quality: packed(pixels, top_of(pixels.dtype)), _decode)

@@ -18,15 +18,14 @@ import cv2
 import numpy as np
 
 from loader_server import kernels
-from loader_server.codecs import images
+from loader_server.codecs.bands import is_grey
 from loader_server.codecs.codec import Codec
 from loader_server.kernels.units import COLOUR_BYTES, GREY_BYTES, UNIT_HEIGHT, UNIT_WIDTH
 
 
 def _codec(number: int, unit: int) -> Codec:
     def encode(pixels: np.ndarray, file: bytes, quality: int) -> np.ndarray:
-        height, width = pixels.shape[:2]
-        padding = 0, -height % UNIT_HEIGHT, 0, -width % UNIT_WIDTH
+        padding = 0, -pixels.shape[0] % UNIT_HEIGHT, 0, -pixels.shape[1] % UNIT_WIDTH
         padded = cv2.copyMakeBorder(pixels, *padding, cv2.BORDER_REPLICATE)
         down, across = padded.shape[0] // UNIT_HEIGHT, padded.shape[1] // UNIT_WIDTH
         out = np.empty(down * across * unit, np.uint8)
@@ -40,4 +39,4 @@ COLOUR, GREY = _codec(8, COLOUR_BYTES), _codec(9, GREY_BYTES)
 
 
 def codec_for(pixels: np.ndarray) -> Codec:
-    return GREY if images.is_grey(pixels) else COLOUR
+    return GREY if is_grey(pixels) else COLOUR

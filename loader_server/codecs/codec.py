@@ -1,4 +1,4 @@
-"""What a codec is, and what it takes and gives."""
+"""The types that codecs take and give."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Rendition(NamedTuple):
 
 
 class Blob(NamedTuple):
-    """A rendition in a store. `kernels.records.BLOB` is the same as a record of an array."""
+    """A rendition in a store. `kernels.records.BLOB` has the same fields, for arrays."""
 
     offset: int
     size: int
@@ -43,6 +43,10 @@ class Blob(NamedTuple):
     scale_y: float
     shift_x: float
     shift_y: float
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(*self[-4:])
 
 
 class SourceWindow(NamedTuple):
@@ -63,13 +67,13 @@ class SourceWindow(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """At least the window's pixels. An image's are RGB rows, with `SLACK` after them.
+    """Pixels that cover at least a window. An image's are RGB rows, with `SLACK` after them.
 
     Bands are C x H x W, and `top` is their value that is served as 1.
     """
 
     pixels: np.ndarray
-    placement: Placement
+    placement: Placement = Placement()
     top: float = 255.0
 
 
@@ -84,6 +88,13 @@ class Buffer:
             self._bytes = np.empty(size + size // 4 + SLACK, np.uint8)
         return self._bytes[:size]
 
+    def holding(self, values: np.ndarray) -> np.ndarray:
+        """Return these bytes as they lie in this buffer. They are copied unless they are there."""
+        room = self.get(values.size).reshape(values.shape)
+        if not np.may_share_memory(room, values):
+            room[:] = values
+        return room
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -91,11 +102,9 @@ class Codec:
 
     Attributes:
         number: What a store calls it. Released numbers never change.
-        encode: From pixels, the file that they came from, and a quality, to the bytes to store.
-        decode: From those bytes to a window's pixels, which may lie in the buffer. It is
-            None where the kernels read the bytes in place.
-        is_lossy: It changes pixels.
-        unit: For those, the bytes in a unit of blocks, or 0 for RGB rows.
+        encode: It takes pixels, the file that they came from and a quality, and returns a blob.
+        decode: It returns a window of a blob. It is None where the kernels read the blob in place.
+        unit: For such a codec, the bytes in a unit of blocks, or 0 for RGB rows.
     """
 
     number: int
@@ -103,7 +112,3 @@ class Codec:
     decode: Callable[[np.ndarray, Blob, SourceWindow, Buffer], Decoded] | None
     is_lossy: bool = False
     unit: int = 0
-
-
-def placement_of(blob: Blob) -> Placement:
-    return Placement(*blob[-4:])

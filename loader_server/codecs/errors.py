@@ -2,7 +2,7 @@
 
 
 class BadImage(Exception):
-    """Its text follows the file's name. `cause` is a few words to count by."""
+    """The message follows the file's name. `cause` is a few words by which faults are counted."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""The options once the data has filled them in, and what they mean for one image."""
+"""The settings of a store, and the sizes and encodings that they give to one image."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 Size = tuple[int, int]
-# Left, top, right and bottom around a sample's landmarks.
+# The left, top, right and bottom of the box around a sample's landmarks.
 Subject = tuple[float, float, float, float]
 # A smaller copy is kept only if the largest one is this many times its size.
 _COPY_RATIO = 1.25
@@ -73,27 +73,23 @@ class Settings(msgspec.Struct, frozen=True):
         """Return the quick copy for each of `copy_sides`, or None where it would gain nothing."""
         sizes = [_within(size, side) for side in self.copy_sides]
         copies: list[Crop | None] = []
-        for place, own in enumerate(sizes, 1):
-            is_distinct = place == len(sizes) or max(own) * _COPY_RATIO < max(sizes[-1])
-            is_exact = own == size and self.crop_encoding(is_lossy) == "raw"
-            copy = Crop((0, 0, *size), own, max(size) / max(own))
+        for place, kept in enumerate(sizes, 1):
+            is_distinct = place == len(sizes) or max(kept) * _COPY_RATIO < max(sizes[-1])
+            is_exact = kept == size and self.crop_encoding(is_lossy) == "raw"
+            copy = Crop((0, 0, *size), kept, max(size) / max(kept))
             copies.append(copy if is_distinct and not is_exact else None)
         return copies
 
     def subject_crop(self, subject: Subject, size: Size) -> Crop | None:
-        """The square around a subject, cut to the image."""
+        """Return the square around a subject, cut to the image."""
         if not self.subject_side:
             return None
         left, top, right, bottom = (value + 0.5 for value in subject)
         reach = max(right - left, bottom - top) * self.subject_margin / 2
         x, y = (left + right) / 2, (top + bottom) / 2
-        box = (
-            max(math.floor(x - reach), 0),
-            max(math.floor(y - reach), 0),
-            min(math.ceil(x + reach), size[0]),
-            min(math.ceil(y + reach), size[1]),
-        )
-        width, height = box[2] - box[0], box[3] - box[1]
+        left, top = max(math.floor(x - reach), 0), max(math.floor(y - reach), 0)
+        box = left, top, min(math.ceil(x + reach), size[0]), min(math.ceil(y + reach), size[1])
+        width, height = box[2] - left, box[3] - top
         if reach < 1 or min(width, height) < 2:
             return None
         shrink = max(max(2 * reach, width, height) / self.subject_side, 1)

@@ -178,11 +178,11 @@ class PlaneKind(PixelKind):
     def encode(
         self, field: Field, file: bytes, image: "ImageHeader", settings: Settings
     ) -> tuple[Rendition, Facts]:
-        from loader_server.codecs import images, renditions
+        from loader_server.codecs import arrays, renditions
 
         plane, tag, facts = self.read(field, file, settings.decoding)
         orientation, tags = _orientation_on(image, field, plane.shape[::-1], tag)
-        plane = images.upright(plane, orientation)
+        plane = arrays.turned(plane, orientation)
         return renditions.of_plane(plane, image.size, settings), facts | tags
 
     def write(

@@ -25,7 +25,7 @@ from loader_server.image_cache.folders import GUARD, SEALED, Handle
 from loader_server.image_cache.index import ROW, DamagedCache, Index
 from loader_server.kernels.records import SLACK
 from loader_server.pages import MADV_POPULATE_READ, round_up
-from loader_server.store.values import put_value
+from loader_server.store.shards import put_value
 
 _FAULTS = (OSError, lmdb.Error, DamagedCache)
 _BAD_INDEX = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError)

@@ -18,11 +18,11 @@ import xxhash
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import RELEASE
 from loader_server import kernels
-from loader_server.codecs import original
+from loader_server.codecs import jpeg, table
 from loader_server.image_cache.cache import ImageCache
 from loader_server.image_cache.lease import CacheLease
 
-_ORIGINALS = original.JPEG_FILE.number, original.IMAGE_FILE.number
+_ORIGINALS = jpeg.JPEG_FILE.number, table.IMAGE_FILE.number
 # A result that is more than so many times its file's pixels is not worth its room.
 _MOST_GROWTH = 4
 

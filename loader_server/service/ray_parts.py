@@ -17,13 +17,12 @@ from loader_server.messages import Failure, say
 from loader_server.service.cluster import load_ray
 from loader_server.sources.files import Files
 from loader_server.storage import objects
-from loader_server.store import staging
+from loader_server.store import pool, reuse
 from loader_server.store.encode import Encoder, Loaded
-from loader_server.store.manifest import Shard
-from loader_server.store.parts import notes, pool
-from loader_server.store.parts.making import make_part
-from loader_server.store.parts.orders import Part, PartOrder
+from loader_server.store.parts import Part, PartOrder
+from loader_server.store.pool import make_part
 from loader_server.store.reuse import Donors
+from loader_server.store.shards import Shard
 
 # A larger file of this machine is built here, as its bytes would crowd Ray's memory.
 _LARGEST_CARRIED = 1 << 30
@@ -105,8 +104,7 @@ def _receive(order: PartOrder, results: Any, folder: Path) -> bool:
             if not isinstance(result := ray.get(next(results)), tuple):
                 break
             shard, content = result
-            (file := folder / shard.file_name).write_bytes(content)
-            staging.sync(file)
+            (folder / shard.file_name).write_bytes(content)
     except ray.exceptions.WorkerCrashedError:
         return False
     except ray.exceptions.RayError as error:
@@ -115,6 +113,6 @@ def _receive(order: PartOrder, results: Any, folder: Path) -> bool:
         raise Failure(
             f"A build task failed on Ray. Is loader-server installed on every node?\n{error}"
         ) from None
-    if is_built := isinstance(result, Part) and notes.is_current(result, folder):
-        notes.put(folder, order.key, result)
+    if is_built := isinstance(result, Part) and reuse.is_current(result, folder):
+        reuse.put_note(folder, order.key, result)
     return is_built

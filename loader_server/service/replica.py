@@ -13,7 +13,7 @@ from loader_server.service import logs, registry
 from loader_server.service.cluster import load_ray
 from loader_server.service.launch import Launch
 from loader_server.service.options import ServeOptions
-from loader_server.store import cache, copying, layout
+from loader_server.store import cache, publishing, versions
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
 
@@ -35,20 +35,20 @@ class Replica:
     def __init__(self, fingerprint: str) -> None:
         self._folder = cache.home() / f"replica-{fingerprint}"
         self._host = load_ray().util.get_node_ip_address()
-        self._copy: copying.Copy | None = None
+        self._copy: publishing.Copy | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._address = ""
 
     def needs_store(self, manifest: bytes) -> bool:
         """Return whether to `write` the store. Replicas on one node take turns, and share it."""
         if self._copy is None:
-            self._copy = copying.Copy(self._folder, manifest)
+            self._copy = publishing.Copy(self._folder, manifest)
             if not self._copy.is_needed():
                 self._copy.close()
                 self._copy = None
         return self._copy is not None
 
-    def write(self, piece: copying.Piece | None) -> None:
+    def write(self, piece: publishing.Piece | None) -> None:
         """Write a piece of the store. None follows the last one."""
         if self._copy is None:
             raise ConnectionError("the replica was restarted during the copy")
@@ -59,7 +59,7 @@ class Replica:
         self._copy = None
 
     def _save(self, name: str, data: bytes) -> str:
-        folder = self._folder / layout.CARRIED_FILES / registry.name_for(data.hex())
+        folder = self._folder / versions.CARRIED_FILES / registry.name_for(data.hex())
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / Path(name).name
         draft = path.with_suffix(f".{os.getpid()}")
@@ -126,7 +126,7 @@ class Keeper(threading.Thread):
                 self.is_serving = bool(address)
                 if address is None:
                     if self._call("needs_store", self._store.manifest):
-                        for piece in copying.pieces(self._store):
+                        for piece in publishing.pieces(self._store):
                             self._call("write", piece)
                         self._call("write", None)
                     self._call("start", self._shipment)

@@ -1,4 +1,4 @@
-"""A zip or a tar as a folder. Its members are read where they lie, and nothing is unpacked."""
+"""Read a zip or a tar as a folder. Its members are read where they lie, and nothing is unpacked."""
 
 import contextlib
 import functools
@@ -32,16 +32,17 @@ _GZIP_POINTS, _LEAST_SPACING = 4096, 1 << 17
 
 
 class Member(NamedTuple):
-    """`place` is a zip's record of it, or where it starts in a tar. None for a link to nothing."""
+    """`place` is a zip's record of it, its start in a tar, or None for a link to nothing."""
 
     size: int
     place: zipfile.ZipInfo | int | None
 
 
 class Archive:
-    """
+    """An open zip or tar.
+
     Attributes:
-        files: By their names from its top.
+        files: Its files, by their names from its top.
         folders: What each holds, with whether that is a folder. The top is "".
         refused: The names that lead out of it.
     """
@@ -56,10 +57,7 @@ class Archive:
         self._lock = threading.Lock()
         self._stream: IO[bytes] = io.BufferedReader(objects.Blocks(path, seen, known))
         with self._naming_damage():
-            if path.lower().endswith(".zip"):
-                self._list_zip()
-            else:
-                self._list_tar()
+            (self._list_zip if path.lower().endswith(".zip") else self._list_tar)()
 
     @contextlib.contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -69,21 +67,20 @@ class Archive:
             objects.check_unchanged(self.path, self.seen)
             if isinstance(error, LoaderError):
                 raise
-            raise tars.Damaged(self.path, error) from None
+            raise tars.DamagedArchive(self.path, error) from None
 
     def _add(self, written: str, member: Member | None) -> None:
-        """None is a folder."""
-        if (name := tars.inner_name(self.path, written)) is None:
-            self.refused += [written] * (member is not None)
+        """Add a file, or with None a folder."""
+        name, is_folder = tars.inner_name(self.path, written), member is None
+        if name is None and not is_folder:
+            self.refused.append(written)
+        elif name and member is not None:
+            self.files[name] = member
         elif name:
-            if member is None:
-                self.folders.setdefault(name, {})
-            else:
-                self.files[name] = member
-            is_folder = member is None
-            while name:
-                name, _, own = name.rpartition("/")
-                self.folders.setdefault(name, {})[own], is_folder = is_folder, True
+            self.folders.setdefault(name, {})
+        while name:
+            name, _, last = name.rpartition("/")
+            self.folders.setdefault(name, {})[last], is_folder = is_folder, True
 
     def _list_zip(self) -> None:
         self._zip = zipfile.ZipFile(self._stream)
@@ -113,21 +110,7 @@ class Archive:
             elif member.issym() and (name := tars.inner_name(self.path, member.name)):
                 self._links[name] = member.linkname
             self._add(member.name, found)
-        self._mark_linked_folders()
-        if is_gzipped:
-            import indexed_gzip
-
-            spacing = max(stream.tell() // _GZIP_POINTS, _LEAST_SPACING)
-            self._stream.seek(0)
-            self._stream = indexed_gzip.IndexedGzipFile(
-                fileobj=self._stream,
-                spacing=spacing,
-                readbuf_size=_LEAST_SPACING,
-                buffer_size=_LEAST_SPACING,
-            )
-
-    def _mark_linked_folders(self) -> None:
-        """A link out of the archive is taken for a folder if its name has no ending."""
+        # A link out of the archive is taken for a folder if its name has no ending.
         lost = [name for name in self._links if self.resolve(name) in self._links]
         self._lost_folders = {name for name in lost if "." not in posixpath.basename(name)}
         self.folders |= {name: {} for name in self._lost_folders}
@@ -136,6 +119,13 @@ class Archive:
                 self.files.pop(name, None)
                 folder, _, last = name.rpartition("/")
                 self.folders[folder][last] = True
+        if is_gzipped:
+            import indexed_gzip
+
+            spacing = max(stream.tell() // _GZIP_POINTS, _LEAST_SPACING)
+            self._stream.seek(0)
+            sizes = {"readbuf_size": _LEAST_SPACING, "buffer_size": _LEAST_SPACING}
+            self._stream = indexed_gzip.IndexedGzipFile(self._stream, spacing=spacing, **sizes)
 
     def resolve(self, name: str) -> str:
         """Return the name with its symbolic links followed. A link to nothing stays as it is."""
@@ -169,12 +159,12 @@ class Archive:
 
     @property
     def top(self) -> str:
-        """Its single top folder with a slash, or nothing."""
+        """Return its single top folder with a slash, or nothing."""
         shown = {name: x for name, x in self.folders[""].items() if not name.startswith(".")}
         return f"{min(shown)}/" if list(shown.values()) == [True] else ""
 
     def read(self, name: str, limit: int = -1) -> bytes:
-        """Raises OSError if the fault is that of this member."""
+        """Return a file's bytes, or raise OSError if the fault is that of this member."""
         size, place = self.files[name]
         size = size if limit < 0 else min(size, limit)
         if place is None:
@@ -184,9 +174,8 @@ class Archive:
                 with self._naming_damage():
                     self._stream.seek(place)
                     return self._stream.read(size)
-            tars.check_expansion(
-                f"{self.path}/{name}", place.compress_size, size, tars.MEMBER_BYTES
-            )
+            where = f"{self.path}/{name}"
+            tars.check_expansion(where, place.compress_size, size, tars.MEMBER_BYTES)
             try:
                 with self._zip.open(place) as member:
                     return member.read(size + (limit < 0))

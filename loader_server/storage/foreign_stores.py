@@ -20,7 +20,6 @@ def foreign_lmdb(path: str) -> LoaderError:
 
 def refuse_lmdb(path: str) -> None:
     """Raise if this file or folder, which was given as a list, is an LMDB."""
-
     file = path if tree.is_file(path) else f"{path}/data.mdb"
     try:
         if not tree.is_file(file) or tree.read(file, 20)[16:] != _MAGIC:

@@ -1,9 +1,11 @@
-"""One whole file, on this machine or at a URL: look at it, and read it in any order."""
+"""Look at one whole file, on this machine or at a URL, and read it in any order."""
 
+import contextlib
 import io
 import os
 import stat
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, BinaryIO
 
@@ -21,7 +23,7 @@ _LEAST_BLOCK, _MOST_BLOCK, _KEPT_BLOCKS = 1 << 18, 1 << 23, 4
 
 
 def look(path: str) -> Look | None:
-    """None if it is missing. Raises OSError if this machine does not let us see."""
+    """Return None if it is missing, and raise OSError if this machine does not let us see."""
     if scheme_of(path):
         return remote.look(path)
     try:
@@ -38,8 +40,20 @@ def probe(path: str) -> Look | None:
 
 
 def check_unchanged(path: str, seen: Look) -> None:
-    if (remote.look_again(path, seen) if scheme_of(path) else look(path)) != seen:
+    now = remote.look_now(path) if scheme_of(path) else look(path)
+    if now and not now.is_folder and seen.is_hashed:
+        now = remote.hashed(path, now)
+    if now != seen:
         raise Changed(path)
+
+
+@contextlib.contextmanager
+def naming_unreadable(path: object, verb: str = "read") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        unreadable = LoaderError(f"{printable(path)} cannot be {verb}: {error.strerror}.")
+        raise shortages.stated_by(error) or unreadable from None
 
 
 def open_local(path: str) -> BinaryIO:
@@ -64,11 +78,15 @@ class Blocks(io.RawIOBase):
         self.path, self.seen, self.known = path, seen, list(known)
         self.fetched: list[Block] | None = None
         self.is_carried = False
-        self._kept: list[Block] = []
+        self._kept: deque[Block] = deque(maxlen=_KEPT_BLOCKS)
         self._position, self._length = 0, _LEAST_BLOCK
         self._ahead: tuple[int, Future[Block]] | None = None
         self._thread = snapshot.Threads(1)
         self._file: BinaryIO | None = None
+
+    def check_unchanged(self) -> None:
+        if not self.is_carried:
+            check_unchanged(self.path, self.seen)
 
     def readable(self) -> bool:
         return True
@@ -103,20 +121,17 @@ class Blocks(io.RawIOBase):
         self._length = min(2 * self._length, _MOST_BLOCK) if is_next else _LEAST_BLOCK
         ahead, self._ahead = self._ahead, None
         if ahead:
-            self._keep(ahead[1].result())
+            self._kept.appendleft(ahead[1].result())
         if not (block := self._holding(self._position)):
-            self._keep(block := self._fetch(self._position, self._stop(self._position)))
+            self._kept.appendleft(block := self._fetch(self._position, self._stop(self._position)))
         end = block[0] + len(block[1])
         if is_next and end < self.seen.size and scheme_of(self.path) and not self._holding(end):
             self._ahead = end, self._thread.submit(self._fetch, end, self._stop(end))
         return block
 
     def _stop(self, start: int) -> int:
-        later = (at for at, _ in (*self._kept, *self.known) if at > start)
+        later = (other for other, _ in (*self._kept, *self.known) if other > start)
         return min(start + self._length, self.seen.size, *later)
-
-    def _keep(self, block: Block) -> None:
-        self._kept = [block, *self._kept[: _KEPT_BLOCKS - 1]]
 
     def _fetch(self, start: int, stop: int) -> Block:
         if scheme_of(self.path):
@@ -128,12 +143,9 @@ class Blocks(io.RawIOBase):
         return block
 
     def _read_here(self, start: int, stop: int) -> bytes:
-        try:
+        with naming_unreadable(self.path):
             self._file = self._file or open_local(self.path)
             data = os.pread(self._file.fileno(), stop - start, start)
-        except OSError as error:
-            unreadable = LoaderError(f"{printable(self.path)} cannot be read: {error.strerror}.")
-            raise shortages.stated_by(error) or unreadable from None
         if len(data) < stop - start:
             raise Changed(self.path)
         return data
@@ -141,7 +153,7 @@ class Blocks(io.RawIOBase):
     def close(self) -> None:
         if self.fetched is not None:
             self._thread.shutdown()
-        self._thread.dismiss()
+        self._thread.__exit__()
         if self._file:
             self._file.close()
         super().close()

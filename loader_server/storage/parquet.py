@@ -31,16 +31,16 @@ def opened(blocks: Blocks) -> Iterator[tuple[Iterator[pa.RecordBatch], range]]:
     """Yield the file's batches and the numbers of its rows. Arrow's errors mean damage."""
     stream = io.BufferedReader(blocks)
     try:
-        file = _File(blocks.path, blocks.seen.size, stream)
+        file = _BoundedReader(blocks.path, blocks.seen.size, stream)
         yield file.batches(), file.rows
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise shortages.stated_by(error) or tars.Damaged(blocks.path, error) from None
+        raise shortages.stated_by(error) or tars.DamagedArchive(blocks.path, error) from None
     finally:
         if not blocks.closed:
             stream.detach()
 
 
-class _File:
+class _BoundedReader:
     def __init__(self, path: str, size: int, stream: IO[bytes]) -> None:
         self._path, self._size, self._stream = path, size, stream
         self._file = self._open()
@@ -51,13 +51,8 @@ class _File:
     def _open(self, **options: object) -> Any:
         import pyarrow.parquet as pq  # It takes 17 MiB, which a build from tars can spare.
 
-        return pq.ParquetFile(
-            self._stream,
-            buffer_size=_READ_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-            **options,
-        )
+        options |= {"buffer_size": _READ_BYTES, "pre_buffer": False}
+        return pq.ParquetFile(self._stream, page_checksum_verification=True, **options)
 
     def batches(self) -> Iterator[Any]:
         """Yield the rows, or refuse a file that expands too far before they are put to work.

@@ -1,5 +1,6 @@
 """Expand globs and ranges such as `train-{000..127}.tar`, on this machine or at a URL."""
 
+import contextlib
 import fnmatch
 import os
 import re
@@ -91,12 +92,10 @@ def _walk(folder: str, parts: list[str], above: frozenset[str] = frozenset()) ->
     tars.check_depth(folder, len(above))
     if part == "**" and rest:
         yield from _walk(folder, rest, above)
-    try:
+    entries = {}
+    missing = contextlib.suppress(FileNotFoundError, NotADirectoryError)
+    with objects.naming_unreadable(folder, "listed"), missing:
         entries = tree.entries(folder or "/")
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except OSError as error:
-        raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
     for name, is_folder in entries.items():
         if not is_folder and not rest:
             yield f"{folder}/{name}"

@@ -52,7 +52,7 @@ class Root:
         if (listing := self._listings.get(folder + slash)) is None:
             listing = self._listings[folder + slash] = {}
             self._watch.add(inside := self.file_of(folder + slash))
-            for other in sorted(walk.hints(inside)):
+            for other in sorted(walk.names_in(inside, may_be_denied=True)):
                 if (stem := stem_of(other)) != other:
                     listing.setdefault(stem, []).append(other)
         return [folder + slash + other for other in listing.get(stem_of(name), ())]

@@ -1,4 +1,4 @@
-"""The logins and queries of URLs. Only this module holds them.
+"""Only this module holds the logins and the queries of URLs.
 
 A URL is admitted where a flag or a row gives it, and goes on as a *location*. That has neither, so
 no recipe, reference or message can have one. Its path is spelled as file names are, so that names
@@ -13,7 +13,6 @@ import posixpath
 import re
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Sequence
 
 from loader_client.protocol import urls
 from loader_client.protocol.errors import LoaderError, printable
@@ -36,12 +35,12 @@ _given: dict[str, Url] = {}
 _flags: defaultdict[str, dict[str, Url]] = defaultdict(dict)
 
 
-class Unknown(LoaderError):
+class UnknownQuery(LoaderError):
     """A location stands for a query that this process was not given."""
 
 
 def _split(location: str) -> Url:
-    """A location has no query, so a question mark in it is part of a name."""
+    """Take a location apart. It has no query, so a question mark in it is part of a name."""
     scheme, _, rest = location.partition(":")
     authority, slash, path = rest.lstrip("/").partition("/")
     digest, _, host = authority.rpartition("@")
@@ -54,10 +53,9 @@ def origin_of(location: str) -> str:
 
 
 def _parse(text: str) -> Url:
-    try:
+    url = None
+    with contextlib.suppress(ValueError):
         url = urls.parse(text)
-    except ValueError:
-        url = None
     if "::" in text.partition("?")[0].partition("[")[0] and not (url and "::" in url.login):
         raise LoaderError(
             f"{printable(text)} chains file systems. Give the plain URL: an archive is read "
@@ -84,14 +82,6 @@ def _unsigned(query: str) -> str:
     return "&".join(pair for _, pair in pairs)
 
 
-def _digest(url: Url) -> str:
-    """Return what stands for the user and the query, which may choose the content, or nothing."""
-    chosen = url.login.partition(":")[0], _unsigned(url.query)
-    if url.scheme == urls.DATASET or not any(chosen):
-        return ""
-    return hashlib.sha256(ascii(chosen).encode()).hexdigest()[:16]
-
-
 def _decoded(path: str) -> str:
     return urllib.parse.unquote(path, errors="surrogateescape")
 
@@ -99,22 +89,23 @@ def _decoded(path: str) -> str:
 def _location(url: Url) -> str:
     path = _decoded(url.path) if url.scheme in urls.WEB else url.path
     path = posixpath.normpath(f"/{path.lstrip('/')}").rstrip("/")
-    return str(url._replace(login=_digest(url), path=path, query=""))
+    # The user and the query may choose the content, so a digest stands for them.
+    chosen = url.login.partition(":")[0], _unsigned(url.query)
+    has_digest = any(chosen) and url.scheme != urls.DATASET
+    digest = hashlib.sha256(ascii(chosen).encode()).hexdigest()[:16] if has_digest else ""
+    return str(url._replace(login=digest, path=path, query=""))
 
 
 def admit(text: str) -> str:
     """Return the location of a flag's URL."""
-    url = _parse(text)
-    location = _location(url)
+    location = _location(url := _parse(text))
     _given[location] = _flags[url.origin][location] = url
     return location
 
 
 def admit_row(text: str) -> str:
     """Return the location of a row's URL. It lends only its login, and what its digest means."""
-    url = _parse(text)
-    location = _location(url)
-    if text != location:
+    if (location := _location(url := _parse(text))) != text:
         _given[location] = url
     if digest := _split(location).login:
         _given.setdefault(f"{url.scheme}://{digest}@{url.host}", url)
@@ -169,7 +160,7 @@ def whole(location: str) -> Url:
     if wanted.login:
         lenders = [url for other, url in known if other.login == wanted.login]
         if not lenders:
-            raise Unknown(f"The query of {printable(location)} is not kept. Give its URL again.")
+            raise UnknownQuery(f"Give the URL {printable(location)} again. Its query is not kept.")
         login = lenders[0].login or login
     else:  # A URL that was given with and without a query names two files.
         lenders = [url for other, url in known if not other.login or other.path != wanted.path]
@@ -184,10 +175,5 @@ def whole(location: str) -> Url:
 
 
 def for_worker() -> list[str]:
-    """Return the flags' URLs, for `take_over` in another process."""
+    """Return the flags' URLs, which another process can admit."""
     return [str(url) for flags in _flags.values() for url in flags.values()]
-
-
-def take_over(given: Sequence[str]) -> None:
-    for text in given:
-        admit(text)

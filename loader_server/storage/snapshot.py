@@ -1,10 +1,11 @@
-"""How long what was seen of URLs and archives is trusted: until the end of one `with` block.
+"""What was seen of URLs and archives is trusted until the end of one `with` block.
 
 Outside such a block nothing is kept, so a caller without one is slow, but never sees stale data.
 """
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -26,32 +27,32 @@ def taken() -> Iterator[None]:
         _kept.reset(token)
 
 
-def own(make: Callable[[], _T]) -> _T:
+def kept(make: Callable[[], _T]) -> _T:
     """Return the value that this snapshot got from `make`, which is called once for it."""
-    kept = _kept.get()
-    if kept is None:
+    if (values := _kept.get()) is None:
         return make()
-    value: _T = kept[make] if make in kept else kept.setdefault(make, make())
-    return value
+    return values[make] if make in values else values.setdefault(make, make())
 
 
 class Threads(ThreadPoolExecutor):
-    """Threads that share their maker's snapshot. Leaving their `with` block drops their work."""
+    """Threads that share their maker's snapshot. Leaving their `with` block drops their work.
 
-    def __init__(self, count: int) -> None:
-        kept, dismissed = _kept.get(), threading.Event()
-        super().__init__(count, initializer=lambda: (_kept.set(kept), _dismissed.set(dismissed)))
-        self._dismissed = dismissed
+    With `waits`, it first waits for the requests that are under way.
+    """
 
-    def dismiss(self) -> None:
-        self._dismissed.set()
-        self.shutdown(wait=False, cancel_futures=True)
+    def __init__(self, count: int, waits: bool = False) -> None:
+        values, dismissed = _kept.get(), threading.Event()
+        super().__init__(count, initializer=lambda: (_kept.set(values), _dismissed.set(dismissed)))
+        self._dismissed, self._waits = dismissed, waits
 
     def __exit__(self, *_: object) -> None:
-        self.dismiss()
+        self._dismissed.set()
+        self.shutdown(wait=self._waits, cancel_futures=True)
 
 
 def pause(seconds: float) -> None:
     """Sleep, but never keep a process from ending whose threads were dismissed."""
-    if (_dismissed.get() or threading.Event()).wait(seconds):
+    if (dismissed := _dismissed.get()) is None:
+        time.sleep(max(seconds, 0))
+    elif dismissed.wait(seconds):
         raise CancelledError

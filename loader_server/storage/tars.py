@@ -29,7 +29,7 @@ _PLAIN_HEADER = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})\0.{12}([0-7]{6})\0 0.
 _HEADER_TYPES = (b"x", b"g", b"X", b"L", b"K")
 
 
-class Damaged(LoaderError):
+class DamagedArchive(LoaderError):
     def __init__(self, path: str, why: object) -> None:
         is_tar = not path.lower().endswith((".zip", ".parquet"))
         super().__init__(
@@ -62,15 +62,14 @@ def check_depth(path: str, depth: int) -> None:
 
 
 def leads_out(name: str) -> tuple[str, str]:
-    """The cause and the message of such a member's problem."""
+    """Return the fault of a member whose name leads out of its archive."""
     return "name with ..", f"{name} has '..' in its name. Rename it."
 
 
 def inner_name(path: str, name: str) -> str | None:
-    """A member's name from the archive's top. Empty for a Mac's leftovers, None if it has `..`."""
+    """Return a name from the archive's top, "" for a Mac's leftovers, or None if it has `..`."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-    if len(parts) > limits.FOLDER_DEPTH:
-        check_depth(f"{path}/{name}", len(parts) - 1)
+    check_depth(f"{path}/{name}", len(parts) - 1)
     if ".." in parts:
         return None
     is_leftover = "__MACOSX" in parts or any(x.startswith("._") or x == ".DS_Store" for x in parts)
@@ -111,73 +110,57 @@ def naming_damage(path: str) -> Iterator[None]:
     try:
         yield
     except (EOFError, tarfile.TarError, gzip.BadGzipFile, zlib.error, RecursionError) as error:
-        raise Damaged(path, error) from None
+        raise DamagedArchive(path, error) from None
 
 
 @contextlib.contextmanager
 def checking(blocks: objects.Blocks) -> Iterator[None]:
     """Refuse a file that changes during this block, and look for the cause of an error in it."""
-
-    def check_unchanged() -> None:
-        if not blocks.is_carried:
-            objects.check_unchanged(blocks.path, blocks.seen)
-
     try:
         with naming_damage(blocks.path):
             yield
     except Failure:
         raise
     except LoaderError:
-        check_unchanged()
+        blocks.check_unchanged()
         blocks.seek(0)
         if blocks.seen.size < _LONGEST_POINTER and blocks.read(len(_LFS_POINTER)) == _LFS_POINTER:
             message = "is only Git LFS's pointer to it. Run `git lfs pull`."
             raise LoaderError(f"{printable(blocks.path)} {message}") from None
         raise
-    check_unchanged()
+    blocks.check_unchanged()
 
 
 def members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """`stream` is the expanded file. It stands at each member's data as that is given."""
+    """Yield the members of an expanded stream, which meanwhile stands at the member's data."""
     packed = stream.fileobj if isinstance(stream, gzip.GzipFile) else None
     with naming_damage(path):
-        # It has nothing of its own to close.
         archive = tarfile.TarFile(fileobj=stream, tarinfo=_Member, encoding="utf-8")
         while (member := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]
+            # Even passing over a gzipped member means expanding it, so its header must decide.
             if packed and max(member.offset, member.size) > MEMBER_BYTES:
-                _check_gzipped(path, size, packed.tell(), member)
+                name = member.name
+                if member.size > LARGEST_FILE:
+                    raise LoaderError(
+                        f"{printable(path)}: {printable(name)} has {megabytes(member.size)}, past "
+                        "the limit of 2 GiB for a member of a gzipped tar. Leave it out, or gunzip."
+                    )
+                check_expansion(f"{path}, for {name} alone,", size, member.size, MEMBER_BYTES)
+                check_expansion(f"{path}, up to {name},", packed.tell(), member.offset, _GZIP_BYTES)
             yield member
-        _check_end(path, archive.offset, stream)
-
-
-def _check_gzipped(path: str, size: int, read: int, member: tarfile.TarInfo) -> None:
-    """Even passing over a member means expanding it, so its header must settle the matter."""
-    if member.size > LARGEST_FILE:
-        raise LoaderError(
-            f"{printable(path)}: {printable(member.name)} has {megabytes(member.size)}, past the "
-            "limit of 2 GiB for a member of a gzipped tar. Leave it out, or gunzip the tar."
-        )
-    check_expansion(f"{path}, for {member.name} alone,", size, member.size, MEMBER_BYTES)
-    check_expansion(f"{path}, up to {member.name},", read, member.offset, _GZIP_BYTES)
-
-
-def _check_end(path: str, end: int, stream: IO[bytes]) -> None:
-    """Only the zeros that a writer leaves may follow the last member.
-
-    The seam of two tars is refused too, as a hole can have the very same bytes.
-    """
-    # Reading to the end also has gzip compare its checksum.
-    goes_on, marked = stream.read(2 * max(_RECORDS)).strip(b"\0"), end + 2 * tarfile.BLOCKSIZE
-    is_padded = stream.tell() <= marked or stream.tell() in (marked + -marked % x for x in _RECORDS)
-    if goes_on or not is_padded:
+        # Reading to the end also has gzip compare its checksum.
+        goes_on = stream.read(2 * max(_RECORDS)).strip(b"\0")
+    # Only a writer's zeros may follow. The seam of two tars has the very bytes of a hole.
+    marked, end = archive.offset + 2 * tarfile.BLOCKSIZE, stream.tell()
+    if goes_on or end > marked and end not in (marked + -marked % size for size in _RECORDS):
         raise LoaderError(
             f"{printable(path)} is cut short or damaged (it has zeros in place of a member at byte "
-            f"{end}). Fetch or write it again. If tars were joined to it, or its blocks have a "
-            "rare size, unpack it with `tar -xif` and pack it with `tar --sort=name`."
+            f"{archive.offset}). Fetch or write it again. If tars were joined to it, or its blocks "
+            "have a rare size, unpack it with `tar -xif` and pack it with `tar --sort=name`."
         )
 
 
 def is_plain(member: tarfile.TarInfo) -> bool:
-    """Whether its bytes follow its header."""
+    """Return whether its bytes follow its header."""
     return member.isreg() and not member.issparse()

@@ -15,10 +15,8 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import location
 from loader_server.storage import tree
 
-_UTFS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
-    *("utf-32", "utf-32-le", "utf-32-be"),
-)
+_UTFS = ["ascii", "utf-8", "utf-8-sig"]
+_UTFS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _DEEPEST = 256
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", re.IGNORECASE)
 _WESTERN = re.compile(r"iso-8859|windows|latin|us-", re.IGNORECASE)
@@ -61,12 +59,8 @@ def data_lines(text: str) -> list[tuple[int, str]]:
 def _decode(
     data: bytes, path: str, encoding: str | None, errors: str = "strict", declared: str = "utf-8"
 ) -> str:
-    options: dict[str, Any] = {
-        "max_bytes": len(data) + 1,
-        "include_encodings": [*_UTFS, declared],
-        "no_match_encoding": declared,
-        "compat_names": False,
-    }
+    options: dict[str, Any] = {"max_bytes": len(data) + 1, "compat_names": False}
+    options |= {"include_encodings": [*_UTFS, declared], "no_match_encoding": declared}
     encoding = encoding or chardet.detect(data, **options)["encoding"] or declared
     try:
         text = data.decode(encoding, errors)
@@ -108,9 +102,7 @@ def read_json(path: str, assumed: Mapping[str, str] = {}) -> Any:
             f"{error.colno}). Correct it."
         ) from None
     except (RecursionError, ValueError):
-        raise LoaderError(
-            f"{printable(path)}: the JSON is too deep, or a number too long."
-        ) from None
+        raise LoaderError(f"{printable(path)}: the JSON is too deep, or a number huge.") from None
 
 
 class _Element(ElementTree.Element):
@@ -132,9 +124,13 @@ def read_xml(path: str, assumed: Mapping[str, str] = {}) -> ElementTree.Element:
 
     builder = ElementTree.TreeBuilder(element_factory=make_element)
     parser = defusedxml.ElementTree.XMLParser(target=builder)
-    expat = parser.parser
+    expat, data, encoding = parser.parser, read_bytes(path), assumed.get("encoding")
+    declared = found[1].decode() if (found := _DECLARED.match(data)) else None
     try:
-        parser.feed(_xml_text(path, assumed.get("encoding")).lstrip())
+        if declared and _WESTERN.match(declared):  # imglab and others then write UTF-8.
+            parser.feed(_decode(data, path, encoding, declared=declared).lstrip())
+        else:
+            parser.feed(_decode(data, path, encoding or declared).lstrip())
         root: ElementTree.Element = parser.close()
     except defusedxml.DefusedXmlException:
         raise LoaderError(
@@ -152,12 +148,3 @@ def read_xml(path: str, assumed: Mapping[str, str] = {}) -> ElementTree.Element:
             return root
     where = location(path, line_of(level[0]))
     raise LoaderError(f"{where}: the XML nests past the limit of {_DEEPEST}. Flatten it.")
-
-
-def _xml_text(path: str, encoding: str | None) -> str:
-    data = read_bytes(path)
-    declared = found[1].decode() if (found := _DECLARED.match(data)) else None
-    # imglab and others declare a Western encoding, and write UTF-8.
-    if declared and _WESTERN.match(declared):
-        return _decode(data, path, encoding, declared=declared)
-    return _decode(data, path, encoding or declared)

@@ -1,4 +1,4 @@
-"""What sources ask of folders and files, wherever those are. An archive is a folder.
+"""Look at folders and read files, wherever those are. An archive is a folder.
 
 So `data.zip/train.csv` is a path, and so is `s3://bucket/data.zip/train.csv`.
 """
@@ -19,8 +19,7 @@ _ARCHIVE = re.compile(rf"(?:{'|'.join(map(re.escape, archives.ENDINGS))})(?=/|$)
 
 
 class FileTooLarge(OSError):
-    def __init__(self) -> None:
-        super().__init__(errno.EFBIG, "it is past the limit of 2 GiB for a file")
+    """A whole file was asked for that is past the limit."""
 
 
 class _Archives:
@@ -32,21 +31,21 @@ class _Archives:
 
 
 def normal(path: str) -> str:
-    """`os.path.normpath`, which keeps a URL's two slashes."""
+    """Normalise a path as `os.path.normpath` does, but keep a URL's two slashes."""
     if not (scheme := scheme_of(path)):
         return os.path.normpath(path)
     return f"{scheme}:/{posixpath.normpath('/' + path[len(scheme) + 1 :].lstrip('/'))}"
 
 
 def container_of(path: str) -> tuple[str, Look] | None:
-    """The archive that this path is, or lies in. It is not opened."""
+    """Return the archive that this path is or lies in, without opening it."""
     if not _ARCHIVE.search(path):
         return None
     path = normal(path)
     for ending in _ARCHIVE.finditer(path):
         outer = path[: ending.end()]
         try:
-            seen = snapshot.own(_Archives).in_use.get(outer) or objects.probe(outer)
+            seen = snapshot.kept(_Archives).in_use.get(outer) or objects.probe(outer)
         except OSError:
             return None
         if seen and not seen.is_folder:
@@ -55,17 +54,17 @@ def container_of(path: str) -> tuple[str, Look] | None:
 
 
 def is_here(path: str) -> bool:
-    """Whether any process of this machine can simply open it."""
+    """Return whether any process of this machine can simply open it."""
     return not scheme_of(path) and container_of(path) is None
 
 
 def archive_of(path: str) -> tuple[Archive, str] | None:
-    """With the name inside it. Its single top folder may be left out of the path."""
+    """Return the open archive and the name in it. A path may leave out its single top folder."""
     if not (container := container_of(path)):
         return None
-    own = snapshot.own(_Archives)
-    own.in_use[container[0]] = container[1]
-    archive, name = own.opened(*container), normal(path)[len(container[0]) + 1 :]
+    known = snapshot.kept(_Archives)
+    known.in_use[container[0]] = container[1]
+    archive, name = known.opened(*container), normal(path)[len(container[0]) + 1 :]
     is_whole = name.partition("/")[0] in archive.folders[""]
     under_top = archive.resolve((archive.top + name).rstrip("/"))
     # In `data/data/a.jpg`, the path from the root is meant first.
@@ -75,7 +74,7 @@ def archive_of(path: str) -> tuple[Archive, str] | None:
 
 def archives_in_use() -> dict[str, Look]:
     """Return the archives that this snapshot has read from, each as it was then."""
-    return dict(snapshot.own(_Archives).in_use)
+    return dict(snapshot.kept(_Archives).in_use)
 
 
 def refused_in(path: str) -> list[str]:
@@ -84,28 +83,28 @@ def refused_in(path: str) -> list[str]:
     return inside[0].refused if inside else []
 
 
-def is_file(path: str) -> bool:
+def _is_folder(path: str) -> bool | None:
+    """Return whether a path in an archive or at a URL is a folder, or None if nothing is there."""
     if inside := archive_of(path):
-        return inside[1] in inside[0].files
-    if scheme_of(path):
-        return (seen := remote.probe(normal(path))) is not None and not seen.is_folder
-    return os.path.isfile(path)
+        archive, name = inside
+        return False if name in archive.files else name in archive.folders or None
+    return seen.is_folder if (seen := remote.probe(normal(path))) else None
+
+
+def is_file(path: str) -> bool:
+    return os.path.isfile(path) if is_here(path) else _is_folder(path) is False
 
 
 def is_folder(path: str) -> bool:
-    if inside := archive_of(path):
-        return inside[1] in inside[0].folders
-    if scheme_of(path):
-        return (seen := remote.probe(normal(path))) is not None and seen.is_folder
-    return os.path.isdir(path)
+    return os.path.isdir(path) if is_here(path) else _is_folder(path) is True
 
 
 def exists(path: str) -> bool:
-    return os.path.exists(path) if is_here(path) else is_file(path) or is_folder(path)
+    return os.path.exists(path) if is_here(path) else _is_folder(path) is not None
 
 
 def entries(folder: str) -> dict[str, bool]:
-    """Its names, each with whether it is a folder. Raises OSError or ValueError if it is none."""
+    """Return its names, each with whether it is a folder, or raise OSError or ValueError."""
     if inside := archive_of(folder):
         found = inside[0].entries(inside[1])
     elif scheme_of(folder):
@@ -120,17 +119,14 @@ def entries(folder: str) -> dict[str, bool]:
 
 
 def identity(folder: str) -> str:
-    """The same for all ways to it."""
+    """Return a name that is the same for all ways to a folder."""
     if inside := archive_of(folder):
         return f"{inside[0].path}/{inside[1]}"
     return normal(folder) if scheme_of(folder) else os.path.realpath(folder)
 
 
 def read(path: str, limit: int = -1) -> bytes:
-    """Raises OSError or ValueError if the fault is that of this file.
-
-    Without a limit, one past 2 GiB is refused.
-    """
+    """Read a file of at most 2 GiB, or the start of any. A bad one raises OSError or ValueError."""
     if inside := archive_of(path):
         archive, name = inside
         if name not in archive.files:
@@ -151,4 +147,4 @@ def read(path: str, limit: int = -1) -> bytes:
 
 def _check_size(size: int, limit: int) -> None:
     if size > LARGEST_FILE and limit < 0:
-        raise FileTooLarge
+        raise FileTooLarge(errno.EFBIG, "it is past the limit of 2 GiB for a file")

@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterator
 
 from loader_client.protocol import shortages
-from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
-from loader_server.storage import tars, tree
-from loader_server.storage.asking import Denied
+from loader_server.storage import objects, tars, tree
+from loader_server.storage.remote import Denied
 from loader_server.storage.watch import Watch, is_hidden
 
 
@@ -36,10 +35,8 @@ def listing(top: str, watch: Watch) -> dict[str, list[str]]:
 def entries(folder: str, watch: Watch) -> tuple[list[str], list[str]]:
     """Return the sorted names of the visible folders in a folder, and those of its files."""
     watch.add(folder)
-    try:
+    with objects.naming_unreadable(folder, "listed"):
         found = tree.entries(folder)
-    except OSError as error:
-        raise LoaderError(f"{printable(folder)} cannot be listed: {error.strerror}.") from None
     names = sorted(name for name in found if not is_hidden(name, found[name]))
     folders = [name for name in names if found[name] and not _is_store(f"{folder}/{name}")]
     return folders, [name for name in names if not found[name]]
@@ -53,33 +50,21 @@ def _is_store(folder: str) -> bool:
     return any(tree.exists(f"{folder}/loader-server.{end}") for end in ("store", "lock"))
 
 
-def hints(folder: str) -> dict[str, bool]:
-    """Return a folder's entries, or none if it is missing or may not be listed."""
-    try:
-        return _entries_if_any(folder)
-    except Denied:
-        return {}
-
-
-def _entries_if_any(folder: str) -> dict[str, bool]:
+def names_in(folder: str, may_be_denied: bool = False) -> dict[str, bool]:
+    """Return a folder's entries, or none if it is missing."""
     try:
         return tree.entries(folder)
-    except (OSError, ValueError) as error:
-        if shortages.stated_by(error):
+    except (OSError, ValueError, Denied) as error:
+        if shortages.stated_by(error) or isinstance(error, Denied) and not may_be_denied:
             raise
         return {}
-
-
-def names_in(folder: str) -> list[str]:
-    """Return the names in a folder, or none if it is missing."""
-    return list(_entries_if_any(folder))
 
 
 def nearby(folder: str) -> list[str]:
     """Return a bounded number of the folders above, beside and in this one."""
 
     def inside(parent: str) -> list[str]:
-        names = (name for name, is_folder in hints(parent).items() if is_folder)
+        names = (x for x, is_folder in names_in(parent, may_be_denied=True).items() if is_folder)
         return sorted(os.path.join(parent, name) for name in names if name[0] != ".")
 
     if scheme_of(folder):  # Each look is a request, and what lies above may be denied.

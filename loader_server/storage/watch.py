@@ -1,4 +1,4 @@
-"""What a store was built from, so that a change to any of it makes the store stale."""
+"""Record what a store was built from, so that a change to any of it makes the store stale."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import xxhash
 
 from loader_client.protocol.urls import public, scheme_of
 from loader_server.storage import objects, secrets, tree
-from loader_server.storage.asking import Denied
+from loader_server.storage.remote import Denied
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),
@@ -24,12 +24,12 @@ _ASIDE = re.compile(
     r"|log|out|err|cache|lock|tmp|bak|dvc|mp4|mov|avi|mkv|aae|identifier))",
     re.IGNORECASE | re.DOTALL,
 )
-# The version of what lies in an archive.
+# This is the version of what lies in an archive.
 COVERED = 1
 
 
 def stamp(path: str) -> int:
-    """A number that changes with a file's size or times, or a folder's names. 0 if missing.
+    """Return a number that changes with a file's size or times or a folder's names, or 0 for none.
 
     An archive is not opened: it covers all that may lie in it.
     """
@@ -38,7 +38,10 @@ def stamp(path: str) -> int:
     try:
         seen = objects.probe(tree.normal(path) if scheme_of(path) else path)
         if seen and seen.is_folder:
-            return xxhash.xxh3_64_intdigest(os.fsencode("/".join(_names(path))))
+            # A folder's own times would change with each checkpoint that is saved there.
+            shown = (x for x in tree.entries(path).items() if not is_hidden(*x))
+            names = sorted(name for name, is_folder in shown if is_folder or not is_aside(name))
+            return xxhash.xxh3_64_intdigest(os.fsencode("/".join(names)))
     except (OSError, ValueError):
         return 0
     return seen.version if seen else 0
@@ -48,7 +51,7 @@ def is_unchanged(path: str, then: int) -> bool:
     """A file that only a row's own login or query opens cannot be shown to be unchanged."""
     try:
         return stamp(path) == then
-    except (Denied, secrets.Unknown):
+    except (Denied, secrets.UnknownQuery):
         return False
 
 
@@ -71,23 +74,14 @@ def is_hidden(name: str, is_folder: bool = False) -> bool:
     return name.startswith("._" if is_data else ".") or name == "__MACOSX"
 
 
-def _names(folder: str) -> list[str]:
-    # Not the folder's own times: a checkpoint saved beside the images changes no sample.
-    return sorted(
-        name
-        for name, is_folder in tree.entries(folder).items()
-        if not is_hidden(name, is_folder) and (is_folder or not is_aside(name))
-    )
-
-
 class Watch:
-    """Stamps by path. Add a file before reading it: an edit in between then counts as one."""
+    """The stamps of paths. Add a file before reading it, so that an edit in between counts."""
 
     def __init__(self) -> None:
         self.stamps: dict[str, int] = {}
 
     def add(self, path: str) -> bool:
-        """Returns whether it exists."""
+        """Stamp a path, and return whether it exists."""
         container = tree.container_of(path)
         watched = container[0] if container else path
         if watched not in self.stamps:

@@ -1,4 +1,4 @@
-"""fsspec's HTTP file system, made to ask for a file's own bytes, by its URL's own spelling."""
+"""Adapt fsspec's HTTP file system to ask for a file's plain bytes, by its URL's own spelling."""
 
 import contextlib
 import email.utils
@@ -12,14 +12,14 @@ import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_server.storage.asking import is_busy
+from loader_server.storage.remote import is_busy
 
 _SILENT_SECONDS = 30
-# A body whose length is not told is held in memory, and may have no end.
-_LARGEST_UNTOLD = 2 << 30
+# A body whose length is not stated is held in memory, and may have no end.
+_LARGEST_UNSTATED = 2 << 30
 
 
-class _Request(aiohttp.ClientRequest):
+class _SpelledRequest(aiohttp.ClientRequest):
     """A signature covers a URL's spelling, so only what cannot be sent at all is quoted."""
 
     def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
@@ -50,7 +50,7 @@ class Web(HTTPFileSystem):
     def __init__(self, client_kwargs: Mapping[str, Any] | None = None, **options: Any) -> None:
         patience = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
         ours = {"timeout": patience, "trust_env": True, "requote_redirect_url": False}
-        session = {**ours, "request_class": _Request, **(client_kwargs or {})}
+        session = {**ours, "request_class": _SpelledRequest, **(client_kwargs or {})}
         super().__init__(client_kwargs=session, **options)
 
     @contextlib.asynccontextmanager
@@ -96,7 +96,7 @@ async def _body(url: str, reply: aiohttp.ClientResponse) -> bytes:
     pieces, size = [], 0
     async for piece in reply.content.iter_any():
         pieces.append(piece)
-        if (size := size + len(piece)) > _LARGEST_UNTOLD:
+        if (size := size + len(piece)) > _LARGEST_UNSTATED:
             raise LoaderError(
                 f"{printable(url)} is past the limit of 2 GiB for a file whose server does not "
                 "tell its size. Download it."

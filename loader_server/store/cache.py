@@ -1,27 +1,36 @@
-"""The stores in the user's cache: their names, what each holds, and deleting one."""
+"""The stores in the user's cache, and the room that a build has on its disk."""
 
 import contextlib
+import errno
 import hashlib
+import json
 import os
 import re
+import resource
 import shutil
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from loader_client.protocol import paths
-from loader_client.protocol.errors import LoaderError
+from loader_client.protocol import paths, shortages
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server import locks
-from loader_server.sources.shards import locate
-from loader_server.storage import tree
-from loader_server.store import freshness, layout, leases, staging, versions
+from loader_server.messages import Failure, megabytes, say
+from loader_server.storage import objects, patterns, tree
+from loader_server.store import versions
 from loader_server.store.manifest import FORMAT, READING, Description, Manifest
 
 # This starts the name of a copy of another store. No list gives a name with an underscore.
 COPY = "copy_"
 # Every release marks its folders with such a file, and locks that while it builds.
 _MARKERS = "loader-server.*"
+# Sizes are estimates, so a flag is advised only with this much to spare.
+_MARGIN = 1.1
+# A build needs the first for its folders and notes. One that has filled the disk leaves less than
+# the second, which its unfinished shards took.
+_TO_START, _NEARLY_FULL = 1 << 20, 1 << 30
 
 
 def home() -> Path:
@@ -29,34 +38,38 @@ def home() -> Path:
 
 
 def folder_for(recipe: str) -> Path:
-    stem = Path(freshness.lists_of(recipe)[0]).stem
+    stem = Path(json.loads(recipe)["lists"][0]).stem
     name = re.sub(r"[^A-Za-z0-9]+", "-", stem).strip("-")[:32] or "data"
-    digest = hashlib.sha256(f"{FORMAT} {recipe}".encode()).hexdigest()
-    return home() / f"{name}-{digest[:16]}"
+    return home() / f"{name}-{hashlib.sha256(f'{FORMAT} {recipe}'.encode()).hexdigest()[:16]}"
 
 
 def stores() -> list[Path]:
     return sorted({marker.parent for marker in home().glob(f"*/{_MARKERS}")})
 
 
+def _listing(folder: Path) -> Manifest | None:
+    with contextlib.suppress(OSError, LoaderError):
+        return versions.read(folder / versions.MANIFEST)
+    return None
+
+
 def neighbours(folder: Path) -> Iterator[tuple[Path, Manifest]]:
-    """The other stores of the cache, if this one is there."""
-    for other in stores() if folder.parent == home() else ():
-        with contextlib.suppress(OSError, LoaderError):
-            if listing := versions.read(other / layout.MANIFEST) if other != folder else None:
-                yield other, listing
+    """Yield the other stores of the cache, if this one is there."""
+    others = [other for other in stores() if other != folder] if folder.parent == home() else []
+    return ((other, listing) for other in others if (listing := _listing(other)))
 
 
 @dataclass(frozen=True)
 class Cached:
-    """`description` is None unless a finished version can be read."""
+    """A folder of the cache. `description` is None unless a finished version can be read."""
 
     folder: Path
     description: Description | None
 
     @property
     def lists(self) -> list[str]:
-        return freshness.lists_of(self.description.recipe) if self.description else []
+        recipe = self.description and self.description.recipe
+        return list(json.loads(recipe or "{}").get("lists", []))
 
     @property
     def is_source_gone(self) -> bool:
@@ -64,7 +77,7 @@ class Cached:
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / layout.MANIFEST).exists()
+        return (self.folder / versions.MANIFEST).exists()
 
     @property
     def is_outdated(self) -> bool:
@@ -73,35 +86,40 @@ class Cached:
         return not is_copy and self.description is not None and self.description.reading < READING
 
     def unfinished(self) -> list[Path]:
-        return [file for stage in staging.stages(self.folder) for file in stage.glob("*")]
-
-    def files(self) -> list[Path]:
-        """Return the files of all its versions, of any format, and of its builds."""
-        patterns = layout.MANIFEST, "*.mdb", "*/*.mdb"
-        return [*(file for each in patterns for file in self.folder.glob(each)), *self.unfinished()]
+        return [file for stage in versions.stages(self.folder) for file in stage.glob("*")]
 
     def sizes(self) -> dict[Path, os.stat_result]:
-        sizes = {}
-        for file in self.files():
-            with contextlib.suppress(FileNotFoundError):
-                sizes[file] = file.stat()
-        return sizes
+        """Look at the files of all its versions, of any format, and of its builds."""
+        found = (self.folder.glob(x) for x in (versions.MANIFEST, "*.mdb", "*/*.mdb"))
+        return _stats(file for files in (*found, self.unfinished()) for file in files)
 
     def superseded(self) -> int:
-        """How many older versions jobs still read."""
-        read = {each.description.fingerprint for each in versions.in_use(self.folder)}
-        current = self.description and self.description.fingerprint
-        return len(read - {current})
+        """Return how many older versions jobs still read."""
+        read = {listing.description.fingerprint for listing in versions.in_use(self.folder)}
+        return len(read - {self.description and self.description.fingerprint})
 
     def is_read(self) -> bool:
-        locked = [self.folder / layout.MANIFEST, *self.folder.glob("*.mdb")]
-        is_leased = any(map(leases.is_in_force, leases.all_in(self.folder)))
+        locked = [self.folder / versions.MANIFEST, *self.folder.glob("*.mdb")]
+        is_leased = any(map(versions.is_in_force, versions.leases(self.folder)))
         return is_leased or any(map(locks.is_locked, locked))
 
 
+def describe(folder: Path) -> Cached:
+    return Cached(folder, listing.description if (listing := _listing(folder)) else None)
+
+
+def _stats(files: Iterable[Path]) -> dict[Path, os.stat_result]:
+    found = {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            found[file] = file.stat()
+    return found
+
+
 def own_bytes(sizes: dict[Path, os.stat_result]) -> int:
-    """What deleting these files frees. Stores share shards through links."""
-    return sum(found.st_size for found in sizes.values() if found.st_nlink == 1)
+    """Return what deleting these files frees. A file that has a link elsewhere frees nothing."""
+    links = Counter((found.st_ino, found.st_nlink, found.st_size) for found in sizes.values())
+    return sum(size for (_, total, size), count in links.items() if count == total)
 
 
 @contextlib.contextmanager
@@ -109,41 +127,27 @@ def keeping_builders_out(folder: Path) -> Iterator[bool]:
     """Yield whether nobody builds there. If so, nobody starts to, as far as `flock` works."""
     with contextlib.ExitStack() as stack:
         markers = folder.glob(_MARKERS)
-        opened = [stack.enter_context(open(locks.open_to_lock(each), "rb", 0)) for each in markers]
-        is_staged = any(map(leases.has_holder, staging.stages(folder)))
-        yield not is_staged and all(locks.try_lock(each.fileno()) for each in opened)
+        opened = [stack.enter_context(open(locks.open_to_lock(x), "rb", 0)) for x in markers]
+        is_staged = any(map(versions.has_holder, versions.stages(folder)))
+        yield not is_staged and all(locks.try_lock(file.fileno()) for file in opened)
 
 
 def _is_gone(path: str) -> bool:
-    """A file that we may not look at, or whose disk does not answer, is not gone.
-
-    No URL is asked for. Of a pattern, the folder counts.
-    """
-    if scheme_of(path) or tree.container_of(path):
-        return False
-    while locate.is_pattern(path):
+    """Return whether a local list, or a pattern's folder, is surely missing."""
+    while patterns.is_pattern(path) and not scheme_of(path):
         path = os.path.dirname(path)
-    try:
-        os.stat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    with contextlib.suppress(OSError):  # We may not look at it, or its disk does not answer.
+        return tree.is_here(path) and objects.look(path) is None
     return False
 
 
-def describe(folder: Path) -> Cached:
-    with contextlib.suppress(LoaderError, OSError):
-        if listing := versions.read(folder / layout.MANIFEST):
-            return Cached(folder, listing.description)
-    return Cached(folder, None)
-
-
 def delete(store: Cached) -> None:
-    """Delete what we wrote there."""
+    """Delete what we wrote in a store's folder."""
     folder = store.folder
-    for file in (*store.files(), *leases.all_in(folder)):
+    for file in (*store.sizes(), *versions.leases(folder)):
         file.unlink(missing_ok=True)
-    staging.delete_abandoned(folder)
-    shutil.rmtree(folder / layout.CARRIED_FILES, ignore_errors=True)
+    versions.delete_abandoned(folder)
+    shutil.rmtree(folder / versions.CARRIED_FILES, ignore_errors=True)
     for part in folder.glob("*/"):
         with contextlib.suppress(OSError):
             part.rmdir()
@@ -153,3 +157,78 @@ def delete(store: Cached) -> None:
             marker.unlink()
         with contextlib.suppress(OSError):  # A build has just claimed it, or it is a link.
             folder.rmdir()
+
+
+def _existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def _abandoned_near(folder: Path) -> list[Path]:
+    """Return this folder's abandoned stages, and then those of the cache if it is on this disk."""
+    near, disk = [folder], _existing(folder).stat().st_dev
+    with contextlib.suppress(OSError):  # The cache may be another user's.
+        near += (other for other in stores() if other != folder and other.stat().st_dev == disk)
+    return [stage for other in near for stage in versions.abandoned(other)]
+
+
+def make_room_to_start(folder: Path) -> None:
+    """On a full disk, delete a few abandoned shards, so that a build can look for what it needs."""
+
+    def is_full() -> bool:
+        total, _, free = shutil.disk_usage(_existing(folder))
+        return free < min(_TO_START, total)
+
+    for stage in _abandoned_near(folder) if is_full() else ():
+        for file in stage.glob("*.mdb"):
+            if is_full():
+                file.unlink(missing_ok=True)
+
+
+def require_room(folder: Path, size: float, by_encoding: Mapping[str, float] = {}) -> None:
+    """Make room for what will be written, or refuse it and delete nothing.
+
+    Abandoned stages go only if room is short, and the caller has taken what it wants of them.
+    `by_encoding` has what other encodings would take.
+    """
+    (total, _, unused), abandoned = shutil.disk_usage(folder), _abandoned_near(folder)
+    free, for_another = (
+        unused + own_bytes(_stats(file for stage in stages for file in stage.glob("*")))
+        for stages in (abandoned, abandoned + versions.stages(folder))
+    )
+    if total and size > free:  # Some network file systems report no size.
+        fitting = {x: need for x, need in by_encoding.items() if need * _MARGIN <= for_another}
+        raise Failure(
+            f"The store in {printable(folder)} needs about {megabytes(size)} more, and its disk "
+            f"has {megabytes(free)} free. Make room, or choose a larger disk: with --store for a "
+            "list, or with XDG_CACHE_HOME for the cache."
+            + "".join(f" --encoding {x} would need about {megabytes(fitting[x])}." for x in fitting)
+        )
+    for stage in abandoned if total else ():
+        if shutil.disk_usage(folder)[2] < size * _MARGIN + _NEARLY_FULL:
+            shutil.rmtree(stage, ignore_errors=True)
+    say(f"This needs about {megabytes(max(size, 1 << 20))} of disk.")
+
+
+@contextlib.contextmanager
+def explaining_failures(folder: Path) -> Iterator[None]:
+    """Say why a store cannot be written. LMDB's errors have no number, so look at the machine."""
+    import lmdb
+
+    try:
+        yield
+    except lmdb.MemoryError:
+        raise shortages.Shortage(shortages.Resource.MEMORY) from None
+    except (lmdb.Error, OSError) as error:
+        if shortage := shortages.behind(error):
+            raise shortage from None
+        largest, free = resource.getrlimit(resource.RLIMIT_FSIZE)[0], shutil.disk_usage(folder).free
+        cure = f"The disk has {megabytes(free)} free. Make room, or pass another --store or "
+        cure += "--encoding jpeg."
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
+            cure = "Make the folder and its files writable, or pass another --store."
+        elif 0 <= largest < free:
+            cure = f"`ulimit -f` holds a file to {megabytes(largest)}. Raise it."
+        raise Failure(
+            f"The store in {printable(folder)} cannot be written: {printable(error)}. {cure} The "
+            "next build goes on from here, and the previous store is whole."
+        ) from None

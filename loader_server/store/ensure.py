@@ -1,38 +1,85 @@
-"""From a list and its flags to a store that is up to date."""
+"""Find the store for a list and its flags, and build it if it is missing or stale."""
 
 import contextlib
 import dataclasses
+import hashlib
+import json
 import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import scheme_of
+from loader_client.protocol.urls import DATASET, WEB, scheme_of
 from loader_server import machine, processes
-from loader_server.messages import say
 from loader_server.sources.shards import locate
 from loader_server.sources.spec import ListSpec, Reading
-from loader_server.storage import secrets, snapshot
-from loader_server.storage.watch import Watch
-from loader_server.store import (
-    cache,
-    freshness,
-    layout,
-    manifest,
-    publishing,
-    staging,
-    upgrade,
-    versions,
-)
+from loader_server.storage import remote, secrets, snapshot, tree
+from loader_server.storage.patterns import is_pattern
+from loader_server.storage.watch import Watch, is_unchanged
+from loader_server.store import cache, publishing, upgrade, versions
 from loader_server.store import folder as folders
-from loader_server.store.manifest import READING, Description
+from loader_server.store.manifest import READING, Damaged, Manifest
 from loader_server.store.options import Options
+from loader_server.store.parts import Builder
 from loader_server.store.reader import Store
 
 if TYPE_CHECKING:
     from loader_server.sources.opening import Source
-    from loader_server.store.parts.orders import Builder
+
+# Finished stores have recipes without these, and a read-only one cannot be built again.
+_ONLY_IF_USED = ("columns", "like", "blank", "assume", "per_image")
+
+
+def recipe_of(spec: ListSpec, options: Options) -> str:
+    """Return what a store was asked to be, as text to compare."""
+    flags = (dataclasses.asdict(spec) | dataclasses.asdict(options)).items()
+    used = {name: value for name, value in flags if value or name not in _ONLY_IF_USED}
+    return json.dumps(used, sort_keys=True)
+
+
+def _may_exist(word: str) -> bool:
+    """No archive is opened to tell this, and no pattern is expanded."""
+    if scheme_of(word) == DATASET or is_pattern(word) or tree.container_of(word):
+        return True
+    return remote.look(word) is not None if scheme_of(word) else os.path.exists(word)
+
+
+def require_lists(spec: ListSpec) -> None:
+    for word in spec.lists:
+        if not _may_exist(word):
+            raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
+        is_plain = scheme_of(word) in WEB and not is_pattern(word) and not tree.container_of(word)
+        if is_plain and tree.is_folder(word):
+            raise LoaderError(
+                f"{printable(word)} is a folder, and a web server cannot be listed. Give a list, "
+                "an archive, or shards as a range."
+            )
+
+
+def is_fresh(store: Store, asked_at: float) -> bool:
+    """Return whether nothing that a store was built from has changed.
+
+    A scan that began after the question was asked answers it, so ranks that ask together share.
+    """
+    note = paths.runtime_folder() / f"{hashlib.sha256(bytes(store.folder)).hexdigest()[:16]}.scan"
+    version, now = hashlib.sha256(store.manifest).hexdigest(), time.time()
+    with contextlib.suppress(OSError, ValueError):
+        scanned, began = note.read_text().split()
+        if scanned == version and asked_at <= float(began) <= time.time():
+            return True
+    try:
+        for reference, then in store.watched():
+            if reference.startswith(locate.WATCHED):
+                if locate.version_of(reference) != then:
+                    return False
+            elif not is_unchanged(os.fsdecode(reference), then):
+                return False
+    except Damaged:
+        return False
+    note.write_text(f"{version} {now}")
+    return True
 
 
 @snapshot.taken()
@@ -43,61 +90,62 @@ def ensure_store(
     workers: int,
     strict: bool = False,
     asked_at: float | None = None,
-    builder: "Builder | None" = None,
+    builder: Builder | None = None,
 ) -> Store:
     """Return the store for this list, and build it first if it is missing or stale."""
-    asked_at = asked_at or time.time()
-    freshness.require_lists(spec)
-    recipe = freshness.recipe(spec, options)
+    asked_at, recipe = asked_at or time.time(), recipe_of(spec, options)
+    require_lists(spec)
     folder = folder or cache.folder_for(recipe)
-
-    def waiting() -> None:
-        if staging.stages(folder):
-            say(f"Waiting for another process to build {printable(folder)}.")
+    is_read_only = folders.is_read_only(folder)
 
     def if_fresh() -> Store | None:
         if (store := folders.previous(folder)) is not None:
+            built = store.description
             # An earlier release may have misread the list.
-            is_usable = is_read_only or store.description.reading == READING
-            told = store.description
-            is_usable &= not (strict and (told.skipped or told.dropped or told.blanks))
-            if is_usable and freshness.is_fresh(store, recipe, asked_at):
+            is_usable = built.recipe == recipe and (is_read_only or built.reading == READING)
+            is_usable &= not (strict and (built.skipped or built.dropped or built.blanks))
+            if is_usable and is_fresh(store, asked_at):
                 versions.sweep(folder)
                 return store
             store.close()
         return None
 
-    is_read_only = folders.is_read_only(folder)
-    with contextlib.nullcontext() if is_read_only else folders.locked(folder, waiting):
+    with contextlib.nullcontext() if is_read_only else folders.locked(folder):
         if (store := if_fresh()) is not None:
             return store
+        where, cure = printable(folder), "Pass a --store that you can write to"
+        if is_read_only and not folders.is_store(folder):
+            raise LoaderError(f"{where} is read-only, so no store can be built in it. {cure}.")
         if is_read_only:
-            raise _read_only_error(folder, spec, folders.is_store(folder))
-        # pyarrow, OpenCV and LMDB load only when there is something to build.
-        from loader_server.store.parts.pool import local_builder
+            raise LoaderError(
+                f"The store in {where} is read-only, and is not up to date with "
+                f"{printable(spec.lists[0])} and these flags. {cure}, or use this one as it is: "
+                "give its folder alone, without the list."
+            )
+        from loader_server.store.pool import local_builder
 
         with contextlib.nullcontext(builder) if builder else local_builder(workers) as chosen:
-            processes.load_arrow()
-            from loader_server.sources import opening
-            from loader_server.store.build import Build, build
-
             known, source = secrets.count(), _read(spec, options)
             # Only the list's rows have the secrets with which their files can be looked at.
             if secrets.count() > known and (store := if_fresh()) is not None:
                 return store
+            from loader_server.sources import opening
+            from loader_server.store.build import Build, build
+
             source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
             return build(Build(source, options, strict, recipe), folder, chosen)[0]
 
 
 def open_source(spec: ListSpec, options: Options) -> "Source":
     """Return the source as a build gets it."""
-    processes.load_arrow()
+    source = _read(spec, options)
     from loader_server.sources import opening
 
-    return opening.with_fields(_read(spec, options), options.mask_values, options.landmark_scheme)
+    return opening.with_fields(source, options.mask_values, options.landmark_scheme)
 
 
 def _read(spec: ListSpec, options: Options) -> "Source":
+    processes.load_arrow()  # pyarrow and the readers load only when there is something to build.
     from loader_server.sources import opening
 
     watch, scheme = Watch(), options.landmark_scheme
@@ -113,35 +161,21 @@ def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
 
     if (path := spec.like) is None:
         return None
-    if scheme_of(path) and not locate.is_pattern(path) and publishing.is_store(path):
-        watch.add(f"{path}/{layout.MANIFEST}")
-        return _reading_of(manifest.decode(publishing.manifest_at(path), path).description)
-    if not freshness.may_exist(path):
+    if scheme_of(path) and not is_pattern(path) and publishing.is_store(path):
+        watch.add(f"{path}/{versions.MANIFEST}")
+        other = Manifest.decode(publishing.manifest_at(path), path).description
+    elif not _may_exist(path):
         raise LoaderError(f"--like {printable(path)} does not exist. Give a list or a store.")
-    if not scheme_of(path) and folders.is_store(folder := Path(path)):
-        for name in (layout.MANIFEST, upgrade.DATA):
-            watch.add(str(folder / name))
-        with folders.open_store(folder) as store:
-            return _reading_of(store.description)
-    if reading := likeness.reading_of_list(path, spec, options.mask_values, watch):
+    elif not scheme_of(path) and folders.is_store(Path(path)):
+        for name in (versions.MANIFEST, upgrade.DATA):
+            watch.add(str(Path(path, name)))
+        with folders.open_store(Path(path)) as store:
+            other = store.description
+    elif reading := likeness.reading_of_list(path, spec, options.mask_values, watch):
         return reading
-    # Only all its shards tell its classes. With the same flags, training shares this store.
-    other = dataclasses.replace(spec, lists=(path,), like=None, format=None)
-    with ensure_store(other, options, None, machine.usable_cores()) as store:
-        watch.stamps |= {os.fsdecode(file): version for file, version in store.watched()}
-        return _reading_of(store.description)
-
-
-def _reading_of(other: Description) -> Reading:
+    else:  # Only all its shards tell its classes. With the same flags, training shares this store.
+        alone = dataclasses.replace(spec, lists=(path,), like=None, format=None)
+        with ensure_store(alone, options, None, machine.usable_cores()) as store:
+            watch.stamps |= {os.fsdecode(file): version for file, version in store.watched()}
+            other = store.description
     return Reading(other.source_format, other.roles, other.schema, other.mirror, other.assumed)
-
-
-def _read_only_error(folder: Path, spec: ListSpec, has_store: bool) -> LoaderError:
-    where, cure = printable(folder), "Pass a --store that you can write to"
-    if not has_store:
-        return LoaderError(f"{where} is read-only, so no store can be built in it. {cure}.")
-    return LoaderError(
-        f"The store in {where} is read-only, and is not up to date with "
-        f"{printable(spec.lists[0])} and these flags. {cure}, or use this one as it is: give "
-        "its folder alone, without the list."
-    )

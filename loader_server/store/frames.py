@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.codecs.settings import Size
 from loader_server.fields import instances
@@ -31,7 +30,7 @@ class Exif(enum.IntEnum):
 
 
 def judge_exif(shown: Size, orientation: int, evidence: Evidence | None) -> Exif:
-    """Only a quarter turn of an oblong shows in a stated size, or in how far labels reach."""
+    """Tell how an image was labelled. Only a quarter turn of an oblong leaves any evidence."""
     if orientation <= 1 or evidence is None:
         return Exif.NO_MATTER
     (width, height), (stated_width, stated_height, x, y) = shown, evidence
@@ -89,9 +88,8 @@ def place(samples: Samples, sizes: np.ndarray, assumed: Mapping[str, str]) -> No
         doubt = "has labels mostly outside it, as if their axes, scale or form of box were others"
         unit = "fractions" if samples.units else "pixels"
         _refuse(samples, _lie_outside(samples, sizes), doubt, unit)
-        is_tiny = (
-            reach.any(axis=1) & (reach <= LARGEST_FRACTION).all(axis=1) & (sizes.min(axis=1) > 2)
-        )
+        is_tiny = reach.any(axis=1) & (reach <= LARGEST_FRACTION).all(axis=1)
+        is_tiny &= sizes.min(axis=1) > 2
         _refuse(samples, is_tiny, "has all its labels within one pixel, as fractions are", "pixels")
 
 
@@ -118,22 +116,13 @@ def _lie_outside(samples: Samples, sizes: np.ndarray) -> np.ndarray:
         owners = _owners(samples, key)
         if key in ("box", BOXES):
             lost, counts = 1 - Boxes.shares(values, sizes[owners]), np.ones(len(values))
-        else:
-            # A missing point is 0, 0.
+        else:  # A missing point is 0, 0.
             lost = ((values < -1) | (values > sizes[owners, None])).any(axis=2).sum(axis=1)
             counts = values.any(axis=2).sum(axis=1)
         found |= np.bincount(owners, 2 * lost - counts, len(samples)) > 0
     return found
 
 
-def _refuse(samples: Samples, holds: np.ndarray, doubt: str, *values: str) -> None:
+def _refuse(samples: Samples, holds: np.ndarray, doubt: str, unit: str) -> None:
     if holds.any():
-        raise unsettled(f"{samples.where(int(holds.argmax()))} {doubt}", "coordinates", *values)
-
-
-def unclear_exif(where: str) -> LoaderError:
-    return LoaderError(
-        f"{where} has an EXIF rotation, and nothing tells whether it was labelled with that or "
-        "without. Pass --assume exif=apply for images as a viewer shows them, or --assume "
-        "exif=ignore for images as Pillow opens them."
-    )
+        raise unsettled(f"{samples.where(int(holds.argmax()))} {doubt}", "coordinates", unit)

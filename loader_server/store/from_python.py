@@ -1,4 +1,4 @@
-"""`build_store`: samples from Python are spooled to a file, and then built like any source."""
+"""Build a store from samples in Python, which are first spooled to a file."""
 
 import dataclasses
 import os
@@ -27,9 +27,9 @@ from loader_server.sources.spec import check_blank
 from loader_server.storage import snapshot
 from loader_server.storage.watch import Watch
 from loader_server.store import folder as folders
+from loader_server.store import pool
 from loader_server.store.build import Build, build
 from loader_server.store.options import Options
-from loader_server.store.parts.pool import local_builder
 
 
 class Indexed(Protocol):
@@ -110,7 +110,7 @@ def build_store(
     # It has no name where the workers can reach it without one, so no kill leaves it behind.
     has_proc = os.path.isdir("/proc/self/fd")
     spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
-    with snapshot.taken(), folders.locked(folder, lambda: None), spool(dir=folder) as file:
+    with snapshot.taken(), folders.locked(folder), spool(dir=folder) as file:
         watch = Watch()
         if isinstance(classes, str | os.PathLike):
             names = opening.class_names(os.path.abspath(classes), watch)
@@ -118,13 +118,14 @@ def build_store(
             names = tuple(as_utf8(str(name)) for name in (() if classes is None else classes))
         rules = Rules(classes is not None, mask_values, kinds or {}, assumed.get("bands", ""))
         rows = python_samples.read(samples, file, rules)
-        rows = _with_names(
-            rows, _stated_classes(samples) or names, attributes=attribute_names, values=value_names
-        )
+        # A Hugging Face `Dataset` has names for the numbers of its `label`.
+        features = getattr(samples, "features", None)
+        stated = getattr(features.get("label"), "names", ()) if isinstance(features, dict) else ()
+        rows = _with_names(rows, stated or names, attributes=attribute_names, values=value_names)
         flags = Flags(assumed=assumed, blank=blank, classes=names)
         # A file without a name is reached through this process's descriptor.
         name = f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else os.path.abspath(file.name)
-        with local_builder(workers or machine.usable_cores()) as builder:
+        with pool.local_builder(workers or machine.usable_cores()) as builder:
             column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
             finding.find_spooled(mapped)
             files = Files({}, os.fsencode(name))
@@ -147,12 +148,6 @@ def _check_kinds(kinds: object) -> None:
                 f"kinds names {printable(repr(key))}, which is no valid name, or has another use "
                 "in a batch. Rename it."
             )
-
-
-def _stated_classes(samples: object) -> Sequence[str]:
-    """Return the names that a Hugging Face `Dataset` has for the numbers of its `label`."""
-    features = getattr(samples, "features", None)
-    return getattr(features.get("label"), "names", ()) if isinstance(features, dict) else ()
 
 
 def _with_names(rows: Rows, classes: Sequence[str], **given: Sequence[object] | None) -> Rows:

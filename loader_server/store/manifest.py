@@ -1,15 +1,18 @@
-"""A version of a store: what it holds, and in which shards. See docs/architecture.md."""
-
-from collections.abc import Iterable
+"""The format of a version of a store: its manifest, and its row for each sample."""
 
 import msgspec
+import numpy as np
 import xxhash
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import Field, Gap
+from loader_client.protocol.fields import DTYPES, TEXT, Field, Gap, Schema
 from loader_server.codecs.settings import Settings
+from loader_server.fields.kind import LabelKind, PixelKind
 from loader_server.fields.mirror import Mirror
+from loader_server.fields.table import OBJECTS, having
+from loader_server.kernels.records import STORED_BLOB
+from loader_server.store.shards import Shard, with_originals
 
 # Format 3 only adds to format 2, so one reader serves both.
 FORMAT, _OLDEST_FORMAT = 3, 2
@@ -26,18 +29,12 @@ class Damaged(LoaderError):
 class NewerStore(LoaderError):
     """A store that a later release wrote. It is never built over."""
 
-    def __init__(self, store: object, version: int) -> None:
-        super().__init__(
-            f"The store {printable(store)} has format {version}, and this loader-server reads up "
-            f"to {FORMAT}. Upgrade loader-server."
-        )
-
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
     """What a store holds.
 
     Attributes:
-        fingerprint: Of the content alone: not of where the files lay, or where the blobs lie.
+        fingerprint: A hash of the content alone, wherever the files lay and the blobs lie.
         extremes: The samples with the largest, the widest and the tallest image.
         altered: Whether the whole images were `shrunk`, and whether `recompressed`.
         roles: What each named column of the list was read as.
@@ -77,38 +74,10 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     blanks: dict[str, str] = {}
 
 
-class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
-    """`name` is the checksum of the file. The next three find and check its value `contents`.
-
-    A shard of pixels may have a shard of `originals`, with the files behind its quick renditions.
-    """
-
-    name: str
-    size: int
-    offset: int
-    length: int
-    checksum: int
-    samples: int = 0
-    originals: "Shard | None" = None
-
-    def __post_init__(self) -> None:
-        if len(self.name) != 32 or self.name.strip("0123456789abcdef"):
-            raise ValueError("a shard's name is 32 hexadecimal digits")
-
-    @property
-    def file_name(self) -> str:
-        return f"{self.name}.mdb"
-
-    @property
-    def id(self) -> int:
-        """How a sample's row refers to it."""
-        return int(self.name[:16], 16)
-
-
-def with_originals(shards: Iterable[Shard]) -> list[Shard]:
-    """Return these shards and their shards of originals, each once."""
-    both = (each for shard in shards for each in (shard, shard.originals))
-    return list(dict.fromkeys(filter(None, both)))
+class _ManifestFile(msgspec.Struct):
+    format: int
+    checksum: str = ""
+    store: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -123,38 +92,62 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def shards(self) -> list[Shard]:
-        """Each file once."""
-        every = (*self.index, *self.pixels, *self.sources, self.report, self.parts)
-        return with_originals(filter(None, every))
+        return with_originals([*self.index, *self.pixels, *self.sources, self.report, self.parts])
+
+    def encode(self) -> bytes:
+        checksum = xxhash.xxh3_64_hexdigest(body := msgspec.json.encode(self))
+        return msgspec.json.encode(_ManifestFile(FORMAT, checksum, msgspec.Raw(body)))
+
+    @staticmethod
+    def decode(data: bytes, store: object) -> "Manifest":
+        try:
+            file = msgspec.json.decode(data, type=_ManifestFile)
+            if file.format > FORMAT:
+                raise NewerStore(
+                    f"The store {printable(store)} has format {file.format}, and this "
+                    f"loader-server reads up to {FORMAT}. Upgrade loader-server."
+                )
+            checksum = xxhash.xxh3_64_hexdigest(bytes(file.store))
+            if file.format < _OLDEST_FORMAT or checksum != file.checksum:
+                raise Damaged(store, "its manifest fails its checksum")
+            manifest = msgspec.json.decode(file.store, type=Manifest)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise Damaged(store, "its manifest is cut short or was changed") from None
+        if file.format > _OLDEST_FORMAT:
+            return manifest
+        first, *others = manifest.description.schema  # In format 2, further pictures are targets.
+        schema = first, *(replace(field, is_target=field.is_picture) for field in others)
+        return replace(manifest, description=replace(manifest.description, schema=schema))
 
 
-class _File(msgspec.Struct):
-    format: int
-    checksum: str = ""
-    store: msgspec.Raw = msgspec.Raw(b"null")
+class RowLayout:
+    """A row has the original's size, the split, blobs, spans of text, and the labels.
 
+    Attributes:
+        blobs: The place in `row["blobs"]` of each pixel field. A blob of size 0 is absent.
+        crop: That of the subject crop, if the store has any.
+        copies: Those of the quick copies, smallest first. They are the last.
+        texts: The place in `row["texts"]` of each text field. The sample's name has place 0.
+        boxes: The place there of the records of its boxes, if it has any.
+        masks: The place there of those boxes' masks, if they have any.
+    """
 
-def encode(manifest: Manifest) -> bytes:
-    body = msgspec.json.encode(manifest)
-    return msgspec.json.encode(_File(FORMAT, xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body)))
-
-
-def _with_targets(manifest: Manifest) -> Manifest:
-    """In format 2, each picture but the first is a target."""
-    first, *others = manifest.description.schema
-    schema = first, *(replace(field, is_target=field.is_picture) for field in others)
-    return replace(manifest, description=replace(manifest.description, schema=schema))
-
-
-def decode(data: bytes, store: object) -> Manifest:
-    try:
-        file = msgspec.json.decode(data, type=_File)
-        if file.format > FORMAT:
-            raise NewerStore(store, file.format)
-        checksum = xxhash.xxh3_64_hexdigest(bytes(file.store))
-        if file.format < _OLDEST_FORMAT or checksum != file.checksum:
-            raise Damaged(store, "its manifest fails its checksum")
-        manifest = msgspec.json.decode(file.store, type=Manifest)
-        return _with_targets(manifest) if file.format == _OLDEST_FORMAT else manifest
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise Damaged(store, "its manifest is cut short or was changed") from None
+    def __init__(self, schema: Schema, settings: Settings) -> None:
+        self.blobs = {field.name: n for n, (field, _) in enumerate(having(schema, PixelKind))}
+        self.crop = len(self.blobs) if settings.subject_side else None
+        first_copy = len(self.blobs) + (self.crop is not None)
+        self.blobs_a_row = first_copy + len(settings.copy_sides)
+        self.copies = range(first_copy, self.blobs_a_row)
+        self.texts = {field.name: n for n, field in enumerate(schema.of_kind(TEXT), 1)}
+        self.boxes = len(self.texts) + 1 if schema.of_kind(OBJECTS.name) else None
+        self.masks = len(self.texts) + 2 if any(field.has_masks for field in schema) else None
+        labels = [
+            (column.name, DTYPES[column.dtype], column.shape)
+            for field, kind in having(schema, LabelKind)
+            for column in kind.columns(field)
+        ]
+        self.labels = [name for name, _, _ in labels]
+        spans = (self.masks or self.boxes or len(self.texts)) + 1
+        parts: list = [("size", "<i4", (2,)), ("blobs", STORED_BLOB, (self.blobs_a_row,))]
+        parts += [("texts", "<i8", (spans, 2)), ("split", "<i8"), ("labels", labels)]
+        self.dtype = np.dtype(parts, align=True)

@@ -1,4 +1,4 @@
-"""How a store keeps its pixels."""
+"""The flags that say how a store keeps its pixels."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ MASK_VALUES = ("auto", *table.MASK_VALUES)
 
 @dataclass(frozen=True)
 class Options:
-    """The flags of the same names. None leaves the choice to the data."""
+    """Each field is the flag of that name. None leaves the choice to the data."""
 
     encoding: str = "auto"
     quality: int = 90
@@ -39,6 +39,4 @@ class Options:
                 given = printable(getattr(self, name))
                 raise LoaderError(f"--{name.replace('_', '-')} must be {wanted}, not {given}.")
         if self.encoding == "original" and self.max_side:
-            raise LoaderError(
-                "--encoding original keeps the files as they are, so it takes no --max-side."
-            )
+            raise LoaderError("--encoding original keeps whole files, so it takes no --max-side.")

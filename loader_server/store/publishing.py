@@ -1,11 +1,12 @@
-"""A store at a URL: publish a version there, and copy one into this machine's cache."""
+"""Move a store between machines: publish it at a URL, fetch it from one, or copy it in pieces."""
 
 import contextlib
 import fnmatch
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -13,52 +14,49 @@ import xxhash
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import WEB, scheme_of
 from loader_server.messages import Failure, megabytes, say
-from loader_server.storage import asking, remote, snapshot, tree
-from loader_server.storage.remote import Look
-from loader_server.store import cache, layout, progress, shards, staging, versions
+from loader_server.storage import remote, snapshot, tree
+from loader_server.store import cache, progress, shards, staging, versions
 from loader_server.store import folder as folders
-from loader_server.store import manifest as manifests
-from loader_server.store.manifest import Damaged, Shard
+from loader_server.store.manifest import Damaged, Manifest
 from loader_server.store.reader import Store
-from loader_server.store.staging import BuildStage
+from loader_server.store.shards import Shard
+from loader_server.store.versions import MANIFEST, MARKER, SHARDS
 
-_THREADS, _PIECE_BYTES, _COPIES = 4, 32 << 20, 2
+_THREADS, _PIECE_BYTES = 4, 32 << 20
 _MEND = "Publish it again. If that uploads nothing, delete that file there first."
 _OPENING = b'{"format":'
 
 
 def is_store(url: str) -> bool:
-    """Other tools write a manifest too, and a web server may answer any path with a page."""
-    manifest = f"{url}/{layout.MANIFEST}"
-    if (seen := remote.probe(manifest)) is None or seen.is_folder:
+    # Other tools write a manifest too, and a web server may answer any path with a page.
+    if (seen := remote.probe(f"{url}/{MANIFEST}")) is None or seen.is_folder:
         return False
-    if scheme_of(url) not in WEB and remote.probe(f"{url}/{layout.MARKER}"):
-        return True
-    return tree.read(manifest, len(_OPENING)) == _OPENING
+    is_marked = scheme_of(url) not in WEB and remote.probe(f"{url}/{MARKER}") is not None
+    return is_marked or tree.read(f"{url}/{MANIFEST}", len(_OPENING)) == _OPENING
+
+
+def _read_if_any(url: str) -> bytes:
+    with contextlib.suppress(FileNotFoundError):
+        return remote.read(url)
+    return b""
 
 
 def manifest_at(url: str) -> bytes:
-    with contextlib.suppress(FileNotFoundError):
-        return remote.read(f"{url}/{layout.MANIFEST}")
-    raise LoaderError(
-        f"{printable(url)} holds no finished store. Check the URL, or publish one: loader-server "
-        "build --list FILE --store URL"
-    )
-
-
-def _address(url: str, shard: Shard) -> str:
-    return f"{url}/{layout.SHARDS}/{shard.file_name}"
+    if not (manifest := _read_if_any(f"{url}/{MANIFEST}")):
+        raise LoaderError(
+            f"{printable(url)} holds no finished store. Check the URL, or publish one: "
+            "loader-server build --list FILE --store URL"
+        )
+    return manifest
 
 
 def _for_each(action: str, some: Sequence[Shard], move: Callable[[Shard], None]) -> None:
-    threads = snapshot.Threads(_THREADS)
-    try:
-        with progress.progress_bar(action, sum(each.size for each in some), True) as advance:
-            for shard, _ in zip(some, threads.map(move, some), strict=True):
-                advance(shard.size)
-    finally:
-        threads.dismiss()
-        threads.shutdown()
+    with (
+        progress.progress_bar(action, sum(shard.size for shard in some), True) as advance,
+        snapshot.Threads(_THREADS, waits=True) as threads,
+    ):
+        for shard, _ in zip(some, threads.map(move, some), strict=True):
+            advance(shard.size)
 
 
 def _write(url: str, content: bytes | Path) -> None:
@@ -71,7 +69,7 @@ def _write(url: str, content: bytes | Path) -> None:
             system.pipe_file(whole, content)
 
     try:
-        asking.ask(url, send, "written")
+        remote.ask(url, send, "written")
     except FileNotFoundError:
         raise LoaderError(
             f"{printable(url)} cannot be written, as its bucket or folder is missing. Create that."
@@ -85,84 +83,59 @@ def claim(url: str) -> None:
             f"A store cannot be published at {printable(url)}, as HTTP only reads. Build into a "
             "folder, and let the web server show that."
         )
-    names = set(remote.listing(url) or ())
-    if layout.MARKER not in names:
+    if MARKER not in (names := remote.listing(url) or {}):
         if names and not is_store(url):
             raise LoaderError(
                 f"{printable(url)} holds files that loader-server did not make. Give --store an "
                 "empty or a new place."
             )
-        _write(f"{url}/{layout.MARKER}", b"")
+        _write(f"{url}/{MARKER}", b"")
 
 
-def _look(url: str, shard: Shard) -> Look | None:
-    """Look at a shard now, and read none of it, even if its server tells no version or size."""
-    seen = remote.look_again(_address(url, shard), Look(False))
-    return seen._replace(size=shard.size) if seen and seen.size < 0 else seen
-
-
-def _pieces(url: str, shard: Shard, renew: Callable[[], None]) -> Iterator[memoryview]:
-    """Yield the shard's bytes at the URL, and then raise unless they were whole."""
-    address, digest, at = _address(url, shard), xxhash.xxh3_128(), 0
-    if (seen := _look(url, shard)) is None:
+def _download(url: str, shard: Shard, renew: Callable[[], None], file: Path | None = None) -> None:
+    """Read a published shard, into the file if there is one, and raise unless it is whole."""
+    address, digest = f"{url}/{SHARDS}/{shard.file_name}", xxhash.xxh3_128()
+    if (seen := remote.look_now(address)) is None:
         raise Damaged(url, f"its shard {shard.file_name} is missing", _MEND)
-    while at < seen.size == shard.size:
-        renew()
-        start, data = remote.read_range(address, seen, at, min(at + _PIECE_BYTES, seen.size))
-        digest.update(piece := memoryview(data)[at - start :])
-        at += len(piece)
-        yield piece
+    has_its_size = seen.size in (-1, shard.size)  # A server may not tell it.
+    with open(file or os.devnull, "wb") as out:
+        for piece in remote.pieces(address, seen._replace(size=shard.size)) if has_its_size else ():
+            renew()
+            digest.update(piece)
+            out.write(piece)
     if digest.hexdigest() != shard.name:
         raise Damaged(url, f"its shard {shard.file_name} fails its checksum", _MEND)
 
 
-def _verify(url: str, shard: Shard, renew: Callable[[], None]) -> None:
-    for _ in _pieces(url, shard, renew):
-        pass
-
-
-def _known_whole(url: str) -> dict[str, int]:
-    """Return the version that each object had when it was last written or verified, or 0."""
-    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(remote.read(f"{url}/{layout.MARKER}"), type=dict[str, int])
-    return {}
-
-
-def _is_current(store: Store, url: str) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return remote.read(f"{url}/{layout.MANIFEST}") == store.manifest
-    return False
-
-
 def publish(store: Store, url: str) -> None:
-    """The manifest goes last, so that a reader finds the old version or the whole new one."""
-    there, known = remote.listing(f"{url}/{layout.SHARDS}") or {}, _known_whole(url)
+    """Upload the manifest last, so that a reader finds the old version or the whole new one."""
+    there, known, sent = remote.listing(f"{url}/{SHARDS}") or {}, {}, list[int]()
+    # The marker has the version that each object had when it was last written or verified.
+    with contextlib.suppress(msgspec.DecodeError):
+        known = msgspec.json.decode(_read_if_any(f"{url}/{MARKER}"), type=dict[str, int])
     whole = {name: x.version for name, x in there.items() if known.get(name) == x.version != 0}
-    sent: list[Shard] = []
 
     def mend(shard: Shard) -> None:
         store.renew()
-        if seen := there.get(shard.file_name):
-            try:
-                _verify(url, shard, store.renew)
-            except Damaged:
-                seen = None
-        if seen is None:
-            if not shards.is_whole(file := versions.shard_file(store.folder, shard), shard):
-                raise store.damaged(f"its shard {shard.file_name} fails its checksum")
-            _write(_address(url, shard), file)
-            sent.append(shard)
-        if seen := seen or _look(url, shard):
+        with contextlib.suppress(Damaged):
+            if seen := there.get(shard.file_name):
+                _download(url, shard, store.renew)
+                whole[shard.file_name] = seen.version
+                return
+        if not shards.is_whole(file := versions.shard_file(store.folder, shard), shard):
+            raise store.damaged(f"its shard {shard.file_name} fails its checksum")
+        _write(address := f"{url}/{SHARDS}/{shard.file_name}", file)
+        sent.append(shard.size)
+        if seen := remote.look_now(address):
             whole[shard.file_name] = seen.version
 
-    if doubtful := [each for each in store.listing.shards if each.file_name not in whole]:
+    if doubtful := [shard for shard in store.listing.shards if shard.file_name not in whole]:
         _for_each("Publishing", doubtful, mend)
-        _write(f"{url}/{layout.MARKER}", msgspec.json.encode(whole))
-    if sent or not _is_current(store, url):
-        _write(f"{url}/{layout.MANIFEST}", store.manifest)
-        size = megabytes(sum(shard.size for shard in sent))
-        say(f"Published {printable(url)}: {len(sent)} new shards, {size}.")
-        there = remote.listing(f"{url}/{layout.SHARDS}") or {}
+        _write(f"{url}/{MARKER}", msgspec.json.encode(whole))
+    if sent or _read_if_any(f"{url}/{MANIFEST}") != store.manifest:
+        _write(f"{url}/{MANIFEST}", store.manifest)
+        say(f"Published {printable(url)}: {len(sent)} new shards, {megabytes(sum(sent))}.")
+        there = remote.listing(f"{url}/{SHARDS}") or {}
         if any(shard.file_name not in there for shard in store.listing.shards):
             raise Failure(
                 f"Shards of {printable(url)} were deleted while it was being published, as by "
@@ -172,30 +145,27 @@ def publish(store: Store, url: str) -> None:
 
 def prune(store: Store, url: str) -> None:
     """Delete the shards of earlier versions, which may hold samples that were removed."""
-    names = fnmatch.filter(remote.listing(f"{url}/{layout.SHARDS}") or (), versions.SHARD_NAMES)
+    names = fnmatch.filter(remote.listing(f"{url}/{SHARDS}") or (), versions.SHARD_NAMES)
     old = set(names) - {shard.file_name for shard in store.listing.shards}
-    for name in sorted(old) if old and _is_current(store, url) else ():
-        address = f"{url}/{layout.SHARDS}/{name}"
-        try:
+    try:
+        for name in sorted(old) if old and manifest_at(url) == store.manifest else ():
             with contextlib.suppress(FileNotFoundError):
-                asking.ask(address, lambda system, whole: system.rm_file(whole), "deleted")
-        except asking.Denied:
-            say(
-                f"{printable(url)} still holds shards of earlier versions, with any samples that "
-                "you have removed. Allow these credentials to delete them, and build again."
-            )
-            return
+                remote.ask(f"{url}/{SHARDS}/{name}", lambda fs, whole: fs.rm_file(whole), "deleted")
+    except remote.Denied:
+        say(
+            f"{printable(url)} still holds shards of earlier versions, with any samples that you "
+            "have removed. Allow these credentials to delete them, and build again."
+        )
 
 
 def fetch(url: str, verifies: bool = False) -> Store:
-    """The version that is there now. Processes of one machine take turns, and share one copy.
+    """Return a copy of the version that is there now. The processes of one machine share it.
 
     With `verifies`, every byte is checked, at the URL and in the copy.
     """
     wanted, name = manifest_at(url), hashlib.sha256(ascii(url).encode()).hexdigest()[:16]
-    folder = cache.home() / f"{cache.COPY}{name}"
-    manifests.decode(wanted, url)
-    with folders.locked(folder, lambda: None):
+    Manifest.decode(wanted, url)
+    with folders.locked(folder := cache.home() / f"{cache.COPY}{name}"):
         while True:
             try:
                 return _fetch_version(url, wanted, folder, verifies)
@@ -205,49 +175,70 @@ def fetch(url: str, verifies: bool = False) -> Store:
                 wanted = latest  # Its publisher has deleted the version that we were copying.
 
 
-def _untouched(store: Store) -> set[Shard]:
-    """Return the shards that nothing has changed since the copy was committed."""
-    committed = (store.folder / layout.MANIFEST).stat().st_ctime_ns
-    files = zip(store.listing.shards, store.files(), strict=True)
-    return {x for x, file in files if file.exists() and file.stat().st_ctime_ns <= committed}
-
-
 def _fetch_version(url: str, wanted: bytes, folder: Path, verifies: bool) -> Store:
-    listed, trusted = manifests.decode(wanted, url).shards, set[Shard]()
+    doubtful = Manifest.decode(wanted, url).shards
     if not verifies and (store := folders.previous(folder)):
-        trusted = _untouched(store)
-        if store.manifest == wanted and trusted.issuperset(listed):
+        committed = (folder / MANIFEST).stat().st_ctime_ns
+        files = (file for file in store.files() if file.exists())
+        untouched = {file.name for file in files if file.stat().st_ctime_ns <= committed}
+        doubtful = [shard for shard in doubtful if shard.file_name not in untouched]
+        if store.manifest == wanted and not doubtful:
             return store
         store.close()
-    with folders.staged(folder) as (stage, _):
-        earlier = {shard: file for file, shard in staging.offered(folder)}
 
-        def bring(shard: Shard) -> None:
-            stage.renew()
-            is_here = shards.is_whole(versions.shard_file(folder, shard), shard)
-            if not (
-                is_here or shard in earlier and staging.adopt(stage.path, earlier[shard], shard)
-            ):
-                _copy(url, stage, shard)
-            elif verifies:
-                _verify(url, shard, stage.renew)
+    def bring(shard: Shard) -> None:
+        stage.renew()
+        is_here = shards.is_whole(versions.shard_file(folder, shard), shard)
+        earlier = (other / shard.file_name for other in versions.stages(folder))
+        if not is_here and not any(staging.adopt(stage.path, file, shard) for file in earlier):
+            try:
+                _download(url, shard, stage.renew, stage.path / shard.file_name)
+            except Damaged:  # The damage may have happened on the way.
+                _download(url, shard, stage.renew, stage.path / shard.file_name)
+        elif verifies:
+            _download(url, shard, stage.renew)
 
-        doubtful = [shard for shard in listed if shard not in trusted]
+    with folders.staged(folder) as stage:
         _for_each("Verifying" if verifies else "Copying", doubtful, bring)
-        return stage.commit_encoded(wanted)
+        return stage.commit(wanted)
 
 
-def _copy(url: str, stage: BuildStage, shard: Shard, tries: int = _COPIES) -> None:
-    draft = stage.draft()
-    try:
-        with draft.open("wb") as file:
-            file.writelines(_pieces(url, shard, stage.renew))
-        staging.sync(draft)
-        draft.replace(stage.path / shard.file_name)
-        staging.offer(stage.path, shard)
-    except Damaged:
-        if tries == 1:
-            raise
-        _copy(url, stage, shard, tries - 1)
-    finally:
-        draft.unlink(missing_ok=True)
+class Piece(NamedTuple):
+    """Some bytes of the file that has this number in `Store.files`."""
+
+    file: int
+    offset: int
+    data: bytes
+
+
+def pieces(store: Store) -> Iterator[Piece]:
+    for number, file in enumerate(store.files()):
+        with file.open("rb") as opened:
+            while data := opened.read(_PIECE_BYTES):
+                yield Piece(number, opened.tell() - len(data), data)
+
+
+class Copy(contextlib.ExitStack):
+    """A copy that arrives in pieces. It holds the folder's lock until it is closed."""
+
+    def __init__(self, folder: Path, manifest: bytes) -> None:
+        super().__init__()
+        self._manifest, self._shards = manifest, Manifest.decode(manifest, folder).shards
+        self.enter_context(folders.locked(folder))
+        self._stage = self.enter_context(folders.staged(folder))
+
+    def is_needed(self) -> bool:
+        return self._stage.old is None
+
+    def write(self, piece: Piece) -> None:
+        self._stage.renew()
+        draft = self._stage.path / self._shards[piece.file].file_name
+        with draft.open("r+b" if piece.offset else "wb") as file:
+            file.seek(piece.offset)
+            file.write(piece.data)
+
+    def commit(self) -> None:
+        for shard in self._shards:
+            if not shards.is_whole(self._stage.path / shard.file_name, shard):
+                raise Damaged("that is copied", f"{shard.file_name} fails its checksum")
+        self._stage.commit(self._manifest).close()

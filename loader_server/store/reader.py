@@ -1,9 +1,11 @@
-"""One version of a store, mapped and never turned into Python objects."""
+"""Read one version of a store, which is mapped and never turned into Python objects."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import json
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,8 +14,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import xxhash
 
-from loader_client.protocol import paths, shortages
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol import paths
+from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOXES, Schema
 from loader_server import machine
 from loader_server.fields import instances
@@ -21,27 +23,30 @@ from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import BLANK_BYTES, LabelKind
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having
-from loader_server.messages import megabytes
+from loader_server.messages import Failure, megabytes
 from loader_server.problems import Problem
-from loader_server.store import manifest as manifests
+from loader_server.storage.objects import naming_unreadable
 from loader_server.store import shards, versions
-from loader_server.store.layout import RowLayout
-from loader_server.store.leases import Lease
-from loader_server.store.manifest import Damaged, Manifest, Shard
-from loader_server.store.mapping import Mapping, check_count
+from loader_server.store.manifest import Damaged, Manifest, RowLayout
+from loader_server.store.shards import Shard
 from loader_server.store.stamps import STAMP, Stamps
 
-_ALWAYS_VERIFIED = 16 << 20
-_PIECE_BYTES = 1 << 19
+_ALWAYS_VERIFIED, _PIECE_BYTES = 16 << 20, 1 << 19
+_OTHER_MAPS = 3000  # A process needs these for libraries and slots.
+_SHARED_AND_FIXED = mmap.MAP_SHARED | 0x10
+_map = ctypes.CDLL(None, use_errno=True).mmap
+_map.restype = ctypes.c_ssize_t
+_map.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _SMALLER = {
     "raw": "--encoding blocks is a quarter of the size, and --encoding jpeg a ninth.",
     "blocks": "--encoding jpeg is half the size.",
+    "jpeg": "a lower --max-side or --quality makes it smaller.",
     "original": "--encoding jpeg with a --max-side is usually smaller.",
 }
 
 
 class StoredRows(NamedTuple):
-    """Some samples. Blobs' offsets count in `Store.memory`. `shards` are those that they touch."""
+    """Some samples, with the shards that they touch. Blobs' offsets count in `Store.memory`."""
 
     indices: np.ndarray
     records: np.ndarray
@@ -49,7 +54,7 @@ class StoredRows(NamedTuple):
 
 
 class Store:
-    """Keeps its version from being deleted until it is closed. A worker has no lease of its own.
+    """An open version, whose lease keeps it from being deleted. A worker has no lease of its own.
 
     Shards are numbered with those of the index first.
 
@@ -60,35 +65,18 @@ class Store:
             checksum, or 0. A server's workers share it.
     """
 
-    def __init__(self, folder: Path, manifest: bytes, lease: Lease | None) -> None:
-        listing = manifests.decode(manifest, folder)
+    def __init__(self, folder: Path, manifest: bytes, lease: versions.Lease | None) -> None:
+        listing = Manifest.decode(manifest, folder)
         self.folder, self.manifest, self._lease = folder, manifest, lease
         self.description = description = listing.description
         self.fingerprint, self.schema = description.fingerprint, Schema(description.schema)
         self.layout = RowLayout(self.schema, description.settings)
         self.descriptor = lease.descriptor if lease else -1
-        pixels = sorted(manifests.with_originals(listing.pixels), key=lambda shard: shard.id)
-        served = [*listing.index, *pixels]
-        check_count(folder, len(served))
-        mapping = Mapping([shard.size for shard in served])
-        self.map, self.memory = mapping.map, mapping.memory
-        # Where each shard's rows or pixels start, and where its text does.
-        self._starts, self._text_starts = mapping.starts.copy(), mapping.starts.copy()
-        self.stamps = Stamps(folder, len(served))
-        for number, shard in enumerate(served):
-            with self._reading(shard) as file, file.open("rb", 0) as opened:
-                self.stamps.add(file, shard, os.fstat(opened.fileno()))
-                contents = shards.read_contents(opened.fileno(), shard)
-                mapping.put(number, opened.fileno(), shard.size)
-            self._starts[number] += contents["rows" if shard.samples else "pixels"].offset
-            self._text_starts[number] += contents["text"].offset if shard.samples else 0
-        self._files = np.column_stack([mapping.starts, [shard.size for shard in served]])
+        pixels = sorted(shards.with_originals(listing.pixels), key=lambda shard: shard.id)
+        self._map_files([*listing.index, *pixels])
         self.first_blob = first = len(listing.index)
         self.verified = np.zeros(first + description.count * self.layout.blobs_a_row, STAMP)
         self.verified[:first] = self.stamps.values[:first]  # `verify_index` answers for these.
-        self._seal_words = (mapping.starts + [shard.offset for shard in served]) // 8
-        self._seals = np.array([shard.checksum for shard in served], np.uint64)
-        self._words = self.memory.view(np.uint64)
         self._ids = np.array([shard.id for shard in pixels], np.uint64)
         counts = np.array([shard.samples for shard in listing.index])
         self._ends, width = np.cumsum(counts), self.layout.dtype.itemsize
@@ -101,6 +89,37 @@ class Store:
             if (decode := kind.decoder(field))
         ]
 
+    def _map_files(self, served: list[Shard]) -> None:
+        """Map the shards as one range of memory, with zeros behind it. No descriptor is kept."""
+        with contextlib.suppress(OSError):
+            most = int(Path("/proc/sys/vm/max_map_count").read_text())
+            if (count := len(served)) + _OTHER_MAPS > most:
+                raise Failure(
+                    f"The store {printable(self.folder)} has {count} shards, and a process may map "
+                    f"{most} files. Raise that: sysctl vm.max_map_count={2 * count + _OTHER_MAPS}"
+                )
+        sizes = np.array([shard.size for shard in served], np.int64)
+        padded, opened = sizes + -sizes % mmap.PAGESIZE, []
+        starts, size = np.cumsum(padded) - padded, int(padded.sum()) + mmap.PAGESIZE
+        # Closing this unmaps the files that were put into it too.
+        self.map = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.memory, self._words = (np.frombuffer(self.map, x) for x in (np.uint8, np.uint64))
+        # These say where each shard's rows or pixels start, and where its text does.
+        self._starts, self._text_starts = starts.copy(), starts.copy()
+        for number, shard in enumerate(served):
+            with self._reading(shard) as file, file.open("rb", 0) as stream:
+                found = os.fstat(fd := stream.fileno())
+                opened.append((bytes(file), shard.size, found.st_ino, found.st_ctime_ns))
+                contents = shards.read_contents(fd, shard)
+                address = self.memory.ctypes.data + int(starts[number])
+                if _map(address, shard.size, mmap.PROT_READ, _SHARED_AND_FIXED, fd, 0) == -1:
+                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            self._starts[number] += contents["rows" if shard.samples else "pixels"].offset
+            self._text_starts[number] += contents["text"].offset if shard.samples else 0
+        self.stamps, self._files = Stamps(self.folder, opened), np.column_stack([starts, sizes])
+        self._seal_words = (starts + [shard.offset for shard in served]) // 8
+        self._seals = np.array([shard.checksum for shard in served], np.uint64)
+
     def __len__(self) -> int:
         return self.description.count
 
@@ -112,25 +131,21 @@ class Store:
 
     @property
     def listing(self) -> Manifest:
-        """Decoded anew, so that a worker keeps no object for each shard."""
-        return manifests.decode(self.manifest, self.folder)
+        """Decode the manifest anew, so that a worker keeps no object for each shard."""
+        return Manifest.decode(self.manifest, self.folder)
 
     @contextlib.contextmanager
     def _reading(self, shard: Shard) -> Iterator[Path]:
-        file = versions.shard_file(self.folder, shard)
-        try:
-            yield file
-        except shards.BadShard as error:
-            raise self.damaged(f"its shard {shard.file_name} {error}") from None
-        except FileNotFoundError:
-            raise self.damaged(f"its shard {shard.file_name} is missing") from None
-        except OSError as error:
-            unreadable = LoaderError(f"{printable(file)} cannot be read: {error.strerror}.")
-            raise shortages.stated_by(error) or unreadable from None
+        with naming_unreadable(file := versions.shard_file(self.folder, shard)):
+            try:
+                yield file
+            except (shards.BadShard, FileNotFoundError) as error:
+                fault = "is missing" if isinstance(error, FileNotFoundError) else error
+                raise self.damaged(f"its shard {shard.file_name} {fault}") from None
 
     def values(self, shard: Shard, *names: str) -> list[bytes]:
         with self._reading(shard) as file:
-            return list(shards.read_values(file, shard, names))
+            return [shards.read_value(file, shard, name) for name in names]
 
     def close(self) -> None:
         if hasattr(self, "map"):
@@ -141,16 +156,15 @@ class Store:
             versions.sweep(self.folder)
 
     def renew(self) -> None:
-        """Show other machines that the version is in use. Call it at least once a minute."""
         if self._lease is not None:
             self._lease.renew()
 
     def rows(self, indices: np.ndarray) -> StoredRows:
         touched = np.empty((len(indices), 1 + self.layout.blobs_a_row), np.int64)
-        touched[:, 0] = own = self._ends.searchsorted(indices, "right")
-        places = self._bases.take(own) + indices * self.layout.dtype.itemsize
+        touched[:, 0] = numbers = self._ends.searchsorted(indices, "right")
+        places = self._bases.take(numbers) + indices * self.layout.dtype.itemsize
         records = self._any_row[places].view(self.layout.dtype)
-        self._check_index(own)
+        self._check_index(numbers)
         blobs = records["blobs"]
         touched[:, 1:] = homes = self._ids.searchsorted(blobs["shard"]) + len(self._ends)
         blobs["offset"] += self._starts.take(homes, mode="clip")
@@ -195,25 +209,19 @@ class Store:
         return texts
 
     def verify_index(self) -> None:
-        """A large one is read again only after a change to its files, or after a reboot."""
+        """Check the index. A large one is read again only if its files change, or at a reboot."""
         index = self.listing.index
         note = paths.runtime_folder() / f"{xxhash.xxh3_64_hexdigest(bytes(self.folder))}.verified"
-        state = self._state_of(index) if sum(x.size for x in index) > _ALWAYS_VERIFIED else b""
+        self.stamps.renew(np.arange(len(index)))
+        state = xxhash.xxh3_128_digest(self.manifest + self.stamps.values[: len(index)].tobytes())
+        is_large = sum(shard.size for shard in index) > _ALWAYS_VERIFIED
         with contextlib.suppress(OSError):
-            if state and note.read_bytes() == state:
+            if is_large and note.read_bytes() == state:
                 return
         for shard in index:
             self.values(shard, "rows", "text")
-        if state:
+        if is_large:
             note.write_bytes(state)
-
-    def _state_of(self, some: list[Shard]) -> bytes:
-        digest = xxhash.xxh3_128()
-        for shard in some:
-            with self._reading(shard) as file:
-                found = file.stat()
-            digest.update(f"{shard.name} {found.st_ino} {found.st_ctime_ns}".encode())
-        return digest.digest()
 
     def verify_files(self) -> None:
         """Check what neither `verify_index` nor the blobs' checksums cover."""
@@ -228,37 +236,35 @@ class Store:
     def size(self) -> int:
         return len(self.manifest) + sum(shard.size for shard in self.listing.shards)
 
-    def problems(self) -> list[Problem]:
-        return _read_problems(*self.values(self.listing.report, "problems"))
+    def problems(self, name: str = "problems") -> list[Problem]:
+        return [Problem(*fields) for fields in json.loads(*self.values(self.listing.report, name))]
 
     def dropped_boxes(self) -> list[Problem]:
-        if not self.description.dropped:
-            return []
-        return _read_problems(*self.values(self.listing.report, "dropped"))
+        return self.problems("dropped") if self.description.dropped else []
 
     def watched(self) -> Iterator[tuple[bytes, int]]:
         """Yield the references that it was built from, with the versions that they had."""
         for shard in self.listing.sources:
-            yield from watched_in(*self.values(shard, "references", "versions"))
+            with self._reading(shard) as file:
+                pairs = watched_in(file, shard)
+            yield from pairs
 
     def damaged(self, what: str) -> Damaged:
         return Damaged(self.folder, what)
 
     def notes_on_size(self) -> list[str]:
         """Return a warning, if this job cannot keep in memory what training reads."""
-        listing, settings = self.listing, self.description.settings
-        size = sum(shard.size for shard in listing.index + listing.pixels)
-        memory = machine.usable_memory()
-        if size <= memory:
+        listing, memory = self.listing, machine.usable_memory()
+        if (size := sum(shard.size for shard in listing.index + listing.pixels)) <= memory:
             return []
-        cure = _SMALLER.get(settings.encoding, "a lower --max-side or --quality makes it smaller.")
+        cure = _SMALLER[self.description.settings.encoding]
         return [
             f"Training reads {megabytes(size)} of the store, and this job has {megabytes(memory)} "
             f"of memory, so every epoch reads from the disk. If the trainer waits for it: {cure}"
         ]
 
     def pieces(self) -> Iterator[StoredRows]:
-        """All rows, a few at a time, so that memory stays flat."""
+        """Yield all rows, a few at a time, so that memory stays flat."""
         step = max(_PIECE_BYTES // self.layout.dtype.itemsize, 1)
         for start in range(0, len(self), step):
             yield self.rows_with_care(np.arange(start, min(start + step, len(self))))
@@ -272,11 +278,9 @@ class Store:
             return np.asarray(rows.records["blobs"]["size"][:, self.layout.blobs[key]] == 0)
         if place := self.layout.boxes if key == BOXES else self.layout.texts.get(key):
             starts, stops = self.spans(rows, place).T
-            is_blank = (stops - starts == 1) & (
-                self.memory.take(starts, mode="clip") == BLANK_BYTES[0]
-            )
+            firsts = self.memory.take(starts, mode="clip")
             self._check_index(rows.shards[:, 0])
-            return np.asarray(is_blank)
+            return np.asarray((stops - starts == 1) & (firsts == BLANK_BYTES[0]))
         cells = rows.records["labels"][key].reshape(len(rows.indices), -1)
         return np.any(np.isnan(cells) if cells.dtype.kind == "f" else cells == BLANK_CLASS, axis=1)
 
@@ -284,7 +288,6 @@ class Store:
         return np.concatenate([self.is_blank(rows, key) for rows in self.pieces()])
 
     def boxes(self, rows: StoredRows) -> BoxList:
-        """Only of a store that has them."""
         (field,) = self.schema.of_kind(OBJECTS.name)
         boxes = OBJECTS.decode(field, self.texts(rows, self.layout.boxes or 0))
         if self._number_box_classes:
@@ -316,13 +319,11 @@ class Store:
 
 
 def names_of(store: Store, indices: Iterable[int]) -> list[bytes]:
-    """The samples' paths, as they were listed."""
+    """Return the samples' paths, as they were listed."""
     return store.texts(store.rows_with_care(np.fromiter(indices, np.int64)), 0)
 
 
-def watched_in(references: bytes, versions: bytes) -> Iterator[tuple[bytes, int]]:
-    return zip(references.split(b"\0"), np.frombuffer(versions, "<u8").tolist(), strict=True)
-
-
-def _read_problems(data: bytes) -> list[Problem]:
-    return [Problem(*fields) for fields in json.loads(data)]
+def watched_in(file: Path, shard: Shard) -> Iterator[tuple[bytes, int]]:
+    """Return the references in a shard of sources, each with its version."""
+    references, numbers = (shards.read_value(file, shard, x) for x in ("references", "versions"))
+    return zip(references.split(b"\0"), np.frombuffer(numbers, "<u8").tolist(), strict=True)

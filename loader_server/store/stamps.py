@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loader_server.store.manifest import Damaged, Shard
+from loader_server.store.manifest import Damaged
 from loader_server.workers import memfd
 
 STAMP = np.dtype(np.uint32)
@@ -27,31 +27,25 @@ STAMP = np.dtype(np.uint32)
 _SETTLING_NS = 10**9
 # Calm takes longer than the time between looks, so no look from before an event outlasts it.
 _LOOK_SECONDS, _CALM_SECONDS = 1.0, 2.0
-_IN_MODIFY, _IN_CLOSE_WRITE, _IN_OPEN = 0x2, 0x8, 0x20
+_WATCHED = 0x2 | 0x8 | 0x20  # These are IN_MODIFY, IN_CLOSE_WRITE and IN_OPEN.
 
 
 class Stamps:
     """`values` has the latest stamp of each shard, which is never 0."""
 
-    def __init__(self, folder: Path, count: int) -> None:
-        self._folder, self.values = folder, np.zeros(count, STAMP)
-        self.files: list[bytes] = []
-        self._times: list[int] = []
-        self._due = np.zeros(count)
+    def __init__(self, folder: Path, opened: Sequence[tuple[bytes, int, int, int]]) -> None:
+        """`opened` has each shard's file, with the size, inode and ctime that it was mapped at."""
+        self.files, self._sizes, self._inodes, times = zip(*opened, strict=True)
+        self._folder, self._times, self._due = folder, list(times), np.zeros(len(opened))
+        self.values = np.zeros(len(opened), STAMP)
         self.is_calm: Callable[[], bool] = lambda: False
-        self._sizes, self._inodes = np.zeros((2, count), np.uint64)
-
-    def add(self, file: Path, shard: Shard, opened: os.stat_result) -> None:
-        number = len(self.files)
-        self.files.append(bytes(file))
-        self._times.append(0)
-        self._sizes[number], self._inodes[number] = shard.size, opened.st_ino
-        self._set(number, opened.st_ctime_ns)
+        for number, changed_at in enumerate(times):
+            self._set(number, changed_at)
 
     def _set(self, number: int, changed_at: int) -> None:
         # Workers that opened a path before and after it was replaced must not vouch for each other.
         self._times[number] = changed_at
-        self.values[number] = (changed_at + int(self._inodes[number])) % (2**32 - 1) + 1
+        self.values[number] = (changed_at + self._inodes[number]) % (2**32 - 1) + 1
 
     def renew(self, numbers: np.ndarray) -> None:
         """Look at these shards. One that was deleted keeps its stamp, as the map keeps its data."""
@@ -78,17 +72,6 @@ class Stamps:
         return Damaged(self._folder, what)
 
 
-def _events_of(files: Sequence[bytes]) -> list[int]:
-    """Return an inotify descriptor, or none past the system's limits. It sees through any link."""
-    libc, mask = ctypes.CDLL(None), _IN_MODIFY | _IN_CLOSE_WRITE | _IN_OPEN
-    if (events := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
-        return []
-    if all(libc.inotify_add_watch(events, file, mask) >= 0 for file in files):
-        return [events]
-    os.close(events)
-    return []
-
-
 def _has_any(events: Sequence[int]) -> Callable[[], object]:
     poller = select.poll()
     for descriptor in events:
@@ -106,7 +89,13 @@ class Sentry:
     def __init__(self, stamps: Stamps, verified: np.ndarray, known: int) -> None:
         self._shared = memfd.anonymous_file(STAMP.itemsize + verified.nbytes)
         os.pwrite(self._shared, verified[:known].tobytes(), STAMP.itemsize)
-        self._events = _events_of(stamps.files)
+        # inotify sees a write through any link. Past the system's limits, all is never calm.
+        libc, self._events = ctypes.CDLL(None), []
+        if (events := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
+            if all(libc.inotify_add_watch(events, file, _WATCHED) >= 0 for file in stamps.files):
+                self._events = [events]
+            else:
+                os.close(events)
         self._has_events, self._calm_at = _has_any(self._events), time.monotonic() + _CALM_SECONDS
         self.descriptors = self._shared, *self._events
 

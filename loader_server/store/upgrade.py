@@ -5,6 +5,7 @@ index's columns. Its blobs are copied as they are, so it serves the same pixels 
 """
 
 import contextlib
+import itertools
 import json
 import os
 import struct
@@ -25,14 +26,13 @@ from loader_server.fields.mask import THRESHOLDS
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.kernels.records import BLOB
+from loader_server.problems import as_utf8
 from loader_server.storage.foreign_stores import foreign_lmdb
-from loader_server.store import index_shards
-from loader_server.store.layout import RowLayout, extents, set_blobs
-from loader_server.store.manifest import Damaged, Description, Manifest, Shard
-from loader_server.store.pixel_shards import PixelShards
+from loader_server.storage.objects import naming_unreadable, open_local
+from loader_server.store import index
+from loader_server.store.encode import ALIGNMENT, Encoded, PixelShards
+from loader_server.store.manifest import Damaged, Description, Manifest, RowLayout
 from loader_server.store.staging import BuildStage
-from loader_server.store.tally import RowPiece
-from loader_server.store.tasks import Encoded
 
 DATA, _MARKER = "data.mdb", "loader-server.store"
 # After LMDB's last page come a magic word, the format, and the header's offset, size and checksum.
@@ -43,12 +43,8 @@ _COLUMNS = ("width", "height", "whole", "crop", "mask", "target")
 _RECORDS = {"samples": np.dtype(("<i4", len(_COLUMNS))), "blobs": BLOB}
 # These are the format's words for each pixel field, and for the names of each label.
 _PIXELS = {"image": "whole", "target_image": "target", "mask": "mask"}
-_NAMES = {
-    "landmarks": "keypoint_names",
-    "label": "classes",
-    "attributes": "attribute_names",
-    "values": "value_names",
-}
+_NAMES = {"landmarks": "keypoint_names", "label": "classes"}
+_NAMES |= {"attributes": "attribute_names", "values": "value_names"}
 _ROWS_A_SHARD = 1 << 14
 _Arrays = dict[str, np.ndarray]
 
@@ -78,16 +74,13 @@ def is_ours(folder: Path) -> bool:
 
 
 def read_header(file: Path) -> _Header:
-    try:
-        with open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as opened:
-            end = os.fstat(opened.fileno()).st_size - _TRAILER.size
-            trailer = os.pread(opened.fileno(), _TRAILER.size, max(end, 0))
-            if end < 0 or not trailer.startswith(_MAGIC):
-                raise _without_trailer(file, end + _TRAILER.size)
-            *_, offset, size, checksum = _TRAILER.unpack(trailer)
-            data = os.pread(opened.fileno(), size, offset) if offset + size <= end else b""
-    except OSError as error:
-        raise LoaderError(f"{printable(file)} cannot be read: {error.strerror}.") from None
+    with naming_unreadable(file), open_local(str(file)) as opened:
+        end = os.fstat(opened.fileno()).st_size - _TRAILER.size
+        trailer = os.pread(opened.fileno(), _TRAILER.size, max(end, 0))
+        if end < 0 or not trailer.startswith(_MAGIC):
+            raise _without_trailer(file, end + _TRAILER.size)
+        *_, offset, size, checksum = _TRAILER.unpack(trailer)
+        data = os.pread(opened.fileno(), size, offset) if offset + size <= end else b""
     if not data or xxhash.xxh3_64_intdigest(data) != checksum:
         raise Damaged(file, "its header fails its checksum")
     header = msgspec.convert(json.loads(data), _Header)
@@ -97,7 +90,7 @@ def read_header(file: Path) -> _Header:
 
 
 def _without_trailer(file: Path, size: int) -> LoaderError:
-    """Unless a marker says that the file is ours, the advice must not cost its owner anything."""
+    """Return the error. It advises deleting the file only if a marker says that it is ours."""
     import lmdb
 
     if (file.parent / _MARKER).exists():
@@ -124,43 +117,33 @@ def copy(file: Path, header: _Header, stage: BuildStage) -> Manifest:
     for name, (offset, dtype, shape, checksum) in header.arrays.items():
         arrays[name] = np.ndarray(shape, _RECORDS.get(name) or np.dtype(dtype), memory, offset)
         checked(offset, arrays[name].nbytes, checksum)
-    blobs = arrays["blobs"] = arrays["blobs"].copy()
+    blobs, pixels = arrays["blobs"].copy(), PixelShards(stage.path, header.file_size)
     numbers = np.empty(len(blobs), np.int64)
-    with contextlib.closing(PixelShards(stage.path, header.file_size)) as pixels:
-        for at in range(len(blobs)):
-            blob = Blob._make(blobs.item(at))
-            data = memoryview(bytes(checked(*blob[:3])) + bytes(-blob.size % 16))
-            record = Encoded(0, len(data), (0, 0), [blob._replace(offset=0)], [], [])
-            record, numbers[at] = pixels.add(record, data, bytes(16))
-            blobs["offset"][at] = record.start
-        homes = pixels.finish()
-    description = _describe(header, arrays)
+    for number in range(len(blobs)):
+        blob = Blob._make(blobs.item(number))
+        data = bytes(checked(*blob[:3])) + bytes(-blob.size % ALIGNMENT)
+        record = Encoded(0, len(data), (0, 0), [blob._replace(offset=0)], [], [])
+        record, numbers[number] = pixels.add(record, data, bytes(16))
+        blobs["offset"][number] = record.start
+    homes, description, of_rows = pixels.finish(), _describe(header, arrays), []
     layout = RowLayout(Schema(description.schema), description.settings)
-    index: list[Shard] = []
-    for start in range(0, description.count, _ROWS_A_SHARD):
-        piece, used = _piece(layout, arrays, slice(start, start + _ROWS_A_SHARD))
-        values = index_shards.of_rows(piece, numbers[used], homes)
-        index.append(stage.write(values, len(used)))
-    report = stage.write({"problems": arrays["problems"].tobytes()})
-    return Manifest(description, index, list(dict.fromkeys(homes)), [], report)
-
-
-def _piece(layout: RowLayout, arrays: _Arrays, part: slice) -> tuple[RowPiece, np.ndarray]:
-    """Return these samples, and the numbers of their blobs."""
-    samples = arrays["samples"][part]
-    rows = np.zeros(len(samples), layout.dtype)
     roles = [_PIXELS[name] for name in layout.blobs] + (["crop"] if layout.crop else [])
-    used = samples[:, [_COLUMNS.index(role) for role in roles]]
-    set_blobs(rows["blobs"], arrays["blobs"].take(used))
-    rows["blobs"]["size"] *= used >= 0
-    rows["size"] = samples[:, :2]
-    rows["split"] = arrays["split"][part] if "split" in arrays else -1
-    for name in layout.labels:
-        rows["labels"][name] = arrays[name][part]
-    ends = arrays["path_ends"][part].tolist()
-    starts = [int(arrays["path_ends"][part.start - 1]) if part.start else 0, *ends[:-1]]
-    names = [arrays["path_text"][a:b].tobytes() for a, b in zip(starts, ends, strict=True)]
-    return RowPiece(rows, [names]), used
+    path_ends = np.append(0, arrays["path_ends"]).astype(np.int64)
+    for start in range(0, description.count, _ROWS_A_SHARD):
+        samples = arrays["samples"][part := slice(start, start + _ROWS_A_SHARD)]
+        rows = np.zeros(len(samples), layout.dtype)
+        used = samples[:, [_COLUMNS.index(role) for role in roles]]
+        index.set_blobs(rows["blobs"], blobs.take(used))
+        rows["blobs"]["size"] *= used >= 0
+        rows["size"] = samples[:, :2]
+        rows["split"] = arrays["split"][part] if "split" in arrays else -1
+        for name in layout.labels:
+            rows["labels"][name] = arrays[name][part]
+        spans = itertools.pairwise(path_ends[start : part.stop + 1].tolist())
+        paths = [arrays["path_text"][first:stop].tobytes() for first, stop in spans]
+        of_rows.append(stage.write(index.of_rows(rows, [paths], numbers[used], homes), len(rows)))
+    report = stage.write({"problems": arrays["problems"].tobytes()})
+    return Manifest(description, of_rows, list(dict.fromkeys(homes)), [], report)
 
 
 def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:
@@ -168,8 +151,7 @@ def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:
     kept = "whole", header.settings["second"]
     for name, role in ROLES.items():
         if isinstance(kind := role.kind, LabelKind) and name in arrays:
-            names = header.names.get(_NAMES.get(name, ""), [])
-            names = [each.encode(errors="backslashreplace").decode() for each in names]
+            names = list(map(as_utf8, header.names.get(_NAMES.get(name, ""), [])))
             field = kind.field(name, arrays[name], names, role.drawn)
             if name == "label":
                 field = replace(field, span=(int(arrays[name].min()), header.num_classes))
@@ -187,11 +169,11 @@ def _describe(header: _Header, arrays: _Arrays) -> Description:
         settings=msgspec.convert(header.settings, Settings),
         mirror=header.mirror,
         has_splits="split" in arrays,
-        extremes=[at for _, at in extents(arrays["samples"])],
+        extremes=[sample for _, sample in index.extents(arrays["samples"])],
         altered=[word for word, holds in altered.items() if holds],
         skipped=header.skipped,
         source_format=header.source_format,
         roles={},
-        notes=[note.encode(errors="backslashreplace").decode() for note in header.notes],
+        notes=list(map(as_utf8, header.notes)),
         recipe=header.recipe,
     )

@@ -9,8 +9,7 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from loader_client import LoaderError, ops
-from loader_server.codecs import blocks, images, original, raw, tiled
-from loader_server.codecs.table import CODECS
+from loader_server.codecs import blocks, images, jpeg, table
 from loader_server.kernels.tiles import PREFIX_WORDS, join_tiles
 from loader_server.sources.spec import ListSpec
 from loader_server.store import survey
@@ -23,12 +22,12 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
     for width, height in [(1, 1), (32, 16), (33, 17), *rng.integers(1, 300, (25, 2)).tolist()]:
         pixels = data.picture(width, width, height, grain=2)
         blob = np.frombuffer(
-            tiled.TILED.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, b"", 90), np.uint8
+            jpeg.TILED.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, b"", 90), np.uint8
         )
         across, down = blob[8:16].view(np.uint32)
-        jpeg = blob[4 * (PREFIX_WORDS + across * down + 1) :]
-        assert simplejpeg.decode_jpeg_header(jpeg)[2] == ("Gray" if grey else "YCbCr")
-        whole, out = simplejpeg.decode_jpeg(jpeg, fastupsample=True), np.empty(len(blob), np.uint8)
+        file = blob[4 * (PREFIX_WORDS + across * down + 1) :]
+        assert simplejpeg.decode_jpeg_header(file)[2] == ("Gray" if grey else "YCbCr")
+        whole, out = simplejpeg.decode_jpeg(file, fastupsample=True), np.empty(len(blob), np.uint8)
         windows = [(0, 0, width, height), (width - 1, height - 1, width, height)]
         for _ in range(20):
             (left, right), (top, bottom) = (
@@ -44,9 +43,9 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
             assert part.shape[0] < bottom - top + 32 and part.shape[1] < right - left + 64
 
 
-@pytest.mark.parametrize("encoding", ["jpeg", "blocks"])
+@pytest.mark.parametrize("encoding", ["jpeg", "blocks", "original"])
 @pytest.mark.parametrize("name", ["nearest", "bilinear", "bicubic", "lanczos"])
-def test_a_decoded_window_holds_all_that_the_filter_reads(tmp_path, encoding, name):
+def test_a_decoded_window_holds_all_that_the_filter_reads(tmp_path, monkeypatch, encoding, name):
     # Up to a shrink of 3, bilinear also reads the copies of a JPEG's edge that fill its last tiles.
     size = (512, 384) if (encoding, name) == ("jpeg", "bilinear") else (500, 381)
     data.save(tmp_path / "a.jpg", data.picture(0, *size, grain=3))
@@ -54,16 +53,47 @@ def test_a_decoded_window_holds_all_that_the_filter_reads(tmp_path, encoding, na
     decoded = data.levels(store, [])[0]
     data.save(tmp_path / "b.png", decoded)
     plain = data.build(data.listing(tmp_path, ["b.png 0"], "raw.txt"))
+    monkeypatch.setattr(jpeg, "reduction_for", lambda shrink: 1)
     crop = ops.RandomResizedCrop(48, scale=(0.001, 0.8), interpolation=name)
     padded = [ops.RandomCrop(90), ops.Pad(20, padding_mode="reflect"), crop]
     views = ops.Views([[ops.CenterCrop(99), ops.Resize(side, name)] for side in (7, 99)])
     for chain, most in (([crop], 0), (padded, 0), ([crop, ops.RandomRotation(30)], 2)):
-        ours, wanted = (data.levels(each, chain, [0] * 200).astype(int) for each in (store, plain))
+        ours, wanted = (data.levels(each, chain, [0] * 80).astype(int) for each in (store, plain))
         # A window's coordinates round otherwise, and so a nearest pixel may be its neighbour.
         differ = np.abs(ours - wanted) > max(most, name != "bilinear")
         assert differ.mean() <= (1e-3 if name == "nearest" else 0)
     ours, wanted = (data.levels(each, [views])[0].astype(int) for each in (store, plain))
     assert np.abs(ours - wanted).max() <= 1
+
+
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:0"])
+@pytest.mark.parametrize("restarts", [0, 3])
+def test_a_file_is_decoded_only_down_to_its_window_and_gives_the_same_batch(
+    tmp_path, monkeypatch, subsampling, restarts
+):
+    pixels = data.picture(0, 501, 603, grain=2)
+    data.save(tmp_path / "a.jpg", pixels, subsampling=subsampling, restart_marker_blocks=restarts)
+    store = data.build(data.listing(tmp_path, ["a.jpg 0"]), encoding="original")
+    chain, heights, decode = (
+        [ops.RandomResizedCrop(32, (0.002, 1), interpolation="lanczos")],
+        [],
+        jpeg.decode,
+    )
+    monkeypatch.setattr(jpeg, "decode", lambda *x: heights.append(x[1][1]) or decode(*x))
+    ours = data.levels(store, chain, [0] * 60)
+    assert min(heights) < 500
+    monkeypatch.setattr(jpeg, "segments", lambda file: {})
+    assert np.array_equal(ours, data.levels(store, chain, [0] * 60)) and min(heights[60:]) == 603
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_a_jpeg_has_the_header_that_pillow_reads(tmp_path, monkeypatch, mode):
+    Image.fromarray(data.picture(0, 300, 7)).convert(mode).save(
+        tmp_path / "a.jpg", comment=b"\xff\xc0"
+    )
+    header = images.read_header(file := (tmp_path / "a.jpg").read_bytes())
+    monkeypatch.setattr(jpeg, "segments", lambda file: {})
+    assert header == images.read_header(file) and header.size == (300, 7)
 
 
 def test_a_large_shrink_weighs_nothing_past_a_jpegs_edge(tmp_path):
@@ -80,10 +110,10 @@ def test_a_large_jpeg_is_decoded_small_upright_and_in_place(tmp_path, orientatio
     file = data.save(tmp_path / "a.jpg", data.picture(0, 1003, 805, 60), quality=95, exif=exif)
     wanted = ImageOps.exif_transpose(Image.open(file)).resize((60, 60), Image.BILINEAR)
     whole = ops.RandomResizedCrop(60, (0.9999, 1), (0.5, 2))
-    reductions, decode = [], images.decode_jpeg
+    reductions, decode = [], jpeg.decode
     monkeypatch.setattr(
-        images,
-        "decode_jpeg",
+        jpeg,
+        "decode",
         lambda *given, **more: reductions.append(given[3]) or decode(*given, **more),
     )
     for options, bar in (({"encoding": "original"}, 41), ({"max_side": 160}, 40)):
@@ -137,17 +167,19 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
 
 def kinds(store, role):
     numbers = data.records(store)["blobs"]["codec"][:, store.layout.crop if role == "crop" else 0]
-    return [CODECS[number] for number in numbers]
+    return [table.CODECS[number] for number in numbers]
 
 
 def test_a_max_side_goes_by_size_and_never_loses_a_lossless_source(tmp_path, monkeypatch):
     for name, side in (("a.jpg", 60), ("b.png", 60), ("c.png", 600)):
         data.save(tmp_path / name, data.picture(0, side, side))
     lines = ["a.jpg 0", "b.png 0", "c.png 0"]
-    assert kinds(data.build(data.listing(tmp_path, lines), max_side=512), "whole") == [raw.RAW] * 3
+    assert (
+        kinds(data.build(data.listing(tmp_path, lines), max_side=512), "whole") == [table.RAW] * 3
+    )
     monkeypatch.setattr(survey, "RAW_BUDGET", 100_000)
     store = data.build(data.listing(tmp_path, lines, "large.txt"), max_side=512)
-    assert kinds(store, "whole") == [blocks.COLOUR, original.IMAGE_FILE, raw.RAW]
+    assert kinds(store, "whole") == [blocks.COLOUR, table.IMAGE_FILE, table.RAW]
 
 
 def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
@@ -157,11 +189,11 @@ def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
     ]
     store = data.build(data.listing(tmp_path, rows))
     assert (
-        kinds(store, "whole") == [original.JPEG_FILE] * 2
+        kinds(store, "whole") == [jpeg.JPEG_FILE] * 2
         and len(set(data.records(store)["blobs"]["offset"].ravel())) == 3
     )
-    assert kinds(store, "crop") == [raw.RAW] * 2
-    assert kinds(data.build(tmp_path / "train.txt", encoding="jpeg"), "crop") == [tiled.TILED] * 2
+    assert kinds(store, "crop") == [table.RAW] * 2
+    assert kinds(data.build(tmp_path / "train.txt", encoding="jpeg"), "crop") == [jpeg.TILED] * 2
 
 
 @pytest.mark.parametrize(

@@ -88,9 +88,9 @@ def test_the_heic_plugin_loads_only_for_a_heic_and_is_not_registered(tmp_path):
         import sys
         from PIL import Image
         from loader_server.codecs import images
-        images.decode(open(f"{sys.argv[1]}/png", "rb").read())
+        images.decode_noting(open(f"{sys.argv[1]}/png", "rb").read())
         assert "pillow_heif" not in sys.modules
-        images.decode(open(f"{sys.argv[1]}/heic", "rb").read())
+        images.decode_noting(open(f"{sys.argv[1]}/heic", "rb").read())
         assert "HEIF" not in Image.OPEN
     """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
@@ -101,7 +101,7 @@ def test_a_cut_file_is_damaged(make):
     content = make()
     for length in 30, len(content) // 2, len(content) - 100:
         with pytest.raises(BadImage):
-            images.decode(content[:length])
+            images.decode_noting(content[:length])
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -121,7 +121,8 @@ def test_a_pngs_texts_are_never_inflated_and_its_rotation_stays():
     content = plain[:33] + chunk * 10 + plain[33:-12] + chunk + plain[-12:]
     tracemalloc.start()
     try:
-        pixels, peak = images.decode(content), tracemalloc.get_traced_memory()[1]
+        pixels, peak = images.decode_noting(content)[0], tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert np.array_equal(pixels, PICTURE[::-1, ::-1]) and peak < 10 << 20
+    assert np.array_equal(pixels, PICTURE) and peak < 10 << 20
+    assert images.read_header(content).orientation == 3

@@ -31,7 +31,7 @@ def test_masks_and_images_are_read_alike_and_upright(dtype, orientation):
     options = {"byteorder": ">", "compression": "zlib", "extratags": [(274, "H", 1, orientation)]}
     shown, top = np.rot90(values, {1: 0, 3: 2, 6: 3}[orientation]), 1 if dtype == "f4" else 257
     assert np.array_equal(images.decode_mask(tiff(values.astype(dtype), **options)), shown)
-    picture = images.decode(tiff((values * top).astype(dtype), **options))
+    picture = images.decode_noting(tiff((values * top).astype(dtype), **options))[0]
     assert np.array_equal(picture[..., 0], shown * (255 if dtype == "f4" else 1))
 
 

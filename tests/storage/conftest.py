@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support import web
+from tests.support.data import without_workers  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from tests.support import buckets, data, packed, servers
 from tests.support.data import PHOTO_OPS
 
 IMPATIENT = (
-    "import loader_server.storage.asking as asking, loader_server.cli.main as main;"
+    "import loader_server.storage.remote as asking, loader_server.cli.main as main;"
     "asking._FIRST_PAUSE = 0.001; main.run()"
 )
 

@@ -9,10 +9,11 @@ import pytest
 from loader_client import LoaderError
 from loader_server.codecs import images, renditions
 from loader_server.codecs.errors import BadImage
+from loader_server.codecs.settings import Settings
 from tests.support import packed
 from tests.support.sources import store_of
 
-PAGE = 4096
+PAGE, RAW = 4096, Settings("raw", False, 90, 0, 0, 1)
 
 
 def members_of(seed, as_shard):
@@ -92,7 +93,7 @@ def test_a_zeroed_label_is_no_label(tmp_path, ending):
 
 def test_a_hole_in_a_jpeg_is_told_from_padding():
     def decode(file):
-        return renditions._decode(file, images.read_header(file), 1).pixels
+        return renditions.of_picture(file, images.read_header(file), 1, [], RAW)[0][0].data
 
     noise = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
     whole = packed.encoded(noise)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError
-from loader_server.storage import asking, remote, secrets, snapshot, tree
+from loader_server.storage import remote, secrets, snapshot, tree
 from loader_server.storage import web as client
 from tests.support import data, packed, web
 
@@ -163,7 +163,7 @@ def test_a_file_without_a_version_that_changes_in_the_build_is_an_error(site):
 
 
 def test_a_body_without_a_length_is_refused_past_the_limit(site, monkeypatch):
-    monkeypatch.setattr(client, "_LARGEST_UNTOLD", 5000)
+    monkeypatch.setattr(client, "_LARGEST_UNSTATED", 5000)
     shard(site.folder / "a.tar", 1)
     site.gzips = "always"
     with pytest.raises(LoaderError, match="a.tar is past the limit"):
@@ -206,12 +206,12 @@ def test_a_403_is_not_believed_where_missing_files_get_404_or_all_files_403(site
     (site.folder / "here").touch()
     assert tree.is_file(f"{site.url}/here")
     site.before = lambda request: request.name == "/a/closed" and (403, {}, b"")
-    with pytest.raises(asking.Denied, match="closed"):
+    with pytest.raises(remote.Denied, match="closed"):
         tree.is_file(f"{site.url}/a/closed")
     site.missing = 403
     assert not tree.is_file(f"{site.url}/b/missing")
     site.before = lambda request: (403, {}, b"")
-    with pytest.raises(asking.Denied, match="has not expired"):
+    with pytest.raises(remote.Denied, match="has not expired"):
         tree.is_file(f"{site.url}/b/label.txt")
 
 
@@ -238,7 +238,7 @@ def test_a_wait_past_the_limit_is_refused_at_once(site):
 
 
 def test_a_thread_that_waits_for_a_server_ends_with_its_build(site, monkeypatch):
-    monkeypatch.setattr(asking, "_busy_until", {})
+    monkeypatch.setattr(remote, "_busy_until", {})
     has_asked = threading.Event()
     site.before = lambda request: has_asked.set() or (429, {"Retry-After": 250}, b"")
     with snapshot.Threads(1) as threads:

@@ -8,13 +8,13 @@ from PIL import Image
 
 from loader_client import LoaderError, ops
 from loader_server import build_store, machine
-from loader_server.codecs import blocks, original, raw
+from loader_server.codecs import blocks, jpeg, table
 from loader_server.sources.spec import ListSpec
-from loader_server.store import disk, survey
 from loader_server.store import folder as folders
+from loader_server.store import survey
 from tests.support import data, packed
 
-FILES = original.JPEG_FILE.number, original.IMAGE_FILE.number
+FILES = jpeg.JPEG_FILE.number, table.IMAGE_FILE.number
 
 
 @pytest.fixture(params=["small", "large"])
@@ -65,7 +65,7 @@ def test_a_fixed_chain_gets_the_originals_pixels(tmp_path, is_large, way):
         assert data.psnr(ours, image.resize((24, 24), Image.BILINEAR)) > 50
         assert not np.isin(chosen(store, [ops.RandomResizedCrop(16)], at)[0]["codec"], FILES).any()
     assert (
-        chosen(store, [ops.Resize((24, 24))], 1)[0]["codec"] == raw.RAW.number
+        chosen(store, [ops.Resize((24, 24))], 1)[0]["codec"] == table.RAW.number
     ).all() != is_large
 
 
@@ -78,7 +78,7 @@ def test_a_crop_gets_the_smallest_copy_that_it_would_not_enlarge(tmp_path, is_la
     assert blobs["width"].tolist() == wanted.tolist() and set(wanted) == {64, 256, 700}
     # A copy at full size is not shrunk, so it serves any enlargement.
     blobs, _ = chosen(store, [ops.RandomResizedCrop(300)], 1)
-    assert (blobs["codec"] == (blocks.COLOUR if is_large else raw.RAW).number).all()
+    assert (blobs["codec"] == (blocks.COLOUR if is_large else table.RAW).number).all()
     assert data.render(store, chain)["notices"] == []
 
 
@@ -94,7 +94,7 @@ def test_every_copy_shows_the_same_part_of_its_photo(tmp_path, is_large):
 def test_a_lossless_source_never_gets_blocks(tmp_path, is_large):
     blobs = data.records(data.build(classed(photos(tmp_path, (60, 50), (300, 200), ending="png"))))
     blobs = blobs["blobs"][blobs["blobs"]["size"] > 0]
-    assert sorted(blobs["codec"]) == [raw.RAW.number] * 2 + [original.IMAGE_FILE.number] * 2
+    assert sorted(blobs["codec"]) == [table.RAW.number] * 2 + [table.IMAGE_FILE.number] * 2
 
 
 def test_a_shrunk_subject_crop_serves_only_a_random_chain(tmp_path, is_large):
@@ -184,7 +184,7 @@ def test_a_build_that_would_not_fit_is_refused_with_advice_that_works(
         return tmp_path / "shards/*.tar"
 
     def leave(free):
-        monkeypatch.setattr(disk.shutil, "disk_usage", lambda folder: (1 << 40, 0, free))
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: (1 << 40, 0, free))
 
     with data.build(source(32), tmp_path / "store") as store:
         size = sum(each.size + each.originals.size for each in store.listing.pixels)

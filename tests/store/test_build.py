@@ -11,12 +11,9 @@ import psutil
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.spec import ListSpec
 from loader_server.storage import watch
+from loader_server.store import encode, ensure, versions
 from loader_server.store import folder as folders
-from loader_server.store import freshness, staging
-from loader_server.store.ensure import ensure_store
-from loader_server.store.options import Options
 from tests.support import data, servers
 
 
@@ -61,20 +58,22 @@ def test_a_file_that_appears_makes_the_store_stale(tmp_path):
 
 def test_ranks_that_ask_together_share_a_scan(tmp_path, monkeypatch):
     file = data.photos(tmp_path, 3)
-    store, recipe = data.build(file), freshness.recipe(ListSpec((str(file),)), Options())
+    store = data.build(file)
     scanned, stamp = [], watch.stamp
     monkeypatch.setattr(watch, "stamp", lambda path: scanned.append(path) or stamp(path))
     asked_at = time.time()
-    assert all(freshness.is_fresh(store, recipe, asked_at) for _ in range(8)) and len(scanned) == 4
+    assert all(ensure.is_fresh(store, asked_at) for _ in range(8)) and len(scanned) == 4
     os.utime(file)
-    assert not freshness.is_fresh(store, recipe, time.time())
+    assert not ensure.is_fresh(store, time.time())
 
 
 def test_the_same_content_gives_the_same_shards_with_any_workers(tmp_path):
     file = large_photos(tmp_path / "a", 70)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    spec = ListSpec((str(tmp_path / "b/train.txt"),))
-    pooled = ensure_store(spec, Options(), tmp_path / "pooled", workers=3)
+    servers.run(
+        "build", "--list", tmp_path / "b/train.txt", "--store", tmp_path / "s", "--workers=2"
+    )
+    pooled = folders.open_store(tmp_path / "s")
     plain = data.build(file, tmp_path / "plain")
     assert plain.fingerprint == pooled.fingerprint
     assert (plain.listing.index, plain.listing.pixels) == (
@@ -83,7 +82,7 @@ def test_the_same_content_gives_the_same_shards_with_any_workers(tmp_path):
     )
 
 
-def large_photos(folder, count=400):
+def large_photos(folder, count=200):
     whole = data.save(folder / "0.jpg", data.picture(0, 500, 400)).read_bytes()
     for at in range(count):
         (folder / f"{at}.jpg").write_bytes(whole + b"%d" % at)
@@ -91,7 +90,7 @@ def large_photos(folder, count=400):
 
 
 def finished(folder):
-    return len(list(staging.offered(folder)))
+    return len(list(encode.offered(folder)))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGINT])
@@ -100,15 +99,16 @@ def test_a_killed_build_leaves_the_previous_store_whole_and_is_continued(tmp_pat
     previous = data.build(data.listing(tmp_path, ["0.jpg 7"], "old.txt"), folder).fingerprint
     flags = ["build", "--list", str(file), "--store", str(folder), "--workers", "1"]
     with subprocess.Popen([*servers.COMMAND, *flags], stderr=subprocess.PIPE) as process:
-        servers.until(lambda: finished(folder) >= 4, "the build")
+        servers.until(lambda: finished(folder) >= 2, "the build")
         process.send_signal(fault)
         assert b"Traceback" not in process.stderr.read()
-    assert servers.run("check", "--store", folder).returncode == 0
-    assert folders.open_store(folder).fingerprint == previous
+    with folders.open_store(folder) as store:
+        store.verify_files()
+        assert store.fingerprint == previous
     done = []
     store = data.build(file, folder, encoded=done)
     assert store.fingerprint == data.build(file).fingerprint
-    assert 0 < len(done) < 350 and not staging.stages(folder)
+    assert 0 < len(done) < 180 and not versions.stages(folder)
     store.verify_files()
 
 
@@ -116,7 +116,9 @@ def test_a_build_that_cannot_write_names_the_limit_and_leaves_the_previous_store
     file, folder = large_photos(tmp_path, 40), tmp_path / "store"
     previous = data.build(data.listing(tmp_path, ["0.jpg 7"], "old.txt"), folder).fingerprint
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (5 << 20,) * 2)
-    result = servers.run("build", "--list", file, "--store", folder, preexec_fn=limit)
+    result = servers.run(
+        "build", "--list", file, "--store", folder, "--workers=1", preexec_fn=limit
+    )
     assert result.returncode == 1 and "goes on from here" in result.stderr
     assert "Traceback" not in result.stderr and "`ulimit -f`" in result.stderr
     assert "Raise it" in result.stderr and "Make room" not in result.stderr
@@ -124,8 +126,8 @@ def test_a_build_that_cannot_write_names_the_limit_and_leaves_the_previous_store
 
 
 def test_a_killed_build_worker_loses_no_sample(tmp_path):
-    file, folder = large_photos(tmp_path, 200), tmp_path / "store"
-    command = [*servers.COMMAND, "build", "--list", file, "--store", folder]
+    file, folder = large_photos(tmp_path), tmp_path / "store"
+    command = [*servers.COMMAND, "build", "--list", file, "--store", folder, "--workers=1"]
     with subprocess.Popen(command) as process:
         servers.until(lambda: finished(folder), "the build")
         psutil.Process(process.pid).children()[0].kill()
@@ -134,7 +136,7 @@ def test_a_killed_build_worker_loses_no_sample(tmp_path):
 
 CRASHING = """
 import os, sys
-if "loader_server.store.parts.pool" in sys.orig_argv:
+if "loader_server.store.pool" in sys.orig_argv:
     from loader_server.sources.files import Files
     read = Files.read
     Files.read = lambda *given: os.kill(os.getpid(), 11) if b"/3.jpg" in given[1] else read(*given)

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from loader_client import LoaderError
-from loader_server.store import disk, pixel_shards, staging
-from loader_server.store.parts import cutting
+from loader_server.store import build, cache, encode, staging, versions
 from tests.support import data, packed
 from tests.support.disks import mounted
 
@@ -20,8 +19,8 @@ def small_disk(tmp_path, monkeypatch):
     """The cache is on it, and it holds two thirds of the raw store."""
     with mounted(tmp_path / "disk") as folder:
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
-        monkeypatch.setattr(cutting, "_USUAL_TASKS", 2)
-        monkeypatch.setattr(cutting, "_LEAST_TASKS", 2)
+        monkeypatch.setattr(build, "_USUAL_TASKS", 2)
+        monkeypatch.setattr(build, "_LEAST_TASKS", 2)
         yield folder
 
 
@@ -40,7 +39,7 @@ def source_of(folder, way):
 def fill(small_disk, source, folder):
     """Run out of room as after a wrong estimate, and let another program take the last bytes."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(LoaderError, match="Make room"):
-        patch.setattr(disk, "require_room", lambda *_: None)
+        patch.setattr(cache, "require_room", lambda *_: None)
         data.build(source, folder, encoding="raw")
     with contextlib.suppress(OSError), (small_disk / "other").open("ab", 0) as other:
         while True:
@@ -70,7 +69,7 @@ def test_a_build_goes_on_after_a_refusal_and_a_second_failure(tmp_path, small_di
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pixel_shards.PixelShards, "add", interrupt)
+        patch.setattr(encode.PixelShards, "add", interrupt)
         data.build(source, folder, encoding="raw")
     images = []
     with data.build(source, folder, encoded=images, encoding="raw") as built:
@@ -85,7 +84,7 @@ def test_another_unfinished_build_stays_while_there_is_room(tmp_path, monkeypatc
     stage.write({"pixels": b"half"})
     stage.close()
     data.build(data.photos(tmp_path / "b", 3)).close()
-    assert staging.abandoned(other.folder)
+    assert versions.abandoned(other.folder)
 
 
 def test_after_a_full_disk_a_shorter_list_fits(tmp_path, small_disk):

@@ -14,7 +14,7 @@ from loader_client import LoaderError
 from loader_server.messages import megabytes
 from loader_server.storage import objects, remote
 from loader_server.store import folder as folders
-from loader_server.store import index, progress, reader, staging
+from loader_server.store import index, progress, reader, versions
 from tests.support import data, packed, servers
 
 
@@ -102,7 +102,7 @@ def test_a_killed_build_goes_on_from_its_finished_shards(tmp_path):
         )
         process.kill()
     built, fingerprint = rebuilt(tmp_path / "*.tar", folder)
-    assert 0 < len(built) <= 6 and "0.tar" not in built and not staging.stages(folder)
+    assert 0 < len(built) <= 6 and "0.tar" not in built and not versions.stages(folder)
     assert fingerprint == rebuilt(tmp_path / "*.tar")[1]
 
 
@@ -118,7 +118,7 @@ def test_a_build_that_a_cut_shard_stopped_keeps_the_others(tmp_path):
 
 CRASHING = """
 import os, sys
-if "loader_server.store.parts.pool" in sys.orig_argv:
+if "loader_server.store.pool" in sys.orig_argv:
     from loader_server.sources.files import Files
     read = Files.read
     Files.read = lambda *x: os.kill(os.getpid(), 11) if x[1].endswith(b" 2") else read(*x)
@@ -130,7 +130,9 @@ def test_a_sample_that_crashes_the_decoder_is_skipped(tmp_path):
     packed.shard(tmp_path / "1.tar", packed.samples(2))
     (tmp_path / "sitecustomize.py").write_text(CRASHING)
     own = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
-    ended = servers.run("build", "--list", tmp_path / "*.tar", "--store", tmp_path / "s", env=own)
+    ended = servers.run(
+        "build", "--list", tmp_path / "*.tar", "--store", tmp_path / "s", "--workers=1", env=own
+    )
     assert "0.tar:3: 00002.jpg stops the decoder (SIGSEGV)" in ended.stderr
     with folders.open_store(tmp_path / "s") as store:
         assert store.column("label").tolist() == [0, 1, 3, 4, 0, 1]

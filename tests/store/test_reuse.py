@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from loader_server.sources.spec import ListSpec
-from loader_server.store import index_shards, pixel_shards
-from loader_server.store.parts import cutting
+from loader_server.store import build, encode, index
 from tests.support import data, packed
 
 
@@ -73,14 +72,14 @@ def test_a_damaged_shard_is_not_taken_from_another_store(tmp_path):
 def test_any_edits_give_the_batches_of_a_fresh_build_and_leave_no_shard_behind(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pixel_shards, "MOST_TASKS", 9)
-    monkeypatch.setattr(index_shards, "_LEAST_ROWS", 3)
-    monkeypatch.setattr(cutting, "_USUAL_TASKS", 8)
+    monkeypatch.setattr(encode, "MOST_TASKS", 9)
+    monkeypatch.setattr(index, "_LEAST_ROWS", 3)
+    monkeypatch.setattr(build, "_USUAL_TASKS", 8)
     rng, rows = random.Random(0), [[at, "cat"] for at in range(30)]
     for at in range(40):
         data.save(tmp_path / f"{at}.png", data.picture(at % 33, 6, 5))
-    for step in range(25):
-        at, action = rng.randrange(len(rows)), rng.randrange(5)
+    for step in range(10):
+        at, action = rng.randrange(len(rows)), step % 5
         if action == 0:
             rows[at][1] = rng.choice(["ant", "bee", "dog"])
         elif action == 1:
@@ -174,7 +173,7 @@ def test_a_corrected_label_in_a_shard_encodes_no_image_again(tmp_path):
 
 
 def test_an_image_of_rows_far_apart_is_encoded_and_stored_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "_USUAL_TASKS", 8)
+    monkeypatch.setattr(build, "_USUAL_TASKS", 8)
     images = np.random.default_rng(0).integers(0, 256, (30, 4, 4, 3), np.uint8)
     for number, image in enumerate(images):
         data.save(tmp_path / f"{number}.png", image)

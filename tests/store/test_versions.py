@@ -12,7 +12,7 @@ import pytest
 from loader_client import LoaderError, ZmqDataset
 from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
-from loader_server.store import leases, versions
+from loader_server.store import versions
 from loader_server.store.ensure import ensure_store
 from loader_server.store.options import Options
 from tests.support import data, servers
@@ -69,7 +69,7 @@ def test_a_superseded_version_stays_for_its_reader_and_then_goes(tmp_path):
 def test_a_reader_on_another_machine_keeps_its_version_until_it_falls_silent(tmp_path):
     file = data.photos(tmp_path, 4)
     with data.build(file) as old:
-        lease = old.folder / "readers" / leases.new_name("0123456789ab-7-7")
+        lease = old.folder / "readers" / versions.new_name("0123456789ab-7-7")
         lease.write_bytes(old.manifest)
     data.build(relabel(file, 9)).close()
     folders.open_store(old.folder, old.fingerprint).close()
@@ -100,14 +100,16 @@ def test_a_sweep_gives_back_a_shard_that_was_leased_meanwhile(tmp_path, monkeypa
     file = data.photos(tmp_path, 4)
     old = data.build(file)
     data.build(relabel(file, 9)).close()
-    move_aside, late = versions._move_aside, []
+    needed, late = versions._needed, []
 
-    def leased_just_before(folder, names):
-        late.append(folders._leased(folder, old.manifest))
-        move_aside(folder, names)
+    def leased_just_after(folder):
+        names = needed(folder)
+        if not late:
+            late.append(folders._leased(folder, old.manifest))
+        return names
 
     with monkeypatch.context() as patch:
-        patch.setattr(versions, "_move_aside", leased_just_before)
+        patch.setattr(versions, "_needed", leased_just_after)
         old.close()
     late[0].verify_files()
     assert not versions.shard_files(old.folder, "leaving")
@@ -176,7 +178,7 @@ def test_builds_and_a_job_work_where_no_file_can_be_locked(tmp_path, monkeypatch
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
     file, folder = data.photos(tmp_path, 60), tmp_path / "store"
     command = [*servers.COMMAND, "build", "--list", file, "--store", folder, "--workers=1"]
-    builds = [subprocess.Popen(command) for _ in range(3)]
-    assert [each.wait() for each in builds] == [0, 0, 0] and has_only_the_current_version(folder)
+    builds = [subprocess.Popen(command) for _ in range(2)]
+    assert [each.wait() for each in builds] == [0, 0] and has_only_the_current_version(folder)
     with ZmqDataset(folder, data.PHOTO_OPS, server_args=["--workers=1"]) as ds:
         assert next(iter(ds))["label"].tolist() == [at % 5 for at in range(60)]

@@ -3,7 +3,7 @@
 import warnings
 
 from loader_client import ZmqDataset
-from loader_server.store import describing, ensure
+from loader_server.store import build, ensure
 from tests.support import data, servers
 
 
@@ -31,7 +31,7 @@ def test_the_trainer_is_warned_at_each_opening_from_any_source(tmp_path, serve):
 def test_a_store_from_another_way_of_reading_is_built_again(tmp_path, monkeypatch):
     file = data.photos(tmp_path, 2)
     with monkeypatch.context() as earlier:
-        earlier.setattr(describing, "READING", ensure.READING - 1)
+        earlier.setattr(build, "READING", ensure.READING - 1)
         data.build(file).close()
     with data.build(file) as store:
         assert store.description.reading == ensure.READING

@@ -7,6 +7,7 @@ from unittest import mock
 
 import cv2
 import numpy as np
+import pytest
 from PIL import Image
 
 from loader_client import ops
@@ -15,11 +16,11 @@ from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.spec import Spec
 from loader_server.sources.spec import ListSpec
 from loader_server.store import folder as folders
+from loader_server.store import pool, reuse
 from loader_server.store.encode import Encoder
 from loader_server.store.ensure import ensure_store
 from loader_server.store.options import Options
-from loader_server.store.parts import notes
-from loader_server.store.parts.making import make_part
+from loader_server.store.pool import make_part
 
 FACE = np.array([[-1, -1.1], [1, -1.1], [0, 0.1], [-0.8, 1.1], [0.8, 1.1]])
 NORMALIZE = ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -88,10 +89,17 @@ def building_here(built, encoded):
                 return encode(self, loaded)
 
             with mock.patch.object(Encoder, "encode", noting):
-                notes.put(folder, order.key, make_part(order, folder, progress, report))
+                reuse.put_note(folder, order.key, make_part(order, folder, progress, report))
             yield order
 
     return builder
+
+
+@pytest.fixture(autouse=True)
+def without_workers(monkeypatch):
+    """Where this fixture is imported, builds in the test's own process start no worker."""
+    monkeypatch.setattr(pool, "Runner", mock.MagicMock())
+    monkeypatch.setattr(pool, "_build_all", lambda runner, *given: building_here([], [])(*given))
 
 
 def build(file, folder=None, strict=False, built=None, encoded=None, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ZmqDataset, hugging_face
-from loader_server.store.parts import making
+from loader_server.store import pool
 from tests.support import data, packed
 from tests.support.sources import spec_of
 
@@ -42,7 +42,7 @@ def rebuilt(source, *words, folder=None):
 
 @pytest.mark.parametrize("rows_at_once", [1, 1000])
 def test_a_changed_file_builds_only_its_shard(tmp_path, shards, monkeypatch, rows_at_once):
-    monkeypatch.setattr(making, "_MOST_WATCHED", rows_at_once)
+    monkeypatch.setattr(pool, "_MOST_WATCHED", rows_at_once)
     assert rebuilt(shards) == (["0.parquet", "1.parquet"], [0, 1, 2, 3, 4, 5])
     assert rebuilt(shards)[0] == []
     paint(tmp_path / "1.png", 11)

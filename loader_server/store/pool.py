@@ -1,69 +1,78 @@
-"""Make one part of a store. Build workers run this."""
+"""Make the parts of a store on this machine's workers. Run as a module, this is one of them."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
+from msgspec.structs import replace
 
-from loader_client.protocol.errors import printable
+from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Schema
 from loader_client.protocol.shortages import Resource, Shortage
 from loader_server import processes
+from loader_server.messages import Failure
 from loader_server.sources.files import Files
 from loader_server.storage import secrets, snapshot
 from loader_server.storage.objects import Blocks
 from loader_server.storage.watch import Watch
-from loader_server.store import index, index_shards, staging
-from loader_server.store.encode import Encoder, Loaded
-from loader_server.store.parts.orders import Part, PartOrder, ShardOrder
-from loader_server.store.pixel_shards import PixelShards
-from loader_server.store.reuse import Donors
-from loader_server.store.tasks import Encoded, Failed, Task, Work
+from loader_server.store import cache, index, reuse, shards
+from loader_server.store.encode import Encoded, Encoder, Failed, Loaded, PixelShards, Task, Work
+from loader_server.store.parts import Builder, Part, PartOrder, ShardOrder
+from loader_server.workers.ordered import Runner
+from loader_server.workers.pool import Crash
 from loader_server.workers.progress import preparing
+from loader_server.workers.worker import serve_jobs
 
+# This file of a stage has a word for each part, in which its worker says how much of it is done.
+_METER = "read"
 _MOST_WATCHED = 1 << 14
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # A task's record with the number of its shard of pixels, or why it has none.
 _Outcome = tuple[Encoded, int] | Failed
-_donors_in = functools.lru_cache(1)(Donors)
+# A job is an order and its stage. A reply is an error's text, and whether the input was good.
+_PartJob, _PartReply = tuple[PartOrder, bytes], tuple[str, bool]
+_donors_in = functools.lru_cache(1)(reuse.Donors)
 
 
 @snapshot.taken()
 def make_part(
     order: PartOrder, stage: Path, progress: np.ndarray, report: Callable[[int], None]
 ) -> Part:
-    """`progress[0]` follows the number of the task in hand. `report` hears of bytes read."""
-    secrets.take_over(order.secrets)
-    with contextlib.closing(_Maker(order, stage, progress)) as maker:
-        if order.source:
-            maker.add_shard(order.source, report)
-        else:
-            outcomes = enumerate(maker.add_tasks(order.tasks, order.files))
-            maker.part.failures = {task: x for task, x in outcomes if isinstance(x, Failed)}
-        with preparing():
-            maker.part.pixels = maker.pixels.finish()
+    """`progress[0]` follows the number of the task in hand, and `report` gets the bytes read."""
+    for url in order.secrets:
+        secrets.admit(url)
+    maker = _Maker(order, stage, progress)
+    if order.source:
+        maker.add_shard(order.source, report)
+    else:
+        maker.part.failures = _failures(maker.add_tasks(order.tasks, order.files))
+    maker.part.pixels = maker.pixels.finish()
     return maker.part
+
+
+def _failures(outcomes: list[_Outcome]) -> dict[int, Failed]:
+    return {task: outcome for task, outcome in enumerate(outcomes) if isinstance(outcome, Failed)}
 
 
 class _Maker:
     def __init__(self, order: PartOrder, stage: Path, progress: np.ndarray) -> None:
         self._order, self._stage, self._progress = order, stage, progress
         self._encoder = Encoder(order.plan.schema, order.plan.settings)
-        # This is the batch of a shard that is in hand.
-        self._work: Work | None = None
+        self._work: Work | None = None  # This is the batch of a shard that is in hand.
         self.part, self.pixels = Part(), PixelShards(stage, order.plan.store_bytes)
-
-    def close(self) -> None:
-        self.pixels.close()
 
     def add_shard(self, source: ShardOrder, report: Callable[[int], None]) -> None:
         processes.load_arrow()
         from loader_server.sources.shards.stream import mapper_of, samples_in
 
         plan, part, shard, watch = self._order.plan, self.part, source.shard, Watch()
-        write = functools.partial(staging.write_into, self._stage)
+        write = functools.partial(shards.write, self._stage)
         indexer = index.Indexer(part, plan, write)
         with preparing():
             mapper = mapper_of(source.column_map, source.joined, source.joined_version)
@@ -76,14 +85,14 @@ class _Maker:
                     if indexer.is_full or batch is None:
                         indexer.flush(self.pixels.finish())
                     if len(watch.stamps) >= _MOST_WATCHED or batch is None:
-                        part.sources += map(write, index_shards.of_watched(watch.versions()))
+                        part.sources += map(write, index.of_watched(watch.versions()))
                         watch.stamps.clear()
                 if batch is None:
                     return
                 samples, files, share = batch
                 self._work = work = Work(samples, Schema(plan.schema), plan.assumed)
                 outcomes = self.add_tasks(work.tasks(np.arange(len(work))), files)
-                work.fail({task: x for task, x in enumerate(outcomes) if isinstance(x, Failed)})
+                work.fail(_failures(outcomes))
                 if plan.strict:
                     index.refuse_bad_samples(samples)
                 part.problems += samples.problems
@@ -94,8 +103,7 @@ class _Maker:
 
     def add_tasks(self, tasks: Sequence[Task], files: Files) -> list[_Outcome]:
         """Put the tasks' pixels into shards. What a donor has is linked or copied, not encoded."""
-        donors, keys = _donors_in(self._stage), list[bytes]()
-        outcomes: list[_Outcome] = []
+        donors, keys, outcomes = _donors_in(self._stage), list[bytes](), list[_Outcome]()
         for place, task in enumerate(tasks if donors else ()):
             with self._working_on(place):
                 loaded = self._load(place, task, files)
@@ -104,8 +112,8 @@ class _Maker:
             with preparing():
                 whole = donors.whole_shard(keys[place:]) if donors else None
             if whole:
-                home = self.pixels.keep(whole[0])
-                outcomes += [(record, home) for record in whole[1]]
+                (homes := self.pixels.finish()).append(whole[0])
+                outcomes += [(record, len(homes) - 1) for record in whole[1]]
                 self.part.reused += len(whole[1])
             elif donors and (found := donors.blobs(keys[place])):
                 outcomes.append(self.pixels.add(*found, keys[place]))
@@ -126,10 +134,9 @@ class _Maker:
                 return loaded
             if isinstance(encoded := self._encoder.encode(loaded), Failed):
                 return encoded
-        record, data = encoded
-        self.part.pixel_bytes += len(data)
-        kept = data if self._order.plan.keeps_pixels else b""
-        return self.pixels.add(record, kept, self._encoder.key_of(loaded))
+        self.part.pixel_bytes += len(encoded[1])
+        kept = encoded[1] if self._order.plan.keeps_pixels else b""
+        return self.pixels.add(encoded[0], kept, self._encoder.key_of(loaded))
 
     @contextlib.contextmanager
     def _working_on(self, place: int) -> Iterator[None]:
@@ -146,3 +153,62 @@ class _Maker:
                 name = self._work.samples.where(self._work.firsts[place])
             raise Shortage(lacking, f"The build stops at {name}.") from None
         self._progress[0] = -1
+
+
+@contextlib.contextmanager
+def local_builder(workers: int) -> Iterator[Builder]:
+    """Yield a builder for one build, whose first worker starts while the source is being read."""
+    runner = Runner[_PartJob, _PartReply](
+        __name__, _PartReply, workers, lambda job, task: printable(job[0].name_of(task))
+    )
+    with contextlib.closing(runner):
+        yield functools.partial(_build_all, runner)
+
+
+def _build_all(
+    runner: Runner, orders: Iterable[PartOrder], stage: Path, report: Callable[[int], None]
+) -> Generator[PartOrder, None, None]:
+    """A sample that kills or hangs its worker twice is skipped, and its part is made again."""
+    (given, sent), meter = itertools.tee(orders), stage / _METER
+    jobs = ((order, bytes(stage)) for order in sent)
+    replies = runner.run(jobs, lambda: report(int(np.fromfile(meter, np.int64).sum())))
+    try:
+        meter.touch()
+        for reply, order in zip(replies, given, strict=True):
+            if isinstance(reply, Crash):
+                deadly = order.deadly | {reply.sample: reply.how}
+                with local_builder(1) as builder:
+                    yield from builder([replace(order, deadly=deadly)], stage, report)
+                meter.touch()
+            elif reply[0]:
+                raise (Failure if reply[1] else LoaderError)(reply[0])
+            else:
+                yield order
+    finally:
+        replies.close()
+        meter.unlink(missing_ok=True)
+
+
+def _answer(job: _PartJob, progress: np.ndarray) -> _PartReply:
+    order, stage = job[0], Path(os.fsdecode(job[1]))
+
+    def report(count: int) -> None:
+        with contextlib.suppress(OSError), open(stage / _METER, "r+b", 0) as meter:
+            os.pwrite(meter.fileno(), np.int64(count).tobytes(), 8 * order.number)
+
+    try:
+        with cache.explaining_failures(stage.parents[1]):
+            reuse.put_note(stage, order.key, make_part(order, stage, progress, report))
+    except LoaderError as error:
+        return str(error), isinstance(error, Failure | Shortage)
+    report(order.size)
+    return "", False
+
+
+if __name__ == "__main__":
+    cv2.setNumThreads(0)
+    # glibc would return each image's and each shard's memory to the kernel, and fault it in again.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    serve_jobs(_PartJob, _answer)

@@ -1,0 +1,1 @@
+from tests.support.data import without_workers  # noqa: F401
