@@ -51,8 +51,8 @@ def contents(folder):
 def test_a_store_of_format_1_is_copied_once_and_never_changed(tmp_path):
     store = released.unpack(released.FORMAT_1[0], tmp_path / "store")
     before = contents(store)
-    assert "copied" in servers.run("check", "--store", store).stderr
-    again = servers.run("check", "--store", store)
+    assert "copied" in servers.call("check", "--store", store).stderr
+    again = servers.call("check", "--store", store)
     assert again.returncode == 0 and "copied" not in again.stderr
     with ZmqDataset(store, [ops.Resize((4, 4))], split="all", server_args=["--workers=1"]) as ds:
         assert len(next(iter(ds))["image"]) == ds.num_samples
@@ -69,7 +69,7 @@ def test_a_damaged_store_of_format_1_leaves_no_copy(tmp_path):
     with folders.open_store(store) as copy:
         offset, size, *_ = data.records(copy)["blobs"][0, 0].item()
         blob = copy.memory[offset : offset + size].tobytes()
-    servers.run("clean", "--all")
+    servers.call("clean", "--all")
     (store / "loader-server.store").touch()
     for damaged in (whole.replace(blob, blob[::-1]), whole[:-1], whole[:5000]):
         (store / "data.mdb").write_bytes(damaged)
@@ -107,7 +107,7 @@ def test_clean_deletes_the_cached_stores_of_earlier_releases(tmp_path):
     assert not cache.describe(first).is_finished and cache.describe(second).is_outdated
     with data.build(data.photos(tmp_path, 2)) as current:
         assert not cache.describe(current.folder).is_outdated
-    assert servers.run("clean").returncode == 0
+    assert servers.call("clean").returncode == 0
     assert list(cache.home().iterdir()) == [current.folder]
 
 

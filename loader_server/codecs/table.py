@@ -23,7 +23,7 @@ def _plane(number: int, dtype: type[np.integer], is_packed: bool) -> Codec:
     def decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
         if is_packed:  # libdeflate reads zlib's streams in a quarter of the time.
             room = buffer.get(blob.width * blob.height * np.dtype(dtype).itemsize)
-            imagecodecs.deflate_decode(data.data, out=room.data)
+            imagecodecs.deflate_decode(data.tobytes(), out=room.data)
         values = (room if is_packed else data).view(dtype)
         return Decoded(values.reshape(blob.height, blob.width), blob.placement)
 

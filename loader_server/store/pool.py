@@ -36,7 +36,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # A task's record with the number of its shard of pixels, or why it has none.
 _Outcome = tuple[Encoded, int] | Failed
 # A job is an order and its stage. A reply is an error's text, and whether the input was good.
-_PartJob, _PartReply = tuple[PartOrder, bytes], tuple[str, bool]
+_PartJob = tuple[PartOrder, bytes]
+_PartReply = tuple[str, bool]
 _donors_in = functools.lru_cache(1)(reuse.Donors)
 
 

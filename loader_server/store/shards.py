@@ -71,7 +71,7 @@ def with_originals(shards: Iterable[Shard | None]) -> list[Shard]:
 
 def checksum_of_file(file: Path) -> str:
     with file.open("rb", 0) as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
 
 
 def is_whole(file: Path, shard: Shard) -> bool:

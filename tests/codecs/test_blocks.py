@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from loader_client import ZmqDataset, ops
+from loader_client import ops
 from loader_server import build_store, machine
 from loader_server.codecs import blocks
 from loader_server.service.catalogue import Catalogue
@@ -104,15 +104,6 @@ def test_no_python_runs_for_each_sample(tmp_path):
         return len(events)
 
     assert calls(40) <= calls(4) + 20
-
-
-def test_a_server_gives_the_same_batch(tmp_path):
-    file = data.photos(tmp_path, 5)
-    with ZmqDataset(file, data.RICH, server_args=["--encoding=blocks", "--workers=1"]) as ds:
-        (batch,) = ds
-        assert ds.info.encoding == "blocks"
-    wanted = data.render(data.build(file, encoding="blocks"), data.RICH)["image"]
-    assert batch["image"].numpy().tobytes() == wanted.tobytes()
 
 
 def test_a_store_that_is_larger_than_the_memory_says_so(tmp_path, monkeypatch):

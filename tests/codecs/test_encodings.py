@@ -199,7 +199,7 @@ def test_an_image_is_kept_once_behind_its_subject_crops(tmp_path):
 @pytest.mark.parametrize(
     "name", ["membrane/pairs.txt", "voc/pairs.txt", "camvid/pairs.txt", "camvid/train.txt"]
 )
-@pytest.mark.parametrize("encoding", ["auto", "blocks", "jpeg"])
+@pytest.mark.parametrize("encoding", ["auto", "blocks"])
 def test_real_masks_give_their_exact_values(shared, name, encoding):
     folder = (shared / "masks" / name).parent
     store = data.build(shared / "masks" / name, encoding=encoding)

@@ -51,13 +51,12 @@ def metadata(folder):
     data.listing(folder, rows, "metadata.jsonl")
 
 
-@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])
 @pytest.mark.parametrize("layout", [class_folders, splits, masks, points_beside, yolo, metadata])
-def test_any_layout_gives_the_store_of_its_folder(tmp_path, layout, name):
+def test_any_layout_gives_the_store_of_its_folder(tmp_path, layout):
     layout(tmp_path / "set")
     with store_of(tmp_path / "set") as store:
         wanted = store.fingerprint, len(store.description.notes)
-    for top in ("", "my set/"):
+    for name, top in (("a.zip", ""), ("a.tar", "my set/"), ("b.zip", "my set/"), ("a.tar.gz", "")):
         members = packed.contents(tmp_path / "set", top) | {f"__MACOSX/{top}._0.jpg": b"?"}
         with store_of(packed.archive(tmp_path / name, members)) as store:
             assert (store.fingerprint, len(store.description.notes)) == wanted

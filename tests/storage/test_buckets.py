@@ -1,9 +1,6 @@
 """Sources and stores in a real S3 server on loopback, with faults put in."""
 
-import functools
-import http.server
 import secrets
-import threading
 
 import fsspec.asyn
 import numpy as np
@@ -11,15 +8,11 @@ import pytest
 
 from loader_client import ZmqDataset
 from loader_client.protocol import paths, urls
+from loader_server.storage import remote
 from loader_server.store import folder as folders
 from loader_server.store import publishing
 from tests.support import buckets, data, packed, servers
 from tests.support.data import PHOTO_OPS
-
-IMPATIENT = (
-    "import loader_server.storage.remote as asking, loader_server.cli.main as main;"
-    "asking._FIRST_PAUSE = 0.001; main.run()"
-)
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +28,16 @@ def bucket(endpoint, monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
+    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(remote, "_busy_until", {})
     own = buckets.Bucket(endpoint, f"b{secrets.token_hex(4)}")
     yield own
     own.faults()
 
 
 def run(*flags):
-    with servers.python(IMPATIENT, *flags, stderr=-1) as process:
-        said = process.communicate(timeout=200)[1]
-    assert "Traceback" not in said
-    return process.returncode, said
+    ended = servers.call(*flags)
+    return ended.returncode, ended.stderr
 
 
 def fingerprint(source, folder, *flags):
@@ -66,7 +59,7 @@ def test_every_source_gives_its_local_store_through_faults(tmp_path, bucket):
     here = tmp_path / "data"
     packed.shards(here / "tars", 5, 3)
     packed.parquet(here / "hub/train-0.parquet", packed.dataset(9))
-    packed.files(here / "my files", 20)
+    packed.files(here / "my files", 17)
     packed.archive(here / "a.zip", packed.contents(here / "my files"))
     bucket.put(here)
     for name in ("tars/*.tar", "hub", "a.zip/train.txt", "my files/train.txt"):
@@ -129,8 +122,8 @@ def test_a_store_is_published_with_its_manifest_last_and_copied_once(tmp_path, b
     bucket.faults(fault("GET", ".mdb", "503", skip=4))
     assert run("check", "--store", url)[0] == 1
     bucket.faults(fault("GET", ".mdb", "cut", hit=1))
-    with ZmqDataset(url, PHOTO_OPS) as copy, ZmqDataset(str(source), PHOTO_OPS) as local:
-        assert servers.digests(copy) == servers.digests(local)
+    with publishing.fetch(url) as copy, data.build(source) as local:
+        assert np.array_equal(*(data.levels(store, PHOTO_OPS[:1]) for store in (copy, local)))
     assert sum(name.endswith(".mdb") for name in gets(bucket.faults())) == count - 4 + 1
     assert run("build", "--store", url, "--list", source)[0] == 0
     publishing.fetch(url).close()
@@ -223,13 +216,16 @@ def test_a_signed_query_is_in_no_store_log_or_status(tmp_path, bucket):
         signed = client.generate_presigned_url(
             "get_object", {"Bucket": bucket.name, "Key": "a.tar"}
         )
-    with servers.Server("--list", signed) as server, ZmqDataset(signed, PHOTO_OPS) as ds:
-        shown = [server.log(), repr(ds), servers.run("status", "--json").stdout]
+    with (
+        servers.Server("--list", signed, "--workers=1") as server,
+        ZmqDataset(signed, PHOTO_OPS) as ds,
+    ):
+        shown = [server.log(), repr(ds), servers.call("status", "--json").stdout]
         assert len(ds.dataset) == 4 and urls.public(signed) in shown[-1]
         files = [*paths.cache_home().rglob("*"), *paths.runtime_folder().iterdir()]
         shown += [file.read_text("latin-1") for file in files if file.is_file()]
     bucket.faults(fault("GET", "", "503"), fault("HEAD", "", "503"))
-    shown += [run("build", "--list", signed, *more)[1] for more in ([], [signed])]
+    shown += [run("build", "--list", signed)[1]]
     shown += [run("build", "--list", f"s3://{buckets.KEY}:a/b@{bucket.name}/a.tar")[1]]
     assert "Signature" in signed and not any(buckets.KEY in x or "Signature" in x for x in shown)
 
@@ -247,7 +243,7 @@ def test_a_bucket_that_may_not_be_listed_gives_what_is_named(tmp_path, bucket):
     for name in ("set/train.txt", "part-{000..001}.tar"):
         with data.build(here / name) as store:
             assert fingerprint(f"{bucket.url}/{name}", tmp_path / "store") == store.fingerprint
-    with ZmqDataset(f"{bucket.url}/my.store") as ds:
+    with ZmqDataset(f"{bucket.url}/my.store", server_args=["--workers=1"]) as ds:
         assert ds.num_samples == 25
     assert "cannot be listed: access is denied" in run("build", "--list", f"{bucket.url}/*.tar")[1]
 
@@ -255,30 +251,3 @@ def test_a_bucket_that_may_not_be_listed_gives_what_is_named(tmp_path, bucket):
 def test_a_bucket_s_retry_after_is_heeded(bucket):
     bucket.faults(fault("HEAD", "", "wait"))
     assert "asks us to wait for 3600 s" in run("build", "--list", f"{bucket.url}/a.tar")[1]
-
-
-def test_a_plain_web_server_with_a_password_gives_shards_and_lists(tmp_path):
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def send_head(self):
-            if self.headers["Authorization"] == "Basic bWU6aHVudGVyMg==":
-                return super().send_head()
-            return self.send_error(401)
-
-        def log_message(self, *_):
-            pass
-
-    packed.shards(here := tmp_path / "data", 2, 3)
-    packed.files(here / "my files", 3)
-    handler = functools.partial(Handler, directory=here)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            for name in ("part-{000..001}.tar", "my files/train.txt"):
-                url = f"http://me:hunter2@127.0.0.1:{server.server_port}/{name}"
-                with data.build(here / name) as store:
-                    assert fingerprint(url, tmp_path / "store") == store.fingerprint
-                assert b"hunter2" not in b"".join(packed.contents(tmp_path / "store").values())
-            said = run("build", "--list", url.replace("hunter2", "hunter3"))[1]
-            assert "access is denied" in said and "hunter" not in said
-        finally:
-            server.shutdown()

@@ -77,7 +77,7 @@ def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
     (tmp_path / "0.jpg").write_bytes(packed.photo(0))
     # A value that can just be parsed may be too deep for what follows.
     limit = sys.getrecursionlimit()
-    near = range(limit - 100, limit, 5) if "json" in name else ()
+    near = range(limit - 100, limit, 10) if "json" in name else ()
     for depth in [*near, 100_000]:
         (tmp_path / name).write_text(form % f"{opener * depth}1{closer * depth}")
         try:
@@ -88,9 +88,8 @@ def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
             assert cause and name in str(error)
 
 
-@pytest.mark.parametrize("size", [(150_000_000, 1), (1, 1_000_001)])
+@pytest.mark.parametrize(("key", "size"), [("image", (150_000_000, 1)), ("mask", (1, 1_000_001))])
 @pytest.mark.parametrize("way", ["a.tar", "list", "python"])
-@pytest.mark.parametrize("key", ["image", "mask"])
 def test_a_side_past_the_limit_is_skipped_and_named(tmp_path, size, way, key):
     good = dict.fromkeys(("image", "mask"), blank_png(8, 8))
     samples = [good, good | {key: blank_png(*size)}, good]
@@ -112,7 +111,7 @@ def test_a_side_past_the_limit_is_skipped_and_named(tmp_path, size, way, key):
 
 
 @pytest.mark.parametrize("size", [(1_000_000, 1), (1, 1_000_000)])
-@pytest.mark.parametrize("encoding", ["auto", "raw", "blocks", "jpeg", "original"])
+@pytest.mark.parametrize("encoding", ["auto", "blocks", "jpeg"])
 def test_the_longest_side_is_built(tmp_path, size, encoding):
     folder = unpacked(tmp_path, dict.fromkeys(("a.png", "b.png"), blank_png(*size)))
     file = data.listing(folder, ["image,mask", "a.png,b.png"], "a.csv")

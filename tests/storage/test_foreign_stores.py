@@ -6,7 +6,7 @@ import pytest
 from loader_client import LoaderError, ZmqDataset
 from loader_server import build_store
 from tests.support import data
-from tests.support.servers import run
+from tests.support.servers import call
 
 
 @pytest.mark.parametrize("flag", ["--list", "--store", "--like", "build into"])
@@ -21,7 +21,7 @@ def test_another_tools_lmdb_is_left_alone_and_shown_the_way(tmp_path, flag):
         "--like": ["check", "--list", file, "--like"],
         "build into": ["build", "--list", file, "--store"],
     }
-    result = run(*words.get(flag, ["check", flag]), folder)
+    result = call(*words.get(flag, ["check", flag]), folder)
     said = result.stdout + result.stderr
     assert result.returncode == 2 and "delete" not in said.lower()
     assert ("did not make" if flag == "build into" else "build_store") in said

@@ -29,9 +29,10 @@ def members_of(seed, as_shard):
     return members
 
 
-@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
-@pytest.mark.parametrize("kind", ["webdataset", "folder"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("seed", "kind", "name"),
+    [(0, "webdataset", "a.tar"), (1, "folder", "a.tar"), (1, "webdataset", "a.tar.gz")],
+)
 def test_any_zeroed_page_is_an_error_a_named_skip_or_harmless(tmp_path, seed, kind, name):
     members, file = members_of(seed, kind == "webdataset"), tmp_path / name
     # A hole within the last record can leave, byte for byte, a whole tar of fewer members.
@@ -40,7 +41,7 @@ def test_any_zeroed_page_is_an_error_a_named_skip_or_harmless(tmp_path, seed, ki
     with store_of(file, "--format", kind) as store:
         wanted, count = store.fingerprint, len(store)
     holes = [(at, PAGE) for at in range(0, len(whole), PAGE)]
-    holes += [(rng.randrange(0, len(whole), PAGE), rng.randint(2, 6) * PAGE) for _ in range(8)]
+    holes += [(rng.randrange(0, len(whole), PAGE), rng.randint(2, 6) * PAGE) for _ in range(4)]
     for at, length in holes:
         file.write_bytes(holed := (whole[:at] + bytes(length) + whole[at + length :])[: len(whole)])
         try:

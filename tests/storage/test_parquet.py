@@ -49,7 +49,7 @@ def test_a_page_that_fails_its_checksum_is_an_error(tmp_path, monkeypatch, comma
     data.build(file).close()
     file.write_bytes(file.read_bytes().replace(labels.tobytes(), labels[::-1].tobytes()))
     monkeypatch.chdir(tmp_path)
-    ended = servers.run(*command.split(), "--list", file)
+    ended = servers.call(*command.split(), "--list", file)
     assert ended.returncode == 2 and "a.parquet is cut short or damaged" in ended.stderr
 
 

@@ -50,8 +50,8 @@ def secret(site, name):
     return f"http://{LOGIN}@{site.host}/{name}?{QUERY}"
 
 
-def output(*flags, status=0):
-    ended = servers.run(*flags)
+def output(*flags, status=0, run=servers.call):
+    ended = run(*flags)
     assert ended.returncode == status, ended.stderr
     return ended.stdout + ended.stderr
 
@@ -79,9 +79,9 @@ def test_the_commands_show_no_secret(site, shown, tmp_path):
     with servers.Server("--list", source, "--store", store, "--workers", 1) as server:
         shown += [output("status", "--json"), server.log()]
         shown.append(command_line(server.process.pid))
-    shown.append(output("check", f"--list={source}", "--json", "--workers", 1))
+    shown.append(output("check", f"--list={source}", "--json", "--workers", 1, run=servers.run))
     shown.append(output("build", "--list", source.replace("p@", "wrong@"), status=2))
-    shown.append(output("build", "--list", source, source, status=2))
+    shown.append(output("build", "--list", source, source, status=2, run=servers.run))
 
 
 def rows_in(kind, folder, urls):

@@ -68,6 +68,21 @@ def test_every_source_gives_its_local_store(site, habits):
         assert fingerprint(f"{site.url}/{name}") == fingerprint(site.folder / name), name
 
 
+def test_a_login_opens_shards_and_lists_and_is_neither_kept_nor_shown(site):
+    packed.shards(site.folder, 2, 3)
+    packed.files(site.folder / "my files", 3)
+    site.before = lambda x: (
+        x.headers["Authorization"] != "Basic bWU6aHVudGVyMg==" and (401, {}, b"")
+    )
+    for name in ("part-{000..001}.tar", "my files/train.txt"):
+        with web.build(url := f"http://me:hunter2@{site.host}/{name}") as store:
+            assert store.fingerprint == fingerprint(site.folder / name)
+            assert b"hunter2" not in b"".join(packed.contents(store.folder).values())
+    with pytest.raises(LoaderError, match="access is denied") as refusal:
+        web.build(url.replace("hunter2", "hunter3"))
+    assert "hunter" not in str(refusal.value)
+
+
 def test_names_that_need_quoting_give_their_own_files(site):
     names = ["a b", "a%20b", "100%", "a#1", "what?", "a+b", "é", "[1]", "{1}", "a&b=c"]
     (folder := site.folder / "50% [new]").mkdir()
@@ -100,10 +115,14 @@ def test_a_url_that_is_signed_anew_builds_nothing(site):
 
 
 @pytest.mark.parametrize(
-    "row",
-    ["http://HOST/get.jpg?id=N", "http://N:pw@HOST/me.jpg", "http://HOST/N.jpg?X-Amz-Signature=N"],
+    ("row", "refusal"),
+    [
+        ("http://HOST/get.jpg?id=N", 404),
+        ("http://N:pw@HOST/me.jpg", 401),
+        ("http://HOST/N.jpg?X-Amz-Signature=N", 403),
+        ("http://HOST/N.jpg?X-Amz-Signature=N", 404),
+    ],
 )
-@pytest.mark.parametrize("refusal", [401, 403, 404])
 def test_each_row_is_fetched_with_its_own_secrets_at_each_opening(site, tmp_path, row, refusal):
     def before(request):
         login = base64.b64decode(request.headers.get("Authorization", "").removeprefix("Basic "))

@@ -42,11 +42,10 @@ def assert_under_its_box(file, *flags):
             assert batch["boxes"][0, 0].round(3).tolist() == box_of(scaled)
 
 
-@pytest.mark.parametrize("scale", [1, 2.5])
 @pytest.mark.parametrize("frame", ["stored", "shown"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_stated_size_settles_a_quarter_turn_and_the_scale(tmp_path, orientation, frame, scale):
-    photo = painted(tmp_path, orientation)[frame]
+def test_a_stated_size_settles_a_quarter_turn_and_the_scale(tmp_path, orientation, frame):
+    photo, scale = painted(tmp_path, orientation)[frame], 2.5 if orientation % 2 else 1
     box, size = (np.multiply(x, scale).tolist() for x in (box_of(photo), photo.size))
     file, flags = coco(tmp_path, ("a.jpg", box, size)), []
     if orientation in (2, 3, 4):

@@ -7,9 +7,11 @@ from PIL import Image
 from torchvision import datasets, tv_tensors
 from torchvision.ops import box_convert
 
-from loader_client import LoaderError, ZmqDataset
+from loader_client import LoaderError
 from loader_server import build_store
+from loader_server.store import pool
 from loader_server.store.folder import open_store
+from loader_server.store.pool import Runner, _build_all
 from tests.support import data
 
 IMAGE = data.picture(0, 100, 80)
@@ -70,6 +72,12 @@ def test_build_store_says_what_is_wrong(tmp_path, sample, options, words):
         build_store([sample], tmp_path / "store", **options)
 
 
+def test_workers_read_the_spool(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "Runner", Runner)
+    monkeypatch.setattr(pool, "_build_all", _build_all)
+    assert (data.levels(build_store([(IMAGE, 0)], tmp_path / "s", workers=1), []) == IMAGE).all()
+
+
 def test_build_store_keeps_class_numbers_whatever_the_names(tmp_path):
     samples = [(data.picture(0, 4, 4), label) for label in range(11)]
     store = build_store(samples, tmp_path / "store", classes=sorted(map(str, range(11))))
@@ -115,8 +123,7 @@ def test_texts_and_float_targets_are_served_as_torch_collates_them(tmp_path):
         torch.testing.assert_close(torch.from_numpy(served["target"]), wanted, rtol=0, atol=0)
     texts = [" two\nlines ", "", "12", "caf\udce9"]
     store = build_store([{"image": IMAGE, "note": x} for x in texts], tmp_path / "texts", workers=1)
-    with ZmqDataset(store, server_args=["--workers", "1"]) as ds:
-        assert next(iter(ds))["note"] == [*texts[:3], "caf\\udce9"]
+    assert data.render(store, [])["note"] == [*texts[:3], "caf\\udce9"]
 
 
 def test_random_labels_come_back(tmp_path):
@@ -147,12 +154,12 @@ def test_random_labels_come_back(tmp_path):
 
 
 @pytest.mark.parametrize(("blank", "served"), [(None, [1]), ("nan", [1, np.nan]), (-1, [1, -1])])
-@pytest.mark.filterwarnings("ignore:.*left out for a blank")
 def test_a_nan_is_a_blank(tmp_path, blank, served):
     samples = [{"image": IMAGE, "values": [value]} for value in (1, np.nan)]
-    store = build_store(samples, tmp_path / "store", blank=blank, workers=1)
-    with ZmqDataset(store, server_args=["--workers", "1"]) as ds:
-        np.testing.assert_array_equal(next(iter(ds))["values"][:, 0], served)
+    with open_store(build_store(samples, tmp_path / "store", blank=blank)) as store:
+        is_blank = store.blanks_in("values") & ("values" in store.description.blanks)
+        batch = data.render(store, [], np.flatnonzero(~is_blank))
+    np.testing.assert_array_equal(batch["values"][:, 0], served)
 
 
 def boxes_in(samples, folder):
@@ -187,11 +194,11 @@ def test_hugging_faces_objects_are_boxes_once_their_form_is_told(tmp_path):
 def test_a_class_or_a_text_may_be_none(tmp_path, labels):
     pairs = zip(labels, ["one", None, "three"], strict=True)
     samples = [{"image": IMAGE, "label": label, "caption": text} for label, text in pairs]
-    store = build_store(samples, tmp_path / "store", classes=["zebra", "ant"], workers=1)
-    with ZmqDataset(store, fields=["caption"]) as ds:
-        assert [list(batch[0]) for batch in ds] == [["one", "", "three"]]
-    with pytest.warns(UserWarning, match="1 of 3"), ZmqDataset(store, fields=["label"]) as ds:
-        assert [batch[0].tolist() for batch in ds] == [[0, 1]]
+    with open_store(build_store(samples, tmp_path / "store", classes=["zebra", "ant"])) as store:
+        assert store.description.blanks.keys() == {"label"}
+        assert store.blanks_in("label").tolist() == [True, False, False]
+        batch = data.render(store, [], [1, 2])
+    assert batch["caption"] == ["", "three"] and batch["label"].tolist() == [0, 1]
 
 
 def test_any_label_of_ours_may_be_none(tmp_path):
@@ -217,9 +224,9 @@ def test_a_hugging_face_dataset_brings_the_names_of_its_classes(tmp_path):
     features = theirs.Features(image=theirs.Image(), label=theirs.ClassLabel(names=["z", "7", "a"]))
     columns = {"image": [Image.fromarray(IMAGE)] * 3, "label": [2, 0, -1]}
     store = build_store(theirs.Dataset.from_dict(columns, features), tmp_path / "store", workers=1)
-    with ZmqDataset(store) as ds:
-        assert list(ds.info.classes) == ["z", "7", "a"]
-        assert next(iter(ds))["label"].tolist() == [2, 0, -1]
+    with open_store(store) as opened:
+        assert opened.schema.get("label").names == ("z", "7", "a")
+        assert data.render(opened, [])["label"].tolist() == [2, 0, -1]
     build_store(theirs.Dataset.from_dict(columns, features), store, classes=["a", "z"], workers=1)
     assert data.render(store, [])["label"].tolist() == [0, 1, -1]
 

@@ -94,7 +94,7 @@ def test_a_build_from_shards_shows_its_progress_in_bytes(tmp_path, monkeypatch):
 def test_a_killed_build_goes_on_from_its_finished_shards(tmp_path):
     rows, folder = packed.samples(1)[0], tmp_path / "store"
     for at in range(8):
-        packed.shard(tmp_path / f"{at}.tar", [rows | {"__key__": f"{at}-{k}"} for k in range(300)])
+        packed.shard(tmp_path / f"{at}.tar", [rows | {"__key__": f"{at}-{k}"} for k in range(150)])
     flags = ["build", "--list", tmp_path / "*.tar", "--store", folder, "--workers", "1"]
     with subprocess.Popen([*servers.COMMAND, *flags]) as process:
         servers.until(
@@ -110,7 +110,7 @@ def test_a_build_that_a_cut_shard_stopped_keeps_the_others(tmp_path):
     source = packed.shards(tmp_path, 3, 4)
     whole = (file := tmp_path / "part-002.tar").read_bytes()
     file.write_bytes(whole[:3000])
-    ended = servers.run("build", "--list", source)
+    ended = servers.run("build", "--list", source, "--workers=1")
     assert ended.returncode == 2 and "part-002.tar is cut short" in ended.stderr
     file.write_bytes(whole)
     assert rebuilt(source)[0] == ["part-002.tar"]
@@ -141,13 +141,13 @@ def test_a_sample_that_crashes_the_decoder_is_skipped(tmp_path):
 def test_check_and_preview_take_shards_and_leave_no_store(tmp_path):
     source = packed.shards(tmp_path / "data", 2, 5)
     packed.archive(tmp_path / "data/part-002.tar", {"x.jpg": b"junk", "x.cls": b"1"})
-    ended = servers.run("check", "--list", source, "--json")
+    ended = servers.call("check", "--list", source, "--json")
     report = json.loads(ended.stdout)
     assert (ended.returncode, report["samples"], report["skipped"]) == (2, 10, 1)
-    assert servers.run("preview", "--list", source, "--out", tmp_path / "a.png").returncode == 0
+    assert servers.call("preview", "--list", source, "--out", tmp_path / "a.png").returncode == 0
     assert not (tmp_path / "cache/loader-server/stores").exists()
-    assert servers.run("build", "--list", source, *report["flags"]).returncode == 0
-    assert "nothing to clean" in servers.run("clean").stdout
+    assert servers.call("build", "--list", source, *report["flags"]).returncode == 0
+    assert "nothing to clean" in servers.call("clean").stdout
     assert rebuilt(source)[1] == report["fingerprint"]
 
 

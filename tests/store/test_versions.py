@@ -119,11 +119,9 @@ def test_a_sweep_gives_back_a_shard_that_was_leased_meanwhile(tmp_path, monkeypa
 KILLED_AT_EACH_STEP = """
 import itertools, os, shutil, sys
 from pathlib import Path
-from loader_server.sources.spec import ListSpec
-from loader_server.store.ensure import ensure_store
-from loader_server.store.options import Options
 from tests.support import data
 file, folder = map(Path, sys.argv[1:])
+data.build(file).close()  # The children then import nothing.
 for last in itertools.count():
     copy = Path(shutil.copytree(folder, f"{folder}-{last}"))
     if not (child := os.fork()):

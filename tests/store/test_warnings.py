@@ -20,12 +20,11 @@ def test_the_trainer_is_warned_at_each_opening_from_any_source(tmp_path, serve):
     file, remote = data.listing(tmp_path, rows), servers.free_address()
     said = given_to_trainer(file, "--workers=1")
     assert len(said) == 1 and "train.txt:4: absent.jpg" in said[0]
-    servers.stop_started_by_clients()
     with data.build(file) as cached:
         serve("--store", cached.folder, "--bind", remote, "--insecure", "--workers=1")
     assert given_to_trainer(file, "--workers=1") == given_to_trainer(remote) == said
-    data.listing(tmp_path, rows[:-1])
-    assert given_to_trainer(file, "--workers=1") == []
+    with data.build(data.listing(tmp_path, rows[:-1])) as corrected:
+        assert corrected.description.of_skipped == []
 
 
 def test_a_store_from_another_way_of_reading_is_built_again(tmp_path, monkeypatch):
