@@ -12,7 +12,7 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.changes import Change
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_MASKS, PARTNERS, TEXT, Schema
-from loader_server.codecs import planes
+from loader_server.codecs.table import are_bytes
 from loader_server.fields.image import bands_of
 from loader_server.fields.kind import Arrays, LabelKind, PixelKind
 from loader_server.fields.mask import Mask
@@ -203,7 +203,7 @@ class Renderer:
         as_bytes = tuple(
             name
             for name in self._narrow_masks
-            if all(planes.are_bytes(x.blobs[name]["codec"]) for x in _all_inputs(inputs, views))
+            if all(are_bytes(x.blobs[name]["codec"]) for x in _all_inputs(inputs, views))
         )
         arranged = self._arrange(tuple(view.room for view in views), len(rows.indices), as_bytes)
         text_bytes = sum(np.diff(self.store.spans(rows, x)).sum() for x in self._texts.values())
