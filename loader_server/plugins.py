@@ -31,7 +31,7 @@ def op(function: _Function) -> _Function:
 
 
 class Plugin(NamedTuple):
-    """Its text is read once, so that a worker started after an edit runs what the others run."""
+    """A plugin's text. It is read once, so that all workers run the same, also after an edit."""
 
     module: str
     file: str
@@ -39,7 +39,7 @@ class Plugin(NamedTuple):
 
 
 def find(name: str) -> Plugin:
-    """A file, or a module on the path or in the working folder. None of it is run yet."""
+    """Read a file, or a module on the path or in the working folder. None of it is run yet."""
     if name.endswith(".py") or os.sep in name:
         module, file = Path(name).stem, os.path.abspath(name)
     else:
@@ -62,8 +62,8 @@ def find_all(names: Iterable[str]) -> list[Plugin]:
 
 
 def digest(plugins: list[Plugin]) -> str:
-    own = sorted(hashlib.sha256(plugin.source).digest() for plugin in plugins)
-    return hashlib.sha256(b"".join(own)).hexdigest()[:32]
+    digests = sorted(hashlib.sha256(plugin.source).digest() for plugin in plugins)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
 
 
 def load(plugin: Plugin) -> None:
@@ -88,6 +88,8 @@ def load(plugin: Plugin) -> None:
 
 
 def traceback_of(error: BaseException) -> str:
-    """From the user's own code down."""
-    inner = error.__traceback__.tb_next if error.__traceback__ else None
-    return printable_lines("".join(traceback.format_exception(type(error), error, inner)).rstrip())
+    """Return the traceback from the user's own code down."""
+    frame = error.__traceback__
+    while frame and str(frame.tb_frame.f_globals.get("__name__")).startswith("loader_server."):
+        frame = frame.tb_next
+    return printable_lines("".join(traceback.format_exception(type(error), error, frame)).rstrip())

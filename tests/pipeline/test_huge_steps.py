@@ -10,7 +10,7 @@ from loader_client import LoaderError, ZmqDataset, ops
 from loader_server import op
 
 def of_side(side):
-    return lambda image: torch.zeros(1, 1, 1, dtype=torch.uint8).expand(3, side, side)
+    return lambda image: np.broadcast_to(np.uint8(0), (3, side, side))
 
 @op
 def of_label(sample, rng):

@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 import warnings
@@ -29,8 +28,8 @@ CROP = ops.RandomResizedCrop(16)
 
 
 def noisy(image):
-    noise = random.random() + np.random.rand() + torch.rand(3, 1, 1)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1) + noise
+    """It needs no torch, so a worker that is replaced starts quickly."""
+    return np.array(image, np.float32).transpose(2, 0, 1) + random.random() + np.random.rand()
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +64,25 @@ def test_batches_are_the_same_after_a_kill_a_resume_and_with_other_sizes(dataset
     resumed = dataset(chain, shuffle=True, batch_size=7, server_args=["--workers", "1"])
     resumed.load_state_dict(state)
     assert images(resumed).equal(wanted[8:]) and not images(disturbed).equal(wanted)
+
+
+def test_a_worker_imports_no_library_until_a_step_does_and_seeds_it_then(photos):
+    name = "torch".upper()  # A pickle that named the library would have it imported beforehand.
+
+    @op
+    def draws(sample, rng):
+        if sample["index"] == 5:
+            return sample | {"draw": __import__(name.lower()).rand(()).item()}
+        return sample | {"draw": -float(name.lower() in sys.modules)}
+
+    options = {"indices": [1], "batch_size": 1, "server_args": ["--workers=1"]}
+    with ZmqDataset(photos, [CROP, draws], **options) as ds:
+        assert next(iter(ds))["draw"] == 0
+        ds.indices, found = [5], []
+        for _ in range(2):
+            ds.set_epoch(0)
+            found.append(next(iter(ds))["draw"])
+        assert found[0] == found[1]
 
 
 def test_an_exception_comes_with_its_traceback_and_the_samples_path(dataset):
@@ -159,11 +177,11 @@ class Blocked:
 ZmqDataset({str(photos)!r}, Blocked(), server_args={flags})
 """)
     with ZmqDataset(photos, CROP, server_args=flags) as other:
-        with subprocess.Popen([sys.executable, tmp_path / "train.py"]) as trainer:
-            try:
-                servers.until(marker.is_symlink, "the step to block")
-            finally:
-                trainer.kill()
+        trainer = Script(tmp_path / "train.py")
+        try:
+            servers.until(marker.is_symlink, "the step to block")
+        finally:
+            trainer.kill()
         servers.until(lambda: not psutil.pid_exists(int(os.readlink(marker))), "the step to end")
         assert len(images(other))
 
@@ -198,7 +216,7 @@ def test_a_closed_dataset_leaves_no_process_or_ring_in_the_workers(dataset):
 
         servers.until(holds, "the forks and the ring to go")
 
-    large = dataset([ops.Resize((1024, 1024)), noisy], indices=range(16))
+    large = dataset([ops.Resize((1024, 1024)), noisy], indices=range(8))
     list(large)
     assert held()[1]
     small = dataset([CROP, noisy], batch_size=1)

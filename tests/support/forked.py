@@ -26,6 +26,11 @@ class Script:
         sys.path.insert(0, os.path.dirname(words[0]))
         runpy.run_path(words[0], run_name="__main__")
 
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+        self._out.close()
+
     def output(self):
         """What it printed, once it has ended well."""
         with self._out:

@@ -35,7 +35,7 @@ def render(store, transform, indices=None, positions=None, **spec):
             steps.digest_of(content),
         )
         batch = renderer.render(0, 0, positions, indices, np.empty(0), np.zeros(1, np.int64))
-    result = batch.texts | {"notices": batch.notices, "as_written": batch.as_written}
+    result = batch.texts | {"notices": batch.notices, "as_written": sorted(batch.as_written)}
     for array in batch.arrays:
         if array.view < 0:
             result[array.key] = array.values(batch.out)

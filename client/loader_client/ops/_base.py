@@ -8,9 +8,10 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
+from loader_client.ops._arguments import Loose
 from loader_client.protocol.errors import LoaderError, printable
 
-# All classes of ops that may cross a socket.
+# All classes of ops that may cross a socket, which those that hold code may not.
 BY_NAME: dict[str, type["Op"]] = {}
 _T = TypeVar("_T", bound="Op")
 # How a library's transform departs from our op of its name.
@@ -22,7 +23,7 @@ Quirk: TypeAlias = Literal[
     "whole_hues",  # It turns hues by whole 255ths.
     "floats",  # It blends colours without cutting them to levels, or its fill was one of floats.
     "cut_grey",  # It cuts the grey levels that Pillow rounds.
-    "unscaled",  # It is given floats that hold the file's own numbers.
+    "unscaled",  # Its arguments count in the file's own numbers, which it is given.
     "to_tensor",  # Its floats are those of ToTensor, which scales only files of 8 bits.
 ]
 
@@ -64,6 +65,14 @@ class Effect:
     per_channel: tuple[str, ...] = ()
 
 
+def argument(
+    check: Callable[..., object], *bounds: object, default: object = dataclasses.MISSING
+) -> Any:
+    """Declare an argument that is kept as `check(value, *bounds)`, unless it is a default None."""
+    return dataclasses.field(default=default, metadata={"check": (check, *bounds)})
+
+
+@typing.dataclass_transform(frozen_default=True, field_specifiers=(argument,))
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Op:
     """The type of every op, for annotations. New ops are plugins, not subclasses."""
@@ -73,6 +82,30 @@ class Op:
     _quirk: ClassVar[Quirk] = ""
     # The name of the argument that holds other ops, if there is one.
     _branch_argument: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, effect: Effect | None = None) -> None:
+        """Make a frozen dataclass that the wire can name, and whose misuse is a LoaderError."""
+        cls._effect = effect or cls._effect
+        initialise = dataclasses.dataclass(frozen=True)(cls).__init__
+        for name, annotation in initialise.__annotations__.items():
+            if typing.get_origin(annotation) is Loose:  # `help` shows the type that is taken.
+                initialise.__annotations__[name] = typing.get_args(annotation)[0]
+        signature = inspect.signature(initialise)
+
+        @functools.wraps(initialise)
+        def checked(self: Op, /, *args: object, **kwargs: object) -> None:
+            try:
+                signature.bind(self, *args, **kwargs)
+            except TypeError as error:
+                names = ", ".join(list(signature.parameters)[1:]) or "none"
+                raise LoaderError(
+                    f"{cls.__name__}: {printable(error)}. Its arguments: {names}."
+                ) from None
+            initialise(self, *args, **kwargs)
+
+        cls.__init__ = checked  # type: ignore[assignment, method-assign]
+        if not cls.__name__.startswith("_") and cls.__name__ not in ("Python", "Unconverted"):
+            BY_NAME.setdefault(cls.__name__, cls)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -102,39 +135,6 @@ class Op:
 
 
 Transform: TypeAlias = Op | Callable[..., object] | Sequence["Transform"] | None
-
-
-def argument(
-    check: Callable[..., object], *bounds: object, default: object = dataclasses.MISSING
-) -> Any:
-    """Declare an argument that is kept as `check(value, *bounds)`, unless it is a default None."""
-    return dataclasses.field(default=default, metadata={"check": (check, *bounds)})
-
-
-@typing.dataclass_transform(frozen_default=True, field_specifiers=(argument,))
-def op(cls: type[_T]) -> type[_T]:
-    """Make a frozen dataclass that the wire can name, and whose misuse is a LoaderError."""
-    initialise = dataclasses.dataclass(frozen=True)(cls).__init__
-    for name, annotation in initialise.__annotations__.items():
-        if hasattr(typing.get_origin(annotation), "__set__"):  # `help` shows what a `Loose` takes.
-            initialise.__annotations__[name] = typing.get_args(annotation)[0]
-    signature = inspect.signature(initialise)
-
-    @functools.wraps(initialise)
-    def checked(self: _T, /, *args: object, **kwargs: object) -> None:
-        try:
-            signature.bind(self, *args, **kwargs)
-        except TypeError as error:
-            names = ", ".join(list(signature.parameters)[1:]) or "none"
-            raise LoaderError(
-                f"{cls.__name__}: {printable(error)}. Its arguments: {names}."
-            ) from None
-        initialise(self, *args, **kwargs)
-
-    cls.__init__ = checked  # type: ignore[assignment, method-assign]
-    if not cls.__name__.startswith("_"):
-        BY_NAME[cls.__name__] = cls
-    return cls
 
 
 def with_quirk(item: _T, quirk: object) -> _T:

@@ -14,15 +14,14 @@ from loader_client.ops._arguments import (
     PairOrNone,
     SizeLike,
 )
-from loader_client.ops._base import Effect, Op, Stage, argument, op
+from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.protocol.errors import LoaderError
 
 _Patch: TypeAlias = Loose[Numbers | Literal["random"], tuple[float, ...] | Literal["random"]]
 Policy: TypeAlias = Literal["imagenet", "cifar10", "svhn"]
 
 
-@op
-class ColorJitter(Op):
+class ColorJitter(Op, effect=Effect(Stage.COLOUR)):
     """Change brightness, contrast, saturation and hue, in a random order.
 
     Args:
@@ -34,46 +33,29 @@ class ColorJitter(Op):
             number `x` for `(-x, x)`.
     """
 
-    _effect = Effect(Stage.COLOUR)
     brightness: PairOrNone = argument(must.around, 1, 0, 1e3, default=None)
     contrast: PairOrNone = argument(must.around, 1, 0, 1e3, default=None)
     saturation: PairOrNone = argument(must.around, 1, 0, 1e3, default=None)
     hue: PairOrNone = argument(must.around, 0, -0.5, 0.5, default=None)
 
 
-@op
-class Grayscale(Op):
-    """Keep the luminance, in one channel or three.
+class Grayscale(Op, effect=Effect(Stage.COLOUR)):
+    """Keep the luminance, in 1 or 3 equal channels as `num_output_channels` says."""
 
-    Args:
-        num_output_channels: 1, or 3 for three equal channels.
-    """
-
-    _effect = Effect(Stage.COLOUR)
     num_output_channels: int = argument(must.one_of, 1, 3, default=1)
 
 
-@op
-class RandomGrayscale(Op):
-    """Make some samples grey, in as many channels as they had.
+class RandomGrayscale(Op, effect=Effect(Stage.COLOUR)):
+    """Make a sample grey with probability `p`, in as many channels as it had."""
 
-    Args:
-        p: The probability that a sample becomes grey.
-    """
-
-    _effect = Effect(Stage.COLOUR)
     p: float = argument(must.fraction, default=0.1)
 
 
-@op
-class ToBGR(Op):
+class ToBGR(Op, effect=Effect(Stage.COLOUR, is_once=True)):
     """Reverse the channels, for models from Caffe and OpenCV."""
 
-    _effect = Effect(Stage.COLOUR, is_once=True)
 
-
-@op
-class GaussianBlur(Op):
+class GaussianBlur(Op, effect=Effect(Stage.COLOUR, is_local=True)):
     """Blur with a random sigma.
 
     Args:
@@ -81,7 +63,6 @@ class GaussianBlur(Op):
         sigma: The standard deviation in pixels: its `(min, max)`, or one fixed number.
     """
 
-    _effect = Effect(Stage.COLOUR, is_local=True)
     kernel_size: SizeLike = argument(must.size)
     sigma: PairLike = argument(must.floats, 1e-6, 1e3, 1, 2, default=(0.1, 2.0))
 
@@ -91,8 +72,7 @@ class GaussianBlur(Op):
             raise LoaderError(f"GaussianBlur: kernel_size must be odd, not {self.kernel_size}.")
 
 
-@op
-class RandomErasing(Op):
+class RandomErasing(Op, effect=Effect(Stage.FLOATS, is_local=True, per_channel=("value",))):
     """Overwrite a random rectangle.
 
     Args:
@@ -104,7 +84,6 @@ class RandomErasing(Op):
         inplace: Taken as in torchvision. It changes nothing.
     """
 
-    _effect = Effect(Stage.FLOATS, is_local=True, per_channel=("value",))
     p: float = argument(must.fraction, default=0.5)
     scale: PairLike = argument(must.interval, 0, 1, default=(0.02, 0.33))
     ratio: PairLike = argument(must.interval, 1e-3, 1e3, default=(0.3, 3.3))
@@ -112,83 +91,44 @@ class RandomErasing(Op):
     inplace: bool = argument(must.flag, default=False)
 
 
-@op
-class RandomSolarize(Op):
-    """Invert the levels at or above a threshold.
+class RandomSolarize(Op, effect=Effect(Stage.COLOUR, is_local=True)):
+    """With probability `p`, invert the grey levels from `threshold` (0 to 256) upwards."""
 
-    Args:
-        threshold: A grey level, from 0 to 256.
-        p: The probability that a sample gets it.
-    """
-
-    _effect = Effect(Stage.COLOUR, is_local=True)
     threshold: float = argument(must.number, 0, 256)
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class RandomPosterize(Op):
-    """Keep each level's highest bits.
+class RandomPosterize(Op, effect=Effect(Stage.COLOUR, is_local=True)):
+    """With probability `p`, keep only each level's highest `bits`, from 0 to 8 of them."""
 
-    Args:
-        bits: How many are kept, from 0 to 8.
-        p: The probability that a sample gets it.
-    """
-
-    _effect = Effect(Stage.COLOUR, is_local=True)
     bits: int = argument(must.integer, 0, 8)
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class RandomAdjustSharpness(Op):
-    """Sharpen or soften.
+class RandomAdjustSharpness(Op, effect=Effect(Stage.COLOUR, is_local=True)):
+    """With probability `p`, blur (a `sharpness_factor` below 1) or sharpen (above 1)."""
 
-    Args:
-        sharpness_factor: 0 blurs, 1 changes nothing, and 2 sharpens.
-        p: The probability that a sample gets it.
-    """
-
-    _effect = Effect(Stage.COLOUR, is_local=True)
     sharpness_factor: float = argument(must.number, 0, 1e3)
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class _Sometimes(Op):
-    _effect = Effect(Stage.COLOUR, is_local=True)
+class _Sometimes(Op, effect=Effect(Stage.COLOUR, is_local=True)):
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
 class RandomInvert(_Sometimes):
-    """Make a negative.
-
-    Args:
-        p: The probability that a sample gets it.
-    """
+    """Make a negative, with probability `p`."""
 
 
-@op
 class RandomEqualize(_Sometimes):
-    """Flatten each channel's histogram.
-
-    Args:
-        p: The probability that a sample gets it.
-    """
+    """Flatten each channel's histogram, with probability `p`."""
 
 
-@op
 class RandomAutocontrast(_Sometimes):
-    """Stretch each channel from black to white.
-
-    Args:
-        p: The probability that a sample gets it.
-    """
+    """Stretch each channel from black to white, with probability `p`."""
 
 
-@op
-class RandAugment(Op):
+class RandAugment(Op, effect=Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True)):
     """Make `num_ops` random changes of one strength. Its geometry moves the labels too.
 
     Args:
@@ -200,7 +140,6 @@ class RandAugment(Op):
             None follows the other ops, or else is 0.
     """
 
-    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True)
     num_ops: int = argument(must.integer, 0, 16, default=2)
     magnitude: int = 9
     num_magnitude_bins: int = argument(must.integer, 2, 1000, default=31)
@@ -211,8 +150,7 @@ class RandAugment(Op):
         self._convert("magnitude", must.integer, 0, self.num_magnitude_bins - 1)
 
 
-@op
-class TrivialAugmentWide(Op):
+class TrivialAugmentWide(Op, effect=Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True)):
     """Make one random change of a random strength. Its geometry moves the labels too.
 
     Args:
@@ -222,14 +160,12 @@ class TrivialAugmentWide(Op):
             None follows the other ops, or else is 0.
     """
 
-    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True)
     num_magnitude_bins: int = argument(must.integer, 2, 1000, default=31)
     interpolation: FilterOrNone = argument(must.interpolation, default=None)
     fill: FillLike = argument(must.fill, default=None)
 
 
-@op
-class AutoAugment(Op):
+class AutoAugment(Op, effect=Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)):
     """Make a random pair of changes from a learned policy. Its geometry moves the labels too.
 
     Args:
@@ -239,7 +175,6 @@ class AutoAugment(Op):
             None is 0.
     """
 
-    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)
     policy: Loose[Policy | Enum, Policy] = argument(
         must.one_of, *get_args(Policy), default="imagenet"
     )

@@ -14,7 +14,7 @@ from loader_client.ops._arguments import (
     PairLike,
     SizeLike,
 )
-from loader_client.ops._base import Effect, Op, Stage, argument, op
+from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.protocol.fields import BOXES
 
 _BoxFormat: TypeAlias = Literal["XYXY", "XYWH", "CXCYWH"]
@@ -25,8 +25,7 @@ def _box_format(value: object) -> _BoxFormat:
     return must.one_of(str(getattr(value, "name", value)).upper(), *get_args(_BoxFormat))
 
 
-@op
-class Mosaic(Op):
+class Mosaic(Op, effect=Effect(Stage.GEOMETRY, is_once=True)):
     """Let this sample and three others meet at a random point of a frame of twice `size`.
 
     It is the first op. The frame has the boxes of all four, and this sample's other labels.
@@ -38,14 +37,12 @@ class Mosaic(Op):
             ops that keep their default of 0. A mask gets 0, unless a dict gives each key its own.
     """
 
-    _effect = Effect(Stage.GEOMETRY, is_once=True)
     size: SizeLike = argument(must.size)
     p: float = argument(must.fraction, default=1.0)
     fill: FillLike = argument(must.fill, default=114)
 
 
-@op
-class RandomIoUCrop(Op):
+class RandomIoUCrop(Op, effect=Effect(Stage.GEOMETRY, needs=BOXES)):
     """Crop to a window that overlaps a box enough, as SSD does. Boxes centred outside it go.
 
     Args:
@@ -57,7 +54,6 @@ class RandomIoUCrop(Op):
         trials: How many windows are tried before another overlap is drawn.
     """
 
-    _effect = Effect(Stage.GEOMETRY, needs=BOXES)
     min_scale: float = argument(must.fraction, default=0.3)
     max_scale: float = 1.0
     min_aspect_ratio: float = argument(must.number, 0, default=0.5)
@@ -73,8 +69,7 @@ class RandomIoUCrop(Op):
         self._convert("sampler_options", lambda options: options or _SSD_OVERLAPS)
 
 
-@op
-class RandomZoomOut(Op):
+class RandomZoomOut(Op, effect=Effect(Stage.GEOMETRY)):
     """Put the frame at a random place in a larger one.
 
     Args:
@@ -84,14 +79,12 @@ class RandomZoomOut(Op):
         p: The probability that a sample is zoomed out.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     fill: FillLike = argument(must.fill, default=0)
     side_range: PairLike = argument(must.interval, 1, 1e3, default=(1.0, 4.0))
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class ScaleJitter(Op):
+class ScaleJitter(Op, effect=Effect(Stage.GEOMETRY)):
     """Fit the frame into `target_size` with its shape kept, and scale it by a random factor.
 
     Args:
@@ -101,15 +94,13 @@ class ScaleJitter(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     target_size: SizeLike = argument(must.size)
     scale_range: PairLike = argument(must.interval, 1e-3, 1e3, default=(0.1, 2.0))
     interpolation: FilterLike = argument(must.interpolation, default="bilinear")
     antialias: bool = argument(must.flag, default=True)
 
 
-@op
-class RandomShortestSize(Op):
+class RandomShortestSize(Op, effect=Effect(Stage.GEOMETRY)):
     """Scale the short side to one of several lengths.
 
     Args:
@@ -119,29 +110,23 @@ class RandomShortestSize(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     min_size: Loose[Integers, tuple[int, ...]] = argument(must.several, must.side)
     max_size: int | None = argument(must.side, default=None)
     interpolation: FilterLike = argument(must.interpolation, default="bilinear")
     antialias: bool = argument(must.flag, default=True)
 
 
-@op
-class PadToBatch(Op):
-    """Pad right and below to the batch's largest sides, and give the sizes before as `image_size`.
+class PadToBatch(Op, effect=Effect(Stage.GEOMETRY, is_once=True)):
+    """Pad right and below to the batch's largest sides, rounded up to a `multiple`.
 
-    It is the last geometric op. Colour ops leave its padding alone.
-
-    Args:
-        multiple: The sides are rounded up to a multiple of this.
+    It is the last geometric op, and colour ops leave its padding alone. `image_size` has the sizes
+    before it.
     """
 
-    _effect = Effect(Stage.GEOMETRY, is_once=True)
     multiple: int = argument(must.side, default=32)
 
 
-@op
-class SanitizeBoundingBoxes(Op):
+class SanitizeBoundingBoxes(Op, effect=Effect(needs=BOXES)):
     """Drop the boxes that are too small at this point of the chain, with all that they have.
 
     Args:
@@ -151,46 +136,32 @@ class SanitizeBoundingBoxes(Op):
         min_visibility: The least share of a box that must be left within the frames so far.
     """
 
-    _effect = Effect(needs=BOXES)
     min_size: float = argument(must.number, 0, default=1.0)
     min_area: float = argument(must.number, 0, 1e9, default=1.0)
     labels_getter: str | Callable | None = argument(lambda _: "default", default="default")
     min_visibility: float = argument(must.fraction, default=0.0)
 
 
-@op
-class InstanceMasks(Op):
+class InstanceMasks(Op, effect=Effect(Stage.LABELS, BOXES, is_once=True)):
     """Add `box_masks`, a mask for each box. After a rotation or a crop, a box is its mask's box.
 
-    Args:
-        stride: A mask has one cell for so many pixels along each side, and takes the middle one.
+    A mask has one cell for each `stride` pixels along a side, and takes the middle one.
     """
 
-    _effect = Effect(Stage.LABELS, BOXES, is_once=True)
     stride: int = argument(must.side, default=1)
 
 
-@op
-class ConvertBoundingBoxFormat(Op):
-    """Serve the boxes in another format. If several of these stand in a chain, the last counts.
+class ConvertBoundingBoxFormat(Op, effect=Effect(Stage.LABELS, BOXES)):
+    """Serve the boxes in the `format` "XYXY", "XYWH" or "CXCYWH". The last such op counts."""
 
-    Args:
-        format: "XYXY", "XYWH" or "CXCYWH", or torchvision's `BoundingBoxFormat` of that name.
-    """
-
-    _effect = Effect(Stage.LABELS, BOXES)
     format: Loose[str | Enum, _BoxFormat] = argument(_box_format)
 
 
-@op
-class NormalizeBoxes(Op):
+class NormalizeBoxes(Op, effect=Effect(Stage.LABELS, BOXES, is_once=True)):
     """Serve the boxes as fractions of their image, without the padding of `PadToBatch`."""
 
-    _effect = Effect(Stage.LABELS, BOXES, is_once=True)
 
-
-@op
-class RandomPhotometricDistort(Op):
+class RandomPhotometricDistort(Op, effect=Effect(Stage.COLOUR)):
     """Change brightness, contrast, saturation, hue and the channels' order, each by chance.
 
     Args:
@@ -201,7 +172,6 @@ class RandomPhotometricDistort(Op):
         p: The probability of each change.
     """
 
-    _effect = Effect(Stage.COLOUR)
     brightness: PairLike = argument(must.interval, 0, 1e3, default=(0.875, 1.125))
     contrast: PairLike = argument(must.interval, 0, 1e3, default=(0.5, 1.5))
     saturation: PairLike = argument(must.interval, 0, 1e3, default=(0.5, 1.5))
@@ -209,8 +179,7 @@ class RandomPhotometricDistort(Op):
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class RandomHSV(Op):
+class RandomHSV(Op, effect=Effect(Stage.COLOUR)):
     """Multiply hue, saturation and value, each by a factor from 1 - x to 1 + x, as YOLO does.
 
     Args:
@@ -219,7 +188,6 @@ class RandomHSV(Op):
         v: The gain of the value.
     """
 
-    _effect = Effect(Stage.COLOUR)
     h: float = argument(must.fraction, default=0.015)
     s: float = argument(must.fraction, default=0.7)
     v: float = argument(must.fraction, default=0.4)

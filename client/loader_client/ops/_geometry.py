@@ -17,7 +17,7 @@ from loader_client.ops._arguments import (
     PairOrNone,
     SizeLike,
 )
-from loader_client.ops._base import Effect, Op, Stage, argument, op
+from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.protocol.errors import LoaderError
 
 _Sides: TypeAlias = tuple[int, int, int, int]
@@ -26,8 +26,7 @@ _Template: TypeAlias = Loose[
 ]
 
 
-@op
-class Resize(Op):
+class Resize(Op, effect=Effect(Stage.GEOMETRY)):
     """Scale the short side to `size`, or both sides to `(height, width)`.
 
     Args:
@@ -37,7 +36,6 @@ class Resize(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     size: Loose[Integers | None, int | tuple[int, int] | None] = argument(must.side_or_size)
     interpolation: FilterLike = argument(must.interpolation, default="bilinear")
     max_size: int | None = argument(must.side, default=None)
@@ -53,8 +51,7 @@ class Resize(Op):
                 raise LoaderError("Resize: max_size must be larger than size.")
 
 
-@op
-class RandomResize(Op):
+class RandomResize(Op, effect=Effect(Stage.GEOMETRY)):
     """Scale the short side to a length from `min_size` up to, but not including, `max_size`.
 
     Args:
@@ -64,7 +61,6 @@ class RandomResize(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     min_size: int = argument(must.side)
     max_size: int = argument(must.side)
     interpolation: FilterLike = argument(must.interpolation, default="bilinear")
@@ -75,20 +71,13 @@ class RandomResize(Op):
             raise LoaderError("RandomResize: min_size must be smaller than max_size.")
 
 
-@op
-class CenterCrop(Op):
-    """Keep the middle. A smaller image is padded.
+class CenterCrop(Op, effect=Effect(Stage.GEOMETRY)):
+    """Keep the middle, of `size` or `(height, width)`. A smaller image is padded."""
 
-    Args:
-        size: The output's side, or `(height, width)`.
-    """
-
-    _effect = Effect(Stage.GEOMETRY)
     size: SizeLike = argument(must.size)
 
 
-@op
-class RandomCrop(Op):
+class RandomCrop(Op, effect=Effect(Stage.GEOMETRY)):
     """Keep a window at a random position, after any padding.
 
     Args:
@@ -100,7 +89,6 @@ class RandomCrop(Op):
             mirrors the image without those, and "symmetric" with them.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     size: SizeLike = argument(must.size)
     padding: Loose[Integers | None, _Sides | None] = argument(must.padding, default=None)
     pad_if_needed: bool = argument(must.flag, default=False)
@@ -108,8 +96,7 @@ class RandomCrop(Op):
     padding_mode: PaddingMode = argument(must.one_of, *get_args(PaddingMode), default="constant")
 
 
-@op
-class RandomResizedCrop(Op):
+class RandomResizedCrop(Op, effect=Effect(Stage.GEOMETRY)):
     """Scale a window of random area and shape to `size`.
 
     Args:
@@ -120,7 +107,6 @@ class RandomResizedCrop(Op):
         antialias: Whether shrinking averages over all the pixels that it covers.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     size: SizeLike = argument(must.size)
     scale: PairLike = argument(must.interval, 0, 100, default=(0.08, 1.0))
     ratio: PairLike = argument(must.interval, 1e-3, 1e3, default=(3 / 4, 4 / 3))
@@ -128,8 +114,7 @@ class RandomResizedCrop(Op):
     antialias: bool = argument(must.flag, default=True)
 
 
-@op
-class Pad(Op):
+class Pad(Op, effect=Effect(Stage.GEOMETRY)):
     """Add a border. A negative width crops.
 
     Args:
@@ -139,14 +124,12 @@ class Pad(Op):
             mirrors the image without those, and "symmetric" with them.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     padding: Loose[Integers, _Sides] = argument(must.padding)
     fill: FillLike = argument(must.fill, default=0)
     padding_mode: PaddingMode = argument(must.one_of, *get_args(PaddingMode), default="constant")
 
 
-@op
-class Letterbox(Op):
+class Letterbox(Op, effect=Effect(Stage.GEOMETRY)):
     """Scale the whole frame to fit `size` with its shape kept, centre it, and fill the rest.
 
     Args:
@@ -154,13 +137,11 @@ class Letterbox(Op):
         fill: The grey level or RGB of the bars, or a dict such as `{"image": 0, "mask": 255}`.
     """
 
-    _effect = Effect(Stage.GEOMETRY)
     size: SizeLike = argument(must.size)
     fill: FillLike = argument(must.fill, default=0)
 
 
-@op
-class RandomAffine(Op):
+class RandomAffine(Op, effect=Effect(Stage.GEOMETRY, can_rotate=True)):
     """Rotate, shift, scale and shear within the frame.
 
     Args:
@@ -173,7 +154,6 @@ class RandomAffine(Op):
         center: The `(x, y)` to rotate around, in pixels. None is the middle.
     """
 
-    _effect = Effect(Stage.GEOMETRY, can_rotate=True)
     degrees: PairLike = argument(must.around, 0, -3600, 3600)
     translate: PairOrNone = argument(must.floats, 0, 1, 2, default=None)
     scale: PairOrNone = argument(must.interval, 1e-2, 1e2, default=None)
@@ -183,8 +163,7 @@ class RandomAffine(Op):
     center: PairOrNone = argument(must.floats, -1e6, 1e6, 2, default=None)
 
 
-@op
-class RandomRotation(Op):
+class RandomRotation(Op, effect=Effect(Stage.GEOMETRY, can_rotate=True)):
     """Rotate anticlockwise by a random angle.
 
     Args:
@@ -195,7 +174,6 @@ class RandomRotation(Op):
         fill: The grey level or RGB of the corners, or a dict with a fill for each batch key.
     """
 
-    _effect = Effect(Stage.GEOMETRY, can_rotate=True)
     degrees: PairLike = argument(must.around, 0, -3600, 3600)
     interpolation: FilterOrNone = argument(must.interpolation, default=None)
     expand: bool = argument(must.flag, default=False)
@@ -203,32 +181,19 @@ class RandomRotation(Op):
     fill: FillLike = argument(must.fill, default=0)
 
 
-@op
-class RandomHorizontalFlip(Op):
-    """Mirror left to right, and swap the left and right landmarks.
+class RandomHorizontalFlip(Op, effect=Effect(Stage.GEOMETRY, is_mirror=True)):
+    """Mirror left to right with probability `p`, and swap the left and right landmarks."""
 
-    Args:
-        p: The probability that a sample is mirrored.
-    """
-
-    _effect = Effect(Stage.GEOMETRY, is_mirror=True)
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class RandomVerticalFlip(Op):
-    """Mirror top to bottom. Like any mirror, it swaps the left and right landmarks.
+class RandomVerticalFlip(Op, effect=Effect(Stage.GEOMETRY, is_mirror=True)):
+    """Mirror top to bottom with probability `p`, and swap the left and right landmarks."""
 
-    Args:
-        p: The probability that a sample is mirrored.
-    """
-
-    _effect = Effect(Stage.GEOMETRY, is_mirror=True)
     p: float = argument(must.fraction, default=0.5)
 
 
-@op
-class CropToLandmarks(Op):
+class CropToLandmarks(Op, effect=Effect(Stage.GEOMETRY, "landmarks")):
     """Scale a window around the labelled points to `size`. It has the output's shape.
 
     Args:
@@ -236,13 +201,11 @@ class CropToLandmarks(Op):
         scale: The window's side over that of the smallest window that holds the points.
     """
 
-    _effect = Effect(Stage.GEOMETRY, "landmarks")
     size: SizeLike = argument(must.size)
     scale: float = argument(must.number, 1e-2, 1e2, default=1.25)
 
 
-@op
-class CropToBox(Op):
+class CropToBox(Op, effect=Effect(Stage.GEOMETRY, "box")):
     """Scale a window around the sample's box to `size`. It has the output's shape.
 
     Args:
@@ -250,13 +213,11 @@ class CropToBox(Op):
         scale: The window's side over that of the smallest window that holds the box.
     """
 
-    _effect = Effect(Stage.GEOMETRY, "box")
     size: SizeLike = argument(must.size)
     scale: float = argument(must.number, 1e-2, 1e2, default=1.25)
 
 
-@op
-class AlignToLandmarks(Op):
+class AlignToLandmarks(Op, effect=Effect(Stage.GEOMETRY, "landmarks", can_rotate=True)):
     """Rotate, scale and shift so that the labelled points come closest to a template's.
 
     Args:
@@ -265,6 +226,5 @@ class AlignToLandmarks(Op):
         size: The output's side, or `(height, width)`.
     """
 
-    _effect = Effect(Stage.GEOMETRY, "landmarks", can_rotate=True)
     template: _Template = argument(must.word_or, "arcface", must.points)
     size: SizeLike = argument(must.size)

@@ -1,19 +1,17 @@
 """Ops that hold other ops, or the user's own code."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from loader_client.ops import _arguments as must
 from loader_client.ops._arguments import FloatsOrNone, Json, JsonLike, Loose
-from loader_client.ops._base import Effect, Op, Stage, Transform, argument, op
+from loader_client.ops._base import Effect, Op, Stage, Transform, argument
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 
 _Chains: TypeAlias = Loose[Sequence[Transform], tuple[tuple[Op, ...], ...]]
 
 
-@dataclasses.dataclass(frozen=True)
 class Unconverted(Op):
     """A user's transform within one of our ops. It is converted with the rest of its recipe."""
 
@@ -36,14 +34,8 @@ def chains(value: object, least: int, most: int) -> tuple[tuple[Op, ...], ...]:
     return tuple(map(_chain, value))
 
 
-@op
 class RandomApply(Op):
-    """Apply all of `transforms` to a sample, or none of them.
-
-    Args:
-        transforms: An op or a list of ops, or anything else that `transform` takes.
-        p: The probability that a sample gets them.
-    """
+    """With probability `p`, apply all of `transforms`: anything that `transform` takes."""
 
     _branch_argument = "transforms"
     transforms: Loose[Transform, tuple[Op, ...]] = argument(_chain)
@@ -53,7 +45,6 @@ class RandomApply(Op):
         return (self.transforms,)
 
 
-@op
 class RandomChoice(Op):
     """Apply one of `transforms` to each sample, chosen at random.
 
@@ -71,12 +62,10 @@ class RandomChoice(Op):
             raise LoaderError("RandomChoice: p must have a weight for each choice, not all 0.")
 
 
-@op
 class Views(Op):
     """Give several independently augmented views of each sample. It must be the only op.
 
-    Args:
-        views: For each view, an op or a list of ops, or anything else that `transform` takes.
+    Each of the `views` is an op, a list, or anything else that `transform` takes.
     """
 
     _branch_argument = "views"
@@ -87,8 +76,7 @@ class Views(Op):
             raise LoaderError(f"Views has {count} views, past the limit of {limits.VIEWS}.")
 
 
-@op
-class Custom(Op):
+class Custom(Op, effect=Effect(Stage.COLOUR)):
     """Call a function that the server loaded with `--plugin`.
 
     Args:
@@ -96,7 +84,6 @@ class Custom(Op):
         **params: Its keyword arguments: numbers, strings, and lists and dicts of them.
     """
 
-    _effect = Effect(Stage.COLOUR)
     name: str
     params: dict[str, Json]
 
@@ -113,7 +100,6 @@ class Custom(Op):
         return {"name": self.name, **self.params}
 
 
-@dataclasses.dataclass(frozen=True)
 class Python(Op):
     """Run a callable in the workers as it is written, even if there is an op for it.
 

@@ -5,12 +5,11 @@ from typing import Literal
 
 from loader_client.ops import _arguments as must
 from loader_client.ops._arguments import FloatsLike, SizeLike
-from loader_client.ops._base import Effect, Op, Stage, argument, op
+from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.protocol.errors import LoaderError
 
 
-@op
-class Normalize(Op):
+class Normalize(Op, effect=Effect(Stage.FLOATS, is_once=True, per_channel=("mean", "std"))):
     """Compute `(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`.
 
     Args:
@@ -20,7 +19,6 @@ class Normalize(Op):
         scale: The value of white in the units of `mean` and `std`: 255 for Caffe's means.
     """
 
-    _effect = Effect(Stage.FLOATS, is_once=True, per_channel=("mean", "std"))
     mean: FloatsLike = argument(must.bands, -1e9, 1e9)
     std: FloatsLike = argument(must.bands, 1e-6, 1e9)
     inplace: bool = argument(must.flag, default=False)
@@ -32,15 +30,11 @@ class Normalize(Op):
             raise LoaderError(f"Normalize has {len(self.mean)} means and {len(self.std)} of std.")
 
 
-@op
-class NormalizeLandmarks(Op):
+class NormalizeLandmarks(Op, effect=Effect(Stage.LABELS, "landmarks", is_once=True)):
     """Serve landmarks as fractions of the output: `(x + 0.5) / W` and `(y + 0.5) / H`."""
 
-    _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
 
-
-@op
-class Heatmaps(Op):
+class Heatmaps(Op, effect=Effect(Stage.LABELS, "landmarks", is_once=True)):
     """Add `heatmaps`: a Gaussian of peak 1 at each visible landmark.
 
     Args:
@@ -51,7 +45,6 @@ class Heatmaps(Op):
             `heatmap_weights`.
     """
 
-    _effect = Effect(Stage.LABELS, "landmarks", is_once=True)
     size: SizeLike = argument(must.size)
     sigma: float = argument(must.number, 1e-3, 1e4)
     rounded: bool = argument(must.flag, default=False)
@@ -62,19 +55,12 @@ class Heatmaps(Op):
             raise LoaderError("Heatmaps: the convention 'udp' does not round. Leave out rounded.")
 
 
-@op
-class OneHotMask(Op):
-    """Serve `mask` as a float plane for each class. Other values, such as 255, are in no plane.
+class OneHotMask(Op, effect=Effect(Stage.LABELS, "mask", is_once=True)):
+    """Serve `mask` as `num_classes` float planes. Other values, such as 255, are in no plane."""
 
-    Args:
-        num_classes: How many planes there are, for the values from 0 to `num_classes - 1`.
-    """
-
-    _effect = Effect(Stage.LABELS, "mask", is_once=True)
     num_classes: int = argument(must.integer, 1, 65536)
 
 
-@op
 class _Mix(Op):
     _: KW_ONLY
     alpha: float = argument(must.number, 1e-3, 1e3, default=1.0)
@@ -82,8 +68,7 @@ class _Mix(Op):
     labels_getter: Literal["default"] = argument(must.one_of, "default", default="default")
 
 
-@op
-class MixUp(_Mix):
+class MixUp(_Mix, effect=Effect(Stage.FLOATS, "label", is_mix=True)):
     """Blend each image and label with the one before it in the batch.
 
     Args:
@@ -92,11 +77,8 @@ class MixUp(_Mix):
         labels_getter: Taken as in torchvision. It must be "default".
     """
 
-    _effect = Effect(Stage.FLOATS, "label", is_mix=True)
 
-
-@op
-class CutMix(_Mix):
+class CutMix(_Mix, effect=Effect(Stage.FLOATS, "label", is_mix=True, is_local=True)):
     """Paste in a rectangle of the image before it in the batch, and blend the labels by area.
 
     Args:
@@ -104,5 +86,3 @@ class CutMix(_Mix):
         num_classes: The width of `label`, which becomes floats. None takes the store's.
         labels_getter: Taken as in torchvision. It must be "default".
     """
-
-    _effect = Effect(Stage.FLOATS, "label", is_mix=True, is_local=True)

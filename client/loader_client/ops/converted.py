@@ -13,7 +13,7 @@ from loader_client.ops._arguments import (
     PairLike,
     SizeLike,
 )
-from loader_client.ops._base import Effect, Op, Stage, argument, op
+from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.ops._colour import RandomErasing
 from loader_client.ops._nesting import chains
 from loader_client.protocol.errors import printable
@@ -36,14 +36,12 @@ CHANGES = (
 _MOST_CHOICES, _MOST_IN_A_ROW = 256, 16
 
 
-@op
-class PythonStep(Op):
+class PythonStep(Op, effect=Effect(Stage.PYTHON)):
     """A callable's place in a chain. The callables travel apart, in the order of `flatten`.
 
     `is_stock` says that it is one of torchvision's or timm's own, which swap no landmarks.
     """
 
-    _effect = Effect(Stage.PYTHON)
     name: str = argument(printable, 80)
     convention: Convention = argument(must.one_of, *get_args(Convention))
     moves_pixels: bool = argument(must.flag)
@@ -54,59 +52,48 @@ class PythonStep(Op):
         return self
 
 
-@op
-class HandOver(Op):
+class HandOver(Op, effect=Effect(Stage.PYTHON)):
     """The end of a chain's native start. The steps after it get the image in this form."""
 
-    _effect = Effect(Stage.PYTHON)
     form: Form = argument(must.one_of, *get_args(Form))
     as_floats: bool = argument(must.flag)
 
 
-@op
-class TakeBack(Op):
+class TakeBack(Op, effect=Effect(Stage.PYTHON)):
     """The user's transforms after the last Python step, in two `ways`: as ops, and as written.
 
     The ops run for an image that is 8-bit RGB or, if they `take_floats`, a tensor of floats.
     """
 
-    _effect = Effect(Stage.PYTHON)
     _branch_argument = "ways"
     ways: tuple[tuple[Op, ...], ...] = argument(chains, 2, 2)
     take_floats: bool = argument(must.flag)
 
 
-@op
-class TimmCrop(Op):
+class TimmCrop(Op, effect=Effect(Stage.GEOMETRY)):
     """A `RandomResizedCrop` that is bilinear for half of the samples and bicubic for the others."""
 
-    _effect = Effect(Stage.GEOMETRY)
     interpolation = "random"
     size: SizeLike = argument(must.size)
     scale: PairLike = argument(must.interval, 0, 100)
     ratio: PairLike = argument(must.interval, 1e-3, 1e3)
 
 
-@op
-class TimmResize(Op):
+class TimmResize(Op, effect=Effect(Stage.GEOMETRY)):
     """Keep the shape, and scale to cover `size` or, with `longest` at 1, to fit it."""
 
-    _effect = Effect(Stage.GEOMETRY)
     size: SizeLike = argument(must.size)
     longest: float = argument(must.fraction)
     interpolation: FilterLike = argument(must.interpolation)
 
 
-@op
-class TimmCenterCrop(Op):
+class TimmCenterCrop(Op, effect=Effect(Stage.GEOMETRY)):
     """A `CenterCrop` with a fill."""
 
-    _effect = Effect(Stage.GEOMETRY)
     size: SizeLike = argument(must.size)
     fill: FillLike = argument(must.fill)
 
 
-@op
 class TimmFlatErasing(RandomErasing):
     """A `RandomErasing` whose noise is one colour for the whole rectangle."""
 
@@ -132,8 +119,7 @@ def _choices(value: object) -> tuple[tuple[Change, ...], ...]:
     return choices
 
 
-@op
-class TimmPolicy(Op):
+class TimmPolicy(Op, effect=Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)):
     """timm's RandAugment or AutoAugment: `draws` of the `choices`, each some changes in a row.
 
     With `weights`, no choice is drawn twice. A magnitude gets normal noise of `spread`, or with
@@ -141,7 +127,6 @@ class TimmPolicy(Op):
     `shift_share` of the side. Without `interpolation`, each warp is bilinear or bicubic.
     """
 
-    _effect = Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=True, warps=True)
     choices: Loose[Sequence[object], tuple[tuple[Change, ...], ...]] = argument(_choices)
     draws: int = argument(must.integer, 0, _MOST_IN_A_ROW)
     spread: float | Literal["uniform"] = argument(must.word_or, "uniform", must.number, 0, 1e3)

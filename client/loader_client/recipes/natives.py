@@ -123,9 +123,20 @@ def _quirk_of(op: Op, image: ImageState, is_v2: bool) -> Quirk:
         quirk = "floats" if image.floats else "cut_grey" if is_tensor else "whole_hues"
     elif isinstance(op, ops.Grayscale | ops.RandomGrayscale) and is_tensor:
         quirk = "" if image.floats or image.channels == 1 else "cut_grey"
-    if image.floats and image.white == 1 and contract.fills_frame(op) and vars(op)["fill"]:
-        return "floats"  # For a rotation, any quirk also means "own_nearest".
-    return quirk
+    # For a rotation, any quirk also means "own_nearest".
+    fill = vars(op)["fill"] if contract.fills_frame(op) else None
+    if fill and image.floats and image.white == 1:
+        return "floats"
+    is_unscaled = is_tensor and image.white != 1 and not image.normalized
+    return "unscaled" if is_unscaled and _names_a_level(op, fill) else quirk
+
+
+def _names_a_level(op: Op, fill: Theirs) -> bool:
+    """Return whether an argument of the op is a pixel's value other than 0."""
+    if isinstance(op, ops.RandomErasing):
+        return op.value == "random" or any(op.value)
+    colour = fill.get("image") if isinstance(fill, dict) else fill
+    return isinstance(op, ops.RandomSolarize) or colour not in (None, 0, (0, 0, 0))
 
 
 def _quirk_of_warp(op: Theirs, is_tensor: bool) -> Quirk:

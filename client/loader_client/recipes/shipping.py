@@ -10,14 +10,15 @@ from collections.abc import Sequence
 import msgspec
 
 from loader_client.ops import Op
-from loader_client.ops.contract import python_steps
+from loader_client.ops.contract import flatten, python_steps
+from loader_client.ops.converted import HandOver
 from loader_client.protocol import limits, paths, steps
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.recipes.pickling import Unpicklable, pickled
 
 
 def packed(chain: Sequence[Op]) -> bytes:
-    """The content of the chain's file. It is empty for a chain without Python steps."""
+    """Return the content of the chain's file. It is empty for a chain without Python steps."""
     if not (found := python_steps(chain)):
         return b""
     names = ", ".join(dict.fromkeys(step.name for step in found))
@@ -28,8 +29,8 @@ def packed(chain: Sequence[Op]) -> bytes:
         for step in reversed(found):
             try:
                 pickled(vars(step)["function"])
-            except Unpicklable as own:
-                names, cause = step.name, own
+            except Unpicklable as of_step:
+                names, cause = step.name, of_step
         raise LoaderError(
             f"The Python step {names} cannot be handed to the workers: {cause}"
         ) from None
@@ -38,18 +39,18 @@ def packed(chain: Sequence[Op]) -> bytes:
             f"The Python steps ({names}) hold {len(functions) >> 20} MiB, past the limit of "
             f"{limits.STEPS_BYTES >> 20} MiB. Let them load large data at their first call."
         )
-    libraries = {
-        name: os.fsencode(getattr(sys.modules.get(name), "__file__", ""))
-        for name in steps.LIBRARIES
-        if name == "torch" or name.encode() in functions
-    }
-    search_path = [os.fsencode(os.path.abspath(each)) for each in sys.path]
+    used = {name for name in steps.LIBRARIES if name.encode() in functions}
+    if any(isinstance(op, HandOver) and op.form != "pil" for op in flatten(chain)):
+        used.add("torch")
+    files = {name: getattr(sys.modules.get(name), "__file__", "") for name in sorted(used)}
+    libraries = {name: os.fsencode(file) for name, file in files.items()}
+    search_path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
     folder = os.fsencode(os.getcwd())
     return msgspec.msgpack.encode(steps.Steps(functions, libraries, search_path, folder))
 
 
 def hold(content: bytes) -> io.FileIO:
-    """The file, with a lock that ranks share. It stays until the last of them has closed it."""
+    """Write the file, and return it with a lock that ranks share. It stays while any holds it."""
     path = steps.file_of(steps.digest_of(content))
     try:
         while True:

@@ -1,9 +1,8 @@
-"""`Custom`: hand one sample to the user's function, and take back what it made of it."""
+"""Hand one sample to a plugin's function, and take back what it made of it."""
 
 import copy
 import random
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import cv2
@@ -22,7 +21,7 @@ from loader_server.pipeline.planner import Planner
 
 
 def seed_libraries(seed: int) -> None:
-    """Libraries that a plugin calls draw from their global generators."""
+    """Seed the global generators of the libraries that the user's code may call."""
     random.seed(seed)
     np.random.seed(seed)
     cv2.setRNGSeed(seed >> 1)
@@ -32,10 +31,11 @@ def seed_libraries(seed: int) -> None:
 
 
 @dataclass(frozen=True)
-class Call:
+class PluginCall:
+    """The step of a plan that calls a plugin's function for each active sample."""
+
     active: np.ndarray
-    name: str
-    params: Mapping[str, object]
+    op: ops.Custom
     channels: int
     target_channels: int
     seeds: np.ndarray
@@ -51,7 +51,7 @@ class Call:
         if (bits := homes.get(BOX_MASKS)) is not None:
             homes[BOX_MASKS] = unpacked(bits, -(-outputs.size[0] // outputs.mask_stride))
         texts = {key: strings[sample] for key, strings in outputs.texts.items()}
-        where = f"The plugin op {printable(self.name)}, on {outputs.name_of(sample)},"
+        where = f"The plugin op {printable(self.op.name)}, on {outputs.name_of(sample)},"
         had_torch = "torch" in sys.modules
         try:
             result = self._seeded_call(homes, texts, sample)
@@ -78,8 +78,8 @@ class Call:
     def _seeded_call(self, homes: Arrays, texts: dict[str, str], sample: int) -> object:
         seed_libraries(int(self.library_seeds[sample]))
         given = {key: home.copy() for key, home in homes.items()} | texts
-        rng, params = generator(self.seeds, sample), copy.deepcopy(self.params)
-        return plugins.LOADED[self.name](given, rng, **params)
+        rng, params = generator(self.seeds, sample), copy.deepcopy(self.op.params)
+        return plugins.LOADED[self.op.name](given, rng, **params)
 
 
 def _checked_array(given: object, home: np.ndarray, key: str, where: str) -> np.ndarray:
@@ -105,4 +105,4 @@ def custom(op: ops.Custom, plan: Planner, active: np.ndarray) -> None:
     seeds, library_seeds = plan.seeds(), plan.uniform(1)[0] * 2.0**32
     channels = plan.channels, plan.final_channels
     plan.end_geometry()
-    plan.colour(active, Call(active, op.name, op.params, *channels, seeds, library_seeds))
+    plan.colour(active, PluginCall(active, op, *channels, seeds, library_seeds))

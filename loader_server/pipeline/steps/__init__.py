@@ -1,1 +1,1 @@
-"""Chains with Python steps. torch is imported late here, as no other chain needs it."""
+"""Render chains with Python steps. torch is imported only once a step needs it."""

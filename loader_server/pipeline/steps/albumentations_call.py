@@ -1,20 +1,28 @@
 """Call an Albumentations transform with a sample's masks, keypoints and boxes."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from loader_client.ops.converted import PythonStep
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
 from loader_server.fields.image import UNBOUNDED
 from loader_server.fields.points import VISIBLE
-from loader_server.pipeline.steps import box_lists, depths, pictures, points
-from loader_server.pipeline.steps.calls import Call, Misfit, clamping
-from loader_server.pipeline.steps.sample import PixelKeys, Sample
+from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps.calls import Call, check_unclamped
+from loader_server.pipeline.steps.sample import (
+    Misfit,
+    PointRows,
+    Sample,
+    are_inside,
+    have_area,
+    infer_move,
+    is_mirrored,
+    probes_in,
+)
 
 # Albumentations' name for each of our labels that must follow the pixels.
 _TARGETS = {"landmarks": "keypoints", "box": "bboxes", BOXES: "bboxes", BOX_LANDMARKS: "keypoints"}
@@ -22,22 +30,13 @@ _TARGETS |= {BOX_MASKS: "mask"}
 # It gives these keywords a meaning of their own.
 _THEIR_KEYS = ("images", "masks", "keypoints", "bboxes", "volume", "volumes", "mask3d", "masks3d")
 # The arguments of `BboxParams` that say which boxes to drop.
-_FILTERS = (
-    "min_area",
-    "min_visibility",
-    "min_width",
-    "min_height",
-    "max_accept_ratio",
-    "check_each_transform",
-)
-# The arguments of transforms that hold a value to write into masks.
-_MASK_FILLS = ("fill_mask", "mask_drop_value")
+_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 
 
 def _parts(transform: object) -> Iterator[Any]:
     yield transform
-    for each in getattr(transform, "transforms", ()):
-        yield from _parts(each)
+    for part in getattr(transform, "transforms", ()):
+        yield from _parts(part)
 
 
 def _is_theirs(function: object) -> bool:
@@ -52,12 +51,13 @@ def _lambda_targets(part: object) -> set[str] | None:
 
 
 def _mask_fills(part: object) -> list[float]:
-    given = (getattr(part, name, None) for name in _MASK_FILLS)
-    return [value for each in given if each is not None for value in np.ravel(each).tolist()]
+    """Return the values that a transform may write into masks."""
+    given = (getattr(part, name, None) for name in ("fill_mask", "mask_drop_value"))
+    return [value for fill in given if fill is not None for value in np.ravel(fill).tolist()]
 
 
 def _check_labels_follow(part: object, kinds: Mapping[str, str]) -> None:
-    """`kinds` has Albumentations' name for each key that must follow the pixels."""
+    """Refuse a part that would lose labels. `kinds` has Albumentations' name for each key."""
     given = _lambda_targets(part) or set()
     if "image" in given and (left := [key for key, kind in kinds.items() if kind not in given]):
         raise Misfit(
@@ -73,12 +73,12 @@ def _check_labels_follow(part: object, kinds: Mapping[str, str]) -> None:
 
 
 def _move_plane(move: Callable[..., Any], plane: np.ndarray, **params: object) -> np.ndarray:
-    """What holds no classes moves as a mask does, but is 0 wherever a mask gets its fill."""
+    """Move a plane without classes as a mask, but with 0 wherever a mask gets its fill."""
     return np.where(move(np.zeros_like(plane), **params), 0, move(plane, **params))
 
 
 def _move_each(move: Callable[..., Any], masks: np.ndarray, **params: object) -> np.ndarray:
-    """OpenCV takes only a few channels at once, so instance masks move one by one."""
+    """Move instance masks one by one, as OpenCV takes only a few channels at once."""
     return np.stack([move(mask, **params) for mask in masks])
 
 
@@ -86,7 +86,7 @@ def _move_each(move: Callable[..., Any], masks: np.ndarray, **params: object) ->
 class _Trail:
     """What one call has done to its points so far. A point's last column is its number."""
 
-    before: points.Points
+    before: PointRows
     is_mirrored: bool = False
     cut_off: list[int] = field(default_factory=list)
 
@@ -100,30 +100,29 @@ def _numbers(rows: np.ndarray) -> np.ndarray:
 
 
 def _move_points(move: Callable[..., Any], is_stock: bool, rows: np.ndarray, **params: Any) -> Any:
-    """Stands in for one transform's function for keypoints, and notes whether it mirrors."""
+    """Call one transform's function for keypoints, and note whether it mirrors."""
     if not _RUNNING or not len(rows):
         return move(rows, **params)
     trail, moved = _RUNNING[0], np.array(move(rows.copy(), **params)).reshape(-1, rows.shape[1])
     numbers, (_, is_labelled, pairs) = _numbers(rows), trail.before
     if is_stock:
         probes = np.zeros((3, rows.shape[1]), np.float32)
-        probes[:, :2] = points.probes_in(params["shape"][1::-1])
-        trail.is_mirrored ^= points.is_mirrored(probes[:, :2], move(probes.copy(), **params)[:, :2])
+        probes[:, :2] = probes_in(params["shape"][1::-1])
+        trail.is_mirrored ^= is_mirrored(probes[:, :2], move(probes.copy(), **params)[:, :2])
     elif np.array_equal(numbers[is_kept := np.isin(numbers, moved[:, -1])], moved[:, -1]):
         pairs = pairs if len(moved) == len(is_labelled) else None
-        before = points.Points(rows[is_kept, :2], is_labelled[numbers[is_kept]], pairs)
-        origins, is_mirrored = points.read_own_move(before, moved[:, :2])
+        before = PointRows(rows[is_kept, :2], is_labelled[numbers[is_kept]], pairs)
+        origins, must_swap = infer_move(before, moved[:, :2])
         moved[:, -1] = moved[origins, -1]
-        trail.is_mirrored ^= is_mirrored
+        trail.is_mirrored ^= must_swap
     return moved
 
 
 def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
-    """Runs after each transform. A point that was cropped away may lie in a later one's padding."""
+    """Note the points that a transform has cropped away, as a later one may pad around them."""
     if _RUNNING and len(rows):
-        ends = shape["width"] - 0.5, shape["height"] - 0.5
-        is_outside = ((rows[:, :2] < -0.5) | (rows[:, :2] > ends)).any(axis=1)
-        _RUNNING[0].cut_off += _numbers(rows[is_outside]).tolist()
+        is_inside = are_inside(rows[:, :2], (shape["width"], shape["height"]))
+        _RUNNING[0].cut_off += _numbers(rows[~is_inside]).tolist()
     return rows
 
 
@@ -133,8 +132,8 @@ def _unless_clamped(part: Any, key: str, pixels: np.ndarray, **params: object) -
             f"holds ToFloat, which would not scale {printable(key, 60)}, as it comes in floats. "
             f"Write Normalize(0, 1, max_pixel_value={part.max_value:g})."
         )
-    if depths.was_clamped(pixels, result := part.targets["image"](pixels, **params)):
-        raise clamping(key, type(part).__name__)
+    result = part.targets["image"](pixels, **params)
+    check_unclamped(pixels, result, key, type(part).__name__)
     return result
 
 
@@ -146,74 +145,61 @@ def _adapt(part: Any, classless: Sequence[str], unbounded: Sequence[str]) -> Non
             functions[key] = functools.partial(_unless_clamped, part, key)
     for key in [*classless, "masks"] if "mask" in functions else ():
         move = part.targets["mask"]
-        if given is not None and "image" not in given or type(part).__name__ == "ToTensorV2":
+        if (given is not None and "image" not in given) or type(part).__name__ == "ToTensorV2":
             functions.pop(key, None)  # It moves nothing, so its function is for a mask's classes.
             continue
         move = functools.partial(_move_plane, move) if any(_mask_fills(part)) else move
         functions[key] = functools.partial(_move_each, move) if key == "masks" else move
     if "keypoints" in functions:
-        move = part.targets["keypoints"]
-        functions["keypoints"] = functools.partial(
-            _move_points, move, given is None and _is_theirs(move)
-        )
+        is_stock = _is_theirs(move := part.targets["keypoints"]) and given is None
+        functions["keypoints"] = functools.partial(_move_points, move, is_stock)
 
 
+@dataclass
 class AlbumentationsCall(Call):
-    """The transform stands in a `Compose` of ours, whose formats take the place of its own.
+    """The call of a transform within a `Compose` of ours, whose formats replace its own.
 
-    `keys` are those that the samples have. A field that it names in `additional_targets` is moved
-    as it says there. Otherwise pictures are images to it, and all planes are masks.
+    A field that it names in `additional_targets` is moved as it says there. Otherwise pictures are
+    images to it, and all planes are masks.
     """
 
-    def __init__(
-        self,
-        step: PythonStep,
-        function: Callable[..., Any],
-        mirror: Sequence[int] | None,
-        keys: Sequence[str],
-        pixel_keys: PixelKeys,
-    ) -> None:
+    def __post_init__(self) -> None:
         import albumentations
 
-        parts, moved = list(_parts(function)), keys if step.moves_pixels else ()
-        kinds = {key: _TARGETS[key] for key in keys if key in _TARGETS}
-        further = dict.fromkeys(pixel_keys.pictures, "image") | dict.fromkeys(
-            pixel_keys.planes, "mask"
-        )
-        self._unmoved = set(_THEIR_KEYS) & further.keys()
-        for name, kind in (
-            x for part in parts for x in getattr(part, "additional_targets", {}).items()
-        ):
-            if name in pixel_keys.rasters and kind == "image":
-                further[name] = kind
-            elif kind != further.get(name):
-                self._unmoved.add(name)
-        kinds |= {key: kind for key, kind in further.items() if kind == "mask"}
+        keys, parts = self.keys, list(_parts(self.function))
+        further = dict.fromkeys(keys.pictures, "image") | dict.fromkeys(keys.planes, "mask")
+        self._mistaken = further.keys() & _THEIR_KEYS
+        for part in parts:
+            for name, kind in getattr(part, "additional_targets", {}).items():
+                if name in keys.rasters and kind == "image":
+                    further[name] = kind
+                elif kind != further.get(name):
+                    self._mistaken.add(name)
+        self._check_further_targets(keys.names)
+        as_masks = [key for key, kind in further.items() if kind == "mask"]
+        moved = keys.names if self.step.moves_pixels else []
+        kinds = {key: _TARGETS[key] for key in moved if key in _TARGETS}
         for part in parts if moved else ():
-            _check_labels_follow(part, kinds)
-        self._moves_points = not {"landmarks", BOX_LANDMARKS}.isdisjoint(moved)
+            _check_labels_follow(part, kinds | dict.fromkeys(as_masks, "mask"))
+        self._moves_points = "keypoints" in kinds.values()
         self._box_key = next((key for key in (BOXES, "box") if key in moved), None)
         self._mask_fills = [fill for part in parts for fill in _mask_fills(part)]
-        self._check_further_targets(keys)
-        processors = vars(function).get("processors", {})
-        own = getattr(processors.get("bboxes"), "params", None)
-        filters = {name: getattr(own, name) for name in _FILTERS if hasattr(own, name)}
-        whole = albumentations.Compose(
-            [function],
-            keypoint_params={"format": "xy", "remove_invisible": False}
-            if self._moves_points
-            else None,
+        processors = vars(self.function).get("processors", {})
+        given = vars(processors["bboxes"].params) if "bboxes" in processors else {}
+        filters = {name: given[name] for name in given.keys() & {*_FILTERS, "check_each_transform"}}
+        of_points = {"format": "xy", "remove_invisible": False}
+        self.function = whole = albumentations.Compose(
+            [self.function],
+            keypoint_params=of_points if self._moves_points else None,
             bbox_params={"format": "pascal_voc", "clip": True} | filters if self._box_key else None,
             additional_targets={key: kind for key, kind in further.items() if key != kind},
             is_check_shapes=False,
         )
-        super().__init__(step, whole, mirror)
-        classless = [
-            x for x, kind in further.items() if kind == "mask" and x not in pixel_keys.masks
-        ]
-        unbounded = [key for key in pixel_keys.rasters if further[key] == "image"]
+        self.generators.transforms.append(whole)
+        classless = [key for key in as_masks if key not in keys.masks]
+        unbounded = [key for key in keys.rasters if key not in as_masks] + keys.deep_of(UNBOUNDED)
         for part in parts:
-            _adapt(part, classless, unbounded + pixel_keys.deep_of(UNBOUNDED))
+            _adapt(part, classless, unbounded)
             if hasattr(part, "is_check_shapes"):  # A field may be a multiple of its image's size.
                 part.is_check_shapes = False
             if "keypoints" in processors:  # It tells a dropout whether to drop the points it hides.
@@ -221,8 +207,8 @@ class AlbumentationsCall(Call):
         if self._moves_points:
             whole.processors["keypoints"].filter = _note_cut_off
 
-    def _check_further_targets(self, keys: Sequence[str]) -> None:
-        if names := sorted(self._unmoved.intersection(keys)):
+    def _check_further_targets(self, keys: Iterable[str]) -> None:
+        if names := sorted(self._mistaken.intersection(keys)):
             raise Misfit(
                 f"would take {' and '.join(names)} for what it is not. In additional_targets, a "
                 "picture is an 'image', a mask or a depth is a 'mask', and a raster may be either. "
@@ -231,72 +217,67 @@ class AlbumentationsCall(Call):
             )
 
     def run(self, sample: Sample) -> None:
-        values = sample.values
-        self._check_further_targets(list(values))
-        given = self._given(sample)
-        before = points.points_of(values, self.mirror) if self._moves_points else None
-        if before is not None:
+        values, keys = sample.values, self.keys
+        self._check_further_targets(values)
+        given, masks = self._given(values), values.get(BOX_MASKS)
+        if before := sample.points(keys.mirror) if self._moves_points else None:
             given["keypoints"] = _numbered(before.places)
             _RUNNING.append(trail := _Trail(before))
         try:
             result = self.function(**given)
         finally:
             _RUNNING.clear()
-        for key in result.keys() & set(sample.keys.pictures):
+        for key in result.keys() & keys.pictures:
             if not pictures.is_tensor(result[key]):
-                result[key] = pictures.Rows(pictures.as_rows(result[key]))
-        for key in (*sample.keys.depths, *sample.keys.rasters):
-            plane = pictures.as_numpy(result[key])
-            is_planar = pictures.is_tensor(result[key])
-            result[key] = plane if is_planar else np.atleast_3d(plane).transpose(2, 0, 1)
-        masks = values.get(BOX_MASKS)
+                result[key] = pictures.ChannelsLast(pictures.as_rows(result[key]))
+        for key in (*keys.depths, *keys.rasters):
+            if not pictures.is_tensor(result[key]):
+                result[key] = np.atleast_3d(result[key]).transpose(2, 0, 1)
         if "masks" in given:
             result[BOX_MASKS] = result["masks"][: len(values[BOXES])]
         self.take_pixels(sample, result)
-        if before is not None:
-            self._take_points(sample, trail, np.reshape(result["keypoints"], (-1, 3)))
-        if self._box_key is not None:
+        if before:
+            _take_points(sample, trail, np.reshape(result["keypoints"], (-1, 3)))
+        if self._box_key:
             boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
             if self._box_key != BOXES or masks is not None:
                 _check_once(boxes, "box" if masks is None else "boxes of instance masks")
             if self._box_key == BOXES:
-                box_lists.keep(values, _numbers(boxes))
+                sample.keep_boxes(_numbers(boxes))
                 values[BOXES] = boxes[:, :4]
-                box_lists.fit_to_masks(values, None if masks is None else masks[_numbers(boxes)])
+                sample.fit_boxes_to_masks(None if masks is None else masks[_numbers(boxes)])
             else:
                 values["box"] = boxes[0, :4] if len(boxes) else np.zeros(4, np.float32)
         self.finish(sample, pictures.size_of(values["image"]))
 
-    def _take_points(self, sample: Sample, trail: _Trail, rows: np.ndarray) -> None:
-        """The rows keep their order, which the user's own transform may have changed."""
-        _check_once(rows, "landmarks")
-        values, numbers = sample.values, _numbers(rows)
-        after = np.full_like(trail.before.places, np.nan)
-        origins, slots = np.arange(len(after)), np.sort(numbers)
-        if len(rows) < len(after) and not np.array_equal(slots, numbers):
-            raise Misfit("both drops and reorders landmarks. Let it return a row for each.")
-        after[slots], origins[slots] = rows[:, :2], numbers
-        values[BOX_VISIBLE if BOX_VISIBLE in values else VISIBLE].flat[trail.cut_off] = False
-        self.take_points(sample, trail.before, after, origins, trail.is_mirrored)
-
-    def _given(self, sample: Sample) -> dict[str, np.ndarray]:
-        values = sample.values
-        keys = sample.keys
+    def _given(self, values: dict[str, Any]) -> dict[str, np.ndarray]:
+        keys = self.keys
         given = {key: np.ascontiguousarray(pictures.as_rows(values[key])) for key in keys.pictures}
         for key in keys.masks:  # OpenCV takes no int64.
             held = values[key].min(), values[key].max(), *self._mask_fills
-            fits = 0 <= min(held) <= max(held) < 256
-            given[key] = values[key].astype(np.uint8 if fits else np.float32)
+            given[key] = values[key].astype("u1" if 0 <= min(held) <= max(held) < 256 else "f4")
         given |= {key: values[key][0] for key in keys.depths}
         given |= {key: values[key].transpose(1, 2, 0).copy() for key in keys.rasters}
-        if BOX_MASKS in values and self._box_key is not None:
-            # An empty one stands in for none, so that the frame's new size is known.
-            masks = values[BOX_MASKS].view(np.uint8)
-            given["masks"] = masks if len(masks) else np.zeros((1, *masks.shape[1:]), np.uint8)
-        if self._box_key is not None:
+        if self._box_key:
             boxes = _numbered(values[self._box_key].reshape(-1, 4))
-            given["bboxes"] = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)]
+            given["bboxes"] = boxes[have_area(boxes)]
+            if BOX_MASKS in values:  # An empty mask stands in for none, to tell the new size.
+                masks = values[BOX_MASKS].view(np.uint8)
+                given["masks"] = masks if len(masks) else np.zeros((1, *masks.shape[1:]), np.uint8)
         return given
+
+
+def _take_points(sample: Sample, trail: _Trail, rows: np.ndarray) -> None:
+    """Store the points in the order of the rows, which the user's transform may have changed."""
+    _check_once(rows, "landmarks")
+    values, numbers = sample.values, _numbers(rows)
+    after = np.full_like(trail.before.places, np.nan)
+    origins, slots = np.arange(len(after)), np.sort(numbers)
+    if len(rows) < len(after) and not np.array_equal(slots, numbers):
+        raise Misfit("both drops and reorders landmarks. Let it return a row for each.")
+    after[slots], origins[slots] = rows[:, :2], numbers
+    values[BOX_VISIBLE if BOX_VISIBLE in values else VISIBLE].flat[trail.cut_off] = False
+    sample.put_points(trail.before, after, origins, trail.is_mirrored)
 
 
 def _numbered(rows: np.ndarray) -> np.ndarray:

@@ -1,25 +1,31 @@
-"""An image between Python steps, and the ways from one of its forms to another."""
+"""An image between Python steps, and the ways from one of its forms to another.
 
+A step's arguments count in the numbers of the files, so it gets deep unsigned files in their own
+type. Our ops and the batch have those as floats from 0 to 1.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Sequence
+import sys
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageMode
 
 from loader_client.ops.converted import Form
 from loader_client.protocol.fields import PIXEL_TYPES
+from loader_server.codecs.bands import top_of
 from loader_server.kernels import emit
 from loader_server.kernels.records import SLACK
 
-# A PIL image, a tensor, an array, a `Rows`, a `Canvas`, or whatever else a step has returned.
+# A PIL image, a tensor, an array, a `ChannelsLast`, a `Canvas`, or whatever a step has returned.
 Picture: TypeAlias = Any
 UNIT_TERMS = (1 / 255,) * 3 + (0.0,) * 3
 
 
 @dataclass
-class Rows:
+class ChannelsLast:
     """An array that is known to be H x W x C, as Albumentations and `@op` functions have it."""
 
     pixels: np.ndarray
@@ -27,20 +33,18 @@ class Rows:
 
 @dataclass
 class Canvas:
-    """RGBX levels. With `level_terms` it stands for floats, which `finish` then changes."""
+    """RGBX levels, as the kernels take them. With `level_terms` it stands for floats."""
 
     pixels: np.ndarray
     channels: int
     form: Form
     level_terms: tuple[float, ...] | None = None
-    finish: Sequence[Callable[[np.ndarray], None]] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.channels, *self.pixels.shape[:2]
 
     def emit(self, out: np.ndarray, dtype: str, is_packed: bool) -> None:
-        """Without `finish`."""
         height, width, _ = self.pixels.shape
         form = self.channels, PIXEL_TYPES.index(dtype), is_packed, self.level_terms or UNIT_TERMS
         target = np.array([(out.ctypes.data, width, height, *form)], emit.TARGET)
@@ -48,15 +52,17 @@ class Canvas:
 
     def floats(self) -> np.ndarray:
         self.emit(out := np.empty(self.shape, np.float32), "float32", is_packed=False)
-        for change in self.finish:
-            change(out)
         return out
 
 
 def is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def as_tensor(array: np.ndarray) -> Any:
     import torch
 
-    return isinstance(value, torch.Tensor)
+    return torch.from_numpy(array)
 
 
 def as_numpy(value: Any) -> np.ndarray:
@@ -66,17 +72,13 @@ def as_numpy(value: Any) -> np.ndarray:
 
 
 def in_form(pixels: np.ndarray, form: Form) -> Picture:
-    """A copy of these H x W x C pixels."""
-    import torch
-
+    """Return a copy of these H x W x C pixels."""
     if form == "pil" and pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        mode = "L" if pixels.shape[2] == 1 else "RGB"
-        image = Image.new(
-            mode, pixels.shape[1::-1], None
-        )  # `Image.frombytes` would clear it first.
+        # `Image.frombytes` would clear the image first.
+        image = Image.new("L" if pixels.shape[2] == 1 else "RGB", pixels.shape[1::-1], None)
         image.frombytes(np.ascontiguousarray(pixels).data)
         return image
-    tensor = torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+    tensor = as_tensor(pixels.transpose(2, 0, 1).copy())
     if form != "tv_image":
         return tensor
     from torchvision import tv_tensors
@@ -85,17 +87,17 @@ def in_form(pixels: np.ndarray, form: Form) -> Picture:
 
 
 def as_users(picture: Picture) -> Picture:
-    """In the form that torchvision's transforms and plain callables expect."""
+    """Return it in the form that torchvision's transforms and plain callables expect."""
     if isinstance(picture, list):
-        return [as_users(each) for each in picture]
+        return [as_users(part) for part in picture]
     if isinstance(picture, Canvas):
-        return in_form(as_rows(picture), picture.form if not picture.level_terms else "tensor")
-    return in_form(picture.pixels, "pil") if isinstance(picture, Rows) else picture
+        return in_form(as_rows(picture), "tensor" if picture.level_terms else picture.form)
+    return in_form(picture.pixels, "pil") if isinstance(picture, ChannelsLast) else picture
 
 
 def as_rows(picture: Picture) -> np.ndarray:
-    """H x W x C. Raises ValueError for what is not one image."""
-    if isinstance(picture, Rows):
+    """Return it as H x W x C, or raise ValueError if it is not one image."""
+    if isinstance(picture, ChannelsLast):
         return picture.pixels
     if isinstance(picture, Canvas):
         if picture.level_terms:
@@ -111,47 +113,8 @@ def as_rows(picture: Picture) -> np.ndarray:
     raise ValueError(f"{described(picture)} is not one image")
 
 
-def described(value: Any) -> str:
-    name = type(value).__name__
-    name = f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
-    is_array = hasattr(value, "shape") and hasattr(value, "dtype")
-    return f"{name} of {list(value.shape)} {value.dtype}" if is_array else name
-
-
-def least_bytes(value: Any, itemsize: int, keeps_type: bool) -> int:
-    """Return the size of a step's result with items of this size, or of their own if it is kept."""
-    if isinstance(value, list | tuple):
-        return sum(least_bytes(each, itemsize, keeps_type) for each in value)
-    if isinstance(value, Image.Image):
-        return value.width * value.height * len(value.getbands()) * itemsize
-    value = value.pixels if isinstance(value, Rows) else value
-    own = getattr(value, "itemsize", itemsize) if keeps_type else itemsize
-    return int(math.prod(getattr(value, "shape", (0,))) * own)
-
-
-def is_8_bit_rgb(picture: Picture) -> bool:
-    if isinstance(picture, Image.Image):
-        return picture.mode == "RGB"
-    if isinstance(picture, Canvas):
-        return picture.channels == 3 and not picture.level_terms
-    pixels = picture.pixels if isinstance(picture, Rows) else picture
-    if not is_tensor(pixels) and not isinstance(pixels, np.ndarray):
-        return False
-    channels = pixels.shape[0 if is_tensor(pixels) else -1] if pixels.ndim == 3 else 0
-    return channels == 3 and str(pixels.dtype).endswith("uint8")
-
-
-def is_float_rgb(picture: Picture) -> bool:
-    is_rgb = is_tensor(picture) and picture.ndim == 3 and len(picture) == 3
-    return is_rgb and str(picture.dtype) == "torch.float32"
-
-
-def _room(height: int, width: int) -> np.ndarray:
-    return np.empty(height * width * 4 + SLACK, np.uint8)[:-SLACK].reshape(height, width, 4)
-
-
 def as_canvas(picture: Picture) -> Canvas:
-    """Floats from 0 to 1 become levels, and stand for floats again. Raises ValueError."""
+    """Return it as levels, or raise ValueError. Floats from 0 to 1 stand for floats again."""
     if isinstance(picture, Canvas) and not picture.level_terms:
         return picture
     if isinstance(picture, Image.Image) and picture.mode == "RGB":
@@ -169,14 +132,61 @@ def as_canvas(picture: Picture) -> Canvas:
     return Canvas(room, pixels.shape[2], "tensor" if is_tensor(picture) else "pil", level_terms)
 
 
+def _room(height: int, width: int) -> np.ndarray:
+    return np.empty(height * width * 4 + SLACK, np.uint8)[:-SLACK].reshape(height, width, 4)
+
+
+def described(value: Any) -> str:
+    name = type(value).__name__
+    name = f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
+    is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+    return f"{name} of {list(value.shape)} {value.dtype}" if is_array else name
+
+
+def type_of(picture: Picture) -> str:
+    """Return the name of the type of its values, or an empty string if it is no image."""
+    if isinstance(picture, Canvas):
+        return "float32" if picture.level_terms else "uint8"
+    if isinstance(picture, Image.Image):
+        return np.dtype(ImageMode.getmode(picture.mode).typestr).name
+    pixels = picture.pixels if isinstance(picture, ChannelsLast) else picture
+    return _name_of(getattr(pixels, "dtype", ""))
+
+
+@functools.cache
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_rgb(picture: Picture, dtype: str) -> bool:
+    """Return whether it is one RGB image of "uint8", or one such tensor of "float32"."""
+    if is_tensor(picture) or (isinstance(picture, Canvas) and dtype == "uint8"):
+        return picture.shape[:-2] == (3,) and type_of(picture) == dtype
+    if isinstance(picture, Image.Image):
+        return picture.mode == "RGB" and dtype == "uint8"
+    pixels = picture.pixels if isinstance(picture, ChannelsLast) else picture
+    return getattr(pixels, "shape", ())[2:] == (3,) and type_of(pixels) == dtype == "uint8"
+
+
+def least_bytes(value: Any, itemsize: int, keeps_type: bool) -> int:
+    """Return the size of a step's result with items of this size, or of their own if it is kept."""
+    if isinstance(value, list | tuple):
+        return sum(least_bytes(part, itemsize, keeps_type) for part in value)
+    if isinstance(value, Image.Image):
+        return value.width * value.height * len(value.getbands()) * itemsize
+    value = value.pixels if isinstance(value, ChannelsLast) else value
+    itemsize = getattr(value, "itemsize", itemsize) if keeps_type else itemsize
+    return int(math.prod(getattr(value, "shape", (0,))) * itemsize)
+
+
 def has_size(picture: Picture, size: tuple[int, int]) -> bool:
-    """Whether it is, or holds only, images of this width and height."""
+    """Return whether it is, or holds only, images of this width and height."""
     if isinstance(picture, list | tuple):
-        return all(has_size(each, size) for each in picture)
+        return all(has_size(part, size) for part in picture)
     if isinstance(picture, Image.Image):
         return picture.size == size
     shape = tuple(getattr(picture, "shape", ()))
-    return size[::-1] == shape[-2:] or isinstance(picture, np.ndarray) and size[::-1] == shape[:2]
+    return size[::-1] == shape[-2:] or (isinstance(picture, np.ndarray) and size[::-1] == shape[:2])
 
 
 def size_of(picture: Picture) -> tuple[int, int]:
@@ -184,3 +194,25 @@ def size_of(picture: Picture) -> tuple[int, int]:
         return picture.size
     height, width = picture.shape[-2:] if is_tensor(picture) else as_rows(picture).shape[:2]
     return width, height
+
+
+def top_in(picture: Picture, bits: int) -> float:
+    """Return the value that stands for 1 in a picture of unsigned numbers, and else 1."""
+    name = type_of(picture)
+    return top_of(np.dtype(name), bits) if name in ("uint8", "uint16") else 1.0
+
+
+def as_numbers(fractions: np.ndarray, top: float) -> np.ndarray:
+    return np.rint(fractions.clip(0, 1) * np.float32(top)).astype("u1" if top <= 255 else "u2")
+
+
+def as_fractions(picture: Picture, bits: int) -> Picture:
+    if isinstance(picture, list | tuple):
+        return [as_fractions(part, bits) for part in picture]
+    if (top := top_in(picture, bits)) == 1:
+        return picture
+    if is_tensor(picture):
+        return picture.float().div_(top)
+    if isinstance(picture, np.ndarray):
+        return picture / np.float32(top)
+    return ChannelsLast(as_rows(picture) / np.float32(top))

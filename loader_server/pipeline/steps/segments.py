@@ -1,16 +1,16 @@
-"""Our colour and float ops, on an image that a Python step has returned."""
+"""Run our colour and float ops on an image that a Python step has returned."""
 
-import functools
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 from msgspec.structs import replace
 
 from loader_client import ops
-from loader_client.ops import _rules
-from loader_client.ops.contract import Stage, name_of
+from loader_client.ops import contract
 from loader_client.protocol import hashing
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import Field
 from loader_server.fields.image import FRACTIONS, UNBOUNDED
 from loader_server.pipeline import rules
 from loader_server.pipeline.operations.patches import EraseFloats, Rescale
@@ -18,121 +18,103 @@ from loader_server.pipeline.operations.table import follow
 from loader_server.pipeline.plan import Outputs
 from loader_server.pipeline.planner import Planner
 from loader_server.pipeline.program import level_terms_of
-from loader_server.pipeline.steps import depths, pictures
-from loader_server.pipeline.steps.calls import Misfit
+from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.pictures import UNIT_TERMS, Canvas, Picture
-from loader_server.pipeline.steps.sample import Sample
+from loader_server.pipeline.steps.sample import Misfit, Sample, SampleKeys
 
 _SEGMENT = 5
 
 
 class Segment:
-    """Ops in a row. `number` tells it from the others of all views."""
+    """Native ops in a row. `number` tells its draws from those of the other segments."""
 
-    def __init__(self, chain: Sequence[ops.Op], number: int) -> None:
-        flat = _rules.flatten(chain)
-        _rules.check(chain)
-        self._chain, self._number = chain, number
-        self.name = name_of(chain[0]) if chain else ""
-        self._needs_levels = _rules.has_stage(flat, Stage.COLOUR)
+    def __init__(self, chain: Sequence[ops.Op], number: int, keys: SampleKeys) -> None:
+        contract.check(chain)
+        self._chain, self._number, self._keys = chain, number, keys
+        self._needs_levels = contract.has_stage(chain, contract.Stage.COLOUR)
         self._normalize = next((op for op in chain if isinstance(op, ops.Normalize)), None)
-        self._gives_floats = bool(self._normalize) or _rules.check_order(flat)
+        self._gives_floats = bool(self._normalize) or contract.check_order(contract.flatten(chain))
         self._terms = level_terms_of(self._normalize) if self._normalize else None
+        self._outputs = Outputs({}, {}, {}, (0, 0), UNIT_TERMS, str, keys.inputs)
 
     def run(self, sample: Sample) -> None:
-        for key in sample.keys.pictures if self._chain else ():
-            try:
-                sample.values[key] = self._changed(sample.values[key], key, sample, ())
-            except ValueError as error:
-                raise Misfit(f"cannot act on what it is given: {error}.") from None
-            except LoaderError as error:
-                raise Misfit(f"cannot act on what it is given. {error}") from None
+        try:
+            for key in self._keys.pictures:
+                sample.values[key] = self._changed(sample.values[key], key, sample)
+        except (ValueError, LoaderError) as error:
+            raise Misfit(f"cannot act on what it is given: {str(error).rstrip('.')}.") from None
 
-    def _changed(
-        self, picture: Picture, key: str, sample: Sample, part: tuple[int, ...]
-    ) -> Picture:
-        """`part` is its place in a list or a stack, each image of which has draws of its own."""
-        import torch
-
+    def _changed(self, picture: Picture, key: str, sample: Sample, *path: int) -> Picture:
+        """Return the changed picture. Each `path` into a list or a stack has draws of its own."""
         is_stack = pictures.is_tensor(picture) and picture.ndim > 3
         if is_stack or isinstance(picture, list | tuple):
-            each = [self._changed(one, key, sample, (*part, at)) for at, one in enumerate(picture)]
-            return torch.stack(pictures.as_users(each)) if is_stack else each
-        outputs = _outputs_for(key, sample)
-        if key in sample.keys.deep:
-            top = depths.top_in(picture, sample.keys.bits)
-            floats = self._on_floats(pictures.as_rows(picture) / np.float32(top), key, sample, part)
-            keeps_numbers = top > 1 and not self._gives_floats
-            return torch.from_numpy(depths.as_numbers(floats, top) if keeps_numbers else floats)
-        if not (self._needs_levels or pictures.is_8_bit_rgb(picture)):
-            pixels = pictures.as_rows(picture)
-            if pixels.dtype.kind == "f":
-                return torch.from_numpy(self._on_floats(pixels, key, sample, part))
+            parts = [self._changed(part, key, sample, *path, i) for i, part in enumerate(picture)]
+            return pictures.as_tensor(np.stack(pictures.as_users(parts))) if is_stack else parts
+        field = self._keys.deep.get(key)
+        is_float = "float" in pictures.type_of(picture)
+        if field or (is_float and not self._needs_levels):
+            return pictures.as_tensor(self._on_floats(picture, key, field, sample, path))
         canvas = pictures.as_canvas(picture)
-        plan = self._plan(sample, part, canvas.shape, has_floats=False)
+        plan = self._plan(sample, path, canvas.shape, has_floats=False)
         for step in plan.canvas_steps:
-            step.apply({key: canvas.pixels}, sample.place, outputs)
+            step.apply({key: canvas.pixels}, sample.place, self._outputs)
         terms = self._terms or (UNIT_TERMS if plan.float_steps else canvas.level_terms)
-        changes = _float_changes(plan, key, sample, terms or UNIT_TERMS)
-        return Canvas(canvas.pixels, plan.channels, canvas.form, terms, changes)
+        canvas = Canvas(canvas.pixels, plan.channels, canvas.form, terms)
+        if not (erasings := [step for step in plan.float_steps if self._erases(step, key, sample)]):
+            return canvas
+        floats = canvas.floats()
+        for erasing in erasings:
+            erasing.erase(floats, sample.place, terms or UNIT_TERMS)
+        return pictures.as_tensor(floats)
+
+    def _erases(self, step: object, key: str, sample: Sample) -> TypeGuard[EraseFloats]:
+        is_erasing = isinstance(step, EraseFloats) and step.active[sample.place]
+        return bool(is_erasing) and key in self._keys.inputs
 
     def _on_floats(
-        self, pixels: np.ndarray, key: str, sample: Sample, part: tuple[int, ...]
+        self, picture: Picture, key: str, field: Field | None, sample: Sample, path: tuple[int, ...]
     ) -> np.ndarray:
-        floats = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-        if field := sample.keys.deep.get(key):
-            if self._needs_levels and len(floats) == 1:
-                floats = floats.repeat(3, axis=0)
-            is_bounded = not self._needs_levels or 0 <= floats.min() <= floats.max() <= 1.001
+        """Return a changed copy of floats, or of a deep picture, which has a `field`."""
+        floats = pictures.as_rows(picture).transpose(2, 0, 1).astype(np.float32, order="C")
+        if (top := pictures.top_in(picture, self._keys.bits)) != 1:
+            floats /= np.float32(top)
+        if field and self._needs_levels:
+            floats = floats.repeat(3, axis=0) if len(floats) == 1 else floats
+            is_bounded = top != 1 or 0 <= floats.min() <= floats.max() <= 1.001
             field = replace(field, reading=FRACTIONS if is_bounded else UNBOUNDED)
-            for op in _rules.flatten(self._chain):
-                rules.check_pixels(op, field, len(floats))
-        plan = self._plan(sample, part, pixels.shape[2:] + pixels.shape[:2], has_floats=True)
+        plan = self._plan(sample, path, floats.shape, has_floats=True, field=field)
         for step in plan.canvas_steps:
-            step.apply({key: floats.transpose(1, 2, 0)}, sample.place, _outputs_for(key, sample))
+            step.apply({key: floats.transpose(1, 2, 0)}, sample.place, self._outputs)
         floats = floats[: plan.channels]
-        for change in _float_changes(plan, key, sample, UNIT_TERMS):
-            change(floats)
-        return floats
+        for change in plan.float_steps:
+            if isinstance(change, Rescale):
+                change.rescale(floats)
+            elif self._erases(change, key, sample):
+                change.erase(floats, sample.place, UNIT_TERMS)
+        return floats if top == 1 or self._gives_floats else pictures.as_numbers(floats, top)
 
     def _plan(
-        self, sample: Sample, part: tuple[int, ...], shape: tuple[int, ...], has_floats: bool
+        self,
+        sample: Sample,
+        path: tuple[int, ...],
+        shape: tuple[int, ...],
+        has_floats: bool,
+        field: Field | None = None,
     ) -> Planner:
-        """For the whole batch, as if all its images had this shape."""
-        turn, which = sample.turn, (self._number, part, shape, has_floats)
+        """Check and plan the ops once for the whole batch, as if all its images were like this."""
+        turn = sample.turn
+        which = self._number, path, shape, has_floats, field and (field.name, field.reading)
         if (plan := turn.plans.get(which)) is None:
-            key = hashing.key(_SEGMENT, turn.seed, turn.epoch, self._number, *part)
+            if field:
+                for op in contract.flatten(self._chain):
+                    rules.check_pixels(op, field, shape[0])
+            key = hashing.key(_SEGMENT, turn.seed, turn.epoch, self._number, *path)
             sizes = np.repeat([[float(shape[2])], [shape[1]]], len(turn.positions), axis=1)
             plan = Planner(key, turn.positions, sizes, {}, 0, shape[0], None, (), has_floats)
             plan.channels = shape[0]
             follow(self._chain, plan, plan.everyone)
-            count = _rules.count_of_values(self._normalize) if self._normalize else 1
+            count = contract.count_of_values(self._normalize) if self._normalize else 1
             if count not in (1, plan.channels):
-                raise ValueError(
-                    f"Normalize has {count} values, and the image {plan.channels} channels"
-                )
+                raise ValueError(f"Normalize has {count} values for {plan.channels} channels")
             turn.plans[which] = plan
         return plan
-
-
-def _outputs_for(key: str, sample: Sample) -> Outputs:
-    inputs = {key: sample.keys.inputs[key]} if key in sample.keys.inputs else {}
-    return Outputs({}, {}, {}, (0, 0), UNIT_TERMS, str, inputs)
-
-
-def _float_changes(
-    plan: Planner, key: str, sample: Sample, level_terms: tuple[float, ...]
-) -> list[functools.partial[None]]:
-    changes = []
-    for step in plan.float_steps:
-        if isinstance(step, Rescale):
-            changes.append(functools.partial(step.rescale))
-        elif (
-            isinstance(step, EraseFloats)
-            and key in sample.keys.inputs
-            and step.active[sample.place]
-        ):
-            changes.append(
-                functools.partial(step.erase, sample=sample.place, level_terms=level_terms)
-            )
-    return changes

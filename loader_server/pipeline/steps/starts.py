@@ -20,7 +20,7 @@ _MOST_PIXELS = 1 << 24
 _ROOM = Buffer()
 
 
-class Started(NamedTuple):
+class StartedView(NamedTuple):
     """One view of one sample. Its arrays last until the next sample is asked for.
 
     `tops` has, for each deep picture of unsigned files, the number that stands for 1.
@@ -34,7 +34,7 @@ class Started(NamedTuple):
 class Starts(Renderer):
     def each(
         self, turn: Turn, indices: np.ndarray, progress: np.ndarray
-    ) -> Iterator[list[Started]]:
+    ) -> Iterator[list[StartedView]]:
         """Yield each sample's views."""
         plans, *samples = self.plan(turn.seed, turn.epoch, turn.positions, indices, turn.partners)
         sizes, first = np.array([plan.sizes for plan in plans]), plans[0]
@@ -56,7 +56,7 @@ class Starts(Renderer):
 
     def _together(
         self, batch: PlannedBatch, turn: Turn, progress: np.ndarray
-    ) -> Iterator[list[Started]]:
+    ) -> Iterator[list[StartedView]]:
         room, arrays = _ROOM.get(batch.arrangement.size + 64), batch.arrangement.arrays
         out = room[-room.ctypes.data % 64 :]
         texts = self.render(batch, out, progress)
@@ -70,13 +70,15 @@ class Starts(Renderer):
             strings = {key: column[sample] for key, column in texts.items()}
             tops = {field.name: batch.inputs.white(field, sample) for field in unsigned}
             yield [
-                Started({key: x[sample, ...] for key, x in values.items()} | strings, size, tops)
+                StartedView(
+                    {key: x[sample, ...] for key, x in values.items()} | strings, size, tops
+                )
                 for values, size in views
             ]
 
     def _ragged(
         self, batch: PlannedBatch, turn: Turn, progress: np.ndarray
-    ) -> Iterator[list[Started]]:
+    ) -> Iterator[list[StartedView]]:
         """Draw one view without steps from one plan, as a batch for each sample would be slow."""
         (view,), inputs, spec = batch.views, batch.inputs, self.spec
         inputs.verify()
@@ -99,7 +101,7 @@ class Starts(Renderer):
                 if values[field.name] is writer.out[sample]:
                     writer.write(range(sample, sample + 1))
             inputs.confirm(slice(sample, sample + 1))
-            yield [Started({name: values[name] for name in wanted}, size, {})]
+            yield [StartedView({name: values[name] for name in wanted}, size, {})]
 
     def _as_decoded(
         self, batch: PlannedBatch, field: Field, sample: int, out: np.ndarray

@@ -8,13 +8,20 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOX_MASKS, BOXES
-from loader_server.pipeline.steps import box_lists, pictures, points
-from loader_server.pipeline.steps.calls import CONVERT_BOXES, Call, Misfit, has_moved_labels
-from loader_server.pipeline.steps.sample import Sample
+from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps.calls import CONVERT_BOXES, Call
+from loader_server.pipeline.steps.loading import derives
+from loader_server.pipeline.steps.sample import (
+    Misfit,
+    PointRows,
+    Sample,
+    infer_move,
+    is_mirrored,
+    probes_in,
+)
 
 # torchvision counts points from the image's corner. These count from a pixel's centre, as we do.
 _FROM_CENTRES = {"RandomHorizontalFlip", "RandomVerticalFlip", "ElasticTransform", "ClampKeyPoints"}
-_RESAMPLING = ("resize", "resized_crop", "affine", "rotate", "perspective", "elastic")
 
 
 @functools.cache
@@ -26,43 +33,29 @@ def _zero_filled() -> tuple[Any, ...]:
     from torchvision import tv_tensors
     from torchvision.transforms.v2 import functional
 
+    def as_image(move: Callable[..., Any], raster: Any, *arguments: Any, **options: Any) -> Any:
+        return type(raster)(move(tv_tensors.Image(raster), *arguments, **options))
+
     kinds = tuple(type(name, (tv_tensors.Mask,), {}) for name in ("Depth", "Instances", "Raster"))
-    for name in _RESAMPLING:
-        move = functools.partial(_as_image, getattr(functional, name))
+    for name in ("resize", "resized_crop", "affine", "rotate", "perspective", "elastic"):
+        move = functools.partial(as_image, getattr(functional, name))
         functional.register_kernel(name, kinds[-1])(move)
     return kinds
 
 
-def _as_image(move: Callable[..., Any], raster: Any, *arguments: Any, **options: Any) -> Any:
-    from torchvision import tv_tensors
-
-    return type(raster)(move(tv_tensors.Image(raster), *arguments, **options))
-
-
 def fill_with_zeros(objects: Sequence[Any]) -> None:
     """Give torchvision's transforms among these objects a fill of 0 for those types."""
-    for each in objects:
-        is_v2 = any(".transforms.v2." in str(kind.__module__) for kind in type(each).__mro__)
-        if is_v2 and isinstance(fills := vars(each).get("_fill"), dict):
+    for item in (item for item in objects if derives(item, "torchvision.transforms.v2.")):
+        if isinstance(fills := vars(item).get("_fill"), dict):
             fills |= dict.fromkeys(_zero_filled(), 0)
-
-
-def _check_points_are_kept() -> None:
-    import torchvision
-
-    if tuple(map(int, re.findall(r"\d+", version := torchvision.__version__)[:2])) < (0, 24):
-        raise Misfit(
-            f"cannot move landmarks in torchvision {version}: before 0.24 it ignores them, or "
-            "clamps them to the image. Upgrade it to 0.24 or later, or use our ops."
-        )
 
 
 class TorchvisionCall(Call):
     def run(self, sample: Sample) -> None:
-        if not has_moved_labels(sample):
+        if not self.has_moved_labels(sample):
             super().run(sample)
             return
-        values, before = sample.values, points.points_of(sample.values, self.mirror)
+        values, before = sample.values, sample.points(self.keys.mirror)
         given = self._given(sample, before)
         result = self.function(*given.values())
         result = [result] if len(given) == 1 else result
@@ -83,25 +76,25 @@ class TorchvisionCall(Call):
         if BOXES in taken:
             masks = values.get(BOX_MASKS)
             self._take_target(sample, taken[BOXES])
-            box_lists.fit_to_masks(values, masks)
+            sample.fit_boxes_to_masks(masks)
         self.finish(sample, pictures.size_of(values["image"]))
 
-    def _take_points(self, sample: Sample, before: points.Points, result: np.ndarray) -> None:
+    def _take_points(self, sample: Sample, before: PointRows, result: np.ndarray) -> None:
         count, after = len(before.places), result.reshape(-1, 2) - self._offset
-        probes = points.probes_in(sample.size)
+        probes = probes_in(sample.size)
         if len(after) != count + (len(probes) if self.step.is_stock else 0):
             raise Misfit(
                 "changed the number of landmarks, of which each has its place in a batch. Leave "
                 "that step out: the batch's visible tells which lie in the image."
             )
         if self.step.is_stock:
-            move = np.arange(count), points.is_mirrored(probes, after[count:])
+            move = np.arange(count), is_mirrored(probes, after[count:])
         else:
-            move = points.read_own_move(before, after)
-        self.take_points(sample, before, after[:count], *move)
+            move = infer_move(before, after)
+        sample.put_points(before, after[:count], *move)
 
     def _take_target(self, sample: Sample, target: Any) -> None:
-        """A library's own transform was given each box's number as its label."""
+        """Store the boxes. A library's own transform was given each box's number as its label."""
         if not isinstance(target, dict) or not target.keys() >= {"boxes", "labels"}:
             raise Misfit("must return the target that it is given, with boxes and labels.")
         values, boxes = sample.values, _corners(target["boxes"])
@@ -110,7 +103,7 @@ class TorchvisionCall(Call):
         if len(labels) != len(boxes) or (labels < 0).any():
             raise Misfit(f"must return a label from 0 for each of its {len(boxes)} boxes.")
         if self.step.is_stock:
-            box_lists.keep(values, labels)
+            sample.keep_boxes(labels)
         elif len(boxes) == len(given) and not _are_reordered(given, boxes):
             values[BOX_LABELS] = labels
         elif values[BOX_CROWD].any() or BOX_LANDMARKS in values:
@@ -132,43 +125,39 @@ class TorchvisionCall(Call):
         names = {kind.__name__ for kind in type(self.function).__mro__}
         return np.float32(0.5 if self.step.is_stock and not names & _FROM_CENTRES else 0)
 
-    def _given(self, sample: Sample, before: points.Points | None) -> dict[str, object]:
-        import torch
+    def _given(self, sample: Sample, before: PointRows | None) -> dict[str, object]:
+        from torchvision import __version__ as version
         from torchvision import tv_tensors
 
-        values, canvas = sample.values, sample.size[::-1]
-        keys = sample.keys.pictures if self.step.moves_pixels else sample.keys.inputs
+        values, keys, canvas = sample.values, self.keys, sample.size[::-1]
         depth_type, instances_type, raster_type = _zero_filled()
-        given = {key: pictures.as_users(values[key]) for key in keys}
-        given |= {  # torchvision would leave an array as it is, and move only its labels.
-            key: pictures.in_form(pictures.as_rows(each), "pil")
-            for key, each in given.items()
-            if isinstance(each, np.ndarray)
-        }
-        if len(keys) > 1 or not self.step.is_stock:  # Else a plain tensor is no image.
-            given |= {
-                key: tv_tensors.Image(each)
-                for key, each in given.items()
-                if pictures.is_tensor(each)
-            }
+        as_boxes = functools.partial(tv_tensors.BoundingBoxes, format="XYXY", canvas_size=canvas)
+        names, given = keys.pictures if self.step.moves_pixels else keys.inputs, {}
+        for key in names:
+            picture = pictures.as_users(values[key])
+            if isinstance(picture, np.ndarray):  # torchvision would move only its labels.
+                picture = pictures.in_form(pictures.as_rows(picture), "pil")
+            if pictures.is_tensor(picture) and (len(names) > 1 or not self.step.is_stock):
+                picture = tv_tensors.Image(picture)  # A plain tensor would not count as an image.
+            given[key] = picture
         if BOXES in values:  # torchvision looks for the labels in the second argument.
-            boxes = tv_tensors.BoundingBoxes(
-                values[BOXES].copy(), format="XYXY", canvas_size=canvas
-            )
-            labels = np.arange(len(boxes)) if self.step.is_stock else values[BOX_LABELS]
-            target = {"boxes": boxes, "labels": torch.from_numpy(labels)}
+            labels = np.arange(len(values[BOXES])) if self.step.is_stock else values[BOX_LABELS]
+            target = {"boxes": as_boxes(values[BOXES].copy()), "labels": pictures.as_tensor(labels)}
             if BOX_MASKS in values:
                 target["masks"] = instances_type(values[BOX_MASKS].view(np.uint8))
             given = {"image": given["image"], BOXES: target} | given
-        given |= {key: tv_tensors.Mask(values[key]) for key in sample.keys.masks}
-        given |= {key: depth_type(values[key]) for key in sample.keys.depths}
-        given |= {key: raster_type(values[key]) for key in sample.keys.rasters}
+        given |= {key: tv_tensors.Mask(values[key]) for key in keys.masks}
+        given |= {key: depth_type(values[key]) for key in keys.depths}
+        given |= {key: raster_type(values[key]) for key in keys.rasters}
         if "box" in values:
-            box = values["box"][None]
-            given["box"] = tv_tensors.BoundingBoxes(box, format="XYXY", canvas_size=canvas)
+            given["box"] = as_boxes(values["box"][None])
         if before is not None:
-            _check_points_are_kept()
-            probes = [points.probes_in(sample.size)] if self.step.is_stock else []
+            if tuple(map(int, re.findall(r"\d+", version)[:2])) < (0, 24):
+                raise Misfit(
+                    f"cannot move landmarks in torchvision {version}: before 0.24 it ignores them, "
+                    "or clamps them to the image. Upgrade it to 0.24 or later, or use our ops."
+                )
+            probes = [probes_in(sample.size)] if self.step.is_stock else []
             places = np.concatenate([before.places, *probes]) + self._offset
             given["landmarks"] = tv_tensors.KeyPoints(places, canvas_size=canvas)
         return given
