@@ -9,8 +9,7 @@ import numpy as np
 from pycocotools import mask as coco
 
 from loader_client import ops
-from loader_server.store import from_python
-from loader_server.store.parts import pool
+from loader_server.store import from_python, pool
 from tests.support import data
 
 
