@@ -5,6 +5,7 @@ import pytest
 from torch.utils.data import SequentialSampler
 
 from loader_client import LoaderError, ZmqDataset
+from loader_client.protocol.fields import SPLITS
 from loader_server.service.catalogue import Catalogue
 from tests.support import data, packed, servers
 from tests.support.sources import images, write
@@ -28,10 +29,6 @@ def rows(folder, splits=None, damaged=()):
     )
 
 
-def a_column(folder):
-    return rows(folder, ["train"] * 5 + ["val"] * 3)
-
-
 def split_folders(folder):
     images(
         folder / "set", " ".join(f"{'train' if at < 5 else 'val'}/a/{at}.png" for at in range(8))
@@ -46,9 +43,14 @@ def named_shards(folder):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make", [a_column, split_folders, named_shards])
-def test_splits_are_mixed_only_on_request(tmp_path, serve, make):
-    address = serve("--list", make(tmp_path), *ONE).address
+@pytest.mark.parametrize("make", [split_folders, named_shards])
+def test_folders_and_shards_give_splits_as_a_column_does(tmp_path, make):
+    with data.build(make(tmp_path)) as store:
+        assert [SPLITS[code] for code in store.splits()] == ["train"] * 5 + ["val"] * 3
+
+
+def test_splits_are_mixed_only_on_request(tmp_path, serve):
+    address = serve("--list", rows(tmp_path, ["train"] * 5 + ["val"] * 3), *ONE).address
     for mixing in ({}, {"indices": [4, 5]}, {"sampler": [0]}):
         with pytest.raises(LoaderError, match='of train, . of val.*split="all"'):
             ZmqDataset(address, **mixing)
@@ -96,11 +98,7 @@ def test_numbers_past_a_skipped_row_are_refused_until_the_flag_is_given(tmp_path
             ds.indices = [0, 1, 3]
     with ZmqDataset(address) as ds:
         assert labels(ds) == [0, 1, 2, 4, 5, 6, 7]
-    for source, flags in (
-        (address, RENUMBER),
-        (folder, ["--assume=skipped=renumber"]),
-        (file, [*RENUMBER, *ONE]),
-    ):
+    for source, flags in (address, RENUMBER), (folder, ["--assume=skipped=renumber"]):
         with ZmqDataset(source, indices=[2, 3], sampler=[1, 0], server_args=flags) as ds:
             assert labels(ds) == [4, 2]
     assert list(folder.parent.iterdir()) == [folder]

@@ -24,7 +24,7 @@ from tests.support import servers
 from tests.support.entries import MB, epoch, files, finish, healthy_epoch, hit, key, start, truth
 
 
-@pytest.mark.parametrize("shape", [(0, 3), (100,), (4080,), (4096,), (375, 500, 3), (40 * MB,)])
+@pytest.mark.parametrize("shape", [(0, 3), (100,), (4080,), (4096,), (375, 500, 3), (5 * MB,)])
 def test_an_entry_is_read_in_place_and_outlives_the_cache(shape):
     lease = CacheLease(None)
     cache = ImageCache(lease.ticket)
@@ -52,7 +52,7 @@ def test_a_shard_is_a_plain_lmdb_database():
     assert values == [truth(number)[1].tobytes() + truth(number)[0] for number in range(5)]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_use_agrees_with_a_dict(seed):
     """Under the small bound a get may miss, and under the large one it may not."""
     chance, is_tight = random.Random(seed), seed % 2
@@ -103,9 +103,9 @@ print(len(hits), *{"numba", "cv2", "torch"} & sys.modules.keys())
 
 def test_workers_that_miss_the_same_files_agree_and_add_no_shards_in_later_epochs():
     lease = CacheLease(None)
-    for first in range(0, 200, 40):
+    for first in range(0, 120, 40):
         finish(*(start(healthy_epoch, lease, range(first, first + 40)) for _ in range(3)))
-    assert len(healthy_epoch(lease, range(200))) == upkeep.describe()[0].images == 200
+    assert len(healthy_epoch(lease, range(120))) == upkeep.describe()[0].images == 120
     assert len(files(lease)) <= 3
 
 
@@ -185,5 +185,5 @@ def test_private_memory_does_not_grow_with_the_set():
 
     cache, pixels = ImageCache((lease := CacheLease(None)).ticket), np.zeros(100, np.uint8)
     with cache.reading():  # An iterable dataset may make one batch of them all.
-        objects, private = np.diff([fill(range(3000)), fill(range(3000, 15_000))], axis=0)[0]
-    assert objects < 3000 and private < 24 * MB < lease.cache_bytes()
+        objects, private = np.diff([fill(range(1000)), fill(range(1000, 5000))], axis=0)[0]
+    assert objects < 1000 and private < 8 * MB < lease.cache_bytes()

@@ -8,7 +8,7 @@ import pytest
 from loader_server.image_cache import folders
 from loader_server.image_cache.lease import CacheLease
 from tests.support.entries import MB, healthy_epoch
-from tests.support.servers import run
+from tests.support.servers import call
 
 
 @pytest.fixture
@@ -42,12 +42,12 @@ def test_status_shows_each_cache(other_cache):
     healthy_epoch(lease := CacheLease(None), range(17))
     earlier = other_cache("earlier")
     found = {
-        row.pop("path"): row for row in json.loads(run("status", "--json").stdout)["image_caches"]
+        row.pop("path"): row for row in json.loads(call("status", "--json").stdout)["image_caches"]
     }
     ours = {"bytes": lease.cache_bytes(), "images": 17, "loaders": 1, "owner": "this boot"}
     assert found[str(folders.current())] == ours
     assert found[str(earlier)]["owner"] == "an earlier boot"
-    (line,) = [line for line in run("status").stdout.splitlines() if "this boot" in line]
+    (line,) = [line for line in call("status").stdout.splitlines() if "this boot" in line]
     assert line.split()[0] == str(folders.current()) and line.split()[2:5] == ["MiB", "17", "1"]
 
 
@@ -57,14 +57,14 @@ def test_clean_deletes_earlier_boots_and_with_all_what_no_running_loader_holds(o
     other_cache("earlier")
     idle, busy = other_cache("idle", "another-host"), other_cache("busy", "a-third", is_leased=True)
     before = lease.cache_bytes()
-    assert "earlier boot" in run("clean").stdout and lease.cache_bytes() == before
+    assert "earlier boot" in call("clean").stdout and lease.cache_bytes() == before
     assert set(folders.existing()) == {idle, busy, folders.current()}
 
-    result = run("clean", "--all")
+    result = call("clean", "--all")
     assert result.returncode == 0 and result.stderr.count("Kept") == 2
     assert set(folders.existing()) == {busy, folders.current()}
     assert healthy_epoch(lease, range(110), fill=False) == set(range(100, 110))
 
     lease.close()
-    assert run("clean", "--all").returncode == 0 and lease.cache_bytes() == 0
+    assert call("clean", "--all").returncode == 0 and lease.cache_bytes() == 0
     assert not healthy_epoch(CacheLease(None), range(100, 110))

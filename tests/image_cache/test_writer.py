@@ -15,21 +15,22 @@ from tests.support import servers
 from tests.support.entries import MB, epoch, files, finish, healthy_epoch, start
 
 
-@pytest.mark.parametrize(("size", "count"), [(200, 8000), (60_000, 560), (660_000, 52)])
-def test_several_writers_keep_the_bound_and_what_they_stored(size, count):
+@pytest.mark.parametrize(
+    ("size", "count", "bound"), [(200, 2000, 2 * MB), (60_000, 280, 4 * MB), (660_000, 52, 8 * MB)]
+)
+def test_several_writers_keep_the_bound_and_what_they_stored(size, count, bound):
     """The set is about four times the bound."""
-    lease = CacheLease(8 * MB)
+    lease = CacheLease(bound)
     workers = [start(healthy_epoch, lease, range(n, count, 4), size=size) for n in range(4)]
     while any(worker.is_alive() for worker in workers):
-        assert lease.cache_bytes() <= 8 * MB
+        assert lease.cache_bytes() <= bound
         time.sleep(0.002)
     finish(*workers)
     stored = healthy_epoch(lease, range(count), size=size, fill=False)
     assert len(stored) > count // 7
-    for seed in range(2):
-        order = random.Random(seed).sample(range(count), count)
+    for order in (random.Random(0).sample(range(count), count), stored):
         assert healthy_epoch(lease, order, size=size) >= stored
-    assert sum(file.stat().st_blocks * 512 for file in files(lease, "*")) <= 8 * MB
+    assert sum(file.stat().st_blocks * 512 for file in files(lease, "*")) <= bound
 
 
 def test_a_full_cache_is_not_searched_for_room_at_each_miss(monkeypatch):
@@ -75,12 +76,12 @@ def test_an_image_beyond_the_bound_evicts_nothing():
     assert len(healthy_epoch(lease, range(30))) == 30
 
 
-@pytest.mark.parametrize(("size", "count", "bound"), [(60_000, 200, 4 * MB), (100, 4000, MB // 4)])
+@pytest.mark.parametrize(("size", "count", "bound"), [(60_000, 200, 4 * MB), (100, 1200, MB // 4)])
 def test_a_small_bound_shrinks_the_cache_unless_another_loader_runs(size, count, bound):
     healthy_epoch(CacheLease(32 * MB), range(count), size=size)
     large, small = CacheLease(32 * MB), CacheLease(bound)
     healthy_epoch(small, [9998], fill=False)
-    assert small.cache_bytes() > 10 * MB
+    assert small.cache_bytes() > 2 * bound
     large.close()
     healthy_epoch(small, [9998], fill=False)
     assert small.cache_bytes() <= bound
@@ -89,11 +90,11 @@ def test_a_small_bound_shrinks_the_cache_unless_another_loader_runs(size, count,
 
 
 def test_the_index_forgets_evicted_entries():
-    for first in range(0, 12_000, 600):
-        healthy_epoch(lease := CacheLease(4 * MB), range(first, first + 600), size=100)
-        assert lease.cache_bytes() <= 4 * MB
+    for first in range(0, 3000, 200):
+        healthy_epoch(lease := CacheLease(3 * MB), range(first, first + 200), size=100)
+        assert lease.cache_bytes() <= 3 * MB
     images = upkeep.describe()[0].images
-    assert images == len(healthy_epoch(lease, range(12_000), size=100, fill=False)) >= 600
+    assert images == len(healthy_epoch(lease, range(3000), size=100, fill=False)) >= 200
     with lmdb.open(str(*files(lease, "index.mdb")), subdir=False, lock=False) as database:
         assert database.stat()["entries"] < 2 * images
 

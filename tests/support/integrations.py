@@ -1,12 +1,10 @@
 """Runs of real trainers, each made once with torch's loader and once with ours.
 
-A run returns what the trainer saw and the loader that gave it. As a program under torchrun, with
-a folder of photos, this module saves every run of each rank, since one launch saves the imports.
+A run returns what the trainer saw and the loader that gave it.
 """
 
 import functools
 import os
-import sys
 from pathlib import Path
 
 import accelerate
@@ -204,10 +202,12 @@ RUNS = {
     "trainer": with_trainer,
 }
 
-if __name__ == "__main__":
+
+def save_runs(folder):
+    """Make every run on this rank, with the photos in the folder, and save them there."""
     results = {}
     for name, run in RUNS.items():
-        (theirs, _), (ours, loader) = run(sys.argv[1], False), run(sys.argv[1], True)
+        (theirs, _), (ours, loader) = run(folder, False), run(folder, True)
         keywords = [str(loader.device), loader.cache, loader.cache_bytes]
         results[name] = {"theirs": theirs, "ours": ours, "keywords": keywords, **loader.stats()}
-    torch.save(results, f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")
+    torch.save(results, f"{folder}/rank{os.environ['RANK']}.pt")

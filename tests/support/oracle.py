@@ -3,11 +3,13 @@
 import contextlib
 import random
 import re
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 
@@ -158,3 +160,22 @@ def attempt(function, *args):
         return function(*args)
     except Exception as error:
         return text_of(error)
+
+
+def decodings_in(function):
+    """Count the calls of the decoders of Pillow, simplejpeg, OpenCV and torchvision."""
+    calls = []
+
+    def note(frame, event, callee):
+        if event == "c_call":
+            calls.append(callee.__name__ in ("imread", "imdecode", "decode_image"))
+        elif event == "call" and frame.f_code.co_name == "_getdecoder":
+            calls.append(frame.f_back.f_code.co_qualname == "ImageFile.load")
+
+    with mock.patch.object(simplejpeg, "decode_jpeg", wraps=simplejpeg.decode_jpeg) as quick:
+        sys.setprofile(note)
+        try:
+            function()
+        finally:
+            sys.setprofile(None)
+    return sum(calls) + quick.call_count

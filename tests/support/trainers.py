@@ -1,7 +1,4 @@
-"""Trainers on real libraries, run under torchrun: trainers.py ADDRESS FOLDER.
-
-Each rank writes what it saw in each run. They share one launch, since imports are slow.
-"""
+"""`ZmqDataset` under real trainers. Importing this from `two_ranks` saves what the rank saw."""
 
 import contextlib
 import itertools

@@ -126,6 +126,12 @@ def test_each_level_has_its_count(paths, workers):
     assert "1 deferred, 2 drawn early, 3 cached" in str(loader)
 
 
+def test_a_sample_with_several_images_hides_no_plain_one(paths):
+    loader = DataLoader(Mapped(lambda n: [*map(rgb, paths[:n])], [3, 0, 0]), 3, collate_fn=list)
+    list(loader)
+    assert counts(loader) == {"deferred": 3, "plain": 2}
+
+
 def test_only_batches_that_were_handed_out_are_counted(paths):
     loader = DataLoader(Mapped(DEFERRED["v1"], paths), 2, num_workers=1)
     next(iter(loader))

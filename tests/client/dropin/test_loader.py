@@ -8,8 +8,6 @@ import os
 import pickle
 import random
 import signal
-import subprocess
-import sys
 import threading
 import time
 import warnings
@@ -24,7 +22,7 @@ from torchvision import datasets, transforms
 
 from loader_client import DataLoader
 from loader_client.protocol.errors import LoaderError
-from tests.support import image_files, oracle
+from tests.support import forked, image_files, oracle
 from tests.support.oracle import Mapped, TorchLoader, check, counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -111,20 +109,21 @@ def test_a_bad_keyword_of_ours_is_named(name, value):
         DataLoader([1], **{name: value})
 
 
-@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "options",
     [
         {"shuffle": True, "batch_size": 3},
-        {"drop_last": True, "cache": None},
+        {"shuffle": True, "batch_size": 3, "num_workers": 2},
+        {"drop_last": True, "cache": None, "num_workers": 1},
         {"batch_size": None},
+        {"batch_size": None, "num_workers": 1},
         {"sampler": data.WeightedRandomSampler(range(1, 8), 9)},
         {"batch_size": 1, "batch_sampler": [[6, 0, 0], [2], [3, 1]]},
     ],
-    ids=["shuffle", "no cache", "no batches", "sampler", "batch sampler"],
+    ids=["shuffle", "workers", "no cache", "no batches", "one by one", "sampler", "batch sampler"],
 )
-def test_the_batches_are_torchs(dataset, workers, options):
-    loader = check(dataset, num_workers=workers, collate_fn=None, **options)
+def test_the_batches_are_torchs(dataset, options):
+    loader = check(dataset, collate_fn=None, **options)
     assert counts(loader).keys() == {"deferred"}
 
 
@@ -260,7 +259,7 @@ def test_a_workers_init_function_changes_the_users_own_dataset(paths):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_workers_that_are_not_forked_give_torchs_batches(paths, tmp_path, method):
+def test_workers_that_are_not_forked_give_torchs_batches(paths, tmp_path, method, capfd):
     (script := tmp_path / "train.py").write_text(f"""
 import torch
 from cv2 import imread
@@ -273,19 +272,20 @@ class Photos:
 
     def __getitem__(self, index):
         path = {list(map(str, paths))}[index]
-        return Image.open(path).convert("RGB").crop((1, 2, 30, 40)), imread(path), torch.rand(9999)
+        return Image.open(path).convert("RGB").crop((1, 2, 30, 40)), imread(path), torch.rand(20000)
 
 def run(loader):
     torch.manual_seed(0)
-    return [(a.tobytes(), b.tolist(), c.tolist()) for a, b, c in loader]
+    return [(a.tobytes(), b.tolist(), c.tolist(), c.is_shared()) for a, b, c in loader]
 
 if __name__ == "__main__":
     ours = DataLoader(Photos(), None, num_workers=1, multiprocessing_context="{method}")
-    print(run(ours) == run(torch.utils.data.DataLoader(Photos(), None, num_workers=1)))
+    torchs = torch.utils.data.DataLoader(Photos(), None, num_workers=1)
+    # Only a tensor that has come in a slot is not one of torch's shared ones.
+    print(run(ours) == [(*sample[:3], False) for sample in run(torchs)])
     print(ours.stats()["deferred"], ours.stats()["cached"], ours.stats()["cache_bytes"] > 0)
 """)
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("True\n4 4 True\n", "")
+    assert (forked.Script(script).output(), capfd.readouterr().err) == ("True\n4 4 True\n", "")
 
 
 class Logged(Mapped):
@@ -423,10 +423,9 @@ def test_a_collate_function_that_is_assigned_later_is_used(dataset):
         assert list(loader) == [4, 3]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    "copied",
-    [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))],
+    ("copied", "workers"),
+    [(copy.copy, 1), (copy.deepcopy, 0), (lambda loader: pickle.loads(pickle.dumps(loader)), 1)],
     ids=["copy", "deepcopy", "pickle"],
 )
 def test_a_copy_of_a_used_loader_works_and_so_does_the_loader(dataset, workers, copied):

@@ -3,14 +3,11 @@
 import io
 import os
 import shutil
-import sys
 import warnings
-from unittest import mock
 
 import cv2
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 from PIL import Image, ImageFile
 from torchvision import io as vision
@@ -18,7 +15,7 @@ from torchvision import transforms
 
 from loader_client import DataLoader
 from tests.support import data, image_files, oracle
-from tests.support.oracle import Mapped, TorchLoader, attempt, check, counts
+from tests.support.oracle import Mapped, TorchLoader, attempt, check, counts, decodings_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:Palette images")
 to_tensor = transforms.ToTensor()
@@ -52,25 +49,6 @@ def read_by_all(path):
 def paths(tmp_path_factory):
     kinds = ["colour.jpg", "turned.jpg", "grey.jpg", "colour.png", "palette.png", "alpha.webp"]
     return image_files.written(tmp_path_factory.mktemp("images"), kinds)
-
-
-def decodings_in(function):
-    """Count the calls of the decoders of Pillow, simplejpeg, OpenCV and torchvision."""
-    calls = []
-
-    def note(frame, event, callee):
-        if event == "c_call":
-            calls.append(callee.__name__ in ("imread", "imdecode", "decode_image"))
-        elif event == "call" and frame.f_code.co_name == "_getdecoder":
-            calls.append(frame.f_back.f_code.co_qualname == "ImageFile.load")
-
-    with mock.patch.object(simplejpeg, "decode_jpeg", wraps=simplejpeg.decode_jpeg) as quick:
-        sys.setprofile(note)
-        try:
-            function()
-        finally:
-            sys.setprofile(None)
-    return sum(calls) + quick.call_count
 
 
 def test_each_reader_and_flag_gets_its_own_bytes_of_every_kind_of_file(tmp_path):

@@ -1,15 +1,15 @@
 """The collate function that warns when torch's own loader calls it."""
 
 import copy
+import functools
 import pickle
-import subprocess
-import sys
 import warnings
 
 import pytest
 from torch.utils.data import DataLoader
 
 from loader_client.dropin.loader import WarningCollate
+from tests.gpu.checks import run
 
 
 def test_torchs_loader_gets_its_batches_and_one_warning_that_names_the_integrations():
@@ -23,15 +23,18 @@ def test_torchs_loader_gets_its_batches_and_one_warning_that_names_the_integrati
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_and_epochs_share_the_one_warning(method):
-    code = f"""
-from torch.utils.data import DataLoader
-from loader_client.dropin.loader import WarningCollate
-options = dict(num_workers={2 if method == "fork" else 1}, multiprocessing_context="{method}")
-loader = DataLoader(range(5), 2, collate_fn=WarningCollate(sum), **options)
-print(*loader, *loader)
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stdout == "1 5 4 1 5 4\n" and done.stderr.count("was rebuilt as torch's") == 1
+    def check():
+        collate = WarningCollate(sum)
+        raising = functools.partial(warnings.simplefilter, "error", UserWarning)
+        options = {"num_workers": 1, "multiprocessing_context": method, "worker_init_fn": raising}
+        batches = iter(DataLoader(range(5), 2, collate_fn=collate, **options))
+        with pytest.raises(UserWarning, match="was rebuilt as torch's"):
+            next(batches)
+        assert list(batches) == [5, 4]
+        assert list(DataLoader(range(5), 2, collate_fn=collate)) == [1, 5, 4]
+
+    # It runs in a child, where a warning is an error, as spawning leaves a tracker of resources.
+    assert (outcome := run(check)) == "passed", outcome
 
 
 def test_a_call_by_the_user_or_by_another_collator_is_silent():

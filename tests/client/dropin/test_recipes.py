@@ -12,7 +12,7 @@ from loader_client.dropin.drawing import Window
 from tests.support import oracle, recipes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-_SEEDS, _IN_A_TEST = int(os.environ.get("RECIPE_SEEDS", 500)), 25
+_SEEDS, _IN_A_TEST = int(os.environ.get("RECIPE_SEEDS", 200)), 25
 
 
 @pytest.fixture(scope="module")

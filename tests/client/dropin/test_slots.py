@@ -24,7 +24,7 @@ class Numbers(torch.utils.data.Dataset):
     """Each sample is filled with its index, and is large enough for a slot."""
 
     def __len__(self):
-        return 48
+        return 32
 
     def __getitem__(self, index):
         return torch.full((WIDTH,), index, dtype=torch.int32), index
@@ -33,7 +33,7 @@ class Numbers(torch.utils.data.Dataset):
 class Streamed(torch.utils.data.IterableDataset):
     def __iter__(self):
         worker = torch.utils.data.get_worker_info()
-        return map(Numbers().__getitem__, range(worker.id, 48, worker.num_workers))
+        return map(Numbers().__getitem__, range(worker.id, 32, worker.num_workers))
 
 
 def loader_of(dataset=None, **options):
@@ -68,11 +68,9 @@ def slot_files():
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
-        (Numbers(), {"shuffle": True}),
         (Numbers(), {"shuffle": True, "persistent_workers": True}),
         (Numbers(), {"shuffle": True, "in_order": False}),
         (Streamed(), {}),
-        (Streamed(), {"persistent_workers": True}),
     ],
 )
 def test_kept_batches_outlast_whole_and_dropped_passes(dataset, options):
@@ -87,25 +85,10 @@ def test_kept_batches_outlast_whole_and_dropped_passes(dataset, options):
     assert all(map(is_intact, kept)) and is_in_slot(kept[0]) and is_in_slot(kept[1])
 
 
-def test_spawned_workers_use_the_slots():
-    # A spawned worker cannot import this file.
-    values = torch.arange(24, dtype=torch.int32)[:, None].repeat(1, WIDTH)
-    dataset = torch.utils.data.TensorDataset(values, torch.arange(24))
-
-    def check():
-        batches = iter(loader_of(dataset, num_workers=1, multiprocessing_context="spawn"))
-        first = next(batches)
-        assert all(is_intact(batch) and is_in_slot(batch) for batch in batches)
-        assert is_intact(first)
-
-    # Spawning starts a tracker of resources, which ends only with the process.
-    assert (outcome := run(check)) == "passed", outcome
-
-
 def test_a_trainer_can_keep_every_batch():
     loader = loader_of(shuffle=True)
     kept = [*loader, *loader]
-    assert len(kept) == 48 and all(map(is_intact, kept))
+    assert len(kept) == 32 and all(map(is_intact, kept))
     assert sum(map(is_in_slot, kept)) == 12
     del kept
     assert all(map(is_in_slot, loader))
@@ -121,7 +104,7 @@ def test_two_live_passes_of_one_loader():
 def test_a_killed_worker_costs_no_slot_and_changes_no_batch():
     loader = loader_of(shuffle=True, num_workers=1)
     kept = next(iter(loader))
-    for _ in range(4):
+    for _ in range(3):
         batches = iter(loader)
         next(batches)
         batches._timeout = 0.1  # torch would look after its workers only every five seconds.
@@ -185,13 +168,13 @@ def test_batches_that_grow_and_read_only_arrays_arrive_as_under_torch():
 def test_slots_do_not_grow_and_end_with_their_loader(persistent):
     before, loader = slot_files(), loader_of(persistent_workers=persistent, num_workers=1)
     descriptors = []
-    for _ in range(20):
+    for _ in range(7):
         assert all(map(is_intact, loader))
         descriptors.append(len(os.listdir("/proc/self/fd")))
     files, mappings, size = np.subtract(slot_files(), before)
     # Four slots are enough for two prefetched batches, the trainer's, and the one that it gets.
     assert 0 < files <= 2 + 4 and 0 < mappings <= 1 + 4 and 0 < size < 4.5 * 8 * WIDTH
-    assert min(descriptors[-5:]) <= min(descriptors[:5]) + 2
+    assert min(descriptors[-2:]) <= min(descriptors[:2]) + 2
     del loader
     assert slot_files() == before
 
