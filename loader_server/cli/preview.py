@@ -18,7 +18,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import PARTNERS, Schema
 from loader_server import plugins
 from loader_server.cli.build import store_of
-from loader_server.fields.boxes import Boxes
+from loader_server.fields.objects import Boxes
 from loader_server.fields.points import Points
 from loader_server.fields.table import INDEX
 from loader_server.messages import say

@@ -6,19 +6,19 @@ give. Ops then move it as they move any mask.
 
 import array
 import copy
-import functools
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+import pycocotools.mask
 
 from loader_client.protocol import limits
 from loader_client.protocol.fields import BOX_MASKS
 from loader_server import kernels
 from loader_server.problems import BAD_MASK, Fault
 
+_coco: Any = pycocotools.mask
 # pycocotools rounds a corner to a fifth of a pixel, so a store keeps whole fifths.
 _FIFTHS = 5
 # It takes memory for each fifth along a polygon's edges.
@@ -60,24 +60,19 @@ class InstanceMask(msgspec.Struct, array_like=True, gc=False):
             # pycocotools adds a half and rounds towards zero, which gives these numbers back.
             fifths = (np.frombuffer(polygon, "<i4") for polygon in self.polygons)
             corners = [(numbers - (numbers < 0)) / _FIFTHS for numbers in fifths]
-            parts = _coco().frPyObjects(corners, self.height, self.width)
-            self.runs = (_coco().merge(parts) if parts[1:] else parts[0])["counts"]
+            parts = _coco.frPyObjects(corners, self.height, self.width)
+            self.runs = (_coco.merge(parts) if parts[1:] else parts[0])["counts"]
         return self.runs
 
     def run_lengths(self) -> np.ndarray:
         return kernels.instances.runs_of(np.frombuffer(self.text(), np.uint8))
 
 
-@functools.cache
-def _coco() -> Any:
-    return importlib.import_module("pycocotools.mask")
-
-
 def segmentation_of(given: object) -> Segmentation | None:
     """Read COCO's polygons or run lengths, or an H x W array. Return None if there is nothing."""
     try:
         if isinstance(given, np.ndarray):
-            runs = _coco().encode(np.asfortranarray(given, np.uint8))["counts"]
+            runs = _coco.encode(np.asfortranarray(given, np.uint8))["counts"]
             return Segmentation(runs=runs, size=(given.shape[1], given.shape[0]))
         if isinstance(given, Mapping):
             return _of_runs(given["counts"], *map(int, given["size"]))
@@ -102,7 +97,7 @@ def _of_runs(counts: Any, height: int, width: int) -> Segmentation:
         return Segmentation(fault=f"has run lengths that do not add up to {width} x {height}")
     if not is_text:
         plain = {"counts": lengths.tolist(), "size": [height, width]}
-        text = _coco().frPyObjects(plain, height, width)["counts"]
+        text = _coco.frPyObjects(plain, height, width)["counts"]
     return Segmentation(runs=text, size=(width, height))
 
 
@@ -128,7 +123,7 @@ def box_of(found: Segmentation) -> tuple[float, ...]:
     if found.polygons:
         corners = np.frombuffer(b"".join(found.polygons)).reshape(-1, 2)
         return *corners.min(axis=0).tolist(), *corners.max(axis=0).tolist()
-    left, top, width, height = _coco().toBbox({"counts": found.runs, "size": found.size[::-1]})
+    left, top, width, height = _coco.toBbox({"counts": found.runs, "size": found.size[::-1]})
     return float(left), float(top), float(left + width), float(top + height)
 
 
@@ -159,7 +154,7 @@ def stored(found: Segmentation, size: Sequence[int], frame: Sequence[float]) -> 
 
 
 def _unless_empty(mask: InstanceMask) -> InstanceMask:
-    if not _coco().area({"counts": copy.copy(mask).text(), "size": [mask.height, mask.width]}):
+    if not _coco.area({"counts": copy.copy(mask).text(), "size": [mask.height, mask.width]}):
         raise ValueError("covers no pixel of its image")
     return mask
 

@@ -36,8 +36,8 @@ class Geometry(NamedTuple):
     sizes: np.ndarray
     mirror: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Geometry":
-        sizes = self.sizes.take(rows, axis=1)
+    def take(self, rows: np.ndarray | slice) -> "Geometry":
+        sizes = np.ascontiguousarray(self.sizes[:, rows])
         return Geometry(self.matrices[rows], self.fences[rows], sizes, self.mirror)
 
 

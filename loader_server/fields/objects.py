@@ -1,8 +1,8 @@
-"""Any number of objects for each sample. One object has a schema of its own, its `members`.
+"""A sample's one box, or any number of objects, each of which has the schema `members`.
 
-The field's shape is the most objects in a sample and the points of each, and its names are those
-of the classes. A store keeps a sample's records end to end, as it does a text's bytes, and its
-masks as a further text.
+The shape of a field of objects is the most in a sample and the points of each, and its names are
+those of the classes. A store keeps a sample's records end to end, as it does a text's bytes, and
+its masks as a further text.
 """
 
 import functools
@@ -14,10 +14,36 @@ from msgspec.structs import replace
 
 from loader_client.protocol import fields as keys
 from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BITS, BOX_KEYS, Field, Schema
-from loader_server.fields.boxes import Boxes
+from loader_server import kernels
 from loader_server.fields.classes import Classes
-from loader_server.fields.kind import BLANK_BYTES, Arrays, Kind, Numbers
+from loader_server.fields.kind import BLANK_BYTES, Arrays, Geometry, Kind, LabelKind, Numbers
 from loader_server.fields.points import Points
+
+
+class Boxes(LabelKind):
+    """A box is x1, y1, x2 and y2, counted on pixel edges."""
+
+    name = "boxes"
+    is_moved = True
+
+    def write(self, field: Field, columns: Arrays, geometry: Geometry, out: Arrays) -> None:
+        out[field.name][:] = self.moved(columns[field.name], geometry)[0]
+
+    @staticmethod
+    def moved(boxes: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+        """Return the boxes in their outputs, and the share that is left of each."""
+        out, shares = np.empty_like(boxes), np.empty(len(boxes))
+        kernels.frames.move_boxes(*geometry[:3], boxes, out, shares)
+        return out, shares
+
+    @staticmethod
+    def shares(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return how much of each box lies on an image of its size."""
+        box = boxes.astype(np.float64)
+        cut = np.clip(box[:, 2:], 0, sizes) - np.clip(box[:, :2], 0, sizes)
+        area = (box[:, 2:] - box[:, :2]).prod(axis=1)
+        return np.where(area > 0, cut.prod(axis=1) / np.maximum(area, 1e-9), 1.0)
+
 
 _CLASSES = Classes()
 _KINDS = {kind.name: kind for kind in (Boxes(), _CLASSES, Numbers(), Points())}

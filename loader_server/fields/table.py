@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field, Schema
-from loader_server.fields.boxes import Boxes
 from loader_server.fields.classes import Classes
 from loader_server.fields.image import Bands, Image, Raster
 from loader_server.fields.kind import Kind, Numbers, PixelKind, Text
 from loader_server.fields.mask import Depth, Mask
-from loader_server.fields.objects import Objects
+from loader_server.fields.objects import Boxes, Objects
 from loader_server.fields.points import Points
 
 _K = TypeVar("_K", bound=Kind)

@@ -105,18 +105,15 @@ def workspace(spec: Spec, program: Program, room: Room, count: int, final: Array
     return work
 
 
-def _is_wide_map(array: Array) -> bool:
-    return array.dtype == "int64" and len(array.shape) > 2 and 0 not in array.shape
-
-
 def narrowed(arranged: Arrangement, out: np.ndarray) -> Arrangement:
     """Give each finished map of int64 the smallest type that holds it, and close the gaps."""
-    if not any(map(_is_wide_map, arranged.arrays)):
+    wide = [x for x in arranged.arrays if x.dtype == "int64" and x.shape[2:] and all(x.shape)]
+    if not wide:
         return arranged
     moved, end = [], 0
     for array in arranged.arrays:
         values, new = array.within(out), msgspec.structs.replace(array, offset=end)
-        if _is_wide_map(array):
+        if array in wide:
             low, high = values.min(), values.max()
             fits = (x for x in _WHOLE_TYPES if np.iinfo(x).min <= low and high <= np.iinfo(x).max)
             new = new.sent_as(next(fits))

@@ -13,8 +13,8 @@ from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.image import UNBOUNDED, bands_of
 from loader_server.fields.mask import Depth, Mask
 
-# Each field's fill by its name, unless it is 0. It is a colour that is packed as RGBX, a class,
-# the bits of a depth, or a float for each band.
+# This has each field's fill by its name, unless that is 0. A fill is a colour that is packed as
+# RGBX, a class, the bits of a depth, or a float for each band.
 Fills: TypeAlias = dict[str, Any]
 # In a dict of fills, these keys stand for all fields of their sort that it does not name.
 _TARGETS, _MASKS = "target_image", "mask"
@@ -43,15 +43,13 @@ def _given(op: ops.Op, field: Field) -> Any:
 
 def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
     given, name = _given(op, field), name_of(op)
-    values, count = (
-        np.array(given, float).ravel(),
-        1 if field.kind == Mask.name else bands_of(field),
-    )
-    if len(values) not in (1, count) or field.kind == Mask.name and values[0] % 1:
-        wanted = "one whole number" if field.kind == Mask.name else f"one number, or {count}"
+    values, is_mask = np.array(given, float).ravel(), field.kind == Mask.name
+    count = 1 if is_mask else bands_of(field)
+    if len(values) not in (1, count) or is_mask and values[0] % 1:
+        wanted = "one whole number" if is_mask else f"one number, or {count}"
         raise LoaderError(f"The fill of {name} for {printable(field.name)} must be {wanted}.")
     if field.kind in (Mask.name, Depth.name):
-        return int(values[0] if field.kind == Mask.name else np.float32(values[0]).view(np.int32))
+        return int(values[0] if is_mask else np.float32(values[0]).view(np.int32))
     if normalize is not None and field.is_picture:
         if count_of_values(normalize) not in (1, count):
             return 0  # `rules.check_pixels` refuses it, if the field is served.
@@ -72,7 +70,7 @@ def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
 
 
 def fills_of(op: ops.Op, schema: Schema, normalize: ops.Normalize | None = None) -> Fills:
-    """`normalize` is the one before the op, if there is one."""
+    """Return an op's fills. `normalize` is the one before it, if there is one."""
     fields, fill = Schema(field for field in schema if field.scale), getattr(op, "fill", None)
     known = dict.fromkeys([IMAGE, _TARGETS, _MASKS, *fields.names])
     if isinstance(fill, dict) and (unknown := fill.keys() - known):
@@ -91,10 +89,11 @@ def of_chain(flat: Sequence[ops.Op], schema: Schema) -> dict[int, Fills]:
         normalize = op if isinstance(op, ops.Normalize) else normalize
         if not fills_frame(op) and not isinstance(op, ops.CenterCrop):
             continue
-        own = fills_of(op, schema, normalize)
-        if has_mosaic(flat) and first and not (normalize or op._effect.warps):
-            own = first | own
-        if first is None and fills_frame(op) and not (normalize or op._effect.warps):
-            first = own
-        found[id(op)] = own
+        found[id(op)] = given = fills_of(op, schema, normalize)
+        if normalize or op._effect.warps:
+            continue
+        if first and has_mosaic(flat):
+            found[id(op)] = first | given
+        if first is None and fills_frame(op):
+            first = given
     return {id(op): found.get(id(op), first or {}) for op in flat}

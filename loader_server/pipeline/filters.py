@@ -12,20 +12,14 @@ from loader_server.kernels import rotated
 
 
 class Filter(NamedTuple):
-    """How the pixels around a point are weighed.
-
-    Attributes:
-        pieces: Where the axes are filtered apart, as `kernels.taps` takes them. The filter grows
-            with the shrink.
-        sampler: Where the image is rotated.
-    """
+    """`pieces` weigh an upright image's pixels in `kernels.taps`. `sampler` is for a rotation."""
 
     pieces: np.ndarray
     sampler: int
 
 
 def _lanczos(whole: int) -> np.ndarray:
-    """The piece from this distance. Rounding its terms keeps them the same on every machine."""
+    """Return the piece that starts at this distance. Rounding keeps it the same on all machines."""
     rests = (1 + chebyshev.chebpts1(8)) / 2
     weights = np.sinc(whole + rests) * np.sinc((whole + rests) / 3)
     return np.rint(np.polyfit(rests, weights, 7) * 2.0**20) * 2.0**-20
@@ -40,9 +34,7 @@ FILTERS = {
     "bicubic": Filter(_CUBIC, rotated.BICUBIC),
     "lanczos": Filter(np.stack([_lanczos(whole) for whole in range(3)], axis=1), rotated.BICUBIC),
     # Pillow's affine maps have a = -1, also where they only shift.
-    "affine": Filter(
-        np.array([[1.0, -1.0], [-2.0, 2.0], [0.0, -1.0], [1.0, 0.0]]), rotated.BICUBIC
-    ),
+    "affine": Filter(np.array([[1.0, -1], [-2, 2], [0, -1], [1, 0]]), rotated.BICUBIC),
 }
 
 
@@ -62,7 +54,7 @@ class Sampling(NamedTuple):
 
     @property
     def arguments(self) -> tuple[np.ndarray, int, float]:
-        """As `resample.draw` takes it."""
+        """The three arguments for `resample.draw`."""
         return FILTERS[self.filter].pieces, self.sampler, self.filter_from
 
     @property
@@ -78,7 +70,7 @@ def of_resize(name: str, antialias: bool = True) -> Sampling:
 
 
 def of_warp(name: str) -> Sampling:
-    """An affine map takes one sample for each pixel, however much it shrinks, as Pillow's does."""
+    """Return an affine map's sampling. Like Pillow's, it does not filter as it shrinks."""
     name = "affine" if FILTERS[name].sampler == rotated.BICUBIC else name
     return Sampling(name, FILTERS[name].sampler, math.inf)
 

@@ -5,14 +5,13 @@ mask goes through the passes of its image, and is drawn only where it may be see
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loader_client.protocol.fields import BOX_LABELS, BOX_MASKS, BOXES, DTYPES, Schema
-from loader_server.fields.boxes import Boxes
 from loader_server.fields.kind import Arrays, Geometry, LabelKind
-from loader_server.fields.objects import key_of
+from loader_server.fields.objects import Boxes, key_of
 from loader_server.fields.table import having
 from loader_server.kernels import frames, instances
 from loader_server.kernels.stages import CUT, EDGE, MODE, OPEN, WIDTH
@@ -54,7 +53,7 @@ class Routes:
     def __init__(self, first: np.ndarray, later: Sequence[Pass], sizes: np.ndarray) -> None:
         self._first, self._sizes = first, sizes.T.astype(int).tolist()
         self._later = [(each.active, each.stages(for_masks=True)) for each in later[::-1]]
-        self._routes: dict[tuple[int, int], tuple[object, ...]] = {}
+        self._routes: dict[tuple[int, int], tuple[Any, ...]] = {}
 
     def are_reframed(self, geometry: Geometry) -> np.ndarray:
         """Return for each output whether it is rotated, cropped, reflected or a mosaic."""
@@ -73,7 +72,7 @@ class Routes:
             route = self._routes[layer, stride] = self._route(scene.owners.item(row), layer, stride)
         return instances.draw(mask.run_lengths(), mask.width, mask.height, *route)
 
-    def _route(self, output: int, layer: int, stride: int) -> tuple[object, ...]:
+    def _route(self, output: int, layer: int, stride: int) -> tuple[Any, ...]:
         """Return the stages of all passes, which of them end a pass, and the drawn size."""
         later = [stages[output] for active, stages in self._later if active[output]]
         parts = [part[part[:, MODE] != OPEN] for part in (*later, self._first[layer])]

@@ -59,7 +59,8 @@ class Pass:
     @functools.cached_property
     def is_uniform(self) -> bool:
         """Whether all samples have the same sampling and fills."""
-        return all(items.count(items[0]) == len(items) for items in (self.samplings, self.fills))
+        samplings, fills = self.samplings, self.fills
+        return samplings.count(samplings[0]) == fills.count(fills[0]) == len(fills)
 
     def stages(self, scale: int = 1, for_masks: bool = False) -> np.ndarray:
         """Return the kernels' stages for a field with `scale` pixels for each of the frame's."""

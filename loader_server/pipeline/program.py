@@ -19,7 +19,7 @@ from loader_server.pipeline.operations.labels import changed_fields
 # These change the frame's size at random, so a resize after them has a random scale.
 _RANDOM_FRAMES = ops.RandomIoUCrop, ops.RandomZoomOut
 # Later ops join the resampling of these.
-_WINDOWS = ops.CropToLandmarks, ops.CropToBox, ops.AlignToLandmarks, ops.Mosaic
+WINDOWS = ops.CropToLandmarks, ops.CropToBox, ops.AlignToLandmarks, ops.Mosaic
 
 
 class Program:
@@ -151,7 +151,7 @@ def resamples_at_random(chain: Sequence[ops.Op]) -> bool | None:
     """Return whether each sample's first resampling is random, or None if some get none."""
     has_random_frame = False
     for start, op in enumerate(chain):
-        if isinstance(op, _WINDOWS):
+        if isinstance(op, WINDOWS):
             return any(map(_is_random, _rules.flatten(chain[start:])))
         if _drawn_ranges(op):
             return has_random_frame or _is_random(op)

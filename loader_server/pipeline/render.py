@@ -25,8 +25,7 @@ from loader_server.pipeline.filters import Sampling
 from loader_server.pipeline.objects import Scene
 from loader_server.pipeline.operations.table import follow_all
 from loader_server.pipeline.pixels import BlobReader, Inputs
-from loader_server.pipeline.plan import Outputs, Plan
-from loader_server.pipeline.planner import Partners, Planner
+from loader_server.pipeline.planner import Outputs, Planner
 from loader_server.pipeline.program import compile_views
 from loader_server.pipeline.results import ResultCache
 from loader_server.pipeline.spec import Spec
@@ -47,6 +46,7 @@ class PlannedBatch(NamedTuple):
 
     inputs: Inputs
     labels: Arrays
+    texts: Texts
     views: list[View]
     arrangement: Arrangement
     changes: dict[int, list[Change]]
@@ -76,10 +76,8 @@ class Renderer:
         self._columns |= {"box"}.intersection(store.schema.names)
         self._texts = {field.name: store.layout.texts[field.name] for field in read.of_kind(TEXT)}
         self._mirror = np.array(mirror.order or range(num_points(fields)), np.int64)
-        self._objects, self._has_mosaic = (
-            fields.of_kind(OBJECTS.name),
-            _rules.has_mosaic(spec.chain),
-        )
+        self._objects = fields.of_kind(OBJECTS.name)
+        self._has_mosaic = _rules.has_mosaic(spec.chain)
         # An output has at most so many boxes, and all views' records of them take so many bytes.
         self.most_boxes = sum(x.shape[0] for x in self._objects) * (1 + PARTNERS * self._has_mosaic)
         box_bytes = sum(record_type(field.shape[1]).itemsize for field in self._objects)
@@ -96,10 +94,8 @@ class Renderer:
         self._inputs = functools.partial(Inputs, reader, pixel_fields, may_approximate)
         shared = arrangement.shared_keys(fields, programs[0])
         arrange = functools.partial(arrangement.arrange, spec, shared, programs)
-        self._arrange, self._results = (
-            functools.lru_cache(1)(arrange),
-            ResultCache(spec.cache_bytes),
-        )
+        self._arrange = functools.lru_cache(1)(arrange)
+        self._results = ResultCache(spec.cache_bytes)
 
     def _scene(self, rows: StoredRows, with_masks: bool) -> Scene | None:
         """Return the samples' objects. With `InstanceMasks`, those without a mask are left out."""
@@ -125,7 +121,7 @@ class Renderer:
         indices: np.ndarray,
         partners: np.ndarray | None,
         is_trial: bool = False,
-    ) -> tuple[list[Plan], StoredRows, Arrays]:
+    ) -> tuple[list[Planner], StoredRows, Arrays]:
         """Return each view's plan, and the samples' rows and labels. A trial refuses nothing."""
         rows, others = self.store.rows(indices), None
         for key in () if is_trial else self.blanks:
@@ -139,7 +135,7 @@ class Renderer:
             if partners is None:  # The next samples of the batch stand in.
                 partners = np.stack([np.roll(indices, -1 - n) for n in range(PARTNERS)], axis=1)
             theirs = self.store.rows(partners.ravel())
-            others = Partners(theirs.indices, _sizes(theirs), self._scene(theirs, not is_trial))
+            others = theirs.indices, _sizes(theirs), self._scene(theirs, not is_trial)
         labels = {name: rows.records["labels"][name].copy() for name in self._columns}
         scene, name_of, plans = self._scene(rows, not is_trial), self._namer(rows), []
         for view, program in enumerate(self.programs):
@@ -159,7 +155,7 @@ class Renderer:
                 sizes = np.rint(planner.sizes * [whole["scale_x"], whole["scale_y"]])
                 planner.resize(planner.everyone, sizes.clip(1), Sampling())
             follow_all(program.chain, planner, program.on_sources)
-            plans.append(planner.finish())
+            plans.append(planner)
         return plans, rows, labels
 
     def slot_bytes(self) -> int:
@@ -191,7 +187,7 @@ class Renderer:
         return self.prepare_plans(*self.plan(seed, epoch, positions, indices, partners))
 
     def prepare_plans(
-        self, plans: list[Plan], rows: StoredRows, labels: Arrays, size: Size | None = None
+        self, plans: list[Planner], rows: StoredRows, labels: Arrays, size: Size | None = None
     ) -> PlannedBatch:
         """Go on from `plan`. With a `size` to arrange the batch for, its samples may differ."""
         name_of, views = self._namer(rows), []
@@ -208,10 +204,14 @@ class Renderer:
         arranged = self._arrange(tuple(view.room for view in views), len(rows.indices), as_bytes)
         text_bytes = sum(np.diff(self.store.spans(rows, x)).sum() for x in self._texts.values())
         arrangement.check_size(arranged.size + text_bytes)
+        texts = {
+            name: [text.decode(errors="replace") for text in self.store.texts(rows, place)]
+            for name, place in self._texts.items()
+        }
         maskless = self.store.description.maskless if self.programs[0].mask_stride else ""
         arrangement.check_masks(arranged.arrays)
         inputs.notices += filter(None, [maskless, self._results.failure])
-        return PlannedBatch(inputs, labels, views, arranged, {})
+        return PlannedBatch(inputs, labels, texts, views, arranged, {})
 
     def _read_partners(self, buffers: int, indices: np.ndarray, windows: np.ndarray) -> Inputs:
         return self._inputs(self.store.rows(indices), windows, buffers)
@@ -221,11 +221,11 @@ class Renderer:
         all_inputs, arrays = _all_inputs(batch.inputs, batch.views), batch.arrangement.arrays
         for inputs in all_inputs:
             inputs.verify()
-        texts, count, writers = self.texts(batch), len(batch.inputs.rows.indices), []
+        count, writers = len(batch.inputs.rows.indices), []
         for number, view in enumerate(batch.views):
             final = {array.key: array.within(out) for array in arrays if array.view in (number, -1)}
             work = arrangement.workspace(self.spec, view.program, view.room, count, final)
-            writers.append(self.writer(batch, view, final, work, texts, progress))
+            writers.append(self.writer(batch, view, final, work, progress))
         # Several views take each sample in turn, so that it is decoded once.
         step = count if len(writers) == 1 else 1
         try:
@@ -239,31 +239,17 @@ class Renderer:
         for number, array in enumerate(arrays if any(deferred) else ()):
             if changes := deferred[max(array.view, 0)].get(array.key):
                 batch.changes[number] = changes
-        return {name: strings for name, strings in texts.items() if self.spec.wants(name)}
-
-    def texts(self, batch: PlannedBatch) -> Texts:
-        rows = batch.inputs.rows
-        encoded = {name: self.store.texts(rows, place) for name, place in self._texts.items()}
-        return {name: [x.decode(errors="replace") for x in encoded[name]] for name in encoded}
+        return {name: strings for name, strings in batch.texts.items() if self.spec.wants(name)}
 
     def writer(
-        self,
-        batch: PlannedBatch,
-        view: View,
-        final: Arrays,
-        work: Arrays,
-        texts: Texts,
-        progress: np.ndarray,
+        self, batch: PlannedBatch, view: View, final: Arrays, work: Arrays, progress: np.ndarray
     ) -> ViewWriter:
         """Return a view's writer, which has written the labels."""
         program = view.program
         facts = view.size, program.band_terms, view.name_of, program.inputs, program.mask_stride
-        outputs = Outputs(final, work, texts, *facts)
-        writer = ViewWriter(
-            ViewJob(self.spec, view, batch.inputs, outputs, progress, self._results)
-        )
-        writer.write_labels(self._labels, batch.labels)
-        return writer
+        outputs = Outputs(final, work, batch.texts, *facts)
+        job = ViewJob(self.spec, view, batch.inputs, outputs, progress, self._results)
+        return ViewWriter(job, self._labels, batch.labels)
 
 
 def _sizes(rows: StoredRows) -> np.ndarray:

@@ -15,7 +15,7 @@ from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, kind_of, num_points
 from loader_server.pipeline.operations.geometry import template_of
 
-# These colour ops have a meaning for any bands, for any three, and for 8 bits alone.
+# In turn, these colour ops have a meaning for any bands, for any three, and only for 8 bits.
 _FOR_ANY = (ops.GaussianBlur, ops.Custom)
 _CONVERSIONS = (ops.Grayscale, ops.ToBGR, ops.RandomGrayscale)
 _ON_LEVELS = (ops.RandomPosterize, ops.RandomEqualize)
@@ -54,7 +54,7 @@ def check_pixels(op: ops.Op, field: Field, bands: int) -> None:
 
 
 def check_scale_is_plain(chain: Sequence[ops.Op], key: str) -> None:
-    """Refuse own code between ToTensor and Normalize, for a picture whose files have 16 bits."""
+    """Refuse the user's code between ToTensor and Normalize on a picture of 16 bits."""
     is_doubtful = False
     for op in chain:
         is_stock = isinstance(op, PythonStep) and op.is_stock

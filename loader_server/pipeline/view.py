@@ -11,7 +11,7 @@ from loader_server.pipeline.arrangement import Room, Size
 from loader_server.pipeline.objects import PlacedObjects
 from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Inputs
-from loader_server.pipeline.plan import Adjustments, Layers, Plan
+from loader_server.pipeline.planner import CanvasStep, Layers, Planner
 from loader_server.pipeline.program import Program
 
 # It gives the inputs of some samples, from their numbers in the store and their windows.
@@ -67,36 +67,46 @@ class Composition:
 
 
 class View:
-    """`composition` is there if outputs are made of patches, and `objects` if the data has any."""
+    """A finished plan, and what follows from it.
+
+    Attributes:
+        first: The pass that reads the store. The later ones stand among the `steps`.
+        is_fixed: No op drew a random number, and no sample depends on the rest of its batch.
+        needs_whole: Which samples have a change of `of_sources` that goes by all of their image.
+    """
 
     def __init__(
-        self, program: Program, plan: Plan, size: Size, name_of: Callable[[int], str], read: Read
+        self, program: Program, plan: Planner, size: Size, name_of: Callable[[int], str], read: Read
     ) -> None:
-        for drawing in plan.passes:
-            _check_numbers(drawing, name_of)
         self.program, self.plan, self.size, self.name_of = program, plan, size, name_of
-        self.composition = Composition(plan.first, plan.layers, read) if plan.layers else None
-        self.objects = PlacedObjects(plan.scene, plan.geometry, plan.routes) if plan.scene else None
+        self.passes, self.geometry = plan.passes(), plan.geometry()
+        self.steps: list[CanvasStep | Pass] = []
+        for number, drawing in enumerate(self.passes):
+            _check_numbers(drawing, name_of)
+            self.steps += [drawing, *plan.steps_after[number]]
+        self.first = first = self.passes[0]
+        self.steps, self.is_fixed = self.steps[1:], not plan.draws and plan.unpadded is None
+        self.composition = None
+        if plan.further_layers:
+            self.composition = Composition(first, plan.layers(first.matrices, first.fences), read)
+        if plan.of_sources:
+            changes = plan.of_sources[0] % colour.ROUNDED
+            self.needs_whole = np.isin(changes, colour.OF_ALL_PIXELS).max(axis=0)
+        self.objects = plan.scene and PlacedObjects(plan.scene, self.geometry, plan.routes())
         self.room = Room(size, self.objects.most if self.objects else 0)
 
     def windows(self) -> np.ndarray:
         """Return the numbers of a `SourceWindow` for each sample."""
-        first = self.plan.first
+        first = self.first
         samplings = first.samplings[:1] if first.is_uniform else first.samplings
         windows = frames.needs(first.stages(), first.sizes, 0)
         windows[:, 6] = [sampling.support for sampling in samplings]
         # A filter that does not average reads single pixels, which no shrunk copy has.
         if any(picks := [sampling.filter_from == np.inf for sampling in samplings]):
             np.minimum(windows[:, 4:6], 1, out=windows[:, 4:6], where=np.array(picks)[:, None])
-        if self.plan.of_sources is not None:
-            is_whole = need_whole(self.plan.of_sources)
+        if self.plan.of_sources and (is_whole := self.needs_whole).any():
             windows[is_whole, :2], windows[is_whole, 2:4] = 0, first.fences[is_whole, -1, 6:8]
         return windows
-
-
-def need_whole(adjustments: Adjustments) -> np.ndarray:
-    """Return which samples have a change that goes by all of their image."""
-    return np.isin(adjustments[0] % colour.ROUNDED, colour.OF_ALL_PIXELS).max(axis=0)
 
 
 def joint_windows(views: Sequence[View]) -> np.ndarray:
@@ -124,7 +134,7 @@ def _check_numbers(drawing: Pass, name_of: Callable[[int], str]) -> None:
         )
 
 
-def one_size(plan: Plan, scale: int, name_of: Callable[[int], str]) -> Size:
+def one_size(plan: Planner, scale: int, name_of: Callable[[int], str]) -> Size:
     """Return the size that all outputs share. The largest field is `scale` times as large."""
     width, height = plan.sizes[:, 0].tolist()
     if (differs := (plan.sizes[0] != width) | (plan.sizes[1] != height)).any():

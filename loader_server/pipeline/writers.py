@@ -19,15 +19,14 @@ from loader_server.kernels import bands, canvases, colour, emit, frames, patches
 from loader_server.kernels.records import BAND_TYPES, SLACK, SOURCE
 from loader_server.kernels.stages import MODE, OPEN
 from loader_server.pipeline.operations import labels
-from loader_server.pipeline.operations.colour import Adjust
 from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Inputs, as_source
-from loader_server.pipeline.plan import Outputs
+from loader_server.pipeline.planner import Outputs
 from loader_server.pipeline.results import ResultCache
 from loader_server.pipeline.spec import Spec
-from loader_server.pipeline.view import View, need_whole
+from loader_server.pipeline.view import View
 
-_SMALL_PIXELS, _STRIP_BYTES = 128 * 128, 1 << 18
+_SMALL_PIXELS = 128 * 128
 _CANVASES: dict[str, Buffer] = defaultdict(Buffer)
 _SOURCE, _PATCHES = Buffer(), Buffer()
 _UNWATCHED = np.zeros(1, np.int64)
@@ -54,9 +53,9 @@ class FieldWriter:
     """Writes one field's pixels. A canvas holds one sample between its passes and steps."""
 
     def __init__(self, job: ViewJob, field: Field) -> None:
-        self.job, self.field, self.plan = job, field, job.view.plan
+        self.job, self.field, self.view = job, field, job.view
         self.out, self.composition = job.outputs.work[field.name], job.view.composition
-        self.steps = self.plan.canvas_steps if field.is_picture else self.plan.passes[1:]
+        self.steps = job.view.steps if field.is_picture else job.view.passes[1:]
 
     def write(self, samples: range) -> None:
         for sample in samples:
@@ -71,7 +70,7 @@ class FieldWriter:
         raise NotImplementedError
 
     def emit(self, canvas: np.ndarray, sample: int) -> None:
-        """Write the canvas into the array."""
+        """Write the canvas into the array. That costs nothing if it lies there already."""
         self.out[sample][...] = canvas
 
     def shape_after(self, drawing: Pass, sample: int) -> list[int]:
@@ -92,17 +91,11 @@ def _run_steps(writers: Sequence[FieldWriter], sample: int) -> Arrays:
 class PlaneWriter(FieldWriter):
     """Takes a mask or a depth map through the same passes as its image."""
 
-    def write(self, samples: range) -> None:
-        if self.steps or self.composition:
-            return super().write(samples)
-        for sample in samples:
-            self.job.progress[0] = sample
-            self._draw_first(sample, self.out[sample])
-
-    def _draw_first(self, sample: int, out: np.ndarray) -> np.ndarray:
-        field, first, kind = self.field, self.plan.first, cast(PlaneKind, kind_of(self.field))
+    def first_pass(self, sample: int) -> np.ndarray:
+        field, first, kind = self.field, self.view.first, cast(PlaneKind, kind_of(self.field))
         stages, fills = first.stages(field.scale, for_masks=True)[sample], first.fills[sample]
         plane = self.job.inputs.decode(field, sample).pixels
+        out = self._canvas(first, sample) if self.steps else self.out[sample]
         kind.write(field, plane, stages, fills.get(field.name, 0), out)
         if (mosaic := self.composition) is not None:
             for layer, stages, above in mosaic.overlays(out, sample, field.scale):
@@ -112,9 +105,6 @@ class PlaneWriter(FieldWriter):
     def _canvas(self, drawing: Pass, sample: int) -> np.ndarray:
         shape = *self.field.shape[:-2], *self.shape_after(drawing, sample)
         return np.empty(shape, self.out[sample].dtype)
-
-    def first_pass(self, sample: int) -> np.ndarray:
-        return self._draw_first(sample, self._canvas(self.plan.first, sample))
 
     def redraw(self, later: Pass, canvas: np.ndarray, sample: int) -> np.ndarray:
         drawn, fill = self._canvas(later, sample), later.fills[sample].get(self.field.name, 0)
@@ -142,7 +132,7 @@ class BandWriter(FieldWriter):
             return super().write(samples)
         for sample in samples:
             self.job.progress[0] = sample
-            self._draw(self._source(sample), self.plan.first, sample, self.out[sample], None, True)
+            self._draw(self._source(sample), self.view.first, sample, self.out[sample], None, True)
 
     def _source(self, sample: int) -> Decoded:
         source = self.job.inputs.decode_bands(self.field, sample)
@@ -152,7 +142,7 @@ class BandWriter(FieldWriter):
         return source
 
     def first_pass(self, sample: int) -> np.ndarray:
-        first, field = self.plan.first, self.field
+        first, field = self.view.first, self.field
         drawn = self._draw(self._source(sample), first, sample)
         if (mosaic := self.composition) is not None:
             for layer, stages, above in mosaic.overlays(drawn, sample, field.scale):
@@ -191,7 +181,7 @@ class BandWriter(FieldWriter):
         terms[:, : bands.MEAN] = source.top / scale, 0, low * scale, high * scale
         terms[:, bands.FILL] = np.multiply(fill[: len(terms)], scale)
         stages = drawing.stages(field.scale)[sample] if stages is None else stages
-        form = BAND_TYPES.index(values.dtype), *values.shape
+        form = BAND_TYPES.index(values.dtype), len(values), values.shape[1], values.shape[2]
         bands.draw(values.reshape(-1).view(np.uint8), form, stages, *sampling.arguments, terms, out)
         return out
 
@@ -204,45 +194,44 @@ class ImageWriter(FieldWriter):
 
     def __init__(self, job: ViewJob, field: Field) -> None:
         super().__init__(job, field)
-        plan, program, out, count = self.plan, job.view.program, self.out, len(self.out)
-        dtype = out[0].dtype.name if out[0].itemsize != 2 else job.spec.dtype
-        form = PIXEL_TYPES.index(dtype), job.spec.channels_last, program.level_terms
+        view, out, count = self.view, self.out, len(self.out)
+        dtype = {1: "uint8", 4: "float32"}.get(out[0].itemsize, job.spec.dtype)
+        form = PIXEL_TYPES.index(dtype), job.spec.channels_last, view.program.level_terms
         self._targets = targets = np.empty(count, emit.TARGET)
-        targets[:] = 0, 0, 0, program.channels, *form
+        targets[:] = 0, 0, 0, view.program.channels, *form
         if isinstance(out, list):
             targets["address"] = [image.ctypes.data for image in out]
         else:
             targets["address"] = np.arange(count) * out.strides[0] + out.ctypes.data
-        self._drawn = {id(x): targets.copy() if self.steps else targets for x in plan.passes}
-        for drawing in plan.passes:
-            self._drawn[id(drawing)]["width"] = drawing.sizes[0] * field.scale
-            self._drawn[id(drawing)]["height"] = drawing.sizes[1] * field.scale
-        targets["width"], targets["height"] = plan.sizes * field.scale
-        self._sources = job.inputs.sources(field)
+        targets["width"], targets["height"] = view.plan.sizes * field.scale
+        self._drawn = {id(view.first): targets}
+        for drawing in view.passes if view.passes[1:] else ():
+            drawn = self._drawn[id(drawing)] = targets.copy()
+            drawn["width"], drawn["height"] = drawing.sizes * field.scale
+        self._sources, self._changes = job.inputs.sources(field), view.plan.of_sources
         # These lie apart from the sources, since drawing looks ahead to the next sample's.
         self._copies, self._canvases = np.zeros((2, count), SOURCE)
-        blobs, is_packed = job.inputs.blobs[field.name], self._sources["address"] == 0
-        is_coloured = plan.of_sources[0].any(axis=0) if plan.of_sources else np.zeros(count, bool)
-        self._is_packed, self._is_coloured = is_packed.tolist(), is_coloured.tolist()
-        self._needs_whole = need_whole(plan.of_sources).tolist() if plan.of_sources else []
-        self._needs_python = (is_packed | is_coloured | (not plan.first.is_uniform)).tolist()
-        self._is_kept = [False] * count
-        if plan.is_fixed and is_packed.any():
-            self._is_kept = job.results.keeps(blobs, plan.first.sizes * field.scale).tolist()
+        self._is_packed = is_packed = self._sources["address"] == 0
+        self._is_kept = is_packed & view.is_fixed
+        if self._is_kept.any():
+            sizes = view.first.sizes * field.scale
+            self._is_kept = job.results.keeps(job.inputs.blobs[field.name], sizes)
+        self._needs_python = (is_packed | bool(self._changes or not view.first.is_uniform)).tolist()
         # Rows of floats that fill no whole cache lines are written sooner from a canvas.
-        width, height = job.view.size
+        width, height = view.size
         is_uneven = width % 16 and width * height > _SMALL_PIXELS and dtype == "float32"
-        self._needs_canvas = bool(self.steps or is_uneven or any(self._is_kept))
+        self._needs_canvas = bool(self.steps or is_uneven or self._is_kept.any())
 
     def write(self, samples: range) -> None:
         if self._needs_canvas:
             return super().write(samples)
         for needs_python, group in itertools.groupby(samples, self._needs_python.__getitem__):
             run = list(group)
-            for sample in run if needs_python else ():
-                self._draw_first(sample, canvas=0)
-            if not needs_python:
-                self._draw(self.plan.first, self._sources, run[0], run[-1] + 1, canvas=0)
+            if needs_python:
+                for sample in run:
+                    self._draw_first(sample, canvas=0)
+            else:
+                self._draw(self.view.first, self._sources, run[0], run[-1] + 1, canvas=0)
 
     def _draw(self, drawing: Pass, sources: np.ndarray, start: int, stop: int, canvas: int) -> None:
         """Draw into the array or, for one sample, onto the canvas at an address."""
@@ -250,38 +239,29 @@ class ImageWriter(FieldWriter):
         fill, sampling = drawing.fills[start].get(self.field.name, 0), drawing.samplings[start]
         resample.draw(*arrays, start, stop, canvas, fill, *sampling.arguments, self.job.progress)
 
-    def _source(self, sample: int) -> np.ndarray:
-        """Return sources in which this sample's is decoded, and has the colours of `of_sources`."""
-        self.job.progress[0] = sample
-        if self._is_packed[sample]:
-            self._sources[sample] = as_source(self.job.inputs.decode(self.field, sample))
-        if not (self.plan.of_sources and self._is_coloured[sample]):
-            return self._sources
-        first, copies = self.plan.first, self._copies
-        copies[sample : sample + 2] = self._sources[sample : sample + 2]
-        _, width, height, *_ = copies.item(sample)
-        address, support = (
-            _SOURCE.get(width * height * 4).ctypes.data,
-            first.samplings[sample].support,
-        )
-        arrays = copies, first.stages(), self._drawn[id(first)]
-        width, height = canvases.from_source(
-            *arrays, sample, support, self._needs_whole[sample], address
-        )
-        pixels = _SOURCE.get(width * height * 4).reshape(height, width, 4)
-        colour.adjust(pixels, *self.plan.of_sources, sample)
-        canvases.to_source(address, address, width * height)
-        return copies
-
     def _draw_first(self, sample: int, canvas: int) -> None:
-        self._draw(self.plan.first, self._source(sample), sample, sample + 1, canvas)
+        """Decode a sample's source and change its colours, if need be, and draw it."""
+        self.job.progress[0], first, sources = sample, self.view.first, self._sources
+        if self._is_packed[sample]:
+            sources[sample] = as_source(self.job.inputs.decode(self.field, sample))
+        if self._changes and any(self._changes[0][:, sample].tolist()):
+            self._copies[sample : sample + 2], sources = sources[sample : sample + 2], self._copies
+            _, width, height, *_ = sources.item(sample)
+            address = _SOURCE.get(width * height * 4).ctypes.data
+            arrays = sources, first.stages(), self._drawn[id(first)]
+            part = first.samplings[sample].support, int(self.view.needs_whole[sample])
+            width, height = canvases.from_source(*arrays, sample, *part, address)
+            pixels = _SOURCE.get(width * height * 4).reshape(height, width, 4)
+            colour.adjust(pixels, *self._changes, sample)
+            canvases.to_source(address, address, width * height)
+        self._draw(first, sources, sample, sample + 1, canvas)
 
     def _canvas(self, drawing: Pass, sample: int) -> np.ndarray:
         _, width, height, *_ = self._drawn[id(drawing)].item(sample)
         return _CANVASES[self.field.name].get(height * width * 4).reshape(height, width, 4)
 
     def first_pass(self, sample: int) -> np.ndarray:
-        canvas, job = self._canvas(self.plan.first, sample), self.job
+        canvas, job = self._canvas(self.view.first, sample), self.job
         if not self._is_kept[sample]:
             self._draw_first(sample, canvas.ctypes.data)
         elif not job.results.load(recipe := self._recipe(sample, canvas.shape), canvas):
@@ -292,12 +272,10 @@ class ImageWriter(FieldWriter):
 
     def _recipe(self, sample: int, shape: tuple[int, ...]) -> bytes:
         """Return all that a sample's first pass depends on, which is not where its blob lies."""
-        first, name = self.plan.first, self.field.name
-        blob, stages = (
-            self.job.inputs.blobs[name].item(sample),
-            first.stages(self.field.scale)[sample],
-        )
-        changes = [part[:, sample].tolist() for part in self.plan.of_sources or ()]
+        first, name = self.view.first, self.field.name
+        blob = self.job.inputs.blobs[name].item(sample)
+        stages = first.stages(self.field.scale)[sample]
+        changes = [part[:, sample].tolist() for part in self._changes or ()]
         facts = blob[1:-1], shape, first.samplings[sample], first.fills[sample].get(name), changes
         return repr(facts).encode() + stages[stages[:, MODE] != OPEN].tobytes()
 
@@ -321,59 +299,35 @@ class MosaicWriter(ImageWriter):
         super().__init__(job, field)
         assert job.view.composition is not None
         self._mosaic = mosaic = job.view.composition
-        self._fill = self.plan.first.fills[0].get(field.name, 0)
+        self._fill = self.view.first.fills[0].get(field.name, 0)
         # `patches.compose` takes each place with its offset, and an output's patches end to end.
         places = mosaic.places * field.scale
         sizes = places[:, 2] * places[:, 3] * 4 + SLACK
         offsets = sizes.cumsum() - sizes
         offsets -= offsets[np.take(mosaic.starts, mosaic.outputs)]
-        self._places, self._room = (
-            np.column_stack([places, offsets]),
-            (offsets + sizes).max(initial=0),
-        )
+        self._places = np.column_stack([places, offsets])
+        self._room = int((offsets + sizes).max(initial=0))
         sources, targets = self._sources[mosaic.outputs], np.zeros(len(places), emit.TARGET)
         sources[mosaic.origins >= 0] = mosaic.inputs.sources(field)
         targets["width"], targets["height"] = places.T[2:]
         self._arrays = sources, mosaic.stages(field.scale), targets
         self._patches = np.column_stack([mosaic.origins, sources["address"] == 0, offsets]).tolist()
-        self._works_in_strips = self.plan.unpadded is None and all(
-            isinstance(x, Adjust)
-            and not np.isin(x.changes % colour.ROUNDED, colour.OF_SEVERAL_PIXELS).any()
-            for x in self.steps
-        )
-
-    def write(self, samples: range) -> None:
-        """Where the steps allow it, finish a few rows at a time, which stay in the CPU's cache."""
-        if not self._works_in_strips:
-            return FieldWriter.write(self, samples)
-        for sample in samples:
-            canvas, drawn = self._canvas(self.plan.first, sample), self._draw_patches(sample)
-            rows = _STRIP_BYTES // canvas.strides[0] + 1
-            for top in range(0, len(canvas), rows):
-                strip = canvas[: min(rows, len(canvas) - top)]
-                patches.compose(strip, self._fill, *drawn, top)
-                for step in cast(list[Adjust], self.steps):
-                    step.apply({self.field.name: strip}, sample, self.job.outputs)
-                emit.emit_band(self._targets, sample, strip, top)
+        self._needs_canvas = True
 
     def first_pass(self, sample: int) -> np.ndarray:
-        canvas = self._canvas(self.plan.first, sample)
-        patches.compose(canvas, self._fill, *self._draw_patches(sample), 0)
-        return canvas
-
-    def _draw_patches(self, sample: int) -> tuple[np.ndarray, int]:
-        """Draw an output's patches, and return their places and the address of the first."""
-        self.job.progress[0], address = sample, _PATCHES.get(self._room).ctypes.data
+        canvas = self._canvas(self.view.first, sample)
+        address = _PATCHES.get(self._room).ctypes.data
         start, stop = self._mosaic.starts[sample : sample + 2]
-        style = patches.NOTHING, *self.plan.first.samplings[0].arguments, _UNWATCHED
+        sampling = self.view.first.samplings[0].arguments
         for patch, (origin, is_packed, offset) in enumerate(self._patches[start:stop], start):
             if is_packed:
-                inputs, row = (
-                    (self.job.inputs, sample) if origin < 0 else (self._mosaic.inputs, origin)
-                )
-                self._arrays[0][patch] = as_source(inputs.decode(self.field, row))
-            resample.draw(*self._arrays, patch, patch + 1, address + offset, *style)
-        return self._places[start:stop], address
+                inputs = self.job.inputs if origin < 0 else self._mosaic.inputs
+                decoded = inputs.decode(self.field, sample if origin < 0 else origin)
+                self._arrays[0][patch] = as_source(decoded)
+            place = patch, patch + 1, address + offset
+            resample.draw(*self._arrays, *place, patches.NOTHING, *sampling, _UNWATCHED)
+        patches.compose(canvas, self._fill, self._places[start:stop], address, 0)
+        return canvas
 
 
 def _writer_of(job: ViewJob, field: Field) -> FieldWriter:
@@ -383,19 +337,18 @@ def _writer_of(job: ViewJob, field: Field) -> FieldWriter:
 
 
 class ViewWriter:
-    """Writes all arrays of one view: its labels, then its pixels, and then it is finished."""
+    """Writes all arrays of one view: its labels at once, then its pixels, and then the rest."""
 
-    def __init__(self, job: ViewJob) -> None:
+    def __init__(
+        self, job: ViewJob, fields: Sequence[tuple[Field, LabelKind]], columns: Arrays
+    ) -> None:
         self._job, self._view, self._work = job, job.view, job.outputs.work
         self.writers = [_writer_of(job, x) for x in job.inputs.fields if x.name in self._work]
         self._pictures = [writer for writer in self.writers if writer.field.is_picture]
         # A plugin gets a sample's pictures together, when all its other fields are written.
         self._together = self._pictures if job.view.program.has_plugins else []
-
-    def write_labels(self, fields: Sequence[tuple[Field, LabelKind]], columns: Arrays) -> None:
-        view, work, indices = self._view, self._work, self._job.inputs.rows.indices
-        geometry = view.plan.geometry
-        geometry = geometry.take(np.arange(len(indices))) if view.composition else geometry
+        view, work, indices = job.view, self._work, job.inputs.rows.indices
+        geometry = view.geometry.take(slice(len(indices))) if view.composition else view.geometry
         work[INDEX.name][:] = indices
         frames.to_affine(geometry.matrices, work[AFFINE.name])
         if view.plan.unpadded is not None:

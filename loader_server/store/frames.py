@@ -12,7 +12,7 @@ import numpy as np
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES
 from loader_server.codecs.settings import Size
 from loader_server.fields import instances
-from loader_server.fields.boxes import Boxes
+from loader_server.fields.objects import Boxes
 from loader_server.problems import Problem
 from loader_server.sources.assumptions import unsettled
 from loader_server.sources.samples import LARGEST_FRACTION, Samples

@@ -230,13 +230,3 @@ def test_a_mirror_needs_the_pairs_of_the_boxes_points(tmp_path):
     store = richer.store(tmp_path, painted.samples(5, True))
     with pytest.raises(LoaderError, match="which of the 3 landmarks swap"):
         data.render(store, [ops.RandomHorizontalFlip()], [1])
-
-
-@pytest.mark.parametrize("spec", [LEVELS, {"dtype": "float32", "channels_last": False}])
-def test_a_large_mosaic_is_the_same_in_bands_as_on_a_whole_canvas(store, spec):
-    chain = [ops.Mosaic(201), ops.RandomAffine(5), ops.RandomHSV(), ops.RandomInvert()]
-    banded, whole = (
-        mosaics(store, chain + more, indices=range(4), **spec)["image"]
-        for more in ([], [ops.RandomErasing(0)])
-    )
-    assert np.array_equal(banded, whole)

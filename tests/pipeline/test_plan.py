@@ -1,4 +1,4 @@
-"""A plan is plain data, and an output can have several layers."""
+"""A plan's passes and steps are plain data."""
 
 import dataclasses
 
@@ -28,7 +28,8 @@ def test_a_plan_holds_only_arrays_numbers_and_names(photos, faces, monkeypatch):
     ]:
         with open_store(folder) as store:
             (view,) = data.renderer(store, chain, 3).prepare(0, 0, *[np.arange(3)] * 2).views
-        assert len(view.plan.canvas_steps + view.plan.float_steps) > 1 or folder == faces
-        for leaf in leaves(view.plan):
+        steps = [*view.steps, *view.plan.float_steps]
+        assert len(steps) > 1 or folder == faces
+        for leaf in leaves([view.passes, view.geometry, steps]):
             assert isinstance(leaf, np.ndarray | int | float | str | None), leaf
             assert getattr(leaf, "dtype", None) != np.dtype(object)

@@ -18,7 +18,7 @@ from loader_client import ops
 from loader_client.ops.contract import from_plain, to_plain
 from loader_client.ops.converted import CHANGES
 from loader_client.recipes.convert import as_ops
-from loader_server.pipeline.operations.learned import POLICIES
+from loader_server.pipeline.operations.policies import learned_policy
 from tests.support import data, richer
 from tests.support.statistics import assert_same_distribution, distinct, features
 from tests.support.stepping import in_python
@@ -96,7 +96,7 @@ def test_timms_policy_fills_at_the_crops_edge_and_keeps_its_order(store):
 def test_auto_augment_has_torchvisions_policies_and_distribution(store, kind):
     policy = v2.AutoAugment(kind, fill=(1, 2, 3))
     for pair, *ours in zip(
-        policy._policies, *(each.T for each in POLICIES[kind.value]), strict=True
+        policy._policies, *(each.T for each in learned_policy(kind.value)), strict=True
     ):
         assert [(name, p, level or 0) for name, p, level in pair] == list(zip(*ours, strict=True))
     ours = data.levels(store, native(policy), [0] * OUR_DRAWS)

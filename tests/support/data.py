@@ -134,10 +134,10 @@ def render(store, chain, indices=None, seed=0, positions=None, **spec):
     return rendered(maker, maker.prepare(seed, 0, positions, indices))
 
 
-def drift_of(plan):
+def drift_of(view):
     """How far the nearest pixels of all passes can take a sample's edges, in output pixels."""
-    drift = np.zeros(plan.sizes.shape[1])
-    for each in plan.passes:
+    drift = np.zeros(view.plan.count)
+    for each in view.passes:
         zoom = np.abs(each.matrices[:, [[0, 1], [3, 4]]]).sum(axis=2).max(axis=1)
         drift = np.where(each.active, drift * zoom + 0.5, drift)
     return drift
@@ -147,7 +147,7 @@ def rendered(maker, batch):
     out = np.zeros(batch.arrangement.size + 64, np.uint8)
     out = out[-out.ctypes.data % 64 :]
     result = maker.render(batch, out, np.zeros(1, np.int64)) | {"notices": batch.inputs.notices}
-    result["drift"] = drift_of(batch.views[0].plan)
+    result["drift"] = drift_of(batch.views[0])
     for array in batch.arrangement.arrays:
         if array.view < 0:
             result[array.key] = array.values(out)

@@ -22,7 +22,6 @@ def store(folder, samples, **options):
     with (
         contextlib.redirect_stderr(io.StringIO()),
         mock.patch.object(pool, "local_builder", here),
-        mock.patch.object(from_python, "local_builder", here, create=True),
     ):
         return from_python.build_store(samples, folder, **options)
 

@@ -10,8 +10,7 @@ from loader_server.fields.kind import Arrays
 from loader_server.kernels import blur, colour
 from loader_server.pipeline.operations import deep_colour
 from loader_server.pipeline.passes import Number
-from loader_server.pipeline.plan import Outputs
-from loader_server.pipeline.planner import Planner, between
+from loader_server.pipeline.planner import Outputs, Planner, between
 
 _JITTERS = {
     "brightness": colour.BRIGHTNESS,
@@ -26,6 +25,7 @@ SOMETIMES: dict[type[ops.Op], tuple[int, str]] = {
     ops.RandomSolarize: (colour.SOLARIZE, "threshold"),
     ops.RandomPosterize: (colour.POSTERIZE, "bits"),
     ops.RandomAdjustSharpness: (colour.SHARPNESS, "sharpness_factor"),
+    ops.RandomGrayscale: (colour.GREY, ""),
     ops.RandomInvert: (colour.INVERT, ""),
     ops.RandomEqualize: (colour.EQUALIZE, ""),
     ops.RandomAutocontrast: (colour.AUTOCONTRAST, ""),
@@ -72,7 +72,7 @@ def adjust(
     if steps and isinstance(last := steps[-1], Adjust):
         steps.pop()
         step = Adjust(np.vstack([last.changes, rows]), np.vstack([last.amounts, step.amounts]))
-    plan.colour(rows.any(axis=0), step)
+    plan.colour(rows.max(axis=0) > 0, step)
 
 
 def _adjust_targets(plan: Planner, change: int) -> None:
@@ -127,12 +127,9 @@ def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
         plan.channels = op.num_output_channels
 
 
-def random_grayscale(op: ops.RandomGrayscale, plan: Planner, active: np.ndarray) -> None:
-    adjust(plan, active & (plan.uniform(1)[0] < op.p), colour.GREY + _ROUNDINGS.get(op._quirk, 0))
-
-
 def sometimes(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
     change, argument = SOMETIMES[type(op)]
+    change += _ROUNDINGS.get(op._quirk, 0) if change == colour.GREY else 0
     adjust(plan, active & (plan.uniform(1)[0] < vars(op)["p"]), change, vars(op).get(argument, 0))
 
 

@@ -16,8 +16,7 @@ from loader_client.protocol.fields import BOX_MASKS
 from loader_server import plugins
 from loader_server.fields.kind import Arrays
 from loader_server.fields.table import RESERVED
-from loader_server.pipeline.plan import Outputs, generator
-from loader_server.pipeline.planner import Planner
+from loader_server.pipeline.planner import Outputs, Planner, generator
 
 
 def seed_libraries(seed: int) -> None:

@@ -8,17 +8,16 @@ from loader_server.kernels import boxes, stages
 from loader_server.pipeline.objects import Scene, move_boxes
 from loader_server.pipeline.operations.geometry import as_column, pad_sides, scale
 from loader_server.pipeline.passes import IDENTITY, fence
-from loader_server.pipeline.plan import Layers
-from loader_server.pipeline.planner import Planner, between
+from loader_server.pipeline.planner import Layers, Planner, between
 
 
 def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
     """Lay four tiles around a point. Arrays are [x and y, sample, tile], the sample's own first."""
-    partners = plan.partners
-    assert partners is not None
+    assert plan.partners is not None
+    partners, their_sizes, their_scene = plan.partners
     uniform, size = plan.uniform(4), as_column(op.size)[..., None]
     is_drawn = uniform[0] < op.p
-    originals = np.dstack([plan.sizes[..., None], partners.sizes.reshape(2, -1, PARTNERS)])
+    originals = np.dstack([plan.sizes[..., None], their_sizes.reshape(2, -1, PARTNERS)])
     fitted = np.maximum(np.rint(originals * (size / originals).min(axis=0)), 1)
     meeting = np.floor((uniform[1:3, :, None] + 0.5) * size)
     quadrants = ((uniform[3, :, None] * 4).astype(np.int64) + np.arange(4)) % 4
@@ -36,10 +35,10 @@ def mosaic(op: ops.Mosaic, plan: Planner, active: np.ndarray) -> None:
     used = np.flatnonzero(is_drawn.repeat(PARTNERS))
     into_own = np.zeros((len(used), 6))
     into_own[:, [0, 4]], into_own[:, [2, 5]] = scales.T[used], shifts.T[used]
-    fences = fence(IDENTITY, partners.sizes[:, used], stages.CONSTANT)
-    plan.further_layers = Layers(used // PARTNERS, partners.samples[used], into_own, fences)
-    if plan.scene is not None and partners.scene is not None:
-        theirs = partners.scene.take(is_drawn[partners.scene.owners // PARTNERS])
+    fences = fence(IDENTITY, their_sizes[:, used], stages.CONSTANT)
+    plan.further_layers = Layers(used // PARTNERS, partners[used], into_own, fences)
+    if plan.scene is not None and their_scene is not None:
+        theirs = their_scene.take(is_drawn[their_scene.owners // PARTNERS])
         layers = plan.count + used.searchsorted(theirs.owners)
         theirs = theirs._replace(owners=theirs.owners // PARTNERS, layers=layers)
         plan.scene = plan.scene.join(theirs)

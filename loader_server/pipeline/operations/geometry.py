@@ -189,12 +189,10 @@ def random_rotation(op: ops.RandomRotation, plan: Planner, active: np.ndarray) -
         plan.zoom(active, (plan.sizes - size) / 2, size, size)
 
 
-def flip_across(op: ops.RandomHorizontalFlip, plan: Planner, active: np.ndarray) -> None:
-    plan.move(active & (plan.uniform(1)[0] < op.p), (-1, 0, plan.sizes[0], 0, 1, 0))
-
-
-def flip_down(op: ops.RandomVerticalFlip, plan: Planner, active: np.ndarray) -> None:
-    plan.move(active & (plan.uniform(1)[0] < op.p), (1, 0, 0, 0, -1, plan.sizes[1]))
+def flip(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
+    across, down = (-1, 0, plan.sizes[0], 0, 1, 0), (1, 0, 0, 0, -1, plan.sizes[1])
+    matrix = across if isinstance(op, ops.RandomHorizontalFlip) else down
+    plan.move(active & (plan.uniform(1)[0] < vars(op)["p"]), matrix)
 
 
 def _bounds(plan: Planner, key: str) -> np.ndarray:

@@ -11,7 +11,7 @@ from loader_client.ops.box_forms import BoxForm
 from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import HEATMAP_WEIGHTS, HEATMAPS, IMAGE_SIZE, NUMBERS
-from loader_server.pipeline.plan import Outputs
+from loader_server.pipeline.planner import Outputs
 
 BOX_FORMS = ops.ConvertBoundingBoxFormat, ops.NormalizeBoxes
 

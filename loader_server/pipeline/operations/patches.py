@@ -11,8 +11,7 @@ from loader_client.ops.converted import TimmFlatErasing
 from loader_client.protocol.changes import NOISE_STARTS, NUMPY, Blend, Erase, Paste, Patch
 from loader_server.fields.kind import Arrays
 from loader_server.pipeline.operations.labels import one_hot
-from loader_server.pipeline.plan import Outputs, generator
-from loader_server.pipeline.planner import Planner, tried_rectangles
+from loader_server.pipeline.planner import Outputs, Planner, generator, tried_rectangles
 
 
 @dataclass(frozen=True)

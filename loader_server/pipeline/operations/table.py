@@ -22,7 +22,7 @@ def follow_all(chain: Sequence[ops.Op], plan: Planner, on_sources: int = 0) -> N
     """Follow a view's whole chain, whose first `on_sources` ops colour the stored pixels."""
     follow(chain[:on_sources], plan, plan.everyone)
     if plan.canvas_steps and isinstance(step := plan.canvas_steps[-1], colour.Adjust):
-        plan.colour_sources((step.changes, step.amounts))
+        plan.colour_sources(step.changes, step.amounts)
     follow(chain[on_sources:], plan, plan.everyone)
     plan.end_geometry()
 
@@ -51,8 +51,8 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.Letterbox: geometry.letterbox,
     ops.RandomAffine: geometry.random_affine,
     ops.RandomRotation: geometry.random_rotation,
-    ops.RandomHorizontalFlip: geometry.flip_across,
-    ops.RandomVerticalFlip: geometry.flip_down,
+    ops.RandomHorizontalFlip: geometry.flip,
+    ops.RandomVerticalFlip: geometry.flip,
     ops.CropToLandmarks: geometry.crop_to_subject,
     ops.CropToBox: geometry.crop_to_subject,
     ops.AlignToLandmarks: geometry.align_to_landmarks,
@@ -70,7 +70,6 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.RandomPhotometricDistort: colour.photometric_distort,
     ops.RandomHSV: colour.random_hsv,
     ops.Grayscale: colour.grayscale,
-    ops.RandomGrayscale: colour.random_grayscale,
     ops.ToBGR: colour.to_bgr,
     ops.GaussianBlur: colour.gaussian_blur,
     **dict.fromkeys(colour.SOMETIMES, colour.sometimes),

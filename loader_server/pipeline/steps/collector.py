@@ -16,8 +16,7 @@ from loader_server.pipeline import arrangement
 from loader_server.pipeline.operations import labels
 from loader_server.pipeline.operations.custom import checked_text
 from loader_server.pipeline.operations.table import follow
-from loader_server.pipeline.plan import Outputs
-from loader_server.pipeline.planner import Planner
+from loader_server.pipeline.planner import Outputs, Planner
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps import pictures

@@ -15,8 +15,7 @@ from loader_server.fields.image import FRACTIONS, UNBOUNDED
 from loader_server.pipeline import rules
 from loader_server.pipeline.operations.patches import EraseFloats, Rescale
 from loader_server.pipeline.operations.table import follow
-from loader_server.pipeline.plan import Outputs
-from loader_server.pipeline.planner import Planner
+from loader_server.pipeline.planner import Outputs, Planner
 from loader_server.pipeline.program import level_terms_of
 from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.pictures import UNIT_TERMS, Canvas, Picture

@@ -36,17 +36,17 @@ class Starts(Renderer):
         self, turn: Turn, indices: np.ndarray, progress: np.ndarray
     ) -> Iterator[list[StartedView]]:
         """Yield each sample's views."""
-        plans, *samples = self.plan(turn.seed, turn.epoch, turn.positions, indices, turn.partners)
-        sizes, first = np.array([plan.sizes for plan in plans]), plans[0]
+        planned = self.plan(turn.seed, turn.epoch, turn.positions, indices, turn.partners)
+        sizes, first = np.array([plan.sizes for plan in planned[0]]), planned[0][0]
         is_small = sizes.prod(axis=1).sum() <= _MOST_PIXELS or first.unpadded is not None
         if (sizes == sizes[..., :1]).all() and is_small:
-            yield from self._together(self.prepare_plans(plans, *samples), turn, progress)
+            yield from self._together(self.prepare_plans(*planned), turn, progress)
             return
-        is_plain = not (first.canvas_steps or first.float_steps or first.layers or first.routes)
+        is_plain = not (first.float_steps or first.further_layers or self.programs[0].mask_stride)
         is_plain &= not any(field.kind in (BANDS, Raster.name) for field in self.read)
-        if len(plans) == 1 and is_plain and sizes.max() * self.largest_scale <= limits.OUTPUT_SIDE:
-            plans = [first._replace(is_fixed=False)]
-            yield from self._ragged(self.prepare_plans(plans, *samples, (0, 0)), turn, progress)
+        is_plain &= len(self.programs) == 1 and not self.programs[0].has_plugins
+        if is_plain and sizes.max() * self.largest_scale <= limits.OUTPUT_SIDE:
+            yield from self._ragged(self.prepare_plans(*planned, (0, 0)), turn, progress)
             return
         partners = [None] * len(indices) if turn.partners is None else turn.partners[:, None]
         singles = zip(turn.positions[:, None], indices[:, None], partners, strict=True)
@@ -79,7 +79,7 @@ class Starts(Renderer):
     def _ragged(
         self, batch: PlannedBatch, turn: Turn, progress: np.ndarray
     ) -> Iterator[list[StartedView]]:
-        """Draw one view without steps from one plan, as a batch for each sample would be slow."""
+        """Draw one view from one plan, as a batch for each sample would be slow."""
         (view,), inputs, spec = batch.views, batch.inputs, self.spec
         inputs.verify()
         turn.notices += inputs.notices
@@ -89,12 +89,12 @@ class Starts(Renderer):
             shapes = [shape_of(field, spec, view.program, size) for size in sizes]
             room = np.empty(max(map(math.prod, shapes)), DTYPES[type_of(field, spec, view.program)])
             work[field.name] = [np.ndarray(shape, room.dtype, room) for shape in shapes]
-        texts = self.texts(batch)
-        writers = self.writer(batch, view, work, work, texts, progress).writers
+        view.is_fixed = False  # Whole images would soon fill the image cache.
+        writers = self.writer(batch, view, work, work, progress).writers
         wanted = [name for name in view.program.written.names if spec.wants(name)]
         for sample, size in enumerate(sizes):
             values = {key: x[sample, ...] for key, x in work.items() if not isinstance(x, list)}
-            values |= {key: column[sample] for key, column in texts.items()}
+            values |= {key: column[sample] for key, column in batch.texts.items()}
             for writer in writers:
                 progress[0], field = sample, writer.field
                 values[field.name] = self._as_decoded(batch, field, sample, writer.out[sample])
