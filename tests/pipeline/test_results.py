@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError, ZmqDataset, ops
-from loader_server.codecs import images
+from loader_server.codecs import jpeg
 from loader_server.image_cache import folders, upkeep
 from loader_server.store import folder as stores
 from tests.support import data, servers
@@ -36,7 +36,7 @@ def store(tmp_path_factory):
 def decodings(store, chain, indices=None, cache_bytes=None, **spec):
     """Check a batch against one drawn without the cache, and return how many files it decoded."""
     expected = data.render(store, chain, indices, **spec)
-    with mock.patch.object(images, "decode_jpeg", wraps=images.decode_jpeg) as decode:
+    with mock.patch.object(jpeg, "decode", wraps=jpeg.decode) as decode:
         batch = data.render(store, chain, indices, cache_bytes=cache_bytes, **spec)
     for key in expected.keys() - {"notices"}:
         assert np.array(batch[key]).tobytes() == np.array(expected[key]).tobytes(), (key, chain)
@@ -78,7 +78,7 @@ def test_a_changed_image_is_decoded_again_and_the_others_are_not(tmp_path):
 
 
 def test_pixels_that_change_while_they_are_decoded_are_not_kept(tmp_path):
-    store, decode = originals(tmp_path), images.decode_jpeg
+    store, decode = originals(tmp_path), jpeg.decode
     with stores.open_store(store) as opened:
         file = max(opened.files(), key=os.path.getsize)
     content = file.read_bytes()
@@ -90,7 +90,7 @@ def test_pixels_that_change_while_they_are_decoded_are_not_kept(tmp_path):
             shard.write(b"12345")
         return decode(*arguments)
 
-    with mock.patch.object(images, "decode_jpeg", changing), pytest.raises(LoaderError):
+    with mock.patch.object(jpeg, "decode", changing), pytest.raises(LoaderError):
         data.render(store, VALIDATION, [0], cache_bytes=None)
     file.write_bytes(content)
     assert decodings(store, VALIDATION, [0]) == 1
