@@ -149,7 +149,7 @@ def soak(data: inputs.Inputs) -> list[tuple]:
 
 
 def lost_seconds(batches, fault, seconds: float = 5) -> float:
-    """The time that a fault takes from a stream: its deficit in images, at the rate before it."""
+    """Return the images that a fault costs, as seconds at the rate before it."""
     before = inputs.rate(batches, 2)
     fault()
     return (1 - inputs.rate(batches, seconds, skip=0) / before) * seconds

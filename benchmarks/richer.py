@@ -51,7 +51,7 @@ WORKS = {
 
 
 def _annotations(number: int, width: int, height: int) -> list[dict]:
-    """About seven polygons of 24 corners, as COCO has."""
+    """Return about seven polygons of 24 corners, as COCO has."""
     rng, found = np.random.default_rng(number), []
     for _ in range(rng.integers(1, 14)):
         radii = rng.uniform(0.025, 0.3, 2)
@@ -82,7 +82,7 @@ def _write_instances(photos: baselines.Listed, folder: Path) -> Path:
 
 
 def _write_stereo(photo: np.ndarray, stem: Path) -> str:
-    """Three PNGs of 512 x 384, as most stereo sets have them."""
+    """Write three PNGs of 512 x 384, as most stereo sets have them."""
     left = cv2.resize(photo, (512, 384))
     depth = cv2.blur(left[..., 1].astype(np.uint16) * 200, (15, 15))
     for name, pixels in ("l", left), ("r", np.roll(left, 9, axis=1)), ("d", depth):
@@ -91,7 +91,7 @@ def _write_stereo(photo: np.ndarray, stem: Path) -> str:
 
 
 def _write_tile(photo: np.ndarray, stem: Path) -> str:
-    """A TIFF without compression, which is the quickest for the baseline to read."""
+    """Write a TIFF without compression, which the baseline reads fastest."""
     weights = np.random.default_rng(0).uniform(0, 12, (3, 13))
     bands = (cv2.resize(photo, (256, 256)) @ weights).astype(np.uint16)
     tifffile.imwrite(f"{stem}.tif", bands, photometric="minisblack", planarconfig="contig")

@@ -91,13 +91,13 @@ def dispatcher(data: inputs.Inputs) -> list[tuple]:
         while not all(worker.ready for worker in ask(address).workers):
             time.sleep(0.5)
         with ZmqDataset(address) as ds:
-            own = psutil.Process(process.pid)
+            server = psutil.Process(process.pid)
             batches, count = inputs.forever(ds), 0
-            cpu, began = sum(own.cpu_times()[:2]), time.perf_counter()
+            cpu, began = sum(server.cpu_times()[:2]), time.perf_counter()
             while (elapsed := time.perf_counter() - began) < data.flags.seconds:
                 next(batches)
                 count += 1
-            cpu = sum(own.cpu_times()[:2]) - cpu
+            cpu = sum(server.cpu_times()[:2]) - cpu
     return [
         (
             "dispatcher with 64 idle workers and a client on the same cores, batches/s",
@@ -110,7 +110,7 @@ def dispatcher(data: inputs.Inputs) -> list[tuple]:
 
 
 def slots(data: inputs.Inputs) -> list[tuple]:
-    """Eight ranks in step on 16 workers, beside ranks that each ask for a window for all workers.
+    """Compare eight ranks on 16 workers with ranks that each ask for all of those.
 
     Workers that sleep stand for 16 cores, so that too narrow a window shows on any machine.
     """

@@ -1,6 +1,7 @@
 """Sources in shards: a build's memory and time as they grow, and speed beside the usual loaders."""
 
 import io
+import itertools
 import os
 import shutil
 import statistics
@@ -37,7 +38,7 @@ with ZmqDataset(sys.argv[1], [ops.Resize((8, 8))], batch_size=256, shuffle=True)
 
 
 def _build(source: Path, *flags: object) -> tuple[float, int]:
-    """Its seconds, and the bytes of its largest process."""
+    """Build a store, and return the seconds and the bytes of the largest process."""
     os.sync()
     command = [sys.executable, "-c", MEASURED, *inputs.COMMAND, "build", "--list", source, *flags]
     began = time.perf_counter()
@@ -46,14 +47,14 @@ def _build(source: Path, *flags: object) -> tuple[float, int]:
 
 
 def _first_batch(source: Path) -> float:
-    """From a new process and a new server."""
+    """Return the seconds to the first batch, with a new process and a new server."""
     seconds = float(subprocess.check_output([sys.executable, "-c", FIRST_BATCH, source]))
     subprocess.run([*inputs.COMMAND, "stop"], capture_output=True)
     return seconds
 
 
 def _tiny_shards(folder: Path, count: int) -> Path:
-    """Each sample has pixels of its own. Shards that are there already are used again."""
+    """Write the missing tars of so many distinct samples, and return their range."""
     size = min(count, _A_TINY_SHARD)
     (folder := folder / f"tiny-{size}").mkdir(exist_ok=True)
     for number in range(count // size):
@@ -103,7 +104,7 @@ def opening(data: inputs.Inputs) -> list[tuple]:
 
 
 def ten_million(data: inputs.Inputs) -> list[tuple]:
-    """It needs 30 GB of disk."""
+    """Build and open ten million samples, which needs 30 GB of disk."""
     source = _tiny_shards(data.folder, 10_000_000)
     seconds, peak = _build(source)
     size = max(map(inputs.served_bytes, data.folder.glob("loader-server/stores/*")))
@@ -117,22 +118,8 @@ def ten_million(data: inputs.Inputs) -> list[tuple]:
     ]
 
 
-def _usual_transform() -> object:
-    from torchvision.transforms import v2
-
-    return v2.Compose(
-        [
-            v2.RandomResizedCrop(224),
-            v2.RandomHorizontalFlip(),
-            v2.ToImage(),
-            v2.ToDtype(torch.float32, scale=True),
-            v2.Normalize(inputs.MEAN, inputs.STD),
-        ]
-    )
-
-
 def _packed(data: inputs.Inputs) -> tuple[list[str], object]:
-    """The photos as tars, and as a `Dataset` that is read from Parquet."""
+    """Return the photos as tars, and as a `Dataset` that is read from Parquet."""
     import datasets
     import webdataset
 
@@ -155,10 +142,12 @@ def _packed(data: inputs.Inputs) -> tuple[list[str], object]:
 
 
 def _their_loaders(tars: list[str], rows: object) -> dict[str, list[DataLoader]]:
-    """Each with as many workers as there are cores, and with twice as many."""
+    """Return each library's loader with one worker for each core, and with two."""
     import webdataset
 
-    transform = _usual_transform()
+    from benchmarks.torchvision_baselines import Torchvision
+
+    transform = Torchvision.transform
 
     def transformed(batch: dict) -> dict:
         return batch | {"image": [transform(each.convert("RGB")) for each in batch["image"]]}
@@ -187,7 +176,7 @@ def _epoch(loader: object, count: int) -> float:
 
 
 def _our_epoch(store: Path, count: int) -> float:
-    """The mean of several in a row, as the start of each is fetched during the one before."""
+    """Return the mean of ten epochs, as the start of each is fetched during the one before."""
     with ZmqDataset(store, inputs.OPS["photos"], batch_size=inputs.BATCH, shuffle=True) as ds:
         return statistics.mean([_epoch(ds, count) for _ in range(11)][1:])
 
@@ -195,11 +184,11 @@ def _our_epoch(store: Path, count: int) -> float:
 def photos(data: inputs.Inputs) -> list[tuple]:
     torch.set_num_threads(1)
     count, theirs = data.flags.samples, _their_loaders(*_packed(data))
-    for loader in (each for own in theirs.values() for each in own):
+    for loader in itertools.chain(*theirs.values()):
         _epoch(loader, count)
     rounds = []
     for number in range(data.flags.rounds):
-        figures = {name: min(_epoch(x, count) for x in own) for name, own in theirs.items()}
+        figures = {name: min(_epoch(x, count) for x in pair) for name, pair in theirs.items()}
         for ending in ("tar", "parquet"):
             store = data.folder / f"{ending}-{number}.store"
             source = data.folder / f"photos-*.{ending}"

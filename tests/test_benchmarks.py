@@ -16,7 +16,14 @@ def test_every_benchmark_imports_and_those_listed_exist():
     for name in names - {"idle_server"}:  # Importing that one starts it.
         importlib.import_module(f"benchmarks.{name}")
     listed = set(re.findall(r"^(\w+)  ", benchmarks.__doc__, re.MULTILINE))
-    assert "page" in listed and listed - {"costs"} <= names
+    assert "page" in listed and listed <= names
+
+
+def test_the_imports_in_functions_and_in_scripts_that_benchmarks_start_work():
+    text = "".join(file.read_text() for file in (ROOT / "benchmarks").glob("*.py"))
+    lines = set(re.findall(r"^ *(from loader_[\w.]+ import [\w, ]+)$", text, re.MULTILINE))
+    assert len(lines) > 10
+    exec("\n".join(lines), {})
 
 
 def test_the_readme_shows_the_first_table_of_the_performance_page():

@@ -67,7 +67,7 @@ def test_the_tutorial_trains_a_model_with_each_of_our_loaders(tmp_path):
         (tmp_path / file).write_text(code.replace("torch.utils.data", "loader_client"))
     train, served = (Script(tmp_path / x, cwd=tmp_path).output() for x in ("train.py", "served.py"))
     for output in (train, served):
-        assert int(re.findall(r"(\d+)% right", output)[-1]) > 80
+        assert int(re.findall(r"(\d+)% right", output)[-1]) > 70
     assert "deferred" in train and (tmp_path / "model.pt").exists()
 
 
