@@ -156,6 +156,29 @@ def test_a_store_of_format_2_gives_its_samples(file, tmp_path):
             assert next(iter(ds))["index"].tolist() == indices
 
 
+def batches_of(store):
+    """Return batches from the originals and from the quick copies, as lists."""
+    with folders.open_store(store) as opened:
+        opened.verify_files()
+        last = [ops.InstanceMasks()] if opened.layout.masks else []
+        crops = [ops.RandomResizedCrop((rows, 6), (0.5, 1), (0.01, 400)) for rows in (6, 1)]
+        found = []
+        for first in (ops.CenterCrop(6), *crops):
+            batch = data.render(opened, [first, *last])
+            del batch["notices"], batch["drift"]
+            found.append({key: x.astype(float).round(4).tolist() for key, x in batch.items()})
+    return found
+
+
+@pytest.mark.parametrize("file", released.FORMAT_3, ids=lambda file: file.name)
+def test_a_store_of_format_3_gives_its_batches(file, tmp_path):
+    found = batches_of(released.unpack(file, tmp_path / "store"))
+    for batch, then in zip(found, json.loads(file.with_suffix(".json").read_text()), strict=True):
+        for key, values in then.items():
+            allowed = 1.1 / 255 if key == "image" else 1e-3
+            np.testing.assert_allclose(batch[key], values, rtol=0, atol=allowed, err_msg=key)
+
+
 def test_a_released_state_with_a_sampler_resumes_at_the_same_samples(address):
     case = json.loads((released.FOLDER / "format1-sampler-state.json").read_text())
     sampler = torch.utils.data.RandomSampler(range(40))

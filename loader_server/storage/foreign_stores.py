@@ -10,8 +10,8 @@ _MAGIC = 0xBEEFC0DE.to_bytes(4, "little")
 
 def foreign_lmdb(path: str) -> LoaderError:
     return LoaderError(
-        f"{printable(path)} is an LMDB that another tool wrote, and only that tool knows its keys "
-        "and values. It is left as it is. Give its reader to build_store once, and use that store:"
+        f"{printable(path)} is a cut copy of a store, or an LMDB that only another tool can read. "
+        "It is left as it is. Copy it again, or give that tool's reader to build_store once:"
         "\n  from loader_server import build_store"
         '\n  build_store(YourLmdbDataset(...), "data.store")  # (image, label) pairs or dicts'
         '\n  ZmqDataset("data.store", ...)'

@@ -1,6 +1,7 @@
 """Make the parts of a store on this machine's workers. Run as a module, this is one of them."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import itertools
@@ -212,4 +213,4 @@ if __name__ == "__main__":
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-    serve_jobs(_PartJob, _answer)
+    contextvars.Context().run(serve_jobs, _PartJob, _answer)  # A fork drops its parent's snapshot.

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
-from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs.codec import Blob
 from loader_server.codecs.settings import Settings
@@ -49,7 +49,7 @@ _ROWS_A_SHARD = 1 << 14
 _Arrays = dict[str, np.ndarray]
 
 
-class _Header(msgspec.Struct):
+class _Format1Header(msgspec.Struct):
     file_size: int
     fingerprint: str
     arrays: dict[str, tuple[int, str, tuple[int, ...], int]]
@@ -73,40 +73,25 @@ def is_ours(folder: Path) -> bool:
     return False
 
 
-def read_header(file: Path) -> _Header:
+def read_header(file: Path) -> _Format1Header:
     with naming_unreadable(file), open_local(str(file)) as opened:
         end = os.fstat(opened.fileno()).st_size - _TRAILER.size
         trailer = os.pread(opened.fileno(), _TRAILER.size, max(end, 0))
         if end < 0 or not trailer.startswith(_MAGIC):
-            raise _without_trailer(file, end + _TRAILER.size)
+            # Deleting the file is advised only if a marker says that it is ours.
+            is_ours = (file.parent / _MARKER).exists()
+            raise Damaged(file, "it is cut short") if is_ours else foreign_lmdb(str(file.parent))
         *_, offset, size, checksum = _TRAILER.unpack(trailer)
         data = os.pread(opened.fileno(), size, offset) if offset + size <= end else b""
     if not data or xxhash.xxh3_64_intdigest(data) != checksum:
         raise Damaged(file, "its header fails its checksum")
-    header = msgspec.convert(json.loads(data), _Header)
+    header = msgspec.convert(json.loads(data), _Format1Header)
     if header.file_size != end:
         raise Damaged(file, "its size is not the one that its header states")
     return header
 
 
-def _without_trailer(file: Path, size: int) -> LoaderError:
-    """Return the error. It advises deleting the file only if a marker says that it is ours."""
-    import lmdb
-
-    if (file.parent / _MARKER).exists():
-        return Damaged(file, "it is cut short")
-    options = {"subdir": False, "readonly": True, "lock": False}
-    with contextlib.suppress(lmdb.Error), lmdb.open(str(file), **options) as environment:
-        # Only the first pages are read, as a cut file would end the process.
-        if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] <= size:
-            return foreign_lmdb(str(file.parent))
-    return LoaderError(
-        f"The store {printable(file)} is damaged: it is cut short, or was not made by "
-        "loader-server. Copy it again. Another tool's data goes through build_store."
-    )
-
-
-def copy(file: Path, header: _Header, stage: BuildStage) -> Manifest:
+def copy(file: Path, header: _Format1Header, stage: BuildStage) -> Manifest:
     memory, arrays = np.memmap(file, mode="r").view(np.ndarray), {}
 
     def checked(offset: int, size: int, checksum: int) -> memoryview:
@@ -146,7 +131,7 @@ def copy(file: Path, header: _Header, stage: BuildStage) -> Manifest:
     return Manifest(description, of_rows, list(dict.fromkeys(homes)), [], report)
 
 
-def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:
+def _fields(header: _Format1Header, arrays: _Arrays) -> Iterator[Field]:
     readings = {threshold: reading for reading, threshold in THRESHOLDS.items()}
     kept = "whole", header.settings["second"]
     for name, role in ROLES.items():
@@ -160,7 +145,7 @@ def _fields(header: _Header, arrays: _Arrays) -> Iterator[Field]:
             yield role.pixel_field(name, readings[header.mask_threshold] if name == "mask" else "")
 
 
-def _describe(header: _Header, arrays: _Arrays) -> Description:
+def _describe(header: _Format1Header, arrays: _Arrays) -> Description:
     altered = {"shrunk": header.shrunk, "recompressed": header.recompressed}
     return Description(
         fingerprint=header.fingerprint,

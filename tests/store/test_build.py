@@ -136,10 +136,9 @@ def test_a_killed_build_worker_loses_no_sample(tmp_path):
 
 CRASHING = """
 import os, sys
-if "loader_server.store.pool" in sys.orig_argv:
-    from loader_server.sources.files import Files
-    read = Files.read
-    Files.read = lambda *given: os.kill(os.getpid(), 11) if b"/3.jpg" in given[1] else read(*given)
+from loader_server.sources.files import Files
+read, in_worker = Files.read, lambda: "pool" in sys.argv[0]
+Files.read = lambda *x: os.kill(os.getpid(), 11) if in_worker() and b"/3.jpg" in x[1] else read(*x)
 """
 
 

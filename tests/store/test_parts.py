@@ -118,10 +118,9 @@ def test_a_build_that_a_cut_shard_stopped_keeps_the_others(tmp_path):
 
 CRASHING = """
 import os, sys
-if "loader_server.store.pool" in sys.orig_argv:
-    from loader_server.sources.files import Files
-    read = Files.read
-    Files.read = lambda *x: os.kill(os.getpid(), 11) if x[1].endswith(b" 2") else read(*x)
+from loader_server.sources.files import Files
+read, in_worker = Files.read, lambda: "pool" in sys.argv[0]
+Files.read = lambda *x: os.kill(os.getpid(), 11) if in_worker() and x[1][-2:] == b" 2" else read(*x)
 """
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parents[1] / "released"
 FORMAT_1 = sorted(FOLDER.glob("format1-*.mdb.gz"))
 FORMAT_2 = sorted(FOLDER.glob("format2-*.zip"))
+FORMAT_3 = sorted(FOLDER.glob("format3-*.zip"))
 
 
 def unpack(file, folder):
