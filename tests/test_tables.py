@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 import typing
 
 from loader_client.delivery import drawing
@@ -17,7 +18,7 @@ from loader_server.kernels import taps
 from loader_server.pipeline.filters import FILTERS
 from loader_server.pipeline.operations.table import OPERATIONS
 from loader_server.sources import reading
-from loader_server.sources.reading import spool
+from loader_server.sources.reading import arrow, spool
 from loader_server.sources.reading.table import READERS
 from loader_server.store.options import ENCODINGS
 
@@ -36,10 +37,12 @@ def test_every_kind_has_a_line_a_style_and_a_way_from_python():
 
 
 def test_every_reader_has_a_line():
-    names = (module.name for module in pkgutil.iter_modules(reading.__path__))
-    modules = {name: importlib.import_module(f"{reading.__name__}.{name}") for name in names}
-    readers = {name for name, module in modules.items() if hasattr(module, "claims")}
-    assert readers == {reader.module for reader in READERS}
+    def is_reader(member):
+        is_ours = inspect.isfunction(member) and re.match(r"read(_|$)", member.__name__)
+        return is_ours and list(inspect.signature(member).parameters) == ["request"]
+
+    listed = {pkgutil.resolve_name(f"{reading.__name__}.{name}") for _, name, _ in READERS}
+    assert members(reading, is_reader) == listed | {arrow.read_list}
 
 
 def test_every_codec_has_a_line_and_every_encoding_a_codec():

@@ -15,13 +15,12 @@ from loader_server.fields.kind import PixelKind
 from loader_server.fields.mask import Mask
 from loader_server.fields.mirror import SCHEMES
 from loader_server.fields.table import having, second_files
-from loader_server.sources.assumptions import assume_flag
-from loader_server.sources.column_flags import COLUMN_ROLES, ColumnFlag, column_flags
-from loader_server.sources.column_names import are_numbers
 from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap
+from loader_server.sources.notation import are_numbers
 from loader_server.sources.opening import Source
 from loader_server.sources.reading.table import FORMATS
 from loader_server.sources.samples import Samples
+from loader_server.sources.spec import COLUMN_ROLES, ColumnFlag, assume_flag, column_flags
 from loader_server.storage import secrets
 from loader_server.store.manifest import Description
 

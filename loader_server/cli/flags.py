@@ -13,10 +13,8 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, scheme_of
 from loader_server.fields.mirror import SCHEMES
 from loader_server.service.options import DataOptions, ServeOptions
-from loader_server.sources.assumptions import CHOICES
-from loader_server.sources.column_flags import COLUMN_ROLES
 from loader_server.sources.reading.table import FORMATS
-from loader_server.sources.spec import ListSpec
+from loader_server.sources.spec import CHOICES, COLUMN_ROLES, ListSpec
 from loader_server.storage import secrets
 from loader_server.store.options import ENCODINGS, MASK_VALUES, Options
 

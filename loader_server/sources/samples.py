@@ -1,9 +1,8 @@
-"""Samples as arrays by batch key. The mapping makes them, and a build stores them."""
+"""Samples as arrays by batch key. The mapping fills them in, and a build stores them."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,28 +16,23 @@ from loader_server.problems import Fault, Problem, location
 LARGEST_FRACTION = 1.5
 _BY_ROW = ("files", "lines", "names", "splits", "stated_sizes")
 _BY_KEY = ("paths", "contents", "references", "columns", "texts")
-_T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Samples:
-    """Each array has a row for each sample. Those of strings and bytes hold Python's objects.
-
-    A bad sample stays, with an entry in `faults`, until a build leaves it out.
+    """Each array has a row for each sample. A bad one stays in `faults` until a build drops it.
 
     Attributes:
         names: What a trainer calls each sample, which is usually its image's path as listed.
         paths: For each pixel field, its files as they are listed.
         contents: For a pixel field whose rows hold their files, the bytes or None.
         references: For each pixel field, what `Files` reads.
-        columns: The labels, by batch key or by their own name.
+        texts: The fields of text, in which a blank is None.
         item_names: The names of a field's classes, columns or points.
         splits: An index of `SPLITS`, or -1 for a sample in none.
         stated_sizes: The width and height for which the labels were made, or zeros.
         units: For coordinates that are not in pixels, the number that spans the image.
         blanks: For each field whose blank cells are kept, a sentence on the first.
-        lacking: As in `Rows`, a sentence on why a sample has blanks.
-        texts: A blank is None.
         problems: Bad files that are no sample.
         dropped: Bad boxes, whose images stay.
     """
@@ -46,6 +40,7 @@ class Samples:
     files: np.ndarray
     lines: np.ndarray
     names: np.ndarray
+    skips_blanks: bool = False
     paths: dict[str, np.ndarray] = field(default_factory=dict)
     contents: dict[str, np.ndarray] = field(default_factory=dict)
     references: dict[str, np.ndarray] = field(default_factory=dict)
@@ -57,7 +52,6 @@ class Samples:
     stated_sizes: np.ndarray | None = None
     units: dict[str, int] = field(default_factory=dict)
     blanks: dict[str, str] = field(default_factory=dict)
-    lacking: dict[int, str] = field(default_factory=dict)
     faults: dict[int, Fault] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     dropped: list[Problem] = field(default_factory=list)
@@ -77,9 +71,8 @@ class Samples:
         changes = {name: array[rows] for name, array in arrays.items() if array is not None}
         for name in _BY_KEY:
             changes[name] = {key: array[rows] for key, array in getattr(self, name).items()}
-        faults, lacking = renumbered(self.faults, rows), renumbered(self.lacking, rows)
-        boxes = self.boxes and self.boxes.select(rows)
-        return dataclasses.replace(self, boxes=boxes, faults=faults, lacking=lacking, **changes)
+        faults, boxes = renumbered(self.faults, rows), self.boxes and self.boxes.select(rows)
+        return dataclasses.replace(self, boxes=boxes, faults=faults, **changes)
 
     def coordinates(self) -> dict[str, np.ndarray]:
         """Return the arrays of x and y by batch key. Those of `boxes` have a row for each box."""
@@ -100,35 +93,29 @@ class Samples:
         return Problem(self.files[row], int(self.lines[row]), *fault)
 
     def skipped(self) -> list[Problem]:
-        """Return the problem of each bad sample, in their order."""
         return [self.problem(row, fault) for row, fault in sorted(self.faults.items())]
 
+    def skip_row(self, row: int, cause: str, message: str) -> None:
+        """Give a sample a fault, unless it has one."""
+        name = self.names[row]
+        self.faults.setdefault(int(row), (cause, f"{name}: {message}" if name else message))
+
     def skip(self, is_bad: np.ndarray | np.bool_, cause: str, message: str) -> None:
-        """Give these samples a fault, unless they have one."""
         for row in np.flatnonzero(is_bad).tolist():
             self.skip_row(row, cause, message)
 
-    def note_blanks(self, key: str, is_blank: np.ndarray, message: str, flag: str | None) -> None:
-        """Note the first usable sample with a blank in this field, or skip each if `flag` asks."""
-        if str(flag).lower() == "skip":
+    def note_blanks(self, key: str, is_blank: np.ndarray, message: str) -> None:
+        """Note the first usable sample with a blank in this field, or skip all that have one."""
+        if self.skips_blanks:
             self.skip(is_blank, "blank", f"{message} Fill that in.")
         elif key not in self.blanks and (is_blank := is_blank & self.is_usable).any():
-            row = int(is_blank.argmax())
-            note = printable(self._with_cause(row, message), 600)
-            self.blanks[key] = f"{self.where(row)}: {note}"
-
-    def skip_row(self, row: int, cause: str, message: str) -> None:
-        name, message = self.names[row], self._with_cause(row, message)
-        self.faults.setdefault(int(row), (cause, f"{name}: {message}" if name else message))
-
-    def _with_cause(self, row: int, message: str) -> str:
-        return f"{message} {self.lacking[row]}" if row in self.lacking else message
+            self.blanks[key] = f"{self.where(int(is_blank.argmax()))}: {printable(message, 600)}"
 
 
-def renumbered(by_row: Mapping[int, _T], rows: np.ndarray) -> dict[int, _T]:
-    """Return the entries of these rows, each under its row's place among them."""
-    places = np.flatnonzero(np.isin(rows, list(by_row))).tolist()
-    return {place: by_row[int(rows[place])] for place in places}
+def renumbered(faults: Mapping[int, Fault], rows: np.ndarray) -> dict[int, Fault]:
+    """Return the faults of these rows, each under its row's place among them."""
+    places = np.flatnonzero(np.isin(rows, list(faults))).tolist()
+    return {place: faults[int(rows[place])] for place in places}
 
 
 def object_array(values: Iterable[object]) -> np.ndarray:

@@ -157,7 +157,7 @@ def _read(spec: ListSpec, options: Options) -> "Source":
 
 def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
     """Return how the list or the store of `--like` was read."""
-    from loader_server.sources import likeness
+    from loader_server.sources import opening
 
     if (path := spec.like) is None:
         return None
@@ -171,7 +171,7 @@ def read_like(spec: ListSpec, options: Options, watch: Watch) -> Reading | None:
             watch.add(str(Path(path, name)))
         with folders.open_store(Path(path)) as store:
             other = store.description
-    elif reading := likeness.reading_of_list(path, spec, options.mask_values, watch):
+    elif reading := opening.reading_of_list(path, spec, options.mask_values, watch):
         return reading
     else:  # Only all its shards tell its classes. With the same flags, training shares this store.
         alone = dataclasses.replace(spec, lists=(path,), like=None, format=None)

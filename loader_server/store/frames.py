@@ -14,8 +14,8 @@ from loader_server.codecs.settings import Size
 from loader_server.fields import instances
 from loader_server.fields.objects import Boxes
 from loader_server.problems import Problem
-from loader_server.sources.assumptions import unsettled
 from loader_server.sources.samples import LARGEST_FRACTION, Samples
+from loader_server.sources.spec import ambiguous
 
 # An image's stated width and height, or zeros, and the largest x and y of its labels.
 Evidence = tuple[float, float, float, float]
@@ -125,4 +125,4 @@ def _lie_outside(samples: Samples, sizes: np.ndarray) -> np.ndarray:
 
 def _refuse(samples: Samples, holds: np.ndarray, doubt: str, unit: str) -> None:
     if holds.any():
-        raise unsettled(f"{samples.where(int(holds.argmax()))} {doubt}", "coordinates", unit)
+        raise ambiguous(f"{samples.where(int(holds.argmax()))} {doubt}", "coordinates", unit)

@@ -15,15 +15,14 @@ from loader_server import machine
 from loader_server.fields.mirror import SCHEMES
 from loader_server.fields.table import BARRED_TO_EXTRAS, EXTRA_ROLES
 from loader_server.problems import as_utf8
-from loader_server.sources import finding, opening
-from loader_server.sources.assumptions import parse_assumptions
-from loader_server.sources.files import Files
+from loader_server.sources import opening
+from loader_server.sources.files import Files, find_spooled
 from loader_server.sources.mapping import deciding
 from loader_server.sources.mapping.column_map import Flags
 from loader_server.sources.reading import python_samples
-from loader_server.sources.reading.python_values import Rules
+from loader_server.sources.reading.python_samples import Rules
 from loader_server.sources.reading.rows import Rows
-from loader_server.sources.spec import check_blank
+from loader_server.sources.spec import check_blank, parse_assumptions
 from loader_server.storage import snapshot
 from loader_server.storage.watch import Watch
 from loader_server.store import folder as folders
@@ -127,7 +126,7 @@ def build_store(
         name = f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else os.path.abspath(file.name)
         with pool.local_builder(workers or machine.usable_cores()) as builder:
             column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
-            finding.find_spooled(mapped)
+            find_spooled(mapped)
             files = Files({}, os.fsencode(name))
             source = opening.Source(column_map, mapped, rows, watch, files=files)
             source = opening.with_fields(source, mask_values, options.landmark_scheme)

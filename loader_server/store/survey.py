@@ -15,9 +15,9 @@ from loader_server.codecs.settings import Decoding, Settings, Subject
 from loader_server.fields.kind import PixelKind, PlaneKind
 from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, kind_of
-from loader_server.sources.assumptions import decoding_of
 from loader_server.sources.opening import Source
 from loader_server.sources.samples import spread
+from loader_server.sources.spec import decoding_of
 from loader_server.store import frames
 from loader_server.store.encode import Encoder, Loaded, Work
 from loader_server.store.manifest import RowLayout

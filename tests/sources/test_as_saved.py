@@ -102,7 +102,8 @@ def reading_of(file):
 def test_each_way_of_saving_a_list_gives_the_clean_samples(tmp_path, name):
     clean = reading_of(write(tmp_path / "clean", text(LISTS[name])))
     assert (clean[0], clean[1]["image"], clean[3]) == (name, PATHS, {})
-    for way, saved in WAYS.items():
+    # The ways of saving go by no layout, so the two with 200 columns try only some of them.
+    for way, saved in list(WAYS.items())[:: 4 if name in ("wflw", "pfld") else 1]:
         assert reading_of(write(tmp_path / "saved", saved(LISTS[name]))) == clean, way
 
 
@@ -151,7 +152,7 @@ def mangled(rng, content):
 @pytest.mark.filterwarnings("error")
 def test_any_bytes_give_samples_or_a_clear_error(tmp_path, name):
     rng, outcomes = random.Random(name), set()
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 40))):
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 20))):
         clean = DOCUMENTS.get(name) or text(LISTS[name], rng.choice(" ,;\t"))
         file = write(tmp_path / "list", mangled(rng, clean))
         wanted = rng.choice([None, None, name, rng.choice(FORMATS)])

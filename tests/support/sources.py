@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from loader_client import LoaderError
+from loader_client import LoaderError, hugging_face
 from loader_server.cli import flags as command_line
 from loader_server.sources import opening
 from loader_server.storage.watch import Watch
@@ -65,6 +65,12 @@ def source_of(file, *words):
 def store_of(file, *words):
     asked = options_of(file, *words)
     return data.build(asked.source, **dataclasses.asdict(asked.options))
+
+
+def dataset_store(rows, *words):
+    """Return the store of a Hugging Face `Dataset`, built in this process."""
+    with hugging_face.offered(rows, list(words)) as url:
+        return store_of(url, *words)
 
 
 def lists(samples):

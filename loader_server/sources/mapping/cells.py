@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from loader_server.sources.reading import notation
-from loader_server.sources.reading.rows import Hint
+from loader_server.sources import notation
+from loader_server.sources.reading.rows import Hint, list_column
 
 _PROBE = 300
 _BETWEEN_NUMBERS = r"[\s,;\[\]()]+"
@@ -22,15 +22,12 @@ _BETWEEN_LISTS = r"[\s,;]*[\[\]()][\s,;\[\]()]*"
 _BARE_LIST = re.compile(r"-?[\d.]++([ ,;]++-?[\d.]++)++")
 _NESTED = r"^[\[(]\s*[\[(]"
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+NUMBER_LISTS, LISTS = ("numbers", "lists"), ("numbers", "lists", "names")
 LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 class AmbiguousMark(ValueError):
-    """Nothing tells whether the comma in this cell is a decimal mark or stands before thousands."""
-
-    def __init__(self, row: int, cell: str) -> None:
-        super().__init__(row, cell)
-        self.row, self.cell = row, cell
+    """A comma may be a decimal mark or stand before thousands. The argument is its row."""
 
 
 def kind_of(column: pa.Array, hint: Hint) -> str:
@@ -52,12 +49,15 @@ def is_filled(column: pa.Array) -> np.ndarray:
     """Return which cells are neither blank nor an empty list."""
     column = _decoded(column)
     if isinstance(column.type, LIST_TYPES):
-        return np.array(pc.list_value_length(column).fill_null(0)) > 0
+        return lengths(column) > 0
     if types.is_struct(column.type):
         return np.any([part.is_valid() for part in column.flatten()], axis=0)
-    return ~np.array(
-        (_filled(column) if _is_string(column.type) else column).is_null(nan_is_null=True)
-    )
+    cells = _filled(column) if _is_string(column.type) else column
+    return ~np.array(cells.is_null(nan_is_null=True))
+
+
+def lengths(lists: pa.Array) -> np.ndarray:
+    return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
 
 
 def _probe(column: pa.Array) -> pa.Array:
@@ -134,12 +134,13 @@ def _spelled(column: pa.Array, hint: Hint) -> tuple[pa.Array, np.ndarray]:
             cells.cast(pa.float64(), safe=False)
             return cells, np.zeros(len(cells), bool)
     plain = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-").fill_null("")
-    point, comma = (np.array(pc.match_substring_regex(plain, x)) for x in notation.NUMBERS.values())
+    forms = notation.NUMBERS.values()
+    point, comma = (np.array(pc.match_substring_regex(plain, form.pattern)) for form in forms)
     has_point, has_comma = (point & ~comma).any(), (comma & ~point).any()
     if not hint.decimal and has_point == has_comma:
         unclear = point & comma & np.array(pc.match_substring(plain, ","))
         if unclear.any():
-            raise AmbiguousMark(row := int(unclear.argmax()), cells[row].as_py())
+            raise AmbiguousMark(int(unclear.argmax()))
     prefers_comma = hint.decimal == "comma" or not hint.decimal and has_comma and not has_point
     with_point = pc.replace_substring_regex(plain, f"[,{notation.GROUPING}]", "")
     with_comma = pc.replace_substring_regex(plain, f"[.{notation.GROUPING}]", "")
@@ -154,30 +155,26 @@ def _spelled(column: pa.Array, hint: Hint) -> tuple[pa.Array, np.ndarray]:
 def lists(column: pa.Array, hint: Hint) -> tuple[pa.LargeListArray, np.ndarray]:
     """Return a list for each cell, or null for a blank, and which cells hold more than numbers."""
     column, is_bad = _decoded(column), np.zeros(len(column), bool)
-    if not isinstance(column.type, LIST_TYPES):
-        column, is_bad = _parsed(_filled(column))
-    counts, items = np.array(pc.list_value_length(column).fill_null(0)), column.flatten()
+    if isinstance(column.type, LIST_TYPES):
+        counts, items = lengths(column), column.flatten()
+    else:
+        is_nested = pc.any(pc.match_substring_regex(column := _filled(column), _NESTED)).as_py()
+        marks = _BETWEEN_LISTS if is_nested else _BETWEEN_NUMBERS
+        parts = _without_blanks(pc.split_pattern_regex(column.fill_null(""), marks))
+        items, is_bad_item = (lists if is_nested else numbers)(parts.values, Hint(decimal="point"))
+        is_bad[np.array(pc.list_parent_indices(parts))[is_bad_item]] = True
+        counts, items = lengths(parts), items if is_nested else pa.array(items)
     if isinstance(items.type, LIST_TYPES) and 0 < items.null_count < len(items):
         # A point that is null has as many missing numbers as another has numbers.
         items = items.fill_null(pa.scalar([None] * len(items.drop_null()[0]), items.type))
-    return _grouped(counts, items, column), is_bad
-
-
-def _parsed(cells: pa.Array) -> tuple[pa.LargeListArray, np.ndarray]:
-    is_nested = pc.any(pc.match_substring_regex(cells, _NESTED)).as_py()
-    marks = _BETWEEN_LISTS if is_nested else _BETWEEN_NUMBERS
-    parts = _without_blanks(pc.split_pattern_regex(cells.fill_null(""), marks))
-    items, is_bad = (lists if is_nested else numbers)(parts.values, Hint(decimal="point"))
-    bad_rows = np.array(pc.list_parent_indices(parts))[is_bad]
-    found = _grouped(np.diff(parts.offsets), items, cells)
-    return found, np.bincount(bad_rows, minlength=len(cells)) > 0
+    return list_column(counts, items, column), is_bad
 
 
 def tags(column: pa.Array, hint: Hint, known: Iterable[str] = ()) -> pa.LargeListArray:
-    """Return the names in each cell. Blanks part them only if no mark does, nor a `known` name."""
+    """Return the names in each cell. Blanks part names unless marks do, or `known` has some."""
     if isinstance(_decoded(column).type, LIST_TYPES):
         listed = lists(column, hint)[0]
-        return _without_blanks(_grouped(np.diff(listed.offsets), texts(listed.values)))
+        return _without_blanks(list_column(lengths(listed), texts(listed.values)))
     cells = pc.utf8_trim_whitespace(texts(column)).dictionary_encode()
     distinct = cells.dictionary.to_pylist()
     has_marks = any(" " in name for name in known) or any(
@@ -243,10 +240,4 @@ def _without_blanks(parts: pa.Array) -> pa.LargeListArray:
     items = pc.utf8_trim_whitespace(parts.flatten())
     is_kept = np.array(pc.binary_length(items)) > 0
     rows = np.array(pc.list_parent_indices(parts))[is_kept]
-    return _grouped(np.bincount(rows, minlength=len(parts)), items.filter(pa.array(is_kept)))
-
-
-def _grouped(counts: np.ndarray, items: pa.Array, like: pa.Array | None = None) -> pa.Array:
-    """Return lists of these lengths, which are null where `like` is."""
-    mask = None if like is None else pa.array(np.array(like.is_null()))
-    return pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), items, mask=mask)
+    return list_column(np.bincount(rows, minlength=len(parts)), items.filter(pa.array(is_kept)))

@@ -1,17 +1,20 @@
 """Give classes their numbers: as they are written, in sorted order, or as a flag has them."""
 
+import dataclasses
+import itertools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES
 from loader_server.sources.mapping import cells
-from loader_server.sources.mapping.column_map import Flags, Numbering
-from loader_server.sources.mapping.columns import Column, flags_for, unclear
+from loader_server.sources.mapping.column_map import CLASS_NAME, Flags, Numbering
+from loader_server.sources.mapping.columns import Columns, Series, flags_for, unclear
 from loader_server.sources.reading.rows import Hint
 
 # Past this number, a class has no name.
@@ -26,6 +29,18 @@ _ADVICE = "Correct that, or pass --classes with a file that has each class's nam
 def is_no_class(cell: str) -> bool:
     """Return whether a cell that names no known class stands for none."""
     return cell.strip().lower() in ("", "-1", *_NO_CLASS)
+
+
+def class_column(columns: Columns) -> Series | None:
+    """Return the column of classes, with the names that another column gives its numbers."""
+    labels, names, stated = columns.having("label"), columns.having(CLASS_NAME), dict[int, str]()
+    if not (labels and names):
+        return labels[0] if labels else None
+    numbers, is_blank, is_bad = labels[0].wholes
+    pairs = zip(numbers.tolist(), names[0].texts(), strict=True)
+    for number, name in itertools.compress(pairs, ~(is_blank | is_bad)):
+        stated[number] = name or stated.get(number, str(number))
+    return dataclasses.replace(labels[0], hint=replace(labels[0].hint, classes=stated))
 
 
 def check_names(where: str, names: Sequence[str]) -> None:
@@ -54,14 +69,14 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"[^\S\t\n]", " ", name).strip())
 
 
-def _holds_names(column: Column) -> bool:
+def _holds_names(column: Series) -> bool:
     """Return whether its cells are the names that its hint numbers, as those of folders are."""
     hint = column.hint
     is_named = hint.role == "label" and not hint.is_written and bool(hint.classes)
     return is_named and column.kind == "text"
 
 
-def _numbers(column: Column) -> dict[str, int]:
+def _numbers(column: Series) -> dict[str, int]:
     """Return the number that each distinct cell spells, or that the format gives to its name."""
     stated = {name: number for number, name in column.hint.classes.items()}
     written = [] if _holds_names(column) else column.encoded[0]
@@ -70,12 +85,12 @@ def _numbers(column: Column) -> dict[str, int]:
     return stated | {cell: n for cell, n, lacks in spelled if not lacks and not cell[0].isalpha()}
 
 
-def _names_by_number(stated: Mapping[int, str]) -> tuple[str, ...]:
+def names_by_number(stated: Mapping[int, str]) -> tuple[str, ...]:
     count = max(stated, default=-1) + 1
     return tuple(stated.get(n, str(n)) for n in range(count if count <= _MOST_NAMES else 0))
 
 
-def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: bool) -> Numbering:
+def choose_numbering(column: Series | None, flags: Flags, key: str, takes_flag: bool) -> Numbering:
     """Decide from the cells, the format and `--like`, and with `takes_flag` from `--classes`."""
     listed, theirs = flags.classes if takes_flag else (), flags.like and flags.like.field(key)
     known = tuple(map(_plain, listed or (theirs.names if theirs else ())))
@@ -93,16 +108,16 @@ def choose_numbering(column: Column | None, flags: Flags, key: str, takes_flag: 
         span = min(theirs.span[0], 0), max(theirs.span[1], len(known))
         return Numbering("number", known, span, giver)
     if _holds_names(column):
-        return Numbering("name", _names_by_number(stated))
+        return Numbering("name", names_by_number(stated))
     # Where a sample's classes are all blank so far, only their type tells. Boxes then have class 0.
     is_text = column.array.type in (pa.string(), pa.large_string())
     is_unseen = is_text and not written and (key != BOXES or not len(column.rows))
     if not stated and (2 * word_count > len(written) or is_unseen):
         return Numbering("order")
-    return Numbering("number", known or _names_by_number(stated), giver=giver)
+    return Numbering("number", known or names_by_number(stated), giver=giver)
 
 
-def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str, ...]) -> None:
+def _check_numbers(column: Series, numbers: Mapping[str, int], names: tuple[str, ...]) -> None:
     """Refuse classes that keep their numbers, if some have no number or share one."""
     (written, places), stated = column.encoded, column.hint.classes
     # A class without a name goes by its number.
@@ -111,9 +126,7 @@ def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str,
         raise unclear([column], cause, "--classes with a file of all the names", "values")
     if not stated:
         _refuse_twins(column.rows.where(), {x: n for x, n in numbers.items() if x.isdigit()})
-        if word := next(
-            (x for x in column.distinct if x not in numbers and not is_no_class(x)), None
-        ):
+        for word in (x for x in column.distinct if x not in numbers and not is_no_class(x)):
             where = column.rows.where(int((places == written.index(word)).argmax()))
             raise LoaderError(
                 f"{where}: '{printable(word, 60)}' stands among whole numbers. {_ADVICE} If they "
@@ -121,7 +134,7 @@ def _check_numbers(column: Column, numbers: Mapping[str, int], names: tuple[str,
             )
 
 
-def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str], dict[int, str]]:
+def numbered(column: Series, numbering: Numbering) -> tuple[np.ndarray, list[str], dict[int, str]]:
     """Return each row's number, the names of all numbers, and what unknown rows have instead."""
     (written, places), stated = column.encoded, column.hint.classes
     numbers, names = _numbers(column), numbering.names
@@ -129,25 +142,16 @@ def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str
         numbers, names = {}, tuple(sorted(set(map(_plain, column.distinct)) - {"-1"}))
     elif numbering.by == "number" and not numbering.giver:
         _check_numbers(column, numbers, names)
-        names = _names_by_number(stated) or names
+        names = names_by_number(stated) or names
     known = {_plain(name): number for number, name in enumerate(names)}
-    # Some shards may have the numbers of the names that others spell out.
-    are_places = (
-        numbering.by == "name"
-        and numbering.giver == "--classes"
-        and column.kind == "number"
-        and not stated
-        and not any(map(str.isdigit, names))
-    )
 
     def label_of(cell: str) -> int | None:
         number = numbers.get(cell)
         if number == -1 and (stated or numbering.by == "number"):
             return number  # It is the usual mark of a sample without a class.
-        if number is None or numbering.by != "number" and not are_places:
+        if number is None or numbering.by != "number":
             return known.get(_plain(cell if number is None else stated.get(number, cell)))
-        low, high = (0, len(names)) if are_places else numbering.span
-        is_known = low <= number < high
+        is_known = numbering.span[0] <= number < numbering.span[1]
         return number if is_known and (not stated or number in stated) else None
 
     labels, unknown = list(map(label_of, written)), {}
@@ -155,4 +159,4 @@ def numbered(column: Column, numbering: Numbering) -> tuple[np.ndarray, list[str
         cell, giver = written[places[row]], numbering.giver or "the source"
         unknown[row] = f"the class '{cell}', which {giver} lacks." if cell else "no class."
     found = np.array([label or 0 for label in labels], np.int64)[places]
-    return found, list(names or _names_by_number(stated)), unknown
+    return found, list(names or names_by_number(stated)), unknown

@@ -5,20 +5,13 @@ from typing import Literal
 import msgspec
 
 from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE, Field
-from loader_server.fields.table import EXTRA_ROLES, PIXEL_ROLES
-from loader_server.sources.column_flags import ColumnFlag
+from loader_server.fields.table import PIXEL_ROLES
 from loader_server.sources.reading.rows import SECOND
-from loader_server.sources.spec import Reading
+from loader_server.sources.spec import ColumnFlag, Reading
 
 FILE_ROLES = (*PIXEL_ROLES, SECOND)
-# A sample has at most one file in each of these roles.
-SINGLE_FILE_ROLES = tuple(role for role in FILE_ROLES if role not in EXTRA_ROLES)
 # Only a rule gives these roles. Optional text is in a batch only if `fields=` names it.
 OPTIONAL_TEXT, CLASS_NAME = "optional text", "class name"
-# This is why a column is skipped whose name is a batch key.
-NO_CELLS = "it has no cells"
-# A store keeps such a role as `--column` spells it.
-_AS_FLAG = {OPTIONAL_TEXT: "text", CLASS_NAME: "label"}
 
 
 class Flags(msgspec.Struct, frozen=True):
@@ -36,54 +29,40 @@ class Flags(msgspec.Struct, frozen=True):
     def groups_boxes(self) -> bool:
         return self.per_image or bool(self.like and self.like.field(BOXES))
 
+    @property
+    def filling(self) -> float | None:
+        """The number that `--blank` puts in place of a blank, if it gives one."""
+        return None if self.blank is None or self.blank.lower() == "skip" else float(self.blank)
+
 
 class ColumnRole(msgspec.Struct, frozen=True):
-    """One column's role, and why it has it.
+    """One column's role, and why it has it. `number` counts from 1.
 
     Attributes:
-        origin: A flag, `--like`, the format or a rule gave the role.
         alias: The name that a layout gives a column without one.
-        unit: The unit that a layout gives its coordinates.
-        is_signed: It holds flags of -1 and 1, which become 0 and 1.
+        kind: What its cells were in the first rows, if that matters to later ones.
         width: How many numbers each of its cells holds, if they are lists of one length.
-        kind: What its cells were in the first rows, or `blank` if only its name has spoken for it.
+        is_signed: It holds flags of -1 and 1, which become 0 and 1.
         has_rival: It gives the splits, and the paths of the source's files tell several too.
         is_exact: Beside `values`, its whole numbers also get a field of their own.
     """
 
     name: str
     number: int
-    role: str
-    why: str
+    role: str = ""
+    why: str = ""
     origin: Literal["flag", "like", "format", "rule"] = "rule"
     alias: str = ""
-    unit: str = ""
-    is_signed: bool = False
-    width: int = 0
     kind: str = ""
+    width: int = 0
+    is_signed: bool = False
     has_rival: bool = False
     is_exact: bool = False
 
     @property
-    def meaning(self) -> str:
-        return self.alias or self.name
-
-    @property
-    def key(self) -> str:
-        """The name of its field, if it holds files."""
-        return self.name if self.role in EXTRA_ROLES else self.role
-
-    @property
     def flag_role(self) -> str:
-        return _AS_FLAG.get(self.role, self.role)
-
-
-class Join(msgspec.Struct, frozen=True):
-    """How a further list's rows are found: by which two columns, and in which spelling."""
-
-    first_column: str
-    joined_column: str
-    spelling: str
+        """The role as `--column` spells it, and as a store keeps it."""
+        return {OPTIONAL_TEXT: "text", CLASS_NAME: "label"}.get(self.role, self.role)
 
 
 class Numbering(msgspec.Struct, frozen=True):
@@ -92,7 +71,6 @@ class Numbering(msgspec.Struct, frozen=True):
     Attributes:
         by: A class keeps its `number`, gets the place of its `name` in `names`, or gets its place
             in the sorted `order` of all the names that the source turns out to have.
-        names: The names that are known beforehand.
         span: For `number`, the lowest that is allowed and the one past the highest.
         giver: The flag that has named the classes, if one has.
     """
@@ -103,19 +81,20 @@ class Numbering(msgspec.Struct, frozen=True):
     giver: str = ""
 
 
-class ColumnMap(msgspec.Struct, frozen=True):
+class ColumnMap(msgspec.Struct):
     """All that the first rows have decided, so that later rows are read in the same way.
 
     Attributes:
         lists: The roles of the first list's columns, and then those of each joined one's.
+        joins: For each joined list, the first list's key column, its own, and their spelling.
         units: As in `Samples`.
         schema: The fields. It is empty only while the first rows are being mapped.
     """
 
     format: str
     flags: Flags
-    lists: tuple[tuple[ColumnRole, ...], ...]
-    joins: tuple[Join, ...] = ()
+    lists: list[list[ColumnRole]]
+    joins: list[tuple[str, str, str]] = []
     numbering: Numbering = Numbering()
     box_numbering: Numbering = Numbering()
     units: dict[str, int] = {}
@@ -125,10 +104,14 @@ class ColumnMap(msgspec.Struct, frozen=True):
         return self.box_numbering if key in (BOXES, BOX_LABELS) else self.numbering
 
     @property
+    def uses(self) -> list[ColumnRole]:
+        return [use for uses in self.lists for use in uses]
+
+    @property
     def roles(self) -> dict[str, str]:
         """Each column's role by its name. Of two with one name, the first that is used counts."""
         roles: dict[str, str] = {}
-        for column in (column for columns in self.lists for column in columns):
-            if roles.get(column.name, "skip") in ("skip", IMAGE):
-                roles[column.name] = column.flag_role
+        for use in self.uses:
+            if roles.get(use.name, "skip") in ("skip", IMAGE):
+                roles[use.name] = use.flag_role
         return roles

@@ -1,10 +1,9 @@
 """A reader's columns one by one, and the refusal of those whose role is not clear."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,71 +11,70 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import DATASET
 from loader_server.fields.table import RESERVED
 from loader_server.problems import Fault
-from loader_server.sources import column_names
-from loader_server.sources.assumptions import assume_flag, unsettled
-from loader_server.sources.column_flags import COLUMN_ROLES, column_flags
+from loader_server.sources import notation
 from loader_server.sources.mapping import cells
-from loader_server.sources.mapping.column_map import ColumnRole
-from loader_server.sources.paths import clean_path
-from loader_server.sources.reading.document import UNUSUAL
-from loader_server.sources.reading.objects import OBJECTS
-from loader_server.sources.reading.rows import UNREAD, Hint, Rows
+from loader_server.sources.mapping.column_map import ColumnRole, Flags
+from loader_server.sources.reading.rows import OBJECTS, UNREAD, UNUSUAL, Hint, Rows, list_column
+from loader_server.sources.samples import Samples
+from loader_server.sources.spec import COLUMN_ROLES, ambiguous, column_flags
 
-LISTS = ("numbers", "lists", "names")
 _SINGULARS = {"are": "is", "have": "has", "hold": "holds", "fit": "fits", "differ": "differs"}
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True, eq=False)
-class Column:
-    """A column of `rows`, whose `number` counts from 1. Each conversion is made once.
+@dataclasses.dataclass(eq=False)
+class Series:
+    """A column of `rows`, with its role as far as it has one. Each conversion is made once.
 
-    A `width` says how long its lists are, where none of its cells tells that.
+    Attributes:
+        width: How long its lists are, where none of its cells tells that.
+        absent: The rows that a joined list lacks, or that had no such cell before a `take`.
     """
 
     name: str
-    number: int
     array: pa.Array
     hint: Hint
     rows: Rows
+    use: ColumnRole
     width: int = 0
+    absent: np.ndarray | None = None
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        self.words = notation.words(self.name)
+
+    @property
+    def meaning(self) -> str:
+        return self.use.alias or self.name
+
+    @cached_property
     def kind(self) -> str:
         return "numbers" if self.width else cells.kind_of(self.array, self.hint)
 
     @property
     def is_lacking(self) -> np.ndarray:
-        """Return which rows have no such cell at all, not even an empty one."""
-        is_null = np.array(self.array.is_null())
-        if self.hint.is_written:
-            return is_null
-        return is_null & np.isin(np.arange(len(is_null)), list(self.rows.lacking))
+        """Which rows have no such cell at all, not even an empty one."""
+        is_unwritten = np.array(self.array.is_null()) & self.hint.is_written
+        return is_unwritten if self.absent is None else self.absent
 
     @property
     def is_empty(self) -> bool:
-        """Return whether each cell is blank, or an empty list."""
-        return self.kind == "blank" or self.kind in LISTS and not cells.is_filled(self.array).any()
+        is_listed = self.kind in cells.LISTS
+        return not cells.is_filled(self.array).any() if is_listed else self.kind == "blank"
 
     @property
     def holds_bytes(self) -> bool:
         return self.kind == "file" or self.array.type == UNREAD
 
-    @property
-    def words(self) -> tuple[str, ...]:
-        return column_names.words(self.name)
-
-    @functools.cached_property
+    @cached_property
     def parsed(self) -> tuple[np.ndarray, np.ndarray]:
         """Its numbers as a row for each cell, with NaN for blanks, and which cells are bad.
 
         A cell of a column of lists is bad unless it is as long as most are. The numbers are
         float32 where that is exact, which halves what a wide list of flags takes.
         """
-        if self.kind not in ("numbers", "lists"):
+        if self.kind not in cells.NUMBER_LISTS:
             numbers, is_bad = self._converted(cells.numbers)
             narrow = numbers.clip(-1e30, 1e30).astype(np.float32)
             is_exact = np.array_equal(narrow, numbers, equal_nan=True)
@@ -87,7 +85,7 @@ class Column:
         numbers[counts == width] = items[np.repeat(counts == width, counts)].reshape(-1, width)
         return numbers, is_bad | (counts != width) & (counts > 0)
 
-    @functools.cached_property
+    @cached_property
     def wholes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its exact whole numbers, which cells are blank, and which are neither."""
         return self._converted(cells.wholes)
@@ -97,20 +95,10 @@ class Column:
         items, is_bad = cells.lists(self.array, self.hint)
         owners = np.arange(len(items))
         while isinstance(items.type, cells.LIST_TYPES):
-            lengths = np.asarray(items.value_lengths().fill_null(0))
-            owners, items = owners.repeat(lengths), items.flatten()
-        counts = np.bincount(owners, minlength=len(is_bad))
-        return counts, cells.numbers(items, Hint())[0], is_bad
+            owners, items = owners.repeat(cells.lengths(items)), items.flatten()
+        return np.bincount(owners, minlength=len(is_bad)), cells.numbers(items, Hint())[0], is_bad
 
-    @property
-    def innermost(self) -> int:
-        """Return how many numbers its lists within lists have, or 0 if that is not one count."""
-        if self.kind != "lists":
-            return 0
-        lengths = cells.lists(self.array, self.hint)[0].flatten().value_lengths().unique()
-        return int(lengths[0].as_py() or 0) if len(lengths) == 1 else 0
-
-    @functools.cached_property
+    @cached_property
     def known(self) -> np.ndarray:
         """Its finite numbers in the usable rows."""
         is_known = np.isfinite(self.parsed[0]).all(axis=1)
@@ -126,89 +114,98 @@ class Column:
 
     @property
     def is_rounded(self) -> bool:
-        """Return whether it holds only whole numbers, and float32 would round some of them."""
+        """Whether it holds only whole numbers, and float32 would round some of them."""
         numbers = self.known.astype(float).clip(-(2**53) - 2, 2**53 + 2)
         is_lossy = ((numbers.astype(np.float32) != numbers) | (abs(numbers) == 2**53)).any()
-        if not is_lossy or numbers.shape[1] > 1 or self.has_fractions:
-            return False
+        is_whole = is_lossy and numbers.shape[1] == 1 and not self.has_fractions
         # A number with an exponent is a measure, and no id.
-        return not pc.any(pc.match_substring_regex(cells.texts(self.array), r"\d[eE]")).as_py()
+        return bool(is_whole) and not self.has_match(r"\d[eE]")
 
-    @functools.cached_property
+    def has_match(self, pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(cells.texts(self.array), pattern)).as_py())
+
+    @cached_property
     def encoded(self) -> tuple[list[str], np.ndarray]:
         """Its distinct cells as texts, and each row's place among those."""
         coded = cells.texts(self.array).dictionary_encode()
         return coded.dictionary.to_pylist(), coded.indices.to_numpy()
 
-    @functools.cached_property
+    @cached_property
     def distinct(self) -> list[str]:
         """The different texts that fill its usable rows."""
         texts, places = self.encoded
         used = np.flatnonzero(np.bincount(np.delete(places, list(self.rows.faults))))
         return [texts[place] for place in used.tolist() if texts[place].strip()]
 
-    def texts(self, most: int | None = None) -> list[str]:
-        return cells.texts(self.array[:most]).to_numpy(zero_copy_only=False).tolist()
+    def texts(self, start: int = 0, stop: int | None = None) -> list[str]:
+        return cells.texts(self.array[start:stop]).to_numpy(zero_copy_only=False).tolist()
 
     def paths(self, most: int | None = None) -> list[str]:
         """Return the files that its cells name, or "" where one names none."""
         if not pa.types.is_struct(self.array.type):
-            return list(map(clean_path, self.texts(most)))
+            return list(map(notation.clean_path, self.texts(0, most)))
         names = self.array[:most].flatten()[self.array.type.get_field_index("path")]
         encoded = names.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
         return [(name or b"").decode(errors="surrogateescape") for name in encoded]
 
-    def widened(self, width: int) -> "Column":
-        return dataclasses.replace(self, width=width) if width and self.is_empty else self
+    def take(self, indices: pa.Array, rows: Rows) -> "Series":
+        absent = np.array(pa.array(self.is_lacking).take(indices).fill_null(True))
+        return dataclasses.replace(self, array=self.array.take(indices), rows=rows, absent=absent)
 
-    def taking(self, indices: pa.Array, rows: Rows) -> "Column":
-        return dataclasses.replace(self, array=self.array.take(indices), rows=rows)
+    def with_array(self, array: pa.Array, **changes: Any) -> "Series":
+        return dataclasses.replace(self, array=array, absent=None, **changes)
 
     def _converted(self, convert: Callable[[pa.Array, Hint], _T]) -> _T:
         try:
             return convert(self.array, self.hint)
         except cells.AmbiguousMark as error:
-            doubt = (
-                f"{self.rows.where(error.row)}: in '{printable(error.cell)}' of the column "
-                f"{printable(self.name)}, the comma could be a decimal mark or separate thousands"
-            )
-            raise unsettled(doubt, "decimal") from None
+            (row,), doubt = error.args, "the comma could be a decimal mark or separate thousands"
+            cell = printable(f"'{self.texts(row, row + 1)[0]}' of the column {self.name}")
+            raise ambiguous(f"{self.rows.where(row)}: in {cell}, {doubt}", "decimal") from None
 
 
-class Bound(NamedTuple):
-    """A column together with its role in a `ColumnMap`."""
+class Columns(list[Series]):
+    """The columns of a list, or of several that are joined, and the flags that speak of them."""
 
-    column: Column
-    use: ColumnRole
+    def __init__(self, columns: Iterable[Series], flags: Flags) -> None:
+        super().__init__(columns)
+        self.flags, self.assumed = flags, flags.assumed
+
+    @property
+    def has_header(self) -> bool:
+        return not notation.are_numbers([column.name for column in self if not column.hint.role])
+
+    @property
+    def lists(self) -> list[Rows]:
+        return list({id(column.rows): column.rows for column in self}.values())
+
+    @property
+    def faults(self) -> dict[int, Fault]:
+        """The bad rows of all the lists. An earlier list speaks first."""
+        return {row: fault for rows in reversed(self.lists) for row, fault in rows.faults.items()}
+
+    def having(self, *roles: str) -> list[Series]:
+        return [column for column in self if column.use.role in roles]
+
+    def free(self, *kinds: str) -> list[Series]:
+        """Return the columns without a role, or those of them that are of these kinds."""
+        return [column for column in self.having("") if not kinds or column.kind in kinds]
 
 
-def having(bound: Iterable[Bound], *roles: str) -> list[Bound]:
-    return [pair for pair in bound if pair.use.role in roles]
+def give(columns: Iterable[Series], role: str, why: str, origin: Any = "rule") -> None:
+    for column in list(columns):
+        column.use = replace(column.use, role=role, why=why, origin=origin)
 
 
-def rows_among(bound: Iterable[Bound]) -> list[Rows]:
-    """Return the rows of each list that these columns come from."""
-    return list({id(column.rows): column.rows for column, _ in bound}.values())
-
-
-def flaws_of(lists: Sequence[Rows]) -> tuple[dict[int, Fault], dict[int, str]]:
-    """Return the `faults` and the `lacking` of joined lists. An earlier list speaks first."""
-    faults = {row: fault for rows in reversed(lists) for row, fault in rows.faults.items()}
-    return faults, {row: why for rows in reversed(lists) for row, why in rows.lacking.items()}
-
-
-def columns_of(rows: Rows, assumed: Mapping[str, str]) -> list[Column]:
+def columns_of(rows: Rows, flags: Flags | None = None) -> Columns:
     """Return the columns, with the parts of structs as columns called `outer.inner`."""
-    found: list[Column] = []
+    found = Columns([], flags or Flags())
     for outer, whole in zip(rows.table.column_names, rows.table.columns, strict=True):
-        joined = whole.chunk(0) if whole.num_chunks == 1 else whole
-        # Written cells stay in their chunks, as a copy of them all would double a list's memory.
-        if joined is whole and not rows.hint(outer).is_written:
-            joined = whole.combine_chunks()
+        joined = whole.chunk(0) if whole.num_chunks == 1 else whole.combine_chunks()
         for name, array in _parts(outer, joined):
             hint = rows.hints.get(name) or rows.hint(outer)
-            hint = replace(hint, decimal=assumed.get("decimal", hint.decimal))
-            found.append(Column(name, len(found) + 1, array, hint, rows))
+            hint = replace(hint, decimal=found.assumed.get("decimal", hint.decimal))
+            found.append(Series(name, array, hint, rows, ColumnRole(name, len(found) + 1)))
     return found
 
 
@@ -218,41 +215,35 @@ def _parts(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     if not pa.types.is_struct(structs.type) or cells.kind_of_type(structs.type) == "file":
         yield name, array
         return
-    if is_list:
-        offsets = np.append(0, np.asarray(array.value_lengths().fill_null(0), np.int64).cumsum())
     for field, part in zip(structs.type, structs.flatten(), strict=True):
-        inner = (
-            pa.LargeListArray.from_arrays(offsets, part, mask=array.is_null()) if is_list else part
-        )
+        inner = list_column(cells.lengths(array), part, array) if is_list else part
         yield from _parts(f"{name}.{field.name}", inner)
 
 
-def flags_for(columns: Sequence[Column], role: str) -> str:
-    return column_flags([(column.number, column.name) for column in columns], role)
+def numbers_of(samples: Samples, columns: Sequence[Series]) -> np.ndarray:
+    """Return the columns side by side, with NaN for blanks. A bad cell skips its sample."""
+    is_huge = np.zeros(len(samples), bool)
+    for column in columns:
+        numbers, is_bad = column.parsed
+        is_huge |= (abs(numbers) >= 1e30).any(axis=1)
+        wanted = "a number" if numbers.shape[1] == 1 else f"{numbers.shape[1]} numbers"
+        for row in np.flatnonzero(is_bad).tolist():
+            cell = printable(column.texts(row, row + 1)[0], 60)
+            message = f"'{cell}' in the column {column.name} must hold {wanted}. Correct it."
+            samples.skip_row(row, "not a number", message)
+    numbers = np.hstack([column.parsed[0] for column in columns], dtype=float)
+    samples.skip(is_huge, "number not finite", "it has a number that is not finite. Correct it.")
+    numbers[is_huge] = np.nan
+    return numbers
 
 
-def fields_flag(rows: Rows, row: int, assumed: Mapping[str, str]) -> str:
-    """Return the advice that adds this row of a shard to the samples which set the fields."""
-    name = "/".join(rows.files[row].split("/")[-1 if rows.format == DATASET else -2 :])
-    places = filter(None, (assumed.get("fields"), f"{name}:{rows.lines[row]}"))
-    return f"{assume_flag('fields', ','.join(places))} to add this row to those"
+def flags_for(columns: Sequence[Series], role: str, skipped: Sequence[Series] = ()) -> str:
+    """Return the flags that give these columns a role, and that skip some others."""
+    flags = column_flags([(column.use.number, column.name) for column in columns], role)
+    return f"{flags} {flags_for(skipped, 'skip')}" if skipped else flags
 
 
-def unlike_first(columns: Sequence[Column], assumed: Mapping[str, str], *fixes: str) -> LoaderError:
-    """Return the refusal for columns of a shard that the first samples gave no idea of."""
-    row = int(cells.is_filled(columns[0].array).argmax())
-    cause = "have cells, unlike in the first samples, which set the fields"
-    return unclear(
-        columns, cause, fields_flag(columns[0].rows, row, assumed), *fixes, "skip", row=row
-    )
-
-
-def first_as(columns: Sequence[Column], role: str) -> str:
-    """Return the flags that give the first column this role, and skip the others."""
-    return f"{flags_for(columns[:1], role)} {flags_for(columns[1:], 'skip')}".strip()
-
-
-def unclear(columns: Sequence[Column], cause: str, *fixes: str, row: int = 0) -> LoaderError:
+def unclear(columns: Sequence[Series], cause: str, *fixes: str, row: int = 0) -> LoaderError:
     """Return the one refusal for columns that fit no rule.
 
     `cause` follows their names, and starts with a verb in the plural. A fix is a role for all of
@@ -268,8 +259,8 @@ def unclear(columns: Sequence[Column], cause: str, *fixes: str, row: int = 0) ->
     roles = f"{flags_for(columns, 'ROLE')}, where ROLE is one of {', '.join(COLUMN_ROLES)}"
     row = next((index for index in range(row, len(rows)) if index not in rows.faults), row)
     example = {
-        x.name: "..." if x.kind in ("file", "other") else cells.texts(x.array[row : row + 1])[0]
-        for x in [*columns_of(rows, {})[:8], *columns[:4]]
+        x.name: "..." if x.kind in ("file", "other") else "".join(x.texts(row, row + 1))
+        for x in [*columns_of(rows)[:8], *columns[:4]]
         if x.hint.role not in ("skip", OBJECTS)
     }
     cut = ", ".join(f"{printable(name, 40)}={printable(x, 40)}" for name, x in example.items())

@@ -1,29 +1,24 @@
-"""The rows of an annotation format: its images, and the boxes around its shapes."""
+"""What the formats with objects share: shapes as boxes, and the column of each image's objects."""
 
-import dataclasses
+import array
+import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE_ID, SPLITS
-from loader_server.problems import Fault, Problem, as_utf8
-from loader_server.sources.column_names import listed
-from loader_server.sources.paths import clean_path
-from loader_server.sources.reading.objects import OBJECTS, ObjectColumn
-from loader_server.sources.reading.rows import (
-    STATED_SIZE,
-    Hint,
-    Request,
-    Rows,
-    file_column,
-    rows_of,
-)
+from loader_client.protocol.fields import IMAGE_ID
+from loader_server.fields.instances import Segmentation, encode
+from loader_server.problems import as_utf8
+from loader_server.sources.notation import clean_path, listed
+from loader_server.sources.reading import rows as reading
+from loader_server.sources.reading.rows import OBJECTS, STATED_SIZE, Hint, Request, Rows
 
 Box = Sequence[float]
-Size = tuple[float, float]
 MISSING_POINT = (math.nan, math.nan)
 
 
@@ -38,10 +33,9 @@ def corners_of(numbers: Sequence[float], form: str) -> Box:
 
 
 def box_around(polygon: Sequence[float]) -> Box:
-    if any(map(math.isnan, polygon)):
-        return (math.nan,) * 4
     xs, ys = polygon[0::2], polygon[1::2]
-    return min(xs), min(ys), max(xs), max(ys)
+    is_whole = not any(map(math.isnan, polygon))
+    return (min(xs), min(ys), max(xs), max(ys)) if is_whole else MISSING_POINT * 2
 
 
 def upright(box: Box, degrees: float) -> Box:
@@ -60,90 +54,106 @@ def point_at(x: float, y: float) -> tuple[float, float]:
     return MISSING_POINT if x == y and (x == -1 or x <= -99) else (x, y)
 
 
-def chosen_skeleton(request: Request, path: str, names: list[str], differ: bool) -> str | None:
+def chosen_skeleton(request: Request, names: list[str], differ: bool) -> str | None:
     """Return the one of these classes whose points are read, or None for all of them."""
     wanted = request.assumed.get("skeleton")
     if wanted in names or wanted == "all" or not (wanted or differ):
         return wanted if wanted in names else None
     cause = f"no skeleton {printable(wanted)}" if wanted else "skeletons with different points"
     raise LoaderError(
-        f"{printable(path)} has {cause}. Pass --assume skeleton=NAME for one of "
+        f"{printable(request.path)} has {cause}. Pass --assume skeleton=NAME for one of "
         f"{listed(names[:9])}, or --assume skeleton=all to pad them all to the longest."
     )
 
 
-def with_splits(rows: Rows, splits: Sequence[int | None]) -> Rows:
-    """Add a column for these places in `SPLITS`, unless no row has one."""
-    words = pa.array(SPLITS).take(pa.array(splits, pa.int8()))
-    return rows.with_column("split", words, Hint(role="split")) if words.drop_null() else rows
+def add_sizes(rows: Rows, sizes: Sequence[tuple[Any, Any]]) -> None:
+    """Add the width and the height that each image's labels state, as far as those are numbers."""
+    numbers = np.zeros((len(sizes), 2))
+    for row, (width, height) in enumerate(sizes):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            numbers[row] = float(width or 0), float(height or 0)
+    rows.add(STATED_SIZE, pa.FixedSizeListArray.from_arrays(numbers.ravel(), 2), Hint(STATED_SIZE))
 
 
-def size_of(width: str | None, height: str | None) -> Size | None:
-    try:
-        return float(width or 0), float(height or 0)
-    except (TypeError, ValueError, OverflowError):
-        return None
+def listed_images(file: str, format_name: str, images: Sequence[Mapping[str, Any]]) -> Rows:
+    """Return the rows of images that have a `path` and a `line`, and may have an id and a size."""
+    paths = [clean_path(str(image["path"])) if image["path"] else None for image in images]
+    rows = reading.image_rows(file, format_name, paths, [image["line"] for image in images])
+    fault = "bad annotation", "an image needs the name of its file."
+    rows.faults = {row: fault for row, path in enumerate(paths) if path is None}
+    rows.roots = [f"{os.path.dirname(file)}/images"]
+    if (ids := _texts([image.get("id") for image in images])).drop_null():
+        # The ids are whole numbers only if all of them are written as such.
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = ids.cast(pa.int64())
+            ids = numbers if numbers.cast(pa.string()).equals(ids) else ids
+        rows.add(IMAGE_ID, ids, Hint(IMAGE_ID))
+    add_sizes(rows, [(image.get("width"), image.get("height")) for image in images])
+    return rows
 
 
-def with_sizes(rows: Rows, sizes: Sequence[Size | None]) -> Rows:
-    column = pa.array(sizes, pa.list_(pa.float64()))
-    return rows.with_column(STATED_SIZE, column, Hint(role=STATED_SIZE))
+class ObjectColumn:
+    """Gathers objects, in any order, into a column that has a list of structs for each image.
+
+    A struct has `box`, `label`, `crowd` and `points`, and `mask` if any object has one. Its `file`
+    and `line` are for messages. Its `number` rises in the order in which the objects were added,
+    and is -1 for one that is never a sample. The mapping drops bad boxes and masks, so a reader
+    adds all that it can parse.
+    """
+
+    def __init__(self) -> None:
+        self._labels: dict[str | None, int] = {}
+        self._files: dict[str, int] = {}
+        self._wholes, self._corners, self._points = map(array.array, "qdd")
+        self._masks: list[bytes | None] = []
+
+    def add(
+        self,
+        row: int,
+        file: str,
+        line: int,
+        box: Box,
+        label: str | None = None,
+        is_crowd: bool = False,
+        points: Sequence[float] = (),
+        mask: Segmentation | None = None,
+        is_sample: bool = True,
+    ) -> None:
+        """Add an object of the image in this row.
+
+        `box` is two corners on pixel edges, or empty. `label` is a name, or the digits of a number.
+        `points` has an x and a y for each point, which are NaN for a missing one.
+        """
+        self._corners.extend(box)
+        self._points.extend(points)
+        self._masks.append(encode(mask) if mask else None)
+        label_index = self._labels.setdefault(label, len(self._labels))
+        file_index = self._files.setdefault(file, len(self._files))
+        number = len(self._wholes) if is_sample and not is_crowd else -1
+        wholes = row, len(box), label_index, is_crowd, len(points), file_index, line, number
+        self._wholes.extend(wholes)
+
+    def add_to(self, rows: Rows, name: str = OBJECTS, **stated: Any) -> Rows:
+        """Give the rows this column, with a `Hint` of these fields, and return them."""
+        wholes = np.frombuffer(self._wholes, np.int64).reshape(-1, 8)
+        owners, box_sizes, labels, crowds, point_sizes, files, lines, numbers = wholes.T
+        fields = {
+            "box": reading.list_column(box_sizes, pa.array(np.frombuffer(self._corners))),
+            "label": _texts(list(self._labels)).take(labels),
+            "crowd": pa.array(crowds),
+            "points": reading.list_column(point_sizes, pa.array(np.frombuffer(self._points))),
+            "file": pa.DictionaryArray.from_arrays(files, _texts(list(self._files))),
+            "line": pa.array(lines),
+            "number": pa.array(numbers),
+        }
+        if any(self._masks):
+            fields["mask"], self._masks = pa.array(self._masks, pa.large_binary()), []
+        objects = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+        by_image = objects.take(owners.argsort(kind="stable"))
+        counts = np.bincount(owners, minlength=len(rows))
+        rows.add(name, reading.list_column(counts, by_image), Hint(OBJECTS, **stated))
+        return rows
 
 
-def image_rows(
-    file: str, format_name: str, paths: Sequence[str | None], lines: Sequence[int] | None = None
-) -> Rows:
-    columns, hints = {"image": file_column(paths)}, {"image": Hint(role="image")}
-    return rows_of(file, format_name, columns, lines, hints)
-
-
-class ImageList:
-    """The images that one annotation file lists, and their objects."""
-
-    def __init__(self, file: str, format_name: str) -> None:
-        self.file, self._format = file, format_name
-        self.paths: list[str | None] = []
-        self.objects = ObjectColumn()
-        self._lines: list[int] = []
-        self._sizes: list[Size | None] = []
-        self._ids: list[str | None] = []
-        self._faults: dict[int, Fault] = {}
-        self._dropped: list[Problem] = []
-
-    def add(self, line: int, path: object, fields: Mapping[str, str], image_id: str | None) -> int:
-        """Add an image whose `fields` may state its width and height, and return its row."""
-        row = len(self.paths)
-        if not path:
-            self._faults[row] = "bad annotation", "an image needs the name of its file."
-        self.paths.append(clean_path(str(path)) if path else None)
-        self._lines.append(line)
-        self._sizes.append(size_of(fields.get("width"), fields.get("height")))
-        self._ids.append(image_id)
-        return row
-
-    def drop(self, row: int | None, line: int, cause: str) -> None:
-        """Count an object that cannot be parsed."""
-        image = "" if row is None else f"{self.paths[row]}: "
-        message = f"{image}{cause} Correct it, or remove it."
-        self._dropped.append(Problem(self.file, line, "bad annotation", message))
-
-    def finish(self, hint: Hint | None, roots: Sequence[str] = ()) -> Rows:
-        """Return the rows. They have a column of objects if there is a hint for it."""
-        rows = image_rows(self.file, self._format, self.paths, self._lines)
-        if hint:
-            rows = rows.with_column(OBJECTS, self.objects.finish(len(rows)), hint)
-        if any(self._ids):
-            rows = rows.with_column(IMAGE_ID, _id_column(self._ids), Hint(role=IMAGE_ID))
-        rows = with_sizes(rows, self._sizes)
-        roots = [f"{os.path.dirname(self.file)}/{root}" for root in roots]
-        return dataclasses.replace(rows, faults=self._faults, dropped=self._dropped, roots=roots)
-
-
-def _id_column(ids: Sequence[str | None]) -> pa.Array:
-    """Return whole numbers if all ids are written as such, and else texts."""
-    texts = pa.array([text and as_utf8(text) for text in ids], pa.string())
-    try:
-        numbers = texts.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return texts
-    return numbers if numbers.cast(pa.string()).equals(texts) else texts
+def _texts(texts: Sequence[str | None]) -> pa.Array:
+    return pa.array([text and as_utf8(text) for text in texts], pa.string())

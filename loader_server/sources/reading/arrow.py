@@ -19,13 +19,13 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.codecs import images
 from loader_server.codecs.errors import BadImage
 from loader_server.problems import as_utf8, encoded_path
+from loader_server.sources.reading import rows as reading
 from loader_server.sources.reading.records import MOST_KEYS
-from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Rows, concatenate, rows_of
+from loader_server.sources.reading.rows import FILE, UNREAD, Hint, Request, Rows
 from loader_server.storage import arrow_socket, parquet
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
 from loader_server.storage.texts import read_bytes
-from loader_server.storage.watch import Watch
 
 # Hugging Face keeps these as it keeps an image.
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
@@ -37,6 +37,9 @@ def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows
     """Yield batches, each with the share that is done. An image without a path gets a name."""
     path, done, is_dataset = blocks.path, 0, scheme_of(blocks.path) == DATASET
     format_name, prefix = (DATASET, "row") if is_dataset else ("parquet", os.path.basename(path))
+    # Spark and pyarrow keep some cells only in the names of folders, as in `label=cat/`.
+    folders = itertools.takewhile(bool, map(_PARTITION.fullmatch, path.split("/")[-2::-1]))
+    partition = {match[1]: as_utf8(unquote(match[2] or "")) for match in folders if match}
     with (arrow_socket if is_dataset else parquet).opened(blocks) as (pieces, numbers):
         for table in _tables(pieces, most_rows, most_bytes):
             if table.num_columns > min(len(set(table.column_names)), MOST_KEYS):
@@ -50,23 +53,24 @@ def read(blocks: Blocks, most_rows: int, most_bytes: int) -> Iterator[tuple[Rows
                 key: _with_files(key, table[key].combine_chunks(), names, is_image)
                 for key in table.column_names
             }
-            for key, cell in _partition(path).items():
+            rows = reading.rows_of(path, format_name, columns, lines)
+            rows.hints, done = dict(hints), done + len(table)
+            for key, cell in partition.items():
                 if key not in columns:
-                    columns[key], hints[key] = pa.repeat(cell, len(table)), Hint(is_written=True)
-            done += len(table)
-            yield rows_of(path, format_name, columns, lines, hints), done / max(len(numbers), done)
+                    rows.add(key, pa.repeat(cell, len(table)), Hint(is_written=True))
+            yield rows, done / max(len(numbers), done)
         if done != len(numbers):
             raise EOFError(f"it gave {done} of its {len(numbers)} rows")
 
 
-def read_whole(path: str, watch: Watch) -> Rows:
+def read_list(request: Request) -> Rows:
     """Read a Parquet file as a list. It may lie in an archive."""
-    watch.add(path)
+    request.watch.add(path := request.path)
     data = read_bytes(path)
     with Blocks(path, Look(False, len(data)), [(0, data)]) as blocks:
         if not (batches := [rows for rows, _ in read(blocks, 1 << 16, 32 << 20)]):
             raise LoaderError(f"{printable(path)} lists no samples. Leave it out.")
-    return concatenate(batches)
+    return reading.concatenate(batches)
 
 
 def _tables(
@@ -84,12 +88,6 @@ def _tables(
             yield table.slice(0, count)
     if len(sizes):
         yield pa.Table.from_batches(held)
-
-
-def _partition(path: str) -> dict[str, str]:
-    """Return the cells that Spark and pyarrow keep only in folders' names, as in `label=cat/`."""
-    folders = itertools.takewhile(bool, map(_PARTITION.fullmatch, path.split("/")[-2::-1]))
-    return {match[1]: as_utf8(unquote(match[2] or "")) for match in folders if match}
 
 
 def _stated(schema: pa.Schema) -> tuple[dict[str, Hint], dict[str, bool]]:
@@ -124,7 +122,7 @@ def _leaves(name: str, feature: Any, is_listed: bool = False) -> Iterator[tuple[
 
 
 def _with_files(key: str, array: pa.Array, names: pa.Array, is_image: dict[str, bool]) -> pa.Array:
-    """Return the array with its images as `FILE`. `is_image` keeps what a column's start told."""
+    """Return the array with its images as `FILE`. `is_image` keeps each column's verdict."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     parts = {}

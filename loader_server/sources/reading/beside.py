@@ -1,8 +1,6 @@
 """Read the file of its own name that lies beside each image: points, a caption or a record."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import os
 import re
@@ -14,116 +12,112 @@ import pyarrow as pa
 
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import location
-from loader_server.sources.assumptions import unsettled
-from loader_server.sources.companions import Companions
-from loader_server.sources.reading import foreign, records, voc, yolo
+from loader_server.sources.notation import BOX, numbers_in
+from loader_server.sources.reading import foreign, label_files, records, yolo
 from loader_server.sources.reading.annotated import MISSING_POINT, point_at
-from loader_server.sources.reading.notation import BOX, numbers_in
+from loader_server.sources.reading.label_files import LabelFinder
 from loader_server.sources.reading.rows import Hint, Request, Rows
-from loader_server.sources.reading.unread import refuse_unread
+from loader_server.sources.spec import ambiguous
 from loader_server.storage.texts import lines_of, read_bytes, read_json, read_text
 
 _WAIVERS = ("images", "folder", "splits")
 _ENDINGS = {".txt", ".pts", ".json", ".xml", ".csv", ".mat", ".npy", ".npz", ".caption"}
 _LOOKED_AT = 16
+_PLAIN_POINTS = re.compile(r"({0}[ \t]{0}(\n|\Z))++".format(r"-?\d++(\.\d++)?+(e[-+]\d++)?+"))
 _IBUG = re.compile(r"^[ \t]*(version\s*:.*|n_points\s*:|\{)|\}", re.IGNORECASE | re.MULTILINE)
 
 
-def attach(request: Request, rows: Rows, images: Sequence[str]) -> Rows:
+def attach(request: Request, rows: Rows, images: Sequence[str]) -> None:
     """Give a list of bare paths the labels of its images, whose whole paths are `images`."""
-    for name, reader in ("yolo", yolo), ("voc", voc):
-        if request.format == name or (not request.format and reader.has_labels(request, images)):
-            return reader.attach(request, rows, images)
-    rows, used = read(request, rows, images)
-    endings = tuple(_ENDINGS - {os.path.splitext(file)[1].lower() for file in used})
-    unread = map(Companions(endings, yolo.LABEL_FOLDERS, request.watch).label_of, images)
-    refuse_unread(request, filter(None, unread), "sibling" if used else "images")
-    return rows
+    for name, attach_format in ("yolo", yolo.attach), ("voc", label_files.attach_voc):
+        if request.format in (None, name) and attach_format(request, rows, images):
+            return
+    used = read(request, rows, images)
+    endings = " ".join(_ENDINGS - {os.path.splitext(file)[1].lower() for file in used})
+    unread = (file for file, _ in LabelFinder(request, endings, yolo.LABEL_FOLDERS).labels(images))
+    foreign.refuse_unread(request, list(unread), "sibling" if used else "images")
 
 
-def read(request: Request, rows: Rows, images: Sequence[str]) -> tuple[Rows, set[str]]:
-    """Return the rows with the columns that the files beside their images give, and those files."""
+def read(request: Request, rows: Rows, images: Sequence[str]) -> set[str]:
+    """Give the rows the columns of the files beside their images, and return those files."""
     if request.format in _WAIVERS:
-        return rows, set()
-    texts = list(map(Companions((".txt", ".pts", ".caption"), (), request.watch).label_of, images))
-    some = list(itertools.islice((x for x in texts if x and _can(_start_of, x)), _LOOKED_AT))
-    if not request.format and yolo.are_labels(request, ((file, file) for file in some)):
-        return rows, set()
-    is_prose = 2 * sum(bool(BOX.search(_start_of(file))) for file in some) < len(some)
-    if some and not (request.format or is_prose or "points" in request.assumed):
-        if all(map(foreign.name_of, some)):
-            return rows, set()
-        if all(map(_is_one_box, some)):
-            doubt = f"{printable(some[0])} may hold a box, and not two points"
-            raise unsettled(doubt, "points", "xy")
-    points_in = functools.partial(read_points, assumed=request.assumed)
-    with_points = sum(_can(points_in, file) for file in some)
-    # Among captions, a few such as `7 11` read as points too.
-    are_points = 2 * with_points >= len(some) if is_prose else with_points or request.format
-    if are_points:
-        rows, points = _read_all(request, rows, texts, points_in)
-        if all(each is None for each in points):
+        return set()
+    texts = list(map(LabelFinder(request, ".txt .pts .caption").label_of, images))
+    sorts = (_sort_of(request, file) for file in filter(None, texts))
+    # Some files may be broken, so the commonest sort among the first holds for all.
+    counted = list(itertools.islice(filter(None, sorts), _LOOKED_AT))
+    sort = max(("", "objects", "points", "box", "other", "caption"), key=counted.count)
+    if sort == "box":
+        doubt = f"{printable(next(filter(None, texts)))} may hold a box, and not two points"
+        raise ambiguous(doubt, "points", "xy")
+    if sort == "points" or request.format and sort != "caption":
+        points = _read_all(request, rows, texts, lambda file: read_points(file, request.assumed))
+        if all(found is None for found in points):
             fault = next((why for _, why in rows.faults.values()), "Add them, or leave that out.")
             raise LoaderError(
                 f"{rows.where()}: no .txt or .pts beside an image has points for --format sibling. "
                 f"{printable(fault, 600)}"
             )
-        rows = rows.with_column("landmarks", pa.array(points), Hint(role="landmarks"))
-        return dataclasses.replace(rows, format="sibling"), set(filter(None, texts))
-    if is_prose:
-        rows, captions = _read_all(request, rows, texts, _caption)
-        rows = rows.with_column("txt", pa.array(captions, pa.large_string()), Hint(role="text"))
-    used = set(filter(None, texts if is_prose else ()))
-    files = list(map(Companions((".json",), (), request.watch).label_of, images))
-    if not any(_can(_record, x) for x in itertools.islice(filter(None, files), _LOOKED_AT)):
-        return rows, used
-    rows, values = _read_all(request, rows, files, _record)
-    table, hints = records.table_of([value or {} for value in values], rows.where())
-    for name in table.column_names:
-        key = f"json.{name}" if name in rows.table.column_names else name
-        rows = rows.with_column(key, table[name], hints.get(name, Hint(is_served=True)))
-    return rows, used.union(filter(None, files))
+        rows.format = "sibling"
+        rows.add("landmarks", pa.array(points), Hint("landmarks"))
+        return set(filter(None, texts))
+    used = set(filter(None, texts if sort == "caption" else ()))
+    if used:
+        captions = _read_all(request, rows, texts, _read_caption)
+        rows.add("txt", pa.array(captions, pa.large_string()), Hint("text"))
+    files = list(map(LabelFinder(request, ".json").label_of, images))
+    if any(_attempt(_read_record, x) for x in itertools.islice(filter(None, files), _LOOKED_AT)):
+        values = _read_all(request, rows, files, _read_record)
+        columns, hints = records.columns_from([value or {} for value in values], rows.where())
+        for name, column in columns.items():
+            key = f"json.{name}" if name in rows.hints else name
+            rows.add(key, column, hints.get(name, Hint(is_served=True)))
+        used.update(filter(None, files))
+    return used
 
 
-def _start_of(file: str) -> bytes:
-    return read_bytes(file, 4096).strip()
+def _sort_of(request: Request, file: str) -> str:
+    """Return what a text beside an image seems to hold, or "" if it is empty."""
+    if not (start := _attempt(lambda path: read_bytes(path, 4096).strip(), file)):
+        return ""
+    if not request.format and yolo.is_label_file(request, file, is_beside=True):
+        return "objects"
+    if _attempt(lambda path: read_points(path, request.assumed), file) is None:
+        return "other" if BOX.search(start) else "caption"
+    if request.format or "points" in request.assumed or not BOX.search(start):
+        return "points"
+    if foreign.name_of(file):
+        return "other"
+    is_box = b"\n" not in start and len(numbers_in(start.decode(errors="replace"))) == 4
+    return "box" if is_box else "points"
 
 
-def _is_one_box(file: str) -> bool:
-    text = _start_of(file).decode(errors="replace")
-    return "\n" not in text and len(numbers_in(text)) == 4
-
-
-def _can(read_one: Callable[[str], Any], file: str) -> bool:
+def _attempt(read_file: Callable[[str], Any], file: str) -> Any:
     with contextlib.suppress(LoaderError):
-        return (value := read_one(file)) is not None and len(value) > 0
-    return False
+        return read_file(file)
+    return None
 
 
 def _read_all(
-    request: Request, rows: Rows, files: list[str | None], read_one: Callable[[str], Any]
-) -> tuple[Rows, list[Any]]:
-    """Return the rows with the faults of their files, and each file's value or None."""
+    request: Request, rows: Rows, files: list[str | None], read_file: Callable[[str], Any]
+) -> list[Any]:
+    """Return the content of each row's file, or None."""
     if not request.format and 2 * files.count(None) >= len(files):
         raise LoaderError(
             f"{rows.where()}: {files.count(None)} of {len(files)} images have no label file like "
             f"{printable(next(filter(None, files)))}. Pass --format sibling to read those that "
             f"are there, or --format {rows.format if rows.format in _WAIVERS else 'images'}."
         )
-    values, faults = list[Any]([None] * len(files)), dict(rows.faults)
-    for row, file in enumerate(files):
-        try:
-            if file and request.watch.add(file):
-                values[row] = read_one(file)
-        except LoaderError as error:
-            faults[row] = "bad label file", str(error)
-    return dataclasses.replace(rows, faults=faults), values
+    found = {row: value for row, _, value in label_files.read_each(request, rows, files, read_file)}
+    return list(map(found.get, range(len(files))))
 
 
 def read_points(file: str, assumed: Mapping[str, str]) -> np.ndarray | None:
     """Return an x and a y for each point, from 0. iBUG's header or braces mean from 1."""
     if not (text := read_text(file, assumed)).strip():
         return None
+    if _PLAIN_POINTS.fullmatch(text):  # Most files are so, and this is ten times as fast.
+        return np.array(text.split(), float)
     text, is_ibug = _IBUG.subn("", text)
     rows: list[Sequence[float]] = []
     for number, line in lines_of(text):
@@ -144,7 +138,7 @@ def read_points(file: str, assumed: Mapping[str, str]) -> np.ndarray | None:
     return np.array(values)
 
 
-def _caption(file: str) -> str:
+def _read_caption(file: str) -> str:
     """Return the text as it is, as a tar's member gives it."""
     try:
         return read_bytes(file).decode("utf-8-sig")
@@ -152,7 +146,7 @@ def _caption(file: str) -> str:
         raise LoaderError(f"{printable(file)} is not text in UTF-8. Correct it.") from None
 
 
-def _record(file: str) -> dict[str, Any]:
+def _read_record(file: str) -> dict[str, Any]:
     if isinstance(value := read_json(file), dict) and {"key", "url", "status"} <= value.keys():
         return value
     raise LoaderError(f"{printable(file)} lacks img2dataset's key, url or status. Correct it.")

@@ -1,16 +1,14 @@
-"""Know the files of other tools, so that they are refused by name."""
+"""Refuse the files that no reader reads, and name their format if it is another tool's."""
 
-import contextlib
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.urls import scheme_of
-from loader_server.sources.reading.document import UNUSUAL
-from loader_server.storage import tree
+from loader_server.sources.reading.rows import UNUSUAL, Request
 from loader_server.storage.texts import read_bytes
+from loader_server.storage.watch import is_aside, is_image
 
-_OPENING_BYTES = 1 << 16
 _NUMBER = r"-?\d[\d.e+-]*"
 # Each pattern is searched for in the start of a file, whose lines it may match whole.
 _TOOLS = {
@@ -26,7 +24,7 @@ _TOOLS = {
     "KITTI's format": rf"^[A-Za-z_]+ {_NUMBER} -?\d( {_NUMBER}){{12,13}}\s*$",
     "VisDrone's format": r"^(\d+,){4}[01],\d+,-?\d,-?\d,?\s*$",
     "DOTA's format": rf"^({_NUMBER} ){{8}}[A-Za-z][\w-]* [012]\s*$",
-    "keras-yolo3's list": r"\.\w+( \d[\d.]*(,\d[\d.]*){4}){2,}\s*$",
+    "keras-yolo3's list of boxes": r"\.\w+( \d[\d.]*(,\d[\d.]*){4}){2,}\s*$",
 }
 # A list that we do read may look like these, so they only explain a refusal.
 _LOOKALIKES = {
@@ -44,65 +42,72 @@ _LOOKALIKES = {
     "Labelbox's export": r'"data_row"\s*:',
     "Datumaro's JSON": r'"dm_format_version"\s*:|"categories"\s*:\s*\{\s*"label"',
 }
-# These are known by their endings, and hold the images too.
+# These hold the images too, and are known by their endings.
 _CONTAINERS = {
-    "tfrecords?(-.*)?": "a TFRecord file",
-    "rec": "MXNet's RecordIO",
-    "beton|ffcv": "FFCV's format",
-    "mds": "MosaicML's format",
-    "h5|hdf5": "an HDF5 file",
-    "npz": "an archive of NumPy",
-    "mat": "a MATLAB file",
-    "arrow": "the Arrow of Hugging Face's save_to_disk",
+    "a TFRecord file": "tfrecords?(-.*)?",
+    "MXNet's RecordIO": "rec",
+    "FFCV's format": "beton|ffcv",
+    "MosaicML's format": "mds",
+    "an HDF5 file": "h5|hdf5",
+    "an archive of NumPy": "npz",
+    "a MATLAB file": "mat",
+    "saved by Hugging Face (give ZmqDataset what datasets.load_from_disk returns)": "arrow",
 }
 ADVICE = f"Export the labels as COCO, YOLO or VOC, or as CSV with one box a row. {UNUSUAL}"
 
 
-class Foreign(LoaderError):
-    """A file is in another tool's format."""
-
-
-def name_of(path: str, among: Iterable[dict[str, str]] = (_TOOLS, _LOOKALIKES)) -> str | None:
-    """Return the name of this file's format if it is another tool's, such as `LabelMe's JSON`."""
-    text = read_bytes(path, _OPENING_BYTES).decode(errors="replace")
-    signs = (pair for table in among for pair in table.items())
-    return next((name for name, sign in signs if re.search(sign, text, re.MULTILINE)), None)
+def name_of(path: str, signs: dict[str, str] = _TOOLS | _LOOKALIKES) -> str | None:
+    """Return the name of a label file's format if it is another tool's."""
+    text = read_bytes(path, 1 << 16).decode(errors="replace")
+    return next((name for name, sign in signs.items() if re.search(sign, text, re.MULTILINE)), None)
 
 
 def refuse(path: str) -> None:
-    if name := name_of(path, [_TOOLS]):
-        raise Foreign(f"{printable(path)} is {name}, which we don't read. {ADVICE}")
+    """Refuse a label file that is surely another tool's, although it could be read as a list."""
+    if name := name_of(path, _TOOLS):
+        raise LoaderError(f"{printable(path)} is {name}, which we don't read. {ADVICE}")
 
 
 def container_among(paths: Iterable[str]) -> str:
-    """Return the refusal of the first of these files that packs samples in another tool's way."""
+    """Return the refusal for the first of these files that packs samples in another tool's way."""
     for path in paths:
-        for ending, name in _CONTAINERS.items():
+        for name, ending in _CONTAINERS.items():
             if re.search(rf"\.({ending})$", path, re.IGNORECASE):
-                is_dataset = ending == "arrow"
-                advice = (
-                    "Give ZmqDataset what datasets.load_from_disk returns."
-                    if is_dataset
-                    else UNUSUAL
-                )
-                return f"{printable(path)} is {name}, which we don't read. {advice}"
+                return f"{printable(path)} is {name}, which we don't read. {UNUSUAL}"
     return ""
 
 
-@contextlib.contextmanager
-def naming(lists: Iterable[str]) -> Iterator[None]:
-    """Let a refusal name the format of any of these lists that is another tool's."""
-    try:
-        yield
-    except Foreign:
-        raise
-    except LoaderError as error:
-        # A server that has just failed is not asked again.
-        files = [path for path in lists if not scheme_of(path) and tree.is_file(path)]
-        if refusal := container_among(files):
-            raise Foreign(refusal) from None
-        for path in files:
-            if name := name_of(path):
-                looks = f"{printable(path)} looks like {name}, which we don't read."
-                raise Foreign(f"{looks} {ADVICE} As a plain list: {error}") from None
-        raise
+def explained(error: LoaderError, files: list[str]) -> LoaderError:
+    """Return the error, or one that names the format of any of these files that is foreign."""
+    if refusal := container_among(files):
+        return LoaderError(refusal)
+    for path in files:
+        if (name := name_of(path)) and name not in str(error):
+            looks = f"{printable(path)} looks like {name}, which we don't read."
+            return LoaderError(f"{looks} {ADVICE} As a plain list: {error}")
+    return error
+
+
+def refuse_unread(request: Request, paths: Iterable[str], format_name: str) -> None:
+    """Refuse any of these files that may hold an image or labels, unless a format is named.
+
+    The paths are whole, or start at the request's folder. The advice is to name `format_name`.
+    """
+    unread = []
+    for path in () if request.format else paths:
+        if is_image(name := os.path.basename(path)) or not (is_aside(name) or name[:1] == "."):
+            unread.append(path if "://" in path else os.path.join(request.path, path))
+    if not unread:
+        return
+    file = min(unread, key=lambda path: (is_image(path), not path.endswith(".csv"), path))
+    waiver = f"Pass --format {format_name} to leave out such files ({len(unread)} in all)"
+    if format_name == "folder":
+        waiver += ", and take the folders' names for classes"
+    if is_image(file):
+        cause, advice = "is in no sample", f"{waiver}. For loose images, pass --format images."
+    elif tool := name_of(file):
+        cause, advice = f"is {tool}", f"Export the labels as COCO, YOLO or VOC. {waiver}."
+    else:
+        cause = "may hold labels or an image"
+        advice = f"If it lists the images, give it as the source. {waiver}."
+    raise LoaderError(f"{printable(file)} {cause}, and is not read. {advice} {UNUSUAL}")

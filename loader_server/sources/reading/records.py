@@ -1,4 +1,4 @@
-"""Turn JSON objects into typed Arrow columns."""
+"""Read JSON objects into typed Arrow columns, as JSON Lines or as one list of them."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,38 +9,61 @@ import pyarrow as pa
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import as_utf8
-from loader_server.sources.reading.document import UNUSUAL
-from loader_server.sources.reading.rows import Hint
+from loader_server.sources.notation import PATH
+from loader_server.sources.reading import foreign
+from loader_server.sources.reading.rows import UNUSUAL, Hint, Request, Rows, parse_line, rows_of
+from loader_server.storage.texts import lines_of
 
 MOST_KEYS = 16 * limits.FIELDS
 _DEEPEST = 8
 
 
-def table_of(
-    records: Sequence[Mapping[str, Any]], where: str = "The JSON"
-) -> tuple[pa.Table, dict[str, Hint]]:
-    """Return a column for each key, with a nested object's keys as `outer.inner`.
+def read(request: Request) -> Rows:
+    where, values, lines = printable(request.path), request.json, None
+    if values is None:
+        parsed = ((line, parse_line(text)) for line, text in lines_of(request.text()))
+        lines, values = zip(*parsed, strict=True)
+    else:
+        if request.format is None:
+            foreign.refuse(request.path)
+        # A lone object is a sample only if it could name a file.
+        is_sample = isinstance(values, dict) and str in map(type, values.values())
+        values = values if isinstance(values, list) else [values] if is_sample else []
+    columns, hints = columns_from([x if isinstance(x, dict) else {} for x in values], where)
+    if not columns or any(map(PATH.search, columns)):
+        raise LoaderError(
+            f"{where} is neither COCO's JSON nor JSON Lines, where each line is like "
+            f'{{"file_name": "a.jpg", "label": 1}}. Write it so. {UNUSUAL}'
+        )
+    rows = rows_of(request.path, "jsonl", columns, lines)
+    fault = "broken JSON", "this is no whole JSON object. Correct it."
+    rows.faults = {row: fault for row, value in enumerate(values) if not isinstance(value, dict)}
+    rows.hints = hints
+    return rows
+
+
+def columns_from(
+    records: Sequence[Mapping[str, Any]], where: str
+) -> tuple[dict[str, pa.Array], dict[str, Hint]]:
+    """Return a column for each key, with a nested object's keys as `outer.inner`, and their hints.
 
     A key whose values fit no one type becomes written text. `where` is for a refusal.
     """
-    columns: dict[str, pa.Array] = {}
-    hints = {}
+    columns, hints = dict[str, pa.Array](), {}
     for name, values in _values_by_key(records, ""):
         if name in columns or len(columns) == MOST_KEYS:
             raise LoaderError(
                 f"{where}: the key {printable(name, 60)} is there twice, or is past the limit of "
                 f"{MOST_KEYS:,} keys. Give all samples the same keys. {UNUSUAL}"
             )
-        if (column := _typed(values)) is None:
-            try:
-                column = pa.array(map(_written, values), pa.large_string())
-            except RecursionError:
-                raise LoaderError(
-                    f"{where}: {printable(name, 60)} is too deep. {UNUSUAL}"
-                ) from None
+        columns[name] = _typed(values)
+        if columns[name] is None:
             hints[name] = Hint(is_written=True)
-        columns[name] = column
-    return pa.table(columns), hints
+            try:
+                columns[name] = pa.array(map(_written, values), pa.large_string())
+            except RecursionError:
+                raise LoaderError(f"{where}: {printable(name)} is too deep. {UNUSUAL}") from None
+    return columns, hints
 
 
 def _values_by_key(records: Sequence[Mapping[str, Any]], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -74,13 +74,13 @@ def _plane(given: object, what: str, kinds: str) -> np.ndarray:
     return array[..., None]
 
 
-def _mask_array(given: object) -> np.ndarray:
+def _mask_array(given: object, _assumed: str) -> np.ndarray:
     array = _plane(given, "a mask must be H x W whole numbers", "biu")
     return array.astype(np.uint8) if array.min() >= 0 and array.max() < 256 else array
 
 
 def _bands(given: object, assumed: str) -> np.ndarray:
-    """A tensor has its bands first, unless only its last axis is as short as colours are."""
+    """Return H x W x C. A tensor has its bands first, unless only its last axis is that short."""
     array = as_array(given)
     if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
         raise ValueError(
@@ -94,7 +94,7 @@ def _bands(given: object, assumed: str) -> np.ndarray:
 
 
 def _picture(given: object, assumed: str) -> np.ndarray:
-    """Floats that hold whole levels take a quarter of the room as those."""
+    """Return H x W x C, as 8 bits if its floats hold whole levels, since that takes less room."""
     array = _bands(given, assumed)
     levels = bands.as_levels(array) if array.dtype.kind == "f" else None
     # Black and white alone may as well be a tile among others of any floats.
@@ -105,6 +105,6 @@ def _picture(given: object, assumed: str) -> np.ndarray:
 ARRAYS: dict[str, Callable[[object, str], np.ndarray]] = {
     "image": _picture,
     "raster": _bands,
-    "mask": lambda given, _: _mask_array(given),
+    "mask": _mask_array,
     "depth": lambda given, _: _plane(given, "a depth map must be H x W numbers", "iuf"),
 }

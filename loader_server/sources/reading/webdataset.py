@@ -12,8 +12,8 @@ import pyarrow as pa
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable
 from loader_server.problems import Fault, as_utf8
-from loader_server.sources.reading.notation import BOX, numbers_in
-from loader_server.sources.reading.records import table_of
+from loader_server.sources.notation import BOX, numbers_in
+from loader_server.sources.reading.records import columns_from
 from loader_server.sources.reading.rows import UNREAD, Hint, Rows, file_column, rows_of
 from loader_server.storage import archives, tars
 from loader_server.storage.objects import Blocks
@@ -28,12 +28,12 @@ _KINDS = {
     "npy": "file",
     "json": "json",
 }
-# Of two images without names, the one with such an ending is the photo.
-_PHOTOS = ("jpg", "jpeg", "webp", "avif")
+# Of a sample's files without a name, that of the lowest rank is the image. The default is 0.
+_RANKS = {**dict.fromkeys(("jpg", "jpeg", "webp", "avif"), -1), "npy": 1}
 _LOOKED_AT, _MOST_ENDINGS = 64, 4 * limits.FIELDS
 
 
-class _Member(NamedTuple):
+class _TarMember(NamedTuple):
     """`ending` is all that follows the first dot. `kind` is empty if we cannot read it."""
 
     name: str
@@ -56,8 +56,8 @@ def is_shard(blocks: Blocks) -> bool:
     return has_classes or 2 * sum("file" in x and len(x) > 1 for x in kinds) > len(groups)
 
 
-def _is_usual(member: _Member) -> bool:
-    """`cat.1.jpg` is no companion of `cat.0.jpg`, and rows of numbers are points or boxes."""
+def _is_usual(member: _TarMember) -> bool:
+    """Return whether a shard would have this member: no `cat.1.jpg`, and no text of numbers."""
     if member.ending == "txt" and isinstance(member.content, bytes):
         text = member.content.decode(errors="replace").strip()
         return bool(text) and len(numbers_in(text)) < 2 and not BOX.search(member.content)
@@ -87,7 +87,7 @@ def _meaning(ending: str) -> tuple[str, str]:
     return (name or unnamed) if kind else as_utf8(ending), kind
 
 
-def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
+def _members(blocks: Blocks, reads_files: bool) -> Iterator[_TarMember]:
     for path, read_content in archives.files_in_order(blocks):
         name = tars.inner_name(blocks.path, path)
         folder, slash, base = (name or path).rpartition("/")
@@ -101,10 +101,10 @@ def _members(blocks: Blocks, reads_files: bool) -> Iterator[_Member]:
             continue
         elif kind and (reads_files or kind != "file"):
             content = read_content(tars.LARGEST_FILE if kind == "file" else limits.TEXT_BYTES)
-        yield _Member(name or path, folder + slash + stem, ending, column, kind, content)
+        yield _TarMember(name or path, folder + slash + stem, ending, column, kind, content)
 
 
-def _groups(blocks: Blocks, reads_files: bool = True) -> Iterator[list[_Member]]:
+def _groups(blocks: Blocks, reads_files: bool = True) -> Iterator[list[_TarMember]]:
     for _, members in itertools.groupby(_members(blocks, reads_files), lambda member: member.key):
         group = list(itertools.islice(members, _MOST_ENDINGS + 1))
         endings = [member.ending for member in group]
@@ -122,8 +122,8 @@ def _twice(name: str) -> Fault:
     return "member twice", f"{name} is in its sample twice. Give each sample its own key."
 
 
-def _checked_groups(blocks: Blocks) -> Iterator[list[_Member]]:
-    """Refuse a key that comes again with only other endings, and endings without number."""
+def _checked_groups(blocks: Blocks) -> Iterator[list[_TarMember]]:
+    """Yield the samples. Refuse one whose members lie apart, and too many kinds of member."""
     hashes, shape, known = array.array("q"), frozenset[str](), set[str]()
     shapes: dict[int, frozenset[str]] = {}
     for group in _groups(blocks):
@@ -143,23 +143,25 @@ def _checked_groups(blocks: Blocks) -> Iterator[list[_Member]]:
         yield group
 
 
-def _rank(member: _Member) -> tuple[bool, bool]:
-    """Of the files without a name, the first is the image: a photo, and least of all an array."""
-    return member.ending.lower() not in _PHOTOS, member.ending.lower() == "npy"
-
-
-def _cells(group: list[_Member]) -> _Cells | Fault:
+def _cells(group: list[_TarMember]) -> _Cells | Fault:
     cells: _Cells = {}
     endings = [member.ending for member in group]
-    for member in sorted(group, key=_rank):
-        name, _, ending, column, kind, content = member
+    ranked = sorted(group, key=lambda member: _RANKS.get(member.ending.lower(), 0))
+    for name, _, ending, column, kind, content in ranked:
         column = column or (ending.lower() if ("image", kind) in cells else "image")
         if not isinstance(content, bytes):
             return content
         if (column, kind) in cells or endings.count(ending) > 1:
             return _twice(name)
         try:
-            cells[column, kind] = _value(name, kind, content)
+            if kind in ("file", ""):
+                cells[column, kind] = (name, content) if kind else b""
+            elif kind == "json":
+                cells[column, kind] = json.loads(content)
+            elif "\0" in (text := content.decode("utf-8-sig")):
+                raise ValueError("Zeros are what a hole in the file leaves.")
+            else:
+                cells[column, kind] = text if kind == "text" else text.strip()
         except (ValueError, RecursionError):
             wanted = "whole JSON" if kind == "json" else "text in UTF-8"
             return "bad field", f"{name} is not {wanted}. Correct it."
@@ -168,20 +170,9 @@ def _cells(group: list[_Member]) -> _Cells | Fault:
     return cells
 
 
-def _value(name: str, kind: str, content: bytes) -> Any:
-    if kind in ("file", ""):
-        return (name, content) if kind else b""
-    if kind == "json":
-        return json.loads(content)
-    if "\0" in (text := content.decode("utf-8-sig")):
-        raise ValueError("Zeros are what a hole in the file leaves.")
-    return text if kind == "text" else text.strip()
-
-
-def _rows(path: str, groups: list[list[_Member]], done: int) -> Rows:
-    """A sample with a fault has no cells, so that it adds no column."""
+def _rows(path: str, groups: list[list[_TarMember]], done: int) -> Rows:
+    """Return the rows of these samples. One with a fault has no cells, and so adds no column."""
     parsed = list(map(_cells, groups))
-    faults = {row: fault for row, fault in enumerate(parsed) if isinstance(fault, tuple)}
     samples = [cells if isinstance(cells, dict) else {} for cells in parsed]
     keys = dict.fromkeys(key for sample in samples for key in sample)
     columns, hints = {}, {_FOLDER: Hint(role="skip")}
@@ -194,13 +185,15 @@ def _rows(path: str, groups: list[list[_Member]], done: int) -> Rows:
             columns[name] = pa.array(values, pa.string() if kind else UNREAD)
         if kind == "number":
             hints[name] = Hint(role="label" if name == "label" else "", is_written=True)
-    table, json_hints = table_of([_record(x, columns) for x in samples], printable(path))
-    columns |= dict(zip(table.column_names, table.columns, strict=True))
+    of_json, json_hints = columns_from([_record(x, columns) for x in samples], printable(path))
+    columns |= of_json
     folders = (group[0].key.rpartition("/")[0].rpartition("/")[2] for group in groups)
     shard = path.rpartition("/")[2].partition(".")[0]
     columns[_FOLDER] = pa.array([as_utf8(folder or shard) for folder in folders])
-    lines = range(done + 1, done + len(samples) + 1)
-    return rows_of(path, "webdataset", columns, lines, json_hints | hints, faults)
+    rows = rows_of(path, "webdataset", columns, range(done + 1, done + len(samples) + 1))
+    rows.faults = {row: fault for row, fault in enumerate(parsed) if isinstance(fault, tuple)}
+    rows.hints = json_hints | hints
+    return rows
 
 
 def _record(sample: _Cells, taken: dict[str, pa.Array]) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def test_blanks_truths_and_odd_digits_are_told_from_what_is_no_number():
 def test_a_mark_that_nothing_settles_is_refused():
     with pytest.raises(cells.AmbiguousMark) as caught:
         cells.numbers(pa.array(["3", "1,250"]), WRITTEN)
-    assert (caught.value.row, caught.value.cell) == (1, "1,250")
+    assert caught.value.args == (1,)
     for decimal, expected in ("point", [1250, 1.25]), ("comma", [1.25, 1250]):
         found, _ = cells.numbers(pa.array(["1,250", "1.250"]), Hint(decimal=decimal))
         assert found.tolist() == expected

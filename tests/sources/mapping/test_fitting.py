@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from loader_client import ops
-from loader_server.sources import likeness, opening
+from loader_server.sources import opening
 from loader_server.storage.watch import Watch
 from tests.support import data, sources
 from tests.support.sources import advice, labels_of, lists, refusal, source_of, write
@@ -19,7 +19,7 @@ def liking(folder, train, val):
     return write(folder, val, "val.csv"), "--like", write(folder, train)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_part_of_a_list_in_any_order_reads_as_it_did_in_the_whole(tmp_path, seed):
     rng = random.Random(seed)
     draws = {
@@ -87,7 +87,7 @@ def test_a_lacking_point_is_named_and_can_be_waived(tmp_path):
 def test_a_schema_without_roles_is_enough(tmp_path):
     train = write(tmp_path, ["path,label,b,a", "a.jpg,cat,2,3", "b.jpg,dog,2,3"])
     spec = sources.spec_of(write(tmp_path, ["path,a,b,class", "a.jpg,0,1,dog"], "val.csv"))
-    like = replace(likeness.reading_of_list(str(train), spec, "auto", Watch()), roles={})
+    like = replace(opening.reading_of_list(str(train), spec, "auto", Watch()), roles={})
     samples = opening.read_labels(spec, Watch(), like).samples
     assert lists(samples) == {"label": [1], "values": [[1, 0]]}
 

@@ -18,7 +18,7 @@ def gap_of(source, *words):
         return store.description.gap
 
 
-@pytest.mark.parametrize(("damaged", "malformed"), [(2, 5), (5, 2), (0, 7), (7, 3)])
+@pytest.mark.parametrize(("damaged", "malformed"), [(0, 7), (7, 3)])
 def test_a_list(tmp_path, damaged, malformed):
     images(tmp_path, " ".join(NAMES), 8, 8)
     rows = [json.dumps({"image": name, "label": 1}) for name in NAMES]

@@ -79,7 +79,7 @@ def test_past_ten_thousand_boxes_an_image_is_refused(tmp_path):
         return annotations.coco(tmp_path, annotations.coco_content({"a": OBJECTS["a"][:1] * count}))
 
     assert source_of(with_boxes(10_000)).samples.boxes.counts.tolist() == [10_000]
-    assert "a.png has 10001 boxes, past the limit" in refusal(source_of, with_boxes(10_001))
+    assert "a.png has 10,001 boxes, past the limit" in refusal(source_of, with_boxes(10_001))
 
 
 def test_a_validation_set_is_numbered_like_its_training_set(tmp_path):

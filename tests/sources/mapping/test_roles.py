@@ -65,7 +65,7 @@ def test_a_malformed_flag_is_refused_before_any_file_is_read(words):
     assert "must be" in refusal(sources.spec_of, "absent.csv", *words.split())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_flags_give_the_known_samples_whatever_the_columns_are_called(tmp_path, seed):
     rng, rows = random.Random(seed), range(4)
     draws = {

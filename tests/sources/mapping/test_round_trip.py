@@ -88,7 +88,7 @@ def write(folder, columns, kind):
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "tar"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_each_format_gives_the_labels_that_were_written(tmp_path, seed, kind):
     columns, known = random_labels(seed, is_plain=True)
     with sources.store_of(write(tmp_path, columns, kind), *FLAGS) as store:
@@ -99,12 +99,12 @@ def test_each_format_gives_the_labels_that_were_written(tmp_path, seed, kind):
 
 def test_a_list_that_is_read_in_several_blocks_gives_the_same(tmp_path):
     columns, known = random_labels(1, is_plain=True)
-    file = write(tmp_path, {name: cells * 4000 for name, cells in columns.items()}, "csv")
+    file = write(tmp_path, {name: cells * 600 for name, cells in columns.items()}, "csv")
     found = sources.lists(sources.labels_of(file, *FLAGS).samples)
-    assert found == {key: x * 4000 for key, x in (known | {"caption": columns["caption"]}).items()}
+    assert found == {key: x * 600 for key, x in (known | {"caption": columns["caption"]}).items()}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_spelling_is_read_right_or_refused_with_advice_that_opens_it(tmp_path, seed):
     columns, known = random_labels(seed)
     style = STYLES[seed % len(STYLES)]

@@ -7,10 +7,13 @@ import pytest
 from PIL import Image
 
 from loader_client import LoaderError
-from loader_client.protocol.fields import Schema
-from loader_server.codecs.images import read_header
-from loader_server.sources.mapping.second_files import Example, pixel_fields
+from loader_server.fields.mirror import Mirror
+from loader_server.sources.files import Files
+from loader_server.sources.mapping.column_map import ColumnMap, ColumnRole, Flags
+from loader_server.sources.mapping.schema import pixel_fields
 from loader_server.sources.reading.rows import SECOND
+from loader_server.sources.samples import Samples, object_array
+from loader_server.sources.spec import Reading
 from tests.support import data
 
 PHOTO = data.picture(0, 80, 60, 2)
@@ -28,20 +31,23 @@ def encoded(pixels, suffix="PNG"):
     return file.getvalue()
 
 
-def examples(*files, image=PHOTO):
-    contents = (file if isinstance(file, bytes) else encoded(file) for file in files)
-    return [
-        Example(*[f"l.txt:{line}: {line}.png"] * 2, read_header(encoded(image)), content)
-        for line, content in enumerate(contents, 1)
-    ]
+def fields_of(by_role, called="", flag="auto", like=(), image=PHOTO):
+    """Return the fields of samples whose files are given for each role."""
+    count = len(next(iter(by_role.values())))
+    names = object_array(f"{line}.png" for line in range(1, count + 1))
+    samples, carried = Samples(np.full(count, "l.txt", object), np.arange(count) + 1, names), {}
+    for role, files in ({"image": [image] * count} | by_role).items():
+        keys = [f"{role} {name}".encode() for name in names]
+        contents = (file if isinstance(file, bytes) else encoded(file) for file in files)
+        carried |= dict(zip(keys, contents, strict=True))
+        samples.paths[role], samples.references[role] = names, object_array(keys)
+    flags = Flags(like=Reading("csv", {}, tuple(like), Mirror(None, None)))
+    column_map = ColumnMap("csv", flags, [[ColumnRole(called, 2, SECOND)]])
+    return pixel_fields(column_map, samples, Files(carried), flag)
 
 
-def fields_of(by_role, called="", flag="auto", like=()):
-    return pixel_fields({"image": []} | by_role, called, flag, Schema(like), {}, {})
-
-
-def field_of(*files, image=PHOTO, **options):
-    return fields_of({SECOND: examples(*files, image=image)}, **options)[SECOND]
+def field_of(*files, **options):
+    return fields_of({SECOND: files}, **options)[SECOND]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +110,7 @@ def test_classes_are_not_made_binary_by_like_alone():
 
 
 def test_a_second_file_never_takes_the_key_of_another_column():
-    by_role = {"mask": examples(CLASSES), SECOND: examples(WHITE)}
+    by_role = {"mask": [CLASSES], SECOND: [WHITE]}
     with pytest.raises(LoaderError, match="Two columns give the mask"):
         fields_of(by_role)
     assert fields_of(by_role, flag="image")[SECOND].name == "target_image"
@@ -120,7 +126,7 @@ def test_the_examples_raise_what_a_build_would():
         field_of(WHITE, WHITE // 255)
     drawing = np.dstack([WHITE * 0, WHITE])
     with pytest.raises(LoaderError, match="l.txt:1: 1.png is one colour without its alpha"):
-        fields_of({"image": examples(drawing, image=drawing)})
+        fields_of({"image": [drawing]})
     with pytest.raises(LoaderError, match="l.txt:1: 1.png is 80 x 30, and its image is 80 x 60"):
         field_of(CLASSES[:30], CLASSES[:20])
 

@@ -5,6 +5,7 @@ import pytest
 
 from loader_client import LoaderError, ZmqDataset
 from tests.sources.shards.test_differing_shards import write as write_shard
+from tests.support import sources
 from tests.support.sources import advice, images, labels_of, lists, refusal, store_of, write
 
 
@@ -33,14 +34,16 @@ def test_a_flag_is_true_for_the_split_of_its_name(tmp_path, name, cells, splits)
     ],
 )
 def test_other_flags_that_may_tell_the_split_are_refused(tmp_path, name, cells):
-    flags = advice(refusal(labels_of, file := listed(tmp_path, name, cells)))[-1]
+    file, flags = listed(tmp_path, name, cells), []
+    for _ in range(1 + name.count(",is_")):
+        flags += advice(refusal(labels_of, file, *flags))[-1]
     assert "attributes" in labels_of(file, *flags).samples.columns
 
 
 def test_a_second_flag_is_refused_beside_one_that_is_the_split(tmp_path):
     file = listed(tmp_path, "is_val,is_test", "1,0 0,1")
-    assert "is_test may each tell" in refusal(labels_of, file, "--column", "is_val=split")
-    assert "may each tell" in refusal(labels_of, file, "--column", "3-4=split")
+    assert "is_test may tell" in refusal(labels_of, file, "--column", "is_val=split")
+    assert "only one can have" in refusal(labels_of, file, "--column", "3-4=split")
 
 
 def test_a_train_among_flags_is_a_vehicle(tmp_path):
@@ -60,7 +63,7 @@ def test_a_flag_is_refused_where_a_datasets_first_rows_all_agree(tmp_path):
     cells = {"image": [str(tmp_path / "0.png")] * 1100, "is_test": [False] * 1099 + [True]}
     dataset = datasets.Dataset.from_dict(cells).cast_column("image", datasets.Image())
     with pytest.raises(LoaderError, match="is_test may tell the split"):
-        ZmqDataset(dataset, server_args=["--workers", "1"])
+        sources.dataset_store(dataset)
 
 
 def test_odd_cells_do_not_hide_a_column_of_splits(tmp_path):

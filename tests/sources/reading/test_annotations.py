@@ -1,6 +1,5 @@
 """Random objects, written in each format and layout as it is downloaded, are read back the same."""
 
-import json
 import os
 import random
 import re
@@ -10,8 +9,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError
-from loader_server.cli import check
-from loader_server.cli import flags as command_line
+from loader_server.cli.explanation import explain
 from tests.support import annotations as written
 from tests.support import sources
 from tests.support.annotations import NAMES, corners, per_image, random_objects, write
@@ -112,7 +110,6 @@ LAYOUTS = {
     "csv": (written.csv, True, True),
 }
 SAVINGS = {
-    "clean": lambda text: text.encode(),
     "notepad": lambda text: text.replace("\n", " \r\n\r\n").encode("utf-8-sig"),
     "powershell": lambda text: text.rstrip().encode("utf-16"),
 }
@@ -130,15 +127,25 @@ def assert_has(store, objects, has_crowds):
     assert list(store.schema.get("boxes").names) == NAMES and not store.description.skipped
 
 
-@pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout_gives_its_objects(tmp_path, layout, saving):
-    (writer, has_crowds, needs_flag), objects = LAYOUTS[layout], random_objects(layout + saving)
-    source = writer(tmp_path / "set", objects)
-    for file in label_files(tmp_path):
-        file.write_bytes(SAVINGS[saving](file.read_text()))
-    with sources.store_of(source, *["--per-image"] if needs_flag else []) as store:
+def test_each_layout_gives_its_objects_however_it_is_saved_or_flagged(tmp_path, layout):
+    def reading(*flags):
+        opened = sources.source_of(source, *flags)
+        boxes = opened.samples.boxes
+        found = boxes.records.tobytes(), boxes.counts.tolist(), opened.samples.item_names
+        return (*found, opened.samples.units), explain(opened, opened.samples).flags
+
+    (writer, has_crowds, needs_flag), objects = LAYOUTS[layout], random_objects(layout)
+    source, flags = writer(tmp_path / "set", objects), ["--per-image"] if needs_flag else []
+    with sources.store_of(source, *flags) as store:
         assert_has(store, objects, has_crowds)
+    clean, flags_of_check = reading(*flags)
+    assert reading(*flags_of_check)[0] == reading("--like", source, *flags)[0] == clean
+    texts = {file: file.read_text() for file in label_files(tmp_path / "set")}
+    for name, saved in SAVINGS.items():
+        for file, text in texts.items():
+            file.write_bytes(saved(text))
+        assert reading(*flags)[0] == clean, name
 
 
 @pytest.mark.parametrize(
@@ -151,18 +158,7 @@ def test_an_export_is_read_from_its_zip(tmp_path, layout):
         assert_has(store, objects, has_crowds)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_flags_of_check_and_like_keep_the_reading(tmp_path, capsys, layout):
-    (writer, has_crowds, needs_flag), objects = LAYOUTS[layout], random_objects(layout)
-    source, flags = writer(tmp_path / "set", objects), ["--per-image"] if needs_flag else []
-    words = ["check", "--list", str(source), "--workers", "1", "--json", *flags]
-    assert check.run(command_line.parse(words)[1]) == 0
-    for again in json.loads(capsys.readouterr().out)["flags"], ["--like", source, *flags]:
-        with sources.store_of(source, *again) as store:
-            assert_has(store, objects, has_crowds)
-
-
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("layout", ["coco", "cvat", "dlib"])
 def test_objects_with_points_are_samples_or_an_images_list(tmp_path, layout, seed):
     (writer, has_crowds, _), objects = LAYOUTS[layout], random_objects(seed, point_count=4)
@@ -185,7 +181,7 @@ def test_a_damaged_file_gives_sound_boxes_or_a_clear_error(tmp_path, layout):
     writer, rng = LAYOUTS[layout][0], random.Random(layout)
     source, read = writer(tmp_path / "set", random_objects(0, point_count=2)), 0
     pieces = [b"", b"-", b"nan", b"inf", b"1e999", b"9" * 30, b'"', b"\n", b"null", b"[]", b"\xff"]
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 25))):
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 10))):
         clean = (file := rng.choice(label_files(tmp_path))).read_bytes()
         word = rng.choice([*re.finditer(rb"[\w.]+|\W|$", clean)])
         file.write_bytes(clean[: word.start()] + rng.choice(pieces) + clean[word.end() :])

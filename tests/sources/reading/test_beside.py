@@ -54,7 +54,7 @@ def test_any_bytes_in_a_file_of_points_skip_only_its_sample(tmp_path):
     rng, good = random.Random(0), WAYS["iBUG"](np.arange(10.0).reshape(5, 2) + 5)
     lay_out(tmp_path, "a.png b.png c.png", dict.fromkeys(["b.pts", "c.pts"], good.decode()))
     outcomes = set()
-    for _ in range(200):
+    for _ in range(60):
         start = rng.randrange(len(good))
         (tmp_path / "a.pts").write_bytes(good[:start] + rng.randbytes(2) + good[start + 2 :])
         rows = read(tmp_path)

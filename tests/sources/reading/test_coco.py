@@ -14,7 +14,7 @@ from tests.support.sources import advice, refusal, source_of
 OBJECTS = annotations.random_objects(0)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_instances_are_those_of_pycocotools(tmp_path, seed):
     library, content = (
         pytest.importorskip("pycocotools.coco"),

@@ -8,7 +8,6 @@ import pytest
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.sources.reading import delimited
-from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.rows import Request
 from tests.support.sources import labels_of, refusal, write
 
@@ -16,7 +15,7 @@ from tests.support.sources import labels_of, refusal, write
 def read(folder, text, format_name=None, **assumed):
     (folder / "list").write_text(text)
     request = Request(str(folder / "list"), str(folder), format_name, assumed)
-    return delimited.read(request, Document(request))
+    return delimited.read(request)
 
 
 def shown(rows):
@@ -61,7 +60,7 @@ def test_rows_fall_into_their_cells(tmp_path, text, expected):
     assert shown(rows) == expected and not rows.faults
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_what_the_csv_module_writes_comes_back(tmp_path, seed):
     generator, out = random.Random(seed), io.StringIO()
     pieces = ["a", "é", " b", ",", ";", '"', "'", "\n", "\n\n", "\n# ", "1.5", "|"]

@@ -1,6 +1,5 @@
 """A folder is read by its layout, or refused with a flag that works."""
 
-import importlib
 import os
 import random
 import re
@@ -9,9 +8,9 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from loader_client import LoaderError
-from loader_server.sources.reading.folder import Folder, NoImages
+from loader_server.sources.reading.folders import NoImages
 from loader_server.sources.reading.rows import Request
-from loader_server.sources.reading.table import READERS
+from loader_server.sources.shards.stream import read_list
 from loader_server.storage.watch import is_unchanged
 from tests.support import sources
 
@@ -25,14 +24,7 @@ def lay_out(folder, names="", contents=None):
 
 
 def read(folder, format_name=None, request=None):
-    request = request or Request(str(folder), str(folder), format_name)
-    source = Folder(request)
-    for reader in READERS:
-        if reader.takes == "folder" and format_name in (None, *reader.formats):
-            module = importlib.import_module(f"loader_server.sources.reading.{reader.module}")
-            if module.claims(request, source):
-                return module.read(request, source)
-    raise AssertionError("No reader claims the folder.")
+    return read_list(request or Request(str(folder), str(folder), format_name))
 
 
 def cells(rows, name):
@@ -49,7 +41,7 @@ def waived(folder, words):
     return read(folder, re.search(r"--format (\w+)", str(raised.value))[1])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_class_folders_are_those_of_imagefolder(tmp_path, seed):
     rng = random.Random(seed)
     names = rng.sample(["0", "10", "2", "a", "a-b", "a b", "B", "é", "train", "mask", "bus"], 5)

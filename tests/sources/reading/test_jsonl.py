@@ -5,8 +5,7 @@ import json
 import pytest
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources.reading import foreign, jsonl
-from loader_server.sources.reading.document import Document
+from loader_server.sources.reading import foreign, records
 from loader_server.sources.reading.rows import Request
 
 SAMPLES = [{"file": f"{number}.png", "label": f"0{number}"} for number in range(3)]
@@ -15,7 +14,7 @@ SAMPLES = [{"file": f"{number}.png", "label": f"0{number}"} for number in range(
 def read(folder, text):
     (folder / "a").write_text(text)
     request = Request(str(folder / "a"), str(folder))
-    return jsonl.read(request, Document(request))
+    return records.read(request)
 
 
 @pytest.mark.parametrize("text", [json.dumps(SAMPLES), ",\n\n".join(map(json.dumps, SAMPLES))])

@@ -13,7 +13,7 @@ from torchvision import transforms
 from loader_client import LoaderError
 from loader_client.protocol import limits
 from loader_server.sources.reading import python_samples
-from loader_server.sources.reading.python_values import Rules
+from loader_server.sources.reading.python_samples import Rules
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (2, 4, 3), np.uint8)
 

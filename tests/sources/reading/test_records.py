@@ -1,9 +1,15 @@
 """JSON objects as Arrow columns."""
 
+import pyarrow as pa
 import pytest
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources.reading.records import MOST_KEYS, table_of
+from loader_server.sources.reading.records import MOST_KEYS, columns_from
+
+
+def table_of(records, where="a.json"):
+    columns, hints = columns_from(records, where)
+    return pa.table(columns), hints
 
 
 def test_values_keep_their_types_and_nested_keys_get_a_dot():

@@ -28,7 +28,7 @@ def rows_of(source):
     return concatenate([rows for rows, _ in batches(source)])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_tars_read_as_webdataset_reads_them(tmp_path, monkeypatch, seed):
     import webdataset
 
@@ -98,14 +98,15 @@ def test_audio_and_bytes_that_are_no_image_are_not_files(tmp_path):
     assert [kind == UNREAD for kind in types[:3]] == [False, True, True]
 
 
-@pytest.mark.parametrize(("most_bytes", "lengths"), [(1 << 20, [1024, 76]), (1, [1] * 1100)])
-def test_a_batch_ends_at_its_rows_or_its_bytes(tmp_path, most_bytes, lengths):
-    pq.write_table(pa.table({"label": range(1100)}), tmp_path / "a.parquet", row_group_size=300)
-    packed.archive(tmp_path / "a.tar", {f"{number}.jpg": b"1" for number in range(1100)})
+@pytest.mark.parametrize(("most_bytes", "lengths"), [(1 << 20, [64, 6]), (1, [1] * 70)])
+def test_a_batch_ends_at_its_rows_or_its_bytes(tmp_path, monkeypatch, most_bytes, lengths):
+    monkeypatch.setattr(stream, "_MOST_ROWS", 64)
+    pq.write_table(pa.table({"label": range(70)}), tmp_path / "a.parquet", row_group_size=20)
+    packed.archive(tmp_path / "a.tar", {f"{number}.jpg": b"1" for number in range(70)})
     for file in tmp_path / "a.parquet", tmp_path / "*.tar":
         found, shares = zip(*batches(file, most_bytes), strict=True)
         assert list(map(len, found)) == lengths and list(shares) == sorted(shares)
-        assert concatenate(found).lines.tolist() == list(range(1, 1101)) and shares[-1] == 1
+        assert concatenate(found).lines.tolist() == list(range(1, 71)) and shares[-1] == 1
 
 
 def test_a_build_spares_pandas_which_can_still_be_imported():

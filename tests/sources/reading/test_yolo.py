@@ -57,8 +57,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("largest", [0.03, 0.4])
-@pytest.mark.parametrize("trailing", [0, 1, 2])
+@pytest.mark.parametrize(("trailing", "largest"), [(0, 0.03), (0, 0.4), (1, 0.03), (2, 0.4)])
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_are_read_by_a_convention_or_refused_until_flags_tell(
     tmp_path, form, trailing, largest

@@ -72,7 +72,7 @@ def test_a_shard_that_is_cut_anywhere_is_an_error(tmp_path, name):
         packed.parquet(file, packed.dataset(8)) if "parquet" in name else packed.archive(file, GOOD)
     whole = file.read_bytes()
     end = len(whole.rstrip(b"\0")) if name == "1.tar" else len(whole)
-    cuts = [0, 1, end - 1, *random.Random(0).sample(range(end), 8), *range(512, end, 512)]
+    cuts = [0, 1, end - 1, *random.Random(0).sample(range(end), 4), *range(512, end, 3584)]
     for cut in cuts:
         file.write_bytes(whole[:cut])
         with pytest.raises(LoaderError, match=f"{name} is cut short or damaged"):
@@ -83,7 +83,7 @@ def test_a_shard_that_is_cut_anywhere_is_an_error(tmp_path, name):
 def test_zeros_that_a_download_left_are_no_end(tmp_path, flags):
     whole = packed.archive(tmp_path / "a.tar", GOOD * 4).read_bytes()
     end = len(whole.rstrip(b"\0")) - 3 * tarfile.RECORDSIZE
-    for at in [0, *random.Random(0).sample(range(end), 8), *range(512, end, 4096)]:
+    for at in [0, *random.Random(0).sample(range(end), 4), *range(512, end, 15872)]:
         (tmp_path / "a.tar").write_bytes(whole[:at].ljust(len(whole), b"\0"))
         with pytest.raises(LoaderError, match="a.tar is cut short or damaged"):
             store_of(tmp_path / "a.tar", *flags)

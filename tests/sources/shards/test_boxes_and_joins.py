@@ -7,10 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from loader_client import ZmqDataset
 from loader_server.sources.shards import stream
 from tests.support import data, packed
-from tests.support.sources import refusal, store_of, write
+from tests.support.sources import dataset_store, refusal, store_of, write
 
 COUNT = 12
 
@@ -62,10 +61,9 @@ def served(store):
     return [objects_in(data.render(store, [], [row])) for row in range(len(store))]
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("way", ["tar", "lists", "structs"])
-def test_random_boxes_come_back_from_shards(tmp_path, way, seed):
-    objects = random_objects(seed)
+def test_random_boxes_come_back_from_shards(tmp_path, way):
+    objects = random_objects(way)
     for part in range(2):
         if way == "tar":
             samples = [
@@ -83,16 +81,16 @@ def test_random_boxes_come_back_from_shards(tmp_path, way, seed):
 
 def test_a_dataset_gives_the_objects_that_it_gives_itself():
     rows = dataset_with(random_objects(2))
-    with ZmqDataset(rows, batch_size=1, server_args=["--workers=1", "--assume", "box=xyxy"]) as ds:
-        assert list(map(objects_in, ds)) == [row["objects"] for row in rows]
+    with dataset_store(rows, "--assume", "box=xyxy") as store:
+        assert served(store) == [row["objects"] for row in rows]
 
 
-def test_per_image_makes_a_row_s_box_a_list_and_refuses_several_rows_for_an_image(tmp_path):
-    rows = packed.dataset(6, bbox_xyxy=[[1.0, 2, 9, 9 + row] for row in range(6)])
-    with store_of(packed.parquet(tmp_path / "a.parquet", rows), "--per-image") as store:
-        assert served(store) == [{"bbox": [x["bbox_xyxy"]], "category": [x["label"]]} for x in rows]
-    file = packed.parquet(tmp_path / "b.parquet", rows.select([0, 1, 2, 3, 3]))
-    assert "b.parquet:5: 00003.jpg has several rows" in refusal(store_of, file, "--per-image")
+def test_per_image_is_refused_for_shards_with_a_box_in_each_row(tmp_path):
+    rows = packed.dataset(2, bbox_xyxy=[[1.0, 2, 9, 9]] * 2)
+    file = packed.parquet(tmp_path / "a.parquet", rows)
+    assert "shards need a list of each image's boxes" in refusal(store_of, file, "--per-image")
+    with store_of(file) as store:
+        assert store.column("box").tolist() == [[1, 2, 9, 9]] * 2
 
 
 def photos_in_shards(folder, ending):

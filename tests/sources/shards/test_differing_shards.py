@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from loader_client import LoaderError, ZmqDataset, ops
-from loader_server.sources.shards import stream
+from loader_client import LoaderError, ops
 from tests.support import data, packed
 from tests.support.sources import advice, refusal, store_of
 
@@ -55,44 +54,34 @@ def write(file, records):
     packed.archive(file, members)
 
 
-def last_sample(source, *words):
+def sample_at(row, source, *words):
     with store_of(source, "--assume", "box=xyxy", *words) as store:
         assert not store.problems() and not store.dropped_boxes()
-        batch = data.render(store, [ops.Resize((60, 80))], [len(store) - 1])
+        batch = data.render(store, [ops.Resize((60, 80))], [row])
         names = {field.name: field.names for field in store.schema}
     return names, {key: batch[key].tolist() for key in batch.keys() - {"index", "notices"}}
 
 
 @pytest.mark.parametrize("ending", ["tar", "parquet"])
-@pytest.mark.parametrize("place", ["test-0", "train-0", "train-1"])
 @pytest.mark.parametrize("kind", LABELS)
-def test_late_labels_are_those_of_their_shard_alone(tmp_path, monkeypatch, kind, place, ending):
-    monkeypatch.setattr(stream, "_MOST_ROWS", 2)
+def test_late_labels_are_refused_until_their_shard_comes_first(tmp_path, kind, ending):
     filled, blank = LABELS[kind]
-    write(alone := tmp_path / "alone" / f"0.{ending}", [filled] * 2)
-    shards = {place: [blank] * 2}
-    shards["train-1"] = shards.get("train-1", []) + [filled] * 2
-    for name, records in shards.items():
-        write(tmp_path / "set" / f"{name}.{ending}", records)
+    write(early := tmp_path / "set" / f"0.{ending}", [blank] * 2)
+    write(late := tmp_path / "set" / f"1.{ending}", [filled] * 2)
+    wanted = sample_at(0, late)
     try:
-        found = last_sample(tmp_path / "set" / "*")
+        assert sample_at(2, early, "--list", late) == wanted
     except LoaderError as error:
-        assert place != "test-0", error
-        row = len(shards["train-1"]) - 1
-        words = ["--assume", f"fields=set/train-1.{ending}:{row}"]
-        assert words[1] in str(error)
-        found = last_sample(tmp_path / "set" / "*", *words)
-    assert found == last_sample(alone)
+        assert f"1.{ending}:1: " in str(error) and "--list with other shards first" in str(error)
+    assert sample_at(0, late, "--list", early) == wanted
 
 
-def test_labels_that_are_late_in_several_shards_are_all_kept(tmp_path):
-    for number, record in enumerate([{"label": 1}, {"score": 2.5}, {"x": 3.0, "y": 4.0}]):
-        write(tmp_path / f"{number}.tar", [record] * 2)
+@pytest.mark.parametrize("kind", ["class", "number", "new number"])
+def test_plain_late_labels_are_read_with_the_advised_flags(tmp_path, kind):
+    write(tmp_path / "0.tar", [LABELS[kind][1]] * 2)
+    write(late := tmp_path / "1.tar", [LABELS[kind][0] | ({"label": 3} if kind == "class" else {})])
     words = advice(refusal(store_of, tmp_path))[0]
-    with store_of(tmp_path, *advice(refusal(store_of, tmp_path, *words))[0]) as store:
-        assert store.schema.names == ["image", "landmarks", "label", "values"]
-        assert store.blanks_in("values").tolist() == [True, True, False, False, True, True]
-        assert store.column("landmarks")[4].tolist() == [[3, 4]]
+    assert sample_at(2, tmp_path, *words)[1].items() >= sample_at(0, late)[1].items()
 
 
 @pytest.mark.parametrize("ending", ["tar", "parquet"])
@@ -117,25 +106,16 @@ def test_an_empty_list_is_none_and_a_null_is_a_blank(tmp_path, ending, key, colu
         assert not store.description.blanks and len(store) == 5
 
 
-def test_masks_that_the_first_samples_lack_are_left_alone_or_found_with_the_flag(tmp_path):
+def test_masks_that_the_first_samples_lack_are_left_alone_or_refused(tmp_path):
     mask = {"bytes": packed.encoded(np.eye(30, 40, dtype=np.uint8), "PNG"), "path": "m.png"}
     table = pa.table({"image": [packed.photo(0)] * 2, "seg": [None, mask]})
     pq.write_table(table[:1], tmp_path / "0.parquet")
     with store_of(tmp_path) as store:
         assert store.schema.names == ["image"]
     pq.write_table(table[1:], tmp_path / "1.parquet")
-    with store_of(tmp_path, *advice(refusal(store_of, tmp_path))[0]) as store:
-        assert data.render(store, [], [1])["mask"].sum() == 30
-
-
-def test_a_dataset_s_late_labels_are_read_with_the_flag():
-    rows = packed.dataset(1).remove_columns("label").select([0] * 1100)
-    rows = rows.add_column("age", [None] * 1099 + [3.5])
-    with pytest.raises(LoaderError, match="age has cells") as raised:
-        ZmqDataset(rows, server_args=["--workers", "1"])
-    words = [*advice(str(raised.value))[0], "--workers", "1"]
-    with ZmqDataset(rows, fields=["values"], indices=[1099], server_args=words) as ds:
-        assert next(iter(ds))[0].tolist() == [[3.5]]
+    assert "seg has cells" in refusal(store_of, tmp_path)
+    with store_of(tmp_path / "1.parquet", "--list", tmp_path / "0.parquet") as store:
+        assert data.render(store, [], [0])["mask"].sum() == 30
 
 
 def test_several_names_among_classes_are_no_class(tmp_path):
@@ -162,9 +142,12 @@ def splits_in(source, *words):
         return store.splits().tolist()
 
 
-@pytest.mark.parametrize("name", ["split", "source"])
-@pytest.mark.parametrize("form", ["tar", "parquet", "paths", "metadata"])
-def test_a_column_that_contradicts_the_named_splits_is_refused(tmp_path, form, name):
+@pytest.mark.parametrize(
+    "case", ["tar source", "parquet split", "paths split", "metadata split", "metadata source"]
+)
+def test_a_column_that_contradicts_the_named_splits_is_refused(tmp_path, case):
+    form, name = case.split()
+
     def lay_out(cells):
         for split, words in cells.items():
             records = [{name: word} for word in words]
@@ -191,13 +174,17 @@ def test_a_column_that_contradicts_the_named_splits_is_refused(tmp_path, form, n
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_names_and_numbers_of_classes_mix_only_by_the_flag(tmp_path, order):
+def test_names_and_numbers_of_classes_mix_only_by_the_flag_and_with_numbers_first(tmp_path, order):
     for number, labels in enumerate([["dog", "cat"], [1, 0]][::order]):
         write(tmp_path / f"{number}.parquet", [{"label": label} for label in labels])
     assert "--classes" in refusal(store_of, tmp_path / "*.parquet")
     (tmp_path / "names.txt").write_text("cat\ndog\n")
-    with store_of(tmp_path / "*.parquet", "--classes", tmp_path / "names.txt") as store:
-        assert store.column("label").tolist() == [1, 0, 1, 0]
+    flags = tmp_path / "*.parquet", "--classes", tmp_path / "names.txt"
+    if order == 1:
+        assert "the class '1', which --classes lacks" in refusal(store_of, *flags)
+    else:
+        with store_of(*flags) as store:
+            assert store.column("label").tolist() == [1, 0, 1, 0]
 
 
 def test_minus_one_beside_names_and_a_number_without_its_name_are_no_new_classes(tmp_path):
@@ -253,10 +240,9 @@ def test_a_list_of_one_axis_is_no_points(tmp_path):
     assert "holds one axis" in refusal(store_of, file, "--column", "keypoints.y=skip")
 
 
-def test_a_list_of_a_later_shard_is_joined_once_that_shard_is_named(tmp_path):
+def test_a_list_of_a_later_shard_is_joined_once_that_shard_comes_first(tmp_path):
     files = packed.shards(tmp_path, 2, 2)
     (ages := tmp_path / "ages.csv").write_text("file,age\n00002.jpg,1.5\n00003.jpg,2.5\n")
-    assert "--assume fields=SHARD:ROW" in refusal(store_of, files, "--list", ages)
-    flag = f"fields={max(tmp_path.rglob('*.tar')).name}:1"
-    with store_of(files, "--list", ages, "--assume", flag) as store:
-        assert store.blanks_in("values").tolist() == [True, True, False, False]
+    assert "in the first samples already" in refusal(store_of, files, "--list", ages)
+    with store_of(max(tmp_path.rglob("*.tar")), "--list", files, "--list", ages) as store:
+        assert store.blanks_in("values").tolist() == [False, False, True, True]

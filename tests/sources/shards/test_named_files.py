@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from loader_client import LoaderError, ZmqDataset, hugging_face
+from loader_client import LoaderError, hugging_face
 from loader_server.store import pool
 from tests.support import data, packed
-from tests.support.sources import spec_of
+from tests.support.sources import dataset_store, spec_of
 
 
 def paint(file, level):
@@ -94,15 +94,15 @@ def test_changed_second_files_set_the_fields_anew(tmp_path):
             assert again.description == first.description
 
 
-def test_a_dataset_s_paths_start_in_its_own_working_directory(tmp_path, monkeypatch, capfd):
+def test_a_dataset_s_paths_start_in_its_own_working_directory(tmp_path, monkeypatch):
     rows = named(image=["0.png"])
     for project, level, builds in (("a", 10, 1), ("b", 20, 1), ("a", 10, 0), ("a", 30, 1)):
         if builds:
             paint(tmp_path / project / "0.png", level)
         monkeypatch.chdir(tmp_path / project)
-        with ZmqDataset(rows) as ds:
-            assert round(float(next(iter(ds))["image"].max()) * 255) == level
-        assert capfd.readouterr().err.count("Built") == builds
+        with hugging_face.offered(rows, []) as url:
+            built, levels = rebuilt(url)
+        assert (len(built), levels) == (builds, [level])
 
 
 def version(rows, *flags):
@@ -173,4 +173,4 @@ def test_like_watches_the_files_that_its_shards_name(tmp_path, shards):
 
 def test_a_dataset_that_names_urls_is_told_their_root():
     with pytest.raises(LoaderError, match="host as --root"):
-        ZmqDataset(named(image=["https://images.invalid/0.png"]))
+        dataset_store(named(image=["https://images.invalid/0.png"]))

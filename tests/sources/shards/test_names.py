@@ -9,6 +9,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server.fields.classes import BLANK_CLASS
+from loader_server.sources.reading import webdataset
 from loader_server.sources.shards import locate
 from tests.support import packed
 from tests.support.sources import advice, refusal, spec_of, store_of
@@ -228,13 +229,14 @@ def test_partition_folders_are_columns(tmp_path):
         assert store.splits().tolist() == [0, 0, 1, 1]
 
 
-@pytest.mark.parametrize("count", [2, 1100])
-def test_photos_with_dots_in_their_names_are_not_one_sample(tmp_path, count):
+@pytest.mark.parametrize("count", [2, 20])
+def test_photos_with_dots_in_their_names_are_not_one_sample(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(webdataset, "_MOST_ENDINGS", 16)
     photo = packed.photo(0)
     members = {f"{name}.{at}.jpg": photo for name in ("cat", "dog") for at in range(count)}
     with store_of(packed.archive(tmp_path / "a.tar", members)) as store:
         assert len(store) == 2 * count
-    cause = "ends at its first dot" if count > 1024 else "could each be the image"
+    cause = "ends at its first dot" if count > 16 else "could each be the image"
     assert cause in refusal(store_of, tmp_path / "*.tar")
 
 

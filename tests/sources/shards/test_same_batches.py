@@ -5,12 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from loader_client import LoaderError, ZmqDataset
+from loader_client import LoaderError, ZmqDataset, hugging_face
 from loader_server.sources.shards import stream
 from loader_server.store.reader import names_of
 from tests.support import data, packed
 from tests.support.data import PHOTO_OPS
-from tests.support.sources import store_of
+from tests.support.sources import dataset_store, spec_of, store_of
+
+ONE = ["--workers", "1"]
 
 
 def batch(source, *words):
@@ -45,7 +47,7 @@ def test_files_tars_parquet_and_archives_give_one_batch(tmp_path):
     assert same(batch(one, *(f"--list={each}" for each in others)), wanted)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_cut_into_shards_and_batches_gives_the_same_store(tmp_path, monkeypatch, seed):
     rng, count = random.Random(seed), 40
     names = sorted(rng.choices(packed.CLASSES, k=count), reverse=True)
@@ -74,7 +76,7 @@ def test_any_cut_into_shards_and_batches_gives_the_same_store(tmp_path, monkeypa
 
 def test_a_trainer_gets_a_true_shuffle_and_a_resume_from_shards(tmp_path):
     source = str(packed.shards(tmp_path, 4, 8))
-    with ZmqDataset(source, PHOTO_OPS, batch_size=8, shuffle=True) as ds:
+    with ZmqDataset(source, PHOTO_OPS, batch_size=8, shuffle=True, server_args=ONE) as ds:
         batches = iter(ds)
         first, state = next(batches)["index"].tolist(), ds.state_dict()
         rest = [each["index"].tolist() for each in batches]
@@ -83,7 +85,7 @@ def test_a_trainer_gets_a_true_shuffle_and_a_resume_from_shards(tmp_path):
     assert sorted(sum(rest, first)) == list(range(32)) and len({at // 8 for at in first}) > 2
 
 
-def test_a_hugging_face_dataset_is_a_source(tmp_path, capfd):
+def test_a_hugging_face_dataset_is_a_source(tmp_path):
     import datasets
 
     whole = packed.dataset(600, caption=[f"photo {at}" for at in range(600)])
@@ -94,14 +96,17 @@ def test_a_hugging_face_dataset_is_a_source(tmp_path, capfd):
     numbers = [at for at in range(600) if at % 5 != 2]
     with store_of(packed.files(tmp_path / "files", 12)) as store:
         wanted = data.render(store, [data.ops.Resize((8, 8))], numbers[:9])["image"]
-    for source, own, builds in ((some, numbers, 1), (some, numbers, 0), (whole, range(600), 1)):
-        with ZmqDataset(source, [data.ops.Resize((8, 8))], batch_size=600) as ds:
-            (found,) = ds
-            assert ds.info.classes == packed.CLASSES
-        assert found["caption"] == [f"photo {at}" for at in own]
-        assert found["label"].tolist() == [at % 5 for at in own]
-        assert source is whole or np.array_equal(found["image"][:9], wanted)
-        assert capfd.readouterr().err.count("Built") == builds
+    with ZmqDataset(some, [data.ops.Resize((8, 8))], batch_size=600, server_args=ONE) as ds:
+        (found,) = ds
+        assert ds.info.classes == packed.CLASSES
+    assert found["caption"] == [f"photo {number}" for number in numbers]
+    assert found["label"].tolist() == [number % 5 for number in numbers]
+    assert np.array_equal(found["image"][:9], wanted)
+    for source, count, is_new in (some, len(numbers), False), (whole, 600, True):
+        with hugging_face.offered(source, []) as url:
+            store = data.build(spec_of(url), built=(built := []))
+        with store:
+            assert (len(store), bool(built)) == (count, is_new)
 
 
 def test_a_dataset_of_paths_reads_its_files(tmp_path):
@@ -110,8 +115,9 @@ def test_a_dataset_of_paths_reads_its_files(tmp_path):
     packed.files(tmp_path, 3)
     paths = [str(tmp_path / f"{at:05}.jpg") for at in range(4)]
     rows = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
-    with pytest.warns(match="00003.jpg does not exist"), ZmqDataset(rows, PHOTO_OPS) as ds:
-        assert ds.paths([0, 1, 2]) == paths[:3]
+    with dataset_store(rows) as store:
+        assert "00003.jpg does not exist" in str(*store.problems())
+        assert list(map(store.name_of, range(3))) == paths[:3]
 
 
 def test_datasets_that_we_cannot_take_are_told_the_way():

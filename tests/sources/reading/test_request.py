@@ -5,27 +5,26 @@ import tracemalloc
 import pytest
 
 from loader_client.protocol.errors import LoaderError
-from loader_server.sources.reading.document import Document
 from loader_server.sources.reading.rows import Request
 from loader_server.storage.texts import line_of
 
 
 def document(folder, content, **assumed):
     (folder / "a").write_bytes(content)
-    return Document(Request(str(folder / "a"), str(folder), assumed=assumed))
+    return Request(str(folder / "a"), str(folder), assumed=assumed)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_each_utf_and_line_end_gives_the_same_lines(tmp_path, encoding):
     found = document(tmp_path, "café.jpg 1\r\n,,\r 照片.jpg 2\n\x1a".encode(encoding))
-    assert list(found.lines()) == [(1, "café.jpg 1"), (3, "照片.jpg 2")]
+    assert found.lines_in(found.path) == [(1, "café.jpg 1"), (3, "照片.jpg 2")]
 
 
 def test_another_encoding_needs_its_name(tmp_path):
     content = "a.png tea\nb.png café\n".encode("cp1252")
     with pytest.raises(LoaderError, match="a:2: .*--assume encoding=cp1252"):
-        list(document(tmp_path, content).lines())
-    assert document(tmp_path, content, encoding="cp1252").text.endswith("café\n")
+        document(tmp_path, content).text()
+    assert document(tmp_path, content, encoding="cp1252").text().endswith("café\n")
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_hostile_files_are_refused_in_little_memory(tmp_path, words):
     found = document(tmp_path, HOSTILE[words].encode())
     tracemalloc.start()
     with pytest.raises(LoaderError, match=words):
-        getattr(found, found.syntax)
+        found.text() if found.syntax == "text" else getattr(found, found.syntax)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40e6

@@ -2,17 +2,21 @@
 
 import os
 import re
+import types
 
 import pytest
 
 from loader_client import LoaderError
-from loader_server.sources.paths import FilesNotFound, resolve
+from loader_server.sources.files import FilesNotFound, resolve
+from loader_server.storage.roots import Root
 from loader_server.storage.watch import Watch
 from tests.sources.reading.test_folder_layouts import lay_out
 
 
-def resolved(listed, *folders, **assumed):
-    return resolve(listed.split(" "), list(map(str, folders)), "a.txt:1", assumed, Watch())
+def resolved(listed, *folders, ending=""):
+    names, roots = listed.split(" "), [Root(str(folder), Watch()) for folder in folders]
+    files, faults, _ = resolve(names, roots, "a.txt:1", ending)
+    return types.SimpleNamespace(names=names, files=files, faults=faults)
 
 
 @pytest.mark.parametrize(
@@ -50,5 +54,5 @@ def test_each_folder_that_has_the_files_is_offered_as_the_root(tmp_path, listed)
 
 def test_no_root_is_advised_that_holds_only_some_images(tmp_path):
     lay_out(tmp_path, "set/c0/a.png set/c1/b.png")
-    with pytest.raises(FilesNotFound, match="They lie in several folders"):
-        resolve(["a.png", "b.png"], [f"{tmp_path}/set"], "list", {}, Watch())
+    with pytest.raises(FilesNotFound, match="Pass --root DIR"):
+        resolved("a.png b.png", tmp_path / "set")
