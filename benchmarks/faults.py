@@ -44,7 +44,7 @@ from loader_client.transport.servers import Servers
 from loader_client.transport.window import Fetcher
 request = Open(ops=[{"op": "Resize", "size": [64, 64]}], batch_size=8, dtype="float32",
                channels_last=False, shared=True)
-connection = Connection(Servers(sys.argv[1:]), request, 60, None, None, Notices())
+connection = Connection(Servers(sys.argv[1:], 60), request, Notices())
 batches = Fetcher(connection)
 shuffled = Order(connection.open(request).count, None, True, None, 0, 8, False, 0, 1)
 batches.follow(shuffled, shuffled.endless(0, 0), 0)

@@ -2,17 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from loader_client.ops import Op
-from loader_client.ops.contract import check_limits, to_plain
-from loader_client.protocol import limits
+from loader_client.ops.contract import check_limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import ALL_SPLITS, PIXEL_TYPES, SPLITS, PixelType
+from loader_client.protocol.fields import PIXEL_TYPES
 from loader_client.protocol.integers import whole_number
 from loader_client.protocol.messages import Open
 from loader_client.recipes.convert import Transform, as_ops
@@ -58,37 +57,6 @@ def whole(name: str, value: object, low: int, high: int) -> int:
     return number
 
 
-def batch_size_of(value: object) -> int:
-    return whole("batch_size", value, 1, limits.BATCH_SAMPLES)
-
-
-def seed_of(value: object) -> int:
-    return whole("seed", value, -(2**63), 2**64 - 1) % 2**64
-
-
-def ranks_of(rank: object, world_size: object) -> tuple[int | None, int | None]:
-    return (
-        None if rank is None else whole("rank", rank, 0, 2**20),
-        None if world_size is None else whole("world_size", world_size, 1, 2**20),
-    )
-
-
-def check_timeout(timeout: object) -> None:
-    if not (isinstance(timeout, int | float) and timeout > 0):
-        raise LoaderError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-
-
-def check_split(split: object) -> None:
-    if split not in (None, *SPLITS, ALL_SPLITS):
-        raise LoaderError(f"split must be {', '.join(SPLITS)} or {ALL_SPLITS}, not {split!r}.")
-
-
-def flags_of(server_args: Iterable[object] | None) -> list[str]:
-    if isinstance(server_args, str):
-        raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
-    return [str(flag) for flag in server_args or ()]
-
-
 def chain_of(transform: Transform) -> tuple[Op, ...]:
     chain = as_ops(transform)
     check_limits(chain)
@@ -111,57 +79,35 @@ def device_of(device: Device) -> torch.device:
 
 
 def open_request(
-    source: Source,
-    chain: tuple[Op, ...],
-    *,
-    batch_size: object,
-    fields: object,
-    device: torch.device,
-    dtype: object,
-    memory_format: object,
-    prefetch: object,
-    is_bucketed: bool,
+    source: Source, fields: object, dtype: object, memory_format: object, prefetch: object
 ) -> Open:
-    """What the dataset asks each of its servers for."""
+    """Return what the dataset asks each of its servers for, as yet without ops or a batch size."""
     if memory_format not in (torch.contiguous_format, torch.channels_last):
         raise LoaderError("memory_format must be torch.contiguous_format or torch.channels_last.")
-    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    types = [
+        name
+        for name in PIXEL_TYPES
+        if getattr(torch, name) is (torch.float32 if dtype is None else dtype)
+    ]
+    if not types:
+        raise LoaderError(f"dtype must be torch.{', torch.'.join(PIXEL_TYPES)}, not {dtype}.")
+    keys = list(fields) if isinstance(fields, list | tuple) else []
+    if fields is not None and not (keys and all(isinstance(key, str) for key in keys)):
+        raise LoaderError('fields must be a list of batch keys, such as ("image", "label").')
+    is_ray = isinstance(source, str) and source.startswith("ray:")
     return Open(
-        ops=to_plain(chain),
-        batch_size=batch_size_of(batch_size),
-        dtype=_pixel_type(torch.float32 if dtype is None else dtype),
+        ops=[],
+        batch_size=1,
+        dtype=types[0],
         channels_last=memory_format == torch.channels_last,
         shared=sys.platform == "linux",
-        fields=_field_names(fields),
+        fields=keys or None,
         prefetch=None if prefetch is None else whole("prefetch", prefetch, 1, 1000),
-        probe=isinstance(source, list | tuple)
-        or isinstance(source, str)
-        and source.startswith("ray:"),
-        name=f"{printable(program)} (pid {os.getpid()})",
-        levels=device.type == "cuda",
+        probe=is_ray or isinstance(source, list | tuple),
+        name=f"{printable(os.path.basename(sys.argv[0]) if sys.argv else '')} (pid {os.getpid()})",
         keeps_type=dtype is None,
-        bucketed=is_bucketed,
         narrow=True,
     )
-
-
-def _pixel_type(dtype: object) -> PixelType:
-    for name in PIXEL_TYPES:
-        if dtype is getattr(torch, name):
-            return name
-    raise LoaderError(f"dtype must be torch.{', torch.'.join(PIXEL_TYPES)}, not {dtype}.")
-
-
-def _field_names(fields: object) -> list[str] | None:
-    if fields is None:
-        return None
-    if (
-        not isinstance(fields, list | tuple)
-        or not fields
-        or not all(isinstance(name, str) for name in fields)
-    ):
-        raise LoaderError('fields must be a list of batch keys, such as ("image", "label").')
-    return list(fields)
 
 
 def _array(name: str, values: object, kinds: str) -> np.ndarray:
@@ -170,9 +116,8 @@ def _array(name: str, values: object, kinds: str) -> np.ndarray:
     except (TypeError, ValueError):
         array = np.array(None)
     if array.ndim != 1 or array.size and array.dtype.kind not in kinds:
-        raise LoaderError(
-            f"{name} must be a flat list of {'' if 'f' in kinds else 'whole '}numbers."
-        )
+        whole = "" if "f" in kinds else "whole "
+        raise LoaderError(f"{name} must be a flat list of {whole}numbers.")
     return array
 
 

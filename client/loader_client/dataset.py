@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from loader_client import arguments, assigning, hugging_face, image_folders, numberings
-from loader_client.arguments import Device, Indices, Source, Weights
-from loader_client.dataset_view import DatasetView
+from loader_client.arguments import Device, Indices, Source, Weights, whole
 from loader_client.delivery import batch
 from loader_client.delivery.info import Info
 from loader_client.ops import _rules
@@ -21,8 +20,10 @@ from loader_client.order import trainers
 from loader_client.order.epochs import Epochs, SamplerView
 from loader_client.order.passes import EpochIterator
 from loader_client.order.permutations import Order
+from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
-from loader_client.protocol.fields import Schema
+from loader_client.protocol.fields import ALL_SPLITS, SPLITS, Schema
+from loader_client.protocol.messages import Malformed
 from loader_client.recipes import report
 from loader_client.recipes.convert import Transform
 from loader_client.selection import select, take_renumber_flag
@@ -80,7 +81,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     """
 
     batch_sampler: Iterable[Sequence[int]] | None = None
-    """As it was given."""
+    """The batch sampler as it was given."""
 
     _kept_from_steps = frozenset({"_session", "_epochs", "_chain"})
     _folder: Any = None
@@ -115,47 +116,40 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     ) -> None:
         arguments.refuse_others(for_dataloader)
         if batch_sampler is not None:
-            if (
-                shuffle
-                or drop_last
-                or batch_size != 64
-                or sampler is not None
-                or weights is not None
-            ):
+            has_order = shuffle or sampler is not None or weights is not None
+            if has_order or drop_last or batch_size != 64:
                 raise LoaderError(
                     "A batch_sampler gives the batches, so leave out batch_size, shuffle, "
                     "drop_last, sampler and weights."
                 )
             vars(self)["batch_sampler"], batch_size = batch_sampler, 1
-        flags, self._renumbers = take_renumber_flag(arguments.flags_of(server_args))
+        if sampler is not None and (shuffle or weights is not None):
+            raise LoaderError("A sampler gives the order, so leave out shuffle and weights.")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise LoaderError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        if split not in (None, *SPLITS, ALL_SPLITS):
+            raise LoaderError(f"split must be {', '.join(SPLITS)} or {ALL_SPLITS}, not {split!r}.")
+        if isinstance(server_args, str):
+            raise LoaderError('server_args is a list of strings, such as ["--workers", "4"].')
+        batch_size = whole("batch_size", batch_size, 1, limits.BATCH_SAMPLES)
+        seed = whole("seed", seed, -(2**63), 2**64 - 1) % 2**64
+        rank = None if rank is None else whole("rank", rank, 0, 2**20)
+        world_size = None if world_size is None else whole("world_size", world_size, 1, 2**20)
+        flags, self._renumbers = take_renumber_flag(list(map(str, server_args or ())))
         if image_folders.is_dataset(source) and not hugging_face.is_theirs(source):
             self._folder, source = source, image_folders.list_of(source)
             flags = [*image_folders.FLAGS, *flags]
             transform = image_folders.transform_of(self._folder) if transform is None else transform
-        if sampler is not None and (shuffle or weights is not None):
-            raise LoaderError("A sampler gives the order, so leave out shuffle and weights.")
-        arguments.check_timeout(timeout)
-        arguments.check_split(split)
-        ranks, seed = arguments.ranks_of(rank, world_size), arguments.seed_of(seed)
-        target = arguments.device_of(device)
         self._use(transform)
-        request = arguments.open_request(
-            source,
-            self._chain,
-            batch_size=batch_size,
-            fields=fields,
-            device=target,
-            dtype=dtype,
-            memory_format=memory_format,
-            prefetch=prefetch,
-            is_bucketed=batch_sampler is not None,
-        )
-        key_folder = None if keys is None else Path(keys).absolute()
+        target = arguments.device_of(device)
+        request = arguments.open_request(source, fields, dtype, memory_format, prefetch)
+        request.levels, request.bucketed = target.type == "cuda", batch_sampler is not None
         found = servers.find(source, flags, timeout)
-        self._session, self._split = Session(found, request, timeout, key_folder, target), split
+        found.keys = None if keys is None else Path(keys).absolute()
+        self._session, self._split = Session(found, request, target), split
         weakref.finalize(self, self._session.close)
         try:
-            greeting = self._open(request.batch_size).greeting
+            greeting = self._open(batch_size).greeting
             for doubt in greeting.warnings:
                 self._session.notices.add(printable_lines(doubt))
             self._session.notices.give()
@@ -179,21 +173,23 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             shuffle=bool(shuffle),
             cumulative_weights=cumulative,
             seed=seed,
-            batch_size=request.batch_size,
+            batch_size=batch_size,
             drop_last=bool(drop_last),
             rank=0,
             world_size=1,
             gap=selection.gap,
         )
         self._indices = selection.given
-        self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler, batch_sampler)
+        self._epochs = Epochs(
+            order, greeting.fingerprint, (rank, world_size), sampler, batch_sampler
+        )
 
     def __iter__(self) -> Iterator[Any]:
-        """A pass through the next epoch. It begins at its first `next`."""
+        """Return a pass through the next epoch. It begins at its first `next`."""
         return EpochIterator(self._session, self._epochs, self._prepare_pass)
 
     def __len__(self) -> int:
-        """Batches in this rank's whole epoch."""
+        """Return the number of batches in this rank's whole epoch."""
         length = self._epochs.length()
         if trainers.is_lightning_counting():
             self._counted = length
@@ -207,14 +203,14 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         return f"{type(self).__name__}({self.num_samples} samples, {size}){lines}"
 
     def steps(self) -> list[report.StepReport]:
-        """The transform as it will run: each step has `name`, `is_native` and `why`."""
+        """Return the transform as it will run: each step has `name`, `is_native` and `why`."""
         chain = arguments.chain_of(self._transform) if self._may_change else self._chain
         return report.steps_of(chain, self._session.as_written(chain))
 
     @property
-    def dataset(self) -> DatasetView:
+    def dataset(self) -> "DatasetView":
         """What training loops expect of a `DataLoader`'s dataset. Its `len` is `num_samples`."""
-        return vars(self).get("dataset", DatasetView(self, self._folder))
+        return vars(self).get("dataset", DatasetView(self))
 
     @property
     def num_samples(self) -> int:
@@ -236,7 +232,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
 
     @property
     def transform(self) -> Transform:
-        """As it was given. Assign it, or change it in place, for the next pass."""
+        """The transform as given. Assign it, or change it in place, for the next pass."""
         self._may_change = True
         return self._transform
 
@@ -246,11 +242,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         self._may_change = True
 
     def set_transform(self, ops: Transform) -> None:
-        """Use another transform from the next pass on.
-
-        Args:
-            ops: Anything that `transform=` takes.
-        """
+        """Use another transform from the next pass on. `ops` is anything that `transform=` takes."""
         self._use(ops)
 
     @property
@@ -281,7 +273,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     def batch_size(self, batch_size: int) -> None:
         if self._epochs.is_batched:
             raise LoaderError("The batch_sampler gives the batches' sizes. Change that.")
-        self._epochs.change(batch_size=arguments.batch_size_of(batch_size))
+        self._epochs.change(batch_size=whole("batch_size", batch_size, 1, limits.BATCH_SAMPLES))
 
     @property
     def drop_last(self) -> bool:
@@ -296,48 +288,42 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Otherwise each pass is the next epoch, from 0.
 
-        Args:
-            epoch: From 0. The epoch of a loaded state goes on from where that was saved.
+        The epoch of a loaded state goes on from where that was saved.
         """
         trainers.refuse_second_split(lambda: self._epochs.order().world_size)
-        self._epochs.set_epoch(arguments.whole("epoch", epoch, 0, 2**62))
+        self._epochs.set_epoch(whole("epoch", epoch, 0, 2**62))
 
     def state_dict(self) -> dict[str, object]:
-        """The place after the last batch yielded, as JSON can hold it. Any rank's restores all."""
+        """Return the place after the last batch, as JSON can hold it. Any rank's restores all."""
         return self._epochs.state()
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Go on from a saved place, with its seed. `world_size` and `batch_size` may differ.
-
-        Args:
-            state: What `state_dict` returned.
-        """
+        """Go on from a `state_dict`, with its seed. `world_size` and `batch_size` may differ."""
         with self._session.lock:
             self._epochs.load(state)
 
     def paths(self, indices: Indices) -> list[str]:
-        """The paths of some samples, as they were listed.
-
-        Args:
-            indices: Sample numbers, such as `batch["index"]`.
-        """
+        """Return the paths, as they were listed, of sample numbers such as `batch["index"]`."""
         count = self._session.greeting.count
         return self._session.paths(arguments.sample_numbers("indices", indices, count))
 
     def labels(self) -> torch.Tensor:
-        """The class of each sample in use, as int64."""
+        """Return the class of each sample in use, as int64."""
         if (column := self._session.column("label")) is None:
             raise LoaderError("This data has no classes.")
         part = self._epochs.settings.part
         return torch.from_numpy(column.copy() if part is None else column[part])
 
     def sizes(self) -> torch.Tensor:
-        """The height and the width of each original in use, upright, as `[N, 2]` int64."""
-        sizes, part = self._session.sizes(), self._epochs.settings.part
+        """Return the height and width of each original in use, upright, as `[N, 2]` int64."""
+        if (column := self._session.column("size")) is None:
+            raise Malformed("the server's size column is missing")
+        sizes = column.view("<i4").reshape(-1, 2)[:, ::-1].astype(np.int64)
+        part = self._epochs.settings.part
         return torch.from_numpy(sizes if part is None else sizes[part])
 
     def stats(self) -> dict[str, float]:
-        """Totals since the dataset was made.
+        """Return totals since the dataset was made.
 
         They are `samples`, `batches`, `wait_seconds`, `copied_batches`, `reconnects`,
         `lost_servers` and `refused_servers`. With several servers, each also has `"ADDRESS up"`,
@@ -366,7 +352,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:
-        """Even a shallow copy goes on by itself."""
+        """Return a state from which even a shallow copy goes on by itself."""
         return vars(self) | {name: copy.copy(vars(self)[name]) for name in ("_session", "_epochs")}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -378,7 +364,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         self._chain, self._transform, self._may_change = chain, transform, False
 
     def _prepare_pass(self, longest: int) -> Stream:
-        """`longest` is the length of the batch sampler's longest batch, as far as it is known."""
+        """Open the stream for a pass. `longest` is the batch sampler's longest batch so far."""
         self._longest = max(self._longest, longest)
         order = self._epochs.order()
         trainers.refuse_second_split(lambda: order.world_size)
@@ -397,3 +383,49 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             batch.WITH_CLASS_0.add(self)
         batch.IN_USE[self] = stream.traits
         return stream
+
+
+class DatasetView:
+    """The samples in use, in the shape that training loops know from a `DataLoader`'s dataset.
+
+    It has no single samples. An `ImageFolder` that was the source lends its other attributes.
+    """
+
+    def __init__(self, loader: ZmqDataset) -> None:
+        self._loader, self._folder = loader, loader._folder
+
+    def __len__(self) -> int:
+        return self._loader.num_samples
+
+    @property
+    def classes(self) -> list[str]:
+        return self._loader.info.classes
+
+    @property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    @property
+    def targets(self) -> list[int]:
+        return self._loader.labels().tolist()
+
+    @property
+    def samples(self) -> list[tuple[str, int]]:
+        part = self._loader._epochs.settings.part
+        paths = self._loader.paths(range(len(self)) if part is None else part)
+        return list(zip(paths, self.targets, strict=True))
+
+    imgs = samples
+
+    @property
+    def transform(self) -> object:
+        return self._loader.transform
+
+    @transform.setter
+    def transform(self, transform: Any) -> None:
+        self._loader.transform = transform
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._folder is None:
+            raise AttributeError(f"ZmqDataset's dataset has no {name!r}.")
+        return getattr(self._folder, name)

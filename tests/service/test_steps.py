@@ -16,7 +16,7 @@ import torch
 from loader_client import LoaderError, ZmqDataset, ops, to_original
 from loader_client.protocol import paths
 from loader_client.recipes import shipping
-from loader_client.transport import link_set
+from loader_client.transport import link
 from loader_server import op
 from loader_server.cli.status import ask
 from tests.support import servers
@@ -408,6 +408,6 @@ def test_only_a_datasets_own_server_runs_steps_and_only_on_its_private_socket(
     with ZmqDataset(photos, CROP, server_args=flags):
         refuses(remote), refuses(other)
         # The server does not rely on the client to keep the digest back.
-        monkeypatch.setattr(link_set, "_is_private", lambda address: True)
+        monkeypatch.setattr(link, "_is_private", lambda address: True)
         refuses(remote)
     assert not marker.exists()

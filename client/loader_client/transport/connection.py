@@ -1,26 +1,32 @@
-"""Keep a link to each of a source's servers: wait on them, and replace those that are lost."""
+"""Keep a link to each of a source's servers: wait on them, and replace those that are lost.
+
+Silence is counted in ticks of the trainer's calls, so a trainer that pauses blames no server.
+"""
 
 import io
 import time
-from pathlib import Path
+from collections import defaultdict
 
-from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.messages import Open, Opened, has_more
+import zmq
+
+from loader_client.protocol import shortages
+from loader_client.protocol.dealer import Dealer
+from loader_client.protocol.errors import LoaderError, printable, printable_lines
+from loader_client.protocol.messages import Error, Open, Opened
 from loader_client.protocol.notices import Notices
-from loader_client.transport.agreement import Agreement
-from loader_client.transport.link import Allocate, Link, Lost, Unreachable
-from loader_client.transport.link_set import LinkSet
-from loader_client.transport.roster import Roster
+from loader_client.transport.link import PING_SECONDS, Allocate, Link, Lost, ServerRecord
 from loader_client.transport.servers import Servers
-from loader_client.transport.silence import PING_SECONDS, TICK, Silence, is_lost_after
 
-_GRACE = 1.0
-_MOST_ENDS = 5
 CLOSED = "This ZmqDataset is closed. Make a new one."
+TICK = 0.1
+_GRACE, _RETRY_SECONDS = 1.0, 5.0
+# A server may end so many streams in a row before it has answered a request.
+_MOST_ENDS = 5
+_READ = int(zmq.POLLIN)
 
 
 class Connection:
-    """Owns the links, and a descriptor that keeps the version of the store that they serve.
+    """The links, and a descriptor that keeps the version of the store that they serve.
 
     `request` opens each link's stream. `fingerprint` is that of the data, if the dataset has met a
     server before. Another thread may set `is_closing` to end a wait.
@@ -30,79 +36,82 @@ class Connection:
         self,
         servers: Servers,
         request: Open,
-        timeout: float,
-        key_folder: Path | None,
-        allocate: Allocate | None,
         notices: Notices,
+        allocate: Allocate | None = None,
         fingerprint: str | None = None,
     ) -> None:
-        self._servers, self.request, self._timeout = servers, request, timeout
-        self._notices, self._agreement = notices, Agreement(fingerprint, notices)
-        self.roster, self._silence = Roster(notices), Silence()
+        self._servers, self.request, self._notices = servers, request, notices
+        self._allocate, self._fingerprint = allocate, fingerprint
         self.is_closing, self._has_begun = False, fingerprint is not None
-        self.reconnects = self._unreachable = 0
+        self.links: list[Link] = []
+        self.records: dict[str, ServerRecord] = defaultdict(ServerRecord)
+        self.reconnects = 0
+        self._silence = self._ticked = 0.0
         self._store: io.FileIO | None = None
-        self._link_set = LinkSet(key_folder, allocate, notices)
-        self.links = self._link_set.links
+        # The first server that rendered a probe under the present ops, and what it gave.
+        self._first_probe: tuple[str, str] | None = None
+        # ZeroMQ aborts the process if it cannot start its threads, or make their descriptors.
+        shortages.require(files=16, threads=3)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
 
     def open(self, request: Open) -> Opened:
-        """Wait for a stream on one server, and then for the others. Returns its greeting."""
+        """Wait for a stream on one server, and then for the others. Return the first greeting."""
         self.reset()
-        self.request = request
-        self._agreement.forget_probe()
-        self._tend_links(0)
-        while not any(link.greeting for link in self.links):
+        self.request, self._first_probe = request, None
+        self._connect_missing()
+        while not (greetings := [link.greeting for link in self.links if link.greeting]):
             self.wait(TICK)
-        greeting = next(link.greeting for link in self.links if link.greeting)
         # Until the servers have been compared, the quickest would decide what the data is.
-        self._await_greetings(_GRACE if self._has_begun else max(self._timeout, _GRACE))
-        self._has_begun = True
-        return greeting
-
-    def _await_greetings(self, seconds: float) -> None:
-        """Wait until each present link has been greeted or was lost, for so long at most."""
-        awaited, deadline = set(self.links), time.monotonic() + seconds
+        patience = _GRACE if self._has_begun else max(self._servers.timeout, _GRACE)
+        awaited, deadline = set(self.links), time.monotonic() + patience
         while time.monotonic() < deadline and any(
             link in awaited and link.greeting is None for link in self.links
         ):
             self.wait(TICK)
+        self._has_begun = True
+        return greetings[0]
 
     def reset(self) -> None:
-        """Drop every link, and give each server a new chance."""
-        self._link_set.clear()
-        self.roster.try_all_again()
-        self._silence = Silence()
+        """Drop every link, in whatever state an exception has left it, and forgive each server."""
+        for link in self.links:
+            link.close()
+        self.links.clear()
+        for record in self.records.values():
+            record.refusal, record.retry_at, record.ended = None, 0.0, 0
+        self._silence, self._ticked = 0.0, time.monotonic() - TICK
+
+    def column(self, name: str, indices: bytes = b"") -> bytes | list[bytes] | None:
+        """Ask the server that was heard last for a column, and another if that one is lost."""
+        link: Link | None = None
+        while link is None or link.answer is None:
+            if link not in self.links:
+                opened = (link for link in self.links if link.greeting)
+                if link := min(opened, key=lambda link: link.quiet, default=None):
+                    link.ask_column(name, indices)
+            self.wait(TICK)
+        if isinstance(link.answer, Error):
+            raise LoaderError(printable_lines(link.answer.error))
+        return link.answer.values
 
     def wait(self, seconds: float) -> None:
         """Take in what has arrived, or arrives within `seconds`."""
         if self.is_closing:
             raise LoaderError(CLOSED)
-        events = self._link_set.poll(seconds)
-        for link in list(self.links) if events else ():
-            try:
-                self._attend(link, events)
-            except Unreachable as path:
-                self._cannot_reach(link, str(path))
-            except Lost:
-                self._note_end(link)
-            except LoaderError as error:
-                self._refuse(link, error)
-        if elapsed := self._silence.tick():
-            self._tend_links(elapsed)
-            self._silence.seconds = self._silence.seconds + elapsed if seconds else 0.0
-            if self._silence.seconds > self._timeout:
-                reason = (
-                    f"No sign of life for {self._timeout:g} s from the server at "
-                    f"{printable(self._servers.name)}. {printable(self._servers.advice)}"
-                )
-                raise LoaderError("\n".join([reason, *self.roster.refusals()]))
+        if not self.links:
+            time.sleep(seconds)
+        sources = [(source, _READ) for link in self.links for source in link.sources]
+        if events := dict(zmq.zmq_poll(sources, int(seconds * 1000))):
+            for link in list(self.links):
+                try:
+                    self._attend(link, events)
+                except Lost as lost:
+                    self._note_end(link, *lost.args)
+                except LoaderError as error:
+                    self._refuse(link, error)
+        if (now := time.monotonic()) - self._ticked >= TICK:
+            elapsed, self._ticked = min(now - self._ticked, 2 * TICK), now
+            self._tick(elapsed, is_waiting=seconds > 0)
         self._notices.give()
-
-    def read_governed(self) -> None:
-        """Take in what local servers have sent, without a wait, a warning or a new link."""
-        for link in self.links:
-            if link.is_governed and has_more(link.dealer.socket):
-                link.read()
 
     def _attend(self, link: Link, events: dict[object, int]) -> None:
         if link.dealer.socket in events:
@@ -111,7 +120,7 @@ class Connection:
             if link.greeting is not None and not was_open:
                 self._welcome(link, link.greeting)
             if link.record.refusal is None:
-                self._silence.seconds = 0.0
+                self._silence = 0.0
         elif link.lifeline is not None and link.lifeline.fileno() in events:
             raise Lost
         refusal = link.dealer.refusal() if link.dealer.monitor in events else None
@@ -120,77 +129,114 @@ class Connection:
             raise LoaderError(refusal)
 
     def _welcome(self, link: Link, greeting: Opened) -> None:
-        self._link_set.watch_lifeline(link)
-        self._agreement.check(link.address, greeting)
-        self.roster.admit(link.address)
-        self._unreachable = 0
+        """Admit a server if it has the same data as the first, and compare how they render it."""
+        self._fingerprint = self._fingerprint or greeting.fingerprint
+        if greeting.fingerprint != self._fingerprint:
+            raise LoaderError(
+                f"The server at {printable(link.address)} has other data, plugins or mirror pairs "
+                f"than this dataset began with: fingerprint {printable(greeting.fingerprint, 40)}, "
+                f"not {printable(self._fingerprint, 40)}. Serve the same store with the same "
+                "flags, or make a new dataset."
+            )
+        if greeting.probe:
+            address, probe = self._first_probe = self._first_probe or (link.address, greeting.probe)
+            if greeting.probe != probe:
+                self._notices.add(
+                    f"Some servers render a probe differently from {printable(address)}. They have "
+                    "another CPU or library version, so a pixel may depend on the server by a grey "
+                    "level."
+                )
+        link.record.is_up, link.record.was_admitted, link.record.refusal = True, True, None
+        self._warn_of_refusals()
         if link.store is not None:
             self._release_store()
             self._store, link.store = link.store, None
 
-    def _tend_links(self, elapsed: float) -> None:
-        wanted = self._servers.addresses()
+    def _tick(self, elapsed: float, is_waiting: bool) -> None:
+        servers, wanted = self._servers, self._servers.addresses()
         for link in list(self.links):
             if link.address not in wanted and link.quiet >= PING_SECONDS:
-                self._note_loss(link)
-                self._link_set.remove(link)
-            elif is_lost_after(link, elapsed, self._timeout):
-                self._lose(link)
+                self._remove(link)
+            elif link.is_lost_after(elapsed, servers.timeout):
+                self._replace(link)
         self._connect_missing()
+        self._silence = self._silence + elapsed if is_waiting else 0.0
+        if self._silence > servers.timeout:
+            reason = (
+                f"No sign of life for {servers.timeout:g} s from the server at "
+                f"{printable(servers.name)}. {printable(servers.advice)}"
+            )
+            raise LoaderError("\n".join([reason, *self._refusals()]))
 
     def _connect_missing(self) -> None:
         for address in self._servers.addresses():
-            if all(link.address != address for link in self.links) and self.roster.is_due(address):
-                self._link_set.add(address, self.request, self.roster[address])
+            record, is_linked = self.records[address], any(x.address == address for x in self.links)
+            if not is_linked and time.monotonic() >= record.retry_at:
+                dealer = Dealer(self._context, address, self._servers.keys)
+                self.links.append(Link(dealer, self._allocate, record, self._notices))
+                self.links[-1].open(self.request)
 
-    def _note_loss(self, link: Link) -> None:
+    def _remove(self, link: Link) -> None:
+        """Drop a link whose server has gone, and tell the user unless that was to be expected."""
+        record, server = link.record, f"The server at {printable(link.address)}"
         if link.greeting is not None and not link.may_be_forgotten:
-            self.roster.lose(link.address)
-        elif link.greeting is None and any(each.greeting for each in self.links):
-            self.roster.miss(link.address)
+            record.is_up, record.lost = False, record.lost + 1
+            self._notices.add(
+                f"{server} was lost. Its batches are asked for again, and none changes. It is used "
+                "again once it answers."
+            )
+        elif link.greeting is None and any(other.greeting for other in self.links):
+            record.is_up = False
+            if not record.lost and record.refusal is None:
+                self._notices.add(f"{server} does not answer. Going on with the others meanwhile.")
+        self.links.remove(link)
+        link.close()
 
-    def _lose(self, link: Link) -> None:
-        self._note_loss(link)
-        self._link_set.remove(link)
+    def _replace(self, link: Link) -> None:
+        self._remove(link)
         self.reconnects += link.greeting is not None
         self._servers.revive()
         self._connect_missing()
 
-    def _note_end(self, link: Link) -> None:
-        """Each new greeting is a sign of life, so no timeout would end a run of crashes."""
+    def _note_end(self, link: Link, unreachable: str = "") -> None:
+        """Count a stream's end, since no timeout would end a run of greetings and crashes."""
         link.record.ended += not link.may_be_forgotten
         if link.record.ended < _MOST_ENDS:
-            self._lose(link)
-            return
-        self._note_loss(link)
+            return self._replace(link)
+        self._remove(link)
         reason = (
-            f"The server at {printable(link.address)} was lost {link.record.ended} times in a row "
-            "before it answered a request. If it runs out of memory, use fewer --workers or "
-            f"smaller batches. {printable(self._servers.advice)}"
+            f"was lost {_MOST_ENDS} times in a row before it answered a request. If it runs out of "
+            f"memory, use fewer --workers or smaller batches. {printable(self._servers.advice)}"
         )
-        self._refuse(link, LoaderError(reason))
-
-    def _cannot_reach(self, link: Link, path: str) -> None:
-        self._unreachable += 1
-        if self._unreachable < 3:  # The server may just have been ending.
-            self._lose(link)
-            return
-        reason = (
-            f"The server at {printable(link.address)} answers, but its socket {printable(path)} "
-            "cannot be reached. Between containers, share that folder too, or use tcp://. If it "
-            "was deleted, start the server again."
-        )
-        self._refuse(link, LoaderError(reason))
+        if unreachable:
+            reason = (
+                f"answers, but its socket {printable(unreachable)} cannot be reached. Between "
+                "containers, share that folder too, or use tcp://. If it was deleted, start the "
+                "server again."
+            )
+        self._refuse(link, LoaderError(f"The server at {printable(link.address)} {reason}"))
 
     def _refuse(self, link: Link, error: LoaderError) -> None:
         """Go on without this server, unless the dataset is only being made, or none is left."""
-        self._link_set.remove(link)
-        self.roster.refuse(link.address, str(error))
-        is_any_left = any(self.roster[each].refusal is None for each in self._servers.addresses())
-        if not self._has_begun or not is_any_left:
+        link.close()
+        self.links[:] = [other for other in self.links if other is not link]
+        record = link.record
+        record.refused += record.refusal is None
+        record.is_up, record.refusal = False, str(error)
+        record.retry_at = time.monotonic() + _RETRY_SECONDS
+        is_none_left = all(self.records[address].refusal for address in self._servers.addresses())
+        if not self._has_begun or is_none_left:
             raise error
-        if any(each.greeting for each in self.links):
-            self.roster.tell_refusals()
+        if any(other.greeting for other in self.links):  # Until then, the ops may be at fault.
+            self._warn_of_refusals()
+
+    def _refusals(self) -> list[str]:
+        refused = ((address, record.refusal) for address, record in self.records.items())
+        return [f"Not using {printable(address)}: {why}" for address, why in refused if why]
+
+    def _warn_of_refusals(self) -> None:
+        for refusal in self._refusals():
+            self._notices.add(f"{refusal} Going on with the other servers.")
 
     def _release_store(self) -> None:
         store, self._store = self._store, None
@@ -198,16 +244,16 @@ class Connection:
             store.close()
 
     def disown(self) -> None:
-        """In a forked child: hold nothing that would keep the parent's stream or store alive."""
+        """In a forked child, let go of all that would keep the parent's stream or store alive."""
         for link in self.links:
             link.disown()
-        self._servers.disown()
+        self._servers.close(is_ours=False)
         self._release_store()
 
     def close(self) -> None:
-        if not self._link_set.is_closed:
+        if not self._context.closed:
             # A server that sees us leave may delete the old versions that nobody holds.
             self._release_store()
-            self._link_set.clear()
+            self.reset()
             self._servers.close()
-            self._link_set.close()
+            self._context.destroy(linger=0)

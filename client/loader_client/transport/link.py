@@ -16,31 +16,46 @@ import numpy as np
 import zmq
 
 from loader_client.order.permutations import Step
-from loader_client.protocol import limits, messages, shortages
+from loader_client.protocol import limits, messages, paths, shortages
 from loader_client.protocol.dealer import Dealer
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.fields import Schema
 from loader_client.protocol.messages import Column, Error, Malformed, Open, Opened, Rendered, Reply
 from loader_client.protocol.notices import Notices
 from loader_client.transport.received import Layout, ReceivedBatch, check_texts, read_layout
-from loader_client.transport.roster import Record
 from loader_client.transport.slots import Slots
 
 if TYPE_CHECKING:
     from loader_client.delivery.cuda import Upload
 
-# Makes a buffer of so many bytes in pinned memory.
+# It makes a buffer of so many bytes in pinned memory.
 Allocate = Callable[[int], np.ndarray]
 
+PING_SECONDS, _PATIENCE = 0.4, 2.0
 _NUMBERS = itertools.count(1)
 
 
 class Lost(Exception):
-    """The server has gone, or has forgotten this stream."""
+    """The server has gone or forgotten us. An argument names a lifeline that is out of reach."""
 
 
-class Unreachable(Lost):
-    """The server answered, and its lifeline, whose path this holds, cannot be reached."""
+@dataclass
+class ServerRecord:
+    """What has become of one server, over all its links.
+
+    `patience` is the silence that counts as a loss, and `refusal` is why the server is not used.
+    `ended` counts the streams that it has ended since it last answered a request.
+    """
+
+    batches: int = 0
+    lost: int = 0
+    ended: int = 0
+    refused: int = 0
+    is_up: bool = False
+    was_admitted: bool = False
+    patience: float = _PATIENCE
+    refusal: str | None = None
+    retry_at: float = 0.0
 
 
 @dataclass(eq=False)
@@ -57,39 +72,51 @@ class PendingBatch:
     upload: "Upload | None" = None
 
 
-class Link:
-    """Owns its dealer, its lifeline and its slots. A link that is lost is replaced, never mended.
+def _is_private(address: str) -> bool:
+    return address.startswith(f"ipc://{paths.runtime_folder()}/")
 
-    If `is_governed`, the server sizes the window. `grant` is its word that we have yet to confirm.
+
+class Link:
+    """A dealer, a lifeline and slots. A link that is lost is replaced, never mended.
+
+    Attributes:
+        sources: What to poll for this link.
+        asks: Each request in flight by its id, with its slot and when it was sent.
+        answer: The reply to `ask_column`, once it has come.
+        is_governed: The server sizes the window.
+        grant: The number of the server's last resizing, until we have confirmed it.
+        quiet: The seconds since the server's last message.
     """
 
     def __init__(
-        self,
-        dealer: Dealer,
-        request: Open,
-        allocate: Allocate | None,
-        record: Record,
-        notices: Notices,
+        self, dealer: Dealer, allocate: Allocate | None, record: ServerRecord, notices: Notices
     ) -> None:
-        self.dealer, self.address = dealer, dealer.address
-        self._request, self._allocate = request, allocate
-        self.record, self._notices = record, notices
-        self.is_governed = self._was_idle = False
-        self.grant: int | None = None
-        self._asked_at = time.monotonic()
+        self.dealer, self.address, self.record = dealer, dealer.address, record
+        self._allocate, self._notices = allocate, notices
+        self.sources: list[object] = list(filter(None, (dealer.socket, dealer.monitor)))
         self.greeting: Opened | None = None
         self.lifeline: socket.socket | None = None
         self.store: io.FileIO | None = None
         self.slots = Slots(0, 0, None)
         self.asks: dict[int, tuple[PendingBatch, int, float]] = {}
-        self.answers: dict[int, Column | Error] = {}
-        self.quiet = self.pinged = 0.0
-        self.window, self.workers, self.delivered = 0, 1, 0
-        self.seconds, self.delay = 0.0, math.inf
-        self._schema = Schema()
+        self.answer: Column | Error | None = None
+        self.is_governed = self._was_idle = False
+        self.grant: int | None = None
+        self.quiet = self._pinged = 0.0
+        self.window, self.workers, self._delivered = 0, 1, 0
+        # How long a worker takes for a batch, and the least delay of the line.
+        self._seconds, self._delay, self._asked_at = 0.0, math.inf, time.monotonic()
         # Most batches are laid out like the one before, so the checks run once.
         self._last_layout: tuple[tuple[bytes, int, int] | None, Layout] = (None, [])
-        dealer.send(request)
+
+    def open(self, request: Open) -> None:
+        """Ask for a stream. Only a server on this machine can share memory."""
+        self._request = request = msgspec.structs.replace(request)
+        request.shared = request.windows = request.shared and self.address.startswith("ipc://")
+        request.cores = sorted(os.sched_getaffinity(0)) if request.shared else []
+        if request.steps and not _is_private(self.address):
+            request.steps = ""  # The server then refuses them.
+        self.dealer.send(request)
 
     @property
     def has_room(self) -> bool:
@@ -102,9 +129,22 @@ class Link:
         return self.lifeline is None and (is_idle or self._was_idle)
 
     def wait_for_one_more(self) -> float:
-        return (self.delay if self.delivered else 0) + (self.seconds + 1e-6) * (
-            len(self.asks) / self.workers + 1
-        )
+        """Return the seconds after which one more request would probably be answered."""
+        rounds = len(self.asks) / self.workers + 1
+        return (self._delay if self._delivered else 0) + (self._seconds + 1e-6) * rounds
+
+    def is_lost_after(self, elapsed: float, timeout: float) -> bool:
+        """Count more silence, and ping the server. A lifeline tells of a loss by itself."""
+        self.quiet += elapsed
+        if self.quiet > self.record.patience and self.lifeline is None:
+            # A large batch on a slow line looks like this too, so each try waits longer.
+            most = 2 * _PATIENCE if self.greeting is None else max(timeout, _PATIENCE)
+            self.record.patience = min(2 * self.record.patience, most)
+            return True
+        if self.quiet - self._pinged > PING_SECONDS:
+            self._pinged = self.quiet
+            self.dealer.send(messages.Ping())
+        return False
 
     def ask(self, pending: PendingBatch, waited: float) -> None:
         step, number, slot = pending.step, next(_NUMBERS), self.slots.take()
@@ -125,18 +165,16 @@ class Link:
             )
         )
 
-    def ask_column(self, name: str, indices: bytes) -> int:
-        """The reply will stand in `answers` under the number returned."""
-        number = next(_NUMBERS)
-        self.dealer.send(messages.AskColumn(name=name, id=number, indices=indices))
-        return number
+    def ask_column(self, name: str, indices: bytes) -> None:
+        self.answer = None
+        self.dealer.send(messages.AskColumn(name=name, id=next(_NUMBERS), indices=indices))
 
     def read(self) -> None:
         """Take in the messages that have arrived. The socket must have one."""
         source = self.dealer.socket
         for _ in range(4 * limits.SLOTS):
             head = source.recv(copy=False)
-            self.quiet = self.pinged = 0.0
+            self.quiet = self._pinged = 0.0
             try:
                 self._take(self._decode(head.bytes), head.more)
             except Malformed as error:
@@ -149,7 +187,7 @@ class Link:
                 return
 
     def _decode(self, data: bytes) -> Reply | None:
-        """None stands for a type of reply that is newer than this client."""
+        """Return the reply, or None if its type is newer than this client."""
         try:
             return messages.read_reply(data)
         except Malformed:
@@ -166,23 +204,22 @@ class Link:
             raise LoaderError(f"{printable(self.address)}: {mismatch}") from None
 
     def _take(self, reply: Reply | None, has_frame: bool) -> None:
-        if isinstance(reply, (Rendered, Error)) and reply.id in self.asks:
-            self.record.ended = 0
-            self._delivered(reply.id, reply, has_frame)
-        elif isinstance(reply, Column | Error) and reply.id is not None:
-            self.record.ended = 0
-            self.answers = {reply.id: reply}
-        elif isinstance(reply, Error):
-            raise LoaderError(printable_lines(reply.error))
-        elif isinstance(reply, Column):
-            raise Malformed("its column answers no request")
-        elif isinstance(reply, messages.Unknown):
-            raise Lost
-        elif isinstance(reply, Opened) and self.greeting is None:
-            self._opened(reply)
-        elif isinstance(reply, messages.ResizeWindow) and self.is_governed:
-            self._resize(reply.window)
-            self.grant = reply.grant
+        match reply:
+            case Rendered() | Error() if reply.id in self.asks:
+                self._answered(reply.id, reply, has_frame)
+            case Column() | Error() if reply.id is not None:
+                self.record.ended, self.answer = 0, reply
+            case Error():
+                raise LoaderError(printable_lines(reply.error))
+            case Column():
+                raise Malformed("its column answers no request")
+            case messages.Unknown():
+                raise Lost
+            case Opened() if self.greeting is None:
+                self._opened(reply)
+            case messages.ResizeWindow() if self.is_governed:
+                self._resize(reply.window)
+                self.grant = reply.grant
 
     def _resize(self, window: int) -> None:
         slots = self.slots
@@ -227,24 +264,24 @@ class Link:
             self.lifeline.sendall(greeting.token)
             self.store, ring = map(io.FileIO, socket.recv_fds(self.lifeline, 1, 2)[1])
         except (FileNotFoundError, PermissionError):
-            raise Unreachable(os.fsdecode(greeting.lifeline)) from None
+            raise Lost(os.fsdecode(greeting.lifeline)) from None
         except (OSError, ValueError):
             shortages.require(files=2)  # Descriptors that don't fit are dropped on the way.
             raise Lost from None
+        self.sources.append(self.lifeline.fileno())
         os.set_inheritable(self.store.fileno(), False)
         return ring
 
-    def _delivered(self, number: int, reply: Rendered | Error, has_frame: bool) -> None:
+    def _answered(self, number: int, reply: Rendered | Error, has_frame: bool) -> None:
         pending, slot, asked_at = self.asks.pop(number)
         pending.links.remove(self)
-        received, self._was_idle = None, False
-        if not pending.is_settled:
-            if isinstance(reply, Rendered):
-                samples = len(pending.step.indices)
-                received = pending.received = self._receive(reply, has_frame, samples, slot)
-                self._learn(reply, time.monotonic() - asked_at)
-            else:
-                pending.error = printable_lines(reply.error)
+        received, self._was_idle, self.record.ended = None, False, 0
+        if not pending.is_settled and isinstance(reply, Rendered):
+            samples = len(pending.step.indices)
+            received = pending.received = self._receive(reply, has_frame, samples, slot)
+            self._learn(reply, time.monotonic() - asked_at)
+        elif not pending.is_settled and isinstance(reply, Error):
+            pending.error = printable_lines(reply.error)
         pending.is_settled = True
         if received is None or received.slots is None:
             self.slots.give_back(slot)
@@ -258,8 +295,8 @@ class Link:
         check_texts(reply.texts, samples, self._schema)
         contents = self._last_layout[1], reply.texts, level_terms, reply.changes
         if has_frame:
-            data, is_pinned = self._read_frame(size)
-            return ReceivedBatch(data, *contents, is_pinned=is_pinned)
+            allocate = self._allocate if slots.memory is None and size else None
+            return ReceivedBatch(self._frame(size, allocate), *contents, is_pinned=bool(allocate))
         if not size:
             return ReceivedBatch(np.empty(0, np.uint8), *contents)
         if slots.memory is None or size > slots.size:
@@ -271,28 +308,25 @@ class Link:
         spare = slots.limit - self.window
         return ReceivedBatch(slots.view(slot, size), *contents, slots, slot, spare)
 
-    def _read_frame(self, size: int) -> tuple[np.ndarray, bool]:
-        """The frame's bytes, and whether they are pinned."""
+    def _frame(self, size: int, allocate: Allocate | None) -> np.ndarray:
         source = self.dealer.socket
         if self.slots.memory is not None:
             self._notices.add(
                 "A batch was larger than its slot of shared memory, and came through the socket, "
                 "which is slower. End the ops with one that gives every image the same size."
             )
-        if self._allocate is not None and self.slots.memory is None and size:
-            data, is_pinned = self._allocate(size), True
-            length = source.recv_into(data.data)
-        else:
-            data, is_pinned = np.frombuffer(source.recv(copy=False).buffer, np.uint8), False
-            length = len(data)
+        data = (
+            allocate(size) if allocate else np.frombuffer(source.recv(copy=False).buffer, np.uint8)
+        )
+        length = source.recv_into(data.data) if allocate else len(data)
         if length != size:
             raise Malformed("its frame is not of the size that it states")
-        return data, is_pinned
+        return data
 
     def _learn(self, reply: Rendered, elapsed: float) -> None:
-        """Keep enough requests in flight to cover the network's delay too."""
+        """Pass on a reply's notices, and widen the window to cover the line's delay."""
         assert self.greeting is not None
-        self.record.delivered()
+        self.record.batches, self.record.patience = self.record.batches + 1, _PATIENCE
         for notice in reply.notices:
             self._notices.add(printable(notice))
         if reply.slow_step:
@@ -305,12 +339,12 @@ class Link:
         seconds = min(max(reply.seconds, 1e-5), elapsed)
         if not seconds > 0:
             return
-        self.delivered += 1
-        self.seconds += (seconds - self.seconds) / min(self.delivered, 4)
-        self.delay = min(self.delay, elapsed - seconds)
+        self._delivered += 1
+        self._seconds += (seconds - self._seconds) / min(self._delivered, 4)
+        self._delay = min(self._delay, elapsed - seconds)
         if self.slots.memory is None and self._request.prefetch is None:
             # The least delay is that of an idle line, and a busy one takes longer.
-            travelling = math.ceil(2 * self.delay * self.workers / self.seconds)
+            travelling = math.ceil(2 * self._delay * self.workers / self._seconds)
             self.window = min(self.greeting.window + travelling, self.slots.count)
 
     def disown(self) -> None:
@@ -321,7 +355,7 @@ class Link:
         self.lifeline = self.store = None
 
     def close(self) -> None:
-        """Safe to repeat, wherever an earlier call was interrupted."""
+        """Close the link. This is safe to repeat, wherever an earlier call was interrupted."""
         is_remote = self.greeting is not None and self.lifeline is None
         if not self.dealer.socket.closed:
             self.dealer.send(messages.Close())

@@ -22,7 +22,7 @@ Layout = list[tuple[Array, Field]]
 
 @dataclass
 class ReceivedBatch:
-    """`layout` says where each array lies in `data`, and `level_terms` has an entry for each view.
+    """A batch's bytes. `layout` locates each array, and `level_terms` has an entry for each view.
 
     `slots` is set if `data` views one, of which the trainer may keep `spare_slots` without
     narrowing the window. `is_pinned` says that `allocate` made `data`.
@@ -40,7 +40,7 @@ class ReceivedBatch:
 
 
 def read_layout(packed: bytes, size: int, samples: int, schema: Schema, views: int) -> Layout:
-    """The arrays that a reply describes, once they are known to lie within `size` bytes."""
+    """Return the arrays that a reply describes, once they are known to lie within `size` bytes."""
     try:
         arrays = msgspec.msgpack.decode(packed, type=list[Array])
     except (msgspec.DecodeError, UnicodeDecodeError):

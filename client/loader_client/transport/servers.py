@@ -14,205 +14,155 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-
-import msgspec
+from typing import IO, Any, cast
 
 from loader_client import hugging_face
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, public
 
-
-class _Line(msgspec.Struct, frozen=True):
-    """What a helper prints. An empty one is a sign of life.
-
-    `restart` is the helper's own word for how to start the server again, if that is ours to do.
-    Paths may hold surrogates, which only the standard library's JSON takes.
-    """
-
-    error: str | None = None
-    address: str | None = None
-    restart: object = None
-    log: str | None = None
-    notice: str | None = None
-    addresses: list[str] | None = None
+_SCHEMES = ("ipc://", "tcp://")
 
 
 class _Helper:
-    """It ends when its standard input closes, so it never outlives us."""
+    """A helper command. It ends when its standard input closes, so it never outlives us.
+
+    Paths may hold surrogates, which only the standard library's JSON takes.
+    """
 
     def __init__(self, module: str, request: object) -> None:
         command = [sys.executable, "-P", "-m", "loader_server.processes", module]
         try:
             self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                process_group=0,
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
             )
         except OSError as error:
             raise shortages.behind(error) or error from None
-        self._unread = b""
-        assert self._process.stdin is not None
-        pipe = self._process.stdin.fileno()
+        self._input, self._output = cast(
+            list[IO[bytes]], [self._process.stdin, self._process.stdout]
+        )
+        self._unread, pipe = b"", self._input.fileno()
         # If it has ended already, `lines` says why.
         with contextlib.suppress(BrokenPipeError), open(pipe, "w", closefd=False) as file:
             print(json.dumps(request), file=file)
 
-    def lines(self, wait: float) -> list[_Line]:
-        """What it prints within `wait` seconds."""
-        assert self._process.stdout is not None
+    def lines(self, wait: float) -> list[dict[str, Any]]:
+        """Return what it prints within `wait` seconds. An empty line is a sign of life."""
         poll = select.poll()
-        poll.register(self._process.stdout, select.POLLIN)
+        poll.register(self._output, select.POLLIN)
         if not poll.poll(min(wait, 3600) * 1000):
             return []
-        data = self._process.stdout.read(1 << 16)
-        if not data:
-            status = self._process.wait()
-            raise shortages.of_status(status) or LoaderError(
-                f"loader-server ended with status {status} and gave no reason. Was "
-                "it killed? A build goes on from where it was when you try again."
+        if not (data := self._output.read(1 << 16)):
+            raise shortages.of_status(status := self._process.wait()) or LoaderError(
+                f"loader-server ended with status {status} and gave no reason. Was it killed? A "
+                "build goes on from where it was when you try again."
             )
         *whole, self._unread = (self._unread + data).split(b"\n")
-        lines = [msgspec.convert(json.loads(line), _Line) for line in whole]
-        for line in lines:
-            if line.error is not None:
-                raise LoaderError(line.error)
+        for line in (lines := list(map(json.loads, whole))):
+            if "error" in line:
+                raise LoaderError(line["error"])
         return lines
 
-    def disown(self) -> None:
-        for pipe in (self._process.stdin, self._process.stdout):
-            assert pipe is not None
-            pipe.close()
-
-    def close(self) -> None:
-        self.disown()
-        try:
-            self._process.wait(1)
-        except subprocess.TimeoutExpired:
+    def close(self, wait: bool = True) -> None:
+        self._input.close()
+        self._output.close()
+        if wait:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
             self._process.kill()
             self._process.wait()
 
 
 class Servers:
-    """Fixed addresses. The other kinds of source change what is found, and how it is revived."""
+    """Fixed addresses, and how to talk to them. The subclasses find theirs through a helper."""
 
-    def __init__(self, addresses: Sequence[str]) -> None:
-        self._addresses = list(dict.fromkeys(addresses))
+    advice = "Is loader-server running there?"
+    keys: Path | None = None
+    _helper: _Helper | None = None
+
+    def __init__(self, addresses: Sequence[str], timeout: float) -> None:
+        self._addresses, self.timeout = list(dict.fromkeys(addresses)), timeout
         self.name = self.source = ", ".join(addresses)
-        self.advice = "Is loader-server running there?"
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_helper": None}
 
     def addresses(self) -> list[str]:
         return self._addresses
 
     def revive(self) -> None:
-        """A server does not answer. Start it again, if that is ours to do."""
+        """Start a server that does not answer again, if that is ours to do."""
 
-    def disown(self) -> None:
-        """Let go of a parent's helper, in a forked child or a copy."""
-
-    def close(self) -> None:
-        """End any helper. Using the source again starts another."""
+    def close(self, is_ours: bool = True) -> None:
+        """End any helper, or in a forked child let go of it. Using the source starts another."""
+        if self._helper is not None:
+            self._helper.close(wait=is_ours)
+        self._helper = None
 
 
 class _Local(Servers):
     def __init__(self, path: str, flags: list[str], timeout: float) -> None:
-        super().__init__([])
-        self._timeout = timeout
-        address, found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
-        self._addresses, self._restart = [address], found.restart
-        self.source = public(path)
-        self.name = f"{address}, for {self.source}"
-        self.advice = f"Its log is {found.log}." if self._restart else "Start it again by hand."
-        if found.notice:
-            warnings.warn(found.notice, stacklevel=4)
+        super().__init__([], timeout)
+        found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
+        # `restart` is the helper's own word for how to start the server again.
+        self._restart, self.source = found.get("restart"), public(path)
+        self.name = f"{found['address']}, for {self.source}"
+        self.advice = f"Its log is {found['log']}." if self._restart else "Start it again by hand."
+        if found.get("notice"):
+            warnings.warn(found["notice"], stacklevel=4)
 
-    def _attach(self, request: dict[str, object]) -> tuple[str, _Line]:
-        """The server's address, and the line that gave it."""
-        helper = _Helper("loader_server.cli.attach", request)
-        try:
+    def _attach(self, request: dict[str, object]) -> dict[str, Any]:
+        with contextlib.closing(_Helper("loader_server.cli.attach", request)) as helper:
             # Python's own start is not the server's silence.
-            while lines := helper.lines(max(self._timeout, 10)):
-                for line in lines:
-                    if line.address is not None:
-                        return line.address, line
-            raise LoaderError(f"loader-server gave no sign of life for {self._timeout:g} s.")
-        finally:
-            helper.close()
+            while lines := helper.lines(max(self.timeout, 10)):
+                for line in filter(None, lines):
+                    self._addresses = [line["address"]]
+                    return line
+        raise LoaderError(f"loader-server gave no sign of life for {self.timeout:g} s.")
 
     def revive(self) -> None:
         if self._restart:
-            address, _ = self._attach({"restart": self._restart})
-            self._addresses = [address]
+            self._attach({"restart": self._restart})
 
 
-class _Replicas(Servers):
-    def __init__(self, name: str) -> None:
-        super().__init__([])
+class _RayReplicas(Servers):
+    advice = "Start it with loader-server --ray, and set RAY_ADDRESS if Ray is elsewhere."
+
+    def __init__(self, name: str, timeout: float) -> None:
+        super().__init__([], timeout)
         self.name = self.source = name
-        self._helper: _Helper | None = None
-        self.advice = "Start it with loader-server --ray, and set RAY_ADDRESS if Ray is elsewhere."
 
     def addresses(self) -> list[str]:
         self._helper = self._helper or _Helper("loader_server.cli.follow", self.name)
         try:
-            for line in self._helper.lines(0):
-                if line.addresses is not None:
-                    self._addresses = line.addresses
+            for line in filter(None, self._helper.lines(0)):
+                self._addresses = line["addresses"]
         except LoaderError:
             self.close()
             if not self._addresses:
                 raise
         return self._addresses
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_helper": None}
-
-    def disown(self) -> None:
-        if self._helper is not None:
-            self._helper.disown()
-        self._helper = None
-
-    def close(self) -> None:
-        if self._helper is not None:
-            self._helper.close()
-        self._helper = None
-
-
-def _refuse_bare_address(source: str) -> None:
-    if os.path.exists(source) and Path(source).is_socket():
-        address = f"ipc://{source}"
-    elif re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):\d{1,5}", source) and not os.path.exists(source):
-        address = f"tcp://{source}"
-    else:
-        return
-    raise LoaderError(
-        f"{printable(source)} looks like a server's address. Write it as {printable(address)}."
-    )
-
 
 def find(source: object, flags: list[str], timeout: float) -> Servers:
     if hugging_face.is_theirs(source):
         with hugging_face.offered(source, flags) as url:
             return _Local(url, flags, timeout)
-    is_address = isinstance(source, str) and source.startswith(("ipc://", "tcp://", "ray:"))
-    for each in source if isinstance(source, list | tuple) else [source] * (not is_address):
-        _refuse_bare_address(str(each))
-    if isinstance(source, str | os.PathLike) and not is_address:
+    words = list(map(str, source if isinstance(source, list | tuple) else [source]))
+    is_ray = isinstance(source, str) and source.startswith("ray:")
+    if is_ray or words and all(word.startswith(_SCHEMES) for word in words):
+        if flags:
+            raise LoaderError("server_args needs a path as the source. A server has its own flags.")
+        return _RayReplicas(words[0], timeout) if is_ray else Servers(words, timeout)
+    for word in words:
+        is_socket = os.path.exists(word) and Path(word).is_socket()
+        is_port = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):\d{1,5}", word) and not os.path.exists(word)
+        if is_socket or is_port:
+            address = printable(f"{'ipc' if is_socket else 'tcp'}://{word}")
+            raise LoaderError(f"{printable(word)} looks like an address. Write it as {address}.")
+    if isinstance(source, str | os.PathLike):
         path = source if isinstance(source, str) and is_url(source) else os.path.abspath(source)
         return _Local(path, flags, timeout)
-    if flags:
-        raise LoaderError("server_args needs a path as the source. A running server has its flags.")
-    if isinstance(source, str) and source.startswith("ray:"):
-        return _Replicas(source)
-    addresses = [source] if is_address else source
-    if (
-        isinstance(addresses, list | tuple)
-        and addresses
-        and all(str(each).startswith(("ipc://", "tcp://")) for each in addresses)
-    ):
-        return Servers(addresses)
     raise LoaderError(
         f"source must be a path, a URL, an ipc:// or tcp:// address, a list of addresses or "
         f"'ray:NAME', not {printable(repr(source), 200)}. Name shards with a glob or a range. To "

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -27,13 +26,10 @@ from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
 from loader_client.protocol import shortages, steps
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.messages import Malformed, Open, Opened
+from loader_client.protocol.messages import Malformed, Open, Opened, has_more
 from loader_client.protocol.notices import Notices
 from loader_client.recipes import report, shipping
-from loader_client.transport import columns
 from loader_client.transport.connection import CLOSED, Connection
-from loader_client.transport.link import PendingBatch
-from loader_client.transport.roster import Roster
 from loader_client.transport.servers import Servers
 from loader_client.transport.window import Fetcher
 
@@ -57,31 +53,23 @@ class Stream:
 
 
 class Session:
-    """One thread at a time holds `lock`. After any exception, the links are made anew: Ctrl-C can
-    strike between any two lines. A copy or a forked child makes a connection of its own.
+    """A dataset's connection and delivery, which one thread at a time uses under `lock`.
 
-    `greeting` and `info` are those of the last `open`, which must come before any other use.
+    After any exception the links are made anew, since Ctrl-C can strike between any two lines. A
+    copy or a forked child makes a connection of its own. `greeting` and `info` are those of the
+    last `open`, which must come before any other use.
     """
 
     greeting: Opened
     info: Info
 
-    def __init__(
-        self,
-        servers: Servers,
-        request: Open,
-        timeout: float,
-        keys: Path | None,
-        device: torch.device,
-    ) -> None:
-        self._servers, self._request, self._timeout, self._keys = servers, request, timeout, keys
+    def __init__(self, servers: Servers, request: Open, device: torch.device) -> None:
+        self._servers, self._request, self.notices = servers, request, Notices()
         self._device, self._first_index = device, device_in_use(device)
         self._fingerprint: str | None = None
-        self.notices = Notices()
         self._stream: Stream | None = None
         self._batches = self._samples = 0
-        self._steps = b""
-        self._is_closed = False
+        self._steps, self._is_closed = b"", False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -100,23 +88,23 @@ class Session:
         return Host(self._device, dtype, channels_last)
 
     def _allocate_pinned(self, size: int) -> np.ndarray:
-        """The connection outlives a delivery, which is replaced when the images' type changes."""
+        """Allocate through the present delivery, which changes with the images' type."""
         assert isinstance(self._delivery, Uploader)
         return self._delivery.allocate(size)
 
     def __getstate__(self) -> dict[str, object]:
-        own = ("lock", "fetcher", "_janitor", "_delivery", "_steps_file")
-        state = {name: value for name, value in vars(self).items() if name not in own}
+        unshared = ("lock", "fetcher", "_janitor", "_delivery", "_steps_file")
+        state = {name: value for name, value in vars(self).items() if name not in unshared}
         return state | {"_servers": copy.copy(self._servers)}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._start_afresh()
 
-    def _run(self, action: Callable[[Fetcher], T]) -> T:
+    def _run(self, action: Callable[..., T], *arguments: object) -> T:
         with self.lock:
             try:
-                return action(self._connected())
+                return action(self._connected(), *arguments)
             except BaseException as error:
                 self._is_broken = True
                 if isinstance(error, Exception) and not isinstance(error, LoaderError):
@@ -133,19 +121,14 @@ class Session:
             raise LoaderError(CLOSED)
         if self.fetcher is None:
             self._hold_steps(self._steps)
-            settings = self._servers, self._request, self._timeout, self._keys
+            settings = self._servers, self._request, self.notices
             allocate = self._allocate_pinned if self._device.type == "cuda" else None
-            self.fetcher = Fetcher(Connection(*settings, allocate, self.notices, self._fingerprint))
+            self.fetcher = Fetcher(Connection(*settings, allocate, self._fingerprint))
         if self._is_broken:
             self.fetcher.drop()
             self.fetcher.connection.reset()
             self._is_broken = False
         return self.fetcher
-
-    def open(self, chain: tuple[Op, ...], batch_size: int) -> Stream:
-        """Have streams for these ops and this batch size, and for their callables as they are."""
-        packed = shipping.packed(chain)
-        return self._run(lambda fetcher: self._open(fetcher, chain, batch_size, packed))
 
     def _hold_steps(self, packed: bytes) -> None:
         before, self._steps = self._steps_file, packed
@@ -155,17 +138,21 @@ class Session:
         if before is not None or packed:
             shipping.sweep()
 
-    def _open(
-        self, fetcher: Fetcher, chain: tuple[Op, ...], batch_size: int, packed: bytes
-    ) -> Stream:
-        self._hold_steps(packed)
+    def open(self, chain: tuple[Op, ...], batch_size: int) -> Stream:
+        """Open streams for these ops and their callables as they are now, unless those are open."""
+        packed = shipping.packed(chain)
         digest = steps.digest_of(packed) if packed else ""
         request = msgspec.structs.replace(
             self._request, ops=to_plain(chain), batch_size=batch_size, steps=digest
         )
         if request.keeps_type:
-            dtype = "uint8" if report.ends_in_levels(chain) else "float32"
-            request = msgspec.structs.replace(request, dtype=dtype)
+            request.dtype = "uint8" if report.ends_in_levels(chain) else "float32"
+        return self._run(self._open, chain, request, packed)
+
+    def _open(
+        self, fetcher: Fetcher, chain: tuple[Op, ...], request: Open, packed: bytes
+    ) -> Stream:
+        self._hold_steps(packed)
         if self._stream is None or self._stream.request != request:
             self._stream = None
             fetcher.drop()
@@ -180,28 +167,33 @@ class Session:
         return self._stream
 
     def as_written(self, chain: tuple[Op, ...]) -> list[int]:
-        """As in the greeting, if that was for these ops."""
+        """Return the views whose native end runs in Python, if the greeting was for these ops."""
         return self.greeting.as_written if self._request.ops == to_plain(chain) else []
 
     def column(self, name: str) -> np.ndarray | None:
-        """A whole number for each sample of the store, or None if it has no such column."""
-        count = self.greeting.count
-        return self._run(lambda fetcher: columns.numbers(fetcher.connection, name, count))
-
-    def sizes(self) -> np.ndarray:
-        """The height and the width of each sample of the store."""
-        if (packed := self.column("size")) is None:
-            raise Malformed("the server's size column is missing")
-        return packed.view("<i4").reshape(-1, 2)[:, ::-1].astype(np.int64)
+        """Return a whole number for each sample of the store, or None if it has no such column."""
+        if (values := self._run(lambda fetcher: fetcher.connection.column(name))) is None:
+            return None
+        if not isinstance(values, bytes) or len(values) != 8 * self.greeting.count:
+            raise Malformed(f"the server's {name} column is of the wrong size")
+        return np.frombuffer(values, "<i8")
 
     def paths(self, indices: np.ndarray) -> list[str]:
-        return self._run(lambda fetcher: columns.paths(fetcher.connection, indices))
+        def ask(fetcher: Fetcher, some: np.ndarray) -> list[str]:
+            values = fetcher.connection.column("paths", some.tobytes())
+            if not isinstance(values, list) or len(values) != len(some):
+                raise Malformed("the server's paths are not those asked for")
+            return list(map(os.fsdecode, values))
+
+        most = limits.PATHS_AT_ONCE
+        pieces = (indices[start : start + most] for start in range(0, len(indices), most))
+        return [path for piece in pieces for path in self._run(ask, piece)]
 
     def take(self, course: Course, stream: Stream) -> tuple[Step, Assembled] | None:
-        """The course's next step and its batch, if it has one."""
+        """Return the course's next step and its batch, if it has one."""
         for other in _OWING - {self} if _OWING else ():
             other._tend(may_unpin=True)
-        return self._run(lambda fetcher: self._take(fetcher, course, stream))
+        return self._run(self._take, course, stream)
 
     def _take(
         self, fetcher: Fetcher, course: Course, stream: Stream
@@ -217,8 +209,11 @@ class Session:
             if not fetcher.expects(course.plan, course.epoch, course.position):
                 return None
         pending = fetcher.take()
+        assert pending.received is not None
+        tensors = self._delivery.finish(pending.received, pending.upload)
+        is_padding = self._delivery.flags(pending.step.is_padding)
+        batch = assemble(pending.received, tensors, is_padding, stream.request, stream.traits)
         # The slot must be free for the next request, unless the batch views it.
-        batch = self._deliver(pending, stream)
         pending.received = pending.upload = None
         fetcher.ask()
         if (ahead := fetcher.ready()) and ahead.received:
@@ -230,15 +225,8 @@ class Session:
         self._batches, self._samples = self._batches + 1, self._samples + len(pending.step.indices)
         return pending.step, batch
 
-    def _deliver(self, pending: PendingBatch, stream: Stream) -> Assembled:
-        received = pending.received
-        assert received is not None
-        tensors = self._delivery.finish(received, pending.upload)
-        is_padding = self._delivery.flags(pending.step.is_padding)
-        return assemble(received, tensors, is_padding, stream.request, stream.traits)
-
     def _watch(self) -> None:
-        """The server may want slots back while the trainer is elsewhere, as in validation."""
+        """Give slots back when asked, while the trainer is elsewhere, as in validation."""
         while not self._is_closed:
             time.sleep(_AWAY_SECONDS)
             if time.monotonic() - self._used_at > _AWAY_SECONDS:
@@ -254,24 +242,37 @@ class Session:
                 self._is_broken = True
                 # Whatever is wrong will show again on new links, in the trainer's own call.
                 with contextlib.suppress(Exception):
-                    self.fetcher.connection.read_governed()
+                    links = self.fetcher.connection.links
+                    for link in links:
+                        if link.is_governed and has_more(link.dealer.socket):
+                            link.read()
                     self.fetcher.fit_windows(may_unpin)
-                    slots = [link.slots for link in self.fetcher.connection.links]
-                    if not may_unpin and any(each.is_past_limit and each.pinned for each in slots):
+                    if not may_unpin and any(
+                        x.slots.is_past_limit and x.slots.pinned for x in links
+                    ):
                         _OWING.add(self)
                     self._is_broken = False
         finally:
             self.lock.release()
 
     def stats(self) -> dict[str, float]:
+        """Return the totals. They are flat, since trainers log each entry as a number."""
         fetcher = self.fetcher
-        return {
+        records = dict(fetcher.connection.records) if fetcher else {}
+        stats = {
             "samples": self._samples,
             "batches": self._batches,
             "wait_seconds": fetcher.waited if fetcher else 0.0,
             "copied_batches": self._delivery.copies,
             "reconnects": fetcher.connection.reconnects if fetcher else 0,
-        } | (fetcher.connection.roster if fetcher else Roster(self.notices)).stats()
+            "lost_servers": sum(record.lost for record in records.values()),
+            "refused_servers": sum(record.refused for record in records.values()),
+        }
+        for address, record in records.items() if len(records) > 1 else ():
+            stats[f"{address} up"] = int(record.is_up)
+            for name in ("batches", "lost", "refused"):
+                stats[f"{address} {name}"] = getattr(record, name)
+        return stats
 
     def close(self) -> None:
         self._is_closed = True

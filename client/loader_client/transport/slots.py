@@ -23,7 +23,7 @@ class _View(weakref.ref[np.ndarray]):
 
 
 class Slots:
-    """`memory` is None where batches come as frames, which the server sends from its slots.
+    """A link's slots. `memory` is None where batches come as frames.
 
     At most `limit` slots should take memory. `pinned` has the call that unpins each pinned slot.
     """
@@ -44,12 +44,8 @@ class Slots:
             self._free.append(slot)
 
     @property
-    def _resident(self) -> int:
-        return self.count - len(self._unused)
-
-    @property
     def has_room(self) -> bool:
-        return bool(self._free or self._returned) or self._resident < self.limit
+        return bool(self._free or self._returned) or self.count - len(self._unused) < self.limit
 
     @property
     def has_any(self) -> bool:
@@ -58,7 +54,7 @@ class Slots:
 
     @property
     def is_past_limit(self) -> bool:
-        return self._resident > self.limit
+        return self.count - len(self._unused) > self.limit
 
     def take(self) -> int:
         self._collect()

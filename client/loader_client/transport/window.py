@@ -7,24 +7,26 @@ from collections.abc import Iterator
 
 from loader_client.order.permutations import Step
 from loader_client.protocol.errors import LoaderError
-from loader_client.transport.connection import Connection
+from loader_client.transport.connection import TICK, Connection
 from loader_client.transport.link import Link, PendingBatch
 
-_LONG_WAIT, _SHORT_WAIT = 0.1, 0.002
+# With several servers, we look this often for a request that is late.
+_SHORT_WAIT = 0.002
 
 
 class Fetcher:
+    """The steps that are asked for ahead. `waited` is the trainer's whole wait, in seconds."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.waited = 0.0
-        self._unreported = 0.0
+        self.waited = self._unreported = 0.0
         self._pending: deque[PendingBatch] = deque()
         self._steps: Iterator[Step] = iter(())
         self._followed: object = None
         self._seed = 0
 
     def expects(self, plan: object, epoch: int, start: int) -> bool:
-        """Whether the next step is this one. After a whole epoch, the next is on its way."""
+        """Return whether the next step is this one. After a whole epoch, the next is on its way."""
         if plan is not self._followed:
             return False
         self._plan(1)
@@ -44,11 +46,11 @@ class Fetcher:
         self._followed, self._steps, self._seed = plan, steps, seed
 
     def ready(self) -> PendingBatch | None:
-        """The next step's batch, if it has arrived."""
+        """Return the next step's batch, if it has arrived."""
         return self._pending[0] if self._pending and self._pending[0].received else None
 
     def take(self) -> PendingBatch:
-        """The batch of the step that is expected, once it has arrived."""
+        """Wait for the batch of the step that is expected, and return it."""
         connection, head = self.connection, self._pending[0]
         connection.wait(0)
         if not head.is_settled:
@@ -58,7 +60,7 @@ class Fetcher:
                 several = len(connection.links) > 1
                 if several:
                     self._ask_again()
-                connection.wait(_SHORT_WAIT if several else _LONG_WAIT)
+                connection.wait(_SHORT_WAIT if several else TICK)
             waited = time.monotonic() - began
             self.waited, self._unreported = self.waited + waited, self._unreported + waited
         self._pending.popleft()
@@ -74,15 +76,11 @@ class Fetcher:
         """Drop the batches that lie past a lowered window, free their pages, and say so."""
         for link in self.connection.links:
             if link.slots.is_past_limit:
-                own = [
-                    pending
-                    for pending in self._pending
-                    if link in pending.links
-                    or pending.received
-                    and pending.received.slots is link.slots
-                ]
-                for pending in own[link.window :]:
-                    if pending.received and pending.received.slots is link.slots:
+                place = 0
+                for pending in self._pending:
+                    is_here = pending.received and pending.received.slots is link.slots
+                    place += bool(is_here or link in pending.links)
+                    if is_here and place > link.window:
                         pending.received, pending.is_settled = None, False
                 link.slots.trim(may_unpin)
             link.confirm_window()
