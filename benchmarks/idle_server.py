@@ -24,4 +24,4 @@ else:
     while True:
         for frame in channel.receive():
             if result := results.get(type(decode(frame, said.Instruction))):
-                channel.send(said.Done(1e-5, result))
+                channel.send(said.Done(result, seconds=1e-5))

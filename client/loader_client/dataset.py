@@ -242,7 +242,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         self._may_change = True
 
     def set_transform(self, ops: Transform) -> None:
-        """Use another transform from the next pass on. `ops` is anything that `transform=` takes."""
+        """Use another transform from the next pass on. `ops` is as for `transform=`."""
         self._use(ops)
 
     @property

@@ -28,7 +28,9 @@ def store_of(
     folder = Path(data.store) if data.store and not url else None
     builder = None
     if on_ray:
-        from loader_server.service.ray_parts import build_on_ray as builder
+        from loader_server.service import ray_parts
+
+        builder = ray_parts.build_on_ray
     with contextlib.ExitStack() as on_failure:
         if data.source:
             if url:

@@ -34,21 +34,16 @@ _Add = Callable[..., object]
 
 
 class _Parser(argparse.ArgumentParser):
+    @property
+    def version(self) -> str:
+        from loader_client.protocol.messages import RELEASE  # It loads ZeroMQ.
+
+        return f"loader-server {RELEASE}"
+
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized") and message.endswith((".tar", ".gz", ".parquet")):
             message += ". Put a glob or a range of shards in quotes, so that the shell leaves it"
         raise LoaderError(f"{printable(message)}. See `{self.prog} --help`.")
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib import metadata  # It is slow to load.
-
-        try:
-            print(f"loader-server {metadata.version('loader-server')}")
-        except metadata.PackageNotFoundError:
-            print("loader-server, from a checkout that is not installed")
-        parser.exit()
 
 
 def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
@@ -164,7 +159,7 @@ def _add_serving_flags(add: _Add) -> None:
 
 def _add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     add, add_argument = _adder(parser.add_argument), parser.add_argument
-    add_argument("--version", action=_Version, nargs=0, help="print the version")
+    add_argument("--version", action="version", help="print the version")
     if command in ("serve", "build", "check", "preview"):
         parser.usage = "%(prog)s [flags]"
         _add_data_flags(parser)

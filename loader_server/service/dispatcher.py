@@ -18,10 +18,10 @@ from loader_server.service.endpoints import Endpoints, Peer, receive, send
 from loader_server.service.lifelines import Lifelines
 from loader_server.service.scheduler import Scheduler
 from loader_server.service.streams import ClientStream, Job
-from loader_server.service.worker_messages import Done, Opening, Outline, RenderBatch
+from loader_server.service.worker_messages import Done, Outline, Prepare, RenderBatch
 from loader_server.workers import memfd
 
-_TICK = 0.1
+_TICK, _LONGEST_PAUSE = 0.1, 0.012
 _ALIVE_SECONDS, _PROBE_SECONDS = 0.25, 2.0
 _BURST = 32
 _SLOTS_FOR_DELAY = 40
@@ -68,6 +68,10 @@ class Dispatcher:
             while pool.replies:
                 self._finished(*pool.replies.pop(0))
             pool.feed()
+            # Each wake-up, here and in the client, finds the CPU's caches full of pixels, and costs
+            # far more than its work. So we let the replies of quick jobs gather.
+            if 0 < (slack := pool.slack()) < _LONGEST_PAUSE:
+                time.sleep(slack)
 
     def _attend_workers(self) -> None:
         try:
@@ -132,8 +136,8 @@ class Dispatcher:
         shortages.require(files=_SPARE_FILES, context="The server can take no more clients.")
         is_local = self._is_local(peer)
         is_shared = request.shared and is_local and memfd.can_share()
-        opening = Opening(data, is_shared, may_have_steps=is_local and self._for_clients)
         self.opened += 1
+        opening = Prepare(self.opened, data, is_shared, is_local and self._for_clients)
         stream = self.streams[peer] = ClientStream(self.opened, peer, request, opening)
         self._follow_cores()
         self._pool.describe(stream)
@@ -180,14 +184,13 @@ class Dispatcher:
             try:
                 self._reply(stream.peer, self._greeting(stream, result))
             except (LoaderError, OSError) as error:
-                self._finished(
-                    job, Done(0.0, Error(error=str(shortages.stated_by(error) or error)))
-                )
+                self._finished(job, Done(Error(error=str(shortages.stated_by(error) or error))))
         elif isinstance(job.message, RenderBatch):
             request = job.message.request
             stream.lent_slots.remove(request.slot)
             result.id = request.id
             if isinstance(result, Rendered):
+                result.seconds = done.seconds
                 stream.samples += len(request.indices) // 8
                 self._samples += len(request.indices) // 8
                 if frame is None and stream.mapped and stream.ring:
@@ -200,9 +203,11 @@ class Dispatcher:
     def _greeting(self, stream: ClientStream, outline: Outline) -> Opened:
         """Give the stream its ring and its window, and return the reply to its `Open`."""
         is_shared, asked = stream.opening.is_shared, stream.request.prefetch
-        window = asked or 2 * self._pool.size + 1
+        window = asked or 2 * self._pool.size + memory.LEAST_WINDOW
         spare = limits.HELD_SLOTS if is_shared else 0 if asked else _SLOTS_FOR_DELAY
         ring = stream.ring = memory.Ring(window + spare, outline.slot_bytes, self._room())
+        stream.opening.slots = ring.slots
+        stream.attached.clear()
         if not is_shared:  # Each frame that is sent from the mapping keeps it alive.
             stream.mapped = memoryview(mmap.mmap(ring.file.fileno(), 0, prot=mmap.PROT_READ))
         elif not asked and stream.request.windows:

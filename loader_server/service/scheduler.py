@@ -1,6 +1,7 @@
 """Give the streams' jobs to the server's workers, and keep those on the right cores."""
 
 import importlib
+import math
 import mmap
 import os
 from collections.abc import Iterable
@@ -9,18 +10,19 @@ from loader_client.ops.contract import from_plain, python_steps
 from loader_client.protocol import shortages
 from loader_client.protocol.messages import Error
 from loader_server import machine, processes
-from loader_server.service import worker_messages as messages
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import ServeOptions
 from loader_server.service.streams import ClientStream, FairQueue, Job
-from loader_server.service.worker_messages import Describe, Done, RenderBatch
+from loader_server.service.worker_messages import Describe, Done, Forget, RenderBatch, Setup
 from loader_server.store.stamps import Sentry
 from loader_server.workers import progress
 from loader_server.workers.pool import Crash, WorkerPool
 
 WORKER_MODULE = "loader_server.service.worker"
-# A second job waits in a worker's socket, unless it would wait behind a long one.
-_SHORT_JOB = 0.25
+# A worker that has 0, 1, 2 or 3 jobs gets another if those take at most so many seconds.
+_MOST_BACKLOG = (math.inf, 0.25, 0.012, 0.012)
+# The seconds from a reply until its client's next request is with a worker.
+_ROUND_TRIP = 0.001
 
 
 class Scheduler(WorkerPool[Job]):
@@ -33,7 +35,7 @@ class Scheduler(WorkerPool[Job]):
         self._data, self._first_cores = options.data, machine.own_cores()
         self.sentry = Sentry(store.stamps, store.verified, store.first_blob)
         folder, mirror, plugins = os.fsencode(store.folder), catalogue.mirror, catalogue.plugins
-        setup = messages.Setup(folder, store.manifest, mirror, plugins, options.cache_bytes)
+        setup = Setup(folder, store.manifest, mirror, plugins, options.cache_bytes)
         descriptors = store.descriptor, *self.sentry.descriptors
         super().__init__(WORKER_MODULE, Done, options.hang_timeout, descriptors, setup)
         self.queue = FairQueue()
@@ -60,32 +62,36 @@ class Scheduler(WorkerPool[Job]):
         """Ask for a new stream's outline. Idle workers help to compile its kernels."""
         for worker in self.workers:
             if not worker.jobs:
-                self.send(worker, messages.Prepare(stream.number, stream.opening))
-        self.queue.add(Job(Describe(stream.number, stream.opening), stream))
+                self.send(worker, stream.opening)
+        self.queue.add(Job(Describe(stream.number), stream))
 
     def feed(self) -> None:
-        """Give a job to each idle worker, and then a second to the busy ones."""
-        for depth in (0, 1):
+        """Give a job to each idle worker, and then further ones to wait in the workers' sockets."""
+        for depth, most in enumerate(_MOST_BACKLOG):
             for worker in self.workers:
                 if not self.queue.streams:
                     return
                 if len(worker.jobs) != depth or not worker.is_ready or worker.is_stopped:
                     continue
-                if depth and (worker.jobs[0].charged > _SHORT_JOB or worker.stalled > _SHORT_JOB):
+                if worker.stalled + sum(job.charged for job in worker.jobs) > most:
                     continue
                 job = self.queue.take()
-                stream = job.stream
-                if stream.ring and worker not in stream.attached:
+                stream, ring = job.stream, job.stream.ring
+                if worker not in stream.attached:
                     stream.attached.add(worker)
-                    attach = messages.Attach(stream.number, stream.opening, stream.ring.slots)
-                    self.send(worker, attach, stream.ring.file.fileno())
+                    self.send(worker, stream.opening, ring.file.fileno() if ring else None)
                 self.assign(worker, job)
+
+    def slack(self) -> float:
+        """Return for how many seconds replies can wait without any worker running out of jobs."""
+        waiting = (list(worker.jobs)[1:] for worker in self.workers)
+        return min(sum(job.charged for job in jobs) for jobs in waiting) - _ROUND_TRIP
 
     def forget(self, stream: ClientStream) -> None:
         stream.waiting.clear()
         self.queue.streams.discard(stream)
         for worker in self.workers:
-            self.send(worker, messages.Forget(stream.number))
+            self.send(worker, Forget(stream.number))
 
     def finished(self, job: Job, reply: Done) -> None:
         self.queue.charge(job, reply.seconds)
@@ -97,7 +103,7 @@ class Scheduler(WorkerPool[Job]):
         self.queue.add(job, first=True)
 
     def crashed(self, job: Job, crash: Crash) -> None:
-        self.replies.append((job, Done(0.0, Error(error=self._blame(job, crash)))))
+        self.replies.append((job, Done(Error(error=self._blame(job, crash)))))
 
     def _blame(self, job: Job, crash: Crash) -> str:
         request, status = job.stream.request, crash.status

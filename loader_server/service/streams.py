@@ -11,7 +11,7 @@ from loader_client.protocol.limits import HELD_SLOTS
 from loader_client.protocol.messages import ClientStatus, Open
 from loader_server.service.endpoints import Peer
 from loader_server.service.memory import RequestWindow, Ring
-from loader_server.service.worker_messages import Opening
+from loader_server.service.worker_messages import Prepare
 from loader_server.workers.pool import PoolJob, Worker
 
 # A stream that has paused may catch up on so many seconds of worker time.
@@ -28,7 +28,7 @@ class ClientStream:
     Attributes:
         mapped: The ring's bytes, if batches are sent from it as frames.
         window: It is set if the server sizes the stream's window.
-        attached: The workers that have the ring.
+        attached: The workers that have been sent the present `opening`.
         used: The seconds of worker time that the stream has had.
         cost: The seconds that its next job will probably take.
     """
@@ -36,7 +36,7 @@ class ClientStream:
     number: int
     peer: Peer
     request: Open
-    opening: Opening
+    opening: Prepare
     ring: Ring | None = None
     mapped: memoryview | None = None
     window: RequestWindow | None = None

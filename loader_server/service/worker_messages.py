@@ -18,56 +18,41 @@ class Setup(msgspec.Struct, frozen=True):
     cache_bytes: int | None
 
 
-class Opening(msgspec.Struct, frozen=True):
-    """A client's `Open` as it arrived, and whether its batches go through shared memory.
+class _Instruction(msgspec.Struct, tag=True, array_like=True):
+    stream: int
 
-    The ops may hold any value, nested to any depth, so they are not encoded a second time.
-    `may_have_steps` says that the server may load the file of Python steps that it names.
+
+class Prepare(_Instruction):
+    """Get ready for a stream's jobs. If it has `slots`, its ring's descriptor comes with this.
+
+    `request` is the client's `Open` as it arrived, since its ops may be nested too deeply to be
+    encoded again. `may_have_steps` says that we may load the file of Python steps that it names.
     """
 
     request: bytes
     is_shared: bool
     may_have_steps: bool
-
-
-class _Instruction(msgspec.Struct, tag=True, array_like=True):
-    stream: int
+    slots: int = 0
 
 
 class Describe(_Instruction):
     """Reply with an `Outline`. With `may_try`, Python steps run on a few samples to find it."""
 
-    opening: Opening
     may_try: bool = True
 
 
 class RenderBatch(_Instruction):
-    """Reply with the batch that the client has asked for."""
-
     request: Render
-
-
-class Prepare(_Instruction):
-    """Help to compile this stream's kernels, and begin to load its steps."""
-
-    opening: Opening
-
-
-class Attach(_Instruction):
-    """Take the stream's ring, whose descriptor comes with this message."""
-
-    opening: Opening
-    slots: int
 
 
 class Forget(_Instruction):
     """Free all that belongs to a stream that has closed."""
 
 
-Instruction = Describe | RenderBatch | Prepare | Attach | Forget
+Instruction = Describe | RenderBatch | Prepare | Forget
 
 
-class Outline(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+class Outline(msgspec.Struct, tag=True, frozen=True):
     """What a stream's batches will look like. The fields take the place of those in `Opened`."""
 
     slot_bytes: int
@@ -81,6 +66,6 @@ class Outline(msgspec.Struct, tag=True, frozen=True, kw_only=True):
 class Done(msgspec.Struct, array_like=True):
     """A worker's reply. `payload` holds a batch that outgrew its slot."""
 
-    seconds: float
     result: Outline | Rendered | Error
     payload: memoryview | None = None
+    seconds: float = 0.0

@@ -113,7 +113,7 @@ class Connection:
             self._tick(elapsed, is_waiting=seconds > 0)
         self._notices.give()
 
-    def _attend(self, link: Link, events: dict[object, int]) -> None:
+    def _attend(self, link: Link, events: dict) -> None:
         if link.dealer.socket in events:
             was_open = link.greeting is not None
             link.read()

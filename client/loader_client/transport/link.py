@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -93,7 +93,7 @@ class Link:
     ) -> None:
         self.dealer, self.address, self.record = dealer, dealer.address, record
         self._allocate, self._notices = allocate, notices
-        self.sources: list[object] = list(filter(None, (dealer.socket, dealer.monitor)))
+        self.sources: list[Any] = list(filter(None, (dealer.socket, dealer.monitor)))
         self.greeting: Opened | None = None
         self.lifeline: socket.socket | None = None
         self.store: io.FileIO | None = None

@@ -24,7 +24,7 @@ from loader_client.ops import Op
 from loader_client.ops.contract import to_plain
 from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
-from loader_client.protocol import shortages, steps
+from loader_client.protocol import limits, shortages, steps
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Malformed, Open, Opened, has_more
 from loader_client.protocol.notices import Notices
