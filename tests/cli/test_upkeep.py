@@ -14,7 +14,7 @@ from loader_server.service import registry
 from loader_server.store import folder as folders
 from loader_server.store.staging import BuildStage
 from tests.support import data
-from tests.support.servers import COMMAND, free_address, over_tcp, run, until
+from tests.support.servers import COMMAND, call, free_address, over_tcp, run, until
 
 
 def test_version_is_the_packages():
@@ -25,15 +25,15 @@ def test_version_is_the_packages():
 def test_stop_ends_the_server_that_status_shows(serve, photos):
     remote = serve("--store", photos, "--workers", 1, *over_tcp())
     local = serve("--store", photos, "--workers", 1)
-    assert f"also at {remote.address}" in run("status").stdout
+    assert f"also at {remote.address}" in call("status").stdout
     for words in ([], [free_address()]):
-        refused = run("stop", *words)
+        refused = call("stop", *words)
         assert refused.returncode == 2
         assert remote.address in refused.stderr and local.address in refused.stderr
-    assert run("stop", remote.address.replace("127.0.0.1", "localhost")).returncode == 0
+    assert call("stop", remote.address.replace("127.0.0.1", "localhost")).returncode == 0
     assert remote.process.wait(30) == 0 and local.process.poll() is None
-    assert run("stop").returncode == 0 and local.process.wait(30) == 0
-    assert "No server of yours" in run("stop").stderr
+    assert call("stop").returncode == 0 and local.process.wait(30) == 0
+    assert "No server of yours" in call("stop").stderr
 
 
 def test_clean_deletes_only_what_is_of_no_use(tmp_path):
@@ -55,19 +55,19 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     old.mkdir()
     other_cpu.mkdir()
 
-    listed = json.loads(run("status", "--json").stdout)["stores"]
+    listed = json.loads(call("status", "--json").stdout)["stores"]
     gone = {Path(each["list"]).parent.name for each in listed if each["source_gone"]}
-    assert gone == set(names[1:]) and run("status").stdout.count("(source gone)") == 3
+    assert gone == set(names[1:]) and call("status").stdout.count("(source gone)") == 3
 
     def left():
         return {name for name, store in stores.items() if (store.folder / "manifest.json").exists()}
 
-    result = run("clean")
+    result = call("clean")
     assert result.returncode == 0 and "a job reads it" in result.stderr
     assert left() == {"fresh", "orphan in use"} and not stores["orphan"].folder.exists()
     assert not unfinished.exists() and not old.exists() and other_cpu.exists()
     stores["orphan in use"].close()
-    assert run("clean", "--all").returncode == 0 and not left() and notes.read_text() == "mine"
+    assert call("clean", "--all").returncode == 0 and not left() and notes.read_text() == "mine"
     assert len(data.build(tmp_path / "fresh/train.txt")) == 2
 
 
@@ -79,7 +79,7 @@ def test_status_and_stop_know_a_server_that_still_builds(tmp_path):
     with subprocess.Popen([*COMMAND, "--list", file, "--workers=1"]) as process:
         try:
             until(registry.running, "the server's entry")
-            assert f"pid {process.pid} builds the store of {file}" in run("status").stdout
-            assert run("stop").returncode == 0 and process.wait(30) == 128 + signal.SIGTERM
+            assert f"pid {process.pid} builds the store of {file}" in call("status").stdout
+            assert call("stop").returncode == 0 and process.wait(30) == 128 + signal.SIGTERM
         finally:
             process.kill()

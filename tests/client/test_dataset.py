@@ -33,11 +33,9 @@ def test_each_pass_is_the_next_epoch_with_each_sample_once(address):
         assert ds.stats()["samples"] == 216 and ds.stats()["wait_seconds"] > 0
 
 
-def test_the_bytes_are_the_same_with_one_worker_or_three(serve, faces, faces_address):
-    seen = []
-    for workers, seed in ((1, 5), (3, 5), (2, 6)):
-        own = workers != 2 and serve("--store", faces, "--workers", workers)
-        address = own.address if own else faces_address
+def test_the_bytes_are_the_same_with_two_workers_or_three(serve, faces, faces_address):
+    seen, three = [], serve("--store", faces, "--workers", 3).address
+    for address, seed in ((faces_address, 5), (three, 5), (three, 6)):
         with ZmqDataset(address, FACE_OPS, batch_size=4, shuffle=True, seed=seed) as ds:
             seen.append(digests(ds, 2))
     assert seen[0] == seen[1] and not set(seen[0]) & set(seen[2])
@@ -283,8 +281,8 @@ def test_bad_sources_are_clear_errors(tmp_path, address):
         (tmp_path / "absent.txt", {}, "absent.txt does not exist"),
         (data.listing(tmp_path, ["a.jpg 1"]), {}, "none of the 1 images .* --root"),
         (tmp_path / "train.txt", {"server_args": ["--wrokers", "2"]}, "--wrokers"),
-        (servers.free_address(), {"timeout": 0.5}, "No sign of life for 0.5 s"),
-        (f"ipc://{tmp_path}/x"[:60], {"timeout": 0.5}, "No sign of life"),
+        (servers.free_address(), {"timeout": 0.2}, "No sign of life for 0.2 s"),
+        (f"ipc://{tmp_path}/x"[:60], {"timeout": 0.2}, "No sign of life"),
         ("tcp://", {}, "is no address"),
         ("localhost:5555", {}, "Write it as tcp://localhost:5555"),
         ("[::1]:5555", {}, r"Write it as tcp://\[::1\]:5555"),

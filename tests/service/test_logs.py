@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from loader_client import LoaderError, ZmqDataset
+from loader_client import LoaderError, ZmqDataset, ops
 from loader_client.protocol import paths
 from loader_server.service import logs
 from tests.support.servers import until
@@ -10,20 +10,30 @@ from tests.support.servers import until
 ONE = ["--workers=1"]
 
 
-@pytest.mark.filterwarnings("ignore:The Python step loud")
-def test_a_log_keeps_the_newest_output_within_its_limit(photos):
-    folder = paths.runtime_folder()
+PLUGIN = """
+import os, loader_server
+from loader_client.protocol import paths
+from loader_server.service import logs
 
-    def loud(image):
-        print("x" * logs.BYTES, flush=True)
-        os.write(2, b"y" * logs.BYTES + b"the newest")
-        (log,) = folder.glob("*.log")
-        assert log.stat().st_size <= logs.BYTES
-        return image.resize((8, 8))
+@loader_server.op
+def loud(sample, rng):
+    print("x" * logs.BYTES, flush=True)
+    os.write(2, b"y" * logs.BYTES + b"the newest")
+    (log,) = paths.runtime_folder().glob("*.log")
+    assert log.stat().st_size <= logs.BYTES
+    return sample
+"""
 
-    with ZmqDataset(photos, loud, server_args=ONE) as ds:
+
+def test_a_log_keeps_the_newest_output_within_its_limit(photos, tmp_path):
+    (tmp_path / "noisy.py").write_text(PLUGIN)
+    chain, flags = (
+        [ops.CenterCrop(8), ops.Custom("loud")],
+        [*ONE, "--plugin", tmp_path / "noisy.py"],
+    )
+    with ZmqDataset(photos, chain, sampler=range(4), server_args=flags) as ds:
         assert len(list(ds)) == 1
-        (log,) = folder.glob("*.log")
+        (log,) = paths.runtime_folder().glob("*.log")
         until(lambda: log.read_bytes().endswith(b"y" * 4000 + b"the newest"), "the last output")
 
 

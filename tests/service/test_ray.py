@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -44,8 +45,9 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
             print(line, file=nodes.stdin, flush=True)
             assert nodes.stdout.readline() == "done\n"
 
-        flags = ["--ray", nodes.stdout.readline().strip(), "--replicas", 2, "--workers", 1]
-        flags.append("--insecure")
+        cluster = nodes.stdout.readline().strip()
+        builds_here_what_a_node_saw_otherwise(tmp_path / "tables", cluster)
+        flags = ["--ray", cluster, "--replicas", 2, "--workers", 1, "--insecure"]
         with (
             servers.Server("--list", file, "--store", tmp_path / "store", *flags) as server,
             ZmqDataset(server.address, FACE_OPS, **SMALL) as ds,
@@ -60,7 +62,7 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
             def both_serve():
                 return runs_with(2) and all(ask(each).samples_served for each in replicas(ds))
 
-            until(both_serve, "both replicas to serve", 60, pause=0.5)
+            until(both_serve, "both replicas to serve", 60, pause=0.2)
             ds.set_epoch(0)
             seen = []
             for batch in (batch for _ in range(3) for batch in ds):
@@ -68,47 +70,44 @@ def test_a_killed_ray_node_changes_no_batch(tmp_path, monkeypatch):
                 if len(seen) == 30:
                     order("kill")
             assert seen == wanted
-            until(lambda: runs_with(1), "the lost replica to be dropped", 60, pause=0.5)
+            until(lambda: runs_with(1), "the lost replica to be dropped", 60, pause=0.2)
             order(tmp_path / "other disk")
-            until(lambda: runs_with(2), "the replica to return on the new node", 120, pause=0.5)
+            until(lambda: runs_with(2), "the replica to return on the new node", 120, pause=0.2)
             assert list(
                 (tmp_path / "other disk").glob("loader-server/stores/replica-*/manifest.json")
             )
         assert server.process.returncode == 0
 
 
-def test_ray_local_needs_a_token_and_serves_the_same_bytes(serve, photos, address, monkeypatch):
+def test_ray_local_needs_a_token_and_builds_and_serves_the_same_bytes(serve, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")  # This is the default of older versions.
-    server = serve("--store", photos, "--ray", "local", "--workers", 1, "--insecure")
+    source = packed.shards(tmp_path / "data", 3, 4)
+    packed.archive(tmp_path / "data/part-003.tar", {"x.jpg": b"junk", "x.cls": b"1"})
+    flags = "--ray", "local", "--workers", 1, "--insecure"
+    server = serve("--list", source, "--store", tmp_path / "ray", *flags)
+    assert "x.jpg is no image" in server.log() and "on this machine" not in server.log()
     name, children = server.address, psutil.Process(server.process.pid).children()
     (head,) = (each for each in children if each.name() == "gcs_server")
     assert head.environ()["RAY_AUTH_MODE"] == "token"
-    with (
-        ZmqDataset(name, PHOTO_OPS) as through_ray,
-        ZmqDataset(address, PHOTO_OPS) as ds,
-    ):
-        assert name.startswith("ray:") and digests(through_ray) == digests(ds)
 
-
-def test_ray_builds_shards_to_the_same_bytes(tmp_path):
-    source = packed.shards(tmp_path / "data", 3, 4)
-    packed.archive(tmp_path / "data/part-003.tar", {"x.jpg": b"junk", "x.cls": b"1"})
-    for store, flags in (("here", []), ("ray", ["--ray", "local"])):
-        ended = servers.run("build", "--list", source, "--store", tmp_path / store, *flags)
-        assert ended.returncode == 0 and "x.jpg is no image" in ended.stderr, ended.stderr
-        assert "on this machine" not in ended.stderr
+    data.build(source, tmp_path / "here").close()
     here, ray = (packed.contents(tmp_path / store / "shards") for store in ("here", "ray"))
     manifests = {(tmp_path / store / "manifest.json").read_bytes() for store in ("here", "ray")}
     assert here == ray and len(manifests) == 1
+    with pytest.warns(UserWarning, match="skipped"), ZmqDataset(name, PHOTO_OPS) as ds:
+        (batch,) = ds
+    wanted = data.render(tmp_path / "here", PHOTO_OPS)["image"]
+    assert name.startswith("ray:") and np.array_equal(batch["image"], wanted)
 
 
-def test_a_part_from_a_node_that_saw_other_files_is_built_again_here(tmp_path):
+def builds_here_what_a_node_saw_otherwise(tmp_path, cluster):
+    tmp_path.mkdir()
     packed.files(tmp_path, 2)
     # Each process finds another file under the last name.
     for at, other in enumerate(["missing.jpg", "/proc/self/status"]):
         images = [{"bytes": None, "path": path} for path in ("00000.jpg", "00001.jpg", other)]
         packed.parquet(tmp_path / f"{at}.parquet", packed.dataset(3, image=images))
-    flags = ["--list", tmp_path / "*.parquet", "--store", tmp_path / "store", "--ray", "local"]
+    flags = ["--list", tmp_path / "*.parquet", "--store", tmp_path / "store", "--ray", cluster]
     ended = servers.run("build", *flags)
     assert ended.returncode == 0 and "1.parquet:1 is built on this machine" in ended.stderr
     assert "0.parquet is built" not in ended.stderr

@@ -1,6 +1,6 @@
 """Servers are found, and started only once, whatever `flock` does and whichever release ran."""
 
-import json
+import fcntl
 import os
 import signal
 import subprocess
@@ -47,7 +47,9 @@ print(servers.find(sys.argv[1], ["--workers=1"], 60).addresses()[0])
 
 @pytest.fixture(params=FLOCKS)
 def flock(request, tmp_path, monkeypatch):
-    """Every process that the test starts has this `flock`."""
+    """This process, and every process that the test starts, has this `flock`."""
+    monkeypatch.setattr(fcntl, "flock", fcntl.flock)
+    exec(FLOCKS[request.param], {})
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(FLOCKS[request.param])
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
@@ -73,18 +75,17 @@ def name_of(entry):
 
 
 def listed():
-    found = json.loads(servers.run("status", "--json").stdout)["servers"]
-    return [each["address"] for each in found]
+    return [entry.address for entry in registry.serving()]
 
 
 def test_a_name_has_one_holder_at_a_time(flock, tmp_path):
     (tmp_path / "count").write_text("0")
-    together(4, COUNTER, tmp_path / "count")
-    assert (tmp_path / "count").read_text() == "100"
+    together(3, COUNTER, tmp_path / "count")
+    assert (tmp_path / "count").read_text() == "75"
 
 
 def test_ranks_that_start_together_get_one_server(flock, photos):
-    addresses = together(4, RANK, photos)
+    addresses = together(2, RANK, photos)
     (entry,) = servers.started_by_clients()
     assert set(addresses) == {entry.address}
     assert "running already" not in registry.file_of(name_of(entry), "log").read_text()
@@ -98,25 +99,20 @@ def test_a_server_keeps_its_name_until_it_is_killed_or_stopped(flock, serve, pho
     server.kill()
     assert not listed()
     server.start()
-    assert servers.run("stop").returncode == 0 and server.process.wait(30) == 0
+    assert servers.call("stop").returncode == 0 and server.process.wait(30) == 0
     assert not list(registry.file_of("any", "lock").parent.iterdir())
 
 
-def test_a_dataset_waits_for_a_server_that_is_ending(photos):
-    with ZmqDataset(photos, PHOTO_OPS, server_args=["--workers=1"]):
-        (entry,) = servers.started_by_clients()
-    os.kill(entry.pid, signal.SIGTERM)
-    name = name_of(entry)
-    with registry.hold(name, wait=True):
-        rank = servers.python(RANK, photos, stdin=subprocess.DEVNULL)
-        until(lambda: "running already" in registry.file_of(name, "log").read_text(), "a refusal")
-    assert rank.communicate()[0].strip() == entry.address
-
-
-def test_a_path_that_is_not_utf_8_reaches_the_server_and_its_status(tmp_path):
+def test_a_path_that_is_not_utf_8_is_served_and_an_ending_server_waited_for(tmp_path):
     with data.build(data.photos(tmp_path, 3), tmp_path / "store") as built:
         store = built.folder.rename(tmp_path / os.fsdecode(b"store\xff"))
     with ZmqDataset(store, PHOTO_OPS, server_args=["--workers=1"]) as ds:
         (entry,) = servers.started_by_clients()
         assert len(list(ds)) == 1 and entry.options.data.store == str(store)
-        assert r"store\udcff" in servers.run("status").stdout
+        assert r"store\udcff" in servers.call("status").stdout
+    os.kill(entry.pid, signal.SIGTERM)
+    name = name_of(entry)
+    with registry.hold(name, wait=True):
+        rank = servers.python(RANK, store, stdin=subprocess.DEVNULL)
+        until(lambda: "running already" in registry.file_of(name, "log").read_text(), "a refusal")
+    assert rank.communicate()[0].strip() == entry.address

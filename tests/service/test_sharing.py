@@ -57,8 +57,7 @@ def exchange(socket, *frames):
     return reply
 
 
-def test_jobs_have_their_own_ops_and_memory(serve, photos, dial):
-    address = serve("--store", photos, "--workers", 2).address
+def test_jobs_have_their_own_ops_and_memory(address, dial):
     stalled = dial(address)
     for slot in range(exchange(stalled, OPEN)["slots"]):
         stalled.send(msgpack.packb(RENDER | {"slot": slot}))
@@ -173,7 +172,7 @@ def test_the_local_sockets_are_closed_to_other_users(serve, photos):
 def test_status_and_metrics_say_who_waits(serve, photos):
     where = servers.free_address().removeprefix("tcp://")
     server = serve("--store", photos, "--workers", 1, "--metrics", where)
-    with ZmqDataset(server.address, [ops.Resize((500, 500))], batch_size=8) as ds:
+    with ZmqDataset(server.address, [ops.Resize((300, 300))], batch_size=8) as ds:
 
         def runs_until(waiting, pause):
             for _ in ds:
@@ -188,6 +187,6 @@ def test_status_and_metrics_say_who_waits(serve, photos):
             text = page.read().decode()
         assert "loader_client_samples_per_second{" in text and "loader_workers 1.0" in text
         assert "/" not in text
-        assert "Who waits" in servers.run("status").stdout
-        (listed,) = json.loads(servers.run("status", server.address, "--json").stdout)["servers"]
+        assert "Who waits" in servers.call("status").stdout
+        (listed,) = json.loads(servers.call("status", server.address, "--json").stdout)["servers"]
         assert listed["clients"][0]["samples"] >= ds.stats()["samples"]

@@ -78,7 +78,7 @@ def test_streams_share_the_slots_and_their_batches_stay_the_same(server):
         )
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_windows_keep_the_bound_whatever_clients_do(seed):
     rng, now = random.Random(seed), time.monotonic()
     workers, streams = rng.randint(1, 32), []

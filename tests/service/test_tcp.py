@@ -1,6 +1,7 @@
+import operator
+import os
 import shutil
 import signal
-import warnings
 
 import msgspec
 import pytest
@@ -10,7 +11,7 @@ from benchmarks.relay import Relay
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_client.protocol.keys import read_pair
 from tests.support import data, servers
-from tests.support.data import FACE_OPS, PHOTO_OPS
+from tests.support.data import PHOTO_OPS
 from tests.support.rewriting import rewriting
 from tests.support.servers import digest, digests, free_address, until
 
@@ -24,19 +25,20 @@ def remote(serve):
     )
 
 
+@pytest.fixture(scope="module")
+def real(photos):
+    """The TCP address of a server of the photos, for tests that leave it alone."""
+    with servers.lasting("--store", photos, "--workers=1", *servers.over_tcp()) as server:
+        yield server.address
+
+
 def digests_at(address, chain, epochs=1, **options):
     with ZmqDataset(address, chain, **options) as ds:
         return digests(ds, epochs)
 
 
-@pytest.fixture(scope="module")
-def undisturbed(faces_address):
-    return digests_at(faces_address, FACE_OPS, 4, **SMALL)
-
-
-def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos, address):
-    local = address
-    address = remote(photos).address
+def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(real, address):
+    local, address = address, real
     grey = [ops.RandomResizedCrop((9, 13)), ops.Grayscale(), ops.Normalize(0.4, 0.3)]
     for chain, options in [
         (PHOTO_OPS, {"dtype": torch.float16}),
@@ -55,10 +57,10 @@ def test_tcp_gives_the_local_bytes_for_a_quarter_of_the_traffic(remote, photos, 
         assert batch["image"].nbytes / 4 < relay.carried < batch["image"].nbytes / 3.5
 
 
-def test_only_the_listed_keys_are_let_in(remote, photos, address, tmp_path):
+def test_only_the_listed_keys_are_let_in(remote, real, photos, address, tmp_path):
     wanted = digests_at(address, PHOTO_OPS)
     ours, other, mixed = (tmp_path / name for name in ("ours", "other", "mixed"))
-    assert [servers.run("keygen", each).returncode for each in (ours, other, ours)] == [0, 0, 2]
+    assert [servers.call("keygen", each).returncode for each in (ours, other, ours)] == [0, 0, 2]
     shutil.copytree(other, mixed)
     shutil.copy(ours / "server.key", mixed)
     server = remote(photos, "--keys", ours)
@@ -70,156 +72,109 @@ def test_only_the_listed_keys_are_let_in(remote, photos, address, tmp_path):
         (address, other, "not our server.key"),
         (address, None, "pass keys=DIR"),
         (address, tmp_path, "keygen"),
-        (remote(photos).address, ours, "has no --keys"),
+        (real, ours, "has no --keys"),
     ]:
         with pytest.raises(LoaderError, match=words):
             ZmqDataset(where, keys=keys, timeout=200)
-    assert servers.run("status", address, "--keys", ours).returncode == 0
+    assert servers.call("status", address, "--keys", ours).returncode == 0
     stranger = read_pair(mixed, "client")[0].decode()
     assert server.log().count(f"Refused the key {stranger} from 127.0.0.1") == 1
 
 
 @pytest.mark.parametrize("flag", ["--bind=tcp://127.0.0.1:*", "--ray=local"])
 def test_tcp_needs_keys_or_insecure_before_any_build(flag, tmp_path):
-    result = servers.run("--list", data.photos(tmp_path, 2), "--store", tmp_path / "store", flag)
+    result = servers.call("--list", data.photos(tmp_path, 2), "--store", tmp_path / "store", flag)
     assert result.returncode == 2 and "--keys" in result.stderr and "--insecure" in result.stderr
     assert not (tmp_path / "store").exists()
 
 
-@pytest.mark.parametrize("fault", ["kill", "stop", "silence"])
-def test_a_lost_server_is_worked_around_and_used_again(remote, faces, undisturbed, fault, recwarn):
-    lost, other, wanted = remote(faces), remote(faces), undisturbed
-    with Relay(lost.address) as relay:
-        address = relay.address if fault == "silence" else lost.address
-        with ZmqDataset([address, other.address], FACE_OPS, **SMALL) as ds:
+def test_lost_servers_are_worked_around_and_used_again(
+    remote, real, photos, faces, address, recwarn
+):
+    killed, stopped, cut_off, changed = (remote(photos) for _ in range(4))
+    chain, absent = [ops.RandomResizedCrop(9)], free_address()
+    wanted = digests_at(address, chain, 4, **SMALL)
+    with Relay(cut_off.address) as relay:
+        lost = {killed.address: killed, stopped.address: stopped, relay.address: cut_off}
+        with ZmqDataset([*lost, changed.address, real, absent], chain, **SMALL) as ds:
+
+            def stats(name, addresses=lost):
+                ds.set_epoch(0)
+                assert digests(ds) == wanted[:20]
+                return [ds.stats()[f"{each} {name}"] for each in addresses]
+
+            assert f"{absent} does not answer" in str(recwarn.pop(UserWarning).message)
+            until(lambda: all(stats("batches", [*lost, real])), "every server to be used")
+            ds.set_epoch(0)
             seen = []
             for batch in (batch for _ in range(4) for batch in ds):
                 seen.append(digest(batch))
                 if len(seen) == 30:
-                    assert lost.status()["samples_served"] and other.status()["samples_served"]
                     relay.is_cut = True
                     relay.silence()
-                    if fault != "silence":
-                        lost.process.send_signal(
-                            signal.SIGKILL if fault == "kill" else signal.SIGSTOP
-                        )
+                    killed.kill(), changed.kill()
+                    stopped.process.send_signal(signal.SIGSTOP)
             assert seen == wanted
-            until(lambda: list(ds) and ds.stats()[f"{address} lost"], "the loss to be noticed")
-            assert f"{address} was lost" in str(recwarn.pop(UserWarning).message)
-            assert not ds.stats()[f"{address} up"] and ds.stats()[f"{other.address} up"]
-            relay.is_cut = False
-            lost.process.send_signal(signal.SIGCONT)
-            if fault == "kill":
-                lost.kill()
-                lost.start()
-            before = lost.status()["samples_served"]
+            impostor = remote(faces, "--bind", changed.address)
+            until(lambda: all(stats("lost")), "the losses to be noticed", pause=0.05)
+            assert not any(stats("up", [*lost, absent])) and all(stats("up", [real]))
 
-            def serves_again():
-                ds.set_epoch(0)
-                assert digests(ds) == wanted[:25]
-                return lost.status()["samples_served"] > before + 100
-
-            until(serves_again, "the lost server to be used again")
-            assert ds.stats()[f"{address} up"] and not ds.stats()[f"{other.address} lost"]
-
-
-def test_a_server_that_returns_with_other_data_is_dropped(serve, remote, faces, photos, recwarn):
-    changed, other, chain = remote(faces), remote(faces), [ops.RandomResizedCrop(9)]
-    with ZmqDataset([changed.address, other.address], chain, **SMALL) as ds:
-        wanted = digests(ds)
-        changed.kill()
-        impostor = serve("--store", photos, "--workers", 1, "--bind", changed.address, "--insecure")
-
-        def is_refused():
-            ds.set_epoch(0)
-            assert digests(ds) == wanted
-            return ds.stats()["refused_servers"]
-
-        until(is_refused, "the other data to be noticed")
-        assert is_refused() == ds.stats()[f"{changed.address} refused"] == 1
-        assert not impostor.status()["samples_served"]
-    said = [str(each.message) for each in recwarn if "Not using" in str(each.message)]
-    assert len(said) == 1 and f"{changed.address} has other data" in said[0]
-
-
-def test_a_server_that_never_answers_is_named(remote, faces, recwarn):
-    absent = free_address()
-    with ZmqDataset([absent, remote(faces).address], FACE_OPS) as ds:
-        assert f"{absent} does not answer" in str(recwarn.pop(UserWarning).message)
-        assert list(ds)
-        assert ds.stats()[f"{absent} up"] == ds.stats()[f"{absent} batches"] == 0
+            relay.is_cut, before = False, stats("batches")
+            stopped.process.send_signal(signal.SIGCONT)
+            killed.start()
+            until(lambda: all(map(operator.gt, stats("batches"), before)), "them to be used again")
+            until(lambda: stats("refused", [changed.address]) == [1], "other data to be noticed")
+            assert all(stats("up")) and stats("lost", [real]) == stats("batches", [absent]) == [0]
+            assert ds.stats()["refused_servers"] == 1 and not impostor.status()["samples_served"]
+    said = [str(each.message) for each in recwarn]
+    assert all(any(f"{each} was lost" in text for text in said) for each in lost)
+    (refusal,) = (text for text in said if "Not using" in text)
+    assert f"{changed.address} has other data" in refusal
 
 
 @pytest.mark.filterwarnings("ignore:The server at .* was lost")
-def test_a_single_connection_that_goes_silent_is_made_anew(remote, faces, undisturbed):
-    with Relay(remote(faces).address) as relay, ZmqDataset(relay.address, FACE_OPS, **SMALL) as ds:
+def test_a_single_connection_that_goes_silent_is_made_anew(real, address):
+    with Relay(real) as relay, ZmqDataset(relay.address, PHOTO_OPS, **SMALL) as ds:
         first = digests(ds)
         relay.silence()
-        assert first + digests(ds, 3) == undisturbed
+        assert first + digests(ds, 3) == digests_at(address, PHOTO_OPS, 4, **SMALL)
         assert ds.stats()["reconnects"] == 1
 
 
-def test_servers_with_other_data_or_plugins_are_refused(remote, faces, photos, tmp_path):
-    (tmp_path / "extra.py").write_text("")
-    first = remote(faces).address
-    for other in (remote(photos), remote(faces, "--plugin", tmp_path / "extra.py")):
+PLUGIN = """
+import os, time, loader_server
+
+@loader_server.op
+def pause(sample, rng):
+    time.sleep(float(os.environ["PAUSE"]))
+    return sample
+
+@loader_server.op
+def drift(sample, rng):
+    sample["image"] |= int(os.environ["DRIFT"])
+    return sample
+"""
+
+
+def test_servers_are_compared_as_the_dataset_opens(serve, real, faces, photos, tmp_path):
+    (tmp_path / "odd.py").write_text(PLUGIN)
+
+    def odd(store, pause, drift):
+        flags = "--workers=1", "--plugin", tmp_path / "odd.py", *servers.over_tcp()
+        return serve("--store", store, *flags, env=os.environ | {"PAUSE": pause, "DRIFT": drift})
+
+    usual, stuck = odd(photos, "0", "0").address, odd(photos, "1000", "1").address
+    drifting, slow = odd(photos, "0", "3").address, odd(faces, "1.3", "0").address
+    pausing, drifts = ([ops.CenterCrop(9), ops.Custom(name)] for name in ("pause", "drift"))
+    with pytest.warns(UserWarning, match="render a probe differently") as said:
+        ZmqDataset([usual, stuck, drifting], drifts).close()
+    assert len(said) == 1
+    # One has no plugin, and the other has other data and is slow to open.
+    for other, chain in ((real, pausing[:1]), (slow, pausing)):
         with pytest.raises(LoaderError, match="fingerprint"):
-            ZmqDataset([first, other.address], batch_size=1)
-
-
-@pytest.fixture
-def slow_to_open(tmp_path):
-    """A plugin whose op `pause` takes as many seconds as its server's PAUSE says."""
-    (tmp_path / "slow.py").write_text(
-        "import os, time, loader_server\n@loader_server.op\ndef pause(sample, rng):\n"
-        "    time.sleep(float(os.environ.get('PAUSE', 0)))\n    return sample\n"
-    )
-    return tmp_path / "slow.py"
-
-
-def test_a_server_that_is_slow_to_open_is_compared_too(
-    remote, faces, photos, slow_to_open, monkeypatch
-):
-    quick = remote(photos, "--plugin", slow_to_open)
-    quick.workers()
-    monkeypatch.setenv("PAUSE", "3")
-    slow = remote(faces, "--plugin", slow_to_open)
-    with pytest.raises(LoaderError, match="fingerprint"):
-        ZmqDataset([slow.address, quick.address], [ops.CenterCrop(9), ops.Custom("pause")]).close()
-
-
-def test_a_server_that_never_opens_holds_up_no_dataset(remote, photos, slow_to_open, monkeypatch):
-    quick = remote(photos, "--plugin", slow_to_open)
-    quick.workers()
-    monkeypatch.setenv("PAUSE", "1000")
-    stuck = remote(photos, "--plugin", slow_to_open, "--hang-timeout", 1000)
-    chain = [ops.CenterCrop(9), ops.Custom("pause")]
-    with ZmqDataset([stuck.address, quick.address], chain, timeout=3) as ds:
-        assert digests(ds) == digests_at(quick.address, chain)
-    stuck.kill()
-
-
-def test_servers_that_render_a_probe_differently_get_one_warning(
-    remote, photos, tmp_path, monkeypatch
-):
-    (tmp_path / "drift.py").write_text(
-        "import os, loader_server\n@loader_server.op\ndef drift(sample, rng):\n"
-        "    sample['image'] |= int(os.environ['DRIFT'])\n    return sample\n"
-    )
-    addresses = []
-    for drift in "013":
-        monkeypatch.setenv("DRIFT", drift)
-        addresses.append(remote(photos, "--plugin", tmp_path / "drift.py").address)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        ZmqDataset(addresses, [ops.CenterCrop(9), ops.Custom("drift")]).close()
-    assert sum("render a probe differently" in str(each.message) for each in said) == 1
-
-
-@pytest.fixture(scope="module")
-def real(photos):
-    with servers.lasting("--store", photos, "--workers=1", *servers.over_tcp()) as server:
-        yield server.address
+            ZmqDataset([other, usual], chain)
+    with ZmqDataset([stuck, usual], pausing, timeout=1) as ds:
+        assert digests(ds) == digests_at(usual, pausing)
 
 
 def _arrays(*entries):

@@ -25,7 +25,7 @@ def run(jobs, workers=1, **options):
 
 def test_replies_come_in_order_and_jobs_are_taken_only_a_little_ahead():
     numbers = itertools.count()
-    jobs = (Job([f"sleep {2 * (at == 0)}", str(at)]) for at in numbers)
+    jobs = (Job([f"sleep {int(at == 0)}", str(at)]) for at in numbers)
     before = set(psutil.Process().children())
     outcomes = run(jobs, workers=2)
     replies = list(itertools.islice(outcomes, 4))
@@ -50,11 +50,11 @@ def test_large_payloads_and_names_that_are_not_utf_8_arrive_whole():
 
 
 @pytest.mark.parametrize(
-    ("order", "how"), [("SIGSEGV", "SIGSEGV"), ("sleep 999", "no progress for 0.5 s")]
+    ("order", "how"), [("SIGSEGV", "SIGSEGV"), ("sleep 999", "no progress for 0.3 s")]
 )
 def test_a_deadly_sample_is_named_and_the_other_jobs_go_on(order, how):
     jobs = [Job(["a"]), Job(["b", "c", order, "d"]), Job(["e"])]
-    first, crash, last = run(jobs, hang_seconds=0.5)
+    first, crash, last = run(jobs, hang_seconds=0.3)
     assert (first.samples, last.samples) == (["a"], ["e"])
     assert isinstance(crash, Crash) and (crash.sample, crash.how) == (2, how)
 
@@ -66,8 +66,8 @@ def test_a_worker_that_is_lost_once_loses_no_job(tmp_path, order):
 
 
 def test_neither_a_long_job_nor_a_slow_caller_is_a_hang(capfd):
-    for _ in run([Job(["a"]), Job(["sleep 0.3"] * 5, 10_000)], hang_seconds=1):
-        time.sleep(1.2)
+    for _ in run([Job(["a"]), Job(["sleep 0.1"] * 7, 10_000)], hang_seconds=0.5):
+        time.sleep(0.6)
     assert "replaced" not in capfd.readouterr().err
 
 

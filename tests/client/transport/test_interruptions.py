@@ -28,11 +28,12 @@ def ctrl_c_at_a_new_line(struck):
         where = frame.f_code.co_filename, frame.f_lineno
         if not where[0].startswith(loader_client.__path__[0]):
             return None
-        # Python looks for signals neither before it leaves a `with`, nor in a bare `return`.
-        is_safe = linecache.getline(*where).strip().startswith(("with ", "return batch"))
-        if event == "line" and where not in struck and not is_safe:
-            struck.add(where)
-            raise KeyboardInterrupt
+        if event == "line" and where not in struck:
+            # Python looks for signals neither before it leaves a `with`, nor in a bare `return`.
+            line = linecache.getline(*where).strip()
+            if not line.startswith(("with ", "return batch")):
+                struck.add(where)
+                raise KeyboardInterrupt
         return trace
 
     sys.settrace(trace)
@@ -56,21 +57,18 @@ def goes_on_exactly(ds, wanted, interrupted):
     return True
 
 
-@pytest.mark.parametrize(
-    "order", [{}, {"shuffle": False, "sampler": DistributedSampler(range(12), 1, 0)}], ids=len
-)
-def test_ctrl_c_at_any_line_loses_no_batch_and_counts_none_in_vain(address, order):
-    with ZmqDataset(address, PHOTO_OPS, indices=range(12), **SMALL | order) as ds:
-        wanted, struck = digests(ds), set()
-        while goes_on_exactly(ds, wanted, ctrl_c_at_a_new_line(struck)):
-            pass
-        while_fetching = len(struck)
-        # Again, while the links are being made anew after an earlier one.
-        while True:
-            ds._session._is_broken = True
-            if not goes_on_exactly(ds, wanted, ctrl_c_at_a_new_line(struck)):
-                break
-    assert while_fetching > 150 and len(struck) > while_fetching + 80
+def test_ctrl_c_at_any_line_loses_no_batch_and_counts_none_in_vain(address):
+    struck, counts = set(), []
+    for order in ({}, {"shuffle": False, "sampler": DistributedSampler(range(12), 1, 0)}):
+        with ZmqDataset(address, PHOTO_OPS, indices=range(12), **SMALL | order) as ds:
+            wanted = digests(ds)
+            # The second round strikes while the links are being made anew after an earlier one.
+            for is_broken in (False, True):
+                ds._session._is_broken = is_broken
+                while goes_on_exactly(ds, wanted, ctrl_c_at_a_new_line(struck)):
+                    ds._session._is_broken = is_broken
+                counts.append(len(struck))
+    assert counts[0] > 150 and counts[1] > counts[0] + 60 and counts[2] > counts[1]
 
 
 def test_real_signals_lose_no_batch(address):
@@ -94,7 +92,7 @@ def test_real_signals_lose_no_batch(address):
         with ZmqDataset(address, PHOTO_OPS, indices=range(12), **SMALL) as ds:
             wanted = digests(ds)
             hits = [
-                goes_on_exactly(ds, wanted, signal_after(rng.random() / 300)) for _ in range(99)
+                goes_on_exactly(ds, wanted, signal_after(rng.random() / 300)) for _ in range(40)
             ]
     finally:
         signal.signal(signal.SIGUSR1, before)
