@@ -12,6 +12,7 @@ from loader_client.delivery import drawing
 from loader_client.protocol import paths
 from loader_server.store import folder as folders
 from tests.support import data
+from tests.support.data import without_workers  # noqa: F401
 from tests.support.servers import call, run
 
 ROOT = Path(__file__).parents[2]

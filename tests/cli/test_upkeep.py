@@ -5,10 +5,10 @@ import os
 import shutil
 import signal
 import subprocess
-import tomllib
 from pathlib import Path
 
 from loader_client.protocol import paths
+from loader_client.protocol.messages import RELEASE
 from loader_server.kernels import cache_prefix
 from loader_server.service import registry
 from loader_server.store import folder as folders
@@ -18,8 +18,7 @@ from tests.support.servers import COMMAND, call, free_address, over_tcp, run, un
 
 
 def test_version_is_the_packages():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert run("--version").stdout == f"loader-server {project['version']}\n"
+    assert run("--version").stdout == f"loader-server {RELEASE}\n"
 
 
 def test_stop_ends_the_server_that_status_shows(serve, photos):
@@ -47,8 +46,8 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     notes = stores["annotated orphan"].folder / "notes.txt"
     notes.write_text("mine")
     unfinished = paths.cache_home() / "stores/unfinished"
-    folders.claim(unfinished)
-    stage = BuildStage(unfinished)
+    with folders.locked(unfinished):
+        stage = BuildStage(unfinished)
     stage.draft().write_bytes(b"half")
     stage.close()
     old, other_cpu = (paths.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))
