@@ -184,6 +184,10 @@ def _after(matrices: np.ndarray, upright: np.ndarray) -> np.ndarray:
     return np.stack(rows, axis=-1)
 
 
+def size_text(sizes: np.ndarray, sample: int) -> str:
+    return f"{sizes[0, sample]:.0f} x {sizes[1, sample]:.0f}"
+
+
 def generator(seeds: np.ndarray, sample: int) -> np.random.Generator:
     """Return a sample's generator, for a step that needs more numbers than can be drawn ahead."""
     return np.random.default_rng(seeds[:, sample].astype(np.uint64))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,6 @@ class PlannedBatch(NamedTuple):
     """
 
     inputs: Inputs
-    labels: Arrays
     texts: Texts
     views: list[View]
     arrangement: Arrangement
@@ -109,10 +108,6 @@ class Renderer:
         columns[BOX_MASKS] = self.store.masks(rows)
         return scene.take(columns[BOX_MASKS].astype(bool))
 
-    def _namer(self, rows: StoredRows) -> Callable[[int], str]:
-        store = self.store
-        return lambda sample: store.name_of(rows.indices[sample])
-
     def plan(
         self,
         seed: int,
@@ -121,8 +116,8 @@ class Renderer:
         indices: np.ndarray,
         partners: np.ndarray | None,
         is_trial: bool = False,
-    ) -> tuple[list[Planner], StoredRows, Arrays]:
-        """Return each view's plan, and the samples' rows and labels. A trial refuses nothing."""
+    ) -> tuple[list[Planner], StoredRows]:
+        """Return each view's plan, and the samples' rows. A trial refuses nothing."""
         rows, others = self.store.rows(indices), None
         for key in () if is_trial else self.blanks:
             if (is_blank := self.store.is_blank(rows, key)).any():
@@ -137,13 +132,13 @@ class Renderer:
             theirs = self.store.rows(partners.ravel())
             others = theirs.indices, _sizes(theirs), self._scene(theirs, not is_trial)
         labels = {name: rows.records["labels"][name].copy() for name in self._columns}
-        scene, name_of, plans = self._scene(rows, not is_trial), self._namer(rows), []
+        scene, store, plans = self._scene(rows, not is_trial), self.store, []
         for view, program in enumerate(self.programs):
             planner = Planner(
                 *(hashing.key(_AUGMENTATION, seed, epoch, view), positions, _sizes(rows), labels),
                 mixed_classes=program.mixed_classes,
                 final_channels=program.channels,
-                name_of=None if is_trial else name_of,
+                name_of=None if is_trial else lambda sample: store.name_of(indices[sample]),
                 mirror=self._mirror,
                 scene=scene,
                 partners=others,
@@ -156,7 +151,7 @@ class Renderer:
                 planner.resize(planner.everyone, sizes.clip(1), Sampling())
             follow_all(program.chain, planner, program.on_sources)
             plans.append(planner)
-        return plans, rows, labels
+        return plans, rows
 
     def slot_bytes(self) -> int:
         """Return room for nearly every batch, by planning the largest images and some others."""
@@ -187,14 +182,13 @@ class Renderer:
         return self.prepare_plans(*self.plan(seed, epoch, positions, indices, partners))
 
     def prepare_plans(
-        self, plans: list[Planner], rows: StoredRows, labels: Arrays, size: Size | None = None
+        self, plans: list[Planner], rows: StoredRows, size: Size | None = None
     ) -> PlannedBatch:
         """Go on from `plan`. With a `size` to arrange the batch for, its samples may differ."""
-        name_of, views = self._namer(rows), []
+        views = []
         for number, (program, plan) in enumerate(zip(self.programs, plans, strict=True), 1):
             read = functools.partial(self._read_partners, number)
-            view_size = size or one_size(plan, self.largest_scale, name_of)
-            views.append(View(program, plan, view_size, name_of, read))
+            views.append(View(program, plan, size or one_size(plan, self.largest_scale), read))
         inputs = self._inputs(rows, joint_windows(views))
         as_bytes = tuple(
             name
@@ -211,7 +205,7 @@ class Renderer:
         maskless = self.store.description.maskless if self.programs[0].mask_stride else ""
         arrangement.check_masks(arranged.arrays)
         inputs.notices += filter(None, [maskless, self._results.failure])
-        return PlannedBatch(inputs, labels, texts, views, arranged, {})
+        return PlannedBatch(inputs, texts, views, arranged, {})
 
     def _read_partners(self, buffers: int, indices: np.ndarray, windows: np.ndarray) -> Inputs:
         return self._inputs(self.store.rows(indices), windows, buffers)
@@ -245,11 +239,11 @@ class Renderer:
         self, batch: PlannedBatch, view: View, final: Arrays, work: Arrays, progress: np.ndarray
     ) -> ViewWriter:
         """Return a view's writer, which has written the labels."""
-        program = view.program
-        facts = view.size, program.band_terms, view.name_of, program.inputs, program.mask_stride
+        program, name_of = view.program, view.plan.name_of or str
+        facts = view.size, program.band_terms, name_of, program.inputs, program.mask_stride
         outputs = Outputs(final, work, batch.texts, *facts)
         job = ViewJob(self.spec, view, batch.inputs, outputs, progress, self._results)
-        return ViewWriter(job, self._labels, batch.labels)
+        return ViewWriter(job, self._labels)
 
 
 def _sizes(rows: StoredRows) -> np.ndarray:

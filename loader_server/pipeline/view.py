@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from loader_client.protocol import limits
-from loader_client.protocol.errors import LoaderError
 from loader_server.kernels import boxes, colour, frames, planes
 from loader_server.pipeline.arrangement import Room, Size
 from loader_server.pipeline.objects import PlacedObjects
 from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Inputs
-from loader_server.pipeline.planner import CanvasStep, Layers, Planner
+from loader_server.pipeline.planner import CanvasStep, Layers, Planner, size_text
 from loader_server.pipeline.program import Program
 
 # It gives the inputs of some samples, from their numbers in the store and their windows.
@@ -75,14 +74,12 @@ class View:
         needs_whole: Which samples have a change of `of_sources` that goes by all of their image.
     """
 
-    def __init__(
-        self, program: Program, plan: Planner, size: Size, name_of: Callable[[int], str], read: Read
-    ) -> None:
-        self.program, self.plan, self.size, self.name_of = program, plan, size, name_of
+    def __init__(self, program: Program, plan: Planner, size: Size, read: Read) -> None:
+        self.program, self.plan, self.size = program, plan, size
         self.passes, self.geometry = plan.passes(), plan.geometry()
         self.steps: list[CanvasStep | Pass] = []
         for number, drawing in enumerate(self.passes):
-            _check_numbers(drawing, name_of)
+            _check_numbers(plan, drawing)
             self.steps += [drawing, *plan.steps_after[number]]
         self.first = first = self.passes[0]
         self.steps, self.is_fixed = self.steps[1:], not plan.draws and plan.unpadded is None
@@ -120,35 +117,28 @@ def joint_windows(views: Sequence[View]) -> np.ndarray:
     return windows
 
 
-def _check_numbers(drawing: Pass, name_of: Callable[[int], str]) -> None:
+def _check_numbers(plan: Planner, drawing: Pass) -> None:
     """Refuse numbers that the kernels cannot turn into addresses. NaN fails these checks too."""
     largest = np.abs(drawing.stages()).max(axis=(1, 2)) + np.abs(drawing.matrices).max(axis=1)
-    if not (is_sane := largest < 1e12).all():
-        sample = name_of(int(is_sane.argmin()))
-        raise LoaderError(f"{sample}: the ops scale it beyond reason. Check its labels.")
-    if not (pixels := drawing.sizes[0] * drawing.sizes[1]).max() <= limits.IMAGE_PIXELS:
-        width, height = drawing.sizes[:, pixels.argmax()]
-        raise LoaderError(
-            f"{name_of(int(pixels.argmax()))}: the ops make it {width:.0f} x {height:.0f} on the "
-            "way, past the limit of 200 megapixels. Shrink it earlier."
-        )
+    plan.refuse(~(largest < 1e12), lambda _: "the ops scale it beyond reason. Check its labels.")
+    text = "the ops make it {} on the way, past the limit of 200 megapixels. Shrink it earlier."
+    fits = drawing.sizes[0] * drawing.sizes[1] <= limits.IMAGE_PIXELS
+    plan.refuse(~fits, lambda sample: text.format(size_text(drawing.sizes, sample)))
 
 
-def one_size(plan: Planner, scale: int, name_of: Callable[[int], str]) -> Size:
+def one_size(plan: Planner, scale: int) -> Size:
     """Return the size that all outputs share. The largest field is `scale` times as large."""
-    width, height = plan.sizes[:, 0].tolist()
-    if (differs := (plan.sizes[0] != width) | (plan.sizes[1] != height)).any():
-        other = int(differs.argmax())
-        raise LoaderError(
-            f"{name_of(other)}: the ops leave it at {plan.sizes[0, other]:.0f} x "
-            f"{plan.sizes[1, other]:.0f}, and {name_of(0)} at {width:.0f} x {height:.0f}. A batch "
-            "needs one size: end the geometry with CenterCrop, Resize((height, width)), "
-            "Letterbox or PadToBatch, or use batch_size=1."
-        )
-    if max(width, height) * scale > limits.OUTPUT_SIDE:
-        target = f" and its target at {scale} times that" if scale > 1 else ""
-        raise LoaderError(
-            f"{name_of(0)}: the ops leave it at {width:.0f} x {height:.0f}{target}, past the limit "
-            f"of {limits.OUTPUT_SIDE} pixels for an output side. Resize it."
-        )
-    return int(width), int(height)
+    sizes, name_of = plan.sizes, plan.name_of or str
+    plan.refuse(
+        (sizes != sizes[:, :1]).any(axis=0),
+        lambda sample: (
+            f"the ops leave it at {size_text(sizes, sample)}, and {name_of(0)} at "
+            f"{size_text(sizes, 0)}. A batch needs one size: end the geometry with CenterCrop, "
+            "Resize((height, width)), Letterbox or PadToBatch, or use batch_size=1."
+        ),
+    )
+    target = f" and its target at {scale} times that" if scale > 1 else ""
+    text = f"{target}, past the limit of {limits.OUTPUT_SIDE} pixels for an output side. Resize it."
+    is_large = sizes.max(axis=0) * scale > limits.OUTPUT_SIDE
+    plan.refuse(is_large, lambda sample: f"the ops leave it at {size_text(sizes, sample)}{text}")
+    return int(sizes[0, 0]), int(sizes[1, 0])

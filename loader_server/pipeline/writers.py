@@ -339,9 +339,7 @@ def _writer_of(job: ViewJob, field: Field) -> FieldWriter:
 class ViewWriter:
     """Writes all arrays of one view: its labels at once, then its pixels, and then the rest."""
 
-    def __init__(
-        self, job: ViewJob, fields: Sequence[tuple[Field, LabelKind]], columns: Arrays
-    ) -> None:
+    def __init__(self, job: ViewJob, label_fields: Sequence[tuple[Field, LabelKind]]) -> None:
         self._job, self._view, self._work = job, job.view, job.outputs.work
         self.writers = [_writer_of(job, x) for x in job.inputs.fields if x.name in self._work]
         self._pictures = [writer for writer in self.writers if writer.field.is_picture]
@@ -355,8 +353,8 @@ class ViewWriter:
             work[IMAGE_SIZE.name][:] = view.plan.unpadded[::-1].T
         if view.objects:
             view.objects.write(work, view.program.mask_stride)
-        for field, kind in fields:
-            kind.write(field, columns, geometry, work)
+        for field, kind in label_fields:
+            kind.write(field, view.plan.labels, geometry, work)
 
     def write_pixels(self, samples: range) -> None:
         for writer in self.writers:

@@ -10,7 +10,7 @@ from loader_server.pipeline import filters
 from loader_server.pipeline.fills import Fills
 from loader_server.pipeline.filters import Sampling
 from loader_server.pipeline.passes import Number, Numbers
-from loader_server.pipeline.planner import Planner, between, tried_rectangles
+from loader_server.pipeline.planner import Planner, between, size_text, tried_rectangles
 
 # InsightFace puts the eyes, the nose and the mouth's corners here, in a crop of 112 pixels.
 _ARCFACE = np.array(
@@ -111,8 +111,7 @@ def random_crop(op: ops.RandomCrop, plan: Planner, active: np.ndarray) -> None:
         active & (plan.sizes < size).any(axis=0),
         lambda sample: (
             f"RandomCrop of {op.size[1]} x {op.size[0]} is larger than the image, "
-            f"{plan.sizes[0, sample]:.0f} x {plan.sizes[1, sample]:.0f}. Pass pad_if_needed=True, "
-            "or resize first."
+            f"{size_text(plan.sizes, sample)}. Pass pad_if_needed=True, or resize first."
         ),
     )
     plan.crop(active, np.floor(plan.uniform(2) * (plan.sizes - size + 1)), size)
