@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import ANY_LENGTH, IMAGE, Field, Schema
 from loader_server.fields.classes import Classes
@@ -27,9 +25,8 @@ class Role(NamedTuple):
 
     def pixel_field(self, name: str, reading: str = "", scale: int = 1) -> Field:
         assert isinstance(self.kind, PixelKind)
-        shape = *self.kind.channels, ANY_LENGTH, ANY_LENGTH
-        field = Field(name, self.kind.name, self.kind.dtype, shape, scale, reading=reading)
-        return replace(field, drawn=self.drawn, is_target=self.is_target)
+        form = self.kind.name, self.kind.dtype, (*self.kind.channels, ANY_LENGTH, ANY_LENGTH), scale
+        return Field(name, *form, reading=reading, drawn=self.drawn, is_target=self.is_target)
 
 
 OBJECTS = Objects()

@@ -9,7 +9,7 @@ from loader_client.ops.converted import HandOver, PythonStep
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BANDS, BOXES, Field, Schema
 from loader_server import plugins
-from loader_server.fields.image import AS_RGB, UNBOUNDED
+from loader_server.fields.image import AS_RGB, NARROW, UNBOUNDED
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, kind_of, num_points
@@ -39,6 +39,10 @@ def check_pixels(op: ops.Op, field: Field, bands: int) -> None:
         raise LoaderError(
             f"{name} has {count} values, and {key} has {bands} bands. Give one, or one for each."
         )
+    is_wide = field.kind == BANDS and field.reading != NARROW
+    if is_wide and op._quirk == "unscaled" and not isinstance(op, ops.Normalize):
+        cure = "Wrap it as ops.Python(transform)."
+        raise LoaderError(f"{name} counts in the numbers of {key}, not in grey levels. {cure}")
     if field.kind != BANDS or not op._effect.stage & Stage.COLOUR or isinstance(op, _FOR_ANY):
         return
     if bands != 3:
