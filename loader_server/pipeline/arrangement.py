@@ -13,7 +13,6 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import ANY_COUNT, ANY_LENGTH, BANDS, BITS, IMAGE, TEXT, Field
 from loader_server.fields.image import bands_of
 from loader_server.fields.kind import Arrays
-from loader_server.fields.table import AFFINE, IMAGE_SIZE, kind_of
 from loader_server.kernels.records import SLACK
 from loader_server.pipeline.program import Program
 from loader_server.pipeline.spec import Spec
@@ -61,21 +60,13 @@ def shape_of(
 
 
 def arrange(
-    spec: Spec,
-    shared: frozenset[str],
-    programs: list[Program],
-    rooms: Sequence[Room],
-    count: int,
-    as_bytes: Sequence[str],
+    spec: Spec, programs: list[Program], rooms: Sequence[Room], count: int, as_bytes: Sequence[str]
 ) -> Arrangement:
-    """Lay the wanted arrays one after another, each on a cache line.
-
-    `shared` keys stand once for all views. Those of `as_bytes` travel as uint8.
-    """
+    """Lay out the wanted arrays, each on a cache line. Those of `as_bytes` travel as uint8."""
     arrays, end = [], 0
     for view, (program, room) in enumerate(zip(programs, rooms, strict=True)):
         for field in program.served:
-            is_shared = field.name in shared or not spec.has_views
+            is_shared = field.name in program.shared or not spec.has_views
             if field.kind != TEXT and spec.wants(field.name) and not (is_shared and view):
                 dtype = type_of(field, spec, program)
                 shape = count, *shape_of(field, spec, program, *room)
@@ -122,13 +113,6 @@ def narrowed(arranged: Arrangement, out: np.ndarray) -> Arrangement:
         moved.append(new)
         end = aligned(new.end)
     return Arrangement(moved, end, msgspec.msgpack.encode(moved))
-
-
-def shared_keys(fields: Sequence[Field], program: Program) -> frozenset[str]:
-    """Return the keys that no op moves."""
-    kinds = ((field, kind_of(field)) for field in fields)
-    moved = {key.name for field, kind in kinds if kind.is_moved for key in kind.outputs(field)}
-    return frozenset(program.written.names) - moved - {AFFINE.name, IMAGE_SIZE.name}
 
 
 def check_masks(arrays: Sequence[Array]) -> None:

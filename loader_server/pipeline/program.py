@@ -28,6 +28,7 @@ class Program:
     Attributes:
         written: The batch's keys as the kinds write them.
         served: The same after the ops have changed or added some.
+        shared: The keys that no op moves, which stand once for all views.
         on_floats: An op acts on the floats.
         pads_floats: `PadToBatch` follows `Normalize`, and so pads with zeros.
         level_terms: Three factors and three offsets that take grey levels to floats.
@@ -58,6 +59,8 @@ class Program:
         keys = [key for key in keys if self.mask_stride or key != MASKS]
         keys += [IMAGE_SIZE for op in chain if isinstance(op, ops.PadToBatch)]
         self.written = Schema([*keys, INDEX, AFFINE])
+        unmoved = (field.name for field in schema if not kind_of(field).is_moved)
+        self.shared = frozenset([*unmoved, INDEX.name])
         changed = [x for op in flat for x in changed_fields(op, self.written, self.mixed_classes)]
         self.served = Schema({field.name: field for field in (*self.written, *changed)}.values())
         self.fills, self.sampling = fills.of_chain(flat, schema), default_of(flat)

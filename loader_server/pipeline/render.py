@@ -1,8 +1,8 @@
 """The pure function at the server's heart: store, ops, seed, epoch and positions give a batch."""
 
-import functools
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -90,10 +90,8 @@ class Renderer:
         ]
         pixel_fields = [field for field, _ in having(read, PixelKind)]
         may_approximate = all(program.may_approximate for program in programs)
-        self._inputs = functools.partial(Inputs, reader, pixel_fields, may_approximate)
-        shared = arrangement.shared_keys(fields, programs[0])
-        arrange = functools.partial(arrangement.arrange, spec, shared, programs)
-        self._arrange = functools.lru_cache(1)(arrange)
+        self._inputs = partial(Inputs, reader, pixel_fields, may_approximate)
+        self._arrange = lru_cache(1)(partial(arrangement.arrange, spec, programs))
         self._results = ResultCache(spec.cache_bytes)
 
     def _scene(self, rows: StoredRows, with_masks: bool) -> Scene | None:
@@ -187,7 +185,7 @@ class Renderer:
         """Go on from `plan`. With a `size` to arrange the batch for, its samples may differ."""
         views = []
         for number, (program, plan) in enumerate(zip(self.programs, plans, strict=True), 1):
-            read = functools.partial(self._read_partners, number)
+            read = partial(self._read_partners, number)
             views.append(View(program, plan, size or one_size(plan, self.largest_scale), read))
         inputs = self._inputs(rows, joint_windows(views))
         as_bytes = tuple(

@@ -8,7 +8,7 @@ import numpy as np
 from loader_client import ops
 from loader_client.ops import converted
 from loader_client.ops.contract import Stage
-from loader_server.pipeline.operations import colour, custom, detection, geometry, patches, policies
+from loader_server.pipeline.operations import colour, custom, geometry, patches, policies
 from loader_server.pipeline.planner import Planner
 
 
@@ -56,13 +56,13 @@ OPERATIONS: dict[type[ops.Op], Callable[[Any, Planner, np.ndarray], None]] = {
     ops.CropToLandmarks: geometry.crop_to_subject,
     ops.CropToBox: geometry.crop_to_subject,
     ops.AlignToLandmarks: geometry.align_to_landmarks,
-    ops.Mosaic: detection.mosaic,
-    ops.RandomIoUCrop: detection.iou_crop,
-    ops.RandomZoomOut: detection.zoom_out,
-    ops.ScaleJitter: detection.scale_jitter,
-    ops.RandomShortestSize: detection.shortest_size,
-    ops.PadToBatch: detection.pad_to_batch,
-    ops.SanitizeBoundingBoxes: detection.sanitize,
+    ops.Mosaic: geometry.mosaic,
+    ops.RandomIoUCrop: geometry.iou_crop,
+    ops.RandomZoomOut: geometry.zoom_out,
+    ops.ScaleJitter: geometry.scale_jitter,
+    ops.RandomShortestSize: geometry.shortest_size,
+    ops.PadToBatch: geometry.pad_to_batch,
+    ops.SanitizeBoundingBoxes: geometry.sanitize,
     ops.RandAugment: policies.rand_augment,
     ops.TrivialAugmentWide: policies.trivial_augment,
     ops.AutoAugment: policies.auto_augment,

@@ -16,7 +16,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_MASKS, BOXES, IMAGE
 from loader_server import plugins
 from loader_server.fields.image import AS_RGB, MIXED
-from loader_server.pipeline.operations.detection import are_too_small
+from loader_server.pipeline.operations.geometry import are_too_small
 from loader_server.pipeline.steps import loading, pictures
 from loader_server.pipeline.steps.albumentations_call import AlbumentationsCall
 from loader_server.pipeline.steps.calls import Call, SampleCall

@@ -24,7 +24,7 @@ from loader_server.fields.image import WIDE
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS
-from loader_server.pipeline import arrangement, rules
+from loader_server.pipeline import rules
 from loader_server.pipeline.pixels import BlobReader
 from loader_server.pipeline.program import compile_views, level_terms_of
 from loader_server.pipeline.spec import Spec
@@ -90,7 +90,7 @@ class SteppedRenderer:
         fields = spec.taken(self._store.schema, description.blanks)
         self.blanks = [key for key in description.blanks if fields.get(key)]
         programs = compile_views(for_batch, fields, mirror, spec.dtype)
-        shared = arrangement.shared_keys(fields, programs[0])
+        shared = programs[0].shared
         self._endings = [
             Ending(program, spec.keeps_type and parts.ends_in_python, shared)
             for program, parts in zip(programs, self._parts, strict=True)
