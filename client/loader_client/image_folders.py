@@ -33,10 +33,6 @@ def is_dataset(source: object) -> bool:
     return is_indexed and not is_plain or "Dataset" in {k.__name__ for k in type(source).__mro__}
 
 
-def _loads_with_pillow(dataset: Any) -> bool:
-    return getattr(dataset.loader, "__module__", None) == _MODULE
-
-
 def _check(dataset: Any) -> None:
     kind, name = type(dataset), type(dataset).__name__
     if (_MODULE, "ImageFolder") not in {(base.__module__, base.__name__) for base in kind.__mro__}:
@@ -45,8 +41,7 @@ def _check(dataset: Any) -> None:
             f"source is a {name}, and we read the files only of an ImageFolder or a Hugging Face "
             f"Dataset. {advice}{_THROUGH_A_STORE}"
         )
-    is_decoder = getattr(dataset.loader, "__name__", None) in ("decode_image", "read_image")
-    if kind.__getitem__.__module__ != _MODULE or not (is_decoder or _loads_with_pillow(dataset)):
+    if {kind.__getitem__.__module__, getattr(dataset.loader, "__module__", None)} != {_MODULE}:
         raise LoaderError(
             f"This {name} has a __getitem__ or a loader of its own. {_THROUGH_A_STORE}"
         )
@@ -57,53 +52,26 @@ def _check(dataset: Any) -> None:
         )
 
 
-def _mode_of(path: str) -> str:
-    """Return Pillow's mode of a file, or "RGB" for a damaged one, which the build reports."""
+def _refuse_deep_grey(path: str) -> None:
+    """Refuse a file of which an `ImageFolder` gives other pixels than we do."""
+    if str(path).lower().endswith((".jpg", ".jpeg")):
+        return
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            # Pillow calls 16-bit colours RGB too, and only their raw mode tells.
-            is_deep = image.mode == "RGB" and any(";16B" in str(tile[3]) for tile in image.tile)
-            return "RGB;16" if is_deep else image.mode
-    except Exception:  # Pillow's readers raise errors of many types.
-        return "RGB"
-
-
-def _check_pixels(dataset: Any) -> None:
-    """Refuse the files of which its loader gives other pixels than we do."""
-    with_pillow = _loads_with_pillow(dataset)
-    for path, _ in dataset.samples:
-        if with_pillow and str(path).lower().endswith((".jpg", ".jpeg")):
-            continue
-        mode = _mode_of(path)
-        if with_pillow and mode.startswith(("I", "F")):
-            raise LoaderError(
-                f"{printable(path)} has more than 8 bits of grey, and an ImageFolder turns every "
-                "value above 255 white. To read the whole range, pass the folder's path as the "
-                "source. To keep the ImageFolder's pixels, give it to build_store without a "
-                "transform, and pass that store."
-            )
-        if not with_pillow and mode != "RGB":
-            raise LoaderError(
-                f"{printable(path)} has the mode {mode}, which {dataset.loader.__name__} keeps, "
-                "and our images are 8-bit RGB. To get those, leave out the ImageFolder's loader=, "
-                "and begin its transform with PILToTensor()."
-            )
-
-
-def transform_of(dataset: Any) -> Any:
-    """Return the dataset's transform. Under torchvision's decoders, that is given a tensor."""
-    if _loads_with_pillow(dataset):
-        return dataset.transform
-    from torchvision.transforms import PILToTensor
-
-    return [PILToTensor(), dataset.transform]
+            is_deep = image.mode.startswith(("I", "F"))
+    except Exception:  # Pillow raises errors of many types, and the build reports a damaged file.
+        return
+    if is_deep:
+        raise LoaderError(
+            f"{printable(path)} has more than 8 bits of grey, and an ImageFolder turns every "
+            "value above 255 white. To read the whole range, pass the folder's path as the "
+            "source. To keep the ImageFolder's pixels, give it to build_store without a "
+            "transform, and pass that store."
+        )
 
 
 def list_of(dataset: Any) -> Path:
-    """Return a list of the dataset's files, which is never rewritten, so its store stays fresh.
-
-    It is named after its content, and after the loader, for which the files were checked.
-    """
+    """Return a list of the dataset's files, named after its content, so its store stays fresh."""
     _check(dataset)
     content = "".join(
         json.dumps({"image": os.path.abspath(path), "label": int(label)}) + "\n"
@@ -113,7 +81,8 @@ def list_of(dataset: Any) -> Path:
     file = paths.cache_home() / "image-folders" / f"{digest[:16]}.jsonl"
     try:
         if not file.exists():
-            _check_pixels(dataset)
+            for path, _ in dataset.samples:
+                _refuse_deep_grey(path)
             paths.make_private(file.parent)
             with tempfile.NamedTemporaryFile(dir=file.parent) as draft:
                 draft.write(content)

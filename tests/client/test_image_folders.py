@@ -9,7 +9,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
-from loader_client import LoaderError, ZmqDataset
+from loader_client import DataLoader, LoaderError, ZmqDataset
 from loader_server import build_store
 from tests.support import data
 
@@ -50,18 +50,13 @@ def test_pillows_pixels(tmp_path, recwarn):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_decode_images_pixels(tmp_path):
-    save_turned(tmp_path / "set")
+def test_torchvisions_decoder_is_refused_with_advice_that_works(tmp_path):
+    data.save(tmp_path / "set/a/0.png", PIXELS)
     source = ImageFolder(tmp_path / "set", loader=decode_image)
-    assert_same(source, source)
-
-
-@pytest.mark.parametrize("pixels", [PIXELS[..., 0], PIXELS[..., [0, 1, 2, 0]], DEEP])
-def test_what_decode_image_does_not_make_rgb_is_refused(tmp_path, pixels):
-    (tmp_path / "set/a").mkdir(parents=True)
-    cv2.imwrite(str(tmp_path / "set/a/odd.png"), pixels)
-    with pytest.raises(LoaderError, match=r"odd\.png has the mode.*leave out.*loader="):
-        ZmqDataset(ImageFolder(tmp_path / "set", loader=decode_image))
+    with pytest.raises(LoaderError, match="loader of its own. Our DataLoader runs it"):
+        ZmqDataset(source)
+    ((image, _),) = DataLoader(source)
+    assert torch.equal(image[0], source[0][0])
 
 
 def test_deep_grey_is_refused_and_a_store_keeps_its_pixels(tmp_path):

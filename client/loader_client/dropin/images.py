@@ -101,6 +101,7 @@ class DeferredImage(Image.Image):
         return True
 
     def _draw(self) -> None:
+        """Give the image its pixels. It stays a stand-in, unless its file fails to decode."""
         if self._load() and self._mode == "RGB":
             self._im = self._drawn().im
         elif isinstance(self, DeferredImage):
@@ -118,6 +119,7 @@ class DeferredImage(Image.Image):
         return Image.frombytes("RGB", self._size, np.ascontiguousarray(self._levels()).data)
 
     def _realize(self) -> None:
+        """Become the real image, in place."""
         if isinstance(self, DeferredImage):
             if self._im is None:
                 self._draw()
@@ -257,7 +259,7 @@ class DeferredFile(DeferredImage):
         return super().load()
 
     def _realize(self) -> None:
-        """Take over the state of the real image. RgbPixels that were loaded remain ours."""
+        """Take over the state of the real image. Pixels that were loaded remain ours."""
         if not isinstance(self, DeferredFile):
             return
         if self._is_loaded and self._im is None:

@@ -30,6 +30,7 @@ class InterceptingFetcher:
     """
 
     _writer: SlotWriter | None = None
+    _had_images = True
 
     def __init__(self, ticket: Any, uses_blocks: bool, sends_levels: bool) -> None:
         self._ticket, self._uses_blocks, self._sends_levels = ticket, uses_blocks, sends_levels
@@ -74,11 +75,13 @@ class InterceptingFetcher:
 
     def _get(self, indices: Any, fetch: Fetch) -> object:
         fetcher = self._fetcher
-        if fetcher.auto_collation and not getattr(fetcher.dataset, "__getitems__", None):
+        is_counted = fetcher.auto_collation and (self._had_images or self._is_iterable)
+        if is_counted and not getattr(fetcher.dataset, "__getitems__", None):
             batch = fetcher.fetch(self._counting(indices, fetch))
-        else:  # The samples are read in one call, so each image is taken for one sample's.
+        else:  # Each image is taken for one sample's, which spares a set without any the counting.
             batch = fetcher.fetch(indices)
             fetch.plain = max((len(indices) if fetcher.auto_collation else 1) - fetch.images, 0)
+        self._had_images = fetch.images > 0
         return devices.narrowed(batch) if self._sends_levels and fetch.images else batch
 
     def fetch(self, indices: object) -> object:

@@ -31,6 +31,7 @@ class WarningCollate:
     """
 
     __slots__ = ("__weakref__", "_warned", "function")
+    function: Any
 
     def __init__(self, function: Any, warned: ctypes.c_bool | None = None) -> None:
         self.function = function.function if isinstance(function, WarningCollate) else function

@@ -17,10 +17,6 @@ _MOST_REMEMBERED = 16
 _PLAIN_TYPES = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format}
 
 
-class Unrecordable(Exception):
-    """An argument is neither a plain value nor one number for each channel."""
-
-
 def key_of(value: Any) -> Any:
     """Return a value that is equal only for arguments that have the same effect."""
     kind = type(value)
@@ -32,7 +28,7 @@ def key_of(value: Any) -> Any:
     is_small_tensor = kind is torch.Tensor and value.numel() <= 3 and not value.requires_grad
     if is_small_tensor or kind is np.ndarray and value.size <= 3:
         return kind, value.dtype, value.shape, key_of(value.tolist())
-    raise Unrecordable
+    raise TypeError("it is neither a plain value nor one number for each channel")
 
 
 class TableStep(NamedTuple):

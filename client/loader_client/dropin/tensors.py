@@ -88,7 +88,8 @@ class Picture:
 
     def _realize(self) -> None:
         for reference in self._aliases:
-            if isinstance(tensor := reference(), DeferredTensor):
+            tensor: Any = reference()
+            if hasattr(tensor, "_picture"):
                 torch._C._swap_tensor_impl(tensor, self.draw().detach())
                 del tensor._picture
                 set_class(tensor, tensor._real_class)
@@ -143,7 +144,7 @@ class DeferredTensor:
 
     def as_subclass(self, cls: Any) -> Any:
         cls = getattr(cls, "_real_class", cls)
-        image_class = getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+        image_class: Any = getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
         if (picture := picture_of(self)) and (cls is torch.Tensor or cls is image_class):
             return picture.stand_in(cls)
         self.make_real("as_subclass")
@@ -177,7 +178,7 @@ def record(tensor: Any, operation: Callable[[Any], object], *settings: object) -
     kind = tensor._real_class
     try:
         key = kind, torch.get_default_dtype(), settings[0], *map(tables.key_of, settings[1:])
-    except tables.Unrecordable:
+    except TypeError:
         return None
     following = []
     for table in picture.tables:

@@ -65,11 +65,12 @@ class UsersSampler:
         inner = getattr(source, "sampler", None) if is_batched else None
         leads = inner is None or hasattr(source, "set_epoch") or hasattr(source, "generator")
         self.leader: Any = source if leads else inner
+        kind: Any = type(self.leader)
         method = getattr(self.leader, "set_epoch", None)
         is_bound = getattr(method, "__self__", None) is self.leader
         if is_bound and not hasattr(method, "reports_to_loader"):
             with contextlib.suppress(TypeError, AttributeError):  # Its class may be written in C.
-                type(self.leader).set_epoch = _reporting(type(self.leader).set_epoch)
+                kind.set_epoch = _reporting(kind.set_epoch)
         _WATCHED.add(self)
         self.follow()
 
