@@ -51,7 +51,8 @@ class Fetch:
         # The hashes of the images that this batch has encoded. Such bytes are most likely an
         # augmentation, which is never seen again and would only crowd the cache.
         self.encoded: set[bytes] = set()
-        self.crop_shortcuts: dict[object, Any] = {}
+        # For each transform: the tensors that its shortcut draws into, or False if that is wrong.
+        self.shortcuts: dict[object, Any] = {}
         self.stand_ins: list[weakref.ref[Any]] = []
         self._sightings: list[Sighting] = []
 

@@ -31,13 +31,16 @@ _FOR_ANY_BATCH: Handlers = {
     ("torchvision.io.image", "decode_image"): readers.read,
     ("torchvision.io.image", "read_image"): readers.read,
 }
+_V1 = "torchvision.transforms.transforms"
 _FOR_IMAGES: Handlers = {
     ("torch.nn.parameter", "Parameter.__new__"): tensors.with_real_tensors,
     ("torch.utils.dlpack", "to_dlpack"): tensors.with_real_tensors,
     ("torchvision.transforms.functional", "to_tensor"): transforms.to_tensor,
     ("torchvision.transforms.functional", "pil_to_tensor"): transforms.to_tensor,
     ("torchvision.transforms.functional", "normalize"): transforms.pointwise,
-    ("torchvision.transforms.transforms", "RandomResizedCrop.forward"): transforms.resized_crop,
+    (_V1, "RandomResizedCrop.forward"): transforms.random_geometry,
+    (_V1, "RandomHorizontalFlip.forward"): transforms.random_geometry,
+    ("torchvision.transforms.v2._transform", "_RandomApplyTransform.forward"): transforms.forward,
     ("torchvision.transforms.v2._transform", "Transform.forward"): transforms.forward,
     ("torchvision.transforms.v2.functional._misc", "normalize_image"): transforms.pointwise,
     ("torchvision.transforms.v2.functional._misc", "to_dtype_image"): transforms.pointwise,

@@ -1,8 +1,8 @@
 """What runs in place of torchvision's conversions to tensors, its arithmetic and its slowest glue.
 
-`RandomResizedCrop`'s small tensors cost as much as drawing the image, so a shortcut draws the same
-numbers from torch's generator in fewer calls. In each batch, it is trusted only after it has given
-what the library's own code gives for the first image.
+The small tensors of `RandomResizedCrop` and `RandomHorizontalFlip` cost as much as drawing the
+image, so shortcuts draw the same numbers from torch's generator in fewer calls. In each batch, a
+shortcut is trusted only after it has changed one image as the library's own code does.
 """
 
 import functools
@@ -22,7 +22,7 @@ from loader_client.dropin.images import DeferredImage
 # The attributes that decide what each of v2's pointwise transforms does.
 _SETTINGS = {"Normalize": ("mean", "std", "inplace"), "ToDtype": ("dtype", "scale")}
 _CROP_TRIES = 10
-# The methods of `RandomResizedCrop` that the shortcut does not call.
+# The methods of a transform that its shortcut does not call.
 _SKIPPED = "get_params", "make_params", "_get_params", "transform", "_transform", "check_inputs"
 
 
@@ -73,8 +73,8 @@ def forward(fetch: Fetch, real: Callable[..., Any], transform: Any, *inputs: Any
         if names := _SETTINGS.get(kind.__name__):
             settings = [getattr(transform, name) for name in names]
             result = tensors.record(inputs[0], functools.partial(real, transform), kind, *settings)
-        elif kind.__name__ == "RandomResizedCrop":
-            result = resized_crop(fetch, real, transform, inputs[0])
+        elif kind.__name__ in _SHORTCUTS:
+            result = random_geometry(fetch, real, transform, inputs[0])
         elif kind.__name__ == "ToImage" and isinstance(inputs[0], DeferredImage):
             result = to_tensor(fetch, functools.partial(real, transform), inputs[0], key=kind)
     return real(transform, *inputs) if result is None else result
@@ -85,14 +85,18 @@ def _logarithms(ratio: tuple[float, ...], dtype: torch.dtype) -> list[float]:
     return torch.log(torch.tensor(ratio)).tolist()
 
 
-def _filter_of(transform: Any) -> str | None:
-    name = getattr(transform.interpolation, "_value_", transform.interpolation)
-    return name if name in ("bilinear", "bicubic", "lanczos") else None
+def _flip(transform: Any, image: Any, fraction: Any, whole: Any, generator: Any) -> Any:
+    if transform.p != 0.5:  # torch would round another probability before it compares.
+        return None
+    return image.transpose(0) if fraction.uniform_(generator=generator).item() < 0.5 else image
 
 
-def _shortcut(transform: Any, image: Any, fraction: Any, whole: Any, generator: Any = None) -> Any:
-    """Crop and resize a stand-in. The random numbers are drawn into two tensors of one value."""
-    (width, height), size, filter = image.size, transform.size[::-1], _filter_of(transform) or ""
+def _crop(transform: Any, image: Any, fraction: Any, whole: Any, generator: Any) -> Any:
+    (width, height), size = image.size, transform.size[::-1]
+    filter = getattr(transform.interpolation, "_value_", transform.interpolation)
+    is_plain = transform.antialias and len(size) == len(transform.scale) == 2
+    if not (is_plain and filter in ("bilinear", "bicubic", "lanczos")):
+        return None
     low, high = _logarithms(tuple(transform.ratio), fraction.dtype)
     for _ in range(_CROP_TRIES):
         area = width * height * fraction.uniform_(*transform.scale, generator=generator).item()
@@ -110,28 +114,33 @@ def _shortcut(transform: Any, image: Any, fraction: Any, whole: Any, generator: 
     return centre.resize(size, Image.Resampling[filter.upper()])
 
 
+# Each draws its numbers into two tensors of one value, or returns None if it does not apply.
+_SHORTCUTS: dict[str, Any] = {"RandomResizedCrop": _crop, "RandomHorizontalFlip": _flip}
+
+
 def _is_stock(transform: Any) -> bool:
-    """Return whether all that the shortcut would skip is torchvision's own code."""
+    """Return whether all that a shortcut would skip is torchvision's own code."""
     methods = filter(None, (getattr(transform, name, None) for name in _SKIPPED))
     modules = [getattr(method, "__globals__", {}).get("__name__", "") for method in methods]
-    is_plain = transform.antialias and len(transform.size) == len(transform.scale) == 2
-    return bool(is_plain) and all(name.startswith("torchvision.") for name in modules)
+    return all(name.startswith("torchvision.") for name in modules)
 
 
-def resized_crop(fetch: Fetch, real: Callable[..., Any], transform: Any, img: Any) -> Any:
-    """Run in place of `RandomResizedCrop.forward`, in v1 and v2."""
+def random_geometry(fetch: Fetch, real: Callable[..., Any], transform: Any, img: Any) -> Any:
+    """Run in place of the `forward` of a transform that has a shortcut, in v1 and v2."""
     # An image that has yet to load could raise, which it must not do before the numbers are drawn.
     is_pending = isinstance(img, DeferredImage) and img._is_loaded and img.pending()
-    is_ours = is_pending and type(transform).__module__.startswith("torchvision.")
-    numbers = fetch.crop_shortcuts.get(transform) if is_ours and _filter_of(transform) else ()
-    if numbers is not None:
-        return _shortcut(transform, img, *numbers) if numbers else real(transform, img)
+    kind = type(transform)
+    shortcut: Any = kind.__module__.startswith("torchvision.") and _SHORTCUTS.get(kind.__name__)
+    if not (is_pending and shortcut) or (numbers := fetch.shortcuts.get(transform)) is False:
+        return real(transform, img)
+    if numbers:
+        return shortcut(transform, img, *numbers, None) or real(transform, img)
     twin = torch.Generator().set_state(torch.get_rng_state())
-    theirs = real(transform, img)
-    numbers = new_tensor((1,), torch.get_default_dtype()), new_tensor((1,), torch.int64)
-    fetch.crop_shortcuts[transform] = ()
-    if isinstance(theirs, DeferredImage) and _is_stock(transform):
-        ours = getattr(_shortcut(transform, img, *numbers, twin), "_window", ())
-        if ours[1:] == theirs._window[1:] and torch.equal(twin.get_state(), torch.get_rng_state()):
-            fetch.crop_shortcuts[transform] = numbers
+    if (theirs := real(transform, img)) is not img:
+        numbers = new_tensor((1,), torch.get_default_dtype()), new_tensor((1,), torch.int64)
+        is_comparable = isinstance(theirs, DeferredImage) and _is_stock(transform)
+        ours = is_comparable and shortcut(transform, img, *numbers, twin)
+        is_same = isinstance(ours, DeferredImage) and ours._window[1:] == theirs._window[1:]
+        is_same = is_same and torch.equal(twin.get_state(), torch.get_rng_state())
+        fetch.shortcuts[transform] = numbers if is_same else False
     return theirs

@@ -1,4 +1,4 @@
-"""The shortcut through RandomResizedCrop gives the library's crops, or is not taken."""
+"""The shortcuts for the random crop and mirror give torchvision's results, or are not taken."""
 
 from unittest import mock
 
@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from loader_client import DataLoader
 from loader_client.dropin import transforms as crops
 from tests.support import image_files
-from tests.support.oracle import Mapped
+from tests.support.oracle import Mapped, check
 
 SIZES = [(64, 48), (200, 9), (7, 150), (1, 1), (33, 33)]
 SETTINGS = [{}, {"scale": (0.9, 1.0)}, {"scale": (2, 3)}, {"ratio": (0.2, 0.3)}, {"ratio": (1, 1)}]
@@ -44,9 +44,26 @@ def test_it_cuts_the_librarys_boxes_and_leaves_the_generator_as_that_does(paths,
     dataset = cropped(paths, library.RandomResizedCrop((31, 29), **settings))
     with mock.patch.object(crops, "_is_stock", return_value=False):
         expected = boxes_and_next_number(dataset)
-    with mock.patch.object(crops, "_shortcut", wraps=crops._shortcut) as shortcut:
+    with mock.patch.dict(crops._SHORTCUTS, RandomResizedCrop=(spy := mock.Mock(wraps=crops._crop))):
         assert boxes_and_next_number(dataset) == expected
-    assert shortcut.call_count == len(paths)
+    assert spy.call_count == len(paths)
+
+
+@pytest.mark.parametrize("library", [transforms, v2])
+@pytest.mark.parametrize("chance", [0.5, 0.3])
+def test_it_mirrors_the_images_that_the_library_mirrors(paths, library, chance):
+    dataset, spy = (
+        cropped(paths, library.RandomHorizontalFlip(chance)),
+        mock.Mock(wraps=crops._flip),
+    )
+    with mock.patch.dict(crops._SHORTCUTS, RandomHorizontalFlip=spy):
+        check(dataset, batch_size=50)
+    assert (spy.call_count > len(paths)) == (chance == 0.5)
+
+
+def test_a_replaced_mirror_is_followed_also_where_the_first_image_is_not_mirrored(paths):
+    with mock.patch.object(transforms.functional, "hflip", lambda image: image.transpose(1)):
+        check(cropped(paths, transforms.RandomHorizontalFlip()), batch_size=5)
 
 
 def test_a_replaced_get_params_is_called_for_every_image(paths):
