@@ -27,7 +27,8 @@ class EraseLevels:
             left, top, right, bottom = (self.boxes[sample] * outputs.inputs[name]).tolist()
             patch = canvases[name][top:bottom, left:right]
             if patch.itemsize == 1:
-                patch[..., :3] = np.rint(self.values * 255)
+                levels = np.rint(np.broadcast_to(self.values, 3) * 255)
+                patch.view(np.int32)[...] = int(levels @ (1, 1 << 8, 1 << 16))
             else:
                 patch[...] = self.values
 
