@@ -34,12 +34,14 @@ def add_points(samples: Samples, columns: Columns) -> None:
     A point whose cells are empty is not labelled. Half a point makes all of them a blank.
     """
     given, assumed, parts, names = columns.having("landmarks"), columns.assumed, [], list[str]()
-    first, others = given[0], list(given)
+    first, paired = given[0], set[Series]()
     for name, axes in coordinates.find_points(given):
         if len({axis.parsed[0].shape[1] for axis in axes}) > 1:
             raise unclear(axes, "hold the axes of points, but differ in length", "values", "skip")
         parts.append(numbers_of(samples, axes).reshape(len(samples), len(axes), -1).swapaxes(1, 2))
-        names, others = [*names, name], [column for column in others if column not in axes]
+        names.append(name)
+        paired.update(axes)
+    others = [column for column in given if column not in paired]
     if axes := [x for x in others if x.kind == "numbers" and {*x.words[-1:]} & {"x", "y", "z"}]:
         raise unclear(axes, "hold one axis, and points need an x and a y", "values", "skip")
     if others:
