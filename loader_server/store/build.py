@@ -79,14 +79,14 @@ class _ShardParts:
         others = [x for x in source.watch.versions().items() if x[0] not in listed.watched]
         self._joined = joined = _key_of(ascii(others if listed.joined else []))
         common = _key_of(self._column_map, plan.settings, plan.keeps_pixels, start.root, joined)
-        self.keys = [_key_of(common, shard) for shard in listed.each]
-        self.sizes = [shard.seen.size for shard in listed.each]
+        self.keys = [_key_of(common, shard) for shard in listed.members]
+        self.sizes = [shard.seen.size for shard in listed.members]
 
     def orders(self, numbers: Iterable[int]) -> Iterator[PartOrder]:
         start, plan, urls = self._start, self._plan, secrets.for_worker()
         reading = self._column_map, start.shards.joined, self._joined
         for number in numbers:
-            shard, key = start.shards.each[number], self.keys[number]
+            shard, key = start.shards.members[number], self.keys[number]
             known = start.fetched if shard is start.first else []
             source = ShardOrder(shard, *reading, start.folder_of(shard), known)
             yield PartOrder(key, number, shard.seen.size, plan, source=source, secrets=urls)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,7 @@ from loader_server.fields.table import EXTRA_ROLES, ROLES
 from loader_server.sources import notation
 from loader_server.sources.mapping import cells, classes, geometry, roles
 from loader_server.sources.mapping.column_map import FILE_ROLES, OPTIONAL_TEXT, ColumnMap
-from loader_server.sources.mapping.columns import (
-    Columns,
-    Series,
-    flags_for,
-    numbers_of,
-    unclear,
-)
+from loader_server.sources.mapping.columns import Columns, Series, flags_for, numbers_of, unclear
 from loader_server.sources.reading.rows import SECOND, Hint
 from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.spec import ColumnFlag, Reading
@@ -34,7 +28,8 @@ _MOST_TAG_FLAGS = 1 << 30
 # Only one of several joined lists may give each of these.
 _ONCE = (*roles.SINGLE_ROLES, "box", "landmarks")
 # These are the ways to write an image's name, from the most exact one.
-SPELLINGS = {"path": os.path.normpath, "stem": lambda path: stem_of(os.path.normpath(path))}
+SPELLINGS: dict[str, Callable[[str], str]] = {"path": os.path.normpath}
+SPELLINGS["stem"] = lambda path: stem_of(os.path.normpath(path))
 
 
 class Mapper:
@@ -319,10 +314,11 @@ def _aligned(column_map: ColumnMap, columns: Columns, starts_shard: bool) -> Col
                 raise unclear([column], "may hold several names in a cell", "label", "skip")
     skips = [x for x in found.flags.columns if x.role == "skip" and not x.name.isdigit()]
     late = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
-    # A rule had only the name of a blank column to go by, which is enough for plain text alone.
+    # A rule had only the name of a blank column to go by, which is enough for text or a point.
     for column in (x for x in found if x.use.kind == "blank" and x.use.origin == "rule"):
         is_text = column.use.role in (TEXT, OPTIONAL_TEXT) and column.kind in ("text", "path")
-        late += [] if is_text and not roles.holds_splits(column) else [column]
+        if column.use.role != "landmarks" and (not is_text or roles.holds_splits(column)):
+            late.append(column)
     if late := [column for column in late if not column.is_empty]:
         # Several new columns of numbers may be coordinates, which must not become values.
         fix = {"text": TEXT, "number": "skip" if late[1:] else "values"}.get(late[0].kind, "skip")

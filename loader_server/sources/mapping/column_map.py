@@ -86,7 +86,7 @@ class ColumnMap(msgspec.Struct):
 
     Attributes:
         lists: The roles of the first list's columns, and then those of each joined one's.
-        joins: For each joined list, the first list's key column, its own, and their spelling.
+        joins: For each joined list, the key column of the first list and of it, and a spelling.
         units: As in `Samples`.
         schema: The fields. It is empty only while the first rows are being mapped.
     """

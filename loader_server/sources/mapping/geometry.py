@@ -249,11 +249,11 @@ def add_listed_objects(samples: Samples, columns: Columns, column_map: ColumnMap
     corners = _corners(given, [boxes], _spelled_form(boxes), columns.assumed)
     known = next((field.shape[1] for field in column_map.schema if field.name == BOXES), 0)
     points = np.full((len(corners), known, 2), np.nan)
-    sizes, numbers, _ = items[BOX_LANDMARKS].items() if BOX_LANDMARKS in items else (0, [], None)
-    if len(numbers):
+    if BOX_LANDMARKS in items and len((listed := items[BOX_LANDMARKS].items())[1]):
         # An object with fewer points than the others has the rest missing.
-        padded = np.full((len(corners), np.max(sizes)), np.nan)
-        padded[np.arange(padded.shape[1]) < np.c_[sizes]] = numbers
+        sizes, numbers, _ = listed
+        padded = np.full((len(corners), sizes.max()), np.nan)
+        padded[np.arange(padded.shape[1]) < sizes[:, None]] = numbers
         points = _visible(_as_points([items[BOX_LANDMARKS]], padded, slice(None), columns.assumed))
         low, high = np.fmin.reduce(points[lengths == 0], 1), np.fmax.reduce(points[lengths == 0], 1)
         # An object without a box gets the one around its points. A pixel reaches past its point.
@@ -265,9 +265,8 @@ def add_listed_objects(samples: Samples, columns: Columns, column_map: ColumnMap
         files, lines = _reader_part(boxes, "file"), _reader_part(boxes, "line")
     objects = Samples(files, lines, samples.names.repeat(counts))
     objects.columns = {"owner": np.arange(len(counts)).repeat(counts), "box": corners}
-    objects.columns["points"] = points
-    if BOX_CROWD in items:
-        objects.columns["crowd"] = items[BOX_CROWD].parsed[0][:, 0] > 0
+    crowds = items[BOX_CROWD].parsed[0][:, 0] if BOX_CROWD in items else np.zeros(len(corners))
+    objects.columns |= {"points": points, "crowd": crowds > 0}
     if columns.having(BOX_MASKS):
         objects.columns["mask"] = _reader_part(boxes, "mask")
     _add_objects(samples, objects, items.get(BOX_LABELS), is_blank, column_map)
@@ -314,11 +313,11 @@ def _add_objects(
 ) -> None:
     """Give the samples their boxes. A bad box or mask is dropped and counted.
 
-    `objects` has a row for each box, with the columns `owner`, `box` and `points`, which are NaN
-    where they are missing. It may have `crowd` and `mask`. A sample that `is_blank` gets no boxes.
+    `objects` has a row for each box, with the columns `owner`, `box`, `crowd`, `points` and
+    perhaps `mask`. A missing point is NaN. A sample that `is_blank` gets no boxes.
     """
     owners, corners, points = (objects.columns[key] for key in ("owner", "box", "points"))
-    cure, records = "Correct it, or remove it.", np.zeros(len(owners), record_type(points.shape[1]))
+    cure, numbers = "Correct it, or remove it.", np.zeros(len(owners), np.int64)
     for is_bad, cause, what in (
         (~(abs(corners) < 1e30).all(axis=1), "box not finite", "lacks four finite numbers"),
         ((corners[:, 2:] < corners[:, :2]).any(axis=1), "inverted box", "ends before it starts"),
@@ -328,9 +327,9 @@ def _add_objects(
             shown = ", ".join(f"{number:g}" for number in corners[box])
             objects.skip_row(box, cause, f"a box {what} ({shown}). {cure}")
     if labels:
-        numbers, samples.item_names[BOXES], unknown = classes.numbered(labels, by.box_numbering)
+        found, samples.item_names[BOXES], unknown = classes.numbered(labels, by.box_numbering)
         if labels.distinct:
-            records["label"] = numbers
+            numbers = found
             objects.skip(numbers < 0, "unknown class", f"a box has a class below 0. {cure}")
             for box, why in unknown.items():
                 objects.skip_row(box, "unknown class", f"a box has {why} {cure}")
@@ -338,8 +337,8 @@ def _add_objects(
     kept = kept[owners[kept].argsort(kind="stable")]
     objects.faults = {box: x for box, x in objects.faults.items() if not is_blank[owners[box]]}
     samples.dropped += objects.skipped()
-    records["crowd"] = objects.columns.get("crowd", False)
-    records = records[kept]
+    records = np.zeros(len(kept), record_type(points.shape[1]))
+    records["label"], records["crowd"] = numbers[kept], objects.columns["crowd"][kept]
     records["box"], records["labelled"] = corners[kept], (abs(points[kept]) < 1e30).all(axis=2)
     records["points"] = np.where(records["labelled"][..., None], points[kept], 0)
     masks, polygon_points = objects.columns.get("mask"), np.zeros(len(samples), np.int64)
@@ -353,14 +352,14 @@ def _add_objects(
                 samples.dropped.append(objects.problem(box, fault))
     counts = np.bincount(owners[kept], minlength=len(samples))
     as_boxes = f"Simplify them, or pass --column {OBJECTS}.mask=skip to read only the boxes"
-    for found, what, limit, advice in (
+    for totals, what, limit, advice in (
         (counts, "boxes", limits.BOXES, "Cut it into tiles, or remove some"),
         (polygon_points, "polygon points", limits.POLYGON_POINTS, as_boxes),
     ):
-        if found.max() > limit:
+        if totals.max() > limit:
             raise LoaderError(
-                f"{samples.where(int(found.argmax()))} has {found.max():,} {what}, past the limit "
-                f"of {limit:,} an image. {advice}."
+                f"{samples.where(int(totals.argmax()))} has {totals.max():,} {what}, past the "
+                f"limit of {limit:,} an image. {advice}."
             )
     samples.boxes = BoxList(records, counts, is_blank, masks)
 

@@ -104,7 +104,8 @@ class ObjectColumn:
     def __init__(self) -> None:
         self._labels: dict[str | None, int] = {}
         self._files: dict[str, int] = {}
-        self._wholes, self._corners, self._points = map(array.array, "qdd")
+        self._wholes = array.array("q")
+        self._corners, self._points = array.array("d"), array.array("d")
         self._masks: list[bytes | None] = []
 
     def add(

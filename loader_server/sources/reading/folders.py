@@ -295,7 +295,7 @@ def _places_of(folders: Collection[str], is_asked: bool) -> dict[str, tuple[int 
     is_clear = len(splits) == len(groups) and len(set(map(_sort_of, groups))) == 1
     if None in splits or not (is_asked or is_clear):
         return {}
-    places = {}
+    places: dict[str, tuple[int | None, str]] = {}
     for name, group in groups.items():
         start = _common_start(group, f"{top}{name}/")
         places |= {x: (folder_split(name), _top_of(x.removeprefix(start))) for x in group}

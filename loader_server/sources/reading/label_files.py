@@ -173,9 +173,9 @@ def read_voc(request: Request) -> Rows | None:
     if "split" not in rows.hints and any(found):
         splits_in = functools.cache(functools.partial(_splits_in, request))
         # An image without a label file, as of a test split, goes by the lists of the others.
-        usual, stems = next(filter(None, found)), map(stem_of, map(os.path.basename, images))
+        usual, names = next(filter(None, found)), map(stem_of, map(os.path.basename, images))
         sets = (splits_in(os.path.dirname(label or usual)) for label in found)
-        rows.add_splits(list(map(dict.get, sets, stems)))
+        rows.add_splits(list(map(dict.get, sets, names)))
     return _add_voc(request, rows, images, found)
 
 

@@ -154,6 +154,7 @@ def _images_at(request: Request, base: str, place: str) -> list[str]:
 
 
 def _read_set(request: Request, rows: Rows, images: list[str]) -> Rows:
+    """Add the objects of a whole set, in which a label file without an image is a problem."""
     finder = LabelFinder(request, ".txt", LABEL_FOLDERS)
     strays = (file for file in finder.strays(images) if is_label_file(request, file, True))
     rows.problems = list(map(label_files.missing_image, strays))
@@ -194,7 +195,9 @@ def are_labels(request: Request, labels: Iterable[tuple[str, bool]]) -> bool:
             verdicts.append(verdict)
         if len(verdicts) == 5:
             break
-    return any(verdicts) or not verdicts if has_folder else 2 * sum(verdicts) >= len(verdicts) > 0
+    if has_folder:
+        return any(verdicts) or not verdicts
+    return 2 * sum(verdicts) >= len(verdicts) > 0
 
 
 def _add_objects(request: Request, rows: Rows, images: Sequence[str], finder: LabelFinder) -> Rows:
@@ -327,9 +330,10 @@ def _pose_of(request: Request, rows: list[_LabelRow], settings: DataYaml) -> tup
 def _box_form_of(rows: list[_LabelRow]) -> str:
     """Return YOLO's own form of boxes, or refuse them if they fit another much better."""
     numbers = np.reshape([row.numbers for row in rows if len(row.numbers) == 4], (-1, 4))
-    if not abs(numbers).max(initial=0) <= LARGEST_FRACTION:
-        is_doubtful = (numbers[:, :2] < numbers[:, 2:]).all()
-    elif is_doubtful := len(numbers) > 1:
+    are_fractions = abs(numbers).max(initial=0) <= LARGEST_FRACTION
+    # Pixels are doubtful if all could be corners, and fractions if many would leave their image.
+    is_doubtful = not are_fractions and (numbers[:, :2] < numbers[:, 2:]).all()
+    if are_fractions and len(numbers) > 1:
         corners = (np.array(annotated.corners_of(list(numbers.T), form)) for form in _BOX_FORMS)
         shares = [((abs(x - 0.5) < 0.52).all(0) & (x[:2] < x[2:]).all(0)).mean() for x in corners]
         is_doubtful = shares[0] < 0.75 and max(shares) == 1

@@ -51,13 +51,13 @@ class Shards:
     """
 
     format: str
-    each: list[SourceShard]
+    members: list[SourceShard]
     watched: dict[bytes, int]
     joined: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
-        return sum(shard.seen.size for shard in self.each)
+        return sum(shard.seen.size for shard in self.members)
 
 
 def version_of(reference: bytes) -> int:

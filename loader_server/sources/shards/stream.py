@@ -73,20 +73,19 @@ def first_rows(shards: Shards, root: str | None, watch: Watch) -> tuple[Rows, St
     They are the first of the train split, as test shards often have no labels.
     """
     watch.stamps |= {os.fsdecode(word): version for word, version in shards.watched.items()}
-    first = next((shard for shard in shards.each if shard.split == 0), shards.each[0])
+    first = next((shard for shard in shards.members if shard.split == 0), shards.members[0])
     with Blocks(first.path, first.seen) as blocks:
         blocks.fetched = fetched = list[Block]()
-        with contextlib.closing(batches(shards.format, blocks, _FIRST_BYTES)) as found:
-            rows, share = next(found, (None, 0.0))
+        rows, share = next(batches(shards.format, blocks, _FIRST_BYTES), (None, 0.0))
     if rows is None:
         raise LoaderError(f"{printable(first.path)} holds no samples. Leave it out.")
     start = Start(shards, first, root, share * first.seen.size, fetched)
-    named = {shard.path: shard.split for shard in shards.each if shard.split is not None}
+    named = {shard.path: shard.split for shard in shards.members if shard.split is not None}
     if shards.format == "webdataset" or columns_of(rows).free("file"):
         rows.named_splits = named
         return rows, start
     parts = []
-    for shard in shards.each:
+    for shard in shards.members:
         with Blocks(shard.path, shard.seen, fetched if shard is first else ()) as blocks:
             parts += [rows for rows, _ in batches(shards.format, blocks, _LATER_BYTES)]
     rows = concatenate(parts)

@@ -19,7 +19,7 @@ from tests.support.sources import spec_of
 
 def batches(source, most_bytes=1 << 20):
     shards = locate.find(spec_of(source))
-    for shard in shards.each:
+    for shard in shards.members:
         with objects.Blocks(shard.path, shard.seen) as blocks:
             yield from stream.batches(shards.format, blocks, most_bytes)
 

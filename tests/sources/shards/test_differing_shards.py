@@ -76,6 +76,12 @@ def test_late_labels_are_refused_until_their_shard_comes_first(tmp_path, kind, e
     assert sample_at(0, late, "--list", early) == wanted
 
 
+def test_a_point_that_the_first_samples_never_label_is_read(tmp_path):
+    for number, chin in enumerate([None, 7.0]):
+        write(tmp_path / f"{number}.tar", [LABELS["point"][0] | {"chin_x": chin, "chin_y": chin}])
+    assert sample_at(1, tmp_path) == sample_at(0, tmp_path / "1.tar")
+
+
 @pytest.mark.parametrize("kind", ["class", "number", "new number"])
 def test_plain_late_labels_are_read_with_the_advised_flags(tmp_path, kind):
     write(tmp_path / "0.tar", [LABELS[kind][1]] * 2)
