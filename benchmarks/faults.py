@@ -41,7 +41,7 @@ from loader_client.protocol.messages import Open
 from loader_client.protocol.notices import Notices
 from loader_client.transport.connection import Connection
 from loader_client.transport.servers import Servers
-from loader_client.transport.window import Fetcher
+from loader_client.transport.connection import Fetcher
 request = Open(ops=[{"op": "Resize", "size": [64, 64]}], batch_size=8, dtype="float32",
                channels_last=False, shared=True)
 connection = Connection(Servers(sys.argv[1:], 60), request, Notices())

@@ -1,42 +1,46 @@
-"""What a dataset runs when its source is a path: find or start the server for it.
+"""What a dataset runs to find or start the server of a path, or to follow Ray's replicas.
 
-It builds the store if that is missing or stale, so a build ends with the client that wanted it.
+As a process of its own, it ends a build when its client goes, and keeps the trainer out of Ray. It
+reads one line of JSON, and prints lines of JSON. The request may hold a URL's secrets, so it comes
+on standard input, which no other user sees.
 """
 
 import dataclasses
+import gc
 import os
 import select
 import signal
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.urls import DATASET, scheme_of
-from loader_server import plugins
-from loader_server.cli import flags, helper
+from loader_server import plain_json, plugins
+from loader_server.cli import flags
 from loader_server.cli.build import store_of
-from loader_server.messages import say
 from loader_server.service import logs, registry
-from loader_server.service.launch import RUNS_ALREADY, Launch
-from loader_server.service.options import ServeOptions
+from loader_server.service.options import RUNS_ALREADY, Launch, ServeOptions
 from loader_server.sources.shards import locate
 from loader_server.storage import remote, secrets
 from loader_server.store import folder as folders
 from loader_server.store import publishing
 
 _STARTS = 5
-_EXPLAIN_SECONDS = 6.0
+_HEARTBEAT_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
 class _AttachRequest:
-    """Either the dataset's path and `server_args`, or the `restart` that it was given earlier."""
+    """A path with its `server_args`, the `restart` that came in an answer, or "ray:NAME"."""
 
     path: str = ""
     flags: tuple[str, ...] = ()
     asked_at: float | None = None
     restart: Launch | None = None
+    ray: str = ""
 
 
 def _is_store(path: str) -> bool:
@@ -105,8 +109,6 @@ def _start(launch: Launch) -> dict[str, object]:
                 return found
             process = launch.start(log := logs.Log(file))
             assert process.stdout is not None
-            if not select.select([process.stdout], [], [], _EXPLAIN_SECONDS)[0]:
-                say("Still starting loader-server.")
             if process.stdout.readline().startswith(b"ready "):
                 return found
             if (status := process.wait()) not in (-signal.SIGKILL, RUNS_ALREADY):
@@ -117,16 +119,59 @@ def _start(launch: Launch) -> dict[str, object]:
     )
 
 
-def _attach(request: _AttachRequest, tell: helper.Tell) -> None:
-    if request.restart is not None:
-        return tell(_start(request.restart))
+def _answers(request: _AttachRequest) -> Iterator[dict[str, object]]:
+    if request.ray:
+        from loader_server.service import replica
+
+        yield from ({"addresses": addresses} for addresses in replica.follow(request.ray))
+    elif request.restart:
+        yield _start(request.restart)
+    else:
+        try:
+            yield _find(request)
+        except LoaderError as error:
+            # The server's errors are written for its command line, and most advise a flag.
+            advice = 'Flags go in ZmqDataset\'s server_args=["--flag", "value"].'
+            raise LoaderError(f"{error}\n{advice}") from None
+
+
+def _main() -> None:
+    """Answer the request, give signs of life, and end at once if the client has gone."""
+    gc.freeze()
+    gc.enable()
+    if not (request := sys.stdin.readline()).endswith("\n"):
+        os._exit(0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    out, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
+    os.dup2(2, 1)
+
+    def tell(line: object) -> None:
+        with lock:
+            try:
+                print(plain_json.dumps(line), file=out, flush=True)
+            except BrokenPipeError:
+                os._exit(0)
+
+    def watch() -> None:
+        while not select.select([0], [], [], _HEARTBEAT_SECONDS)[0]:
+            # A client that pauses reads nothing, and must not block us.
+            if select.select([], [out], [], 0)[1]:
+                tell({})
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
     try:
-        tell(_find(request))
-    except LoaderError as error:
-        # The server's errors are written for its command line, and most advise a flag.
-        advice = 'Flags go in ZmqDataset\'s server_args=["--flag", "value"].'
-        raise LoaderError(f"{error}\n{advice}") from None
+        for answer in _answers(plain_json.loads(request, _AttachRequest)):
+            tell(answer)
+    except Exception as error:
+        if known := shortages.behind(error) or isinstance(error, LoaderError) and error:
+            tell({"error": str(known)})
+        elif isinstance(error, OSError):
+            tell({"error": f"loader-server failed: {printable(error)}"})
+        else:
+            raise
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    helper.run(_AttachRequest, _attach)
+    _main()

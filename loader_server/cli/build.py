@@ -7,7 +7,6 @@ from pathlib import Path
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.urls import scheme_of
-from loader_server.cli import main
 from loader_server.messages import say
 from loader_server.service.options import DataOptions
 from loader_server.store import folder as folders
@@ -28,9 +27,9 @@ def store_of(
     folder = Path(data.store) if data.store and not url else None
     builder = None
     if on_ray:
-        from loader_server.service import ray_parts
+        from loader_server.service import cluster
 
-        builder = ray_parts.build_on_ray
+        builder = cluster.build_on_ray
     with contextlib.ExitStack() as on_failure:
         if data.source:
             if url:
@@ -56,7 +55,6 @@ def run(flags: Namespace) -> None:
             from loader_server.service import cluster
 
             stack.enter_context(cluster.joined(flags.ray))
-            main.raise_on_signals()  # Ray has set its own.
         store = stack.enter_context(store_of(flags.data, on_ray=bool(flags.ray)))
         if (store.folder / versions.MANIFEST).stat().st_mtime < began:
             say(f"{printable(store.folder)} is up to date: {len(store)} samples.")

@@ -1,11 +1,14 @@
 """`loader-server check`: say how a list is read and what is wrong with it, or verify a store."""
 
 import dataclasses
+import itertools
 import json
+import shlex
 import tempfile
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +16,43 @@ import numpy as np
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import ANY_LENGTH, SPLITS, TEXT, Field, Schema, class_name
+from loader_client.protocol.fields import (
+    ANY_LENGTH,
+    BOX_LABELS,
+    BOXES,
+    SPLITS,
+    TEXT,
+    Field,
+    Schema,
+    class_name,
+)
 from loader_server.cli.build import store_of
-from loader_server.cli.explanation import Explanation, explain
 from loader_server.fields.classes import BLANK_CLASS, Classes
 from loader_server.fields.kind import LabelKind, PixelKind
+from loader_server.fields.mask import Mask
+from loader_server.fields.mirror import SCHEMES
 from loader_server.fields.objects import BoxList
 from loader_server.fields.table import OBJECTS, having, kind_of, num_points, second_files
 from loader_server.messages import megabytes
 from loader_server.problems import lost_with
 from loader_server.service.options import DataOptions
 from loader_server.sources import opening
-from loader_server.sources.spec import ListSpec
-from loader_server.storage import snapshot
+from loader_server.sources.mapping.column_map import CLASS_NAME, ColumnMap
+from loader_server.sources.notation import are_numbers
+from loader_server.sources.opening import Source
+from loader_server.sources.reading.table import FORMATS
+from loader_server.sources.samples import Samples
+from loader_server.sources.spec import COLUMN_ROLES, ColumnFlag, ListSpec, assume_flag, column_flags
+from loader_server.storage import secrets, snapshot
 from loader_server.storage.watch import Watch
 from loader_server.store import ensure, frames, progress
 from loader_server.store.build import Build, MostlyBad, build
+from loader_server.store.manifest import Description
 from loader_server.store.pool import local_builder
 from loader_server.store.reader import Store
 
 _SHOWN_NAMES = 12
+_SHOWN_IN_A_RUN = 4
 
 
 @dataclasses.dataclass
@@ -41,7 +61,7 @@ class _Findings:
 
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     rows: list[tuple[str, object]] = dataclasses.field(default_factory=list)
-    explanation: Explanation | None = None
+    explanation: "Explanation | None" = None
     has_blanks: bool = False
 
 
@@ -254,3 +274,108 @@ def _listed(values: Mapping[str, object]) -> str:
 def _some(names: list[str]) -> str:
     shown = ", ".join(printable(name, 40) for name in names[:_SHOWN_NAMES])
     return f"{len(names)}: {shown}{', ...' if names[_SHOWN_NAMES:] else ''}" if names else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class _ColumnReason:
+    """Why a column has its role, as `--column` spells that. `number` counts from 1."""
+
+    file: str
+    number: int
+    name: str
+    role: str
+    why: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """How a list was read. With `flags` added to the command, it is always read so."""
+
+    columns: list[_ColumnReason]
+    first_sample: dict[str, object]
+    flags: list[str]
+
+    def rows(self, is_usable: bool) -> Iterator[tuple[str, str]]:
+        has_several = len({reason.file for reason in self.columns}) > 1
+        runs = itertools.groupby(self.columns, attrgetter("file", "role", "why"))
+        for (file, role, why), run in runs:
+            names = [f"{reason.number} {printable(reason.name, 40)}".strip() for reason in run]
+            place = f" of {printable(file)}" if has_several else ""
+            for name in names if len(names) <= _SHOWN_IN_A_RUN else [f"{names[0]} to {names[-1]}"]:
+                yield "Column", f"{name}{place}: {role}, as {printable(why)}"
+        for key, value in self.first_sample.items():
+            shown = json.dumps(value, ensure_ascii=False)
+            yield "First sample", f"{printable(key, 60)} = {printable(shown, 100)}"
+        if is_usable:
+            yield "To keep it", printable(shlex.join(self.flags), 1 << 20)
+
+
+def explain(source: Source, usable: Samples, built: Description | None = None) -> Explanation:
+    """Explain a source by the first sample of `usable`. `built` adds what only the images tell."""
+    column_map = source.column_map
+    reasons = [
+        _ColumnReason(
+            file, use.number, "" if use.name.isdigit() else use.name, use.flag_role, use.why
+        )
+        for file, uses in zip(source.lists, column_map.lists, strict=True)
+        for use in uses
+        if use.origin != "format" or use.alias or use.name.isdigit()
+    ]
+    flags = list(_reading_flags(column_map))
+    flags += ["--per-image"] if column_map.flags.per_image else []
+    flags += itertools.starmap(assume_flag, column_map.flags.assumed.items())
+    if built:
+        files = second_files(built.schema, built.roles)
+        seconds = list(having(files, PixelKind))
+        # Among several second files the columns tell the kinds, and only a mask has a choice.
+        # The flag would speak for extra masks too, which may be read in another way.
+        chosen = [pair for pair in seconds if len(seconds) == 1 or isinstance(pair[1], Mask)]
+        if len(Schema(built.schema).of_kind(Mask.name)) <= len(files.of_kind(Mask.name)):
+            flags += [f"--mask-values {kind.mask_value(field)}" for field, kind in chosen]
+        if built.mirror.scheme in SCHEMES:
+            flags.append(f"--landmark-scheme {built.mirror.scheme}")
+    return Explanation(reasons, _first_sample(usable), shlex.split(" ".join(flags)))
+
+
+def _reading_flags(column_map: ColumnMap) -> Iterator[str]:
+    """Yield the flags for the format, and for the roles that a rule or a flag has given."""
+    first, *joined = column_map.lists
+    is_by_number = are_numbers([use.name for use in first]) and column_map.format == "csv"
+    if column_map.format in FORMATS and not is_by_number:
+        yield f"--format {column_map.format}"
+    uses = [use for columns in column_map.lists for use in columns if use.origin != "format"]
+    # A flag speaks to all lists, and a number means another column in each.
+    if joined or not is_by_number:
+        uses = [x for x in uses if not x.name.isdigit() or not joined and x.origin == "flag"]
+    for role in COLUMN_ROLES:
+        kept = [use for use in uses if use.role in (role, CLASS_NAME if role == "label" else role)]
+        kept = [x for x in kept if all(y.role == x.role for y in uses if y.name == x.name)]
+        if joined:
+            yield from dict.fromkeys(str(ColumnFlag(use.name, role)) for use in kept)
+        elif kept:
+            yield column_flags([(use.number, use.name) for use in kept], role)
+
+
+def _first_sample(samples: Samples) -> dict[str, object]:
+    if not len(samples):
+        return {}
+    sample: dict[str, object] = {key: secrets.name_of(x[0]) for key, x in samples.paths.items()}
+    for key, column in samples.columns.items():
+        first = np.asarray(column[0])
+        if first.dtype.kind == "f":
+            # The shortest digits that give this float32. JSON has no NaN.
+            first = np.where(np.isnan(first), np.array(None), first.astype(str).astype(float))
+        is_blank = first.dtype == np.int64 and np.all(first == BLANK_CLASS)
+        sample[key] = None if is_blank else first.tolist()
+        if key == "label" and 0 <= first < len(names := samples.item_names.get(key, ())):
+            sample["label's name"] = names[int(first)]
+    sample |= {key: x[0] and secrets.text_of(x[0]) for key, x in samples.texts.items()}
+    if samples.boxes is not None:
+        boxes = samples.boxes.records[: samples.boxes.counts[0]]
+        sample[BOXES] = boxes["box"].astype(str).astype(float).tolist()
+        sample[BOX_LABELS] = boxes["label"].tolist()
+        if names := samples.item_names.get(BOXES, []):
+            sample["box_labels' names"] = [class_name(names, label) for label in boxes["label"]]
+    if samples.splits is not None and samples.splits[0] >= 0:
+        sample["split"] = SPLITS[samples.splits[0]]
+    return sample

@@ -189,7 +189,7 @@ def _add_flags(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
-    """Return the command's name, which is that of its module too, and its flags.
+    """Return the name of the module whose `run` takes these flags, and the flags.
 
     A command that reads data also gets `DataOptions` as `data`, and `serve` gets `serving`.
     """
@@ -209,7 +209,8 @@ def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
         flags.data = _data_options(flags)
     if command == "serve":
         flags.serving = _serve_options(flags)
-    return command, flags
+    flags.command = command
+    return "upkeep" if command in ("stop", "clean", "compile", "keygen") else command, flags
 
 
 def _data_options(flags: argparse.Namespace) -> DataOptions:

@@ -18,15 +18,9 @@ _WORDS = "LOADER_SERVER_WORDS"
 _SIGNALS: list[int] = []
 
 
-def raise_on_signals() -> None:
-    """Let SIGINT and SIGTERM both unwind the command, which then exits with 128 + the signal."""
-
-    def interrupt(number: int, _: object) -> None:
-        _SIGNALS.append(number)
-        raise KeyboardInterrupt
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
+def _interrupt(number: int, _: object) -> None:
+    _SIGNALS.append(number)
+    raise KeyboardInterrupt
 
 
 def status_of(command: Callable[[], int]) -> int:
@@ -54,7 +48,8 @@ def status_of(command: Callable[[], int]) -> int:
 def exit_after(command: Callable[[], int]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    raise_on_signals()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
     status = status_of(command)
     gc.freeze()  # Python's last collections would only delay the exit.
     sys.exit(status)

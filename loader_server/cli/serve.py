@@ -1,6 +1,7 @@
 """`loader-server`: build if need be, then serve. Run as a module, it takes a `Launch` as JSON."""
 
 import contextlib
+import functools
 import os
 import sys
 from argparse import Namespace
@@ -11,14 +12,15 @@ from loader_server.cli.build import store_of
 from loader_server.messages import say
 from loader_server.service import registry, server
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.launch import RUNS_ALREADY, Launch
+from loader_server.service.options import RUNS_ALREADY, Launch
 
 
 def run(flags: Namespace) -> None:
     if flags.ray:
-        from loader_server.cli import on_ray
+        from loader_server.service import replica
 
-        return on_ray.run(flags.ray, flags.replicas or 1, flags.serving)
+        get_store = functools.partial(store_of, flags.data, on_ray=True)
+        return replica.serve(flags.ray, flags.replicas or 1, flags.serving, get_store)
     _serve(Launch(flags.serving, os.curdir))
 
 
@@ -28,9 +30,7 @@ def _serve(launch: Launch) -> None:
         if data.source:  # While it builds, `status` and `stop` must know of it.
             name = registry.name_for("building", locks.own_name())
             file = stack.enter_context(registry.hold(name, wait=True))
-            registry.publish(
-                file, registry.Building(path=data.path, addresses=launch.options.binds)
-            )
+            registry.publish(file, registry.Building(data.path, launch.options.binds))
         store = store_of(data, fingerprint=launch.fingerprint)
     with store:
         catalogue = Catalogue(store, data.scheme_override, found)

@@ -14,10 +14,8 @@ from loader_client.protocol.fields import PARTNERS
 from loader_client.protocol.messages import Error, Malformed, Opened, Rendered, Reply, Request
 from loader_server.service import memory
 from loader_server.service.catalogue import Catalogue
-from loader_server.service.endpoints import Endpoints, Peer, receive, send
-from loader_server.service.lifelines import Lifelines
-from loader_server.service.scheduler import Scheduler
-from loader_server.service.streams import ClientStream, Job
+from loader_server.service.endpoints import Endpoints, Lifelines, receive, send
+from loader_server.service.scheduler import ClientStream, Job, Peer, Scheduler
 from loader_server.service.worker_messages import Done, Outline, Prepare, RenderBatch
 from loader_server.workers import memfd
 

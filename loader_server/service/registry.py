@@ -27,32 +27,37 @@ _PATIENCE, _PAUSE = 0.3, 0.02
 _UNREADABLE = (OSError, ValueError, msgspec.ValidationError, LoaderError)
 
 
-class _Entry(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
-    """What a server says of itself. `path` names its data, and `publish` fills in the process."""
+class _Process(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """The process that an entry belongs to, as `publish` fills it in."""
 
-    path: str
-    addresses: tuple[str, ...]
     pid: int = 0
     namespace: str | None = None
     owner: str = ""
 
 
-class Serving(_Entry, frozen=True, kw_only=True, tag="serving"):
+class Building(_Process, frozen=True, tag="building"):
+    """A server that has yet to finish its store. `path` names its data."""
+
+    path: str
+    addresses: tuple[str, ...]
+
+
+class Serving(_Process, frozen=True, tag="serving"):
     """A server that runs. `version` is the store's fingerprint and the plugins' digest."""
 
+    path: str
+    addresses: tuple[str, ...]
     address: str
     options: ServeOptions
     for_clients: bool
     version: tuple[str, str]
 
 
-class Building(_Entry, frozen=True, kw_only=True, tag="building"):
-    """A server that has yet to finish its store."""
-
-
-class OnRay(_Entry, frozen=True, kw_only=True, tag="ray"):
+class OnRay(_Process, frozen=True, tag="ray"):
     """The command that keeps replicas alive on a Ray cluster."""
 
+    path: str
+    addresses: tuple[str, ...]
     cluster: str
     needs_token: bool
 

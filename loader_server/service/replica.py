@@ -1,23 +1,29 @@
-"""Ray actors that each keep a copy of a store on their node's disk, and a plain server over it."""
+"""`--ray`: actors that each keep a copy of a store on their node, and a plain server over it."""
 
+import contextlib
 import dataclasses
 import os
+import re
 import select
 import subprocess
 import threading
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from loader_client.protocol.errors import LoaderError
+from loader_server import plugins
+from loader_server.messages import Failure, say
 from loader_server.service import logs, registry
-from loader_server.service.cluster import load_ray
-from loader_server.service.launch import Launch
-from loader_server.service.options import ServeOptions
+from loader_server.service.cluster import joined, load_ray
+from loader_server.service.options import Launch, ServeOptions
 from loader_server.store import cache, publishing, versions
 from loader_server.store.options import Options
 from loader_server.store.reader import Store
 
 _POLL_SECONDS = 0.25
+_PATIENCE = 60.0
 
 
 @dataclass(frozen=True)
@@ -138,3 +144,92 @@ class Keeper(threading.Thread):
                 if not lost:
                     self.error = str(getattr(error, "cause", None) or error)
                     return
+
+
+def serve(address: str, count: int, options: ServeOptions, get_store: Callable[[], Store]) -> None:
+    """Join Ray, get the store, and keep `count` replicas serving it until a signal comes."""
+    if options.metrics or any(not bind.startswith("tcp://") for bind in options.binds):
+        raise LoaderError("With --ray, leave out --metrics, and give --bind only tcp:// addresses.")
+    data, scheme = options.data, options.data.scheme_override
+    files = [(f"{found.module}.py", found.source) for found in plugins.find_all(options.plugins)]
+    pairs = Path(scheme).read_bytes() if scheme and os.path.isabs(scheme) else None
+    shipment = Shipment(options, files, pairs)
+    with joined(address) as ray, contextlib.ExitStack() as stack:
+        store = stack.enter_context(get_store())
+        name = _name_of(store.fingerprint, shipment)
+        if any(actor.startswith(f"{name}/") for actor in ray.util.list_named_actors()):
+            raise LoaderError(f"ray:{name} is being served already. Use it, or stop it first.")
+        gcs = ray.get_runtime_context().gcs_address
+        with contextlib.suppress(registry.Taken):
+            file = stack.enter_context(registry.hold(registry.name_for("ray", name, gcs)))
+            entry = registry.OnRay(data.path, (f"ray:{name}",), gcs, needs_token=address == "local")
+            registry.publish(file, entry)
+        keepers = []
+        for number in range(count):
+            keepers.append(Keeper(f"{name}/{number}", store, data.workers or 1, shipment))
+            keepers[-1].start()
+            stack.callback(keepers[-1].join)
+        for keeper in keepers:
+            stack.callback(keeper.stopping.set)
+        with contextlib.suppress(KeyboardInterrupt):  # That is how serving ends.
+            _watch(name, store, keepers)
+
+
+def _name_of(fingerprint: str, shipment: Shipment) -> str:
+    """Return the name to serve under. Scripts hold it, so it depends only on what is served."""
+    data = shipment.options.data
+    files = [("--plugin", name, source) for name, source in shipment.plugins]
+    if shipment.pairs is not None:
+        files.append(("--landmark-scheme", "pairs.txt", shipment.pairs))
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(data.path).stem)
+    return f"{stem}-{registry.name_for(fingerprint, str(files), data.options.landmark_scheme)[:8]}"
+
+
+def _watch(name: str, store: Store, keepers: list[Keeper]) -> None:
+    is_ready, reported = False, set[Keeper]()
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        time.sleep(0.1)
+        store.renew()
+        failed = [keeper for keeper in keepers if keeper.error]
+        if failed and (not is_ready or len(failed) == len(keepers)):
+            raise Failure(f"A replica cannot serve: {failed[0].error}")
+        for keeper in set(failed) - reported:
+            reported.add(keeper)
+            say(f"A replica has given up: {keeper.error}")
+        serving, is_late = sum(keeper.is_serving for keeper in keepers), time.monotonic() > deadline
+        if not is_ready and is_late:
+            deadline += _PATIENCE
+            say(f"{serving} of {len(keepers)} replicas serve. The others copy, or wait for CPUs.")
+        if not is_ready and (serving == len(keepers) or serving and is_late):
+            is_ready = True
+            print(f"ready ray:{name}", flush=True)
+
+
+def follow(source: str) -> Iterator[list[str]]:
+    """Yield the addresses of the replicas of "ray:NAME" whenever they change."""
+    on_ray = [entry for entry in registry.running() if isinstance(entry, registry.OnRay)]
+    near = [entry.cluster for entry in on_ray if source in entry.addresses]
+    address = os.environ.get("RAY_ADDRESS") or (near[0] if near else "auto")
+    if address.startswith("127."):
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if any(entry.needs_token and entry.cluster == address for entry in on_ray):
+        os.environ["RAY_AUTH_MODE"] = "token"
+    asked: dict[str, object] = {}
+    found: dict[str, str] = {}
+    with joined(address) as ray:
+        while True:
+            before, prefix = dict(found), f"{source.removeprefix('ray:')}/"
+            actors = [actor for actor in ray.util.list_named_actors() if actor.startswith(prefix)]
+            for actor in actors:
+                try:
+                    if actor not in asked:
+                        asked[actor] = ray.get_actor(actor).address.remote()
+                    if ray.wait([asked[actor]], timeout=0.02)[0]:
+                        found[actor] = ray.get(asked.pop(actor)) or ""
+                except (ray.exceptions.RayError, ValueError):
+                    found[actor] = ""
+            found = {actor: found[actor] for actor in actors if found.get(actor)}
+            if found != before:
+                yield sorted(found.values())
+            time.sleep(_POLL_SECONDS)

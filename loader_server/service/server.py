@@ -6,11 +6,14 @@ import math
 import resource
 import signal
 import time
+from collections.abc import Callable, Iterator
 
 from loader_client.protocol import shortages
+from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.messages import Status
 from loader_server import machine, plugins
-from loader_server.messages import say
-from loader_server.service import metrics, registry
+from loader_server.messages import lacking_extra, say
+from loader_server.service import registry
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.dispatcher import Dispatcher
 from loader_server.service.endpoints import Endpoints
@@ -20,7 +23,6 @@ from loader_server.workers import memfd
 
 # A server that a dataset started waits so long for its next client, and for its first.
 _LINGER_SECONDS, _FIRST_CLIENT_SECONDS = 3.0, 10.0
-_SLOW_START = 6.0
 _FILES_TO_START = 32
 
 
@@ -44,7 +46,7 @@ def serve(catalogue: Catalogue, options: ServeOptions, name: str, for_clients: b
         endpoints = Endpoints(stack, name, options)
         dispatcher = Dispatcher(catalogue, endpoints, pool, for_clients)
         if options.metrics:
-            stack.callback(metrics.serve(options.metrics, dispatcher.status))
+            stack.callback(_serve_metrics(options.metrics, dispatcher.status))
         entry = registry.Serving(
             path=options.data.path,
             addresses=tuple(endpoints.addresses),
@@ -58,17 +60,50 @@ def serve(catalogue: Catalogue, options: ServeOptions, name: str, for_clients: b
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: signals.append(number))
-        began, opened, idle_until, explained = time.monotonic(), 0, math.inf, False
+        began, opened, idle_until = time.monotonic(), 0, math.inf
         for now in dispatcher.ticks():
             catalogue.store.renew()
             if pool.has_served and idle_until == math.inf:
                 idle_until = max(began + _FIRST_CLIENT_SECONDS, now + _LINGER_SECONDS)
                 with contextlib.suppress(OSError):
                     print(f"ready {endpoints.addresses[0]}", flush=True)
-            if not pool.has_served and not explained and now > began + _SLOW_START:
-                explained = True
-                say("Still starting the workers.")
             if pool.has_served and (dispatcher.streams or dispatcher.opened > opened):
                 idle_until, opened = now + _LINGER_SECONDS, dispatcher.opened
             if signals or for_clients and now > idle_until:
                 return
+
+
+def _serve_metrics(address: str, status: Callable[[], Status]) -> Callable[[], None]:
+    """Start answering Prometheus in a thread, and return the function that stops it."""
+    try:
+        import prometheus_client
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    except ImportError:
+        raise lacking_extra("--metrics", "metrics") from None
+
+    class Collector:
+        def collect(self) -> Iterator[Metric]:
+            now = status()
+            busy, restarts = sum(worker.busy for worker in now.workers), now.worker_restarts
+            yield CounterMetricFamily("loader_samples", "Samples served", now.samples_served)
+            yield CounterMetricFamily("loader_worker_restarts", "Workers replaced", restarts)
+            yield GaugeMetricFamily("loader_workers", "Worker processes", len(now.workers))
+            yield GaugeMetricFamily("loader_workers_busy", "Workers with a job", busy)
+            yield GaugeMetricFamily("loader_clients", "Connected clients", len(now.clients))
+            for key, text in (
+                ("samples_per_second", "Samples a second"),
+                ("trainer_wait_share", "Share of its time that the trainer waits for data"),
+            ):
+                family = GaugeMetricFamily(f"loader_client_{key}", text, labels=["id", "name"])
+                for client in now.clients:
+                    family.add_metric([str(client.id), client.name], getattr(client, key))
+                yield family
+
+    collectors = prometheus_client.CollectorRegistry()
+    collectors.register(Collector())
+    host, _, port = address.rpartition(":")
+    try:
+        server, _ = prometheus_client.start_http_server(int(port), host.strip("[]"), collectors)
+    except OSError as error:
+        raise LoaderError(f"--metrics {printable(address)} failed: {error.strerror}.") from None
+    return server.server_close

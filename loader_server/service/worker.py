@@ -41,8 +41,7 @@ from loader_server.store import stamps
 from loader_server.store.reader import Store
 from loader_server.workers import progress
 from loader_server.workers.channel import Channel, decode
-from loader_server.workers.forks import Fork
-from loader_server.workers.worker import join_pool
+from loader_server.workers.worker import Fork, join_pool
 
 _CLOSED = Done(Error(error="The stream has closed."))
 

@@ -25,8 +25,7 @@ from loader_server.storage.watch import Watch
 from loader_server.store import cache, index, reuse, shards
 from loader_server.store.encode import Encoded, Encoder, Failed, Loaded, PixelShards, Task, Work
 from loader_server.store.parts import Builder, Part, PartOrder, ShardOrder
-from loader_server.workers.ordered import Runner
-from loader_server.workers.pool import Crash
+from loader_server.workers.pool import Crash, Runner
 from loader_server.workers.progress import preparing
 from loader_server.workers.worker import serve_jobs
 

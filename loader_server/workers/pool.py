@@ -5,19 +5,22 @@ A dead worker's jobs are handed back only after it was reaped, so no slot ever h
 
 import abc
 import contextlib
+import itertools
 import mmap
 import os
 import selectors
 import signal
 import socket
+import time
 from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError
 from loader_server import processes
-from loader_server.messages import say
+from loader_server.messages import Failure, say
 from loader_server.workers import memfd, progress
 from loader_server.workers.channel import Channel, decode
 
@@ -27,6 +30,12 @@ _START_SECONDS = 600.0
 _DEATHS_ON_A_JOB = 8
 # So many workers may be lost in a row, before any has been ready and after.
 _LOSSES_AT_FIRST, _LOSSES_LATER = 5, 20
+_Job = TypeVar("_Job", bound="PoolJob")
+_Message = TypeVar("_Message")
+_Reply = TypeVar("_Reply")
+_TICK = 0.1
+# So many jobs for each worker may be taken and not yet yielded. Their replies wait in memory.
+_READ_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -52,9 +61,6 @@ class PoolJob:
     deaths: list[int] = field(default_factory=list, kw_only=True)
 
 
-_Job = TypeVar("_Job", bound=PoolJob)
-
-
 @dataclass(eq=False)
 class Worker(Generic[_Job]):
     """A worker as its pool sees it. `stalled` is the seconds since its `progress` last changed."""
@@ -73,15 +79,10 @@ class Worker(Generic[_Job]):
 class WorkerPool(abc.ABC, Generic[_Job]):
     """Workers, for which a subclass chooses the jobs. The pool starts empty.
 
-    Its user calls `attend` when `selector` is readable, and `check` often.
-
-    Args:
-        module: What the workers run. It calls `worker.join_pool`. Its first message is None, or
-            the reason why no worker can start. Then it answers each job in turn.
-        reply_type: The type of those answers.
-        hang_seconds: A worker that spends longer on one sample is replaced.
-        descriptors: Each worker inherits these.
-        setup: A message that each worker gets first.
+    Its user calls `attend` when `selector` is readable, and `check` often. The workers run
+    `module`, which calls `worker.join_pool`. They inherit `descriptors`, and first get `setup`.
+    A worker's first message is None, or the reason why none can start. Then it answers each job in
+    turn. It is replaced if it spends more than `hang_seconds` on one sample.
     """
 
     # A job is given up when one of its samples has ended so many workers.
@@ -269,3 +270,84 @@ def _state_of(pid: int) -> int:
     except (ChildProcessError, AttributeError):  # Its socket's end then tells that it has ended.
         return 0
     return found.si_code if found else 0
+
+
+@dataclass(eq=False)
+class _OrderedJob(PoolJob):
+    outcome: Any = None
+
+
+class Runner(WorkerPool[_OrderedJob], Generic[_Message, _Reply]):
+    """Workers that start as one run of jobs needs them. The first starts at once.
+
+    `module` calls `worker.serve_jobs`. A shortage, or an exception in a worker, is raised and not
+    blamed on a sample: which samples a store has must not depend on the machine. That error names
+    the sample through `name_of(job, place)`.
+    """
+
+    deaths_on_a_sample = 2
+
+    def __init__(
+        self,
+        module: str,
+        reply_type: type[_Reply],
+        workers: int,
+        name_of: Callable[[_Message, int], str],
+        hang_seconds: float = 120.0,
+    ) -> None:
+        super().__init__(module, reply_type, hang_seconds)
+        self._most_workers, self._name_of = workers, name_of
+        self._waiting: deque[_OrderedJob] = deque()
+        self.grow(1)
+
+    def finished(self, job: _OrderedJob, reply: _Reply) -> None:
+        job.outcome = reply
+
+    def put_back(self, job: _OrderedJob) -> None:
+        self._waiting.appendleft(job)
+
+    def crashed(self, job: _OrderedJob, crash: Crash) -> None:
+        name, status = self._name_of(job.message, max(crash.sample, 0)), crash.status
+        name = name if crash.sample >= 0 else f"the samples that start with {name}"
+        if status and (shortage := processes.shortage_behind(status, f"A worker ends on {name}")):
+            raise shortage
+        if status is not None and status >= 0:
+            raise Failure(f"A build worker failed on {name}; its error is above.")
+        if crash.sample < 0:
+            raise Failure(f"A build worker ends every time on {name} ({crash.how}).")
+        job.outcome = crash
+
+    def _feed(self) -> None:
+        unfinished = len(self._waiting) + sum(len(worker.jobs) for worker in self.workers)
+        self.grow(min(self._most_workers, unfinished))
+        for worker in self.workers:
+            if self._waiting and worker.is_ready and not worker.jobs and not worker.is_stopped:
+                self.assign(worker, self._waiting.popleft())
+
+    def run(
+        self, jobs: Iterable[_Message], tick: Callable[[], None] = lambda: None
+    ) -> Generator[_Reply | Crash, None, None]:
+        """Yield each job's reply, or a `Crash` if one of its samples has ended two workers.
+
+        `tick` is called ten times a second while it waits. The workers end with the generator.
+        """
+        taken: deque[_OrderedJob] = deque()
+        untaken, ticked = iter(jobs), time.monotonic()
+        with contextlib.closing(self):
+            while True:
+                for job in itertools.islice(untaken, _READ_AHEAD * self._most_workers - len(taken)):
+                    taken.append(_OrderedJob(job))
+                    self._waiting.append(taken[-1])
+                    self._feed()
+                if not taken:
+                    return
+                self.attend(_TICK if taken[0].outcome is None else 0.0)
+                now = time.monotonic()
+                if now - ticked >= _TICK:
+                    # While the caller was busy or suspended, no worker could deliver.
+                    self.check(min(now - ticked, 2 * _TICK))
+                    ticked = now
+                    tick()
+                self._feed()
+                if taken[0].outcome is not None:
+                    yield taken.popleft().outcome

@@ -48,7 +48,7 @@ def test_clean_deletes_only_what_is_of_no_use(tmp_path):
     unfinished = paths.cache_home() / "stores/unfinished"
     with folders.locked(unfinished):
         stage = BuildStage(unfinished)
-    stage.draft().write_bytes(b"half")
+    (stage.path / "draft").write_bytes(b"half")
     stage.close()
     old, other_cpu = (paths.cache_home() / name for name in ("kernels-0", f"{cache_prefix()}-x"))
     old.mkdir()

@@ -14,7 +14,7 @@ import zmq
 
 from loader_client import LoaderError, ZmqDataset, ops
 from loader_client.protocol import limits, paths
-from loader_server.service.streams import ClientStream, FairQueue, Job
+from loader_server.service.scheduler import ClientStream, FairQueue, Job
 from tests.support import servers
 from tests.support.data import PHOTO_OPS
 from tests.support.servers import digest, until

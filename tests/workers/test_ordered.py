@@ -8,8 +8,7 @@ import pytest
 
 from loader_client.protocol.shortages import Shortage
 from loader_server.messages import Failure
-from loader_server.workers.ordered import Runner
-from loader_server.workers.pool import Crash
+from loader_server.workers.pool import Crash, Runner
 from tests.support.job_worker import Job, Reply
 
 

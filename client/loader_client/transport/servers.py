@@ -21,6 +21,7 @@ from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import is_url, public
 
+_COMMAND = (sys.executable, "-P", "-m", "loader_server.processes", "loader_server.cli.attach")
 _SCHEMES = ("ipc://", "tcp://")
 
 
@@ -30,11 +31,10 @@ class _Helper:
     Paths may hold surrogates, which only the standard library's JSON takes.
     """
 
-    def __init__(self, module: str, request: object) -> None:
-        command = [sys.executable, "-P", "-m", "loader_server.processes", module]
+    def __init__(self, request: dict[str, object]) -> None:
         try:
             self._process = subprocess.Popen(
-                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+                _COMMAND, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
             )
         except OSError as error:
             raise shortages.behind(error) or error from None
@@ -112,7 +112,7 @@ class _Local(Servers):
             warnings.warn(found["notice"], stacklevel=4)
 
     def _attach(self, request: dict[str, object]) -> dict[str, Any]:
-        with contextlib.closing(_Helper("loader_server.cli.attach", request)) as helper:
+        with contextlib.closing(_Helper(request)) as helper:
             # Python's own start is not the server's silence.
             while lines := helper.lines(max(self.timeout, 10)):
                 for line in filter(None, lines):
@@ -133,7 +133,7 @@ class _RayReplicas(Servers):
         self.name = self.source = name
 
     def addresses(self) -> list[str]:
-        self._helper = self._helper or _Helper("loader_server.cli.follow", self.name)
+        self._helper = self._helper or _Helper({"ray": self.name})
         try:
             for line in filter(None, self._helper.lines(0)):
                 self._addresses = line["addresses"]

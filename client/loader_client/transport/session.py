@@ -29,9 +29,8 @@ from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.messages import Malformed, Open, Opened, has_more
 from loader_client.protocol.notices import Notices
 from loader_client.recipes import report, shipping
-from loader_client.transport.connection import CLOSED, Connection
+from loader_client.transport.connection import CLOSED, Connection, Fetcher
 from loader_client.transport.servers import Servers
-from loader_client.transport.window import Fetcher
 
 _AWAY_SECONDS = 0.1
 _SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from loader_client import LoaderError
-from loader_server.cli.explanation import explain
+from loader_server.cli.check import explain
 from tests.support import data, packed, sources
 
 COUNT = 8

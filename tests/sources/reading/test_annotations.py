@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from loader_client import LoaderError
-from loader_server.cli.explanation import explain
+from loader_server.cli.check import explain
 from tests.support import annotations as written
 from tests.support import sources
 from tests.support.annotations import NAMES, corners, per_image, random_objects, write
