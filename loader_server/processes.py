@@ -12,6 +12,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from loader_server.messages import Failure
 
 COMMAND = (sys.executable, "-P", "-m", "loader_server.processes")
 _PR_SET_PDEATHSIG = 1
+_HARMLESS_THREADS: set[threading.Thread] = set()
 
 
 class Child(NamedTuple):
@@ -54,13 +56,20 @@ def fork(run: Callable[[], object]) -> Child:
         os._exit(1)
 
 
+def allow_forks() -> None:
+    """Say that this process runs only our code, and that a fork can do without its threads."""
+    _HARMLESS_THREADS.update(threading.enumerate())
+
+
 def is_safe_to_fork() -> bool:
     """Return whether a fork of this process would be as good as a fresh child.
 
-    It would not be if we have other threads, or hold the memory of a build.
+    It would not be with further threads, or with the memory of a build. And under a limit on
+    memory, a library that fails to allocate as it loads must crash a child, not us.
     """
-    has_one_thread = sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
-    return has_one_thread and "pyarrow" not in sys.modules
+    threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else -1
+    is_plain = threads == len(_HARMLESS_THREADS) and "pyarrow" not in sys.modules
+    return is_plain and not shortages.memory_ulimit()
 
 
 def start_child(module: str, descriptors: tuple[int, ...], as_fork: bool) -> Child:
@@ -87,14 +96,16 @@ def start_child(module: str, descriptors: tuple[int, ...], as_fork: bool) -> Chi
 def _run_as_if_fresh(arguments: list[str], descriptors: tuple[int, ...]) -> None:
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    os.closerange(0, 1)  # Listing the others takes a free descriptor.
     # The objects that own these are never freed, since a fork does not return to its caller.
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *descriptors}:
         with contextlib.suppress(OSError):
             os.close(descriptor)
+    os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)  # It gets the number 0.
     if not sys.flags.safe_path:
         del sys.path[0]
+    sys.modules.pop(arguments[0], None)
     _run_module(arguments)
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.urls import DATASET, scheme_of
-from loader_server import plain_json, plugins
+from loader_server import plain_json, plugins, processes
 from loader_server.cli import flags
 from loader_server.cli.build import store_of
 from loader_server.service import logs, registry
@@ -160,6 +160,7 @@ def _main() -> None:
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
+    processes.allow_forks()
     try:
         for answer in _answers(plain_json.loads(request, _AttachRequest)):
             tell(answer)

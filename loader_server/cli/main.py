@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from loader_client.protocol import shortages, urls
 from loader_client.protocol.errors import LoaderError, printable
+from loader_server import processes
 from loader_server.messages import Failure, say
 
 _WORDS = "LOADER_SERVER_WORDS"
@@ -50,6 +51,7 @@ def exit_after(command: Callable[[], int]) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    processes.allow_forks()
     status = status_of(command)
     gc.freeze()  # Python's last collections would only delay the exit.
     sys.exit(status)

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import zmq
 
 from loader_client.ops.contract import from_plain, python_steps
-from loader_client.protocol import shortages
 from loader_client.protocol.errors import printable
 from loader_client.protocol.limits import HELD_SLOTS
 from loader_client.protocol.messages import ClientStatus, Error, Open
@@ -159,11 +158,10 @@ class Scheduler(WorkerPool[Job]):
 
     def start(self) -> None:
         """Start the first workers as forks if that is safe, so that they share our imports."""
-        # Under a limit on memory, a library that fails to allocate as it loads just crashes.
-        if as_forks := processes.is_safe_to_fork() and not shortages.memory_ulimit():
+        if processes.is_safe_to_fork():
             importlib.import_module("loader_server.pipeline.warming")
             self._store.map.madvise(mmap.MADV_DONTFORK)  # Each worker maps the shards itself.
-        self.grow(self._data.worker_count, as_forks and processes.is_safe_to_fork())
+        self.grow(self._data.worker_count, processes.is_safe_to_fork())
 
     def follow_cores(self, of_clients: Iterable[Iterable[int]]) -> None:
         """Run on the clients' cores too, since a launcher such as srun has given us one rank's.

@@ -33,7 +33,7 @@ _LOSSES_AT_FIRST, _LOSSES_LATER = 5, 20
 _Job = TypeVar("_Job", bound="PoolJob")
 _Message = TypeVar("_Message")
 _Reply = TypeVar("_Reply")
-_TICK = 0.1
+_TICK, _MOST_FORKS = 0.1, 8
 # So many jobs for each worker may be taken and not yet yielded. Their replies wait in memory.
 _READ_AHEAD = 3
 
@@ -298,7 +298,9 @@ class Runner(WorkerPool[_OrderedJob], Generic[_Message, _Reply]):
         super().__init__(module, reply_type, hang_seconds)
         self._most_workers, self._name_of = workers, name_of
         self._waiting: deque[_OrderedJob] = deque()
-        self.grow(1)
+        # Forks are cheap, but can be made only now, before the caller reads its source.
+        as_forks = processes.is_safe_to_fork()
+        self.grow(min(workers, _MOST_FORKS) if as_forks else 1, as_forks)
 
     def finished(self, job: _OrderedJob, reply: _Reply) -> None:
         job.outcome = reply
