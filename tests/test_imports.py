@@ -1,6 +1,7 @@
 """Imports run one way, and neither side loads the other's heavy libraries."""
 
 import ast
+import collections
 import graphlib
 import subprocess
 import sys
@@ -27,36 +28,70 @@ LAYERS = [
 ]
 
 
-def imports_of(layer):
-    """Each module of the layer with what it imports, in functions too."""
-    root = Path(loader_server.__path__[0])
-    for file in (root / layer).rglob("*.py"):
-        nodes = ast.walk(ast.parse(file.read_text()))
-        statements = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-        names = {
+@pytest.fixture(scope="module")
+def trees():
+    """The syntax tree of each module of both packages, by its name."""
+    roots = (Path(package.__path__[0]) for package in (loader_client, loader_server))
+    return {
+        ".".join(file.relative_to(root.parent).with_suffix("").parts): ast.parse(file.read_text())
+        for root in roots
+        for file in root.rglob("*.py")
+    }
+
+
+def nodes_that_run(tree):
+    for node in tree.body:
+        if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            yield from ast.walk(node)
+
+
+@pytest.fixture(scope="module")
+def imports(trees):
+    """The dotted names that each module imports, in its functions too."""
+    return {
+        module: {
             f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
-            for node in statements
+            for node in nodes_that_run(tree)
+            if isinstance(node, ast.Import | ast.ImportFrom)
             for alias in node.names
         }
-        yield ".".join(file.relative_to(root.parent).with_suffix("").parts), names
+        for module, tree in trees.items()
+    }
 
 
-def test_no_layer_imports_one_above_it():
+def test_no_layer_imports_one_above_it(imports):
     for depth, layer in enumerate(LAYERS):
-        above = tuple(f"loader_server.{each}" for each in LAYERS[depth + 1 :])
-        for module, names in imports_of(layer):
+        above = tuple(f"loader_server.{name}" for name in LAYERS[depth + 1 :])
+        for module in (name for name in imports if name.startswith(f"loader_server.{layer}.")):
             barred = () if module.endswith("steps.loading") else ("pickle", "cloudpickle")
-            assert not any(name.startswith(above + barred) for name in names), module
+            assert not any(name.startswith(above + barred) for name in imports[module]), module
 
 
-def test_sources_and_store_have_no_import_cycle():
+def test_the_modules_of_sources_store_and_recipes_have_no_import_cycle(imports):
+    parts = "loader_server.sources.", "loader_server.store.", "loader_client.recipes."
     graph = {
         module: names | {name.rpartition(".")[0] for name in names}
-        for layer in ("sources", "store")
-        for module, names in imports_of(layer)
+        for module, names in imports.items()
+        if module.startswith(parts)
     }
-    assert "loader_server.sources.opening" in graph["loader_server.store.ensure"]
+    assert "loader_client.recipes.natives" in graph["loader_client.recipes.convert"]
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_server_takes_nothing_private_from_the_client(imports):
+    taken = {name for module in imports if "loader_server" in module for name in imports[module]}
+    assert "loader_client.ops.contract" in taken
+    assert not [name for name in taken if name.startswith("loader_client.") and "._" in name]
+
+
+def test_each_class_name_belongs_to_one_class(trees):
+    homes = collections.defaultdict(list)
+    for module, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(module)
+    assert "ZmqDataset" in homes
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 @pytest.mark.parametrize("kind", ["list", "shards"])

@@ -17,9 +17,8 @@ from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
 
 from loader_client import ZmqDataset, ops, show
-from loader_server import build_store
 from tests.support import data
-from tests.support.stepping import KeptServers
+from tests.support.stepping import KeptServers, built
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIZES = [(120, 80), (80, 120), (100, 100)]
@@ -186,6 +185,13 @@ def _convert_image_to_rgb(image):
     return image.convert("RGB")
 
 
+def test_a_native_end_that_must_run_as_written_is_reported_so(root):
+    transform = T.Compose([T.CenterCrop(16), lambda image: image.convert("L"), T.ToTensor()])
+    with ZmqDataset(ImageFolder(root, transform), **FLAGS) as loader:
+        assert [step.is_native for step in loader.steps()] == [True, False, False]
+        assert "<lambda>    Python: there is no op for it" in repr(loader)
+
+
 def test_clips_preprocessing_with_a_caption(root, tmp_path):
     preprocess = T.Compose(
         [
@@ -247,7 +253,7 @@ def test_albumentations_segmentation_and_keypoints(tmp_path):
         [A.Affine(rotate=(20, 20), p=1), A.CenterCrop(48, 48), A.Normalize(), ToTensorV2()],
         keypoint_params=A.KeypointParams(format="xy", remove_invisible=False),
     )
-    with ZmqDataset(build_store(samples, tmp_path / "store"), transform, **FLAGS) as loader:
+    with ZmqDataset(built(samples, tmp_path / "store"), transform, **FLAGS) as loader:
         (batch,) = loader
     for at, sample in enumerate(samples):
         wanted = transform(image=sample["image"], mask=sample["mask"], keypoints=points)

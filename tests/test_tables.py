@@ -52,7 +52,7 @@ def test_every_codec_has_a_line_and_every_encoding_a_codec():
 
 def test_every_op_has_a_line():
     run_apart = {"Views", "PythonStep", "TakeBack", "HandOver"}
-    run_apart |= {name for name, op in BY_NAME.items() if op._effect.stage is Stage.LABELS}
+    run_apart |= {name for name, op in BY_NAME.items() if op.effect.stage is Stage.LABELS}
     assert {op.__name__ for op in OPERATIONS} == BY_NAME.keys() - run_apart
 
 

@@ -15,7 +15,7 @@ from loader_client import arguments, assigning, hugging_face, image_folders, num
 from loader_client.arguments import Device, Indices, Source, Weights, whole
 from loader_client.delivery import batch
 from loader_client.delivery.info import Info
-from loader_client.ops import _rules
+from loader_client.ops import contract
 from loader_client.order import trainers
 from loader_client.order.epochs import Epochs, SamplerView
 from loader_client.order.passes import EpochIterator
@@ -373,7 +373,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             self._chain = arguments.chain_of(self._transform)
         elif assigning.has_changed(self._transform, self._chain):
             self._session.notices.add(assigning.CHANGED_IN_VAIN)
-        if (has_partners := _rules.has_mosaic(self._chain)) != order.has_partners:
+        if (has_partners := contract.has_mosaic(self._chain)) != order.has_partners:
             self._epochs.change(has_partners=has_partners)
         return self._open(max(order.batch_size, self._longest))
 

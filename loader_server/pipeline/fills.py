@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops._rules import count_of_values, fills_frame, has_mosaic
-from loader_client.ops.contract import name_of
+from loader_client.ops.contract import count_of_values, fills_frame, has_mosaic, name_of
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE, Field, Schema
 from loader_server.fields.image import UNBOUNDED, bands_of
@@ -21,7 +20,7 @@ _TARGETS, _MASKS = "target_image", "mask"
 
 
 def _takes_levels(op: ops.Op, field: Field) -> bool:
-    return field.reading != UNBOUNDED or op._quirk == "floats"
+    return field.reading != UNBOUNDED or op.quirk == "floats"
 
 
 def _given(op: ops.Op, field: Field) -> Any:
@@ -90,7 +89,7 @@ def of_chain(flat: Sequence[ops.Op], schema: Schema) -> dict[int, Fills]:
         if not fills_frame(op) and not isinstance(op, ops.CenterCrop):
             continue
         found[id(op)] = given = fills_of(op, schema, normalize)
-        if normalize or op._effect.warps:
+        if normalize or op.effect.warps:
             continue
         if first and has_mosaic(flat):
             found[id(op)] = first | given

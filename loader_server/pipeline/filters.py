@@ -77,16 +77,16 @@ def of_warp(name: str) -> Sampling:
 
 def default_of(flat: Sequence[ops.Op]) -> Sampling:
     """Return the sampling for ops that name no filter: that of the first resize and rotation."""
-    named = [op for op in flat if getattr(op, "interpolation", None) and not op._effect.warps]
-    resize = next((vars(op) for op in named if not op._effect.can_rotate), None)
-    turn = next((op for op in named if op._effect.can_rotate), None)
+    named = [op for op in flat if getattr(op, "interpolation", None) and not op.effect.warps]
+    resize = next((vars(op) for op in named if not op.effect.can_rotate), None)
+    turn = next((op for op in named if op.effect.can_rotate), None)
     turned = vars(turn)["interpolation"] if turn else None
     if resize is not None:
         default = of_resize(resize.get("interpolation", "bicubic"))
     elif turn and turned == "nearest":
-        default = Sampling() if turn._quirk else of_resize("nearest")
+        default = Sampling() if turn.quirk else of_resize("nearest")
     else:
         default = Sampling(turned or "bilinear")
-    if default.filter == "nearest" or not any(op._effect.can_rotate for op in flat):
+    if default.filter == "nearest" or not any(op.effect.can_rotate for op in flat):
         return default
     return default._replace(sampler=FILTERS[turned or default.filter].sampler)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from loader_client import ops
-from loader_client.ops import _rules
+from loader_client.ops import contract
 from loader_client.ops.contract import Stage, name_of
 from loader_client.ops.converted import HandOver, TimmCrop, TimmResize
 from loader_client.protocol.errors import LoaderError
@@ -41,12 +41,12 @@ class Program:
     """
 
     def __init__(self, chain: Sequence[ops.Op], schema: Schema, mirror: Mirror, dtype: str) -> None:
-        self.chain, flat = chain, _rules.flatten(chain)
-        _rules.check_nesting(chain)
+        self.chain, flat = chain, contract.flatten(chain)
+        contract.check_nesting(chain)
         for op in flat:
             rules.check_data(op, schema, mirror)
         handed = next((op for op in chain if isinstance(op, HandOver)), None)
-        self.on_floats = _rules.check_order(flat) or handed is not None and handed.as_floats
+        self.on_floats = contract.check_order(flat) or handed is not None and handed.as_floats
         normalize = next((op for op in chain if isinstance(op, ops.Normalize)), None)
         if dtype == "uint8" and (normalize or self.on_floats):
             raise LoaderError(
@@ -64,10 +64,10 @@ class Program:
         changed = [x for op in flat for x in changed_fields(op, self.written, self.mixed_classes)]
         self.served = Schema({field.name: field for field in (*self.written, *changed)}.values())
         self.fills, self.sampling = fills.of_chain(flat, schema), default_of(flat)
-        self.channels, self.pads_floats = _rules.channels_of(chain), _rules.pads_floats(flat)
+        self.channels, self.pads_floats = contract.channels_of(chain), contract.pads_floats(flat)
         self.normalize = normalize = normalize or ops.Normalize(0, 1)
         self.level_terms = level_terms_of(normalize)
-        self.band_terms = level_terms_of(normalize, max(_rules.count_of_values(normalize), 3))
+        self.band_terms = level_terms_of(normalize, max(contract.count_of_values(normalize), 3))
         self.inputs = {field.name: field.scale for field in schema.inputs}
         self.has_plugins = any(isinstance(op, ops.Custom) for op in flat)
         self.on_sources = _on_sources(chain) if [x.kind for x in schema.pictures] == [IMAGE] else 0
@@ -80,7 +80,7 @@ def compile_views(
 ) -> list[Program]:
     if len(chain) != 1 or not isinstance(chain[0], ops.Views):
         return [Program(chain, schema, mirror, dtype)]
-    if any(op._effect.is_mix for op in _rules.flatten(chain)):
+    if any(op.effect.is_mix for op in contract.flatten(chain)):
         raise LoaderError("MixUp and CutMix cannot stand in Views, whose views share a label.")
     programs = [Program(view, schema, mirror, dtype) for view in chain[0].views]
     if len({tuple(program.served.names) for program in programs}) > 1:
@@ -96,14 +96,14 @@ def _on_sources(chain: Sequence[ops.Op]) -> int:
     Those changes must hold at any resolution, since a store may have a smaller copy.
     """
     for count, op in enumerate(chain):
-        effects = [part._effect for part in _rules.flatten([op]) if not part._effect.is_mirror]
+        effects = [part.effect for part in contract.flatten([op]) if not part.effect.is_mirror]
         if any(x.is_local or x.stage not in (Stage.COLOUR, Stage.CHOICE) for x in effects):
-            return count if _rules.has_stage([op], Stage.GEOMETRY) else 0
+            return count if contract.has_stage([op], Stage.GEOMETRY) else 0
     return 0
 
 
 def _keeps_size(op: ops.Op) -> bool:
-    effect = op._effect
+    effect = op.effect
     stays_in_frame = effect.is_mirror or effect.can_rotate and not effect.needs
     return stays_in_frame or not effect.stage & Stage.GEOMETRY
 
@@ -115,8 +115,8 @@ def level_terms_of(op: ops.Normalize, bands: int = 3) -> tuple[float, ...]:
 
 
 def _mixed_classes(flat: list[ops.Op], schema: Schema) -> int:
-    mixes = [op for op in flat if op._effect.is_mix]
-    label = schema.get(mixes[0]._effect.needs) if mixes else None
+    mixes = [op for op in flat if op.effect.is_mix]
+    label = schema.get(mixes[0].effect.needs) if mixes else None
     if label is None:
         return 0
     lowest, stop = label.span
@@ -155,11 +155,11 @@ def resamples_at_random(chain: Sequence[ops.Op]) -> bool | None:
     has_random_frame = False
     for start, op in enumerate(chain):
         if isinstance(op, WINDOWS):
-            return any(map(_is_random, _rules.flatten(chain[start:])))
+            return any(map(_is_random, contract.flatten(chain[start:])))
         if _drawn_ranges(op):
             return has_random_frame or _is_random(op)
-        has_random_frame |= any(isinstance(part, _RANDOM_FRAMES) for part in _rules.flatten([op]))
-        found = {resamples_at_random(branch) for branch in op._branches()}
+        has_random_frame |= any(isinstance(part, _RANDOM_FRAMES) for part in contract.flatten([op]))
+        found = {resamples_at_random(branch) for branch in op.branches()}
         if False in found and not has_random_frame:
             return False
         if found == {True} and (not isinstance(op, ops.RandomApply) or op.p == 1):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader_client.ops import _rules
+from loader_client.ops import contract
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.changes import Change
 from loader_client.protocol.errors import LoaderError, printable
@@ -65,7 +65,7 @@ class Renderer:
         # A plugin sees every field.
         self.read = read = Schema(x for x in fields if has_plugins or spec.wants(x.name))
         for program, field in itertools.product(programs, read.pictures):
-            for op in _rules.flatten(program.chain):
+            for op in contract.flatten(program.chain):
                 rules.check_pixels(op, field, bands_of(field))
         if spec.dtype == "uint8":
             rules.check_levels(read)
@@ -76,7 +76,7 @@ class Renderer:
         self._texts = {field.name: store.layout.texts[field.name] for field in read.of_kind(TEXT)}
         self._mirror = np.array(mirror.order or range(num_points(fields)), np.int64)
         self._objects = fields.of_kind(OBJECTS.name)
-        self._has_mosaic = _rules.has_mosaic(spec.chain)
+        self._has_mosaic = contract.has_mosaic(spec.chain)
         # An output has at most so many boxes, and all views' records of them take so many bytes.
         self.most_boxes = sum(x.shape[0] for x in self._objects) * (1 + PARTNERS * self._has_mosaic)
         box_bytes = sum(record_type(field.shape[1]).itemsize for field in self._objects)

@@ -1,10 +1,9 @@
-"""Refuse an op that does not fit the data. `ops._rules` has the rules that hold for any data."""
+"""Refuse an op that does not fit the data. `ops.contract` has the rules that hold for any data."""
 
 from collections.abc import Sequence
 
 from loader_client import ops
-from loader_client.ops._rules import count_of_values
-from loader_client.ops.contract import Stage, name_of
+from loader_client.ops.contract import Stage, count_of_values, name_of
 from loader_client.ops.converted import HandOver, PythonStep
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BANDS, BOXES, Field, Schema
@@ -40,14 +39,14 @@ def check_pixels(op: ops.Op, field: Field, bands: int) -> None:
             f"{name} has {count} values, and {key} has {bands} bands. Give one, or one for each."
         )
     is_wide = field.kind == BANDS and field.reading != NARROW
-    if is_wide and op._quirk == "unscaled" and not isinstance(op, ops.Normalize):
+    if is_wide and op.quirk == "unscaled" and not isinstance(op, ops.Normalize):
         cure = "Wrap it as ops.Python(transform)."
         raise LoaderError(f"{name} counts in the numbers of {key}, not in grey levels. {cure}")
-    if field.kind != BANDS or not op._effect.stage & Stage.COLOUR or isinstance(op, _FOR_ANY):
+    if field.kind != BANDS or not op.effect.stage & Stage.COLOUR or isinstance(op, _FOR_ANY):
         return
     if bands != 3:
         why = f"needs red, green and blue, and {key} has {bands} bands"
-    elif isinstance(op, _ON_LEVELS) or op._effect.stage & Stage.GEOMETRY:
+    elif isinstance(op, _ON_LEVELS) or op.effect.stage & Stage.GEOMETRY:
         why = f"works on 256 levels, and {key} has more than 8 bits"
     elif field.reading == UNBOUNDED and not isinstance(op, _CONVERSIONS):
         why = f"needs values from 0 to 1, and those of {key} lie outside"
@@ -70,7 +69,7 @@ def check_scale_is_plain(chain: Sequence[ops.Op], key: str) -> None:
                 "PILToTensor() for the files' own, or v2.ToImage() and "
                 "v2.ToDtype(torch.float32, scale=True) for 0 to 1."
             )
-        is_doubtful |= op._quirk == "to_tensor" or is_stock and name == "ToTensor"
+        is_doubtful |= op.quirk == "to_tensor" or is_stock and name == "ToTensor"
         is_doubtful &= name != "Normalize"
 
 
@@ -85,7 +84,7 @@ def check_levels(schema: Schema) -> None:
 
 
 def check_data(op: ops.Op, schema: Schema, mirror: Mirror) -> None:
-    effect = op._effect
+    effect = op.effect
     if effect.stage is Stage.PYTHON and not isinstance(op, HandOver):
         raise LoaderError(f"{name_of(op)} can only come from a ZmqDataset's own transform.")
     has_stand_in = effect.needs == BOXES and schema.get("box")

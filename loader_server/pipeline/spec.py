@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from loader_client import ops
-from loader_client.ops import _rules
+from loader_client.ops import contract
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_MASKS, BOXES, Schema
 from loader_server.fields.table import kind_of
@@ -46,7 +46,7 @@ class Spec:
         If neither the client nor an op needs a field, the client also gets the samples in which it
         is blank, so nothing may read it then.
         """
-        needed = {op._effect.needs for op in _rules.flatten(self.chain)}
+        needed = {op.effect.needs for op in contract.flatten(self.chain)}
         if BOXES in needed:
             needed.add("box")  # It stands in for them.
         needed |= {x.name for x in schema if any(map(self.wants, kind_of(x).other_keys))}

@@ -33,9 +33,9 @@ _NEEDED: dict[type | str, list[str]] = {
 
 def _of_program(program: Program) -> Iterator[str]:
     for op in flatten(program.chain):
-        if Stage.COLOUR in op._effect.stage:
+        if Stage.COLOUR in op.effect.stage:
             yield from ("colour.adjust", "emit.emit", "canvases.to_source")
-        if op._effect.can_rotate:
+        if op.effect.can_rotate:
             yield "rotated.draw"
         yield from _NEEDED.get(type(op), [])
     if program.on_sources:

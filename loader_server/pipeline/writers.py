@@ -137,7 +137,7 @@ class BandWriter(FieldWriter):
     def _source(self, sample: int) -> Decoded:
         source = self.job.inputs.decode_bands(self.field, sample)
         # A library's floats that were not scaled hold the file's own numbers.
-        self._scale = source.top if self._normalize._quirk == "unscaled" else self._normalize.scale
+        self._scale = source.top if self._normalize.quirk == "unscaled" else self._normalize.scale
         self._is_unsigned = source.top != 1
         return source
 

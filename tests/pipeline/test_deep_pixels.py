@@ -240,7 +240,7 @@ def test_a_colour_op_without_a_meaning_is_refused_by_name(tmp_path, array, op, w
     with pytest.raises(LoaderError, match=f"{type(op).__name__} {why}"):
         data.render(store, [ops.RandomApply([op]) if array.itemsize > 1 else op])
     with pytest.raises(LoaderError, match=f"{type(op).__name__} {why}"):
-        stepping.render(store, [op, A.NoOp()] if op._effect.can_rotate else [A.NoOp(), op])
+        stepping.render(store, [op, A.NoOp()] if op.effect.can_rotate else [A.NoOp(), op])
 
 
 def test_a_scan_keeps_its_values_in_one_channel_and_takes_a_fill_in_them(tmp_path):

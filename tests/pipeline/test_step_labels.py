@@ -12,9 +12,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
-from loader_server import build_store, op
+from loader_server import op
 from tests.support import data
-from tests.support.stepping import render
+from tests.support.stepping import built, render
 
 POINTS = np.rint(data.FACE * 14 + (46, 38))
 MIRROR = [1, 0, 2, 4, 3]
@@ -39,13 +39,13 @@ def painted():
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    return build_store([painted()], tmp_path_factory.mktemp("painted") / "store")
+    return built([painted()], tmp_path_factory.mktemp("painted") / "store")
 
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
     picture = data.picture(0, 50, 40)
-    return build_store(
+    return built(
         [{"image": picture, "target_image": picture}], tmp_path_factory.mktemp("pairs") / "s"
     )
 
@@ -210,7 +210,7 @@ def test_visible_is_worked_out_again_after_an_op_function(store):
 
 def test_doubtful_landmarks_are_not_passed_in_silence(tmp_path, store):
     sample = {"image": data.picture(0, 50, 50), "landmarks": [[9, 9], [20, 9], [9, 30]]}
-    unknown = build_store([sample], tmp_path / "store")
+    unknown = built([sample], tmp_path / "store")
     for flip in (A.HorizontalFlip(p=1), ops.Python(v2.RandomVerticalFlip(1)), own_flip(False)):
         with pytest.raises(LoaderError, match="which landmarks swap.*--landmark-scheme"):
             render(unknown, flip)
@@ -281,7 +281,7 @@ def test_a_dropout_drops_the_points_that_it_hides_if_its_compose_says_so(store, 
 
 def test_a_further_target_is_refused_with_advice_that_works(tmp_path):
     picture = data.picture(0, 20, 20)
-    store = build_store([{"image": picture, "post": picture}], tmp_path / "store", workers=1)
+    store = built([{"image": picture, "post": picture}], tmp_path / "store")
     flip = A.Compose([A.HorizontalFlip(p=1)], additional_targets={"post": "image"})
     with pytest.raises(LoaderError, match="would take post for what it is not.*extra_image.*@op"):
         render(store, flip)
@@ -316,7 +316,7 @@ def test_pairs_swap_once_whoever_swaps_them(tmp_path):
     side = [[20, 10], [22, 11], [5, 30], [40, 33], [21, 45]]
     poses = [side, [nothing, *side[1:]]]
     samples = [{"image": data.picture(0, 50, 50), "landmarks": each} for each in poses]
-    store = build_store(samples, tmp_path / "store", landmark_scheme=scheme, workers=1)
+    store = built(samples, tmp_path / "store", landmark_scheme=scheme)
     wanted = data.render(store, [ops.RandomHorizontalFlip(1)])
     stock = A.HorizontalFlip(p=1)
     for flip in (
@@ -335,10 +335,7 @@ def test_pairs_swap_once_whoever_swaps_them(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["raw", "blocks", "original"])
-@pytest.mark.parametrize(
-    "start", [[], [ops.Resize(33), ops.RandomRotation(20)], [ops.ColorJitter(0.5)], [v1.ToTensor()]]
-)
-def test_samples_of_many_sizes_start_as_each_would_alone(tmp_path, encoding, start):
+def test_samples_of_many_sizes_start_as_each_would_alone(tmp_path, encoding):
     @op
     def corner(sample, rng):
         return sample | {key: sample[key][:20, :20] for key in ("image", "target_image", "mask")}
@@ -354,9 +351,10 @@ def test_samples_of_many_sizes_start_as_each_would_alone(tmp_path, encoding, sta
         }
         for each in pictures
     ]
-    store = build_store(samples, tmp_path / "store", encoding=encoding)
-    together = render(store, [*start, corner])
-    for at in range(4):
-        alone = render(store, [*start, corner], [at], [at])
-        for key in ("image", "target_image", "mask", "box", "index", "text"):
-            assert np.array_equal(alone[key][0], together[key][at]), key
+    store = built(samples, tmp_path / "store", encoding=encoding)
+    for start in [], [ops.Resize(33), ops.RandomRotation(20)], ops.ColorJitter(0.5), v1.ToTensor():
+        together = render(store, [start, corner])
+        for at in range(4):
+            alone = render(store, [start, corner], [at], [at])
+            for key in ("image", "target_image", "mask", "box", "index", "text"):
+                assert np.array_equal(alone[key][0], together[key][at]), (start, key)

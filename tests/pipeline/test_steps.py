@@ -14,9 +14,9 @@ from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
 from loader_client.recipes.convert import as_ops
-from loader_server import build_store, op
-from tests.support import data
-from tests.support.stepping import in_python, render
+from loader_server import op
+from tests.support import data, richer
+from tests.support.stepping import built, in_python, render
 
 PICTURES = [data.picture(at, 40 + at, 36 - at) for at in range(6)]
 CROP, NORMALIZE = v1.CenterCrop(24), v1.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
@@ -31,7 +31,7 @@ def same(image):
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     samples = [(picture, at % 3) for at, picture in enumerate(PICTURES)]
-    return build_store(samples, tmp_path_factory.mktemp("pictures") / "store")
+    return built(samples, tmp_path_factory.mktemp("pictures") / "store")
 
 
 def as_dataloader(recipe):
@@ -114,7 +114,7 @@ def test_a_step_gets_the_type_that_it_would_have_got(store, start, kind):
 
 
 def test_a_first_step_sees_the_stored_pixels_at_their_stored_size(tmp_path):
-    store = build_store([(data.picture(0, 200, 100), 0)], tmp_path / "store", max_side=50)
+    store = built([(data.picture(0, 200, 100), 0)], tmp_path / "store", max_side=50)
     assert render(store, lambda image: torch.tensor(image.size))["image"].tolist() == [[50, 25]]
 
 
@@ -173,6 +173,7 @@ def test_mixing_and_erasing_follow_a_step(store, dtype):
     erased = render(store, erasing, dtype=dtype)["image"]
     assert (erased == 7).any(axis=(1, 2, 3)).all()
     assert np.allclose(erased[erased != 7], plain[erased != 7], atol=5e-3)
+    assert np.array_equal(render(store, erasing, [4], [4], dtype=dtype)["image"], erased[4:5])
 
 
 def test_a_choice_with_a_step_keeps_its_chances(store):
@@ -249,6 +250,15 @@ def test_an_op_function_may_change_shapes_and_add_keys(store):
 def test_a_misfit_is_named(store, transform, words):
     with pytest.raises(LoaderError, match=words):
         render(store, transform)
+
+
+def test_a_level_that_torchvision_counts_in_a_deep_files_numbers_is_refused(tmp_path):
+    store = richer.store(tmp_path, [{"image": np.full((4, 4, 3), 1001, np.uint16)}])
+    for step in v2.Pad(1, fill=9), v2.RandomErasing(1, value=9), v2.RandomSolarize(9, 1):
+        with pytest.raises(LoaderError, match="not in grey levels.*ops.Python"):
+            data.render(store, as_ops([v2.ToImage(), step, FLOATS[1]]))
+    padded = render(store, [v2.ToImage(), ops.Python(v2.Pad(1, fill=9)), FLOATS[1]])["image"]
+    assert np.unique(np.rint(padded * 65535)).tolist() == [9, 1001]
 
 
 def test_each_python_step_says_why():

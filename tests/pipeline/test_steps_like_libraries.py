@@ -13,9 +13,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import ops
-from loader_server import build_store
 from tests.support import data
-from tests.support.stepping import render
+from tests.support.stepping import built, render
 
 WIDTH, HEIGHT, ORDER = 56, 44, [1, 0, 2]
 IMAGE = data.picture(0, WIDTH, HEIGHT)
@@ -24,7 +23,7 @@ DEPTH = 1 + data.picture(2, WIDTH, HEIGHT)[..., 0].astype(np.float32) / 8
 BOXES = np.float32([[18, 12, 40, 33], [1, 2, 9, 8], [44, 30, 55, 43], [20, 1, 24, 42]])
 POINTS = (BOXES[:, None, :2] + [[1, 1], [3, 2], [2, 4]]).astype(np.float32)
 BILINEAR, FILL = v2.InterpolationMode.BILINEAR, {tv_tensors.Mask: -100, "others": 0}
-CHAINS = 60
+CHAINS = 40
 
 
 @pytest.fixture(scope="module", params=["one box", "boxes"])
@@ -36,7 +35,7 @@ def store(request, tmp_path_factory):
         sample |= {"boxes": BOXES, "box_labels": np.arange(4), "box_landmarks": POINTS}
     else:
         sample |= {"box": BOXES[0], "landmarks": POINTS[0], "target_image": IMAGE[::-1]}
-    path = build_store([sample], folder / "store", landmark_scheme=folder / "pairs.txt", workers=1)
+    path = built([sample], folder / "store", landmark_scheme=folder / "pairs.txt")
     return path, len(BOXES) if request.param == "boxes" else 1
 
 

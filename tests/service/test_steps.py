@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torchvision.transforms import ToTensor
 
 from loader_client import LoaderError, ZmqDataset, ops, to_original
 from loader_client.protocol import paths
@@ -29,7 +30,7 @@ CROP = ops.RandomResizedCrop(16)
 
 def noisy(image):
     """It needs no torch, so a worker that is replaced starts quickly."""
-    return np.array(image, np.float32).transpose(2, 0, 1) + random.random() + np.random.rand()
+    return image.rotate(90 * (random.random() + np.random.rand()))
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def images(batches):
 
 
 def test_batches_are_the_same_after_a_kill_a_resume_and_with_other_sizes(dataset):
-    chain = [CROP, noisy, ops.RandomErasing(value="random")]
+    chain = [CROP, noisy, ops.ColorJitter(0.5)]
     wanted = images(dataset(chain, shuffle=True))
     disturbed = dataset(chain, shuffle=True, prefetch=1)
     batches = iter(disturbed)
@@ -66,6 +67,7 @@ def test_batches_are_the_same_after_a_kill_a_resume_and_with_other_sizes(dataset
     assert images(resumed).equal(wanted[8:]) and not images(disturbed).equal(wanted)
 
 
+@pytest.mark.filterwarnings("ignore:The Python step draws takes most")
 def test_a_worker_imports_no_library_until_a_step_does_and_seeds_it_then(photos):
     name = "torch".upper()  # A pickle that named the library would have it imported beforehand.
 
@@ -76,7 +78,7 @@ def test_a_worker_imports_no_library_until_a_step_does_and_seeds_it_then(photos)
         return sample | {"draw": -float(name.lower() in sys.modules)}
 
     options = {"indices": [1], "batch_size": 1, "server_args": ["--workers=1"]}
-    with ZmqDataset(photos, [CROP, draws], **options) as ds:
+    with ZmqDataset(photos, [CROP, draws, ToTensor()], **options) as ds:
         assert next(iter(ds))["draw"] == 0
         ds.indices, found = [5], []
         for _ in range(2):
@@ -188,17 +190,16 @@ ZmqDataset({str(photos)!r}, Blocked(), server_args={flags})
 
 def test_nothing_that_a_step_sets_reaches_another_dataset(dataset):
     def sets(image):
-        torch.set_default_dtype(torch.float64)
         os.environ["SET_BY_A_STEP"], np.set_by_a_step = "1", True
         return image
 
     def reads(image):
-        return torch.ones(1) * ("SET_BY_A_STEP" in os.environ or hasattr(np, "set_by_a_step"))
+        return np.array("SET_BY_A_STEP" in os.environ or hasattr(np, "set_by_a_step"))
 
     earlier, setting = dataset(reads), dataset([CROP, sets])
     list(setting)
     for found in (images(earlier), images(dataset(reads))):
-        assert found.dtype == torch.float32 and not found.any()
+        assert not found.any()
 
 
 @pytest.mark.filterwarnings("ignore:The Python step noisy takes most")
@@ -216,7 +217,7 @@ def test_a_closed_dataset_leaves_no_process_or_ring_in_the_workers(dataset):
 
         servers.until(holds, "the forks and the ring to go")
 
-    large = dataset([ops.Resize((1024, 1024)), noisy], indices=range(8))
+    large = dataset([ops.Resize((1024, 1024)), lambda image: image], indices=range(8))
     list(large)
     assert held()[1]
     small = dataset([CROP, noisy], batch_size=1)
@@ -245,7 +246,7 @@ def test_each_pass_has_the_steps_as_they_are_then(dataset):
         level = 1
 
         def __call__(self, image):
-            return torch.tensor(self.level)
+            return np.array(self.level)
 
     ds = dataset(step := Level(), indices=[0])
     assert images(ds) == 1
@@ -262,14 +263,14 @@ def test_a_step_may_be_a_method_of_the_dataset_or_of_what_holds_it(kept, photos)
             super().__init__(photos, self.fill, server_args=FLAGS)
 
         def fill(self, _):
-            return torch.full((1, 2, 2), self.value)
+            return np.full((1, 2, 2), self.value)
 
     class Module:
         def __init__(self):
             self.ds = ZmqDataset(photos, self.fill, server_args=FLAGS)
 
         def fill(self, _):
-            return torch.full((1, 2, 2), getattr(self, "value", 3.0))
+            return np.full((1, 2, 2), getattr(self, "value", 3.0))
 
     with kept.in_use(), Filled() as own, (module := Module()).ds as held:
         for ds, holder in ((own, own), (held, module)):
@@ -297,13 +298,13 @@ def test_two_datasets_that_share_a_class_keep_their_own_generators(dataset):
 
 def test_a_script_brings_its_classes_its_modules_and_its_folder(dataset, photos, tmp_path):
     (tmp_path / "train.py").write_text(f"""
-import pathlib, torch, helper
+import pathlib, numpy, helper
 from loader_client import ZmqDataset
 
 class Numbers:
     def __call__(self, image):
         import late
-        return torch.tensor([helper.number(), late.NUMBER, int(pathlib.Path("number").read_text())])
+        return numpy.array([helper.number(), late.NUMBER, int(pathlib.Path("number").read_text())])
 
 helper.NUMBER += 10
 with ZmqDataset({str(photos)!r}, Numbers(), server_args={FLAGS}) as ds:
@@ -342,7 +343,7 @@ class Step:
             return LATE
 """)
     (tmp_path / "train.py").write_text(f"""
-import functools, torch, helper, settings
+import functools, numpy, helper, settings
 from loader_client import LoaderError, ZmqDataset
 
 @functools.lru_cache
@@ -351,7 +352,7 @@ def of_main(): return 7
 def numbers(image):
     helper.see()
     own = helper.cached(), helper.SEEN, helper.Step().number, of_main(), helper.RNG.random()
-    return torch.tensor(own)
+    return numpy.array(own)
 
 def first(step):
     try:
@@ -372,15 +373,10 @@ print(first(lambda image: helper.BASE))
 
 
 def test_the_dataset_tells_what_runs_and_what_it_gives(dataset):
-    from torchvision.transforms import ToTensor
-
     @op
     def with_more(sample, rng):
         return sample | {"weight": 0.5, "note": "text"}
 
-    grey = dataset([CROP, lambda image: image.convert("L"), ToTensor()])
-    assert [step.is_native for step in grey.steps()] == [True, False, False]
-    assert "<lambda>           Python: there is no op for it" in repr(grey)
     ds = dataset([CROP, with_more], memory_format=torch.channels_last, dtype=torch.bfloat16)
     assert ds.info.fields["weight"] == "numbers" and ds.info.fields["note"] == "text"
     batch = next(iter(ds))

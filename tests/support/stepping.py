@@ -16,7 +16,12 @@ from loader_server.pipeline.pixels import BlobReader
 from loader_server.pipeline.spec import Spec
 from loader_server.pipeline.steps.renderer import SteppedRenderer
 from loader_server.store.folder import open_store
-from tests.support import servers
+from tests.support import richer, servers
+
+
+def built(samples, folder, **options):
+    """As `build_store`, with no worker process."""
+    return richer.store(folder, samples, **options)
 
 
 def render(store, transform, indices=None, positions=None, **spec):

@@ -84,9 +84,7 @@ def integer(value: object, low: int, high: int) -> int:
 
 
 def flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("must be True or False")
-    return value
+    return one_of(value, True, False)
 
 
 def one_of(value: object, *choices: _T) -> _T:

@@ -77,15 +77,15 @@ def argument(
 class Op:
     """The type of every op, for annotations. New ops are plugins, not subclasses."""
 
-    _effect: ClassVar[Effect] = Effect()
+    effect: ClassVar[Effect] = Effect()
     # Only the conversion of a recipe sets it, with `with_quirk`.
-    _quirk: ClassVar[Quirk] = ""
+    quirk: ClassVar[Quirk] = ""
     # The name of the argument that holds other ops, if there is one.
-    _branch_argument: ClassVar[str | None] = None
+    branch_argument: ClassVar[str | None] = None
 
     def __init_subclass__(cls, effect: Effect | None = None) -> None:
         """Make a frozen dataclass that the wire can name, and whose misuse is a LoaderError."""
-        cls._effect = effect or cls._effect
+        cls.effect = effect or cls.effect
         initialise = dataclasses.dataclass(frozen=True)(cls).__init__
         for name, annotation in initialise.__annotations__.items():
             if typing.get_origin(annotation) is Loose:  # `help` shows the type that is taken.
@@ -129,9 +129,9 @@ class Op:
     def _arguments(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def _branches(self) -> Sequence[Sequence["Op"]]:
+    def branches(self) -> Sequence[Sequence["Op"]]:
         """Return the chains that this op holds."""
-        return getattr(self, self._branch_argument) if self._branch_argument else ()
+        return getattr(self, self.branch_argument) if self.branch_argument else ()
 
 
 Transform: TypeAlias = Op | Callable[..., object] | Sequence["Transform"] | None
@@ -141,7 +141,7 @@ def with_quirk(item: _T, quirk: object) -> _T:
     if quirk not in typing.get_args(Quirk):
         raise LoaderError(f"{name_of(item)} has no quirk {printable(repr(quirk), 60)}.")
     if quirk:
-        vars(item)["_quirk"] = quirk
+        vars(item)["quirk"] = quirk
     return item
 
 

@@ -19,11 +19,13 @@ from loader_client.ops._arguments import (
 )
 from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOXES
 
 _Sides: TypeAlias = tuple[int, int, int, int]
 _Template: TypeAlias = Loose[
     Sequence[Numbers] | Numbers | Literal["arcface"], tuple[tuple[float, ...], ...] | str
 ]
+_SSD_OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
 
 
 class Resize(Op, effect=Effect(Stage.GEOMETRY)):
@@ -206,12 +208,7 @@ class CropToLandmarks(Op, effect=Effect(Stage.GEOMETRY, "landmarks")):
 
 
 class CropToBox(Op, effect=Effect(Stage.GEOMETRY, "box")):
-    """Scale a window around the sample's box to `size`. It has the output's shape.
-
-    Args:
-        size: The output's side, or `(height, width)`.
-        scale: The window's side over that of the smallest window that holds the box.
-    """
+    """Scale a window around the sample's box to `size`. `scale` is as in `CropToLandmarks`."""
 
     size: SizeLike = argument(must.size)
     scale: float = argument(must.number, 1e-2, 1e2, default=1.25)
@@ -228,3 +225,104 @@ class AlignToLandmarks(Op, effect=Effect(Stage.GEOMETRY, "landmarks", can_rotate
 
     template: _Template = argument(must.word_or, "arcface", must.points)
     size: SizeLike = argument(must.size)
+
+
+class Mosaic(Op, effect=Effect(Stage.GEOMETRY, is_once=True)):
+    """Let this sample and three others meet at a random point of a frame of twice `size`.
+
+    It is the first op. The frame has the boxes of all four, and this sample's other labels.
+
+    Args:
+        size: The side, or `(height, width)`, that each image is fitted into with its shape kept.
+        p: The probability of a mosaic. Otherwise the sample stands alone in the frame's middle.
+        fill: The grey level or RGB where no image lies, from 0 to 255. It is also the fill of later
+            ops that keep their default of 0. A mask gets 0, unless a dict gives each key its own.
+    """
+
+    size: SizeLike = argument(must.size)
+    p: float = argument(must.fraction, default=1.0)
+    fill: FillLike = argument(must.fill, default=114)
+
+
+class RandomIoUCrop(Op, effect=Effect(Stage.GEOMETRY, needs=BOXES)):
+    """Crop to a window that overlaps a box enough, as SSD does. Boxes centred outside it go.
+
+    Args:
+        min_scale: The least length of the window's sides, as a fraction of the frame's.
+        max_scale: Their greatest length.
+        min_aspect_ratio: The window's least width for its height.
+        max_aspect_ratio: Its greatest.
+        sampler_options: The least overlaps (IoU), of which one is drawn. 1 keeps the whole frame.
+        trials: How many windows are tried before another overlap is drawn.
+    """
+
+    min_scale: float = argument(must.fraction, default=0.3)
+    max_scale: float = 1.0
+    min_aspect_ratio: float = argument(must.number, 0, default=0.5)
+    max_aspect_ratio: float = 2.0
+    sampler_options: Loose[Numbers | None, tuple[float, ...]] = argument(
+        must.several, must.number, 0, default=None
+    )
+    trials: int = argument(must.integer, 1, 1000, default=40)
+
+    def _validate(self) -> None:
+        self._convert("max_scale", must.number, self.min_scale, 1)
+        self._convert("max_aspect_ratio", must.number, self.min_aspect_ratio)
+        self._convert("sampler_options", lambda options: options or _SSD_OVERLAPS)
+
+
+class RandomZoomOut(Op, effect=Effect(Stage.GEOMETRY)):
+    """Put the frame at a random place in a larger one.
+
+    Args:
+        fill: The grey level or RGB around it, from 0 to 255. Earlier colour ops leave it alone. A
+            dict gives each key its own: `{"image": 0, "mask": 255}`.
+        side_range: The `(min, max)` of the factor by which the sides grow.
+        p: The probability that a sample is zoomed out.
+    """
+
+    fill: FillLike = argument(must.fill, default=0)
+    side_range: PairLike = argument(must.interval, 1, 1e3, default=(1.0, 4.0))
+    p: float = argument(must.fraction, default=0.5)
+
+
+class ScaleJitter(Op, effect=Effect(Stage.GEOMETRY)):
+    """Fit the frame into `target_size` with its shape kept, and scale it by a random factor.
+
+    Args:
+        target_size: Two sides. As in torchvision, the first bounds the width.
+        scale_range: The `(min, max)` of the factor.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
+        antialias: Whether shrinking averages over all the pixels that it covers.
+    """
+
+    target_size: SizeLike = argument(must.size)
+    scale_range: PairLike = argument(must.interval, 1e-3, 1e3, default=(0.1, 2.0))
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    antialias: bool = argument(must.flag, default=True)
+
+
+class RandomShortestSize(Op, effect=Effect(Stage.GEOMETRY)):
+    """Scale the short side to one of several lengths.
+
+    Args:
+        min_size: A length, or the lengths to draw from.
+        max_size: The most that the long side may be. The short side then stays shorter.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or a library's name for one.
+        antialias: Whether shrinking averages over all the pixels that it covers.
+    """
+
+    min_size: Loose[Integers, tuple[int, ...]] = argument(must.several, must.side)
+    max_size: int | None = argument(must.side, default=None)
+    interpolation: FilterLike = argument(must.interpolation, default="bilinear")
+    antialias: bool = argument(must.flag, default=True)
+
+
+class PadToBatch(Op, effect=Effect(Stage.GEOMETRY, is_once=True)):
+    """Pad right and below to the batch's largest sides, rounded up to a `multiple`.
+
+    It is the last geometric op, and colour ops leave its padding alone. `image_size` has the sizes
+    before it.
+    """
+
+    multiple: int = argument(must.side, default=32)

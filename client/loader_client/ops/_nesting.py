@@ -37,11 +37,11 @@ def chains(value: object, least: int, most: int) -> tuple[tuple[Op, ...], ...]:
 class RandomApply(Op):
     """With probability `p`, apply all of `transforms`: anything that `transform` takes."""
 
-    _branch_argument = "transforms"
+    branch_argument = "transforms"
     transforms: Loose[Transform, tuple[Op, ...]] = argument(_chain)
     p: float = argument(must.fraction, default=0.5)
 
-    def _branches(self) -> Sequence[Sequence[Op]]:
+    def branches(self) -> Sequence[Sequence[Op]]:
         return (self.transforms,)
 
 
@@ -53,7 +53,7 @@ class RandomChoice(Op):
         p: A weight for each choice. None makes them equally likely.
     """
 
-    _branch_argument = "transforms"
+    branch_argument = "transforms"
     transforms: _Chains = argument(chains, 1, 8192)
     p: FloatsOrNone = argument(must.several, must.number, 0, default=None)
 
@@ -68,7 +68,7 @@ class Views(Op):
     Each of the `views` is an op, a list, or anything else that `transform` takes.
     """
 
-    _branch_argument = "views"
+    branch_argument = "views"
     views: _Chains = argument(chains, 1, 8192)
 
     def _validate(self) -> None:

@@ -7,6 +7,7 @@ those of `converted`, and this module.
 
 import difflib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from loader_client import ops
 from loader_client.ops._arguments import Interpolation as Interpolation
@@ -22,7 +23,7 @@ def walk(chain: Sequence[Op], depth: int = 1) -> Iterator[tuple[Op, int]]:
     """Yield every op with its depth, nested ones too, in their written order."""
     for op in chain:
         yield op, depth
-        for branch in op._branches():
+        for branch in op.branches():
             yield from walk(branch, depth + 1)
 
 
@@ -40,7 +41,7 @@ def python_steps(chain: Sequence[Op]) -> list[PythonStep]:
 
 
 def has_stage(chain: Sequence[Op], stage: Stage) -> bool:
-    return any(op._effect.stage & stage for op in flatten(chain))
+    return any(op.effect.stage & stage for op in flatten(chain))
 
 
 def has_mosaic(chain: Sequence[Op]) -> bool:
@@ -48,23 +49,15 @@ def has_mosaic(chain: Sequence[Op]) -> bool:
 
 
 def has_mix(chain: Sequence[Op]) -> bool:
-    return any(op._effect.is_mix for op in flatten(chain))
+    return any(op.effect.is_mix for op in flatten(chain))
 
 
-def to_plain(chain: Sequence[Op]) -> list[dict[str, object]]:
-    """Return the ops as lists and dicts: `[{"op": "Resize", "size": 256}]`."""
-    return [_plain_op(op) for op in chain]
-
-
-def _plain_op(op: Op) -> dict[str, object]:
-    arguments = {name: _plain_argument(value) for name, value in op._arguments().items()}
-    return {"op": name_of(op), **arguments} | ({"_quirk": op._quirk} if op._quirk else {})
-
-
-def _plain_argument(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_plain_argument(item) for item in value]
-    return _plain_op(value) if isinstance(value, Op) else value
+def to_plain(value: object) -> Any:
+    """Return ops as lists and dicts: `[{"op": "Resize", "size": 256}]`."""
+    if not isinstance(value, Op):
+        return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    arguments = {name: to_plain(given) for name, given in value._arguments().items()}
+    return {"op": name_of(value), **arguments} | ({"_quirk": value.quirk} if value.quirk else {})
 
 
 def from_plain(items: object) -> tuple[Op, ...]:
@@ -90,7 +83,7 @@ def _read_op(item: object, depth: int) -> Op:
         public = sorted(BY_NAME.keys() & ops.__all__)
         near = difflib.get_close_matches(name[:80], public, 1) or public
         raise LoaderError(f"There is no op {printable(name, 80)}. Use {', '.join(near)}.")
-    if (key := kind._branch_argument) and isinstance(branches := arguments.get(key), list):
+    if (key := kind.branch_argument) and isinstance(branches := arguments.get(key), list):
         _check_size(len(branches), depth)
         arguments[key] = [
             _read_chain(branch if isinstance(branch, list) else [branch], depth + 1)
@@ -125,19 +118,19 @@ def check(chain: Sequence[Op]) -> None:
 def check_nesting(chain: Sequence[Op]) -> None:
     if any(isinstance(op, ops.Views) for op in flatten(chain)):
         raise LoaderError("Views must be the only op. Put the other ops into each view.")
-    first = next((op for op in chain if op._effect.stage is not Stage.LABELS), None)
+    first = next((op for op in chain if op.effect.stage is not Stage.LABELS), None)
     for op, depth in walk(chain):
         narrows = isinstance(op, ops.Grayscale) and op.num_output_channels == 1
-        if depth > 1 and (op._effect.is_once or op._effect.stage is Stage.LABELS or narrows):
+        if depth > 1 and (op.effect.is_once or op.effect.stage is Stage.LABELS or narrows):
             raise LoaderError(
                 f"{name_of(op)} must apply to every sample. Move it out of RandomApply and "
                 "RandomChoice."
             )
         if isinstance(op, ops.Mosaic) and first and op is not first:
             raise LoaderError(f"Mosaic is the first op, so write it before {name_of(first)}.")
-        if op._effect.is_once and sum(type(other) is type(op) for other in chain) > 1:
+        if op.effect.is_once and sum(type(other) is type(op) for other in chain) > 1:
             raise LoaderError(f"{name_of(op)} stands twice in the ops. Keep one.")
-        if len({leaf._effect.is_mix for leaf in flatten([op]) if not leaf._branches()}) > 1:
+        if len({leaf.effect.is_mix for leaf in flatten([op]) if not leaf.branches()}) > 1:
             raise LoaderError(
                 f"{name_of(op)} draws MixUp and CutMix for a whole batch, and other ops for each "
                 "sample. Give each kind a choice of its own."
@@ -169,7 +162,7 @@ def check_order(flat: Sequence[Op]) -> bool:
     floats: Op | None = None
     is_late, on_floats = False, pads_floats(flat)
     for op in flat:
-        effect = op._effect
+        effect = op.effect
         pads = isinstance(op, ops.PadToBatch)
         blocker = final or (None if effect.is_mirror or pads else patch)
         if effect.stage & Stage.GEOMETRY and isinstance(final, ops.PadToBatch):
@@ -194,7 +187,7 @@ def check_order(flat: Sequence[Op]) -> bool:
 
 def count_of_values(op: Op) -> int:
     """Return for how many channels the op has values, or 1 if it has one for all."""
-    given = (vars(op)[name] for name in op._effect.per_channel)
+    given = (vars(op)[name] for name in op.effect.per_channel)
     return max((len(values) for values in given if isinstance(values, tuple)), default=1)
 
 

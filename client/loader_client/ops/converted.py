@@ -14,8 +14,8 @@ from loader_client.ops._arguments import (
     SizeLike,
 )
 from loader_client.ops._base import Effect, Op, Stage, argument
-from loader_client.ops._colour import RandomErasing
 from loader_client.ops._nesting import chains
+from loader_client.ops._values import RandomErasing
 from loader_client.protocol.errors import printable
 
 # What a step is called with: the image alone, the image and then its target, tv_tensors,
@@ -65,7 +65,7 @@ class TakeBack(Op, effect=Effect(Stage.PYTHON)):
     The ops run for an image that is 8-bit RGB or, if they `take_floats`, a tensor of floats.
     """
 
-    _branch_argument = "ways"
+    branch_argument = "ways"
     ways: tuple[tuple[Op, ...], ...] = argument(chains, 2, 2)
     take_floats: bool = argument(must.flag)
 

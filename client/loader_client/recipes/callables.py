@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
 
 from loader_client import ops
 from loader_client.ops import Op, contract
 from loader_client.ops._nesting import Unconverted
 from loader_client.ops.converted import Convention, PythonStep
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.steps import OP_MARK
+from loader_client.protocol.steps import OP_MARK, derives, parts_of
 from loader_client.recipes.conversion import Theirs, flattened, is_altered, library_of
 
 # The transforms of torchvision and timm that leave each pixel in its place. A target gets the
@@ -44,12 +43,6 @@ def name_of(item: object) -> str:
     return name if isinstance(name, str) else type(item).__name__
 
 
-def _derives(item: object, module: str, *names: str) -> bool:
-    return any(
-        kind.__module__.startswith(module) and kind.__name__ in names for kind in type(item).__mro__
-    )
-
-
 def _stock_name(item: object) -> str | None:
     """Return the name of the class of torchvision or timm that it acts as, if there is one.
 
@@ -66,19 +59,15 @@ def _stock_name(item: object) -> str | None:
     return None
 
 
-def _parts(item: Theirs) -> Iterator[object]:
-    """Yield the transform, and all that it holds if it is a library's container."""
-    yield item
-    if _stock_name(item) in _CONTAINERS or _derives(item, "albumentations", "BaseCompose"):
-        for part in item.transforms:
-            yield from _parts(part)
+def _is_container(item: object) -> bool:
+    return _stock_name(item) in _CONTAINERS or derives(item, "albumentations", "BaseCompose")
 
 
 def _takes_labels(item: Theirs) -> bool:
     """Return whether it is a v2 transform that can be called with the labels too."""
-    if _derives(item, _V2, "Lambda"):  # Unless it names types, it would treat labels as images.
+    if derives(item, _V2, "Lambda"):  # Unless it names types, it would treat labels as images.
         return any(kind.__name__ in _LABEL_TYPES for kind in item.types)
-    if not _derives(item, _V2, "Transform"):
+    if not derives(item, _V2, "Transform"):
         return False
     taken = inspect.signature(item.forward).parameters.values()
     return len(taken) > 1 or any(argument.kind is argument.VAR_POSITIONAL for argument in taken)
@@ -87,8 +76,8 @@ def _takes_labels(item: Theirs) -> bool:
 def _moves_nothing(part: object) -> bool:
     """Return whether this part of an Albumentations transform leaves each pixel in its place."""
     kinds = "BaseCompose", "ToTensorV2"
-    is_stock = library_of(part) == "albumentations" and _derives(part, "albumentations", *kinds)
-    return is_stock or _derives(part, "albumentations", "ImageOnlyTransform")
+    is_stock = library_of(part) == "albumentations" and derives(part, "albumentations", *kinds)
+    return is_stock or derives(part, "albumentations", "ImageOnlyTransform")
 
 
 def _in_place(item: Theirs) -> Convention | None:
@@ -104,7 +93,7 @@ def _step(item: Theirs) -> PythonStep:
     while isinstance(function, ops.Python):
         may_move &= function.moves_pixels
         function = function.function
-    parts, stock = list(_parts(function)), _stock_name(function)
+    parts, stock = list(parts_of(function, _is_container)), _stock_name(function)
     if held := next((part for part in parts if not callable(part)), None):
         raise LoaderError(
             f"{name_of(item)} runs in Python, and so cannot hold our {type(held).__name__}, which "
@@ -114,7 +103,7 @@ def _step(item: Theirs) -> PythonStep:
     leaves = (part for part in parts if _stock_name(part) not in _CONTAINERS)
     if getattr(_unwrapped(function), OP_MARK, False) is True:
         convention = "sample"
-    elif _derives(function, "albumentations", "BaseCompose", "BasicTransform"):
+    elif derives(function, "albumentations", "BaseCompose", "BasicTransform"):
         convention, may_move = "keywords", may_move and not all(map(_moves_nothing, parts))
     elif stock in _CONTAINERS and (may_move or all(map(_in_place, leaves))):
         if stock == "RandomOrder":

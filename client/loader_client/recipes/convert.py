@@ -27,7 +27,7 @@ class _Piece(NamedTuple):
     @property
     def is_ours(self) -> bool:
         """Whether it is native wherever it stands."""
-        is_of_labels = bool(self.ops) and all(op._effect.stage is Stage.LABELS for op in self.ops)
+        is_of_labels = bool(self.ops) and all(op.effect.stage is Stage.LABELS for op in self.ops)
         return callables.is_all_ops(self.item) or is_of_labels or contract.has_mix(self.ops)
 
 
@@ -52,15 +52,12 @@ def _of_one_view(items: Sequence[object]) -> Chain:
         return _cut(pieces, *found)
     chain = Chain(_joined(pieces, after))
     chain.steps = [StepReport(piece.name, True) for piece in pieces]
-    has_floats = after.floats or any(map(_gives_floats, contract.flatten(chain)))
-    chain.ends_in_levels = after.form != "pil" and not has_floats
+    chain.ends_in_levels = after.form != "pil" and not _gives_floats(chain, after)
     return chain
 
 
-def _gives_floats(op: Op) -> bool:
-    if isinstance(op, ops.RandomErasing):
-        return contract.erases_floats(op, is_late=False)
-    return bool(op._effect.stage & Stage.FLOATS)
+def _gives_floats(chain: Sequence[Op], after: ImageState) -> bool:
+    return bool(after.floats or after.normalized) or contract.check_order(contract.flatten(chain))
 
 
 def _pieces(items: Sequence[object], image: ImageState) -> list[_Piece]:
@@ -105,7 +102,7 @@ def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
     if any(piece.why or piece.is_ours for piece in pieces):
         return None
     take_floats = all(
-        piece.ops and all(op._effect.stage is Stage.FLOATS for op in piece.ops) for piece in pieces
+        piece.ops and all(op.effect.stage is Stage.FLOATS for op in piece.ops) for piece in pieces
     )
     if pieces[0].before.floats and not take_floats:
         return None
@@ -142,7 +139,7 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
     rest = *callables.as_written(middle), *end, *_joined([*pieces[stop:mix], *for_batch])
     name = pieces[first].name
     for op in contract.flatten(rest):
-        if op._effect.stage & Stage.GEOMETRY:
+        if op.effect.stage & Stage.GEOMETRY:
             raise LoaderError(
                 f"Our geometric ops run before any Python step, so write {name_of(op)} before "
                 f"{name}. One of torchvision's own transforms may stand anywhere."
@@ -159,9 +156,7 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
 
 def _start(pieces: Sequence[_Piece], after: ImageState) -> tuple[Op, ...]:
     """Return the native start, with the `HandOver` that gives the first step its image."""
-    start = _joined(pieces, after)
-    as_floats = bool(after.floats or after.normalized)
-    as_floats |= contract.check_order(contract.flatten(start))
+    as_floats = _gives_floats(start := _joined(pieces, after), after)
     hand_over = HandOver("tensor" if as_floats and after.form == "pil" else after.form, as_floats)
     if not after.normalized and any(is_plain(x.item, "torchvision", "ToTensor") for x in pieces):
         with_quirk(hand_over, "to_tensor")

@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from loader_client import ops
 from loader_client.ops import Op, contract
 from loader_client.ops._base import Quirk, Stage, with_quirk
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.steps import derives, parts_of
 from loader_client.recipes import callables, conversion, from_timm, from_torchvision
 from loader_client.recipes.conversion import ImageState, NotNative, Theirs, is_plain, library_of
 
@@ -19,18 +20,12 @@ _MODULES = ("torchvision.transforms", "timm.data")
 _KNOWN = {"torchvision": ((0, 18), (0, 29)), "timm": ((1, 0), (1, 0))}
 
 
-def _parts(items: Sequence[object]) -> Iterator[object]:
-    for item in items:
-        yield item
-        if library_of(item) == "torchvision":
-            yield from _parts(getattr(item, "transforms", ()))
-
-
 def first_state(items: Sequence[object]) -> ImageState:
     """Return what a recipe is given: a PIL image, unless it could work only on a tensor."""
-    if any(is_plain(part, "torchvision", *_TO_TENSORS) for part in _parts(items)):
+    parts = [part for item in items for part in parts_of(item, lambda x: derives(x, "torchvision"))]
+    if any(is_plain(part, "torchvision", *_TO_TENSORS) for part in parts):
         return ImageState(is_surely_pil=True)
-    for part in _parts(items):
+    for part in parts:
         if is_plain(part, "torchvision", "ToDtype", "ConvertImageDtype", "Normalize"):
             return ImageState("tv_image")
         if library_of(part) != "torchvision" or type(part).__name__ in ("Lambda", "ToPILImage"):
@@ -45,8 +40,8 @@ def to_ops(item: Theirs, image: ImageState) -> list[Op]:
     if callables.is_all_ops(item):
         made = [item]
     elif isinstance(item, Op):
-        branches = [_branch(branch, image) for branch in item._branches()]
-        made = [dataclasses.replace(item, **{str(item._branch_argument): branches})]
+        branches = [_branch(branch, image) for branch in item.branches()]
+        made = [dataclasses.replace(item, **{str(item.branch_argument): branches})]
     else:
         made = _converted(item, image)
     for op in made:
@@ -98,7 +93,7 @@ def _converted(item: Theirs, image: ImageState) -> list[Op]:
 
 def _quirk_of(op: Op, image: ImageState, is_v2: bool) -> Quirk:
     """Return how the library departs from the op, or raise NotNative if no quirk covers that."""
-    effect, is_tensor = op._effect, image.form != "pil"
+    effect, is_tensor = op.effect, image.form != "pil"
     if image.normalized and contract.fills_frame(op):
         raise NotNative("its fill is a float, as it follows Normalize")
     if image.floats and effect.stage == Stage.GEOMETRY | Stage.COLOUR:

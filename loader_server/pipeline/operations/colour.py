@@ -88,8 +88,8 @@ def _jitter(op: ops.Op, name: str, uniform: np.ndarray) -> tuple[int, np.ndarray
     """Return one of the four changes with its amounts, as the op's library would make it."""
     change, amounts = _JITTERS[name], between(uniform, getattr(op, name))
     if change == colour.HUE:
-        return change, np.trunc(amounts * 255) / 255 if op._quirk == "whole_hues" else amounts
-    return change + _ROUNDINGS.get(op._quirk, 0), amounts
+        return change, np.trunc(amounts * 255) / 255 if op.quirk == "whole_hues" else amounts
+    return change + _ROUNDINGS.get(op.quirk, 0), amounts
 
 
 def color_jitter(op: ops.ColorJitter, plan: Planner, active: np.ndarray) -> None:
@@ -123,7 +123,7 @@ def random_hsv(op: ops.RandomHSV, plan: Planner, active: np.ndarray) -> None:
 
 
 def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
-    adjust(plan, active, colour.GREY + _ROUNDINGS.get(op._quirk, 0))
+    adjust(plan, active, colour.GREY + _ROUNDINGS.get(op.quirk, 0))
     if active is plan.everyone:
         _adjust_targets(plan, colour.GREY)
         plan.channels = op.num_output_channels
@@ -131,7 +131,7 @@ def grayscale(op: ops.Grayscale, plan: Planner, active: np.ndarray) -> None:
 
 def sometimes(op: ops.Op, plan: Planner, active: np.ndarray) -> None:
     change, argument = SOMETIMES[type(op)]
-    change += _ROUNDINGS.get(op._quirk, 0) if change == colour.GREY else 0
+    change += _ROUNDINGS.get(op.quirk, 0) if change == colour.GREY else 0
     adjust(plan, active & (plan.uniform(1)[0] < vars(op)["p"]), change, vars(op).get(argument, 0))
 
 

@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -45,8 +46,11 @@ class PluginCall:
             return
         homes = {key: array[sample, ...] for key, array in outputs.work.items()}
         for key, canvas in canvases.items():
-            channels = self.channels if key in outputs.inputs else self.target_channels
-            homes[key] = canvas[..., :channels] if canvas.itemsize == 1 or channels == 1 else canvas
+            if (self.channels if key in outputs.inputs else self.target_channels) == 1:
+                homes[key] = canvas[..., :1]
+            else:  # numpy would copy three of four bytes twenty times as slowly as OpenCV.
+                is_rgbx = canvas.itemsize == 1
+                homes[key] = cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB) if is_rgbx else canvas
         if (bits := homes.get(BOX_MASKS)) is not None:
             homes[BOX_MASKS] = unpacked(bits, -(-outputs.size[0] // outputs.mask_stride))
         texts = {key: strings[sample] for key, strings in outputs.texts.items()}
@@ -67,30 +71,28 @@ class PluginCall:
         for key, value in result.items():
             if key in texts:
                 outputs.texts[key][sample] = checked_text(value, key, where)
-            else:
-                homes[key][...] = _checked_array(value, homes[key], key, where)
+                continue
+            array, home = np.asarray(value), homes[key]
+            casting: Any = "no" if home.dtype == np.uint8 else "same_kind"
+            if array.shape != home.shape or not np.can_cast(array.dtype, home.dtype, casting):
+                raise LoaderError(
+                    f"{where} returned {printable(key)} as {array.shape} {array.dtype}. It must "
+                    f"stay {home.shape} {home.dtype}."
+                )
+            home[...] = array
         if bits is not None:
             bits[...] = np.packbits(homes[BOX_MASKS], axis=-1)
-        for key in outputs.inputs if self.channels == 1 else ():
-            canvases[key][..., 1:3] = canvases[key][..., :1]
+        for key, canvas in canvases.items():
+            if homes[key].shape[2] == 1:
+                canvas[..., 1:3] = canvas[..., :1]
+            elif canvas.itemsize == 1:
+                canvas[...] = cv2.cvtColor(homes[key], cv2.COLOR_RGB2RGBA)
 
     def _seeded_call(self, homes: Arrays, texts: dict[str, str], sample: int) -> object:
         seed_libraries(int(self.library_seeds[sample]))
         given = {key: home.copy() for key, home in homes.items()} | texts
         rng, params = generator(self.seeds, sample), copy.deepcopy(self.op.params)
         return plugins.LOADED[self.op.name](given, rng, **params)
-
-
-def _checked_array(given: object, home: np.ndarray, key: str, where: str) -> np.ndarray:
-    value, is_exact = np.asarray(given), home.dtype == np.uint8
-    if value.shape != home.shape or not np.can_cast(
-        value.dtype, home.dtype, "no" if is_exact else "same_kind"
-    ):
-        raise LoaderError(
-            f"{where} returned {printable(key)} as {value.shape} {value.dtype}. It must stay "
-            f"{home.shape} {home.dtype}."
-        )
-    return value
 
 
 def checked_text(given: object, key: str, where: str) -> str:

@@ -26,7 +26,7 @@ def scale(
     """Resize the whole frame, with the op's own filter unless `sampling` is given."""
     given = vars(op)
     sampling = sampling or filters.of_resize(given["interpolation"], given.get("antialias", True))
-    plan.resize(active, size, sampling, at_corners=op._quirk == "corner_masks")
+    plan.resize(active, size, sampling, at_corners=op.quirk == "corner_masks")
 
 
 def _with_short_side(plan: Planner, side: Number | None, most: int | None = None) -> Numbers:
@@ -145,7 +145,7 @@ def warp(
     a, b, c, d, e, f = matrix
     active = active & ((a != 1) | (e != 1) | (np.abs(b) + np.abs(c) + np.abs(d) + np.abs(f) > 0))
     sampling = filters.of_warp(name or vars(op)["interpolation"] or plan.default.filter)
-    plan.warp(active, matrix, sampling, plan.fills[id(op)], is_soft=op._quirk == "soft_edges")
+    plan.warp(active, matrix, sampling, plan.fills[id(op)], is_soft=op.quirk == "soft_edges")
 
 
 def about(centre: Numbers, linear: Numbers, shift: Numbers = (0, 0)) -> Numbers:
@@ -215,7 +215,7 @@ def crop_to_subject(
     active: np.ndarray,
 ) -> None:
     """Crop around the points or the box. Without an extent, take the box, or else the frame."""
-    bounds = _bounds(plan, op._effect.needs)
+    bounds = _bounds(plan, op.effect.needs)
     if not (usable := _has_extent(bounds)).all():
         if "box" in plan.labels:
             bounds = np.where(usable, bounds, _bounds(plan, "box"))

@@ -18,9 +18,9 @@ BOX_FORMS = ops.ConvertBoundingBoxFormat, ops.NormalizeBoxes
 
 def changed_fields(op: ops.Op, written: Schema, mixed_classes: int) -> list[Field]:
     """Return the batch keys that an op adds, or gives another form."""
-    if (field := written.get(op._effect.needs)) is None:
+    if (field := written.get(op.effect.needs)) is None:
         return []
-    if op._effect.is_mix:
+    if op.effect.is_mix:
         return [replace(field, dtype="float32", shape=(mixed_classes,))]
     if isinstance(op, ops.OneHotMask):
         return [replace(field, dtype="float32", shape=(op.num_classes, *field.shape))]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader_client import ops
-from loader_client.ops._rules import erases_floats
+from loader_client.ops.contract import erases_floats
 from loader_client.ops.converted import TimmFlatErasing
 from loader_client.protocol.changes import NOISE_STARTS, NUMPY, Blend, Erase, Paste, Patch
 from loader_server.fields.kind import Arrays

@@ -14,7 +14,7 @@ from loader_server.pipeline.planner import Planner
 
 def follow(chain: Sequence[ops.Op], plan: Planner, active: np.ndarray) -> None:
     for op in chain:
-        if op._effect.stage is not Stage.LABELS and not isinstance(op, converted.HandOver):
+        if op.effect.stage is not Stage.LABELS and not isinstance(op, converted.HandOver):
             OPERATIONS[type(op)](op, plan, active)
 
 

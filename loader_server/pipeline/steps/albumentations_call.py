@@ -1,7 +1,7 @@
 """Call an Albumentations transform with a sample's masks, keypoints and boxes."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,20 +9,13 @@ import numpy as np
 
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
+from loader_client.protocol.steps import parts_of
 from loader_server.fields.image import UNBOUNDED
 from loader_server.fields.points import VISIBLE
 from loader_server.pipeline.steps import pictures
+from loader_server.pipeline.steps import sample as labels
 from loader_server.pipeline.steps.calls import Call, check_unclamped
-from loader_server.pipeline.steps.sample import (
-    Misfit,
-    PointRows,
-    Sample,
-    are_inside,
-    have_area,
-    infer_move,
-    is_mirrored,
-    probes_in,
-)
+from loader_server.pipeline.steps.sample import Misfit, PointRows, Sample
 
 # Albumentations' name for each of our labels that must follow the pixels.
 _TARGETS = {"landmarks": "keypoints", "box": "bboxes", BOXES: "bboxes", BOX_LANDMARKS: "keypoints"}
@@ -31,12 +24,6 @@ _TARGETS |= {BOX_MASKS: "mask"}
 _THEIR_KEYS = ("images", "masks", "keypoints", "bboxes", "volume", "volumes", "mask3d", "masks3d")
 # The arguments of `BboxParams` that say which boxes to drop.
 _FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
-
-
-def _parts(transform: object) -> Iterator[Any]:
-    yield transform
-    for part in getattr(transform, "transforms", ()):
-        yield from _parts(part)
 
 
 def _is_theirs(function: object) -> bool:
@@ -107,12 +94,12 @@ def _move_points(move: Callable[..., Any], is_stock: bool, rows: np.ndarray, **p
     numbers, (_, is_labelled, pairs) = _numbers(rows), trail.before
     if is_stock:
         probes = np.zeros((3, rows.shape[1]), np.float32)
-        probes[:, :2] = probes_in(params["shape"][1::-1])
-        trail.is_mirrored ^= is_mirrored(probes[:, :2], move(probes.copy(), **params)[:, :2])
+        probes[:, :2] = labels.PROBES * np.array(params["shape"][1::-1], np.float32)
+        trail.is_mirrored ^= labels.is_mirrored(probes[:, :2], move(probes.copy(), **params)[:, :2])
     elif np.array_equal(numbers[is_kept := np.isin(numbers, moved[:, -1])], moved[:, -1]):
         pairs = pairs if len(moved) == len(is_labelled) else None
         before = PointRows(rows[is_kept, :2], is_labelled[numbers[is_kept]], pairs)
-        origins, must_swap = infer_move(before, moved[:, :2])
+        origins, must_swap = before.infer_move(moved[:, :2])
         moved[:, -1] = moved[origins, -1]
         trail.is_mirrored ^= must_swap
     return moved
@@ -121,7 +108,7 @@ def _move_points(move: Callable[..., Any], is_stock: bool, rows: np.ndarray, **p
 def _note_cut_off(rows: np.ndarray, shape: Mapping[str, int]) -> np.ndarray:
     """Note the points that a transform has cropped away, as a later one may pad around them."""
     if _RUNNING and len(rows):
-        is_inside = are_inside(rows[:, :2], (shape["width"], shape["height"]))
+        is_inside = labels.are_inside(rows[:, :2], (shape["width"], shape["height"]))
         _RUNNING[0].cut_off += _numbers(rows[~is_inside]).tolist()
     return rows
 
@@ -166,7 +153,7 @@ class AlbumentationsCall(Call):
     def __post_init__(self) -> None:
         import albumentations
 
-        keys, parts = self.keys, list(_parts(self.function))
+        keys, parts = self.keys, list(parts_of(self.function, callable))
         further = dict.fromkeys(keys.pictures, "image") | dict.fromkeys(keys.planes, "mask")
         self._mistaken = further.keys() & _THEIR_KEYS
         for part in parts:
@@ -260,7 +247,7 @@ class AlbumentationsCall(Call):
         given |= {key: values[key].transpose(1, 2, 0).copy() for key in keys.rasters}
         if self._box_key:
             boxes = _numbered(values[self._box_key].reshape(-1, 4))
-            given["bboxes"] = boxes[have_area(boxes)]
+            given["bboxes"] = boxes[labels.have_area(boxes)]
             if BOX_MASKS in values:  # An empty mask stands in for none, to tell the new size.
                 masks = values[BOX_MASKS].view(np.uint8)
                 given["masks"] = masks if len(masks) else np.zeros((1, *masks.shape[1:]), np.uint8)

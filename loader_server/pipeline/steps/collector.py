@@ -33,14 +33,10 @@ class TooLarge(LoaderError):
 
 
 class Ending(NamedTuple):
-    """One view's ops for the whole batch, whether its images keep their type, and its shared keys.
-
-    Those keys stand once in a batch, whatever the views.
-    """
+    """One view's ops for the whole batch, and whether its images keep their own type."""
 
     program: Program
     keeps_type: bool
-    shared: frozenset[str]
 
 
 class _BatchValue(NamedTuple):
@@ -161,10 +157,10 @@ class BatchCollector:
 
     def _values_of(self, views: Sequence[Sample]) -> dict[_Place, _BatchValue]:
         found, has_views = dict[_Place, _BatchValue](), self._spec.has_views
-        for view, (program, keeps_type, shared) in enumerate(self._endings):
+        for view, (program, keeps_type) in enumerate(self._endings):
             dtype = "float32" if program.on_floats else self._spec.dtype
             for key, value in views[view].values.items():
-                place = key, view if has_views and key not in shared else -1
+                place = key, view if has_views and key not in program.shared else -1
                 if key in BOX_KEYS and program.written.get(key):
                     value = _strided(value, program.mask_stride) if key == BOX_MASKS else value
                     self._of_boxes.setdefault(place, []).append(value)

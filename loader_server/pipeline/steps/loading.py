@@ -49,10 +49,11 @@ def import_libraries(digest: str) -> None:
     gc.enable()
 
 
-def load(digest: str, names: list[str]) -> tuple[list[Callable[..., Any]], list[Any]]:
+def load(digest: str, names: list[str]) -> tuple[list[Any], list[Any]]:
     """Return a callable for each of the steps' `names`, and all objects that they are made of.
 
-    The process takes on the trainer's `sys.path` and working folder for good.
+    A spare stays bytes, for `load_spare`. The process takes on the trainer's `sys.path` and
+    working folder for good.
     """
     shipped, offered = _read(digest), dict(plugins.LOADED)
     sys.path[:] = dict.fromkeys([*map(os.fsdecode, shipped.search_path), *sys.path])
@@ -69,15 +70,15 @@ def load(digest: str, names: list[str]) -> tuple[list[Callable[..., Any]], list[
             f"{plugins.traceback_of(error)}"
         ) from None
     plugins.LOADED.update(offered)  # An imported `@op` must not take a plugin's place.
+    for number, spare in sorted(shipped.spares.items()):
+        functions.insert(number, spare)
     if len(functions) != len(names):
         raise LoaderError("The file of Python steps is not that of these ops.")
     return functions, list(unpickler.memo.copy().values())
 
 
-def derives(item: object, module: str) -> bool:
-    """Return whether its class, or a base of that, comes from this module or package."""
-    kinds = () if isinstance(item, type) else type(item).__mro__
-    return any(str(kind.__module__).startswith(module) for kind in kinds)
+def load_spare(spare: bytes) -> Callable[..., Any]:
+    return pickle.loads(spare)[0]
 
 
 class Generators:
@@ -88,7 +89,7 @@ class Generators:
     """
 
     def __init__(self, objects: Sequence[Any]) -> None:
-        theirs = (item for item in objects if derives(item, "albumentations"))
+        theirs = (item for item in objects if steps.derives(item, "albumentations"))
         self.transforms = [item for item in theirs if hasattr(item, "set_random_state")]
         shared = {id(_core(value)) for item in self.transforms for value in vars(item).values()}
         kinds: tuple[type, ...] = random.Random, np.random.BitGenerator, np.random.RandomState

@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import cv2
 import numpy as np
 from PIL import Image, ImageMode
 
@@ -102,7 +103,8 @@ def as_rows(picture: Picture) -> np.ndarray:
     if isinstance(picture, Canvas):
         if picture.level_terms:
             return picture.floats().transpose(1, 2, 0)
-        return picture.pixels[..., : picture.channels]
+        rgbx = picture.pixels
+        return rgbx[..., :1] if picture.channels == 1 else cv2.cvtColor(rgbx, cv2.COLOR_RGBA2RGB)
     if isinstance(picture, Image.Image):
         return np.atleast_3d(np.array(picture))
     if isinstance(picture, np.ndarray) and picture.ndim in (2, 3):
@@ -127,8 +129,10 @@ def as_canvas(picture: Picture) -> Canvas:
     if pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3) or not pixels.size:
         raise ValueError(f"{described(picture)} is no grey or RGB image of 8 bits, or from 0 to 1")
     room = _room(*pixels.shape[:2])
-    for channel in range(3):
-        room[..., channel] = pixels[..., channel % pixels.shape[2]]
+    if pixels.shape[2] == 3 and pixels.flags.c_contiguous:
+        cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA, room)
+    else:
+        cv2.merge([pixels[..., channel % pixels.shape[2]] for channel in range(4)], room)
     return Canvas(room, pixels.shape[2], "tensor" if is_tensor(picture) else "pil", level_terms)
 
 

@@ -20,6 +20,7 @@ from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import unpacked
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_LABELS, BOX_MASKS, TEXT, Field, Schema
+from loader_client.protocol.steps import LIBRARIES
 from loader_server.fields.image import WIDE
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import LABELLED, VISIBLE
@@ -56,8 +57,8 @@ class _Parts(NamedTuple):
 
 
 def _parts_of(chain: Sequence[ops.Op], dtype: str) -> _Parts:
-    of_labels = [op for op in chain if op._effect.stage is Stage.LABELS]
-    rest = [op for op in chain if op._effect.stage is not Stage.LABELS]
+    of_labels = [op for op in chain if op.effect.stage is Stage.LABELS]
+    rest = [op for op in chain if op.effect.stage is not Stage.LABELS]
     if not any(isinstance(op, HandOver) for op in rest):  # A view without steps is all start.
         rest.append(HandOver("tensor", as_floats=dtype != "uint8"))
     cut, hand_over = next((i, op) for i, op in enumerate(rest) if isinstance(op, HandOver))
@@ -90,9 +91,8 @@ class SteppedRenderer:
         fields = spec.taken(self._store.schema, description.blanks)
         self.blanks = [key for key in description.blanks if fields.get(key)]
         programs = compile_views(for_batch, fields, mirror, spec.dtype)
-        shared = programs[0].shared
         self._endings = [
-            Ending(program, spec.keeps_type and parts.ends_in_python, shared)
+            Ending(program, spec.keeps_type and parts.ends_in_python)
             for program, parts in zip(programs, self._parts, strict=True)
         ]
         middle = contract.flatten([*itertools.chain(*self._middle_chains)])
@@ -184,15 +184,15 @@ class SteppedRenderer:
         """Return a finished batch. A sample that is only tried stands for `planned` samples."""
         turn = Turn(seed, epoch, positions, partners, lambda i: self._store.name_of(indices[i]))
         batch = BatchCollector(self.spec, self._endings, self._keys, turn, slot)
-        middles, began, had_torch = self.load(), time.perf_counter(), "torch" in sys.modules
+        middles, began, loaded = self.load(), time.perf_counter(), sys.modules.keys() & LIBRARIES
         for place, started in enumerate(self.start.each(turn, indices, progress)):
             progress[0] = place
             views = [self._handed(one, view, place, turn) for view, one in enumerate(started)]
             for view, sample in enumerate(views):
                 middles.run(view, sample)
-            if not had_torch and "torch" in sys.modules:  # It came after the sample's seeding.
-                again = seed, epoch, positions, indices, slot, progress, partners, planned
-                return self.render(*again)
+            if loaded != sys.modules.keys() & LIBRARIES:  # One came after the sample's seeding.
+                self._is_warm, asked = False, (seed, epoch, positions, indices)
+                return self.render(*asked, slot, progress, partners, planned)
             batch.add(views, planned or len(indices))
             if not self._is_warm:  # The first call pays for imports.
                 self._is_warm, began = True, time.perf_counter()
@@ -227,7 +227,7 @@ class SteppedRenderer:
 def _needed(names: list[str], spec: Spec, for_batch: Sequence[ops.Op]) -> list[str]:
     """Return the keys that the client wants or an op needs, and those that go with them."""
     needed = {"image", *filter(spec.wants, names)}
-    needed |= {op._effect.needs for op in for_batch if not isinstance(op, ops.OneHotMask)}
+    needed |= {op.effect.needs for op in for_batch if not isinstance(op, ops.OneHotMask)}
     needed |= {IMAGE_SIZE.name} if ops.NormalizeBoxes() in for_batch else set()
     for group in ({"landmarks", LABELLED, VISIBLE}, set(BOX_KEYS)):
         needed |= group if needed & group else set()

@@ -17,7 +17,8 @@ from loader_server.fields.mask import Depth, Mask
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import IMAGE_SIZE, kind_of
 
-_PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]], np.float32)
+# These fractions of a frame show whether a transform mirrors it.
+PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]], np.float32)
 
 
 class Misfit(Exception):
@@ -77,6 +78,18 @@ class PointRows(NamedTuple):
     places: np.ndarray
     is_labelled: np.ndarray
     pairs: np.ndarray | None
+
+    def infer_move(self, after: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Return the row that each point came from, and whether the pairs have yet to swap.
+
+        This is for the user's own code, which may have swapped the pairs itself.
+        """
+        (places, is_labelled, pairs), is_kept = self, np.isfinite(after).all(axis=1)
+        may_be_done = pairs is not None and is_kept.all() and is_mirrored(places[pairs], after)
+        if may_be_done and _residual(places[pairs], after) + 1e-3 < _residual(places, after) / 2:
+            return np.asarray(pairs), False
+        witnesses = is_kept & is_labelled if (is_kept & is_labelled).sum() >= 3 else is_kept
+        return np.arange(len(places)), is_mirrored(places[witnesses], after[witnesses])
 
 
 @dataclass
@@ -173,11 +186,6 @@ def have_area(boxes: np.ndarray) -> Any:
     return (boxes[:, 2:4] > boxes[:, :2]).all(axis=1)
 
 
-def probes_in(size: tuple[int, int]) -> np.ndarray:
-    """Return three points that show whether a transform mirrors a frame of this size."""
-    return _PROBES * np.array(size, np.float32)
-
-
 def is_mirrored(before: np.ndarray, after: np.ndarray) -> bool:
     """Return whether the linear map that fits these points best turns them over."""
     if len(before) < 3 or len(before) != len(after):
@@ -190,17 +198,3 @@ def _residual(before: np.ndarray, after: np.ndarray) -> float:
     """Return how far the best affine map leaves these points from their places."""
     given = np.column_stack([before, np.ones(len(before))])
     return float(np.abs(given @ np.linalg.lstsq(given, after, rcond=None)[0] - after).mean())
-
-
-def infer_move(before: PointRows, after: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Return the row that each point came from, and whether the pairs have yet to swap.
-
-    This is for the user's own code, which may have swapped the pairs itself.
-    """
-    places, is_labelled, pairs = before
-    is_kept = np.isfinite(after).all(axis=1)
-    may_have_swapped = pairs is not None and is_kept.all() and is_mirrored(places[pairs], after)
-    if may_have_swapped and _residual(places[pairs], after) + 1e-3 < _residual(places, after) / 2:
-        return np.asarray(pairs), False
-    witnesses = is_kept & is_labelled if (is_kept & is_labelled).sum() >= 3 else is_kept
-    return np.arange(len(places)), is_mirrored(places[witnesses], after[witnesses])

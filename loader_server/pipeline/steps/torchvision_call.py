@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol.fields import BOX_CROWD, BOX_LABELS, BOX_LANDMARKS, BOX_MASKS, BOXES
+from loader_client.protocol.steps import derives
 from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps.calls import CONVERT_BOXES, Call
-from loader_server.pipeline.steps.loading import derives
-from loader_server.pipeline.steps.sample import (
-    Misfit,
-    PointRows,
-    Sample,
-    infer_move,
-    is_mirrored,
-    probes_in,
-)
+from loader_server.pipeline.steps.sample import PROBES, Misfit, PointRows, Sample, is_mirrored
 
 # torchvision counts points from the image's corner. These count from a pixel's centre, as we do.
 _FROM_CENTRES = {"RandomHorizontalFlip", "RandomVerticalFlip", "ElasticTransform", "ClampKeyPoints"}
@@ -51,6 +44,8 @@ def fill_with_zeros(objects: Sequence[Any]) -> None:
 
 
 class TorchvisionCall(Call):
+    """The call of a v2 transform, which gets the labels after the image."""
+
     def run(self, sample: Sample) -> None:
         if not self.has_moved_labels(sample):
             super().run(sample)
@@ -69,8 +64,7 @@ class TorchvisionCall(Call):
             )
         self.take_pixels(sample, taken)
         if "box" in taken:
-            boxes = _corners(taken["box"])
-            values["box"] = boxes[0] if len(boxes) else np.zeros(4, np.float32)
+            values["box"] = next(iter(_corners(taken["box"])), np.zeros(4, np.float32))
         if before is not None:
             self._take_points(sample, before, pictures.as_numpy(taken["landmarks"]))
         if BOXES in taken:
@@ -81,7 +75,7 @@ class TorchvisionCall(Call):
 
     def _take_points(self, sample: Sample, before: PointRows, result: np.ndarray) -> None:
         count, after = len(before.places), result.reshape(-1, 2) - self._offset
-        probes = probes_in(sample.size)
+        probes = PROBES * np.array(sample.size, np.float32)
         if len(after) != count + (len(probes) if self.step.is_stock else 0):
             raise Misfit(
                 "changed the number of landmarks, of which each has its place in a batch. Leave "
@@ -90,7 +84,7 @@ class TorchvisionCall(Call):
         if self.step.is_stock:
             move = np.arange(count), is_mirrored(probes, after[count:])
         else:
-            move = infer_move(before, after)
+            move = before.infer_move(after)
         sample.put_points(before, after[:count], *move)
 
     def _take_target(self, sample: Sample, target: Any) -> None:
@@ -120,10 +114,9 @@ class TorchvisionCall(Call):
             self.take_pixels(sample, {BOX_MASKS: target["masks"]})
 
     @functools.cached_property
-    def _offset(self) -> np.float32:
+    def _offset(self) -> float:
         """What is added to the points for the call. The user's own code gets them as they are."""
-        names = {kind.__name__ for kind in type(self.function).__mro__}
-        return np.float32(0.5 if self.step.is_stock and not names & _FROM_CENTRES else 0)
+        return 0.5 if self.step.is_stock and not derives(self.function, "", *_FROM_CENTRES) else 0
 
     def _given(self, sample: Sample, before: PointRows | None) -> dict[str, object]:
         from torchvision import __version__ as version
@@ -157,7 +150,7 @@ class TorchvisionCall(Call):
                     f"cannot move landmarks in torchvision {version}: before 0.24 it ignores them, "
                     "or clamps them to the image. Upgrade it to 0.24 or later, or use our ops."
                 )
-            probes = [probes_in(sample.size)] if self.step.is_stock else []
+            probes = [PROBES * np.array(sample.size, np.float32)] if self.step.is_stock else []
             places = np.concatenate([before.places, *probes]) + self._offset
             given["landmarks"] = tv_tensors.KeyPoints(places, canvas_size=canvas)
         return given

@@ -1,5 +1,7 @@
-"""Ops that change pixel values, and the policies that choose among such changes."""
+"""Ops that change values: colours, the finished floats, and the labels."""
 
+from collections.abc import Callable
+from dataclasses import KW_ONLY
 from enum import Enum
 from typing import Literal, TypeAlias, get_args
 
@@ -8,6 +10,7 @@ from loader_client.ops._arguments import (
     FillLike,
     FilterLike,
     FilterOrNone,
+    FloatsLike,
     Loose,
     Numbers,
     PairLike,
@@ -16,9 +19,11 @@ from loader_client.ops._arguments import (
 )
 from loader_client.ops._base import Effect, Op, Stage, argument
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import BOXES
 
 _Patch: TypeAlias = Loose[Numbers | Literal["random"], tuple[float, ...] | Literal["random"]]
 Policy: TypeAlias = Literal["imagenet", "cifar10", "svhn"]
+_BoxFormat: TypeAlias = Literal["XYXY", "XYWH", "CXCYWH"]
 
 
 class ColorJitter(Op, effect=Effect(Stage.COLOUR)):
@@ -180,3 +185,147 @@ class AutoAugment(Op, effect=Effect(Stage.GEOMETRY | Stage.COLOUR, can_rotate=Tr
     )
     interpolation: FilterLike = argument(must.interpolation, default="nearest")
     fill: FillLike = argument(must.fill, default=None)
+
+
+class RandomPhotometricDistort(Op, effect=Effect(Stage.COLOUR)):
+    """Change brightness, contrast, saturation, hue and the channels' order, each by chance.
+
+    Args:
+        brightness: The factor's `(min, max)`.
+        contrast: As `brightness`. It comes before the saturation or after the hue, by chance.
+        saturation: As `brightness`.
+        hue: The shift's `(min, max)` as fractions of the colour circle, within -0.5 and 0.5.
+        p: The probability of each change.
+    """
+
+    brightness: PairLike = argument(must.interval, 0, 1e3, default=(0.875, 1.125))
+    contrast: PairLike = argument(must.interval, 0, 1e3, default=(0.5, 1.5))
+    saturation: PairLike = argument(must.interval, 0, 1e3, default=(0.5, 1.5))
+    hue: PairLike = argument(must.interval, -0.5, 0.5, default=(-0.05, 0.05))
+    p: float = argument(must.fraction, default=0.5)
+
+
+class RandomHSV(Op, effect=Effect(Stage.COLOUR)):
+    """Multiply hue, saturation and value, each by a factor from 1 - x to 1 + x, as YOLO does.
+
+    The gains x are `h`, `s` and `v`. The hue counts from red.
+    """
+
+    h: float = argument(must.fraction, default=0.015)
+    s: float = argument(must.fraction, default=0.7)
+    v: float = argument(must.fraction, default=0.4)
+
+
+class Normalize(Op, effect=Effect(Stage.FLOATS, is_once=True, per_channel=("mean", "std"))):
+    """Compute `(pixel - mean) / std` for each channel, where pixels run from 0 to `scale`.
+
+    Args:
+        mean: One number, or one for each band.
+        std: One number above 0, or one for each band.
+        inplace: Taken as in torchvision. It changes nothing.
+        scale: The value of white in the units of `mean` and `std`: 255 for Caffe's means.
+    """
+
+    mean: FloatsLike = argument(must.bands, -1e9, 1e9)
+    std: FloatsLike = argument(must.bands, 1e-6, 1e9)
+    inplace: bool = argument(must.flag, default=False)
+    _: KW_ONLY
+    scale: float = argument(must.number, 1e-6, 1e6, default=1.0)
+
+    def _validate(self) -> None:
+        if 1 < len(self.mean) != len(self.std) > 1:
+            raise LoaderError(f"Normalize has {len(self.mean)} means and {len(self.std)} of std.")
+
+
+class NormalizeLandmarks(Op, effect=Effect(Stage.LABELS, "landmarks", is_once=True)):
+    """Serve landmarks as fractions of the output: `(x + 0.5) / W` and `(y + 0.5) / H`."""
+
+
+class Heatmaps(Op, effect=Effect(Stage.LABELS, "landmarks", is_once=True)):
+    """Add `heatmaps`: a Gaussian of peak 1 at each visible landmark.
+
+    Args:
+        size: A heatmap's side, or `(height, width)`.
+        sigma: The Gaussian's standard deviation, in heatmap pixels.
+        rounded: Whether the peak moves to the nearest whole pixel, where it is exactly 1.
+        convention: "msra" gives HRNet's targets, and "udp" those of mmpose's UDP codec. Both add
+            `heatmap_weights`.
+    """
+
+    size: SizeLike = argument(must.size)
+    sigma: float = argument(must.number, 1e-3, 1e4)
+    rounded: bool = argument(must.flag, default=False)
+    convention: Literal["msra", "udp"] | None = argument(must.one_of, "msra", "udp", default=None)
+
+    def _validate(self) -> None:
+        if self.rounded and self.convention == "udp":
+            raise LoaderError("Heatmaps: the convention 'udp' does not round. Leave out rounded.")
+
+
+class OneHotMask(Op, effect=Effect(Stage.LABELS, "mask", is_once=True)):
+    """Serve `mask` as `num_classes` float planes. Other values, such as 255, are in no plane."""
+
+    num_classes: int = argument(must.integer, 1, 65536)
+
+
+class _Mix(Op):
+    _: KW_ONLY
+    alpha: float = argument(must.number, 1e-3, 1e3, default=1.0)
+    num_classes: int | None = argument(must.integer, 1, 2**24, default=None)
+    labels_getter: Literal["default"] = argument(must.one_of, "default", default="default")
+
+
+class MixUp(_Mix, effect=Effect(Stage.FLOATS, "label", is_mix=True)):
+    """Blend each image and label with the one before it in the batch.
+
+    Args:
+        alpha: The two images' shares come from `Beta(alpha, alpha)`.
+        num_classes: The width of `label`, which becomes floats. None takes the store's.
+        labels_getter: Taken as in torchvision. It must be "default".
+    """
+
+
+class CutMix(_Mix, effect=Effect(Stage.FLOATS, "label", is_mix=True, is_local=True)):
+    """Paste in a rectangle of the image before it in the batch, and blend the labels by area.
+
+    `alpha`, `num_classes` and `labels_getter` are as in `MixUp`.
+    """
+
+
+def _box_format(value: object) -> _BoxFormat:
+    return must.one_of(str(getattr(value, "name", value)).upper(), *get_args(_BoxFormat))
+
+
+class SanitizeBoundingBoxes(Op, effect=Effect(needs=BOXES)):
+    """Drop the boxes that are too small at this point of the chain, with all that they have.
+
+    Args:
+        min_size: The least width and height, in pixels.
+        min_area: The least area.
+        labels_getter: As torchvision takes it. It is not needed, as a box's labels go with it.
+        min_visibility: The least share of a box that must be left within the frames so far.
+    """
+
+    min_size: float = argument(must.number, 0, default=1.0)
+    min_area: float = argument(must.number, 0, 1e9, default=1.0)
+    labels_getter: str | Callable | None = argument(lambda _: "default", default="default")
+    min_visibility: float = argument(must.fraction, default=0.0)
+
+
+class InstanceMasks(Op, effect=Effect(Stage.LABELS, BOXES, is_once=True)):
+    """Add `box_masks`, a mask for each box. After a rotation or a crop, a box is its mask's box.
+
+    A mask has one cell for each `stride` pixels along a side, and takes the middle one.
+    """
+
+    stride: int = argument(must.side, default=1)
+
+
+class ConvertBoundingBoxFormat(Op, effect=Effect(Stage.LABELS, BOXES)):
+    """Serve the boxes in the `format` "XYXY", "XYWH" or "CXCYWH". The last such op counts."""
+
+    format: Loose[str | Enum, _BoxFormat] = argument(_box_format)
+
+
+class NormalizeBoxes(Op, effect=Effect(Stage.LABELS, BOXES, is_once=True)):
+    """Serve the boxes as fractions of their image, without the padding of `PadToBatch`."""

@@ -1,1 +1,0 @@
-from loader_client.ops.contract import *  # noqa: F403
