@@ -152,7 +152,9 @@ def test_a_store_of_format_2_gives_its_samples(file, tmp_path):
                     allowed = 1 if "image" in key else 1e-4
                     np.testing.assert_allclose(batch[key], values, atol=allowed, err_msg=key)
     for split, indices in wanted["splits"].items():
-        with ZmqDataset(store, [ops.Resize((4, 4))], split=split) as ds:
+        with ZmqDataset(
+            store, [ops.Resize((4, 4))], split=split, server_args=["--workers=1"]
+        ) as ds:
             assert next(iter(ds))["index"].tolist() == indices
 
 

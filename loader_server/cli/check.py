@@ -46,7 +46,7 @@ from loader_server.sources.spec import COLUMN_ROLES, ColumnFlag, ListSpec, assum
 from loader_server.storage import secrets, snapshot
 from loader_server.storage.watch import Watch
 from loader_server.store import ensure, frames, progress
-from loader_server.store.build import Build, MostlyBad, build
+from loader_server.store.build import MostlyBad, build
 from loader_server.store.manifest import Description
 from loader_server.store.pool import local_builder
 from loader_server.store.reader import Store
@@ -110,7 +110,7 @@ def _check_list(spec: ListSpec, data: DataOptions, found: _Findings) -> None:
         source = opening.with_files(source, spec)
         source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
         with tempfile.TemporaryDirectory() as folder, local_builder(data.worker_count) as builder:
-            store, size = build(Build(source, options, keeps_pixels=False), Path(folder), builder)
+            store, size = build(source, options, Path(folder), builder, keeps_pixels=False)
             with store:
                 _add_store(found, store, size + store.size())
                 usable = source.samples.select(np.flatnonzero(source.samples.is_usable)[:1])

@@ -28,7 +28,7 @@ from loader_server.sources.samples import spread
 from loader_server.storage import snapshot
 from loader_server.storage.texts import read_json
 from loader_server.store import ensure
-from loader_server.store.build import Build, build
+from loader_server.store.build import build
 from loader_server.store.pool import local_builder
 from loader_server.store.reader import Store
 
@@ -81,10 +81,10 @@ def _some_samples(data: DataOptions) -> Iterator[Store]:
     source = ensure.open_source(data.source, data.options)
     rows = np.flatnonzero(source.samples.is_usable | data.strict)
     some = dataclasses.replace(source.samples.select(spread(rows, _BUILT)), problems=[])
-    asked = Build(dataclasses.replace(source, samples=some, start=None), data.options, data.strict)
+    source = dataclasses.replace(source, samples=some, start=None)
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()), local_builder(data.worker_count) as builder:
-            store, _ = build(asked, Path(folder), builder)
+            store, _ = build(source, data.options, Path(folder), builder, data.strict)
         with store:
             yield store
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from loader_client.protocol import limits
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.codecs.settings import Decoding
 
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

@@ -8,8 +8,7 @@ import struct
 import cv2
 import numpy as np
 
-from loader_server.codecs.codec import Blob, Buffer, Codec, Decoded, SourceWindow
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage, Blob, Buffer, Codec, Decoded, SourceWindow
 from loader_server.kernels.records import BAND_TYPES
 
 _HEADER = struct.Struct("<IId")

@@ -1,4 +1,4 @@
-"""The types that codecs take and give."""
+"""The types that codecs take, give and raise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_server.kernels.records import SLACK
+
+
+class BadImage(Exception):
+    """The message follows the file's name. `cause` is a few words by which faults are counted."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Placement(NamedTuple):

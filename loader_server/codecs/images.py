@@ -20,7 +20,7 @@ from loader_client.protocol import limits, shortages
 from loader_client.protocol.errors import LoaderError
 from loader_server.codecs import arrays, bands, jpeg
 from loader_server.codecs.arrays import ArrayFile
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.codecs.settings import Decoding
 from loader_server.messages import lacking_extra
 

@@ -7,8 +7,7 @@ import cv2
 import numpy as np
 
 from loader_server.codecs import arrays, bands, images, jpeg, table
-from loader_server.codecs.codec import Decoded, Placement, Rendition
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage, Decoded, Placement, Rendition
 from loader_server.codecs.images import ImageHeader
 from loader_server.codecs.settings import Crop, Decoding, Settings, Size
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from loader_client.protocol.fields import ANY_LENGTH, BANDS, IMAGE, Field
-from loader_server.codecs.codec import Rendition
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage, Rendition
 from loader_server.codecs.settings import Crop, Decoding, Settings
 from loader_server.fields.kind import Doubt, Facts, PixelKind, Sort, count_of, header_on, with_any
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import DTYPES, TEXT, Field
-from loader_server.codecs.codec import Rendition
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage, Rendition
 from loader_server.codecs.settings import Decoding, Settings
 
 if TYPE_CHECKING:

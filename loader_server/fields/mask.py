@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import Field
 from loader_server import kernels
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.codecs.settings import Decoding
 from loader_server.fields.kind import Doubt, Facts, PlaneKind, Sort, count_of, with_any
 

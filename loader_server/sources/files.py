@@ -11,7 +11,7 @@ from loader_client.protocol import shortages
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import IMAGE
 from loader_client.protocol.urls import scheme_of
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.problems import Fault, encoded_path
 from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.spec import assume_flag

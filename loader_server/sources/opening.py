@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOXES, IMAGE, Field
 from loader_client.protocol.urls import scheme_of
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.fields.kind import Sort
 from loader_server.fields.mask import Mask
 from loader_server.fields.mirror import Mirror
@@ -29,7 +29,7 @@ from loader_server.sources.reading.rows import OBJECTS, Request, Rows
 from loader_server.sources.samples import Samples, object_array
 from loader_server.sources.shards import locate, stream
 from loader_server.sources.spec import ListSpec, Reading, decoding_of
-from loader_server.storage import tars, tree, walk
+from loader_server.storage import archives, tree, walk
 from loader_server.storage.roots import Root
 from loader_server.storage.watch import Watch
 
@@ -141,7 +141,7 @@ def with_files(source: Source, spec: ListSpec) -> Source:
     for archive in tree.archives_in_use():
         watch.add(archive)
         for name in tree.refused_in(archive):
-            samples.problems.append(Problem(archive, 0, *tars.leads_out(name)))
+            samples.problems.append(Problem(archive, 0, *archives.leads_out(name)))
     return source
 
 

@@ -15,7 +15,7 @@ import xxhash
 
 from loader_client.protocol.errors import LoaderError
 from loader_server.messages import Failure
-from loader_server.storage import secrets, tars
+from loader_server.storage import archives, secrets
 from loader_server.storage.objects import Blocks
 from loader_server.storage.remote import Look
 
@@ -29,7 +29,7 @@ def parts_of(url: str) -> tuple[dict[str, Look], str]:
         summary = json.load(reply)
     if not (count := summary["rows"]):
         raise LoaderError("The Dataset holds no samples.")
-    tars.check_expansion("The Dataset", summary["stored"], summary["expanded"], cure=_CURE)
+    archives.check_expansion("The Dataset", summary["stored"], summary["expanded"], cure=_CURE)
     row_bytes = max(summary["expanded"] // count, 1)
     step = min(max(count // _PARTS, _LEAST_ROWS), _MOST_ROWS)
     version, parts = xxhash.xxh3_64_intdigest(url.encode()), {}

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from loader_client.protocol import arrow_sizes, shortages
 from loader_client.protocol.arrow_sizes import VALUE_BYTES
-from loader_server.storage import tars
+from loader_server.storage import archives
 from loader_server.storage.objects import Blocks
 
 _MOST_ROWS, _ROWS_TO_MEASURE, _READ_BYTES = 64, 1 << 16, 1 << 20
@@ -34,7 +34,7 @@ def opened(blocks: Blocks) -> Iterator[tuple[Iterator[pa.RecordBatch], range]]:
         file = _BoundedReader(blocks.path, blocks.seen.size, stream)
         yield file.batches(), file.rows
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise shortages.stated_by(error) or tars.DamagedArchive(blocks.path, error) from None
+        raise shortages.stated_by(error) or archives.DamagedArchive(blocks.path, error) from None
     finally:
         if not blocks.closed:
             stream.detach()
@@ -60,12 +60,12 @@ class _BoundedReader:
         Measuring decodes the file once more, so it waits for rows so large that a file full of
         them would be past the limit. Each file that is past it has some, and few others have.
         """
-        most, is_measured = tars.most_bytes(self._size), False
+        most, is_measured = archives.most_bytes(self._size), False
         for batch in self._decoded(_MOST_ROWS):
             if not is_measured and arrow_sizes.of_rows(batch).mean() * len(self.rows) > most:
                 sizes = (arrow_sizes.of_rows(x).sum() for x in self._decoded(_ROWS_TO_MEASURE))
                 for expanded in itertools.accumulate(sizes):
-                    tars.check_expansion(self._path, self._size, expanded, cure=_CURE)
+                    archives.check_expansion(self._path, self._size, expanded, cure=_CURE)
                 is_measured = True
             yield batch
 
@@ -89,7 +89,7 @@ class _BoundedReader:
         for chunk, leaf in chunks:
             listed = chunk.num_values if leaf.max_repetition_level else 0
             held += max(chunk.total_uncompressed_size, listed * (VALUE_BYTES + leaf.length))
-        tars.check_expansion(where, size, held, tars.MEMBER_BYTES, _GROUP_CURE)
+        archives.check_expansion(where, size, held, archives.MEMBER_BYTES, _GROUP_CURE)
         repeated = 0
         for index, (chunk, leaf) in enumerate(chunks):
             longest = max(self._longest_repeat(chunk), leaf.length)
@@ -97,7 +97,7 @@ class _BoundedReader:
             may_be_long = leaf.max_repetition_level and longest * _MOST_ROWS > self._step_bytes
             if may_be_long and _has_dictionary(chunk):
                 longest = self._longest_list(number, index)
-                tars.check_expansion(where, size, longest, tars.MEMBER_BYTES, _CURE)
+                archives.check_expansion(where, size, longest, archives.MEMBER_BYTES, _CURE)
             repeated += longest
         return int(1 + repeated + held // max(rows, 1))
 

@@ -11,9 +11,8 @@ import re
 
 from loader_client.protocol.urls import scheme_of
 from loader_server.storage import archives, objects, remote, snapshot
-from loader_server.storage.archives import Archive
+from loader_server.storage.archives import LARGEST_FILE, Archive
 from loader_server.storage.remote import Look
-from loader_server.storage.tars import LARGEST_FILE
 
 _ARCHIVE = re.compile(rf"(?:{'|'.join(map(re.escape, archives.ENDINGS))})(?=/|$)", re.IGNORECASE)
 

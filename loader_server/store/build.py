@@ -44,17 +44,6 @@ _PROBES, _THREADS, _SHOWN_PROBLEMS, _SHOWN_CAUSES = 32, 16, 5, 8
 _LEAST_TASKS, _USUAL_TASKS, _MOST_PARTS = 8, 1024, 4096
 
 
-@dataclasses.dataclass(frozen=True)
-class Build:
-    """What to build. Without `keeps_pixels`, the store is only good for a report."""
-
-    source: Source
-    options: Options
-    strict: bool = False
-    recipe: str = ""
-    keeps_pixels: bool = True
-
-
 class MostlyBad(LoaderError):
     """More than half of a source's samples would be skipped."""
 
@@ -141,15 +130,23 @@ class _ListParts:
         return msgspec.structs.replace(order, files=Files(carried, self._files.spool))
 
 
-def build(request: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
-    """Return the store, and the bytes of the pixels that were encoded for it."""
-    began, source, strict = time.monotonic(), request.source, request.strict
+def build(
+    source: Source,
+    options: Options,
+    folder: Path,
+    builder: Builder,
+    strict: bool = False,
+    recipe: str = "",
+    keeps_pixels: bool = True,
+) -> tuple[Store, int]:
+    """Return the store and the bytes of its new pixels. One without pixels only serves a report."""
+    began = time.monotonic()
     if strict:
         index.refuse_bad_samples(source.samples)
     schema, assumed = tuple(source.column_map.schema), source.column_map.flags.assumed
     work = Work(source.samples, Schema(schema), assumed)
-    settings, file_bytes, size, by_encoding = survey.forecast(source, work, request.options)
-    plan = BuildPlan(schema, settings, assumed, size, strict, request.keeps_pixels)
+    settings, file_bytes, size, by_encoding = survey.forecast(source, work, options)
+    plan = BuildPlan(schema, settings, assumed, size, strict, keeps_pixels)
     parts: _ShardParts | _ListParts
     if source.start:
         parts = _ShardParts(source, source.start, plan)
@@ -193,7 +190,7 @@ def build(request: Build, folder: Path, builder: Builder) -> tuple[Store, int]:
         watched = map(stage.write, index.of_watched(_watched(source)))
         dropped = {"dropped": _packed(whole.dropped)} if whole.dropped else {}
         manifest = Manifest(
-            _describe(source, plan, whole, request.recipe),
+            _describe(source, plan, whole, recipe),
             index=whole.index,
             pixels=list(dict.fromkeys(whole.pixels)),
             sources=[*watched, *dict.fromkeys(whole.sources)],

@@ -18,7 +18,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import scheme_of
 from loader_server import locks
 from loader_server.messages import Failure, megabytes, say
-from loader_server.storage import objects, patterns, tree
+from loader_server.storage import objects, tree, walk
 from loader_server.store import versions
 from loader_server.store.manifest import FORMAT, READING, Description, Manifest
 
@@ -134,7 +134,7 @@ def keeping_builders_out(folder: Path) -> Iterator[bool]:
 
 def _is_gone(path: str) -> bool:
     """Return whether a local list, or a pattern's folder, is surely missing."""
-    while patterns.is_pattern(path) and not scheme_of(path):
+    while walk.is_pattern(path) and not scheme_of(path):
         path = os.path.dirname(path)
     with contextlib.suppress(OSError):  # We may not look at it, or its disk does not answer.
         return tree.is_here(path) and objects.look(path) is None

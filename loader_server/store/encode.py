@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images, jpeg, table
-from loader_server.codecs.codec import Blob, Placement, Rendition
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage, Blob, Placement, Rendition
 from loader_server.codecs.settings import Settings, Size, Subject
 from loader_server.fields.image import Image
 from loader_server.fields.kind import Facts, LabelKind, PixelKind

@@ -16,7 +16,7 @@ from loader_server import machine, processes
 from loader_server.sources.shards import locate
 from loader_server.sources.spec import ListSpec, Reading
 from loader_server.storage import remote, secrets, snapshot, tree
-from loader_server.storage.patterns import is_pattern
+from loader_server.storage.walk import is_pattern
 from loader_server.storage.watch import Watch, is_unchanged
 from loader_server.store import cache, publishing, upgrade, versions
 from loader_server.store import folder as folders
@@ -130,10 +130,10 @@ def ensure_store(
             if secrets.count() > known and (store := if_fresh()) is not None:
                 return store
             from loader_server.sources import opening
-            from loader_server.store.build import Build, build
+            from loader_server.store.build import build
 
             source = opening.with_fields(source, options.mask_values, options.landmark_scheme)
-            return build(Build(source, options, strict, recipe), folder, chosen)[0]
+            return build(source, options, folder, chosen, strict, recipe)[0]
 
 
 def open_source(spec: ListSpec, options: Options) -> "Source":

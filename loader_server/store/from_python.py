@@ -27,7 +27,7 @@ from loader_server.storage import snapshot
 from loader_server.storage.watch import Watch
 from loader_server.store import folder as folders
 from loader_server.store import pool
-from loader_server.store.build import Build, build
+from loader_server.store.build import build
 from loader_server.store.options import Options
 
 
@@ -106,10 +106,8 @@ def build_store(
     _check_kinds({} if kinds is None else kinds)
     if folders.is_read_only(folder):
         raise LoaderError(f"{printable(folder)} is read-only. Give a path that you can write to.")
-    # It has no name where the workers can reach it without one, so no kill leaves it behind.
-    has_proc = os.path.isdir("/proc/self/fd")
-    spool = tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile
-    with snapshot.taken(), folders.locked(folder), spool(dir=folder) as file:
+    # The spool has no name, so no kill leaves it behind.
+    with snapshot.taken(), folders.locked(folder), tempfile.TemporaryFile(dir=folder) as file:
         watch = Watch()
         if isinstance(classes, str | os.PathLike):
             names = opening.class_names(os.path.abspath(classes), watch)
@@ -122,15 +120,13 @@ def build_store(
         stated = getattr(features.get("label"), "names", ()) if isinstance(features, dict) else ()
         rows = _with_names(rows, stated or names, attributes=attribute_names, values=value_names)
         flags = Flags(assumed=assumed, blank=blank, classes=names)
-        # A file without a name is reached through this process's descriptor.
-        name = f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else os.path.abspath(file.name)
         with pool.local_builder(workers or machine.usable_cores()) as builder:
             column_map, mapped = deciding.map_first([rows], flags, is_whole=True)
             find_spooled(mapped)
-            files = Files({}, os.fsencode(name))
+            files = Files({}, f"/proc/{os.getpid()}/fd/{file.fileno()}".encode())
             source = opening.Source(column_map, mapped, rows, watch, files=files)
             source = opening.with_fields(source, mask_values, options.landmark_scheme)
-            build(Build(source, options, bool(strict)), folder, builder)[0].close()
+            build(source, options, folder, builder, bool(strict))[0].close()
     return folder
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loader_client.protocol.fields import Field, Schema
 from loader_server.codecs import images
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.codecs.settings import Decoding, Settings, Subject
 from loader_server.fields.kind import PixelKind, PlaneKind
 from loader_server.fields.points import Points

@@ -27,8 +27,8 @@ from loader_server.fields.mirror import Mirror
 from loader_server.fields.table import ROLES
 from loader_server.kernels.records import BLOB
 from loader_server.problems import as_utf8
-from loader_server.storage.foreign_stores import foreign_lmdb
 from loader_server.storage.objects import naming_unreadable, open_local
+from loader_server.storage.walk import foreign_lmdb
 from loader_server.store import index
 from loader_server.store.encode import ALIGNMENT, Encoded, PixelShards
 from loader_server.store.manifest import Damaged, Description, Manifest, RowLayout

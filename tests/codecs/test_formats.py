@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 
 from loader_client import LoaderError
 from loader_server.codecs import images
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from tests.support import data
 
 PICTURE = data.picture(0, 96, 64, 32)

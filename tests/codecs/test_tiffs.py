@@ -7,7 +7,7 @@ import pytest
 import tifffile
 
 from loader_server.codecs import images
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 
 
 def tiff(values, **options):

@@ -8,7 +8,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server.codecs import images, renditions
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.codecs.settings import Settings
 from tests.support import packed
 from tests.support.sources import store_of

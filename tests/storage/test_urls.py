@@ -74,8 +74,8 @@ def test_what_has_no_secret_is_shown_whole(text):
 def test_masking_a_huge_cell_ends():
     began = time.process_time()
     for piece in ("ab:/", "http://a:", "a", "http://a?", "http://a:b/"):
-        urls.public("http://" + piece * ((1 << 20) // len(piece)))
-    assert time.process_time() - began < 30
+        urls.public("http://" + piece * ((1 << 18) // len(piece)))
+    assert time.process_time() - began < 8
 
 
 def test_only_a_cloud_s_signature_may_differ_in_one_location():

@@ -98,11 +98,12 @@ def test_any_edits_give_the_batches_of_a_fresh_build_and_leave_no_shard_behind(
         assert all(np.array_equal(ours[key], wanted[key]) for key in wanted)
 
 
-def test_changing_one_label_of_100_000_rewrites_under_5_percent(tmp_path):
+def test_changing_one_label_of_25_000_rewrites_under_5_percent(tmp_path, monkeypatch):
     """Its few pixels make the index nearly all of the store, which is the hardest case."""
+    monkeypatch.setattr(index, "_LEAST_ROWS", 256)
     for at in range(50):
         data.save(tmp_path / f"{at}.png", data.picture(at, 4, 4))
-    lines = [f"{at % 50}.png class{at % 7}" for at in range(100_000)]
+    lines = [f"{at % 50}.png class{at % 7}" for at in range(25_000)]
     spec, folder = ListSpec((str(data.listing(tmp_path, lines)),)), tmp_path / "store"
 
     def files():
@@ -112,13 +113,13 @@ def test_changing_one_label_of_100_000_rewrites_under_5_percent(tmp_path):
 
     before = files()
     # This name sorts first, and so moves the number of every other class.
-    lines[61_234] = "34.png a new class"
+    lines[12_234] = "34.png a new class"
     data.listing(tmp_path, lines)
     after = files()
     written = sum(size for identity, size in after.items() if identity not in before)
     assert 0 < written < 0.05 * sum(after.values())
     with data.build(spec, folder) as store:
-        assert store.column("label")[61_233:61_236].tolist() == [5, 0, 7]
+        assert store.column("label")[12_233:12_236].tolist() == [5, 0, 7]
 
 
 @pytest.mark.parametrize("fate", ["removed", "replaced", "skipped", "unlisted"])

@@ -14,7 +14,7 @@ from loader_client.protocol import limits, urls
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BOX_LANDMARKS, BOXES, IMAGE, IMAGE_ID, Field, Schema
 from loader_server.codecs.arrays import is_npy
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.codecs.images import ImageHeader, decode_values, read_header
 from loader_server.fields import mask, mirror, table
 from loader_server.fields.classes import BY_NAME

@@ -17,7 +17,7 @@ from loader_client.protocol import arrow_sizes
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.codecs import images
-from loader_server.codecs.errors import BadImage
+from loader_server.codecs.codec import BadImage
 from loader_server.problems import as_utf8, encoded_path
 from loader_server.sources.reading import rows as reading
 from loader_server.sources.reading.records import MOST_KEYS

@@ -19,8 +19,8 @@ from loader_server.sources.reading import arrow, beside, delimited, foreign, lab
 from loader_server.sources.reading import rows as reading
 from loader_server.sources.reading.rows import SECOND, Hint, Request, Rows, image_rows
 from loader_server.storage import walk
-from loader_server.storage.foreign_stores import refuse_lmdb
 from loader_server.storage.roots import Root, stem_of
+from loader_server.storage.walk import refuse_lmdb
 from loader_server.storage.watch import is_image
 
 _METADATA_READERS = {"jsonl": records.read, "csv": delimited.read, "parquet": arrow.read_list}

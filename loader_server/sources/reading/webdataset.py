@@ -15,7 +15,7 @@ from loader_server.problems import Fault, as_utf8
 from loader_server.sources.notation import BOX, numbers_in
 from loader_server.sources.reading.records import columns_from
 from loader_server.sources.reading.rows import UNREAD, Hint, Rows, file_column, rows_of
-from loader_server.storage import archives, tars
+from loader_server.storage import archives
 from loader_server.storage.objects import Blocks
 from loader_server.storage.watch import IMAGE_SUFFIXES
 
@@ -89,18 +89,18 @@ def _meaning(ending: str) -> tuple[str, str]:
 
 def _members(blocks: Blocks, reads_files: bool) -> Iterator[_TarMember]:
     for path, read_content in archives.files_in_order(blocks):
-        name = tars.inner_name(blocks.path, path)
+        name = archives.inner_name(blocks.path, path)
         folder, slash, base = (name or path).rpartition("/")
         stem, _, ending = base.partition(".")
         column, kind = _meaning(ending)
         content: bytes | Fault = b""
         if name is None:
-            content = tars.leads_out(path)
+            content = archives.leads_out(path)
         # WebDataset leaves out its notes, and names that it cannot split.
         elif not (name and stem and ending) or name.startswith("__") and name.endswith("__"):
             continue
         elif kind and (reads_files or kind != "file"):
-            content = read_content(tars.LARGEST_FILE if kind == "file" else limits.TEXT_BYTES)
+            content = read_content(archives.LARGEST_FILE if kind == "file" else limits.TEXT_BYTES)
         yield _TarMember(name or path, folder + slash + stem, ending, column, kind, content)
 
 

@@ -16,13 +16,16 @@ from loader_client.protocol.urls import DATASET, scheme_of
 from loader_server.sources.notation import split_in, split_of
 from loader_server.sources.reading.table import SHARD_FORMATS
 from loader_server.sources.spec import ListSpec
-from loader_server.storage import objects, patterns, tars, tree
-from loader_server.storage.patterns import is_pattern
+from loader_server.storage import archives, objects, tree, walk
 from loader_server.storage.remote import Look
+from loader_server.storage.walk import is_pattern
 
 # This stands before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
-_FORMATS = dict.fromkeys(tars.ENDINGS, "webdataset") | {".parquet": "parquet", ".pq": "parquet"}
+_FORMATS = dict.fromkeys(archives.TAR_ENDINGS, "webdataset") | {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
 # Such a file, as `7.tar.part` or `.7.tar.Xy12`, stands in the place of a shard.
 _STAND_IN = re.compile(rf"(.*/)(?!\._)\.?([^/]+(?:{'|'.join(map(re.escape, _FORMATS))}))[._][^/]+")
 # This leaves out `dev`, a usual name of working folders.
@@ -90,7 +93,7 @@ def find(spec: ListSpec, in_folders: bool = False) -> Shards | None:
         cure = "Finish its download, or unpack it"
         doubts += [f"{printable(file)} stands in a shard's place. {cure}." for file in stand_ins]
         # A range means just what it names.
-        doubts += () if patterns.RANGE.search(word) else _doubts_of(word, list(looks))
+        doubts += () if walk.RANGE.search(word) else _doubts_of(word, list(looks))
     if not seen:
         raise LoaderError(f"{printable(first)} holds no shards. {''.join(doubts[:1])}".strip())
     wanted, splits = spec.format or _format_of(next(iter(seen))), _splits_of(list(seen))
@@ -134,8 +137,8 @@ def _is_meant(spec: ListSpec) -> bool:
 def _look(word: str) -> tuple[dict[str, Look], list[str]]:
     """Return the shards of a `--list`, and the files that stand in for missing ones."""
     if not is_pattern(word) and (_format_of(word) or not tree.is_folder(word)):
-        return patterns.look_at_all([word]), []
-    paths, longer = patterns.expand(word)
+        return walk.look_at_all([word]), []
+    paths, longer = walk.expand(word)
     # img2dataset repeats each tar's labels in Parquet.
     twins = {f"{path[:-4]}.parquet" for path in paths if path.endswith(".tar")}
     shards = [path for path in paths if _format_of(path) and path not in twins]
@@ -143,7 +146,7 @@ def _look(word: str) -> tuple[dict[str, Look], list[str]]:
     # aria2 gives a file its full size at once, and keeps this one beside it until it is whole.
     present = {*longer, *paths} - {x.removesuffix(".aria2") for x in longer if x.endswith(".aria2")}
     matches = (_STAND_IN.fullmatch(file) for file in longer if not _format_of(file))
-    return patterns.look_at_all(kept), [x[0] for x in matches if x and x[1] + x[2] not in present]
+    return walk.look_at_all(kept), [x[0] for x in matches if x and x[1] + x[2] not in present]
 
 
 def _version(looks: dict[str, Look], stand_ins: list[str]) -> int:

@@ -18,9 +18,9 @@ from loader_server.sources.reading import arrow, table, webdataset
 from loader_server.sources.reading.rows import Request, Rows, concatenate
 from loader_server.sources.samples import Samples
 from loader_server.sources.shards.locate import Shards, SourceShard
-from loader_server.storage import tars, tree
-from loader_server.storage.foreign_stores import refuse_lmdb
+from loader_server.storage import archives, tree
 from loader_server.storage.objects import Block, Blocks
+from loader_server.storage.walk import refuse_lmdb
 from loader_server.storage.watch import Watch
 
 # A new format of shards is a module in `reading` and a line here.
@@ -63,7 +63,7 @@ def read_list(request: Request) -> Rows:
 
 def batches(format_name: str, blocks: Blocks, most_bytes: int) -> Iterator[tuple[Rows, float]]:
     """Yield each batch with the share of the shard that has been read. A changed shard raises."""
-    with contextlib.nullcontext() if format_name == DATASET else tars.checking(blocks):
+    with contextlib.nullcontext() if format_name == DATASET else archives.checking(blocks):
         yield from _READERS[format_name](blocks, _MOST_ROWS, most_bytes)
 
 
