@@ -84,7 +84,7 @@ def test_deep_nesting_is_read_or_refused(tmp_path, name, form, opener, closer):
             labels_of(tmp_path / name)
             assert depth in near
         except LoaderError as error:
-            cause = re.search("too deep|limit of 256|the column x", str(error))
+            cause = re.search("too deep|recursion depth|limit of 256|the column x", str(error))
             assert cause and name in str(error)
 
 

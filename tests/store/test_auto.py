@@ -44,7 +44,7 @@ def chosen(store, chain, index=0, count=64):
     """The blob that each of some draws reads, and their windows."""
     maker = data.renderer(store, chain, count)
     inputs = maker.prepare(0, 0, np.arange(count), np.full(count, index)).inputs
-    return inputs.blobs["image"], inputs.windows
+    return inputs.blobs["image"], inputs._windows
 
 
 @pytest.mark.parametrize("way", ["list", "shards", "build_store"])
