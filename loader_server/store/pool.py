@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import ctypes
 import functools
 import itertools
 import os
@@ -16,7 +15,7 @@ from msgspec.structs import replace
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import Schema
 from loader_client.protocol.shortages import Resource, Shortage
-from loader_server import processes
+from loader_server import machine, processes
 from loader_server.messages import Failure
 from loader_server.sources.files import Files
 from loader_server.storage import secrets, snapshot
@@ -32,7 +31,6 @@ from loader_server.workers.worker import serve_jobs
 # This file of a stage has a word for each part, in which its worker says how much of it is done.
 _METER = "read"
 _MOST_WATCHED = 1 << 14
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # A task's record with the number of its shard of pixels, or why it has none.
 _Outcome = tuple[Encoded, int] | Failed
 # A job is an order and its stage. A reply is an error's text, and whether the input was good.
@@ -208,8 +206,5 @@ def _answer(job: _PartJob, progress: np.ndarray) -> _PartReply:
 
 if __name__ == "__main__":
     cv2.setNumThreads(0)
-    # glibc would return each image's and each shard's memory to the kernel, and fault it in again.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    machine.keep_freed_memory()
     contextvars.Context().run(serve_jobs, _PartJob, _answer)  # A fork drops its parent's snapshot.

@@ -59,7 +59,7 @@ def test_build_store_takes_every_kind_of_image(tmp_path):
             {},
             "beside a list of boxes",
         ),
-        ({"image": b"", "boxes": [[1, 2, 3, 4]] * 10_001}, {}, "past the limit of 10000"),
+        ({"image": b"", "boxes": [[1, 2, 3, 4]] * 10_001}, {}, "past the limit of 10,000"),
         ({"image": IMAGE, "landmarks": [[0.2, 0.3], [0.6, 0.3]]}, {}, "coordinates=fractions"),
         ((b"", 0), {"blank": "inf"}, "--blank must be"),
         ({"image": b"", "landmarks": np.zeros((3, 3))}, {}, "K x 2"),

@@ -42,9 +42,11 @@ def flip(file, offset):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize("value", ["rows", "text", "pixels"])
-@pytest.mark.parametrize("is_planned", [False, True])
+@pytest.mark.parametrize(
+    ("value", "is_planned"), [("rows", False), ("text", False), ("pixels", False), ("pixels", True)]
+)
 def test_a_changed_bit_is_an_error_for_each_later_batch(folder, value, is_planned):
+    """A planned batch has its rows and its texts already."""
     with folders.open_store(folder) as store:
         maker = data.renderer(store, [], 2)
         data.rendered(maker, planned := maker.prepare(0, 0, _BOTH, _BOTH))
