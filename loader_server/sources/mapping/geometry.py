@@ -44,6 +44,11 @@ def add_points(samples: Samples, columns: Columns) -> None:
     others = [column for column in given if column not in paired]
     if axes := [x for x in others if x.kind == "numbers" and {*x.words[-1:]} & {"x", "y", "z"}]:
         raise unclear(axes, "hold one axis, and points need an x and a y", "values", "skip")
+    if others and others[0].kind in cells.NUMBER_LISTS:
+        counts, usual = others[0].items()[0], others[0].parsed[0].shape[1]
+        for row in np.flatnonzero((counts != usual) & (counts > 0)).tolist():
+            message = f"it has {counts[row] // 2} points, and the other samples have {usual // 2}."
+            samples.skip_row(row, "wrong number of points", message)
     if others:
         numbers = numbers_of(samples, others)
         are_pairs = others[0].use.origin == "flag"

@@ -117,6 +117,12 @@ def test_points_beside_the_images(tmp_path):
     )
 
 
+def test_a_file_with_another_count_of_points_skips_its_sample(tmp_path):
+    texts = {"a.txt": "3 4\n5 6\n", "b.txt": "3 4\n", "c.txt": "3 4\n5 6\n"}
+    samples = sources.labels_of(lay_out(tmp_path, "a.png b.png c.png", texts)).samples
+    assert "b.png: it has 1 points, and the other samples have 2" in str(*samples.skipped())
+
+
 def test_four_numbers_in_a_row_may_be_a_box(tmp_path):
     sources.images(tmp_path, "a.png")
     sources.write(tmp_path, ["2 3 20 19"], "a.txt")

@@ -35,7 +35,7 @@ def test_values_of_no_one_type_become_written_text(values, written):
 
 
 @pytest.mark.parametrize(
-    "records", [[{f"k{x}": 1} for x in range(MOST_KEYS + 1)], [{"a.b": 1, "a": {"b": 2}}]]
+    "records", [[{f"k{x}": 1 for x in range(MOST_KEYS + 1)}], [{"a.b": 1, "a": {"b": 2}}]]
 )
 def test_too_many_keys_or_a_repeated_one_are_refused(records):
     with pytest.raises(LoaderError, match="a.json: the key"):
