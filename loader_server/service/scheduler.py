@@ -42,7 +42,7 @@ WORKER_MODULE = "loader_server.service.worker"
 # A worker that has 0, 1, 2 or 3 jobs gets another if those take at most so many seconds.
 _MOST_BACKLOG = (math.inf, 0.25, 0.012, 0.012)
 # The seconds from a reply until its client's next request is with a worker.
-_ROUND_TRIP = 0.001
+_ROUND_TRIP = 0.002
 
 # A client is the ROUTER socket that it talks to, and its identity there.
 Peer = tuple[zmq.Socket[bytes], bytes]

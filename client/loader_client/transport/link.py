@@ -247,6 +247,9 @@ class Link:
                 )
         if greeting.shared and memory is None:
             raise Malformed("it offers memory that we did not ask for")
+        if memory is None:
+            # Once glibc has freed so large a block, it keeps the frames' memory for the next ones.
+            np.empty(31 << 20, np.uint8)
         self.slots = Slots(count, size, memory)
         self.is_governed = memory is not None and greeting.windows
         self._resize(greeting.window)
