@@ -7,6 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -33,10 +34,17 @@ _METER = "read"
 _MOST_WATCHED = 1 << 14
 # A task's record with the number of its shard of pixels, or why it has none.
 _Outcome = tuple[Encoded, int] | Failed
-# A job is an order and its stage. A reply is an error's text, and whether the input was good.
-_PartJob = tuple[PartOrder, bytes]
-_PartReply = tuple[str, bool]
 _donors_in = functools.lru_cache(1)(reuse.Donors)
+
+
+class _PartJob(NamedTuple):
+    order: PartOrder
+    stage: bytes
+
+
+class _PartReply(NamedTuple):
+    error: str = ""
+    is_failure: bool = False
 
 
 @snapshot.taken()
@@ -158,7 +166,7 @@ class _Maker:
 def local_builder(workers: int) -> Iterator[Builder]:
     """Yield a builder for one build, whose first worker starts while the source is being read."""
     runner = Runner[_PartJob, _PartReply](
-        __name__, _PartReply, workers, lambda job, task: printable(job[0].name_of(task))
+        __name__, _PartReply, workers, lambda job, task: printable(job.order.name_of(task))
     )
     with contextlib.closing(runner):
         yield functools.partial(_build_all, runner)
@@ -169,7 +177,7 @@ def _build_all(
 ) -> Generator[PartOrder, None, None]:
     """A sample that kills or hangs its worker twice is skipped, and its part is made again."""
     (given, sent), meter = itertools.tee(orders), stage / _METER
-    jobs = ((order, bytes(stage)) for order in sent)
+    jobs = (_PartJob(order, bytes(stage)) for order in sent)
     replies = runner.run(jobs, lambda: report(int(np.fromfile(meter, np.int64).sum())))
     try:
         meter.touch()
@@ -179,8 +187,8 @@ def _build_all(
                 with local_builder(1) as builder:
                     yield from builder([replace(order, deadly=deadly)], stage, report)
                 meter.touch()
-            elif reply[0]:
-                raise (Failure if reply[1] else LoaderError)(reply[0])
+            elif reply.error:
+                raise (Failure if reply.is_failure else LoaderError)(reply.error)
             else:
                 yield order
     finally:
@@ -189,7 +197,7 @@ def _build_all(
 
 
 def _answer(job: _PartJob, progress: np.ndarray) -> _PartReply:
-    order, stage = job[0], Path(os.fsdecode(job[1]))
+    order, stage = job.order, Path(os.fsdecode(job.stage))
 
     def report(count: int) -> None:
         with contextlib.suppress(OSError), open(stage / _METER, "r+b", 0) as meter:
@@ -199,12 +207,13 @@ def _answer(job: _PartJob, progress: np.ndarray) -> _PartReply:
         with cache.explaining_failures(stage.parents[1]):
             reuse.put_note(stage, order.key, make_part(order, stage, progress, report))
     except LoaderError as error:
-        return str(error), isinstance(error, Failure | Shortage)
+        return _PartReply(str(error), isinstance(error, Failure | Shortage))
     report(order.size)
-    return "", False
+    return _PartReply()
 
 
 if __name__ == "__main__":
     cv2.setNumThreads(0)
     machine.keep_freed_memory()
-    contextvars.Context().run(serve_jobs, _PartJob, _answer)  # A fork drops its parent's snapshot.
+    # A forked worker must not go on with its parent's snapshot.
+    contextvars.Context().run(lambda: serve_jobs(_PartJob, _answer))
