@@ -18,8 +18,8 @@ from loader_client.delivery.info import Info
 from loader_client.ops import contract
 from loader_client.order import trainers
 from loader_client.order.epochs import Epochs, SamplerView
-from loader_client.order.passes import EpochIterator
 from loader_client.order.permutations import Order
+from loader_client.passes import EpochIterator
 from loader_client.protocol import limits
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.fields import ALL_SPLITS, SPLITS, Schema
