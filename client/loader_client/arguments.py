@@ -42,9 +42,7 @@ def refuse_others(given: Mapping[str, object]) -> None:
     if unknown := [name for name in given if name not in _INSTEAD]:
         raise TypeError(f"ZmqDataset() got an unexpected keyword argument {unknown[0]!r}")
     if given:
-        lines = (
-            f"ZmqDataset takes no {name}, so leave it out. {_INSTEAD[name]}." for name in given
-        )
+        lines = (f"ZmqDataset takes no {key}, so leave it out. {_INSTEAD[key]}." for key in given)
         raise LoaderError("\n".join(lines))
 
 

@@ -179,10 +179,8 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
             world_size=1,
             gap=selection.gap,
         )
-        self._indices = selection.given
-        self._epochs = Epochs(
-            order, greeting.fingerprint, (rank, world_size), sampler, batch_sampler
-        )
+        self._indices, ranks = selection.given, (rank, world_size)
+        self._epochs = Epochs(order, greeting.fingerprint, ranks, sampler, batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
         """Return a pass through the next epoch. It begins at its first `next`."""

@@ -277,7 +277,7 @@ def _some(names: list[str]) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ColumnReason:
+class _Reason:
     """Why a column has its role, as `--column` spells that. `number` counts from 1."""
 
     file: str
@@ -291,7 +291,7 @@ class _ColumnReason:
 class Explanation:
     """How a list was read. With `flags` added to the command, it is always read so."""
 
-    columns: list[_ColumnReason]
+    columns: list[_Reason]
     first_sample: dict[str, object]
     flags: list[str]
 
@@ -314,9 +314,7 @@ def explain(source: Source, usable: Samples, built: Description | None = None) -
     """Explain a source by the first sample of `usable`. `built` adds what only the images tell."""
     column_map = source.column_map
     reasons = [
-        _ColumnReason(
-            file, use.number, "" if use.name.isdigit() else use.name, use.flag_role, use.why
-        )
+        _Reason(file, use.number, "" if use.name.isdigit() else use.name, use.flag_role, use.why)
         for file, uses in zip(source.lists, column_map.lists, strict=True)
         for use in uses
         if use.origin != "format" or use.alias or use.name.isdigit()

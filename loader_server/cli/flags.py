@@ -143,7 +143,8 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--workers N", "worker processes (the usable cores)", type=_number(int, 1, 1024))
 
 
-def _add_serving_flags(add: _Add) -> None:
+def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
+    add = _adder(parser.add_argument_group("serving").add_argument)
     binds = "ipc://PATH or tcp://HOST:PORT, beside the private local socket"
     add("--bind ADDRESS...", binds, type=_address, default=[])
     add("--keys DIR", "CURVE keys from `loader-server keygen`", type=_path)
@@ -169,7 +170,7 @@ def _add_flags(parser: argparse.ArgumentParser, command: str) -> None:
         add("--json", "print JSON")
     match command:
         case "serve":
-            _add_serving_flags(_adder(parser.add_argument_group("serving").add_argument))
+            _add_serving_flags(parser)
         case "build":
             add("--ray ADDRESS", "build on this Ray cluster, or 'local'")
         case "preview":

@@ -22,6 +22,9 @@ from loader_server.fields.objects import Boxes
 from loader_server.fields.points import Points
 from loader_server.fields.table import INDEX
 from loader_server.messages import say
+from loader_server.pipeline.pixels import BlobReader
+from loader_server.pipeline.render import Renderer
+from loader_server.pipeline.spec import Spec
 from loader_server.service.catalogue import Catalogue
 from loader_server.service.options import DataOptions
 from loader_server.sources.samples import spread
@@ -100,17 +103,12 @@ def _showing_subject(schema: Schema) -> Sequence[ops.Op]:
 
 
 def _cells(catalogue: Catalogue, chain: Sequence[ops.Op]) -> list[Image.Image]:
-    from loader_server.pipeline.pixels import BlobReader
-    from loader_server.pipeline.render import Renderer
-    from loader_server.pipeline.spec import Spec
-
     store, mirror = catalogue.store, catalogue.mirror
-    pixels = BlobReader(store)
-    renderer = Renderer(pixels, mirror, Spec(chain, _SHOWN))
+    renderer = Renderer(BlobReader(store), mirror, Spec(chain, _SHOWN))
     # A sample's number in a small store would mislead.
     schema = Schema(field for field in renderer.schema if field != INDEX)
     common = drawing.Traits(schema, mirror=tuple(mirror.order or ()), left=catalogue.facts.left)
-    traits = drawing.for_views(common, chain, [each.level_terms for each in renderer.programs])
+    traits = drawing.for_views(common, chain, [view.level_terms for view in renderer.programs])
     is_blank = np.any([np.zeros(len(store), bool), *map(store.blanks_in, renderer.blanks)], axis=0)
     if not len(filled := np.flatnonzero(~is_blank)):
         note = store.description.blanks[renderer.blanks[0]]

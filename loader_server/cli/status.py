@@ -128,9 +128,8 @@ def _print_caches(stores: list[_Record], images: list[_Record]) -> None:
     for store in stores:
         samples = store["samples"] or "unfinished or old"
         source = f"{'(source gone) ' if store['source_gone'] else ''}{store['list'] or ''}"
-        rows.append(
-            [store["path"], megabytes(store["bytes"]), samples, store["superseded"], source]
-        )
+        size = megabytes(store["bytes"])
+        rows.append([store["path"], size, samples, store["superseded"], source])
     size = megabytes(sum(store["bytes"] - store["shared_bytes"] for store in stores))
     heading = (
         f"\nStores in the cache take {size}. `loader-server clean` deletes those that are of no "

@@ -18,8 +18,9 @@ from loader_server.service.endpoints import Endpoints, Lifelines, receive, send
 from loader_server.service.scheduler import ClientStream, Job, Peer, Scheduler
 from loader_server.service.worker_messages import Done, Outline, Prepare, RenderBatch
 from loader_server.workers import memfd
+from loader_server.workers.pool import TICK
 
-_TICK, _LONGEST_PAUSE = 0.1, 0.012
+_LONGEST_PAUSE = 0.012
 _ALIVE_SECONDS, _PROBE_SECONDS = 0.25, 2.0
 _BURST = 32
 _SLOTS_FOR_DELAY = 40
@@ -43,10 +44,10 @@ class Dispatcher:
 
     def ticks(self) -> Iterator[float]:
         """Serve, and yield the time ten times a second, and as soon as a worker is ready."""
-        endpoints, pool, ticked = self._endpoints, self._pool, time.monotonic()
+        endpoints, pool = self._endpoints, self._pool
         while True:
             had_served = pool.has_served
-            for source, _ in self._poller.poll(int(_TICK * 1000)):
+            for source, _ in self._poller.poll(int(TICK * 1000)):
                 if source is endpoints.local or source is endpoints.remote:
                     self._receive(source)
                 elif source is endpoints.gate:
@@ -56,13 +57,12 @@ class Dispatcher:
                 elif stream := self._lifelines.attend(source):
                     self._drop(stream)
             now = time.monotonic()
-            if now - ticked >= _TICK or pool.has_served != had_served:
-                # While this process was suspended, the workers had no chance either.
-                pool.check(min(now - ticked, 2 * _TICK))
+            if now - pool.checked_at >= TICK or pool.has_served != had_served:
+                pool.check()
                 pool.sentry.tend()
                 self._tend_streams(now)
                 self._share_slots()
-                yield (ticked := now)
+                yield now
             while pool.replies:
                 self._finished(*pool.replies.pop(0))
             pool.feed()
@@ -81,7 +81,7 @@ class Dispatcher:
             except LoaderError as damage:
                 for peer in list(self.streams):
                     self._reply(peer, Error(error=str(damage)))
-                time.sleep(_TICK)  # Closing the sockets drops what they have not sent.
+                time.sleep(TICK)  # Closing the sockets drops what they have not sent.
             raise
 
     def _receive(self, router: zmq.Socket[bytes]) -> None:

@@ -175,7 +175,10 @@ class Lifelines:
         """Handle a descriptor that is readable. Return the stream whose client has gone, if any."""
         if descriptor == self._listener.fileno():
             with contextlib.suppress(OSError):  # The client has gone again.
-                self._add(self._listener.accept()[0])
+                connection, _ = self._listener.accept()
+                connection.setblocking(False)
+                self._open[connection.fileno()] = connection, None
+                self._poller.register(connection.fileno(), zmq.POLLIN)
         if descriptor not in self._open:
             return None
         connection, stream = self._open[descriptor]
@@ -192,14 +195,6 @@ class Lifelines:
         if stream is None:
             self._remove(connection)
         return stream
-
-    def _add(self, connection: socket.socket) -> None:
-        strangers = [other for other, stream in self._open.values() if stream is None]
-        if len(strangers) >= limits.CLIENTS:
-            self._remove(strangers[0])
-        connection.setblocking(False)
-        self._open[connection.fileno()] = connection, None
-        self._poller.register(connection.fileno(), zmq.POLLIN)
 
     def _remove(self, connection: socket.socket) -> None:
         del self._open[connection.fileno()]

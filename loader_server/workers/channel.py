@@ -72,24 +72,22 @@ class Channel:
     def receive(self, wait: bool = True) -> list[memoryview]:
         """Return the frames that have arrived. Raise `ConnectionError` if the other end is gone."""
         frames: list[memoryview] = []
+        flags = 0 if wait else _DONT_WAIT
         while not frames:
             try:
-                data, extras, _, _ = self.socket.recvmsg(
-                    _READ_BYTES, _DESCRIPTOR_BYTES, 0 if wait else _DONT_WAIT
-                )
+                data, extras, _, _ = self.socket.recvmsg(_READ_BYTES, _DESCRIPTOR_BYTES, flags)
             except BlockingIOError:
                 break
             if not data:
                 raise ConnectionError("the other end is gone")
             for *_, numbers in extras:
                 self.descriptors.extend(memoryview(numbers).cast("i"))
-            unread = self._unread
-            unread += data
-            while len(unread) >= _SIZE.size and len(unread) >= (
-                end := _SIZE.unpack_from(unread)[0]
-            ):
+            self._unread += data
+            while len(unread := self._unread) >= _SIZE.size:
+                if len(unread) < (end := _SIZE.unpack_from(unread)[0]):
+                    break
                 frames.append(memoryview(unread)[_SIZE.size : end])
-                unread = self._unread = unread[end:]
+                self._unread = unread[end:]
         return frames
 
     def close(self) -> None:

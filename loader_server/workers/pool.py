@@ -33,7 +33,7 @@ _LOSSES_AT_FIRST, _LOSSES_LATER = 5, 20
 _Job = TypeVar("_Job", bound="PoolJob")
 _Message = TypeVar("_Message")
 _Reply = TypeVar("_Reply")
-_TICK, _MOST_FORKS = 0.1, 8
+TICK, _MOST_FORKS = 0.1, 8
 # So many jobs for each worker may be taken and not yet yielded. Their replies wait in memory.
 _READ_AHEAD = 3
 
@@ -79,7 +79,7 @@ class Worker(Generic[_Job]):
 class WorkerPool(abc.ABC, Generic[_Job]):
     """Workers, for which a subclass chooses the jobs. The pool starts empty.
 
-    Its user calls `attend` when `selector` is readable, and `check` often. The workers run
+    Its user calls `attend` when `selector` is readable, and `check` at each `TICK`. The workers run
     `module`, which calls `worker.join_pool`. They inherit `descriptors`, and first get `setup`.
     A worker's first message is None, or the reason why none can start. Then it answers each job in
     turn. It is replaced if it spends more than `hang_seconds` on one sample.
@@ -102,7 +102,7 @@ class WorkerPool(abc.ABC, Generic[_Job]):
         self.selector = selectors.DefaultSelector()
         self.workers: list[Worker[_Job]] = []
         self.size = self.restarts = 0
-        self.has_served = False
+        self.has_served, self.checked_at = False, time.monotonic()
 
     @abc.abstractmethod
     def finished(self, job: _Job, reply: Any) -> None: ...
@@ -180,8 +180,11 @@ class WorkerPool(abc.ABC, Generic[_Job]):
                     if all(other.is_ready for other in self.workers):
                         self._losses = 0
 
-    def check(self, elapsed: float) -> None:
+    def check(self) -> None:
         """Replace the workers that have ended, were stopped, or spend too long on one sample."""
+        # While our user was busy or suspended, no worker could deliver.
+        elapsed = min(time.monotonic() - self.checked_at, 2 * TICK)
+        self.checked_at = time.monotonic()
         for worker in list(self.workers):
             if worker not in self.workers:  # The pool has shrunk meanwhile.
                 continue
@@ -334,7 +337,7 @@ class Runner(WorkerPool[_OrderedJob], Generic[_Message, _Reply]):
         `tick` is called ten times a second while it waits. The workers end with the generator.
         """
         taken: deque[_OrderedJob] = deque()
-        untaken, ticked = iter(jobs), time.monotonic()
+        untaken = iter(jobs)
         with contextlib.closing(self):
             while True:
                 for job in itertools.islice(untaken, _READ_AHEAD * self._most_workers - len(taken)):
@@ -343,12 +346,9 @@ class Runner(WorkerPool[_OrderedJob], Generic[_Message, _Reply]):
                     self._feed()
                 if not taken:
                     return
-                self.attend(_TICK if taken[0].outcome is None else 0.0)
-                now = time.monotonic()
-                if now - ticked >= _TICK:
-                    # While the caller was busy or suspended, no worker could deliver.
-                    self.check(min(now - ticked, 2 * _TICK))
-                    ticked = now
+                self.attend(TICK if taken[0].outcome is None else 0.0)
+                if time.monotonic() - self.checked_at >= TICK:
+                    self.check()
                     tick()
                 self._feed()
                 if taken[0].outcome is not None:

@@ -76,9 +76,7 @@ class Connection:
         # Until the servers have been compared, the quickest would decide what the data is.
         patience = _GRACE if self._has_begun else max(self._servers.timeout, _GRACE)
         awaited, deadline = set(self.links), time.monotonic() + patience
-        while time.monotonic() < deadline and any(
-            link in awaited and link.greeting is None for link in self.links
-        ):
+        while time.monotonic() < deadline and not all(x.greeting for x in awaited & {*self.links}):
             self.wait(TICK)
         self._has_begun = True
         return greetings[0]

@@ -152,18 +152,17 @@ class Link:
         pending.asked_at = self._asked_at = time.monotonic()
         self.asks[number] = pending, slot, pending.asked_at
         pending.links.add(self)
-        self.dealer.send(
-            messages.Render(
-                id=number,
-                slot=slot,
-                seed=pending.seed,
-                epoch=step.epoch,
-                positions=step.positions.tobytes(),
-                indices=step.indices.tobytes(),
-                waited=waited,
-                partners=msgspec.UNSET if step.partners is None else step.partners.tobytes(),
-            )
+        request = messages.Render(
+            id=number,
+            slot=slot,
+            seed=pending.seed,
+            epoch=step.epoch,
+            positions=step.positions.tobytes(),
+            indices=step.indices.tobytes(),
+            waited=waited,
+            partners=msgspec.UNSET if step.partners is None else step.partners.tobytes(),
         )
+        self.dealer.send(request)
 
     def ask_column(self, name: str, indices: bytes) -> None:
         self.answer = None
@@ -178,9 +177,8 @@ class Link:
             try:
                 self._take(self._decode(head.bytes), head.more)
             except Malformed as error:
-                raise LoaderError(
-                    f"{printable(self.address)} broke the protocol. {error}"
-                ) from None
+                server = printable(self.address)
+                raise LoaderError(f"{server} broke the protocol. {error}") from None
             while head.more and source.getsockopt(zmq.RCVMORE):
                 source.recv(copy=False)
             if not messages.has_more(source):
@@ -188,20 +186,17 @@ class Link:
 
     def _decode(self, data: bytes) -> Reply | None:
         """Return the reply, or None if its type is newer than this client."""
+        if self.greeting is None:  # Another release's greeting may not even fit our type.
+            envelope = messages.read_envelope(data)
+            if envelope.type == "opened" and envelope.version != messages.VERSION:
+                mismatch = messages.other_release(messages.VERSION, envelope.version)
+                raise LoaderError(f"{printable(self.address)}: {mismatch}")
         try:
             return messages.read_reply(data)
         except Malformed:
-            envelope = messages.read_envelope(data)
-            if envelope.type not in messages.REPLY_TYPES:
-                return None
-            if envelope.type == "opened":
-                self._check_version(envelope.version)
-            raise
-
-    def _check_version(self, version: object) -> None:
-        if version != messages.VERSION:
-            mismatch = messages.other_release(messages.VERSION, version)
-            raise LoaderError(f"{printable(self.address)}: {mismatch}") from None
+            if messages.read_envelope(data).type in messages.REPLY_TYPES:
+                raise
+            return None
 
     def _take(self, reply: Reply | None, has_frame: bool) -> None:
         match reply:
@@ -233,7 +228,6 @@ class Link:
             self.grant = None
 
     def _opened(self, greeting: Opened) -> None:
-        self._check_version(greeting.version)
         count, size, memory = greeting.slots, greeting.slot_bytes, None
         if self.address.startswith("ipc://"):
             with self._connect_lifeline(greeting) as ring:
@@ -245,9 +239,9 @@ class Link:
                     "come through its socket, at about a third of the speed. Shared memory needs "
                     "Linux, and a sandbox that allows memfd_create."
                 )
-        if greeting.shared and memory is None:
-            raise Malformed("it offers memory that we did not ask for")
         if memory is None:
+            if greeting.shared:
+                raise Malformed("it offers memory that we did not ask for")
             # Once glibc has freed so large a block, it keeps the frames' memory for the next ones.
             np.empty(31 << 20, np.uint8)
         self.slots = Slots(count, size, memory)
@@ -318,9 +312,7 @@ class Link:
                 "A batch was larger than its slot of shared memory, and came through the socket, "
                 "which is slower. End the ops with one that gives every image the same size."
             )
-        data = (
-            allocate(size) if allocate else np.frombuffer(source.recv(copy=False).buffer, np.uint8)
-        )
+        data = allocate(size) if allocate else np.frombuffer(source.recv(copy=False).buffer, "u1")
         length = source.recv_into(data.data) if allocate else len(data)
         if length != size:
             raise Malformed("its frame is not of the size that it states")
@@ -352,9 +344,8 @@ class Link:
 
     def disown(self) -> None:
         """Close our plain descriptors. A forked child does only this."""
-        for each in (self.lifeline, self.store):
-            if each is not None:
-                each.close()
+        for opened in filter(None, (self.lifeline, self.store)):
+            opened.close()
         self.lifeline = self.store = None
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from loader_client import hugging_face
 from loader_client.protocol import shortages
@@ -38,9 +38,8 @@ class _Helper:
             )
         except OSError as error:
             raise shortages.behind(error) or error from None
-        self._input, self._output = cast(
-            list[IO[bytes]], [self._process.stdin, self._process.stdout]
-        )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._input, self._output = self._process.stdin, self._process.stdout
         self._unread, pipe = b"", self._input.fileno()
         # If it has ended already, `lines` says why.
         with contextlib.suppress(BrokenPipeError), open(pipe, "w", closefd=False) as file:

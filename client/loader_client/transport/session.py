@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from loader_client.delivery import drawing
 from loader_client.delivery.assembly import Assembled, assemble
@@ -139,19 +139,14 @@ class Session:
 
     def open(self, chain: tuple[Op, ...], batch_size: int) -> Stream:
         """Open streams for these ops and their callables as they are now, unless those are open."""
-        packed = shipping.packed(chain)
+        return self._run(self._open, chain, batch_size, shipping.packed(chain))
+
+    def _open(self, fetcher: Fetcher, chain: tuple[Op, ...], size: int, packed: bytes) -> Stream:
+        self._hold_steps(packed)
         digest = steps.digest_of(packed) if packed else ""
-        request = msgspec.structs.replace(
-            self._request, ops=to_plain(chain), batch_size=batch_size, steps=digest
-        )
+        request = replace(self._request, ops=to_plain(chain), batch_size=size, steps=digest)
         if request.keeps_type:
             request.dtype = "uint8" if report.ends_in_levels(chain) else "float32"
-        return self._run(self._open, chain, request, packed)
-
-    def _open(
-        self, fetcher: Fetcher, chain: tuple[Op, ...], request: Open, packed: bytes
-    ) -> Stream:
-        self._hold_steps(packed)
         if self._stream is None or self._stream.request != request:
             self._stream = None
             fetcher.drop()
@@ -241,14 +236,12 @@ class Session:
                 self._is_broken = True
                 # Whatever is wrong will show again on new links, in the trainer's own call.
                 with contextlib.suppress(Exception):
-                    links = self.fetcher.connection.links
-                    for link in links:
+                    for link in (links := self.fetcher.connection.links):
                         if link.is_governed and has_more(link.dealer.socket):
                             link.read()
                     self.fetcher.fit_windows(may_unpin)
-                    if not may_unpin and any(
-                        x.slots.is_past_limit and x.slots.pinned for x in links
-                    ):
+                    owes = any(link.slots.is_past_limit and link.slots.pinned for link in links)
+                    if owes and not may_unpin:
                         _OWING.add(self)
                     self._is_broken = False
         finally:
