@@ -119,7 +119,7 @@ def _start(launch: Launch) -> dict[str, object]:
     )
 
 
-def _answers(request: _AttachRequest) -> Iterator[dict[str, object]]:
+def _answers(request: _AttachRequest) -> Iterator[object]:
     if request.ray:
         from loader_server.service import replica
 

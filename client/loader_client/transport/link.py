@@ -344,8 +344,9 @@ class Link:
 
     def disown(self) -> None:
         """Close our plain descriptors. A forked child does only this."""
-        for opened in filter(None, (self.lifeline, self.store)):
-            opened.close()
+        for opened in (self.lifeline, self.store):
+            if opened is not None:
+                opened.close()
         self.lifeline = self.store = None
 
     def close(self) -> None:
