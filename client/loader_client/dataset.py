@@ -27,8 +27,8 @@ from loader_client.protocol.messages import Malformed
 from loader_client.recipes import report
 from loader_client.recipes.convert import Transform
 from loader_client.selection import select, take_renumber_flag
+from loader_client.session import Session, Stream
 from loader_client.transport import servers
-from loader_client.transport.session import Session, Stream
 
 
 # A batch is a dict or a tuple, and the data and the ops decide the types of its values.

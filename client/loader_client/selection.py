@@ -9,7 +9,7 @@ from loader_client import arguments
 from loader_client.order.permutations import check_gap
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import ALL_SPLITS, BLANK_IN, RENUMBER, SPLITS, Gap
-from loader_client.transport.session import Session
+from loader_client.session import Session
 
 
 @dataclass(frozen=True)
