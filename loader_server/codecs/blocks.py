@@ -29,7 +29,7 @@ def _codec(number: int, unit: int) -> Codec:
         padded = cv2.copyMakeBorder(pixels, *padding, cv2.BORDER_REPLICATE)
         down, across = padded.shape[0] // UNIT_HEIGHT, padded.shape[1] // UNIT_WIDTH
         out = np.empty(down * across * unit, np.uint8)
-        kernels.block_encoder.encode(out.ctypes.data, padded.ctypes.data, across, down, unit)
+        kernels.blocks.encode(out.ctypes.data, padded.ctypes.data, across, down, unit)
         return out
 
     return Codec(number, encode, None, is_lossy=True, unit=unit)

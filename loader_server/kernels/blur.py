@@ -3,12 +3,11 @@
 It goes down first. Those sums take 16 bits, so their high and low bytes go across apart.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
+from loader_server.kernels.arrays import Rgbx
 from loader_server.kernels.code import Code, routine
 from loader_server.kernels.compiler import address_of, helper, keep, kernel
 from loader_server.kernels.emit import copy_bytes
@@ -26,7 +25,7 @@ def _weight(code: Code, weights: Value, tap: Value | int) -> Value:
 def _down(
     code: Code, high: Value, low: Value, rows: Value, length: Value, weights: Value, reach: Value
 ) -> None:
-    """`rows` points at the middle row's address, between those of the rows around it."""
+    """Filter one row down. `rows` points at its address, in a list of all rows' addresses."""
 
     def levels(tap: Value | int, x: Value) -> Value:
         return code.load(code.load(rows + tap * 8, I64) + x, I8, _STEP).to(I16)
@@ -55,9 +54,9 @@ def _across(
 
 @helper
 def _fill_weights(weights: np.ndarray, sigma: float) -> int:
-    """From the middle outwards. Each takes on the rounding error of those further out.
+    """Fill in the weights from the middle outwards, and return how far they reach.
 
-    Returns how far they reach.
+    Each takes on the rounding error of those further out.
     """
     total, error, reach = 1.0, 0.0, 0
     for tap in range(1, len(weights)):
@@ -72,37 +71,35 @@ def _fill_weights(weights: np.ndarray, sigma: float) -> int:
 
 
 @helper
-def _reflected(at: int, size: int) -> int:
+def _reflected(place: int, size: int) -> int:
     period = max(2 * size - 2, 1)
-    return min(at % period, period - at % period)
+    return min(place % period, period - place % period)
 
 
-@kernel("void(uint8[:, :, ::1], float64, int64, int64)")
-def blur(canvas: np.ndarray, sigma: float, most_x: int, most_y: int) -> None:
-    """The filter reaches at most so many pixels to each side."""
+@kernel
+def blur(canvas: Rgbx, sigma: float, most_x: int, most_y: int) -> None:
+    """Blur a canvas in place. The filter reaches at most so many pixels to each side."""
     height, width, length = canvas.shape[0], canvas.shape[1], canvas.shape[1] * 4
     across, down = np.empty(most_x + 1, np.int16), np.empty(most_y + 1, np.int16)
     reach_x, reach_y = _fill_weights(across, sigma), _fill_weights(down, sigma)
-    before, rows = (
-        np.empty(height * length + SLACK, np.uint8),
-        np.empty(height + 2 * reach_y, np.int64),
-    )
-    copy_bytes(before.ctypes.data, canvas.ctypes.data, height * length)
-    for at in range(len(rows)):
-        rows[at] = address_of(before, 1) + _reflected(at - reach_y, height) * length
+    before = np.empty(height * length + SLACK, np.uint8)
+    rows = np.empty(height + 2 * reach_y, np.int64)
+    copy_bytes(before, canvas, height * length)
+    for row in range(len(rows)):
+        rows[row] = address_of(before) + _reflected(row - reach_y, height) * length
     # A pixel's four words count as one number here.
     margin = (reach_x + 7) & -8
     lines = np.empty((2, (width + 2 * margin + _STEP) & -8), np.int64)
-    high = address_of(lines, 1) + margin * 8
+    high = address_of(lines) + margin * 8
     low, sources = high + lines.shape[1] * 8, np.empty((reach_x, 2), np.int64)
     for tap in range(reach_x):
         sources[tap, 0] = margin + _reflected(-1 - tap, width)
         sources[tap, 1] = margin + _reflected(width + tap, width)
     for y in range(height):
-        _down(high, low, address_of(rows, 1) + (y + reach_y) * 8, length, down.ctypes.data, reach_y)
+        _down(high, low, address_of(rows) + (y + reach_y) * 8, length, down, reach_y)
         for part in range(2):
             for tap in range(reach_x):
                 lines[part, margin - 1 - tap] = lines[part, sources[tap, 0]]
                 lines[part, margin + width + tap] = lines[part, sources[tap, 1]]
-        _across(address_of(canvas, 1) + y * length, high, low, length, across.ctypes.data, reach_x)
-    keep(before), keep(rows), keep(lines), keep(across), keep(down)
+        _across(address_of(canvas) + y * length, high, low, length, across, reach_x)
+    keep(before), keep(rows), keep(lines)

@@ -19,10 +19,10 @@ from loader_server.kernels import cache_prefix
 
 
 def _target() -> str:
-    """What machine code depends on, beside its source.
+    """Return a hash of what machine code depends on beside its source: the CPU and the versions.
 
-    numba names its cache files by neither, and takes no lock. Nodes with different CPUs and one
-    home folder would overwrite each other's code.
+    numba leaves those out of its file names, and takes no lock. Nodes with different CPUs and
+    one home folder would overwrite each other's code.
     """
     name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
     target = (
@@ -53,13 +53,13 @@ _PATIENCE = 20
 
 
 class _Locator(caching._CacheLocator):
-    """The folder's name stands for the source, so another install of it shares the code."""
+    """Tells numba where the cache is. The folder's name has the source's hash, so no stamp does."""
 
     def __init__(self, file: str) -> None:
         self._py_file = file
 
     def ensure_cache_path(self) -> None:
-        """A folder that is read-only, as in a container's image, is still read."""
+        """Accept a read-only folder too, such as one in a container's image."""
 
     def get_cache_path(self) -> str:
         return FOLDER
@@ -83,7 +83,7 @@ class Cache(caching.FunctionCache):
     _impl_class = _Results
 
     def load_overload(self, signature: object, context: cpu.CPUContext) -> object:
-        """Finished code needs only the runtime, where numba would import its whole compiler."""
+        """Load finished code with only numba's runtime. Its own method imports the compiler."""
         runtime.rtsys.initialize(context)
         try:
             return self._load_overload(signature, context)
@@ -109,7 +109,7 @@ class Cache(caching.FunctionCache):
 
 @contextlib.contextmanager
 def turn(name: str, wait: bool) -> Iterator[bool]:
-    """Whether to load this kernel now. Without `wait`, not while another process compiles it."""
+    """Lock a kernel, and yield True. Without `wait`, yield False if another process has it."""
     with contextlib.ExitStack() as stack:
         is_free, until = True, time.monotonic() + _PATIENCE * wait
         with contextlib.suppress(OSError):  # Where nothing can be kept, all compile.

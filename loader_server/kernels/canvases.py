@@ -1,19 +1,18 @@
-"""Turn a source's RGB into an RGBX canvas for colour changes, and a canvas into a source."""
-
-from __future__ import annotations
+"""Copy pixels without resampling: between a source and an RGBX canvas, and through a table."""
 
 import numpy as np
 from numba import types
 
 from loader_server.kernels import blocks
+from loader_server.kernels.arrays import BatchStages, Sources, Targets
 from loader_server.kernels.code import Code, routine
-from loader_server.kernels.compiler import kernel
-from loader_server.kernels.emit import TARGET_TYPE
-from loader_server.kernels.sources import SOURCE_TYPE, read_window
-from loader_server.kernels.stages import STAGES, own_stages
+from loader_server.kernels.compiler import kernel, kernel_for
+from loader_server.kernels.sources import describe_window, read_window
+from loader_server.kernels.stages import used_stages
 from loader_server.kernels.vector import I8, Value
 
-_INT = types.int64
+_LEVELS = types.Array(types.uint8, 3, "A", readonly=True)
+_WORDS = types.uint8, types.uint16, types.uint32, types.uint64
 
 
 @routine
@@ -26,19 +25,19 @@ def _widen(code: Code, out: Value, row: Value, width: Value) -> None:
 
 @routine
 def _narrow(code: Code, out: Value, canvas: Value, count: Value) -> None:
-    """Each store spills four bytes, which the next one overwrites."""
+    """Write RGBX as RGB. Each store spills four bytes, which the next one overwrites."""
     order = [4 * pixel + channel for pixel in range(4) for channel in range(3)] + [0] * 4
     with code.loop(count, 16) as x:
-        quarters = [code.load(canvas + (x + at) * 4, I8, 16) for at in range(0, 16, 4)]
-        for at, quarter in enumerate(quarters):
-            code.store(out + (x + 4 * at) * 3, quarter.pick(order))
+        quarters = [code.load(canvas + (x + start) * 4, I8, 16) for start in range(0, 16, 4)]
+        for number, quarter in enumerate(quarters):
+            code.store(out + (x + 4 * number) * 3, quarter.pick(order))
 
 
-@kernel(types.UniTuple(_INT, 2)(SOURCE_TYPE[::1], STAGES, TARGET_TYPE[::1], *[_INT] * 4))
+@kernel
 def from_source(
-    sources: np.ndarray,
-    stages: np.ndarray,
-    targets: np.ndarray,
+    sources: Sources,
+    stages: BatchStages,
+    targets: Targets,
     sample: int,
     support: int,
     is_whole: int,
@@ -49,25 +48,35 @@ def from_source(
     The sample's source then describes the canvas as `to_source` leaves it.
     """
     source = sources[sample]
-    left, top, right, bottom = 0, 0, source["width"], source["height"]
+    box = 0, 0, source["width"], source["height"]
     if not is_whole:
-        own = own_stages(stages[sample])
-        left, top, right, bottom = read_window(source, own, targets[sample], support)
-    width, height = right - left, bottom - top
-    shift_x, shift_y = source["shift_x"] - left, source["shift_y"] - top
+        box = read_window(source, used_stages(stages[sample]), targets[sample], support)
     if source["unit"]:
-        blocks.decode(source, left, top, right, bottom, source)
-        left, top = round(source["shift_x"] - shift_x), round(source["shift_y"] - shift_y)
+        shift_x, shift_y = source["shift_x"], source["shift_y"]
+        blocks.decode(source, box, source)
+        x, y = round(source["shift_x"] - shift_x), round(source["shift_y"] - shift_y)
+        box = box[0] + x, box[1] + y, box[2] + x, box[3] + y
+    left, top, right, bottom = box
+    width, height = right - left, bottom - top
     for y in range(height):
         row = source["address"] + (top + y) * source["stride"] + 3 * left
         _widen(canvas + y * width * 4, row, width)
-    source["address"], source["stride"] = canvas, 3 * width
-    source["width"], source["height"] = width, height
-    source["shift_x"], source["shift_y"] = shift_x, shift_y
+    describe_window(source, box, canvas, 3 * width, source)
     return width, height
 
 
-@kernel("void(int64, int64, int64)")
+@kernel
 def to_source(out: int, canvas: int, count: int) -> None:
     """Write so many RGBX pixels as RGB. `out` may be the canvas itself."""
     _narrow(out, canvas, count)
+
+
+@kernel_for([(_LEVELS, word[:, ::1], word[:, :, :]) for word in _WORDS])
+def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    """Look up [H, W, 3] levels in a [3, 256] table, and write them as [3, H, W]."""
+    for y in range(levels.shape[0]):
+        for x in range(levels.shape[1]):
+            red, green, blue = levels[y, x, 0], levels[y, x, 1], levels[y, x, 2]
+            out[0, y, x] = table[0, red]
+            out[1, y, x] = table[1, green]
+            out[2, y, x] = table[2, blue]

@@ -1,13 +1,15 @@
-"""numba's `njit`, on first use.
+"""The decorators that compile a function with numba, on its first use.
 
-numba compiles a function again within each caller. So a large one is a `part`: it is compiled
-once, only if a sample needs it, and is called through a pointer.
+numba compiles a `helper` again within each caller. So a large function is a `kernel` or a `part`:
+it is compiled once, only if a sample needs it, and is called through a pointer. The annotations
+of its parameters give their compiled types.
 """
 
 import ctypes
+import functools
 import inspect
-from collections.abc import Callable, Sized
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence, Sized
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numba
 import numpy as np
@@ -15,33 +17,49 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from loader_server.kernels import cache
 from loader_server.workers import progress
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-
-
+_SCALARS = {int: types.int64, float: types.float64}
 # Division by zero gives inf, as in numpy, so that no loop carries a check for it.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+def _numba_type(hint: Any) -> types.Type:
+    if get_origin(hint) is Annotated:
+        return hint.__metadata__[0]
+    if get_origin(hint) is tuple:
+        return types.BaseTuple.from_types([_numba_type(member) for member in get_args(hint)])
+    return _SCALARS.get(hint) or types.BaseTuple.from_types(_member_types(hint), hint)
+
+
+def _member_types(annotated: object) -> tuple[types.Type, ...]:
+    """Return the types of a function's parameters, or of a named tuple's members."""
+    hints = get_type_hints(annotated, include_extras=True)
+    return tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
+
+
 class _Unloaded(Exception):
-    """Compiled code has come to a part, and loading that has raised one of `_FAILURES`."""
+    """Compiled code called a kernel, and loading that one raised the last of `_FAILURES`."""
 
 
 class Kernel:
-    """A function that is compiled, or loaded from the cache, when it is first needed."""
+    """A function that is compiled, or loaded from the cache, when it is first needed.
 
-    def __init__(
-        self, function: Callable[..., object], signatures: object, **options: bool
-    ) -> None:
+    Compiled code can call it too, if it has one signature and returns nothing.
+    """
+
+    def __init__(self, function: Callable, signatures: Sequence = (), **options: bool) -> None:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._function, self._options = function, _OPTIONS | options
-        self._signatures = signatures if isinstance(signatures, list) else [signatures]
+        self._signatures = signatures or [_member_types(function)]
         self._compiled: Any = None
-        self.pointer = ctypes.c_void_p()
+        self._symbol, self.pointer = f"loader_server.{self.name}", ctypes.c_void_p()
+        binding.add_symbol(self._symbol, ctypes.addressof(self.pointer))
         KERNELS[self.name] = self
 
     def __call__(self, *arguments: object) -> object:
@@ -53,7 +71,7 @@ class Kernel:
             raise _FAILURES.pop() from None
 
     def load(self, wait: bool = True) -> None:
-        """Without `wait`, do nothing if another process is compiling it."""
+        """Compile or load it. Without `wait`, do nothing if another process is compiling it."""
         if self._compiled is not None:
             return
         with progress.preparing(), cache.turn(self.name, wait) as is_ours:
@@ -68,102 +86,100 @@ class Kernel:
                 self.pointer.value = result.library.get_pointer_to_function(name)
                 self._compiled = compiled
 
+    @functools.cached_property
+    def _numba_type_(self) -> types.Type:
+        """Return what numba takes this object for in compiled code: a call through `pointer`.
 
-KERNELS: dict[str, Kernel] = {}
-_FAILURES: list[BaseException] = []
-_LOAD_PART = "loader_server.load_part"
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-def _load_part(cell: int) -> None:
-    """Compiled code calls this with the address of a `pointer` that is still null."""
-    try:
-        next(each for each in KERNELS.values() if ctypes.addressof(each.pointer) == cell).load()
-    except BaseException as error:
-        _FAILURES.append(error)
-
-
-binding.add_symbol(_LOAD_PART, ctypes.cast(_load_part, ctypes.c_void_p).value)
-
-
-def _pointer_to(
-    context: BaseContext, builder: ir.IRBuilder, symbol: str, kind: ir.Type
-) -> ir.Value:
-    """Code that gives a part's address, and loads the part first if it must."""
-    cell = builder.module.globals.get(symbol) or ir.GlobalVariable(builder.module, kind, symbol)
-    with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(cell))):
-        taking_cell = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
-        load = cgutils.get_or_insert_function(builder.module, taking_cell, _LOAD_PART)
-        builder.call(load, [builder.bitcast(cell, cgutils.voidptr_t)])
-        with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(cell))):
-            context.call_conv.return_user_exc(builder, _Unloaded)
-    return builder.load(cell)
-
-
-def kernel(signatures: object) -> Callable[[_Function], _Function]:
-    """A function that Python calls."""
-
-    def declare(function: _Function) -> _Function:
-        return cast(_Function, Kernel(function, signatures))
-
-    return declare
-
-
-def part(*arguments: types.Type) -> Callable[[_Function], _Function]:
-    """A function of these arguments, with no result, that kernels and other parts call."""
-
-    def declare(function: _Function) -> _Function:
-        own = Kernel(function, types.void(*arguments), no_cpython_wrapper=True)
-        symbol = f"loader_server.{own.name}"
-        binding.add_symbol(symbol, ctypes.addressof(own.pointer))
+        The call first loads the kernel if that is still null.
+        """
+        (arguments,) = self._signatures
 
         def call(context: BaseContext, builder: ir.IRBuilder, _: object, given: list) -> object:
             convention = context.call_conv
             kind = convention.get_function_type(types.void, arguments).as_pointer()
-            pointer = _pointer_to(context, builder, symbol, kind)
+            cell = builder.module.globals.get(self._symbol)
+            cell = cell or ir.GlobalVariable(builder.module, kind, self._symbol)
+            with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(cell))):
+                loader = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+                load = cgutils.get_or_insert_function(builder.module, loader, _LOADER)
+                builder.call(load, [builder.bitcast(cell, cgutils.voidptr_t)])
+                with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(cell))):
+                    convention.return_user_exc(builder, _Unloaded)
+            pointer = builder.load(cell)
             status, _ = convention.call_function(builder, pointer, types.void, arguments, given)
             with cgutils.if_unlikely(builder, status.is_error):
                 convention.return_status_propagate(builder, status)
             return context.get_dummy_value()
 
-        return cast(_Function, inlined(function, types.void(*arguments), call))
+        caller = inlined(self.name, len(arguments), lambda _: types.void(*arguments), call)
+        cpu_target.typing_context.refresh()
+        return cpu_target.typing_context.resolve_value_type(caller)
 
-    return declare
+
+KERNELS: dict[str, Kernel] = {}
+_FAILURES: list[BaseException] = []
+_LOADER = "loader_server.load_kernel"
 
 
-def inlined(
-    model: Callable[..., object], signature: object, generate: Callable[..., object], skip: int = 0
-) -> Callable[..., int]:
-    """Code that `generate` writes into its caller. It has the parameters of `model` from `skip`."""
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _load_kernel(cell: int) -> None:
+    """Load the kernel whose `pointer` lies at this address. Compiled code calls this."""
+    try:
+        next(x for x in KERNELS.values() if ctypes.addressof(x.pointer) == cell).load()
+    except BaseException as error:
+        _FAILURES.append(error)
+
+
+binding.add_symbol(_LOADER, ctypes.cast(_load_kernel, ctypes.c_void_p).value)
+
+
+def kernel(function: _Function) -> _Function:
+    """Declare a function that Python calls."""
+    return cast(_Function, Kernel(function))
+
+
+def kernel_for(signatures: Sequence[tuple]) -> Callable[[Callable], Callable]:
+    """Declare a function that Python calls with any of these tuples of types."""
+    return lambda function: Kernel(function, signatures)
+
+
+def part(function: _Function) -> _Function:
+    """Declare a function that only compiled code calls. It returns nothing."""
+    return cast(_Function, Kernel(function, no_cpython_wrapper=True))
+
+
+def inlined(name: str, count: int, signature_for: Callable, generate: Callable) -> Callable:
+    """Return a function of so many parameters, whose code `generate` emits into each caller."""
 
     def resolve(typing_context: object, *given: types.Type) -> tuple[object, object]:
-        return signature, generate
+        return signature_for(given), generate
 
-    names = ["typing_context", *list(inspect.signature(model).parameters)[skip:]]
-    resolve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    )
-    resolve.__name__ = model.__name__
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(f"_{number}", kind) for number in range(count + 1)]
+    vars(resolve)["__signature__"], resolve.__name__ = inspect.Signature(parameters), name
     return intrinsic(resolve)
 
 
 def helper(function: _Function) -> _Function:
-    """A small function that only kernels call. It may not allocate, and counts no references."""
+    """Declare a small function for compiled code. It must neither make nor return an array."""
     return numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def allocating(function: _Function) -> _Function:
-    """A small function that only kernels call, and that may make or return arrays."""
+    """Declare a `helper` that may make or return arrays."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 @allocating
 def keep(array: Sized) -> int:
-    """numba frees an array after its last use by name; an address or a record is no such use."""
+    """Keep an array alive up to here. numba frees it after its last use, which no address is."""
     return len(array)
 
 
 @helper
-def address_of(array: np.ndarray, alignment: int) -> int:
-    """Of its first byte that is so aligned. It is signed, as numba would add others in floats."""
+def address_of(array: np.ndarray, alignment: int = 1) -> int:
+    """Return the array's first address with this alignment.
+
+    It is signed, because numba adds a signed and an unsigned number as floats.
+    """
     return int((np.int64(array.ctypes.data) + alignment - 1) & -alignment)

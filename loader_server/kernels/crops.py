@@ -1,11 +1,16 @@
 """Choose between a sample's whole image and its quick renditions, and describe the chosen one."""
 
+from typing import Annotated
+
 import numpy as np
 from numba import from_dtype, types
 
+from loader_server.kernels.arrays import Ints, Sources
 from loader_server.kernels.compiler import helper, kernel
-from loader_server.kernels.records import SOURCE, STORED_BLOB
+from loader_server.kernels.records import STORED_BLOB
 from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+
+_BLOB = from_dtype(STORED_BLOB)
 
 
 @helper
@@ -13,25 +18,14 @@ def _covers(low: float, high: float, scale: float, shift: float, side: int) -> b
     return low * scale + shift > -0.01 and high * scale + shift < side + 0.01
 
 
-@kernel(
-    types.UniTuple(types.int64, 2)(
-        types.int64[::1],
-        from_dtype(STORED_BLOB)[:, ::1],
-        types.int64,
-        types.float64[:, :],
-        types.int32[:, :],
-        types.int64[::1],
-        types.int64,
-        types.float64,
-    )
-)
+@kernel
 def choose(
-    places: np.ndarray,
-    blobs: np.ndarray,
+    places: Ints,
+    blobs: Annotated[np.ndarray, _BLOB[:, ::1]],
     first: int,
-    windows: np.ndarray,
-    sizes: np.ndarray,
-    units: np.ndarray,
+    windows: Annotated[np.ndarray, types.float64[:, :]],
+    sizes: Annotated[np.ndarray, types.int32[:, :]],
+    units: Ints,
     must_be_exact: int,
     tolerance: float,
 ) -> tuple[int, int]:
@@ -42,17 +36,17 @@ def choose(
     `describe`. Returns how often a blob did not cover its window, and how often it was too coarse.
     """
     past = coarse = 0
-    for at in range(len(places)):
-        left, top, right, bottom, step_x, step_y, support = windows[at]
+    for row in range(len(places)):
+        left, top, right, bottom, step_x, step_y, support = windows[row]
         if must_be_exact:  # The filter must find all its pixels too.
             reach_x, reach_y = support * max(step_x, 1), support * max(step_y, 1)
-            left, right = max(left - reach_x, 0), min(right + reach_x, sizes[at, 0])
-            top, bottom = max(top - reach_y, 0), min(bottom + reach_y, sizes[at, 1])
-        least_x = min(1 / step_x, blobs[at, 0]["scale_x"]) / tolerance
-        least_y = min(1 / step_y, blobs[at, 0]["scale_y"]) / tolerance
-        places[at] = 0
+            left, right = max(left - reach_x, 0), min(right + reach_x, sizes[row, 0])
+            top, bottom = max(top - reach_y, 0), min(bottom + reach_y, sizes[row, 1])
+        least_x = min(1 / step_x, blobs[row, 0]["scale_x"]) / tolerance
+        least_y = min(1 / step_y, blobs[row, 0]["scale_y"]) / tolerance
+        places[row] = 0
         for place in range(first, blobs.shape[1]):
-            blob = blobs[at, place]
+            blob = blobs[row, place]
             scale_x, scale_y = blob["scale_x"], blob["scale_y"]
             is_exact = units[blob["codec"] & 255] == 0 and scale_x == scale_y == 1
             if not blob["size"] or must_be_exact and not is_exact:
@@ -61,30 +55,29 @@ def choose(
                 _covers(left, right, scale_x, blob["shift_x"], blob["width"])
                 and _covers(top, bottom, scale_y, blob["shift_y"], blob["height"])
             ):
-                # Whoever asks for the image as it is has no ops to hear about.
-                is_whole = right - left > sizes[at, 0] - 1.5 and bottom - top > sizes[at, 1] - 1.5
+                # The count leads to advice on ops, which a request for the plain image lacks.
+                is_whole = right - left > sizes[row, 0] - 1.5 and bottom - top > sizes[row, 1] - 1.5
                 past += not (is_whole and step_x == step_y == 1)
             elif scale_x < least_x or scale_y < least_y:
                 coarse += 1
             else:
-                places[at] = place
+                places[row] = place
                 break
     return past, coarse
 
 
-@kernel(
-    types.int64(
-        from_dtype(STORED_BLOB)[::1], types.int64[::1], types.int64, from_dtype(SOURCE)[::1]
-    )
-)
-def describe(blobs: np.ndarray, units: np.ndarray, store: int, sources: np.ndarray) -> int:
-    """Fill in all but the sources' room, and return how many bytes that needs.
+@kernel
+def describe(
+    blobs: Annotated[np.ndarray, _BLOB[::1]], units: Ints, store: int, sources: Sources
+) -> int:
+    """Describe each blob as a source, but for its `room`. Return how many bytes the room needs.
 
-    `units` has the unit of each codec. Where it is negative, the address is 0.
+    `units` has the size of each codec's unit. It is negative if the kernels cannot read that codec,
+    and the source's address is then 0.
     """
     room = 0
-    for at in range(len(blobs)):
-        blob, source = blobs[at], sources[at]
+    for row in range(len(blobs)):
+        blob, source = blobs[row], sources[row]
         unit = source["unit"] = units[blob["codec"] & 255]
         source["address"] = store + blob["offset"] if unit >= 0 else 0
         width, height = source["width"], source["height"] = blob["width"], blob["height"]

@@ -1,53 +1,65 @@
 """The small arithmetic of a batch's plan: random numbers, matrices, points and boxes.
 
-A matrix is the six numbers of its first two rows. numpy would spend more on calls than on work.
+numpy would spend more on its calls than on this work.
 """
 
 import math
+from typing import Annotated
 
 import numpy as np
 from numba import types
 
-from loader_server.kernels.compiler import helper, kernel
-from loader_server.kernels.stages import (
-    HEIGHT,
-    MODE,
-    OPEN,
-    STAGES,
-    WIDTH,
-    own_stages,
-    region,
-    steps,
+from loader_server.kernels.arrays import (
+    BatchStages,
+    Bools,
+    Floats,
+    Ints,
+    Matrix,
+    Planes,
+    Rows,
+    Singles,
 )
+from loader_server.kernels.compiler import helper, kernel
+from loader_server.kernels.stages import HEIGHT, MODE, OPEN, WIDTH, region, steps, used_stages
 
 # Rounding leaves this much of a box that only touches the frame.
 SLIVER = 1e-3
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_TABLE = types.float64[:, ::1]
-_POINTS, _FLAGS = types.float32[:, :, ::1], types.boolean[:, ::1]
-_BOXES = types.float32[:, ::1]
-Matrix = tuple[float, float, float, float, float, float]
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 Box = tuple[float, float, float, float]
+_Flags = Annotated[np.ndarray, types.boolean[:, ::1]]
+_Positions = Annotated[np.ndarray, types.Array(types.int64, 1, "C", readonly=True)]
 
 
 @helper
-def mix(state: np.uint64) -> np.uint64:
+def _split_mix(seed: np.uint64, number: int) -> np.uint64:
+    """Return this number, from 0, of the SplitMix64 generator that starts at `seed`."""
+    state = seed + np.uint64(number + 1) * _GOLDEN
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return state ^ state >> np.uint64(31)
 
 
-@kernel(_TABLE(types.uint64, types.Array(types.int64, 1, "C", readonly=True), *[types.int64] * 2))
-def uniform(key: int, positions: np.ndarray, stream: int, count: int) -> np.ndarray:
-    """`count` rows of numbers in [0, 1): SplitMix64, started from key, position and stream."""
+@helper
+def random_float(seed: np.uint64, number: int) -> float:
+    return (_split_mix(seed, number) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def uniform(
+    key: Annotated[int, types.uint64], positions: _Positions, stream: int, count: int
+) -> np.ndarray:
+    """Return `count` rows of numbers in [0, 1), which depend only on key, position and stream."""
     out = np.empty((count, len(positions)))
     for sample in range(len(positions)):
-        state = mix(key + np.uint64(positions[sample] + 1) * GOLDEN)
-        state = mix(state + np.uint64(stream + 1) * GOLDEN)
+        seed = _split_mix(_split_mix(np.uint64(key), positions[sample]), stream)
         for row in range(count):
-            state += GOLDEN
-            out[row, sample] = (mix(state) >> np.uint64(11)) * 2.0**-53
+            out[row, sample] = random_float(seed, row)
     return out
+
+
+@helper
+def as_matrix(row: np.ndarray) -> Matrix:
+    return row[0], row[1], row[2], row[3], row[4], row[5]
 
 
 @helper
@@ -86,27 +98,25 @@ def cut(box: Box, to: Box) -> Box:
 
 
 @helper
-def as_box(own: np.ndarray) -> Box:
-    return np.float64(own[0]), np.float64(own[1]), np.float64(own[2]), np.float64(own[3])
+def as_box(row: np.ndarray) -> Box:
+    return np.float64(row[0]), np.float64(row[1]), np.float64(row[2]), np.float64(row[3])
 
 
-@kernel(types.void(_TABLE, _TABLE, types.boolean[::1]))
-def follow(matrices: np.ndarray, moves: np.ndarray, active: np.ndarray) -> None:
+@kernel
+def follow(matrices: Rows, moves: Rows, active: Bools) -> None:
     """Follow each active sample's matrix by its move."""
     for sample in range(len(matrices)):
         if active[sample]:
             m = matrices[sample]
-            m[0], m[1], m[2], m[3], m[4], m[5] = product(
-                moves[sample], (m[0], m[1], m[2], m[3], m[4], m[5])
-            )
+            m[0], m[1], m[2], m[3], m[4], m[5] = product(moves[sample], as_matrix(m))
 
 
-@kernel(STAGES(_TABLE, STAGES))
-def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
-    """Stages from fences, whose matrices lead from the original image to their frame.
+@kernel
+def to_stages(matrices: Rows, fences: BatchStages) -> np.ndarray:
+    """Return the stages for fences, whose matrices lead from the original image to their frame.
 
     A fence that is open for a sample gives it no stage, as even an identity would round its
-    coordinates. Its stages stand last, after rows of zeros: see `own_stages`.
+    coordinates. Its stages stand last, after rows of zeros: see `used_stages`.
     """
     stages = np.zeros(fences.shape)
     for sample in range(len(matrices)):
@@ -123,38 +133,17 @@ def to_stages(matrices: np.ndarray, fences: np.ndarray) -> np.ndarray:
     return stages
 
 
-@kernel(_TABLE(STAGES, _TABLE, types.int64))
-def needs(stages: np.ndarray, sizes: np.ndarray, support: int) -> np.ndarray:
-    """What is read of each original, as the numbers of a `codecs.codec.Window`."""
+@kernel
+def needs(stages: BatchStages, sizes: Rows, support: int) -> np.ndarray:
+    """Return a row for each original: the box that is read, the two steps, and the support."""
     out = np.empty((len(stages), 7))
     for sample in range(len(stages)):
-        row, own = out[sample], own_stages(stages[sample])
+        row, used = out[sample], used_stages(stages[sample])
         width, height = int(sizes[0, sample]), int(sizes[1, sample])
-        row[0], row[1], row[2], row[3] = region(own, width, height)
-        row[4], row[5] = steps(own)
+        row[0], row[1], row[2], row[3] = region(used, width, height)
+        row[4], row[5] = steps(used)
         row[6] = support
     return out
-
-
-@kernel(_TABLE(_TABLE, _POINTS, _FLAGS))
-def bounds(matrices: np.ndarray, points: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-    """Rows of left, top, right and bottom around the labelled points, once they are moved."""
-    out = np.empty((4, len(points)))
-    for sample in range(len(points)):
-        m = matrices[sample]
-        left, top, right, bottom = math.inf, math.inf, -math.inf, -math.inf
-        for point in range(points.shape[1]):
-            if labelled[sample, point]:
-                u, v = points[sample, point, 0] + 0.5, points[sample, point, 1] + 0.5
-                x, y = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
-                left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
-        out[0, sample], out[1, sample], out[2, sample], out[3, sample] = left, top, right, bottom
-    return out
-
-
-@helper
-def _as_matrix(row: np.ndarray) -> Matrix:
-    return row[0], row[1], row[2], row[3], row[4], row[5]
 
 
 @helper
@@ -164,22 +153,36 @@ def _moved(m: Matrix, x: float, y: float) -> tuple[float, float]:
     return m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
 
 
-@kernel(
-    types.void(_TABLE, STAGES, _TABLE, types.int64[::1], _POINTS, _FLAGS, _POINTS, _FLAGS, _FLAGS)
-)
-def move_landmarks(
-    matrices: np.ndarray,
-    fences: np.ndarray,
-    sizes: np.ndarray,
-    mirror: np.ndarray,
-    points: np.ndarray,
-    labelled: np.ndarray,
-    out: np.ndarray,
-    out_labelled: np.ndarray,
-    out_visible: np.ndarray,
-) -> None:
+@kernel
+def bounds(matrices: Rows, points: Planes, labelled: _Flags) -> np.ndarray:
+    """Return rows of left, top, right and bottom around the moved points that are labelled."""
+    out = np.empty((4, len(points)))
     for sample in range(len(points)):
-        m, width, height = _as_matrix(matrices[sample]), sizes[0, sample], sizes[1, sample]
+        m = as_matrix(matrices[sample])
+        left, top, right, bottom = math.inf, math.inf, -math.inf, -math.inf
+        for point in range(points.shape[1]):
+            if labelled[sample, point]:
+                x, y = _moved(m, points[sample, point, 0], points[sample, point, 1])
+                left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
+        out[0, sample], out[1, sample], out[2, sample], out[3, sample] = left, top, right, bottom
+    return out
+
+
+@kernel
+def move_landmarks(
+    matrices: Rows,
+    fences: BatchStages,
+    sizes: Rows,
+    mirror: Ints,
+    points: Planes,
+    labelled: _Flags,
+    out: Planes,
+    out_labelled: _Flags,
+    out_visible: _Flags,
+) -> None:
+    """Move points into their outputs. One is visible if it lies within each frame on its way."""
+    for sample in range(len(points)):
+        m, width, height = as_matrix(matrices[sample]), sizes[0, sample], sizes[1, sample]
         mirrored = m[0] * m[4] < m[1] * m[3]
         for point in range(points.shape[1]):
             origin = np.uint64(mirror[point] if mirrored else point)
@@ -189,46 +192,41 @@ def move_landmarks(
             out[sample, point, 1] = y - 0.5 if known else 0.0
             out_visible[sample, point] = known & (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
         for fence in fences[sample]:
-            m, width, height = _as_matrix(fence), fence[WIDTH], fence[HEIGHT]
+            m, width, height = as_matrix(fence), fence[WIDTH], fence[HEIGHT]
             for point in range(0 if fence[MODE] == OPEN else points.shape[1]):
                 origin = np.uint64(mirror[point] if mirrored else point)
                 x, y = _moved(m, points[sample, origin, 0], points[sample, origin, 1])
                 out_visible[sample, point] &= (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
 
 
-@kernel(types.void(_TABLE, STAGES, _TABLE, _BOXES, _BOXES, types.float64[::1]))
+@kernel
 def move_boxes(
-    matrices: np.ndarray,
-    fences: np.ndarray,
-    sizes: np.ndarray,
-    boxes: np.ndarray,
-    out: np.ndarray,
-    shares: np.ndarray,
+    matrices: Rows, fences: BatchStages, sizes: Rows, boxes: Singles, out: Singles, shares: Floats
 ) -> None:
     """Take boxes from frame to frame, as torchvision does: around their corners, and then clamped.
 
     `shares` gets how much of each is left. One that has left a frame has no width or no height.
     """
-    for at in range(len(boxes)):
-        box, back, share = as_box(boxes[at]), (1.0, 0.0, 0.0, 0.0, 1.0, 0.0), 1.0
+    for row in range(len(boxes)):
+        box, back, share = as_box(boxes[row]), (1.0, 0.0, 0.0, 0.0, 1.0, 0.0), 1.0
         for stage in range(fences.shape[1] - 1, -2, -1):
-            m = fences[at, stage] if stage >= 0 else matrices[at]
+            m = fences[row, stage] if stage >= 0 else matrices[row]
             if stage >= 0 and m[MODE] == OPEN:
                 continue
-            right, bottom = (m[WIDTH], m[HEIGHT]) if stage >= 0 else (sizes[0, at], sizes[1, at])
+            right, bottom = (m[WIDTH], m[HEIGHT]) if stage >= 0 else (sizes[0, row], sizes[1, row])
             x1, y1, x2, y2 = around(product(m, back), box)
             area = (x2 - x1) * (y2 - y1)
             x1, y1 = min(max(x1, 0.0), right), min(max(y1, 0.0), bottom)
             x2, y2 = min(max(x2, x1), right), min(max(y2, y1), bottom)
             box, back = (x1, y1, x2, y2) if share else (x1, y1, x1, y1), inverse(m)
             share = share * (x2 - x1) * (y2 - y1) / area if min(x2 - x1, y2 - y1) > SLIVER else 0.0
-        out[at, 0], out[at, 1], out[at, 2], out[at, 3] = box
-        shares[at] = share
+        out[row, 0], out[row, 1], out[row, 2], out[row, 3] = box
+        shares[row] = share
 
 
-@kernel(types.void(_TABLE, types.float32[:, :, ::1]))
-def to_affine(matrices: np.ndarray, out: np.ndarray) -> None:
-    """The matrices between pixel centres, as landmarks count, in place of pixel edges."""
+@kernel
+def to_affine(matrices: Rows, out: Planes) -> None:
+    """Write the matrices for coordinates that count from a pixel's centre, as landmarks do."""
     for sample in range(len(matrices)):
         for row in range(2):
             a, b, c = matrices[sample, 3 * row : 3 * row + 3]

@@ -1,27 +1,24 @@
 """Instance masks: from COCO's run lengths to a bitmap, and from there through stages into bits."""
 
+from typing import Annotated
+
 import numpy as np
 from numba import types
 
-from loader_server.kernels.compiler import allocating, helper, kernel
-from loader_server.kernels.frames import around, cut, inverse
-from loader_server.kernels.stages import (
-    CUT,
-    HEIGHT,
-    MODE,
-    OWN_STAGES,
-    WIDTH,
-    fence_all,
-    is_upright,
-    trace_points,
-)
+from loader_server.kernels.arrays import Bools, Ints, Stages, StoredBytes
+from loader_server.kernels.compiler import address_of, allocating, helper, kernel
+from loader_server.kernels.frames import Box, Matrix, around, cut, inverse
+from loader_server.kernels.planes import draw_nearest, room_for
+from loader_server.kernels.stages import CUT, HEIGHT, MODE, WIDTH, is_upright, spanning
 
-_RUNS, _BITS = types.int64[::1], types.uint8[:, ::1]
 _FAR = 1e12
+_NOWHERE = np.inf, np.inf, -np.inf, -np.inf
+# A product with this gathers the lowest bits of eight bytes in its top byte, the first on top.
+_PACKING = np.uint64(0x8040201008040201)
 
 
-@kernel(_RUNS(types.Array(types.uint8, 1, "C", readonly=True)))
-def runs_of(text: np.ndarray) -> np.ndarray:
+@kernel
+def runs_of(text: StoredBytes) -> np.ndarray:
     """Return the lengths that COCO's compressed text holds, or a lone -1 if it is malformed.
 
     A length is groups of five bits, each with a flag for a further one. From the fourth on, it is
@@ -44,28 +41,44 @@ def runs_of(text: np.ndarray) -> np.ndarray:
 
 
 @allocating
-def _painted(runs: np.ndarray, height: int) -> tuple[np.ndarray, int, int]:
-    """Return the mask's rows within its box and an empty border, and that border's corner.
+def _strokes(runs: np.ndarray, height: int) -> np.ndarray:
+    """Return the column, the top and the bottom of each vertical stroke of the mask.
 
     Runs go down the columns, and every second one is set.
     """
-    left, top, right, bottom, start = 1 << 40, height, 0, 0, 0
-    for number, length in enumerate(runs):
-        if number & 1 and length:
-            first, last = start // height, (start + length - 1) // height
-            left, right = min(left, first), last + 1
-            top = min(top, start - first * height if first == last else 0)
-            bottom = max(bottom, start + length - last * height if first == last else height)
-        start += length
-    left, top = min(left, right) - 1, min(top, bottom) - 1
-    bitmap, start = np.zeros((bottom - top + 1, right - left + 1), np.uint8), 0
+    strokes, count, start = np.empty((len(runs) + runs.sum() // height, 3), np.int64), 0, 0
     for number, length in enumerate(runs):
         if number & 1 and length:
             for column in range(start // height, (start + length - 1) // height + 1):
-                above = column * height
-                bitmap[max(start - above, 0) - top, column - left] ^= 1
-                bitmap[min(start + length - above, height) - top, column - left] ^= 1
+                top = start - column * height
+                strokes[count] = column, max(top, 0), min(top + length, height)
+                count += 1
         start += length
+    return strokes[:count]
+
+
+@helper
+def _seen(box: Box, stages: np.ndarray, grid: Matrix) -> Box:
+    """Return a box of the output that holds all that it shows of this box of the mask's grid."""
+    box = box[0] / grid[0], box[1] / grid[4], box[2] / grid[0], box[3] / grid[4]
+    for stage in range(len(stages) - 1, -1, -1):
+        m, margin = stages[stage], _FAR if stages[stage, MODE] > CUT else 1.0
+        left, top, right, bottom = cut(box, (0.0, 0.0, m[WIDTH], m[HEIGHT]))
+        if left > right or top > bottom:
+            return _NOWHERE
+        box = around(inverse(m), (left - margin, top - margin, right + margin, bottom + margin))
+        box = box[0] - 1, box[1] - 1, box[2] + 1, box[3] + 1
+    return box
+
+
+@allocating
+def _painted(strokes: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """Return the mask's pixels within its box and an empty border, and that border's corner."""
+    left, top = strokes[0, 0] - 1, strokes[:, 1].min() - 1
+    bitmap = np.zeros((strokes[:, 2].max() - top + 1, strokes[-1, 0] - left + 2), np.uint8)
+    for column, first, stop in strokes:
+        bitmap[first - top, column - left] ^= 1
+        bitmap[stop - top, column - left] ^= 1
     for y in range(1, len(bitmap)):
         row, before = bitmap[y], bitmap[y - 1]
         for x in range(len(row)):
@@ -73,101 +86,50 @@ def _painted(runs: np.ndarray, height: int) -> tuple[np.ndarray, int, int]:
     return bitmap, left, top
 
 
-@helper
-def _snap(points: np.ndarray, size: float) -> None:
-    for at in range(len(points)):
-        pixel = np.floor(points[at])
-        points[at] = (size - 1 if pixel > size - 1 else pixel) + 0.5
-
-
-@helper
-def _trace(
-    stages: np.ndarray, snaps: np.ndarray, upright: bool, us: np.ndarray, vs: np.ndarray
-) -> None:
-    for stage in range(len(stages)):
-        m = stages[stage]
-        if upright:
-            for axis, points in enumerate((us, vs)):
-                for at in range(len(points)):
-                    points[at] = m[4 * axis] * points[at] + m[2 + 3 * axis]
-                fence_all(points, m[WIDTH + axis], m[MODE])
-        else:
-            trace_points(m, us, vs)
-        if snaps[stage]:
-            _snap(us, m[WIDTH])
-            _snap(vs, m[HEIGHT])
-
-
-@helper
-def _place(point: float, size: int, corner: int, length: int) -> int:
-    """Return a coordinate's place in the bitmap. Whatever lies outside gets the empty border."""
-    pixel = int(point if point >= 0 else -2.0)
-    return min(max(min(pixel, size - 1) - corner, 0), length - 1)
-
-
-@kernel(
-    types.Tuple((_BITS, types.int64, types.int64))(
-        _RUNS, types.int64, types.int64, OWN_STAGES, types.boolean[::1], types.int64, types.int64
-    )
-)
+@kernel
 def draw(
-    runs: np.ndarray,
+    runs: Ints,
     grid_width: int,
     grid_height: int,
-    stages: np.ndarray,
-    snaps: np.ndarray,
+    stages: Stages,
+    snaps: Bools,
     width: int,
     height: int,
 ) -> tuple[np.ndarray, int, int]:
     """Return the bits of an output's part that may hold the mask, with its first byte and row.
 
-    Each pixel takes the nearest one. Where `snaps` is set, a stage ends a pass, and so ends on the
-    centre of a pixel.
+    Each pixel takes the nearest one. A stage whose flag in `snaps` is set ends a pass, and so ends
+    on the centre of a pixel.
     """
-    bitmap, x0, y0 = _painted(runs, grid_height)
+    strokes, grid = _strokes(runs, grid_height), spanning(stages, grid_width, grid_height)
+    if not len(strokes):
+        return np.zeros((0, 0), np.uint8), 0, 0
+    bitmap, x0, y0 = _painted(strokes)
     rows, columns = bitmap.shape
-    scale_x, scale_y = grid_width / stages[-1, WIDTH], grid_height / stages[-1, HEIGHT]
-    box = x0 / scale_x, y0 / scale_y, (x0 + columns) / scale_x, (y0 + rows) / scale_y
-    for stage in range(len(stages) - 1, -1, -1):
-        m = stages[stage]
-        box = cut(box, (0.0, 0.0, m[WIDTH], m[HEIGHT]))
-        if box[0] > box[2] or box[1] > box[3]:
-            return np.zeros((0, 0), np.uint8), 0, 0
-        margin = _FAR if m[MODE] > CUT else 1.0
-        box = around(
-            inverse(m), (box[0] - margin, box[1] - margin, box[2] + margin, box[3] + margin)
-        )
-        box = box[0] - 1, box[1] - 1, box[2] + 1, box[3] + 1
-    first, top = int(min(max(box[0], 0.0), width)) >> 3, int(min(max(box[1], 0.0), height))
-    right, bottom = int(min(max(box[2], 0.0), width)), int(min(max(box[3], 0.0), height))
-    bits = np.zeros((max(bottom - top, 0), max(((right + 7) >> 3) - first, 0)), np.uint8)
-    count, upright = min(8 * bits.shape[1], width - 8 * first), is_upright(stages)
-    places, flat = np.zeros(8 * bits.shape[1], np.uint32), bitmap.ravel()
-    us, vs = np.empty(max(count, 0)), np.empty(len(bits) if upright else max(count, 0))
-    for y in range(len(bits)):
-        # Without a rotation, the axes are traced once, and the first row's columns serve all.
-        if not (upright and y):
-            for x in range(len(us)):
-                us[x] = 8 * first + x + 0.5
-            for at in range(len(vs)):
-                vs[at] = top + (at if upright else y) + 0.5
-            _trace(stages, snaps, upright, us, vs)
-            for x in range(len(us)):
-                places[x] = _place(us[x] * scale_x, grid_width, x0, columns)
-            for x in range(0 if upright else len(us)):
-                places[x] += _place(vs[x] * scale_y, grid_height, y0, rows) * columns
-        start = _place(vs[y] * scale_y, grid_height, y0, rows) * columns if upright else 0
-        source, out = flat[start:], bits[y]
-        for byte in range(len(out)):
-            value = 0
-            for bit in range(8):
-                value = value << 1 | source[places[np.uint64(8 * byte + bit)]]
-            out[byte] = value
-    return bits, first, top
+    box = _seen((x0, y0, x0 + columns, y0 + rows), stages, grid)
+    if not is_upright(stages) and 64 * len(strokes) < bitmap.size:
+        # The box around the rotated strokes has about half the area of the rotated box.
+        box = _NOWHERE
+        for column, first, stop in strokes:
+            left, top, right, bottom = _seen((column, first, column + 1, stop), stages, grid)
+            box = min(box[0], left), min(box[1], top), max(box[2], right), max(box[3], bottom)
+    byte, row = int(min(max(box[0], 0.0), width)) >> 3, int(min(max(box[1], 0.0), height))
+    x2, y2 = int(min(max(box[2], 0.0), width)), int(min(max(box[3], 0.0), height))
+    bits = np.empty((max(y2 - row, 0), max(((x2 + 7) >> 3) - byte, 0)), np.uint8)
+    pixels = np.empty((len(bits), 8 * bits.shape[1]), np.uint8)
+    across = grid[0], x0, min(x0 + columns, grid_width) - 1, 1
+    down = grid[4], y0, min(y0 + rows, grid_height) - 1, columns
+    route = stages, address_of(snaps), across, down, 8 * byte, row
+    draw_nearest(bitmap.ravel(), route, room_for(pixels), pixels, 0, 0)
+    pixels[:, width - 8 * byte :] = 0
+    words, packed = pixels.ravel().view(np.uint64), bits.ravel()
+    for word in range(len(packed)):
+        packed[word] = words[word] * _PACKING >> np.uint64(56)
+    return bits, byte, row
 
 
-@kernel(types.UniTuple(types.int64, 4)(_BITS))
-def bounds(bits: np.ndarray) -> tuple[int, int, int, int]:
+@kernel
+def bounds(bits: Annotated[np.ndarray, types.uint8[:, ::1]]) -> tuple[int, int, int, int]:
     """Return the box around the set bits, or zeros."""
     merged, top, bottom = np.zeros(bits.shape[1], np.uint8), 0, 0
     for y in range(len(bits)):

@@ -1,73 +1,125 @@
 """Draw a plane through the image's stages, by the nearest pixel, so that no value is blended."""
 
-import math
+from typing import Annotated
 
 import numpy as np
 from numba import types
 
-from loader_server.kernels.compiler import kernel
-from loader_server.kernels.stages import (
-    HEIGHT,
-    MODE,
-    WIDTH,
-    fenced,
-    is_upright,
-    own_stages,
-    trace_axis,
-)
+from loader_server.kernels.arrays import Stages
+from loader_server.kernels.code import ArrayValue, Code, routine
+from loader_server.kernels.compiler import allocating, helper, kernel_for, part
+from loader_server.kernels.stages import is_upright, spanning, trace, used_stages
+from loader_server.kernels.vector import I8, I16, I32, I64, Value, Variable, joined, total
 
-_SIGNATURES = [
-    types.void(
-        types.Array(stored, 2, "C", readonly=True),
-        types.float64[:, ::1],
-        out[:, ::1],
-        types.int64,
-        types.int64,
-    )
-    for stored, out in (
-        (types.uint8, types.int64),
-        (types.uint8, types.uint8),
-        (types.int32, types.int64),
-        (types.int32, types.uint8),
-        (types.int32, types.int32),  # The bits of any 4-byte values.
-    )
-]
+# How a plane lies along one axis of a grid that spans the image: the grid's pixels for each of the
+# image's, the first and the last of them that the plane has, and their distance in its memory.
+_Axis = tuple[float, int, int, int]
+# The stages, their `snaps` for `stages.trace`, the two axes, and the output's first column and row.
+Route = tuple[Stages, int, _Axis, _Axis, int, int]
+# The first row has offsets in a plane. The second is 0 where a point lies outside the image.
+_Places = Annotated[np.ndarray, types.uint32[:, ::1]]
+_LANES = 16
+# What is traced: the columns alone, the rows alone, or the points of one row.
+_COLUMNS, _ROWS, _POINTS = range(3)
 
 
-@kernel(_SIGNATURES)
+@routine
+def _locate(code: Code, out: ArrayValue, stages: ArrayValue, axes: list, request: list) -> None:
+    snaps, traced, *corner = request
+    for kind, axis in (_COLUMNS, 0), (_ROWS, 1), (_POINTS, 0):
+        with code.when(traced.equals(kind)), code.loop(out.columns, _LANES) as step:
+            start = {axis: code.centres(corner[axis] + step, _LANES)}
+            if kind == _POINTS:
+                start[1] = code.centres(corner[1], 1).lane(0).spread(_LANES)
+            points, offsets = trace(code, stages, start, snaps), []
+            for number, point in points.items():
+                scale, first, last, stride = axes[4 * number :][:4]
+                pixel = (point * scale).at_least(0.0).to(I32).within(first.to(I32), last.to(I32))
+                offsets.append((pixel - first.to(I32)) * stride.to(I32))
+            both = total(points.values())
+            code.store(out.address + step * 4, total(offsets))
+            code.store(out.address + (out.columns + step) * 4, both.equals(both).to(I32))
+
+
+@part
+def locate(out: _Places, route: Route, traced: int, y: int) -> None:
+    stages, snaps, across, down, left, top = route
+    _locate(out, stages, across + down, (snaps, traced, left, top + y))
+
+
+@routine
+def _pick_bytes(
+    code: Code, out: Value, source: Value, size: Value, places: Value, count: Value
+) -> Value:
+    """Copy the bytes at these places while a window holds each group, and return their number."""
+    done = Variable(count.like(0))
+    if code.is_wide:
+        with code.loop(count - _LANES + 1, _LANES) as x:
+            wanted = code.load(places + x * 4, I32, _LANES)
+            start = code.load(places + x * 4, I32).at_most(code.load(places + x * 4 + 60, I32))
+            is_near = (((wanted - start) >> 7) > 0).view(I16).lane(0).equals(0)
+            with code.when(is_near & (start.to(I64) + 128 <= size) & done.get().equals(x)):
+                window = code.load(source + start.to(I64), I8, 128)
+                picked = code.look_up(joined([(wanted - start).to(I8)] * 4), window)
+                code.store(out + x, picked.split(4)[0])
+                done.add(_LANES)
+    return done.get()
+
+
+@allocating
+def room_for(out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the memory that `draw_nearest` needs for an output's columns and rows."""
+    height, width = (len(out) + _LANES - 1) & -_LANES, (out.shape[1] + _LANES - 1) & -_LANES
+    return np.empty((2, width), np.uint32), np.empty((2, height), np.uint32)
+
+
+@helper
+def draw_nearest(
+    plane: np.ndarray, route: Route, room: tuple, out: np.ndarray, fill: int, threshold: int
+) -> None:
+    """Draw from a flat plane. `threshold` is as for `draw_plane`."""
+    (height, width), (columns, rows), upright = out.shape, room, is_upright(route[0])
+    if upright:
+        locate(columns, route, _COLUMNS, 0)
+        locate(rows, route, _ROWS, 0)
+    places, inside = columns[0], columns[1]
+    has_fill = not (upright and inside[:width].all())
+    for y in range(height):
+        row, source = out[y], plane[rows[0, y] if upright else 0 :]
+        if not upright:
+            locate(columns, route, _POINTS, y)
+        elif not rows[1, y]:
+            row[:] = fill
+            continue
+        elif y and rows[1, y - 1] and rows[0, y] == rows[0, y - 1]:
+            above = out[y - 1]
+            for x in range(width):
+                row[x] = above[x]
+            continue
+        if threshold:
+            for x in range(width):
+                row[x] = source[places[x]] >= threshold
+        else:
+            is_quick = upright and row.itemsize == source.itemsize == 1
+            done = _pick_bytes(row, source, len(source), places, width) if is_quick else 0
+            for x in range(done, width):
+                row[np.uint64(x)] = source[places[np.uint64(x)]]
+        for x in range(width if has_fill else 0):
+            row[x] = row[x] if inside[x] else fill
+
+
+_STORED = [types.Array(kind, 2, "C", readonly=True) for kind in (types.uint8, types.int32)]
+_TYPES = [(stored, out) for stored in _STORED for out in (types.uint8, types.int64)]
+# These copy the bits of any values of four bytes.
+_TYPES.append((_STORED[1], types.int32))
+
+
+@kernel_for([(x, types.float64[:, ::1], y[:, ::1], types.int64, types.int64) for x, y in _TYPES])
 def draw_plane(
     plane: np.ndarray, stages: np.ndarray, out: np.ndarray, fill: int, threshold: int
 ) -> None:
-    """With a `threshold` above 0, values from it upwards are class 1 and the others class 0."""
-    height, width = plane.shape
-    stages = own_stages(stages)
-    scale_x, scale_y = width / stages[-1, WIDTH], height / stages[-1, HEIGHT]
-    if is_upright(stages):
-        xs, ys = np.empty(out.shape[1]), np.empty(out.shape[0])
-        trace_axis(stages, 0, scale_x, 0.0, xs)
-        trace_axis(stages, 1, scale_y, 0.0, ys)
-        columns = np.empty(len(xs), np.int64)
-        for x in range(len(xs)):
-            columns[x] = -1 if math.isnan(xs[x]) else min(int(xs[x]), width - 1)
-        for y in range(len(ys)):
-            outside = math.isnan(ys[y])
-            row = 0 if outside else min(int(ys[y]), height - 1)
-            for x in range(len(xs)):
-                if outside or columns[x] < 0:
-                    out[y, x] = fill
-                else:
-                    value = plane[row, np.uint64(columns[x])]
-                    out[y, x] = value >= threshold if threshold else value
-        return
-    for y in range(out.shape[0]):
-        for x in range(out.shape[1]):
-            u, v = x + 0.5, y + 0.5
-            for stage in range(len(stages)):
-                m = stages[stage]
-                u, v = m[0] * u + m[1] * v + m[2], m[3] * u + m[4] * v + m[5]
-                u, v = fenced(u, m[WIDTH], m[MODE]), fenced(v, m[HEIGHT], m[MODE])
-            if math.isnan(u + v):
-                out[y, x] = fill
-            else:
-                value = plane[min(int(v * scale_y), height - 1), min(int(u * scale_x), width - 1)]
-                out[y, x] = value >= threshold if threshold else value
+    """Draw a mask or a depth. A `threshold` above 0 gives class 1 from it upwards, and else 0."""
+    stages, (height, width) = used_stages(stages), plane.shape
+    scale_x, _, _, _, scale_y, _ = spanning(stages, width, height)
+    route = stages, 0, (scale_x, 0, width - 1, 1), (scale_y, 0, height - 1, width), 0, 0
+    draw_nearest(plane.ravel(), route, room_for(out), out, fill, threshold)

@@ -8,58 +8,88 @@ last frame is the image itself.
 import math
 
 import numpy as np
-from numba import types
 
+from loader_server.kernels.arrays import Matrix
+from loader_server.kernels.code import ArrayValue, Code, routine
 from loader_server.kernels.compiler import allocating, helper
+from loader_server.kernels.vector import I8, Value, Variable, total
 
 WIDTH, HEIGHT, MODE = 6, 7, 8
 # What lies outside a frame. `CUT` fills as `CONSTANT` does, and marks the frame that is resampled.
 OPEN, CONSTANT, CUT, EDGE, REFLECT, SYMMETRIC = range(6)
-STAGES, OWN_STAGES = types.float64[:, :, ::1], types.float64[:, ::1]
+# A vector of coordinates for x under the key 0, for y under 1, or for both.
+Coordinates = dict[int, Value]
 
 
 @allocating
-def own_stages(stages: np.ndarray) -> np.ndarray:
-    """One sample's stages, without the rows that are there for others in its batch."""
+def used_stages(stages: np.ndarray) -> np.ndarray:
+    """Return one sample's stages, without the rows that are there for others in its batch."""
     first = 0
     while stages[first, MODE] == OPEN:
         first += 1
     return stages[first:]
 
 
-@helper
-def fenced(point: float, size: float, mode: float) -> float:
-    """`points.fence` for one coordinate."""
-    if not (point < 0 or point > size):
-        return point
-    if mode <= CUT:
-        return math.nan
-    if mode == EDGE:
-        return min(max(point, 0.5), size - 0.5)
-    margin = 0.5 if mode == REFLECT else 0.0
-    span = max(size - 2 * margin, 1e-3)
+def _folded(point: Value, size: Value, mode: Value) -> Value:
+    """Return the coordinate within a frame whose pixel is repeated at one outside it."""
+    margin = mode.equals(REFLECT).choose(size.like(0.5), 0.0)
+    span = (size - margin * 2).at_least(1e-3)
     turned = point - margin
-    return span - abs(turned - np.floor(turned / (2 * span)) * (2 * span) - span) + margin
+    turned = turned - (turned / (span * 2)).floor() * (span * 2)
+    mirrored = point.like(span) - (turned - span).abs() + margin
+    return mode.equals(EDGE).choose(point.within(0.5, size - 0.5), mirrored)
+
+
+def trace(
+    code: Code, stages: ArrayValue, start: Coordinates, snaps: Value | None = None
+) -> Coordinates:
+    """Lead points through stages of their own float type. A point that meets a fill becomes NaN.
+
+    One axis can be traced alone if no stage rotates. `snaps` is 0, or the address of a flag for
+    each stage that ends on the centre of a pixel.
+    """
+    model = next(iter(start.values()))
+    points, size = {axis: Variable(start[axis]) for axis in start}, model.size // model.lanes
+    with code.loop(stages.rows) as stage:
+        m = [code.load(stages.address + (stage * 9 + n) * size, model.kind) for n in range(9)]
+        terms = {a: [points[b].get() * m[3 * a + b] for b in points] for a in points}
+        moved = {a: total(terms[a]) + m[3 * a + 2] for a in points}
+        low = (m[MODE] > OPEN).choose(m[MODE].like(0.0), -math.inf)
+        outside = {a: (moved[a] < low) | (moved[a] > m[WIDTH + a]) for a in points}
+        for a, point in points.items():
+            point.set(outside[a].choose(math.nan, moved[a]))
+        with code.when(m[MODE] > CUT):
+            for a, point in points.items():
+                point.set(outside[a].choose(_folded(moved[a], m[WIDTH + a], m[MODE]), moved[a]))
+        if snaps is not None:
+            with code.when(snaps > 0), code.when(code.load(snaps + stage, I8) > 0):
+                for a, point in points.items():
+                    pixel, last = point.get().floor(), m[WIDTH + a] - 1
+                    point.set((pixel > last).choose(last, pixel) + 0.5)
+    return {axis: point.get() for axis, point in points.items()}
+
+
+@routine
+def _trace_axis(code: Code, out: Value, stages: ArrayValue, request: list, placement: list) -> None:
+    (axis, count), (scale, shift) = request, placement
+    for number in (0, 1):
+        with code.when(axis.equals(number)), code.loop(count, code.lanes) as first:
+            points = trace(code, stages, {number: code.centres(first, code.lanes)})
+            code.store(out + first * 8, points[number] * scale + shift)
+
+
+@allocating
+def trace_axis(stages: np.ndarray, axis: int, scale: float, shift: float, count: int) -> np.ndarray:
+    """Return where so many columns or rows of an upright output lie in a source. NaN means fill."""
+    out = np.empty(count + 16)
+    _trace_axis(out, stages, (axis, count), (scale, shift))
+    return out[:count]
 
 
 @helper
-def fence_all(points: np.ndarray, size: float, mode: float) -> None:
-    if mode <= CUT:  # The usual mode gets a loop of its own, which the compiler vectorises.
-        for at in range(len(points)):
-            points[at] = math.nan if (points[at] < 0) | (points[at] > size) else points[at]
-    else:
-        for at in range(len(points)):
-            points[at] = fenced(points[at], size, mode)
-
-
-@helper
-def trace_points(stage: np.ndarray, us: np.ndarray, vs: np.ndarray) -> None:
-    """Lead points through one stage, in place."""
-    a, b, c, d, e, f = stage[0], stage[1], stage[2], stage[3], stage[4], stage[5]
-    for at in range(len(us)):
-        us[at], vs[at] = a * us[at] + b * vs[at] + c, d * us[at] + e * vs[at] + f
-    fence_all(us, stage[WIDTH], stage[MODE])
-    fence_all(vs, stage[HEIGHT], stage[MODE])
+def spanning(stages: np.ndarray, width: int, height: int) -> Matrix:
+    """Return the matrix from the original image into a grid of this size that spans it."""
+    return width / stages[-1, WIDTH], 0.0, 0.0, 0.0, height / stages[-1, HEIGHT], 0.0
 
 
 @helper
@@ -72,16 +102,12 @@ def is_upright(stages: np.ndarray) -> bool:
 
 @helper
 def steps(stages: np.ndarray) -> tuple[float, float]:
-    """How many of the original's pixels an output pixel spans, along the original's two axes."""
+    """Return how many of the original's pixels an output pixel spans, along each of its axes."""
     a, b, d, e = 1.0, 0.0, 0.0, 1.0
     for stage in range(len(stages)):
         m = stages[stage]
-        a, b, d, e = (
-            m[0] * a + m[1] * d,
-            m[0] * b + m[1] * e,
-            m[3] * a + m[4] * d,
-            m[3] * b + m[4] * e,
-        )
+        a, d = m[0] * a + m[1] * d, m[3] * a + m[4] * d
+        b, e = m[0] * b + m[1] * e, m[3] * b + m[4] * e
     return math.sqrt(a * a + b * b), math.sqrt(d * d + e * e)
 
 
@@ -94,7 +120,7 @@ def _fenced_range(low: float, high: float, size: float, mode: float) -> tuple[fl
 
 @helper
 def region(stages: np.ndarray, width: int, height: int) -> tuple[float, float, float, float]:
-    """A box in the original image that holds every point that the output samples."""
+    """Return a box in the original image that holds every point that the output samples."""
     left, top, right, bottom = 0.0, 0.0, float(width), float(height)
     for stage in range(len(stages)):
         m = stages[stage]
@@ -104,16 +130,3 @@ def region(stages: np.ndarray, width: int, height: int) -> tuple[float, float, f
         left, right = _fenced_range(x - w, x + w, m[WIDTH], m[MODE])
         top, bottom = _fenced_range(y - h, y + h, m[HEIGHT], m[MODE])
     return left, top, right, bottom
-
-
-@helper
-def trace_axis(stages: np.ndarray, axis: int, scale: float, shift: float, out: np.ndarray) -> None:
-    """Where each output column or row lies in the source, without rotation. NaN means fill."""
-    for at in range(len(out)):
-        out[at] = at + 0.5
-    for stage in range(len(stages)):
-        m = stages[stage]
-        for at in range(len(out)):
-            out[at] = fenced(m[4 * axis] * out[at] + m[3 * axis + 2], m[WIDTH + axis], m[MODE])
-    for at in range(len(out)):
-        out[at] = out[at] * scale + shift

@@ -1,113 +1,107 @@
-"""Which source pixels a filter weighs along one axis, and by how much."""
-
-from __future__ import annotations
+"""Which source pixels an upright filter weighs along one axis, and their layout for vectors."""
 
 import math
+from collections.abc import Sequence
+from typing import Annotated, Generic, NamedTuple
 
 import numpy as np
 from numba import types
 
-from loader_server.kernels.code import Code, Double, routine
-from loader_server.kernels.compiler import address_of, allocating, helper, keep, part
-from loader_server.kernels.vector import F64, I32, Value, Variable
+from loader_server.kernels import emit
+from loader_server.kernels.arrays import Floats, Rows
+from loader_server.kernels.code import ArrayValue, Code, Number, routine
+from loader_server.kernels.compiler import allocating, helper, part
+from loader_server.kernels.emit import OutputRow
+from loader_server.kernels.vector import F64, I8, I32, I64, Value, Variable
 
 # In place of a reach: take the one pixel that the centre lies in.
 NEAREST = -1.0
-# A filter is a polynomial for each whole distance from the centre, of what is left of the distance.
-# Each row has their terms of one degree, from the highest.
-PIECES = types.float64[:, ::1]
-CENTRES = types.float64[::1]
-TABLE = types.int32[:, ::1]
+# A filter is a polynomial for each whole distance from the centre, in the rest of that distance.
+# A column holds one polynomial's terms, from the highest degree.
+Pieces = Rows
 MOST_PIECES = 3
-# Tables have whole groups of so many centres.
+TapTable = Annotated[np.ndarray, types.int32[:, ::1]]
+# A table's columns come in whole groups of so many.
 GROUP = 16
+_FAR = 1 << 29
 
 
-def _weight(code: Code, along: Value, terms: Value, degrees: Value, support: Value) -> Value:
-    piece, total = along.floor(), Variable(along.like(0.0))
-    rest = along - piece
-    with code.loop(degrees) as degree:
-        row = terms + degree * support * 8
-        term = along.like(code.load(row, F64))
+class ColumnLayout(NamedTuple, Generic[Number]):
+    """A table of taps across, and the addresses of its layout.
+
+    Attributes:
+        padded: The number of the table's columns.
+        pairs: The number of pairs of weights for each column.
+        offsets: Three arrays of `padded` 32-bit lanes: the offset of a column's first pixel in a
+            row, whether the column is inside the image, and the least offset in its group.
+        places: The vectors that pick a group's bytes from a window of the row.
+    """
+
+    table: Number
+    padded: Number
+    pairs: Number
+    offsets: Number
+    places: Number
+    has_fill: Number
+
+
+def _weight(code: Code, distance: Value, pieces: ArrayValue) -> Value:
+    piece, total, support = distance.floor(), Variable(distance.like(0.0)), pieces.columns
+    with code.loop(pieces.rows) as degree:
+        row = pieces.address + degree * support * 8
+        term = distance.like(code.load(row, F64))
         for later in range(1, MOST_PIECES):
             other = code.load(row + (support - 1).at_most(later) * 8, F64)
             term = (piece >= float(later)).choose(other, term)
-        total.set(total.get() * rest + term)
-    return (along < support.to(F64)).choose(total.get(), 0.0)
+        total.set(total.get() * (distance - piece) + term)
+    return (distance < support.to(F64)).choose(total.get(), 0.0)
 
 
 @routine
-def _weigh(
-    code: Code,
-    table: Value,
-    padded: Value,
-    pairs: Value,
-    centres: Value,
-    size: Double,
-    reach: Double,
-    nearest: Value,
-    step: Double,
-    whole: Double,
-    terms: Value,
-    degrees: Value,
-    support: Value,
-    scratch: Value,
-) -> None:
+def _weigh(code: Code, out: ArrayValue, centres: Value, numbers: list, pieces: ArrayValue) -> None:
+    """Fill a table of taps. Scratch memory for a column's weights must follow the `centres`."""
+    size, shrink, step, whole = numbers
+    table, padded, pairs, support = out.address, out.columns, out.rows - 1, pieces.columns
+    reach, scratch = shrink.at_least(1.0) * support.to(F64), centres + padded * 8
     lanes = code.width // 8
     slope, last = support.to(F64) / reach, (size + step - 1 - (pairs * 2).to(F64)).at_least(0.0)
-    with code.loop(padded, lanes) as at:
-        given = code.load(centres + at * 8, F64, lanes)
+    with code.loop(padded, lanes) as x:
+        given = code.load(centres + x * 8, F64, lanes)
         centre = given.within(1e-3, size - 1e-3)
-        centre = (nearest > 0).choose(centre.floor() + 0.5, centre)
+        centre = shrink.equals(NEAREST).choose(centre.floor() + 0.5, centre)
         first = ((centre - reach + 0.5).within(0.0, last) * (step.like(1.0) / step)).floor() * step
-        code.store(table + at * 4, given.equals(given).choose(first.to(I32), -1))
+        code.store(table + x * 4, given.equals(given).choose(first.to(I32), -1))
         total = Variable(centre.like(0.0))
         with code.loop(pairs * 2) as tap:
-            along = (first + 0.5 - centre + tap.to(F64)).abs() * slope
-            weight = _weight(code, along, terms, degrees, support)
+            distance = (first + 0.5 - centre + tap.to(F64)).abs() * slope
+            weight = _weight(code, distance, pieces)
             total.add((first + tap.to(F64) < size).choose(weight, 0.0))
             code.store(scratch + tap * code.width, total.get())
         # Rounding the running sum keeps the total exact and the centre in place.
         unit, before = centre.like(whole) / total.get(), Variable(code.constant(I32, [0] * lanes))
         with code.loop(pairs) as pair:
-            one, two = (
-                (code.load(scratch + (pair * 2 + tap) * code.width, F64, lanes) * unit + 0.5)
-                .floor()
-                .to(I32)
-                for tap in (0, 1)
-            )
+            sums = code.load(scratch + pair * 2 * code.width, F64, 2 * lanes).split(2)
+            one, two = ((running * unit + 0.5).floor().to(I32) for running in sums)
             both = (one - before.get()) & 0xFFFF | (two - one) << 16
-            code.store(table + ((pair + 1) * padded + at) * 4, both)
+            code.store(table + ((pair + 1) * padded + x) * 4, both)
             before.set(two)
 
 
-@part(TABLE, CENTRES, types.int64, types.float64, PIECES, types.int64, types.int64)
+@part
 def fill_table(
-    table: np.ndarray,
-    centres: np.ndarray,
-    size: int,
-    reach: float,
-    pieces: np.ndarray,
-    bits: int,
-    step: int,
+    table: TapTable, centres: Floats, size: int, reach: float, pieces: Pieces, bits: int, step: int
 ) -> None:
-    (rows, padded), (degrees, support) = table.shape, pieces.shape
-    scratch = np.empty(padded + 16 * rows)
-    for at in range(padded):
-        scratch[at] = centres[min(at, len(centres) - 1)]
-    start = address_of(scratch, 1)
-    _weigh(
-        table.ctypes.data, padded, rows - 1, start, size, max(reach, 1.0) * support,
-        reach == NEAREST, step, 1 << bits, pieces.ctypes.data, degrees, support, start + padded * 8,
-    )  # fmt: skip
-    keep(scratch)
+    scratch = np.empty(table.shape[1] + 16 * len(table))
+    for column in range(table.shape[1]):
+        scratch[column] = centres[min(column, len(centres) - 1)]
+    _weigh(table, scratch, (float(size), reach, float(step), float(1 << bits)), pieces)
 
 
 @allocating
 def taps(
     centres: np.ndarray, size: int, reach: float, pieces: np.ndarray, bits: int, step: int
 ) -> np.ndarray:
-    """A column for each centre: its first source pixel, or -1 for fill, and then its weights.
+    """Return a column for each centre: its first source pixel, or -1 for fill, and its weights.
 
     The first pixel is a multiple of `step`, which is 1 or 2. The weights are pairs of 16 bits, and
     add up to `1 << bits`. Only the last of them can lie past the source, and is 0 then.
@@ -121,8 +115,77 @@ def taps(
 
 @helper
 def bits_for(reach: float) -> int:
-    """As many as the largest weight leaves in 16 bits, and the largest sum in 32."""
+    """Return the most bits with which each weight fits 16 bits, and each sum 32."""
     bits = 14
     while reach >= 4 and bits < 22:
         reach, bits = reach / 2, bits + 1
     return bits
+
+
+@helper
+def span(table: np.ndarray, width: int) -> tuple[int, int, int]:
+    """Return the first source column that these taps read, how many, and whether any is fill."""
+    first, last, least = width - 1, -1, 0
+    for column in range(table.shape[1]):
+        start = table[0, column]
+        first = min(first, start if start >= 0 else _FAR)
+        last, least = max(last, start), min(least, start)
+    stop = min(last + 2 * len(table) - 2, width) if last >= 0 else 0
+    return first, max(stop - first, 0), int(least < 0)
+
+
+def lay_out(
+    code: Code, layout: ColumnLayout[Value], origin: Value, size: int, pattern: Sequence[int]
+) -> Value:
+    """Fill a layout's offsets and places. Return the most bytes between two offsets of a group.
+
+    A row starts at the pixel `origin`, and has `size` bytes for each. `pattern` has the bytes,
+    counted from a column's offset, that its lanes of a wide vector take. Where the CPU cannot look
+    bytes up, the groups count as too wide.
+    """
+    table, padded, _, out, places, _ = layout
+    group, widest = 64 // len(pattern), Variable(code.constant(I32, [0] * GROUP))
+    with code.loop(padded, GROUP) as x:
+        firsts = code.load(table + x * 4, I32, GROUP)
+        inside = firsts >= 0
+        offsets = inside.choose((firsts - origin.to(I32)) * size, 0)
+        code.store(out + x * 4, offsets)
+        code.store(out + (padded + x) * 4, inside.to(I32, signed=True))
+        if code.is_wide:
+            least = inside.choose(offsets, _FAR).across(Value.at_most, group)
+            code.store(out + (padded * 2 + x) * 4, (least < _FAR).choose(least, 0))
+            within = inside.choose(offsets - least, 0)
+            widest.set(widest.get().at_least(within))
+            spread = within.to(I8).pick([lane for lane in range(GROUP) for _ in pattern])
+            code.store(places + x * len(pattern), spread + code.constant(I8, [*pattern] * GROUP))
+    if not code.is_wide:
+        return code.constant(I64, _FAR)
+    return widest.get().across(Value.at_least).lane(0).to(I64)
+
+
+def offset_of(code: Code, layout: ColumnLayout[Value], x: Value) -> Value:
+    return code.load(layout.offsets + x * 4, I32).to(I64)
+
+
+def group_offset(code: Code, layout: ColumnLayout[Value], x: Value) -> Value:
+    return offset_of(code, layout, layout.padded * 2 + x)
+
+
+@routine
+def _fill_outside(code: Code, row: OutputRow[Value], inside: Value) -> None:
+    with code.loop(row.width, code.lanes) as x:
+        pixels = code.load(row.address + x * 4, I32, code.lanes)
+        is_inside = code.load(inside + x * 4, I32, code.lanes) < 0
+        code.store(row.address + x * 4, is_inside.choose(pixels, row.fill.to(I32)))
+
+
+@helper
+def end_row(
+    out: emit.Destination, row: OutputRow[int], layout: ColumnLayout[int], top: int
+) -> None:
+    """Fill what lies outside the image, and write the row. `top` is its first tap, or -1."""
+    if top < 0:
+        emit.fill_row(row.address, row.width, row.fill)
+    elif layout.has_fill:
+        _fill_outside(row, layout.offsets + 4 * layout.padded)
+    emit.end_row(out, row)

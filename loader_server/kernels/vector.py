@@ -9,10 +9,8 @@ from numba.core import cgutils
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-LANES = 8
 Operand: TypeAlias = "Value | float"
 _Operator = Callable[["Value", Operand], "Value"]
-_Combiner = Callable[["Value", "Value"], "Value"]
 
 
 def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> _Operator:
@@ -33,7 +31,7 @@ def _comparison(symbol: str) -> _Operator:
 
 
 class Value:
-    """A scalar or a vector in the code being written. `>>` shifts zeros in, and `halved` signs."""
+    """A scalar or a vector in the emitted code. `>>` shifts zeros in, and `halved` the sign."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.ir = builder, value
@@ -43,7 +41,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Return its size in bytes."""
         return max(self.lanes, 1) * _bits(self.kind) // 8
 
     __add__ = __radd__ = _binary("add", "fadd")
@@ -59,55 +57,54 @@ class Value:
     def _new(self, value: ir.Value) -> "Value":
         return Value(self.builder, value)
 
-    def _shaped(self, kind: ir.Type) -> ir.Type:
-        return ir.VectorType(kind, self.lanes) if self.lanes else kind
-
     def like(self, other: Operand) -> "Value":
-        """A number or a scalar, in this value's type and lanes."""
+        """Return a number or a scalar with this value's type and lanes."""
         if not isinstance(other, Value):
             other = self._new(ir.Constant(self.kind, other))
         return other.spread(self.lanes) if self.lanes and not other.lanes else other
 
-    def spread(self, lanes: int = LANES) -> "Value":
+    def spread(self, lanes: int) -> "Value":
         empty = ir.Constant(ir.VectorType(self.kind, 1), ir.Undefined)
         return self._new(self.builder.insert_element(empty, self.ir, I32(0))).pick([0] * lanes)
 
     def pick(self, lanes: Sequence[int], more: "Value | None" = None) -> "Value":
-        """These lanes, where those of `more` are numbered after our own."""
+        """Return these lanes. Those of `more` are numbered after this vector's."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._new(self.builder.shuffle_vector(self.ir, (more or self).ir, mask))
 
     def split(self, count: int) -> list["Value"]:
         lanes = self.lanes // count
-        return [self.pick(range(at, at + lanes)) for at in range(0, self.lanes, lanes)]
+        return [self.pick(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
 
     def lane(self, number: int) -> "Value":
         return self._new(self.builder.extract_element(self.ir, I32(number)))
 
     def view(self, kind: ir.Type) -> "Value":
-        """The same bits as lanes of another type."""
+        """Return the same bits as lanes of another type."""
         lanes = max(self.lanes, 1) * _bits(self.kind) // _bits(kind)
         return self._new(self.builder.bitcast(self.ir, ir.VectorType(kind, lanes)))
 
     def to(self, kind: ir.Type, signed: bool = False) -> "Value":
         """Convert each lane. Floats are cut towards zero."""
-        if self.is_float or kind in (F32, F64):
+        if self.kind == F64 and kind == F32:
+            emit = self.builder.fptrunc
+        elif self.is_float or kind in (F32, F64):
             emit = self.builder.fptosi if self.is_float else self.builder.sitofp
         elif kind.width < self.kind.width:
             emit = self.builder.trunc
         else:
             emit = self.builder.sext if signed else self.builder.zext
-        return self._new(emit(self.ir, self._shaped(kind)))
+        return self._new(emit(self.ir, shaped(kind, self.lanes)))
 
     def choose(self, if_true: Operand, if_false: Operand) -> "Value":
-        model = next(each for each in (if_true, if_false) if isinstance(each, Value))
+        model = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(model, Value)
         model = model if model.lanes or not self.lanes else model.spread(self.lanes)
-        return self._new(
-            self.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir)
-        )
+        sides = model.like(if_true).ir, model.like(if_false).ir
+        return self._new(self.builder.select(self.ir, *sides))
 
     def at_least(self, low: Operand) -> "Value":
-        """The larger of the two; `low` for NaN."""
+        """Return the larger of the two, or `low` for a NaN."""
         return (self > low).choose(self, low)
 
     def at_most(self, high: Operand) -> "Value":
@@ -116,8 +113,8 @@ class Value:
     def within(self, low: Operand, high: Operand) -> "Value":
         return self.at_least(low).at_most(high)
 
-    def across(self, combine: "_Combiner", group: int = 0) -> "Value":
-        """Each lane combined with all others, or with all in its `group` of lanes."""
+    def across(self, combine: _Operator, group: int = 0) -> "Value":
+        """Combine each lane with all others, or with all in its `group` of lanes."""
         value, apart = self, 1
         while apart < (group or self.lanes):
             value = combine(value, value.pick([lane ^ apart for lane in range(self.lanes)]))
@@ -139,17 +136,22 @@ class Value:
         return self._new(self.builder.call(function, arguments))
 
 
+def shaped(kind: ir.Type, lanes: int) -> ir.Type:
+    """Return the type of a vector of so many lanes, or of a scalar for 0."""
+    return ir.VectorType(kind, lanes) if lanes else kind
+
+
 def _bits(kind: ir.Type) -> int:
     return 32 if kind == F32 else 64 if kind == F64 else kind.width
 
 
 def total(values: Iterable[Value]) -> Value:
-    """Added from the first to the last."""
+    """Add them from the first to the last."""
     return functools.reduce(Value.__add__, values)
 
 
 def joined(parts: Sequence[Value]) -> Value:
-    """One vector of several equal ones, whose number is a power of two."""
+    """Put vectors of one type end to end. Their number must be a power of two."""
     if len(parts) == 1:
         return parts[0]
     first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])

@@ -12,13 +12,13 @@ from loader_server.pipeline.render import Renderer
 from loader_server.pipeline.steps.renderer import SteppedRenderer
 
 _ALWAYS = (
-    *("resample.draw", "frames.to_stages", "frames.needs", "crops.choose", "emit.emit_row"),
+    *("resample.draw", "frames.to_stages", "frames.needs", "crops.choose", "emit.emit_run"),
     *("frames.uniform", "frames.follow", "crops.describe", "frames.to_affine"),
 )
 _UPRIGHT = "taps.fill_table", "resample.filter_axes", "resample.draw_upright", "resample.draw_cut"
 # These are needed by an op's class, a store's encoding, or a field's kind.
 _NEEDED: dict[type | str, list[str]] = {
-    ops.InstanceMasks: ["instances.draw", "instances.runs_of", "instances.bounds"],
+    ops.InstanceMasks: ["instances.draw", "instances.runs_of", "instances.bounds", "planes.locate"],
     ops.Mosaic: ["boxes.covered", "patches.compose", "emit.emit"],
     ops.RandomIoUCrop: ["boxes.iou_windows"],
     ops.GaussianBlur: ["blur.blur"],
@@ -26,7 +26,7 @@ _NEEDED: dict[type | str, list[str]] = {
     "jpeg": ["tiles.join_tiles"],
     "points": ["frames.move_landmarks", "frames.bounds"],
     **dict.fromkeys(("boxes", "objects"), ["frames.move_boxes"]),
-    **dict.fromkeys(("mask", "depth"), ["planes.draw_plane"]),
+    **dict.fromkeys(("mask", "depth"), ["planes.draw_plane", "planes.locate"]),
     **dict.fromkeys(("bands", "raster"), ["bands.draw", "bands.filter_axes"]),
 }
 

@@ -326,7 +326,7 @@ class MosaicWriter(ImageWriter):
                 self._arrays[0][patch] = as_source(decoded)
             place = patch, patch + 1, address + offset
             resample.draw(*self._arrays, *place, patches.NOTHING, *sampling, _UNWATCHED)
-        patches.compose(canvas, self._fill, self._places[start:stop], address, 0)
+        patches.compose(canvas, self._fill, self._places[start:stop], address)
         return canvas
 
 

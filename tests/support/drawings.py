@@ -35,12 +35,7 @@ def source_of(pixels, as_blocks):
     return np.array([record], SOURCE), (kept, room)
 
 
-def drawing(rng):
-    width, height, across, down = np.rint(2 ** rng.uniform(0, [8, 8, 6.5, 6.5])).astype(int)
-    across = rng.choice([across, 16, 48])
-    pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
-    pixels = np.ascontiguousarray(pixels[..., [0, 0, 0]]) if rng.random() < 0.3 else pixels
-    sources, (kept, _room) = source_of(pixels, rng.random() < 0.4)
+def stages_for(rng, width, height, across, down):
     # The output's corners go to points in and around the image.
     x, y, right, bottom = rng.choice([0, 1, *rng.uniform(-0.3, 1.3, 2)], 4) + rng.normal(0, 1e-3, 4)
     slant = rng.choice([0, 0, rng.normal()])
@@ -48,7 +43,16 @@ def drawing(rng):
     matrix += -slant, (bottom - y) * height / down, y * height
     padded = [*matrix, width, height, rng.integers(stages.CONSTANT, stages.SYMMETRIC + 1)]
     own = np.array([[padded, [1, 0, 0, 0, 1, 0, width, height, stages.CONSTANT]]], float)
-    own = own[:, :1].copy() if padded[-1] == stages.CONSTANT else own
+    return own[:, :1].copy() if padded[-1] == stages.CONSTANT else own
+
+
+def drawing(rng):
+    width, height, across, down = np.rint(2 ** rng.uniform(0, [8, 8, 6.5, 6.5])).astype(int)
+    across = rng.choice([across, 16, 48])
+    pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
+    pixels = np.ascontiguousarray(pixels[..., [0, 0, 0]]) if rng.random() < 0.3 else pixels
+    sources, (kept, _room) = source_of(pixels, rng.random() < 0.4)
+    own = stages_for(rng, width, height, across, down)
     dtype = rng.choice([emit.FLOAT32, emit.FLOAT32, emit.FLOAT16, emit.UINT8])
     out = guarded(3 * across * down * (4, 2, 2, 1)[dtype], 0)
     terms = [0.1, 0.2, 0.3, -1, 0, 1]
@@ -64,16 +68,18 @@ def drawing(rng):
 
 
 def composed(rng):
-    """A patch on a canvas, through the changes of colour that work in vectors, into uint8."""
+    """A patch on a canvas, through one change of colour, into uint8."""
     width, height = rng.choice([*rng.integers(1, 70, 3), 512]), rng.integers(1, 6)
     across, down = rng.integers(1, (width + 1, height + 1))
     canvas, patch = guarded(width * height * 4, SLACK), guarded(across * down * 4, SLACK)
     patch[:] = rng.integers(0, 256, len(patch))
     place = np.array([[width - across, height - down, across, down, 0]])
     canvas = canvas.reshape(height, width, 4)
-    patches.compose(canvas, 0x030201, place, patch.ctypes.data, 0)
-    changes = np.array([[colour.HUE], [colour.PERMUTE], [colour.HSV], [0], [0]])
-    amounts = np.array([rng.uniform(-0.5, 0.5), 5, *rng.uniform(0, 2, 3)])[:, None].copy()
+    patches.compose(canvas, 0x030201, place, patch.ctypes.data)
+    change = rng.integers(colour.HSV + 1) + rng.choice([0, colour.ROUNDED, colour.OF_TENSORS])
+    most = {colour.HUE: 0.5, colour.PERMUTE: 27, colour.SOLARIZE: 300, colour.HSV: 2}
+    changes = np.array([[change], [0], [0]])
+    amounts = rng.uniform(0, most.get(change % colour.ROUNDED, 9), (3, 1))
     colour.adjust(canvas, changes, amounts, 0)
     out = guarded(3 * width * height, 0)
     target = out.ctypes.data, width, height, 3, emit.UINT8, 0, 0
@@ -86,5 +92,5 @@ if __name__ == "__main__":
     generator = np.random.default_rng(0)
     for _ in range(1500):
         print(drawing(generator))
-    for _ in range(200):
+    for _ in range(600):
         print(composed(generator))

@@ -22,9 +22,9 @@ from loader_server.pages import MADV_POPULATE_READ
 
 _KERNELS = (
     *("resample.draw", "resample.draw_upright", "resample.filter_axes", "resample.draw_cut"),
-    *("taps.fill_table", "bilinear.draw", "precise.draw", "emit.emit_row", "lookup.look_up"),
+    *("taps.fill_table", "bilinear.draw", "precise.draw", "emit.emit_run", "canvases.look_up"),
 )
-_BLOCK_KERNELS = "blocks.decode", "block_encoder.encode"
+_BLOCK_KERNELS = "blocks.decode", "blocks.encode"
 _AS_THEY_ARE = 1.0, 1.0, 1.0, 0.0, 0.0, 0.0
 
 
@@ -207,7 +207,7 @@ def drawn(window: Window) -> RgbPixels:
     """Return the window's levels as plain rows of their own."""
     pixels = RgbPixels.empty(*window.size)
     if window.is_exact:  # numpy is slow to copy mirrored pixels.
-        kernels.lookup.look_up(window.view(), LEVELS.words, pixels.rows().transpose(2, 0, 1))
+        kernels.canvases.look_up(window.view(), LEVELS.words, pixels.rows().transpose(2, 0, 1))
     else:
         target = pixels.address, *window.size, 3, kernels.emit.UINT8, 1, _AS_THEY_ARE
         _resample([window], [target])
@@ -229,7 +229,7 @@ def draw_into(out: torch.Tensor, windows: Sequence[Window], tables: Sequence[Tab
             words[index].transpose(1, 2, 0)[:] = levels_of(window)
         elif window.is_exact or not (table.terms or table.keeps_levels):
             levels = window.view() if window.is_exact else levels_of(window)
-            kernels.lookup.look_up(levels, table.words, words[index])
+            kernels.canvases.look_up(levels, table.words, words[index])
         else:
             dtype = kernels.emit.FLOAT32 if table.terms else kernels.emit.UINT8
             target = (*window.size, 3, dtype, is_packed, table.terms or _AS_THEY_ARE)
