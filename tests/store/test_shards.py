@@ -10,7 +10,7 @@ import pytest
 
 from loader_client import LoaderError
 from loader_server import build_store
-from loader_server.store import build, index, shards
+from loader_server.store import build, index, publishing, shards
 from loader_server.store import folder as folders
 from tests.support import data
 
@@ -117,3 +117,20 @@ def test_a_folder_of_images_with_a_manifest_of_its_own_is_no_store(tmp_path):
     data.save(tmp_path / "shards/0.png", data.picture(0, 4, 4))
     (tmp_path / "manifest.json").write_text("{}")
     assert not folders.is_store(tmp_path)
+
+
+def test_a_copy_in_pieces_is_checked_and_made_only_once(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(publishing, "_PIECE_BYTES", 50_000)
+    with folders.open_store(photos) as store:
+        *pieces, last = publishing.pieces(store)
+    with publishing.Copy(tmp_path / "copy", store.manifest) as copy:
+        assert copy.is_needed()
+        for piece in (*pieces, last._replace(data=bytes(len(last.data)))):
+            copy.write(piece)
+        with pytest.raises(LoaderError, match="fails its checksum"):
+            copy.commit()
+        copy.write(last)
+        copy.commit()
+    with publishing.Copy(tmp_path / "copy", store.manifest) as copy:
+        assert not copy.is_needed()
+    assert np.array_equal(*(data.levels(each, [], [3]) for each in (photos, tmp_path / "copy")))
