@@ -189,11 +189,9 @@ def test_full_size_images_come_one_at_a_time(address):
 def test_a_batch_that_outgrows_its_slot_still_arrives_and_says_so(address, photos, recwarn):
     chain = [ops.RandomApply([ops.Resize((300, 300))], p=0.0005)]
     with ZmqDataset(address, chain, batch_size=1, sampler=[0] * 3000, seed=1) as ds:
-        large = [batch["image"] for batch in ds if batch["image"].shape[-1] == 300]
+        large = next(batch["image"] for batch in ds if batch["image"].shape[-1] == 300)
     assert "larger than its slot" in str(recwarn.pop(UserWarning).message)
-    assert large and np.array_equal(
-        large[0], data.render(photos, chain[0].transforms, [0])["image"]
-    )
+    assert np.array_equal(large, data.render(photos, chain[0].transforms, [0])["image"])
 
 
 def test_views_are_lists(address):

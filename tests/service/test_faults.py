@@ -87,7 +87,7 @@ def test_a_killed_or_stopped_worker_changes_no_batch(serve, faces):
 
 
 def test_a_deadly_sample_is_an_error_for_its_client_only(serve, photos, plugin):
-    flags = "--workers=3", "--plugin", plugin, "--hang-timeout=0.5"
+    flags = "--workers=2", "--plugin", plugin, "--hang-timeout=0.5"
     address = serve("--store", photos, *flags).address
     with ZmqDataset(address, PHOTO_OPS, **SMALL) as bystander:
         wanted = digests(bystander)

@@ -42,7 +42,8 @@ def test_a_failed_start_quotes_its_own_last_words_and_deletes_old_logs(photos, t
     for age in range(40):
         (folder / f"{age}.log").touch()
         os.utime(folder / f"{age}.log", (1000 - age,) * 2)
-    plugin.write_text(f"import os\nos.write(2, open({str(reason)!r}, 'rb').read())\nos._exit(9)")
+    code = f"os.write(2, open({str(reason)!r}, 'rb').read())\nos.kill(os.getppid(), signal.SIGUSR1)"
+    plugin.write_text(f"import os, signal\n{code}\nsignal.pause()")
     for text, wanted in (("x\n" * logs.BYTES + "first", "x\nfirst"), ("second", "^second")):
         reason.write_text(text)
         with pytest.raises(LoaderError, match=wanted):
