@@ -34,7 +34,12 @@ _NEEDED: dict[type | str, list[str]] = {
 def _of_program(program: Program) -> Iterator[str]:
     for op in flatten(program.chain):
         if Stage.COLOUR in op.effect.stage:
-            yield from ("colour.adjust", "emit.emit", "canvases.to_source")
+            yield from (
+                "colour.adjust",
+                "emit.emit",
+                "canvases.to_source",
+                "resample.draw_adjusted",
+            )
         if op.effect.can_rotate:
             yield "rotated.draw"
         yield from _NEEDED.get(type(op), [])

@@ -19,6 +19,7 @@ from loader_server.kernels import bands, canvases, colour, emit, frames, patches
 from loader_server.kernels.records import BAND_TYPES, SLACK, SOURCE
 from loader_server.kernels.stages import MODE, OPEN
 from loader_server.pipeline.operations import labels
+from loader_server.pipeline.operations.colour import Adjust
 from loader_server.pipeline.passes import Pass
 from loader_server.pipeline.pixels import Inputs, as_source
 from loader_server.pipeline.planner import Outputs
@@ -29,7 +30,7 @@ from loader_server.pipeline.view import View
 _SMALL_PIXELS = 128 * 128
 _CANVASES: dict[str, Buffer] = defaultdict(Buffer)
 _SOURCE, _PATCHES = Buffer(), Buffer()
-_UNWATCHED = np.zeros(1, np.int64)
+_UNWATCHED, _NO_EDITS = np.zeros(1, np.int64), (np.zeros((0, 1), np.int64), np.zeros((0, 1)))
 
 
 @dataclass
@@ -220,24 +221,31 @@ class ImageWriter(FieldWriter):
         # Rows of floats that fill no whole cache lines are written sooner from a canvas.
         width, height = view.size
         is_uneven = width % 16 and width * height > _SMALL_PIXELS and dtype == "float32"
-        self._needs_canvas = bool(self.steps or is_uneven or self._is_kept.any())
+        self._edits = _NO_EDITS if is_uneven else None
+        steps = [x for x in self.steps if type(x) is not Adjust or x.of_targets == field.is_target]
+        if len(steps) == 1 and isinstance(steps[0], Adjust):  # One kernel makes it for the batch.
+            self._edits, steps = (steps[0].changes, steps[0].amounts), []
+        self._needs_canvas = bool(steps or self._is_kept.any())
 
     def write(self, samples: range) -> None:
         if self._needs_canvas:
             return super().write(samples)
         for needs_python, group in itertools.groupby(samples, self._needs_python.__getitem__):
-            run = list(group)
             if needs_python:
-                for sample in run:
+                for sample in group:
                     self._draw_first(sample, canvas=0)
             else:
+                run = list(group)
                 self._draw(self.view.first, self._sources, run[0], run[-1] + 1, canvas=0)
 
     def _draw(self, drawing: Pass, sources: np.ndarray, start: int, stop: int, canvas: int) -> None:
         """Draw into the array or, for one sample, onto the canvas at an address."""
         arrays = sources, drawing.stages(self.field.scale), self._drawn[id(drawing)]
-        fill, sampling = drawing.fills[start].get(self.field.name, 0), drawing.samplings[start]
-        resample.draw(*arrays, start, stop, canvas, fill, *sampling.arguments, self.job.progress)
+        fill, how = drawing.fills[start].get(self.field.name, 0), drawing.samplings[start].arguments
+        if self._edits and not canvas:
+            resample.draw_adjusted(arrays, start, stop, fill, how, self.job.progress, self._edits)
+        else:
+            resample.draw(*arrays, start, stop, canvas, fill, *how, self.job.progress)
 
     def _draw_first(self, sample: int, canvas: int) -> None:
         """Decode a sample's source and change its colours, if need be, and draw it."""
