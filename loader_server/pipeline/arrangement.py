@@ -117,18 +117,14 @@ def narrowed(arranged: Arrangement, out: np.ndarray) -> Arrangement:
 
 def check_masks(arrays: Sequence[Array]) -> None:
     """Refuse instance masks that are too large once the trainer has a byte for each bit."""
-    for array in arrays:
-        if array.dtype == BITS and (size := math.prod(array.shape)) > limits.BATCH_BYTES:
-            raise LoaderError(
-                f"A batch's {array.key} would take {size / 2**30:.1f} GiB, past the limit of "
-                "2 GiB. Use a smaller batch_size, or InstanceMasks(stride=4) if your model takes "
-                "masks that are smaller than their image."
-            )
+    cure = "InstanceMasks(stride=4) if your model takes masks that are smaller than their image"
+    for array in (array for array in arrays if array.dtype == BITS):
+        check_size(math.prod(array.shape), f"A batch's {array.key}", cure)
 
 
-def check_size(size: int) -> None:
+def check_size(size: int, subject: str = "A batch", cure: str = "smaller images") -> None:
     if size > limits.BATCH_BYTES:
         raise LoaderError(
-            f"A batch would take {size / 2**30:.1f} GiB, past the limit of 2 GiB. "
-            "Use a smaller batch_size or smaller images."
+            f"{subject} would take {size / 2**30:.1f} GiB, past the limit of 2 GiB. "
+            f"Use a smaller batch_size or {cure}."
         )

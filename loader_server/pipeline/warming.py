@@ -16,6 +16,7 @@ _ALWAYS = (
     *("frames.uniform", "frames.follow", "crops.describe", "frames.to_affine"),
 )
 _UPRIGHT = "taps.fill_table", "resample.filter_axes", "resample.draw_upright", "resample.draw_cut"
+_COLOUR = "colour.adjust", "emit.emit", "canvases.to_source", "resample.draw_adjusted"
 # These are needed by an op's class, a store's encoding, or a field's kind.
 _NEEDED: dict[type | str, list[str]] = {
     ops.InstanceMasks: ["instances.draw", "instances.runs_of", "instances.bounds", "planes.locate"],
@@ -34,12 +35,7 @@ _NEEDED: dict[type | str, list[str]] = {
 def _of_program(program: Program) -> Iterator[str]:
     for op in flatten(program.chain):
         if Stage.COLOUR in op.effect.stage:
-            yield from (
-                "colour.adjust",
-                "emit.emit",
-                "canvases.to_source",
-                "resample.draw_adjusted",
-            )
+            yield from _COLOUR
         if op.effect.can_rotate:
             yield "rotated.draw"
         yield from _NEEDED.get(type(op), [])
