@@ -116,7 +116,7 @@ def samples_in(
         if columns.flags.groups_boxes and (box := columns.having("box")):
             # The rows of one image cannot be gathered, as they could lie in several batches.
             cause = "hold one box a row, and shards need a list of each image's boxes for that"
-            raise unclear(box, cause, "--list without --per-image")
+            raise unclear(box, cause, "--list without --per-image or --like")
         samples = mapper.samples_of(columns)
         causes = [cause for cause, _ in samples.faults.values()]
         if is_first and causes.count("unknown class") == len(samples) > 1:
