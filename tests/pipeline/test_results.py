@@ -123,3 +123,9 @@ def test_a_server_fills_the_cache_outlives_a_kill_and_lets_go(store, serve):
         assert upkeep.describe()[0].loaders
     servers.until(lambda: not upkeep.describe()[0].loaders, "the leases to end")
     assert decodings(store, VALIDATION) == 0
+
+
+def test_a_server_keeps_no_results_with_cache_bytes_0(store, serve):
+    server = serve("--store", store, "--workers=1", "--cache-bytes=0")
+    with ZmqDataset(server.address, VALIDATION, batch_size=2) as dataset:
+        assert list(dataset) and not upkeep.describe()

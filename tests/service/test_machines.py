@@ -121,3 +121,16 @@ def test_workers_that_run_out_of_memory_as_they_start_end_the_server(
     )
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "Workers end as they start" in result.stderr and "Out of memory" in result.stderr
+
+
+def test_the_first_workers_are_forks_that_keep_nothing_of_their_server(serve, photos):
+    server = serve("--store", photos, "--workers=1", env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    parent, worker = psutil.Process(server.process.pid), psutil.Process(*server.workers())
+    assert worker.cmdline() == parent.cmdline() and os.getpgid(worker.pid) == worker.pid
+
+    def held(process):
+        shards = [each.path for each in process.memory_maps(False) if str(photos) in each.path]
+        return sorted(shards), [each for each in process.open_files() if each.path.endswith("lock")]
+
+    (shards, locks), of_worker = held(parent), held(worker)
+    assert shards and locks and of_worker == (shards, [])
