@@ -12,7 +12,7 @@ OLDEST_TESTS := "tests/test_docs.py::test_a_pages_samples_run[README.md]" \
 	tests/storage/test_parquet.py tests/sources/shards/test_same_batches.py \
 	tests/service/test_steps.py::test_two_datasets_that_share_a_class_keep_their_own_generators \
 	tests/service/test_sharing.py::test_status_and_metrics_say_who_waits \
-	tests/service/test_ray.py::test_ray_local_needs_a_token_and_serves_the_same_bytes
+	tests/service/test_ray.py::test_ray_local_needs_a_token_and_builds_and_serves_the_same_bytes
 
 .PHONY: demo test test-oldest lint kernels bench gpu-check peers
 

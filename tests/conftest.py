@@ -38,6 +38,7 @@ def pytest_collection_modifyitems(items):
         "test_compiled",
         "test_ray",
         "test_tcp",
+        "test_interruptions",
         "test_render",
         "test_examples",
         "test_buckets",
