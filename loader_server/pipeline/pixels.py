@@ -131,15 +131,15 @@ class Inputs:
         """Decode the sample's window, once for all views. It lasts until the field's next one."""
         if (last := self._last.get(field.name)) and last[0] == sample:
             return last[1]
-        blob = Blob._make(self.blobs[field.name].item(sample)[:-1])
-        *box, step_x, step_y, support = self._windows[sample].tolist()
-        may_approximate = self._may_approximate and field.name == IMAGE
-        window = *box, step_x / field.scale, step_y / field.scale, support, may_approximate
-        window = window if field.kind == IMAGE else _WHOLE
+        blob, window = Blob._make(self.blobs[field.name].item(sample)[:-1]), _WHOLE
+        if field.kind == IMAGE:
+            *box, step_x, step_y, support = self._windows[sample].tolist()
+            how = step_x / field.scale, step_y / field.scale, support
+            window = SourceWindow._make([*box, *how, self._may_approximate and field.name == IMAGE])
         data = self._store.memory[blob.offset : blob.offset + blob.size]
         decode, buffer = CODECS[blob.codec].decode, self._reader.buffers[field.name, self._buffers]
         assert decode is not None
-        self._last[field.name] = sample, decode(data, blob, SourceWindow._make(window), buffer)
+        self._last[field.name] = sample, decode(data, blob, window, buffer)
         return self._last[field.name][1]
 
     def white(self, field: Field, sample: int) -> float:
