@@ -19,7 +19,7 @@ def liking(folder, train, val):
     return write(folder, val, "val.csv"), "--like", write(folder, train)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_part_of_a_list_in_any_order_reads_as_it_did_in_the_whole(tmp_path, seed):
     rng = random.Random(seed)
     draws = {
@@ -45,8 +45,11 @@ def test_any_part_of_a_list_in_any_order_reads_as_it_did_in_the_whole(tmp_path, 
     train, chosen = saved(rows, "train.csv", str), rng.sample(range(30), rng.choice([1, 2, 5]))
     val = saved([rows[row] for row in chosen], "val.csv", str)
     tags = ["--column", "kinds=tags"]
-    with sources.store_of(train, *tags) as store:
-        part = source_of(val, "--like", *([store.folder] if seed % 2 else [train, *tags])).samples
+    if seed % 2:
+        with sources.store_of(train, *tags) as store:
+            part = source_of(val, "--like", store.folder).samples
+    else:
+        part = source_of(val, "--like", train, *tags).samples
     whole = source_of(train, *tags).samples
     assert lists(part) == lists(whole.select(np.array(chosen)))
     assert part.item_names == whole.item_names

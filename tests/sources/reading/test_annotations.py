@@ -175,13 +175,16 @@ def test_objects_with_points_are_samples_or_an_images_list(tmp_path, layout, see
     assert records["labelled"].tolist() == [list(map(bool, x.points)) for x in every]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    ["ultralytics", "cvat's darknet", "voc's ids", "roboflow's coco", "cvat", "dlib", "csv"],
+)
 @pytest.mark.filterwarnings("error")
 def test_a_damaged_file_gives_sound_boxes_or_a_clear_error(tmp_path, layout):
     writer, rng = LAYOUTS[layout][0], random.Random(layout)
     source, read = writer(tmp_path / "set", random_objects(0, point_count=2)), 0
     pieces = [b"", b"-", b"nan", b"inf", b"1e999", b"9" * 30, b'"', b"\n", b"null", b"[]", b"\xff"]
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 10))):
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 12))):
         clean = (file := rng.choice(label_files(tmp_path))).read_bytes()
         word = rng.choice([*re.finditer(rb"[\w.]+|\W|$", clean)])
         file.write_bytes(clean[: word.start()] + rng.choice(pieces) + clean[word.end() :])

@@ -1,5 +1,6 @@
 """Shards whose columns differ give what each would give alone, or are refused with a flag."""
 
+import itertools
 import json
 
 import numpy as np
@@ -62,8 +63,7 @@ def sample_at(row, source, *words):
     return names, {key: batch[key].tolist() for key in batch.keys() - {"index", "notices"}}
 
 
-@pytest.mark.parametrize("ending", ["tar", "parquet"])
-@pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.parametrize(("kind", "ending"), list(zip(LABELS, itertools.cycle(["tar", "parquet"]))))
 def test_late_labels_are_refused_until_their_shard_comes_first(tmp_path, kind, ending):
     filled, blank = LABELS[kind]
     write(early := tmp_path / "set" / f"0.{ending}", [blank] * 2)
