@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from loader_client.protocol.errors import LoaderError, printable, printable_lines
 from loader_client.protocol.steps import OP_MARK
+from loader_server import machine
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 LOADED: dict[str, Callable[..., object]] = {}
@@ -75,6 +76,7 @@ def load(plugin: Plugin) -> None:
     if is_package:
         module.__path__ = [os.path.dirname(plugin.file)]
     sys.modules.setdefault(plugin.module, module)
+    machine.keep_freed_memory()  # A plugin makes several arrays for each sample.
     before = dict(LOADED)
     try:
         exec(compile(plugin.source, plugin.file, "exec"), module.__dict__)

@@ -152,7 +152,7 @@ def type_of(picture: Picture) -> str:
     if isinstance(picture, Canvas):
         return "float32" if picture.level_terms else "uint8"
     if isinstance(picture, Image.Image):
-        return np.dtype(ImageMode.getmode(picture.mode).typestr).name
+        return _name_of(np.dtype(ImageMode.getmode(picture.mode).typestr))
     pixels = picture.pixels if isinstance(picture, ChannelsLast) else picture
     return _name_of(getattr(pixels, "dtype", ""))
 
