@@ -67,6 +67,17 @@ def test_no_layer_imports_one_above_it(imports):
             assert not any(name.startswith(above + barred) for name in imports[module]), module
 
 
+def test_the_parts_of_a_package_have_no_import_cycle(imports):
+    def part(name):
+        return ".".join(name.split(".")[:2])
+
+    graph = collections.defaultdict(set)
+    for module, names in imports.items():
+        graph[part(module)] |= set(map(part, names)) - {part(module)}
+    assert "loader_client.ops" in graph["loader_client.recipes"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_the_modules_of_sources_store_and_recipes_have_no_import_cycle(imports):
     parts = "loader_server.sources.", "loader_server.store.", "loader_client.recipes."
     graph = {

@@ -48,7 +48,7 @@ class Call:
 
     def run(self, sample: Sample) -> None:
         values, keys = sample.values, self.keys
-        sample.repeats += len(keys.inputs) > 1
+        sample.repeats += 1
         for key in keys.pictures:
             if key not in keys.inputs and self.step.convention != "each_image":
                 values[key] = values[key] if key in keys.deep else pictures.as_users(values[key])

@@ -185,7 +185,7 @@ class SteppedRenderer:
         turn = Turn(seed, epoch, positions, partners, lambda i: self._store.name_of(indices[i]))
         batch = BatchCollector(self.spec, self._endings, self._keys, turn, slot)
         middles, began, loaded = self.load(), time.perf_counter(), sys.modules.keys() & LIBRARIES
-        for place, started in enumerate(self.start.each(turn, indices, progress)):
+        for place, started in enumerate(self.start.samples(turn, indices, progress)):
             progress[0] = place
             views = [self._handed(one, view, place, turn) for view, one in enumerate(started)]
             for view, sample in enumerate(views):

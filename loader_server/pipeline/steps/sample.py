@@ -101,7 +101,7 @@ class Sample:
         size: The width and the height of the frame that its labels lie in.
         place: Its place in its batch.
         key: The number from which all its random numbers follow.
-        repeats: How many steps have repeated their draws for each of its pictures.
+        repeats: How many steps have been called for each of its pictures in turn.
         is_taken_back: False once a native end has had to run in Python.
         has_chosen_types: True once an `@op` function has returned both the image and its target.
     """

@@ -32,7 +32,9 @@ class StartedView(NamedTuple):
 
 
 class Starts(Renderer):
-    def each(
+    """A renderer that gives a batch sample by sample."""
+
+    def samples(
         self, turn: Turn, indices: np.ndarray, progress: np.ndarray
     ) -> Iterator[list[StartedView]]:
         """Yield each sample's views."""
