@@ -120,16 +120,20 @@ def test_a_step_that_cannot_be_handed_over_is_named(dataset):
         dataset([CROP, Unloadable()])
 
 
-@pytest.mark.parametrize(("fault", "how"), [(os.abort, "SIGABRT"), (signal.pause, "no progress")])
-def test_a_step_that_crashes_or_hangs_is_a_bad_sample(dataset, fault, how):
+@pytest.mark.parametrize(
+    ("fault", "how", "bad"), [(os.abort, "SIGABRT", 0), (signal.pause, "no progress", 5)]
+)
+def test_a_step_that_crashes_or_hangs_is_a_bad_sample(dataset, fault, how, bad):
+    """Sample 0 is also among those that are tried as the dataset opens."""
+
     @op
     def deadly(sample, rng):
-        if sample["index"] == 0:
+        if sample["index"] == bad:
             fault()
         return sample
 
-    ds = dataset([CROP, deadly], indices=[2, 0])
-    with pytest.raises(LoaderError, match=f"images/0.jpg ends its worker every time .{how}.*step"):
+    ds = dataset([CROP, deadly], indices=[2, bad])
+    with pytest.raises(LoaderError, match=f"/{bad}.jpg ends its worker every time .{how}.*step"):
         next(iter(ds))
     ds.indices = [2, 3]
     assert servers.numbers(ds) == [2, 3]
@@ -157,7 +161,7 @@ def test_imports_that_outlast_the_hang_timeout_together_are_no_hang(dataset, tmp
     monkeypatch.syspath_prepend(tmp_path)
     for number in range(5):
         rest = f"import slow{number + 1}" if number < 4 else ""
-        (tmp_path / f"slow{number}.py").write_text(f"import time; time.sleep(0.6)\n{rest}")
+        (tmp_path / f"slow{number}.py").write_text(f"import time; time.sleep(0.5)\n{rest}")
     assert len(images(dataset([CROP, Loading(__import__, "slow0")], indices=[0])))
 
 
