@@ -37,6 +37,11 @@ def _given(op: ops.Op, field: Field) -> Any:
         )
     # A mosaic's grey is no class of a mask.
     is_class = field.kind == Mask.name and isinstance(fill, int) and not isinstance(op, ops.Mosaic)
+    if is_class and isinstance(op, ops.Letterbox) and fill not in (0, 255):
+        raise LoaderError(
+            f"The fill of Letterbox could be a grey level or a class of {printable(field.name)}. "
+            f"Give each its own, as in fill={{'image': {fill}, 'mask': 255}}."
+        )
     return fill if is_class or field.is_picture else 0
 
 

@@ -49,7 +49,7 @@ def _may_exist(word: str) -> bool:
 def require_lists(spec: ListSpec) -> None:
     for word in spec.lists:
         if not _may_exist(word):
-            raise LoaderError(f"{printable(word)} does not exist. Check the path of the list.")
+            raise LoaderError(f"{printable(word)} does not exist. Check its path.")
         is_plain = scheme_of(word) in WEB and not is_pattern(word) and not tree.container_of(word)
         if is_plain and tree.is_folder(word):
             raise LoaderError(

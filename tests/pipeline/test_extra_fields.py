@@ -46,6 +46,13 @@ def test_each_gets_what_its_usual_twin_gets(store, seed):
     assert np.abs(batch["hint"] - batch["image"]).mean() > 4 / 255
 
 
+def test_the_grey_of_a_letterbox_never_becomes_a_class(store):
+    with pytest.raises(LoaderError, match="could be a grey level or a class of mask"):
+        data.render(store, [ops.Letterbox(96, fill=114)])
+    boxed = data.render(store, [ops.Letterbox(96, {"image": 114, "mask": 255})], dtype="uint8")
+    assert boxed["image"][0, :, 0, 0].tolist() == [114] * 3 and boxed["mask"][0, 0, 0] == 255
+
+
 def test_a_raster_is_not_normalised_and_has_its_own_fill(store):
     fill = {"image": 255, "mask": 7, "parts": -1, "hint": (0.25, -3, 9)}
     chain = [ops.CenterCrop(8), ops.Pad(1, fill), ops.Normalize(0.5, 0.25)]
