@@ -20,7 +20,7 @@ import numpy as np
 from loader_server import kernels
 from loader_server.codecs.bands import is_grey
 from loader_server.codecs.codec import Codec
-from loader_server.kernels.units import COLOUR_BYTES, GREY_BYTES, UNIT_HEIGHT, UNIT_WIDTH
+from loader_server.kernels.records import COLOUR_BYTES, GREY_BYTES, UNIT_HEIGHT, UNIT_WIDTH
 
 
 def _codec(number: int, unit: int) -> Codec:

@@ -14,14 +14,7 @@ from loader_server.kernels.compiler import address_of, allocating, helper, kerne
 from loader_server.kernels.frames import Matrix, around, product
 from loader_server.kernels.resample import Filtering, filtering_of, smoothing
 from loader_server.kernels.sources import WholeBox
-from loader_server.kernels.stages import (
-    is_upright,
-    region,
-    spanning,
-    trace,
-    trace_axis,
-    used_stages,
-)
+from loader_server.kernels.stages import is_upright, region, trace, trace_axis, used_stages
 from loader_server.kernels.taps import NEAREST, Pieces
 from loader_server.kernels.vector import F32, I32, I64, Value, Variable
 
@@ -248,7 +241,7 @@ def draw(
     A lone plane serves all bands. `pieces`, `sampler` and `filter_from` are those of a `Sampling`.
     """
     stages, (height, width) = used_stages(stages), shape[2:]
-    placement = spanning(stages, width, height)
+    placement = sources.spanning(stages, width, height)
     how = filtering_of(stages, placement, (pieces, sampler, filter_from))
     last = sources.resampled_stage(stages) % len(stages)
     into, frame, seen = sources.extents(stages, last, placement)

@@ -62,7 +62,8 @@ def _lay_out(code: Code, layout: ColumnLayout[Value], origin: Value) -> Value:
         weights = _negated(code, table + ((pair + 1) * padded + x) * 4, GROUP)
         spread = weights.pick([lane for lane in range(GROUP) for _ in range(4)])
         code.store(places + ((pair + 1) * padded + x) * 8, spread)
-    return (taps.lay_out(code, layout, origin, 3, _NEIGHBOURS) + pairs * 6 <= _WINDOW).to(I64)
+    widest = taps.lay_out(code, layout, origin, 3, _NEIGHBOURS, 8 if code.is_wide else 0)
+    return (widest + pairs * 6 <= _WINDOW).to(I64)
 
 
 @routine

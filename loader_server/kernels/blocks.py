@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from loader_server.kernels.arrays import Source
 from loader_server.kernels.code import Code, narrowed, routine
 from loader_server.kernels.compiler import kernel, part
+from loader_server.kernels.records import COLOUR_BYTES, GREY_BYTES, UNIT_HEIGHT, UNIT_WIDTH
 from loader_server.kernels.sources import WholeBox, describe_window
-from loader_server.kernels.units import COLOUR_BYTES, GREY_BYTES, UNIT_HEIGHT, UNIT_WIDTH
 from loader_server.kernels.vector import F32, I8, I16, I32, Value, total
 
 # Where the parts of a unit start, after the luma's steps.

@@ -1,16 +1,18 @@
-"""Copy pixels without resampling: between a source and an RGBX canvas, and through a table."""
+"""Copy pixels without resampling: between sources and RGBX canvases, and through a table."""
 
 import numpy as np
 from numba import types
 
-from loader_server.kernels import blocks
-from loader_server.kernels.arrays import BatchStages, Sources, Targets
+from loader_server.kernels import blocks, emit
+from loader_server.kernels.arrays import BatchStages, IntRows, Rgbx, Sources, Targets
 from loader_server.kernels.code import Code, routine
-from loader_server.kernels.compiler import kernel, kernel_for
+from loader_server.kernels.compiler import address_of, kernel, kernel_for
 from loader_server.kernels.sources import describe_window, read_window
 from loader_server.kernels.stages import used_stages
-from loader_server.kernels.vector import I8, Value
+from loader_server.kernels.vector import I8, I32, Value
 
+# A drawn pixel's spare byte is 0 or repeats its blue, so this fill is no pixel of any image.
+NOTHING = 1 << 24
 _LEVELS = types.Array(types.uint8, 3, "A", readonly=True)
 _WORDS = types.uint8, types.uint16, types.uint32, types.uint64
 
@@ -69,6 +71,31 @@ def from_source(
 def to_source(out: int, canvas: int, count: int) -> None:
     """Write so many RGBX pixels as RGB. `out` may be the canvas itself."""
     _narrow(out, canvas, count)
+
+
+@routine
+def _paste_row(code: Code, out: Value, row: Value, width: Value) -> None:
+    with code.loop(width, code.lanes) as x:
+        above, below = (code.load(start + x * 4, I32, code.lanes) for start in (row, out))
+        is_kept = above.equals(NOTHING) | (code.counting(x, code.lanes) >= width.to(I32))
+        code.store(out + x * 4, is_kept.choose(below, above))
+
+
+@kernel
+def compose(canvas: Rgbx, fill: int, places: IntRows, first: int) -> None:
+    """Fill a canvas, and paste patches on it.
+
+    A patch's place is its left, top, width and height, and its address counted from `first`. What
+    lies below shows where it has `NOTHING`.
+    """
+    height, width, _ = canvas.shape
+    for y in range(height):
+        row = address_of(canvas) + y * width * 4
+        emit.fill_row(row, width, fill)
+        for patch in range(len(places)):
+            left, top, across, down, offset = places[patch]
+            if top <= y < top + down:
+                _paste_row(row + left * 4, first + offset + (y - top) * across * 4, across)
 
 
 @kernel_for([(_LEVELS, word[:, ::1], word[:, :, :]) for word in _WORDS])

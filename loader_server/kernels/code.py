@@ -41,7 +41,7 @@ class Code:
     """Emits memory access, control flow, and the operations whose instructions depend on the CPU.
 
     Attributes:
-        is_wide: The CPU has registers of 64 bytes, and can `look_up` in them.
+        is_wide: The CPU has registers of 64 bytes, and can `look_up` across them.
         width: The size of its vectors in bytes.
         lanes: The number of 32-bit lanes in those.
         streams_in_turns: It is quick to stream to several planes between a filter's loads. On
@@ -51,7 +51,7 @@ class Code:
     def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         self.builder = builder
         features = set(context.codegen().magic_tuple()[2].split(","))
-        self._avx2 = "+avx2" in features
+        self.has_avx2 = "+avx2" in features
         self.is_wide = features >= {"+avx2", "+avx512bw", "+avx512vbmi"}
         self.width = 64 if self.is_wide else 32
         self.lanes = self.width // 4
@@ -124,7 +124,7 @@ class Code:
         """Multiply unsigned by signed bytes, or signed words, and add each two neighbours."""
         is_bytes = levels.kind == I8
         kind = I16 if is_bytes else I32
-        if self._avx2:
+        if self.has_avx2:
             names = ("pmadd.ub.sw", "pmaddubs.w") if is_bytes else ("pmadd.wd", "pmaddw.d")
             return self._x86(names, kind, levels, weights)
         products = levels.to(kind, signed=not is_bytes) * weights.to(kind, signed=True)
@@ -133,7 +133,7 @@ class Code:
     def scale_q15(self, values: Value, fractions: Value | int) -> Value:
         """Return `values * fractions / 32768` as rounded words."""
         fractions = values.like(fractions)
-        if self._avx2:
+        if self.has_avx2:
             return self._x86(("pmul.hr.sw", "pmul.hr.sw"), I16, values, fractions)
         wide = values.to(I32, signed=True) * fractions.to(I32, signed=True)
         return ((wide + 0x4000) >> 15).to(I16)
@@ -141,14 +141,19 @@ class Code:
     def narrow(self, first: Value, second: Value) -> Value:
         """Clamp words to unsigned bytes, or 32 bits to signed words, in `narrowed` order."""
         kind, low, high = (I8, 0, 255) if first.kind == I16 else (I16, -32768, 32767)
-        if self._avx2:
+        if self.has_avx2:
             name = "packuswb" if kind == I8 else "packssdw"
             return self._x86((name, name), kind, first, second)
         order = narrowed(range(first.lanes), range(first.lanes, 2 * first.lanes), first.size)
         return first.pick(order, second).within(low, high).to(kind)
 
     def look_up(self, places: Value, table: Value) -> Value:
-        """Return the bytes at 64 places of a table of 64 or 128. It needs `is_wide`."""
+        """Return the bytes at 64 places of a table of 64 or 128. It needs `is_wide`.
+
+        With 32 places it needs AVX2, each half has its own table, and a negative place gives 0.
+        """
+        if places.lanes == 32:
+            return table.call("llvm.x86.avx2.pshuf.b", table.ir.type, places)
         if table.lanes == 64:
             return table.call("llvm.x86.avx512.permvar.qi.512", table.ir.type, places)
         low, high = table.split(2)

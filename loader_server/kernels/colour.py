@@ -29,14 +29,10 @@ _GREY = 19595, 38470, 7471
 _REVERSED = 5
 
 
-def _addresses(code: Code, canvas: Value, count: Value) -> Iterator[Value]:
-    """Emit a loop over the canvas, and yield each vector's address. The last reaches past it."""
+def _each_vector(code: Code, canvas: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+    """Emit a loop, and yield each vector's address and pixels. The last reaches past the canvas."""
     with code.loop(count * 4, code.width) as offset:
-        yield canvas + offset
-
-
-def _load_channels(code: Code, address: Value) -> list[Value]:
-    return channels_of(code.load(address, I32, code.lanes))
+        yield canvas + offset, code.load(canvas + offset, I32, code.lanes)
 
 
 def _store_floats(code: Code, address: Value, channels: list[Value]) -> None:
@@ -48,16 +44,16 @@ def _store_floats(code: Code, address: Value, channels: list[Value]) -> None:
 def _blend_floats(code: Code, canvas: Value, count: Value, terms: Reals) -> None:
     """Set each level to a multiple of it, plus a multiple of its pixel's grey, plus an offset."""
     factor, of_grey, offset, half = terms
-    for address in _addresses(code, canvas, count):
-        rgb = [channel.to(F32) for channel in _load_channels(code, address)]
+    for address, pixels in _each_vector(code, canvas, count):
+        rgb = [channel.to(F32) for channel in channels_of(pixels)]
         grey = (rgb[0] * 0.2989 + rgb[1] * 0.587 + rgb[2] * 0.114 + half).floor()
         _store_floats(code, address, [x * factor + (grey * of_grey + offset) for x in rgb])
 
 
 @routine
 def _grey(code: Code, canvas: Value, count: Value) -> None:
-    for address in _addresses(code, canvas, count):
-        grey = total(map(Value.__mul__, _load_channels(code, address), _GREY)) + 0x8000 >> 16
+    for address, pixels in _each_vector(code, canvas, count):
+        grey = total(map(Value.__mul__, channels_of(pixels), _GREY)) + 0x8000 >> 16
         code.store(address, grey * 0x010101)
 
 
@@ -78,10 +74,9 @@ def _blend(code: Code, canvas: Value, count: Value, factor: Real, mean: Real, ha
     gain, summand = ((x + 0.5).to(I16).spread(2 * code.lanes) for x in (factor * 4096, half * 16))
     for from_grey in (False, True):
         with code.when(mean < 0 if from_grey else mean >= 0):
-            for address in _addresses(code, canvas, count):
+            for address, pixels in _each_vector(code, canvas, count):
                 # Levels times 128 in 16 bits: red beside blue, and green beside the spare byte.
-                words = code.load(address, I16, 2 * code.lanes)
-                halves = [(words << 8) >> 1, (words >> 8) << 7]
+                halves = [(pixels.view(I16) << 8) >> 1, (pixels.view(I16) >> 8) << 7]
                 pivot = gain.like((mean * 128).to(I16))
                 pivot = _quick_luminance(code, halves) if from_grey else pivot
                 moved = (code.scale_q15(levels - pivot, gain) for levels in halves)
@@ -93,8 +88,7 @@ def _blend(code: Code, canvas: Value, count: Value, factor: Real, mean: Real, ha
 def _permute(code: Code, canvas: Value, count: Value, order: Value) -> None:
     """Reorder the channels. The digits of `order` in base 3 name the new red, green and blue."""
     shifts = [(order / 3**place % 3 * 8).to(I32) for place in range(3)]
-    for address in _addresses(code, canvas, count):
-        pixels = code.load(address, I32, code.lanes)
+    for address, pixels in _each_vector(code, canvas, count):
         red, green, blue = ((pixels >> shift) & 255 for shift in shifts)
         code.store(address, red | green << 8 | blue << 16)
 
@@ -125,8 +119,8 @@ def _remap(
     code: Code, canvas: Value, count: Value, bits: Value, start: Value, summand: Value
 ) -> None:
     """Keep these bits of each level, invert those from `start` on, and add to those below 128."""
-    for address in _addresses(code, canvas, count):
-        levels = code.load(address, I8, code.width) & bits.to(I8)
+    for address, pixels in _each_vector(code, canvas, count):
+        levels = pixels.view(I8) & bits.to(I8)
         # Bytes compare with a sign, so both sides are shifted by 128.
         is_high = (levels - 128 >= (start - 128).to(I8)) & (start < 256)
         levels = is_high.choose(-1 - levels, levels)
@@ -150,8 +144,8 @@ def _stretch(code: Code, canvas: Value, count: Value) -> None:
         span = high.get().across(Value.at_least) - least
         unit = (span > 0).choose(span.to(F32) * (1 / 255), 1.0)
         terms.append(((span > 0).choose(least, 0), unit))
-    for address in _addresses(code, canvas, count):
-        pairs = zip(_load_channels(code, address), terms, strict=True)
+    for address, pixels in _each_vector(code, canvas, count):
+        pairs = zip(channels_of(pixels), terms, strict=True)
         _store_floats(code, address, [(x - least).to(F32) / unit for x, (least, unit) in pairs])
 
 

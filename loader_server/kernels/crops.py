@@ -7,8 +7,7 @@ from numba import from_dtype, types
 
 from loader_server.kernels.arrays import Ints, Sources
 from loader_server.kernels.compiler import helper, kernel
-from loader_server.kernels.records import STORED_BLOB
-from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+from loader_server.kernels.records import STORED_BLOB, UNIT_HEIGHT, UNIT_WIDTH
 
 _BLOB = from_dtype(STORED_BLOB)
 

@@ -120,10 +120,9 @@ def to_stages(matrices: Rows, fences: BatchStages) -> np.ndarray:
     """
     stages = np.zeros(fences.shape)
     for sample in range(len(matrices)):
-        stage = 0
+        stage, back = 0, inverse(matrices[sample])
         for fence in fences[sample]:
             stage += fence[MODE] == OPEN
-        back = inverse(matrices[sample])
         for fence in fences[sample]:
             if fence[MODE] != OPEN:
                 m = stages[sample, stage]

@@ -9,7 +9,8 @@ from loader_server.kernels.arrays import Bools, Ints, Stages, StoredBytes
 from loader_server.kernels.compiler import address_of, allocating, helper, kernel
 from loader_server.kernels.frames import Box, Matrix, around, cut, inverse
 from loader_server.kernels.planes import draw_nearest, room_for
-from loader_server.kernels.stages import CUT, HEIGHT, MODE, WIDTH, is_upright, spanning
+from loader_server.kernels.sources import spanning
+from loader_server.kernels.stages import CUT, HEIGHT, MODE, WIDTH, is_upright
 
 _FAR = 1e12
 _NOWHERE = np.inf, np.inf, -np.inf, -np.inf
@@ -88,20 +89,14 @@ def _painted(strokes: np.ndarray) -> tuple[np.ndarray, int, int]:
 
 @kernel
 def draw(
-    runs: Ints,
-    grid_width: int,
-    grid_height: int,
-    stages: Stages,
-    snaps: Bools,
-    width: int,
-    height: int,
+    runs: Ints, grid_w: int, grid_h: int, stages: Stages, snaps: Bools, width: int, height: int
 ) -> tuple[np.ndarray, int, int]:
     """Return the bits of an output's part that may hold the mask, with its first byte and row.
 
     Each pixel takes the nearest one. A stage whose flag in `snaps` is set ends a pass, and so ends
     on the centre of a pixel.
     """
-    strokes, grid = _strokes(runs, grid_height), spanning(stages, grid_width, grid_height)
+    strokes, grid = _strokes(runs, grid_h), spanning(stages, grid_w, grid_h)
     if not len(strokes):
         return np.zeros((0, 0), np.uint8), 0, 0
     bitmap, x0, y0 = _painted(strokes)
@@ -117,8 +112,8 @@ def draw(
     x2, y2 = int(min(max(box[2], 0.0), width)), int(min(max(box[3], 0.0), height))
     bits = np.empty((max(y2 - row, 0), max(((x2 + 7) >> 3) - byte, 0)), np.uint8)
     pixels = np.empty((len(bits), 8 * bits.shape[1]), np.uint8)
-    across = grid[0], x0, min(x0 + columns, grid_width) - 1, 1
-    down = grid[4], y0, min(y0 + rows, grid_height) - 1, columns
+    across = grid[0], x0, min(x0 + columns, grid_w) - 1, 1
+    down = grid[4], y0, min(y0 + rows, grid_h) - 1, columns
     route = stages, address_of(snaps), across, down, 8 * byte, row
     draw_nearest(bitmap.ravel(), route, room_for(pixels), pixels, 0, 0)
     pixels[:, width - 8 * byte :] = 0

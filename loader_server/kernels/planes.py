@@ -8,7 +8,9 @@ from numba import types
 from loader_server.kernels.arrays import Stages
 from loader_server.kernels.code import ArrayValue, Code, routine
 from loader_server.kernels.compiler import allocating, helper, kernel_for, part
-from loader_server.kernels.stages import is_upright, spanning, trace, used_stages
+from loader_server.kernels.emit import copy_bytes
+from loader_server.kernels.sources import spanning
+from loader_server.kernels.stages import is_upright, trace, used_stages
 from loader_server.kernels.vector import I8, I16, I32, I64, Value, Variable, joined, total
 
 # How a plane lies along one axis of a grid that spans the image: the grid's pixels for each of the
@@ -92,9 +94,7 @@ def draw_nearest(
             row[:] = fill
             continue
         elif y and rows[1, y - 1] and rows[0, y] == rows[0, y - 1]:
-            above = out[y - 1]
-            for x in range(width):
-                row[x] = above[x]
+            copy_bytes(row, out[y - 1], width * out.itemsize)
             continue
         if threshold:
             for x in range(width):

@@ -16,7 +16,7 @@ from loader_server.kernels.code import ArrayValue, Code, narrowed, routine
 from loader_server.kernels.compiler import address_of, keep, part
 from loader_server.kernels.emit import Destination, OutputRow
 from loader_server.kernels.taps import GROUP, ColumnLayout, TapTable
-from loader_server.kernels.vector import I8, I16, I32, I64, Value, Variable
+from loader_server.kernels.vector import I8, I16, I32, I64, Value, Variable, joined
 
 # A pixel and its right neighbour, channel beside channel, as words. -128 stands for a zero.
 _NEIGHBOURS = (0, -128, 3, -128, 1, -128, 4, -128, 2, -128, 5, -128, 2, -128, 5, -128)
@@ -68,29 +68,33 @@ def _lay_out(code: Code, layout: ColumnLayout[Value], origin: Value) -> Value:
     If not, the offsets count bytes of RGB, and the places hold each weight once for each channel.
     """
     table, padded, pairs, offsets, places, _ = layout
-    widest = taps.lay_out(code, layout, origin, 1, _PLANAR)
-    with code.when(widest + pairs * 2 > _WINDOW), code.loop(padded, GROUP) as x:
+    group = 16 if code.is_wide else 4 if code.has_avx2 else 0
+    is_near = taps.lay_out(code, layout, origin, 1, _PLANAR, group) + pairs * 2 <= 4 * group
+    with code.when(is_near.equals(0)), code.loop(padded, GROUP) as x:
         code.store(offsets + x * 4, code.load(offsets + x * 4, I32, GROUP) * 3)
         with code.loop(pairs) as pair:
             weights = code.load(table + ((pair + 1) * padded + x) * 4, I32, GROUP)
             spread = weights.pick([lane for lane in range(GROUP) for _ in range(4)])
             code.store(places + (x * pairs + pair * GROUP) * 16, spread)
-    return (widest + pairs * 2 <= _WINDOW).to(I64)
+    return is_near.to(I64)
 
 
 @routine
 def _to_planes(code: Code, planes: Value, apart: Value, row: Value, length: Value) -> None:
     """Split a row of RGB into three rows of bytes, for `_across_near`."""
-    if not code.is_wide:
-        return
-    with code.loop(length, 64) as x:
-        # A vector that would start past the row is read from its start, to stay within the slack.
-        starts = ((x * 3 + n < length * 3).choose(x * 3 + n, 0) for n in (0, 64, 128))
-        first, second, third = (code.load(row + start, I8, 64) for start in starts)
+    # Bytes move cheaply only within a run, so each run of a vector gets pixels of its own.
+    width, run = code.width, 64 if code.is_wide else 16
+    with code.loop(length, width) as x:
+        # A run that would start past the row is read from its start, to stay within the slack.
+        offsets = [x * 3 + offset for offset in range(0, 3 * width, run)]
+        runs = [code.load(row + (n < length * 3).choose(n, 0), I8, run) for n in offsets]
+        first, second, third = (joined(runs[number::3]) for number in range(3))
         for channel in range(3):
-            wanted = range(channel, 192, 3)
-            early = first.pick([byte % 128 for byte in wanted], second)
-            order = [lane if byte < 128 else byte - 64 for lane, byte in enumerate(wanted)]
+            # For each lane: which of the three vectors has its byte, and in which lane.
+            wanted = [3 * (lane % run) + channel for lane in range(width)]
+            homes = [(byte // run, n // run * run + byte % run) for n, byte in enumerate(wanted)]
+            early = first.pick([lane + width * (home > 0) for home, lane in homes], second)
+            order = [lane + width if home == 2 else n for n, (home, lane) in enumerate(homes)]
             code.store(planes + apart * channel + x, early.pick(order, third))
 
 
@@ -99,26 +103,32 @@ def _across_near(
     code: Code, line: Value, planes: Value, apart: Value, layout: ColumnLayout[Value], bits: Value
 ) -> None:
     """Filter two rows into a line, by looking their bytes up in their six `planes`."""
-    table, padded, pairs, _, places, _ = layout
-    if not code.is_wide:
+    if not code.has_avx2:
         return
+    (table, padded, pairs, _, places, _), lanes = layout, code.lanes
     # The mask of zeros is loaded, as the compiler would spend an instruction on a constant one.
-    is_level = code.load(places, I8, 64) >= 0
-    with code.loop(padded, GROUP) as x:
-        start, sums = planes + taps.group_offset(code, layout, x), _sums(bits, GROUP, 6)
-        windows = [code.load(start + apart * plane, I8, _WINDOW) for plane in range(6)]
-        wanted = Variable(code.load(places + x * 4, I8, 64))
+    is_level = code.load(places, I8, code.width) >= 0
+    with code.loop(padded, lanes) as x:
+        starts = [planes + taps.group_offset(code, layout, x + first) for first in (0, 4)]
+        if code.is_wide:
+            windows = [code.load(starts[0] + apart * plane, I8, _WINDOW) for plane in range(6)]
+        else:
+            windows = [code.gather([s + apart * plane for s in starts], 16) for plane in range(6)]
+        sums, wanted = _sums(bits, lanes, 6), Variable(code.load(places + x * 4, I8, code.width))
         with code.loop(pairs) as pair:
-            weights = code.load(table + ((pair + 1) * padded + x) * 4, I16, 2 * GROUP)
+            weights = code.load(table + ((pair + 1) * padded + x) * 4, I16, 2 * lanes)
             for total, window in zip(sums, windows, strict=True):
-                levels = is_level.choose(code.look_up(wanted.get(), window), 0).view(I16)
-                total.add(code.dot_pairs(levels, weights))
+                levels = code.look_up(wanted.get(), window)
+                levels = is_level.choose(levels, 0) if code.is_wide else levels
+                total.add(code.dot_pairs(levels.view(I16), weights))
             wanted.add(2)
         both = _levels(sums, bits)
-        order = narrowed(range(0, 2 * GROUP, 2), range(1, 2 * GROUP, 2), 64)
+        order = narrowed(range(0, 2 * lanes, 2), range(1, 2 * lanes, 2), code.width)
         for channel in range(3):
             words = code.narrow(both[channel], both[3 + channel]).within(0, 255)
-            code.store(_in_line(line, x, channel), words.pick([*map(order.index, range(32))]))
+            code.store(
+                _in_line(line, x, channel), words.pick([*map(order.index, range(2 * lanes))])
+            )
 
 
 @routine

@@ -6,6 +6,9 @@ import numpy as np
 SLACK = 64
 # The largest shrink for `bilinear`, past which its 7 bits drift from Pillow on fine stripes.
 QUICK_REACH = 3
+# A unit of the block code has so many pixels, and so many bytes.
+UNIT_WIDTH, UNIT_HEIGHT = 32, 8
+GREY_BYTES, COLOUR_BYTES = 144, 192
 # The types in which deep pixels are kept. A store names one by its index here.
 BAND_TYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 

@@ -13,11 +13,17 @@ from loader_server.kernels import arrays, bilinear, blocks, colour, emit, precis
 from loader_server.kernels.arrays import BatchStages, Ints, Source, Sources, Stages, Targets
 from loader_server.kernels.compiler import address_of, allocating, helper, keep, kernel, part
 from loader_server.kernels.emit import Destination
-from loader_server.kernels.records import QUICK_REACH, SLACK, SOURCE, TARGET
+from loader_server.kernels.records import (
+    QUICK_REACH,
+    SLACK,
+    SOURCE,
+    TARGET,
+    UNIT_HEIGHT,
+    UNIT_WIDTH,
+)
 from loader_server.kernels.sources import WholeBox
 from loader_server.kernels.stages import is_upright, steps, trace_axis, used_stages
 from loader_server.kernels.taps import NEAREST, Pieces, bits_for, taps
-from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
 
 # More bytes would leave the cache before they are used.
 _MOST_AHEAD = 1 << 20

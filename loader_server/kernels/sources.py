@@ -24,6 +24,12 @@ def placement_of(source: np.void) -> Matrix:
 
 
 @helper
+def spanning(stages: np.ndarray, width: int, height: int) -> Matrix:
+    """Return the matrix from the original image into a grid of this size that spans it."""
+    return width / stages[-1, WIDTH], 0.0, 0.0, 0.0, height / stages[-1, HEIGHT], 0.0
+
+
+@helper
 def describe_window(
     source: np.void, box: WholeBox, address: int, stride: int, out: np.void
 ) -> None:

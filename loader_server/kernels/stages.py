@@ -9,7 +9,6 @@ import math
 
 import numpy as np
 
-from loader_server.kernels.arrays import Matrix
 from loader_server.kernels.code import ArrayValue, Code, routine
 from loader_server.kernels.compiler import allocating, helper
 from loader_server.kernels.vector import I8, Value, Variable, total
@@ -84,12 +83,6 @@ def trace_axis(stages: np.ndarray, axis: int, scale: float, shift: float, count:
     out = np.empty(count + 16)
     _trace_axis(out, stages, (axis, count), (scale, shift))
     return out[:count]
-
-
-@helper
-def spanning(stages: np.ndarray, width: int, height: int) -> Matrix:
-    """Return the matrix from the original image into a grid of this size that spans it."""
-    return width / stages[-1, WIDTH], 0.0, 0.0, 0.0, height / stages[-1, HEIGHT], 0.0
 
 
 @helper

@@ -1,7 +1,6 @@
 """Which source pixels an upright filter weighs along one axis, and their layout for vectors."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Generic, NamedTuple
 
 import numpy as np
@@ -135,31 +134,29 @@ def span(table: np.ndarray, width: int) -> tuple[int, int, int]:
 
 
 def lay_out(
-    code: Code, layout: ColumnLayout[Value], origin: Value, size: int, pattern: Sequence[int]
+    code: Code, layout: ColumnLayout[Value], origin: Value, size: int, pattern: tuple, group: int
 ) -> Value:
     """Fill a layout's offsets and places. Return the most bytes between two offsets of a group.
 
     A row starts at the pixel `origin`, and has `size` bytes for each. `pattern` has the bytes,
-    counted from a column's offset, that its lanes of a wide vector take. Where the CPU cannot look
-    bytes up, the groups count as too wide.
+    counted from a column's offset, that its lanes of a vector take. `group` columns share a window.
+    It is 0 where the CPU cannot look bytes up, and the groups then count as too wide.
     """
     table, padded, _, out, places, _ = layout
-    group, widest = 64 // len(pattern), Variable(code.constant(I32, [0] * GROUP))
+    widest = Variable(code.constant(I32, [0 if group else _FAR] * GROUP))
     with code.loop(padded, GROUP) as x:
         firsts = code.load(table + x * 4, I32, GROUP)
         inside = firsts >= 0
         offsets = inside.choose((firsts - origin.to(I32)) * size, 0)
         code.store(out + x * 4, offsets)
         code.store(out + (padded + x) * 4, inside.to(I32, signed=True))
-        if code.is_wide:
+        if group:
             least = inside.choose(offsets, _FAR).across(Value.at_most, group)
             code.store(out + (padded * 2 + x) * 4, (least < _FAR).choose(least, 0))
             within = inside.choose(offsets - least, 0)
             widest.set(widest.get().at_least(within))
             spread = within.to(I8).pick([lane for lane in range(GROUP) for _ in pattern])
             code.store(places + x * len(pattern), spread + code.constant(I8, [*pattern] * GROUP))
-    if not code.is_wide:
-        return code.constant(I64, _FAR)
     return widest.get().across(Value.at_least).lane(0).to(I64)
 
 

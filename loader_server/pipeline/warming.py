@@ -20,7 +20,7 @@ _COLOUR = "colour.adjust", "emit.emit", "canvases.to_source", "resample.draw_adj
 # These are needed by an op's class, a store's encoding, or a field's kind.
 _NEEDED: dict[type | str, list[str]] = {
     ops.InstanceMasks: ["instances.draw", "instances.runs_of", "instances.bounds", "planes.locate"],
-    ops.Mosaic: ["boxes.covered", "patches.compose", "emit.emit"],
+    ops.Mosaic: ["boxes.covered", "canvases.compose", "emit.emit"],
     ops.RandomIoUCrop: ["boxes.iou_windows"],
     ops.GaussianBlur: ["blur.blur"],
     "blocks": ["blocks.decode"],

@@ -15,7 +15,7 @@ from loader_server.codecs.codec import Buffer, Decoded, Placement
 from loader_server.fields.image import bands_of
 from loader_server.fields.kind import Arrays, LabelKind, PlaneKind
 from loader_server.fields.table import AFFINE, IMAGE_SIZE, INDEX, kind_of
-from loader_server.kernels import bands, canvases, colour, emit, frames, patches, planes, resample
+from loader_server.kernels import bands, canvases, colour, emit, frames, planes, resample
 from loader_server.kernels.records import BAND_TYPES, SLACK, SOURCE
 from loader_server.kernels.stages import MODE, OPEN
 from loader_server.pipeline.operations import labels
@@ -308,7 +308,7 @@ class MosaicWriter(ImageWriter):
         assert job.view.composition is not None
         self._mosaic = mosaic = job.view.composition
         self._fill = self.view.first.fills[0].get(field.name, 0)
-        # `patches.compose` takes each place with its offset, and an output's patches end to end.
+        # `canvases.compose` takes each place with its offset, and an output's patches end to end.
         places = mosaic.places * field.scale
         sizes = places[:, 2] * places[:, 3] * 4 + SLACK
         offsets = sizes.cumsum() - sizes
@@ -333,8 +333,8 @@ class MosaicWriter(ImageWriter):
                 decoded = inputs.decode(self.field, sample if origin < 0 else origin)
                 self._arrays[0][patch] = as_source(decoded)
             place = patch, patch + 1, address + offset
-            resample.draw(*self._arrays, *place, patches.NOTHING, *sampling, _UNWATCHED)
-        patches.compose(canvas, self._fill, self._places[start:stop], address)
+            resample.draw(*self._arrays, *place, canvases.NOTHING, *sampling, _UNWATCHED)
+        canvases.compose(canvas, self._fill, self._places[start:stop], address)
         return canvas
 
 

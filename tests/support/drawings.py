@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from loader_server.codecs import blocks
-from loader_server.kernels import colour, emit, patches, resample, stages
+from loader_server.kernels import canvases, colour, emit, resample, stages
 from loader_server.kernels.records import SLACK, SOURCE
 from loader_server.pipeline.filters import FILTERS
 
@@ -75,7 +75,7 @@ def composed(rng):
     patch[:] = rng.integers(0, 256, len(patch))
     place = np.array([[width - across, height - down, across, down, 0]])
     canvas = canvas.reshape(height, width, 4)
-    patches.compose(canvas, 0x030201, place, patch.ctypes.data)
+    canvases.compose(canvas, 0x030201, place, patch.ctypes.data)
     change = rng.integers(colour.HSV + 1) + rng.choice([0, colour.ROUNDED, colour.OF_TENSORS])
     most = {colour.HUE: 0.5, colour.PERMUTE: 27, colour.SOLARIZE: 300, colour.HSV: 2}
     changes = np.array([[change], [0], [0]])

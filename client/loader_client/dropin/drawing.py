@@ -16,8 +16,7 @@ import torch
 
 from loader_client.dropin.tables import LEVELS, Table, words_of
 from loader_server import kernels
-from loader_server.kernels.records import SLACK, SOURCE
-from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+from loader_server.kernels.records import SLACK, SOURCE, UNIT_HEIGHT, UNIT_WIDTH
 from loader_server.pages import MADV_POPULATE_READ
 
 _KERNELS = (

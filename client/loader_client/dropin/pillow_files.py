@@ -17,8 +17,7 @@ from loader_client.dropin import drawing
 from loader_client.dropin.drawing import RgbPixels, Window
 from loader_client.dropin.fetch import THREAD, Fetch
 from loader_client.dropin.readers import Origin
-from loader_server.kernels.records import SLACK
-from loader_server.kernels.units import UNIT_HEIGHT, UNIT_WIDTH
+from loader_server.kernels.records import SLACK, UNIT_HEIGHT, UNIT_WIDTH
 
 PATHS = str, bytes, os.PathLike
 # The forms in which a file's pixels are kept: in the block code, shrunk if the image is large; in
