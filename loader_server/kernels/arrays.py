@@ -25,5 +25,3 @@ Source = Annotated[np.void, from_dtype(SOURCE)]
 Sources = Annotated[np.ndarray, from_dtype(SOURCE)[::1]]
 Target = Annotated[np.void, from_dtype(TARGET)]
 Targets = Annotated[np.ndarray, from_dtype(TARGET)[::1]]
-# A matrix is the six numbers of its first two rows.
-Matrix = tuple[float, float, float, float, float, float]

@@ -9,22 +9,15 @@ from typing import Annotated
 import numpy as np
 from numba import types
 
-from loader_server.kernels.arrays import (
-    BatchStages,
-    Bools,
-    Floats,
-    Ints,
-    Matrix,
-    Planes,
-    Rows,
-    Singles,
-)
+from loader_server.kernels.arrays import BatchStages, Bools, Floats, Ints, Planes, Rows, Singles
 from loader_server.kernels.compiler import helper, kernel
 from loader_server.kernels.stages import HEIGHT, MODE, OPEN, WIDTH, region, steps, used_stages
 
 # Rounding leaves this much of a box that only touches the frame.
 SLIVER = 1e-3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# A matrix is the six numbers of its first two rows.
+Matrix = tuple[float, float, float, float, float, float]
 Box = tuple[float, float, float, float]
 _Flags = Annotated[np.ndarray, types.boolean[:, ::1]]
 _Positions = Annotated[np.ndarray, types.Array(types.int64, 1, "C", readonly=True)]

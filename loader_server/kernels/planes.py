@@ -7,8 +7,8 @@ from numba import types
 
 from loader_server.kernels.arrays import Stages
 from loader_server.kernels.code import ArrayValue, Code, routine
-from loader_server.kernels.compiler import allocating, helper, kernel_for, part
-from loader_server.kernels.emit import copy_bytes
+from loader_server.kernels.compiler import address_of, allocating, helper, kernel_for, part
+from loader_server.kernels.emit import drain
 from loader_server.kernels.sources import spanning
 from loader_server.kernels.stages import is_upright, trace, used_stages
 from loader_server.kernels.vector import I8, I16, I32, I64, Value, Variable, joined, total
@@ -50,21 +50,25 @@ def locate(out: _Places, route: Route, traced: int, y: int) -> None:
 
 
 @routine
-def _pick_bytes(
-    code: Code, out: Value, source: Value, size: Value, places: Value, count: Value
-) -> Value:
+def _pick_bytes(code: Code, out: list, source: list, places: Value) -> Value:
     """Copy the bytes at these places while a window holds each group, and return their number."""
+    (row, count, size, streams), (pixels, length, ahead) = out, source
     done = Variable(count.like(0))
-    if code.is_wide:
-        with code.loop(count - _LANES + 1, _LANES) as x:
-            wanted = code.load(places + x * 4, I32, _LANES)
-            start = code.load(places + x * 4, I32).at_most(code.load(places + x * 4 + 60, I32))
-            is_near = (((wanted - start) >> 7) > 0).view(I16).lane(0).equals(0)
-            with code.when(is_near & (start.to(I64) + 128 <= size) & done.get().equals(x)):
-                window = code.load(source + start.to(I64), I8, 128)
-                picked = code.look_up(joined([(wanted - start).to(I8)] * 4), window)
-                code.store(out + x, picked.split(4)[0])
-                done.add(_LANES)
+    if not code.is_wide:
+        return done.get()
+    with code.loop(count - _LANES + 1, _LANES) as x:
+        wanted = code.load(places + x * 4, I32, _LANES)
+        start = wanted.lane(0).at_most(wanted.lane(_LANES - 1)).to(I64)
+        code.prefetch(pixels + start + ahead)
+        is_near = (((wanted - start.to(I32)) >> 7) > 0).view(I16).lane(0).equals(0)
+        with code.when(is_near & (start + 128 <= length) & done.get().equals(x)):
+            within = joined([(wanted - start.to(I32)).to(I8)] * 4)
+            picked = code.look_up(within, code.load(pixels + start, I8, 128)).split(4)[0]
+            for kind, stream in (I8, 0), (I64, 0), (I64, 1):
+                with code.when(size.equals(kind.width // 8) & streams.equals(stream)):
+                    for half, values in enumerate(picked.to(kind).split(2)):
+                        code.store(row + (x + 8 * half) * size, values, bool(stream))
+            done.add(_LANES)
     return done.get()
 
 
@@ -86,22 +90,24 @@ def draw_nearest(
         locate(rows, route, _ROWS, 0)
     places, inside = columns[0], columns[1]
     has_fill = not (upright and inside[:width].all())
+    # Rows of int64 bypass the cache, unless a fill must read them again.
+    size, is_quick = out.itemsize, upright and plane.itemsize == 1
+    streams = int(size == 8 and not has_fill and (address_of(out) | width * 8) & 63 == 0)
     for y in range(height):
-        row, source = out[y], plane[rows[0, y] if upright else 0 :]
+        top = np.int64(rows[0, y]) if upright else 0
+        row, source = out[y], plane[top:]
         if not upright:
             locate(columns, route, _POINTS, y)
         elif not rows[1, y]:
             row[:] = fill
             continue
-        elif y and rows[1, y - 1] and rows[0, y] == rows[0, y - 1]:
-            copy_bytes(row, out[y - 1], width * out.itemsize)
-            continue
         if threshold:
             for x in range(width):
                 row[x] = source[places[x]] >= threshold
         else:
-            is_quick = upright and row.itemsize == source.itemsize == 1
-            done = _pick_bytes(row, source, len(source), places, width) if is_quick else 0
+            given = address_of(source), len(source), rows[0, min(y + 8, height - 1)] - top
+            to = address_of(row), width, size, streams
+            done = _pick_bytes(to, given, places) if is_quick else 0
             for x in range(done, width):
                 row[np.uint64(x)] = source[places[np.uint64(x)]]
         for x in range(width if has_fill else 0):
@@ -123,3 +129,4 @@ def draw_plane(
     scale_x, _, _, _, scale_y, _ = spanning(stages, width, height)
     route = stages, 0, (scale_x, 0, width - 1, 1), (scale_y, 0, height - 1, width), 0, 0
     draw_nearest(plane.ravel(), route, room_for(out), out, fill, threshold)
+    drain()

@@ -13,6 +13,7 @@ from loader_server.kernels import arrays, bilinear, blocks, colour, emit, precis
 from loader_server.kernels.arrays import BatchStages, Ints, Source, Sources, Stages, Targets
 from loader_server.kernels.compiler import address_of, allocating, helper, keep, kernel, part
 from loader_server.kernels.emit import Destination
+from loader_server.kernels.frames import Matrix
 from loader_server.kernels.records import (
     QUICK_REACH,
     SLACK,
@@ -44,7 +45,7 @@ class Filtering(NamedTuple):
 
 
 @allocating
-def filtering_of(stages: np.ndarray, placement: arrays.Matrix, sampling: _Sampling) -> Filtering:
+def filtering_of(stages: np.ndarray, placement: Matrix, sampling: _Sampling) -> Filtering:
     """Return the filtering for a source into which this matrix leads from the original."""
     (step_x, step_y), (pieces, sampler, filter_from) = steps(stages), sampling
     reach_x, reach_y = step_x * placement[0], step_y * placement[4]

@@ -9,14 +9,16 @@ from loader_server.pipeline.filters import Sampling
 from tests.support.drawings import guarded, source_of, stages_for
 
 
-def test_masks_of_bytes_and_instance_masks_are_those_of_int64():
+def test_masks_of_bytes_and_instance_masks_are_those_of_int32():
     for rng in map(np.random.default_rng, range(300)):
         width, height, across, down = np.rint(2 ** rng.uniform(0, 8, 4)).astype(int)
+        across = rng.choice([across, 48])
         stages = stages_for(rng, width, height, across, down)[0]
         runs = np.diff([0, *np.sort(rng.integers(width * height + 1, size=6)), width * height])
         plane = guarded(width * height, 0).reshape(height, width)
         plane[:] = np.repeat(np.arange(7) % 2, runs).reshape(width, height).T
-        wide, narrow = (np.empty((down, across), kind) for kind in (np.int64, np.uint8))
+        wide = guarded(8 * down * across, 0).view(np.int64).reshape(down, across)
+        narrow = np.empty((down, across), np.uint8)
         planes.draw_plane(plane, stages, wide, 0, 0)
         snaps = np.zeros(len(stages), bool)
         bits, byte, top = instances.draw(runs, width, height, stages, snaps, across, down)
@@ -25,9 +27,12 @@ def test_masks_of_bytes_and_instance_masks_are_those_of_int64():
         assert np.array_equal(packed, np.packbits(wide, axis=1))
 
         plane[:] = rng.integers(256, size=plane.shape)
+        planes.draw_plane(plane.astype(np.int32), stages, wide, 7, 0)
+        expected = wide.copy()
         for out in wide, narrow:
+            out[:] = 0
             planes.draw_plane(plane, stages, out, 7, 0)
-        assert np.array_equal(wide, narrow)
+            assert np.array_equal(out, expected)
 
 
 @pytest.mark.parametrize("kind, dtype", [(emit.UINT8, np.uint8), (emit.FLOAT32, np.float32)])
