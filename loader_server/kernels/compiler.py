@@ -162,7 +162,7 @@ def inlined(name: str, count: int, signature_for: Callable, generate: Callable) 
 
 def helper(function: _Function) -> _Function:
     """Declare a small function for compiled code. It must neither make nor return an array."""
-    return numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def allocating(function: _Function) -> _Function:
