@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import IO, Any
 
+import cv2
 import numpy as np
 import xxhash
 from PIL import Image, ImageOps
@@ -34,6 +35,8 @@ def savable(role: str, pixels: object, assumed_bands: str) -> str | bytes | Imag
     if max(size := given.size if is_pil else given.shape[1::-1]) > limits.IMAGE_SIDE:
         # Pillow may fail to save it. A header alone has it skipped, as a file of that size is.
         return b"P4 %d %d " % size
+    if not min(size):
+        raise ValueError("it has no pixels")
     if is_pil and given.mode in ("HSV", "I;16N", "La", "RGBa"):
         raise ValueError(f"no file can hold the mode {given.mode}. Convert it to RGB")
     if is_pil:
@@ -55,7 +58,11 @@ def add(file: IO[bytes], pixels: str | bytes | Image.Image) -> bytes:
         return encoded_path(os.path.abspath(pixels))
     if isinstance(pixels, Image.Image):
         out = io.BytesIO()
-        if pixels.mode in ("1", "L", "P", "RGB", "RGBA", "LA"):
+        if pixels.mode == "RGB" and "transparency" not in pixels.info:
+            # OpenCV's default PNG is several times as quick as Pillow's quickest.
+            bgr = cv2.cvtColor(np.asarray(pixels), cv2.COLOR_RGB2BGR)
+            out.write(cv2.imencode(".png", bgr)[1].tobytes())
+        elif pixels.mode in ("1", "L", "P", "RGB", "RGBA", "LA"):
             pixels.save(out, "PNG", compress_level=1)
         else:
             pixels.save(out, "TIFF", compression="tiff_adobe_deflate")

@@ -136,6 +136,7 @@ def test_another_name_for_what_ops_move_is_refused(read, key, meant):
         ([{f"k{number}": 1 for number in range(256)}], "'k255': .* limit of 256"),
         ([{"mask": np.zeros((2, 4))}], "Sample 0: 'mask': .* whole numbers"),
         ([{"image": Image.new("HSV", (2, 2))}], "Convert it to RGB"),
+        ([{"image": Image.new("RGB", (0, 2))}], "Sample 0: 'image': it has no pixels"),
         ([{"label": float("inf")}], "no whole number"),
         ([{"label": [0, 1]}], "one whole number or name"),
         ([{"split": "other"}], "train, val or test"),
