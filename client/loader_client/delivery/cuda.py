@@ -235,6 +235,8 @@ class SideStream:
 class _Torch:
     """The `Backend` for images on a GPU. It uploads each constant once, with a copy that blocks."""
 
+    values_at_once = 1 << 40
+
     def __init__(self, side: SideStream) -> None:
         self._side = side
         self._kept: dict[tuple[torch.device, object], torch.Tensor] = {}
@@ -252,9 +254,6 @@ class _Torch:
 
     def previous(self, images: torch.Tensor) -> torch.Tensor:
         return torch.cat([images[-1:], images[:-1]])
-
-    def strips(self, images: torch.Tensor) -> list[torch.Tensor]:
-        return [images]
 
 
 def _most_copies(received: ReceivedBatch) -> int:

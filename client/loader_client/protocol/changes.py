@@ -16,7 +16,6 @@ from msgspec import Meta
 
 # A patch of noise starts at one of this many places in one fixed sequence.
 NOISE_STARTS = 1 << 20
-_STRIP_BYTES = 1 << 18
 
 _Place = Annotated[int, Meta(ge=0, le=2**31)]
 _PerChannel = Annotated[tuple[float, ...], Meta(min_length=1)]
@@ -35,6 +34,9 @@ def normal_noise(count: int) -> np.ndarray:
 class Backend(Protocol):
     """What a change needs of the library that holds the images."""
 
+    # Several passes are made over about so many values, before the next ones are taken.
+    values_at_once: int
+
     def constant(self, values: np.ndarray) -> Any:
         """Return values that recur in every batch, where the images are."""
 
@@ -44,22 +46,14 @@ class Backend(Protocol):
     def previous(self, images: Any) -> Any:
         """Return a copy in which each image is the one before it in the batch."""
 
-    def strips(self, images: Any) -> list[Any]:
-        """Return views that cover the batch, each with a part of every image."""
-
 
 class _Numpy:
+    values_at_once = 1 << 16
     constant = staticmethod(np.asarray)
     noise = staticmethod(normal_noise)
 
     def previous(self, images: np.ndarray) -> np.ndarray:
         return np.concatenate([images[-1:], images[:-1]])
-
-    def strips(self, images: np.ndarray) -> list[np.ndarray]:
-        """A strip stays in the CPU's cache from one pass to the next."""
-        flat = images.ravel("K").reshape(len(images), -1)
-        width = max(_STRIP_BYTES // 4 // len(flat), 1024)
-        return [flat[:, start : start + width] for start in range(0, flat.shape[1], width)]
 
 
 NUMPY: Backend = _Numpy()
@@ -109,11 +103,18 @@ class Blend(msgspec.Struct, frozen=True, tag="blend"):
     share: float
 
     def apply(self, images: Any, backend: Backend) -> None:
-        for strip in backend.strips(images):
-            previous = backend.previous(strip)
-            previous *= 1 - self.share
-            strip *= self.share
-            strip += previous
+        def blend(part: Any, addend: Any) -> None:
+            part *= self.share
+            part += addend
+
+        # From the end to the start, so that each image is read before it is changed.
+        rest = 1 - self.share
+        for_first = images[-1:] * rest
+        step = max(backend.values_at_once // (math.prod(images.shape[1:]) or 1), 1)
+        for stop in range(len(images), 1, -step):
+            start = max(stop - step, 1)
+            blend(images[start:stop], images[start - 1 : stop - 1] * rest)
+        blend(images[:1], for_first)
 
 
 class Paste(msgspec.Struct, frozen=True, tag="paste"):
