@@ -104,9 +104,9 @@ def test_clean_deletes_the_cached_stores_of_earlier_releases(tmp_path):
     second = released.unpack(released.FORMAT_2[0], cache.home() / "train-2")
     (first / "loader-server.store").touch()
     (second / "loader-server.lock").touch()
-    assert not cache.describe(first).is_finished and cache.describe(second).is_outdated
+    assert not cache.Cached(first).is_finished and cache.Cached(second).is_outdated
     with data.build(data.photos(tmp_path, 2)) as current:
-        assert not cache.describe(current.folder).is_outdated
+        assert not cache.Cached(current.folder).is_outdated
     assert servers.call("clean").returncode == 0
     assert list(cache.home().iterdir()) == [current.folder]
 

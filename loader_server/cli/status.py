@@ -78,7 +78,7 @@ def _cached_stores() -> list[_Record]:
     stores, counted = [], set[tuple[int, int]]()
     for folder in cache.stores():
         versions.sweep(folder)
-        store = cache.describe(folder)
+        store = cache.Cached(folder)
         if files := {(file.st_dev, file.st_ino): file.st_size for file in store.sizes().values()}:
             record = {
                 "path": str(folder),

@@ -133,8 +133,8 @@ def _clean_store(folder: Path, take_all: bool) -> _Freed:
     with cache.keeping_builders_out(folder) as is_free:
         if not is_free:
             return say(f"Kept {printable(folder)}: it is being built or checked.")
-        sizes = cache.Cached(folder, None).sizes()
-        store = cache.describe(folder)
+        store = cache.Cached(folder)
+        sizes = store.sizes()
         if (why := _why_delete(store, take_all)) and not store.is_read():
             cache.delete(store)
         else:

@@ -72,4 +72,4 @@ def _decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) 
     return Decoded(planes, blob.placement, top)
 
 
-BANDS = Codec(10, lambda pixels, file, quality: packed(pixels, top_of(pixels.dtype)), _decode)
+BANDS = Codec(10, _decode)

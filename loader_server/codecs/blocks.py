@@ -24,7 +24,7 @@ from loader_server.kernels.records import COLOUR_BYTES, GREY_BYTES, UNIT_HEIGHT,
 
 
 def _codec(number: int, unit: int) -> Codec:
-    def encode(pixels: np.ndarray, file: bytes, quality: int) -> np.ndarray:
+    def encode(pixels: np.ndarray, quality: int) -> np.ndarray:
         padding = 0, -pixels.shape[0] % UNIT_HEIGHT, 0, -pixels.shape[1] % UNIT_WIDTH
         padded = cv2.copyMakeBorder(pixels, *padding, cv2.BORDER_REPLICATE)
         down, across = padded.shape[0] // UNIT_HEIGHT, padded.shape[1] // UNIT_WIDTH
@@ -32,7 +32,7 @@ def _codec(number: int, unit: int) -> Codec:
         kernels.blocks.encode(out.ctypes.data, padded.ctypes.data, across, down, unit)
         return out
 
-    return Codec(number, encode, None, is_lossy=True, unit=unit)
+    return Codec(number, None, encode, is_lossy=True, unit=unit)
 
 
 COLOUR, GREY = _codec(8, COLOUR_BYTES), _codec(9, GREY_BYTES)

@@ -10,7 +10,7 @@ from loader_server.kernels.records import SLACK
 
 
 class BadImage(Exception):
-    """The message follows the file's name. `cause` is a few words by which faults are counted."""
+    """A file is unusable. The message follows its name, and faults are counted by `cause`."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
@@ -110,13 +110,13 @@ class Codec:
 
     Attributes:
         number: What a store calls it. Released numbers never change.
-        encode: It takes pixels, the file that they came from and a quality, and returns a blob.
         decode: It returns a window of a blob. It is None where the kernels read the blob in place.
+        encode: It takes pixels and a quality, and returns a blob. By default it changes nothing.
         unit: For such a codec, the bytes in a unit of blocks, or 0 for RGB rows.
     """
 
     number: int
-    encode: Callable[[np.ndarray, bytes, int], bytes | np.ndarray]
     decode: Callable[[np.ndarray, Blob, SourceWindow, Buffer], Decoded] | None
+    encode: Callable[[np.ndarray, int], bytes | np.ndarray] = lambda pixels, quality: pixels
     is_lossy: bool = False
     unit: int = 0

@@ -61,8 +61,8 @@ def decode(
 def _decode_file(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
     shrink = min(window.step_x, window.step_y) * blob.scale_x
     reduction, height = reduction_for(shrink) if window.may_approximate else 1, blob.height
-    # A file can only be decoded from its top, but it ends early if it states a lower height. The
-    # last rows are spare, since halved chroma is interpolated with the row below.
+    # Decoding always starts at the top, but stops early in a copy that states a lower height. A few
+    # more rows than the window's are decoded, since chroma is interpolated with the row below.
     reach = (window.bottom + 1.5 * window.support * window.step_y) * blob.scale_y
     rows = max(int(reach + (window.support + 2) * reduction + 16) & -16, _SMALLEST_REDUCED)
     if rows < height and blob.orientation == 1 and (frame := segments(data.data).get(BASELINE)):
@@ -76,7 +76,7 @@ def _decode_file(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buf
     return Decoded(buffer.holding(pixels), placement)
 
 
-def _encode_tiles(pixels: np.ndarray, file: bytes, quality: int) -> bytes:
+def _encode_tiles(pixels: np.ndarray, quality: int) -> bytes:
     unit, colours = (8, cv2.COLOR_RGB2GRAY) if is_grey(pixels) else (16, cv2.COLOR_RGB2BGR)
     padding = 0, -pixels.shape[0] % unit, 0, -pixels.shape[1] % _TILE_WIDTH
     padded = cv2.copyMakeBorder(cv2.cvtColor(pixels, colours), *padding, cv2.BORDER_REPLICATE)
@@ -116,5 +116,5 @@ def _decode_tiles(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Bu
     return Decoded(pixels, Placement(scale_x, scale_y, shift_x - left, shift_y - top))
 
 
-TILED = Codec(1, _encode_tiles, _decode_tiles, is_lossy=True)
-JPEG_FILE = Codec(2, lambda pixels, file, quality: file, _decode_file)
+TILED = Codec(1, _decode_tiles, _encode_tiles, is_lossy=True)
+JPEG_FILE = Codec(2, _decode_file)

@@ -102,7 +102,7 @@ def _of_crop(picture: Decoded, crop: Crop, scale: int, encoding: str, quality: i
     scales = reduced * across * scale, reduced * down * scale
     placement = Placement(*scales, (shifts[0] - left) * across, (shifts[1] - top) * down)
     codec = table.BY_ENCODING[encoding](pixels := np.ascontiguousarray(pixels))
-    return Rendition(codec.encode(pixels, b"", quality), codec.number, *crop.size, placement)
+    return Rendition(codec.encode(pixels, quality), codec.number, *crop.size, placement)
 
 
 def of_bands(values: np.ndarray, top: float, size: Size, settings: Settings) -> Rendition:
@@ -122,6 +122,6 @@ def of_plane(values: np.ndarray, size: Size, settings: Settings) -> Rendition:
         if new != old:
             values = values.take(((np.arange(new) + 0.5) * (old / new)).astype(np.intp), axis)
     codec = table.PLANES[values.itemsize, settings.encoding != "raw"]
-    data = codec.encode(np.ascontiguousarray(values), b"", settings.quality)
+    data = codec.encode(np.ascontiguousarray(values), settings.quality)
     placement = Placement(width / size[0], height / size[1])
     return Rendition(data, codec.number, width, height, placement)

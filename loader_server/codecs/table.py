@@ -17,7 +17,7 @@ def _decode_file(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buf
 
 
 def _plane(number: int, dtype: type[np.integer], is_packed: bool) -> Codec:
-    def encode(values: np.ndarray, file: bytes, quality: int) -> bytes | np.ndarray:
+    def encode(values: np.ndarray, quality: int) -> bytes | np.ndarray:
         return zlib.compress(values.data, 3) if is_packed else values
 
     def decode(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
@@ -27,11 +27,11 @@ def _plane(number: int, dtype: type[np.integer], is_packed: bool) -> Codec:
         values = (room if is_packed else data).view(dtype)
         return Decoded(values.reshape(blob.height, blob.width), blob.placement)
 
-    return Codec(number, encode, decode)
+    return Codec(number, decode, encode)
 
 
-RAW = Codec(0, lambda pixels, file, quality: pixels, None)
-IMAGE_FILE = Codec(3, lambda pixels, file, quality: file, _decode_file)
+RAW = Codec(0, None)
+IMAGE_FILE = Codec(3, _decode_file)
 # These keep one exact value for each pixel. `PLANES` finds one by its bytes, and its use of zlib.
 PLANE_8, PLANE_32 = _plane(4, np.uint8, False), _plane(5, np.int32, False)
 PACKED_8, PACKED_32 = _plane(6, np.uint8, True), _plane(7, np.int32, True)

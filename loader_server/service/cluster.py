@@ -25,7 +25,7 @@ from loader_server.messages import Failure, lacking_extra, say
 from loader_server.sources.files import Files
 from loader_server.storage import objects
 from loader_server.store import pool, reuse
-from loader_server.store.encode import Encoder, Loaded
+from loader_server.store.encode import Encoder
 from loader_server.store.parts import Part, PartOrder
 from loader_server.store.shards import Shard
 
@@ -125,8 +125,7 @@ def _carried(order: PartOrder, stage: Path) -> PartOrder | None:
         references = (reference for task in order.tasks for reference in task.references)
         files = Files({reference: order.files.fetch(reference) for reference in references})
         encoder, donors = Encoder(order.plan.schema, order.plan.settings), reuse.Donors(stage)
-        loaded = (encoder.load(task, files) for task in (order.tasks if donors else ()))
-        if any(isinstance(x, Loaded) and donors.having(encoder.key_of(x)) for x in loaded):
+        if donors and any(map(donors.having, encoder.keys_of(order.tasks, files))):
             return None
         return replace(order, files=files)
     path, seen = source.shard.path, source.shard.seen

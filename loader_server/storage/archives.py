@@ -97,7 +97,7 @@ def inner_name(path: str, name: str) -> str | None:
 
 
 class _Member(tarfile.TarInfo):
-    """`tarfile` would take a missing or bad header for the end, and read a name of any length."""
+    """A strict header. `tarfile` takes a bad one for the end, and reads names of any length."""
 
     @classmethod
     def frombuf(cls, buf: Any, encoding: str, errors: str) -> Self:
@@ -171,7 +171,7 @@ def _tar_members(path: str, size: int, stream: IO[bytes]) -> Iterator[tarfile.Ta
             yield member
         # Reading to the end also has gzip compare its checksum.
         goes_on = stream.read(2 * max(_RECORDS)).strip(b"\0")
-    # Only a writer's zeros may follow. The seam of two tars has the very bytes of a hole.
+    # Only a writer's padding may follow. Two joined tars look just like one with a hole.
     marked, end = archive.offset + 2 * tarfile.BLOCKSIZE, stream.tell()
     if goes_on or end > marked and end not in (marked + -marked % size for size in _RECORDS):
         raise LoaderError(
@@ -187,7 +187,7 @@ def _is_plain(member: tarfile.TarInfo) -> bool:
 
 
 class Member(NamedTuple):
-    """`place` is a zip's record of it, its start in a tar, or None for a link to nothing."""
+    """A file in an archive. `place` is its zip record, its offset in a tar, or None for a link."""
 
     size: int
     place: zipfile.ZipInfo | int | None

@@ -17,7 +17,7 @@ from loader_client.protocol.urls import scheme_of
 from loader_server.storage import remote, snapshot
 from loader_server.storage.remote import Changed, Look
 
-# Some of a file's bytes, after where they start.
+# A block is an offset in a file, and the bytes that start there.
 Block = tuple[int, bytes]
 _LEAST_BLOCK, _MOST_BLOCK, _KEPT_BLOCKS = 1 << 18, 1 << 23, 4
 
@@ -80,7 +80,7 @@ class Blocks(io.RawIOBase):
         self.is_carried = False
         self._kept: deque[Block] = deque(maxlen=_KEPT_BLOCKS)
         self._position, self._length = 0, _LEAST_BLOCK
-        self._ahead: tuple[int, Future[Block]] | None = None
+        self._ahead: Future[Block] | None = None
         self._thread = snapshot.Threads(1)
         self._file: BinaryIO | None = None
 
@@ -121,12 +121,12 @@ class Blocks(io.RawIOBase):
         self._length = min(2 * self._length, _MOST_BLOCK) if is_next else _LEAST_BLOCK
         ahead, self._ahead = self._ahead, None
         if ahead:
-            self._kept.appendleft(ahead[1].result())
+            self._kept.appendleft(ahead.result())
         if not (block := self._holding(self._position)):
             self._kept.appendleft(block := self._fetch(self._position, self._stop(self._position)))
         end = block[0] + len(block[1])
         if is_next and end < self.seen.size and scheme_of(self.path) and not self._holding(end):
-            self._ahead = end, self._thread.submit(self._fetch, end, self._stop(end))
+            self._ahead = self._thread.submit(self._fetch, end, self._stop(end))
         return block
 
     def _stop(self, start: int) -> int:

@@ -35,7 +35,7 @@ _busy_until: dict[str, float] = {}
 
 
 class Look(NamedTuple):
-    """`version` is a 64-bit number that changes with a file's bytes.
+    """What was seen of a file or folder. `version` has 64 bits, and changes with a file's bytes.
 
     Where the server states no version, `is_hashed` is set, and the number is a hash of the bytes.
     """
@@ -205,7 +205,7 @@ def _look_of(info: dict[str, Any]) -> Look:
 
 
 def look_now(url: str) -> Look | None:
-    """Look past the snapshot, and read nothing. An unstated version is 0, and such a size -1."""
+    """Ask the server, whatever the snapshot has. If unstated, a version is 0 and a size -1."""
     with contextlib.suppress(FileNotFoundError):
         return _look_of(ask(url, lambda system, whole: system.info(whole)))
     return None

@@ -70,7 +70,7 @@ def _decode(
             f"{location(path, line)}: this is not {printable(encoding)}. Save the file "
             "as UTF-8, or name its encoding, as in --assume encoding=cp1252."
         ) from None
-    # Files that were put end to end keep their marks.
+    # Joined files have byte order marks and DOS end marks in their middle.
     text = text.replace("\ufeff", "").replace("\x1a", "").replace("\r\n", "\n").replace("\r", "\n")
     if (zero := text.find("\0")) >= 0:
         line = text.count("\n", 0, zero) + 1
@@ -102,7 +102,9 @@ def read_json(path: str, assumed: Mapping[str, str] = {}) -> Any:
             f"{error.colno}). Correct it."
         ) from None
     except (RecursionError, ValueError):
-        raise LoaderError(f"{printable(path)}: the JSON is too deep, or a number huge.") from None
+        raise LoaderError(
+            f"{printable(path)}: the JSON is too deep, or a number too long."
+        ) from None
 
 
 class _Element(ElementTree.Element):

@@ -182,8 +182,8 @@ def _files_under(
 
 def foreign_lmdb(path: str) -> LoaderError:
     return LoaderError(
-        f"{printable(path)} is a cut copy of a store, or an LMDB that only another tool can read. "
-        "It is left as it is. Copy it again, or give that tool's reader to build_store once:"
+        f"{printable(path)} is an LMDB that another tool wrote, or a cut copy of a store. It is "
+        "left as it is. Copy the store again, or give that tool's reader to build_store once:"
         "\n  from loader_server import build_store"
         '\n  build_store(YourLmdbDataset(...), "data.store")  # (image, label) pairs or dicts'
         '\n  ZmqDataset("data.store", ...)'

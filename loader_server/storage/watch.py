@@ -24,7 +24,7 @@ _ASIDE = re.compile(
     r"|log|out|err|cache|lock|tmp|bak|dvc|mp4|mov|avi|mkv|aae|identifier))",
     re.IGNORECASE | re.DOTALL,
 )
-# This is the version of what lies in an archive.
+# This stands for the version of a file in an archive, as the archive's own version covers it.
 COVERED = 1
 
 
@@ -48,7 +48,7 @@ def stamp(path: str) -> int:
 
 
 def is_unchanged(path: str, then: int) -> bool:
-    """A file that only a row's own login or query opens cannot be shown to be unchanged."""
+    """Return whether its stamp is still `then`. A file that we may not see counts as changed."""
     try:
         return stamp(path) == then
     except (Denied, secrets.UnknownQuery):

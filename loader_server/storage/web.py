@@ -33,7 +33,7 @@ def _is_encoded(headers: Mapping[str, str]) -> bool:
 
 
 def _info_of(reply: aiohttp.ClientResponse) -> dict[str, Any]:
-    """A date shows that a file is unchanged only if the reply was made in a later second."""
+    """Return fsspec's info. Its date is left out if the file could change within that second."""
     if reply.content_type == "text/html" and reply.url.path.endswith("/"):
         return {"type": "directory", "size": 0}
     headers = reply.headers
@@ -55,7 +55,7 @@ class Web(HTTPFileSystem):
 
     @contextlib.asynccontextmanager
     async def _asking(self, method: str, url: str, **headers: str) -> AsyncIterator[Any]:
-        """A range counts in the bytes as they are sent, so the server is asked not to compress."""
+        """Send a request that asks for no compression, as a range counts in the bytes as sent."""
         headers = self.kwargs.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
         session, options = await self.set_session(), self.kwargs | {"headers": headers}
         async with session.request(method, yarl.URL(url, encoded=True), **options) as reply:
@@ -63,7 +63,7 @@ class Web(HTTPFileSystem):
             yield reply
 
     async def _info(self, url: str, **_: object) -> dict[str, Any]:
-        """A server may know no HEAD, and a signature may hold only for GET."""
+        """Try HEAD and then GET, as a server or a signature may allow only GET."""
         try:
             async with self._asking("HEAD", url) as reply:
                 if (info := _info_of(reply))["size"]:

@@ -33,7 +33,7 @@ from loader_server.storage import objects, secrets, snapshot, tree
 from loader_server.storage.watch import COVERED
 from loader_server.store import cache, index, progress, reuse, shards, survey
 from loader_server.store import folder as folders
-from loader_server.store.encode import Encoder, Loaded, Work, usual_shard_bytes
+from loader_server.store.encode import Encoder, Work, usual_shard_bytes
 from loader_server.store.manifest import READING, Description, Manifest
 from loader_server.store.options import Options
 from loader_server.store.parts import Builder, BuildPlan, Part, PartOrder, ShardOrder
@@ -60,7 +60,7 @@ def _key_of(*parts: object) -> str:
 
 
 class _ShardParts:
-    """A part holds one shard's pixels and rows. Its key has the whole map, for the rows' sake."""
+    """Makes a part of each shard. It has rows too, so its key covers the whole column map."""
 
     def __init__(self, source: Source, start: Start, plan: BuildPlan) -> None:
         self._start, self._plan, listed = start, plan, start.shards
@@ -82,7 +82,7 @@ class _ShardParts:
 
 
 class _ListParts:
-    """A part holds the pixels of some tasks. Its key has no label but those that pixels depend on.
+    """Cuts a list's tasks into parts of pixels. A key covers only labels that pixels depend on.
 
     The files' versions are taken before any is read, so that an edit in between counts as one.
     """
@@ -113,7 +113,7 @@ class _ListParts:
         return index.of_sources(list(itertools.compress(references, is_kept)), versions[is_kept])
 
     def orders(self, numbers: Iterable[int]) -> Iterator[PartOrder]:
-        """Threads read files in archives and at URLs, while the workers encode earlier parts."""
+        """Yield the orders. Threads read their files in archives and at URLs, two parts ahead."""
         ahead: deque[tuple[PartOrder, dict[bytes, Future[bytes | Fault]]]] = deque()
         with snapshot.Threads(_THREADS) as threads:
             for number in numbers:
@@ -162,7 +162,8 @@ def build(
             numbers = np.arange(len(work))  # The first samples stand for all shards.
             if isinstance(parts, _ListParts):
                 numbers = np.concatenate([parts.cuts[number] for number in missing])
-            probes = _probes(source, work, plan, numbers)
+            some = work.tasks(spread(numbers, _PROBES))
+            probes = list(Encoder(schema, settings).keys_of(some, source.files))
             if share := 1 - reuse.write_donors(stage, settings, taken, probes):
                 cache.require_room(folder, size * share * to_do / sum(parts.sizes), by_encoding)
 
@@ -205,13 +206,6 @@ def build(
 
 def _packed(problems: list[Problem]) -> bytes:
     return json.dumps(list(map(dataclasses.astuple, problems))).encode()
-
-
-def _probes(source: Source, work: Work, plan: BuildPlan, numbers: np.ndarray) -> list[bytes]:
-    """Return the keys by which an earlier build would have a few of these tasks."""
-    encoder = Encoder(plan.schema, plan.settings)
-    loaded = (encoder.load(task, source.files) for task in work.tasks(spread(numbers, _PROBES)))
-    return [encoder.key_of(task) for task in loaded if isinstance(task, Loaded)]
 
 
 def _watched(source: Source) -> dict[bytes, int]:

@@ -10,7 +10,6 @@ import resource
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from loader_client.protocol import paths, shortages
@@ -20,7 +19,7 @@ from loader_server import locks
 from loader_server.messages import Failure, megabytes, say
 from loader_server.storage import objects, tree, walk
 from loader_server.store import versions
-from loader_server.store.manifest import FORMAT, READING, Description, Manifest
+from loader_server.store.manifest import FORMAT, READING, Manifest
 
 # This starts the name of a copy of another store. No list gives a name with an underscore.
 COPY = "copy_"
@@ -28,8 +27,8 @@ COPY = "copy_"
 _MARKERS = "loader-server.*"
 # Sizes are estimates, so a flag is advised only with this much to spare.
 _MARGIN = 1.1
-# A build needs the first for its folders and notes. One that has filled the disk leaves less than
-# the second, which its unfinished shards took.
+# A build needs `_TO_START` for its folders and notes. Abandoned stages are deleted if it would
+# leave less than `_NEARLY_FULL` free.
 _TO_START, _NEARLY_FULL = 1 << 20, 1 << 30
 
 
@@ -53,43 +52,34 @@ def _listing(folder: Path) -> Manifest | None:
     return None
 
 
-def neighbours(folder: Path) -> Iterator[tuple[Path, Manifest]]:
-    """Yield the other stores of the cache, if this one is there."""
+def earlier_versions(folder: Path, old: Manifest | None) -> list[tuple[Path, Manifest]]:
+    """Return a folder's `old` version, and for one in the cache those of the other stores there."""
     others = [other for other in stores() if other != folder] if folder.parent == home() else []
-    return ((other, listing) for other in others if (listing := _listing(other)))
+    found = (folder, old), *((other, _listing(other)) for other in others)
+    return [(other, listing) for other, listing in found if listing]
 
 
-@dataclass(frozen=True)
 class Cached:
-    """A folder of the cache. `description` is None unless a finished version can be read."""
+    """A folder of the cache, as it is when this is made.
 
-    folder: Path
-    description: Description | None
+    Attributes:
+        description: It is None unless a finished version can be read.
+        is_outdated: An earlier release built it, so that its list would be built again.
+    """
 
-    @property
-    def lists(self) -> list[str]:
-        recipe = self.description and self.description.recipe
-        return list(json.loads(recipe or "{}").get("lists", []))
-
-    @property
-    def is_source_gone(self) -> bool:
-        return not self.folder.name.startswith(COPY) and any(map(_is_gone, self.lists))
-
-    @property
-    def is_finished(self) -> bool:
-        return (self.folder / versions.MANIFEST).exists()
-
-    @property
-    def is_outdated(self) -> bool:
-        """Return whether an earlier release built it, so that its list would be built again."""
-        is_copy = self.folder.name.startswith(COPY)
-        return not is_copy and self.description is not None and self.description.reading < READING
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.is_finished = folder, (folder / versions.MANIFEST).exists()
+        self.description = found = listing.description if (listing := _listing(folder)) else None
+        self.lists: list[str] = json.loads(found and found.recipe or "{}").get("lists", [])
+        is_copy = folder.name.startswith(COPY)
+        self.is_source_gone = not is_copy and any(map(_is_gone, self.lists))
+        self.is_outdated = not is_copy and found is not None and found.reading < READING
 
     def unfinished(self) -> list[Path]:
         return [file for stage in versions.stages(self.folder) for file in stage.glob("*")]
 
     def sizes(self) -> dict[Path, os.stat_result]:
-        """Look at the files of all its versions, of any format, and of its builds."""
+        """Return the `stat` of each file of its versions, of any format, and of its builds."""
         found = (self.folder.glob(x) for x in (versions.MANIFEST, "*.mdb", "*/*.mdb"))
         return _stats(file for files in (*found, self.unfinished()) for file in files)
 
@@ -102,10 +92,6 @@ class Cached:
         locked = [self.folder / versions.MANIFEST, *self.folder.glob("*.mdb")]
         is_leased = any(map(versions.is_in_force, versions.leases(self.folder)))
         return is_leased or any(map(locks.is_locked, locked))
-
-
-def describe(folder: Path) -> Cached:
-    return Cached(folder, listing.description if (listing := _listing(folder)) else None)
 
 
 def _stats(files: Iterable[Path]) -> dict[Path, os.stat_result]:
@@ -134,7 +120,7 @@ def keeping_builders_out(folder: Path) -> Iterator[bool]:
 
 def _is_gone(path: str) -> bool:
     """Return whether a local list, or a pattern's folder, is surely missing."""
-    while walk.is_pattern(path) and not scheme_of(path):
+    while not scheme_of(path) and walk.is_pattern(path):
         path = os.path.dirname(path)
     with contextlib.suppress(OSError):  # We may not look at it, or its disk does not answer.
         return tree.is_here(path) and objects.look(path) is None

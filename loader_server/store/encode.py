@@ -1,7 +1,7 @@
 """Find the distinct images of some samples, encode them, and pack their blobs into shards."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,6 @@ from loader_server.store import frames, shards, versions
 from loader_server.store.frames import Evidence, Exif
 from loader_server.store.manifest import READING
 from loader_server.store.shards import Shard
-from loader_server.workers.progress import preparing
 
 ALIGNMENT, MOST_TASKS = 16, 1 << 14
 # Shards grow with the store, because a process can map only some 65,000 files.
@@ -77,7 +76,7 @@ class Encoded(msgspec.Struct, array_like=True, tag=0, gc=False):
 
 
 class Failed(msgspec.Struct, array_like=True, tag=1, gc=False):
-    """`message` follows the name of the file of the pixel field with this number."""
+    """Why a task failed. `message` follows the name of its file for this pixel `field`."""
 
     field: int
     cause: str
@@ -112,7 +111,7 @@ class Work:
             np.fmax.at(reach, self.places[usable, 0], frames.reach_of(samples)[usable])
             sizes = samples.stated_sizes
             stated = reach * 0 if sizes is None else sizes[self.firsts]
-            # Where a size is stated, a corrected label then changes no task.
+            # A stated oblong size decides alone, so then a corrected label changes no task.
             self._evidence = np.hstack([stated, reach * ~np.diff(stated).astype(bool)])
 
     def _share_out(self, boxes: np.ndarray) -> None:
@@ -197,6 +196,10 @@ class Encoder:
         content = msgspec.msgpack.encode((digests, crops, loaded.exif))
         return xxhash.xxh3_128_digest(self.key + content)
 
+    def keys_of(self, tasks: Iterable[Task], files: Files) -> Iterator[bytes]:
+        """Yield the keys of those tasks whose files can be read."""
+        return (self.key_of(x) for task in tasks if isinstance(x := self.load(task, files), Loaded))
+
     def encode(self, loaded: Loaded) -> tuple[Encoded, bytes] | Failed:
         """Return the record, and the bytes in which its blobs lie."""
         picture, files, header, exif, subjects = loaded
@@ -246,7 +249,7 @@ def offered(folder: Path) -> Iterator[tuple[Path, Shard]]:
 
 
 class PixelShards:
-    """Shards in the order of their tasks, with the keys by which a later build finds those."""
+    """Packs encoded tasks into shards, in order, with the keys that later builds find them by."""
 
     def __init__(self, stage: Path, store_bytes: float) -> None:
         self._stage, self._most_bytes = stage, 2 * usual_shard_bytes(store_bytes)
@@ -269,12 +272,10 @@ class PixelShards:
     def finish(self) -> list[Shard]:
         """Write what is left, and return the list of shards. The caller may append to it."""
         if self._records:
-            records, stage, files = msgspec.msgpack.encode(self._records), self._stage, None
+            records, stage = msgspec.msgpack.encode(self._records), self._stage
             values: shards.Values = {"pixels": self._pixels, "records": records, "keys": self._keys}
-            with preparing():  # A slow disk is no hang.
-                if self._originals:
-                    files = shards.write(stage, {"pixels": self._originals})
-                self._homes.append(replace(shards.write(stage, values), originals=files))
+            files = shards.write(stage, {"pixels": self._originals}) if self._originals else None
+            self._homes.append(replace(shards.write(stage, values), originals=files))
             offer(stage, self._homes[-1])
             for part in (self._records, self._keys, self._pixels, self._originals):
                 del part[:]

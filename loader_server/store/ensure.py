@@ -40,7 +40,7 @@ def recipe_of(spec: ListSpec, options: Options) -> str:
 
 
 def _may_exist(word: str) -> bool:
-    """No archive is opened to tell this, and no pattern is expanded."""
+    """Return False for a list that is surely missing. Archives and patterns are not looked into."""
     if scheme_of(word) == DATASET or is_pattern(word) or tree.container_of(word):
         return True
     return remote.look(word) is not None if scheme_of(word) else os.path.exists(word)

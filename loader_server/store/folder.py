@@ -118,7 +118,7 @@ def _claim(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Take turns at checking and building, where `flock` works. That only saves double work."""
+    """Claim and lock the folder. The lock only saves double work, as `flock` may be missing."""
     while True:
         try:
             _claim(folder)
@@ -144,6 +144,6 @@ def staged(folder: Path) -> Iterator[BuildStage]:
     with (
         previous(folder) or contextlib.nullcontext() as old,
         cache.explaining_failures(folder),
-        contextlib.closing(BuildStage(folder, old)) as stage,
+        contextlib.closing(BuildStage(folder, old.listing if old else None)) as stage,
     ):
         yield stage

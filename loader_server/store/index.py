@@ -74,7 +74,7 @@ def extents(sizes: np.ndarray) -> list[tuple[float, int]]:
 
 
 def cuts(names: Iterable[bytes], sizes: np.ndarray, least: int) -> Iterator[np.ndarray]:
-    """Yield the numbers of each piece, which has from `least` to twice as many."""
+    """Cut items into runs of `least` to twice as many, or fewer if large. Yield their numbers."""
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(sizes))
     marks = np.append(np.flatnonzero(hashes % max(least // 4, 1) == 0), len(sizes))
     ends, start = np.cumsum(sizes), 0
@@ -87,7 +87,7 @@ def cuts(names: Iterable[bytes], sizes: np.ndarray, least: int) -> Iterator[np.n
 
 
 def _lengths(strings: Sequence[bytes] | np.ndarray) -> np.ndarray:
-    """Return their lengths. A blank text, which is None, counts 0."""
+    """Return the strings' lengths. A blank text, which is None, counts 0."""
     return np.fromiter(map(operator.length_hint, strings), np.int64, len(strings))
 
 
@@ -139,7 +139,7 @@ class Indexer:
     def add(
         self, samples: Samples, subjects: np.ndarray, placed: Sequence[tuple[Encoded, int]]
     ) -> None:
-        """`placed` has each usable sample's record, with the number of its shard of pixels."""
+        """Add samples. `placed` has each usable one's record and the number of its pixel shard."""
         part, usable = self._part, samples.is_usable
         if samples.faults:
             part.problems += (skipped := samples.skipped())

@@ -81,7 +81,7 @@ class _ManifestFile(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """Serving needs `index` and `pixels`. `report` is for `check`, and the others for rebuilds."""
+    """A version. Servers read `index` and `pixels`, `check` the `report`, and builds the rest."""
 
     description: Description
     index: list[Shard]

@@ -29,7 +29,7 @@ from loader_server.workers.pool import Crash, Runner
 from loader_server.workers.progress import preparing
 from loader_server.workers.worker import serve_jobs
 
-# This file of a stage has a word for each part, in which its worker says how much of it is done.
+# This file in a stage has an int64 for each part, in which its worker says how much is done.
 _METER = "read"
 _MOST_WATCHED = 1 << 14
 # A task's record with the number of its shard of pixels, or why it has none.
@@ -51,7 +51,7 @@ class _PartReply(NamedTuple):
 def make_part(
     order: PartOrder, stage: Path, progress: np.ndarray, report: Callable[[int], None]
 ) -> Part:
-    """`progress[0]` follows the number of the task in hand, and `report` gets the bytes read."""
+    """Make a part. `progress[0]` gets the current task's number, and `report` the bytes read."""
     for url in order.secrets:
         secrets.admit(url)
     maker = _Maker(order, stage, progress)
@@ -89,11 +89,11 @@ class _Maker:
             while True:
                 with preparing():  # A slow network has its own bounds, and is no hang.
                     batch = next(batches, None)
-                    if indexer.is_full or batch is None:
-                        indexer.flush(self.pixels.finish())
-                    if len(watch.stamps) >= _MOST_WATCHED or batch is None:
-                        part.sources += map(write, index.of_watched(watch.versions()))
-                        watch.stamps.clear()
+                if indexer.is_full or batch is None:
+                    indexer.flush(self.pixels.finish())
+                if len(watch.stamps) >= _MOST_WATCHED or batch is None:
+                    part.sources += map(write, index.of_watched(watch.versions()))
+                    watch.stamps.clear()
                 if batch is None:
                     return
                 samples, files, share = batch
@@ -147,7 +147,7 @@ class _Maker:
 
     @contextlib.contextmanager
     def _working_on(self, place: int) -> Iterator[None]:
-        """A crash in here is the task's fault. A lack of memory is not, and ends the build."""
+        """Blame a crash in this block on the task. A lack of memory ends the build instead."""
         self._progress[0] = number = self.part.tasks + place
         try:
             yield
@@ -175,7 +175,7 @@ def local_builder(workers: int) -> Iterator[Builder]:
 def _build_all(
     runner: Runner, orders: Iterable[PartOrder], stage: Path, report: Callable[[int], None]
 ) -> Generator[PartOrder, None, None]:
-    """A sample that kills or hangs its worker twice is skipped, and its part is made again."""
+    """Make the parts. One with a sample that twice ends its worker is made again without it."""
     (given, sent), meter = itertools.tee(orders), stage / _METER
     jobs = (_PartJob(order, bytes(stage)) for order in sent)
     replies = runner.run(jobs, lambda: report(int(np.fromfile(meter, np.int64).sum())))

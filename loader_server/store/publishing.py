@@ -108,7 +108,7 @@ def _download(url: str, shard: Shard, renew: Callable[[], None], file: Path | No
 
 
 def publish(store: Store, url: str) -> None:
-    """Upload the manifest last, so that a reader finds the old version or the whole new one."""
+    """Upload a store. Its manifest goes last, so that no reader finds half of a version."""
     there, known, sent = remote.listing(f"{url}/{SHARDS}") or {}, {}, list[int]()
     # The marker has the version that each object had when it was last written or verified.
     with contextlib.suppress(msgspec.DecodeError):
@@ -147,8 +147,10 @@ def prune(store: Store, url: str) -> None:
     """Delete the shards of earlier versions, which may hold samples that were removed."""
     names = fnmatch.filter(remote.listing(f"{url}/{SHARDS}") or (), versions.SHARD_NAMES)
     old = set(names) - {shard.file_name for shard in store.listing.shards}
+    if not old or _read_if_any(f"{url}/{MANIFEST}") != store.manifest:
+        return
     try:
-        for name in sorted(old) if old and manifest_at(url) == store.manifest else ():
+        for name in sorted(old):
             with contextlib.suppress(FileNotFoundError):
                 remote.ask(f"{url}/{SHARDS}/{name}", lambda fs, whole: fs.rm_file(whole), "deleted")
     except remote.Denied:

@@ -2,14 +2,13 @@
 
 import contextlib
 import ctypes
-import functools
 import itertools
 import json
 import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -53,7 +52,7 @@ class StoredRows(NamedTuple):
     shards: np.ndarray
 
 
-class Store:
+class Store(contextlib.AbstractContextManager["Store"]):
     """An open version, whose lease keeps it from being deleted. A worker has no lease of its own.
 
     Shards are numbered with those of the index first.
@@ -88,6 +87,7 @@ class Store:
             for field, kind in having(self.schema, LabelKind)
             if (decode := kind.decoder(field))
         ]
+        self._box_decoders = list(map(Classes().decoder, self.schema.of_kind(OBJECTS.name)))
 
     def _map_files(self, served: list[Shard]) -> None:
         """Map the shards as one range of memory, with zeros behind it. No descriptor is kept."""
@@ -122,9 +122,6 @@ class Store:
 
     def __len__(self) -> int:
         return self.description.count
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -199,7 +196,7 @@ class Store:
             self.verified[number] = stamps[number]
 
     def rows_with_care(self, indices: np.ndarray) -> StoredRows:
-        """Look at the shards first too, since touching a cut one would end the server itself."""
+        """Return `rows`, but check the shards' sizes first, as reading a cut one is a SIGBUS."""
         self.stamps.renew(self._ends.searchsorted(indices, "right"))
         return self.rows(indices)
 
@@ -290,18 +287,14 @@ class Store:
     def boxes(self, rows: StoredRows) -> BoxList:
         (field,) = self.schema.of_kind(OBJECTS.name)
         boxes = OBJECTS.decode(field, self.texts(rows, self.layout.boxes or 0))
-        if self._number_box_classes:
-            boxes.records["label"] = self._number_box_classes(boxes.records["label"])
+        if decode := self._box_decoders[0]:
+            boxes.records["label"] = decode(boxes.records["label"])
         return boxes
 
     def masks(self, rows: StoredRows) -> np.ndarray:
         """Return the mask of each of these samples' boxes, or None where a box has none."""
         samples = map(instances.decode_masks, self.texts(rows, self.layout.masks or 0))
         return np.fromiter(itertools.chain.from_iterable(samples), object)
-
-    @functools.cached_property
-    def _number_box_classes(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        return Classes().decoder(*self.schema.of_kind(OBJECTS.name))
 
     def all_boxes(self) -> BoxList:
         return BoxList.concatenate([self.boxes(rows) for rows in self.pieces()])

@@ -57,8 +57,7 @@ class Notes:
         self._stage, self.used, folder = stage, dict[str, bytes](), stage.folder
         # Each note comes with the folder that has its shards.
         self._found: defaultdict[str, list[tuple[bytes, Path]]] = defaultdict(list)
-        old = [(folder, stage.old.listing)] if stage.old else []
-        for other, listing in (*old, *cache.neighbours(folder)):
+        for other, listing in cache.earlier_versions(folder, stage.old):
             with contextlib.suppress(*_UNUSABLE):
                 if shard := listing.parts:
                     notes = shards.read_value(versions.shard_file(other, shard), shard, "notes")
@@ -96,7 +95,7 @@ class Notes:
 
 
 class Donor(NamedTuple):
-    """A shard of pixels. If it `is_leased`, it is the previous version's, which stays open."""
+    """A shard of pixels to reuse. One that `is_leased` is the old version's, and needs no link."""
 
     file: str
     shard: Shard
@@ -125,8 +124,7 @@ def write_donors(
     since they may be deleted to make some.
     """
     folder, keys, is_found = stage.folder, dict[Donor, np.ndarray](), np.zeros(len(probes), bool)
-    old = [(folder, stage.old.listing)] if stage.old else []
-    for other, listing in (*old, *cache.neighbours(folder)):
+    for other, listing in cache.earlier_versions(folder, stage.old):
         alike = listing.pixels if listing.description.settings == settings else []
         donors = (Donor(str(versions.shard_file(other, x)), x, other == folder) for x in alike)
         theirs = {donor: donor.keys() for donor in donors if donor.shard not in taken}
@@ -147,7 +145,7 @@ def write_donors(
 
 
 class Donors:
-    """The table in a stage, which is empty if the build has written none."""
+    """Finds pixels by their keys, in the table that `write_donors` may have left in a stage."""
 
     def __init__(self, stage: Path) -> None:
         self._stage, self._table, self._donors = stage, np.zeros(0, _ROW), list[Donor]()

@@ -19,6 +19,8 @@ import msgspec
 import numpy as np
 import xxhash
 
+from loader_server.workers.progress import preparing
+
 # The checksum of `contents` stands before it, so that one word tells a shard from any other.
 _SEAL = struct.Struct("<Q")
 _PAGE_HEADER, _START_WRITING = 16, 2
@@ -26,9 +28,10 @@ Values = Mapping[str, bytes | bytearray | memoryview]
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
-    """`name` is the file's checksum. `offset`, `length` and `checksum` are those of `contents`.
+    """A manifest's entry for a shard, whose `name` is the checksum of its file.
 
-    A shard of pixels may have a shard of `originals`, with the files behind its quick renditions.
+    `offset`, `length` and `checksum` are those of the value `contents`. A shard of pixels may have
+    a shard of `originals`, with the files behind its quick renditions.
     """
 
     name: str
@@ -60,7 +63,7 @@ class ValueSpan(NamedTuple):
 
 
 class BadShard(Exception):
-    """The message follows the shard's name."""
+    """A shard is damaged. The message is written to follow the shard's name."""
 
 
 def with_originals(shards: Iterable[Shard | None]) -> list[Shard]:
@@ -97,6 +100,7 @@ def draft_in(folder: Path) -> Path:
     return folder / f"{secrets.token_hex(8)}.draft"
 
 
+@preparing()  # A slow disk is no hang.
 def write(folder: Path, values: Values, samples: int = 0) -> Shard:
     """Write a shard into a folder that other processes share. Equal values give equal bytes."""
     import lmdb

@@ -39,14 +39,13 @@ def adopt(stage: Path, file: Path, shard: Shard) -> bool:
 
 
 class BuildStage(versions.Holding):
-    """`old` is the version that it will replace, which the caller keeps open meanwhile."""
+    """A stage. The caller holds a lease on the `old` version, which this one will replace."""
 
-    def __init__(self, folder: Path, old: Store | None = None) -> None:
+    def __init__(self, folder: Path, old: Manifest | None = None) -> None:
         super().__init__(folder / versions.BUILDING)
         self.path.mkdir(parents=True)
         self.folder, self.old, self._known = folder, old, dict[object, Shard]()
-        listing = old.listing if old else None
-        for shard in (*listing.index, *listing.sources, listing.report) if listing else ():
+        for shard in (*old.index, *old.sources, old.report) if old else ():
             file = versions.shard_file(folder, shard)
             with contextlib.suppress(OSError, shards.BadShard), file.open("rb") as opened:
                 contents = shards.read_contents(opened.fileno(), shard).items()

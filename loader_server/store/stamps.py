@@ -25,13 +25,13 @@ from loader_server.workers import memfd
 STAMP = np.dtype(np.uint32)
 # A write may still be under way after it has set the time, or share that time with the next one.
 _SETTLING_NS = 10**9
-# Calm takes longer than the time between looks, so no look from before an event outlasts it.
+# Calm returns later than a check is due, so no check from before an event is still trusted then.
 _LOOK_SECONDS, _CALM_SECONDS = 1.0, 2.0
 _WATCHED = 0x2 | 0x8 | 0x20  # These are IN_MODIFY, IN_CLOSE_WRITE and IN_OPEN.
 
 
 class Stamps:
-    """`values` has the latest stamp of each shard, which is never 0."""
+    """Keeps the latest stamp of each shard in `values`. A stamp is never 0."""
 
     def __init__(self, folder: Path, opened: Sequence[tuple[bytes, int, int, int]]) -> None:
         """`opened` has each shard's file, with the size, inode and ctime that it was mapped at."""
@@ -82,8 +82,8 @@ def _has_any(events: Sequence[int]) -> Callable[[], object]:
 class Sentry:
     """What a server shares with its workers: a store's `verified`, and whether all is calm.
 
-    The word for calm comes first. It is cleared before events are taken, and a worker looks for
-    events before it reads the word, so it misses none.
+    Calm means that nobody has opened or written a shard lately. Its flag is cleared before events
+    are read, and a worker polls for events before it reads the flag, so it misses none.
     """
 
     def __init__(self, stamps: Stamps, verified: np.ndarray, known: int) -> None:

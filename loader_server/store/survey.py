@@ -28,7 +28,7 @@ RAW_BUDGET = 8 << 30
 _FEW, _MANY, _TINY = 64, 500, 32 << 20
 # Classifiers train on small outputs. Other sets may crop at any scale, so they keep the full size.
 _CLASS_SIDES, _OTHER_SIDES = (512, 2048), (2048, 0)
-# That of `jpeg` is usual for photos at the default quality.
+# The figure for `jpeg` is what photos usually take at the default quality.
 _BYTES_A_PIXEL = {"raw": 3, "blocks": 0.75, "jpeg": 0.35}
 
 

@@ -83,7 +83,7 @@ class Holding:
 
 
 class Lease(Holding):
-    """Where the folder cannot be written, a lease is only a lock on the manifest itself."""
+    """Keeps a version. In a folder that cannot be written, it is only a lock on the manifest."""
 
     def __init__(self, folder: Path, manifest: bytes) -> None:
         super().__init__(folder / READERS)

@@ -22,7 +22,7 @@ def test_any_window_of_a_tiled_jpeg_equals_that_of_a_whole_decode(grey):
     for width, height in [(1, 1), (32, 16), (33, 17), *rng.integers(1, 300, (25, 2)).tolist()]:
         pixels = data.picture(width, width, height, grain=2)
         blob = np.frombuffer(
-            jpeg.TILED.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, b"", 90), np.uint8
+            jpeg.TILED.encode(pixels[..., [0, 0, 0]].copy() if grey else pixels, 90), np.uint8
         )
         across, down = blob[8:16].view(np.uint32)
         file = blob[4 * (PREFIX_WORDS + across * down + 1) :]

@@ -13,6 +13,7 @@ import pytest
 from loader_client import LoaderError
 from loader_server.storage import remote, secrets, snapshot, tree
 from loader_server.storage import web as client
+from loader_server.store import cache
 from tests.support import data, packed, web
 
 
@@ -286,3 +287,11 @@ def test_nothing_that_was_seen_outlives_its_snapshot(site):
         with snapshot.taken(), snapshot.Threads(2) as threads:
             assert tree.read(url) == content and site.gets()
             assert set(threads.map(tree.read, [url] * 4)) == {content} and not site.asked
+
+
+def test_cleaning_the_cache_asks_no_server(site):
+    shard(site.folder / "all.zip/0.tar", 1)
+    shard(site.folder / "all.zip/1.tar", 2)
+    with web.build(f"{site.url}/all.zip/{{0..1}}.tar") as store:
+        site.asked.clear()
+    assert not cache.Cached(store.folder).is_source_gone and site.asked == []

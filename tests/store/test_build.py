@@ -29,11 +29,11 @@ def test_bad_samples_are_skipped_and_reported_with_their_lines(tmp_path):
     assert [(problem.line, problem.cause) for problem in store.problems()] == [
         (2, "missing file"),
         (4, "unreadable image"),
-        (6, "not a number"),
+        (6, "wrong number of points"),
         (8, "number not finite"),
         (10, "bad label file"),
     ]
-    assert re.search("train.txt:6: images/5.jpg: .* must hold 10 numbers", str(store.problems()[2]))
+    assert re.search("train.txt:6: images/5.jpg: .* 2 points, .* have 5", str(store.problems()[2]))
     assert [*map(store.name_of, [0, 1, 6])] == ["images/0.jpg", "images/2.jpg", "images/11.jpg"]
     assert np.allclose(store.column("landmarks")[6], np.loadtxt(tmp_path / "images/11.txt"))
     with pytest.raises(LoaderError, match="train.txt:6: .* --strict"):

@@ -14,7 +14,8 @@ from loader_client import LoaderError
 from loader_server.messages import megabytes
 from loader_server.storage import objects, remote
 from loader_server.store import folder as folders
-from loader_server.store import index, progress, reader, versions
+from loader_server.store import index, progress, reader, shards, versions
+from loader_server.workers import progress as worker_progress
 from tests.support import data, packed, servers
 
 
@@ -36,6 +37,18 @@ def test_an_added_shard_builds_only_itself(tmp_path, store):
     (tmp_path / "part-003.tar").unlink()
     assert rebuilt(source, folder) == ([], rebuilt(source, tmp_path / "fewer")[1])
     assert rebuilt(tmp_path / "part-{000..001}.tar", folder)[0] == []
+
+
+def test_no_write_of_a_worker_counts_as_a_hang(tmp_path, monkeypatch):
+    marks, put_value = [], shards.put_value
+
+    def noting(*given):
+        marks.append(worker_progress._words[worker_progress.PREPARING])
+        return put_value(*given)
+
+    monkeypatch.setattr(shards, "put_value", noting)
+    data.build(packed.shards(tmp_path, 1, 4)).close()
+    assert set(marks) == {1}
 
 
 def test_each_byte_is_read_once_and_in_order(tmp_path, monkeypatch):

@@ -115,6 +115,19 @@ def test_a_sweep_gives_back_a_shard_that_was_leased_meanwhile(tmp_path, monkeypa
     assert not versions.shard_files(old.folder, "leaving")
 
 
+def test_all_of_a_version_is_on_the_disk_before_its_manifest_has_its_name(tmp_path, monkeypatch):
+    folder, synced = tmp_path / "store", set()
+
+    def note(descriptor):
+        if not (folder / "manifest.json").exists():
+            synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", note)
+    with data.build(data.photos(tmp_path, 4), folder) as store:
+        needed = folder / "manifest.json", folder / "shards", *store.files()
+    assert [path for path in needed if path.stat().st_ino not in synced] == []
+
+
 # Dies at the Nth of its renames, links and deletions, for each N in turn.
 KILLED_AT_EACH_STEP = """
 import itertools, os, shutil, sys
@@ -126,7 +139,9 @@ for last in itertools.count():
     copy = Path(shutil.copytree(folder, f"{folder}-{last}"))
     if not (child := os.fork()):
         steps = itertools.count()
-        def watch(event, _):
+        def watch(event, given):
+            if event == "os.remove" and given[1] == -1 and not os.path.exists(given[0]):
+                return  # This changes nothing, so the next step finds the same files.
             if event in ("os.rename", "os.link", "os.remove") and next(steps) == last:
                 os.kill(os.getpid(), 9)
         sys.addaudithook(watch)

@@ -27,7 +27,7 @@ def guarded(size, spare):
 def source_of(pixels, as_blocks):
     """Its record, and the arrays that the record names."""
     (height, width, _), codec = pixels.shape, blocks.codec_for(pixels)
-    content = codec.encode(pixels, b"", 0) if as_blocks else pixels.ravel()
+    content = codec.encode(pixels, 0) if as_blocks else pixels.ravel()
     kept, room = guarded(len(content), SLACK), guarded(3 * (width + 32) * (height + 8), SLACK)
     kept[:] = content
     stride, unit = (-(-width // 32) * codec.unit, codec.unit) if as_blocks else (3 * width, 0)

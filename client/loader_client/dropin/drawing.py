@@ -139,7 +139,7 @@ def blocks_of(pixels: RgbPixels) -> RgbPixels:
     from loader_server.codecs import blocks
 
     codec = blocks.codec_for(rows := pixels.rows())
-    memory = np.append(codec.encode(rows, b"", 0), np.zeros(SLACK, np.uint8))
+    memory = np.append(codec.encode(rows, 0), np.zeros(SLACK, np.uint8))
     return RgbPixels(memory.ctypes.data, pixels.width, pixels.height, codec.unit, memory)
 
 
