@@ -139,7 +139,7 @@ class ZmqDataset(torch.utils.data.IterableDataset[Any]):
         if image_folders.is_dataset(source) and not hugging_face.is_theirs(source):
             self._folder, source = source, image_folders.list_of(source)
             flags = [*image_folders.FLAGS, *flags]
-            transform = self._folder.transform if transform is None else transform
+            transform = image_folders.transform_of(self._folder) if transform is None else transform
         self._use(transform)
         target = arguments.device_of(device)
         request = arguments.open_request(source, fields, dtype, memory_format, prefetch)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from loader_client.protocol import paths
 from loader_client.protocol.errors import LoaderError, printable
+from loader_client.protocol.steps import derives
 
 _MODULE = "torchvision.datasets.folder"
 # An ImageFolder applies no EXIF rotation, drops alpha, and keeps the upper half of 16-bit colours.
@@ -30,18 +31,26 @@ _THROUGH_A_STORE = (
 def is_dataset(source: object) -> bool:
     is_indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     is_plain = isinstance(source, str | bytes | list | tuple | dict)
-    return is_indexed and not is_plain or "Dataset" in {k.__name__ for k in type(source).__mro__}
+    return is_indexed and not is_plain or derives(source, "", "Dataset")
+
+
+def _loads_tensors(dataset: Any) -> bool:
+    """Return whether its loader is one of torchvision's decoders, and not Pillow."""
+    from torchvision.io import decode_image, read_image
+
+    return dataset.loader in (decode_image, read_image)
 
 
 def _check(dataset: Any) -> None:
     kind, name = type(dataset), type(dataset).__name__
-    if (_MODULE, "ImageFolder") not in {(base.__module__, base.__name__) for base in kind.__mro__}:
+    if not derives(dataset, _MODULE, "ImageFolder"):
         advice = "For part of an ImageFolder, pass that, and indices=. " if name == "Subset" else ""
         raise LoaderError(
             f"source is a {name}, and we read the files only of an ImageFolder or a Hugging Face "
             f"Dataset. {advice}{_THROUGH_A_STORE}"
         )
-    if {kind.__getitem__.__module__, getattr(dataset.loader, "__module__", None)} != {_MODULE}:
+    is_stock = getattr(dataset.loader, "__module__", None) == _MODULE or _loads_tensors(dataset)
+    if kind.__getitem__.__module__ != _MODULE or not is_stock:
         raise LoaderError(
             f"This {name} has a __getitem__ or a loader of its own. {_THROUGH_A_STORE}"
         )
@@ -52,22 +61,36 @@ def _check(dataset: Any) -> None:
         )
 
 
-def _refuse_deep_grey(path: str) -> None:
+def _check_pixels(path: str, loads_tensors: bool) -> None:
     """Refuse a file of which an `ImageFolder` gives other pixels than we do."""
-    if str(path).lower().endswith((".jpg", ".jpeg")):
+    if not loads_tensors and str(path).lower().endswith((".jpg", ".jpeg")):
         return
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            is_deep = image.mode.startswith(("I", "F"))
+            # Pillow calls 16-bit colours RGB too, and only their raw mode tells.
+            mode = "RGB;16" if any("RGB;16B" in str(tile[3]) for tile in image.tile) else image.mode
     except Exception:  # Pillow raises errors of many types, and the build reports a damaged file.
         return
-    if is_deep:
+    if loads_tensors and mode != "RGB":
+        raise LoaderError(
+            f"{printable(path)} has the mode {mode}, which torchvision's decoder keeps, and our "
+            "images are 8-bit RGB. To get those, leave out the ImageFolder's loader=, and begin "
+            "its transform with PILToTensor()."
+        )
+    if mode.startswith(("I", "F")):
         raise LoaderError(
             f"{printable(path)} has more than 8 bits of grey, and an ImageFolder turns every "
             "value above 255 white. To read the whole range, pass the folder's path as the "
             "source. To keep the ImageFolder's pixels, give it to build_store without a "
             "transform, and pass that store."
         )
+
+
+def transform_of(dataset: Any) -> Any:
+    """Return its transform, which starts from a tensor if its loader gives one."""
+    from torchvision.transforms import PILToTensor
+
+    return [PILToTensor(), dataset.transform] if _loads_tensors(dataset) else dataset.transform
 
 
 def list_of(dataset: Any) -> Path:
@@ -82,7 +105,7 @@ def list_of(dataset: Any) -> Path:
     try:
         if not file.exists():
             for path, _ in dataset.samples:
-                _refuse_deep_grey(path)
+                _check_pixels(path, _loads_tensors(dataset))
             paths.make_private(file.parent)
             with tempfile.NamedTemporaryFile(dir=file.parent) as draft:
                 draft.write(content)

@@ -50,9 +50,28 @@ def test_pillows_pixels(tmp_path, recwarn):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_torchvisions_decoder_is_refused_with_advice_that_works(tmp_path):
+def test_decode_images_pixels(tmp_path):
+    save_turned(tmp_path / "set")
+    source = ImageFolder(tmp_path / "set", v2.CenterCrop(20), loader=decode_image)
+    assert_same(source, source)
+    source.transform = None
+    assert_same(source, source)
+
+
+@pytest.mark.parametrize("pixels", [PIXELS[..., 0], PIXELS[..., [0, 1, 2, 0]], DEEP])
+def test_what_decode_image_does_not_make_rgb_is_refused(tmp_path, pixels):
+    (tmp_path / "set/a").mkdir(parents=True)
+    cv2.imwrite(str(tmp_path / "set/a/odd.png"), pixels)
+    with pytest.raises(LoaderError, match=r"odd\.png has the mode.*leave out.*loader="):
+        ZmqDataset(ImageFolder(tmp_path / "set", loader=decode_image))
+
+
+def test_a_loader_that_only_has_a_decoders_name_is_refused_with_advice_that_works(tmp_path):
+    def read_image(path):
+        return 255 - torch.tensor(np.array(Image.open(path)))
+
     data.save(tmp_path / "set/a/0.png", PIXELS)
-    source = ImageFolder(tmp_path / "set", loader=decode_image)
+    source = ImageFolder(tmp_path / "set", loader=read_image)
     with pytest.raises(LoaderError, match="loader of its own. Our DataLoader runs it"):
         ZmqDataset(source)
     ((image, _),) = DataLoader(source)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -63,24 +64,29 @@ class InterceptingFetcher:
         if user_init is not None:
             user_init(worker)
 
+    def _count_plain(self, fetch: Fetch, samples: int, images: int) -> None:
+        """Count those of the samples for which no image was read, at one image for each."""
+        spare = self._spare_images + images - samples
+        fetch.plain += -spare if spare < 0 else 0
+        # An iterable dataset may read ahead, so its further images count for later samples.
+        self._spare_images = spare if spare > 0 and self._is_iterable else 0
+
     def _counting(self, indices: Iterable[object], fetch: Fetch) -> Iterator[object]:
-        """Yield the indices, and count the samples in which no image is read."""
         for index in indices:
             before = fetch.images
             yield index
-            # An iterable dataset may read ahead, so its further images count for later samples.
-            spare = self._spare_images + fetch.images - before - 1
-            fetch.plain += spare < 0
-            self._spare_images = spare if spare > 0 and self._is_iterable else 0
+            self._count_plain(fetch, 1, fetch.images - before)
 
     def _get(self, indices: Any, fetch: Fetch) -> object:
         fetcher = self._fetcher
-        is_counted = fetcher.auto_collation and (self._had_images or self._is_iterable)
-        if is_counted and not getattr(fetcher.dataset, "__getitems__", None):
+        # Counting sample by sample would slow down a dataset that has no images.
+        is_counted = self._had_images and not getattr(fetcher.dataset, "__getitems__", None)
+        if fetcher.auto_collation and (is_counted or self._is_iterable):
             batch = fetcher.fetch(self._counting(indices, fetch))
-        else:  # Each image is taken for one sample's, which spares a set without any the counting.
+        else:
+            samples = operator.length_hint(indices) if fetcher.auto_collation else 1
             batch = fetcher.fetch(indices)
-            fetch.plain = max((len(indices) if fetcher.auto_collation else 1) - fetch.images, 0)
+            self._count_plain(fetch, samples, fetch.images)
         self._had_images = fetch.images > 0
         return devices.narrowed(batch) if self._sends_levels and fetch.images else batch
 

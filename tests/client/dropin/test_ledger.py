@@ -132,6 +132,23 @@ def test_a_sample_with_several_images_hides_no_plain_one(paths):
     assert counts(loader) == {"deferred": 3, "plain": 2}
 
 
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_images_that_are_read_ahead_count_for_later_samples(paths, batch_size):
+    class Buffered(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from [rgb(path).size for path in paths[:3]]
+            yield 0, 0
+
+    list(loader := DataLoader(Buffered(), batch_size))
+    assert counts(loader) == {"deferred": 3, "plain": 1}
+
+
+def test_a_batch_sampler_may_give_iterators():
+    loader = DataLoader(range(4), batch_sampler=[iter([0, 1]), iter([2, 3])])
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+    assert counts(loader) == {"plain": 4}
+
+
 def test_only_batches_that_were_handed_out_are_counted(paths):
     loader = DataLoader(Mapped(DEFERRED["v1"], paths), 2, num_workers=1)
     next(iter(loader))
