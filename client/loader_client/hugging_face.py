@@ -42,7 +42,7 @@ def _check(dataset: Any) -> None:
 
 
 class _Handler(socketserver.StreamRequestHandler):
-    """Answers a line that is empty, for a summary, or has a first row and one past the last."""
+    """Answers an empty line with a summary, and the line "START STOP" with those rows."""
 
     server: "_Rows"
 
@@ -166,4 +166,5 @@ def offered(dataset: Any, flags: list[str]) -> Iterator[str]:
 
 
 def _shown(dataset: Any) -> list[str] | None:
+    """Return the columns that the dataset's format shows, or None for all."""
     return None if dataset.format["output_all_columns"] else dataset.format["columns"]

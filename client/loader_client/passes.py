@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from loader_client.delivery.assembly import Assembled
+from loader_client.delivery.batch import Assembled
 from loader_client.order.epochs import Course, Epochs
 from loader_client.session import Session, Stream
 

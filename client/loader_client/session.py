@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 
 from loader_client.delivery import drawing
-from loader_client.delivery.assembly import Assembled, assemble
+from loader_client.delivery.batch import Assembled, assemble
 from loader_client.delivery.cuda import Uploader, device_in_use
 from loader_client.delivery.host import Host
 from loader_client.delivery.info import Info, info_of

@@ -1,40 +1,30 @@
-"""A batch, and what can be done with one: map it back, hand it to a detector, look at it."""
+"""Put a batch together, map it back, hand it to a detector, or draw it."""
 
 import collections
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from PIL.Image import Image
 
 from loader_client.delivery import drawing
 from loader_client.delivery.drawing import Traits
 from loader_client.ops.box_forms import BoxForm
+from loader_client.protocol import fields
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import (
-    BOX_CROWD,
-    BOX_KEYS,
-    BOX_LABELS,
-    BOX_LANDMARKS,
-    BOX_MASKS,
-    BOX_VISIBLE,
-    BOXES,
-    IMAGE_ID,
-    TEXT,
-    Schema,
-)
+from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE_ID, Schema
 from loader_client.protocol.integers import whole_number
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from loader_client.protocol.messages import Malformed, Open
+from loader_client.transport.received import ReceivedBatch
 
 # A tensor, a tensor for each view, or a text for each sample.
 Value: TypeAlias = torch.Tensor | list[torch.Tensor] | list[str]
 
-# Trainers rebuild batches as plain dicts. The traits of the open datasets then stand in.
+# The traits of each open dataset, for batches that a trainer has rebuilt as plain dicts.
 IN_USE: weakref.WeakKeyDictionary[object, Sequence[Traits]] = weakref.WeakKeyDictionary()
 # The open datasets that have boxes of class 0.
 WITH_CLASS_0: weakref.WeakSet[object] = weakref.WeakSet()
@@ -45,7 +35,7 @@ class Batch(dict[str, Value]):
 
     traits: Sequence[Traits] = ()
 
-    def __reduce__(self) -> tuple[type, tuple[()], None, None, Iterator[tuple[str, Value]]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # Saved, it is a plain dict, which torch.load takes without trusting any class.
         return collections.OrderedDict, (), None, None, iter(self.items())
 
@@ -55,18 +45,50 @@ class Batch(dict[str, Value]):
         return copy
 
 
+Assembled = Batch | tuple[Value, ...]
+
+
+def assemble(
+    received: ReceivedBatch,
+    tensors: list[torch.Tensor],
+    is_padding: torch.Tensor,
+    request: Open,
+    traits: Sequence[Traits],
+) -> Assembled:
+    """Return the batch. `tensors` has a tensor for each array of its layout."""
+    batch = Batch()
+    batch.traits = traits
+    views: dict[str, list[torch.Tensor]] = {}
+    for (array, field), tensor in zip(received.layout, tensors, strict=True):
+        if request.channels_last and field.is_picture and tensor.ndim == 4:
+            tensor = tensor.permute(0, 3, 1, 2)
+        if array.view < 0:
+            batch[array.key] = tensor
+        elif array.view == 0:
+            batch[array.key] = views[array.key] = [tensor]
+        else:
+            views[array.key].append(tensor)
+    batch.update(received.texts)
+    batch["is_padding"] = is_padding
+    if request.fields is None:
+        return batch
+    if not batch.keys() >= set(request.fields):
+        raise Malformed("the server's batch lacks a field")
+    return tuple(batch[key] for key in request.fields)
+
+
 def _candidates(batch: object, view: int) -> list[Traits]:
     """Return the batch's own traits, or those of each open dataset if it has lost them."""
-    traits = getattr(batch, "traits", ())
-    found = [traits] if traits else list(IN_USE.values())
+    found = [views] if (views := getattr(batch, "traits", ())) else list(IN_USE.values())
     # The views that a Python step returns share their traits.
-    shared = [each[0] for each in found if len(each) == 1 <= view and each[0].schema.is_open_ended]
-    return [each[view] for each in found if view < len(each)] + shared
+    shared = [views[0] for views in found if len(views) == 1 <= view]
+    shared = [traits for traits in shared if traits.schema.is_open_ended]
+    return [views[view] for views in found if view < len(views)] + shared
 
 
 def _tensor_of(batch: Mapping[str, object], key: str, view: int) -> torch.Tensor | None:
     """Return this view's tensor under the key, or None if the user has put something else there."""
-    value = batch.get(key)
+    value = batch.get(key) if isinstance(batch, Mapping) else None
     if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
         if not -len(value) <= view < len(value):
             raise LoaderError(f"view is {view}, and this batch has views 0 to {len(value) - 1}.")
@@ -91,8 +113,7 @@ def to_original(
     Returns:
         Floats of the same shape, on the device of `points`. Boxes are x1, y1, x2, y2.
     """
-    affine = _tensor_of(batch, "affine", view) if isinstance(batch, Mapping) else None
-    if affine is None:
+    if (affine := _tensor_of(batch, "affine", view)) is None:
         raise LoaderError("to_original needs the batch as a dict with its 'affine'.")
     try:
         points = torch.as_tensor(points)
@@ -124,9 +145,8 @@ def to_original(
 
 def _as_corners(boxes: torch.Tensor, batch: Mapping[str, object], view: int) -> torch.Tensor:
     """Return boxes in the batch's format as corners in pixels."""
-    candidates = _candidates(batch, view)
-    with_boxes = [each for each in candidates if each.schema.of_kind("boxes")]
-    if len(forms := {each.box_form for each in with_boxes} or {BoxForm()}) > 1:
+    with_boxes = [traits for traits in _candidates(batch, view) if traits.schema.of_kind("boxes")]
+    if len(forms := {traits.box_form for traits in with_boxes} or {BoxForm()}) > 1:
         raise LoaderError(
             "The open datasets give boxes in several formats, so the batch must be as ZmqDataset "
             "gave it, or copy.copy of it."
@@ -153,9 +173,9 @@ def _original_points(
     points: torch.Tensor, affine: torch.Tensor, batch: Mapping[str, object], view: int
 ) -> torch.Tensor:
     count, candidates = points.shape[-2], _candidates(batch, view)
-    fitting = [each for each in candidates if each.num_landmarks == count] or candidates
-    mirrors = {each.mirror for each in fitting if each.num_landmarks == count} or {None}
-    if len(mirrors) != 1 or len({each.fractions for each in fitting}) != 1:
+    fitting = [traits for traits in candidates if traits.num_landmarks == count] or candidates
+    mirrors = {traits.mirror for traits in fitting if traits.num_landmarks == count} or {None}
+    if len(mirrors) != 1 or len({traits.fractions for traits in fitting}) != 1:
         raise LoaderError("to_original needs the batch as ZmqDataset gave it, or copy.copy of it.")
     if fitting[0].fractions:
         if (image := _tensor_of(batch, "image", view)) is None:
@@ -190,10 +210,8 @@ def to_targets(
         `masks` has each box's mask, under its stride, which Mask R-CNN needs to be 1. `boxes` keep
         the batch's format, and `area` is in pixels.
     """
-    keys = "image", "index", "image_size", IMAGE_ID, *BOX_KEYS
-    found = (
-        {key: _tensor_of(batch, key, view) for key in keys} if isinstance(batch, Mapping) else {}
-    )
+    keys = "image", "index", "image_size", IMAGE_ID, *fields.BOX_KEYS
+    found = {key: _tensor_of(batch, key, view) for key in keys}
     tensors = {key: tensor for key, tensor in found.items() if tensor is not None}
     if not tensors.keys() >= {"image", BOXES, BOX_LABELS}:
         raise LoaderError(
@@ -202,29 +220,24 @@ def to_targets(
         )
     images, boxes = tensors["image"], tensors[BOXES]
     images = images / 255 if images.dtype == torch.uint8 else images
-    sizes = (
-        tensors["image_size"].tolist()
-        if "image_size" in tensors
-        else [images.shape[-2:]] * len(images)
-    )
+    sizes = tensors.get("image_size", np.tile(images.shape[-2:], (len(images), 1))).tolist()
     corners = _as_corners(boxes, batch, view)
     parts = {
         "boxes": boxes,
         "labels": tensors[BOX_LABELS] + _offset_for(batch, tensors[BOX_LABELS], label_offset),
         "area": (corners[..., 2:] - corners[..., :2]).prod(-1),
     }
-    if BOX_CROWD in tensors:
-        parts["iscrowd"] = tensors[BOX_CROWD].long()
-    if tensors.keys() >= {BOX_LANDMARKS, BOX_VISIBLE}:
-        is_visible = tensors[BOX_VISIBLE][..., None]
-        parts["keypoints"] = torch.cat(
-            [(tensors[BOX_LANDMARKS] + 0.5) * is_visible, is_visible], -1
-        )
+    if fields.BOX_CROWD in tensors:
+        parts["iscrowd"] = tensors[fields.BOX_CROWD].long()
+    if tensors.keys() >= {fields.BOX_LANDMARKS, fields.BOX_VISIBLE}:
+        is_visible = tensors[fields.BOX_VISIBLE][..., None]
+        points = (tensors[fields.BOX_LANDMARKS] + 0.5) * is_visible
+        parts["keypoints"] = torch.cat([points, is_visible], -1)
     counts = (tensors[BOX_LABELS] >= 0).sum(dim=1).tolist()
     targets = [
         {key: part[row, :count] for key, part in parts.items()} for row, count in enumerate(counts)
     ]
-    if (masks := tensors.get(BOX_MASKS)) is not None:
+    if (masks := tensors.get(fields.BOX_MASKS)) is not None:
         stride = -(-images.shape[-1] // masks.shape[-1])
         for target, padded, count, size in zip(targets, masks, counts, sizes, strict=True):
             height, width = (-(-side // stride) for side in size)
@@ -232,9 +245,8 @@ def to_targets(
     ids: Any = tensors.get(IMAGE_ID, batch.get(IMAGE_ID, tensors.get("index", ())))
     for target, image_id in zip(targets, ids, strict=False):
         target[IMAGE_ID] = image_id
-    return [
-        image[:, :height, :width] for image, (height, width) in zip(images, sizes, strict=True)
-    ], targets
+    pairs = zip(images, sizes, strict=True)
+    return [image[:, :height, :width] for image, (height, width) in pairs], targets
 
 
 def _offset_for(batch: Mapping[str, object], labels: torch.Tensor, given: object) -> int:
@@ -255,7 +267,7 @@ def _offset_for(batch: Mapping[str, object], labels: torch.Tensor, given: object
     return 0
 
 
-def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":
+def show(batch: Mapping[str, object], *, view: int = 0) -> Image:
     """Draw up to 64 samples as one PIL image: denormalised, with their labels drawn on.
 
     Args:
@@ -277,6 +289,6 @@ def show(batch: Mapping[str, object], *, view: int = 0) -> "Image":
             tensor = tensor[:, view] if field.is_final and tensor.ndim == 5 else tensor
             tensor = tensor.float() if tensor.is_floating_point() else tensor
             values[key] = tensor.detach().cpu().numpy()
-        elif field.kind == TEXT and isinstance(value, list | tuple):
+        elif field.kind == fields.TEXT and isinstance(value, list | tuple):
             values[key] = list(value)
     return drawing.draw(values, dataclasses.replace(traits, schema=schema))

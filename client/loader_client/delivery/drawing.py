@@ -15,16 +15,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
 from loader_client.ops.box_forms import BoxForm
+from loader_client.protocol import fields
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import (
-    BOX_LABELS,
-    BOX_LANDMARKS,
-    BOX_VISIBLE,
-    IMAGE,
-    Field,
-    Schema,
-    class_name,
-)
+from loader_client.protocol.fields import BOX_LABELS, IMAGE, Field, Schema
 from loader_client.protocol.messages import Opened
 
 LEFT, RIGHT, MIDDLE, BOX = (0, 200, 255), (255, 70, 70), (255, 230, 0), (60, 255, 60)
@@ -168,23 +161,20 @@ def _corners(cell: _Cell, boxes: np.ndarray) -> np.ndarray:
     return corners
 
 
-def _outline(cell: _Cell, field: Field, box: np.ndarray) -> None:
-    cell.boxes.append((_corners(cell, box), "", BOX))
-
-
 def _outlines(cell: _Cell, field: Field, boxes: np.ndarray) -> None:
     """Outline each box in its class's colour, with its name and its points."""
     sample, classes = cell.sample, cell.traits.schema.get(BOX_LABELS)
     names, labels = classes.names if classes else (), sample.get(BOX_LABELS, ())
-    for at, box in enumerate(_corners(cell, boxes)):
-        label = int(labels[at]) if len(labels) == len(boxes) else None
+    points, visible = sample.get(fields.BOX_LANDMARKS, ()), sample.get(fields.BOX_VISIBLE, ())
+    for index, box in enumerate(_corners(cell, boxes)):
+        label = int(labels[index]) if len(labels) == len(boxes) else None
         if not (box[2:] > box[:2]).all() or label == -1:
             continue
-        name = "" if label is None else class_name(names, label)
+        name = "" if label is None else fields.class_name(names, label)
         colour = colorsys.hsv_to_rgb((1 / 3 + (label or 0) * 0.618) % 1, 0.75, 255)
         cell.boxes.append((box, name, tuple(map(round, colour))))
-        if len(sample.get(BOX_LANDMARKS, ())) == len(sample.get(BOX_VISIBLE, ())) == len(boxes):
-            _add_dots(cell, sample[BOX_LANDMARKS][at] + 0.5, sample[BOX_VISIBLE][at])
+        if len(points) == len(visible) == len(boxes):
+            _add_dots(cell, points[index] + 0.5, visible[index])
 
 
 def _dots(cell: _Cell, field: Field, points: np.ndarray) -> None:
@@ -194,29 +184,22 @@ def _dots(cell: _Cell, field: Field, points: np.ndarray) -> None:
 
 def _add_dots(cell: _Cell, points: np.ndarray, labelled: np.ndarray | None) -> None:
     traits = cell.traits
-    for at, point in enumerate(points):
-        partner = traits.mirror[at] if traits.mirror and at < len(traits.mirror) else at
-        if labelled is None or labelled[at]:
-            colour = MIDDLE if partner == at else LEFT if at in traits.left else RIGHT
+    for index, point in enumerate(points):
+        partner = traits.mirror[index] if traits.mirror and index < len(traits.mirror) else index
+        if labelled is None or labelled[index]:
+            colour = MIDDLE if partner == index else LEFT if index in traits.left else RIGHT
             cell.dots.append((point, colour))
-
-
-def _number(cell: _Cell, field: Field, value: np.ndarray) -> None:
-    cell.words.insert(0, f"#{value}")
 
 
 def _class(cell: _Cell, field: Field, value: np.ndarray) -> None:
     label = int(value.argmax() if value.ndim else value)
-    cell.words.append(class_name(field.names, label))
+    cell.words.append(fields.class_name(field.names, label))
 
 
 def _flags(cell: _Cell, field: Field, flags: np.ndarray) -> None:
     for name, value in zip(field.names, flags, strict=False):
-        cell.words += [] if value == 0 else [name if value == 1 else f"{name}={value:g}"]
-
-
-def _words(cell: _Cell, field: Field, text: np.ndarray) -> None:
-    cell.words.append(str(text))
+        if value != 0:
+            cell.words.append(name if value == 1 else f"{name}={value:g}")
 
 
 STYLES: dict[str, Callable[[_Cell, Field, np.ndarray], None]] = {
@@ -225,28 +208,29 @@ STYLES: dict[str, Callable[[_Cell, Field, np.ndarray], None]] = {
     "tint": _tint,
     "tinted": _tinted,
     "tints": _tints,
-    "outline": _outline,
+    "outline": lambda cell, field, box: cell.boxes.append((_corners(cell, box), "", BOX)),
     "outlines": _outlines,
     "dots": _dots,
-    "number": _number,
+    "number": lambda cell, field, value: cell.words.insert(0, f"#{value}"),
     "class": _class,
     "flags": _flags,
-    "words": _words,
+    "words": lambda cell, field, text: cell.words.append(str(text)),
 }
 
 
 def draw(values: Mapping[str, np.ndarray | list[str]], traits: Traits) -> Image.Image:
     count = min(len(values[traits.schema[0].name]), _MOST)
-    samples = ({key: np.asarray(each[at]) for key, each in values.items()} for at in range(count))
+    samples = ({key: np.asarray(values[key][row]) for key in values} for row in range(count))
     return arrange([cell(sample, traits) for sample in samples])
 
 
 def arrange(cells: list[Image.Image]) -> Image.Image:
-    width, height = (max(each.size[axis] for each in cells) + _GAP for axis in (0, 1))
+    width, height = (max(image.size[axis] for image in cells) + _GAP for axis in (0, 1))
     columns = math.ceil(math.sqrt(len(cells)))
     sheet = Image.new("RGB", (columns * width, math.ceil(len(cells) / columns) * height), "#202020")
-    for at, each in enumerate(cells):
-        sheet.paste(each, (at % columns * width + _GAP // 2, at // columns * height + _GAP // 2))
+    for index, image in enumerate(cells):
+        row, column = divmod(index, columns)
+        sheet.paste(image, (column * width + _GAP // 2, row * height + _GAP // 2))
     return sheet
 
 
@@ -260,22 +244,15 @@ def cell(sample: Sample, traits: Traits, name: str = "") -> Image.Image:
     zoom = _CELL / max(width, height)
     size = max(round(width * zoom), 1), max(round(height * zoom), 1)
     picture = Image.new("RGB", (size[0] * len(drawn.panels), size[1]))
-    for at, panel in enumerate(drawn.panels):
-        picture.paste(
-            Image.fromarray(panel).resize(size, Image.Resampling.BILINEAR), (at * size[0], 0)
-        )
+    for index, panel in enumerate(drawn.panels):
+        resized = Image.fromarray(panel).resize(size, Image.Resampling.BILINEAR)
+        picture.paste(resized, (index * size[0], 0))
     pen = ImageDraw.Draw(picture)
-    for box, called, outline in drawn.boxes:
+    for box, label, outline in drawn.boxes:
         left, top, right, bottom = (box * zoom).tolist()
         pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=outline)
-        pen.text(
-            (left + 2, top),
-            printable(called, 40),
-            outline,
-            _font(10),
-            stroke_width=1,
-            stroke_fill="black",
-        )
+        text = printable(label, 40)
+        pen.text((left + 2, top), text, outline, _font(10), stroke_width=1, stroke_fill="black")
     for point, colour in drawn.dots:
         x, y = (point * zoom).clip(-1e4, 1e4).tolist()
         pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill=colour)

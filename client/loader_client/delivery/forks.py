@@ -23,11 +23,11 @@ _forking = threading.local()
 def protect(view: np.ndarray) -> None:
     """Have forks copy this view, which must start a slot and have its pages to itself."""
     with _VIEWS_LOCK:
-        _VIEWS[:] = [*(each for each in _VIEWS if each() is not None), weakref.ref(view)]
+        _VIEWS[:] = [*(ref for ref in _VIEWS if ref() is not None), weakref.ref(view)]
 
 
 def _held() -> list[np.ndarray]:
-    return [view for each in _VIEWS.copy() if (view := each()) is not None and view.size]
+    return [view for ref in _VIEWS.copy() if (view := ref()) is not None and view.size]
 
 
 @contextlib.contextmanager
@@ -51,6 +51,7 @@ def _drop_copies() -> None:
 
 
 def _move_in() -> None:
+    """Give the child private pages at the views' addresses, and fill them from the copies."""
     global _VIEWS_LOCK
     _VIEWS_LOCK = threading.RLock()
     _VIEWS.clear()

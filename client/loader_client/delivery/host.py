@@ -106,7 +106,7 @@ class Host:
         factor, offset = terms
         if self._channels_last:  # numpy is slow along an axis of three.
             factor, offset = (np.tile(term.ravel(), levels.shape[2]) for term in terms)
-            levels, out = (each.reshape(*levels.shape[:2], -1) for each in (levels, out))
+            levels, out = (array.reshape(*levels.shape[:2], -1) for array in (levels, out))
         step = max(_PIECE // max(levels[0].size, 1), 1)
         for start in range(0, len(levels), step):
             piece = out[start : start + step]

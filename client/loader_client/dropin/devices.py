@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from loader_client.delivery.cuda import SideStream
-from loader_client.dropin import tables, tensors
+from loader_client.dropin import drawing, tensors
 from loader_client.dropin.parcels import HeldSlot
 
 # The most copies that may still run, each of which keeps a slot from its worker.
@@ -100,7 +100,7 @@ def _narrow(value: Any) -> Any:
     table = picture.tables[0]
     if table.dtype.itemsize == 1:
         return value
-    plain = [tables.LEVELS if table.is_packed else tables.PLANAR_LEVELS] * len(picture.windows)
+    plain = [drawing.LEVELS if table.is_packed else drawing.PLANAR_LEVELS] * len(picture.windows)
     levels = tensors.Picture(picture.fetch, picture.shape, picture.windows, plain, []).draw()
     levels = levels.movedim(-3, -1) if table.is_packed else levels
     return Levels(levels, table.values, table.is_packed)

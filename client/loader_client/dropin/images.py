@@ -144,7 +144,7 @@ class DeferredImage(Image.Image):
         return self._window if is_pending else None
 
     def with_pixels(self, window: Window) -> Window:
-        """Return the window as it is resized or becomes a tensor, for which blocks may serve."""
+        """Return the window with the block code in place of a placeholder, if it has one."""
         return window if window.pixels.address else self._file.with_blocks(window)
 
     def _derive(self, window: Window | None) -> Image.Image:

@@ -24,7 +24,7 @@ _SPARE_SLOTS = 4
 
 
 class InterceptingFetcher:
-    """Gives a `Parcel` for each batch of the fetcher that it wraps.
+    """Wraps torch's fetcher, runs it with our hooks in place, and gives each batch as a `Parcel`.
 
     `ticket` is that of the loader's lease on the image cache, or None for no cache. With
     `sends_levels`, deferred floats travel as uint8, to be finished on a device.
@@ -124,7 +124,7 @@ class _LoaderView:
 
 
 class _Opening:
-    """What both iterators do with a parcel. `_side` is None unless batches go to a GPU."""
+    """Sets up either iterator and opens its parcels. `_side` is a GPU's copy stream, or None."""
 
     def _prepare(self, loader: Any) -> InterceptingFetcher:
         self._ledger, self._device, self._side = loader._ledger, loader._target_device, None
@@ -179,7 +179,7 @@ def _arena_for(loader: Any) -> Arena | None:
 
 
 class WorkerIterator(_Opening, dataloader._MultiProcessingDataLoaderIter):
-    """Has an arena to itself while its workers run, and then leaves that to the next pass."""
+    """Fetches in workers. It owns an arena while they run, and leaves that to the next pass."""
 
     _arena: Arena | None = None
     _shutdown = True  # It stays so if torch's constructor is never reached.

@@ -34,7 +34,7 @@ from loader_server.pages import MADV_POPULATE_READ, round_up
 from loader_server.workers.memfd import anonymous_file
 
 _LARGEST_SLOT = 1 << 36
-# Once a worker has this many slots that wait for the GPUs, the trainer waits for them too.
+# Once a GPU may still be reading this many of a worker's slots, the trainer waits for the GPUs.
 _MOST_LENT = 2
 _NUMBERS = itertools.count()
 # The trainer's arenas, by number. A parcel names the one that it came through.
@@ -60,8 +60,8 @@ class _Mapping:
             with contextlib.suppress(OSError):  # Linux before 5.14 lacks it.
                 self._memory.madvise(MADV_POPULATE_READ, start, self._populated - start)
 
-    def pin(self, pinner: cuda.Pinner) -> None:
-        if self.registration is None:
+    def pin(self, pinner: cuda.Pinner | None) -> None:
+        if pinner is not None and self.registration is None:
             self.registration = pinner.pin(self._whole.ctypes.data, self.size, self._memory)
             if self.registration is not None:
                 self.registration.end_with(self._whole)
@@ -69,7 +69,7 @@ class _Mapping:
 
 @dataclasses.dataclass(frozen=True)
 class HeldSlot:
-    """A slot that has come. It is held as long as this object lives, or any value inside it."""
+    """A slot that the trainer has received. It is held while this or any value in it lives."""
 
     arena: "Arena"
     mapping: _Mapping
@@ -78,8 +78,7 @@ class HeldSlot:
 
     def pin(self) -> None:
         """Pin the slot through the current GPU, unless it is pinned or the pass pins none."""
-        if (pinner := self.arena.pinner) is not None:
-            self.mapping.pin(pinner)
+        self.mapping.pin(self.arena.pinner)
 
     def hand_over(self) -> None:
         """Guard what the trainer is about to get of the slot, against forks and its own copies."""
@@ -144,7 +143,7 @@ class Arena(SlotFile):
         _ARENAS[self.number] = self
 
     def receive(self, slot: int, size: int) -> tuple[HeldSlot, np.ndarray]:
-        """Return a slot that has come, and the view on which to build the batch's values."""
+        """Return a slot that a worker sent, and the view on which to build the batch's values."""
         mapping = self.map(self._mappings, slot, size)
         keeper = mapping.view(0, size)
         self._held[slot], contents = weakref.ref(keeper), np.frombuffer(keeper.data, np.uint8)
@@ -281,7 +280,7 @@ class _SlotPickler(reduction.ForkingPickler):
 
 
 class _Packed(tuple[Any, ...]):
-    """A parcel in torch's queue. It opens on leaving, while its worker still has its files."""
+    """Is unpickled as a `Parcel` by torch's queue, while the worker still has its files open."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack, tuple(self)

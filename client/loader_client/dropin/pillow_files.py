@@ -34,7 +34,7 @@ _has_libjpeg_turbo = functools.cache(lambda: features.check_feature("libjpeg_tur
 
 @functools.cache
 def _reader(loads_truncated: bool) -> bytes:
-    """Name the reader, since what decodes only under `LOAD_TRUNCATED_IMAGES` serves no other."""
+    """Return the start of the cache's keys. A strict reader must not get a truncated image."""
     return f"Pillow {PIL.__version__} {features.version('jpg')} {loads_truncated} ".encode()
 
 
@@ -83,7 +83,7 @@ _unpack = functools.partial(msgpack.unpackb, ext_hook=_value_of, use_list=False,
 
 
 class OpenedFile:
-    """The path or stream `source`, which the user gave to `Image.open`, which is `real_open`."""
+    """The path or stream that the user gave to `Image.open`. `real_open` is Pillow's function."""
 
     _image: Any = None  # The real image, while it is open.
     _own_stream: Any = None
@@ -189,7 +189,7 @@ class OpenedFile:
         return image.copy()
 
     def rgb(self) -> RgbPixels:
-        """Return the pixels to draw from. If blocks may serve, their use has yet to choose them."""
+        """Return the pixels to draw from, or a placeholder if a later resize may choose blocks."""
         if not (self.fetch.uses_blocks and self.real_class.format in ("JPEG", "MPO")):
             return self.exact_rgb()
         if not self._is_known_to_decode:

@@ -5,6 +5,7 @@ call that is not recorded. The few calls that skip that hook end in `__torch_dis
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -15,10 +16,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from loader_client.dropin import drawing, tables
-from loader_client.dropin.drawing import Window
+from loader_client.dropin import drawing
+from loader_client.dropin.drawing import Table, Window
 from loader_client.dropin.fetch import CPU, Fetch, Sighting, disguised, new_tensor, set_class
-from loader_client.dropin.tables import Table
 
 _ARITHMETIC = "add", "sub", "mul", "div", "true_divide", "truediv", "neg", "clamp", "clip"
 _CONVERSIONS = "to", "type", "float", "double", "half", "bfloat16", "cpu", "contiguous", "clone"
@@ -42,25 +42,22 @@ def _strides(shape: tuple[int, ...], is_packed: bool) -> tuple[int, ...]:
     return (*strides[:-3], 1, 3 * shape[-1], 3) if is_packed else tuple(strides)
 
 
+@dataclasses.dataclass(eq=False)
 class Picture:
     """The contents of a stand-in and its aliases: a window and a table for each image in it."""
 
+    fetch: Fetch
+    shape: tuple[int, ...]
+    windows: list[Window]
+    tables: list[Table]
+    sightings: list[Sighting]
+    real: torch.Tensor | None = None
     # `torch.compile` would compile again for every stand-in, so after the first it gets none.
     meets_compiler = False
 
-    def __init__(
-        self,
-        fetch: Fetch,
-        shape: tuple[int, ...],
-        windows: list[Window],
-        tables: list[Table],
-        sightings: list[Sighting],
-    ) -> None:
-        self.fetch, self.shape = fetch, shape
-        self.windows, self.tables, self.sightings = windows, tables, sightings
-        self.real: torch.Tensor | None = None
+    def __post_init__(self) -> None:
         self._aliases: list[weakref.ref[Any]] = []
-        fetch.stand_ins.append(weakref.ref(self))
+        self.fetch.stand_ins.append(weakref.ref(self))
 
     def stand_in(self, kind: type = torch.Tensor) -> Any:
         table = self.tables[0]
@@ -177,7 +174,7 @@ def record(tensor: Any, operation: Callable[[Any], object], *settings: object) -
         return None
     kind = tensor._real_class
     try:
-        key = kind, torch.get_default_dtype(), settings[0], *map(tables.key_of, settings[1:])
+        key = kind, torch.get_default_dtype(), settings[0], *map(drawing.key_of, settings[1:])
     except TypeError:
         return None
     following = []

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loader_client.dropin import drawing, tables, tensors
-from loader_client.dropin.drawing import RgbPixels, Window
+from loader_client.dropin import drawing, tensors
+from loader_client.dropin.drawing import LEVELS, RAMP, RgbPixels, Window
 from loader_client.dropin.fetch import Fetch, new_tensor
 from loader_client.dropin.images import DeferredImage
 
@@ -48,9 +48,9 @@ def to_tensor(fetch: Fetch, real: Callable[..., Any], pic: Any, *, key: object =
     else:
         return real(pic)
     is_array = type(pic) is np.ndarray
-    step = tables.LEVELS.after(
+    step = LEVELS.after(
         (key or real, is_array, torch.get_default_dtype()),
-        lambda _: fetch.unhooked(real, tables.RAMP if is_array else Image.fromarray(tables.RAMP)),
+        lambda _: fetch.unhooked(real, RAMP if is_array else Image.fromarray(RAMP)),
     )
     if step is None:
         return real(pic)

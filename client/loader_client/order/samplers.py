@@ -51,8 +51,8 @@ class UsersSampler:
     """Reads a sampler, and keeps its epoch and the dataset's the same, whichever the user sets.
 
     `leader` is the object that has the epoch and the generator: `source` itself, or the sampler
-    inside a `BatchSampler`. A call that repeats the epoch leaves no trace on it, so `set_epoch` is
-    wrapped. That is done on the class, as a wrapper on the object would end up in checkpoints.
+    inside a `BatchSampler`. `set_epoch` is wrapped, as a call that repeats the epoch could not be
+    noticed otherwise. The wrapper is on the class, since one on the object would get pickled.
     """
 
     def __init__(self, source: Any, is_batched: bool, cursor: Cursor, seen: int | None = 0) -> None:

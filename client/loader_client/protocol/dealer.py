@@ -1,5 +1,6 @@
 """A ZeroMQ socket to one server, which explains a handshake that fails."""
 
+import contextlib
 from pathlib import Path
 
 import msgspec
@@ -42,9 +43,8 @@ class Dealer:
                 socket.ipv6 = "[" in address
                 self.monitor = socket.get_monitor_socket(_REFUSED | _HUNG_UP)
                 if key_folder is not None:
-                    socket.curve_publickey, socket.curve_secretkey = keys.read_pair(
-                        key_folder, "client"
-                    )
+                    pair = keys.read_pair(key_folder, "client")
+                    socket.curve_publickey, socket.curve_secretkey = pair
                     socket.curve_serverkey = keys.read_server_key(key_folder)
             socket.connect(address)
         except (zmq.ZMQError, LoaderError, UnicodeError) as error:
@@ -67,10 +67,8 @@ class Dealer:
             raise LoaderError(
                 "The request is past the limit of 16 MiB. Are an op's parameters huge?"
             )
-        try:
+        with contextlib.suppress(zmq.Again):  # Nothing is connected, so the caller will time out.
             self.socket.send(data, _NOW)
-        except zmq.Again:
-            return  # Nothing is connected. The silence that follows is dealt with.
 
     def refusal(self) -> str | None:
         """Read the monitor, and return the reason once it is clear that we won't be let in."""

@@ -1,6 +1,6 @@
 """The type of a sample: its fields. A store keeps a schema, and a stream's greeting sends one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -104,9 +104,6 @@ def class_name(names: Sequence[str], label: int) -> str:
 
 class Schema(tuple[Field, ...]):
     """Fields in the order of their batch keys."""
-
-    def __new__(cls, fields: Iterable[Field] = ()) -> "Schema":
-        return super().__new__(cls, fields)
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,8 @@
 """The wire's messages: msgpack maps, and at most one frame of arrays. See docs/architecture.md."""
 
-from typing import Annotated, get_args
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, get_args
 
 import msgspec
 import zmq
@@ -229,8 +231,6 @@ Reply = Opened | Rendered | Column | ResizeWindow | Alive | Unknown | Error | St
 REPLY_TYPES = frozenset(reply.__struct_config__.tag for reply in get_args(Reply))
 
 encode = msgspec.msgpack.Encoder().encode
-_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-_REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 # A map as a map's key gives the TypeError.
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError)
 
@@ -243,18 +243,15 @@ def other_release(client: object, server: object) -> str:
     )
 
 
-def read_request(data: bytes) -> Request:
+def _read(decoder: msgspec.msgpack.Decoder[Any], data: bytes) -> Any:
     try:
-        return _REQUESTS.decode(data)
+        return decoder.decode(data)
     except _UNDECODABLE as error:
         raise Malformed(error) from None
 
 
-def read_reply(data: bytes) -> Reply:
-    try:
-        return _REPLIES.decode(data)
-    except _UNDECODABLE as error:
-        raise Malformed(error) from None
+read_request: Callable[[bytes], Request] = partial(_read, msgspec.msgpack.Decoder(Request))
+read_reply: Callable[[bytes], Reply] = partial(_read, msgspec.msgpack.Decoder(Reply))
 
 
 def read_envelope(data: bytes) -> Envelope:

@@ -17,15 +17,15 @@ def make_private(folder: Path) -> None:
 
     Only folders are closed, since a file may be linked into a store that is shared.
     """
-    for each in (cache_home(), folder):
-        each.mkdir(mode=0o700, parents=True, exist_ok=True)
-        is_ours = (found := each.stat()).st_uid == os.geteuid()
+    for path in (cache_home(), folder):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        is_ours = (found := path.stat()).st_uid == os.geteuid()
         if is_ours and found.st_mode & 0o077:
             with contextlib.suppress(OSError):
-                each.chmod(found.st_mode & 0o700)
-        if not is_ours or each.stat().st_mode & 0o077:
+                path.chmod(found.st_mode & 0o700)
+        if not is_ours or path.stat().st_mode & 0o077:
             raise LoaderError(
-                f"The cache {printable(each)} must be a folder of your own with mode 0700, as it "
+                f"The cache {printable(path)} must be a folder of your own with mode 0700, as it "
                 "holds copies of your data. Set XDG_CACHE_HOME to another folder."
             )
 

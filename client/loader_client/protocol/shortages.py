@@ -11,7 +11,6 @@ import mmap
 import os
 import resource
 import threading
-from collections.abc import Iterator
 
 from loader_client.protocol.errors import LoaderError, printable
 
@@ -100,17 +99,14 @@ def _has_files(count: int) -> bool:
 
 
 def _has_threads(count: int) -> bool:
-    hold, started = threading.Lock(), []
-
-    def wait() -> None:
-        with hold:
-            pass
-
-    with hold, contextlib.suppress(RuntimeError):
-        for _ in range(count):
-            thread = threading.Thread(target=wait, daemon=True)
-            thread.start()
-            started.append(thread)
+    done, started = threading.Event(), []
+    try:
+        with contextlib.suppress(RuntimeError):
+            for _ in range(count):
+                (thread := threading.Thread(target=done.wait, daemon=True)).start()
+                started.append(thread)
+    finally:
+        done.set()
     for thread in started:
         thread.join()
     return len(started) == count
@@ -131,22 +127,15 @@ def require(memory: int = 0, files: int = 0, threads: int = 0, context: str = ""
         raise Shortage(lacking, context)
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__context__
-
-
-def stated_by(error: BaseException) -> Shortage | None:
+def stated_by(error: BaseException | None) -> Shortage | None:
     """Return the shortage that this error or one behind it names, by its type or its number."""
-    for each in _chain(error):
-        if isinstance(each, Shortage):
-            return each
-        if isinstance(each, MemoryError):
+    while error is not None and not isinstance(error, Shortage):
+        if isinstance(error, MemoryError):
             return Shortage(Resource.MEMORY)
-        if lacking := _BY_ERRNO.get(getattr(each, "errno", 0)):
+        if lacking := _BY_ERRNO.get(getattr(error, "errno", 0)):
             return Shortage(lacking)
-    return None
+        error = error.__context__
+    return error
 
 
 def behind(error: BaseException) -> Shortage | None:

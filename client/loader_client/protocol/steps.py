@@ -20,8 +20,8 @@ class Steps(msgspec.Struct, frozen=True):
 
     Attributes:
         functions: A pickled list of the steps' callables, but for the spares.
-        spares: Such a list for each step of a native end, by its number. These seldom run, and
-            loading one would import its library.
+        spares: Such a list, by the step's number, for each step that native ops usually replace.
+            They are kept apart because loading one would import its library.
         libraries: The file from which the trainer imported each of the `LIBRARIES` that are used.
     """
 
