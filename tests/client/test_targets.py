@@ -47,8 +47,8 @@ def test_the_files_ids_survive_a_skipped_image_and_any_transform(tmp_path, ids):
         ):
             ds.transform = transform
             assert ids_of(next(iter(ds)), view=view) == ids[::2]
-    with ZmqDataset(file, fields=["image_id"], server_args=ONE) as ds:
-        assert list(next(iter(ds))[0]) == ids[::2]
+        with ZmqDataset(file, fields=["image_id"], server_args=ONE) as asked:
+            assert list(next(iter(asked))[0]) == ids[::2]
 
 
 def test_a_sample_for_each_object_has_its_images_id_on_request(tmp_path, serve):

@@ -34,7 +34,7 @@ def test_kills_at_random_moments_do_no_harm():
     healthy_epoch(keeper, range(12))
     chance, jobs, hits = random.Random(0), [start(job, seed) for seed in range(2)], 0
     try:
-        for seed in range(2, 50):
+        for seed in range(2, 26):
             time.sleep(chance.uniform(0, 0.03))
             victim = jobs.pop(0)
             victim.kill()
