@@ -7,7 +7,6 @@ and chains share those that they have in common.
 """
 
 import contextlib
-import functools
 
 import cv2
 import numpy as np
@@ -25,12 +24,8 @@ from loader_server.image_cache.lease import CacheLease
 _ORIGINALS = jpeg.JPEG_FILE.number, table.IMAGE_FILE.number
 # A result that is more than so many times its file's pixels is not worth its room.
 _MOST_GROWTH = 4
-
-
-@functools.cache
-def _release() -> bytes:
-    libraries = (library.__version__ for library in (cv2, PIL, simplejpeg))
-    return " ".join([RELEASE, kernels.cache_prefix(), *libraries]).encode()
+_DECODERS = cv2.__version__, PIL.__version__, simplejpeg.__version__
+_CODE = " ".join([RELEASE, kernels.cache_prefix(), *_DECODERS]).encode()
 
 
 class ResultCache:
@@ -66,7 +61,7 @@ class ResultCache:
 
     def load(self, recipe: bytes, canvas: np.ndarray) -> bool:
         """Fill an RGBX canvas with the result that `recipe` defines, if the cache has that."""
-        entry = self._cache and self._cache.get(xxhash.xxh3_128_digest(_release() + recipe), b"")
+        entry = self._cache and self._cache.get(xxhash.xxh3_128_digest(_CODE + recipe), b"")
         if entry:
             cv2.cvtColor(entry.pixels().reshape(*canvas.shape[:2], 3), cv2.COLOR_RGB2RGBA, canvas)
         return bool(entry)
@@ -74,4 +69,4 @@ class ResultCache:
     def save(self, recipe: bytes, canvas: np.ndarray) -> None:
         if self._cache:
             pixels = cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB)
-            self._cache.put(xxhash.xxh3_128_digest(_release() + recipe), b"", b"", pixels)
+            self._cache.put(xxhash.xxh3_128_digest(_CODE + recipe), b"", b"", pixels)
