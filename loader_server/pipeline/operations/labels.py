@@ -53,8 +53,11 @@ def finish(chain: Sequence[ops.Op], outputs: Outputs) -> None:
 
 def one_hot(classes: np.ndarray, out: np.ndarray) -> None:
     """Write `[B, ...]` class numbers as `[B, classes, ...]` floats."""
-    numbers = np.arange(out.shape[1]).reshape(-1, *[1] * (classes.ndim - 1))
-    np.equal(classes[:, None], numbers, out=out, casting="unsafe")
+    # numpy compares narrow integers several times as fast.
+    count, dtype = np.int64(out.shape[1]), np.min_scalar_type(-1 - out.shape[1])
+    numbers = np.arange(count, dtype=dtype).reshape(-1, *[1] * (classes.ndim - 1))
+    narrow = classes.clip(np.int64(-1), count).astype(dtype)
+    np.equal(narrow[:, None], numbers, out=out, casting="unsafe")
 
 
 def _gaussian(distances: np.ndarray, sigma: float) -> np.ndarray:
