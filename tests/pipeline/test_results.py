@@ -49,8 +49,8 @@ def test_each_fixed_chain_has_entries_of_its_own_whatever_the_batch_and_its_type
         [ops.Resize(40, interpolation="bicubic"), ops.CenterCrop(32)],
         [ops.Resize(41), ops.CenterCrop(32)],
         [ops.Grayscale(3), ops.Resize(40), ops.CenterCrop(32)],
-        [ops.Letterbox(35, fill=7)],
-        [ops.Letterbox(35, fill=8)],
+        [ops.Letterbox(35, fill={"image": 7})],
+        [ops.Letterbox(35, fill={"image": 8})],
         [ops.Resize((20, 21)), ops.ToBGR(), ops.Resize((33, 50))],
         [ops.Views([[ops.Resize((9, 9))], [ops.CenterCrop(9)]])],
     ):
