@@ -48,7 +48,9 @@ def _of_array(file: bytes, header: ImageHeader, decoding: Decoding) -> tuple[Dec
         return Decoded(bands.as_rgb(values, decoding.bits)), facts | {"unbounded": 0}
     if (levels := bands.as_levels(values)) is not None:
         return Decoded(levels), facts
-    return Decoded(values, top=top), facts | {"deep": 1, "wide": int(top > 255)}
+    facts |= {"deep": 1, "wide": int(top > 255)}
+    facts["signed"] = int(top == 1 and stored.dtype.kind in "iu")
+    return Decoded(values, top=top), facts
 
 
 def range_facts(values: np.ndarray) -> images.Facts:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from loader_client.protocol.fields import ANY_LENGTH, BANDS, IMAGE, Field
+from loader_client.protocol import fields
+from loader_client.protocol.fields import ANY_LENGTH, AS_RGB, BANDS, IMAGE, Field
 from loader_server.codecs.codec import BadImage, Rendition
 from loader_server.codecs.settings import Crop, Decoding, Settings
 from loader_server.fields.kind import Doubt, Facts, PixelKind, Sort, count_of, header_on, with_any
@@ -17,10 +18,6 @@ from loader_server.fields.kind import Doubt, Facts, PixelKind, Sort, count_of, h
 if TYPE_CHECKING:
     from loader_server.codecs.images import ImageHeader
 
-# These are the readings of deep pictures. All but the last run from 0 to 1. The first three have
-# only unsigned files.
-NARROW, WIDE, MIXED, FRACTIONS, UNBOUNDED = "8 bits", "16 bits", "mixed", "fractions", "unbounded"
-AS_RGB = "--assume pixels=rgb"
 # `--assume alpha` ends the doubts that these facts raise.
 _LOST_BANDS = {
     "only_alpha": "is one colour without its alpha channel, which an image lacks. Save it on a "
@@ -82,10 +79,12 @@ class Image(PixelKind):
         if not with_any(sorts, "deep"):
             return field
         wide = count_of(with_any(sorts, "wide"))
-        reading = WIDE if wide == _count_present(sorts) else MIXED if wide else NARROW
-        reading = FRACTIONS if with_any(sorts, "unscaled") else reading
-        reading = UNBOUNDED if with_any(sorts, "unbounded") else reading
-        return replace(field, kind=BANDS, reading=reading)
+        reading = fields.MIXED if wide else fields.NARROW
+        reading = fields.WIDE if wide == _count_present(sorts) else reading
+        reading = fields.FRACTIONS if with_any(sorts, "unscaled") else reading
+        reading = fields.UNBOUNDED if with_any(sorts, "unbounded") else reading
+        is_signed = bool(with_any(sorts, "signed"))
+        return replace(field, kind=BANDS, reading=reading, is_signed=is_signed)
 
     def warnings(self, field: Field, sorts: Sequence[Sort]) -> list[str]:
         deep, notes = with_any(sorts, "deep"), []

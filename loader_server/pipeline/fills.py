@@ -8,8 +8,8 @@ import numpy as np
 from loader_client import ops
 from loader_client.ops.contract import count_of_values, fills_frame, has_mosaic, name_of
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import IMAGE, Field, Schema
-from loader_server.fields.image import UNBOUNDED, bands_of
+from loader_client.protocol.fields import IMAGE, UNBOUNDED, Field, Schema
+from loader_server.fields.image import bands_of
 from loader_server.fields.mask import Depth, Mask
 
 # This has each field's fill by its name, unless that is 0. A fill is a colour that is packed as

@@ -1,14 +1,11 @@
 """Refuse an op that does not fit the data. `ops.contract` has the rules that hold for any data."""
 
-from collections.abc import Sequence
-
 from loader_client import ops
 from loader_client.ops.contract import Stage, count_of_values, name_of
 from loader_client.ops.converted import HandOver, PythonStep
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BANDS, BOXES, Field, Schema
+from loader_client.protocol.fields import AS_RGB, BANDS, BOXES, NARROW, UNBOUNDED, Field, Schema
 from loader_server import plugins
-from loader_server.fields.image import AS_RGB, NARROW, UNBOUNDED
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, kind_of, num_points
@@ -54,23 +51,6 @@ def check_pixels(op: ops.Op, field: Field, bands: int) -> None:
         return
     cure = "" if field.reading == UNBOUNDED else f" Or pass {AS_RGB} to read all as 8-bit RGB."
     raise LoaderError(f"{name} {why}. Leave it out.{cure}")
-
-
-def check_scale_is_plain(chain: Sequence[ops.Op], key: str) -> None:
-    """Refuse the user's code between ToTensor and Normalize on a picture of 16 bits."""
-    is_doubtful = False
-    for op in chain:
-        is_stock = isinstance(op, PythonStep) and op.is_stock
-        name = op.name if isinstance(op, PythonStep) else name_of(op)
-        if is_doubtful and isinstance(op, PythonStep) and not is_stock:
-            raise LoaderError(
-                f"The Python step {name} follows ToTensor, which scales 8 bits but not the 16 of "
-                f"{printable(key, 60)}, so it is not plain which numbers the step expects. Write "
-                "PILToTensor() for the files' own, or v2.ToImage() and "
-                "v2.ToDtype(torch.float32, scale=True) for 0 to 1."
-            )
-        is_doubtful |= op.quirk == "to_tensor" or is_stock and name == "ToTensor"
-        is_doubtful &= name != "Normalize"
 
 
 def check_levels(schema: Schema) -> None:

@@ -9,8 +9,9 @@ import pytest
 import torch
 from PIL import Image
 from torchvision.ops import masks_to_boxes
+from torchvision.transforms import v2
 
-from loader_client import ZmqDataset, ops, show, to_original, to_targets
+from loader_client import LoaderError, ZmqDataset, ops, show, to_original, to_targets
 from tests.support import data, richer, servers
 
 CHAIN = [
@@ -53,6 +54,14 @@ def test_they_arrive_alike_over_tcp(store, remote, options):
     masks, is_real = batch["box_masks"], batch["box_labels"] >= 0
     assert (masks.dtype, *masks.shape) == (torch.bool, 4, count, 30, 37)
     assert torch.equal(masks_to_boxes(masks[is_real])[:, :2], batch["boxes"][is_real][:, :2])
+
+
+def test_a_recipe_is_refused_only_for_the_deep_pictures_that_it_gets_wrong(remote):
+    recipe = [v2.ToImage(), v2.ToDtype(torch.uint8), v2.ToDtype(torch.float32, scale=True)]
+    with pytest.raises(LoaderError, match="right has more than 8 bits.* at ToDtype"):
+        ZmqDataset(remote.address, recipe, **SMALL)
+    with ZmqDataset(remote.address, recipe, fields=["image"], **SMALL) as ds:
+        assert next(iter(ds))[0].shape == (4, 3, 44, 60)
 
 
 def test_a_resume_and_a_killed_worker_change_no_batch(remote):

@@ -11,9 +11,11 @@ import pytest
 import tifffile
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
+from loader_client.recipes import report
 from loader_server.store.folder import open_store
 from tests.support import data, richer, sources, stepping
 
@@ -360,8 +362,49 @@ def test_a_step_counts_in_the_numbers_of_the_files(tmp_path, dtype):
 
 @pytest.mark.parametrize("first", [[], [A.NoOp()]])
 def test_own_code_after_to_tensor_could_expect_either_scale(tiles, first):
-    with pytest.raises(LoaderError, match="follows ToTensor.*PILToTensor"):
+    with pytest.raises(LoaderError, match="at <lambda> this recipe.*In place of ToTensor"):
         stepping.render(tiles[0], [*first, v1.ToTensor(), lambda tensor: tensor.float() / 10_000])
+
+
+FLOATS, FRACTIONS = v2.ToDtype(torch.float32), v2.ToDtype(torch.float32, scale=True)
+LEVELS = v2.ToDtype(torch.uint8, scale=True)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i4", "f4"])
+def test_conversions_give_torchvisions_numbers_or_are_refused(tmp_path, dtype):
+    array = values(dtype, 5)
+    store, deep = richer.store(tmp_path, [{"image": array}]), "u2 i2 i4 f4"
+    for refused_on, *steps in [
+        ("", v2.ToImage(), FLOATS),  # This is the refusal's advice.
+        ("", v2.ToImage(), FLOATS, FRACTIONS),
+        ("", v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.float32, "others": torch.int64})),
+        ("i2 i4", v2.ToImage(), FRACTIONS),
+        ("i2 i4", v2.ToImage(), ops.Python(v2.Compose([FRACTIONS]))),
+        ("i2 i4", v1.ToTensor(), v1.ConvertImageDtype(torch.float32)),
+        ("u2", v1.ToTensor(), FLOATS),
+        ("u2", ops.Python(v1.ToTensor()), FLOATS),
+        (deep, v2.ToImage(), LEVELS, FLOATS),
+        (deep, v2.ToImage(), v2.RandomApply([v2.ToDtype(torch.uint8)], 1), FRACTIONS),
+        ("", v2.ToImage(), FLOATS, v2.ToDtype(torch.uint8), FRACTIONS),
+    ]:
+        chain = stepping.as_ops(recipe := [*steps, v2.Normalize([3], [2])])
+        if dtype in refused_on:
+            with pytest.raises(LoaderError, match="other numbers than in torchvision"):
+                stepping.render(store, chain)
+            continue
+        with open_store(store) as opened:
+            report.check_depths(chain, opened.schema, None)
+        render = stepping.render if stepping.in_python(chain) else data.render
+        assert np.allclose(render(store, chain)["image"][0], v2.Compose(recipe)(array)), steps
+
+
+def test_a_fill_before_any_scaling_counts_in_the_files_numbers_only_in_python(tiles):
+    pad = v2.Pad(1, fill=114)
+    with pytest.raises(LoaderError, match="Pad counts in the numbers of image.*ops.Python"):
+        data.render(tiles[0], stepping.as_ops([v2.ToImage(), pad, FLOATS]))
+    assert (
+        stepping.render(tiles[0], [v2.ToImage(), ops.Python(pad), FLOATS])["image"].flat[0] == 114
+    )
 
 
 def test_steps_move_files_of_8_and_16_bits_but_may_not_scale_both(tmp_path):

@@ -24,7 +24,6 @@ Quirk: TypeAlias = Literal[
     "floats",  # It blends colours without cutting them to levels, or its fill was one of floats.
     "cut_grey",  # It cuts the grey levels that Pillow rounds.
     "unscaled",  # Its arguments count in the file's own numbers, which it is given.
-    "to_tensor",  # Its floats are those of ToTensor, which scales only files of 8 bits.
 ]
 
 

@@ -80,7 +80,7 @@ def _read_op(item: object, depth: int) -> Op:
     arguments = dict(item)
     name, quirk = str(arguments.pop("op", None)), arguments.pop("_quirk", "")
     if (kind := BY_NAME.get(name)) is None:
-        public = sorted(BY_NAME.keys() & ops.__all__)
+        public = sorted(BY_NAME.keys() & dir(ops))
         near = difflib.get_close_matches(name[:80], public, 1) or public
         raise LoaderError(f"There is no op {printable(name, 80)}. Use {', '.join(near)}.")
     if (key := kind.branch_argument) and isinstance(branches := arguments.get(key), list):

@@ -19,6 +19,10 @@ IMAGE_ID = "image_id"
 # The kinds that a client treats apart. An image of 8 bits becomes floats there, one of `BANDS`
 # comes as floats, and text is no array.
 IMAGE, BANDS, TEXT = "image", "bands", "text"
+# These are the readings of deep pictures. All but the last run from 0 to 1. The first three have
+# only unsigned files.
+NARROW, WIDE, MIXED, FRACTIONS, UNBOUNDED = "8 bits", "16 bits", "mixed", "fractions", "unbounded"
+AS_RGB = "--assume pixels=rgb"
 # In a shape, a length that the ops decide.
 ANY_LENGTH = -1
 # In a shape, the most boxes that a sample of the batch has.
@@ -59,6 +63,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         is_target: It is a picture that gets the geometry and the conversions, but no augmentation
             of its colours.
         has_masks: Its objects have instance masks.
+        is_signed: It is a deep picture, and some of its files hold signed or 32-bit integers.
     """
 
     name: str
@@ -74,6 +79,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     is_final: bool = False
     is_target: bool = False
     has_masks: bool = False
+    is_signed: bool = False
 
     @property
     def is_picture(self) -> bool:

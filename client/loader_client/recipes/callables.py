@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 
 from loader_client import ops
 from loader_client.ops import Op, contract
@@ -9,7 +10,7 @@ from loader_client.ops._nesting import Unconverted
 from loader_client.ops.converted import Convention, PythonStep
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.steps import OP_MARK, derives, parts_of
-from loader_client.recipes.conversion import Theirs, flattened, is_altered, library_of
+from loader_client.recipes.conversion import Theirs, flattened, is_altered, is_plain, library_of
 
 # The transforms of torchvision and timm that leave each pixel in its place. A target gets the
 # conversions, and not the augmentations.
@@ -43,7 +44,7 @@ def name_of(item: object) -> str:
     return name if isinstance(name, str) else type(item).__name__
 
 
-def _stock_name(item: object) -> str | None:
+def stock_name(item: object) -> str | None:
     """Return the name of the class of torchvision or timm that it acts as, if there is one.
 
     A subclass counts if it only chooses the arguments.
@@ -60,7 +61,21 @@ def _stock_name(item: object) -> str | None:
 
 
 def _is_container(item: object) -> bool:
-    return _stock_name(item) in _CONTAINERS or derives(item, "albumentations", "BaseCompose")
+    return stock_name(item) in _CONTAINERS or derives(item, "albumentations", "BaseCompose")
+
+
+def leaves_of(item: Theirs) -> Iterator[Theirs]:
+    """Yield the transforms within all wrappers and choices, ours or torchvision's, in order."""
+    item = _unwrapped(item)
+    if stock_name(item) in _CONTAINERS:
+        item = list(item.transforms)
+    elif isinstance(item, Op) and item.branches():
+        item = list(flattened(item.branches()))
+    if isinstance(item, list) or is_plain(item, "torch", "Sequential"):
+        for part in item:
+            yield from leaves_of(part)
+    else:
+        yield item
 
 
 def _takes_labels(item: Theirs) -> bool:
@@ -82,7 +97,7 @@ def _moves_nothing(part: object) -> bool:
 
 def _in_place(item: Theirs) -> Convention | None:
     """Return how to call a library's transform that is known to move no pixel."""
-    name = _stock_name(item) if library_of(item) in ("torchvision", "timm") else None
+    name = stock_name(item) if library_of(item) in ("torchvision", "timm") else None
     if name == "ConvertBoundingBoxFormat" and str(item.format).upper().split(".")[-1] == "XYXY":
         return "image"
     return "each_image" if name in _CONVERTING else "image" if name in _AUGMENTING else None
@@ -93,14 +108,14 @@ def _step(item: Theirs) -> PythonStep:
     while isinstance(function, ops.Python):
         may_move &= function.moves_pixels
         function = function.function
-    parts, stock = list(parts_of(function, _is_container)), _stock_name(function)
+    parts, stock = list(parts_of(function, _is_container)), stock_name(function)
     if held := next((part for part in parts if not callable(part)), None):
         raise LoaderError(
             f"{name_of(item)} runs in Python, and so cannot hold our {type(held).__name__}, which "
             "is data. Move that out, or use torchvision's own."
         )
     convention: Convention = "image"
-    leaves = (part for part in parts if _stock_name(part) not in _CONTAINERS)
+    leaves = (part for part in parts if stock_name(part) not in _CONTAINERS)
     if getattr(_unwrapped(function), OP_MARK, False) is True:
         convention = "sample"
     elif derives(function, "albumentations", "BaseCompose", "BasicTransform"):
@@ -125,14 +140,14 @@ def as_written(transform: object) -> tuple[Op, ...]:
     """
     chain: list[Op] = []
     for item in flattened(transform):
-        stock = _stock_name(item)
+        stock = stock_name(item)
         if is_all_ops(item):
             chain.append(item)
         elif stock == "RandomApply" or isinstance(item, ops.RandomApply):
             chain.append(ops.RandomApply(as_written(item.transforms), item.p))
         elif stock == "RandomChoice" or isinstance(item, ops.RandomChoice):
             chain.append(ops.RandomChoice([as_written(way) for way in item.transforms], item.p))
-        elif _stock_name(inner := _unwrapped(item)) == "SanitizeBoundingBoxes":
+        elif stock_name(inner := _unwrapped(item)) == "SanitizeBoundingBoxes":
             chain.append(ops.SanitizeBoundingBoxes(inner.min_size, getattr(inner, "min_area", 1)))
         else:
             chain.append(_step(item))

@@ -10,8 +10,8 @@ from loader_client.ops._base import Stage, name_of, with_quirk
 from loader_client.ops._base import Transform as Transform
 from loader_client.ops.converted import HandOver, TakeBack
 from loader_client.protocol.errors import LoaderError
-from loader_client.recipes import callables, natives
-from loader_client.recipes.conversion import ImageState, NotNative, flattened, is_plain
+from loader_client.recipes import callables, depths, natives
+from loader_client.recipes.conversion import ImageState, NotNative, flattened
 from loader_client.recipes.report import Chain, StepReport
 
 
@@ -48,11 +48,14 @@ def _of_one_view(items: Sequence[object]) -> Chain:
     held = contract.flatten([item for item in items if isinstance(item, Op)])
     contract.check_nesting([op for op in held if isinstance(op, ops.Views)])
     pieces = _pieces(items, after := natives.first_state(items))
-    if found := _first_in_python(pieces):
-        return _cut(pieces, *found)
-    chain = Chain(_joined(pieces, after))
-    chain.steps = [StepReport(piece.name, True) for piece in pieces]
-    chain.ends_in_levels = after.form != "pil" and not _gives_floats(chain, after)
+    first, why = _first_in_python(pieces) or (len(pieces), "")
+    if why:
+        chain = _cut(pieces, first, why)
+    else:
+        chain = Chain(_joined(pieces, after))
+        chain.steps = [StepReport(piece.name, True) for piece in pieces]
+        chain.ends_in_levels = after.form != "pil" and not _gives_floats(chain, after)
+    chain.misfits = depths.misfits_of(items, native_count=first)
     return chain
 
 
@@ -157,7 +160,5 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
 def _start(pieces: Sequence[_Piece], after: ImageState) -> tuple[Op, ...]:
     """Return the native start, with the `HandOver` that gives the first step its image."""
     as_floats = _gives_floats(start := _joined(pieces, after), after)
-    hand_over = HandOver("tensor" if as_floats and after.form == "pil" else after.form, as_floats)
-    if not after.normalized and any(is_plain(x.item, "torchvision", "ToTensor") for x in pieces):
-        with_quirk(hand_over, "to_tensor")
-    return *start, hand_over
+    form = "tensor" if as_floats and after.form == "pil" else after.form
+    return *start, HandOver(form, as_floats)

@@ -80,7 +80,7 @@ def _changed_arguments(item: Theirs, image: ImageState) -> dict[str, object]:
 
 def namesake(item: object, image: ImageState, **changed: object) -> Op:
     """Return our op of this name. It must take every argument that the transform's class takes."""
-    if (name := type(item).__name__) not in ops.__all__:
+    if (name := type(item).__name__) not in dir(ops):
         raise NotNative("there is no op for it")
     target, names = getattr(ops, name), inspect.signature(type(item)).parameters
     if unknown := names.keys() - inspect.signature(target).parameters.keys():
@@ -97,7 +97,7 @@ def _fill(fill: object, image: ImageState) -> object:
     types = [_TYPES[image.form]]
     if image.form == "pil" and not image.is_surely_pil:  # The fill's keys tell the form, then.
         types.append(_TYPES["tv_image"])
-    colour, mask = _by_type(fill, *types), _by_type(fill, "torchvision.Mask")
+    colour, mask = by_type(fill, *types), by_type(fill, "torchvision.Mask")
     if colour is not None and image.white != 255:
         is_rgb = isinstance(colour, list | tuple)
         colour = [round(level * 255) for level in colour] if is_rgb else round(colour * 255)
@@ -109,7 +109,7 @@ def _fill(fill: object, image: ImageState) -> object:
     return {key: value for key, value in by_key.items() if value is not None}
 
 
-def _by_type(value: object, *names: str) -> Theirs:
+def by_type(value: object, *names: str) -> Theirs:
     """Return what v2 takes from `{tv_tensors.Mask: 255, "others": 0}` for the first such type."""
     if not isinstance(value, Mapping):
         return value
@@ -123,13 +123,14 @@ def to_floats(item: object, image: ImageState) -> None:
     if hasattr(item, "dtype") and image.form == "pil" and image.is_surely_pil:
         return  # v2 passes a PIL image through.
     dtype, scales = getattr(item, "dtype", "torch.float32"), getattr(item, "scale", True)
-    dtype = _by_type(dtype, _TYPES["tv_image" if image.form == "pil" else image.form])
+    dtype = by_type(dtype, _TYPES["tv_image" if image.form == "pil" else image.form])
     if str(dtype) == "torch.float32":
         image.form = "tensor" if image.form == "pil" else image.form
         image.white = 1.0 if scales and not image.floats else image.white
         image.floats = True
     elif str(dtype) == "torch.uint8":
-        if image.white == 1 and scales:
-            image.floats, image.white = False, 255.0
+        if image.normalized or (image.floats and not (image.white == 1 and scales)):
+            raise NotNative("it would not give the same pixels back")
+        image.floats, image.white = False, 255.0
     elif dtype is not None:
         raise NotNative(f"only ZmqDataset's dtype={dtype} converts to that type natively")

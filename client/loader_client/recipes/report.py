@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 
 from loader_client.ops import Op
 from loader_client.protocol.errors import LoaderError
+from loader_client.protocol.fields import Schema
+from loader_client.recipes import depths
 
 _NOT_TAKEN_BACK = "the Python step before it gives no image that our ops take"
 
@@ -27,15 +29,20 @@ class StepReport:
 
 
 class Chain(tuple[Op, ...]):
-    """Ops, and the steps that they were made from. Those at `taken_back` stand in a `TakeBack`.
+    """Ops, and what the conversion knows of them.
 
-    `ends_in_levels` says that it is native, and as written would give tensors of uint8. For
-    `ops.Views`, each of the `views` has all this.
+    Attributes:
+        steps: The transforms that they were made from.
+        taken_back: The numbers of the steps that stand in a `TakeBack`.
+        ends_in_levels: The chain is native, and as written would give tensors of uint8.
+        misfits: What `depths.misfits_of` has found.
+        views: For `ops.Views`, a chain for each view. Only those have the other attributes.
     """
 
     steps: list[StepReport]
     taken_back: Collection[int] = ()
     ends_in_levels = False
+    misfits: dict[str, str]
     views: Sequence["Chain"] = ()
 
 
@@ -50,6 +57,14 @@ def ends_in_levels(chain: Sequence[Op]) -> bool:
             "dtype=torch.uint8."
         )
     return all(ends)
+
+
+def check_depths(chain: Sequence[Op], schema: Schema, wanted: Collection[str] | None) -> None:
+    """Refuse the chain if it would give other numbers than its library for a wanted picture."""
+    assert isinstance(chain, Chain)
+    pictures = [field for field in schema.pictures if wanted is None or field.name in wanted]
+    for view in chain.views or [chain]:
+        depths.check(view.misfits, pictures)
 
 
 def steps_of(chain: Sequence[Op], as_written: Collection[int]) -> list[StepReport]:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES
+from loader_client.protocol.fields import BOX_LANDMARKS, BOX_MASKS, BOX_VISIBLE, BOXES, UNBOUNDED
 from loader_client.protocol.steps import parts_of
-from loader_server.fields.image import UNBOUNDED
 from loader_server.fields.points import VISIBLE
 from loader_server.pipeline.steps import pictures
 from loader_server.pipeline.steps import sample as labels

@@ -9,8 +9,15 @@ import numpy as np
 from loader_client.ops.converted import PythonStep
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import BOX_KEYS, BOX_LABELS, BOX_MASKS, BOXES, IMAGE, PARTNERS
-from loader_server.fields.image import UNBOUNDED
+from loader_client.protocol.fields import (
+    BOX_KEYS,
+    BOX_LABELS,
+    BOX_MASKS,
+    BOXES,
+    IMAGE,
+    PARTNERS,
+    UNBOUNDED,
+)
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import RESERVED
 from loader_server.pipeline.steps import pictures

@@ -16,9 +16,17 @@ from loader_client.ops import contract
 from loader_client.ops.converted import PythonStep, TakeBack
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import BOX_MASKS, BOXES, IMAGE, Field
+from loader_client.protocol.fields import (
+    AS_RGB,
+    BOX_MASKS,
+    BOXES,
+    FRACTIONS,
+    IMAGE,
+    MIXED,
+    UNBOUNDED,
+    Field,
+)
 from loader_server import plugins
-from loader_server.fields.image import AS_RGB, FRACTIONS, MIXED, UNBOUNDED
 from loader_server.pipeline import rules
 from loader_server.pipeline.operations.geometry import are_too_small
 from loader_server.pipeline.operations.patches import EraseFloats, Rescale

@@ -19,9 +19,16 @@ from loader_client.ops.converted import HandOver
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import unpacked
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_LABELS, BOX_MASKS, TEXT, Field, Schema
+from loader_client.protocol.fields import (
+    BITS,
+    BOX_KEYS,
+    BOX_LABELS,
+    BOX_MASKS,
+    TEXT,
+    Field,
+    Schema,
+)
 from loader_client.protocol.steps import LIBRARIES
-from loader_server.fields.image import WIDE
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import IMAGE_SIZE, IS_PADDING, NUMBERS
@@ -108,8 +115,6 @@ class SteppedRenderer:
         self._keys = SampleKeys(names, fields, mirror.order, description.settings.decoding.bits)
         if spec.dtype == "uint8" and not spec.keeps_type:
             rules.check_levels(Schema(self._keys.deep.values()))
-        for key, parts in itertools.product(self._keys.deep_of(WIDE), self._parts):
-            rules.check_scale_is_plain(contract.flatten([*parts.start, *parts.middle]), key)
         # Pillow and arrays take rows of pixels, and tensors take planes.
         is_packed = all(parts.hand_over.form == "pil" for parts in self._parts)
         spec = dataclasses.replace(spec, chain=start, fields=names, channels_last=is_packed)

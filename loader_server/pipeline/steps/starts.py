@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loader_client.protocol import limits
-from loader_client.protocol.fields import BANDS, DTYPES, IMAGE, Field
+from loader_client.protocol.fields import BANDS, DTYPES, IMAGE, MIXED, NARROW, WIDE, Field
 from loader_server.codecs.codec import Buffer
 from loader_server.codecs.table import CODECS
-from loader_server.fields.image import MIXED, NARROW, WIDE, Raster
+from loader_server.fields.image import Raster
 from loader_server.pipeline.arrangement import Size, shape_of, type_of, workspace
 from loader_server.pipeline.render import PlannedBatch, Renderer
 from loader_server.pipeline.steps.sample import Turn

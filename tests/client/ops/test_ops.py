@@ -80,6 +80,7 @@ EVERY_OP = [
 def test_every_op_survives_the_wire():
     assert {type(op) for op in EVERY_OP} == set(PUBLIC)
     assert {kind.__name__ for kind in PUBLIC} == set(ops.__all__) - {"Op", "Python"}
+    assert dir(ops) == ops.__all__
     assert from_plain(json.loads(json.dumps(to_plain(EVERY_OP)))) == tuple(EVERY_OP)
 
 
