@@ -26,10 +26,9 @@ from loader_client.order.epochs import Course
 from loader_client.order.permutations import Step
 from loader_client.protocol import limits, shortages, steps
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import Schema
 from loader_client.protocol.messages import Malformed, Open, Opened, has_more
 from loader_client.protocol.notices import Notices
-from loader_client.recipes import report, shipping
+from loader_client.recipes import depths, report, shipping
 from loader_client.transport.connection import CLOSED, Connection, Fetcher
 from loader_client.transport.servers import Servers
 
@@ -159,7 +158,7 @@ class Session:
             self._request, self._fingerprint = request, greeting.fingerprint
             self.greeting, self.info = greeting, info_of(greeting)
             self._stream = Stream(request, greeting, drawing.traits_of(chain, greeting))
-        report.check_depths(chain, Schema(self.greeting.schema), request.fields)
+        depths.check(chain, self.greeting.schema, request.fields)
         return self._stream
 
     def as_written(self, chain: tuple[Op, ...]) -> list[int]:

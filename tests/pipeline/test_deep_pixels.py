@@ -15,7 +15,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from loader_client import LoaderError, ops
-from loader_client.recipes import report
+from loader_client.recipes import depths
 from loader_server.store.folder import open_store
 from tests.support import data, richer, sources, stepping
 
@@ -245,6 +245,12 @@ def test_a_colour_op_without_a_meaning_is_refused_by_name(tmp_path, array, op, w
         stepping.render(store, [op, A.NoOp()] if op.effect.can_rotate else [A.NoOp(), op])
 
 
+def test_one_grey_channel_stays_one_through_a_colour_op_after_a_step(twins):
+    chain = [ops.CenterCrop(60), ops.Grayscale(), A.NoOp(), ops.ColorJitter((0.5, 0.5))]
+    shallow, deep = (stepping.render(store, chain)["image"] for store in twins)
+    assert shallow.shape == deep.shape and np.abs(shallow - deep).max() < 2 / 255
+
+
 def test_a_scan_keeps_its_values_in_one_channel_and_takes_a_fill_in_them(tmp_path):
     scan = values("i2", 1)
     store = richer.store(tmp_path, [{"image": scan}])
@@ -393,7 +399,7 @@ def test_conversions_give_torchvisions_numbers_or_are_refused(tmp_path, dtype):
                 stepping.render(store, chain)
             continue
         with open_store(store) as opened:
-            report.check_depths(chain, opened.schema, None)
+            depths.check(chain, opened.schema, None)
         render = stepping.render if stepping.in_python(chain) else data.render
         assert np.allclose(render(store, chain)["image"][0], v2.Compose(recipe)(array)), steps
 

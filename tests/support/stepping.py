@@ -10,7 +10,7 @@ import pytest
 from loader_client import ZmqDataset
 from loader_client.ops.contract import from_plain, to_plain
 from loader_client.protocol import steps
-from loader_client.recipes import report, shipping
+from loader_client.recipes import depths, shipping
 from loader_client.recipes.convert import as_ops
 from loader_server.pipeline.pixels import BlobReader
 from loader_server.pipeline.spec import Spec
@@ -31,7 +31,7 @@ def render(store, transform, indices=None, positions=None, **spec):
     # A worker's fork has seen none of these classes. Here, loading would overwrite their methods.
     cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
     with open_store(store) as opened, shipping.hold(content):
-        report.check_depths(chain, opened.schema, spec.get("fields"))
+        depths.check(chain, opened.schema, spec.get("fields"))
         indices = np.array(range(len(opened)) if indices is None else indices)
         positions = np.arange(len(indices)) if positions is None else np.array(positions)
         renderer = SteppedRenderer(

@@ -13,7 +13,7 @@ from PIL.Image import Image
 
 from loader_client.delivery import drawing
 from loader_client.delivery.drawing import Traits
-from loader_client.ops.box_forms import BoxForm
+from loader_client.ops.contract import BoxForm
 from loader_client.protocol import fields
 from loader_client.protocol.errors import LoaderError
 from loader_client.protocol.fields import BOX_LABELS, BOXES, IMAGE_ID, Schema

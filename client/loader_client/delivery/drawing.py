@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from loader_client import ops
-from loader_client.ops.box_forms import BoxForm
+from loader_client.ops.contract import BoxForm
 from loader_client.protocol import fields
 from loader_client.protocol.errors import printable
 from loader_client.protocol.fields import BOX_LABELS, IMAGE, Field, Schema

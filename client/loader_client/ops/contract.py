@@ -7,7 +7,7 @@ those of `converted`, and this module.
 
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from loader_client import ops
 from loader_client.ops._arguments import Interpolation as Interpolation
@@ -201,3 +201,40 @@ def channels_of(chain: Sequence[Op]) -> int:
                 f"{name_of(op)} has {count} values, and Grayscale leaves 1 channel. Give 1."
             )
     return channels
+
+
+class BoxForm(NamedTuple):
+    """A format of boxes. If `is_normalized`, they are fractions of the unpadded image.
+
+    Its methods take arrays and tensors alike.
+    """
+
+    format: str = "XYXY"
+    is_normalized: bool = False
+
+    @staticmethod
+    def of(chain: Sequence[Op]) -> "BoxForm":
+        formats = [op.format for op in chain if isinstance(op, ops.ConvertBoundingBoxFormat)]
+        return BoxForm(formats[-1] if formats else "XYXY", ops.NormalizeBoxes() in chain)
+
+    def apply(self, boxes: Any, sizes: Any) -> None:
+        """Turn corners in pixels into this form, in place. `sizes` are widths and heights."""
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if self.format != "XYXY":
+            second -= first
+        if self.format == "CXCYWH":
+            first += second / 2
+        if self.is_normalized:
+            first /= sizes
+            second /= sizes
+
+    def undo(self, boxes: Any, sizes: Any) -> None:
+        """Turn boxes of this form into corners in pixels, in place."""
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if self.is_normalized:
+            first *= sizes
+            second *= sizes
+        if self.format == "CXCYWH":
+            first -= second / 2
+        if self.format != "XYXY":
+            second += first

@@ -76,7 +76,7 @@ def _pieces(items: Sequence[object], image: ImageState) -> list[_Piece]:
 
 
 def _joined(pieces: Sequence[_Piece], after: ImageState | None = None) -> tuple[Op, ...]:
-    """Return the pieces' ops. Floats that torchvision would not scale run to 255 here too."""
+    """Return the pieces' ops. If `after` has unscaled floats, a last op makes ours run to 255."""
     chain = tuple(op for piece in pieces for op in piece.ops)
     if after and after.floats and after.white != 1 and not after.normalized:
         return *chain, with_quirk(ops.Normalize(0, 1, scale=255), "unscaled")
@@ -100,7 +100,7 @@ def _first_in_python(pieces: Sequence[_Piece]) -> tuple[int, str] | None:
 
 
 def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
-    """Return these transforms of the user's, if ops can do the same to an image that is drawn."""
+    """Return a `TakeBack` for the last transforms, if ops can do the same to a step's result."""
     items = [piece.item for piece in pieces]
     if any(piece.why or piece.is_ours for piece in pieces):
         return None
@@ -111,7 +111,7 @@ def _native_end(pieces: Sequence[_Piece]) -> TakeBack | None:
         return None
     after = ImageState("tensor", floats=True, white=1.0) if take_floats else ImageState()
     native = _joined(again := _pieces(items, after), after)
-    if not after.floats and not after.normalized:  # Only as written do levels keep their type.
+    if not after.floats and not after.normalized:  # Our ops would not keep the result in uint8.
         return None
     if _first_in_python(again) or contract.has_stage(native, Stage.GEOMETRY):
         return None
@@ -147,7 +147,10 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
                 f"Our geometric ops run before any Python step, so write {name_of(op)} before "
                 f"{name}. One of torchvision's own transforms may stand anywhere."
             )
-    chain = Chain((*_start(pieces[:first], pieces[first].before), *rest))
+    handed = pieces[first].before
+    as_floats = _gives_floats(start := _joined(pieces[:first], handed), handed)
+    form = "tensor" if as_floats and handed.form == "pil" else handed.form
+    chain = Chain((*start, HandOver(form, as_floats), *rest))
     chain.steps = [StepReport(piece.name, True) for piece in pieces]
     for index, piece in enumerate(pieces[first:last], first):
         if not piece.is_ours:
@@ -155,10 +158,3 @@ def _cut(pieces: Sequence[_Piece], first: int, why: str) -> Chain:
             chain.steps[index] = StepReport(piece.name, False, reason)
     chain.taken_back = range(last, stop)
     return chain
-
-
-def _start(pieces: Sequence[_Piece], after: ImageState) -> tuple[Op, ...]:
-    """Return the native start, with the `HandOver` that gives the first step its image."""
-    as_floats = _gives_floats(start := _joined(pieces, after), after)
-    form = "tensor" if as_floats and after.form == "pil" else after.form
-    return *start, HandOver(form, as_floats)

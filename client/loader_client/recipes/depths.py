@@ -4,7 +4,8 @@ A recipe is converted before its data is known, and as if that had 8 bits. So th
 the sorts of files on which it would be wrong, and the server's greeting tells which the data has.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 from loader_client.ops import Op
@@ -13,6 +14,7 @@ from loader_client.protocol.fields import AS_RGB, FRACTIONS, MIXED, UNBOUNDED, W
 from loader_client.recipes import callables
 from loader_client.recipes.conversion import Theirs
 from loader_client.recipes.from_torchvision import by_type
+from loader_client.recipes.report import Chain
 
 _Change: TypeAlias = Literal["", "to_tensor", "scaled", "unscaled", "integers", "normalize", "user"]
 _CHANGES: dict[str | None, _Change] = {
@@ -56,10 +58,13 @@ def misfits_of(items: Sequence[object], native_count: int) -> dict[str, str]:
     return misfits
 
 
-def check(misfits: Mapping[str, str], pictures: Iterable[Field]) -> None:
-    for field in pictures:
-        name = misfits.get(field.reading) or (field.is_signed and misfits.get(_SIGNED))
-        if not name:
+def check(chain: Sequence[Op], schema: Iterable[Field], wanted: Collection[str] | None) -> None:
+    """Refuse the chain if it goes wrong on one of the `wanted` pictures. None stands for all."""
+    assert isinstance(chain, Chain)
+    pictures = (field for field in schema if field.is_picture)
+    for view, field in itertools.product(chain.views or [chain], pictures):
+        name = view.misfits.get(field.reading) or (field.is_signed and view.misfits.get(_SIGNED))
+        if not name or (wanted is not None and field.name not in wanted):
             continue
         cure = "Scale those with Normalize."
         if field.reading in (WIDE, MIXED):

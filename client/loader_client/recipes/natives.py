@@ -118,7 +118,7 @@ def _quirk_of(op: Op, image: ImageState, is_v2: bool) -> Quirk:
         quirk = "floats" if image.floats else "cut_grey" if is_tensor else "whole_hues"
     elif isinstance(op, ops.Grayscale | ops.RandomGrayscale) and is_tensor:
         quirk = "" if image.floats or image.channels == 1 else "cut_grey"
-    # For a rotation, any quirk also means "own_nearest".
+    # An op has one quirk. The next two can replace "own_nearest", as a rotation takes any for it.
     fill = vars(op)["fill"] if contract.fills_frame(op) else None
     if fill and image.floats and image.white == 1:
         return "floats"

@@ -5,8 +5,6 @@ from collections.abc import Collection, Sequence
 
 from loader_client.ops import Op
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import Schema
-from loader_client.recipes import depths
 
 _NOT_TAKEN_BACK = "the Python step before it gives no image that our ops take"
 
@@ -57,14 +55,6 @@ def ends_in_levels(chain: Sequence[Op]) -> bool:
             "dtype=torch.uint8."
         )
     return all(ends)
-
-
-def check_depths(chain: Sequence[Op], schema: Schema, wanted: Collection[str] | None) -> None:
-    """Refuse the chain if it would give other numbers than its library for a wanted picture."""
-    assert isinstance(chain, Chain)
-    pictures = [field for field in schema.pictures if wanted is None or field.name in wanted]
-    for view in chain.views or [chain]:
-        depths.check(view.misfits, pictures)
 
 
 def steps_of(chain: Sequence[Op], as_written: Collection[int]) -> list[StepReport]:

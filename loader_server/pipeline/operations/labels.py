@@ -1,13 +1,12 @@
 """The ops that give labels their last form. They apply to a finished batch, wherever they stand."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from loader_client import ops
-from loader_client.ops.box_forms import BoxForm
+from loader_client.ops.contract import BoxForm
 from loader_client.protocol.fields import BOXES, Field, Schema
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import HEATMAP_WEIGHTS, HEATMAPS, IMAGE_SIZE, NUMBERS
@@ -44,7 +43,7 @@ def finish(chain: Sequence[ops.Op], outputs: Outputs) -> None:
             points, size = work["landmarks"], np.array(outputs.size, np.float32)
             points[:] = (points + 0.5) / size * work[LABELLED][..., None]
     if box_ops := [op for op in chain if isinstance(op, BOX_FORMS)]:
-        form = functools.reduce(BoxForm.after, box_ops, BoxForm())
+        form = BoxForm.of(box_ops)
         unpadded = work.get(IMAGE_SIZE.name)
         sizes = np.array(outputs.size if unpadded is None else unpadded[:, ::-1], np.float32)
         for boxes in (work[key] for key in work.keys() & {"box", BOXES}):

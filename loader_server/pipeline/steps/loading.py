@@ -52,8 +52,8 @@ def import_libraries(digest: str) -> None:
 def load(digest: str, names: list[str]) -> tuple[list[Any], list[Any]]:
     """Return a callable for each of the steps' `names`, and all objects that they are made of.
 
-    A spare stays bytes, for `load_spare`. The process takes on the trainer's `sys.path` and
-    working folder for good.
+    A spare, which runs only if a native end cannot, stays bytes until `load_spare`. The process
+    takes on the trainer's `sys.path` and working folder for good.
     """
     shipped, offered = _read(digest), dict(plugins.LOADED)
     sys.path[:] = dict.fromkeys([*map(os.fsdecode, shipped.search_path), *sys.path])

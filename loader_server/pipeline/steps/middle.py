@@ -255,10 +255,11 @@ class Segment:
         if (top := pictures.top_in(picture, self._keys.bits)) != 1:
             floats /= np.float32(top)
         if field and self._needs_levels:
-            floats = floats.repeat(3, axis=0) if len(floats) == 1 else floats
             is_bounded = top != 1 or 0 <= floats.min() <= floats.max() <= 1.001
             field = replace(field, reading=FRACTIONS if is_bounded else UNBOUNDED)
         plan = self._plan(sample, path, floats, field)
+        if self._needs_levels and len(floats) == 1:  # Colour ops take grey as three equal bands.
+            floats = floats.repeat(3, axis=0)
         for step in plan.canvas_steps:
             step.apply({key: floats.transpose(1, 2, 0)}, sample.place, self._outputs)
         floats = floats[: plan.channels]
@@ -277,8 +278,9 @@ class Segment:
         which = self._number, path, shape, has_floats, field and (field.name, field.reading)
         if (plan := turn.plans.get(which)) is None:
             if field:
+                bands = 3 if self._needs_levels and shape[0] == 1 else shape[0]
                 for op in contract.flatten(self._chain):
-                    rules.check_pixels(op, field, shape[0])
+                    rules.check_pixels(op, field, bands)
             key = hashing.key(_SEGMENT, turn.seed, turn.epoch, self._number, *path)
             sizes = np.repeat([[float(shape[2])], [shape[1]]], len(turn.positions), axis=1)
             plan = Planner(key, turn.positions, sizes, {}, 0, shape[0], None, (), has_floats)

@@ -22,7 +22,7 @@ PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]], np.float32)
 
 
 class Misfit(Exception):
-    """A step's result cannot be used. The text goes on from the step's name and the sample's."""
+    """A step's result cannot be used. Its text follows "The Python step NAME, on SAMPLE,"."""
 
 
 class SampleKeys:

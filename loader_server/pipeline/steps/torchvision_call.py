@@ -37,7 +37,7 @@ def _zero_filled() -> tuple[Any, ...]:
 
 
 def fill_with_zeros(objects: Sequence[Any]) -> None:
-    """Give torchvision's transforms among these objects a fill of 0 for those types."""
+    """Give torchvision's transforms among these objects a fill of 0 for `_zero_filled`."""
     for item in (item for item in objects if derives(item, "torchvision.transforms.v2.")):
         if isinstance(fills := vars(item).get("_fill"), dict):
             fills |= dict.fromkeys(_zero_filled(), 0)
