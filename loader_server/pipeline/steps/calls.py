@@ -7,17 +7,9 @@ from typing import Any
 import numpy as np
 
 from loader_client.ops.converted import PythonStep
-from loader_client.protocol import hashing, limits
+from loader_client.protocol import fields, hashing, limits
 from loader_client.protocol.errors import printable
-from loader_client.protocol.fields import (
-    BOX_KEYS,
-    BOX_LABELS,
-    BOX_MASKS,
-    BOXES,
-    IMAGE,
-    PARTNERS,
-    UNBOUNDED,
-)
+from loader_client.protocol.fields import BOX_KEYS, BOX_LABELS, BOX_MASKS, BOXES, IMAGE
 from loader_server.fields.points import LABELLED, VISIBLE
 from loader_server.fields.table import RESERVED
 from loader_server.pipeline.steps import pictures
@@ -84,7 +76,7 @@ class Call:
             return picture
         result = self.function(given := self._as_taken_by_step(picture))
         is_of_colours = self.step.convention == "image" and not self.step.moves_pixels
-        if is_of_colours and self.keys.deep[key].reading == UNBOUNDED:
+        if is_of_colours and self.keys.deep[key].reading == fields.UNBOUNDED:
             check_unclamped(given, result, key, name)
         return result
 
@@ -198,7 +190,7 @@ def _as_given(value: Any, is_picture: bool) -> Any:
 def _check_boxes(values: dict[str, Any], before: dict[str, Any], size: tuple[int, int]) -> None:
     """Check the boxes that a function has returned, and give empty lists their shapes."""
     count = len(values[BOXES]) if values[BOXES].ndim else -1
-    if count > (most := limits.BOXES * (1 + PARTNERS)):
+    if count > (most := limits.BOXES * (1 + fields.PARTNERS)):
         raise Misfit(f"returned {count} boxes, past the limit of {most}.")
     for key in (keys := [key for key in BOX_KEYS if key in values]):
         wanted = count, *(size[::-1] if key == BOX_MASKS else before[key].shape[1:])

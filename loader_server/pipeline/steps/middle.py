@@ -14,18 +14,9 @@ from msgspec.structs import replace
 from loader_client import ops
 from loader_client.ops import contract
 from loader_client.ops.converted import PythonStep, TakeBack
-from loader_client.protocol import hashing, limits
+from loader_client.protocol import fields, hashing, limits
 from loader_client.protocol.errors import LoaderError, printable
-from loader_client.protocol.fields import (
-    AS_RGB,
-    BOX_MASKS,
-    BOXES,
-    FRACTIONS,
-    IMAGE,
-    MIXED,
-    UNBOUNDED,
-    Field,
-)
+from loader_client.protocol.fields import BOX_MASKS, BOXES, IMAGE, Field
 from loader_server import plugins
 from loader_server.pipeline import rules
 from loader_server.pipeline.operations.geometry import are_too_small
@@ -55,7 +46,7 @@ class Middles:
         names = [step.name for chain in chains for step in contract.python_steps(chain)]
         functions, objects = loading.load(digest, names)
         self._shipped, self._numbers, self._keys = iter(functions), itertools.count(), keys
-        self._generators, self._mixed = loading.Generators(objects), keys.deep_of(MIXED)
+        self._generators, self._mixed = loading.Generators(objects), keys.deep_of(fields.MIXED)
         if keys.depths or keys.rasters or BOX_MASKS in keys.names:
             fill_with_zeros(objects)
         self.seconds: dict[str, float] = defaultdict(float)
@@ -150,8 +141,8 @@ class Middles:
             raise Misfit(
                 f"makes floats of {printable(key, 60)}, which has files of 8 bits and of 16, so no "
                 "one scale fits. Put ops.Normalize(0, 1) before the steps to give them tensors "
-                f"from 0 to 1, for which A.Normalize needs max_pixel_value=1. Or pass {AS_RGB} to "
-                "read all as 8 bits."
+                f"from 0 to 1, for which A.Normalize needs max_pixel_value=1. Or pass "
+                f"{fields.AS_RGB} to read all as 8 bits."
             )
         # What follows would copy the image, and a view may have cost the step nothing.
         if (count := pictures.least_bytes(values[IMAGE], 1, False)) > limits.IMAGE_VALUES:
@@ -256,7 +247,7 @@ class Segment:
             floats /= np.float32(top)
         if field and self._needs_levels:
             is_bounded = top != 1 or 0 <= floats.min() <= floats.max() <= 1.001
-            field = replace(field, reading=FRACTIONS if is_bounded else UNBOUNDED)
+            field = replace(field, reading=fields.FRACTIONS if is_bounded else fields.UNBOUNDED)
         plan = self._plan(sample, path, floats, field)
         if self._needs_levels and len(floats) == 1:  # Colour ops take grey as three equal bands.
             floats = floats.repeat(3, axis=0)

@@ -19,15 +19,7 @@ from loader_client.ops.converted import HandOver
 from loader_client.protocol import hashing, limits
 from loader_client.protocol.arrays import unpacked
 from loader_client.protocol.errors import LoaderError
-from loader_client.protocol.fields import (
-    BITS,
-    BOX_KEYS,
-    BOX_LABELS,
-    BOX_MASKS,
-    TEXT,
-    Field,
-    Schema,
-)
+from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_LABELS, BOX_MASKS, TEXT, Field, Schema
 from loader_client.protocol.steps import LIBRARIES
 from loader_server.fields.mirror import Mirror
 from loader_server.fields.points import LABELLED, VISIBLE
