@@ -9,12 +9,14 @@ import numpy as np
 
 from loader_client.protocol import limits
 from loader_client.protocol.fields import IMAGE, Field
+from loader_server.codecs import jpeg
 from loader_server.codecs.bands import BANDS
 from loader_server.codecs.codec import Blob, Buffer, Decoded, Placement, SourceWindow
 from loader_server.codecs.table import CODECS
 from loader_server.kernels import canvases, crops
 from loader_server.kernels.emit import TARGET
 from loader_server.kernels.records import SOURCE
+from loader_server.pipeline.results import ResultCache
 from loader_server.store.reader import Store, StoredRows
 
 _ADVICE_BYTES = 1 << 17
@@ -68,6 +70,7 @@ class Inputs:
     def __init__(
         self,
         reader: BlobReader,
+        results: ResultCache,
         fields: Sequence[Field],
         may_approximate: bool,
         rows: StoredRows,
@@ -96,6 +99,10 @@ class Inputs:
         self._flags = store.first_blob + rows.indices * layout.blobs_a_row + places
         self.blobs = {field.name: blobs for field, blobs in zip(fields, self._all, strict=True)}
         self._last: dict[str, tuple[int, Decoded]] = {}
+        # A store with crops around landmarks has no quick copy of the rest of an image.
+        self._results, self._is_kept = results, np.zeros(count, bool)
+        if is_strict and has_crops and may_approximate and any(misses) and IMAGE in self.blobs:
+            self._is_kept = results.keeps(self.blobs[IMAGE], np.zeros((2, count)))
         reader.announce(self._all, store.verified.take(self._flags) == 0)
 
     def verify(self, samples: slice = _ALL) -> None:
@@ -139,8 +146,19 @@ class Inputs:
         data = self._store.memory[blob.offset : blob.offset + blob.size]
         decode, buffer = CODECS[blob.codec].decode, self._reader.buffers[field.name, self._buffers]
         assert decode is not None
-        self._last[field.name] = sample, decode(data, blob, window, buffer)
-        return self._last[field.name][1]
+
+        def decode_whole() -> Decoded:
+            whole = decode(data, blob, window._replace(bottom=limits.IMAGE_SIDE), buffer)
+            self.confirm(slice(sample, sample + 1))
+            return whole
+
+        if field.name == IMAGE and self._is_kept[sample]:
+            reduction = jpeg.reduction_for(min(window.step_x, window.step_y) * blob.scale_x)
+            decoded = self._results.decoded(repr((blob[1:], reduction)).encode(), decode_whole)
+        else:
+            decoded = decode(data, blob, window, buffer)
+        self._last[field.name] = sample, decoded
+        return decoded
 
     def white(self, field: Field, sample: int) -> float:
         """Return the number in a picture's file that stands for 1."""

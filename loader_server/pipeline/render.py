@@ -90,9 +90,9 @@ class Renderer:
         ]
         pixel_fields = [field for field, _ in having(read, PixelKind)]
         may_approximate = all(program.may_approximate for program in programs)
-        self._inputs = partial(Inputs, reader, pixel_fields, may_approximate)
-        self._arrange = lru_cache(1)(partial(arrangement.arrange, spec, programs))
         self._results = ResultCache(spec.cache_bytes)
+        self._inputs = partial(Inputs, reader, self._results, pixel_fields, may_approximate)
+        self._arrange = lru_cache(1)(partial(arrangement.arrange, spec, programs))
 
     def _scene(self, rows: StoredRows, with_masks: bool) -> Scene | None:
         """Return the samples' objects. With `InstanceMasks`, those without a mask are left out."""

@@ -1,14 +1,17 @@
-"""Keep what a chain without random numbers draws from an original file, in the image cache.
+"""Keep in the image cache what would otherwise be decoded from an original file in each epoch.
 
-An entry holds the 8-bit pixels of a sample's first pass, which is the only one that reads the
-store. Its key is a hash of all that those depend on: the file's checksum, the pass as it is planned
-for that sample, and the code that decodes and draws. So no entry can go stale, and stores, servers
-and chains share those that they have in common.
+For a chain without random numbers, an entry holds the 8-bit pixels of a sample's first pass, which
+is the only one that reads the store. For a chain that reaches past the crop around a sample's
+landmarks, it holds the decoded file. A key is a hash of all that the pixels depend on, such as the
+file's checksum and the code that decodes. So no entry can go stale, and stores, servers and chains
+share those that they have in common.
 """
 
 import contextlib
+from collections.abc import Callable
 
 import cv2
+import msgspec
 import numpy as np
 import PIL
 import simplejpeg
@@ -18,6 +21,7 @@ from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.messages import RELEASE
 from loader_server import kernels
 from loader_server.codecs import jpeg, table
+from loader_server.codecs.codec import Decoded, Placement
 from loader_server.image_cache.cache import ImageCache
 from loader_server.image_cache.lease import CacheLease
 
@@ -65,6 +69,17 @@ class ResultCache:
         if entry:
             cv2.cvtColor(entry.pixels().reshape(*canvas.shape[:2], 3), cv2.COLOR_RGB2RGBA, canvas)
         return bool(entry)
+
+    def decoded(self, recipe: bytes, decode: Callable[[], Decoded]) -> Decoded:
+        """Return what `decode` gives, which `recipe` defines. Call it only after `keeps`."""
+        assert self._cache is not None
+        with self._cache.reading():
+            if entry := self._cache.get(key := xxhash.xxh3_128_digest(_CODE + recipe), b""):
+                shape, placement = msgspec.msgpack.decode(entry.facts)
+                return Decoded(entry.pixels().reshape(shape), Placement(*placement))
+            pixels, placement, _ = decoded = decode()
+            self._cache.put(key, b"", msgspec.msgpack.encode((pixels.shape, placement)), pixels)
+            return decoded
 
     def save(self, recipe: bytes, canvas: np.ndarray) -> None:
         if self._cache:

@@ -72,6 +72,17 @@ def test_other_chains_and_stores_leave_the_cache_alone(store, photos):
     assert not folders.existing()
 
 
+def test_a_file_is_decoded_once_for_random_chains_that_reach_past_its_landmarks(faces):
+    assert decodings(faces, [ops.CropToLandmarks(32), ops.RandomAffine(10)]) == 0
+    assert not folders.existing()
+    wide = [ops.RandomResizedCrop(48, scale=(0.9, 1))]
+    assert decodings(faces, wide) == 50
+    assert decodings(faces, [*wide, ops.RandomRotation(20)], seed=1) == 0
+    # These are decoded at a smaller scale, and so have entries of their own.
+    small = [ops.RandomResizedCrop(12, scale=(0.9, 1))]
+    assert decodings(faces, small) >= 50 and decodings(faces, small) == 0
+
+
 def test_a_changed_image_is_decoded_again_and_the_others_are_not(tmp_path):
     assert decodings(originals(tmp_path), VALIDATION) == COUNT
     assert decodings(originals(tmp_path, first_seed=1), VALIDATION) == 1
