@@ -63,7 +63,7 @@ def keep_freed_memory() -> None:
 
 
 def wait_for_turns() -> None:
-    """Keep this thread and its later ones from interrupting a busy core when they wake.
+    """Keep this thread, and what it starts later, from interrupting a busy core on waking.
 
     They then run after a time slice, and handle what has gathered in one go. Each wake-up finds
     the CPU's caches full of pixels, and so costs more than its work.

@@ -24,6 +24,7 @@ from loader_server.messages import Failure
 
 COMMAND = (sys.executable, "-P", "-m", "loader_server.processes")
 _PR_SET_PDEATHSIG = 1
+_BAR_FORKS = ("pyarrow", "fsspec")
 _HARMLESS_THREADS: set[threading.Thread] = set()
 
 
@@ -37,7 +38,7 @@ class Child(NamedTuple):
 def fork(run: Callable[[], object]) -> Child:
     """Call `run` in a copy of this process, which ends without running our exit handlers."""
     parent = os.getpid()
-    sys.stdout.flush()
+    print(end="", flush=True)  # Unlike `sys.stdout.flush`, this allows for a closed stdout.
     try:
         pid = os.fork()
     except BlockingIOError:
@@ -59,16 +60,22 @@ def fork(run: Callable[[], object]) -> Child:
 def allow_forks() -> None:
     """Say that this process runs only our code, and that a fork can do without its threads."""
     _HARMLESS_THREADS.update(threading.enumerate())
+    # If our launcher ignores this signal, we inherit that, and would get no child's exit status.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 def is_safe_to_fork() -> bool:
     """Return whether a fork of this process would be as good as a fresh child.
 
-    It would not be with further threads, or with the memory of a build. And under a limit on
-    memory, a library that fails to allocate as it loads must crash a child, not us.
+    It would not be with further threads, with the memory of a build (pyarrow), or with cached
+    connections whose descriptors the fork closes (fsspec). And under a limit on memory, a library
+    that fails to allocate as it loads must crash a child, not us.
     """
-    threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else -1
-    is_plain = threads == len(_HARMLESS_THREADS) and "pyarrow" not in sys.modules
+    try:
+        threads = len(os.listdir("/proc/self/task"))
+    except OSError:
+        return False
+    is_plain = threads == len(_HARMLESS_THREADS) and sys.modules.keys().isdisjoint(_BAR_FORKS)
     return is_plain and not shortages.memory_ulimit()
 
 
@@ -94,10 +101,12 @@ def start_child(module: str, descriptors: tuple[int, ...], as_fork: bool) -> Chi
 
 
 def _run_as_if_fresh(arguments: list[str], descriptors: tuple[int, ...]) -> None:
+    """Give a fork the group, the descriptors and the path of a fresh child, and run its module."""
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(2, 1)
-    os.closerange(0, 1)  # Listing the others takes a free descriptor.
+    sys.stderr = sys.__stderr__  # The parent may have redirected it.
+    os.closerange(0, 1)  # Close stdin first, as listing the others takes a free descriptor.
     # The objects that own these are never freed, since a fork does not return to its caller.
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *descriptors}:
         with contextlib.suppress(OSError):

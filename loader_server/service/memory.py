@@ -109,7 +109,7 @@ def share(
 
     A window is lowered only as far as others need it, since its client drops batches for that.
     """
-    # Each is due what it wants, up to one level for all, which is as high as the pool allows.
+    # Max-min fairness: each stream gets what it wants, up to the highest cap that the pool allows.
     pool = left = level = 2 * workers
     for served, want in enumerate(sorted(_from_pool(window.wanted) for window in windows)):
         if want > (level := left // (len(windows) - served)):

@@ -55,7 +55,7 @@ class Crash:
 
 @dataclass(eq=False)
 class PoolJob:
-    """A message for a worker. `deaths` has the sample in hand of each worker that died on it."""
+    """A message for a worker. `deaths` has the sample that each worker died on while running it."""
 
     message: Any
     deaths: list[int] = field(default_factory=list, kw_only=True)
