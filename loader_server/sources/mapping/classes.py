@@ -143,6 +143,10 @@ def numbered(column: Series, numbering: Numbering) -> tuple[np.ndarray, list[str
     elif numbering.by == "number" and not numbering.giver:
         _check_numbers(column, numbers, names)
         names = names_by_number(stated) or names
+    elif numbering.by == "name" and numbering.giver == "--classes" and column.kind == "number":
+        # Some shards may have the numbers of the names that others spell out.
+        if not stated and not any(map(str.isdigit, names)):
+            numbering = replace(numbering, by="number", span=(0, len(names)))
     known = {_plain(name): number for number, name in enumerate(names)}
 
     def label_of(cell: str) -> int | None:

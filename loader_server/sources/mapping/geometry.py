@@ -44,15 +44,18 @@ def add_points(samples: Samples, columns: Columns) -> None:
     others = [column for column in given if column not in paired]
     if axes := [x for x in others if x.kind == "numbers" and {*x.words[-1:]} & {"x", "y", "z"}]:
         raise unclear(axes, "hold one axis, and points need an x and a y", "values", "skip")
-    if others and others[0].kind in cells.NUMBER_LISTS:
-        counts, usual = others[0].items()[0], others[0].parsed[0].shape[1]
-        for row in np.flatnonzero((counts != usual) & (counts > 0)).tolist():
-            message = f"it has {counts[row] // 2} points, and the other samples have {usual // 2}."
-            samples.skip_row(row, "wrong number of points", message)
     if others:
-        numbers = numbers_of(samples, others)
+        was_usable, numbers = samples.is_usable, numbers_of(samples, others)
         are_pairs = others[0].use.origin == "flag"
         parts.append(_as_points(others, numbers, samples.is_usable, assumed, are_pairs))
+        if len(others) == 1 and others[0].parsed[1].any():
+            # Only now is it known how many numbers make a point, so that the fault can count those.
+            usual = parts[-1].shape[1]
+            counts = others[0].items()[0] * usual / numbers.shape[1]
+            for row in np.flatnonzero(was_usable & (counts != usual) & (counts > 0)).tolist():
+                del samples.faults[row]
+                message = f"it has {counts[row]:g} points, and the other samples have {usual}."
+                samples.skip_row(row, "wrong number of points", message)
         names += first.hint.names or [column.name for column in others[:: parts[-1].shape[2]]]
     points = np.concatenate(list(map(_visible, parts)), axis=1, dtype=np.float32)
     x, y = points[..., 0], points[..., 1]

@@ -22,6 +22,7 @@ CROWD = re.compile(r"(?i)(is.?)?(crowd|difficult|group.?of)|ignore")
 # Only one column of a source can have each of these roles.
 SINGLE_ROLES = (*(role for role in FILE_ROLES if role not in EXTRA_ROLES), "label", "split", BOXES)
 _NO_CELLS = "it has no cells"
+_OF_A_SPLIT = {"is", "in", "for", "flag", "set", "split"}
 _SECOND_WORDS = notation.MASK_WORDS | notation.TARGET_WORDS | notation.CONTROL_WORDS | {"depth"}
 _PLURAL = re.compile(r"(?i)tag|(label|classe|categorie|target|genre|attribute|keyword|finding)s")
 _OTHER_FILE = re.compile(r"(?i)\.(txt|json|xml|csv|pts|mat|npz|pkl|pth?|h5|nii|gz|dcm|exr|flo)$")
@@ -179,8 +180,10 @@ def _give_split(columns: Columns) -> None:
     given = columns.having("split")
     has_split_column = any(split_in(column.name) is None for column in given)
     for column in () if has_split_column else columns.free("truth", "number"):
-        # A flag that is called `train` and no more is the vehicle.
-        is_called = split_in(column.name) is not None and column.name.lower() != "train"
+        # `train`, `train_station` and `covid_test` say what an image shows.
+        said = notation.tokens(column.name)
+        is_plain = _OF_A_SPLIT.intersection(said) or len(said) == 1 and said != ["train"]
+        is_called = is_plain and split_in(column.name) is not None
         if (is_called or notation.names_split(column.name)) and column.holds_only(0, 1):
             fixes = ["split"] if is_called and not given else []
             raise unclear([column], "may tell the split", *fixes, "attributes")

@@ -46,8 +46,10 @@ def test_a_second_flag_is_refused_beside_one_that_is_the_split(tmp_path):
     assert "only one can have" in refusal(labels_of, file, "--column", "3-4=split")
 
 
-def test_a_train_among_flags_is_a_vehicle(tmp_path):
-    assert labels_of(listed(tmp_path, "train,bus", "1,0 0,1")).samples.splits is None
+@pytest.mark.parametrize("name", ["train", "train_station", "covid_test"])
+def test_a_flag_that_says_what_an_image_shows_is_no_split(tmp_path, name):
+    samples = labels_of(listed(tmp_path, f"{name},bus", "1,0 0,1")).samples
+    assert samples.splits is None and samples.item_names["attributes"] == [name, "bus"]
 
 
 @pytest.mark.parametrize("records", [{"is_train": (1, 0)}, {"Usage": (None, "test")}])

@@ -123,6 +123,13 @@ def test_a_file_with_another_count_of_points_skips_its_sample(tmp_path):
     assert "b.png: it has 1 points, and the other samples have 2" in str(*samples.skipped())
 
 
+def test_points_with_visibilities_are_counted_as_triples(tmp_path):
+    cells = ([5, 6, 2] * count for count in (17, 16, 17))
+    lines = [f'{{"file": "{row}.png", "keypoints": {x}}}' for row, x in enumerate(cells)]
+    samples = sources.labels_of(sources.write(tmp_path, lines, "a.jsonl")).samples
+    assert "1.png: it has 16 points, and the other samples have 17" in str(*samples.skipped())
+
+
 def test_four_numbers_in_a_row_may_be_a_box(tmp_path):
     sources.images(tmp_path, "a.png")
     sources.write(tmp_path, ["2 3 20 19"], "a.txt")

@@ -180,17 +180,13 @@ def test_a_column_that_contradicts_the_named_splits_is_refused(tmp_path, case):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_names_and_numbers_of_classes_mix_only_by_the_flag_and_with_numbers_first(tmp_path, order):
+def test_names_and_numbers_of_classes_mix_only_by_the_flag(tmp_path, order):
     for number, labels in enumerate([["dog", "cat"], [1, 0]][::order]):
         write(tmp_path / f"{number}.parquet", [{"label": label} for label in labels])
     assert "--classes" in refusal(store_of, tmp_path / "*.parquet")
     (tmp_path / "names.txt").write_text("cat\ndog\n")
-    flags = tmp_path / "*.parquet", "--classes", tmp_path / "names.txt"
-    if order == 1:
-        assert "the class '1', which --classes lacks" in refusal(store_of, *flags)
-    else:
-        with store_of(*flags) as store:
-            assert store.column("label").tolist() == [1, 0, 1, 0]
+    with store_of(tmp_path / "*.parquet", "--classes", tmp_path / "names.txt") as store:
+        assert store.column("label").tolist() == [1, 0, 1, 0]
 
 
 def test_minus_one_beside_names_and_a_number_without_its_name_are_no_new_classes(tmp_path):
