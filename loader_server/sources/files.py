@@ -25,7 +25,7 @@ _PROBE = 50
 
 
 class Files(msgspec.Struct, frozen=True):
-    """A reference is a key of `carried`, a part of the `spool` file, or else a path or a URL.
+    """Reads files by their references: a key of `carried`, a part of `spool`, a path or a URL.
 
     `carried` has the files that a shard holds, or those that were read for a worker which cannot
     simply open them. A file that could not be read has its fault there.
@@ -35,7 +35,7 @@ class Files(msgspec.Struct, frozen=True):
     spool: bytes = b""
 
     def read(self, reference: bytes) -> bytes:
-        """Return the file's bytes, or raise BadImage if the fault is that of this reference."""
+        """Return the file's bytes, or raise BadImage if the file is missing or unreadable."""
         if isinstance(content := self.fetch(reference), bytes):
             return content
         raise BadImage(*content)
@@ -61,13 +61,13 @@ class Files(msgspec.Struct, frozen=True):
             return "unreadable file", f"cannot be read: {error.strerror}."
 
     def version(self, reference: bytes) -> int:
-        """Return a number that changes with the bytes, or `COVERED` if another file's does."""
+        """Return a number that changes with the file, or `COVERED` if it is inside another."""
         if not reference or reference in self.carried or reference.startswith(SPOOLED):
             return COVERED
         return stamp(os.fsdecode(reference))
 
     def far(self, references: Iterable[bytes]) -> list[bytes]:
-        """Return those that a worker on this machine cannot read as cheaply as we can."""
+        """Return the references that are no plain files here, so a worker needs their bytes."""
         return [x for x in references if x in self.carried or not tree.is_here(os.fsdecode(x))]
 
 
@@ -78,9 +78,10 @@ class FilesNotFound(LoaderError):
 def resolve(
     names: list[str], roots: Sequence[Root], where: str, ending: str
 ) -> tuple[list[bytes], dict[int, Fault], list[str]]:
-    """Return a column's files under the first root that has some, the bad rows, and remarks.
+    """Return the files that a column names, the faults of its rows, and remarks for the report.
 
-    "" names no file. Names that lack their ending get it, in place. `ending` is that of `--assume`.
+    The first root that has some of the files counts. An empty name stands for no file. A name that
+    lacks its ending gets it, in place, and `ending` is the one that `--assume` prefers.
     """
     present, faults = names if all(names) else list(filter(None, names)), {}
     probe = present[:: len(present) // _PROBE + 1]

@@ -84,7 +84,7 @@ def read_labels(
     flags = Flags(spec.format, columns, assumed, spec.blank, spec.per_image, names, like)
     try:
         start, joined, shards = None, spec.lists[1:], locate.find(spec)
-        # To learn where its paths start, a tar would be read through.
+        # `spec.start` asks whether the source is a folder, which would read a whole tar.
         root = os.path.dirname(spec.lists[-1]) if shards else spec.start
         request = Request(spec.lists[0], root, spec.format, assumed, watch)
         try:
@@ -98,7 +98,7 @@ def read_labels(
         lists += [stream.read_list(Request(path, root, None, assumed, watch)) for path in joined]
         column_map, samples = deciding.map_first(lists, flags, start is None, checks_flags)
     except LoaderError as error:
-        # A server that has just failed is not asked again.
+        # URLs are left out, as their server may be what has just failed.
         files = [path for path in spec.lists if not scheme_of(path) and tree.is_file(path)]
         raise foreign.explained(error, files) from None
     lists[0].table, remarks = lists[0].table.select([]), [x for y in lists for x in y.remarks]

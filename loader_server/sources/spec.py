@@ -50,7 +50,7 @@ COLUMN_ROLES += ("split", "tags", "text", "integer", "skip")
 
 @dataclass(frozen=True)
 class ListSpec:
-    """The flags of the same names. Paths are absolute, or URLs without their secrets.
+    """A source, as its flags give it. Paths are absolute, or URLs without their secrets.
 
     `format` speaks of the first list alone. `columns` and `assume` have each NAME=VALUE as typed.
     """
@@ -71,7 +71,7 @@ class ListSpec:
         self.parsed()
 
     def parsed(self) -> tuple[tuple["ColumnFlag", ...], dict[str, str]]:
-        """Return `--column` and `--assume`, without what only says how a trainer counts samples."""
+        """Return `--column` and `--assume`, without `skipped`, which changes nothing in a store."""
         assumed = parse_assumptions(word for word in self.assume if word != RENUMBER)
         return tuple(map(parse_column, self.columns)), assumed
 

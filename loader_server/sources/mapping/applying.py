@@ -33,7 +33,7 @@ SPELLINGS["stem"] = lambda path: stem_of(os.path.normpath(path))
 
 
 class Mapper:
-    """A map, with the lists that it joins to each batch of rows."""
+    """Turns batches of rows into samples, by a `ColumnMap` and the lists that are joined."""
 
     def __init__(self, column_map: ColumnMap, joined: Sequence[Columns]) -> None:
         self.column_map, self._files = column_map, [x[0].rows.files[0] for x in joined]
@@ -119,7 +119,7 @@ def _add_texts(samples: Samples, columns: Columns, column_map: ColumnMap) -> Non
         elif known or column.kind != "blank":
             samples.texts[IMAGE_ID] = object_array(text or "-1" for text in column.texts())
     for column in columns.having(TEXT, OPTIONAL_TEXT):
-        # A list that is far too long is never written out. An item counts 8 bytes, and takes 3.
+        # A huge list is never written as JSON. An item of 8 bytes takes at least 3 there.
         sizes = 0 if column.hint.is_written else arrow_sizes.of_values(column.array)
         is_long = np.full(len(samples), sizes > 3 * limits.TEXT_BYTES)
         rows = pa.array(np.arange(len(samples)), mask=is_long)
@@ -227,7 +227,7 @@ def _tags(
 def _add_splits(samples: Samples, columns: Columns) -> None:
     """Add the splits of a column or of the paths of the source's files.
 
-    A column wins over paths that all tell one split, as the hub calls all undivided data train.
+    If all paths tell the same split, a column wins, since the hub calls undivided data `train`.
     """
     named, train = columns[0].rows.named_splits, columns.assumed.get("train")
     by_path = np.array([named.get(file, -1) for file in samples.files]) if named else None
@@ -305,7 +305,7 @@ def _aligned(column_map: ColumnMap, columns: Columns, starts_shard: bool) -> Col
         found.append(dataclasses.replace(column, width=use.width) if is_widened else column)
         if column.holds_bytes and use.role not in (*FILE_ROLES, "name", "skip"):
             raise _unlike_first([column], "hold bytes")
-        # Any cell of such a column becomes a further class, so it must be a name.
+        # Where classes are numbered in sorted order, any new cell is a class, so it must be a name.
         if use.role in ("label", BOX_LABELS) and column_map.numbering_of(use.role).by == "order":
             is_other = use.kind not in ("blank", column.kind) and not column.is_empty
             if is_other and not all(map(classes.is_no_class, column.distinct)):
@@ -379,7 +379,7 @@ class _JoinedList:
 
 
 def _fit_like(samples: Samples, columns: Columns, like: Reading) -> None:
-    """Give the samples the other's fields, except where `--column` has the last word."""
+    """Order the labels as `--like` has them, and refuse a difference that no `--column` allows."""
     theirs = roles.their_roles(like)
     names = list(dict.fromkeys([*theirs, *(field.name for field in like.schema)]))
     waivers = [flag for flag in columns.flags.columns if flag.role == "skip"]
@@ -389,7 +389,7 @@ def _fit_like(samples: Samples, columns: Columns, like: Reading) -> None:
     exempt = flagged | asked | {{"tags": "attributes", "box": BOXES}.get(x, x) for x in asked}
     keys = [*samples.paths, *samples.columns, *samples.texts, *([BOXES] if samples.boxes else [])]
     lacking = [x for x in like.schema if x.name not in (*keys, *exempt, IMAGE_ID)]
-    # The second file stands for the first of the other's files that is lacking.
+    # A second file of unknown kind stands for the first pixel field that is lacking.
     second = next((field for field in lacking if field.scale and SECOND in keys), None)
     if lacks := [x.name for x in lacking if x is not second and not x.is_optional]:
         raise _lacks(samples, lacks, lacks)

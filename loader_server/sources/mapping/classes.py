@@ -27,7 +27,7 @@ _ADVICE = "Correct that, or pass --classes with a file that has each class's nam
 
 
 def is_no_class(cell: str) -> bool:
-    """Return whether a cell that names no known class stands for none."""
+    """Return whether a cell means "no class", unless a class has this very name."""
     return cell.strip().lower() in ("", "-1", *_NO_CLASS)
 
 
@@ -70,7 +70,7 @@ def _plain(name: str) -> str:
 
 
 def _holds_names(column: Series) -> bool:
-    """Return whether its cells are the names that its hint numbers, as those of folders are."""
+    """Return whether the cells are names that the reader has numbered, as for class folders."""
     hint = column.hint
     is_named = hint.role == "label" and not hint.is_written and bool(hint.classes)
     return is_named and column.kind == "text"
@@ -91,7 +91,7 @@ def names_by_number(stated: Mapping[int, str]) -> tuple[str, ...]:
 
 
 def choose_numbering(column: Series | None, flags: Flags, key: str, takes_flag: bool) -> Numbering:
-    """Decide from the cells, the format and `--like`, and with `takes_flag` from `--classes`."""
+    """Decide how the column's classes are numbered. `--classes` counts only with `takes_flag`."""
     listed, theirs = flags.classes if takes_flag else (), flags.like and flags.like.field(key)
     known = tuple(map(_plain, listed or (theirs.names if theirs else ())))
     giver = "--classes" if listed else "--like" if theirs else ""
@@ -135,7 +135,7 @@ def _check_numbers(column: Series, numbers: Mapping[str, int], names: tuple[str,
 
 
 def numbered(column: Series, numbering: Numbering) -> tuple[np.ndarray, list[str], dict[int, str]]:
-    """Return each row's number, the names of all numbers, and what unknown rows have instead."""
+    """Return each row's number, the classes' names, and why some rows have no known class."""
     (written, places), stated = column.encoded, column.hint.classes
     numbers, names = _numbers(column), numbering.names
     if numbering.by == "order":
@@ -143,10 +143,10 @@ def numbered(column: Series, numbering: Numbering) -> tuple[np.ndarray, list[str
     elif numbering.by == "number" and not numbering.giver:
         _check_numbers(column, numbers, names)
         names = names_by_number(stated) or names
-    elif numbering.by == "name" and numbering.giver == "--classes" and column.kind == "number":
-        # Some shards may have the numbers of the names that others spell out.
-        if not stated and not any(map(str.isdigit, names)):
-            numbering = replace(numbering, by="number", span=(0, len(names)))
+    # Some shards may have the numbers of the names that others spell out.
+    has_words = numbering.by == "name" and not stated and not any(map(str.isdigit, names))
+    if has_words and numbering.giver == "--classes" and column.kind == "number":
+        numbering = replace(numbering, by="number", span=(0, len(names)))
     known = {_plain(name): number for number, name in enumerate(names)}
 
     def label_of(cell: str) -> int | None:

@@ -131,7 +131,7 @@ def refuse_others(columns: Columns) -> None:
     if sum(column.known.max(initial=0) > 10 for column in series) >= 4:
         doubted.update(series)
     places = [x for x in numbers if (x in doubted or _is_place(x)) and not x.holds_only(-1, 0, 1)]
-    # One number is no place, unless it is an axis that the points or the box have left over.
+    # A lone column is no coordinate, unless it is an x or a y beside the points or the box.
     is_axis = any({"x", "y"} & {*column.words} for column in places)
     if len(places) < 2 and not (is_axis and columns.having("box", "landmarks")):
         places = _paired(lists) or list(filter(_is_place, lists))[:1]

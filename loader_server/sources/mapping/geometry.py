@@ -134,7 +134,7 @@ def _as_points(
 
 
 def box_corners(samples: Samples, columns: Columns, may_drop: bool = False) -> np.ndarray:
-    """Return each row's two corners. With `may_drop`, inverted boxes speak against no form."""
+    """Return each row's corners. An inverted box puts the form in doubt, unless we `may_drop`."""
     given = columns.having("box")
     named = next((x for x in coordinates.find_boxes(given) if len(x[0]) == len(given)), None)
     given, slots, form = named or (given, "", _spelled_form(given[0]))

@@ -72,7 +72,7 @@ def their_roles(like: Reading) -> dict[str, str]:
 
 
 def _liked(columns: Columns, like: Reading) -> dict[Series, str]:
-    """Return the roles of the other's columns. A format or a layout gives its own again."""
+    """Return the roles that `--like` gives, but not those that a format or a layout gives too."""
     theirs = their_roles(like) if columns.has_header or like.format == "csv" else {}
     spelled = {name.casefold(): name for name in theirs} | {name: name for name in theirs}
     files, liked = list(second_files(like.schema, theirs).names), {}

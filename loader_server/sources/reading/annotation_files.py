@@ -27,7 +27,7 @@ _AROUND = " \t,;\"'"
 
 
 class _CvatShape(NamedTuple):
-    """`points` go by their names, or else by their places. A lone point's `kind` is "point"."""
+    """A shape, with its points by name or else by index. A lone point's `kind` is "point"."""
 
     line: int
     kind: str

@@ -31,14 +31,14 @@ csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 _BLANK, _MARKS = " ", "\t;,|"
 _PROBE, _MOST_COLUMNS, _CELLS_AT_ONCE = 200, 1 << 15, 1 << 16
-# Such a row goes on behind a path.
+# This matches a row that has more cells after its path.
 _LABELLED = re.compile(rf"""{SUFFIX}["']?(?:[\t,;|]| +[^\s"'])""")
 # This starts a comment behind the cells. `Room #1` is a name.
 _COMMENT = re.compile(r"(?<=\d)\s+#|\s#(?!\d)")
 # A cell in quotes that holds this has swallowed the next sample, between two stray quotes.
 _SWALLOWED = re.compile(rf"\n.*(\t|{SUFFIX}[,;])")
 _PAIRS = re.compile(rf"{SUFFIX}(( +-?\d+,-?\d+)+|(\t-?\d+,-?\d+){{2,}})\s*$")
-# CelebA's first line counts the samples, and pandas counts the columns that have no names.
+# CelebA's first line is the number of samples. pandas writes 0, 1, 2 for columns without names.
 _COUNT = re.compile(r"\W*\d+\W*")
 _NO_NAMES = re.compile(r"\W*(\d+|(0\W+1|1\W+2)(\W+\d+)*)\W*")
 
@@ -176,7 +176,7 @@ class _ListReader:
                 yield index, line
 
     def _probe(self, first: int) -> list[str]:
-        """Return samples from all over. Those that end with their path say nothing of others."""
+        """Return rows from all over the list, without bare paths if other rows have labels."""
         indices = range(first, len(self.lines), len(self.lines) // _PROBE + 1)
         probe = [text for _, text in self._filled(indices)]
         labelled = list(filter(_LABELLED.search, probe))
@@ -248,7 +248,7 @@ class _ListReader:
                     f"{_filled_width(self.usual)} cells, and --format csv if we know none of them."
                 )
         names, titles = found.get(best, []), [x for x in rows if x < (best if ranks else start)]
-        # Names that repeat take the rows above them along, as in `nose` above `x`.
+        # A name that repeats gets the cell above it as a prefix, so `x` below `nose` is `nose_x`.
         for row in (rows[x] for x in reversed(titles) if names and len(rows[x]) >= len(names)):
             counts = Counter(filter(None, names))
             # A merged cell is saved in the first of its columns.

@@ -35,7 +35,7 @@ _HINT = re.compile(
     r"mask|annot|truth|segmentation|trimap|\b(manual|label|gt|ann|seg|depth|hr|pfm)s?\b"
 )
 _NO_CLASS = re.compile(r"(labels?|depths?|gt|ground.?truths?|annotations?|masks)/", re.IGNORECASE)
-# The masks are the labels, so a text at the top matters only if its name speaks of more.
+# Beside pairs, a text at the top is only a note, unless its name suggests more labels.
 _NOTE = re.compile(
     r"(?i)(?!.*(label|annot|instance|caption|train|val|test|split))[^/]*\.(txt|json)"
 )
@@ -100,7 +100,7 @@ def _read_metadata_file(request: Request, path: str, ending: str) -> tuple[Rows,
 
 
 class _PairFile(NamedTuple):
-    """`place` is its folder without names such as `images`. `kind` is "" for an image."""
+    """An image, whose `kind` is "", or a second file. `place` is its folder without `images`."""
 
     path: str
     stem: str
@@ -309,7 +309,7 @@ def _places_of(folders: Collection[str], is_asked: bool) -> dict[str, tuple[int 
 
 
 def _common_start(folders: Collection[str], start: str) -> str:
-    """Extend `start` by what all the folders share, if it says only `images` or its split again."""
+    """Extend `start` by the shared folders that are called `images` or repeat an earlier name."""
     name, *others = {_top_of(folder.removeprefix(start)) for folder in folders}
     is_plain = notation.says_only(name, *PLAIN_WORDS) or name in start.split("/")
     return _common_start(folders, f"{start}{name}/") if name and is_plain and not others else start

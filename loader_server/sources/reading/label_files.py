@@ -114,7 +114,7 @@ def folder_rows(request: Request, format_name: str) -> tuple[Rows, list[str]]:
 
 
 def refuse_unlabelled(request: Request, name: str, images: Iterable[str], has_any: bool) -> None:
-    """Refuse these images, which lack label files, unless others have some and a flag allows it."""
+    """Refuse images without label files, unless `--format` is given and others have such files."""
     image = next(filter(request.watch.add, images), None)
     if not has_any or image and not request.format:
         raise LoaderError(

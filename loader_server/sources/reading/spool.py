@@ -104,7 +104,7 @@ def _picture(given: object, assumed: str) -> np.ndarray:
     """Return H x W x C, as 8 bits if its floats hold whole levels, since that takes less room."""
     array = _bands(given, assumed)
     levels = bands.as_levels(array) if array.dtype.kind == "f" else None
-    # Black and white alone may as well be a tile among others of any floats.
+    # An image of only 0 and 1 stays float, as the set's other images may hold any floats.
     return levels if levels is not None and (levels % 255).any() else array
 
 

@@ -34,7 +34,7 @@ _LOOKED_AT, _MOST_ENDINGS = 64, 4 * limits.FIELDS
 
 
 class _TarMember(NamedTuple):
-    """`ending` is all that follows the first dot. `kind` is empty if we cannot read it."""
+    """A file of a tar. `ending` follows the first dot. `kind` is empty if we cannot read it."""
 
     name: str
     key: str
@@ -44,7 +44,7 @@ class _TarMember(NamedTuple):
     content: bytes | Fault
 
 
-# A sample has each value by its column and its kind.
+# These are a sample's values, by their column and kind.
 _Cells = dict[tuple[str, str], Any]
 
 

@@ -175,7 +175,7 @@ def is_label_file(request: Request, file: str, is_beside: bool) -> bool | None:
     except LoaderError:
         return None
     for label, numbers in filter(None, (_parse(text) for _, text in lines)):
-        # Beside its image, a row of an even count may as well be that image's points.
+        # Beside its image, a row with an even number of cells could also be that image's points.
         may_be_points = is_beside and len(numbers) % 2 and not _has_visibilities(numbers)
         are_fractions = label.isdecimal() and max(numbers[:4]) <= LARGEST_FRACTION
         if len(numbers) == 4 or are_fractions and not may_be_points:

@@ -118,7 +118,7 @@ def _format_of(path: str) -> str:
 
 
 def _is_meant(spec: ListSpec) -> bool:
-    """Return whether the flags name shards. Only a lone tar's members can tell that for it."""
+    """Return whether the flags name shards. A lone tar is one if its members look so."""
     first = spec.lists[0]
     if any(map(is_pattern, spec.lists)) or _format_of(first) == "parquet":
         return True
@@ -181,8 +181,9 @@ def _doubts_of(word: str, paths: Sequence[str]) -> Iterator[str]:
 def _splits_of(paths: Sequence[str]) -> dict[str, int | None]:
     """Return each shard's split, by its name or by its folder.
 
-    Names overrule their folder only if each in it has a split, as a class may be `test_tube`. A
-    folder goes by the name at which the paths part if all of those are splits, or else by its own.
+    The shards' names win only if every name in their folder has a split, since `test_tube.tar` may
+    be a class. For folders, the first level at which they differ counts if it has only splits, as
+    in `train/a` and `val/a`. Otherwise each folder's own name does.
     """
     parts = {folder: folder.split("/") for folder in map(os.path.dirname, paths)}
     depth = len(os.path.commonprefix(list(parts.values())))
