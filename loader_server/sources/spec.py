@@ -173,8 +173,6 @@ def assume_flag(name: str, value: str) -> str:
 
 def ambiguous(doubt: str, name: str, *values: str) -> LoaderError:
     """Return the refusal that asks for `--assume` with one of these values, or of all."""
-    if "--assume" in doubt or not name:
-        return LoaderError(f"{doubt}.")
     flags = ", or ".join(assume_flag(name, value) for value in values or CHOICES[name])
     return LoaderError(f"{doubt}. Pass {flags}.")
 

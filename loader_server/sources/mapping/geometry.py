@@ -222,7 +222,8 @@ def items_of(column: Series) -> tuple[np.ndarray, Series]:
     else:
         lists = cells.lists(column.array, column.hint)[0]
     counts, rows = cells.lengths(lists), column.rows
-    items = Rows(rows.format, rows.table, rows.files.repeat(counts), rows.lines.repeat(counts))
+    files, lines = rows.files.repeat(counts), rows.lines.repeat(counts)
+    items = Rows(rows.format, rows.table, files, lines, rows.hints)
     return counts, column.with_array(lists.flatten(), rows=items)
 
 

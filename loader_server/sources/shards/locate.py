@@ -22,10 +22,8 @@ from loader_server.storage.walk import is_pattern
 
 # This stands before a `--list` in a store's record of its sources.
 WATCHED = b"shards "
-_FORMATS = dict.fromkeys(archives.TAR_ENDINGS, "webdataset") | {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-}
+_FORMATS = dict.fromkeys(archives.TAR_ENDINGS, "webdataset")
+_FORMATS |= {".parquet": "parquet", ".pq": "parquet"}
 # Such a file, as `7.tar.part` or `.7.tar.Xy12`, stands in the place of a shard.
 _STAND_IN = re.compile(rf"(.*/)(?!\._)\.?([^/]+(?:{'|'.join(map(re.escape, _FORMATS))}))[._][^/]+")
 # This leaves out `dev`, a usual name of working folders.
