@@ -314,10 +314,16 @@ def _aligned(column_map: ColumnMap, columns: Columns, starts_shard: bool) -> Col
                 raise unclear([column], "may hold several names in a cell", "label", "skip")
     skips = [x for x in found.flags.columns if x.role == "skip" and not x.name.isdigit()]
     late = [x for x in by_name.values() if not any(flag.matched([x.name]) for flag in skips)]
-    # A rule had only the name of a blank column to go by, which is enough for text or a point.
+    # A rule had only the name of a blank column to go by, which is enough for text, a point, or
+    # the boxes of objects and the numbers of their classes.
     for column in (x for x in found if x.use.kind == "blank" and x.use.origin == "rule"):
         is_text = column.use.role in (TEXT, OPTIONAL_TEXT) and column.kind in ("text", "path")
-        if column.use.role != "landmarks" and (not is_text or roles.holds_splits(column)):
+        is_of_boxes = (column.use.role, column.kind) in ((BOXES, "lists"), (BOX_LABELS, "numbers"))
+        if (
+            column.use.role != "landmarks"
+            and not is_of_boxes
+            and (not is_text or roles.holds_splits(column))
+        ):
             late.append(column)
     if late := [column for column in late if not column.is_empty]:
         # Several new columns of numbers may be coordinates, which must not become values.

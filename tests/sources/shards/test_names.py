@@ -1,6 +1,7 @@
 """What the names of shards, of their folders and of their members say, and leave in doubt."""
 
 import gzip
+import json
 import subprocess
 import sys
 
@@ -181,6 +182,17 @@ def test_a_split_whose_classes_are_null_has_blanks(tmp_path, unlabelled, classes
     pyarrow.parquet.write_table(table[:1], tmp_path / f"{unlabelled}-0.parquet")
     pyarrow.parquet.write_table(table[1:], tmp_path / "train-0.parquet")
     assert labels_in(tmp_path) == [BLANK_CLASS, 0, 1]
+
+
+def test_objects_may_first_appear_in_a_later_shard(tmp_path):
+    for number, objects in enumerate([([], []), ([[1, 2, 3, 4]], [7])]):
+        labels = json.dumps({"objects": dict(zip(("bbox", "category"), objects, strict=True))})
+        files = {"0.jpg": packed.photo(0), "0.json": labels.encode()}
+        packed.archive(tmp_path / f"{number}.tar", files)
+    with store_of(tmp_path, "--assume", "box=xywh") as store:
+        boxes = store.all_boxes()
+    assert boxes.counts.tolist() == [0, 1] and boxes.records["label"].tolist() == [7]
+    assert boxes.records["box"].tolist() == [[1, 2, 4, 6]]
 
 
 def test_a_batch_keys_column_that_only_later_shards_fill_is_refused(tmp_path):
