@@ -82,12 +82,8 @@ def open_request(
     """Return what the dataset asks each of its servers for, as yet without ops or a batch size."""
     if memory_format not in (torch.contiguous_format, torch.channels_last):
         raise LoaderError("memory_format must be torch.contiguous_format or torch.channels_last.")
-    types = [
-        name
-        for name in PIXEL_TYPES
-        if getattr(torch, name) is (torch.float32 if dtype is None else dtype)
-    ]
-    if not types:
+    wanted = torch.float32 if dtype is None else dtype
+    if not (types := [name for name in PIXEL_TYPES if getattr(torch, name) is wanted]):
         raise LoaderError(f"dtype must be torch.{', torch.'.join(PIXEL_TYPES)}, not {dtype}.")
     keys = list(fields) if isinstance(fields, list | tuple) else []
     if fields is not None and not (keys and all(isinstance(key, str) for key in keys)):

@@ -157,11 +157,8 @@ def _check_store(store: Store, found: _Findings) -> None:
 def _add_store(found: _Findings, store: Store, size: int) -> None:
     """Start the findings from a store of `size` bytes, which tells of the images too."""
     described, schema, has_boxes = store.description, store.schema, store.layout.boxes
-    mirror, settings, found.has_blanks = (
-        described.mirror,
-        described.settings,
-        bool(described.blanks),
-    )
+    mirror, settings = described.mirror, described.settings
+    found.has_blanks = bool(described.blanks)
     blanks = [
         f"{note} Batches with {key} leave such samples out: {store.blanks_in(key).sum()} in all."
         for key, note in described.blanks.items()

@@ -48,9 +48,9 @@ def _serve(launch: Launch) -> None:
     data, found = launch.options.data, plugins.find_all(launch.options.plugins)
     with contextlib.ExitStack() as stack:
         if data.source:  # While it builds, `status` and `stop` must know of it.
-            name = registry.name_for("building", locks.own_name())
+            name, binds = registry.name_for("building", locks.own_name()), launch.options.binds
             file = stack.enter_context(registry.hold(name, wait=True))
-            registry.publish(file, registry.Building(data.path, launch.options.binds))
+            registry.publish(file, registry.Building(path=data.path, addresses=binds))
         store = store_of(data, fingerprint=launch.fingerprint)
     with store:
         catalogue = Catalogue(store, data.scheme_override, found)

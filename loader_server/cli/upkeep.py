@@ -67,10 +67,8 @@ def _spellings(address: str) -> set[str]:
     host, _, port = rest.rpartition(":")
     is_here = host.startswith("127.") or host in ("localhost", "[::1]", "*", socket.gethostname())
     if kind == "tcp" and is_here:
-        return {
-            address,
-            *(f"tcp://{ip}:{port}" for ip in ("127.0.0.1", "[::1]", "0.0.0.0", "[::]")),
-        }
+        local = ("127.0.0.1", "[::1]", "0.0.0.0", "[::]")
+        return {address, *(f"tcp://{ip}:{port}" for ip in local)}
     return {f"ipc://{os.path.abspath(rest)}" if kind == "ipc" else address}
 
 

@@ -28,25 +28,22 @@ _UNREADABLE = (OSError, ValueError, msgspec.ValidationError, LoaderError)
 
 
 class _Process(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
-    """The process that an entry belongs to, as `publish` fills it in."""
+    """What every entry has. `path` names the data, and `publish` fills in the last three."""
 
+    path: str
+    addresses: tuple[str, ...]
     pid: int = 0
     namespace: str | None = None
     owner: str = ""
 
 
 class Building(_Process, frozen=True, tag="building"):
-    """A server that has yet to finish its store. `path` names its data."""
-
-    path: str
-    addresses: tuple[str, ...]
+    """A server that has yet to finish its store."""
 
 
 class Serving(_Process, frozen=True, tag="serving"):
     """A server that runs. `version` is the store's fingerprint and the plugins' digest."""
 
-    path: str
-    addresses: tuple[str, ...]
     address: str
     options: ServeOptions
     for_clients: bool
@@ -56,8 +53,6 @@ class Serving(_Process, frozen=True, tag="serving"):
 class OnRay(_Process, frozen=True, tag="ray"):
     """The command that keeps replicas alive on a Ray cluster."""
 
-    path: str
-    addresses: tuple[str, ...]
     cluster: str
     needs_token: bool
 

@@ -162,7 +162,8 @@ def serve(address: str, count: int, options: ServeOptions, get_store: Callable[[
         gcs = ray.get_runtime_context().gcs_address
         with contextlib.suppress(registry.Taken):
             file = stack.enter_context(registry.hold(registry.name_for("ray", name, gcs)))
-            entry = registry.OnRay(data.path, (f"ray:{name}",), gcs, needs_token=address == "local")
+            needs_token = address == "local"
+            entry = registry.OnRay(gcs, needs_token, path=data.path, addresses=(f"ray:{name}",))
             registry.publish(file, entry)
         keepers = []
         for number in range(count):

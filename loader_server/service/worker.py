@@ -160,7 +160,7 @@ class _ServingWorker:
         return stepped
 
     def _run_as_fork(self, opening: Prepare, renderer: SteppedRenderer, channel: Channel) -> None:
-        """Let go of the other streams, whose memory must be freed when they close, and serve."""
+        """Serve one stream. Release the others first, or their memory would outlive them."""
         for descriptor in self._channel.descriptors:
             os.close(descriptor)
         for stream in self._streams.values():

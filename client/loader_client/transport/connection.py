@@ -82,7 +82,7 @@ class Connection:
         return greetings[0]
 
     def reset(self) -> None:
-        """Drop every link, in whatever state an exception has left it, and forgive each server."""
+        """Drop every link, in whatever state an exception left it, and clear past refusals."""
         for link in self.links:
             link.close()
         self.links.clear()
@@ -249,9 +249,8 @@ class Connection:
             self._notices.add(f"{refusal} Going on with the other servers.")
 
     def _release_store(self) -> None:
-        store, self._store = self._store, None
-        if store is not None:
-            store.close()
+        if self._store is not None:
+            self._store.close()
 
     def disown(self) -> None:
         """In a forked child, let go of all that would keep the parent's stream or store alive."""

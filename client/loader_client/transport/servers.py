@@ -103,7 +103,7 @@ class _Local(Servers):
     def __init__(self, path: str, flags: list[str], timeout: float) -> None:
         super().__init__([], timeout)
         found = self._attach({"path": path, "flags": flags, "asked_at": time.time()})
-        # `restart` is the helper's own word for how to start the server again.
+        # Only the helper reads `restart`, which tells it how to start the server again.
         self._restart, self.source = found.get("restart"), public(path)
         self.name = f"{found['address']}, for {self.source}"
         self.advice = f"Its log is {found['log']}." if self._restart else "Start it again by hand."
