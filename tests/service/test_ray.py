@@ -103,13 +103,13 @@ def test_ray_local_needs_a_token_and_builds_and_serves_the_same_bytes(serve, tmp
 def builds_here_what_a_node_saw_otherwise(tmp_path, cluster):
     tmp_path.mkdir()
     packed.files(tmp_path, 2)
-    # Each process finds another file under the last name.
-    for at, other in enumerate(["missing.jpg", "/proc/self/status"]):
+    # Only the command finds a file under the last name, as the nodes work in another folder.
+    for at, other in enumerate(["missing.jpg", "/proc/self/cwd/00000.jpg"]):
         images = [{"bytes": None, "path": path} for path in ("00000.jpg", "00001.jpg", other)]
         packed.parquet(tmp_path / f"{at}.parquet", packed.dataset(3, image=images))
     flags = ["--list", tmp_path / "*.parquet", "--store", tmp_path / "store", "--ray", cluster]
-    ended = servers.run("build", *flags)
+    ended = servers.run("build", *flags, cwd=tmp_path)
     assert ended.returncode == 0 and "1.parquet:1 is built on this machine" in ended.stderr
-    assert "0.parquet is built" not in ended.stderr
+    assert "0.parquet:1 is built" not in ended.stderr
     with folders.open_store(tmp_path / "store") as store:
         assert bytes(tmp_path / "missing.jpg") in dict(store.watched())

@@ -175,8 +175,10 @@ def test_status_and_metrics_say_who_waits(serve, photos):
     with ZmqDataset(server.address, [ops.Resize((300, 300))], batch_size=8) as ds:
 
         def runs_until(waiting, pause):
-            for _ in ds:
-                time.sleep(pause)
+            # While we ask for the status, the window fills with about an epoch.
+            for _ in range(1 if pause else 20):
+                for _ in ds:
+                    time.sleep(pause)
             (client,) = server.status()["clients"]
             return client["waiting"] == waiting and client["samples_per_second"] > 0
 
