@@ -54,7 +54,7 @@ Doubt = tuple[Sequence[Sort], str, str]
 
 
 class Kind:
-    """`other_keys` are the batch keys beside the field's own. If ops change it, it `is_moved`."""
+    """A kind of field. It adds `other_keys` to a batch, and `is_moved` if ops change it."""
 
     name: str
     other_keys: tuple[str, ...] = ()

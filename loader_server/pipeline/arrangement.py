@@ -37,6 +37,7 @@ class Arrangement(NamedTuple):
 
 
 def type_of(field: Field, spec: Spec, program: Program) -> str:
+    """Return the type of a field's array. Where an image is uint8, the client may make floats."""
     if field.kind == IMAGE and (spec.is_narrow or spec.as_levels and not program.on_floats):
         return "uint8"
     return spec.dtype if field.is_picture else field.dtype
@@ -79,8 +80,8 @@ def arrange(
 def workspace(spec: Spec, program: Program, room: Room, count: int, final: Arrays) -> Arrays:
     """Return an array for each key as its kind writes it.
 
-    It is the client's own, unless that is not wanted, an op changes its form, or it is a picture
-    that is made in float32. Pixels that neither the client nor a plugin sees have none.
+    That is the array in `final`, unless the key is not wanted, an op changes its form, or it must
+    be made in float32 first. Pixels that neither the client nor a plugin sees get no array.
     """
     work = {}
     for field, served in zip(program.written, program.served, strict=False):
@@ -97,7 +98,10 @@ def workspace(spec: Spec, program: Program, room: Room, count: int, final: Array
 
 
 def narrowed(arranged: Arrangement, out: np.ndarray) -> Arrangement:
-    """Give each finished map of int64 the smallest type that holds it, and close the gaps."""
+    """Give each finished map of int64 the smallest type that holds it, and close the gaps.
+
+    The arrays move within `out`, so they must be listed in the order in which they lie.
+    """
     wide = [x for x in arranged.arrays if x.dtype == "int64" and x.shape[2:] and all(x.shape)]
     if not wide:
         return arranged

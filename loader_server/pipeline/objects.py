@@ -48,7 +48,7 @@ class Scene(NamedTuple):
 
 
 class Routes:
-    """The ways from the outputs back to their layers. `first` has each layer's first stages."""
+    """Draws objects' masks through all passes. `first` has each layer's first stages."""
 
     def __init__(self, first: np.ndarray, later: Sequence[Pass], sizes: np.ndarray) -> None:
         self._first, self._sizes = first, sizes.T.astype(int).tolist()

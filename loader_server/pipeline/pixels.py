@@ -99,7 +99,7 @@ class Inputs:
         self._flags = store.first_blob + rows.indices * layout.blobs_a_row + places
         self.blobs = {field.name: blobs for field, blobs in zip(fields, self._all, strict=True)}
         self._last: dict[str, tuple[int, Decoded]] = {}
-        # A store with crops around landmarks has no quick copy of the rest of an image.
+        # Such a store has a quick copy only around the landmarks, so decoded files are cached.
         self._results, self._is_kept = results, np.zeros(count, bool)
         if is_strict and has_crops and may_approximate and any(misses) and IMAGE in self.blobs:
             self._is_kept = results.keeps(self.blobs[IMAGE], np.zeros((2, count)))
@@ -161,7 +161,7 @@ class Inputs:
         return decoded
 
     def white(self, field: Field, sample: int) -> float:
-        """Return the number in a picture's file that stands for 1."""
+        """Return the value in a picture's file that is served as 1."""
         is_deep = self.blobs[field.name]["codec"][sample] == BANDS.number
         return self.decode(field, sample).top if is_deep else 255.0
 

@@ -167,7 +167,7 @@ class Planner(Framing):
         return Geometry(layers.matrices, layers.fences, sizes, mirror)
 
     def routes(self) -> Routes | None:
-        """Return the ways of the scene's masks into the present frame, if it has any."""
+        """Return how to draw the objects' masks into the present frame, if there are any."""
         if self.scene is None or BOX_MASKS not in self.scene.columns:
             return None
         first, *later = self.passes()

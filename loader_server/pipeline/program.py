@@ -36,7 +36,7 @@ class Program:
         inputs: The scale of each picture that is augmented, by its name.
         mask_stride: That of `InstanceMasks`, or 0 without it.
         on_sources: How many of the first ops can change the colours of the stored pixels.
-        starts_stored: The first frame is the stored image's, and not the original's.
+        starts_stored: Python steps get the image at its stored size, and not at the original's.
         may_approximate: It resamples at a random scale or angle, so a store's quick copy will do.
     """
 

@@ -83,6 +83,7 @@ class Renderer:
         self.most_box_bytes = box_bytes * self.most_boxes * len(programs)
         self.largest_scale = max([1, *(field.scale for field in read)])
         fills = [op_fills for program in programs for op_fills in program.fills.values()]
+        # These masks are drawn as bytes in each batch whose stored planes are bytes too.
         self._narrow_masks = [
             field.name
             for field in (read.of_kind(Mask.name) if spec.is_narrow and not has_plugins else ())

@@ -32,6 +32,10 @@ _DECODERS = cv2.__version__, PIL.__version__, simplejpeg.__version__
 _CODE = " ".join([RELEASE, kernels.cache_prefix(), *_DECODERS]).encode()
 
 
+def _key(recipe: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(_CODE + recipe)
+
+
 class ResultCache:
     """One stream's use of the cache in one worker. Its entries are not evicted while it exists."""
 
@@ -45,7 +49,7 @@ class ResultCache:
         return self._cache.failure if self._cache else self._failure
 
     def keeps(self, blobs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Return which blobs' results, of these widths and heights, belong in the cache."""
+        """Return which blobs' results of these sizes belong in the cache, and open it for them."""
         is_small = sizes[0] * sizes[1] / _MOST_GROWTH <= blobs["width"] * blobs["height"]
         is_kept = (blobs["codec"][:, None] == _ORIGINALS).any(axis=1) & is_small
         if is_kept.any() and self._cache_bytes != 0 and not (self._cache or self._failure):
@@ -65,7 +69,7 @@ class ResultCache:
 
     def load(self, recipe: bytes, canvas: np.ndarray) -> bool:
         """Fill an RGBX canvas with the result that `recipe` defines, if the cache has that."""
-        entry = self._cache and self._cache.get(xxhash.xxh3_128_digest(_CODE + recipe), b"")
+        entry = self._cache and self._cache.get(_key(recipe), b"")
         if entry:
             cv2.cvtColor(entry.pixels().reshape(*canvas.shape[:2], 3), cv2.COLOR_RGB2RGBA, canvas)
         return bool(entry)
@@ -74,7 +78,7 @@ class ResultCache:
         """Return what `decode` gives, which `recipe` defines. Call it only after `keeps`."""
         assert self._cache is not None
         with self._cache.reading():
-            if entry := self._cache.get(key := xxhash.xxh3_128_digest(_CODE + recipe), b""):
+            if entry := self._cache.get(key := _key(recipe), b""):
                 shape, placement = msgspec.msgpack.decode(entry.facts)
                 return Decoded(entry.pixels().reshape(shape), Placement(*placement))
             pixels, placement, _ = decoded = decode()
@@ -83,5 +87,4 @@ class ResultCache:
 
     def save(self, recipe: bytes, canvas: np.ndarray) -> None:
         if self._cache:
-            pixels = cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB)
-            self._cache.put(xxhash.xxh3_128_digest(_CODE + recipe), b"", b"", pixels)
+            self._cache.put(_key(recipe), b"", b"", cv2.cvtColor(canvas, cv2.COLOR_RGBA2RGB))

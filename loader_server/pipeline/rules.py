@@ -11,7 +11,7 @@ from loader_server.fields.points import Points
 from loader_server.fields.table import ROLES, kind_of, num_points
 from loader_server.pipeline.operations.geometry import template_of
 
-# In turn, these colour ops have a meaning for any bands, for any three, and only for 8 bits.
+# The first of these colour ops work on any bands, the next on any three, and the last on 8 bits.
 _FOR_ANY = (ops.GaussianBlur, ops.Custom)
 _CONVERSIONS = (ops.Grayscale, ops.ToBGR, ops.RandomGrayscale)
 _ON_LEVELS = (ops.RandomPosterize, ops.RandomEqualize)

@@ -71,7 +71,7 @@ class FieldWriter:
         raise NotImplementedError
 
     def emit(self, canvas: np.ndarray, sample: int) -> None:
-        """Write the canvas into the array. That costs nothing if it lies there already."""
+        """Copy the canvas into the array. numpy skips that if the canvas is the array."""
         self.out[sample][...] = canvas
 
     def shape_after(self, drawing: Pass, sample: int) -> list[int]:
@@ -279,7 +279,7 @@ class ImageWriter(FieldWriter):
         return canvas
 
     def _recipe(self, sample: int, shape: tuple[int, ...]) -> bytes:
-        """Return all that a sample's first pass depends on, which is not where its blob lies."""
+        """Return all that a sample's first pass depends on, without its blob's offset or shard."""
         first, name = self.view.first, self.field.name
         blob = self.job.inputs.blobs[name].item(sample)
         stages = first.stages(self.field.scale)[sample]

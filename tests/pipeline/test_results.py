@@ -17,14 +17,15 @@ COUNT = 12
 VALIDATION = [ops.Resize(40), ops.CenterCrop(32), data.NORMALIZE]
 
 
-def originals(folder, first_seed=0):
-    """Return a store of JPEG files with masks, all of one size."""
+def originals(folder, first_seed=0, points=""):
+    """Return a store of JPEG files with masks or else these points, all of one size."""
     lines = []
     for number in range(COUNT):
         data.save(folder / f"{number}.jpg", data.picture(first_seed + number, 90, 70))
         data.save(folder / f"{number}.png", data.picture(number, 90, 70)[..., 0] // 64)
-        lines.append(f"{number}.jpg {number}.png")
-    with data.build(data.listing(folder, lines), folder / "store", encoding="original") as store:
+        lines.append(f"{number}.jpg {points or f'{number}.png'}")
+    encoding = "auto" if points else "original"  # Only the first has crops around the points.
+    with data.build(data.listing(folder, lines), folder / "store", encoding=encoding) as store:
         return store.folder
 
 
@@ -88,23 +89,28 @@ def test_a_changed_image_is_decoded_again_and_the_others_are_not(tmp_path):
     assert decodings(originals(tmp_path, first_seed=1), VALIDATION) == 1
 
 
-def test_pixels_that_change_while_they_are_decoded_are_not_kept(tmp_path):
-    store, decode = originals(tmp_path), jpeg.decode
+@pytest.mark.parametrize(
+    ("points", "chain"),
+    [("", VALIDATION), ("40 30 44 30 42 34", [ops.RandomResizedCrop(48, scale=(0.9, 1))])],
+)
+def test_pixels_that_change_while_they_are_decoded_are_not_kept(tmp_path, points, chain):
+    store, decode = originals(tmp_path, points=points), jpeg.decode
+    original = (tmp_path / "0.jpg").read_bytes()
     with stores.open_store(store) as opened:
-        file = max(opened.files(), key=os.path.getsize)
+        file = next(file for file in opened.files() if original in file.read_bytes())
     content = file.read_bytes()
 
     def changing(*arguments):
         file.chmod(0o600)
         with file.open("r+b") as shard:
-            shard.seek(content.index((tmp_path / "0.jpg").read_bytes()) + 900)
+            shard.seek(content.index(original) + 900)
             shard.write(b"12345")
         return decode(*arguments)
 
     with mock.patch.object(jpeg, "decode", changing), pytest.raises(LoaderError):
-        data.render(store, VALIDATION, [0], cache_bytes=None)
+        data.render(store, chain, [0], cache_bytes=None)
     file.write_bytes(content)
-    assert decodings(store, VALIDATION, [0]) == 1
+    assert [decodings(store, chain, [0]) for _ in range(2)] == [1, 0]
 
 
 def test_a_cache_that_is_full_damaged_or_unwritable_only_costs_speed(store, tmp_path, monkeypatch):

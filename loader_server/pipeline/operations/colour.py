@@ -1,4 +1,4 @@
-"""Each colour op as steps on the canvas. The kernels change levels, and this module floats."""
+"""Each colour op as steps on the canvas. The kernels change levels, and numpy changes floats."""
 
 import itertools
 from collections.abc import Callable

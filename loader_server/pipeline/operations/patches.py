@@ -104,11 +104,11 @@ def random_erasing(op: ops.RandomErasing, plan: Planner, active: np.ndarray) -> 
 
 
 @dataclass(frozen=True)
-class _Mixing:
+class Mixing:
     """A mix is drawn once for the batch. Labels become shares of classes even if it is inactive."""
 
+    op: ops.MixUp | ops.CutMix
     is_active: bool
-    alpha: float
     classes: int
     seeds: np.ndarray
 
@@ -118,45 +118,36 @@ class _Mixing:
             shares = outputs.final.get("label", np.empty((len(labels), self.classes), np.float32))
             one_hot(labels, shares)
             labels = outputs.work["label"] = shares
-        if self.is_active:
-            Blend(self._mix(images, outputs, generator(self.seeds, 0))).apply(labels, NUMPY)
-
-    def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
-        """Mix the images, and return the share that each keeps of itself."""
-        raise NotImplementedError
-
-
-class Blending(_Mixing):
-    def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
-        share = float(rng.beta(self.alpha, self.alpha))
-        for name, batch in images.items():
-            outputs.change(name, batch, Blend(share))
-        return share
+        if not self.is_active:
+            return
+        rng = generator(self.seeds, 0)
+        share = float(rng.beta(self.op.alpha, self.op.alpha))
+        if isinstance(self.op, ops.CutMix):
+            share = _paste(images, outputs, share, rng)
+        else:
+            for name, batch in images.items():
+                outputs.change(name, batch, Blend(share))
+        Blend(share).apply(labels, NUMPY)
 
 
-class Pasting(_Mixing):
-    def _mix(self, images: Arrays, outputs: Outputs, rng: np.random.Generator) -> float:
-        reach = math.sqrt(1 - rng.beta(self.alpha, self.alpha)) / 2
-        width, height = outputs.size
-        spans = [(int(rng.integers(side)), int(reach * side)) for side in (height, width)]
-        ends = np.array([[centre - half, centre + half] for centre, half in spans])
-        ends = ends.clip(0, [[height], [width]])
-        for name, batch in images.items():
-            (top, bottom), (left, right) = (ends * outputs.inputs[name]).tolist()
-            outputs.change(name, batch, Paste((left, top, right, bottom)))
-        return 1 - int(np.diff(ends).prod()) / (width * height)
+def _paste(images: Arrays, outputs: Outputs, share: float, rng: np.random.Generator) -> float:
+    """Paste over all but about this share of each image, and return the share that is left."""
+    reach, (width, height) = math.sqrt(1 - share) / 2, outputs.size
+    spans = [(int(rng.integers(side)), int(reach * side)) for side in (height, width)]
+    ends = np.array([[centre - half, centre + half] for centre, half in spans])
+    ends = ends.clip(0, [[height], [width]])
+    for name, batch in images.items():
+        (top, bottom), (left, right) = (ends * outputs.inputs[name]).tolist()
+        outputs.change(name, batch, Paste((left, top, right, bottom)))
+    return 1 - int(np.diff(ends).prod()) / (width * height)
 
 
-def mix_up(op: ops.MixUp, plan: Planner, active: np.ndarray) -> None:
-    plan.float_steps.append(Blending(bool(active[0]), op.alpha, plan.mixed_classes, plan.seeds()))
-
-
-def cut_mix(op: ops.CutMix, plan: Planner, active: np.ndarray) -> None:
-    plan.float_steps.append(Pasting(bool(active[0]), op.alpha, plan.mixed_classes, plan.seeds()))
+def mix(op: ops.MixUp | ops.CutMix, plan: Planner, active: np.ndarray) -> None:
+    plan.float_steps.append(Mixing(op, bool(active[0]), plan.mixed_classes, plan.seeds()))
 
 
 def normalize(op: ops.Normalize, plan: Planner, active: np.ndarray) -> None:
-    """The kernels apply it as they write the floats: see `Program.level_terms`."""
+    """Rescale floats. Levels need no step, as `Program.level_terms` makes their floats."""
     if plan.has_floats:
         plan.float_steps.append(Rescale(op))
     plan.is_normalized = True

@@ -33,13 +33,15 @@ WITH_MASKS = {
 
 @contextlib.contextmanager
 def served(folder, label):
-    """Serve 16 pairs of pictures on a local and a TCP address, each with `label(number, shape)`."""
+    """Serve 16 sets of pictures on a local and a TCP address, each with `label(number, shape)`."""
     samples = [
-        {"image": left, "right": 255 - left} | label(number, left.shape[:2])
+        {"image": left, "right": 255 - left, "deep": left * np.uint16(250)}
+        | label(number, left.shape[:2])
         for number in range(16)
         for left in [data.picture(number, 30 + number % 3, 28 + number % 2)]
     ]
-    store = build_store(samples, folder / "store", kinds={"right": "extra_image"}, workers=1)
+    kinds = dict.fromkeys(["right", "deep"], "extra_image")
+    store = build_store(samples, folder / "store", kinds=kinds, workers=1)
     local, remote = f"ipc://{folder}/s", servers.free_address()
     with servers.lasting(
         "--store", store, "--workers=1", "--bind", local, "--bind", remote, "--insecure"
@@ -55,10 +57,11 @@ def with_classes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_masks(tmp_path_factory):
-    """Only the last mask has classes past 255."""
+    """The samples have targets too. Only the last mask has classes past 255."""
 
     def mask(number, shape):
-        return {"mask": np.random.default_rng(number).integers(7, size=shape) + number // 15 * 300}
+        classes = np.random.default_rng(number).integers(7, size=shape) + number // 15 * 300
+        return {"mask": classes, "target_image": data.picture(number, 2 * shape[1], 2 * shape[0])}
 
     with served(tmp_path_factory.mktemp("s"), mask) as both:
         yield both
@@ -98,7 +101,7 @@ def test_pictures_and_masks_travel_as_bytes(with_classes, with_masks, name):
     for options in ({}, {"dtype": torch.bfloat16, "memory_format": torch.channels_last}):
         sent = types_sent(addresses, (MIXES | WITH_MASKS)[name], indices=range(12), **options)
         assert sent["image"] == sent["right"] == sent["mask" if name in WITH_MASKS else "image"]
-        assert sent["image"] == {"uint8"}
+        assert sent["image"] == {"uint8"} != sent["deep"]
 
 
 @pytest.mark.parametrize(
