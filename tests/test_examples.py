@@ -72,15 +72,18 @@ def test_restore_learns_to_denoise(tmp_path):
     assert losses[-1] < 0.8 * losses[0]
 
 
-def test_detect_learns(tmp_path):
-    source = generate("boxes", tmp_path, 60)
-    assert numbers("mAP is {}", run("detect.py", source, "--size=64", "--epochs=10"))[-1] > 0.1
-    assert "mAP is" in run("detect.py", source, "--size=32", "--epochs=1", "--loader=dataloader")
+@pytest.mark.parametrize(
+    ("loader", "epochs", "least"), [("server", 10, 0.15), ("dataloader", 4, 0.02)]
+)
+def test_detect_learns(tmp_path, loader, epochs, least):
+    flags = f"--loader={loader}", "--size=64", f"--epochs={epochs}"
+    output = run("detect.py", generate("boxes", tmp_path, 100), *flags)
+    assert numbers("mAP is {}", output)[-1] > least
 
 
 def test_instances_learns_masks(tmp_path):
-    train = generate("instances", tmp_path / "many", 50)
-    output = run("instances.py", train, train.with_name("val.json"), "--epochs=6")
-    assert numbers("mask mAP is {}", output)[0] > 0.05
+    train = generate("instances", tmp_path / "many", 200)
+    output = run("instances.py", train, train.with_name("val.json"), "--epochs=10")
+    assert numbers("mask mAP is {}", output)[0] > 0.3
     few = generate("instances", tmp_path / "few", 5)
     assert "mask mAP is" in run("instances.py", few, few, "--epochs=1", "--loader=dataloader")
