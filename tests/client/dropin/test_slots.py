@@ -170,7 +170,8 @@ def test_slots_do_not_grow_and_end_with_their_loader(persistent):
     descriptors = []
     for _ in range(7):
         assert all(map(is_intact, loader))
-        descriptors.append(len(os.listdir("/proc/self/fd")))
+        # How soon the last slot is made depends on timing, and their number is checked below.
+        descriptors.append(len(os.listdir("/proc/self/fd")) - slot_files()[0])
     files, mappings, size = np.subtract(slot_files(), before)
     # Four slots are enough for two prefetched batches, the trainer's, and the one that it gets.
     assert 0 < files <= 2 + 4 and 0 < mappings <= 1 + 4 and 0 < size < 4.5 * 8 * WIDTH
