@@ -80,6 +80,7 @@ class Inputs:
             if number >= distinct:
                 for suffix in filter(None, (".jpg", beside)):
                     shutil.copy(file.parent / f"{row}{suffix}", image.with_suffix(suffix))
+                _make_distinct(image, number)
             else:
                 shutil.copyfile(table.references["image"][row], image)
                 _derive(kind, image, table.columns.get("landmarks", [None] * distinct)[row])
@@ -130,6 +131,15 @@ def tiny_list(folder: Path, count: int) -> Path:
     lines = (f"n{at // 1000:08}/n_{at % 1000}.ppm {at // 1000}\n" for at in range(count))
     (folder / f"tiny-{count}.txt").write_text("".join(lines))
     return folder / f"tiny-{count}.txt"
+
+
+def _make_distinct(image: Path, number: int) -> None:
+    """Give a copy bytes of its own, so that no cache by content takes it for the first one."""
+    content, mark = image.read_bytes(), b"%08d" % number
+    if content.startswith(b"\xff\xd8"):  # A JPEG takes them as a comment.
+        image.write_bytes(content[:2] + b"\xff\xfe\x00\x0a" + mark + content[2:])
+    else:
+        image.write_bytes(content + mark)
 
 
 def _derive(kind: str, image: Path, landmarks: np.ndarray | None) -> None:

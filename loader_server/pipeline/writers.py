@@ -92,12 +92,23 @@ def _run_steps(writers: Sequence[FieldWriter], sample: int) -> Arrays:
 class PlaneWriter(FieldWriter):
     """Takes a mask or a depth map through the same passes as its image."""
 
+    def __init__(self, job: ViewJob, field: Field) -> None:
+        super().__init__(job, field)
+        self._kind = cast(PlaneKind, kind_of(field))
+        self._stages = self.view.first.stages(field.scale, for_masks=True)
+
+    def write(self, samples: range) -> None:
+        if self.steps:
+            return super().write(samples)
+        for sample in samples:
+            self.job.progress[0] = sample
+            self.first_pass(sample)
+
     def first_pass(self, sample: int) -> np.ndarray:
-        field, first, kind = self.field, self.view.first, cast(PlaneKind, kind_of(self.field))
-        stages, fills = first.stages(field.scale, for_masks=True)[sample], first.fills[sample]
+        field, first, kind = self.field, self.view.first, self._kind
         plane = self.job.inputs.decode(field, sample).pixels
         out = self._canvas(first, sample) if self.steps else self.out[sample]
-        kind.write(field, plane, stages, fills.get(field.name, 0), out)
+        kind.write(field, plane, self._stages[sample], first.fills[sample].get(field.name, 0), out)
         if (mosaic := self.composition) is not None:
             for layer, stages, above in mosaic.overlays(out, sample, field.scale):
                 kind.write(field, mosaic.inputs.decode(field, layer).pixels, stages, 0, above)
