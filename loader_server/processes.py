@@ -39,13 +39,18 @@ def fork(run: Callable[[], object]) -> Child:
     """Call `run` in a copy of this process, which ends without running our exit handlers."""
     parent = os.getpid()
     print(end="", flush=True)  # Unlike `sys.stdout.flush`, this allows for a closed stdout.
+    # Python would swallow an interrupt that is raised within the libraries' hooks for a fork.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     try:
-        pid = os.fork()
+        if pid := os.fork():
+            return Child(pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     except BlockingIOError:
         raise Shortage(Resource.PROCESSES) from None
-    if pid:
-        return Child(pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    finally:
+        if os.getpid() == parent:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         die_with(parent)
         gc.freeze()  # A collection would copy every page that the two processes share.
         run()

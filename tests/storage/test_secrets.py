@@ -80,8 +80,9 @@ def test_the_commands_show_no_secret(site, shown, tmp_path):
         shown += [output("status", "--json"), server.log()]
         shown.append(command_line(server.process.pid))
     shown.append(output("check", f"--list={source}", "--json", "--workers", 1, run=servers.run))
-    shown.append(output("build", "--list", source.replace("p@", "wrong@"), status=2))
     shown.append(output("build", "--list", source, source, status=2, run=servers.run))
+    # This comes last, or a request that outlives it could see a command before its restart.
+    shown.append(output("build", "--list", source.replace("p@", "wrong@"), status=2))
 
 
 def rows_in(kind, folder, urls):

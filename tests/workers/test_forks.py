@@ -25,6 +25,20 @@ def test_workers_start_afresh_where_a_fork_is_in_doubt(change):
     assert servers.python(IS_SAFE.format(change)).communicate()[0] == "True False\n"
 
 
+def test_ctrl_c_during_a_fork_is_not_lost():
+    code = """
+import os, signal
+from loader_server import processes
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    processes.fork(lambda: None)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert servers.python(code).communicate()[0] == "interrupted\n"
+
+
 def test_a_build_needs_neither_stdout_nor_a_launcher_that_heeds_sigchld(tmp_path):
     def as_a_daemon():
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
