@@ -58,9 +58,14 @@ def decode(
     return Decoded(pixels, Placement(1 / reduction, 1 / reduction, shift_x, shift_y))
 
 
-def _decode_file(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
+def reduction_in(window: SourceWindow, blob: Blob) -> int:
+    """Return by how much a stored file is decoded smaller for this window."""
     shrink = min(window.step_x, window.step_y) * blob.scale_x
-    reduction, height = reduction_for(shrink) if window.may_approximate else 1, blob.height
+    return reduction_for(shrink) if window.may_approximate else 1
+
+
+def _decode_file(data: np.ndarray, blob: Blob, window: SourceWindow, buffer: Buffer) -> Decoded:
+    reduction, height = reduction_in(window, blob), blob.height
     # Decoding always starts at the top, but stops early in a copy that states a lower height. A few
     # more rows than the window's are decoded, since chroma is interpolated with the row below.
     reach = (window.bottom + 1.5 * window.support * window.step_y) * blob.scale_y

@@ -45,6 +45,11 @@ def _given(op: ops.Op, field: Field) -> Any:
     return fill if is_class or field.is_picture else 0
 
 
+def packed(levels: np.ndarray) -> int:
+    """Return three grey levels as one RGBX pixel."""
+    return int(levels @ (1, 1 << 8, 1 << 16))
+
+
 def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
     given, name = _given(op, field), name_of(op)
     values, is_mask = np.array(given, float).ravel(), field.kind == Mask.name
@@ -64,7 +69,7 @@ def _fill_of(op: ops.Op, field: Field, normalize: ops.Normalize | None) -> Any:
         return tuple(values.tolist()) if values.any() else 0
     levels = np.rint(np.broadcast_to(values, 3) * 255)
     if 0 <= levels.min() <= levels.max() <= 255:
-        return int(levels @ (1, 1 << 8, 1 << 16))
+        return packed(levels)
     if normalize is None:
         raise LoaderError(f"The fill of {name} must be grey levels from 0 to 255, not {given}.")
     raise LoaderError(

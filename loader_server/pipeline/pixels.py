@@ -153,7 +153,7 @@ class Inputs:
             return whole
 
         if field.name == IMAGE and self._is_kept[sample]:
-            reduction = jpeg.reduction_for(min(window.step_x, window.step_y) * blob.scale_x)
+            reduction = jpeg.reduction_in(window, blob)
             decoded = self._results.decoded(repr((blob[1:], reduction)).encode(), decode_whole)
         else:
             decoded = decode(data, blob, window, buffer)

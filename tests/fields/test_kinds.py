@@ -37,10 +37,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def addresses(store, tmp_path_factory):
-    both = f"ipc://{tmp_path_factory.mktemp('s')}/s", servers.free_address()
-    with servers.lasting(
-        "--store", store, "--workers=1", "--bind", both[0], "--bind", both[1], "--insecure"
-    ):
+    with servers.local_and_remote(store, tmp_path_factory.mktemp("s")) as both:
         yield both
 
 

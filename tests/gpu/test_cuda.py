@@ -19,10 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def addresses(photos, tmp_path_factory):
-    both = f"ipc://{tmp_path_factory.mktemp('s')}/s", servers.free_address()
-    with servers.lasting(
-        "--store", photos, "--workers=1", "--bind", both[0], "--bind", both[1], "--insecure"
-    ):
+    with servers.local_and_remote(photos, tmp_path_factory.mktemp("s")) as both:
         yield both
 
 

@@ -64,6 +64,14 @@ def python(code, *arguments, **options):
     )
 
 
+@contextlib.contextmanager
+def local_and_remote(store, folder):
+    """Serve a store with one worker, and give its local and its TCP address."""
+    local, remote = f"ipc://{folder}/s", free_address()
+    with lasting("--store", store, "--workers=1", "--bind", local, "--bind", remote, "--insecure"):
+        yield local, remote
+
+
 def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

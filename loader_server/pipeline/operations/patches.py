@@ -10,6 +10,7 @@ from loader_client.ops.contract import erases_floats
 from loader_client.ops.converted import TimmFlatErasing
 from loader_client.protocol.changes import NOISE_STARTS, NUMPY, Blend, Erase, Paste, Patch
 from loader_server.fields.kind import Arrays
+from loader_server.pipeline import fills
 from loader_server.pipeline.operations.labels import one_hot
 from loader_server.pipeline.planner import Outputs, Planner, generator, tried_rectangles
 
@@ -28,7 +29,7 @@ class EraseLevels:
             patch = canvases[name][top:bottom, left:right]
             if patch.itemsize == 1:
                 levels = np.rint(np.broadcast_to(self.values, 3) * 255)
-                patch.view(np.int32)[...] = int(levels @ (1, 1 << 8, 1 << 16))
+                patch.view(np.int32)[...] = fills.packed(levels)
             else:
                 patch[...] = self.values
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from loader_client.protocol import hashing, limits
-from loader_client.protocol.arrays import ALIGNMENT, Array
+from loader_client.protocol.arrays import Array, aligned
 from loader_client.protocol.errors import LoaderError, printable
 from loader_client.protocol.fields import BITS, BOX_KEYS, BOX_LABELS, BOX_MASKS, DTYPES, IMAGE, TEXT
 from loader_server.fields.kind import Arrays
@@ -225,7 +225,7 @@ class BatchCollector:
         """Add an array if it is wanted. One that does not fit the slot lies apart for now."""
         if self._spec.wants(key):
             self.arrays.append(array := Array(key, view, dtype, (self._count, *shape), self.size))
-            self.size = -(-array.end // ALIGNMENT) * ALIGNMENT
+            self.size = aligned(array.end)
             arrangement.check_size(self.size)
             fits = self.size <= len(self.out)
             self._final[key, view] = array.within(self.out) if fits else np.empty(*array.stored)

@@ -42,11 +42,8 @@ def served(folder, label):
     ]
     kinds = dict.fromkeys(["right", "deep"], "extra_image")
     store = build_store(samples, folder / "store", kinds=kinds, workers=1)
-    local, remote = f"ipc://{folder}/s", servers.free_address()
-    with servers.lasting(
-        "--store", store, "--workers=1", "--bind", local, "--bind", remote, "--insecure"
-    ):
-        yield local, remote
+    with servers.local_and_remote(store, folder) as both:
+        yield both
 
 
 @pytest.fixture(scope="module")
